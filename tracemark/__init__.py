@@ -1,0 +1,39 @@
+"""Tracemark compiles torch.export programs and keeps a source location on every op."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tracemark.errors import (
+    ArtifactError,
+    ConversionError,
+    ExecutionError,
+    InputError,
+    TracemarkError,
+    TracemarkWarning,
+    UsageError,
+)
+from tracemark.version import VERSION
+
+if TYPE_CHECKING:
+    from tracemark.converter import Converter, Program, export
+
+__version__ = VERSION
+__all__ = [
+    "ArtifactError",
+    "ConversionError",
+    "Converter",
+    "ExecutionError",
+    "InputError",
+    "Program",
+    "TracemarkError",
+    "TracemarkWarning",
+    "UsageError",
+    "export",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # The compiler imports torch, which the runtime and the inspection commands must start without.
+    if name in __all__:
+        return getattr(import_module("tracemark.converter"), name)
+    raise AttributeError(f"module 'tracemark' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Back ends: each turns a module into one kind of artifact."""

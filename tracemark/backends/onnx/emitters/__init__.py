@@ -1,0 +1,27 @@
+"""The ONNX form of each op, by family. Importing this package registers them all."""
+
+from tracemark.backends.onnx.emitters import (
+    control_flow,
+    convolution,
+    creation,
+    elementwise,
+    indexing,
+    kernels,
+    layout,
+    pooling,
+    reductions,
+    resize,
+)
+
+__all__ = [
+    "control_flow",
+    "convolution",
+    "creation",
+    "elementwise",
+    "indexing",
+    "kernels",
+    "layout",
+    "pooling",
+    "reductions",
+    "resize",
+]

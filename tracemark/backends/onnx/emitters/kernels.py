@@ -1,0 +1,32 @@
+"""Matrix products, and the composites that ONNX or ONNX Runtime has one kernel for."""
+
+from tracemark.backends.onnx.nodes import NodeWriter, emits
+from tracemark.ir import Op
+
+ONNXRUNTIME_DOMAIN = "com.microsoft"
+
+
+@emits("matmul")
+def matmul(w: NodeWriter, op: Op, a: str, b: str) -> str:
+    return w.node("MatMul", a, b)
+
+
+@emits("linear")
+def linear(w: NodeWriter, op: Op, *operands: str) -> str:
+    return w.node("Gemm", *operands, transB=1)
+
+
+@emits("gelu")
+def gelu(w: NodeWriter, op: Op, x: str, *, approximate: str) -> str:
+    return w.node("Gelu", x, approximate=approximate)
+
+
+@emits("layer_norm", "rms_norm")
+def trailing_norm(w: NodeWriter, op: Op, *operands: str, epsilon: float) -> str:
+    op_type = "LayerNormalization" if op.kind == "layer_norm" else "RMSNormalization"
+    return w.node(op_type, *operands, axis=-op.operands[1].rank, epsilon=epsilon)
+
+
+@emits("batch_norm")
+def batch_norm(w: NodeWriter, op: Op, *operands: str, epsilon: float) -> str:
+    return w.node("BatchNormalization", *operands, epsilon=epsilon)

@@ -1,0 +1,88 @@
+from tracemark.backends.onnx.nodes import NodeWriter, emits
+from tracemark.ir import Dim, Op, Shape, SymDim, dims
+
+_TO_THE_END = 2**63 - 1
+
+
+def _added_axes(short: Shape, long: Shape) -> list[int] | None:
+    """Where `long` has the axes of size 1 that `short` lacks, if that is all they differ in."""
+    added, matched = [], 0
+    for axis, size in enumerate(long):
+        if matched < len(short) and size == short[matched]:
+            matched += 1
+        elif size == 1:
+            added.append(axis)
+        else:
+            return None
+    return added if matched == len(short) else None
+
+
+def _constant_spelling(before: Shape, after: Shape) -> Shape | None:
+    """The target shape without run-time arithmetic: 0 copies an axis, and -1 is whatever remains."""
+    if 0 in after:
+        return None
+    copied = [isinstance(size, SymDim) and before[axis : axis + 1] == (size,) for axis, size in enumerate(after)]
+    spelled = tuple(
+        0 if copy else -1 if isinstance(size, SymDim) else size for copy, size in zip(copied, after, strict=True)
+    )
+    # Nothing can be inferred beside an axis that turns out empty.
+    may_be_empty = any(copy and not dims.at_most(1, size) for copy, size in zip(copied, after, strict=True))
+    return spelled if spelled.count(-1) <= (0 if may_be_empty else 1) else None
+
+
+def write_reshape(w: NodeWriter, x: str, before: Shape, after: Shape) -> str:
+    if before == after:
+        return x
+    if added := _added_axes(before, after):
+        return w.node("Unsqueeze", x, w.ints(added))
+    if removed := _added_axes(after, before):
+        return w.node("Squeeze", x, w.ints(removed))
+    if (spelled := _constant_spelling(before, after)) is not None:
+        return w.node("Reshape", x, w.ints(spelled))
+    return w.node("Reshape", x, w.ints(after), allowzero=1)
+
+
+@emits("reshape")
+def reshape(w: NodeWriter, op: Op, x: str, *, shape: Shape) -> str:
+    return write_reshape(w, x, op.operands[0].shape, shape)
+
+
+@emits("transpose")
+def transpose(w: NodeWriter, op: Op, x: str, *, perm: tuple[int, ...]) -> str:
+    return w.node("Transpose", x, perm=perm)
+
+
+@emits("expand")
+def expand(w: NodeWriter, op: Op, x: str, *, shape: Shape) -> str:
+    before = (1,) * (len(shape) - op.operands[0].rank) + op.operands[0].shape
+    return w.node("Expand", x, w.ints(1 if old == new else new for old, new in zip(before, shape, strict=True)))
+
+
+@emits("concat")
+def concat(w: NodeWriter, op: Op, *parts: str, axis: int) -> str:
+    return w.node("Concat", *parts, axis=axis)
+
+
+@emits("slice")
+def slice_(w: NodeWriter, op: Op, x: str, *, axis: int, start: Dim, stop: Dim, step: int) -> str:
+    size = op.operands[0].shape[axis]
+
+    def position(bound: Dim) -> Dim:
+        from_end = bound - size
+        if isinstance(bound, SymDim) and isinstance(from_end, int):
+            return from_end or _TO_THE_END
+        return bound
+
+    steps = [] if step == 1 else [w.ints([step])]
+    return w.node("Slice", x, w.ints([position(start)]), w.ints([position(stop)]), w.ints([axis]), *steps)
+
+
+@emits("flip")
+def flip(w: NodeWriter, op: Op, x: str, *, axes: tuple[int, ...]) -> str:
+    backwards = w.ints([-1] * len(axes))
+    return w.node("Slice", x, backwards, w.ints([-_TO_THE_END] * len(axes)), w.ints(axes), backwards)
+
+
+@emits("pad")
+def pad(w: NodeWriter, op: Op, x: str, fill: str, *, before: Shape, after: Shape) -> str:
+    return w.node("Pad", x, w.ints(before + after), fill)

@@ -1,0 +1,138 @@
+"""Turns one lowered entry point into an ONNX model and its debug record."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+
+import onnx
+from onnx import helper
+
+from tracemark.backends.onnx import emitters as emitters
+from tracemark.backends.onnx.dtypes import onnx_dtype
+from tracemark.backends.onnx.nodes import Namespace, Node, NodeGraph, NodeWriter
+from tracemark.errors import ConversionError
+from tracemark.formats.records import DebugInfoRecord, OperationRecord, metadata_entries
+from tracemark.ir import EntryPoint, TensorType
+from tracemark.ir.constants import Constant
+from tracemark.version import VERSION
+
+_OLDEST_IR_VERSION = 8
+
+
+@dataclass(frozen=True)
+class EmittedModel:
+    """`proto` holds only the small initializers. Where the `weights` go is up to the artifact."""
+
+    proto: onnx.ModelProto
+    weights: Mapping[Constant, str]
+    record: DebugInfoRecord
+
+
+def emit_model(entry: EntryPoint, opset: int) -> EmittedModel:
+    input_names = [argument.name for argument in entry.graph.arguments]
+    writer = NodeWriter(Namespace([*input_names, *(output.name for output in entry.outputs)]), opset)
+    try:
+        results = writer.write(entry.graph, [writer.add_input(one.type, one.name) for one in entry.graph.arguments])
+    except ConversionError as error:
+        raise ConversionError(f"{writer.origins[-1]}: {error}") from None
+    renames = _name_outputs(writer, entry, results)
+
+    nodes = list(_walk(writer.graph))
+    proto = onnx.ModelProto(producer_name="tracemark", producer_version=VERSION)
+    proto.opset_import.add(domain="", version=opset)
+    proto.ir_version = max(_OLDEST_IR_VERSION, helper.find_min_ir_version_for(list(proto.opset_import)))
+    for domain in sorted({node.domain for node in nodes} - {""}):
+        proto.opset_import.add(domain=domain, version=1)
+    _Serializer(renames).fill(proto.graph, entry.name, writer.graph)
+
+    read = {name for node in nodes for name in node.inputs}
+    weights = {}
+    for constant, name in writer.namespace.initializers.items():
+        if name in read and constant.is_small:
+            proto.graph.initializer.append(tensor_header(constant, name))
+            proto.graph.initializer[-1].raw_data = bytes(constant.data())
+        elif name in read:
+            weights[constant] = name
+    return EmittedModel(proto, weights, _debug_record(entry.name, nodes, renames))
+
+
+def tensor_header(constant: Constant, name: str) -> onnx.TensorProto:
+    shape = [size for size in constant.type.shape if isinstance(size, int)]
+    return onnx.TensorProto(name=name, data_type=onnx_dtype(constant.type.dtype), dims=shape)
+
+
+def external_tensor(constant: Constant, name: str, location: str, offset: int) -> onnx.TensorProto:
+    tensor = tensor_header(constant, name)
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", offset), ("length", constant.nbytes)):
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor
+
+
+def _name_outputs(writer: NodeWriter, entry: EntryPoint, results: list[str]) -> dict[str, str]:
+    """Rename each result after its output. An input, a weight or a repeated result needs a node to carry the name."""
+    made = {name for node in writer.graph.nodes for name in node.outputs}
+    renames: dict[str, str] = {}
+    for output, value, name in zip(entry.outputs, entry.graph.results, results, strict=True):
+        if name not in made or name in renames:
+            writer.origins, writer.passes = (output.origin,), ()
+            name = writer.node("Identity", name)
+        renames[name] = output.name
+        writer.graph.outputs.append((name, value.type))
+    return renames
+
+
+def _walk(graph: NodeGraph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for value in node.attributes.values():
+            if isinstance(value, NodeGraph):
+                yield from _walk(value)
+
+
+def _debug_record(identifier: str, nodes: list[Node], renames: Mapping[str, str]) -> DebugInfoRecord:
+    entries = cache(lambda items: metadata_entries(dict(items)))
+    operations = (
+        OperationRecord(
+            op_id,
+            node.name,
+            node.op_type,
+            tuple(renames.get(name, name) for name in node.outputs),
+            node.origins,
+            entries(tuple(node.metadata.items())),
+        )
+        for op_id, node in enumerate(nodes)
+    )
+    return DebugInfoRecord(identifier, tuple(operations))
+
+
+class _Serializer:
+    def __init__(self, renames: Mapping[str, str]) -> None:
+        self._renames = renames
+        self._type = cache(_type_proto)
+
+    def fill(self, proto: onnx.GraphProto, name: str, graph: NodeGraph) -> None:
+        proto.name = name
+        inner = {name for node in graph.nodes for name in node.outputs}.difference(dict(graph.outputs))
+        typed = [(name, type) for name, type in graph.types.items() if name in inner]
+        for infos, tensors in ((proto.input, graph.inputs), (proto.output, graph.outputs), (proto.value_info, typed)):
+            for tensor, type in tensors:
+                infos.add(name=self._renames.get(tensor, tensor), type=self._type(type))
+        for node in graph.nodes:
+            self._add_node(proto, node)
+
+    def _add_node(self, graph: onnx.GraphProto, node: Node) -> None:
+        inputs, outputs = ([self._renames.get(name, name) for name in names] for names in (node.inputs, node.outputs))
+        proto = graph.node.add(name=node.name, op_type=node.op_type, input=inputs, output=outputs)
+        if node.domain:
+            proto.domain = node.domain
+        for key, value in node.attributes.items():
+            if isinstance(value, NodeGraph):
+                self.fill(proto.attribute.add(name=key, type=onnx.AttributeProto.GRAPH).g, f"{node.name}_{key}", value)
+            else:
+                proto.attribute.append(helper.make_attribute(key, value))
+
+
+def _type_proto(type: TensorType) -> onnx.TypeProto:
+    shape = [size if isinstance(size, int) else str(size) for size in type.shape]
+    return helper.make_tensor_type_proto(onnx_dtype(type.dtype), shape)

@@ -1,0 +1,162 @@
+"""Collects the ONNX nodes of one graph, each with the IR op it stands for."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, TypeAlias
+
+import torch
+
+from tracemark.backends.onnx.dtypes import onnx_dtype
+from tracemark.backends.onnx.sizes import SizeWriter
+from tracemark.errors import IRError
+from tracemark.formats.locations import Origin
+from tracemark.ir import Dim, Graph, Op, TensorType, Value
+from tracemark.ir.constants import Constant, Number, Stored, scalar_constant
+from tracemark.ir.definition import as_tuple
+
+Emitter: TypeAlias = Callable[..., str | Sequence[str]]
+"""Takes the writer, the op, its operands' tensor names and its attributes, and returns its results' tensor names."""
+
+EMITTERS: dict[str, Emitter] = {}
+
+
+def emits(*kinds: str) -> Callable[[Emitter], Emitter]:
+    def add(emitter: Emitter) -> Emitter:
+        EMITTERS.update(dict.fromkeys(kinds, emitter))
+        return emitter
+
+    return add
+
+
+@dataclass(slots=True)
+class Node:
+    name: str
+    op_type: str
+    domain: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    attributes: dict[str, Any]
+    origins: tuple[Origin, ...]
+    metadata: dict[str, object]
+
+
+@dataclass(slots=True)
+class NodeGraph:
+    inputs: list[tuple[str, TensorType]] = field(default_factory=list)
+    outputs: list[tuple[str, TensorType]] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    types: dict[str, TensorType] = field(default_factory=dict)
+
+
+class Namespace:
+    """What a graph shares with those nested in it: names, which ONNX wants unique throughout, and initializers."""
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self.tensors: dict[Value, str] = {}
+        self.initializers: dict[Constant, str] = {}
+        self.node_numbers = count()
+        self._taken = set(reserved)
+        self._suffixes = count()
+        self._vectors: dict[tuple[int, ...], str] = {}
+
+    def unique(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            name = f"{wanted}.{next(self._suffixes)}"
+        self._taken.add(name)
+        return name
+
+    def initializer(self, constant: Constant) -> str:
+        if constant not in self.initializers:
+            self.initializers[constant] = self.unique(constant.name or f"constant_{len(self.initializers)}")
+        return self.initializers[constant]
+
+    def vector(self, numbers: tuple[int, ...]) -> str:
+        if numbers not in self._vectors:
+            self._vectors[numbers] = self.initializer(Stored(torch.tensor(numbers, dtype=torch.int64, device="cpu")))
+        return self._vectors[numbers]
+
+
+class NodeWriter:
+    def __init__(self, namespace: Namespace, opset: int, outer: "NodeWriter | None" = None) -> None:
+        self.namespace = namespace
+        self.opset = opset
+        self.graph = NodeGraph()
+        self.sizes: SizeWriter = SizeWriter(self._size_node, namespace.vector, outer and outer.sizes)
+        self.origins: tuple[Origin, ...] = outer.origins if outer else ()
+        self.passes: tuple[str, ...] = outer.passes if outer else ()
+
+    def nodes(self, op_type: str, *inputs: str, outputs: int, domain: str = "", **attributes: Any) -> list[str]:
+        """Add a node with several outputs. An attribute that is None is left out, and so is an input that is ""."""
+        name = f"{op_type}_{next(self.namespace.node_numbers)}"
+        names = [self.namespace.unique(name.lower() + (f"_{index}" if index else "")) for index in range(outputs)]
+        given = {key: value for key, value in attributes.items() if value is not None}
+        metadata: dict[str, object] = {"passes": self.passes}
+        self.graph.nodes.append(Node(name, op_type, domain, inputs, names, given, self.origins, metadata))
+        return names
+
+    def node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        return self.nodes(op_type, *inputs, outputs=1, **attributes)[0]
+
+    def _size_node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        name = self.node(op_type, *inputs, **attributes)
+        self.graph.nodes[-1].origins = tuple(origin.derived() for origin in self.origins)
+        return name
+
+    def ints(self, dims: Iterable[Dim]) -> str:
+        """A 1-D int64 tensor of sizes."""
+        return self.sizes.vector(tuple(dims))
+
+    def scalar(self, value: Dim | Number, dtype: torch.dtype = torch.int64) -> str:
+        if isinstance(value, Number):
+            return self.namespace.initializer(scalar_constant(value, dtype))
+        return self.sizes.scalar(value) if dtype == torch.int64 else self.cast(self.sizes.scalar(value), dtype)
+
+    def constant(self, tensor: torch.Tensor) -> str:
+        return self.namespace.initializer(Stored(tensor))
+
+    def cast(self, name: str, dtype: torch.dtype) -> str:
+        return self.node("Cast", name, to=onnx_dtype(dtype))
+
+    def name_of(self, value: Value) -> str:
+        return self.namespace.initializer(value.constant) if value.constant else self.namespace.tensors[value]
+
+    def add_input(self, type: TensorType, name: str = "") -> str:
+        name = name or self.namespace.unique(f"argument_{next(self.namespace.node_numbers)}")
+        self.graph.inputs.append((name, type))
+        return name
+
+    def add_output(self, name: str, type: TensorType) -> None:
+        """For a nested graph, each of whose outputs must come from a node of its own."""
+        made_here = any(name in node.outputs for node in self.graph.nodes)
+        if not made_here or any(name == other for other, _ in self.graph.outputs):
+            name = self.node("Identity", name)
+        self.graph.outputs.append((name, type))
+
+    def nested(self) -> "NodeWriter":
+        return NodeWriter(self.namespace, self.opset, self)
+
+    def write(self, graph: Graph, arguments: Sequence[str]) -> list[str]:
+        """Emit an IR graph's ops, and return the tensor names of its results."""
+        enclosing = self.origins, self.passes
+        for argument, name in zip(graph.arguments, arguments, strict=True):
+            self.namespace.tensors[argument] = name
+            self.sizes.offer(name, argument.shape)
+        for op in graph:
+            if op.kind != "constant":
+                self._write_op(op)
+        self.origins, self.passes = enclosing
+        return [self.name_of(result) for result in graph.results]
+
+    def _write_op(self, op: Op) -> None:
+        if op.kind not in EMITTERS:
+            raise IRError(f"there is no ONNX form of {op}")
+        self.origins, self.passes = op.origins, op.passes
+        attributes = {name: value for name, value in op.attributes.items() if name != "binds"}
+        names = as_tuple(EMITTERS[op.kind](self, op, *map(self.name_of, op.operands), **attributes))
+        for result, name in zip(op.results, names, strict=True):
+            self.namespace.tensors[result] = name
+            self.graph.types[name] = result.type
+            if op.binds:
+                self.sizes.offer(name, result.shape)

@@ -1,0 +1,82 @@
+"""Computes symbolic sizes at run time from the shapes of tensors, each size once."""
+
+from collections.abc import Callable
+from functools import reduce
+from itertools import groupby
+
+from tracemark.ir import Dim, Shape, Symbol, SymDim, dims
+from tracemark.ir.dims import Atom
+
+
+class SizeWriter:
+    """Sizes are one-element int64 vectors, so that a shape is a plain Concat."""
+
+    def __init__(
+        self, node: Callable[..., str], constant: Callable[[tuple[int, ...]], str], outer: "SizeWriter | None"
+    ) -> None:
+        self._node = node
+        self._constant = constant
+        self._axes: dict[Dim, tuple[str, int]] = dict(outer._axes) if outer else {}
+        self._scalars: dict[Dim, str] = dict(outer._scalars) if outer else {}
+        self._vectors: dict[Shape, str] = dict(outer._vectors) if outer else {}
+
+    def offer(self, tensor: str, shape: Shape) -> None:
+        """Let sizes be read from this tensor."""
+        for axis, size in enumerate(shape):
+            if isinstance(size, SymDim):
+                self._axes.setdefault(size, (tensor, axis))
+
+    def define(self, size: Symbol, scalar: str) -> None:
+        self._scalars[size.dim] = scalar
+
+    def scalar(self, size: SymDim) -> str:
+        if size not in self._scalars:
+            self._scalars[size] = self._node("Squeeze", self.vector((size,)), self._constant((0,)))
+        return self._scalars[size]
+
+    def vector(self, shape: Shape) -> str:
+        numbers = tuple(size for size in shape if isinstance(size, int))
+        if len(numbers) == len(shape):
+            return self._constant(numbers)
+        if shape not in self._vectors:
+            self._vectors[shape] = self._concatenate(shape) if len(shape) > 1 else self._compute(shape[0])
+        return self._vectors[shape]
+
+    def _concatenate(self, shape: Shape) -> str:
+        parts: list[Shape] = []
+        for static, run in groupby(shape, lambda size: isinstance(size, int)):
+            parts += [tuple(run)] if static else [(size,) for size in run]
+        return self._node("Concat", *map(self.vector, parts), axis=0)
+
+    def _one(self, size: Dim) -> str:
+        return self.vector((size,))
+
+    def _compute(self, size: Dim) -> str:
+        if size in self._axes:
+            tensor, axis = self._axes[size]
+            return self._node("Shape", tensor, start=axis, end=axis + 1)
+        if size in self._scalars:
+            return self._node("Unsqueeze", self._scalars[size], self._constant((0,)))
+        if atom := dims.as_atom(size):
+            return self._atom(atom)
+        *others, (monomial, factor) = dims.terms_of(size)
+        if others:
+            last = dims.product(atom.dim for atom in monomial) * factor
+            return self._node("Add", self._one(size - last), self._one(last))
+        factors = [self._one(atom.dim) for atom in monomial] + ([self._one(factor)] if factor != 1 else [])
+        return reduce(lambda left, right: self._node("Mul", left, right), factors)
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Symbol):
+            # It occurs only inside a derived dimension, such as 2*n + 1.
+            size, (_, scale, offset) = next((one, s) for one in self._axes if (s := dims.solve(one)) and s[0] == atom)
+            return self._node("Div", self._node("Sub", self._one(size), self._one(offset)), self._one(scale))
+        left, right = self._one(atom.left), self._one(atom.right)
+        if atom.function in ("min", "max"):
+            return self._node(atom.function.capitalize(), left, right)
+        if atom.function == "%":
+            return self._node("Mod", left, right)
+        if not (dims.at_most(0, atom.left) and dims.at_most(0, atom.right)):
+            # Div rounds towards zero.
+            left = self._node("Sub", left, self._node("Mod", left, right))
+        return self._node("Div", left, right)

@@ -1,0 +1,39 @@
+"""The targets that ONNX is written for."""
+
+from collections.abc import Callable
+
+import torch
+
+from tracemark.backends.onnx.kernel_dtypes import KERNEL_DTYPES
+from tracemark.errors import UsageError
+from tracemark.ir import Op, Rules
+from tracemark.passes.target import Target
+
+OPSETS = range(18, 29)
+DEFAULT_OPSET = 20
+"""Read by ONNX Runtime since 1.17 and by TensorRT 10."""
+ASSET_OPSET = 23
+
+_TARGETS = ("standard", "onnxruntime")
+
+
+def _not_double(op: Op) -> bool:
+    """These kernels take their epsilon as a float32 attribute, and may compute statistics in float32."""
+    return op.result.dtype != torch.float64
+
+
+def onnx_target(name: str, opset: int) -> Target:
+    if name not in _TARGETS:
+        raise UsageError(f"the target {name!r} is unknown; choose one of: {', '.join(_TARGETS)}")
+    if not isinstance(opset, int) or opset not in OPSETS:
+        raise UsageError(f"the opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}")
+    composites: dict[str, Callable[[Op], bool]] = {
+        "layer_norm": _not_double,
+        "batch_norm": lambda op: _not_double(op) and op.operands[1].dtype == op.result.dtype,
+        "linear": lambda op: op.result.rank == 2 and op.result.dtype.is_floating_point,
+    }
+    if opset >= 20:
+        composites["gelu"] = _not_double
+    if opset >= 23:
+        composites["rms_norm"] = _not_double
+    return Target(name, composites, KERNEL_DTYPES, Rules())

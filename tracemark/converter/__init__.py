@@ -1,0 +1,7 @@
+"""From `torch.export` programs to the IR, and from there to artifacts."""
+
+from tracemark.converter.capture import export
+from tracemark.converter.converter import Converter
+from tracemark.converter.program import Program
+
+__all__ = ["Converter", "Program", "export"]

@@ -1,0 +1,97 @@
+"""The entry to the compiler."""
+
+import re
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch.export import ExportedProgram
+
+from tracemark.converter.capture import export
+from tracemark.converter.importer import Request, import_program
+from tracemark.converter.lowering import LOWERINGS
+from tracemark.converter.program import Program, ir_dumper
+from tracemark.converter.refusals import refusal_error
+from tracemark.converter.states import declare_states
+from tracemark.errors import ConversionError, UsageError
+from tracemark.formats.files import PathLike
+from tracemark.ir import Module
+from tracemark.ir.verifier import verify
+from tracemark.passes.manager import PassManager
+from tracemark.passes.pipeline import optimization_passes
+
+
+class Converter:
+    """Collects entry points and compiles them into one `Program`."""
+
+    def __init__(self) -> None:
+        self._requests: dict[str, Request] = {}
+
+    def add_exported_program(
+        self,
+        program: ExportedProgram,
+        entrypoint_name: str = "main",
+        *,
+        input_names: Sequence[str] | None = None,
+        output_names: Sequence[str] | None = None,
+        state_names: Sequence[str] | Mapping[str, str] | None = None,
+    ) -> Self:
+        """Add an entry point. The program and its weights are read when needed, and never changed.
+
+        `state_names` names the buffers that the program writes to, in order or by their names in the module.
+        """
+        if not isinstance(program, ExportedProgram):
+            advice = "; use add_pytorch_module for a module" if isinstance(program, torch.nn.Module) else ""
+            raise UsageError(f"expected a torch.export.ExportedProgram, not {type(program).__name__}{advice}")
+        if not isinstance(entrypoint_name, str) or not re.fullmatch(r"\w[\w.-]*", entrypoint_name):
+            raise UsageError(
+                f"an entry point's name is made of letters, digits, '_', '-' and '.', unlike {entrypoint_name!r}"
+            )
+        if entrypoint_name in self._requests:
+            raise UsageError(f"there is already an entry point named {entrypoint_name!r}; pass another entrypoint_name")
+        if any(isinstance(names, str) for names in (input_names, output_names, state_names)):
+            raise UsageError("input_names, output_names and state_names take a list of names, not one string")
+        self._requests[entrypoint_name] = Request(program, entrypoint_name, input_names, output_names, state_names)
+        return self
+
+    def add_pytorch_module(
+        self,
+        module: torch.nn.Module,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        dynamic_shapes: Any = None,
+        entrypoint_name: str = "main",
+        input_names: Sequence[str] | None = None,
+        output_names: Sequence[str] | None = None,
+        state_names: Sequence[str] | Mapping[str, str] | None = None,
+    ) -> Self:
+        """Export a module with `tracemark.export` and add it as an entry point."""
+        if not isinstance(module, torch.nn.Module):
+            raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}")
+        if not isinstance(args, tuple):
+            raise UsageError(f"args must be a tuple of example inputs, not {type(args).__name__}")
+        try:
+            program = export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+        except Exception as error:
+            raise ConversionError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
+        return self.add_exported_program(
+            program, entrypoint_name, input_names=input_names, output_names=output_names, state_names=state_names
+        )
+
+    def convert(self, *, dump_ir: PathLike | None = None) -> Program:
+        """Import and optimise every entry point. `dump_ir` is a folder that gets the IR after each pass."""
+        if not self._requests:
+            raise UsageError("there is nothing to convert; call add_exported_program or add_pytorch_module first")
+        manager, start = PassManager(None if dump_ir is None else ir_dumper(dump_ir)), time.perf_counter()
+        imported = [import_program(request, LOWERINGS) for request in self._requests.values()]
+        if refusals := [refusal for one in imported for refusal in one.refusals]:
+            raise refusal_error(refusals)
+        module = Module({one.entry.name: one.entry for one in imported}, declare_states(imported))
+        if empty := [name for name, entry in module.entry_points.items() if not entry.outputs]:
+            raise ConversionError(f"the entry point {empty[0]!r} returns no tensor and writes to none")
+        verify(module)
+        manager.record("import", module, start)
+        manager.run(module, optimization_passes())
+        return Program(module, manager)

@@ -1,0 +1,102 @@
+"""Turns the guards that the export recorded on its inputs' sizes into conditions that the runtime checks."""
+
+import ast
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tracemark.errors import TracemarkWarning
+from tracemark.formats import size_expressions
+from tracemark.ir import Dim, Shape, Symbol, dims
+
+_DIM_FUNCTIONS = {"min": dims.minimum, "max": dims.maximum}
+_RENAMED_FUNCTIONS = {"sym_float": "float", "sym_int": "trunc", "sym_max": "max", "sym_min": "min", "_sym_sqrt": "sqrt"}
+
+
+@dataclass(frozen=True, slots=True)
+class Guard:
+    expression: str
+    margins: tuple[Dim, ...]
+    """When not empty, the guard holds exactly when all of these are at least 0."""
+
+
+def read_guards(
+    sources: Sequence[str], inputs: Mapping[str, Shape | Dim | None], symbols: Sequence[Symbol]
+) -> list[Guard]:
+    """`inputs` has, under each path, a tensor's shape, an int input's size, or None for a constant."""
+    sizes, guards = {symbol.name: symbol.dim for symbol in symbols}, []
+    for source in sources:
+        try:
+            expression = _SizeNamer(inputs).visit(size_expressions.parse(source))
+            size_expressions.formula(expression)
+        except _NotAboutSizes:
+            continue
+        except ValueError:
+            warnings.warn(
+                f"the export assumed {source}, which cannot be checked when the model runs", TracemarkWarning, 2
+            )
+            continue
+        guards.append(Guard(ast.unparse(expression), _margins(expression, sizes)))
+    return guards
+
+
+def _margins(expression: ast.expr, sizes: Mapping[str, Dim]) -> tuple[Dim, ...]:
+    if not isinstance(expression, ast.Compare):
+        return ()
+    try:
+        left, right = (
+            size_expressions.formula(side, _DIM_FUNCTIONS)(sizes) for side in (expression.left, *expression.comparators)
+        )
+        excess = left - right
+    except (TypeError, ValueError, AttributeError):
+        return ()
+    by_relation: dict[type, tuple[Dim, ...]] = {
+        ast.GtE: (excess,),
+        ast.Gt: (excess - 1,),
+        ast.LtE: (-excess,),
+        ast.Lt: (-excess - 1,),
+        ast.Eq: (excess, -excess),
+    }
+    return () if isinstance(excess, float) else by_relation.get(type(expression.ops[0]), ())
+
+
+class _NotAboutSizes(Exception):
+    """The guard is about a baked-in constant or a memory layout, neither of which an artifact has."""
+
+
+class _SizeNamer(ast.NodeTransformer):
+    """Rewrites `L['x'].size()[0]` as the name of that size."""
+
+    def __init__(self, inputs: Mapping[str, Shape | Dim | None]) -> None:
+        self._inputs = inputs
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        match node:
+            case ast.Subscript(ast.Call(ast.Attribute(tensor, "size")), ast.Constant(int(axis))):
+                shape = self._input(tensor)
+                if not isinstance(shape, tuple):
+                    raise ValueError("not a tensor")
+                return size_expressions.parse(str(shape[axis]))
+            case ast.Call(ast.Attribute(_, "stride" | "storage_offset")):
+                raise _NotAboutSizes
+            case ast.Call(ast.Attribute(ast.Name("math" | "torch"), function), arguments):
+                name = ast.Name(_RENAMED_FUNCTIONS.get(function, function))
+                return ast.Call(name, [self.visit(argument) for argument in arguments], [])  # type: ignore[misc]
+            case ast.Subscript() | ast.Attribute():
+                return size_expressions.parse(str(self._input(node)))
+        return self.generic_visit(node)
+
+    def _input(self, node: ast.expr) -> Shape | Dim:
+        keys: list[str] = []
+        while isinstance(node, ast.Subscript | ast.Attribute):
+            keys.insert(0, node.attr if isinstance(node, ast.Attribute) else str(ast.literal_eval(node.slice)))
+            node = node.value
+        if keys[:1] == ["flat_args"] and len(keys) == 2 and "_".join(keys) not in self._inputs:
+            keys = [list(self._inputs)[int(keys[1])]]
+        # An argument taken through **kwargs is named by its key alone.
+        for path in ("_".join(keys), "_".join(keys[1:])):
+            if path in self._inputs:
+                if (found := self._inputs[path]) is None:
+                    raise _NotAboutSizes
+                return found
+        raise ValueError("not an input")

@@ -1,0 +1,220 @@
+"""Imports one exported program as an entry point, without retracing it."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.fx import Node
+
+from tracemark.converter import lowerings as lowerings
+from tracemark.converter.aliasing import Reference
+from tracemark.converter.guards import read_guards
+from tracemark.converter.input_sizes import DimReader, exported_range, traced_symbols, without_tracing_bounds
+from tracemark.converter.interface import Names, UserInput, output_paths, user_inputs
+from tracemark.converter.lowering import ImportContext, Lowering, LoweringBuilder
+from tracemark.converter.origins import OriginReader
+from tracemark.converter.program_walker import ProgramWalker
+from tracemark.converter.promotion import as_tensor, scalar_dtype
+from tracemark.converter.refusals import Refusal, Unsupported
+from tracemark.converter.walker import dispatch, read
+from tracemark.errors import ConversionError, TracemarkWarning
+from tracemark.formats.locations import Origin
+from tracemark.formats.signature import Condition
+from tracemark.ir import Dim, EntryPoint, Graph, Output, Shape, Symbol, TensorType, Value, dims
+from tracemark.ir.constants import Stored, memory_key
+from tracemark.ir.ops.creation import INDEX_SCALAR
+
+_LIFTED_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    program: ExportedProgram
+    name: str
+    input_names: Sequence[str] | None
+    output_names: Sequence[str] | None
+    state_names: Sequence[str] | Mapping[str, str] | None
+
+
+@dataclass(slots=True)
+class LiftedTensor:
+    """A parameter, buffer or constant of the program."""
+
+    name: str
+    tensor: torch.Tensor
+    initial: Value
+    final: Value | None = None
+    """Its value when the program ends, if the program writes to it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Imported:
+    request: Request
+    entry: EntryPoint
+    lifted: list[LiftedTensor]
+    names: Names
+    refusals: list[Refusal]
+
+
+def import_program(request: Request, table: Mapping[object, Lowering]) -> Imported:
+    return _Importer(request, table).run()
+
+
+class _Importer:
+    def __init__(self, request: Request, table: Mapping[object, Lowering]) -> None:
+        self.request, self.program = request, request.program
+        chosen_states = (
+            request.state_names.values() if isinstance(request.state_names, Mapping) else request.state_names
+        )
+        self.names = Names(request.input_names, request.output_names, chosen_states)
+        self.user_inputs = user_inputs(self.program)
+        kept = [one for one in self.user_inputs if not one.is_baked_in]
+        chosen = self.names.choose("input_names", request.input_names, [one.path for one in kept])
+        self.input_names = {one.node: name for one, name in zip(kept, chosen, strict=True)}
+        self.sizes, traced, conditions = _read_sizes(self.program, self.user_inputs, self.input_names)
+        size_names = Names(symbol.name for symbol in traced)
+        ranges = partial(exported_range, self.program)
+        self.context = ImportContext(Graph(), dispatch, table, traced, ranges, size_names, conditions)
+        self.b = LoweringBuilder(self.context)
+        self.origins = OriginReader()
+        self.lifted: dict[object, tuple[LiftedTensor, Reference]] = {}
+
+    def run(self) -> Imported:
+        specs = self.program.graph_signature.input_specs
+        placeholders = [node for node in self.program.graph.nodes if node.op == "placeholder"]
+        inputs = {node: self._input(spec, node) for spec, node in zip(specs, placeholders, strict=True)}
+        walker = ProgramWalker(self.origins, self.sizes)
+        results = walker.run(self.b, self.program.graph_module, list(inputs.values()))
+        outputs: list[Output] = []
+        if not walker.refusals:
+            try:
+                outputs = self._outputs(results, inputs)
+            except Unsupported as error:
+                walker.refusals.append(Refusal(self.b.origins[-1], str(error)))
+        self._warn()
+        entry = EntryPoint(self.request.name, self.context.graph, outputs, list(self.context.conditions.values()))
+        return Imported(
+            self.request, entry, [lifted for lifted, _ in self.lifted.values()], self.names, walker.refusals
+        )
+
+    def _input(self, spec: InputSpec, node: Node) -> Any:
+        example = node.meta.get("val")
+        if spec.kind in _LIFTED_KINDS:
+            return self._lifted_tensor(str(spec.target), node)
+        if spec.kind == InputKind.USER_INPUT and node not in self.input_names:
+            return getattr(spec.arg, "value", None)
+        if isinstance(example, torch.Tensor) and spec.kind == InputKind.USER_INPUT and example.layout == torch.strided:
+            type = TensorType(example.dtype, _shape(self.sizes, example))
+            return Reference(self.context.graph.add_argument(type, self.input_names[node]))
+        if isinstance(example, torch.SymInt | int):
+            return self._int_input(node, example)
+        raise ConversionError(f"the input {node.name!r} is neither a dense tensor, an int nor a constant")
+
+    def _int_input(self, node: Node, example: torch.SymInt | int) -> Dim:
+        argument = self.context.graph.add_argument(INDEX_SCALAR, self.input_names[node])
+        size = self.sizes.size(example)
+        assert size is not None
+        self.b.origins = (self.origins(node),)
+        known = {symbol for one in self.context.graph.arguments for dim in one.shape for symbol in dims.symbols(dim)}
+        known.update(symbol for op in self.context.graph for symbol in op.binds)
+        if isinstance(dims.as_atom(size), Symbol) and not dims.symbols(size) & known:
+            self.b.bind_size(argument, binds=(size,))
+        else:
+            self.b.require(self.b.equal(argument, size), message=f"expected the input {argument.name} to equal {size}")
+        return size
+
+    def _lifted_tensor(self, name: str, node: Node) -> Reference:
+        tensor = self.program.state_dict.get(name, self.program.constants.get(name))
+        if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.layout != torch.strided:
+            raise ConversionError(f"the weight {name!r} holds no dense data; load the model's weights before exporting")
+        # Tied weights are one tensor under several names.
+        key = memory_key(tensor) if tensor.numel() else name
+        if key not in self.lifted:
+            self.b.origins = (self.origins(node),)
+            value = self.b.constant(Stored(tensor, name))
+            self.lifted[key] = LiftedTensor(name, tensor, value), Reference(value)
+        return self.lifted[key][1]
+
+    def _outputs(self, results: Sequence[Any], inputs: Mapping[Node, Any]) -> list[Output]:
+        signature, end = self.program.graph_signature, self.program.graph.output_node()
+        sources: Any = end.args[0]
+        paths, returned, updates = iter(output_paths(self.program)), [], []
+        for spec, source, result in zip(signature.output_specs, sources, results, strict=True):
+            self.b.origins = (self.origins(source if isinstance(source, Node) else end),)
+            if spec.kind == OutputKind.USER_OUTPUT:
+                path = next(paths)
+                if result is not None:
+                    returned.append((path, self._output_tensor(read(self.b, result)), self.b.origins[0]))
+            else:
+                updates.append((spec.target, read(self.b, result)))
+        # A program that has been made functional returns its writes instead of doing them.
+        targets = {
+            spec.target or spec.arg.name: given
+            for spec, given in zip(signature.input_specs, inputs.values(), strict=True)
+        }
+        for target, value in updates:
+            reference = targets[str(target)]
+            reference.write(self.b, self.b.cast(value, reference.read(self.b).dtype))
+
+        names = self.names.choose("output_names", self.request.output_names, [path for path, _, _ in returned])
+        outputs = [Output(name, origin) for name, (_, _, origin) in zip(names, returned, strict=True)]
+        values = [value for _, value, _ in returned]
+        for node, name in self.input_names.items():
+            if isinstance(reference := inputs[node], Reference) and reference.was_written:
+                values.append(reference.read(self.b))
+                outputs.append(update_output(self.names, name, values[-1], self.origins(node)))
+        for lifted, reference in self.lifted.values():
+            lifted.final = reference.read(self.b) if reference.was_written else None
+        self.context.graph.set_results(values)
+        return outputs
+
+    def _output_tensor(self, result: Any) -> Value:
+        if isinstance(result, str):
+            raise Unsupported("the model returns a string, which is not a tensor")
+        return result if isinstance(result, Value) else as_tensor(self.b, result, scalar_dtype(result))
+
+    def _warn(self) -> None:
+        messages = list(self.context.warnings.values())
+        if not self.origins(self.program.graph.output_node()).call_stack:
+            messages.append("the program carries no stack traces, so its ops are traced only to their FX nodes")
+        for message in messages:
+            warnings.warn(message, TracemarkWarning, stacklevel=6)
+
+
+def update_output(names: Names, updated: str, value: Value, fallback: Origin) -> Output:
+    return Output(names.unique(f"{updated}_updated"), value.op.origins[-1] if value.op else fallback, updated)
+
+
+def _shape(sizes: DimReader, example: torch.Tensor) -> Shape:
+    shape = tuple(dim for size in example.shape if (dim := sizes.size(size)) is not None)
+    if len(shape) < example.ndim:
+        raise ConversionError(f"the input shape {tuple(example.shape)} cannot be expressed in whole-number arithmetic")
+    return shape
+
+
+def _read_sizes(
+    program: ExportedProgram, inputs: Sequence[UserInput], names: Mapping[Node, str]
+) -> tuple[DimReader, dict[Symbol, Dim], dict[str, Condition]]:
+    """A reader of the program's sizes, each symbol's twin as traced, and the conditions that its guards impose."""
+    symbols = traced_symbols(program, names)
+    traced = DimReader({expression: symbol.dim for expression, symbol in symbols.items()})
+    shapes: dict[str, Shape | Dim | None] = {}
+    for one in inputs:
+        example = one.node.meta.get("val")
+        is_tensor = isinstance(example, torch.Tensor)
+        shapes[one.path] = None if one.is_baked_in else _shape(traced, example) if is_tensor else traced.size(example)  # type: ignore[arg-type]
+    guards = read_guards(getattr(program, "_guards_code", None) or (), shapes, list(symbols.values()))
+    accepted = without_tracing_bounds(list(symbols.values()), [margin for one in guards for margin in one.margins])
+    widen: dict[Symbol, Dim] = {symbol: wider.dim for symbol, wider in accepted.items()}
+    conditions = {
+        guard.expression: Condition(guard.expression, "the export relies on it")
+        for guard in guards
+        if not guard.margins or not all(dims.at_most(0, dims.substitute(margin, widen)) for margin in guard.margins)
+    }
+    reader = DimReader({expression: accepted[symbol].dim for expression, symbol in symbols.items()})
+    return reader, {wider: symbol.dim for symbol, wider in accepted.items()}, conditions

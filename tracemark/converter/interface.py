@@ -1,0 +1,98 @@
+"""Names a program's flattened inputs and outputs after the arguments and keys they come from."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.fx import Node
+from torch.utils._pytree import TreeSpec
+
+from tracemark.errors import UsageError
+
+
+@dataclass(frozen=True, slots=True)
+class UserInput:
+    path: str
+    """The argument's name and the keys inside it, joined by underscores."""
+    node: Node
+    is_baked_in: bool
+
+
+def user_inputs(program: ExportedProgram) -> list[UserInput]:
+    placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
+    specs = zip(program.graph_signature.input_specs, placeholders, strict=True)
+    inputs = [(spec.arg, node) for spec, node in specs if spec.kind == InputKind.USER_INPUT]
+    paths = _argument_paths(program) or [node.name for _, node in inputs]
+    return [
+        UserInput(path, node, isinstance(argument, ConstantArgument))
+        for path, (argument, node) in zip(paths, inputs, strict=True)
+    ]
+
+
+def _argument_paths(program: ExportedProgram) -> list[str] | None:
+    signature, spec = program.module_call_graph[0].signature, program.call_spec.in_spec
+    if not signature or not signature.forward_arg_names or spec is None:
+        return None
+    positional, keywords = spec.children()
+    names = [*signature.forward_arg_names[: positional.num_children], *keywords.context]
+    arguments = zip(names, [*positional.children(), *keywords.children()], strict=True)
+    return ["_".join([name, *path]) for name, argument in arguments for path in _leaf_paths(argument)]
+
+
+def output_paths(program: ExportedProgram) -> list[str]:
+    """One name for each flattened output, None included."""
+    spec = program.call_spec.out_spec
+    count = sum(output.kind == OutputKind.USER_OUTPUT for output in program.graph_signature.output_specs)
+    paths = list(_leaf_paths(spec)) if spec is not None else [(str(index),) for index in range(count)]
+    return ["_".join(path if path and not path[0].isdigit() else ("output", *path)) for path in paths]
+
+
+def _leaf_paths(spec: TreeSpec) -> Iterator[tuple[str, ...]]:
+    if spec.is_leaf():
+        yield ()
+    for key, child in zip(_keys(spec), spec.children(), strict=True):
+        yield from ((str(key), *path) for path in _leaf_paths(child))
+
+
+def _keys(spec: TreeSpec) -> Iterable[object]:
+    """A dict's context is its keys, a named tuple's is its class, and a dataclass's holds a list of its fields."""
+    context = getattr(spec.context, "_fields", spec.context)
+    for keys in (context, *context) if isinstance(context, list | tuple) else ():
+        if (
+            isinstance(keys, list | tuple)
+            and len(keys) == spec.num_children
+            and all(isinstance(k, str | int) for k in keys)
+        ):
+            return keys
+    return range(spec.num_children)
+
+
+class Names:
+    """Hands out names that differ from one another: the caller's as given, and default ones with a suffix if need be."""
+
+    def __init__(self, *chosen: Iterable[str] | None) -> None:
+        self._taken: set[str] = set()
+        for name in (name for names in chosen for name in names or ()):
+            if not isinstance(name, str) or not name:
+                raise UsageError(f"a name must be a non-empty string, not {name!r}")
+            if name in self._taken:
+                raise UsageError(f"the name {name!r} is given twice")
+            self._taken.add(name)
+
+    def unique(self, wanted: str) -> str:
+        name, suffix = wanted or "value", 0
+        while name in self._taken:
+            suffix += 1
+            name = f"{wanted}_{suffix}"
+        self._taken.add(name)
+        return name
+
+    def choose(self, option: str, given: Sequence[str] | None, defaults: Sequence[str]) -> list[str]:
+        if given is None:
+            return [self.unique(name) for name in defaults]
+        if len(given) != len(defaults):
+            raise UsageError(
+                f"{option} has {len(given)} names, but the program has {len(defaults)}: {', '.join(defaults)}"
+            )
+        return list(given)

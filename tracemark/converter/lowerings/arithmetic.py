@@ -1,0 +1,126 @@
+"""Elementwise arithmetic, comparisons and logic."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.promotion import Argument, Scalar, as_tensor, computing_dtype, floating, promoted, result_dtype
+from tracemark.ir import Value
+from tracemark.ir.ops.activations import widened
+from tracemark.ir.ops.elementwise import FLOAT_FUNCTIONS
+from tracemark.ir.types import is_integer
+
+_ROUNDINGS = ("floor", "ceil", "round")
+_ON_BOOLS = {"add": "logical_or", "mul": "logical_and", "maximum": "logical_or", "minimum": "logical_and"}
+
+
+def _float_function(kind: str, b: LoweringBuilder, x: Value) -> Value:
+    if kind in _ROUNDINGS and not x.dtype.is_floating_point:
+        return x
+    return b.build(kind, b.cast(x, floating(x.dtype))).result
+
+
+for _kind in FLOAT_FUNCTIONS:
+    lowers(getattr(aten, _kind).default)(partial(_float_function, _kind))
+
+
+@lowers(aten.rsqrt)
+def rsqrt(b: LoweringBuilder, x: Value) -> Value:
+    dtype = floating(x.dtype)
+    return b.cast(b.reciprocal(b.sqrt(widened(b, b.cast(x, dtype)))), dtype)
+
+
+@lowers(aten.neg)
+def neg(b: LoweringBuilder, x: Value) -> Value:
+    return b.build("neg", x).result
+
+
+@lowers(aten.abs)
+def abs_(b: LoweringBuilder, x: Value) -> Value:
+    return b.build("abs", x).result
+
+
+def binary(kind: str, b: LoweringBuilder, x: Argument, y: Argument, dtype: torch.dtype | None = None) -> Value:
+    dtype = dtype or result_dtype(x, y)
+    wide = computing_dtype(dtype, x, y)
+    kind = _ON_BOOLS.get(kind, kind) if dtype == torch.bool else kind
+    return b.cast(b.build(kind, as_tensor(b, x, wide), as_tensor(b, y, wide)).result, dtype)
+
+
+for _kind in ("mul", "maximum", "minimum"):
+    lowers(getattr(aten, _kind))(partial(binary, _kind))
+lowers(aten.max.other)(partial(binary, "maximum"))
+lowers(aten.min.other)(partial(binary, "minimum"))
+
+
+def _scaled_sum(kind: str, b: LoweringBuilder, x: Argument, y: Argument, alpha: Scalar = 1) -> Value:
+    dtype = result_dtype(x, y)
+    return binary(kind, b, x, y if alpha == 1 else binary("mul", b, y, alpha, dtype), dtype)
+
+
+lowers(aten.add)(partial(_scaled_sum, "add"))
+lowers(aten.sub)(partial(_scaled_sum, "sub"))
+
+
+@lowers(aten.rsub)
+def rsub(b: LoweringBuilder, x: Value, y: Argument, alpha: Scalar = 1) -> Value:
+    return _scaled_sum("sub", b, y, x, alpha)
+
+
+@lowers(aten.div.Tensor, aten.div.Scalar, aten.true_divide)
+def divide(b: LoweringBuilder, x: Argument, y: Argument) -> Value:
+    return binary("div", b, x, y, floating(result_dtype(x, y)))
+
+
+@lowers(aten.pow)
+def power(b: LoweringBuilder, base: Argument, exponent: Argument) -> Any:
+    dtype = result_dtype(base, exponent)
+    return binary("pow", b, base, exponent) if dtype.is_floating_point else NotImplemented
+
+
+def _compare(kind: str, swap: bool, b: LoweringBuilder, x: Argument, y: Argument) -> Value:
+    operands = promoted(b, y, x) if swap else promoted(b, x, y)
+    if kind != "equal" and operands[0].dtype == torch.bool:
+        operands = [b.cast(operand, torch.uint8) for operand in operands]
+    return b.build(kind, *operands).result
+
+
+lowers(aten.eq)(partial(_compare, "equal", False))
+lowers(aten.lt)(partial(_compare, "less", False))
+lowers(aten.le)(partial(_compare, "less_equal", False))
+lowers(aten.gt)(partial(_compare, "less", True))
+lowers(aten.ge)(partial(_compare, "less_equal", True))
+lowers(aten.ne)(lambda b, x, y: b.logical_not(_compare("equal", False, b, x, y)))
+
+
+def _logical(name: str, b: LoweringBuilder, *operands: Value) -> Value:
+    return b.build(f"logical_{name}", *(b.cast(operand, torch.bool) for operand in operands)).result
+
+
+def _bitwise(name: str, b: LoweringBuilder, *arguments: Argument) -> Value:
+    operands = promoted(b, *arguments)
+    return b.build(f"{'bitwise' if is_integer(operands[0].dtype) else 'logical'}_{name}", *operands).result
+
+
+for _name in ("not", "and", "or", "xor"):
+    lowers(getattr(aten, f"logical_{_name}"))(partial(_logical, _name))
+    lowers(getattr(aten, f"bitwise_{_name}"))(partial(_bitwise, _name))
+for _name in ("and", "or", "xor"):
+    lowers(getattr(aten, f"__{_name}__"))(partial(_bitwise, _name))
+
+
+@lowers(aten.isnan)
+def isnan(b: LoweringBuilder, x: Value) -> Value:
+    return b.build("is_nan", x).result if x.dtype.is_floating_point else b.full(x.shape, False, torch.bool)
+
+
+@lowers(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
+def where(b: LoweringBuilder, condition: Value, x: Argument, y: Argument) -> Value:
+    return b.build("where", b.cast(condition, torch.bool), *promoted(b, x, y)).result
+
+
+@lowers(aten.masked_fill)
+def masked_fill(b: LoweringBuilder, x: Value, mask: Value, fill: Argument) -> Value:
+    return b.build("where", mask, as_tensor(b, fill, x.dtype), x).result

@@ -1,0 +1,93 @@
+"""`cond`, `while_loop`, `scan` and `map`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tracemark.converter.lowering import LoweringBuilder, lowers
+from tracemark.converter.promotion import Argument, as_tensor, scalar_dtype
+from tracemark.converter.refusals import Unsupported
+from tracemark.converter.walker import Subgraph
+from tracemark.ir import Dim, SymDim, TensorType, Value, dims
+from tracemark.ir.ops.creation import INDEX_SCALAR
+
+higher_order: Any = torch.ops.higher_order
+
+
+def _truth(b: LoweringBuilder, condition: Argument) -> Value:
+    return b.reshape(as_tensor(b, condition, torch.bool), ())
+
+
+def _tensors(b: LoweringBuilder, results: Sequence[Argument]) -> list[Value]:
+    """Ints cross a region's edge as 0-d tensors."""
+    return [one if isinstance(one, Value) else as_tensor(b, one, scalar_dtype(one)) for one in results]
+
+
+def _like(b: LoweringBuilder, values: Sequence[Value], originals: Sequence[Any]) -> list[Any]:
+    """Undo `_tensors`."""
+    pairs = zip(values, originals, strict=True)
+    return [b.as_size(value) if isinstance(original, int | SymDim) else value for value, original in pairs]
+
+
+@lowers(higher_order.cond)
+def cond(
+    b: LoweringBuilder, predicate: Argument, taken: Subgraph, otherwise: Subgraph, operands: Sequence[Any]
+) -> list[Any]:
+    returned: list[Any] = []
+
+    def branch(inner: LoweringBuilder, body: Subgraph) -> list[Value]:
+        returned[:] = body(inner, *operands)
+        return _tensors(inner, [one for one in returned if one is not None])
+
+    regions = [b.region((), lambda inner, body=body: branch(inner, body)) for body in (taken, otherwise)]  # type: ignore[misc]
+    binds: list[Dim] = []
+
+    def merged(size: Dim, other: Dim) -> Dim:
+        if size != other:
+            binds.append(b.new_size())
+        return size if size == other else binds[-1]
+
+    pairs = zip(regions[0].results, regions[1].results, strict=True)
+    types = [one.type.with_shape(map(merged, one.shape, other.shape)) for one, other in pairs]
+    results = b.build("cond", _truth(b, predicate), regions=regions, types=types, binds=binds).results
+    restored = iter(_like(b, results, [one for one in returned if one is not None]))
+    return [None if one is None else next(restored) for one in returned]
+
+
+@lowers(higher_order.while_loop)
+def while_loop(
+    b: LoweringBuilder, test: Subgraph, step: Subgraph, carried: Sequence[Any], extra: Sequence[Any]
+) -> list[Any]:
+    def body(inner: LoweringBuilder, *arguments: Value) -> list[Value]:
+        following = step(inner, *_like(inner, arguments, carried), *extra)
+        return [_truth(inner, test(inner, *following, *extra)[0]), *_tensors(inner, following)]
+
+    initial = _tensors(b, carried)
+    enter = _truth(b, test(b, *carried, *extra)[0])
+    loop = b.build("while_loop", enter, *initial, regions=[b.region([one.type for one in initial], body)])
+    return _like(b, loop.results, carried)
+
+
+@lowers(higher_order.scan)
+def scan(
+    b: LoweringBuilder, step: Subgraph, initial: Sequence[Value], xs: Sequence[Value], extra: Sequence[Any]
+) -> list[Any]:
+    returned: list[Any] = []
+
+    def body(inner: LoweringBuilder, position: Value, *carried: Value) -> list[Value]:
+        returned[:] = step(inner, *carried, *(inner.gather(x, position, axis=0) for x in xs), *extra)
+        return [one for one in returned if one is not None]
+
+    region = b.region([INDEX_SCALAR, *(one.type for one in initial)], body)
+    rows: list[TensorType] = [result.type for result in region.results[len(initial) :]]
+    inner_sizes = {size for op in region.walk() for size in op.binds}
+    if any(dims.symbols(size) & inner_sizes for row in rows for size in row.shape):
+        raise Unsupported("the shape of what it stacks depends on the data")
+    results = iter(b.build("scan", *initial, regions=[region], length=xs[0].shape[0], rows=rows).results)
+    return [None if one is None else next(results) for one in returned]
+
+
+@lowers(higher_order.map_impl)
+def map_(b: LoweringBuilder, step: Subgraph, xs: Sequence[Value], extra: Sequence[Any]) -> list[Any]:
+    return scan(b, step, (), xs, extra)

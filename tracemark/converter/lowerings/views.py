@@ -1,0 +1,168 @@
+"""Operators that rearrange a tensor and may share its memory.
+
+Each is a chain of reshapes, transposes, slices, expands and gathers on its first argument. That is the form in which
+`aliasing` can follow a write through it.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.refusals import Unsupported
+from tracemark.ir import Dim, Shape, SymDim, Value, dims
+from tracemark.ir.types import replaced
+
+_TO_THE_END = 2**62
+
+
+def _inferred(shape: Sequence[Dim], numel: Dim) -> Shape:
+    known = dims.product(size for size in shape if size != -1)
+    return tuple(numel // known if size == -1 else size for size in shape)
+
+
+@lowers(aten.view.default, aten.reshape, aten._unsafe_view)
+def reshape(b: LoweringBuilder, x: Value, shape: Sequence[Dim]) -> Value:
+    return b.reshape(x, _inferred(shape, x.type.numel))
+
+
+@lowers(aten.view_as, aten.reshape_as)
+def reshape_as(b: LoweringBuilder, x: Value, other: Value) -> Value:
+    return b.reshape(x, other.shape)
+
+
+@lowers(aten.flatten.using_ints)
+def flatten(b: LoweringBuilder, x: Value, start: int, end: int) -> Value:
+    start, stop = axis_of(x, start), axis_of(x, end) + 1
+    return b.reshape(x, (*x.shape[:start], dims.product(x.shape[start:stop]), *x.shape[stop:]))
+
+
+@lowers(aten.unflatten.int)
+def unflatten(b: LoweringBuilder, x: Value, dim: int, sizes: Sequence[Dim]) -> Value:
+    return b.reshape(x, replaced(x.shape, axis_of(x, dim), *_inferred(sizes, x.shape[dim])))
+
+
+@lowers(aten.unsqueeze)
+def unsqueeze(b: LoweringBuilder, x: Value, dim: int) -> Value:
+    return b.unsqueeze(x, dim)
+
+
+@lowers(aten.squeeze)
+def squeeze(b: LoweringBuilder, x: Value, dim: int | Sequence[int] | None = None) -> Value:
+    axes = range(x.rank) if dim is None else [axis_of(x, one) for one in ([dim] if isinstance(dim, int) else dim)]
+    for axis, size in enumerate(x.shape):
+        if axis in axes and isinstance(size, SymDim) and not dims.differ(size, 1):
+            # Eager would drop the axis, and a graph's ranks are fixed.
+            b.assume(size, "!=", 1)
+    return b.reshape(x, [size for axis, size in enumerate(x.shape) if size != 1 or axis not in axes])
+
+
+@lowers(aten.permute)
+def permute(b: LoweringBuilder, x: Value, order: Sequence[int]) -> Value:
+    return b.transpose(x, [axis_of(x, dim) for dim in order])
+
+
+@lowers(aten.transpose.int, aten.swapaxes, aten.swapdims)
+def transpose(b: LoweringBuilder, x: Value, first: int, second: int) -> Value:
+    return b.swap_axes(x, first, second) if x.rank else x
+
+
+@lowers(aten.t, aten.numpy_T)
+def reverse_axes(b: LoweringBuilder, x: Value) -> Value:
+    return b.transpose(x, reversed(range(x.rank)))
+
+
+@lowers(aten.expand, aten.broadcast_to)
+def expand(b: LoweringBuilder, x: Value, shape: Sequence[Dim], *, implicit: bool = False) -> Value:
+    return b.expand(x, [x.shape[axis - len(shape)] if size == -1 else size for axis, size in enumerate(shape)])
+
+
+@lowers(aten.expand_as)
+def expand_as(b: LoweringBuilder, x: Value, other: Value) -> Value:
+    return b.expand(x, other.shape)
+
+
+def _from_start(index: Dim, size: Dim) -> Dim:
+    if dims.at_most(0, index):
+        return index
+    if dims.at_most(index, -1):
+        return index + size
+    # `x[-n:]` means all of `x` when n is 0, so a size's sign is decided at run time rather than assumed.
+    return index - size * dims.maximum(dims.minimum(index, 0), -1)
+
+
+def _clamped(b: LoweringBuilder, position: Dim, lower: Dim, upper: Dim) -> Dim:
+    if not b.assumes_at_most(lower, position):
+        position = dims.maximum(position, lower)
+    return position if b.assumes_at_most(position, upper) else dims.minimum(position, upper)
+
+
+@lowers(aten.slice.Tensor)
+def slice_(b: LoweringBuilder, x: Value, dim: int, start: Dim | None, stop: Dim | None, step: Dim) -> Value:
+    size = x.shape[dim]
+
+    def position(index: Dim | None, default: Dim, lower: Dim) -> Dim:
+        if index is None:
+            return default
+        if isinstance(index, int) and abs(index) >= _TO_THE_END:
+            return size if index > 0 else lower
+        is_negative = isinstance(index, SymDim) and not dims.at_most(0, index) and b.assumes_at_most(index, -1)
+        is_positive = not is_negative and b.assumes_at_most(0, index)
+        return _clamped(
+            b, index if is_positive else index + size if is_negative else _from_start(index, size), lower, size
+        )
+
+    first = position(start, 0, 0)
+    last = position(stop, size, first)
+    if isinstance(step, SymDim):
+        positions = b.add(b.mul(b.iota(dims.ceil_divide(last - first, step)), step), first)
+        return b.build("gather", x, positions, axis=axis_of(x, dim)).result
+    return b.slice(x, dim, first, last, step)
+
+
+@lowers(aten.narrow.default)
+def narrow(b: LoweringBuilder, x: Value, dim: int, start: Dim, length: Dim) -> Value:
+    start = _from_start(start, x.shape[dim])
+    if not b.assumes_at_most(start + length, x.shape[dim]):
+        b.check_sizes(start + length, "<=", x.shape[dim])
+    return b.slice(x, dim, start, start + length)
+
+
+@lowers(aten.select.int)
+def select(b: LoweringBuilder, x: Value, dim: int, index: Dim) -> Value:
+    return b.select(x, dim, index)
+
+
+@lowers(aten.split_with_sizes, aten.split.sizes, aten.unsafe_split_with_sizes)
+def split_with_sizes(b: LoweringBuilder, x: Value, sizes: Sequence[Dim], dim: int) -> list[Value]:
+    edges: list[Dim] = list(accumulate(sizes, initial=0))
+    return [b.slice(x, dim, start, stop) for start, stop in pairwise(edges)]
+
+
+def _exported_count(b: LoweringBuilder, count: Dim) -> int:
+    """A graph has a fixed number of pieces, so sizes that would give another number are refused."""
+    example = dims.example(count)
+    if example is None:
+        raise Unsupported("the number of pieces depends on the data")
+    if count != example:
+        b.check_sizes(count, "==", example)
+    return example
+
+
+@lowers(aten.split.Tensor, aten.unsafe_split)
+def split(b: LoweringBuilder, x: Value, length: Dim, dim: int) -> list[Value]:
+    size = x.shape[dim]
+    whole = 0 if size == 0 else _exported_count(b, dims.ceil_divide(size, length)) - 1
+    return split_with_sizes(b, x, [length] * whole + [size - length * whole], dim)
+
+
+@lowers(aten.chunk, aten.unsafe_chunk)
+def chunk(b: LoweringBuilder, x: Value, chunks: int, dim: int) -> list[Value]:
+    size = x.shape[dim]
+    if (length := dims.exact_quotient(size, chunks)) is not None:
+        return split_with_sizes(b, x, [length] * chunks, dim)
+    return split(b, x, dims.ceil_divide(size, chunks), dim)
+
+
+@lowers(aten.unbind.int)
+def unbind(b: LoweringBuilder, x: Value, dim: int) -> list[Value]:
+    return [b.select(x, dim, index) for index in range(_exported_count(b, x.shape[dim]))]

@@ -1,0 +1,75 @@
+"""A converted program, ready to be saved for any target."""
+
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+
+from tracemark.backends.asset import write_asset
+from tracemark.backends.onnx.file import write_onnx
+from tracemark.backends.onnx.targets import ASSET_OPSET, DEFAULT_OPSET, onnx_target
+from tracemark.errors import UsageError
+from tracemark.formats.files import PathLike, replacing
+from tracemark.ir import Module
+from tracemark.ir.text import print_module
+from tracemark.passes.manager import PassManager
+from tracemark.passes.pipeline import lowering_passes
+from tracemark.passes.target import Target
+
+
+class Program:
+    """Made by `Converter.convert`. It refers to the model's weights, so save it before changing them."""
+
+    def __init__(self, module: Module, manager: PassManager) -> None:
+        self._module = module
+        self._manager = manager
+
+    @property
+    def entrypoint_names(self) -> tuple[str, ...]:
+        return tuple(self._module.entry_points)
+
+    @property
+    def pass_timings(self) -> tuple[tuple[str, float], ...]:
+        """The name and seconds of each pass run so far, those of saves included."""
+        return tuple(self._manager.timings)
+
+    def save_onnx(
+        self,
+        path: PathLike,
+        *,
+        entrypoint_name: str | None = None,
+        target: str = "standard",
+        opset: int = DEFAULT_OPSET,
+        external_data: bool | None = None,
+    ) -> None:
+        """Write one entry point as ONNX. The target "onnxruntime" may use that runtime's own operators.
+
+        With `external_data`, weights go to the path with ".data" added. By default they do when the model nears 2 GiB.
+        """
+        names = self.entrypoint_names
+        name = names[0] if entrypoint_name is None and len(names) == 1 else entrypoint_name
+        if name is None or name not in names:
+            raise UsageError(f"an ONNX file holds one entry point; set entrypoint_name to one of: {', '.join(names)}")
+        alone = Module({name: self._module.entry_points[name]}, self._module.states)
+        write_onnx(self._lowered(alone, onnx_target(target, opset)).entry_points[name], path, opset, external_data)
+
+    def save_asset(self, path: PathLike) -> None:
+        """Write every entry point to one file for `tracemark.runtime.Model`."""
+        write_asset(self._lowered(self._module, onnx_target("onnxruntime", ASSET_OPSET)), path, ASSET_OPSET)
+
+    def _lowered(self, module: Module, target: Target) -> Module:
+        lowered = module.clone()
+        self._manager.run(lowered, lowering_passes(target))
+        return lowered
+
+    def __str__(self) -> str:
+        return print_module(self._module)
+
+
+def ir_dumper(folder: PathLike) -> Callable[[str, Module], None]:
+    numbers = count()
+
+    def dump(pass_name: str, module: Module) -> None:
+        with replacing(Path(folder) / f"{next(numbers):02}-{pass_name}.ir") as file:
+            file.write(print_module(module).encode(errors="backslashreplace"))
+
+    return dump

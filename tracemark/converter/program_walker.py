@@ -1,0 +1,101 @@
+"""Walks the user's own graph: every node gets its origin, is checked against the export, and may be refused."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from tracemark.converter.aliasing import Reference
+from tracemark.converter.input_sizes import DimReader
+from tracemark.converter.lowering import LoweringBuilder
+from tracemark.converter.origins import OriginReader
+from tracemark.converter.promotion import RuntimeNumber
+from tracemark.converter.refusals import Refusal, Unsupported
+from tracemark.converter.walker import Walker
+from tracemark.errors import IRError
+from tracemark.ir import Dim, TensorType, Value, dims
+from tracemark.ir.dims import Call
+
+
+class ProgramWalker(Walker):
+    def __init__(self, origins: OriginReader, sizes: DimReader) -> None:
+        super().__init__()
+        self._origins = origins
+        self._sizes = sizes
+        self._depth = 0
+        self.refusals: list[Refusal] = []
+
+    def visit(self, b: LoweringBuilder, node: Node, environment: Mapping[Node, Any]) -> Any:
+        origin = self._origins(node, b.origins[-1] if self._depth else None)
+        b.origins = (origin,)
+        self._depth += 1
+        try:
+            return super().visit(b, node, environment)
+        except Unsupported as error:
+            self.refusals.append(Refusal(origin, str(error)))
+        except IRError as error:
+            self.refusals.append(Refusal(origin, f"its lowering does not cover these arguments ({error})"))
+        finally:
+            self._depth -= 1
+        return map_aggregate(node.meta.get("val"), lambda expected: self._stand_in(b, expected))
+
+    def _stand_in(self, b: LoweringBuilder, expected: Any) -> Any:
+        """Lets the walk go on past a refusal, to find the others."""
+
+        def size(one: Any) -> Dim:
+            known = self._sizes.size(one)
+            return b.new_size(example=one.node.hint) if known is None else known
+
+        if isinstance(expected, torch.Tensor):
+            return Reference(Value(TensorType(expected.dtype, tuple(map(size, expected.shape)))))
+        if isinstance(expected, torch.SymFloat | torch.SymBool):
+            return RuntimeNumber(
+                Value(TensorType(torch.bool if isinstance(expected, torch.SymBool) else torch.float64, ()))
+            )
+        return size(expected) if isinstance(expected, torch.SymInt) else expected
+
+    def checked(self, b: LoweringBuilder, node: Node, results: Any) -> Any:
+        expected = node.meta.get("val")
+        if isinstance(results, list | tuple) and isinstance(expected, list | tuple):
+            if len(results) != len(expected):
+                raise Unsupported(f"its lowering gives {len(results)} results where the export has {len(expected)}")
+            return [self._reconcile(b, *pair) for pair in zip(results, expected, strict=True)]
+        return self._reconcile(b, results, expected)
+
+    def _reconcile(self, b: LoweringBuilder, value: Any, expected: Any) -> Any:
+        if not isinstance(expected, torch.Tensor):
+            return value
+        if expected.layout != torch.strided:
+            raise Unsupported("it gives a sparse or nested tensor")
+        theirs = [self._sizes.size(size) for size in expected.shape]
+        if isinstance(value, Value) and value.dtype == expected.dtype and list(value.shape) == theirs:
+            return value
+        if not isinstance(value, Value) or value.dtype != expected.dtype or not _may_match(value, expected):
+            found = value.type if isinstance(value, Value) else type(value).__name__
+            raise Unsupported(f"its lowering gives {found} where the export has {TensorType.of(expected)}")
+        shape = list(value.shape)
+        for axis, (ours, known) in enumerate(zip(value.shape, theirs, strict=True)):
+            # The export may know more, from its guards, and has then built the rest of the graph on that.
+            if (
+                known is not None
+                and known != ours
+                and (isinstance(known, int) or (_clamps(ours) and not _clamps(known)))
+            ):
+                b.assume(ours, "==", known)
+                shape[axis] = known
+        return b.reshape(value, shape)
+
+
+def _may_match(value: Value, expected: torch.Tensor) -> bool:
+    def agrees(ours: Dim, size: Any) -> bool:
+        example = size.node.hint if isinstance(size, torch.SymInt) else size
+        return example is None or dims.example(ours) in (None, example)
+
+    return value.rank == expected.ndim and all(map(agrees, value.shape, expected.shape))
+
+
+def _clamps(dim: Dim) -> bool:
+    atoms = (atom for monomial, _ in dims.terms_of(dim) for atom in monomial)
+    return any(isinstance(atom, Call) and atom.function in ("min", "max") for atom in atoms)

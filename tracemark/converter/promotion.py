@@ -1,0 +1,82 @@
+"""Eager's type promotion, made explicit as casts."""
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+from typing import TypeAlias
+
+import torch
+
+from tracemark.ir import Builder, SymDim, Value
+from tracemark.ir.constants import Number
+from tracemark.ir.types import is_half
+
+
+@dataclass(frozen=True, slots=True)
+class RuntimeNumber:
+    """A Python float or bool that is known only when the model runs, held as a 0-d float64 or bool tensor."""
+
+    value: Value
+
+
+Scalar: TypeAlias = Number | SymDim | RuntimeNumber
+Argument: TypeAlias = Value | Scalar
+
+
+def scalar_dtype(scalar: Scalar) -> torch.dtype:
+    if isinstance(scalar, RuntimeNumber):
+        return torch.bool if scalar.value.dtype == torch.bool else torch.get_default_dtype()
+    if isinstance(scalar, int | SymDim):
+        return torch.bool if isinstance(scalar, bool) else torch.int64
+    return torch.get_default_dtype().to_complex() if isinstance(scalar, complex) else torch.get_default_dtype()
+
+
+def result_dtype(*arguments: Argument) -> torch.dtype:
+    """Tensors with axes outrank 0-d tensors, which outrank numbers, unless the lower is of a higher kind."""
+    tiers = (
+        [one.dtype for one in arguments if isinstance(one, Value) and one.rank],
+        [one.dtype for one in arguments if isinstance(one, Value) and not one.rank],
+        [scalar_dtype(one) for one in arguments if not isinstance(one, Value)],
+    )
+    dtypes = [reduce(torch.promote_types, tier) for tier in reversed(tiers) if tier]
+    return reduce(_outrank, dtypes)
+
+
+def _outrank(lower: torch.dtype, higher: torch.dtype) -> torch.dtype:
+    if lower.is_complex and not higher.is_complex:
+        return higher.to_complex() if higher.is_floating_point else lower
+    if higher == torch.bool or (lower.is_floating_point and not is_inexact(higher)):
+        return torch.promote_types(higher, lower)
+    return higher
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def floating(dtype: torch.dtype) -> torch.dtype:
+    """The result dtype of an op that always gives floats."""
+    return dtype if is_inexact(dtype) else torch.get_default_dtype()
+
+
+def computing_dtype(dtype: torch.dtype, *arguments: Argument) -> torch.dtype:
+    """Eager keeps a number at float32 beside a 16-bit tensor, which matters when 16 bits cannot hold it."""
+    if not is_half(dtype):
+        return dtype
+    limits = torch.finfo(dtype)
+    for one in arguments:
+        if isinstance(one, int | float):
+            if one and math.isfinite(one) and not limits.tiny <= abs(one) <= limits.max:
+                return torch.float32
+        elif not isinstance(one, Value) or (one.dtype != dtype and one.dtype != torch.bool):
+            return torch.float32
+    return dtype
+
+
+def as_tensor(b: Builder, argument: Argument, dtype: torch.dtype) -> Value:
+    return b.tensor(argument.value if isinstance(argument, RuntimeNumber) else argument, dtype)
+
+
+def promoted(b: Builder, *arguments: Argument) -> list[Value]:
+    dtype = result_dtype(*arguments)
+    return [as_tensor(b, argument, dtype) for argument in arguments]

@@ -1,0 +1,85 @@
+"""What an operator's schema says: its arguments, what it writes, and its twin that writes nothing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+# Where and how a tensor is stored does not change its value.
+_STORAGE_OPTIONS = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking"})
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    name: str
+    default: Any
+    keyword_only: bool
+    is_written: bool
+    is_out: bool
+
+
+@cache
+def parameters(op: OpOverload) -> tuple[Parameter, ...]:
+    return tuple(
+        Parameter(
+            one.name, one.default_value, one.kwarg_only, bool(one.alias_info and one.alias_info.is_write), one.is_out
+        )
+        for one in op._schema.arguments
+    )
+
+
+def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument by name, in the schema's order, with the defaults filled in."""
+    return {
+        one.name: args[index] if index < len(args) else kwargs.get(one.name, one.default)
+        for index, one in enumerate(parameters(op))
+    }
+
+
+def lowering_arguments(
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """What a lowering gets: all the arguments but the storage options, by position unless they are keyword-only."""
+    bound = bind(op, args, kwargs)
+    kept = [one for one in parameters(op) if one.name not in _STORAGE_OPTIONS]
+    return [bound[one.name] for one in kept if not one.keyword_only], {
+        one.name: bound[one.name] for one in kept if one.keyword_only
+    }
+
+
+@cache
+def written_parameters(op: OpOverload) -> tuple[str, ...]:
+    """The arguments whose elements the op changes. `unsqueeze_` and the like change only how they are viewed."""
+    return () if changes_view_in_place(op) else tuple(one.name for one in parameters(op) if one.is_written)
+
+
+@cache
+def changes_view_in_place(op: OpOverload) -> bool:
+    return torch.Tag.inplace_view in op.tags or op is torch.ops.aten.requires_grad_.default
+
+
+@cache
+def is_composite(op: OpOverload) -> bool:
+    """Whether torch defines the op in terms of others, so that its schema does not settle what it aliases."""
+    return bool(op._can_decompose())
+
+
+@cache
+def functional_twin(op: OpOverload) -> OpOverload | None:
+    """`add` for `add_` and for `add(..., out=)`."""
+    name = op._opname
+    name = f"__{name[3:]}" if name.startswith("__i") and name.endswith("__") else name.removesuffix("_")
+    namespace = getattr(torch.ops, op.namespace)
+
+    def inputs(one: OpOverload) -> list[str]:
+        kept = (argument for argument in one._schema.arguments if not argument.is_out)
+        return [str(argument.type) for argument in kept if argument.name not in _STORAGE_OPTIONS]
+
+    for packet in (getattr(namespace, candidate, None) for candidate in (name, f"{name}_functional")):
+        for twin in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
+            if not twin._schema.is_mutable and inputs(twin) == inputs(op):
+                return twin  # type: ignore[no-any-return]
+    return None

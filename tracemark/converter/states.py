@@ -1,0 +1,94 @@
+"""Turns the buffers that programs write to into state, shared by every entry point that uses the same tensor."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+from tracemark.converter.importer import Imported, LiftedTensor, update_output
+from tracemark.errors import ConversionError, UsageError
+from tracemark.ir.constants import Constant, Stored, memory_key
+
+
+def declare_states(programs: Sequence[Imported]) -> dict[str, Constant]:
+    """Give each entry point an argument for each state it uses and an output for each it writes."""
+    names: dict[Hashable, str] = {}
+    states: dict[str, Constant] = {}
+    chosen: set[str] = set()
+    for program in programs:
+        given = _chosen_names(program)
+        for lifted in program.lifted:
+            if lifted.name not in given and not lifted.final:
+                continue
+            name = given.get(lifted.name) or names.get(memory_key(lifted.tensor), lifted.name)
+            # The copy keeps later eager runs of the module from changing the initial value.
+            initial = Stored(lifted.tensor.detach().clone(), name)
+            if names.get(memory_key(lifted.tensor), name) != name:
+                raise UsageError(f"the buffer {lifted.name!r} is given two state names")
+            if name in states and memory_key(lifted.tensor) not in names:
+                _check_sharing(name, states[name] == initial, name in chosen and lifted.name in given)
+            names[memory_key(lifted.tensor)], states[name] = name, initial
+        chosen.update(given.values())
+    for program in programs:
+        for lifted in program.lifted:
+            if memory_key(lifted.tensor) in names:
+                _connect(program, lifted, names[memory_key(lifted.tensor)])
+    _check_no_overlap([lifted for program in programs for lifted in program.lifted])
+    return states
+
+
+def _chosen_names(program: Imported) -> Mapping[str, str]:
+    given = program.request.state_names
+    if not isinstance(given, Mapping):
+        written = [lifted.name for lifted in program.lifted if lifted.final]
+        return (
+            {}
+            if given is None
+            else dict(zip(written, program.names.choose("state_names", given, written), strict=True))
+        )
+    known = [lifted.name for lifted in program.lifted]
+    if unknown := [name for name in given if name not in known]:
+        written = [lifted.name for lifted in program.lifted if lifted.final]
+        raise UsageError(f"state_names has {unknown[0]!r}, which is no buffer; the program writes to {written}")
+    return given
+
+
+def _check_sharing(name: str, start_equal: bool, asked_for: bool) -> None:
+    if not asked_for:
+        raise UsageError(
+            f"two entry points write to different tensors that are both named {name!r}; "
+            "use state_names to give them one name, which shares the state, or two"
+        )
+    if not start_equal:
+        raise UsageError(f"the buffers that share the state {name!r} differ in type or initial value")
+
+
+def _connect(program: Imported, lifted: LiftedTensor, name: str) -> None:
+    entry, graph = program.entry, program.entry.graph
+    if not lifted.final and not lifted.initial.users:
+        return
+    if name in (*(argument.name for argument in graph.arguments), *(output.name for output in entry.outputs)):
+        raise UsageError(f"the state {name!r} has the name of an input or output; rename it with state_names")
+    if lifted.final:
+        assert lifted.initial.op is not None
+        entry.outputs.append(update_output(program.names, name, lifted.final, lifted.initial.op.origins[0]))
+        graph.set_results([*graph.results, lifted.final])
+    lifted.initial.redirect_users(graph.add_argument(lifted.initial.type, name))
+
+
+def _check_no_overlap(tensors: Sequence[LiftedTensor]) -> None:
+    for written in (one for one in tensors if one.final and one.tensor.numel()):
+        for other in tensors:
+            is_used = other.final or other.initial.users
+            if is_used and memory_key(other.tensor) != memory_key(written.tensor) and _overlap(written, other):
+                raise ConversionError(
+                    f"the model writes to {written.name!r}, which shares memory with {other.name!r}; "
+                    "keep one buffer and take the view inside forward"
+                )
+
+
+def _overlap(a: LiftedTensor, b: LiftedTensor) -> bool:
+    def extent(one: LiftedTensor) -> tuple[int, int]:
+        tensor = one.tensor
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * bool(tensor.numel())
+
+    (a_start, a_end), (b_start, b_end) = extent(a), extent(b)
+    return max(a_start, b_start) < min(a_end, b_end)

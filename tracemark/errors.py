@@ -1,0 +1,33 @@
+"""Every error and warning that Tracemark raises on purpose."""
+
+
+class TracemarkError(Exception):
+    """The base of all the errors below."""
+
+
+class UsageError(TracemarkError):
+    """An argument or a call makes no sense."""
+
+
+class ConversionError(TracemarkError):
+    """A program cannot be converted faithfully."""
+
+
+class ArtifactError(TracemarkError):
+    """A file cannot be read or written."""
+
+
+class InputError(TracemarkError):
+    """The arrays given to a model are not what it was exported for."""
+
+
+class ExecutionError(TracemarkError):
+    """A model failed while it ran."""
+
+
+class IRError(TracemarkError):
+    """IR is malformed: a fault in a pass, a lowering or IR text."""
+
+
+class TracemarkWarning(UserWarning):
+    """The conversion worked, but the result may not be what was meant."""

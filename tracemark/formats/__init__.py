@@ -1,0 +1,1 @@
+"""What Tracemark stores, with its readers and writers. Nothing here needs torch or onnx."""

@@ -1,0 +1,115 @@
+"""Reads and writes the container that asset.fbs specifies."""
+
+import hashlib
+import os
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from tracemark.errors import ArtifactError
+from tracemark.formats.asset_index import AssetIndex, Segment, decode_index, encode_index
+from tracemark.formats.files import PathLike, map_file, replacing
+from tracemark.formats.signature import Signature, TensorSpec
+from tracemark.version import VERSION
+
+MAGIC = b"TMKA"
+DATA_LOCATION = "data"
+"""The file name under which an asset's graphs refer to its data area."""
+
+_VERSION = 1
+_HEADER = struct.Struct("<4sIQ32s")
+_DATA_ALIGNMENT = 4096
+_SEGMENT_ALIGNMENT = 64
+
+
+class SegmentKind(IntEnum):
+    WEIGHT = 0
+    GRAPH = 1
+    DEBUG_TABLE = 2
+
+
+def align(offset: int, alignment: int) -> int:
+    return -(-offset // alignment) * alignment
+
+
+class AssetWriter:
+    """Lays segments out first and reads their contents only while writing, one at a time."""
+
+    def __init__(self) -> None:
+        self.segments: list[Segment] = []
+        self._contents: list[Callable[[], bytes | memoryview]] = []
+
+    def add(self, kind: SegmentKind, name: str, length: int, content: Callable[[], bytes | memoryview]) -> int:
+        """Reserve a segment and return its index."""
+        end = self.segments[-1].end if self.segments else 0
+        self.segments.append(Segment(kind, name, align(end, _SEGMENT_ALIGNMENT), length, bytes(32)))
+        self._contents.append(content)
+        return len(self.segments) - 1
+
+    def add_bytes(self, kind: SegmentKind, name: str, content: bytes) -> int:
+        return self.add(kind, name, len(content), lambda: content)
+
+    def write(
+        self, path: PathLike, entry_points: Sequence[tuple[Signature, int]], states: Sequence[tuple[TensorSpec, int]]
+    ) -> None:
+        index = AssetIndex(f"tracemark {VERSION}", tuple(self.segments), tuple(entry_points), tuple(states))
+        # Digests have a fixed size, so the index's length is known before they are.
+        data_start = align(_HEADER.size + len(encode_index(index)), _DATA_ALIGNMENT)
+        with replacing(path) as file:
+            written = []
+            for segment, read in zip(self.segments, self._contents, strict=True):
+                content = read()
+                file.seek(data_start + segment.offset)
+                file.write(content)
+                written.append(replace(segment, sha256=hashlib.sha256(content).digest()))
+            encoded = encode_index(replace(index, segments=tuple(written)))
+            file.seek(0)
+            file.write(_HEADER.pack(MAGIC, _VERSION, len(encoded), hashlib.sha256(encoded).digest()) + encoded)
+
+
+@dataclass(frozen=True)
+class Asset:
+    """An opened asset. `data` is its data area, memory-mapped."""
+
+    path: str
+    index: AssetIndex
+    data: memoryview
+
+    def read(self, number: int) -> memoryview:
+        """A segment's bytes, checked against its digest."""
+        segment = self.index.segments[number]
+        content = self.data[segment.offset : segment.end]
+        if hashlib.sha256(content).digest() != segment.sha256:
+            raise ArtifactError(f"{self.path} is damaged: segment {segment.name!r} does not match its digest")
+        return content
+
+    def debug_table(self) -> bytes:
+        for number, segment in enumerate(self.index.segments):
+            if segment.kind == SegmentKind.DEBUG_TABLE:
+                return bytes(self.read(number))
+        raise ArtifactError(f"{self.path} has no debug records")
+
+
+def open_asset(path: PathLike) -> Asset:
+    name, file = os.fspath(path), map_file(path)
+    if file[:4] != MAGIC:
+        raise ArtifactError(f"{name} is not a Tracemark asset")
+    if len(file) < _HEADER.size:
+        raise ArtifactError(f"{name} is cut short")
+    _, version, length, digest = _HEADER.unpack_from(file)
+    if version != _VERSION:
+        raise ArtifactError(f"{name} has format version {version}, and this Tracemark reads {_VERSION}")
+    encoded = file[_HEADER.size : _HEADER.size + length]
+    if len(encoded) < length:
+        raise ArtifactError(f"{name} is cut short")
+    if hashlib.sha256(encoded).digest() != digest:
+        raise ArtifactError(f"{name} is damaged: its index does not match its digest")
+    try:
+        index = decode_index(bytes(encoded))
+    except (struct.error, ValueError, TypeError, IndexError, AttributeError) as error:
+        raise ArtifactError(f"{name} is damaged: its index cannot be read ({error})") from error
+    data = file[align(_HEADER.size + length, _DATA_ALIGNMENT) :]
+    if any(segment.end > len(data) for segment in index.segments):
+        raise ArtifactError(f"{name} is cut short")
+    return Asset(name, index, data)

@@ -1,0 +1,88 @@
+"""An asset's index as plain dataclasses, to and from its FlatBuffers form."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import flatbuffers
+import numpy as np
+
+from tracemark.formats.generated import asset_generated as schema
+from tracemark.formats.signature import Condition, Signature, SizeRange, TensorSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    kind: int
+    name: str
+    offset: int
+    length: int
+    sha256: bytes
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
+
+
+@dataclass(frozen=True, slots=True)
+class AssetIndex:
+    """Each entry point comes with the segment of its graph, and each state with that of its initial value."""
+
+    producer: str
+    segments: tuple[Segment, ...]
+    entry_points: tuple[tuple[Signature, int], ...]
+    states: tuple[tuple[TensorSpec, int], ...]
+
+
+def encode_index(index: AssetIndex) -> bytes:
+    def tensor(spec: TensorSpec) -> Any:
+        return schema.TensorT(spec.name, spec.dtype, [str(size) for size in spec.shape], spec.updates)
+
+    def entry_point(signature: Signature, graph: int) -> Any:
+        return schema.EntryPointT(
+            signature.name,
+            graph,
+            [tensor(spec) for spec in signature.inputs],
+            [tensor(spec) for spec in signature.outputs],
+            [schema.SizeT(size.name, size.lower, size.upper, size.example) for size in signature.sizes],
+            [schema.ConditionT(condition.expression, condition.reason) for condition in signature.conditions],
+        )
+
+    asset = schema.AssetT(
+        index.producer,
+        [
+            schema.SegmentT(int(one.kind), one.name, one.offset, one.length, np.frombuffer(one.sha256, np.uint8))
+            for one in index.segments
+        ],
+        [entry_point(signature, graph) for signature, graph in index.entry_points],
+        [schema.StateT(tensor(spec), segment) for spec, segment in index.states],
+    )
+    builder = flatbuffers.Builder()
+    builder.Finish(asset.Pack(builder))
+    return bytes(builder.Output())
+
+
+def decode_index(data: bytes) -> AssetIndex:
+    def tensor(stored: Any) -> TensorSpec:
+        shape = tuple(int(size) if size.isdigit() else size.decode() for size in stored.shape)
+        return TensorSpec(
+            stored.name.decode(), stored.dtype.decode(), shape, stored.updates and stored.updates.decode()
+        )
+
+    def signature(stored: Any) -> Signature:
+        return Signature(
+            stored.name.decode(),
+            tuple(map(tensor, stored.inputs)),
+            tuple(map(tensor, stored.outputs)),
+            tuple(SizeRange(size.name.decode(), size.lower, size.upper, size.example) for size in stored.sizes),
+            tuple(Condition(one.expression.decode(), one.reason.decode()) for one in stored.conditions),
+        )
+
+    asset = schema.AssetT.InitFromPackedBuf(data)
+    return AssetIndex(
+        asset.producer.decode(),
+        tuple(
+            Segment(one.kind, one.name.decode(), one.offset, one.length, bytes(one.sha256)) for one in asset.segments
+        ),
+        tuple((signature(stored), stored.graph) for stored in asset.entryPoints),
+        tuple((tensor(stored.tensor), stored.segment) for stored in asset.states),
+    )

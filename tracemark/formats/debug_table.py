@@ -1,0 +1,141 @@
+"""Reads and writes the debug table that debug_table.fbs specifies."""
+
+import json
+import struct
+import zlib
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cache
+from itertools import accumulate
+from typing import Any, Generic, TypeVar
+
+import flatbuffers
+import numpy as np
+
+from tracemark.errors import ArtifactError
+from tracemark.formats.generated import debug_table_generated as schema
+from tracemark.formats.locations import Origin, Position, SourceLocation
+from tracemark.formats.records import DebugInfoRecord, Metadata, OperationRecord, metadata_entries
+
+_MAGIC = b"TMKD"
+_VERSION = 1
+_HEADER = struct.Struct("<4sI")
+_LARGEST_TABLE = 1 << 30
+
+_FRAME_COLUMNS = ("fileName", "function", "line", "column", "endLine", "endColumn", "caller")
+_ORIGIN_COLUMNS = ("torchOp", "fxNode", "modulePath", "moduleClass", "position", "frame")
+_OPERATION_COLUMNS = ("name", "kind", "metadata")
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+class _Interner(dict[_Key, int], Generic[_Key]):
+    """Numbers keys in the order they are first looked up."""
+
+    def __missing__(self, key: _Key) -> int:
+        self[key] = len(self)
+        return self[key]
+
+
+def _set_columns(table: Any, names: Sequence[str], rows: Sequence[Sequence[int]]) -> Any:
+    columns = np.array(rows, dtype="<u4").reshape(len(rows), len(names)).T
+    for name, column in zip(names, columns, strict=True):
+        setattr(table, name, np.ascontiguousarray(column))
+    return table
+
+
+def _get_rows(table: Any, names: Sequence[str]) -> Iterable[tuple[int, ...]]:
+    return zip(*(getattr(table, name).tolist() for name in names), strict=True)
+
+
+def _pack_lists(lists: Sequence[Sequence[int]]) -> Any:
+    counts = np.array([len(items) for items in lists], dtype="<u4")
+    return schema.ListsT(counts, np.array([item for items in lists for item in items], dtype="<u4"))
+
+
+def _split(items: Any, counts: Any) -> list[Any]:
+    ends = list(accumulate(counts.tolist()))
+    return [items[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.strings: _Interner[str] = _Interner()
+        self.frames: _Interner[tuple[int, ...]] = _Interner()
+        self.origins: _Interner[tuple[int, ...]] = _Interner()
+        self._stack = cache(self._intern_stack)
+        self._metadata = cache(self._intern_metadata)
+
+    def _intern_stack(self, stack: tuple[SourceLocation, ...]) -> int:
+        caller = 0
+        for frame in reversed(stack):
+            names = self.strings[frame.file_name], self.strings[frame.function]
+            caller = 1 + self.frames[*names, frame.line, frame.column, frame.end_line, frame.end_column, caller]
+        return caller
+
+    def _intern_metadata(self, entries: tuple[Metadata, ...]) -> int:
+        return self.strings[json.dumps({entry.key: entry.value.plain() for entry in entries})]
+
+    def _origin(self, origin: Origin) -> int:
+        texts = origin.torch_op, origin.fx_node, origin.module_path, origin.module_class, origin.position.value
+        return self.origins[*(self.strings[text] for text in texts), self._stack(origin.call_stack)]
+
+    def graph(self, record: DebugInfoRecord) -> Any:
+        operations, strings = record.operations, self.strings
+        rows = [(strings[op.name], strings[op.kind], self._metadata(op.metadatas)) for op in operations]
+        graph = _set_columns(schema.OperationsT(record.identifier), _OPERATION_COLUMNS, rows)
+        graph.outputs = _pack_lists([[strings[name] for name in op.outputs] for op in operations])
+        graph.origins = _pack_lists([[self._origin(origin) for origin in op.origins] for op in operations])
+        return graph
+
+
+def encode_debug_table(records: Sequence[DebugInfoRecord]) -> bytes:
+    encoder = _Encoder()
+    table = schema.DebugTableT(graphs=[encoder.graph(record) for record in records])
+    table.frames = _set_columns(schema.FramesT(), _FRAME_COLUMNS, list(encoder.frames))
+    table.origins = _set_columns(schema.OriginsT(), _ORIGIN_COLUMNS, list(encoder.origins))
+    # A file name that is not valid UTF-8 reaches Python with lone surrogates.
+    encoded = [text.encode(errors="backslashreplace") for text in encoder.strings]
+    table.strings = np.frombuffer(b"".join(encoded), dtype=np.uint8)
+    table.stringLengths = np.array([len(text) for text in encoded], dtype="<u4")
+    builder = flatbuffers.Builder()
+    builder.Finish(table.Pack(builder))
+    return _HEADER.pack(_MAGIC, _VERSION) + zlib.compress(builder.Output())
+
+
+def decode_debug_table(data: bytes) -> list[DebugInfoRecord]:
+    if len(data) < _HEADER.size or data[:4] != _MAGIC:
+        raise ArtifactError("the bytes are not a Tracemark debug table")
+    _, version = _HEADER.unpack_from(data)
+    if version != _VERSION:
+        raise ArtifactError(f"the debug table has format version {version}, and this Tracemark reads {_VERSION}")
+    try:
+        stream = zlib.decompressobj()
+        buffer = stream.decompress(data[_HEADER.size :], _LARGEST_TABLE)
+        if not stream.eof:
+            raise ArtifactError("the debug table is cut short, or larger than 1 GiB")
+        return _decode(schema.DebugTableT.InitFromPackedBuf(buffer))
+    except (zlib.error, struct.error, ValueError, TypeError, IndexError, AttributeError) as error:
+        raise ArtifactError(f"the debug table is damaged ({error})") from error
+
+
+def _decode(table: Any) -> list[DebugInfoRecord]:
+    strings = [text.decode() for text in _split(table.strings.tobytes(), table.stringLengths)]
+    stacks: list[tuple[SourceLocation, ...]] = [()]
+    for file_name, function, line, column, end_line, end_column, caller in _get_rows(table.frames, _FRAME_COLUMNS):
+        frame = SourceLocation(strings[file_name], line, column, end_line, end_column, strings[function])
+        stacks.append((frame, *stacks[caller]))
+    origins = [
+        Origin(strings[op], strings[node], strings[path], strings[owner], stacks[frame], Position(strings[position]))
+        for op, node, path, owner, position, frame in _get_rows(table.origins, _ORIGIN_COLUMNS)
+    ]
+    metadata = cache(lambda index: metadata_entries(json.loads(strings[index])))
+
+    def operations(graph: Any) -> Iterable[OperationRecord]:
+        outputs = _split([strings[index] for index in graph.outputs.items.tolist()], graph.outputs.counts)
+        sources = _split([origins[index] for index in graph.origins.items.tolist()], graph.origins.counts)
+        for op_id, (name, kind, entries) in enumerate(_get_rows(graph, _OPERATION_COLUMNS)):
+            yield OperationRecord(
+                op_id, strings[name], strings[kind], tuple(outputs[op_id]), tuple(sources[op_id]), metadata(entries)
+            )
+
+    return [DebugInfoRecord(graph.identifier.decode(), tuple(operations(graph))) for graph in table.graphs]

@@ -1,0 +1,1 @@
+"""Bindings that `make schemas` generates from the .fbs files."""

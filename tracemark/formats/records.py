@@ -1,0 +1,79 @@
+"""Debug records as users see them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from tracemark.formats.locations import Origin, SourceLocation
+
+ValueType = Literal["integer", "string", "array", "dictionary", "unit", "unknown"]
+
+
+@dataclass(frozen=True, slots=True)
+class MetadataValue:
+    """An array holds a tuple of values, and a dictionary a tuple of `Metadata`."""
+
+    value_type: ValueType
+    value: "int | str | tuple[MetadataValue, ...] | tuple[Metadata, ...] | None"
+
+    @staticmethod
+    def of(plain: object) -> "MetadataValue":
+        match plain:
+            case None:
+                return MetadataValue("unit", None)
+            case int():
+                return MetadataValue("integer", int(plain))
+            case str():
+                return MetadataValue("string", plain)
+            case list() | tuple():
+                return MetadataValue("array", tuple(map(MetadataValue.of, plain)))
+            case dict():
+                return MetadataValue("dictionary", metadata_entries(plain))
+        return MetadataValue("unknown", str(plain))
+
+    def plain(self) -> object:
+        """The value as ordinary lists, dicts, ints and strings."""
+        if not isinstance(self.value, tuple):
+            return self.value
+        if self.value_type == "dictionary":
+            return {item.key: item.value.plain() for item in self.value if isinstance(item, Metadata)}
+        return [item.plain() for item in self.value if isinstance(item, MetadataValue)]
+
+
+@dataclass(frozen=True, slots=True)
+class Metadata:
+    key: str
+    value: MetadataValue
+
+
+def metadata_entries(plain: Mapping[str, object]) -> tuple[Metadata, ...]:
+    return tuple(Metadata(key, MetadataValue.of(value)) for key, value in plain.items())
+
+
+@dataclass(frozen=True, slots=True)
+class OperationRecord:
+    """One node of an artifact."""
+
+    op_id: int
+    name: str
+    kind: str
+    outputs: tuple[str, ...]
+    origins: tuple[Origin, ...]
+    metadatas: tuple[Metadata, ...]
+
+    @property
+    def source_locations(self) -> tuple[SourceLocation, ...]:
+        """One location for each origin that has a call stack."""
+        return tuple(location for origin in self.origins if (location := origin.source_location))
+
+    def metadata(self, key: str) -> object:
+        """The plain value under `key`, or None."""
+        return next((entry.value.plain() for entry in self.metadatas if entry.key == key), None)
+
+
+@dataclass(frozen=True, slots=True)
+class DebugInfoRecord:
+    """The nodes of one entry point, in the order they were emitted."""
+
+    identifier: str
+    operations: tuple[OperationRecord, ...]

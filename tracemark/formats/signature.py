@@ -1,0 +1,52 @@
+"""What an entry point takes and returns."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    """An input or output. A dynamic axis is a size expression, such as "batch" or "past + new"."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    updates: str | None = None
+    """For an output that is the new value of an input or a state, that one's name."""
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True, slots=True)
+class SizeRange:
+    """The inclusive range of a named size; None leaves that end open."""
+
+    name: str
+    lower: int | None
+    upper: int | None
+    example: int | None
+
+    def __contains__(self, size: int) -> bool:
+        return (self.lower is None or size >= self.lower) and (self.upper is None or size <= self.upper)
+
+    def __str__(self) -> str:
+        if self.upper is None:
+            return "any size" if self.lower is None else f"at least {self.lower}"
+        return f"from {self.lower} to {self.upper}" if self.lower else f"at most {self.upper}"
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    """A size expression that must be true for the graph to match eager PyTorch."""
+
+    expression: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    name: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    sizes: tuple[SizeRange, ...]
+    conditions: tuple[Condition, ...]

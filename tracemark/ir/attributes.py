@@ -1,0 +1,40 @@
+"""Op attributes: numbers, strings, dtypes, dimensions, types, constants, and tuples of them."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from tracemark.ir.dims import Dim, Symbol, SymDim
+from tracemark.ir.types import TensorType
+
+Attributes: TypeAlias = Mapping[str, Any]
+
+
+def frozen(value: Any) -> Any:
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple | range) else value
+
+
+def key_of(attributes: Attributes) -> Hashable:
+    """Equal exactly when the attributes are, telling 0.0 from -0.0."""
+    return tuple(
+        (name, repr(value) if isinstance(value, float) else value) for name, value in sorted(attributes.items())
+    )
+
+
+def map_dims(value: Any, change: Callable[[SymDim], Dim]) -> Any:
+    if isinstance(value, SymDim):
+        return change(value)
+    if isinstance(value, tuple):
+        return tuple(map_dims(item, change) for item in value)
+    if isinstance(value, TensorType):
+        return value.with_shape(map_dims(value.shape, change))
+    return value
+
+
+def symbols_in(value: Any) -> Iterator[Symbol]:
+    if isinstance(value, SymDim):
+        yield from value.symbols
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from symbols_in(item)
+    elif isinstance(value, TensorType):
+        yield from symbols_in(value.shape)

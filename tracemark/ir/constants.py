@@ -1,0 +1,130 @@
+"""Constants. Weights are held by reference, and work on them is put off until they are written."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from functools import cached_property, lru_cache
+
+import torch
+
+from tracemark.ir.types import TensorType
+
+Number = bool | int | float | complex
+
+SMALL_ELEMENTS = 1024
+"""A constant up to this size is cheap to compute, inspect and store twice."""
+
+_FINGERPRINT_ELEMENTS = 64
+
+
+class Constant(ABC):
+    """Constants compare equal only when their contents are, so a dict stores each once."""
+
+    def __init__(self, type: TensorType, name: str) -> None:
+        self.type = type
+        self.name = name
+        self.numel = math.prod(size for size in type.shape if isinstance(size, int))
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.type.dtype.itemsize
+
+    @property
+    def is_small(self) -> bool:
+        return self.numel <= SMALL_ELEMENTS
+
+    @abstractmethod
+    def tensor(self) -> torch.Tensor:
+        """The value, on the CPU. It may be the caller's own weight, so it must not be written to."""
+
+    def data(self) -> memoryview:
+        """The elements' bytes in row-major order."""
+        return _bytes_of(self.tensor()).numpy().data
+
+    @cached_property
+    def uniform_value(self) -> Number | None:
+        """The value that every element of a small constant has, if there is one."""
+        if not 0 < self.numel <= SMALL_ELEMENTS:
+            return None
+        data, width = bytes(self.data()), self.type.dtype.itemsize
+        return self.tensor().reshape(-1)[0].item() if data == data[:width] * self.numel else None
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.resolve_conj().resolve_neg().contiguous()
+    # With one element or none, a contiguous tensor can still have a stride that `view` refuses.
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+class Stored(Constant):
+    def __init__(self, tensor: torch.Tensor, name: str = "") -> None:
+        super().__init__(TensorType.of(tensor), name)
+        self._tensor = tensor.detach()
+
+    def tensor(self) -> torch.Tensor:
+        return self._tensor.cpu()
+
+    @cached_property
+    def _fingerprint(self) -> int:
+        sample = self._tensor
+        if not self.is_small:
+            sample = sample.reshape(-1)[:: self.numel // _FINGERPRINT_ELEMENTS + 1]
+        return hash((self.type, _bytes_of(sample.cpu()).numpy().tobytes()))
+
+    def __hash__(self) -> int:
+        return self._fingerprint
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Stored) or self.type != other.type or self._fingerprint != other._fingerprint:
+            return False
+        # Bytes, not numbers: 0.0 is not -0.0, and a NaN is itself.
+        is_tied = memory_key(self._tensor) == memory_key(other._tensor)
+        return is_tied or _bytes_of(self.tensor()).equal(_bytes_of(other.tensor()))
+
+
+def memory_key(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that are the same view of the same memory."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+class Recipe(Constant):
+    """A constant that is computed from others each time it is asked for. `step` identifies the computation."""
+
+    def __init__(
+        self, type: TensorType, step: Hashable, compute: Callable[..., torch.Tensor], sources: tuple[Constant, ...]
+    ) -> None:
+        largest = max(sources, key=lambda source: source.numel, default=None)
+        super().__init__(type, largest.name if largest else "")
+        self._compute = compute
+        self._sources = sources
+        self.depth: int = 1 + max((source.depth for source in sources if isinstance(source, Recipe)), default=0)
+        self._key = type, step, sources
+        self._hash = hash(self._key)
+
+    def tensor(self) -> torch.Tensor:
+        return self._tensor({})
+
+    def _tensor(self, computed: dict[Constant, torch.Tensor]) -> torch.Tensor:
+        if self not in computed:
+            given = [one._tensor(computed) if isinstance(one, Recipe) else one.tensor() for one in self._sources]
+            computed[self] = self._compute(*given)
+        return computed[self]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and self._key == other._key
+
+
+def scalar_constant(value: Number, dtype: torch.dtype) -> Stored:
+    return _scalar_constant(repr(value), value, dtype)
+
+
+@lru_cache(maxsize=4096)
+def _scalar_constant(spelling: str, value: Number, dtype: torch.dtype) -> Stored:
+    # The spelling keeps 1 apart from 1.0 and 0.0 from -0.0. Converting from a wide type wraps as eager does.
+    exact = torch.complex128 if isinstance(value, complex) else torch.float64
+    if isinstance(value, int) and -(2**63) <= value < 2**63:
+        exact = torch.int64
+    return Stored(torch.tensor(value, dtype=exact, device="cpu").to(dtype))

@@ -1,0 +1,346 @@
+"""Dimensions: ints, or interned polynomials over named sizes.
+
+The form is canonical, so `a == b` proves two dimensions equal. `a != b` proves nothing; ask `differ`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from typing import TypeAlias
+from weakref import WeakValueDictionary
+
+Bounds: TypeAlias = tuple[float, float]
+
+
+@dataclass(frozen=True, slots=True)
+class Symbol:
+    """A named size with its inclusive range. `example` is its value at export, when it had one."""
+
+    name: str
+    lower: float = 0
+    upper: float = math.inf
+    example: int | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def dim(self) -> SymDim:
+        return _intern((((self,), 1),))
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """An operation that a polynomial cannot express: `//`, `%`, `min` or `max`."""
+
+    function: str
+    left: Dim
+    right: Dim
+    text: str = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.function in ("min", "max"):
+            text = f"{self.function}({self.left}, {self.right})"
+        else:
+            left, right = (
+                side if str(side).isalnum() or as_atom(side) else f"({side})" for side in (self.left, self.right)
+            )
+            text = f"({left} {self.function} {right})"
+        object.__setattr__(self, "text", text)
+
+    def __str__(self) -> str:
+        return self.text
+
+    @property
+    def dim(self) -> SymDim:
+        return _intern((((self,), 1),))
+
+
+Atom: TypeAlias = Symbol | Call
+Monomial: TypeAlias = tuple[Atom, ...]
+Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
+
+
+class SymDim:
+    """A sum of products of atoms, highest degree first. Build one from `Symbol.dim` with arithmetic."""
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        found: set[Symbol] = set()
+        for monomial, _ in self.terms:
+            for atom in monomial:
+                found |= {atom} if isinstance(atom, Symbol) else symbols(atom.left) | symbols(atom.right)
+        return frozenset(found)
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        return _polynomial_bounds(self)
+
+    @cached_property
+    def example(self) -> int | None:
+        values = {symbol: symbol.example for symbol in self.symbols if symbol.example is not None}
+        result = substitute(self, values)
+        return result if isinstance(result, int) else None
+
+    @cached_property
+    def _text(self) -> str:
+        text = ""
+        for monomial, factor in self.terms:
+            factors = [*([abs(factor)] if abs(factor) != 1 or not monomial else []), *monomial]
+            text += (" - " if factor < 0 else " + ") + "*".join(map(str, factors))
+        return text[3:] if text[1] == "+" else f"-{text[3:]}"
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"the size {self} is not known until the model runs")
+
+    def __add__(self, other: Dim) -> Dim:
+        return _collect([*self.terms, *terms_of(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _collect((_sorted(a + b), m * n) for a, m in self.terms for b, n in terms_of(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return _modulo(self, other)
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return _modulo(other, self)
+
+
+Dim: TypeAlias = int | SymDim
+
+_interned: WeakValueDictionary[Terms, SymDim] = WeakValueDictionary()
+
+
+def _intern(terms: Terms) -> SymDim:
+    known = _interned.get(terms)
+    return _interned.setdefault(terms, SymDim(terms)) if known is None else known
+
+
+def _sorted(atoms: Iterable[Atom]) -> Monomial:
+    return tuple(sorted(atoms, key=str))
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    total: Counter[Monomial] = Counter()
+    for monomial, factor in terms:
+        total[monomial] += factor
+    kept = sorted(((m, f) for m, f in total.items() if f), key=lambda term: (-len(term[0]), list(map(str, term[0]))))
+    return _intern(tuple(kept)) if kept and kept[0][0] else total[()]
+
+
+def terms_of(dim: Dim) -> Terms:
+    return dim.terms if isinstance(dim, SymDim) else (((), dim),) if dim else ()
+
+
+def as_atom(dim: Dim) -> Atom | None:
+    match terms_of(dim):
+        case (((atom,), 1),):
+            return atom
+    return None
+
+
+def symbols(dim: Dim) -> frozenset[Symbol]:
+    return dim.symbols if isinstance(dim, SymDim) else frozenset()
+
+
+def bounds(dim: Dim) -> Bounds:
+    return dim.bounds if isinstance(dim, SymDim) else (dim, dim)
+
+
+def example(dim: Dim) -> int | None:
+    return dim.example if isinstance(dim, SymDim) else dim
+
+
+def at_most(a: Dim, b: Dim) -> bool:
+    """Whether `a <= b` holds for every value of the symbols."""
+    return bounds(b - a)[0] >= 0
+
+
+def differ(a: Dim, b: Dim) -> bool:
+    """Whether `a != b` holds for every value of the symbols."""
+    if a == b:
+        return False
+    lower, upper = bounds(b - a)
+    return lower > 0 or upper < 0
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return a if at_most(a, b) else b if at_most(b, a) else Call("min", *_in_order(a, b)).dim
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return b if at_most(a, b) else a if at_most(b, a) else Call("max", *_in_order(a, b)).dim
+
+
+def _in_order(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    return (a, b) if str(a) <= str(b) else (b, a)
+
+
+def ceil_divide(a: Dim, b: Dim) -> Dim:
+    """For a positive `b`."""
+    return (a + b - 1) // b
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    """Polynomial long division; None unless it leaves no remainder."""
+    if divisor == 0:
+        return None
+    leading, leading_factor = terms_of(divisor)[0]
+    quotient: Dim = 0
+    while dividend != 0:
+        monomial, factor = terms_of(dividend)[0]
+        if factor % leading_factor or not Counter(leading) <= Counter(monomial):
+            return None
+        step = _collect([(_sorted((Counter(monomial) - Counter(leading)).elements()), factor // leading_factor)])
+        quotient, dividend = quotient + step, dividend - step * divisor
+    return quotient
+
+
+def _split_multiples(dividend: Dim, divisor: int) -> tuple[Dim, Dim]:
+    """Write the dividend as `whole * divisor + rest`."""
+    whole = _collect((m, f // divisor) for m, f in terms_of(dividend) if f % divisor == 0 or not m)
+    return whole, dividend - whole * divisor
+
+
+def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
+    if (quotient := exact_quotient(dividend, divisor)) is not None:
+        return quotient
+    if isinstance(divisor, SymDim):
+        return Call("//", dividend, divisor).dim
+    if divisor < 0:
+        return -dividend // -divisor
+    whole, rest = _split_multiples(dividend, divisor)
+    if at_most(0, rest) and at_most(rest, divisor - 1):
+        return whole
+    common = math.gcd(divisor, *(factor for monomial, factor in terms_of(rest) if monomial))
+    return whole + Call("//", _collect((m, f // common) for m, f in terms_of(rest)), divisor // common).dim
+
+
+def _modulo(dividend: Dim, divisor: Dim) -> Dim:
+    if exact_quotient(dividend, divisor) is not None:
+        return 0
+    if isinstance(divisor, int) and divisor > 0:
+        _, dividend = _split_multiples(dividend, divisor)
+    if at_most(0, dividend) and at_most(dividend, divisor - 1):
+        return dividend
+    return Call("%", dividend, divisor).dim
+
+
+_FUNCTIONS: Mapping[str, Callable[[Dim, Dim], Dim]] = {
+    "//": lambda a, b: a // b,
+    "%": lambda a, b: a % b,
+    "min": minimum,
+    "max": maximum,
+}
+
+
+def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    """Replace the symbols that `values` has; the result is an int when it has ints for all."""
+
+    def value(atom: Atom) -> Dim:
+        if isinstance(atom, Symbol):
+            return values[atom] if atom in values else atom.dim
+        return _FUNCTIONS[atom.function](substitute(atom.left, values), substitute(atom.right, values))
+
+    if isinstance(dim, int):
+        return dim
+    return sum((product(map(value, monomial)) * factor for monomial, factor in dim.terms), start=0)
+
+
+def solve(dim: Dim) -> tuple[Symbol, int, int] | None:
+    """`(symbol, scale, offset)` when the dimension is `scale * symbol + offset`."""
+    match terms_of(dim):
+        case (((Symbol() as symbol,), scale),):
+            return symbol, scale, 0
+        case (((Symbol() as symbol,), scale), ((), offset)):
+            return symbol, scale, offset
+    return None
+
+
+def _multiply_bounds(a: Bounds, b: Bounds) -> Bounds:
+    corners = [x * y if x and y else 0 for x in a for y in b]
+    return min(corners), max(corners)
+
+
+def _atom_bounds(atom: Atom) -> Bounds:
+    if isinstance(atom, Symbol):
+        return atom.lower, atom.upper
+    (low, high), (other_low, other_high) = bounds(atom.left), bounds(atom.right)
+    match atom.function:
+        case "min":
+            return min(low, other_low), min(high, other_high)
+        case "max":
+            return max(low, other_low), max(high, other_high)
+        case "%" if other_low >= 0:
+            return 0, other_high - 1
+        case "//" if isinstance(atom.right, int):
+            return (low if math.isinf(low) else low // atom.right), (high if math.isinf(high) else high // atom.right)
+        case "//" if other_low >= 0:
+            return min(low, 0), max(high, 0)
+    return -math.inf, math.inf
+
+
+def _polynomial_bounds(dim: SymDim) -> Bounds:
+    lower: float = 0
+    upper: float = 0
+    for monomial, factor in dim.terms:
+        start: Bounds = (factor, factor)
+        low, high = reduce(_multiply_bounds, map(_atom_bounds, monomial), start)
+        lower, upper = lower + low, upper + high
+    if len(dim.terms) > 1:
+        low, high = _bounds_by_cases(dim)
+        lower, upper = max(lower, low), min(upper, high)
+    return lower, upper
+
+
+def _bounds_by_cases(dim: SymDim) -> Bounds:
+    """Intervals alone cannot see that `n - min(n, 8)` or `n - n // 2` is never negative, so open one call up."""
+    for monomial, factor in dim.terms:
+        if len(monomial) != 1 or not isinstance(call := monomial[0], Call):
+            continue
+        rest = dim - call.dim * factor
+        if call.function in ("min", "max"):
+            (a_low, a_high), (b_low, b_high) = bounds(rest + call.left * factor), bounds(rest + call.right * factor)
+            pick = min if (call.function == "min") == (factor > 0) else max
+            return pick(a_low, b_low), pick(a_high, b_high)
+        if call.function == "//" and isinstance(divisor := call.right, int):
+            low, high = bounds(rest * divisor + call.left * factor)
+            least, most = sorted((0, factor * (divisor - 1)))
+            low, high = low - most, high - least
+            return (low if math.isinf(low) else -(-low // divisor)), (high if math.isinf(high) else high // divisor)
+    return -math.inf, math.inf

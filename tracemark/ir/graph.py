@@ -1,0 +1,221 @@
+"""The SSA graph: values, the ops that make them, and the ordered list those ops live in."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from tracemark.errors import IRError
+from tracemark.formats.locations import Origin
+from tracemark.ir.attributes import Attributes, symbols_in
+from tracemark.ir.constants import Constant
+from tracemark.ir.definition import OpDef, as_tuple
+from tracemark.ir.dims import Symbol
+from tracemark.ir.types import Shape, TensorType
+
+
+class Value:
+    """A tensor. `op` is None for a graph's argument, and only an entry point's arguments have names."""
+
+    __slots__ = ("name", "op", "type", "users")
+
+    def __init__(self, type: TensorType, op: "Op | None" = None, name: str = "") -> None:
+        self.type = type
+        self.op = op
+        self.name = name
+        self.users: dict[User, None] = {}  # a set that keeps its order, so that passes are deterministic
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def constant(self) -> Constant | None:
+        return self.op.attributes["value"] if self.op and self.op.kind == "constant" else None
+
+    def redirect_users(self, other: "Value") -> None:
+        for user in list(self.users):
+            user.set_operands([other if operand is self else operand for operand in user.operands])
+
+    def __repr__(self) -> str:
+        return f"<{self.op.kind if self.op else self.name or 'argument'}: {self.type}>"
+
+
+class User:
+    """Something that reads values: an op, or the end of a graph."""
+
+    __slots__ = ("operands",)
+
+    def __init__(self, operands: Iterable[Value] = ()) -> None:
+        self.operands: tuple[Value, ...] = ()
+        self.set_operands(operands)
+
+    def set_operands(self, operands: Iterable[Value]) -> None:
+        for operand in self.operands:
+            operand.users.pop(self, None)
+        self.operands = tuple(operands)
+        for operand in self.operands:
+            operand.users[self] = None
+
+
+class Op(User):
+    __slots__ = (
+        "attributes",
+        "definition",
+        "graph",
+        "kind",
+        "next",
+        "origins",
+        "passes",
+        "previous",
+        "regions",
+        "results",
+    )
+
+    def __init__(
+        self,
+        definition: OpDef,
+        operands: Sequence[Value],
+        attributes: Attributes,
+        origins: tuple[Origin, ...],
+        regions: tuple["Graph", ...] = (),
+        types: Sequence[TensorType] | None = None,
+    ) -> None:
+        if not origins:
+            raise IRError(f"{definition.kind} was built without an origin")
+        if types is None:
+            types = infer_types(definition, operands, attributes, regions)
+        super().__init__(operands)
+        self.definition = definition
+        self.kind = definition.kind
+        self.attributes = attributes
+        self.origins = origins
+        self.regions = regions
+        self.results = tuple([Value(type, self) for type in types])
+        self.passes: tuple[str, ...] = ()
+        self.graph: Graph | None = None
+        self.previous: Op | None = None
+        self.next: Op | None = None
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.attributes[attribute]
+
+    @property
+    def result(self) -> Value:
+        (result,) = self.results
+        return result
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        """The sizes that become known when this op runs."""
+        return tuple(symbols_in(self.attributes["binds"])) if "binds" in self.attributes else ()
+
+    @property
+    def has_effect(self) -> bool:
+        return self.definition.has_effect or any(op.has_effect for region in self.regions for op in region)
+
+    def needed_sizes(self) -> set[Symbol]:
+        """The sizes that the attributes and result types mention."""
+        types = tuple(result.type for result in self.results)
+        return set(symbols_in((*self.attributes.values(), *types))).difference(self.binds)
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({', '.join(str(operand.type) for operand in self.operands)}) from {self.origins[0]}"
+
+
+def infer_types(
+    definition: OpDef, operands: Sequence[Value], attributes: Attributes, regions: tuple["Graph", ...]
+) -> tuple[TensorType, ...]:
+    types = [operand.type for operand in operands]
+    try:
+        if regions:
+            return as_tuple(definition.infer(*types, regions=regions, **attributes))
+        return as_tuple(definition.infer(*types, **attributes))
+    except IRError as error:
+        arguments = [*map(str, types), *(f"{name}={value}" for name, value in attributes.items())]
+        raise IRError(f"{definition.kind}({', '.join(arguments)}): {error}") from None
+
+
+class Graph:
+    """Ops in execution order. As a region of an op, a graph may also read values from around that op."""
+
+    __slots__ = ("arguments", "end", "first", "last")
+
+    def __init__(self) -> None:
+        self.arguments: list[Value] = []
+        self.end = User()
+        self.first: Op | None = None
+        self.last: Op | None = None
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return self.end.operands
+
+    def set_results(self, results: Iterable[Value]) -> None:
+        self.end.set_operands(results)
+
+    def add_argument(self, type: TensorType, name: str = "") -> Value:
+        self.arguments.append(Value(type, name=name))
+        return self.arguments[-1]
+
+    def insert(self, op: Op, before: Op | None = None) -> None:
+        op.graph, op.next, op.previous = self, before, before.previous if before else self.last
+        self._link(op.previous, op)
+        self._link(op, before)
+
+    def remove(self, op: Op) -> None:
+        self._link(op.previous, op.next)
+        op.graph = op.previous = op.next = None
+        op.set_operands(())
+        for region in op.regions:
+            region.set_results(())
+            for inner in region:
+                region.remove(inner)
+
+    def _link(self, earlier: Op | None, later: Op | None) -> None:
+        if earlier:
+            earlier.next = later
+        else:
+            self.first = later
+        if later:
+            later.previous = earlier
+        else:
+            self.last = earlier
+
+    def __iter__(self) -> Iterator[Op]:
+        """The ops as they are now; one that is removed along the way is skipped."""
+        ops, op = [], self.first
+        while op:
+            ops.append(op)
+            op = op.next
+        return (op for op in ops if op.graph is self)
+
+    def walk(self) -> Iterator[Op]:
+        """Every op, each followed by those in its regions."""
+        for op in self:
+            yield op
+            for region in op.regions:
+                yield from region.walk()
+
+    def clone(self, copies: dict[Value, Value] | None = None) -> "Graph":
+        copies = {} if copies is None else copies
+        graph = Graph()
+        for argument in self.arguments:
+            copies[argument] = graph.add_argument(argument.type, argument.name)
+        for op in self:
+            operands = [copies.get(operand, operand) for operand in op.operands]
+            regions = tuple(region.clone(copies) for region in op.regions)
+            copy = Op(op.definition, operands, op.attributes, op.origins, regions, [one.type for one in op.results])
+            copy.passes = op.passes
+            graph.insert(copy)
+            copies.update(zip(op.results, copy.results, strict=True))
+        graph.set_results(copies.get(result, result) for result in self.results)
+        return graph

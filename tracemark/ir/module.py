@@ -1,0 +1,69 @@
+"""A whole program: its entry points and the state they share."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from tracemark.formats.locations import Origin
+from tracemark.formats.signature import Condition, Signature, SizeRange, TensorSpec
+from tracemark.ir.attributes import symbols_in
+from tracemark.ir.constants import Constant
+from tracemark.ir.dims import Symbol
+from tracemark.ir.graph import Graph
+from tracemark.ir.types import TensorType, dtype_name
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """Describes one graph result. `origin` serves a back end that must add a node just to return the value."""
+
+    name: str
+    origin: Origin
+    updates: str | None = None
+    """The input or state whose new value this is."""
+
+
+@dataclass(slots=True)
+class EntryPoint:
+    name: str
+    graph: Graph
+    outputs: list[Output]
+    conditions: list[Condition] = field(default_factory=list)
+
+    def input_sizes(self) -> list[Symbol]:
+        found = [symbol for argument in self.graph.arguments for symbol in symbols_in(argument.type)]
+        # An input that stands for a Python int is a 0-d tensor, and gives its value to the size of the same name.
+        scalars = [op for op in self.graph if op.kind == "bind_size" and op.operands[0].op is None]
+        found += [size for op in scalars for size in op.binds if size.name == op.operands[0].name]
+        return list(dict.fromkeys(found))
+
+    def signature(self) -> Signature:
+        def end(bound: float) -> int | None:
+            return None if math.isinf(bound) else int(bound)
+
+        results = zip(self.outputs, self.graph.results, strict=True)
+        return Signature(
+            self.name,
+            tuple(tensor_spec(argument.name, argument.type) for argument in self.graph.arguments),
+            tuple(tensor_spec(output.name, result.type, output.updates) for output, result in results),
+            tuple(SizeRange(size.name, end(size.lower), end(size.upper), size.example) for size in self.input_sizes()),
+            tuple(self.conditions),
+        )
+
+
+@dataclass(slots=True)
+class Module:
+    entry_points: dict[str, EntryPoint] = field(default_factory=dict)
+    states: dict[str, Constant] = field(default_factory=dict)
+    """Initial values. An entry point's argument that has one of these names is that state."""
+
+    def clone(self) -> "Module":
+        entries = {name: replace(entry, graph=entry.graph.clone()) for name, entry in self.entry_points.items()}
+        return Module(entries, dict(self.states))
+
+    def graphs(self) -> list[Graph]:
+        return [entry.graph for entry in self.entry_points.values()]
+
+
+def tensor_spec(name: str, type: TensorType, updates: str | None = None) -> TensorSpec:
+    shape = tuple(size if isinstance(size, int) else str(size) for size in type.shape)
+    return TensorSpec(name, dtype_name(type.dtype), shape, updates)

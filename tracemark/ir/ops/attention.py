@@ -1,0 +1,90 @@
+"""Scaled dot-product attention."""
+
+import math
+
+import torch
+
+from tracemark.ir import dims
+from tracemark.ir.builder import Builder
+from tracemark.ir.definition import define
+from tracemark.ir.graph import Value
+from tracemark.ir.ops.activations import widened
+from tracemark.ir.types import TensorType, broadcast, check, common_dtype, shapes_differ
+
+
+@define("attention")
+class Attention:
+    """`softmax(q @ k.T * scale + mask) @ v` over `[batch, heads, length, features]`.
+
+    Neighbouring query heads share a key head when there are fewer of those. The mask is additive or bool (true lets a
+    query see a key), has four axes, and broadcasts to the scores. With `causal`, query i sees keys 0 to i. A query
+    that sees no key gives NaN, as the formula does, or with `zero_blind_rows` zeros, as torch's kernel does.
+    """
+
+    @staticmethod
+    def infer(
+        q: TensorType,
+        k: TensorType,
+        v: TensorType,
+        mask: TensorType | None = None,
+        *,
+        scale: float,
+        causal: bool,
+        zero_blind_rows: bool,
+    ) -> TensorType:
+        check(q.rank == k.rank == v.rank == 4, "the operands must have four axes")
+        check(not shapes_differ(k.shape[:3], v.shape[:3]), "the keys and values do not pair up")
+        check(not shapes_differ(q.shape[::3], k.shape[::3]), "the queries and keys differ in batch or features")
+        check(dims.exact_quotient(q.shape[1], k.shape[1]) is not None, "the key heads do not divide the query heads")
+        if mask:
+            scores = (*q.shape[:3], k.shape[2])
+            check(mask.rank == 4 and not shapes_differ(broadcast(scores, mask.shape), scores), "the mask does not fit")
+            check(mask.dtype in (q.dtype, torch.bool) and not causal, "a mask is bool or additive, and never causal")
+        return TensorType(common_dtype(q, k, v), (*q.shape[:3], v.shape[3]))
+
+    @staticmethod
+    def decompose(
+        b: Builder,
+        q: Value,
+        k: Value,
+        v: Value,
+        mask: Value | None = None,
+        *,
+        scale: float,
+        causal: bool,
+        zero_blind_rows: bool,
+    ) -> Value:
+        dtype = q.dtype
+        q, k, v = widened(b, q), widened(b, k), widened(b, v)
+        batch, heads, queries, _ = q.shape
+        key_heads, keys = k.shape[1:3]
+        if causal:
+            mask = causal_mask(b, queries, keys)
+        bias, sighted = additive_mask(b, mask, q.dtype, zero_blind_rows and not causal) if mask else (None, None)
+
+        # Stacking the queries that share a key head saves copying the keys and values once per query head.
+        stacked = (batch, key_heads, heads // key_heads * queries)
+        scores = b.matmul(b.reshape(b.mul(q, scale), (*stacked, q.shape[3])), b.swap_axes(k, 2, 3))
+        scores = b.reshape(scores, (batch, heads, queries, keys))
+        weights = b.softmax(b.add(scores, bias) if bias else scores, axis=3)
+        mixed = b.reshape(b.matmul(b.reshape(weights, (*stacked, keys)), v), (batch, heads, queries, v.shape[3]))
+        return b.cast(b.mul(mixed, sighted) if sighted else mixed, dtype)
+
+
+def causal_mask(b: Builder, queries: dims.Dim, keys: dims.Dim) -> Value:
+    mask: Value = b.less_equal(b.iota(keys, 3, 4), b.iota(queries, 2, 4))
+    return mask
+
+
+def additive_mask(b: Builder, mask: Value, dtype: torch.dtype, zero_blind_rows: bool) -> tuple[Value, Value | None]:
+    """The mask as a bias, and when asked a factor that is 0 for the rows that see no key and 1 for the others.
+
+    Those rows then get a bias of 0, so that no NaN arises. All of this depends on the mask alone, and is shared by the
+    layers that share a mask.
+    """
+    zero = b.tensor(0.0, dtype)
+    bias = b.where(mask, zero, -math.inf) if mask.dtype == torch.bool else b.cast(mask, dtype)
+    if not zero_blind_rows:
+        return bias, None
+    blind = b.equal(b.reduce_max(bias, axes=(3,)), -math.inf)
+    return b.where(blind, zero, bias), b.cast(b.logical_not(blind), dtype)

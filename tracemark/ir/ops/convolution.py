@@ -1,0 +1,57 @@
+"""Convolutions over `[batch, channels, *spatial]`. Each attribute has one entry a spatial axis."""
+
+import torch
+from torch import Tensor
+
+from tracemark.ir import dims
+from tracemark.ir.definition import define
+from tracemark.ir.dims import Dim
+from tracemark.ir.types import TensorType, check, common_dtype
+
+Ints = tuple[int, ...]
+
+
+def window_count(size: Dim, kernel: Dim, stride: int, dilation: int) -> Dim:
+    """How many windows fit in a padded axis."""
+    return (size - dilation * (kernel - 1) - 1) // stride + 1
+
+
+def torch_padding(before: Ints, after: Ints) -> list[int]:
+    """The amounts in the order `torch.nn.functional.pad` takes them."""
+    return [amount for pair in reversed(list(zip(before, after, strict=True))) for amount in pair]
+
+
+@define("conv")
+class Conv:
+    @staticmethod
+    def infer(
+        x: TensorType,
+        weight: TensorType,
+        bias: TensorType | None = None,
+        *,
+        strides: Ints,
+        before: Ints,
+        after: Ints,
+        dilations: Ints,
+        groups: int,
+    ) -> TensorType:
+        check(x.rank == weight.rank == len(strides) + 2, "the ranks do not fit")
+        check(not dims.differ(x.shape[1], weight.shape[1] * groups), "the channels do not fit")
+        padded = [size + first + last for size, first, last in zip(x.shape[2:], before, after, strict=True)]
+        spatial = map(window_count, padded, weight.shape[2:], strides, dilations)
+        return TensorType(common_dtype(x, weight, bias), (x.shape[0], weight.shape[0], *spatial))
+
+    @staticmethod
+    def evaluate(
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        strides: Ints,
+        before: Ints,
+        after: Ints,
+        dilations: Ints,
+        groups: int,
+    ) -> Tensor:
+        padded, zeros = torch.nn.functional.pad(x, torch_padding(before, after)), [0] * len(strides)
+        return torch.convolution(padded, weight, bias, strides, zeros, dilations, False, zeros, groups)

@@ -1,0 +1,63 @@
+"""Ops that make a tensor from nothing but constants and sizes, and the way back from a tensor to a size."""
+
+import torch
+from torch import Tensor
+
+from tracemark.ir.constants import Constant
+from tracemark.ir.definition import define
+from tracemark.ir.dims import Dim
+from tracemark.ir.types import TensorType, check
+
+INDEX_SCALAR = TensorType(torch.int64, ())
+
+
+@define("constant")
+class ConstantOp:
+    @staticmethod
+    def infer(*, value: Constant) -> TensorType:
+        return value.type
+
+    @staticmethod
+    def evaluate(*, value: Constant) -> Tensor:
+        return value.tensor()
+
+
+@define("size")
+class Size:
+    """A dimension as a 0-d tensor."""
+
+    @staticmethod
+    def infer(*, value: Dim) -> TensorType:
+        return INDEX_SCALAR
+
+    @staticmethod
+    def evaluate(*, value: int) -> Tensor:
+        return torch.tensor(value)
+
+
+@define("bind_size")
+class BindSize:
+    """Gives the value of a 0-d tensor to a size, so that later shapes can depend on it."""
+
+    @staticmethod
+    def infer(x: TensorType, *, binds: tuple[Dim]) -> TensorType:
+        check(x == INDEX_SCALAR, "a size comes from a 0-d int64 tensor")
+        return x
+
+    @staticmethod
+    def evaluate(x: Tensor) -> Tensor:
+        return x
+
+
+@define("range")
+class Range:
+    """`length` int64 numbers from `start`, `step` apart."""
+
+    @staticmethod
+    def infer(*, start: Dim, step: int, length: Dim) -> TensorType:
+        check(step != 0, "the step is zero")
+        return TensorType(torch.int64, (length,))
+
+    @staticmethod
+    def evaluate(*, start: int, step: int, length: int) -> Tensor:
+        return torch.arange(length) * step + start

@@ -1,0 +1,128 @@
+"""Gathers and scatters, with ONNX's meaning. Indices are int64, and a negative one counts from the end."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tracemark.ir.definition import define
+from tracemark.ir.dims import Dim
+from tracemark.ir.types import TensorType, check, check_axis, common_dtype, replaced, shapes_differ
+
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+
+
+def _check_indices(indices: TensorType) -> None:
+    check(indices.dtype == torch.int64, "the indices are not int64")
+
+
+def _from_start(indices: Tensor, size: int) -> Tensor:
+    if indices.numel() and not (-size <= indices.min() and indices.max() < size):
+        raise IndexError(f"an index is out of range for an axis of size {size}")
+    return torch.where(indices < 0, indices + size, indices)
+
+
+def _flat_rows(x: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` with its indexed axes merged into one, and the row that each index tuple names."""
+    depth = indices.shape[-1]
+    rows = indices.new_zeros(indices.shape[:-1])
+    for axis in range(depth):
+        rows = rows * x.shape[axis] + _from_start(indices[..., axis], x.shape[axis])
+    return x.reshape(math.prod(x.shape[:depth]), math.prod(x.shape[depth:])), rows.reshape(-1)
+
+
+def _scatter(x: Tensor, axis: int, indices: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    if reduction == "none":
+        return x.scatter(axis, indices, updates)
+    return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])
+
+
+@define("gather")
+class Gather:
+    """Replaces one axis with the axes of `indices`."""
+
+    @staticmethod
+    def infer(x: TensorType, indices: TensorType, *, axis: int) -> TensorType:
+        check_axis(x, axis)
+        _check_indices(indices)
+        return x.with_shape(replaced(x.shape, axis, *indices.shape))
+
+    @staticmethod
+    def evaluate(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+        picked = x.index_select(axis, _from_start(indices.reshape(-1), x.shape[axis]))
+        return picked.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+
+
+@define("gather_elements")
+class GatherElements:
+    @staticmethod
+    def infer(x: TensorType, indices: TensorType, *, axis: int) -> TensorType:
+        check_axis(x, axis)
+        _check_indices(indices)
+        check(indices.rank == x.rank, "the ranks differ")
+        return x.with_shape(indices.shape)
+
+    @staticmethod
+    def evaluate(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+        return x.gather(axis, _from_start(indices, x.shape[axis]))
+
+
+@define("gather_nd")
+class GatherND:
+    """The last axis of `indices` holds positions on the leading axes of `x`."""
+
+    @staticmethod
+    def infer(x: TensorType, indices: TensorType) -> TensorType:
+        _check_indices(indices)
+        depth = indices.shape[-1]
+        assert isinstance(depth, int)
+        check(0 < depth <= x.rank, "the index tuples have the wrong length")
+        return x.with_shape(indices.shape[:-1] + x.shape[depth:])
+
+    @staticmethod
+    def evaluate(x: Tensor, indices: Tensor) -> Tensor:
+        table, rows = _flat_rows(x, indices)
+        return table[rows].reshape(indices.shape[:-1] + x.shape[indices.shape[-1] :])
+
+
+@define("scatter_elements")
+class ScatterElements:
+    @staticmethod
+    def infer(x: TensorType, indices: TensorType, updates: TensorType, *, axis: int, reduction: str) -> TensorType:
+        common_dtype(x, updates)
+        check(not shapes_differ(GatherElements.infer(x, indices, axis=axis).shape, updates.shape), "the shapes differ")
+        check(reduction == "none" or reduction in _REDUCTIONS, "the reduction is unknown")
+        return x
+
+    @staticmethod
+    def evaluate(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str) -> Tensor:
+        return _scatter(x, axis, _from_start(indices, x.shape[axis]), updates, reduction)
+
+
+@define("scatter_nd")
+class ScatterND:
+    @staticmethod
+    def infer(x: TensorType, indices: TensorType, updates: TensorType, *, reduction: str) -> TensorType:
+        check(not GatherND.infer(x, indices).conflicts_with(updates), "the updates do not fit the indices")
+        check(reduction == "none" or reduction in _REDUCTIONS, "the reduction is unknown")
+        return x
+
+    @staticmethod
+    def evaluate(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str) -> Tensor:
+        table, rows = _flat_rows(x, indices)
+        positions = rows[:, None].expand(-1, table.shape[1])
+        return _scatter(table, 0, positions, updates.reshape(positions.shape), reduction).reshape(x.shape)
+
+
+@define("nonzero")
+class Nonzero:
+    """The positions of the true elements, one row an axis."""
+
+    @staticmethod
+    def infer(x: TensorType, *, binds: tuple[Dim]) -> TensorType:
+        check(x.dtype == torch.bool and x.rank > 0, "it takes a bool tensor with at least one axis")
+        return TensorType(torch.int64, (x.rank, *binds))
+
+    @staticmethod
+    def evaluate(x: Tensor) -> Tensor:
+        return x.nonzero().T

@@ -1,0 +1,76 @@
+"""Normalisation composites."""
+
+from tracemark.ir.builder import Builder
+from tracemark.ir.definition import define
+from tracemark.ir.graph import Value
+from tracemark.ir.ops.activations import widened
+from tracemark.ir.types import TensorType, check, common_dtype, replaced, shapes_differ
+
+
+def _infer_trailing_norm(
+    x: TensorType, weight: TensorType, bias: TensorType | None = None, *, epsilon: float
+) -> TensorType:
+    check(common_dtype(x, weight, bias).is_floating_point and 0 < weight.rank <= x.rank, "it takes floats and a weight")
+    for parameter in (weight, bias or weight):
+        check(not shapes_differ(parameter.shape, x.shape[-weight.rank :]), "a parameter does not fit the last axes")
+    return x
+
+
+def _divide_by_rms(b: Builder, x: Value, axes: range, epsilon: float) -> Value:
+    scaled: Value = b.div(x, b.sqrt(b.add(b.reduce_mean(b.pow(x, 2.0), axes=axes), epsilon)))
+    return scaled
+
+
+@define("layer_norm")
+class LayerNorm:
+    """Normalises over as many trailing axes as the weight has."""
+
+    infer = staticmethod(_infer_trailing_norm)
+
+    @staticmethod
+    def decompose(b: Builder, x: Value, weight: Value, bias: Value | None = None, *, epsilon: float) -> Value:
+        wide, axes = widened(b, x), range(x.rank - weight.rank, x.rank)
+        centred = b.sub(wide, b.reduce_mean(wide, axes=axes))
+        scaled = b.mul(_divide_by_rms(b, centred, axes, epsilon), widened(b, weight))
+        return b.cast(b.add(scaled, widened(b, bias)) if bias else scaled, x.dtype)
+
+
+@define("rms_norm")
+class RMSNorm:
+    """Normalises in float32 or wider, rounds to the input's dtype, and only then applies the weight."""
+
+    @staticmethod
+    def infer(x: TensorType, weight: TensorType, *, epsilon: float) -> TensorType:
+        return _infer_trailing_norm(x, weight, epsilon=epsilon)
+
+    @staticmethod
+    def decompose(b: Builder, x: Value, weight: Value, *, epsilon: float) -> Value:
+        normal = _divide_by_rms(b, widened(b, x), range(x.rank - weight.rank, x.rank), epsilon)
+        scaled: Value = b.mul(b.cast(normal, x.dtype), weight)
+        return scaled
+
+
+@define("batch_norm")
+class BatchNorm:
+    """Normalises axis 1 by given statistics. The parameters may be wider than `x`."""
+
+    @staticmethod
+    def infer(x: TensorType, *parameters: TensorType, epsilon: float) -> TensorType:
+        check(len(parameters) == 4 and x.rank >= 2, "it takes a batch, a weight, a bias, a mean and a variance")
+        check(not any(shapes_differ(one.shape, x.shape[1:2]) for one in parameters), "a parameter does not fit")
+        common_dtype(*parameters)
+        return x
+
+    @staticmethod
+    def scale_and_shift(b: Builder, *parameters: Value, epsilon: float) -> tuple[Value, Value]:
+        weight, bias, mean, variance = (widened(b, parameter) for parameter in parameters)
+        scale = b.div(weight, b.sqrt(b.add(variance, epsilon)))
+        return scale, b.sub(bias, b.mul(mean, scale))
+
+    @staticmethod
+    def decompose(b: Builder, x: Value, *parameters: Value, epsilon: float) -> Value:
+        per_channel = replaced((1,) * (x.rank - 1), 0, x.shape[1])
+        scale, shift = (
+            b.reshape(one, per_channel) for one in BatchNorm.scale_and_shift(b, *parameters, epsilon=epsilon)
+        )
+        return b.cast(b.add(b.mul(b.cast(x, scale.dtype), scale), shift), x.dtype)

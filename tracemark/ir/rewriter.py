@@ -1,0 +1,145 @@
+"""The one way to change a graph. It keeps origins, so no pass handles them by hand."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
+
+from tracemark.errors import IRError
+from tracemark.ir.builder import Builder
+from tracemark.ir.definition import as_tuple
+from tracemark.ir.graph import Graph, Op, Value
+
+Rule: TypeAlias = Callable[[Builder, Op], Value | Sequence[Value] | None]
+"""Builds what should stand in for the op's results, or returns None to leave it. Unused new ops are discarded."""
+
+_ANY_KIND = "*"
+_MOST_REWRITES_PER_OP = 1000
+
+
+class Rules:
+    """A table of rules, indexed by the kind of op they start from."""
+
+    def __init__(self, *others: "Rules") -> None:
+        self._entries: list[tuple[tuple[str, ...], Rule]] = [entry for other in others for entry in other._entries]
+        self._by_kind: dict[str, list[Rule]] = {}
+
+    def on(self, *kinds: str) -> Callable[[Rule], Rule]:
+        """Register a rule for these kinds of op, or for all when none is named."""
+
+        def add(rule: Rule) -> Rule:
+            self._entries.append((kinds or (_ANY_KIND,), rule))
+            self._by_kind.clear()
+            return rule
+
+        return add
+
+    def __getitem__(self, kind: str) -> list[Rule]:
+        if kind not in self._by_kind:
+            self._by_kind[kind] = [rule for kinds, rule in self._entries if kind in kinds or _ANY_KIND in kinds]
+        return self._by_kind[kind]
+
+
+class Rewriter:
+    """Makes the changes of one pass, and signs the ops they touch with the pass's name."""
+
+    def __init__(self, pass_name: str) -> None:
+        self.pass_name = pass_name
+        self.changed = False
+
+    def apply(self, rules: Rules, graph: Graph) -> None:
+        """Rewrite until no rule matches anywhere in the graph or its regions."""
+        pending = deque(graph.walk())
+        queued = set(pending)
+        allowance = _MOST_REWRITES_PER_OP * len(pending)
+        while pending:
+            op = pending.popleft()
+            queued.discard(op)
+            for rule in rules[op.kind] if op.graph else ():
+                affected = self.rewrite(op, rule)
+                if affected is None:
+                    continue
+                if (allowance := allowance - 1) < 0:
+                    raise IRError(f"the rules of {self.pass_name} undo each other, around {op}")
+                fresh = [other for other in dict.fromkeys(affected) if other not in queued]
+                pending.extendleft(reversed(fresh))
+                queued.update(fresh)
+                break
+
+    def rewrite(self, op: Op, rule: Rule) -> list[Op] | None:
+        """Try one rule. The new ops get the origins of `op` and of all that dies with it.
+
+        Returns the ops that may now match differently, or None when the rule declined.
+        """
+        assert op.graph is not None
+        graph, anchor = op.graph, op.previous
+        replacement = rule(Builder(graph, op.origins, before=op), op)
+        if replacement is None and op.previous is anchor:
+            return None
+        built = _ops_between(graph, anchor, op)
+        if replacement is None:
+            for unused in reversed(built):
+                graph.remove(unused)
+            return None
+
+        values: tuple[Value, ...] = as_tuple(replacement)
+        readers = [user for result in op.results for user in result.users if isinstance(user, Op)]
+        self._redirect(op, values)
+        # An operand that loses a reader may now be free to fuse into the reader that remains.
+        neighbours = [user for operand in op.operands if len(operand.users) <= 3 for user in operand.users]
+        erased = self._erase_upwards(op, also_if_unused=built)
+        created = [one for top in built if top.graph for one in (top, *(i for r in top.regions for i in r.walk()))]
+        # A weight's op carries the origin of its first reader, which says nothing about this rewrite.
+        self._inherit(created, [one for one in reversed(erased) if one.kind != "constant" and one not in built] or [op])
+        return [*created, *readers, *(user for user in neighbours if isinstance(user, Op) and user.graph)]
+
+    def merge(self, duplicate: Op, survivor: Op) -> None:
+        """Let an earlier op that computes the same thing stand for both."""
+        self._redirect(duplicate, survivor.results)
+        self.erase(duplicate)
+        if survivor.kind != "constant":
+            self._inherit([survivor], [survivor, duplicate])
+
+    def erase(self, op: Op) -> None:
+        if op.graph is None or any(result.users for result in op.results):
+            raise IRError(f"{op} cannot be erased")
+        op.graph.remove(op)
+        self.changed = True
+
+    def _redirect(self, op: Op, values: Sequence[Value]) -> None:
+        if len(values) != len(op.results) or any(map(_conflict, op.results, values)):
+            raise IRError(f"{self.pass_name} replaced {op}, of types {op.results}, with {values}")
+        for result, value in zip(op.results, values, strict=True):
+            result.redirect_users(value)
+
+    def _erase_upwards(self, root: Op, also_if_unused: Sequence[Op]) -> list[Op]:
+        erased, candidates = [], [*also_if_unused, root]
+        while candidates:
+            op = candidates.pop()
+            if op is root or _is_dead(op):
+                candidates += [operand.op for operand in op.operands if operand.op and operand.op is not root]
+                self.erase(op)
+                erased.append(op)
+        return erased
+
+    def _inherit(self, heirs: Iterable[Op], sources: Sequence[Op]) -> None:
+        origins = tuple(dict.fromkeys(origin for source in sources for origin in source.origins))
+        passes = tuple(dict.fromkeys([*(name for source in sources for name in source.passes), self.pass_name]))
+        for heir in heirs:
+            heir.origins, heir.passes = origins, passes
+
+
+def _conflict(old: Value, new: Value) -> bool:
+    return old.type.conflicts_with(new.type)
+
+
+def _is_dead(op: Op) -> bool:
+    # Whether a bound size is still needed takes a view of the whole graph, which the dead-code pass has.
+    return op.graph is not None and not (any(result.users for result in op.results) or op.binds or op.has_effect)
+
+
+def _ops_between(graph: Graph, after: Op | None, before: Op) -> list[Op]:
+    ops, op = [], after.next if after else graph.first
+    while op is not None and op is not before:
+        ops.append(op)
+        op = op.next
+    return ops

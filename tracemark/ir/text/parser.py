@@ -1,0 +1,192 @@
+"""Parses the text that the printer writes. Types are inferred, and an op with no origin gets its own line."""
+
+import ast
+import math
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from tracemark.errors import IRError
+from tracemark.formats import size_expressions
+from tracemark.formats.locations import Origin, Position, SourceLocation
+from tracemark.formats.signature import Condition
+from tracemark.ir import dims
+from tracemark.ir.builder import Builder
+from tracemark.ir.constants import Constant, Stored
+from tracemark.ir.graph import Graph
+from tracemark.ir.module import EntryPoint, Module, Output
+from tracemark.ir.types import TensorType, check, dtype_name
+from tracemark.ir.verifier import verify
+
+_FILE_NAME = "<ir>"
+_DTYPES = {dtype_name(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_NUMBERS = {"inf": math.inf, "nan": math.nan}
+
+
+def parse_module(text: str, weights: Mapping[str, Constant | torch.Tensor] | None = None) -> Module:
+    """`weights` supplies the constants that the text names by label."""
+    try:
+        tree = ast.parse(textwrap.dedent(text))
+    except SyntaxError as error:
+        raise IRError(f"line {error.lineno}: {error.msg}") from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise IRError(f"the text is not IR: {error}") from None
+    module = _Parser(weights or {}).parse(tree)
+    verify(module)
+    return module
+
+
+@contextmanager
+def _at(node: ast.stmt | ast.expr) -> Iterator[None]:
+    try:
+        yield
+    except (IRError, ValueError, TypeError, AttributeError, IndexError, RuntimeError, ArithmeticError) as error:
+        message = str(error)
+        raise IRError(message if message.startswith("line ") else f"line {node.lineno}: {message}") from None
+
+
+class _Parser:
+    def __init__(self, weights: Mapping[str, Constant | torch.Tensor]) -> None:
+        self.weights = weights
+        self.module = Module()
+        self.places: dict[str, Any] = {}  # origins and frames
+        self.sizes: dict[str, dims.Dim] = {}
+        self.functions: dict[str, Callable[..., Any]] = {
+            "frame": SourceLocation,
+            "origin": lambda *fields: Origin(*fields[:-1], Position(fields[-1])),  # type: ignore[call-arg]
+            "state": self.module.states.__setitem__,
+            "tensor": lambda type, data: Stored(torch.tensor(data, dtype=type.dtype).reshape(type.shape)),
+            "weight": self.weight,
+            "complex": complex,
+            "named": str,
+            "size": dims.Symbol,
+            "condition": Condition,
+            "min": dims.minimum,
+            "max": dims.maximum,
+        }
+
+    def parse(self, tree: ast.Module) -> Module:
+        # Origins and frames are printed last, each before those it refers to.
+        for statement in reversed(tree.body):
+            if isinstance(statement, ast.Assign):
+                with _at(statement):
+                    self.places[ast.unparse(statement.targets[0])] = self.literal(statement.value)
+        for statement in tree.body:
+            with _at(statement):
+                if isinstance(statement, ast.FunctionDef):
+                    entry = self.entry_point(statement)
+                    self.module.entry_points[entry.name] = entry
+                elif isinstance(statement, ast.Expr):
+                    self.literal(statement.value)
+                else:
+                    check(isinstance(statement, ast.Assign), "expected an entry point, a state or an origin")
+        return self.module
+
+    def weight(self, type: TensorType, label: str) -> Constant:
+        check(label in self.weights, f"no data was given for the weight {label!r}")
+        data = self.weights[label]
+        constant = data if isinstance(data, Constant) else Stored(data, label)
+        check(constant.type == type, f"the weight {label!r} is {constant.type}, not {type}")
+        return constant
+
+    def literal(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value=value):
+                return value
+            case ast.List(elts=items) | ast.Tuple(elts=items):
+                return tuple(map(self.literal, items))
+            case ast.Name(id=name):
+                return _find(name, self.sizes, self.places, _DTYPES, _NUMBERS)
+            case ast.Subscript(value=ast.Name(id=dtype), slice=shape):
+                sizes = self.literal(shape)
+                return TensorType(_find(dtype, _DTYPES), sizes if isinstance(sizes, tuple) else (sizes,))
+            case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]):
+                return _find(name, self.functions)(*map(self.literal, arguments))
+        names = {name: _find(name, self.sizes, _NUMBERS) for name in size_expressions.names_in(node)}
+        return size_expressions.formula(node, {"min": dims.minimum, "max": dims.maximum})(names)
+
+    def entry_point(self, function: ast.FunctionDef) -> EntryPoint:
+        self.sizes = {}
+        facts = [self.literal(decorator) for decorator in function.decorator_list]
+        self.sizes = {fact.name: fact.dim for fact in facts if isinstance(fact, dims.Symbol)}
+        scope: dict[str, Any] = {}
+        graph, returned = self.graph(function, scope, name_arguments=True)
+        if not isinstance(returned, ast.Dict):
+            raise IRError("an entry point returns a dict of named outputs")
+        outputs, results = [], []
+        for key, node in zip(returned.keys, returned.values, strict=True):
+            node, origins, _ = self.annotated(node, "output")
+            updates = None
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "updates":
+                updates, node = self.literal(node.args[0]), node.args[1]
+            outputs.append(Output(self.literal(key or node), origins[0], updates))
+            results.append(_find(ast.unparse(node), scope))
+        graph.set_results(results)
+        name = next((fact for fact in facts if isinstance(fact, str)), function.name)
+        return EntryPoint(name, graph, outputs, [fact for fact in facts if isinstance(fact, Condition)])
+
+    def graph(self, function: ast.FunctionDef, scope: dict[str, Any], name_arguments: bool) -> tuple[Graph, ast.expr]:
+        graph = Graph()
+        for argument in function.args.args:
+            declared = self.literal(argument.annotation) if argument.annotation else None
+            type, name = declared if isinstance(declared, tuple) else (declared, argument.arg)
+            check(isinstance(type, TensorType), f"the argument {argument.arg} has no type")
+            scope[argument.arg] = graph.add_argument(type, name if name_arguments else "")
+        *statements, last = function.body
+        for statement in statements:
+            with _at(statement):
+                self.statement(statement, graph, scope)
+        if not isinstance(last, ast.Return) or last.value is None:
+            raise IRError(f"{function.name} does not end by returning its results")
+        return graph, last.value
+
+    def statement(self, statement: ast.stmt, graph: Graph, scope: dict[str, Any]) -> None:
+        match statement:
+            case ast.FunctionDef():
+                inner = dict(scope)
+                region, returned = self.graph(statement, inner, name_arguments=False)
+                region.set_results(_find(name, inner) for name in _names(returned))
+                scope[statement.name] = region
+            case ast.Assign(targets=[targets], value=call):
+                self.op(_names(targets), call, graph, scope)
+            case ast.Expr(value=call):
+                self.op([], call, graph, scope)
+            case _:
+                raise IRError("expected an op or a region")
+
+    def op(self, targets: list[str], node: ast.expr, graph: Graph, scope: dict[str, Any]) -> None:
+        call, origins, passes = self.annotated(node, targets[0] if targets else "effect")
+        if not isinstance(call, ast.Call):
+            raise IRError("expected a call of an op")
+        keywords = {str(keyword.arg): keyword.value for keyword in call.keywords}
+        regions = [_find(name, scope) for name in _names(keywords.pop("regions", ast.List([])))]
+        operands = [
+            _find(one.id, scope, _NUMBERS) if isinstance(one, ast.Name) else self.literal(one) for one in call.args
+        ]
+        attributes = {name: self.literal(value) for name, value in keywords.items()}
+        op = Builder(graph, origins).build(ast.unparse(call.func), *operands, regions=regions, **attributes)
+        op.passes = passes
+        check(len(targets) == len(op.results), f"{op.kind} has {len(op.results)} results")
+        scope.update(zip(targets, op.results, strict=True))
+
+    def annotated(self, node: ast.expr, name: str) -> tuple[ast.expr, tuple[Origin, ...], tuple[str, ...]]:
+        """Split `expression @ [origins..., passes...]`."""
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
+            notes = self.literal(node.right)
+            origins = tuple(note for note in notes if isinstance(note, Origin))
+            return node.left, origins, tuple(note for note in notes if isinstance(note, str))
+        return node, (Origin("ir", name, "", "", (SourceLocation(_FILE_NAME, node.lineno),), Position.LINE),), ()
+
+
+def _names(node: ast.expr) -> list[str]:
+    return [ast.unparse(item) for item in (node.elts if isinstance(node, ast.List | ast.Tuple) else [node])]
+
+
+def _find(name: str, *tables: Mapping[str, Any]) -> Any:
+    for table in tables:
+        if name in table:
+            return table[name]
+    raise IRError(f"{name!r} is not defined")

@@ -1,0 +1,79 @@
+"""Checks that a module is well formed: order, use lists, types, sizes and origins."""
+
+from tracemark.errors import IRError
+from tracemark.ir.attributes import symbols_in
+from tracemark.ir.dims import Symbol
+from tracemark.ir.graph import Graph, Op, User, Value, infer_types
+from tracemark.ir.module import EntryPoint, Module
+from tracemark.ir.types import TensorType
+
+
+def verify(module: Module) -> None:
+    for entry in module.entry_points.values():
+        try:
+            _verify_interface(module, entry)
+            _verify_graph(entry.graph, set(), set())
+        except IRError as error:
+            raise IRError(f"in entry point {entry.name!r}: {error}") from None
+
+
+def _verify_interface(module: Module, entry: EntryPoint) -> None:
+    inputs = {argument.name: argument.type for argument in entry.graph.arguments}
+    names = [*(argument.name for argument in entry.graph.arguments), *(output.name for output in entry.outputs)]
+    if not all(names) or len(set(names)) < len(names):
+        raise IRError("every input and output needs a name of its own")
+    if len(entry.outputs) != len(entry.graph.results):
+        raise IRError(f"{len(entry.outputs)} outputs are named, but the graph has {len(entry.graph.results)}")
+    for output, result in zip(entry.outputs, entry.graph.results, strict=True):
+        if output.updates and (output.updates not in inputs or inputs[output.updates].conflicts_with(result.type)):
+            raise IRError(f"output {output.name!r} updates no input of its type")
+    for name, initial in module.states.items():
+        if name in inputs and inputs[name] != initial.type:
+            raise IRError(f"state {name!r} differs in type from its initial value")
+
+
+def _verify_graph(graph: Graph, visible: set[Value], known_sizes: set[Symbol]) -> None:
+    defined = list(graph.arguments)
+    visible.update(defined)
+    known_sizes = known_sizes.union(*(symbols_in(argument.type) for argument in graph.arguments))
+    for op in graph:
+        try:
+            _verify_operands(op, visible)
+            _verify_origins(op)
+            for region in op.regions:
+                _verify_graph(region, visible, known_sizes)
+            _verify_types(op, known_sizes)
+        except IRError as error:
+            raise IRError(f"{op}: {error}") from None
+        known_sizes.update(op.binds)
+        visible.update(op.results)
+        defined += op.results
+    _verify_operands(graph.end, visible)
+    visible.difference_update(defined)
+
+
+def _verify_operands(user: User, visible: set[Value]) -> None:
+    for operand in user.operands:
+        if operand not in visible:
+            raise IRError(f"{operand} is read before it is defined")
+        if user not in operand.users:
+            raise IRError(f"{operand} does not list this reader")
+
+
+def _verify_origins(op: Op) -> None:
+    if not op.origins:
+        raise IRError("it has no origin")
+    for origin in op.origins:
+        if not (origin.torch_op and origin.fx_node):
+            raise IRError("an origin names no torch op or no FX node")
+        if origin.call_stack and not (origin.call_stack[0].file_name and origin.call_stack[0].line > 0):
+            raise IRError("an origin has a placeholder for a location")
+
+
+def _verify_types(op: Op, known_sizes: set[Symbol]) -> None:
+    stored = tuple([result.type for result in op.results])
+    inferred = infer_types(op.definition, op.operands, op.attributes, op.regions)
+    if stored != inferred and (len(stored) != len(inferred) or any(map(TensorType.conflicts_with, stored, inferred))):
+        raise IRError(f"its results are typed {stored}, but its operands give {inferred}")
+    if unknown := op.needed_sizes() - known_sizes:
+        raise IRError(f"nothing before it gives a value to the size {min(map(str, unknown))}")

@@ -1,0 +1,86 @@
+"""Identities that hold exactly for every input, NaN and signed zeros included."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from tracemark.ir import Builder, Dim, Op, Rules, Value, dims
+from tracemark.ir.matching import either_order, producer, uniform
+from tracemark.ir.types import is_integer
+
+RULES = Rules()
+
+_LOSSLESS_CASTS = {
+    torch.float16: (torch.float32, torch.float64),
+    torch.bfloat16: (torch.float32, torch.float64),
+    torch.float32: (torch.float64,),
+    torch.uint8: (torch.int16, torch.int32, torch.int64),
+    torch.int8: (torch.int16, torch.int32, torch.int64),
+    torch.int16: (torch.int32, torch.int64),
+    torch.int32: (torch.int64,),
+}
+
+
+def _is_neutral(kind: str, operand: Value) -> bool:
+    number = uniform(operand)
+    if kind in ("add", "sub") and isinstance(number, float):
+        # -0.0 + 0.0 is 0.0, so only one of the two zeros changes nothing.
+        return number == 0 and (math.copysign(1, number) < 0) == (kind == "add")
+    return number == (1 if kind in ("mul", "div", "pow", "logical_and") else 0)
+
+
+@RULES.on("add", "sub", "mul", "div", "pow", "logical_and", "logical_or")
+def drop_neutral_operand(b: Builder, op: Op) -> Value | None:
+    orders = [(op.operands[0], op.operands[1])] if op.kind in ("sub", "div", "pow") else either_order(op)
+    return next((b.expand(x, op.result.shape) for x, other in orders if _is_neutral(op.kind, other)), None)
+
+
+@RULES.on("logical_not", "neg")
+def drop_double_negation(b: Builder, op: Op) -> Value | None:
+    inner = producer(op.operands[0], op.kind)
+    return inner and inner.operands[0]
+
+
+@RULES.on("where")
+def choose_known_side(b: Builder, op: Op) -> Value | None:
+    choice = uniform(op.operands[0])
+    return None if choice is None else b.expand(op.operands[1 if choice else 2], op.result.shape)
+
+
+@RULES.on("cast")
+def skip_lossless_cast(b: Builder, op: Op) -> Value | None:
+    (x,) = op.operands
+    if x.dtype == op["dtype"]:
+        return x
+    inner = producer(x, "cast")
+    if inner and (inner.operands[0].dtype == torch.bool or x.dtype in _LOSSLESS_CASTS.get(inner.operands[0].dtype, ())):
+        return b.cast(inner.operands[0], op["dtype"])
+    return None
+
+
+def _extremes(value: Value) -> tuple[Dim, Dim] | None:
+    """Bounds on the elements of a tensor of positions or sizes."""
+    while moved := producer(value, "reshape", "expand", "transpose", "slice"):
+        value = moved.operands[0]
+    if is_integer(value.dtype) and isinstance(number := uniform(value), int):
+        return number, number
+    if size := producer(value, "size"):
+        return size["value"], size["value"]
+    if (positions := producer(value, "range")) and positions["step"] > 0:
+        return positions["start"], positions["start"] + (positions["length"] - 1) * positions["step"]
+    return None
+
+
+@RULES.on("less", "less_equal")
+def decide_comparison(b: Builder, op: Op) -> Value | None:
+    """Models build masks from tests like `arange(n) >= 0`."""
+    left, right = map(_extremes, op.operands)
+    if left and right and dims.at_most(left[1] + (op.kind == "less"), right[0]):
+        return b.full(op.result.shape, True, torch.bool)
+    return None
+
+
+@RULES.on("require")
+def drop_met_requirement(b: Builder, op: Op) -> Sequence[Value] | None:
+    return () if uniform(op.operands[0]) else None

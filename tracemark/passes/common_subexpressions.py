@@ -1,0 +1,21 @@
+"""Merges ops that compute the same thing, equal constants included."""
+
+from collections.abc import Hashable
+
+from tracemark.ir import Graph, Module, Op, Rewriter
+from tracemark.ir.attributes import key_of
+
+
+def merge_common_subexpressions(module: Module, rewriter: Rewriter) -> None:
+    for graph in module.graphs():
+        _merge(graph, rewriter, {})
+
+
+def _merge(graph: Graph, rewriter: Rewriter, seen: dict[Hashable, Op]) -> None:
+    for op in graph:
+        for region in op.regions:
+            _merge(region, rewriter, dict(seen))
+        if not (op.regions or op.definition.random):
+            first = seen.setdefault((op.kind, op.operands, key_of(op.attributes)), op)
+            if first is not op:
+                rewriter.merge(op, first)

@@ -1,0 +1,26 @@
+"""Removes ops whose results, and the sizes they bind, nothing needs."""
+
+from tracemark.ir import Graph, Module, Op, Rewriter, Symbol
+
+
+def remove_dead_code(module: Module, rewriter: Rewriter) -> None:
+    for graph in module.graphs():
+        _sweep(graph, rewriter, set() if any(op.binds for op in graph.walk()) else None)
+
+
+def _sweep(graph: Graph, rewriter: Rewriter, needed_sizes: set[Symbol] | None) -> None:
+    for op in reversed(list(graph)):
+        if not _is_live(op, needed_sizes):
+            rewriter.erase(op)
+            continue
+        for region in op.regions:
+            _sweep(region, rewriter, needed_sizes)
+        if needed_sizes is not None:
+            needed_sizes |= op.needed_sizes()
+
+
+def _is_live(op: Op, needed_sizes: set[Symbol] | None) -> bool:
+    if any(result.users for result in op.results) or op.has_effect:
+        return True
+    declares_input = op.kind == "bind_size" and bool(op.operands[0].name)
+    return declares_input or (needed_sizes is not None and not needed_sizes.isdisjoint(op.binds))

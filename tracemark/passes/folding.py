@@ -1,0 +1,126 @@
+"""Constant folding: small results at once, and work on weights as recipes that run when the weights are written."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from tracemark.errors import ExecutionError
+from tracemark.ir import Builder, Module, Op, Rewriter, Rules, Value, dims
+from tracemark.ir.attributes import key_of, symbols_in
+from tracemark.ir.constants import SMALL_ELEMENTS, Constant, Recipe
+from tracemark.ir.interpreter import evaluate
+
+RULES = Rules()
+
+_MOST_BYTES_FROM_NOTHING = 1 << 20
+_DEEPEST_RECIPE = 32
+
+
+def _is_weight(constant: Constant) -> bool:
+    """Whether folding could store it twice at a cost, or undo a tie."""
+    return not constant.is_small or (bool(constant.name) and constant.type.rank > 1)
+
+
+def _is_foldable(op: Op) -> bool:
+    if op.kind == "constant" or op.regions or op.definition.random or op.definition.has_effect:
+        return False
+    return not any(symbols_in(tuple(op.attributes.values()))) and all(one.type.is_static for one in op.results)
+
+
+@RULES.on()
+def fold_small(b: Builder, op: Op) -> Sequence[Value] | None:
+    constants = []
+    for operand in op.operands:
+        if operand.constant is None or _is_weight(operand.constant):
+            return None
+        constants.append(operand.constant)
+    if not _is_foldable(op) or not all(dims.at_most(one.type.numel, SMALL_ELEMENTS) for one in op.results):
+        return None
+    try:
+        tensors = evaluate(op.definition, op.attributes, op.origins, *(constant.tensor() for constant in constants))
+    except (RuntimeError, IndexError, ExecutionError):
+        # It may be in a branch that never runs. If it does run, it fails there, with its location.
+        return None
+    return [b.constant(tensor) for tensor in tensors]
+
+
+def fold_weights(module: Module, rewriter: Rewriter) -> None:
+    """Fold all that is computed from a group of weights, or none of it when that would take more space.
+
+    So a weight that is both an embedding and, transposed, a projection stays one tensor, even across entry points.
+    """
+    known: dict[Value, Constant] = {}
+    groups = _WeightGroups()
+    for graph in module.graphs():
+        for op in graph.walk():
+            if op.kind == "constant":
+                known[op.result] = groups.add(op["value"], ())
+            elif len(op.results) == 1 and all(operand in known for operand in op.operands) and _is_foldable(op):
+                sources = tuple(known[operand] for operand in op.operands)
+                recipe = Recipe(op.result.type, (op.kind, key_of(op.attributes)), partial(_compute, op), sources)
+                if recipe.depth <= _DEEPEST_RECIPE:
+                    known[op.result] = groups.add(recipe, sources)
+
+    def is_read_at_run_time(value: Value) -> bool:
+        return any(not (isinstance(user, Op) and user.results and user.results[0] in known) for user in value.users)
+
+    needed = {value: constant for value, constant in known.items() if is_read_at_run_time(value)}
+    worthwhile = groups.no_larger_when_folded(set(needed.values()))
+    for value, constant in reversed(needed.items()):
+        if value.op and value.op.graph and value.constant is None and constant in worthwhile:
+            rewriter.rewrite(value.op, partial(_as_constant, constant))
+
+
+def _as_constant(constant: Constant, b: Builder, op: Op) -> Value:
+    return b.constant(constant)
+
+
+def _compute(op: Op, *operands: torch.Tensor) -> torch.Tensor:
+    try:
+        return evaluate(op.definition, op.attributes, op.origins, *operands)[0]
+    except (RuntimeError, IndexError) as error:
+        raise ExecutionError(f"{op.origins[-1]} fails on the model's own constants: {error}") from error
+
+
+class _WeightGroups:
+    """Union-find over constants: two are in one group when they are computed from a common weight."""
+
+    def __init__(self) -> None:
+        self._canonical: dict[Constant, Constant] = {}
+        self._parent: dict[Constant, Constant] = {}
+        self._weights: list[Constant] = []
+
+    def add(self, constant: Constant, sources: Sequence[Constant]) -> Constant:
+        if constant in self._canonical:
+            return self._canonical[constant]
+        self._canonical[constant] = constant
+        roots = [self._root(source) for source in sources if source in self._parent]
+        for member in (*roots, constant) if roots else ():
+            self._parent[member] = roots[0]
+        if not isinstance(constant, Recipe) and _is_weight(constant):
+            self._parent[constant] = constant
+            self._weights.append(constant)
+        return constant
+
+    def _root(self, constant: Constant) -> Constant:
+        while self._parent[constant] is not constant:
+            constant = self._parent[constant]
+        return constant
+
+    def no_larger_when_folded(self, needed: set[Constant]) -> set[Constant]:
+        spare: defaultdict[Constant, int] = defaultdict(int)
+        for weight in self._weights:
+            spare[self._root(weight)] += weight.nbytes
+        for constant in needed & self._parent.keys():
+            spare[self._root(constant)] -= constant.nbytes
+        return {
+            constant
+            for constant in needed
+            if (
+                spare[self._root(constant)] >= 0
+                if constant in self._parent
+                else constant.nbytes <= _MOST_BYTES_FROM_NOTHING
+            )
+        }

@@ -1,0 +1,70 @@
+"""Recognises RMS norm written by hand: first the normalisation, then the casts and the weight around it."""
+
+import torch
+
+from tracemark.ir import Builder, Op, Rules, Value
+from tracemark.ir.matching import either_order, private_producer, producer, split_number, uniform
+from tracemark.ir.types import is_half
+
+RULES = Rules()
+
+
+def _power(value: Value, exponent: float) -> Value | None:
+    power = private_producer(value, "pow")
+    return power.operands[0] if power and uniform(power.operands[1]) == exponent else None
+
+
+def _under_root(value: Value) -> Value | None:
+    root = private_producer(value, "sqrt")
+    return root.operands[0] if root else _power(value, 0.5)
+
+
+def _under_inverse_root(value: Value) -> Value | None:
+    inverse = private_producer(value, "reciprocal")
+    return _under_root(inverse.operands[0]) if inverse else _power(value, -0.5)
+
+
+def _is_square_of(value: Value, x: Value) -> bool:
+    product = private_producer(value, "mul")
+    return product.operands == (x, x) if product else _power(value, 2) is x
+
+
+@RULES.on("mul", "div")
+def recognize_normalization(b: Builder, op: Op) -> Value | None:
+    if op.kind == "div":
+        candidates = [(op.operands[0], _under_root(op.operands[1]))]
+    else:
+        candidates = [(x, _under_inverse_root(factor)) for x, factor in either_order(op)]
+    for x, radicand in candidates:
+        # In 16 bits the author's version can overflow where the fused one does not, so the two differ.
+        if not radicand or is_half(x.dtype) or not (shifted := split_number(private_producer(radicand, "add"))):
+            continue
+        mean = private_producer(shifted[0], "reduce_mean")
+        if mean and _is_square_of(mean.operands[0], x):
+            first = x.rank - len(mean["axes"])
+            if sorted(mean["axes"]) == list(range(first, x.rank)) and x.type == op.result.type:
+                return b.build("rms_norm", x, b.full(x.shape[first:], 1.0, x.dtype), epsilon=shifted[1]).result
+    return None
+
+
+def _unweighted_norm(value: Value) -> Op | None:
+    norm = private_producer(value, "rms_norm")
+    return norm if norm and uniform(norm.operands[1]) == 1 else None
+
+
+@RULES.on("cast")
+def absorb_casts(b: Builder, op: Op) -> Value | None:
+    norm = _unweighted_norm(op.operands[0])
+    widening = norm and norm.result.dtype == torch.float32 and producer(norm.operands[0], "cast")
+    if not norm or not widening or not is_half(op["dtype"]) or widening.operands[0].dtype != op["dtype"]:
+        return None
+    ones = b.full(norm.operands[1].shape, 1.0, op["dtype"])
+    return b.build("rms_norm", widening.operands[0], ones, **norm.attributes).result
+
+
+@RULES.on("mul")
+def absorb_weight(b: Builder, op: Op) -> Value | None:
+    for normal, weight in either_order(op):
+        if (norm := _unweighted_norm(normal)) and weight.shape == norm.operands[1].shape:
+            return b.build("rms_norm", norm.operands[0], weight, **norm.attributes).result
+    return None

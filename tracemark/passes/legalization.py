@@ -1,0 +1,43 @@
+"""Computes an op in a wider dtype where the target has no kernel for its own. It never narrows."""
+
+from collections.abc import Sequence
+
+import torch
+
+from tracemark.errors import ConversionError
+from tracemark.ir import Builder, Op, Rules, Value
+from tracemark.ir.types import dtype_name
+from tracemark.passes.target import Target
+
+_WIDER = {
+    torch.bool: (torch.uint8, torch.int32, torch.int64),
+    torch.uint8: (torch.int32, torch.int64),
+    torch.int8: (torch.int32, torch.int64),
+    torch.int16: (torch.int32, torch.int64),
+    torch.int32: (torch.int64,),
+    torch.float16: (torch.float32,),
+    torch.bfloat16: (torch.float32,),
+    torch.float32: (torch.float64,),
+}
+
+
+def legalization_rules(target: Target) -> Rules:
+    rules = Rules()
+
+    @rules.on(*target.dtypes)
+    def widen(b: Builder, op: Op) -> Sequence[Value] | None:
+        first_data = 1 if op.kind == "where" else 0
+        dtype, supported = op.operands[first_data].dtype, target.dtypes.get(op.kind)
+        if supported is None or dtype in supported:
+            return None
+        wider = next((one for one in _WIDER.get(dtype, ()) if one in supported), None)
+        if wider is None:
+            raise ConversionError(
+                f"{op.origins[-1]}: the target {target.name} has no {op.kind} kernel for {dtype_name(dtype)}, and a "
+                "narrower dtype would change the result. Cast the operands in the model if that is acceptable."
+            )
+        data = [b.cast(operand, wider) if operand.dtype == dtype else operand for operand in op.operands[first_data:]]
+        wide = b.build(op.kind, *op.operands[:first_data], *data, **op.attributes)
+        return [b.cast(new, old.dtype) for new, old in zip(wide.results, op.results, strict=True)]
+
+    return rules

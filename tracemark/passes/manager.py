@@ -1,0 +1,48 @@
+"""Runs passes, verifying and timing each."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from tracemark.errors import IRError
+from tracemark.ir import Module, Rewriter, Rules
+from tracemark.ir.verifier import verify
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    name: str
+    run: Callable[[Module, Rewriter], None]
+
+    @staticmethod
+    def of_rules(name: str, rules: Rules) -> "Pass":
+        def run(module: Module, rewriter: Rewriter) -> None:
+            for graph in module.graphs():
+                rewriter.apply(rules, graph)
+
+        return Pass(name, run)
+
+
+@dataclass
+class PassManager:
+    observer: Callable[[str, Module], None] | None = None
+    """Sees the module after each pass."""
+    timings: list[tuple[str, float]] = field(default_factory=list)
+    """Seconds for each pass run so far, its verification included."""
+
+    def run(self, module: Module, passes: Iterable[Pass]) -> None:
+        for one in passes:
+            start, rewriter = time.perf_counter(), Rewriter(one.name)
+            try:
+                one.run(module, rewriter)
+                if rewriter.changed:
+                    verify(module)
+            except IRError as error:
+                raise IRError(f"the pass {one.name} made malformed IR, which is a bug in Tracemark: {error}") from error
+            self.record(one.name, module, start)
+
+    def record(self, name: str, module: Module, start: float) -> None:
+        """Note a step that began at `start` on the `perf_counter` clock."""
+        self.timings.append((name, time.perf_counter() - start))
+        if self.observer:
+            self.observer(name, module)

@@ -1,0 +1,34 @@
+"""The order of the passes."""
+
+from tracemark.ir import Rules
+from tracemark.passes import algebra, folding, layout
+from tracemark.passes.common_subexpressions import merge_common_subexpressions
+from tracemark.passes.dead_code import remove_dead_code
+from tracemark.passes.decomposition import decomposition_rules
+from tracemark.passes.fusion import attention, batch_norm, gelu, rms_norm
+from tracemark.passes.legalization import legalization_rules
+from tracemark.passes.manager import Pass
+from tracemark.passes.target import Target
+
+SIMPLIFY = Pass.of_rules("simplify", Rules(folding.RULES, layout.RULES, algebra.RULES))
+COMMON_SUBEXPRESSIONS = Pass("common-subexpressions", merge_common_subexpressions)
+DEAD_CODE = Pass("dead-code", remove_dead_code)
+FUSE = Pass.of_rules("fuse", Rules(rms_norm.RULES, gelu.RULES, attention.RULES, batch_norm.RULES))
+FOLD_WEIGHTS = Pass("fold-weights", folding.fold_weights)
+
+
+def optimization_passes() -> list[Pass]:
+    """What is done once, whatever the target."""
+    return [DEAD_CODE, SIMPLIFY, COMMON_SUBEXPRESSIONS, FUSE]
+
+
+def lowering_passes(target: Target) -> list[Pass]:
+    """What leaves only ops that the target runs."""
+    return [
+        Pass.of_rules("decompose", Rules(target.rewrites, decomposition_rules(target))),
+        SIMPLIFY,
+        FOLD_WEIGHTS,
+        Pass.of_rules("legalize", Rules(folding.RULES, legalization_rules(target))),
+        COMMON_SUBEXPRESSIONS,
+        DEAD_CODE,
+    ]

@@ -1,0 +1,7 @@
+"""Loads and runs assets. Needs NumPy and ONNX Runtime, and neither torch nor onnx."""
+
+from tracemark.formats.signature import TensorSpec
+from tracemark.runtime.model import Model
+from tracemark.runtime.session import EntryPoint, Session
+
+__all__ = ["EntryPoint", "Model", "Session", "TensorSpec"]

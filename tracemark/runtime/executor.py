@@ -1,0 +1,88 @@
+"""Runs one of an asset's graphs on ONNX Runtime, and traces its failures to the source."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnxruntime as ort
+
+from tracemark.errors import ArtifactError, ExecutionError, UsageError
+from tracemark.formats.asset import DATA_LOCATION, Asset
+from tracemark.formats.debug_table import decode_debug_table
+from tracemark.formats.records import OperationRecord
+from tracemark.runtime.inputs import Array
+
+Provider = str | tuple[str, Mapping[str, Any]]
+
+_FATAL_ONLY = 4
+_NODE_NAME = re.compile(r"[A-Za-z]+_\d+")
+
+
+@dataclass(frozen=True, slots=True)
+class EngineOptions:
+    threads: int | None
+    providers: Sequence[Provider] | None
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
+            raise UsageError(f"threads must be a positive int, not {self.threads!r}")
+        if isinstance(self.providers, str):
+            raise UsageError(f"providers takes a list, such as [{self.providers!r}]")
+        available = ort.get_available_providers()
+        # ONNX Runtime would only warn, and run on the CPU.
+        for provider in self.providers or ():
+            if (name := provider if isinstance(provider, str) else provider[0]) not in available:
+                raise UsageError(
+                    f"the provider {name!r} is not available; this ONNX Runtime has {', '.join(available)}"
+                )
+
+
+class Executor:
+    def __init__(self, asset: Asset, name: str, graph: int, options: EngineOptions) -> None:
+        # The engine reads the mapped weights in place, and holds no reference to them.
+        self._asset = asset
+        self._name = name
+        settings = ort.SessionOptions()
+        settings.intra_op_num_threads = options.threads or 0
+        settings.log_severity_level = _FATAL_ONLY
+        settings.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+        settings.add_external_initializers_from_files_in_memory([DATA_LOCATION], [asset.data], [len(asset.data)])
+        model = bytes(asset.read(graph))
+        try:
+            providers = list(options.providers or ["CPUExecutionProvider"])
+            self._session = ort.InferenceSession(model, settings, providers=providers, enable_fallback=False)
+        except Exception as error:
+            raise ArtifactError(f"ONNX Runtime cannot load {asset.path}: {self._explain(error)}") from error
+
+    @property
+    def providers(self) -> list[str]:
+        return list(self._session.get_providers())
+
+    def run(self, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]:
+        try:
+            outputs: list[Array] = self._session.run(None, inputs, control)
+        except Exception as error:
+            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
+            raise ExecutionError(f"{self._explain(error)}\nThe inputs' shapes were: {shapes}") from error
+        return outputs
+
+    def _explain(self, error: Exception) -> str:
+        message = " ".join(str(error).split())
+        failed = self._failed_operation(message)
+        if failed is None:
+            return f"entry point {self._name!r} failed: {message}"
+        cause = failed.metadata("requirement") or message.rpartition("Status Message: ")[2]
+        places = "; ".join(dict.fromkeys(map(str, failed.origins)))
+        return f"{failed.kind} failed at {places}: {cause}"
+
+    def _failed_operation(self, message: str) -> OperationRecord | None:
+        """The innermost node that the message names. A node that the engine fused keeps a name or a tensor's."""
+        record = next(one for one in decode_debug_table(self._asset.debug_table()) if one.identifier == self._name)
+        named = {name: op for op in record.operations for name in (op.name, *op.outputs)}
+        quoted = re.findall(r"Name:'([^']*)'|[Nn]ode \(([^)]*)\)|name '([^']*)'", message)
+        for text in reversed(["".join(groups) for groups in quoted]):
+            for candidate in (text, text.removesuffix("_nchwc"), *_NODE_NAME.findall(text)):
+                if candidate in named:
+                    return named[candidate]
+        return None

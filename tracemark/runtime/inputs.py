@@ -1,0 +1,160 @@
+"""Checks a call's arrays against an entry point's signature before the engine sees them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from tracemark.errors import ArtifactError, InputError
+from tracemark.formats import size_expressions
+from tracemark.formats.signature import Signature, SizeRange, TensorSpec
+from tracemark.formats.size_expressions import Formula
+
+Array: TypeAlias = NDArray[Any]
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+class _Expression:
+    def __init__(self, text: str) -> None:
+        try:
+            tree = size_expressions.parse(text)
+            self.value: Formula = size_expressions.formula(tree)
+        except ValueError as error:
+            raise ArtifactError(f"the artifact is damaged: {error}") from error
+        self.text = text
+        self.names = sorted(size_expressions.names_in(tree))
+
+
+class InputChecker:
+    def __init__(self, signature: Signature, inputs: Sequence[TensorSpec]) -> None:
+        self._inputs = {spec.name: (spec, numpy_dtype(spec.dtype)) for spec in inputs}
+        self._written = {spec.updates for spec in signature.outputs}
+        self._ranges = {size.name: size for size in signature.sizes}
+        self._derived = {
+            size: _Expression(size)
+            for spec in inputs
+            for size in spec.shape
+            if isinstance(size, str) and size not in self._ranges
+        }
+        self._conditions = [(_Expression(one.expression), one.reason) for one in signature.conditions]
+        self._accepted: object = None
+
+    def check(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Array]:
+        """The arrays by input name."""
+        given = self._bind(args, kwargs)
+        arrays = {name: self._as_array(spec, dtype, given[name]) for name, (spec, dtype) in self._inputs.items()}
+        sizes = [array.shape or (name in self._ranges and array.item()) for name, array in arrays.items()]
+        if sizes != self._accepted:
+            self._check_sizes(arrays)
+            self._accepted = sizes
+        return arrays
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        given = dict(zip(self._inputs, args, strict=False))
+        if len(args) > len(self._inputs):
+            raise InputError(f"got {len(args)} inputs, but the model takes {self._listing()}")
+        for name, value in kwargs.items():
+            if name not in self._inputs:
+                raise InputError(f"there is no input named {name!r}; the model takes {self._listing()}")
+            if name in given:
+                raise InputError(f"input {name!r} is given both by position and by name")
+            given[name] = value
+        if len(given) < len(self._inputs):
+            missing = next(spec for name, (spec, _) in self._inputs.items() if name not in given)
+            raise InputError(f"input {missing.name!r} is missing; expected {str(missing).rpartition(': ')[2]}")
+        return given
+
+    def _listing(self) -> str:
+        return f"{len(self._inputs)}: {', '.join(self._inputs)}" if self._inputs else "none"
+
+    def _as_array(self, spec: TensorSpec, dtype: np.dtype[Any], given: Any) -> Array:
+        array = given if type(given) is np.ndarray else _convert(spec, dtype, given)
+        if array.dtype != dtype:
+            raise InputError(f"input {spec.name!r} has dtype {array.dtype}, but {spec.dtype} is expected")
+        if array.ndim != len(spec.shape):
+            expected = f"rank {len(spec.shape)} is expected: [{', '.join(map(str, spec.shape))}]"
+            raise InputError(
+                f"input {spec.name!r} has rank {array.ndim}, with shape {list(array.shape)}, but {expected}"
+            )
+        if spec.name in self._written and (not array.flags.writeable or isinstance(given, list | tuple | int | float)):
+            raise InputError(f"input {spec.name!r} is written to by the model, so a writable array is expected")
+        return array
+
+    def _check_sizes(self, arrays: Mapping[str, Array]) -> None:
+        sizes: dict[str, int] = {}
+        sources: dict[str, str] = {}
+        found: list[tuple[str, str, int | str, int]] = []
+        for name, array in arrays.items():
+            axes = enumerate(zip(self._inputs[name][0].shape, array.shape, strict=True))
+            found += [(name, f"size {size} on axis {axis}", expected, size) for axis, (expected, size) in axes]
+            if not array.ndim and name in self._ranges:
+                found.append((name, f"the value {array.item()}", name, array.item()))
+        for name, what, expected, size in sorted(found, key=lambda one: one[2] in self._derived):
+            unknown = [one for one in self._names_in(expected) if one not in sizes]
+            problem = self._mismatch(expected, size, sizes, sources)
+            if problem:
+                raise InputError(f"input {name!r} has {what}, but {problem}")
+            sources.update(dict.fromkeys(unknown, f"input {name!r} has {what}"))
+        for condition, reason in self._conditions:
+            if not _holds(condition, sizes):
+                facts = " and ".join(f"{sources[name]} ({name})" for name in condition.names if name in sources)
+                raise InputError(f"{facts}, but {condition.text} is expected, as {reason}")
+
+    def _names_in(self, expected: int | str) -> list[str]:
+        if isinstance(expected, int):
+            return []
+        return self._derived[expected].names if expected in self._derived else [expected]
+
+    def _mismatch(
+        self, expected: int | str, size: int, sizes: dict[str, int], sources: Mapping[str, str]
+    ) -> str | None:
+        """Says what was expected instead of `size`, or else records the named size that it determines."""
+        if isinstance(expected, int):
+            return None if size == expected else f"{expected} is expected"
+        derived = self._derived.get(expected)
+        names = self._names_in(expected)
+        if all(name in sizes for name in names):
+            wanted = derived.value(sizes) if derived else sizes[expected]
+            return None if size == wanted else f"{wanted} ({expected}) is expected, as {sources[names[0]]}"
+        name, value = names[0], size
+        if derived:
+            # torch.export allows only dimensions of the form scale * name + offset.
+            offset = derived.value({name: 0})
+            value, remainder = divmod(size - offset, derived.value({name: 1}) - offset)
+            if remainder:
+                return f"a size of the form {expected} is expected"
+        sizes[name] = value
+        allowed: SizeRange = self._ranges[name]
+        return (
+            None
+            if value in allowed
+            else f"the model was exported for {f'{expected} with ' * bool(derived)}{name} {allowed}"
+        )
+
+
+def _holds(condition: _Expression, sizes: Mapping[str, int]) -> bool:
+    try:
+        return bool(condition.value(sizes))
+    except KeyError:
+        # The size belongs to an int input that the graph checks by itself.
+        return True
+    except (ArithmeticError, ValueError):
+        return False
+
+
+def _convert(spec: TensorSpec, dtype: np.dtype[Any], given: Any) -> Array:
+    try:
+        array = np.asarray(given.detach() if hasattr(given, "detach") else given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"input {spec.name!r} cannot be read as an array of {spec.dtype}: {error}") from error
+    # Python numbers have no width of their own, so they take the input's when it can hold them.
+    if isinstance(given, list | tuple | int | float) and array.dtype.kind in "biuf":
+        narrowed = array.astype(dtype)
+        if dtype.kind not in "biu" or (np.array_equal(narrowed, array) and (array.dtype.kind != "f" or not array.size)):
+            return narrowed
+    return array

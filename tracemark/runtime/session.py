@@ -1,0 +1,129 @@
+"""Calls into a loaded model, and the state that lives between them."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from tracemark.errors import UsageError
+from tracemark.formats.signature import Signature, TensorSpec
+from tracemark.runtime.executor import Executor
+from tracemark.runtime.inputs import Array, InputChecker
+
+
+@dataclass(frozen=True, slots=True)
+class Interface:
+    """An entry point's signature, split into what the caller sees and what the session keeps."""
+
+    signature: Signature
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    states: tuple[str, ...]
+    checker: InputChecker
+
+    @staticmethod
+    def of(signature: Signature, states: Mapping[str, Array]) -> "Interface":
+        inputs = tuple(spec for spec in signature.inputs if spec.name not in states)
+        outputs = tuple(spec for spec in signature.outputs if spec.updates is None)
+        used = tuple(spec.name for spec in signature.inputs if spec.name in states)
+        return Interface(signature, inputs, outputs, used, InputChecker(signature, inputs))
+
+
+class Session:
+    """One independent copy of a model's state. Calls that use the state run one at a time."""
+
+    def __init__(
+        self, interfaces: Mapping[str, Interface], executor: Callable[[str], Executor], initial: Mapping[str, Array]
+    ) -> None:
+        self._interfaces = interfaces
+        self._executor = executor
+        self._initial = initial
+        self._state = dict(initial)
+        self._lock = threading.Lock()
+
+    @property
+    def entrypoint_names(self) -> tuple[str, ...]:
+        return tuple(self._interfaces)
+
+    def __getitem__(self, name: str) -> "EntryPoint":
+        if name not in self._interfaces:
+            raise UsageError(f"there is no entry point named {name!r}; the model has {', '.join(self._interfaces)}")
+        return EntryPoint(self, self._interfaces[name])
+
+    def _default(self) -> "EntryPoint":
+        if len(self._interfaces) > 1 and "main" not in self._interfaces:
+            raise UsageError(f"choose an entry point with model[name]; the model has {', '.join(self._interfaces)}")
+        return self["main" if "main" in self._interfaces else next(iter(self._interfaces))]
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """Like `run` and `outputs`, of the only entry point or the one named "main"."""
+        return self._default().inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._default().outputs
+
+    def run(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
+        return self._default().run(*args, **kwargs)
+
+    async def run_async(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
+        return await self._default().run_async(*args, **kwargs)
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """A copy of each state's present value."""
+        with self._lock:
+            return {name: value.copy() for name, value in self._state.items()}
+
+    def reset(self) -> None:
+        """Return every state to the value it was exported with."""
+        with self._lock:
+            self._state = dict(self._initial)
+
+    def _call(self, interface: Interface, inputs: dict[str, Array], control: ort.RunOptions | None) -> dict[str, Array]:
+        executor, outputs = self._executor(interface.signature.name), {}
+        with self._lock if interface.states else nullcontext():
+            results = executor.run(inputs | {name: self._state[name] for name in interface.states}, control)
+            for spec, result in zip(interface.signature.outputs, results, strict=True):
+                if spec.updates is None:
+                    outputs[spec.name] = result
+                elif spec.updates in inputs:
+                    np.copyto(inputs[spec.updates], result)
+                else:
+                    self._state[spec.updates] = result
+        return outputs
+
+
+class EntryPoint:
+    """One entry point of a model, bound to a session."""
+
+    def __init__(self, session: Session, interface: Interface) -> None:
+        self._session = session
+        self._interface = interface
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._interface.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._interface.outputs
+
+    def run(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
+        """Takes arrays by position or by name, and returns the outputs by name, in order."""
+        return self._session._call(self._interface, self._interface.checker.check(args, kwargs), None)
+
+    async def run_async(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
+        """`run` on a worker thread. Cancelling it stops the engine before its next node."""
+        inputs, control = self._interface.checker.check(args, kwargs), ort.RunOptions()
+        try:
+            return await asyncio.to_thread(self._session._call, self._interface, inputs, control)
+        except asyncio.CancelledError:
+            control.terminate = True
+            raise
