@@ -1,0 +1,48 @@
+"""The `tracemark` command."""
+
+import sys
+import warnings
+
+import typer
+
+from tracemark.cli import convert, inspect, run
+from tracemark.cli.terminal import printable
+from tracemark.errors import TracemarkError, TracemarkWarning
+from tracemark.version import VERSION
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(convert.convert)
+app.command()(run.run)
+app.command()(inspect.inspect)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tracemark {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_show_version, is_eager=True, help="Show the version."),
+) -> None:
+    """Compile PyTorch models, keeping a source location on every op."""
+
+
+def main() -> None:
+    """Exits with 0 on success, 1 on bad input and 2 on bad usage."""
+    default_format = warnings.formatwarning
+
+    def format_warning(message: Warning | str, category: type[Warning], *where: object, **more: object) -> str:
+        if issubclass(category, TracemarkWarning):
+            return f"warning: {printable(str(message))}\n"
+        return default_format(message, category, *where, **more)  # type: ignore[arg-type]
+
+    warnings.formatwarning = format_warning
+    try:
+        app()
+    except TracemarkError as error:
+        print(f"error: {printable(str(error), multiline=True)}", file=sys.stderr)
+        sys.exit(1)
+    finally:
+        warnings.formatwarning = default_format

@@ -1,0 +1,21 @@
+"""Output to a terminal, on which text from a model or an artifact must stay text."""
+
+import json
+from typing import Annotated
+
+import typer
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def printable(text: str, multiline: bool = False) -> str:
+    """The text with control characters, which could drive the terminal, spelled as escapes."""
+    return "".join(one if one.isprintable() or (multiline and one == "\n") else repr(one)[1:-1] for one in text)
+
+
+def show(line: str = "") -> None:
+    print(printable(line))
+
+
+def show_json(report: object) -> None:
+    print(json.dumps(report, indent=2))

@@ -1,0 +1,62 @@
+"""Finds the program that a command line names."""
+
+import importlib
+import os
+import sys
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from tracemark.converter.capture import export_or_explain
+from tracemark.errors import ArtifactError, UsageError
+
+
+def load_program(model: str) -> ExportedProgram:
+    """From a .pt2 file, or from a factory named as `module:function` or `file.py:function`. Both can run code."""
+    source, _, function = model.rpartition(":")
+    if os.path.exists(model) or not (source and function.isidentifier()):
+        return _load_saved(model)
+    match _call_factory(source, function):
+        case ExportedProgram() as program:
+            return program
+        case (torch.nn.Module() as module, tuple() as args):
+            return export_or_explain(module, args, None, None)
+        case (torch.nn.Module() as module, tuple() as args, dynamic_shapes):
+            return export_or_explain(module, args, None, dynamic_shapes)
+    raise UsageError(f"{model} must return an ExportedProgram, (module, args) or (module, args, dynamic_shapes)")
+
+
+def _load_saved(path: str) -> ExportedProgram:
+    if not os.path.isfile(path):
+        raise ArtifactError(f"there is no file {path}; a model is a .pt2 file or module:function")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if not any(
+                name.endswith(("archive_format", "serialized_exported_program.json")) for name in archive.namelist()
+            ):
+                raise ValueError("it holds no exported program")
+        with open(path, "rb") as file:
+            return torch.export.load(file)
+    except Exception as error:
+        raise ArtifactError(f"{path} is not a program saved by torch.export.save: {error}") from error
+
+
+def _call_factory(source: str, function: str) -> Any:
+    is_file = source.endswith(".py")
+    # As `python file.py` and `python -m module` do. It stays, because file names are recorded relative to it.
+    sys.path.insert(0, str(Path(source).resolve().parent) if is_file else os.getcwd())
+    try:
+        if is_file and not os.path.isfile(source):
+            raise FileNotFoundError("there is no such file")
+        names = vars(importlib.import_module(Path(source).stem if is_file else source))
+    except Exception as error:
+        raise UsageError(f"cannot import {source}: {type(error).__name__}: {error}") from error
+    if not callable(names.get(function)):
+        raise UsageError(f"{source} has no function named {function!r}")
+    try:
+        return names[function]()
+    except Exception as error:
+        raise UsageError(f"{source}:{function} raised {type(error).__name__}: {error}") from error
