@@ -12,6 +12,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
@@ -117,7 +118,7 @@ def reference_to(
             is_certain = (
                 ("dropout" in op.name() and result is value) or not is_composite(op) or changes_view_in_place(op)
             )
-            probe = cache(lambda argument=argument: _shares_memory(node, index, argument))  # type: ignore[misc]
+            probe = cache(lambda argument=argument: _shares_memory(node, index, argument))
             views.append(_View(base, value, steps, (lambda: True) if is_certain else probe))
     if len(views) > 1:
         views = [view for view in views if view.shares_memory()]
@@ -140,7 +141,7 @@ def _shares_memory(node: Node, index: int, argument: Node) -> bool:
     args, kwargs = map_arg((node.args, node.kwargs), lambda one: one.meta["val"])
     with ExitStack() as stack:
         stack.enter_context(example.fake_mode)
-        stack.enter_context(torch._dispatch.python.enable_python_dispatcher())
+        stack.enter_context(enable_python_dispatcher())
         if shape_env := example.fake_mode.shape_env:
             # The program is the caller's, and must not learn anything from this.
             stack.enter_context(shape_env.suppress_guards())

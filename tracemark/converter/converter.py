@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch.export import ExportedProgram
 
-from tracemark.converter.capture import export
+from tracemark.converter.capture import export_or_explain
 from tracemark.converter.importer import Request, import_program
 from tracemark.converter.lowering import LOWERINGS
 from tracemark.converter.program import Program, ir_dumper
@@ -72,10 +72,7 @@ class Converter:
             raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}")
         if not isinstance(args, tuple):
             raise UsageError(f"args must be a tuple of example inputs, not {type(args).__name__}")
-        try:
-            program = export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-        except Exception as error:
-            raise ConversionError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
+        program = export_or_explain(module, args, kwargs, dynamic_shapes)
         return self.add_exported_program(
             program, entrypoint_name, input_names=input_names, output_names=output_names, state_names=state_names
         )

@@ -4,6 +4,7 @@ import ast
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tracemark.errors import TracemarkWarning
 from tracemark.formats import size_expressions
@@ -70,7 +71,7 @@ class _SizeNamer(ast.NodeTransformer):
     def __init__(self, inputs: Mapping[str, Shape | Dim | None]) -> None:
         self._inputs = inputs
 
-    def visit(self, node: ast.AST) -> ast.AST:
+    def visit(self, node: ast.AST) -> Any:
         match node:
             case ast.Subscript(ast.Call(ast.Attribute(tensor, "size")), ast.Constant(int(axis))):
                 shape = self._input(tensor)
@@ -81,7 +82,7 @@ class _SizeNamer(ast.NodeTransformer):
                 raise _NotAboutSizes
             case ast.Call(ast.Attribute(ast.Name("math" | "torch"), function), arguments):
                 name = ast.Name(_RENAMED_FUNCTIONS.get(function, function))
-                return ast.Call(name, [self.visit(argument) for argument in arguments], [])  # type: ignore[misc]
+                return ast.Call(name, [self.visit(argument) for argument in arguments], [])
             case ast.Subscript() | ast.Attribute():
                 return size_expressions.parse(str(self._input(node)))
         return self.generic_visit(node)

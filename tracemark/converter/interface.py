@@ -69,7 +69,7 @@ def _keys(spec: TreeSpec) -> Iterable[object]:
 
 
 class Names:
-    """Hands out names that differ from one another: the caller's as given, and default ones with a suffix if need be."""
+    """Hands out distinct names: the caller's as given, and default ones with a suffix if need be."""
 
     def __init__(self, *chosen: Iterable[str] | None) -> None:
         self._taken: set[str] = set()

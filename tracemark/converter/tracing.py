@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import sympy
 import torch
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -17,6 +20,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from tracemark.converter.input_sizes import TRACING_LOWER_BOUND, DimReader
 from tracemark.converter.promotion import RuntimeNumber
 from tracemark.converter.refusals import Unsupported
+from tracemark.converter.schemas import is_composite
 from tracemark.formats import size_expressions
 from tracemark.ir import Dim, Symbol, SymDim, TensorType, Value, dims
 
@@ -47,6 +51,30 @@ def trace_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
     return _trace(function, spec, described, torch.get_default_dtype()), inputs
 
 
+def trace_decomposition(
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Trace, list[Any]] | None:
+    """torch's own decomposition of the operator, one level deep, if it has one."""
+    if is_composite(op):
+        try:
+            return trace_call(_composite_body(op), args, kwargs)
+        except Unsupported:
+            # A body written in C++ often fixes sizes that its twin in Python leaves symbolic.
+            if op not in decomposition_table:
+                raise
+    return trace_call(decomposition_table[op], args, kwargs) if op in decomposition_table else None
+
+
+@cache
+def _composite_body(op: OpOverload) -> Callable[..., Any]:
+    def body(*args: Any, **kwargs: Any) -> Any:
+        # Otherwise the tracer records this as a call of the operator itself.
+        with torch._C.DisableTorchFunction():
+            return op.decompose(*args, **kwargs)
+
+    return body
+
+
 def _describe(leaf: Any) -> Hashable:
     if isinstance(leaf, Value):
         return leaf.type
@@ -72,7 +100,7 @@ def _trace(
         return results
 
     try:
-        with fakes.mode, torch.no_grad(), torch._dispatch.python.enable_python_dispatcher():
+        with fakes.mode, torch.no_grad(), enable_python_dispatcher():
             inputs = [fakes.make(leaf) for leaf in leaves if not isinstance(leaf, _Literal)]
             fakes.shape_env.pending_fresh_unbacked_symbols.clear()
             known_guards = len(fakes.shape_env.guards)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
@@ -17,7 +16,7 @@ from tracemark.converter.aliasing import Reference, reference_to
 from tracemark.converter.lowering import LoweringBuilder
 from tracemark.converter.origins import target_name
 from tracemark.converter.refusals import Unsupported
-from tracemark.converter.tracing import trace_call
+from tracemark.converter.tracing import Trace, trace_call, trace_decomposition
 from tracemark.ir import Value, dims
 
 _DEEPEST_DECOMPOSITION = 24
@@ -70,7 +69,8 @@ class Walker:
 
     def visit(self, b: LoweringBuilder, node: Node, environment: Mapping[Node, Any]) -> Any:
         target: Any = node.target
-        args, kwargs = map_arg((node.args, node.kwargs), environment.__getitem__)
+        arguments: Any = map_arg((node.args, node.kwargs), environment.__getitem__)
+        args, kwargs = arguments
         if target is operator.getitem:
             return args[0][args[1]]
         if getattr(target, "__name__", "") in _REGION_WRAPPERS:
@@ -85,6 +85,9 @@ class Walker:
         if self._autocast:
             args = _autocast(b, node, args)
         results = self.checked(b, node, dispatch(b, target, args, kwargs))
+        for _, reference, value in tensors if b.updates else ():
+            if value in b.updates:
+                reference.write(b, b.updates.pop(value))
         if isinstance(results, list | tuple):
             return [
                 reference_to(one, node, index, tensors) if isinstance(one, Value) else one
@@ -147,7 +150,7 @@ def dispatch(b: LoweringBuilder, target: Callable[..., Any], args: Sequence[Any]
             return lowering(b, *args, **kwargs)
         if b.node and target is b.node.target:
             raise Unsupported("it has no lowering")
-        return _inline(b, target, args, kwargs)
+        return _inline(b, *trace_call(target, args, kwargs))
 
     has_out = any(one.is_out for one in schemas.parameters(target))
     if lowering and not has_out:
@@ -156,14 +159,12 @@ def dispatch(b: LoweringBuilder, target: Callable[..., Any], args: Sequence[Any]
             return results
     if target._schema.is_mutable:
         if (twin := schemas.functional_twin(target)) is None:
-            raise Unsupported("it writes in place and has no functional form")
+            raise Unsupported(f"{target_name(target)} writes in place and has no functional form")
         bound = schemas.bind(target, args, kwargs)
         given = [bound[one.name] for one in schemas.parameters(target) if not one.is_out]
         return dispatch(b, twin, *_spread(twin, given))
-    if schemas.is_composite(target):
-        return _inline(b, target.decompose, args, kwargs)
-    if target in decomposition_table:
-        return _inline(b, decomposition_table[target], args, kwargs)
+    if traced := trace_decomposition(target, args, kwargs):
+        return _inline(b, *traced)
     culprit = (
         "it"
         if b.node and target is b.node.target and not b.context.active_calls
@@ -179,8 +180,7 @@ def _spread(op: OpOverload, values: Sequence[Any]) -> tuple[list[Any], dict[str,
     }
 
 
-def _inline(b: LoweringBuilder, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    trace, inputs = trace_call(function, args, kwargs)
+def _inline(b: LoweringBuilder, trace: Trace, inputs: Sequence[Any]) -> Any:
     active = b.context.active_calls
     if any(trace is other for other in active) or len(active) > _DEEPEST_DECOMPOSITION:
         raise Unsupported("it has no lowering, and its decomposition leads back to itself")
@@ -191,9 +191,13 @@ def _inline(b: LoweringBuilder, function: Callable[..., Any], args: Sequence[Any
             else left == right or (relation == "<=" and b.assumes_at_most(left, right))
         ):
             b.check_sizes(left, relation, right)
+    references = [Reference(one) if isinstance(one, Value) else one for one in inputs]
     active.append(trace)
     try:
-        results = Walker().run(b, trace.module, [Reference(one) if isinstance(one, Value) else one for one in inputs])
+        results = Walker().run(b, trace.module, references)
     finally:
         active.pop()
+    for value, reference in zip(inputs, references, strict=True):
+        if isinstance(reference, Reference) and reference.was_written:
+            b.updates[value] = reference.read(b)
     return tree_unflatten(read(b, results), trace.results)

@@ -90,7 +90,7 @@ class _Encoder:
 
 def encode_debug_table(records: Sequence[DebugInfoRecord]) -> bytes:
     encoder = _Encoder()
-    table = schema.DebugTableT(graphs=[encoder.graph(record) for record in records])
+    table: Any = schema.DebugTableT(graphs=[encoder.graph(record) for record in records])
     table.frames = _set_columns(schema.FramesT(), _FRAME_COLUMNS, list(encoder.frames))
     table.origins = _set_columns(schema.OriginsT(), _ORIGIN_COLUMNS, list(encoder.origins))
     # A file name that is not valid UTF-8 reaches Python with lone surrogates.

@@ -274,7 +274,7 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
 
     def value(atom: Atom) -> Dim:
         if isinstance(atom, Symbol):
-            return values[atom] if atom in values else atom.dim
+            return values.get(atom, atom.dim)
         return _FUNCTIONS[atom.function](substitute(atom.left, values), substitute(atom.right, values))
 
     if isinstance(dim, int):

@@ -89,7 +89,8 @@ def common_dtype(*types: TensorType | None) -> torch.dtype:
 
 def broadcast(*shapes: Shape) -> Shape:
     """Only a literal 1 broadcasts. Two other sizes on one axis are taken to be equal, as the export checked."""
-    result = list(max(shapes, key=len))
+    longest = max(shapes, key=len)
+    result = list(longest)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if size == 1 or size == result[axis]:

@@ -39,7 +39,7 @@ def drop_neutral_operand(b: Builder, op: Op) -> Value | None:
 @RULES.on("logical_not", "neg")
 def drop_double_negation(b: Builder, op: Op) -> Value | None:
     inner = producer(op.operands[0], op.kind)
-    return inner and inner.operands[0]
+    return inner.operands[0] if inner else None
 
 
 @RULES.on("where")

@@ -18,13 +18,13 @@ def drop_no_op(b: Builder, op: Op) -> Value | None:
 @RULES.on("reshape")
 def merge_reshapes(b: Builder, op: Op) -> Value | None:
     inner = producer(op.operands[0], "reshape")
-    return inner and b.reshape(inner.operands[0], op["shape"])
+    return b.reshape(inner.operands[0], op["shape"]) if inner else None
 
 
 @RULES.on("expand")
 def merge_expands(b: Builder, op: Op) -> Value | None:
     inner = producer(op.operands[0], "expand")
-    return inner and b.expand(inner.operands[0], op["shape"])
+    return b.expand(inner.operands[0], op["shape"]) if inner else None
 
 
 @RULES.on("expand")
@@ -36,7 +36,7 @@ def expand_that_only_adds_axes(b: Builder, op: Op) -> Value | None:
 @RULES.on("transpose")
 def merge_transposes(b: Builder, op: Op) -> Value | None:
     inner = producer(op.operands[0], "transpose")
-    return inner and b.transpose(inner.operands[0], [inner["perm"][axis] for axis in op["perm"]])
+    return b.transpose(inner.operands[0], [inner["perm"][axis] for axis in op["perm"]]) if inner else None
 
 
 @RULES.on("transpose")

@@ -15,6 +15,9 @@ from tracemark.runtime.inputs import Array
 
 Provider = str | tuple[str, Mapping[str, Any]]
 
+_CPU = "CPUExecutionProvider"
+_SLOWER_ON_CPU = ["SkipLayerNormFusion"]
+"""The fused kernel takes longer than the Add and LayerNormalization it replaces."""
 _FATAL_ONLY = 4
 _NODE_NAME = re.compile(r"[A-Za-z]+_\d+")
 
@@ -48,10 +51,12 @@ class Executor:
         settings.log_severity_level = _FATAL_ONLY
         settings.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
         settings.add_external_initializers_from_files_in_memory([DATA_LOCATION], [asset.data], [len(asset.data)])
-        model = bytes(asset.read(graph))
+        model, providers = bytes(asset.read(graph)), list(options.providers or [_CPU])
+        disabled = _SLOWER_ON_CPU if providers == [_CPU] else []
         try:
-            providers = list(options.providers or ["CPUExecutionProvider"])
-            self._session = ort.InferenceSession(model, settings, providers=providers, enable_fallback=False)
+            self._session = ort.InferenceSession(
+                model, settings, providers, enable_fallback=False, disabled_optimizers=disabled
+            )
         except Exception as error:
             raise ArtifactError(f"ONNX Runtime cannot load {asset.path}: {self._explain(error)}") from error
 

@@ -93,7 +93,7 @@ class _Loading(Coroutine[Any, Any, Model]):
     def send(self, value: Any) -> Any:
         return self._loading.send(value)
 
-    def throw(self, *exception: Any) -> Any:  # type: ignore[override]
+    def throw(self, *exception: Any) -> Any:
         return self._loading.throw(*exception)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The dtypes that ONNX Runtime's CPU provider computes each op in. Standard files keep to them too, so that they run."""
+"""The dtypes that ONNX Runtime's CPU provider computes each op in. Standard files keep to them too, so they run."""
 
 import torch
 

@@ -83,7 +83,7 @@ class NodeWriter:
         self.namespace = namespace
         self.opset = opset
         self.graph = NodeGraph()
-        self.sizes: SizeWriter = SizeWriter(self._size_node, namespace.vector, outer and outer.sizes)
+        self.sizes: SizeWriter = SizeWriter(self._size_node, namespace.vector, outer.sizes if outer else None)
         self.origins: tuple[Origin, ...] = outer.origins if outer else ()
         self.passes: tuple[str, ...] = outer.passes if outer else ()
 

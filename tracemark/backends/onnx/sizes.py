@@ -45,7 +45,8 @@ class SizeWriter:
     def _concatenate(self, shape: Shape) -> str:
         parts: list[Shape] = []
         for static, run in groupby(shape, lambda size: isinstance(size, int)):
-            parts += [tuple(run)] if static else [(size,) for size in run]
+            sizes = tuple(run)
+            parts += [sizes] if static else [(size,) for size in sizes]
         return self._node("Concat", *map(self.vector, parts), axis=0)
 
     def _one(self, size: Dim) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from tracemark.backends.onnx import onnxruntime_rewrites
 from tracemark.backends.onnx.kernel_dtypes import KERNEL_DTYPES
 from tracemark.errors import UsageError
 from tracemark.ir import Op, Rules
@@ -22,6 +23,10 @@ def _not_double(op: Op) -> bool:
     return op.result.dtype != torch.float64
 
 
+def _is_gemm(op: Op) -> bool:
+    return op.result.rank == 2 and op.result.dtype.is_floating_point
+
+
 def onnx_target(name: str, opset: int) -> Target:
     if name not in _TARGETS:
         raise UsageError(f"the target {name!r} is unknown; choose one of: {', '.join(_TARGETS)}")
@@ -30,10 +35,15 @@ def onnx_target(name: str, opset: int) -> Target:
     composites: dict[str, Callable[[Op], bool]] = {
         "layer_norm": _not_double,
         "batch_norm": lambda op: _not_double(op) and op.operands[1].dtype == op.result.dtype,
-        "linear": lambda op: op.result.rank == 2 and op.result.dtype.is_floating_point,
+        "linear": _is_gemm,
     }
     if opset >= 20:
         composites["gelu"] = _not_double
     if opset >= 23:
         composites["rms_norm"] = _not_double
-    return Target(name, composites, KERNEL_DTYPES, Rules())
+    if name == "standard":
+        return Target(name, composites, KERNEL_DTYPES, Rules())
+    # These read a weight as torch lays it out, so it is stored untouched and can be shared with an embedding.
+    composites["linear"] = lambda op: _is_gemm(op) or op.result.dtype == torch.float32
+    composites["multi_head_attention"] = lambda op: True
+    return Target(name, composites, KERNEL_DTYPES, onnxruntime_rewrites.RULES)

@@ -40,7 +40,7 @@ def cond(
         returned[:] = body(inner, *operands)
         return _tensors(inner, [one for one in returned if one is not None])
 
-    regions = [b.region((), lambda inner, body=body: branch(inner, body)) for body in (taken, otherwise)]  # type: ignore[misc]
+    regions = [b.region((), lambda inner, body=body: branch(inner, body)) for body in (taken, otherwise)]
     binds: list[Dim] = []
 
     def merged(size: Dim, other: Dim) -> Dim:

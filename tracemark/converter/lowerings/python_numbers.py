@@ -139,14 +139,10 @@ def _to_int(rounding: str | None, b: LoweringBuilder, number: Scalar) -> Scalar:
     return _as_int(b, b.build(rounding, value).result if rounding else value)
 
 
-for _function, _rounding in (
-    (math.floor, "floor"),
-    (math.ceil, "ceil"),
-    (round, "round"),
-    (math.trunc, None),
-    (torch.sym_int, None),
-):
-    lowers(_function)(partial(_to_int, _rounding))
+lowers(math.floor)(partial(_to_int, "floor"))
+lowers(math.ceil)(partial(_to_int, "ceil"))
+lowers(round)(partial(_to_int, "round"))
+lowers(math.trunc, torch.sym_int)(partial(_to_int, None))
 
 
 def _compare(strict: bool, b: LoweringBuilder, left: Scalar, right: Scalar) -> Scalar:

@@ -12,8 +12,11 @@ def matmul(w: NodeWriter, op: Op, a: str, b: str) -> str:
 
 
 @emits("linear")
-def linear(w: NodeWriter, op: Op, *operands: str) -> str:
-    return w.node("Gemm", *operands, transB=1)
+def linear(w: NodeWriter, op: Op, x: str, weight: str, *bias: str) -> str:
+    if op.result.rank == 2:
+        return w.node("Gemm", x, weight, *bias, transB=1)
+    product = w.node("FusedMatMul", x, weight, domain=ONNXRUNTIME_DOMAIN, transB=1)
+    return w.node("Add", product, *bias) if bias else product
 
 
 @emits("gelu")
@@ -30,3 +33,8 @@ def trailing_norm(w: NodeWriter, op: Op, *operands: str, epsilon: float) -> str:
 @emits("batch_norm")
 def batch_norm(w: NodeWriter, op: Op, *operands: str, epsilon: float) -> str:
     return w.node("BatchNormalization", *operands, epsilon=epsilon)
+
+
+@emits("multi_head_attention")
+def multi_head_attention(w: NodeWriter, op: Op, q: str, k: str, v: str, *, heads: int, scale: float) -> str:
+    return w.node("MultiHeadAttention", q, k, v, domain=ONNXRUNTIME_DOMAIN, num_heads=heads, scale=scale)
