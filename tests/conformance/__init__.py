@@ -1,0 +1,1 @@
+"""PyTorch's own operator database, converted and compared with eager."""
