@@ -10,12 +10,13 @@ MOST_NUMBERS = WIDE_NUMBERS | {torch.int8, torch.uint8}
 NUMBERS = MOST_NUMBERS | {torch.int16}
 
 _KINDS = {
+    FLOATS | {torch.int64}: "reduce_sum reduce_mean reduce_prod",
     FLOAT: "erf tan asin acos atan sinh cosh asinh acosh atanh gelu conv resize",
     FLOATS: "exp log sqrt reciprocal sigmoid floor ceil round sin cos tanh pow fmod is_nan clip softmax log_softmax "
     "linear layer_norm rms_norm batch_norm max_pool",
     FLOATS | {torch.int8, torch.int32}: "relu",
-    WIDE_NUMBERS: "matmul cumsum reduce_sum reduce_mean reduce_prod",
-    MOST_NUMBERS: "where minimum maximum reduce_max reduce_min argmax argmin",
+    WIDE_NUMBERS: "matmul cumsum cumprod",
+    MOST_NUMBERS: "where minimum maximum reduce_max reduce_min argmax argmin top_k",
     MOST_NUMBERS | {torch.bool}: "pad",
     NUMBERS - {torch.uint8}: "neg",
     NUMBERS: "add sub mul div abs less less_equal",

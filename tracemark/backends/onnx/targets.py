@@ -41,6 +41,8 @@ def onnx_target(name: str, opset: int) -> Target:
         composites["gelu"] = _not_double
     if opset >= 23:
         composites["rms_norm"] = _not_double
+    if opset >= 26:
+        composites["cumprod"] = lambda op: True
     if name == "standard":
         return Target(name, composites, KERNEL_DTYPES, Rules())
     # These read a weight as torch lays it out, so it is stored untouched and can be shared with an embedding.

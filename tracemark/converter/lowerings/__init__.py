@@ -8,6 +8,7 @@ from tracemark.converter.lowerings import (
     convolution,
     copies,
     creation,
+    cumulative,
     indexing,
     joining,
     matmul,
@@ -16,6 +17,8 @@ from tracemark.converter.lowerings import (
     python_numbers,
     reductions,
     resize,
+    sorting,
+    statistics,
     views,
 )
 
@@ -27,6 +30,7 @@ __all__ = [
     "convolution",
     "copies",
     "creation",
+    "cumulative",
     "indexing",
     "joining",
     "matmul",
@@ -35,5 +39,7 @@ __all__ = [
     "python_numbers",
     "reductions",
     "resize",
+    "sorting",
+    "statistics",
     "views",
 ]

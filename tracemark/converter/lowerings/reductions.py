@@ -1,35 +1,137 @@
-"""Reductions over axes."""
+"""Sums, products, extremes and logical reductions, and what all operators with a `dim` share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeAlias
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers, prims
 from tracemark.converter.promotion import is_inexact
-from tracemark.ir import Value
+from tracemark.ir import Dim, Value, dims
+from tracemark.ir.types import replaced
+
+Axes: TypeAlias = int | Sequence[int] | None
+"""No axis, or an empty list of them, means all."""
 
 
-def reduce(b: LoweringBuilder, kind: str, x: Value, dim: int | Sequence[int] | None, keepdim: bool) -> Value:
-    """No axis, or an empty list of them, means all."""
+def axes_of(x: Value, dim: Axes) -> list[int]:
+    named = [dim] if isinstance(dim, int) else dim or range(x.rank)
+    return sorted(axis_of(x, one) for one in named) if x.rank else []
+
+
+def term_count(x: Value, dim: Axes) -> Dim:
+    return dims.product(x.shape[axis] for axis in axes_of(x, dim))
+
+
+def reduced_shape(x: Value, dim: Axes, keepdim: bool) -> list[Dim]:
+    axes = axes_of(x, dim)
+    return [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdim or axis not in axes]
+
+
+def reduce(b: LoweringBuilder, kind: str, x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
     if not x.rank:
         return x
-    axes = sorted(axis_of(x, one) for one in ([dim] if isinstance(dim, int) else dim or range(x.rank)))
-    reduced = b.build(kind, x, axes=axes).result
-    return reduced if keepdim else b.reshape(reduced, [size for axis, size in enumerate(x.shape) if axis not in axes])
+    return b.reshape(b.build(kind, x, axes=axes_of(x, dim)).result, reduced_shape(x, dim, keepdim))
 
 
-def _accumulate(
-    kind: str,
-    b: LoweringBuilder,
-    x: Value,
-    dim: Sequence[int] | None = None,
-    keepdim: bool = False,
-    *,
-    dtype: torch.dtype | None,
+def along(b: LoweringBuilder, x: Value, dim: int | None) -> tuple[Value, int]:
+    """The tensor and the axis to work along. With no `dim`, or no axis to name, that is all the elements in a row."""
+    return (b.flatten(x), 0) if dim is None or not x.rank else (x, axis_of(x, dim))
+
+
+def as_numbers(b: LoweringBuilder, x: Value) -> Value:
+    """Bools as 0 and 1, so that they can be ordered."""
+    return b.cast(x, torch.int32) if x.dtype == torch.bool else x
+
+
+def accumulated(b: LoweringBuilder, x: Value, dtype: torch.dtype | None) -> Value:
+    """`x` in the dtype of its sum or product."""
+    return b.cast(x, dtype or (x.dtype if is_inexact(x.dtype) else torch.int64))
+
+
+def _extreme(kind: str, b: LoweringBuilder, x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    return b.cast(reduce(b, kind, as_numbers(b, x), dim, keepdim), x.dtype)
+
+
+amax = lowers(aten.amax, aten.max.default)(partial(_extreme, "reduce_max"))
+amin = lowers(aten.amin, aten.min.default)(partial(_extreme, "reduce_min"))
+
+
+@lowers(aten.aminmax, aten._aminmax)
+def aminmax(b: LoweringBuilder, x: Value, dim: int | None = None, keepdim: bool = False) -> tuple[Value, Value]:
+    return amin(b, x, dim, keepdim), amax(b, x, dim, keepdim)
+
+
+def _extreme_position(kind: str, b: LoweringBuilder, x: Value, dim: int | None, keepdim: bool) -> Value:
+    rows, axis = along(b, as_numbers(b, x), dim)
+    return b.reshape(b.build(kind, rows, axis=axis).result, reduced_shape(x, dim, keepdim))
+
+
+argmax = lowers(aten.argmax)(partial(_extreme_position, "argmax"))
+argmin = lowers(aten.argmin)(partial(_extreme_position, "argmin"))
+lowers(aten.max.dim)(lambda *arguments: (amax(*arguments), argmax(*arguments)))
+lowers(aten.min.dim)(lambda *arguments: (amin(*arguments), argmin(*arguments)))
+
+
+def _logical(kind: str, b: LoweringBuilder, x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    """Unlike the other reductions, these take an empty list of axes at its word."""
+    truth = b.cast(x, torch.bool)
+    if not isinstance(dim, Sequence) or dim:
+        truth = b.greater(reduce(b, kind, as_numbers(b, truth), dim, keepdim), 0)
+    return b.cast(truth, torch.uint8) if x.dtype == torch.uint8 else truth
+
+
+any_ = lowers(aten.any, aten._is_any_true)(partial(_logical, "reduce_max"))
+all_ = lowers(aten.all, aten._is_all_true)(partial(_logical, "reduce_min"))
+
+
+@lowers(aten.sum)
+def sum_(
+    b: LoweringBuilder, x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Value:
-    return reduce(b, kind, b.cast(x, dtype or (x.dtype if is_inexact(x.dtype) else torch.int64)), dim, keepdim)
+    terms = accumulated(b, x, dtype)
+    return b.cast(reduce(b, "reduce_sum", as_numbers(b, terms), dim, keepdim), terms.dtype)
 
 
-lowers(aten.sum)(partial(_accumulate, "reduce_sum"))
-lowers(aten.mean)(partial(_accumulate, "reduce_mean"))
+@lowers(aten.nansum)
+def nansum(b: LoweringBuilder, x: Value, dim: Axes, keepdim: bool, *, dtype: torch.dtype | None) -> Value:
+    return sum_(b, b.where(b.is_nan(x), 0.0, x) if x.dtype.is_floating_point else x, dim, keepdim, dtype=dtype)
+
+
+@lowers(aten.count_nonzero)
+def count_nonzero(b: LoweringBuilder, x: Value, dim: Axes) -> Value:
+    return sum_(b, b.cast(x, torch.bool), dim)
+
+
+@lowers(aten.mean)
+def mean(
+    b: LoweringBuilder, x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Value:
+    return reduce(b, "reduce_mean", b.cast(x, dtype or x.dtype), dim, keepdim)
+
+
+@lowers(aten.prod)
+def prod(
+    b: LoweringBuilder, x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Value:
+    factors = accumulated(b, x, dtype)
+    if is_inexact(factors.dtype):
+        return reduce(b, "reduce_prod", factors, dim, keepdim)
+    products = as_numbers(b, factors)
+    for axis in axes_of(x, dim):
+        if not dims.at_most(1, x.shape[axis]):
+            products = b.concat([b.full(replaced(products.shape, axis, 1), 1, products.dtype), products], axis)
+        products = b.unsqueeze(b.select(b.cumprod(products, axis=axis), axis, -1), axis)
+    return b.cast(b.reshape(products, reduced_shape(x, dim, keepdim)), factors.dtype)
+
+
+def _primitive(
+    reduction: Callable[..., Value], b: LoweringBuilder, x: Value, dim: Axes, *, output_dtype: torch.dtype | None
+) -> Value:
+    dtype = output_dtype or x.dtype
+    return b.cast(reduction(b, b.cast(x, dtype), dim), dtype)
+
+
+for _target, _reduction in ((prims.sum, sum_), (prims.prod, prod), (prims.amax, amax), (prims.amin, amin)):
+    lowers(_target)(partial(_primitive, _reduction))

@@ -1,13 +1,22 @@
-"""Primitives that combine elements along axes. Reduced axes stay, with size 1."""
+"""Ops that combine or order elements along axes. Reduced axes stay, with size 1.
 
-from collections.abc import Callable
+As in torch, integers wrap, a NaN wins any contest for the extreme, and a tie goes to the earliest element.
+"""
+
+import math
 from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
+from tracemark.ir import dims
+from tracemark.ir.builder import Builder
 from tracemark.ir.definition import OpDef, define, register
-from tracemark.ir.types import TensorType, check, check_axis
+from tracemark.ir.dims import Dim
+from tracemark.ir.doubling import running
+from tracemark.ir.graph import Value
+from tracemark.ir.ops.creation import INDEX_SCALAR
+from tracemark.ir.types import TensorType, check, check_axis, is_integer, replaced
 
 
 def _infer_reduction(x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
@@ -15,6 +24,11 @@ def _infer_reduction(x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
     for axis in axes:
         check_axis(x, axis)
     return x.with_shape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+
+
+def _infer_float_reduction(x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
+    check(not is_integer(x.dtype), "it takes floats")
+    return _infer_reduction(x, axes=axes)
 
 
 def _infer_position(x: TensorType, *, axis: int) -> TensorType:
@@ -26,24 +40,23 @@ def _infer_along_axis(x: TensorType, *, axis: int) -> TensorType:
     return x
 
 
-def _reduce(function: Callable[..., Tensor], x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
-    return function(x, axes, keepdim=True).to(x.dtype)
+def _product(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    return reduce(lambda partial_product, axis: partial_product.prod(axis, keepdim=True), axes, x)
 
 
-def _product(x: Tensor, axes: tuple[int, ...], keepdim: bool) -> Tensor:
-    return reduce(lambda partial_product, axis: partial_product.prod(axis, keepdim), axes, x)
+def _extreme(largest: bool, x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    """The extreme of no elements is the far end of the dtype's range."""
+    if x.numel():
+        return x.amax(axes, keepdim=True) if largest else x.amin(axes, keepdim=True)
+    low, high = (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max) if is_integer(x.dtype) else (-math.inf, math.inf)
+    return x.new_full([1 if axis in axes else size for axis, size in enumerate(x.shape)], low if largest else high)
 
 
-_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
-    "reduce_sum": torch.sum,
-    "reduce_mean": torch.mean,
-    "reduce_prod": _product,
-    "reduce_max": torch.amax,
-    "reduce_min": torch.amin,
-}
-for _kind, _function in _REDUCTIONS.items():
-    register(OpDef(_kind, _infer_reduction, partial(_reduce, _function)))
-
+register(OpDef("reduce_sum", _infer_reduction, lambda x, *, axes: x.sum(axes, keepdim=True, dtype=x.dtype)))
+register(OpDef("reduce_mean", _infer_float_reduction, lambda x, *, axes: x.mean(axes, keepdim=True)))
+register(OpDef("reduce_prod", _infer_float_reduction, _product))
+register(OpDef("reduce_max", _infer_reduction, partial(_extreme, True)))
+register(OpDef("reduce_min", _infer_reduction, partial(_extreme, False)))
 register(OpDef("argmax", _infer_position, lambda x, *, axis: x.argmax(axis, keepdim=True)))
 register(OpDef("argmin", _infer_position, lambda x, *, axis: x.argmin(axis, keepdim=True)))
 register(OpDef("softmax", _infer_along_axis, lambda x, *, axis: x.softmax(axis)))
@@ -57,3 +70,38 @@ class CumSum:
     @staticmethod
     def evaluate(x: Tensor, *, axis: int) -> Tensor:
         return x.cumsum(axis, dtype=x.dtype)
+
+
+@define("cumprod")
+class CumProd:
+    infer = staticmethod(_infer_along_axis)
+
+    @staticmethod
+    def decompose(b: Builder, x: Value, *, axis: int) -> Value:
+        if is_integer(x.dtype):
+            return running(b, x, axis, lambda inner, earlier, later: inner.mul(earlier, later))
+
+        # Floats go in order: a run of large factors may overflow on its own, though a zero came before it.
+        def multiply(inner: Builder, step: Value, product: Value) -> list[Value]:
+            return [inner.mul(product, inner.gather(x, step, axis=axis))] * 2
+
+        ones = b.full(replaced(x.shape, axis), 1.0, x.dtype)
+        body = b.region([INDEX_SCALAR, ones.type], multiply)
+        _, products = b.scan(ones, regions=[body], length=x.shape[axis], rows=(ones.type,))
+        return b.move_axis(products, 0, axis)
+
+
+@define("top_k")
+class TopK:
+    """The first `k` values and positions of a stable sort, in which NaN is the largest value."""
+
+    @staticmethod
+    def infer(x: TensorType, *, axis: int, k: Dim, largest: bool) -> tuple[TensorType, TensorType]:
+        check(not dims.at_most(_infer_along_axis(x, axis=axis).shape[axis] + 1, k), "the axis is shorter than k")
+        values = x.with_axis(axis, k)
+        return values, values.with_dtype(torch.int64)
+
+    @staticmethod
+    def evaluate(x: Tensor, *, axis: int, k: int, largest: bool) -> tuple[Tensor, Tensor]:
+        values, positions = x.sort(dim=axis, descending=largest, stable=True)
+        return values.narrow(axis, 0, k), positions.narrow(axis, 0, k)
