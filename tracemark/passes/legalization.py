@@ -1,4 +1,4 @@
-"""Computes an op in a wider dtype where the target has no kernel for its own. It never narrows."""
+"""Where the target has no kernel for an op's dtype, computes it in a wider one or from other ops. It never narrows."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,9 @@ import torch
 
 from tracemark.errors import ConversionError
 from tracemark.ir import Builder, Op, Rules, Value
+from tracemark.ir.formulas.terms import Term
 from tracemark.ir.types import dtype_name
+from tracemark.passes.substitutes import SUBSTITUTES
 from tracemark.passes.target import Target
 
 _WIDER = {
@@ -31,6 +33,8 @@ def legalization_rules(target: Target) -> Rules:
         if supported is None or dtype in supported:
             return None
         wider = next((one for one in _WIDER.get(dtype, ()) if one in supported), None)
+        if wider is None and op.kind in SUBSTITUTES:
+            return [SUBSTITUTES[op.kind](*(Term(b, operand) for operand in op.operands), **op.attributes).value]
         if wider is None:
             raise ConversionError(
                 f"{op.origins[-1]}: the target {target.name} has no {op.kind} kernel for {dtype_name(dtype)}, and a "

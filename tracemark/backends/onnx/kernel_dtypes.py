@@ -24,3 +24,4 @@ _KINDS = {
 }
 
 KERNEL_DTYPES = {kind: dtypes for dtypes, kinds in _KINDS.items() for kind in kinds.split()}
+KERNEL_DTYPES |= dict.fromkeys(("leaky_relu", "elu", "hard_sigmoid", "softplus", "prelu"), FLOAT)

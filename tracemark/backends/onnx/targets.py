@@ -36,6 +36,7 @@ def onnx_target(name: str, opset: int) -> Target:
         "layer_norm": _not_double,
         "batch_norm": lambda op: _not_double(op) and op.operands[1].dtype == op.result.dtype,
         "linear": _is_gemm,
+        **dict.fromkeys(("leaky_relu", "elu", "hard_sigmoid", "softplus", "prelu"), _not_double),
     }
     if opset >= 20:
         composites["gelu"] = _not_double

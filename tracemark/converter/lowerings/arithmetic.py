@@ -1,12 +1,12 @@
 """Elementwise arithmetic, comparisons and logic."""
 
 from functools import partial
-from typing import Any
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
 from tracemark.converter.promotion import Argument, Scalar, as_tensor, computing_dtype, floating, promoted, result_dtype
+from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Value
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.ops.elementwise import FLOAT_FUNCTIONS
@@ -24,22 +24,24 @@ def _float_function(kind: str, b: LoweringBuilder, x: Value) -> Value:
 
 for _kind in FLOAT_FUNCTIONS:
     lowers(getattr(aten, _kind).default)(partial(_float_function, _kind))
+    if hasattr(prims, _kind):
+        lowers(getattr(prims, _kind))(partial(_float_function, _kind))
 
 
-@lowers(aten.rsqrt)
+@lowers(aten.rsqrt, prims.rsqrt)
 def rsqrt(b: LoweringBuilder, x: Value) -> Value:
     dtype = floating(x.dtype)
     return b.cast(b.reciprocal(b.sqrt(widened(b, b.cast(x, dtype)))), dtype)
 
 
-@lowers(aten.neg)
+@lowers(aten.neg, prims.neg)
 def neg(b: LoweringBuilder, x: Value) -> Value:
     return b.build("neg", x).result
 
 
-@lowers(aten.abs)
+@lowers(aten.abs, prims.abs)
 def abs_(b: LoweringBuilder, x: Value) -> Value:
-    return b.build("abs", x).result
+    return x if x.dtype == torch.bool else b.build("abs", x).result
 
 
 def binary(kind: str, b: LoweringBuilder, x: Argument, y: Argument, dtype: torch.dtype | None = None) -> Value:
@@ -50,7 +52,7 @@ def binary(kind: str, b: LoweringBuilder, x: Argument, y: Argument, dtype: torch
 
 
 for _kind in ("mul", "maximum", "minimum"):
-    lowers(getattr(aten, _kind))(partial(binary, _kind))
+    lowers(getattr(aten, _kind), getattr(prims, _kind))(partial(binary, _kind))
 lowers(aten.max.other)(partial(binary, "maximum"))
 lowers(aten.min.other)(partial(binary, "minimum"))
 
@@ -60,8 +62,8 @@ def _scaled_sum(kind: str, b: LoweringBuilder, x: Argument, y: Argument, alpha: 
     return binary(kind, b, x, y if alpha == 1 else binary("mul", b, y, alpha, dtype), dtype)
 
 
-lowers(aten.add)(partial(_scaled_sum, "add"))
-lowers(aten.sub)(partial(_scaled_sum, "sub"))
+lowers(aten.add, prims.add)(partial(_scaled_sum, "add"))
+lowers(aten.sub, prims.sub)(partial(_scaled_sum, "sub"))
 
 
 @lowers(aten.rsub)
@@ -74,10 +76,54 @@ def divide(b: LoweringBuilder, x: Argument, y: Argument) -> Value:
     return binary("div", b, x, y, floating(result_dtype(x, y)))
 
 
-@lowers(aten.pow)
-def power(b: LoweringBuilder, base: Argument, exponent: Argument) -> Any:
+lowers(prims.div)(partial(binary, "div"))
+
+
+@lowers(aten.pow, prims.pow)
+def power(b: LoweringBuilder, base: Argument, exponent: Argument) -> Value:
     dtype = result_dtype(base, exponent)
-    return binary("pow", b, base, exponent) if dtype.is_floating_point else NotImplemented
+    if dtype == torch.bool:
+        return b.build("logical_or", as_tensor(b, base, dtype), b.logical_not(as_tensor(b, exponent, dtype))).result
+    if isinstance(exponent, float) and abs(exponent) == 0.5 and dtype != torch.float16:
+        # Eager takes a root here, which differs from a power at -inf.
+        radicand = as_tensor(b, base, dtype)
+        return b.build("sqrt", radicand).result if exponent > 0 else rsqrt(b, radicand)
+    if is_integer(dtype) and isinstance(exponent, int) and exponent < 0:
+        raise Unsupported("eager does not raise integers to a negative power; cast the base to a float")
+    return binary("pow", b, base, exponent)
+
+
+@lowers(aten.square)
+def square(b: LoweringBuilder, x: Value) -> Value:
+    return power(b, x, 2)
+
+
+def _ignoring_nan(kind: str, b: LoweringBuilder, x: Value, y: Value) -> Value:
+    x, y = promoted(b, x, y)
+    if x.dtype.is_floating_point:
+        x, y = b.where(b.is_nan(x), y, x), b.where(b.is_nan(y), x, y)
+    return binary(kind, b, x, y)
+
+
+lowers(aten.fmax, prims.fmax)(partial(_ignoring_nan, "maximum"))
+lowers(aten.fmin, prims.fmin)(partial(_ignoring_nan, "minimum"))
+
+
+@lowers(aten.clamp, aten.clip)
+def clamp(b: LoweringBuilder, x: Value, lower: Argument | None, upper: Argument | None = None) -> Value:
+    """When the bounds cross, the upper one wins."""
+    bounds = {kind: bound for kind, bound in (("maximum", lower), ("minimum", upper)) if bound is not None}
+    dtype = result_dtype(x, *bounds.values())
+    x = b.cast(x, dtype)
+    if dtype.is_floating_point and isinstance(lower, int | float) and isinstance(upper, int | float) and lower <= upper:
+        return b.build("clip", x, lower=float(lower), upper=float(upper)).result
+    for kind, bound in bounds.items():
+        x = binary(kind, b, x, as_tensor(b, bound, dtype), dtype)
+    return x
+
+
+lowers(aten.clamp_min)(clamp)
+lowers(aten.clamp_max)(lambda b, x, upper: clamp(b, x, None, upper))
 
 
 def _compare(kind: str, swap: bool, b: LoweringBuilder, x: Argument, y: Argument) -> Value:
@@ -87,12 +133,12 @@ def _compare(kind: str, swap: bool, b: LoweringBuilder, x: Argument, y: Argument
     return b.build(kind, *operands).result
 
 
-lowers(aten.eq)(partial(_compare, "equal", False))
-lowers(aten.lt)(partial(_compare, "less", False))
-lowers(aten.le)(partial(_compare, "less_equal", False))
-lowers(aten.gt)(partial(_compare, "less", True))
-lowers(aten.ge)(partial(_compare, "less_equal", True))
-lowers(aten.ne)(lambda b, x, y: b.logical_not(_compare("equal", False, b, x, y)))
+lowers(aten.eq, prims.eq)(partial(_compare, "equal", False))
+lowers(aten.lt, prims.lt)(partial(_compare, "less", False))
+lowers(aten.le, prims.le)(partial(_compare, "less_equal", False))
+lowers(aten.gt, prims.gt)(partial(_compare, "less", True))
+lowers(aten.ge, prims.ge)(partial(_compare, "less_equal", True))
+lowers(aten.ne, prims.ne)(lambda b, x, y: b.logical_not(_compare("equal", False, b, x, y)))
 
 
 def _logical(name: str, b: LoweringBuilder, *operands: Value) -> Value:
@@ -106,7 +152,7 @@ def _bitwise(name: str, b: LoweringBuilder, *arguments: Argument) -> Value:
 
 for _name in ("not", "and", "or", "xor"):
     lowers(getattr(aten, f"logical_{_name}"))(partial(_logical, _name))
-    lowers(getattr(aten, f"bitwise_{_name}"))(partial(_bitwise, _name))
+    lowers(getattr(aten, f"bitwise_{_name}"), getattr(prims, f"bitwise_{_name}"))(partial(_bitwise, _name))
 for _name in ("and", "or", "xor"):
     lowers(getattr(aten, f"__{_name}__"))(partial(_bitwise, _name))
 
@@ -116,7 +162,7 @@ def isnan(b: LoweringBuilder, x: Value) -> Value:
     return b.build("is_nan", x).result if x.dtype.is_floating_point else b.full(x.shape, False, torch.bool)
 
 
-@lowers(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
+@lowers(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar, prims.where)
 def where(b: LoweringBuilder, condition: Value, x: Argument, y: Argument) -> Value:
     return b.build("where", b.cast(condition, torch.bool), *promoted(b, x, y)).result
 

@@ -22,7 +22,7 @@ def to(b: LoweringBuilder, x: Value, dtype: torch.dtype | Value | None = None, c
     return b.cast(x, dtype.dtype if isinstance(dtype, Value) else dtype or x.dtype)
 
 
-@lowers(aten.copy, aten.fill)
+@lowers(aten.copy, aten.fill, prims.fill)
 def overwrite(b: LoweringBuilder, x: Value, source: Argument) -> Value:
     value = as_tensor(b, source, x.dtype)
     # An assignment drops leading axes of size 1.

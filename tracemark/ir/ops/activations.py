@@ -6,8 +6,10 @@ import torch
 
 from tracemark.ir.builder import Builder
 from tracemark.ir.definition import define
+from tracemark.ir.formulas import elementary
+from tracemark.ir.formulas.terms import Term, where
 from tracemark.ir.graph import Value
-from tracemark.ir.types import TensorType, check, is_half
+from tracemark.ir.types import TensorType, broadcast, check, common_dtype, is_half
 
 GELU_CUBIC = 0.044715
 GELU_TANH_SCALE = math.sqrt(2 / math.pi)
@@ -34,3 +36,54 @@ class Gelu:
         else:
             gate = b.erf(b.div(wide, math.sqrt(2)))
         return b.cast(b.mul(b.mul(wide, 0.5), b.add(gate, 1.0)), x.dtype)
+
+
+class _FloatActivation:
+    @staticmethod
+    def infer(x: TensorType, **parameters: float) -> TensorType:
+        check(x.dtype.is_floating_point, "it takes floats")
+        return x
+
+
+@define("leaky_relu", elementwise=True)
+class LeakyRelu(_FloatActivation):
+    @staticmethod
+    def decompose(b: Builder, x: Value, *, alpha: float) -> Value:
+        wide = Term(b, x).widened()
+        return where(wide > 0, wide, wide * alpha).to(x.dtype).value
+
+
+@define("elu", elementwise=True)
+class Elu(_FloatActivation):
+    @staticmethod
+    def decompose(b: Builder, x: Value, *, alpha: float) -> Value:
+        wide = Term(b, x).widened()
+        return where(wide > 0, wide, elementary.expm1(wide) * alpha).to(x.dtype).value
+
+
+@define("hard_sigmoid", elementwise=True)
+class HardSigmoid(_FloatActivation):
+    @staticmethod
+    def decompose(b: Builder, x: Value) -> Value:
+        return ((Term(b, x).widened() + 3).clip(lower=0.0, upper=6.0) / 6).to(x.dtype).value
+
+
+@define("softplus", elementwise=True)
+class Softplus(_FloatActivation):
+    @staticmethod
+    def decompose(b: Builder, x: Value) -> Value:
+        return elementary.softplus(Term(b, x).widened()).to(x.dtype).value
+
+
+@define("prelu", elementwise=True)
+class PRelu:
+    @staticmethod
+    def infer(x: TensorType, slope: TensorType) -> TensorType:
+        check(
+            common_dtype(x, slope).is_floating_point and slope.rank <= x.rank, "it takes floats, and a slope that fits"
+        )
+        return x.with_shape(broadcast(x.shape, slope.shape))
+
+    @staticmethod
+    def decompose(b: Builder, x: Value, slope: Value) -> Value:
+        return b.build("where", b.greater(x, 0), x, b.mul(x, slope)).result

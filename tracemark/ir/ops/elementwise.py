@@ -49,7 +49,7 @@ _KEEPING_DTYPE: _Table = {
     "sub": (torch.sub, 2, _numbers),
     "mul": (torch.mul, 2, _numbers),
     "div": (_divide, 2, _numbers),
-    "pow": (torch.pow, 2, _floats),
+    "pow": (torch.pow, 2, _numbers),
     "fmod": (torch.fmod, 2, _floats),
     "remainder": (torch.remainder, 2, is_integer),
     "minimum": (torch.minimum, 2, _numbers),

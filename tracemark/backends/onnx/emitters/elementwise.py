@@ -7,6 +7,7 @@ _SAME_NAME = (
     *("exp", "log", "sqrt", "reciprocal", "erf", "sigmoid", "floor", "ceil", "round", "neg", "abs", "relu"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     *("add", "sub", "mul", "div", "pow", "equal", "less", "where"),
+    *("leaky_relu", "elu", "softplus"),
     *("bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor"),
 )
 
@@ -19,14 +20,20 @@ OP_TYPES = {
     "logical_and": "And",
     "logical_or": "Or",
     "logical_xor": "Xor",
+    "prelu": "PRelu",
     "is_nan": "IsNaN",
     "less_equal": "LessOrEqual",
 }
 
 
 @emits(*OP_TYPES)
-def direct(w: NodeWriter, op: Op, *operands: str) -> str:
-    return w.node(OP_TYPES[op.kind], *operands)
+def direct(w: NodeWriter, op: Op, *operands: str, **attributes: float) -> str:
+    return w.node(OP_TYPES[op.kind], *operands, **attributes)
+
+
+@emits("hard_sigmoid")
+def hard_sigmoid(w: NodeWriter, op: Op, x: str) -> str:
+    return w.node("HardSigmoid", x, alpha=1 / 6, beta=0.5)
 
 
 @emits("fmod")

@@ -1,0 +1,92 @@
+"""Elementary functions, rounding, division with a remainder, and operations on integers."""
+
+import math
+from typing import Any
+
+import torch
+
+from tracemark.converter.formulas import Formula, on_floats, on_numbers, term
+from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.lowerings.arithmetic import divide
+from tracemark.converter.promotion import Argument, floating
+from tracemark.ir import Value
+from tracemark.ir.formulas import division, elementary, integers, signs
+from tracemark.ir.formulas.terms import Term, where
+
+_ON_FLOATS: dict[Formula, tuple[object, ...]] = {
+    elementary.log1p: (aten.log1p, prims.log1p),
+    elementary.expm1: (aten.expm1, prims.expm1),
+    elementary.log2: (aten.log2, prims.log2),
+    elementary.log10: (aten.log10, prims.log10),
+    elementary.exp2: (aten.exp2, prims.exp2),
+    elementary.cbrt: (prims.cbrt,),
+    elementary.logaddexp: (aten.logaddexp,),
+    elementary.logaddexp2: (aten.logaddexp2,),
+    elementary.xlogy: (aten.xlogy,),
+    elementary.xlog1py: (aten.special_xlog1py,),
+    elementary.entropy: (aten.special_entr,),
+    elementary.hypot: (aten.hypot, prims.hypot),
+    elementary.atan2: (aten.atan2, prims.atan2),
+    elementary.sinc: (aten.sinc,),
+    signs.copysign: (aten.copysign,),
+    lambda x: x * (math.pi / 180): (aten.deg2rad,),
+    lambda x: x * (180 / math.pi): (aten.rad2deg,),
+}
+
+_ON_NUMBERS: dict[Formula, tuple[object, ...]] = {
+    elementary.lerp: (aten.lerp,),
+    signs.sign: (aten.sign, aten.sgn, prims.sign),
+    signs.signbit: (aten.signbit, prims.signbit),
+    signs.heaviside: (aten.heaviside,),
+    signs.trunc: (aten.trunc, prims.trunc),
+    signs.frac: (aten.frac,),
+    signs.is_inf: (aten.isinf,),
+    signs.is_positive_inf: (aten.isposinf,),
+    signs.is_negative_inf: (aten.isneginf,),
+    signs.is_finite: (aten.isfinite, prims.isfinite),
+    division.floor_divide: (aten.floor_divide,),
+    division.fmod: (aten.fmod, prims.fmod),
+    division.remainder: (aten.remainder, prims.remainder),
+    integers.shift_left: (aten.bitwise_left_shift, aten.__lshift__, prims.shift_left),
+    integers.shift_right: (aten.bitwise_right_shift, aten.__rshift__, prims.shift_right_arithmetic),
+    integers.gcd: (aten.gcd, prims.gcd),
+    integers.lcm: (aten.lcm,),
+}
+
+for _table, _lowering_of in ((_ON_FLOATS, on_floats), (_ON_NUMBERS, on_numbers)):
+    for _formula, _targets in _table.items():
+        lowers(*_targets)(_lowering_of(_formula))
+
+
+@lowers(aten.div.Tensor_mode, aten.div.Scalar_mode)
+def divide_and_round(b: LoweringBuilder, x: Argument, y: Argument, *, rounding_mode: str | None) -> Any:
+    if rounding_mode is None:
+        return divide(b, x, y)
+    return on_numbers(division.floor_divide if rounding_mode == "floor" else division.trunc_divide)(b, x, y)
+
+
+@lowers(aten.round.decimals)
+def round_to_decimals(b: LoweringBuilder, x: Value, *, decimals: int) -> Value:
+    if not x.dtype.is_floating_point:
+        return x
+    wide, scale = term(b, x, x.dtype), 10.0 ** abs(decimals)
+    return ((wide / scale).round() * scale if decimals < 0 else (wide * scale).round() / scale).to(x.dtype).value
+
+
+@lowers(aten.logit)
+def logit(b: LoweringBuilder, x: Value, eps: float | None) -> Value:
+    chance = term(b, x, floating(x.dtype))
+    if eps is not None and eps >= 0:
+        lowest = chance.constant(eps)
+        chance = where(chance < lowest, lowest, chance.minimum(1 - lowest))
+    return (chance / (1 - chance)).log().to(floating(x.dtype)).value
+
+
+@lowers(aten.nan_to_num)
+def nan_to_num(b: LoweringBuilder, x: Value, nan: float | None, posinf: float | None, neginf: float | None) -> Any:
+    if not x.dtype.is_floating_point:
+        return NotImplemented if x.dtype.is_complex else x
+    given, limits = Term(b, x), torch.finfo(x.dtype)
+    result = where(given.is_nan(), 0 if nan is None else nan, given)
+    result = where(signs.is_positive_inf(given), limits.max if posinf is None else posinf, result)
+    return where(signs.is_negative_inf(given), limits.min if neginf is None else neginf, result).value
