@@ -111,6 +111,11 @@ class LoweringBuilder(Builder):
         self.assume(a, "<=", b)
         return True
 
+    def ensure_at_most(self, a: Dim, b: Dim) -> None:
+        """Have a run fail unless `a <= b`: up front if tracing assumed as much, else inside the graph."""
+        if not self.assumes_at_most(a, b):
+            self.check_sizes(a, "<=", b)
+
     def assume(self, a: Dim, relation: str, b: Dim) -> None:
         """Have the runtime check up front that `a <= b`, `a == b` or `a != b`, which the current op relies on."""
         if self.graph is self.context.graph and dims.symbols(b - a) <= self.context.traced_sizes.keys():
