@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from tracemark.converter.refusals import Unsupported
 from tracemark.converter.schemas import changes_view_in_place, is_composite
 from tracemark.ir import Builder, Op, Value, dims
+from tracemark.ir.ops.indexing import scatter_slices
 
 _VIEW_KINDS = frozenset({"reshape", "transpose", "slice", "expand", "gather"})
 
@@ -77,27 +78,33 @@ def _write_through(b: Builder, base: Value, steps: Sequence[Op], value: Value) -
     if not steps:
         return value
     step = steps[0]
+    if step.kind == "expand" or (step.kind == "gather" and step.operands[1].rank and len(steps) > 1):
+        # An element may show twice, and a copy that later steps leave out must not overwrite it. The whole chain,
+        # applied to the elements' own positions, says where each value goes.
+        positions = b.reshape(b.iota(dims.product(base.shape)), base.shape)
+        for one in steps:
+            positions = _replay(b, one, positions)
+        return b.reshape(scatter_slices(b, b.flatten(base), 0, positions, value), base.shape)
     value = _write_through(b, _replay(b, step, base), steps[1:], value)
     if step.kind == "reshape":
         return b.reshape(value, base.shape)
     if step.kind == "transpose":
         return b.transpose(value, [step["perm"].index(axis) for axis in range(base.rank)])
-    if step.kind == "slice" and step["step"] == 1:
-        axis = step["axis"]
-        parts = [b.slice(base, axis, 0, step["start"]), value, b.slice(base, axis, step["stop"], base.shape[axis])]
-        return b.concat(parts, axis)
-    if step.kind == "gather" and step["axis"] == 0:
-        return b.build(
-            "scatter_nd",
-            base,
-            b.unsqueeze(b.unsqueeze(step.operands[1], -1), 0),
-            b.unsqueeze(value, 0),
-            reduction="none",
-        ).result
-    # Any other view, applied to the elements' own positions, says where each element goes.
-    positions = _replay(b, step, b.reshape(b.iota(dims.product(base.shape)), base.shape))
-    written = b.scatter_elements(b.flatten(base), b.flatten(positions), b.flatten(value), axis=0, reduction="none")
-    return b.reshape(written, base.shape)
+    axis = step["axis"]
+    if step.kind == "gather":
+        return scatter_slices(b, base, axis, step.operands[1], value)
+    if step["step"] > 1:
+        positions = b.range(start=step["start"], step=step["step"], length=value.shape[axis])
+        return scatter_slices(b, base, axis, positions, value)
+    parts = [b.slice(base, axis, 0, step["start"]), value, b.slice(base, axis, step["stop"], base.shape[axis])]
+    return b.concat(parts, axis)
+
+
+def overwrite_view(b: Builder, base: Value, view: Value, source: Value) -> Value:
+    """The base after `source` is assigned to a view that was just built from it."""
+    steps = _steps_between(base, view)
+    assert steps is not None
+    return _write_through(b, base, steps, b.expand(b.cast(source, base.dtype), view.shape))
 
 
 def reference_to(

@@ -5,8 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from tracemark.ir.builder import Builder
 from tracemark.ir.definition import define
 from tracemark.ir.dims import Dim
+from tracemark.ir.graph import Value
 from tracemark.ir.types import TensorType, check, check_axis, common_dtype, replaced, shapes_differ
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
@@ -29,12 +31,6 @@ def _flat_rows(x: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     for axis in range(depth):
         rows = rows * x.shape[axis] + _from_start(indices[..., axis], x.shape[axis])
     return x.reshape(math.prod(x.shape[:depth]), math.prod(x.shape[depth:])), rows.reshape(-1)
-
-
-def _scatter(x: Tensor, axis: int, indices: Tensor, updates: Tensor, reduction: str) -> Tensor:
-    if reduction == "none":
-        return x.scatter(axis, indices, updates)
-    return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])
 
 
 @define("gather")
@@ -96,22 +92,37 @@ class ScatterElements:
 
     @staticmethod
     def evaluate(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str) -> Tensor:
-        return _scatter(x, axis, _from_start(indices, x.shape[axis]), updates, reduction)
+        indices = _from_start(indices, x.shape[axis])
+        if reduction == "none":
+            return x.scatter(axis, indices, updates)
+        return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])
 
 
 @define("scatter_nd")
 class ScatterND:
+    """It only overwrites. ONNX Runtime shares the tuples out among threads, so a reduction would lose terms."""
+
     @staticmethod
-    def infer(x: TensorType, indices: TensorType, updates: TensorType, *, reduction: str) -> TensorType:
+    def infer(x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         check(not GatherND.infer(x, indices).conflicts_with(updates), "the updates do not fit the indices")
-        check(reduction == "none" or reduction in _REDUCTIONS, "the reduction is unknown")
         return x
 
     @staticmethod
-    def evaluate(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str) -> Tensor:
+    def evaluate(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
         table, rows = _flat_rows(x, indices)
-        positions = rows[:, None].expand(-1, table.shape[1])
-        return _scatter(table, 0, positions, updates.reshape(positions.shape), reduction).reshape(x.shape)
+        return table.index_copy(0, rows, updates.reshape(len(rows), table.shape[1])).reshape(x.shape)
+
+
+def scatter_slices(b: Builder, x: Value, axis: int, indices: Value, updates: Value, reduction: str = "none") -> Value:
+    """The way back from `gather`: `updates` has the shape that it would give."""
+    count = indices.type.numel
+    updates = b.reshape(updates, replaced(x.shape, axis, count))
+    if updates.type.numel == 0:
+        return x
+    if axis == 0 and reduction == "none":
+        return b.build("scatter_nd", x, b.reshape(indices, (count, 1)), updates).result
+    indices = b.expand(b.reshape(indices, replaced((1,) * x.rank, axis, count)), updates.shape)
+    return b.build("scatter_elements", x, indices, updates, axis=axis, reduction=reduction).result
 
 
 @define("nonzero")
