@@ -17,7 +17,7 @@ _KINDS = {
     FLOATS | {torch.int8, torch.int32}: "relu",
     WIDE_NUMBERS: "matmul cumsum cumprod",
     MOST_NUMBERS: "where minimum maximum reduce_max reduce_min argmax argmin top_k",
-    MOST_NUMBERS | {torch.bool}: "pad",
+    MOST_NUMBERS | {torch.bool}: "pad border_pad",
     NUMBERS - {torch.uint8}: "neg",
     NUMBERS: "add sub mul div abs less less_equal",
     NUMBERS | {torch.bool}: "equal expand",

@@ -1,4 +1,4 @@
-"""Tensors made from numbers and sizes."""
+"""Tensors of a given shape, filled with one number or with the identity."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
-from tracemark.converter.promotion import Scalar, as_tensor, result_dtype, scalar_dtype
-from tracemark.ir import Dim, SymDim, Value, dims
+from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.promotion import Scalar, as_tensor, scalar_dtype
+from tracemark.ir import Dim, Value
 
 
-@lowers(aten.full.default)
-def full(b: LoweringBuilder, shape: Sequence[Dim], fill: Scalar, *, dtype: torch.dtype | None) -> Value:
+@lowers(aten.full.default, prims.full)
+def full(
+    b: LoweringBuilder, shape: Sequence[Dim], fill: Scalar, *, dtype: torch.dtype | None, requires_grad: bool = False
+) -> Value:
     return b.expand(as_tensor(b, fill, dtype or scalar_dtype(fill)), shape)
 
 
@@ -33,16 +35,25 @@ for _name, _fill in (("zeros", 0.0), ("ones", 1.0), ("empty", 0.0)):
     lowers(getattr(aten, f"{_name}_like"))(partial(full_like, fill=_fill))
 
 
-@lowers(aten.scalar_tensor)
+@lowers(aten.scalar_tensor, prims.scalar_tensor)
 def scalar_tensor(b: LoweringBuilder, value: Scalar, *, dtype: torch.dtype | None) -> Value:
     return as_tensor(b, value, dtype or torch.get_default_dtype())
 
 
-@lowers(aten.arange)
-def arange(b: LoweringBuilder, *numbers: Scalar, dtype: torch.dtype | None) -> Any:
-    start, stop, step = (0, numbers[0], 1) if len(numbers) == 1 else (*numbers, 1)[:3]
-    if not (isinstance(start, int | SymDim) and isinstance(stop, int | SymDim) and isinstance(step, int)):
-        return NotImplemented
-    distance = stop - start if step > 0 else start - stop
-    length = dims.ceil_divide(distance if b.assumes_at_most(0, distance) else dims.maximum(distance, 0), abs(step))
-    return b.cast(b.range(start=start, step=step, length=length), dtype or result_dtype(*numbers))
+@lowers(aten.empty_strided, aten.empty_permuted, prims.empty, prims.empty_strided, prims.empty_permuted)
+def empty_with_layout(
+    b: LoweringBuilder, shape: Sequence[Dim], *layout: Any, dtype: torch.dtype | None, requires_grad: bool = False
+) -> Value:
+    return full(b, shape, 0.0, dtype=dtype)
+
+
+@lowers(aten.new_empty_strided)
+def new_empty_strided(
+    b: LoweringBuilder, x: Value, shape: Sequence[Dim], strides: Sequence[Dim], *, dtype: torch.dtype | None
+) -> Value:
+    return new_full(b, x, shape, 0.0, dtype=dtype)
+
+
+@lowers(aten.eye)
+def eye(b: LoweringBuilder, *sizes: Dim, dtype: torch.dtype | None) -> Value:
+    return b.cast(b.equal(b.iota(sizes[0], 0, 2), b.iota(sizes[-1], 1, 2)), dtype or torch.get_default_dtype())

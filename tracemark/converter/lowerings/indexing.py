@@ -1,39 +1,135 @@
-"""Reading by index tensors."""
+"""Reading by index tensors and masks."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
-from tracemark.ir import Value
-from tracemark.ir.types import broadcast
+from tracemark.converter.refusals import Unsupported
+from tracemark.ir import Dim, Op, Shape, Value, dims
+from tracemark.ir.types import broadcast, replaced
 
 
-@lowers(aten.embedding)
-def embedding(b: LoweringBuilder, weight: Value, indices: Value, *training_options: Any) -> Value:
-    return b.build("gather", weight, b.cast(indices, torch.int64), axis=0).result
+def is_mask(index: Value) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
+def with_an_axis(b: LoweringBuilder, x: Value) -> Value:
+    """torch lets a 0-d tensor be indexed as if it had one axis."""
+    return x if x.rank else b.unsqueeze(x, 0)
+
+
+def as_positions(b: LoweringBuilder, index: Value) -> Value:
+    return b.flatten(b.cast(index, torch.int64))
+
+
+def _true_positions(b: LoweringBuilder, x: Value) -> Value:
+    """One row an axis. All that one mask selects shares a size, as it does in the export."""
+    mask = b.cast(with_an_axis(b, x), torch.bool)
+    for user in mask.users:
+        if isinstance(user, Op) and user.kind == "nonzero" and user.graph is b.graph:
+            return user.result
+    count = b.new_size(upper=dims.bounds(mask.type.numel)[1])
+    return b.build("nonzero", mask, binds=(count,)).result
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """The index tensors of a subscript such as `x[:, rows, mask]`, with masks turned into positions."""
+
+    axes: list[int]
+    positions: list[Value]
+
+    @classmethod
+    def of(cls, b: LoweringBuilder, indices: Sequence[Value | None]) -> Self:
+        by_axis: list[Value | None] = []
+        for index in indices:
+            if index is None or not is_mask(index):
+                by_axis.append(None if index is None else b.cast(index, torch.int64))
+            elif index.rank:
+                rows = _true_positions(b, index)
+                by_axis += [b.select(rows, 0, axis) for axis in range(index.rank)]
+            else:
+                raise Unsupported("a 0-d mask is not supported as an index")
+        given = {axis: one for axis, one in enumerate(by_axis) if one is not None}
+        return cls(list(given), list(given.values()))
+
+    @property
+    def shape(self) -> Shape:
+        return broadcast(*(one.shape for one in self.positions))
+
+    def tuples(self, b: LoweringBuilder) -> Value:
+        return b.concat([b.unsqueeze(b.expand(one, self.shape), -1) for one in self.positions], -1)
+
+    def indexed_first(self, x: Value) -> list[int]:
+        """The permutation that brings the indexed axes of `x` to the front."""
+        return [*self.axes, *(axis for axis in range(x.rank) if axis not in self.axes)]
+
+    def result_order(self, rank: int) -> list[int]:
+        """The permutation from the index's axes followed by the others to the order that torch gives them in."""
+        # Adjacent indexed axes are replaced where they stand; scattered ones move to the front.
+        first = self.axes[0] if self.axes[-1] - self.axes[0] == len(self.axes) - 1 else 0
+        own = len(self.shape)
+        return [*range(own, own + first), *range(own), *range(own + first, rank)]
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index)
+def index(b: LoweringBuilder, x: Value, indices: Sequence[Value | None]) -> Any:
+    selection = Selection.of(b, indices)
+    if len(selection.axes) == 1:
+        return b.gather(x, selection.positions[0], axis=selection.axes[0])
+    picked = b.gather_nd(b.transpose(x, selection.indexed_first(x)), selection.tuples(b))
+    return b.transpose(picked, selection.result_order(picked.rank))
+
+
+@lowers(aten.index_select.default)
+def index_select(b: LoweringBuilder, x: Value, dim: int, indices: Value) -> Value:
+    return b.build("gather", x, as_positions(b, indices), axis=axis_of(x, dim)).result if x.rank else x
+
+
+@lowers(aten.take)
+def take(b: LoweringBuilder, x: Value, indices: Value) -> Value:
+    return b.build("gather", b.flatten(x), indices, axis=0).result
 
 
 @lowers(aten.gather.default)
-def gather(b: LoweringBuilder, x: Value, dim: int, indices: Value, *, sparse_grad: bool) -> Value:
-    rank = max(x.rank, 1)
-    positions = b.with_rank(b.cast(indices, torch.int64), rank)
-    return b.reshape(b.gather_elements(b.with_rank(x, rank), positions, axis=axis_of(x, dim)), indices.shape)
+def gather(b: LoweringBuilder, x: Value, dim: int, indices: Value, *, sparse_grad: bool = False) -> Value:
+    if indices.type.numel == 0:
+        return b.full(indices.shape, 0, x.dtype)
+    positions = with_an_axis(b, b.cast(indices, torch.int64))
+    return b.reshape(b.gather_elements(with_an_axis(b, x), positions, axis=axis_of(x, dim)), indices.shape)
 
 
-@lowers(aten.index.Tensor)
-def index(b: LoweringBuilder, x: Value, indices: Sequence[Value | None]) -> Any:
-    given = {axis: one for axis, one in enumerate(indices) if one is not None}
-    if any(one.dtype in (torch.bool, torch.uint8) for one in given.values()):
-        return NotImplemented
-    axes, positions = list(given), [b.cast(one, torch.int64) for one in given.values()]
-    if len(axes) == 1:
-        return b.gather(x, positions[0], axis=axes[0])
-    shape = broadcast(*(one.shape for one in positions))
-    tuples = b.concat([b.unsqueeze(b.expand(one, shape), -1) for one in positions], -1)
-    picked = b.gather_nd(b.transpose(x, [*axes, *(axis for axis in range(x.rank) if axis not in given)]), tuples)
-    # Adjacent indexed axes are replaced where they stand; scattered ones move to the front.
-    first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
-    rank = len(shape)
-    return b.transpose(picked, [*range(rank, rank + first), *range(rank), *range(rank + first, picked.rank)])
+@lowers(aten.take_along_dim)
+def take_along_dim(b: LoweringBuilder, x: Value, indices: Value, dim: int | None) -> Value:
+    if dim is None:
+        return take(b, x, b.flatten(indices))
+    axis = axis_of(x, dim)
+    others = broadcast(replaced(x.shape, axis, 1), replaced(indices.shape, axis, 1))
+    x, indices = (b.expand(one, replaced(others, axis, one.shape[axis])) for one in (x, indices))
+    return gather(b, x, axis, indices)
+
+
+@lowers(aten.masked_select)
+def masked_select(b: LoweringBuilder, x: Value, mask: Value) -> Any:
+    shape = broadcast(x.shape, mask.shape)
+    return index(b, b.flatten(b.expand(x, shape)), [b.flatten(b.expand(mask, shape))])
+
+
+@lowers(aten.nonzero, aten.argwhere)
+def nonzero(b: LoweringBuilder, x: Value) -> Value:
+    return b.slice(b.swap_axes(_true_positions(b, x), 0, 1), 1, 0, x.rank)
+
+
+@lowers(aten.nonzero_numpy)
+def nonzero_by_axis(b: LoweringBuilder, x: Value) -> list[Value]:
+    rows = _true_positions(b, x)
+    return [b.select(rows, 0, axis) for axis in range(max(x.rank, 1))]
+
+
+@lowers(aten.nonzero_static)
+def nonzero_static(b: LoweringBuilder, x: Value, *, size: Dim, fill_value: int) -> Value:
+    filler = b.full((size, x.rank), fill_value, torch.int64)
+    return b.slice(b.concat([nonzero(b, x), filler], 0), 0, 0, size) if x.rank else filler

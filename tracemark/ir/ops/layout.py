@@ -90,6 +90,11 @@ class Flip:
         return x.flip(axes)
 
 
+def _padded(x: TensorType, before: Shape, after: Shape) -> TensorType:
+    check(len(before) == len(after) == x.rank, "it takes two amounts an axis")
+    return x.with_shape(first + size + last for first, size, last in zip(before, x.shape, after, strict=True))
+
+
 @define("pad")
 class Pad:
     """Adds `before` and `after` copies of a 0-d `fill` on each axis. The amounts are never negative."""
@@ -97,11 +102,29 @@ class Pad:
     @staticmethod
     def infer(x: TensorType, fill: TensorType, *, before: Shape, after: Shape) -> TensorType:
         common_dtype(x, fill)
-        check(fill.rank == 0 and len(before) == len(after) == x.rank, "it takes a 0-d fill and two amounts an axis")
-        return x.with_shape(map(lambda *sizes: sum(sizes, start=0), before, x.shape, after))
+        check(fill.rank == 0, "the fill is not 0-d")
+        return _padded(x, before, after)
 
     @staticmethod
     def evaluate(x: Tensor, fill: Tensor, *, before: tuple[int, ...], after: tuple[int, ...]) -> Tensor:
         padded = fill.expand([sum(sizes) for sizes in zip(before, x.shape, after, strict=True)]).clone()
         padded[tuple(slice(start, start + size) for start, size in zip(before, x.shape, strict=True))] = x
         return padded
+
+
+@define("border_pad")
+class BorderPad:
+    """Like `pad`, but mirrors each axis about its ends ("reflect") or repeats them ("replicate")."""
+
+    @staticmethod
+    def infer(x: TensorType, *, mode: str, before: Shape, after: Shape) -> TensorType:
+        check(mode in ("reflect", "replicate"), "the mode is unknown")
+        return _padded(x, before, after)
+
+    @staticmethod
+    def evaluate(x: Tensor, *, mode: str, before: tuple[int, ...], after: tuple[int, ...]) -> Tensor:
+        for axis, (first, size, last) in enumerate(zip(before, x.shape, after, strict=True)):
+            positions, end = torch.arange(-first, size + last), size - 1
+            sources = end - (end - positions.abs()).abs() if mode == "reflect" else positions.clamp(0, end)
+            x = x.index_select(axis, sources)
+        return x

@@ -86,3 +86,8 @@ def flip(w: NodeWriter, op: Op, x: str, *, axes: tuple[int, ...]) -> str:
 @emits("pad")
 def pad(w: NodeWriter, op: Op, x: str, fill: str, *, before: Shape, after: Shape) -> str:
     return w.node("Pad", x, w.ints(before + after), fill)
+
+
+@emits("border_pad")
+def border_pad(w: NodeWriter, op: Op, x: str, *, mode: str, before: Shape, after: Shape) -> str:
+    return w.node("Pad", x, w.ints(before + after), mode="edge" if mode == "replicate" else mode)
