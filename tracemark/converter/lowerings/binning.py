@@ -1,0 +1,103 @@
+"""Reductions into bins: counts, histograms and segments."""
+
+import math
+
+import torch
+
+from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.lowerings.reductions import all_, amax, amin
+from tracemark.converter.lowerings.searching import insertion_points
+from tracemark.converter.promotion import Scalar, as_tensor
+from tracemark.converter.refusals import Unsupported
+from tracemark.ir import Dim, Value, dims
+from tracemark.ir.ops.activations import widened
+from tracemark.ir.types import replaced
+
+_SEGMENT_REDUCTIONS = {
+    "sum": ("sum", 0.0),
+    "mean": ("sum", 0.0),
+    "prod": ("prod", 1.0),
+    "max": ("amax", -math.inf),
+    "min": ("amin", math.inf),
+}
+"""Each one's name in `scatter_reduce`, and the value that it starts from."""
+
+
+def _totals(b: LoweringBuilder, count: Dim, bins: Value, weights: Value) -> Value:
+    return b.build("scatter_elements", b.full([count], 0, weights.dtype), bins, weights, axis=0, reduction="add").result
+
+
+@lowers(aten.bincount)
+def bincount(b: LoweringBuilder, x: Value, weights: Value | None, minlength: Dim) -> Value:
+    bins = b.cast(x, torch.int64)
+    b.require(b.less_equal(0, amin(b, bins)), message="bincount() takes no negative values")
+    count = b.as_size(b.maximum(b.add(amax(b, bins), 1), minlength), lower=max(dims.bounds(minlength)[0], 0))
+    if weights is None:
+        return _totals(b, count, bins, b.full(x.shape, 1, torch.int64))
+    return _totals(b, count, bins, weights if weights.dtype == torch.float32 else b.cast(weights, torch.float64))
+
+
+def _range_of(b: LoweringBuilder, x: Value, fallback: float) -> tuple[Value, Value]:
+    """From the least element to the greatest, but never a single point."""
+    is_empty = b.equal(b.tensor(x.shape[0], torch.int64), 0)
+    low, high = (b.where(is_empty, fallback, extreme(b, x)) for extreme in (amin, amax))
+    b.require(b.less(b.maximum(b.abs(low), b.abs(high)), math.inf), message="the range of histc() is not finite")
+    margin = b.cast(b.equal(low, high), x.dtype)
+    return b.sub(low, margin), b.add(high, margin)
+
+
+@lowers(aten.histc)
+def histc(b: LoweringBuilder, x: Value, count: int, least: Scalar, most: Scalar) -> Value:
+    if x.dtype not in (torch.float32, torch.float64):
+        raise Unsupported("torch's own bins for this dtype depend on the device; cast the input to float32")
+    if not isinstance(least, int | float) or not isinstance(most, int | float):
+        raise Unsupported("its range must be constant")
+    x = b.flatten(x)
+    low, high = _range_of(b, x, least) if least == most else (b.tensor(least, x.dtype), b.tensor(most, x.dtype))
+    inside = b.logical_and(b.less_equal(low, x), b.less_equal(x, high))
+    scaled = b.div(b.mul(b.sub(x, low), count), b.sub(high, low))
+    bins = b.minimum(b.cast(b.where(inside, scaled, 0.0), torch.int64), count - 1)
+    return b.cast(_totals(b, count, bins, b.cast(inside, torch.int64)), x.dtype)
+
+
+@lowers(aten.segment_reduce)
+def segment_reduce(
+    b: LoweringBuilder,
+    x: Value,
+    reduction: str,
+    *,
+    lengths: Value | None,
+    indices: Value | None,
+    offsets: Value | None,
+    axis: int,
+    unsafe: bool,
+    initial: Scalar | None,
+) -> Value:
+    axis = axis_of(x, axis)
+    if offsets:
+        edges = b.cast(offsets, torch.int64)
+    elif lengths:
+        lengths = b.cast(lengths, torch.int64)
+        edges = b.cumsum(b.concat([b.full(replaced(lengths.shape, axis, 1), 0, torch.int64), lengths], axis), axis=axis)
+        if not unsafe:
+            b.require(all_(b, b.equal(b.select(edges, axis, -1), x.shape[axis])), message="the lengths do not add up")
+    else:
+        raise Unsupported("it needs lengths or offsets")
+
+    def per_element(one: Value) -> Value:
+        return b.reshape(one, one.shape + (1,) * (x.rank - one.rank))
+
+    # The first and last bins collect what lies outside every segment.
+    count = edges.shape[axis] - 1
+    bins = insertion_points(b, edges, b.expand(b.iota(x.shape[axis]), x.shape[: axis + 1]), right=True)
+    name, start = _SEGMENT_REDUCTIONS[reduction]
+    wide = widened(b, x)
+    starts = b.expand(
+        as_tensor(b, start if initial is None else initial, wide.dtype), replaced(x.shape, axis, count + 2)
+    )
+    binned = b.call(aten.scatter_reduce.two, starts, axis, b.expand(per_element(bins), x.shape), wide, name)
+    reduced = b.slice(binned, axis, 1, count + 1)
+    if reduction == "mean":
+        sizes = b.sub(b.slice(edges, axis, 1, count + 1), b.slice(edges, axis, 0, count))
+        reduced = b.div(reduced, b.cast(per_element(sizes if initial is None else b.maximum(sizes, 1)), wide.dtype))
+    return b.cast(reduced, x.dtype)
