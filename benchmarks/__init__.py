@@ -1,0 +1,1 @@
+"""Measurements beside torch.onnx.export. Run each as `python -m benchmarks.NAME`."""

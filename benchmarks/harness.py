@@ -1,0 +1,53 @@
+"""What the benchmarks share."""
+
+import argparse
+import logging
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import onnxruntime as ort
+import torch
+
+from benchmarks.models import MODELS
+from tracemark import Converter
+
+THREADS = 2
+
+
+def workloads(description, default=tuple(MODELS)):
+    """The models named on the command line, each with a scratch folder."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of: {', '.join(MODELS)}")
+    names = parser.parse_args().models or default
+    if unknown := set(names) - MODELS.keys():
+        parser.error(f"unknown model {min(unknown)}")
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    torch.set_num_threads(THREADS)
+    for name in names:
+        torch.manual_seed(0)
+        with tempfile.TemporaryDirectory() as folder:
+            yield name, MODELS[name](), Path(folder)
+
+
+def seconds(work, *args):
+    start = time.perf_counter()
+    work(*args)
+    return time.perf_counter() - start
+
+
+def convert(program):
+    return Converter().add_exported_program(program).convert()
+
+
+def save_with_peer(program, path):
+    with torch.no_grad():
+        torch.onnx.export(program, dynamo=True, verbose=False).save(path, external_data=True)
+
+
+def onnx_session(path):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = THREADS, 4
+    return ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])

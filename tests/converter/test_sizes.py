@@ -1,0 +1,82 @@
+"""Dynamic sizes: nothing is baked in, and what the export assumed is checked."""
+
+import math
+
+import pytest
+import torch
+
+from tests.support.parity import assert_matches, convert
+from tracemark import ExecutionError, InputError
+from tracemark.runtime import Model
+
+
+def load(function, example, folder, dynamic):
+    convert(function, example, dynamic).save_asset(folder / "m.tmk")
+    return Model.open(folder / "m.tmk")
+
+
+def test_python_arithmetic_on_sizes():
+    def model(x):
+        n = x.shape[0]
+        whole = [-(-n // 4), (3 - n) // 2, (3 - n) % 4, n**2, torch.sym_max(n, 6), math.ceil(n / 3), round(n / 2)]
+        return [x * one for one in (*whole, n**-0.5, 1 / n, torch.sym_int(n * 1.7))], n, n > 5
+
+    assert_matches(model, *[(torch.randn(n),) for n in (9, 1, 2, 5, 16)], dynamic=[(0,)])
+
+
+def test_reshapes_of_empty_and_single_batches():
+    def model(x):
+        batch, length, _ = x.shape
+        return x.reshape(batch, length, 2, 3).transpose(0, 1).reshape(length, batch * 6), x.flatten(0, 1)
+
+    assert_matches(model, *[(torch.randn(b, n, 6),) for b, n in ((2, 3), (1, 1), (0, 3), (2, 0))], dynamic=[(0, 1)])
+
+
+def test_a_size_read_from_data():
+    def model(x, count):
+        n = count.item()
+        torch._check(n >= 0)
+        torch._check(n <= x.shape[0])
+        return x[:n] * n, torch.ones(n, 2)
+
+    assert_matches(model, *[(torch.randn(5), torch.tensor(n)) for n in (3, 0, 1, 5)])
+
+
+def test_the_exports_assertions_are_checked_and_located(tmp_path):
+    def model(x, count):
+        torch._check(count.item() >= 2)
+        torch._assert_async((x >= 0).sum() == 3, "x must not be negative")
+        return x * count.item()
+
+    loaded = load(model, (torch.ones(3), torch.tensor(2)), tmp_path, None)
+    assert loaded.run([1, 1, 1], 4)["output"].tolist() == [4, 4, 4]
+    with pytest.raises(ExecutionError, match=r"test_sizes\.py:\d+:\d+.*at least 2"):
+        loaded.run([1, 1, 1], 1)
+    with pytest.raises(ExecutionError, match=r"test_sizes\.py:\d+:\d+.*x must not be negative"):
+        loaded.run([1, -1, 1], 2)
+
+
+@pytest.mark.parametrize(
+    ("function", "good", "bad", "message"),
+    [
+        (lambda x: x + 1 if x.shape[0] > 4 else x, 5, 4, "at least 5"),
+        (lambda x: x + 1 if x.shape[0] % 2 == 0 else x, 2, 5, "% 2 == 0"),
+        (lambda x: x[:2].sum() / x[:2].shape[0], 2, 1, r"2 <= .*test_sizes\.py"),
+        (lambda x: x[:, None].squeeze(), 2, 1, r"!= 1 .*test_sizes\.py"),
+    ],
+)
+def test_sizes_that_would_differ_from_eager_are_refused(tmp_path, function, good, bad, message):
+    model = load(function, (torch.ones(6),), tmp_path, [(0,)])
+    assert model.run(torch.ones(good))["output"].tolist() == function(torch.ones(good)).tolist()
+    with pytest.raises(InputError, match=f"'args_0' has size {bad} on axis 0.*{message}"):
+        model.run(torch.ones(bad))
+
+
+def test_a_length_tied_to_a_sum_may_be_as_short_as_the_sum(tmp_path):
+    def model(old, new, mask):
+        return torch.cat([old, new]) * mask
+
+    loaded = load(model, (torch.ones(3), torch.ones(2), torch.ones(5)), tmp_path, [(0,)] * 3)
+    assert loaded.run([], [2], [3])["output"].tolist() == [6]
+    with pytest.raises(InputError, match="'args_2' has size 1"):
+        loaded.run([1], [2], [3])

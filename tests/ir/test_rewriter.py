@@ -1,0 +1,50 @@
+import pytest
+
+from tests.support.ir import kinds, origin_names
+from tracemark.errors import IRError
+from tracemark.ir import Rewriter, Rules
+from tracemark.ir.text import parse_module
+
+TEXT = """
+def main(x: float32[2, 3]):
+    shared = exp(x)
+    inner = neg(shared)
+    outer = abs(inner)
+    return {"outer": outer, "shared": shared}
+"""
+
+
+def apply(rule):
+    module, rules = parse_module(TEXT), Rules()
+    rules.on("abs")(rule)
+    Rewriter("test").apply(rules, module.graphs()[0])
+    return module
+
+
+def test_new_ops_inherit_from_all_that_they_replace():
+    def square_and_root(b, op):
+        x = op.operands[0].op.operands[0]
+        return b.sqrt(b.mul(x, x))
+
+    untouched, *new = apply(square_and_root).graphs()[0]
+    assert (origin_names(untouched), untouched.passes) == ({"shared"}, ())
+    assert [(op.kind, origin_names(op), op.passes) for op in new] == [
+        (kind, {"inner", "outer"}, ("test",)) for kind in ("mul", "sqrt")
+    ]
+
+
+def test_a_rule_that_declines_leaves_nothing_behind():
+    def hesitate(b, op):
+        b.sin(b.cos(op.operands[0]))
+
+    assert kinds(apply(hesitate)) == ["exp", "neg", "abs"]
+
+
+def test_a_replacement_must_keep_the_type():
+    with pytest.raises(IRError, match="replaced abs"):
+        apply(lambda b, op: b.flatten(op.operands[0]))
+
+
+def test_rules_that_never_settle_are_stopped():
+    with pytest.raises(IRError, match="undo each other"):
+        apply(lambda b, op: b.abs(op.operands[0]))

@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+from tests.support.ir import kinds, origin_names, transformed
+from tracemark import ConversionError
+from tracemark.backends.onnx.targets import onnx_target
+from tracemark.ir import Rules
+from tracemark.passes.pipeline import lowering_passes
+from tracemark.passes.target import Target
+
+TEXT = """
+def main(x: float32[2, 4], w: float32[4]):
+    normal = rms_norm(x, w, epsilon=1e-06)
+    active = gelu(normal, approximate="none")
+    return {"y": active}
+"""
+
+
+@pytest.mark.parametrize(("opset", "kept"), [(18, set()), (20, {"gelu"}), (23, {"gelu", "rms_norm"})])
+def test_a_composite_is_expanded_only_where_the_target_lacks_it(opset, kept):
+    module = transformed(TEXT, *lowering_passes(onnx_target("standard", opset)))
+    assert set(kinds(module)) & {"gelu", "rms_norm"} == kept
+
+
+def test_each_piece_keeps_its_composites_origin():
+    graph = transformed(TEXT, *lowering_passes(onnx_target("standard", 18))).graphs()[0]
+    pieces = {op.kind: op for op in graph}
+    assert (origin_names(pieces["reduce_mean"]), origin_names(pieces["erf"])) == ({"normal"}, {"active"})
+    assert pieces["erf"].passes == ("decompose",)
+
+
+def test_a_missing_kernel_is_made_up_for_by_widening_but_never_by_narrowing():
+    passes = lowering_passes(Target("narrow", {}, {"neg": {torch.int32}}, Rules()))
+    text = "def main(x: {}[4]):\n y = neg(x)\n return {{'y': y}}"
+    assert kinds(transformed(text.format("int8"), *passes)) == ["cast", "neg", "cast"]
+    with pytest.raises(ConversionError, match=r"(?s)(?=.*<ir>:2)(?=.*no neg kernel for int64)"):
+        transformed(text.format("int64"), *passes)

@@ -1,0 +1,153 @@
+import asyncio
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+from tracemark import ArtifactError, Converter, ExecutionError, InputError, UsageError
+from tracemark.runtime import Model
+from tracemark.runtime import model as model_module
+
+IDS, WEIGHTS = np.array([[1, 2, 3]]), np.ones((1, 3), np.float32)
+
+
+class Scorer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding.from_pretrained(torch.arange(4000.0).reshape(1000, 4))
+
+    def forward(self, ids, weights):
+        rows = self.table(ids)
+        return {"total": (rows * weights[..., None]).sum(1), "rows": rows}
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    axes = {0: Dim("batch"), 1: Dim("length", min=3, max=8)}
+    example = torch.ones(2, 4, dtype=torch.int64), torch.ones(2, 4)
+    path = tmp_path_factory.mktemp("runtime") / "scorer.tmk"
+    Converter().add_pytorch_module(Scorer(), example, dynamic_shapes=(axes, axes)).convert().save_asset(path)
+    return path
+
+
+def test_inputs_and_outputs_are_described(path):
+    with Model.open(path) as model:
+        assert list(map(str, model.inputs)) == ["ids: int64[batch, length]", "weights: float32[batch, length]"]
+        assert [(spec.name, spec.shape) for spec in model.outputs] == [
+            ("total", ("batch", 4)),
+            ("rows", ("batch", "length", 4)),
+        ]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda run: run(IDS, WEIGHTS),
+        lambda run: run(weights=WEIGHTS, ids=IDS),
+        lambda run: run([[1, 2, 3]], weights=[[1, 1, 1]]),
+        lambda run: run(torch.tensor(IDS), torch.ones(1, 3, requires_grad=True)),
+        lambda run: run(np.array([[3, 0, 2, 0, 1]])[:, ::-2], np.broadcast_to(np.float32(1), (1, 3))),
+    ],
+)
+def test_arrays_by_position_or_name(path, call):
+    outputs = call(Model.open(path, threads=1).run)
+    assert (list(outputs), outputs["total"].tolist()) == (["total", "rows"], [[24, 27, 30, 33]])
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "message"),
+    [
+        ((IDS,), {"weight": WEIGHTS}, "there is no input named 'weight'; the model takes 2: ids, weights"),
+        ((IDS,), {}, "input 'weights' is missing; expected float32[batch, length]"),
+        ((IDS, WEIGHTS, IDS), {}, "got 3 inputs, but the model takes 2: ids, weights"),
+        ((IDS, WEIGHTS), {"ids": IDS}, "input 'ids' is given both by position and by name"),
+        ((IDS.astype(np.int32), WEIGHTS), {}, "input 'ids' has dtype int32, but int64 is expected"),
+        (([[1.5, 2, 3]], WEIGHTS), {}, "input 'ids' has dtype float64, but int64 is expected"),
+        ((None, WEIGHTS), {}, "input 'ids' has dtype object, but int64 is expected"),
+        ((IDS[0], WEIGHTS), {}, "input 'ids' has rank 1, with shape [3], but rank 2 is expected: [batch, length]"),
+        (
+            ([[1] * 9], [[1] * 9]),
+            {},
+            "input 'ids' has size 9 on axis 1, but the model was exported for length from 3 to 8",
+        ),
+        (
+            ([[1] * 2], [[1] * 2]),
+            {},
+            "input 'ids' has size 2 on axis 1, but the model was exported for length from 3 to 8",
+        ),
+        (
+            (IDS, [[1] * 4]),
+            {},
+            "input 'weights' has size 4 on axis 1, but 3 (length) is expected, as input 'ids' has size 3 on axis 1",
+        ),
+    ],
+)
+def test_a_wrong_input_gets_one_sentence(path, args, kwargs, message):
+    model = Model.open(path)
+    model.run(IDS, WEIGHTS)
+    with pytest.raises(InputError) as caught:
+        model.run(*args, **kwargs)
+    assert str(caught.value) == message
+
+
+def test_an_engine_failure_gives_the_line_the_module_and_the_shapes(path):
+    line = Scorer.forward.__code__.co_firstlineno + 1
+    with pytest.raises(ExecutionError) as caught:
+        Model.open(path).run([[1, 2, 5000]], WEIGHTS)
+    for part in (f"test_model.py:{line}:16", "in table)", "5000", "ids [1, 3], weights [1, 3]"):
+        assert part in str(caught.value)
+
+
+async def test_loading_leaves_the_event_loop_free(path, monkeypatch):
+    loop_ran, open_asset = threading.Event(), model_module.open_asset
+    monkeypatch.setattr(model_module, "open_asset", lambda path: loop_ran.wait(60) and open_asset(path))
+    loading = asyncio.create_task(Model.load(path))
+    await asyncio.sleep(0)
+    assert not loading.done()
+    loop_ran.set()
+    assert (await loading).run(IDS, WEIGHTS)["total"].shape == (1, 4)
+
+
+async def test_concurrent_calls_and_closing(path):
+    async with Model.load(path, threads=1) as model:
+        results = await asyncio.gather(*(model.run_async([[n, 0, 0]], WEIGHTS) for n in range(16)))
+        assert [result["total"][0, 0] for result in results] == [4 * n for n in range(16)]
+        entry, session = model["main"], model.new_session()
+    model.close()
+    for closed in (model, entry, session):
+        with pytest.raises(UsageError, match="closed"):
+            await closed.run_async(IDS, WEIGHTS)
+
+
+def test_providers_are_passed_through_and_never_swapped(path):
+    assert Model.open(path, providers=[("CPUExecutionProvider", {})]).providers == ["CPUExecutionProvider"]
+    with pytest.raises(UsageError, match="'AbacusExecutionProvider' is not available"):
+        Model.open(path, providers=["AbacusExecutionProvider"])
+
+
+async def test_a_missing_file_is_named():
+    with pytest.raises(ArtifactError, match=r"cannot read absent\.tmk"):
+        await Model.load("absent.tmk")
+
+
+def test_running_and_inspecting_need_neither_torch_nor_onnx(path):
+    script = """
+import asyncio, sys
+sys.modules.update(torch=None, onnx=None, sympy=None)
+import tracemark, tracemark.cli
+from tracemark.debugging import parse_debug_infos, read_debug_infos
+from tracemark.runtime import Model
+
+model = asyncio.run(Model.load(sys.argv[1]))
+assert parse_debug_infos(model.debug_infos) == read_debug_infos(sys.argv[1])
+try:
+    model.run([[1, 2, 5000]], [[1, 1, 1]])
+except tracemark.TracemarkError as error:
+    print(model.run([[1, 2, 3]], [[1, 1, 1]])["total"][0, 0], "test_model.py" in str(error))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "24.0 True\n"
