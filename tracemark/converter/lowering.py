@@ -83,7 +83,7 @@ class LoweringBuilder(Builder):
         self.node: Node | None = None
         """The FX node being lowered, for the rare operator whose meaning depends on strides."""
         self.updates: dict[Value, Value] = {}
-        """New values for arguments that the operator writes to without its schema saying so, as batch norm does."""
+        """New values for arguments that the operator writes to besides giving its results, as batch norm does."""
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Lower a call of an operator overload, or of any function written with torch."""

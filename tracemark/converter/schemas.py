@@ -57,6 +57,13 @@ def written_parameters(op: OpOverload) -> tuple[str, ...]:
 
 
 @cache
+def writes_on_the_side(op: OpOverload) -> bool:
+    """Whether the op's results are new tensors although it writes to arguments, as batch norm's are."""
+    results = op._schema.returns
+    return op._schema.is_mutable and bool(results) and not any(one.alias_info for one in results)
+
+
+@cache
 def changes_view_in_place(op: OpOverload) -> bool:
     return torch.Tag.inplace_view in op.tags or op is torch.ops.aten.requires_grad_.default
 

@@ -75,7 +75,11 @@ class Walker:
             return args[0][args[1]]
         if getattr(target, "__name__", "") in _REGION_WRAPPERS:
             return self._inline_region(b, target.__name__, args)
-        if isinstance(target, OpOverload) and schemas.written_parameters(target):
+        if (
+            isinstance(target, OpOverload)
+            and schemas.written_parameters(target)
+            and not schemas.writes_on_the_side(target)
+        ):
             return self._write_in_place(b, target, args, kwargs)
 
         tensors = [
