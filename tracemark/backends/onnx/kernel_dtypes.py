@@ -13,7 +13,7 @@ _KINDS = {
     FLOATS | {torch.int64}: "reduce_sum reduce_mean reduce_prod",
     FLOAT: "erf tan asin acos atan sinh cosh asinh acosh atanh gelu conv resize",
     FLOATS: "exp log sqrt reciprocal sigmoid floor ceil round sin cos tanh pow fmod is_nan clip softmax log_softmax "
-    "linear layer_norm rms_norm batch_norm max_pool",
+    "linear layer_norm rms_norm batch_norm",
     FLOATS | {torch.int8, torch.int32}: "relu",
     WIDE_NUMBERS: "matmul cumsum cumprod",
     MOST_NUMBERS: "where minimum maximum reduce_max reduce_min argmax argmin top_k",
@@ -24,4 +24,6 @@ _KINDS = {
 }
 
 KERNEL_DTYPES = {kind: dtypes for dtypes, kinds in _KINDS.items() for kind in kinds.split()}
+KERNEL_DTYPES |= dict.fromkeys(("conv_transpose", "max_pool", "avg_pool", "repeat_pixels"), FLOAT)
+KERNEL_DTYPES |= dict.fromkeys(("instance_norm", "grid_sample", "recurrent"), FLOAT)
 KERNEL_DTYPES |= dict.fromkeys(("leaky_relu", "elu", "hard_sigmoid", "softplus", "prelu"), FLOAT)

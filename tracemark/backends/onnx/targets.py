@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from tracemark.backends.onnx import onnxruntime_rewrites
+from tracemark.backends.onnx.emitters.layers import layer_kernels
 from tracemark.backends.onnx.kernel_dtypes import KERNEL_DTYPES
 from tracemark.errors import UsageError
 from tracemark.ir import Op, Rules
@@ -36,6 +37,7 @@ def onnx_target(name: str, opset: int) -> Target:
         "layer_norm": _not_double,
         "batch_norm": lambda op: _not_double(op) and op.operands[1].dtype == op.result.dtype,
         "linear": _is_gemm,
+        **layer_kernels(opset),
         **dict.fromkeys(("leaky_relu", "elu", "hard_sigmoid", "softplus", "prelu"), _not_double),
     }
     if opset >= 20:

@@ -1,45 +1,119 @@
-"""Convolutions."""
+"""Convolutions. What no runtime has a kernel for becomes a matrix product over patches."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
-from tracemark.ir import Value
+from tracemark.converter.lowerings.patches import add_patches, cut_patches, pad_spatial
+from tracemark.converter.lowerings.windows import Sizes, has_layer_kernels, per_axis, static
+from tracemark.ir import Dim, Value, dims
+from tracemark.ir.ops.convolution import transposed_size
+from tracemark.ir.ops.normalization import per_channel
 
 
-def per_axis(values: Sequence[int], count: int) -> list[int]:
-    """torch lets one number stand for every spatial axis."""
-    return list(values) * count if len(values) == 1 else list(values)
+def _split_groups(b: LoweringBuilder, weight: Value, groups: Dim) -> Value:
+    return b.reshape(weight, (groups, weight.shape[0] // groups, dims.product(weight.shape[1:])))
 
 
-@lowers(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
+def _with_bias(b: LoweringBuilder, x: Value, bias: Value | None) -> Value:
+    return b.add(x, per_channel(b, bias, x.rank)) if bias else x
+
+
+def _multiply_patches(b: LoweringBuilder, patches: Value, weight: Value, groups: Dim) -> Value:
+    filters, batch, counts = _split_groups(b, weight, groups), patches.shape[0], patches.shape[weight.rank :]
+    columns = b.reshape(patches, (batch, groups, filters.shape[2], dims.product(counts)))
+    return b.reshape(b.matmul(filters, columns), (batch, weight.shape[0], *counts))
+
+
+def _weigh_into_patches(b: LoweringBuilder, x: Value, weight: Value, groups: Dim) -> Value:
+    filters = _split_groups(b, weight, groups)
+    columns = b.reshape(x, (x.shape[0], *filters.shape[:2], dims.product(x.shape[2:])))
+    product = b.matmul(b.swap_axes(filters, 1, 2), columns)
+    return b.reshape(product, (x.shape[0], weight.shape[1] * groups, *weight.shape[2:], *x.shape[2:]))
+
+
+def _sides(padding: Sizes | str, kernel: Sizes, dilations: Sizes) -> tuple[Sizes, Sizes]:
+    if padding == "same":
+        totals = [dilation * (width - 1) for width, dilation in zip(kernel, dilations, strict=True)]
+        return [total // 2 for total in totals], [total - total // 2 for total in totals]
+    amounts = per_axis([0] if isinstance(padding, str) else padding, len(kernel))
+    return amounts, amounts
+
+
+@lowers(aten.conv1d, aten.conv2d, aten.conv3d, aten._convolution_mode)
 def conv(
     b: LoweringBuilder,
     x: Value,
     weight: Value,
     bias: Value | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    groups: int,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: Dim,
 ) -> Value:
-    strides, pads, dilations = (per_axis(values, weight.rank - 2) for values in (stride, padding, dilation))
-    batched = b.with_rank(x, weight.rank)
-    result = b.conv(batched, weight, bias, strides=strides, before=pads, after=pads, dilations=dilations, groups=groups)
+    batched, kernel = b.with_rank(x, weight.rank), weight.shape[2:]
+    strides, dilations = per_axis(stride, len(kernel)), per_axis(dilation, len(kernel))
+    before, after = _sides(padding, kernel, dilations)
+    if has_layer_kernels(x.dtype) and static(strides, dilations, [groups]):
+        if not static(before, after):
+            batched, before, after = pad_spatial(b, batched, before, after), [0] * len(kernel), [0] * len(kernel)
+        result = b.conv(
+            batched, weight, bias, strides=strides, before=before, after=after, dilations=dilations, groups=groups
+        )
+    else:
+        patches = cut_patches(b, pad_spatial(b, batched, before, after), kernel, strides, dilations)
+        result = _with_bias(b, _multiply_patches(b, patches, weight, groups), bias)
     return b.reshape(result, result.shape[-x.rank :])
 
 
-@lowers(aten.convolution)
+@lowers(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+def conv_transpose(
+    b: LoweringBuilder,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sizes,
+    padding: Sizes,
+    output_padding: Sizes,
+    groups: Dim,
+    dilation: Sizes,
+) -> Value:
+    batched, kernel = b.with_rank(x, weight.rank), weight.shape[2:]
+    strides, pads, dilations, extra = (
+        per_axis(one, len(kernel)) for one in (stride, padding, dilation, output_padding)
+    )
+    # torch also allows an output padding of a stride or more, so long as it is below the dilation.
+    is_usual = all(dims.at_most(amount + 1, step) for amount, step in zip(extra, strides, strict=True))
+    if has_layer_kernels(x.dtype) and static(strides, pads, dilations, extra, [groups]) and is_usual:
+        result = b.conv_transpose(
+            batched, weight, bias, strides=strides, padding=pads, dilations=dilations, extra=extra, groups=groups
+        )
+    else:
+        sizes = list(map(transposed_size, batched.shape[2:], kernel, strides, pads, dilations, extra))
+        patches = _weigh_into_patches(b, batched, weight, groups)
+        result = _with_bias(b, add_patches(b, patches, sizes, strides, pads, dilations), bias)
+    return b.reshape(result, result.shape[-x.rank :])
+
+
+@lowers(aten.convolution, aten._convolution)
 def convolution(
     b: LoweringBuilder,
     x: Value,
     weight: Value,
     bias: Value | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
     transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-) -> Any:
-    return NotImplemented if transposed else conv(b, x, weight, bias, stride, padding, dilation, groups)
+    output_padding: Sizes,
+    groups: Dim,
+    *backend_options: Any,
+) -> Value:
+    if transposed:
+        return conv_transpose(b, x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return conv(b, x, weight, bias, stride, padding, dilation, groups)
+
+
+@lowers(aten.conv_tbc)
+def conv_time_first(b: LoweringBuilder, x: Value, weight: Value, bias: Value, padding: int) -> Value:
+    result = conv(b, b.move_axis(x, 0, 2), b.swap_axes(weight, 0, 2), bias, [1], [padding], [1], 1)
+    return b.move_axis(result, 2, 0)

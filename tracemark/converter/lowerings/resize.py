@@ -1,25 +1,126 @@
-"""Interpolation."""
+"""Interpolation to new spatial sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
-from tracemark.ir import Dim, Value
+from tracemark.converter.lowerings.resampling import Stretch, antialias, interpolate
+from tracemark.converter.lowerings.windows import has_layer_kernels
+from tracemark.converter.refusals import Unsupported
+from tracemark.ir import Builder, Dim, Value, dims
+from tracemark.ir.ops.activations import widened
+
+_LARGEST_EXACT_DENOMINATOR = 1 << 16
+"""A size times a binary fraction this short is not rounded in float64."""
+_SAFE_FACTORS = range(1, 41)
+"""The whole factors for which eager's float32 coordinates repeat every pixel equally often."""
+_SMALL_IMAGE = 128
+"""Eager enlarges an image with another kernel when the result's height and width add up to no more than this."""
 
 
-def _interpolate(
-    mode: str,
-    b: LoweringBuilder,
-    x: Value,
-    sizes: Sequence[Dim] | None,
-    align_corners: bool,
-    scales: Sequence[float] | None,
-) -> Any:
-    return NotImplemented if sizes is None else b.resize(x, sizes=sizes, mode=mode, align_corners=align_corners)
+def _scaled_size(b: LoweringBuilder, size: Dim, factor: float) -> Dim:
+    if isinstance(size, int):
+        return int(size * factor)
+    numerator, denominator = factor.as_integer_ratio()
+    if denominator <= _LARGEST_EXACT_DENOMINATOR:
+        return size * numerator // denominator
+    example = None if size.example is None else int(size.example * factor)
+    return b.as_size(b.mul(b.tensor(size, torch.float64), factor), lower=0, example=example)
 
 
-lowers(aten.upsample_bicubic2d.vec)(partial(_interpolate, "cubic"))
-lowers(aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec)(
-    partial(_interpolate, "linear")
+def _stretches(
+    b: LoweringBuilder, x: Value, sizes: Sequence[Dim] | None, scales: Sequence[Any], align_corners: bool
+) -> list[Stretch]:
+    """`scales` is the overload's last arguments: one optional list, or an optional number for each axis."""
+    factors = scales[0] if isinstance(scales[0], Sequence) else scales if len(scales) > 1 else [*scales] * (x.rank - 2)
+    if not all(isinstance(factor, int | float | None) for factor in factors):
+        raise Unsupported("its scale factor is computed when the model runs; pass the output size instead")
+    stretches = []
+    for axis, (old, factor) in enumerate(zip(x.shape[2:], factors, strict=True), 2):
+        new = _scaled_size(b, old, factor) if sizes is None else sizes[axis - 2]
+        numerator, denominator = (factor or 0).as_integer_ratio()
+        follows_sizes = align_corners or numerator <= 0 or old * numerator == new * denominator
+        stretches.append(Stretch(axis, old, new, None if follows_sizes else factor, align_corners))
+    return stretches
+
+
+def _separably(b: Builder, x: Value, stretches: Sequence[Stretch], resample: Callable[..., Value], mode: str) -> Value:
+    if not x.dtype.is_floating_point:
+        raise Unsupported("eager interpolates integers in a fixed point that depends on the CPU; cast to a float first")
+    result = widened(b, x)
+    for stretch in stretches:
+        if stretch.old == stretch.new and not stretch.factor:
+            continue
+        # Gathering whole rows is several times faster than gathering single elements.
+        axis = min(stretch.axis, x.rank - 2)
+        resampled = resample(b, b.swap_axes(result, axis, stretch.axis), replace(stretch, axis=axis), mode)
+        result = b.swap_axes(resampled, axis, stretch.axis)
+    return b.cast(result, x.dtype)
+
+
+def _interpolated(
+    mode: str, b: LoweringBuilder, x: Value, sizes: Sequence[Dim] | None, align_corners: bool, *scales: Any
+) -> Value:
+    stretches = _stretches(b, x, sizes, scales, align_corners)
+    if not has_layer_kernels(x.dtype) or any(one.factor for one in stretches):
+        return _separably(b, x, stretches, interpolate, mode)
+    # ONNX Runtime takes three axes for a volume, and would spread a NaN across channels.
+    image = b.unsqueeze(x, 2) if x.rank == 3 else x
+    sizes = [one.new for one in stretches]
+    resized = b.resize(image, sizes=(*image.shape[2 : -len(sizes)], *sizes), mode=mode, align_corners=align_corners)
+    return b.reshape(resized, (*x.shape[:2], *sizes))
+
+
+def _antialiased(
+    mode: str, b: LoweringBuilder, x: Value, sizes: Sequence[Dim] | None, align_corners: bool, *scales: Any
+) -> Value:
+    return _separably(b, x, _stretches(b, x, sizes, scales, align_corners), antialias, mode)
+
+
+def _nearest_positions(b: Builder, x: Value, stretch: Stretch, exact: bool, result_sizes: Sequence[Dim]) -> Value:
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    if x.rank != 4:
+        return _rounded_positions(b, stretch, exact, dtype)
+    is_small = b.less_equal(b.tensor(sum(result_sizes, start=0), torch.int64), _SMALL_IMAGE)
+    large = _rounded_positions(b, stretch, exact, dtype)
+    return b.build("where", is_small, _small_image_positions(b, stretch, exact), large).result
+
+
+def _rounded_positions(b: Builder, stretch: Stretch, exact: bool, dtype: torch.dtype) -> Value:
+    points = stretch.points(b, dtype, 0.5 * exact)
+    return b.cast(b.cast(points, torch.float32), torch.int64)
+
+
+def _small_image_positions(b: Builder, stretch: Stretch, exact: bool) -> Value:
+    """This kernel always computes in float32, and ignores the scale factor where a size stays the same or doubles."""
+    positions = _rounded_positions(b, stretch, exact, torch.float32)
+    for ratio in (1, 2) if stretch.factor and not exact else ():
+        applies = b.equal(b.tensor(stretch.old * ratio, torch.int64), stretch.new)
+        positions = b.where(applies, b.div(b.iota(stretch.new), ratio), positions)
+    return positions
+
+
+def _nearest(exact: bool, b: LoweringBuilder, x: Value, sizes: Sequence[Dim] | None, *scales: Any) -> Value:
+    stretches = _stretches(b, x, sizes, scales, align_corners=False)
+    factors = [None if one.factor else dims.exact_quotient(one.new, one.old) for one in stretches]
+    if has_layer_kernels(x.dtype) and all(factor in _SAFE_FACTORS for factor in factors):
+        return b.build("repeat_pixels", x, factors=factors).result
+    for stretch in reversed(stretches):
+        positions = _nearest_positions(b, x, stretch, exact, [one.new for one in stretches])
+        x = b.gather(x, b.minimum(positions, stretch.old - 1), axis=stretch.axis)
+    return x
+
+
+lowers(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d)(partial(_nearest, False))
+lowers(aten._upsample_nearest_exact1d, aten._upsample_nearest_exact2d, aten._upsample_nearest_exact3d)(
+    partial(_nearest, True)
 )
+lowers(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)(partial(_interpolated, "linear"))
+lowers(aten.upsample_bicubic2d)(partial(_interpolated, "cubic"))
+lowers(aten._upsample_bilinear2d_aa)(partial(_antialiased, "linear"))
+lowers(aten._upsample_bicubic2d_aa)(partial(_antialiased, "cubic"))
+lowers(aten._upsample_lanczos2d_aa)(partial(_antialiased, "lanczos"))

@@ -11,7 +11,7 @@ from tracemark.ir.types import TensorType, check, common_dtype
 Ints = tuple[int, ...]
 
 
-def window_count(size: Dim, kernel: Dim, stride: int, dilation: int) -> Dim:
+def window_count(size: Dim, kernel: Dim, stride: Dim, dilation: Dim = 1) -> Dim:
     """How many windows fit in a padded axis."""
     return (size - dilation * (kernel - 1) - 1) // stride + 1
 
@@ -55,3 +55,43 @@ class Conv:
     ) -> Tensor:
         padded, zeros = torch.nn.functional.pad(x, torch_padding(before, after)), [0] * len(strides)
         return torch.convolution(padded, weight, bias, strides, zeros, dilations, False, zeros, groups)
+
+
+def transposed_size(size: Dim, kernel: Dim, stride: Dim, padding: Dim, dilation: Dim, extra: Dim) -> Dim:
+    return (size - 1) * stride + dilation * (kernel - 1) + 1 - 2 * padding + extra
+
+
+@define("conv_transpose")
+class ConvTranspose:
+    """`padding` is cut from both ends of the result, after `extra` is added to the far one."""
+
+    @staticmethod
+    def infer(
+        x: TensorType,
+        weight: TensorType,
+        bias: TensorType | None = None,
+        *,
+        strides: Ints,
+        padding: Ints,
+        dilations: Ints,
+        extra: Ints,
+        groups: int,
+    ) -> TensorType:
+        check(x.rank == weight.rank == len(strides) + 2, "the ranks do not fit")
+        check(not dims.differ(x.shape[1], weight.shape[0]), "the channels do not fit")
+        spatial = map(transposed_size, x.shape[2:], weight.shape[2:], strides, padding, dilations, extra)
+        return TensorType(common_dtype(x, weight, bias), (x.shape[0], weight.shape[1] * groups, *spatial))
+
+    @staticmethod
+    def evaluate(
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        strides: Ints,
+        padding: Ints,
+        dilations: Ints,
+        extra: Ints,
+        groups: int,
+    ) -> Tensor:
+        return torch.convolution(x, weight, bias, strides, padding, dilations, True, extra, groups)

@@ -1,10 +1,12 @@
 """Normalisation composites."""
 
+from collections.abc import Sequence
+
 from tracemark.ir.builder import Builder
 from tracemark.ir.definition import define
 from tracemark.ir.graph import Value
 from tracemark.ir.ops.activations import widened
-from tracemark.ir.types import TensorType, check, common_dtype, replaced, shapes_differ
+from tracemark.ir.types import TensorType, check, common_dtype, shapes_differ
 
 
 def _infer_trailing_norm(
@@ -19,6 +21,19 @@ def _infer_trailing_norm(
 def _divide_by_rms(b: Builder, x: Value, axes: range, epsilon: float) -> Value:
     scaled: Value = b.div(x, b.sqrt(b.add(b.reduce_mean(b.pow(x, 2.0), axes=axes), epsilon)))
     return scaled
+
+
+def moments(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """The mean and the biased variance, in float32 or wider."""
+    wide = widened(b, x)
+    mean = b.reduce_mean(wide, axes=axes)
+    centred = b.sub(wide, mean)
+    return mean, b.reduce_mean(b.mul(centred, centred), axes=axes)
+
+
+def per_channel(b: Builder, parameter: Value, rank: int) -> Value:
+    """A vector laid along axis 1 of a tensor with `rank` axes."""
+    return b.reshape(parameter, parameter.shape + (1,) * (rank - 2))
 
 
 @define("layer_norm")
@@ -69,8 +84,25 @@ class BatchNorm:
 
     @staticmethod
     def decompose(b: Builder, x: Value, *parameters: Value, epsilon: float) -> Value:
-        per_channel = replaced((1,) * (x.rank - 1), 0, x.shape[1])
         scale, shift = (
-            b.reshape(one, per_channel) for one in BatchNorm.scale_and_shift(b, *parameters, epsilon=epsilon)
+            per_channel(b, one, x.rank) for one in BatchNorm.scale_and_shift(b, *parameters, epsilon=epsilon)
         )
         return b.cast(b.add(b.mul(b.cast(x, scale.dtype), scale), shift), x.dtype)
+
+
+@define("instance_norm")
+class InstanceNorm:
+    """Normalises each channel of each sample over the axes after the second."""
+
+    @staticmethod
+    def infer(x: TensorType, weight: TensorType, bias: TensorType, *, epsilon: float) -> TensorType:
+        check(common_dtype(x, weight, bias).is_floating_point and x.rank > 2, "it takes floats with a spatial axis")
+        check(not any(shapes_differ(one.shape, x.shape[1:2]) for one in (weight, bias)), "a parameter does not fit")
+        return x
+
+    @staticmethod
+    def decompose(b: Builder, x: Value, weight: Value, bias: Value, *, epsilon: float) -> Value:
+        mean, variance = moments(b, x, range(2, x.rank))
+        weight, bias = (per_channel(b, widened(b, one), x.rank) for one in (weight, bias))
+        scale = b.div(weight, b.sqrt(b.add(variance, epsilon)))
+        return b.cast(b.add(b.mul(b.sub(widened(b, x), mean), scale), bias), x.dtype)

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -10,16 +11,38 @@ from tracemark.ir.ops.convolution import Ints, torch_padding, window_count
 from tracemark.ir.types import TensorType, check
 
 
+def _infer_pool(x: TensorType, *, kernel: Ints, strides: Ints, before: Ints, after: Ints) -> TensorType:
+    check(x.rank == len(kernel) + 2 and x.dtype.is_floating_point, "it takes floats with a batch and channels")
+    check(all(max(pads) < size for size, *pads in zip(kernel, before, after, strict=True)), "a window is all padding")
+    padded = [size + first + last for size, first, last in zip(x.shape[2:], before, after, strict=True)]
+    return x.with_shape((*x.shape[:2], *map(window_count, padded, kernel, strides)))
+
+
 @define("max_pool")
 class MaxPool:
-    @staticmethod
-    def infer(x: TensorType, *, kernel: Ints, strides: Ints, before: Ints, after: Ints, dilations: Ints) -> TensorType:
-        check(x.rank == len(kernel) + 2 and x.dtype.is_floating_point, "it takes floats with a batch and channels")
-        padded = [size + first + last for size, first, last in zip(x.shape[2:], before, after, strict=True)]
-        return x.with_shape((*x.shape[:2], *map(window_count, padded, kernel, strides, dilations)))
+    infer = staticmethod(_infer_pool)
 
     @staticmethod
-    def evaluate(x: Tensor, *, kernel: Ints, strides: Ints, before: Ints, after: Ints, dilations: Ints) -> Tensor:
+    def evaluate(x: Tensor, *, kernel: Ints, strides: Ints, before: Ints, after: Ints) -> Tensor:
         padded = F.pad(x, torch_padding(before, after), value=-math.inf)
-        pooled: Tensor = getattr(F, f"max_pool{len(kernel)}d")(padded, kernel, strides, 0, dilations)
+        pooled: Tensor = getattr(F, f"max_pool{len(kernel)}d")(padded, kernel, strides)
         return pooled
+
+
+@define("avg_pool")
+class AvgPool:
+    """With `count_padding`, the padding counts as zeros. Without, it is left out of the mean."""
+
+    @staticmethod
+    def infer(x: TensorType, *, count_padding: bool, **window: Ints) -> TensorType:
+        return _infer_pool(x, **window)
+
+    @staticmethod
+    def evaluate(x: Tensor, *, kernel: Ints, strides: Ints, before: Ints, after: Ints, count_padding: bool) -> Tensor:
+        def padded_mean(values: Tensor) -> Tensor:
+            padded = F.pad(values.to(torch.promote_types(x.dtype, torch.float32)), torch_padding(before, after))
+            mean: Tensor = getattr(F, f"avg_pool{len(kernel)}d")(padded, kernel, strides)
+            return mean
+
+        share = 1 if count_padding else padded_mean(x.new_ones(1, 1, *x.shape[2:]))
+        return (padded_mean(x) / share).to(x.dtype)
