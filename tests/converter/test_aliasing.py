@@ -78,8 +78,8 @@ def a_write_inside_no_grad_shows_outside(x):
     y = x.clone()
     view = y[:, 1]
     with torch.enable_grad(), torch.no_grad():
-        y.relu_()
-    return view
+        doubled = y.relu_() * 2
+    return view, doubled
 
 
 CASES = [

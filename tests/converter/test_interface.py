@@ -96,7 +96,7 @@ def test_a_size_known_only_through_a_derived_axis():
             return x[1:].reshape(-1, 2).sum(1) * torch.arange(x.shape[0] // 2)
 
     program = tracemark.export(Halves(), (torch.ones(7),), dynamic_shapes=({0: 2 * Dim("n") + 1},))
-    trials = [(torch.randn(n),) for n in (3, 11)]
+    trials = [(torch.randn(n),) for n in (5, 11)]
     assert_program_matches(Converter().add_exported_program(program).convert(), Halves(), trials)
 
 

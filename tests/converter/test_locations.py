@@ -150,6 +150,16 @@ def test_ops_in_a_branch_have_their_own_ranges(net, tmp_path):
     assert text_of(ops["If"].source_locations[0]).startswith("torch.cond(")
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_module_called_in_a_branch_keeps_its_path(net, tmp_path, strict):
+    class Gated(net.Outer):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda x: self.inner(x), lambda x: -x, (x,))
+
+    ops = by_kind(tracemark.export(Gated(), EXAMPLE, strict=strict), tmp_path)
+    assert [ops[kind].origins[0].module_path for kind in ("Gemm", "Tanh", "Neg")] == ["inner.linear", "inner", ""]
+
+
 def test_a_plain_export_gives_lines_and_guesses_no_columns(net, tmp_path):
     (origin,) = by_kind(torch.export.export(net.Outer(), EXAMPLE), tmp_path)["Exp"].origins
     location = origin.source_location

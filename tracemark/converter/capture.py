@@ -1,5 +1,6 @@
 """`torch.export.export`, recording for each node the whole call stack with exact ranges."""
 
+import inspect
 import linecache
 import sys
 import threading
@@ -12,15 +13,19 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.proxy import TracerBase
 
 from tracemark.converter.input_sizes import SIZE_NAMES_KEY, size_names
 from tracemark.converter.source_files import is_machinery, portable_name
-from tracemark.errors import ConversionError
+from tracemark.errors import ConversionError, UsageError
 
 STACK_KEY = "tracemark.stack"
 """Under `node.meta["custom"]`, which survives saving: the fields of each SourceLocation, innermost first."""
+MODULE_KEY = "tracemark.module"
+"""Beside it, where torch's own record of the module is missing: its path and class."""
+
+_SIMULATED_KEY = "tracemark.simulated"
 
 _Frame = tuple[str, int, int, int, int, str]
 _Positions = tuple[int | None, int | None, int | None, int | None]
@@ -37,10 +42,13 @@ def export(
     **options: Any,
 ) -> ExportedProgram:
     """Like `torch.export.export`, whose options and errors pass through, with exact source ranges on every node."""
-    with _recording(_Recorder(sys._getframe())):
+    if not isinstance(module, torch.nn.Module):
+        raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}")
+    recorder = _Recorder(module, sys._getframe())
+    with _recording(recorder):
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, **options)
     meta = program.graph_module.meta
-    meta["custom"] = {**meta.get("custom", {}), SIZE_NAMES_KEY: size_names(program)}
+    meta["custom"] = {**meta.get("custom", {}), **recorder.definition_of(module), SIZE_NAMES_KEY: size_names(program)}
     return program
 
 
@@ -50,6 +58,8 @@ def export_or_explain(
     """`export` on the user's behalf, failing with an error of ours."""
     try:
         return export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+    except UsageError:
+        raise
     except Exception as error:
         raise ConversionError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
 
@@ -74,38 +84,72 @@ def _recording(recorder: "_Recorder") -> Iterator[None]:
 
 
 class _Recorder:
-    def __init__(self, outermost: FrameType) -> None:
+    """Strict exports and control-flow bodies are not run but simulated by Dynamo, whose graph is then run.
+
+    So a node's frames are those that Dynamo simulated for it, if any, inside those that are really running.
+    """
+
+    def __init__(self, root: torch.nn.Module, outermost: FrameType) -> None:
         self._outermost = outermost
+        self._paths = {id(module): path for path, module in root.named_modules()}
         self._file_name = cache(self._read_file_name)
         self._frames: dict[tuple[int, int], tuple[CodeType, _Frame | None]] = {}
 
     def record(self, tracer: TracerBase, node: Node) -> None:
         custom = node.meta.get("custom") or {}
-        # A node that replays another, as in the body of a `cond`, has been given that one's stack.
-        if STACK_KEY not in custom and (stack := [*self._simulated_frames(tracer), *self._running_frames()]):
-            node.meta["custom"] = {**custom, STACK_KEY: stack}
-
-    def _running_frames(self) -> Iterator[_Frame]:
+        if STACK_KEY in custom:
+            return
+        simulated = self._simulation(tracer)
+        if simulated:
+            node.meta[_SIMULATED_KEY] = simulated
+        running = []
         frame: FrameType | None = sys._getframe()
         while frame is not None and frame is not self._outermost:
-            code, offset = frame.f_code, frame.f_lasti
-            if (id(code), offset) not in self._frames:
-                positions = next(islice(code.co_positions(), offset // 2, None))
-                # Holding the code keeps its id from being reused.
-                self._frames[id(code), offset] = code, self._describe(code, positions)
-            if described := self._frames[id(code), offset][1]:
-                yield described
+            if described := self._running_frame(frame):
+                running.append(described)
+            elif not simulated and not running and (replayed := _replayed_node(frame)):
+                simulated = replayed.meta.get(_SIMULATED_KEY)
+                if not simulated and STACK_KEY in replayed.meta.get("custom", {}):
+                    node.meta["custom"] = {**replayed.meta["custom"], **custom}
+                    return
             frame = frame.f_back
+        if simulated:
+            node.meta["custom"] = {**custom, **simulated, STACK_KEY: [*simulated[STACK_KEY], *running]}
+        elif running:
+            node.meta["custom"] = {**custom, STACK_KEY: running}
 
-    def _simulated_frames(self, tracer: TracerBase) -> Iterator[_Frame]:
-        """Strict exports and control-flow bodies are not run but interpreted by Dynamo, which keeps its own frames."""
-        output = getattr(tracer, "output_graph", None)
-        frame = output.current_tx if output is not None else None
+    def definition_of(self, module: torch.nn.Module) -> dict[str, Any]:
+        """The line that defines `forward`, to stand for ops that no expression made."""
+        code = getattr(inspect.unwrap(module.forward), "__code__", None)
+        frame = code and self._describe(code, (code.co_firstlineno, None, None, None))
+        return {STACK_KEY: [frame] if frame else [], MODULE_KEY: ("", _class_name(module))}
+
+    def _running_frame(self, frame: FrameType) -> _Frame | None:
+        code, offset = frame.f_code, frame.f_lasti
+        if (id(code), offset) not in self._frames:
+            # The tracer calls the model through a lambda that it builds with `eval`.
+            is_shim = (code.co_filename, code.co_name, code.co_names) == ("<string>", "<lambda>", ("fn",))
+            positions = next(islice(code.co_positions(), offset // 2, None))
+            # Holding the code keeps its id from being reused.
+            self._frames[id(code), offset] = code, None if is_shim else self._describe(code, positions)
+        return self._frames[id(code), offset][1]
+
+    def _simulation(self, tracer: TracerBase) -> dict[str, Any] | None:
+        if (output := getattr(tracer, "output_graph", None)) is None:
+            return None
+        found: dict[str, Any] = {STACK_KEY: []}
+        frame = output.current_tx
         while frame is not None:
             where = frame.current_instruction.positions
             if where and (described := self._describe(frame.f_code, tuple(where))):
-                yield described
+                found[STACK_KEY].append(described)
+            owner = (
+                getattr(frame.symbolic_locals.get("self"), "value", None) if frame.f_code.co_name == "forward" else None
+            )
+            if id(owner) in self._paths:
+                found.setdefault(MODULE_KEY, (self._paths[id(owner)], _class_name(owner)))
             frame = frame.parent
+        return found
 
     def _describe(self, code: CodeType, positions: _Positions) -> _Frame | None:
         line, end_line, start, end = positions
@@ -129,3 +173,16 @@ def _column(path: str, line: int | None, byte_offset: int | None) -> int:
     if byte_offset is None or not text or byte_offset > len(text):
         return 0
     return len(text[:byte_offset].decode(errors="replace")) + 1
+
+
+def _class_name(module: object) -> str:
+    return f"{type(module).__module__}.{type(module).__qualname__}"
+
+
+def _replayed_node(frame: FrameType) -> Node | None:
+    """The node that a GraphModule's generated code is in the middle of."""
+    module: Any = frame.f_locals.get("self") if frame.f_code.co_filename.startswith("<eval_with_key>") else None
+    if not isinstance(module, GraphModule) or not module._lineno_map:
+        return None
+    index = module._lineno_map.get(frame.f_lineno - frame.f_code.co_firstlineno)
+    return None if index is None else next(islice(module.graph.nodes, index, None), None)

@@ -68,8 +68,6 @@ class Converter:
         state_names: Sequence[str] | Mapping[str, str] | None = None,
     ) -> Self:
         """Export a module with `tracemark.export` and add it as an entry point."""
-        if not isinstance(module, torch.nn.Module):
-            raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}")
         if not isinstance(args, tuple):
             raise UsageError(f"args must be a tuple of example inputs, not {type(args).__name__}")
         program = export_or_explain(module, args, kwargs, dynamic_shapes)

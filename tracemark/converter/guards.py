@@ -37,8 +37,17 @@ def read_guards(
                 f"the export assumed {source}, which cannot be checked when the model runs", TracemarkWarning, 2
             )
             continue
-        guards.append(Guard(ast.unparse(expression), _margins(expression, sizes)))
+        if not _only_rules_out_one(expression):
+            guards.append(Guard(ast.unparse(expression), _margins(expression, sizes)))
     return guards
+
+
+def _only_rules_out_one(guard: ast.expr) -> bool:
+    """Tracing asks whether a computed size is 1 to choose strides, just as it assumes that an input's is not."""
+    match guard:
+        case ast.Compare(ops=[ast.NotEq()], comparators=[ast.Constant(1)]):
+            return True
+    return False
 
 
 def _margins(expression: ast.expr, sizes: Mapping[str, Dim]) -> tuple[Dim, ...]:

@@ -81,7 +81,7 @@ class _Importer:
         ranges = partial(exported_range, self.program)
         self.context = ImportContext(Graph(), dispatch, table, traced, ranges, size_names, conditions)
         self.b = LoweringBuilder(self.context)
-        self.origins = OriginReader()
+        self.origins = OriginReader(self.program.graph_module)
         self.lifted: dict[object, tuple[LiftedTensor, Reference]] = {}
 
     def run(self) -> Imported:

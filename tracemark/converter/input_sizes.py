@@ -85,9 +85,11 @@ def size_names(program: ExportedProgram) -> dict[str, str]:
     names = dict(program.graph_module.meta.get("custom", {}).get(SIZE_NAMES_KEY, {}))
     for node in program.graph.find_nodes(op="placeholder"):
         for _, size in _symbolic_sizes(node):
+            given = size.shape_env.source_name_to_debug_name
             for symbol in size.expr.free_symbols:
                 for source in size.shape_env.var_to_sources.get(symbol, ()):
-                    if (name := size.shape_env.source_name_to_debug_name.get(source.name, "")).isidentifier():
+                    # A Dim that occurs only inside a derived one is its own source.
+                    if (name := given.get(source.name, source.name)).isidentifier():
                         names.setdefault(str(symbol), name)
     return names
 

@@ -3,15 +3,18 @@
 import linecache
 import re
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
-from tracemark.converter.capture import STACK_KEY
+from tracemark.converter.capture import MODULE_KEY, STACK_KEY
 from tracemark.converter.source_files import is_machinery, portable_name
 from tracemark.formats.locations import Origin, Position, SourceLocation
 
+_STRICT_ROOT = re.compile(r"^_export_root\.?")
 _TRACE_FRAME = re.compile(
     r'File "(?P<path>[^\n]+)", line (?P<line>\d+), in (?P<function>[^\n]+)'
     r"(?:\n {4}(?P<text>[^\n]*)(?:\n {4}(?P<lead> *)[~^]+ *$)?)?",
@@ -26,33 +29,40 @@ def target_name(target: object) -> str:
 
 
 class OriginReader:
-    def __init__(self) -> None:
+    def __init__(self, root: GraphModule) -> None:
         self._file_name = cache(portable_name)
         self._location = cache(SourceLocation)
         self._parse = cache(self._parse_trace)
         self._origins: dict[Node, Origin] = {}
         self._untraced: set[Node] = set()
+        self._root = self._read("forward", "forward", root.meta)
 
     def __call__(self, node: Node, enclosing: Origin | None = None) -> Origin:
-        """A node with no trace of its own is derived from the nearest that has one, or from the op around it."""
-        origin = self._own(node)
-        if not origin.call_stack and (nearest := self._nearest_traced(node) or enclosing):
-            return replace(nearest.derived(), torch_op=origin.torch_op, fx_node=origin.fx_node)
+        """A node with no trace of its own is derived from the nearest that has one, or from what is around it."""
+        origin, around = self._own(node), enclosing or self._root
+        if not origin.call_stack and (nearest := self._nearest_traced(node) or around).call_stack:
+            origin = replace(nearest.derived(), torch_op=origin.torch_op, fx_node=origin.fx_node)
+        if not origin.module_class:
+            return replace(origin, module_path=around.module_path, module_class=around.module_class)
         return origin
 
     def _own(self, node: Node) -> Origin:
         if node not in self._origins:
-            if recorded := (node.meta.get("custom") or {}).get(STACK_KEY):
-                stack = tuple(self._location(*fields) for fields in recorded)
-            else:
-                stack = self._parse(node.meta.get("stack_trace") or "")
-            modules = node.meta.get("nn_module_stack") or {"": ("", "")}
-            path, owner = next(reversed(modules.values()))
-            name = target_name(node.target) if node.op == "call_function" else node.op
-            origin = Origin(name, node.name, str(path), str(owner), stack, Position.LINE)
-            is_exact = origin.source_location and origin.source_location.end_column
-            self._origins[node] = replace(origin, position=Position.EXACT) if is_exact else origin
+            torch_op = target_name(node.target) if node.op == "call_function" else node.op
+            self._origins[node] = self._read(torch_op, node.name, node.meta)
         return self._origins[node]
+
+    def _read(self, torch_op: str, fx_node: str, meta: Mapping[str, Any]) -> Origin:
+        custom = meta.get("custom") or {}
+        stack = tuple(self._location(*fields) for fields in custom.get(STACK_KEY, ()))
+        modules = meta.get("nn_module_stack") or {"": ("", "")}
+        path, owner = custom.get(MODULE_KEY) or next(reversed(modules.values()))
+        path = _STRICT_ROOT.sub("", str(path))
+        origin = Origin(
+            torch_op, fx_node, path, str(owner), stack or self._parse(meta.get("stack_trace") or ""), Position.LINE
+        )
+        is_exact = origin.source_location and origin.source_location.end_column
+        return replace(origin, position=Position.EXACT) if is_exact else origin
 
     def _nearest_traced(self, node: Node) -> Origin | None:
         seen, frontier = {node}, deque([node])

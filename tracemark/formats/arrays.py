@@ -21,6 +21,8 @@ def read_arrays(path: PathLike) -> tuple[list[NDArray[Any]], dict[str, NDArray[A
             return [loaded], {}
         with loaded:
             named = dict(loaded)
+        if not all(isinstance(array, np.ndarray) for array in named.values()):
+            raise ValueError("it is some other zip archive")
     except OSError as error:
         raise ArtifactError(f"cannot read {os.fspath(path)}: {error.strerror or error}") from error
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:

@@ -128,7 +128,8 @@ class Op(User):
         return set(symbols_in((*self.attributes.values(), *types))).difference(self.binds)
 
     def __repr__(self) -> str:
-        return f"{self.kind}({', '.join(str(operand.type) for operand in self.operands)}) from {self.origins[0]}"
+        operands = ", ".join(str(operand.type) for operand in self.operands)
+        return f"{self.kind}({operands})" + "".join(f" from {origin}" for origin in self.origins[-1:])
 
 
 def infer_types(

@@ -13,7 +13,7 @@ from tracemark.passes.target import Target
 SIMPLIFY = Pass.of_rules("simplify", Rules(folding.RULES, layout.RULES, algebra.RULES))
 COMMON_SUBEXPRESSIONS = Pass("common-subexpressions", merge_common_subexpressions)
 DEAD_CODE = Pass("dead-code", remove_dead_code)
-FUSE = Pass.of_rules("fuse", Rules(rms_norm.RULES, gelu.RULES, attention.RULES, batch_norm.RULES))
+FUSE = Pass.of_rules("fuse", Rules(rms_norm.RULES, gelu.RULES, attention.RULES, batch_norm.RULES, layout.RULES))
 FOLD_WEIGHTS = Pass("fold-weights", folding.fold_weights)
 
 

@@ -10,6 +10,7 @@ import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.promotion import RuntimeNumber, Scalar, as_tensor
+from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, SymDim, Value, dims
 
 
@@ -141,8 +142,14 @@ def _to_int(rounding: str | None, b: LoweringBuilder, number: Scalar) -> Scalar:
 
 lowers(math.floor)(partial(_to_int, "floor"))
 lowers(math.ceil)(partial(_to_int, "ceil"))
-lowers(round)(partial(_to_int, "round"))
 lowers(math.trunc, torch.sym_int)(partial(_to_int, None))
+
+
+@lowers(round)
+def round_(b: LoweringBuilder, number: Scalar, digits: int | None = None) -> Scalar:
+    if digits is not None:
+        raise Unsupported("Python rounds to decimal digits exactly, which a graph cannot; round a tensor instead")
+    return _to_int("round", b, number)
 
 
 def _compare(strict: bool, b: LoweringBuilder, left: Scalar, right: Scalar) -> Scalar:

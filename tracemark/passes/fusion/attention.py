@@ -72,11 +72,7 @@ def shrink_mask(b: Builder, op: Op) -> Value | None:
 
 
 def _before_repeating_heads(b: Builder, heads: Value) -> Value | None:
-    """`x` when `heads` is `x[:, :, None].expand(...).flatten(1, 2)`, perhaps with its last two axes swapped twice."""
-    while (outer := producer(heads, "transpose")) and (inner := producer(outer.operands[0], "transpose")):
-        if outer["perm"] != inner["perm"] or outer["perm"] != (0, 1, 3, 2):
-            return None
-        heads = inner.operands[0]
+    """`x` when `heads` is `x[:, :, None].expand(...).flatten(1, 2)`."""
     merge = producer(heads, "reshape")
     repeat = merge and producer(merge.operands[0], "expand")
     if not repeat or repeat.result.rank != 5:
