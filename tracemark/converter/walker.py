@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_unflatten
 
 from tracemark.converter import schemas
 from tracemark.converter.aliasing import Reference, reference_to
+from tracemark.converter.complex_dispatch import complex_lowering, has_complex
 from tracemark.converter.lowering import LoweringBuilder
 from tracemark.converter.origins import target_name
 from tracemark.converter.refusals import Unsupported
@@ -156,6 +157,8 @@ def dispatch(b: LoweringBuilder, target: Callable[..., Any], args: Sequence[Any]
             raise Unsupported("it has no lowering")
         return _inline(b, *trace_call(target, args, kwargs))
 
+    if is_complex := has_complex(args):
+        lowering = complex_lowering(target, lowering)
     has_out = any(one.is_out for one in schemas.parameters(target))
     if lowering and not has_out:
         positional, keywords = schemas.lowering_arguments(target, args, kwargs)
@@ -174,7 +177,8 @@ def dispatch(b: LoweringBuilder, target: Callable[..., Any], args: Sequence[Any]
         if b.node and target is b.node.target and not b.context.active_calls
         else f"it needs {target_name(target)}, which"
     )
-    raise Unsupported(f"{culprit} has no lowering; rewrite the expression, or add one with Converter.register_lowering")
+    lack = "no lowering for complex tensors" if is_complex else "no lowering"
+    raise Unsupported(f"{culprit} has {lack}; rewrite the expression, or add one with Converter.register_lowering")
 
 
 def _spread(op: OpOverload, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
