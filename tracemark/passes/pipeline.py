@@ -3,6 +3,7 @@
 from tracemark.ir import Rules
 from tracemark.passes import algebra, folding, layout
 from tracemark.passes.common_subexpressions import merge_common_subexpressions
+from tracemark.passes.complex_numbers.removal import remove_complex
 from tracemark.passes.dead_code import remove_dead_code
 from tracemark.passes.decomposition import decomposition_rules
 from tracemark.passes.fusion import attention, batch_norm, gelu, rms_norm
@@ -10,6 +11,7 @@ from tracemark.passes.legalization import legalization_rules
 from tracemark.passes.manager import Pass
 from tracemark.passes.target import Target
 
+REMOVE_COMPLEX = Pass("remove-complex", remove_complex)
 SIMPLIFY = Pass.of_rules("simplify", Rules(folding.RULES, layout.RULES, algebra.RULES))
 COMMON_SUBEXPRESSIONS = Pass("common-subexpressions", merge_common_subexpressions)
 DEAD_CODE = Pass("dead-code", remove_dead_code)
@@ -19,7 +21,7 @@ FOLD_WEIGHTS = Pass("fold-weights", folding.fold_weights)
 
 def optimization_passes() -> list[Pass]:
     """What is done once, whatever the target."""
-    return [DEAD_CODE, SIMPLIFY, COMMON_SUBEXPRESSIONS, FUSE]
+    return [REMOVE_COMPLEX, DEAD_CODE, SIMPLIFY, COMMON_SUBEXPRESSIONS, FUSE]
 
 
 def lowering_passes(target: Target) -> list[Pass]:

@@ -10,6 +10,7 @@ MOST_NUMBERS = WIDE_NUMBERS | {torch.int8, torch.uint8}
 NUMBERS = MOST_NUMBERS | {torch.int16}
 
 _KINDS = {
+    FLOATS - {torch.float16}: "dft",
     FLOATS | {torch.int64}: "reduce_sum reduce_mean reduce_prod",
     FLOAT: "erf tan asin acos atan sinh cosh asinh acosh atanh gelu conv resize",
     FLOATS: "exp log sqrt reciprocal sigmoid floor ceil round sin cos tanh pow fmod is_nan clip softmax log_softmax "

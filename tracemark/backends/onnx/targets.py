@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from tracemark.backends.onnx import onnxruntime_rewrites
+from tracemark.backends.onnx import fourier_rewrites, onnxruntime_rewrites
 from tracemark.backends.onnx.emitters.layers import layer_kernels
 from tracemark.backends.onnx.kernel_dtypes import KERNEL_DTYPES
 from tracemark.errors import UsageError
@@ -47,8 +47,8 @@ def onnx_target(name: str, opset: int) -> Target:
     if opset >= 26:
         composites["cumprod"] = lambda op: True
     if name == "standard":
-        return Target(name, composites, KERNEL_DTYPES, Rules())
+        return Target(name, composites, KERNEL_DTYPES, fourier_rewrites.RULES)
     # These read a weight as torch lays it out, so it is stored untouched and can be shared with an embedding.
     composites["linear"] = lambda op: _is_gemm(op) or op.result.dtype == torch.float32
     composites["multi_head_attention"] = lambda op: True
-    return Target(name, composites, KERNEL_DTYPES, onnxruntime_rewrites.RULES)
+    return Target(name, composites, KERNEL_DTYPES, Rules(fourier_rewrites.RULES, onnxruntime_rewrites.RULES))

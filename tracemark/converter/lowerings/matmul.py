@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import torch
+
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.lowerings.einsum import einsum
 from tracemark.converter.promotion import Scalar, as_tensor
 from tracemark.ir import Value
 
@@ -13,6 +16,11 @@ def matmul(b: LoweringBuilder, x: Value, y: Value) -> Value:
     return b.reshape(product, (*product.shape[:-2], *x.shape[-2:-1], *y.shape[1:][-1:]))
 
 
+@lowers(aten._int_mm)
+def int8_matmul(b: LoweringBuilder, x: Value, y: Value) -> Value:
+    return matmul(b, b.cast(x, torch.int32), b.cast(y, torch.int32))
+
+
 @lowers(aten.linear)
 def linear(b: LoweringBuilder, x: Value, weight: Value, bias: Value | None) -> Any:
     if weight.rank != 2 or (bias and bias.shape != weight.shape[:1]):
@@ -20,8 +28,26 @@ def linear(b: LoweringBuilder, x: Value, weight: Value, bias: Value | None) -> A
     return b.reshape(b.linear(b.with_rank(x, max(x.rank, 2)), weight, bias), (*x.shape[:-1], weight.shape[0]))
 
 
+@lowers(aten.bilinear)
+def bilinear(b: LoweringBuilder, x: Value, y: Value, weight: Value, bias: Value | None) -> Any:
+    product = einsum(b, "...i,oij,...j->...o", [x, weight, y])
+    return b.add(product, bias) if bias else product
+
+
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv)
 def add_product(b: LoweringBuilder, bias: Value, x: Value, y: Value, *, beta: Scalar, alpha: Scalar) -> Any:
-    product = b.mul(matmul(b, x, y), as_tensor(b, alpha, x.dtype))
+    return _scaled_sum(b, bias, matmul(b, x, y), beta, alpha)
+
+
+@lowers(aten.addbmm)
+def add_products(b: LoweringBuilder, bias: Value, x: Value, y: Value, *, beta: Scalar, alpha: Scalar) -> Any:
+    return _scaled_sum(b, bias, einsum(b, "bij,bjk->ik", [x, y]), beta, alpha)
+
+
+def _scaled_sum(b: LoweringBuilder, bias: Value, product: Value, beta: Scalar, alpha: Scalar) -> Any:
+    if alpha != 1:
+        product = b.mul(product, as_tensor(b, alpha, product.dtype))
     # With a beta of 0 the bias is not read, so a NaN in it does not spread.
-    return product if beta == 0 else b.add(product, b.mul(bias, as_tensor(b, beta, x.dtype)))
+    if beta == 0:
+        return product
+    return b.add(product, bias if beta == 1 else b.mul(bias, as_tensor(b, beta, product.dtype)))

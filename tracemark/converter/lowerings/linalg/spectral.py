@@ -1,0 +1,161 @@
+"""Singular values, eigenvalues of symmetric matrices and pseudo-inverses, by one-sided Jacobi rotations in float64.
+
+Singular vectors and eigenvectors are refused: each is defined only up to its sign, and eager's choice is an accident
+of LAPACK's iteration.
+"""
+
+from typing import Any
+
+import torch
+
+from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.lowerings.linalg.matrices import (
+    any_true,
+    identity,
+    largest_magnitude,
+    repeat,
+    repeat_while,
+    row,
+    row_numbers,
+    square_identity,
+    symmetric,
+    transposed,
+)
+from tracemark.converter.refusals import Unsupported
+from tracemark.ir import Dim, Value, dims
+
+_ORTHOGONAL_COSINE = 2e-15
+_NEGLIGIBLE_SQUARE = 1e-40
+"""Beside entries of size 1, a row this short is rounding noise, and has no direction worth correcting."""
+_MOST_SWEEPS = 60
+"""Convergence is quadratic and takes about ten. The limit only ends a chase after rounding noise."""
+
+
+def _row_products(b: LoweringBuilder, x: Value, y: Value) -> Any:
+    return b.reduce_sum(b.mul(x, y), axes=(x.rank - 1,))
+
+
+def _rotate_pairs(b: LoweringBuilder, step: Value, x: Value, width: Dim) -> tuple[Value, Value]:
+    """Make the first `width` entries of each row `i` orthogonal to those of row `step - i`. Also says if any moved."""
+    rows = row_numbers(b, x)
+    partners = b.remainder(b.sub(step, rows), x.shape[-2])
+    others = row(b, x, partners)
+    own, theirs = b.slice(x, -1, 0, width), b.slice(others, -1, 0, width)
+    square, overlap = _row_products(b, own, own), _row_products(b, own, theirs)
+    # Both rows of a pair must turn by the very same angle, whatever order their sums were taken in.
+    other_square, twice_overlap = row(b, square, partners), b.add(overlap, row(b, overlap, partners))
+
+    is_skew = b.greater(b.abs(twice_overlap), b.mul(b.sqrt(b.mul(square, other_square)), 2 * _ORTHOGONAL_COSINE))
+    is_long = b.greater(b.minimum(square, other_square), _NEGLIGIBLE_SQUARE)
+    turns = b.logical_and(b.logical_and(is_skew, is_long), b.logical_not(b.equal(rows, partners)))
+
+    excess = b.sub(other_square, square)
+    is_longer = b.logical_or(b.less(excess, 0), b.logical_and(b.equal(excess, 0), b.less(rows, partners)))
+    radius = b.sqrt(b.add(b.mul(excess, excess), b.mul(twice_overlap, twice_overlap)))
+    tangent = b.where(turns, b.div(twice_overlap, b.add(excess, b.where(is_longer, b.neg(radius), radius))), 0)
+    secant = b.sqrt(b.add(b.mul(tangent, tangent), 1))
+    return b.div(b.sub(x, b.mul(tangent, others)), secant), any_true(b, turns)
+
+
+def _orthogonalized(b: LoweringBuilder, x: Value, width: Dim) -> Value:
+    """Rotate rows until their first `width` entries, which are of size about 1, are orthogonal."""
+
+    def rotate(b: LoweringBuilder, step: Value, x: Value, moved: Value) -> list[Value]:
+        x, turned = _rotate_pairs(b, step, x, width)
+        return [x, b.logical_or(moved, turned)]
+
+    def sweep(b: LoweringBuilder, x: Value, sweeps: Value) -> list[Value]:
+        x, moved = repeat(b, x.shape[-2], rotate, x, b.tensor(False, torch.bool))
+        return [b.logical_and(moved, b.less(sweeps, _MOST_SWEEPS)), x, b.add(sweeps, 1)]
+
+    return repeat_while(b, b.tensor(True, torch.bool), sweep, x, b.tensor(1, torch.int64))[0]
+
+
+def _with_rotation(b: LoweringBuilder, a: Value) -> tuple[Value, Value]:
+    """`(rotation @ a, rotation)`, where the first has orthogonal rows."""
+    width = a.shape[-1]
+    both = _orthogonalized(b, b.concat([a, square_identity(b, a)], -1), width)
+    return b.slice(both, -1, 0, width), b.slice(both, -1, width, both.shape[-1])
+
+
+def _normalized(b: LoweringBuilder, a: Value) -> tuple[Value, Value]:
+    """In float64 with entries of at most 1, and the unit that they are in."""
+    wide = b.cast(a, torch.float64)
+    unit = largest_magnitude(b, wide)
+    return b.div(wide, unit), unit
+
+
+def _is_tall(a: Value) -> bool:
+    """Fewer rows are less work, but either way round gives the same result."""
+    return (dims.example(a.shape[-2] - a.shape[-1]) or 0) > 0
+
+
+def _require_numbers(b: LoweringBuilder, a: Value) -> None:
+    b.require(b.logical_not(any_true(b, b.is_nan(a))), message="a matrix that holds NaN has no singular values")
+
+
+def _sorted(b: LoweringBuilder, values: Value, dtype: torch.dtype, descending: bool) -> Any:
+    return b.call(aten.sort.default, b.cast(b.reshape(values, values.shape[:-1]), dtype), -1, descending)[0]
+
+
+@lowers(aten.linalg_svdvals)
+def singular_values(b: LoweringBuilder, a: Value, *, driver: str | None = None) -> Value:
+    _require_numbers(b, a)
+    x, unit = _normalized(b, transposed(b, a, _is_tall(a)))
+    x = _orthogonalized(b, x, x.shape[-1])
+    lengths = b.mul(b.sqrt(_row_products(b, x, x)), unit)
+    return b.slice(_sorted(b, lengths, a.dtype, descending=True), -1, 0, dims.minimum(*a.shape[-2:]))
+
+
+@lowers(aten.linalg_eigvalsh)
+def symmetric_eigenvalues(b: LoweringBuilder, a: Value, triangle: str) -> Any:
+    x, unit = _normalized(b, symmetric(b, a, upper=triangle.upper() == "U"))
+    # Adding the norm leaves no eigenvalue negative, and then the singular vectors are eigenvectors.
+    norm = b.sqrt(b.reduce_sum(b.mul(x, x), axes=(x.rank - 2, x.rank - 1)))
+    _, vectors = _with_rotation(b, b.add(x, b.mul(identity(b, x), norm)))
+    return _sorted(b, b.mul(_row_products(b, b.matmul(vectors, x), vectors), unit), a.dtype, descending=False)
+
+
+@lowers(aten.linalg_pinv.atol_rtol_tensor)
+def pseudo_inverse(b: LoweringBuilder, a: Value, *, atol: Value | None, rtol: Value | None, hermitian: bool) -> Value:
+    a = symmetric(b, a) if hermitian else a
+    _require_numbers(b, a)
+    x, unit = _normalized(b, transposed(b, a, _is_tall(a)))
+    x, rotation = _with_rotation(b, x)
+    squares = _row_products(b, x, x)
+    lengths = b.mul(b.sqrt(squares), unit)
+    is_kept = b.greater(lengths, _cutoff(b, a, largest_magnitude(b, lengths), atol, rtol))
+    inverse = b.matmul(transposed(b, b.mul(x, b.where(is_kept, b.reciprocal(squares), 0))), rotation)
+    return transposed(b, b.cast(b.div(inverse, unit), a.dtype), _is_tall(a))
+
+
+def _cutoff(b: LoweringBuilder, a: Value, largest: Value, atol: Value | None, rtol: Value | None) -> Any:
+    """The singular value up to which a direction counts as null."""
+
+    def for_each_matrix(tolerance: Value) -> Value:
+        return b.reshape(b.cast(tolerance, torch.float64), (*tolerance.shape, 1, 1))
+
+    absolute = for_each_matrix(atol) if atol else b.tensor(0, torch.float64)
+    rounding = b.mul(b.tensor(dims.maximum(*a.shape[-2:]), torch.float64), torch.finfo(a.dtype).eps)
+    relative = for_each_matrix(rtol) if rtol else b.where(b.greater(absolute, 0), 0, rounding)
+    return b.maximum(absolute, b.mul(relative, largest))
+
+
+@lowers(aten._linalg_svd)
+def svd(b: LoweringBuilder, a: Value, full: bool, compute_vectors: bool, *, driver: str | None) -> tuple[Value, ...]:
+    if compute_vectors:
+        raise Unsupported("the signs of singular vectors would not match eager's; svdvals and pinv do convert")
+    nothing = b.full((0,), 0, a.dtype)
+    return nothing, singular_values(b, a), nothing
+
+
+@lowers(aten._linalg_eigh)
+def eigh(b: LoweringBuilder, a: Value, triangle: str, compute_vectors: bool) -> tuple[Value, Value]:
+    if compute_vectors:
+        raise Unsupported("the signs of eigenvectors would not match eager's; eigvalsh does convert")
+    return symmetric_eigenvalues(b, a, triangle), b.full((0,), 0, a.dtype)
+
+
+@lowers(aten.linalg_eig, aten.linalg_eigvals, aten._linalg_eigvals)
+def eig(b: LoweringBuilder, a: Value) -> None:
+    raise Unsupported("the order of a general matrix's eigenvalues would not match eager's; eigvalsh does convert")

@@ -1,0 +1,101 @@
+"""Each op on complex tensors as ops on real ones, between `view_as_real` and `view_as_complex`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from tracemark.errors import ConversionError
+from tracemark.ir import Builder, Op, Rules, Value
+from tracemark.ir.constants import Constant, Stored
+from tracemark.ir.ops.complex_numbers import ViewAsReal, as_pairs, as_parts, from_pairs, from_parts
+from tracemark.ir.ops.matmul import Linear
+
+RULES = Rules()
+
+
+@RULES.on()
+def use_real_form(b: Builder, op: Op) -> Value | None:
+    is_view = op.kind in ("view_as_real", "view_as_complex")
+    if is_view or not any(one.dtype.is_complex for one in (*op.operands, *op.results)):
+        return None
+    if op.kind not in _REAL_FORMS or op.attributes.get("reduction", "none") not in ("none", "add"):
+        raise ConversionError(
+            f"{op.origins[-1]}: it needs {op.kind} of complex tensors, which has no real form; "
+            "compute with the real and imaginary parts instead"
+        )
+    return _REAL_FORMS[op.kind](b, *op.operands, **op.attributes)
+
+
+def paired_constant(constant: Constant) -> Constant:
+    return Stored(ViewAsReal.evaluate(constant.tensor()), constant.name)
+
+
+def _constant(b: Builder, *, value: Constant) -> Value:
+    return from_pairs(b, b.constant(paired_constant(value)))
+
+
+def _on_pairs(kind: str, b: Builder, *operands: Value, **attributes: Any) -> Value:
+    """For an op that treats both parts alike, and to which the axis of pairs is just one more."""
+    if "shape" in attributes:
+        attributes["shape"] += (2,)
+    if "perm" in attributes:
+        attributes["perm"] += (operands[0].rank,)
+    paired = [as_pairs(b, one) if one.dtype.is_complex else one for one in operands]
+    return from_pairs(b, b.build(kind, *paired, **attributes).result)
+
+
+def _on_each_part(kind: str, b: Builder, *operands: Value, **attributes: Any) -> Value:
+    """For an op that treats both parts alike, but has no room for another axis."""
+    halves = zip(*(as_parts(b, one) if one.dtype.is_complex else (one, one) for one in operands), strict=True)
+    return from_parts(b, *(b.build(kind, *half, **attributes).result for half in halves))
+
+
+def _cast(b: Builder, x: Value, *, dtype: torch.dtype) -> Value:
+    if not x.dtype.is_complex:
+        return from_parts(b, b.cast(x, dtype.to_real()), b.tensor(0, dtype.to_real()))
+    if dtype.is_complex:
+        return from_pairs(b, b.cast(as_pairs(b, x), dtype.to_real()))
+    real, imaginary = (b.cast(part, dtype) for part in as_parts(b, x))
+    return b.build("logical_or", real, imaginary).result if dtype == torch.bool else real
+
+
+def _equal(b: Builder, z: Value, w: Value) -> Value:
+    return b.build("logical_and", *map(b.equal, as_parts(b, z), as_parts(b, w))).result
+
+
+def _product(kind: str, b: Builder, z: Value, w: Value) -> Value:
+    (x, y), (u, v), times = as_parts(b, z), as_parts(b, w), getattr(b, kind)
+    return from_parts(b, b.sub(times(x, u), times(y, v)), b.add(times(x, v), times(y, u)))
+
+
+def _quotient(b: Builder, z: Value, w: Value) -> Value:
+    """Smith's method: dividing by the divisor's larger part first keeps its square from overflowing."""
+    (x, y), (u, v) = as_parts(b, z), as_parts(b, w)
+    is_steep = b.less(b.abs(u), b.abs(v))
+    # A divisor of zero leaves each part divided by zero.
+    slope = b.where(b.equal(v, 0), 0, b.div(v, u))
+    across, up = b.where(is_steep, b.div(u, v), 1), b.where(is_steep, 1, slope)
+    norm = b.add(b.mul(u, across), b.mul(v, up))
+    real, imaginary = b.add(b.mul(x, across), b.mul(y, up)), b.sub(b.mul(y, across), b.mul(x, up))
+    return from_parts(b, b.div(real, norm), b.div(imaginary, norm))
+
+
+_ON_PAIRS = (
+    *("reshape", "expand", "transpose", "concat", "slice", "flip", "gather", "gather_nd", "scatter_nd"),
+    *("add", "sub", "neg", "reduce_sum", "reduce_mean", "cumsum"),
+)
+_ON_EACH_PART = ("where", "pad", "border_pad", "gather_elements", "scatter_elements")
+
+_REAL_FORMS: dict[str, Callable[..., Value]] = {
+    **{kind: partial(_on_pairs, kind) for kind in _ON_PAIRS},
+    **{kind: partial(_on_each_part, kind) for kind in _ON_EACH_PART},
+    "constant": _constant,
+    "cast": _cast,
+    "equal": _equal,
+    "mul": partial(_product, "mul"),
+    "matmul": partial(_product, "matmul"),
+    "div": _quotient,
+    "linear": Linear.decompose,
+}
