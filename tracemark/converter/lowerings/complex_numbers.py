@@ -7,6 +7,9 @@ from tracemark.converter.complex_dispatch import lowers_complex
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
 from tracemark.converter.promotion import Argument, floating, promoted
 from tracemark.ir import Value
+from tracemark.ir.formulas.elementary import atan2, hypot
+from tracemark.ir.formulas.signs import copysign, is_inf
+from tracemark.ir.formulas.terms import Term, where
 from tracemark.ir.ops.complex_numbers import as_pairs, as_parts, conjugate_pairs, from_pairs, from_parts
 
 lowers(aten.view_as_real, aten.view_as_real_copy)(as_pairs)
@@ -45,17 +48,21 @@ def adjoint(b: LoweringBuilder, z: Value) -> Value:
     return conjugate(b, b.swap_axes(z, -2, -1) if z.rank else z)
 
 
+def _terms(b: LoweringBuilder, z: Value) -> list[Term]:
+    return [Term(b, part) for part in as_parts(b, z)]
+
+
 @lowers(aten.angle)
-def angle(b: LoweringBuilder, z: Value) -> Any:
+def angle(b: LoweringBuilder, z: Value) -> Value:
     if z.dtype.is_complex:
-        return b.call(aten.atan2.default, *reversed(as_parts(b, z)))
-    x = b.cast(z, floating(z.dtype))
-    return b.where(b.is_nan(x), x, b.mul(b.cast(b.less(x, 0), x.dtype), math.pi))
+        return atan2(*reversed(_terms(b, z))).value
+    x = Term(b, z).to(floating(z.dtype))
+    return where(x.is_nan(), x, (x < 0).to(x.dtype) * math.pi).value
 
 
 @lowers_complex(aten.abs, prims.abs)
-def magnitude(b: LoweringBuilder, z: Value) -> Any:
-    return b.call(aten.hypot.default, *as_parts(b, z))
+def magnitude(b: LoweringBuilder, z: Value) -> Value:
+    return hypot(*_terms(b, z)).value
 
 
 @lowers_complex(aten.isnan)
@@ -70,11 +77,10 @@ def reciprocal(b: LoweringBuilder, z: Value) -> Any:
 
 @lowers_complex(aten.exp)
 def exp(b: LoweringBuilder, z: Value) -> Value:
-    x, y = as_parts(b, z)
-    radius = b.exp(x)
+    x, y = _terms(b, z)
     # Without a radius the phase does not matter, and on the real axis an infinite radius has no imaginary part.
-    phase = b.where(b.equal(x, -math.inf), 0, y)
-    return from_parts(b, b.mul(radius, b.cos(phase)), b.where(b.equal(y, 0), y, b.mul(radius, b.sin(phase))))
+    radius, phase = x.exp(), where(x.equal(-math.inf), 0, y)
+    return from_parts(b, (radius * phase.cos()).value, where(~y.equal(0), radius * phase.sin(), y).value)
 
 
 @lowers_complex(aten.log)
@@ -85,14 +91,10 @@ def log(b: LoweringBuilder, z: Value) -> Value:
 @lowers_complex(aten.sqrt)
 def sqrt(b: LoweringBuilder, z: Value) -> Value:
     """The root's larger part comes from a sum, and the smaller from a quotient, so that nothing cancels."""
-    x, y = as_parts(b, z)
-    height = b.abs(y)
-    larger = b.sqrt(b.add(b.mul(b.abs(x), 0.5), b.mul(magnitude(b, z), 0.5)))
-    is_on_an_axis = b.logical_or(b.equal(larger, 0), b.equal(height, math.inf))
-    smaller = b.where(is_on_an_axis, height, b.div(height, b.mul(larger, 2)))
-    is_left = b.less(x, 0)
-    upper_root = b.where(is_left, smaller, larger), b.where(is_left, larger, smaller)
-    return from_parts(b, upper_root[0], b.call(aten.copysign.Tensor, upper_root[1], y))
+    x, y = _terms(b, z)
+    larger = where(is_inf(y), math.inf, (abs(x) / 2 + hypot(x, y) / 2).sqrt())
+    smaller = where(larger.equal(0) | is_inf(y), larger, abs(y) / (2 * larger))
+    return from_parts(b, where(x < 0, smaller, larger).value, copysign(where(x < 0, larger, smaller), y).value)
 
 
 @lowers_complex(aten.pow)

@@ -9,6 +9,7 @@ import torch
 from tracemark.errors import ConversionError
 from tracemark.ir import Builder, Op, Rules, Value
 from tracemark.ir.constants import Constant, Stored
+from tracemark.ir.formulas.terms import Term, where
 from tracemark.ir.ops.complex_numbers import ViewAsReal, as_pairs, as_parts, from_pairs, from_parts
 from tracemark.ir.ops.matmul import Linear
 
@@ -72,14 +73,12 @@ def _product(kind: str, b: Builder, z: Value, w: Value) -> Value:
 
 def _quotient(b: Builder, z: Value, w: Value) -> Value:
     """Smith's method: dividing by the divisor's larger part first keeps its square from overflowing."""
-    (x, y), (u, v) = as_parts(b, z), as_parts(b, w)
-    is_steep = b.less(b.abs(u), b.abs(v))
+    x, y, u, v = (Term(b, part) for part in (*as_parts(b, z), *as_parts(b, w)))
+    is_steep = abs(u) < abs(v)
     # A divisor of zero leaves each part divided by zero.
-    slope = b.where(b.equal(v, 0), 0, b.div(v, u))
-    across, up = b.where(is_steep, b.div(u, v), 1), b.where(is_steep, 1, slope)
-    norm = b.add(b.mul(u, across), b.mul(v, up))
-    real, imaginary = b.add(b.mul(x, across), b.mul(y, up)), b.sub(b.mul(y, across), b.mul(x, up))
-    return from_parts(b, b.div(real, norm), b.div(imaginary, norm))
+    across, up = where(is_steep, u / v, 1), where(is_steep, 1, where(v.equal(0), 0, v / u))
+    norm = u * across + v * up
+    return from_parts(b, ((x * across + y * up) / norm).value, ((y * across - x * up) / norm).value)
 
 
 _ON_PAIRS = (

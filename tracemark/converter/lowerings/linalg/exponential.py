@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
-from tracemark.converter.lowerings.linalg.matrices import any_true, identity, repeat, repeat_while
+from tracemark.converter.lowerings.linalg.matrices import identity, repeat, repeat_while
+from tracemark.converter.lowerings.reductions import any_
 from tracemark.ir import Value
 
 _TAYLOR_TERMS = 18
@@ -40,7 +41,7 @@ def exponential(b: LoweringBuilder, a: Value) -> Any:
 
     def square(b: LoweringBuilder, total: Value, owed: Value) -> list[Value]:
         total = b.where(b.greater(owed, 0), b.matmul(total, total), total)
-        return [any_true(b, b.greater(owed, 1)), total, b.sub(owed, 1)]
+        return [any_(b, b.greater(owed, 1)), total, b.sub(owed, 1)]
 
     (series,) = repeat(b, _TAYLOR_TERMS, add_term, one)
-    return b.cast(repeat_while(b, any_true(b, b.greater(halvings, 0)), square, series, halvings)[0], a.dtype)
+    return b.cast(repeat_while(b, any_(b, b.greater(halvings, 0)), square, series, halvings)[0], a.dtype)

@@ -24,6 +24,7 @@ from tracemark.converter.lowerings.linalg.matrices import (
     transposed,
 )
 from tracemark.converter.lowerings.linalg.triangular import substitute
+from tracemark.converter.lowerings.reductions import prod, sum_
 from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Value, dims
 
@@ -131,12 +132,12 @@ def _determinant_factors(b: LoweringBuilder, packed: Value, pivots: Value) -> An
 @lowers(aten._linalg_det)
 def determinant(b: LoweringBuilder, a: Value) -> tuple[Value, ...]:
     packed, pivots, _ = factor(b, a)
-    return b.call(aten.prod.dim_int, _determinant_factors(b, packed, pivots), -1), packed, pivots
+    return prod(b, _determinant_factors(b, packed, pivots), -1), packed, pivots
 
 
 @lowers(aten._linalg_slogdet)
 def sign_and_log_determinant(b: LoweringBuilder, a: Value) -> tuple[Value, ...]:
     packed, pivots, _ = factor(b, a)
     factors = _determinant_factors(b, packed, pivots)
-    sign = b.call(aten.prod.dim_int, b.call(aten.sign.default, factors), -1)
-    return sign, b.call(aten.sum.dim_IntList, b.log(b.abs(factors)), [-1]), packed, pivots
+    sign = prod(b, b.call(aten.sign.default, factors), -1)
+    return sign, sum_(b, b.log(b.abs(factors)), -1), packed, pivots

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.lowerings.reductions import any_
 from tracemark.ir import Dim, Value
 from tracemark.ir.ops.creation import INDEX_SCALAR
 from tracemark.ir.types import broadcast
@@ -91,10 +92,6 @@ def largest_magnitude(b: LoweringBuilder, a: Value) -> Value:
     return b.build("where", b.equal(largest, 0), 1, largest).result
 
 
-def any_true(b: LoweringBuilder, mask: Value) -> Any:
-    return b.call(aten.any.default, mask)
-
-
 def first_failure(b: LoweringBuilder, failed: Value) -> Value:
     """LAPACK's `info`: the first true position on the last axis, counted from 1, or 0 when there is none."""
     batch = (0,) * (failed.rank - 1)
@@ -105,4 +102,4 @@ def first_failure(b: LoweringBuilder, failed: Value) -> Value:
 @lowers(aten._linalg_check_errors)
 def require_success(b: LoweringBuilder, info: Value, operation: str, *, is_matrix: bool = False) -> None:
     fault = "not positive-definite" if "cholesky" in operation else "singular"
-    b.require(b.logical_not(any_true(b, b.cast(info, torch.bool))), message=f"{operation}: a matrix is {fault}")
+    b.require(b.logical_not(any_(b, info)), message=f"{operation}: a matrix is {fault}")

@@ -18,9 +18,18 @@ from tracemark.converter.lowerings.linalg.matrices import (
     transposed,
 )
 from tracemark.ir import Value, dims
+from tracemark.ir.formulas.signs import copysign
+from tracemark.ir.formulas.terms import Term, where
 
 
-def _direction(b: LoweringBuilder, rows: Value, k: Value, entries: Value) -> Any:
+def _length(b: LoweringBuilder, entries: Term) -> Term:
+    unit = Term(b, largest_magnitude(b, entries.value))
+    relative = entries / unit
+    return unit * (relative * relative).reduce_sum(axes=(entries.value.rank - 2,)).sqrt()
+
+
+def _direction(b: LoweringBuilder, k: Value, entries: Value) -> Any:
+    rows = row_numbers(b, entries)
     return b.where(b.less(k, rows), entries, b.cast(b.equal(rows, k), entries.dtype))
 
 
@@ -31,26 +40,22 @@ def _reflected(b: LoweringBuilder, x: Value, direction: Value, scale: Value) -> 
 @lowers(aten.geqrf)
 def factor(b: LoweringBuilder, a: Value) -> tuple[Value, ...]:
     steps = dims.minimum(*a.shape[-2:])
-    rows, columns, positions = row_numbers(b, a), column_numbers(b, a), b.iota(steps)
 
     def clear_column(b: LoweringBuilder, k: Value, packed: Value, scales: Value) -> list[Value]:
-        entries = column(b, packed, k)
-        head, is_below = row(b, entries, k), b.less(k, rows)
-        remaining = b.where(b.less(rows, k), 0, entries)
-        unit = largest_magnitude(b, remaining)
-        relative = b.div(remaining, unit)
-        length = b.mul(unit, b.sqrt(b.matmul(transposed(b, relative), relative)))
-        is_clear = b.equal(b.reduce_sum(b.abs(b.where(is_below, entries, 0)), axes=(a.rank - 2,)), 0)
+        rows, columns, step = Term(b, row_numbers(b, a)), Term(b, column_numbers(b, a)), Term(b, k)
+        entries = Term(b, column(b, packed, k))
+        head, length = Term(b, row(b, entries.value, k)), _length(b, where(rows < step, 0, entries))
+        is_clear = abs(where(rows > step, entries, 0)).reduce_sum(axes=(a.rank - 2,)).equal(0)
         # The image has the sign opposite to the head's, so that their difference does not cancel.
-        image = b.where(is_clear, head, b.where(b.less(head, 0), length, b.neg(length)))
-        gap = b.where(is_clear, 1, b.sub(head, image))
-        scale = b.where(is_clear, 0, b.neg(b.div(gap, image)))
-        direction = _direction(b, rows, k, b.div(entries, gap))
-        finished = b.where(is_below, direction, b.where(b.equal(rows, k), image, entries))
-        packed = b.where(b.less(k, columns), _reflected(b, packed, direction, scale), packed)
+        image = where(is_clear, head, -copysign(length, head))
+        gap = where(is_clear, 1, head - image)
+        scale = where(is_clear, 0, -gap / image)
+        direction = _direction(b, k, (entries / gap).value)
+        finished = where(rows > step, Term(b, direction), where(rows.equal(step), image, entries))
+        ahead = Term(b, _reflected(b, packed, direction, scale.value))
         return [
-            b.where(b.equal(columns, k), finished, packed),
-            b.where(b.equal(positions, k), b.reshape(scale, scale.shape[:-1]), scales),
+            where(columns > step, ahead, where(columns.equal(step), finished, Term(b, packed))).value,
+            b.where(b.equal(b.iota(steps), k), b.reshape(scale.value, scale.value.shape[:-1]), scales),
         ]
 
     return repeat(b, steps, clear_column, a, b.full((*a.shape[:-2], steps), 0, a.dtype))
@@ -60,12 +65,12 @@ def factor(b: LoweringBuilder, a: Value) -> tuple[Value, ...]:
 def multiply(
     b: LoweringBuilder, packed: Value, scales: Value, x: Value, left: bool = True, transpose: bool = False
 ) -> Value:
-    rows, count = row_numbers(b, packed), scales.shape[-1]
+    count = scales.shape[-1]
     scales = b.unsqueeze(scales, -2)
 
     def reflect(b: LoweringBuilder, step: Value, x: Value) -> list[Value]:
         k = step if left == transpose else b.sub(count - 1, step)
-        return [_reflected(b, x, _direction(b, rows, k, column(b, packed, k)), column(b, scales, k))]
+        return [_reflected(b, x, _direction(b, k, column(b, packed, k)), column(b, scales, k))]
 
     return transposed(b, repeat(b, count, reflect, transposed(b, x, not left))[0], not left)
 

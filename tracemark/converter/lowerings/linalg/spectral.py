@@ -10,7 +10,6 @@ import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.linalg.matrices import (
-    any_true,
     identity,
     largest_magnitude,
     repeat,
@@ -21,8 +20,10 @@ from tracemark.converter.lowerings.linalg.matrices import (
     symmetric,
     transposed,
 )
+from tracemark.converter.lowerings.reductions import any_
 from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Value, dims
+from tracemark.ir.formulas.terms import Term, where
 
 _ORTHOGONAL_COSINE = 2e-15
 _NEGLIGIBLE_SQUARE = 1e-40
@@ -35,26 +36,28 @@ def _row_products(b: LoweringBuilder, x: Value, y: Value) -> Any:
     return b.reduce_sum(b.mul(x, y), axes=(x.rank - 1,))
 
 
+def _tangent(square: Term, other_square: Term, twice_overlap: Term, comes_first: Term) -> Term:
+    """Of the smaller angle that makes two rows orthogonal. For the other row of the pair it has the opposite sign."""
+    is_skew = abs(twice_overlap) > (square * other_square).sqrt() * (2 * _ORTHOGONAL_COSINE)
+    excess = other_square - square
+    radius = (excess * excess + twice_overlap * twice_overlap).sqrt()
+    is_longer = (excess < 0) | (excess.equal(0) & comes_first)
+    tangent = twice_overlap / (excess + where(is_longer, -radius, radius))
+    return where(is_skew & (square.minimum(other_square) > _NEGLIGIBLE_SQUARE), tangent, 0)
+
+
 def _rotate_pairs(b: LoweringBuilder, step: Value, x: Value, width: Dim) -> tuple[Value, Value]:
     """Make the first `width` entries of each row `i` orthogonal to those of row `step - i`. Also says if any moved."""
     rows = row_numbers(b, x)
     partners = b.remainder(b.sub(step, rows), x.shape[-2])
     others = row(b, x, partners)
     own, theirs = b.slice(x, -1, 0, width), b.slice(others, -1, 0, width)
-    square, overlap = _row_products(b, own, own), _row_products(b, own, theirs)
+    square, overlap = _row_products(b, own, own), b.where(b.equal(rows, partners), 0, _row_products(b, own, theirs))
     # Both rows of a pair must turn by the very same angle, whatever order their sums were taken in.
-    other_square, twice_overlap = row(b, square, partners), b.add(overlap, row(b, overlap, partners))
-
-    is_skew = b.greater(b.abs(twice_overlap), b.mul(b.sqrt(b.mul(square, other_square)), 2 * _ORTHOGONAL_COSINE))
-    is_long = b.greater(b.minimum(square, other_square), _NEGLIGIBLE_SQUARE)
-    turns = b.logical_and(b.logical_and(is_skew, is_long), b.logical_not(b.equal(rows, partners)))
-
-    excess = b.sub(other_square, square)
-    is_longer = b.logical_or(b.less(excess, 0), b.logical_and(b.equal(excess, 0), b.less(rows, partners)))
-    radius = b.sqrt(b.add(b.mul(excess, excess), b.mul(twice_overlap, twice_overlap)))
-    tangent = b.where(turns, b.div(twice_overlap, b.add(excess, b.where(is_longer, b.neg(radius), radius))), 0)
-    secant = b.sqrt(b.add(b.mul(tangent, tangent), 1))
-    return b.div(b.sub(x, b.mul(tangent, others)), secant), any_true(b, turns)
+    measures = square, row(b, square, partners), b.add(overlap, row(b, overlap, partners)), b.less(rows, partners)
+    tangent = _tangent(*(Term(b, one) for one in measures))
+    turned = (Term(b, x) - tangent * Term(b, others)) / (tangent * tangent + 1).sqrt()
+    return turned.value, any_(b, tangent.value)
 
 
 def _orthogonalized(b: LoweringBuilder, x: Value, width: Dim) -> Value:
@@ -91,7 +94,7 @@ def _is_tall(a: Value) -> bool:
 
 
 def _require_numbers(b: LoweringBuilder, a: Value) -> None:
-    b.require(b.logical_not(any_true(b, b.is_nan(a))), message="a matrix that holds NaN has no singular values")
+    b.require(b.logical_not(any_(b, b.is_nan(a))), message="a matrix that holds NaN has no singular values")
 
 
 def _sorted(b: LoweringBuilder, values: Value, dtype: torch.dtype, descending: bool) -> Any:
