@@ -1,5 +1,7 @@
 """Every error and warning that Tracemark raises on purpose."""
 
+from typing import Any
+
 
 class TracemarkError(Exception):
     """The base of all the errors below."""
@@ -11,6 +13,9 @@ class UsageError(TracemarkError):
 
 class ConversionError(TracemarkError):
     """A program cannot be converted faithfully."""
+
+    refusals: tuple[Any, ...] = ()
+    """A `tracemark.debugging.Refusal` for each op at fault, when the fault lies with ops."""
 
 
 class ArtifactError(TracemarkError):

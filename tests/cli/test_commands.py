@@ -87,3 +87,12 @@ def test_names_from_an_artifact_cannot_drive_the_terminal(tracemark):
     converter = Converter().add_pytorch_module(torch.nn.ReLU(), (torch.ones(2),), input_names=["\x1b[2J[bold]\nx"])
     converter.convert().save_asset("m.tmk")
     assert "input   \\x1b[2J[bold]\\nx: float32[2]" in tracemark("inspect", "m.tmk")[1]
+
+
+def test_check_lists_what_cannot_be_converted(tracemark):
+    Path("with_custom_op.py").write_text("from examples.custom_op import build, converter")
+    code, printed = tracemark("check", "with_custom_op:converter", "--target", "asset")
+    assert (code, "return quick_gelu(x + 1, 1.702)" in printed) == (1, True)
+    (refusal,) = json.loads(tracemark("check", "with_custom_op:converter", "--json")[1])["refusals"]
+    assert refusal["location"].endswith("custom_op.py:20:16")
+    assert tracemark("check", "with_custom_op:build") == (0, "every op converts for the target standard\n")

@@ -36,6 +36,11 @@ def arrays(tree):
     return [leaf.detach().resolve_conj().resolve_neg().numpy().copy(order="C") for leaf in leaves]
 
 
+def input_arrays(tree):
+    """The tensors alone: other arguments are baked in by the export."""
+    return arrays([leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)])
+
+
 def export(model, args, dynamic=None, **options):
     """`model` is a module or a function. `dynamic` has each argument's dynamic axes, as in `[(0, 2), ()]`."""
     shapes = dynamic and tuple(dict.fromkeys(axes, DYNAMIC) or None for axes in dynamic)
@@ -107,13 +112,13 @@ def assert_program_matches(program, model, trials, opset=20, **tolerance):
         eager_inputs = cloned(trial)
         with torch.no_grad():
             want = arrays(model(*eager_inputs))
-        tensors = [torch.from_numpy(one) for one in arrays(trial)]
+        tensors = [torch.from_numpy(one) for one in input_arrays(trial)]
         interpreted = interpreter.run(program._module.entry_points["main"].graph, tensors)
         assert_same(arrays(interpreted)[: len(want)], want, **tolerance, where="the interpreter")
-        assert_same(run_onnx(session, arrays(trial))[: len(want)], want, **tolerance, where="ONNX")
-        given = arrays(trial)
+        assert_same(run_onnx(session, input_arrays(trial))[: len(want)], want, **tolerance, where="ONNX")
+        given = input_arrays(trial)
         got = list(asset.run(*given).values())
-        assert_same(got + given, want + arrays(eager_inputs), **tolerance, where="the asset")
+        assert_same(got + given, want + input_arrays(eager_inputs), **tolerance, where="the asset")
 
 
 def op_kinds(program):

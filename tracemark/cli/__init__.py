@@ -5,13 +5,14 @@ import warnings
 
 import typer
 
-from tracemark.cli import convert, inspect, run
+from tracemark.cli import check, convert, inspect, run
 from tracemark.cli.terminal import printable
 from tracemark.errors import TracemarkError, TracemarkWarning
 from tracemark.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(convert.convert)
+app.command()(check.check)
 app.command()(run.run)
 app.command()(inspect.inspect)
 

@@ -10,7 +10,7 @@ from tracemark.cli.terminal import JsonFlag, show, show_json
 ModelArgument = Annotated[
     str,
     typer.Argument(
-        help="A .pt2 file, or module:function. The function returns an ExportedProgram, "
+        help="A .pt2 file, or module:function. The function returns an ExportedProgram, a Converter, "
         "(module, args) or (module, args, dynamic_shapes)."
     ),
 ]
@@ -37,10 +37,9 @@ def convert(
         raise typer.BadParameter("--target, --opset and --external-data apply only to .onnx", param_hint="--output")
 
     # Importing the compiler takes seconds, which the other commands and --help should not pay.
-    from tracemark.converter import Converter
-    from tracemark.converter.loading import load_program
+    from tracemark.converter.loading import load_converter
 
-    program = Converter().add_exported_program(load_program(model)).convert(dump_ir=dump_ir)
+    program = load_converter(model).convert(dump_ir=dump_ir)
     if output.suffix == ".tmk":
         program.save_asset(output)
     else:

@@ -18,7 +18,7 @@ from torch.fx.proxy import TracerBase
 
 from tracemark.converter.input_sizes import SIZE_NAMES_KEY, size_names
 from tracemark.converter.source_files import is_machinery, portable_name
-from tracemark.errors import ConversionError, UsageError
+from tracemark.errors import UsageError
 
 STACK_KEY = "tracemark.stack"
 """Under `node.meta["custom"]`, which survives saving: the fields of each SourceLocation, innermost first."""
@@ -50,18 +50,6 @@ def export(
     meta = program.graph_module.meta
     meta["custom"] = {**meta.get("custom", {}), **recorder.definition_of(module), SIZE_NAMES_KEY: size_names(program)}
     return program
-
-
-def export_or_explain(
-    module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
-) -> ExportedProgram:
-    """`export` on the user's behalf, failing with an error of ours."""
-    try:
-        return export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-    except UsageError:
-        raise
-    except Exception as error:
-        raise ConversionError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
 
 
 @contextmanager

@@ -2,21 +2,24 @@
 
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch.export import ExportedProgram
 
-from tracemark.converter.capture import export_or_explain
+from tracemark.backends.onnx.targets import named_target
+from tracemark.converter.capture import export
+from tracemark.converter.extensions import user_lowerings
 from tracemark.converter.importer import Request, import_program
-from tracemark.converter.lowering import LOWERINGS
+from tracemark.converter.lowering import LOWERINGS, Lowering
 from tracemark.converter.program import Program, ir_dumper
-from tracemark.converter.refusals import refusal_error
 from tracemark.converter.states import declare_states
 from tracemark.errors import ConversionError, UsageError
 from tracemark.formats.files import PathLike
+from tracemark.formats.locations import Refusal
 from tracemark.ir import Module
+from tracemark.ir.refusals import refusal_error
 from tracemark.ir.verifier import verify
 from tracemark.passes.manager import PassManager
 from tracemark.passes.pipeline import optimization_passes
@@ -27,6 +30,7 @@ class Converter:
 
     def __init__(self) -> None:
         self._requests: dict[str, Request] = {}
+        self._lowerings: dict[object, Lowering] = {}
 
     def add_exported_program(
         self,
@@ -70,17 +74,42 @@ class Converter:
         """Export a module with `tracemark.export` and add it as an entry point."""
         if not isinstance(args, tuple):
             raise UsageError(f"args must be a tuple of example inputs, not {type(args).__name__}")
-        program = export_or_explain(module, args, kwargs, dynamic_shapes)
+        try:
+            program = export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+        except UsageError:
+            raise
+        except Exception as error:
+            raise ConversionError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
         return self.add_exported_program(
             program, entrypoint_name, input_names=input_names, output_names=output_names, state_names=state_names
         )
+
+    def register_lowering(self, op: object, function: Callable[..., Any], *, builder: bool = False) -> Self:
+        """Say how this converter is to lower a custom operator, or a built-in one in place of its own way.
+
+        The function takes the operator's arguments and is written with torch, or with `builder`, takes an IR builder
+        first and is written with that. Its ops get the location of the call they replace.
+        """
+        self._lowerings |= user_lowerings(op, function, builder)
+        return self
+
+    def check(self, *, target: str = "standard", opset: int | None = None) -> tuple[Refusal, ...]:
+        """The ops that cannot be converted for an ONNX target or for "asset". Nothing is written."""
+        described, opset = named_target(target, opset)
+        try:
+            self.convert()._rehearse(described, opset)
+        except ConversionError as error:
+            if not error.refusals:
+                raise
+            return error.refusals
+        return ()
 
     def convert(self, *, dump_ir: PathLike | None = None) -> Program:
         """Import and optimise every entry point. `dump_ir` is a folder that gets the IR after each pass."""
         if not self._requests:
             raise UsageError("there is nothing to convert; call add_exported_program or add_pytorch_module first")
         manager, start = PassManager(None if dump_ir is None else ir_dumper(dump_ir)), time.perf_counter()
-        imported = [import_program(request, LOWERINGS) for request in self._requests.values()]
+        imported = [import_program(request, LOWERINGS | self._lowerings) for request in self._requests.values()]
         if refusals := [refusal for one in imported for refusal in one.refusals]:
             raise refusal_error(refusals)
         module = Module({one.entry.name: one.entry for one in imported}, declare_states(imported))

@@ -20,14 +20,14 @@ from tracemark.converter.lowering import ImportContext, Lowering, LoweringBuilde
 from tracemark.converter.origins import OriginReader
 from tracemark.converter.program_walker import ProgramWalker
 from tracemark.converter.promotion import as_tensor, scalar_dtype
-from tracemark.converter.refusals import Refusal, Unsupported
 from tracemark.converter.walker import dispatch, read
 from tracemark.errors import ConversionError, TracemarkWarning
-from tracemark.formats.locations import Origin
+from tracemark.formats.locations import Origin, Refusal
 from tracemark.formats.signature import Condition
 from tracemark.ir import Dim, EntryPoint, Graph, Output, Shape, Symbol, TensorType, Value, dims
 from tracemark.ir.constants import Stored, memory_key
 from tracemark.ir.ops.creation import INDEX_SCALAR
+from tracemark.ir.refusals import Unsupported
 
 _LIFTED_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 

@@ -10,23 +10,26 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from tracemark.converter.capture import export_or_explain
+from tracemark.converter.converter import Converter
 from tracemark.errors import ArtifactError, UsageError
 
 
-def load_program(model: str) -> ExportedProgram:
+def load_converter(model: str) -> Converter:
     """From a .pt2 file, or from a factory named as `module:function` or `file.py:function`. Both can run code."""
     source, _, function = model.rpartition(":")
-    if os.path.exists(model) or not (source and function.isidentifier()):
-        return _load_saved(model)
-    match _call_factory(source, function):
+    is_factory = not os.path.exists(model) and source and function.isidentifier()
+    match _call_factory(source, function) if is_factory else _load_saved(model):
+        case Converter() as converter:
+            return converter
         case ExportedProgram() as program:
-            return program
+            return Converter().add_exported_program(program)
         case (torch.nn.Module() as module, tuple() as args):
-            return export_or_explain(module, args, None, None)
+            return Converter().add_pytorch_module(module, args)
         case (torch.nn.Module() as module, tuple() as args, dynamic_shapes):
-            return export_or_explain(module, args, None, dynamic_shapes)
-    raise UsageError(f"{model} must return an ExportedProgram, (module, args) or (module, args, dynamic_shapes)")
+            return Converter().add_pytorch_module(module, args, dynamic_shapes=dynamic_shapes)
+    raise UsageError(
+        f"{model} must return an ExportedProgram, a Converter, (module, args) or (module, args, dynamic_shapes)"
+    )
 
 
 def _load_saved(path: str) -> ExportedProgram:

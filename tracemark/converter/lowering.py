@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, TypeAlias, TypeVar
@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from tracemark.converter.interface import Names
 from tracemark.formats.signature import Condition
-from tracemark.ir import Builder, Dim, Graph, Symbol, SymDim, Value, dims
+from tracemark.ir import Builder, Dim, Graph, Symbol, SymDim, TensorType, Value, dims
 
 aten: Any = torch.ops.aten
 prims: Any = torch.ops.prims
@@ -88,6 +88,21 @@ class LoweringBuilder(Builder):
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Lower a call of an operator overload, or of any function written with torch."""
         return self.context.dispatch(self, target, args, kwargs)
+
+    def onnx_node(
+        self,
+        op_type: str,
+        /,
+        *operands: Value,
+        domain: str,
+        results: Sequence[TensorType],
+        version: int = 1,
+        **settings: Any,
+    ) -> Any:
+        """A node of a custom ONNX domain, with results of the given types and the other keywords as attributes."""
+        attributes = {"op_type": op_type, "domain": domain, "version": version, "types": results}
+        values = self.build("onnx_node", *operands, regions=(), **attributes, settings=list(settings.items())).results
+        return values[0] if len(values) == 1 else values
 
     def new_size(self, lower: float = 0, upper: float = math.inf, example: int | None = None) -> SymDim:
         """A size that is known only once the op that `binds` it has run."""

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tracemark.backends.asset import write_asset
 from tracemark.backends.onnx.file import write_onnx
-from tracemark.backends.onnx.targets import ASSET_OPSET, DEFAULT_OPSET, onnx_target
+from tracemark.backends.onnx.model import emit_model
+from tracemark.backends.onnx.targets import DEFAULT_OPSET, named_target, onnx_target
 from tracemark.errors import UsageError
 from tracemark.formats.files import PathLike, replacing
 from tracemark.ir import Module
@@ -54,7 +55,13 @@ class Program:
 
     def save_asset(self, path: PathLike) -> None:
         """Write every entry point to one file for `tracemark.runtime.Model`."""
-        write_asset(self._lowered(self._module, onnx_target("onnxruntime", ASSET_OPSET)), path, ASSET_OPSET)
+        target, opset = named_target("asset", None)
+        write_asset(self._lowered(self._module, target), path, opset)
+
+    def _rehearse(self, target: Target, opset: int) -> None:
+        """Do all that a save does, short of reading the weights and writing."""
+        for entry in self._lowered(self._module, target).entry_points.values():
+            emit_model(entry, opset)
 
     def _lowered(self, module: Module, target: Target) -> Module:
         lowered = module.clone()

@@ -12,11 +12,11 @@ from tracemark.converter.input_sizes import DimReader
 from tracemark.converter.lowering import LoweringBuilder
 from tracemark.converter.origins import OriginReader
 from tracemark.converter.promotion import RuntimeNumber
-from tracemark.converter.refusals import Refusal, Unsupported
 from tracemark.converter.walker import Walker
-from tracemark.errors import IRError
+from tracemark.formats.locations import Refusal
 from tracemark.ir import Dim, TensorType, Value, dims
 from tracemark.ir.dims import Call
+from tracemark.ir.refusals import Unsupported, summary
 
 
 class ProgramWalker(Walker):
@@ -35,8 +35,9 @@ class ProgramWalker(Walker):
             return super().visit(b, node, environment)
         except Unsupported as error:
             self.refusals.append(Refusal(origin, str(error)))
-        except IRError as error:
-            self.refusals.append(Refusal(origin, f"its lowering does not cover these arguments ({error})"))
+        except Exception as error:
+            # The line is more use to the user than a traceback through the compiler.
+            self.refusals.append(Refusal(origin, f"its lowering failed on these arguments ({summary(error)})"))
         finally:
             self._depth -= 1
         return map_aggregate(node.meta.get("val"), lambda expected: self._stand_in(b, expected))

@@ -19,10 +19,10 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from tracemark.converter.input_sizes import TRACING_LOWER_BOUND, DimReader
 from tracemark.converter.promotion import RuntimeNumber
-from tracemark.converter.refusals import Unsupported
 from tracemark.converter.schemas import is_composite
 from tracemark.formats import size_expressions
 from tracemark.ir import Dim, Symbol, SymDim, TensorType, Value, dims
+from tracemark.ir.refusals import Unsupported, summary
 
 _SYMBOLIC_FUNCTIONS = {"min": torch.sym_min, "max": torch.sym_max}
 
@@ -108,8 +108,7 @@ def _trace(
     except Unsupported:
         raise
     except Exception as error:
-        summary = str(error).strip().partition("\n")[0]
-        raise Unsupported(f"its decomposition cannot be traced ({type(error).__name__}: {summary})") from error
+        raise Unsupported(f"its decomposition cannot be traced ({summary(error)})") from error
     reader = DimReader(fakes.dims)
     guards = [
         relation for guard in fakes.shape_env.guards[known_guards:] for relation in _relations(guard.expr, reader)

@@ -56,3 +56,11 @@ class Origin:
         where = self.source_location or f"FX node {self.fx_node}"
         module = self.module_path or self.module_class.rpartition(".")[2]
         return f"{where} ({self.torch_op}{f' in {module}' if module else ''})"
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """An op that cannot be converted, and why."""
+
+    origin: Origin
+    reason: str

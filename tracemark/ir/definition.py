@@ -28,6 +28,13 @@ class OpDef:
     """The op must run even when nothing reads it."""
     random: bool = False
     """Two runs give different results, so the op is neither folded nor merged."""
+    opaque: bool = False
+    """The compiler cannot compute the op and knows nothing of it, so it is neither folded nor merged."""
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether the operands and attributes are known to determine the results."""
+        return not (self.random or self.opaque)
 
 
 DEFINITIONS: dict[str, OpDef] = {}

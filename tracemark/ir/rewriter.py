@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from tracemark.errors import IRError
+from tracemark.formats.locations import Refusal
 from tracemark.ir.builder import Builder
 from tracemark.ir.definition import as_tuple
 from tracemark.ir.graph import Graph, Op, Value
+from tracemark.ir.refusals import Unsupported
 
 Rule: TypeAlias = Callable[[Builder, Op], Value | Sequence[Value] | None]
-"""Builds what should stand in for the op's results, or returns None to leave it. Unused new ops are discarded."""
+"""Builds what should stand in for the op's results, or returns None to leave it. It may raise `Unsupported`."""
 
 _ANY_KIND = "*"
 _MOST_REWRITES_PER_OP = 1000
@@ -45,6 +47,7 @@ class Rewriter:
     def __init__(self, pass_name: str) -> None:
         self.pass_name = pass_name
         self.changed = False
+        self.refusals: list[Refusal] = []
 
     def apply(self, rules: Rules, graph: Graph) -> None:
         """Rewrite until no rule matches anywhere in the graph or its regions."""
@@ -72,7 +75,11 @@ class Rewriter:
         """
         assert op.graph is not None
         graph, anchor = op.graph, op.previous
-        replacement = rule(Builder(graph, op.origins, before=op), op)
+        try:
+            replacement = rule(Builder(graph, op.origins, before=op), op)
+        except Unsupported as error:
+            replacement = None
+            self.refusals.append(Refusal(op.origins[-1], str(error)))
         if replacement is None and op.previous is anchor:
             return None
         built = _ops_between(graph, anchor, op)

@@ -15,7 +15,7 @@ def _merge(graph: Graph, rewriter: Rewriter, seen: dict[Hashable, Op]) -> None:
     for op in graph:
         for region in op.regions:
             _merge(region, rewriter, dict(seen))
-        if not (op.regions or op.definition.random):
+        if op.definition.is_pure and not op.regions:
             first = seen.setdefault((op.kind, op.operands, key_of(op.attributes)), op)
             if first is not op:
                 rewriter.merge(op, first)

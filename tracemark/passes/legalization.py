@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from tracemark.errors import ConversionError
 from tracemark.ir import Builder, Op, Rules, Value
 from tracemark.ir.formulas.terms import Term
+from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import dtype_name
 from tracemark.passes.substitutes import SUBSTITUTES
 from tracemark.passes.target import Target
@@ -36,9 +36,9 @@ def legalization_rules(target: Target) -> Rules:
         if wider is None and op.kind in SUBSTITUTES:
             return [SUBSTITUTES[op.kind](*(Term(b, operand) for operand in op.operands), **op.attributes).value]
         if wider is None:
-            raise ConversionError(
-                f"{op.origins[-1]}: the target {target.name} has no {op.kind} kernel for {dtype_name(dtype)}, and a "
-                "narrower dtype would change the result. Cast the operands in the model if that is acceptable."
+            raise Unsupported(
+                f"the target {target.name} has no {op.kind} kernel for {dtype_name(dtype)}, and a "
+                "narrower dtype would change the result; cast the operands in the model if that is acceptable"
             )
         data = [b.cast(operand, wider) if operand.dtype == dtype else operand for operand in op.operands[first_data:]]
         wide = b.build(op.kind, *op.operands[:first_data], *data, **op.attributes)

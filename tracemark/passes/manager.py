@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tracemark.errors import IRError
 from tracemark.ir import Module, Rewriter, Rules
+from tracemark.ir.refusals import refusal_error
 from tracemark.ir.verifier import verify
 
 
@@ -35,6 +36,8 @@ class PassManager:
             start, rewriter = time.perf_counter(), Rewriter(one.name)
             try:
                 one.run(module, rewriter)
+                if rewriter.refusals:
+                    raise refusal_error(rewriter.refusals)
                 if rewriter.changed:
                     verify(module)
             except IRError as error:

@@ -3,7 +3,7 @@
 import torch
 from onnx import TensorProto
 
-from tracemark.errors import ConversionError
+from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import dtype_name
 
 _ONNX_DTYPES = {
@@ -29,5 +29,5 @@ def has_onnx_dtype(dtype: torch.dtype) -> bool:
 
 def onnx_dtype(dtype: torch.dtype) -> int:
     if not has_onnx_dtype(dtype):
-        raise ConversionError(f"tensors of {dtype_name(dtype)} cannot be written to ONNX")
+        raise Unsupported(f"tensors of {dtype_name(dtype)} cannot be written to ONNX")
     return _ONNX_DTYPES[dtype]

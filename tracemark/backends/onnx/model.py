@@ -8,12 +8,13 @@ import onnx
 from onnx import helper
 
 from tracemark.backends.onnx import emitters as emitters
-from tracemark.backends.onnx.dtypes import onnx_dtype
+from tracemark.backends.onnx.dtypes import has_onnx_dtype, onnx_dtype
 from tracemark.backends.onnx.nodes import Namespace, Node, NodeGraph, NodeWriter
 from tracemark.errors import ConversionError
 from tracemark.formats.records import DebugInfoRecord, OperationRecord, metadata_entries
 from tracemark.ir import EntryPoint, TensorType
 from tracemark.ir.constants import Constant
+from tracemark.ir.refusals import refusal_error
 from tracemark.version import VERSION
 
 _OLDEST_IR_VERSION = 8
@@ -31,10 +32,11 @@ class EmittedModel:
 def emit_model(entry: EntryPoint, opset: int) -> EmittedModel:
     input_names = [argument.name for argument in entry.graph.arguments]
     writer = NodeWriter(Namespace([*input_names, *(output.name for output in entry.outputs)]), opset)
-    try:
-        results = writer.write(entry.graph, [writer.add_input(one.type, one.name) for one in entry.graph.arguments])
-    except ConversionError as error:
-        raise ConversionError(f"{writer.origins[-1]}: {error}") from None
+    results = writer.write(entry.graph, [writer.add_input(one.type, one.name) for one in entry.graph.arguments])
+    if writer.namespace.refusals:
+        raise refusal_error(writer.namespace.refusals)
+    if odd := [one for one in (*entry.graph.arguments, *entry.graph.results) if not has_onnx_dtype(one.dtype)]:
+        raise ConversionError(f"ONNX has no type for an input or output of {odd[0].type}")
     renames = _name_outputs(writer, entry, results)
 
     nodes = list(_walk(writer.graph))
@@ -42,7 +44,7 @@ def emit_model(entry: EntryPoint, opset: int) -> EmittedModel:
     proto.opset_import.add(domain="", version=opset)
     proto.ir_version = max(_OLDEST_IR_VERSION, helper.find_min_ir_version_for(list(proto.opset_import)))
     for domain in sorted({node.domain for node in nodes} - {""}):
-        proto.opset_import.add(domain=domain, version=1)
+        proto.opset_import.add(domain=domain, version=writer.namespace.domain_versions.get(domain, 1))
     _Serializer(renames).fill(proto.graph, entry.name, writer.graph)
 
     read = {name for node in nodes for name in node.inputs}

@@ -10,10 +10,11 @@ import torch
 from tracemark.backends.onnx.dtypes import onnx_dtype
 from tracemark.backends.onnx.sizes import SizeWriter
 from tracemark.errors import IRError
-from tracemark.formats.locations import Origin
+from tracemark.formats.locations import Origin, Refusal
 from tracemark.ir import Dim, Graph, Op, TensorType, Value
 from tracemark.ir.constants import Constant, Number, Stored, scalar_constant
 from tracemark.ir.definition import as_tuple
+from tracemark.ir.refusals import Unsupported
 
 Emitter: TypeAlias = Callable[..., str | Sequence[str]]
 """Takes the writer, the op, its operands' tensor names and its attributes, and returns its results' tensor names."""
@@ -55,6 +56,8 @@ class Namespace:
     def __init__(self, reserved: Iterable[str]) -> None:
         self.tensors: dict[Value, str] = {}
         self.initializers: dict[Constant, str] = {}
+        self.domain_versions: dict[str, int] = {}
+        self.refusals: list[Refusal] = []
         self.node_numbers = count()
         self._taken = set(reserved)
         self._suffixes = count()
@@ -154,7 +157,13 @@ class NodeWriter:
             raise IRError(f"there is no ONNX form of {op}")
         self.origins, self.passes = op.origins, op.passes
         attributes = {name: value for name, value in op.attributes.items() if name != "binds"}
-        names = as_tuple(EMITTERS[op.kind](self, op, *map(self.name_of, op.operands), **attributes))
+        try:
+            for value in (*op.operands, *op.results):
+                onnx_dtype(value.dtype)
+            names = as_tuple(EMITTERS[op.kind](self, op, *map(self.name_of, op.operands), **attributes))
+        except Unsupported as error:
+            self.namespace.refusals.append(Refusal(op.origins[-1], str(error)))
+            names = ("",) * len(op.results)
         for result, name in zip(op.results, names, strict=True):
             self.namespace.tensors[result] = name
             self.graph.types[name] = result.type

@@ -28,6 +28,16 @@ def _is_gemm(op: Op) -> bool:
     return op.result.rank == 2 and op.result.dtype.is_floating_point
 
 
+def named_target(name: str, opset: int | None) -> tuple[Target, int]:
+    """An ONNX target or "asset", with the opset it is written at."""
+    if name == "asset" and opset is not None:
+        raise UsageError("an asset's opset cannot be chosen")
+    if name == "asset":
+        return onnx_target("onnxruntime", ASSET_OPSET), ASSET_OPSET
+    opset = DEFAULT_OPSET if opset is None else opset
+    return onnx_target(name, opset), opset
+
+
 def onnx_target(name: str, opset: int) -> Target:
     if name not in _TARGETS:
         raise UsageError(f"the target {name!r} is unknown; choose one of: {', '.join(_TARGETS)}")

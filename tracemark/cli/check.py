@@ -1,0 +1,29 @@
+"""`tracemark check`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from tracemark.cli.convert import ModelArgument
+from tracemark.cli.terminal import JsonFlag, printable, show, show_json
+
+
+def check(
+    model: ModelArgument,
+    target: Annotated[str, typer.Option(help="standard or onnxruntime for ONNX, or asset.")] = "standard",
+    opset: Annotated[int | None, typer.Option(help="For ONNX: the opset.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List every op that cannot be converted for a target, without writing anything. Exits with 1 if there is one."""
+    from tracemark.converter.loading import load_converter
+    from tracemark.ir.refusals import refusal_error
+
+    refusals = load_converter(model).check(target=target, opset=opset)
+    if as_json:
+        show_json({"refusals": [asdict(one) | {"location": str(one.origin.source_location or "")} for one in refusals]})
+    elif refusals:
+        print(printable(str(refusal_error(refusals)), multiline=True))
+    else:
+        show(f"every op converts for the target {target}")
+    raise typer.Exit(1 if refusals else 0)

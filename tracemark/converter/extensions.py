@@ -1,0 +1,24 @@
+"""Lowerings that users register."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.library import CustomOpDef
+
+from tracemark.converter.lowering import Lowering
+from tracemark.errors import UsageError
+
+
+def user_lowerings(op: object, function: Callable[..., Any], takes_builder: bool) -> dict[object, Lowering]:
+    """Entries for the table of lowerings, one for each overload, so that they outrank any built-in one."""
+    if isinstance(op, CustomOpDef):
+        op = op._opoverload
+    if not isinstance(op, OpOverload | OpOverloadPacket):
+        raise UsageError(f"expected an operator such as torch.ops.aten.erf or a torch.library.custom_op, not {op!r}")
+    if not callable(function):
+        raise UsageError(f"a lowering is a function, not {type(function).__name__}")
+    overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+    return dict.fromkeys(
+        overloads, function if takes_builder else lambda b, *args, **kwargs: b.call(function, *args, **kwargs)
+    )

@@ -1,0 +1,28 @@
+"""An ONNX node that a user's lowering asks for by name."""
+
+from typing import Any, NoReturn
+
+from tracemark.ir.definition import define
+from tracemark.ir.types import TensorType, check
+
+
+@define("onnx_node", opaque=True)
+class OnnxNode:
+    """The compiler knows only the `types` of its results. `settings` are its ONNX attributes, as pairs."""
+
+    @staticmethod
+    def infer(
+        *operands: TensorType,
+        op_type: str,
+        domain: str,
+        version: int,
+        types: tuple[TensorType, ...],
+        settings: tuple[tuple[str, Any], ...],
+    ) -> tuple[TensorType, ...]:
+        check(bool(types) and all(isinstance(one, TensorType) for one in types), "it needs the types of its results")
+        check(bool(domain), "it needs a domain of its own; standard operators are written with the builder's ops")
+        return types
+
+    @staticmethod
+    def evaluate(*operands: Any, op_type: str, **attributes: Any) -> NoReturn:
+        raise RuntimeError(f"only a runtime that has the kernel can run {op_type}")
