@@ -7,12 +7,13 @@ import torch
 
 from tracemark.converter.lowering import Lowering, LoweringBuilder
 from tracemark.converter.promotion import Argument, as_tensor, floating, result_dtype
+from tracemark.ir import Builder
 from tracemark.ir.formulas.terms import Term
 
 Formula: TypeAlias = Callable[..., Term]
 
 
-def term(b: LoweringBuilder, argument: Argument, dtype: torch.dtype) -> Term:
+def term(b: Builder, argument: Argument, dtype: torch.dtype) -> Term:
     """An argument in the precision that eager computes a result of `dtype` in."""
     return Term(b, as_tensor(b, argument, dtype)).widened()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tracemark.ir.formulas import integers
+from tracemark.ir.formulas import error_function, integers, trigonometry
 from tracemark.ir.formulas.terms import Term
 from tracemark.ir.matching import uniform
 
@@ -17,4 +17,9 @@ def _integer_power(base: Term, exponent: Term) -> Term:
 SUBSTITUTES: dict[str, Callable[..., Term]] = {
     "relu": lambda x: x.maximum(0),
     "pow": _integer_power,
+    "erf": error_function.erf,
+    **{
+        kind: getattr(trigonometry, kind)
+        for kind in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+    },
 }

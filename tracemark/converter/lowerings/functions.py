@@ -1,6 +1,7 @@
 """Elementary functions, rounding, division with a remainder, and operations on integers."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ import torch
 from tracemark.converter.formulas import Formula, on_floats, on_numbers, term
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
 from tracemark.converter.lowerings.arithmetic import divide
-from tracemark.converter.promotion import Argument, floating
+from tracemark.converter.promotion import Argument, floating, result_dtype
 from tracemark.ir import Value
-from tracemark.ir.formulas import division, elementary, integers, signs
+from tracemark.ir.formulas import division, elementary, integers, representation, signs
 from tracemark.ir.formulas.terms import Term, where
 
 _ON_FLOATS: dict[Formula, tuple[object, ...]] = {
@@ -90,3 +91,22 @@ def nan_to_num(b: LoweringBuilder, x: Value, nan: float | None, posinf: float | 
     result = where(given.is_nan(), 0 if nan is None else nan, given)
     result = where(signs.is_positive_inf(given), limits.max if posinf is None else posinf, result)
     return where(signs.is_negative_inf(given), limits.min if neginf is None else neginf, result).value
+
+
+@lowers(aten.frexp, prims.frexp)
+def frexp(b: LoweringBuilder, x: Value) -> tuple[Value, Value]:
+    mantissa, exponent = representation.frexp(term(b, x, x.dtype))
+    return mantissa.to(x.dtype).value, exponent.to(torch.int32).value
+
+
+@lowers(aten.ldexp)
+def ldexp(b: LoweringBuilder, x: Value, exponent: Value) -> Any:
+    if not x.dtype.is_floating_point or exponent.dtype.is_floating_point:
+        return NotImplemented
+    wide = term(b, x, x.dtype)
+    return representation.ldexp(wide, term(b, exponent, wide.dtype)).to(x.dtype).value
+
+
+@lowers(aten.nextafter, prims.nextafter)
+def nextafter(b: LoweringBuilder, x: Value, goal: Value) -> Any:
+    return on_floats(partial(representation.nextafter, dtype=result_dtype(x, goal)))(b, x, goal)

@@ -17,7 +17,7 @@ def expm1(x: Term) -> Term:
     return where(abs(x) > 0.5, x.exp() - 1, (x * 0.5).tanh() * (x.exp() + 1))
 
 
-def log_in_base(x: Term, base: float) -> Term:
+def _log_in_base(x: Term, base: float) -> Term:
     """Exact on powers of the base, because models round the result."""
     estimate = x.log() / math.log(base)
     nearest = estimate.round()
@@ -25,11 +25,11 @@ def log_in_base(x: Term, base: float) -> Term:
 
 
 def log2(x: Term) -> Term:
-    return log_in_base(x, 2)
+    return _log_in_base(x, 2)
 
 
 def log10(x: Term) -> Term:
-    return log_in_base(x, 10)
+    return _log_in_base(x, 10)
 
 
 def exp2(x: Term) -> Term:
@@ -38,10 +38,6 @@ def exp2(x: Term) -> Term:
 
 def cbrt(x: Term) -> Term:
     return copysign(abs(x) ** (1 / 3), x)
-
-
-def sigmoid(x: Term) -> Term:
-    return ((-x).exp() + 1).reciprocal()
 
 
 def softplus(x: Term) -> Term:

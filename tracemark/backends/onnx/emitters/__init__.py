@@ -12,6 +12,7 @@ from tracemark.backends.onnx.emitters import (
     layers,
     layout,
     pooling,
+    random,
     reductions,
     resize,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "layers",
     "layout",
     "pooling",
+    "random",
     "reductions",
     "resize",
 ]

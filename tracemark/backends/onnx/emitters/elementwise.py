@@ -1,11 +1,11 @@
 import torch
 
 from tracemark.backends.onnx.nodes import NodeWriter, emits
-from tracemark.ir import Op
+from tracemark.ir import Op, Value
 
 _SAME_NAME = (
-    *("exp", "log", "sqrt", "reciprocal", "erf", "sigmoid", "floor", "ceil", "round", "neg", "abs", "relu"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("exp", "log", "sqrt", "reciprocal", "erf", "floor", "ceil", "round", "neg", "abs", "relu"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
     *("add", "sub", "mul", "div", "pow", "equal", "less", "where"),
     *("leaky_relu", "elu", "softplus"),
     *("bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor"),
@@ -29,6 +29,32 @@ OP_TYPES = {
 @emits(*OP_TYPES)
 def direct(w: NodeWriter, op: Op, *operands: str, **attributes: float) -> str:
     return w.node(OP_TYPES[op.kind], *operands, **attributes)
+
+
+@emits("sigmoid")
+def sigmoid(w: NodeWriter, op: Op, x: str) -> str:
+    """ONNX Runtime's kernel is accurate only in absolute terms, and gives 0 below -18.
+
+    That does for a gate, which it also fuses. A probability may be ranked, or have its logarithm taken.
+    """
+    if op.result.dtype == torch.float16 or (op.result.dtype == torch.float32 and _only_scales(op.result)):
+        return w.node("Sigmoid", x)
+    return w.node("Reciprocal", w.node("Add", w.node("Exp", w.node("Neg", x)), w.scalar(1.0, op.result.dtype)))
+
+
+def _only_scales(gate: Value) -> bool:
+    return all(
+        isinstance(user, Op)
+        and (user.kind == "mul" or (user.kind in ("reshape", "expand") and _only_scales(user.result)))
+        for user in gate.users
+    )
+
+
+@emits("tanh")
+def tanh(w: NodeWriter, op: Op, x: str) -> str:
+    """ONNX Runtime's float32 kernel overshoots 1 near x = 8, which would make `log(1 - y * y)` NaN."""
+    y = w.node("Tanh", x)
+    return clip(w, op, y, lower=-1.0, upper=1.0) if op.result.dtype == torch.float32 else y
 
 
 @emits("hard_sigmoid")
