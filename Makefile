@@ -17,6 +17,12 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+conformance: $(VENV)/.dev
+	$(BIN)/python -m tests.conformance --dtype float32 int64
+
+architectures: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 -q -m '' tests/architectures
+
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.loading

@@ -41,9 +41,13 @@ def input_arrays(tree):
     return arrays([leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)])
 
 
+def dynamic_shapes(dynamic):
+    return tuple(dict.fromkeys(axes, DYNAMIC) or None for axes in dynamic)
+
+
 def export(model, args, dynamic=None, **options):
     """`model` is a module or a function. `dynamic` has each argument's dynamic axes, as in `[(0, 2), ()]`."""
-    shapes = dynamic and tuple(dict.fromkeys(axes, DYNAMIC) or None for axes in dynamic)
+    shapes = dynamic and dynamic_shapes(dynamic)
     if isinstance(model, torch.nn.Module):
         return tracemark.export(model, cloned(args), dynamic_shapes=shapes, **options)
     return tracemark.export(Function(model), cloned(args), dynamic_shapes=shapes and (shapes,), **options)

@@ -119,6 +119,11 @@ class Walker:
         bound = schemas.bind(op, args, kwargs)
         written = [bound[name] for name in schemas.written_parameters(op)]
         results = dispatch(b, op, *read(b, (args, kwargs)))
+        if results is None:
+            # A lowering written with torch did the writes itself.
+            results = map_aggregate(
+                read(b, written if len(written) > 1 else written[0]), lambda old: b.updates.pop(old, old)
+            )
         for references, values in zip(written, results if len(written) > 1 else [results], strict=True):
             pairs = (
                 zip(references, values, strict=True) if isinstance(references, list | tuple) else [(references, values)]

@@ -1,0 +1,1 @@
+"""Many architectures, tiny and with random weights, converted with dynamic sizes."""
