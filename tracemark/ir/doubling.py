@@ -30,6 +30,11 @@ def for_each_power_of_two(
     return b.build("while_loop", b.less(state[0], below), *state, regions=[region]).results[1:]
 
 
+def combining(kind: str) -> Callable[[Builder, Value, Value], Value]:
+    """An elementwise op as the `combine` of `running`."""
+    return lambda b, earlier, later: b.build(kind, earlier, later).result
+
+
 def running(b: _Builder, x: Value, axis: int, combine: Callable[[_Builder, Value, Value], Value]) -> Value:
     """Each element combined with all before it, for an associative `combine(builder, earlier, later)`."""
     length = x.shape[axis]

@@ -1,11 +1,12 @@
 """Reductions into bins: counts, histograms and segments."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
-from tracemark.converter.lowerings.reductions import all_, amax, amin
+from tracemark.converter.lowerings.reductions import all_, amax, amin, sum_
 from tracemark.converter.lowerings.searching import insertion_points
 from tracemark.converter.promotion import Scalar, as_tensor
 from tracemark.converter.refusals import Unsupported
@@ -37,13 +38,17 @@ def bincount(b: LoweringBuilder, x: Value, weights: Value | None, minlength: Dim
     return _totals(b, count, bins, weights if weights.dtype == torch.float32 else b.cast(weights, torch.float64))
 
 
-def _range_of(b: LoweringBuilder, x: Value, fallback: float) -> tuple[Value, Value]:
-    """From the least element to the greatest, but never a single point."""
+def _spanning(b: LoweringBuilder, x: Value, margin: float, centre_if_empty: float) -> tuple[Value, Value]:
+    """From the least element to the greatest. A single point is widened by the margin."""
     is_empty = b.equal(b.tensor(x.shape[0], torch.int64), 0)
-    low, high = (b.where(is_empty, fallback, extreme(b, x)) for extreme in (amin, amax))
-    b.require(b.less(b.maximum(b.abs(low), b.abs(high)), math.inf), message="the range of histc() is not finite")
-    margin = b.cast(b.equal(low, high), x.dtype)
-    return b.sub(low, margin), b.add(high, margin)
+    low, high = (b.where(is_empty, centre_if_empty, extreme(b, x)) for extreme in (amin, amax))
+    b.require(b.less(b.maximum(b.abs(low), b.abs(high)), math.inf), message="the histogram's range is not finite")
+    widening = b.mul(b.cast(b.equal(low, high), x.dtype), margin)
+    return b.sub(low, widening), b.add(high, widening)
+
+
+def _is_within(b: LoweringBuilder, x: Value, low: Value, high: Value) -> Value:
+    return b.build("logical_and", b.less_equal(low, x), b.less_equal(x, high)).result
 
 
 @lowers(aten.histc)
@@ -53,11 +58,62 @@ def histc(b: LoweringBuilder, x: Value, count: int, least: Scalar, most: Scalar)
     if not isinstance(least, int | float) or not isinstance(most, int | float):
         raise Unsupported("its range must be constant")
     x = b.flatten(x)
-    low, high = _range_of(b, x, least) if least == most else (b.tensor(least, x.dtype), b.tensor(most, x.dtype))
-    inside = b.logical_and(b.less_equal(low, x), b.less_equal(x, high))
+    low, high = _spanning(b, x, 1.0, least) if least == most else (b.tensor(least, x.dtype), b.tensor(most, x.dtype))
+    inside = _is_within(b, x, low, high)
     scaled = b.div(b.mul(b.sub(x, low), count), b.sub(high, low))
     bins = b.minimum(b.cast(b.where(inside, scaled, 0.0), torch.int64), count - 1)
     return b.cast(_totals(b, count, bins, b.cast(inside, torch.int64)), x.dtype)
+
+
+def _edges(b: LoweringBuilder, x: Value, bins: int | Value, limits: Sequence[float] | None) -> Value:
+    if isinstance(bins, Value):
+        return bins
+    if limits:
+        margin = 0.5 * (limits[0] == limits[1])
+        return b.constant(torch.linspace(limits[0] - margin, limits[1] + margin, bins + 1, dtype=x.dtype, device="cpu"))
+    edges: Value = b.call(aten.linspace.Tensor_Tensor, *_spanning(b, x, 0.5, 0.5), bins + 1, dtype=x.dtype)
+    return edges
+
+
+@lowers(aten.histogramdd)
+def histogramdd(
+    b: LoweringBuilder,
+    x: Value,
+    bins: int | Sequence[int | Value],
+    limits: Sequence[float] | None,
+    weight: Value | None,
+    density: bool,
+) -> tuple[Value, list[Value]]:
+    """The last axis holds the coordinates. A bin includes its left edge, and the last one its right edge too."""
+    if not isinstance(rank := x.shape[-1], int):
+        raise Unsupported("the number of coordinates must be static")
+    all_edges: list[Value] = []
+    cells, inside, volumes = b.tensor(0, torch.int64), b.tensor(True, torch.bool), b.tensor(1.0, x.dtype)
+    for axis, along_axis in enumerate([bins] * rank if isinstance(bins, int) else bins):
+        coordinates = b.flatten(b.select(x, -1, axis))
+        edges = _edges(b, coordinates, along_axis, limits and limits[2 * axis : 2 * axis + 2])
+        count = edges.shape[0] - 1
+        cells = b.add(b.mul(cells, count), insertion_points(b, b.slice(edges, 0, 1, count), coordinates, right=True))
+        inside = b.logical_and(inside, _is_within(b, coordinates, b.select(edges, 0, 0), b.select(edges, 0, -1)))
+        volumes = b.mul(b.unsqueeze(volumes, -1), b.sub(b.slice(edges, 0, 1, count + 1), b.slice(edges, 0, 0, count)))
+        all_edges.append(edges)
+    weights = b.where(inside, b.flatten(weight), 0.0) if weight else b.cast(inside, x.dtype)
+    totals = b.reshape(b.cast(_totals(b, volumes.type.numel, cells, widened(b, weights)), x.dtype), volumes.shape)
+    return b.div(b.div(totals, sum_(b, totals)), volumes) if density else totals, all_edges
+
+
+@lowers(aten.histogram)
+def histogram(
+    b: LoweringBuilder,
+    x: Value,
+    bins: int | Value,
+    *,
+    range: Sequence[float] | None = None,
+    weight: Value | None,
+    density: bool,
+) -> tuple[Value, Value]:
+    totals, (edges,) = histogramdd(b, b.unsqueeze(x, -1), [bins], range, weight, density)
+    return totals, edges
 
 
 @lowers(aten.segment_reduce)

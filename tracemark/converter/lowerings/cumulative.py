@@ -1,6 +1,5 @@
 """Running sums, products and extremes."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.reductions import accumulated, along, as_numbers
 from tracemark.ir import Value
-from tracemark.ir.doubling import running
+from tracemark.ir.doubling import combining, running
 from tracemark.ir.ops.activations import widened
 
 
@@ -22,17 +21,13 @@ lowers(aten.cumsum)(partial(_accumulate, "cumsum"))
 lowers(aten.cumprod)(partial(_accumulate, "cumprod"))
 
 
-def _combining(kind: str) -> Callable[[LoweringBuilder, Value, Value], Value]:
-    return lambda b, earlier, later: b.build(kind, earlier, later).result
-
-
 def _running_extreme(kind: str, b: LoweringBuilder, x: Value, dim: int) -> tuple[Value, Value]:
     """The position is that of the latest element to equal the extreme, or of the latest NaN."""
     rows, axis = along(b, as_numbers(b, x), dim)
-    extremes = running(b, rows, axis, _combining(kind))
+    extremes = running(b, rows, axis, combining(kind))
     is_record = b.logical_or(b.equal(rows, extremes), b.call(aten.isnan.default, rows))
     records = b.where(is_record, b.iota(rows.shape[axis], axis, rows.rank), 0)
-    positions = running(b, records, axis, _combining("maximum"))
+    positions = running(b, records, axis, combining("maximum"))
     return b.reshape(b.cast(extremes, x.dtype), x.shape), b.reshape(positions, x.shape)
 
 

@@ -1,16 +1,16 @@
 """Classification losses. The elementwise ones are left to torch's decompositions."""
 
-import math
-from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
 
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
-from tracemark.converter.lowerings.reductions import amax, mean, sum_
-from tracemark.converter.lowerings.statistics import logsumexp
+from tracemark.converter.lowerings.reductions import mean, sum_
+from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Value
 from tracemark.ir.ops.activations import widened
-from tracemark.ir.ops.creation import INDEX_SCALAR
 from tracemark.ir.types import replaced
 
 _NONE, _MEAN, _SUM = range(3)
@@ -87,71 +87,38 @@ def cross_entropy(
     return b.cast(_reduced(b, b.neg(sum_(b, gains, axis)), reduction), dtype)
 
 
-def _lengths(b: LoweringBuilder, lengths: Value | Sequence[Dim]) -> Value:
-    """As a column, one row a sample."""
-    parts = [lengths] if isinstance(lengths, Value) else lengths
-    return b.unsqueeze(b.concat([b.flatten(b.tensor(part, torch.int64)) for part in parts], 0), 1)
-
-
-def _label_rows(b: LoweringBuilder, targets: Value, lengths: Value, blank: int) -> Value:
-    """Each sample's labels, followed by blanks. `targets` has them in padded rows, or end to end."""
-    targets = b.cast(targets, torch.int64)
-    if targets.rank == 2:
-        return b.build("where", b.less(b.iota(targets.shape[1]), lengths), targets, blank).result
-    places = b.iota(b.as_size(b.maximum(amax(b, lengths), 0), lower=0))
-    starts = b.sub(b.cumsum(lengths, axis=0), lengths)
-    ending_in_blank = b.concat([targets, b.full([1], blank, torch.int64)], 0)
-    return b.build(
-        "gather", ending_in_blank, b.where(b.less(places, lengths), b.add(starts, places), -1), axis=0
-    ).result
-
-
-def _alignment_likelihoods(b: LoweringBuilder, x: Value, labels: Value, frames: Value, blank: int) -> Value:
-    """The forward algorithm. The states are the labels with a blank before, between and after them."""
-    batch, width = labels.shape
-    count = 2 * width + 1
-    blanks = b.full((batch, width, 1), blank, torch.int64)
-    pairs = b.reshape(b.concat([blanks, b.unsqueeze(labels, 2)], 2), (batch, 2 * width))
-    states = b.concat([pairs, b.full((batch, 1), blank, torch.int64)], 1)
-
-    def earlier(inner: LoweringBuilder, row: Value, distance: int, fill: float) -> Value:
-        padded = inner.pad(row, inner.tensor(fill, row.dtype), before=(0, distance), after=(0, 0))
-        return inner.slice(padded, 1, 0, count)
-
-    cannot_skip = b.equal(states, earlier(b, states, 2, blank))
-
-    def advance(inner: LoweringBuilder, frame: Value, alpha: Value) -> list[Value]:
-        skipping = inner.where(cannot_skip, -math.inf, earlier(inner, alpha, 2, -math.inf))
-        arrivals = [inner.unsqueeze(one, 0) for one in (alpha, earlier(inner, alpha, 1, -math.inf), skipping)]
-        emitted = inner.gather_elements(inner.gather(x, frame, axis=0), states, axis=1)
-        advanced = inner.add(logsumexp(inner, inner.concat(arrivals, 0), 0, False), emitted)
-        return [inner.where(inner.less(frame, frames), advanced, alpha)]
-
-    start = b.expand(b.where(b.equal(b.iota(count), 0), b.tensor(0.0, x.dtype), -math.inf), (batch, count))
-    body = b.region([INDEX_SCALAR, start.type], advance)
-    return b.build("scan", start, regions=[body], length=x.shape[0], rows=()).result
-
-
-@lowers(aten.ctc_loss)
-def ctc_loss(
+def _chunked_losses(
     b: LoweringBuilder,
     x: Value,
-    targets: Value,
-    input_lengths: Value | Sequence[Dim],
-    target_lengths: Value | Sequence[Dim],
-    blank: int,
+    matrix: Value,
+    target: Value,
+    bias: Value | None,
+    weight: Value | None,
     reduction: int,
-    zero_infinity: bool,
+    ignore_index: int,
 ) -> Value:
-    lengths = _lengths(b, target_lengths)
-    labels = _label_rows(b, targets, lengths, blank)
-    batched = x if x.rank == 3 else b.unsqueeze(x, 1)
-    alpha = _alignment_likelihoods(b, batched, labels, _lengths(b, input_lengths), blank)
-    # An alignment ends on the last label or on the blank after it.
-    is_end = b.equal(b.div(b.add(b.iota(alpha.shape[1]), 1), 2), lengths)
-    losses = b.neg(logsumexp(b, b.where(is_end, alpha, -math.inf), 1, True))
-    if zero_infinity:
-        losses = b.where(b.equal(losses, math.inf), 0.0, losses)
-    if reduction == _MEAN:
-        losses = b.div(losses, b.cast(b.maximum(lengths, 1), x.dtype))
-    return _reduced(b, b.reshape(losses, x.shape[1:-1]), reduction)
+    """Chunking saves memory in training and does not change the result."""
+    logits = b.linear(widened(b, x), widened(b, matrix), bias and widened(b, bias))
+    return b.cast(cross_entropy(b, logits, target, weight, reduction, ignore_index, 0.0), x.dtype)
+
+
+def chunked_per_sample(b: LoweringBuilder, *arguments: Any) -> Value:
+    x, matrix, target, bias, weight, ignore_index, *_ = arguments
+    return _chunked_losses(b, x, matrix, target, bias, weight, _NONE, ignore_index)
+
+
+def chunked_total(b: LoweringBuilder, *arguments: Any) -> list[Value]:
+    """After the loss come three gradients. They are kept for the backward pass, so only their shapes matter."""
+    x, matrix, target, bias, weight, reduction, ignore_index, smoothing, *_ = arguments
+    if smoothing or (b.node and any(user.users and user.args[1] for user in b.node.users)):
+        raise Unsupported("only its loss can be converted, and without label smoothing")
+    loss = _chunked_losses(b, x, matrix, target, bias, weight, _MEAN if reduction == "mean" else _SUM, ignore_index)
+    gradients = zip((x.shape, matrix.shape, matrix.shape[:1]), arguments[-3:], strict=True)
+    return [loss, *(b.full(shape if is_wanted else [0] * len(shape), 0.0, x.dtype) for shape, is_wanted in gradients)]
+
+
+# These operators are private to torch, which defines them on first use.
+with suppress(ImportError, AttributeError):
+    import_module("torch.nn.modules.linear_cross_entropy")
+    lowers(torch.ops.torch_nn._linear_cross_entropy_batch_chunked)(chunked_total)
+    lowers(torch.ops.torch_nn._linear_cross_entropy_batch_chunked_no_reduction)(chunked_per_sample)

@@ -8,7 +8,9 @@ import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers, prims
 from tracemark.converter.promotion import is_inexact
+from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Value, dims
+from tracemark.ir.doubling import combining, running
 from tracemark.ir.types import replaced
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -111,6 +113,16 @@ def mean(
     return reduce(b, "reduce_mean", b.cast(x, dtype or x.dtype), dim, keepdim)
 
 
+def _fold(b: LoweringBuilder, kind: str, identity: int, x: Value, dim: Axes, keepdim: bool) -> Value:
+    """Reduces integers exactly, by an elementwise op."""
+    totals = x
+    for axis in axes_of(x, dim):
+        if not dims.at_most(1, x.shape[axis]):
+            totals = b.concat([b.full(replaced(totals.shape, axis, 1), identity, x.dtype), totals], axis)
+        totals = b.unsqueeze(b.select(running(b, totals, axis, combining(kind)), axis, -1), axis)
+    return b.reshape(totals, reduced_shape(x, dim, keepdim))
+
+
 @lowers(aten.prod)
 def prod(
     b: LoweringBuilder, x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
@@ -118,12 +130,14 @@ def prod(
     factors = accumulated(b, x, dtype)
     if is_inexact(factors.dtype):
         return reduce(b, "reduce_prod", factors, dim, keepdim)
-    products = as_numbers(b, factors)
-    for axis in axes_of(x, dim):
-        if not dims.at_most(1, x.shape[axis]):
-            products = b.concat([b.full(replaced(products.shape, axis, 1), 1, products.dtype), products], axis)
-        products = b.unsqueeze(b.select(b.cumprod(products, axis=axis), axis, -1), axis)
-    return b.cast(b.reshape(products, reduced_shape(x, dim, keepdim)), factors.dtype)
+    return b.cast(_fold(b, "mul", 1, as_numbers(b, factors), dim, keepdim), factors.dtype)
+
+
+@lowers(aten.hash_tensor)
+def hash_tensor(b: LoweringBuilder, x: Value, dim: Axes, *, keepdim: bool, mode: int) -> Value:
+    if is_inexact(x.dtype) or mode != 0:
+        raise Unsupported("only the XOR hash of integers is supported")
+    return b.cast(_fold(b, "bitwise_xor", 0, b.cast(x, torch.int64), dim, keepdim), torch.uint64)
 
 
 def _primitive(

@@ -9,7 +9,7 @@ from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.reductions import all_, along, any_, as_numbers, reduced_shape, sum_
 from tracemark.converter.promotion import Argument, as_tensor
 from tracemark.ir import Dim, Value, dims
-from tracemark.ir.doubling import running
+from tracemark.ir.doubling import combining, running
 from tracemark.ir.types import replaced
 
 
@@ -18,8 +18,14 @@ def sorted_along(b: LoweringBuilder, x: Value, axis: int, descending: bool = Fal
     return values, positions
 
 
-@lowers(aten.topk)
-def topk(b: LoweringBuilder, x: Value, k: Dim, dim: int, largest: bool, is_sorted: bool = True) -> tuple[Value, Value]:
+def _warn_of_ties(b: LoweringBuilder, x: Value) -> None:
+    """Which of several equal elements eager names is an accident of its algorithm, and integers are often equal."""
+    reads_positions = b.node and any(user.args[1:] == (1,) and user.users for user in b.node.users)
+    if reads_positions and not x.dtype.is_floating_point:
+        b.warn("ties", "torch does not specify the indices of equal values, and they may differ from eager's")
+
+
+def _leading(b: LoweringBuilder, x: Value, k: Dim, dim: int, largest: bool) -> tuple[Value, Value]:
     if not x.rank:
         return x, b.tensor(0, torch.int64)
     rows, axis = along(b, as_numbers(b, x), dim)
@@ -27,9 +33,17 @@ def topk(b: LoweringBuilder, x: Value, k: Dim, dim: int, largest: bool, is_sorte
     return b.cast(values, x.dtype), positions
 
 
+@lowers(aten.topk)
+def topk(b: LoweringBuilder, x: Value, k: Dim, dim: int, largest: bool, is_sorted: bool) -> tuple[Value, Value]:
+    _warn_of_ties(b, x)
+    if not is_sorted:
+        b.warn("unsorted", "with sorted=False torch does not specify the order, and it may differ from eager's")
+    return _leading(b, x, k, dim, largest)
+
+
 @lowers(aten.sort.default, aten.sort.stable)
 def sort(b: LoweringBuilder, x: Value, dim: int, descending: bool, stable: bool | None = True) -> tuple[Value, Value]:
-    return topk(b, x, x.shape[dim] if x.rank else 1, dim, descending)
+    return _leading(b, x, x.shape[dim] if x.rank else 1, dim, descending)
 
 
 lowers(aten.argsort)(lambda *args, **kwargs: sort(*args, **kwargs)[1])
@@ -37,6 +51,7 @@ lowers(aten.argsort)(lambda *args, **kwargs: sort(*args, **kwargs)[1])
 
 @lowers(aten.kthvalue)
 def kthvalue(b: LoweringBuilder, x: Value, k: Dim, dim: int, keepdim: bool) -> list[Value]:
+    _warn_of_ties(b, x)
     rows, axis = along(b, x, dim)
     smallest = b.top_k(rows, axis=axis, k=k, largest=False)
     return [b.reshape(b.select(one, axis, -1), reduced_shape(x, dim, keepdim)) for one in smallest]
@@ -79,13 +94,12 @@ for _packet, _skips_nan in ((aten.median, False), (aten.nanmedian, True)):
 @lowers(aten.mode)
 def mode(b: LoweringBuilder, x: Value, dim: int, keepdim: bool) -> list[Value]:
     """The smallest of the most frequent values, at its last position."""
+    _warn_of_ties(b, x)
     rows, axis = along(b, as_numbers(b, x), dim)
     values, positions = sorted_along(b, rows, axis)
     ranks = b.iota(rows.shape[axis], axis, rows.rank)
     previous = b.gather(values, b.sub(b.iota(rows.shape[axis]), 1), axis=axis)
-    run_starts = running(
-        b, b.where(b.equal(values, previous), 0, ranks), axis, lambda inner, *pair: inner.maximum(*pair)
-    )
+    run_starts = running(b, b.where(b.equal(values, previous), 0, ranks), axis, combining("maximum"))
     longest_end = b.argmax(b.sub(ranks, run_starts), axis=axis)
     shape = reduced_shape(x, dim, keepdim)
     value, position = (b.reshape(b.gather_elements(one, longest_end, axis=axis), shape) for one in (values, positions))

@@ -5,6 +5,7 @@ import torch
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
 from tracemark.converter.lowerings.reductions import all_, as_numbers
 from tracemark.converter.lowerings.sorting import sorted_along
+from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Value, dims
 from tracemark.ir.ops.creation import INDEX_SCALAR
 from tracemark.ir.types import replaced
@@ -82,6 +83,8 @@ def consecutive_slices(b: LoweringBuilder, x: Value, dim: int, *flags: bool) -> 
 def unique_consecutive(
     b: LoweringBuilder, x: Value, with_inverse: bool, with_counts: bool, dim: int | None
 ) -> tuple[Value, Value, Value]:
+    if dim == -1:
+        raise Unsupported("torch.export records a wrong shape for dim=-1; count the axis from the front instead")
     if dim is not None:
         return consecutive_slices(b, x, dim)
     return _as_requested(b, x, _runs(b, b.flatten(x), 0), with_inverse, with_counts)

@@ -13,7 +13,7 @@ from tracemark.ir import dims
 from tracemark.ir.builder import Builder
 from tracemark.ir.definition import OpDef, define, register
 from tracemark.ir.dims import Dim
-from tracemark.ir.doubling import running
+from tracemark.ir.doubling import combining, running
 from tracemark.ir.graph import Value
 from tracemark.ir.ops.creation import INDEX_SCALAR
 from tracemark.ir.types import TensorType, check, check_axis, is_integer, replaced
@@ -79,7 +79,7 @@ class CumProd:
     @staticmethod
     def decompose(b: Builder, x: Value, *, axis: int) -> Value:
         if is_integer(x.dtype):
-            return running(b, x, axis, lambda inner, earlier, later: inner.mul(earlier, later))
+            return running(b, x, axis, combining("mul"))
 
         # Floats go in order: a run of large factors may overflow on its own, though a zero came before it.
         def multiply(inner: Builder, step: Value, product: Value) -> list[Value]:

@@ -1,0 +1,49 @@
+import torch
+import torch.nn.functional as F
+
+from tests.support.parity import assert_matches
+
+REDUCTIONS = ("none", "mean", "sum")
+
+
+def test_class_losses_skip_ignored_targets():
+    def losses(x, target, weight):
+        return [
+            (
+                F.nll_loss(x, target, reduction=reduction),
+                F.cross_entropy(x, target, weight, reduction=reduction, label_smoothing=0.2),
+                F.cross_entropy(x, x.softmax(1), weight, reduction=reduction, label_smoothing=0.1),
+            )
+            for reduction in REDUCTIONS
+        ]
+
+    targets = [[[0, 4], [-100, 2], [1, 1]], [[3]], [[-100, -100]]]
+    trials = [(torch.randn(len(one), 5, len(one[0])) * 50, torch.tensor(one), torch.rand(5)) for one in targets]
+    assert_matches(losses, *trials, dynamic=[(0, 2), (0, 1), ()])
+
+
+def test_binary_losses_stay_finite():
+    def losses(x, y):
+        return F.binary_cross_entropy(x.sigmoid().round(), y), F.binary_cross_entropy_with_logits(
+            x, y, reduction="none"
+        )
+
+    trials = [(torch.randn(3), torch.rand(3)), (torch.tensor([200.0, -200, 200, -200]), torch.tensor([0.0, 1, 1, 0]))]
+    assert_matches(losses, *trials, dynamic=[(0,), (0,)])
+
+
+def test_chunked_cross_entropy_of_a_trainable_layer():
+    layer = torch.nn.LinearCrossEntropyLoss(4, 6, options=torch.nn.LinearCrossEntropyOptions(batch_chunk_size=2))
+    assert_matches(layer, (torch.randn(5, 4), torch.tensor([0, 5, -100, 2, 2])))
+
+
+def test_distances():
+    def distances(x, y):
+        return [torch.cdist(x, y, p) for p in (0, 1, 2, 3, torch.inf)], F.pdist(y), F.pdist(y, 1)
+
+    sizes = [(3, 4), (1, 3), (30, 5), (0, 3)]
+    assert_matches(distances, *[(torch.randn(2, m, 6), torch.randn(n, 6)) for m, n in sizes], dynamic=[(1,), (0,)])
+
+
+def test_equal_points_are_no_distance_apart():
+    assert_matches(lambda x: torch.cdist(x, x), (torch.randn(4, 3) * 100,), dynamic=[(0,)])
