@@ -41,9 +41,14 @@ def test_distances():
     def distances(x, y):
         return [torch.cdist(x, y, p) for p in (0, 1, 2, 3, torch.inf)], F.pdist(y), F.pdist(y, 1)
 
-    sizes = [(3, 4), (1, 3), (30, 5), (0, 3)]
+    sizes = [(3, 4), (1, 3), (20, 9), (0, 3)]
     assert_matches(distances, *[(torch.randn(2, m, 6), torch.randn(n, 6)) for m, n in sizes], dynamic=[(1,), (0,)])
 
 
 def test_equal_points_are_no_distance_apart():
     assert_matches(lambda x: torch.cdist(x, x), (torch.randn(4, 3) * 100,), dynamic=[(0,)])
+
+
+def test_distances_between_many_points():
+    trials = [(torch.randn(m, 6), torch.randn(n, 6)) for m, n in ((30, 4), (50, 1))]
+    assert_matches(torch.cdist, *trials, dynamic=[(0,), (0,)])

@@ -2,8 +2,6 @@
 
 import math
 
-import torch
-
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.searching import insertion_points
 from tracemark.converter.lowerings.statistics import p_norm
@@ -13,7 +11,7 @@ from tracemark.ir.ops.creation import INDEX_SCALAR
 from tracemark.ir.types import broadcast
 
 _MOST_DIFFERENCES_AT_ONCE = 2**22
-_MOST_ROWS_WITHOUT_MATMUL = 25
+_FEWEST_ROWS_FOR_MATMUL = 26
 _ALWAYS_MATMUL, _NEVER_MATMUL = 1, 2
 
 
@@ -36,30 +34,14 @@ def _by_differences(b: LoweringBuilder, x: Value, y: Value, p: float) -> Value:
     return b.move_axis(b.scan(regions=[body], length=x.shape[-2], rows=(body.results[0].type,)), 0, -2)
 
 
-def _euclidean(b: LoweringBuilder, x: Value, y: Value, mode: int | None) -> Value:
-    """A matrix product is faster but loses close pairs to cancellation, so it is used exactly when torch uses it."""
-
-    def by_matmul(inner: LoweringBuilder) -> list[Value]:
-        return [inner.call(aten._euclidean_dist.default, x, y)]
-
-    def by_differences(inner: LoweringBuilder) -> list[Value]:
-        return [_by_differences(inner, x, y, 2)]
-
-    rows = dims.maximum(x.shape[-2], y.shape[-2])
-    if mode == _ALWAYS_MATMUL or dims.at_most(_MOST_ROWS_WITHOUT_MATMUL + 1, rows):
-        return by_matmul(b)[0]
-    if dims.at_most(rows, _MOST_ROWS_WITHOUT_MATMUL):
-        return by_differences(b)[0]
-    branches = [b.region([], by_matmul), b.region([], by_differences)]
-    has_many_rows = b.greater(b.tensor(rows, torch.int64), _MOST_ROWS_WITHOUT_MATMUL)
-    return b.build("cond", has_many_rows, regions=branches, types=(branches[1].results[0].type,), binds=()).result
-
-
 @lowers(aten.cdist, aten._cdist_forward)
 def cdist(b: LoweringBuilder, x: Value, y: Value, p: float, mode: int | None) -> Value:
+    """A matrix product is faster but loses close pairs to cancellation, so it is used only where torch uses it."""
     pair = widened(b, x), widened(b, y)
-    distances = _euclidean(b, *pair, mode) if p == 2 and mode != _NEVER_MATMUL else _by_differences(b, *pair, p)
-    return b.cast(distances, x.dtype)
+    has_many_rows = any(dims.at_most(_FEWEST_ROWS_FOR_MATMUL, one.shape[-2]) for one in pair)
+    if p == 2 and (mode == _ALWAYS_MATMUL or (mode != _NEVER_MATMUL and has_many_rows)):
+        return b.cast(b.call(aten._euclidean_dist.default, *pair), x.dtype)
+    return b.cast(_by_differences(b, *pair, p), x.dtype)
 
 
 @lowers(aten.pdist, aten._pdist_forward)
