@@ -18,7 +18,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 conformance: $(VENV)/.dev
-	$(BIN)/python -m tests.conformance --dtype float32 int64
+	$(BIN)/python -m tests.conformance --jobs 2 --write-page --dtype float32 int64 bool float16 float64
 
 architectures: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 -q -m '' tests/architectures

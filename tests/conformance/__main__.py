@@ -1,4 +1,7 @@
-"""Runs the operator database: `python -m tests.conformance [PATTERN] --dtype float32 int64`."""
+"""Runs the operator database: `python -m tests.conformance [PATTERN] --dtype float32 int64`.
+
+Exits with 1 on a wrong result, an invalid model or a crash, and on any departure from the list of known refusals.
+"""
 
 import argparse
 import json
@@ -7,18 +10,19 @@ import os
 import re
 import signal
 import sys
-from collections import Counter
+from collections import Counter, deque
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 from tests.conformance.judge import Setting, entry_name, judge
+from tests.conformance.known import surprise, write_page
 
 FAULTS = ("wrong", "invalid", "crash")
 SECONDS_AN_ENTRY = 300
 
 
-def isolated(entry, setting):
+def start(entry, setting):
     """In a fork, so that a crash or a hang costs one entry."""
     reading, writing = os.pipe()
     if (child := os.fork()) == 0:
@@ -27,39 +31,56 @@ def isolated(entry, setting):
         os.write(writing, json.dumps(judge(entry, setting)).encode())
         os._exit(0)
     os.close(writing)
+    return entry_name(entry), child, reading
+
+
+def finish(name, child, reading):
     with os.fdopen(reading, "rb") as pipe:
         said = pipe.read()
     os.waitpid(child, 0)
-    return json.loads(said) if said else ("crash", "the process died")
+    return name, *(json.loads(said) if said else ("crash", "the process died"))
+
+
+def judge_all(entries, setting, jobs):
+    running = deque()
+    for entry in entries:
+        running.append(start(entry, setting))
+        if len(running) >= jobs:
+            yield finish(*running.popleft())
+    yield from (finish(*job) for job in running)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default=".*", help="a regular expression for whole entry names")
     parser.add_argument("--dtype", nargs="+", default=["float32"])
-    parser.add_argument("--samples", type=int, default=4)
+    parser.add_argument("--samples", type=int, default=Setting.samples)
     parser.add_argument("--dynamic", action="store_true", help="export with dynamic axes, and also run larger sizes")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--write-page", action="store_true", help="rewrite docs/operators.md from this run")
     options = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.CRITICAL)
     judge(op_db[0], Setting(dynamic=options.dynamic))  # so that each fork starts with the imports done
 
-    faults = 0
-    for setting in (Setting(dtype, options.samples, options.dynamic) for dtype in options.dtype):
-        tally = Counter()
-        for entry in op_db:
-            if re.fullmatch(options.pattern, entry_name(entry)):
-                verdict, detail = isolated(entry, setting)
-                tally[verdict] += 1
-                if verdict not in ("pass", "skip"):
-                    print(setting, entry_name(entry), verdict, detail, sep="\t", flush=True)
+    entries = [entry for entry in op_db if re.fullmatch(options.pattern, entry_name(entry))]
+    verdicts, problems = {}, []
+    for dtype in options.dtype:
+        setting, verdicts[dtype] = Setting(dtype, options.samples, options.dynamic), {}
+        for name, verdict, detail in judge_all(entries, setting, options.jobs):
+            verdicts[dtype][name] = verdict
+            if verdict not in ("pass", "skip"):
+                print(setting, name, verdict, detail, sep="\t", flush=True)
+            if verdict in FAULTS:
+                problems.append(f"{name} in {dtype}: {verdict}")
+            elif setting == Setting(dtype) and (problem := surprise(name, dtype, verdict)):
+                problems.append(problem)
+        tally = Counter(verdicts[dtype].values())
         judged = tally.total() - tally["skip"]
-        print(
-            f"{setting}: {tally['pass']} of {judged} pass ({tally['pass'] / max(judged, 1):.1%}); {dict(tally)}",
-            flush=True,
-        )
-        faults += sum(tally[verdict] for verdict in FAULTS)
-    sys.exit(faults > 0)
+        print(f"{setting}: {tally['pass']} of {judged} pass ({tally['pass'] / max(judged, 1):.1%})", flush=True)
+    if options.write_page:
+        write_page(verdicts)
+    sys.exit("\n".join(problems) or None)
 
 
 main()

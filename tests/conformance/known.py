@@ -1,0 +1,56 @@
+"""The entries that are known to be refused, and the page of supported operators."""
+
+import textwrap
+from pathlib import Path
+
+REFUSALS = Path(__file__).with_name("known_refusals.txt")
+PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+
+_INTRODUCTION = """\
+# Supported operators
+
+<!-- Written by `make conformance`. -->
+
+Each entry of PyTorch's operator database is exported with four of its samples, converted to standard ONNX, checked
+with `onnx.checker`, and run on ONNX Runtime against eager. An entry passes when every sample matches in dtype, shape
+and value (within 1e-3 relative and 1e-4 absolute; 2e-2 in float16). Entries that are random, uninitialised or sparse,
+that do not take the dtype, or that `torch.export` refuses are left out. [Semantics](semantics.md) has the limits that
+apply to operators that pass, and [Extending](extending.md) shows how to add one.
+"""
+
+
+def known_refusals():
+    """Pairs of an entry's name and a dtype."""
+    rows = [line.split() for line in REFUSALS.read_text().splitlines() if not line.startswith("#")]
+    return {(name, dtype) for name, *dtypes in rows for dtype in dtypes}
+
+
+def surprise(name, dtype, verdict):
+    """How a verdict on the default samples departs from the list, if it does."""
+    is_listed = (name, dtype) in known_refusals()
+    if verdict == "refused" and not is_listed:
+        return f"{name} is newly refused in {dtype}"
+    if verdict == "pass" and is_listed:
+        return f"{name} now passes in {dtype}: take it out of {REFUSALS.name}"
+    return None
+
+
+def write_page(verdicts):
+    """`verdicts[dtype][name]` is from a run of the whole database."""
+    lines = [_INTRODUCTION, "| dtype | Pass | Refused | Wrong, invalid or crashed | Share |", "|---" * 5 + "|"]
+    for dtype, results in verdicts.items():
+        judged = [verdict for verdict in results.values() if verdict != "skip"]
+        passed, refused = judged.count("pass"), judged.count("refused")
+        lines.append(
+            f"| {dtype} | {passed} | {refused} | {len(judged) - passed - refused} | {passed / len(judged):.1%} |"
+        )
+
+    def dtypes(name, verdict):
+        return [dtype for dtype, results in verdicts.items() if results[name] == verdict]
+
+    names = sorted(next(iter(verdicts.values())), key=str.lower)
+    lines += ["", "## Refused", "", "For some or all of their arguments.", "", "| Entry | In |", "|---|---|"]
+    lines += [f"| `{name}` | {', '.join(dtypes(name, 'refused'))} |" for name in names if dtypes(name, "refused")]
+    supported = ", ".join(f"`{name}`" for name in names if dtypes(name, "pass") and not dtypes(name, "refused"))
+    lines += ["", "## Supported", "", *textwrap.wrap(supported, 120, break_long_words=False, break_on_hyphens=False)]
+    PAGE.write_text("\n".join(lines) + "\n")
