@@ -1,5 +1,6 @@
 """Walks the user's own graph: every node gets its origin, is checked against the export, and may be refused."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -62,7 +63,12 @@ class ProgramWalker(Walker):
         if isinstance(results, list | tuple) and isinstance(expected, list | tuple):
             if len(results) != len(expected):
                 raise Unsupported(f"its lowering gives {len(results)} results where the export has {len(expected)}")
-            return [self._reconcile(b, *pair) for pair in zip(results, expected, strict=True)]
+            # A lowering may give None for a result that it cannot compute, as long as nothing reads that.
+            read = {user.args[1] for user in node.users if user.target is operator.getitem and user.users}
+            return [
+                None if value is None and index not in read else self._reconcile(b, value, expected[index])
+                for index, value in enumerate(results)
+            ]
         return self._reconcile(b, results, expected)
 
     def _reconcile(self, b: LoweringBuilder, value: Any, expected: Any) -> Any:
