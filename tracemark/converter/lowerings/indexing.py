@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.promotion import Scalar, as_tensor
 from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Op, Shape, Value, dims
 from tracemark.ir.types import broadcast, replaced
@@ -82,6 +83,24 @@ def index(b: LoweringBuilder, x: Value, indices: Sequence[Value | None]) -> Any:
         return b.gather(x, selection.positions[0], axis=selection.axes[0])
     picked = b.gather_nd(b.transpose(x, selection.indexed_first(x)), selection.tuples(b))
     return b.transpose(picked, selection.result_order(picked.rank))
+
+
+def clamp_subscript(
+    b: LoweringBuilder, x: Value, indices: Sequence[Value | None], *, keep_negative: bool
+) -> list[Value | None]:
+    return [
+        None if one is None else b.minimum(b.maximum(one, -size if keep_negative else 0), size - 1)
+        for one, size in zip(indices, x.shape, strict=False)
+    ]
+
+
+@lowers(aten._unsafe_masked_index)
+def masked_index(b: LoweringBuilder, x: Value, mask: Value, indices: Sequence[Value | None], fill: Scalar) -> Value:
+    """Positions that the mask leaves out may be out of range."""
+    if 0 in x.shape:
+        return b.expand(as_tensor(b, fill, x.dtype), index(b, x, indices).shape)
+    picked = index(b, x, clamp_subscript(b, x, indices, keep_negative=False))
+    return b.build("where", mask, picked, as_tensor(b, fill, x.dtype)).result
 
 
 @lowers(aten.index_select.default)

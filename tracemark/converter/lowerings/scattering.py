@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
-from tracemark.converter.lowerings.indexing import Selection, as_positions, is_mask, with_an_axis
+from tracemark.converter.lowerings.indexing import Selection, as_positions, clamp_subscript, is_mask, with_an_axis
 from tracemark.converter.promotion import Argument, Scalar, as_tensor
 from tracemark.ir import Shape, Value, dims
 from tracemark.ir.ops.indexing import scatter_slices
@@ -74,6 +74,15 @@ def index_put(
     updates = b.transpose(updates, _inverse(order))
     written = _put_on_leading_axes(b, b.transpose(x, perm), selection.tuples(b), updates, accumulate)
     return b.transpose(written, _inverse(perm))
+
+
+@lowers(aten._unsafe_masked_index_put_accumulate)
+def masked_accumulate(
+    b: LoweringBuilder, x: Value, mask: Value, indices: Sequence[Value | None], values: Value
+) -> Value:
+    if 0 in x.shape:
+        return x
+    return index_put(b, x, clamp_subscript(b, x, indices, keep_negative=True), b.where(mask, values, 0), True)
 
 
 @lowers(aten.put)

@@ -26,9 +26,8 @@ def _tabulate(function: Callable[..., torch.Tensor], b: LoweringBuilder, *args: 
 
 for _name in ("hann", "hamming", "blackman", "bartlett", "kaiser"):
     lowers(getattr(aten, f"{_name}_window"))(partial(_tabulate, getattr(torch, f"{_name}_window")))
-lowers(aten.tril_indices)(partial(_tabulate, torch.tril_indices))
-lowers(aten.triu_indices)(partial(_tabulate, torch.triu_indices))
-lowers(aten.range)(partial(_tabulate, aten.range))
+for _op in (aten.tril_indices, aten.triu_indices, aten.range):
+    lowers(_op)(partial(_tabulate, _op))
 
 
 @lowers(prims.iota)
@@ -44,6 +43,12 @@ def _as_whole(number: Scalar) -> Dim | None:
     if isinstance(number, float):
         return int(number) if number.is_integer() and abs(number) <= 2**53 else None
     return number + 0 if isinstance(number, int | SymDim) else None
+
+
+def _truncated(b: LoweringBuilder, number: Scalar) -> Scalar:
+    if isinstance(number, RuntimeNumber):
+        return b.as_size(number.value)
+    return int(number) if isinstance(number, float) else number
 
 
 def _whole_range_length(b: LoweringBuilder, start: Dim, stop: Dim, step: Dim) -> Dim | None:
@@ -67,12 +72,14 @@ def _range_length(b: LoweringBuilder, start: Scalar, stop: Scalar, step: Scalar)
 def arange(b: LoweringBuilder, *numbers: Scalar, dtype: torch.dtype | None) -> Value:
     start, stop, step = (0, numbers[0], 1) if len(numbers) == 1 else (*numbers, 1)[:3]
     dtype = dtype or torch.promote_types(result_dtype(*numbers), torch.int64)
+    # For an integer result eager truncates the start and the step, and for int64 it does so before it counts.
+    if dtype == torch.int64:
+        start, stop, step = (_truncated(b, one) for one in (start, stop, step))
     first, last, stride = map(_as_whole, (start, stop, step))
     if first is not None and last is not None and stride is not None:
         length = _whole_range_length(b, first, last, stride)
         if length is not None:
             return iota(b, length, start=first, step=stride, dtype=dtype)
-    # For an integer result, eager truncates the start and the step before it uses them.
     wide = torch.int64 if is_integer(dtype) else torch.float64
     offsets = b.mul(b.cast(b.iota(_range_length(b, start, stop, step)), wide), as_tensor(b, step, wide))
     return b.cast(b.add(offsets, as_tensor(b, start, wide)), dtype)

@@ -1,3 +1,5 @@
+import torch
+
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Dim, Op, Shape, SymDim, dims
 
@@ -54,6 +56,9 @@ def transpose(w: NodeWriter, op: Op, x: str, *, perm: tuple[int, ...]) -> str:
 
 @emits("expand")
 def expand(w: NodeWriter, op: Op, x: str, *, shape: Shape) -> str:
+    if 0 in shape:
+        # ONNX Runtime's optimiser takes an Expand from 1 to 0 for one that changes nothing.
+        return w.node("Reshape", w.constant(torch.empty(0, dtype=op.result.dtype)), w.ints(shape), allowzero=1)
     before = (1,) * (len(shape) - op.operands[0].rank) + op.operands[0].shape
     return w.node("Expand", x, w.ints(1 if old == new else new for old, new in zip(before, shape, strict=True)))
 
