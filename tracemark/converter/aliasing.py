@@ -50,12 +50,13 @@ class Reference:
                 self._value = _replay(Builder(b.graph, step.origins), step, self._value)
         return self._value
 
-    def write(self, b: Builder, value: Value) -> None:
+    def write(self, b: Builder, value: Value, steps: Sequence[Op] = ()) -> None:
+        """Write to the whole tensor, or to the view that the steps make of it."""
         self.was_written = True
         if self._view and self._is_view():
-            self._view.base.write(b, _write_through(b, self._view.base.read(b), _known_steps(self._view), value))
+            self._view.base.write(b, value, [*_known_steps(self._view), *steps])
         else:
-            self._value = value
+            self._value = _write_through(b, self._value, steps, value)
 
     def _is_view(self) -> bool:
         if self._view and not self._view.shares_memory():
