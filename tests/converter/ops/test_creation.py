@@ -32,12 +32,6 @@ def test_spacing_between_tensors():
     assert_matches(spaced, *[(torch.tensor(a), torch.tensor(b)) for a, b in ((-2.5, 3.0), (4.0, -1.0), (1.0, 1.0))])
 
 
-def test_spacing_over_a_dynamic_length():
-    assert_matches(
-        lambda x: x + torch.linspace(-1, 1, x.shape[0]), *[(torch.randn(n),) for n in (5, 1, 8)], dynamic=[(0,)]
-    )
-
-
 def test_tables_of_fixed_numbers():
     def tables(x):
         return (

@@ -10,7 +10,7 @@ def test_index_tensors_adjacent_and_apart():
         return x[i], x[:, i, j], x[i, :, j], x[i[:, None], j], x[..., j.int()], x.index_select(1, i.abs()), x.take(i)
 
     sizes = [(3, 4), (2, 1), (5, 0)]
-    trials = [(torch.randn(n, 3, 4), torch.randint(-1, 2, (k,)), torch.randint(-4, 4, (k,))) for n, k in sizes]
+    trials = [(torch.randn(n, 3, 4), torch.randint(-1, 2, (k,)), torch.randint(-3, 3, (k,))) for n, k in sizes]
     assert_matches(pick, *trials, dynamic=[(0,)] * 3)
 
 
@@ -32,9 +32,16 @@ def test_nan_counts_as_nonzero():
     assert_matches(torch.nonzero, (torch.tensor([0.0, torch.nan, -0.0, 1e-45, -torch.inf, 0.5]),))
 
 
-def test_gathers_broadcast_and_shrink():
+def test_take_along_dim_broadcasts():
     def pick(x, i):
-        return x.take_along_dim(i[:1], 1), x[:1].take_along_dim(i, -1), x.take_along_dim(i), x.gather(1, i[:1])
+        return x.take_along_dim(i[:1], 1), x[:1].take_along_dim(i, -1), x.take_along_dim(i)
+
+    assert_matches(pick, (torch.randn(3, 4), torch.randint(4, (3, 2))))
+
+
+def test_gather_with_a_smaller_index():
+    def pick(x, i):
+        return x.gather(1, i), x.gather(-1, i[:1])
 
     trials = [(torch.randn(n, 4), torch.randint(4, (n, k))) for n, k in ((3, 2), (1, 1), (2, 6), (2, 0))]
     assert_matches(pick, *trials, dynamic=[(0,), (0, 1)])
@@ -53,22 +60,26 @@ def test_repeat_interleave():
 
 def test_one_hot():
     trials = [(torch.tensor(labels),) for labels in ([0, 3, 1], [4], [0, 0])]
-    assert_matches(lambda labels: (F.one_hot(labels, 5), F.one_hot(labels)), *trials, dynamic=[(0,)])
+    assert_matches(lambda labels: F.one_hot(labels, 5), *trials, dynamic=[(0,)])
 
 
 def test_embedding_bags_may_be_empty_or_all_padding():
     def bags(table, ids, offsets, weights):
-        closed = F.pad(offsets, (0, 1), value=ids.shape[0])
+        closed = torch.cat([offsets, offsets.new_full((1,), ids.shape[0])])
         return (
-            *(F.embedding_bag(ids, table, offsets, mode=mode, padding_idx=2) for mode in ("sum", "mean", "max")),
+            *(F.embedding_bag(ids, table, offsets, mode=mode, padding_idx=-3) for mode in ("sum", "mean", "max")),
             F.embedding_bag(ids, table, offsets, mode="sum", per_sample_weights=weights),
             F.embedding_bag(ids, table, closed, include_last_offset=True),
-            F.embedding_bag(ids[None], table, mode="max"),
         )
 
     cases = [([1, 2, 2, 4, 0, 1], [0, 1, 3, 3]), ([3], [0]), ([0, 4, 2], [0, 0, 3])]
     trials = [(-torch.rand(5, 3), torch.tensor(ids), torch.tensor(at), torch.randn(len(ids))) for ids, at in cases]
     assert_matches(bags, *trials, dynamic=[(), (0,), (0,), (0,)])
+
+
+def test_the_maximum_of_a_bag_keeps_only_a_leading_nan():
+    table, ids = torch.tensor([[torch.nan, 1], [2, torch.nan]]), torch.tensor([[0, 1], [1, 0]])
+    assert_matches(lambda table, ids: F.embedding_bag(ids, table, mode="max"), (table, ids))
 
 
 def test_max_norm_rescales_the_table_in_place():

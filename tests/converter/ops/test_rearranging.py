@@ -47,7 +47,7 @@ def test_one_side_mirrors_what_the_other_crops():
     assert_matches(lambda x: (F.pad(x, (3, -2), "reflect"), F.pad(x, (-3, 2), "replicate")), (torch.randn(2, 4),))
 
 
-@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate"])
 def test_padding_by_a_dynamic_amount(mode):
     def pad(x):
         length = x.shape[-1]

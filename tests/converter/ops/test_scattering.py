@@ -104,8 +104,7 @@ def test_writes_along_one_axis():
         return (
             *(x.index_copy(1, index, source), x.index_add(-1, index, source, alpha=-2), x.index_fill(1, index, -0.5)),
             *(x.index_fill(0, index[0] * 0, source[0, 0]), x.put(index, source[0], accumulate=True)),
-            *(x.scatter(1, index[None], 7), x.scatter_add(1, index[None], source), x.clone().fill_diagonal_(9)),
-            x.T.clone().fill_diagonal_(9, wrap=True),
+            *(x.scatter(1, index[None], 7), x.scatter_add(1, index[None], source)),
         )
 
     trials = [(torch.randn(2, n), torch.randperm(n)[:k], torch.randn(2, k)) for n, k in ((7, 3), (4, 1), (9, 9))]
@@ -124,3 +123,9 @@ def test_scatters_into_views():
         )
 
     assert_matches(write, *[(torch.randn(shape),) for shape in ((4, 7), (5, 9), (3, 6))], dynamic=[(0, 1)])
+
+
+@pytest.mark.parametrize("wrap", [False, True])
+def test_fill_diagonal(wrap):
+    tensors = tuple(torch.randn(shape) for shape in ((7, 3), (3, 7), (4, 3), (8, 3), (3, 3, 3)))
+    assert_matches(lambda *xs: [x.clone().fill_diagonal_(9, wrap) for x in xs], tensors)

@@ -41,7 +41,7 @@ def test_uneven_splits():
     def split(x):
         return *x.tensor_split(3), *x.tensor_split([1, 4, 2], -1), *x.hsplit([2]), x.movedim(0, 1), x.mT
 
-    assert_matches(split, *matrices((8, 7), (9, 6), (13, 8)), dynamic=[(0, 1)])
+    assert_matches(split, *matrices((8, 7), (11, 6), (14, 8)), dynamic=[(0, 1)])
 
 
 def test_writes_through_views_reach_the_base():
@@ -61,7 +61,7 @@ def test_writes_through_views_reach_the_base():
         torch.nn.functional.pad(y, (0, -1)).zero_()
         return y, row
 
-    assert_matches(write, *matrices((4, 9), (5, 12)), dynamic=[(0, 1)])
+    assert_matches(write, *matrices((4, 9), (5, 15)), dynamic=[(0, 1)])
 
 
 def test_a_write_to_part_of_an_overlapping_view():

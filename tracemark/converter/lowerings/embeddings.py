@@ -1,5 +1,6 @@
 """Table look-ups: embeddings, bags of them, and one-hot codes."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from tracemark.converter.lowerings.scattering import index_reduce
 from tracemark.ir import Dim, Value
 
 _BAG_REDUCTIONS = ("sum", "mean", "amax")
+_NO_PADDING = -1
 
 
 @lowers(aten.embedding)
@@ -26,7 +28,15 @@ def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type
     return weight.index_put((used,), torch.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows))
 
 
-@lowers(aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
+def _without_later_nans(b: LoweringBuilder, rows: Value, bags: Value, count: Dim) -> Value:
+    """Eager's maximum starts from a bag's first row and takes only greater values, so it passes over any later NaN."""
+    places = b.iota(rows.shape[0])
+    firsts = index_reduce(b, b.full((count,), rows.shape[0], torch.int64), 0, bags, places, "amin")
+    is_later = b.unsqueeze(b.less(b.gather(firsts, bags, axis=0), places), 1)
+    return b.build("where", b.logical_and(is_later, b.is_nan(rows)), -math.inf, rows).result
+
+
+@lowers(aten.embedding_bag.default, aten._embedding_bag, aten._embedding_bag_forward_only)
 def embedding_bag(
     b: LoweringBuilder,
     weight: Value,
@@ -37,7 +47,7 @@ def embedding_bag(
     sparse: bool,
     sample_weights: Value | None,
     include_last_offset: bool,
-    padding_index: int | None = None,
+    padding_index: Dim = _NO_PADDING,
 ) -> list[Value | None]:
     """The other three results only serve the backward pass."""
     indices, count = b.flatten(b.cast(indices, torch.int64)), offsets.shape[0] - include_last_offset
@@ -46,11 +56,23 @@ def embedding_bag(
         rows = b.mul(rows, b.unsqueeze(b.flatten(sample_weights), 1))
     # Bags are numbered from 1. What belongs to none goes to a spare row at either end.
     bags = run_numbers(b, b.cast(offsets, torch.int64), indices.shape[0])
-    if padding_index is not None and padding_index >= 0:
+    if padding_index != _NO_PADDING:
         bags = b.where(b.equal(indices, padding_index), 0, bags)
+    reduce = _BAG_REDUCTIONS[mode]
+    if reduce == "amax":
+        rows = _without_later_nans(b, rows, bags, count + 2)
     zeros = b.full((count + 2, weight.shape[1]), 0, weight.dtype)
-    reduced = index_reduce(b, zeros, 0, bags, rows, _BAG_REDUCTIONS[mode], include_self=mode == 0)
+    reduced = index_reduce(b, zeros, 0, bags, rows, reduce, include_self=reduce == "sum")
     return [b.slice(reduced, 0, 1, count + 1), None, None, None]
+
+
+@lowers(aten.embedding_bag.padding_idx)
+def embedding_bag_with_padding(b: LoweringBuilder, weight: Value, *arguments: Any) -> Any:
+    """In this overload a negative padding index counts from the end."""
+    *others, padding = arguments
+    return b.call(
+        aten._embedding_bag.default, weight, *others, _NO_PADDING if padding is None else padding % weight.shape[0]
+    )
 
 
 @lowers(aten.one_hot)

@@ -85,19 +85,19 @@ def arange(b: LoweringBuilder, *numbers: Scalar, dtype: torch.dtype | None) -> V
     return b.cast(b.add(offsets, as_tensor(b, start, wide)), dtype)
 
 
-def _evenly_spaced(b: LoweringBuilder, start: Value, end: Value, steps: Dim) -> Value:
+def _evenly_spaced(b: LoweringBuilder, start: Value, end: Value, steps: int) -> Value:
     """In float64. Each half is counted from its own end, so that both ends are exact."""
     start, end = b.cast(start, torch.float64), b.cast(end, torch.float64)
     if steps == 1:
         return b.unsqueeze(start, 0)
-    step = b.div(b.sub(end, start), dims.maximum(steps - 1, 1))
+    step = b.div(b.sub(end, start), steps - 1)
     done = b.cast(b.iota(steps), torch.float64)
     rising, falling = b.add(start, b.mul(done, step)), b.sub(end, b.mul(b.sub(steps - 1, done), step))
-    return b.build("where", b.less(done, dims.maximum(steps // 2, 1)), rising, falling).result
+    return b.build("where", b.less(done, steps // 2), rising, falling).result
 
 
-def _is_small_table(start: Argument, end: Argument, steps: Dim) -> bool:
-    return isinstance(start, Number) and isinstance(end, Number) and isinstance(steps, int) and steps <= _LONGEST_TABLE
+def _is_small_table(start: Argument, end: Argument, steps: int) -> bool:
+    return isinstance(start, Number) and isinstance(end, Number) and steps <= _LONGEST_TABLE
 
 
 def _spacing_dtype(start: Argument, end: Argument, dtype: torch.dtype | None) -> torch.dtype:
@@ -107,7 +107,7 @@ def _spacing_dtype(start: Argument, end: Argument, dtype: torch.dtype | None) ->
 
 
 @lowers(aten.linspace)
-def linspace(b: LoweringBuilder, start: Argument, end: Argument, steps: Dim, *, dtype: torch.dtype | None) -> Value:
+def linspace(b: LoweringBuilder, start: Argument, end: Argument, steps: int, *, dtype: torch.dtype | None) -> Value:
     if _is_small_table(start, end, steps):
         return _tabulate(torch.linspace, b, start, end, steps, dtype=dtype)
     dtype = _spacing_dtype(start, end, dtype)
@@ -116,7 +116,7 @@ def linspace(b: LoweringBuilder, start: Argument, end: Argument, steps: Dim, *, 
 
 @lowers(aten.logspace)
 def logspace(
-    b: LoweringBuilder, start: Argument, end: Argument, steps: Dim, base: float, *, dtype: torch.dtype | None
+    b: LoweringBuilder, start: Argument, end: Argument, steps: int, base: float, *, dtype: torch.dtype | None
 ) -> Value:
     if _is_small_table(start, end, steps):
         return _tabulate(torch.logspace, b, start, end, steps, base, dtype=dtype)
