@@ -69,7 +69,7 @@ def test_training_updates_the_running_statistics(decompose, tmp_path):
     asset = Model.open(tmp_path / "model.tmk", threads=1)
     for batch in batches:
         assert_same(list(asset.run(batch.numpy()).values()), arrays(eager(batch)))
-    assert_same(list(asset.run(batches[0].numpy(), entrypoint="evaluate").values()), arrays(eager.eval()(batches[0])))
+    assert_same(list(asset["evaluate"].run(batches[0].numpy()).values()), arrays(eager.eval()(batches[0])))
 
 
 def test_statistics_given_as_inputs_are_written():

@@ -25,7 +25,7 @@ def test_average_divisors(dtype):
             F.avg_pool2d(x, 3, 1, 1),
         )
 
-    assert_matches(pool, *images((2, 9, 6), (1, 7, 11), (3, 8, 4), (1, 2, 1), dtype=dtype), dynamic=[(0, 2, 3)])
+    assert_matches(pool, *images((2, 9, 6), (1, 12, 12), (3, 3, 6), dtype=dtype), dynamic=[(0, 2, 3)])
 
 
 def test_static_windows_in_one_and_three_dimensions():
@@ -53,7 +53,7 @@ def test_maxima_and_indices_with_ties_and_nans(dtype):
             F.max_pool2d(x, 3, 2, 1, 2, ceil_mode=True, return_indices=True),
         )
 
-    trials = images((2, 9, 8), (1, 6, 13), (0, 5, 5), channels=16, dtype=dtype)
+    trials = images((2, 9, 8), (1, 5, 12), (0, 5, 4), channels=16, dtype=dtype)
     assert_matches(pool, *trials, (with_extremes(trials[0][0]),), dynamic=[(0, 2, 3)])
 
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.parity import assert_matches, op_kinds
+import tracemark
+from tests.support.parity import assert_matches, assert_program_matches, export, op_kinds
 
 STACKED = {"num_layers": 2, "bidirectional": True, "batch_first": True}
 LAYERS = {
@@ -18,9 +19,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:The tensor attributes", "ignore:
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_stacked_two_way_layers(name):
-    trials = [(torch.randn(n, 3, 3) * scale,) for n, scale in ((2, 1), (1, 100), (5, 1), (0, 1))]
+    sizes = (2, 3, 1), (1, 1, 100), (5, 7, 1), (0, 2, 1)
+    trials = [(torch.randn(n, length, 3) * scale,) for n, length, scale in sizes]
     trials[2][0][1, 1, 1] = torch.nan
-    program = assert_matches(LAYERS[name]().eval(), *trials, dynamic=[(0,)])
+    program = assert_matches(LAYERS[name]().eval(), *trials, dynamic=[(0, 1)])
     assert op_kinds(program).count("recurrent") == 2
 
 
@@ -29,9 +31,16 @@ def test_float64_with_an_initial_state_and_no_batch(layer):
     assert_matches(layer(3, 4).double(), (torch.randn(5, 3).double(), torch.randn(1, 4).double()), atol=1e-12)
 
 
-def test_dynamic_length():
-    trials = [(torch.randn(length, n, 3),) for length, n in ((4, 2), (1, 1), (7, 3))]
-    assert_matches(nn.LSTM(3, 4), *trials, dynamic=[(0, 1)])
+def test_a_nan_in_the_initial_state_stays():
+    hidden = torch.randn(1, 2, 4)
+    hidden[0, 1, 2] = torch.nan
+    assert_matches(nn.GRU(3, 4), (torch.randn(5, 2, 3), hidden))
+
+
+def test_torch_can_still_unroll_an_exported_layer():
+    layer, given = nn.LSTM(3, 4, batch_first=True), (torch.randn(2, 2, 3),)
+    program = tracemark.Converter().add_exported_program(export(layer, given).run_decompositions()).convert()
+    assert_program_matches(program, layer, [given])
 
 
 def test_cells():

@@ -68,6 +68,7 @@ def test_grid_sample_beyond_the_edges(mode):
 
     sizes = (2, 4, 5, 6), (1, 1, 3, 9)
     trials = [(torch.randn(n, 2, h, w), torch.randn(n, points, 7, 2) * 2) for n, h, w, points in sizes]
+    trials[1][1][0, :3, 0, 0] = torch.tensor([torch.nan, torch.inf, -torch.inf])
     assert_matches(sample, *trials, dynamic=[(0, 2, 3), (0, 1)], atol=1e-4)
 
 
@@ -82,3 +83,8 @@ def test_affine_warps(opset):
         )
 
     assert_matches(warp, (torch.randn(2, 2, 3, 4, 5), torch.randn(2, 3, 4)), opset=opset)
+
+
+def test_the_border_extends_without_limit():
+    grid = torch.tensor([[[[1e10, 0.3], [-0.2, -1e8], [torch.inf, -torch.inf]]]])
+    assert_matches(lambda x, grid: F.grid_sample(x, grid, "bilinear", "border", False), (torch.randn(1, 2, 4, 5), grid))

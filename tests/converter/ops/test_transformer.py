@@ -25,7 +25,9 @@ def test_encoder_and_decoder_with_masks():
             decoded = self.core(source, target, tgt_mask=future, tgt_is_causal=True, **masks)
             return self.align(decoded, source, source, key_padding_mask=padded)
 
-    trials = [(torch.randn(n, s, 8), torch.randn(n, t, 8), padding(n, s)) for n, s, t in ((3, 3, 4), (1, 1, 1), (6, 6, 2))]
+    trials = [
+        (torch.randn(n, s, 8), torch.randn(n, t, 8), padding(n, s)) for n, s, t in ((3, 3, 4), (1, 1, 1), (6, 6, 2))
+    ]
     assert_matches(Translator().eval(), *trials, dynamic=[(0, 1)] * 3)
 
 
@@ -47,7 +49,11 @@ def test_fast_path_operators(norm_first):
 def test_flash_attention_with_its_log_sum_exp():
     def attend(q, k, mask):
         flash = aten._scaled_dot_product_flash_attention_for_cpu
-        return flash(q, k, k, 0.0, True), flash(q, k, k, attn_mask=mask, scale=0.3), flash(q, k, k, 0.0, True, attn_mask=mask)
+        return (
+            flash(q, k, k, 0.0, True),
+            flash(q, k, k, attn_mask=mask, scale=0.3),
+            flash(q, k, k, 0.0, True, attn_mask=mask),
+        )
 
     mask = torch.randn(3, 5)
     mask[1] = -torch.inf
