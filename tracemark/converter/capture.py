@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.proxy import TracerBase
 
 from tracemark.converter.input_sizes import SIZE_NAMES_KEY, size_names
+from tracemark.converter.recurrent_shapes import recurrent_shape_rules
 from tracemark.converter.source_files import is_machinery, portable_name
 from tracemark.errors import UsageError
 
@@ -45,7 +46,7 @@ def export(
     if not isinstance(module, torch.nn.Module):
         raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}")
     recorder = _Recorder(module, sys._getframe())
-    with _recording(recorder):
+    with _recording(recorder), recurrent_shape_rules():
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, **options)
     meta = program.graph_module.meta
     meta["custom"] = {**meta.get("custom", {}), **recorder.definition_of(module), SIZE_NAMES_KEY: size_names(program)}
