@@ -6,7 +6,7 @@ import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.copies import warn_of_training
-from tracemark.converter.lowerings.normalization import normalise_instances, parameter_dtype, saved_statistics
+from tracemark.converter.lowerings.normalization import normalise_instances, saved_statistics
 from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.ops.normalization import moments
@@ -52,14 +52,13 @@ def native_batch_norm(
     momentum: float,
     eps: float,
 ) -> tuple[Value, ...]:
-    dtype = parameter_dtype(x, weight, bias, running_mean)
     if running_mean and running_variance and not training:
-        nothing = b.full((0,), 0.0, dtype)
+        nothing = b.full((0,), 0.0, x.dtype)
         return _normalise(b, x, weight, bias, running_mean, running_variance, eps), nothing, nothing
     mean, variance = (b.reshape(one, x.shape[1:2]) for one in moments(b, x, (0, *range(2, x.rank))))
     if x.type.numel != 0:
         _track(b, (running_mean, running_variance), mean, variance, x.shape[0] * dims.product(x.shape[2:]), momentum)
-    return _normalise(b, x, weight, bias, mean, variance, eps), *saved_statistics(b, mean, variance, eps, dtype)
+    return _normalise(b, x, weight, bias, mean, variance, eps), *saved_statistics(b, mean, variance, eps, x.dtype)
 
 
 @lowers(aten.batch_norm)

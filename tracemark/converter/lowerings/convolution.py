@@ -81,14 +81,16 @@ def conv_transpose(
     strides, pads, dilations, extra = (
         per_axis(one, len(kernel)) for one in (stride, padding, dilation, output_padding)
     )
-    # torch also allows an output padding of a stride or more, so long as it is below the dilation.
-    is_usual = all(dims.at_most(amount + 1, step) for amount, step in zip(extra, strides, strict=True))
+    sizes = list(map(transposed_size, batched.shape[2:], kernel, strides, pads, dilations, extra))
+    # torch also allows an empty result, and an output padding of a stride or more if it is below the dilation.
+    is_usual = 0 not in sizes and all(
+        dims.at_most(amount + 1, step) for amount, step in zip(extra, strides, strict=True)
+    )
     if has_layer_kernels(x.dtype) and static(strides, pads, dilations, extra, [groups]) and is_usual:
         result = b.conv_transpose(
             batched, weight, bias, strides=strides, padding=pads, dilations=dilations, extra=extra, groups=groups
         )
     else:
-        sizes = list(map(transposed_size, batched.shape[2:], kernel, strides, pads, dilations, extra))
         patches = _weigh_into_patches(b, batched, weight, groups)
         result = _with_bias(b, add_patches(b, patches, sizes, strides, pads, dilations), bias)
     return b.reshape(result, result.shape[-x.rank :])

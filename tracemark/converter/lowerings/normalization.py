@@ -10,8 +10,8 @@ from tracemark.ir import Builder, Dim, Value, dims
 from tracemark.ir.ops.normalization import moments, per_channel
 
 
-def parameter_dtype(x: Value, *parameters: Value | None) -> torch.dtype:
-    """A 16-bit input may have float32 parameters, and then its statistics are float32 too."""
+def _parameter_dtype(x: Value, *parameters: Value | None) -> torch.dtype:
+    """A 16-bit input may have float32 parameters."""
     return next((one.dtype for one in parameters if one), x.dtype)
 
 
@@ -32,7 +32,7 @@ def layer_norm(
 ) -> Value:
     if x.type.numel == 0:
         return x
-    dtype = parameter_dtype(x, weight, bias)
+    dtype = _parameter_dtype(x, weight, bias)
     weight = weight or b.full(x.shape[-len(shape) :], 1.0, dtype)
     return b.cast(b.layer_norm(b.cast(x, dtype), weight, bias, epsilon=eps), x.dtype)
 
@@ -44,7 +44,7 @@ def native_layer_norm(
     mean, variance = moments(b, x, range(x.rank - len(shape), x.rank))
     if dims.product(shape) == 0:
         mean, variance = b.full(mean.shape, 0.0, mean.dtype), b.full(mean.shape, torch.nan, mean.dtype)
-    statistics = saved_statistics(b, mean, variance, eps, parameter_dtype(x, weight, bias))
+    statistics = saved_statistics(b, mean, variance, eps, x.dtype)
     return layer_norm(b, x, shape, weight, bias, eps), *statistics
 
 
@@ -61,7 +61,7 @@ def rms_norm(b: LoweringBuilder, x: Value, shape: Sequence[Dim], weight: Value |
 def normalise_instances(b: Builder, x: Value, weight: Value | None, bias: Value | None, eps: float) -> Value:
     if x.type.numel == 0:
         return x
-    dtype = parameter_dtype(x, weight, bias)
+    dtype = _parameter_dtype(x, weight, bias)
     weight, bias = weight or b.full(x.shape[1:2], 1.0, dtype), bias or b.full(x.shape[1:2], 0.0, dtype)
     return b.cast(b.instance_norm(b.cast(x, dtype), weight, bias, epsilon=eps), x.dtype)
 
@@ -74,7 +74,7 @@ def _grouped(b: Builder, x: Value, groups: int) -> Value:
 def group_norm(
     b: LoweringBuilder, x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float, cudnn: bool = False
 ) -> Value:
-    grouped = _grouped(b, b.cast(x, parameter_dtype(x, weight, bias)), groups)
+    grouped = _grouped(b, b.cast(x, _parameter_dtype(x, weight, bias)), groups)
     result = b.reshape(normalise_instances(b, grouped, None, None, eps), x.shape)
     if weight:
         result = b.mul(result, per_channel(b, weight, x.rank))
@@ -96,5 +96,5 @@ def native_group_norm(
     eps: float,
 ) -> tuple[Value, ...]:
     mean, variance = (b.reshape(one, (x.shape[0], groups)) for one in moments(b, _grouped(b, x, groups), (2,)))
-    statistics = saved_statistics(b, mean, variance, eps, parameter_dtype(x, weight, bias))
+    statistics = saved_statistics(b, mean, variance, eps, x.dtype)
     return group_norm(b, x, groups, weight, bias, eps), *statistics

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
-from tracemark.ir import Value
+from tracemark.ir import Value, dims
 
 _GATE_ORDERS = {"tanh": (0,), "relu": (0,), "gru": (1, 0, 2), "lstm": (0, 3, 1, 2)}
 """Where torch keeps each of the IR's gates."""
@@ -54,6 +54,8 @@ def _stack(
     weights = [_direction_weights(b, cell, group, has_biases) for group in groups]
     states = [initial] if isinstance(initial, Value) else initial
     x = b.swap_axes(x, 0, 1) if batch_first else x
+    if not dims.at_most(1, x.shape[0]):
+        b.check_sizes(1, "<=", x.shape[0])
     finals = []
     for first in range(0, layers * count, count):
         if first:

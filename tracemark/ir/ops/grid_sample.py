@@ -87,7 +87,10 @@ def _combine(b: Builder, outer: _Taps, inner: _Taps) -> _Taps:
 
 @define("grid_sample")
 class GridSample:
-    """The last axis of `grid` holds a coordinate from -1 to 1 for each spatial axis, innermost first."""
+    """The last axis of `grid` holds a coordinate from -1 to 1 for each spatial axis, innermost first.
+
+    What a point gives is unspecified if a coordinate is NaN, or is infinite and not clamped to the border.
+    """
 
     @staticmethod
     def infer(x: TensorType, grid: TensorType, *, mode: str, padding: str, align_corners: bool) -> TensorType:

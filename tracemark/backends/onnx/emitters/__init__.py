@@ -13,6 +13,7 @@ from tracemark.backends.onnx.emitters import (
     layout,
     pooling,
     random,
+    recurrent,
     reductions,
     resize,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "layout",
     "pooling",
     "random",
+    "recurrent",
     "reductions",
     "resize",
 ]

@@ -1,0 +1,57 @@
+from collections.abc import Sequence
+
+import torch
+
+from tracemark.backends.onnx.nodes import NodeWriter, emits
+from tracemark.ir import Dim, Op, dims
+from tracemark.ir.ops.recurrent import GATE_COUNTS
+
+
+def _nans_so_far(w: NodeWriter, x: str, states: Sequence[str], directions: int, dtype: torch.dtype) -> str:
+    """`[length, directions, batch, 1]`: NaN from the step at which a sequence meets one, and 0 until then."""
+    zero = w.scalar(0.0, dtype)
+
+    def by_row(name: str) -> str:
+        return w.node("ReduceSum", w.node("Clip", name, zero, zero), w.ints([2]))
+
+    by_step = w.node("Unsqueeze", by_row(x), w.ints([1]))
+    runs = [w.node("CumSum", by_step, w.scalar(0), reverse=backwards) for backwards in range(directions)]
+    return w.node("Sum", w.node("Concat", *runs, axis=1) if directions > 1 else runs[0], *map(by_row, states))
+
+
+def _run_kernel(w: NodeWriter, op: Op, x: str, weights: Sequence[str], states: Sequence[str]) -> list[str]:
+    cell, (directions, gate_rows, _) = op["cell"], op.operands[2].shape
+    assert isinstance(directions, int)
+    is_plain = GATE_COUNTS[cell] == 1
+    history, *finals = w.nodes(
+        "RNN" if is_plain else cell.upper(),
+        *(x, *weights, "", *states),
+        outputs=len(op.results),
+        hidden_size=gate_rows // GATE_COUNTS[cell],
+        direction="forward" if directions == 1 else "bidirectional",
+        activations=[cell.title()] * directions if is_plain else None,
+        linear_before_reset=1 if cell == "gru" else None,
+    )
+    # ONNX Runtime's gates turn NaN into a number, which would hide bad input.
+    nans = _nans_so_far(w, x, states, directions, op.results[0].dtype)
+    at_the_end = w.node("ReduceSum", nans, w.ints([0]), keepdims=0)
+    return [w.node("Add", history, nans), *(w.node("Add", final, at_the_end) for final in finals)]
+
+
+def _extended(w: NodeWriter, x: str, first: Dim, second: Dim) -> str:
+    return x if first == 0 and second == 0 else w.node("Pad", x, w.ints([0, 0, 0, first, second, 0]))
+
+
+@emits("recurrent")
+def recurrent(w: NodeWriter, op: Op, x: str, *operands: str, cell: str) -> list[str]:
+    weights, states, (length, batch, _) = operands[:3], operands[3:], op.operands[0].shape
+    # An empty input makes ONNX Runtime abort the process, so it is given a filler that is then dropped.
+    steps, sequences = (dims.maximum(1 - size, 0) for size in (length, batch))
+    x = _extended(w, x, steps, sequences)
+    history, *finals = _run_kernel(w, op, x, weights, [_extended(w, state, 0, sequences) for state in states])
+    if steps == 0 and sequences == 0:
+        return [history, *finals]
+    return [
+        w.node("Slice", history, w.ints([0, 0]), w.ints([length, batch]), w.ints([0, 2])),
+        *(w.node("Slice", final, w.ints([0]), w.ints([batch]), w.ints([1])) for final in finals),
+    ]
