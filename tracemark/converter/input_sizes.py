@@ -4,6 +4,7 @@ import keyword
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -128,9 +129,11 @@ def without_tracing_bounds(symbols: list[Symbol], relations: list[Dim]) -> dict[
     lowest: dict[Symbol, Dim] = {symbol: int(symbol.lower) for symbol in symbols if math.isfinite(symbol.lower)}
     assumed = {symbol for symbol in symbols if symbol.lower == TRACING_LOWER_BOUND}
     for relation in relations:
-        if dims.substitute(relation, lowest) == 0 and dims.symbols(relation) & assumed:
-            rising = (one for one in dims.symbols(relation) if dims.at_most(1, _step(relation, one, lowest)))
-            assumed.update(rising)
+        # A relation that divides by 0 at the lowest sizes is not what set their bounds.
+        with suppress(ZeroDivisionError):
+            if dims.substitute(relation, lowest) == 0 and dims.symbols(relation) & assumed:
+                rising = (one for one in dims.symbols(relation) if dims.at_most(1, _step(relation, one, lowest)))
+                assumed.update(rising)
     return {symbol: replace(symbol, lower=0) if symbol in assumed else symbol for symbol in symbols}
 
 
