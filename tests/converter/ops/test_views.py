@@ -114,3 +114,16 @@ def test_integers_read_with_the_other_sign():
 def test_what_depends_on_unseen_memory_is_refused(function, reason):
     with pytest.raises(tracemark.ConversionError, match=reason):
         convert(function, (torch.randn(3, 4),))
+
+
+def test_slices_at_positions_from_the_data():
+    def cut(x, edges):
+        start, stop = edges[0].item(), edges[1].item()
+        return x[start:stop], x[:, start:], x[:stop:2], *x.tensor_split(edges)
+
+    trials = [(torch.randn(5, 3), torch.tensor(edges)) for edges in ([1, 3], [0, 9], [4, 2], [-2, -1], [-9, 0])]
+    assert_matches(cut, *trials)
+
+
+def test_dynamic_sizes_viewed_as_fixed_ones():
+    assert_matches(lambda x: x.view(5, -1), *matrices((5, 4), (10, 3)), dynamic=[(0, 1)])

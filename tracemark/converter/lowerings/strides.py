@@ -4,6 +4,7 @@ The IR has no strides, so the layout is the one that the export saw. Only the te
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,12 +53,21 @@ def stride(b: LoweringBuilder, x: Value, dim: int) -> Dim:
     return dims.product(x.shape[axis] for axis in order[order.index(axis_of(x, dim)) + 1 :])
 
 
-@lowers(aten.sym_storage_offset)
-def storage_offset(b: LoweringBuilder, x: Value) -> int:
+def _start_in_memory(
+    b: LoweringBuilder,
+) -> int:
     offset = _traced_operand(b).storage_offset()
     if isinstance(offset, torch.SymInt) and not offset.node.expr.is_number:
         raise Unsupported("it depends on where a view starts in memory, which varies with the sizes; clone the view")
     return _example(offset)
+
+
+@lowers(aten.sym_storage_offset)
+def storage_offset(b: LoweringBuilder, x: Value) -> int:
+    """Of a slice at a data-dependent position, the export asks only to assert what 0 satisfies as well."""
+    assert b.node is not None
+    only_checks_sign = all(user.target is operator.ge and user.args[1] == 0 for user in b.node.users)
+    return 0 if only_checks_sign else _start_in_memory(b)
 
 
 @lowers(aten.as_strided, aten.as_strided_copy)
@@ -65,7 +75,7 @@ def as_strided(b: LoweringBuilder, x: Value, shape: Sequence[Dim], strides: Sequ
     memory = _memory(b, x)
     if 0 in shape:
         return b.reshape(b.slice(memory, 0, 0, 0), shape)
-    first = 0 if offset is None else offset - storage_offset(b, x)
+    first = 0 if offset is None else offset - _start_in_memory(b)
     last = first + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
     if not dims.at_most(0, first) or dims.at_most(memory.shape[0], last):
         raise Unsupported(_OUTSIDE)
