@@ -1,13 +1,13 @@
 """Turns an elementwise formula into a lowering, with eager's promotion around it."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
 from tracemark.converter.lowering import Lowering, LoweringBuilder
 from tracemark.converter.promotion import Argument, as_tensor, floating, result_dtype
-from tracemark.ir import Builder
+from tracemark.ir import Builder, Value
 from tracemark.ir.formulas.terms import Term
 
 Formula: TypeAlias = Callable[..., Term]
@@ -18,9 +18,7 @@ def term(b: Builder, argument: Argument, dtype: torch.dtype) -> Term:
     return Term(b, as_tensor(b, argument, dtype)).widened()
 
 
-def _apply(formula: Formula, b: LoweringBuilder, arguments: tuple[Argument, ...], dtype: torch.dtype) -> Any:
-    if dtype.is_complex:
-        return NotImplemented
+def _apply(formula: Formula, b: LoweringBuilder, arguments: tuple[Argument, ...], dtype: torch.dtype) -> Value:
     result = formula(*(term(b, argument, dtype) for argument in arguments))
     return result.value if result.dtype == torch.bool else result.to(dtype).value
 

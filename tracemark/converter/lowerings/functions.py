@@ -84,9 +84,9 @@ def logit(b: LoweringBuilder, x: Value, eps: float | None) -> Value:
 
 
 @lowers(aten.nan_to_num)
-def nan_to_num(b: LoweringBuilder, x: Value, nan: float | None, posinf: float | None, neginf: float | None) -> Any:
+def nan_to_num(b: LoweringBuilder, x: Value, nan: float | None, posinf: float | None, neginf: float | None) -> Value:
     if not x.dtype.is_floating_point:
-        return NotImplemented if x.dtype.is_complex else x
+        return x
     given, limits = Term(b, x), torch.finfo(x.dtype)
     result = where(given.is_nan(), 0 if nan is None else nan, given)
     result = where(signs.is_positive_inf(given), limits.max if posinf is None else posinf, result)

@@ -66,7 +66,7 @@ def xlog1py(x: Term, y: Term) -> Term:
 
 
 def entropy(x: Term) -> Term:
-    return where(x < 0, -math.inf, -xlogy(x, x))
+    return where(x < 0, -math.inf, xlogy(-x, x))
 
 
 def _slope(rise: Term, run: Term) -> Term:

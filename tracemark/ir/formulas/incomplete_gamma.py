@@ -48,7 +48,7 @@ def _smaller_side(shape: Term, x: Term) -> tuple[Term, Term]:
     iterated = where(x.equal(math.inf), 0, density * where(is_lower, series, fraction * shape))
     score = ((x / shape) ** (1 / 3) - 1 + 1 / (shape * 9)) * (shape * 4.5).sqrt()
     normal = erfc(where(is_lower, -score, score)) * 0.5
-    return is_lower, where(is_huge, normal, where(is_iterated, iterated, math.nan))
+    return is_lower, where(is_huge & (x >= 0), normal, where(is_iterated, iterated, math.nan))
 
 
 def lower(shape: Term, x: Term) -> Term:
