@@ -24,11 +24,15 @@ class Parameter:
 @cache
 def parameters(op: OpOverload) -> tuple[Parameter, ...]:
     return tuple(
-        Parameter(
-            one.name, one.default_value, one.kwarg_only, bool(one.alias_info and one.alias_info.is_write), one.is_out
-        )
+        Parameter(one.name, _default(one), one.kwarg_only, bool(one.alias_info and one.alias_info.is_write), one.is_out)
         for one in op._schema.arguments
     )
+
+
+def _default(argument: torch.Argument) -> Any:
+    """A schema gives a default dtype as its number. The only one in use is int64, as in `randperm`."""
+    is_dtype = "ScalarType" in str(argument.real_type) and argument.default_value is not None
+    return torch.int64 if is_dtype else argument.default_value
 
 
 def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
