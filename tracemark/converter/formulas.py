@@ -9,6 +9,7 @@ from tracemark.converter.lowering import Lowering, LoweringBuilder
 from tracemark.converter.promotion import Argument, as_tensor, floating, result_dtype
 from tracemark.ir import Builder, Value
 from tracemark.ir.formulas.terms import Term
+from tracemark.ir.types import is_half
 
 Formula: TypeAlias = Callable[..., Term]
 
@@ -26,6 +27,16 @@ def _apply(formula: Formula, b: LoweringBuilder, arguments: tuple[Argument, ...]
 def on_numbers(formula: Formula) -> Lowering:
     """For a formula that takes real numbers of any dtype."""
     return lambda b, *arguments: _apply(formula, b, arguments, result_dtype(*arguments))
+
+
+def on_unrounded_numbers(formula: Formula) -> Lowering:
+    """Like `on_numbers`, for an op in which eager keeps a number at float32 beside a 16-bit tensor."""
+
+    def lowering(b: LoweringBuilder, *arguments: Argument) -> Value:
+        dtype = result_dtype(*arguments)
+        return b.cast(_apply(formula, b, arguments, torch.float32 if is_half(dtype) else dtype), dtype)
+
+    return lowering
 
 
 def on_floats(formula: Formula) -> Lowering:

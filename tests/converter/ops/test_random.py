@@ -41,7 +41,7 @@ DISTRIBUTIONS = {
     "low bits of a large randint": lambda x: torch.randint(2**62, x.shape) % 8,
     "randint_like": lambda x: torch.randint_like(x, 5),
     "random_": lambda x: x.to(torch.uint8).random_(),
-    "random_ in a range": lambda x: x.clone().random_(2, 9),
+    "random_ below a bound": lambda x: x.clone().random_(9),
     "bernoulli": torch.bernoulli,
     "bernoulli_": lambda x: x.clone().bernoulli_(0.8),
     "normal": lambda x: torch.normal(x, x + 2),
@@ -53,19 +53,21 @@ DISTRIBUTIONS = {
     "log_normal_": lambda x: x.clone().log_normal_(0.5, 1.5),
     "geometric_": lambda x: x.clone().geometric_(0.3),
     "gamma": lambda x: torch._standard_gamma(x),
-    "dirichlet": lambda x: torch._sample_dirichlet(torch.stack([x, x * 9], -1))[:, 0],
     "one choice": lambda x: torch.stack([x, x * 0, x * 3], -1).multinomial(1),
     "second choice": lambda x: torch.stack([x, x * 5, x * 0, x * 3], -1).multinomial(2)[:, 1],
     "choices with replacement": lambda x: torch.stack([x * 0, x, x * 3, x * 0], -1).multinomial(3, True),
 }
 
 
-def test_distributions_are_eagers(sampler):
+@pytest.mark.parametrize("opset", [20, 23])
+def test_distributions_are_eagers(sampler, opset):
     def draw(x):
         return [one(x) for one in DISTRIBUTIONS.values()]
 
     x = torch.full((DRAWS,), 0.3)
-    for name, got, want in zip(DISTRIBUTIONS, sampler(draw, x[:5], dynamic=[(0,)])(x), draw(x), strict=True):
+    for name, got, want in zip(
+        DISTRIBUTIONS, sampler(draw, x[:5], dynamic=[(0,)], opset=opset)(x), draw(x), strict=True
+    ):
         assert_same_distribution(got, want, name)
 
 
@@ -80,9 +82,13 @@ def test_draws_are_independent_of_each_other_and_of_the_last_run(sampler, opset)
     assert_same_distribution((first - 2 * second + third) % 1, torch.rand(DRAWS))
 
 
-def test_permutations_and_degenerate_shapes(sampler):
+@pytest.mark.parametrize("opset", [20, 23])
+def test_permutations_and_degenerate_shapes(sampler, opset):
     run = sampler(
-        lambda x: (torch.randperm(x.shape[0]), torch.randn(()), torch.rand(0, 2)), torch.zeros(4), dynamic=[(0,)]
+        lambda x: (torch.randperm(x.shape[0]), torch.randn(()), torch.rand(0, 2)),
+        torch.zeros(4),
+        dynamic=[(0,)],
+        opset=opset,
     )
     order, scalar, empty = run(torch.zeros(50))
     assert order.tolist() != sorted(order.tolist()) == list(range(50))

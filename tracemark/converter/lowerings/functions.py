@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.formulas import Formula, on_floats, on_numbers, term
+from tracemark.converter.formulas import Formula, on_floats, on_numbers, on_unrounded_numbers, term
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
 from tracemark.converter.lowerings.arithmetic import divide
 from tracemark.converter.promotion import Argument, floating, result_dtype
@@ -35,7 +35,6 @@ _ON_FLOATS: dict[Formula, tuple[object, ...]] = {
 }
 
 _ON_NUMBERS: dict[Formula, tuple[object, ...]] = {
-    elementary.lerp: (aten.lerp,),
     signs.sign: (aten.sign, aten.sgn, prims.sign),
     signs.signbit: (aten.signbit, prims.signbit),
     signs.heaviside: (aten.heaviside,),
@@ -45,7 +44,6 @@ _ON_NUMBERS: dict[Formula, tuple[object, ...]] = {
     signs.is_positive_inf: (aten.isposinf,),
     signs.is_negative_inf: (aten.isneginf,),
     signs.is_finite: (aten.isfinite, prims.isfinite),
-    division.floor_divide: (aten.floor_divide,),
     division.fmod: (aten.fmod, prims.fmod),
     division.remainder: (aten.remainder, prims.remainder),
     integers.shift_left: (aten.bitwise_left_shift, aten.__lshift__, prims.shift_left),
@@ -58,12 +56,19 @@ for _table, _lowering_of in ((_ON_FLOATS, on_floats), (_ON_NUMBERS, on_numbers))
     for _formula, _targets in _table.items():
         lowers(*_targets)(_lowering_of(_formula))
 
+lowers(aten.lerp)(on_unrounded_numbers(elementary.lerp))
+floor_divide = lowers(aten.floor_divide)(on_unrounded_numbers(division.floor_divide))
+
 
 @lowers(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def divide_and_round(b: LoweringBuilder, x: Argument, y: Argument, *, rounding_mode: str | None) -> Any:
     if rounding_mode is None:
         return divide(b, x, y)
-    return on_numbers(division.floor_divide if rounding_mode == "floor" else division.trunc_divide)(b, x, y)
+    if rounding_mode == "floor":
+        return floor_divide(b, x, y)
+    if result_dtype(x, y).is_floating_point:
+        return signs.trunc(Term(b, divide(b, x, y))).value
+    return on_numbers(division.trunc_divide)(b, x, y)
 
 
 @lowers(aten.round.decimals)

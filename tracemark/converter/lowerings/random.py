@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,13 +17,15 @@ from tracemark.ir.formulas.elementary import log1p
 from tracemark.ir.formulas.terms import Term, where
 from tracemark.ir.types import broadcast, is_half
 
+_Function = TypeVar("_Function", bound=Lowering)
+
 _LARGEST_INT64 = torch.iinfo(torch.int64).max
 
 
-def _draws(*targets: object) -> Callable[[Lowering], Lowering]:
+def _draws(*targets: object) -> Callable[[_Function], _Function]:
     """Like `lowers`, for an operator that may be given a generator."""
 
-    def add(lowering: Lowering) -> Lowering:
+    def add(lowering: _Function) -> _Function:
         def without_generator(b: LoweringBuilder, *args: Any, generator: object = None, **kwargs: Any) -> Any:
             if generator is not None:
                 raise Unsupported("a torch.Generator cannot be exported; pass the random tensor in as an input")
@@ -127,7 +129,7 @@ def bernoulli(b: LoweringBuilder, x: Value, chance: Argument | None = None) -> V
 
 @_draws(aten.randint)
 def randint(b: LoweringBuilder, *arguments: Any, dtype: torch.dtype | None) -> Value:
-    low, high, shape = (0, *arguments)[-3:]
+    low, high, shape = arguments if len(arguments) == 3 else (0, *arguments)
     if isinstance(low, int) and isinstance(high, int) and high - low > _LARGEST_INT64:
         raise Unsupported("its range holds more numbers than int64 can count")
     start, stop = (term(b, bound, torch.int64) for bound in (low, high))
@@ -139,15 +141,14 @@ def randint_like(b: LoweringBuilder, x: Value, *bounds: Argument, dtype: torch.d
     return randint(b, *bounds, x.shape, dtype=dtype or x.dtype)
 
 
-@_draws(aten.random)
-def fill_integers(b: LoweringBuilder, x: Value, *bounds: Dim | None) -> Value:
+@_draws(aten.random.default, aten.random.to)
+def fill_integers(b: LoweringBuilder, x: Value, high: Dim | None = None) -> Value:
     """With no upper bound, it reaches the largest number up to which the dtype holds every integer."""
-    low, high = (0, *bounds)[-2:] if bounds else (0, None)
     if high is None and x.dtype.is_floating_point:
         high = int(2 / torch.finfo(x.dtype).eps) + 1
     elif high is None:
         high = 2 if x.dtype == torch.bool else min(torch.iinfo(x.dtype).max + 1, _LARGEST_INT64)
-    return randint(b, low, high, x.shape, dtype=x.dtype)
+    return randint(b, high, x.shape, dtype=x.dtype)
 
 
 @_draws(aten.randperm)
@@ -172,19 +173,10 @@ def multinomial(b: LoweringBuilder, x: Value, count: Dim, replacement: bool) -> 
     return b.call(aten.topk.default, earliness.value, count)[1]
 
 
-def _positive(draw: Term, dtype: torch.dtype) -> Value:
-    return draw.maximum(torch.finfo(dtype).smallest_normal).to(dtype).value
-
-
 @lowers(aten._standard_gamma)
 def standard_gamma(b: LoweringBuilder, concentration: Value, generator: None) -> Value:
-    return _positive(distributions.log_gamma(term(b, concentration, torch.float64)).exp(), concentration.dtype)
-
-
-@lowers(aten._sample_dirichlet)
-def dirichlet(b: LoweringBuilder, concentration: Value, generator: None) -> Value:
-    shares = distributions.log_gamma(term(b, concentration, torch.float64)).softmax(axis=concentration.rank - 1)
-    return _positive(shares.minimum(1 - torch.finfo(concentration.dtype).eps / 2), concentration.dtype)
+    draw = distributions.gamma(term(b, concentration, torch.float64))
+    return draw.maximum(torch.finfo(concentration.dtype).smallest_normal).to(concentration.dtype).value
 
 
 @lowers(aten.native_dropout)

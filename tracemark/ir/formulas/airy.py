@@ -3,23 +3,19 @@
 import math
 
 import torch
-from torch import Tensor
 
 from tracemark.ir.formulas.series import fitted, polynomial
 from tracemark.ir.formulas.terms import Term, where
 
 _FAR = 9
+_SEAM = -2.09
+"""Eager changes method here, with a small jump that one fit would spread over its whole interval."""
 _ASYMPTOTIC = [math.prod(range(2 * k + 1, 6 * k, 2)) / (216**k * math.factorial(k)) for k in range(20)]
 
 
-@fitted(-_FAR, 0)
-def _near_wave(x: Tensor) -> Tensor:
-    return torch.special.airy_ai(x)  # type: ignore[no-any-return]
-
-
-@fitted(0, _FAR)
-def _near_log_decay(x: Tensor) -> Tensor:
-    return torch.log(torch.special.airy_ai(x))
+_near_wave = fitted(-_FAR, _SEAM)(torch.special.airy_ai)
+_last_crest = fitted(_SEAM, 0)(torch.special.airy_ai)
+_near_log_decay = fitted(0, _FAR)(lambda x: torch.special.airy_ai(x).log())
 
 
 def airy_ai(x: Term) -> Term:
@@ -30,5 +26,5 @@ def airy_ai(x: Term) -> Term:
     even, odd = polynomial(step, _ASYMPTOTIC[::2]), polynomial(step, _ASYMPTOTIC[1::2]) / phase
     lagged = phase - math.pi / 4
     far = envelope * where(x < 0, even * lagged.cos() + odd * lagged.sin(), (even - odd) * (-phase).exp() * 0.5)
-    near = where(x < 0, _near_wave(x), _near_log_decay(x).exp())
+    near = where(x < _SEAM, _near_wave(x), where(x < 0, _last_crest(x), _near_log_decay(x).exp()))
     return where(x.equal(math.inf), math.nan, where(abs(x) > _FAR, far, near))

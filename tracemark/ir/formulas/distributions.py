@@ -36,15 +36,12 @@ def cauchy(b: Builder, shape: Sequence[Dim], dtype: torch.dtype) -> Term:
 
 def integers_below(b: Builder, shape: Sequence[Dim], limit: Term) -> Term:
     """For an int64 limit. float64 has too few digits for the largest, so they come from 63 random bits."""
-    high, low = ((uniform(b, shape, torch.float64) * 2**bits).to(torch.int64) for bits in (31, 32))
+    high, low = ((uniform(b, shape, torch.float64) * (1 << bits)).to(torch.int64) for bits in (31, 32))
     return (high * 2**32 + low).remainder(limit)
 
 
-def log_gamma(concentration: Term) -> Term:
-    """The logarithm of a gamma variable, which does not underflow for a small concentration.
-
-    This is Marsaglia and Tsang's rejection method for `concentration + 1`, scaled back by a power of a uniform draw.
-    """
+def gamma(concentration: Term) -> Term:
+    """Marsaglia and Tsang's rejection method for `concentration + 1`, scaled back by a power of a uniform draw."""
     shape, dtype = concentration.value.shape, concentration.dtype
 
     def attempt(cube: Term, is_pending: Term, mode: Term) -> tuple[Term, ...]:
@@ -56,4 +53,4 @@ def log_gamma(concentration: Term) -> Term:
 
     mode = concentration + 2 / 3
     cube, _, _ = iterate(attempt, lambda cube, is_pending, mode: is_pending, mode.constant(1), mode > 0, mode)
-    return (mode * cube).log() - exponential(mode.b, shape, dtype) / concentration
+    return mode * cube * uniform(mode.b, shape, dtype) ** concentration.reciprocal()

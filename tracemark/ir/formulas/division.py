@@ -2,7 +2,7 @@
 
 import torch
 
-from tracemark.ir.formulas.signs import sign, trunc
+from tracemark.ir.formulas.signs import sign
 from tracemark.ir.formulas.terms import Term, where
 
 
@@ -20,8 +20,7 @@ def _opposes(rest: Term, divisor: Term) -> Term:
 
 
 def trunc_divide(x: Term, y: Term) -> Term:
-    if x.dtype.is_floating_point:
-        return trunc(x / y)
+    """For integers."""
     divisor, factor = _without_minus_one(y)
     return x / divisor * factor
 

@@ -53,4 +53,6 @@ def gcd(x: Term, y: Term) -> Term:
 
 def lcm(x: Term, y: Term) -> Term:
     divisor = gcd(x, y)
-    return abs(trunc_divide(x, where(divisor.equal(0), 1, divisor)) * y)
+    # Eager multiplies small integers as int32, and wraps only after taking the magnitude.
+    wide = torch.promote_types(x.dtype, torch.int32)
+    return abs(trunc_divide(x, where(divisor.equal(0), 1, divisor)).to(wide) * y.to(wide)).to(x.dtype)

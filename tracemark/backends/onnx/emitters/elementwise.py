@@ -54,7 +54,8 @@ def _only_scales(gate: Value) -> bool:
 def tanh(w: NodeWriter, op: Op, x: str) -> str:
     """ONNX Runtime's float32 kernel overshoots 1 near x = 8, which would make `log(1 - y * y)` NaN."""
     y = w.node("Tanh", x)
-    return clip(w, op, y, lower=-1.0, upper=1.0) if op.result.dtype == torch.float32 else y
+    dtype = op.result.dtype
+    return w.node("Clip", y, w.scalar(-1.0, dtype), w.scalar(1.0, dtype)) if dtype == torch.float32 else y
 
 
 @emits("hard_sigmoid")

@@ -1,3 +1,6 @@
+"""Uniform draws that are independent in ONNX Runtime, whose generator is linear and is given consecutive seeds."""
+
+import math
 import random
 
 import torch
@@ -7,19 +10,54 @@ from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op
 from tracemark.ir.types import Shape
 
+_LAST_OPSET_WITH_KERNELS = 21
+"""ONNX Runtime cannot run the later versions of RandomUniform and its relatives."""
+
 _SEEDS = range(1, 1 << 24)
 """A seed is stored as a float32."""
+
+_KEY_BITS = 63
+_SPLITMIX_STEP = 0x9E3779B97F4A7C15
+_SPLITMIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
 @emits("random_uniform")
 def random_uniform(w: NodeWriter, op: Op, *, shape: Shape, dtype: torch.dtype) -> str:
-    """The sum of two streams, modulo 1.
+    if w.opset <= _LAST_OPSET_WITH_KERNELS:
+        return _sum_of_streams(w, shape, dtype)
+    positions = w.node("Range", w.scalar(0), w.scalar(op.result.type.numel), w.scalar(1))
+    draws = _hashed(w, _fresh_key(w), w.cast(positions, torch.uint64), dtype)
+    return w.node("Reshape", draws, w.ints(shape), allowzero=1)
 
-    ONNX Runtime gives unseeded nodes consecutive seeds of a linear generator, so that any three are linearly dependent.
-    Scattered seeds make the nodes independent, and the unseeded stream still makes each process draw other numbers.
-    """
+
+def _sum_of_streams(w: NodeWriter, shape: Shape, dtype: torch.dtype) -> str:
+    """Modulo 1. A scattered seed makes the nodes independent, and an unseeded stream makes processes differ."""
     template = w.node("Expand", w.scalar(0.0, dtype), w.ints(shape))
     seed = random.Random(next(w.namespace.node_numbers)).choice(_SEEDS)
     scattered = w.node("RandomUniformLike", template, dtype=onnx_dtype(dtype), seed=float(seed))
     total = w.node("Add", scattered, w.node("RandomUniformLike", scattered, dtype=onnx_dtype(dtype)))
     return w.node("Sub", total, w.node("Floor", total))
+
+
+def _fresh_key(w: NodeWriter) -> str:
+    """A number whose bits are the mask of a dropout, the one random op that runs at every opset."""
+    ones = w.constant(torch.ones(_KEY_BITS, dtype=torch.float32, device="cpu"))
+    _, mask = w.nodes("Dropout", ones, w.scalar(0.5, torch.float32), w.scalar(True, torch.bool), outputs=2)
+    key = w.node("MatMul", w.cast(mask, torch.int64), w.ints(1 << bit for bit in range(_KEY_BITS)))
+    return w.cast(key, torch.uint64)
+
+
+def _hashed(w: NodeWriter, key: str, positions: str, dtype: torch.dtype) -> str:
+    """The leading bits of the SplitMix64 stream that starts at the key, as fractions."""
+
+    def word(number: int) -> str:
+        return w.constant(torch.tensor(number, dtype=torch.uint64, device="cpu"))
+
+    def shifted(bits: str, distance: int) -> str:
+        return w.node("BitShift", bits, word(distance), direction="RIGHT")
+
+    state = w.node("Add", w.node("Mul", positions, word(_SPLITMIX_STEP)), key)
+    for distance, factor in _SPLITMIX_ROUNDS:
+        state = w.node("Mul", w.node("BitwiseXor", state, shifted(state, distance)), word(factor))
+    digits = 1 - int(math.log2(torch.finfo(dtype).eps))
+    return w.node("Mul", w.cast(shifted(state, 64 - digits), dtype), w.scalar(2.0**-digits, dtype))
