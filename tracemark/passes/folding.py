@@ -46,6 +46,21 @@ def fold_small(b: Builder, op: Op) -> Sequence[Value] | None:
     return [b.constant(tensor) for tensor in tensors]
 
 
+@RULES.on()
+def fold_empty(b: Builder, op: Op) -> Sequence[Value] | None:
+    """A tensor without elements needs no computing, and runtimes often mishandle the ops that would make one."""
+    if not op.results or not all(0 in one.shape for one in op.results) or op.binds or op.has_effect:
+        return None
+    if op.kind == "constant" or (op.kind == "expand" and op.operands[0].constant and 0 in op.operands[0].shape):
+        return None
+
+    def nothing(like: Value) -> Value:
+        static = [size if isinstance(size, int) else 1 for size in like.shape]
+        return b.expand(b.constant(torch.empty(static, dtype=like.dtype, device="cpu")), like.shape)
+
+    return [nothing(one) for one in op.results]
+
+
 def fold_weights(module: Module, rewriter: Rewriter) -> None:
     """Fold all that is computed from a group of weights, or none of it when that would take more space.
 
