@@ -23,7 +23,7 @@ _FIT_FOR_COMPLEX = (
     "reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d unsafe_split unsafe_chunk",
     "embedding gather index index_select masked_select take take_along_dim where masked_fill masked_scatter",
     "index_put index_add index_copy index_fill scatter scatter_add slice_scatter select_scatter diagonal_scatter",
-    "add sub rsub mul div true_divide neg eq ne sum mean cumsum linalg_vector_norm norm var std",
+    "add sub rsub mul div true_divide neg eq ne sum mean cumsum linalg_vector_norm norm",
     "logical_not logical_and logical_or logical_xor any all count_nonzero",
     "matmul mm bmm mv dot linear addmm addmv baddbmm addbmm einsum bilinear",
     "conj_physical _conj _conj_physical _neg_view view_as_real angle stft istft",

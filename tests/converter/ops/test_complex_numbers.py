@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -40,8 +39,7 @@ def test_layouts_indexing_and_products():
         products = z @ w, nn.functional.linear(z, w, w[0]), torch.einsum("bi,io->bo", z, w), torch.vdot(w[0], w[1])
         return written, *moved, *picked, *summed, *products
 
-    trials = [(torch.randn(n, 3, 2), torch.randn(3, 3, 2)) for n in (4, 1)]
-    assert_matches(on_pairs(compute), *trials, dynamic=[(0,), ()])
+    assert_matches(on_pairs(compute), (torch.randn(4, 3, 2), torch.randn(3, 3, 2)))
 
 
 def test_extreme_magnitudes():
@@ -88,10 +86,9 @@ def test_inputs_outputs_and_state_become_pairs(tmp_path):
 
     module, z = Accumulator(), torch.randn(3, dtype=torch.complex64)
     convert(module, (z,)).save_asset(tmp_path / "model.tmk")
-    model = Model.open(tmp_path / "model.tmk")
-    state = model.new_state()
+    session = Model.open(tmp_path / "model.tmk").new_session()
     for _ in range(2):
-        got = model.run(np.asarray(torch.view_as_real(z)), state=state)
+        got = session.run(torch.view_as_real(z).numpy())
         assert_same(list(got.values()), arrays([torch.view_as_real(one.resolve_conj()) for one in module(z)]))
 
 

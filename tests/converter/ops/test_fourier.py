@@ -66,7 +66,7 @@ def test_istft():
             torch.istft(z, 16, 4, 10, window),
             torch.istft(z[0], 16, 5, center=False, normalized=True, length=20),
             torch.istft(z, 9, 3, onesided=False, return_complex=True),
-            torch.istft(z, 9, 3, onesided=False, length=70),
+            torch.istft(z[:, 1:], 8, 3, onesided=False, length=70),
         )
 
     trials = [(torch.randn(n, 9, 6, 2), torch.hamming_window(10)) for n in (2, 1)]

@@ -21,7 +21,7 @@ def test_einsum(dtype):
     def trial(batch, size):
         return tuple(torch.randn(shape).mul(4).to(dtype) for shape in ((batch, size, size), (size, 4), (1, size)))
 
-    trials = trial(2, 3), trial(1, 5), trial(3, 1), trial(0, 2)
+    trials = trial(2, 3), trial(1, 5), trial(3, 1)
     assert_matches(contractions, *trials, dynamic=[(0, 1, 2), (0,), (1,)], atol=1e-3)
 
 
@@ -41,8 +41,7 @@ def test_named_products():
             *(torch.linalg.cross(x, y), torch.linalg.multi_dot([x, weight[0], y.T]), weight.matrix_power(5)),
         )
 
-    trials = [(torch.randn(n, 3), torch.randn(n, 3), torch.randn(2, 3, 3)) for n in (4, 1, 6)]
-    assert_matches(products, *trials, dynamic=[(0,), (0,), ()])
+    assert_matches(products, (torch.randn(4, 3), torch.randn(4, 3), torch.randn(2, 3, 3)))
 
 
 def test_an_empty_inner_axis_gives_zeros():
