@@ -98,6 +98,8 @@ def solve(b: LoweringBuilder, packed: Value, pivots: Value, rhs: Value, *, hermi
     mates = where(opens_pair, rows + 1, where(is_paired, rows - 1, rows))
     lasts = rows.maximum(mates)
     partners = where(mates < rows, rows, abs(codes) - 1)
+    heads = b.unsqueeze(diagonal(b, packed), -1)
+    couplings = Term(b, symmetric(b, packed)).gather_elements(mates, axis=down + 1)
 
     def swap(b: LoweringBuilder, k: Value, x: Value) -> Value:
         return take_rows(b, x, swapped(b, rows.value, row(b, lasts.value, k), row(b, partners.value, k)))
@@ -105,20 +107,20 @@ def solve(b: LoweringBuilder, packed: Value, pivots: Value, rhs: Value, *, hermi
     def multipliers(b: LoweringBuilder, k: Value) -> Value:
         return b.build("where", b.greater(rows.value, row(b, lasts.value, k)), column(b, packed, k), 0).result
 
+    def solve_blocks(b: LoweringBuilder, x: Value) -> Term:
+        other, other_head = (Term(b, take_rows(b, one, mates.value)) for one in (x, heads))
+        own, head = Term(b, x), Term(b, heads)
+        paired = _solve_block(own, other, other_head, head, Term(b, couplings.value))
+        return where(Term(b, is_paired.value), paired, own / head)
+
     def go_down(b: LoweringBuilder, k: Value, x: Value) -> list[Value]:
         x = swap(b, k, x)
-        return [b.sub(x, b.mul(multipliers(b, k), row(b, x, k)))]
+        x = b.sub(x, b.mul(multipliers(b, k), row(b, x, k)))
+        return [b.where(b.equal(lasts.value, k), solve_blocks(b, x).value, x)]
 
     def go_up(b: LoweringBuilder, step: Value, x: Value) -> list[Value]:
         k = b.sub(size - 1, step)
         known = b.matmul(transposed(b, multipliers(b, k)), x)
         return [swap(b, k, b.where(b.equal(rows.value, k), b.sub(x, known), x))]
 
-    def of_mate(values: Term) -> Term:
-        return Term(b, take_rows(b, values.value, mates.value))
-
-    x = Term(b, repeat(b, size, go_down, batched_with(b, rhs, packed))[0])
-    heads = Term(b, b.unsqueeze(diagonal(b, packed), -1))
-    couplings = Term(b, symmetric(b, packed)).gather_elements(mates, axis=down + 1)
-    x = where(is_paired, _solve_block(x, of_mate(x), of_mate(heads), heads, couplings), x / heads)
-    return repeat(b, size, go_up, x.value)[0]
+    return repeat(b, size, go_up, *repeat(b, size, go_down, batched_with(b, rhs, packed)))[0]
