@@ -1,6 +1,6 @@
 import torch
 from torch import nn
-from torch._higher_order_ops import scan
+from torch._higher_order_ops import associative_scan, scan
 from torch._higher_order_ops.map import map as map_rows
 
 from tests.support.parity import assert_matches
@@ -88,3 +88,10 @@ def test_autocast_rounds_where_eager_does():
 
     # The products are exact in float32, so the only rounding is the one to bfloat16.
     assert_matches(model, (torch.randint(-99, 99, (3, 4)).float(), torch.randint(-99, 99, (5, 4)).float()))
+
+
+def test_vmap_and_what_is_built_on_it():
+    def model(x):
+        return torch.vmap(lambda row: row.sum() * row)(x), associative_scan(torch.add, x, 1, combine_mode="generic")
+
+    assert_matches(model, *[(torch.randn(n, 4),) for n in (3, 1, 5)], dynamic=[(0,)])

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -151,3 +152,15 @@ except tracemark.TracemarkError as error:
     print(model.run([[1, 2, 3]], [[1, 1, 1]])["total"][0, 0], "test_model.py" in str(error))
 """
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "24.0 True\n"
+
+
+def test_bfloat16_inputs_and_outputs(tmp_path):
+    class Scale(nn.Module):
+        def forward(self, x, count):
+            return x * count, count + 1
+
+    example = torch.ones(2, 3).bfloat16(), torch.tensor(1)
+    Converter().add_pytorch_module(Scale(), example).convert().save_asset(tmp_path / "m.tmk")
+    x = np.arange(6).reshape(3, 2).astype(ml_dtypes.bfloat16).T
+    scaled, count = Model.open(tmp_path / "m.tmk").run(x, 3).values()
+    assert (scaled.dtype, scaled.astype(int).tolist(), count) == (x.dtype, [[0, 6, 12], [3, 9, 15]], 4)

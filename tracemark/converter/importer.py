@@ -20,6 +20,7 @@ from tracemark.converter.lowering import ImportContext, Lowering, LoweringBuilde
 from tracemark.converter.origins import OriginReader
 from tracemark.converter.program_walker import ProgramWalker
 from tracemark.converter.promotion import as_tensor, scalar_dtype
+from tracemark.converter.retracing import without_transforms
 from tracemark.converter.walker import dispatch, read
 from tracemark.errors import ConversionError, TracemarkWarning
 from tracemark.formats.locations import Origin, Refusal
@@ -67,7 +68,7 @@ def import_program(request: Request, table: Mapping[object, Lowering]) -> Import
 
 class _Importer:
     def __init__(self, request: Request, table: Mapping[object, Lowering]) -> None:
-        self.request, self.program = request, request.program
+        self.request, self.program = request, without_transforms(request.program)
         chosen_states = (
             request.state_names.values() if isinstance(request.state_names, Mapping) else request.state_names
         )

@@ -1,10 +1,13 @@
 """Runs one of an asset's graphs on ONNX Runtime, and traces its failures to the source."""
 
+import ctypes
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
+import numpy as np
 import onnxruntime as ort
 
 from tracemark.errors import ArtifactError, ExecutionError, UsageError
@@ -19,6 +22,7 @@ _CPU = "CPUExecutionProvider"
 _SLOWER_ON_CPU = ["SkipLayerNormFusion"]
 """The fused kernel takes longer than the Add and LayerNormalization it replaces."""
 _FATAL_ONLY = 4
+_ONNX_BFLOAT16 = 16
 _NODE_NAME = re.compile(r"[A-Za-z]+_\d+")
 
 
@@ -59,6 +63,8 @@ class Executor:
             )
         except Exception as error:
             raise ArtifactError(f"ONNX Runtime cannot load {asset.path}: {self._explain(error)}") from error
+        ends = (*self._session.get_inputs(), *self._session.get_outputs())
+        self._has_bfloat16 = any(end.type == "tensor(bfloat16)" for end in ends)
 
     @property
     def providers(self) -> list[str]:
@@ -66,6 +72,9 @@ class Executor:
 
     def run(self, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]:
         try:
+            if self._has_bfloat16:
+                given = {name: _to_engine(array) for name, array in inputs.items()}
+                return list(map(_from_engine, self._session.run_with_ort_values(None, given, control)))
             outputs: list[Array] = self._session.run(None, inputs, control)
         except Exception as error:
             shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
@@ -91,3 +100,20 @@ class Executor:
                 if candidate in named:
                     return named[candidate]
         return None
+
+
+def _to_engine(array: Array) -> ort.OrtValue:
+    """ONNX Runtime's NumPy interface lacks bfloat16, so those tensors cross as raw bits."""
+    array = np.asarray(array, order="C")
+    if array.dtype == ml_dtypes.bfloat16:
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
+    return ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def _from_engine(value: ort.OrtValue) -> Array:
+    if value.element_type() != _ONNX_BFLOAT16:
+        return np.array(value.numpy())
+    array = np.empty(value.shape(), ml_dtypes.bfloat16)
+    if array.size:
+        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array

@@ -1,0 +1,21 @@
+"""The one case in which a whole program is traced again."""
+
+import contextlib
+import warnings
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+
+def without_transforms(program: ExportedProgram) -> ExportedProgram:
+    """`vmap` and its kin leave markers that change the meaning of every op between them, so no node can be read alone.
+
+    If torch cannot trace the program again, the importer refuses the markers at their line.
+    """
+    graphs = (module.graph for module in program.graph_module.modules() if isinstance(module, GraphModule))
+    targets = {node.target for graph in graphs for node in graph.nodes}
+    if any(getattr(target, "__module__", "") == "torch._functorch.predispatch" for target in targets):
+        with contextlib.suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return program.run_decompositions({})
+    return program
