@@ -89,8 +89,13 @@ def encoder(model_type, **overrides):
     return maker(model_type, tokens, [(0, 1)] * 2, **overrides)
 
 
-def decoder(model_type, axes=(0, 1), **overrides):
-    return maker(model_type, tokens, [axes] * 2, "AutoModelForCausalLM", **overrides)
+def decoder(model_type, **overrides):
+    return maker(model_type, tokens, [(0, 1)] * 2, "AutoModelForCausalLM", **overrides)
+
+
+def unrolled_decoder(model_type, **overrides):
+    """Its scan is a Python loop, so torch.export fixes the length."""
+    return maker(model_type, lambda batch, length: tokens(batch, 5), [(0,)] * 2, "AutoModelForCausalLM", **overrides)
 
 
 def translator(model_type, **overrides):
@@ -132,7 +137,8 @@ def captions(batch, length):
 
 
 def prompts_with_an_image(batch, length):
-    given = captions(batch, length + 16)
+    """torch.export fixes the number of images."""
+    given = captions(2, length + 16)
     given["input_ids"][:, 1:17] = VOCABULARY - 1
     return given
 
@@ -161,9 +167,9 @@ ARCHITECTURES = {
         "deepseek_v3", **LATENT, n_group=2, topk_group=1, first_k_dense_replace=1, num_key_value_heads=4
     ),
     **{name: translator(name) for name in TRANSLATORS.split()},
-    "mamba": decoder("mamba", state_size=4),
-    "falcon_mamba": decoder("falcon_mamba", state_size=4),
-    "mamba2": decoder("mamba2", state_size=4, num_heads=8, n_groups=1, chunk_size=4),
+    "mamba": unrolled_decoder("mamba", state_size=4),
+    "falcon_mamba": unrolled_decoder("falcon_mamba", state_size=4),
+    "mamba2": decoder("mamba2", state_size=4, num_heads=8, n_groups=1, chunk_size=8),
     **{name: vision(name) for name in ("vit", "deit", "beit", "dinov2")},
     "swin": vision("swin", patch_size=2, depths=[2, 2], num_heads=[2, 4], window_size=4),
     "resnet": convolutional("resnet", **STAGES),
@@ -177,5 +183,5 @@ ARCHITECTURES = {
     "whisper": maker("whisper", speech, [(0,), (0, 1)], max_source_positions=20),
     "clip": maker("clip", captions, [(0, 1), (0, 1), (0,)], output="logits_per_image"),
     "siglip": maker("siglip", captions, [(0, 1), (0, 1), (0,)], output="logits_per_image"),
-    "llava": maker("llava", prompts_with_an_image, [(0, 1), (0, 1), (0,)], image_token_index=VOCABULARY - 1),
+    "llava": maker("llava", prompts_with_an_image, [(1,), (1,), ()], image_token_index=VOCABULARY - 1),
 }

@@ -37,29 +37,41 @@ def read_guards(
                 f"the export assumed {source}, which cannot be checked when the model runs", TracemarkWarning, 2
             )
             continue
-        if not _only_rules_out_one(expression):
+        if not _only_rules_out_one(expression, sizes):
             guards.append(Guard(ast.unparse(expression), _margins(expression, sizes)))
     return guards
 
 
-def _only_rules_out_one(guard: ast.expr) -> bool:
-    """Tracing asks whether a computed size is 1 to choose strides, just as it assumes that an input's is not."""
+def _only_rules_out_one(guard: ast.expr, sizes: Mapping[str, Dim]) -> bool:
+    """Tracing asks whether a size is 1 to choose strides, also as `n * m != m`, just as it assumes an input's is not."""
     match guard:
         case ast.Compare(ops=[ast.NotEq()], comparators=[ast.Constant(1)]):
             return True
+        case ast.Compare(left, [ast.NotEq()], [right]):
+            a, b = _dim(left, sizes), _dim(right, sizes)
+            return (
+                any(a == b * size or b == a * size for size in sizes.values())
+                if a is not None and b is not None
+                else False
+            )
     return False
+
+
+def _dim(expression: ast.expr, sizes: Mapping[str, Dim]) -> Dim | None:
+    try:
+        value = size_expressions.formula(expression, _DIM_FUNCTIONS)(sizes)
+    except (TypeError, ValueError, AttributeError, ArithmeticError):
+        return None
+    return value if isinstance(value, Dim) else None
 
 
 def _margins(expression: ast.expr, sizes: Mapping[str, Dim]) -> tuple[Dim, ...]:
     if not isinstance(expression, ast.Compare):
         return ()
-    try:
-        left, right = (
-            size_expressions.formula(side, _DIM_FUNCTIONS)(sizes) for side in (expression.left, *expression.comparators)
-        )
-        excess = left - right
-    except (TypeError, ValueError, AttributeError):
+    left, right = _dim(expression.left, sizes), _dim(expression.comparators[0], sizes)
+    if left is None or right is None:
         return ()
+    excess = left - right
     by_relation: dict[type, tuple[Dim, ...]] = {
         ast.GtE: (excess,),
         ast.Gt: (excess - 1,),
@@ -67,7 +79,7 @@ def _margins(expression: ast.expr, sizes: Mapping[str, Dim]) -> tuple[Dim, ...]:
         ast.Lt: (-excess - 1,),
         ast.Eq: (excess, -excess),
     }
-    return () if isinstance(excess, float) else by_relation.get(type(expression.ops[0]), ())
+    return by_relation.get(type(expression.ops[0]), ())
 
 
 class _NotAboutSizes(Exception):

@@ -31,7 +31,7 @@ _Function = TypeVar("_Function", bound=Lowering)
 
 
 def lowers(*targets: object) -> Callable[[_Function], _Function]:
-    """Register a lowering for operators, for single overloads of them, or for Python functions."""
+    """Register a lowering for operators, single overloads, Python functions, or a library's operators by name."""
 
     def add(lowering: _Function) -> _Function:
         if taken := [target for target in targets if target in LOWERINGS]:
@@ -72,7 +72,7 @@ class ImportContext:
     def find(self, target: object) -> Lowering | None:
         lowering = self.lowerings.get(target)
         if lowering is None and isinstance(target, OpOverload):
-            return self.lowerings.get(target.overloadpacket)
+            return self.lowerings.get(target.overloadpacket) or self.lowerings.get(target.name())
         return lowering
 
 
