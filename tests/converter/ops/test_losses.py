@@ -33,7 +33,9 @@ def test_binary_losses_stay_finite():
 
 
 def test_chunked_cross_entropy_of_a_trainable_layer():
-    layer = torch.nn.LinearCrossEntropyLoss(4, 6, options=torch.nn.LinearCrossEntropyOptions(batch_chunk_size=2))
+    layer = torch.nn.LinearCrossEntropyLoss(
+        4, 6, options=torch.nn.LinearCrossEntropyOptions(batch_chunk_size=2, allow_retain_graph=True)
+    )
     assert_matches(layer, (torch.randn(5, 4), torch.tensor([0, 5, -100, 2, 2])))
 
 
@@ -52,3 +54,20 @@ def test_equal_points_are_no_distance_apart():
 def test_distances_between_many_points():
     trials = [(torch.randn(m, 6), torch.randn(n, 6)) for m, n in ((30, 4), (50, 1))]
     assert_matches(torch.cdist, *trials, dynamic=[(0,), (0,)])
+
+
+def test_distances_treat_nan_as_eager_does():
+    def distances(x):
+        return [(torch.cdist(x, x, p), F.pdist(x, p)) for p in (0, 1, torch.inf)]
+
+    assert_matches(distances, (torch.tensor([[1, torch.nan, 2], [0, 1, torch.inf], [3, 1, 2]]),))
+
+
+def test_margin_losses():
+    def losses(x, labels):
+        single = F.multi_margin_loss(x, labels[:, 0].abs(), p=2, margin=0.5, weight=x[-1], reduction="none")
+        return single, F.multilabel_margin_loss(x, labels, reduction="none")
+
+    with_nan = torch.tensor([[1, torch.nan, 2], [0.0, 1, 2]]), torch.tensor([[0, -1, -1], [2, 2, 1]])
+    trials = [(torch.randn(n, c), torch.randint(-1, c, (n, c))) for n, c in ((5, 4), (1, 2))]
+    assert_matches(losses, *trials, with_nan, dynamic=[(0, 1)] * 2)

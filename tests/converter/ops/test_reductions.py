@@ -82,3 +82,11 @@ def test_running_totals(dynamic, opset):
 
     others = [*matrices((1, 1), (2, 17), (2, 0), (0, 2)), (torch.tensor([[0, 1e30, 1e30, 1e30]]),)] if dynamic else []
     assert_matches(totals, (EXTREME,), *others, dynamic=dynamic, opset=opset)
+
+
+def test_totals_of_a_selection_that_may_be_empty():
+    def totals(x):
+        kept = x[x > 0]
+        return kept.sum(), kept.mean(), kept.median(), kept.sort(), kept.cumsum(0), kept.unique()
+
+    assert_matches(totals, (torch.randn(9),), (-torch.ones(9),))

@@ -23,11 +23,18 @@ def test_selection_by_rank():
     assert_matches(select, *[(torch.randn(shape),) for shape in ((3, 5), (1, 3), (2, 40))], dynamic=[(0, 1)])
 
 
-def test_indices_of_equal_integers_come_with_a_warning():
-    with pytest.warns(tracemark.TracemarkWarning, match="indices of equal values"):
-        convert(lambda x: x.topk(2).indices, (torch.arange(5),))
+def test_selecting_nothing():
+    assert_matches(lambda x: (x.topk(0), x[:0].sort(0)), (torch.randn(2, 3),))
 
 
+def test_integers_give_values_but_no_arbitrary_indices():
+    x = torch.randint(3, (40,))
+    assert_matches(lambda x: (x.topk(2).values, x.kthvalue(7).values, x.mode().values), (x,))
+    with pytest.raises(tracemark.ConversionError, match="among equal values"):
+        convert(lambda x: x.topk(2).indices, (x,))
+
+
+@pytest.mark.filterwarnings("ignore:.*among equal values")
 def test_medians_and_modes():
     def middles(x):
         return x.median(), x.nanmedian(), x.median(1), x.nanmedian(1, keepdim=True), x.nan_to_num().mode(1)

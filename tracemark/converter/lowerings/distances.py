@@ -3,6 +3,7 @@
 import math
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.lowerings.reductions import sum_
 from tracemark.converter.lowerings.searching import insertion_points
 from tracemark.converter.lowerings.statistics import p_norm
 from tracemark.ir import Value, dims
@@ -15,20 +16,25 @@ _FEWEST_ROWS_FOR_MATMUL = 26
 _ALWAYS_MATMUL, _NEVER_MATMUL = 1, 2
 
 
-def _norms(b: LoweringBuilder, differences: Value, p: float) -> Value:
-    norms = p_norm(b, differences, p, -1)
+def _norms(b: LoweringBuilder, differences: Value, p: float, peak_skips_nan: bool) -> Value:
+    if p == 0:
+        return sum_(b, b.minimum(b.ceil(b.abs(differences)), 1.0), -1)
+    if not math.isinf(p):
+        return p_norm(b, differences, p, -1)
+    counted = b.where(b.is_nan(differences), 0.0, differences) if peak_skips_nan else differences
     # Rows without features are no distance apart, though their largest difference is -inf.
-    return b.build("maximum", norms, 0.0).result if math.isinf(p) else norms
+    return b.build("maximum", p_norm(b, counted, p, -1), 0.0).result
 
 
-def _by_differences(b: LoweringBuilder, x: Value, y: Value, p: float) -> Value:
+def _by_differences(b: LoweringBuilder, x: Value, y: Value, p: float, peak_skips_nan: bool) -> Value:
     """Takes the rows of `x` one at a time, unless all the differences are known to be few."""
     batch = broadcast(x.shape[:-2], y.shape[:-2])
     if dims.at_most(dims.product((*batch, x.shape[-2], *y.shape[-2:])), _MOST_DIFFERENCES_AT_ONCE):
-        return _norms(b, b.sub(b.unsqueeze(x, -2), b.unsqueeze(y, -3)), p)
+        return _norms(b, b.sub(b.unsqueeze(x, -2), b.unsqueeze(y, -3)), p, peak_skips_nan)
 
     def from_row(inner: LoweringBuilder, row: Value) -> list[Value]:
-        return [_norms(inner, inner.sub(inner.unsqueeze(inner.gather(x, row, axis=x.rank - 2), -2), y), p)]
+        point = inner.unsqueeze(inner.gather(x, row, axis=x.rank - 2), -2)
+        return [_norms(inner, inner.sub(point, y), p, peak_skips_nan)]
 
     body = b.region([INDEX_SCALAR], from_row)
     return b.move_axis(b.scan(regions=[body], length=x.shape[-2], rows=(body.results[0].type,)), 0, -2)
@@ -41,7 +47,7 @@ def cdist(b: LoweringBuilder, x: Value, y: Value, p: float, mode: int | None) ->
     has_many_rows = any(dims.at_most(_FEWEST_ROWS_FOR_MATMUL, one.shape[-2]) for one in pair)
     if p == 2 and (mode == _ALWAYS_MATMUL or (mode != _NEVER_MATMUL and has_many_rows)):
         return b.cast(b.call(aten._euclidean_dist.default, *pair), x.dtype)
-    return b.cast(_by_differences(b, *pair, p), x.dtype)
+    return b.cast(_by_differences(b, *pair, p, peak_skips_nan=True), x.dtype)
 
 
 @lowers(aten.pdist, aten._pdist_forward)
@@ -52,4 +58,5 @@ def pdist(b: LoweringBuilder, x: Value, p: float) -> Value:
     left_out = b.div(b.mul(b.add(rows, 1), b.add(rows, 2)), 2)
     row_ends = b.sub(b.mul(b.add(rows, 1), count), left_out)
     positions = b.add(pairs, b.gather(left_out, insertion_points(b, row_ends, pairs, right=True), axis=0))
-    return b.build("gather", b.flatten(cdist(b, x, x, p, _NEVER_MATMUL)), positions, axis=0).result
+    distances = _by_differences(b, x, x, p, peak_skips_nan=False)
+    return b.build("gather", b.flatten(distances), positions, axis=0).result

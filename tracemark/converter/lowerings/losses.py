@@ -1,4 +1,4 @@
-"""Classification losses. The elementwise ones are left to torch's decompositions."""
+"""Classification and margin losses. The elementwise ones are left to torch's decompositions."""
 
 from contextlib import suppress
 from importlib import import_module
@@ -8,6 +8,7 @@ import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.reductions import mean, sum_
+from tracemark.converter.promotion import Scalar, as_tensor
 from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Value
 from tracemark.ir.ops.activations import widened
@@ -85,6 +86,40 @@ def cross_entropy(
         shares = b.add(b.mul(shares, 1 - smoothing), b.div(smoothing, b.tensor(x.shape[axis], shares.dtype)))
     gains = _weighted(b, b.mul(b.cast(log_probabilities, shares.dtype), shares), weight)
     return b.cast(_reduced(b, b.neg(sum_(b, gains, axis)), reduction), dtype)
+
+
+def _hinge(b: LoweringBuilder, shortfall: Value, counts: Value) -> Value:
+    """Eager adds only what is positive, so a NaN is left out."""
+    return b.build("where", b.logical_and(counts, b.less(0.0, shortfall)), shortfall, 0.0).result
+
+
+@lowers(aten.multi_margin_loss)
+def multi_margin_loss(
+    b: LoweringBuilder, x: Value, target: Value, p: int, margin: Scalar, weight: Value | None, reduction: int
+) -> Value:
+    scores = b.with_rank(widened(b, x), 2)
+    classes = b.reshape(target, (scores.shape[0], 1))
+    shortfalls = b.add(b.sub(as_tensor(b, margin, scores.dtype), b.gather_elements(scores, classes, axis=1)), scores)
+    hinges = _hinge(b, shortfalls, b.logical_not(b.equal(b.iota(scores.shape[1]), classes)))
+    terms = hinges if p == 1 else b.mul(hinges, hinges)
+    losses = mean(b, b.mul(terms, b.gather(widened(b, weight), classes, axis=0)) if weight else terms, 1)
+    return b.cast(_reduced(b, b.reshape(losses, target.shape), reduction), x.dtype)
+
+
+@lowers(aten.multilabel_margin_loss_forward)
+def multilabel_margin_loss(b: LoweringBuilder, x: Value, target: Value, reduction: int) -> tuple[Value, Value]:
+    """Each row of `target` lists classes up to its first negative entry. torch's decomposition reads past that."""
+    scores, target = b.with_rank(widened(b, x), 2), b.with_rank(target, 2)
+    is_listed = b.equal(b.cumsum(b.cast(b.less(target, 0), torch.int64), axis=1), 0)
+    classes = b.where(is_listed, target, 0)
+    listings = b.scatter_elements(
+        b.full(target.shape, 0, torch.int64), classes, b.cast(is_listed, torch.int64), axis=1, reduction="add"
+    )
+    margins = b.sub(1.0, b.gather_elements(scores, classes, axis=1))
+    counts = b.logical_and(b.unsqueeze(is_listed, 2), b.unsqueeze(b.equal(listings, 0), 1))
+    hinges = _hinge(b, b.add(b.unsqueeze(margins, 2), b.unsqueeze(scores, 1)), counts)
+    loss = _reduced(b, b.reshape(mean(b, sum_(b, hinges, 1), 1), x.shape[:-1]), reduction)
+    return b.cast(loss, x.dtype), b.reshape(b.cast(b.less(0, listings), x.dtype), x.shape)
 
 
 def _chunked_losses(

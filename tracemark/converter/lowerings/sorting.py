@@ -8,9 +8,14 @@ import torch
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.reductions import all_, along, any_, as_numbers, reduced_shape, sum_
 from tracemark.converter.promotion import Argument, as_tensor
+from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.doubling import combining, running
 from tracemark.ir.types import replaced
+
+_TIES = "torch does not specify which index it gives among equal values"
+_LONGEST_STABLE_MODE = 16
+"""Eager's `mode` sorts rows up to this length by insertion, which is stable."""
 
 
 def sorted_along(b: LoweringBuilder, x: Value, axis: int, descending: bool = False) -> tuple[Value, Value]:
@@ -18,11 +23,14 @@ def sorted_along(b: LoweringBuilder, x: Value, axis: int, descending: bool = Fal
     return values, positions
 
 
-def _warn_of_ties(b: LoweringBuilder, x: Value) -> None:
-    """Which of several equal elements eager names is an accident of its algorithm, and integers are often equal."""
-    reads_positions = b.node and any(user.args[1:] == (1,) and user.users for user in b.node.users)
-    if reads_positions and not x.dtype.is_floating_point:
-        b.warn("ties", "torch does not specify the indices of equal values, and they may differ from eager's")
+def _reads_positions(b: LoweringBuilder) -> bool:
+    return b.node is not None and any(user.args[1:] == (1,) and user.users for user in b.node.users)
+
+
+def _refuse_tied_positions(b: LoweringBuilder, ties_are_likely: bool) -> None:
+    """Which of several equal elements eager names is an accident of its selection algorithm."""
+    if ties_are_likely and _reads_positions(b):
+        raise Unsupported(f"{_TIES}, and this dtype makes ties likely; use sort(stable=True), or only the values")
 
 
 def _leading(b: LoweringBuilder, x: Value, k: Dim, dim: int, largest: bool) -> tuple[Value, Value]:
@@ -35,7 +43,7 @@ def _leading(b: LoweringBuilder, x: Value, k: Dim, dim: int, largest: bool) -> t
 
 @lowers(aten.topk)
 def topk(b: LoweringBuilder, x: Value, k: Dim, dim: int, largest: bool, is_sorted: bool) -> tuple[Value, Value]:
-    _warn_of_ties(b, x)
+    _refuse_tied_positions(b, not x.dtype.is_floating_point)
     if not is_sorted:
         b.warn("unsorted", "with sorted=False torch does not specify the order, and it may differ from eager's")
     return _leading(b, x, k, dim, largest)
@@ -51,7 +59,7 @@ lowers(aten.argsort)(lambda *args, **kwargs: sort(*args, **kwargs)[1])
 
 @lowers(aten.kthvalue)
 def kthvalue(b: LoweringBuilder, x: Value, k: Dim, dim: int, keepdim: bool) -> list[Value]:
-    _warn_of_ties(b, x)
+    _refuse_tied_positions(b, not x.dtype.is_floating_point)
     rows, axis = along(b, x, dim)
     smallest = b.top_k(rows, axis=axis, k=k, largest=False)
     return [b.reshape(b.select(one, axis, -1), reduced_shape(x, dim, keepdim)) for one in smallest]
@@ -94,8 +102,10 @@ for _packet, _skips_nan in ((aten.median, False), (aten.nanmedian, True)):
 @lowers(aten.mode)
 def mode(b: LoweringBuilder, x: Value, dim: int, keepdim: bool) -> list[Value]:
     """The smallest of the most frequent values, at its last position."""
-    _warn_of_ties(b, x)
     rows, axis = along(b, as_numbers(b, x), dim)
+    if _reads_positions(b) and not dims.at_most(rows.shape[axis], _LONGEST_STABLE_MODE):
+        _refuse_tied_positions(b, x.dtype not in (torch.float32, torch.float64))
+        b.warn("ties", f"{_TIES}, so it may differ from eager's")
     values, positions = sorted_along(b, rows, axis)
     ranks = b.iota(rows.shape[axis], axis, rows.rank)
     previous = b.gather(values, b.sub(b.iota(rows.shape[axis]), 1), axis=axis)

@@ -116,4 +116,7 @@ def cumprod(w: NodeWriter, op: Op, x: str, *, axis: int) -> str:
 
 @emits("top_k")
 def top_k(w: NodeWriter, op: Op, x: str, *, axis: int, k: Dim, largest: bool) -> list[str]:
+    if k == 0:  # which ONNX's checker rejects
+        nothing = w.node("Slice", x, w.ints([0]), w.ints([0]), w.ints([axis]))
+        return [nothing, w.cast(nothing, torch.int64)]
     return w.nodes("TopK", x, w.ints([k]), outputs=2, axis=axis, largest=int(largest))
