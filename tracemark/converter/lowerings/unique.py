@@ -15,7 +15,8 @@ def _runs(b: LoweringBuilder, x: Value, axis: int) -> tuple[Value, Value, Value]
     """The first slice of each run of equal slices, the run that each slice is in, and the runs' lengths."""
     length = x.shape[axis]
     positions = b.iota(length)
-    repeats = all_(b, b.equal(x, b.gather(x, b.sub(positions, 1), axis=axis)), replaced(range(x.rank), axis))
+    other_axes = [other for other in range(x.rank) if other != axis]
+    repeats = all_(b, b.equal(x, b.gather(x, b.sub(positions, 1), axis=axis)), other_axes)
     is_start = b.logical_or(b.equal(positions, 0), b.logical_not(repeats))
     least, most = dims.bounds(length)
     count = b.new_size(min(least, 1), most)

@@ -116,6 +116,7 @@ def cumprod(w: NodeWriter, op: Op, x: str, *, axis: int) -> str:
 
 @emits("top_k")
 def top_k(w: NodeWriter, op: Op, x: str, *, axis: int, k: Dim, largest: bool) -> list[str]:
+    """ONNX does not say where NaN sorts. ONNX Runtime makes it the largest value, as torch does."""
     if k == 0:  # which ONNX's checker rejects
         nothing = w.node("Slice", x, w.ints([0]), w.ints([0]), w.ints([axis]))
         return [nothing, w.cast(nothing, torch.int64)]
