@@ -1,4 +1,4 @@
-"""Tiny versions of `transformers` architectures. Each maker gives a module, its inputs by size, and its dynamic axes."""
+"""Tiny `transformers` architectures. Each maker gives a module, its inputs by size, and its dynamic axes."""
 
 import torch
 import transformers
@@ -67,6 +67,11 @@ def tokens(batch, length):
     mask = torch.ones(batch, length, dtype=torch.long)
     mask[1:, length * 3 // 4 + 1 :] = 0
     return {"input_ids": torch.randint(5, VOCABULARY - 5, (batch, length)), "attention_mask": mask}
+
+
+def several_chunks(batch, length):
+    """The export holds for lengths that, like its example's, need more than one chunk of 4 and some padding."""
+    return tokens(batch, 2 * length + 5)
 
 
 def pair(batch, length):
@@ -169,7 +174,16 @@ ARCHITECTURES = {
     **{name: translator(name) for name in TRANSLATORS.split()},
     "mamba": unrolled_decoder("mamba", state_size=4),
     "falcon_mamba": unrolled_decoder("falcon_mamba", state_size=4),
-    "mamba2": decoder("mamba2", state_size=4, num_heads=8, n_groups=1, chunk_size=8),
+    "mamba2": maker(
+        "mamba2",
+        several_chunks,
+        [(0, 1)] * 2,
+        "AutoModelForCausalLM",
+        state_size=4,
+        num_heads=8,
+        n_groups=1,
+        chunk_size=4,
+    ),
     **{name: vision(name) for name in ("vit", "deit", "beit", "dinov2")},
     "swin": vision("swin", patch_size=2, depths=[2, 2], num_heads=[2, 4], window_size=4),
     "resnet": convolutional("resnet", **STAGES),

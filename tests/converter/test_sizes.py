@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.support.parity import assert_matches, convert
+from tests.support.parity import arrays, assert_fully_traced, assert_matches, convert, onnx_session, run_onnx
 from tracemark import ExecutionError, InputError
 from tracemark.runtime import Model
 
@@ -61,6 +61,8 @@ def test_the_exports_assertions_are_checked_and_located(tmp_path):
     [
         (lambda x: x + 1 if x.shape[0] > 4 else x, 5, 4, "at least 5"),
         (lambda x: x + 1 if x.shape[0] % 2 == 0 else x, 2, 5, "% 2 == 0"),
+        (lambda x: x + 1 if x.shape[0] % 2 == 1 else x, 2, 5, "% 2 != 1"),
+        (lambda x: x + 1 if x.shape[0] * 0.3 < 2.5 else x, 8, 9, "2.5"),
         (lambda x: x[:2].sum() / x[:2].shape[0], 2, 1, r"2 <= .*test_sizes\.py"),
         (lambda x: x[:, None].squeeze(), 2, 1, r"!= 1 .*test_sizes\.py"),
     ],
@@ -70,6 +72,13 @@ def test_sizes_that_would_differ_from_eager_are_refused(tmp_path, function, good
     assert model.run(torch.ones(good))["output"].tolist() == function(torch.ones(good)).tolist()
     with pytest.raises(InputError, match=f"'args_0' has size {bad} on axis 0.*{message}"):
         model.run(torch.ones(bad))
+
+    convert(function, (torch.ones(6),), [(0,)]).save_onnx(tmp_path / "m.onnx")
+    assert_fully_traced(tmp_path / "m.onnx")
+    session = onnx_session(tmp_path / "m.onnx")
+    assert run_onnx(session, arrays(torch.ones(good)))[0].tolist() == function(torch.ones(good)).tolist()
+    with pytest.raises(Exception, match="Gather"):
+        run_onnx(session, arrays(torch.ones(bad)))
 
 
 def test_a_length_tied_to_a_sum_may_be_as_short_as_the_sum(tmp_path):

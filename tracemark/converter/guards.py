@@ -10,7 +10,6 @@ from tracemark.errors import TracemarkWarning
 from tracemark.formats import size_expressions
 from tracemark.ir import Dim, Shape, Symbol, dims
 
-_DIM_FUNCTIONS = {"min": dims.minimum, "max": dims.maximum}
 _RENAMED_FUNCTIONS = {"sym_float": "float", "sym_int": "trunc", "sym_max": "max", "sym_min": "min", "_sym_sqrt": "sqrt"}
 
 
@@ -37,38 +36,34 @@ def read_guards(
                 f"the export assumed {source}, which cannot be checked when the model runs", TracemarkWarning, 2
             )
             continue
-        if not _only_rules_out_one(expression, sizes):
-            guards.append(Guard(ast.unparse(expression), _margins(expression, sizes)))
+        if relaxed := _allowing_ones(expression, sizes):
+            guards.append(Guard(relaxed, _margins(expression, sizes)))
     return guards
 
 
-def _only_rules_out_one(guard: ast.expr, sizes: Mapping[str, Dim]) -> bool:
-    """Tracing asks whether a size is 1 to choose strides, also as `n * m != m`, just as it assumes an input's is not."""
-    match guard:
-        case ast.Compare(ops=[ast.NotEq()], comparators=[ast.Constant(1)]):
-            return True
-        case ast.Compare(left, [ast.NotEq()], [right]):
-            a, b = _dim(left, sizes), _dim(right, sizes)
-            return (
-                any(a == b * size or b == a * size for size in sizes.values())
-                if a is not None and b is not None
-                else False
-            )
-    return False
+def _allowing_ones(guard: ast.expr, sizes: Mapping[str, Dim]) -> str | None:
+    """The guard's text, less what it says only because tracing takes no size to be 1 when it chooses strides.
 
-
-def _dim(expression: ast.expr, sizes: Mapping[str, Dim]) -> Dim | None:
-    try:
-        value = size_expressions.formula(expression, _DIM_FUNCTIONS)(sizes)
-    except (TypeError, ValueError, AttributeError, ArithmeticError):
+    That shows as `length // 2 != 1`, which is dropped, or as `batch * length != length`, waived for a batch of 1.
+    """
+    text = ast.unparse(guard)
+    if not (isinstance(guard, ast.Compare) and isinstance(guard.ops[0], ast.NotEq)):
+        return text
+    left, right = (dims.from_syntax(side, sizes) for side in (guard.left, *guard.comparators))
+    if left is None or right is None:
+        return text
+    if right == 1 and dims.grows_with_its_sizes(left):
         return None
-    return value if isinstance(value, Dim) else None
+    names = sorted(size_expressions.names_in(guard))
+    difference = ast.BinOp(guard.left, ast.Sub(), guard.comparators[0])
+    ones = [name for name in names if len(names) > 1 and dims.from_syntax(difference, {**sizes, name: 1}) == 0]
+    return " or ".join([*(f"{name} == 1" for name in ones), text])
 
 
 def _margins(expression: ast.expr, sizes: Mapping[str, Dim]) -> tuple[Dim, ...]:
     if not isinstance(expression, ast.Compare):
         return ()
-    left, right = _dim(expression.left, sizes), _dim(expression.comparators[0], sizes)
+    left, right = (dims.from_syntax(side, sizes) for side in (expression.left, *expression.comparators))
     if left is None or right is None:
         return ()
     excess = left - right

@@ -1,8 +1,9 @@
 """Imports one exported program as an entry point, without retracing it."""
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -211,7 +212,8 @@ def _read_sizes(
         shapes[one.path] = None if one.is_baked_in else _shape(traced, example) if is_tensor else traced.size(example)  # type: ignore[arg-type]
     guards = read_guards(getattr(program, "_guards_code", None) or (), shapes, list(symbols.values()))
     accepted = without_tracing_bounds(list(symbols.values()), [margin for one in guards for margin in one.margins])
-    widen: dict[Symbol, Dim] = {symbol: wider.dim for symbol, wider in accepted.items()}
+    # A guard stays even where a range implies it, since an ONNX file checks only the guards.
+    widen: dict[Symbol, Dim] = {one: replace(one, lower=min(one.lower, 0), upper=math.inf).dim for one in accepted}
     conditions = {
         guard.expression: Condition(guard.expression, "the export relies on it")
         for guard in guards

@@ -12,8 +12,8 @@ from tracemark.errors import UsageError
 from tracemark.formats.files import PathLike, replacing
 from tracemark.ir import Module
 from tracemark.ir.text import print_module
-from tracemark.passes.manager import PassManager
-from tracemark.passes.pipeline import lowering_passes
+from tracemark.passes.manager import Pass, PassManager
+from tracemark.passes.pipeline import CHECK_CONDITIONS, lowering_passes
 from tracemark.passes.target import Target
 
 
@@ -51,7 +51,8 @@ class Program:
         if name is None or name not in names:
             raise UsageError(f"an ONNX file holds one entry point; set entrypoint_name to one of: {', '.join(names)}")
         alone = Module({name: self._module.entry_points[name]}, self._module.states)
-        write_onnx(self._lowered(alone, onnx_target(target, opset)).entry_points[name], path, opset, external_data)
+        lowered = self._lowered(alone, onnx_target(target, opset), CHECK_CONDITIONS)
+        write_onnx(lowered.entry_points[name], path, opset, external_data)
 
     def save_asset(self, path: PathLike) -> None:
         """Write every entry point to one file for `tracemark.runtime.Model`."""
@@ -63,9 +64,9 @@ class Program:
         for entry in self._lowered(self._module, target).entry_points.values():
             emit_model(entry, opset)
 
-    def _lowered(self, module: Module, target: Target) -> Module:
+    def _lowered(self, module: Module, target: Target, *first: Pass) -> Module:
         lowered = module.clone()
-        self._manager.run(lowered, lowering_passes(target))
+        self._manager.run(lowered, [*first, *lowering_passes(target)])
         return lowered
 
     def __str__(self) -> str:

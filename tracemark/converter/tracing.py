@@ -161,7 +161,7 @@ def _relations(guard: sympy.Basic, reader: DimReader) -> list[tuple[Dim, str, Di
     match guard.rel_op:
         case "!=":
             # Tracing rules out sizes of 0 and 1 to reason about strides, which the IR does not have.
-            return [] if right in (0, 1) or left in (0, 1) else [(left, "!=", right)]
+            return [] if right in (0, 1) and dims.grows_with_its_sizes(left) else [(left, "!=", right)]
         case "==" if dims.solve(left - right):
             raise Unsupported("its decomposition would fix a dynamic size at the example's; export that axis as static")
         case "==" | "<=":

@@ -5,6 +5,7 @@ The form is canonical, so `a == b` proves two dimensions equal. `a != b` proves 
 
 from __future__ import annotations
 
+import ast
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -12,6 +13,8 @@ from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import TypeAlias
 from weakref import WeakValueDictionary
+
+from tracemark.formats import size_expressions
 
 Bounds: TypeAlias = tuple[float, float]
 
@@ -280,6 +283,33 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     if isinstance(dim, int):
         return dim
     return sum((product(map(value, monomial)) * factor for monomial, factor in dim.terms), start=0)
+
+
+def from_syntax(expression: ast.expr, sizes: Mapping[str, Dim]) -> Dim | None:
+    """A parsed size expression as a dimension; None when it involves floats or truth values."""
+    functions = {"min": lambda *dims: reduce(minimum, dims), "max": lambda *dims: reduce(maximum, dims)}
+    if any(
+        isinstance(node, ast.Compare | ast.Div) or isinstance(getattr(node, "value", 0), float)
+        for node in ast.walk(expression)
+    ):
+        return None
+    try:
+        dim: Dim = size_expressions.formula(expression, functions)(sizes)
+    except (TypeError, ValueError, ArithmeticError):
+        return None
+    return dim
+
+
+def grows_with_its_sizes(dim: Dim) -> bool:
+    """Whether it never falls when a size rises, as the length of a slice or of a convolution's result does not."""
+
+    def grows(atom: Atom) -> bool:
+        if isinstance(atom, Symbol):
+            return True
+        is_monotone = atom.function in ("min", "max") or (atom.function == "//" and isinstance(atom.right, int))
+        return is_monotone and grows_with_its_sizes(atom.left) and grows_with_its_sizes(atom.right)
+
+    return all(factor > 0 and all(map(grows, monomial)) for monomial, factor in terms_of(dim) if monomial)
 
 
 def solve(dim: Dim) -> tuple[Symbol, int, int] | None:

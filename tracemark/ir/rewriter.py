@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from tracemark.errors import IRError
-from tracemark.formats.locations import Refusal
+from tracemark.formats.locations import Origin, Refusal
 from tracemark.ir.builder import Builder
 from tracemark.ir.definition import as_tuple
 from tracemark.ir.graph import Graph, Op, Value
@@ -105,6 +105,11 @@ class Rewriter:
         self.erase(duplicate)
         if survivor.kind != "constant":
             self._inherit([survivor], [survivor, duplicate])
+
+    def appending(self, graph: Graph, origins: tuple[Origin, ...]) -> Builder:
+        """A builder for ops that replace nothing, at the end of the graph."""
+        self.changed = True
+        return Builder(graph, origins)
 
     def erase(self, op: Op) -> None:
         if op.graph is None or any(result.users for result in op.results):

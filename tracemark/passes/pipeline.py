@@ -9,6 +9,7 @@ from tracemark.passes.decomposition import decomposition_rules
 from tracemark.passes.fusion import attention, batch_norm, gelu, rms_norm
 from tracemark.passes.legalization import legalization_rules
 from tracemark.passes.manager import Pass
+from tracemark.passes.size_checks import check_conditions
 from tracemark.passes.target import Target
 
 REMOVE_COMPLEX = Pass("remove-complex", remove_complex)
@@ -16,6 +17,7 @@ SIMPLIFY = Pass.of_rules("simplify", Rules(folding.RULES, layout.RULES, algebra.
 COMMON_SUBEXPRESSIONS = Pass("common-subexpressions", merge_common_subexpressions)
 DEAD_CODE = Pass("dead-code", remove_dead_code)
 FUSE = Pass.of_rules("fuse", Rules(rms_norm.RULES, gelu.RULES, attention.RULES, batch_norm.RULES, layout.RULES))
+CHECK_CONDITIONS = Pass("check-conditions", check_conditions)
 FOLD_WEIGHTS = Pass("fold-weights", folding.fold_weights)
 
 

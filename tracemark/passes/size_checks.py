@@ -1,0 +1,85 @@
+"""Puts an entry point's conditions into its graph, for runtimes that know nothing of its signature."""
+
+import ast
+import math
+
+import torch
+
+from tracemark.formats import size_expressions
+from tracemark.ir import Builder, Dim, Module, Rewriter, Symbol, Value, dims
+
+_ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
+_FUNCTIONS = {"min": "minimum", "max": "maximum"}
+
+
+def check_conditions(module: Module, rewriter: Rewriter) -> None:
+    for entry in module.entry_points.values():
+        known = {size.name: size for size in entry.input_sizes()}
+        given: dict[str, Dim] = {}
+        for condition in entry.conditions:
+            expression = size_expressions.parse(condition.expression)
+            names = size_expressions.names_in(expression)
+            if not names <= known.keys():
+                continue
+            users = (op for op in entry.graph if names & {size.name for size in op.needed_sizes()})
+            origin = next((op.origins[-1] for op in users), entry.outputs[0].origin)
+            b = rewriter.appending(entry.graph, (origin.derived(),))
+            for name in sorted(names - given.keys()):
+                # Under a name with no range, or simplification would take the range as proof of the condition.
+                given[name] = Symbol(f"{name}__given", -math.inf).dim
+                b.bind_size(b.tensor(known[name].dim, torch.int64), binds=(given[name],))
+            b.require(_truth(b, expression, given), message=f"expected {condition.expression}, as {condition.reason}")
+
+
+def _truth(b: Builder, node: ast.expr, sizes: dict[str, Dim]) -> Value:
+    match node:
+        case ast.BoolOp(connective, [first, *others]):
+            truth, kind = _truth(b, first, sizes), "logical_and" if isinstance(connective, ast.And) else "logical_or"
+            for other in others:
+                truth = b.build(kind, truth, _truth(b, other, sizes)).result
+            return truth
+        case ast.UnaryOp(ast.Not(), operand):
+            return b.build("logical_not", _truth(b, operand, sizes)).result
+        case ast.Compare(left, [ast.NotEq()], [right]):
+            return b.build("logical_not", _truth(b, ast.Compare(left, [ast.Eq()], [right]), sizes)).result
+        case ast.Compare(left, [relation], [right]):
+            sides = [_number(b, side, sizes) for side in (left, right)]
+            if any(side.dtype.is_floating_point for side in sides):
+                sides = [b.cast(side, torch.float64) for side in sides]
+            kind = (
+                "equal"
+                if isinstance(relation, ast.Eq)
+                else "less"
+                if isinstance(relation, ast.Lt | ast.Gt)
+                else "less_equal"
+            )
+            return b.build(kind, *(sides[::-1] if isinstance(relation, ast.Gt | ast.GtE) else sides)).result
+    return b.cast(_number(b, node, sizes), torch.bool)
+
+
+def _number(b: Builder, node: ast.expr, sizes: dict[str, Dim]) -> Value:
+    """In int64 when it is a dimension, and otherwise in float64, which holds any real size exactly."""
+    if (dim := dims.from_syntax(node, sizes)) is not None:
+        return b.tensor(dim, torch.int64)
+
+    def apply(kind: str, *operands: ast.expr) -> Value:
+        return b.build(kind, *(b.cast(_number(b, operand, sizes), torch.float64) for operand in operands)).result
+
+    match node:
+        case ast.Constant(float(number)):
+            return b.tensor(number, torch.float64)
+        case ast.UnaryOp(ast.USub(), operand):
+            return apply("neg", operand)
+        case ast.BinOp(left, ast.FloorDiv(), right):
+            return b.build("floor", apply("div", left, right)).result
+        case ast.BinOp(left, ast.Mod(), right):
+            return apply("sub", left, ast.BinOp(ast.BinOp(left, ast.FloorDiv(), right), ast.Mult(), right))
+        case ast.BinOp(left, operation, right):
+            return apply(_ARITHMETIC[type(operation)], left, right)
+        case ast.Call(ast.Name("float" | "trunc" as name), [operand]):
+            return b.cast(_number(b, operand, sizes), torch.float64 if name == "float" else torch.int64)
+        case ast.Call(ast.Name(name) as function, [first, second, *rest]):
+            return apply(_FUNCTIONS[name], first, ast.Call(function, [second, *rest], []) if rest else second)
+        case ast.Call(ast.Name(name), [operand]):
+            return apply(name, operand)
+    return b.cast(_truth(b, node, sizes), torch.int64)
