@@ -108,6 +108,9 @@ class _Importer:
         example = node.meta.get("val")
         if spec.kind in _LIFTED_KINDS:
             return self._lifted_tensor(str(spec.target), node)
+        if spec.kind == InputKind.TOKEN:
+            self.b.origins = (self.origins(node),)
+            return Reference(self.b.constant(torch.empty(0, device="cpu")))
         if spec.kind == InputKind.USER_INPUT and node not in self.input_names:
             return getattr(spec.arg, "value", None)
         if isinstance(example, torch.Tensor) and spec.kind == InputKind.USER_INPUT and example.layout == torch.strided:
@@ -152,7 +155,7 @@ class _Importer:
                 path = next(paths)
                 if result is not None:
                     returned.append((path, self._output_tensor(read(self.b, result)), self.b.origins[0]))
-            else:
+            elif spec.kind != OutputKind.TOKEN:
                 updates.append((spec.target, read(self.b, result)))
         # A program that has been made functional returns its writes instead of doing them.
         targets = {

@@ -88,6 +88,13 @@ def scan(
     return [None if one is None else next(results) for one in returned]
 
 
+@lowers(higher_order.with_effects)
+def with_effects(b: LoweringBuilder, token: Value, op: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """The token only keeps effects in order, which the IR does by itself."""
+    results = b.call(op, *args, **kwargs)
+    return (token, *results) if isinstance(results, tuple) else (token, results)
+
+
 @lowers(higher_order.map_impl)
 def map_(b: LoweringBuilder, step: Subgraph, xs: Sequence[Value], extra: Sequence[Any]) -> list[Any]:
     return scan(b, step, (), xs, extra)
