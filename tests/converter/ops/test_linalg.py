@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import linalg
 
-from tests.support.parity import arrays, assert_matches, convert
+from tests.support.parity import arrays, assert_matches, assert_program_matches, convert, export
+from tracemark import Converter
 from tracemark.errors import ConversionError, ExecutionError
 from tracemark.runtime import Model
 
@@ -90,13 +91,31 @@ def test_failures_are_reported():
     assert_matches(reports, (singular,))
 
 
+def test_a_program_that_torch_has_decomposed():
+    def compute(a):
+        spectrum = torch.fft.rfft2(a)
+        products = torch.nn.functional.bilinear(a[0], a[1], a)
+        return linalg.inv(a), linalg.det(a), linalg.eigvalsh(a), torch.fft.irfft2(spectrum * 1j), products
+
+    trial = (matrices(2, 4, 4),)
+    program = Converter().add_exported_program(export(compute, trial).run_decompositions()).convert()
+    assert_program_matches(program, compute, [trial], **EXACT)
+
+
 def test_a_singular_matrix_fails_the_run(tmp_path):
     convert(linalg.inv, (torch.eye(2),)).save_asset(tmp_path / "model.tmk")
     with pytest.raises(ExecutionError, match="singular"):
         Model.open(tmp_path / "model.tmk").run(*arrays(torch.ones(2, 2)))
 
 
-@pytest.mark.parametrize("function", [linalg.svd, linalg.eigh, linalg.eigvals])
+def test_vectors_that_nothing_reads_are_no_obstacle():
+    def values(a):
+        return linalg.svd(a).S, torch.svd(a).S, torch.svd(a, compute_uv=False), linalg.eigh(a.T @ a).eigenvalues
+
+    assert_matches(values, (matrices(4, 3),), **EXACT)
+
+
+@pytest.mark.parametrize("function", [linalg.svd, torch.svd, linalg.eigh, linalg.eigvals])
 def test_results_that_are_not_unique_are_refused(function):
     with pytest.raises(ConversionError, match="would not match"):
         convert(function, (torch.eye(2),))

@@ -17,7 +17,7 @@ Halved: TypeAlias = Literal["input", "output"] | None
 """Which side of a transform has Hermitian symmetry, and so stores only half of the last transformed axis."""
 
 _NORMS = ("backward", "ortho", "forward")
-"""In the order of how much each scales a forward transform: by 1, by 1 / sqrt(n), and by 1 / n."""
+"""Indexed as the `_fft` operators number the scalings of a forward transform: by 1, by 1 / sqrt(n), and by 1 / n."""
 
 
 def transform(

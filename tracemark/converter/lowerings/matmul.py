@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from string import ascii_lowercase
 from typing import Any
 
 import torch
@@ -32,6 +33,14 @@ def linear(b: LoweringBuilder, x: Value, weight: Value, bias: Value | None) -> A
 def bilinear(b: LoweringBuilder, x: Value, y: Value, weight: Value, bias: Value | None) -> Any:
     product = einsum(b, "...i,oij,...j->...o", [x, weight, y])
     return b.add(product, bias) if bias else product
+
+
+@lowers(aten._trilinear)
+def trilinear(b: LoweringBuilder, x: Value, y: Value, z: Value, *axes: Any) -> Value:
+    """`axes` lists, for each operand and then for the result, the axes of the full product that it lacks."""
+    letters = ascii_lowercase[: x.rank + len(axes[0])]
+    labels = ["".join(one for axis, one in enumerate(letters) if axis not in lacking) for lacking in axes[:4]]
+    return einsum(b, f"{','.join(labels[:3])}->{labels[3]}", [x, y, z])
 
 
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv)

@@ -8,7 +8,9 @@ import torch
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.linalg.matrices import identity, repeat, repeat_while
 from tracemark.converter.lowerings.reductions import any_
+from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Value
+from tracemark.ir.types import is_half
 
 _TAYLOR_TERMS = 18
 """At a norm of at most 1, the next term is below float64's precision."""
@@ -29,6 +31,8 @@ def exponential(b: LoweringBuilder, a: Value) -> Any:
     """Halve each matrix until its Taylor series converges fast, then square the sum as many times."""
     if a.shape[-1] in (0, 1):
         return b.exp(a)
+    if is_half(a.dtype):
+        raise Unsupported("eager's 16-bit result is not reliable enough to match; cast the matrix to float32")
     # Every squaring doubles the relative error, which float64 has room for.
     wide = b.cast(a, torch.float64)
     norm = b.reduce_sum(b.abs(wide), axes=(a.rank - 2, a.rank - 1))

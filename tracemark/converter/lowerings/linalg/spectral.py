@@ -4,6 +4,7 @@ Singular vectors and eigenvectors are refused: each is defined only up to its si
 of LAPACK's iteration.
 """
 
+import operator
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from tracemark.converter.lowerings.linalg.matrices import (
 )
 from tracemark.converter.lowerings.reductions import any_
 from tracemark.converter.refusals import Unsupported
-from tracemark.ir import Dim, Value, dims
+from tracemark.ir import Dim, Shape, Value, dims
 from tracemark.ir.formulas.terms import Term, where
 
 _ORTHOGONAL_COSINE = 2e-15
@@ -144,19 +145,39 @@ def _cutoff(b: LoweringBuilder, a: Value, largest: Value, atol: Value | None, rt
     return b.maximum(absolute, b.mul(relative, largest))
 
 
-@lowers(aten._linalg_svd)
-def svd(b: LoweringBuilder, a: Value, full: bool, compute_vectors: bool, *, driver: str | None) -> tuple[Value, ...]:
-    if compute_vectors:
-        raise Unsupported("the signs of singular vectors would not match eager's; svdvals and pinv do convert")
-    nothing = b.full((0,), 0, a.dtype)
-    return nothing, singular_values(b, a), nothing
+def _refuse_vectors(b: LoweringBuilder, values_position: int, advice: str) -> None:
+    """Unless the program reads nothing but the values. Then zeros can stand in for the vectors."""
+    assert b.node is not None
+    for reader in b.node.users:
+        if reader.target is not operator.getitem or (reader.args[1] != values_position and reader.users):
+            raise Unsupported(f"the signs of its vectors would not match eager's; {advice}")
 
 
-@lowers(aten._linalg_eigh)
-def eigh(b: LoweringBuilder, a: Value, triangle: str, compute_vectors: bool) -> tuple[Value, Value]:
-    if compute_vectors:
-        raise Unsupported("the signs of eigenvectors would not match eager's; eigvalsh does convert")
-    return symmetric_eigenvalues(b, a, triangle), b.full((0,), 0, a.dtype)
+@lowers(aten.linalg_svd, aten._linalg_svd)
+def svd(
+    b: LoweringBuilder, a: Value, full: bool, has_vectors: bool = True, *, driver: str | None = None
+) -> tuple[Value, ...]:
+    *batch, m, n = a.shape
+    shapes: list[Shape] = [(0,), (0,)]
+    if has_vectors:
+        _refuse_vectors(b, 1, "the singular values alone do convert, and so does pinv")
+        shapes = [(*batch, m, m if full else dims.minimum(m, n)), (*batch, n if full else dims.minimum(m, n), n)]
+    return b.full(shapes[0], 0, a.dtype), singular_values(b, a), b.full(shapes[1], 0, a.dtype)
+
+
+@lowers(aten.svd)
+def legacy_svd(b: LoweringBuilder, a: Value, reduced: bool, has_vectors: bool) -> Any:
+    if not has_vectors:
+        return NotImplemented
+    left, values, right = svd(b, a, not reduced)
+    return left, values, transposed(b, right)
+
+
+@lowers(aten.linalg_eigh, aten._linalg_eigh)
+def eigh(b: LoweringBuilder, a: Value, triangle: str, has_vectors: bool = True) -> tuple[Value, Value]:
+    if has_vectors:
+        _refuse_vectors(b, 0, "the eigenvalues alone do convert")
+    return symmetric_eigenvalues(b, a, triangle), b.full(a.shape if has_vectors else (0,), 0, a.dtype)
 
 
 @lowers(aten.linalg_eig, aten.linalg_eigvals, aten._linalg_eigvals)
