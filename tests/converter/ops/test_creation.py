@@ -37,7 +37,12 @@ def test_tables_of_fixed_numbers():
         return (
             *(torch.hann_window(8), torch.hamming_window(5, False, 0.6, 0.3), torch.blackman_window(1)),
             *(torch.bartlett_window(6, dtype=torch.float64), torch.kaiser_window(7, True, 4.0)),
-            *(torch.tril_indices(3, 4, -1), torch.triu_indices(3, 2, dtype=torch.int32), torch.logspace(0, 2, 3)),
+            *(
+                torch.tril_indices(3, 4, -1),
+                torch.triu_indices(3, 2, dtype=torch.int32),
+                torch.logspace(0, 2, 3),
+                torch.ops.aten.range(1, 2, 0.5),
+            ),
             *(torch.empty_strided((2, 3), (1, 2)).fill_(2), torch.empty_permuted((2, 3), (1, 0)).zero_()),
         )
 

@@ -66,7 +66,7 @@ def test_padding_or_cropping_to_a_length_from_the_data():
 
 def test_zero_padding_stays_zero_before_pooling():
     def pool(x):
-        padded = F.pad(x, (1, 1, 1, 1))
-        return F.max_pool2d(padded, 3), F.avg_pool2d(F.pad(x, (0, 1, 0, 1)), 2, padding=1, count_include_pad=False)
+        peaks = F.max_pool2d(F.pad(x, (1, 1, 1, 1)), 3), F.max_pool2d(F.pad(x, (1, 0, 0, 1)), 3, 1, padding=1)
+        return *peaks, F.avg_pool2d(F.pad(x, (0, 1, 0, 1)), 2, padding=1, count_include_pad=False)
 
     assert_matches(pool, (-1 - torch.rand(1, 2, 4, 4),))

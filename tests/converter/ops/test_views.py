@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tracemark
-from tests.support.parity import assert_matches, convert
+from tests.support.parity import Function, assert_matches, assert_program_matches, convert
 
 
 def matrices(*shapes):
@@ -97,9 +97,15 @@ def test_as_strided_follows_the_layout_in_memory():
     assert_matches(lambda x: (x[1:].as_strided((2,), (3,)), x[1:].as_strided((2,), (3,), 5)), *matrices((3, 4)))
 
 
-def test_integers_read_with_the_other_sign():
-    x = torch.tensor([-128, -1, 0, 127], dtype=torch.int8)
-    assert_matches(lambda x: (x.view(torch.uint8), (x < 0).view(torch.int8), x.view(torch.int8)), (x,))
+@pytest.mark.parametrize("source", [torch.uint8, torch.int16, torch.int64])
+def test_the_bits_of_integers_as_other_dtypes(source):
+    def read(x):
+        dtypes = (torch.uint8, torch.int8, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64)
+        return *(x.view(dtype) for dtype in dtypes), x.view(torch.bfloat16).float(), (x == 0).view(torch.int8)
+
+    extremes = torch.tensor([[0.0, -0.0, torch.inf, -torch.inf, torch.nan, 5e-324, -1.7e308, 1.0]], dtype=torch.float64)
+    words = torch.cat([extremes.view(torch.int64), torch.randint(-(2**63), 2**63 - 1, (20, 8))])
+    assert_matches(read, (words.view(source),), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -126,4 +132,10 @@ def test_slices_at_positions_from_the_data():
 
 
 def test_dynamic_sizes_viewed_as_fixed_ones():
-    assert_matches(lambda x: x.view(5, -1), *matrices((5, 4), (10, 3)), dynamic=[(0, 1)])
+    def regroup(x, y):
+        return x.view(25, 5), y.view(5, 5, 5)
+
+    inputs = (torch.randn(5, 5, 5), torch.randn(25, 5))
+    shapes = tuple(dict.fromkeys(range(one.ndim), torch.export.Dim.AUTO) for one in inputs)
+    exported = tracemark.export(Function(regroup), inputs, dynamic_shapes=(shapes,))
+    assert_program_matches(tracemark.Converter().add_exported_program(exported).convert(), regroup, [inputs])

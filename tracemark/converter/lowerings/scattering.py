@@ -13,7 +13,7 @@ from tracemark.ir import Shape, Value, dims
 from tracemark.ir.ops.indexing import scatter_slices
 from tracemark.ir.types import broadcast, is_half, replaced
 
-_REDUCTIONS = {
+_REDUCTIONS: dict[str | None, str] = {
     None: "none",
     **dict.fromkeys(("add", "sum", "mean"), "add"),
     **dict.fromkeys(("multiply", "prod"), "mul"),

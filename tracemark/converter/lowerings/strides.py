@@ -14,7 +14,6 @@ from tracemark.converter.aliasing import overwrite_view
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers, prims
 from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Value, dims
-from tracemark.ir.types import dtype_name, is_integer
 
 _OUTSIDE = "it reaches memory outside its operand; apply it to the tensor that owns the memory"
 
@@ -104,12 +103,3 @@ def resize(b: LoweringBuilder, x: Value, target: Sequence[Dim] | Value) -> Value
         raise Unsupported("it grows the tensor into memory whose contents are unknown")
     b.ensure_at_most(count, x.type.numel)
     return b.reshape(b.slice(_memory(b, x), 0, 0, count), shape)
-
-
-@lowers(aten.view.dtype, aten.view_copy.dtype, prims.view_of_dtype)
-def reinterpret(b: LoweringBuilder, x: Value, dtype: torch.dtype) -> Value:
-    """A cast keeps the bits between integers of one width, where it wraps around."""
-    keeps_bits = is_integer(dtype) and (is_integer(x.dtype) or x.dtype == torch.bool)
-    if dtype != x.dtype and not (keeps_bits and dtype.itemsize == x.dtype.itemsize):
-        raise Unsupported(f"the bits of {dtype_name(x.dtype)} cannot be read as {dtype_name(dtype)}")
-    return b.cast(x, dtype)

@@ -1,0 +1,68 @@
+"""Views of a tensor's bits as another dtype, done with arithmetic because ONNX has no bit cast before opset 26."""
+
+import math
+
+import torch
+
+from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.refusals import Unsupported
+from tracemark.ir import Value
+from tracemark.ir.types import dtype_name, is_integer
+
+_IEEE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def _split_off(b: LoweringBuilder, bits: Value, count: int) -> tuple[Value, Value]:
+    """The `count` lowest bits, and the others shifted down with their sign."""
+    low = b.remainder(bits, 1 << count)
+    return low, b.div(b.sub(bits, low), 1 << count)
+
+
+def _regroup(b: LoweringBuilder, bits: Value, width: int, new_width: int) -> Value:
+    """Little-endian words of one width as words of another, along the last axis."""
+    if width == new_width:
+        return bits
+    *leading, length = bits.shape
+    if width > new_width:
+        words = []
+        for _ in range(width // new_width - 1):
+            word, bits = _split_off(b, bits, new_width)
+            words.append(word)
+        stacked = b.concat([b.unsqueeze(word, -1) for word in (*words, bits)], -1)
+        return b.reshape(stacked, (*leading, length * (width // new_width)))
+    parts = new_width // width
+    groups = b.reshape(bits, (*leading, length // parts, parts))
+    # The highest word gives the sign, so that no sum overflows.
+    half = 1 << (width - 1)
+    joined: Value = b.sub(b.remainder(b.add(b.select(groups, -1, parts - 1), half), 1 << width), half)
+    for index in reversed(range(parts - 1)):
+        joined = b.add(b.mul(joined, 1 << width), b.remainder(b.select(groups, -1, index), 1 << width))
+    return joined
+
+
+def _decode_float(b: LoweringBuilder, bits: Value, dtype: torch.dtype) -> Value:
+    """In float64, which holds every value of the narrower formats."""
+    limits = torch.finfo(dtype)
+    fraction_width = -int(math.log2(limits.eps))
+    exponent_width = limits.bits - 1 - fraction_width
+    fraction, rest = _split_off(b, bits, fraction_width)
+    exponent, sign = _split_off(b, rest, exponent_width)
+    significand = b.where(b.equal(exponent, 0), fraction, b.add(fraction, 1 << fraction_width))
+    scale = b.sub(b.maximum(exponent, 1), (1 << (exponent_width - 1)) - 1 + fraction_width)
+    finite = b.mul(b.cast(significand, torch.float64), b.pow(2.0, b.cast(scale, torch.float64)))
+    special = b.where(b.equal(fraction, 0), math.inf, b.tensor(math.nan, torch.float64))
+    magnitude = b.where(b.equal(exponent, (1 << exponent_width) - 1), special, finite)
+    return b.build("mul", magnitude, b.where(b.equal(sign, 0), 1.0, b.tensor(-1.0, torch.float64))).result
+
+
+@lowers(aten.view.dtype, aten.view_copy.dtype, prims.view_of_dtype)
+def reinterpret(b: LoweringBuilder, x: Value, dtype: torch.dtype) -> Value:
+    """Only integers can be read. Arithmetic cannot see the bits of a NaN, nor put anything but 0 and 1 in a bool."""
+    if dtype == x.dtype:
+        return x
+    if not (is_integer(x.dtype) or x.dtype == torch.bool) or not (is_integer(dtype) or dtype in _IEEE_FLOATS):
+        raise Unsupported(f"the bits of {dtype_name(x.dtype)} cannot be read as {dtype_name(dtype)}")
+    if is_integer(dtype) and dtype.itemsize == x.dtype.itemsize:
+        return b.cast(x, dtype)
+    bits = _regroup(b, b.cast(x, torch.int64), 8 * x.dtype.itemsize, 8 * dtype.itemsize)
+    return b.cast(bits if is_integer(dtype) else _decode_float(b, bits, dtype), dtype)
