@@ -9,7 +9,7 @@ import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.resampling import Stretch, antialias, interpolate
-from tracemark.converter.lowerings.windows import has_layer_kernels
+from tracemark.converter.lowerings.windows import has_layer_kernels, per_axis
 from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Builder, Dim, Value, dims
 from tracemark.ir.ops.activations import widened
@@ -36,7 +36,7 @@ def _stretches(
     b: LoweringBuilder, x: Value, sizes: Sequence[Dim] | None, scales: Sequence[Any], align_corners: bool
 ) -> list[Stretch]:
     """`scales` is the overload's last arguments: one optional list, or an optional number for each axis."""
-    factors = scales[0] if isinstance(scales[0], Sequence) else scales if len(scales) > 1 else [*scales] * (x.rank - 2)
+    factors = scales[0] if isinstance(scales[0], Sequence) else per_axis(scales, x.rank - 2)
     if not all(isinstance(factor, int | float | None) for factor in factors):
         raise Unsupported("its scale factor is computed when the model runs; pass the output size instead")
     stretches = []

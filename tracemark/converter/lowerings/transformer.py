@@ -12,7 +12,7 @@ _PADDING_MASK = 1
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
-    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+    return torch.unflatten(x, -1, (heads, -1)).transpose(1, 2)
 
 
 @decomposes(aten._transform_bias_rescale_qkv)

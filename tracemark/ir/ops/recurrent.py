@@ -21,9 +21,9 @@ def _step(b: Builder, cell: str, from_input: Value, from_hidden: Value, *state: 
         memory = b.add(b.mul(b.sigmoid(keep), state[1]), b.mul(b.sigmoid(admit), b.tanh(candidate)))
         return [b.mul(b.sigmoid(emit), b.tanh(memory)), memory]
     if cell == "gru":
-        update, reset, candidate = zip(_gates(b, from_input, 3), _gates(b, from_hidden, 3), strict=True)
-        fresh = b.tanh(b.add(candidate[0], b.mul(b.sigmoid(b.add(*reset)), candidate[1])))
-        return [b.add(fresh, b.mul(b.sigmoid(b.add(*update)), b.sub(state[0], fresh)))]
+        updates, resets, candidates = zip(_gates(b, from_input, 3), _gates(b, from_hidden, 3), strict=True)
+        fresh = b.tanh(b.add(candidates[0], b.mul(b.sigmoid(b.add(*resets)), candidates[1])))
+        return [b.add(fresh, b.mul(b.sigmoid(b.add(*updates)), b.sub(state[0], fresh)))]
     return [b.build(cell, b.add(from_input, from_hidden)).result]
 
 
