@@ -36,9 +36,15 @@ def read_guards(
                 f"the export assumed {source}, which cannot be checked when the model runs", TracemarkWarning, 2
             )
             continue
-        if relaxed := _allowing_ones(expression, sizes):
+        if not _rules_out_overflow(expression) and (relaxed := _allowing_ones(expression, sizes)):
             guards.append(Guard(relaxed, _margins(expression, sizes)))
     return guards
+
+
+def _rules_out_overflow(guard: ast.expr) -> bool:
+    """Some operators check that their arithmetic fits in int64, against a bound that itself may not."""
+    numbers = (node.value for node in ast.walk(guard) if isinstance(node, ast.Constant))
+    return any(isinstance(number, int) and number >= 2**63 for number in numbers)
 
 
 def _allowing_ones(guard: ast.expr, sizes: Mapping[str, Dim]) -> str | None:
