@@ -36,7 +36,7 @@ def _stretches(
     b: LoweringBuilder, x: Value, sizes: Sequence[Dim] | None, scales: Sequence[Any], align_corners: bool
 ) -> list[Stretch]:
     """`scales` is the overload's last arguments: one optional list, or an optional number for each axis."""
-    factors = scales[0] if isinstance(scales[0], Sequence) else per_axis(scales, x.rank - 2)
+    factors: Sequence[Any] = scales[0] if isinstance(scales[0], Sequence) else per_axis(scales, x.rank - 2)
     if not all(isinstance(factor, int | float | None) for factor in factors):
         raise Unsupported("its scale factor is computed when the model runs; pass the output size instead")
     stretches = []
