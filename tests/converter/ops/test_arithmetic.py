@@ -77,7 +77,7 @@ def test_integers_and_bools_are_promoted():
     def mixed(count, flag, scale):
         return (
             *(count.clamp(min=1.5), count.clamp(scale, scale + 2), count**-0.5, count // 1.5, count % scale),
-            *(count.log2(), count.atan2(flag), flag.sign(), flag**2, flag.clamp(max=0.5), scale.ldexp(count)),
+            *(count.log2(), count.atan2(flag), flag.sign(), flag**2, flag.clamp(max=0.5), (count * scale).ldexp(count)),
         )
 
     assert_matches(mixed, (torch.tensor([1, 2, 30, -7]), torch.tensor([[True], [False]]), torch.tensor(1.25)))

@@ -129,7 +129,8 @@ def bernoulli(b: LoweringBuilder, x: Value, chance: Argument | None = None) -> V
 
 @_draws(aten.randint)
 def randint(b: LoweringBuilder, *arguments: Any, dtype: torch.dtype | None) -> Value:
-    low, high, shape = arguments if len(arguments) == 3 else (0, *arguments)
+    *bounds, shape = arguments
+    low, high = (0, *bounds)[-2:]
     if isinstance(low, int) and isinstance(high, int) and high - low > _LARGEST_INT64:
         raise Unsupported("its range holds more numbers than int64 can count")
     start, stop = (term(b, bound, torch.int64) for bound in (low, high))
