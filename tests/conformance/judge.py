@@ -110,9 +110,7 @@ def _export(entry, setting):
     if not want or any(one.is_complex() for one in inputs):
         raise Skip("no real tensors")
     shapes = tuple({axis: Dim.AUTO for axis, size in enumerate(one.shape) if size > 1} or None for one in inputs)
-    program = tracemark.export(
-        module, cloned(inputs), dynamic_shapes=(shapes,) if setting.dynamic and inputs else None
-    )
+    program = tracemark.export(module, cloned(inputs), dynamic_shapes=(shapes,) if setting.dynamic and inputs else None)
     is_plain_attention = "attention" in entry.name and not any(one.kwargs.get("dropout_p") for one in samples)
     tags = {tag for node in program.graph.nodes for tag in getattr(node.target, "tags", ())}
     if torch.Tag.nondeterministic_seeded in tags and not is_plain_attention:

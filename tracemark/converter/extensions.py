@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.library import CustomOpDef
 
 from tracemark.converter.lowering import Lowering
 from tracemark.errors import UsageError

@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from tracemark.converter import lowerings as lowerings
 from tracemark.converter.aliasing import Reference
+from tracemark.converter.dispatch import dispatch
 from tracemark.converter.guards import read_guards
 from tracemark.converter.input_sizes import DimReader, exported_range, traced_symbols, without_tracing_bounds
 from tracemark.converter.interface import Names, UserInput, output_paths, user_inputs
@@ -22,7 +23,7 @@ from tracemark.converter.origins import OriginReader
 from tracemark.converter.program_walker import ProgramWalker
 from tracemark.converter.promotion import as_tensor, scalar_dtype
 from tracemark.converter.retracing import without_transforms
-from tracemark.converter.walker import dispatch, read
+from tracemark.converter.walker import read
 from tracemark.errors import ConversionError, TracemarkWarning
 from tracemark.formats.locations import Origin, Refusal
 from tracemark.formats.signature import Condition

@@ -17,5 +17,5 @@ def without_transforms(program: ExportedProgram) -> ExportedProgram:
     if any(getattr(target, "__module__", "") == "torch._functorch.predispatch" for target in targets):
         with contextlib.suppress(Exception), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return program.run_decompositions({})
+            program = program.run_decompositions({})
     return program
