@@ -62,7 +62,7 @@ class Samples(torch.nn.Module):
 
 
 def judge(entry, setting):
-    """A verdict (pass, skip, refused, crash, invalid or wrong) and what lies behind it."""
+    """A verdict (pass, skip, refused, closer, crash, invalid or wrong) and what lies behind it."""
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
         warnings.simplefilter("ignore")
         try:
@@ -88,8 +88,21 @@ def judge(entry, setting):
                     stage = "wrong"
                     assert_same(got, trial[1], **setting.tolerance, where="at larger sizes")
         except Exception as error:
+            if stage == "wrong" and _is_eager_the_one_that_is_off(module, got, setting):
+                return "closer", _summary(error)
             return "refused" if isinstance(error, tracemark.ConversionError) else stage, _summary(error)
     return "pass", ""
+
+
+def _is_eager_the_one_that_is_off(module, got, setting):
+    """Whether a result that misses eager's matches, to the same tolerance, what eager gives in float64."""
+    wide = [one.double() if one.is_floating_point() else one for one in module.example()]
+    try:
+        exact = [one.astype(ours.dtype) for one, ours in zip(arrays(module(*wide)), got, strict=False)]
+        assert_same(got[: len(exact)], exact, **setting.tolerance)
+    except Exception:
+        return False
+    return True
 
 
 def _summary(error):

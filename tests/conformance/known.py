@@ -19,6 +19,16 @@ apply to operators that pass, and [Extending](extending.md) shows how to add one
 """
 
 
+_CLOSER = (
+    "These do not pass, because eager's CPU kernel rounds more than the converted model does. They match, to the same "
+    "tolerance, what eager gives in float64: "
+)
+
+
+def _wrapped(text):
+    return textwrap.wrap(text, 120, break_long_words=False, break_on_hyphens=False)
+
+
 def known_refusals():
     """Pairs of an entry's name and a dtype."""
     rows = [line.split() for line in REFUSALS.read_text().splitlines() if not line.startswith("#")]
@@ -37,13 +47,16 @@ def surprise(name, dtype, verdict):
 
 def write_page(verdicts):
     """`verdicts[dtype][name]` is from a run of the whole database."""
-    lines = [_INTRODUCTION, "| dtype | Pass | Refused | Wrong, invalid or crashed | Share |", "|---" * 5 + "|"]
+    lines = [
+        _INTRODUCTION,
+        "| dtype | Share that pass | Pass | Refused | Closer | Wrong, invalid or crashed |",
+        "|---" * 6 + "|",
+    ]
     for dtype, results in verdicts.items():
         judged = [verdict for verdict in results.values() if verdict != "skip"]
-        passed, refused = judged.count("pass"), judged.count("refused")
-        lines.append(
-            f"| {dtype} | {passed} | {refused} | {len(judged) - passed - refused} | {passed / len(judged):.1%} |"
-        )
+        counts = [judged.count(verdict) for verdict in ("pass", "refused", "closer")]
+        cells = [dtype, f"{counts[0] / len(judged):.1%}", *counts, len(judged) - sum(counts)]
+        lines.append(f"| {' | '.join(map(str, cells))} |")
 
     def dtypes(name, verdict):
         return [dtype for dtype, results in verdicts.items() if results[name] == verdict]
@@ -51,6 +64,8 @@ def write_page(verdicts):
     names = sorted(next(iter(verdicts.values())), key=str.lower)
     lines += ["", "## Refused", "", "For some or all of their arguments.", "", "| Entry | In |", "|---|---|"]
     lines += [f"| `{name}` | {', '.join(dtypes(name, 'refused'))} |" for name in names if dtypes(name, "refused")]
+    closer = [f"`{name}` ({', '.join(dtypes(name, 'closer'))})" for name in names if dtypes(name, "closer")]
+    lines += ["", "## Closer", "", *_wrapped(_CLOSER + ", ".join(closer) + ".")]
     supported = ", ".join(f"`{name}`" for name in names if dtypes(name, "pass") and not dtypes(name, "refused"))
-    lines += ["", "## Supported", "", *textwrap.wrap(supported, 120, break_long_words=False, break_on_hyphens=False)]
+    lines += ["", "## Supported", "", *_wrapped(supported)]
     PAGE.write_text("\n".join(lines) + "\n")
