@@ -17,10 +17,10 @@ from torch._ops import OpOverload
 from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
 
-from tracemark.converter.refusals import Unsupported
 from tracemark.converter.schemas import changes_view_in_place, is_composite
 from tracemark.ir import Builder, Op, Value, dims
 from tracemark.ir.ops.indexing import scatter_slices
+from tracemark.ir.refusals import Unsupported
 
 _VIEW_KINDS = frozenset({"reshape", "transpose", "slice", "expand", "gather"})
 

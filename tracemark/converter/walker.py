@@ -15,8 +15,8 @@ from tracemark.converter import schemas
 from tracemark.converter.aliasing import Reference, reference_to
 from tracemark.converter.autocast import autocast_arguments
 from tracemark.converter.lowering import LoweringBuilder
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Value
+from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import shapes_differ
 
 _REGION_WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}

@@ -6,10 +6,10 @@ import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
 from tracemark.converter.promotion import Argument, Scalar, as_tensor, computing_dtype, floating, promoted, result_dtype
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Value
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.ops.elementwise import FLOAT_FUNCTIONS
+from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import is_integer
 
 _ROUNDINGS = ("floor", "ceil", "round")

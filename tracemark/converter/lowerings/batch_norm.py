@@ -7,9 +7,9 @@ import torch
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.copies import warn_of_training
 from tracemark.converter.lowerings.normalization import normalise_instances, saved_statistics
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.ops.normalization import moments
+from tracemark.ir.refusals import Unsupported
 
 
 def _normalise(

@@ -9,9 +9,9 @@ from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
 from tracemark.converter.lowerings.reductions import all_, amax, amin, sum_
 from tracemark.converter.lowerings.searching import insertion_points
 from tracemark.converter.promotion import Scalar, as_tensor
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.ops.activations import widened
+from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import replaced
 
 _SEGMENT_REDUCTIONS = {

@@ -7,10 +7,10 @@ import torch
 
 from tracemark.converter.lowering import LoweringBuilder, lowers
 from tracemark.converter.promotion import Argument, as_tensor, scalar_dtype
-from tracemark.converter.refusals import Unsupported
 from tracemark.converter.walker import Subgraph
 from tracemark.ir import Dim, SymDim, TensorType, Value, dims
 from tracemark.ir.ops.creation import INDEX_SCALAR
+from tracemark.ir.refusals import Unsupported
 
 higher_order: Any = torch.ops.higher_order
 

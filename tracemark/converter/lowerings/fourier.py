@@ -8,9 +8,9 @@ import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
 from tracemark.converter.promotion import floating
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.ops.complex_numbers import as_pairs, conjugate_pairs, from_pairs
+from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import replaced
 
 Halved: TypeAlias = Literal["input", "output"] | None

@@ -8,8 +8,8 @@ import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
 from tracemark.converter.promotion import Scalar, as_tensor
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Op, Shape, Value, dims
+from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import broadcast, replaced
 
 

@@ -9,9 +9,9 @@ import torch
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.reductions import mean, sum_
 from tracemark.converter.promotion import Scalar, as_tensor
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Value
 from tracemark.ir.ops.activations import widened
+from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import replaced
 
 _NONE, _MEAN, _SUM = range(3)

@@ -10,8 +10,8 @@ import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.promotion import RuntimeNumber, Scalar, as_tensor
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, SymDim, Value, dims
+from tracemark.ir.refusals import Unsupported
 
 
 def _is_size(number: Scalar) -> bool:

@@ -10,11 +10,11 @@ from tracemark.converter.formulas import term
 from tracemark.converter.lowering import Lowering, LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.copies import warn_of_training
 from tracemark.converter.promotion import Argument, Scalar, result_dtype
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Value
 from tracemark.ir.formulas import distributions
 from tracemark.ir.formulas.elementary import log1p
 from tracemark.ir.formulas.terms import Term, where
+from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import broadcast, is_half
 
 _Function = TypeVar("_Function", bound=Lowering)

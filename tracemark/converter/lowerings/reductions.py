@@ -8,9 +8,9 @@ import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers, prims
 from tracemark.converter.promotion import is_inexact
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.doubling import combining, running
+from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import replaced
 
 Axes: TypeAlias = int | Sequence[int] | None

@@ -5,8 +5,8 @@ import math
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Value
+from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import dtype_name, is_integer
 
 _IEEE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -10,9 +10,9 @@ import torch
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.resampling import Stretch, antialias, interpolate
 from tracemark.converter.lowerings.windows import has_layer_kernels, per_axis
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Builder, Dim, Value, dims
 from tracemark.ir.ops.activations import widened
+from tracemark.ir.refusals import Unsupported
 
 _LARGEST_EXACT_DENOMINATOR = 1 << 16
 """A size times a binary fraction this short is not rounded in float64."""

@@ -9,9 +9,9 @@ import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
 from tracemark.converter.promotion import Argument, RuntimeNumber, Scalar, as_tensor, result_dtype
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, SymDim, Value, dims
 from tracemark.ir.constants import Number
+from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import is_integer
 
 _LONGEST_TABLE = 1 << 16

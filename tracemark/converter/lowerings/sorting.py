@@ -8,9 +8,9 @@ import torch
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.reductions import all_, along, any_, as_numbers, reduced_shape, sum_
 from tracemark.converter.promotion import Argument, as_tensor
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.doubling import combining, running
+from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import replaced
 
 _TIES = "torch does not specify which index it gives among equal values"

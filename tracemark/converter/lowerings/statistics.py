@@ -9,9 +9,9 @@ import torch
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
 from tracemark.converter.lowerings.reductions import Axes, mean, reduce, reduced_shape, sum_, term_count
 from tracemark.converter.promotion import Scalar, as_tensor, floating
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Value
 from tracemark.ir.ops.activations import widened
+from tracemark.ir.refusals import Unsupported
 
 
 def _spread(

@@ -12,8 +12,8 @@ import torch
 
 from tracemark.converter.aliasing import overwrite_view
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers, prims
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Value, dims
+from tracemark.ir.refusals import Unsupported
 
 _OUTSIDE = "it reaches memory outside its operand; apply it to the tensor that owns the memory"
 

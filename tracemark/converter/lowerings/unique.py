@@ -5,9 +5,9 @@ import torch
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
 from tracemark.converter.lowerings.reductions import all_, as_numbers
 from tracemark.converter.lowerings.sorting import sorted_along
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Value, dims
 from tracemark.ir.ops.creation import INDEX_SCALAR
+from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import replaced
 
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers, prims
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Shape, SymDim, Value, dims
+from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import replaced
 
 _TO_THE_END = 2**62

@@ -8,8 +8,8 @@ import torch
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.linalg.matrices import identity, repeat, repeat_while
 from tracemark.converter.lowerings.reductions import any_
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Value
+from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import is_half
 
 _TAYLOR_TERMS = 18

@@ -25,8 +25,8 @@ from tracemark.converter.lowerings.linalg.matrices import (
 )
 from tracemark.converter.lowerings.linalg.triangular import substitute
 from tracemark.converter.lowerings.reductions import prod, sum_
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Value, dims
+from tracemark.ir.refusals import Unsupported
 
 
 @lowers(aten.linalg_lu_factor_ex)

@@ -22,9 +22,9 @@ from tracemark.converter.lowerings.linalg.matrices import (
     transposed,
 )
 from tracemark.converter.lowerings.reductions import any_
-from tracemark.converter.refusals import Unsupported
 from tracemark.ir import Dim, Shape, Value, dims
 from tracemark.ir.formulas.terms import Term, where
+from tracemark.ir.refusals import Unsupported
 
 _ORTHOGONAL_COSINE = 2e-15
 _NEGLIGIBLE_SQUARE = 1e-40

@@ -1,1 +1,0 @@
-from tracemark.ir.refusals import Unsupported as Unsupported
