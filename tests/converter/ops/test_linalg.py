@@ -119,3 +119,8 @@ def test_vectors_that_nothing_reads_are_no_obstacle():
 def test_results_that_are_not_unique_are_refused(function):
     with pytest.raises(ConversionError, match="would not match"):
         convert(function, (torch.eye(2),))
+
+
+def test_matrix_exp_is_refused_where_rounding_decides_eagers_result():
+    with pytest.raises(ConversionError, match=r"use \.double\(\)"):
+        convert(linalg.matrix_exp, (torch.randn(3, 3),))

@@ -10,7 +10,6 @@ from tracemark.converter.lowerings.linalg.matrices import identity, repeat, repe
 from tracemark.converter.lowerings.reductions import any_
 from tracemark.ir import Value
 from tracemark.ir.refusals import Unsupported
-from tracemark.ir.types import is_half
 
 _TAYLOR_TERMS = 18
 """At a norm of at most 1, the next term is below float64's precision."""
@@ -31,14 +30,13 @@ def exponential(b: LoweringBuilder, a: Value) -> Any:
     """Halve each matrix until its Taylor series converges fast, then square the sum as many times."""
     if a.shape[-1] in (0, 1):
         return b.exp(a)
-    if is_half(a.dtype):
-        raise Unsupported("eager's 16-bit result is not reliable enough to match; cast the matrix to float32")
-    # Every squaring doubles the relative error, which float64 has room for.
-    wide = b.cast(a, torch.float64)
-    norm = b.reduce_sum(b.abs(wide), axes=(a.rank - 2, a.rank - 1))
+    if a.dtype != torch.float64:
+        # Every squaring doubles the error. In float32, merely reordering the rows changes eager's third digit.
+        raise Unsupported("below float64, eager's result depends too much on rounding to be matched; use .double()")
+    norm = b.reduce_sum(b.abs(a), axes=(a.rank - 2, a.rank - 1))
     is_finite = b.less(norm, math.inf)
     halvings = b.where(is_finite, b.ceil(b.div(b.log(b.maximum(norm, 1)), math.log(2))), 0)
-    small, one = b.where(is_finite, b.div(wide, b.pow(2, halvings)), math.nan), identity(b, wide)
+    small, one = b.where(is_finite, b.div(a, b.pow(2, halvings)), math.nan), identity(b, a)
 
     def add_term(b: LoweringBuilder, step: Value, total: Value) -> list[Value]:
         return [b.add(one, b.div(b.matmul(small, total), b.cast(b.sub(_TAYLOR_TERMS, step), torch.float64)))]
@@ -48,4 +46,4 @@ def exponential(b: LoweringBuilder, a: Value) -> Any:
         return [any_(b, b.greater(owed, 1)), total, b.sub(owed, 1)]
 
     (series,) = repeat(b, _TAYLOR_TERMS, add_term, one)
-    return b.cast(repeat_while(b, any_(b, b.greater(halvings, 0)), square, series, halvings)[0], a.dtype)
+    return repeat_while(b, any_(b, b.greater(halvings, 0)), square, series, halvings)[0]
