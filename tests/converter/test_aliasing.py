@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import tracemark
-from tests.support.parity import assert_program_matches, export
+from tests.support.parity import assert_matches, assert_program_matches, export
 
 
 def write_through_a_slice(x):
@@ -115,3 +115,22 @@ def test_inactive_dropout_is_its_input():
 
     trial = (torch.randn(3),)
     assert_program_matches(tracemark.Converter().add_exported_program(export(model, trial)).convert(), model, [trial])
+
+
+def test_an_empty_out_argument_grows_to_a_dynamic_size():
+    def model(x):
+        joined, shifted = torch.empty(0), x.new_empty(0)
+        torch.cat([x, x], out=joined)
+        torch.add(x, 1, out=shifted)
+        return joined.sum(), joined, shifted
+
+    assert_matches(model, *[(torch.randn(n),) for n in (4, 1)], dynamic=[(0,)])
+
+
+@pytest.mark.filterwarnings("ignore::tracemark.TracemarkWarning")
+def test_clones_of_one_tensor_are_updated_separately():
+    def model(x, start):
+        mean, variance = start.clone(), start.clone()
+        return F.batch_norm(x, mean, variance, training=True), mean, variance
+
+    assert_matches(model, (torch.randn(5, 3), torch.rand(3)))

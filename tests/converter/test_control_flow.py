@@ -93,3 +93,12 @@ def test_autocast_rounds_where_eager_does():
 def test_vmap_and_what_is_built_on_it():
     assert_matches(torch.vmap(lambda row: row.sum() * row), *[(torch.randn(4, n),) for n in (3, 1, 5)], dynamic=[(1,)])
     assert_matches(lambda x: associative_scan(torch.add, x, 1, combine_mode="generic"), (torch.randn(3, 4),))
+
+
+def test_cond_inside_autocast():
+    def model(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return torch.cond(x.sum() > 0, lambda x: x @ x, lambda x: x @ x * 2, (x,)).float()
+
+    x = torch.randint(1, 99, (3, 3)).float()
+    assert_matches(model, (x,), (-x,))

@@ -146,6 +146,9 @@ def test_passes_are_timed_and_dumped(tmp_path):
         (lambda ep: Converter().add_exported_program(ep).add_exported_program(ep), "already an entry point"),
         (lambda ep: Converter().add_exported_program(ep, "../up"), "made of letters"),
         (lambda ep: Converter().add_exported_program(ep, input_names="x"), "list of names"),
+        (lambda ep: Converter().add_exported_program(ep, input_names=5), "list of names"),
+        (lambda ep: Converter().add_exported_program(ep).convert().save_onnx(None), "expected a path"),
+        (lambda ep: Model.open(None), "expected a path"),
         (lambda ep: Converter().add_exported_program(ep, input_names=["a", "b"]).convert(), "has 2 names"),
         (lambda ep: Converter().add_exported_program(ep, input_names=["a"], output_names=["a"]).convert(), "twice"),
     ],
@@ -163,3 +166,21 @@ def test_a_module_that_cannot_be_exported_is_an_error_of_ours():
 def test_weights_without_data_are_refused():
     with pytest.raises(ConversionError, match="'weight' holds no dense data"):
         Converter().add_pytorch_module(nn.Linear(2, 2, device="meta"), (torch.ones(2, device="meta"),)).convert()
+
+
+class Difference(nn.Module):
+    def forward(self, a, b):
+        return a - b
+
+
+def test_one_example_may_serve_two_inputs_given_by_keyword_in_any_order(tmp_path):
+    x = torch.ones(1)
+    assert (
+        load(Converter().add_pytorch_module(Difference(), (), {"b": x, "a": x}), tmp_path).run([5], [1])["output"] == 4
+    )
+
+
+def test_a_plain_export_that_merged_its_inputs_draws_a_warning():
+    x = torch.ones(1)
+    with pytest.warns(tracemark.TracemarkWarning, match="one tensor was the example for several inputs"):
+        Converter().add_exported_program(torch.export.export(Difference(), (x, x))).convert()

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from tests.support.parity import arrays, assert_fully_traced, assert_matches, convert, onnx_session, run_onnx
-from tracemark import ExecutionError, InputError
+from tests.support.parity import DYNAMIC, arrays, assert_fully_traced, assert_matches, convert, onnx_session, run_onnx
+from tracemark import Converter, ExecutionError, InputError
 from tracemark.runtime import Model
 
 
@@ -50,7 +50,7 @@ def test_the_exports_assertions_are_checked_and_located(tmp_path):
 
     loaded = load(model, (torch.ones(3), torch.tensor(2)), tmp_path, None)
     assert loaded.run([1, 1, 1], 4)["output"].tolist() == [4, 4, 4]
-    with pytest.raises(ExecutionError, match=r"test_sizes\.py:\d+:\d+.*at least 2"):
+    with pytest.raises(InputError, match=r"'args_1' has the value 1.*at least 2"):
         loaded.run([1, 1, 1], 1)
     with pytest.raises(ExecutionError, match=r"test_sizes\.py:\d+:\d+.*x must not be negative"):
         loaded.run([1, -1, 1], 2)
@@ -63,6 +63,9 @@ def test_the_exports_assertions_are_checked_and_located(tmp_path):
         (lambda x: x + 1 if x.shape[0] % 2 == 0 else x, 2, 5, "% 2 == 0"),
         (lambda x: x + 1 if x.shape[0] % 2 == 1 else x, 2, 5, "% 2 != 1"),
         (lambda x: x + 1 if x.shape[0] * 0.3 < 2.5 else x, 8, 9, "2.5"),
+        (lambda x: x + 1 if x.shape[0] // 2 == 1 else x, 4, 3, "// 2 != 1"),
+        (lambda x: x + 1 if x.shape[0] & 1 else x, 4, 3, "& 1|% 2"),
+        (lambda x: x + 1 if x.shape[0] ** 0.5 > 2 else x, 5, 4, "0.5|sqrt"),
         (lambda x: x[:2].sum() / x[:2].shape[0], 2, 1, r"2 <= .*test_sizes\.py"),
         (lambda x: x[:, None].squeeze(), 2, 1, r"!= 1 .*test_sizes\.py"),
     ],
@@ -70,7 +73,7 @@ def test_the_exports_assertions_are_checked_and_located(tmp_path):
 def test_sizes_that_would_differ_from_eager_are_refused(tmp_path, function, good, bad, message):
     model = load(function, (torch.ones(6),), tmp_path, [(0,)])
     assert model.run(torch.ones(good))["output"].tolist() == function(torch.ones(good)).tolist()
-    with pytest.raises(InputError, match=f"'args_0' has size {bad} on axis 0.*{message}"):
+    with pytest.raises(InputError, match=f"'args_0' has size {bad} on axis 0.*({message})"):
         model.run(torch.ones(bad))
 
     convert(function, (torch.ones(6),), [(0,)]).save_onnx(tmp_path / "m.onnx")
@@ -89,3 +92,23 @@ def test_a_length_tied_to_a_sum_may_be_as_short_as_the_sum(tmp_path):
     assert loaded.run([], [2], [3])["output"].tolist() == [6]
     with pytest.raises(InputError, match="'args_2' has size 1"):
         loaded.run([1], [2], [3])
+
+
+def test_an_integer_power_of_a_size_is_exact():
+    assert_matches(lambda x: x * (3 ** x.shape[0] % 7), (torch.ones(4),), (torch.ones(36),), dynamic=[(0,)])
+
+
+def test_guards_reach_the_right_input_whatever_it_is_called(tmp_path):
+    class Branching(torch.nn.Module):
+        def forward(self, a_b, a, max, length):
+            return (a_b.sum() + a["b"].sum()) * (2 if a_b.shape[0] % 2 == 0 and max > 4 else 3) * length
+
+    example = torch.ones(4), {"b": torch.ones(6)}, 6, torch.tensor(2.0)
+    shapes = {0: DYNAMIC}, {"b": {0: torch.export.Dim("length")}}, DYNAMIC, None
+    Converter().add_pytorch_module(Branching(), example, dynamic_shapes=shapes).convert().save_asset(tmp_path / "m.tmk")
+    model = Model.open(tmp_path / "m.tmk")
+    assert model.run([1, 1], [1, 1, 1], 5, 0.5)["output"] == 5
+    with pytest.raises(InputError, match="'a_b' has size 3"):
+        model.run([1, 1, 1], [1, 1], 5, 0.5)
+    with pytest.raises(InputError, match="'max' has the value 4"):
+        model.run([1, 1], [1, 1], 4, 0.5)

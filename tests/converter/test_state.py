@@ -104,3 +104,16 @@ def test_writing_to_memory_that_two_buffers_share_is_refused():
 def test_an_unknown_state_name_lists_the_buffers():
     with pytest.raises(UsageError, match=r"'totl', which is no buffer.*'total'"):
         Converter().add_pytorch_module(Accumulator(), ONE, state_names={"totl": "sum"}).convert()
+
+
+def test_reshaping_a_buffer_in_place_is_refused():
+    class Turning(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("square", torch.rand(2, 2))
+
+        def forward(self, x):
+            return x + self.square.t_()
+
+    with pytest.raises(ConversionError, match="reshapes 'square' in place"):
+        Converter().add_pytorch_module(Turning(), ONE).convert()

@@ -114,3 +114,10 @@ def test_batch_norm_folds_into_the_layer_before_it(layer, norm, shape, kinds):
     trials = [(torch.randn(n, *shape),) for n in (2, 1)]
     program = assert_matches(nn.Sequential(layer, norm).eval(), *trials, dynamic=[(0,)])
     assert [kind for kind in op_kinds(program) if kind in ("conv", "linear", "batch_norm")] == kinds
+
+
+def test_rms_norm_over_an_axis_that_may_be_empty():
+    def norm(x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+    assert_matches(norm, (torch.randn(2, 3),), (torch.randn(2, 0),), dynamic=[(1,)], opset=23)

@@ -163,4 +163,5 @@ def test_bfloat16_inputs_and_outputs(tmp_path):
     Converter().add_pytorch_module(Scale(), example).convert().save_asset(tmp_path / "m.tmk")
     x = np.arange(6).reshape(3, 2).astype(ml_dtypes.bfloat16).T
     scaled, count = Model.open(tmp_path / "m.tmk").run(x, 3).values()
+    assert Model.open(tmp_path / "m.tmk").run(*example)["output_0"].astype(int).tolist() == [[1] * 3] * 2
     assert (scaled.dtype, scaled.astype(int).tolist(), count) == (x.dtype, [[0, 6, 12], [3, 9, 15]], 4)

@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.proxy import TracerBase
 
+from tracemark.converter.examples import prepared
 from tracemark.converter.input_sizes import SIZE_NAMES_KEY, size_names
 from tracemark.converter.recurrent_shapes import recurrent_shape_rules
 from tracemark.converter.source_files import is_machinery, portable_name
@@ -45,6 +46,7 @@ def export(
     """Like `torch.export.export`, whose options and errors pass through, with exact source ranges on every node."""
     if not isinstance(module, torch.nn.Module):
         raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}")
+    args, kwargs = prepared(module, args, kwargs)
     recorder = _Recorder(module, sys._getframe())
     with _recording(recorder), recurrent_shape_rules():
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, **options)

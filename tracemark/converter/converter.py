@@ -54,8 +54,9 @@ class Converter:
             )
         if entrypoint_name in self._requests:
             raise UsageError(f"there is already an entry point named {entrypoint_name!r}; pass another entrypoint_name")
-        if any(isinstance(names, str) for names in (input_names, output_names, state_names)):
-            raise UsageError("input_names, output_names and state_names take a list of names, not one string")
+        for names in (input_names, output_names, None if isinstance(state_names, Mapping) else state_names):
+            if isinstance(names, str) or not isinstance(names, Sequence | None):
+                raise UsageError(f"input_names, output_names and state_names take a list of names, not {names!r}")
         self._requests[entrypoint_name] = Request(program, entrypoint_name, input_names, output_names, state_names)
         return self
 

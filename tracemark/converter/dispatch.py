@@ -31,8 +31,7 @@ def dispatch(b: LoweringBuilder, target: Callable[..., Any], args: Sequence[Any]
 
     if is_complex := has_complex(args):
         lowering = complex_lowering(target, lowering)
-    has_out = any(one.is_out for one in schemas.parameters(target))
-    if lowering and not has_out:
+    if lowering and not schemas.has_out(target):
         positional, keywords = schemas.lowering_arguments(target, args, kwargs)
         if (results := lowering(b, *positional, **keywords)) is not NotImplemented:
             return results

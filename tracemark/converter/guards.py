@@ -2,11 +2,11 @@
 
 import ast
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tracemark.errors import TracemarkWarning
+from tracemark.errors import ConversionError, TracemarkWarning
 from tracemark.formats import size_expressions
 from tracemark.ir import Dim, Shape, Symbol, dims
 
@@ -20,10 +20,13 @@ class Guard:
     """When not empty, the guard holds exactly when all of these are at least 0."""
 
 
+Inputs = Mapping[tuple[str, ...], Shape | Dim | None]
+"""Under each input's keys: a tensor's shape, an int input's size, or None for a constant."""
+
+
 def read_guards(
-    sources: Sequence[str], inputs: Mapping[str, Shape | Dim | None], symbols: Sequence[Symbol]
+    sources: Sequence[str], inputs: Inputs, symbols: Sequence[Symbol], axes: Callable[[], Sequence[Dim]]
 ) -> list[Guard]:
-    """`inputs` has, under each path, a tensor's shape, an int input's size, or None for a constant."""
     sizes, guards = {symbol.name: symbol.dim for symbol in symbols}, []
     for source in sources:
         try:
@@ -31,12 +34,13 @@ def read_guards(
             size_expressions.formula(expression)
         except _NotAboutSizes:
             continue
-        except ValueError:
-            warnings.warn(
-                f"the export assumed {source}, which cannot be checked when the model runs", TracemarkWarning, 2
-            )
+        except LookupError:
+            message = f"the export assumed {source} of something that is not an input, so it is not checked"
+            warnings.warn(message, TracemarkWarning, stacklevel=2)
             continue
-        if not _rules_out_overflow(expression) and (relaxed := _allowing_ones(expression, sizes)):
+        except ValueError as error:
+            raise ConversionError(f"the export holds only when {source}, which cannot be checked: {error}") from error
+        if not _rules_out_overflow(expression) and (relaxed := _allowing_ones(expression, sizes, axes)):
             guards.append(Guard(relaxed, _margins(expression, sizes)))
     return guards
 
@@ -47,10 +51,11 @@ def _rules_out_overflow(guard: ast.expr) -> bool:
     return any(isinstance(number, int) and number >= 2**63 for number in numbers)
 
 
-def _allowing_ones(guard: ast.expr, sizes: Mapping[str, Dim]) -> str | None:
+def _allowing_ones(guard: ast.expr, sizes: Mapping[str, Dim], axes: Callable[[], Sequence[Dim]]) -> str | None:
     """The guard's text, less what it says only because tracing takes no size to be 1 when it chooses strides.
 
-    That shows as `length // 2 != 1`, which is dropped, or as `batch * length != length`, waived for a batch of 1.
+    That shows as `length // 2 != 1` for an axis of that size, which is dropped, or as `batch * length != length`,
+    which is waived for a batch of 1.
     """
     text = ast.unparse(guard)
     if not (isinstance(guard, ast.Compare) and isinstance(guard.ops[0], ast.NotEq)):
@@ -58,12 +63,17 @@ def _allowing_ones(guard: ast.expr, sizes: Mapping[str, Dim]) -> str | None:
     left, right = (dims.from_syntax(side, sizes) for side in (guard.left, *guard.comparators))
     if left is None or right is None:
         return text
-    if right == 1 and dims.grows_with_its_sizes(left):
+    if right == 1 and dims.grows_with_its_sizes(left) and _is_product_of(axes(), left):
         return None
     names = sorted(size_expressions.names_in(guard))
     difference = ast.BinOp(guard.left, ast.Sub(), guard.comparators[0])
     ones = [name for name in names if len(names) > 1 and dims.from_syntax(difference, {**sizes, name: 1}) == 0]
     return " or ".join([*(f"{name} == 1" for name in ones), text])
+
+
+def _is_product_of(factors: Sequence[Dim], dim: Dim) -> bool:
+    quotients = (dims.exact_quotient(dim, factor) for factor in factors)
+    return dim == 1 or any(_is_product_of(factors, rest) for rest in quotients if rest is not None)
 
 
 def _margins(expression: ast.expr, sizes: Mapping[str, Dim]) -> tuple[Dim, ...]:
@@ -90,7 +100,7 @@ class _NotAboutSizes(Exception):
 class _SizeNamer(ast.NodeTransformer):
     """Rewrites `L['x'].size()[0]` as the name of that size."""
 
-    def __init__(self, inputs: Mapping[str, Shape | Dim | None]) -> None:
+    def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
 
     def visit(self, node: ast.AST) -> Any:
@@ -98,7 +108,7 @@ class _SizeNamer(ast.NodeTransformer):
             case ast.Subscript(ast.Call(ast.Attribute(tensor, "size")), ast.Constant(int(axis))):
                 shape = self._input(tensor)
                 if not isinstance(shape, tuple):
-                    raise ValueError("not a tensor")
+                    raise LookupError
                 return size_expressions.parse(str(shape[axis]))
             case ast.Call(ast.Attribute(_, "stride" | "storage_offset")):
                 raise _NotAboutSizes
@@ -114,12 +124,13 @@ class _SizeNamer(ast.NodeTransformer):
         while isinstance(node, ast.Subscript | ast.Attribute):
             keys.insert(0, node.attr if isinstance(node, ast.Attribute) else str(ast.literal_eval(node.slice)))
             node = node.value
-        if keys[:1] == ["flat_args"] and len(keys) == 2 and "_".join(keys) not in self._inputs:
-            keys = [list(self._inputs)[int(keys[1])]]
-        # An argument taken through **kwargs is named by its key alone.
-        for path in ("_".join(keys), "_".join(keys[1:])):
+        # An argument taken through *args is named with its position, and one through **kwargs by its key alone.
+        paths = [tuple(keys), ("_".join(keys[:2]), *keys[2:]), tuple(keys[1:])]
+        if keys[:1] == ["flat_args"] and len(keys) == 2:
+            paths.insert(2, list(self._inputs)[int(keys[1])])
+        for path in paths:
             if path in self._inputs:
                 if (found := self._inputs[path]) is None:
                     raise _NotAboutSizes
                 return found
-        raise ValueError("not an input")
+        raise LookupError

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,14 +15,22 @@ from torch.fx import Node
 from tracemark.converter import lowerings as lowerings
 from tracemark.converter.aliasing import Reference
 from tracemark.converter.dispatch import dispatch
+from tracemark.converter.examples import has_merged_inputs
 from tracemark.converter.guards import read_guards
-from tracemark.converter.input_sizes import DimReader, exported_range, traced_symbols, without_tracing_bounds
+from tracemark.converter.input_sizes import (
+    DimReader,
+    axis_sizes,
+    exported_range,
+    traced_symbols,
+    without_tracing_bounds,
+)
 from tracemark.converter.interface import Names, UserInput, output_paths, user_inputs
 from tracemark.converter.lowering import ImportContext, Lowering, LoweringBuilder
 from tracemark.converter.origins import OriginReader
 from tracemark.converter.program_walker import ProgramWalker
 from tracemark.converter.promotion import as_tensor, scalar_dtype
 from tracemark.converter.retracing import without_transforms
+from tracemark.converter.schemas import changes_shape_in_place
 from tracemark.converter.walker import read
 from tracemark.errors import ConversionError, TracemarkWarning
 from tracemark.formats.locations import Origin, Refusal
@@ -138,6 +146,8 @@ class _Importer:
         tensor = self.program.state_dict.get(name, self.program.constants.get(name))
         if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.layout != torch.strided:
             raise ConversionError(f"the weight {name!r} holds no dense data; load the model's weights before exporting")
+        if any(changes_shape_in_place(user.target) and user.args[0] is node for user in node.users):
+            raise ConversionError(f"the model reshapes {name!r} in place, which state cannot do; take a view instead")
         # Tied weights are one tensor under several names.
         key = memory_key(tensor) if tensor.numel() else name
         if key not in self.lifted:
@@ -188,6 +198,11 @@ class _Importer:
         messages = list(self.context.warnings.values())
         if not self.origins(self.program.graph.output_node()).call_stack:
             messages.append("the program carries no stack traces, so its ops are traced only to their FX nodes")
+        if has_merged_inputs(self.request.program):
+            messages.append(
+                "one tensor was the example for several inputs, so the export reads only the last of them; "
+                "give each its own tensor, or use tracemark.export"
+            )
         for message in messages:
             warnings.warn(message, TracemarkWarning, stacklevel=6)
 
@@ -203,18 +218,19 @@ def _shape(sizes: DimReader, example: torch.Tensor) -> Shape:
     return shape
 
 
+def _sizes_of(sizes: DimReader, example: Any) -> Shape | Dim | None:
+    return _shape(sizes, example) if isinstance(example, torch.Tensor) else sizes.size(example)
+
+
 def _read_sizes(
     program: ExportedProgram, inputs: Sequence[UserInput], names: Mapping[Node, str]
 ) -> tuple[DimReader, dict[Symbol, Dim], dict[str, Condition]]:
     """A reader of the program's sizes, each symbol's twin as traced, and the conditions that its guards impose."""
     symbols = traced_symbols(program, names)
     traced = DimReader({expression: symbol.dim for expression, symbol in symbols.items()})
-    shapes: dict[str, Shape | Dim | None] = {}
-    for one in inputs:
-        example = one.node.meta.get("val")
-        is_tensor = isinstance(example, torch.Tensor)
-        shapes[one.path] = None if one.is_baked_in else _shape(traced, example) if is_tensor else traced.size(example)  # type: ignore[arg-type]
-    guards = read_guards(getattr(program, "_guards_code", None) or (), shapes, list(symbols.values()))
+    shapes = {one.keys: None if one.is_baked_in else _sizes_of(traced, one.node.meta["val"]) for one in inputs}
+    sources = getattr(program, "_guards_code", None) or ()
+    guards = read_guards(sources, shapes, list(symbols.values()), cache(partial(axis_sizes, program, traced)))
     accepted = without_tracing_bounds(list(symbols.values()), [margin for one in guards for margin in one.margins])
     # A guard stays even where a range implies it, since an ONNX file checks only the guards.
     widen: dict[Symbol, Dim] = {one: replace(one, lower=min(one.lower, 0), upper=math.inf).dim for one in accepted}

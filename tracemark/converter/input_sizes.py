@@ -12,11 +12,12 @@ from typing import Any
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from tracemark.converter.interface import Names
 from tracemark.formats.size_expressions import FUNCTIONS
-from tracemark.ir import Dim, Symbol, dims
+from tracemark.ir import Dim, Symbol, SymDim, dims
 
 SIZE_NAMES_KEY = "tracemark.size_names"
 """Under the graph module's `meta["custom"]`: what the user called each symbol, which saving would otherwise lose."""
@@ -79,6 +80,14 @@ def _symbolic_sizes(node: Node) -> Iterator[tuple[int | None, Any]]:
     value = node.meta.get("val")
     sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
     return ((axis, size.node) for axis, size in sizes if isinstance(size, torch.SymInt) and size.node.expr.free_symbols)
+
+
+def axis_sizes(program: ExportedProgram, reader: DimReader) -> list[Dim]:
+    """Every dynamic size that an axis has, anywhere in the program."""
+    graphs = (module.graph for module in program.graph_module.modules() if isinstance(module, GraphModule))
+    values = (leaf for graph in graphs for node in graph.nodes for leaf in tree_leaves(node.meta.get("val")))
+    sizes = (reader.size(size) for value in values if isinstance(value, torch.Tensor) for size in value.shape)
+    return list(dict.fromkeys(size for size in sizes if isinstance(size, SymDim)))
 
 
 def size_names(program: ExportedProgram) -> dict[str, str]:

@@ -13,31 +13,35 @@ from tracemark.errors import UsageError
 
 @dataclass(frozen=True, slots=True)
 class UserInput:
-    path: str
-    """The argument's name and the keys inside it, joined by underscores."""
+    keys: tuple[str, ...]
+    """The argument's name and the keys inside it."""
     node: Node
     is_baked_in: bool
+
+    @property
+    def path(self) -> str:
+        return "_".join(self.keys)
 
 
 def user_inputs(program: ExportedProgram) -> list[UserInput]:
     placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
     specs = zip(program.graph_signature.input_specs, placeholders, strict=True)
     inputs = [(spec.arg, node) for spec, node in specs if spec.kind == InputKind.USER_INPUT]
-    paths = _argument_paths(program) or [node.name for _, node in inputs]
+    paths = _argument_paths(program) or [(node.name,) for _, node in inputs]
     return [
         UserInput(path, node, isinstance(argument, ConstantArgument))
         for path, (argument, node) in zip(paths, inputs, strict=True)
     ]
 
 
-def _argument_paths(program: ExportedProgram) -> list[str] | None:
+def _argument_paths(program: ExportedProgram) -> list[tuple[str, ...]] | None:
     signature, spec = program.module_call_graph[0].signature, program.call_spec.in_spec
     if not signature or not signature.forward_arg_names or spec is None:
         return None
     positional, keywords = spec.children()
     names = [*signature.forward_arg_names[: positional.num_children], *keywords.context]
     arguments = zip(names, [*positional.children(), *keywords.children()], strict=True)
-    return ["_".join([name, *path]) for name, argument in arguments for path in _leaf_paths(argument)]
+    return [(name, *path) for name, argument in arguments for path in _leaf_paths(argument)]
 
 
 def output_paths(program: ExportedProgram) -> list[str]:

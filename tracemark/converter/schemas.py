@@ -55,6 +55,11 @@ def lowering_arguments(
 
 
 @cache
+def has_out(op: OpOverload) -> bool:
+    return any(one.is_out for one in parameters(op))
+
+
+@cache
 def written_parameters(op: OpOverload) -> tuple[str, ...]:
     """The arguments whose elements the op changes. `unsqueeze_` and the like change only how they are viewed."""
     return () if changes_view_in_place(op) else tuple(one.name for one in parameters(op) if one.is_written)
@@ -70,6 +75,11 @@ def writes_on_the_side(op: OpOverload) -> bool:
 @cache
 def changes_view_in_place(op: OpOverload) -> bool:
     return torch.Tag.inplace_view in op.tags or op is torch.ops.aten.requires_grad_.default
+
+
+def changes_shape_in_place(target: object) -> bool:
+    is_tagged = isinstance(target, OpOverload) and torch.Tag.inplace_view in target.tags
+    return is_tagged and target is not torch.ops.aten.detach_.default
 
 
 @cache

@@ -15,9 +15,8 @@ from tracemark.converter import schemas
 from tracemark.converter.aliasing import Reference, reference_to
 from tracemark.converter.autocast import autocast_arguments
 from tracemark.converter.lowering import LoweringBuilder
-from tracemark.ir import Value
+from tracemark.ir import Value, dims
 from tracemark.ir.refusals import Unsupported
-from tracemark.ir.types import shapes_differ
 
 _REGION_WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 """Operators that only set a mode around a subgraph, each with the position of that subgraph among its arguments."""
@@ -41,6 +40,21 @@ class Subgraph:
 def read(b: LoweringBuilder, tree: Any) -> Any:
     """The tree with each reference replaced by its present value."""
     return map_aggregate(tree, lambda leaf: leaf.read(b) if isinstance(leaf, Reference) else leaf)
+
+
+def _read_apart(b: LoweringBuilder, tree: Any) -> tuple[Any, dict[Reference, Value]]:
+    """Like `read`, with a distinct value for each reference, so that a write to one clone cannot reach another."""
+    values: dict[Reference, Value] = {}
+
+    def value_of(leaf: Any) -> Any:
+        if not isinstance(leaf, Reference):
+            return leaf
+        if leaf not in values:
+            value = leaf.read(b)
+            values[leaf] = b.build("reshape", value, shape=value.shape).result if value in values.values() else value
+        return values[leaf]
+
+    return map_aggregate(tree, value_of), values
 
 
 class Walker:
@@ -73,14 +87,19 @@ class Walker:
             return args[0][args[1]]
         if getattr(target, "__name__", "") in _REGION_WRAPPERS:
             return self._inline_region(b, target.__name__, args)
+        if target is torch.amp.autocast_mode._enter_autocast:
+            outside, self._autocast = self._autocast, bool(args[2])
+            return outside
+        if target is torch.amp.autocast_mode._exit_autocast:
+            self._autocast = args[0]
+            return None
         is_mutable = isinstance(target, OpOverload) and schemas.written_parameters(target)
         if is_mutable and not schemas.writes_on_the_side(target):
             return self._write_in_place(b, target, args, kwargs)
 
-        tensors = [
-            (one, ref, ref.read(b)) for one in node.all_input_nodes if isinstance(ref := environment[one], Reference)
-        ]
-        args, kwargs = read(b, (args, kwargs))
+        (args, kwargs), values = _read_apart(b, arguments)
+        references = ((one, environment[one]) for one in node.all_input_nodes)
+        tensors = [(one, ref, values[ref]) for one, ref in references if isinstance(ref, Reference)]
         if self._autocast:
             args = autocast_arguments(b, node, args)
         results = self.checked(b, node, b.context.dispatch(b, target, args, kwargs))
@@ -113,12 +132,15 @@ class Walker:
         bound = schemas.bind(op, args, kwargs)
         written = [bound[name] for name in schemas.written_parameters(op)]
         references = tree_leaves(written)
-        results = b.context.dispatch(b, op, *read(b, (args, kwargs)))
-        olds = [reference.read(b) for reference in references]
+        arguments, values = _read_apart(b, (args, kwargs))
+        results = b.context.dispatch(b, op, *arguments)
+        olds = [values[reference] for reference in references]
         # A lowering written with torch returns nothing, having done the writes itself.
         news = [b.updates.pop(old, old) for old in olds] if results is None else tree_leaves(results)
         for reference, old, new in zip(references, olds, news, strict=True):
             # Only `out=` can change a shape, and torch warns unless the old tensor was empty.
-            keeps_shape = not shapes_differ(old.shape, new.shape)
+            keeps_shape = not schemas.has_out(op) or list(map(dims.example, old.shape)) == list(
+                map(dims.example, new.shape)
+            )
             reference.write(b, b.cast(b.reshape(new, old.shape) if keeps_shape else new, old.dtype))
         return written if len(written) > 1 else written[0]

@@ -1,7 +1,6 @@
 """Reads and writes the container that asset.fbs specifies."""
 
 import hashlib
-import os
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from enum import IntEnum
 
 from tracemark.errors import ArtifactError
 from tracemark.formats.asset_index import AssetIndex, Segment, decode_index, encode_index
-from tracemark.formats.files import PathLike, map_file, replacing
+from tracemark.formats.files import PathLike, map_file, path_text, replacing
 from tracemark.formats.signature import Signature, TensorSpec
 from tracemark.version import VERSION
 
@@ -92,7 +91,7 @@ class Asset:
 
 
 def open_asset(path: PathLike) -> Asset:
-    name, file = os.fspath(path), map_file(path)
+    name, file = path_text(path), map_file(path)
     if file[:4] != MAGIC:
         raise ArtifactError(f"{name} is not a Tracemark asset")
     if len(file) < _HEADER.size:

@@ -43,7 +43,7 @@ def encode_index(index: AssetIndex) -> bytes:
             graph,
             [tensor(spec) for spec in signature.inputs],
             [tensor(spec) for spec in signature.outputs],
-            [schema.SizeT(size.name, size.lower, size.upper, size.example) for size in signature.sizes],
+            [schema.SizeT(size.name, size.lower, size.upper, size.example, size.input) for size in signature.sizes],
             [schema.ConditionT(condition.expression, condition.reason) for condition in signature.conditions],
         )
 
@@ -73,7 +73,10 @@ def decode_index(data: bytes) -> AssetIndex:
             stored.name.decode(),
             tuple(map(tensor, stored.inputs)),
             tuple(map(tensor, stored.outputs)),
-            tuple(SizeRange(size.name.decode(), size.lower, size.upper, size.example) for size in stored.sizes),
+            tuple(
+                SizeRange(size.name.decode(), size.lower, size.upper, size.example, size.input and size.input.decode())
+                for size in stored.sizes
+            ),
             tuple(Condition(one.expression.decode(), one.reason.decode()) for one in stored.conditions),
         )
 

@@ -25,6 +25,8 @@ class SizeRange:
     lower: int | None
     upper: int | None
     example: int | None
+    input: str | None = None
+    """The 0-d input whose value this is, when it is not the length of an axis."""
 
     def __contains__(self, size: int) -> bool:
         return (self.lower is None or size >= self.lower) and (self.upper is None or size <= self.upper)

@@ -289,7 +289,7 @@ def from_syntax(expression: ast.expr, sizes: Mapping[str, Dim]) -> Dim | None:
     """A parsed size expression as a dimension; None when it involves floats or truth values."""
     functions = {"min": lambda *dims: reduce(minimum, dims), "max": lambda *dims: reduce(maximum, dims)}
     if any(
-        isinstance(node, ast.Compare | ast.Div) or isinstance(getattr(node, "value", 0), float)
+        isinstance(node, ast.Compare | ast.Div | ast.Pow) or isinstance(getattr(node, "value", 0), float)
         for node in ast.walk(expression)
     ):
         return None

@@ -29,12 +29,11 @@ class EntryPoint:
     outputs: list[Output]
     conditions: list[Condition] = field(default_factory=list)
 
-    def input_sizes(self) -> list[Symbol]:
-        found = [symbol for argument in self.graph.arguments for symbol in symbols_in(argument.type)]
-        # An input that stands for a Python int is a 0-d tensor, and gives its value to the size of the same name.
-        scalars = [op for op in self.graph if op.kind == "bind_size" and op.operands[0].op is None]
-        found += [size for op in scalars for size in op.binds if size.name == op.operands[0].name]
-        return list(dict.fromkeys(found))
+    def input_sizes(self) -> dict[Symbol, str | None]:
+        """The sizes that the inputs determine. One that is the value of a 0-d input comes with that input's name."""
+        axes = dict.fromkeys(symbol for argument in self.graph.arguments for symbol in symbols_in(argument.type))
+        bindings = (op for op in self.graph if op.kind == "bind_size" and op.operands[0].name)
+        return axes | {op.binds[0]: op.operands[0].name for op in bindings}
 
     def signature(self) -> Signature:
         def end(bound: float) -> int | None:
@@ -45,7 +44,10 @@ class EntryPoint:
             self.name,
             tuple(tensor_spec(argument.name, argument.type) for argument in self.graph.arguments),
             tuple(tensor_spec(output.name, result.type, output.updates) for output, result in results),
-            tuple(SizeRange(size.name, end(size.lower), end(size.upper), size.example) for size in self.input_sizes()),
+            tuple(
+                SizeRange(size.name, end(size.lower), end(size.upper), size.example, name)
+                for size, name in self.input_sizes().items()
+            ),
             tuple(self.conditions),
         )
 

@@ -8,7 +8,8 @@ import torch
 from tracemark.formats import size_expressions
 from tracemark.ir import Builder, Dim, Module, Rewriter, Symbol, Value, dims
 
-_ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
+_ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
+_BITWISE = {ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor"}
 _FUNCTIONS = {"min": "minimum", "max": "maximum"}
 
 
@@ -19,8 +20,6 @@ def check_conditions(module: Module, rewriter: Rewriter) -> None:
         for condition in entry.conditions:
             expression = size_expressions.parse(condition.expression)
             names = size_expressions.names_in(expression)
-            if not names <= known.keys():
-                continue
             users = (op for op in entry.graph if names & {size.name for size in op.needed_sizes()})
             origin = next((op.origins[-1] for op in users), entry.outputs[0].origin)
             b = rewriter.appending(entry.graph, (origin.derived(),))
@@ -74,6 +73,10 @@ def _number(b: Builder, node: ast.expr, sizes: dict[str, Dim]) -> Value:
             return b.build("floor", apply("div", left, right)).result
         case ast.BinOp(left, ast.Mod(), right):
             return apply("sub", left, ast.BinOp(ast.BinOp(left, ast.FloorDiv(), right), ast.Mult(), right))
+        case ast.BinOp(left, operation, right) if type(operation) in _BITWISE:
+            return b.build(
+                _BITWISE[type(operation)], *(b.cast(_number(b, one, sizes), torch.int64) for one in (left, right))
+            ).result
         case ast.BinOp(left, operation, right):
             return apply(_ARITHMETIC[type(operation)], left, right)
         case ast.Call(ast.Name("float" | "trunc" as name), [operand]):

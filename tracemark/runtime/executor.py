@@ -39,7 +39,7 @@ class EngineOptions:
         available = ort.get_available_providers()
         # ONNX Runtime would only warn, and run on the CPU.
         for provider in self.providers or ():
-            if (name := provider if isinstance(provider, str) else provider[0]) not in available:
+            if (name := provider[0] if isinstance(provider, tuple) else provider) not in available:
                 raise UsageError(
                     f"the provider {name!r} is not available; this ONNX Runtime has {', '.join(available)}"
                 )

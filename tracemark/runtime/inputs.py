@@ -1,5 +1,6 @@
 """Checks a call's arrays against an entry point's signature before the engine sees them."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -35,6 +36,9 @@ class InputChecker:
         self._inputs = {spec.name: (spec, numpy_dtype(spec.dtype)) for spec in inputs}
         self._written = {spec.updates for spec in signature.outputs}
         self._ranges = {size.name: size for size in signature.sizes}
+        self._values = [
+            (size.input, size.name) for size in signature.sizes if size.input in self._inputs and size.input
+        ]
         self._derived = {
             size: _Expression(size)
             for spec in inputs
@@ -48,7 +52,7 @@ class InputChecker:
         """The arrays by input name."""
         given = self._bind(args, kwargs)
         arrays = {name: self._as_array(spec, dtype, given[name]) for name, (spec, dtype) in self._inputs.items()}
-        sizes = [array.shape or (name in self._ranges and array.item()) for name, array in arrays.items()]
+        sizes = [array.shape for array in arrays.values()], [arrays[name].item() for name, _ in self._values]
         if sizes != self._accepted:
             self._check_sizes(arrays)
             self._accepted = sizes
@@ -81,7 +85,9 @@ class InputChecker:
             raise InputError(
                 f"input {spec.name!r} has rank {array.ndim}, with shape {list(array.shape)}, but {expected}"
             )
-        if spec.name in self._written and (not array.flags.writeable or isinstance(given, list | tuple | int | float)):
+        if spec.name in self._written and (
+            not array.flags.writeable or isinstance(given, list | tuple | int | float | np.generic)
+        ):
             raise InputError(f"input {spec.name!r} is written to by the model, so a writable array is expected")
         return array
 
@@ -92,8 +98,7 @@ class InputChecker:
         for name, array in arrays.items():
             axes = enumerate(zip(self._inputs[name][0].shape, array.shape, strict=True))
             found += [(name, f"size {size} on axis {axis}", expected, size) for axis, (expected, size) in axes]
-            if not array.ndim and name in self._ranges:
-                found.append((name, f"the value {array.item()}", name, array.item()))
+        found += [(name, f"the value {arrays[name]}", size, arrays[name].item()) for name, size in self._values]
         for name, what, expected, size in sorted(found, key=lambda one: one[2] in self._derived):
             unknown = [one for one in self._names_in(expected) if one not in sizes]
             problem = self._mismatch(expected, size, sizes, sources)
@@ -140,16 +145,21 @@ class InputChecker:
 def _holds(condition: _Expression, sizes: Mapping[str, int]) -> bool:
     try:
         return bool(condition.value(sizes))
-    except KeyError:
-        # The size belongs to an int input that the graph checks by itself.
-        return True
     except (ArithmeticError, ValueError):
         return False
 
 
+def _from_torch(tensor: Any) -> Array:
+    """Shares the tensor's memory. Whoever has a tensor has imported torch."""
+    torch = sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
+    return np.asarray(tensor.detach())
+
+
 def _convert(spec: TensorSpec, dtype: np.dtype[Any], given: Any) -> Array:
     try:
-        array = np.asarray(given.detach() if hasattr(given, "detach") else given)
+        array = _from_torch(given) if hasattr(given, "detach") else np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"input {spec.name!r} cannot be read as an array of {spec.dtype}: {error}") from error
     # Python numbers have no width of their own, so they take the input's when it can hold them.

@@ -8,12 +8,12 @@ from tracemark.backends.onnx import fourier_rewrites, onnxruntime_rewrites
 from tracemark.backends.onnx.emitters.layers import layer_kernels
 from tracemark.backends.onnx.kernel_dtypes import KERNEL_DTYPES
 from tracemark.errors import UsageError
-from tracemark.ir import Op, Rules
+from tracemark.ir import Op, Rules, dims
 from tracemark.passes.target import Target
 
 OPSETS = range(18, 29)
 DEFAULT_OPSET = 20
-"""Read by ONNX Runtime since 1.17 and by TensorRT 10."""
+"""The newest that ONNX Runtime 1.17 reads. TensorRT reads it too."""
 ASSET_OPSET = 23
 
 _TARGETS = ("standard", "onnxruntime")
@@ -22,6 +22,11 @@ _TARGETS = ("standard", "onnxruntime")
 def _not_double(op: Op) -> bool:
     """These kernels take their epsilon as a float32 attribute, and may compute statistics in float32."""
     return op.result.dtype != torch.float64
+
+
+def _fits_norm_kernel(op: Op) -> bool:
+    """It fails on an empty normalised axis."""
+    return _not_double(op) and dims.at_most(1, op.operands[1].type.numel)
 
 
 def _is_gemm(op: Op) -> bool:
@@ -44,7 +49,7 @@ def onnx_target(name: str, opset: int) -> Target:
     if not isinstance(opset, int) or opset not in OPSETS:
         raise UsageError(f"the opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}")
     composites: dict[str, Callable[[Op], bool]] = {
-        "layer_norm": _not_double,
+        "layer_norm": _fits_norm_kernel,
         "batch_norm": lambda op: _not_double(op) and op.operands[1].dtype == op.result.dtype,
         "linear": _is_gemm,
         **layer_kernels(opset),
@@ -53,7 +58,7 @@ def onnx_target(name: str, opset: int) -> Target:
     if opset >= 20:
         composites["gelu"] = _not_double
     if opset >= 23:
-        composites["rms_norm"] = _not_double
+        composites["rms_norm"] = _fits_norm_kernel
     if opset >= 26:
         composites["cumprod"] = lambda op: True
     if name == "standard":

@@ -97,9 +97,9 @@ def divide(b: LoweringBuilder, left: Scalar, right: Scalar) -> Scalar:
 def power(b: LoweringBuilder, base: Scalar, exponent: Scalar) -> Scalar:
     if isinstance(base, int | SymDim) and isinstance(exponent, int) and exponent >= 0:
         return dims.product([base] * exponent)
-    result = b.pow(as_tensor(b, base, torch.float64), as_tensor(b, exponent, torch.float64))
-    is_int = _is_size(base) and isinstance(exponent, SymDim)
-    return _as_int(b, b.round(result)) if is_int else RuntimeNumber(result)
+    if _is_size(base) and isinstance(exponent, SymDim):
+        return _as_int(b, b.call(aten.pow.Tensor_Tensor, *_wide(b, base, exponent)))
+    return RuntimeNumber(b.pow(as_tensor(b, base, torch.float64), as_tensor(b, exponent, torch.float64)))
 
 
 @lowers(operator.lshift)

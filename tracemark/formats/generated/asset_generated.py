@@ -394,8 +394,15 @@ class Size(object):
             return self._tab.Get(flatbuffers.number_types.Int64Flags, o + self._tab.Pos)
         return None
 
+    # Size
+    def Input(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
 def SizeStart(builder):
-    builder.StartObject(4)
+    builder.StartObject(5)
 
 def SizeAddName(builder, name):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(name), 0)
@@ -408,6 +415,9 @@ def SizeAddUpper(builder, upper):
 
 def SizeAddExample(builder, example):
     builder.PrependInt64Slot(3, example, None)
+
+def SizeAddInput(builder, input):
+    builder.PrependUOffsetTRelativeSlot(4, flatbuffers.number_types.UOffsetTFlags.py_type(input), 0)
 
 def SizeEnd(builder):
     return builder.EndObject()
@@ -427,11 +437,13 @@ class SizeT(object):
         lower = None,
         upper = None,
         example = None,
+        input = None,
     ):
         self.name = name  # type: Optional[str]
         self.lower = lower  # type: Optional[int]
         self.upper = upper  # type: Optional[int]
         self.example = example  # type: Optional[int]
+        self.input = input  # type: Optional[str]
 
     @classmethod
     def InitFromBuf(cls, buf, pos):
@@ -458,17 +470,22 @@ class SizeT(object):
         self.lower = size.Lower()
         self.upper = size.Upper()
         self.example = size.Example()
+        self.input = size.Input()
 
     # SizeT
     def Pack(self, builder):
         if self.name is not None:
             name = builder.CreateString(self.name)
+        if self.input is not None:
+            input = builder.CreateString(self.input)
         SizeStart(builder)
         if self.name is not None:
             SizeAddName(builder, name)
         SizeAddLower(builder, self.lower)
         SizeAddUpper(builder, self.upper)
         SizeAddExample(builder, self.example)
+        if self.input is not None:
+            SizeAddInput(builder, input)
         size = SizeEnd(builder)
         return size
 
