@@ -153,7 +153,8 @@ def _from_torch(tensor: Any) -> Array:
     """Shares the tensor's memory. Whoever has a tensor has imported torch."""
     torch = sys.modules["torch"]
     if tensor.dtype == torch.bfloat16:
-        return np.asarray(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
+        bits: Array = np.asarray(tensor.detach().view(torch.int16))
+        return bits.view(numpy_dtype("bfloat16"))
     return np.asarray(tensor.detach())
 
 
