@@ -5,8 +5,8 @@ import onnx
 import pytest
 import torch
 
-import tracemark
 from benchmarks.models import MODELS
+from tests.support import pretrained
 from tests.support.parity import arrays, assert_fully_traced, assert_same, onnx_session, run_onnx
 from tracemark.debugging import Position, parse_debug_infos, read_debug_infos
 from tracemark.runtime import Model
@@ -17,11 +17,7 @@ MOST_BYTES_A_NODE = 150
 @pytest.mark.pretrained
 @pytest.mark.parametrize("name", MODELS)
 async def test_matches_eager_and_is_traced(name, tmp_path):
-    try:
-        workload = MODELS[name]()
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded from huggingface.co: {str(error)[:80]}")
-    program = tracemark.Converter().add_exported_program(workload.export(tracemark.export)).convert()
+    workload, program = pretrained.workload(name), pretrained.converted(name)
     onnx_path, asset_path = tmp_path / "model.onnx", tmp_path / "model.tmk"
     program.save_onnx(onnx_path, external_data=True)
     program.save_asset(asset_path)

@@ -80,7 +80,7 @@ def flipped(data, position):
     ("damage", "message"),
     [
         (lambda data: b"", "is empty"),
-        (lambda data: b"PK" + data[2:], "not a Tracemark asset"),
+        (lambda data: b"PK" + data[2:], "neither a Tracemark asset nor"),
         (lambda data: data[:20], "cut short"),
         (lambda data: data[:100], "cut short"),
         (lambda data: data[:-1], "cut short"),

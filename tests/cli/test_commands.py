@@ -1,5 +1,4 @@
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,24 +6,9 @@ import pytest
 import torch
 
 from examples import tiny_decoder
-from tracemark import Converter, cli
+from tracemark import Converter
 
 FACTORY = f"{tiny_decoder.__file__}:build"
-
-
-@pytest.fixture
-def tracemark(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["tracemark", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        printed = capsys.readouterr()
-        return stop.value.code, printed.out + printed.err
-
-    return call
 
 
 def test_convert_run_and_inspect(tracemark):
@@ -68,7 +52,7 @@ def test_a_saved_program_converts_to_onnx(tracemark):
         ("convert m.pt2", 2, "--output"),
         ("inspect weights.pt", 1, "neither a Tracemark asset nor"),
         ("inspect .", 1, "cannot read ."),
-        ("run weights.pt", 1, "not a Tracemark asset"),
+        ("run weights.pt", 1, "neither a Tracemark asset nor"),
         ("run relu.tmk", 1, "input 'input' is missing"),
         ("run relu.tmk --inputs relu.tmk", 1, "not an .npz file"),
         ("run relu.tmk --inputs weights.pt", 1, "not an .npz file"),

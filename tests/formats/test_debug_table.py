@@ -13,7 +13,7 @@ from tracemark.debugging import (
     parse_debug_infos,
     read_debug_infos,
 )
-from tracemark.formats.debug_table import encode_debug_table
+from tracemark.formats.debug_table import DebugTable, encode_debug_table
 from tracemark.formats.records import MetadataValue, metadata_entries
 
 text, number = st.text(max_size=5), st.integers(0, 2**32 - 1)
@@ -37,7 +37,7 @@ operations = tuples(fields).map(lambda rows: tuple(OperationRecord(index, *row) 
 @settings(max_examples=50, derandomize=True, deadline=None)
 @given(st.lists(st.builds(DebugInfoRecord, text, operations), max_size=2))
 def test_any_records_round_trip(records):
-    assert parse_debug_infos(encode_debug_table(records)) == records
+    assert parse_debug_infos(encode_debug_table(DebugTable(tuple(records)))) == records
 
 
 def test_metadata_values_say_their_type():
@@ -56,7 +56,7 @@ def test_metadata_values_say_their_type():
 )
 def test_damage_is_reported(damage, message):
     with pytest.raises(ArtifactError, match=message):
-        parse_debug_infos(damage(encode_debug_table([DebugInfoRecord("main", ())])))
+        parse_debug_infos(damage(encode_debug_table(DebugTable())))
 
 
 def test_files_without_records_say_so(tmp_path):

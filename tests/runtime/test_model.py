@@ -105,8 +105,8 @@ def test_an_engine_failure_gives_the_line_the_module_and_the_shapes(path):
 
 
 async def test_loading_leaves_the_event_loop_free(path, monkeypatch):
-    loop_ran, open_asset = threading.Event(), model_module.open_asset
-    monkeypatch.setattr(model_module, "open_asset", lambda path: loop_ran.wait(60) and open_asset(path))
+    loop_ran, open_artifact = threading.Event(), model_module.open_artifact
+    monkeypatch.setattr(model_module, "open_artifact", lambda path: loop_ran.wait(60) and open_artifact(path))
     loading = asyncio.create_task(Model.load(path))
     await asyncio.sleep(0)
     assert not loading.done()

@@ -1,32 +1,28 @@
-"""Writes a lowered module as a .tmk asset."""
+"""Writes a build as a .tmk asset."""
 
-from tracemark.backends.onnx.model import emit_model, external_tensor
+from tracemark.backends.build import Build, Weight
 from tracemark.formats.asset import DATA_LOCATION, AssetWriter, SegmentKind
+from tracemark.formats.asset_index import PartEntry
 from tracemark.formats.debug_table import encode_debug_table
 from tracemark.formats.files import PathLike
-from tracemark.ir import Module
-from tracemark.ir.constants import Constant
-from tracemark.ir.module import tensor_spec
 
 
-def write_asset(module: Module, path: PathLike, opset: int) -> None:
+def write_asset(build: Build, path: PathLike) -> None:
     writer = AssetWriter()
-    segments: dict[Constant, int] = {}
+    segments: dict[Weight, int] = {}
 
-    def store(weight: Constant, name: str) -> int:
+    def place(name: str, weight: Weight) -> tuple[str, int]:
         if weight not in segments:
-            segments[weight] = writer.add(SegmentKind.WEIGHT, name, weight.nbytes, weight.data)
-        return segments[weight]
+            segments[weight] = writer.add(SegmentKind.WEIGHT, name, weight.nbytes, weight.read)
+        return DATA_LOCATION, writer.segments[segments[weight]].offset
 
-    entry_points, records = [], []
-    for entry in module.entry_points.values():
-        model = emit_model(entry, opset)
-        for weight, name in model.weights.items():
-            offset = writer.segments[store(weight, name)].offset
-            model.proto.graph.initializer.append(external_tensor(weight, name, DATA_LOCATION, offset))
-        graph = writer.add_bytes(SegmentKind.GRAPH, entry.name, model.proto.SerializeToString())
-        entry_points.append((entry.signature(), graph))
-        records.append(model.record)
-    states = [(tensor_spec(name, initial.type), store(initial, name)) for name, initial in module.states.items()]
-    writer.add_bytes(SegmentKind.DEBUG_TABLE, "debug table", encode_debug_table(records))
-    writer.write(path, entry_points, states)
+    parts = []
+    for name, part in build.parts.items():
+        graph = part.with_weights_at(place).SerializeToString()
+        parts.append(PartEntry(part.signature, writer.add_bytes(SegmentKind.GRAPH, name, graph)))
+    states = [
+        (state.spec, writer.add(SegmentKind.WEIGHT, state.spec.name, len(state.initial()), state.initial))
+        for state in build.states
+    ]
+    writer.add_bytes(SegmentKind.DEBUG_TABLE, "debug table", encode_debug_table(build.table))
+    writer.write(path, parts, build.routes, states)

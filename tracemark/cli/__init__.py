@@ -1,20 +1,22 @@
 """The `tracemark` command."""
 
+import pkgutil
 import sys
 import warnings
+from importlib import import_module
 
 import typer
 
-from tracemark.cli import check, convert, inspect, run
 from tracemark.cli.terminal import printable
 from tracemark.errors import TracemarkError, TracemarkWarning
 from tracemark.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(convert.convert)
-app.command()(check.check)
-app.command()(run.run)
-app.command()(inspect.inspect)
+
+# A command is a module here with a function of the same name.
+for _name in (module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")):
+    if _command := getattr(import_module(f"{__name__}.{_name}"), _name, None):
+        app.command()(_command)
 
 
 def _show_version(wanted: bool) -> None:

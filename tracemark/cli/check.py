@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from tracemark.cli.convert import ModelArgument
-from tracemark.cli.terminal import JsonFlag, printable, show, show_json
+from tracemark.cli.options import JsonFlag, ModelArgument
+from tracemark.cli.terminal import printable, show, show_json
 
 
 def check(

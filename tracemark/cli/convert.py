@@ -5,15 +5,8 @@ from typing import Annotated
 
 import typer
 
-from tracemark.cli.terminal import JsonFlag, show, show_json
-
-ModelArgument = Annotated[
-    str,
-    typer.Argument(
-        help="A .pt2 file, or module:function. The function returns an ExportedProgram, a Converter, "
-        "(module, args) or (module, args, dynamic_shapes)."
-    ),
-]
+from tracemark.cli.options import JsonFlag, ModelArgument
+from tracemark.cli.terminal import show, show_json
 
 
 def convert(

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from tracemark.cli.terminal import JsonFlag, show, show_json
+from tracemark.cli.options import JsonFlag
+from tracemark.cli.terminal import show, show_json
 from tracemark.debugging.listing import describe, operation_report
 from tracemark.debugging.reading import read_artifact
 
@@ -17,7 +18,7 @@ def inspect(
 ) -> None:
     """List the entry points, their inputs and outputs, and the ops that each source line became."""
     contents = read_artifact(artifact)
-    entries = list(zip(contents.signatures, contents.records, strict=True))
+    entries = [(contents.parts[name].signature, record) for name, record in contents.records().items()]
     if as_json:
         reports = [
             asdict(signature) | {"operations": [operation_report(op) for op in record.operations]}

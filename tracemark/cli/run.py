@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from tracemark.cli.terminal import JsonFlag, show, show_json
+from tracemark.cli.options import JsonFlag
+from tracemark.cli.terminal import show, show_json
 
 
 def run(

@@ -1,11 +1,6 @@
 """Output to a terminal, on which text from a model or an artifact must stay text."""
 
 import json
-from typing import Annotated
-
-import typer
-
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def printable(text: str, multiline: bool = False) -> str:

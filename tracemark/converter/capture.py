@@ -20,12 +20,15 @@ from tracemark.converter.examples import prepared
 from tracemark.converter.input_sizes import SIZE_NAMES_KEY, size_names
 from tracemark.converter.recurrent_shapes import recurrent_shape_rules
 from tracemark.converter.source_files import is_machinery, portable_name
+from tracemark.converter.source_texts import remember
 from tracemark.errors import UsageError
 
 STACK_KEY = "tracemark.stack"
 """Under `node.meta["custom"]`, which survives saving: the fields of each SourceLocation, innermost first."""
 MODULE_KEY = "tracemark.module"
 """Beside it, where torch's own record of the module is missing: its path and class."""
+DIGESTS_KEY = "tracemark.digests"
+"""Under the program's own `meta["custom"]`: the digest of each source file, by name."""
 
 _SIMULATED_KEY = "tracemark.simulated"
 
@@ -52,6 +55,7 @@ def export(
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, **options)
     meta = program.graph_module.meta
     meta["custom"] = {**meta.get("custom", {}), **recorder.definition_of(module), SIZE_NAMES_KEY: size_names(program)}
+    meta["custom"][DIGESTS_KEY] = recorder.digests
     return program
 
 
@@ -83,7 +87,8 @@ class _Recorder:
     def __init__(self, root: torch.nn.Module, outermost: FrameType) -> None:
         self._outermost = outermost
         self._paths = {id(module): path for path, module in root.named_modules()}
-        self._file_name = cache(self._read_file_name)
+        self._file_name = cache(self._read_file)
+        self.digests: dict[str, str] = {}
         self._frames: dict[tuple[int, int], tuple[CodeType, _Frame | None]] = {}
 
     def record(self, tracer: TracerBase, node: Node) -> None:
@@ -152,10 +157,13 @@ class _Recorder:
             column = end_column = 0
         return name, line, column, end_line or 0, end_column, code.co_name
 
-    @staticmethod
-    def _read_file_name(path: str) -> str:
-        linecache.checkcache(path)
-        return portable_name(path)
+    def _read_file(self, path: str) -> str:
+        name = portable_name(path)
+        if not is_machinery(name):
+            digest = remember(path)
+            # Two files can end up with one name, and then neither may pass for the other.
+            self.digests[name] = digest if self.digests.get(name, digest) == digest else ""
+        return name
 
 
 def _column(path: str, line: int | None, byte_offset: int | None) -> int:

@@ -8,12 +8,13 @@ from typing import Any, Self
 import torch
 from torch.export import ExportedProgram
 
-from tracemark.backends.onnx.targets import named_target
 from tracemark.converter.capture import export
 from tracemark.converter.extensions import user_lowerings
 from tracemark.converter.importer import Request, import_program
 from tracemark.converter.lowering import LOWERINGS, Lowering
+from tracemark.converter.optimization import Precision, optimize
 from tracemark.converter.program import Program, ir_dumper
+from tracemark.converter.source_texts import merged_sources
 from tracemark.converter.states import declare_states
 from tracemark.errors import ConversionError, UsageError
 from tracemark.formats.files import PathLike
@@ -22,7 +23,6 @@ from tracemark.ir import Module
 from tracemark.ir.refusals import refusal_error
 from tracemark.ir.verifier import verify
 from tracemark.passes.manager import PassManager
-from tracemark.passes.pipeline import optimization_passes
 
 
 class Converter:
@@ -96,16 +96,15 @@ class Converter:
 
     def check(self, *, target: str = "standard", opset: int | None = None) -> tuple[Refusal, ...]:
         """The ops that cannot be converted for an ONNX target or for "asset". Nothing is written."""
-        described, opset = named_target(target, opset)
         try:
-            self.convert()._rehearse(described, opset)
+            self.convert()._rehearse(target, opset)
         except ConversionError as error:
             if not error.refusals:
                 raise
             return error.refusals
         return ()
 
-    def convert(self, *, dump_ir: PathLike | None = None) -> Program:
+    def convert(self, *, precision: Precision | None = None, dump_ir: PathLike | None = None) -> Program:
         """Import and optimise every entry point. `dump_ir` is a folder that gets the IR after each pass."""
         if not self._requests:
             raise UsageError("there is nothing to convert; call add_exported_program or add_pytorch_module first")
@@ -113,10 +112,11 @@ class Converter:
         imported = [import_program(request, LOWERINGS | self._lowerings) for request in self._requests.values()]
         if refusals := [refusal for one in imported for refusal in one.refusals]:
             raise refusal_error(refusals)
-        module = Module({one.entry.name: one.entry for one in imported}, declare_states(imported))
+        sources = merged_sources(one.sources for one in imported)
+        module = Module({one.entry.name: one.entry for one in imported}, declare_states(imported), sources)
         if empty := [name for name, entry in module.entry_points.items() if not entry.outputs]:
             raise ConversionError(f"the entry point {empty[0]!r} returns no tensor and writes to none")
         verify(module)
         manager.record("import", module, start)
-        manager.run(module, optimization_passes())
+        optimize(module, {name: request.program for name, request in self._requests.items()}, precision, manager)
         return Program(module, manager)

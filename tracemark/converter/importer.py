@@ -35,6 +35,7 @@ from tracemark.converter.walker import read
 from tracemark.errors import ConversionError, TracemarkWarning
 from tracemark.formats.locations import Origin, Refusal
 from tracemark.formats.signature import Condition
+from tracemark.formats.source_files import SourceFile
 from tracemark.ir import Dim, EntryPoint, Graph, Output, Shape, Symbol, TensorType, Value, dims
 from tracemark.ir.constants import Stored, memory_key
 from tracemark.ir.ops.creation import INDEX_SCALAR
@@ -70,6 +71,7 @@ class Imported:
     lifted: list[LiftedTensor]
     names: Names
     refusals: list[Refusal]
+    sources: Mapping[str, SourceFile]
 
 
 def import_program(request: Request, table: Mapping[object, Lowering]) -> Imported:
@@ -109,9 +111,8 @@ class _Importer:
                 walker.refusals.append(Refusal(self.b.origins[-1], str(error)))
         self._warn()
         entry = EntryPoint(self.request.name, self.context.graph, outputs, list(self.context.conditions.values()))
-        return Imported(
-            self.request, entry, [lifted for lifted, _ in self.lifted.values()], self.names, walker.refusals
-        )
+        lifted = [one for one, _ in self.lifted.values()]
+        return Imported(self.request, entry, lifted, self.names, walker.refusals, self.origins.sources.files())
 
     def _input(self, spec: InputSpec, node: Node) -> Any:
         example = node.meta.get("val")

@@ -10,8 +10,9 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from tracemark.converter.capture import MODULE_KEY, STACK_KEY
+from tracemark.converter.capture import DIGESTS_KEY, MODULE_KEY, STACK_KEY
 from tracemark.converter.source_files import is_machinery, portable_name
+from tracemark.converter.source_texts import SourceEvidence
 from tracemark.formats.locations import Origin, Position, SourceLocation
 
 _STRICT_ROOT = re.compile(r"^_export_root\.?")
@@ -31,7 +32,8 @@ def target_name(target: object) -> str:
 class OriginReader:
     def __init__(self, root: GraphModule) -> None:
         self._file_name = cache(portable_name)
-        self._location = cache(SourceLocation)
+        self._location = cache(self._recorded_location)
+        self.sources = SourceEvidence((root.meta.get("custom") or {}).get(DIGESTS_KEY, {}))
         self._parse = cache(self._parse_trace)
         self._origins: dict[Node, Origin] = {}
         self._untraced: set[Node] = set()
@@ -77,12 +79,18 @@ class OriginReader:
         self._untraced |= seen
         return None
 
+    def _recorded_location(self, *fields: Any) -> SourceLocation:
+        self.sources.mention(fields[0])
+        return SourceLocation(*fields)
+
     def _parse_trace(self, trace: str) -> tuple[SourceLocation, ...]:
-        frames = [
-            SourceLocation(name, int(found["line"]), _caret_column(found), function=found["function"])
-            for found in _TRACE_FRAME.finditer(trace)
-            if not is_machinery(name := self._file_name(found["path"]))
-        ]
+        frames = []
+        for found in _TRACE_FRAME.finditer(trace):
+            if not is_machinery(name := self._file_name(found["path"])):
+                self.sources.quote(name, found["path"], int(found["line"]), found["text"])
+                frames.append(
+                    SourceLocation(name, int(found["line"]), _caret_column(found), function=found["function"])
+                )
         return tuple(reversed(frames))
 
 

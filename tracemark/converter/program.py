@@ -1,13 +1,14 @@
 """A converted program, ready to be saved for any target."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from tracemark.backends.asset import write_asset
+from tracemark.backends.emission import emit_build
 from tracemark.backends.onnx.file import write_onnx
-from tracemark.backends.onnx.model import emit_model
-from tracemark.backends.onnx.targets import DEFAULT_OPSET, named_target, onnx_target
+from tracemark.backends.onnx.targets import default_opset, named_target, onnx_target
 from tracemark.errors import UsageError
 from tracemark.formats.files import PathLike, replacing
 from tracemark.ir import Module
@@ -26,7 +27,7 @@ class Program:
 
     @property
     def entrypoint_names(self) -> tuple[str, ...]:
-        return tuple(self._module.entry_points)
+        return tuple(self._module.routes or self._module.entry_points)
 
     @property
     def pass_timings(self) -> tuple[tuple[str, float], ...]:
@@ -39,30 +40,34 @@ class Program:
         *,
         entrypoint_name: str | None = None,
         target: str = "standard",
-        opset: int = DEFAULT_OPSET,
+        opset: int | None = None,
         external_data: bool | None = None,
+        debug: str = "locations",
     ) -> None:
-        """Write one entry point as ONNX. The target "onnxruntime" may use that runtime's own operators.
+        """Write one entry point, or one part, as ONNX. The target "onnxruntime" may use that runtime's own operators.
 
         With `external_data`, weights go to the path with ".data" added. By default they do when the model nears 2 GiB.
+        `debug` is "none", "locations", or "source" to embed the lines that the records point at.
         """
-        names = self.entrypoint_names
+        names = tuple(self._module.entry_points)
         name = names[0] if entrypoint_name is None and len(names) == 1 else entrypoint_name
         if name is None or name not in names:
-            raise UsageError(f"an ONNX file holds one entry point; set entrypoint_name to one of: {', '.join(names)}")
-        alone = Module({name: self._module.entry_points[name]}, self._module.states)
+            held = "part of a partitioned program" if self._module.routes else "entry point"
+            raise UsageError(f"an ONNX file holds one {held}; set entrypoint_name to one of: {', '.join(names)}")
+        alone = replace(self._module, entry_points={name: self._module.entry_points[name]}, routes={})
+        opset = default_opset(alone) if opset is None else opset
         lowered = self._lowered(alone, onnx_target(target, opset), CHECK_CONDITIONS)
-        write_onnx(lowered.entry_points[name], path, opset, external_data)
+        write_onnx(emit_build(lowered, opset, debug), name, path, external_data)
 
-    def save_asset(self, path: PathLike) -> None:
+    def save_asset(self, path: PathLike, *, debug: str = "locations") -> None:
         """Write every entry point to one file for `tracemark.runtime.Model`."""
-        target, opset = named_target("asset", None)
-        write_asset(self._lowered(self._module, target), path, opset)
+        target, opset = named_target("asset", None, self._module)
+        write_asset(emit_build(self._lowered(self._module, target), opset, debug), path)
 
-    def _rehearse(self, target: Target, opset: int) -> None:
+    def _rehearse(self, target_name: str, opset: int | None) -> None:
         """Do all that a save does, short of reading the weights and writing."""
-        for entry in self._lowered(self._module, target).entry_points.values():
-            emit_model(entry, opset)
+        target, opset = named_target(target_name, opset, self._module)
+        emit_build(self._lowered(self._module, target), opset)
 
     def _lowered(self, module: Module, target: Target, *first: Pass) -> Module:
         lowered = module.clone()

@@ -43,6 +43,13 @@ class ProgramWalker(Walker):
             self._depth -= 1
         return map_aggregate(node.meta.get("val"), lambda expected: self._stand_in(b, expected))
 
+    def label(self, node: Node, results: Any) -> None:
+        if isinstance(results, Value):
+            results.holds += (node.name,)
+        for index, value in enumerate(results) if isinstance(results, list | tuple) else ():
+            if isinstance(value, Value):
+                value.holds += (f"{node.name}:{index}",)
+
     def _stand_in(self, b: LoweringBuilder, expected: Any) -> Any:
         """Lets the walk go on past a refusal, to find the others."""
 

@@ -95,7 +95,7 @@ class Walker:
             return None
         is_mutable = isinstance(target, OpOverload) and schemas.written_parameters(target)
         if is_mutable and not schemas.writes_on_the_side(target):
-            return self._write_in_place(b, target, args, kwargs)
+            return self._write_in_place(b, node, target, args, kwargs)
 
         (args, kwargs), values = _read_apart(b, arguments)
         references = ((one, environment[one]) for one in node.all_input_nodes)
@@ -103,6 +103,7 @@ class Walker:
         if self._autocast:
             args = autocast_arguments(b, node, args)
         results = self.checked(b, node, b.context.dispatch(b, target, args, kwargs))
+        self.label(node, results)
         for _, reference, value in tensors if b.updates else ():
             if value in b.updates:
                 reference.write(b, b.updates.pop(value))
@@ -116,6 +117,9 @@ class Walker:
     def checked(self, b: LoweringBuilder, node: Node, results: Any) -> Any:
         return results
 
+    def label(self, node: Node, results: Any) -> None:
+        """Sees the value or values that a node gave."""
+
     def _inline_region(self, b: LoweringBuilder, wrapper: str, args: Sequence[Any]) -> Any:
         subgraph, *operands = args[_REGION_WRAPPERS[wrapper] :]
         outside = self._autocast
@@ -127,7 +131,7 @@ class Walker:
             self._autocast = outside
 
     def _write_in_place(
-        self, b: LoweringBuilder, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, b: LoweringBuilder, node: Node, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         bound = schemas.bind(op, args, kwargs)
         written = [bound[name] for name in schemas.written_parameters(op)]
@@ -137,10 +141,13 @@ class Walker:
         olds = [values[reference] for reference in references]
         # A lowering written with torch returns nothing, having done the writes itself.
         news = [b.updates.pop(old, old) for old in olds] if results is None else tree_leaves(results)
+        written_values = []
         for reference, old, new in zip(references, olds, news, strict=True):
             # Only `out=` can change a shape, and torch warns unless the old tensor was empty.
             keeps_shape = not schemas.has_out(op) or list(map(dims.example, old.shape)) == list(
                 map(dims.example, new.shape)
             )
-            reference.write(b, b.cast(b.reshape(new, old.shape) if keeps_shape else new, old.dtype))
+            written_values.append(b.cast(b.reshape(new, old.shape) if keeps_shape else new, old.dtype))
+            reference.write(b, written_values[-1])
+        self.label(node, written_values if len(written_values) > 1 else written_values[0])
         return written if len(written) > 1 else written[0]

@@ -5,11 +5,13 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import partial
 
 from tracemark.errors import ArtifactError
-from tracemark.formats.asset_index import AssetIndex, Segment, decode_index, encode_index
+from tracemark.formats.artifact import Artifact, State, StoredGraph, StoredPart
+from tracemark.formats.asset_index import AssetIndex, PartEntry, Segment, decode_index, encode_index
 from tracemark.formats.files import PathLike, map_file, path_text, replacing
-from tracemark.formats.signature import Signature, TensorSpec
+from tracemark.formats.signature import Route, TensorSpec
 from tracemark.version import VERSION
 
 MAGIC = b"TMKA"
@@ -50,9 +52,13 @@ class AssetWriter:
         return self.add(kind, name, len(content), lambda: content)
 
     def write(
-        self, path: PathLike, entry_points: Sequence[tuple[Signature, int]], states: Sequence[tuple[TensorSpec, int]]
+        self,
+        path: PathLike,
+        parts: Sequence[PartEntry],
+        routes: Sequence[Route],
+        states: Sequence[tuple[TensorSpec, int]],
     ) -> None:
-        index = AssetIndex(f"tracemark {VERSION}", tuple(self.segments), tuple(entry_points), tuple(states))
+        index = AssetIndex(f"tracemark {VERSION}", tuple(self.segments), tuple(parts), tuple(routes), tuple(states))
         # Digests have a fixed size, so the index's length is known before they are.
         data_start = align(_HEADER.size + len(encode_index(index)), _DATA_ALIGNMENT)
         with replacing(path) as file:
@@ -83,11 +89,19 @@ class Asset:
             raise ArtifactError(f"{self.path} is damaged: segment {segment.name!r} does not match its digest")
         return content
 
-    def debug_table(self) -> bytes:
+    def as_artifact(self) -> Artifact:
+        parts = {one.signature.name: StoredPart(one.signature, partial(self._graph, one)) for one in self.index.parts}
+        states = tuple(State(spec, partial(self.read, segment)) for spec, segment in self.index.states)
+        return Artifact(self.path, "asset", self.index.routes, parts, states, self._debug_table())
+
+    def _graph(self, part: PartEntry) -> StoredGraph:
+        return StoredGraph(bytes(self.read(part.graph)), {DATA_LOCATION: self.data})
+
+    def _debug_table(self) -> bytes:
         for number, segment in enumerate(self.index.segments):
             if segment.kind == SegmentKind.DEBUG_TABLE:
                 return bytes(self.read(number))
-        raise ArtifactError(f"{self.path} has no debug records")
+        raise ArtifactError(f"{self.path} is damaged: it has no debug table")
 
 
 def open_asset(path: PathLike) -> Asset:

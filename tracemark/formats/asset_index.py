@@ -7,7 +7,7 @@ import flatbuffers
 import numpy as np
 
 from tracemark.formats.generated import asset_generated as schema
-from tracemark.formats.signature import Condition, Signature, SizeRange, TensorSpec
+from tracemark.formats.signature import Condition, Route, Signature, SizeRange, Step, TensorSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,12 +24,19 @@ class Segment:
 
 
 @dataclass(frozen=True, slots=True)
+class PartEntry:
+    signature: Signature
+    graph: int
+
+
+@dataclass(frozen=True, slots=True)
 class AssetIndex:
-    """Each entry point comes with the segment of its graph, and each state with that of its initial value."""
+    """Each state comes with the segment of its initial value."""
 
     producer: str
     segments: tuple[Segment, ...]
-    entry_points: tuple[tuple[Signature, int], ...]
+    parts: tuple[PartEntry, ...]
+    routes: tuple[Route, ...]
     states: tuple[tuple[TensorSpec, int], ...]
 
 
@@ -37,15 +44,18 @@ def encode_index(index: AssetIndex) -> bytes:
     def tensor(spec: TensorSpec) -> Any:
         return schema.TensorT(spec.name, spec.dtype, [str(size) for size in spec.shape], spec.updates)
 
-    def entry_point(signature: Signature, graph: int) -> Any:
-        return schema.EntryPointT(
-            signature.name,
-            graph,
-            [tensor(spec) for spec in signature.inputs],
-            [tensor(spec) for spec in signature.outputs],
-            [schema.SizeT(size.name, size.lower, size.upper, size.example, size.input) for size in signature.sizes],
-            [schema.ConditionT(condition.expression, condition.reason) for condition in signature.conditions],
+    def signature(one: Signature) -> Any:
+        return schema.SignatureT(
+            one.name,
+            [tensor(spec) for spec in one.inputs],
+            [tensor(spec) for spec in one.outputs],
+            [schema.SizeT(size.name, size.lower, size.upper, size.example, size.input) for size in one.sizes],
+            [schema.ConditionT(condition.expression, condition.reason) for condition in one.conditions],
         )
+
+    def entry_point(route: Route) -> Any:
+        steps = [schema.StepT(step.part, list(step.inputs), list(step.outputs)) for step in route.steps]
+        return schema.EntryPointT(signature(route.signature), steps)
 
     asset = schema.AssetT(
         index.producer,
@@ -53,7 +63,8 @@ def encode_index(index: AssetIndex) -> bytes:
             schema.SegmentT(int(one.kind), one.name, one.offset, one.length, np.frombuffer(one.sha256, np.uint8))
             for one in index.segments
         ],
-        [entry_point(signature, graph) for signature, graph in index.entry_points],
+        [schema.PartT(signature(part.signature), part.graph) for part in index.parts],
+        [entry_point(route) for route in index.routes],
         [schema.StateT(tensor(spec), segment) for spec, segment in index.states],
     )
     builder = flatbuffers.Builder()
@@ -80,12 +91,17 @@ def decode_index(data: bytes) -> AssetIndex:
             tuple(Condition(one.expression.decode(), one.reason.decode()) for one in stored.conditions),
         )
 
+    def step(stored: Any) -> Step:
+        inputs, outputs = (tuple(name.decode() for name in side) for side in (stored.inputs, stored.outputs))
+        return Step(stored.part.decode(), inputs, outputs)
+
     asset = schema.AssetT.InitFromPackedBuf(data)
     return AssetIndex(
         asset.producer.decode(),
         tuple(
             Segment(one.kind, one.name.decode(), one.offset, one.length, bytes(one.sha256)) for one in asset.segments
         ),
-        tuple((signature(stored), stored.graph) for stored in asset.entryPoints),
+        tuple(PartEntry(signature(stored.signature), stored.graph) for stored in asset.parts),
+        tuple(Route(signature(stored.signature), tuple(map(step, stored.steps))) for stored in asset.entryPoints),
         tuple((tensor(stored.tensor), stored.segment) for stored in asset.states),
     )

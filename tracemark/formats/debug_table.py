@@ -3,7 +3,8 @@
 import json
 import struct
 import zlib
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate
 from typing import Any, Generic, TypeVar
@@ -15,6 +16,7 @@ from tracemark.errors import ArtifactError
 from tracemark.formats.generated import debug_table_generated as schema
 from tracemark.formats.locations import Origin, Position, SourceLocation
 from tracemark.formats.records import DebugInfoRecord, Metadata, OperationRecord, metadata_entries
+from tracemark.formats.source_files import SourceFile
 
 _MAGIC = b"TMKD"
 _VERSION = 1
@@ -24,8 +26,20 @@ _LARGEST_TABLE = 1 << 30
 _FRAME_COLUMNS = ("fileName", "function", "line", "column", "endLine", "endColumn", "caller")
 _ORIGIN_COLUMNS = ("torchOp", "fxNode", "modulePath", "moduleClass", "position", "frame")
 _OPERATION_COLUMNS = ("name", "kind", "metadata")
+_SOURCE_COLUMNS = ("fileName", "sha256")
+_HIDDEN_COLUMNS = ("key", "text")
 
 _Key = TypeVar("_Key", bound=Hashable)
+
+
+@dataclass(frozen=True, slots=True)
+class DebugTable:
+    records: tuple[DebugInfoRecord, ...] = ()
+    sources: Mapping[str, SourceFile] = field(default_factory=dict)
+    hidden: Mapping[str, str] = field(default_factory=dict)
+    """What stripping took out: weights' own names by their new ones, and conditions' reasons by expression."""
+    build_id: str = ""
+    precision_plan: str = ""
 
 
 class _Interner(dict[_Key, int], Generic[_Key]):
@@ -87,10 +101,21 @@ class _Encoder:
         graph.origins = _pack_lists([[self._origin(origin) for origin in op.origins] for op in operations])
         return graph
 
+    def sources(self, files: Mapping[str, SourceFile]) -> Any:
+        rows = [(self.strings[name], self.strings[file.sha256]) for name, file in files.items()]
+        sources = _set_columns(schema.SourcesT(), _SOURCE_COLUMNS, rows)
+        sources.lineNumbers = _pack_lists([list(file.lines) for file in files.values()])
+        sources.lineTexts = _pack_lists([[self.strings[text] for text in one.lines.values()] for one in files.values()])
+        return sources
 
-def encode_debug_table(records: Sequence[DebugInfoRecord]) -> bytes:
+
+def encode_debug_table(contents: DebugTable) -> bytes:
     encoder = _Encoder()
-    table: Any = schema.DebugTableT(graphs=[encoder.graph(record) for record in records])
+    table: Any = schema.DebugTableT(graphs=[encoder.graph(record) for record in contents.records])
+    table.buildId, table.precisionPlan = contents.build_id, contents.precision_plan
+    table.sources = encoder.sources(contents.sources)
+    hidden = [(encoder.strings[key], encoder.strings[text]) for key, text in contents.hidden.items()]
+    table.hidden = _set_columns(schema.HiddenT(), _HIDDEN_COLUMNS, hidden)
     table.frames = _set_columns(schema.FramesT(), _FRAME_COLUMNS, list(encoder.frames))
     table.origins = _set_columns(schema.OriginsT(), _ORIGIN_COLUMNS, list(encoder.origins))
     # A file name that is not valid UTF-8 reaches Python with lone surrogates.
@@ -102,7 +127,7 @@ def encode_debug_table(records: Sequence[DebugInfoRecord]) -> bytes:
     return _HEADER.pack(_MAGIC, _VERSION) + zlib.compress(builder.Output())
 
 
-def decode_debug_table(data: bytes) -> list[DebugInfoRecord]:
+def decode_debug_table(data: bytes) -> DebugTable:
     if len(data) < _HEADER.size or data[:4] != _MAGIC:
         raise ArtifactError("the bytes are not a Tracemark debug table")
     _, version = _HEADER.unpack_from(data)
@@ -118,7 +143,7 @@ def decode_debug_table(data: bytes) -> list[DebugInfoRecord]:
         raise ArtifactError(f"the debug table is damaged ({error})") from error
 
 
-def _decode(table: Any) -> list[DebugInfoRecord]:
+def _decode(table: Any) -> DebugTable:
     strings = [text.decode() for text in _split(table.strings.tobytes(), table.stringLengths)]
     stacks: list[tuple[SourceLocation, ...]] = [()]
     for file_name, function, line, column, end_line, end_column, caller in _get_rows(table.frames, _FRAME_COLUMNS):
@@ -138,4 +163,19 @@ def _decode(table: Any) -> list[DebugInfoRecord]:
                 op_id, strings[name], strings[kind], tuple(outputs[op_id]), tuple(sources[op_id]), metadata(entries)
             )
 
-    return [DebugInfoRecord(graph.identifier.decode(), tuple(operations(graph))) for graph in table.graphs]
+    return DebugTable(
+        tuple(DebugInfoRecord(graph.identifier.decode(), tuple(operations(graph))) for graph in table.graphs),
+        _decode_sources(table.sources, strings),
+        {strings[key]: strings[text] for key, text in _get_rows(table.hidden, _HIDDEN_COLUMNS)},
+        table.buildId.decode(),
+        table.precisionPlan.decode(),
+    )
+
+
+def _decode_sources(sources: Any, strings: Sequence[str]) -> dict[str, SourceFile]:
+    numbers = _split(sources.lineNumbers.items.tolist(), sources.lineNumbers.counts)
+    texts = _split([strings[index] for index in sources.lineTexts.items.tolist()], sources.lineTexts.counts)
+    return {
+        strings[name]: SourceFile(strings[digest], dict(zip(numbers[row], texts[row], strict=True)))
+        for row, (name, digest) in enumerate(_get_rows(sources, _SOURCE_COLUMNS))
+    }

@@ -73,7 +73,12 @@ class OperationRecord:
 
 @dataclass(frozen=True, slots=True)
 class DebugInfoRecord:
-    """The nodes of one entry point, in the order they were emitted."""
+    """The nodes of one entry point or part, in the order they were emitted."""
 
     identifier: str
     operations: tuple[OperationRecord, ...]
+
+    def frames(self) -> list[SourceLocation]:
+        """Each frame of any call stack, once."""
+        stacks = {id(origin): origin.call_stack for op in self.operations for origin in op.origins}
+        return list(dict.fromkeys({id(frame): frame for stack in stacks.values() for frame in stack}.values()))

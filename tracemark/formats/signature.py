@@ -1,6 +1,8 @@
-"""What an entry point takes and returns."""
+"""What an entry point takes and returns, and which parts it runs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,3 +54,36 @@ class Signature:
     outputs: tuple[TensorSpec, ...]
     sizes: tuple[SizeRange, ...]
     conditions: tuple[Condition, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One run of a part, with what the entry point calls each of the part's inputs and outputs."""
+
+    part: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """An entry point as a sequence of parts. Each reads the entry point's inputs and what the earlier ones gave."""
+
+    signature: Signature
+    steps: tuple[Step, ...]
+
+    @staticmethod
+    def whole(signature: Signature) -> "Route":
+        """An entry point that is one part of the same name."""
+        inputs, outputs = (tuple(spec.name for spec in side) for side in (signature.inputs, signature.outputs))
+        return Route(signature, (Step(signature.name, inputs, outputs),))
+
+
+def signature_from_json(stored: Mapping[str, Any]) -> Signature:
+    """The inverse of `dataclasses.asdict`. Raises KeyError or TypeError on anything else."""
+    inputs, outputs = (
+        tuple(TensorSpec(**spec | {"shape": tuple(spec["shape"])}) for spec in stored[side])
+        for side in ("inputs", "outputs")
+    )
+    sizes = tuple(SizeRange(**size) for size in stored["sizes"])
+    return Signature(stored["name"], inputs, outputs, sizes, tuple(Condition(**one) for one in stored["conditions"]))

@@ -1,7 +1,7 @@
 """The SSA graph: values, the ops that make them, and the ordered list those ops live in."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -13,16 +13,20 @@ from tracemark.ir.definition import OpDef, as_tuple
 from tracemark.ir.dims import Symbol
 from tracemark.ir.types import Shape, TensorType
 
+Notes: TypeAlias = tuple[tuple[str, str], ...]
+"""Keys and texts that go into the debug records of all the nodes that an op becomes."""
+
 
 class Value:
     """A tensor. `op` is None for a graph's argument, and only an entry point's arguments have names."""
 
-    __slots__ = ("name", "op", "type", "users")
+    __slots__ = ("holds", "name", "op", "type", "users")
 
     def __init__(self, type: TensorType, op: "Op | None" = None, name: str = "") -> None:
         self.type = type
         self.op = op
         self.name = name
+        self.holds: tuple[str, ...] = ()  # the FX nodes whose result this is; "name:2" for one of several results
         self.users: dict[User, None] = {}  # a set that keeps its order, so that passes are deterministic
 
     @property
@@ -73,6 +77,7 @@ class Op(User):
         "graph",
         "kind",
         "next",
+        "notes",
         "origins",
         "passes",
         "previous",
@@ -101,6 +106,7 @@ class Op(User):
         self.regions = regions
         self.results = tuple([Value(type, self) for type in types])
         self.passes: tuple[str, ...] = ()
+        self.notes: Notes = ()
         self.graph: Graph | None = None
         self.previous: Op | None = None
         self.next: Op | None = None
@@ -126,6 +132,16 @@ class Op(User):
         """The sizes that the attributes and result types mention."""
         types = tuple(result.type for result in self.results)
         return set(symbols_in((*self.attributes.values(), *types))).difference(self.binds)
+
+    def clone(self, copies: dict[Value, Value]) -> "Op":
+        """A twin outside any graph. It reads the copies of its operands, and adds those of its results."""
+        operands = [copies.get(operand, operand) for operand in self.operands]
+        regions = tuple(region.clone(copies) for region in self.regions)
+        twin = Op(self.definition, operands, self.attributes, self.origins, regions, [one.type for one in self.results])
+        twin.passes, twin.notes = self.passes, self.notes
+        for result, copy in zip(self.results, twin.results, strict=True):
+            copies[result], copy.holds = copy, result.holds
+        return twin
 
     def __repr__(self) -> str:
         operands = ", ".join(str(operand.type) for operand in self.operands)
@@ -212,11 +228,6 @@ class Graph:
         for argument in self.arguments:
             copies[argument] = graph.add_argument(argument.type, argument.name)
         for op in self:
-            operands = [copies.get(operand, operand) for operand in op.operands]
-            regions = tuple(region.clone(copies) for region in op.regions)
-            copy = Op(op.definition, operands, op.attributes, op.origins, regions, [one.type for one in op.results])
-            copy.passes = op.passes
-            graph.insert(copy)
-            copies.update(zip(op.results, copy.results, strict=True))
+            graph.insert(op.clone(copies))
         graph.set_results(copies.get(result, result) for result in self.results)
         return graph

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, field, replace
 
 from tracemark.formats.locations import Origin
-from tracemark.formats.signature import Condition, Signature, SizeRange, TensorSpec
+from tracemark.formats.signature import Condition, Route, Signature, SizeRange, TensorSpec
+from tracemark.formats.source_files import SourceFile
 from tracemark.ir.attributes import symbols_in
 from tracemark.ir.constants import Constant
 from tracemark.ir.dims import Symbol
@@ -57,10 +58,17 @@ class Module:
     entry_points: dict[str, EntryPoint] = field(default_factory=dict)
     states: dict[str, Constant] = field(default_factory=dict)
     """Initial values. An entry point's argument that has one of these names is that state."""
+    sources: dict[str, SourceFile] = field(default_factory=dict)
+    routes: dict[str, Route] = field(default_factory=dict)
+    """Once the module is partitioned, its entry points are the parts, and these are what callers see."""
+    precision_plan: str = ""
 
     def clone(self) -> "Module":
         entries = {name: replace(entry, graph=entry.graph.clone()) for name, entry in self.entry_points.items()}
-        return Module(entries, dict(self.states))
+        return replace(self, entry_points=entries, states=dict(self.states), routes=dict(self.routes))
+
+    def all_routes(self) -> dict[str, Route]:
+        return self.routes or {name: Route.whole(entry.signature()) for name, entry in self.entry_points.items()}
 
     def graphs(self) -> list[Graph]:
         return [entry.graph for entry in self.entry_points.values()]

@@ -97,6 +97,8 @@ class Rewriter:
         created = [one for top in built if top.graph for one in (top, *(i for r in top.regions for i in r.walk()))]
         # A weight's op carries the origin of its first reader, which says nothing about this rewrite.
         self._inherit(created, [one for one in reversed(erased) if one.kind != "constant" and one not in built] or [op])
+        for heir in created:
+            heir.notes = heir.notes or op.notes
         return [*created, *readers, *(user for user in neighbours if isinstance(user, Op) and user.graph)]
 
     def merge(self, duplicate: Op, survivor: Op) -> None:
@@ -105,6 +107,10 @@ class Rewriter:
         self.erase(duplicate)
         if survivor.kind != "constant":
             self._inherit([survivor], [survivor, duplicate])
+
+    def note(self, op: Op, **notes: str) -> None:
+        """Say something about an op in the debug records."""
+        op.notes = tuple((dict(op.notes) | notes).items())
 
     def appending(self, graph: Graph, origins: tuple[Origin, ...]) -> Builder:
         """A builder for ops that replace nothing, at the end of the graph."""
@@ -122,6 +128,7 @@ class Rewriter:
             raise IRError(f"{self.pass_name} replaced {op}, of types {op.results}, with {values}")
         for result, value in zip(op.results, values, strict=True):
             result.redirect_users(value)
+            value.holds += result.holds
 
     def _erase_upwards(self, root: Op, also_if_unused: Sequence[Op]) -> list[Op]:
         erased, candidates = [], [*also_if_unused, root]

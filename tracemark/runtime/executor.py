@@ -1,4 +1,4 @@
-"""Runs one of an asset's graphs on ONNX Runtime, and traces its failures to the source."""
+"""Runs one part of an artifact on ONNX Runtime, and traces its failures to the source."""
 
 import ctypes
 import re
@@ -11,8 +11,7 @@ import numpy as np
 import onnxruntime as ort
 
 from tracemark.errors import ArtifactError, ExecutionError, UsageError
-from tracemark.formats.asset import DATA_LOCATION, Asset
-from tracemark.formats.debug_table import decode_debug_table
+from tracemark.formats.artifact import Artifact, StoredGraph
 from tracemark.formats.records import OperationRecord
 from tracemark.runtime.inputs import Array
 
@@ -45,24 +44,35 @@ class EngineOptions:
                 )
 
 
-class Executor:
-    def __init__(self, asset: Asset, name: str, graph: int, options: EngineOptions) -> None:
-        # The engine reads the mapped weights in place, and holds no reference to them.
-        self._asset = asset
-        self._name = name
-        settings = ort.SessionOptions()
-        settings.intra_op_num_threads = options.threads or 0
-        settings.log_severity_level = _FATAL_ONLY
+def start_session(
+    graph: StoredGraph, options: EngineOptions, settings: ort.SessionOptions | None = None
+) -> ort.InferenceSession:
+    """The session reads the mapped weights in place and holds no reference to them, so `graph` must outlive it."""
+    settings = settings or ort.SessionOptions()
+    settings.intra_op_num_threads = options.threads or 0
+    settings.log_severity_level = _FATAL_ONLY
+    if graph.is_aligned:
         settings.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
-        settings.add_external_initializers_from_files_in_memory([DATA_LOCATION], [asset.data], [len(asset.data)])
-        model, providers = bytes(asset.read(graph)), list(options.providers or [_CPU])
-        disabled = _SLOWER_ON_CPU if providers == [_CPU] else []
+    if graph.data:
+        buffers = list(graph.data.values())
+        settings.add_external_initializers_from_files_in_memory(list(graph.data), buffers, list(map(len, buffers)))
+    providers = list(options.providers or [_CPU])
+    disabled = _SLOWER_ON_CPU if providers == [_CPU] else []
+    return ort.InferenceSession(graph.model, settings, providers, enable_fallback=False, disabled_optimizers=disabled)
+
+
+class Executor:
+    def __init__(
+        self, artifact: Artifact, part: str, options: EngineOptions, settings: ort.SessionOptions | None = None
+    ) -> None:
+        self._artifact = artifact
+        self._name = part
+        graph = artifact.parts[part].graph()
+        self._mapped = graph.data
         try:
-            self._session = ort.InferenceSession(
-                model, settings, providers, enable_fallback=False, disabled_optimizers=disabled
-            )
+            self._session = start_session(graph, options, settings)
         except Exception as error:
-            raise ArtifactError(f"ONNX Runtime cannot load {asset.path}: {self._explain(error)}") from error
+            raise ArtifactError(f"ONNX Runtime cannot load {artifact.path}: {self._explain(error)}") from error
         ends = (*self._session.get_inputs(), *self._session.get_outputs())
         self._has_bfloat16 = any(end.type == "tensor(bfloat16)" for end in ends)
 
@@ -92,8 +102,10 @@ class Executor:
 
     def _failed_operation(self, message: str) -> OperationRecord | None:
         """The innermost node that the message names. A node that the engine fused keeps a name or a tensor's."""
-        record = next(one for one in decode_debug_table(self._asset.debug_table()) if one.identifier == self._name)
-        named = {name: op for op in record.operations for name in (op.name, *op.outputs)}
+        operations = (
+            op for one in self._artifact.table.records if one.identifier == self._name for op in one.operations
+        )
+        named = {name: op for op in operations for name in (op.name, *op.outputs)}
         quoted = re.findall(r"Name:'([^']*)'|[Nn]ode \(([^)]*)\)|name '([^']*)'", message)
         for text in reversed(["".join(groups) for groups in quoted]):
             for candidate in (text, text.removesuffix("_nchwc"), *_NODE_NAME.findall(text)):

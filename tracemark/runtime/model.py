@@ -1,41 +1,35 @@
-"""A loaded asset."""
+"""A loaded artifact."""
 
 import asyncio
 from collections.abc import Coroutine, Generator, Sequence
 from functools import partial
 from typing import Any, Self
 
-import numpy as np
-
 from tracemark.errors import UsageError
-from tracemark.formats.asset import Asset, open_asset
+from tracemark.formats.artifact import Artifact
 from tracemark.formats.files import PathLike
+from tracemark.formats.opening import open_artifact
 from tracemark.runtime.executor import EngineOptions, Executor, Provider
-from tracemark.runtime.inputs import numpy_dtype
-from tracemark.runtime.session import Interface, Session
+from tracemark.runtime.pipeline import Pipeline
+from tracemark.runtime.session import Interface, Session, initial_value
 
 
 class Model(Session):
     """Get one from `Model.load` or `Model.open`. It is also its own first session."""
 
-    def __init__(self, asset: Asset, options: EngineOptions) -> None:
-        self._debug_table = asset.debug_table()
-        entry_points = asset.index.entry_points
-        self._executors = {one.name: Executor(asset, one.name, graph, options) for one, graph in entry_points}
-        initial = {
-            spec.name: np.frombuffer(bytes(asset.read(segment)), numpy_dtype(spec.dtype)).reshape(
-                [int(size) for size in spec.shape]
-            )
-            for spec, segment in asset.index.states
-        }
-        interfaces = {signature.name: Interface.of(signature, initial) for signature, _ in entry_points}
-        super().__init__(interfaces, partial(_open_executor, self._executors), initial)
+    def __init__(self, artifact: Artifact, options: EngineOptions) -> None:
+        self._debug_table = artifact.debug_table
+        executors = {name: Executor(artifact, name, options) for name in artifact.parts}
+        self._pipelines = {route.signature.name: Pipeline(artifact, route, executors) for route in artifact.routes}
+        initial = {state.spec.name: initial_value(state) for state in artifact.states}
+        interfaces = {route.signature.name: Interface.of(route.signature, initial) for route in artifact.routes}
+        super().__init__(interfaces, partial(_open_pipeline, self._pipelines), initial)
 
     @classmethod
     def open(cls, path: PathLike, *, threads: int | None = None, providers: Sequence[Provider] | None = None) -> Self:
-        """Load an asset, blocking until it is ready. `providers` are ONNX Runtime's; the default is the CPU."""
+        """Load an artifact, blocking until it is ready. `providers` are ONNX Runtime's; the default is the CPU."""
         options = EngineOptions(threads, providers)
-        return cls(open_asset(path), options)
+        return cls(open_artifact(path), options)
 
     @classmethod
     def load(
@@ -52,15 +46,15 @@ class Model(Session):
     @property
     def providers(self) -> list[str]:
         """The ONNX Runtime providers in use, in order of preference."""
-        return self._executor(self.entrypoint_names[0]).providers
+        return self._pipeline(self.entrypoint_names[0]).providers
 
     def new_session(self) -> Session:
         """Fresh state over the same loaded weights."""
-        return Session(self._interfaces, self._executor, self._initial)
+        return Session(self._interfaces, self._pipeline, self._initial)
 
     def close(self) -> None:
         """Release the engine and the file. Calls that have already started still finish."""
-        self._executors.clear()
+        self._pipelines.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -75,10 +69,10 @@ class Model(Session):
         await asyncio.to_thread(self.close)
 
 
-def _open_executor(executors: dict[str, Executor], name: str) -> Executor:
-    if (executor := executors.get(name)) is None:
+def _open_pipeline(pipelines: dict[str, Pipeline], name: str) -> Pipeline:
+    if (pipeline := pipelines.get(name)) is None:
         raise UsageError("the model has been closed")
-    return executor
+    return pipeline
 
 
 class _Loading(Coroutine[Any, Any, Model]):

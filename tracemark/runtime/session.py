@@ -11,9 +11,15 @@ import numpy as np
 import onnxruntime as ort
 
 from tracemark.errors import UsageError
+from tracemark.formats.artifact import State
 from tracemark.formats.signature import Signature, TensorSpec
-from tracemark.runtime.executor import Executor
-from tracemark.runtime.inputs import Array, InputChecker
+from tracemark.runtime.inputs import Array, InputChecker, numpy_dtype
+from tracemark.runtime.pipeline import Pipeline
+
+
+def initial_value(state: State) -> Array:
+    shape = [int(size) for size in state.spec.shape]
+    return np.frombuffer(bytes(state.initial()), numpy_dtype(state.spec.dtype)).reshape(shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +44,10 @@ class Session:
     """One independent copy of a model's state. Calls that use the state run one at a time."""
 
     def __init__(
-        self, interfaces: Mapping[str, Interface], executor: Callable[[str], Executor], initial: Mapping[str, Array]
+        self, interfaces: Mapping[str, Interface], pipeline: Callable[[str], Pipeline], initial: Mapping[str, Array]
     ) -> None:
         self._interfaces = interfaces
-        self._executor = executor
+        self._pipeline = pipeline
         self._initial = initial
         self._state = dict(initial)
         self._lock = threading.Lock()
@@ -87,9 +93,9 @@ class Session:
             self._state = dict(self._initial)
 
     def _call(self, interface: Interface, inputs: dict[str, Array], control: ort.RunOptions | None) -> dict[str, Array]:
-        executor, outputs = self._executor(interface.signature.name), {}
+        pipeline, outputs = self._pipeline(interface.signature.name), {}
         with self._lock if interface.states else nullcontext():
-            results = executor.run(inputs | {name: self._state[name] for name in interface.states}, control)
+            results = pipeline.run(inputs | {name: self._state[name] for name in interface.states}, control)
             for spec, result in zip(interface.signature.outputs, results, strict=True):
                 if spec.updates is None:
                     outputs[spec.name] = result

@@ -1,18 +1,18 @@
 """Writes an ONNX file, holding one weight in memory at a time."""
 
-import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
 import onnx
 
-from tracemark.backends.onnx.model import EmittedModel, emit_model, external_tensor, tensor_header
+from tracemark.backends.build import Build, Part, Weight
 from tracemark.errors import UsageError
 from tracemark.formats.asset import align
 from tracemark.formats.debug_table import encode_debug_table
-from tracemark.formats.files import PathLike, replacing
-from tracemark.formats.onnx_metadata import encode_metadata
-from tracemark.ir import EntryPoint
+from tracemark.formats.files import PathLike, path_text, replacing
+from tracemark.formats.onnx_file import encode_metadata
+from tracemark.formats.protobuf import field_start
 
 LARGEST_INLINE_MODEL = 2**31 - 2**24
 """Protobuf stops at 2 GiB. The margin covers the weights' headers."""
@@ -20,50 +20,57 @@ LARGEST_INLINE_MODEL = 2**31 - 2**24
 _EXTERNAL_ALIGNMENT = 4096
 
 
-def write_onnx(entry: EntryPoint, path: PathLike, opset: int, external_data: bool | None) -> None:
-    model = emit_model(entry, opset)
-    for key, value in encode_metadata(entry.signature(), encode_debug_table([model.record])).items():
-        model.proto.metadata_props.add(key=key, value=value)
-    too_large = model.proto.ByteSize() + sum(weight.nbytes for weight in model.weights) > LARGEST_INLINE_MODEL
+def write_onnx(build: Build, name: str, path: PathLike, external_data: bool | None) -> None:
+    """Write one part."""
+    part = with_records(build, name)
+    too_large = part.proto.ByteSize() + sum(one.nbytes for one in part.weights.values()) > LARGEST_INLINE_MODEL
     if too_large and external_data is False:
         raise UsageError("the model is too large for one ONNX file (2 GiB), so it needs external data")
     with replacing(path) as file:
-        if (too_large or external_data) and model.weights:
-            _write_external(model, file, Path(f"{os.fspath(path)}.data"))
+        if (too_large or external_data) and part.weights:
+            data_path = Path(f"{path_text(path)}.data")
+            with replacing(data_path) as data:
+                file.write(part.with_weights_at(DataFile(data, data_path.name).place).SerializeToString())
+                file.flush()
         else:
-            _write_inline(model, file)
+            _write_inline(part.proto, part.weights, file)
 
 
-def _write_external(model: EmittedModel, file: BinaryIO, data_path: Path) -> None:
-    with replacing(data_path) as data:
-        for weight, name in model.weights.items():
-            offset = data.seek(align(data.tell(), _EXTERNAL_ALIGNMENT))
-            data.write(weight.data())
-            model.proto.graph.initializer.append(external_tensor(weight, name, data_path.name, offset))
-        file.write(model.proto.SerializeToString())
-        file.flush()
+def with_records(build: Build, name: str) -> Part:
+    """A copy of the part that carries its own signature and debug table."""
+    part, proto = build.parts[name], onnx.ModelProto()
+    proto.CopyFrom(part.proto)
+    for key, value in encode_metadata(part.signature, encode_debug_table(build.table_of(name))).items():
+        proto.metadata_props.add(key=key, value=value)
+    return Part(part.signature, proto, part.weights)
 
 
-def _write_inline(model: EmittedModel, file: BinaryIO) -> None:
+class DataFile:
+    """External data, which several models may share."""
+
+    def __init__(self, file: BinaryIO, location: str) -> None:
+        self._file = file
+        self._location = location
+        self._offsets: dict[Weight, int] = {}
+
+    def place(self, name: str, weight: Weight) -> tuple[str, int]:
+        if weight not in self._offsets:
+            self._offsets[weight] = self._file.seek(align(self._file.tell(), _EXTERNAL_ALIGNMENT))
+            self._file.write(weight.read())
+        return self._location, self._offsets[weight]
+
+
+def _write_inline(proto: onnx.ModelProto, weights: Mapping[str, Weight], file: BinaryIO) -> None:
     """Frame the weights by hand: putting them into the message would copy all of them twice."""
     frames = []
-    for weight, name in model.weights.items():
-        header = tensor_header(weight, name).SerializeToString()
-        header += _field_start(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, weight.nbytes)
-        frames.append(_field_start(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(header) + weight.nbytes) + header)
-    graph = model.proto.graph.SerializeToString()
-    length = len(graph) + sum(map(len, frames)) + sum(weight.nbytes for weight in model.weights)
-    model.proto.ClearField("graph")
-    file.write(model.proto.SerializeToString() + _field_start(onnx.ModelProto.GRAPH_FIELD_NUMBER, length) + graph)
-    for frame, weight in zip(frames, model.weights, strict=True):
+    for name, weight in weights.items():
+        header = weight.header(name).SerializeToString()
+        header += field_start(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, weight.nbytes)
+        frames.append(field_start(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(header) + weight.nbytes) + header)
+    graph = proto.graph.SerializeToString()
+    length = len(graph) + sum(map(len, frames)) + sum(weight.nbytes for weight in weights.values())
+    proto.ClearField("graph")
+    file.write(proto.SerializeToString() + field_start(onnx.ModelProto.GRAPH_FIELD_NUMBER, length) + graph)
+    for frame, weight in zip(frames, weights.values(), strict=True):
         file.write(frame)
-        file.write(weight.data())
-
-
-def _field_start(number: int, length: int) -> bytes:
-    """The tag and the varint length of a length-delimited protobuf field."""
-    start = bytearray([number << 3 | 2])
-    while length >= 0x80:
-        start.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*start, length])
+        file.write(weight.read())

@@ -1,18 +1,18 @@
 """Turns one lowered entry point into an ONNX model and its debug record."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import cache
 
 import onnx
 from onnx import helper
 
+from tracemark.backends.build import Part, Weight
 from tracemark.backends.onnx import emitters as emitters
 from tracemark.backends.onnx.dtypes import has_onnx_dtype, onnx_dtype
 from tracemark.backends.onnx.nodes import Namespace, Node, NodeGraph, NodeWriter
 from tracemark.errors import ConversionError
 from tracemark.formats.records import DebugInfoRecord, OperationRecord, metadata_entries
-from tracemark.ir import EntryPoint, TensorType
+from tracemark.ir import EntryPoint, TensorType, Value
 from tracemark.ir.constants import Constant
 from tracemark.ir.refusals import refusal_error
 from tracemark.version import VERSION
@@ -20,16 +20,7 @@ from tracemark.version import VERSION
 _OLDEST_IR_VERSION = 8
 
 
-@dataclass(frozen=True)
-class EmittedModel:
-    """`proto` holds only the small initializers. Where the `weights` go is up to the artifact."""
-
-    proto: onnx.ModelProto
-    weights: Mapping[Constant, str]
-    record: DebugInfoRecord
-
-
-def emit_model(entry: EntryPoint, opset: int) -> EmittedModel:
+def emit_part(entry: EntryPoint, opset: int) -> tuple[Part, DebugInfoRecord]:
     input_names = [argument.name for argument in entry.graph.arguments]
     writer = NodeWriter(Namespace([*input_names, *(output.name for output in entry.outputs)]), opset)
     results = writer.write(entry.graph, [writer.add_input(one.type, one.name) for one in entry.graph.arguments])
@@ -51,24 +42,17 @@ def emit_model(entry: EntryPoint, opset: int) -> EmittedModel:
     weights = {}
     for constant, name in writer.namespace.initializers.items():
         if name in read and constant.is_small:
-            proto.graph.initializer.append(tensor_header(constant, name))
+            proto.graph.initializer.append(_weight(constant).header(name))
             proto.graph.initializer[-1].raw_data = bytes(constant.data())
         elif name in read:
-            weights[constant] = name
-    return EmittedModel(proto, weights, _debug_record(entry.name, nodes, renames))
+            weights[name] = _weight(constant)
+    record = _debug_record(entry.name, nodes, renames, writer.namespace.tensors)
+    return Part(entry.signature(), proto, weights), record
 
 
-def tensor_header(constant: Constant, name: str) -> onnx.TensorProto:
-    shape = [size for size in constant.type.shape if isinstance(size, int)]
-    return onnx.TensorProto(name=name, data_type=onnx_dtype(constant.type.dtype), dims=shape)
-
-
-def external_tensor(constant: Constant, name: str, location: str, offset: int) -> onnx.TensorProto:
-    tensor = tensor_header(constant, name)
-    tensor.data_location = onnx.TensorProto.EXTERNAL
-    for key, value in (("location", location), ("offset", offset), ("length", constant.nbytes)):
-        tensor.external_data.add(key=key, value=str(value))
-    return tensor
+def _weight(constant: Constant) -> Weight:
+    shape = tuple(size for size in constant.type.shape if isinstance(size, int))
+    return Weight(constant, onnx_dtype(constant.type.dtype), shape, constant.nbytes, constant.data)
 
 
 def _name_outputs(writer: NodeWriter, entry: EntryPoint, results: list[str]) -> dict[str, str]:
@@ -77,7 +61,7 @@ def _name_outputs(writer: NodeWriter, entry: EntryPoint, results: list[str]) -> 
     renames: dict[str, str] = {}
     for output, value, name in zip(entry.outputs, entry.graph.results, results, strict=True):
         if name not in made or name in renames:
-            writer.origins, writer.passes = (output.origin,), ()
+            writer.origins, writer.metadata = (output.origin,), {"passes": ()}
             name = writer.node("Identity", name)
         renames[name] = output.name
         writer.graph.outputs.append((name, value.type))
@@ -92,20 +76,22 @@ def _walk(graph: NodeGraph) -> Iterator[Node]:
                 yield from _walk(value)
 
 
-def _debug_record(identifier: str, nodes: list[Node], renames: Mapping[str, str]) -> DebugInfoRecord:
+def _debug_record(
+    identifier: str, nodes: list[Node], renames: Mapping[str, str], tensors: Mapping[Value, str]
+) -> DebugInfoRecord:
+    held: dict[str, tuple[str, ...]] = {}
+    for value, name in tensors.items():
+        held[name] = held.get(name, ()) + value.holds
     entries = cache(lambda items: metadata_entries(dict(items)))
-    operations = (
-        OperationRecord(
-            op_id,
-            node.name,
-            node.op_type,
-            tuple(renames.get(name, name) for name in node.outputs),
-            node.origins,
-            entries(tuple(node.metadata.items())),
-        )
-        for op_id, node in enumerate(nodes)
-    )
-    return DebugInfoRecord(identifier, tuple(operations))
+
+    def record(op_id: int, node: Node) -> OperationRecord:
+        metadata, holds = entries(tuple(node.metadata.items())), [held.get(name, ()) for name in node.outputs]
+        if any(holds):
+            metadata += metadata_entries({"fx_values": holds})
+        outputs = tuple(renames.get(name, name) for name in node.outputs)
+        return OperationRecord(op_id, node.name, node.op_type, outputs, node.origins, metadata)
+
+    return DebugInfoRecord(identifier, tuple(record(op_id, node) for op_id, node in enumerate(nodes)))
 
 
 class _Serializer:

@@ -1,6 +1,6 @@
 """Collects the ONNX nodes of one graph, each with the IR op it stands for."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, TypeAlias
@@ -88,15 +88,14 @@ class NodeWriter:
         self.graph = NodeGraph()
         self.sizes: SizeWriter = SizeWriter(self._size_node, namespace.vector, outer.sizes if outer else None)
         self.origins: tuple[Origin, ...] = outer.origins if outer else ()
-        self.passes: tuple[str, ...] = outer.passes if outer else ()
+        self.metadata: Mapping[str, object] = outer.metadata if outer else {}
 
     def nodes(self, op_type: str, *inputs: str, outputs: int, domain: str = "", **attributes: Any) -> list[str]:
         """Add a node with several outputs. An attribute that is None is left out, and so is an input that is ""."""
         name = f"{op_type}_{next(self.namespace.node_numbers)}"
         names = [self.namespace.unique(name.lower() + (f"_{index}" if index else "")) for index in range(outputs)]
         given = {key: value for key, value in attributes.items() if value is not None}
-        metadata: dict[str, object] = {"passes": self.passes}
-        self.graph.nodes.append(Node(name, op_type, domain, inputs, names, given, self.origins, metadata))
+        self.graph.nodes.append(Node(name, op_type, domain, inputs, names, given, self.origins, dict(self.metadata)))
         return names
 
     def node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
@@ -142,20 +141,20 @@ class NodeWriter:
 
     def write(self, graph: Graph, arguments: Sequence[str]) -> list[str]:
         """Emit an IR graph's ops, and return the tensor names of its results."""
-        enclosing = self.origins, self.passes
+        enclosing = self.origins, self.metadata
         for argument, name in zip(graph.arguments, arguments, strict=True):
             self.namespace.tensors[argument] = name
             self.sizes.offer(name, argument.shape)
         for op in graph:
             if op.kind != "constant":
                 self._write_op(op)
-        self.origins, self.passes = enclosing
+        self.origins, self.metadata = enclosing
         return [self.name_of(result) for result in graph.results]
 
     def _write_op(self, op: Op) -> None:
         if op.kind not in EMITTERS:
             raise IRError(f"there is no ONNX form of {op}")
-        self.origins, self.passes = op.origins, op.passes
+        self.origins, self.metadata = op.origins, {"passes": op.passes, **dict(op.notes)}
         attributes = {name: value for name, value in op.attributes.items() if name != "binds"}
         try:
             for value in (*op.operands, *op.results):

@@ -8,7 +8,7 @@ from tracemark.backends.onnx import fourier_rewrites, onnxruntime_rewrites
 from tracemark.backends.onnx.emitters.layers import layer_kernels
 from tracemark.backends.onnx.kernel_dtypes import KERNEL_DTYPES
 from tracemark.errors import UsageError
-from tracemark.ir import Op, Rules, dims
+from tracemark.ir import Module, Op, Rules, dims
 from tracemark.passes.target import Target
 
 OPSETS = range(18, 29)
@@ -33,13 +33,17 @@ def _is_gemm(op: Op) -> bool:
     return op.result.rank == 2 and op.result.dtype.is_floating_point
 
 
-def named_target(name: str, opset: int | None) -> tuple[Target, int]:
+def default_opset(module: Module) -> int:
+    return DEFAULT_OPSET
+
+
+def named_target(name: str, opset: int | None, module: Module) -> tuple[Target, int]:
     """An ONNX target or "asset", with the opset it is written at."""
     if name == "asset" and opset is not None:
         raise UsageError("an asset's opset cannot be chosen")
     if name == "asset":
         return onnx_target("onnxruntime", ASSET_OPSET), ASSET_OPSET
-    opset = DEFAULT_OPSET if opset is None else opset
+    opset = default_opset(module) if opset is None else opset
     return onnx_target(name, opset), opset
 
 

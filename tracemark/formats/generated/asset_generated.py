@@ -586,6 +586,557 @@ class ConditionT(object):
         return condition
 
 
+class Signature(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def GetRootAs(cls, buf, offset=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, offset)
+        x = Signature()
+        x.Init(buf, n + offset)
+        return x
+
+    @classmethod
+    def GetRootAsSignature(cls, buf, offset=0):
+        """This method is deprecated. Please switch to GetRootAs."""
+        return cls.GetRootAs(buf, offset)
+    # Signature
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # Signature
+    def Name(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
+    # Signature
+    def Inputs(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 4
+            x = self._tab.Indirect(x)
+            obj = Tensor()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Signature
+    def InputsLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Signature
+    def InputsIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        return o == 0
+
+    # Signature
+    def Outputs(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 4
+            x = self._tab.Indirect(x)
+            obj = Tensor()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Signature
+    def OutputsLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Signature
+    def OutputsIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        return o == 0
+
+    # Signature
+    def Sizes(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 4
+            x = self._tab.Indirect(x)
+            obj = Size()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Signature
+    def SizesLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Signature
+    def SizesIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        return o == 0
+
+    # Signature
+    def Conditions(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 4
+            x = self._tab.Indirect(x)
+            obj = Condition()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Signature
+    def ConditionsLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Signature
+    def ConditionsIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
+        return o == 0
+
+def SignatureStart(builder):
+    builder.StartObject(5)
+
+def SignatureAddName(builder, name):
+    builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(name), 0)
+
+def SignatureAddInputs(builder, inputs):
+    builder.PrependUOffsetTRelativeSlot(1, flatbuffers.number_types.UOffsetTFlags.py_type(inputs), 0)
+
+def SignatureStartInputsVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
+def SignatureAddOutputs(builder, outputs):
+    builder.PrependUOffsetTRelativeSlot(2, flatbuffers.number_types.UOffsetTFlags.py_type(outputs), 0)
+
+def SignatureStartOutputsVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
+def SignatureAddSizes(builder, sizes):
+    builder.PrependUOffsetTRelativeSlot(3, flatbuffers.number_types.UOffsetTFlags.py_type(sizes), 0)
+
+def SignatureStartSizesVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
+def SignatureAddConditions(builder, conditions):
+    builder.PrependUOffsetTRelativeSlot(4, flatbuffers.number_types.UOffsetTFlags.py_type(conditions), 0)
+
+def SignatureStartConditionsVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
+def SignatureEnd(builder):
+    return builder.EndObject()
+
+
+try:
+    from typing import List
+except:
+    pass
+
+class SignatureT(object):
+
+    # SignatureT
+    def __init__(
+        self,
+        name = None,
+        inputs = None,
+        outputs = None,
+        sizes = None,
+        conditions = None,
+    ):
+        self.name = name  # type: Optional[str]
+        self.inputs = inputs  # type: Optional[List[TensorT]]
+        self.outputs = outputs  # type: Optional[List[TensorT]]
+        self.sizes = sizes  # type: Optional[List[SizeT]]
+        self.conditions = conditions  # type: Optional[List[ConditionT]]
+
+    @classmethod
+    def InitFromBuf(cls, buf, pos):
+        signature = Signature()
+        signature.Init(buf, pos)
+        return cls.InitFromObj(signature)
+
+    @classmethod
+    def InitFromPackedBuf(cls, buf, pos=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, pos)
+        return cls.InitFromBuf(buf, pos+n)
+
+    @classmethod
+    def InitFromObj(cls, signature):
+        x = SignatureT()
+        x._UnPack(signature)
+        return x
+
+    # SignatureT
+    def _UnPack(self, signature):
+        if signature is None:
+            return
+        self.name = signature.Name()
+        if not signature.InputsIsNone():
+            self.inputs = []
+            for i in range(signature.InputsLength()):
+                if signature.Inputs(i) is None:
+                    self.inputs.append(None)
+                else:
+                    tensor_ = TensorT.InitFromObj(signature.Inputs(i))
+                    self.inputs.append(tensor_)
+        if not signature.OutputsIsNone():
+            self.outputs = []
+            for i in range(signature.OutputsLength()):
+                if signature.Outputs(i) is None:
+                    self.outputs.append(None)
+                else:
+                    tensor_ = TensorT.InitFromObj(signature.Outputs(i))
+                    self.outputs.append(tensor_)
+        if not signature.SizesIsNone():
+            self.sizes = []
+            for i in range(signature.SizesLength()):
+                if signature.Sizes(i) is None:
+                    self.sizes.append(None)
+                else:
+                    size_ = SizeT.InitFromObj(signature.Sizes(i))
+                    self.sizes.append(size_)
+        if not signature.ConditionsIsNone():
+            self.conditions = []
+            for i in range(signature.ConditionsLength()):
+                if signature.Conditions(i) is None:
+                    self.conditions.append(None)
+                else:
+                    condition_ = ConditionT.InitFromObj(signature.Conditions(i))
+                    self.conditions.append(condition_)
+
+    # SignatureT
+    def Pack(self, builder):
+        if self.name is not None:
+            name = builder.CreateString(self.name)
+        if self.inputs is not None:
+            inputslist = []
+            for i in range(len(self.inputs)):
+                inputslist.append(self.inputs[i].Pack(builder))
+            SignatureStartInputsVector(builder, len(self.inputs))
+            for i in reversed(range(len(self.inputs))):
+                builder.PrependUOffsetTRelative(inputslist[i])
+            inputs = builder.EndVector()
+        if self.outputs is not None:
+            outputslist = []
+            for i in range(len(self.outputs)):
+                outputslist.append(self.outputs[i].Pack(builder))
+            SignatureStartOutputsVector(builder, len(self.outputs))
+            for i in reversed(range(len(self.outputs))):
+                builder.PrependUOffsetTRelative(outputslist[i])
+            outputs = builder.EndVector()
+        if self.sizes is not None:
+            sizeslist = []
+            for i in range(len(self.sizes)):
+                sizeslist.append(self.sizes[i].Pack(builder))
+            SignatureStartSizesVector(builder, len(self.sizes))
+            for i in reversed(range(len(self.sizes))):
+                builder.PrependUOffsetTRelative(sizeslist[i])
+            sizes = builder.EndVector()
+        if self.conditions is not None:
+            conditionslist = []
+            for i in range(len(self.conditions)):
+                conditionslist.append(self.conditions[i].Pack(builder))
+            SignatureStartConditionsVector(builder, len(self.conditions))
+            for i in reversed(range(len(self.conditions))):
+                builder.PrependUOffsetTRelative(conditionslist[i])
+            conditions = builder.EndVector()
+        SignatureStart(builder)
+        if self.name is not None:
+            SignatureAddName(builder, name)
+        if self.inputs is not None:
+            SignatureAddInputs(builder, inputs)
+        if self.outputs is not None:
+            SignatureAddOutputs(builder, outputs)
+        if self.sizes is not None:
+            SignatureAddSizes(builder, sizes)
+        if self.conditions is not None:
+            SignatureAddConditions(builder, conditions)
+        signature = SignatureEnd(builder)
+        return signature
+
+
+class Part(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def GetRootAs(cls, buf, offset=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, offset)
+        x = Part()
+        x.Init(buf, n + offset)
+        return x
+
+    @classmethod
+    def GetRootAsPart(cls, buf, offset=0):
+        """This method is deprecated. Please switch to GetRootAs."""
+        return cls.GetRootAs(buf, offset)
+    # Part
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # Part
+    def Signature(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            x = self._tab.Indirect(o + self._tab.Pos)
+            obj = Signature()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Part
+    def Graph(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Uint32Flags, o + self._tab.Pos)
+        return 0
+
+def PartStart(builder):
+    builder.StartObject(2)
+
+def PartAddSignature(builder, signature):
+    builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(signature), 0)
+
+def PartAddGraph(builder, graph):
+    builder.PrependUint32Slot(1, graph, 0)
+
+def PartEnd(builder):
+    return builder.EndObject()
+
+
+try:
+    from typing import Optional
+except:
+    pass
+
+class PartT(object):
+
+    # PartT
+    def __init__(
+        self,
+        signature = None,
+        graph = 0,
+    ):
+        self.signature = signature  # type: Optional[SignatureT]
+        self.graph = graph  # type: int
+
+    @classmethod
+    def InitFromBuf(cls, buf, pos):
+        part = Part()
+        part.Init(buf, pos)
+        return cls.InitFromObj(part)
+
+    @classmethod
+    def InitFromPackedBuf(cls, buf, pos=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, pos)
+        return cls.InitFromBuf(buf, pos+n)
+
+    @classmethod
+    def InitFromObj(cls, part):
+        x = PartT()
+        x._UnPack(part)
+        return x
+
+    # PartT
+    def _UnPack(self, part):
+        if part is None:
+            return
+        if part.Signature() is not None:
+            self.signature = SignatureT.InitFromObj(part.Signature())
+        self.graph = part.Graph()
+
+    # PartT
+    def Pack(self, builder):
+        if self.signature is not None:
+            signature = self.signature.Pack(builder)
+        PartStart(builder)
+        if self.signature is not None:
+            PartAddSignature(builder, signature)
+        PartAddGraph(builder, self.graph)
+        part = PartEnd(builder)
+        return part
+
+
+class Step(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def GetRootAs(cls, buf, offset=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, offset)
+        x = Step()
+        x.Init(buf, n + offset)
+        return x
+
+    @classmethod
+    def GetRootAsStep(cls, buf, offset=0):
+        """This method is deprecated. Please switch to GetRootAs."""
+        return cls.GetRootAs(buf, offset)
+    # Step
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # Step
+    def Part(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
+    # Step
+    def Inputs(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            a = self._tab.Vector(o)
+            return self._tab.String(a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 4))
+        return ""
+
+    # Step
+    def InputsLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Step
+    def InputsIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        return o == 0
+
+    # Step
+    def Outputs(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            a = self._tab.Vector(o)
+            return self._tab.String(a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 4))
+        return ""
+
+    # Step
+    def OutputsLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Step
+    def OutputsIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        return o == 0
+
+def StepStart(builder):
+    builder.StartObject(3)
+
+def StepAddPart(builder, part):
+    builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(part), 0)
+
+def StepAddInputs(builder, inputs):
+    builder.PrependUOffsetTRelativeSlot(1, flatbuffers.number_types.UOffsetTFlags.py_type(inputs), 0)
+
+def StepStartInputsVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
+def StepAddOutputs(builder, outputs):
+    builder.PrependUOffsetTRelativeSlot(2, flatbuffers.number_types.UOffsetTFlags.py_type(outputs), 0)
+
+def StepStartOutputsVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
+def StepEnd(builder):
+    return builder.EndObject()
+
+
+try:
+    from typing import List
+except:
+    pass
+
+class StepT(object):
+
+    # StepT
+    def __init__(
+        self,
+        part = None,
+        inputs = None,
+        outputs = None,
+    ):
+        self.part = part  # type: Optional[str]
+        self.inputs = inputs  # type: Optional[List[Optional[str]]]
+        self.outputs = outputs  # type: Optional[List[Optional[str]]]
+
+    @classmethod
+    def InitFromBuf(cls, buf, pos):
+        step = Step()
+        step.Init(buf, pos)
+        return cls.InitFromObj(step)
+
+    @classmethod
+    def InitFromPackedBuf(cls, buf, pos=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, pos)
+        return cls.InitFromBuf(buf, pos+n)
+
+    @classmethod
+    def InitFromObj(cls, step):
+        x = StepT()
+        x._UnPack(step)
+        return x
+
+    # StepT
+    def _UnPack(self, step):
+        if step is None:
+            return
+        self.part = step.Part()
+        if not step.InputsIsNone():
+            self.inputs = []
+            for i in range(step.InputsLength()):
+                self.inputs.append(step.Inputs(i))
+        if not step.OutputsIsNone():
+            self.outputs = []
+            for i in range(step.OutputsLength()):
+                self.outputs.append(step.Outputs(i))
+
+    # StepT
+    def Pack(self, builder):
+        if self.part is not None:
+            part = builder.CreateString(self.part)
+        if self.inputs is not None:
+            inputslist = []
+            for i in range(len(self.inputs)):
+                inputslist.append(builder.CreateString(self.inputs[i]))
+            StepStartInputsVector(builder, len(self.inputs))
+            for i in reversed(range(len(self.inputs))):
+                builder.PrependUOffsetTRelative(inputslist[i])
+            inputs = builder.EndVector()
+        if self.outputs is not None:
+            outputslist = []
+            for i in range(len(self.outputs)):
+                outputslist.append(builder.CreateString(self.outputs[i]))
+            StepStartOutputsVector(builder, len(self.outputs))
+            for i in reversed(range(len(self.outputs))):
+                builder.PrependUOffsetTRelative(outputslist[i])
+            outputs = builder.EndVector()
+        StepStart(builder)
+        if self.part is not None:
+            StepAddPart(builder, part)
+        if self.inputs is not None:
+            StepAddInputs(builder, inputs)
+        if self.outputs is not None:
+            StepAddOutputs(builder, outputs)
+        step = StepEnd(builder)
+        return step
+
+
 class EntryPoint(object):
     __slots__ = ['_tab']
 
@@ -605,146 +1156,49 @@ class EntryPoint(object):
         self._tab = flatbuffers.table.Table(buf, pos)
 
     # EntryPoint
-    def Name(self):
+    def Signature(self):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
         if o != 0:
-            return self._tab.String(o + self._tab.Pos)
+            x = self._tab.Indirect(o + self._tab.Pos)
+            obj = Signature()
+            obj.Init(self._tab.Bytes, x)
+            return obj
         return None
 
     # EntryPoint
-    def Graph(self):
+    def Steps(self, j):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
         if o != 0:
-            return self._tab.Get(flatbuffers.number_types.Uint32Flags, o + self._tab.Pos)
-        return 0
-
-    # EntryPoint
-    def Inputs(self, j):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
-        if o != 0:
             x = self._tab.Vector(o)
             x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 4
             x = self._tab.Indirect(x)
-            obj = Tensor()
+            obj = Step()
             obj.Init(self._tab.Bytes, x)
             return obj
         return None
 
     # EntryPoint
-    def InputsLength(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+    def StepsLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
         if o != 0:
             return self._tab.VectorLen(o)
         return 0
 
     # EntryPoint
-    def InputsIsNone(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
-        return o == 0
-
-    # EntryPoint
-    def Outputs(self, j):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
-        if o != 0:
-            x = self._tab.Vector(o)
-            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 4
-            x = self._tab.Indirect(x)
-            obj = Tensor()
-            obj.Init(self._tab.Bytes, x)
-            return obj
-        return None
-
-    # EntryPoint
-    def OutputsLength(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
-        if o != 0:
-            return self._tab.VectorLen(o)
-        return 0
-
-    # EntryPoint
-    def OutputsIsNone(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
-        return o == 0
-
-    # EntryPoint
-    def Sizes(self, j):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
-        if o != 0:
-            x = self._tab.Vector(o)
-            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 4
-            x = self._tab.Indirect(x)
-            obj = Size()
-            obj.Init(self._tab.Bytes, x)
-            return obj
-        return None
-
-    # EntryPoint
-    def SizesLength(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
-        if o != 0:
-            return self._tab.VectorLen(o)
-        return 0
-
-    # EntryPoint
-    def SizesIsNone(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
-        return o == 0
-
-    # EntryPoint
-    def Conditions(self, j):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
-        if o != 0:
-            x = self._tab.Vector(o)
-            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 4
-            x = self._tab.Indirect(x)
-            obj = Condition()
-            obj.Init(self._tab.Bytes, x)
-            return obj
-        return None
-
-    # EntryPoint
-    def ConditionsLength(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
-        if o != 0:
-            return self._tab.VectorLen(o)
-        return 0
-
-    # EntryPoint
-    def ConditionsIsNone(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
+    def StepsIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
         return o == 0
 
 def EntryPointStart(builder):
-    builder.StartObject(6)
+    builder.StartObject(2)
 
-def EntryPointAddName(builder, name):
-    builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(name), 0)
+def EntryPointAddSignature(builder, signature):
+    builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(signature), 0)
 
-def EntryPointAddGraph(builder, graph):
-    builder.PrependUint32Slot(1, graph, 0)
+def EntryPointAddSteps(builder, steps):
+    builder.PrependUOffsetTRelativeSlot(1, flatbuffers.number_types.UOffsetTFlags.py_type(steps), 0)
 
-def EntryPointAddInputs(builder, inputs):
-    builder.PrependUOffsetTRelativeSlot(2, flatbuffers.number_types.UOffsetTFlags.py_type(inputs), 0)
-
-def EntryPointStartInputsVector(builder, numElems):
-    return builder.StartVector(4, numElems, 4)
-
-def EntryPointAddOutputs(builder, outputs):
-    builder.PrependUOffsetTRelativeSlot(3, flatbuffers.number_types.UOffsetTFlags.py_type(outputs), 0)
-
-def EntryPointStartOutputsVector(builder, numElems):
-    return builder.StartVector(4, numElems, 4)
-
-def EntryPointAddSizes(builder, sizes):
-    builder.PrependUOffsetTRelativeSlot(4, flatbuffers.number_types.UOffsetTFlags.py_type(sizes), 0)
-
-def EntryPointStartSizesVector(builder, numElems):
-    return builder.StartVector(4, numElems, 4)
-
-def EntryPointAddConditions(builder, conditions):
-    builder.PrependUOffsetTRelativeSlot(5, flatbuffers.number_types.UOffsetTFlags.py_type(conditions), 0)
-
-def EntryPointStartConditionsVector(builder, numElems):
+def EntryPointStartStepsVector(builder, numElems):
     return builder.StartVector(4, numElems, 4)
 
 def EntryPointEnd(builder):
@@ -752,7 +1206,7 @@ def EntryPointEnd(builder):
 
 
 try:
-    from typing import List
+    from typing import List, Optional
 except:
     pass
 
@@ -761,19 +1215,11 @@ class EntryPointT(object):
     # EntryPointT
     def __init__(
         self,
-        name = None,
-        graph = 0,
-        inputs = None,
-        outputs = None,
-        sizes = None,
-        conditions = None,
+        signature = None,
+        steps = None,
     ):
-        self.name = name  # type: Optional[str]
-        self.graph = graph  # type: int
-        self.inputs = inputs  # type: Optional[List[TensorT]]
-        self.outputs = outputs  # type: Optional[List[TensorT]]
-        self.sizes = sizes  # type: Optional[List[SizeT]]
-        self.conditions = conditions  # type: Optional[List[ConditionT]]
+        self.signature = signature  # type: Optional[SignatureT]
+        self.steps = steps  # type: Optional[List[StepT]]
 
     @classmethod
     def InitFromBuf(cls, buf, pos):
@@ -796,89 +1242,34 @@ class EntryPointT(object):
     def _UnPack(self, entryPoint):
         if entryPoint is None:
             return
-        self.name = entryPoint.Name()
-        self.graph = entryPoint.Graph()
-        if not entryPoint.InputsIsNone():
-            self.inputs = []
-            for i in range(entryPoint.InputsLength()):
-                if entryPoint.Inputs(i) is None:
-                    self.inputs.append(None)
+        if entryPoint.Signature() is not None:
+            self.signature = SignatureT.InitFromObj(entryPoint.Signature())
+        if not entryPoint.StepsIsNone():
+            self.steps = []
+            for i in range(entryPoint.StepsLength()):
+                if entryPoint.Steps(i) is None:
+                    self.steps.append(None)
                 else:
-                    tensor_ = TensorT.InitFromObj(entryPoint.Inputs(i))
-                    self.inputs.append(tensor_)
-        if not entryPoint.OutputsIsNone():
-            self.outputs = []
-            for i in range(entryPoint.OutputsLength()):
-                if entryPoint.Outputs(i) is None:
-                    self.outputs.append(None)
-                else:
-                    tensor_ = TensorT.InitFromObj(entryPoint.Outputs(i))
-                    self.outputs.append(tensor_)
-        if not entryPoint.SizesIsNone():
-            self.sizes = []
-            for i in range(entryPoint.SizesLength()):
-                if entryPoint.Sizes(i) is None:
-                    self.sizes.append(None)
-                else:
-                    size_ = SizeT.InitFromObj(entryPoint.Sizes(i))
-                    self.sizes.append(size_)
-        if not entryPoint.ConditionsIsNone():
-            self.conditions = []
-            for i in range(entryPoint.ConditionsLength()):
-                if entryPoint.Conditions(i) is None:
-                    self.conditions.append(None)
-                else:
-                    condition_ = ConditionT.InitFromObj(entryPoint.Conditions(i))
-                    self.conditions.append(condition_)
+                    step_ = StepT.InitFromObj(entryPoint.Steps(i))
+                    self.steps.append(step_)
 
     # EntryPointT
     def Pack(self, builder):
-        if self.name is not None:
-            name = builder.CreateString(self.name)
-        if self.inputs is not None:
-            inputslist = []
-            for i in range(len(self.inputs)):
-                inputslist.append(self.inputs[i].Pack(builder))
-            EntryPointStartInputsVector(builder, len(self.inputs))
-            for i in reversed(range(len(self.inputs))):
-                builder.PrependUOffsetTRelative(inputslist[i])
-            inputs = builder.EndVector()
-        if self.outputs is not None:
-            outputslist = []
-            for i in range(len(self.outputs)):
-                outputslist.append(self.outputs[i].Pack(builder))
-            EntryPointStartOutputsVector(builder, len(self.outputs))
-            for i in reversed(range(len(self.outputs))):
-                builder.PrependUOffsetTRelative(outputslist[i])
-            outputs = builder.EndVector()
-        if self.sizes is not None:
-            sizeslist = []
-            for i in range(len(self.sizes)):
-                sizeslist.append(self.sizes[i].Pack(builder))
-            EntryPointStartSizesVector(builder, len(self.sizes))
-            for i in reversed(range(len(self.sizes))):
-                builder.PrependUOffsetTRelative(sizeslist[i])
-            sizes = builder.EndVector()
-        if self.conditions is not None:
-            conditionslist = []
-            for i in range(len(self.conditions)):
-                conditionslist.append(self.conditions[i].Pack(builder))
-            EntryPointStartConditionsVector(builder, len(self.conditions))
-            for i in reversed(range(len(self.conditions))):
-                builder.PrependUOffsetTRelative(conditionslist[i])
-            conditions = builder.EndVector()
+        if self.signature is not None:
+            signature = self.signature.Pack(builder)
+        if self.steps is not None:
+            stepslist = []
+            for i in range(len(self.steps)):
+                stepslist.append(self.steps[i].Pack(builder))
+            EntryPointStartStepsVector(builder, len(self.steps))
+            for i in reversed(range(len(self.steps))):
+                builder.PrependUOffsetTRelative(stepslist[i])
+            steps = builder.EndVector()
         EntryPointStart(builder)
-        if self.name is not None:
-            EntryPointAddName(builder, name)
-        EntryPointAddGraph(builder, self.graph)
-        if self.inputs is not None:
-            EntryPointAddInputs(builder, inputs)
-        if self.outputs is not None:
-            EntryPointAddOutputs(builder, outputs)
-        if self.sizes is not None:
-            EntryPointAddSizes(builder, sizes)
-        if self.conditions is not None:
-            EntryPointAddConditions(builder, conditions)
+        if self.signature is not None:
+            EntryPointAddSignature(builder, signature)
+        if self.steps is not None:
+            EntryPointAddSteps(builder, steps)
         entryPoint = EntryPointEnd(builder)
         return entryPoint
 
@@ -1034,8 +1425,32 @@ class Asset(object):
         return o == 0
 
     # Asset
-    def EntryPoints(self, j):
+    def Parts(self, j):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 4
+            x = self._tab.Indirect(x)
+            obj = Part()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Asset
+    def PartsLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Asset
+    def PartsIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        return o == 0
+
+    # Asset
+    def EntryPoints(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
         if o != 0:
             x = self._tab.Vector(o)
             x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 4
@@ -1047,19 +1462,19 @@ class Asset(object):
 
     # Asset
     def EntryPointsLength(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
         if o != 0:
             return self._tab.VectorLen(o)
         return 0
 
     # Asset
     def EntryPointsIsNone(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
         return o == 0
 
     # Asset
     def States(self, j):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
         if o != 0:
             x = self._tab.Vector(o)
             x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 4
@@ -1071,18 +1486,18 @@ class Asset(object):
 
     # Asset
     def StatesLength(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
         if o != 0:
             return self._tab.VectorLen(o)
         return 0
 
     # Asset
     def StatesIsNone(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
         return o == 0
 
 def AssetStart(builder):
-    builder.StartObject(4)
+    builder.StartObject(5)
 
 def AssetAddProducer(builder, producer):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(producer), 0)
@@ -1093,14 +1508,20 @@ def AssetAddSegments(builder, segments):
 def AssetStartSegmentsVector(builder, numElems):
     return builder.StartVector(4, numElems, 4)
 
+def AssetAddParts(builder, parts):
+    builder.PrependUOffsetTRelativeSlot(2, flatbuffers.number_types.UOffsetTFlags.py_type(parts), 0)
+
+def AssetStartPartsVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
 def AssetAddEntryPoints(builder, entryPoints):
-    builder.PrependUOffsetTRelativeSlot(2, flatbuffers.number_types.UOffsetTFlags.py_type(entryPoints), 0)
+    builder.PrependUOffsetTRelativeSlot(3, flatbuffers.number_types.UOffsetTFlags.py_type(entryPoints), 0)
 
 def AssetStartEntryPointsVector(builder, numElems):
     return builder.StartVector(4, numElems, 4)
 
 def AssetAddStates(builder, states):
-    builder.PrependUOffsetTRelativeSlot(3, flatbuffers.number_types.UOffsetTFlags.py_type(states), 0)
+    builder.PrependUOffsetTRelativeSlot(4, flatbuffers.number_types.UOffsetTFlags.py_type(states), 0)
 
 def AssetStartStatesVector(builder, numElems):
     return builder.StartVector(4, numElems, 4)
@@ -1121,11 +1542,13 @@ class AssetT(object):
         self,
         producer = None,
         segments = None,
+        parts = None,
         entryPoints = None,
         states = None,
     ):
         self.producer = producer  # type: Optional[str]
         self.segments = segments  # type: Optional[List[SegmentT]]
+        self.parts = parts  # type: Optional[List[PartT]]
         self.entryPoints = entryPoints  # type: Optional[List[EntryPointT]]
         self.states = states  # type: Optional[List[StateT]]
 
@@ -1159,6 +1582,14 @@ class AssetT(object):
                 else:
                     segment_ = SegmentT.InitFromObj(asset.Segments(i))
                     self.segments.append(segment_)
+        if not asset.PartsIsNone():
+            self.parts = []
+            for i in range(asset.PartsLength()):
+                if asset.Parts(i) is None:
+                    self.parts.append(None)
+                else:
+                    part_ = PartT.InitFromObj(asset.Parts(i))
+                    self.parts.append(part_)
         if not asset.EntryPointsIsNone():
             self.entryPoints = []
             for i in range(asset.EntryPointsLength()):
@@ -1188,6 +1619,14 @@ class AssetT(object):
             for i in reversed(range(len(self.segments))):
                 builder.PrependUOffsetTRelative(segmentslist[i])
             segments = builder.EndVector()
+        if self.parts is not None:
+            partslist = []
+            for i in range(len(self.parts)):
+                partslist.append(self.parts[i].Pack(builder))
+            AssetStartPartsVector(builder, len(self.parts))
+            for i in reversed(range(len(self.parts))):
+                builder.PrependUOffsetTRelative(partslist[i])
+            parts = builder.EndVector()
         if self.entryPoints is not None:
             entryPointslist = []
             for i in range(len(self.entryPoints)):
@@ -1209,6 +1648,8 @@ class AssetT(object):
             AssetAddProducer(builder, producer)
         if self.segments is not None:
             AssetAddSegments(builder, segments)
+        if self.parts is not None:
+            AssetAddParts(builder, parts)
         if self.entryPoints is not None:
             AssetAddEntryPoints(builder, entryPoints)
         if self.states is not None:

@@ -1265,6 +1265,388 @@ class OperationsT(object):
         return operations
 
 
+class Sources(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def GetRootAs(cls, buf, offset=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, offset)
+        x = Sources()
+        x.Init(buf, n + offset)
+        return x
+
+    @classmethod
+    def GetRootAsSources(cls, buf, offset=0):
+        """This method is deprecated. Please switch to GetRootAs."""
+        return cls.GetRootAs(buf, offset)
+    # Sources
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # Sources
+    def FileName(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            a = self._tab.Vector(o)
+            return self._tab.Get(flatbuffers.number_types.Uint32Flags, a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 4))
+        return 0
+
+    # Sources
+    def FileNameAsNumpy(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            return self._tab.GetVectorAsNumpy(flatbuffers.number_types.Uint32Flags, o)
+        return 0
+
+    # Sources
+    def FileNameLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Sources
+    def FileNameIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        return o == 0
+
+    # Sources
+    def Sha256(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            a = self._tab.Vector(o)
+            return self._tab.Get(flatbuffers.number_types.Uint32Flags, a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 4))
+        return 0
+
+    # Sources
+    def Sha256AsNumpy(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            return self._tab.GetVectorAsNumpy(flatbuffers.number_types.Uint32Flags, o)
+        return 0
+
+    # Sources
+    def Sha256Length(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Sources
+    def Sha256IsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        return o == 0
+
+    # Sources
+    def LineNumbers(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            x = self._tab.Indirect(o + self._tab.Pos)
+            obj = Lists()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Sources
+    def LineTexts(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            x = self._tab.Indirect(o + self._tab.Pos)
+            obj = Lists()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+def SourcesStart(builder):
+    builder.StartObject(4)
+
+def SourcesAddFileName(builder, fileName):
+    builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(fileName), 0)
+
+def SourcesStartFileNameVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
+def SourcesAddSha256(builder, sha256):
+    builder.PrependUOffsetTRelativeSlot(1, flatbuffers.number_types.UOffsetTFlags.py_type(sha256), 0)
+
+def SourcesStartSha256Vector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
+def SourcesAddLineNumbers(builder, lineNumbers):
+    builder.PrependUOffsetTRelativeSlot(2, flatbuffers.number_types.UOffsetTFlags.py_type(lineNumbers), 0)
+
+def SourcesAddLineTexts(builder, lineTexts):
+    builder.PrependUOffsetTRelativeSlot(3, flatbuffers.number_types.UOffsetTFlags.py_type(lineTexts), 0)
+
+def SourcesEnd(builder):
+    return builder.EndObject()
+
+
+try:
+    from typing import List, Optional
+except:
+    pass
+
+class SourcesT(object):
+
+    # SourcesT
+    def __init__(
+        self,
+        fileName = None,
+        sha256 = None,
+        lineNumbers = None,
+        lineTexts = None,
+    ):
+        self.fileName = fileName  # type: Optional[List[int]]
+        self.sha256 = sha256  # type: Optional[List[int]]
+        self.lineNumbers = lineNumbers  # type: Optional[ListsT]
+        self.lineTexts = lineTexts  # type: Optional[ListsT]
+
+    @classmethod
+    def InitFromBuf(cls, buf, pos):
+        sources = Sources()
+        sources.Init(buf, pos)
+        return cls.InitFromObj(sources)
+
+    @classmethod
+    def InitFromPackedBuf(cls, buf, pos=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, pos)
+        return cls.InitFromBuf(buf, pos+n)
+
+    @classmethod
+    def InitFromObj(cls, sources):
+        x = SourcesT()
+        x._UnPack(sources)
+        return x
+
+    # SourcesT
+    def _UnPack(self, sources):
+        if sources is None:
+            return
+        if not sources.FileNameIsNone():
+            if np is None:
+                self.fileName = []
+                for i in range(sources.FileNameLength()):
+                    self.fileName.append(sources.FileName(i))
+            else:
+                self.fileName = sources.FileNameAsNumpy()
+        if not sources.Sha256IsNone():
+            if np is None:
+                self.sha256 = []
+                for i in range(sources.Sha256Length()):
+                    self.sha256.append(sources.Sha256(i))
+            else:
+                self.sha256 = sources.Sha256AsNumpy()
+        if sources.LineNumbers() is not None:
+            self.lineNumbers = ListsT.InitFromObj(sources.LineNumbers())
+        if sources.LineTexts() is not None:
+            self.lineTexts = ListsT.InitFromObj(sources.LineTexts())
+
+    # SourcesT
+    def Pack(self, builder):
+        if self.fileName is not None:
+            if np is not None and type(self.fileName) is np.ndarray:
+                fileName = builder.CreateNumpyVector(self.fileName)
+            else:
+                SourcesStartFileNameVector(builder, len(self.fileName))
+                for i in reversed(range(len(self.fileName))):
+                    builder.PrependUint32(self.fileName[i])
+                fileName = builder.EndVector()
+        if self.sha256 is not None:
+            if np is not None and type(self.sha256) is np.ndarray:
+                sha256 = builder.CreateNumpyVector(self.sha256)
+            else:
+                SourcesStartSha256Vector(builder, len(self.sha256))
+                for i in reversed(range(len(self.sha256))):
+                    builder.PrependUint32(self.sha256[i])
+                sha256 = builder.EndVector()
+        if self.lineNumbers is not None:
+            lineNumbers = self.lineNumbers.Pack(builder)
+        if self.lineTexts is not None:
+            lineTexts = self.lineTexts.Pack(builder)
+        SourcesStart(builder)
+        if self.fileName is not None:
+            SourcesAddFileName(builder, fileName)
+        if self.sha256 is not None:
+            SourcesAddSha256(builder, sha256)
+        if self.lineNumbers is not None:
+            SourcesAddLineNumbers(builder, lineNumbers)
+        if self.lineTexts is not None:
+            SourcesAddLineTexts(builder, lineTexts)
+        sources = SourcesEnd(builder)
+        return sources
+
+
+class Hidden(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def GetRootAs(cls, buf, offset=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, offset)
+        x = Hidden()
+        x.Init(buf, n + offset)
+        return x
+
+    @classmethod
+    def GetRootAsHidden(cls, buf, offset=0):
+        """This method is deprecated. Please switch to GetRootAs."""
+        return cls.GetRootAs(buf, offset)
+    # Hidden
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # Hidden
+    def Key(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            a = self._tab.Vector(o)
+            return self._tab.Get(flatbuffers.number_types.Uint32Flags, a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 4))
+        return 0
+
+    # Hidden
+    def KeyAsNumpy(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            return self._tab.GetVectorAsNumpy(flatbuffers.number_types.Uint32Flags, o)
+        return 0
+
+    # Hidden
+    def KeyLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Hidden
+    def KeyIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        return o == 0
+
+    # Hidden
+    def Text(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            a = self._tab.Vector(o)
+            return self._tab.Get(flatbuffers.number_types.Uint32Flags, a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 4))
+        return 0
+
+    # Hidden
+    def TextAsNumpy(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            return self._tab.GetVectorAsNumpy(flatbuffers.number_types.Uint32Flags, o)
+        return 0
+
+    # Hidden
+    def TextLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Hidden
+    def TextIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        return o == 0
+
+def HiddenStart(builder):
+    builder.StartObject(2)
+
+def HiddenAddKey(builder, key):
+    builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(key), 0)
+
+def HiddenStartKeyVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
+def HiddenAddText(builder, text):
+    builder.PrependUOffsetTRelativeSlot(1, flatbuffers.number_types.UOffsetTFlags.py_type(text), 0)
+
+def HiddenStartTextVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
+def HiddenEnd(builder):
+    return builder.EndObject()
+
+
+try:
+    from typing import List
+except:
+    pass
+
+class HiddenT(object):
+
+    # HiddenT
+    def __init__(
+        self,
+        key = None,
+        text = None,
+    ):
+        self.key = key  # type: Optional[List[int]]
+        self.text = text  # type: Optional[List[int]]
+
+    @classmethod
+    def InitFromBuf(cls, buf, pos):
+        hidden = Hidden()
+        hidden.Init(buf, pos)
+        return cls.InitFromObj(hidden)
+
+    @classmethod
+    def InitFromPackedBuf(cls, buf, pos=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, pos)
+        return cls.InitFromBuf(buf, pos+n)
+
+    @classmethod
+    def InitFromObj(cls, hidden):
+        x = HiddenT()
+        x._UnPack(hidden)
+        return x
+
+    # HiddenT
+    def _UnPack(self, hidden):
+        if hidden is None:
+            return
+        if not hidden.KeyIsNone():
+            if np is None:
+                self.key = []
+                for i in range(hidden.KeyLength()):
+                    self.key.append(hidden.Key(i))
+            else:
+                self.key = hidden.KeyAsNumpy()
+        if not hidden.TextIsNone():
+            if np is None:
+                self.text = []
+                for i in range(hidden.TextLength()):
+                    self.text.append(hidden.Text(i))
+            else:
+                self.text = hidden.TextAsNumpy()
+
+    # HiddenT
+    def Pack(self, builder):
+        if self.key is not None:
+            if np is not None and type(self.key) is np.ndarray:
+                key = builder.CreateNumpyVector(self.key)
+            else:
+                HiddenStartKeyVector(builder, len(self.key))
+                for i in reversed(range(len(self.key))):
+                    builder.PrependUint32(self.key[i])
+                key = builder.EndVector()
+        if self.text is not None:
+            if np is not None and type(self.text) is np.ndarray:
+                text = builder.CreateNumpyVector(self.text)
+            else:
+                HiddenStartTextVector(builder, len(self.text))
+                for i in reversed(range(len(self.text))):
+                    builder.PrependUint32(self.text[i])
+                text = builder.EndVector()
+        HiddenStart(builder)
+        if self.key is not None:
+            HiddenAddKey(builder, key)
+        if self.text is not None:
+            HiddenAddText(builder, text)
+        hidden = HiddenEnd(builder)
+        return hidden
+
+
 class DebugTable(object):
     __slots__ = ['_tab']
 
@@ -1381,8 +1763,42 @@ class DebugTable(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
         return o == 0
 
+    # DebugTable
+    def Sources(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
+        if o != 0:
+            x = self._tab.Indirect(o + self._tab.Pos)
+            obj = Sources()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # DebugTable
+    def Hidden(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(16))
+        if o != 0:
+            x = self._tab.Indirect(o + self._tab.Pos)
+            obj = Hidden()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # DebugTable
+    def BuildId(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(18))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
+    # DebugTable
+    def PrecisionPlan(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(20))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
 def DebugTableStart(builder):
-    builder.StartObject(5)
+    builder.StartObject(9)
 
 def DebugTableAddStrings(builder, strings):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(strings), 0)
@@ -1408,6 +1824,18 @@ def DebugTableAddGraphs(builder, graphs):
 def DebugTableStartGraphsVector(builder, numElems):
     return builder.StartVector(4, numElems, 4)
 
+def DebugTableAddSources(builder, sources):
+    builder.PrependUOffsetTRelativeSlot(5, flatbuffers.number_types.UOffsetTFlags.py_type(sources), 0)
+
+def DebugTableAddHidden(builder, hidden):
+    builder.PrependUOffsetTRelativeSlot(6, flatbuffers.number_types.UOffsetTFlags.py_type(hidden), 0)
+
+def DebugTableAddBuildId(builder, buildId):
+    builder.PrependUOffsetTRelativeSlot(7, flatbuffers.number_types.UOffsetTFlags.py_type(buildId), 0)
+
+def DebugTableAddPrecisionPlan(builder, precisionPlan):
+    builder.PrependUOffsetTRelativeSlot(8, flatbuffers.number_types.UOffsetTFlags.py_type(precisionPlan), 0)
+
 def DebugTableEnd(builder):
     return builder.EndObject()
 
@@ -1427,12 +1855,20 @@ class DebugTableT(object):
         frames = None,
         origins = None,
         graphs = None,
+        sources = None,
+        hidden = None,
+        buildId = None,
+        precisionPlan = None,
     ):
         self.strings = strings  # type: Optional[List[int]]
         self.stringLengths = stringLengths  # type: Optional[List[int]]
         self.frames = frames  # type: Optional[FramesT]
         self.origins = origins  # type: Optional[OriginsT]
         self.graphs = graphs  # type: Optional[List[OperationsT]]
+        self.sources = sources  # type: Optional[SourcesT]
+        self.hidden = hidden  # type: Optional[HiddenT]
+        self.buildId = buildId  # type: Optional[str]
+        self.precisionPlan = precisionPlan  # type: Optional[str]
 
     @classmethod
     def InitFromBuf(cls, buf, pos):
@@ -1481,6 +1917,12 @@ class DebugTableT(object):
                 else:
                     operations_ = OperationsT.InitFromObj(debugTable.Graphs(i))
                     self.graphs.append(operations_)
+        if debugTable.Sources() is not None:
+            self.sources = SourcesT.InitFromObj(debugTable.Sources())
+        if debugTable.Hidden() is not None:
+            self.hidden = HiddenT.InitFromObj(debugTable.Hidden())
+        self.buildId = debugTable.BuildId()
+        self.precisionPlan = debugTable.PrecisionPlan()
 
     # DebugTableT
     def Pack(self, builder):
@@ -1512,6 +1954,14 @@ class DebugTableT(object):
             for i in reversed(range(len(self.graphs))):
                 builder.PrependUOffsetTRelative(graphslist[i])
             graphs = builder.EndVector()
+        if self.sources is not None:
+            sources = self.sources.Pack(builder)
+        if self.hidden is not None:
+            hidden = self.hidden.Pack(builder)
+        if self.buildId is not None:
+            buildId = builder.CreateString(self.buildId)
+        if self.precisionPlan is not None:
+            precisionPlan = builder.CreateString(self.precisionPlan)
         DebugTableStart(builder)
         if self.strings is not None:
             DebugTableAddStrings(builder, strings)
@@ -1523,6 +1973,14 @@ class DebugTableT(object):
             DebugTableAddOrigins(builder, origins)
         if self.graphs is not None:
             DebugTableAddGraphs(builder, graphs)
+        if self.sources is not None:
+            DebugTableAddSources(builder, sources)
+        if self.hidden is not None:
+            DebugTableAddHidden(builder, hidden)
+        if self.buildId is not None:
+            DebugTableAddBuildId(builder, buildId)
+        if self.precisionPlan is not None:
+            DebugTableAddPrecisionPlan(builder, precisionPlan)
         debugTable = DebugTableEnd(builder)
         return debugTable
 

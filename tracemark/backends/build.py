@@ -1,0 +1,85 @@
+"""An artifact before it has a container. Emitting makes one, so does reading a file, and every writer takes one."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+
+import onnx
+
+from tracemark.formats.artifact import Artifact, State, StoredGraph
+from tracemark.formats.debug_table import DebugTable
+from tracemark.formats.onnx_file import METADATA_KEYS
+from tracemark.formats.signature import Route, Signature
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """Bytes that are read only when they are written. Weights with equal keys have equal bytes."""
+
+    key: Hashable
+    onnx_dtype: int = field(compare=False)
+    shape: tuple[int, ...] = field(compare=False)
+    nbytes: int = field(compare=False)
+    read: Callable[[], bytes | memoryview] = field(compare=False)
+
+    def header(self, name: str) -> onnx.TensorProto:
+        return onnx.TensorProto(name=name, data_type=self.onnx_dtype, dims=self.shape)
+
+    def external(self, name: str, location: str, offset: int) -> onnx.TensorProto:
+        tensor = self.header(name)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        for key, value in (("location", location), ("offset", offset), ("length", self.nbytes)):
+            tensor.external_data.add(key=key, value=str(value))
+        return tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """`proto` holds only the small initializers. Where the `weights` go is up to the container."""
+
+    signature: Signature
+    proto: onnx.ModelProto
+    weights: Mapping[str, Weight]
+
+    def with_weights_at(self, place: Callable[[str, Weight], tuple[str, int]]) -> onnx.ModelProto:
+        """A whole model, given the location and the offset of each weight."""
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.proto)
+        proto.graph.initializer.extend(one.external(name, *place(name, one)) for name, one in self.weights.items())
+        return proto
+
+
+@dataclass(frozen=True, slots=True)
+class Build:
+    routes: tuple[Route, ...]
+    parts: Mapping[str, Part]
+    states: tuple[State, ...]
+    table: DebugTable
+
+    def table_of(self, part: str) -> DebugTable:
+        """What a file that holds only this part needs."""
+        records = tuple(record for record in self.table.records if record.identifier == part)
+        named = {frame.file_name for record in records for frame in record.frames()}
+        sources = {name: file for name, file in self.table.sources.items() if name in named}
+        return replace(self.table, records=records, sources=sources)
+
+
+def read_build(artifact: Artifact) -> Build:
+    parts = {name: read_part(part.signature, part.graph()) for name, part in artifact.parts.items()}
+    return Build(artifact.routes, parts, artifact.states, artifact.table)
+
+
+def read_part(signature: Signature, graph: StoredGraph) -> Part:
+    """The weights stay in the mapped file."""
+    proto, weights = onnx.ModelProto.FromString(graph.model), {}
+    for index, tensor in reversed(list(enumerate(proto.graph.initializer))):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            where = {entry.key: entry.value for entry in tensor.external_data}
+            data, start = graph.data[where["location"]], int(where.get("offset", 0))
+            length = int(where.get("length", len(data) - start))
+            read = data[start : start + length].toreadonly
+            key = where["location"], start, length
+            weights[tensor.name] = Weight(key, tensor.data_type, tuple(tensor.dims), length, read)
+            del proto.graph.initializer[index]
+    for entry in [entry for entry in proto.metadata_props if entry.key in METADATA_KEYS]:
+        proto.metadata_props.remove(entry)
+    return Part(signature, proto, dict(reversed(weights.items())))

@@ -1,0 +1,47 @@
+"""Turns a lowered module into a build, at a debug level."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+
+from tracemark.backends.build import Build
+from tracemark.backends.onnx.model import emit_part
+from tracemark.backends.stripping import without_names
+from tracemark.errors import TracemarkWarning, UsageError
+from tracemark.formats.artifact import State
+from tracemark.formats.debug_table import DebugTable
+from tracemark.formats.records import DebugInfoRecord
+from tracemark.formats.source_files import SourceFile
+from tracemark.ir import Module
+from tracemark.ir.module import tensor_spec
+
+_DEBUG_LEVELS = ("none", "locations", "source")
+
+
+def emit_build(module: Module, opset: int, debug: str = "locations") -> Build:
+    if debug not in _DEBUG_LEVELS:
+        raise UsageError(f"the debug level {debug!r} is unknown; choose one of: {', '.join(_DEBUG_LEVELS)}")
+    emitted = {name: emit_part(entry, opset) for name, entry in module.entry_points.items()}
+    records = tuple(record for _, record in emitted.values())
+    sources = _sources(records, module.sources, embed=debug == "source")
+    build = Build(
+        tuple(module.all_routes().values()),
+        {name: part for name, (part, _) in emitted.items()},
+        tuple(State(tensor_spec(name, initial.type), initial.data) for name, initial in module.states.items()),
+        DebugTable(records, sources, precision_plan=module.precision_plan),
+    )
+    return without_names(build)[0] if debug == "none" else build
+
+
+def _sources(records: Sequence[DebugInfoRecord], known: Mapping[str, SourceFile], embed: bool) -> dict[str, SourceFile]:
+    """The files that the records name. Only the lines that they point at are embedded."""
+    numbers: dict[str, set[int]] = {}
+    for frame in (frame for record in records for frame in record.frames()):
+        numbers.setdefault(frame.file_name, set()).update(range(frame.line, max(frame.line, frame.end_line) + 1))
+    files = {name: known.get(name, SourceFile("")) for name in sorted(numbers)}
+    if embed and (missing := [name for name, file in files.items() if not file.lines]):
+        message = f"the text that was exported is not at hand, and so is not embedded, for {', '.join(missing)}"
+        warnings.warn(message, TracemarkWarning, stacklevel=5)
+    return {
+        name: SourceFile(file.sha256, {n: file.lines[n] for n in sorted(numbers[name]) if embed and n in file.lines})
+        for name, file in files.items()
+    }

@@ -1,0 +1,57 @@
+"""The source text behind records. A file is shown only if it is the one that was converted."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from tracemark.formats.debug_table import DebugTable
+from tracemark.formats.files import PathLike
+from tracemark.formats.source_files import SourceFile, files_named, text_digest
+
+
+class Availability(StrEnum):
+    MATCHING = "matching"
+    EMBEDDED = "embedded"
+    UNVERIFIED = "unverified"
+    CHANGED = "changed"
+    MISSING = "missing"
+
+
+_CAVEATS = {
+    Availability.EMBEDDED: "only the lines embedded in the artifact are at hand",
+    Availability.UNVERIFIED: "the artifact has no digest of this file, so it may have changed",
+    Availability.CHANGED: "the file has changed since the conversion, so it is not shown",
+    Availability.MISSING: "the file is not on the import path or under a source root",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class SourceText:
+    availability: Availability
+    lines: Mapping[int, str]
+
+    @property
+    def caveat(self) -> str | None:
+        """What a reader must be told beside these lines."""
+        return _CAVEATS.get(self.availability)
+
+
+class Sources(dict[str, SourceText]):
+    """By file name, each looked for on first use."""
+
+    def __init__(self, table: DebugTable, roots: Sequence[PathLike] = ()) -> None:
+        self._recorded = table.sources
+        self._roots = roots
+
+    def __missing__(self, name: str) -> SourceText:
+        self[name] = self._find(name, self._recorded.get(name, SourceFile("")))
+        return self[name]
+
+    def _find(self, name: str, recorded: SourceFile) -> SourceText:
+        fallback = Availability.MISSING
+        for lines in files_named(name, self._roots):
+            if not recorded.sha256 or text_digest(lines) == recorded.sha256:
+                availability = Availability.MATCHING if recorded.sha256 else Availability.UNVERIFIED
+                return SourceText(availability, dict(enumerate(lines, 1)))
+            fallback = Availability.CHANGED
+        return SourceText(Availability.EMBEDDED, recorded.lines) if recorded.lines else SourceText(fallback, {})

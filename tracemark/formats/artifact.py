@@ -1,0 +1,70 @@
+"""What every kind of artifact holds, whatever its container. The runtime and the debugger work from this."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from tracemark.errors import ArtifactError, UsageError
+from tracemark.formats.debug_table import DebugTable, decode_debug_table
+from tracemark.formats.records import DebugInfoRecord
+from tracemark.formats.signature import Route, Signature, TensorSpec
+
+
+@dataclass(frozen=True, slots=True)
+class StoredGraph:
+    """An ONNX model whose weights are all external, and the mapped bytes of each location that they name."""
+
+    model: bytes
+    data: Mapping[str, memoryview]
+    is_aligned: bool = True
+    """Whether kernels can read the weights where they lie."""
+
+
+@dataclass(frozen=True, slots=True)
+class StoredPart:
+    signature: Signature
+    graph: Callable[[], StoredGraph]
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    spec: TensorSpec
+    initial: Callable[[], memoryview]
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """Opening one reads no graph and no weight."""
+
+    path: str
+    format: str
+    routes: tuple[Route, ...]
+    parts: Mapping[str, StoredPart]
+    states: tuple[State, ...]
+    debug_table: bytes
+
+    @cached_property
+    def table(self) -> DebugTable:
+        try:
+            return decode_debug_table(self.debug_table)
+        except ArtifactError as error:
+            raise ArtifactError(f"{self.path}: {error}") from error
+
+    def records(self) -> dict[str, DebugInfoRecord]:
+        """By part. It is an error to have none."""
+        if not self.table.records:
+            raise ArtifactError(
+                f"{self.path} is stripped; give the symbol file that was made with it"
+                if self.table.build_id
+                else f"{self.path} was saved without debug records"
+            )
+        return {record.identifier: record for record in self.table.records}
+
+    def route(self, name: str | None = None) -> Route:
+        """The entry point of that name. Without one: the only entry point, or "main"."""
+        routes = {route.signature.name: route for route in self.routes}
+        wanted = name if name is not None else next(iter(routes)) if len(routes) == 1 else "main"
+        if wanted not in routes:
+            problem = "choose an entry point" if name is None else f"there is no entry point named {name!r}"
+            raise UsageError(f"{problem}; the model has {', '.join(routes)}")
+        return routes[wanted]

@@ -1,0 +1,125 @@
+"""Reads an ONNX file without importing onnx and without copying its weights."""
+
+import base64
+import json
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+from tracemark.errors import ArtifactError
+from tracemark.formats.artifact import Artifact, StoredGraph, StoredPart
+from tracemark.formats.files import PathLike, map_file, path_text
+from tracemark.formats.protobuf import Field, fields, string_pair, whole_field
+from tracemark.formats.signature import Route, Signature, signature_from_json
+
+_DEBUG_TABLE = "tracemark.debug_table"
+_SIGNATURE = "tracemark.signature"
+METADATA_KEYS = (_SIGNATURE, _DEBUG_TABLE)
+
+# Field numbers from onnx.proto.
+_MODEL_GRAPH, _MODEL_METADATA = 7, 14
+_GRAPH_INITIALIZER = 5
+_TENSOR_RAW_DATA, _TENSOR_EXTERNAL_DATA, _TENSOR_DATA_LOCATION = 9, 13, 14
+_LOCATED_EXTERNALLY = bytes([_TENSOR_DATA_LOCATION << 3, 1])
+
+_LARGEST_KEPT_INLINE = 8192
+_KERNEL_ALIGNMENT = 16
+
+
+class ForeignOnnx(ArtifactError):
+    """The file is ONNX, but Tracemark did not write it."""
+
+
+def encode_metadata(signature: Signature, debug_table: bytes) -> dict[str, str]:
+    """For the model's `metadata_props`."""
+    return {
+        _SIGNATURE: json.dumps(asdict(signature), separators=(",", ":")),
+        _DEBUG_TABLE: base64.b64encode(debug_table).decode(),
+    }
+
+
+def open_onnx(path: PathLike) -> Artifact:
+    name, file = path_text(path), map_file(path)
+    try:
+        found = list(fields(file))
+        if not any(field.number == _MODEL_GRAPH for field in found):
+            raise ValueError("it has no graph")
+        metadata = dict(string_pair(file, field) for field in found if field.number == _MODEL_METADATA)
+    except ValueError as error:
+        raise ArtifactError(f"{name} is neither a Tracemark asset nor a whole ONNX model") from error
+    if _DEBUG_TABLE not in metadata:
+        raise ForeignOnnx(f"{name} has no Tracemark debug records")
+    try:
+        signature = signature_from_json(json.loads(bytes(metadata[_SIGNATURE])))
+        table = base64.b64decode(metadata[_DEBUG_TABLE])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ArtifactError(f"{name} is damaged: its Tracemark metadata cannot be read") from error
+    part = StoredPart(signature, partial(stored_graph, name))
+    return Artifact(name, "onnx", (Route.whole(signature),), {signature.name: part}, (), table)
+
+
+def stored_graph(path: PathLike) -> StoredGraph:
+    """Any ONNX file, with the weights inside it turned into references to the file itself."""
+    name, reader = path_text(path), _WeightReader(map_file(path))
+    try:
+        model = reader.model()
+    except ValueError as error:
+        raise ArtifactError(f"{name} is not a whole ONNX model") from error
+    data = {location: map_file(_beside(name, location)) for location in reader.extents}
+    for location, end in reader.extents.items():
+        if end > len(data[location]):
+            raise ArtifactError(f"{_beside(name, location)}, which holds the weights of {name}, is cut short")
+    return StoredGraph(
+        model, data | ({reader.own_location: reader.file} if reader.refers_inside else {}), reader.aligned
+    )
+
+
+def _beside(model: str, location: str) -> Path:
+    """The location may be a link, as in a Hugging Face cache, but may not itself spell a way out of the folder."""
+    relative = PurePosixPath(location.replace("\\", "/"))
+    if relative.is_absolute() or ".." in relative.parts or ":" in location or "\0" in location:
+        raise ArtifactError(f"{model} keeps weights in {location!r}, which is outside its folder")
+    return Path(model).parent / relative
+
+
+class _WeightReader:
+    own_location = "<inline>"
+
+    def __init__(self, file: memoryview) -> None:
+        self.file = file
+        self.extents: dict[str, int] = {}
+        self.refers_inside = False
+        self.aligned = True
+
+    def model(self) -> bytes:
+        return b"".join(
+            whole_field(one.number, self._graph(one)) if one.number == _MODEL_GRAPH else self._copy(one)
+            for one in fields(self.file)
+        )
+
+    def _graph(self, graph: Field) -> bytes:
+        return b"".join(
+            whole_field(one.number, self._tensor(one)) if one.number == _GRAPH_INITIALIZER else self._copy(one)
+            for one in fields(self.file, graph)
+        )
+
+    def _tensor(self, tensor: Field) -> bytes:
+        found = list(fields(self.file, tensor))
+        pairs = (string_pair(self.file, one) for one in found if one.number == _TENSOR_EXTERNAL_DATA)
+        external = {key: bytes(value).decode() for key, value in pairs}
+        raw = next((one for one in found if one.number == _TENSOR_RAW_DATA), None)
+        if "location" in external:
+            offset = int(external.get("offset", 0))
+            end = max(offset + int(external.get("length", 0)), self.extents.get(external["location"], 0))
+            self.extents[external["location"]] = end
+            self.aligned &= offset % _KERNEL_ALIGNMENT == 0
+        if raw is None or raw.end - raw.content <= _LARGEST_KEPT_INLINE:
+            return b"".join(map(self._copy, found))
+        self.refers_inside, self.aligned = True, False
+        reference = {"location": self.own_location, "offset": raw.content, "length": raw.end - raw.content}
+        entries = (whole_field(1, key.encode()) + whole_field(2, str(one).encode()) for key, one in reference.items())
+        header = b"".join(self._copy(one) for one in found if one is not raw)
+        return header + b"".join(whole_field(_TENSOR_EXTERNAL_DATA, entry) for entry in entries) + _LOCATED_EXTERNALLY
+
+    def _copy(self, field: Field) -> bytes:
+        return bytes(self.file[field.start : field.end])
