@@ -1,9 +1,10 @@
 """A converted program, ready to be saved for any target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tracemark.backends.asset import write_asset
 from tracemark.backends.emission import emit_build
@@ -16,6 +17,9 @@ from tracemark.ir.text import print_module
 from tracemark.passes.manager import Pass, PassManager
 from tracemark.passes.pipeline import CHECK_CONDITIONS, lowering_passes
 from tracemark.passes.target import Target
+
+if TYPE_CHECKING:
+    from tracemark.backends.tensorrt.settings import Profiles, Settings
 
 
 class Program:
@@ -63,6 +67,39 @@ class Program:
         """Write every entry point to one file for `tracemark.runtime.Model`."""
         target, opset = named_target("asset", None, self._module)
         write_asset(emit_build(self._lowered(self._module, target), opset, debug), path)
+
+    def save_bundle(
+        self,
+        folder: PathLike,
+        *,
+        files: Mapping[str, PathLike] | None = None,
+        target: str = "standard",
+        opset: int | None = None,
+        size_limit: int | None = None,
+        debug: str = "locations",
+    ) -> None:
+        """Write a release folder: every part as ONNX, their wiring, your own `files` by role, and a manifest.
+
+        The folder must be new or empty, and appears whole or not at all. `size_limit` is in bytes.
+        """
+        from tracemark.backends.bundle import write_bundle
+
+        opset = default_opset(self._module) if opset is None else opset
+        lowered = self._lowered(self._module, onnx_target(target, opset), CHECK_CONDITIONS)
+        write_bundle(emit_build(lowered, opset, debug), folder, files or {}, size_limit)
+
+    def save_tensorrt(
+        self,
+        folder: PathLike,
+        *,
+        profiles: "Profiles | None" = None,
+        settings: "Settings | None" = None,
+        debug: str = "locations",
+    ) -> None:
+        """Build an engine for each entry point or part. `profiles` has (min, opt, max) by input or by named size."""
+        from tracemark.backends.tensorrt.saving import write_engines
+
+        write_engines(self._module, self._manager, folder, profiles, settings, debug)
 
     def _rehearse(self, target_name: str, opset: int | None) -> None:
         """Do all that a save does, short of reading the weights and writing."""
