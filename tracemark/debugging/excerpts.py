@@ -1,0 +1,59 @@
+"""Shows source text with an expression underlined."""
+
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+
+from tracemark.debugging.sources import Sources
+from tracemark.formats.locations import SourceLocation
+
+_MOST_LINES = 6
+
+
+def render_stack(call_stack: Sequence[SourceLocation], sources: Sources, indent: str = "") -> list[str]:
+    """Each frame, in the order given, over its underlined expression. No line holds a control character."""
+    lines, warned = [], set()
+    for frame in call_stack:
+        lines.append(f"{frame} in {frame.function}" if frame.function else str(frame))
+        lines.extend(f"  {line}" for line in _underlined(frame, sources))
+        if (caveat := sources[frame.file_name].caveat) and frame.file_name not in warned:
+            warned.add(frame.file_name)
+            lines.append(f"  ({caveat})")
+    return [indent + _shown(line) for line in lines]
+
+
+def as_text(lines: Iterable[str]) -> str:
+    """Joins lines that hold names from an artifact, which must not drive the terminal or start lines of their own."""
+    return "\n".join(map(_shown, lines))
+
+
+def _underlined(frame: SourceLocation, sources: Sources) -> Iterator[str]:
+    known, last = sources[frame.file_name].lines, max(frame.line, frame.end_line)
+    numbers = range(frame.line, min(last + 1, frame.line + _MOST_LINES))
+    texts = {number: known[number].rstrip() for number in numbers if number in known}
+    margin = min((_indentation(text) for text in texts.values() if text), default=0)
+    digits = len(str(numbers[-1]))
+    for number, text in texts.items():
+        yield f"{number:{digits}} | {text[margin:]}".rstrip()
+        start = frame.column - 1 if number == frame.line else _indentation(text)
+        # An export may know only where the expression starts.
+        end = start + 1 if not frame.end_column else frame.end_column - 1 if number == last else len(text)
+        if frame.column and text[start:end]:
+            yield f"{'':{digits}} | {' ' * _width(text[margin:start])}{'^' * _width(text[start:end])}"
+    if texts and last > numbers[-1]:
+        yield f"{'':{digits}} | ... to line {last}"
+
+
+def _indentation(text: str) -> int:
+    return len(text) - len(text.lstrip())
+
+
+def _shown(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text.replace("\t", "    "))
+
+
+def _width(text: str) -> int:
+    """In terminal cells."""
+    spacing = (one for one in _shown(text) if not unicodedata.combining(one))
+    return sum(2 if unicodedata.east_asian_width(one) in "WF" else 1 for one in spacing)

@@ -1,0 +1,167 @@
+"""Where a model's time went, as data, as text and as JSON."""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tracemark.debugging.excerpts import as_text
+from tracemark.errors import ArtifactError
+from tracemark.formats.artifact import Artifact
+from tracemark.formats.files import PathLike, map_file, path_text
+
+_FORMAT = "tracemark.profile/1"
+_LONGEST_SOURCE_TEXT = 70
+
+
+@dataclass(frozen=True, slots=True)
+class KernelTime:
+    part: str
+    name: str
+    kind: str
+    seconds: float
+    shares: tuple[tuple[int, float], ...]
+    """The id of each op that the kernel replaced, with the fraction of its time that the op is charged."""
+
+
+@dataclass(frozen=True, slots=True)
+class LineTime:
+    file_name: str
+    line: int
+    seconds: float
+    text: str
+    """Empty unless the source that was converted is at hand."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.file_name}:{self.line}" if self.file_name else "(no trace)"
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleTime:
+    path: str
+    seconds: float
+    """With its submodules."""
+    own_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """Each time is the mean of one run, and each table starts with the slowest. No time is counted twice."""
+
+    runs: int
+    kernels: tuple[KernelTime, ...]
+    lines: tuple[LineTime, ...]
+    modules: tuple[ModuleTime, ...]
+    records_digest: str
+    notes: tuple[str, ...] = ()
+
+    @property
+    def seconds(self) -> float:
+        """In kernels, which leaves out the engine's work between them."""
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    @property
+    def attributed(self) -> float:
+        """The fraction of `seconds` that was traced to ops."""
+        return sum(kernel.seconds for kernel in self.kernels if kernel.shares) / self.seconds if self.seconds else 1.0
+
+    @property
+    def seconds_by_op(self) -> dict[tuple[str, int], float]:
+        """By part and op id."""
+        totals: dict[tuple[str, int], float] = defaultdict(float)
+        for kernel in self.kernels:
+            for op_id, share in kernel.shares:
+                totals[kernel.part, op_id] += kernel.seconds * share
+        return dict(totals)
+
+    @property
+    def seconds_by_kind(self) -> dict[str, float]:
+        """By the kind of kernel that ran."""
+        totals: dict[str, float] = defaultdict(float)
+        for kernel in self.kernels:
+            totals[kernel.kind] += kernel.seconds
+        return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+    def to_json(self) -> dict[str, Any]:
+        totals = {"seconds": self.seconds, "attributed": self.attributed, "kinds": self.seconds_by_kind}
+        return {"format": _FORMAT, **totals, **asdict(self)}
+
+    def text(self, top: int = 10) -> str:
+        """With the `top` slowest rows of each table."""
+        return as_text(self._describe(top))
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def _describe(self, top: int) -> Iterator[str]:
+        yield (
+            f"{self.seconds * 1000:.3f} ms a run in {len(self.kernels)} kernels, "
+            f"over {self.runs} run{'s' * (self.runs != 1)}; {self.attributed:.1%} attributed"
+        )
+        yield from (f"note: {note}" for note in self.notes)
+        width = max((len(one.place) for one in self.lines[:top]), default=0)
+        lines = [(one.seconds, f"{one.place:{width}}  {_shortened(one.text)}".rstrip()) for one in self.lines]
+        yield from self._table("source line", lines, top)
+        yield from self._table("module, with its submodules", _module_rows(self.modules), top)
+        yield from self._table("op kind", [(seconds, kind) for kind, seconds in self.seconds_by_kind.items()], top)
+        lost = [(one.seconds, f"{one.name} ({one.kind})") for one in self.kernels if not one.shares]
+        yield from self._table("kernel that could not be traced", lost, top)
+
+    def _table(self, title: str, rows: Sequence[tuple[float, str]], top: int) -> Iterator[str]:
+        if rows:
+            yield from ("", f"{'ms':>10}  {'share':>6}  {title}")
+        for seconds, label in rows[:top]:
+            yield f"{seconds * 1000:10.3f}  {seconds / (self.seconds or 1):6.1%}  {label}"
+        if len(rows) > top:
+            yield f"{'':20}and {len(rows) - top} more"
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_SOURCE_TEXT else text[: _LONGEST_SOURCE_TEXT - 3] + "..."
+
+
+def _module_rows(modules: Sequence[ModuleTime]) -> list[tuple[float, str]]:
+    """Leaves out a module that only wraps one other."""
+    wrappers = {(one.path.rpartition(".")[0], one.seconds) for one in modules if one.path}
+    return [(one.seconds, one.path or "(root)") for one in modules if (one.path, one.seconds) not in wrappers]
+
+
+def records_digest(artifact: Artifact) -> str:
+    """The same for artifacts whose op ids mean the same."""
+    names = {part: [op.name for op in record.operations] for part, record in artifact.records().items()}
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()
+
+
+def read_profile(path: PathLike, artifact: Artifact | None = None) -> Profile:
+    """Reads what `tracemark profile --json` printed, and refuses it if it is not of `artifact`."""
+    try:
+        stored = json.loads(bytes(map_file(path)))
+        if stored["format"] != _FORMAT:
+            raise ValueError("it has another format")
+        profile = Profile(
+            int(stored["runs"]),
+            tuple(map(_kernel_from_json, stored["kernels"])),
+            tuple(
+                LineTime(str(one["file_name"]), int(one["line"]), float(one["seconds"]), str(one["text"]))
+                for one in stored["lines"]
+            ),
+            tuple(
+                ModuleTime(str(one["path"]), float(one["seconds"]), float(one["own_seconds"]))
+                for one in stored["modules"]
+            ),
+            stored["records_digest"],
+            tuple(map(str, stored["notes"])),
+        )
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        raise ArtifactError(f"{path_text(path)} is not the output of `tracemark profile --json`") from error
+    if artifact is not None and profile.records_digest != records_digest(artifact):
+        raise ArtifactError(f"{path_text(path)} is a profile of another artifact than {artifact.path}")
+    return profile
+
+
+def _kernel_from_json(stored: dict[str, Any]) -> KernelTime:
+    shares = tuple((int(op_id), float(share)) for op_id, share in stored["shares"])
+    return KernelTime(str(stored["part"]), str(stored["name"]), str(stored["kind"]), float(stored["seconds"]), shares)
