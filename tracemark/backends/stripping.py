@@ -42,7 +42,9 @@ class _NameHider:
         self._taken = {spec.name for one in signatures for spec in (*one.inputs, *one.outputs)}
 
     def signature(self, signature: Signature) -> Signature:
-        self.hidden.update((condition.expression, condition.reason) for condition in signature.conditions)
+        for condition in signature.conditions:
+            if self.hidden.setdefault(condition.expression, condition.reason) != condition.reason:
+                self.hidden[f"{signature.name}: {condition.expression}"] = condition.reason
         conditions = tuple(Condition(condition.expression, _PLAIN_REASON) for condition in signature.conditions)
         return replace(signature, conditions=conditions)
 

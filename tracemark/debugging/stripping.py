@@ -1,0 +1,90 @@
+"""Moves an artifact's debug records into a symbol file."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from tracemark.backends.asset import write_asset
+from tracemark.backends.build import Build, read_build
+from tracemark.backends.onnx.file import write_onnx
+from tracemark.backends.stripping import split_symbols
+from tracemark.debugging.excerpts import as_text
+from tracemark.errors import ArtifactError, UsageError
+from tracemark.formats.artifact import Artifact
+from tracemark.formats.asset import open_asset
+from tracemark.formats.debug_table import encode_debug_table
+from tracemark.formats.files import PathLike, map_file, path_text, replacing
+from tracemark.formats.opening import open_artifact
+
+
+@dataclass(frozen=True, slots=True)
+class StrippedArtifact:
+    path: str
+    symbols: str
+    build_id: str
+
+    def __str__(self) -> str:
+        return as_text([f"stripped {self.path}", f"wrote its symbols to {self.symbols} (build {self.build_id})"])
+
+
+def strip(artifact: PathLike, output: PathLike | None = None, *, symbols: PathLike | None = None) -> StrippedArtifact:
+    """Strip in place, or into `output`. The symbol file is named after the result, with ".symbols" added.
+
+    It is written first, and never over a different file.
+    """
+    opened = open_artifact(artifact)
+    target = Path(path_text(artifact if output is None else output))
+    symbols = f"{_named(target)}.symbols" if symbols is None else path_text(symbols)
+    _check_strippable(opened)
+    _check_paths(opened, target, symbols)
+    bare, table = split_symbols(read_build(opened))
+    _write_symbols(encode_debug_table(table), symbols)
+    _write(bare, opened, target)
+    return StrippedArtifact(str(target), symbols, table.build_id)
+
+
+def _named(path: Path) -> Path:
+    """The path with a last component of its own, which "." lacks."""
+    return path.resolve() if path.name in ("", "..") else path
+
+
+def _check_strippable(artifact: Artifact) -> None:
+    if artifact.table.build_id and not artifact.table.records:
+        raise ArtifactError(f"{artifact.path} is stripped already, as build {artifact.table.build_id}")
+    artifact.records()
+    if artifact.format == "asset":
+        # Writing makes new digests, which must not vouch for damaged weights.
+        asset = open_asset(artifact.path)
+        for number in range(len(asset.index.segments)):
+            asset.read(number)
+
+
+def _check_paths(artifact: Artifact, target: Path, symbols: str) -> None:
+    source, result = Path(artifact.path).resolve(), target.resolve()
+    written = {result, Path(f"{target}.data").resolve()} if _data_files(artifact) else {result}
+    if any(Path(symbols).resolve().is_relative_to(path) for path in (source, *written)):
+        raise UsageError(f"the symbol file {symbols} must be apart from the artifact")
+    if result != source and (needed := written & {source, *_data_files(artifact)}):
+        raise UsageError(f"writing {target} would replace {min(needed)}, which {artifact.path} needs")
+
+
+def _data_files(artifact: Artifact) -> set[Path]:
+    """The files beside an ONNX file that hold its weights."""
+    parts = artifact.parts.values() if artifact.format == "onnx" else ()
+    beside = (Path(artifact.path).parent / location for part in parts for location in part.graph().data)
+    return {path.resolve() for path in beside if os.path.isfile(path)}
+
+
+def _write_symbols(encoded: bytes, path: str) -> None:
+    if os.path.isfile(path) and os.path.getsize(path) and map_file(path) != encoded:
+        raise UsageError(f"{path} exists and is not from this build; move it away, or name another symbol file")
+    with replacing(path) as file:
+        file.write(encoded)
+
+
+def _write(bare: Build, original: Artifact, target: Path) -> None:
+    if original.format == "asset":
+        write_asset(bare, target)
+    else:
+        (name,) = bare.parts
+        write_onnx(bare, name, target, external_data=bool(_data_files(original)) or None)
