@@ -1,0 +1,167 @@
+"""What `compare` found: as data, as JSON that can be read back, and as text."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from typing import Any
+
+from tracemark.errors import ArtifactError
+from tracemark.formats.locations import Origin, Position, SourceLocation
+
+_MOST_LISTED = 8
+
+
+class Verdict(StrEnum):
+    MATCHES = "matches"
+    MAKES_ERROR = "makes an error"
+    PASSES_ON = "passes an error on"
+    UNSPECIFIED = "unspecified"
+    """Chance, a tie or rounding decides the result, so another one is not wrong."""
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """A tensor of the artifact beside the reference's. Errors are relative, and infinite when there is no measure."""
+
+    part: str
+    op_id: int
+    name: str
+    origin: Origin
+    verdict: Verdict
+    local_error: float
+    """Against the reference's op applied to the artifact's own operands: the error that this op makes."""
+    accumulated_error: float
+    """Against the reference's own run."""
+    tolerance: float
+    details: tuple[str, ...] = ()
+    covers: tuple[Origin, ...] = ()
+    """For an op that makes an error, the other expressions that were fused or folded into the same check."""
+
+
+@dataclass(frozen=True, slots=True)
+class OutputCheck:
+    """An output or a new state of the fully optimised run, beside the reference's."""
+
+    name: str
+    error: float
+    tolerance: float
+    stepwise_error: float
+    """The same when the ops run one at a time, without the engine's fusions."""
+
+    @property
+    def diverged(self) -> bool:
+        return self.error > self.tolerance
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    entrypoint: str
+    checkpoints: tuple[Checkpoint, ...]
+    outputs: tuple[OutputCheck, ...]
+    notes: tuple[str, ...] = ()
+    excerpt: tuple[str, ...] = ()
+    """The call stack and source text of `first`."""
+
+    @property
+    def faults(self) -> tuple[Checkpoint, ...]:
+        """The ops that make an error, in order."""
+        return tuple(one for one in self.checkpoints if one.verdict is Verdict.MAKES_ERROR)
+
+    @property
+    def diverged(self) -> bool:
+        return bool(self.faults) or any(one.diverged for one in self.outputs)
+
+    @property
+    def first(self) -> Checkpoint | None:
+        """The first op that makes an error. If outputs diverge without one, the op at which small errors grew large."""
+        if faults := self.faults:
+            return faults[0]
+        grown = (one for one in self.checkpoints if one.verdict is Verdict.PASSES_ON)
+        return next(grown, None) if any(one.stepwise_error > one.tolerance for one in self.outputs) else None
+
+    @property
+    def errors(self) -> dict[tuple[str, int], float]:
+        """The largest local error of each op that was checked, by part and op id. It can be infinite."""
+        errors: dict[tuple[str, int], float] = {}
+        for one in self.checkpoints:
+            if one.verdict is not Verdict.UNSPECIFIED:
+                errors[one.part, one.op_id] = max(one.local_error, errors.get((one.part, one.op_id), 0.0))
+        return errors
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain data for `json.dump`. JSON has no infinity, so that is the string "inf"."""
+        first = self.first and _plain(self.first) | {"location": str(self.first.origin.source_location or "")}
+        return {"diverged": self.diverged, "first": first, **_plain(self)}
+
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "Comparison":
+        """The inverse of `to_json`, and so the reader of what `tracemark compare --json` prints."""
+        try:
+            outputs = tuple(
+                OutputCheck(one["name"], float(one["error"]), float(one["tolerance"]), float(one["stepwise_error"]))
+                for one in stored["outputs"]
+            )
+            checkpoints = tuple(map(_checkpoint, stored["checkpoints"]))
+            return Comparison(
+                stored["entrypoint"], checkpoints, outputs, tuple(stored["notes"]), tuple(stored["excerpt"])
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise ArtifactError("this is not a comparison that `tracemark compare --json` printed") from error
+
+    def __str__(self) -> str:
+        return "\n".join([*self._finding(), *self._outputs(), *(f"note: {note}" for note in self.notes)])
+
+    def _finding(self) -> Iterator[str]:
+        first, faults = self.first, self.faults
+        if first is None:
+            worst = max(self.errors.values(), default=0.0)
+            checked = f"{len(self.checkpoints)} results checked, largest local error {worst:.2g}"
+            yield f"{'no op diverges when run alone' if self.diverged else 'no divergence'}: {checked}"
+            if self.diverged:
+                yield "only the fully optimised run diverges, so the fault is in the engine's own rewrites of the graph"
+            return
+        yield f"{'first divergence' if faults else 'no op is wrong, but small errors grow large'}: {first.origin}"
+        yield from (f"  {line}".rstrip() for line in self.excerpt)
+        errors = f"local error {first.local_error:.2g} (tolerance {first.tolerance:.2g})"
+        yield f"  {first.name} in {first.part}: {errors}, accumulated {first.accumulated_error:.2g}"
+        yield from (f"  {line}" for line in first.details)
+        yield from _listed("  the same check covers:", [f"  {origin}" for origin in first.covers])
+        others = [f"{one.local_error:<8.2g} {one.origin}" for one in faults[1:]]
+        yield from _listed("other ops that make an error:", others)
+        if passing := sum(one.verdict is Verdict.PASSES_ON and one is not first for one in self.checkpoints):
+            yield f"{passing} of the {len(self.checkpoints)} results checked only pass an error on"
+
+    def _outputs(self) -> Iterator[str]:
+        def line(one: OutputCheck) -> str:
+            hidden = one.diverged and one.stepwise_error <= one.tolerance
+            alone = f", but {one.stepwise_error:.2g} without the engine's fusions" if hidden else ""
+            state = "diverges" if one.diverged else "matches"
+            return f"{one.name} {state}: error {one.error:.2g} (tolerance {one.tolerance:.2g}){alone}"
+
+        yield from _listed("outputs:", [line(one) for one in sorted(self.outputs, key=lambda one: -one.error)])
+
+
+def _listed(heading: str, lines: list[str]) -> Iterator[str]:
+    if lines:
+        yield heading
+        yield from (f"  {line}" for line in lines[:_MOST_LISTED])
+    if len(lines) > _MOST_LISTED:
+        yield f"  and {len(lines) - _MOST_LISTED} more"
+
+
+def _plain(result: Comparison | Checkpoint) -> dict[str, Any]:
+    return asdict(result, dict_factory=lambda items: {key: "inf" if one == math.inf else one for key, one in items})
+
+
+def _origin(stored: Mapping[str, Any]) -> Origin:
+    stack = tuple(SourceLocation(**frame) for frame in stored["call_stack"])
+    return Origin(**{**stored, "call_stack": stack, "position": Position(stored["position"])})
+
+
+def _checkpoint(stored: Mapping[str, Any]) -> Checkpoint:
+    fields: dict[str, Any] = {key: float(stored[key]) for key in ("local_error", "accumulated_error", "tolerance")}
+    fields |= {"origin": _origin(stored["origin"]), "covers": tuple(map(_origin, stored["covers"]))}
+    return Checkpoint(
+        **{**stored, **fields, "verdict": Verdict(stored["verdict"]), "details": tuple(stored["details"])}
+    )
