@@ -1,8 +1,9 @@
 """What every kind of artifact holds, whatever its container. The runtime and the debugger work from this."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.debug_table import DebugTable, decode_debug_table
@@ -42,6 +43,8 @@ class Artifact:
     parts: Mapping[str, StoredPart]
     states: tuple[State, ...]
     debug_table: bytes
+    user_files: Mapping[str, Path] = field(default_factory=dict, kw_only=True)
+    """The files and folders that a bundle was given, by role."""
 
     @cached_property
     def table(self) -> DebugTable:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
 
+import numpy as np
+
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, State, StoredGraph, StoredPart
 from tracemark.formats.asset_index import AssetIndex, PartEntry, Segment, decode_index, encode_index
@@ -80,6 +82,8 @@ class Asset:
     path: str
     index: AssetIndex
     data: memoryview
+    padding: memoryview
+    """What lies between the index and the data area."""
 
     def read(self, number: int) -> memoryview:
         """A segment's bytes, checked against its digest."""
@@ -88,6 +92,18 @@ class Asset:
         if hashlib.sha256(content).digest() != segment.sha256:
             raise ArtifactError(f"{self.path} is damaged: segment {segment.name!r} does not match its digest")
         return content
+
+    def check_every_byte(self) -> None:
+        """Opening has checked the header and the index. This checks the segments and all that is around them."""
+        gaps, end = [self.padding], 0
+        for number, segment in sorted(enumerate(self.index.segments), key=lambda pair: pair[1].offset):
+            self.read(number)
+            gaps.append(self.data[end : segment.offset])
+            end = max(end, segment.end)
+        if any(np.frombuffer(gap, np.uint8).any() for gap in gaps):
+            raise ArtifactError(f"{self.path} is damaged: the padding between its segments is not all zeros")
+        if extra := len(self.data) - end:
+            raise ArtifactError(f"{self.path} is damaged: it goes on for {extra:,} bytes after its last segment")
 
     def as_artifact(self) -> Artifact:
         parts = {one.signature.name: StoredPart(one.signature, partial(self._graph, one)) for one in self.index.parts}
@@ -102,6 +118,10 @@ class Asset:
             if segment.kind == SegmentKind.DEBUG_TABLE:
                 return bytes(self.read(number))
         raise ArtifactError(f"{self.path} is damaged: it has no debug table")
+
+
+def is_asset(path: PathLike) -> bool:
+    return map_file(path)[: len(MAGIC)] == MAGIC
 
 
 def open_asset(path: PathLike) -> Asset:
@@ -122,7 +142,8 @@ def open_asset(path: PathLike) -> Asset:
         index = decode_index(bytes(encoded))
     except (struct.error, ValueError, TypeError, IndexError, AttributeError) as error:
         raise ArtifactError(f"{name} is damaged: its index cannot be read ({error})") from error
-    data = file[align(_HEADER.size + length, _DATA_ALIGNMENT) :]
+    data_start = align(_HEADER.size + length, _DATA_ALIGNMENT)
+    data = file[data_start:]
     if any(segment.end > len(data) for segment in index.segments):
         raise ArtifactError(f"{name} is cut short")
-    return Asset(name, index, data)
+    return Asset(name, index, data, file[_HEADER.size + length : data_start])

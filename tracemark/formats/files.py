@@ -1,10 +1,13 @@
 """File access that fails with an ArtifactError and never leaves half a file."""
 
+import hashlib
 import mmap
 import os
 import secrets
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,11 +22,16 @@ def path_text(path: PathLike) -> str:
     return os.fspath(path)
 
 
+def partial_in(folder: Path) -> Path:
+    """A new hidden name, for something that is still being written."""
+    return folder / f".{secrets.token_hex(8)}.partial"
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """Write beside `path`, and take its place only once the writing has succeeded."""
     target = Path(os.path.realpath(path_text(path)))
-    partial = target.parent / f".{secrets.token_hex(8)}.partial"
+    partial = partial_in(target.parent)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -36,12 +44,27 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
         raise ArtifactError(f"cannot write {os.fspath(path)}: {error.strerror}") from error
 
 
-def map_file(path: PathLike) -> memoryview:
-    """The file's bytes, mapped read-only. The mapping ends when the last view of it is dropped."""
+@contextmanager
+def reading(path: PathLike) -> Iterator[BufferedReader]:
+    """Open a regular file. A pipe or a device, which might never end, is refused without being opened."""
     try:
-        with open(path_text(path), "rb") as file:
-            if os.fstat(file.fileno()).st_size == 0:
-                raise ArtifactError(f"{os.fspath(path)} is empty")
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        mode = os.stat(path_text(path)).st_mode
+        if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
+            raise ArtifactError(f"cannot read {os.fspath(path)}: it is not a regular file")
+        with open(path, "rb") as file:
+            yield file
     except OSError as error:
         raise ArtifactError(f"cannot read {os.fspath(path)}: {error.strerror}") from error
+
+
+def map_file(path: PathLike) -> memoryview:
+    """The file's bytes, mapped read-only. The mapping ends when the last view of it is dropped."""
+    with reading(path) as file:
+        if os.fstat(file.fileno()).st_size == 0:
+            raise ArtifactError(f"{os.fspath(path)} is empty")
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def file_sha256(path: PathLike) -> str:
+    with reading(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

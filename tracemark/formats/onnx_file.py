@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, StoredGraph, StoredPart
+from tracemark.formats.external_data import data_extents, external_tensors
 from tracemark.formats.files import PathLike, map_file, path_text
 from tracemark.formats.protobuf import Field, fields, string_pair, whole_field
 from tracemark.formats.signature import Route, Signature, signature_from_json
@@ -62,16 +63,16 @@ def stored_graph(path: PathLike) -> StoredGraph:
     """Any ONNX file, with the weights inside it turned into references to the file itself."""
     name, reader = path_text(path), _WeightReader(map_file(path))
     try:
-        model = reader.model()
+        model, external = reader.model(), external_tensors(reader.file)
     except ValueError as error:
         raise ArtifactError(f"{name} is not a whole ONNX model") from error
-    data = {location: map_file(_beside(name, location)) for location in reader.extents}
-    for location, end in reader.extents.items():
+    data = {reader.own_location: reader.file} if reader.refers_inside else {}
+    for location, end in data_extents(external).items():
+        data[location] = map_file(_beside(name, location))
         if end > len(data[location]):
             raise ArtifactError(f"{_beside(name, location)}, which holds the weights of {name}, is cut short")
-    return StoredGraph(
-        model, data | ({reader.own_location: reader.file} if reader.refers_inside else {}), reader.aligned
-    )
+    aligned = not reader.refers_inside and all(one.offset % _KERNEL_ALIGNMENT == 0 for one in external)
+    return StoredGraph(model, data, aligned)
 
 
 def _beside(model: str, location: str) -> Path:
@@ -87,9 +88,7 @@ class _WeightReader:
 
     def __init__(self, file: memoryview) -> None:
         self.file = file
-        self.extents: dict[str, int] = {}
         self.refers_inside = False
-        self.aligned = True
 
     def model(self) -> bytes:
         return b"".join(
@@ -105,17 +104,10 @@ class _WeightReader:
 
     def _tensor(self, tensor: Field) -> bytes:
         found = list(fields(self.file, tensor))
-        pairs = (string_pair(self.file, one) for one in found if one.number == _TENSOR_EXTERNAL_DATA)
-        external = {key: bytes(value).decode() for key, value in pairs}
         raw = next((one for one in found if one.number == _TENSOR_RAW_DATA), None)
-        if "location" in external:
-            offset = int(external.get("offset", 0))
-            end = max(offset + int(external.get("length", 0)), self.extents.get(external["location"], 0))
-            self.extents[external["location"]] = end
-            self.aligned &= offset % _KERNEL_ALIGNMENT == 0
         if raw is None or raw.end - raw.content <= _LARGEST_KEPT_INLINE:
             return b"".join(map(self._copy, found))
-        self.refers_inside, self.aligned = True, False
+        self.refers_inside = True
         reference = {"location": self.own_location, "offset": raw.content, "length": raw.end - raw.content}
         entries = (whole_field(1, key.encode()) + whole_field(2, str(one).encode()) for key, one in reference.items())
         header = b"".join(self._copy(one) for one in found if one is not raw)

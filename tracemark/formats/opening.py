@@ -2,18 +2,34 @@
 
 from dataclasses import replace
 
-from tracemark.errors import ArtifactError
-from tracemark.formats import asset
+from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
+from tracemark.formats.asset import is_asset, open_asset
+from tracemark.formats.bundle import open_bundle
 from tracemark.formats.debug_table import decode_debug_table
 from tracemark.formats.files import PathLike, map_file, path_text
+from tracemark.formats.manifest import manifest_folder, read_manifest
 from tracemark.formats.onnx_file import open_onnx
+from tracemark.formats.verification import verify_asset, verify_folder
 
 
-def open_artifact(path: PathLike, symbols: PathLike | None = None) -> Artifact:
-    """`symbols` is the symbol file of a stripped artifact, whose records then stand in for the missing ones."""
-    is_asset = map_file(path)[: len(asset.MAGIC)] == asset.MAGIC
-    artifact = asset.open_asset(path).as_artifact() if is_asset else open_onnx(path)
+def open_artifact(
+    path: PathLike, symbols: PathLike | None = None, *, verify: bool | None = None, digest: str | None = None
+) -> Artifact:
+    """`symbols` is the symbol file of a stripped artifact, whose records then stand in for the missing ones.
+
+    Verifying reads every byte. By default it is done for a folder, and for a file only when a `digest` is expected.
+    """
+    if verify is None:
+        verify = digest is not None or manifest_folder(path) is not None
+    elif not verify and digest is not None:
+        raise UsageError("a digest cannot be checked with verify=False")
+    if folder := manifest_folder(path):
+        artifact = open_bundle(folder, verify_folder(folder, digest)[0] if verify else read_manifest(folder))
+    elif verify:
+        artifact = verify_asset(path, digest).as_artifact()
+    else:
+        artifact = open_asset(path).as_artifact() if is_asset(path) else open_onnx(path)
     return artifact if symbols is None else _with_symbols(artifact, symbols)
 
 

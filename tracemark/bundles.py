@@ -1,0 +1,35 @@
+"""Checks that a release is whole and unchanged. It imports neither torch nor onnx."""
+
+import os
+from dataclasses import dataclass
+
+from tracemark.formats.files import PathLike, file_sha256, path_text
+from tracemark.formats.manifest import manifest_folder
+from tracemark.formats.verification import expected_digest, verify_asset, verify_folder
+
+__all__ = ["Verification", "verify"]
+
+
+@dataclass(frozen=True, slots=True)
+class Verification:
+    """What `verify` found to be whole."""
+
+    path: str
+    format: str
+    digest: str
+    """The SHA-256 to publish: that of a folder's manifest.json, or of all of an asset."""
+    file_count: int
+    total_bytes: int
+
+
+def verify(path: PathLike, digest: str | None = None) -> Verification:
+    """Check every byte of a bundle, a folder of engines or a .tmk asset. Raises ArtifactError on any fault.
+
+    Without `digest` this finds damage. With the one that the publisher gave, it also finds a deliberate change.
+    """
+    if folder := manifest_folder(path):
+        manifest, actual = verify_folder(folder, digest)
+        return Verification(str(folder), manifest.format, actual, len(manifest.files), manifest.total_bytes)
+    verify_asset(path, digest)
+    actual = expected_digest(digest) or file_sha256(path)
+    return Verification(path_text(path), "asset", actual, 1, os.path.getsize(path))

@@ -1,0 +1,35 @@
+"""`tracemark verify`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tracemark import bundles
+from tracemark.cli.options import JsonFlag
+from tracemark.cli.terminal import show, show_json
+from tracemark.errors import ArtifactError
+
+
+def verify(
+    path: Annotated[Path, typer.Argument(help="A bundle, a folder of engines or a .tmk asset.")],
+    digest: Annotated[
+        str | None, typer.Option(metavar="HEX", help="The SHA-256 expected of manifest.json, or of all of an asset.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check that a release is whole and unchanged. Exits with 1 if it is not."""
+    try:
+        found = bundles.verify(path, digest)
+    except ArtifactError as error:
+        if not as_json:
+            raise
+        show_json({"verified": False, "path": str(path), "error": str(error)})
+        raise typer.Exit(1) from error
+    if as_json:
+        show_json({"verified": True, **asdict(found)})
+        return
+    files = f"{found.file_count:,} file{'' if found.file_count == 1 else 's'}"
+    show(f"verified {found.path}: {files}, {found.total_bytes:,} bytes")
+    show(f"digest {found.digest}")

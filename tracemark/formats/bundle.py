@@ -1,0 +1,78 @@
+"""Opens a bundle: a folder of ONNX parts that its manifest wires together."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from tracemark.errors import ArtifactError
+from tracemark.formats.artifact import Artifact, State
+from tracemark.formats.debug_table import encode_debug_table
+from tracemark.formats.files import map_file, reading
+from tracemark.formats.manifest import MANIFEST_FILE, ONNX, ListedPart, ListedState, Manifest
+from tracemark.formats.onnx_file import open_onnx
+
+BUNDLE = "bundle"
+
+
+def open_bundle(folder: Path, manifest: Manifest) -> Artifact:
+    if manifest.format != BUNDLE:
+        raise ArtifactError(f"{folder} is not a bundle: its manifest's format is {manifest.format!r}")
+    if not manifest.entry_points or not manifest.parts:
+        raise ArtifactError(f"{folder / MANIFEST_FILE} has no entry point to run")
+    alone = [_open_part(folder, part) for part in manifest.parts]
+    plan = _read_plan(folder / manifest.precision_plan) if manifest.precision_plan else ""
+    return Artifact(
+        str(folder),
+        BUNDLE,
+        manifest.entry_points,
+        {name: part for one in alone for name, part in one.parts.items()},
+        tuple(State(state.tensor, partial(_initial_value, folder, state)) for state in manifest.states),
+        _merged_table(folder, alone, plan),
+        user_files={role: folder.absolute() / path for role, path in manifest.user_files.items()},
+    )
+
+
+def _open_part(folder: Path, listed: ListedPart) -> Artifact:
+    if ONNX not in listed.files:
+        raise ArtifactError(f"{folder / MANIFEST_FILE} gives the part {listed.name!r} no ONNX file")
+    alone = open_onnx(folder / listed.files[ONNX])
+    if listed.name not in alone.parts or alone.parts[listed.name].signature != listed.signature:
+        raise ArtifactError(f"{alone.path} is not the part {listed.name!r} that the manifest describes")
+    return alone
+
+
+def _read_plan(path: Path) -> str:
+    with reading(path) as file:
+        try:
+            return file.read().decode()
+        except UnicodeDecodeError as error:
+            raise ArtifactError(f"{path} is damaged: it is not UTF-8 text") from error
+
+
+def _merged_table(folder: Path, parts: Sequence[Artifact], plan: str) -> bytes:
+    if len(parts) == 1 and not plan:
+        return parts[0].debug_table
+    tables = [part.table for part in parts]
+    if len({table.build_id for table in tables}) > 1:
+        raise ArtifactError(f"the parts of {folder} are from different builds")
+    records = tuple(record for table in tables for record in table.records)
+    sources = dict(sorted({name: file for table in tables for name, file in table.sources.items()}.items()))
+    return encode_debug_table(replace(tables[0], records=records, sources=sources, precision_plan=plan))
+
+
+def _initial_value(folder: Path, state: ListedState) -> memoryview:
+    spec = state.tensor
+    try:
+        dtype = np.dtype(getattr(ml_dtypes, spec.dtype, spec.dtype))
+        length = dtype.itemsize * math.prod(map(int, spec.shape))
+    except (TypeError, ValueError, SyntaxError) as error:
+        raise ArtifactError(f"{folder / MANIFEST_FILE} is malformed: no state can be {spec}") from error
+    content = map_file(folder / state.file) if length else memoryview(b"")
+    if len(content) != length:
+        raise ArtifactError(f"{folder / state.file} has {len(content):,} bytes, which does not fit the state {spec}")
+    return content

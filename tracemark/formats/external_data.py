@@ -1,0 +1,49 @@
+"""Finds every reference to external data in an ONNX model, without importing onnx."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from tracemark.formats.protobuf import Field, fields, string_pair
+
+# From onnx.proto: for each message that can lead to a tensor, the numbers and messages of the fields that do.
+_LEADS_TO: Mapping[str, Mapping[int, str]] = {
+    "model": {7: "graph", 20: "training", 25: "function"},
+    "training": {1: "graph", 2: "graph"},
+    "function": {7: "node", 11: "attribute"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+}
+_TENSOR_EXTERNAL_DATA = 13
+
+
+class ExternalTensor(NamedTuple):
+    location: str
+    offset: int
+    length: int
+    """0 when the model does not say."""
+
+
+def external_tensors(model: memoryview) -> list[ExternalTensor]:
+    """Those of nested graphs, attributes and functions too. Raises ValueError if the model is malformed."""
+    found = []
+    pending: list[tuple[str, Field | None]] = [("model", None)]
+    while pending:
+        message, within = pending.pop()
+        if message != "tensor":
+            leads = _LEADS_TO[message]
+            pending += [(leads[one.number], one) for one in fields(model, within) if one.number in leads]
+            continue
+        pairs = (string_pair(model, one) for one in fields(model, within) if one.number == _TENSOR_EXTERNAL_DATA)
+        if "location" in (where := {key: bytes(value).decode() for key, value in pairs}):
+            found.append(ExternalTensor(where["location"], int(where.get("offset", 0)), int(where.get("length", 0))))
+    return found[::-1]
+
+
+def data_extents(tensors: Iterable[ExternalTensor]) -> dict[str, int]:
+    """How many bytes each location must have."""
+    extents: dict[str, int] = {}
+    for location, offset, length in tensors:
+        extents[location] = max(offset + length, extents.get(location, 0))
+    return extents

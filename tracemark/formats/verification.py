@@ -1,0 +1,140 @@
+"""Checks every byte of an asset, or of a folder with a manifest."""
+
+import hashlib
+import os
+import posixpath
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tracemark.errors import ArtifactError, UsageError
+from tracemark.formats.asset import Asset, is_asset, open_asset
+from tracemark.formats.external_data import data_extents, external_tensors
+from tracemark.formats.files import PathLike, file_sha256, map_file, path_text, reading
+from tracemark.formats.folder_contents import Boundary, unlisted_files
+from tracemark.formats.listed_paths import path_fault
+from tracemark.formats.manifest import (
+    DIGEST_FILE,
+    MANIFEST_FILE,
+    ONNX,
+    SHA256,
+    ListedFile,
+    Manifest,
+    decode_manifest,
+    manifest_bytes,
+    omission,
+)
+
+_MOST_FAULTS_SHOWN = 20
+_LONGEST_DIGEST_LINE = 256
+
+
+def verify_asset(path: PathLike, digest: str | None) -> Asset:
+    """`digest` is the SHA-256 expected of the whole file."""
+    name, expected = path_text(path), expected_digest(digest)
+    if not is_asset(path):
+        raise ArtifactError(f"{name} is not a Tracemark asset or a folder with a manifest, so it cannot be verified")
+    asset = open_asset(path)
+    asset.check_every_byte()
+    if expected:
+        _require_expected(name, file_sha256(path), expected)
+    return asset
+
+
+def verify_folder(folder: Path, digest: str | None) -> tuple[Manifest, str]:
+    """The manifest and its SHA-256, which is what `digest` is expected to be."""
+    expected, path, encoded = expected_digest(digest), folder / MANIFEST_FILE, manifest_bytes(folder)
+    actual = hashlib.sha256(encoded).hexdigest()
+    if not os.path.lexists(folder / DIGEST_FILE):
+        decode_manifest(encoded, path)  # Another tool's manifest.json is better reported as that.
+        raise ArtifactError(f"{folder / DIGEST_FILE}, the digest of the manifest, is missing")
+    if actual != _recorded_digest(folder / DIGEST_FILE):
+        raise ArtifactError(f"{path} does not match its digest in {DIGEST_FILE}")
+    if expected:
+        _require_expected(str(path), actual, expected)
+    manifest = decode_manifest(encoded, path)
+
+    # Each stage relies on those before it: nothing out of bounds is read, and no damaged graph is parsed.
+    _refuse(folder, _escapes(folder, manifest))
+    _refuse(folder, filter(None, (_file_fault(folder, one) for one in manifest.files)))
+    _refuse(folder, _graph_faults(folder, manifest))
+    _refuse(folder, (f"{one!r} is unlisted: it is not in the manifest" for one in unlisted_files(folder, manifest)))
+    if manifest.total_bytes != (total := sum(one.bytes for one in manifest.files)):
+        raise ArtifactError(f"{path} gives a total of {manifest.total_bytes:,} bytes, but its files have {total:,}")
+    return manifest, actual
+
+
+def expected_digest(digest: str | None) -> str | None:
+    if digest is None:
+        return None
+    if not isinstance(digest, str) or not SHA256.fullmatch(plain := digest.strip().lower().removeprefix("sha256:")):
+        raise UsageError(f"the expected digest must be a SHA-256 of 64 hexadecimal digits, not {digest!r}")
+    return plain
+
+
+def _require_expected(name: str, actual: str, expected: str) -> None:
+    if actual != expected:
+        raise ArtifactError(f"{name} does not have the expected digest: its SHA-256 is {actual}, not {expected}")
+
+
+def _recorded_digest(path: Path) -> str:
+    """A line as `sha256sum` writes it, or the digest alone."""
+    with reading(path) as file:
+        words = file.read(_LONGEST_DIGEST_LINE).decode("utf-8-sig", errors="replace").lower().split()
+    if not words or not SHA256.fullmatch(words[0]) or words[1:] not in ([], [MANIFEST_FILE], [f"*{MANIFEST_FILE}"]):
+        raise ArtifactError(f"{path} is damaged: it does not hold a SHA-256 digest of {MANIFEST_FILE}")
+    return words[0]
+
+
+def _refuse(folder: Path, faults: Iterable[str]) -> None:
+    found = list(faults)
+    if len(found) == 1:
+        raise ArtifactError(f"{folder}: {found[0]}")
+    if found:
+        rest = [f"and {len(found) - _MOST_FAULTS_SHOWN:,} more"] if len(found) > _MOST_FAULTS_SHOWN else []
+        raise ArtifactError("\n  ".join([f"{folder} has {len(found):,} faults:", *found[:_MOST_FAULTS_SHOWN], *rest]))
+
+
+def _escapes(folder: Path, manifest: Manifest) -> Iterator[str]:
+    boundary = Boundary(folder)
+    for path in (DIGEST_FILE, *(one.path for one in manifest.files)):
+        if landing := boundary.escape(path):
+            yield f"{path!r} escapes the folder: a link leads it to {landing}"
+
+
+def _file_fault(folder: Path, listed: ListedFile) -> str | None:
+    path, name = folder / listed.path, repr(listed.path)
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return f"{name} is missing" + (": it is a link to nothing" if os.path.islink(path) else "")
+    except OSError as error:
+        return f"{name} cannot be read: {error.strerror}"
+    if not stat.S_ISREG(status.st_mode):
+        return f"{name} is not a regular file"
+    if status.st_size < listed.bytes:
+        return f"{name} is truncated: it has {status.st_size:,} of its {listed.bytes:,} bytes"
+    if status.st_size > listed.bytes:
+        return f"{name} has changed: it has grown from {listed.bytes:,} to {status.st_size:,} bytes"
+    if file_sha256(path) != listed.sha256:
+        return f"{name} has changed: its SHA-256 is not the one in the manifest"
+    return None
+
+
+def _graph_faults(folder: Path, manifest: Manifest) -> Iterator[str]:
+    """The graphs themselves say what they need, so a manifest that was edited and signed again cannot hide it."""
+    sizes = {one.path: one.bytes for one in manifest.files}
+    for graph in dict.fromkeys(part.files[ONNX] for part in manifest.parts if ONNX in part.files):
+        try:
+            extents = data_extents(external_tensors(map_file(folder / graph)))
+        except ValueError:
+            yield f"{graph!r} is not a whole ONNX model"
+            continue
+        for location, end in extents.items():
+            path = posixpath.join(posixpath.dirname(graph), relative := location.removeprefix("./"))
+            if fault := path_fault(relative):
+                yield f"the graph {graph!r} keeps weights at the path {location[:200]!r}, which {fault}"
+            elif path not in sizes:
+                yield f"the manifest {omission(path, f'the graph {graph!r}')}"
+            elif sizes[path] < end:
+                yield f"{path!r} is too short: the graph {graph!r} needs {end:,} bytes of it"
