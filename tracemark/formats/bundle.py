@@ -12,11 +12,14 @@ import numpy as np
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, State
 from tracemark.formats.debug_table import encode_debug_table
-from tracemark.formats.files import map_file, reading
+from tracemark.formats.files import map_file
 from tracemark.formats.manifest import MANIFEST_FILE, ONNX, ListedPart, ListedState, Manifest
 from tracemark.formats.onnx_file import open_onnx
 
 BUNDLE = "bundle"
+
+_DTYPES = (*np.typecodes["AllInteger"], *np.typecodes["AllFloat"], bool, ml_dtypes.bfloat16)
+_ITEM_SIZES = {dtype.name: dtype.itemsize for dtype in map(np.dtype, _DTYPES)}
 
 
 def open_bundle(folder: Path, manifest: Manifest) -> Artifact:
@@ -31,7 +34,7 @@ def open_bundle(folder: Path, manifest: Manifest) -> Artifact:
         BUNDLE,
         manifest.entry_points,
         {name: part for one in alone for name, part in one.parts.items()},
-        tuple(State(state.tensor, partial(_initial_value, folder, state)) for state in manifest.states),
+        tuple(_open_state(folder, state) for state in manifest.states),
         _merged_table(folder, alone, plan),
         user_files={role: folder.absolute() / path for role, path in manifest.user_files.items()},
     )
@@ -47,11 +50,10 @@ def _open_part(folder: Path, listed: ListedPart) -> Artifact:
 
 
 def _read_plan(path: Path) -> str:
-    with reading(path) as file:
-        try:
-            return file.read().decode()
-        except UnicodeDecodeError as error:
-            raise ArtifactError(f"{path} is damaged: it is not UTF-8 text") from error
+    try:
+        return str(map_file(path), "utf-8")
+    except UnicodeDecodeError as error:
+        raise ArtifactError(f"{path} is damaged: it is not UTF-8 text") from error
 
 
 def _merged_table(folder: Path, parts: Sequence[Artifact], plan: str) -> bytes:
@@ -65,14 +67,16 @@ def _merged_table(folder: Path, parts: Sequence[Artifact], plan: str) -> bytes:
     return encode_debug_table(replace(tables[0], records=records, sources=sources, precision_plan=plan))
 
 
-def _initial_value(folder: Path, state: ListedState) -> memoryview:
+def _open_state(folder: Path, state: ListedState) -> State:
     spec = state.tensor
-    try:
-        dtype = np.dtype(getattr(ml_dtypes, spec.dtype, spec.dtype))
-        length = dtype.itemsize * math.prod(map(int, spec.shape))
-    except (TypeError, ValueError, SyntaxError) as error:
-        raise ArtifactError(f"{folder / MANIFEST_FILE} is malformed: no state can be {spec}") from error
-    content = map_file(folder / state.file) if length else memoryview(b"")
+    sizes = [size for size in spec.shape if isinstance(size, int) and size >= 0]
+    if spec.dtype not in _ITEM_SIZES or len(sizes) < len(spec.shape):
+        raise ArtifactError(f"{folder / MANIFEST_FILE} is malformed: no state can be {spec}")
+    return State(spec, partial(_initial_value, folder / state.file, _ITEM_SIZES[spec.dtype] * math.prod(sizes)))
+
+
+def _initial_value(path: Path, length: int) -> memoryview:
+    content = map_file(path, may_be_empty=True)
     if len(content) != length:
-        raise ArtifactError(f"{folder / state.file} has {len(content):,} bytes, which does not fit the state {spec}")
+        raise ArtifactError(f"{path} does not fit the state: it has {len(content):,} bytes")
     return content

@@ -57,12 +57,14 @@ def reading(path: PathLike) -> Iterator[BufferedReader]:
         raise ArtifactError(f"cannot read {os.fspath(path)}: {error.strerror}") from error
 
 
-def map_file(path: PathLike) -> memoryview:
+def map_file(path: PathLike, may_be_empty: bool = False) -> memoryview:
     """The file's bytes, mapped read-only. The mapping ends when the last view of it is dropped."""
     with reading(path) as file:
-        if os.fstat(file.fileno()).st_size == 0:
-            raise ArtifactError(f"{os.fspath(path)} is empty")
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        if os.fstat(file.fileno()).st_size:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    if not may_be_empty:
+        raise ArtifactError(f"{os.fspath(path)} is empty")
+    return memoryview(b"")
 
 
 def file_sha256(path: PathLike) -> str:
