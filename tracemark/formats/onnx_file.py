@@ -2,6 +2,8 @@
 
 import base64
 import json
+import os
+import zlib
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -61,7 +63,9 @@ def open_onnx(path: PathLike) -> Artifact:
 
 def stored_graph(path: PathLike) -> StoredGraph:
     """Any ONNX file, with the weights inside it turned into references to the file itself."""
-    name, reader = path_text(path), _WeightReader(map_file(path))
+    name = path_text(path)
+    # The parts of a bundle share locations, so no two may give themselves the same one.
+    reader = _WeightReader(map_file(path), f"<inline {zlib.crc32(os.fsencode(name)):08x}>")
     try:
         model, external = reader.model(), external_tensors(reader.file)
     except ValueError as error:
@@ -84,10 +88,9 @@ def _beside(model: str, location: str) -> Path:
 
 
 class _WeightReader:
-    own_location = "<inline>"
-
-    def __init__(self, file: memoryview) -> None:
+    def __init__(self, file: memoryview, own_location: str) -> None:
         self.file = file
+        self.own_location = own_location
         self.refers_inside = False
 
     def model(self) -> bytes:
