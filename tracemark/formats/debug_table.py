@@ -40,6 +40,7 @@ class DebugTable:
     """What stripping took out: weights' own names by their new ones, and conditions' reasons by expression."""
     build_id: str = ""
     precision_plan: str = ""
+    plan_sha256: str = ""
 
 
 class _Interner(dict[_Key, int], Generic[_Key]):
@@ -113,6 +114,7 @@ def encode_debug_table(contents: DebugTable) -> bytes:
     encoder = _Encoder()
     table: Any = schema.DebugTableT(graphs=[encoder.graph(record) for record in contents.records])
     table.buildId, table.precisionPlan = contents.build_id, contents.precision_plan
+    table.planSha256 = contents.plan_sha256 or None
     table.sources = encoder.sources(contents.sources)
     hidden = [(encoder.strings[key], encoder.strings[text]) for key, text in contents.hidden.items()]
     table.hidden = _set_columns(schema.HiddenT(), _HIDDEN_COLUMNS, hidden)
@@ -169,6 +171,7 @@ def _decode(table: Any) -> DebugTable:
         {strings[key]: strings[text] for key, text in _get_rows(table.hidden, _HIDDEN_COLUMNS)},
         table.buildId.decode(),
         table.precisionPlan.decode(),
+        (table.planSha256 or b"").decode(),
     )
 
 

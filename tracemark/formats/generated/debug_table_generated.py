@@ -1797,8 +1797,15 @@ class DebugTable(object):
             return self._tab.String(o + self._tab.Pos)
         return None
 
+    # DebugTable
+    def PlanSha256(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(22))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
 def DebugTableStart(builder):
-    builder.StartObject(9)
+    builder.StartObject(10)
 
 def DebugTableAddStrings(builder, strings):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(strings), 0)
@@ -1836,6 +1843,9 @@ def DebugTableAddBuildId(builder, buildId):
 def DebugTableAddPrecisionPlan(builder, precisionPlan):
     builder.PrependUOffsetTRelativeSlot(8, flatbuffers.number_types.UOffsetTFlags.py_type(precisionPlan), 0)
 
+def DebugTableAddPlanSha256(builder, planSha256):
+    builder.PrependUOffsetTRelativeSlot(9, flatbuffers.number_types.UOffsetTFlags.py_type(planSha256), 0)
+
 def DebugTableEnd(builder):
     return builder.EndObject()
 
@@ -1859,6 +1869,7 @@ class DebugTableT(object):
         hidden = None,
         buildId = None,
         precisionPlan = None,
+        planSha256 = None,
     ):
         self.strings = strings  # type: Optional[List[int]]
         self.stringLengths = stringLengths  # type: Optional[List[int]]
@@ -1869,6 +1880,7 @@ class DebugTableT(object):
         self.hidden = hidden  # type: Optional[HiddenT]
         self.buildId = buildId  # type: Optional[str]
         self.precisionPlan = precisionPlan  # type: Optional[str]
+        self.planSha256 = planSha256  # type: Optional[str]
 
     @classmethod
     def InitFromBuf(cls, buf, pos):
@@ -1923,6 +1935,7 @@ class DebugTableT(object):
             self.hidden = HiddenT.InitFromObj(debugTable.Hidden())
         self.buildId = debugTable.BuildId()
         self.precisionPlan = debugTable.PrecisionPlan()
+        self.planSha256 = debugTable.PlanSha256()
 
     # DebugTableT
     def Pack(self, builder):
@@ -1962,6 +1975,8 @@ class DebugTableT(object):
             buildId = builder.CreateString(self.buildId)
         if self.precisionPlan is not None:
             precisionPlan = builder.CreateString(self.precisionPlan)
+        if self.planSha256 is not None:
+            planSha256 = builder.CreateString(self.planSha256)
         DebugTableStart(builder)
         if self.strings is not None:
             DebugTableAddStrings(builder, strings)
@@ -1981,6 +1996,8 @@ class DebugTableT(object):
             DebugTableAddBuildId(builder, buildId)
         if self.precisionPlan is not None:
             DebugTableAddPrecisionPlan(builder, precisionPlan)
+        if self.planSha256 is not None:
+            DebugTableAddPlanSha256(builder, planSha256)
         debugTable = DebugTableEnd(builder)
         return debugTable
 

@@ -1,0 +1,1 @@
+"""Builds TensorRT engines. Only `saving`, `fallback` and `inner_sizes` know of the IR; the rest takes any ONNX."""

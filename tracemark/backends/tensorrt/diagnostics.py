@@ -1,0 +1,108 @@
+"""Finds the nodes that TensorRT's errors are about, and says where in the model's source they came from."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from tracemark.backends.tensorrt.attempts import Attempt
+from tracemark.backends.tensorrt.graphs import all_nodes, first_nodes
+from tracemark.errors import ConversionError
+from tracemark.formats.engine_labels import op_ids_in
+from tracemark.formats.locations import Refusal
+from tracemark.formats.records import OperationRecord
+
+_NOISE = re.compile(
+    r"^\S+: Error Code \d+: | In \S+ at /\S+:\d+| In operator\(\)|__op\d+_|\[\w+\.\w+:\d+: \w+\] |Invalid Node - \S*\s*"
+)
+_NO_DRIVER = re.compile(r"cudaError \d+|CUDA driver")
+_PARSER_ECHO = re.compile(r"^ModelImporter\.cpp:\d+: ")
+_OF_THE_SETTINGS = re.compile(r"Cannot compile for target|insufficient (workspace|memory)|out of memory|profile", re.I)
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """A node that TensorRT does not take. Only our own graphs have an `operation` for it."""
+
+    node: str
+    kind: str
+    reason: str
+    operation: OperationRecord | None
+
+    def __str__(self) -> str:
+        origins = self.operation.origins if self.operation else ()
+        return f"{f'{origins[-1]}: ' if origins else ''}{self.kind} node {self.node!r}: {self.reason}"
+
+
+class BuildError(ConversionError):
+    """TensorRT gave no plan. Without `faults`, the cause is not in any one node."""
+
+    def __init__(self, name: str, reason: str = "", faults: Sequence[Fault] = ()) -> None:
+        listing = "".join(f"\n  {fault}" for fault in faults)
+        super().__init__(f"TensorRT cannot build {name}:{listing or f' {reason}'}")
+        self.faults = tuple(faults)
+        self.refusals = tuple(
+            Refusal(fault.operation.origins[-1], f"TensorRT refuses its {fault.kind} node: {fault.reason}")
+            for fault in faults
+            if fault.operation and fault.operation.origins
+        )
+
+
+class Diagnosis:
+    def __init__(self, name: str, model: onnx.ModelProto, operations: Sequence[OperationRecord]) -> None:
+        self._name = name
+        self._model = model
+        self._nodes = {node.name: node for node in all_nodes(model) if node.name}
+        self._operations = {operation.name: operation for operation in operations}
+        self._names = {operation.op_id: operation.name for operation in operations}
+
+    def error(self, failed: Attempt, retry: Callable[[onnx.ModelProto], Attempt]) -> BuildError:
+        """`retry` builds another model with the same settings."""
+        reason = _reason(failed)
+        if named := [(name, message) for name, message in failed.nodes if name in self._nodes]:
+            reasons = {name: reason if _NO_DRIVER.search(message) else _plain(message) for name, message in named}
+            return BuildError(self._name, faults=[self.fault(self._nodes[name], why) for name, why in reasons.items()])
+        if failed.stage == "setup" or failed.signal == "SIGKILL" or _OF_THE_SETTINGS.search(reason):
+            return BuildError(self._name, self.located(next(iter(failed.errors), reason)))
+        node = self._only_node_in(" ".join(failed.errors[:1])) or self._first_failing(retry)
+        return BuildError(self._name, reason, [self.fault(node, reason)] if node else [])
+
+    def located(self, message: str) -> str:
+        node = self._only_node_in(message)
+        return str(self.fault(node, _plain(message))) if node else _plain(message)
+
+    def fault(self, node: onnx.NodeProto, reason: str) -> Fault:
+        return Fault(node.name or node.output[0], node.op_type, reason, self._operations.get(node.name))
+
+    def _only_node_in(self, message: str) -> onnx.NodeProto | None:
+        """A fused layer is named after its first and last nodes, which says nothing of the one at fault."""
+        names = {self._names.get(op_id) for op_id in op_ids_in(message)} or set(re.findall(r"[\w/.]+", message))
+        nodes = [node for name, node in self._nodes.items() if name in names]
+        return nodes[0] if len(nodes) == 1 and "ForeignNode" not in message else None
+
+    def _first_failing(self, retry: Callable[[onnx.ModelProto], Attempt]) -> onnx.NodeProto | None:
+        """The last node of the shortest start of the graph that fails."""
+        typed = self._model if self._operations else onnx.shape_inference.infer_shapes(self._model)
+        nodes = typed.graph.node
+
+        def fails(last: int) -> bool:
+            head = first_nodes(typed, last + 1)
+            return bool(head.graph.output) and not retry(head).succeeded
+
+        return nodes[bisect_left(range(len(nodes) - 1), True, key=fails)] if nodes else None
+
+
+def _reason(failed: Attempt) -> str:
+    if failed.signal:
+        return f"the builder ended with {failed.signal}" + ", perhaps for want of memory" * (failed.signal == "SIGKILL")
+    # Without a GPU, the parser may blame the driver, and only the log has the cause.
+    messages = [*(message for _, message in failed.nodes), *(one for one in failed.errors if not _PARSER_ECHO.match(one))]
+    telling = [message for message in messages if not _NO_DRIVER.search(message)] or messages
+    return _plain(telling[0]) if telling else "the builder gave no reason"
+
+
+def _plain(message: str) -> str:
+    """Without the places in TensorRT's own source."""
+    return " ".join(_NOISE.sub("", _NOISE.sub("", message)).split())

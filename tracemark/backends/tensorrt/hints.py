@@ -1,0 +1,120 @@
+"""Reads the profiles that a user gives, by input or by size, as spans of named sizes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from tracemark.backends.tensorrt.settings import Profiles
+from tracemark.errors import UsageError
+from tracemark.formats import size_expressions
+from tracemark.formats.signature import Signature, TensorSpec
+
+
+class Span(NamedTuple):
+    min: int
+    opt: int
+    max: int
+
+
+@cache
+def _compiled(expression: str) -> tuple[size_expressions.Formula, frozenset[str]]:
+    try:
+        tree = size_expressions.parse(expression)
+        return size_expressions.formula(tree), frozenset(size_expressions.names_in(tree))
+    except ValueError:
+        # Other exporters put any text in the name of a size.
+        return (lambda sizes: sizes[expression]), frozenset([expression])
+
+
+def names_in(axis: int | str) -> frozenset[str]:
+    return _compiled(axis)[1] if isinstance(axis, str) else frozenset()
+
+
+def axis_value(axis: int | str, sizes: Mapping[str, int]) -> int:
+    return axis if isinstance(axis, int) else sizes[axis] if axis in sizes else int(_compiled(axis)[0](sizes))
+
+
+def check_keys(profiles: Profiles | None, signatures: Sequence[Signature], others: Sequence[str] = ()) -> None:
+    """Each key must name an input or a size of some entry point, or be among the `others`."""
+    if not isinstance(profiles, Mapping | None):
+        raise UsageError(f"profiles maps inputs or sizes to (min, opt, max), and is not a {type(profiles).__name__}")
+    names = [(one.name, item.name) for one in signatures for item in (*one.sizes, *one.inputs)]
+    known = {*others, *(name for _, name in names), *(f"{entry}:{name}" for entry, name in names)}
+    if unknown := [key for key in profiles or () if key not in known]:
+        choices = ", ".join(dict.fromkeys([*(name for _, name in names), *others]))
+        raise UsageError(f"the profile {unknown[0]!r} names neither an input nor a size; choose from: {choices}")
+
+
+def hint_for(profiles: Profiles, entry: str, name: str) -> Any:
+    return profiles.get(f"{entry}:{name}", profiles.get(name))
+
+
+def hinted_sizes(signature: Signature, profiles: Profiles) -> dict[str, Span]:
+    ranges = {size.name: size for size in signature.sizes}
+    spans: dict[str, Span] = {}
+    sources: dict[str, str] = {}
+    # Plain sizes first, so that "past + new" can be checked against its terms, or give the one that is missing.
+    for source, axis, span in sorted(_claims(signature, profiles), key=lambda claim: claim[1] not in ranges):
+        names = {axis} if axis in ranges else names_in(axis)
+        if len(unknown := [str(name) for name in names if name not in spans]) == 1:
+            spans[unknown[0]] = span if axis in ranges else _solved(source, str(axis), span, unknown[0], spans)
+            sources[unknown[0]] = source
+        elif not unknown and span != (implied := _evaluated(axis, spans)):
+            others = " and ".join(sorted({sources[str(name)] for name in names}))
+            why = f"{others} makes {axis} {tuple(implied)}" if others else f"{signature.name} has it fixed at {axis}"
+            raise UsageError(f"{source} is {tuple(span)}, but {why}")
+    for name, span in spans.items():
+        if span.min not in ranges[name] or span.max not in ranges[name] or not span.min <= span.opt <= span.max:
+            allowed = f"{signature.name} was exported for {name} {ranges[name]}"
+            raise UsageError(f"{sources[name]} makes {name} {tuple(span)}, but {allowed}")
+    return spans
+
+
+def as_span(source: str, given: Any) -> Span:
+    if not _is_numbers(given) or len(given) != len(Span._fields):
+        raise UsageError(f"{source} must be three whole numbers, (min, opt, max), not {given!r}")
+    if not -(2**63) <= given[0] <= given[1] <= given[2] < 2**63:
+        raise UsageError(f"{source} must have min <= opt <= max, unlike {tuple(given)}")
+    return Span(*map(int, given))
+
+
+def _is_numbers(given: Any) -> bool:
+    return isinstance(given, list | tuple) and all(isinstance(one, Integral) for one in given)
+
+
+def _claims(signature: Signature, profiles: Profiles) -> Iterator[tuple[str, int | str, Span]]:
+    """What the profiles say: where they say it, the axis or size, and its span."""
+    values = {size.input: size.name for size in signature.sizes if size.input}
+    inputs = {spec.name: spec for spec in signature.inputs}
+    for name in dict.fromkeys([*(size.name for size in signature.sizes), *inputs]):
+        if (given := hint_for(profiles, signature.name, name)) is None:
+            continue
+        is_size = any(size.name == name for size in signature.sizes) and (name not in inputs or _is_numbers(given))
+        if is_size or name in values:
+            yield f"the profile of {name}", values.get(name, name), as_span(f"the profile of {name}", given)
+        else:
+            yield from _axis_claims(inputs[name], given)
+
+
+def _axis_claims(spec: TensorSpec, shapes: Any) -> Iterator[tuple[str, int | str, Span]]:
+    are_three = isinstance(shapes, list | tuple) and len(shapes) == len(Span._fields)
+    if not are_three or not all(_is_numbers(shape) and len(shape) == len(spec.shape) for shape in shapes):
+        raise UsageError(f"the profile of {spec} must be three shapes of that rank, (min, opt, max), not {shapes!r}")
+    for index, (axis, *numbers) in enumerate(zip(spec.shape, *shapes, strict=True)):
+        source = f"axis {index} in the profile of {spec.name}"
+        yield source, axis, as_span(source, numbers)
+
+
+def _evaluated(axis: int | str, spans: Mapping[str, Span]) -> Span:
+    return Span(*(axis_value(axis, {name: span[point] for name, span in spans.items()}) for point in range(3)))
+
+
+def _solved(source: str, axis: str, span: Span, name: str, spans: Mapping[str, Span]) -> Span:
+    """An exported axis is linear in each of its sizes."""
+    offsets, at_one = (_evaluated(axis, {**spans, name: Span(one, one, one)}) for one in (0, 1))
+    triples = zip(span, offsets, at_one, strict=True)
+    solution = Span(*((size - offset) // (step - offset or 1) for size, offset, step in triples))
+    if _evaluated(axis, {**spans, name: solution}) != span:
+        raise UsageError(f"{source} is {tuple(span)}, but sizes of the form {axis} are expected")
+    return solution

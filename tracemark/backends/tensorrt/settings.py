@@ -1,0 +1,54 @@
+"""The choices that go into a build."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tracemark.errors import UsageError
+
+Profiles: TypeAlias = Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
+"""The least, the usual and the greatest: three shapes under an input's name, or three numbers under a size's name.
+
+A key such as "decode:input_ids" applies to one entry point.
+"""
+
+PRECISIONS = ("fp32", "fp16", "bf16", "fp8", "int8", "int4")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    """How engines are built. With the defaults, an engine computes in exactly the types of its graph."""
+
+    compute_capabilities: Sequence[int] = ()
+    """For tensorrt_rtx, the GPUs to build for, such as (86, 89). By default, all from 80 on that can run the graph."""
+    workspace: int | None = None
+    """The most bytes of scratch memory that a layer may use."""
+    tf32: bool = False
+    """Let float32 products and convolutions round their operands to 10 bits of mantissa."""
+    narrow_float64: bool = False
+    """Compute in float32 what the graph has in float64, its inputs and outputs included."""
+    guess_profiles: bool = False
+    """Make up a range for a size that has neither an upper bound nor a profile."""
+    strict: bool = False
+    """Fail on ops that TensorRT refuses, instead of leaving them to ONNX Runtime."""
+    precision: str | None = None
+    """Fail unless the graph has this precision. It converts nothing."""
+    library: str | None = None
+    """"tensorrt_rtx" or "tensorrt", where both are installed."""
+
+    def __post_init__(self) -> None:
+        capabilities = self.compute_capabilities
+        if not isinstance(capabilities, list | tuple) or not all(map(_is_positive, capabilities)):
+            raise UsageError(f"compute_capabilities takes a list of numbers such as [86, 89], not {capabilities!r}")
+        object.__setattr__(self, "compute_capabilities", tuple(sorted(set(capabilities))))
+        if self.workspace is not None and not (_is_positive(self.workspace) and self.workspace < 2**63):
+            raise UsageError(f"the workspace is a positive number of bytes, not {self.workspace!r}")
+        for name in ("tf32", "narrow_float64", "guess_profiles", "strict"):
+            if not isinstance(getattr(self, name), bool):
+                raise UsageError(f"{name} is True or False, not {getattr(self, name)!r}")
+        if self.precision is not None and self.precision not in PRECISIONS:
+            raise UsageError(f"the precision {self.precision!r} is unknown; choose one of: {', '.join(PRECISIONS)}")
+
+
+def _is_positive(number: object) -> bool:
+    return type(number) is int and number > 0

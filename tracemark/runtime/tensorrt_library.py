@@ -1,0 +1,40 @@
+"""Finds TensorRT. Its two packages share one API, and each is an optional extra."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from tracemark.errors import UsageError
+
+RTX = "tensorrt_rtx"
+_EXTRAS = {RTX: "tracemark[tensorrt-rtx]", "tensorrt": "tracemark[tensorrt]"}
+LIBRARIES = tuple(_EXTRAS)
+
+_OLDEST_VERSIONS = {RTX: (1, 0), "tensorrt": (10, 0)}
+
+
+def import_tensorrt(name: str | None = None) -> Any:
+    """The module of that name, or the first one that is installed."""
+    if name is not None and name not in LIBRARIES:
+        raise UsageError(f"the TensorRT library {name!r} is unknown; choose one of: {', '.join(LIBRARIES)}")
+    # A plain folder of that name, such as one of engines, is found too, but has no origin.
+    found = next((one for one in ([name] if name else LIBRARIES) if (spec := find_spec(one)) and spec.origin), None)
+    if found is None and name:
+        raise UsageError(f"{name} is not installed; run pip install '{_EXTRAS[name]}'")
+    if found is None:
+        raise UsageError(
+            f"TensorRT is not installed; run pip install '{_EXTRAS[RTX]}', which builds for RTX cards and needs no GPU "
+            f"to do so, or pip install '{_EXTRAS['tensorrt']}', which builds for the GPU in this machine"
+        )
+    try:
+        library = import_module(found)
+    except (ImportError, OSError) as error:
+        raise UsageError(f"{found} cannot be loaded ({error}); reinstall '{_EXTRAS[found]}'") from error
+    if version_of(library) < _OLDEST_VERSIONS[found]:
+        raise UsageError(f"{found} {library.__version__} is too old; run pip install --upgrade '{_EXTRAS[found]}'")
+    return library
+
+
+def version_of(library: Any) -> tuple[int, int]:
+    major, minor = library.__version__.split(".")[:2]
+    return int(major), int(minor)
