@@ -13,14 +13,15 @@ from tracemark.formats.records import DebugInfoRecord
 from tracemark.formats.source_files import SourceFile
 from tracemark.ir import Module
 from tracemark.ir.module import tensor_spec
+from tracemark.passes.target import Quirk
 
 _DEBUG_LEVELS = ("none", "locations", "source")
 
 
-def emit_build(module: Module, opset: int, debug: str = "locations") -> Build:
+def emit_build(module: Module, opset: int, debug: str = "locations", quirks: frozenset[Quirk] = frozenset(Quirk)) -> Build:
     if debug not in _DEBUG_LEVELS:
         raise UsageError(f"the debug level {debug!r} is unknown; choose one of: {', '.join(_DEBUG_LEVELS)}")
-    emitted = {name: emit_part(entry, opset) for name, entry in module.entry_points.items()}
+    emitted = {name: emit_part(entry, opset, quirks) for name, entry in module.entry_points.items()}
     records = tuple(record for _, record in emitted.values())
     sources = _sources(records, module.sources, embed=debug == "source")
     build = Build(

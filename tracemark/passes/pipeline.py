@@ -32,7 +32,8 @@ def lowering_passes(target: Target) -> list[Pass]:
         Pass.of_rules("decompose", Rules(target.rewrites, decomposition_rules(target))),
         SIMPLIFY,
         FOLD_WEIGHTS,
-        Pass.of_rules("legalize", Rules(folding.RULES, legalization_rules(target))),
+        Pass.of_rules("legalize", Rules(folding.RULES, target.substitutes, legalization_rules(target))),
         COMMON_SUBEXPRESSIONS,
         DEAD_CODE,
+        *([Pass.of_rules("check-limits", target.limits)] if target.limits else []),
     ]

@@ -1,11 +1,27 @@
 """A target, as data: what it runs and what it prefers."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
 import torch
 
 from tracemark.ir import Op, Rules
+
+
+class Quirk(Enum):
+    """A habit of a runtime's kernels that the emitted graph works around, at some cost. ONNX Runtime has them all."""
+
+    ROUGH_ACTIVATIONS = auto()
+    """Sigmoid is accurate only in absolute terms, and tanh overshoots 1."""
+    HIDDEN_NANS = auto()
+    """Max pooling and recurrent layers turn NaN into a number."""
+    SERIAL_SUMS = auto()
+    """Floats are added one after another, so a long sum drifts."""
+    CONSECUTIVE_SEEDS = auto()
+    """Random nodes are correlated, and at later opsets do not run."""
+    FATAL_EMPTY_SEQUENCES = auto()
+    """A recurrent layer aborts on an empty input."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +33,11 @@ class Target:
     """The dtypes it computes each kind of op in. A kind that is not listed takes any."""
     rewrites: Rules
     """Rules into forms that it runs faster or more exactly, tried before decomposition."""
+    substitutes: Rules = field(default_factory=Rules)
+    """Rules that build the primitives it lacks from those it has, tried after decomposition."""
+    limits: Rules | None = None
+    """Rules that refuse what is left and cannot run."""
+    quirks: frozenset[Quirk] = frozenset(Quirk)
 
     def keeps(self, op: Op) -> bool:
         """Whether the op can stay whole."""

@@ -21,11 +21,11 @@ def avoid_inaccurate_kernel(b: Builder, op: Op) -> Value | None:
     if isinstance(length, int) and length.bit_count() == 1:
         return None
     if isinstance(length, int) and length <= _LONGEST_AS_MATMUL:
-        return _as_matmul(b, x, op["axis"], length, op["onesided"])
+        return as_matmul(b, x, op["axis"], length, op["onesided"])
     return None if x.dtype == torch.float64 else b.cast(b.dft(b.cast(x, torch.float64), **op.attributes), x.dtype)
 
 
-def _as_matmul(b: Builder, x: Value, axis: int, length: int, onesided: bool) -> Value:
+def as_matmul(b: Builder, x: Value, axis: int, length: int, onesided: bool) -> Value:
     """The transform is linear, so the rows of its matrix are the transforms of unit impulses."""
     numbers = length if x.shape[-1] == 1 else 2 * length
     impulses = torch.eye(numbers, dtype=x.dtype, device="cpu").reshape(numbers, length, -1)

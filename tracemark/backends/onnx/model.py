@@ -15,14 +15,15 @@ from tracemark.formats.records import DebugInfoRecord, OperationRecord, metadata
 from tracemark.ir import EntryPoint, TensorType, Value
 from tracemark.ir.constants import Constant
 from tracemark.ir.refusals import refusal_error
+from tracemark.passes.target import Quirk
 from tracemark.version import VERSION
 
 _OLDEST_IR_VERSION = 8
 
 
-def emit_part(entry: EntryPoint, opset: int) -> tuple[Part, DebugInfoRecord]:
+def emit_part(entry: EntryPoint, opset: int, quirks: frozenset[Quirk]) -> tuple[Part, DebugInfoRecord]:
     input_names = [argument.name for argument in entry.graph.arguments]
-    writer = NodeWriter(Namespace([*input_names, *(output.name for output in entry.outputs)]), opset)
+    writer = NodeWriter(Namespace([*input_names, *(output.name for output in entry.outputs)]), opset, quirks)
     results = writer.write(entry.graph, [writer.add_input(one.type, one.name) for one in entry.graph.arguments])
     if writer.namespace.refusals:
         raise refusal_error(writer.namespace.refusals)

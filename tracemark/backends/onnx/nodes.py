@@ -15,6 +15,7 @@ from tracemark.ir import Dim, Graph, Op, TensorType, Value
 from tracemark.ir.constants import Constant, Number, Stored, scalar_constant
 from tracemark.ir.definition import as_tuple
 from tracemark.ir.refusals import Unsupported
+from tracemark.passes.target import Quirk
 
 Emitter: TypeAlias = Callable[..., str | Sequence[str]]
 """Takes the writer, the op, its operands' tensor names and its attributes, and returns its results' tensor names."""
@@ -82,9 +83,10 @@ class Namespace:
 
 
 class NodeWriter:
-    def __init__(self, namespace: Namespace, opset: int, outer: "NodeWriter | None" = None) -> None:
+    def __init__(self, namespace: Namespace, opset: int, quirks: frozenset[Quirk], outer: "NodeWriter | None" = None) -> None:
         self.namespace = namespace
         self.opset = opset
+        self.quirks = quirks
         self.graph = NodeGraph()
         self.sizes: SizeWriter = SizeWriter(self._size_node, namespace.vector, outer.sizes if outer else None)
         self.origins: tuple[Origin, ...] = outer.origins if outer else ()
@@ -137,7 +139,7 @@ class NodeWriter:
         self.graph.outputs.append((name, type))
 
     def nested(self) -> "NodeWriter":
-        return NodeWriter(self.namespace, self.opset, self)
+        return NodeWriter(self.namespace, self.opset, self.quirks, self)
 
     def write(self, graph: Graph, arguments: Sequence[str]) -> list[str]:
         """Emit an IR graph's ops, and return the tensor names of its results."""

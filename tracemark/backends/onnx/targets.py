@@ -7,6 +7,7 @@ import torch
 from tracemark.backends.onnx import fourier_rewrites, onnxruntime_rewrites
 from tracemark.backends.onnx.emitters.layers import layer_kernels
 from tracemark.backends.onnx.kernel_dtypes import KERNEL_DTYPES
+from tracemark.backends.onnx.tensorrt_target import tensorrt_target
 from tracemark.errors import UsageError
 from tracemark.ir import Module, Op, Rules, dims
 from tracemark.passes.target import Target
@@ -16,7 +17,7 @@ DEFAULT_OPSET = 20
 """The newest that ONNX Runtime 1.17 reads. TensorRT reads it too."""
 ASSET_OPSET = 23
 
-_TARGETS = ("standard", "onnxruntime")
+_TARGETS = ("standard", "onnxruntime", "tensorrt")
 
 
 def _not_double(op: Op) -> bool:
@@ -65,6 +66,8 @@ def onnx_target(name: str, opset: int) -> Target:
         composites["rms_norm"] = _fits_norm_kernel
     if opset >= 26:
         composites["cumprod"] = lambda op: True
+    if name == "tensorrt":
+        return tensorrt_target(composites, opset)
     if name == "standard":
         return Target(name, composites, KERNEL_DTYPES, fourier_rewrites.RULES)
     # These read a weight as torch lays it out, so it is stored untouched and can be shared with an embedding.

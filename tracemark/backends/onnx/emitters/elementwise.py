@@ -2,6 +2,7 @@ import torch
 
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op, Value
+from tracemark.passes.target import Quirk
 
 _SAME_NAME = (
     *("exp", "log", "sqrt", "reciprocal", "erf", "floor", "ceil", "round", "neg", "abs", "relu"),
@@ -37,7 +38,8 @@ def sigmoid(w: NodeWriter, op: Op, x: str) -> str:
 
     That does for a gate, which it also fuses. A probability may be ranked, or have its logarithm taken.
     """
-    if op.result.dtype == torch.float16 or (op.result.dtype == torch.float32 and _only_scales(op.result)):
+    is_gate = op.result.dtype == torch.float32 and _only_scales(op.result)
+    if Quirk.ROUGH_ACTIVATIONS not in w.quirks or op.result.dtype == torch.float16 or is_gate:
         return w.node("Sigmoid", x)
     return w.node("Reciprocal", w.node("Add", w.node("Exp", w.node("Neg", x)), w.scalar(1.0, op.result.dtype)))
 
@@ -55,7 +57,8 @@ def tanh(w: NodeWriter, op: Op, x: str) -> str:
     """ONNX Runtime's float32 kernel overshoots 1 near x = 8, which would make `log(1 - y * y)` NaN."""
     y = w.node("Tanh", x)
     dtype = op.result.dtype
-    return w.node("Clip", y, w.scalar(-1.0, dtype), w.scalar(1.0, dtype)) if dtype == torch.float32 else y
+    overshoots = Quirk.ROUGH_ACTIVATIONS in w.quirks and dtype == torch.float32
+    return w.node("Clip", y, w.scalar(-1.0, dtype), w.scalar(1.0, dtype)) if overshoots else y
 
 
 @emits("hard_sigmoid")

@@ -6,6 +6,7 @@ from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op
 from tracemark.ir.matching import producer
 from tracemark.ir.ops.convolution import Ints
+from tracemark.passes.target import Quirk
 
 
 @emits("max_pool")
@@ -17,6 +18,8 @@ def max_pool(w: NodeWriter, op: Op, x: str, *, kernel: Ints, strides: Ints, befo
         return w.node(op_type, operand, kernel_shape=kernel, strides=strides, pads=before + after)
 
     peaks = pool("MaxPool", x)
+    if Quirk.HIDDEN_NANS not in w.quirks:
+        return peaks
     if producer(op.operands[0], "relu"):
         # Nothing is negative, so this adds 0 or NaN, with ops that stay in the convolutions' blocked layout.
         return w.node("Add", peaks, w.node("HardSigmoid", pool("AveragePool", x), alpha=-1.0, beta=0.0))

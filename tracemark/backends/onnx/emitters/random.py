@@ -9,6 +9,7 @@ from tracemark.backends.onnx.dtypes import onnx_dtype
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op
 from tracemark.ir.types import Shape
+from tracemark.passes.target import Quirk
 
 _LAST_OPSET_WITH_KERNELS = 21
 """ONNX Runtime cannot run the later versions of RandomUniform and its relatives."""
@@ -23,6 +24,8 @@ _SPLITMIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 @emits("random_uniform")
 def random_uniform(w: NodeWriter, op: Op, *, shape: Shape, dtype: torch.dtype) -> str:
+    if Quirk.CONSECUTIVE_SEEDS not in w.quirks:
+        return w.node("RandomUniformLike", w.node("Expand", w.scalar(0.0, dtype), w.ints(shape)))
     if w.opset <= _LAST_OPSET_WITH_KERNELS:
         return _sum_of_streams(w, shape, dtype)
     positions = w.node("Range", w.scalar(0), w.scalar(op.result.type.numel), w.scalar(1))

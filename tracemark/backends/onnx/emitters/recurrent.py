@@ -5,6 +5,7 @@ import torch
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Dim, Op, dims
 from tracemark.ir.ops.recurrent import GATE_COUNTS
+from tracemark.passes.target import Quirk
 
 
 def _nans_so_far(w: NodeWriter, x: str, states: Sequence[str], directions: int, dtype: torch.dtype) -> str:
@@ -32,6 +33,8 @@ def _run_kernel(w: NodeWriter, op: Op, x: str, weights: Sequence[str], states: S
         activations=[cell.title()] * directions if is_plain else None,
         linear_before_reset=1 if cell == "gru" else None,
     )
+    if Quirk.HIDDEN_NANS not in w.quirks:
+        return [history, *finals]
     # ONNX Runtime's gates turn NaN into a number, which would hide bad input.
     nans = _nans_so_far(w, x, states, directions, op.results[0].dtype)
     at_the_end = w.node("ReduceSum", nans, w.ints([0]), keepdims=0)
@@ -45,6 +48,8 @@ def _extended(w: NodeWriter, x: str, first: Dim, second: Dim) -> str:
 @emits("recurrent")
 def recurrent(w: NodeWriter, op: Op, x: str, *operands: str, cell: str) -> list[str]:
     weights, states, (length, batch, _) = operands[:3], operands[3:], op.operands[0].shape
+    if Quirk.FATAL_EMPTY_SEQUENCES not in w.quirks:
+        return _run_kernel(w, op, x, weights, states)
     # An empty input makes ONNX Runtime abort the process, so it is given a filler that is then dropped.
     steps, sequences = (dims.maximum(1 - size, 0) for size in (length, batch))
     x = _extended(w, x, steps, sequences)

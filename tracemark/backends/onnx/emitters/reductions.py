@@ -8,6 +8,7 @@ from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Dim, Op, Value, dims
 from tracemark.ir.matching import producer, uniform
 from tracemark.ir.types import is_integer, replaced
+from tracemark.passes.target import Quirk
 
 _LONGEST_FLOAT32_SUM = 2**14
 """ONNX Runtime adds one term after another, which drifts by 1% over a million of them. torch adds in a tree."""
@@ -39,7 +40,8 @@ def _term_count(op: Op, axes: tuple[int, ...]) -> Dim:
 
 
 def _accumulate(w: NodeWriter, op: Op, op_type: str, x: str, where: str, terms: Dim) -> str:
-    if op.result.dtype == torch.float32 and (dims.example(terms) or 0) > _LONGEST_FLOAT32_SUM:
+    drifts = Quirk.SERIAL_SUMS in w.quirks and op.result.dtype == torch.float32
+    if drifts and (dims.example(terms) or 0) > _LONGEST_FLOAT32_SUM:
         return w.cast(w.node(op_type, w.cast(x, torch.float64), where), torch.float32)
     return w.node(op_type, x, where)
 

@@ -1,0 +1,52 @@
+"""What TensorRT cannot build once every other rule has had its turn. These rules only refuse."""
+
+import torch
+
+from tracemark.backends.onnx.tensorrt_rules.integers import CARRIERS, QUANTIZING
+from tracemark.ir import Builder, Op, Rules, dims
+from tracemark.ir.refusals import Unsupported
+from tracemark.ir.types import dtype_name
+
+RULES = Rules()
+
+NO_FLOAT64 = "TensorRT has no float64, and computes in float32 instead only if asked to narrow float64"
+
+_MOST_AXES = 8
+_LARGEST_K = 3840
+_BYTES = (torch.uint8, torch.int8)
+
+
+@RULES.on()
+def refuse_types(b: Builder, op: Op) -> None:
+    if op.kind == "constant":
+        return
+    for value in (*op.operands, *op.results):
+        if value.dtype == torch.float64:
+            raise Unsupported(NO_FLOAT64)
+        is_taken = value.dtype in _BYTES and op.kind in ("cast", *QUANTIZING)
+        if value.dtype in (*CARRIERS, torch.uint64) and not is_taken:
+            raise Unsupported(f"TensorRT cannot pass {dtype_name(value.dtype)} into or out of an engine or a loop")
+        if value.rank > _MOST_AXES:
+            raise Unsupported(f"TensorRT's tensors have at most {_MOST_AXES} axes")
+
+
+@RULES.on("nonzero")
+def refuse_nonzero(b: Builder, op: Op) -> None:
+    raise Unsupported("TensorRT cannot make a tensor whose shape depends on the data")
+
+
+@RULES.on("scatter_elements")
+def refuse_large_reduction(b: Builder, op: Op) -> None:
+    if op["reduction"] != "none":
+        raise Unsupported("TensorRT has no scatter that reduces, and this one may be too large to do by comparisons")
+
+
+@RULES.on("dft")
+def refuse_long_transform(b: Builder, op: Op) -> None:
+    raise Unsupported("TensorRT has no Fourier transform, and this one may be too long to do as a matrix product")
+
+
+@RULES.on("top_k")
+def refuse_long_sort(b: Builder, op: Op) -> None:
+    if (dims.example(op["k"]) or 0) > _LARGEST_K:
+        raise Unsupported(f"TensorRT sorts or selects at most {_LARGEST_K} elements")
