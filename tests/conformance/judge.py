@@ -66,9 +66,9 @@ def judge(entry, setting):
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
         warnings.simplefilter("ignore")
         try:
-            module, program, want = _export(entry, setting)
+            module, program, want = export_entry(entry, setting)
         except Exception as error:
-            return "skip", _summary(error)
+            return "skip", summary(error)
         stage, path = "crash", Path(folder, "model.onnx")
         try:
             converted = tracemark.Converter().add_exported_program(program).convert()
@@ -88,13 +88,13 @@ def judge(entry, setting):
                     stage = "wrong"
                     assert_same(got, trial[1], **setting.tolerance, where="at larger sizes")
         except Exception as error:
-            if stage == "wrong" and _is_eager_the_one_that_is_off(module, got, setting):
-                return "closer", _summary(error)
-            return "refused" if isinstance(error, tracemark.ConversionError) else stage, _summary(error)
+            if stage == "wrong" and is_eager_the_one_that_is_off(module, got, setting):
+                return "closer", summary(error)
+            return "refused" if isinstance(error, tracemark.ConversionError) else stage, summary(error)
     return "pass", ""
 
 
-def _is_eager_the_one_that_is_off(module, got, setting):
+def is_eager_the_one_that_is_off(module, got, setting):
     """Whether a result that misses eager's matches, to the same tolerance, what eager gives in float64."""
     wide = [one.double() if one.is_floating_point() else one for one in module.example()]
     try:
@@ -105,11 +105,11 @@ def _is_eager_the_one_that_is_off(module, got, setting):
     return True
 
 
-def _summary(error):
+def summary(error):
     return " ".join(f"{type(error).__name__}: {error}".split())[:400]
 
 
-def _export(entry, setting):
+def export_entry(entry, setting):
     dtype = getattr(torch, setting.dtype)
     if "empty" in entry.name or not entry.supports_dtype(dtype, "cpu"):
         raise Skip("not for this dtype, or uninitialised")

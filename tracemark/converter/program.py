@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracemark.backends.asset import write_asset
+from tracemark.backends.build import Build
 from tracemark.backends.emission import emit_build
 from tracemark.backends.onnx.file import write_onnx
 from tracemark.backends.onnx.targets import default_opset, named_target, onnx_target
@@ -60,8 +61,7 @@ class Program:
             raise UsageError(f"an ONNX file holds one {held}; set entrypoint_name to one of: {', '.join(names)}")
         alone = replace(self._module, entry_points={name: self._module.entry_points[name]}, routes={})
         opset = default_opset(alone) if opset is None else opset
-        lowered = self._lowered(alone, onnx_target(target, opset), CHECK_CONDITIONS)
-        write_onnx(emit_build(lowered, opset, debug), name, path, external_data)
+        write_onnx(self._emitted(alone, onnx_target(target, opset), opset, debug), name, path, external_data)
 
     def save_asset(self, path: PathLike, *, debug: str = "locations") -> None:
         """Write every entry point to one file for `tracemark.runtime.Model`."""
@@ -85,8 +85,7 @@ class Program:
         from tracemark.backends.bundle import write_bundle
 
         opset = default_opset(self._module) if opset is None else opset
-        lowered = self._lowered(self._module, onnx_target(target, opset), CHECK_CONDITIONS)
-        write_bundle(emit_build(lowered, opset, debug), folder, files or {}, size_limit)
+        write_bundle(self._emitted(self._module, onnx_target(target, opset), opset, debug), folder, files or {}, size_limit)
 
     def save_tensorrt(
         self,
@@ -104,7 +103,11 @@ class Program:
     def _rehearse(self, target_name: str, opset: int | None) -> None:
         """Do all that a save does, short of reading the weights and writing."""
         target, opset = named_target(target_name, opset, self._module)
-        emit_build(self._lowered(self._module, target), opset)
+        emit_build(self._lowered(self._module, target), opset, quirks=target.quirks)
+
+    def _emitted(self, module: Module, target: Target, opset: int, debug: str) -> Build:
+        """For ONNX files, whose readers know nothing of a signature's conditions."""
+        return emit_build(self._lowered(module, target, CHECK_CONDITIONS), opset, debug, target.quirks)
 
     def _lowered(self, module: Module, target: Target, *first: Pass) -> Module:
         lowered = module.clone()

@@ -27,7 +27,7 @@ class Request:
     plan: str
     network_name: str
     labels: dict[str, str]
-    """What to add to the names of a node's layers, by the names of its outputs. With none, the plan names no layer."""
+    """What to add to the names of a node's layers, by the names of its outputs."""
     shapes: dict[str, Any]
     values: dict[str, Any]
     compute_capabilities: tuple[int, ...]
@@ -69,7 +69,7 @@ def _configure(trt: Any, config: Any, request: Request) -> None:
     (config.set_flag if request.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
     if hasattr(trt.BuilderFlag, "STRICT_NANS"):
         config.set_flag(trt.BuilderFlag.STRICT_NANS)
-    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED if request.labels else trt.ProfilingVerbosity.NONE
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     if request.workspace is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, request.workspace)
     if request.compute_capabilities:

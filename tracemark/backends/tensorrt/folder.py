@@ -1,0 +1,15 @@
+"""Writes an engine into a folder that has a manifest."""
+
+from tracemark.backends.tensorrt.builder import Engine
+from tracemark.formats.debug_table import encode_debug_table
+from tracemark.formats.engine_folder import ENGINE, SYMBOLS
+from tracemark.formats.folder_writer import FolderWriter
+from tracemark.formats.manifest import ListedPart
+from tracemark.formats.signature import Signature
+
+
+def write_engine(writer: FolderWriter, stem: str, signature: Signature, engine: Engine, symbols: bool) -> ListedPart:
+    files = {ENGINE: writer.write(f"{stem}.{ENGINE}", ENGINE, engine.plan)}
+    if symbols:
+        files[SYMBOLS] = writer.write(f"{stem}.{SYMBOLS}", SYMBOLS, encode_debug_table(engine.symbols))
+    return ListedPart(signature.name, files, signature, {"build_id": engine.symbols.build_id, **engine.settings})

@@ -1,0 +1,55 @@
+"""Turns float64 into float32 throughout a module, for a target that lacks it and a user who asked."""
+
+import torch
+
+from tracemark.ir import Graph, Module, Rewriter, TensorType
+from tracemark.ir.constants import Constant, Recipe
+
+_LIMITS = torch.finfo(torch.float32)
+
+
+def narrow_float64(module: Module, rewriter: Rewriter) -> None:
+    module.states = {name: _narrowed_constant(initial) for name, initial in module.states.items()}
+    for graph in module.graphs():
+        _narrow_graph(graph, rewriter)
+
+
+def _narrow_graph(graph: Graph, rewriter: Rewriter) -> None:
+    """Every op stays what it was, so the types change in place."""
+    for argument in graph.arguments:
+        argument.type = _narrowed_type(argument.type)
+    for op in graph:
+        for region in op.regions:
+            _narrow_graph(region, rewriter)
+        if any(result.dtype == torch.float64 for result in op.results):
+            op.attributes = {name: _narrowed(value) for name, value in op.attributes.items()}
+            for result in op.results:
+                result.type = _narrowed_type(result.type)
+            rewriter.note(op, narrowed="from float64, on request")
+            rewriter.changed = True
+
+
+def _narrowed(attribute: object) -> object:
+    match attribute:
+        case TensorType():
+            return _narrowed_type(attribute)
+        case Constant():
+            return _narrowed_constant(attribute)
+        case tuple():
+            return tuple(map(_narrowed, attribute))
+    return torch.float32 if attribute is torch.float64 else attribute
+
+
+def _narrowed_type(type: TensorType) -> TensorType:
+    return type.with_dtype(torch.float32) if type.dtype == torch.float64 else type
+
+
+def _narrowed_constant(constant: Constant) -> Constant:
+    if constant.type.dtype != torch.float64:
+        return constant
+    return Recipe(_narrowed_type(constant.type), "narrow", _rounded, (constant,))
+
+
+def _rounded(numbers: torch.Tensor) -> torch.Tensor:
+    """A finite number stays finite, as a mask of finfo.min must."""
+    return torch.where(numbers.isfinite(), numbers.clamp(_LIMITS.min, _LIMITS.max), numbers).float()
