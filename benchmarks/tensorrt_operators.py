@@ -115,7 +115,10 @@ def main():
             if verdict != "built":
                 print(side, entry_name(entry), verdict, detail, sep="\t", flush=True)
     for side, tally in tallies.items():
-        print(f"{side}: {tally['built']} of {tally.total()} build ({tally['built'] / max(tally.total(), 1):.1%})", dict(tally))
+        print(
+            f"{side}: {tally['built']} of {tally.total()} build ({tally['built'] / max(tally.total(), 1):.1%})",
+            dict(tally),
+        )
 
 
 if __name__ == "__main__":

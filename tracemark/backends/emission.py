@@ -18,7 +18,9 @@ from tracemark.passes.target import Quirk
 _DEBUG_LEVELS = ("none", "locations", "source")
 
 
-def emit_build(module: Module, opset: int, debug: str = "locations", quirks: frozenset[Quirk] = frozenset(Quirk)) -> Build:
+def emit_build(
+    module: Module, opset: int, debug: str = "locations", quirks: frozenset[Quirk] = frozenset(Quirk)
+) -> Build:
     if debug not in _DEBUG_LEVELS:
         raise UsageError(f"the debug level {debug!r} is unknown; choose one of: {', '.join(_DEBUG_LEVELS)}")
     emitted = {name: emit_part(entry, opset, quirks) for name, entry in module.entry_points.items()}

@@ -85,7 +85,9 @@ class Program:
         from tracemark.backends.bundle import write_bundle
 
         opset = default_opset(self._module) if opset is None else opset
-        write_bundle(self._emitted(self._module, onnx_target(target, opset), opset, debug), folder, files or {}, size_limit)
+        write_bundle(
+            self._emitted(self._module, onnx_target(target, opset), opset, debug), folder, files or {}, size_limit
+        )
 
     def save_tensorrt(
         self,

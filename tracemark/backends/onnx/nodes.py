@@ -83,7 +83,9 @@ class Namespace:
 
 
 class NodeWriter:
-    def __init__(self, namespace: Namespace, opset: int, quirks: frozenset[Quirk], outer: "NodeWriter | None" = None) -> None:
+    def __init__(
+        self, namespace: Namespace, opset: int, quirks: frozenset[Quirk], outer: "NodeWriter | None" = None
+    ) -> None:
         self.namespace = namespace
         self.opset = opset
         self.quirks = quirks

@@ -14,7 +14,9 @@ from tracemark.passes.target import Target
 
 ATTENTION_OPSET = 23
 
-_DTYPES = {kind: dtypes | {torch.bfloat16} if torch.float16 in dtypes else dtypes for kind, dtypes in KERNEL_DTYPES.items()}
+_DTYPES = {
+    kind: dtypes | {torch.bfloat16} if torch.float16 in dtypes else dtypes for kind, dtypes in KERNEL_DTYPES.items()
+}
 _DTYPES["relu"] -= {torch.int8, torch.int32}
 _DTYPES["grid_sample"] -= {torch.bfloat16}
 

@@ -98,7 +98,10 @@ def _reason(failed: Attempt) -> str:
     if failed.signal:
         return f"the builder ended with {failed.signal}" + ", perhaps for want of memory" * (failed.signal == "SIGKILL")
     # Without a GPU, the parser may blame the driver, and only the log has the cause.
-    messages = [*(message for _, message in failed.nodes), *(one for one in failed.errors if not _PARSER_ECHO.match(one))]
+    messages = [
+        *(message for _, message in failed.nodes),
+        *(one for one in failed.errors if not _PARSER_ECHO.match(one)),
+    ]
     telling = [message for message in messages if not _NO_DRIVER.search(message)] or messages
     return _plain(telling[0]) if telling else "the builder gave no reason"
 

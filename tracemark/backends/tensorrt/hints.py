@@ -1,38 +1,13 @@
 """Reads the profiles that a user gives, by input or by size, as spans of named sizes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 from tracemark.backends.tensorrt.settings import Profiles
+from tracemark.backends.tensorrt.spans import Span, axis_span, names_in, solve
 from tracemark.errors import UsageError
-from tracemark.formats import size_expressions
 from tracemark.formats.signature import Signature, TensorSpec
-
-
-class Span(NamedTuple):
-    min: int
-    opt: int
-    max: int
-
-
-@cache
-def _compiled(expression: str) -> tuple[size_expressions.Formula, frozenset[str]]:
-    try:
-        tree = size_expressions.parse(expression)
-        return size_expressions.formula(tree), frozenset(size_expressions.names_in(tree))
-    except ValueError:
-        # Other exporters put any text in the name of a size.
-        return (lambda sizes: sizes[expression]), frozenset([expression])
-
-
-def names_in(axis: int | str) -> frozenset[str]:
-    return _compiled(axis)[1] if isinstance(axis, str) else frozenset()
-
-
-def axis_value(axis: int | str, sizes: Mapping[str, int]) -> int:
-    return axis if isinstance(axis, int) else sizes[axis] if axis in sizes else int(_compiled(axis)[0](sizes))
 
 
 def check_keys(profiles: Profiles | None, signatures: Sequence[Signature], others: Sequence[str] = ()) -> None:
@@ -58,9 +33,10 @@ def hinted_sizes(signature: Signature, profiles: Profiles) -> dict[str, Span]:
     for source, axis, span in sorted(_claims(signature, profiles), key=lambda claim: claim[1] not in ranges):
         names = {axis} if axis in ranges else names_in(axis)
         if len(unknown := [str(name) for name in names if name not in spans]) == 1:
-            spans[unknown[0]] = span if axis in ranges else _solved(source, str(axis), span, unknown[0], spans)
-            sources[unknown[0]] = source
-        elif not unknown and span != (implied := _evaluated(axis, spans)):
+            if not (solution := solve(str(axis), span, unknown[0], spans)):
+                raise UsageError(f"{source} is {tuple(span)}, but sizes of the form {axis} are expected")
+            spans[unknown[0]], sources[unknown[0]] = solution, source
+        elif not unknown and span != (implied := axis_span(axis, spans)):
             others = " and ".join(sorted({sources[str(name)] for name in names}))
             why = f"{others} makes {axis} {tuple(implied)}" if others else f"{signature.name} has it fixed at {axis}"
             raise UsageError(f"{source} is {tuple(span)}, but {why}")
@@ -104,17 +80,3 @@ def _axis_claims(spec: TensorSpec, shapes: Any) -> Iterator[tuple[str, int | str
     for index, (axis, *numbers) in enumerate(zip(spec.shape, *shapes, strict=True)):
         source = f"axis {index} in the profile of {spec.name}"
         yield source, axis, as_span(source, numbers)
-
-
-def _evaluated(axis: int | str, spans: Mapping[str, Span]) -> Span:
-    return Span(*(axis_value(axis, {name: span[point] for name, span in spans.items()}) for point in range(3)))
-
-
-def _solved(source: str, axis: str, span: Span, name: str, spans: Mapping[str, Span]) -> Span:
-    """An exported axis is linear in each of its sizes."""
-    offsets, at_one = (_evaluated(axis, {**spans, name: Span(one, one, one)}) for one in (0, 1))
-    triples = zip(span, offsets, at_one, strict=True)
-    solution = Span(*((size - offset) // (step - offset or 1) for size, offset, step in triples))
-    if _evaluated(axis, {**spans, name: solution}) != span:
-        raise UsageError(f"{source} is {tuple(span)}, but sizes of the form {axis} are expected")
-    return solution

@@ -1,19 +1,20 @@
 """Works out the range of shapes that an engine is built for."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracemark.backends.tensorrt.hints import Span, axis_value, check_keys, hinted_sizes, names_in
+from tracemark.backends.tensorrt.hints import check_keys, hinted_sizes
+from tracemark.backends.tensorrt.implied_sizes import with_implied
 from tracemark.backends.tensorrt.settings import Profiles
+from tracemark.backends.tensorrt.spans import Span, axis_value, broken, names_in, points_of
 from tracemark.errors import TracemarkWarning, UsageError
 from tracemark.formats.signature import Condition, Signature, SizeRange
 
 LARGEST_SIZE = 2**31 - 2
 """A bound beyond this one is a dtype's, and says nothing of the model."""
 
-_POINTS = ("min", "opt", "max")
 _GUESSED_EXAMPLE = 8
 _GUESSED_GROWTH = 4
 _LONGEST_SEARCH = 4096
@@ -40,7 +41,7 @@ def resolve_profile(signature: Signature, profiles: Profiles | None, guess: bool
 
 
 def profile_of(signature: Signature, sizes: Mapping[str, Span]) -> Profile:
-    points = _points(sizes)
+    points = points_of(sizes)
     return Profile(
         {
             spec.name: [[max(axis_value(axis, point), 0) for axis in spec.shape] for point in points]
@@ -53,30 +54,26 @@ def profile_of(signature: Signature, sizes: Mapping[str, Span]) -> Profile:
 
 def resolve_sizes(signature: Signature, profiles: Profiles | None, guess: bool) -> dict[str, Span]:
     """Each named size's span: from the profiles, or else from the export's range and example."""
-    hinted = hinted_sizes(signature, profiles or {})
+    hinted = with_implied(signature, hinted_sizes(signature, profiles or {}))
     free = [size for size in signature.sizes if size.name not in hinted]
     unbounded = [size for size in free if size.upper is None or size.upper > LARGEST_SIZE]
     if unbounded and not guess:
         raise UsageError(_lacking(signature, unbounded))
-    points = _points(hinted | {size.name: _default(size) for size in free})
+    points = points_of(hinted | {size.name: _default(size) for size in free})
     for end in (points[0], points[2]):
         _retreat(signature.conditions, end, points[1], [size.name for size in free])
-    for label, point in zip(_POINTS, points, strict=True):
-        if broken := _broken(signature.conditions, point):
-            facts = " and ".join(f"{name} = {point[name]}" for name in sorted(names_in(broken[0].expression)))
+    for label, point in zip(Span._fields, points, strict=True):
+        if failed := broken(signature.conditions, point):
+            facts = " and ".join(f"{name} = {point[name]}" for name in sorted(names_in(failed[0].expression)))
             raise UsageError(
                 f"the {label} of the profile of {signature.name} has {facts}, "
-                f"but {broken[0].expression} is expected, as {broken[0].reason}"
+                f"but {failed[0].expression} is expected, as {failed[0].reason}"
             )
     sizes = {size.name: Span(*(point[size.name] for point in points)) for size in signature.sizes}
     if unbounded:
         guesses = ", ".join(f"{size.name} = {tuple(sizes[size.name])}" for size in unbounded)
         warnings.warn(f"guessed (min, opt, max) for {signature.name}: {guesses}", TracemarkWarning, stacklevel=2)
     return sizes
-
-
-def _points(sizes: Mapping[str, Span]) -> list[dict[str, int]]:
-    return [{name: span[index] for name, span in sizes.items()} for index in range(len(_POINTS))]
 
 
 def _default(size: SizeRange) -> Span:
@@ -88,25 +85,15 @@ def _default(size: SizeRange) -> Span:
     return Span(min(least, usual, greatest), min(usual, greatest), greatest)
 
 
-def _broken(conditions: Iterable[Condition], point: Mapping[str, int]) -> list[Condition]:
-    def holds(condition: Condition) -> bool:
-        try:
-            return bool(axis_value(condition.expression, point))
-        except (ArithmeticError, ValueError):
-            return False
-
-    return [condition for condition in conditions if not holds(condition)]
-
-
 def _retreat(conditions: Sequence[Condition], end: dict[str, int], usual: Mapping[str, int], free: list[str]) -> None:
     """Where an end of the default ranges breaks a condition, take each size only as far from the example as works."""
-    if not _broken(conditions, end):
+    if not broken(conditions, end):
         return
     goals = {name: end[name] for name in free}
     end.update((name, usual[name]) for name in free)
     for name, goal in goals.items():
         candidates = range(goal, usual[name], 1 if goal < usual[name] else -1)[:_LONGEST_SEARCH]
-        end[name] = next((one for one in candidates if not _broken(conditions, end | {name: one})), usual[name])
+        end[name] = next((one for one in candidates if not broken(conditions, end | {name: one})), usual[name])
 
 
 def _lacking(signature: Signature, unbounded: Sequence[SizeRange]) -> str:

@@ -2,7 +2,7 @@
 
 import onnx
 
-from tracemark.backends.tensorrt.hints import names_in
+from tracemark.backends.tensorrt.spans import names_in
 from tracemark.errors import ArtifactError
 from tracemark.formats.signature import Signature, SizeRange, TensorSpec
 

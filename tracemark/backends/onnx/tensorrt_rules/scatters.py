@@ -33,7 +33,9 @@ def reduce_matches(b: Builder, op: Op) -> Value | None:
     neutral, (reduce, combine) = _neutral(reduction, dtype), _REDUCTIONS[reduction]
 
     given = Term(b, b.unsqueeze(indices, axis + 1))
-    hits = b.equal(b.where(b.less(given.value, 0), b.add(given.value, size), given.value), b.iota(size, axis + 1, x.rank + 1))
+    hits = b.equal(
+        b.where(b.less(given.value, 0), b.add(given.value, size), given.value), b.iota(size, axis + 1, x.rank + 1)
+    )
     terms = where(Term(b, hits), Term(b, b.unsqueeze(updates, axis + 1)).to(dtype), neutral)
     totals = _reduced(terms, reduce, axis).value
     totals = b.reshape(totals, totals.shape[:axis] + totals.shape[axis + 1 :])
