@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tracemark.backends.asset import write_asset
 from tracemark.backends.build import Build
+from tracemark.backends.bundle import write_bundle
 from tracemark.backends.emission import emit_build
 from tracemark.backends.onnx.file import write_onnx
 from tracemark.backends.onnx.targets import default_opset, named_target, onnx_target
@@ -16,6 +17,10 @@ from tracemark.formats.files import PathLike, replacing
 from tracemark.ir import Module
 from tracemark.ir.text import print_module
 from tracemark.passes.manager import Pass, PassManager
+from tracemark.passes.partitioning.by_capability import ByCapability
+from tracemark.passes.partitioning.driver import partition_pass
+from tracemark.passes.partitioning.report import PartitionReport, partition_report
+from tracemark.passes.partitioning.tags import Strategy
 from tracemark.passes.pipeline import CHECK_CONDITIONS, lowering_passes
 from tracemark.passes.target import Target
 
@@ -38,6 +43,28 @@ class Program:
     def pass_timings(self) -> tuple[tuple[str, float], ...]:
         """The name and seconds of each pass run so far, those of saves included."""
         return tuple(self._manager.timings)
+
+    def partition(self, *strategies: Strategy, names: Mapping[str, str] | None = None) -> "Program":
+        """A new program whose entry points run as parts, split by each strategy of `tracemark.partitioning`.
+
+        `names` renames parts and the tensors between them, from the names that `partition_report` shows.
+        """
+        if not isinstance(names, Mapping | None):
+            raise UsageError(f"names takes a mapping from present names to new ones, not {names!r}")
+        if not (strategies or names) or not all(isinstance(strategy, Strategy) for strategy in strategies):
+            raise UsageError("partition takes strategies from tracemark.partitioning, such as ByCut('encoder')")
+        module, manager = self._module.clone(), replace(self._manager, timings=list(self._manager.timings))
+        manager.run(module, [partition_pass([self._with_target(one) for one in strategies], names)])
+        return Program(module, manager)
+
+    def _with_target(self, strategy: Strategy) -> Strategy:
+        if isinstance(strategy, ByCapability) and isinstance(strategy.target, str):
+            return replace(strategy, target=named_target(strategy.target, None, self._module)[0])
+        return strategy
+
+    def partition_report(self) -> PartitionReport:
+        """The parts with their inputs, outputs and weights, and what fell back and why. Nothing is written."""
+        return partition_report(self._module)
 
     def save_onnx(
         self,
@@ -82,8 +109,6 @@ class Program:
 
         The folder must be new or empty, and appears whole or not at all. `size_limit` is in bytes.
         """
-        from tracemark.backends.bundle import write_bundle
-
         opset = default_opset(self._module) if opset is None else opset
         write_bundle(
             self._emitted(self._module, onnx_target(target, opset), opset, debug), folder, files or {}, size_limit

@@ -30,6 +30,14 @@ class EntryPoint:
     outputs: list[Output]
     conditions: list[Condition] = field(default_factory=list)
 
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(argument.name for argument in self.graph.arguments)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(output.name for output in self.outputs)
+
     def input_sizes(self) -> dict[Symbol, str | None]:
         """The sizes that the inputs determine. One that is the value of a 0-d input comes with that input's name."""
         axes = dict.fromkeys(symbol for argument in self.graph.arguments for symbol in symbols_in(argument.type))

@@ -2,6 +2,6 @@
 
 from tracemark.formats.signature import TensorSpec
 from tracemark.runtime.model import Model
-from tracemark.runtime.session import EntryPoint, Session
+from tracemark.runtime.session import EntryPoint, EntryPointGroup, Session
 
-__all__ = ["EntryPoint", "Model", "Session", "TensorSpec"]
+__all__ = ["EntryPoint", "EntryPointGroup", "Model", "Session", "TensorSpec"]

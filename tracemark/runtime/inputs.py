@@ -33,6 +33,7 @@ class _Expression:
 
 class InputChecker:
     def __init__(self, signature: Signature, inputs: Sequence[TensorSpec]) -> None:
+        self.specs = {spec.name: spec for spec in inputs}
         self._inputs = {spec.name: (spec, numpy_dtype(spec.dtype)) for spec in inputs}
         self._written = {spec.updates for spec in signature.outputs}
         self._ranges = {size.name: size for size in signature.sizes}
@@ -50,31 +51,13 @@ class InputChecker:
 
     def check(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Array]:
         """The arrays by input name."""
-        given = self._bind(args, kwargs)
+        given = _bind(self.specs, args, kwargs)
         arrays = {name: self._as_array(spec, dtype, given[name]) for name, (spec, dtype) in self._inputs.items()}
         sizes = [array.shape for array in arrays.values()], [arrays[name].item() for name, _ in self._values]
         if sizes != self._accepted:
             self._check_sizes(arrays)
             self._accepted = sizes
         return arrays
-
-    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        given = dict(zip(self._inputs, args, strict=False))
-        if len(args) > len(self._inputs):
-            raise InputError(f"got {len(args)} inputs, but the model takes {self._listing()}")
-        for name, value in kwargs.items():
-            if name not in self._inputs:
-                raise InputError(f"there is no input named {name!r}; the model takes {self._listing()}")
-            if name in given:
-                raise InputError(f"input {name!r} is given both by position and by name")
-            given[name] = value
-        if len(given) < len(self._inputs):
-            missing = next(spec for name, (spec, _) in self._inputs.items() if name not in given)
-            raise InputError(f"input {missing.name!r} is missing; expected {str(missing).rpartition(': ')[2]}")
-        return given
-
-    def _listing(self) -> str:
-        return f"{len(self._inputs)}: {', '.join(self._inputs)}" if self._inputs else "none"
 
     def _as_array(self, spec: TensorSpec, dtype: np.dtype[Any], given: Any) -> Array:
         array = given if type(given) is np.ndarray else _convert(spec, dtype, given)
@@ -140,6 +123,46 @@ class InputChecker:
             if value in allowed
             else f"the model was exported for {f'{expected} with ' * bool(derived)}{name} {allowed}"
         )
+
+
+def joint_inputs(checkers: Sequence[InputChecker]) -> dict[str, TensorSpec]:
+    specs: dict[str, TensorSpec] = {}
+    for checker in checkers:
+        specs |= {name: spec for name, spec in checker.specs.items() if name not in specs}
+    return specs
+
+
+def check_together(
+    checkers: Sequence[InputChecker], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[dict[str, Array]]:
+    """Each checker's arrays. What was given once, or under two names, is one array for all of them."""
+    given = _bind(joint_inputs(checkers), args, kwargs)
+    checked = [checker.check((), {name: given[name] for name in checker.specs}) for checker in checkers]
+    first: dict[object, Array] = {}
+    return [
+        {name: first.setdefault((id(given[name]), array.dtype), array) for name, array in arrays.items()}
+        for arrays in checked
+    ]
+
+
+def _bind(specs: Mapping[str, TensorSpec], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    given = dict(zip(specs, args, strict=False))
+    if len(args) > len(specs):
+        raise InputError(f"got {len(args)} inputs, but the model takes {_listing(specs)}")
+    for name, value in kwargs.items():
+        if name not in specs:
+            raise InputError(f"there is no input named {name!r}; the model takes {_listing(specs)}")
+        if name in given:
+            raise InputError(f"input {name!r} is given both by position and by name")
+        given[name] = value
+    if len(given) < len(specs):
+        missing = next(spec for name, spec in specs.items() if name not in given)
+        raise InputError(f"input {missing.name!r} is missing; expected {str(missing).rpartition(': ')[2]}")
+    return given
+
+
+def _listing(specs: Mapping[str, TensorSpec]) -> str:
+    return f"{len(specs)}: {', '.join(specs)}" if specs else "none"
 
 
 def _holds(condition: _Expression, sizes: Mapping[str, int]) -> bool:

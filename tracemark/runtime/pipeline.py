@@ -1,7 +1,10 @@
 """Runs the parts of one entry point in turn."""
 
-from collections.abc import Mapping
+import operator
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
+import numpy as np
 import onnxruntime as ort
 
 from tracemark.errors import ArtifactError
@@ -9,6 +12,32 @@ from tracemark.formats.artifact import Artifact
 from tracemark.formats.signature import Route
 from tracemark.runtime.executor import Executor
 from tracemark.runtime.inputs import Array
+
+
+class SharedRuns:
+    """Lets several pipelines run a part once, when they give it the very same arrays."""
+
+    def __init__(self, pipelines: Iterable["Pipeline"]) -> None:
+        uses = Counter(executor for pipeline in pipelines for executor in pipeline.executors)
+        self._runs: dict[Executor, list[tuple[list[Array], list[Array]]]] = {
+            executor: [] for executor, count in uses.items() if count > 1
+        }
+
+    def run(self, executor: Executor, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]:
+        runs = self._runs.get(executor, [])
+        for earlier, results in runs:
+            if all(map(operator.is_, earlier, inputs.values())):
+                return results
+        runs.append((list(inputs.values()), executor.run(inputs, control)))
+        return runs[-1][1]
+
+    def holds(self, array: Array) -> bool:
+        return any(array is result for runs in self._runs.values() for _, results in runs for result in results)
+
+    def forget(self, written: Array) -> None:
+        """Drop the runs that read memory which has since been written to."""
+        for runs in self._runs.values():
+            runs[:] = [run for run in runs if not any(np.may_share_memory(written, read) for read in run[0])]
 
 
 class Pipeline:
@@ -28,12 +57,19 @@ class Pipeline:
 
     @property
     def providers(self) -> list[str]:
-        return list(dict.fromkeys(name for executor, *_ in self._steps for name in executor.providers))
+        return list(dict.fromkeys(name for executor in self.executors for name in executor.providers))
 
-    def run(self, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]:
+    @property
+    def executors(self) -> list[Executor]:
+        return [executor for executor, *_ in self._steps]
+
+    def run(
+        self, inputs: Mapping[str, Array], control: ort.RunOptions | None, shared: SharedRuns | None = None
+    ) -> list[Array]:
         tensors = dict(inputs)
         for executor, bindings, outputs, spent in self._steps:
-            results = executor.run({own: tensors[name] for own, name in bindings}, control)
+            given = {own: tensors[name] for own, name in bindings}
+            results = shared.run(executor, given, control) if shared else executor.run(given, control)
             tensors.update(zip(outputs, results, strict=True))
             for name in spent:
                 del tensors[name]

@@ -2,10 +2,11 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import onnxruntime as ort
@@ -13,8 +14,10 @@ import onnxruntime as ort
 from tracemark.errors import UsageError
 from tracemark.formats.artifact import State
 from tracemark.formats.signature import Signature, TensorSpec
-from tracemark.runtime.inputs import Array, InputChecker, numpy_dtype
-from tracemark.runtime.pipeline import Pipeline
+from tracemark.runtime.inputs import Array, InputChecker, check_together, joint_inputs, numpy_dtype
+from tracemark.runtime.pipeline import Pipeline, SharedRuns
+
+_Result = TypeVar("_Result")
 
 
 def initial_value(state: State) -> Array:
@@ -61,6 +64,12 @@ class Session:
             raise UsageError(f"there is no entry point named {name!r}; the model has {', '.join(self._interfaces)}")
         return EntryPoint(self, self._interfaces[name])
 
+    def together(self, *names: str) -> "EntryPointGroup":
+        """Several entry points to be run on one set of inputs, with each part that they share run once."""
+        if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+            raise UsageError(f"together takes the names of entry points, each once, not {names!r}")
+        return EntryPointGroup(self, [self[name]._interface for name in names])
+
     def _default(self) -> "EntryPoint":
         if len(self._interfaces) > 1 and "main" not in self._interfaces:
             raise UsageError(f"choose an entry point with model[name]; the model has {', '.join(self._interfaces)}")
@@ -93,16 +102,41 @@ class Session:
             self._state = dict(self._initial)
 
     def _call(self, interface: Interface, inputs: dict[str, Array], control: ort.RunOptions | None) -> dict[str, Array]:
-        pipeline, outputs = self._pipeline(interface.signature.name), {}
+        pipeline = self._pipeline(interface.signature.name)
         with self._lock if interface.states else nullcontext():
-            results = pipeline.run(inputs | {name: self._state[name] for name in interface.states}, control)
-            for spec, result in zip(interface.signature.outputs, results, strict=True):
-                if spec.updates is None:
-                    outputs[spec.name] = result
-                elif spec.updates in inputs:
-                    np.copyto(inputs[spec.updates], result)
-                else:
-                    self._state[spec.updates] = result
+            return self._run(pipeline, interface, inputs, control, None)
+
+    def _call_together(
+        self, interfaces: Sequence[Interface], inputs: Sequence[dict[str, Array]], control: ort.RunOptions | None
+    ) -> dict[str, dict[str, Array]]:
+        pipelines = [self._pipeline(interface.signature.name) for interface in interfaces]
+        shared = SharedRuns(pipelines)
+        with self._lock if any(interface.states for interface in interfaces) else nullcontext():
+            return {
+                interface.signature.name: self._run(pipeline, interface, given, control, shared)
+                for pipeline, interface, given in zip(pipelines, interfaces, inputs, strict=True)
+            }
+
+    def _run(
+        self,
+        pipeline: Pipeline,
+        interface: Interface,
+        inputs: dict[str, Array],
+        control: ort.RunOptions | None,
+        shared: SharedRuns | None,
+    ) -> dict[str, Array]:
+        outputs = {}
+        results = pipeline.run(inputs | {name: self._state[name] for name in interface.states}, control, shared)
+        for spec, result in zip(interface.signature.outputs, results, strict=True):
+            if spec.updates is None:
+                # Another entry point may return the same array, or keep it as state.
+                outputs[spec.name] = result.copy() if shared and shared.holds(result) else result
+            elif spec.updates in inputs:
+                np.copyto(inputs[spec.updates], result)
+                if shared:
+                    shared.forget(inputs[spec.updates])
+            else:
+                self._state[spec.updates] = result
         return outputs
 
 
@@ -127,9 +161,37 @@ class EntryPoint:
 
     async def run_async(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
         """`run` on a worker thread. Cancelling it stops the engine before its next node."""
-        inputs, control = self._interface.checker.check(args, kwargs), ort.RunOptions()
-        try:
-            return await asyncio.to_thread(self._session._call, self._interface, inputs, control)
-        except asyncio.CancelledError:
-            control.terminate = True
-            raise
+        return await _on_thread(
+            partial(self._session._call, self._interface, self._interface.checker.check(args, kwargs))
+        )
+
+
+class EntryPointGroup:
+    """Entry points that are run in one call. The results are those of calling each in turn."""
+
+    def __init__(self, session: Session, interfaces: Sequence[Interface]) -> None:
+        self._session = session
+        self._interfaces = interfaces
+        self._checkers = [interface.checker for interface in interfaces]
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """Those of the first entry point, and then those that the others add. One name is one input."""
+        return tuple(joint_inputs(self._checkers).values())
+
+    def run(self, /, *args: Any, **kwargs: Any) -> dict[str, dict[str, Array]]:
+        """Returns each entry point's outputs under its name."""
+        return self._session._call_together(self._interfaces, check_together(self._checkers, args, kwargs), None)
+
+    async def run_async(self, /, *args: Any, **kwargs: Any) -> dict[str, dict[str, Array]]:
+        inputs = check_together(self._checkers, args, kwargs)
+        return await _on_thread(partial(self._session._call_together, self._interfaces, inputs))
+
+
+async def _on_thread(call: Callable[[ort.RunOptions], _Result]) -> _Result:
+    control = ort.RunOptions()
+    try:
+        return await asyncio.to_thread(call, control)
+    except asyncio.CancelledError:
+        control.terminate = True
+        raise

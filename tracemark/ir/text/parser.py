@@ -18,6 +18,7 @@ from tracemark.ir.builder import Builder
 from tracemark.ir.constants import Constant, Stored
 from tracemark.ir.graph import Graph
 from tracemark.ir.module import EntryPoint, Module, Output
+from tracemark.ir.text.routes import route_functions
 from tracemark.ir.types import TensorType, check, dtype_name
 from tracemark.ir.verifier import verify
 
@@ -66,6 +67,7 @@ class _Parser:
             "condition": Condition,
             "min": dims.minimum,
             "max": dims.maximum,
+            **route_functions(self.module.routes),
         }
 
     def parse(self, tree: ast.Module) -> Module:
@@ -82,7 +84,7 @@ class _Parser:
                 elif isinstance(statement, ast.Expr):
                     self.literal(statement.value)
                 else:
-                    check(isinstance(statement, ast.Assign), "expected an entry point, a state or an origin")
+                    check(isinstance(statement, ast.Assign), "expected an entry point, a route, a state or an origin")
         return self.module
 
     def weight(self, type: TensorType, label: str) -> Constant:
@@ -158,7 +160,7 @@ class _Parser:
                 raise IRError("expected an op or a region")
 
     def op(self, targets: list[str], node: ast.expr, graph: Graph, scope: dict[str, Any]) -> None:
-        call, origins, passes = self.annotated(node, targets[0] if targets else "effect")
+        call, origins, remarks = self.annotated(node, targets[0] if targets else "effect")
         if not isinstance(call, ast.Call):
             raise IRError("expected a call of an op")
         keywords = {str(keyword.arg): keyword.value for keyword in call.keywords}
@@ -168,16 +170,17 @@ class _Parser:
         ]
         attributes = {name: self.literal(value) for name, value in keywords.items()}
         op = Builder(graph, origins).build(ast.unparse(call.func), *operands, regions=regions, **attributes)
-        op.passes = passes
+        op.passes = tuple(remark for remark in remarks if isinstance(remark, str))
+        op.notes = tuple(dict(remark for remark in remarks if not isinstance(remark, str)).items())
         check(len(targets) == len(op.results), f"{op.kind} has {len(op.results)} results")
         scope.update(zip(targets, op.results, strict=True))
 
-    def annotated(self, node: ast.expr, name: str) -> tuple[ast.expr, tuple[Origin, ...], tuple[str, ...]]:
-        """Split `expression @ [origins..., passes...]`."""
+    def annotated(self, node: ast.expr, name: str) -> tuple[ast.expr, tuple[Origin, ...], tuple[Any, ...]]:
+        """Split `expression @ [origins..., passes..., notes...]`."""
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
             notes = self.literal(node.right)
             origins = tuple(note for note in notes if isinstance(note, Origin))
-            return node.left, origins, tuple(note for note in notes if isinstance(note, str))
+            return node.left, origins, tuple(note for note in notes if not isinstance(note, Origin))
         return node, (Origin("ir", name, "", "", (SourceLocation(_FILE_NAME, node.lineno),), Position.LINE),), ()
 
 

@@ -15,6 +15,7 @@ from tracemark.ir.attributes import symbols_in
 from tracemark.ir.constants import Constant
 from tracemark.ir.graph import Graph, Op, Value
 from tracemark.ir.module import EntryPoint, Module
+from tracemark.ir.text.routes import route_lines
 from tracemark.ir.types import dtype_name
 
 _MOST_INLINE_ELEMENTS = 16
@@ -55,7 +56,8 @@ class _Printer:
 
     def text(self) -> str:
         states = [f"state({name!r}, {self.attribute(initial)})" for name, initial in self.module.states.items()]
-        blocks = [states, *(list(self.entry_point(entry)) for entry in self.module.entry_points.values())]
+        routes = [list(route_lines(route)) for route in self.module.routes.values()]
+        blocks = [states, *routes, *(list(self.entry_point(entry)) for entry in self.module.entry_points.values())]
         origins = [f"{label} = {self.origin_call(origin)}" for origin, label in self.origins.items()]
         frames = [f"{label} = frame{astuple(frame)!r}" for frame, label in self.frames.items()]
         return "\n\n".join("\n".join(block) for block in (*blocks, origins, frames) if block) + "\n"
@@ -65,11 +67,11 @@ class _Printer:
         texts = origin.torch_op, origin.fx_node, origin.module_path, origin.module_class
         return f"origin({', '.join(map(repr, texts))}, [{stack}], {origin.position.value!r})"
 
-    def annotation(self, origins: Iterable[Origin], passes: Iterable[str] = ()) -> str:
+    def annotation(self, origins: Iterable[Origin], remarks: Iterable[str | tuple[str, str]] = ()) -> str:
         if not self.show_origins:
             return ""
         labels = [self.origins.setdefault(origin, f"o{len(self.origins)}") for origin in origins]
-        return f" @ [{', '.join([*labels, *map(repr, passes)])}]"
+        return f" @ [{', '.join([*labels, *map(repr, remarks)])}]"
 
     def entry_point(self, entry: EntryPoint) -> Iterator[str]:
         self.values, self.regions = count(), count()
@@ -111,7 +113,7 @@ class _Printer:
             arguments.append(f"regions=[{', '.join(names)}]")
         self.names.update((result, f"t{next(self.values)}") for result in op.results)
         targets = ", ".join(self.names[result] for result in op.results)
-        call = f"{op.kind}({', '.join(arguments)}){self.annotation(op.origins, op.passes)}"
+        call = f"{op.kind}({', '.join(arguments)}){self.annotation(op.origins, [*op.passes, *op.notes])}"
         remarks = [str(result.type) for result in op.results if op.kind != "constant"]
         if self.show_origins and op.kind != "constant" and (location := op.origins[-1].source_location):
             remarks.append(repr(str(location))[1:-1])

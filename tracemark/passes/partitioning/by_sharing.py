@@ -1,0 +1,153 @@
+"""Gives entry points that begin with the same computation one part for it."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from tracemark.errors import ConversionError, TracemarkWarning, UsageError
+from tracemark.ir import Module, Op, Rewriter
+from tracemark.passes.partitioning.differences import Divergence, first_difference
+from tracemark.passes.partitioning.flow import REARRANGING, Flow, with_inner_ops
+from tracemark.passes.partitioning.matching import Match, Structures
+from tracemark.passes.partitioning.module_paths import is_inside, ops_from, unknown_module
+from tracemark.passes.partitioning.names import plain
+from tracemark.passes.partitioning.tags import Strategy, Tag, Tags
+
+
+@dataclass(frozen=True)
+class BySharing(Strategy):
+    """Entry points that begin with the same computation get one part for it, and each a head for the rest.
+
+    With `module`, a path or a path for each entry point, what is shared is that module and all that feeds it, and
+    any difference there is an error.
+    """
+
+    module: str | Mapping[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        paths = list(self.module.values()) if isinstance(self.module, Mapping) else [self.module]
+        if self.module is not None and not (paths and all(isinstance(path, str) and path for path in paths)):
+            raise UsageError(f"module takes a path, or a mapping from entry points to paths, not {self.module!r}")
+
+    def tag(self, module: Module, rewriter: Rewriter) -> Tags:
+        if len(module.routes) < 2:
+            raise UsageError("sharing needs at least two entry points")
+        finder = _Finder(module)
+        tags = finder.common_beginnings() if self.module is None else finder.shared_module(self.module)
+        for name, flow in finder.flows.items():
+            if any(op in tags for op in flow.placed):
+                tags = dict.fromkeys(flow.placed, Tag(f"{name}_head")) | tags
+        return tags
+
+
+class _Finder:
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._structures = Structures(module.graphs(), module.states)
+        self._steps = {name: [step.part for step in route.steps] for name, route in module.routes.items()}
+        self.flows = {name: Flow(entry.graph) for name, entry in module.entry_points.items()}
+
+    def _match(self, first: str, second: str) -> dict[Op, Op]:
+        ours, theirs = self.flows[first], self.flows[second]
+        pairs = Match(self._structures, ours, theirs).ops
+        return {op: pairs[op] for op in ours.placed if op in pairs and pairs[op] not in theirs.copied}
+
+    def common_beginnings(self) -> Tags:
+        """Three entry points may share some layers, and two of them more, so there is a part for each such group."""
+        alike = self._equal_ops()
+        groups: dict[frozenset[str], list[Op]] = {}
+        for ops in alike:
+            groups.setdefault(frozenset(ops), []).append(next(iter(ops.values())))
+        chosen = sorted((group for group, ops in groups.items() if self._read_weights(ops)), key=len, reverse=True)
+        if not chosen and all(sum(part in steps for steps in self._steps.values()) < 2 for part in self.flows):
+            advice = "give BySharing a module to learn where they differ"
+            warnings.warn(f"the entry points begin with nothing to share; {advice}", TracemarkWarning, stacklevel=6)
+        tags: Tags = {}
+        for ops in alike:
+            for number, group in enumerate(chosen):
+                if group <= ops.keys():
+                    tag = Tag(f"shared_{number + 1}" if len(chosen) > 1 else "shared", shared=True)
+                    tags |= {ops.pop(name): tag for name in group}
+        return tags
+
+    def _equal_ops(self) -> list[dict[str, Op]]:
+        """Sets of ops that compute the same thing, by graph. No route runs two graphs of one set."""
+        sets: dict[Op, dict[str, Op]] = {}
+        names = list(self.flows)
+        for index, name in enumerate(names):
+            for earlier in names[:index]:
+                for ours, theirs in self._match(earlier, name).items() if self._apart(earlier, name) else ():
+                    ops = sets.get(ours, {earlier: ours})
+                    if theirs not in sets and all(self._apart(other, name) for other in ops):
+                        ops[name] = theirs
+                        sets[ours] = sets[theirs] = ops
+        return list({id(ops): ops for ops in sets.values()}.values())
+
+    def _apart(self, first: str, second: str) -> bool:
+        return not any(first in steps and second in steps for steps in self._steps.values())
+
+    def _read_weights(self, ops: list[Op]) -> bool:
+        """Without weights, all that two different models have in common is the odd cast of a mask."""
+        flow = next(flow for flow in self.flows.values() if ops[0] in flow.sources)
+        feeding = (inner for op in flow.upstream(ops, flow.copied.__contains__) for inner in with_inner_ops(op))
+        return any(op.kind == "constant" and (op["value"].name or not op["value"].is_small) for op in feeding)
+
+    def shared_module(self, asked: str | Mapping[str, str]) -> Tags:
+        paths = dict.fromkeys(self._steps, asked) if isinstance(asked, str) else dict(asked)
+        holders = {}
+        for entry, path in paths.items():
+            if entry not in self._steps:
+                raise UsageError(f"there is no entry point named {entry!r}; the program has {', '.join(self._steps)}")
+            if parts := [part for part in self._steps[entry] if ops_from(self.flows[part].graph, path)]:
+                holders[entry] = parts
+            elif not isinstance(asked, str):
+                raise unknown_module(self._module, path, f" of {entry!r}")
+        path = next(iter(paths.values()))
+        if not holders:
+            raise unknown_module(self._module, path)
+        if len(holders) < 2:
+            raise UsageError(
+                f"only the entry point {min(holders)!r} has the module {path!r}; "
+                "if the others call it something else, give a path for each entry point"
+            )
+        # An earlier strategy may have spread the module over several parts of each entry point.
+        tags: Tags = {}
+        for number, column in enumerate(zip_longest(*holders.values())):
+            if None in column:
+                raise ConversionError(
+                    f"{path!r} cannot be shared: the entry points have it in unequal numbers of parts"
+                )
+            sides = {part: (entry, paths[entry]) for part, entry in zip(column, holders, strict=True)}
+            if len(sides) > 1:
+                tags |= dict.fromkeys(self._module_ops(sides), Tag(plain(path), number, shared=True))
+        return tags
+
+    def _module_ops(self, sides: Mapping[str, tuple[str, str]]) -> list[Op]:
+        """The ops to share in all the graphs, given the entry point and the module's path for each."""
+        first, *others = sides
+        matches = {other: self._match(first, other) for other in others}
+        for other, pairs in matches.items():
+            ours = Divergence(sides[first][0], self.flows[first], self._unmatched(first, sides[first][1], set(pairs)))
+            matched = set(pairs.values())
+            theirs = Divergence(sides[other][0], self.flows[other], self._unmatched(other, sides[other][1], matched))
+            if ours.op or theirs.op:
+                raise ConversionError(
+                    f"{ours.entry!r} and {theirs.entry!r} cannot share {sides[first][1]!r}: "
+                    + first_difference(self._structures, ours, theirs)
+                )
+        flows = ((self.flows[name], path) for name, (_, path) in sides.items())
+        wanted = {op for flow, path in flows for op in flow.upstream(ops_from(flow.graph, path))}
+        common = (op for op in self.flows[first].placed if all(op in pairs for pairs in matches.values()))
+        alike = ([op, *(pairs[op] for pairs in matches.values())] for op in common)
+        return [op for ops in alike if wanted.intersection(ops) for op in ops]
+
+    def _unmatched(self, name: str, path: str, matched: set[Op]) -> Op | None:
+        """The first op of the module or before it that has no counterpart.
+
+        A check need not have one, nor a last reshape, which one head may have merged with its own.
+        """
+        flow = self.flows[name]
+        inside = (op for op in flow.computing() - flow.copied if is_inside(op.origins[-1], path))
+        needed = flow.upstream(op for op in inside if op.kind not in REARRANGING)
+        return next((op for op in needed if op not in matched and op not in flow.copied), None)

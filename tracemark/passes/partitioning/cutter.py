@@ -1,0 +1,135 @@
+"""Turns tags into parts, and wires the parts into the routes."""
+
+from collections import Counter
+from dataclasses import replace
+
+from tracemark.formats import size_expressions
+from tracemark.formats.signature import Step
+from tracemark.ir import EntryPoint, Module, Op, Output, Rewriter, Symbol, Value
+from tracemark.passes.partitioning.flow import Flow
+from tracemark.passes.partitioning.names import plain, tensor_names, unique
+from tracemark.passes.partitioning.pieces import Piece
+from tracemark.passes.partitioning.schedule import schedule
+from tracemark.passes.partitioning.sizes import AxisNames
+from tracemark.passes.partitioning.tags import Tag, Tags
+
+
+def anchor_results(module: Module, rewriter: Rewriter) -> None:
+    """Give each result that is an input, or that would be copied, an op of its own for a strategy to place."""
+    for entry in module.entry_points.values():
+        copied, results = Flow(entry.graph).copied, list(entry.graph.results)
+        for index, (output, value) in enumerate(zip(entry.outputs, results, strict=True)):
+            if value.op is None or value.op in copied:
+                b = rewriter.appending(entry.graph, (output.origin,))
+                results[index] = b.build("reshape", value, shape=value.shape).result
+        entry.graph.set_results(results)
+
+
+def cut(module: Module, tags: Tags) -> dict[Tag, list[str]]:
+    """Replace each graph by its parts, and return the names of those that each tag gave."""
+    part_names, tensors = set(module.entry_points), tensor_names(module)
+    parts: dict[str, EntryPoint] = {}
+    by_tag: dict[Tag, list[str]] = {}
+    for entry in module.entry_points.values():
+        flow = Flow(entry.graph)
+        runs = schedule(flow, {op: tags[op] for op in entry.graph if op in tags})
+        wanted = _part_names(entry.name, [tag for tag, _ in runs])
+        made = [entry]
+        if wanted != [entry.name]:
+            made = _Cut(entry, flow, [ops for _, ops in runs], tensors).parts(wanted)
+            for part in made:
+                part.name = unique(part.name, part_names)
+            _reroute(module, entry, made)
+        for (tag, _), part in zip(runs, made, strict=True):
+            parts[part.name] = part
+            by_tag.setdefault(tag, []).append(part.name)
+    module.entry_points = parts
+    return by_tag
+
+
+def _part_names(whole: str, tags: list[Tag]) -> list[str]:
+    """A part is numbered when it would otherwise have the name of another, or pass for the whole."""
+    stems = [tag.name or whole for tag in tags]
+    counts = Counter([*stems, whole] if len(stems) > 1 else stems)
+    return [
+        f"{stem}_{stems[: index + 1].count(stem)}" if counts[stem] > 1 else stem for index, stem in enumerate(stems)
+    ]
+
+
+def _reroute(module: Module, whole: EntryPoint, parts: list[EntryPoint]) -> None:
+    def steps_for(step: Step) -> list[Step]:
+        if step.part != whole.name:
+            return [step]
+        # The tensors between the new parts have names that nothing else in the module has.
+        outer = dict(zip((*whole.input_names, *whole.output_names), (*step.inputs, *step.outputs), strict=True))
+        return [
+            Step(part.name, *(tuple(outer.get(n, n) for n in side) for side in (part.input_names, part.output_names)))
+            for part in parts
+        ]
+
+    for name, route in module.routes.items():
+        module.routes[name] = replace(route, steps=tuple(new for step in route.steps for new in steps_for(step)))
+
+
+class _Cut:
+    """The cutting of one graph."""
+
+    def __init__(self, entry: EntryPoint, flow: Flow, runs: list[list[Op]], taken: set[str]) -> None:
+        self._entry, self._taken = entry, taken
+        self._results = list(zip(entry.outputs, entry.graph.results, strict=True))
+        self._names = {value: output.name for output, value in reversed(self._results)}
+        self._names |= {argument: argument.name for argument in entry.graph.arguments}
+        self._scalars: dict[Symbol, Value] = {}
+        self._pieces: list[Piece] = []
+        placed = {op for ops in runs for op in ops}
+        axis_names = AxisNames([*entry.input_sizes(), *(size for op in entry.graph.walk() for size in op.binds)])
+        for ops in runs:
+            piece = Piece(flow, ops, placed, axis_names)
+            piece.gather_sizes(self._scalar_of)
+            self._pieces.append(piece)
+
+    def _scalar_of(self, size: Symbol) -> Value | None:
+        giver = next((piece for piece in self._pieces if size in piece.solver.known), None)
+        if giver and size not in self._scalars:
+            self._scalars[size] = giver.give_size(size)
+            self._names[self._scalars[size]] = unique(size.name, self._taken)
+        return self._scalars.get(size)
+
+    def parts(self, names: list[str]) -> list[EntryPoint]:
+        crossing = {value for piece in self._pieces for value in piece.inputs}
+        return [self._part(piece, name, crossing) for piece, name in zip(self._pieces, names, strict=True)]
+
+    def _part(self, piece: Piece, name: str, crossing: set[Value]) -> EntryPoint:
+        outputs = self._outputs(piece, name, crossing)
+        graph = piece.extract(self._names, [value for _, value in outputs])
+        inputs = {argument.name for argument in graph.arguments}
+        # The route knows what an output updates, even when the part never reads the old value.
+        part = EntryPoint(
+            name, graph, [one if one.updates in inputs else replace(one, updates=None) for one, _ in outputs]
+        )
+        known = {size.name for size in part.input_sizes()}
+        part.conditions = [
+            condition
+            for condition in self._entry.conditions
+            if size_expressions.names_in(size_expressions.parse(condition.expression)) <= known
+        ]
+        return part
+
+    def _outputs(self, piece: Piece, part: str, crossing: set[Value]) -> list[tuple[Output, Value]]:
+        made = {value: op.origins[-1] for op in piece.own for value in op.results}
+        returned = [(output, value) for output, value in self._results if value in made]
+        passed = [value for value in made if value in crossing and value not in self._entry.graph.results]
+        unnamed = [value for value in passed if value not in self._names]
+        for value in unnamed:
+            label = value.holds[-1] if value.holds and len(unnamed) > 1 else "output"
+            self._names[value] = unique(plain(f"{part}_{label}"), self._taken)
+        if not returned and not passed:
+            # A part that only checks something still needs an output to be a model.
+            last = piece.own[-1]
+            return [
+                (
+                    Output(unique(plain(f"{part}_checked"), self._taken), last.origins[-1]),
+                    (last.results or last.operands)[0],
+                )
+            ]
+        return [*returned, *((Output(self._names[value], made[value]), value) for value in passed)]

@@ -1,0 +1,40 @@
+"""The partitioning pass."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+
+from tracemark.errors import TracemarkWarning
+from tracemark.ir import Module, Rewriter
+from tracemark.passes.dead_code import remove_dead_code
+from tracemark.passes.manager import Pass
+from tracemark.passes.partitioning.cutter import anchor_results, cut
+from tracemark.passes.partitioning.merging import merge_parts
+from tracemark.passes.partitioning.names import rename_as_asked
+from tracemark.passes.partitioning.tags import Strategy
+
+
+def partition_pass(strategies: Sequence[Strategy], names: Mapping[str, str] | None = None) -> Pass:
+    """Each strategy splits the parts that those before it left, so what they ensured still holds."""
+
+    def run(module: Module, rewriter: Rewriter) -> None:
+        module.routes, rewriter.changed = module.all_routes(), True
+        for strategy in strategies:
+            remove_dead_code(module, rewriter)
+            anchor_results(module, rewriter)
+            for tag, parts in cut(module, strategy.tag(module, rewriter)).items():
+                if tag.shared:
+                    _share(module, rewriter, parts)
+        rename_as_asked(module, names or {})
+        for name, part in module.entry_points.items():
+            for op in part.graph.walk():
+                rewriter.note(op, partition=name)
+
+    return Pass("partition", run)
+
+
+def _share(module: Module, rewriter: Rewriter, names: list[str]) -> None:
+    kept, *twins = (module.entry_points[name] for name in names)
+    for twin in twins:
+        if not merge_parts(module, rewriter, kept, twin):
+            message = f"the parts {kept.name!r} and {twin.name!r} take different inputs, and so stay two"
+            warnings.warn(message, TracemarkWarning, stacklevel=5)

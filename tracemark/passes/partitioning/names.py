@@ -1,0 +1,78 @@
+"""The names of parts, and of the tensors that pass between them."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from tracemark.errors import UsageError
+from tracemark.formats.signature import Step
+from tracemark.ir import Module
+
+
+def unique(wanted: str, taken: set[str]) -> str:
+    """Takes the name, with a number after it if need be."""
+    name, number = wanted, 0
+    while name in taken:
+        number += 1
+        name = f"{wanted}_{number}"
+    taken.add(name)
+    return name
+
+
+def check_name(name: object) -> None:
+    """A part's name may become a file's."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
+        raise UsageError(f"a name is made of letters, digits, '_', '-' and '.', unlike {name!r}")
+
+
+def plain(text: str) -> str:
+    return re.sub(r"\W", "_", text)
+
+
+def suggestion(wrong: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(wrong, sorted(set(known)))
+    return f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def public_names(module: Module) -> set[str]:
+    """What callers know: the states, and the inputs and outputs of the entry points."""
+    signatures = [route.signature for route in module.routes.values()]
+    return {*module.states, *(spec.name for one in signatures for spec in (*one.inputs, *one.outputs))}
+
+
+def tensor_names(module: Module) -> set[str]:
+    passed = {name for route in module.routes.values() for step in route.steps for name in step.outputs}
+    parts = module.entry_points.values()
+    ends = {name for part in parts for side in (part.input_names, part.output_names) for name in side}
+    return public_names(module) | passed | ends
+
+
+def rename_as_asked(module: Module, names: Mapping[str, str]) -> None:
+    tensors = tensor_names(module)
+    inner = tensors - public_names(module)
+    for old, new in names.items():
+        check_name(new)
+        if old not in inner and old not in module.entry_points:
+            choices = ", ".join([*module.entry_points, *sorted(inner)])
+            raise UsageError(f"names has {old!r}, which is no part and no tensor between parts; there are: {choices}")
+    for every, renamed in ((set(module.entry_points), set(module.entry_points)), (tensors, inner)):
+        after = [names.get(name, name) if name in renamed else name for name in sorted(every)]
+        if twice := [name for name in names.values() if after.count(name) > 1]:
+            raise UsageError(f"the name {twice[0]!r} is in use already")
+    rename(module, names, {old: new for old, new in names.items() if old in inner})
+
+
+def rename(module: Module, parts: Mapping[str, str], tensors: Mapping[str, str]) -> None:
+    def renamed(names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(tensors.get(name, name) for name in names)
+
+    for part in module.entry_points.values():
+        part.name = parts.get(part.name, part.name)
+        part.outputs = [replace(one, name=tensors.get(one.name, one.name)) for one in part.outputs]
+        for argument in part.graph.arguments:
+            argument.name = tensors.get(argument.name, argument.name)
+    module.entry_points = {part.name: part for part in module.entry_points.values()}
+    for name, route in module.routes.items():
+        steps = (Step(parts.get(one.part, one.part), renamed(one.inputs), renamed(one.outputs)) for one in route.steps)
+        module.routes[name] = replace(route, steps=tuple(steps))

@@ -1,0 +1,136 @@
+"""Writes a part's sizes in terms of its own inputs.
+
+Every reader of a graph expects an input's axis to be a number or a linear function of one named size. So an axis such
+as `batch*length` gets a name of its own where it enters a part, and the part's other sizes are written with that name.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tracemark.ir import Dim, Graph, Op, Symbol, SymDim, dims
+from tracemark.ir.attributes import map_dims
+from tracemark.ir.dims import Atom, Call
+from tracemark.passes.partitioning.names import unique
+
+_WORDS = {"+": "plus", "-": "minus", "*": "times", "//": "over", "%": "mod"}
+_LONGEST_SPELLED_NAME = 40
+
+
+def dims_in(value: Any) -> list[SymDim]:
+    found: list[SymDim] = []
+
+    def collect(dim: SymDim) -> Dim:
+        found.append(dim)
+        return dim
+
+    map_dims(value, collect)
+    return found
+
+
+def dims_of(op: Op) -> list[SymDim]:
+    """Those of its attributes and results, in an order that does not depend on their names."""
+    attributes = (op[name] for name in sorted(op.attributes))
+    return dims_in((*attributes, *(result.type for result in op.results)))
+
+
+def resize(op: Op, change: Callable[[SymDim], Dim]) -> None:
+    """Respell the sizes of an op and of its regions."""
+    op.attributes = {name: map_dims(value, change) for name, value in op.attributes.items()}
+    for result in op.results:
+        result.type = map_dims(result.type, change)
+    for region in op.regions:
+        resize_graph(region, change)
+
+
+def resize_graph(graph: Graph, change: Callable[[SymDim], Dim]) -> None:
+    for argument in graph.arguments:
+        argument.type = map_dims(argument.type, change)
+    for op in graph:
+        resize(op, change)
+
+
+class AxisNames:
+    """Gives each compound axis of one graph a named size, the same in all its parts."""
+
+    def __init__(self, taken: Iterable[Symbol]) -> None:
+        self._taken = {size.name for size in taken}
+        self._names: dict[SymDim, Symbol] = {}
+
+    def __call__(self, axis: SymDim) -> SymDim:
+        if dims.solve(axis):
+            return axis
+        if axis not in self._names:
+            name = "_".join(_WORDS.get(word, word) for word in re.findall(r"\w+|//|[-+*%]", str(axis)))
+            if len(name) > _LONGEST_SPELLED_NAME or not name.isidentifier():
+                name = f"from_{min(map(str, axis.symbols))}"
+            lower, upper = axis.bounds
+            self._names[axis] = Symbol(unique(name, self._taken), max(lower, 0), upper, axis.example)
+        return self._names[axis].dim
+
+
+@dataclass(frozen=True, slots=True)
+class _Identity:
+    """The product of `unknown` and `factor` is `value`."""
+
+    unknown: Counter[Atom]
+    factor: Dim
+    value: Dim
+
+    def apply(self, dim: Dim) -> Dim:
+        return sum((self._term(Counter(monomial), number) for monomial, number in dims.terms_of(dim)), start=0)
+
+    def _term(self, atoms: Counter[Atom], number: int) -> Dim:
+        if self.unknown <= atoms:
+            others = self._product(atoms - self.unknown) * number
+            if (quotient := dims.exact_quotient(others, self.factor)) is not None:
+                return quotient * self.value
+            # With a batch of 0, say, `batch*length` no longer tells the length.
+            if dims.differ(self.factor, 0):
+                return others * (self.value // self.factor)
+        return self._product(atoms) * number
+
+    def _product(self, atoms: Counter[Atom]) -> Dim:
+        return dims.product(map(self._inside, atoms.elements()))
+
+    def _inside(self, atom: Atom) -> Dim:
+        if isinstance(atom, Symbol):
+            return atom.dim
+        return dims.substitute(Call(atom.function, self.apply(atom.left), self.apply(atom.right)).dim, {})
+
+
+class SizeSolver:
+    """Takes out of a size all the named sizes that a part does not know, as far as its inputs' axes allow."""
+
+    def __init__(self, axes: Iterable[SymDim], given: Iterable[Symbol], bound: set[Symbol], names: AxisNames) -> None:
+        """`given` sizes arrive as 0-d inputs, and `bound` ones become known while the part runs."""
+        axes = list(dict.fromkeys(axes))
+        self.known = {*given, *bound, *(size for axis in axes for size in names(axis).symbols)}
+        self._identities: list[_Identity] = []
+        self._solved: dict[SymDim, Dim] = {}
+        for axis in axes:
+            if not axis.symbols & bound:
+                self._learn(self._rewritten(axis), names(axis))
+
+    def _learn(self, axis: Dim, name: SymDim) -> None:
+        for monomial, number in dims.terms_of(axis):
+            if unknown := Counter(atom for atom in monomial if not atom.dim.symbols <= self.known):
+                factor = dims.product(atom.dim for atom in monomial if atom not in unknown) * number
+                rest = axis - dims.product(atom.dim for atom in monomial) * number
+                self._identities.append(_Identity(unknown, factor, name - rest))
+                return
+
+    def _rewritten(self, dim: Dim) -> Dim:
+        for identity in self._identities:
+            dim = identity.apply(dim)
+        return dim
+
+    def __call__(self, dim: SymDim) -> Dim:
+        if dim not in self._solved:
+            self._solved[dim] = self._rewritten(dim)
+        return self._solved[dim]
+
+    def missing(self, used: Iterable[SymDim]) -> set[Symbol]:
+        return {size for dim in used for size in dims.symbols(self(dim))} - self.known

@@ -1,0 +1,42 @@
+"""Counts weights as they will be stored, which is after the work on them has been folded."""
+
+from collections.abc import Iterable
+
+from tracemark.ir import Module, Op, Rewriter
+from tracemark.ir.constants import Constant
+from tracemark.passes.folding import fold_weights
+from tracemark.passes.partitioning.flow import Flow, with_inner_ops
+
+
+def total_bytes(weights: Iterable[Constant]) -> int:
+    return sum(weight.nbytes for weight in weights)
+
+
+class StoredWeights:
+    def __init__(self, module: Module) -> None:
+        folded = module.clone()
+        self._twins: dict[Op, Op] = {}
+        for graph, copy in zip(module.graphs(), folded.graphs(), strict=True):
+            self._twins.update(zip(graph, copy, strict=True))
+        fold_weights(folded, Rewriter("fold-weights"))
+        self._read: dict[Op, frozenset[Constant]] = {}
+        self._returned: dict[Op, frozenset[Constant]] = {}
+        for graph, copy in zip(module.graphs(), folded.graphs(), strict=True):
+            self._add(Flow(copy))
+            for result, twin in zip(graph.results, copy.results, strict=True):
+                if result.op and twin.op:
+                    self._returned[result.op] = self._read[twin.op]
+
+    def _add(self, flow: Flow) -> None:
+        for op, sources in flow.sources.items():
+            own = (one["value"] for one in with_inner_ops(op) if one.kind == "constant" and one.result.rank)
+            self._read[op] = frozenset(own).union(*(self._read[one] for one in sources if one in flow.copied))
+
+    def is_folded(self, op: Op) -> bool:
+        """Whether the op runs while the weights are written, and so on no target."""
+        return self._twins[op].graph is None
+
+    def read_by(self, ops: Iterable[Op]) -> set[Constant]:
+        """All that a part with these ops holds, scalars aside."""
+        held = (self._returned.get(op, ()) if self.is_folded(op) else self._read[self._twins[op]] for op in ops)
+        return {weight for weights in held for weight in weights}
