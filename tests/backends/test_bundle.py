@@ -22,7 +22,7 @@ from tracemark.backends.stripping import split_symbols
 from tracemark.bundles import verify
 from tracemark.debugging import parse_debug_infos, read_debug_infos
 from tracemark.formats.opening import open_artifact
-from tracemark.formats.signature import Step
+from tracemark.partitioning import ByCut, BySharing
 from tracemark.runtime import Model
 
 X = np.linspace(-1, 1, 5 * WIDTH, dtype=np.float32).reshape(5, WIDTH)
@@ -107,15 +107,16 @@ def test_plain_onnx_runtime_runs_it_from_the_manifest(release, tmp_path):
     np.testing.assert_allclose(run_without_tracemark(release, "tally", tmp_path), eager_tallies(2), atol=1e-5)
 
 
-def test_a_route_of_several_steps_keeps_its_wiring(build, tmp_path):
-    tally = build.routes[1]
-    (last,) = tally.steps
-    steps = Step("encode", ("x",), ("code",)), replace(last, inputs=("code", *last.inputs[1:]))
-    write_bundle(replace(build, routes=(replace(tally, steps=steps),)), tmp_path / "out", {}, None)
-    eager, model = copy.deepcopy(converted()[0]), Model.open(tmp_path / "out")
-    expected = [eager(eager.encoder(torch.from_numpy(X))).numpy() for _ in range(2)]
-    np.testing.assert_allclose([model.run(X)["output"] for _ in range(2)], expected, atol=1e-5)
-    np.testing.assert_allclose(run_without_tracemark(tmp_path / "out", "tally", tmp_path), expected, atol=1e-5)
+@pytest.mark.parametrize("strategy", [BySharing(), ByCut("head")], ids=["shared", "cut"])
+def test_a_partitioned_program_keeps_its_wiring(strategy, tmp_path):
+    folder = tmp_path / "out"
+    converted()[1].partition(strategy).save_bundle(folder)
+    manifest, model = manifest_of(folder), Model.open(folder)
+    assert len(manifest["entry_points"][1]["steps"]) > 1
+    assert sum(one["bytes"] for one in manifest["files"] if one["role"] == "onnx_data") == WIDTH * (WIDTH + 32) * 4
+    assert [record.identifier for record in read_debug_infos(folder)] == [part["name"] for part in manifest["parts"]]
+    np.testing.assert_allclose([model["tally"].run(X)["output"] for _ in range(2)], eager_tallies(2), atol=1e-5)
+    np.testing.assert_allclose(run_without_tracemark(folder, "tally", tmp_path), eager_tallies(2), atol=1e-5)
 
 
 def test_weights_inside_different_files_are_told_apart(tmp_path):
