@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
@@ -21,6 +21,7 @@ from tracemark.converter.input_sizes import SIZE_NAMES_KEY, size_names
 from tracemark.converter.recurrent_shapes import recurrent_shape_rules
 from tracemark.converter.source_files import is_machinery, portable_name
 from tracemark.converter.source_texts import remember
+from tracemark.converter.stand_ins import export_with_stand_ins
 from tracemark.errors import UsageError
 
 STACK_KEY = "tracemark.stack"
@@ -52,7 +53,8 @@ def export(
     args, kwargs = prepared(module, args, kwargs)
     recorder = _Recorder(module, sys._getframe())
     with _recording(recorder), recurrent_shape_rules():
-        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, **options)
+        trace = partial(torch.export.export, module, args, kwargs, dynamic_shapes=dynamic_shapes, **options)
+        program = export_with_stand_ins(module, trace)
     meta = program.graph_module.meta
     meta["custom"] = {**meta.get("custom", {}), **recorder.definition_of(module), SIZE_NAMES_KEY: size_names(program)}
     meta["custom"][DIGESTS_KEY] = recorder.digests

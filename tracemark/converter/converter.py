@@ -8,15 +8,17 @@ from typing import Any, Self
 import torch
 from torch.export import ExportedProgram
 
+from tracemark.converter.binding import bind_weights
 from tracemark.converter.capture import export
 from tracemark.converter.extensions import user_lowerings
 from tracemark.converter.importer import Request, import_program
 from tracemark.converter.lowering import LOWERINGS, Lowering
+from tracemark.converter.offers import Weights, checked_weights
 from tracemark.converter.optimization import Precision, optimize
 from tracemark.converter.program import Program, ir_dumper
 from tracemark.converter.source_texts import merged_sources
 from tracemark.converter.states import declare_states
-from tracemark.errors import ConversionError, UsageError
+from tracemark.errors import ConversionError, TracemarkError, UsageError
 from tracemark.formats.files import PathLike
 from tracemark.formats.locations import Refusal
 from tracemark.ir import Module
@@ -30,6 +32,7 @@ class Converter:
 
     def __init__(self) -> None:
         self._requests: dict[str, Request] = {}
+        self._weights: dict[str, Weights] = {}
         self._lowerings: dict[object, Lowering] = {}
 
     def add_exported_program(
@@ -40,10 +43,12 @@ class Converter:
         input_names: Sequence[str] | None = None,
         output_names: Sequence[str] | None = None,
         state_names: Sequence[str] | Mapping[str, str] | None = None,
+        weights: Weights | None = None,
     ) -> Self:
         """Add an entry point. The program and its weights are read when needed, and never changed.
 
         `state_names` names the buffers that the program writes to, in order or by their names in the module.
+        `weights` are as for `convert`, for this entry point alone.
         """
         if not isinstance(program, ExportedProgram):
             advice = "; use add_pytorch_module for a module" if isinstance(program, torch.nn.Module) else ""
@@ -57,6 +62,8 @@ class Converter:
         for names in (input_names, output_names, None if isinstance(state_names, Mapping) else state_names):
             if isinstance(names, str) or not isinstance(names, Sequence | None):
                 raise UsageError(f"input_names, output_names and state_names take a list of names, not {names!r}")
+        if (given := checked_weights(weights)) is not None:
+            self._weights[entrypoint_name] = given
         self._requests[entrypoint_name] = Request(program, entrypoint_name, input_names, output_names, state_names)
         return self
 
@@ -71,18 +78,24 @@ class Converter:
         input_names: Sequence[str] | None = None,
         output_names: Sequence[str] | None = None,
         state_names: Sequence[str] | Mapping[str, str] | None = None,
+        weights: Weights | None = None,
     ) -> Self:
         """Export a module with `tracemark.export` and add it as an entry point."""
         if not isinstance(args, tuple):
             raise UsageError(f"args must be a tuple of example inputs, not {type(args).__name__}")
         try:
             program = export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-        except UsageError:
+        except TracemarkError:
             raise
         except Exception as error:
             raise ConversionError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
         return self.add_exported_program(
-            program, entrypoint_name, input_names=input_names, output_names=output_names, state_names=state_names
+            program,
+            entrypoint_name,
+            input_names=input_names,
+            output_names=output_names,
+            state_names=state_names,
+            weights=weights,
         )
 
     def register_lowering(self, op: object, function: Callable[..., Any], *, builder: bool = False) -> Self:
@@ -94,22 +107,32 @@ class Converter:
         self._lowerings |= user_lowerings(op, function, builder)
         return self
 
-    def check(self, *, target: str = "standard", opset: int | None = None) -> tuple[Refusal, ...]:
+    def check(
+        self, *, target: str = "standard", opset: int | None = None, weights: Weights | None = None
+    ) -> tuple[Refusal, ...]:
         """The ops that cannot be converted for an ONNX target or for "asset". Nothing is written."""
         try:
-            self.convert()._rehearse(target, opset)
+            self.convert(weights=weights)._rehearse(target, opset)
         except ConversionError as error:
             if not error.refusals:
                 raise
             return error.refusals
         return ()
 
-    def convert(self, *, precision: Precision | None = None, dump_ir: PathLike | None = None) -> Program:
-        """Import and optimise every entry point. `dump_ir` is a folder that gets the IR after each pass."""
+    def convert(
+        self, *, precision: Precision | None = None, weights: Weights | None = None, dump_ir: PathLike | None = None
+    ) -> Program:
+        """Import and optimise every entry point. `dump_ir` is a folder that gets the IR after each pass.
+
+        `weights` is a checkpoint's path or a mapping of tensors. It replaces the parameters and persistent buffers of
+        the entry points that have no weights of their own, and is read when the program is saved.
+        """
         if not self._requests:
             raise UsageError("there is nothing to convert; call add_exported_program or add_pytorch_module first")
         manager, start = PassManager(None if dump_ir is None else ir_dumper(dump_ir)), time.perf_counter()
-        imported = [import_program(request, LOWERINGS | self._lowerings) for request in self._requests.values()]
+        programs = {name: request.program for name, request in self._requests.items()}
+        bound, table = bind_weights(programs, self._weights, checked_weights(weights)), LOWERINGS | self._lowerings
+        imported = [import_program(request, table, bound[name]) for name, request in self._requests.items()]
         if refusals := [refusal for one in imported for refusal in one.refusals]:
             raise refusal_error(refusals)
         sources = merged_sources(one.sources for one in imported)

@@ -31,13 +31,14 @@ from tracemark.converter.program_walker import ProgramWalker
 from tracemark.converter.promotion import as_tensor, scalar_dtype
 from tracemark.converter.retracing import without_transforms
 from tracemark.converter.schemas import changes_shape_in_place
+from tracemark.converter.stand_ins import program_tensors
 from tracemark.converter.walker import read
 from tracemark.errors import ConversionError, TracemarkWarning
 from tracemark.formats.locations import Origin, Refusal
 from tracemark.formats.signature import Condition
 from tracemark.formats.source_files import SourceFile
 from tracemark.ir import Dim, EntryPoint, Graph, Output, Shape, Symbol, TensorType, Value, dims
-from tracemark.ir.constants import Stored, memory_key
+from tracemark.ir.constants import Constant, Stored, memory_key
 from tracemark.ir.ops.creation import INDEX_SCALAR
 from tracemark.ir.refusals import Unsupported
 
@@ -59,6 +60,8 @@ class LiftedTensor:
 
     name: str
     tensor: torch.Tensor
+    """The program's own, which tells what is shared. Its data, if it has any, may not be what is converted."""
+    constant: Constant
     initial: Value
     final: Value | None = None
     """Its value when the program ends, if the program writes to it."""
@@ -74,13 +77,15 @@ class Imported:
     sources: Mapping[str, SourceFile]
 
 
-def import_program(request: Request, table: Mapping[object, Lowering]) -> Imported:
-    return _Importer(request, table).run()
+def import_program(request: Request, table: Mapping[object, Lowering], bound: Mapping[str, Constant]) -> Imported:
+    """The `bound` constants take the place of the program's own tensors of those names."""
+    return _Importer(request, table, bound).run()
 
 
 class _Importer:
-    def __init__(self, request: Request, table: Mapping[object, Lowering]) -> None:
+    def __init__(self, request: Request, table: Mapping[object, Lowering], bound: Mapping[str, Constant]) -> None:
         self.request, self.program = request, without_transforms(request.program)
+        self.tensors, self.bound = program_tensors(self.program), bound
         chosen_states = (
             request.state_names.values() if isinstance(request.state_names, Mapping) else request.state_names
         )
@@ -143,18 +148,22 @@ class _Importer:
             self.b.require(self.b.equal(argument, size), message=f"expected the input {argument.name} to equal {size}")
         return size
 
-    def _lifted_tensor(self, name: str, node: Node) -> Reference:
-        tensor = self.program.state_dict.get(name, self.program.constants.get(name))
-        if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.layout != torch.strided:
+    def _lifted_tensor(self, name: str, node: Node) -> Reference | None:
+        tensor = self.tensors.get(name)
+        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
             raise ConversionError(f"the weight {name!r} holds no dense data; load the model's weights before exporting")
+        if tensor.is_meta and name not in self.bound:
+            # Binding has made sure that nothing uses it.
+            return None
         if any(changes_shape_in_place(user.target) and user.args[0] is node for user in node.users):
             raise ConversionError(f"the model reshapes {name!r} in place, which state cannot do; take a view instead")
         # Tied weights are one tensor under several names.
         key = memory_key(tensor) if tensor.numel() else name
         if key not in self.lifted:
             self.b.origins = (self.origins(node),)
-            value = self.b.constant(Stored(tensor, name))
-            self.lifted[key] = LiftedTensor(name, tensor, value), Reference(value)
+            constant = self.bound.get(name) or Stored(tensor, name)
+            value = self.b.constant(constant)
+            self.lifted[key] = LiftedTensor(name, tensor, constant, value), Reference(value)
         return self.lifted[key][1]
 
     def _outputs(self, results: Sequence[Any], inputs: Mapping[Node, Any]) -> list[Output]:

@@ -19,7 +19,7 @@ def declare_states(programs: Sequence[Imported]) -> dict[str, Constant]:
                 continue
             name = given.get(lifted.name) or names.get(memory_key(lifted.tensor), lifted.name)
             # The copy keeps later eager runs of the module from changing the initial value.
-            initial = Stored(lifted.tensor.detach().clone(), name)
+            initial = Stored(lifted.constant.tensor().clone(), name)
             if names.get(memory_key(lifted.tensor), name) != name:
                 raise UsageError(f"the buffer {lifted.name!r} is given two state names")
             if name in states and memory_key(lifted.tensor) not in names:
@@ -29,7 +29,8 @@ def declare_states(programs: Sequence[Imported]) -> dict[str, Constant]:
     for program in programs:
         for lifted in program.lifted:
             if memory_key(lifted.tensor) in names:
-                _connect(program, lifted, names[memory_key(lifted.tensor)])
+                name = names[memory_key(lifted.tensor)]
+                _connect(program, lifted, name, states[name])
     _check_no_overlap([lifted for program in programs for lifted in program.lifted])
     return states
 
@@ -60,10 +61,12 @@ def _check_sharing(name: str, start_equal: bool, asked_for: bool) -> None:
         raise UsageError(f"the buffers that share the state {name!r} differ in type or initial value")
 
 
-def _connect(program: Imported, lifted: LiftedTensor, name: str) -> None:
+def _connect(program: Imported, lifted: LiftedTensor, name: str, initial: Constant) -> None:
     entry, graph = program.entry, program.entry.graph
     if not lifted.final and not lifted.initial.users:
         return
+    if Stored(lifted.constant.tensor()) != initial:
+        raise UsageError(f"the entry points that share the state {name!r} have weights that differ in its value")
     if name in (*(argument.name for argument in graph.arguments), *(output.name for output in entry.outputs)):
         raise UsageError(f"the state {name!r} has the name of an input or output; rename it with state_names")
     if lifted.final:
@@ -74,7 +77,7 @@ def _connect(program: Imported, lifted: LiftedTensor, name: str) -> None:
 
 
 def _check_no_overlap(tensors: Sequence[LiftedTensor]) -> None:
-    for written in (one for one in tensors if one.final and one.tensor.numel()):
+    for written in (one for one in tensors if one.final and one.tensor.numel() and not one.tensor.is_meta):
         for other in tensors:
             is_used = other.final or other.initial.users
             if is_used and memory_key(other.tensor) != memory_key(written.tensor) and _overlap(written, other):

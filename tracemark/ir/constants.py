@@ -2,11 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import cached_property, lru_cache
 
 import torch
 
+from tracemark.ir.buffers import bytes_of, same_bytes
 from tracemark.ir.types import TensorType
 
 Number = bool | int | float | complex
@@ -39,7 +41,7 @@ class Constant(ABC):
 
     def data(self) -> memoryview:
         """The elements' bytes in row-major order."""
-        return _bytes_of(self.tensor()).numpy().data
+        return bytes_of(self.tensor()).numpy().data
 
     @cached_property
     def uniform_value(self) -> Number | None:
@@ -48,12 +50,6 @@ class Constant(ABC):
             return None
         data, width = bytes(self.data()), self.type.dtype.itemsize
         return self.tensor().reshape(-1)[0].item() if data == data[:width] * self.numel else None
-
-
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.resolve_conj().resolve_neg().contiguous()
-    # With one element or none, a contiguous tensor can still have a stride that `view` refuses.
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
 
 class Stored(Constant):
@@ -69,7 +65,7 @@ class Stored(Constant):
         sample = self._tensor
         if not self.is_small:
             sample = sample.reshape(-1)[:: self.numel // _FINGERPRINT_ELEMENTS + 1]
-        return hash((self.type, _bytes_of(sample.cpu()).numpy().tobytes()))
+        return hash((self.type, bytes_of(sample.cpu()).numpy().tobytes()))
 
     def __hash__(self) -> int:
         return self._fingerprint
@@ -77,14 +73,34 @@ class Stored(Constant):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Stored) or self.type != other.type or self._fingerprint != other._fingerprint:
             return False
-        # Bytes, not numbers: 0.0 is not -0.0, and a NaN is itself.
         is_tied = memory_key(self._tensor) == memory_key(other._tensor)
-        return is_tied or _bytes_of(self.tensor()).equal(_bytes_of(other.tensor()))
+        return is_tied or same_bytes(self.tensor(), other.tensor())
 
 
 def memory_key(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors that are the same view of the same memory."""
+    """Equal for tensors that are the same view of the same memory. A meta tensor has none, and is only itself."""
+    if tensor.is_meta:
+        return id(tensor)
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+class Deferred(Constant):
+    """A constant that is read each time it is asked for. Comparing reads nothing: `identity` stands for its source."""
+
+    def __init__(self, type: TensorType, name: str, identity: Hashable, read: Callable[[], torch.Tensor]) -> None:
+        super().__init__(type, name)
+        self._read = read
+        self._key = type, identity
+        self._hash = hash(self._key)
+
+    def tensor(self) -> torch.Tensor:
+        return self._read()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Deferred) and self._key == other._key
 
 
 class Recipe(Constant):
@@ -102,13 +118,26 @@ class Recipe(Constant):
         self._hash = hash(self._key)
 
     def tensor(self) -> torch.Tensor:
-        return self._tensor({})
+        uses: Counter[Constant] = Counter()
+        self._count_uses(uses)
+        return self._tensor({}, uses)
 
-    def _tensor(self, computed: dict[Constant, torch.Tensor]) -> torch.Tensor:
-        if self not in computed:
-            given = [one._tensor(computed) if isinstance(one, Recipe) else one.tensor() for one in self._sources]
-            computed[self] = self._compute(*given)
-        return computed[self]
+    def _count_uses(self, uses: Counter[Constant]) -> None:
+        for source in self._sources:
+            uses[source] += 1
+            if uses[source] == 1 and isinstance(source, Recipe):
+                source._count_uses(uses)
+
+    def _tensor(self, held: dict[Constant, torch.Tensor], uses: Counter[Constant]) -> torch.Tensor:
+        """Each source is made once, and held only until its last use."""
+
+        def take(source: Constant) -> torch.Tensor:
+            if source not in held:
+                held[source] = source._tensor(held, uses) if isinstance(source, Recipe) else source.tensor()
+            uses[source] -= 1
+            return held[source] if uses[source] else held.pop(source)
+
+        return self._compute(*map(take, self._sources))
 
     def __hash__(self) -> int:
         return self._hash

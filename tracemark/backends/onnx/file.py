@@ -1,4 +1,4 @@
-"""Writes an ONNX file, holding one weight in memory at a time."""
+"""Writes an ONNX file, reading each weight only when its turn comes."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +9,7 @@ import onnx
 from tracemark.backends.build import Build, Part, Weight
 from tracemark.errors import UsageError
 from tracemark.formats.asset import align
+from tracemark.formats.background import BackgroundWriter, writing_behind
 from tracemark.formats.debug_table import encode_debug_table
 from tracemark.formats.files import PathLike, path_text, replacing
 from tracemark.formats.onnx_file import encode_metadata
@@ -23,17 +24,19 @@ _EXTERNAL_ALIGNMENT = 4096
 def write_onnx(build: Build, name: str, path: PathLike, external_data: bool | None) -> None:
     """Write one part."""
     part = with_records(build, name)
-    too_large = part.proto.ByteSize() + sum(one.nbytes for one in part.weights.values()) > LARGEST_INLINE_MODEL
+    nbytes = sum(one.nbytes for one in part.weights.values())
+    too_large = part.proto.ByteSize() + nbytes > LARGEST_INLINE_MODEL
     if too_large and external_data is False:
         raise UsageError("the model is too large for one ONNX file (2 GiB), so it needs external data")
     with replacing(path) as file:
         if (too_large or external_data) and part.weights:
             data_path = Path(f"{path_text(path)}.data")
-            with replacing(data_path) as data:
+            with replacing(data_path) as data_file, writing_behind(data_file, nbytes) as data:
                 file.write(part.with_weights_at(DataFile(data, data_path.name).place).SerializeToString())
                 file.flush()
         else:
-            _write_inline(part.proto, part.weights, file)
+            with writing_behind(file, nbytes) as writer:
+                _write_inline(part.proto, part.weights, writer)
 
 
 def with_records(build: Build, name: str) -> Part:
@@ -48,7 +51,7 @@ def with_records(build: Build, name: str) -> Part:
 class DataFile:
     """External data, which several models may share."""
 
-    def __init__(self, file: BinaryIO, location: str) -> None:
+    def __init__(self, file: BinaryIO | BackgroundWriter, location: str) -> None:
         self._file = file
         self._location = location
         self._offsets: dict[Weight, int] = {}
@@ -60,7 +63,7 @@ class DataFile:
         return self._location, self._offsets[weight]
 
 
-def _write_inline(proto: onnx.ModelProto, weights: Mapping[str, Weight], file: BinaryIO) -> None:
+def _write_inline(proto: onnx.ModelProto, weights: Mapping[str, Weight], file: BackgroundWriter) -> None:
     """Frame the weights by hand: putting them into the message would copy all of them twice."""
     frames = []
     for name, weight in weights.items():

@@ -1,0 +1,90 @@
+"""Finds the weights in a folder or an archive, and the reader for them."""
+
+import re
+from collections.abc import Callable
+
+from tracemark.checkpoints.entries import Entry
+from tracemark.checkpoints.readers.distributed import is_distributed, read_distributed
+from tracemark.checkpoints.readers.shard_index import read_file, read_index
+from tracemark.checkpoints.readers.torch_save import read_torch_save
+from tracemark.checkpoints.readers.zarr import read_zarr
+from tracemark.checkpoints.trees import Tree
+from tracemark.errors import ArtifactError
+
+INDEX_SUFFIX = ".index.json"
+
+_BACKENDS: dict[str, Callable[[Tree], list[Entry]]] = {"torch_dist": read_distributed, "zarr": read_zarr}
+_USUAL_FILES = (
+    *("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin"),
+    *("model_weights.ckpt", "model_optim_rng.pt"),
+)
+_SUFFIXES = ((INDEX_SUFFIX,), (".safetensors",), (".bin", ".pt", ".pth", ".ckpt"))
+_RANK_FOLDER = re.compile(r"(mp|tp)_rank_\d+.*")
+_NUMBERED_SHARD = re.compile(r"-\d+-of-(?!0*1\.)\d+\.")
+_LATEST = "latest_checkpointed_iteration.txt"
+_DEEPEST = 8
+
+
+def read_tree(tree: Tree) -> tuple[str, list[Entry]]:
+    """The format and the entries."""
+    inner = tree
+    for _ in range(_DEEPEST):
+        if (folder := _weights_folder(inner)) is not None:
+            inner = inner.under(folder)
+        elif found := _read_here(inner):
+            return found
+        elif len(folders := inner.folders()) == 1:
+            inner = inner.under(folders[0])
+        else:
+            break
+    raise ArtifactError(f"{tree.name} holds no checkpoint: no safetensors, torch.save, distributed or zarr files")
+
+
+def _weights_folder(tree: Tree) -> str | None:
+    folders = tree.folders()
+    if named := [name for name in ("model_weights", "weights") if name in folders]:
+        return named[0]
+    if _LATEST in tree.files():
+        latest = tree.file(_LATEST, "the latest iteration").read(0, 64).decode(errors="replace").strip()
+        if (name := f"iter_{latest:0>7}" if latest.isdigit() else latest) not in folders:
+            raise ArtifactError(f"{tree.name} lacks the folder {name}, which {_LATEST} names")
+        return name
+    ranks = [name for name in folders if _RANK_FOLDER.fullmatch(name)]
+    if len(ranks) > 1 or (ranks and re.search("[1-9]", ranks[0])):
+        raise ArtifactError(
+            f"{tree.name} is split over model-parallel ranks ({', '.join(ranks)}), and does not record how each "
+            "tensor was split; save it again as a distributed checkpoint, or with one rank"
+        )
+    return ranks[0] if ranks else None
+
+
+def _read_here(tree: Tree) -> tuple[str, list[Entry]] | None:
+    files = tree.files()
+    settings = tree.file("metadata.json", "the format").json() if "metadata.json" in files else None
+    if isinstance(settings, dict) and "sharded_backend" in settings:
+        backend = str(settings["sharded_backend"])
+        if backend not in _BACKENDS:
+            raise ArtifactError(
+                f"{tree.name} has the sharded_backend {backend!r}; those supported are {' and '.join(_BACKENDS)}"
+            )
+        common = read_torch_save(tree.file("common.pt", "common state"), is_aside=True) if "common.pt" in files else []
+        return backend, [*_BACKENDS[backend](tree), *common]
+    if is_distributed(tree):
+        return "torch_dist", read_distributed(tree)
+    if (name := _weights_file(tree, files)) is None:
+        return None
+    return read_index(tree, name) if name.endswith(INDEX_SUFFIX) else read_file(tree.file(name, "the weights"))
+
+
+def _weights_file(tree: Tree, files: list[str]) -> str | None:
+    if usual := [name for name in _USUAL_FILES if name in files]:
+        return usual[0]
+    for suffixes in _SUFFIXES:
+        names = [name for name in files if name.endswith(suffixes) and not name.startswith("._")]
+        if shards := [name for name in names if _NUMBERED_SHARD.search(name)]:
+            raise ArtifactError(f"{tree.name} holds the shard {shards[0]}, but not its {INDEX_SUFFIX} file")
+        if len(names) > 1:
+            raise ArtifactError(f"{tree.name} holds several checkpoints; name one of: {', '.join(names)}")
+        if names:
+            return names[0]
+    return None

@@ -1,0 +1,125 @@
+"""Unpickles without importing or calling anything that the pickle names."""
+
+import pickle
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple
+
+import torch
+
+from tracemark.checkpoints.spans import counts
+
+_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+_STORAGE_DTYPES = {
+    "Double": torch.float64,
+    "Float": torch.float32,
+    "Half": torch.float16,
+    "BFloat16": torch.bfloat16,
+    "Long": torch.int64,
+    "Int": torch.int32,
+    "Short": torch.int16,
+    "Char": torch.int8,
+    "Byte": torch.uint8,
+    "Bool": torch.bool,
+    "ComplexDouble": torch.complex128,
+    "ComplexFloat": torch.complex64,
+    "Untyped": torch.uint8,
+}
+
+
+class Opaque:
+    """Stands for an object of any other class, or the result of any other function. It only keeps what it is given."""
+
+    kind = ""
+    state: Any = None
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> "Opaque":
+        return super().__new__(cls)
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __call__(self, *arguments: Any) -> "Opaque":
+        return self
+
+    def _ignore(self, *items: Any) -> None:
+        pass
+
+    append = extend = add = __setitem__ = _ignore
+
+    def __repr__(self) -> str:
+        return f"<{self.kind}>"
+
+
+class Storage(NamedTuple):
+    key: str
+    dtype: torch.dtype | type[Opaque]
+
+
+class SavedTensor(NamedTuple):
+    storage: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+class _Dict(dict[Any, Any]):
+    """A state dict carries its modules' versions as an attribute, which nothing here needs."""
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def _opaque_class(kind: str) -> type[Opaque]:
+    return type("Opaque", (Opaque,), {"kind": kind})
+
+
+def _tensor(storage: Storage, offset: int, shape: Any, strides: Any, dtype: Any = None, flags: Any = None) -> Any:
+    dtype = dtype or storage.dtype
+    # The flags say that the values are the stored ones negated or conjugated.
+    if not isinstance(dtype, torch.dtype) or flags:
+        return _opaque_class("torch._utils._rebuild_tensor")()
+    if len(shape) != len(strides):
+        raise ValueError("a tensor has not as many strides as sizes")
+    return SavedTensor(str(storage.key), dtype, counts(shape), counts(strides), *counts([offset]))
+
+
+_CONSTRUCTORS: dict[str, Callable[..., Any]] = {
+    "collections.OrderedDict": _Dict,
+    "collections.defaultdict": lambda *factory: _Dict(),
+    "torch.Size": tuple,
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v2": lambda *given: _tensor(*given[:4], None, *given[6:]),
+    "torch._utils._rebuild_tensor_v3": lambda *given: _tensor(*given[:4], *given[6:]),
+    "torch._utils._rebuild_parameter": lambda tensor, *rest: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *rest: tensor,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda tensor, *rest: tensor,
+    "torch._tensor._rebuild_from_type_v2": lambda rebuild, subclass, arguments, state: rebuild(*arguments),
+}
+
+
+class Unpickler(pickle.Unpickler):
+    """Tensors come out as `SavedTensor`, containers and plain values as themselves, and all else as `Opaque`."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, encoding="utf-8", errors="replace")
+        self.storages: dict[str, Storage] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if constructor := _CONSTRUCTORS.get(f"{module}.{name}"):
+            # A pickle can set attributes on what it is handed, so it gets nothing that outlives it.
+            return lambda *arguments: constructor(*arguments)
+        if module in ("torch", "torch.storage", "torch.cuda"):
+            dtypes = _STORAGE_DTYPES if name.endswith("Storage") else _DTYPES
+            if dtype := dtypes.get(name.removesuffix("Storage")):
+                return dtype
+        return _opaque_class(f"{module}.{name}")
+
+    def persistent_load(self, identifier: Any) -> Any:
+        match identifier:
+            case ("storage", dtype, key, _, _) | ("storage", dtype, key, _, _, None):
+                self.storages.setdefault(str(key), Storage(str(key), dtype))
+                return Storage(str(key), dtype)
+            case ("module", module, *_):
+                return module
+        raise ValueError("it refers to data in a way that torch.save does not")

@@ -1,0 +1,1 @@
+"""One reader a format. Each lists entries, and reads no tensor data."""

@@ -1,0 +1,125 @@
+"""Folders from `torch.distributed.checkpoint`, which Megatron calls `torch_dist`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from tracemark.checkpoints.blocks import Block, Sizes
+from tracemark.checkpoints.entries import Entry, Extra, Path, Position
+from tracemark.checkpoints.pickles import SavedTensor, Unpickler
+from tracemark.checkpoints.readers.torch_save import load, read_value
+from tracemark.checkpoints.spans import Span, counts, parsing
+from tracemark.checkpoints.tensors import Chunk, LazyTensor
+from tracemark.checkpoints.tiling import Box, tiling_fault
+from tracemark.checkpoints.trees import Tree
+from tracemark.errors import ArtifactError
+
+_FORM = "the metadata of a distributed checkpoint"
+_RANK_METADATA = re.compile(r"__\d+\.metadata")
+
+
+@dataclass(frozen=True, slots=True)
+class _SavedShard:
+    """Each shard is a whole `torch.save` inside a rank's file."""
+
+    span: Span
+    dtype: torch.dtype
+    shape: Sizes
+    key: str = field(compare=False)
+
+    def locate(self) -> Block:
+        saved = load(self.span)
+        tensor = saved.root
+        if not isinstance(tensor, SavedTensor) or (tensor.dtype, tensor.shape) != (self.dtype, self.shape):
+            raise ArtifactError(f"{self.span.name} does not hold the shard of {self.key!r} that the metadata describes")
+        return saved.block(tensor, repr(self.key))
+
+
+class _Metadata:
+    """One pickle, which describes all ranks' files or, from a save without collectives, one rank's."""
+
+    def __init__(self, tree: Tree, name: str) -> None:
+        span = tree.file(name, "the metadata")
+        self._tree, self.name = tree, span.name
+        with parsing(self.name, _FORM):
+            fields = Unpickler(span.stream()).load().state
+            self.items: dict[str, Any] = {str(key): item for key, item in fields["state_dict_metadata"].items()}
+            self.paths: dict[str, Path] = {
+                key: tuple(Position(step) if isinstance(step, int) else str(step) for step in path)
+                for key, path in (fields.get("planner_data") or {}).items()
+            }
+            self._places = {
+                (index.state["fqn"], index.state.get("offset")): place.state
+                for index, place in fields["storage_data"].items()
+            }
+
+    def place(self, key: str, offsets: Sizes | None) -> Span:
+        with parsing(self.name, _FORM):
+            if (place := self._places.get((key, offsets))) is None:
+                where = "" if offsets is None else f"the shard at {list(offsets)} of "
+                raise ArtifactError(f"{self.name} does not say which file holds {where}{key!r}")
+            if transforms := place.get("transform_descriptors"):
+                raise ArtifactError(f"{key!r} in {self._tree.name} is encoded as {transforms}, which is not supported")
+            offset, length = counts([place["offset"], place["length"]])
+            return self._tree.file(place["relative_path"], repr(key)).part(offset, length, repr(key))
+
+    def tensor(self, key: str) -> tuple[tuple[torch.dtype, Sizes], list[Box]] | None:
+        """Its dtype and shape, and the shards that are not empty."""
+        with parsing(self.name, _FORM):
+            if self.items[key].kind.endswith("BytesStorageMetadata"):
+                return None
+            fields = self.items[key].state
+            properties = fields["properties"].state
+            dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+            if not isinstance(dtype, torch.dtype):
+                raise ValueError(f"{key!r} has an unknown dtype")
+            boxes = [(counts(one.state["offsets"]), counts(one.state["sizes"])) for one in fields["chunks"]]
+            return (dtype, counts(fields["size"])), [box for box in boxes if 0 not in box[1]]
+
+
+def is_distributed(tree: Tree) -> bool:
+    return any(name.endswith(".distcp") or name == ".metadata" for name in tree.files())
+
+
+def read_distributed(tree: Tree) -> list[Entry]:
+    files = tree.files()
+    ranks = 0 if ".metadata" in files else sum(bool(_RANK_METADATA.fullmatch(name)) for name in files)
+    if ranks:
+        # A rank that left data must have left its metadata too.
+        writers = (re.fullmatch(r"__(\d{1,6})_\d+\.distcp", name) for name in files)
+        ranks = max([ranks, *(int(writer[1]) + 1 for writer in writers if writer)])
+    holders: dict[str, list[_Metadata]] = {}
+    paths: dict[str, Path] = {}
+    for name in [f"__{rank}.metadata" for rank in range(ranks)] or [".metadata"]:
+        metadata = _Metadata(tree, name)
+        paths |= metadata.paths
+        for key in metadata.items:
+            holders.setdefault(key, []).append(metadata)
+    return [Entry(key, partial(_find, key, among, tree.name), paths.get(key)) for key, among in holders.items()]
+
+
+def _find(key: str, ranks: Sequence[_Metadata], folder: str) -> LazyTensor | Extra:
+    described = {rank: tensor for rank in ranks if (tensor := rank.tensor(key))}
+    if not described:
+        return partial(read_value, ranks[0].place(key, None), key)
+    types = {type for type, _ in described.values()}
+    if len(types) > 1 or len(described) < len(ranks):
+        raise ArtifactError(f"the ranks that saved {folder} disagree on the dtype or shape of {key!r}")
+    dtype, shape = types.pop()
+    # Ranks that do not coordinate each save their own copy of a replicated shard.
+    savers: dict[Box, list[_Metadata]] = {}
+    for rank, (_, boxes) in described.items():
+        for box in boxes:
+            savers.setdefault(box, []).append(rank)
+    repeats = [box for box, among in savers.items() if len(set(among)) < len(among)]
+    if fault := tiling_fault(shape, [*savers, *repeats]):
+        raise ArtifactError(f"the shards of {key!r} in {folder} {fault}")
+    chunks = (
+        Chunk.of(offsets, sizes, *(_SavedShard(rank.place(key, offsets), dtype, sizes, key) for rank in among))
+        for (offsets, sizes), among in sorted(savers.items())
+    )
+    return LazyTensor(dtype, shape, tuple(chunks))

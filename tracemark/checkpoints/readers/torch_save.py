@@ -1,0 +1,152 @@
+"""Files from `torch.save`, in its zip format and in the one before."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+
+from tracemark.checkpoints.blocks import Block
+from tracemark.checkpoints.entries import Entry, Extra, Path, Position, dotted
+from tracemark.checkpoints.pickles import Opaque, SavedTensor, Unpickler
+from tracemark.checkpoints.spans import Span, parsing
+from tracemark.checkpoints.tensors import LazyTensor
+from tracemark.checkpoints.trees import zip_tree
+from tracemark.errors import ArtifactError
+
+_ZIP_MAGIC = b"PK\x03\x04"
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
+_MOST_ENTRIES = 1 << 21
+"""Containers that share their items can describe a tree that is far larger than the file."""
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    """What a file holds, with a `SavedTensor` for each tensor."""
+
+    root: Any
+    storage: Callable[[str, str], Span]
+    """By its key, and what it holds for messages."""
+
+    def block(self, tensor: SavedTensor, holding: str) -> Block:
+        span = self.storage(tensor.storage, holding)
+        return Block(span, tensor.dtype, tensor.shape, tensor.strides, tensor.offset).checked(holding)
+
+    def plain(self, value: Any, key: str) -> object:
+        """The value with its tensors read, and with the name of its class for any object."""
+        match value:
+            case SavedTensor():
+                return LazyTensor.whole(self.block(value, repr(key))).read(key)
+            case dict():
+                return {name: self.plain(item, key) for name, item in value.items()}
+            case list() | tuple():
+                return (list if isinstance(value, list) else tuple)(self.plain(item, key) for item in value)
+            case None | int() | float() | str() | bytes() | torch.dtype():
+                return value
+        return f"<{getattr(value, 'kind', type(value).__name__)}>"
+
+
+def is_torch_save(span: Span) -> bool:
+    start = span.read(0, 32)
+    return start.startswith(_ZIP_MAGIC) or _LEGACY_MAGIC in start
+
+
+def load(span: Span) -> Saved:
+    with parsing(span.name, "a torch.save file"):
+        return _load_zip(span) if span.read(0, len(_ZIP_MAGIC)) == _ZIP_MAGIC else _load_legacy(span)
+
+
+def read_value(span: Span, key: str) -> object:
+    saved = load(span)
+    return _read_plain(saved, saved.root, key, span.name)
+
+
+def _load_zip(span: Span) -> Saved:
+    archive = zip_tree(span)
+    tree = archive.under(archive.folders()[0]) if archive.folders() else archive
+    if "data.pkl" not in tree.files():
+        raise ArtifactError(f"{span.name} is a zip archive, but not one that torch.save wrote")
+    if "byteorder" in tree.files() and tree.file("byteorder", "the byte order").read() != b"little":
+        raise ArtifactError(f"{span.name} was saved on a big-endian machine, which is not supported")
+    root = Unpickler(tree.file("data.pkl", "the structure").stream()).load()
+    return Saved(root, lambda key, holding: tree.file(f"data/{key}", holding))
+
+
+def _load_legacy(span: Span) -> Saved:
+    """Five pickles, the last of which lists the storages that follow, each after its number of elements."""
+    stream = span.stream()
+    magic, _, _ = (Unpickler(stream).load() for _ in range(3))
+    if magic != int.from_bytes(_LEGACY_MAGIC, "little"):
+        raise ValueError("it does not start as one")
+    unpickler = Unpickler(stream)
+    root, keys, storages = unpickler.load(), Unpickler(stream).load(), {}
+    position = stream.tell()
+    for key in keys:
+        dtype = unpickler.storages[key].dtype
+        if not isinstance(dtype, torch.dtype):
+            raise ValueError(f"it holds a {dtype.kind}")
+        count = int.from_bytes(span.part(position, 8, "a tensor").read(), "little")
+        storages[key] = span.part(position + 8, count * dtype.itemsize, "a tensor")
+        position += 8 + storages[key].size
+    if storages.keys() != unpickler.storages.keys():
+        raise ValueError("it lacks the data of a tensor")
+    return Saved(root, lambda key, holding: storages[key])
+
+
+def read_torch_save(span: Span, is_aside: bool = False) -> list[Entry]:
+    """A wrapped state dict has its own keys, and what was saved beside it is set aside."""
+    saved = load(span)
+    if isinstance(saved.root, Opaque):
+        raise ArtifactError(
+            f"{span.name} holds a pickled {saved.root.kind}, which only its own code can load; save its state_dict()"
+        )
+    if type(saved.root) is not list and not isinstance(saved.root, dict):
+        raise ArtifactError(f"{span.name} holds a single value, not a state dict")
+    with parsing(span.name, "a state dict"):
+        leaves = list(islice(_leaves(saved.root, ()), _MOST_ENTRIES))
+        if len(leaves) == _MOST_ENTRIES:
+            raise ValueError("it has too many entries")
+    wrapper = () if is_aside else _wrapper([path for path, value in leaves if isinstance(value, SavedTensor)])
+    entries = []
+    for path, value in leaves:
+        is_inside = path[: len(wrapper)] == wrapper
+        key = dotted(path[len(wrapper) :] if is_inside else path)
+        entries.append(Entry(key, partial(_find, saved, value, key, span.name), path, is_aside or not is_inside))
+    return entries
+
+
+def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    if isinstance(value, dict) and (value or not path):
+        for key, item in value.items():
+            yield from _leaves(item, (*path, key if isinstance(key, int) else str(key)))
+    elif type(value) in (list, tuple) and any(isinstance(item, dict | list | tuple) for item in value):
+        for index, item in enumerate(value):
+            yield from _leaves(item, (*path, Position(index)))
+    else:
+        yield path, value
+
+
+def _wrapper(tensors: list[Path]) -> Path:
+    """Only the outermost name is dropped, since `model` is also what many modules call their body."""
+    outer = {path[0] for path in tensors if len(path) > 1}
+    return next(((name,) for name in _WRAPPERS if name in outer), ())
+
+
+def _find(saved: Saved, value: Any, key: str, file: str) -> LazyTensor | Extra:
+    if isinstance(value, SavedTensor):
+        return LazyTensor.whole(saved.block(value, repr(key)))
+    if (
+        isinstance(value, Opaque)
+        and value.kind.startswith("torch.")
+        and any(word in value.kind for word in ("_rebuild_", "ShardedTensor"))
+    ):
+        raise ArtifactError(f"{key!r} in {file} is not a plain dense tensor: it was saved through {value.kind}")
+    return partial(_read_plain, saved, value, key, file)
+
+
+def _read_plain(saved: Saved, value: Any, key: str, file: str) -> object:
+    with parsing(file, f"the value of {key!r}"):
+        return saved.plain(value, key)

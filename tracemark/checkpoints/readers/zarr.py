@@ -1,0 +1,79 @@
+"""Megatron's zarr backend: a version 2 array for each key, without compression, and one chunk for each shard."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from tracemark.checkpoints.blocks import Block, Sizes, dense_strides
+from tracemark.checkpoints.entries import Entry, Extra
+from tracemark.checkpoints.readers.torch_save import read_value
+from tracemark.checkpoints.spans import counts, parsing
+from tracemark.checkpoints.tensors import Chunk, LazyTensor
+from tracemark.checkpoints.trees import Tree
+from tracemark.errors import ArtifactError
+
+_DESCRIPTION = ".zarray"
+_DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "|b1": torch.bool,
+    "|i1": torch.int8,
+    "|u1": torch.uint8,
+    **{f"<{kind[0]}{n}": getattr(torch, f"{kind}{8 * n}") for kind in ("int", "uint", "float") for n in (2, 4, 8)},
+    "<c8": torch.complex64,
+    "<c16": torch.complex128,
+}
+
+
+def read_zarr(tree: Tree) -> list[Entry]:
+    entries = []
+    for key in tree.folders():
+        folder = tree.under(key)
+        if objects := [name for name in folder.files() if name.endswith(".pt")]:
+            names = {f"{key}/{name.removesuffix('.pt')}": name for name in objects}
+            entries += [Entry(inner, partial(_find_object, folder, name, inner)) for inner, name in names.items()]
+        else:
+            entries.append(Entry(key, partial(_find_array, folder, key)))
+    return entries
+
+
+def _find_object(folder: Tree, name: str, key: str) -> Extra:
+    return partial(read_value, folder.file(name, repr(key)), key)
+
+
+def _find_array(folder: Tree, key: str) -> LazyTensor:
+    span = folder.file(_DESCRIPTION, f"the shape of {key!r}")
+    with parsing(span.name, "a zarr array"):
+        array = span.json()
+        shape, step, separator = counts(array["shape"]), counts(array["chunks"]), array.get("dimension_separator", ".")
+        known = {"zarr_format": [2], "dtype": list(_DTYPES), "compressor": [None], "filters": [None, []]}
+        for field, values in (known | {"order": ["C", "F"]}).items():
+            if array.get(field) not in values:
+                raise ArtifactError(
+                    f"{key!r} in {span.name} has the {field} {array.get(field)}, which is not supported"
+                )
+        if len(step) != len(shape) or (0 in step and 0 not in shape) or separator not in (".", "/"):
+            raise ValueError("its chunks do not divide its shape")
+    dtype = _DTYPES[array["dtype"]]
+    strides = dense_strides(step) if array["order"] == "C" else dense_strides(step[::-1])[::-1]
+    chunks = []
+    for offsets in () if 0 in shape else _grid(shape, step):
+        name = separator.join(str(low // size) for low, size in zip(offsets, step, strict=True)) or "0"
+        data = folder.file(name, f"the chunk at {list(offsets)} of {key!r}")
+        # A chunk at the edge is stored at full size too.
+        if data.size != (expected := math.prod(step) * dtype.itemsize):
+            fault = "cut short" if data.size < expected else "damaged"
+            raise ArtifactError(f"{data.name} is {fault}: a chunk of {key!r} has {expected:,} bytes, not {data.size:,}")
+        sizes = tuple(min(size, end - low) for low, size, end in zip(offsets, step, shape, strict=True))
+        chunks.append(Chunk.of(offsets, sizes, Block(data, dtype, step, strides)))
+    return LazyTensor(dtype, shape, tuple(chunks))
+
+
+def _grid(shape: Sizes, step: Sizes) -> Iterator[Sizes]:
+    """Unlike `itertools.product`, this costs nothing for the chunks after a missing one, however many are claimed."""
+    if not shape:
+        yield ()
+        return
+    for low in range(0, shape[0], step[0]):
+        yield from ((low, *rest) for rest in _grid(shape[1:], step[1:]))

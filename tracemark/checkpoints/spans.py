@@ -1,0 +1,132 @@
+"""Runs of bytes, in a file or inside an archive. They hold nothing open, and equal ones have equal bytes."""
+
+import io
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from tracemark.errors import ArtifactError
+from tracemark.formats.files import reading
+
+_LFS_POINTER = b"version https://git-lfs"
+_LFS_POINTER_SIZES = range(len(_LFS_POINTER), 1024)
+
+
+class Source(Protocol):
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        """Fill the buffer, or as much of it as there is to read, and return how much that was."""
+
+
+@dataclass(frozen=True, slots=True)
+class DiskFile:
+    path: str
+    size: int
+    modified: int
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        with reading(self.path) as buffered:
+            file, done = buffered.raw, 0
+            status = os.fstat(file.fileno())
+            if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+                raise ArtifactError(f"{self.path} has changed since the checkpoint was opened")
+            file.seek(offset)
+            while done < len(buffer) and (count := file.readinto(buffer[done:])):
+                done += count
+            return done
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    source: Source
+    start: int
+    size: int
+    name: str = field(compare=False)
+    """The file, as messages show it."""
+
+    def part(self, offset: int, size: int, holding: str) -> "Span":
+        if min(offset, size) < 0:
+            raise ArtifactError(f"{self.name} is damaged: {holding} has a negative offset or length")
+        if offset + size > self.size:
+            raise ArtifactError(
+                f"{self.name} is cut short: {holding} ends at byte {offset + size:,}, and there are {self.size:,}"
+            )
+        return Span(self.source, self.start + offset, size, self.name)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        if offset + len(buffer) > self.size or self.source.read_into(self.start + offset, buffer) < len(buffer):
+            raise ArtifactError(f"{self.name} is cut short")
+
+    def read(self, offset: int = 0, most: int | None = None) -> bytes:
+        left = max(self.size - offset, 0)
+        buffer = bytearray(left if most is None else min(most, left))
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def json(self) -> Any:
+        with parsing(self.name, "JSON"):
+            return json.loads(self.read())
+
+    def stream(self) -> io.BufferedReader:
+        """For the libraries that parse file objects."""
+        return io.BufferedReader(_Stream(self))
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, span: Span) -> None:
+        self._span = span
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._span.size)[whence]
+        if position < 0:
+            raise OSError("cannot seek before the start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = memoryview(buffer)[: max(self._span.size - self._position, 0)]
+        count = self._span.source.read_into(self._span.start + self._position, wanted)
+        self._position += count
+        return count
+
+
+def file_span(path: str) -> Span:
+    with reading(path) as file:
+        status = os.fstat(file.fileno())
+    return Span(DiskFile(os.path.realpath(path), status.st_size, status.st_mtime_ns), 0, status.st_size, path)
+
+
+def with_content(span: Span) -> Span:
+    """The same file, unless it only stands for one."""
+    if span.size in _LFS_POINTER_SIZES and span.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
+        raise ArtifactError(f"{span.name} is a Git LFS pointer, not the data; fetch it with `git lfs pull`")
+    return span
+
+
+@contextmanager
+def parsing(name: str, form: str) -> Iterator[None]:
+    """Parsers take the structure of what they read for granted, so damage can show as nearly any error."""
+    try:
+        yield
+    except ArtifactError:
+        raise
+    except Exception as error:
+        raise ArtifactError(
+            f"{name} is damaged or cut short: it cannot be read as {form} ({type(error).__name__}: {error})"
+        ) from error
+
+
+def counts(values: Any) -> tuple[int, ...]:
+    """Sizes or offsets from a file."""
+    if not isinstance(values, list | tuple) or not all(type(one) is int and 0 <= one < 2**63 for one in values):
+        raise ValueError(f"{values!r:.80} is not a list of sizes")
+    return tuple(values)

@@ -1,0 +1,90 @@
+"""A tensor as the chunks it was saved in. Slicing and joining only rearrange them, so a read takes what it needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from tracemark.checkpoints.blocks import Block, Piece, Sizes
+from tracemark.errors import ArtifactError
+from tracemark.ir.buffers import fresh, same_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    offsets: Sizes
+    sizes: Sizes
+    replicas: tuple[Piece, ...]
+    start: Sizes
+    """Where it begins in the piece."""
+    axes: Sizes
+    """For each of its axes, the piece's."""
+
+    @staticmethod
+    def of(offsets: Sizes, sizes: Sizes, *replicas: Piece) -> "Chunk":
+        return Chunk(offsets, sizes, replicas, (0,) * len(sizes), tuple(range(len(sizes))))
+
+    def clipped(self, axis: int, first: int, stop: int) -> "Chunk":
+        """What lies between the two, with `first` as the new origin."""
+        low, high = max(first, self.offsets[axis]), min(stop, self.offsets[axis] + self.sizes[axis])
+        inner = self.axes[axis]
+        return replace(
+            self,
+            offsets=_with(self.offsets, axis, low - first),
+            sizes=_with(self.sizes, axis, max(high - low, 0)),
+            start=_with(self.start, inner, self.start[inner] + low - self.offsets[axis]),
+        )
+
+    def read_into(self, whole: torch.Tensor, key: str) -> None:
+        target = whole[tuple(slice(low, low + size) for low, size in zip(self.offsets, self.sizes, strict=True))]
+        first, *others = (piece.locate().window(self.start, self.axes, self.sizes) for piece in self.replicas)
+        first.read_into(target)
+        for other in others:
+            other.read_into(again := fresh(self.sizes, whole.dtype))
+            if not same_bytes(target, again):
+                raise ArtifactError(f"the copies of {key!r} in {first.span.name} and {other.span.name} differ")
+
+
+@dataclass(frozen=True, slots=True)
+class LazyTensor:
+    """Equal ones have equal bytes."""
+
+    dtype: torch.dtype
+    shape: Sizes
+    chunks: tuple[Chunk, ...]
+
+    @staticmethod
+    def whole(block: Block) -> "LazyTensor":
+        chunks = (Chunk.of((0,) * len(block.shape), block.shape, block),) if block.extent else ()
+        return LazyTensor(block.dtype, block.shape, chunks)
+
+    def read(self, key: str) -> torch.Tensor:
+        try:
+            tensor = fresh(self.shape, self.dtype)
+        except (MemoryError, RuntimeError, ValueError) as error:
+            raise ArtifactError(f"there is not enough memory for {key!r}, of shape {list(self.shape)}") from error
+        for chunk in self.chunks:
+            chunk.read_into(tensor, key)
+        return tensor
+
+    def narrow(self, axis: int, first: int, size: int) -> "LazyTensor":
+        clipped = (chunk.clipped(axis, first, first + size) for chunk in self.chunks)
+        return LazyTensor(self.dtype, _with(self.shape, axis, size), tuple(one for one in clipped if one.sizes[axis]))
+
+    def row(self, index: int) -> "LazyTensor":
+        chunks = self.narrow(0, index, 1).chunks
+        rows = (replace(one, offsets=one.offsets[1:], sizes=one.sizes[1:], axes=one.axes[1:]) for one in chunks)
+        return LazyTensor(self.dtype, self.shape[1:], tuple(rows))
+
+
+def concatenated(tensors: Sequence[LazyTensor], axis: int) -> LazyTensor:
+    chunks: list[Chunk] = []
+    size = 0
+    for tensor in tensors:
+        chunks += (replace(one, offsets=_with(one.offsets, axis, one.offsets[axis] + size)) for one in tensor.chunks)
+        size += tensor.shape[axis]
+    return LazyTensor(tensors[0].dtype, _with(tensors[0].shape, axis, size), tuple(chunks))
+
+
+def _with(sizes: Sizes, axis: int, size: int) -> Sizes:
+    return (*sizes[:axis], size, *sizes[axis + 1 :])

@@ -1,0 +1,50 @@
+"""Builds modules whose parameters take no memory."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+
+from torch import nn
+from torch._subclasses import FakeTensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+# torch's hook is global, and other threads may be building real modules.
+_is_active = ContextVar("weightless", default=False)
+
+
+@contextmanager
+def weightless() -> Iterator[None]:
+    """Modules built in this block have their parameters on the meta device, and their buffers as usual.
+
+    Export one with `tracemark.export` or `add_pytorch_module`, and give its weights to `convert`.
+    """
+    emptied = WeakIdKeyDictionary()
+
+    def empty(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        is_lazy = isinstance(parameter, nn.UninitializedParameter)
+        if not _is_active.get() or is_lazy or parameter.is_meta or isinstance(parameter, FakeTensor):
+            return None
+        # One parameter that is registered twice is a tie.
+        if parameter not in emptied:
+            emptied[parameter] = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+            vars(emptied[parameter]).update(vars(parameter))
+        replacement: nn.Parameter = emptied[parameter]
+        return replacement
+
+    with register_module_parameter_registration_hook(empty), _activity(True):
+        yield
+
+
+def with_weights() -> AbstractContextManager[None]:
+    """Suspends `weightless`, for an export inside its block."""
+    return _activity(False)
+
+
+@contextmanager
+def _activity(is_active: bool) -> Iterator[None]:
+    token = _is_active.set(is_active)
+    try:
+        yield
+    finally:
+        _is_active.reset(token)
