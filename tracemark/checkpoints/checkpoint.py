@@ -80,9 +80,9 @@ class Checkpoint(Mapping[str, torch.Tensor]):
 
     def nested(self) -> Mapping[Any, Any]:
         """Tensors and extras in the structure they were saved in, or else split at the dots of their keys."""
-        leaves = [(key, item.path, partial(item.value.read, key)) for key, item in self._tensors.items()]
-        extras = [(key, item.path, item.value) for key, item in self._extras.items()]
-        return nest((path or tuple(key.split(".")), read) for key, path, read in (*leaves, *extras))
+        leaves = [(key, one.path, one.value) for key, one in self._extras.items()]
+        leaves[:0] = ((key, one.path, partial(one.value.read, key)) for key, one in self._tensors.items())
+        return nest((path or tuple(key.split(".")), read) for key, path, read in leaves)
 
     def select(self, keys: Keys) -> "Checkpoint":
         """Keep these keys, and those that continue them by whole components."""

@@ -89,7 +89,7 @@ _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "collections.defaultdict": lambda *factory: _Dict(),
     "torch.Size": tuple,
     "torch._utils._rebuild_tensor": _tensor,
-    "torch._utils._rebuild_tensor_v2": lambda *given: _tensor(*given[:4], None, *given[6:]),
+    "torch._utils._rebuild_tensor_v2": lambda *given: _tensor(*(*given[:4], None, *given[6:])),
     "torch._utils._rebuild_tensor_v3": lambda *given: _tensor(*given[:4], *given[6:]),
     "torch._utils._rebuild_parameter": lambda tensor, *rest: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *rest: tensor,

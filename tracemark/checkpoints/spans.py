@@ -27,15 +27,12 @@ class DiskFile:
     modified: int
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
-        with reading(self.path) as buffered:
-            file, done = buffered.raw, 0
+        with reading(self.path) as file:
             status = os.fstat(file.fileno())
             if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
                 raise ArtifactError(f"{self.path} has changed since the checkpoint was opened")
             file.seek(offset)
-            while done < len(buffer) and (count := file.readinto(buffer[done:])):
-                done += count
-            return done
+            return file.readinto(buffer)
 
 
 @dataclass(frozen=True, slots=True)

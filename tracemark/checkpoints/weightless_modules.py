@@ -32,7 +32,7 @@ def weightless() -> Iterator[None]:
         replacement: nn.Parameter = emptied[parameter]
         return replacement
 
-    with register_module_parameter_registration_hook(empty), _activity(True):
+    with register_module_parameter_registration_hook(empty), _activity(True):  # type: ignore[arg-type]
         yield
 
 

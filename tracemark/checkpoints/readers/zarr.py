@@ -24,6 +24,13 @@ _DTYPES = {
     "<c8": torch.complex64,
     "<c16": torch.complex128,
 }
+_SUPPORTED: dict[str, list[object]] = {
+    "zarr_format": [2],
+    "dtype": list(_DTYPES),
+    "order": ["C", "F"],
+    "compressor": [None],
+    "filters": [None, []],
+}
 
 
 def read_zarr(tree: Tree) -> list[Entry]:
@@ -47,8 +54,7 @@ def _find_array(folder: Tree, key: str) -> LazyTensor:
     with parsing(span.name, "a zarr array"):
         array = span.json()
         shape, step, separator = counts(array["shape"]), counts(array["chunks"]), array.get("dimension_separator", ".")
-        known = {"zarr_format": [2], "dtype": list(_DTYPES), "compressor": [None], "filters": [None, []]}
-        for field, values in (known | {"order": ["C", "F"]}).items():
+        for field, values in _SUPPORTED.items():
             if array.get(field) not in values:
                 raise ArtifactError(
                     f"{key!r} in {span.name} has the {field} {array.get(field)}, which is not supported"
