@@ -128,6 +128,13 @@ class Op(User):
     def has_effect(self) -> bool:
         return self.definition.has_effect or any(op.has_effect for region in self.regions for op in region)
 
+    def reads(self) -> Iterator[Value]:
+        """The operands, and all that is read inside the regions."""
+        yield from self.operands
+        for region in self.regions:
+            yield from (value for op in region for value in op.reads())
+            yield from region.results
+
     def needed_sizes(self) -> set[Symbol]:
         """The sizes that the attributes and result types mention."""
         types = tuple(result.type for result in self.results)

@@ -1,8 +1,9 @@
 """Runs IR on torch tensors, through the same `evaluate` rules that constant folding uses."""
 
 from collections import ChainMap
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Generator, MutableMapping, Sequence
 from functools import partial
+from typing import TypeAlias
 
 import torch
 
@@ -18,11 +19,26 @@ from tracemark.ir.types import TensorType
 
 Tensors = tuple[torch.Tensor, ...]
 
+Hook: TypeAlias = Callable[[Op, Tensors, Callable[..., Tensors]], Tensors]
+"""Gives an op's results, from the op, its operands, and the function that would compute the one from the other."""
 
-def run(graph: Graph, inputs: Sequence[torch.Tensor]) -> Tensors:
+_Environment: TypeAlias = MutableMapping[Value, torch.Tensor]
+
+
+def _as_defined(op: Op, operands: Tensors, compute: Callable[..., Tensors]) -> Tensors:
+    return compute(*operands)
+
+
+def run(graph: Graph, inputs: Sequence[torch.Tensor], hook: Hook = _as_defined) -> Tensors:
     """The graph's results. Every tensor on the way is checked against the type the IR gives it."""
-    with torch.no_grad():
-        return _run(graph, {}, {}, *inputs)
+    return _run(graph, hook, {}, {}, *inputs)
+
+
+def steps(
+    graph: Graph, inputs: Sequence[torch.Tensor], hook: Hook = _as_defined
+) -> Generator[tuple[Op, Tensors], None, Tensors]:
+    """Like `run`, pausing with the results of each op outside a region."""
+    return _steps(graph, hook, {}, {}, inputs)
 
 
 def evaluate(
@@ -32,20 +48,36 @@ def evaluate(
     if definition.evaluate:
         return as_tuple(definition.evaluate(*operands, **attributes))
     assert definition.decompose is not None
-    decompose = partial(definition.decompose, **attributes)
-    graph = Builder(Graph(), origins).region(map(TensorType.of, operands), lambda *given: as_tuple(decompose(*given)))
-    return run(graph, operands)
+    return evaluate_built(partial(definition.decompose, **attributes), origins, operands)
 
 
-def _run(
-    graph: Graph, outer: MutableMapping[Value, torch.Tensor], outer_sizes: dict[Symbol, Dim], *inputs: torch.Tensor
+def evaluate_built(
+    build: Callable[..., object], origins: tuple[Origin, ...], operands: Tensors, hook: Hook = _as_defined
 ) -> Tensors:
-    tensors: MutableMapping[Value, torch.Tensor] = ChainMap({}, outer)
-    sizes = dict(outer_sizes)
+    """What `build(builder, *values)` computes."""
+    graph = Builder(Graph(), origins).region(map(TensorType.of, operands), lambda *given: as_tuple(build(*given)))
+    return run(graph, operands, hook)
+
+
+def _run(graph: Graph, hook: Hook, outer: _Environment, sizes: dict[Symbol, Dim], *inputs: torch.Tensor) -> Tensors:
+    running = _steps(graph, hook, outer, sizes, inputs)
+    while True:
+        try:
+            next(running)
+        except StopIteration as end:
+            results: Tensors = end.value
+            return results
+
+
+def _steps(
+    graph: Graph, hook: Hook, outer: _Environment, outer_sizes: dict[Symbol, Dim], inputs: Sequence[torch.Tensor]
+) -> Generator[tuple[Op, Tensors], None, Tensors]:
+    own: dict[Value, torch.Tensor] = {}
+    tensors, sizes, spent = ChainMap(own, outer), dict(outer_sizes), _last_reads(graph)
     _define(graph.arguments, inputs, tensors, sizes)
     for op in graph:
         try:
-            results = _run_op(op, tensors, sizes)
+            results = _run_op(op, hook, tensors, sizes)
             if op.kind == "bind_size":
                 sizes[op.binds[0]] = int(results[0])
             _define(op.results, results, tensors, sizes)
@@ -53,22 +85,34 @@ def _run(
             raise ExecutionError(f"{op.kind} at {op.origins[-1]} failed: {error}") from error
         except IRError as error:
             raise IRError(f"{op}: {error}") from None
+        yield op, results
+        for value in spent.get(op, ()):
+            own.pop(value, None)
     return tuple(tensors[result] for result in graph.results)
 
 
-def _run_op(op: Op, tensors: MutableMapping[Value, torch.Tensor], sizes: dict[Symbol, Dim]) -> Tensors:
+def _last_reads(graph: Graph) -> dict[Op, list[Value]]:
+    """The values that nothing needs once each op has run."""
+    last: dict[Value, Op] = {}
+    for op in graph:
+        last.update(dict.fromkeys((*op.reads(), *op.results), op))
+    spent: dict[Op, list[Value]] = {}
+    for value in last.keys() - set(graph.results):
+        spent.setdefault(last[value], []).append(value)
+    return spent
+
+
+def _run_op(op: Op, hook: Hook, tensors: _Environment, sizes: dict[Symbol, Dim]) -> Tensors:
     resolve: Callable[[Dim], Dim] = partial(dims.substitute, values=sizes)
     attributes = {name: map_dims(value, resolve) for name, value in op.attributes.items() if name != "binds"}
     if op.regions:
-        attributes["regions"] = tuple(partial(_run, region, tensors, sizes) for region in op.regions)
-    return evaluate(op.definition, attributes, op.origins, *(tensors[operand] for operand in op.operands))
+        attributes["regions"] = tuple(partial(_run, region, hook, tensors, sizes) for region in op.regions)
+    operands = tuple(tensors[operand] for operand in op.operands)
+    return hook(op, operands, partial(evaluate, op.definition, attributes, op.origins))
 
 
 def _define(
-    values: Sequence[Value],
-    results: Sequence[torch.Tensor],
-    tensors: MutableMapping[Value, torch.Tensor],
-    sizes: dict[Symbol, Dim],
+    values: Sequence[Value], results: Sequence[torch.Tensor], tensors: _Environment, sizes: dict[Symbol, Dim]
 ) -> None:
     if len(values) != len(results):
         raise IRError(f"expected {len(values)} tensors, got {len(results)}")

@@ -71,7 +71,7 @@ def fold_weights(module: Module, rewriter: Rewriter) -> None:
     for graph in module.graphs():
         for op in graph.walk():
             if op.kind == "constant":
-                known[op.result] = groups.add(op["value"], ())
+                known[op.result] = groups.add(op["value"], None)
             elif len(op.results) == 1 and all(operand in known for operand in op.operands) and _is_foldable(op):
                 sources = tuple(known[operand] for operand in op.operands)
                 recipe = Recipe(op.result.type, (op.kind, key_of(op.attributes)), partial(_compute, op), sources)
@@ -107,14 +107,15 @@ class _WeightGroups:
         self._parent: dict[Constant, Constant] = {}
         self._weights: list[Constant] = []
 
-    def add(self, constant: Constant, sources: Sequence[Constant]) -> Constant:
+    def add(self, constant: Constant, sources: Sequence[Constant] | None) -> Constant:
+        """`sources` is None for a constant that the graph already holds."""
         if constant in self._canonical:
             return self._canonical[constant]
         self._canonical[constant] = constant
-        roots = [self._root(source) for source in sources if source in self._parent]
+        roots = [self._root(source) for source in sources or () if source in self._parent]
         for member in (*roots, constant) if roots else ():
             self._parent[member] = roots[0]
-        if not isinstance(constant, Recipe) and _is_weight(constant):
+        if sources is None and _is_weight(constant):
             self._parent[constant] = constant
             self._weights.append(constant)
         return constant

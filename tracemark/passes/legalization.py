@@ -8,6 +8,7 @@ from tracemark.ir import Builder, Op, Rules, Value
 from tracemark.ir.formulas.terms import Term
 from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import dtype_name
+from tracemark.passes.precision.formats import dtype_label
 from tracemark.passes.substitutes import SUBSTITUTES
 from tracemark.passes.target import Target
 
@@ -30,9 +31,9 @@ def legalization_rules(target: Target) -> Rules:
 
     @rules.on(*target.dtypes)
     def widen(b: Builder, op: Op) -> Sequence[Value] | None:
-        first_data = 1 if op.kind == "where" else 0
+        first_data = 1 if op.kind in ("where", "dequantize") else 0
         dtype, supported = op.operands[first_data].dtype, target.dtypes.get(op.kind)
-        if supported is None or dtype in supported:
+        if supported is None or dtype in supported or (dtype == torch.bfloat16 and target.keeps_bfloat16(op)):
             return None
         wider = next((one for one in _WIDER.get(dtype, ()) if one in supported), None)
         if wider is None and op.kind in SUBSTITUTES:
@@ -44,6 +45,9 @@ def legalization_rules(target: Target) -> Rules:
             )
         data = [b.cast(operand, wider) if operand.dtype == dtype else operand for operand in op.operands[first_data:]]
         wide = b.build(op.kind, *op.operands[:first_data], *data, **op.attributes)
+        if dtype.is_floating_point:
+            reason = f"the target {target.name} has no {dtype_name(dtype)} kernel, so it is computed wider and rounded"
+            wide.notes = tuple((dict(op.notes) | {"precision": dtype_label(wider), "precision_reason": reason}).items())
         return [b.cast(new, old.dtype) for new, old in zip(wide.results, op.results, strict=True)]
 
     return rules

@@ -9,6 +9,7 @@ from tracemark.passes.decomposition import decomposition_rules
 from tracemark.passes.fusion import attention, batch_norm, gelu, rms_norm
 from tracemark.passes.legalization import legalization_rules
 from tracemark.passes.manager import Pass
+from tracemark.passes.precision.assignment import NOTE_PRECISION, Assignment
 from tracemark.passes.size_checks import check_conditions
 from tracemark.passes.target import Target
 
@@ -21,9 +22,12 @@ CHECK_CONDITIONS = Pass("check-conditions", check_conditions)
 FOLD_WEIGHTS = Pass("fold-weights", folding.fold_weights)
 
 
-def optimization_passes() -> list[Pass]:
+def optimization_passes(precision: Assignment | None = None) -> list[Pass]:
     """What is done once, whatever the target."""
-    return [REMOVE_COMPLEX, DEAD_CODE, SIMPLIFY, COMMON_SUBEXPRESSIONS, FUSE]
+    cleaning = [REMOVE_COMPLEX, DEAD_CODE, SIMPLIFY, COMMON_SUBEXPRESSIONS]
+    if precision is None:
+        return [*cleaning, FUSE, NOTE_PRECISION]
+    return [*cleaning, precision.force, FUSE, FOLD_WEIGHTS, precision.assign, COMMON_SUBEXPRESSIONS]
 
 
 def lowering_passes(target: Target) -> list[Pass]:

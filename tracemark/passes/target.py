@@ -33,6 +33,8 @@ class Target:
     """The dtypes it computes each kind of op in. A kind that is not listed takes any."""
     rewrites: Rules
     """Rules into forms that it runs faster or more exactly, tried before decomposition."""
+    keeps_bfloat16: Callable[[Op], bool] = lambda op: False
+    """Whether an op stays in bfloat16 although `dtypes` does not list that."""
     substitutes: Rules = field(default_factory=Rules)
     """Rules that build the primitives it lacks from those it has, tried after decomposition."""
     limits: Rules | None = None

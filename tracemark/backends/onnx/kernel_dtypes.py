@@ -28,3 +28,8 @@ KERNEL_DTYPES = {kind: dtypes for dtypes, kinds in _KINDS.items() for kind in ki
 KERNEL_DTYPES |= dict.fromkeys(("conv_transpose", "max_pool", "avg_pool", "repeat_pixels"), FLOAT)
 KERNEL_DTYPES |= dict.fromkeys(("instance_norm", "grid_sample", "recurrent"), FLOAT)
 KERNEL_DTYPES |= dict.fromkeys(("leaky_relu", "elu", "hard_sigmoid", "softplus", "prelu"), FLOAT)
+KERNEL_DTYPES |= dict.fromkeys(("quantize", "dequantize"), FLOAT)
+
+BFLOAT16_OPSET = 22
+"""The first in which nearly every operator takes bfloat16."""
+BFLOAT16_KINDS = frozenset(KERNEL_DTYPES) - {"dft", "top_k"}

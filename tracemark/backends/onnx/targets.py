@@ -1,15 +1,19 @@
 """The targets that ONNX is written for."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import torch
 
-from tracemark.backends.onnx import fourier_rewrites, onnxruntime_rewrites
+from tracemark.backends.onnx import fourier_rewrites, onnxruntime_rewrites, quantization_rewrites
 from tracemark.backends.onnx.emitters.layers import layer_kernels
-from tracemark.backends.onnx.kernel_dtypes import KERNEL_DTYPES
+from tracemark.backends.onnx.emitters.quantization import QUANTIZATION_OPSET, kernel_block
+from tracemark.backends.onnx.kernel_dtypes import BFLOAT16_KINDS, BFLOAT16_OPSET, KERNEL_DTYPES
 from tracemark.backends.onnx.tensorrt_target import tensorrt_target
 from tracemark.errors import UsageError
 from tracemark.ir import Module, Op, Rules, dims
+from tracemark.ir.refusals import Unsupported
 from tracemark.passes.target import Target
 
 OPSETS = range(18, 29)
@@ -35,7 +39,27 @@ def _is_gemm(op: Op) -> bool:
 
 
 def default_opset(module: Module) -> int:
-    return DEFAULT_OPSET
+    """Later than usual if a precision needs it."""
+    needed = [DEFAULT_OPSET]
+    for op in (op for graph in module.graphs() for op in graph.walk()):
+        if op.kind in ("quantized_linear", "quantized_gather", "dequantize"):
+            needed.append(QUANTIZATION_OPSET)
+        if _is_meant_for_bfloat16(op):
+            needed.append(BFLOAT16_OPSET)
+    return max(needed)
+
+
+def _is_meant_for_bfloat16(op: Op) -> bool:
+    """Unlike a float32 model's autocast region, which is widened so that the file still loads on a CPU."""
+    return ("floats", "bf16") in op.notes
+
+
+def _keeps_bfloat16(opset: int, op: Op) -> bool:
+    if not _is_meant_for_bfloat16(op) or op.kind not in BFLOAT16_KINDS:
+        return False
+    if opset < BFLOAT16_OPSET:
+        raise Unsupported(f"bf16 cannot be honoured at opset {opset}; it needs {BFLOAT16_OPSET} or later")
+    return True
 
 
 def named_target(name: str, opset: int | None, module: Module) -> tuple[Target, int]:
@@ -43,7 +67,7 @@ def named_target(name: str, opset: int | None, module: Module) -> tuple[Target, 
     if name == "asset" and opset is not None:
         raise UsageError("an asset's opset cannot be chosen")
     if name == "asset":
-        return onnx_target("onnxruntime", ASSET_OPSET), ASSET_OPSET
+        return replace(onnx_target("onnxruntime", ASSET_OPSET), keeps_bfloat16=lambda op: False), ASSET_OPSET
     opset = default_opset(module) if opset is None else opset
     return onnx_target(name, opset), opset
 
@@ -69,8 +93,11 @@ def onnx_target(name: str, opset: int) -> Target:
     if name == "tensorrt":
         return tensorrt_target(composites, opset)
     if name == "standard":
-        return Target(name, composites, KERNEL_DTYPES, fourier_rewrites.RULES)
+        return Target(name, composites, KERNEL_DTYPES, fourier_rewrites.RULES, partial(_keeps_bfloat16, opset))
     # These read a weight as torch lays it out, so it is stored untouched and can be shared with an embedding.
     composites["linear"] = lambda op: _is_gemm(op) or op.result.dtype == torch.float32
     composites["multi_head_attention"] = lambda op: True
-    return Target(name, composites, KERNEL_DTYPES, Rules(fourier_rewrites.RULES, onnxruntime_rewrites.RULES))
+    composites["integer_linear"] = lambda op: True
+    composites |= dict.fromkeys(("quantized_linear", "quantized_gather"), lambda op: kernel_block(op) is not None)
+    rewrites = Rules(fourier_rewrites.RULES, onnxruntime_rewrites.RULES, quantization_rewrites.RULES)
+    return Target(name, composites, KERNEL_DTYPES, rewrites, partial(_keeps_bfloat16, opset))

@@ -9,7 +9,7 @@ from tracemark.ir.builder import Builder
 from tracemark.ir.definition import define
 from tracemark.ir.graph import Value
 from tracemark.ir.ops.activations import widened
-from tracemark.ir.types import TensorType, broadcast, check, common_dtype, shapes_differ
+from tracemark.ir.types import TensorType, broadcast, check, common_dtype, is_half, shapes_differ
 
 
 @define("attention")
@@ -19,6 +19,7 @@ class Attention:
     Neighbouring query heads share a key head when there are fewer of those. The mask is additive or bool (true lets a
     query see a key), has four axes, and broadcasts to the scores. With `causal`, query i sees keys 0 to i. A query
     that sees no key gives NaN, as the formula does, or with `zero_blind_rows` zeros, as torch's kernel does.
+    Beside 16-bit operands the mask may be float32, whose range its fill can need.
     """
 
     @staticmethod
@@ -39,7 +40,8 @@ class Attention:
         if mask:
             scores = (*q.shape[:3], k.shape[2])
             check(mask.rank == 4 and not shapes_differ(broadcast(scores, mask.shape), scores), "the mask does not fit")
-            check(mask.dtype in (q.dtype, torch.bool) and not causal, "a mask is bool or additive, and never causal")
+            is_usable = mask.dtype in (q.dtype, torch.bool) or (is_half(q.dtype) and mask.dtype == torch.float32)
+            check(is_usable and not causal, "a mask is bool or additive, and never causal")
         return TensorType(common_dtype(q, k, v), (*q.shape[:3], v.shape[3]))
 
     @staticmethod

@@ -1,0 +1,153 @@
+"""Quantised ops: ONNX's own, and the fused kernels of ONNX Runtime."""
+
+from functools import partial
+
+import torch
+
+from tracemark.backends.onnx.emitters.kernels import ONNXRUNTIME_DOMAIN
+from tracemark.backends.onnx.nodes import NodeWriter, emits
+from tracemark.ir import Op, TensorType, Value
+from tracemark.ir.constants import Constant, Recipe
+from tracemark.ir.ops.quantization import FP8, UNSIGNED_ZERO, RowPeaks
+from tracemark.ir.refusals import Unsupported
+
+QUANTIZATION_OPSET = 21
+"""The first with int4 and with scales by block."""
+
+_KERNEL_BLOCKS = (64, 32, 16)
+_ROUND_ACTIVATIONS_BY_BLOCK = 4
+"""MatMulNBits' accuracy level. At any other, it expands the whole weight on every call."""
+
+
+def _check_opset(w: NodeWriter, op: Op) -> None:
+    if w.opset < QUANTIZATION_OPSET:
+        name = dict(op.notes).get("precision", "quantisation")
+        raise Unsupported(f"{name} cannot be honoured at opset {w.opset}; it needs {QUANTIZATION_OPSET} or later")
+
+
+def _zero(w: NodeWriter, codes: torch.dtype) -> str:
+    return w.scalar(UNSIGNED_ZERO if codes == torch.uint8 else 0, codes)
+
+
+@emits("quantize")
+def quantize(w: NodeWriter, op: Op, x: str, scale: str, *, codes: torch.dtype) -> str:
+    _check_opset(w, op)
+    return w.node("QuantizeLinear", x, scale, _zero(w, codes))
+
+
+@emits("dequantize")
+def dequantize(w: NodeWriter, op: Op, codes: str, scales: str, *, axis: int, bits: int) -> str:
+    _check_opset(w, op)
+    stored, factors = op.operands
+    if bits == 4:
+        codes = w.namespace.initializer(_Nibbles(_constant(stored)))
+    if not factors.rank:
+        return w.node("DequantizeLinear", codes, scales, _zero(w, stored.dtype))
+    block = stored.shape[axis] // factors.shape[axis] if factors.rank > 1 else None
+    return w.node("DequantizeLinear", codes, scales, axis=axis, block_size=block)
+
+
+@emits("quantize_by_range")
+def quantize_by_range(w: NodeWriter, op: Op, x: str) -> list[str]:
+    return w.nodes("DynamicQuantizeLinear", x, outputs=3)
+
+
+@emits("row_peaks")
+def row_peaks(w: NodeWriter, op: Op, x: str) -> str:
+    peaks = w.node("ReduceMax", w.node("Abs", x), w.ints([op.result.rank - 1]))
+    return w.node("Max", peaks, w.scalar(RowPeaks.LEAST, op.result.dtype))
+
+
+@emits("integer_matmul")
+def integer_matmul(w: NodeWriter, op: Op, a: str, zero: str, b: str) -> str:
+    return w.node("MatMulInteger", a, b, zero)
+
+
+@emits("integer_linear")
+def integer_linear(w: NodeWriter, op: Op, a: str, zero: str, b: str, a_scale: str, scales: str, *bias: str) -> str:
+    return w.node("MatMulIntegerToFloat", a, b, a_scale, scales, zero, "", *bias, domain=ONNXRUNTIME_DOMAIN)
+
+
+def kernel_block(op: Op) -> int | None:
+    """The block size with which ONNX Runtime's kernels can read the weight of a quantised linear or gather."""
+    _, codes, scales, *_ = op.operands
+    if codes.dtype == FP8 or op.attributes.get("activations", "float") != "float" or op.result.dtype == torch.bfloat16:
+        return None
+    if scales.rank == 1:
+        return next((block for block in _KERNEL_BLOCKS if codes.shape[1] % block == 0), None)
+    return int(codes.shape[1] // scales.shape[1])  # type: ignore[arg-type]
+
+
+@emits("quantized_linear")
+def quantized_linear(w: NodeWriter, op: Op, x: str, _: str, __: str, *bias: str, bits: int, **form: object) -> str:
+    block, codes, scales = _blockwise(op, bits)
+    (outputs, inputs), blob = op.operands[1].shape, block * bits // 8
+    shape = outputs, inputs // block, blob
+    if form["tied"]:
+        packed = w.node("Reshape", w.namespace.initializer(codes), w.ints(shape))
+    else:
+        view = partial(torch.reshape, shape=shape)  # type: ignore[arg-type]
+        packed = w.namespace.initializer(Recipe(codes.type.with_shape(shape), "in blocks", view, (codes,)))
+    return w.node(
+        "MatMulNBits",
+        *(x, packed, w.namespace.initializer(scales), *(("", "", *bias) if bias else ())),
+        domain=ONNXRUNTIME_DOMAIN,
+        K=inputs,
+        N=outputs,
+        bits=bits,
+        block_size=block,
+        accuracy_level=_ROUND_ACTIVATIONS_BY_BLOCK,
+    )
+
+
+@emits("quantized_gather")
+def quantized_gather(w: NodeWriter, op: Op, indices: str, *weight: str, bits: int) -> str:
+    block, *stored = _blockwise(op, bits)
+    codes, scales = map(w.namespace.initializer, stored)
+    return w.node(
+        "GatherBlockQuantized", codes, indices, scales, domain=ONNXRUNTIME_DOMAIN, bits=bits, block_size=block
+    )
+
+
+def _blockwise(op: Op, bits: int) -> tuple[int, Constant, Constant]:
+    """The block size, the codes as unsigned packed bytes, and a scale for each block."""
+    block, codes, scales = kernel_block(op), _constant(op.operands[1]), _constant(op.operands[2])
+    assert block is not None
+    rows, columns = codes.type.shape
+    if scales.type.rank == 1:
+        repeat = partial(_repeated, columns // block)
+        scales = Recipe(scales.type.with_shape((rows, columns // block)), "by block", repeat, (scales,))
+    packed = TensorType(torch.uint8, (rows, columns * bits // 8))
+    return block, Recipe(packed, "unsigned", partial(_unsigned, bits), (codes,)), scales
+
+
+def _repeated(times: int, scales: torch.Tensor) -> torch.Tensor:
+    return scales[:, None].repeat(1, times)
+
+
+def _unsigned(bits: int, codes: torch.Tensor) -> torch.Tensor:
+    shifted = codes.view(torch.uint8) + 2 ** (bits - 1)
+    return shifted if bits == 8 else _in_pairs(shifted).reshape(len(codes), -1)
+
+
+def _in_pairs(nibbles: torch.Tensor) -> torch.Tensor:
+    flat = nibbles.reshape(-1)
+    return flat[0::2] & 0xF | flat[1::2] << 4
+
+
+def _constant(value: Value) -> Constant:
+    assert value.constant is not None
+    return value.constant
+
+
+class _Nibbles(Recipe):
+    """Codes as ONNX's int4, two to a byte."""
+
+    def __init__(self, codes: Constant) -> None:
+        super().__init__(
+            codes.type.with_dtype(torch.int4), "int4", lambda one: _in_pairs(one.view(torch.uint8)), (codes,)
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel // 2

@@ -1,0 +1,36 @@
+"""Quantised ops in the forms that ONNX Runtime runs fastest."""
+
+import torch
+
+from tracemark.ir import Builder, Op, Rules, Value
+from tracemark.ir.matching import producer
+from tracemark.ir.ops.quantization import in_integers
+
+RULES = Rules()
+
+
+@RULES.on("quantized_linear")
+def multiply_integers(b: Builder, op: Op) -> Value | None:
+    """It fuses signed Q/DQ pairs only in some graphs, and otherwise multiplies floats."""
+    x, codes, scales, *bias = op.operands
+    if op["activations"] != "static" or codes.dtype != torch.int8:
+        return None
+    form = {name: value for name, value in op.attributes.items() if name != "bits"}
+    return in_integers(b, x, codes, scales, bias[0] if bias else None, **form)
+
+
+@RULES.on("dequantize")
+def expand_weight_once(b: Builder, op: Op) -> Value | None:
+    """It would dequantise a weight on every run, but folds a cast and a product when it loads the model."""
+    codes, scales = op.operands
+    if not codes.constant or scales.rank != 1 or (codes.dtype == torch.int8 and _meets_codes(op.result)):
+        return None
+    per_channel = b.reshape(scales, scales.shape + (1,) * (codes.rank - op["axis"] - 1))
+    weight: Value = b.mul(b.cast(codes, scales.dtype), per_channel)
+    return weight
+
+
+def _meets_codes(weight: Value) -> bool:
+    """Whether a layer multiplies it by quantised activations, which makes the layer an integer kernel."""
+    inputs = (user.operands[0] for user in weight.users if user.operands[0] is not weight)
+    return any(producer(one, "dequantize") for one in inputs)

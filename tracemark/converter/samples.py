@@ -1,0 +1,67 @@
+"""Checks sample inputs against their entry points, and turns them into what the interpreter takes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_leaves
+
+from tracemark.converter.interface import user_inputs
+from tracemark.errors import InputError, UsageError
+from tracemark.ir import Module
+from tracemark.ir.interpreter import Tensors
+from tracemark.runtime.inputs import Array, InputChecker
+
+
+def bound_samples(
+    module: Module, programs: Mapping[str, ExportedProgram], samples: Sequence[Any] | Mapping[str, Sequence[Any]]
+) -> list[tuple[str, Tensors]]:
+    names = list(module.entry_points)
+    if not isinstance(samples, Mapping):
+        samples = {names[0]: samples} if len(names) == 1 or not samples else {"": samples}
+    if not set(samples) <= set(names) or not all(isinstance(one, list | tuple) for one in samples.values()):
+        raise UsageError(
+            f"samples takes a list of samples, or for several entry points a dict of lists by: {', '.join(names)}"
+        )
+    bound = []
+    for name, given in samples.items():
+        signature = module.entry_points[name].signature()
+        checker = InputChecker(
+            replace(signature, outputs=()), [one for one in signature.inputs if one.name not in module.states]
+        )
+        for number, sample in enumerate(given):
+            try:
+                arrays = (
+                    checker.check((), sample)
+                    if isinstance(sample, Mapping)
+                    else checker.check(_flattened(programs[name], sample), {})
+                )
+            except InputError as error:
+                raise InputError(f"sample {number} for {name!r} does not fit: {error}") from None
+            bound.append((name, entry_arguments(module, name, arrays)))
+    return bound
+
+
+def entry_arguments(module: Module, name: str, arrays: Mapping[str, Array]) -> Tensors:
+    """States have their initial values."""
+    return tuple(
+        as_tensor(arrays[argument.name]) if argument.name in arrays else module.states[argument.name].tensor()
+        for argument in module.entry_points[name].graph.arguments
+    )
+
+
+def as_tensor(array: Array) -> torch.Tensor:
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(np.array(array).view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(np.array(array))
+
+
+def _flattened(program: ExportedProgram, sample: Any) -> list[Any]:
+    """A sample may be `forward`'s own arguments, with those that the export baked in."""
+    leaves, inputs = tree_leaves(sample), user_inputs(program)
+    if len(leaves) != len(inputs):
+        return leaves
+    return [leaf for leaf, one in zip(leaves, inputs, strict=True) if not one.is_baked_in]

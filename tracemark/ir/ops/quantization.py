@@ -1,0 +1,227 @@
+"""Quantised arithmetic. A tensor is its codes times its scales.
+
+Scales are one number, one for each position on `axis`, or, with the codes' rank, one for each block along `axis`.
+Codes of 4 bits are held as int8, and packed only when they are written.
+"""
+
+import torch
+from torch import Tensor
+
+from tracemark.ir.builder import Builder
+from tracemark.ir.constants import Constant, Recipe
+from tracemark.ir.definition import define
+from tracemark.ir.graph import Value
+from tracemark.ir.types import TensorType, check, replaced
+
+FP8 = torch.float8_e4m3fn
+LARGEST_CODE = {torch.int8: 127, torch.uint8: 127, FP8: 448}
+
+UNSIGNED_ZERO = 128
+"""The code for zero in a symmetric uint8 tensor. x86 multiplies unsigned activations by signed weights."""
+
+
+@define("quantize")
+class Quantize:
+    """Divides by one scale, rounds to even and saturates."""
+
+    @staticmethod
+    def infer(x: TensorType, scale: TensorType, *, codes: torch.dtype) -> TensorType:
+        check(codes in LARGEST_CODE and scale == x.with_shape(()), "it takes one scale, and gives int8, uint8 or fp8")
+        return x.with_dtype(codes)
+
+    @staticmethod
+    def evaluate(x: Tensor, scale: Tensor, *, codes: torch.dtype) -> Tensor:
+        scaled = x.float() / scale.float()
+        if codes == FP8:
+            return scaled.clamp(-LARGEST_CODE[FP8], LARGEST_CODE[FP8]).to(FP8)
+        return (scaled.round().clamp(-128, 127) + (UNSIGNED_ZERO if codes == torch.uint8 else 0)).to(codes)
+
+
+@define("quantize_by_range")
+class QuantizeByRange:
+    """Spreads a tensor's own range over uint8. Gives the codes, the scale, and the code for zero."""
+
+    @staticmethod
+    def infer(x: TensorType) -> tuple[TensorType, ...]:
+        check(x.dtype == torch.float32, "it takes float32")
+        return x.with_dtype(torch.uint8), x.with_shape(()), TensorType(torch.uint8, ())
+
+    @staticmethod
+    def evaluate(x: Tensor) -> tuple[Tensor, ...]:
+        low, high = torch.aminmax(x) if x.numel() else (x.new_zeros(()), x.new_zeros(()))
+        low, high = low.clamp(max=0), high.clamp(min=0)
+        scale = torch.where(high > low, (high - low) / 255, 1)
+        zero = (-low / scale).round().clamp(0, 255)
+        return ((x / scale).round() + zero).clamp(0, 255).to(torch.uint8), scale, zero.to(torch.uint8)
+
+
+@define("dequantize", opaque=True)
+class Dequantize:
+    """Opaque, so that a weight stays in codes and runtimes can fuse the op into its reader."""
+
+    @staticmethod
+    def infer(codes: TensorType, scales: TensorType, *, axis: int, bits: int) -> TensorType:
+        check(codes.dtype in LARGEST_CODE and scales.rank in (0, 1, codes.rank), "the scales do not fit the codes")
+        return codes.with_dtype(scales.dtype)
+
+    @staticmethod
+    def evaluate(codes: Tensor, scales: Tensor, *, axis: int, bits: int) -> Tensor:
+        values = codes.float() - UNSIGNED_ZERO if codes.dtype == torch.uint8 else codes.float()
+        if scales.ndim > 1:
+            blocks = values.unflatten(axis, (scales.shape[axis], -1))
+            return blocks.mul_(scales.unsqueeze(axis + 1)).flatten(axis, axis + 1).to(scales.dtype)
+        return values.mul_(scales.reshape([-1] + [1] * (codes.ndim - axis - 1)) if scales.ndim else scales).to(
+            scales.dtype
+        )
+
+
+@define("integer_matmul")
+class IntegerMatMul:
+    """`(a - zero) @ b` for uint8 by int8, in int32."""
+
+    @staticmethod
+    def infer(a: TensorType, zero: TensorType, b: TensorType) -> TensorType:
+        check((a.dtype, zero.dtype, b.dtype) == (torch.uint8, torch.uint8, torch.int8), "it takes uint8 and int8")
+        return TensorType(torch.int32, (*a.shape[:-1], b.shape[1]))
+
+    @staticmethod
+    def evaluate(a: Tensor, zero: Tensor, b: Tensor) -> Tensor:
+        # Far quicker than torch's integer kernels, and within one part in ten million.
+        return ((a.float() - zero) @ b.float()).to(torch.int32)
+
+
+@define("integer_linear")
+class IntegerLinear:
+    """`integer_matmul`, scaled back to float32 by one scale for `a` and one for each column of `b`."""
+
+    @staticmethod
+    def infer(a: TensorType, zero: TensorType, b: TensorType, *scales_and_bias: TensorType) -> TensorType:
+        return IntegerMatMul.infer(a, zero, b).with_dtype(torch.float32)
+
+    @staticmethod
+    def decompose(
+        b: Builder, a: Value, zero: Value, codes: Value, a_scale: Value, scales: Value, bias: Value | None = None
+    ) -> Value:
+        product: Value = b.mul(b.cast(b.integer_matmul(a, zero, codes), torch.float32), b.mul(a_scale, scales))
+        return b.add(product, bias) if bias else product
+
+
+@define("quantized_linear")
+class QuantizedLinear:
+    """`linear` with a constant weight of `[outputs, inputs]` codes. A `tied` one is also a table that is gathered from.
+
+    `activations` says how `x` is rounded: not at all ("float"), by the given `input_scale` ("static"), or by its own
+    range, that of each "row" or of the whole "tensor".
+    """
+
+    @staticmethod
+    def infer(
+        x: TensorType, codes: TensorType, scales: TensorType, bias: TensorType | None = None, **form: object
+    ) -> TensorType:
+        check(codes.rank == 2 and x.dtype == scales.dtype == (bias or x).dtype, "the operands do not fit")
+        return x.with_axis(x.rank - 1, codes.shape[0])
+
+    @staticmethod
+    def decompose(
+        b: Builder,
+        x: Value,
+        codes: Value,
+        scales: Value,
+        bias: Value | None = None,
+        *,
+        bits: int,
+        activations: str,
+        input_scale: float,
+        tied: bool,
+    ) -> Value:
+        if activations in ("row", "tensor"):
+            return in_integers(b, x, codes, scales, bias, activations=activations, input_scale=input_scale, tied=tied)
+        if activations == "static":
+            x = rounded(b, x, input_scale, codes.dtype)
+        if tied:
+            rows = b.reshape(x, (x.type.with_axis(x.rank - 1, 1).numel, x.shape[-1]))
+            result = b.linear(rows, b.dequantize(codes, scales, axis=scales.rank - 1, bits=bits), bias)
+            return b.reshape(result, replaced(x.shape, x.rank - 1, codes.shape[0]))
+        # Runtimes fuse the weight's DequantizeLinear only when it feeds a MatMul directly.
+        weight = b.dequantize(_turned(b, codes), _turned(b, scales), axis=2 - scales.rank, bits=bits)
+        product: Value = b.matmul(x, weight)
+        return b.add(product, bias) if bias else product
+
+
+@define("quantized_gather")
+class QuantizedGather:
+    """Rows of a constant table of codes."""
+
+    @staticmethod
+    def infer(indices: TensorType, codes: TensorType, scales: TensorType, *, bits: int) -> TensorType:
+        check(indices.dtype == torch.int64 and codes.rank == 2, "it takes int64 indices and a table")
+        return TensorType(scales.dtype, (*indices.shape, codes.shape[1]))
+
+    @staticmethod
+    def decompose(b: Builder, indices: Value, codes: Value, scales: Value, *, bits: int) -> Value:
+        rows: Value
+        if bits == 8 and codes.dtype == torch.int8 and scales.rank == 1:
+            picked = b.cast(b.gather(codes, indices, axis=0), scales.dtype)
+            rows = b.mul(picked, b.unsqueeze(b.gather(scales, indices, axis=0), -1))
+        else:  # ONNX's Gather takes neither int4 nor fp8
+            rows = b.gather(b.dequantize(codes, scales, axis=scales.rank - 1, bits=bits), indices, axis=0)
+        return rows
+
+
+def rounded(b: Builder, x: Value, scale: float, codes: torch.dtype) -> Value:
+    """`x` after a round trip through codes."""
+    factor = b.tensor(scale, x.dtype)
+    result: Value = b.dequantize(b.quantize(x, factor, codes=codes), factor, axis=0, bits=8)
+    return result
+
+
+def in_integers(
+    b: Builder,
+    x: Value,
+    codes: Value,
+    scales: Value,
+    bias: Value | None,
+    *,
+    activations: str,
+    input_scale: float,
+    tied: bool,
+) -> Value:
+    """A `quantized_linear` whose activations are rounded too, as a product of integers."""
+    dtype, weight = x.dtype, b.transpose(codes, (1, 0)) if tied else _turned(b, codes)
+    x, scales, bias = b.cast(x, torch.float32), b.cast(scales, torch.float32), bias and b.cast(bias, torch.float32)
+    if activations == "tensor":
+        x_codes, scale, zero = b.quantize_by_range(x)
+        return b.cast(b.integer_linear(x_codes, zero, weight, scale, scales, bias), dtype)
+    zero, scale = b.tensor(UNSIGNED_ZERO, torch.uint8), b.tensor(input_scale, torch.float32)
+    if activations == "static":
+        x_codes = b.quantize(x, scale, codes=torch.uint8)
+        return b.cast(b.integer_linear(x_codes, zero, weight, scale, scales, bias), dtype)
+    peaks, scale = b.row_peaks(x), b.tensor(1 / LARGEST_CODE[torch.uint8], torch.float32)
+    x_codes = b.quantize(b.div(x, peaks), scale, codes=torch.uint8)
+    product = b.mul(b.integer_linear(x_codes, zero, weight, scale, scales), peaks)
+    return b.cast(b.add(product, bias) if bias else product, dtype)
+
+
+@define("row_peaks")
+class RowPeaks:
+    """The largest magnitude along the last axis, but never zero. Unlike `reduce_max`, it may overlook a NaN."""
+
+    LEAST = 1e-30
+
+    @staticmethod
+    def infer(x: TensorType) -> TensorType:
+        return x.with_axis(x.rank - 1, 1)
+
+    @staticmethod
+    def evaluate(x: Tensor) -> Tensor:
+        return x.abs().amax(-1, keepdim=True).clamp(min=RowPeaks.LEAST)
+
+
+def _turned(b: Builder, matrix: Value) -> Value:
+    if matrix.rank < 2:
+        return matrix
+    return b.constant(transposed(matrix.constant)) if matrix.constant else b.transpose(matrix, (1, 0))
+
+
+def transposed(matrix: Constant) -> Constant:
+    return Recipe(matrix.type.with_shape(matrix.type.shape[::-1]), "transposed", torch.t, (matrix,))

@@ -1,0 +1,1 @@
+"""Precision assignment: a policy becomes a plan, and the plan is applied to the IR."""

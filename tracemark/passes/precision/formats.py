@@ -1,0 +1,52 @@
+"""The precisions that have names."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tracemark.errors import UsageError
+from tracemark.ir.ops.quantization import FP8
+from tracemark.ir.types import dtype_name
+
+FLOATS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True, slots=True)
+class Quantization:
+    codes: torch.dtype
+    bits: int
+    largest_code: int
+    activations: str
+    """As `quantized_linear` takes it."""
+    weights_only: str
+    """What an op gets when only its weight can be quantised."""
+    finer: str | None
+    """What a budget tries next, before floats."""
+    cost: float
+    """Beside floats: in bytes when only the weights are quantised, and otherwise in time."""
+
+
+# Without VNNI, x86 adds two products of uint8 and int8 in 16 bits, saturating. 2 * 255 * 64 still fits.
+_UNSATURATING = 64
+
+QUANTIZATIONS = {
+    "int8": Quantization(torch.int8, 8, 127, "float", "int8", None, 0.27),
+    "int4": Quantization(torch.int8, 4, 7, "float", "int4", "int8", 0.16),
+    "fp8": Quantization(FP8, 8, 448, "float", "fp8", None, 0.25),
+    "int8-dynamic": Quantization(torch.int8, 8, _UNSATURATING, "row", "int8", None, 0.76),
+    "int8-dynamic-tensor": Quantization(torch.int8, 8, _UNSATURATING, "tensor", "int8", "int8-dynamic", 0.65),
+    "int8-static": Quantization(torch.int8, 8, _UNSATURATING, "static", "int8", None, 0.6),
+    "fp8-static": Quantization(FP8, 8, 448, "static", "fp8", None, 0.6),
+}
+
+NAMES = (*FLOATS, *QUANTIZATIONS)
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or name not in NAMES:
+        raise UsageError(f"the precision {name!r} is unknown; choose one of: {', '.join(NAMES)}")
+
+
+def dtype_label(dtype: torch.dtype) -> str:
+    """As records spell it."""
+    return next((name for name, one in FLOATS.items() if one == dtype), dtype_name(dtype).replace("float64", "fp64"))

@@ -1,0 +1,115 @@
+"""What users ask for."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import torch
+
+from tracemark.errors import UsageError
+from tracemark.formats.places import Place, is_within
+from tracemark.ir import Op
+from tracemark.passes.precision.formats import FLOATS, check_name
+
+BLOCK_SIZES = (16, 32, 64, 128)
+SELECTORS = ("entrypoint", "module", "kind", "line")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A precision for the ops that match every selector given. With `force`, even for those that are unsafe in it."""
+
+    precision: str
+    _: KW_ONLY
+    entrypoint: str | None = None
+    module: str | None = None
+    """A path or a glob. Submodules are included."""
+    kind: str | None = None
+    line: str | None = None
+    """As "file.py:42" or "file.py:40-50". Any frame of a call stack counts."""
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        check_name(self.precision)
+        if not self.selectors() or not all(isinstance(text, str) for text in self.selectors().values()):
+            raise UsageError(f"a rule needs a string for at least one of: {', '.join(SELECTORS)}")
+        if self.line is not None and Place.parse(self.line) is None:
+            raise UsageError(f"{self.line!r} is not a place in the source, such as model.py:42 or model.py:40-50")
+
+    def selectors(self) -> dict[str, str]:
+        return {name: getattr(self, name) for name in SELECTORS if getattr(self, name) is not None}
+
+    def matches(self, entrypoint: str, op: Op) -> bool:
+        if self.entrypoint not in (None, entrypoint) or self.kind not in (None, op.kind):
+            return False
+        place = Place.parse(self.line) if self.line else None
+        return any(
+            is_within(origin.module_path, self.module or "")
+            and (not place or any(map(place.covers, origin.call_stack)))
+            for origin in op.origins
+        )
+
+    def __str__(self) -> str:
+        """As the command line spells it."""
+        selectors = (f"{name}={text}" for name, text in self.selectors().items())
+        return ",".join([self.precision, *selectors, *(["force"] if self.force else [])])
+
+    @staticmethod
+    def parse(text: str) -> "Rule":
+        precision, *fields = (field.strip() for field in text.split(","))
+        pairs = [field.partition("=") for field in fields if field != "force"]
+        if unknown := [name for name, equals, _ in pairs if name not in SELECTORS or not equals]:
+            raise UsageError(
+                f"the rule {text!r} has {unknown[0]!r}; write it as in fp32,module=head with any of: "
+                f"{', '.join(SELECTORS)}, force"
+            )
+        return Rule(precision, **{name: value for name, _, value in pairs}, force="force" in fields)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """How far the outputs on the samples may be from those of the model as it is. Every bound given must hold."""
+
+    min_cosine: float | None = None
+    """For each float output, the mean cosine similarity of its vectors along the last axis."""
+    max_error: float | None = None
+    """The largest absolute difference, or with `metric`, the mean of what that gives."""
+    metric: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], float] | None = None
+    """Takes one sample's outputs and the expected ones, and gives an error."""
+
+    def __post_init__(self) -> None:
+        bounds = [bound for bound in (self.min_cosine, self.max_error) if bound is not None]
+        if not bounds or not all(isinstance(bound, int | float) and math.isfinite(bound) for bound in bounds):
+            raise UsageError("a budget needs a number for min_cosine, for max_error, or for both")
+        if self.metric is not None and (not callable(self.metric) or self.max_error is None):
+            raise UsageError("a budget's metric is a function, and max_error is the bound on it")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """`precision` is for the ops that no rule matches. Of the rules that match an op, the last wins."""
+
+    precision: str
+    rules: Sequence[Rule] = ()
+    _: KW_ONLY
+    samples: Sequence[Any] | Mapping[str, Sequence[Any]] = field(default=(), repr=False)
+    """Each is a tuple of arguments, or a dict by input name. Several entry points take a list each, by name."""
+    budget: Budget | None = None
+    block_size: int | None = None
+    """How many weights share a scale. By default 32 in int4, and a whole row in int8."""
+    convert_io: bool = False
+    """Whether float inputs, outputs and states take the precision too."""
+
+    def __post_init__(self) -> None:
+        check_name(self.precision)
+        if not isinstance(self.rules, list | tuple) or not all(isinstance(rule, Rule) for rule in self.rules):
+            raise UsageError("rules takes a list of tracemark.precision.Rule")
+        if not isinstance(self.samples, list | tuple | Mapping):
+            raise UsageError(f"samples takes a list of argument tuples, not {type(self.samples).__name__}")
+        if not isinstance(self.budget, Budget | None) or (self.budget and not self.samples):
+            raise UsageError("budget takes a tracemark.precision.Budget, and needs samples to measure on")
+        if self.block_size is not None and (type(self.block_size) is not int or self.block_size not in BLOCK_SIZES):
+            raise UsageError(f"the block size must be one of {', '.join(map(str, BLOCK_SIZES))}")
+        if self.convert_io and self.precision not in FLOATS:
+            raise UsageError(f"convert_io needs one of {', '.join(FLOATS)} as the precision, not {self.precision}")

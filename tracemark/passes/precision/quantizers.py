@@ -1,0 +1,101 @@
+"""Weights as codes and scales. Both are recipes, so a weight is read only while it is written."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tracemark.errors import ConversionError
+from tracemark.ir import TensorType
+from tracemark.ir.constants import Constant, Recipe, Stored
+from tracemark.ir.ops.quantization import FP8
+from tracemark.passes.precision.formats import Quantization
+
+DEFAULT_INT4_BLOCK = 32
+
+_CHUNK_ELEMENTS = 1 << 18
+_INT4_CLIPPINGS = (7.0, 7.4, 7.8, 8.2, 8.7)
+"""What a block's peak may be divided by. With so few codes it often pays to clip the peak."""
+
+
+def block_for(form: Quantization, asked: int | None) -> int | None:
+    """Only weights that are expanded before they are multiplied can have several scales in a row."""
+    if form.activations != "float" or form.codes == FP8:
+        return None
+    return asked or (DEFAULT_INT4_BLOCK if form.bits == 4 else None)
+
+
+def quantized(
+    weight: Constant, form: Quantization, block: int | None, floats: torch.dtype
+) -> tuple[Constant, Constant]:
+    """Symmetric, with a scale for each position on the first axis, or for each block of a matrix's rows."""
+    rows = weight.type.shape[0]
+    shape = (rows, weight.type.shape[1] // block) if block else (rows,)
+    how = form.codes, form.largest_code, block
+    scales = Recipe(TensorType(floats, shape), ("scales", how), partial(_scales, form, block, floats), (weight,))
+    codes = Recipe(weight.type.with_dtype(form.codes), ("codes", how), partial(_codes, form), (weight, scales))
+    scales.name = weight.name and f"{weight.name}.scales"
+    return codes, scales
+
+
+def balanced(weight: Constant, balance: Tensor) -> Constant:
+    return Recipe(weight.type.with_dtype(torch.float32), "balanced", torch.mul, (weight, Stored(balance)))
+
+
+def corrected_bias(
+    weight: Constant, codes: Constant, scales: Constant, means: Tensor, bias: Constant | None
+) -> Constant:
+    """Takes out the mean error that rounding the weight causes on inputs with these means."""
+    sources = weight, codes, scales, Stored(means), *([bias] if bias else [])
+    corrected = Recipe(scales.type, "corrected bias", _corrected_bias, sources)
+    corrected.name = bias.name if bias else weight.name and f"{weight.name}.correction"
+    return corrected
+
+
+def _corrected_bias(weight: Tensor, codes: Tensor, scales: Tensor, means: Tensor, *bias: Tensor) -> Tensor:
+    drift = (codes.float() @ means) * scales - weight.float() @ means
+    return (bias[0] - drift if bias else -drift).to(scales.dtype)
+
+
+def _in_chunks(convert: Callable[..., Tensor], weight: Tensor, *others: Tensor) -> Tensor:
+    """A few rows at a time stay in the cache, and need no float32 copy of a large weight."""
+    rows = max(1, _CHUNK_ELEMENTS // weight[0].numel())
+    chunks = zip(*(one.split(rows) for one in (weight, *others)), strict=True)
+    return torch.cat([convert(*(one.float() for one in chunk)) for chunk in chunks])
+
+
+def _scales(form: Quantization, block: int | None, floats: torch.dtype, weight: Tensor) -> Tensor:
+    def choose(rows: Tensor) -> Tensor:
+        groups = rows.reshape(-1, block or rows[0].numel())
+        peaks = groups.abs().amax(1, keepdim=True)
+        if not peaks.isfinite().all():
+            raise ConversionError("a weight that holds an infinity or a NaN cannot be quantised")
+        divisors = _INT4_CLIPPINGS if form.bits == 4 else (form.largest_code,)
+        tried = torch.stack([_representable(peaks / divisor, floats) for divisor in divisors])
+        if len(tried) > 1:
+            errors = [_round(form, groups / one).mul_(one).sub_(groups).square_().sum(1, keepdim=True) for one in tried]
+            tried = tried.gather(0, torch.stack(errors, -1).argmin(-1)[None])
+        return tried.reshape((len(rows), -1) if block else -1).to(floats)
+
+    return _in_chunks(choose, weight)
+
+
+def _representable(scales: Tensor, floats: torch.dtype) -> Tensor:
+    limits = torch.finfo(floats)
+    least = max(limits.smallest_normal * limits.eps, torch.finfo(torch.float32).smallest_normal)
+    return scales.clamp(min=least).to(floats).float()
+
+
+def _round(form: Quantization, scaled: Tensor) -> Tensor:
+    if form.codes == FP8:
+        return scaled.clamp_(-form.largest_code, form.largest_code)
+    return scaled.round_().clamp_(-form.largest_code - (form.bits == 4), form.largest_code)
+
+
+def _codes(form: Quantization, weight: Tensor, scales: Tensor) -> Tensor:
+    def encode(rows: Tensor, factors: Tensor) -> Tensor:
+        scaled = rows.reshape(factors.numel(), -1) / factors.reshape(-1, 1)
+        return _round(form, scaled).to(form.codes).reshape(rows.shape)
+
+    return _in_chunks(encode, weight, scales)

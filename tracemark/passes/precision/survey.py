@@ -1,0 +1,88 @@
+"""What the precision passes need to know about a module's ops."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from tracemark.ir import Module, Op, Value
+from tracemark.ir.constants import Constant
+from tracemark.ir.matching import producer
+from tracemark.ir.ops.quantization import transposed
+from tracemark.passes.precision.formats import FLOATS
+
+_PRODUCTS = ("matmul", "linear", "conv", "conv_transpose", "attention", "recurrent")
+_LEAST_CHANNELS = 16
+
+
+def float_dtype(op: Op) -> torch.dtype | None:
+    """The dtype that an op computes in. For a cast, that is the one it makes."""
+    values = op.results if op.kind == "cast" else (*op.operands, *op.results)
+    return next((value.dtype for value in values if value.dtype.is_floating_point), None)
+
+
+def own_dtype(module: Module) -> torch.dtype:
+    """The dtype that the model is in: that of most of its weights, or else of its inputs."""
+    weights: Counter[torch.dtype] = Counter()
+    for op in (op for graph in module.graphs() for op in graph.walk() if op.kind == "constant"):
+        weights[op.result.dtype] += op["value"].numel * bool(op["value"].name)
+    inputs = Counter(argument.dtype for graph in module.graphs() for argument in graph.arguments)
+    common = (dtype for counts in (+weights, inputs) for dtype, _ in counts.most_common())
+    return next((dtype for dtype in common if dtype.is_floating_point), torch.float32)
+
+
+def is_heavy(op: Op) -> bool:
+    """Whether a narrower dtype saves much time or space. Other ops take it only to spare casts."""
+    is_table = op.kind == "gather" and (table := op.operands[0].constant) is not None and not table.is_small
+    return op.kind in _PRODUCTS or is_table
+
+
+def is_retypable(op: Op) -> bool:
+    if op.kind in ("constant", "dft") or op.regions or not op.definition.is_pure:
+        return False
+    return float_dtype(op) in FLOATS.values()
+
+
+def named_ops(module: Module) -> Iterator[tuple[str, str, Op]]:
+    """Each op that computes floats, with its entry point and a key that survives edits to other modules."""
+    for name, entry in module.entry_points.items():
+        seen: Counter[str] = Counter()
+        for op in entry.graph.walk():
+            if op.kind != "constant" and float_dtype(op):
+                stem = f"{name}/{op.origins[-1].module_path}/{op.kind}"
+                yield name, f"{stem}#{seen[stem]}", op
+                seen[stem] += 1
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """An op with a weight that can be quantised."""
+
+    kind: str
+    """ "linear", "gather" or "conv"."""
+    stored: Constant
+    weight: Constant
+    """With the output channels, or a table's rows, first."""
+    position: int
+
+    @classmethod
+    def of(cls, op: Op) -> Self | None:
+        if op.kind not in ("linear", "matmul", "conv", "gather") or op.attributes.get("axis"):
+            return None
+        position = 0 if op.kind == "gather" else 1
+        stored, is_turned = _stored_weight(op.operands[position])
+        if stored is None or stored.is_small or not stored.type.dtype.is_floating_point:
+            return None
+        if op.kind == "conv":
+            return None if is_turned else cls("conv", stored, stored, position)
+        # Scales for very short rows would take as much space as the rows save.
+        weight = transposed(stored) if is_turned != (op.kind == "matmul") and stored.type.rank == 2 else stored
+        is_worthwhile = weight.type.rank == 2 and weight.type.shape[1] >= _LEAST_CHANNELS  # type: ignore[operator]
+        return cls("gather" if op.kind == "gather" else "linear", stored, weight, position) if is_worthwhile else None
+
+
+def _stored_weight(value: Value) -> tuple[Constant | None, bool]:
+    turn = producer(value, "transpose") if value.rank == 2 else None
+    return (turn.operands[0] if turn else value).constant, turn is not None

@@ -1,0 +1,6 @@
+"""What `Converter.convert(precision=...)` takes besides a name."""
+
+from tracemark.passes.precision.plan import Plan
+from tracemark.passes.precision.policy import Budget, Policy, Rule
+
+__all__ = ["Budget", "Plan", "Policy", "Rule"]
