@@ -54,8 +54,8 @@ def _enter(call: Node, bodies: list[GraphModule], data: set[Node], wide: set[Nod
 
 
 def _converts(name: str) -> bool:
-    """Unlike `zeros_like` and its kin, which name a dtype without converting anything."""
-    return "_like" not in name and ".new_" not in name
+    """Unlike `to(device)`, `zeros_like` and their kin, which name a dtype without being asked to convert."""
+    return name != "aten.to.dtype_layout" and "_like" not in name and ".new_" not in name
 
 
 def _dtypes(arguments: Iterable[object]) -> list[torch.dtype]:

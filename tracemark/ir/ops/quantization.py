@@ -150,15 +150,15 @@ class QuantizedLinear:
 
 @define("quantized_gather")
 class QuantizedGather:
-    """Rows of a constant table of codes."""
+    """Rows of a constant table of codes. `activations` is that of a layer tied to it, whose layout it must share."""
 
     @staticmethod
-    def infer(indices: TensorType, codes: TensorType, scales: TensorType, *, bits: int) -> TensorType:
+    def infer(indices: TensorType, codes: TensorType, scales: TensorType, **form: object) -> TensorType:
         check(indices.dtype == torch.int64 and codes.rank == 2, "it takes int64 indices and a table")
         return TensorType(scales.dtype, (*indices.shape, codes.shape[1]))
 
     @staticmethod
-    def decompose(b: Builder, indices: Value, codes: Value, scales: Value, *, bits: int) -> Value:
+    def decompose(b: Builder, indices: Value, codes: Value, scales: Value, *, bits: int, activations: str) -> Value:
         rows: Value
         if bits == 8 and codes.dtype == torch.int8 and scales.rank == 1:
             picked = b.cast(b.gather(codes, indices, axis=0), scales.dtype)

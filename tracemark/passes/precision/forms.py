@@ -44,7 +44,7 @@ class FormBuilder:
             return [self._linear(b, site, form, calibration, *given)]
         codes, scales = map(b.constant, self._quantized(site.weight, form, new))
         if site.kind == "gather":
-            return b.build("quantized_gather", given[1], codes, scales, bits=form.bits).results
+            return [b.quantized_gather(given[1], codes, scales, bits=form.bits, activations=form.activations)]
         x, weight = given[0], b.dequantize(codes, scales, axis=0, bits=form.bits)
         if form.activations == "static":
             x = rounded(b, x, _scale(calibration.input_peak, form), form.codes)

@@ -71,7 +71,7 @@ def integer_linear(w: NodeWriter, op: Op, a: str, zero: str, b: str, a_scale: st
 def kernel_block(op: Op) -> int | None:
     """The block size with which ONNX Runtime's kernels can read the weight of a quantised linear or gather."""
     _, codes, scales, *_ = op.operands
-    if codes.dtype == FP8 or op.attributes.get("activations", "float") != "float" or op.result.dtype == torch.bfloat16:
+    if codes.dtype == FP8 or op["activations"] != "float" or op.result.dtype == torch.bfloat16:
         return None
     if scales.rank == 1:
         return next((block for block in _KERNEL_BLOCKS if codes.shape[1] % block == 0), None)
@@ -101,7 +101,7 @@ def quantized_linear(w: NodeWriter, op: Op, x: str, _: str, __: str, *bias: str,
 
 
 @emits("quantized_gather")
-def quantized_gather(w: NodeWriter, op: Op, indices: str, *weight: str, bits: int) -> str:
+def quantized_gather(w: NodeWriter, op: Op, indices: str, *weight: str, bits: int, activations: str) -> str:
     block, *stored = _blockwise(op, bits)
     codes, scales = map(w.namespace.initializer, stored)
     return w.node(
