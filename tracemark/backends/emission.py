@@ -7,7 +7,7 @@ from tracemark.backends.build import Build
 from tracemark.backends.onnx.model import emit_part
 from tracemark.backends.stripping import without_names
 from tracemark.errors import TracemarkWarning, UsageError
-from tracemark.formats.artifact import State
+from tracemark.formats.artifact import HALF_PRECISIONS, State
 from tracemark.formats.debug_table import DebugTable
 from tracemark.formats.records import DebugInfoRecord
 from tracemark.formats.source_files import SourceFile
@@ -24,6 +24,10 @@ def emit_build(
     if debug not in _DEBUG_LEVELS:
         raise UsageError(f"the debug level {debug!r} is unknown; choose one of: {', '.join(_DEBUG_LEVELS)}")
     emitted = {name: emit_part(entry, opset, quirks) for name, entry in module.entry_points.items()}
+    for name, (part, _) in emitted.items():
+        notes = {note for op in module.entry_points[name].graph.walk() for note in op.notes}
+        if halves := sorted(text for key, text in notes if key == "floats"):
+            part.proto.metadata_props.add(key=HALF_PRECISIONS, value=" and ".join(halves))
     records = tuple(record for _, record in emitted.values())
     sources = _sources(records, module.sources, embed=debug == "source")
     build = Build(

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,8 @@ import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 
-from tracemark.errors import ArtifactError, ExecutionError, UsageError
-from tracemark.formats.artifact import Artifact, StoredGraph
+from tracemark.errors import ArtifactError, ExecutionError, TracemarkWarning, UsageError
+from tracemark.formats.artifact import HALF_PRECISIONS, Artifact, StoredGraph
 from tracemark.formats.records import OperationRecord
 from tracemark.runtime.inputs import Array
 
@@ -75,6 +76,17 @@ class Executor:
             raise ArtifactError(f"ONNX Runtime cannot load {artifact.path}: {self._explain(error)}") from error
         ends = (*self._session.get_inputs(), *self._session.get_outputs())
         self._has_bfloat16 = any(end.type == "tensor(bfloat16)" for end in ends)
+        self._warn_if_wider()
+
+    def _warn_if_wider(self) -> None:
+        halves = self._session.get_modelmeta().custom_metadata_map.get(HALF_PRECISIONS, "")
+        if halves and (self.providers == [_CPU] or ("bf16" in halves and self._artifact.format == "asset")):
+            warnings.warn(
+                f"{self._artifact.path} has {halves} ops, which are computed in fp32 here: they gain no speed, and "
+                "overflow may not show. `tracemark compare --simulate` runs them in their own precision",
+                TracemarkWarning,
+                stacklevel=2,
+            )
 
     @property
     def providers(self) -> list[str]:
