@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import tracemark
 from tests.support.checkpoints import TORCH_DIST
@@ -194,6 +195,14 @@ def test_a_module_built_on_the_meta_device(model, run):
         ConversionError, match=r"'ramp' is on the meta device.* under tracemark\.checkpoints\.weightless"
     ):
         Converter().add_pytorch_module(empty, (IDS,)).convert(weights=model.state_dict())
+
+
+def test_fake_weights_are_neither_tied_nor_read(model, run):
+    with FakeTensorMode():
+        program = torch.export.export(Tied().layers, (torch.ones(2, 40),))
+    with pytest.raises(ConversionError, match="holds no dense data"):
+        convert(program)
+    assert_close(run(convert(program, model.layers.state_dict()), torch.ones(2, 40)), model.layers(torch.ones(2, 40)))
 
 
 def test_what_was_computed_from_an_empty_parameter_is_an_error():

@@ -216,6 +216,19 @@ def test_each_lookup_is_a_fresh_tensor_from_an_unchanged_file(tmp_path):
         checkpoint["w"]
 
 
+@pytest.mark.parametrize("save", [save_file, torch.save])
+def test_a_key_cannot_make_a_file_pass_for_a_tar(tmp_path, save):
+    for shift in range(5):
+        save({(key := "x" * shift + "ustar" * 80): torch.ones(1)}, tmp_path / "m.bin")
+        assert list(open_checkpoint(tmp_path / "m.bin")) == [key]
+
+
+def test_a_folder_named_weights_need_not_hold_them(tmp_path):
+    (tmp_path / "weights").mkdir()
+    save_file({"w": torch.ones(1)}, tmp_path / "model.safetensors")
+    assert list(open_checkpoint(tmp_path)) == ["w"]
+
+
 def test_a_folder_must_say_which_weights_it_means(tmp_path):
     with pytest.raises(ArtifactError, match="there is no file or folder"):
         open_checkpoint(tmp_path / "absent")

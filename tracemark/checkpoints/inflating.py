@@ -3,7 +3,9 @@
 import threading
 import zlib
 from bisect import bisect_right
+from collections import deque
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 from tracemark.checkpoints.spans import Span
@@ -16,6 +18,7 @@ _MOST_MARKS = 1024
 """Each takes about 40 KB, and keeps up to one read of input alive."""
 _INPUT_BYTES = 1 << 16
 _OUTPUT_BYTES = 1 << 20
+_POSITION = attrgetter("position")
 
 
 @dataclass(slots=True)
@@ -36,17 +39,21 @@ class Inflated:
         self._framing = framing
         self._cursor = _Cursor(0, 0, zlib.decompressobj(framing))
         self._marks = [self._cursor.copy()]
+        self._recent: deque[_Cursor] = deque(maxlen=4)
         self._interval = _OUTPUT_BYTES
         self._lock = threading.Lock()
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         with self._lock:
-            mark = self._marks[bisect_right(self._marks, offset, key=lambda one: one.position) - 1]
-            if not mark.position <= self._cursor.position <= offset:
-                self._cursor = mark.copy()
-            while self._cursor.position < offset:
-                if not self._next(offset - self._cursor.position):
-                    return 0
+            mark = self._marks[bisect_right(self._marks, offset, key=_POSITION) - 1]
+            start = max((one for one in (self._cursor, mark, *self._recent) if one.position <= offset), key=_POSITION)
+            if start is not self._cursor:
+                self._cursor = start.copy()
+            # A parser often steps back a little, as from a zip's last record to its directory.
+            if start.position < offset - _INPUT_BYTES and self._skip_to(offset - _INPUT_BYTES):
+                self._recent.append(self._cursor.copy())
+            if not self._skip_to(offset):
+                return 0
             done = 0
             while done < len(buffer) and (data := self._next(len(buffer) - done)):
                 buffer[done : done + len(data)] = data
@@ -56,6 +63,11 @@ class Inflated:
     def check_to_end(self) -> None:
         """The checksum comes last."""
         self.read_into(2**63, memoryview(bytearray()))
+
+    def _skip_to(self, offset: int) -> bool:
+        while self._cursor.position < offset and self._next(offset - self._cursor.position):
+            pass
+        return self._cursor.position == offset
 
     def _next(self, most: int) -> bytes:
         cursor, data = self._cursor, b""

@@ -27,17 +27,17 @@ _DEEPEST = 8
 
 def read_tree(tree: Tree) -> tuple[str, list[Entry]]:
     """The format and the entries."""
-    inner = tree
-    for _ in range(_DEEPEST):
-        if (folder := _weights_folder(inner)) is not None:
-            inner = inner.under(folder)
-        elif found := _read_here(inner):
-            return found
-        elif len(folders := inner.folders()) == 1:
-            inner = inner.under(folders[0])
-        else:
-            break
+    if found := _search(tree, _DEEPEST):
+        return found
     raise ArtifactError(f"{tree.name} holds no checkpoint: no safetensors, torch.save, distributed or zarr files")
+
+
+def _search(tree: Tree, depth: int) -> tuple[str, list[Entry]] | None:
+    named, folders = _weights_folder(tree), tree.folders()
+    found = (_search(tree.under(named), depth - 1) if named and depth else None) or _read_here(tree)
+    if not found and not named and depth and len(folders) == 1:
+        return _search(tree.under(folders[0]), depth - 1)
+    return found
 
 
 def _weights_folder(tree: Tree) -> str | None:

@@ -8,6 +8,7 @@ from tracemark.checkpoints.entries import Entry, Extra, Keys, key_filter
 from tracemark.checkpoints.layouts import INDEX_SUFFIX, read_tree
 from tracemark.checkpoints.readers.safetensors import is_safetensors
 from tracemark.checkpoints.readers.shard_index import read_file, read_index
+from tracemark.checkpoints.readers.torch_save import is_torch_save
 from tracemark.checkpoints.spans import file_span, with_content
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.checkpoints.trees import Folder, is_tar, tar_tree
@@ -47,7 +48,9 @@ def _read(path: str) -> tuple[str, list[Entry]]:
     if path.endswith(INDEX_SUFFIX):
         return read_index(Folder(os.path.dirname(path) or os.curdir), os.path.basename(path))
     span = with_content(file_span(path))
-    return read_tree(tar_tree(span)) if is_tar(span) and not is_safetensors(span) else read_file(span)
+    # A tar's mark is five letters some way in, which a key could spell.
+    is_archive = is_tar(span) and not is_safetensors(span) and not is_torch_save(span)
+    return read_tree(tar_tree(span)) if is_archive else read_file(span)
 
 
 def _read_entry(entry: Entry) -> object:

@@ -5,9 +5,10 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 from torch import nn
-from torch._subclasses import FakeTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
+
+from tracemark.ir.constants import holds_data
 
 # torch's hook is global, and other threads may be building real modules.
 _is_active = ContextVar("weightless", default=False)
@@ -23,7 +24,7 @@ def weightless() -> Iterator[None]:
 
     def empty(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         is_lazy = isinstance(parameter, nn.UninitializedParameter)
-        if not _is_active.get() or is_lazy or parameter.is_meta or isinstance(parameter, FakeTensor):
+        if not _is_active.get() or is_lazy or not holds_data(parameter):
             return None
         # One parameter that is registered twice is a tie.
         if parameter not in emptied:

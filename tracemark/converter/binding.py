@@ -15,7 +15,7 @@ from tracemark.converter.offers import Weights, offer, opened
 from tracemark.converter.stand_ins import META_ADVICE, program_tensors
 from tracemark.errors import ConversionError, UsageError
 from tracemark.ir import TensorType
-from tracemark.ir.constants import Constant, memory_key
+from tracemark.ir.constants import Constant, holds_data, memory_key
 
 Bound = dict[str, Constant]
 """By the program's names for them."""
@@ -74,8 +74,8 @@ def _slots(program: ExportedProgram) -> list[_Slot]:
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
             continue
         # Loading a saved program can give a meta tensor the dtype of another.
-        type = TensorType.of(node.meta["val"] if node and tensor.is_meta else tensor)
-        slot = slots.setdefault(memory_key(tensor) if tensor.numel() else name, _Slot([], type, not tensor.is_meta))
+        type = TensorType.of(node.meta["val"] if node and not holds_data(tensor) else tensor)
+        slot = slots.setdefault(memory_key(tensor) if tensor.numel() else name, _Slot([], type, holds_data(tensor)))
         slot.names.append(name)
         slot.is_saved |= name in program.state_dict
         slot.is_used |= bool(node and node.users) or name in written

@@ -38,7 +38,7 @@ from tracemark.formats.locations import Origin, Refusal
 from tracemark.formats.signature import Condition
 from tracemark.formats.source_files import SourceFile
 from tracemark.ir import Dim, EntryPoint, Graph, Output, Shape, Symbol, TensorType, Value, dims
-from tracemark.ir.constants import Constant, Stored, memory_key
+from tracemark.ir.constants import Constant, Stored, holds_data, memory_key
 from tracemark.ir.ops.creation import INDEX_SCALAR
 from tracemark.ir.refusals import Unsupported
 
@@ -152,7 +152,7 @@ class _Importer:
         tensor = self.tensors.get(name)
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
             raise ConversionError(f"the weight {name!r} holds no dense data; load the model's weights before exporting")
-        if tensor.is_meta and name not in self.bound:
+        if not holds_data(tensor) and name not in self.bound:
             # Binding has made sure that nothing uses it.
             return None
         if any(changes_shape_in_place(user.target) and user.args[0] is node for user in node.users):

@@ -16,7 +16,7 @@ from tracemark.errors import ConversionError, UsageError
 from tracemark.formats.files import PathLike
 from tracemark.ir import TensorType
 from tracemark.ir.buffers import fresh, same_bytes
-from tracemark.ir.constants import Constant, Deferred
+from tracemark.ir.constants import Constant, Deferred, holds_data
 from tracemark.ir.types import dtype_name
 
 Weights: TypeAlias = PathLike | Mapping[str, Any]
@@ -94,6 +94,11 @@ def _look_up(weights: Mapping[str, Any], key: str) -> torch.Tensor:
     value = weights[key]
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         value = torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
-    if not isinstance(value, torch.Tensor) or value.is_meta or value.layout != torch.strided or value.is_quantized:
+    if (
+        not isinstance(value, torch.Tensor)
+        or not holds_data(value)
+        or value.layout != torch.strided
+        or value.is_quantized
+    ):
         raise UsageError(f"the weights hold no dense tensor with data under {key!r}")
     return value.detach().cpu()

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from tracemark.converter.importer import Imported, LiftedTensor, update_output
 from tracemark.errors import ConversionError, UsageError
-from tracemark.ir.constants import Constant, Stored, memory_key
+from tracemark.ir.constants import Constant, Stored, holds_data, memory_key
 
 
 def declare_states(programs: Sequence[Imported]) -> dict[str, Constant]:
@@ -77,7 +77,7 @@ def _connect(program: Imported, lifted: LiftedTensor, name: str, initial: Consta
 
 
 def _check_no_overlap(tensors: Sequence[LiftedTensor]) -> None:
-    for written in (one for one in tensors if one.final and one.tensor.numel() and not one.tensor.is_meta):
+    for written in (one for one in tensors if one.final and one.tensor.numel() and holds_data(one.tensor)):
         for other in tensors:
             is_used = other.final or other.initial.users
             if is_used and memory_key(other.tensor) != memory_key(written.tensor) and _overlap(written, other):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from functools import cached_property, lru_cache
 
 import torch
+from torch._subclasses import FakeTensor
 
 from tracemark.ir.buffers import bytes_of, same_bytes
 from tracemark.ir.types import TensorType
@@ -77,9 +78,13 @@ class Stored(Constant):
         return is_tied or same_bytes(self.tensor(), other.tensor())
 
 
+def holds_data(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
 def memory_key(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors that are the same view of the same memory. A meta tensor has none, and is only itself."""
-    if tensor.is_meta:
+    """Equal for tensors that are the same view of the same memory. One that holds no data is only itself."""
+    if not holds_data(tensor):
         return id(tensor)
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 

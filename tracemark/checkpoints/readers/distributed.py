@@ -48,9 +48,12 @@ class _Metadata:
         with parsing(self.name, _FORM):
             fields = Unpickler(span.stream()).load().state
             self.items: dict[str, Any] = {str(key): item for key, item in fields["state_dict_metadata"].items()}
+            # A planner may keep anything here. The default one keeps each key's path.
+            planned = fields.get("planner_data")
             self.paths: dict[str, Path] = {
                 key: tuple(Position(step) if isinstance(step, int) else str(step) for step in path)
-                for key, path in (fields.get("planner_data") or {}).items()
+                for key, path in (planned.items() if isinstance(planned, dict) else ())
+                if isinstance(path, list | tuple)
             }
             self._places = {
                 (index.state["fqn"], index.state.get("offset")): place.state
