@@ -1,7 +1,10 @@
 """Turns float64 into float32 throughout a module, for a target that lacks it and a user who asked."""
 
+from dataclasses import replace
+
 import torch
 
+from tracemark.formats.signature import TensorSpec
 from tracemark.ir import Graph, Module, Rewriter, TensorType
 from tracemark.ir.constants import Constant, Recipe
 
@@ -12,6 +15,13 @@ def narrow_float64(module: Module, rewriter: Rewriter) -> None:
     module.states = {name: _narrowed_constant(initial) for name, initial in module.states.items()}
     for graph in module.graphs():
         _narrow_graph(graph, rewriter)
+    for name, route in module.routes.items():
+        inputs, outputs = (tuple(map(_narrowed_spec, side)) for side in (route.signature.inputs, route.signature.outputs))
+        module.routes[name] = replace(route, signature=replace(route.signature, inputs=inputs, outputs=outputs))
+
+
+def _narrowed_spec(spec: TensorSpec) -> TensorSpec:
+    return replace(spec, dtype="float32") if spec.dtype == "float64" else spec
 
 
 def _narrow_graph(graph: Graph, rewriter: Rewriter) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from tracemark.backends.onnx.kernel_dtypes import KERNEL_DTYPES
-from tracemark.backends.onnx.tensorrt_rules import attention, floats, fourier, integers, limits, scatters
+from tracemark.backends.onnx.tensorrt_rules import attention, floats, fourier, integers, layers, limits, scatters
 from tracemark.ir import Builder, Op, Rules
 from tracemark.passes.target import Target
 
@@ -33,7 +33,7 @@ def tensorrt_target(standard: Mapping[str, Callable[[Op], bool]], opset: int) ->
     """`standard` has the composites that standard ONNX has an operator for."""
     composites = {kind: keeps for kind, keeps in standard.items() if kind not in ("rms_norm", "cumprod")}
     composites["grid_sample"] = lambda op: op.result.rank == 4 and standard["grid_sample"](op)
-    rewrites = Rules(_CHECKS, fourier.RULES, scatters.RULES)
+    rewrites = Rules(_CHECKS, fourier.RULES, scatters.RULES, layers.RULES)
     if opset >= ATTENTION_OPSET:
         composites["attention"] = attention.has_fused_kernel
         rewrites = Rules(rewrites, attention.RULES)

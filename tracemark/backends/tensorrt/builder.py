@@ -6,6 +6,7 @@ import tempfile
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from tracemark.backends.tensorrt.graphs import all_nodes, tensor_types
 from tracemark.backends.tensorrt.library import Request
 from tracemark.backends.tensorrt.precision import check_precision, check_quantization, held_precisions
 from tracemark.backends.tensorrt.profiles import Profile
-from tracemark.backends.tensorrt.settings import Settings
+from tracemark.backends.tensorrt.settings import NO_FLOAT64, Settings
 from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
 from tracemark.formats.debug_table import DebugTable, encode_debug_table
 from tracemark.formats.engine_labels import network_name, op_label
@@ -104,9 +105,9 @@ def _capabilities(library: Any, wanted: Sequence[int], held: Collection[str]) ->
 def _refuse_float64(part: Part, diagnosis: Diagnosis) -> None:
     doubles = {name for name, dtype in tensor_types(part).items() if dtype == onnx.TensorProto.DOUBLE}
     users = (node for node in all_nodes(part.proto) if not doubles.isdisjoint((*node.input, *node.output)))
-    if node := next(users, None):
-        reason = "TensorRT has no float64, and computes in float32 instead only if asked to narrow float64"
-        raise BuildError(part.signature.name, faults=[diagnosis.fault(node, reason)])
+    if doubles:
+        faults = [diagnosis.fault(node, NO_FLOAT64) for node in islice(users, 1)]
+        raise BuildError(part.signature.name, f"{min(doubles)!r} is float64. {NO_FLOAT64}", faults)
 
 
 def _request(

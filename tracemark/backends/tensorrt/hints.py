@@ -74,6 +74,8 @@ def _claims(signature: Signature, profiles: Profiles) -> Iterator[tuple[str, int
 
 
 def _axis_claims(spec: TensorSpec, shapes: Any) -> Iterator[tuple[str, int | str, Span]]:
+    if len(spec.shape) == 1 and _is_numbers(shapes):
+        shapes = [[size] for size in shapes]
     are_three = isinstance(shapes, list | tuple) and len(shapes) == len(Span._fields)
     if not are_three or not all(_is_numbers(shape) and len(shape) == len(spec.shape) for shape in shapes):
         raise UsageError(f"the profile of {spec} must be three shapes of that rank, (min, opt, max), not {shapes!r}")

@@ -1,27 +1,43 @@
-"""Writes a module as a folder of engines."""
+"""Writes a module as a folder of engines, with ONNX parts for what TensorRT refuses."""
 
-from dataclasses import replace
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from tracemark.backends.bundle import write_precision_plan, write_states
+from tracemark.backends.build import Build
+from tracemark.backends.bundle import write_onnx_parts, write_precision_plan, write_states
 from tracemark.backends.emission import emit_build
 from tracemark.backends.onnx.targets import default_opset, onnx_target
+from tracemark.backends.onnx.tensorrt_target import ATTENTION_OPSET
 from tracemark.backends.stripping import without_names
 from tracemark.backends.tensorrt.builder import build_engine
+from tracemark.backends.tensorrt.fallback import Placement, Refusals, unbounded_ops
 from tracemark.backends.tensorrt.folder import write_engine
 from tracemark.backends.tensorrt.hints import check_keys
-from tracemark.backends.tensorrt.precision import check_precision, held_precisions
+from tracemark.backends.tensorrt.inner_sizes import data_sizes, part_spans
+from tracemark.backends.tensorrt.precision import check_precision, check_quantization, held_precisions
 from tracemark.backends.tensorrt.profiles import profile_of, resolve_sizes
 from tracemark.backends.tensorrt.settings import Profiles, Settings
-from tracemark.errors import UsageError
+from tracemark.backends.tensorrt.spans import Span
+from tracemark.errors import ConversionError, TracemarkWarning, UsageError
 from tracemark.formats.engine_folder import ENGINES
 from tracemark.formats.files import PathLike
-from tracemark.formats.folder_writer import new_folder
+from tracemark.formats.folder_writer import FolderWriter, new_folder
 from tracemark.formats.listed_paths import portable_stems
+from tracemark.formats.locations import Refusal
+from tracemark.formats.manifest import ListedPart
 from tracemark.ir import Module
+from tracemark.ir.refusals import refusal_error
+from tracemark.ir.types import is_half
 from tracemark.passes.manager import Pass, PassManager
 from tracemark.passes.narrowing import narrow_float64
+from tracemark.passes.partitioning.by_capability import fallback_reasons
 from tracemark.passes.pipeline import lowering_passes
-from tracemark.runtime.tensorrt_library import import_tensorrt
+from tracemark.passes.target import Target
+from tracemark.runtime.tensorrt_library import RTX, import_tensorrt, version_of
+
+_FIRST_WITH_ATTENTION = {RTX: (1, 7), "tensorrt": (10, 15)}
+_MOST_ROUNDS = 16
 
 
 def write_engines(
@@ -32,32 +48,106 @@ def write_engines(
     settings: Settings | None,
     debug: str,
 ) -> None:
+    """Only a build shows all that TensorRT refuses, so each failure moves more ops out, and the work starts again."""
     if not isinstance(settings := Settings() if settings is None else settings, Settings):
         raise UsageError(f"settings must be a tracemark.tensorrt.Settings, not {type(settings).__name__}")
-    import_tensorrt(settings.library)
+    opset = _opset(module, settings)
+    if settings.narrow_float64:
+        manager.run(module := module.clone(), [Pass("narrow-float64", narrow_float64)])
     signatures = [route.signature for route in module.all_routes().values()]
-    check_keys(profiles, signatures)
+    check_keys(profiles, signatures, data_sizes(module))
     sizes = {one.name: resolve_sizes(one, profiles, settings.guess_profiles) for one in signatures}
-    lowered, opset = module.clone(), default_opset(module)
-    target = onnx_target("tensorrt", opset)
-    narrowing = [Pass("narrow-float64", narrow_float64)] if settings.narrow_float64 else []
-    manager.run(lowered, [*narrowing, *lowering_passes(target)])
-    named = emit_build(lowered, opset, "locations" if debug == "none" else debug, target.quirks)
-    build = without_names(named)[0] if debug == "none" else named
-    check_precision(settings.precision, held_precisions(build.parts.values()), "the model")
-    spans = {step.part: sizes[route.signature.name] for route in build.routes for step in route.steps}
-    with new_folder(folder) as writer:
-        parts = []
-        for name, stem in portable_stems(build.parts).items():
-            part = build.parts[name]
-            profile = profile_of(part.signature, spans[name])
-            engine = build_engine(part, profile, replace(settings, precision=None), named.table_of(name))
-            parts.append(write_engine(writer, stem, part.signature, engine, debug != "none"))
+    save = _Save(manager, onnx_target("tensorrt", opset), opset, profiles or {}, sizes, settings, debug)
+    # A model that takes or gives float64 would have little left for an engine.
+    is_double = any(spec.dtype == "float64" for one in signatures for spec in (*one.inputs, *one.outputs))
+    refusals = Refusals()
+    for rounds_left in reversed(range(_MOST_ROUNDS)):
+        placement = refusals.place(module, save.target, manager)
+        try:
+            with new_folder(folder) as writer:
+                save.write(placement, writer)
+            return _report(module, placement.whole)
+        except ConversionError as error:
+            if not error.refusals:
+                raise
+            if settings.strict or is_double or not rounds_left or not refusals.learn(error.refusals):
+                raise refusal_error(error.refusals) from None
+
+
+def _opset(module: Module, settings: Settings) -> int:
+    library = import_tensorrt(settings.library)
+    ops = (op for graph in module.graphs() for op in graph.walk())
+    can_fuse = version_of(library) >= _FIRST_WITH_ATTENTION[library.__name__]
+    fuses = can_fuse and any(op.kind == "attention" and is_half(op.result.dtype) for op in ops)
+    return max(default_opset(module), ATTENTION_OPSET if fuses else 0)
+
+
+@dataclass(frozen=True)
+class _Save:
+    manager: PassManager
+    target: Target
+    opset: int
+    profiles: Profiles
+    sizes: Mapping[str, Mapping[str, Span]]
+    settings: Settings
+    debug: str
+
+    def write(self, placement: Placement, writer: FolderWriter) -> None:
+        spans = part_spans(placement.whole, self.sizes, self.profiles)
+        parts = placement.engines.entry_points
+        if unbounded := [one for name, part in parts.items() for one in unbounded_ops(part, spans[name])]:
+            raise refusal_error(unbounded)
+        opset = default_opset(placement.fallbacks)
+        named = self._emitted(placement.whole, placement.engines, self.target, self.opset)
+        engines = self._at_debug_level(named)
+        fallbacks = self._at_debug_level(
+            self._emitted(placement.whole, placement.fallbacks, onnx_target("standard", opset), opset)
+        )
+        for part in engines.parts.values():
+            check_quantization(part)
+        held = held_precisions([*engines.parts.values(), *fallbacks.parts.values()])
+        check_precision(self.settings.precision, held, "the model")
+        listed = {one.name: one for one in self._engines(engines, named, spans, writer)}
+        listed |= {one.name: one for one in write_onnx_parts(writer, fallbacks)}
         writer.finish(
             ENGINES,
             ("torch", "onnx"),
-            parts=tuple(parts),
-            entry_points=build.routes,
-            states=tuple(write_states(writer, build)),
-            precision_plan=write_precision_plan(writer, build),
+            parts=tuple(listed[name] for name in placement.whole.entry_points),
+            entry_points=engines.routes,
+            states=tuple(write_states(writer, engines)),
+            precision_plan=write_precision_plan(writer, engines),
         )
+
+    def _emitted(self, whole: Module, half: Module, target: Target, opset: int) -> Build:
+        """With records at any debug level, since errors are located by them."""
+        self.manager.run(half, lowering_passes(target) if half.entry_points else ())
+        build = emit_build(half, opset, "locations" if self.debug == "none" else self.debug, target.quirks)
+        return replace(build, routes=tuple(whole.all_routes().values()))
+
+    def _at_debug_level(self, build: Build) -> Build:
+        return without_names(build)[0] if self.debug == "none" else build
+
+    def _engines(
+        self, build: Build, named: Build, spans: Mapping[str, Mapping[str, Span]], writer: FolderWriter
+    ) -> Iterator[ListedPart]:
+        settings = replace(self.settings, precision=None)
+        for name, stem in portable_stems(build.parts).items():
+            part = build.parts[name]
+            engine = build_engine(part, profile_of(part.signature, spans[name]), settings, named.table_of(name))
+            yield write_engine(writer, stem, part.signature, engine, symbols=self.debug != "none")
+
+
+def _report(given: Module, placed: Module) -> None:
+    """Warn of the fallbacks that the user did not make, and of the checks that engines drop."""
+    chosen = {one for part in given.entry_points.values() for one in fallback_reasons(part)}
+    fallen = [one for part in placed.entry_points.values() for one in fallback_reasons(part) if one not in chosen]
+    _warn("these ops run on ONNX Runtime, between the engines", fallen)
+    ops = (op for part in placed.entry_points.values() if not fallback_reasons(part) for op in part.graph.walk())
+    checks = [Refusal(op.origins[-1], op["message"]) for op in ops if op.kind == "require"]
+    _warn("an engine cannot fail on its data, and so does not make these checks", checks)
+
+
+def _warn(headline: str, causes: Sequence[Refusal]) -> None:
+    places = ((one.origin.source_location or f"FX node {one.origin.fx_node}", one) for one in causes)
+    if lines := dict.fromkeys(f"{place} ({one.origin.torch_op}): {one.reason}" for place, one in places):
+        warnings.warn(f"{headline}: {'; '.join(lines)}", TracemarkWarning, stacklevel=5)

@@ -3,13 +3,14 @@
 import torch
 
 from tracemark.backends.onnx.tensorrt_rules.integers import CARRIERS, QUANTIZING
+from tracemark.backends.tensorrt.settings import NO_FLOAT64
 from tracemark.ir import Builder, Op, Rules, dims
 from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import dtype_name
 
 RULES = Rules()
 
-NO_FLOAT64 = "TensorRT has no float64, and computes in float32 instead only if asked to narrow float64"
+NO_SHAPES_FROM_DATA = "TensorRT cannot make a tensor whose shape depends on the data"
 
 _MOST_AXES = 8
 _LARGEST_K = 3840
@@ -30,9 +31,17 @@ def refuse_types(b: Builder, op: Op) -> None:
             raise Unsupported(f"TensorRT's tensors have at most {_MOST_AXES} axes")
 
 
-@RULES.on("nonzero")
-def refuse_nonzero(b: Builder, op: Op) -> None:
-    raise Unsupported("TensorRT cannot make a tensor whose shape depends on the data")
+@RULES.on("nonzero", "cond", "bind_size")
+def refuse_shape_from_data(b: Builder, op: Op) -> None:
+    if shapes_by_data(op) if op.kind == "bind_size" else op.binds:
+        raise Unsupported(NO_SHAPES_FROM_DATA)
+
+
+def shapes_by_data(binding: Op) -> bool:
+    """Whether a `bind_size` turns a number that the graph computes into the shape of something."""
+    if binding.operands[0].op is None or binding.graph is None:
+        return False
+    return any(op.kind != "size" and binding.binds[0] in op.needed_sizes() for op in binding.graph.walk())
 
 
 @RULES.on("scatter_elements")

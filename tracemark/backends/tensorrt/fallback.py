@@ -1,0 +1,71 @@
+"""Decides which ops stay in engines, and which are left to ONNX Runtime."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from tracemark.backends.onnx.tensorrt_rules.limits import NO_SHAPES_FROM_DATA, shapes_by_data
+from tracemark.backends.tensorrt.spans import Span
+from tracemark.formats.locations import Origin, Refusal
+from tracemark.ir import EntryPoint, Module, Op
+from tracemark.ir.attributes import symbols_in
+from tracemark.passes.manager import PassManager
+from tracemark.passes.partitioning.by_capability import ByCapability, fallback_reasons
+from tracemark.passes.partitioning.driver import partition_pass
+from tracemark.passes.target import Target
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    whole: Module
+    engines: Module
+    fallbacks: Module
+
+    @staticmethod
+    def of(module: Module) -> "Placement":
+        """The two halves are copies, free to be lowered."""
+
+        def half(falls_back: bool) -> Module:
+            parts = module.entry_points.items()
+            chosen = {name: part for name, part in parts if bool(fallback_reasons(part)) == falls_back}
+            return replace(module, entry_points=chosen, routes={}).clone()
+
+        return Placement(module, half(False), half(True))
+
+
+class Refusals:
+    """What TensorRT has refused so far. One refusal stands for the same call in every layer of the model."""
+
+    def __init__(self) -> None:
+        self._reasons: dict[Hashable, str] = {}
+
+    def learn(self, refusals: Iterable[Refusal]) -> bool:
+        """Whether any of them is new."""
+        before = len(self._reasons)
+        self._reasons = {_call(one.origin): one.reason for one in refusals} | self._reasons
+        return len(self._reasons) > before
+
+    def place(self, module: Module, target: Target, manager: PassManager) -> Placement:
+        if self._reasons:
+            module = module.clone()
+            manager.run(module, [partition_pass([ByCapability(target, self._objection)])])
+        return Placement.of(module)
+
+    def _objection(self, op: Op) -> str | None:
+        # Once it is the input of a part, a number may decide shapes.
+        users = (user for result in op.results for user in result.users if isinstance(user, Op))
+        if any(user.kind == "bind_size" and shapes_by_data(user) for user in users):
+            return NO_SHAPES_FROM_DATA
+        return self._reasons.get(_call(op.origins[-1]))
+
+
+def unbounded_ops(part: EntryPoint, spans: Mapping[str, Span]) -> Iterator[Refusal]:
+    """Those that use a size which reaches the part from an earlier one, and which has no span."""
+    unbounded = {size for size in part.input_sizes() if size.name not in spans}
+    for op in part.graph.walk() if unbounded else ():
+        if used := unbounded & {*op.needed_sizes(), *symbols_in(tuple(one.type for one in op.operands))}:
+            reason = f"an engine needs a profile for {min(map(str, used))}, which depends on the data"
+            yield Refusal(op.origins[-1], reason)
+
+
+def _call(origin: Origin) -> Hashable:
+    return origin.torch_op, origin.source_location or origin.fx_node
