@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 
 import onnx
+import torch
 from onnx import helper
 
 from tracemark.backends.build import Part, Weight
@@ -63,10 +64,17 @@ def _name_outputs(writer: NodeWriter, entry: EntryPoint, results: list[str]) -> 
     for output, value, name in zip(entry.outputs, entry.graph.results, results, strict=True):
         if name not in made or name in renames:
             writer.origins, writer.metadata = (output.origin,), {"passes": ()}
-            name = writer.node("Identity", name)
+            name = _copy(writer, value, name)
         renames[name] = output.name
         writer.graph.outputs.append((name, value.type))
     return renames
+
+
+def _copy(writer: NodeWriter, value: Value, name: str) -> str:
+    if value.constant and value.dtype in (torch.uint8, torch.int8):
+        # TensorRT takes a constant of bytes for quantised floats.
+        return writer.cast(writer.constant(value.constant.tensor().int()), value.dtype)
+    return writer.node("Identity", name)
 
 
 def _walk(graph: NodeGraph) -> Iterator[Node]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from tracemark.backends.tensorrt.spans import Span, broken, names_in, points_of, solve
 from tracemark.formats.signature import Signature, SizeRange
 
-_RELATION = re.compile(r"([^<>=]+) [<>=]= ([^<>=]+)")
+_LINEAR_RELATION = re.compile(r"([\w +*-]+) [<>=]= ([\w +*-]+)")
 
 
 def with_implied(signature: Signature, hinted: Mapping[str, Span]) -> dict[str, Span]:
@@ -37,7 +37,7 @@ def _forced(signature: Signature, size: SizeRange, spans: Mapping[str, Span]) ->
     def is_only_value(value: int, point: Mapping[str, int]) -> bool:
         return [not broken(conditions, {**point, size.name: value + step}) for step in (-1, 0, 1)] == [0, 1, 0]
 
-    for sides in filter(None, (_RELATION.fullmatch(one.expression) for one in conditions)):
+    for sides in filter(None, (_LINEAR_RELATION.fullmatch(one.expression) for one in conditions)):
         span = solve(f"({sides[1]}) - ({sides[2]})", Span(0, 0, 0), size.name, spans)
         if span and all(map(is_only_value, span, points_of(spans))):
             return span

@@ -17,7 +17,7 @@ def has_fused_kernel(op: Op) -> bool:
     # The builder crashes on one tensor in all three places.
     is_one_tensor = q is k is v
     are_static = all(isinstance(size, int) for size in (q.shape[1], k.shape[1], q.shape[3]))
-    return is_half(q.dtype) and are_static and k.shape == v.shape and op["scale"] > 0 and not is_one_tensor
+    return is_half(q.dtype) and are_static and k.shape[3] == v.shape[3] and op["scale"] > 0 and not is_one_tensor
 
 
 @RULES.on("attention")
