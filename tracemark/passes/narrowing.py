@@ -16,7 +16,9 @@ def narrow_float64(module: Module, rewriter: Rewriter) -> None:
     for graph in module.graphs():
         _narrow_graph(graph, rewriter)
     for name, route in module.routes.items():
-        inputs, outputs = (tuple(map(_narrowed_spec, side)) for side in (route.signature.inputs, route.signature.outputs))
+        inputs, outputs = (
+            tuple(map(_narrowed_spec, side)) for side in (route.signature.inputs, route.signature.outputs)
+        )
         module.routes[name] = replace(route, signature=replace(route.signature, inputs=inputs, outputs=outputs))
 
 

@@ -67,7 +67,8 @@ def test_float64_is_narrowed_only_on_request():
 def test_tf32_is_a_recorded_choice_that_reaches_the_plan():
     exact, rounded = build(PRODUCT), build(PRODUCT, tf32=True)
     assert (exact.settings["tf32"], rounded.settings["tf32"]) == (False, True)
-    assert exact.plan.lower().count(b"tf32") < rounded.plan.lower().count(b"tf32")
+    assert b" tf32=0" in exact.plan
+    assert b" tf32=1" in rounded.plan
     assert build_id_in(exact.plan) == exact.symbols.build_id != rounded.symbols.build_id
 
 
@@ -86,7 +87,7 @@ def test_compute_capabilities():
 @pytest.mark.parametrize(
     ("node", "reason"),
     [
-        ("b = BitShift<direction = \"LEFT\">(a, a)", "BitShift node 'to_b'"),
+        ('b = BitShift<direction = "LEFT">(a, a)', "BitShift node 'to_b'"),
         ("b, i = TopK(a, k)", "TopK node 'to_b': .*K exceeds the maximum value allowed"),
     ],
 )
@@ -104,7 +105,8 @@ def test_a_node_that_the_builder_does_not_name_is_found_by_bisection():
 
 
 def test_a_crash_in_the_builder_is_an_error_at_its_node():
-    graph = "g (float16[1, 2, 8, 16] x, bool[1, 1, 8, 8] m) => (float16[] y) {a = Neg(x) b = Attention(a, a, a, m) y = Abs(b)}"
+    nodes = "b = Attention(x, x, x, m) y = Abs(b)"
+    graph = "g (float16[1, 2, 8, 16] x, bool[1, 1, 8, 8] m) => (float16[] y) {" + nodes + "}"
     with pytest.raises(BuildError, match="'to_b': the builder ended with SIGSEGV"):
         build(graph, opset=23)
 

@@ -72,7 +72,10 @@ def test_defaults_keep_to_the_conditions_and_hints_must():
 def test_a_cache_and_its_mask_follow_from_one_tensor():
     decoder = signature(
         {"ids": ("ids_dim0", "new"), "mask": ("mask_dim0", "all"), "k": (1, "k_dim1"), "v": (1, "v_dim1")},
-        *((name, 0, None, size) for name, size in dict(ids_dim0=2, new=3, mask_dim0=2, all=8, k_dim1=5, v_dim1=5).items()),
+        *(
+            (name, 0, None, size)
+            for name, size in dict(ids_dim0=2, new=3, mask_dim0=2, all=8, k_dim1=5, v_dim1=5).items()
+        ),
         conditions=["k_dim1 + new + -1 * all <= 0", "all <= k_dim1 + new"],
     )
     shapes = resolve_profile(decoder, {"ids": [(1, 1), (1, 1), (4, 64)], "k_dim1": (0, 10, 100)}).shapes
@@ -92,6 +95,8 @@ def test_an_input_that_is_a_size_has_values():
 
 
 def test_anyones_graph():
-    part = foreign('g (float[past, ?] x, float[new] y, float["past + new", "odd name"] z) => (float[new] w) {w = Neg(y)}')
+    part = foreign(
+        'g (float[past, ?] x, float[new] y, float["past + new", "odd name"] z) => (float[new] w) {w = Neg(y)}'
+    )
     profiles = {"past": (0, 4, 8), "x_dim1": (2, 2, 2), "new": (1, 1, 3), "odd name": (5, 6, 7)}
     assert resolve_profile(part.signature, profiles).shapes["z"] == [[1, 5], [5, 6], [11, 7]]

@@ -125,15 +125,16 @@ def test_a_size_from_the_data_stays_in_an_engine_once_it_has_a_profile(tmp_path)
 
 
 def test_what_only_the_builder_refuses_is_located_too(tmp_path):
-    def model(x):
-        return x.exp().cos(), torch.ones(2, dtype=torch.uint8)
+    def model(x, kernel):
+        return torch.nn.functional.conv1d(x.exp(), kernel).cos()
 
-    program = convert(model, (torch.randn(4),))
-    with pytest.raises(ConversionError, match="TensorRT refuses its") as failure:
-        save(program, tmp_path, strict=True)
+    program = convert(model, (torch.randn(1, 2, 9), torch.randn(3, 2, 4)), [(), (2,)])
+    profiles = {"args_1_dim2": (2, 4, 5)}
+    with pytest.raises(ConversionError, match="TensorRT refuses its Conv") as failure:
+        save(program, tmp_path, profiles, strict=True)
     assert line_of(model, 1) in str(failure.value)
     with pytest.warns(TracemarkWarning, match="TensorRT refuses its"):
-        assert sorted(kinds(save(program, tmp_path))) == ["engine", "onnx"]
+        assert kinds(save(program, tmp_path, profiles)) == ["engine", "onnx", "engine"]
 
 
 def test_float64_is_narrowed_only_on_request(tmp_path):
@@ -143,13 +144,21 @@ def test_float64_is_narrowed_only_on_request(tmp_path):
     (part,) = save(program, tmp_path, narrow_float64=True).values()
     assert {spec.dtype for spec in (*part.signature.inputs, *part.signature.outputs)} == {"float32"}
     assert (part.config["narrow_float64"], part.config["precisions"]) == (True, ["fp32"])
-    assert "f64" in str(program) or "float64" in str(program)
+    with pytest.raises(ConversionError, match="no float64"):
+        save(program, tmp_path / "again")
 
 
 def test_inner_float64_keeps_its_width_on_onnx_runtime(tmp_path):
     program = convert(lambda x: x.exp().double().cumsum(0).float().sin(), (torch.randn(4),))
     with pytest.warns(TracemarkWarning, match="no float64"):
         assert kinds(save(program, tmp_path)) == ["engine", "onnx", "engine"]
+
+
+def test_the_profile_decides_whether_a_rewrite_is_affordable(tmp_path):
+    program = convert(lambda x: torch.fft.rfft(x.exp()).abs(), (torch.randn(2, 8),), [(1,)])
+    assert kinds(save(program, tmp_path / "short", {"args_0_dim1": (4, 8, 100)})) == ["engine"]
+    with pytest.warns(TracemarkWarning, match="too long"):
+        assert "onnx" in kinds(save(program, tmp_path / "long", {"args_0_dim1": (4, 8, 100_000)}))
 
 
 def test_a_dropped_check_is_announced(tmp_path):

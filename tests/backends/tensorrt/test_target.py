@@ -37,7 +37,9 @@ def test_bytes_wrap_as_in_eager(dtype, tmp_path):
         yield torch.ones(2, dtype=dtype)
         yield sums, sums.float() / 2, sums > 7, wide.to(dtype), wide.short().abs().long(), table[wide % 2048] - x
 
-    assert_builds_and_matches(lambda *args: list(model(*args)), (integers(dtype), integers(torch.int64)), folder=tmp_path)
+    assert_builds_and_matches(
+        lambda *args: list(model(*args)), (integers(dtype), integers(torch.int64)), folder=tmp_path
+    )
 
 
 def test_integer_products_and_powers_are_exact(tmp_path):
@@ -64,7 +66,9 @@ def test_scatters_that_reduce(dtype, tmp_path):
 @pytest.mark.parametrize("length", [12, 1030, 521])
 def test_fourier_transforms(length, tmp_path):
     def model(x):
-        return torch.view_as_real(torch.fft.rfft(x, dim=1)), torch.view_as_real(torch.fft.fft(x + 1j * x.flip(0), dim=1))
+        return torch.view_as_real(torch.fft.rfft(x, dim=1)), torch.view_as_real(
+            torch.fft.fft(x + 1j * x.flip(0), dim=1)
+        )
 
     assert_builds_and_matches(model, (torch.randn(2, length, 3),), folder=tmp_path, atol=1e-4)
 
@@ -134,7 +138,9 @@ def test_a_transform_of_dynamic_length_needs_a_bound():
     model = Function(lambda x: torch.fft.rfft(x).abs())
 
     def refusals(length):
-        converter = tracemark.Converter().add_pytorch_module(model, (torch.randn(2, 8),), dynamic_shapes=(({1: length},),))
+        converter = tracemark.Converter().add_pytorch_module(
+            model, (torch.randn(2, 8),), dynamic_shapes=(({1: length},),)
+        )
         return converter.check(target="tensorrt")
 
     assert not refusals(Dim("length", min=4, max=100))

@@ -90,10 +90,9 @@ def onnx_target(name: str, opset: int) -> Target:
         composites["rms_norm"] = _fits_norm_kernel
     if opset >= 26:
         composites["cumprod"] = lambda op: True
-    if name == "tensorrt":
-        return tensorrt_target(composites, opset)
-    if name == "standard":
-        return Target(name, composites, KERNEL_DTYPES, fourier_rewrites.RULES, partial(_keeps_bfloat16, opset))
+    if name != "onnxruntime":
+        standard = Target(name, composites, KERNEL_DTYPES, fourier_rewrites.RULES, partial(_keeps_bfloat16, opset))
+        return tensorrt_target(standard, opset) if name == "tensorrt" else standard
     # These read a weight as torch lays it out, so it is stored untouched and can be shared with an embedding.
     composites["linear"] = lambda op: _is_gemm(op) or op.result.dtype == torch.float32
     composites["multi_head_attention"] = lambda op: True

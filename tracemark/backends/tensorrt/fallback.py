@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tracemark.backends.onnx.tensorrt_rules.limits import NO_SHAPES_FROM_DATA, shapes_by_data
+from tracemark.backends.onnx.tensorrt_rules.quantization import is_dynamic_int8
 from tracemark.backends.tensorrt.spans import Span
 from tracemark.formats.locations import Origin, Refusal
 from tracemark.ir import EntryPoint, Module, Op
@@ -56,6 +57,13 @@ class Refusals:
         if any(user.kind == "bind_size" and shapes_by_data(user) for user in users):
             return NO_SHAPES_FROM_DATA
         return self._reasons.get(_call(op.origins[-1]))
+
+
+def can_fall_back(module: Module) -> bool:
+    """Not when the precision of the whole model is at fault, which would leave next to nothing for an engine."""
+    signatures = (route.signature for route in module.all_routes().values())
+    is_double = any(spec.dtype == "float64" for one in signatures for spec in (*one.inputs, *one.outputs))
+    return not is_double and not any(is_dynamic_int8(op) for graph in module.graphs() for op in graph.walk())
 
 
 def unbounded_ops(part: EntryPoint, spans: Mapping[str, Span]) -> Iterator[Refusal]:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 
 from tracemark.backends.tensorrt.hints import as_span, hint_for
 from tracemark.backends.tensorrt.profiles import LARGEST_SIZE
@@ -10,6 +12,7 @@ from tracemark.backends.tensorrt.spans import Span, axis_span
 from tracemark.formats.signature import Route
 from tracemark.ir import Dim, Module, Symbol, dims
 from tracemark.passes.partitioning.route_sizes import sizes_by_part
+from tracemark.passes.partitioning.sizes import resize_graph
 
 
 def data_sizes(module: Module) -> list[str]:
@@ -19,7 +22,9 @@ def data_sizes(module: Module) -> list[str]:
     return list(dict.fromkeys(size.name for size in bound))
 
 
-def part_spans(module: Module, outer: Mapping[str, Mapping[str, Span]], profiles: Profiles) -> dict[str, dict[str, Span]]:
+def part_spans(
+    module: Module, outer: Mapping[str, Mapping[str, Span]], profiles: Profiles
+) -> dict[str, dict[str, Span]]:
     """By part and size, given those of each entry point. A size that depends on data and has no bound is left out."""
     merged: dict[str, dict[str, Span | None]] = {name: {} for name in module.entry_points}
     for name, route in module.all_routes().items():
@@ -28,7 +33,19 @@ def part_spans(module: Module, outer: Mapping[str, Mapping[str, Span]], profiles
     return {part: {size: span for size, span in spans.items() if span} for part, spans in merged.items()}
 
 
-def _along(module: Module, route: Route, known: dict[str, Span], profiles: Profiles) -> dict[str, dict[str, Span | None]]:
+def within_profiles(module: Module, spans: Mapping[str, Mapping[str, Span]]) -> Module:
+    """A copy whose parts know how large their sizes can get, since some rewrites suit only small ones."""
+    bounded = replace(module.clone(), routes=module.all_routes())
+    for name, part in bounded.entry_points.items():
+        sizes = (size for size in part.input_sizes() if size.name in spans[name])
+        limits: dict[Symbol, Dim] = {size: replace(size, upper=spans[name][size.name].max).dim for size in sizes}
+        resize_graph(part.graph, partial(dims.substitute, values=limits))
+    return bounded
+
+
+def _along(
+    module: Module, route: Route, known: dict[str, Span], profiles: Profiles
+) -> dict[str, dict[str, Span | None]]:
     found: dict[str, dict[str, Span | None]] = {}
     for name, sizes in sizes_by_part(module, route).items():
         part = module.entry_points[name]

@@ -8,7 +8,7 @@ from typing import Any
 from tracemark.backends.tensorrt.hints import check_keys, hinted_sizes
 from tracemark.backends.tensorrt.implied_sizes import with_implied
 from tracemark.backends.tensorrt.settings import Profiles
-from tracemark.backends.tensorrt.spans import Span, axis_value, broken, names_in, points_of
+from tracemark.backends.tensorrt.spans import Span, axis_span, broken, names_in, points_of
 from tracemark.errors import TracemarkWarning, UsageError
 from tracemark.formats.signature import Condition, Signature, SizeRange
 
@@ -41,10 +41,13 @@ def resolve_profile(signature: Signature, profiles: Profiles | None, guess: bool
 
 
 def profile_of(signature: Signature, sizes: Mapping[str, Span]) -> Profile:
-    points = points_of(sizes)
+    def ordered(axis: int | str) -> list[int]:
+        # An axis such as "10 - n" is least where its size is greatest.
+        return sorted(max(value, 0) for value in axis_span(axis, sizes))
+
     return Profile(
         {
-            spec.name: [[max(axis_value(axis, point), 0) for axis in spec.shape] for point in points]
+            spec.name: [list(shape) for shape in zip(*map(ordered, spec.shape), strict=True)]
             for spec in signature.inputs
             if any(isinstance(axis, str) for axis in spec.shape)
         },

@@ -4,18 +4,21 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from tracemark.backends.build import Build
 from tracemark.backends.bundle import write_onnx_parts, write_precision_plan, write_states
 from tracemark.backends.emission import emit_build
+from tracemark.backends.onnx.kernel_dtypes import BFLOAT16_OPSET
 from tracemark.backends.onnx.targets import default_opset, onnx_target
 from tracemark.backends.onnx.tensorrt_target import ATTENTION_OPSET
 from tracemark.backends.stripping import without_names
 from tracemark.backends.tensorrt.builder import build_engine
-from tracemark.backends.tensorrt.fallback import Placement, Refusals, unbounded_ops
+from tracemark.backends.tensorrt.fallback import Placement, Refusals, can_fall_back, unbounded_ops
 from tracemark.backends.tensorrt.folder import write_engine
 from tracemark.backends.tensorrt.hints import check_keys
-from tracemark.backends.tensorrt.inner_sizes import data_sizes, part_spans
-from tracemark.backends.tensorrt.precision import check_precision, check_quantization, held_precisions
+from tracemark.backends.tensorrt.inner_sizes import data_sizes, part_spans, within_profiles
+from tracemark.backends.tensorrt.precision import check_precision, held_precisions
 from tracemark.backends.tensorrt.profiles import profile_of, resolve_sizes
 from tracemark.backends.tensorrt.settings import Profiles, Settings
 from tracemark.backends.tensorrt.spans import Span
@@ -58,9 +61,8 @@ def write_engines(
     check_keys(profiles, signatures, data_sizes(module))
     sizes = {one.name: resolve_sizes(one, profiles, settings.guess_profiles) for one in signatures}
     save = _Save(manager, onnx_target("tensorrt", opset), opset, profiles or {}, sizes, settings, debug)
-    # A model that takes or gives float64 would have little left for an engine.
-    is_double = any(spec.dtype == "float64" for one in signatures for spec in (*one.inputs, *one.outputs))
-    refusals = Refusals()
+    module = within_profiles(module, part_spans(module, sizes, save.profiles))
+    refusals, may_fall_back = Refusals(), not settings.strict and can_fall_back(module)
     for rounds_left in reversed(range(_MOST_ROUNDS)):
         placement = refusals.place(module, save.target, manager)
         try:
@@ -70,16 +72,18 @@ def write_engines(
         except ConversionError as error:
             if not error.refusals:
                 raise
-            if settings.strict or is_double or not rounds_left or not refusals.learn(error.refusals):
+            if not may_fall_back or not rounds_left or not refusals.learn(error.refusals):
                 raise refusal_error(error.refusals) from None
 
 
 def _opset(module: Module, settings: Settings) -> int:
     library = import_tensorrt(settings.library)
-    ops = (op for graph in module.graphs() for op in graph.walk())
+    ops = [op for graph in module.graphs() for op in graph.walk()]
     can_fuse = version_of(library) >= _FIRST_WITH_ATTENTION[library.__name__]
-    fuses = can_fuse and any(op.kind == "attention" and is_half(op.result.dtype) for op in ops)
-    return max(default_opset(module), ATTENTION_OPSET if fuses else 0)
+    if can_fuse and any(op.kind == "attention" and is_half(op.result.dtype) for op in ops):
+        return ATTENTION_OPSET
+    has_bfloat16 = any(result.dtype == torch.bfloat16 for op in ops for result in op.results)
+    return BFLOAT16_OPSET if has_bfloat16 else default_opset(module)
 
 
 @dataclass(frozen=True)
@@ -103,8 +107,6 @@ class _Save:
         fallbacks = self._at_debug_level(
             self._emitted(placement.whole, placement.fallbacks, onnx_target("standard", opset), opset)
         )
-        for part in engines.parts.values():
-            check_quantization(part)
         held = held_precisions([*engines.parts.values(), *fallbacks.parts.values()])
         check_precision(self.settings.precision, held, "the model")
         listed = {one.name: one for one in self._engines(engines, named, spans, writer)}

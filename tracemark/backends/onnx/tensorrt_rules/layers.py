@@ -20,7 +20,9 @@ def dilate_kernel(b: Builder, op: Op) -> Value | None:
         return None
     for axis, dilation in enumerate(op["dilations"], 2):
         size, unpadded = weight.shape[axis], (0,) * (weight.rank + 1)
-        spaced = b.pad(b.unsqueeze(weight, axis + 1), 0, before=unpadded, after=replaced(unpadded, axis + 1, dilation - 1))
+        spaced = b.pad(
+            b.unsqueeze(weight, axis + 1), 0, before=unpadded, after=replaced(unpadded, axis + 1, dilation - 1)
+        )
         joined = b.reshape(spaced, replaced(weight.shape, axis, size * dilation))
         weight = b.slice(joined, axis, 0, (size - 1) * dilation + 1)
     return b.build(op.kind, x, weight, *bias, **{**op.attributes, "dilations": (1,) * len(op["dilations"])}).result

@@ -1,5 +1,7 @@
 """What TensorRT cannot build once every other rule has had its turn. These rules only refuse."""
 
+import math
+
 import torch
 
 from tracemark.backends.onnx.tensorrt_rules.integers import CARRIERS, QUANTIZING
@@ -57,5 +59,6 @@ def refuse_long_transform(b: Builder, op: Op) -> None:
 
 @RULES.on("top_k")
 def refuse_long_sort(b: Builder, op: Op) -> None:
-    if (dims.example(op["k"]) or 0) > _LARGEST_K:
+    most = dims.bounds(op["k"])[1]
+    if (most if math.isfinite(most) else dims.example(op["k"]) or 0) > _LARGEST_K:
         raise Unsupported(f"TensorRT sorts or selects at most {_LARGEST_K} elements")
