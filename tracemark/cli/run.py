@@ -5,32 +5,53 @@ from typing import Annotated
 
 import typer
 
-from tracemark.cli.options import JsonFlag
+from tracemark.cli.options import (
+    ArtifactArgument,
+    EntrypointOption,
+    InputsOption,
+    JsonFlag,
+    SourceRootsOption,
+    SymbolsOption,
+    ThreadsOption,
+)
 from tracemark.cli.terminal import show, show_json
 
 
 def run(
-    asset: Annotated[Path, typer.Argument(help="A .tmk asset.")],
-    inputs: Annotated[Path | None, typer.Option(help="An .npz file of arrays, by name or by position.")] = None,
+    artifact: ArtifactArgument,
+    inputs: InputsOption = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="An .npz file for the outputs.")] = None,
-    entrypoint: Annotated[str | None, typer.Option(help="The entry point, if there are several.")] = None,
-    threads: Annotated[int | None, typer.Option(min=1, help="How many threads an op may use.")] = None,
+    check_finite: Annotated[
+        bool, typer.Option("--check-finite", help="Name the op where the first harmful NaN or infinity arose.")
+    ] = False,
+    entrypoint: EntrypointOption = None,
+    symbols: SymbolsOption = None,
+    source_roots: SourceRootsOption = None,
+    threads: ThreadsOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Run an asset once and describe its outputs."""
-    from tracemark.formats.arrays import read_arrays, summarize, write_arrays
-    from tracemark.runtime import Model
+    """Run an artifact once and describe its outputs. Exits with 1 if --check-finite finds harm."""
+    from tracemark.formats.arrays import describe_array, summarize, write_arrays
 
-    positional, named = read_arrays(inputs) if inputs else ([], {})
-    with Model.open(asset, threads=threads) as model:
-        results = (model if entrypoint is None else model[entrypoint]).run(*positional, **named)
-    if output:
+    if check_finite:
+        from tracemark.debugging import finiteness
+
+        check = finiteness.check_finite(
+            artifact, inputs or (), entrypoint=entrypoint, symbols=symbols, source_roots=source_roots or (), threads=threads
+        )
+        results = check.outputs
+    else:
+        from tracemark.debugging.feeding import run_once
+
+        check, results = None, run_once(artifact, inputs or (), entrypoint, symbols, threads)
+    if output and (results or check is None):
         write_arrays(output, results)
-    summaries = [{"name": name, **summarize(array)} for name, array in results.items()]
     if as_json:
-        show_json({"outputs": summaries})
-        return
-    for one in summaries:
-        figures = "".join(f"  {key} {one[key]:.6g}" for key in ("min", "mean", "max") if one[key] is not None)
-        warning = f"  {one['not_finite']} not finite" if one["not_finite"] else ""
-        show(f"{one['name']}: {one['dtype']}{one['shape']}{figures}{warning}")
+        summaries = [{"name": name, **summarize(array)} for name, array in results.items()]
+        show_json({"outputs": summaries} | ({"check_finite": check.to_json()} if check else {}))
+    else:
+        for name, array in results.items():
+            show(describe_array(name, array))
+        if check:
+            print(check)
+    raise typer.Exit(1 if check and not check.passed else 0)

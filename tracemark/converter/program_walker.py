@@ -44,6 +44,9 @@ class ProgramWalker(Walker):
         return map_aggregate(node.meta.get("val"), lambda expected: self._stand_in(b, expected))
 
     def label(self, node: Node, results: Any) -> None:
+        # A body of control flow reuses the names of the graph around it, and can hand back a value from there.
+        if self.enclosing_bodies:
+            return
         if isinstance(results, Value):
             results.holds += (node.name,)
         for index, value in enumerate(results) if isinstance(results, list | tuple) else ():

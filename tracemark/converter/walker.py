@@ -18,7 +18,7 @@ from tracemark.converter.lowering import LoweringBuilder
 from tracemark.ir import Value, dims
 from tracemark.ir.refusals import Unsupported
 
-_REGION_WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+REGION_WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 """Operators that only set a mode around a subgraph, each with the position of that subgraph among its arguments."""
 
 
@@ -31,7 +31,11 @@ class Subgraph:
 
     def __call__(self, b: LoweringBuilder, *arguments: Any) -> list[Any]:
         references = [Reference(one) if isinstance(one, Value) else one for one in arguments]
-        results = read(b, self.walker.run(b, self.module, references))
+        self.walker.enclosing_bodies += 1
+        try:
+            results = read(b, self.walker.run(b, self.module, references))
+        finally:
+            self.walker.enclosing_bodies -= 1
         if any(isinstance(one, Reference) and one.was_written for one in references):
             raise Unsupported("its body writes in place to a tensor from outside; return the new value instead")
         return list(results) if isinstance(results, list | tuple) else [results]
@@ -62,6 +66,7 @@ class Walker:
 
     def __init__(self) -> None:
         self._autocast = False
+        self.enclosing_bodies = 0
 
     def run(self, b: LoweringBuilder, module: GraphModule, inputs: Sequence[Any]) -> Any:
         """Inputs and results hold references where the graph has tensors."""
@@ -85,7 +90,7 @@ class Walker:
         args, kwargs = arguments
         if target is operator.getitem:
             return args[0][args[1]]
-        if getattr(target, "__name__", "") in _REGION_WRAPPERS:
+        if getattr(target, "__name__", "") in REGION_WRAPPERS:
             return self._inline_region(b, target.__name__, args)
         if target is torch.amp.autocast_mode._enter_autocast:
             outside, self._autocast = self._autocast, bool(args[2])
@@ -121,7 +126,7 @@ class Walker:
         """Sees the value or values that a node gave."""
 
     def _inline_region(self, b: LoweringBuilder, wrapper: str, args: Sequence[Any]) -> Any:
-        subgraph, *operands = args[_REGION_WRAPPERS[wrapper] :]
+        subgraph, *operands = args[REGION_WRAPPERS[wrapper] :]
         outside = self._autocast
         if wrapper == "wrap_with_autocast":
             self._autocast = bool(args[2])

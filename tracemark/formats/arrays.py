@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,7 +19,7 @@ def read_arrays(path: PathLike) -> tuple[list[NDArray[Any]], dict[str, NDArray[A
     try:
         loaded = np.load(path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
-            return [loaded], {}
+            return [_typed(loaded)], {}
         with loaded:
             named = dict(loaded)
         if not all(isinstance(array, np.ndarray) for array in named.values()):
@@ -27,10 +28,16 @@ def read_arrays(path: PathLike) -> tuple[list[NDArray[Any]], dict[str, NDArray[A
         raise ArtifactError(f"cannot read {os.fspath(path)}: {error.strerror or error}") from error
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ArtifactError(f"{os.fspath(path)} is not an .npz file of plain arrays") from error
+    named = {name: _typed(array) for name, array in named.items()}
     positional: list[NDArray[Any]] = []
     while (name := f"arr_{len(positional)}") in named:
         positional.append(named.pop(name))
     return positional, named
+
+
+def _typed(array: NDArray[Any]) -> NDArray[Any]:
+    """The format has no name for bfloat16, so NumPy saves it as pairs of bytes."""
+    return array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else array
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, NDArray[Any]]) -> None:
@@ -38,7 +45,9 @@ def write_arrays(path: PathLike, arrays: Mapping[str, NDArray[Any]]) -> None:
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+                is_foreign = array.dtype.type.__module__ == ml_dtypes.__name__
+                plain = array.view(f"V{array.itemsize}") if is_foreign else array
+                np.lib.format.write_array(member, plain, allow_pickle=False)
 
 
 def summarize(array: NDArray[Any]) -> dict[str, Any]:
@@ -46,3 +55,11 @@ def summarize(array: NDArray[Any]) -> dict[str, Any]:
     finite = array[np.isfinite(array)].astype(np.float64)
     figures = {name: float(getattr(finite, name)()) if finite.size else None for name in ("min", "mean", "max")}
     return {"dtype": str(array.dtype), "shape": list(array.shape), **figures, "not_finite": array.size - finite.size}
+
+
+def describe_array(name: str, array: NDArray[Any]) -> str:
+    """Its summary, on one line."""
+    summary = summarize(array)
+    figures = "".join(f"  {key} {summary[key]:.6g}" for key in ("min", "mean", "max") if summary[key] is not None)
+    warning = f"  {summary['not_finite']} not finite" if summary["not_finite"] else ""
+    return f"{name}: {summary['dtype']}{summary['shape']}{figures}{warning}"

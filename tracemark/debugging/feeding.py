@@ -1,0 +1,62 @@
+"""Feeds an entry point with the inputs that a debugging call is given."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from tracemark.debugging.reading import read_artifact
+from tracemark.errors import UsageError
+from tracemark.formats.arrays import read_arrays
+from tracemark.formats.files import PathLike
+from tracemark.formats.signature import Signature
+from tracemark.runtime.executor import EngineOptions
+from tracemark.runtime.inputs import Array, InputChecker
+from tracemark.runtime.model import Model
+
+Inputs: TypeAlias = Sequence[Any] | Mapping[str, Any] | PathLike
+"""Arrays or tensors by position or by name, or the path of an .npz file."""
+Arguments: TypeAlias = tuple[Sequence[Any], Mapping[str, Any]]
+
+
+def as_arguments(inputs: Inputs) -> Arguments:
+    if isinstance(inputs, str | os.PathLike):
+        return read_arrays(inputs)
+    if isinstance(inputs, Mapping):
+        return (), inputs
+    if not isinstance(inputs, tuple | list):
+        raise UsageError(f"inputs are a tuple, a dict or the path of an .npz file, not {type(inputs).__name__}")
+    return inputs, {}
+
+
+def bind_inputs(signature: Signature, arguments: Arguments, states: Mapping[str, Array]) -> dict[str, Array]:
+    """Checked arrays for every input. Those that the arguments leave out come from `states`."""
+    args = [leaf for one in arguments[0] for _, leaf in _flattened("", one)]
+    kwargs = {name: leaf for key, one in arguments[1].items() for name, leaf in _flattened(key, one)}
+    left_out = [spec.name for spec in signature.inputs[len(args) :] if spec.name not in kwargs]
+    kwargs |= {name: states[name].copy() for name in left_out if name in states}
+    return InputChecker(signature, signature.inputs).check(args, kwargs)
+
+
+def run_once(
+    path: PathLike, inputs: Inputs, entrypoint: str | None, symbols: PathLike | None, threads: int | None
+) -> Mapping[str, Array]:
+    """The outputs of a plain run. With symbols, an op that fails is traced to its line."""
+    artifact, (args, kwargs) = read_artifact(path, symbols), as_arguments(inputs)
+    name = artifact.route(entrypoint).signature.name
+    with Model(artifact, EngineOptions(threads, None)) as model:
+        return model[name].run(*args, **kwargs)
+
+
+def _flattened(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
+    """Named as the converter names nested arguments. A list of numbers is one array."""
+    if not _holds_arrays(tree) or hasattr(tree, "shape"):
+        yield name, tree
+        return
+    for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+        yield from _flattened(f"{name}_{key}", child)
+
+
+def _holds_arrays(tree: Any) -> bool:
+    if isinstance(tree, Mapping | list | tuple):
+        return any(map(_holds_arrays, tree.values() if isinstance(tree, Mapping) else tree))
+    return hasattr(tree, "shape")
