@@ -16,17 +16,22 @@ from tracemark.errors import ArtifactError, UsageError
 
 def load_converter(model: str) -> Converter:
     """From a .pt2 file, or from a factory named as `module:function` or `file.py:function`. Both can run code."""
+    return load_model(model)[0]
+
+
+def load_model(model: str) -> tuple[Converter, torch.nn.Module | None]:
+    """The same, with the module when the factory gives one."""
     source, _, function = model.rpartition(":")
     is_factory = not os.path.exists(model) and source and function.isidentifier()
     match _call_factory(source, function) if is_factory else _load_saved(model):
         case Converter() as converter:
-            return converter
+            return converter, None
         case ExportedProgram() as program:
-            return Converter().add_exported_program(program)
+            return Converter().add_exported_program(program), None
         case (torch.nn.Module() as module, tuple() as args):
-            return Converter().add_pytorch_module(module, args)
+            return Converter().add_pytorch_module(module, args), module
         case (torch.nn.Module() as module, tuple() as args, dynamic_shapes):
-            return Converter().add_pytorch_module(module, args, dynamic_shapes=dynamic_shapes)
+            return Converter().add_pytorch_module(module, args, dynamic_shapes=dynamic_shapes), module
     raise UsageError(
         f"{model} must return an ExportedProgram, a Converter, (module, args) or (module, args, dynamic_shapes)"
     )

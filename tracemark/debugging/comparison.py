@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
+from tracemark.debugging.excerpts import as_text
 from tracemark.errors import ArtifactError
 from tracemark.formats.locations import Origin, Position, SourceLocation
 
@@ -48,10 +49,12 @@ class OutputCheck:
     tolerance: float
     stepwise_error: float
     """The same when the ops run one at a time, without the engine's fusions."""
+    export_error: float = 0.0
+    """Of the exported program against the module itself, when there is one."""
 
     @property
     def diverged(self) -> bool:
-        return self.error > self.tolerance
+        return max(self.error, self.export_error) > self.tolerance
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,27 +102,29 @@ class Comparison:
         """The inverse of `to_json`, and so the reader of what `tracemark compare --json` prints."""
         try:
             outputs = tuple(
-                OutputCheck(one["name"], float(one["error"]), float(one["tolerance"]), float(one["stepwise_error"]))
+                OutputCheck(**{key: value if key == "name" else float(value) for key, value in one.items()})
                 for one in stored["outputs"]
             )
             checkpoints = tuple(map(_checkpoint, stored["checkpoints"]))
             return Comparison(
                 stored["entrypoint"], checkpoints, outputs, tuple(stored["notes"]), tuple(stored["excerpt"])
             )
-        except (KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ArtifactError("this is not a comparison that `tracemark compare --json` printed") from error
 
     def __str__(self) -> str:
-        return "\n".join([*self._finding(), *self._outputs(), *(f"note: {note}" for note in self.notes)])
+        return as_text([*self._finding(), *self._outputs(), *(f"note: {note}" for note in self.notes)])
 
     def _finding(self) -> Iterator[str]:
         first, faults = self.first, self.faults
         if first is None:
             worst = max(self.errors.values(), default=0.0)
             checked = f"{len(self.checkpoints)} results checked, largest local error {worst:.2g}"
-            yield f"{'no op diverges when run alone' if self.diverged else 'no divergence'}: {checked}"
-            if self.diverged:
+            yield f"{'no op diverges' if self.diverged else 'no divergence'}: {checked}"
+            if any(one.stepwise_error <= one.tolerance < one.error for one in self.outputs):
                 yield "only the fully optimised run diverges, so the fault is in the engine's own rewrites of the graph"
+            if any(one.export_error > one.tolerance for one in self.outputs):
+                yield "the exported program differs from the module, as tracing kept a branch that it does not take"
             return
         yield f"{'first divergence' if faults else 'no op is wrong, but small errors grow large'}: {first.origin}"
         yield from (f"  {line}".rstrip() for line in self.excerpt)
@@ -134,12 +139,17 @@ class Comparison:
 
     def _outputs(self) -> Iterator[str]:
         def line(one: OutputCheck) -> str:
-            hidden = one.diverged and one.stepwise_error <= one.tolerance
-            alone = f", but {one.stepwise_error:.2g} without the engine's fusions" if hidden else ""
+            is_engines = one.stepwise_error <= one.tolerance < one.error
+            alone = f", but {one.stepwise_error:.2g} without the engine's fusions" if is_engines else ""
+            alone += f", and the export's own is {one.export_error:.2g}" if one.export_error > one.tolerance else ""
             state = "diverges" if one.diverged else "matches"
             return f"{one.name} {state}: error {one.error:.2g} (tolerance {one.tolerance:.2g}){alone}"
 
-        yield from _listed("outputs:", [line(one) for one in sorted(self.outputs, key=lambda one: -one.error)])
+        yield from _listed("outputs:", [line(one) for one in sorted(self.outputs, key=_badness, reverse=True)])
+
+
+def _badness(output: OutputCheck) -> tuple[bool, float]:
+    return output.diverged, output.error
 
 
 def _listed(heading: str, lines: list[str]) -> Iterator[str]:

@@ -1,0 +1,68 @@
+"""Compares an artifact, op by op, with the model it came from or with another artifact."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tracemark.debugging.comparing.artifact_reference import ArtifactReference
+from tracemark.debugging.comparing.checking import check_against
+from tracemark.debugging.comparing.reference import Reference
+from tracemark.debugging.comparing.tolerances import Limits
+from tracemark.debugging.comparison import Comparison
+from tracemark.debugging.feeding import Arguments, Inputs, as_arguments, bind_inputs
+from tracemark.debugging.probing import Probe, initial_states
+from tracemark.debugging.reading import read_artifact
+from tracemark.debugging.sources import Sources
+from tracemark.formats.files import PathLike, map_file
+from tracemark.formats.signature import Signature
+
+__all__ = ["compare"]
+
+
+def compare(
+    model: Any,
+    artifact: PathLike,
+    inputs: Inputs = (),
+    *,
+    entrypoint: str | None = None,
+    tolerance: float | None = None,
+    output_tolerance: float | None = None,
+    atol: float = 0.0,
+    symbols: PathLike | None = None,
+    model_symbols: PathLike | None = None,
+    source_roots: Sequence[PathLike] = (),
+    threads: int | None = None,
+) -> Comparison:
+    """Run both, and name the first op of the artifact that makes an error. Nothing that is passed in is changed.
+
+    `model` is a module, an ExportedProgram, a Converter, a .pt2 file, a `module:function` factory or another artifact.
+    `tolerance` bounds the relative error that one op makes, and `output_tolerance` that of an output; by default each
+    follows the precision. Differences up to `atol` do not count.
+    """
+    limits = Limits(tolerance, output_tolerance, atol)
+    stored = read_artifact(artifact, symbols)
+    route, sources = stored.route(entrypoint), Sources(stored.table, source_roots)
+    stored.records()
+    reference = open_reference(model, route.signature, as_arguments(inputs), model_symbols, threads)
+    arrays = bind_inputs(route.signature, reference.arguments, {**reference.states, **initial_states(stored)})
+    return check_against(reference, Probe(stored, route, arrays, threads), limits, sources)
+
+
+def open_reference(
+    model: Any, signature: Signature, arguments: Arguments, symbols: PathLike | None, threads: int | None
+) -> Reference:
+    if isinstance(model, str | os.PathLike) and _is_artifact(Path(model)):
+        return ArtifactReference(read_artifact(model, symbols), signature, arguments, threads)
+    # Only now is torch needed.
+    from tracemark.debugging.comparing.eager_reference import EagerReference
+    from tracemark.debugging.comparing.models import resolve_model
+
+    return EagerReference(resolve_model(model, signature, arguments))
+
+
+def _is_artifact(path: Path) -> bool:
+    """A saved program is a zip archive, and a factory is no file at all."""
+    if path.suffix in (".pt2", ".tmk", ".onnx"):
+        return path.suffix != ".pt2"
+    return os.path.isdir(path) or (os.path.isfile(path) and map_file(path)[:2] != b"PK")

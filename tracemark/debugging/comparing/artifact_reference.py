@@ -1,0 +1,112 @@
+"""Another artifact as the reference. It needs no torch."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+from tracemark.debugging.comparing.differences import is_integral
+from tracemark.debugging.comparing.holding import Held, held_tensors
+from tracemark.debugging.comparing.pairing import (
+    held_origins,
+    labels_of,
+    node_of,
+    pair_by_origin,
+    place_of,
+    renamed_labels,
+)
+from tracemark.debugging.comparing.reference import Expectation, Run, Stored, output_label
+from tracemark.debugging.feeding import Arguments, bind_inputs
+from tracemark.debugging.probing import Probe, initial_states
+from tracemark.debugging.subject import Role, Subject
+from tracemark.errors import InputError, UsageError
+from tracemark.formats.artifact import Artifact
+from tracemark.formats.locations import Position
+from tracemark.formats.signature import Signature, TensorSpec
+from tracemark.runtime.inputs import Array, numpy_dtype
+
+_RANDOM = re.compile(r"Random.*|Bernoulli|Multinomial")
+_STEPPED = ("Floor", "Ceil", "Round", "Sign", "Mod")
+
+
+class ArtifactReference:
+    def __init__(self, artifact: Artifact, signature: Signature, arguments: Arguments, threads: int | None) -> None:
+        self._artifact = artifact
+        self._route = artifact.route(signature.name if len(artifact.routes) > 1 else None)
+        self._threads = threads
+        self._labels: dict[str, str] = {}
+        self.arguments = arguments
+        self.states: Mapping[str, Array] = initial_states(artifact)
+        self.notes: list[str] = []
+
+    def labels(self, subject: Subject) -> set[str]:
+        self._probe = Probe(self._artifact, self._route, self._inputs(subject), self._threads)
+        ours, theirs = held_origins(subject.operations), held_origins(self._probe.operations)
+        labels, available = labels_of(subject.operations), labels_of(self._probe.operations)
+        if all(place_of(ours[name]) == place_of(theirs[name]) for name in ours.keys() & theirs.keys()):
+            paired = {label: label for label in labels}
+        else:
+            paired = renamed_labels(labels, pair_by_origin(ours, theirs))
+            self.notes.append("the artifacts are from different exports, so their ops were paired by origin")
+        self._labels = {label: paired[label] for label in available & paired.keys()}
+        if not self._labels:
+            self.notes.append("the artifacts have no op in common, so only their outputs were compared")
+        checked = set(self._labels.values())
+        outputs = self._paired("outputs", self._route.signature.outputs, subject.signature.outputs)
+        self._labels |= {output_label(own): output_label(name) for own, name in outputs.items()}
+        return checked
+
+    def expectations(self, subject: Subject) -> Iterator[Expectation]:
+        local, own = (held_tensors(self._probe.executions(), self._labels.keys()) for _ in Run)
+        for pair in zip(local, own, strict=True):
+            yield self._expectation(dict(zip((Run.LOCAL, Run.OWN), pair, strict=True)))
+
+    def source_outputs(self) -> Mapping[str, Array]:
+        return {}
+
+    def _expectation(self, runs: Mapping[Run, Held]) -> Expectation:
+        held = runs[Run.LOCAL]
+        origins, cone = held.operation.origins, held.cone
+        if not origins:
+            raise UsageError(f"{self._artifact.path} does not say where its op {held.operation.name} came from")
+        return Expectation(
+            self._labels[held.label],
+            next((one for one in origins if one.fx_node == node_of(held.label)), origins[-1]),
+            {run: one.tensor.array for run, one in runs.items()},
+            partial(_adopt, runs),
+            covers=[one for op in cone.operations for one in op.origins if one.position is not Position.DERIVED],
+            stored=[Stored(leaf.name, leaf.array) for leaf in cone.leaves if _is_weight(leaf.role, leaf.array)],
+            precision=cone.precision,
+            is_random=any(_RANDOM.fullmatch(op.kind) for op in cone.operations),
+            is_stepped=held.operation.kind in _STEPPED,
+        )
+
+    def _inputs(self, subject: Subject) -> dict[str, Array]:
+        signature = self._route.signature
+        names, arrays = self._paired("inputs", signature.inputs, subject.signature.inputs), {}
+        for spec in signature.inputs:
+            array, dtype = subject.inputs[names[spec.name]], numpy_dtype(spec.dtype)
+            arrays[spec.name] = array if is_integral(array) else array.astype(dtype, copy=False)
+        try:
+            return bind_inputs(signature, ((), arrays), {})
+        except InputError as error:
+            raise InputError(f"for {self._artifact.path}, {error}") from error
+
+    def _paired(self, side: str, own: tuple[TensorSpec, ...], subjects: tuple[TensorSpec, ...]) -> dict[str, str]:
+        """By name if they have the same names, and otherwise by position."""
+        names, others = [spec.name for spec in own], [spec.name for spec in subjects]
+        if len(names) != len(others):
+            raise UsageError(
+                f"the artifacts are not of one model: {self._artifact.path} has the {side} {', '.join(names)}, "
+                f"and the other {', '.join(others)}"
+            )
+        return dict(zip(names, names if set(names) == set(others) else others, strict=True))
+
+
+def _is_weight(role: Role, array: Array) -> bool:
+    """Not an axis, a shape or an epsilon."""
+    return role is Role.WEIGHT and array.size > 1 and not (is_integral(array) and array.itemsize > 1)
+
+
+def _adopt(runs: Mapping[Run, Held], run: Run, array: Array, differs: bool) -> None:
+    tensor = runs[run].tensor
+    tensor.array = array.astype(tensor.array.dtype, copy=False)

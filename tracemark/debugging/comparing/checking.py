@@ -1,0 +1,157 @@
+"""Walks a reference and a subject side by side, and gives each result its verdict."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from tracemark.debugging.comparing.blaming import misstored
+from tracemark.debugging.comparing.differences import error_of, is_integral, worst_element
+from tracemark.debugging.comparing.holding import Held, held_tensors
+from tracemark.debugging.comparing.reference import Expectation, Reference, Run, output_label
+from tracemark.debugging.comparing.tolerances import EXACT, Limits, Precision, Tolerance
+from tracemark.debugging.comparison import Checkpoint, Comparison, OutputCheck, Verdict
+from tracemark.debugging.excerpts import render_stack
+from tracemark.debugging.sources import Sources
+from tracemark.debugging.subject import Subject
+from tracemark.errors import ArtifactError, ExecutionError
+from tracemark.formats.locations import Origin
+from tracemark.progress import progress
+from tracemark.runtime.inputs import Array
+
+_NOISE_MARGIN = 8
+
+
+def check_against(reference: Reference, subject: Subject, limits: Limits, sources: Sources) -> Comparison:
+    checker = _Checker(reference, subject, limits)
+    try:
+        with np.errstate(all="ignore"):
+            checker.check_ops()
+            outputs = checker.check_outputs()
+    except ExecutionError as error:
+        # A wrong value often makes a later op fail, and is the more useful of the two to know.
+        if not any(one.verdict is Verdict.MAKES_ERROR for one in checker.checkpoints):
+            raise
+        outputs = ()
+        checker.notes.append(f"the comparison stopped early: {error}")
+    result = Comparison(subject.signature.name, tuple(checker.checkpoints), outputs, (*reference.notes, *checker.notes))
+    first = result.first
+    return replace(result, excerpt=tuple(render_stack(first.origin.call_stack, sources))) if first else result
+
+
+class _Checker:
+    def __init__(self, reference: Reference, subject: Subject, limits: Limits) -> None:
+        self._reference = reference
+        self._subject = subject
+        self._limits = limits
+        self._coarsest: Precision = EXACT
+        self._is_sound = True
+        self._settled: list[Checkpoint] = []
+        self._outputs: dict[str, tuple[Array, float]] = {}
+        self.checkpoints: list[Checkpoint] = []
+        self.notes: list[str] = []
+
+    def check_ops(self) -> None:
+        labels = self._reference.labels(self._subject)
+        outputs = {output_label(spec.name): spec.name for spec in self._subject.signature.outputs}
+        stream, early = held_tensors(self._subject.executions(), labels), dict[str, Held]()
+        with progress("comparing", len(labels) + len(outputs)) as advance:
+            for expected in self._reference.expectations(self._subject):
+                checkpoint = self._check(expected, _take(expected.label, stream, early))
+                if expected.label in outputs:
+                    own = expected.arrays[Run.OWN]
+                    is_free = checkpoint.verdict is Verdict.UNSPECIFIED
+                    self._outputs[outputs[expected.label]] = own, 0.0 if is_free else checkpoint.accumulated_error
+                # An output that was checked as an op's result is now equal by construction.
+                if expected.label not in outputs or checkpoint.local_error:
+                    self.checkpoints.append(checkpoint)
+                advance(1)
+
+    def check_outputs(self) -> tuple[OutputCheck, ...]:
+        found, source, checks = self._subject.outputs(), self._reference.source_outputs(), []
+        for name, (expected, stepwise) in self._outputs.items():
+            tolerance = self._limits.of_run(self._coarsest, is_integral(expected))
+            error = error_of(expected, found[name], tolerance)
+            if self._settled and error > tolerance.limit:
+                error = stepwise
+            export_error = error_of(source[name], expected, tolerance) if name in source and not self._settled else 0.0
+            checks.append(OutputCheck(name, error, tolerance.limit, stepwise, export_error))
+        if self._settled:
+            first, others = self._settled[0], len(self._settled) - 1
+            self.notes.append(
+                f"{first.details[0]} at {first.origin}{f' and at {others} more' if others else ''}, so the reference "
+                "went on from the artifact's value, and outputs are judged with the ops run one at a time"
+            )
+        return tuple(checks)
+
+    def _check(self, expected: Expectation, held: Held) -> Checkpoint:
+        found, integral = held.tensor.array, is_integral(expected.arrays[Run.LOCAL])
+        precision = max(expected.precision, held.cone.precision)
+        self._coarsest = max(self._coarsest, precision)
+        tolerance, overall = self._limits.of_op(precision, integral), self._limits.of_run(self._coarsest, integral)
+        local = error_of(expected.arrays[Run.LOCAL], found, tolerance)
+        accumulated = error_of(expected.arrays[Run.OWN], found, overall)
+        is_wrong, has_drifted = local > tolerance.limit, accumulated > overall.limit
+        op = held.operation
+        origin = next((one for one in op.origins if _same_node(one, expected.origin)), expected.origin)
+        verdict = Verdict.PASSES_ON if has_drifted else Verdict.MATCHES
+        checkpoint = Checkpoint(held.part, op.op_id, op.name, origin, verdict, local, accumulated, tolerance.limit)
+        if is_wrong or expected.is_random:
+            excuse = _excuse(expected, found, Run.LOCAL, tolerance, precision)
+        else:
+            may_amplify = has_drifted and self._is_sound
+            excuse = _excuse(expected, found, Run.OWN, overall, self._coarsest) if may_amplify else None
+        if excuse:
+            checkpoint = replace(checkpoint, verdict=Verdict.UNSPECIFIED, details=(excuse,))
+        elif is_wrong:
+            checkpoint = _blamed(checkpoint, expected, held, tolerance)
+        if found.shape == expected.arrays[Run.LOCAL].shape and local:
+            expected.adopt(Run.LOCAL, found, is_wrong)
+        if excuse and (has_drifted or expected.is_random) and found.shape == expected.arrays[Run.OWN].shape:
+            expected.adopt(Run.OWN, found, True)
+            self._settled.append(checkpoint)
+        self._is_sound &= checkpoint.verdict in (Verdict.MATCHES, Verdict.UNSPECIFIED)
+        return checkpoint
+
+
+def _take(label: str, stream: Iterator[Held], early: dict[str, Held]) -> Held:
+    """The two orders are nearly the same, so few tensors wait for their turn."""
+    while label not in early:
+        if (held := next(stream, None)) is None:
+            raise ArtifactError(f"the artifact is damaged: no op gives {label}")
+        early[held.label] = held
+    return early.pop(label)
+
+
+def _same_node(one: Origin, other: Origin) -> bool:
+    return (one.fx_node, one.torch_op) == (other.fx_node, other.torch_op)
+
+
+def _excuse(expected: Expectation, found: Array, run: Run, tolerance: Tolerance, precision: Precision) -> str | None:
+    """Why a result that differs from that of a run is not wrong."""
+    wanted = expected.arrays[run]
+    if expected.is_random and wanted.ndim == found.ndim:
+        return "chance decides the result"
+    if wanted.shape != found.shape:
+        return None
+    if run is Run.LOCAL and expected.is_a_tie(found):
+        return "a tie decides the result"
+    if expected.is_stepped or is_integral(wanted):
+        return "rounding decides the result" if run is Run.OWN else None
+    noise = expected.noise(run, precision.epsilon)
+    is_noise = noise is not None and error_of(wanted, found, tolerance, _NOISE_MARGIN * noise) <= tolerance.limit
+    return "rounding decides the result" if is_noise else None
+
+
+def _blamed(checkpoint: Checkpoint, expected: Expectation, held: Held, tolerance: Tolerance) -> Checkpoint:
+    origin, details = checkpoint.origin, [worst_element(expected.arrays[Run.LOCAL], held.tensor.array, tolerance)]
+    culprit = misstored(expected.stored, held.cone, tolerance)
+    if culprit and culprit.origin:
+        details.append(f"this expression left no op, and the artifact has a wrong value in its place, read at {origin}")
+        origin = culprit.origin
+    elif culprit:
+        details.append(f"the weight {culprit.name!r} differs")
+    elif weights := dict.fromkeys(repr(one.name) for one in expected.stored if one.origin is None):
+        details.append(f"it reads the weights {', '.join(weights)}")
+    covers = tuple(one for one in dict.fromkeys(expected.covers) if not _same_node(one, origin))
+    return replace(checkpoint, origin=origin, verdict=Verdict.MAKES_ERROR, details=tuple(details), covers=covers)

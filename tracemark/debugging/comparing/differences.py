@@ -1,0 +1,78 @@
+"""Measures how far one tensor is from another."""
+
+import math
+
+import numpy as np
+
+from tracemark.debugging.comparing.tolerances import Tolerance
+from tracemark.runtime.inputs import Array
+
+_MASKED = -1e4
+"""Masks fill with this or less, and their fills say nothing of the size of the other values."""
+
+
+def is_integral(array: Array) -> bool:
+    return array.dtype.kind in "biu"
+
+
+def error_of(expected: Array, found: Array, tolerance: Tolerance, slack: Array | None = None) -> float:
+    """For floats, |found - expected| / (|expected| + the RMS of expected). For others, the share that differ.
+
+    Differences within `slack` do not count.
+    """
+    if expected.shape != found.shape:
+        return math.inf
+    if not expected.size or np.array_equal(expected, found):
+        return 0.0
+    if is_integral(expected):
+        return float(np.mean(expected != found))
+    errors, sizes = _errors(expected, found, tolerance, slack)
+    if tolerance.is_averaged:
+        error = _root_mean_square(errors) / (_root_mean_square(sizes) or 1.0)
+    else:
+        error = float((errors / _scaled(sizes)).max())
+    return math.inf if math.isnan(error) else error
+
+
+def worst_element(expected: Array, found: Array, tolerance: Tolerance) -> str:
+    if expected.shape != found.shape:
+        return f"its shape is {list(found.shape)}, where {list(expected.shape)} is expected"
+    if is_integral(expected):
+        errors = expected != found
+    else:
+        errors, sizes = _errors(expected, found, tolerance, None)
+        errors = errors / _scaled(sizes)
+    index = tuple(map(int, np.unravel_index(np.argmax(errors), expected.shape)))
+    theirs, ours = (one[index] if is_integral(one) else f"{float(one[index]):.7g}" for one in (expected, found))
+    return f"at {list(index)} it gives {ours}, where {theirs} is expected"
+
+
+def _errors(expected: Array, found: Array, tolerance: Tolerance, slack: Array | None) -> tuple[Array, Array]:
+    """The absolute errors and the magnitudes that they are relative to, which are 0 where the value is a mask's."""
+    dtype = np.float64 if expected.dtype == np.float64 else np.float32
+    expected, found = (np.atleast_1d(one.astype(dtype, copy=False)) for one in (expected, found))
+    errors, sizes = np.abs(found - expected), np.abs(expected)
+    if not (expected.min() > _MASKED and np.isfinite(errors.max())):
+        is_odd = ~(np.isfinite(expected) & np.isfinite(found))
+        errors[is_odd] = np.where((expected == found) | np.isnan(expected) & np.isnan(found), 0, np.inf)[is_odd]
+        is_masked = expected <= _MASKED
+        # A narrow type cannot hold the fill of a wide one, so any fill stands for any other.
+        margin = np.inf if tolerance.is_narrow else tolerance.limit * np.where(is_odd, 0, sizes)
+        is_fill = is_masked & (found <= _MASKED) & (errors <= margin) & (expected <= 0.5 * np.nanmin(expected))
+        errors[is_fill] = 0
+        sizes[is_fill | is_odd] = 0
+    if slack is not None or tolerance.atol:
+        errors = np.maximum(errors - (tolerance.atol + (0 if slack is None else slack)), 0)
+    return errors, sizes
+
+
+def _scaled(sizes: Array) -> Array:
+    """Against nothing but zeros, an error is absolute."""
+    return sizes + (_root_mean_square(sizes) or 1.0)
+
+
+def _root_mean_square(array: Array) -> float:
+    peak = float(array.max())
+    if not 0 < peak < math.inf:
+        return peak
+    return peak * math.sqrt(np.mean(np.square(array / peak)))

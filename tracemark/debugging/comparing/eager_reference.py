@@ -1,0 +1,161 @@
+"""Eager PyTorch as the reference."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from tracemark.converter.origins import OriginReader
+from tracemark.debugging.comparing import leeway, pairing
+from tracemark.debugging.comparing.eager_inputs import Wiring, lifted_tensors, refuse_model
+from tracemark.debugging.comparing.eager_run import Call, EagerRun, InlinedGraph, tensors_in, written_tensors
+from tracemark.debugging.comparing.models import EagerModel, module_outputs
+from tracemark.debugging.comparing.reference import Expectation, Run, Stored, output_label
+from tracemark.debugging.comparing.tensors import to_array, to_tensor
+from tracemark.debugging.subject import Subject
+from tracemark.errors import ExecutionError
+from tracemark.runtime.inputs import Array
+
+
+@dataclass(frozen=True, slots=True)
+class _Span:
+    """What went into a value since the last checked ones."""
+
+    nodes: Mapping[Node, None] = field(default_factory=dict)
+    stored: Mapping[Node, torch.Tensor] = field(default_factory=dict)
+    is_random: bool = False
+
+    def __or__(self, other: "_Span") -> "_Span":
+        return _Span({**self.nodes, **other.nodes}, {**self.stored, **other.stored}, self.is_random or other.is_random)
+
+
+class EagerReference:
+    def __init__(self, model: EagerModel) -> None:
+        self._model = model
+        self._graph = InlinedGraph(model.program.graph_module)
+        self._origin = OriginReader(model.program.graph_module)
+        self._spans: dict[Node, _Span] = {}
+        self._last_writers: dict[Node, Node] = {}
+        self.arguments = model.arguments
+        self.states: Mapping[str, Array] = {name: to_array(one) for name, one in lifted_tensors(model.program).items()}
+        self.notes: list[str] = []
+
+    def labels(self, subject: Subject) -> set[str]:
+        self._wiring = Wiring(self._model.program, self._graph, subject)
+        self._outputs = self._wiring.outputs()
+        self._runs = {run: EagerRun(self._graph, self._wiring.inputs) for run in Run}
+        pairs = self._pair(subject)
+        emitted = {origin.fx_node for op in subject.operations for origin in op.origins}
+        self._emitted = {name for name, ours in pairs.items() if ours in emitted}
+        self._labels = pairing.renamed_labels(pairing.labels_of(subject.operations), pairs)
+        if changed := self._wiring.changed_states:
+            self.notes.append(f"the model holds another value of {', '.join(changed)}; both began from the artifact's")
+        return set(self._labels.values())
+
+    def expectations(self, subject: Subject) -> Iterator[Expectation]:
+        kept = {one for one in self._outputs.values() if isinstance(one, Node)}
+        for call, spent in self._graph.with_spent_nodes(kept):
+            yield from self._step(call)
+            for run in self._runs.values():
+                run.forget(spent)
+            for node in spent:
+                self._spans.pop(node, None)
+        for name, result in self._outputs.items():
+            yield self._output(name, result)
+
+    def source_outputs(self) -> Mapping[str, Array]:
+        if self._model.module is None or self._wiring.changed_states:
+            return {}
+        inputs = self._wiring.inputs
+        written = {id(inputs[node]) for node in self._wiring.weights if node in self._runs[Run.OWN].written}
+        try:
+            return dict(zip(self._outputs, module_outputs(self._model, inputs, written), strict=False))
+        except ExecutionError as error:
+            self.notes.append(str(error))
+            return {}
+
+    def _pair(self, subject: Subject) -> dict[str, str]:
+        """The subject's name for each node."""
+        counts = Counter(call.node.name for call in self._graph.calls)
+        theirs = {call.node.name: self._origin(call.node) for call in self._graph.calls}
+        ours = {name: one for name, one in pairing.held_origins(subject.operations).items() if counts[name] < 2}
+        roles = set(map(pairing.role_of, theirs.values()))
+        if strangers := [origin for origin in ours.values() if pairing.role_of(origin) not in roles]:
+            refuse_model(f"it has nothing like the artifact's op at {strangers[0]}")
+        if not all(name in theirs and pairing.role_of(theirs[name]) == pairing.role_of(ours[name]) for name in ours):
+            self.notes.append("the artifact is from another export of the model, so ops were paired by origin")
+            return pairing.pair_by_origin(ours, theirs)
+        if moved := [one for name, one in ours.items() if pairing.place_of(one) != pairing.place_of(theirs[name])]:
+            self.notes.append(f"the model's source is not as it was converted, first at {moved[0]}")
+        return {name: name for name, count in counts.items() if count == 1}
+
+    def _step(self, call: Call) -> Iterator[Expectation]:
+        local, node = self._runs[Run.LOCAL], call.node
+        try:
+            for run in self._runs.values():
+                run.run(call)
+        except Exception as error:
+            raise ExecutionError(f"eager PyTorch fails at {self._origin(node)}: {error}") from error
+        value, span = local.values[node], self._span_of(call)
+        results = dict(enumerate(value)) if isinstance(value, list | tuple) else {None: value}
+        names = {index: node.name if index is None else f"{node.name}:{index}" for index in results}
+        checked = [index for index, name in names.items() if name in self._labels and tensors_in(results[index])]
+        for index in checked:
+            yield self._expectation(call, index, self._labels[names[index]], span)
+        if not checked and tensors_in(value):
+            self._spans[node] = span
+        for alias in (alias for tensor in written_tensors(call, local.values) for alias in local.aliases(tensor)):
+            self._last_writers[alias] = node
+            if not checked:
+                self._spans[alias] = self._spans.get(alias, _Span()) | span
+
+    def _span_of(self, call: Call) -> _Span:
+        local, name = self._runs[Run.LOCAL], call.node.name
+        span = _Span(is_random=local.drew_random)
+        for operand in call.operands:
+            span |= self._spans.get(operand, _Span())
+            is_weight = operand in self._wiring.weights and operand not in self._last_writers
+            is_folded = operand.op != "placeholder" and operand in self._spans and operand.name not in self._emitted
+            if (is_weight or (is_folded and name in self._emitted)) and isinstance(value := local.values[operand], torch.Tensor):
+                span |= _Span(stored={operand: value})
+        return span | _Span({call.node: None})
+
+    def _expectation(self, call: Call, index: int | None, label: str, span: _Span) -> Expectation:
+        values = {key: run.values[call.node] for key, run in self._runs.items()}
+        tensors = {key: value if index is None else value[index] for key, value in values.items()}
+        local = tensors[Run.LOCAL]
+
+        def noise(run: Run, epsilon: float) -> Array | None:
+            found = leeway.rounding_noise(call, self._runs[run], index, epsilon)
+            return None if found is None else to_array(found)
+
+        return self._described(
+            label,
+            call.node,
+            tensors,
+            span,
+            adopt=lambda run, array, differs: self._runs[run].replace(call, index, to_tensor(array, local), differs),
+            is_stepped=leeway.is_stepped(call),
+            is_a_tie=lambda found: leeway.is_a_tie(call, self._runs[Run.LOCAL].values, local, to_tensor(found, local)),
+            noise=noise,
+        )
+
+    def _output(self, name: str, result: Any) -> Expectation:
+        is_node = isinstance(result, Node)
+        values = {key: run.values[result] if is_node else result for key, run in self._runs.items()}
+        node = self._last_writers.get(result, result) if is_node else self._model.program.graph.output_node()
+        span = self._spans.get(result, _Span()) if is_node else _Span()
+        return self._described(output_label(name), node, values, span, adopt=lambda run, array, differs: None)
+
+    def _described(self, label: str, node: Node, values: Mapping[Run, Any], span: _Span, **more: Any) -> Expectation:
+        weights = self._wiring.weights
+        stored = [
+            Stored(weights.get(one, one.name), to_array(value), None if one in weights else self._origin(one))
+            for one, value in span.stored.items()
+        ]
+        arrays = {run: to_array(value) for run, value in values.items()}
+        covers = list(map(self._origin, span.nodes))
+        return Expectation(label, self._origin(node), arrays, covers=covers, stored=stored, is_random=span.is_random, **more)

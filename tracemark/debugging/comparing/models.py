@@ -1,0 +1,118 @@
+"""Gets from whatever names a model to an exported program, and runs the module behind it."""
+
+import copy
+import inspect
+import os
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.export.dynamic_shapes import _IntWrapper
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from tracemark.converter.capture import export
+from tracemark.converter.converter import Converter
+from tracemark.converter.examples import prepared
+from tracemark.converter.interface import user_inputs
+from tracemark.converter.loading import load_model
+from tracemark.converter.retracing import without_transforms
+from tracemark.debugging.comparing.tensors import to_array, to_tensor
+from tracemark.debugging.feeding import Arguments
+from tracemark.errors import ConversionError, ExecutionError, UsageError
+from tracemark.formats import size_expressions
+from tracemark.formats.signature import Signature, TensorSpec
+from tracemark.runtime.inputs import Array
+
+
+@dataclass(frozen=True, slots=True)
+class EagerModel:
+    program: ExportedProgram
+    module: torch.nn.Module | None
+    arguments: Arguments
+    """Without the constants that the export baked in."""
+
+
+def resolve_model(model: Any, signature: Signature, arguments: Arguments) -> EagerModel:
+    module = None
+    if isinstance(model, str | os.PathLike):
+        model, module = load_model(os.fspath(model))
+    if isinstance(model, Converter):
+        model = _entry_point(model, signature.name)
+    if isinstance(model, torch.nn.Module):
+        module, (args, kwargs) = model, _as_call(model, signature, arguments)
+        model, arguments = _exported_alike(module, signature, args, kwargs), (tree_leaves((args, kwargs)), {})
+    if not isinstance(model, ExportedProgram):
+        raise UsageError(
+            f"the model is a module, an ExportedProgram, a Converter, a path or a factory, not {type(model).__name__}"
+        )
+    inputs, leaves = user_inputs(model), tree_leaves(arguments[0])
+    if len(leaves) == len(inputs):
+        arguments = [leaf for leaf, one in zip(leaves, inputs, strict=True) if not one.is_baked_in], arguments[1]
+    return EagerModel(without_transforms(model), module, arguments)
+
+
+def module_outputs(model: EagerModel, inputs: Mapping[Any, Any], written: Set[int]) -> list[Array]:
+    """From a copy of the module that shares only those parameters whose ids are not among the `written`."""
+    assert model.module is not None
+    shared = {id(one): one for one in model.module.parameters() if id(one) not in written}
+    leaves = tree_map_only(torch.Tensor, torch.clone, [inputs[one.node] for one in user_inputs(model.program)])
+    args, kwargs = tree_unflatten(leaves, model.program.call_spec.in_spec)
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            results = copy.deepcopy(model.module, shared)(*args, **kwargs)
+    except Exception as error:
+        raise ExecutionError(f"the module itself cannot be copied and run: {type(error).__name__}: {error}") from error
+    return [to_array(leaf) for leaf in tree_leaves(results) if leaf is not None]
+
+
+def _entry_point(converter: Converter, name: str) -> ExportedProgram:
+    programs = {name: request.program for name, request in converter._requests.items()}
+    if name not in programs and len(programs) != 1:
+        raise UsageError(f"the model has no entry point named {name!r}; it has {', '.join(programs) or 'none'}")
+    return programs.get(name) or next(iter(programs.values()))
+
+
+def _as_call(module: torch.nn.Module, signature: Signature, arguments: Arguments) -> tuple[Any, Any]:
+    """Inputs may go by the artifact's names, where those are not `forward`'s."""
+    (args, kwargs), names = tree_map_only(np.ndarray, to_tensor, arguments), [spec.name for spec in signature.inputs]
+    if set(kwargs) <= set(names) and not set(kwargs) <= inspect.signature(module.forward).parameters.keys():
+        args, kwargs = [*args, *(kwargs[name] for name in names if name in kwargs)], {}
+    return prepared(module, tuple(args), dict(kwargs))
+
+
+def _exported_alike(module: torch.nn.Module, signature: Signature, args: Any, kwargs: Any) -> ExportedProgram:
+    """At the sizes of the artifact's own example and with its dynamic axes, so that the nodes get the same names."""
+    leaves, structure = tree_flatten((args, kwargs))
+    sizes = {size.name: size.example for size in signature.sizes if size.example is not None}
+    numbers = {size.input: size.name for size in signature.sizes if size.input}
+    specs, shapes, examples = list(signature.inputs), ShapesCollection(), []
+    for leaf in leaves:
+        if isinstance(leaf, torch.Tensor) and specs and leaf.ndim == len(specs[0].shape):
+            spec = specs.pop(0)
+            leaf = leaf.new_zeros(_example_shape(spec, sizes, leaf.shape))
+            shapes[leaf] = {axis: Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)}
+        elif type(leaf) is int and specs and specs[0].name in numbers:
+            leaf = _IntWrapper(sizes.get(numbers[specs.pop(0).name], leaf))
+            shapes[leaf] = Dim.AUTO
+        examples.append(leaf)
+    args, kwargs = tree_unflatten(examples, structure)
+    try:
+        dynamic_shapes = shapes.dynamic_shapes(module, args, kwargs)
+        args, kwargs = tree_map_only(_IntWrapper, lambda wrapper: wrapper.val, (args, kwargs))
+        return export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+    except Exception as error:
+        raise ConversionError(
+            f"torch.export cannot trace {type(module).__name__} on these inputs; "
+            f"pass the ExportedProgram that was converted instead: {error}"
+        ) from error
+
+
+def _example_shape(spec: TensorSpec, sizes: Mapping[str, int], given: Sequence[int]) -> list[int]:
+    def example(size: int | str, otherwise: int) -> int:
+        tree = size_expressions.parse(str(size))
+        return size_expressions.formula(tree)(sizes) if size_expressions.names_in(tree) <= sizes.keys() else otherwise
+
+    return list(map(example, spec.shape, given))

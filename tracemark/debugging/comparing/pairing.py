@@ -1,0 +1,60 @@
+"""Finds which FX node of one export is which of another."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+
+from tracemark.debugging.subject import fx_values
+from tracemark.formats.locations import Origin
+from tracemark.formats.records import OperationRecord
+
+
+def node_of(label: str) -> str:
+    return label.partition(":")[0]
+
+
+def labels_of(operations: Iterable[OperationRecord]) -> set[str]:
+    return {label for op in operations for labels in fx_values(op) for label in labels}
+
+
+def held_origins(operations: Iterable[OperationRecord]) -> dict[str, Origin]:
+    """By FX node, the origins whose results their ops hold."""
+    found = {}
+    for op in operations:
+        held = set(map(node_of, labels_of([op])))
+        found |= {origin.fx_node: origin for origin in op.origins if origin.fx_node in held}
+    return found
+
+
+def role_of(origin: Origin) -> Hashable:
+    """What stays the same when a model is exported again, even after its source was edited."""
+    return origin.torch_op, origin.module_path
+
+
+def place_of(origin: Origin) -> Hashable:
+    location = origin.source_location
+    return role_of(origin), location and (location.file_name, location.line)
+
+
+def pair_by_origin(ours: Mapping[str, Origin], theirs: Mapping[str, Origin]) -> dict[str, str]:
+    """Our name for each of their nodes. The nodes of a role, or else of a place, pair in order if they are as many."""
+    pairs: dict[str, str] = {}
+    for key in (place_of, role_of):
+        our_groups = _grouped(ours, key)
+        for group, names in _grouped(theirs, key).items():
+            if len(names) == len(our_groups[group]):
+                pairs |= zip(names, our_groups[group], strict=True)
+    return pairs
+
+
+def renamed_labels(labels: Iterable[str], pairs: Mapping[str, str]) -> dict[str, str]:
+    """Our label for each of theirs, given our labels and our name for each of their nodes."""
+    theirs = {ours: name for name, ours in pairs.items()}
+    return {theirs[node_of(one)] + one.removeprefix(node_of(one)): one for one in labels if node_of(one) in theirs}
+
+
+def _grouped(origins: Mapping[str, Origin], key: Callable[[Origin], Hashable]) -> defaultdict[Hashable, list[str]]:
+    groups = defaultdict(list)
+    # An export numbers the nodes of an operator in order: add, add_1, ..., add_10.
+    for name in sorted(origins, key=lambda name: (len(name), name)):
+        groups[key(origins[name])].append(name)
+    return groups

@@ -1,0 +1,34 @@
+"""Between torch's tensors and the arrays of an artifact, which hold complex numbers as pairs of reals."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from tracemark.ir.types import dtype_name
+from tracemark.runtime.inputs import Array
+
+_BITS = {1: torch.uint8, 2: torch.int16}
+
+
+def to_array(value: Any) -> Array:
+    """Shares the tensor's memory where it can."""
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    tensor = value.detach().cpu().resolve_conj().resolve_neg()
+    if foreign := getattr(ml_dtypes, dtype_name(tensor.dtype), None):
+        return tensor.view(_BITS[tensor.itemsize]).numpy().view(foreign)
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).numpy()
+
+
+def to_tensor(array: Array, like: torch.Tensor | None = None) -> torch.Tensor:
+    """A copy, with the dtype and device of `like`."""
+    dtype = getattr(torch, array.dtype.name)
+    is_native = array.dtype.type.__module__ == np.__name__
+    tensor = torch.from_numpy(np.array(array if is_native else array.astype(np.float32), order="C")).to(dtype)
+    if like is None:
+        return tensor
+    if like.is_complex() and not tensor.is_complex():
+        tensor = torch.view_as_complex(tensor.to(like.dtype.to_real()))
+    return tensor.to(like.device, like.dtype)
