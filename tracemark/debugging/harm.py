@@ -62,14 +62,14 @@ class Judge:
         return None if first is None else Harm(self._sources[first], self._reached[first], self._changers.get(first))
 
     def see(self, execution: Execution) -> None:
-        """An op without results is one that failed."""
+        """An op without results is one that failed, which a spoiled index or condition can cause."""
         if kind_of(execution.operation) in ("shape", "size"):
             return
         blames = [self._blame_of(operand, execution) for operand in execution.operands]
         for operand, blame in zip(execution.operands, blames, strict=True):
             if blame is not None and operand.role is not Role.WEIGHT and (nans := np.isnan(operand.array)).any():
                 self._nans_read.setdefault(execution.operation.origins, int(blame[nans].min()))
-            if blame is not None and not execution.results:
+            if blame is not None and not execution.results and operand.array.dtype.kind in "biu":
                 self._reached.setdefault(int(blame.min()), "")
         for result in execution.results:
             self._blames[result] = blame = self._trace(execution, blames, result)

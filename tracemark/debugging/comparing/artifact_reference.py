@@ -11,8 +11,8 @@ from tracemark.debugging.comparing.pairing import (
     labels_of,
     node_of,
     pair_by_origin,
-    place_of,
     renamed_labels,
+    same_place,
 )
 from tracemark.debugging.comparing.reference import Expectation, Run, Stored, output_label
 from tracemark.debugging.feeding import Arguments, bind_inputs
@@ -24,7 +24,7 @@ from tracemark.formats.locations import Position
 from tracemark.formats.signature import Signature, TensorSpec
 from tracemark.runtime.inputs import Array, numpy_dtype
 
-_RANDOM = re.compile(r"Random.*|Bernoulli|Multinomial")
+_RANDOM = re.compile(r"Random.*|Bernoulli|Multinomial|Dropout")
 _STEPPED = ("Floor", "Ceil", "Round", "Sign", "Mod")
 
 
@@ -42,7 +42,7 @@ class ArtifactReference:
         self._probe = Probe(self._artifact, self._route, self._inputs(subject), self._threads)
         ours, theirs = held_origins(subject.operations), held_origins(self._probe.operations)
         labels, available = labels_of(subject.operations), labels_of(self._probe.operations)
-        if all(place_of(ours[name]) == place_of(theirs[name]) for name in ours.keys() & theirs.keys()):
+        if all(same_place(ours[name], theirs[name]) for name in ours.keys() & theirs.keys()):
             paired = {label: label for label in labels}
         else:
             paired = renamed_labels(labels, pair_by_origin(ours, theirs))
@@ -68,13 +68,15 @@ class ArtifactReference:
         origins, cone = held.operation.origins, held.cone
         if not origins:
             raise UsageError(f"{self._artifact.path} does not say where its op {held.operation.name} came from")
+        stored = [Stored(leaf.name, leaf.array) for leaf in cone.leaves if _is_weight(leaf.role, leaf.array)]
         return Expectation(
             self._labels[held.label],
             next((one for one in origins if one.fx_node == node_of(held.label)), origins[-1]),
             {run: one.tensor.array for run, one in runs.items()},
             partial(_adopt, runs),
             covers=[one for op in cone.operations for one in op.origins if one.position is not Position.DERIVED],
-            stored=[Stored(leaf.name, leaf.array) for leaf in cone.leaves if _is_weight(leaf.role, leaf.array)],
+            weights=[one.name for one in stored],
+            stored=stored,
             precision=cone.precision,
             is_random=any(_RANDOM.fullmatch(op.kind) for op in cone.operations),
             is_stepped=held.operation.kind in _STEPPED,

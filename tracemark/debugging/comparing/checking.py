@@ -69,7 +69,8 @@ class _Checker:
 
     def check_outputs(self) -> tuple[OutputCheck, ...]:
         found, source, checks = self._subject.outputs(), self._reference.source_outputs(), []
-        for name, (expected, stepwise) in self._outputs.items():
+        for name in (spec.name for spec in self._subject.signature.outputs):
+            expected, stepwise = self._outputs[name]
             tolerance = self._limits.of_run(self._coarsest, is_integral(expected))
             error = error_of(expected, found[name], tolerance)
             if self._settled and error > tolerance.limit:
@@ -146,12 +147,12 @@ def _excuse(expected: Expectation, found: Array, run: Run, tolerance: Tolerance,
 def _blamed(checkpoint: Checkpoint, expected: Expectation, held: Held, tolerance: Tolerance) -> Checkpoint:
     origin, details = checkpoint.origin, [worst_element(expected.arrays[Run.LOCAL], held.tensor.array, tolerance)]
     culprit = misstored(expected.stored, held.cone, tolerance)
+    if culprit and culprit.origin is None:
+        details.append(f"the weight {culprit.name!r} differs")
+    elif expected.weights:
+        details.append(f"it depends on the weights {', '.join(map(repr, dict.fromkeys(expected.weights)))}")
     if culprit and culprit.origin:
         details.append(f"this expression left no op, and the artifact has a wrong value in its place, read at {origin}")
         origin = culprit.origin
-    elif culprit:
-        details.append(f"the weight {culprit.name!r} differs")
-    elif weights := dict.fromkeys(repr(one.name) for one in expected.stored if one.origin is None):
-        details.append(f"it reads the weights {', '.join(weights)}")
     covers = tuple(one for one in dict.fromkeys(expected.covers) if not _same_node(one, origin))
     return replace(checkpoint, origin=origin, verdict=Verdict.MAKES_ERROR, details=tuple(details), covers=covers)

@@ -58,7 +58,7 @@ def _errors(expected: Array, found: Array, tolerance: Tolerance, slack: Array | 
         is_masked = expected <= _MASKED
         # A narrow type cannot hold the fill of a wide one, so any fill stands for any other.
         margin = np.inf if tolerance.is_narrow else tolerance.limit * np.where(is_odd, 0, sizes)
-        is_fill = is_masked & (found <= _MASKED) & (errors <= margin) & (expected <= 0.5 * np.nanmin(expected))
+        is_fill = is_masked & (found <= _MASKED) & (errors <= margin) & (expected <= 0.5 * expected.min(where=is_masked, initial=0))
         errors[is_fill] = 0
         sizes[is_fill | is_odd] = 0
     if slack is not None or tolerance.atol:

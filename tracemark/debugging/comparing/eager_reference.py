@@ -85,12 +85,16 @@ class EagerReference:
         roles = set(map(pairing.role_of, theirs.values()))
         if strangers := [origin for origin in ours.values() if pairing.role_of(origin) not in roles]:
             refuse_model(f"it has nothing like the artifact's op at {strangers[0]}")
-        if not all(name in theirs and pairing.role_of(theirs[name]) == pairing.role_of(ours[name]) for name in ours):
-            self.notes.append("the artifact is from another export of the model, so ops were paired by origin")
-            return pairing.pair_by_origin(ours, theirs)
-        if moved := [one for name, one in ours.items() if pairing.place_of(one) != pairing.place_of(theirs[name])]:
+        by_name = {name: name for name, count in counts.items() if count == 1}
+        if all(name in theirs and pairing.same_place(one, theirs[name]) for name, one in ours.items()):
+            return by_name
+        places = set(map(pairing.place_of, theirs.values()))
+        if moved := [one for one in ours.values() if pairing.place_of(one) not in places]:
             self.notes.append(f"the model's source is not as it was converted, first at {moved[0]}")
-        return {name: name for name, count in counts.items() if count == 1}
+            if all(name in theirs and pairing.role_of(one) == pairing.role_of(theirs[name]) for name, one in ours.items()):
+                return by_name
+        self.notes.append("the artifact is from another export of the model, so ops were paired by origin")
+        return pairing.pair_by_origin(ours, theirs)
 
     def _step(self, call: Call) -> Iterator[Expectation]:
         local, node = self._runs[Run.LOCAL], call.node
@@ -116,10 +120,10 @@ class EagerReference:
         local, name = self._runs[Run.LOCAL], call.node.name
         span = _Span(is_random=local.drew_random)
         for operand in call.operands:
-            span |= self._spans.get(operand, _Span())
+            span |= self._spans.get(operand, _Span({operand: None} if operand in self._wiring.weights else {}))
             is_weight = operand in self._wiring.weights and operand not in self._last_writers
             is_folded = operand.op != "placeholder" and operand in self._spans and operand.name not in self._emitted
-            if (is_weight or (is_folded and name in self._emitted)) and isinstance(value := local.values[operand], torch.Tensor):
+            if (is_weight or is_folded) and name in self._emitted and isinstance(value := local.values[operand], torch.Tensor):
                 span |= _Span(stored={operand: value})
         return span | _Span({call.node: None})
 
@@ -157,5 +161,13 @@ class EagerReference:
             for one, value in span.stored.items()
         ]
         arrays = {run: to_array(value) for run, value in values.items()}
-        covers = list(map(self._origin, span.nodes))
-        return Expectation(label, self._origin(node), arrays, covers=covers, stored=stored, is_random=span.is_random, **more)
+        return Expectation(
+            label,
+            self._origin(node),
+            arrays,
+            covers=[self._origin(one) for one in span.nodes if one not in weights],
+            weights=[weights[one] for one in span.nodes if one in weights],
+            stored=stored,
+            is_random=span.is_random,
+            **more,
+        )

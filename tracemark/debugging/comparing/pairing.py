@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from tracemark.debugging.subject import fx_values
-from tracemark.formats.locations import Origin
+from tracemark.formats.locations import Origin, Position
 from tracemark.formats.records import OperationRecord
 
 
@@ -33,6 +33,12 @@ def role_of(origin: Origin) -> Hashable:
 def place_of(origin: Origin) -> Hashable:
     location = origin.source_location
     return role_of(origin), location and (location.file_name, location.line)
+
+
+def same_place(one: Origin, other: Origin) -> bool:
+    """Down to the column, if both exports recorded that."""
+    is_exact = one.position is other.position is Position.EXACT
+    return place_of(one) == place_of(other) and (not is_exact or one.source_location == other.source_location)
 
 
 def pair_by_origin(ours: Mapping[str, Origin], theirs: Mapping[str, Origin]) -> dict[str, str]:

@@ -41,6 +41,8 @@ class Expectation:
     """Makes a run go on from the subject's value. The flag says whether that differs by more than rounding."""
     covers: Sequence[Origin] = ()
     """The expressions since the last checked values."""
+    weights: Sequence[str] = ()
+    """The weights that those read."""
     stored: Sequence[Stored] = ()
     precision: Precision = EXACT
     is_random: bool = False

@@ -1,0 +1,90 @@
+"""Peak memory and time of `compare` and `run --check-finite` on a long prompt, beside one plain eager run.
+
+Each job runs in a process of its own, on Linux. Its memory is the most that it adds to the process after the model
+is loaded, leaving out the artifact's mapped pages, which the system can drop. "All results" is what keeping every
+op's result would take.
+"""
+
+import multiprocessing
+import re
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+import tracemark
+from benchmarks.harness import THREADS, convert, workloads
+from tracemark.debugging.comparing import compare
+from tracemark.debugging.finiteness import check_finite
+from tracemark.debugging.probing import open_probe
+
+LONG_PROMPT = (1, 1024, 0)
+SAMPLE_SECONDS = 0.005
+
+
+def private_mebibytes():
+    return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def measure(name, job):
+    samples, done = [private_mebibytes()], threading.Event()
+
+    def sample():
+        while not done.wait(SAMPLE_SECONDS):
+            samples.append(private_mebibytes())
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    start, cpu_start = time.perf_counter(), time.process_time()
+    try:
+        outcome = job()
+    finally:
+        done.set()
+    seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+    print(f"| {name} | {max(samples) - samples[0]:.0f} | {seconds:.1f} | {cpu_seconds:.1f} | {outcome} |", flush=True)
+
+
+def report(name, workload, folder):
+    program, asset = workload.export(tracemark.export), folder / "model.tmk"
+    convert(program).save_asset(asset)
+    inputs = workload.inputs(*(LONG_PROMPT if name == "smollm2" else workload.timed))
+    arrays = [np.asarray(leaf) for leaf in tree_leaves(inputs)]
+
+    @torch.no_grad()
+    def eager():
+        return f"{len(tree_leaves(workload.module(*inputs)))} outputs"
+
+    def all_results():
+        executions = open_probe(asset, arrays, None, None, THREADS).executions()
+        return f"all results: {sum(one.array.nbytes for step in executions for one in step.results) >> 20} MiB"
+
+    jobs = {
+        "eager": eager,
+        "op by op": all_results,
+        "check-finite": lambda: check_finite(asset, arrays, threads=THREADS),
+        "compare": lambda: str(compare(program, asset, arrays, threads=THREADS)).splitlines()[0],
+    }
+    for job, work in jobs.items():
+        child = multiprocessing.get_context("fork").Process(target=in_child, args=(f"{name} | {job}", work))
+        child.start()
+        child.join()
+
+
+def in_child(name, job):
+    torch.set_num_threads(THREADS)
+    measure(name, job)
+
+
+def main():
+    print("| Model | Job | Added memory, MiB | Time, s | CPU time, s | Outcome |\n" + "|---" * 6 + "|", flush=True)
+    for name, workload, folder in workloads(__doc__, default=("smollm2",)):
+        # A process that has started OpenMP's threads cannot fork.
+        torch.set_num_threads(1)
+        report(name, workload, folder)
+
+
+if __name__ == "__main__":
+    main()
