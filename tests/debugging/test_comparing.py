@@ -17,7 +17,9 @@ from tracemark.debugging import probing
 from tracemark.debugging.comparing import compare
 from tracemark.debugging.comparison import Comparison, Verdict
 from tracemark.debugging.finiteness import check_finite
+from tracemark.debugging.stripping import strip
 from tracemark.errors import ArtifactError, UsageError
+from tracemark.partitioning import ByCut
 
 aten = torch.ops.aten
 BATCH = ({0: torch.export.Dim.DYNAMIC},)
@@ -111,6 +113,35 @@ def test_a_changed_weight_is_named(net, tmp_path):
         ]
 
 
+@pytest.mark.filterwarnings("ignore:.*computed in fp32 here")
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "int4", "fp8"])
+def test_tolerances_follow_the_precision(tmp_path, precision):
+    module, x, path = (
+        nn.Sequential(nn.Linear(128, 64), nn.Tanh(), nn.Linear(64, 128)),
+        torch.randn(9, 128),
+        tmp_path / "m.tmk",
+    )
+    converter = tm.Converter().add_pytorch_module(module, (x,))
+    converter.convert(precision=precision).save_asset(path)
+    assert not compare(converter, path, (x,)).diverged
+    assert compare(converter, path, (x,), tolerance=1e-5).first.origin.module_path == "0"
+    module[2].weight.data[:64] *= -1
+    assert [one.origin.module_path for one in compare(converter, path, (x,)).faults] == ["2"]
+
+
+def test_a_fault_is_found_across_parts_and_through_symbols(net, tmp_path):
+    _, program, good, x = net
+    whole = tm.Converter().add_exported_program(program).register_lowering(aten.relu, torch.abs).convert()
+    whole.partition(ByCut(modules=["up"])).save_asset(tmp_path / "parts.tmk")
+    strip(tmp_path / "parts.tmk", tmp_path / "bare.tmk", symbols=tmp_path / "m.sym")
+    for model in (program, good):
+        result = compare(model, tmp_path / "bare.tmk", (x,), symbols=tmp_path / "m.sym")
+        (fault,) = result.faults
+        assert line_at(fault.origin, __file__) == "h = (h - gate).relu()"
+        assert result.checkpoints[0].part != fault.part
+    assert check_finite(tmp_path / "parts.tmk", (x * math.inf,)).harm.source.cause == "input"
+
+
 def test_a_fault_in_a_fused_op_lists_what_the_op_covers(tmp_path):
     module, x = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU()), torch.randn(1, 2, 6, 6)
     saved(tmp_path / "m.tmk", module, x)
@@ -146,6 +177,7 @@ NOT_FAULTS = {
     "cancellation": lambda x: (x.repeat(40, 40) - x.mean()).sum(),
     "masked rows": lambda x: (x @ x.T + (x[:, :1] > 0) * torch.finfo().min).softmax(-1),
     "uninitialised": lambda x: torch.empty_like(x).copy_(x) + 1,
+    "a result that nothing reads": lambda x: torch.linalg.cholesky_ex(x[:, :5]).info,
     "complex": lambda x: torch.fft.rfft(x) * 2,
     "float16": lambda x: F.layer_norm(x.half() @ x.half().T, (5,)).softmax(-1),
     "input written to": lambda x: x.T.mul_(2).sum(0),
@@ -169,12 +201,16 @@ def test_a_fault_is_found_past_chance_and_beside_a_mask(tmp_path):
     x = torch.randn(5, 8)
     module = Function(lambda x: (x + torch.rand_like(x)).masked_fill(x > 0, -1e9).minimum(x))
     converter = saved(tmp_path / "m.tmk", module, x, lowerings=[(aten.minimum, lambda a, b: a.clamp(max=b + 0.01))])
-    assert [one.origin.torch_op for one in compare(converter, tmp_path / "m.tmk", (x,)).faults] == ["aten.minimum.default"]
+    assert [one.origin.torch_op for one in compare(converter, tmp_path / "m.tmk", (x,)).faults] == [
+        "aten.minimum.default"
+    ]
 
 
 def test_a_wrong_step_is_not_taken_for_rounding(tmp_path):
     x = torch.tensor([0.5, 1.2, 2.5])
-    converter = saved(tmp_path / "m.tmk", Function(torch.round), x, lowerings=[(aten.round, lambda x: (x + 0.5).floor())])
+    converter = saved(
+        tmp_path / "m.tmk", Function(torch.round), x, lowerings=[(aten.round, lambda x: (x + 0.5).floor())]
+    )
     assert compare(converter, tmp_path / "m.tmk", (x,)).first.details == ("at [0] it gives 1, where 0 is expected",)
 
 

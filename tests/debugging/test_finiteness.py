@@ -130,7 +130,9 @@ HARMLESS = {
     "repaired": lambda x, mask: x.log().nan_to_num(0, 0, 0) + torch.where(x.log().isfinite(), x, 0),
     "logistic": lambda x, mask: 1 / (1 + torch.exp(x * 100)),
     "exact infinity": lambda x, mask: 1 / (1 + 1 / x),
-    "blind row in sdpa": lambda x, mask: F.scaled_dot_product_attention(x[None], x[None], x[None], mask[:, :2] & mask[:, 2:]),
+    "blind row in sdpa": lambda x, mask: F.scaled_dot_product_attention(
+        x[None], x[None], x[None], mask[:, :2] & mask[:, 2:]
+    ),
 }
 
 
@@ -213,7 +215,9 @@ def test_the_command(tracemark, tmp_path):
     assert tracemark("strip", "m.onnx", "-o", "bare.onnx", "--symbols", "m.sym")[0] == 0
     code, printed = tracemark("run", "bare.onnx", "--inputs", "bad.npz", "--check-finite")
     assert (code, "is stripped" in printed) == (1, True)
-    code, printed = tracemark("run", "bare.onnx", "--inputs", "bad.npz", "--check-finite", "--symbols", "m.sym", "--json")
+    code, printed = tracemark(
+        "run", "bare.onnx", "--inputs", "bad.npz", "--check-finite", "--symbols", "m.sym", "--json"
+    )
     harm = json.loads(printed)["check_finite"]["harm"]
     assert (code, harm["kind"], harm["index"], harm["count"]) == (1, "Sqrt", [0, 2], 1)
 

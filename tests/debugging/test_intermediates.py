@@ -56,7 +56,9 @@ def test_find_first(net):
     assert find_first(path, (x,), np.isnan) is None
 
 
-@pytest.mark.parametrize(("at", "message"), [("third", "no op outside control flow is at 'third'"), (3, "takes a line")])
+@pytest.mark.parametrize(
+    ("at", "message"), [("third", "no op outside control flow is at 'third'"), (3, "takes a line")]
+)
 def test_a_choice_of_nothing_is_refused(net, at, message):
     with pytest.raises(UsageError, match=message):
         capture(net[0], (net[2],), at)

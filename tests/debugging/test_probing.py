@@ -31,6 +31,13 @@ def test_only_tensors_that_are_still_to_be_read_stay_alive(tmp_path):
     np.testing.assert_allclose(execution.results[0].array, chain(torch.ones(3)), rtol=1e-6)
 
 
+def test_a_resize_to_dynamic_sizes_runs_alone(tmp_path):
+    module, x = torch.nn.Upsample((3, 5), mode="bilinear"), torch.randn(3, 1, 4, 4)
+    saved(tmp_path / "m.tmk", module, x, dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    *_, last = open_probe(tmp_path / "m.tmk", (x,), None, None, 1).executions()
+    np.testing.assert_allclose(last.results[0].array, module(x), atol=1e-5)
+
+
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, np.int8])
 def test_quantised_weights_and_intermediates(tmp_path, dtype):
     weight = (np.arange(20001) % 7 - 3).astype(dtype)

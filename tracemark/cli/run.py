@@ -37,7 +37,12 @@ def run(
         from tracemark.debugging import finiteness
 
         check = finiteness.check_finite(
-            artifact, inputs or (), entrypoint=entrypoint, symbols=symbols, source_roots=source_roots or (), threads=threads
+            artifact,
+            inputs or (),
+            entrypoint=entrypoint,
+            symbols=symbols,
+            source_roots=source_roots or (),
+            threads=threads,
         )
         results = check.outputs
     else:

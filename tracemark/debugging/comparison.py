@@ -102,7 +102,7 @@ class Comparison:
         """The inverse of `to_json`, and so the reader of what `tracemark compare --json` prints."""
         try:
             outputs = tuple(
-                OutputCheck(**{key: value if key == "name" else float(value) for key, value in one.items()})
+                OutputCheck(one["name"], **{key: float(value) for key, value in one.items() if key != "name"})
                 for one in stored["outputs"]
             )
             checkpoints = tuple(map(_checkpoint, stored["checkpoints"]))

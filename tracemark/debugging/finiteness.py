@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tracemark.debugging.excerpts import as_text, render_stack
+from tracemark.debugging.attribution import main_origin, render_origin
+from tracemark.debugging.excerpts import as_text
 from tracemark.debugging.feeding import Inputs
 from tracemark.debugging.harm import Harm, Judge
 from tracemark.debugging.non_finite import Cause, NonFinite
@@ -63,11 +64,11 @@ class FiniteCheck:
             elements = f"{source.count} of the {math.prod(source.shape)} elements of {source.tensor}"
             yield f"  {source.operation.name} in {source.part}: {elements}, first at {list(source.index)}"
             yield from (f"  operand {index}: {text}" for index, text in enumerate(source.operands))
-            others = {str(one.source_location) for one in source.operation.origins if one.source_location}
-            if len(others) > 1:
-                yield f"  the op stands for {', '.join(sorted(others))}"
+            lines = sorted({(one.file_name, one.line) for one in source.operation.source_locations})
+            if len(lines) > 1:
+                yield f"  the op was fused from {', '.join(f'{file}:{line}' for file, line in lines)}"
             if changer and changer.origins:
-                yield f"  it spoils the result of {changer.kind} at {changer.origins[-1]}"
+                yield f"  it spoils the result of {changer.kind} at {main_origin(changer)}"
             yield f"  it reaches {self.harm.reaches or 'an op that fails'}"
 
 
@@ -105,14 +106,16 @@ def check_subject(subject: Subject, sources: Sources) -> FiniteCheck:
             "computing wider than the artifact says"
         )
     origin = harm and harm.source.origin
-    excerpt = render_stack(origin.call_stack, sources) if origin else []
+    excerpt = render_origin(origin, sources) if origin else []
     returned = {spec.name for spec in subject.signature.outputs if spec.updates is None}
     shown = {name: array for name, array in outputs.items() if name in returned}
     return FiniteCheck(harm, not_finite, shown, tuple(notes), tuple(excerpt))
 
 
 def _headline(source: NonFinite) -> str:
-    value = "infinity, inside a kernel," if math.isfinite(float(source.value)) else source.value.replace("nan", "NaN")
+    if math.isfinite(float(source.value)):
+        return "inf is an overflow inside a fused kernel at"
+    value = source.value.replace("nan", "NaN")
     is_made = source.cause in (Cause.OVERFLOW, Cause.POLE, Cause.UNDEFINED)
     return f"{value} {_HOW[source.cause].format(tensor=source.tensor)}{' at' if is_made else ', read at'}"
 
@@ -123,7 +126,9 @@ def _report(harm: Harm) -> dict[str, Any]:
     return {
         "location": str((origin and origin.source_location) or ""),
         "origin": origin and asdict(origin),
-        **{"op_id": op.op_id, "name": op.name, "kind": op.kind},
+        "op_id": op.op_id,
+        "name": op.name,
+        "kind": op.kind,
         **{key: getattr(source, key) for key in plain},
         "changed_by": harm.changed_by and harm.changed_by.name,
         "reaches": harm.reaches,

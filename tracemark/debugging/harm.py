@@ -14,7 +14,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from tracemark.debugging import non_finite
-from tracemark.debugging.non_finite import Cause, NonFinite, kind_of
+from tracemark.debugging.attribution import kind_of
+from tracemark.debugging.non_finite import Cause, NonFinite
 from tracemark.debugging.subject import Execution, Role, Tensor
 from tracemark.formats.locations import Origin
 from tracemark.formats.records import OperationRecord
@@ -120,7 +121,7 @@ class Judge:
         is_mask = (values < 0) & bool(_SOFTMAXES.fullmatch(kind)) & (source.cause is not Cause.OVERFLOW)
         infinity_passes = np.isinf(result) | np.isnan(result) & ~(is_mask | (source.cause is Cause.CONSTANT))
         if is_cut_to_integer or (kind in ("div", "reciprocal", "pow") and _spoils_quotient(source, execution)):
-            infinity_passes = np.True_
+            infinity_passes = np.array(True)
         nan_passes = np.isnan(result) | bool(needs_numbers)
         return np.where(np.isnan(values), nan_passes, np.isfinite(values) | infinity_passes)
 

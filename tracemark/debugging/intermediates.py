@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tracemark.debugging.attribution import main_origin
 from tracemark.debugging.excerpts import as_text
 from tracemark.debugging.feeding import Inputs
 from tracemark.debugging.probing import open_probe
@@ -32,8 +33,8 @@ class Intermediate:
     array: Array = field(repr=False, compare=False)
 
     def __str__(self) -> str:
-        origins = self.operation.origins
-        return as_text([describe_array(self.tensor, self.array) + (f"  at {origins[-1]}" if origins else "")])
+        origin = main_origin(self.operation)
+        return as_text([describe_array(self.tensor, self.array) + (f"  at {origin}" if origin else "")])
 
 
 @dataclass(frozen=True, slots=True)

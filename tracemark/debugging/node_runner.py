@@ -73,7 +73,7 @@ class NodeRunner:
             if (dtype := helper.np_dtype_to_tensor_dtype(array.dtype)) in _PACKED:
                 graph.initializer.append(numpy_helper.from_array(array, name))
             else:
-                graph.input.append(helper.make_tensor_value_info(name, dtype, [None] * array.ndim))
+                graph.input.append(helper.make_tensor_value_info(name, dtype, _declared_shape(node, array)))
                 fed[name] = _to_engine(array, dtype)
         settings = lean_settings([node.op_type])
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -95,9 +95,14 @@ def reads(node: onnx.NodeProto) -> Iterator[str]:
     """Its inputs, and then what its regions read from outside."""
     yield from filter(None, node.input)
     for region in (attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH):
-        own = {one.name for one in (*region.input, *region.initializer)}
+        own = {one.name for one in region.input} | {one.name for one in region.initializer}
         own.update(name for inner in region.node for name in inner.output)
         yield from dict.fromkeys(name for inner in region.node for name in reads(inner) if name not in own)
+
+
+def _declared_shape(node: onnx.NodeProto, array: Array) -> Sequence[int | None]:
+    """Sizes stay open, or inference would refuse a branch that does not run. That of Resize needs their number."""
+    return array.shape if node.op_type == "Resize" and array.ndim == 1 else [None] * array.ndim
 
 
 def _to_engine(array: Array, dtype: int) -> ort.OrtValue:

@@ -6,7 +6,8 @@ from enum import StrEnum
 
 import numpy as np
 
-from tracemark.debugging.subject import Execution, Role, Tensor, fx_values
+from tracemark.debugging.attribution import kind_of, main_origin
+from tracemark.debugging.subject import Execution, Role, Tensor
 from tracemark.formats.locations import Origin
 from tracemark.formats.records import OperationRecord
 from tracemark.runtime.inputs import Array
@@ -49,17 +50,7 @@ class NonFinite:
     @property
     def origin(self) -> Origin | None:
         """Of the expressions that were fused into the op, the one most likely to have done it."""
-        origins, held = self.operation.origins, [name for names in fx_values(self.operation) for name in names]
-        squares = ("pow", "square") if self.cause is Cause.OVERFLOW else ()
-        for names in (squares, (kind_of(self.operation),)):
-            if alike := [one for one in origins if set(one.torch_op.replace("_", "").split(".")) & set(names)]:
-                return alike[0]
-        return next((one for one in origins if one.fx_node in held), origins[-1] if origins else None)
-
-
-def kind_of(operation: OperationRecord) -> str:
-    """One spelling for ONNX's "ReduceMax" and the IR's "reduce_max"."""
-    return operation.kind.lower().replace("_", "")
+        return main_origin(self.operation, ("pow", "square") if self.cause is Cause.OVERFLOW else ())
 
 
 def describe(execution: Execution, tensor: Tensor, where: Array) -> NonFinite:
@@ -101,4 +92,6 @@ def _range_of(array: Array) -> str:
     if not array.size:
         return kind
     wide = array if array.dtype.kind in "fiu" else array.astype(np.float32)
+    if array.size == 1:
+        return f"{kind} {wide.item():.4g}"
     return f"{kind} from {wide.min():.4g} to {wide.max():.4g}"

@@ -65,4 +65,4 @@ def _is_artifact(path: Path) -> bool:
     """A saved program is a zip archive, and a factory is no file at all."""
     if path.suffix in (".pt2", ".tmk", ".onnx"):
         return path.suffix != ".pt2"
-    return os.path.isdir(path) or (os.path.isfile(path) and map_file(path)[:2] != b"PK")
+    return os.path.isdir(path) or (os.path.isfile(path) and bytes(map_file(path)[:2]) != b"PK")

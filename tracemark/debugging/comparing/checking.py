@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from tracemark.debugging.attribution import render_origin
 from tracemark.debugging.comparing.blaming import misstored
 from tracemark.debugging.comparing.differences import error_of, is_integral, worst_element
 from tracemark.debugging.comparing.holding import Held, held_tensors
 from tracemark.debugging.comparing.reference import Expectation, Reference, Run, output_label
 from tracemark.debugging.comparing.tolerances import EXACT, Limits, Precision, Tolerance
 from tracemark.debugging.comparison import Checkpoint, Comparison, OutputCheck, Verdict
-from tracemark.debugging.excerpts import render_stack
 from tracemark.debugging.sources import Sources
 from tracemark.debugging.subject import Subject
 from tracemark.errors import ArtifactError, ExecutionError
@@ -36,7 +36,7 @@ def check_against(reference: Reference, subject: Subject, limits: Limits, source
         checker.notes.append(f"the comparison stopped early: {error}")
     result = Comparison(subject.signature.name, tuple(checker.checkpoints), outputs, (*reference.notes, *checker.notes))
     first = result.first
-    return replace(result, excerpt=tuple(render_stack(first.origin.call_stack, sources))) if first else result
+    return replace(result, excerpt=tuple(render_origin(first.origin, sources))) if first else result
 
 
 class _Checker:
@@ -140,7 +140,10 @@ def _excuse(expected: Expectation, found: Array, run: Run, tolerance: Tolerance,
     if expected.is_stepped or is_integral(wanted):
         return "rounding decides the result" if run is Run.OWN else None
     noise = expected.noise(run, precision.epsilon)
-    is_noise = noise is not None and error_of(wanted, found, tolerance, _NOISE_MARGIN * noise) <= tolerance.limit
+    # The ordinary rounding of an op that does not magnify it is for the tolerance to allow, or not.
+    if noise is None or error_of(wanted, wanted + noise, tolerance) <= _NOISE_MARGIN * precision.epsilon:
+        return None
+    is_noise = error_of(wanted, found, tolerance, _NOISE_MARGIN * noise) <= tolerance.limit
     return "rounding decides the result" if is_noise else None
 
 

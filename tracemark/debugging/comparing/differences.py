@@ -9,6 +9,7 @@ from tracemark.runtime.inputs import Array
 
 _MASKED = -1e4
 """Masks fill with this or less, and their fills say nothing of the size of the other values."""
+_WIDE_FILL = -1e8
 
 
 def is_integral(array: Array) -> bool:
@@ -56,9 +57,15 @@ def _errors(expected: Array, found: Array, tolerance: Tolerance, slack: Array | 
         is_odd = ~(np.isfinite(expected) & np.isfinite(found))
         errors[is_odd] = np.where((expected == found) | np.isnan(expected) & np.isnan(found), 0, np.inf)[is_odd]
         is_masked = expected <= _MASKED
-        # A narrow type cannot hold the fill of a wide one, so any fill stands for any other.
-        margin = np.inf if tolerance.is_narrow else tolerance.limit * np.where(is_odd, 0, sizes)
-        is_fill = is_masked & (found <= _MASKED) & (errors <= margin) & (expected <= 0.5 * expected.min(where=is_masked, initial=0))
+        # A narrow type cannot hold the fill of a wide one, so a smaller fill stands for it.
+        is_wide = np.minimum(expected, np.where(is_odd, 0, found)) <= _WIDE_FILL
+        margin = np.where(is_wide & tolerance.is_narrow, np.inf, tolerance.limit * np.where(is_odd, 0, sizes))
+        is_fill = (
+            is_masked
+            & (found <= _MASKED)
+            & (errors <= margin)
+            & (expected <= 0.5 * expected.min(where=is_masked, initial=0))
+        )
         errors[is_fill] = 0
         sizes[is_fill | is_odd] = 0
     if slack is not None or tolerance.atol:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import getitem
 from typing import Any
 
 import torch
@@ -50,7 +51,11 @@ class EagerReference:
         pairs = self._pair(subject)
         emitted = {origin.fx_node for op in subject.operations for origin in op.origins}
         self._emitted = {name for name, ours in pairs.items() if ours in emitted}
-        self._labels = pairing.renamed_labels(pairing.labels_of(subject.operations), pairs)
+        labels = pairing.renamed_labels(pairing.labels_of(subject.operations), pairs)
+        # A lowering is free to give anything for one of several results that nothing reads.
+        picks = (call.arguments[0] for call in self._graph.calls if call.node.target is getitem and call.node.users)
+        read = {f"{node.name}:{index}" for node, index in picks}
+        self._labels = {name: label for name, label in labels.items() if ":" not in name or name in read}
         if changed := self._wiring.changed_states:
             self.notes.append(f"the model holds another value of {', '.join(changed)}; both began from the artifact's")
         return set(self._labels.values())
@@ -91,7 +96,9 @@ class EagerReference:
         places = set(map(pairing.place_of, theirs.values()))
         if moved := [one for one in ours.values() if pairing.place_of(one) not in places]:
             self.notes.append(f"the model's source is not as it was converted, first at {moved[0]}")
-            if all(name in theirs and pairing.role_of(one) == pairing.role_of(theirs[name]) for name, one in ours.items()):
+            if all(
+                name in theirs and pairing.role_of(one) == pairing.role_of(theirs[name]) for name, one in ours.items()
+            ):
                 return by_name
         self.notes.append("the artifact is from another export of the model, so ops were paired by origin")
         return pairing.pair_by_origin(ours, theirs)
@@ -104,7 +111,7 @@ class EagerReference:
         except Exception as error:
             raise ExecutionError(f"eager PyTorch fails at {self._origin(node)}: {error}") from error
         value, span = local.values[node], self._span_of(call)
-        results = dict(enumerate(value)) if isinstance(value, list | tuple) else {None: value}
+        results: dict[Any, Any] = dict(enumerate(value)) if isinstance(value, list | tuple) else {None: value}
         names = {index: node.name if index is None else f"{node.name}:{index}" for index in results}
         checked = [index for index, name in names.items() if name in self._labels and tensors_in(results[index])]
         for index in checked:
@@ -123,7 +130,11 @@ class EagerReference:
             span |= self._spans.get(operand, _Span({operand: None} if operand in self._wiring.weights else {}))
             is_weight = operand in self._wiring.weights and operand not in self._last_writers
             is_folded = operand.op != "placeholder" and operand in self._spans and operand.name not in self._emitted
-            if (is_weight or is_folded) and name in self._emitted and isinstance(value := local.values[operand], torch.Tensor):
+            if (
+                (is_weight or is_folded)
+                and name in self._emitted
+                and isinstance(value := local.values[operand], torch.Tensor)
+            ):
                 span |= _Span(stored={operand: value})
         return span | _Span({call.node: None})
 

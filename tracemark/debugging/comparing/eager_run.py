@@ -45,7 +45,9 @@ class InlinedGraph:
             yield call, [node for node in nodes if last[node] is call and node not in kept]
 
     def _inline(self, module: GraphModule, inputs: list[Any]) -> Any:
-        meanings: dict[Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder", sort=False), inputs, strict=True))
+        meanings: dict[Node, Any] = dict(
+            zip(module.graph.find_nodes(op="placeholder", sort=False), inputs, strict=True)
+        )
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 meanings[node], self.attributes[node] = node, operator.attrgetter(str(node.target))(module)

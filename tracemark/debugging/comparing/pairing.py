@@ -18,7 +18,7 @@ def labels_of(operations: Iterable[OperationRecord]) -> set[str]:
 
 def held_origins(operations: Iterable[OperationRecord]) -> dict[str, Origin]:
     """By FX node, the origins whose results their ops hold."""
-    found = {}
+    found: dict[str, Origin] = {}
     for op in operations:
         held = set(map(node_of, labels_of([op])))
         found |= {origin.fx_node: origin for origin in op.origins if origin.fx_node in held}
@@ -31,14 +31,16 @@ def role_of(origin: Origin) -> Hashable:
 
 
 def place_of(origin: Origin) -> Hashable:
+    """A file's folders depend on the import path, so they are left out."""
     location = origin.source_location
-    return role_of(origin), location and (location.file_name, location.line)
+    return role_of(origin), location and (location.file_name.rpartition("/")[2], location.line)
 
 
 def same_place(one: Origin, other: Origin) -> bool:
     """Down to the column, if both exports recorded that."""
-    is_exact = one.position is other.position is Position.EXACT
-    return place_of(one) == place_of(other) and (not is_exact or one.source_location == other.source_location)
+    locations = (origin.source_location for origin in (one, other) if origin.position is Position.EXACT)
+    columns = {(location.column, location.end_column) for location in locations if location}
+    return place_of(one) == place_of(other) and len(columns) < 2
 
 
 def pair_by_origin(ours: Mapping[str, Origin], theirs: Mapping[str, Origin]) -> dict[str, str]:

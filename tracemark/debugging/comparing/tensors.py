@@ -18,7 +18,8 @@ def to_array(value: Any) -> Array:
         return np.asarray(value)
     tensor = value.detach().cpu().resolve_conj().resolve_neg()
     if foreign := getattr(ml_dtypes, dtype_name(tensor.dtype), None):
-        return tensor.view(_BITS[tensor.itemsize]).numpy().view(foreign)
+        bits: Array = tensor.view(_BITS[tensor.itemsize]).numpy()
+        return bits.view(foreign)
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).numpy()
 
 
@@ -27,6 +28,9 @@ def to_tensor(array: Array, like: torch.Tensor | None = None) -> torch.Tensor:
     dtype = getattr(torch, array.dtype.name)
     is_native = array.dtype.type.__module__ == np.__name__
     tensor = torch.from_numpy(np.array(array if is_native else array.astype(np.float32), order="C")).to(dtype)
+    if not array.size:
+        # NumPy gives an empty array strides of 0, which some views refuse.
+        tensor = tensor.new_empty(array.shape)
     if like is None:
         return tensor
     if like.is_complex() and not tensor.is_complex():

@@ -77,6 +77,8 @@ def precision_of(execution: Execution) -> Precision:
     is_quantizing = bool(_QUANTIZED_KIND.search(op.kind))
     dtypes = {tensor.array.dtype.name for tensor in (*execution.operands, *execution.results)}
     found = [_named(name) for name in dtypes if "float" in name or is_quantizing]
+    if not found:
+        return EXACT
     noted = _named(str(op.metadata("precision") or ""))
     if "nbits" in op.kind.lower() and not noted.is_quantized:
         noted = _PRECISIONS["int4"]
