@@ -18,8 +18,8 @@ def to_array(value: Any) -> Array:
         return np.asarray(value)
     tensor = value.detach().cpu().resolve_conj().resolve_neg()
     if foreign := getattr(ml_dtypes, dtype_name(tensor.dtype), None):
-        bits: Array = tensor.view(_BITS[tensor.itemsize]).numpy()
-        return bits.view(foreign)
+        array: Array = tensor.view(_BITS[tensor.itemsize]).numpy().view(foreign)
+        return array
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).numpy()
 
 
