@@ -16,12 +16,12 @@ from tracemark import Converter
 THREADS = 2
 
 
-def workloads(description, default=tuple(MODELS)):
+def scratch_folders(description, known, default=None):
     """The models named on the command line, each with a scratch folder."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of: {', '.join(MODELS)}")
-    names = parser.parse_args().models or default
-    if unknown := set(names) - MODELS.keys():
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of: {', '.join(known)}")
+    names = parser.parse_args().models or default or known
+    if unknown := set(names) - set(known):
         parser.error(f"unknown model {min(unknown)}")
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
@@ -29,7 +29,12 @@ def workloads(description, default=tuple(MODELS)):
     for name in names:
         torch.manual_seed(0)
         with tempfile.TemporaryDirectory() as folder:
-            yield name, MODELS[name](), Path(folder)
+            yield name, Path(folder)
+
+
+def workloads(description, default=None):
+    for name, folder in scratch_folders(description, MODELS, default):
+        yield name, MODELS[name](), folder
 
 
 def seconds(work, *args):

@@ -66,7 +66,7 @@ def _load(kind, name):
     return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32).eval()
 
 
-def _text(model, timed, **options):
+def text_workload(model, timed, **options):
     def tokens(batch, length):
         mask = torch.ones(batch, length, dtype=torch.long)
         mask[1:, length * 3 // 4 :] = 0
@@ -97,9 +97,11 @@ def decoder_step(model):
 
 
 MODELS = {
-    "minilm": lambda: _text(_load("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"), (4, 128)),
-    "t5-encoder": lambda: _text(_load("T5EncoderModel", "google-t5/t5-small"), (4, 128)),
-    "distilgpt2": lambda: _text(_load("AutoModelForCausalLM", "distilbert/distilgpt2"), (1, 64), use_cache=False),
+    "minilm": lambda: text_workload(_load("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"), (4, 128)),
+    "t5-encoder": lambda: text_workload(_load("T5EncoderModel", "google-t5/t5-small"), (4, 128)),
+    "distilgpt2": lambda: text_workload(
+        _load("AutoModelForCausalLM", "distilbert/distilgpt2"), (1, 64), use_cache=False
+    ),
     "resnet50": lambda: _signal(_load("AutoModelForImageClassification", "microsoft/resnet-50"), 3, 224, 224),
     "dinov2": lambda: _signal(_load("AutoModel", "facebook/dinov2-small"), 3, 224, 224),
     "whisper-encoder": lambda: _signal(_load("WhisperModel", "openai/whisper-tiny").encoder, 80, 3000),

@@ -33,7 +33,9 @@ def quantized(
     rows = weight.type.shape[0]
     shape = (rows, weight.type.shape[1] // block) if block else (rows,)
     how = form.codes, form.largest_code, block
-    scales = Recipe(TensorType(floats, shape), ("scales", how), partial(_scales, form, block, floats), (weight,))
+    scales = Recipe(
+        TensorType(floats, shape), ("scales", how), partial(_scales, weight.name, form, block, floats), (weight,)
+    )
     codes = Recipe(weight.type.with_dtype(form.codes), ("codes", how), partial(_codes, form), (weight, scales))
     scales.name = weight.name and f"{weight.name}.scales"
     return codes, scales
@@ -65,12 +67,12 @@ def _in_chunks(convert: Callable[..., Tensor], weight: Tensor, *others: Tensor) 
     return torch.cat([convert(*(one.float() for one in chunk)) for chunk in chunks])
 
 
-def _scales(form: Quantization, block: int | None, floats: torch.dtype, weight: Tensor) -> Tensor:
+def _scales(name: str, form: Quantization, block: int | None, floats: torch.dtype, weight: Tensor) -> Tensor:
     def choose(rows: Tensor) -> Tensor:
         groups = rows.reshape(-1, block or rows[0].numel())
         peaks = groups.abs().amax(1, keepdim=True)
         if not peaks.isfinite().all():
-            raise ConversionError("a weight that holds an infinity or a NaN cannot be quantised")
+            raise ConversionError(f"{name or 'a weight'} holds an infinity or a NaN, so it cannot be quantised")
         divisors = _INT4_CLIPPINGS if form.bits == 4 else (form.largest_code,)
         tried = torch.stack([_representable(peaks / divisor, floats) for divisor in divisors])
         if len(tried) > 1:
