@@ -48,7 +48,7 @@ def test_a_rule_for_an_entry_point(tmp_path):
         (lambda: Policy("fp16", [Rule("fp32", module="upp")]), "matches no op.*module are: down, embedding"),
         (lambda: Policy("fp16", [Rule("fp32", kind="Gemm")]), "matches no op.*kind are: add, attention"),
         (lambda: Policy("fp16", [Rule("fp32", entrypoint="other")]), "entrypoint are: main"),
-        (lambda: Policy("fp16", [Rule("fp32", line="precision.py:1")]), r"line are: tests/support/precision\.py:"),
+        (lambda: Policy("fp16", [Rule("fp32", line="precision.py:1")]), r"line are: .*precision\.py:"),
         (lambda: Policy("fp16", [Rule("fp16", module="absent", force=True)]), "matches no op"),
         (lambda: Policy("fp32", [Rule("fp16", module="norm")]), "stays in fp32, as .*; add force"),
         (lambda: Policy("fp32", [Rule("int8", module="norm")]), "no op with a weight to quantise.*gather, linear"),

@@ -163,3 +163,25 @@ def test_static_forms_need_samples_and_finite_weights(tmp_path):
     layer.weight[0, 0] = torch.inf
     with pytest.raises(ConversionError, match="weight holds an infinity"):
         at("int8", export(layer, (torch.ones(2, 64),))).save_asset(tmp_path / "m.tmk")
+
+
+@pytest.mark.parametrize("name", ["int8-static", "fp8-static"])
+def test_the_runtimes_optimiser_keeps_what_lies_between_quantised_layers(name, tmp_path):
+    class Stack(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.c, self.d = (nn.Conv2d(16, 16, 3, padding=1) for _ in range(4))
+            self.e, self.f, self.g = nn.Linear(256, 64), nn.Linear(64, 64), nn.Linear(32, 40)
+
+        def forward(self, x):
+            x = self.b(nn.functional.max_pool2d(nn.functional.relu6(self.a(x) * 9), 2))
+            x = self.d(self.c(x.transpose(2, 3)).clamp(-0.5, 0.5)) + x
+            x = self.f(self.e(x.flatten(1)).relu())
+            return self.g(x.reshape(-1, 32, 2).transpose(1, 2))
+
+    module, x = Stack().requires_grad_(False), torch.randn(6, 16, 8, 8)
+    program = at(Policy(name, samples=[(x,)]), export(module, (x,), [(0,)]))
+    program.save_onnx(tmp_path / "m.onnx")
+    program.save_asset(tmp_path / "m.tmk")
+    for path in ("m.onnx", "m.tmk"):
+        assert relative_error(on_runtime(tmp_path / path, x[:3]), module(x[:3])) < 0.08

@@ -136,12 +136,13 @@ class QuantizedLinear:
     ) -> Value:
         if activations in ("row", "tensor"):
             return in_integers(b, x, codes, scales, bias, activations=activations, input_scale=input_scale, tied=tied)
+        shape = replaced(x.shape, x.rank - 1, codes.shape[0])
+        if tied:
+            x = b.reshape(x, (x.type.with_axis(x.rank - 1, 1).numel, x.shape[-1]))
         if activations == "static":
             x = rounded(b, x, input_scale, codes.dtype)
         if tied:
-            rows = b.reshape(x, (x.type.with_axis(x.rank - 1, 1).numel, x.shape[-1]))
-            result = b.linear(rows, b.dequantize(codes, scales, axis=scales.rank - 1, bits=bits), bias)
-            return b.reshape(result, replaced(x.shape, x.rank - 1, codes.shape[0]))
+            return b.reshape(b.linear(x, b.dequantize(codes, scales, axis=scales.rank - 1, bits=bits), bias), shape)
         # Runtimes fuse the weight's DequantizeLinear only when it feeds a MatMul directly.
         weight = b.dequantize(_turned(b, codes), _turned(b, scales), axis=2 - scales.rank, bits=bits)
         product: Value = b.matmul(x, weight)

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from tracemark.backends.onnx.dtypes import onnx_dtype
 from tracemark.backends.onnx.emitters.kernels import ONNXRUNTIME_DOMAIN
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op, TensorType, Value
@@ -32,6 +33,8 @@ def _zero(w: NodeWriter, codes: torch.dtype) -> str:
 @emits("quantize")
 def quantize(w: NodeWriter, op: Op, x: str, scale: str, *, codes: torch.dtype) -> str:
     _check_opset(w, op)
+    if codes == FP8:  # given a zero point, ONNX Runtime takes it for the least code and drops a ReLU before it
+        return w.node("QuantizeLinear", x, scale, output_dtype=onnx_dtype(FP8))
     return w.node("QuantizeLinear", x, scale, _zero(w, codes))
 
 
@@ -41,7 +44,7 @@ def dequantize(w: NodeWriter, op: Op, codes: str, scales: str, *, axis: int, bit
     stored, factors = op.operands
     if bits == 4:
         codes = w.namespace.initializer(_Nibbles(_constant(stored)))
-    if not factors.rank:
+    if not factors.rank and stored.dtype != FP8:
         return w.node("DequantizeLinear", codes, scales, _zero(w, stored.dtype))
     block = stored.shape[axis] // factors.shape[axis] if factors.rank > 1 else None
     return w.node("DequantizeLinear", codes, scales, axis=axis, block_size=block)
