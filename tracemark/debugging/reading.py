@@ -1,9 +1,11 @@
 """Gets the debug records out of any artifact."""
 
-from tracemark.errors import UsageError
+from tracemark.debugging.foreign_onnx import open_foreign_onnx
+from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.debug_table import decode_debug_table
 from tracemark.formats.files import PathLike
+from tracemark.formats.onnx_file import ForeignOnnx
 from tracemark.formats.opening import open_artifact
 from tracemark.formats.records import DebugInfoRecord
 
@@ -21,5 +23,10 @@ def read_debug_infos(path: PathLike, *, symbols: PathLike | None = None) -> list
 
 
 def read_artifact(path: PathLike, symbols: PathLike | None = None) -> Artifact:
-    """How every debugging job opens what it is given."""
-    return open_artifact(path, symbols)
+    """How every debugging job opens what it is given, which may also be a file from `torch.onnx.export`."""
+    try:
+        return open_artifact(path, symbols)
+    except ForeignOnnx as error:
+        if symbols is not None:
+            raise ArtifactError(f"{error}, and no symbol file belongs to it") from error
+    return open_foreign_onnx(path)

@@ -48,6 +48,8 @@ class Sources(dict[str, SourceText]):
         return self[name]
 
     def _find(self, name: str, recorded: SourceFile) -> SourceText:
+        if recorded.lines and not recorded.sha256:
+            return self._find_quoted(name, recorded.lines)
         fallback = Availability.MISSING
         for lines in files_named(name, self._roots):
             if not recorded.sha256 or text_digest(lines) == recorded.sha256:
@@ -55,3 +57,13 @@ class Sources(dict[str, SourceText]):
                 return SourceText(availability, dict(enumerate(lines, 1)))
             fallback = Availability.CHANGED
         return SourceText(Availability.EMBEDDED, recorded.lines) if recorded.lines else SourceText(fallback, {})
+
+    def _find_quoted(self, name: str, quotes: Mapping[int, str]) -> SourceText:
+        """Another exporter's traces have no digest, but quote lines. Their paths are absolute, so each tail is tried."""
+        parts = name.replace("\\", "/").split("/")
+        for tail in ("/".join(parts[start:]) for start in range(len(parts))):
+            for lines in files_named(tail, self._roots):
+                numbered = dict(enumerate(lines, 1))
+                if all(numbered.get(number, "").strip() == text for number, text in quotes.items()):
+                    return SourceText(Availability.MATCHING, numbered)
+        return SourceText(Availability.EMBEDDED, quotes)

@@ -49,7 +49,7 @@ class ModuleTime:
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    """Each time is the mean of one run, and each table starts with the slowest. No time is counted twice."""
+    """Each time is that of one run, and each table starts with the slowest. No time is counted twice."""
 
     runs: int
     kernels: tuple[KernelTime, ...]

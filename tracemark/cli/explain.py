@@ -1,0 +1,34 @@
+"""`tracemark explain`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from tracemark.cli.options import ArtifactArgument, EntrypointOption, JsonFlag, SourceRootsOption, SymbolsOption
+from tracemark.cli.terminal import show_json
+
+
+def explain(
+    artifact: ArtifactArgument,
+    query: Annotated[
+        str,
+        typer.Argument(
+            help="A node, a tensor, a kernel, an engine's error message, file.py:42 or a module's path. "
+            "With -, it is read from standard input."
+        ),
+    ],
+    entrypoint: EntrypointOption = None,
+    symbols: SymbolsOption = None,
+    source_roots: SourceRootsOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show the source that a node or an error came from, or the ops that a line or a module became."""
+    from tracemark.debugging import explaining
+
+    text = sys.stdin.buffer.read().decode(errors="replace") if query == "-" else query
+    found = explaining.explain(artifact, text, entrypoint=entrypoint, symbols=symbols, source_roots=source_roots or ())
+    if as_json:
+        show_json(found.to_json())
+    else:
+        print(found)

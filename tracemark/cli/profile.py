@@ -1,0 +1,63 @@
+"""`tracemark profile`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tracemark.cli.options import (
+    ArtifactArgument,
+    EntrypointOption,
+    InputsOption,
+    JsonFlag,
+    SourceRootsOption,
+    SymbolsOption,
+    ThreadsOption,
+)
+from tracemark.cli.terminal import show, show_json
+
+
+def profile(
+    artifact: ArtifactArgument,
+    inputs: InputsOption = None,
+    recorded: Annotated[
+        Path | None, typer.Option("--from", help="A profile from ONNX Runtime or trtexec, to read instead of running.")
+    ] = None,
+    layer_info: Annotated[Path | None, typer.Option(help="With --from: what trtexec --exportLayerInfo wrote.")] = None,
+    entrypoint: EntrypointOption = None,
+    runs: Annotated[int, typer.Option(min=1, help="How many runs to time.")] = 10,
+    warmup: Annotated[int, typer.Option(min=0, help="How many runs come first and do not count.")] = 2,
+    threads: ThreadsOption = None,
+    top: Annotated[int, typer.Option(min=1, help="How many rows each table has.")] = 10,
+    trace: Annotated[Path | None, typer.Option("--trace", "-o", help="A .json file to write for Perfetto.")] = None,
+    symbols: SymbolsOption = None,
+    source_roots: SourceRootsOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show where the time goes, by source line, module and op kind."""
+    if inputs and recorded:
+        raise typer.BadParameter("it replaces --inputs", param_hint="--from")
+    if layer_info and not recorded:
+        raise typer.BadParameter("it needs --from", param_hint="--layer-info")
+    from tracemark.debugging import profiling
+
+    result = profiling.profile(
+        artifact,
+        inputs,
+        recorded=recorded,
+        layer_info=layer_info,
+        entrypoint=entrypoint,
+        runs=runs,
+        warmup=warmup,
+        threads=threads,
+        trace=trace,
+        symbols=symbols,
+        source_roots=source_roots or (),
+    )
+    if as_json:
+        show_json(result.to_json())
+        return
+    print(result.text(top))
+    if trace:
+        show()
+        show(f"wrote {trace}, which ui.perfetto.dev opens")

@@ -1,0 +1,126 @@
+"""Reads the profiles that engines write."""
+
+import json
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import isfinite
+from typing import Any, NamedTuple
+
+from tracemark.errors import ArtifactError
+from tracemark.formats.files import PathLike, map_file, path_text
+
+_KERNEL_SUFFIX = "_kernel_time"
+_CONTROL_FLOW = ("If", "Loop", "Scan")
+_MICROSECONDS_IN_MILLISECOND = 1000
+
+
+@dataclass(slots=True)
+class KernelEvent:
+    """One call of a kernel. Times are in microseconds, from the start of the run."""
+
+    name: str
+    kind: str
+    start: float
+    duration: float
+    own_duration: float
+    """Without the kernels that ran inside it, as those of a loop's body do."""
+    is_nested: bool = False
+
+
+Run = list[KernelEvent]
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    runs: list[Run]
+    providers: frozenset[str] = frozenset()
+    averaged_runs: int = 0
+    """For TensorRT, which gives one run that is the mean of this many. It is 0 for ONNX Runtime."""
+
+
+class _Span(NamedTuple):
+    start: float
+    end: float
+    run: Run
+
+
+def read_recording(path: PathLike) -> Recording:
+    """ONNX Runtime's profile, or what `trtexec --exportProfile` wrote."""
+    with _reading(path, "a profile from ONNX Runtime or from trtexec --exportProfile") as stored:
+        entries = stored["traceEvents"] if isinstance(stored, dict) else stored
+        is_trtexec = any("averageMs" in entry for entry in entries)
+        recording = _from_trtexec(entries) if is_trtexec else _from_onnxruntime(entries)
+    if not recording.runs:
+        raise ArtifactError(f"{path_text(path)} records no run of a model")
+    return recording
+
+
+def read_layer_info(path: PathLike) -> dict[str, tuple[str, str]]:
+    """The kind and the metadata of each layer, from `trtexec --exportLayerInfo`. Without detail it has only names."""
+    with _reading(path, "what trtexec --exportLayerInfo writes") as stored:
+        layers = [layer for layer in stored["Layers"] if isinstance(layer, dict)]
+        return {str(one["Name"]): (str(one.get("LayerType", "")), str(one.get("Metadata", ""))) for one in layers}
+
+
+@contextmanager
+def _reading(path: PathLike, expected: str) -> Iterator[Any]:
+    try:
+        yield json.loads(str(map_file(path), "utf-8-sig", "replace"), strict=False)
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise ArtifactError(f"{path_text(path)} is not {expected}, or is cut short") from error
+
+
+def _from_trtexec(entries: list[dict[str, Any]]) -> Recording:
+    run: Run = []
+    for entry in (entry for entry in entries if "name" in entry):
+        duration = _time(entry["averageMs"]) * _MICROSECONDS_IN_MILLISECOND
+        run.append(
+            KernelEvent(str(entry["name"]), "", run[-1].start + run[-1].duration if run else 0, duration, duration)
+        )
+    count = next((int(entry["count"]) for entry in entries if "count" in entry), 1)
+    return Recording([run], averaged_runs=max(count, 1))
+
+
+def _from_onnxruntime(entries: list[dict[str, Any]]) -> Recording:
+    """A kernel belongs to the run that was under way on its thread. Those of a run that never ended are dropped."""
+    kernels = [one for one in entries if one.get("cat") == "Node" and one["name"].endswith(_KERNEL_SUFFIX)]
+    spans: dict[object, list[_Span]] = defaultdict(list)
+    for entry in sorted((one for one in entries if one.get("name") == "model_run"), key=_by_start):
+        span = _Span(_time(entry["ts"]), _time(entry["ts"]) + _time(entry["dur"]), [])
+        spans[entry.get("tid", 0)].append(span)
+        spans[None].append(span)
+    enclosing: dict[object, list[tuple[float, KernelEvent]]] = defaultdict(list)
+    for entry in sorted(kernels, key=_by_start):
+        start, duration, thread = _time(entry["ts"]), _time(entry["dur"]), entry.get("tid", 0)
+        candidates = spans.get(thread) or spans[None]
+        index = bisect_right(candidates, start, key=lambda span: span.start)
+        if index and start <= (span := candidates[index - 1]).end:
+            name, kind = entry["name"].removesuffix(_KERNEL_SUFFIX), str(entry["args"]["op_name"])
+            span.run.append(KernelEvent(name, kind, start - span.start, duration, duration))
+            _nest(span.run[-1], start, enclosing[thread])
+    providers = frozenset(str(entry["args"].get("provider", "")) for entry in kernels) - {""}
+    return Recording([span.run for span in spans[None]], providers)
+
+
+def _nest(event: KernelEvent, start: float, enclosing: list[tuple[float, KernelEvent]]) -> None:
+    """`enclosing` has the control-flow kernels that are under way, each with its end."""
+    while enclosing and enclosing[-1][0] <= start:
+        enclosing.pop()
+    if enclosing:
+        outer = enclosing[-1][1]
+        outer.own_duration, event.is_nested = max(outer.own_duration - event.duration, 0), True
+    if event.kind in _CONTROL_FLOW:
+        enclosing.append((start + event.duration, event))
+
+
+def _by_start(entry: Mapping[str, Any]) -> tuple[float, float]:
+    return _time(entry["ts"]), -_time(entry["dur"])
+
+
+def _time(stored: Any) -> float:
+    if not isfinite(time := float(stored)) or time < 0:
+        raise ValueError("not a time")
+    return time
