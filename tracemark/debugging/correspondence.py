@@ -4,7 +4,8 @@ Most keep their names, and anchor the rest. Where a stretch was renamed, as a ru
 followed forwards from the anchors, one kernel at a time.
 """
 
-from collections.abc import Iterable, Set
+import re
+from collections.abc import Callable, Iterable, Iterator, Set
 
 from tracemark.debugging.costs import Cost, cost
 from tracemark.debugging.mentions import Names
@@ -13,6 +14,8 @@ from tracemark.debugging.onnx_graph import Node, OnnxGraph
 SHAPE_READERS = ("Shape", "Size")
 """Their results are constants wherever the shapes are."""
 
+_CARRIER = re.compile(r"Cast|Transpose|Reshape|Squeeze|Unsqueeze|(Deq|Q)uantizeLinear|Reorder.*|Memcpy.*")
+"""The kernels that ONNX Runtime inserts around others."""
 _EPILOGUES = ("QuantizeLinear", "Identity", "Dropout", "Cast")
 """Besides arithmetic, what a kernel may take in after its main op. Other movement joins the kernel that reads it."""
 
@@ -65,39 +68,58 @@ class Correspondence:
         if node := self._node_named(kernel.outputs[position], kernel) or self._namesakes[kernel]:
             if len(kernel.outputs) > 1 and len(node.outputs) > 1:
                 return node.outputs[position] if position < len(node.outputs) else None
-            is_unchanged = (node.name, node.kind) == (kernel.name, kernel.kind)
-            return node.outputs[0] if is_unchanged else self._after_epilogue(kernel, node.outputs[0])
-        if cost(kernel.kind) == Cost.MOVEMENT:
+            return self._after_epilogue(kernel, node)
+        if _CARRIER.fullmatch(kernel.kind):
             return next(iter(self.held_by(kernel.inputs[:1])), None)
         return self._furthest_result(kernel)
 
-    def _after_epilogue(self, kernel: Node, tensor: str) -> str:
+    def _after_epilogue(self, kernel: Node, main: Node) -> str:
         """Moves past the ops that the kernel took in without a change of name, such as a residual sum."""
-        given = self.held_by(kernel.inputs)
-        left_to_others = {name for reader in self._optimized.readers(*kernel.outputs) for name in reader.inputs}
-        at_hand = given | (self.constants - left_to_others)
-        while tensor not in self._anchors and len(readers := self._value_readers(tensor)) == 1:
-            (node,) = readers
-            is_epilogue = cost(node.kind) == Cost.ARITHMETIC or node.kind in _EPILOGUES
-            if node in self._claimed or not is_epilogue or not at_hand.issuperset(set(node.inputs) - {tensor}):
+        readers = self._optimized.readers(*kernel.outputs)
+        left_to_others = {name for reader in readers for name in reader.inputs}
+        at_hand = self.held_by(kernel.inputs) | (self.constants - left_to_others)
+        is_fused = (main.name, main.kind) != (kernel.name, kernel.kind)
+        may_branch = not any(map(self._names_nothing, readers))
+
+        def may_join(node: Node) -> bool:
+            return node.kind in _EPILOGUES or (is_fused and cost(node.kind) == Cost.ARITHMETIC)
+
+        result, taken = main.outputs[0], {main}
+        for node in self._free_nodes({result} - self._anchors, at_hand, may_join):
+            if len(self._value_readers(result)) > 1 and not may_branch:
                 break
-            self._claimed.add(node)
-            tensor = node.outputs[0]
-        return tensor
+            taken.add(node)
+            inner = (name for one in taken - {node} for name in one.outputs[:1])
+            if all(taken.issuperset(self._value_readers(name)) for name in inner):
+                result = node.outputs[0]
+                self._claimed |= taken
+        return result
 
     def _furthest_result(self, kernel: Node) -> str | None:
         """For a kernel that names nothing: the last result of the free nodes that need only what it reads."""
-        known = self.held_by(kernel.inputs) - self.constants
-        pending, last = sorted(known), None
+        given = self.held_by(kernel.inputs) - self.constants
+
+        def may_join(node: Node) -> bool:
+            return node.kind in _EPILOGUES or Cost.MOVEMENT < cost(node.kind) <= cost(kernel.kind)
+
+        nodes = list(self._free_nodes(given, self.constants, may_join))
+        self._claimed.update(nodes)
+        return nodes[-1].outputs[0] if nodes else None
+
+    def _free_nodes(self, start: Iterable[str], at_hand: Set[str], may_join: Callable[[Node], bool]) -> Iterator[Node]:
+        """The unclaimed nodes that can be computed from the tensors, as far as the next anchors."""
+        known = set(start)
+        pending = sorted(known)
         while pending:
             for node in self._value_readers(pending.pop(0)):
-                is_free = node not in self._claimed and cost(node.kind) <= cost(kernel.kind)
-                if is_free and _all_in(node.inputs, known, self.constants):
-                    self._claimed.add(node)
+                is_ready = all(name in known or name in at_hand for name in node.inputs)
+                if is_ready and node not in self._claimed and node.outputs[0] not in known and may_join(node):
                     known.update(node.outputs)
                     pending.extend(name for name in node.outputs if name not in self._anchors)
-                    last = node.outputs[0] if cost(node.kind) > Cost.MOVEMENT or node.kind in _EPILOGUES else last
-        return last
+                    yield node
+
+    def _names_nothing(self, kernel: Node) -> bool:
+        return not _CARRIER.fullmatch(kernel.kind) and not self._claims(kernel)
 
     def _value_readers(self, tensor: str) -> list[Node]:
         return [node for node in self._original.readers(tensor) if node.outputs and node.kind not in SHAPE_READERS]
@@ -105,8 +127,4 @@ class Correspondence:
 
 def _may_replace(kernel: Node, node: Node) -> bool:
     """A Cast or a Reorder that ends a stretch takes over the name of its result, but not the work behind it."""
-    return bool(node.outputs) and (cost(kernel.kind) > Cost.MOVEMENT or cost(node.kind) == Cost.MOVEMENT)
-
-
-def _all_in(names: Iterable[str], one: Set[str], other: Set[str]) -> bool:
-    return all(name in one or name in other for name in names)
+    return bool(node.outputs) and (kernel.kind == node.kind or not _CARRIER.fullmatch(kernel.kind))

@@ -10,11 +10,11 @@ _MOST_LINES = 6
 
 
 def render_stack(call_stack: Sequence[SourceLocation], sources: Sources, indent: str = "") -> list[str]:
-    """Each frame, in the order given, over its underlined expression. No line holds a control character."""
+    """Each frame, innermost first, over its underlined expression, of which callers show only the first line."""
     lines, warned = [], set()
-    for frame in call_stack:
+    for depth, frame in enumerate(call_stack):
         lines.append(f"{frame} in {frame.function}" if frame.function else str(frame))
-        lines.extend(f"  {line}" for line in _underlined(frame, sources))
+        lines.extend(f"  {line}" for line in _underlined(frame, sources, 1 if depth else _MOST_LINES))
         if (caveat := sources[frame.file_name].caveat) and frame.file_name not in warned:
             warned.add(frame.file_name)
             lines.append(f"  ({caveat})")
@@ -26,9 +26,9 @@ def as_text(lines: Iterable[str]) -> str:
     return "\n".join(map(_shown, lines))
 
 
-def _underlined(frame: SourceLocation, sources: Sources) -> Iterator[str]:
+def _underlined(frame: SourceLocation, sources: Sources, most_lines: int) -> Iterator[str]:
     known, last = sources[frame.file_name].lines, max(frame.line, frame.end_line)
-    numbers = range(frame.line, min(last + 1, frame.line + _MOST_LINES))
+    numbers = range(frame.line, min(last + 1, frame.line + most_lines))
     texts = {number: known[number].rstrip() for number in numbers if number in known}
     margin = min((_indentation(text) for text in texts.values() if text), default=0)
     digits = len(str(numbers[-1]))
@@ -39,7 +39,7 @@ def _underlined(frame: SourceLocation, sources: Sources) -> Iterator[str]:
         end = start + 1 if not frame.end_column else frame.end_column - 1 if number == last else len(text)
         if frame.column and text[start:end]:
             yield f"{'':{digits}} | {' ' * _width(text[margin:start])}{'^' * _width(text[start:end])}"
-    if texts and last > numbers[-1]:
+    if len(texts) > 1 and last > numbers[-1]:
         yield f"{'':{digits}} | ... to line {last}"
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from difflib import get_close_matches
 
 from tracemark.debugging.explanation import Explanation, Match
@@ -94,7 +93,10 @@ class _Search:
             if op := self._mentions.nodes.get(name):
                 yield Match("node", name, self._part, (op,))
             elif self._graph() is not None:
-                yield from self._kernels_named(name)
+                # This imports ONNX Runtime, which the other queries must not wait for.
+                from tracemark.debugging.kernel_queries import kernel_matches
+
+                yield from kernel_matches(self._artifact, self._part, name)
 
     def mentioned(self) -> Iterator[Match]:
         """TensorRT's messages and layers, and Tracemark's own errors, spell out what they mean."""
@@ -117,26 +119,6 @@ class _Search:
             return f"a module's path starts at the root, so try {'*.' + self._query!r}"
         close = [] if _is_message(self._query) else get_close_matches(self._query, names, _SUGGESTIONS, 0.75)
         return f"the closest names are {', '.join(close)}" if close else None
-
-    def _kernels_named(self, name: str) -> Iterator[Match]:
-        """Sessions number the names that they make up differently, so one name may have two meanings."""
-        from tracemark.debugging.sessions import likely_setups, load_kernels
-
-        meanings: dict[Match, list[str]] = {}
-        for setup in likely_setups(self._artifact):
-            try:
-                kernels = load_kernels(self._artifact, self._part, setup)
-            except ArtifactError:
-                # The query may be the very error that loading gives.
-                continue
-            named = [one for one in kernels if one.name == name] or [one for one in kernels if name in one.outputs]
-            for kernel in (one for one in named if one.operations):
-                role = "inserted kernel" if kernel.is_inserted else "kernel"
-                match = Match(role, kernel.name, self._part, kernel.operations, kernel.folded, kernel.kind)
-                meanings.setdefault(match, []).append(setup.description)
-        yield from (
-            replace(match, note=f"as {' and '.join(setups)} would run it") for match, setups in meanings.items()
-        )
 
     def _nearby_lines(self, place: Place) -> str:
         frames = self._record.frames()

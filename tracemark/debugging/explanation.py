@@ -130,10 +130,11 @@ class _StackPrinter:
         module = (origin.module_path or "the root module") + (f" ({owner})" if owner else "")
         relation = "derived from" if origin.position == Position.DERIVED else "from"
         yield f"  {relation} {origin.torch_op} in {module}"
-        stack = origin.call_stack
-        if not stack:
+        if origin.source_location is None:
             yield f"    no trace; its FX node is {origin.fx_node}"
             return
+        # The frames inside torch only repeat what the op's name says.
+        stack = origin.call_stack[origin.call_stack.index(origin.source_location) :]
         tails = [stack[depth:] for depth in range(len(stack))]
         fresh = sum(tail not in self._printed for tail in tails)
         self._printed.update(tails)

@@ -29,9 +29,21 @@ _LISTED = re.compile(r"'([^']*)'")
 _LIBRARY_ROOT = re.compile(r".*/(?:site|dist)-packages/|.*/(?=torch/(?:nn|fx|jit|onnx|export)/)")
 
 _DTYPES = {
-    **{1: "float32", 10: "float16", 11: "float64", 16: "bfloat16", 14: "complex64", 15: "complex128", 9: "bool"},
-    **{3: "int8", 5: "int16", 6: "int32", 7: "int64", 2: "uint8", 4: "uint16", 12: "uint32", 13: "uint64"},
+    1: "float32",
+    2: "uint8",
+    3: "int8",
+    4: "uint16",
+    5: "int16",
+    6: "int32",
+    7: "int64",
+    9: "bool",
+    10: "float16",
+    11: "float64",
+    12: "uint32",
+    13: "uint64",
+    16: "bfloat16",
 }
+"""By ONNX's numbers."""
 
 
 def open_foreign_onnx(path: PathLike) -> Artifact:

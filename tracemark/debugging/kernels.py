@@ -9,6 +9,9 @@ from tracemark.debugging.costs import Cost, cost
 from tracemark.debugging.onnx_graph import Node, OnnxGraph
 from tracemark.formats.records import DebugInfoRecord, OperationRecord
 
+RENUMBERED = "ReorderOutput"
+"""ONNX Runtime numbers the kernels of this kind in another order in each session."""
+
 _Step = Callable[[Node], list[Node]]
 
 
@@ -59,7 +62,7 @@ class _Cutter:
 
     def served(self, kernel: Node) -> set[Node]:
         """A kernel that restores an original tensor serves that tensor's maker, and any other its readers."""
-        restores = any(name in self._original.producers for name in kernel.outputs)
+        restores = kernel.kind == "ReorderOutput" or any(name in self._original.producers for name in kernel.outputs)
         first, second = (self._upstream, self._downstream) if restores else (self._downstream, self._upstream)
         return self._nearest_work(kernel, first) or self._nearest_work(kernel, second)
 

@@ -53,5 +53,5 @@ def _read(artifact: Artifact, part: str, folder: Path, warmup: int) -> Measureme
     (path,) = folder.glob("profile*.json")
     if not (runs := read_recording(path).runs[warmup:]):
         raise UsageError("ONNX Runtime's profiler filled up during the warm-up; ask for fewer warm-up runs")
-    known = {kernel.name: kernel for kernel in saved_kernels(artifact, part, folder)}
-    return Measurement(part, runs, ran_kernels(artifact.records()[part], runs, known))
+    kernels = ran_kernels(artifact.records()[part], runs, saved_kernels(artifact, part, folder), lambda kernel: True)
+    return Measurement(part, runs, kernels)

@@ -1,57 +1,70 @@
 """Works out what the kernels of a profile stand for, when it was written by a session that is gone."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tracemark.debugging.charging import Measurement
 from tracemark.debugging.costs import main_operations
 from tracemark.debugging.kernel_events import Recording, Run
-from tracemark.debugging.kernels import Kernel
+from tracemark.debugging.kernels import RENUMBERED, Kernel
 from tracemark.debugging.mentions import Mentions
 from tracemark.debugging.sessions import LOWER_LEVELS, likely_setups, load_kernels
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.records import DebugInfoRecord
 
+_OTHER_BUILD = (
+    "this ONNX Runtime optimises the model differently from the one that wrote the profile, "
+    "so some kernels were matched by name or by order"
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Recognition:
     measurement: Measurement
     fit: float
-    """The fraction of the kernels that are known for certain."""
+    """The fraction of the kernels that were traced to ops."""
     note: str = ""
 
 
-def ran_kernels(record: DebugInfoRecord, runs: Sequence[Run], known: Mapping[str, Kernel]) -> dict[str, Kernel]:
-    """One for each name in the runs. Those that are not `known` get the ops that their names mention."""
-    mentions = Mentions(record)
-    return {
-        name: known.get(name) or Kernel(name, kind, (), tuple(mentions.operations(name)))
-        for name, kind in _kinds(runs).items()
-    }
+def ran_kernels(
+    record: DebugInfoRecord, runs: Sequence[Run], kernels: Sequence[Kernel], keeps_name: Callable[[Kernel], bool]
+) -> dict[str, Kernel]:
+    """Each name in the runs stands for its namesake, or for what it mentions, or for the next kernel of its kind."""
+    mentions, ran = Mentions(record), _kinds(runs)
+    found = {one.name: one for one in kernels if keeps_name(one) and ran.get(one.name) == one.kind}
+    strangers: dict[str, list[str]] = defaultdict(list)
+    for name in [name for name in ran if name not in found]:
+        found[name] = Kernel(name, ran[name], (), tuple(mentions.operations(name)))
+        if not found[name].operations:
+            strangers[ran[name]].append(name)
+    for kind, names in strangers.items():
+        ours = [one for one in kernels if one.kind == kind and not (one.name and keeps_name(one))]
+        if len(ours) == len(names):
+            found |= {name: replace(kernel, name=name) for name, kernel in zip(names, ours, strict=True)}
+    return found
 
 
 def recognize_onnxruntime(artifact: Artifact, parts: Sequence[str], runs: Sequence[Run]) -> Recognition:
     """Starts the sessions that may have written the profile, until one has every kernel in it."""
     ran = _kinds(runs)
-    best: tuple[float, str, list[Kernel]] = -1, parts[0], []
+    best: tuple[int, str, list[Kernel]] = len(ran) + 1, parts[0], []
     for part, kernels in _candidates(artifact, parts):
-        fit = len(ran.items() & {(kernel.name, kernel.kind) for kernel in kernels}) / max(len(ran), 1)
-        best = max(best, (fit, part, kernels), key=lambda one: one[0])
-        if fit == 1:
-            known = {kernel.name: kernel for kernel in kernels}
-            return Recognition(Measurement(part, runs, ran_kernels(artifact.records()[part], runs, known)), fit)
-    fit, part, kernels = best
+        best = min(best, (_missing(ran, kernels), part, kernels), key=lambda one: one[0])
+        if not best[0]:
+            break
+    missing, part, kernels = best
     record = artifact.records()[part]
-    found = ran_kernels(record, runs, _still_trusted(record, kernels, ran))
-    note = (
-        "this ONNX Runtime optimises the model differently from the one that wrote the profile, "
-        "so some kernels were matched by name or by order"
-    )
-    return Recognition(
-        Measurement(part, runs, found), sum(bool(one.operations) for one in found.values()) / len(ran), note
-    )
+    mentions = Mentions(record)
+
+    def keeps_name(kernel: Kernel) -> bool:
+        """A name that is only a kind and a serial number means nothing to another build of ONNX Runtime."""
+        return bool(mentions.operations(kernel.name)) if missing else kernel.kind != RENUMBERED
+
+    found = ran_kernels(record, runs, kernels, keeps_name)
+    fit = sum(bool(kernel.operations) for kernel in found.values()) / len(found)
+    return Recognition(Measurement(part, runs, found), fit, _OTHER_BUILD if missing else "")
 
 
 def recognize_tensorrt(
@@ -84,20 +97,10 @@ def _candidates(artifact: Artifact, parts: Sequence[str]) -> Iterator[tuple[str,
                 continue
 
 
-def _still_trusted(record: DebugInfoRecord, kernels: Iterable[Kernel], ran: Mapping[str, str]) -> dict[str, Kernel]:
-    """A name that is only a kind and a serial number means nothing in another build, but its place in the run does."""
-    mentions, trusted = Mentions(record), {}
-    numbered: dict[str, list[Kernel]] = defaultdict(list)
-    for kernel in kernels:
-        if not mentions.operations(kernel.name):
-            numbered[kernel.kind].append(kernel)
-        elif ran.get(kernel.name) == kernel.kind:
-            trusted[kernel.name] = kernel
-    for kind, ours in numbered.items():
-        theirs = [name for name in ran if ran[name] == kind and not mentions.operations(name)]
-        if len(theirs) == len(ours):
-            trusted |= {name: replace(kernel, name=name) for name, kernel in zip(theirs, ours, strict=True)}
-    return trusted
+def _missing(ran: Mapping[str, str], kernels: Sequence[Kernel]) -> int:
+    """The pieces of an op that ONNX Runtime expands have no names, and its profiler makes some up."""
+    strangers = Counter(kind for _, kind in ran.items() - {(kernel.name, kernel.kind) for kernel in kernels})
+    return (strangers - Counter(kernel.kind for kernel in kernels if not kernel.name)).total()
 
 
 def _kinds(runs: Sequence[Run]) -> dict[str, str]:

@@ -48,22 +48,23 @@ class Sources(dict[str, SourceText]):
         return self[name]
 
     def _find(self, name: str, recorded: SourceFile) -> SourceText:
-        if recorded.lines and not recorded.sha256:
-            return self._find_quoted(name, recorded.lines)
         fallback = Availability.MISSING
-        for lines in files_named(name, self._roots):
-            if not recorded.sha256 or text_digest(lines) == recorded.sha256:
-                availability = Availability.MATCHING if recorded.sha256 else Availability.UNVERIFIED
-                return SourceText(availability, dict(enumerate(lines, 1)))
+        for lines in (lines for tail in _tails(name) for lines in files_named(tail, self._roots)):
+            numbered = dict(enumerate(lines, 1))
+            if not recorded.sha256 and not recorded.lines:
+                return SourceText(Availability.UNVERIFIED, numbered)
+            if text_digest(lines) == recorded.sha256 if recorded.sha256 else _quotes_hold(recorded.lines, numbered):
+                return SourceText(Availability.MATCHING, numbered)
             fallback = Availability.CHANGED
         return SourceText(Availability.EMBEDDED, recorded.lines) if recorded.lines else SourceText(fallback, {})
 
-    def _find_quoted(self, name: str, quotes: Mapping[int, str]) -> SourceText:
-        """Another exporter's traces have no digest, but quote lines. Their paths are absolute, so each tail is tried."""
-        parts = name.replace("\\", "/").split("/")
-        for tail in ("/".join(parts[start:]) for start in range(len(parts))):
-            for lines in files_named(tail, self._roots):
-                numbered = dict(enumerate(lines, 1))
-                if all(numbered.get(number, "").strip() == text for number, text in quotes.items()):
-                    return SourceText(Availability.MATCHING, numbered)
-        return SourceText(Availability.EMBEDDED, quotes)
+
+def _tails(name: str) -> list[str]:
+    """Another exporter's paths are absolute. They are never opened, but what they end with is looked for."""
+    root, *steps = name.split("/")
+    return ["/".join(steps[start:]) for start in range(len(steps))] if not root or root.endswith(":") else [name]
+
+
+def _quotes_hold(quotes: Mapping[int, str], lines: Mapping[int, str]) -> bool:
+    """Another exporter's traces have no digest, but they quote each line that they name."""
+    return all(lines.get(number, "").strip() == text for number, text in quotes.items())
