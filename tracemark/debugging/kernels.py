@@ -19,12 +19,13 @@ _Step = Callable[[Node], list[Node]]
 class Kernel:
     name: str
     kind: str
-    outputs: tuple[str, ...]
     operations: tuple[OperationRecord, ...]
     """Those whose work it does. For an inserted kernel, those that it was inserted for."""
     folded: tuple[OperationRecord, ...] = ()
     """Those that made its constant operands, and no longer run."""
     is_inserted: bool = False
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
 
 
 def match_kernels(record: DebugInfoRecord, original: OnnxGraph, optimized: OnnxGraph) -> list[Kernel]:
@@ -39,7 +40,7 @@ def match_kernels(record: DebugInfoRecord, original: OnnxGraph, optimized: OnnxG
     def describe(kernel: Node) -> Kernel:
         work, folded = cutter.work[kernel], cutter.folded[kernel]
         operations = records(work or cutter.served(kernel))
-        return Kernel(kernel.name, kernel.kind, kernel.outputs, operations, records(folded), is_inserted=not work)
+        return Kernel(kernel.name, kernel.kind, operations, records(folded), not work, kernel.inputs, kernel.outputs)
 
     return list(map(describe, optimized.nodes))
 

@@ -88,7 +88,7 @@ def _read(
     """Runs in production differ in their sizes and branches, so the mean is what they cost."""
     recording = read_recording(path)
     is_part = entrypoint in artifact.parts
-    parts = [entrypoint] if entrypoint and is_part else [step.part for step in artifact.route(entrypoint).steps]
+    parts = [entrypoint] if entrypoint and is_part else sorted({one.part for one in artifact.route(entrypoint).steps})
     if recording.averaged_runs:
         found = recognize_tensorrt(artifact, parts, recording, read_layer_info(layer_info) if layer_info else {})
         return _Timed([found.measurement], recording.averaged_runs, fmean, [found.note])

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from tracemark.debugging.charging import Measurement
 from tracemark.debugging.costs import main_operations
@@ -10,7 +11,7 @@ from tracemark.debugging.kernel_events import Recording, Run
 from tracemark.debugging.kernels import RENUMBERED, Kernel
 from tracemark.debugging.mentions import Mentions
 from tracemark.debugging.sessions import LOWER_LEVELS, likely_setups, load_kernels
-from tracemark.errors import ArtifactError
+from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.records import DebugInfoRecord
 
@@ -36,13 +37,15 @@ def ran_kernels(
     found = {one.name: one for one in kernels if keeps_name(one) and ran.get(one.name) == one.kind}
     strangers: dict[str, list[str]] = defaultdict(list)
     for name in [name for name in ran if name not in found]:
-        found[name] = Kernel(name, ran[name], (), tuple(mentions.operations(name)))
+        found[name] = Kernel(name, ran[name], tuple(mentions.operations(name)))
         if not found[name].operations:
             strangers[ran[name]].append(name)
+    previous = {event.name: earlier.name for run in runs for earlier, event in pairwise(run)}
     for kind, names in strangers.items():
         ours = [one for one in kernels if one.kind == kind and not (one.name and keeps_name(one))]
         if len(ours) == len(names):
-            found |= {name: replace(kernel, name=name) for name, kernel in zip(names, ours, strict=True)}
+            before = {name: found[previous[name]] for name in names if name in previous}
+            found |= {name: replace(kernel, name=name) for name, kernel in _paired(names, ours, before).items()}
     return found
 
 
@@ -78,11 +81,13 @@ def recognize_tensorrt(
             kind, metadata = layers.get(name, ("", ""))
             operations = mentions.operations(metadata) or mentions.operations(name)
             main = main_operations("", operations)
-            kernels[name] = Kernel(name, main[0].kind if main else kind or "unknown", (), tuple(operations))
+            kernels[name] = Kernel(name, main[0].kind if main else kind or "unknown", tuple(operations))
         fit = sum(bool(kernel.operations) for kernel in kernels.values()) / len(kernels)
         return Recognition(Measurement(part, recording.runs, kernels), fit)
 
-    best = max(map(in_part, parts), key=lambda one: one.fit)
+    best, *others = sorted(map(in_part, parts), key=lambda one: -one.fit)
+    if others and others[0].fit == best.fit > 0:
+        raise UsageError(f"the layers' names fit several parts; name one as the entry point: {', '.join(parts)}")
     note = "some layers name no node; build with --profilingVerbosity=detailed, and give --exportLayerInfo's file too"
     return best if best.fit == 1 or any(metadata for _, metadata in layers.values()) else replace(best, note=note)
 
@@ -101,6 +106,16 @@ def _missing(ran: Mapping[str, str], kernels: Sequence[Kernel]) -> int:
     """The pieces of an op that ONNX Runtime expands have no names, and its profiler makes some up."""
     strangers = Counter(kind for _, kind in ran.items() - {(kernel.name, kernel.kind) for kernel in kernels})
     return (strangers - Counter(kernel.kind for kernel in kernels if not kernel.name)).total()
+
+
+def _paired(names: Sequence[str], kernels: Sequence[Kernel], before: Mapping[str, Kernel]) -> dict[str, Kernel]:
+    """A kernel with one input tends to run straight after the one that makes it. The rest keep their order."""
+    left, pairs = list(kernels), {}
+    for name, earlier in before.items():
+        readers = [kernel for kernel in left if len(kernel.inputs) == 1 and kernel.inputs[0] in earlier.outputs]
+        if len(readers) == 1:
+            pairs[name] = left.pop(left.index(readers[0]))
+    return pairs | dict(zip((name for name in names if name not in pairs), left, strict=True))
 
 
 def _kinds(runs: Sequence[Run]) -> dict[str, str]:
