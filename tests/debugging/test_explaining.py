@@ -112,6 +112,16 @@ def test_real_errors(tracemark, folder, named, monkeypatch):
     assert "Gather" in kinds(explain(folder / "m.tmk", str(ours.value)))
 
 
+def test_an_error_inside_a_branch_gives_the_innermost_node_first(tmp_path):
+    def model(x, index):
+        return torch.cond(x.sum() > 0, lambda x, index: F.embedding(index, x), lambda x, index: x * 2, (x, index))
+
+    convert(model, (torch.ones(2, 3), torch.zeros(2).long())).save_onnx(tmp_path / "m.onnx")
+    with pytest.raises(Exception, match="out of data bounds") as failure:
+        onnx_session(tmp_path / "m.onnx").run(None, {"args_0": np.ones((2, 3), "f"), "args_1": np.full(2, 9)})
+    assert kinds(explain(tmp_path / "m.onnx", str(failure.value))) == ["Gather", "If"]
+
+
 @pytest.mark.parametrize(
     ("template", "wanted"),
     [
@@ -131,7 +141,7 @@ def test_what_tensorrt_says_of_an_engine(folder, named, monkeypatch, template, w
 
     artifact = read_artifact(folder / "m.onnx")
     engine = replace(artifact, parts={"main": replace(artifact.parts["main"], graph=no_graph)})
-    monkeypatch.setattr(explaining, "read_artifact", lambda *given: engine)
+    monkeypatch.setattr(explaining, "read_artifact", lambda *given, **options: engine)
     assert explain("engine", template.format(**named)).operations == tuple(named[kind] for kind in wanted)
 
 

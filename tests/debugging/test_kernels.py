@@ -12,6 +12,7 @@ from tests.support import pretrained
 from tests.support.parity import arrays, convert
 from tests.support.tracing import save_traced
 from tracemark.debugging.costs import Cost, cost
+from tracemark.debugging.explaining import explain
 from tracemark.debugging.profiling import profile
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.sessions import DEFAULT, likely_setups, load_kernels
@@ -112,6 +113,8 @@ def test_quantized_convolutions(tmp_path):
     fused = [kernel for kernel in kernels if kernel.kind == "QLinearConv"]
     assert [[op.op_id for op in kernel.operations] for kernel in fused] == [[0, 2, 3], [4, 6, 7]]
     assert [[op.op_id for op in kernel.folded] for kernel in fused] == [[1], [5]]
+    (match,) = explain(tmp_path / "m.onnx", f"while running QLinearConv node. Name:'{fused[0].name}' Status").matches
+    assert match.operations == fused[0].operations
 
 
 def test_fusions_inside_a_branch(tmp_path):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from difflib import get_close_matches
 
 from tracemark.debugging.explanation import Explanation, Match
-from tracemark.debugging.mentions import Mentions, failed_nodes
+from tracemark.debugging.mentions import Mentions, failed_kind, failed_nodes
 from tracemark.debugging.onnx_graph import OnnxGraph
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.selection import Place, narrow, same_file
@@ -36,7 +36,7 @@ def explain(
     """
     if not isinstance(query, str) or not (query := query.strip()):
         raise UsageError("the query must be text: a node, a tensor, an error message, file.py:42 or a module's path")
-    contents = read_artifact(artifact, symbols)
+    contents = read_artifact(artifact, symbols, verify=False)
     records = contents.records()
     parts = records if entrypoint is None else dict.fromkeys(step.part for step in contents.route(entrypoint).steps)
     searches = [_Search(contents, part, query) for part in parts if part in records]
@@ -90,7 +90,7 @@ class _Search:
         """A name from ONNX Runtime's profile, or each node that its error quotes."""
         for name in failed_nodes(self._query) or ([] if _is_message(self._query) else [self._query]):
             name = name.removesuffix("_kernel_time")
-            if op := self._mentions.nodes.get(name):
+            if (op := self._mentions.nodes.get(name)) and failed_kind(self._query, name) in (None, op.kind):
                 yield Match("node", name, self._part, (op,))
             elif self._graph() is not None:
                 # This imports ONNX Runtime, which the other queries must not wait for.

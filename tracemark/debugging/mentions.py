@@ -21,6 +21,12 @@ def failed_nodes(message: str) -> list[str]:
     return list(dict.fromkeys("".join(groups) for groups in reversed(_FAILED_NODE.findall(message))))
 
 
+def failed_kind(message: str, name: str) -> str | None:
+    """A kernel may keep the name of a node that it fused with others, but then its kind differs."""
+    found = re.search(rf"(\w+) node\. Name:'{re.escape(name)}'", message)
+    return found[1] if found else None
+
+
 class Names:
     def __init__(self, names: Collection[str]) -> None:
         self._names = names

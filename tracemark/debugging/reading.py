@@ -1,10 +1,11 @@
 """Gets the debug records out of any artifact."""
 
 from tracemark.debugging.foreign_onnx import open_foreign_onnx
-from tracemark.errors import ArtifactError, UsageError
+from tracemark.errors import UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.debug_table import decode_debug_table
 from tracemark.formats.files import PathLike
+from tracemark.formats.manifest import manifest_folder
 from tracemark.formats.onnx_file import ForeignOnnx
 from tracemark.formats.opening import open_artifact
 from tracemark.formats.records import DebugInfoRecord
@@ -19,14 +20,17 @@ def parse_debug_infos(data: bytes) -> list[DebugInfoRecord]:
 
 def read_debug_infos(path: PathLike, *, symbols: PathLike | None = None) -> list[DebugInfoRecord]:
     """The records of any artifact, without reading its weights. A stripped one needs its symbol file."""
-    return list(read_artifact(path, symbols).records().values())
+    return list(read_artifact(path, symbols, verify=False).records().values())
 
 
-def read_artifact(path: PathLike, symbols: PathLike | None = None) -> Artifact:
-    """How every debugging job opens what it is given, which may also be a file from `torch.onnx.export`."""
+def read_artifact(path: PathLike, symbols: PathLike | None = None, *, verify: bool | None = None) -> Artifact:
+    """How every debugging job opens what it is given, which may also be a file from `torch.onnx.export`.
+
+    A job that only reads records can skip `verify`, which reads every weight of a folder.
+    """
     try:
-        return open_artifact(path, symbols)
-    except ForeignOnnx as error:
-        if symbols is not None:
-            raise ArtifactError(f"{error}, and no symbol file belongs to it") from error
+        return open_artifact(path, symbols, verify=verify)
+    except ForeignOnnx:
+        if symbols is not None or manifest_folder(path):
+            raise
     return open_foreign_onnx(path)
