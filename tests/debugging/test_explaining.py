@@ -19,7 +19,6 @@ from tracemark.debugging.explaining import explain
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.stripping import strip
 from tracemark.errors import ArtifactError, ExecutionError, UsageError
-from tracemark.formats.records import metadata_entries
 from tracemark.runtime import Model
 
 
@@ -66,9 +65,10 @@ def kinds(explanation):
 def test_a_node_gives_its_stack_module_and_passes(tracemark, folder, named):
     code, printed = tracemark("explain", folder / "m.onnx", named["MatMul"].name)
     lines = printed.splitlines()
-    assert (code, lines[1:3]) == (0, ["  passes: decompose", "  from aten.linear.default in blocks.0.dense (Linear)"])
-    assert lines[3].endswith(f"{BLOCK}:37 in forward")
-    assert lines[4][lines[5].index("^") : len(lines[5])] == "self.dense(x)"
+    assert (code, lines[1]) == (0, "  passes: decompose")
+    place, text, underline = lines[lines.index("  from aten.linear.default in blocks.0.dense (Linear)") + 1 :][:3]
+    assert place.endswith(f"{BLOCK}:37 in forward")
+    assert text[underline.index("^") : len(underline)] == "self.dense(x)"
     assert f"{CALL}:16 in forward" in printed
     assert printed == f"{explain(folder / 'm.onnx', named['MatMul'].name)}\n"
 
@@ -145,11 +145,25 @@ def test_what_tensorrt_says_of_an_engine(folder, named, monkeypatch, template, w
     assert explain("engine", template.format(**named)).operations == tuple(named[kind] for kind in wanted)
 
 
-def test_other_metadata_is_shown(folder, named):
-    found = explain(folder / "m.onnx", named["Gelu"].name)
-    noted = replace(named["Gelu"], metadatas=metadata_entries({"precision": "fp16", "precision_reason": "a\x1b"}))
-    text = str(replace(found, matches=(replace(found.matches[0], operations=(noted,)),)))
-    assert "  precision: fp16\n  precision reason: a\\x1b\n" in text
+def test_precision_and_its_reason_are_shown(tmp_path):
+    program = Converter().add_exported_program(export(Block(), (torch.ones(2, 8),))).convert(precision="fp16")
+    program.save_onnx(tmp_path / "m.onnx")
+    product = next(op for op in explain(tmp_path / "m.onnx", "dense").operations if op.kind in ("Gemm", "MatMul"))
+    assert "  precision: fp16\n  precision reason: " in str(explain(tmp_path / "m.onnx", product.name))
+
+
+def test_names_stay_text(tracemark):
+    layers = nn.Sequential()
+    layers.add_module("a\x1b[2Jb", nn.ReLU())
+    convert(layers, (torch.ones(2),)).save_asset("m.tmk")
+    np.savez("x.npz", np.ones(2, "f"))
+    for command in (
+        ["explain", "m.tmk", "Relu_0"],
+        ["explain", "m.tmk", "a*"],
+        ["profile", "m.tmk", "--inputs", "x.npz"],
+    ):
+        printed = tracemark(*command)[1]
+        assert ("\x1b" in printed, "a\\x1b[2Jb" in printed) == (False, True)
 
 
 def test_every_entry_point_is_searched(tmp_path):

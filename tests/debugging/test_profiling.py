@@ -17,6 +17,7 @@ from tracemark.debugging.profiling import profile
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.timings import read_profile
 from tracemark.errors import ArtifactError
+from tracemark.partitioning import ByCut
 
 
 class Layer(nn.Module):
@@ -216,6 +217,17 @@ def test_every_run_starts_from_the_initial_state(tmp_path):
     x = np.ones(2, "f")
     assert {one.part for one in profile(tmp_path / "m.tmk", [x], entrypoint="next").kernels} == {"next"}
     assert x.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("save", ["save_asset", "save_bundle"])
+def test_the_parts_of_a_partitioned_program(tmp_path, save):
+    x = torch.ones(3, 40, 8)
+    getattr(convert(Stack(8, 16384, 8), (x,)).partition(ByCut({"wide": "1"})), save)(tmp_path / "m")
+    result = profile(tmp_path / "m", [x], threads=1, trace=tmp_path / "trace.json")
+    assert (len({one.part for one in result.kernels}), result.kernels[0].part) == (3, "wide")
+    assert_counted_once(result)
+    names = {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
+    assert names >= {one.part for one in result.kernels}
 
 
 def test_the_trace_nests_as_perfetto_needs(tracemark, stack):

@@ -8,11 +8,12 @@ from tracemark.debugging.explanation import Explanation, Match
 from tracemark.debugging.mentions import Mentions, failed_kind, failed_nodes
 from tracemark.debugging.onnx_graph import OnnxGraph
 from tracemark.debugging.reading import read_artifact
-from tracemark.debugging.selection import Place, narrow, same_file
+from tracemark.debugging.selection import narrow
 from tracemark.debugging.sources import Sources
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact, StoredGraph
 from tracemark.formats.files import PathLike
+from tracemark.formats.places import Place, same_file
 
 _PRINTED_PLACE = re.compile(r"[^\s'\"(]+\.py:\d+(?::\d+)?")
 _TENSORRT_SIGNS = ("ForeignNode[", "[ONNX Layer:", "_myl", "PWN(", "+")

@@ -1,54 +1,15 @@
 """Picks records by source line, by module and by kind. Every command's filters mean what they mean here."""
 
-import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
-from pathlib import PurePosixPath
 
 from tracemark.errors import UsageError
-from tracemark.formats.locations import SourceLocation
+from tracemark.formats.places import Place, is_within
+from tracemark.formats.places import same_file as same_file
 from tracemark.formats.records import OperationRecord
 
-_LINES = re.compile(r"(?P<file>.+?):(?P<first>\d{1,9})(?:-(?P<last>\d{1,9})|:(?P<column>\d{1,9}))?:?")
-
 _Test = Callable[[OperationRecord], bool]
-
-
-@dataclass(frozen=True, slots=True)
-class Place:
-    """A whole file when `lines` is None."""
-
-    file_name: str
-    lines: range | None = None
-    column: int = 0
-
-    @staticmethod
-    def parse(text: str) -> "Place | None":
-        """Reads `file.py`, `file.py:42`, `file.py:42:7` and `file.py:40-50`."""
-        if found := _LINES.fullmatch(text):
-            first, last = int(found["first"]), int(found["last"] or found["first"])
-            return Place(found["file"], range(first, last + 1), int(found["column"] or 0))
-        return Place(text) if text.endswith(".py") else None
-
-    def covers(self, frame: SourceLocation) -> bool:
-        if not same_file(self.file_name, frame.file_name):
-            return False
-        if self.lines is None:
-            return True
-        last = max(frame.line, frame.end_line)
-        if self.column and frame.end_column:
-            return (frame.line, frame.column) <= (self.lines.start, self.column) < (last, frame.end_column)
-        return max(frame.line, self.lines.start) < min(last + 1, self.lines.stop)
-
-
-@cache
-def same_file(one: str, other: str) -> bool:
-    """Whether either path ends with the other, in whole components."""
-    ours, theirs = (PurePosixPath(path.replace("\\", "/")).parts for path in (one, other))
-    shared = min(len(ours), len(theirs))
-    return shared > 0 and ours[-shared:] == theirs[-shared:]
 
 
 def select(operations: Iterable[OperationRecord], *queries: str) -> list[OperationRecord]:
@@ -85,13 +46,7 @@ def _at_place(query: str) -> _Test:
 
 
 def _in_module(pattern: str) -> _Test:
-    """A path or a glob, with its submodules. The root's path is ""."""
-
-    @cache
-    def holds(path: str) -> bool:
-        inside = f"{path}."
-        return not pattern or inside.startswith(f"{pattern}.") or fnmatchcase(inside, f"{pattern}.*")
-
+    holds = cache(lambda path: is_within(path, pattern))
     return lambda op: any(holds(origin.module_path) for origin in op.origins)
 
 
