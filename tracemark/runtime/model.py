@@ -5,6 +5,8 @@ from collections.abc import Coroutine, Generator, Sequence
 from functools import partial
 from typing import Any, Self
 
+import onnxruntime as ort
+
 from tracemark.errors import UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.files import PathLike
@@ -19,24 +21,42 @@ class Model(Session):
 
     def __init__(self, artifact: Artifact, options: EngineOptions) -> None:
         self._debug_table = artifact.debug_table
-        executors = {name: Executor(artifact, name, options) for name in artifact.parts}
+        executors = {name: Executor(artifact, name, options, _settings(artifact)) for name in artifact.parts}
         self._pipelines = {route.signature.name: Pipeline(artifact, route, executors) for route in artifact.routes}
         initial = {state.spec.name: initial_value(state) for state in artifact.states}
         interfaces = {route.signature.name: Interface.of(route.signature, initial) for route in artifact.routes}
         super().__init__(interfaces, partial(_open_pipeline, self._pipelines), initial)
 
     @classmethod
-    def open(cls, path: PathLike, *, threads: int | None = None, providers: Sequence[Provider] | None = None) -> Self:
-        """Load an artifact, blocking until it is ready. `providers` are ONNX Runtime's; the default is the CPU."""
+    def open(
+        cls,
+        path: PathLike,
+        *,
+        threads: int | None = None,
+        providers: Sequence[Provider] | None = None,
+        verify: bool | None = None,
+        digest: str | None = None,
+    ) -> Self:
+        """Load an artifact, blocking until it is ready. `providers` are ONNX Runtime's; the default is the CPU.
+
+        To `verify` is to read every byte. By default a bundle is verified, and a file only against a given `digest`.
+        """
         options = EngineOptions(threads, providers)
-        return cls(open_artifact(path), options)
+        return cls(open_artifact(path, verify=verify, digest=digest), options)
 
     @classmethod
     def load(
-        cls, path: PathLike, *, threads: int | None = None, providers: Sequence[Provider] | None = None
+        cls,
+        path: PathLike,
+        *,
+        threads: int | None = None,
+        providers: Sequence[Provider] | None = None,
+        verify: bool | None = None,
+        digest: str | None = None,
     ) -> "_Loading":
         """`open` on a worker thread. Await it, or use it in `async with`."""
-        return _Loading(asyncio.to_thread(cls.open, path, threads=threads, providers=providers))
+        opening = partial(cls.open, path, threads=threads, providers=providers, verify=verify, digest=digest)
+        return _Loading(asyncio.to_thread(opening))
 
     @property
     def debug_infos(self) -> bytes:
@@ -67,6 +87,14 @@ class Model(Session):
 
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.close)
+
+
+def _settings(artifact: Artifact) -> ort.SessionOptions:
+    settings = ort.SessionOptions()
+    if any(len(route.steps) > 1 for route in artifact.routes):
+        # Each part has its own threads, which would go on spinning while the next part needs their cores.
+        settings.add_session_config_entry("session.force_spinning_stop", "1")
+    return settings
 
 
 def _open_pipeline(pipelines: dict[str, Pipeline], name: str) -> Pipeline:

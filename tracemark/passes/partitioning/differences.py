@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from tracemark.ir import Op
-from tracemark.ir.constants import Constant
 from tracemark.passes.partitioning.flow import Flow, with_inner_ops
 from tracemark.passes.partitioning.matching import Structures, settings_of
 
@@ -31,15 +30,19 @@ class Divergence:
 
 def first_difference(structures: Structures, ours: Divergence, theirs: Divergence) -> str:
     work = [[op for op in side.ops() if op.kind != "constant"] for side in (ours, theirs)]
-    pairs = list(zip(*work, strict=False)) if len(work[0]) == len(work[1]) else []
-    for a, b in pairs:
-        if not a.definition.is_pure and a.kind == b.kind:
-            return f"{ours.describe(a)}, whose results may differ from one run to the next"
-        if settings_of(a) != settings_of(b) or len(a.operands) != len(b.operands):
+    for a, b in zip(*work, strict=True) if len(work[0]) == len(work[1]) else ():
+        if a.kind != b.kind or len(a.operands) != len(b.operands):
             return _in_structure(ours.describe(a), theirs.describe(b))
+        if not a.definition.is_pure:
+            return f"{ours.describe(a)}, whose results may differ from one run to the next"
         for x, y in zip(a.operands, b.operands, strict=True):
-            if x.constant and y.constant and structures.value(x) != structures.value(y):
-                return _in_weights(ours, theirs, (a, b), (x.constant, y.constant))
+            if x.op and y.op and x.constant and y.constant and structures.value(x) != structures.value(y):
+                if x.constant.name or x.rank or y.rank:
+                    return _in_weights((a, x.op), (b, y.op))
+                numbers = [f", with the number {one.tensor().item()}" for one in (x.constant, y.constant)]
+                return _in_structure(ours.describe(a) + numbers[0], theirs.describe(b) + numbers[1])
+        if settings_of(a) != settings_of(b):
+            return _in_structure(ours.describe(a), theirs.describe(b))
     return _in_structure(ours.describe(ours.op), theirs.describe(theirs.op))
 
 
@@ -47,18 +50,17 @@ def _in_structure(ours: str, theirs: str) -> str:
     return f"they differ in structure, first where\n  {ours}\n  {theirs}"
 
 
-def _in_weights(ours: Divergence, theirs: Divergence, ops: tuple[Op, Op], weights: tuple[Constant, Constant]) -> str:
-    # Equal weights are merged under the first one's name, so trust a name that fits the op's own module.
-    owners = [(weight.name, weight.name.rpartition(".")[0], op) for weight, op in zip(weights, ops, strict=True)]
-    fitting = [one for one in owners if any(origin.module_path == one[1] for origin in one[2].origins)]
-    name, owner, op = next((one for one in (*fitting, *owners) if one[0]), ("", "", ops[0]))
-    if not name and not weights[0].type.rank:
-        values = (
-            f"{side.describe(op)}, with {weight.tensor().item()}"
-            for side, op, weight in zip((ours, theirs), ops, weights, strict=True)
-        )
-        return _in_structure(*values)
-    what = f"the parameter {name!r}" if name else "a constant"
-    how = "values" if weights[0].type == weights[1].type else f"type ({weights[0].type} and {weights[1].type})"
-    module = owner or op.origins[-1].module_path
-    return f"{what} of the module {module!r} differs in its {how}; it is read at {op.origins[-1]}"
+def _in_weights(*sides: tuple[Op, Op]) -> str:
+    """Each side is an op and the constant that it reads."""
+    named = [(reader, constant["value"].name) for reader, constant in sides if constant["value"].name]
+    # Equal weights are merged under the first one's name, so trust a name that fits the reader's own module.
+    own = [one for one in named if one[1].rpartition(".")[0] in (origin.module_path for origin in one[0].origins)]
+    if named:
+        reader, name = (own or named)[0]
+        what = f"the parameter {name!r} of the module {name.rpartition('.')[0]!r}"
+    else:
+        reader, folded = sides[0]
+        what = f"a constant that is computed from the parameters of the module {folded.origins[-1].module_path!r}"
+    ours, theirs = (constant.result.type for _, constant in sides)
+    how = "values" if ours == theirs else f"type ({ours} and {theirs})"
+    return f"{what} differs in its {how}; it is read at {reader.origins[-1]}"
