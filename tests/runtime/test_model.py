@@ -106,7 +106,9 @@ def test_an_engine_failure_gives_the_line_the_module_and_the_shapes(path):
 
 async def test_loading_leaves_the_event_loop_free(path, monkeypatch):
     loop_ran, open_artifact = threading.Event(), model_module.open_artifact
-    monkeypatch.setattr(model_module, "open_artifact", lambda path, **options: loop_ran.wait(60) and open_artifact(path))
+    monkeypatch.setattr(
+        model_module, "open_artifact", lambda path, **options: loop_ran.wait(60) and open_artifact(path)
+    )
     loading = asyncio.create_task(Model.load(path))
     await asyncio.sleep(0)
     assert not loading.done()
@@ -172,7 +174,7 @@ async def test_loading_can_verify_every_byte(path, tmp_path):
     weights = np.arange(4000, dtype=np.float32).tobytes()
     damaged.write_bytes(data.replace(weights, weights[::-1]))
     Model.open(damaged).close()
-    with pytest.raises(ArtifactError, match="table.weight"):
+    with pytest.raises(ArtifactError, match=r"table\.weight"):
         await Model.load(damaged, verify=True)
     with pytest.raises(ArtifactError, match="0" * 64):
         Model.open(path, digest="0" * 64)

@@ -72,7 +72,9 @@ def test_the_innermost_module_wins_and_several_can_be_one_part(captioner):
 def test_a_cut_follows_an_fx_node_or_a_line(captioner):
     model, whole = captioner
     by_node = whole.partition(ByCut(values={"front": "cat"}))
-    by_line = whole.partition(ByCut(values={"front": f"test_by_cut.py:{Captioner.forward.__code__.co_firstlineno + 2}"}))
+    by_line = whole.partition(
+        ByCut(values={"front": f"test_by_cut.py:{Captioner.forward.__code__.co_firstlineno + 2}"})
+    )
     assert by_node.partition_report() == by_line.partition_report()
     assert kinds_by_part(by_node)["front"][-1] == "concat"
     inside = whole.partition(ByCut("vision", values="relu"))

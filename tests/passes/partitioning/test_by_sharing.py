@@ -222,7 +222,10 @@ def test_a_shared_part_takes_the_sizes_of_every_entry_point():
 def test_random_numbers_are_never_shared():
     lines = "h = linear(x, u)", "r = random_uniform(shape=[n, 5], dtype=float32)", "g = add(h, r)", "y = linear(g, v)"
     kinds = kinds_by_part(parsed(entry("a", *lines) + entry("b", *lines), WEIGHTS).partition(BySharing()))
-    assert (kinds["shared"], kinds["a_head"], kinds["b_head"]) == (["linear"], *[["random_uniform", "add", "linear"]] * 2)
+    assert (kinds["shared"], kinds["a_head"], kinds["b_head"]) == (
+        ["linear"],
+        *[["random_uniform", "add", "linear"]] * 2,
+    )
 
 
 def test_regions_and_sizes_that_depend_on_data_are_shared():
@@ -256,6 +259,40 @@ def test_what_only_looks_alike_is_not_shared(first, second):
     text += entry("b", *second, "y = linear(h, u)", arguments=given, sizes=["'n', 2, inf"])
     with pytest.warns(TracemarkWarning, match="nothing to share"):
         assert routes(split(text, BySharing(), weights=WEIGHTS)) == {"a": ("a",), "b": ("b",)}
+
+
+def test_a_size_that_occurs_only_inside_an_expression_is_paired():
+    def half(name, size):
+        lines = f"h = expand(x, shape=[{size} // 2, 1, 5])", "y = linear(h, u)"
+        return entry(name, *lines, arguments=f"x: float32[1, 5], z: bool[{size}]", sizes=[f"'{size}', 0, inf"])
+
+    assert routes(split(half("a", "n") + half("b", "m"), BySharing(), weights=WEIGHTS))["b"] == ("shared",)
+
+
+def test_quantised_weights_are_shared_and_never_sent():
+    def layers(name, last):
+        lines = (
+            "codes = constant(value=weight(int8[5, 5], 'codes'))",
+            "scale = constant(value=tensor(float32[()], [0.5]))",
+        )
+        lines += "wide = dequantize(codes, scale, axis=0, bits=8)", "h = linear(x, wide)", f"g = {last}(h)"
+        return entry(name, *lines, "y = linear(g, wide)")
+
+    weights = WEIGHTS | {"codes": torch.randint(9, (5, 5), dtype=torch.int8)}
+    kinds = kinds_by_part(split(layers("a", "relu") + layers("b", "neg"), BySharing(), weights=weights))
+    assert (kinds["shared"], kinds["b_head"]) == (["dequantize", "linear"], ["dequantize", "neg", "linear"])
+
+
+@pytest.mark.filterwarnings("ignore:.*computed in fp32 here")
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_an_encoder_that_is_an_entry_point_itself_can_be_shared(classifier, precision):
+    model, program = classifier
+    converter = Converter().add_exported_program(exported(copy.deepcopy(model.encoder)), "embed")
+    whole = converter.add_exported_program(program, "classify").convert(precision=precision)
+    shared, given = whole.partition(BySharing({"embed": "", "classify": "encoder"})), tokens(3, 6)
+    assert routes(shared)["classify"] == ("shared", "classify_head")
+    assert kinds_by_part(shared).get("embed_head", []) in ([], ["cast"])
+    assert_same(*(list(loaded(one)["classify"].run(*given).values()) for one in (shared, whole)))
 
 
 def test_recipes_are_compared_by_what_they_give():

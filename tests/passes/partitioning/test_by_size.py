@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tests.support.parts import inputs_by_part, kinds_by_part, parsed, split
-from tracemark import UsageError
+from tracemark import Converter, UsageError
 from tracemark.partitioning import BySize
 
 LAYER = 64 * 64 * 4
@@ -27,6 +27,11 @@ def held(program):
     return [part.weight_bytes for part in program.partition_report().parts.values()]
 
 
+def written_bytes(program, part, folder):
+    program.save_onnx(folder / "part.onnx", entrypoint_name=part)
+    return sum(len(one.raw_data) for one in onnx.load(folder / "part.onnx").graph.initializer if one.dims)
+
+
 @pytest.mark.parametrize(("layers", "parts"), [(1, 4), (1.9, 4), (2, 2), (3, 2), (4, 1)])
 def test_the_fewest_parts_that_fit_are_cut_where_one_tensor_crosses(layers, parts):
     program = split(residual_layers("abcd"), BySize(int(layers * LAYER)), weights=WEIGHTS)
@@ -44,13 +49,24 @@ def test_weights_count_as_they_are_stored(stored, used, tmp_path):
     weights = {name: (tensor * 9).to(getattr(torch, stored)) for name, tensor in WEIGHTS.items()}
     program = split(residual_layers("abcd", stored, used), BySize(LAYER), weights=weights)
     for name, part in program.partition_report().parts.items():
-        program.save_onnx(tmp_path / "part.onnx", entrypoint_name=name)
-        written = sum(len(one.raw_data) for one in onnx.load(tmp_path / "part.onnx").graph.initializer if one.dims)
-        assert written == part.weight_bytes == LAYER
+        assert written_bytes(program, name, tmp_path) == part.weight_bytes == LAYER
+
+
+@pytest.mark.parametrize(("precision", "share"), [("fp16", 2), ("int8", 4), ("int4", 8)])
+def test_narrower_weights_need_fewer_parts(precision, share, tmp_path):
+    layers = torch.nn.Sequential(*(torch.nn.Linear(128, 128, bias=False) for _ in range(4)))
+    whole = Converter().add_pytorch_module(layers, (torch.randn(2, 128),)).convert(precision=precision)
+    budget = int(2.5 * 128 * 128 * 4 / share)
+    program = whole.partition(BySize(budget))
+    assert len(held(program)) == 2
+    for name, part in program.partition_report().parts.items():
+        assert written_bytes(program, name, tmp_path) == part.weight_bytes <= budget
 
 
 def test_a_weight_that_is_returned_counts():
-    text = residual_layers("a").replace("return {", "b = constant(value=weight(float32[64, 64], 'b'))\n    return {'b': b, ")
+    text = residual_layers("a").replace(
+        "return {", "b = constant(value=weight(float32[64, 64], 'b'))\n    return {'b': b, "
+    )
     program = split(text, BySize(LAYER), weights=WEIGHTS)
     assert held(program) == [LAYER, LAYER]
     assert ["reshape"] in kinds_by_part(program).values()

@@ -53,7 +53,7 @@ class _Parser:
     def __init__(self, weights: Mapping[str, Constant | torch.Tensor]) -> None:
         self.weights = weights
         self.module = Module()
-        self.places: dict[str, Any] = {}  # origins and frames
+        self.places: dict[str, Any] = {}  # notes, origins and frames
         self.sizes: dict[str, dims.Dim] = {}
         self.functions: dict[str, Callable[..., Any]] = {
             "frame": SourceLocation,
@@ -171,12 +171,12 @@ class _Parser:
         attributes = {name: self.literal(value) for name, value in keywords.items()}
         op = Builder(graph, origins).build(ast.unparse(call.func), *operands, regions=regions, **attributes)
         op.passes = tuple(remark for remark in remarks if isinstance(remark, str))
-        op.notes = tuple(dict(remark for remark in remarks if not isinstance(remark, str)).items())
+        op.notes = tuple((key, text) for notes in remarks if not isinstance(notes, str) for key, text in notes)
         check(len(targets) == len(op.results), f"{op.kind} has {len(op.results)} results")
         scope.update(zip(targets, op.results, strict=True))
 
     def annotated(self, node: ast.expr, name: str) -> tuple[ast.expr, tuple[Origin, ...], tuple[Any, ...]]:
-        """Split `expression @ [origins..., passes..., notes...]`."""
+        """Split `expression @ [origins..., passes..., notes]`."""
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
             notes = self.literal(node.right)
             origins = tuple(note for note in notes if isinstance(note, Origin))

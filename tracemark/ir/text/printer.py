@@ -13,7 +13,7 @@ import torch
 from tracemark.formats.locations import Origin, SourceLocation
 from tracemark.ir.attributes import symbols_in
 from tracemark.ir.constants import Constant
-from tracemark.ir.graph import Graph, Op, Value
+from tracemark.ir.graph import Graph, Notes, Op, Value
 from tracemark.ir.module import EntryPoint, Module
 from tracemark.ir.text.routes import route_lines
 from tracemark.ir.types import dtype_name
@@ -51,6 +51,7 @@ class _Printer:
         self.labels = {constant: label for label, constant in weights_by_label(module).items()}
         self.origins: dict[Origin, str] = {}
         self.frames: dict[SourceLocation, str] = {}
+        self.notes: dict[Notes, str] = {}
         self.names: dict[Value, str] = {}
         self.values, self.regions = count(), count()
 
@@ -60,18 +61,20 @@ class _Printer:
         blocks = [states, *routes, *(list(self.entry_point(entry)) for entry in self.module.entry_points.values())]
         origins = [f"{label} = {self.origin_call(origin)}" for origin, label in self.origins.items()]
         frames = [f"{label} = frame{astuple(frame)!r}" for frame, label in self.frames.items()]
-        return "\n\n".join("\n".join(block) for block in (*blocks, origins, frames) if block) + "\n"
+        notes = [f"{label} = {list(pairs)!r}" for pairs, label in self.notes.items()]
+        return "\n\n".join("\n".join(block) for block in (*blocks, notes, origins, frames) if block) + "\n"
 
     def origin_call(self, origin: Origin) -> str:
         stack = ", ".join(self.frames.setdefault(frame, f"f{len(self.frames)}") for frame in origin.call_stack)
         texts = origin.torch_op, origin.fx_node, origin.module_path, origin.module_class
         return f"origin({', '.join(map(repr, texts))}, [{stack}], {origin.position.value!r})"
 
-    def annotation(self, origins: Iterable[Origin], remarks: Iterable[str | tuple[str, str]] = ()) -> str:
+    def annotation(self, origins: Iterable[Origin], passes: Iterable[str] = (), notes: Notes = ()) -> str:
         if not self.show_origins:
             return ""
         labels = [self.origins.setdefault(origin, f"o{len(self.origins)}") for origin in origins]
-        return f" @ [{', '.join([*labels, *map(repr, remarks)])}]"
+        noted = [self.notes.setdefault(notes, f"notes{len(self.notes)}")] if notes else []
+        return f" @ [{', '.join([*labels, *map(repr, passes), *noted])}]"
 
     def entry_point(self, entry: EntryPoint) -> Iterator[str]:
         self.values, self.regions = count(), count()
@@ -113,7 +116,7 @@ class _Printer:
             arguments.append(f"regions=[{', '.join(names)}]")
         self.names.update((result, f"t{next(self.values)}") for result in op.results)
         targets = ", ".join(self.names[result] for result in op.results)
-        call = f"{op.kind}({', '.join(arguments)}){self.annotation(op.origins, [*op.passes, *op.notes])}"
+        call = f"{op.kind}({', '.join(arguments)}){self.annotation(op.origins, op.passes, op.notes)}"
         remarks = [str(result.type) for result in op.results if op.kind != "constant"]
         if self.show_origins and op.kind != "constant" and (location := op.origins[-1].source_location):
             remarks.append(repr(str(location))[1:-1])

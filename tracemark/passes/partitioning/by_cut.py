@@ -1,6 +1,5 @@
 """Cuts at modules and after named values."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +7,10 @@ from typing import TypeAlias
 
 from tracemark.errors import UsageError
 from tracemark.formats.locations import Origin
+from tracemark.formats.places import Place, is_within
 from tracemark.ir import Graph, Module, Op, Rewriter
 from tracemark.passes.partitioning.flow import ALWAYS_COPIED, Flow
-from tracemark.passes.partitioning.module_paths import is_inside, ops_from, unknown_module
+from tracemark.passes.partitioning.module_paths import ops_from, unknown_module
 from tracemark.passes.partitioning.names import check_name, plain, suggestion
 from tracemark.passes.partitioning.tags import Strategy, Tag, Tags
 
@@ -68,7 +68,7 @@ def _by_part(places: Places, option: str) -> list[tuple[str, list[str]]]:
 
 def _tag_modules(flow: Flow, paths: Mapping[str, Tag]) -> Tags:
     def tag_of(origin: Origin) -> Tag:
-        innermost = max((path for path in paths if is_inside(origin, path)), key=len, default=None)
+        innermost = max((path for path in paths if is_within(origin.module_path, path)), key=len, default=None)
         return Tag() if innermost is None else paths[innermost]
 
     # A module that works on sizes or weights alone has nothing but ops that would otherwise be copied.
@@ -120,15 +120,9 @@ def _tag_values(flow: Flow, values: list[tuple[str, list[str]]], tags: Tags) -> 
 def _makers(graph: Graph, value: str) -> list[Op]:
     ops = [op for op in graph if op.kind not in ALWAYS_COPIED]
     named = [op for op in ops if any(value in (held, held.partition(":")[0]) for r in op.results for held in r.holds)]
-    place = re.fullmatch(r"(.+):(\d+)", value)
-    if named or not place:
+    if named or not (place := Place.parse(value)):
         return named
-    file_name, line = f"/{place[1]}", int(place[2])
-    return [
-        op
-        for op in ops
-        if any(frame.line == line and f"/{frame.file_name}".endswith(file_name) for frame in op.origins[-1].call_stack)
-    ]
+    return [op for op in ops if any(map(place.covers, op.origins[-1].call_stack))]
 
 
 def _unknown_value(module: Module, value: str) -> UsageError:

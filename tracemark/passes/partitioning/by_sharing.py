@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from tracemark.errors import ConversionError, TracemarkWarning, UsageError
+from tracemark.formats.places import is_within
 from tracemark.ir import Module, Op, Rewriter
 from tracemark.passes.partitioning.differences import Divergence, first_difference
 from tracemark.passes.partitioning.flow import REARRANGING, Flow, with_inner_ops
 from tracemark.passes.partitioning.matching import Match, Structures
-from tracemark.passes.partitioning.module_paths import is_inside, ops_from, unknown_module
+from tracemark.passes.partitioning.module_paths import ops_from, unknown_module
 from tracemark.passes.partitioning.names import plain
 from tracemark.passes.partitioning.tags import Strategy, Tag, Tags
 
@@ -27,7 +28,7 @@ class BySharing(Strategy):
 
     def __post_init__(self) -> None:
         paths = list(self.module.values()) if isinstance(self.module, Mapping) else [self.module]
-        if self.module is not None and not (paths and all(isinstance(path, str) and path for path in paths)):
+        if self.module is not None and not (paths and all(isinstance(path, str) for path in paths)):
             raise UsageError(f"module takes a path, or a mapping from entry points to paths, not {self.module!r}")
 
     def tag(self, module: Module, rewriter: Rewriter) -> Tags:
@@ -120,7 +121,7 @@ class _Finder:
                 )
             sides = {part: (entry, paths[entry]) for part, entry in zip(column, holders, strict=True)}
             if len(sides) > 1:
-                tags |= dict.fromkeys(self._module_ops(sides), Tag(plain(path), number, shared=True))
+                tags |= dict.fromkeys(self._module_ops(sides), Tag(plain(path) or "shared", number, shared=True))
         return tags
 
     def _module_ops(self, sides: Mapping[str, tuple[str, str]]) -> list[Op]:
@@ -145,9 +146,9 @@ class _Finder:
     def _unmatched(self, name: str, path: str, matched: set[Op]) -> Op | None:
         """The first op of the module or before it that has no counterpart.
 
-        A check need not have one, nor a last reshape, which one head may have merged with its own.
+        A check need not have one, nor a last reshape or cast, which depends on what the head does next.
         """
         flow = self.flows[name]
-        inside = (op for op in flow.computing() - flow.copied if is_inside(op.origins[-1], path))
-        needed = flow.upstream(op for op in inside if op.kind not in REARRANGING)
+        inside = (op for op in flow.computing() - flow.copied if is_within(op.origins[-1].module_path, path))
+        needed = flow.upstream(op for op in inside if op.kind not in (*REARRANGING, "cast"))
         return next((op for op in needed if op not in matched and op not in flow.copied), None)

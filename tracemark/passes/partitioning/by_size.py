@@ -6,10 +6,9 @@ from itertools import accumulate
 
 from tracemark.errors import UsageError
 from tracemark.ir import Module, Op, Rewriter
-from tracemark.ir.constants import Constant
 from tracemark.passes.partitioning.flow import Flow, values_read
 from tracemark.passes.partitioning.tags import Strategy, Tag, Tags
-from tracemark.passes.partitioning.weights import StoredWeights, total_bytes
+from tracemark.passes.partitioning.weights import StoredWeights, Weight, total_bytes
 
 
 @dataclass(frozen=True)
@@ -36,15 +35,15 @@ class BySize(Strategy):
                 start = end
         return tags
 
-    def _check_fits(self, op: Op, weights: set[Constant]) -> None:
+    def _check_fits(self, op: Op, weights: set[Weight]) -> None:
         if total_bytes(weights) > self.max_bytes:
-            names = ", ".join(sorted(weight.name for weight in weights if weight.name))
+            names = ", ".join(sorted({weight.constant.name for weight in weights} - {""}))
             raise UsageError(
                 f"no part can keep to {self.max_bytes:,} bytes: the one op at {op.origins[-1]} "
                 f"reads {total_bytes(weights):,} bytes of weights" + (f" ({names})" if names else "")
             )
 
-    def _ends(self, weights: list[set[Constant]], crossings: list[int]) -> list[int]:
+    def _ends(self, weights: list[set[Weight]], crossings: list[int]) -> list[int]:
         """As few runs of ops as can be. Within that, each ends where the fewest tensors cross."""
         # Filling parts from the back gives the earliest place at which each can end.
         earliest = [len(weights)]
@@ -56,9 +55,9 @@ class BySize(Strategy):
             ends.append(min(range(last, first - 1, -1), key=crossings.__getitem__))
         return ends[1:]
 
-    def _fitting(self, weights: Sequence[set[Constant]]) -> int:
+    def _fitting(self, weights: Sequence[set[Weight]]) -> int:
         """How many ops from the front fit in one part."""
-        held: set[Constant] = set()
+        held: set[Weight] = set()
         spare = self.max_bytes
         for count, read in enumerate(weights):
             if (spare := spare - total_bytes(read - held)) < 0:

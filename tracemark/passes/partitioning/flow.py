@@ -15,12 +15,15 @@ def with_inner_ops(op: Op) -> list[Op]:
 
 def values_read(op: Op) -> list[Value]:
     """Its operands, and what its regions read from around it."""
-    read = dict.fromkeys(op.operands)
-    for region in op.regions:
-        inside = {*region.arguments, *(result for inner in region for result in inner.results)}
-        wanted = [*(value for inner in region for value in values_read(inner)), *region.results]
-        read |= dict.fromkeys(value for value in wanted if value not in inside)
-    return list(read)
+    ops = with_inner_ops(op)
+    inside = {result for one in ops for result in one.results}
+    inside.update(argument for one in ops for region in one.regions for argument in region.arguments)
+    return [value for value in dict.fromkeys(op.reads()) if value not in inside]
+
+
+def is_repeatable(op: Op) -> bool:
+    """Whether two runs are known to give the same results. That holds for some ops that are kept from being folded."""
+    return not op.definition.random and op.kind != "onnx_node"
 
 
 def sizes_read(op: Op) -> set[Symbol]:
@@ -55,7 +58,7 @@ class Flow:
         # An op without results, which is there for its effect, is among these.
         if all(list(result.users) == [self.graph.end] for result in op.results) or op.regions:
             return False
-        is_constant = op.definition.is_pure and all(one.type.is_static for one in (*op.operands, *op.results))
+        is_constant = is_repeatable(op) and all(one.type.is_static for one in (*op.operands, *op.results))
         return is_constant or op.definition.elementwise or op.kind in _CHEAP
 
     def upstream(self, ops: Iterable[Op], within: Callable[[Op], bool] = lambda op: True) -> list[Op]:

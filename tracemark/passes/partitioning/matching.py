@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from tracemark.ir import Dim, Graph, Op, Symbol, SymDim, Value, dims
 from tracemark.ir.attributes import key_of, map_dims
 from tracemark.ir.constants import Constant, Stored
-from tracemark.passes.partitioning.flow import Flow
+from tracemark.passes.partitioning.flow import Flow, is_repeatable
 from tracemark.passes.partitioning.sizes import dims_in, dims_of
 
 _DIGESTS: WeakKeyDictionary[Constant, bytes] = WeakKeyDictionary()
@@ -43,7 +43,7 @@ class Structures:
             regions = tuple(map(self._graph, op.regions))
             contents = self._contents(op["value"]) if op.kind == "constant" else None
             key = settings_of(op), contents, tuple(map(self.value, op.operands)), regions
-            self.numbers[op] = self._keys.setdefault(key if op.definition.is_pure else op, len(self._keys))
+            self.numbers[op] = self._keys.setdefault(key if is_repeatable(op) else op, len(self._keys))
         return tuple(map(self.value, (*graph.arguments, *graph.results))), tuple(self.numbers[op] for op in graph)
 
     def value(self, value: Value) -> Hashable:
@@ -97,15 +97,15 @@ class Match:
 
     def _unify(self, ours: Op | Value, theirs: Op | Value) -> bool:
         pending: list[tuple[Any, Any]] = [(ours, theirs)]
-        compound: set[tuple[SymDim, SymDim]] = set()
-        while pending:
+        compound: dict[tuple[SymDim, SymDim], None] = {}
+        while pending or (pending := self._guessed_sizes(compound)):
             a, b = pending.pop()
             if isinstance(a, SymDim):
                 left, right = dims.solve(a), dims.solve(b)
                 if left and right and left[1:] == right[1:]:
                     pending.append((left[0], right[0]))
                 else:
-                    compound.add((a, b))
+                    compound[a, b] = None
             elif a in self._forth or b in self._back:
                 if self._forth.get(a) != b:
                     return False
@@ -116,6 +116,15 @@ class Match:
                 pending += implied
         # Both ways, since a narrower range on one side can simplify a difference away.
         return all(_translated(a, self._forth) == b and _translated(b, self._back) == a for a, b in compound)
+
+    def _guessed_sizes(self, compound: Iterable[tuple[SymDim, SymDim]]) -> list[tuple[Any, Any]]:
+        """Pairs for sizes that occur only inside expressions. A wrong guess fails when those are compared."""
+        for a, b in compound:
+            ours = sorted((size for size in a.symbols if size not in self._forth), key=str)
+            theirs = sorted((size for size in b.symbols if size not in self._back), key=str)
+            if ours and theirs:
+                return [(ours[0], theirs[0])]
+        return []
 
     def _implied(self, a: Any, b: Any) -> list[tuple[Any, Any]] | None:
         """What else must pair if these two do, or None if they cannot."""

@@ -1,20 +1,16 @@
 """Finds the ops that came from a `torch.nn.Module`."""
 
 from tracemark.errors import UsageError
-from tracemark.formats.locations import Origin
+from tracemark.formats.places import is_within
 from tracemark.ir import Graph, Module, Op
 from tracemark.passes.partitioning.flow import ALWAYS_COPIED
 from tracemark.passes.partitioning.names import suggestion
 
 
-def is_inside(origin: Origin, path: str) -> bool:
-    return f"{origin.module_path}.".startswith(f"{path}.")
-
-
 def ops_from(graph: Graph, path: str) -> list[Op]:
     """An op that was merged from several counts if any of them does."""
     ops = (op for op in graph if op.kind not in ALWAYS_COPIED)
-    return [op for op in ops if any(is_inside(origin, path) for origin in op.origins)]
+    return [op for op in ops if any(is_within(origin.module_path, path) for origin in op.origins)]
 
 
 def unknown_module(module: Module, path: str, where: str = "") -> UsageError:

@@ -27,7 +27,7 @@ def check_name(name: object) -> None:
 
 
 def plain(text: str) -> str:
-    return re.sub(r"\W", "_", text)
+    return re.sub(r"\W+", "_", text).strip("_")
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:
