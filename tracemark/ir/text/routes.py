@@ -34,7 +34,7 @@ def route_functions(routes: dict[str, Route]) -> dict[str, Callable[..., Any]]:
     """Calling `route` adds one to `routes`."""
 
     def route(name: str, *facts: Any) -> None:
-        kinds: tuple[type, ...] = _Input, TensorSpec, SizeRange, Condition, Step
+        kinds: tuple[Any, ...] = _Input, TensorSpec, SizeRange, Condition, Step
         check(all(type(fact) in kinds for fact in facts), "a route has inputs, sizes, conditions, steps and outputs")
         inputs, outputs, sizes, conditions, steps = (tuple(one for one in facts if type(one) is kind) for kind in kinds)
         inputs = tuple(TensorSpec(*astuple(spec)) for spec in inputs)
