@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.debug_table import DebugTable, decode_debug_table
@@ -25,9 +26,27 @@ class StoredGraph:
 
 
 @dataclass(frozen=True, slots=True)
+class StoredEngine:
+    """A TensorRT plan."""
+
+    plan: Callable[[], memoryview]
+    settings: Mapping[str, Any]
+    """What it was built with, as in a manifest. Empty for a plan that has left its folder."""
+
+
+@dataclass(frozen=True, slots=True)
 class StoredPart:
     signature: Signature
     graph: Callable[[], StoredGraph]
+    """For an engine, raises an ArtifactError that says so."""
+    engine: StoredEngine | None = None
+
+    @staticmethod
+    def of_engine(path: str, signature: Signature, engine: StoredEngine) -> "StoredPart":
+        def graph() -> StoredGraph:
+            raise ArtifactError(f"{path} holds {signature.name} as a TensorRT engine, which keeps no graph to read")
+
+        return StoredPart(signature, graph, engine)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +67,8 @@ class Artifact:
     debug_table: bytes
     user_files: Mapping[str, Path] = field(default_factory=dict, kw_only=True)
     """The files and folders that a bundle was given, by role."""
+    onnx_fallback: "Callable[[], Artifact] | None" = field(default=None, kw_only=True)
+    """The same artifact with a graph in place of each engine, if it was saved with those."""
 
     @cached_property
     def table(self) -> DebugTable:

@@ -1,4 +1,4 @@
-"""Opens a bundle: a folder of ONNX parts that its manifest wires together."""
+"""Opens a bundle or a folder of engines: parts that a manifest wires together."""
 
 import math
 from collections.abc import Sequence
@@ -11,10 +11,14 @@ import numpy as np
 
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, State
-from tracemark.formats.debug_table import encode_debug_table
+from tracemark.formats.debug_table import DebugTable, encode_debug_table
+from tracemark.formats.engine_files import open_listed_engine
+from tracemark.formats.engine_folder import ENGINE, ENGINES
 from tracemark.formats.files import map_file
 from tracemark.formats.manifest import MANIFEST_FILE, ONNX, ListedPart, ListedState, Manifest
 from tracemark.formats.onnx_file import open_onnx
+from tracemark.formats.records import DebugInfoRecord
+from tracemark.formats.source_files import SourceFile
 
 BUNDLE = "bundle"
 
@@ -23,24 +27,26 @@ _ITEM_SIZES = {dtype.name: dtype.itemsize for dtype in map(np.dtype, _DTYPES)}
 
 
 def open_bundle(folder: Path, manifest: Manifest) -> Artifact:
-    if manifest.format != BUNDLE:
-        raise ArtifactError(f"{folder} is not a bundle: its manifest's format is {manifest.format!r}")
+    if manifest.format not in (BUNDLE, ENGINES):
+        raise ArtifactError(f"{folder} is not a bundle or a folder of engines: its format is {manifest.format!r}")
     if not manifest.entry_points or not manifest.parts:
         raise ArtifactError(f"{folder / MANIFEST_FILE} has no entry point to run")
     alone = [_open_part(folder, part) for part in manifest.parts]
     plan = _read_plan(folder / manifest.precision_plan) if manifest.precision_plan else ""
     return Artifact(
         str(folder),
-        BUNDLE,
+        manifest.format,
         manifest.entry_points,
         {name: part for one in alone for name, part in one.parts.items()},
         tuple(_open_state(folder, state) for state in manifest.states),
-        _merged_table(folder, alone, plan),
+        _bundle_table(folder, alone, plan) if manifest.format == BUNDLE else _engines_table(alone, plan),
         user_files={role: folder.absolute() / path for role, path in manifest.user_files.items()},
     )
 
 
 def _open_part(folder: Path, listed: ListedPart) -> Artifact:
+    if ENGINE in listed.files:
+        return open_listed_engine(folder, listed)
     if ONNX not in listed.files:
         raise ArtifactError(f"{folder / MANIFEST_FILE} gives the part {listed.name!r} no ONNX file")
     alone = open_onnx(folder / listed.files[ONNX])
@@ -56,15 +62,33 @@ def _read_plan(path: Path) -> str:
         raise ArtifactError(f"{path} is damaged: it is not UTF-8 text") from error
 
 
-def _merged_table(folder: Path, parts: Sequence[Artifact], plan: str) -> bytes:
+def _bundle_table(folder: Path, parts: Sequence[Artifact], plan: str) -> bytes:
     if len(parts) == 1 and not plan:
         return parts[0].debug_table
     tables = [part.table for part in parts]
     if len({table.build_id for table in tables}) > 1:
         raise ArtifactError(f"the parts of {folder} are from different builds")
     records = tuple(record for table in tables for record in table.records)
-    sources = dict(sorted({name: file for table in tables for name, file in table.sources.items()}.items()))
-    return encode_debug_table(replace(tables[0], records=records, sources=sources, precision_plan=plan))
+    return encode_debug_table(replace(tables[0], records=records, sources=_sources(tables), precision_plan=plan))
+
+
+def _engines_table(parts: Sequence[Artifact], plan: str) -> bytes:
+    """Each engine is a build of its own, and one made from another exporter's ONNX has no ops on record."""
+    tables = [part.table for part in parts]
+    known = {record.identifier: record for table in tables for record in table.records}
+    records = tuple(known.get(name, DebugInfoRecord(name, ())) for part in parts for name in part.parts if known)
+    return encode_debug_table(DebugTable(records, _sources(tables), precision_plan=plan))
+
+
+def _sources(tables: Sequence[DebugTable]) -> dict[str, SourceFile]:
+    """Where parts were exported from different texts of a file, none can be vouched for."""
+    merged: dict[str, SourceFile] = {}
+    for name, file in (item for table in tables for item in table.sources.items()):
+        seen = merged.get(name, file)
+        merged[name] = (
+            replace(file, lines={**seen.lines, **file.lines}) if seen.sha256 == file.sha256 else SourceFile("")
+        )
+    return dict(sorted(merged.items()))
 
 
 def _open_state(folder: Path, state: ListedState) -> State:

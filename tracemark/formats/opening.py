@@ -6,17 +6,18 @@ from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.asset import is_asset, open_asset
 from tracemark.formats.bundle import open_bundle
-from tracemark.formats.debug_table import decode_debug_table
+from tracemark.formats.engine_files import is_engine, open_engine
 from tracemark.formats.files import PathLike, map_file, path_text
 from tracemark.formats.manifest import manifest_folder, read_manifest
 from tracemark.formats.onnx_file import open_onnx
+from tracemark.formats.symbol_files import check_build, read_symbols
 from tracemark.formats.verification import verify_asset, verify_folder
 
 
 def open_artifact(
     path: PathLike, symbols: PathLike | None = None, *, verify: bool | None = None, digest: str | None = None
 ) -> Artifact:
-    """`symbols` is the symbol file of a stripped artifact, whose records then stand in for the missing ones.
+    """`symbols` is the symbol file of a stripped artifact or of an engine, which has the records that it lacks.
 
     Verifying reads every byte. By default it is done for a folder, and for a file only when a `digest` is expected.
     """
@@ -28,21 +29,18 @@ def open_artifact(
         artifact = open_bundle(folder, verify_folder(folder, digest)[0] if verify else read_manifest(folder))
     elif verify:
         artifact = verify_asset(path, digest).as_artifact()
+    elif is_asset(path):
+        artifact = open_asset(path).as_artifact()
+    elif is_engine(path):
+        return open_engine(path, symbols)
     else:
-        artifact = open_asset(path).as_artifact() if is_asset(path) else open_onnx(path)
+        artifact = open_onnx(path)
     return artifact if symbols is None else _with_symbols(artifact, symbols)
 
 
 def _with_symbols(artifact: Artifact, symbols: PathLike) -> Artifact:
-    name, stored = path_text(symbols), bytes(map_file(symbols))
-    try:
-        theirs = decode_debug_table(stored).build_id
-    except ArtifactError as error:
-        raise ArtifactError(f"{name} cannot be read as a symbol file: {error}") from error
-    if not (ours := artifact.table.build_id):
-        raise ArtifactError(f"{name} does not belong to {artifact.path}, which was not made by stripping")
-    if theirs != ours:
-        raise ArtifactError(
-            f"{name} is from another build: its id is {theirs or 'missing'}, {artifact.path} has {ours}"
-        )
-    return replace(artifact, debug_table=stored)
+    table = read_symbols(symbols)
+    if not artifact.table.build_id:
+        raise ArtifactError(f"{path_text(symbols)} does not belong to {artifact.path}, which was not made by stripping")
+    check_build(symbols, table, artifact.path, artifact.table.build_id)
+    return replace(artifact, debug_table=bytes(map_file(symbols)))
