@@ -1,6 +1,6 @@
 """An artifact before it has a container. Emitting makes one, so does reading a file, and every writer takes one."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import onnx
@@ -69,17 +69,35 @@ def read_build(artifact: Artifact) -> Build:
 
 
 def read_part(signature: Signature, graph: StoredGraph) -> Part:
-    """The weights stay in the mapped file."""
+    """The main graph's weights stay in the mapped file."""
     proto, weights = onnx.ModelProto.FromString(graph.model), {}
     for index, tensor in reversed(list(enumerate(proto.graph.initializer))):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            where = {entry.key: entry.value for entry in tensor.external_data}
-            data, start = graph.data[where["location"]], int(where.get("offset", 0))
-            length = int(where.get("length", len(data) - start))
-            read = data[start : start + length].toreadonly
-            key = where["location"], start, length
-            weights[tensor.name] = Weight(key, tensor.data_type, tuple(tensor.dims), length, read)
+            weights[tensor.name] = _external_weight(tensor, graph)
             del proto.graph.initializer[index]
+    for tensor in _inner_tensors(node for holder in (proto.graph, *proto.functions) for node in holder.node):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.raw_data = bytes(_external_weight(tensor, graph).read())
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
     for entry in [entry for entry in proto.metadata_props if entry.key in METADATA_KEYS]:
         proto.metadata_props.remove(entry)
     return Part(signature, proto, dict(reversed(weights.items())))
+
+
+def _external_weight(tensor: onnx.TensorProto, graph: StoredGraph) -> Weight:
+    where = {entry.key: entry.value for entry in tensor.external_data}
+    data, start = graph.data[where["location"]], int(where.get("offset", 0))
+    length = int(where.get("length", len(data) - start))
+    read = data[start : start + length].toreadonly
+    return Weight((where["location"], start, length), tensor.data_type, tuple(tensor.dims), length, read)
+
+
+def _inner_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    """Those of attributes and nested graphs, which other exporters may store externally too."""
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        elif attribute.HasField("g"):
+            yield from attribute.g.initializer
+            yield from _inner_tensors(attribute.g.node)

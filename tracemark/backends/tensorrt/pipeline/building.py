@@ -1,0 +1,137 @@
+"""Tries every component of a pipeline, and finishes the folder only if each has an engine."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from tracemark.backends.build import Build
+from tracemark.backends.bundle import write_precision_plan, write_states
+from tracemark.backends.tensorrt.builder import build_engine, identify
+from tracemark.backends.tensorrt.folder import write_engine
+from tracemark.backends.tensorrt.hints import check_keys
+from tracemark.backends.tensorrt.pipeline.layout import Layout, find_layout
+from tracemark.backends.tensorrt.pipeline.outcomes import ComponentResult, PipelineError
+from tracemark.backends.tensorrt.pipeline.sources import Source, read_source
+from tracemark.backends.tensorrt.pipeline.wiring import sizes_of_parts
+from tracemark.backends.tensorrt.precision import check_precision, held_precisions
+from tracemark.backends.tensorrt.profiles import Profile, profile_of, resolve_sizes
+from tracemark.backends.tensorrt.settings import Profiles, Settings
+from tracemark.backends.user_files import find_user_files
+from tracemark.errors import TracemarkError, UsageError
+from tracemark.formats.engine_folder import ENGINE, ENGINES
+from tracemark.formats.files import PathLike, path_text
+from tracemark.formats.folder_update import FolderUpdate, updated_folder
+from tracemark.formats.listed_paths import portable_stems
+from tracemark.formats.manifest import ListedPart
+from tracemark.formats.signature import Route
+from tracemark.runtime.tensorrt_library import import_tensorrt
+
+
+def build_engines(
+    onnx_folder: PathLike,
+    output: PathLike,
+    *,
+    config: PathLike | None = None,
+    profiles: Profiles | None = None,
+    settings: Settings | None = None,
+) -> tuple[ComponentResult, ...]:
+    """Build an engine for each component of a config, each part of a bundle, or else each ONNX file in the folder.
+
+    `settings.precision` is for the components that state none. A rerun builds only what has changed. Every component
+    is tried, and then a `PipelineError` names those that failed or had no input.
+    """
+    if not isinstance(settings := Settings() if settings is None else settings, Settings):
+        raise UsageError(f"settings must be a tracemark.tensorrt.Settings, not {type(settings).__name__}")
+    if not isinstance(profiles, Mapping | None):
+        check_keys(profiles, ())
+    import_tensorrt(settings.library)
+    layout = find_layout(onnx_folder, config)
+    if layout.bundle and Path(os.path.realpath(path_text(output))).is_relative_to(os.path.realpath(layout.folder)):
+        raise UsageError(f"the engines must go outside the bundle {layout.folder}, which would no longer verify")
+    pipeline = _Pipeline(layout, profiles or {}, settings)
+    with updated_folder(output, ENGINES) as writer:
+        results = tuple(pipeline.build(name, writer, Path(output)) for name in layout.components)
+        if any(result.error for result in results):
+            writer.abandon()
+            raise PipelineError(path_text(output), results)
+        pipeline.finish(writer)
+    return results
+
+
+class _Pipeline:
+    """Making one reads every graph, so that a misspelt profile is found before the output is touched."""
+
+    def __init__(self, layout: Layout, profiles: Profiles, settings: Settings) -> None:
+        self._layout, self._profiles, self._settings = layout, profiles, settings
+        self._stems = portable_stems(layout.components)
+        self._sources: dict[str, Source] = {}
+        self._unread: dict[str, ComponentResult] = {}
+        self._listed: list[ListedPart] = []
+        for name in layout.components:
+            self._read(name)
+        bundle = layout.bundle
+        signatures = [source.part.signature for source in self._sources.values()]
+        self._routes = bundle.routes if bundle else tuple(map(Route.whole, signatures))
+        # A key that fits nothing may be meant for a component that could not be read.
+        if not self._unread:
+            check_keys(profiles, [*(route.signature for route in self._routes), *signatures])
+        self._wired = sizes_of_parts(bundle, profiles, settings.guess_profiles) if bundle else {}
+
+    def _read(self, name: str) -> None:
+        layout = self._layout
+        if (path := layout.chosen_file(name)) is None:
+            looked_for = " or ".join(layout.components[name].files)
+            self._unread[name] = ComponentResult(name, "missing", error=f"{layout.folder} has no {looked_for}")
+            return
+        plan = layout.bundle.table.precision_plan if layout.bundle else ""
+        try:
+            self._sources[name] = read_source(path, name, self._settings.precision, plan)
+        except TracemarkError as error:
+            self._unread[name] = ComponentResult(name, "failed", str(path), error=str(error))
+
+    def build(self, name: str, writer: FolderUpdate, output: Path) -> ComponentResult:
+        if name in self._unread:
+            return self._unread[name]
+        source, stem = self._sources[name], self._stems[name]
+        result = ComponentResult(name, "built", str(source.path), None, source.precision, source.precision_source)
+        try:
+            settings = replace(self._settings, precision=source.precision)
+            check_precision(settings.precision, held_precisions([source.part]), source.path.name)
+            profile = self._profile(name)
+            listed = writer.earlier_part(name)
+            if listed and _is_current(listed, stem, source, profile, settings) and writer.keep(listed):
+                result = replace(result, status="unchanged")
+            else:
+                engine = build_engine(source.part, profile, settings, source.table)
+                listed = write_engine(writer, stem, source.part.signature, engine, symbols=bool(source.table.records))
+                writer.publish(listed)
+        except TracemarkError as error:
+            return replace(result, status="failed", error=str(error))
+        # The signature has more than goes into the plan, such as the export's ranges.
+        self._listed.append(replace(listed, signature=source.part.signature))
+        return replace(result, engine=str(output / listed.files[ENGINE]))
+
+    def _profile(self, name: str) -> Profile:
+        signature, own = self._sources[name].part.signature, self._layout.components[name].profiles
+        if isinstance(sizes := self._wired.get(name), UsageError):
+            raise sizes
+        if sizes is None:
+            check_keys(own, [signature])
+            sizes = resolve_sizes(signature, {**own, **self._profiles}, self._settings.guess_profiles)
+        return profile_of(signature, sizes)
+
+    def finish(self, writer: FolderUpdate) -> None:
+        sections: dict[str, object] = {}
+        if bundle := self._layout.bundle:
+            carried = Build(bundle.routes, {}, bundle.states, bundle.table)
+            sections["states"] = tuple(write_states(writer, carried))
+            sections["precision_plan"] = write_precision_plan(writer, carried)
+            user_files = find_user_files(bundle.user_files, bundle.path, ())
+            sections["user_files"] = {one.role: one.copy_into(writer) for one in user_files}
+        writer.finish(ENGINES, ("onnx",), parts=tuple(self._listed), entry_points=self._routes, **sections)
+
+
+def _is_current(earlier: ListedPart, stem: str, source: Source, profile: Profile, settings: Settings) -> bool:
+    is_in_place = earlier.files.get(ENGINE) == f"{stem}.{ENGINE}"
+    return is_in_place and earlier.config.get("build_id") == identify(source.part, profile, settings, source.table)
