@@ -51,7 +51,7 @@ def test_a_saved_program_converts_to_onnx(tracemark):
         ("convert m.pt2 -o m.tmk --opset 18", 2, "apply only to .onnx"),
         ("convert m.pt2", 2, "--output"),
         ("inspect weights.pt", 1, "neither a Tracemark asset nor"),
-        ("inspect .", 1, "cannot read ."),
+        ("inspect .", 1, ". has no manifest.json"),
         ("run weights.pt", 1, "neither a Tracemark asset nor"),
         ("run relu.tmk", 1, "input 'input' is missing"),
         ("run relu.tmk --inputs relu.tmk", 1, "not an .npz file"),

@@ -1,31 +1,48 @@
 """`tracemark inspect`."""
 
-from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from tracemark.cli.options import JsonFlag
-from tracemark.cli.terminal import show, show_json
-from tracemark.debugging.listing import describe, operation_report
-from tracemark.debugging.reading import read_artifact
+from tracemark.cli.options import ArtifactArgument, EntrypointOption, JsonFlag, SourceRootsOption, SymbolsOption
+from tracemark.cli.terminal import show_json
 
 
 def inspect(
-    artifact: Annotated[Path, typer.Argument(help="A .tmk asset or an .onnx file that Tracemark wrote.")],
+    artifact: ArtifactArgument,
+    by: Annotated[
+        Literal["line", "module", "op", "weight"],
+        typer.Option(help="List the ops by source line, as a module tree or one by one; or list the weights."),
+    ] = "line",
+    annotate: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Show this source file with the ops that each line became.")
+    ] = None,
+    entrypoint: EntrypointOption = None,
+    line: Annotated[
+        list[str] | None, typer.Option(help="Only ops from model.py, model.py:42 or model.py:40-50.")
+    ] = None,
+    module: Annotated[list[str] | None, typer.Option(help="Only ops in this module, a path or a glob.")] = None,
+    kind: Annotated[list[str] | None, typer.Option(help="Only ops of this kind, as MatMul or aten.linear.")] = None,
+    symbols: SymbolsOption = None,
+    source_roots: SourceRootsOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List the entry points, their inputs and outputs, and the ops that each source line became."""
-    contents = read_artifact(artifact)
-    entries = [(contents.parts[name].signature, record) for name, record in contents.records().items()]
+    """List the entry points, their inputs, outputs and sizes, and the ops that each source line became."""
+    from tracemark.debugging import inspection
+
+    found = inspection.inspect(
+        artifact,
+        by=by,
+        annotate=annotate,
+        entrypoint=entrypoint,
+        lines=line or (),
+        modules=module or (),
+        kinds=kind or (),
+        symbols=symbols,
+        source_roots=source_roots or (),
+    )
     if as_json:
-        reports = [
-            asdict(signature) | {"operations": [operation_report(op) for op in record.operations]}
-            for signature, record in entries
-        ]
-        show_json({"format": contents.format, "entry_points": reports})
-        return
-    for signature, record in entries:
-        for line in describe(signature, record):
-            show(line)
+        show_json(found.to_json())
+    else:
+        print(found)

@@ -1,6 +1,7 @@
 """Output to a terminal, on which text from a model or an artifact must stay text."""
 
 import json
+import sys
 
 
 def printable(text: str, multiline: bool = False) -> str:
@@ -13,4 +14,5 @@ def show(line: str = "") -> None:
 
 
 def show_json(report: object) -> None:
-    print(json.dumps(report, indent=2))
+    """Indented only on a terminal, since indenting takes json's slow encoder."""
+    print(json.dumps(report, indent=2 if sys.stdout.isatty() else None))

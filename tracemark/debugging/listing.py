@@ -1,48 +1,135 @@
-"""Describes an entry point and its ops by source line."""
+"""Lists ops by source line, by module, one by one, or beside a source file."""
 
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import median
 
-from tracemark.formats.records import DebugInfoRecord, OperationRecord
-from tracemark.formats.signature import Signature
+from tracemark.debugging.principal import principal_origin
+from tracemark.debugging.repetition import counted, fold_repeats, tally
+from tracemark.debugging.sources import SourceText
+from tracemark.formats.locations import Origin, SourceLocation
+from tracemark.formats.records import OperationRecord
 
-
-def operations_by_line(record: DebugInfoRecord) -> dict[tuple[str, int], list[OperationRecord]]:
-    """In source order. A fused op is under each line it came from, and one with no trace under ("", 0)."""
-    lines: dict[tuple[str, int], list[OperationRecord]] = {}
-    for op in record.operations:
-        for line in {(location.file_name, location.line) for location in op.source_locations} or [("", 0)]:
-            lines.setdefault(line, []).append(op)
-    return dict(sorted(lines.items()))
+_MOST_PLACES = 3
+_SHOWN_ELSEWHERE = ("precision", "precision_reason", "partition")
 
 
-def describe(signature: Signature, record: DebugInfoRecord) -> Iterator[str]:
-    yield f"entry point {signature.name}: {len(record.operations)} ops"
-    yield from (f"  input   {spec}" for spec in signature.inputs)
-    yield from (
-        f"  output  {spec}" + (f", updating {spec.updates}" if spec.updates else "") for spec in signature.outputs
-    )
-    yield from (f"  size    {size.name}: {size}" for size in signature.sizes if size.lower or size.upper is not None)
-    yield from (f"  needs   {condition.expression}" for condition in signature.conditions)
-    places = {
-        f"{file}:{line}" if file else "(no trace)": ops for (file, line), ops in operations_by_line(record).items()
-    }
-    width = max(map(len, places), default=0)
-    for place, ops in places.items():
-        kinds = Counter(op.kind for op in ops)
-        yield f"  {place:{width}}  " + ", ".join(
-            kind + (f" x{times}" if times > 1 else "") for kind, times in kinds.items()
-        )
+def by_line(operations: Sequence[OperationRecord]) -> Iterator[str]:
+    """In source order. A fused op is under each line that it came from."""
+    lines = _operations_by_line(operations)
+    yield from columns((_place(*line), _kinds(ops)) for line, ops in sorted(lines.items()))
+
+
+def by_module(operations: Sequence[OperationRecord]) -> Iterator[str]:
+    """A tree, each module with the count of all its ops and the kinds of its own. A shared op is in each module."""
+    own: dict[str, dict[int, OperationRecord]] = defaultdict(dict)
+    classes: dict[str, str] = {}
+    for position, op in enumerate(operations):
+        for origin in op.origins:
+            own[origin.module_path][position] = op
+            classes.setdefault(origin.module_path, origin.module_class.rpartition(".")[2])
+        if not op.origins:
+            own[""][position] = op
+    children: dict[str, dict[str, None]] = defaultdict(dict)
+    for path in own:
+        while path:
+            children[path.rpartition(".")[0]][path] = None
+            path = path.rpartition(".")[0]
+
+    def subtree(path: str) -> tuple[set[int], list[str]]:
+        # By the median, since an op that layers share runs before all of them.
+        found = ((child.rpartition(".")[2], subtree(child)) for child in children[path])
+        below = dict(sorted(found, key=lambda child: median(child[1][0])))
+        held = set(own.get(path, ())).union(*(ops for ops, _ in below.values()))
+        kinds = f": {_kinds(sorted(own[path].values(), key=lambda op: op.kind))}" if path in own else ""
+        lines = [f"{f' ({classes[path]})' if classes.get(path) else ''}  {counted(len(held), 'op')}{kinds}"]
+        for name, (head, *rest) in fold_repeats({name: text for name, (_, text) in below.items()}).items():
+            lines += [f"  {name}{head}", *(f"  {line}" for line in rest)]
+        return held, lines
+
+    head, *rest = subtree("")[1]
+    yield from (f"(root){head}", *rest)
+
+
+def by_op(operations: Sequence[OperationRecord]) -> Iterator[str]:
+    def row(op: OperationRecord) -> tuple[str, ...]:
+        origin = principal_origin(op)
+        others = f" and {counted(len(op.origins) - 1, 'more origin')}" if len(op.origins) > 1 else ""
+        said = (one for one in op.metadatas if one.value.value_type == "string" and one.key not in _SHOWN_ELSEWHERE)
+        notes = "".join(f"; {one.key}: {one.value.value}" for one in said)
+        precision = str(op.metadata("precision") or "")
+        return str(op.op_id), op.name, op.kind, precision, f"{origin or '(no trace)'}{others}{notes}"
+
+    yield from columns(map(row, operations))
+
+
+def annotated(name: str, source: SourceText, operations: Sequence[OperationRecord]) -> Iterator[str]:
+    """The file, with the ops under each line that became some. A line that calls others counts theirs."""
+    direct = {line: ops for (file, line), ops in _operations_by_line(operations).items() if file == name}
+    reached: dict[int, dict[int, OperationRecord]] = defaultdict(dict)
+    for op in operations:
+        for frame in (frame for origin in op.origins for frame in origin.call_stack if frame.file_name == name):
+            reached[frame.line][id(op)] = op
+    yield f"{name}: {source.caveat}" if source.caveat else name
+    numbers = sorted({*source.lines, *reached})
+    digits = len(str(max(numbers, default=0)))
+    for number in numbers:
+        text = source.lines.get(number, "").expandtabs(4)
+        yield f"{number:{digits}} | {text}".rstrip()
+        ops = direct.get(number, [])
+        called = len(reached.get(number, ())) - len(ops)
+        if notes := [*tally(op.kind for op in ops), *([f"{counted(called, 'op')} in what it calls"] if called else [])]:
+            yield f"{'':{digits}} = {text[: len(text) - len(text.lstrip())]}{', '.join(notes)}"
+
+
+def precision_notes(operations: Sequence[OperationRecord]) -> Iterator[str]:
+    """Each precision and reason once, with the lines that it is about."""
+    noted = defaultdict(list)
+    for op in operations:
+        if precision := op.metadata("precision"):
+            noted[f"{precision}, as {op.metadata('precision_reason')}"].append(op)
+    for note, ops in sorted(noted.items(), key=lambda item: -len(item[1])):
+        places = [_place(*line) for line in _operations_by_line(ops)]
+        more = f" and {counted(len(places) - _MOST_PLACES, 'more line')}" if len(places) > _MOST_PLACES else ""
+        yield f"{note}: {counted(len(ops), 'op')} at {', '.join(places[:_MOST_PLACES])}{more}"
 
 
 def operation_report(op: OperationRecord) -> dict[str, object]:
+    """For JSON."""
+    origins = [_fields(origin) | {"call_stack": list(map(_fields, origin.call_stack))} for origin in op.origins]
     return {
         "op_id": op.op_id,
         "name": op.name,
         "kind": op.kind,
         "outputs": op.outputs,
-        "source_locations": [asdict(location) for location in op.source_locations],
-        "origins": [asdict(origin) for origin in op.origins],
+        "source_locations": list(map(_fields, op.source_locations)),
+        "origins": origins,
         "metadata": {entry.key: entry.value.plain() for entry in op.metadatas},
     }
+
+
+def _fields(record: Origin | SourceLocation) -> dict[str, object]:
+    """Many times faster than `dataclasses.asdict`, which copies each value."""
+    return {name: getattr(record, name) for name in record.__slots__}
+
+
+def columns(rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    table = list(rows)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+def _operations_by_line(operations: Iterable[OperationRecord]) -> dict[tuple[str, int], list[OperationRecord]]:
+    lines = defaultdict(list)
+    for op in operations:
+        for line in dict.fromkeys((at.file_name, at.line) for at in op.source_locations) or [("", 0)]:
+            lines[line].append(op)
+    return lines
+
+
+def _place(file_name: str, line: int) -> str:
+    return f"{file_name}:{line}" if file_name else "(no trace)"
+
+
+def _kinds(operations: Iterable[OperationRecord]) -> str:
+    return ", ".join(tally(op.kind for op in operations))

@@ -1,0 +1,32 @@
+"""Folds the repeated layers of a model, so that a listing says each thing once."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+
+_INDEX = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
+
+
+def fold_repeats(sections: Mapping[str, Sequence[str]]) -> dict[str, Sequence[str]]:
+    """Modules with equal text, whose paths differ only in their first index, share a path such as "layers.{0-5}"."""
+    alike: dict[tuple[str, str, tuple[str, ...]], list[int]] = {}
+    for path, lines in sections.items():
+        head, *rest = _INDEX.split(path, maxsplit=1)
+        alike.setdefault((head, rest[1] if rest else "", tuple(lines)), []).extend(map(int, rest[:1]))
+    return {head + _ranges(indexes) + tail: lines for (head, tail, lines), indexes in alike.items()}
+
+
+def _ranges(indexes: Sequence[int]) -> str:
+    runs = [[index for _, index in run] for _, run in groupby(enumerate(sorted(indexes)), lambda at: at[1] - at[0])]
+    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"{{{text}}}" if len(indexes) > 1 else text
+
+
+def tally(texts: Iterable[str]) -> list[str]:
+    """Each text once, with how often it came if that is more than once."""
+    return [f"{text} x{count}" if count > 1 else text for text, count in Counter(texts).items()]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
