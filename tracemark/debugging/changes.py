@@ -1,0 +1,114 @@
+"""What `diff` found: as data, as JSON and as text."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from tracemark.debugging.excerpts import as_text
+from tracemark.debugging.repetition import counted, fold_repeats, tally
+from tracemark.formats.locations import SourceLocation
+
+Subject = Literal["interface", "op", "weight"]
+Action = Literal["added", "removed", "changed"]
+
+_MARKS = {"added": "+", "removed": "-", "changed": "~"}
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """An op of one of the two artifacts."""
+
+    part: str
+    op_id: int
+    name: str
+    module_path: str
+    location: SourceLocation | None
+    text: str
+    """The line, or empty unless the source that was converted is at hand."""
+
+
+@dataclass(frozen=True, slots=True)
+class Drift:
+    values: int
+    changed: int
+    not_finite: int
+    """How many changed to or from NaN or an infinity. The figures below leave them out."""
+    largest: float
+    relative: float | None
+    """The norm of the change over that of the old weight. None when that was all zeros."""
+
+    def __str__(self) -> str:
+        relative = f" ({self.relative:.2g} of the norm)" if self.relative else ""
+        lost = f", {self.not_finite:,} to or from NaN or infinity" if self.not_finite else ""
+        return (
+            f"{self.changed:,} of {counted(self.values, 'value')} changed, by up to {self.largest:.3g}{relative}{lost}"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    entrypoint: str
+    """Empty for what belongs to the whole artifact, such as a state."""
+    subject: Subject
+    action: Action
+    name: str
+    """The op's kind, the weight's name, or the piece of the interface."""
+    details: tuple[str, ...] = ()
+    old: Site | None = None
+    new: Site | None = None
+    drift: Drift | None = None
+
+    def __str__(self) -> str:
+        details = "; ".join([*self.details, *([str(self.drift)] if self.drift else [])])
+        name = f"weight {self.name}" if self.subject == "weight" else self.name
+        return f"{_MARKS[self.action]} {name}" + (f": {details}" if details else "")
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    old: str
+    new: str
+    changes: tuple[Change, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def differs(self) -> bool:
+        return bool(self.changes)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"differs": self.differs, **asdict(self)}
+
+    def __str__(self) -> str:
+        return as_text([*self._describe(), *(f"note: {note}" for note in self.notes)])
+
+    def _describe(self) -> Iterator[str]:
+        if not self.changes:
+            yield f"{self.old} and {self.new} have the same interface, ops and weights"
+            return
+        yield from (f"--- {self.old}", f"+++ {self.new}")
+        for name in dict.fromkeys(change.entrypoint for change in self.changes):
+            changes = [change for change in self.changes if change.entrypoint == name]
+            yield from ("", f"entry point {name}" if name else "whole artifact")
+            yield from (f"  {change}" for change in changes if not (change.old or change.new))
+            for path, lines in fold_repeats(_by_module(changes)).items():
+                yield f"  {path or '(root)'}"
+                yield from lines
+        counts = Counter((change.subject, change.action) for change in self.changes)
+        nouns = {"interface": "interface item", "op": "op", "weight": "weight"}
+        yield ""
+        yield ", ".join(f"{counted(n, nouns[subject])} {action}" for (subject, action), n in sorted(counts.items()))
+
+
+def _by_module(changes: Iterable[Change]) -> dict[str, list[str]]:
+    """A removed op is at its line in the old source, and any other at its line in the new."""
+    modules: dict[str, dict[str, list[Change]]] = {}
+    for change in changes:
+        if site := change.new or change.old:
+            place = f"{site.location.file_name}:{site.location.line}" if site.location else "(no trace)"
+            heading = f"    {place}{'' if change.new else ' (old)'}  {site.text}".rstrip()
+            modules.setdefault(site.module_path, {}).setdefault(heading, []).append(change)
+    return {
+        path: [line for heading, found in places.items() for line in (heading, *tally(f"      {one}" for one in found))]
+        for path, places in modules.items()
+    }
