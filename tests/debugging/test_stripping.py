@@ -3,6 +3,7 @@ import json
 import shutil
 import sys
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,10 @@ import pytest
 import torch
 
 import tracemark
+from tests.support.bundles import WIDTH, contents, save_release
 from tracemark import ArtifactError, UsageError
+from tracemark.backends.build import read_build
+from tracemark.backends.bundle import write_bundle
 from tracemark.debugging import read_debug_infos, stripping
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.stripping import strip
@@ -36,7 +40,7 @@ class Secret(torch.nn.Module):
         return torch.cond(x.sum() > 0, lambda y: whisper(y, self.mum), lambda y: y * self.muted, (y,))
 """
 SECRETS = (b"undercover", b"Secret", b"hush", b"whisper", b"forward", b"muted", b"linear.py", b"Linear")
-KINDS = ("m.tmk", "m.onnx", "external.onnx")
+KINDS = ("m.tmk", "m.onnx", "external.onnx", "bundle")
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +59,7 @@ def saved(tmp_path_factory):
         program.save_asset(place / "m.tmk", debug="source")
         program.save_onnx(place / "m.onnx")
         program.save_onnx(place / "external.onnx", external_data=True)
+        program.save_bundle(place / "bundle")
     return module, folder
 
 
@@ -139,6 +144,27 @@ def test_metadata_and_data_that_another_tool_wrote_are_kept(saved):
     assert_runs(saved[0], "theirs.onnx")
 
 
+@pytest.mark.parametrize("output", [None, "shipped"])
+def test_a_bundle_keeps_its_entry_points_its_state_and_the_users_files(tmp_path, output):
+    release, x = save_release(tmp_path), np.ones((5, WIDTH), np.float32)
+    (release / ".DS_Store").write_text("not listed")
+    before, want = contents(release), Model.open(release)["tally"].run(x)["output"]
+    result = strip(release, output)
+    after = contents(Path(result.path))
+    changed = {path for path in before | after if before.get(path) != after.get(path)}
+    assert changed - {".DS_Store"} == {"encode.onnx", "tally.onnx", "manifest.json", "manifest.sha256"}
+    assert (release / ".DS_Store").exists()
+    np.testing.assert_array_equal(Model.open(result.path)["tally"].run(x)["output"], want)
+    assert [one.identifier for one in read_debug_infos(result.path, symbols=result.symbols)] == ["encode", "tally"]
+
+
+def test_a_precision_plan_leaves_a_bundle_with_the_records():
+    build = read_build(read_artifact("bundle"))
+    write_bundle(replace(build, table=replace(build.table, precision_plan='{"hush": "fp32"}')), "planned", {}, None)
+    assert read_artifact("planned", strip("planned").symbols).table.precision_plan == '{"hush": "fp32"}'
+    assert secrets_in("planned") == []
+
+
 def test_damaged_weights_get_no_new_digests():
     stored = bytearray(Path("m.tmk").read_bytes())
     stored[8192] ^= 1
@@ -155,6 +181,8 @@ def test_damaged_weights_get_no_new_digests():
         ("external.onnx -o out --symbols out.data", "must be apart"),
         ("external.onnx -o external.onnx.data", "would replace"),
         ("m.tmk --symbols undercover.py", "is not from this build"),
+        ("bundle --symbols bundle/main.symbols", "must be apart"),
+        ("bundle -o bundle/inner --symbols kept", "is inside bundle"),
         ("undercover.py", "neither a Tracemark asset"),
     ],
 )

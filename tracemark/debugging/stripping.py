@@ -6,15 +6,18 @@ from pathlib import Path
 
 from tracemark.backends.asset import write_asset
 from tracemark.backends.build import Build, read_build
+from tracemark.backends.bundle import write_bundle
+from tracemark.backends.bundle_update import update_bundle
 from tracemark.backends.onnx.file import write_onnx
 from tracemark.backends.stripping import split_symbols
 from tracemark.debugging.excerpts import as_text
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.asset import open_asset
+from tracemark.formats.bundle import BUNDLE
 from tracemark.formats.debug_table import encode_debug_table
 from tracemark.formats.files import PathLike, map_file, path_text, replacing
 from tracemark.formats.opening import open_artifact
+from tracemark.formats.verification import verify_asset
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +36,7 @@ def strip(artifact: PathLike, output: PathLike | None = None, *, symbols: PathLi
     It is written first, and never over a different file.
     """
     opened = open_artifact(artifact)
-    target = Path(path_text(artifact if output is None else output))
+    target = Path(opened.path if output is None else path_text(output))
     symbols = f"{_named(target)}.symbols" if symbols is None else path_text(symbols)
     _check_strippable(opened)
     _check_paths(opened, target, symbols)
@@ -51,12 +54,12 @@ def _named(path: Path) -> Path:
 def _check_strippable(artifact: Artifact) -> None:
     if artifact.table.build_id and not artifact.table.records:
         raise ArtifactError(f"{artifact.path} is stripped already, as build {artifact.table.build_id}")
+    if artifact.format not in ("asset", "onnx", BUNDLE):
+        raise UsageError(f"only an asset, an ONNX file or a bundle can be stripped, and {artifact.path} is none")
     artifact.records()
     if artifact.format == "asset":
-        # Writing makes new digests, which must not vouch for damaged weights.
-        asset = open_asset(artifact.path)
-        for number in range(len(asset.index.segments)):
-            asset.read(number)
+        # Writing makes new digests, which must not vouch for damaged weights. Opening has verified a bundle.
+        verify_asset(artifact.path, None)
 
 
 def _check_paths(artifact: Artifact, target: Path, symbols: str) -> None:
@@ -64,6 +67,8 @@ def _check_paths(artifact: Artifact, target: Path, symbols: str) -> None:
     written = {result, Path(f"{target}.data").resolve()} if _data_files(artifact) else {result}
     if any(Path(symbols).resolve().is_relative_to(path) for path in (source, *written)):
         raise UsageError(f"the symbol file {symbols} must be apart from the artifact")
+    if result != source and result.is_relative_to(source):
+        raise UsageError(f"{target} is inside {artifact.path}")
     if result != source and (needed := written & {source, *_data_files(artifact)}):
         raise UsageError(f"writing {target} would replace {min(needed)}, which {artifact.path} needs")
 
@@ -85,6 +90,10 @@ def _write_symbols(encoded: bytes, path: str) -> None:
 def _write(bare: Build, original: Artifact, target: Path) -> None:
     if original.format == "asset":
         write_asset(bare, target)
+    elif original.format == BUNDLE and target.resolve() == Path(original.path).resolve():
+        update_bundle(bare, target)
+    elif original.format == BUNDLE:
+        write_bundle(bare, target, original.user_files, None)
     else:
         (name,) = bare.parts
         write_onnx(bare, name, target, external_data=bool(_data_files(original)) or None)
