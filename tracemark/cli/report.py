@@ -1,0 +1,57 @@
+"""`tracemark report`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tracemark.cli.options import (
+    ArtifactArgument,
+    EntrypointOption,
+    JsonFlag,
+    SourceRootsOption,
+    SymbolsOption,
+    ThreadsOption,
+)
+from tracemark.cli.terminal import show_json
+
+
+def report(
+    artifact: ArtifactArgument,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
+    profile: Annotated[Path | None, typer.Option(help="For heat: what `tracemark profile --json` printed.")] = None,
+    comparison: Annotated[Path | None, typer.Option(help="For heat: what `tracemark compare --json` printed.")] = None,
+    inputs: Annotated[Path | None, typer.Option(help="For heat: an .npz file of arrays to profile on now.")] = None,
+    entrypoint: EntrypointOption = None,
+    threads: ThreadsOption = None,
+    symbols: SymbolsOption = None,
+    source_roots: SourceRootsOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write one offline page with the source and the ops side by side."""
+    if inputs and profile:
+        raise typer.BadParameter("it replaces --profile", param_hint="--inputs")
+    if (entrypoint or threads) and not inputs:
+        raise typer.BadParameter("they need --inputs", param_hint="--entrypoint and --threads")
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise typer.BadParameter("it must end in .html", param_hint="--output")
+    from tracemark.debugging import reporting
+
+    measured = None
+    if inputs:
+        from tracemark.debugging import profiling
+
+        measured = profiling.profile(artifact, inputs, entrypoint=entrypoint, threads=threads, symbols=symbols)
+    written = reporting.report(
+        artifact,
+        output,
+        profile=measured or profile,
+        comparison=comparison,
+        symbols=symbols,
+        source_roots=source_roots or (),
+    )
+    if as_json:
+        show_json(asdict(written))
+    else:
+        print(written)

@@ -1,0 +1,125 @@
+"""An artifact as the tables that page/model.js reads. Rows refer to each other by index."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tracemark.debugging.dataflow import Constant, Node, Operand, Result, part_dataflow
+from tracemark.debugging.inventory import interface_lines
+from tracemark.debugging.principal import principal_origin
+from tracemark.debugging.sources import Sources
+from tracemark.errors import ArtifactError
+from tracemark.formats.artifact import Artifact
+from tracemark.formats.locations import Origin, SourceLocation
+from tracemark.formats.records import OperationRecord
+
+Row = dict[str, Any]
+
+
+class Contents:
+    def __init__(self, artifact: Artifact) -> None:
+        self.artifact = artifact
+        records = artifact.records()
+        self.operations = {(part, op.op_id): op for part, record in records.items() for op in record.operations}
+        self.op_indexes = {key: index for index, key in enumerate(self.operations)}
+        names = {frame.file_name for record in records.values() for frame in record.frames()}
+        self.file_indexes = {name: index for index, name in enumerate(sorted(names))}
+        self.module_indexes: dict[str, int] = {}
+        self.notes: list[str] = []
+        self._parts = {name: index for index, name in enumerate(records)}
+        self._modules: list[Row] = []
+        self._frames: dict[tuple[SourceLocation, int | None], int] = {}
+        self._origins: dict[Origin, int] = {}
+        self._module("")
+        for op in self.operations.values():
+            for origin in op.origins:
+                self._origins.setdefault(origin, len(self._origins))
+                self._module(origin.module_path, origin.module_class)
+
+    def tables(self, sources: Sources) -> Row:
+        nodes = {(part, node.record.op_id): node for part in self._parts for node in self._nodes(part)}
+        origins = list(map(self._origin_row, self._origins))
+        entry_points = [
+            {
+                "name": route.signature.name,
+                "parts": [self._parts[step.part] for step in route.steps if step.part in self._parts],
+                "interface": list(interface_lines(route)),
+            }
+            for route in self.artifact.routes
+        ]
+        return {
+            "entryPoints": entry_points,
+            "parts": list(self._parts),
+            "files": [_file_row(name, sources) for name in self.file_indexes],
+            "frames": [self._frame_row(*key) for key in self._frames],
+            "modules": self._modules,
+            "origins": origins,
+            "ops": [self._op_row(key[0], op, nodes.get(key)) for key, op in self.operations.items()],
+        }
+
+    def _nodes(self, part: str) -> Sequence[Node]:
+        try:
+            return part_dataflow(self.artifact, part).nodes
+        except ArtifactError as error:
+            self.notes.append(f"the ops of {part} are shown without operands and types: {error}")
+            return ()
+
+    def _module(self, path: str, class_name: str = "") -> int:
+        if path not in self.module_indexes:
+            parent = self._module(path.rpartition(".")[0]) if path else None
+            self.module_indexes[path] = len(self._modules)
+            self._modules.append({"path": path, "className": "", "parent": parent})
+        row = self._modules[self.module_indexes[path]]
+        row["className"] = row["className"] or class_name.rpartition(".")[2]
+        return self.module_indexes[path]
+
+    def _origin_row(self, origin: Origin) -> Row:
+        frame = None
+        for location in reversed(origin.call_stack):
+            frame = self._frames.setdefault((location, frame), len(self._frames))
+        return {
+            "torchOp": origin.torch_op,
+            "fxNode": origin.fx_node,
+            "module": self.module_indexes[origin.module_path],
+            "position": origin.position,
+            "innermost": frame,
+            "depth": origin.call_stack.index(origin.source_location) if origin.source_location else None,
+        }
+
+    def _frame_row(self, at: SourceLocation, caller: int | None) -> Row:
+        span = {"line": at.line, "column": at.column, "endLine": at.end_line, "endColumn": at.end_column}
+        return {"file": self.file_indexes[at.file_name], "function": at.function, **span, "caller": caller}
+
+    def _op_row(self, part: str, op: OperationRecord, node: Node | None) -> Row:
+        principal = principal_origin(op)
+        types = {spec.name: str(spec) for spec in node.results if spec} if node else {}
+        return {
+            "part": self._parts[part],
+            "id": op.op_id,
+            "name": op.name,
+            "kind": op.kind,
+            "origins": [self._origins[one] for one in sorted(op.origins, key=lambda one: one is not principal)],
+            "operands": [self._operand(one) for one in node.operands if one != ""] if node else [],
+            "results": [types.get(name, name) for name in op.outputs],
+            "attributes": list(node.attributes.items()) if node else [],
+            "notes": list(_notes(op)),
+        }
+
+    def _operand(self, operand: Operand) -> int | str:
+        if isinstance(operand, Result):
+            node = operand.node
+            return self.op_indexes.get((node.part, node.record.op_id), node.record.name)
+        return operand.literal or str(operand.spec) if isinstance(operand, Constant) else operand
+
+
+def _file_row(name: str, sources: Sources) -> Row:
+    text = sources[name]
+    return {"name": name, "availability": text.availability, "caveat": text.caveat, "lines": list(text.lines.items())}
+
+
+def _notes(op: OperationRecord) -> Iterator[tuple[str, str]]:
+    notes = {entry.key: entry.value.plain() for entry in op.metadatas}
+    if reason := notes.pop("precision_reason", None):
+        notes["precision"] = f"{notes.get('precision')}, as {reason}"
+    for key, value in notes.items():
+        if key not in ("", "fx_values", "partition") and value != []:
+            yield key, ", ".join(map(str, value)) if isinstance(value, list) else str(value)

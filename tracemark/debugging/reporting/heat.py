@@ -1,0 +1,121 @@
+"""A profile or a comparison, as figures for the page's ops, lines and modules."""
+
+import json
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import TypeVar
+
+from tracemark.debugging.charging import module_chain
+from tracemark.debugging.comparison import Comparison, Verdict
+from tracemark.debugging.repetition import counted
+from tracemark.debugging.reporting.contents import Contents, Row
+from tracemark.debugging.timings import Profile, read_profile, records_digest
+from tracemark.errors import ArtifactError, UsageError
+from tracemark.formats.files import PathLike, map_file, path_text
+from tracemark.formats.records import OperationRecord
+
+_OpKey = tuple[str, int]
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+def profile_heat(given: Profile | PathLike, contents: Contents) -> Row:
+    """Lines and modules have the profile's own figures, so the page agrees with `tracemark profile`."""
+    profile = given if isinstance(given, Profile) else read_profile(given, contents.artifact)
+    seconds = profile.seconds_by_op
+    if profile.records_digest != records_digest(contents.artifact) or seconds.keys() - contents.operations.keys():
+        raise UsageError(f"the profile is of another artifact than {contents.artifact.path}")
+    remarks = defaultdict(list)
+    for kernel in profile.kernels:
+        for op_id, _ in kernel.shares:
+            if len(kernel.shares) > 1:
+                remarks[kernel.part, op_id].append(f"its share of {kernel.name}, a kernel for {len(kernel.shares)} ops")
+    lines = {(one.file_name, one.line): one.seconds for one in profile.lines}
+    modules = {one.path: one.seconds for one in profile.modules}
+    summary = f"{profile.seconds * 1000:.3f} ms a run, {profile.attributed:.1%} attributed"
+    figures = _figures(contents, seconds, lines, _gathered(contents, seconds, _callers, operator.add), modules, remarks)
+    return {"name": "Time", "unit": "seconds", "summary": summary, "total": profile.seconds, "faults": [], **figures}
+
+
+def comparison_heat(given: Comparison | PathLike, contents: Contents) -> Row:
+    """A line or a module has the largest error that one of its ops makes."""
+    comparison = given if isinstance(given, Comparison) else _read_comparison(given)
+    remarks: dict[_OpKey, list[str]] = defaultdict(list)
+    for one in comparison.checkpoints:
+        op = contents.operations.get((one.part, one.op_id))
+        if op is None or one.name not in (op.name, *op.outputs):
+            raise UsageError(f"the comparison is of another artifact than {contents.artifact.path}")
+        verdict = f"{one.verdict}: tolerance {one.tolerance:.2g}, accumulated error {one.accumulated_error:.2g}"
+        remarks[one.part, one.op_id] += [verdict, *one.details]
+    errors, first = comparison.errors, comparison.first
+    lines, calls = (_gathered(contents, errors, keys, max) for keys in (_lines, _callers))
+    modules = _gathered(contents, errors, _modules, max)
+    faults = [one for one in comparison.checkpoints if one is first or one.verdict is Verdict.MAKES_ERROR]
+    finding = "the outputs diverge" if comparison.diverged else "no divergence"
+    finding = f"first divergence at {first.origin.source_location or first.name}" if first else finding
+    return {
+        "name": "Error",
+        "unit": "error",
+        "summary": f"{finding}; {counted(len(comparison.checkpoints), 'result')} checked",
+        "faults": [contents.op_indexes[one.part, one.op_id] for one in faults],
+        **_figures(contents, errors, lines, calls, modules, remarks),
+    }
+
+
+def _read_comparison(path: PathLike) -> Comparison:
+    stored = bytes(map_file(path))
+    try:
+        return Comparison.from_json(json.loads(stored))
+    except (ValueError, RecursionError, ArtifactError) as error:
+        raise ArtifactError(f"{path_text(path)} is not the output of `tracemark compare --json`") from error
+
+
+def _gathered(
+    contents: Contents,
+    figures: Mapping[_OpKey, float],
+    keys_of: Callable[[OperationRecord], Iterable[_Key]],
+    combine: Callable[[float, float], float],
+) -> dict[_Key, float]:
+    totals: dict[_Key, float] = {}
+    for op, figure in figures.items():
+        for key in dict.fromkeys(keys_of(contents.operations[op])):
+            totals[key] = combine(totals.get(key, 0.0), figure)
+    return totals
+
+
+def _lines(op: OperationRecord) -> Iterable[tuple[str, int]]:
+    return ((at.file_name, at.line) for at in op.source_locations)
+
+
+def _callers(op: OperationRecord) -> Iterable[tuple[str, int]]:
+    return ((at.file_name, at.line) for origin in op.origins for at in origin.call_stack)
+
+
+def _modules(op: OperationRecord) -> Iterable[str]:
+    return (path for origin in op.origins for path in ("", *module_chain(origin.module_path)))
+
+
+def _figures(
+    contents: Contents,
+    ops: Mapping[_OpKey, float],
+    lines: Mapping[tuple[str, int], float],
+    calls: Mapping[tuple[str, int], float],
+    modules: Mapping[str, float],
+    remarks: Mapping[_OpKey, list[str]],
+) -> Row:
+    files = contents.file_indexes
+    places = {(file, line): (files[file], line) for file, line in (*lines, *calls) if file in files}
+    return {
+        "ops": _indexed(ops, contents.op_indexes),
+        "lines": _indexed(lines, places),
+        "calls": _indexed(calls, places),
+        "modules": _indexed(modules, contents.module_indexes),
+        "remarks": [(contents.op_indexes[op], texts) for op, texts in remarks.items()],
+    }
+
+
+def _indexed(figures: Mapping[_Key, float], indexes: Mapping[_Key, object]) -> list[tuple[object, float | str]]:
+    """JSON has no infinity."""
+    known = ((indexes[key], figure) for key, figure in figures.items() if key in indexes)
+    return [(index, figure if math.isfinite(figure) else "Infinity") for index, figure in known]

@@ -1,0 +1,98 @@
+// A list that has elements only for the rows in view, so that its length does not matter.
+
+const ROW_HEIGHT = parseFloat(getComputedStyle(document.documentElement).getPropertyValue("--row"));
+const SPARE_ROWS = 8;
+
+class VirtualList {
+  #canvas = element("div");
+  #rows = new Map();
+  #cursor = -1;
+  items = [];
+
+  /** `render` makes an item's row. `pick` is told of a click or a key, which stops only where `canPick` allows. */
+  constructor(view, { render, pick, canPick = () => true }) {
+    Object.assign(this, { view, render, pick, canPick });
+    view.tabIndex = 0;
+    view.append(this.#canvas);
+    view.addEventListener("scroll", () => this.#paint());
+    view.addEventListener("keydown", (event) => this.#onKey(event));
+    new ResizeObserver(() => this.#paint()).observe(view);
+  }
+
+  /** `cursor` is where the keys move from. */
+  show(items, cursor, width = "") {
+    this.items = items;
+    this.#cursor = cursor;
+    this.#canvas.style.height = `${items.length * ROW_HEIGHT}px`;
+    this.#canvas.style.minWidth = width;
+    this.#canvas.replaceChildren();
+    this.#rows.clear();
+    this.#paint();
+  }
+
+  /** Scrolls only if the row is out of view: a little if it is next to the edge, and otherwise to the middle. */
+  reveal(index) {
+    if (index < 0) return;
+    const { scrollTop, clientHeight } = this.view;
+    const top = index * ROW_HEIGHT;
+    const nearest = Math.min(top, Math.max(scrollTop, top + ROW_HEIGHT - clientHeight));
+    this.view.scrollTop = Math.abs(nearest - scrollTop) > 2 * ROW_HEIGHT ? top - clientHeight * 0.4 : nearest;
+    this.#paint();
+  }
+
+  /** Picks the item that many rows from the cursor, or the next one that can be picked. */
+  move(rows) {
+    const step = Math.sign(rows);
+    const start = Math.min(Math.max(this.#cursor + rows, 0), this.items.length - 1);
+    for (const direction of [step, -step]) {
+      for (let index = start; index in this.items; index += direction) {
+        if (!this.canPick(this.items[index])) continue;
+        this.pick(this.items[index]);
+        return this.reveal(this.#cursor);
+      }
+    }
+  }
+
+  #onKey(event) {
+    const page = Math.max(Math.floor(this.view.clientHeight / ROW_HEIGHT) - 1, 1);
+    const rows = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, End: Infinity, Home: -Infinity }[
+      event.key
+    ];
+    if (!rows || event.altKey || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    this.move(rows);
+  }
+
+  #paint() {
+    const { scrollTop, clientHeight } = this.view;
+    const first = Math.max(Math.floor(scrollTop / ROW_HEIGHT) - SPARE_ROWS, 0);
+    const end = Math.min(Math.ceil((scrollTop + clientHeight) / ROW_HEIGHT) + SPARE_ROWS, this.items.length);
+    for (const [index, row] of this.#rows) {
+      if (index >= first && index < end) continue;
+      row.remove();
+      this.#rows.delete(index);
+    }
+    // Rows stay in order, for copying text and for screen readers.
+    for (let index = end - 1; index >= first; index--) {
+      if (this.#rows.has(index)) continue;
+      this.#rows.set(index, this.#canvas.insertBefore(this.#row(index), this.#rows.get(index + 1) ?? null));
+    }
+    if (this.#rows.has(this.#cursor)) this.view.setAttribute("aria-activedescendant", this.#rows.get(this.#cursor).id);
+    else this.view.removeAttribute("aria-activedescendant");
+  }
+
+  #row(index) {
+    const item = this.items[index];
+    const row = this.render(item);
+    row.classList.add("row");
+    row.id = `${this.view.id}-${index}`;
+    row.role = this.view.role === "tree" ? "treeitem" : "option";
+    row.ariaSelected ??= String(index === this.#cursor);
+    row.style.top = `${index * ROW_HEIGHT}px`;
+    row.onclick = (event) => {
+      const isSelectingText = !getSelection().isCollapsed && this.view.contains(getSelection().anchorNode);
+      if (this.canPick(item) && !isSelectingText) this.pick(item, event);
+    };
+    return row;
+  }
+}

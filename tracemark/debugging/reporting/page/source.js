@@ -1,0 +1,82 @@
+// The source file, with the ops of each line beside it.
+
+const MOST_HINTED_KINDS = 5;
+
+const sourceList = new VirtualList(byId("source"), {
+  render: sourceRow,
+  pick: (line, event) => selectLine(line, event && clickedOffset(event)),
+  canPick: (line) => line.reached.size > 0,
+});
+
+function sourceRow(line) {
+  const { heat, frame } = state;
+  const own = heat?.lines.get(line);
+  const cell = heatCell(heat, own ?? heat?.calls.get(line), heat?.largest.line, own === undefined ? "called" : "");
+  const others = state.op?.origins.map((origin) => origin.frame) ?? [];
+  const row = element(
+    "div",
+    line.made.size ? "live makes" : line.reached.size ? "live calls" : "",
+    span("gutter", cell, span("figure", line.number)),
+    codeOf(line, frame, others),
+    line.reached.size > 0 && span("hint", hintFor(line)),
+  );
+  row.classList.toggle("current", line === frame?.start);
+  row.ariaSelected = String(line === state.line);
+  return row;
+}
+
+function hintFor(line) {
+  if (line.hint) return line.hint;
+  const counts = new Map();
+  for (const op of line.made) counts.set(op.kind, (counts.get(op.kind) ?? 0) + 1);
+  const kinds = [...counts].map(([kind, count]) => (count > 1 ? `${kind} ×${count}` : kind));
+  const called = line.reached.size - line.made.size;
+  const rest = [kinds.length > MOST_HINTED_KINDS && "…", called && `${counted(called, "op")} inside`];
+  return (line.hint = [...kinds.slice(0, MOST_HINTED_KINDS), ...rest].filter(Boolean).join(", "));
+}
+
+/** Where in its line's text a click fell, if it fell on the text. */
+function clickedOffset(event) {
+  const code = event.target.closest("code");
+  const caret = code && document.caretPositionFromPoint?.(event.clientX, event.clientY);
+  if (!caret || !code.contains(caret.offsetNode)) return undefined;
+  const range = new Range();
+  range.setStart(code, 0);
+  range.setEnd(caret.offsetNode, caret.offset);
+  // The caret goes to the nearer side of the character.
+  return range.toString().length - (range.getBoundingClientRect().right > event.clientX ? 1 : 0);
+}
+
+function fileLabel(file) {
+  const flag = file.availability === "matching" ? "" : `  (${file.availability})`;
+  return file.name + flag;
+}
+
+fillSelect(byId("file"), files.map(fileLabel), (index) => update({ file: files[index] }));
+
+panes.push((before) => {
+  const { file, frame } = state;
+  const caveat = file ? file.caveat && `${file.shortName}: ${file.caveat}.` : "The program carried no stack traces.";
+  Object.assign(byId("caveat"), { hidden: !caveat, textContent: visible(caveat ?? "") });
+  if (!file) return;
+  byId("file").selectedIndex = files.indexOf(file);
+  const candidates = [frame?.start, state.line, file.rows.find((line) => line.reached.size)];
+  const target = file.rows.indexOf(candidates.find((line) => line?.file === file));
+  file.width ??= file.rows.reduce(
+    (widest, line) => Math.max(widest, (line.text?.length ?? 0) + hintFor(line).length),
+    0,
+  );
+  sourceList.show(file.rows, target, `calc(${file.width}ch + 140px)`);
+  if (frame === before.frame && file === before.file && state.line === before.line) return;
+  sourceList.reveal(target);
+  revealMark();
+});
+
+function revealMark() {
+  const { view } = sourceList;
+  const mark = view.querySelector("mark:not(.also)")?.getBoundingClientRect();
+  const left = view.querySelector(".gutter")?.getBoundingClientRect().right;
+  if (!mark) view.scrollLeft = 0;
+  else if (mark.left < left || mark.left > view.getBoundingClientRect().right - 80)
+    view.scrollLeft += mark.left - left - 320;
+}

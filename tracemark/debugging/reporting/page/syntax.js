@@ -1,0 +1,66 @@
+// Colours Python, and marks ranges of it. Columns count characters, where JavaScript counts UTF-16 units.
+
+const KEYWORDS =
+  "and as assert async await break class continue def del elif else except finally for from global if import in is " +
+  "lambda nonlocal not or pass raise return try while with yield None True False";
+const TOKEN = new RegExp(
+  [
+    String.raw`(?<comment>#.*)`,
+    String.raw`(?<string>"""[^]*?(?:"""|$)|'''[^]*?(?:'''|$)|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')`,
+    String.raw`\b(?<number>\d[\w.]*)`,
+    String.raw`\b(?<keyword>${KEYWORDS.replaceAll(" ", "|")})\b`,
+  ].join("|"),
+  "g",
+);
+
+/** Gives each line its `tokens`. Embedded lines have gaps between them, so no string runs on from one to the next. */
+function tokenize(file) {
+  for (const lines of file.availability === "embedded" ? file.rows.map((line) => [line]) : [file.rows]) {
+    let [row, rowStart] = [0, 0];
+    for (const line of lines) line.tokens = [];
+    for (const found of lines
+      .map((line) => line.text ?? "")
+      .join("\n")
+      .matchAll(TOKEN)) {
+      const kind = Object.keys(found.groups).find((name) => found.groups[name] !== undefined);
+      const end = found.index + found[0].length;
+      for (; ; row++) {
+        const rowEnd = rowStart + (lines[row].text?.length ?? 0);
+        if (found.index < rowEnd) lines[row].tokens.push({ kind, start: found.index - rowStart, end: end - rowStart });
+        if (end <= rowEnd) break;
+        rowStart = rowEnd + 1;
+      }
+    }
+  }
+}
+
+/** The piece of a line that a frame covers, or null. A frame that has no end column covers the rest of its line. */
+function coveredBy(frame, line) {
+  const last = Math.max(frame.line, frame.endLine);
+  if (frame.file !== line.file || line.number < frame.line || line.number > last || !line.text) return null;
+  const offset = (column) => [...line.text].slice(0, column - 1).join("").length;
+  return {
+    start: line.number === frame.line && frame.column ? offset(frame.column) : Math.max(line.text.search(/\S/), 0),
+    end: line.number === last && frame.endColumn ? offset(frame.endColumn) : line.text.length,
+  };
+}
+
+/** The line from `start` on, with `frame` marked and the `others` underlined. */
+function codeOf(line, frame, others = [], start = 0) {
+  if (!line.tokens) tokenize(line.file);
+  const text = line.text ?? "";
+  const marks = [frame, ...others].map((one) => one && coveredBy(one, line));
+  const edges = [...marks, ...line.tokens].flatMap((range) => (range ? [range.start, range.end] : []));
+  const cuts = [...new Set([start, ...edges.filter((at) => at > start && at < text.length), text.length])];
+  cuts.sort((one, other) => one - other);
+  const code = element("code");
+  let [holder, held] = [code, -1];
+  cuts.slice(0, -1).forEach((at, index) => {
+    const holds = (range) => range && range.start <= at && at < range.end;
+    const marked = Math.min(marks.findIndex(holds), 1);
+    if (marked !== held) holder = marked < 0 ? code : code.appendChild(element("mark", marked ? "also" : ""));
+    held = marked;
+    holder.append(span(line.tokens.find(holds)?.kind, text.slice(at, cuts[index + 1])));
+  });
+  return code;
+}
