@@ -74,7 +74,8 @@ def _opaque_class(kind: str) -> type[Opaque]:
     return type("Opaque", (Opaque,), {"kind": kind})
 
 
-def _tensor(storage: Storage, offset: int, shape: Any, strides: Any, dtype: Any = None, flags: Any = None) -> Any:
+def _tensor(view: tuple[Any, ...], dtype: Any = None, flags: Any = None) -> SavedTensor | Opaque:
+    storage, offset, shape, strides = view
     dtype = dtype or storage.dtype
     # The flags say that the values are the stored ones negated or conjugated.
     if not isinstance(dtype, torch.dtype) or flags:
@@ -88,9 +89,9 @@ _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": _Dict,
     "collections.defaultdict": lambda *factory: _Dict(),
     "torch.Size": tuple,
-    "torch._utils._rebuild_tensor": _tensor,
-    "torch._utils._rebuild_tensor_v2": lambda *given: _tensor(*(*given[:4], None, *given[6:])),
-    "torch._utils._rebuild_tensor_v3": lambda *given: _tensor(*given[:4], *given[6:]),
+    "torch._utils._rebuild_tensor": lambda *given: _tensor(given),
+    "torch._utils._rebuild_tensor_v2": lambda *given: _tensor(given[:4], None, *given[6:]),
+    "torch._utils._rebuild_tensor_v3": lambda *given: _tensor(given[:4], *given[6:]),
     "torch._utils._rebuild_parameter": lambda tensor, *rest: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *rest: tensor,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda tensor, *rest: tensor,

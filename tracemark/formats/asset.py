@@ -12,6 +12,7 @@ import numpy as np
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, State, StoredGraph, StoredPart
 from tracemark.formats.asset_index import AssetIndex, PartEntry, Segment, decode_index, encode_index
+from tracemark.formats.background import writing_behind
 from tracemark.formats.files import PathLike, map_file, path_text, replacing
 from tracemark.formats.signature import Route, TensorSpec
 from tracemark.version import VERSION
@@ -64,12 +65,12 @@ class AssetWriter:
         # Digests have a fixed size, so the index's length is known before they are.
         data_start = align(_HEADER.size + len(encode_index(index)), _DATA_ALIGNMENT)
         with replacing(path) as file:
-            written = []
-            for segment, read in zip(self.segments, self._contents, strict=True):
-                content = read()
-                file.seek(data_start + segment.offset)
-                file.write(content)
-                written.append(replace(segment, sha256=hashlib.sha256(content).digest()))
+            with writing_behind(file, sum(segment.length for segment in self.segments)) as writer:
+                digests = []
+                for segment, read in zip(self.segments, self._contents, strict=True):
+                    writer.seek(data_start + segment.offset)
+                    digests.append(writer.write_hashed(read()))
+            written = (replace(one, sha256=digest.result()) for one, digest in zip(self.segments, digests, strict=True))
             encoded = encode_index(replace(index, segments=tuple(written)))
             file.seek(0)
             file.write(_HEADER.pack(MAGIC, _VERSION, len(encoded), hashlib.sha256(encoded).digest()) + encoded)
