@@ -53,7 +53,7 @@ def test_the_builder_checks_the_precision():
 
 
 def test_dynamic_int8_is_refused_by_name():
-    with pytest.raises(ConversionError, match="dynamic int8 cannot be honoured.*MatMulInteger"):
+    with pytest.raises(ConversionError, match=r"dynamic int8 cannot be honoured.*MatMulInteger"):
         build("g (uint8[4, 4] x) => (int32[4, 4] y) {y = MatMulInteger(x, x)}")
 
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from onnx.reference import ReferenceEvaluator
 from torch.export import Dim
 
 import tracemark
@@ -62,3 +63,10 @@ def test_a_float32_mask_does_not_overflow_16_bit_attention(model, converter, tmp
 def test_dynamic_int8_is_refused_by_name(converter, precision, tmp_path):
     with pytest.raises(ConversionError, match=f"{precision} cannot be honoured"):
         save(converter.convert(precision=precision), tmp_path)
+
+
+def test_bf16_on_the_reference_evaluator(model, converter, tmp_path):
+    converter.convert(precision="bf16").save_onnx(tmp_path / "m.onnx", target="tensorrt", opset=23)
+    (ids,) = tokens(11)
+    got = ReferenceEvaluator(str(tmp_path / "m.onnx")).run(None, {"ids": ids.numpy()})
+    assert_same(got, arrays(model(ids)), atol=0.15)

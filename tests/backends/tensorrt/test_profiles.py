@@ -74,7 +74,7 @@ def test_a_cache_and_its_mask_follow_from_one_tensor():
         {"ids": ("ids_dim0", "new"), "mask": ("mask_dim0", "all"), "k": (1, "k_dim1"), "v": (1, "v_dim1")},
         *(
             (name, 0, None, size)
-            for name, size in dict(ids_dim0=2, new=3, mask_dim0=2, all=8, k_dim1=5, v_dim1=5).items()
+            for name, size in {"ids_dim0": 2, "new": 3, "mask_dim0": 2, "all": 8, "k_dim1": 5, "v_dim1": 5}.items()
         ),
         conditions=["k_dim1 + new + -1 * all <= 0", "all <= k_dim1 + new"],
     )

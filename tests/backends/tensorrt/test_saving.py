@@ -88,7 +88,7 @@ def test_a_failure_leaves_nothing(program, tmp_path):
         save(program, tmp_path / "out")
     with pytest.raises(ConversionError, match="bf16 cannot be honoured: the model holds fp32"):
         save(program, tmp_path / "out", {"length": (1, 3, 9)}, precision="bf16")
-    with pytest.raises(UsageError, match="must be a tracemark.tensorrt.Settings"):
+    with pytest.raises(UsageError, match=r"must be a tracemark\.tensorrt\.Settings"):
         program.save_tensorrt(tmp_path / "out", settings={"tf32": True})
     assert not list(tmp_path.iterdir())
     (tmp_path / "mine.txt").write_text("kept")

@@ -64,6 +64,8 @@ class Diagnosis:
         if named := [(name, message) for name, message in failed.nodes if name in self._nodes]:
             reasons = {name: reason if _NO_DRIVER.search(message) else _plain(message) for name, message in named}
             return BuildError(self._name, faults=[self.fault(self._nodes[name], why) for name, why in reasons.items()])
+        if failed.stage == "setup" and any("cuda" in message.lower() for message in failed.errors):
+            return BuildError(self._name, f"{_plain(failed.errors[0])} (only tensorrt_rtx builds without a GPU)")
         if failed.stage == "setup" or failed.signal == "SIGKILL" or _OF_THE_SETTINGS.search(reason):
             return BuildError(self._name, self.located(next(iter(failed.errors), reason)))
         node = self._only_node_in(" ".join(failed.errors[:1])) or self._first_failing(retry)

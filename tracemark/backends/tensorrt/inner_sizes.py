@@ -33,13 +33,16 @@ def part_spans(
     return {part: {size: span for size, span in spans.items() if span} for part, spans in merged.items()}
 
 
-def within_profiles(module: Module, spans: Mapping[str, Mapping[str, Span]]) -> Module:
-    """A copy whose parts know how large their sizes can get, since some rewrites suit only small ones."""
-    bounded = replace(module.clone(), routes=module.all_routes())
+def within_profiles(module: Module, outer: Mapping[str, Mapping[str, Span]], profiles: Profiles) -> Module:
+    """A copy whose sizes end where their profiles do, since some rewrites suit only small tensors."""
+    bounded, spans = module.clone(), part_spans(module, outer, profiles)
     for name, part in bounded.entry_points.items():
         sizes = (size for size in part.input_sizes() if size.name in spans[name])
         limits: dict[Symbol, Dim] = {size: replace(size, upper=spans[name][size.name].max).dim for size in sizes}
         resize_graph(part.graph, partial(dims.substitute, values=limits))
+    for name, route in bounded.routes.items():
+        ranges = tuple(replace(size, upper=outer[name][size.name].max) for size in route.signature.sizes)
+        bounded.routes[name] = replace(route, signature=replace(route.signature, sizes=ranges))
     return bounded
 
 

@@ -61,19 +61,20 @@ def write_engines(
     check_keys(profiles, signatures, data_sizes(module))
     sizes = {one.name: resolve_sizes(one, profiles, settings.guess_profiles) for one in signatures}
     save = _Save(manager, onnx_target("tensorrt", opset), opset, profiles or {}, sizes, settings, debug)
-    module = within_profiles(module, part_spans(module, sizes, save.profiles))
+    module = within_profiles(module, sizes, save.profiles)
     refusals, may_fall_back = Refusals(), not settings.strict and can_fall_back(module)
     for rounds_left in reversed(range(_MOST_ROUNDS)):
         placement = refusals.place(module, save.target, manager)
         try:
             with new_folder(folder) as writer:
                 save.write(placement, writer)
-            return _report(module, placement.whole)
+            break
         except ConversionError as error:
             if not error.refusals:
                 raise
             if not may_fall_back or not rounds_left or not refusals.learn(error.refusals):
                 raise refusal_error(error.refusals) from None
+    _report(module, placement.whole)
 
 
 def _opset(module: Module, settings: Settings) -> int:
