@@ -5,6 +5,7 @@ is loaded, leaving out the artifact's mapped pages, which the system can drop. "
 op's result would take.
 """
 
+import ctypes
 import multiprocessing
 import re
 import threading
@@ -75,6 +76,8 @@ def report(name, workload, folder):
 
 def in_child(name, job):
     torch.set_num_threads(THREADS)
+    # Otherwise the job would reuse, uncounted, what the export has freed.
+    ctypes.CDLL(None).malloc_trim(0)
     measure(name, job)
 
 

@@ -263,6 +263,21 @@ def test_renamed_state_starts_from_the_artifacts_value(tmp_path):
     assert torch.equal(module.running_mean, mean)
 
 
+def test_weights_from_a_checkpoint_stand_in_for_the_models(tmp_path):
+    module, x, weights = nn.Linear(3, 4), torch.randn(2, 3), nn.Linear(3, 4).state_dict()
+    converter = saved(tmp_path / "m.tmk", module, x, weights=weights)
+    assert not compare(converter, tmp_path / "m.tmk", (x,)).diverged
+    assert not compare(module, tmp_path / "m.tmk", (x,), weights=weights).diverged
+    assert compare(module, tmp_path / "m.tmk", (x,)).first.details[1] == "the weight 'weight' differs"
+
+
+def test_an_onnx_file_gets_its_state_from_the_model_or_the_inputs(net, tmp_path):
+    _, program, _, x = net
+    path = with_lowering(program, tmp_path / "m.onnx", aten.erf, torch.erf)
+    assert not compare(program, path, (x,)).diverged
+    assert not compare(program, path, {"x": x, "seen": torch.ones(4, 8)}).diverged
+
+
 def test_another_model_is_refused(net):
     _, program, path, x = net
     with pytest.raises(UsageError, match="not the one that the artifact came from"):

@@ -21,6 +21,7 @@ def compare(
     model: Annotated[str, typer.Argument(help="A .pt2 file, module:function, or another artifact.")],
     artifact: ArtifactArgument,
     inputs: InputsOption = None,
+    weights: Annotated[Path | None, typer.Option(help="The checkpoint that the artifact was converted with.")] = None,
     tolerance: Annotated[
         float | None, typer.Option(min=0, help="The relative error that one op may make. By default, by precision.")
     ] = None,
@@ -41,6 +42,7 @@ def compare(
         artifact,
         inputs or (),
         entrypoint=entrypoint,
+        weights=weights,
         tolerance=tolerance,
         output_tolerance=output_tolerance,
         atol=atol,

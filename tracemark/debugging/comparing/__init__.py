@@ -1,7 +1,7 @@
 """Compares an artifact, op by op, with the model it came from or with another artifact."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from tracemark.debugging.feeding import Arguments, Inputs, as_arguments, bind_in
 from tracemark.debugging.probing import Probe, initial_states
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.sources import Sources
+from tracemark.errors import UsageError
 from tracemark.formats.files import PathLike, map_file
 from tracemark.formats.signature import Signature
 
@@ -26,6 +27,7 @@ def compare(
     inputs: Inputs = (),
     *,
     entrypoint: str | None = None,
+    weights: PathLike | Mapping[str, Any] | None = None,
     tolerance: float | None = None,
     output_tolerance: float | None = None,
     atol: float = 0.0,
@@ -37,6 +39,7 @@ def compare(
     """Run both, and name the first op of the artifact that makes an error. Nothing that is passed in is changed.
 
     `model` is a module, an ExportedProgram, a Converter, a .pt2 file, a `module:function` factory or another artifact.
+    `weights` are those that were given to `convert`, if any.
     `tolerance` bounds the relative error that one op makes, and `output_tolerance` that of an output; by default each
     follows the precision. Differences up to `atol` do not count.
     """
@@ -44,21 +47,23 @@ def compare(
     stored = read_artifact(artifact, symbols)
     route, sources = stored.route(entrypoint), Sources(stored.table, source_roots)
     stored.records()
-    reference = open_reference(model, route.signature, as_arguments(inputs), model_symbols, threads)
+    reference = open_reference(model, weights, route.signature, as_arguments(inputs), model_symbols, threads)
     arrays = bind_inputs(route.signature, reference.arguments, {**reference.states, **initial_states(stored)})
     return check_against(reference, Probe(stored, route, arrays, threads), limits, sources)
 
 
 def open_reference(
-    model: Any, signature: Signature, arguments: Arguments, symbols: PathLike | None, threads: int | None
+    model: Any, weights: Any, signature: Signature, arguments: Arguments, symbols: PathLike | None, threads: int | None
 ) -> Reference:
     if isinstance(model, str | os.PathLike) and _is_artifact(Path(model)):
+        if weights is not None:
+            raise UsageError(f"{os.fspath(model)} is an artifact, so it cannot be given weights")
         return ArtifactReference(read_artifact(model, symbols), signature, arguments, threads)
     # Only now is torch needed.
     from tracemark.debugging.comparing.eager_reference import EagerReference
     from tracemark.debugging.comparing.models import resolve_model
 
-    return EagerReference(resolve_model(model, signature, arguments))
+    return EagerReference(resolve_model(model, weights, signature, arguments))
 
 
 def _is_artifact(path: Path) -> bool:

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
-from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from tracemark.converter.interface import user_inputs
 from tracemark.debugging.comparing.eager_run import EagerRun, InlinedGraph
+from tracemark.debugging.comparing.models import EagerModel
 from tracemark.debugging.comparing.tensors import to_array, to_tensor
 from tracemark.debugging.subject import Subject
 from tracemark.errors import UsageError
@@ -22,19 +22,11 @@ def refuse_model(reason: str) -> NoReturn:
     raise UsageError(f"the model is not the one that the artifact came from, or was exported in another way: {reason}")
 
 
-def lifted_tensors(program: ExportedProgram) -> dict[str, torch.Tensor]:
-    stored = {**program.constants, **program.state_dict}
-    tensors = {name: one for name, one in stored.items() if isinstance(one, torch.Tensor)}
-    if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
-        raise UsageError(f"the weight {empty[0]!r} holds no data; load the model's weights first")
-    return tensors
-
-
 class Wiring:
-    def __init__(self, program: ExportedProgram, graph: InlinedGraph, subject: Subject) -> None:
+    def __init__(self, model: EagerModel, graph: InlinedGraph, subject: Subject) -> None:
+        program, lifted = model.program, model.tensors
         self._program, self._graph, self._subject = program, graph, subject
         specs = dict(zip(graph.placeholders, program.graph_signature.input_specs, strict=True))
-        lifted = lifted_tensors(program)
         self.weights = {node: str(spec.target) for node, spec in specs.items() if spec.target in lifted}
         self.inputs: dict[Node, Any] = {
             node: torch.empty(0) if spec.kind == InputKind.TOKEN else getattr(spec.arg, "value", None)

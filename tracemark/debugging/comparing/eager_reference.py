@@ -11,13 +11,14 @@ from torch.fx import Node
 
 from tracemark.converter.origins import OriginReader
 from tracemark.debugging.comparing import leeway, pairing
-from tracemark.debugging.comparing.eager_inputs import Wiring, lifted_tensors, refuse_model
+from tracemark.debugging.comparing.eager_inputs import Wiring, refuse_model
 from tracemark.debugging.comparing.eager_run import Call, EagerRun, InlinedGraph, tensors_in, written_tensors
 from tracemark.debugging.comparing.models import EagerModel, module_outputs
 from tracemark.debugging.comparing.reference import Expectation, Run, Stored, output_label
 from tracemark.debugging.comparing.tensors import to_array, to_tensor
 from tracemark.debugging.subject import Subject
 from tracemark.errors import ExecutionError
+from tracemark.ir.constants import holds_data
 from tracemark.runtime.inputs import Array
 
 
@@ -41,11 +42,13 @@ class EagerReference:
         self._spans: dict[Node, _Span] = {}
         self._last_writers: dict[Node, Node] = {}
         self.arguments = model.arguments
-        self.states: Mapping[str, Array] = {name: to_array(one) for name, one in lifted_tensors(model.program).items()}
+        self.states: Mapping[str, Array] = {
+            name: to_array(one) for name, one in model.tensors.items() if holds_data(one)
+        }
         self.notes: list[str] = []
 
     def labels(self, subject: Subject) -> set[str]:
-        self._wiring = Wiring(self._model.program, self._graph, subject)
+        self._wiring = Wiring(self._model, self._graph, subject)
         self._outputs = self._wiring.outputs()
         self._runs = {run: EagerRun(self._graph, self._wiring.inputs) for run in Run}
         pairs = self._pair(subject)

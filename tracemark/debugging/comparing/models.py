@@ -13,12 +13,15 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.dynamic_shapes import _IntWrapper
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from tracemark.converter.binding import bind_weights
 from tracemark.converter.capture import export
 from tracemark.converter.converter import Converter
 from tracemark.converter.examples import prepared
 from tracemark.converter.interface import user_inputs
 from tracemark.converter.loading import load_model
+from tracemark.converter.offers import Weights, checked_weights
 from tracemark.converter.retracing import without_transforms
+from tracemark.converter.stand_ins import program_tensors
 from tracemark.debugging.comparing.tensors import to_array, to_tensor
 from tracemark.debugging.feeding import Arguments
 from tracemark.errors import ConversionError, ExecutionError, UsageError
@@ -30,17 +33,20 @@ from tracemark.runtime.inputs import Array
 @dataclass(frozen=True, slots=True)
 class EagerModel:
     program: ExportedProgram
+    tensors: Mapping[str, torch.Tensor]
+    """Its parameters, buffers and constants, or the checkpoint's in their place."""
     module: torch.nn.Module | None
     arguments: Arguments
     """Without the constants that the export baked in."""
 
 
-def resolve_model(model: Any, signature: Signature, arguments: Arguments) -> EagerModel:
+def resolve_model(model: Any, weights: Weights | None, signature: Signature, arguments: Arguments) -> EagerModel:
     module = None
     if isinstance(model, str | os.PathLike):
         model, module = load_model(os.fspath(model))
     if isinstance(model, Converter):
-        model = _entry_point(model, signature.name)
+        name = _entry_point(model, signature.name)
+        model, weights = model._requests[name].program, model._weights.get(name, weights)
     if isinstance(model, torch.nn.Module):
         module, (args, kwargs) = model, _as_call(model, signature, arguments)
         model, arguments = _exported_alike(module, signature, args, kwargs), (tree_leaves((args, kwargs)), {})
@@ -51,7 +57,12 @@ def resolve_model(model: Any, signature: Signature, arguments: Arguments) -> Eag
     inputs, leaves = user_inputs(model), tree_leaves(arguments[0])
     if len(leaves) == len(inputs):
         arguments = [leaf for leaf, one in zip(leaves, inputs, strict=True) if not one.is_baked_in], arguments[1]
-    return EagerModel(without_transforms(model), module, arguments)
+    tensors = {name: one for name, one in program_tensors(model).items() if isinstance(one, torch.Tensor)}
+    (bound,) = bind_weights({signature.name: model}, {}, checked_weights(weights)).values()
+    # Tied weights are one constant, and must stay one tensor.
+    read = {id(constant): constant.tensor() for constant in {id(one): one for one in bound.values()}.values()}
+    tensors |= {name: read[id(constant)] for name, constant in bound.items()}
+    return EagerModel(without_transforms(model), tensors, None if bound else module, arguments)
 
 
 def module_outputs(model: EagerModel, inputs: Mapping[Any, Any], written: Set[int]) -> list[Array]:
@@ -68,11 +79,11 @@ def module_outputs(model: EagerModel, inputs: Mapping[Any, Any], written: Set[in
     return [to_array(leaf) for leaf in tree_leaves(results) if leaf is not None]
 
 
-def _entry_point(converter: Converter, name: str) -> ExportedProgram:
-    programs = {name: request.program for name, request in converter._requests.items()}
-    if name not in programs and len(programs) != 1:
-        raise UsageError(f"the model has no entry point named {name!r}; it has {', '.join(programs) or 'none'}")
-    return programs.get(name) or next(iter(programs.values()))
+def _entry_point(converter: Converter, name: str) -> str:
+    names = list(converter._requests)
+    if name not in names and len(names) != 1:
+        raise UsageError(f"the model has no entry point named {name!r}; it has {', '.join(names) or 'none'}")
+    return name if name in names else names[0]
 
 
 def _as_call(module: torch.nn.Module, signature: Signature, arguments: Arguments) -> tuple[Any, Any]:
