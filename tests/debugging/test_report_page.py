@@ -12,6 +12,7 @@ from tests.support.bundles import converted
 from tests.support.sources import LAYERED, convert_source, line_of
 from tracemark.backends.asset import write_asset
 from tracemark.backends.build import read_build
+from tracemark.debugging.comparing import compare
 from tracemark.debugging.comparison import Checkpoint, Comparison, Verdict
 from tracemark.debugging.profiling import profile
 from tracemark.debugging.reading import read_artifact
@@ -234,6 +235,21 @@ def test_a_comparison_opens_at_the_op_that_makes_the_error(show, folder):
     assert (marked(page), texts(page, "#ops .alarm .heat")) == (["a / b"], ["∞"])
     assert "makes an error" in page.text_content("#details")
     assert texts(page, "#modules .heat")[:2] == ["∞", "1.0e-7"]
+
+
+def test_a_planted_fault_in_a_fused_op_is_shown_where_compare_puts_it(show, tmp_path):
+    text = LAYERED.replace("x.cos()", "x.cos().pow(2).mean(-1, keepdim=True)\n        b = x.cos() * (b + 1e-6).rsqrt()")
+    module, program = convert_source(tmp_path, text)
+    program.save_onnx(tmp_path / "m.onnx", opset=23)
+    model = onnx.load(tmp_path / "m.onnx")
+    (norm,) = (node for node in model.graph.node if node.op_type == "RMSNormalization")
+    next(one for one in norm.attribute if one.name == "epsilon").f = 1.0
+    onnx.save(model, tmp_path / "m.onnx")
+    found = compare(module, tmp_path / "m.onnx", [np.ones((5, 4), np.float32)])
+    page = show(tmp_path / "m.onnx", comparison=found, source_roots=[tmp_path])
+    assert texts(page, "#ops .alarm .kind") == ["RMSNormalization"]
+    assert texts(page, '.stack [aria-current="true"] .faint') == [str(found.first.origin.source_location)]
+    assert marked(page) == ["x.cos() * (b + 1e-6).rsqrt()"]
 
 
 def test_twenty_thousand_ops_make_no_more_elements_than_a_screenful(show, folder, tmp_path):

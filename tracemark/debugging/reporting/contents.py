@@ -28,16 +28,16 @@ class Contents:
         self._parts = {name: index for index, name in enumerate(records)}
         self._modules: list[Row] = []
         self._frames: dict[tuple[SourceLocation, int | None], int] = {}
-        self._origins: dict[Origin, int] = {}
+        self.origin_indexes: dict[Origin, int] = {}
         self._module("")
         for op in self.operations.values():
             for origin in op.origins:
-                self._origins.setdefault(origin, len(self._origins))
+                self.origin_indexes.setdefault(origin, len(self.origin_indexes))
                 self._module(origin.module_path, origin.module_class)
 
     def tables(self, sources: Sources) -> Row:
         nodes = {(part, node.record.op_id): node for part in self._parts for node in self._nodes(part)}
-        origins = list(map(self._origin_row, self._origins))
+        origins = list(map(self._origin_row, self.origin_indexes))
         entry_points = [
             {
                 "name": route.signature.name,
@@ -97,7 +97,7 @@ class Contents:
             "id": op.op_id,
             "name": op.name,
             "kind": op.kind,
-            "origins": [self._origins[one] for one in sorted(op.origins, key=lambda one: one is not principal)],
+            "origins": [self.origin_indexes[one] for one in sorted(op.origins, key=lambda one: one is not principal)],
             "operands": [self._operand(one) for one in node.operands if one != ""] if node else [],
             "results": [types.get(name, name) for name in op.outputs],
             "attributes": list(node.attributes.items()) if node else [],

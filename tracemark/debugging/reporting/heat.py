@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeVar
 
-from tracemark.debugging.charging import module_chain
+from tracemark.debugging.charging import module_chain, origin_times
 from tracemark.debugging.comparison import Comparison, Verdict
 from tracemark.debugging.repetition import counted
 from tracemark.debugging.reporting.contents import Contents, Row
 from tracemark.debugging.timings import Profile, read_profile, records_digest
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.files import PathLike, map_file, path_text
-from tracemark.formats.records import OperationRecord
+from tracemark.formats.locations import Origin
 
 _OpKey = tuple[str, int]
 _Key = TypeVar("_Key", bound=Hashable)
@@ -34,8 +34,16 @@ def profile_heat(given: Profile | PathLike, contents: Contents) -> Row:
     lines = {(one.file_name, one.line): one.seconds for one in profile.lines}
     modules = {one.path: one.seconds for one in profile.modules}
     summary = f"{profile.seconds * 1000:.3f} ms a run, {profile.attributed:.1%} attributed"
-    figures = _figures(contents, seconds, lines, _gathered(contents, seconds, _callers, operator.add), modules, remarks)
-    return {"name": "Time", "unit": "seconds", "summary": summary, "total": profile.seconds, "faults": [], **figures}
+    calls = _gathered(origin_times(profile.kernels, contents.artifact.records()), _callers, operator.add)
+    return {
+        "name": "Time",
+        "unit": "seconds",
+        "summary": summary,
+        "total": profile.seconds,
+        "faults": [],
+        "blamed": [],
+        **_figures(contents, seconds, lines, calls, modules, remarks),
+    }
 
 
 def comparison_heat(given: Comparison | PathLike, contents: Contents) -> Row:
@@ -44,13 +52,17 @@ def comparison_heat(given: Comparison | PathLike, contents: Contents) -> Row:
     remarks: dict[_OpKey, list[str]] = defaultdict(list)
     for one in comparison.checkpoints:
         op = contents.operations.get((one.part, one.op_id))
-        if op is None or one.name not in (op.name, *op.outputs):
+        if op is None or op.name != one.name:
             raise UsageError(f"the comparison is of another artifact than {contents.artifact.path}")
         verdict = f"{one.verdict}: tolerance {one.tolerance:.2g}, accumulated error {one.accumulated_error:.2g}"
         remarks[one.part, one.op_id] += [verdict, *one.details]
     errors, first = comparison.errors, comparison.first
-    lines, calls = (_gathered(contents, errors, keys, max) for keys in (_lines, _callers))
-    modules = _gathered(contents, errors, _modules, max)
+    judged = [one for one in comparison.checkpoints if one.verdict is not Verdict.UNSPECIFIED]
+    made = [(one.origin, one.local_error) for one in judged]
+    lines, calls = _gathered(made, _lines, max), _gathered(made, _callers, max)
+    # Of the expressions fused into an op, the one with the largest error.
+    blamed = {(one.part, one.op_id): one.origin for one in sorted(judged, key=lambda one: one.local_error)}
+    known = contents.origin_indexes
     faults = [one for one in comparison.checkpoints if one is first or one.verdict is Verdict.MAKES_ERROR]
     finding = "the outputs diverge" if comparison.diverged else "no divergence"
     finding = f"first divergence at {first.origin.source_location or first.name}" if first else finding
@@ -59,7 +71,8 @@ def comparison_heat(given: Comparison | PathLike, contents: Contents) -> Row:
         "unit": "error",
         "summary": f"{finding}; {counted(len(comparison.checkpoints), 'result')} checked",
         "faults": [contents.op_indexes[one.part, one.op_id] for one in faults],
-        **_figures(contents, errors, lines, calls, modules, remarks),
+        "blamed": [(contents.op_indexes[op], known[origin]) for op, origin in blamed.items() if origin in known],
+        **_figures(contents, errors, lines, calls, _gathered(made, _modules, max), remarks),
     }
 
 
@@ -72,28 +85,27 @@ def _read_comparison(path: PathLike) -> Comparison:
 
 
 def _gathered(
-    contents: Contents,
-    figures: Mapping[_OpKey, float],
-    keys_of: Callable[[OperationRecord], Iterable[_Key]],
+    figures: Iterable[tuple[Origin, float]],
+    keys_of: Callable[[Origin], Iterable[_Key]],
     combine: Callable[[float, float], float],
 ) -> dict[_Key, float]:
     totals: dict[_Key, float] = {}
-    for op, figure in figures.items():
-        for key in dict.fromkeys(keys_of(contents.operations[op])):
+    for origin, figure in figures:
+        for key in dict.fromkeys(keys_of(origin)):
             totals[key] = combine(totals.get(key, 0.0), figure)
     return totals
 
 
-def _lines(op: OperationRecord) -> Iterable[tuple[str, int]]:
-    return ((at.file_name, at.line) for at in op.source_locations)
+def _lines(origin: Origin) -> Iterable[tuple[str, int]]:
+    return [(at.file_name, at.line)] if (at := origin.source_location) else []
 
 
-def _callers(op: OperationRecord) -> Iterable[tuple[str, int]]:
-    return ((at.file_name, at.line) for origin in op.origins for at in origin.call_stack)
+def _callers(origin: Origin) -> Iterable[tuple[str, int]]:
+    return ((at.file_name, at.line) for at in origin.call_stack)
 
 
-def _modules(op: OperationRecord) -> Iterable[str]:
-    return (path for origin in op.origins for path in ("", *module_chain(origin.module_path)))
+def _modules(origin: Origin) -> Iterable[str]:
+    return "", *module_chain(origin.module_path)
 
 
 def _figures(
@@ -111,7 +123,7 @@ def _figures(
         "lines": _indexed(lines, places),
         "calls": _indexed(calls, places),
         "modules": _indexed(modules, contents.module_indexes),
-        "remarks": [(contents.op_indexes[op], texts) for op, texts in remarks.items()],
+        "remarks": [(contents.op_indexes[op], list(dict.fromkeys(texts))) for op, texts in remarks.items()],
     }
 
 

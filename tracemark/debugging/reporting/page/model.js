@@ -61,6 +61,7 @@ for (const heat of heats) {
   heat.lines = figures(heat.lines, line);
   heat.calls = figures(heat.calls, line);
   heat.remarks = new Map(heat.remarks.map(([index, texts]) => [ops[index], texts]));
+  heat.blamed = new Map(heat.blamed.map(([op, origin]) => [ops[op], origins[origin]]));
   heat.faults = new Set(heat.faults.map((index) => ops[index]));
   const largest = (found) => [...found.values()].reduce((one, other) => Math.max(one, other), 0);
   heat.largest = { op: largest(heat.ops), module: largest(heat.modules), line: largest(heat.lines) };

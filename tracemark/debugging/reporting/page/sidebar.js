@@ -1,6 +1,6 @@
 // The module tree, and the lines that became ops.
 
-const unfolded = new Set([modules[0]]);
+const unfolded = new Set(modules.filter((module) => module.ops.size > ops.length / 2));
 // Those that are unfolded only to show where the selected op is.
 const followed = new Set();
 const makingLines = files.flatMap((file) => file.rows.filter((line) => line.made.size));
@@ -64,7 +64,8 @@ function lineRow(line) {
   const row = element(
     "div",
     line === state.origin?.frame?.start ? "related" : "",
-    span("cut grow", span("name", linePlace(line)), " ", span("faint", line.text?.trim())),
+    tail("name", linePlace(line)),
+    span("cut grow faint", line.text?.trim()),
     heatCell(heat, heat?.lines.get(line), heat?.largest.line) ?? span("figure", line.made.size),
   );
   row.title = visible(`${line.file.name}:${line.number}: ${counted(line.made.size, "op")}`);

@@ -40,8 +40,9 @@ function passingOps() {
 /** Of an op's origins and frames, those that the filters are about, so that the source stays where it is. */
 function selection(op) {
   const onLine = (origin) => origin.stack.find((frame) => frame.start === state.line);
-  const inside = op?.origins.filter((origin) => isWithin(origin.module, state.module)) ?? [];
-  const origin = inside.find(onLine) ?? op?.origins.find(onLine) ?? inside[0] ?? op?.origins[0];
+  const candidates = op ? [state.heat?.blamed.get(op) ?? [], op.origins].flat() : [];
+  const inside = candidates.filter((origin) => isWithin(origin.module, state.module));
+  const origin = inside.find(onLine) ?? candidates.find(onLine) ?? inside[0] ?? candidates[0];
   const frame = origin && (onLine(origin) ?? origin.frame);
   return { op, origin, frame, file: frame?.file ?? state.file };
 }

@@ -45,7 +45,7 @@ function coveredBy(frame, line) {
   };
 }
 
-/** The line from `start` on, with `frame` marked and the `others` underlined. */
+/** The line from `start` on, with `frame` marked, and the `others` faintly. */
 function codeOf(line, frame, others = [], start = 0) {
   if (!line.tokens) tokenize(line.file);
   const text = line.text ?? "";
