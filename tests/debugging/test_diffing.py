@@ -173,6 +173,17 @@ def test_ops_pair_across_the_parts_of_an_entry_point(base, tmp_path):
     assert [(one.action, one.name) for one in diff(base, tmp_path / "cut").changes] == [("added", "parts")]
 
 
+def test_engines_compare_by_their_records_and_their_plans(tmp_path):
+    pytest.importorskip("tensorrt_rtx", reason="building an engine needs TensorRT")
+    for name, layers in (("a", [torch.nn.ReLU()]), ("b", [torch.nn.ReLU(), torch.nn.Softmax(1)])):
+        converter = Converter().add_pytorch_module(torch.nn.Sequential(*layers), (torch.ones(2, 3),))
+        converter.convert().save_tensorrt(tmp_path / name)
+    difference = diff(tmp_path / "a", tmp_path / "b")
+    assert [(one.action, one.name) for one in difference.changes] == [("changed", "plan of main"), ("added", "Softmax")]
+    assert "an engine keeps no graph" in difference.notes[0]
+    assert not diff(tmp_path / "a", tmp_path / "a" / "main.engine").differs
+
+
 def test_stripped_artifacts_take_their_symbols_in_any_order(base, tmp_path):
     other = saved(tmp_path, LAYERED.replace("600", "700"))
     old, new = strip(base, tmp_path / "old"), strip(other, tmp_path / "new")

@@ -89,6 +89,12 @@ def route_dataflow(artifact: Artifact, route: Route) -> Dataflow:
     return Dataflow(nodes, {spec.name: known.get(spec.name, spec.name) for spec in route.signature.outputs})
 
 
+def recorded_dataflow(artifact: Artifact, route: Route) -> Dataflow:
+    """Only the kinds and places of the ops, which is all that is known of an engine."""
+    records = artifact.records()
+    return Dataflow([Node(one.part, op, {}, ()) for one in route.steps for op in records[one.part].operations], {})
+
+
 def part_dataflow(artifact: Artifact, name: str, arguments: Mapping[str, Operand] | None = None) -> Dataflow:
     stored, reader = artifact.parts[name], _Reader(artifact, name)
     try:

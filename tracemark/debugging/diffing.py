@@ -1,10 +1,11 @@
 """What changed between two artifacts."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 
 from tracemark.debugging.changes import Change, Difference
-from tracemark.debugging.dataflow import route_dataflow, state_constant
+from tracemark.debugging.dataflow import recorded_dataflow, route_dataflow, state_constant
 from tracemark.debugging.graph_diff import GraphDiff
 from tracemark.debugging.interface_diff import Renaming, interface_changes, item_changes
 from tracemark.debugging.reading import read_artifact
@@ -14,6 +15,8 @@ from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.files import PathLike
 from tracemark.formats.signature import Route
+
+_ENGINE_NOTE = "an engine keeps no graph, so ops are compared only by kind and place, and weights only as whole plans"
 
 
 def diff(
@@ -25,13 +28,16 @@ def diff(
     """
     before, after = _read_both((old, new), [symbols] if isinstance(symbols, str | os.PathLike) else symbols)
     sources = Sources(before.table, source_roots), Sources(after.table, source_roots)
-    changes = list(_artifact_changes(before, after))
+    plans = _plans(before), _plans(after)
+    changes = [*_artifact_changes(before, after), *item_changes("", *plans)]
     for ours, theirs in _route_pairs(before, after):
         renaming = Renaming(ours.signature, theirs.signature)
         changes += interface_changes(ours, theirs, renaming)
-        flows = route_dataflow(before, ours), route_dataflow(after, theirs)
+        read = recorded_dataflow if any(plans) else route_dataflow
+        flows = read(before, ours), read(after, theirs)
         changes += GraphDiff(theirs.signature.name, *flows, sources, renaming).changes()
-    return Difference(before.path, after.path, tuple(changes), tuple(_caveats(changes, *sources)))
+    notes = [_ENGINE_NOTE] if any(plans) else []
+    return Difference(before.path, after.path, tuple(changes), (*notes, *_caveats(changes, *sources)))
 
 
 def _read_both(paths: Sequence[PathLike], symbols: Sequence[PathLike]) -> list[Artifact]:
@@ -52,6 +58,11 @@ def _route_pairs(old: Artifact, new: Artifact) -> list[tuple[Route, Route]]:
     if len(old.routes) == len(new.routes) == 1:
         return [(old.routes[0], new.routes[0])]
     return [(ours, one) for ours in old.routes for one in new.routes if ours.signature.name == one.signature.name]
+
+
+def _plans(artifact: Artifact) -> dict[str, str]:
+    plans = {name: part.engine.plan() for name, part in artifact.parts.items() if part.engine}
+    return {f"plan of {name}": f"SHA-256 {hashlib.sha256(plan).hexdigest()[:12]}" for name, plan in plans.items()}
 
 
 def _artifact_changes(old: Artifact, new: Artifact) -> Iterator[Change]:

@@ -55,7 +55,7 @@ def _check_strippable(artifact: Artifact) -> None:
     if artifact.table.build_id and not artifact.table.records:
         raise ArtifactError(f"{artifact.path} is stripped already, as build {artifact.table.build_id}")
     if artifact.format not in ("asset", "onnx", BUNDLE):
-        raise UsageError(f"only an asset, an ONNX file or a bundle can be stripped, and {artifact.path} is none")
+        raise UsageError(f"{artifact.path} needs no stripping: an engine's records are in the symbol file beside it")
     artifact.records()
     if artifact.format == "asset":
         # Writing makes new digests, which must not vouch for damaged weights. Opening has verified a bundle.
