@@ -73,7 +73,7 @@ def _steps(
     graph: Graph, hook: Hook, outer: _Environment, outer_sizes: dict[Symbol, Dim], inputs: Sequence[torch.Tensor]
 ) -> Generator[tuple[Op, Tensors], None, Tensors]:
     own: dict[Value, torch.Tensor] = {}
-    tensors, sizes, spent = ChainMap(own, outer), dict(outer_sizes), _last_reads(graph)
+    tensors, sizes, spent = ChainMap(own, outer), dict(outer_sizes), last_reads(graph)
     _define(graph.arguments, inputs, tensors, sizes)
     for op in graph:
         try:
@@ -91,7 +91,7 @@ def _steps(
     return tuple(tensors[result] for result in graph.results)
 
 
-def _last_reads(graph: Graph) -> dict[Op, list[Value]]:
+def last_reads(graph: Graph) -> dict[Op, list[Value]]:
     """The values that nothing needs once each op has run."""
     last: dict[Value, Op] = {}
     for op in graph:

@@ -1,0 +1,72 @@
+"""The IR interpreter as a subject: the model converted as an artifact was, with each op in its own precision."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from tracemark.converter.converter import Converter
+from tracemark.debugging.comparing.tensors import to_array, to_tensor
+from tracemark.debugging.subject import Execution, Role, Tensor, fx_values
+from tracemark.formats.artifact import Artifact
+from tracemark.formats.records import OperationRecord, metadata_entries
+from tracemark.formats.signature import Route
+from tracemark.ir import Op, Value, interpreter
+from tracemark.passes.precision.plan import Plan
+from tracemark.passes.precision.plan_format import decode_plan
+from tracemark.passes.precision.simulation import Simulation
+from tracemark.runtime.inputs import Array
+
+
+class Simulated:
+    def __init__(self, converter: Converter, artifact: Artifact, route: Route, inputs: Mapping[str, Array]) -> None:
+        self.signature, self.table, self.inputs = route.signature, artifact.table, inputs
+        stored = artifact.table.precision_plan
+        plan = Plan(decode_plan(stored, f"the plan in {artifact.path}")) if stored else None
+        self._graph = converter.convert(precision=plan)._module.entry_points[route.signature.name].graph
+        self._states = {state.spec.name for state in artifact.states}
+        nodes = _Nodes(artifact, route)
+        self._records = {op: nodes.standing_for(op) for op in self._graph if op.kind != "constant"}
+        self.operations = [record for _, record in self._records.values()]
+
+    def _arguments(self) -> list[torch.Tensor]:
+        return [to_tensor(self.inputs[spec.name]) for spec in self.signature.inputs]
+
+    def executions(self) -> Iterator[Execution]:
+        tensors: dict[Value, Tensor] = {}
+        for argument, spec in zip(self._graph.arguments, self.signature.inputs, strict=True):
+            role = Role.STATE if spec.name in self._states else Role.INPUT
+            tensors[argument] = Tensor(spec.name, self.inputs[spec.name], role)
+        outputs = list(zip(self.signature.outputs, self._graph.results, strict=True))
+        spent = interpreter.last_reads(self._graph)
+        for op, results in interpreter.steps(self._graph, self._arguments(), Simulation()):
+            for value, result in zip(op.results, results, strict=True):
+                name, role = (op["value"].name, Role.WEIGHT) if value.constant else (op.kind, Role.RESULT)
+                delivers = tuple(spec.name for spec, end in outputs if end is value and role is Role.RESULT)
+                tensors[value] = Tensor(name, to_array(result), role, delivers)
+            if op in self._records:
+                operands = tuple(tensors[value] for value in op.reads() if value in tensors)
+                yield Execution(*self._records[op], operands, tuple(tensors[value] for value in op.results))
+            for value in spent.get(op, ()):
+                tensors.pop(value, None)
+
+    def outputs(self) -> Mapping[str, Array]:
+        results = interpreter.run(self._graph, self._arguments(), Simulation())
+        return {spec.name: to_array(result) for spec, result in zip(self.signature.outputs, results, strict=True)}
+
+
+class _Nodes:
+    """An IR op is reported under the artifact's node that holds the same value, or else has the same origin."""
+
+    def __init__(self, artifact: Artifact, route: Route) -> None:
+        records = artifact.records()
+        nodes = [(step.part, node) for step in route.steps for node in records[step.part].operations]
+        self._last = nodes[-1]
+        self._by_value = {label: (part, node) for part, node in nodes for held in fx_values(node) for label in held}
+        self._by_origin = {origin.fx_node: (part, node) for part, node in nodes for origin in node.origins}
+
+    def standing_for(self, op: Op) -> tuple[str, OperationRecord]:
+        holds = [value.holds for value in op.results]
+        same = (self._by_value[label] for labels in holds for label in labels if label in self._by_value)
+        part, node = next(same, self._by_origin.get(op.origins[-1].fx_node, self._last))
+        metadata = metadata_entries({**dict(op.notes), "fx_values": holds})
+        return part, OperationRecord(node.op_id, node.name, op.kind, (op.kind,) * len(holds), op.origins, metadata)
