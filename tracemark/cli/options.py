@@ -1,5 +1,6 @@
 """The arguments and options that several commands take."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -22,3 +23,13 @@ SourceRootsOption = Annotated[
     list[Path] | None,
     typer.Option("--source-root", exists=True, file_okay=False, help="A folder to look for source files in."),
 ]
+
+
+def parse_pairs(texts: Sequence[str] | None, flag: str) -> dict[str, str]:
+    """The values of a repeated option, each written as KEY=VALUE."""
+    pairs: dict[str, str] = {}
+    for key, equals, value in (text.partition("=") for text in texts or ()):
+        if not equals or key in pairs:
+            raise typer.BadParameter(f"{key!r} {'is given twice' if equals else 'has no = in it'}", param_hint=flag)
+        pairs[key] = value
+    return pairs
