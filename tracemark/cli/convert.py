@@ -48,6 +48,7 @@ def convert(
     size_limit: Annotated[int | None, typer.Option(help="For a bundle: fail above this many bytes.")] = None,
     weights: checkpoints.WeightsOption = None,
     weight_keys: checkpoints.KeysOption = None,
+    drops: checkpoints.DropsOption = None,
     renames: checkpoints.RenamesOption = None,
     precision: precisions.PrecisionOption = None,
     rules: precisions.RulesOption = None,
@@ -95,13 +96,12 @@ def convert(
         settings=None if settings == Settings() else settings,
     )
     policy = precisions.parse_precision(precision, rules, samples, min_cosine, max_error, block_size, convert_io)
-    checkpoint = checkpoints.open_weights(weights, weight_keys, renames)
+    checkpoint = checkpoints.open_weights(weights, weight_keys, drops, renames)
 
     # Importing the compiler takes seconds, which the other commands and --help should not pay.
     from tracemark.converter.loading import load_converter
 
-    converter = load_converter(model, weightless=checkpoint is not None)
-    program = converter.convert(precision=policy, weights=checkpoint, dump_ir=dump_ir)
+    program = load_converter(model).convert(precision=policy, weights=checkpoint, dump_ir=dump_ir)
     # A search can take minutes, so its plan is stored even if the save then fails.
     if save_plan and (plan := program.precision_plan):
         plan.save(save_plan)

@@ -141,5 +141,5 @@ class Converter:
             raise ConversionError(f"the entry point {empty[0]!r} returns no tensor and writes to none")
         verify(module)
         manager.record("import", module, start)
-        optimize(module, {name: request.program for name, request in self._requests.items()}, precision, manager)
+        optimize(module, programs, precision, manager)
         return Program(module, manager)
