@@ -48,7 +48,7 @@ def test_a_saved_program_converts_to_onnx(tracemark):
         ("convert os:absent -o m.tmk", 1, "no function named 'absent'"),
         ("convert os:getcwd -o m.tmk", 1, "must return an ExportedProgram"),
         ("convert m.pt2 -o m.bin", 2, "must end in .tmk or .onnx"),
-        ("convert m.pt2 -o m.tmk --opset 18", 2, "apply only to .onnx"),
+        ("convert m.pt2 -o m.tmk --opset 18", 2, "only for onnx and bundle"),
         ("convert m.pt2", 2, "--output"),
         ("inspect weights.pt", 1, "neither a Tracemark asset nor"),
         ("inspect .", 1, ". has no manifest.json"),

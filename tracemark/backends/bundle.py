@@ -8,6 +8,7 @@ from tracemark.backends.build import Build, Part, Weight
 from tracemark.backends.onnx.file import DataFile, with_records
 from tracemark.backends.user_files import find_user_files
 from tracemark.errors import ArtifactError, UsageError
+from tracemark.formats.background import writing_behind
 from tracemark.formats.bundle import BUNDLE
 from tracemark.formats.files import PathLike, path_text
 from tracemark.formats.folder_writer import FolderWriter, new_folder
@@ -50,7 +51,8 @@ def write_onnx_parts(writer: FolderWriter, build: Build) -> Iterator[ListedPart]
         with ExitStack() as stack:
             if new := [weight for weight in part.weights.values() if weight not in homes]:
                 location = f"{stem}.onnx.data"
-                data = DataFile(stack.enter_context(writer.create(location, _ONNX_DATA)), location)
+                file = stack.enter_context(writer.create(location, _ONNX_DATA))
+                data = DataFile(stack.enter_context(writing_behind(file, sum(one.nbytes for one in new))), location)
                 homes.update(dict.fromkeys(new, data))
             proto = part.with_weights_at(lambda tensor, weight: homes[weight].place(tensor, weight))
         path = writer.write(f"{stem}.onnx", ONNX, proto.SerializeToString())

@@ -22,6 +22,9 @@ def compare(
     artifact: ArtifactArgument,
     inputs: InputsOption = None,
     weights: Annotated[Path | None, typer.Option(help="The checkpoint that the artifact was converted with.")] = None,
+    simulate: Annotated[
+        bool, typer.Option("--simulate", help="Run each op in its true precision, which a CPU's kernels do not.")
+    ] = False,
     tolerance: Annotated[
         float | None, typer.Option(min=0, help="The relative error that one op may make. By default, by precision.")
     ] = None,
@@ -43,6 +46,7 @@ def compare(
         inputs or (),
         entrypoint=entrypoint,
         weights=weights,
+        simulate=simulate,
         tolerance=tolerance,
         output_tolerance=output_tolerance,
         atol=atol,

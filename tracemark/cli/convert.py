@@ -42,9 +42,13 @@ def convert(
     debug: Annotated[str, typer.Option(help="The debug level: none, locations or source.")] = "locations",
     target: Annotated[str | None, typer.Option(help="For ONNX: standard, onnxruntime or tensorrt.")] = None,
     opset: Annotated[int | None, typer.Option(help="For ONNX: the opset.")] = None,
-    external_data: Annotated[bool, typer.Option("--external-data", help="For ONNX: keep the weights beside it.")] = False,
+    external_data: Annotated[
+        bool, typer.Option("--external-data", help="For ONNX: keep the weights beside it.")
+    ] = False,
     entrypoint: Annotated[str | None, typer.Option(help="For ONNX: the entry point, if there are several.")] = None,
-    files: Annotated[list[str] | None, typer.Option("--file", metavar="ROLE=PATH", help="For a bundle: add a file.")] = None,
+    files: Annotated[
+        list[str] | None, typer.Option("--file", metavar="ROLE=PATH", help="For a bundle: add a file.")
+    ] = None,
     size_limit: Annotated[int | None, typer.Option(help="For a bundle: fail above this many bytes.")] = None,
     weights: checkpoints.WeightsOption = None,
     weight_keys: checkpoints.KeysOption = None,

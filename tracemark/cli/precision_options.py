@@ -49,7 +49,9 @@ def parse_precision(
         return Plan.load(name)
     budget = None if min_cosine is max_error is None else Budget(min_cosine=min_cosine, max_error=max_error)
     parsed = [Rule.parse(text) for text in rules or ()]
-    return Policy(name, parsed, samples=_read(samples or ()), budget=budget, block_size=block_size, convert_io=convert_io)
+    return Policy(
+        name, parsed, samples=_read(samples or ()), budget=budget, block_size=block_size, convert_io=convert_io
+    )
 
 
 def _read(texts: Sequence[str]) -> Any:

@@ -30,6 +30,8 @@ class OpDef:
     """Two runs give different results, so the op is neither folded nor merged."""
     opaque: bool = False
     """The compiler cannot compute the op and knows nothing of it, so it is neither folded nor merged."""
+    unfolded: bool = False
+    """The op stays even when its operands are constants, since storing its result would defeat it."""
 
     @property
     def is_pure(self) -> bool:

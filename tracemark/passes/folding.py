@@ -26,6 +26,8 @@ def _is_weight(constant: Constant) -> bool:
 def _is_foldable(op: Op) -> bool:
     if op.kind == "constant" or op.regions or not op.definition.is_pure or op.definition.has_effect:
         return False
+    if op.definition.unfolded:
+        return False
     return not any(symbols_in(tuple(op.attributes.values()))) and all(one.type.is_static for one in op.results)
 
 

@@ -98,7 +98,10 @@ def test_what_is_unsafe_stays_in_fp32_with_its_reason(function, kind, reason):
 def test_a_cast_back_and_a_move_to_a_device_ask_for_nothing():
     module = Around(lambda x: x.float().mul(2).type_as(x).relu().to(x.device).abs())
     program = at("fp16", export(module, (torch.randn(3, 40),)))
-    assert ["casts to float32" in notes(program, kind)[0]["precision_reason"] for kind in ("mul", "abs")] == [True, False]
+    assert ["casts to float32" in notes(program, kind)[0]["precision_reason"] for kind in ("mul", "abs")] == [
+        True,
+        False,
+    ]
 
 
 def test_a_product_of_cast_operands_and_a_region_without_autocast_stay_wide():

@@ -10,13 +10,13 @@ from tracemark.debugging.comparing.checking import check_against
 from tracemark.debugging.comparing.reference import Reference
 from tracemark.debugging.comparing.tolerances import Limits
 from tracemark.debugging.comparison import Comparison
-from tracemark.debugging.feeding import Arguments, Inputs, as_arguments, bind_inputs
+from tracemark.debugging.feeding import Inputs, as_arguments, bind_inputs
 from tracemark.debugging.probing import Probe, initial_states
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.sources import Sources
 from tracemark.errors import UsageError
 from tracemark.formats.files import PathLike, map_file
-from tracemark.formats.signature import Signature
+from tracemark.runtime.inputs import Array
 
 __all__ = ["compare"]
 
@@ -28,6 +28,7 @@ def compare(
     *,
     entrypoint: str | None = None,
     weights: PathLike | Mapping[str, Any] | None = None,
+    simulate: bool = False,
     tolerance: float | None = None,
     output_tolerance: float | None = None,
     atol: float = 0.0,
@@ -39,7 +40,8 @@ def compare(
     """Run both, and name the first op of the artifact that makes an error. Nothing that is passed in is changed.
 
     `model` is a module, an ExportedProgram, a Converter, a .pt2 file, a `module:function` factory or another artifact.
-    `weights` are those that were given to `convert`, if any.
+    `weights` are those that were given to `convert`, if any. With `simulate`, the model is converted again as the
+    artifact was, and that is run in place of the artifact, with each op in its true precision.
     `tolerance` bounds the relative error that one op makes, and `output_tolerance` that of an output; by default each
     follows the precision. Differences up to `atol` do not count.
     """
@@ -47,23 +49,26 @@ def compare(
     stored = read_artifact(artifact, symbols)
     route, sources = stored.route(entrypoint), Sources(stored.table, source_roots)
     stored.records()
-    reference = open_reference(model, weights, route.signature, as_arguments(inputs), model_symbols, threads)
-    arrays = bind_inputs(route.signature, reference.arguments, {**reference.states, **initial_states(stored)})
-    return check_against(reference, Probe(stored, route, arrays, threads), limits, sources)
+    arguments = as_arguments(inputs)
 
+    def arrays_for(reference: Reference) -> Mapping[str, Array]:
+        return bind_inputs(route.signature, reference.arguments, {**reference.states, **initial_states(stored)})
 
-def open_reference(
-    model: Any, weights: Any, signature: Signature, arguments: Arguments, symbols: PathLike | None, threads: int | None
-) -> Reference:
     if isinstance(model, str | os.PathLike) and _is_artifact(Path(model)):
-        if weights is not None:
-            raise UsageError(f"{os.fspath(model)} is an artifact, so it cannot be given weights")
-        return ArtifactReference(read_artifact(model, symbols), signature, arguments, threads)
+        if weights is not None or simulate:
+            raise UsageError(f"{os.fspath(model)} is an artifact; giving weights and simulating need the model itself")
+        other = ArtifactReference(read_artifact(model, model_symbols), route.signature, arguments, threads)
+        return check_against(other, Probe(stored, route, arrays_for(other), threads), limits, sources)
+
     # Only now is torch needed.
     from tracemark.debugging.comparing.eager_reference import EagerReference
     from tracemark.debugging.comparing.models import resolve_model
+    from tracemark.debugging.comparing.simulated import Simulated
 
-    return EagerReference(resolve_model(model, weights, signature, arguments))
+    resolved = resolve_model(model, weights, route.signature, arguments)
+    arrays = arrays_for(eager := EagerReference(resolved))
+    subject = Simulated(resolved.convert, stored, route, arrays) if simulate else Probe(stored, route, arrays, threads)
+    return check_against(eager, subject, limits, sources)
 
 
 def _is_artifact(path: Path) -> bool:

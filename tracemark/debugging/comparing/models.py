@@ -3,8 +3,9 @@
 import copy
 import inspect
 import os
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from tracemark.converter.examples import prepared
 from tracemark.converter.interface import user_inputs
 from tracemark.converter.loading import load_model
 from tracemark.converter.offers import Weights, checked_weights
+from tracemark.converter.program import Program
 from tracemark.converter.retracing import without_transforms
 from tracemark.converter.stand_ins import program_tensors
 from tracemark.debugging.comparing.tensors import to_array, to_tensor
@@ -38,14 +40,17 @@ class EagerModel:
     module: torch.nn.Module | None
     arguments: Arguments
     """Without the constants that the export baked in."""
+    convert: Callable[..., Program]
+    """Converts it again, given a `precision`."""
 
 
 def resolve_model(model: Any, weights: Weights | None, signature: Signature, arguments: Arguments) -> EagerModel:
-    module = None
+    module = converter = None
     if isinstance(model, str | os.PathLike):
         model, module = load_model(os.fspath(model))
     if isinstance(model, Converter):
         name = _entry_point(model, signature.name)
+        converter = model if name == signature.name else None
         model, weights = model._requests[name].program, model._weights.get(name, weights)
     if isinstance(model, torch.nn.Module):
         module, (args, kwargs) = model, _as_call(model, signature, arguments)
@@ -62,7 +67,8 @@ def resolve_model(model: Any, weights: Weights | None, signature: Signature, arg
     # Tied weights are one constant, and must stay one tensor.
     read = {id(constant): constant.tensor() for constant in {id(one): one for one in bound.values()}.values()}
     tensors |= {name: read[id(constant)] for name, constant in bound.items()}
-    return EagerModel(without_transforms(model), tensors, None if bound else module, arguments)
+    convert = partial((converter or Converter().add_exported_program(model, signature.name)).convert, weights=weights)
+    return EagerModel(without_transforms(model), tensors, None if bound else module, arguments, convert)
 
 
 def module_outputs(model: EagerModel, inputs: Mapping[Any, Any], written: Set[int]) -> list[Array]:

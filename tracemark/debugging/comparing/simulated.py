@@ -1,12 +1,13 @@
 """The IR interpreter as a subject: the model converted as an artifact was, with each op in its own precision."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
-from tracemark.converter.converter import Converter
+from tracemark.converter.program import Program
 from tracemark.debugging.comparing.tensors import to_array, to_tensor
 from tracemark.debugging.subject import Execution, Role, Tensor, fx_values
+from tracemark.errors import UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.records import OperationRecord, metadata_entries
 from tracemark.formats.signature import Route
@@ -18,11 +19,17 @@ from tracemark.runtime.inputs import Array
 
 
 class Simulated:
-    def __init__(self, converter: Converter, artifact: Artifact, route: Route, inputs: Mapping[str, Array]) -> None:
+    def __init__(
+        self, convert: Callable[..., Program], artifact: Artifact, route: Route, inputs: Mapping[str, Array]
+    ) -> None:
         self.signature, self.table, self.inputs = route.signature, artifact.table, inputs
         stored = artifact.table.precision_plan
         plan = Plan(decode_plan(stored, f"the plan in {artifact.path}")) if stored else None
-        self._graph = converter.convert(precision=plan)._module.entry_points[route.signature.name].graph
+        self._graph = convert(precision=plan)._module.entry_points[route.signature.name].graph
+        if (len(self._graph.arguments), len(self._graph.results)) != tuple(
+            map(len, (route.signature.inputs, route.signature.outputs))
+        ):
+            raise UsageError(f"the model has other states than {artifact.path}; give the Converter that made it")
         self._states = {state.spec.name for state in artifact.states}
         nodes = _Nodes(artifact, route)
         self._records = {op: nodes.standing_for(op) for op in self._graph if op.kind != "constant"}

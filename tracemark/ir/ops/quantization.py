@@ -55,9 +55,9 @@ class QuantizeByRange:
         return ((x / scale).round() + zero).clamp(0, 255).to(torch.uint8), scale, zero.to(torch.uint8)
 
 
-@define("dequantize", opaque=True)
+@define("dequantize", unfolded=True)
 class Dequantize:
-    """Opaque, so that a weight stays in codes and runtimes can fuse the op into its reader."""
+    """Runtimes fuse it into its reader."""
 
     @staticmethod
     def infer(codes: TensorType, scales: TensorType, *, axis: int, bits: int) -> TensorType:

@@ -8,7 +8,7 @@ import torch
 
 from tracemark.errors import ConversionError
 from tracemark.ir import Builder, Op, Rules, Value
-from tracemark.ir.constants import Constant, Stored
+from tracemark.ir.constants import Constant, Recipe
 from tracemark.ir.formulas.terms import Term, where
 from tracemark.ir.ops.complex_numbers import ViewAsReal, as_pairs, as_parts, from_pairs, from_parts
 from tracemark.ir.ops.matmul import Linear
@@ -30,7 +30,7 @@ def use_real_form(b: Builder, op: Op) -> Value | None:
 
 
 def paired_constant(constant: Constant) -> Constant:
-    return Stored(ViewAsReal.evaluate(constant.tensor()), constant.name)
+    return Recipe(ViewAsReal.infer(constant.type), "as pairs", ViewAsReal.evaluate, (constant,))
 
 
 def _constant(b: Builder, *, value: Constant) -> Value:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tracemark.ir import Op
-from tracemark.passes.partitioning.flow import Flow, is_repeatable, with_inner_ops
+from tracemark.passes.partitioning.flow import Flow, with_inner_ops
 from tracemark.passes.partitioning.matching import Structures, settings_of
 
 
@@ -33,7 +33,7 @@ def first_difference(structures: Structures, ours: Divergence, theirs: Divergenc
     for a, b in zip(*work, strict=True) if len(work[0]) == len(work[1]) else ():
         if a.kind != b.kind or len(a.operands) != len(b.operands):
             return _in_structure(ours.describe(a), theirs.describe(b))
-        if not is_repeatable(a):
+        if not a.definition.is_pure:
             return f"{ours.describe(a)}, whose results may differ from one run to the next"
         for x, y in zip(a.operands, b.operands, strict=True):
             if x.op and y.op and x.constant and y.constant and structures.value(x) != structures.value(y):

@@ -21,11 +21,6 @@ def values_read(op: Op) -> list[Value]:
     return [value for value in dict.fromkeys(op.reads()) if value not in inside]
 
 
-def is_repeatable(op: Op) -> bool:
-    """Whether two runs are known to give the same results. That holds for some ops that are kept from being folded."""
-    return not op.definition.random and op.kind != "onnx_node"
-
-
 def sizes_read(op: Op) -> set[Symbol]:
     ops = with_inner_ops(op)
     return {size for one in ops for size in one.needed_sizes()}.difference(*(one.binds for one in ops))
@@ -58,7 +53,7 @@ class Flow:
         # An op without results, which is there for its effect, is among these.
         if all(list(result.users) == [self.graph.end] for result in op.results) or op.regions:
             return False
-        is_constant = is_repeatable(op) and all(one.type.is_static for one in (*op.operands, *op.results))
+        is_constant = op.definition.is_pure and all(one.type.is_static for one in (*op.operands, *op.results))
         return is_constant or op.definition.elementwise or op.kind in _CHEAP
 
     def upstream(self, ops: Iterable[Op], within: Callable[[Op], bool] = lambda op: True) -> list[Op]:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from tracemark.ir import Dim, Graph, Op, Symbol, SymDim, Value, dims
 from tracemark.ir.attributes import key_of, map_dims
 from tracemark.ir.constants import Constant, Stored
-from tracemark.passes.partitioning.flow import Flow, is_repeatable
+from tracemark.passes.partitioning.flow import Flow
 from tracemark.passes.partitioning.sizes import dims_in, dims_of
 
 _DIGESTS: WeakKeyDictionary[Constant, bytes] = WeakKeyDictionary()
@@ -43,7 +43,7 @@ class Structures:
             regions = tuple(map(self._graph, op.regions))
             contents = self._contents(op["value"]) if op.kind == "constant" else None
             key = settings_of(op), contents, tuple(map(self.value, op.operands)), regions
-            self.numbers[op] = self._keys.setdefault(key if is_repeatable(op) else op, len(self._keys))
+            self.numbers[op] = self._keys.setdefault(key if op.definition.is_pure else op, len(self._keys))
         return tuple(map(self.value, (*graph.arguments, *graph.results))), tuple(self.numbers[op] for op in graph)
 
     def value(self, value: Value) -> Hashable:

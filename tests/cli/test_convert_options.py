@@ -1,0 +1,76 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.support.precision import language, on_runtime, precisions, tokens
+from tracemark.bundles import verify
+
+
+@pytest.fixture
+def convert(tracemark):
+    Path("factories.py").write_text(
+        "from tests.support.precision import Language, language, tokens\n"
+        "from tracemark.checkpoints import weightless\n"
+        "def trained():\n    return language()[1]\n"
+        "def empty():\n    with weightless():\n        module = Language()\n    return module, tokens(2, 8)\n"
+    )
+    np.savez("x.npz", *tokens(2, 30))
+    return lambda options, model="trained": tracemark("convert", f"factories.py:{model}", *options.split())
+
+
+def test_a_budget_reports_and_its_plan_reapplies(convert):
+    budget = "--precision int4 --rule fp32,module=up --inputs x.npz --inputs x.npz --min-cosine 0.9995"
+    code, printed = convert(f"-o first.tmk {budget} --save-plan plan.json")
+    assert (code, "on the samples: cosine 0.999" in printed, "of the error" in printed) == (0, True, True), printed
+    assert precisions("first.tmk", "FusedMatMul") == {"up": "fp32"}
+    assert convert("-o second.tmk --precision plan.json")[0] == 0
+    assert Path("first.tmk").read_bytes() == Path("second.tmk").read_bytes()
+
+
+def test_a_bundle_with_a_file_a_precision_and_no_records(convert):
+    Path("vocabulary.txt").write_text("a b c")
+    code, printed = convert("-o release --to bundle --file vocabulary=vocabulary.txt --precision int8 --json")
+    assert (code, json.loads(printed)["bytes"] > verify("release").total_bytes) == (0, True)
+    roles = {one["role"] for one in json.loads(Path("release/manifest.json").read_text())["files"]}
+    assert {"vocabulary", "precision_plan"} <= roles
+    assert convert("-o bare.onnx --debug none")[0] == 0
+    assert b"embedding" not in Path("bare.onnx").read_bytes()
+
+
+def test_weights_come_from_a_checkpoint(convert, tracemark):
+    stored = {f"ema.{name}": tensor for name, tensor in language()[0].state_dict().items()}
+    save_file(stored | {"ema.stale.bias": torch.ones(1), "optimizer.step": torch.ones(1)}, "w.safetensors")
+    binding = "--weights w.safetensors --weights-key ema --drop stale --rename ema="
+    assert (
+        convert(f"-o m.tmk {binding}", "empty")[0] == tracemark("check", "factories.py:empty", *binding.split())[0] == 0
+    )
+    inputs = tokens(2, 8)
+    torch.testing.assert_close(on_runtime("m.tmk", *inputs), language()[0](*inputs), rtol=1e-3, atol=1e-3)
+    assert " unexpected:" in convert("-o m.tmk --weights w.safetensors", "empty")[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "message"),
+    [
+        ("-o m.tmk --precision fp17", 1, "choose one of: fp32, fp16"),
+        ("-o m.tmk --precision absent.json", 1, "cannot read absent.json"),
+        ("-o m.tmk --precision fp16 --rule fp32,module=nothing", 1, "matches no op"),
+        ("-o m.tmk --precision int8 --min-cosine 0.9", 1, "needs samples"),
+        ("-o m.tmk --precision int8 --inputs other=x.npz", 1, "lists by: main"),
+        ("-o m.tmk --rule fp32,module=up", 2, "need its name"),
+        ("-o m.tmk --save-plan p.json", 2, "no plan without --precision"),
+        ("-o m.tmk --tf32", 2, "only for tensorrt"),
+        ("-o m.onnx --file a=b", 2, "only for bundle"),
+        ("-o m --to bundle --file b", 2, "has no ="),
+        ("-o m.tmk --drop x", 2, "--weights"),
+        ("-o m.tmk --debug full", 1, "none, locations, source"),
+    ],
+)
+def test_bad_options_get_a_message(convert, options, code, message):
+    got, printed = convert(options)
+    assert (got, message in printed) == (code, True), printed
+    assert not list(Path().glob("m*"))
