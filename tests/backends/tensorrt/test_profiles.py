@@ -69,6 +69,11 @@ def test_defaults_keep_to_the_conditions_and_hints_must():
         resolve_profile(image, {"x": (8, 16, 20)})
 
 
+def test_a_size_that_is_ruled_out_does_not_fix_its_neighbour():
+    sliced = signature({"x": ("width",)}, ("width", 0, 49, 9), conditions=["width != 2", "1 <= width"])
+    assert resolve_profile(sliced, None).shapes == {"x": [[1], [9], [49]]}
+
+
 def test_a_cache_and_its_mask_follow_from_one_tensor():
     decoder = signature(
         {"ids": ("ids_dim0", "new"), "mask": ("mask_dim0", "all"), "k": (1, "k_dim1"), "v": (1, "v_dim1")},

@@ -22,9 +22,8 @@ def nested(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
 
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    for holder in (model.graph, *model.functions):
-        for node in holder.node:
-            yield from nested(node)
+    for node in (*model.graph.node, *(node for function in model.functions for node in function.node)):
+        yield from nested(node)
 
 
 def all_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:

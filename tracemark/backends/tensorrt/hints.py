@@ -14,7 +14,8 @@ def check_keys(profiles: Profiles | None, signatures: Sequence[Signature], other
     """Each key must name an input or a size of some entry point, or be among the `others`."""
     if not isinstance(profiles, Mapping | None):
         raise UsageError(f"profiles maps inputs or sizes to (min, opt, max), and is not a {type(profiles).__name__}")
-    names = [(one.name, item.name) for one in signatures for item in (*one.sizes, *one.inputs)]
+    names = [(one.name, size.name) for one in signatures for size in one.sizes]
+    names += [(one.name, spec.name) for one in signatures for spec in one.inputs]
     known = {*others, *(name for _, name in names), *(f"{entry}:{name}" for entry, name in names)}
     if unknown := [key for key in profiles or () if key not in known]:
         choices = ", ".join(dict.fromkeys([*(name for _, name in names), *others]))

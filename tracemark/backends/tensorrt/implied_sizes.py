@@ -24,7 +24,7 @@ def _of_twins(signature: Signature, size: SizeRange, spans: Mapping[str, Span]) 
     So a size that nobody named follows those that have its example on the same axis of other inputs.
     """
     examples = {one.name: one.example for one in signature.sizes}
-    axes = [(spec.name, axis, one) for spec in signature.inputs for axis, one in enumerate(spec.shape)]
+    axes = [(spec.name, axis, str(one)) for spec in signature.inputs for axis, one in enumerate(spec.shape)]
     own = next((axis for name, axis, one in axes if one == size.name == f"{name}_dim{axis}"), None)
     twins = {spans[one] for _, axis, one in axes if axis == own and one in spans and examples[one] == size.example}
     return twins.pop() if len(twins) == 1 and size.example is not None else None
@@ -32,7 +32,8 @@ def _of_twins(signature: Signature, size: SizeRange, spans: Mapping[str, Span]) 
 
 def _forced(signature: Signature, size: SizeRange, spans: Mapping[str, Span]) -> Span | None:
     """The one value that the conditions leave it, as a mask is as long as the cache and the new tokens together."""
-    conditions = [one for one in signature.conditions if names_in(one.expression) - spans.keys() == {size.name}]
+    linear = (one for one in signature.conditions if _LINEAR_RELATION.fullmatch(one.expression))
+    conditions = [one for one in linear if names_in(one.expression) - spans.keys() == {size.name}]
 
     def is_only_value(value: int, point: Mapping[str, int]) -> bool:
         return [not broken(conditions, {**point, size.name: value + step}) for step in (-1, 0, 1)] == [0, 1, 0]

@@ -9,7 +9,7 @@ from tracemark.backends.tensorrt.hints import as_span, hint_for
 from tracemark.backends.tensorrt.profiles import LARGEST_SIZE
 from tracemark.backends.tensorrt.settings import Profiles
 from tracemark.backends.tensorrt.spans import Span, axis_span
-from tracemark.formats.signature import Route
+from tracemark.formats.signature import Route, SizeRange
 from tracemark.ir import Dim, Module, Symbol, dims
 from tracemark.passes.partitioning.route_sizes import sizes_by_part
 from tracemark.passes.partitioning.sizes import resize_graph
@@ -38,12 +38,17 @@ def within_profiles(module: Module, outer: Mapping[str, Mapping[str, Span]], pro
     bounded, spans = module.clone(), part_spans(module, outer, profiles)
     for name, part in bounded.entry_points.items():
         sizes = (size for size in part.input_sizes() if size.name in spans[name])
-        limits: dict[Symbol, Dim] = {size: replace(size, upper=spans[name][size.name].max).dim for size in sizes}
+        limits: dict[Symbol, Dim] = {size: replace(size, upper=_end(size, spans[name])).dim for size in sizes}
         resize_graph(part.graph, partial(dims.substitute, values=limits))
     for name, route in bounded.routes.items():
-        ranges = tuple(replace(size, upper=outer[name][size.name].max) for size in route.signature.sizes)
+        ranges = tuple(replace(size, upper=_end(size, outer[name])) for size in route.signature.sizes)
         bounded.routes[name] = replace(route, signature=replace(route.signature, sizes=ranges))
     return bounded
+
+
+def _end(size: Symbol | SizeRange, spans: Mapping[str, Span]) -> int:
+    """Never below the example: a slice, say, may be well formed at no smaller size."""
+    return max(spans[size.name].max, size.example or 0)
 
 
 def _along(

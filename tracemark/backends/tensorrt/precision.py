@@ -8,7 +8,7 @@ from tracemark.backends.build import Part
 from tracemark.backends.tensorrt.graphs import all_nodes, tensor_types
 from tracemark.errors import ConversionError
 
-_FLOATS = {
+_FLOATS: dict[int, str] = {
     TensorProto.DOUBLE: "fp64",
     TensorProto.FLOAT: "fp32",
     TensorProto.FLOAT16: "fp16",
@@ -19,7 +19,7 @@ _FLOATS = {
     TensorProto.FLOAT8E5M2FNUZ: "fp8",
     TensorProto.FLOAT4E2M1: "fp4",
 }
-_ALWAYS: dict[int, str] = {**_FLOATS, TensorProto.INT4: "int4", TensorProto.UINT4: "int4"}
+_ALWAYS = {**_FLOATS, TensorProto.INT4: "int4", TensorProto.UINT4: "int4"}
 _BYTES = (TensorProto.INT8, TensorProto.UINT8)
 _ORDER = (*dict.fromkeys(_FLOATS.values()), "int8", "int4")
 

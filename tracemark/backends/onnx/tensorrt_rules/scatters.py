@@ -5,7 +5,6 @@ import math
 import torch
 
 from tracemark.ir import Builder, Op, Rules, Value, dims
-from tracemark.ir.constants import Number
 from tracemark.ir.formulas.terms import Term, where
 from tracemark.ir.types import is_half, is_integer
 
@@ -32,10 +31,9 @@ def reduce_matches(b: Builder, op: Op) -> Value | None:
     dtype = torch.float32 if is_half(x.dtype) else torch.int32 if x.dtype == torch.bool else x.dtype
     neutral, (reduce, combine) = _neutral(reduction, dtype), _REDUCTIONS[reduction]
 
-    given = Term(b, b.unsqueeze(indices, axis + 1))
-    hits = b.equal(
-        b.where(b.less(given.value, 0), b.add(given.value, size), given.value), b.iota(size, axis + 1, x.rank + 1)
-    )
+    given = b.unsqueeze(indices, axis + 1)
+    positions = b.where(b.less(given, 0), b.add(given, size), given)
+    hits = b.equal(positions, b.iota(size, axis + 1, x.rank + 1))
     terms = where(Term(b, hits), Term(b, b.unsqueeze(updates, axis + 1)).to(dtype), neutral)
     totals = _reduced(terms, reduce, axis).value
     totals = b.reshape(totals, totals.shape[:axis] + totals.shape[axis + 1 :])
@@ -53,6 +51,6 @@ def _reduced(terms: Term, kind: str, axis: int) -> Term:
     return Term(b, b.slice(b.cumprod(terms.value, axis=axis), axis, length - 1, length))
 
 
-def _neutral(reduction: str, dtype: torch.dtype) -> Number:
+def _neutral(reduction: str, dtype: torch.dtype) -> float:
     low, high = (torch.iinfo(dtype).min, torch.iinfo(dtype).max) if is_integer(dtype) else (-math.inf, math.inf)
     return {"add": 0, "mul": 1, "max": low, "min": high}[reduction]
