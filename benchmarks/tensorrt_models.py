@@ -1,7 +1,8 @@
 """Builds each pretrained model whole, with dynamic shapes, in each precision: `python -m benchmarks.tensorrt_models`.
 
 No engine is run. The cosine is between eager's first output and what ONNX Runtime gives for the graph that TensorRT
-was handed, at sizes other than the example's. ONNX Runtime has no bfloat16 kernels, so bf16 has none.
+was handed, at sizes other than the example's. ONNX Runtime has no bfloat16 kernels, so bf16 has none. The inputs
+are random, and a decoder whose cache is noise magnifies any rounding, so they understate quantised models.
 """
 
 import tempfile
