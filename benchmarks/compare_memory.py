@@ -18,9 +18,8 @@ from torch.utils._pytree import tree_leaves
 
 import tracemark
 from benchmarks.harness import THREADS, convert, workloads
-from tracemark.debugging.comparing import compare
-from tracemark.debugging.finiteness import check_finite
-from tracemark.debugging.probing import open_probe
+from tracemark.debugging import check_finite, compare
+from tracemark.debugging.probing.probe import open_probe
 
 LONG_PROMPT = (1, 1024, 0)
 SAMPLE_SECONDS = 0.005

@@ -10,10 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 import tracemark
 from benchmarks.harness import THREADS, convert, seconds, workloads
-from tracemark.debugging import read_debug_infos
-from tracemark.debugging.profiling import profile
+from tracemark.debugging import profile, read_debug_infos
+from tracemark.debugging.kernels.sessions import likely_setups, load_kernels
 from tracemark.debugging.reading import read_artifact
-from tracemark.debugging.sessions import likely_setups, load_kernels
 
 TRIES = 5
 LIMIT = 1.0

@@ -11,9 +11,8 @@ import tracemark
 from benchmarks.harness import convert, seconds, workloads
 from tracemark.backends.asset import write_asset
 from tracemark.backends.build import read_build
-from tracemark.debugging.diffing import diff
+from tracemark.debugging import diff, report
 from tracemark.debugging.reading import read_artifact
-from tracemark.debugging.reporting import report
 
 OPS = 20_000
 REPEATS = 9

@@ -38,9 +38,9 @@ def compare(
     as_json: JsonFlag = False,
 ) -> None:
     """Run a model and an artifact, and name the first op that makes an error. Exits with 1 if they diverge."""
-    from tracemark.debugging import comparing
+    from tracemark import debugging
 
-    result = comparing.compare(
+    result = debugging.compare(
         model,
         artifact,
         inputs or (),

@@ -19,9 +19,9 @@ def diff(
     as_json: JsonFlag = False,
 ) -> None:
     """List the ops, shapes, dtypes and weights that changed, by module and line. Exits with 1 if any did."""
-    from tracemark.debugging import diffing
+    from tracemark import debugging
 
-    difference = diffing.diff(old, new, symbols=symbols or (), source_roots=source_roots or ())
+    difference = debugging.diff(old, new, symbols=symbols or (), source_roots=source_roots or ())
     if as_json:
         show_json(difference.to_json())
     else:

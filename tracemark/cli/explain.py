@@ -24,10 +24,10 @@ def explain(
     as_json: JsonFlag = False,
 ) -> None:
     """Show the source that a node or an error came from, or the ops that a line or a module became."""
-    from tracemark.debugging import explaining
+    from tracemark import debugging
 
     text = sys.stdin.buffer.read().decode(errors="replace") if query == "-" else query
-    found = explaining.explain(artifact, text, entrypoint=entrypoint, symbols=symbols, source_roots=source_roots or ())
+    found = debugging.explain(artifact, text, entrypoint=entrypoint, symbols=symbols, source_roots=source_roots or ())
     if as_json:
         show_json(found.to_json())
     else:

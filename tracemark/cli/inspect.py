@@ -29,9 +29,9 @@ def inspect(
     as_json: JsonFlag = False,
 ) -> None:
     """List the entry points, their inputs, outputs and sizes, and the ops that each source line became."""
-    from tracemark.debugging import inspection
+    from tracemark import debugging
 
-    found = inspection.inspect(
+    found = debugging.inspect(
         artifact,
         by=by,
         annotate=annotate,

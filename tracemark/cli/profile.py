@@ -39,9 +39,9 @@ def profile(
         raise typer.BadParameter("it replaces --inputs", param_hint="--from")
     if layer_info and not recorded:
         raise typer.BadParameter("it needs --from", param_hint="--layer-info")
-    from tracemark.debugging import profiling
+    from tracemark import debugging
 
-    result = profiling.profile(
+    result = debugging.profile(
         artifact,
         inputs,
         recorded=recorded,

@@ -36,14 +36,12 @@ def report(
         raise typer.BadParameter("they need --inputs", param_hint="--entrypoint and --threads")
     if output.suffix.lower() not in (".html", ".htm"):
         raise typer.BadParameter("it must end in .html", param_hint="--output")
-    from tracemark.debugging import reporting
+    from tracemark import debugging
 
     measured = None
     if inputs:
-        from tracemark.debugging import profiling
-
-        measured = profiling.profile(artifact, inputs, entrypoint=entrypoint, threads=threads, symbols=symbols)
-    written = reporting.report(
+        measured = debugging.profile(artifact, inputs, entrypoint=entrypoint, threads=threads, symbols=symbols)
+    written = debugging.report(
         artifact,
         output,
         profile=measured or profile,

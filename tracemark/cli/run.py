@@ -34,9 +34,9 @@ def run(
     from tracemark.formats.arrays import describe_array, summarize, write_arrays
 
     if check_finite:
-        from tracemark.debugging import finiteness
+        from tracemark import debugging
 
-        check = finiteness.check_finite(
+        check = debugging.check_finite(
             artifact,
             inputs or (),
             entrypoint=entrypoint,

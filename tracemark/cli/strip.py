@@ -21,9 +21,9 @@ def strip(
     as_json: JsonFlag = False,
 ) -> None:
     """Move the debug records, and every file, function and module name, into a symbol file."""
-    from tracemark.debugging import stripping
+    from tracemark import debugging
 
-    result = stripping.strip(artifact, output, symbols=symbols)
+    result = debugging.strip(artifact, output, symbols=symbols)
     if as_json:
         show_json(asdict(result))
     else:

@@ -8,30 +8,30 @@ from tracemark.formats.locations import Origin, Position, Refusal, SourceLocatio
 from tracemark.formats.records import DebugInfoRecord, Metadata, MetadataValue, OperationRecord
 
 if TYPE_CHECKING:
-    from tracemark.debugging.comparing import compare
-    from tracemark.debugging.comparison import Comparison, Verdict
-    from tracemark.debugging.diffing import diff
-    from tracemark.debugging.explaining import explain
-    from tracemark.debugging.finiteness import check_finite
-    from tracemark.debugging.inspection import inspect
-    from tracemark.debugging.intermediates import Capture, capture, find_first
-    from tracemark.debugging.profiling import profile
-    from tracemark.debugging.reporting import report
+    from tracemark.debugging.comparing.compare import compare
+    from tracemark.debugging.comparing.comparison import Comparison, Verdict
+    from tracemark.debugging.diffing.diff import diff
+    from tracemark.debugging.explaining.explain import explain
+    from tracemark.debugging.inspecting.inspect import inspect
+    from tracemark.debugging.profiling.profile import profile
+    from tracemark.debugging.reporting.report import report
     from tracemark.debugging.stripping import strip
+    from tracemark.debugging.watching.finiteness import check_finite
+    from tracemark.debugging.watching.intermediates import Capture, capture, find_first
 
 _HOMES = {
-    "Capture": "intermediates",
-    "Comparison": "comparison",
-    "Verdict": "comparison",
-    "capture": "intermediates",
-    "check_finite": "finiteness",
-    "compare": "comparing",
-    "diff": "diffing",
-    "explain": "explaining",
-    "find_first": "intermediates",
-    "inspect": "inspection",
-    "profile": "profiling",
-    "report": "reporting",
+    "Capture": "watching.intermediates",
+    "Comparison": "comparing.comparison",
+    "Verdict": "comparing.comparison",
+    "capture": "watching.intermediates",
+    "check_finite": "watching.finiteness",
+    "compare": "comparing.compare",
+    "diff": "diffing.diff",
+    "explain": "explaining.explain",
+    "find_first": "watching.intermediates",
+    "inspect": "inspecting.inspect",
+    "profile": "profiling.profile",
+    "report": "reporting.report",
     "strip": "stripping",
 }
 

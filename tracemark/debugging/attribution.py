@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from tracemark.debugging.excerpts import render_stack
+from tracemark.debugging.probing.subject import fx_values
 from tracemark.debugging.sources import Sources
-from tracemark.debugging.subject import fx_values
 from tracemark.formats.locations import Origin
 from tracemark.formats.records import OperationRecord
 

@@ -1,6 +1,6 @@
 """Gets the debug records out of any artifact."""
 
-from tracemark.debugging.foreign_onnx import open_foreign_onnx
+from tracemark.debugging.graphs.foreign_onnx import open_foreign_onnx
 from tracemark.errors import UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.debug_table import decode_debug_table

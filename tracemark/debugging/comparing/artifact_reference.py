@@ -16,8 +16,8 @@ from tracemark.debugging.comparing.pairing import (
 )
 from tracemark.debugging.comparing.reference import Expectation, Run, Stored, output_label
 from tracemark.debugging.feeding import Arguments, bind_inputs
-from tracemark.debugging.probing import Probe, initial_states
-from tracemark.debugging.subject import Role, Subject
+from tracemark.debugging.probing.probe import Probe, initial_states
+from tracemark.debugging.probing.subject import Role, Subject
 from tracemark.errors import InputError, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.locations import Position

@@ -11,7 +11,7 @@ from tracemark.converter.interface import user_inputs
 from tracemark.debugging.comparing.eager_run import EagerRun, InlinedGraph
 from tracemark.debugging.comparing.models import EagerModel
 from tracemark.debugging.comparing.tensors import to_array, to_tensor
-from tracemark.debugging.subject import Subject
+from tracemark.debugging.probing.subject import Subject
 from tracemark.errors import UsageError
 from tracemark.ir.constants import memory_key
 from tracemark.ir.types import dtype_name

@@ -16,7 +16,7 @@ from tracemark.debugging.comparing.eager_run import Call, EagerRun, InlinedGraph
 from tracemark.debugging.comparing.models import EagerModel, module_outputs
 from tracemark.debugging.comparing.reference import Expectation, Run, Stored, output_label
 from tracemark.debugging.comparing.tensors import to_array, to_tensor
-from tracemark.debugging.subject import Subject
+from tracemark.debugging.probing.subject import Subject
 from tracemark.errors import ExecutionError
 from tracemark.ir.constants import holds_data
 from tracemark.runtime.inputs import Array

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from tracemark.debugging.comparing.reference import output_label
 from tracemark.debugging.comparing.tolerances import EXACT, Precision, precision_of
-from tracemark.debugging.subject import Execution, Role, Tensor, fx_values
+from tracemark.debugging.probing.subject import Execution, Role, Tensor, fx_values
 from tracemark.formats.records import OperationRecord
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
-from tracemark.debugging.subject import fx_values
+from tracemark.debugging.probing.subject import fx_values
 from tracemark.formats.locations import Origin, Position
 from tracemark.formats.records import OperationRecord
 

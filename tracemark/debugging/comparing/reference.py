@@ -11,7 +11,7 @@ from typing import Protocol
 
 from tracemark.debugging.comparing.tolerances import EXACT, Precision
 from tracemark.debugging.feeding import Arguments
-from tracemark.debugging.subject import Subject
+from tracemark.debugging.probing.subject import Subject
 from tracemark.formats.locations import Origin
 from tracemark.runtime.inputs import Array
 

@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from tracemark.debugging.subject import Execution
+from tracemark.debugging.probing.subject import Execution
 from tracemark.errors import UsageError
 
 

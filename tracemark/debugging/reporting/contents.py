@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tracemark.debugging.dataflow import Constant, Node, Operand, Result, part_dataflow
-from tracemark.debugging.inventory import interface_lines
+from tracemark.debugging.graphs.dataflow import Constant, Node, Operand, Result, part_dataflow
+from tracemark.debugging.inspecting.inventory import interface_lines
 from tracemark.debugging.principal import principal_origin
 from tracemark.debugging.sources import Sources
 from tracemark.errors import ArtifactError

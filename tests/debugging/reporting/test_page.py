@@ -1,0 +1,268 @@
+"""The report as a reader meets it, in headless Chromium."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.support.browser import chromium
+from tests.support.bundles import converted
+from tests.support.sources import LAYERED, convert_source, line_of
+from tracemark.backends.asset import write_asset
+from tracemark.backends.build import read_build
+from tracemark.debugging import compare, profile, report
+from tracemark.debugging.comparing.comparison import Checkpoint, Comparison, Verdict
+from tracemark.debugging.reading import read_artifact
+
+MARKUP = "</script><img src=x onerror=alert(1)><!--{{7*7}}"
+SOURCE = LAYERED.replace("a = x.sin()", 'a = ("é😀", x.sin())[1]').replace(
+    "b = x.cos()", f"b = x.cos()  # {MARKUP}\u202e"
+)
+SOURCE = SOURCE.replace("x - y * 0.5", "x - torch.mul(\n            y, 0.5\n        )")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reported")
+    program = convert_source(folder, SOURCE, input_names=[MARKUP])[1]
+    program.save_asset(folder / "m.tmk")
+    program.save_asset(folder / "embedded.tmk", debug="source")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def context():
+    with chromium() as browser:
+        yield browser.new_context(viewport={"width": 1500, "height": 900}, offline=True)
+
+
+@pytest.fixture
+def show(context, folder, tmp_path):
+    """Opens a report. Afterwards, the page must have logged no error and asked for nothing."""
+    page, trouble = context.new_page(), []
+    page.on("pageerror", trouble.append)
+    page.on("console", lambda message: trouble.append(message.text))
+    page.on("request", lambda request: request.is_navigation_request() or trouble.append(request.url))
+
+    def show(artifact="m.tmk", **options):
+        report(folder / artifact, tmp_path / "report.html", **{"source_roots": [folder], **options})
+        page.goto((tmp_path / "report.html").as_uri())
+        return page
+
+    yield show
+    page.close()
+    assert trouble == []
+
+
+def texts(page, selector):
+    return page.locator(selector).all_text_contents()
+
+
+def kinds(page):
+    return texts(page, "#ops .kind")
+
+
+def marked(page):
+    return texts(page, "#source mark:not(.also)")
+
+
+def source_line(page, fragment):
+    return page.locator(f"#source-{line_of(SOURCE, fragment) - 1}")
+
+
+def test_an_op_marks_its_exact_range(show):
+    page = show()
+    for kind, expected in [
+        ("Relu", ["self.fc(x).relu()"]),
+        ("Sin", ["x.sin()"]),
+        ("Mul", ["torch.mul(", "y, 0.5", ")"]),
+    ]:
+        page.locator("#ops .row", has_text=kind).first.click()
+        assert marked(page) == expected
+
+
+def test_a_line_shows_its_ops_and_a_click_picks_the_smallest_expression(show):
+    page = show()
+    source_line(page, "self.head(a / b)").locator(".gutter").click()
+    assert (kinds(page), texts(page, "#count")) == (["Div", "Gemm", "Softmax"], ["3 of 17"])
+    code = source_line(page, "self.head(a / b)").locator("code")
+    for piece, expected in (("head", "self.head(a / b)"), ("softmax", "self.head(a / b).softmax(1)"), ("/", "a / b")):
+        text = code.text_content()
+        code.click(
+            position={"x": 6 + (code.bounding_box()["width"] - 6) * (text.index(piece) + 0.7) / len(text), "y": 9}
+        )
+        assert marked(page) == [expected]
+    source_line(page, "x = self.layers(x)").click()
+    assert (len(kinds(page)), marked(page)) == (12, ["self.layers(x)"])
+    page.locator("#filters button").click()
+    assert len(kinds(page)) == 17
+
+
+def test_the_call_stack_and_the_operands_lead_on(show):
+    page = show()
+    page.locator("#ops .row").first.click()
+    assert "layers.0.fc.weight: float32[4, 4]" in page.text_content("#details")
+    page.locator(".stack .choice", has_text="linear.py").click()
+    assert (page.input_value("#file"), marked(page)[0][:9]) == ("torch/nn/modules/linear.py", "F.linear(")
+    page.locator(".stack .choice").last.click()
+    assert (page.input_value("#file"), marked(page)) == ("net.py", ["self.layers(x)"])
+    page.locator("#details .link", has_text="Relu").click()
+    assert marked(page) == ["self.fc(x).relu()"]
+
+
+def test_the_module_tree_filters_and_folds(show):
+    page = show()
+    page.locator('#modules .row[title^="layers.1:"]').click()
+    assert (kinds(page), texts(page, "#filters bdi")) == (["Gemm", "Relu", "Mul", "Sub"], ["layers.1"])
+    page.keyboard.press("ArrowDown")
+    assert (kinds(page), texts(page, "#filters bdi")) == (["Gemm"], ["layers.1.fc"])
+    for _ in range(4):
+        page.keyboard.press("ArrowLeft")
+    assert texts(page, "#modules .name") == ["Net", "layers", "head"]
+
+
+def test_search(show):
+    page = show()
+    cosine = f"net.py:{line_of(SOURCE, 'x.cos()')}"
+    for query, found in [
+        ("RELU layers.2 aten.relu", ["Relu"]),
+        (cosine, ["Cos"]),
+        ("head.weight", ["Gemm"]),
+        ("(.*", []),
+    ]:
+        page.fill("#search", query)
+        assert kinds(page) == found
+    page.keyboard.press("Escape")
+    assert (len(kinds(page)), page.input_value("#search")) == (17, "")
+
+
+def test_the_keyboard_is_enough(show):
+    page = show()
+    for keys, expected in [
+        ("j", "self.fc(x).relu()"),
+        ("k", "self.fc(x)"),
+        ("j", "self.fc(x).relu()"),
+        ("uuu", "self.layers(x)"),
+    ]:
+        page.keyboard.type(keys)
+        assert marked(page) == [expected]
+    page.keyboard.press("End")
+    assert marked(page) == ["self.head(a / b).softmax(1)"]
+    page.keyboard.type("/aten.sin\n")
+    assert (kinds(page), page.evaluate("document.activeElement.id")) == (["Sin"], "ops")
+    page.keyboard.press("Shift+Tab")
+    page.keyboard.press("ArrowDown")
+    assert kinds(page) == ["Cos"]
+    page.wait_for_url("**#0/13")
+    page.reload()
+    assert marked(page) == ["x.cos()"]
+
+
+def test_light_and_dark(show):
+    def is_dark():
+        return page.evaluate("parseInt(getComputedStyle(document.body).backgroundColor.slice(4)) < 128")
+
+    page = show()
+    assert not is_dark()
+    page.emulate_media(color_scheme="dark")
+    assert is_dark()
+    page.keyboard.press("t")
+    assert not is_dark()
+
+
+def test_names_and_source_stay_text(show, folder, tmp_path):
+    build = read_build(read_artifact(folder / "m.tmk"))
+    (record,) = build.table.records
+    first, *rest = record.operations
+    origin = first.origins[0]
+    stack = tuple(replace(frame, function=MARKUP, file_name=MARKUP) for frame in origin.call_stack)
+    origin = replace(origin, module_path=MARKUP, module_class=MARKUP, torch_op=MARKUP, call_stack=stack)
+    record = replace(record, operations=(replace(first, name=MARKUP, kind=MARKUP, origins=(origin,)), *rest))
+    write_asset(replace(build, table=replace(build.table, records=(record,))), tmp_path / "<b>&amp;.tmk")
+    page = show(tmp_path / "<b>&amp;.tmk")
+    assert all(MARKUP in page.text_content(pane) for pane in ("#ops", "#details", "#modules", "#file"))
+    page.keyboard.type("ji")
+    assert MARKUP in page.text_content("#interface")
+    assert source_line(page, "x.cos()").locator(".comment").text_content() == f"# {MARKUP}\ufffd"
+    assert (page.title(), page.locator("img, b").count()) == ("<b>&amp;.tmk · Tracemark", 0)
+
+
+def test_a_changed_or_missing_file_is_flagged(show, tmp_path):
+    page = show(source_roots=[])
+    assert "is not on the import path" in page.text_content("#caveat")
+    (tmp_path / "net.py").write_text(SOURCE.replace("relu", "gelu"))
+    page = show(source_roots=[tmp_path])
+    assert "has changed since the conversion" in page.text_content("#caveat")
+    assert ("1 source file changed" in page.text_content("#summary"), "gelu" in page.content()) == (True, False)
+    page.locator("#source .row", has_text="Relu").click()
+    assert kinds(page) == ["Gemm", "Relu"] * 3
+    page = show("embedded.tmk", source_roots=[tmp_path])
+    assert ("embedded in the artifact" in page.text_content("#caveat"), marked(page)) == (True, ["self.fc(x)"])
+
+
+def test_entry_points(show, tmp_path):
+    converted()[1].save_bundle(tmp_path / "two")
+    page = show(tmp_path / "two")
+    assert "ReduceSum" not in kinds(page)
+    page.select_option("#entry", "tally")
+    assert "ReduceSum" in kinds(page)
+
+
+def test_heat_from_a_profile_agrees_with_it(show, folder):
+    measured = profile(folder / "m.tmk", [np.ones((4096, 4), np.float32)], runs=1, warmup=0, threads=1)
+    operations = read_artifact(folder / "m.tmk").records()["main"].operations
+    (_, hottest), _ = max(measured.seconds_by_op.items(), key=lambda item: item[1])
+    page = show(profile=measured)
+    assert texts(page, "#details h3 .faint") == [operations[hottest].name]
+    assert (kinds(page)[0], texts(page, "#lines .name")[0]) == (operations[hottest].kind, measured.lines[0].place)
+    number, unit = page.text_content(f"#source-{measured.lines[0].line - 1} .heat").split()
+    assert float(number) * {"s": 1, "ms": 1e-3, "µs": 1e-6}[unit] == pytest.approx(measured.lines[0].seconds, rel=0.02)
+    page.keyboard.press("s")
+    assert kinds(page) == [op.kind for op in operations]
+
+
+def test_a_comparison_opens_at_the_op_that_makes_the_error(show, folder):
+    def checkpoint(op):
+        verdict, error = (Verdict.MAKES_ERROR, math.inf) if op.kind == "Div" else (Verdict.MATCHES, 1e-7)
+        return Checkpoint("main", op.op_id, op.name, op.origins[0], verdict, error, error, 1e-4)
+
+    operations = read_artifact(folder / "m.tmk").records()["main"].operations
+    page = show(comparison=Comparison("main", tuple(map(checkpoint, operations)), ()))
+    assert (marked(page), texts(page, "#ops .alarm .heat")) == (["a / b"], ["∞"])
+    assert "makes an error" in page.text_content("#details")
+    assert texts(page, "#modules .heat")[:2] == ["∞", "1.0e-7"]
+
+
+def test_a_planted_fault_in_a_fused_op_is_shown_where_compare_puts_it(show, tmp_path):
+    text = LAYERED.replace("x.cos()", "x.cos().pow(2).mean(-1, keepdim=True)\n        b = x.cos() * (b + 1e-6).rsqrt()")
+    module, program = convert_source(tmp_path, text)
+    program.save_onnx(tmp_path / "m.onnx", opset=23)
+    model = onnx.load(tmp_path / "m.onnx")
+    (norm,) = (node for node in model.graph.node if node.op_type == "RMSNormalization")
+    next(one for one in norm.attribute if one.name == "epsilon").f = 1.0
+    onnx.save(model, tmp_path / "m.onnx")
+    found = compare(module, tmp_path / "m.onnx", [np.ones((5, 4), np.float32)])
+    page = show(tmp_path / "m.onnx", comparison=found, source_roots=[tmp_path])
+    assert texts(page, "#ops .alarm .kind") == ["RMSNormalization"]
+    assert texts(page, '.stack [aria-current="true"] .faint') == [str(found.first.origin.source_location)]
+    assert marked(page) == ["x.cos() * (b + 1e-6).rsqrt()"]
+
+
+def test_twenty_thousand_ops_make_no_more_elements_than_a_screenful(show, folder, tmp_path):
+    build = read_build(read_artifact(folder / "m.tmk"))
+    (record,), part = build.table.records, build.parts["main"]
+    more = []
+    for op_id in range(len(record.operations), 20_000):
+        origin = replace(record.operations[1].origins[0], fx_node=f"relu_{op_id}", module_path=f"deep.{op_id}")
+        more.append(replace(record.operations[1], name=f"n{op_id}", outputs=(f"t{op_id}",), origins=(origin,)))
+        part.proto.graph.node.append(onnx.helper.make_node("Relu", [f"t{op_id - 1}"], [f"t{op_id}"]))
+    table = replace(build.table, records=(replace(record, operations=(*record.operations, *more)),))
+    write_asset(replace(build, table=table), tmp_path / "large.tmk")
+    page = show(tmp_path / "large.tmk")
+    page.keyboard.press("End")
+    assert (texts(page, "#count"), texts(page, "#details h3 .faint")) == (["20,000"], ["n19999"])
+    assert (texts(page, "#modules .related .name")[-1], page.locator("*").count() < 2000) == ("19999", True)
+    page.fill("#search", "deep.12345")
+    assert texts(page, "#details h3 .faint") == ["n12345"]

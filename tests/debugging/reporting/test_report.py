@@ -1,0 +1,87 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.sources import LAYERED, convert_source
+from tracemark import UsageError
+from tracemark.debugging import profile, report, strip
+from tracemark.debugging.comparing.comparison import Checkpoint, Comparison, Verdict
+from tracemark.debugging.reading import read_artifact
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reporting")
+    convert_source(folder / "other", LAYERED.replace("relu", "tanh"))[1].save_asset(folder / "other.tmk")
+    convert_source(folder / "source", LAYERED)[1].save_asset(folder / "m.tmk")
+    np.savez(folder / "x.npz", np.ones((5, 4), np.float32))
+    (folder / "profile.json").write_text(json.dumps(profile(folder / "m.tmk", folder / "x.npz", runs=1).to_json()))
+    relu = read_artifact(folder / "m.tmk").records()["main"].operations[1]
+    fault = Checkpoint("main", 1, relu.name, relu.origins[0], Verdict.MAKES_ERROR, 0.5, 0.5, 1e-4)
+    (folder / "comparison.json").write_text(json.dumps(Comparison("main", (fault,), ()).to_json()))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def copies(folder, tmp_path, monkeypatch):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+def data_of(path):
+    return json.loads(re.search(r'type="application/json">(.*?)</script>', Path(path).read_text("utf-8"))[1])
+
+
+@pytest.mark.parametrize(
+    ("options", "heats"),
+    [
+        ("", []),
+        ("--inputs x.npz", ["Time"]),
+        ("--profile profile.json --comparison comparison.json", ["Error", "Time"]),
+    ],
+)
+def test_heat_on_the_command_line(tracemark, options, heats):
+    code, printed = tracemark("report", "m.tmk", "-o", "out/r.html", "--source-root", "source", *options.split())
+    assert (code, printed) == (0, "wrote out/r.html (17 ops)\n")
+    assert [heat["name"] for heat in data_of("out/r.html")["heats"] if heat["ops"] and heat["lines"]] == heats
+
+
+def test_a_stripped_artifact_with_its_symbols_gives_the_same_page():
+    stripped = strip("m.tmk", "shipped/m.tmk")
+    report("m.tmk", "a.html", profile="profile.json")
+    written = report(stripped.path, "b.html", profile="profile.json", symbols=stripped.symbols)
+    assert Path("a.html").read_bytes() == Path("b.html").read_bytes()
+    assert written.notes == ("net.py: the file is not on the import path or under a source root",)
+
+
+def test_the_page_holds_no_path_of_this_machine(tmp_path):
+    report(tmp_path / "m.tmk", "r.html", source_roots=[tmp_path / "source"])
+    assert str(tmp_path) not in Path("r.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        ("other.tmk --profile profile.json", 1, "of another artifact"),
+        ("other.tmk --comparison comparison.json", 1, "of another artifact"),
+        ("m.tmk --profile comparison.json", 1, "not the output of `tracemark profile --json`"),
+        ("m.tmk --comparison profile.json", 1, "not the output of `tracemark compare --json`"),
+        ("m.tmk --comparison x.npz", 1, "not the output of `tracemark compare --json`"),
+        ("m.tmk --comparison absent.json", 1, "cannot read absent.json"),
+        ("m.tmk --inputs x.npz --profile profile.json", 2, "it replaces --profile"),
+        ("m.tmk --threads 2", 2, "they need --inputs"),
+        ("m.tmk -o other.tmk", 2, "must end in .html"),
+    ],
+)
+def test_bad_input_gets_a_message(tracemark, arguments, code, message):
+    got, printed = tracemark("report", *arguments.split())
+    assert (got, message in printed, Path("report.html").exists()) == (code, True, False), printed
+
+
+def test_the_page_never_replaces_what_it_is_made_from():
+    with pytest.raises(UsageError, match=r"must be apart from m\.tmk"):
+        report("m.tmk", "./m.tmk")

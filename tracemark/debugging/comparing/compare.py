@@ -1,0 +1,76 @@
+"""Compares an artifact, op by op, with the model it came from or with another artifact."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tracemark.debugging.comparing.artifact_reference import ArtifactReference
+from tracemark.debugging.comparing.checking import check_against
+from tracemark.debugging.comparing.comparison import Comparison
+from tracemark.debugging.comparing.reference import Reference
+from tracemark.debugging.comparing.tolerances import Limits
+from tracemark.debugging.feeding import Inputs, as_arguments, bind_inputs
+from tracemark.debugging.probing.probe import Probe, initial_states
+from tracemark.debugging.reading import read_artifact
+from tracemark.debugging.sources import Sources
+from tracemark.errors import UsageError
+from tracemark.formats.files import PathLike, map_file
+from tracemark.runtime.inputs import Array
+
+
+def compare(
+    model: Any,
+    artifact: PathLike,
+    inputs: Inputs = (),
+    *,
+    entrypoint: str | None = None,
+    weights: PathLike | Mapping[str, Any] | None = None,
+    simulate: bool = False,
+    tolerance: float | None = None,
+    output_tolerance: float | None = None,
+    atol: float = 0.0,
+    symbols: PathLike | None = None,
+    model_symbols: PathLike | None = None,
+    source_roots: Sequence[PathLike] = (),
+    threads: int | None = None,
+) -> Comparison:
+    """Run both, and name the first op of the artifact that makes an error. Nothing that is passed in is changed.
+
+    `model` is a module, an ExportedProgram, a Converter, a .pt2 file, a `module:function` factory or another artifact.
+    `weights` are those that were given to `convert`, if any. With `simulate`, the model is converted again as the
+    artifact was, and that is run in place of the artifact, with each op in its true precision.
+    `tolerance` bounds the relative error that one op makes, and `output_tolerance` that of an output; by default each
+    follows the precision. Differences up to `atol` do not count.
+    """
+    limits = Limits(tolerance, output_tolerance, atol)
+    stored = read_artifact(artifact, symbols)
+    route, sources = stored.route(entrypoint), Sources(stored.table, source_roots)
+    stored.records()
+    arguments = as_arguments(inputs)
+
+    def arrays_for(reference: Reference) -> Mapping[str, Array]:
+        return bind_inputs(route.signature, reference.arguments, {**reference.states, **initial_states(stored)})
+
+    if isinstance(model, str | os.PathLike) and _is_artifact(Path(model)):
+        if weights is not None or simulate:
+            raise UsageError(f"{os.fspath(model)} is an artifact; giving weights and simulating need the model itself")
+        other = ArtifactReference(read_artifact(model, model_symbols), route.signature, arguments, threads)
+        return check_against(other, Probe(stored, route, arrays_for(other), threads), limits, sources)
+
+    # Only now is torch needed.
+    from tracemark.debugging.comparing.eager_reference import EagerReference
+    from tracemark.debugging.comparing.models import resolve_model
+    from tracemark.debugging.comparing.simulated import Simulated
+
+    resolved = resolve_model(model, weights, route.signature, arguments)
+    arrays = arrays_for(eager := EagerReference(resolved))
+    subject = Simulated(resolved.convert, stored, route, arrays) if simulate else Probe(stored, route, arrays, threads)
+    return check_against(eager, subject, limits, sources)
+
+
+def _is_artifact(path: Path) -> bool:
+    """A saved program is a zip archive, and a factory is no file at all."""
+    if path.suffix in (".pt2", ".tmk", ".onnx"):
+        return path.suffix != ".pt2"
+    return os.path.isdir(path) or (os.path.isfile(path) and bytes(map_file(path)[:2]) != b"PK")

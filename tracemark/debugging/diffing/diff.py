@@ -1,0 +1,82 @@
+"""What changed between two artifacts."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+
+from tracemark.debugging.diffing.changes import Change, Difference
+from tracemark.debugging.diffing.graphs import GraphDiff
+from tracemark.debugging.diffing.interfaces import Renaming, interface_changes, item_changes
+from tracemark.debugging.diffing.weights import weight_change
+from tracemark.debugging.graphs.dataflow import recorded_dataflow, route_dataflow, state_constant
+from tracemark.debugging.reading import read_artifact
+from tracemark.debugging.sources import Sources
+from tracemark.errors import ArtifactError
+from tracemark.formats.artifact import Artifact
+from tracemark.formats.files import PathLike
+from tracemark.formats.signature import Route
+
+_ENGINE_NOTE = "an engine keeps no graph, so ops are compared only by kind and place, and weights only as whole plans"
+
+
+def diff(
+    old: PathLike, new: PathLike, *, symbols: Sequence[PathLike] = (), source_roots: Sequence[PathLike] = ()
+) -> Difference:
+    """The interface, ops, shapes, dtypes and weights that differ. Numbering, and where a line is, do not count.
+
+    `symbols` has the symbol file of each artifact that is stripped, in any order.
+    """
+    before, after = _read_both((old, new), [symbols] if isinstance(symbols, str | os.PathLike) else symbols)
+    sources = Sources(before.table, source_roots), Sources(after.table, source_roots)
+    plans = _plans(before), _plans(after)
+    changes = [*_artifact_changes(before, after), *item_changes("", *plans)]
+    for ours, theirs in _route_pairs(before, after):
+        renaming = Renaming(ours.signature, theirs.signature)
+        changes += interface_changes(ours, theirs, renaming)
+        read = recorded_dataflow if any(plans) else route_dataflow
+        flows = read(before, ours), read(after, theirs)
+        changes += GraphDiff(theirs.signature.name, *flows, sources, renaming).changes()
+    notes = [_ENGINE_NOTE] if any(plans) else []
+    return Difference(before.path, after.path, tuple(changes), (*notes, *_caveats(changes, *sources)))
+
+
+def _read_both(paths: Sequence[PathLike], symbols: Sequence[PathLike]) -> list[Artifact]:
+    artifacts = [read_artifact(path) for path in paths]
+    for file in symbols:
+        refusals = []
+        for side, path in enumerate(paths):
+            try:
+                artifacts[side] = read_artifact(path, file)
+            except ArtifactError as error:
+                refusals.append(str(error))
+        if len(refusals) == len(paths):
+            raise ArtifactError("\n".join(dict.fromkeys(refusals)))
+    return artifacts
+
+
+def _route_pairs(old: Artifact, new: Artifact) -> list[tuple[Route, Route]]:
+    if len(old.routes) == len(new.routes) == 1:
+        return [(old.routes[0], new.routes[0])]
+    return [(ours, one) for ours in old.routes for one in new.routes if ours.signature.name == one.signature.name]
+
+
+def _plans(artifact: Artifact) -> dict[str, str]:
+    plans = {name: part.engine.plan() for name, part in artifact.parts.items() if part.engine}
+    return {f"plan of {name}": f"SHA-256 {hashlib.sha256(plan).hexdigest()[:12]}" for name, plan in plans.items()}
+
+
+def _artifact_changes(old: Artifact, new: Artifact) -> Iterator[Change]:
+    before, after = ({f"entry point {route.signature.name}": "" for route in one.routes} for one in (old, new))
+    yield from item_changes("", before, after)
+    olds, news = ({state.spec.name: state_constant(state) for state in one.states} for one in (old, new))
+    for name in olds | news:
+        yield from weight_change("", olds.get(name), news.get(name), None, None)
+
+
+def _caveats(changes: Sequence[Change], old: Sources, new: Sources) -> Iterator[str]:
+    """For the files whose lines the text of the difference quotes, or would."""
+    shown = (("new", new, one.new) if one.new else ("old", old, one.old) for one in changes)
+    files = {(side, site.location.file_name): sources for side, sources, site in shown if site and site.location}
+    for (side, name), sources in files.items():
+        if caveat := sources[name].caveat:
+            yield f"{name} ({side}): {caveat}"

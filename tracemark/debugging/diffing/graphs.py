@@ -1,0 +1,128 @@
+"""Compares the ops and weights of two entry points."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+
+from tracemark.debugging.diffing.changes import Action, Change, Site
+from tracemark.debugging.diffing.interfaces import Renaming, type_text
+from tracemark.debugging.diffing.pairing import pair_nodes
+from tracemark.debugging.diffing.weights import weight_change
+from tracemark.debugging.graphs.dataflow import Constant, Dataflow, Node, Operand, Result
+from tracemark.debugging.principal import principal_origin
+from tracemark.debugging.sources import Sources
+
+
+class GraphDiff:
+    def __init__(
+        self, entrypoint: str, old: Dataflow, new: Dataflow, sources: tuple[Sources, Sources], renaming: Renaming
+    ) -> None:
+        self._entrypoint = entrypoint
+        self._old, self._new = old, new
+        self._sources = sources
+        self._renaming = renaming
+        self._successors = pair_nodes(old, new, sources)
+        self._predecessors = {after: before for before, after in self._successors.items()}
+
+    def changes(self) -> Iterator[Change]:
+        for name, before in self._old.outputs.items():
+            after = self._new.outputs.get(output := self._renaming.tensors.get(name, name))
+            if after is not None and (detail := self._rewiring(before, after)):
+                yield Change(self._entrypoint, "interface", "changed", f"source of output {output}", (detail,))
+        for node in self._old.nodes:
+            if node not in self._successors:
+                yield self._op_change("removed", node, None, _results(node))
+        for node in self._new.nodes:
+            if (predecessor := self._predecessors.get(node)) is None:
+                yield self._op_change("added", None, node, _results(node))
+            elif details := tuple(self._differences(predecessor, node)):
+                yield self._op_change("changed", predecessor, node, details)
+        yield from self._weight_changes()
+
+    def _op_change(self, action: Action, old: Node | None, new: Node | None, details: tuple[str, ...]) -> Change:
+        kinds = " -> ".join(dict.fromkeys(node.record.kind for node in (old, new) if node))
+        return Change(self._entrypoint, "op", action, kinds, tuple(filter(None, details)), *self._sites(old, new))
+
+    def _differences(self, old: Node, new: Node) -> Iterator[str]:
+        if old.record.kind != new.record.kind:
+            yield ""
+        for name in {**old.attributes, **new.attributes}:
+            if old.attributes.get(name) != new.attributes.get(name):
+                yield f"{name} {old.attributes.get(name, 'unset')} -> {new.attributes.get(name, 'unset')}"
+        for position, (before, after) in enumerate(zip_longest(old.operands, new.operands, fillvalue="")):
+            if detail := self._rewiring(before, after):
+                yield f"operand {position}: {detail}"
+        if len(old.results) != len(new.results):
+            yield f"results {len(old.results)} -> {len(new.results)}"
+        for ours, theirs in zip(old.results, new.results, strict=False):
+            if ours and theirs and not self._renaming.same_shape(ours.shape, theirs.shape):
+                yield f"{type_text(ours)} -> {type_text(theirs)}"
+            elif ours and theirs and ours.dtype != theirs.dtype:
+                yield f"{ours.dtype} -> {theirs.dtype}"
+
+    def _rewiring(self, old: Operand, new: Operand) -> str | None:
+        """Nothing is said where an added or removed op, or the comparison of weights, says it already."""
+        match old, new:
+            case Result(node, _), _ if node not in self._successors:
+                return None
+            case _, Result(node, _) if node not in self._predecessors:
+                return None
+            case Result(), Result() if new == (self._successors[old.node], old.position):
+                return None
+            case str(), str() if self._renaming.tensors.get(old, old) == new:
+                return None
+            case Constant(), Constant() if None in (old.literal, new.literal) or old.literal == new.literal:
+                return None
+        return f"{_operand_text(old)} -> {_operand_text(new)}"
+
+    def _weight_changes(self) -> Iterator[Change]:
+        """Weights pair by the operand that they are, and those of added and removed ops by name."""
+        olds, news = _first_readers(self._old), _first_readers(self._new)
+        slots = [
+            pair for old, new in self._successors.items() for pair in zip(old.operands, new.operands, strict=False)
+        ]
+        slots += [(one, self._new.outputs.get(name, "")) for name, one in self._old.outputs.items()]
+        pairs = {(old, new) for old, new in slots if isinstance(old, Constant) and isinstance(new, Constant)}
+        paired = {one for pair in pairs for one in pair}
+        named = {one.name: one for one in news if one.is_named}
+        pairs |= {(old, named[old.name]) for old in olds if old.name in named and not {old, named[old.name]} <= paired}
+        paired = {one for pair in pairs for one in pair}
+        order = {one: position for position, one in enumerate((*olds, *news))}
+        lone = [(one, None) for one in olds if one not in paired] + [(None, one) for one in news if one not in paired]
+        for old, new in (*sorted(pairs, key=lambda pair: (order[pair[1]], order[pair[0]])), *lone):
+            if any(one and one.literal is None for one in (old, new)):
+                sites = self._sites(olds[old] if old else None, news[new] if new else None)
+                yield from weight_change(self._entrypoint, old, new, *sites)
+
+    def _sites(self, old: Node | None, new: Node | None) -> tuple[Site | None, Site | None]:
+        return _site(old, self._sources[0]) if old else None, _site(new, self._sources[1]) if new else None
+
+
+def _site(node: Node, sources: Sources) -> Site:
+    origin = principal_origin(node.record)
+    at = origin.source_location if origin else None
+    text = sources[at.file_name].lines.get(at.line, "").strip() if at else ""
+    return Site(node.part, node.record.op_id, node.record.name, origin.module_path if origin else "", at, text)
+
+
+def _results(node: Node) -> tuple[str, ...]:
+    return tuple(type_text(spec) for spec in node.results if spec)
+
+
+def _first_readers(flow: Dataflow) -> dict[Constant, Node | None]:
+    """None for a weight that is only an output."""
+    readers: dict[Constant, Node | None] = {}
+    for node, operands in (*((node, node.operands) for node in flow.nodes), (None, flow.outputs.values())):
+        for operand in operands:
+            if isinstance(operand, Constant):
+                readers.setdefault(operand, node)
+    return readers
+
+
+def _operand_text(operand: Operand) -> str:
+    if isinstance(operand, Constant):
+        return operand.literal or operand.name
+    if isinstance(operand, str):
+        return operand or "none"
+    origin = principal_origin(operand.node.record)
+    which = f"result {operand.position} of " if len(operand.node.results) > 1 else ""
+    return which + operand.node.record.kind + (f" at {origin.source_location}" if origin and origin.call_stack else "")

@@ -1,0 +1,141 @@
+"""Answers, both ways, which source a node came from and which nodes a piece of source became."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from difflib import get_close_matches
+
+from tracemark.debugging.explaining.explanation import Explanation, Match
+from tracemark.debugging.graphs.onnx_graph import OnnxGraph
+from tracemark.debugging.kernels.mentions import Mentions, failed_kind, failed_nodes
+from tracemark.debugging.reading import read_artifact
+from tracemark.debugging.selection import narrow
+from tracemark.debugging.sources import Sources
+from tracemark.errors import ArtifactError, UsageError
+from tracemark.formats.artifact import Artifact, StoredGraph
+from tracemark.formats.files import PathLike
+from tracemark.formats.places import Place, same_file
+
+_PRINTED_PLACE = re.compile(r"[^\s'\"(]+\.py:\d+(?::\d+)?")
+_TENSORRT_SIGNS = ("ForeignNode[", "[ONNX Layer:", "_myl", "PWN(", "+")
+_LONGEST_QUOTED = 80
+_SUGGESTIONS = 3
+_BETWEEN_ENDS = "TensorRT names only the ends of a fused region; these are the ops that lie between them"
+_BY_NAME = "found by name alone; if the engine fused others with them, those are not listed"
+
+
+def explain(
+    artifact: PathLike,
+    query: str,
+    *,
+    entrypoint: str | None = None,
+    symbols: PathLike | None = None,
+    source_roots: Sequence[PathLike] = (),
+) -> Explanation:
+    """Look up a node, a tensor, a kernel, an engine's error message, `file.py:42` or a module's path.
+
+    Every entry point is searched unless one is named. Only a name that ONNX Runtime made up needs the model loaded.
+    """
+    if not isinstance(query, str) or not (query := query.strip()):
+        raise UsageError("the query must be text: a node, a tensor, an error message, file.py:42 or a module's path")
+    contents = read_artifact(artifact, symbols, verify=False)
+    records = contents.records()
+    parts = records if entrypoint is None else dict.fromkeys(step.part for step in contents.route(entrypoint).steps)
+    searches = [_Search(contents, part, query) for part in parts if part in records]
+    is_about_source = any(search.is_about_source() for search in searches)
+    stages: list[Callable[[_Search], Iterator[Match]]] = [_Search.recorded, _Search.operands]
+    for stage in stages + ([] if is_about_source else [_Search.kernels, _Search.mentioned]):
+        if matches := tuple(match for search in searches for match in stage(search)):
+            return Explanation(query, matches, Sources(contents.table, source_roots), len(contents.parts) > 1)
+    shown = query if len(query) <= _LONGEST_QUOTED else f"{query[:_LONGEST_QUOTED]}..."
+    hint = next(filter(None, (search.hint() for search in searches)), None)
+    raise UsageError(f"nothing in {contents.path} matches {shown!r}" + (f"; {hint}" if hint else ""))
+
+
+class _Search:
+    """One query in one part. Each stage costs more than the one before."""
+
+    def __init__(self, artifact: Artifact, part: str, query: str) -> None:
+        self._artifact, self._part, self._query = artifact, part, query
+        self._record = artifact.records()[part]
+        self._mentions = Mentions(self._record)
+        self._modules = {origin.module_path for op in self._record.operations for origin in op.origins} - {""}
+        self._place = None if _is_message(query) else Place.parse(query)
+
+    def is_about_source(self) -> bool:
+        """Whether the query reads as a place or a module, even one that has no ops."""
+        steps = {step for path in self._modules for step in path.split(".")}
+        is_path = not _is_message(self._query) and self._query.partition(".")[0] in {*steps, "*"}
+        return self._place is not None or is_path
+
+    def recorded(self) -> Iterator[Match]:
+        query, operations = self._query, self._record.operations
+        if op := self._mentions.nodes.get(query):
+            yield Match("node", query, self._part, (op,))
+        elif op := self._mentions.tensors.get(query):
+            yield Match("tensor", query, self._part, (op,))
+        if self._place and (found := narrow(operations, lines=[query])):
+            yield Match("line", query, self._part, tuple(found))
+        if found := narrow(operations, modules=[query]):
+            yield Match("module", query, self._part, tuple(found))
+
+    def operands(self) -> Iterator[Match]:
+        """An input or a weight, which no op makes."""
+        if self._place or _is_message(self._query) or (stored := self._graph()) is None:
+            return
+        hidden = [alias for alias, name in self._artifact.table.hidden.items() if name == self._query]
+        if readers := OnnxGraph(stored.model).readers(self._query, *hidden):
+            found = (self._mentions.tensors.get(name) for node in readers for name in node.outputs[:1])
+            yield Match("operand", self._query, self._part, tuple(filter(None, found)))
+
+    def kernels(self) -> Iterator[Match]:
+        """A name from ONNX Runtime's profile, or each node that its error quotes."""
+        for name in failed_nodes(self._query) or ([] if _is_message(self._query) else [self._query]):
+            name = name.removesuffix("_kernel_time")
+            if (op := self._mentions.nodes.get(name)) and failed_kind(self._query, name) in (None, op.kind):
+                yield Match("node", name, self._part, (op,))
+            elif self._graph() is not None:
+                # This imports ONNX Runtime, which the other queries must not wait for.
+                from tracemark.debugging.explaining.kernel_queries import kernel_matches
+
+                yield from kernel_matches(self._artifact, self._part, name)
+
+    def mentioned(self) -> Iterator[Match]:
+        """TensorRT's messages and layers, and Tracemark's own errors, spell out what they mean."""
+        query = self._query
+        if found := self._mentions.operations(" ".join(failed_nodes(query)) or query):
+            note = "" if "[ONNX Layer:" in query else _BETWEEN_ENDS if "ForeignNode[" in query else _BY_NAME
+            yield Match("mention", query, self._part, tuple(found), note=note)
+            return
+        for place in dict.fromkeys(_PRINTED_PLACE.findall(query)):
+            if found := narrow(self._record.operations, lines=[place]):
+                yield Match("line", place, self._part, tuple(found))
+
+    def hint(self) -> str | None:
+        if "__myl_" in self._query:
+            return "TensorRT has this layer's nodes under Metadata in trtexec's --exportLayerInfo, so paste that too"
+        if self._place:
+            return self._nearby_lines(self._place)
+        names = [*self._mentions.nodes, *self._mentions.tensors, *sorted(self._modules)]
+        if any(f".{self._query}." in f"{path}." for path in self._modules):
+            return f"a module's path starts at the root, so try {'*.' + self._query!r}"
+        close = [] if _is_message(self._query) else get_close_matches(self._query, names, _SUGGESTIONS, 0.75)
+        return f"the closest names are {', '.join(close)}" if close else None
+
+    def _nearby_lines(self, place: Place) -> str:
+        frames = self._record.frames()
+        if not (lines := {frame.line for frame in frames if same_file(place.file_name, frame.file_name)}):
+            return f"its ops come from {', '.join(sorted({frame.file_name for frame in frames})) or 'no known file'}"
+        nearest = sorted(lines, key=lambda line: abs(line - (place.lines or range(0)).start))[:_SUGGESTIONS]
+        return f"the nearest lines with ops are {', '.join(map(str, sorted(nearest)))}"
+
+    def _graph(self) -> StoredGraph | None:
+        """An engine has none, and neither has an ONNX file that came without its weights."""
+        try:
+            return self._artifact.parts[self._part].graph()
+        except ArtifactError:
+            return None
+
+
+def _is_message(query: str) -> bool:
+    """As opposed to one name, of which ONNX Runtime makes some with a space, such as "fused Conv_3"."""
+    return len(query.split()) > 2 or any(sign in query for sign in _TENSORRT_SIGNS)

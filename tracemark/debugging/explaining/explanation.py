@@ -1,0 +1,143 @@
+"""The answer to a query, as data, as text and as JSON."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tracemark.debugging.costs import main_operations, main_origins
+from tracemark.debugging.excerpts import as_text, render_stack
+from tracemark.debugging.inspecting.listing import operation_report
+from tracemark.debugging.sources import Sources
+from tracemark.formats.locations import Origin, Position, SourceLocation
+from tracemark.formats.records import OperationRecord
+
+Role = Literal["node", "tensor", "operand", "kernel", "inserted kernel", "mention", "line", "module"]
+
+_MOST_IN_FULL = 12
+_MOST_ORIGINS = 8
+_MOST_NAMED = 6
+_FOR_TOOLS_ONLY = ("fx_values",)
+_HEADINGS: dict[Role, str] = {
+    "tensor": "the tensor {name} is a result of {count}",
+    "operand": "the tensor {name} is read by {count}",
+    "kernel": "the {kind} kernel {name} replaced {count}",
+    "inserted kernel": "the {kind} kernel {name} was inserted for {count}",
+    "mention": "the text names {count}",
+    "line": "{name} became {count}",
+    "module": "the module {name} became {count}",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """One thing that the query names, in one part."""
+
+    role: Role
+    name: str
+    part: str
+    operations: tuple[OperationRecord, ...]
+    folded: tuple[OperationRecord, ...] = ()
+    """For a kernel: the ops that made its constant operands, and no longer run."""
+    kernel_kind: str = ""
+    note: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    query: str
+    matches: tuple[Match, ...]
+    _sources: Sources = field(repr=False, compare=False)
+    _names_parts: bool = field(repr=False, compare=False)
+
+    @property
+    def operations(self) -> tuple[OperationRecord, ...]:
+        """Of all the matches, once each."""
+        found = {(match.part, op.op_id): op for match in self.matches for op in match.operations}
+        return tuple(found.values())
+
+    def to_json(self) -> dict[str, object]:
+        matches = [
+            {key: getattr(match, key) for key in ("role", "name", "part", "kernel_kind", "note")}
+            | {key: list(map(operation_report, getattr(match, key))) for key in ("operations", "folded")}
+            for match in self.matches
+        ]
+        return {"query": self.query, "matches": matches}
+
+    def __str__(self) -> str:
+        return "\n\n".join(as_text(self._describe(match)).strip("\n") for match in self.matches)
+
+    def _describe(self, match: Match) -> Iterator[str]:
+        operations = match.operations
+        if self._names_parts:
+            yield f"in {match.part}:"
+        if heading := _HEADINGS.get(match.role):
+            count = f"{len(operations)} op{'s' * (len(operations) != 1)}"
+            yield heading.format(name=match.name, kind=match.kernel_kind, count=count)
+        if match.note:
+            yield f"({match.note})"
+        if match.folded:
+            yield f"its constants come from {_named(match.folded)}"
+        if match.role in ("line", "module") or len(operations) > _MOST_IN_FULL:
+            yield from _table(operations)
+            return
+        printer, first = _StackPrinter(self._sources), main_operations(match.kernel_kind, operations)
+        for op in sorted(operations, key=lambda op: op not in first):
+            yield from ("", f"{op.name}: {op.kind} -> {', '.join(op.outputs)}", *_metadata(op), *printer.origins(op))
+
+
+def _named(operations: Sequence[OperationRecord]) -> str:
+    more = len(operations) - _MOST_NAMED
+    return ", ".join(op.name for op in operations[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def _table(operations: Sequence[OperationRecord]) -> Iterator[str]:
+    def row(op: OperationRecord) -> tuple[str, ...]:
+        origin = next(iter(main_origins(op)), None)
+        if origin is None:
+            return op.name, op.kind, "", "", ""
+        return op.name, op.kind, origin.torch_op, str(origin.source_location or "(no trace)"), origin.module_path
+
+    rows = list(map(row, operations))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for cells in rows:
+        yield "".join(f"  {cell:{width}}" for cell, width in zip(cells, widths, strict=True)).rstrip()
+
+
+def _metadata(op: OperationRecord) -> Iterator[str]:
+    for entry in op.metadatas:
+        value = entry.value.plain()
+        if entry.key not in _FOR_TOOLS_ONLY and (value != [] or entry.key == "passes"):
+            text = ", ".join(map(str, value)) or "none" if isinstance(value, list) else value
+            yield f"  {entry.key.replace('_', ' ')}: {text}"
+
+
+class _StackPrinter:
+    """Prints each call stack only as far as where it joins one that was printed before."""
+
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+        self._printed: set[tuple[SourceLocation, ...]] = set()
+
+    def origins(self, op: OperationRecord) -> Iterator[str]:
+        first = main_origins(op)
+        for origin in sorted(op.origins, key=lambda origin: origin not in first)[:_MOST_ORIGINS]:
+            yield from self._origin(origin)
+        if len(op.origins) > _MOST_ORIGINS:
+            yield f"  and from {len(op.origins) - _MOST_ORIGINS} more, which --json lists"
+
+    def _origin(self, origin: Origin) -> Iterator[str]:
+        owner = origin.module_class.rpartition(".")[2]
+        module = (origin.module_path or "the root module") + (f" ({owner})" if owner else "")
+        relation = "derived from" if origin.position == Position.DERIVED else "from"
+        yield f"  {relation} {origin.torch_op} in {module}"
+        if origin.source_location is None:
+            yield f"    no trace; its FX node is {origin.fx_node}"
+            return
+        # The frames inside torch only repeat what the op's name says.
+        stack = origin.call_stack[origin.call_stack.index(origin.source_location) :]
+        tails = [stack[depth:] for depth in range(len(stack))]
+        fresh = sum(tail not in self._printed for tail in tails)
+        self._printed.update(tails)
+        yield from render_stack(stack[:fresh], self._sources, "    ")
+        if fresh < len(stack):
+            yield f"    {stack[fresh]}, and on as above"

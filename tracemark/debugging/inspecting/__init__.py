@@ -1,0 +1,1 @@
+"""`inspect`: what an artifact holds."""

@@ -1,0 +1,113 @@
+"""What an artifact holds. Needs neither torch, onnx nor ONNX Runtime, and reads no weight."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+from tracemark.debugging.graphs.stored_weights import stored_weights
+from tracemark.debugging.inspecting.inventory import Grouping, InspectedPart, Inspection
+from tracemark.debugging.reading import read_artifact
+from tracemark.debugging.selection import narrow, same_file
+from tracemark.debugging.sources import Sources
+from tracemark.errors import ArtifactError, UsageError
+from tracemark.formats.artifact import Artifact, StoredGraph
+from tracemark.formats.files import PathLike, path_text
+from tracemark.formats.records import DebugInfoRecord
+from tracemark.formats.signature import Condition, Signature
+
+
+def inspect(
+    artifact: PathLike,
+    *,
+    by: Grouping = "line",
+    annotate: PathLike | None = None,
+    entrypoint: str | None = None,
+    lines: Sequence[str] = (),
+    modules: Sequence[str] = (),
+    kinds: Sequence[str] = (),
+    symbols: PathLike | None = None,
+    source_roots: Sequence[PathLike] = (),
+) -> Inspection:
+    """The interface, sizes and ops. `lines` (such as "model.py:42"), `modules` and `kinds` filter the ops.
+
+    The result prints its ops `by` line, module or op, or its weights; with `annotate`, it prints that source file.
+    """
+    if by not in get_args(Grouping):
+        raise UsageError(f"ops cannot be listed by {by!r}; choose one of: {', '.join(get_args(Grouping))}")
+    opened = read_artifact(artifact, symbols)
+    hidden, notes = opened.table.hidden, []
+    try:
+        records = opened.records()
+    except ArtifactError as error:
+        if annotate is not None or lines or modules or kinds:
+            raise
+        records, notes = {}, [f"there are no ops to list: {error}"]
+
+    routes = opened.routes if entrypoint is None else (opened.route(entrypoint),)
+    try:
+        graphs = {name: part.graph() for name, part in opened.parts.items()}
+        weights = {name: list(stored_weights(name, graph, hidden)) for name, graph in graphs.items()}
+    except (ArtifactError, ValueError) as error:
+        graphs, weights = {}, {}
+        notes.append(f"the weights cannot be listed: {error}")
+    parts = {}
+    for name in dict.fromkeys(step.part for route in routes for step in route.steps):
+        every = records[name].operations if name in records else None
+        kept = tuple(narrow(every or (), lines=lines, modules=modules, kinds=kinds))
+        signature = _with_reasons(opened.parts[name].signature, hidden)
+        own = tuple(weight for _, weight in weights.get(name, ()))
+        parts[name] = InspectedPart(signature, own, None if every is None else len(every), kept)
+    if (lines or modules or kinds) and not any(part.operations for part in parts.values()):
+        notes.append("no op passes the filters")
+
+    files, sources = _files(records), Sources(opened.table, source_roots)
+    distinct = {place: weight.nbytes for found in weights.values() for place, weight in found}
+    return Inspection(
+        opened.path,
+        opened.format,
+        _file_bytes(opened, graphs),
+        sum(distinct.values()) if weights else None,
+        len(opened.debug_table),
+        opened.table.build_id,
+        bool(opened.table.precision_plan),
+        tuple(replace(route, signature=_with_reasons(route.signature, hidden)) for route in routes),
+        parts,
+        tuple(state.spec for state in opened.states),
+        {role: os.path.relpath(path, opened.path) for role, path in opened.user_files.items()},
+        {name: sources[name] for name in files},
+        tuple(notes),
+        by,
+        None if annotate is None else _one_file(path_text(annotate), files),
+    )
+
+
+def _with_reasons(signature: Signature, hidden: Mapping[str, str]) -> Signature:
+    def restored(one: Condition) -> Condition:
+        shared = hidden.get(one.expression, one.reason)
+        return Condition(one.expression, hidden.get(f"{signature.name}: {one.expression}", shared))
+
+    return replace(signature, conditions=tuple(map(restored, signature.conditions)))
+
+
+def _files(records: Mapping[str, DebugInfoRecord]) -> list[str]:
+    return sorted({frame.file_name for record in records.values() for frame in record.frames()})
+
+
+def _one_file(wanted: str, files: Sequence[str]) -> str:
+    found = [wanted] if wanted in files else [name for name in files if same_file(wanted, name)]
+    if len(found) == 1:
+        return found[0]
+    problem = f"{wanted} could be any of" if found else f"no op came from {wanted}; the records name"
+    raise UsageError(f"{problem}: {', '.join(found or files) or 'no file'}")
+
+
+def _file_bytes(artifact: Artifact, graphs: Mapping[str, StoredGraph]) -> int:
+    path = Path(artifact.path)
+    if path.is_dir():
+        files = set(path.rglob("*"))
+    else:
+        locations = (location for graph in graphs.values() for location in graph.data if artifact.format != "asset")
+        files = {path, *(path.parent / location for location in locations)}
+    return sum(file.stat().st_size for file in files if os.path.isfile(file))

@@ -1,0 +1,1 @@
+"""What the names that engines make up stand for, which explaining and profiling both need."""

@@ -1,0 +1,1 @@
+"""Runs an artifact one op at a time, for watching and comparing."""

@@ -1,0 +1,121 @@
+"""Finds where a model's time goes, by source line, module and op kind."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, median
+
+from tracemark.debugging.feeding import Inputs
+from tracemark.debugging.profiling.charging import (
+    Average,
+    Measurement,
+    kernel_times,
+    line_times,
+    module_times,
+    origin_times,
+)
+from tracemark.debugging.profiling.kernel_events import read_layer_info, read_recording
+from tracemark.debugging.profiling.measuring import measure
+from tracemark.debugging.profiling.perfetto import write_trace
+from tracemark.debugging.profiling.recognition import recognize_onnxruntime, recognize_tensorrt
+from tracemark.debugging.profiling.timings import Profile, records_digest
+from tracemark.debugging.reading import read_artifact
+from tracemark.debugging.sources import Sources
+from tracemark.errors import ArtifactError, UsageError
+from tracemark.formats.artifact import Artifact
+from tracemark.formats.files import PathLike, path_text
+from tracemark.runtime.executor import EngineOptions
+
+_LEAST_FIT = 0.5
+"""Of the kernels of a profile from ONNX Runtime. Below this it is taken to be of another model."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Timed:
+    measurements: Sequence[Measurement]
+    runs: int
+    average: Average
+    notes: Sequence[str] = ()
+
+
+def profile(
+    artifact: PathLike,
+    inputs: Inputs | None = None,
+    *,
+    recorded: PathLike | None = None,
+    layer_info: PathLike | None = None,
+    entrypoint: str | None = None,
+    runs: int = 10,
+    warmup: int = 2,
+    threads: int | None = None,
+    trace: PathLike | None = None,
+    symbols: PathLike | None = None,
+    source_roots: Sequence[PathLike] = (),
+) -> Profile:
+    """Time `runs` runs on `inputs`, or read a profile `recorded` by ONNX Runtime or by trtexec.
+
+    The first `warmup` runs never count. `layer_info` is trtexec's, and `trace` is a file to write for Perfetto.
+    """
+    if inputs is not None and recorded is not None:
+        raise UsageError("give inputs to run on or a recorded profile, not both")
+    if layer_info is not None and recorded is None:
+        raise UsageError("layer information goes with a profile that trtexec recorded")
+    if not isinstance(runs, int) or not isinstance(warmup, int) or runs < 1 or warmup < 0:
+        raise UsageError(f"runs must be an int from 1 and warmup an int from 0, not {runs!r} and {warmup!r}")
+    if trace is not None:
+        _refuse_overwriting(trace, artifact, inputs, recorded, layer_info, symbols)
+    contents = read_artifact(artifact, symbols)
+    records = contents.records()
+    if recorded is None:
+        timed = _run(contents, entrypoint, () if inputs is None else inputs, EngineOptions(threads, None), runs, warmup)
+    else:
+        timed = _read(contents, entrypoint, recorded, layer_info, warmup)
+    if trace is not None:
+        write_trace(trace, Path(contents.path).name, timed.measurements)
+    kernels = kernel_times(timed.measurements, timed.average)
+    origins = origin_times(kernels, records)
+    lines = line_times(origins, Sources(contents.table, source_roots))
+    notes = tuple(filter(None, timed.notes))
+    return Profile(timed.runs, kernels, lines, module_times(origins), records_digest(contents), notes)
+
+
+def _run(
+    artifact: Artifact, entrypoint: str | None, inputs: Inputs, options: EngineOptions, runs: int, warmup: int
+) -> _Timed:
+    """The runs are alike, so the median drops whatever else the machine was doing."""
+    measurements = measure(artifact, artifact.route(entrypoint), inputs, options, runs, warmup)
+    kept = min((len(measurement.runs) for measurement in measurements), default=runs)
+    return _Timed(measurements, kept, median, [f"ONNX Runtime's profiler filled up after {kept} runs" * (kept < runs)])
+
+
+def _read(
+    artifact: Artifact, entrypoint: str | None, path: PathLike, layer_info: PathLike | None, warmup: int
+) -> _Timed:
+    """Runs in production differ in their sizes and branches, so the mean is what they cost."""
+    recording = read_recording(path)
+    is_part = entrypoint in artifact.parts
+    parts = [entrypoint] if entrypoint and is_part else sorted({one.part for one in artifact.route(entrypoint).steps})
+    if recording.averaged_runs:
+        found = recognize_tensorrt(artifact, parts, recording, read_layer_info(layer_info) if layer_info else {})
+        return _Timed([found.measurement], recording.averaged_runs, fmean, [found.note])
+    if layer_info is not None:
+        raise UsageError(f"{path_text(path)} is from ONNX Runtime, and layer information goes only with trtexec's")
+    runs, notes = recording.runs[warmup:], []
+    if not runs:
+        runs = recording.runs[-1:]
+        notes.append("the profile is too short to leave out the warm-up, so only its last run is counted")
+    if not any(runs):
+        raise ArtifactError(f"{path_text(path)} records no kernel")
+    found = recognize_onnxruntime(artifact, parts, runs)
+    if found.fit < _LEAST_FIT:
+        raise ArtifactError(f"{path_text(path)} is not a profile of {artifact.path}: most of its kernels are unknown")
+    if others := sorted(recording.providers - {"CPUExecutionProvider"}):
+        notes.append(f"the times of kernels on {', '.join(others)} are those that the host waited")
+    return _Timed([found.measurement], len(runs), fmean, [found.note, *notes])
+
+
+def _refuse_overwriting(trace: PathLike, *given: object) -> None:
+    target = Path(path_text(trace)).resolve()
+    if any(isinstance(path, str | os.PathLike) and Path(path).resolve() == target for path in given):
+        raise UsageError(f"the trace would overwrite {path_text(trace)}, which is being read")

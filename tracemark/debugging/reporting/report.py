@@ -1,0 +1,57 @@
+"""Writes the report."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tracemark.debugging.comparing.comparison import Comparison
+from tracemark.debugging.excerpts import as_text
+from tracemark.debugging.profiling.timings import Profile
+from tracemark.debugging.reading import read_artifact
+from tracemark.debugging.repetition import counted
+from tracemark.debugging.reporting.contents import Contents
+from tracemark.debugging.reporting.heat import comparison_heat, profile_heat
+from tracemark.debugging.reporting.rendering import render_page
+from tracemark.debugging.sources import Sources
+from tracemark.errors import UsageError
+from tracemark.formats.files import PathLike, path_text, replacing
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    path: str
+    operation_count: int
+    notes: tuple[str, ...]
+    """What the page cannot show, such as a source file that has changed since the conversion."""
+
+    def __str__(self) -> str:
+        written = f"wrote {self.path} ({counted(self.operation_count, 'op')})"
+        return as_text([written, *(f"note: {note}" for note in self.notes)])
+
+
+def report(
+    artifact: PathLike,
+    output: PathLike,
+    *,
+    profile: Profile | PathLike | None = None,
+    comparison: Comparison | PathLike | None = None,
+    symbols: PathLike | None = None,
+    source_roots: Sequence[PathLike] = (),
+) -> Report:
+    """Write one HTML page that needs no network. It holds the whole text of each source file that is found.
+
+    Heat comes from a `profile` or a `comparison` of this artifact: the result itself, or a file of its JSON.
+    """
+    path, opened = path_text(output), read_artifact(artifact, symbols)
+    given = (one for one in (artifact, symbols, profile, comparison) if isinstance(one, str | os.PathLike))
+    if clash := next((one for one in given if Path(path).resolve().is_relative_to(Path(one).resolve())), None):
+        raise UsageError(f"the report {path} must be apart from {os.fspath(clash)}, which it is made from")
+    contents, sources = Contents(opened), Sources(opened.table, source_roots)
+    heats = [] if comparison is None else [comparison_heat(comparison, contents)]
+    heats += [] if profile is None else [profile_heat(profile, contents)]
+    page = render_page(Path(os.path.abspath(opened.path)).name, contents.tables(sources) | {"heats": heats})
+    with replacing(path) as file:
+        file.write(page)
+    notes = tuple(f"{name}: {sources[name].caveat}" for name in contents.file_indexes if sources[name].caveat)
+    return Report(path, len(contents.operations), (*contents.notes, *notes))

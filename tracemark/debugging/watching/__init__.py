@@ -1,0 +1,1 @@
+"""`check_finite`, `capture` and `find_first`: the tensors inside one run."""

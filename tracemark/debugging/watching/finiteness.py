@@ -1,0 +1,135 @@
+"""Finds where the first harmful NaN or infinity of a run arose."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tracemark.debugging.attribution import main_origin, render_origin
+from tracemark.debugging.excerpts import as_text
+from tracemark.debugging.feeding import Inputs
+from tracemark.debugging.probing.probe import open_probe
+from tracemark.debugging.probing.subject import OperationFailed, Subject
+from tracemark.debugging.sources import Sources
+from tracemark.debugging.watching.harm import Harm, Judge
+from tracemark.debugging.watching.non_finite import Cause, NonFinite
+from tracemark.formats.files import PathLike
+from tracemark.runtime.inputs import Array
+
+_HOW = {
+    Cause.INPUT: "comes in with the input {tensor!r}",
+    Cause.STATE: "comes in with the state {tensor!r}",
+    Cause.WEIGHT: "is stored in the weight {tensor!r}",
+    Cause.CONSTANT: "is a constant",
+    Cause.OVERFLOW: "is an overflow",
+    Cause.POLE: "is the exact result",
+    Cause.UNDEFINED: "is an undefined result",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class FiniteCheck:
+    harm: Harm | None
+    """Found with the ops run one at a time."""
+    not_finite: tuple[str, ...]
+    """The outputs and new states of the fully optimised run that hold a NaN or an infinity."""
+    outputs: Mapping[str, Array] = field(repr=False, compare=False)
+    """Of that run, without the new states. There are none if it failed."""
+    notes: tuple[str, ...] = ()
+    excerpt: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return self.harm is None and not self.not_finite
+
+    def to_json(self) -> dict[str, Any]:
+        harm = self.harm and _report(self.harm)
+        return {"passed": self.passed, "harm": harm, "not_finite": self.not_finite, "notes": self.notes}
+
+    def __str__(self) -> str:
+        return as_text([*self._finding(), *(f"note: {note}" for note in self.notes)])
+
+    def _finding(self) -> Iterator[str]:
+        if self.harm is None and self.not_finite:
+            yield f"not finite: {', '.join(self.not_finite)}"
+            yield "no op does harm when run alone, so the fault is in the engine's own rewrites of the graph"
+        elif self.harm is None:
+            yield "no harmful NaN or infinity"
+        else:
+            source, changer = self.harm.source, self.harm.changed_by
+            yield f"first harmful {_headline(source)} {source.origin or source.operation.name}"
+            yield from (f"  {line}" for line in self.excerpt)
+            elements = f"{source.count} of the {math.prod(source.shape)} elements of {source.tensor}"
+            yield f"  {source.operation.name} in {source.part}: {elements}, first at {list(source.index)}"
+            yield from (f"  operand {index}: {text}" for index, text in enumerate(source.operands))
+            lines = sorted({(one.file_name, one.line) for one in source.operation.source_locations})
+            if len(lines) > 1:
+                yield f"  the op was fused from {', '.join(f'{file}:{line}' for file, line in lines)}"
+            if changer and changer.origins:
+                yield f"  it spoils the result of {changer.kind} at {main_origin(changer)}"
+            yield f"  it reaches {self.harm.reaches or 'an op that fails'}"
+
+
+def check_finite(
+    artifact: PathLike,
+    inputs: Inputs = (),
+    *,
+    entrypoint: str | None = None,
+    symbols: PathLike | None = None,
+    source_roots: Sequence[PathLike] = (),
+    threads: int | None = None,
+) -> FiniteCheck:
+    """Run an artifact, and name the op where the first NaN or infinity arose that reaches or spoils an output."""
+    probe = open_probe(artifact, inputs, entrypoint, symbols, threads)
+    return check_subject(probe, Sources(probe.table, source_roots))
+
+
+def check_subject(subject: Subject, sources: Sources) -> FiniteCheck:
+    judge = Judge()
+    try:
+        with np.errstate(all="ignore"):
+            for execution in subject.executions():
+                judge.see(execution)
+        outputs, notes = subject.outputs(), []
+    except OperationFailed as failure:
+        judge.see(failure.execution)
+        if judge.harm is None:
+            raise
+        outputs, notes = {}, [str(failure)]
+    harm = judge.harm
+    not_finite = tuple(name for name, array in outputs.items() if not np.isfinite(array).all())
+    if harm and outputs and not not_finite:
+        notes.append(
+            "the outputs of the fully optimised run are finite: they are spoiled, or the engine hides the fault by "
+            "computing wider than the artifact says"
+        )
+    origin = harm and harm.source.origin
+    excerpt = render_origin(origin, sources) if origin else []
+    returned = {spec.name for spec in subject.signature.outputs if spec.updates is None}
+    shown = {name: array for name, array in outputs.items() if name in returned}
+    return FiniteCheck(harm, not_finite, shown, tuple(notes), tuple(excerpt))
+
+
+def _headline(source: NonFinite) -> str:
+    if math.isfinite(float(source.value)):
+        return "inf is an overflow inside a fused kernel at"
+    value = source.value.replace("nan", "NaN")
+    is_made = source.cause in (Cause.OVERFLOW, Cause.POLE, Cause.UNDEFINED)
+    return f"{value} {_HOW[source.cause].format(tensor=source.tensor)}{' at' if is_made else ', read at'}"
+
+
+def _report(harm: Harm) -> dict[str, Any]:
+    source, op, origin = harm.source, harm.source.operation, harm.source.origin
+    plain = ("cause", "value", "part", "tensor", "shape", "count", "index", "operands")
+    return {
+        "location": str((origin and origin.source_location) or ""),
+        "origin": origin and asdict(origin),
+        "op_id": op.op_id,
+        "name": op.name,
+        "kind": op.kind,
+        **{key: getattr(source, key) for key in plain},
+        "changed_by": harm.changed_by and harm.changed_by.name,
+        "reaches": harm.reaches,
+    }

@@ -1,0 +1,164 @@
+"""Tells the NaNs and infinities that do harm from those that a model makes on purpose.
+
+Each element that is not finite, or is finite but was spoiled by one that was not, is blamed on the place where that
+arose. Blame follows the elements through elementwise ops, and whole tensors through the others. A place does harm
+when its blame reaches an output.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from tracemark.debugging.attribution import kind_of
+from tracemark.debugging.probing.subject import Execution, Role, Tensor
+from tracemark.debugging.watching import non_finite
+from tracemark.debugging.watching.non_finite import Cause, NonFinite
+from tracemark.formats.locations import Origin
+from tracemark.formats.records import OperationRecord
+from tracemark.runtime.inputs import Array
+
+_NOBODY = np.int32(np.iinfo(np.int32).max)
+_ELEMENTWISE = re.compile(
+    r"add|sub|mul|div|pow|mod|m(in|ax)(imum)?|clip|where|neg|abs|sign|sqrt|reciprocal|exp|log|a?(sin|cos|tan)h?|erf"
+    r"|(hard)?sigmoid|softplus|(leaky|p)?relu|g?elu|floor|ceil|round|cast|identity|expand|is(nan|inf)"
+    r"|equal|(less|greater)(or)?(equal)?|(logical)?(not|and|or|xor)"
+)
+_RESHAPES = re.compile(r"reshape|(un)?squeeze|flatten")
+_SOFTMAXES = re.compile(r".*(softmax|attention)")
+_RANKINGS = re.compile(r"arg(max|min)|topk|nonzero|.*quantize.*")
+_TORCH_OPS_FOR_NAN = re.compile(r"aten\.(nan|isnan|isfinite|is(pos|neg)?inf|fmax|fmin)")
+_LARGEST_LOGISTIC_NUMERATOR = 1e4
+
+_Blame: TypeAlias = Array
+"""For each element, the number of the place that it is blamed on. Earlier places have lower numbers."""
+
+
+@dataclass(frozen=True, slots=True)
+class Harm:
+    source: NonFinite
+    reaches: str
+    """The output, or "" for an op that failed."""
+    changed_by: OperationRecord | None
+    """The first op that turned it into another kind of value: a NaN, or a wrong finite number."""
+
+
+class Judge:
+    """Is shown every op of one run, in order."""
+
+    def __init__(self) -> None:
+        self._sources: list[NonFinite] = []
+        self._blames: WeakKeyDictionary[Tensor, _Blame | None] = WeakKeyDictionary()
+        self._nans_read: dict[tuple[Origin, ...], int] = {}
+        self._changers: dict[int, OperationRecord] = {}
+        self._reached: dict[int, str] = {}
+
+    @property
+    def harm(self) -> Harm | None:
+        """The earliest."""
+        first = min(self._reached, default=None)
+        return None if first is None else Harm(self._sources[first], self._reached[first], self._changers.get(first))
+
+    def see(self, execution: Execution) -> None:
+        """An op without results is one that failed, which a spoiled index or condition can cause."""
+        if kind_of(execution.operation) in ("shape", "size"):
+            return
+        blames = [self._blame_of(operand, execution) for operand in execution.operands]
+        for operand, blame in zip(execution.operands, blames, strict=True):
+            if blame is not None and operand.role is not Role.WEIGHT and (nans := np.isnan(operand.array)).any():
+                self._nans_read.setdefault(execution.operation.origins, int(blame[nans].min()))
+            if blame is not None and not execution.results and operand.array.dtype.kind in "biu":
+                self._reached.setdefault(int(blame.min()), "")
+        for result in execution.results:
+            self._blames[result] = blame = self._trace(execution, blames, result)
+            if blame is not None and result.delivers:
+                self._reached.setdefault(int(blame.min()), result.delivers[0])
+
+    def _blame_of(self, tensor: Tensor, reader: Execution) -> _Blame | None:
+        if tensor not in self._blames:
+            bad = ~np.isfinite(tensor.array)
+            self._blames[tensor] = np.where(bad, self._arise(reader, tensor, bad), _NOBODY) if bad.any() else None
+        return self._blames[tensor]
+
+    def _trace(self, execution: Execution, blames: list[_Blame | None], result: Tensor) -> _Blame | None:
+        bad = ~np.isfinite(result.array) | non_finite.overflowed_inside(execution, result)
+        if all(blame is None for blame in blames) and not bad.any():
+            return None
+        traced = np.full(result.array.shape, _NOBODY)
+        for values, blame in _arrivals(execution, blames, result):
+            for source in np.unique(blame[blame != _NOBODY]):
+                passes = (blame == source) & self._passes(execution, int(source), values, result.array)
+                np.minimum(traced, source, out=traced, where=passes)
+                changes = np.isinf(values) & ~np.isinf(result.array) | np.isnan(values) & np.isfinite(result.array)
+                if (passes & changes).any():
+                    self._changers.setdefault(int(source), execution.operation)
+        if (fresh := bad & (traced == _NOBODY)).any():
+            traced[fresh] = self._arise(execution, result, fresh)
+        return traced if (traced != _NOBODY).any() else None
+
+    def _arise(self, execution: Execution, tensor: Tensor, where: Array) -> np.int32:
+        source = non_finite.describe(execution, tensor, where)
+        # A lowering may drop a NaN in one node and put it back in another, as that of `max` does.
+        if source.value == "nan" and source.cause in (Cause.UNDEFINED, Cause.CONSTANT):
+            earlier = self._nans_read.get(execution.operation.origins)
+            if earlier is not None:
+                return np.int32(earlier)
+        self._sources.append(source)
+        return np.int32(len(self._sources) - 1)
+
+    def _passes(self, execution: Execution, number: int, values: Array, result: Array) -> Array:
+        """Where the result is the worse for these values, which are blamed on one source."""
+        source, kind = self._sources[number], kind_of(execution.operation)
+        is_cut_to_integer = kind == "cast" and result.dtype.kind in "iu"
+        needs_numbers = (_ELEMENTWISE.fullmatch(kind) or _RANKINGS.fullmatch(kind)) and not (
+            kind in ("where", "isnan", "isinf", "equal")
+            or any(_TORCH_OPS_FOR_NAN.match(origin.torch_op) for origin in execution.operation.origins)
+        )
+        # A NaN that is made of a deliberate infinity arises where it is made.
+        is_mask = (values < 0) & bool(_SOFTMAXES.fullmatch(kind)) & (source.cause is not Cause.OVERFLOW)
+        infinity_passes = np.isinf(result) | np.isnan(result) & ~(is_mask | (source.cause is Cause.CONSTANT))
+        if is_cut_to_integer or (kind in ("div", "reciprocal", "pow") and _spoils_quotient(source, execution)):
+            infinity_passes = np.array(True)
+        nan_passes = np.isnan(result) | bool(needs_numbers)
+        return np.where(np.isnan(values), nan_passes, np.isfinite(values) | infinity_passes)
+
+
+def _spoils_quotient(source: NonFinite, division: Execution) -> bool:
+    """Dividing by a true infinity rightly gives 0, and so does the logistic function, `1 / (1 + exp(x))`."""
+    if source.cause is not Cause.OVERFLOW:
+        return False
+    numerator = division.operands[0].array if kind_of(division.operation) == "div" else np.ones(())
+    return kind_of(source.operation) != "exp" or bool((abs(numerator) > _LARGEST_LOGISTIC_NUMERATOR).any())
+
+
+def _arrivals(execution: Execution, blames: list[_Blame | None], result: Tensor) -> Iterator[tuple[Array, _Blame]]:
+    """The blamed values that the op read, with their blame, in shapes that broadcast to the result's."""
+    kind, shape = kind_of(execution.operation), result.array.shape
+    blamed = [
+        (index, operand.array, blame)
+        for index, (operand, blame) in enumerate(zip(execution.operands, blames, strict=True))
+        if blame is not None
+    ]
+    mixed: dict[float | None, int] = {}
+    for index, values, blame in blamed:
+        if kind == "where" and index:
+            yield values, np.where(execution.operands[0].array == (index == 1), blame, _NOBODY)
+        elif _ELEMENTWISE.fullmatch(kind) and not (kind == "expand" and index):
+            yield values, blame
+        elif _RESHAPES.fullmatch(kind) and not index:
+            yield values.reshape(shape), blame.reshape(shape)
+        else:
+            classes = {None: np.isnan(values), np.inf: values == np.inf, -np.inf: values == -np.inf}
+            for value, members in (classes | {0.0: np.isfinite(values)}).items():
+                if (first := int(blame.min(initial=_NOBODY, where=members))) != _NOBODY:
+                    mixed[value] = min(first, mixed.get(value, first))
+    # Beside a NaN or a +inf, the -inf of a mask is not why a result is NaN.
+    if None in mixed or np.inf in mixed:
+        masked = mixed.pop(-np.inf, None)
+        if masked is not None:
+            yield np.array(-np.inf), np.where(np.isinf(result.array), np.int32(masked), _NOBODY)
+    for value, first in mixed.items():
+        yield np.array(np.nan if value is None else value), np.array(first, np.int32)

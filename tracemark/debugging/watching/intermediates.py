@@ -1,0 +1,141 @@
+"""The tensors inside a run: the first that a predicate picks, or those of chosen lines and modules."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tracemark.debugging.attribution import main_origin
+from tracemark.debugging.excerpts import as_text
+from tracemark.debugging.feeding import Inputs
+from tracemark.debugging.probing.probe import open_probe
+from tracemark.debugging.probing.subject import Subject
+from tracemark.debugging.selection import select
+from tracemark.errors import ArtifactError, UsageError
+from tracemark.formats.arrays import describe_array, read_arrays, write_arrays
+from tracemark.formats.debug_table import DebugTable, decode_debug_table, encode_debug_table
+from tracemark.formats.files import PathLike, path_text
+from tracemark.formats.locations import Position
+from tracemark.formats.records import DebugInfoRecord, OperationRecord
+from tracemark.runtime.inputs import Array
+
+_INDEX, _RECORDS = "tracemark.index", "tracemark.records"
+
+
+@dataclass(frozen=True, slots=True)
+class Intermediate:
+    """One result of one op."""
+
+    part: str
+    operation: OperationRecord
+    tensor: str
+    array: Array = field(repr=False, compare=False)
+
+    def __str__(self) -> str:
+        origin = main_origin(self.operation)
+        return as_text([describe_array(self.tensor, self.array) + (f"  at {origin}" if origin else "")])
+
+
+@dataclass(frozen=True, slots=True)
+class Capture:
+    """In the order in which they were computed."""
+
+    intermediates: tuple[Intermediate, ...]
+
+    def __iter__(self) -> Iterator[Intermediate]:
+        return iter(self.intermediates)
+
+    def __len__(self) -> int:
+        return len(self.intermediates)
+
+    def __getitem__(self, query: str) -> Array:
+        """The last tensor of a line, a module or a kind, which is its result; or the tensor of that name."""
+        for one in reversed(self.intermediates):
+            if query == one.tensor or select([one.operation], query):
+                return one.array
+        raise UsageError(f"nothing that was captured matches {query!r}")
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.intermediates))
+
+    def save(self, path: PathLike) -> None:
+        """An .npz file with each array under "part/tensor", and the ops' records."""
+        index = [(one.part, one.operation.op_id, one.tensor, one.array.dtype.name) for one in self]
+        operations = tuple(replace(one.operation, op_id=number) for number, one in enumerate(self))
+        extras = {
+            _INDEX: json.dumps(index).encode(),
+            _RECORDS: encode_debug_table(DebugTable((DebugInfoRecord("", operations),))),
+        }
+        arrays = {f"{one.part}/{one.tensor}": one.array for one in self}
+        write_arrays(path, arrays | {name: np.frombuffer(data, np.uint8) for name, data in extras.items()})
+
+    @staticmethod
+    def load(path: PathLike) -> "Capture":
+        _, arrays = read_arrays(path)
+        try:
+            (record,) = decode_debug_table(arrays[_RECORDS].tobytes()).records
+            entries = zip(record.operations, json.loads(arrays[_INDEX].tobytes()), strict=True)
+            return Capture(
+                tuple(
+                    Intermediate(part, replace(op, op_id=op_id), tensor, arrays[f"{part}/{tensor}"].view(dtype))
+                    for op, (part, op_id, tensor, dtype) in entries
+                )
+            )
+        except (KeyError, ValueError, TypeError, ArtifactError) as error:
+            raise ArtifactError(f"{path_text(path)} was not written by Capture.save") from error
+
+
+def capture(
+    artifact: PathLike,
+    inputs: Inputs,
+    at: str | Sequence[str],
+    *,
+    entrypoint: str | None = None,
+    symbols: PathLike | None = None,
+    threads: int | None = None,
+) -> Capture:
+    """Run an artifact and keep the results of some ops: those `at` a line, a module, a kind or a tensor's name."""
+    return Capture(tuple(_results(open_probe(artifact, inputs, entrypoint, symbols, threads), at)))
+
+
+def find_first(
+    artifact: PathLike,
+    inputs: Inputs,
+    predicate: Callable[[Array], object],
+    *,
+    at: str | Sequence[str] = "",
+    entrypoint: str | None = None,
+    symbols: PathLike | None = None,
+    threads: int | None = None,
+) -> Intermediate | None:
+    """Run an artifact until the predicate is true of a result, or of any of its elements. Empty results are skipped."""
+    if not callable(predicate):
+        raise UsageError(f"the predicate is a function of an array, not {type(predicate).__name__}")
+    results = _results(open_probe(artifact, inputs, entrypoint, symbols, threads), at)
+    return next((one for one in results if one.array.size and np.any(np.asarray(predicate(one.array)))), None)
+
+
+def _results(subject: Subject, at: str | Sequence[str]) -> Iterator[Intermediate]:
+    """It runs no further than the last op that is wanted."""
+    queries = [at] if isinstance(at, str) else at
+    if not isinstance(queries, Sequence) or not queries or not all(isinstance(one, str) for one in queries):
+        raise UsageError(f"`at` takes a line, a module, a kind or a tensor's name, or a list of them, not {at!r}")
+    wanted = {id(op) for query in queries for op in _chosen(subject.operations, query)}
+    for execution in subject.executions():
+        if id(execution.operation) in wanted:
+            wanted.remove(id(execution.operation))
+            for tensor in execution.results:
+                view = tensor.array.view()
+                view.flags.writeable = False
+                yield Intermediate(execution.part, execution.operation, tensor.name, view)
+        if not wanted:
+            return
+
+
+def _chosen(operations: Sequence[OperationRecord], query: str) -> list[OperationRecord]:
+    """Arithmetic on sizes is left out, unless the query picks nothing else."""
+    picked = [op for op in operations if query in (op.name, *op.outputs)] or select(operations, query)
+    if not picked:
+        raise UsageError(f"no op outside control flow is at {query!r}; `tracemark inspect` lists lines and modules")
+    return [op for op in picked if any(one.position is not Position.DERIVED for one in op.origins)] or picked

@@ -1,0 +1,97 @@
+"""Says what a NaN or an infinity is, and why it arose where it did."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+
+from tracemark.debugging.attribution import kind_of, main_origin
+from tracemark.debugging.probing.subject import Execution, Role, Tensor
+from tracemark.formats.locations import Origin
+from tracemark.formats.records import OperationRecord
+from tracemark.runtime.inputs import Array
+
+_NORMS = re.compile(r"(simplified)?(layer|rms)norm(alization)?")
+_EXACT_INFINITIES = re.compile(r"log|atanh|if|cond|loop|whileloop|scan|constant(ofshape)?|reduce(max|min)")
+_POLE_OPERAND = {"div": 1, "reciprocal": 0, "pow": 0}
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Cause(StrEnum):
+    INPUT = "input"
+    STATE = "state"
+    WEIGHT = "weight"
+    CONSTANT = "constant"
+    """A single number, such as the fill of a mask."""
+    OVERFLOW = "overflow"
+    POLE = "pole"
+    """The exact result is infinite, as those of log(0) and 1 / 0 are."""
+    UNDEFINED = "undefined"
+    """There is no result, as for sqrt(-1), 0 / 0 or the softmax of a row of -inf."""
+
+
+@dataclass(frozen=True, slots=True)
+class NonFinite:
+    """Elements of one tensor. `operation` made them, or is the first to read them if no op did."""
+
+    cause: Cause
+    part: str
+    operation: OperationRecord
+    tensor: str
+    shape: tuple[int, ...]
+    count: int
+    index: tuple[int, ...]
+    value: str
+    """The element at `index`, the first of them. It is finite when the overflow stayed inside the op."""
+    operands: tuple[str, ...]
+    """The range of each of the op's operands."""
+
+    @property
+    def origin(self) -> Origin | None:
+        """Of the expressions that were fused into the op, the one most likely to have done it."""
+        return main_origin(self.operation, ("pow", "square") if self.cause is Cause.OVERFLOW else ())
+
+
+def describe(execution: Execution, tensor: Tensor, where: Array) -> NonFinite:
+    shape = tensor.array.shape
+    index = tuple(map(int, np.unravel_index(np.argmax(where), shape)))
+    value, operands = float(tensor.array[index]), execution.operands if tensor.role is Role.RESULT else ()
+    ranges = tuple(_range_of(operand.array) for operand in operands)
+    cause, count = _cause(execution, tensor, index), int(np.count_nonzero(where))
+    return NonFinite(cause, execution.part, execution.operation, tensor.name, shape, count, index, str(value), ranges)
+
+
+def overflowed_inside(execution: Execution, result: Tensor) -> Array:
+    """The elements that a fused norm divided by an infinite sum of squares, which leaves only its bias."""
+    if not _NORMS.fullmatch(kind_of(execution.operation)) or len(execution.operands) < 2:
+        return np.zeros((), bool)
+    x, scale, *bias = (operand.array for operand in execution.operands)
+    if result.array.shape != x.shape:
+        return np.zeros((), bool)
+    axes = tuple(range(-scale.ndim, 0))
+    is_huge = np.square(x, dtype=np.float64).sum(axes, keepdims=True) > _FLOAT32_MAX
+    is_erased = (result.array == (bias[0] if bias else 0)).all(axes, keepdims=True)
+    return np.broadcast_to(is_huge & is_erased, x.shape)
+
+
+def _cause(execution: Execution, tensor: Tensor, index: tuple[int, ...]) -> Cause:
+    if tensor.role is not Role.RESULT:
+        return Cause.CONSTANT if tensor.role is Role.WEIGHT and tensor.array.size == 1 else Cause(tensor.role)
+    if np.isnan(tensor.array[index]):
+        return Cause.UNDEFINED
+    kind = kind_of(execution.operation)
+    if kind in _POLE_OPERAND:
+        divisor = np.broadcast_to(execution.operands[_POLE_OPERAND[kind]].array, tensor.array.shape)
+        return Cause.POLE if divisor[index] == 0 else Cause.OVERFLOW
+    return Cause.POLE if _EXACT_INFINITIES.fullmatch(kind) else Cause.OVERFLOW
+
+
+def _range_of(array: Array) -> str:
+    kind = f"{array.dtype}{list(array.shape)}"
+    if not array.size:
+        return kind
+    wide = array if array.dtype.kind in "fiu" else array.astype(np.float32)
+    if array.size == 1:
+        return f"{kind} {wide.item():.4g}"
+    return f"{kind} from {wide.min():.4g} to {wide.max():.4g}"
