@@ -13,6 +13,7 @@ from tracemark.formats.records import DebugInfoRecord
 from tracemark.formats.source_files import SourceFile
 from tracemark.ir import Module
 from tracemark.ir.module import tensor_spec
+from tracemark.passes.precision.notes import MEANT_FOR
 from tracemark.passes.target import Quirk
 
 _DEBUG_LEVELS = ("none", "locations", "source")
@@ -26,7 +27,7 @@ def emit_build(
     emitted = {name: emit_part(entry, opset, quirks) for name, entry in module.entry_points.items()}
     for name, (part, _) in emitted.items():
         notes = {note for op in module.entry_points[name].graph.walk() for note in op.notes}
-        if halves := sorted(text for key, text in notes if key == "floats"):
+        if halves := sorted(text for key, text in notes if key == MEANT_FOR):
             part.proto.metadata_props.add(key=HALF_PRECISIONS, value=" and ".join(halves))
     records = tuple(record for _, record in emitted.values())
     sources = _sources(records, module.sources, embed=debug == "source")

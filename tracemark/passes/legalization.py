@@ -8,7 +8,6 @@ from tracemark.ir import Builder, Op, Rules, Value
 from tracemark.ir.formulas.terms import Term
 from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import dtype_name
-from tracemark.passes.precision.formats import dtype_label
 from tracemark.passes.substitutes import SUBSTITUTES
 from tracemark.passes.target import Target
 
@@ -45,9 +44,6 @@ def legalization_rules(target: Target) -> Rules:
             )
         data = [b.cast(operand, wider) if operand.dtype == dtype else operand for operand in op.operands[first_data:]]
         wide = b.build(op.kind, *op.operands[:first_data], *data, **op.attributes)
-        if dtype.is_floating_point:
-            reason = f"the target {target.name} has no {dtype_name(dtype)} kernel, so it is computed wider and rounded"
-            wide.notes = tuple((dict(op.notes) | {"precision": dtype_label(wider), "precision_reason": reason}).items())
         return [b.cast(new, old.dtype) for new, old in zip(wide.results, op.results, strict=True)]
 
     return rules

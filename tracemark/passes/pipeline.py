@@ -9,7 +9,8 @@ from tracemark.passes.decomposition import decomposition_rules
 from tracemark.passes.fusion import attention, batch_norm, gelu, rms_norm
 from tracemark.passes.legalization import legalization_rules
 from tracemark.passes.manager import Pass
-from tracemark.passes.precision.assignment import NOTE_PRECISION, Assignment
+from tracemark.passes.precision.assignment import Assignment
+from tracemark.passes.precision.notes import note_as_lowered, note_as_written
 from tracemark.passes.size_checks import check_conditions
 from tracemark.passes.target import Target
 
@@ -20,6 +21,8 @@ DEAD_CODE = Pass("dead-code", remove_dead_code)
 FUSE = Pass.of_rules("fuse", Rules(rms_norm.RULES, gelu.RULES, attention.RULES, batch_norm.RULES, layout.RULES))
 CHECK_CONDITIONS = Pass("check-conditions", check_conditions)
 FOLD_WEIGHTS = Pass("fold-weights", folding.fold_weights)
+NOTE_PRECISION = Pass("note-precision", note_as_written)
+NOTE_WIDENING = Pass("note-widening", note_as_lowered)
 
 
 def optimization_passes(precision: Assignment | None = None) -> list[Pass]:
@@ -27,7 +30,7 @@ def optimization_passes(precision: Assignment | None = None) -> list[Pass]:
     cleaning = [REMOVE_COMPLEX, DEAD_CODE, SIMPLIFY, COMMON_SUBEXPRESSIONS]
     if precision is None:
         return [*cleaning, FUSE, NOTE_PRECISION]
-    return [*cleaning, precision.force, FUSE, FOLD_WEIGHTS, precision.assign, COMMON_SUBEXPRESSIONS]
+    return [*cleaning, precision.force, FUSE, FOLD_WEIGHTS, precision.assign, COMMON_SUBEXPRESSIONS, NOTE_PRECISION]
 
 
 def lowering_passes(target: Target) -> list[Pass]:
@@ -39,5 +42,6 @@ def lowering_passes(target: Target) -> list[Pass]:
         Pass.of_rules("legalize", Rules(folding.RULES, target.substitutes, legalization_rules(target))),
         COMMON_SUBEXPRESSIONS,
         DEAD_CODE,
+        NOTE_WIDENING,
         *([Pass.of_rules("check-limits", target.limits)] if target.limits else []),
     ]

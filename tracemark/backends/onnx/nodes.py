@@ -90,6 +90,7 @@ class NodeWriter:
         self.opset = opset
         self.quirks = quirks
         self.graph = NodeGraph()
+        self.is_nested = outer is not None
         self.sizes: SizeWriter = SizeWriter(self._size_node, namespace.vector, outer.sizes if outer else None)
         self.origins: tuple[Origin, ...] = outer.origins if outer else ()
         self.metadata: Mapping[str, object] = outer.metadata if outer else {}

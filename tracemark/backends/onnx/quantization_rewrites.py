@@ -6,12 +6,24 @@ from tracemark.ir import Builder, Op, Rules, Value
 from tracemark.ir.matching import producer
 from tracemark.ir.ops.quantization import in_integers
 
+STANDARD_RULES = Rules()
 RULES = Rules()
+
+
+@STANDARD_RULES.on("dequantize")
+@RULES.on("dequantize")
+def make_activations_unsigned(b: Builder, op: Op) -> Value | None:
+    """It would do this itself, and break the graph if it has first moved the pair across a reshape or a pool."""
+    quantizer = producer(op.operands[0], "quantize")
+    if not quantizer or quantizer["codes"] != torch.int8:
+        return None
+    codes = b.quantize(*quantizer.operands, codes=torch.uint8)
+    return b.build("dequantize", codes, op.operands[1], **op.attributes).result
 
 
 @RULES.on("quantized_linear")
 def multiply_integers(b: Builder, op: Op) -> Value | None:
-    """It fuses signed Q/DQ pairs only in some graphs, and otherwise multiplies floats."""
+    """It fuses Q/DQ pairs only in some graphs, and otherwise multiplies floats."""
     x, codes, scales, *bias = op.operands
     if op["activations"] != "static" or codes.dtype != torch.int8:
         return None

@@ -8,12 +8,13 @@ import torch
 
 from tracemark.backends.onnx import fourier_rewrites, onnxruntime_rewrites, quantization_rewrites
 from tracemark.backends.onnx.emitters.layers import layer_kernels
-from tracemark.backends.onnx.emitters.quantization import QUANTIZATION_OPSET, kernel_block
+from tracemark.backends.onnx.emitters.quantization import QUANTIZATION_OPSET, has_blockwise_kernel
 from tracemark.backends.onnx.kernel_dtypes import BFLOAT16_KINDS, BFLOAT16_OPSET, KERNEL_DTYPES
 from tracemark.backends.onnx.tensorrt_target import tensorrt_target
 from tracemark.errors import UsageError
 from tracemark.ir import Module, Op, Rules, dims
 from tracemark.ir.refusals import Unsupported
+from tracemark.passes.precision.notes import MEANT_FOR
 from tracemark.passes.target import Target
 
 OPSETS = range(18, 29)
@@ -51,7 +52,7 @@ def default_opset(module: Module) -> int:
 
 def _is_meant_for_bfloat16(op: Op) -> bool:
     """Unlike a float32 model's autocast region, which is widened so that the file still loads on a CPU."""
-    return ("floats", "bf16") in op.notes
+    return (MEANT_FOR, "bf16") in op.notes
 
 
 def _keeps_bfloat16(opset: int, op: Op) -> bool:
@@ -91,12 +92,13 @@ def onnx_target(name: str, opset: int) -> Target:
     if opset >= 26:
         composites["cumprod"] = lambda op: True
     if name != "onnxruntime":
-        standard = Target(name, composites, KERNEL_DTYPES, fourier_rewrites.RULES, partial(_keeps_bfloat16, opset))
+        rewrites = Rules(fourier_rewrites.RULES, quantization_rewrites.STANDARD_RULES)
+        standard = Target(name, composites, KERNEL_DTYPES, rewrites, partial(_keeps_bfloat16, opset))
         return tensorrt_target(standard, opset) if name == "tensorrt" else standard
     # These read a weight as torch lays it out, so it is stored untouched and can be shared with an embedding.
     composites["linear"] = lambda op: _is_gemm(op) or op.result.dtype == torch.float32
     composites["multi_head_attention"] = lambda op: True
     composites["integer_linear"] = lambda op: True
-    composites |= dict.fromkeys(("quantized_linear", "quantized_gather"), lambda op: kernel_block(op) is not None)
+    composites |= dict.fromkeys(("quantized_linear", "quantized_gather"), has_blockwise_kernel)
     rewrites = Rules(fourier_rewrites.RULES, onnxruntime_rewrites.RULES, quantization_rewrites.RULES)
     return Target(name, composites, KERNEL_DTYPES, rewrites, partial(_keeps_bfloat16, opset))

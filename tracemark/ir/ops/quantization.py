@@ -169,6 +169,15 @@ class QuantizedGather:
         return rows
 
 
+def kernel_block(codes: TensorType, scales: TensorType) -> int | None:
+    """For kernels that take only scales by block: the weight's own block, or one that divides its rows."""
+    if scales.rank == 1:
+        return next((block for block in (64, 32, 16) if codes.shape[1] % block == 0), None)
+    block = codes.shape[1] // scales.shape[1]
+    assert isinstance(block, int)
+    return block
+
+
 def rounded(b: Builder, x: Value, scale: float, codes: torch.dtype) -> Value:
     """`x` after a round trip through codes."""
     factor = b.tensor(scale, x.dtype)

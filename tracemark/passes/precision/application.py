@@ -4,19 +4,20 @@ Cancelling builds no ops, so each op keeps its own origins and does not collect 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 
 import torch
 
+from tracemark.errors import ConversionError
 from tracemark.ir import Builder, EntryPoint, Module, Op, Rewriter, Value
 from tracemark.ir.constants import Constant
 from tracemark.passes.precision.choice import Choice
 from tracemark.passes.precision.formats import FLOATS, dtype_label
 from tracemark.passes.precision.forms import FormBuilder, converted
+from tracemark.passes.precision.notes import note_choice
+from tracemark.passes.precision.ranges import finite_peak
 from tracemark.passes.precision.survey import Site, float_dtype
-
-AS_WRITTEN = "the model computes it so"
 
 
 def apply_choices(
@@ -24,31 +25,30 @@ def apply_choices(
     rewriter: Rewriter,
     choices: Mapping[Op, Choice],
     block_size: int | None = None,
-    interface: tuple[torch.dtype, torch.dtype] | None = None,
+    interface: tuple[Mapping[str, torch.dtype], torch.dtype] | None = None,
 ) -> None:
-    """`interface` is the dtype that inputs, outputs and states are to leave, and the one they are to take."""
+    """`interface` is the dtype that each entry point's inputs, outputs and states leave, and the one they take."""
     forms = FormBuilder(block_size, gathered_weights(choices), _read_in_several_dtypes(module, choices))
     restorers: list[Op] = []
 
     def retype(choice: Choice, b: Builder, op: Op) -> Sequence[Value]:
         results = []
         for old, new in zip(op.results, forms.build(b, op, op.operands, choice), strict=True):
-            results.append(b.cast(new, old.dtype))
-            if results[-1] is not new:
-                new.holds = old.holds
-                restorers.append(b.before.previous)  # type: ignore[union-attr, arg-type]
+            if new.dtype != old.dtype:
+                restorers.append(b.build("cast", new, dtype=old.dtype))
+                new.holds, new = old.holds, restorers[-1].result
+            results.append(new)
         return results
 
     for op, choice in choices.items():
-        floats = {"floats": choice.floats} if choice.floats != "fp32" and choice.reason != AS_WRITTEN else {}
-        rewriter.note(op, precision=choice.precision, precision_reason=choice.reason, **floats)
-    for op, choice in choices.items():
+        note_choice(rewriter, op, choice)
         if op.graph and (choice.quantization or choice.floats != dtype_label(float_dtype(op) or torch.float32)):
             rewriter.rewrite(op, partial(retype, choice))
     if interface:
-        module.states = {name: _retyped(initial, *interface) for name, initial in module.states.items()}
-        for entry in module.entry_points.values():
-            restorers += _retype_interface(entry, rewriter, *interface)
+        olds, new = interface
+        module.states = {name: _retyped(one, {*olds.values()} - {new}, new) for name, one in module.states.items()}
+        for name, entry in module.entry_points.items():
+            restorers += _retype_interface(entry, rewriter, olds[name], new) if olds[name] != new else []
     for restorer in restorers:
         for reader in list(restorer.result.users):
             if isinstance(reader, Op) and reader.kind == "cast":
@@ -72,37 +72,35 @@ def _read_in_several_dtypes(module: Module, choices: Mapping[Op, Choice]) -> fro
     return frozenset(constant for constant, read_as in dtypes.items() if len(read_as) > 1)
 
 
-def _retyped(initial: Constant, old: torch.dtype, new: torch.dtype) -> Constant:
-    return converted(initial, new) if initial.type.dtype == old else initial
+def _retyped(initial: Constant, olds: Collection[torch.dtype], new: torch.dtype) -> Constant:
+    if initial.type.dtype not in olds:
+        return initial
+    if (peak := finite_peak(initial.tensor())) > torch.finfo(new).max:
+        raise ConversionError(
+            f"the state {initial.name!r} holds {peak:.3g}, beyond {dtype_label(new)}; drop convert_io"
+        )
+    return converted(initial, new)
 
 
 def _retype_interface(entry: EntryPoint, rewriter: Rewriter, old: torch.dtype, new: torch.dtype) -> list[Op]:
     """Gives the casts that return the inputs to their old dtype."""
-    graph, casts = entry.graph, []
-    results = [
-        rewriter.appending(graph, (output.origin,)).cast(result, new) if result.dtype == old else result
-        for output, result in zip(entry.outputs, graph.results, strict=True)
-    ]
-    casts += [result.op for result, was in zip(results, graph.results, strict=True) if result is not was and result.op]
-    graph.set_results(results)
-    restorers = []
+
+    def cast(b: Builder, value: Value, dtype: torch.dtype) -> Op:
+        op = b.build("cast", value, dtype=dtype)
+        rewriter.note(op, precision=dtype_label(new), precision_reason="inputs and outputs are to have it")
+        return op
+
+    graph, restorers = entry.graph, []
+    graph.set_results(
+        [
+            cast(rewriter.appending(graph, (output.origin,)), result, new).result if result.dtype == old else result
+            for output, result in zip(entry.outputs, graph.results, strict=True)
+        ]
+    )
     for argument in (one for one in graph.arguments if one.dtype == old):
-        readers = [user for user in argument.users if isinstance(user, Op)]
-        argument.type = argument.type.with_dtype(new)
-        if readers:
-            restored = Builder(graph, readers[0].origins, before=graph.first).cast(argument, old)
-            for reader in [user for user in argument.users if user is not restored.op]:
-                reader.set_operands([restored if one is argument else one for one in reader.operands])
-            restorers += [restored.op] if restored.op else []
-    for cast in (*casts, *restorers):
-        rewriter.note(cast, precision=dtype_label(new), precision_reason="inputs and outputs are to have it")
+        argument.type, readers = argument.type.with_dtype(new), list(argument.users)
+        if first := next((user for user in readers if isinstance(user, Op)), None):
+            restorers.append(cast(Builder(graph, first.origins, before=graph.first), argument, old))
+        for reader in readers if first else ():
+            reader.set_operands([restorers[-1].result if one is argument else one for one in reader.operands])
     return restorers
-
-
-def note_the_rest(module: Module, rewriter: Rewriter, own: torch.dtype) -> None:
-    """Give a precision and a reason to each op that has none."""
-    for op in (op for graph in module.graphs() for op in graph.walk() if not op.notes):
-        dtype = float_dtype(op) or next((one.dtype for one in (*op.operands, *op.results)), torch.int64)
-        floats = {"floats": dtype_label(own)} if dtype == own != torch.float32 else {}
-        reason = AS_WRITTEN if dtype.is_floating_point else "it computes no floats"
-        rewriter.note(op, precision=dtype_label(dtype), precision_reason=reason, **floats)

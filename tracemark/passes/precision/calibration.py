@@ -7,13 +7,14 @@ from typing import TypeAlias
 import torch
 
 from tracemark.errors import ConversionError
-from tracemark.ir import Op, Value, interpreter
+from tracemark.ir import Module, Op, Value, interpreter
 from tracemark.ir.interpreter import Tensors
 from tracemark.passes.precision.choice import Calibration
 from tracemark.passes.precision.formats import QUANTIZATIONS
-from tracemark.passes.precision.hazards import finite_peak
 from tracemark.passes.precision.planning import Planner
+from tracemark.passes.precision.ranges import finite_peak
 from tracemark.passes.precision.simulation import Simulation
+from tracemark.passes.precision.survey import Site
 from tracemark.progress import progress
 
 Samples: TypeAlias = Sequence[tuple[str, Tensors]]
@@ -37,6 +38,19 @@ class _Channels:
     peaks: torch.Tensor
     sums: torch.Tensor
     rows: int
+
+
+def with_carried_states(module: Module, samples: Samples) -> Samples:
+    """Each sample starts from the state that those before it left, as calls on one session do."""
+    states: dict[str, torch.Tensor] = {}
+    carried = []
+    for name, inputs in samples if module.states else ():
+        entry = module.entry_points[name]
+        inputs = tuple(states.get(one.name, given) for one, given in zip(entry.graph.arguments, inputs, strict=True))
+        results = zip(entry.outputs, interpreter.run(entry.graph, inputs), strict=True)
+        states |= {output.updates: result for output, result in results if output.updates in module.states}
+        carried.append((name, inputs))
+    return carried or samples
 
 
 def observe(planner: Planner, samples: Samples, simulation: Simulation) -> Observations:
@@ -72,13 +86,19 @@ def observe(planner: Planner, samples: Samples, simulation: Simulation) -> Obser
 
 def calibrate(planner: Planner, seen: Observations) -> dict[Op, Calibration]:
     """For each op whose activations are to be quantised."""
-    asked = {op: QUANTIZATIONS[name] for op, one in planner.requests.items() if (name := one.choice.quantization)}
+    asked = {
+        op: QUANTIZATIONS[name]
+        for op, one in planner.requests.items()
+        if (name := planner.safe(op, one.choice).quantization)
+    }
     forms = {op: form for op, form in asked.items() if form.activations != "float" and op.kind != "gather"}
-    if blind := [op for op, form in forms.items() if form.activations == "static" and op.operands[0] not in seen.peaks]:
+    if blind := [
+        op for op, form in forms.items() if form.activations == "static" and not seen.peaks.get(op.operands[0])
+    ]:
         name = planner.requests[blind[0]].choice.quantization
         raise ConversionError(
-            f"{name} takes its ranges from samples, and none reaches {blind[0].origins[-1]} in the entry point "
-            f"{planner.entries[blind[0]]!r}; give samples that do, or a rule with another precision for it"
+            f"{name} takes its ranges from samples, and none gives more than zeros to {blind[0].origins[-1]} in the "
+            f"entry point {planner.entries[blind[0]]!r}; give samples that do, or a rule with another precision for it"
         )
     balances = _balances(planner, seen, [op for op, form in forms.items() if form.codes == torch.int8])
     calibrations = {}
@@ -88,8 +108,15 @@ def calibrate(planner: Planner, seen: Observations) -> dict[Op, Calibration]:
             channels = seen.channels[op.operands[0]]
             means = _storable(channels.sums / channels.rows)
             peak = peak if balance is None else float((channels.peaks / balance).max())
-        calibrations[op] = Calibration(peak, _useful_peak(op.result, seen.peaks), means, balance)
+        calibrations[op] = Calibration(
+            peak, _useful_peak(op.result, seen.peaks), weight_norm(planner.sites[op]), means, balance
+        )
     return calibrations
+
+
+def weight_norm(site: Site) -> float:
+    """Enough to tell retrained weights apart, and unlike a digest the same on every machine."""
+    return float(site.weight.tensor().float().norm())
 
 
 def _useful_peak(value: Value, peaks: Mapping[Value, float]) -> float:

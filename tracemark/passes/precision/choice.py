@@ -11,6 +11,8 @@ class Calibration:
 
     input_peak: float
     output_peak: float
+    weight_norm: float
+    """Tells when the weight is no longer the one that was measured with."""
     means: torch.Tensor | None = None
     balance: torch.Tensor | None = None
     """The input is divided by this and the weight multiplied, which moves outliers to where they cost less."""
@@ -19,7 +21,7 @@ class Calibration:
 @dataclass(frozen=True, slots=True)
 class Choice:
     floats: str
-    """The dtype of its operands and results."""
+    """The dtype of its operands and results. Only for an op that is left alone can it be "fp64"."""
     reason: str
     quantization: str | None = None
     calibration: Calibration | None = None

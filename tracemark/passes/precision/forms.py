@@ -13,8 +13,7 @@ from tracemark.passes.precision.choice import Calibration, Choice
 from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS, Quantization
 from tracemark.passes.precision.survey import Site, float_dtype
 
-_LEAST_SCALE = 2.0**-24
-"""The smallest that float16 holds."""
+_LEAST_SCALE = 1e-30
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +38,11 @@ class FormBuilder:
         ]
         if site is None or choice.quantization is None:
             return b.build(op.kind, *given, **op.attributes).results
-        form, calibration = QUANTIZATIONS[choice.quantization], choice.calibration or Calibration(0, 0)
+        form, calibration = QUANTIZATIONS[choice.quantization], choice.calibration or Calibration(0, 0, 0)
         if site.kind == "linear":
             return [self._linear(b, site, form, calibration, *given)]
-        codes, scales = map(b.constant, self._quantized(site.weight, form, new))
+        bias = given[2] if site.kind == "conv" and len(given) > 2 else None
+        codes, scales = map(b.constant, self._quantized(site.weight, form, calibration, new, bias))
         if site.kind == "gather":
             return [b.quantized_gather(given[1], codes, scales, bits=form.bits, activations=form.activations)]
         x, weight = given[0], b.dequantize(codes, scales, axis=0, bits=form.bits)
@@ -58,9 +58,14 @@ class FormBuilder:
             return b.cast(value, dtype)
         return b.constant(converted(value.constant, dtype))
 
-    def _quantized(self, weight: Constant, form: Quantization, floats: torch.dtype) -> tuple[Constant, Constant]:
+    def _quantized(
+        self, weight: Constant, form: Quantization, calibration: Calibration, floats: torch.dtype, bias: Value | None
+    ) -> tuple[Constant, Constant]:
         block = quantizers.block_for(form, self.block_size) if weight.type.rank == 2 else None
-        return quantizers.quantized(weight, form, block, floats)
+        # A tied table has no bias, and must get the same codes.
+        known = bias and weight not in self.tables and bias.constant
+        in_units = quantizers.in_units(known, _scale(calibration.input_peak, form)) if known else None
+        return quantizers.quantized(weight, form, block, floats, in_units)
 
     def _linear(
         self,
@@ -77,7 +82,7 @@ class FormBuilder:
             weight = quantizers.balanced(weight, calibration.balance)
             x = b.mul(x, b.constant(calibration.balance.reciprocal().to(x.dtype)))
             means = None if means is None else means / calibration.balance
-        codes, scales = self._quantized(weight, form, x.dtype)
+        codes, scales = self._quantized(weight, form, calibration, x.dtype, bias)
         if means is not None and scales.type.rank == 1 and (bias is None or bias.constant):
             bias = b.constant(quantizers.corrected_bias(weight, codes, scales, means, bias and bias.constant))
         result: Value = b.quantized_linear(

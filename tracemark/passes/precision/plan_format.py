@@ -43,6 +43,7 @@ class _StoredOp:
     floats: str | None = None
     input_peak: float | int | None = None
     output_peak: float | int | None = None
+    weight_norm: float | int | None = None
     means: str | None = None
     balance: str | None = None
 
@@ -72,7 +73,11 @@ def encode_plan(plan: PlanContents) -> str:
 def _encode_op(decision: Decision) -> dict[str, object]:
     choice, seen = decision.choice, decision.choice.calibration
     floats = choice.floats if choice.quantization else None
-    measured = (seen.input_peak, seen.output_peak, _to_text(seen.means), _to_text(seen.balance)) if seen else ()
+    measured = (
+        (seen.input_peak, seen.output_peak, seen.weight_norm, _to_text(seen.means), _to_text(seen.balance))
+        if seen
+        else ()
+    )
     stored = _StoredOp(choice.precision, decision.asked, choice.reason, decision.location, floats, *measured)
     return {key: value for key, value in asdict(stored).items() if value is not None}
 
@@ -115,14 +120,14 @@ def _decode_op(key: str, stored: _StoredOp) -> Decision:
 
 
 def _decode_calibration(stored: _StoredOp) -> Calibration | None:
-    if stored.input_peak is None or stored.output_peak is None:
+    if stored.input_peak is None or stored.output_peak is None or stored.weight_norm is None:
         return None
     means, balance = _from_text(stored.means), _from_text(stored.balance)
     if not all(0 <= peak < math.inf for peak in (stored.input_peak, stored.output_peak)):
         raise ValueError("a peak is out of range")
     if balance is not None and not (balance > 0).all():
         raise ValueError("the balance is not positive")
-    return Calibration(stored.input_peak, stored.output_peak, means, balance)
+    return Calibration(stored.input_peak, stored.output_peak, stored.weight_norm, means, balance)
 
 
 def _from_text(text: str | None) -> torch.Tensor | None:

@@ -82,6 +82,8 @@ class Budget:
         bounds = [bound for bound in (self.min_cosine, self.max_error) if bound is not None]
         if not bounds or not all(isinstance(bound, int | float) and math.isfinite(bound) for bound in bounds):
             raise UsageError("a budget needs a number for min_cosine, for max_error, or for both")
+        if (self.min_cosine or 0) > 1 or (self.max_error or 0) < 0:
+            raise UsageError("a cosine is at most 1, and an error at least 0")
         if self.metric is not None and (not callable(self.metric) or self.max_error is None):
             raise UsageError("a budget's metric is a function, and max_error is the bound on it")
 
@@ -111,5 +113,7 @@ class Policy:
             raise UsageError("budget takes a tracemark.precision.Budget, and needs samples to measure on")
         if self.block_size is not None and (type(self.block_size) is not int or self.block_size not in BLOCK_SIZES):
             raise UsageError(f"the block size must be one of {', '.join(map(str, BLOCK_SIZES))}")
+        if self.block_size and not {"int8", "int4"} & {self.precision, *(rule.precision for rule in self.rules)}:
+            raise UsageError("only int8 and int4 have a block size")
         if self.convert_io and self.precision not in FLOATS:
             raise UsageError(f"convert_io needs one of {', '.join(FLOATS)} as the precision, not {self.precision}")

@@ -10,11 +10,14 @@ from tracemark.errors import ConversionError
 from tracemark.ir import TensorType
 from tracemark.ir.constants import Constant, Recipe, Stored
 from tracemark.ir.ops.quantization import FP8
-from tracemark.passes.precision.formats import Quantization
+from tracemark.passes.precision.formats import QUANTIZATIONS, Quantization
+from tracemark.passes.precision.survey import Site
 
 DEFAULT_INT4_BLOCK = 32
 
 _CHUNK_ELEMENTS = 1 << 18
+_WIDEST_SCALE_RATIO = 1 << 12
+_LARGEST_BIAS_CODE = 1 << 29
 _INT4_CLIPPINGS = (7.0, 7.4, 7.8, 8.2, 8.7)
 """What a block's peak may be divided by. With so few codes it often pays to clip the peak."""
 
@@ -26,19 +29,45 @@ def block_for(form: Quantization, asked: int | None) -> int | None:
     return asked or (DEFAULT_INT4_BLOCK if form.bits == 4 else None)
 
 
+def misfit(site: Site, name: str, block_size: int | None) -> str | None:
+    """Why a weight cannot take a quantised form, if it cannot."""
+    form, width = QUANTIZATIONS[name], site.weight.type.shape[1]
+    if site.kind == "conv":
+        return (
+            f"{name} has no form for a convolution" if form.bits == 4 or form.activations in ("row", "tensor") else None
+        )
+    block = block_for(form, block_size)
+    return f"its rows of {width} do not divide into blocks of {block}" if block and width % block else None
+
+
 def quantized(
-    weight: Constant, form: Quantization, block: int | None, floats: torch.dtype
+    weight: Constant, form: Quantization, block: int | None, floats: torch.dtype, bias: Constant | None
 ) -> tuple[Constant, Constant]:
-    """Symmetric, with a scale for each position on the first axis, or for each block of a matrix's rows."""
+    """Symmetric, with a scale for each position on the first axis, or for each block of a matrix's rows.
+
+    `bias` is a static layer's bias in units of its input's scale.
+    """
     rows = weight.type.shape[0]
     shape = (rows, weight.type.shape[1] // block) if block else (rows,)
     how = form.codes, form.largest_code, block
     scales = Recipe(
         TensorType(floats, shape), ("scales", how), partial(_scales, weight.name, form, block, floats), (weight,)
     )
+    if form.activations == "static":
+        scales = Recipe(scales.type, "floored", _floored, (scales, *([bias] if bias else [])))
     codes = Recipe(weight.type.with_dtype(form.codes), ("codes", how), partial(_codes, form), (weight, scales))
     scales.name = weight.name and f"{weight.name}.scales"
     return codes, scales
+
+
+def _floored(scales: Tensor, *bias: Tensor) -> Tensor:
+    """Runtimes keep a static layer's bias as int32 in units of both scales, which a nearly dead channel overflows."""
+    floored = scales.clamp(min=scales.max() / _WIDEST_SCALE_RATIO)
+    return floored.maximum(bias[0].abs() / _LARGEST_BIAS_CODE) if bias else floored
+
+
+def in_units(bias: Constant, unit: float) -> Constant:
+    return Recipe(bias.type, ("in units", unit), lambda tensor: tensor / unit, (bias,))
 
 
 def balanced(weight: Constant, balance: Tensor) -> Constant:

@@ -12,12 +12,11 @@ from itertools import pairwise
 
 from tracemark.errors import ConversionError
 from tracemark.ir import Op, dims
-from tracemark.ir.types import is_half
 from tracemark.passes.precision.accuracy import Accuracy
 from tracemark.passes.precision.application import gathered_weights
 from tracemark.passes.precision.calibration import Samples
 from tracemark.passes.precision.choice import Calibration, Choice
-from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS, dtype_label
+from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS
 from tracemark.passes.precision.forms import FormBuilder
 from tracemark.passes.precision.planning import Planner
 from tracemark.passes.precision.sensitivity import disturbances
@@ -66,6 +65,11 @@ def search(
     failing, holding = 0, max(len(steps) - 1, 0)
     with progress("searching for precisions", holding.bit_length() + 1 + _GIVE_BACK_TRIALS) as advance:
         best = attempt(steps[:holding])
+        if not best[1].holds and steps:
+            # The step that is least worth its cost need not be the one that matters least.
+            harmless = min({step.unit: step for step in steps}.values(), key=lambda step: step.gain)
+            steps = [*(step for step in steps if step is not harmless), harmless]
+            best = attempt(steps[:holding])
         if not best[1].holds:
             raise ConversionError(_unmet(planner, *best))
         while holding - failing > 1:
@@ -87,12 +91,11 @@ def search(
 
 
 def _unmet(planner: Planner, choices: Mapping[Op, Choice], accuracy: Accuracy) -> str:
-    own = dtype_label(planner.own)
-    narrow = Counter(choice.precision for op, choice in choices.items() if is_heavy(op) and choice.precision != own)
-    left = ", ".join(f"{count} in {name}" for name, count in narrow.items()) or "none narrower"
+    heavy = Counter(choice.precision for op, choice in choices.items() if is_heavy(op))
+    counts = ", ".join(f"{count} in {name}" for name, count in heavy.items()) or "none"
     return (
         f"the budget cannot be met in {planner.policy.precision}: the best reached is {accuracy}, "
-        f"with all the weighty ops in {own} but {left}"
+        f"where of the products and tables there are {counts}"
     )
 
 
@@ -123,7 +126,7 @@ def _ladder(planner: Planner, op: Op, choice: Choice) -> Iterator[Choice]:
     yield choice
     while choice.quantization:
         yield (choice := planner.safe(op, replace(choice, quantization=QUANTIZATIONS[choice.quantization].finer)))
-    if is_half(FLOATS[choice.floats]) and FLOATS[choice.floats] != planner.own:
+    if planner.narrows(op, choice):
         yield replace(choice, floats="fp32")
 
 

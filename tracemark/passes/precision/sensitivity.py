@@ -66,7 +66,7 @@ def _squared_gradients(outputs: Tensors, results: Sequence[torch.Tensor], is_rel
         probes = [_probe(end.detach(), generator, is_relative) for end in ends]
         try:
             gradients = torch.autograd.grad(ends, results, probes, retain_graph=True, allow_unused=True)
-        except RuntimeError:
+        except RuntimeError:  # some op has no derivative; the ranking suffers, but real runs still judge the result
             break
         for index, (total, gradient) in enumerate(zip(totals, gradients, strict=True)):
             if gradient is not None:

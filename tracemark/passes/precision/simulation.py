@@ -7,11 +7,10 @@ import torch
 from tracemark.ir import Op
 from tracemark.ir.constants import Constant, Recipe
 from tracemark.ir.interpreter import Tensors
-from tracemark.ir.ops.quantization import Dequantize
+from tracemark.ir.ops.quantization import Dequantize, kernel_block
 from tracemark.ir.types import is_half
 
-_PRODUCTS = ("matmul", "linear", "conv", "conv_transpose")
-_ACTIVATION_BLOCK = 64
+_ACCUMULATING = ("matmul", "linear", "conv", "conv_transpose")
 
 
 class Simulation:
@@ -25,20 +24,20 @@ class Simulation:
             if weight not in self._weights:
                 self._weights[weight] = weight.tensor()
             return (self._weights[weight],)
-        if op.kind in _PRODUCTS and is_half(op.result.dtype):
+        if op.kind in _ACCUMULATING and is_half(op.result.dtype):
             # Kernels accumulate in float32 and round once. So does this, and faster than torch's 16-bit CPU kernels.
             return (compute(*(operand.float() for operand in operands))[0].to(op.result.dtype),)
         if op.kind == "quantized_linear" and op["activations"] == "float":
             x, codes, scales, *bias = operands
             weight = Dequantize.evaluate(codes, scales, axis=scales.ndim - 1, bits=op["bits"])
-            given = _rounded_by_block(x.float()) if codes.dtype == torch.int8 else x.float()
+            block = kernel_block(op.operands[1].type, op.operands[2].type) if codes.dtype == torch.int8 else None
+            given = _rounded_by_block(x.float(), block) if block else x.float()
             return (torch.nn.functional.linear(given, weight.float(), *(one.float() for one in bias)).to(x.dtype),)
         return compute(*operands)
 
 
-def _rounded_by_block(x: torch.Tensor) -> torch.Tensor:
+def _rounded_by_block(x: torch.Tensor, block: int) -> torch.Tensor:
     """ONNX Runtime's kernel for integer weights rounds the activations too, so a budget must allow for that."""
-    width = x.shape[-1]
-    blocks = torch.nn.functional.pad(x, (0, -width % _ACTIVATION_BLOCK)).unflatten(-1, (-1, _ACTIVATION_BLOCK))
+    blocks = x.unflatten(-1, (x.shape[-1] // block, block))
     scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-    return ((blocks / scales).round() * scales).flatten(-2)[..., :width]
+    return ((blocks / scales).round() * scales).flatten(-2)

@@ -7,13 +7,13 @@ from typing import Self
 
 import torch
 
-from tracemark.ir import Module, Op, Value
+from tracemark.ir import Graph, Module, Op, Value
 from tracemark.ir.constants import Constant
 from tracemark.ir.matching import producer
 from tracemark.ir.ops.quantization import transposed
 from tracemark.passes.precision.formats import FLOATS
 
-_PRODUCTS = ("matmul", "linear", "conv", "conv_transpose", "attention", "recurrent")
+_HEAVY_KINDS = ("matmul", "linear", "conv", "conv_transpose", "attention", "recurrent")
 _LEAST_CHANNELS = 16
 
 
@@ -23,12 +23,12 @@ def float_dtype(op: Op) -> torch.dtype | None:
     return next((value.dtype for value in values if value.dtype.is_floating_point), None)
 
 
-def own_dtype(module: Module) -> torch.dtype:
-    """The dtype that the model is in: that of most of its weights, or else of its inputs."""
+def own_dtype(graph: Graph) -> torch.dtype:
+    """The dtype that an entry point is in: that of most of its weights, or else of its inputs."""
     weights: Counter[torch.dtype] = Counter()
-    for op in (op for graph in module.graphs() for op in graph.walk() if op.kind == "constant"):
+    for op in (op for op in graph.walk() if op.kind == "constant"):
         weights[op.result.dtype] += op["value"].numel * bool(op["value"].name)
-    inputs = Counter(argument.dtype for graph in module.graphs() for argument in graph.arguments)
+    inputs = Counter(argument.dtype for argument in graph.arguments)
     common = (dtype for counts in (+weights, inputs) for dtype, _ in counts.most_common())
     return next((dtype for dtype in common if dtype.is_floating_point), torch.float32)
 
@@ -36,7 +36,7 @@ def own_dtype(module: Module) -> torch.dtype:
 def is_heavy(op: Op) -> bool:
     """Whether a narrower dtype saves much time or space. Other ops take it only to spare casts."""
     is_table = op.kind == "gather" and (table := op.operands[0].constant) is not None and not table.is_small
-    return op.kind in _PRODUCTS or is_table
+    return op.kind in _HEAVY_KINDS or is_table
 
 
 def is_retypable(op: Op) -> bool:
@@ -61,7 +61,7 @@ class Site:
     """An op with a weight that can be quantised."""
 
     kind: str
-    """ "linear", "gather" or "conv"."""
+    """One of "linear", "gather" and "conv"."""
     stored: Constant
     weight: Constant
     """With the output channels, or a table's rows, first."""

@@ -9,13 +9,12 @@ from tracemark.backends.onnx.emitters.kernels import ONNXRUNTIME_DOMAIN
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op, TensorType, Value
 from tracemark.ir.constants import Constant, Recipe
-from tracemark.ir.ops.quantization import FP8, UNSIGNED_ZERO, RowPeaks
+from tracemark.ir.ops.quantization import FP8, UNSIGNED_ZERO, RowPeaks, kernel_block
 from tracemark.ir.refusals import Unsupported
 
 QUANTIZATION_OPSET = 21
 """The first with int4 and with scales by block."""
 
-_KERNEL_BLOCKS = (64, 32, 16)
 _ROUND_ACTIVATIONS_BY_BLOCK = 4
 """MatMulNBits' accuracy level. At any other, it expands the whole weight on every call."""
 
@@ -47,7 +46,9 @@ def dequantize(w: NodeWriter, op: Op, codes: str, scales: str, *, axis: int, bit
     if not factors.rank and stored.dtype != FP8:
         return w.node("DequantizeLinear", codes, scales, _zero(w, stored.dtype))
     block = stored.shape[axis] // factors.shape[axis] if factors.rank > 1 else None
-    return w.node("DequantizeLinear", codes, scales, axis=axis, block_size=block)
+    values = w.node("DequantizeLinear", codes, scales, axis=axis, block_size=block)
+    # Inside a branch or a loop, ONNX Runtime would fuse this into a product and then miss the weight, which is outside.
+    return w.node("Reshape", values, w.ints(op.result.shape)) if w.is_nested else values
 
 
 @emits("quantize_by_range")
@@ -71,14 +72,11 @@ def integer_linear(w: NodeWriter, op: Op, a: str, zero: str, b: str, a_scale: st
     return w.node("MatMulIntegerToFloat", a, b, a_scale, scales, zero, "", *bias, domain=ONNXRUNTIME_DOMAIN)
 
 
-def kernel_block(op: Op) -> int | None:
-    """The block size with which ONNX Runtime's kernels can read the weight of a quantised linear or gather."""
+def has_blockwise_kernel(op: Op) -> bool:
+    """Whether ONNX Runtime has one for a quantised linear or gather."""
     _, codes, scales, *_ = op.operands
-    if codes.dtype == FP8 or op["activations"] != "float" or op.result.dtype == torch.bfloat16:
-        return None
-    if scales.rank == 1:
-        return next((block for block in _KERNEL_BLOCKS if codes.shape[1] % block == 0), None)
-    return int(codes.shape[1] // scales.shape[1])  # type: ignore[arg-type]
+    is_plain = codes.dtype != FP8 and op["activations"] == "float" and op.result.dtype != torch.bfloat16
+    return is_plain and kernel_block(codes.type, scales.type) is not None
 
 
 @emits("quantized_linear")
@@ -114,7 +112,8 @@ def quantized_gather(w: NodeWriter, op: Op, indices: str, *weight: str, bits: in
 
 def _blockwise(op: Op, bits: int) -> tuple[int, Constant, Constant]:
     """The block size, the codes as unsigned packed bytes, and a scale for each block."""
-    block, codes, scales = kernel_block(op), _constant(op.operands[1]), _constant(op.operands[2])
+    codes, scales = map(_constant, op.operands[1:3])
+    block = kernel_block(codes.type, scales.type)
     assert block is not None
     rows, columns = codes.type.shape
     if scales.type.rank == 1:
