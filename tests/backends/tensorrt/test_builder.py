@@ -87,7 +87,7 @@ def test_compute_capabilities():
 @pytest.mark.parametrize(
     ("node", "reason"),
     [
-        ('b = BitShift<direction = "LEFT">(a, a)', "BitShift node 'to_b'"),
+        ('b = BitShift<direction = "LEFT">(a, a)', "BitShift node 'to_b': there is neither an operator nor a plugin"),
         ("b, i = TopK(a, k)", "TopK node 'to_b': .*K exceeds the maximum value allowed"),
     ],
 )

@@ -18,6 +18,7 @@ _NOISE = re.compile(
     r"^\S+: Error Code \d+: | In \S+ at /\S+:\d+| In operator\(\)|__op\d+_|\[\w+\.\w+:\d+: \w+\] |Invalid Node - \S*\s*"
 )
 _NO_DRIVER = re.compile(r"cudaError \d+|CUDA driver")
+_NO_OPERATOR = re.compile(r"^false$|^creator && |^Assertion failed: creator")
 _PARSER_ECHO = re.compile(r"^ModelImporter\.cpp:\d+: ")
 _OF_THE_SETTINGS = re.compile(r"Cannot compile for target|insufficient (workspace|memory)|out of memory|profile", re.I)
 
@@ -109,5 +110,7 @@ def _reason(failed: Attempt) -> str:
 
 
 def _plain(message: str) -> str:
-    """Without the places in TensorRT's own source."""
+    """Without the places in TensorRT's own source. Of an operator that it lacks, the parser may say just "false"."""
+    if _NO_OPERATOR.match(message):
+        return "there is neither an operator nor a plugin for it"
     return " ".join(_NOISE.sub("", _NOISE.sub("", message)).split())
