@@ -125,6 +125,42 @@ def test_an_index_cannot_name_a_file_outside(tmp_path, name):
         open_checkpoint(folder)
 
 
+class Attributes(dict):
+    pass
+
+
+def test_a_subclass_of_dict_keeps_its_items_and_bytes_stay_bytes(tmp_path):
+    state = Attributes(w=torch.randn(3))
+    for saved in (state, {"state_dict": state, "notes": Attributes(raw=b"a\xff", none=b"")}):
+        torch.save(saved, tmp_path / "m.pt")
+        assert_holds(checkpoint := open_checkpoint(tmp_path / "m.pt"), state)
+    assert dict(checkpoint.extras) == {"notes.raw": b"a\xff", "notes.none": b""}
+
+
+@pytest.mark.parametrize(("name", "first"), [("shard-00001-model-00001-of-00001", 0), ("renamed", 2)])
+def test_one_ranks_pieces_do_not_pass_for_whole_tensors(tmp_path, name, first):
+    def saved(name, first):
+        places = json.dumps({"w": {"saved_offsets": [first]}})
+        save_file({"w": torch.ones(2)}, tmp_path / f"{name}.safetensors", {"DCP_SHARDING_INFO": places})
+        return tmp_path / f"{name}.safetensors"
+
+    assert list(open_checkpoint(saved("model-00001-of-00001", 0))) == ["w"]
+    with pytest.raises(ArtifactError, match=f"{name}.safetensors holds one rank's pieces"):
+        open_checkpoint(saved(name, first))
+
+
+def test_a_file_shorter_than_a_tar_header_is_whole(tmp_path):
+    save_file(tensors := {"w": torch.ones(1)}, tmp_path / "m.safetensors")
+    assert_holds(open_checkpoint(tmp_path / "m.safetensors"), tensors)
+
+
+def test_a_selection_is_not_written_over_its_own_file(tmp_path):
+    save_file(tensors := assorted(), tmp_path / "model.safetensors")
+    with pytest.raises(UsageError, match="is a file of the checkpoint"):
+        open_checkpoint(tmp_path, "scalar").save_safetensors(tmp_path / "model.safetensors")
+    assert_holds(open_checkpoint(tmp_path), tensors)
+
+
 def test_nothing_in_a_pickle_runs(tmp_path):
     class Call:
         def __reduce__(self):
@@ -144,6 +180,7 @@ def test_nothing_in_a_pickle_runs(tmp_path):
     ("make", "message"),
     [
         (lambda: nn.Linear(2, 2), "holds a pickled torch.nn.modules.linear.Linear"),
+        (lambda: {"model": nn.Linear(2, 2), "epoch": 3}, "'model' in .* holds a pickled torch.nn.modules.linear"),
         (lambda: torch.ones(2), "holds a single value"),
         (lambda: {"w": torch.eye(2).to_sparse()}, "'w' in .* is not a plain dense tensor"),
         (lambda: {"w": torch.ones(2, device="meta")}, "'w' in .* is not a plain dense tensor"),

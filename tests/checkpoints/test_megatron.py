@@ -43,6 +43,8 @@ def test_what_megatron_saved(source, megatron_tensors):
 def test_a_nemo_folder_or_archive(tmp_path, source, inner, megatron_tensors):
     shutil.copytree(source, (folder := tmp_path / "model") / inner)
     (folder / "model_config.yaml").write_text("layers: 3\n")
+    (folder / "context").mkdir()
+    (folder / "context" / "tokenizer.pt").write_text("not the checkpoint's")
     assert_holds(open_checkpoint(folder), megatron_tensors)
     for mode, under in [("w", "."), ("w", ""), ("w:gz", "."), ("w:gz", "outer")]:
         assert_holds(open_checkpoint(pack(folder, tmp_path / "model.nemo", mode, under)), megatron_tensors)
@@ -70,6 +72,19 @@ def test_model_parallel_files_are_not_guessed_at(tmp_path):
         torch.save({"w": torch.ones(2)}, tmp_path / rank / "model_weights.ckpt")
     with pytest.raises(ArtifactError, match=r"model-parallel ranks \(mp_rank_00, mp_rank_01\)"):
         open_checkpoint(tmp_path)
+
+
+def test_zarr_without_its_metadata_is_not_taken_for_its_common_state(zarr, megatron_tensors):
+    (zarr / "metadata.json").unlink()
+    assert_holds(open_checkpoint(zarr), megatron_tensors)
+
+
+@pytest.mark.parametrize("lost", [f"{QKV}/.zarray", "model.decoder.layers.mlp.linear_fc2._extra_state/shard_2_3.pt"])
+def test_a_lost_description_or_object_is_named_if_it_is_selected(zarr, lost):
+    (zarr / lost).unlink()
+    with pytest.raises(ArtifactError, match=lost.replace("/", " lacks the file ")):
+        open_checkpoint(zarr)
+    assert len(open_checkpoint(zarr, "model.embedding")) == 1
 
 
 def test_an_unknown_backend_is_refused_by_name(zarr):

@@ -69,6 +69,8 @@ def test_a_view_reads_only_the_chunks_it_needs(reads):
         (lambda one: one.unstack("layer"), "no key has 'layer'"),
         (lambda one: one.split("linear_qkv", ["q", "k"]), "has 3 elements, which cannot be shared as 1:1"),
         (lambda one: one.split("linear_qkv", ["q", "k"], [1]), "one for each part"),
+        (lambda one: one.split("linear_qkv", ["q", "k"], 2), "one for each part"),
+        (lambda one: one.rename_prefix("model", None), "takes two strings"),
         (lambda one: one.split("linear_qkv", "qkv"), "a list of names"),
         (lambda one: one.split("linear_qkv", ["q"], axis=3), "no axis 3"),
         (lambda one: one.join(["mlp.linear_fc2", "self_attention.linear_qkv"], "x"), r"is bfloat16\[3, 24, 8\]"),

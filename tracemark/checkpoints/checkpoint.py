@@ -114,6 +114,8 @@ class Checkpoint(Mapping[str, torch.Tensor]):
 
     def rename_prefix(self, old: str, new: str) -> "Checkpoint":
         """Replace leading whole components. Either can be empty, to add a prefix or to remove one."""
+        if not isinstance(old, str) or not isinstance(new, str):
+            raise UsageError(f"rename_prefix takes two strings, not {old!r} and {new!r}")
         before, after = (f"{one.removesuffix('.')}." if one else "" for one in (old, new))
         return self.rename(
             lambda key: f"{after}{key[len(before) :]}".removesuffix(".") if f"{key}.".startswith(before) else key

@@ -7,7 +7,7 @@ from tracemark.checkpoints.entries import Entry
 from tracemark.checkpoints.readers.distributed import is_distributed, read_distributed
 from tracemark.checkpoints.readers.shard_index import read_file, read_index
 from tracemark.checkpoints.readers.torch_save import read_torch_save
-from tracemark.checkpoints.readers.zarr import read_zarr
+from tracemark.checkpoints.readers.zarr import is_zarr, read_zarr
 from tracemark.checkpoints.trees import Tree
 from tracemark.errors import ArtifactError
 
@@ -60,13 +60,7 @@ def _weights_folder(tree: Tree) -> str | None:
 
 def _read_here(tree: Tree) -> tuple[str, list[Entry]] | None:
     files = tree.files()
-    settings = tree.file("metadata.json", "the format").json() if "metadata.json" in files else None
-    if isinstance(settings, dict) and "sharded_backend" in settings:
-        backend = str(settings["sharded_backend"])
-        if backend not in _BACKENDS:
-            raise ArtifactError(
-                f"{tree.name} has the sharded_backend {backend!r}; those supported are {' and '.join(_BACKENDS)}"
-            )
+    if (backend := _backend(tree, files)) is not None:
         common = read_torch_save(tree.file("common.pt", "common state"), is_aside=True) if "common.pt" in files else []
         return backend, [*_BACKENDS[backend](tree), *common]
     if is_distributed(tree):
@@ -74,6 +68,18 @@ def _read_here(tree: Tree) -> tuple[str, list[Entry]] | None:
     if (name := _weights_file(tree, files)) is None:
         return None
     return read_index(tree, name) if name.endswith(INDEX_SUFFIX) else read_file(tree.file(name, "the weights"))
+
+
+def _backend(tree: Tree, files: list[str]) -> str | None:
+    """Which of Megatron's formats the folder has, if any."""
+    settings = tree.file("metadata.json", "the format").json() if "metadata.json" in files else None
+    if not isinstance(settings, dict) or "sharded_backend" not in settings:
+        return "zarr" if "common.pt" in files and is_zarr(tree) else None
+    if (backend := str(settings["sharded_backend"])) not in _BACKENDS:
+        raise ArtifactError(
+            f"{tree.name} has the sharded_backend {backend!r}; those supported are {' and '.join(_BACKENDS)}"
+        )
+    return backend
 
 
 def _weights_file(tree: Tree, files: list[str]) -> str | None:

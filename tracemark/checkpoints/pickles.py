@@ -31,9 +31,16 @@ class Opaque:
 
     kind = ""
     state: Any = None
+    items: dict[Any, Any]
+    """Those of a subclass of dict."""
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> "Opaque":
-        return super().__new__(cls)
+        self = super().__new__(cls)
+        self.items = {}
+        return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.items[key] = value
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -44,7 +51,7 @@ class Opaque:
     def _ignore(self, *items: Any) -> None:
         pass
 
-    append = extend = add = __setitem__ = _ignore
+    append = extend = add = _ignore
 
     def __repr__(self) -> str:
         return f"<{self.kind}>"
@@ -88,6 +95,9 @@ def _tensor(view: tuple[Any, ...], dtype: Any = None, flags: Any = None) -> Save
 _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": _Dict,
     "collections.defaultdict": lambda *factory: _Dict(),
+    # torch.save's protocol has no opcode for bytes.
+    "_codecs.encode": lambda text, latin1: str.encode(text, "latin1"),
+    "__builtin__.bytes": lambda: b"",
     "torch.Size": tuple,
     "torch._utils._rebuild_tensor": lambda *given: _tensor(given),
     "torch._utils._rebuild_tensor_v2": lambda *given: _tensor(given[:4], None, *given[6:]),

@@ -1,7 +1,7 @@
 """Unstacks, splits and joins tensors, which are picked by a run of whole components in their keys."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from tracemark.checkpoints.tensors import LazyTensor, concatenated
@@ -24,7 +24,7 @@ def split(
     tensors: Tensors, name: str, parts: Sequence[str], sizes: Sequence[int] | None, axis: int, groups: int
 ) -> Iterator[Change]:
     _check_parts(parts, groups)
-    shares = [1] * len(parts) if sizes is None else list(sizes)
+    shares = [1] * len(parts) if sizes is None else list(sizes) if isinstance(sizes, Iterable) else []
     if len(shares) != len(parts) or not all(isinstance(share, int) and share > 0 for share in shares):
         raise UsageError(f"sizes must be {len(parts)} positive whole numbers, one for each part, not {sizes!r}")
     for key, before, after in _matches(tensors, name):

@@ -16,6 +16,10 @@ _LFS_POINTER_SIZES = range(len(_LFS_POINTER), 1024)
 
 
 class Source(Protocol):
+    @property
+    def path(self) -> str:
+        """The real path of the file on disk that it is, or lies in."""
+
     def read_into(self, offset: int, buffer: memoryview) -> int:
         """Fill the buffer, or as much of it as there is to read, and return how much that was."""
 
@@ -57,7 +61,8 @@ class Span:
             raise ArtifactError(f"{self.name} is cut short")
 
     def read(self, offset: int = 0, most: int | None = None) -> bytes:
-        left = max(self.size - offset, 0)
+        offset = min(offset, self.size)
+        left = self.size - offset
         buffer = bytearray(left if most is None else min(most, left))
         self.read_into(offset, memoryview(buffer))
         return bytes(buffer)

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -14,7 +16,7 @@ from tracemark.checkpoints.spans import Span, counts, parsing
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.background import writing_behind
-from tracemark.formats.files import PathLike, replacing
+from tracemark.formats.files import PathLike, path_text, replacing
 from tracemark.ir.buffers import bytes_of
 
 _DTYPES = {
@@ -32,6 +34,7 @@ _DTYPES = {
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _METADATA = "__metadata__"
+_RANK_FILE = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors$")
 _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000
 
@@ -46,7 +49,7 @@ def read_safetensors(span: Span) -> list[Entry]:
     header = span.part(_LENGTH_BYTES, length, "its header").json()
     entries, end = [], 0
     with parsing(span.name, "safetensors"):
-        header.pop(_METADATA, None)
+        _check_whole(header.pop(_METADATA, None) or {}, span.name)
         for (first, stop), key in sorted((counts(one["data_offsets"]), key) for key, one in header.items()):
             if first != end:
                 fault = "overlaps" if first < end else "leaves a gap after"
@@ -54,6 +57,16 @@ def read_safetensors(span: Span) -> list[Entry]:
             data, end = span.part(_LENGTH_BYTES + length + first, stop - first, repr(key)), stop
             entries.append(Entry(key, partial(_find, key, header[key], data)))
     return sorted(entries, key=lambda entry: entry.key)
+
+
+def _check_whole(metadata: Mapping[str, str], name: str) -> None:
+    """A rank's file from torch's HuggingFaceStorageWriter looks like any other, but holds pieces of tensors."""
+    places = json.loads(metadata.get("DCP_SHARDING_INFO", "{}")).values()
+    if any(_RANK_FILE.search(name) or any(place["saved_offsets"]) for place in places):
+        raise ArtifactError(
+            f"{name} holds one rank's pieces of tensors, without their whole shapes; join the ranks' files with "
+            "consolidate_safetensors_files from torch.distributed.checkpoint"
+        )
 
 
 def _find(key: str, description: Any, data: Span) -> LazyTensor:
@@ -67,6 +80,7 @@ def _find(key: str, description: Any, data: Span) -> LazyTensor:
 
 
 def write_safetensors(tensors: Mapping[str, LazyTensor], path: PathLike) -> None:
+    _check_apart(tensors, path_text(path))
     header: dict[str, object] = {_METADATA: {"format": "pt"}}
     # The widest elements come first, which keeps every tensor aligned.
     keys, end = sorted(tensors, key=lambda key: (-tensors[key].dtype.itemsize, key)), 0
@@ -82,3 +96,10 @@ def write_safetensors(tensors: Mapping[str, LazyTensor], path: PathLike) -> None
         writer.write(len(encoded).to_bytes(_LENGTH_BYTES, "little") + encoded)
         for key in keys:
             writer.write(bytes_of(tensors[key].read(key)).numpy().data)
+
+
+def _check_apart(tensors: Mapping[str, LazyTensor], path: str) -> None:
+    """Writing a selection over its own file would lose the rest."""
+    pieces = (piece for tensor in tensors.values() for chunk in tensor.chunks for piece in chunk.replicas)
+    if os.path.realpath(path) in {piece.span.source.path for piece in pieces}:
+        raise UsageError(f"{path} is a file of the checkpoint, which would be lost; write to another")

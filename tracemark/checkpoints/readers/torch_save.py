@@ -40,6 +40,8 @@ class Saved:
         match value:
             case SavedTensor():
                 return LazyTensor.whole(self.block(value, repr(key))).read(key)
+            case Opaque() if value.items:
+                return self.plain(value.items, key)
             case dict():
                 return {name: self.plain(item, key) for name, item in value.items()}
             case list() | tuple():
@@ -99,11 +101,9 @@ def _load_legacy(span: Span) -> Saved:
 def read_torch_save(span: Span, is_aside: bool = False) -> list[Entry]:
     """A wrapped state dict has its own keys, and what was saved beside it is set aside."""
     saved = load(span)
-    if isinstance(saved.root, Opaque):
-        raise ArtifactError(
-            f"{span.name} holds a pickled {saved.root.kind}, which only its own code can load; save its state_dict()"
-        )
-    if type(saved.root) is not list and not isinstance(saved.root, dict):
+    if isinstance(saved.root, Opaque) and not saved.root.items:
+        raise _pickled(span.name, saved.root)
+    if type(saved.root) is not list and not isinstance(saved.root, dict | Opaque):
         raise ArtifactError(f"{span.name} holds a single value, not a state dict")
     with parsing(span.name, "a state dict"):
         leaves = list(islice(_leaves(saved.root, ()), _MOST_ENTRIES))
@@ -119,7 +119,9 @@ def read_torch_save(span: Span, is_aside: bool = False) -> list[Entry]:
 
 
 def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if isinstance(value, dict) and (value or not path):
+    if isinstance(value, Opaque) and value.items:
+        yield from _leaves(value.items, path)
+    elif isinstance(value, dict) and (value or not path):
         for key, item in value.items():
             yield from _leaves(item, (*path, key if isinstance(key, int) else str(key)))
     elif type(value) in (list, tuple) and any(isinstance(item, dict | list | tuple) for item in value):
@@ -138,13 +140,18 @@ def _wrapper(tensors: list[Path]) -> Path:
 def _find(saved: Saved, value: Any, key: str, file: str) -> LazyTensor | Extra:
     if isinstance(value, SavedTensor):
         return LazyTensor.whole(saved.block(value, repr(key)))
-    if (
-        isinstance(value, Opaque)
-        and value.kind.startswith("torch.")
-        and any(word in value.kind for word in ("_rebuild_", "ShardedTensor"))
-    ):
-        raise ArtifactError(f"{key!r} in {file} is not a plain dense tensor: it was saved through {value.kind}")
+    if isinstance(value, Opaque):
+        if value.kind.startswith("torch.") and any(word in value.kind for word in ("_rebuild_", "ShardedTensor")):
+            raise ArtifactError(f"{key!r} in {file} is not a plain dense tensor: it was saved through {value.kind}")
+        if key in _WRAPPERS and isinstance(value.state, dict) and "_parameters" in value.state:
+            raise _pickled(f"{key!r} in {file}", value)
     return partial(_read_plain, saved, value, key, file)
+
+
+def _pickled(place: str, value: Opaque) -> ArtifactError:
+    return ArtifactError(
+        f"{place} holds a pickled {value.kind}, which only its own code can load; save its state_dict()"
+    )
 
 
 def _read_plain(saved: Saved, value: Any, key: str, file: str) -> object:

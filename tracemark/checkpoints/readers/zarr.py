@@ -1,6 +1,7 @@
 """Megatron's zarr backend: a version 2 array for each key, without compression, and one chunk for each shard."""
 
 import math
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -15,6 +16,8 @@ from tracemark.checkpoints.trees import Tree
 from tracemark.errors import ArtifactError
 
 _DESCRIPTION = ".zarray"
+_CHUNK = re.compile(r"\d+(\.\d+)*")
+_OBJECT = re.compile(r"shard_[\d.]+_(\d+(\.\d+)*)\.pt")
 _DTYPES = {
     "bfloat16": torch.bfloat16,
     "|b1": torch.bool,
@@ -33,16 +36,34 @@ _SUPPORTED: dict[str, list[object]] = {
 }
 
 
+def is_zarr(tree: Tree) -> bool:
+    return any(_DESCRIPTION in tree.under(key).files() for key in tree.folders())
+
+
 def read_zarr(tree: Tree) -> list[Entry]:
+    """A folder with other things in it, such as a tokenizer beside weights at the root of a .nemo, is passed over."""
     entries = []
     for key in tree.folders():
         folder = tree.under(key)
-        if objects := [name for name in folder.files() if name.endswith(".pt")]:
+        held = [*folder.files(), *folder.folders()]
+        if objects := _object_files(held):
             names = {f"{key}/{name.removesuffix('.pt')}": name for name in objects}
             entries += [Entry(inner, partial(_find_object, folder, name, inner)) for inner, name in names.items()]
-        else:
+        elif not held or _DESCRIPTION in held or any(map(_CHUNK.fullmatch, held)):
             entries.append(Entry(key, partial(_find_array, folder, key)))
     return entries
+
+
+def _object_files(names: list[str]) -> list[str]:
+    """Each name says how many there are, so the first that is missing is listed too, to be refused if selected."""
+    found = {name: match[1] for name in names if (match := _OBJECT.fullmatch(name))}
+    for spelled in sorted(set(found.values())):
+        shape = tuple(map(int, spelled.split(".")))
+        places = () if 0 in shape else _grid(shape, (1,) * len(shape))
+        expected = (f"shard_{'.'.join(map(str, place))}_{spelled}.pt" for place in places)
+        if missing := next((name for name in expected if name not in found), None):
+            return [*found, missing]
+    return list(found)
 
 
 def _find_object(folder: Tree, name: str, key: str) -> Extra:
