@@ -3,6 +3,8 @@
 import os
 from dataclasses import dataclass
 
+from tracemark.formats.bundle import open_bundle
+from tracemark.formats.engine_folder import ENGINES
 from tracemark.formats.files import PathLike, file_sha256, path_text
 from tracemark.formats.manifest import manifest_folder
 from tracemark.formats.verification import expected_digest, verify_asset, verify_folder
@@ -29,6 +31,10 @@ def verify(path: PathLike, digest: str | None = None) -> Verification:
     """
     if folder := manifest_folder(path):
         manifest, actual = verify_folder(folder, digest)
+        if manifest.format != ENGINES:
+            # Opening holds the manifest against what each graph says of itself.
+            for state in open_bundle(folder, manifest).states:
+                state.initial()
         return Verification(str(folder), manifest.format, actual, len(manifest.files), manifest.total_bytes)
     verify_asset(path, digest)
     actual = expected_digest(digest) or file_sha256(path)

@@ -6,6 +6,7 @@ import pytest
 
 from tracemark import ArtifactError, UsageError
 from tracemark.bundles import verify
+from tracemark.formats.engine_folder import ENGINES
 from tracemark.formats.folder_writer import new_folder
 from tracemark.formats.manifest import ListedPart, read_manifest
 
@@ -14,14 +15,14 @@ def write(folder, meanwhile=lambda writer: None):
     with new_folder(folder) as writer:
         part = ListedPart("main", {"engine": writer.write("plans/main.engine", "engine", b"plan")})
         meanwhile(writer)
-        return writer.finish("engines", ["numpy", "no-such-package"], parts=(part,))
+        return writer.finish(ENGINES, ["numpy", "no-such-package"], parts=(part,))
 
 
 def test_parts_need_no_onnx_file_and_no_wiring(tmp_path):
     manifest = write(tmp_path / "new" / "out")
     assert read_manifest(tmp_path / "new" / "out") == manifest
     assert list(manifest.versions) == ["tracemark", "numpy"]
-    assert verify(tmp_path / "new" / "out").format == "engines"
+    assert verify(tmp_path / "new" / "out").format == ENGINES
 
 
 def test_nothing_shows_until_all_is_written(tmp_path):

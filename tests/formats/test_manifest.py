@@ -119,10 +119,31 @@ def test_an_unsafe_path_is_refused(release, path, message):
         (lambda one: one["entry_points"][0]["steps"][0].update(inputs=["y"]), "wiring"),
     ],
 )
-def test_sections_that_do_not_fit_the_files_are_refused_on_loading(release, edit, message):
+def test_sections_that_do_not_fit_the_files_are_refused(release, edit, message):
     edit_manifest(release, edit)
     with pytest.raises(ArtifactError, match=message):
-        Model.open(release)
+        Model.open(release, verify=False)
+    with pytest.raises(ArtifactError, match=f"{message}|but the state is"):
+        verify(release)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda route: route["steps"].clear(), "no part gives the output"),
+        (lambda route: route["steps"][0]["inputs"].pop(), "no part 'tally' has 1 inputs"),
+        (lambda route: route["steps"][0]["inputs"].reverse(), "nothing before it gives that"),
+        (lambda route: route["signature"]["inputs"][0].update(dtype="real"), "nothing before it gives that"),
+        (lambda route: route["signature"]["outputs"][1].update(updates="sum"), "updates 'sum', which is no input"),
+        (lambda route: route["signature"].update(conditions=[{"expression": "k > 1", "reason": ""}]), "its sizes"),
+        (lambda route: route["signature"].update(conditions=[{"expression": "k >", "reason": ""}]), "size expression"),
+    ],
+)
+@pytest.mark.parametrize("opening", [verify, Model.open], ids=["verify", "open"])
+def test_wiring_that_cannot_run_does_not_verify(release, edit, message, opening):
+    edit_manifest(release, lambda one: edit(one["entry_points"][1]))
+    with pytest.raises(ArtifactError, match=f"entry point 'tally' does not fit: .*{message}"):
+        opening(release)
 
 
 def test_a_plan_must_be_text(release):

@@ -24,6 +24,7 @@ from tracemark.formats.manifest import (
     manifest_bytes,
     omission,
 )
+from tracemark.formats.wiring import wiring_fault
 
 _MOST_FAULTS_SHOWN = 20
 _LONGEST_DIGEST_LINE = 256
@@ -61,6 +62,7 @@ def verify_folder(folder: Path, digest: str | None) -> tuple[Manifest, str]:
     _refuse(folder, (f"{one!r} is unlisted: it is not in the manifest" for one in unlisted_files(folder, manifest)))
     if manifest.total_bytes != (total := sum(one.bytes for one in manifest.files)):
         raise ArtifactError(f"{path} gives a total of {manifest.total_bytes:,} bytes, but its files have {total:,}")
+    _refuse(folder, _wiring_faults(manifest))
     return manifest, actual
 
 
@@ -119,6 +121,11 @@ def _file_fault(folder: Path, listed: ListedFile) -> str | None:
     if file_sha256(path) != listed.sha256:
         return f"{name} has changed: its SHA-256 is not the one in the manifest"
     return None
+
+
+def _wiring_faults(manifest: Manifest) -> Iterator[str]:
+    parts, states = {part.name: part.signature for part in manifest.parts}, [one.tensor for one in manifest.states]
+    return filter(None, (wiring_fault(route, parts, states) for route in manifest.entry_points))
 
 
 def _graph_faults(folder: Path, manifest: Manifest) -> Iterator[str]:

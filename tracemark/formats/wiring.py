@@ -1,0 +1,56 @@
+"""Checks that an entry point's signature, its steps, their parts and the states fit together."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from tracemark.formats import size_expressions
+from tracemark.formats.signature import Route, Signature, TensorSpec
+
+
+def wiring_fault(route: Route, parts: Mapping[str, Signature | None], states: Iterable[TensorSpec]) -> str | None:
+    """The first thing that is wrong, as a sentence."""
+    signature = route.signature
+    for faults in (_step_faults(route, parts), _update_faults(signature, states), _condition_faults(signature)):
+        if fault := next(faults, None):
+            return f"the wiring of the entry point {signature.name!r} does not fit: {fault}"
+    return None
+
+
+def _step_faults(route: Route, parts: Mapping[str, Signature | None]) -> Iterator[str]:
+    known = {spec.name: spec for spec in route.signature.inputs}
+    for step in route.steps:
+        part = parts.get(step.part)
+        if not part or (len(part.inputs), len(part.outputs)) != (len(step.inputs), len(step.outputs)):
+            yield f"no part {step.part!r} has {len(step.inputs)} inputs and {len(step.outputs)} outputs"
+            return
+        for name, wanted in zip(step.inputs, part.inputs, strict=True):
+            if not _fits(known.get(name), wanted):
+                yield f"the part {step.part!r} takes {wanted}, and nothing before it gives that as {name!r}"
+        known.update(zip(step.outputs, part.outputs, strict=True))
+    for wanted in route.signature.outputs:
+        if not _fits(known.get(wanted.name), wanted):
+            yield f"no part gives the output {wanted}"
+
+
+def _fits(given: TensorSpec | None, wanted: TensorSpec) -> bool:
+    """Each part has its own names for sizes, so only ranks can be compared."""
+    return given is not None and (given.dtype, len(given.shape)) == (wanted.dtype, len(wanted.shape))
+
+
+def _update_faults(signature: Signature, states: Iterable[TensorSpec]) -> Iterator[str]:
+    inputs = {spec.name: spec for spec in signature.inputs}
+    for state in states:
+        if (taken := inputs.get(state.name)) and (taken.dtype, taken.shape) != (state.dtype, state.shape):
+            yield f"it takes {taken}, but the state is {state}"
+    for output in signature.outputs:
+        if output.updates is not None and output.updates not in inputs:
+            yield f"the output {output.name!r} updates {output.updates!r}, which is no input"
+
+
+def _condition_faults(signature: Signature) -> Iterator[str]:
+    sizes = {size.name for size in signature.sizes}
+    for condition in signature.conditions:
+        try:
+            if not size_expressions.names_in(size_expressions.parse(condition.expression)) <= sizes:
+                yield f"the condition {condition.expression[:80]!r} is not about its sizes"
+        except ValueError as error:
+            yield str(error)
