@@ -156,6 +156,37 @@ def test_the_first_difference_is_named(classifier, change, message):
         variant(classifier, change).partition(BySharing("encoder"))
 
 
+class Pooled(Encoder):
+    """Like BERT in a classifier, where a tagger takes the states before the pooler."""
+
+    def __init__(self, encoder, *further):
+        super().__init__()
+        self.load_state_dict(encoder.state_dict())
+        self.layers.extend(further)
+        self.pooler = nn.Linear(8, 8)
+
+    def forward(self, ids, mask):
+        return self.pooler(super().forward(ids, mask)[:, 0]).tanh()
+
+
+def test_a_pooler_that_one_head_lacks_goes_to_the_other_head(classifier):
+    model, program = classifier
+    pooled = Classifier(Pooled(model.encoder))
+    pooled.score = nn.Identity()
+    programs = {"plain": program, "pooled": exported(pooled)}
+    shared = converted(**programs).partition(BySharing("encoder"))
+    assert routes(shared) == {"plain": ("encoder", "plain_head"), "pooled": ("encoder", "pooled_head")}
+    assert inputs_by_part(shared)["pooled_head"] == ["encoder_output: float32[batch, length, 8]"]
+    assert_parts_match(shared, pooled, tokens(5, 3), "pooled")
+
+    pooled.encoder = Pooled(model.encoder)
+    with pytest.raises(ConversionError, match=r"'pooled' and 'other' .* 'encoder.pooler.weight'"):
+        converted(**programs, other=exported(pooled)).partition(BySharing("encoder"))
+    pooled.encoder = Pooled(model.encoder, nn.Linear(8, 8))
+    with pytest.raises(ConversionError, match="'plain' has nothing more\n  'deeper' has linear"):
+        converted(plain=program, deeper=exported(pooled)).partition(BySharing("encoder"))
+
+
 def test_a_batch_norm_that_was_folded_away_is_named():
     first = nn.Sequential(nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2)), nn.ReLU()).eval()
     second = copy.deepcopy(first)
@@ -293,6 +324,12 @@ def test_an_encoder_that_is_an_entry_point_itself_can_be_shared(classifier, prec
     assert routes(shared)["classify"] == ("shared", "classify_head")
     assert kinds_by_part(shared).get("embed_head", []) in ([], ["cast"])
     assert_same(*(list(loaded(one)["classify"].run(*given).values()) for one in (shared, whole)))
+
+
+def test_an_entry_point_with_the_shared_parts_name_and_an_unused_input_is_shared():
+    text = entry("shared", "y = linear(x, u)", arguments="x: float32[n, 5], unused: bool[3]")
+    text += entry("b", "h = linear(x, u)", "y = exp(h)")
+    assert routes(split(text, BySharing(), weights=WEIGHTS)) == {"shared": ("shared",), "b": ("shared", "b_head")}
 
 
 def test_recipes_are_compared_by_what_they_give():

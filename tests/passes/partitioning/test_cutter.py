@@ -1,9 +1,10 @@
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 
 from tests.support.parity import arrays, assert_same
-from tests.support.parts import inputs_by_part, kinds_by_part, loaded, parsed, run_files, split
+from tests.support.parts import inputs_by_part, kinds_by_part, loaded, parsed, run_files, run_route, split
 from tracemark import ExecutionError, InputError, UsageError
 from tracemark.errors import IRError
 from tracemark.ir import interpreter
@@ -195,9 +196,39 @@ def test_conditions_go_with_the_parts_that_can_check_them():
     """
     program = split(text, after("a"))
     parts = program._module.entry_points.values()
-    assert [[one.expression for one in part.conditions] for part in parts] == [[], ["m != 9"]]
+    assert [[one.expression for one in part.conditions] for part in parts] == [[], ["n <= m", "m != 9"]]
+    assert inputs_by_part(program)["main_2"] == ["z: float32[m]", "n: int64[]"]
     with pytest.raises(InputError, match="it must fit"):
         loaded(program).run([1.0, 2.0], [1.0])
+
+
+@pytest.mark.parametrize("strategies", [[after("a")], [after("a"), after("b")]], ids=["once", "twice"])
+@pytest.mark.parametrize("unread", ["z: float32[m]", "z: int64[()]"])
+def test_plain_onnx_runtime_checks_a_condition_on_sizes_that_no_part_reads(tmp_path, strategies, unread):
+    is_number = "int64" in unread
+    text = f"""
+        @size("n", 0, inf)
+        @size("m", 0, inf)
+        @condition("n <= m", "it must fit")
+        def main(x: float32[n], {unread}):
+            {"given = bind_size(z, binds=[m])" * is_number}
+            a = reduce_sum(x, axes=[0])
+            b = exp(a)
+            c = neg(b)
+            return {{"c": c}}
+    """
+    program = parsed(text).partition(*strategies)
+    program.save_bundle(tmp_path / "out")
+
+    def run(part, given):
+        session = onnxruntime.InferenceSession(tmp_path / "out" / f"{part.name}.onnx")
+        return session.run(None, dict(zip(part.input_names, given, strict=True)))
+
+    z = np.array(2) if is_number else np.zeros(2, np.float32)
+    assert run_route(program._module, "main", [np.zeros(2, np.float32), z], run)[0].tolist() == [-1]
+    assert loaded(program).run(np.zeros(2, np.float32), z)["c"].tolist() == [-1]
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        run_route(program._module, "main", [np.zeros(3, np.float32), z], run)
 
 
 SIZES = """

@@ -3,13 +3,12 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import combinations, zip_longest
 
 from tracemark.errors import ConversionError, TracemarkWarning, UsageError
-from tracemark.formats.places import is_within
 from tracemark.ir import Module, Op, Rewriter
 from tracemark.passes.partitioning.differences import Divergence, first_difference
-from tracemark.passes.partitioning.flow import REARRANGING, Flow, with_inner_ops
+from tracemark.passes.partitioning.flow import Flow, with_inner_ops
 from tracemark.passes.partitioning.matching import Match, Structures
 from tracemark.passes.partitioning.module_paths import ops_from, unknown_module
 from tracemark.passes.partitioning.names import plain
@@ -21,7 +20,7 @@ class BySharing(Strategy):
     """Entry points that begin with the same computation get one part for it, and each a head for the rest.
 
     With `module`, a path or a path for each entry point, what is shared is that module and all that feeds it, and
-    any difference there is an error.
+    any difference there is an error. A pooler that only some of them use goes to their heads.
     """
 
     module: str | Mapping[str, str] | None = None
@@ -126,29 +125,19 @@ class _Finder:
 
     def _module_ops(self, sides: Mapping[str, tuple[str, str]]) -> list[Op]:
         """The ops to share in all the graphs, given the entry point and the module's path for each."""
-        first, *others = sides
-        matches = {other: self._match(first, other) for other in others}
-        for other, pairs in matches.items():
-            ours = Divergence(sides[first][0], self.flows[first], self._unmatched(first, sides[first][1], set(pairs)))
-            matched = set(pairs.values())
-            theirs = Divergence(sides[other][0], self.flows[other], self._unmatched(other, sides[other][1], matched))
-            if ours.op or theirs.op:
+        matches = {pair: self._match(*pair) for pair in combinations(sides, 2)}
+        for (one, other), pairs in matches.items():
+            ours = Divergence.of(*sides[one], self.flows[one], set(pairs))
+            theirs = Divergence.of(*sides[other], self.flows[other], set(pairs.values()))
+            if (ours.op and theirs.op) or any(side.op and not side.only_pools for side in (ours, theirs)):
                 raise ConversionError(
-                    f"{ours.entry!r} and {theirs.entry!r} cannot share {sides[first][1]!r}: "
+                    f"{ours.entry!r} and {theirs.entry!r} cannot share {sides[one][1]!r}: "
                     + first_difference(self._structures, ours, theirs)
                 )
+        first, *others = sides
+        twins = [matches[first, other] for other in others]
         flows = ((self.flows[name], path) for name, (_, path) in sides.items())
         wanted = {op for flow, path in flows for op in flow.upstream(ops_from(flow.graph, path))}
-        common = (op for op in self.flows[first].placed if all(op in pairs for pairs in matches.values()))
-        alike = ([op, *(pairs[op] for pairs in matches.values())] for op in common)
+        common = (op for op in self.flows[first].placed if all(op in pairs for pairs in twins))
+        alike = ([op, *(pairs[op] for pairs in twins)] for op in common)
         return [op for ops in alike if wanted.intersection(ops) for op in ops]
-
-    def _unmatched(self, name: str, path: str, matched: set[Op]) -> Op | None:
-        """The first op of the module or before it that has no counterpart.
-
-        A check need not have one, nor a last reshape or cast, which depends on what the head does next.
-        """
-        flow = self.flows[name]
-        inside = (op for op in flow.computing() - flow.copied if is_within(op.origins[-1].module_path, path))
-        needed = flow.upstream(op for op in inside if op.kind not in (*REARRANGING, "cast"))
-        return next((op for op in needed if op not in matched and op not in flow.copied), None)

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from tracemark.formats import size_expressions
-from tracemark.formats.signature import Step
+from tracemark.formats.signature import Condition, Step
 from tracemark.ir import EntryPoint, Module, Op, Output, Rewriter, Symbol, Value
 from tracemark.passes.partitioning.flow import Flow
 from tracemark.passes.partitioning.names import plain, tensor_names, unique
@@ -35,10 +35,12 @@ def cut(module: Module, tags: Tags) -> dict[Tag, list[str]]:
         runs = schedule(flow, {op: tags[op] for op in entry.graph if op in tags})
         wanted = _part_names(entry.name, [tag for tag, _ in runs])
         made = [entry]
-        if wanted != [entry.name]:
+        is_whole = wanted == [entry.name]
+        # Even a whole graph must lose the inputs that it does not read, before it can stand for another.
+        if not is_whole or runs[0][0].shared:
             made = _Cut(entry, flow, [ops for _, ops in runs], tensors).parts(wanted)
             for part in made:
-                part.name = unique(part.name, part_names)
+                part.name = part.name if is_whole else unique(part.name, part_names)
             _reroute(module, entry, made)
         for (tag, _), part in zip(runs, made, strict=True):
             parts[part.name] = part
@@ -71,6 +73,10 @@ def _reroute(module: Module, whole: EntryPoint, parts: list[EntryPoint]) -> None
         module.routes[name] = replace(route, steps=tuple(new for step in route.steps for new in steps_for(step)))
 
 
+def _size_names(condition: Condition) -> set[str]:
+    return size_expressions.names_in(size_expressions.parse(condition.expression))
+
+
 class _Cut:
     """The cutting of one graph."""
 
@@ -87,6 +93,13 @@ class _Cut:
             piece = Piece(flow, ops, placed, axis_names)
             piece.gather_sizes(self._scalar_of)
             self._pieces.append(piece)
+        self._pieces[-1].gather_sizes(self._scalar_of, self._unchecked_sizes())
+
+    def _unchecked_sizes(self) -> set[Symbol]:
+        """Those of the conditions that no piece could check, which a runtime that knows only the parts would miss."""
+        sizes = {size.name: size for size in self._entry.input_sizes()}
+        groups = ({sizes[name] for name in _size_names(condition)} for condition in self._entry.conditions)
+        return set().union(*(group for group in groups if not any(group <= one.solver.known for one in self._pieces)))
 
     def _scalar_of(self, size: Symbol) -> Value | None:
         giver = next((piece for piece in self._pieces if size in piece.solver.known), None)
@@ -108,11 +121,7 @@ class _Cut:
             name, graph, [one if one.updates in inputs else replace(one, updates=None) for one, _ in outputs]
         )
         known = {size.name for size in part.input_sizes()}
-        part.conditions = [
-            condition
-            for condition in self._entry.conditions
-            if size_expressions.names_in(size_expressions.parse(condition.expression)) <= known
-        ]
+        part.conditions = [condition for condition in self._entry.conditions if _size_names(condition) <= known]
         return part
 
     def _outputs(self, piece: Piece, part: str, crossing: set[Value]) -> list[tuple[Output, Value]]:
@@ -125,11 +134,6 @@ class _Cut:
             self._names[value] = unique(plain(f"{part}_{label}"), self._taken)
         if not returned and not passed:
             # A part that only checks something still needs an output to be a model.
-            last = piece.own[-1]
-            return [
-                (
-                    Output(unique(plain(f"{part}_checked"), self._taken), last.origins[-1]),
-                    (last.results or last.operands)[0],
-                )
-            ]
+            last, name = piece.own[-1], unique(plain(f"{part}_checked"), self._taken)
+            return [(Output(name, last.origins[-1]), (last.results or last.operands)[0])]
         return [*returned, *((Output(self._names[value], made[value]), value) for value in passed)]

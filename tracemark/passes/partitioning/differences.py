@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from tracemark.formats.places import is_within
 from tracemark.ir import Op
-from tracemark.passes.partitioning.flow import Flow, with_inner_ops
+from tracemark.passes.partitioning.flow import REARRANGING, Flow, values_read, with_inner_ops
 from tracemark.passes.partitioning.matching import Structures, settings_of
+
+_ADAPTING = (*REARRANGING, "cast")
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +17,22 @@ class Divergence:
     entry: str
     flow: Flow
     op: Op | None
+    only_pools: bool
+    """Whether all that is left of the module works on fewer axes than what was matched, unlike a further layer."""
+
+    @staticmethod
+    def of(entry: str, path: str, flow: Flow, matched: set[Op]) -> "Divergence":
+        """Within the module at `path`, or before it.
+
+        A check need not have a counterpart, nor a last reshape or cast, which depends on what the head does next.
+        """
+        inside = (op for op in flow.computing() - flow.copied if is_within(op.origins[-1].module_path, path))
+        needed = flow.upstream(op for op in inside if op.kind not in _ADAPTING)
+        left = [op for op in needed if op not in matched and op not in flow.copied]
+        common = matched - flow.copied
+        rank = max((value.rank for op in left for value in values_read(op) if value.op in common), default=0)
+        only_pools = all(result.rank < rank for op in left if op.kind not in _ADAPTING for result in op.results)
+        return Divergence(entry, flow, next(iter(left), None), only_pools)
 
     def ops(self) -> list[Op]:
         """That op, after the work on weights and sizes that feeds it."""

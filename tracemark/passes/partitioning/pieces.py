@@ -1,6 +1,6 @@
 """Works out what one run of ops needs from outside, and copies it into a graph of its own."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from tracemark.formats.locations import Origin
 from tracemark.ir import Builder, Graph, Op, Symbol, Value
@@ -32,9 +32,9 @@ class Piece:
                     self._ops.add(value.op)
                     pending.append(value.op)
 
-    def gather_sizes(self, scalar_of: Callable[[Symbol], Value | None]) -> None:
-        """Take more inputs until every size is known. `scalar_of` asks the earlier pieces for one."""
-        while missing := self._missing_sizes():
+    def gather_sizes(self, scalar_of: Callable[[Symbol], Value | None], checked: Collection[Symbol] = ()) -> None:
+        """Take more inputs until its own sizes and the `checked` ones are known. `scalar_of` asks earlier pieces."""
+        while missing := self._missing_sizes() or set(checked) - self.solver.known:
             size = min(missing, key=str)
             binder = self._flow.binders.get(size)
             if binder and binder.kind == "bind_size":
