@@ -32,7 +32,9 @@ class _Expression:
 
 
 class InputChecker:
-    def __init__(self, signature: Signature, inputs: Sequence[TensorSpec]) -> None:
+    def __init__(self, signature: Signature, inputs: Sequence[TensorSpec], has_engines: bool = False) -> None:
+        # An engine's profile can be narrower than the export's range.
+        self._made = "built" if has_engines else "exported"
         self.specs = {spec.name: spec for spec in inputs}
         self._inputs = {spec.name: (spec, numpy_dtype(spec.dtype)) for spec in inputs}
         self._written = {spec.updates for spec in signature.outputs}
@@ -121,7 +123,7 @@ class InputChecker:
         return (
             None
             if value in allowed
-            else f"the model was exported for {f'{expected} with ' * bool(derived)}{name} {allowed}"
+            else f"the model was {self._made} for {f'{expected} with ' * bool(derived)}{name} {allowed}"
         )
 
 

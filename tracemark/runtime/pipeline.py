@@ -3,6 +3,7 @@
 import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import Protocol
 
 import numpy as np
 import onnxruntime as ort
@@ -10,8 +11,16 @@ import onnxruntime as ort
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.signature import Route
-from tracemark.runtime.executor import Executor
 from tracemark.runtime.inputs import Array
+
+
+class PartRunner(Protocol):
+    """A loaded part, on ONNX Runtime or on TensorRT."""
+
+    @property
+    def providers(self) -> list[str]: ...
+
+    def run(self, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]: ...
 
 
 class SharedRuns:
@@ -19,11 +28,11 @@ class SharedRuns:
 
     def __init__(self, pipelines: Iterable["Pipeline"]) -> None:
         uses = Counter(executor for pipeline in pipelines for executor in pipeline.executors)
-        self._runs: dict[Executor, list[tuple[list[Array], list[Array]]]] = {
+        self._runs: dict[PartRunner, list[tuple[list[Array], list[Array]]]] = {
             executor: [] for executor, count in uses.items() if count > 1
         }
 
-    def run(self, executor: Executor, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]:
+    def run(self, executor: PartRunner, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]:
         runs = self._runs.get(executor, [])
         for earlier, results in runs:
             if all(map(operator.is_, earlier, inputs.values())):
@@ -41,7 +50,7 @@ class SharedRuns:
 
 
 class Pipeline:
-    def __init__(self, artifact: Artifact, route: Route, executors: Mapping[str, Executor]) -> None:
+    def __init__(self, artifact: Artifact, route: Route, executors: Mapping[str, PartRunner]) -> None:
         _check_wiring(artifact, route)
         self._outputs = [spec.name for spec in route.signature.outputs]
         last_reader = {name: step for step in route.steps for name in step.inputs if name not in self._outputs}
@@ -60,7 +69,7 @@ class Pipeline:
         return list(dict.fromkeys(name for executor in self.executors for name in executor.providers))
 
     @property
-    def executors(self) -> list[Executor]:
+    def executors(self) -> list[PartRunner]:
         return [executor for executor, *_ in self._steps]
 
     def run(

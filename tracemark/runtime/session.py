@@ -36,11 +36,11 @@ class Interface:
     checker: InputChecker
 
     @staticmethod
-    def of(signature: Signature, states: Mapping[str, Array]) -> "Interface":
+    def of(signature: Signature, states: Mapping[str, Array], has_engines: bool = False) -> "Interface":
         inputs = tuple(spec for spec in signature.inputs if spec.name not in states)
         outputs = tuple(spec for spec in signature.outputs if spec.updates is None)
         used = tuple(spec.name for spec in signature.inputs if spec.name in states)
-        return Interface(signature, inputs, outputs, used, InputChecker(signature, inputs))
+        return Interface(signature, inputs, outputs, used, InputChecker(signature, inputs, has_engines))
 
 
 class Session:
