@@ -1,5 +1,7 @@
-"""The options of `Program.save_tensorrt`."""
+"""The options of saves that build TensorRT engines, and the building of engines from ONNX files."""
 
+from tracemark.backends.tensorrt.pipeline.building import build_engines
+from tracemark.backends.tensorrt.pipeline.outcomes import ComponentResult, PipelineError
 from tracemark.backends.tensorrt.settings import Profiles, Settings
 
-__all__ = ["Profiles", "Settings"]
+__all__ = ["ComponentResult", "PipelineError", "Profiles", "Settings", "build_engines"]

@@ -1,13 +1,19 @@
 """Writes a build as a .tmk asset."""
 
-from tracemark.backends.build import Build, Weight
+from collections.abc import Mapping
+
+from tracemark.backends.build import Build, Part, Weight
+from tracemark.formats.artifact import StoredEngine
 from tracemark.formats.asset import DATA_LOCATION, AssetWriter, SegmentKind
-from tracemark.formats.asset_index import PartEntry
+from tracemark.formats.asset_index import OnnxFallback, PartEntry
 from tracemark.formats.debug_table import encode_debug_table
 from tracemark.formats.files import PathLike
 
 
-def write_asset(build: Build, path: PathLike) -> None:
+def write_asset(
+    build: Build, path: PathLike, engines: Mapping[str, StoredEngine] | None = None, onnx_fallback: Build | None = None
+) -> None:
+    """A part that has one of the `engines` is stored as that, and not as its graph."""
     writer = AssetWriter()
     segments: dict[Weight, int] = {}
 
@@ -16,13 +22,24 @@ def write_asset(build: Build, path: PathLike) -> None:
             segments[weight] = writer.add(SegmentKind.WEIGHT, name, weight.nbytes, weight.read)
         return DATA_LOCATION, writer.segments[segments[weight]].offset
 
-    parts = []
-    for name, part in build.parts.items():
+    def add_part(part: Part, engine: StoredEngine | None = None) -> PartEntry:
+        name = part.signature.name
+        if engine:
+            plan = writer.add(SegmentKind.PLAN, name, len(engine.plan()), engine.plan)
+            return PartEntry(part.signature, plan, engine.settings)
         graph = part.with_weights_at(place).SerializeToString()
-        parts.append(PartEntry(part.signature, writer.add_bytes(SegmentKind.GRAPH, name, graph)))
+        return PartEntry(part.signature, writer.add_bytes(SegmentKind.GRAPH, name, graph))
+
+    def add_table(of: Build) -> int:
+        return writer.add_bytes(SegmentKind.DEBUG_TABLE, "debug table", encode_debug_table(of.table))
+
+    def add_fallback(other: Build) -> OnnxFallback:
+        return OnnxFallback(tuple(map(add_part, other.parts.values())), other.routes, add_table(other))
+
+    parts = [add_part(part, (engines or {}).get(name)) for name, part in build.parts.items()]
     states = [
         (state.spec, writer.add(SegmentKind.WEIGHT, state.spec.name, len(state.initial()), state.initial))
         for state in build.states
     ]
-    writer.add_bytes(SegmentKind.DEBUG_TABLE, "debug table", encode_debug_table(build.table))
-    writer.write(path, parts, build.routes, states)
+    add_table(build)
+    writer.write(path, parts, build.routes, states, add_fallback(onnx_fallback) if onnx_fallback else None)

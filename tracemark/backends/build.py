@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import onnx
 
@@ -75,7 +76,7 @@ def read_part(signature: Signature, graph: StoredGraph) -> Part:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             weights[tensor.name] = _external_weight(tensor, graph)
             del proto.graph.initializer[index]
-    for tensor in _inner_tensors(node for holder in (proto.graph, *proto.functions) for node in holder.node):
+    for tensor in _inner_tensors(chain(proto.graph.node, *(function.node for function in proto.functions))):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.raw_data = bytes(_external_weight(tensor, graph).read())
             tensor.ClearField("external_data")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from tracemark.backends.emission import emit_build
 from tracemark.backends.onnx.file import write_onnx
 from tracemark.backends.onnx.targets import default_opset, named_target, onnx_target
 from tracemark.errors import UsageError
-from tracemark.formats.files import PathLike, replacing
+from tracemark.formats.files import PathLike, path_text, replacing
 from tracemark.ir import Module
 from tracemark.ir.text import print_module
 from tracemark.passes.manager import Pass, PassManager
@@ -22,6 +23,8 @@ from tracemark.passes.partitioning.driver import partition_pass
 from tracemark.passes.partitioning.report import PartitionReport, partition_report
 from tracemark.passes.partitioning.tags import Strategy
 from tracemark.passes.pipeline import CHECK_CONDITIONS, lowering_passes
+from tracemark.passes.precision.plan import Plan
+from tracemark.passes.precision.plan_format import decode_plan
 from tracemark.passes.target import Target
 
 if TYPE_CHECKING:
@@ -43,6 +46,12 @@ class Program:
     def pass_timings(self) -> tuple[tuple[str, float], ...]:
         """The name and seconds of each pass run so far, those of saves included."""
         return tuple(self._manager.timings)
+
+    @property
+    def precision_plan(self) -> Plan | None:
+        """The precision of every op, to print, save or apply again. None if `convert` was given no precision."""
+        text = self._module.precision_plan
+        return Plan(decode_plan(text, "the plan")) if text else None
 
     def partition(self, *strategies: Strategy, names: Mapping[str, str] | None = None) -> "Program":
         """A new program whose entry points run as parts, split by each strategy of `tracemark.partitioning`.
@@ -90,10 +99,31 @@ class Program:
         opset = default_opset(alone) if opset is None else opset
         write_onnx(self._emitted(alone, onnx_target(target, opset), opset, debug), name, path, external_data)
 
-    def save_asset(self, path: PathLike, *, debug: str = "locations") -> None:
-        """Write every entry point to one file for `tracemark.runtime.Model`."""
-        target, opset = named_target("asset", None, self._module)
-        write_asset(emit_build(self._lowered(self._module, target), opset, debug), path)
+    def save_asset(
+        self,
+        path: PathLike,
+        *,
+        tensorrt: "Settings | None" = None,
+        profiles: "Profiles | None" = None,
+        onnx_fallback: bool = False,
+        debug: str = "locations",
+    ) -> None:
+        """Write every entry point to one file for `tracemark.runtime.Model`.
+
+        With `tensorrt`, it holds the engines that `save_tensorrt` would build with those settings and `profiles`.
+        `onnx_fallback` then adds the program as ONNX too, for machines that cannot run them.
+        """
+        emit = partial(self._emitted_for_asset, debug=debug)
+        if tensorrt is None:
+            if profiles is not None or onnx_fallback:
+                raise UsageError("profiles and onnx_fallback go with engines; ask for those with tensorrt=Settings()")
+            write_asset(emit(self._module), path)
+            return
+        from tracemark.backends.tensorrt.containers import write_engine_asset
+        from tracemark.backends.tensorrt.saving import write_engines
+
+        container = partial(write_engine_asset, path_text(path), emit if onnx_fallback else None)
+        write_engines(self._module, self._manager, container, profiles, tensorrt, debug)
 
     def save_bundle(
         self,
@@ -123,9 +153,10 @@ class Program:
         debug: str = "locations",
     ) -> None:
         """Build an engine for each entry point or part. `profiles` has (min, opt, max) by input or by named size."""
+        from tracemark.backends.tensorrt.containers import write_engine_folder
         from tracemark.backends.tensorrt.saving import write_engines
 
-        write_engines(self._module, self._manager, folder, profiles, settings, debug)
+        write_engines(self._module, self._manager, partial(write_engine_folder, folder), profiles, settings, debug)
 
     def _rehearse(self, target_name: str, opset: int | None) -> None:
         """Do all that a save does, short of reading the weights and writing."""
@@ -135,6 +166,10 @@ class Program:
     def _emitted(self, module: Module, target: Target, opset: int, debug: str) -> Build:
         """For ONNX files, whose readers know nothing of a signature's conditions."""
         return emit_build(self._lowered(module, target, CHECK_CONDITIONS), opset, debug, target.quirks)
+
+    def _emitted_for_asset(self, module: Module, debug: str) -> Build:
+        target, opset = named_target("asset", None, module)
+        return emit_build(self._lowered(module, target), opset, debug)
 
     def _lowered(self, module: Module, target: Target, *first: Pass) -> Module:
         lowered = module.clone()

@@ -10,8 +10,8 @@ from functools import partial
 import numpy as np
 
 from tracemark.errors import ArtifactError
-from tracemark.formats.artifact import Artifact, State, StoredGraph, StoredPart
-from tracemark.formats.asset_index import AssetIndex, PartEntry, Segment, decode_index, encode_index
+from tracemark.formats.artifact import Artifact, State, StoredEngine, StoredGraph, StoredPart
+from tracemark.formats.asset_index import AssetIndex, OnnxFallback, PartEntry, Segment, decode_index, encode_index
 from tracemark.formats.background import writing_behind
 from tracemark.formats.files import PathLike, map_file, path_text, replacing
 from tracemark.formats.signature import Route, TensorSpec
@@ -31,6 +31,7 @@ class SegmentKind(IntEnum):
     WEIGHT = 0
     GRAPH = 1
     DEBUG_TABLE = 2
+    PLAN = 3
 
 
 def align(offset: int, alignment: int) -> int:
@@ -60,8 +61,10 @@ class AssetWriter:
         parts: Sequence[PartEntry],
         routes: Sequence[Route],
         states: Sequence[tuple[TensorSpec, int]],
+        onnx_fallback: OnnxFallback | None = None,
     ) -> None:
-        index = AssetIndex(f"tracemark {VERSION}", tuple(self.segments), tuple(parts), tuple(routes), tuple(states))
+        producer, segments = f"tracemark {VERSION}", tuple(self.segments)
+        index = AssetIndex(producer, segments, tuple(parts), tuple(routes), tuple(states), onnx_fallback)
         # Digests have a fixed size, so the index's length is known before they are.
         data_start = align(_HEADER.size + len(encode_index(index)), _DATA_ALIGNMENT)
         with replacing(path) as file:
@@ -107,17 +110,29 @@ class Asset:
             raise ArtifactError(f"{self.path} is damaged: it goes on for {extra:,} bytes after its last segment")
 
     def as_artifact(self) -> Artifact:
-        parts = {one.signature.name: StoredPart(one.signature, partial(self._graph, one)) for one in self.index.parts}
+        artifact = self._artifact(self.index.parts, self.index.routes, self._debug_table())
+        if (other := self.index.onnx_fallback) is None:
+            return artifact
+        return replace(artifact, onnx_fallback=partial(self._artifact, other.parts, other.routes, other.debug_table))
+
+    def _artifact(self, entries: Sequence[PartEntry], routes: tuple[Route, ...], debug_table: int) -> Artifact:
+        parts = {one.signature.name: self._part(one) for one in entries}
         states = tuple(State(spec, partial(self.read, segment)) for spec, segment in self.index.states)
-        return Artifact(self.path, "asset", self.index.routes, parts, states, self._debug_table())
+        return Artifact(self.path, "asset", routes, parts, states, bytes(self.read(debug_table)))
+
+    def _part(self, part: PartEntry) -> StoredPart:
+        if part.engine_settings is None:
+            return StoredPart(part.signature, partial(self._graph, part))
+        engine = StoredEngine(partial(self.read, part.segment), part.engine_settings)
+        return StoredPart.of_engine(self.path, part.signature, engine)
 
     def _graph(self, part: PartEntry) -> StoredGraph:
-        return StoredGraph(bytes(self.read(part.graph)), {DATA_LOCATION: self.data})
+        return StoredGraph(bytes(self.read(part.segment)), {DATA_LOCATION: self.data})
 
-    def _debug_table(self) -> bytes:
+    def _debug_table(self) -> int:
         for number, segment in enumerate(self.index.segments):
             if segment.kind == SegmentKind.DEBUG_TABLE:
-                return bytes(self.read(number))
+                return number
         raise ArtifactError(f"{self.path} is damaged: it has no debug table")
 
 

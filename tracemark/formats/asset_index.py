@@ -1,5 +1,7 @@
 """An asset's index as plain dataclasses, to and from its FlatBuffers form."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +28,16 @@ class Segment:
 @dataclass(frozen=True, slots=True)
 class PartEntry:
     signature: Signature
-    graph: int
+    segment: int
+    engine_settings: Mapping[str, Any] | None = None
+    """Given when the segment is a plan, and not a graph."""
+
+
+@dataclass(frozen=True, slots=True)
+class OnnxFallback:
+    parts: tuple[PartEntry, ...]
+    routes: tuple[Route, ...]
+    debug_table: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +49,7 @@ class AssetIndex:
     parts: tuple[PartEntry, ...]
     routes: tuple[Route, ...]
     states: tuple[tuple[TensorSpec, int], ...]
+    onnx_fallback: OnnxFallback | None = None
 
 
 def encode_index(index: AssetIndex) -> bytes:
@@ -57,15 +69,23 @@ def encode_index(index: AssetIndex) -> bytes:
         steps = [schema.StepT(step.part, list(step.inputs), list(step.outputs)) for step in route.steps]
         return schema.EntryPointT(signature(route.signature), steps)
 
+    def part(one: PartEntry) -> Any:
+        settings = None if one.engine_settings is None else json.dumps(one.engine_settings)
+        return schema.PartT(signature(one.signature), one.segment, settings)
+
+    def fallback(one: OnnxFallback) -> Any:
+        return schema.OnnxFallbackT(list(map(part, one.parts)), list(map(entry_point, one.routes)), one.debug_table)
+
     asset = schema.AssetT(
         index.producer,
         [
             schema.SegmentT(int(one.kind), one.name, one.offset, one.length, np.frombuffer(one.sha256, np.uint8))
             for one in index.segments
         ],
-        [schema.PartT(signature(part.signature), part.graph) for part in index.parts],
+        [part(one) for one in index.parts],
         [entry_point(route) for route in index.routes],
         [schema.StateT(tensor(spec), segment) for spec, segment in index.states],
+        index.onnx_fallback and fallback(index.onnx_fallback),
     )
     builder = flatbuffers.Builder()
     builder.Finish(asset.Pack(builder))
@@ -95,13 +115,24 @@ def decode_index(data: bytes) -> AssetIndex:
         inputs, outputs = (tuple(name.decode() for name in side) for side in (stored.inputs, stored.outputs))
         return Step(stored.part.decode(), inputs, outputs)
 
+    def route(stored: Any) -> Route:
+        return Route(signature(stored.signature), tuple(map(step, stored.steps)))
+
+    def part(stored: Any) -> PartEntry:
+        settings = None if stored.engineSettings is None else dict(json.loads(stored.engineSettings))
+        return PartEntry(signature(stored.signature), stored.segment, settings)
+
+    def fallback(stored: Any) -> OnnxFallback:
+        return OnnxFallback(tuple(map(part, stored.parts)), tuple(map(route, stored.entryPoints)), stored.debugTable)
+
     asset = schema.AssetT.InitFromPackedBuf(data)
     return AssetIndex(
         asset.producer.decode(),
         tuple(
             Segment(one.kind, one.name.decode(), one.offset, one.length, bytes(one.sha256)) for one in asset.segments
         ),
-        tuple(PartEntry(signature(stored.signature), stored.graph) for stored in asset.parts),
-        tuple(Route(signature(stored.signature), tuple(map(step, stored.steps))) for stored in asset.entryPoints),
+        tuple(map(part, asset.parts)),
+        tuple(map(route, asset.entryPoints)),
         tuple((tensor(stored.tensor), stored.segment) for stored in asset.states),
+        asset.onnxFallback and fallback(asset.onnxFallback),
     )

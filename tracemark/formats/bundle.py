@@ -18,7 +18,7 @@ from tracemark.formats.files import map_file
 from tracemark.formats.manifest import MANIFEST_FILE, ONNX, ListedPart, ListedState, Manifest
 from tracemark.formats.onnx_file import open_onnx
 from tracemark.formats.records import DebugInfoRecord
-from tracemark.formats.source_files import SourceFile
+from tracemark.formats.source_merging import merged_sources
 
 BUNDLE = "bundle"
 
@@ -69,7 +69,11 @@ def _bundle_table(folder: Path, parts: Sequence[Artifact], plan: str) -> bytes:
     if len({table.build_id for table in tables}) > 1:
         raise ArtifactError(f"the parts of {folder} are from different builds")
     records = tuple(record for table in tables for record in table.records)
-    return encode_debug_table(replace(tables[0], records=records, sources=_sources(tables), precision_plan=plan))
+    return encode_debug_table(
+        replace(
+            tables[0], records=records, sources=merged_sources(table.sources for table in tables), precision_plan=plan
+        )
+    )
 
 
 def _engines_table(parts: Sequence[Artifact], plan: str) -> bytes:
@@ -77,18 +81,9 @@ def _engines_table(parts: Sequence[Artifact], plan: str) -> bytes:
     tables = [part.table for part in parts]
     known = {record.identifier: record for table in tables for record in table.records}
     records = tuple(known.get(name, DebugInfoRecord(name, ())) for part in parts for name in part.parts if known)
-    return encode_debug_table(DebugTable(records, _sources(tables), precision_plan=plan))
-
-
-def _sources(tables: Sequence[DebugTable]) -> dict[str, SourceFile]:
-    """Where parts were exported from different texts of a file, none can be vouched for."""
-    merged: dict[str, SourceFile] = {}
-    for name, file in (item for table in tables for item in table.sources.items()):
-        seen = merged.get(name, file)
-        merged[name] = (
-            replace(file, lines={**seen.lines, **file.lines}) if seen.sha256 == file.sha256 else SourceFile("")
-        )
-    return dict(sorted(merged.items()))
+    return encode_debug_table(
+        DebugTable(records, merged_sources(table.sources for table in tables), precision_plan=plan)
+    )
 
 
 def _open_state(folder: Path, state: ListedState) -> State:

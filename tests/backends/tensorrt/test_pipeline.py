@@ -16,14 +16,13 @@ import tracemark
 from tests.support.engines import settings
 from tracemark import ArtifactError, UsageError
 from tracemark.backends.tensorrt.pipeline import building
-from tracemark.backends.tensorrt.pipeline.building import build_engines
-from tracemark.backends.tensorrt.pipeline.outcomes import PipelineError
 from tracemark.backends.tensorrt.pipeline.sources import read_source
 from tracemark.bundles import verify
 from tracemark.debugging import read_debug_infos
 from tracemark.formats.manifest import read_manifest
 from tracemark.formats.opening import open_artifact
 from tracemark.partitioning import ByCut
+from tracemark.tensorrt import PipelineError, build_engines
 
 GRAPHS = {
     "fp32": "g (float[2,4] x) => (float[2,4] y) { y = Relu(x) }",
@@ -308,5 +307,5 @@ def test_other_peoples_files_are_left_alone(source, out):
 
 
 def test_building_needs_no_torch():
-    check = "import sys, tracemark.backends.tensorrt.pipeline.building; assert 'torch' not in sys.modules"
+    check = "import sys, tracemark.tensorrt; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -1,1 +1,4 @@
-"""Builds TensorRT engines. Only `saving`, `fallback` and `inner_sizes` know of the IR; the rest takes any ONNX."""
+"""Builds TensorRT engines.
+
+Only `saving`, `containers`, `fallback` and `inner_sizes` know of the IR; the rest takes any ONNX.
+"""

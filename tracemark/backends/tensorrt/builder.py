@@ -27,6 +27,7 @@ from tracemark.formats.engine_labels import network_name, op_label
 from tracemark.formats.records import OperationRecord
 from tracemark.progress import progress
 from tracemark.runtime.tensorrt_library import RTX, import_tensorrt
+from tracemark.version import VERSION
 
 _OLDEST_DEFAULT_CAPABILITY = 80
 _OLDEST_CAPABILITY = {"bf16": 80, "fp8": 89, "fp4": 120}
@@ -41,6 +42,11 @@ class Engine:
     """The part's debug table, with the plan's build id and digest."""
     settings: dict[str, Any]
     """What it was built with, as JSON: the library, the GPUs, the precisions, TF32 and the profile."""
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """What a container records of it."""
+        return {"build_id": self.symbols.build_id, **self.settings}
 
 
 def build_engine(part: Part, profile: Profile, settings: Settings, table: DebugTable | None = None) -> Engine:
@@ -78,7 +84,8 @@ def recorded_settings(part: Part, profile: Profile, settings: Settings) -> dict[
 
 def identify(part: Part, profile: Profile, settings: Settings, table: DebugTable) -> str:
     """The build id: a digest of all that goes into the plan and its records."""
-    digest = hashlib.sha256(repr(recorded_settings(part, profile, settings)).encode() + encode_debug_table(table))
+    digest = hashlib.sha256(repr((VERSION, recorded_settings(part, profile, settings))).encode())
+    digest.update(encode_debug_table(table))
     digest.update(part.proto.SerializeToString())
     for name, weight in part.weights.items():
         digest.update(weight.header(name).SerializeToString())

@@ -12,4 +12,4 @@ def write_engine(writer: FolderWriter, stem: str, signature: Signature, engine: 
     files = {ENGINE: writer.write(f"{stem}.{ENGINE}", ENGINE, engine.plan)}
     if symbols:
         files[SYMBOLS] = writer.write(f"{stem}.{SYMBOLS}", SYMBOLS, encode_debug_table(engine.symbols))
-    return ListedPart(signature.name, files, signature, {"build_id": engine.symbols.build_id, **engine.settings})
+    return ListedPart(signature.name, files, signature, engine.config)

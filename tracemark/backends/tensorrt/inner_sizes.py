@@ -100,5 +100,4 @@ def _within(span: Span | None, size: Symbol) -> Span | None:
 
 
 def _joined(one: Span | None, other: Span | None) -> Span | None:
-    """For a part that several entry points run. The first one's opt stands."""
-    return one and other and Span(min(one.min, other.min), other.opt, max(one.max, other.max))
+    return one and other and other.joined(one)

@@ -1,34 +1,30 @@
-"""Writes a module as a folder of engines, with ONNX parts for what TensorRT refuses."""
+"""Writes a module as engines, with ONNX parts for what TensorRT refuses."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from tracemark.backends.build import Build
-from tracemark.backends.bundle import write_onnx_parts, write_precision_plan, write_states
 from tracemark.backends.emission import emit_build
 from tracemark.backends.onnx.kernel_dtypes import BFLOAT16_OPSET
 from tracemark.backends.onnx.targets import default_opset, onnx_target
 from tracemark.backends.onnx.tensorrt_target import ATTENTION_OPSET
 from tracemark.backends.stripping import without_names
-from tracemark.backends.tensorrt.builder import build_engine
+from tracemark.backends.tensorrt.builder import Engine, build_engine
+from tracemark.backends.tensorrt.containers import Compiled, Container
 from tracemark.backends.tensorrt.fallback import Placement, Refusals, can_fall_back, unbounded_ops
-from tracemark.backends.tensorrt.folder import write_engine
 from tracemark.backends.tensorrt.hints import check_keys
 from tracemark.backends.tensorrt.inner_sizes import data_sizes, part_spans, within_profiles
 from tracemark.backends.tensorrt.precision import check_precision, held_precisions
 from tracemark.backends.tensorrt.profiles import profile_of, resolve_sizes
-from tracemark.backends.tensorrt.settings import Profiles, Settings
+from tracemark.backends.tensorrt.settings import Profiles, Settings, checked_settings
 from tracemark.backends.tensorrt.spans import Span
-from tracemark.errors import ConversionError, TracemarkWarning, UsageError
-from tracemark.formats.engine_folder import ENGINES
-from tracemark.formats.files import PathLike
-from tracemark.formats.folder_writer import FolderWriter, new_folder
-from tracemark.formats.listed_paths import portable_stems
+from tracemark.errors import ConversionError, TracemarkWarning
 from tracemark.formats.locations import Refusal
-from tracemark.formats.manifest import ListedPart
+from tracemark.formats.source_merging import merged_sources
 from tracemark.ir import Module
 from tracemark.ir.refusals import refusal_error
 from tracemark.ir.types import is_half
@@ -46,28 +42,26 @@ _MOST_ROUNDS = 16
 def write_engines(
     module: Module,
     manager: PassManager,
-    folder: PathLike,
+    container: Container,
     profiles: Profiles | None,
     settings: Settings | None,
     debug: str,
 ) -> None:
     """Only a build shows all that TensorRT refuses, so each failure moves more ops out, and the work starts again."""
-    if not isinstance(settings := Settings() if settings is None else settings, Settings):
-        raise UsageError(f"settings must be a tracemark.tensorrt.Settings, not {type(settings).__name__}")
+    settings = checked_settings(settings)
     opset = _opset(module, settings)
     if settings.narrow_float64:
         manager.run(module := module.clone(), [Pass("narrow-float64", narrow_float64)])
     signatures = [route.signature for route in module.all_routes().values()]
     check_keys(profiles, signatures, data_sizes(module))
     sizes = {one.name: resolve_sizes(one, profiles, settings.guess_profiles) for one in signatures}
-    save = _Save(manager, onnx_target("tensorrt", opset), opset, profiles or {}, sizes, settings, debug)
+    save = _Save(manager, onnx_target("tensorrt", opset), opset, profiles or {}, sizes, settings, debug, module)
     module = within_profiles(module, sizes, save.profiles)
     refusals, may_fall_back = Refusals(), not settings.strict and can_fall_back(module)
     for rounds_left in reversed(range(_MOST_ROUNDS)):
         placement = refusals.place(module, save.target, manager)
         try:
-            with new_folder(folder) as writer:
-                save.write(placement, writer)
+            container(save.compile(placement))
             break
         except ConversionError as error:
             if not error.refusals:
@@ -96,48 +90,45 @@ class _Save:
     sizes: Mapping[str, Mapping[str, Span]]
     settings: Settings
     debug: str
+    plain: Module
+    """Before it was bounded by the profiles, and split."""
 
-    def write(self, placement: Placement, writer: FolderWriter) -> None:
+    def compile(self, placement: Placement) -> Compiled:
         spans = part_spans(placement.whole, self.sizes, self.profiles)
         parts = placement.engines.entry_points
         if unbounded := [one for name, part in parts.items() for one in unbounded_ops(part, spans[name])]:
             raise refusal_error(unbounded)
         opset = default_opset(placement.fallbacks)
-        named = self._emitted(placement.whole, placement.engines, self.target, self.opset)
-        engines = self._at_debug_level(named)
-        fallbacks = self._at_debug_level(
-            self._emitted(placement.whole, placement.fallbacks, onnx_target("standard", opset), opset)
-        )
-        held = held_precisions([*engines.parts.values(), *fallbacks.parts.values()])
-        check_precision(self.settings.precision, held, "the model")
-        listed = {one.name: one for one in self._engines(engines, named, spans, writer)}
-        listed |= {one.name: one for one in write_onnx_parts(writer, fallbacks)}
-        writer.finish(
-            ENGINES,
-            ("torch", "onnx"),
-            parts=tuple(listed[name] for name in placement.whole.entry_points),
-            entry_points=engines.routes,
-            states=tuple(write_states(writer, engines)),
-            precision_plan=write_precision_plan(writer, engines),
-        )
+        # The CPU has no kernels for bfloat16.
+        on_cpu = replace(onnx_target("standard", opset), keeps_bfloat16=lambda op: False)
+        named = self._emitted(placement.engines, self.target, self.opset)
+        whole = _joined(placement.whole, named, self._emitted(placement.fallbacks, on_cpu, opset))
+        check_precision(self.settings.precision, held_precisions(whole.parts.values()), "the model")
+        build = without_names(whole)[0] if self.debug == "none" else whole
+        settings = replace(self.settings, precision=None)
 
-    def _emitted(self, whole: Module, half: Module, target: Target, opset: int) -> Build:
+        def engine(name: str) -> Engine:
+            part = build.parts[name]
+            return build_engine(part, profile_of(part.signature, spans[name]), settings, named.table_of(name))
+
+        return Compiled(build, {name: partial(engine, name) for name in named.parts}, self.plain)
+
+    def _emitted(self, half: Module, target: Target, opset: int) -> Build:
         """With records at any debug level, since errors are located by them."""
         self.manager.run(half, lowering_passes(target) if half.entry_points else ())
-        build = emit_build(half, opset, "locations" if self.debug == "none" else self.debug, target.quirks)
-        return replace(build, routes=tuple(whole.all_routes().values()))
+        return emit_build(half, opset, "locations" if self.debug == "none" else self.debug, target.quirks)
 
-    def _at_debug_level(self, build: Build) -> Build:
-        return without_names(build)[0] if self.debug == "none" else build
 
-    def _engines(
-        self, build: Build, named: Build, spans: Mapping[str, Mapping[str, Span]], writer: FolderWriter
-    ) -> Iterator[ListedPart]:
-        settings = replace(self.settings, precision=None)
-        for name, stem in portable_stems(build.parts).items():
-            part = build.parts[name]
-            engine = build_engine(part, profile_of(part.signature, spans[name]), settings, named.table_of(name))
-            yield write_engine(writer, stem, part.signature, engine, symbols=self.debug != "none")
+def _joined(whole: Module, engines: Build, fallbacks: Build) -> Build:
+    parts = {**engines.parts, **fallbacks.parts}
+    records = {one.identifier: one for half in (engines, fallbacks) for one in half.table.records}
+    sources = merged_sources([engines.table.sources, fallbacks.table.sources])
+    return Build(
+        tuple(whole.all_routes().values()),
+        {name: parts[name] for name in whole.entry_points},
+        engines.states,
+        replace(engines.table, records=tuple(records[name] for name in whole.entry_points), sources=sources),
+    )
 
 
 def _report(given: Module, placed: Module) -> None:

@@ -51,5 +51,11 @@ class Settings:
             raise UsageError(f"the precision {self.precision!r} is unknown; choose one of: {', '.join(PRECISIONS)}")
 
 
+def checked_settings(settings: Settings | None) -> Settings:
+    if not isinstance(settings, Settings | None):
+        raise UsageError(f"TensorRT's settings must be a tracemark.tensorrt.Settings, not {type(settings).__name__}")
+    return settings or Settings()
+
+
 def _is_positive(number: object) -> bool:
     return type(number) is int and number > 0

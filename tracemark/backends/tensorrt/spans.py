@@ -13,6 +13,10 @@ class Span(NamedTuple):
     opt: int
     max: int
 
+    def joined(self, other: "Span") -> "Span":
+        """For a part that several entry points run. The first one's opt stands."""
+        return Span(min(self.min, other.min), self.opt, max(self.max, other.max))
+
 
 @cache
 def _compiled(expression: str) -> tuple[size_expressions.Formula, frozenset[str]]:

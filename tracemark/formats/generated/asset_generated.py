@@ -10,6 +10,7 @@ class SegmentKind(object):
     Weight = 0
     Graph = 1
     DebugTable = 2
+    Plan = 3
 
 
 class Segment(object):
@@ -898,20 +899,30 @@ class Part(object):
         return None
 
     # Part
-    def Graph(self):
+    def Segment(self):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
         if o != 0:
             return self._tab.Get(flatbuffers.number_types.Uint32Flags, o + self._tab.Pos)
         return 0
 
+    # Part
+    def EngineSettings(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
 def PartStart(builder):
-    builder.StartObject(2)
+    builder.StartObject(3)
 
 def PartAddSignature(builder, signature):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(signature), 0)
 
-def PartAddGraph(builder, graph):
-    builder.PrependUint32Slot(1, graph, 0)
+def PartAddSegment(builder, segment):
+    builder.PrependUint32Slot(1, segment, 0)
+
+def PartAddEngineSettings(builder, engineSettings):
+    builder.PrependUOffsetTRelativeSlot(2, flatbuffers.number_types.UOffsetTFlags.py_type(engineSettings), 0)
 
 def PartEnd(builder):
     return builder.EndObject()
@@ -928,10 +939,12 @@ class PartT(object):
     def __init__(
         self,
         signature = None,
-        graph = 0,
+        segment = 0,
+        engineSettings = None,
     ):
         self.signature = signature  # type: Optional[SignatureT]
-        self.graph = graph  # type: int
+        self.segment = segment  # type: int
+        self.engineSettings = engineSettings  # type: Optional[str]
 
     @classmethod
     def InitFromBuf(cls, buf, pos):
@@ -956,16 +969,21 @@ class PartT(object):
             return
         if part.Signature() is not None:
             self.signature = SignatureT.InitFromObj(part.Signature())
-        self.graph = part.Graph()
+        self.segment = part.Segment()
+        self.engineSettings = part.EngineSettings()
 
     # PartT
     def Pack(self, builder):
         if self.signature is not None:
             signature = self.signature.Pack(builder)
+        if self.engineSettings is not None:
+            engineSettings = builder.CreateString(self.engineSettings)
         PartStart(builder)
         if self.signature is not None:
             PartAddSignature(builder, signature)
-        PartAddGraph(builder, self.graph)
+        PartAddSegment(builder, self.segment)
+        if self.engineSettings is not None:
+            PartAddEngineSettings(builder, engineSettings)
         part = PartEnd(builder)
         return part
 
@@ -1375,6 +1393,186 @@ class StateT(object):
         return state
 
 
+class OnnxFallback(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def GetRootAs(cls, buf, offset=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, offset)
+        x = OnnxFallback()
+        x.Init(buf, n + offset)
+        return x
+
+    @classmethod
+    def GetRootAsOnnxFallback(cls, buf, offset=0):
+        """This method is deprecated. Please switch to GetRootAs."""
+        return cls.GetRootAs(buf, offset)
+    # OnnxFallback
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # OnnxFallback
+    def Parts(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 4
+            x = self._tab.Indirect(x)
+            obj = Part()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # OnnxFallback
+    def PartsLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # OnnxFallback
+    def PartsIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        return o == 0
+
+    # OnnxFallback
+    def EntryPoints(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 4
+            x = self._tab.Indirect(x)
+            obj = EntryPoint()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # OnnxFallback
+    def EntryPointsLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # OnnxFallback
+    def EntryPointsIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        return o == 0
+
+    # OnnxFallback
+    def DebugTable(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Uint32Flags, o + self._tab.Pos)
+        return 0
+
+def OnnxFallbackStart(builder):
+    builder.StartObject(3)
+
+def OnnxFallbackAddParts(builder, parts):
+    builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(parts), 0)
+
+def OnnxFallbackStartPartsVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
+def OnnxFallbackAddEntryPoints(builder, entryPoints):
+    builder.PrependUOffsetTRelativeSlot(1, flatbuffers.number_types.UOffsetTFlags.py_type(entryPoints), 0)
+
+def OnnxFallbackStartEntryPointsVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
+def OnnxFallbackAddDebugTable(builder, debugTable):
+    builder.PrependUint32Slot(2, debugTable, 0)
+
+def OnnxFallbackEnd(builder):
+    return builder.EndObject()
+
+
+try:
+    from typing import List
+except:
+    pass
+
+class OnnxFallbackT(object):
+
+    # OnnxFallbackT
+    def __init__(
+        self,
+        parts = None,
+        entryPoints = None,
+        debugTable = 0,
+    ):
+        self.parts = parts  # type: Optional[List[PartT]]
+        self.entryPoints = entryPoints  # type: Optional[List[EntryPointT]]
+        self.debugTable = debugTable  # type: int
+
+    @classmethod
+    def InitFromBuf(cls, buf, pos):
+        onnxFallback = OnnxFallback()
+        onnxFallback.Init(buf, pos)
+        return cls.InitFromObj(onnxFallback)
+
+    @classmethod
+    def InitFromPackedBuf(cls, buf, pos=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, pos)
+        return cls.InitFromBuf(buf, pos+n)
+
+    @classmethod
+    def InitFromObj(cls, onnxFallback):
+        x = OnnxFallbackT()
+        x._UnPack(onnxFallback)
+        return x
+
+    # OnnxFallbackT
+    def _UnPack(self, onnxFallback):
+        if onnxFallback is None:
+            return
+        if not onnxFallback.PartsIsNone():
+            self.parts = []
+            for i in range(onnxFallback.PartsLength()):
+                if onnxFallback.Parts(i) is None:
+                    self.parts.append(None)
+                else:
+                    part_ = PartT.InitFromObj(onnxFallback.Parts(i))
+                    self.parts.append(part_)
+        if not onnxFallback.EntryPointsIsNone():
+            self.entryPoints = []
+            for i in range(onnxFallback.EntryPointsLength()):
+                if onnxFallback.EntryPoints(i) is None:
+                    self.entryPoints.append(None)
+                else:
+                    entryPoint_ = EntryPointT.InitFromObj(onnxFallback.EntryPoints(i))
+                    self.entryPoints.append(entryPoint_)
+        self.debugTable = onnxFallback.DebugTable()
+
+    # OnnxFallbackT
+    def Pack(self, builder):
+        if self.parts is not None:
+            partslist = []
+            for i in range(len(self.parts)):
+                partslist.append(self.parts[i].Pack(builder))
+            OnnxFallbackStartPartsVector(builder, len(self.parts))
+            for i in reversed(range(len(self.parts))):
+                builder.PrependUOffsetTRelative(partslist[i])
+            parts = builder.EndVector()
+        if self.entryPoints is not None:
+            entryPointslist = []
+            for i in range(len(self.entryPoints)):
+                entryPointslist.append(self.entryPoints[i].Pack(builder))
+            OnnxFallbackStartEntryPointsVector(builder, len(self.entryPoints))
+            for i in reversed(range(len(self.entryPoints))):
+                builder.PrependUOffsetTRelative(entryPointslist[i])
+            entryPoints = builder.EndVector()
+        OnnxFallbackStart(builder)
+        if self.parts is not None:
+            OnnxFallbackAddParts(builder, parts)
+        if self.entryPoints is not None:
+            OnnxFallbackAddEntryPoints(builder, entryPoints)
+        OnnxFallbackAddDebugTable(builder, self.debugTable)
+        onnxFallback = OnnxFallbackEnd(builder)
+        return onnxFallback
+
+
 class Asset(object):
     __slots__ = ['_tab']
 
@@ -1496,8 +1694,18 @@ class Asset(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
         return o == 0
 
+    # Asset
+    def OnnxFallback(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
+        if o != 0:
+            x = self._tab.Indirect(o + self._tab.Pos)
+            obj = OnnxFallback()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
 def AssetStart(builder):
-    builder.StartObject(5)
+    builder.StartObject(6)
 
 def AssetAddProducer(builder, producer):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(producer), 0)
@@ -1526,12 +1734,15 @@ def AssetAddStates(builder, states):
 def AssetStartStatesVector(builder, numElems):
     return builder.StartVector(4, numElems, 4)
 
+def AssetAddOnnxFallback(builder, onnxFallback):
+    builder.PrependUOffsetTRelativeSlot(5, flatbuffers.number_types.UOffsetTFlags.py_type(onnxFallback), 0)
+
 def AssetEnd(builder):
     return builder.EndObject()
 
 
 try:
-    from typing import List
+    from typing import List, Optional
 except:
     pass
 
@@ -1545,12 +1756,14 @@ class AssetT(object):
         parts = None,
         entryPoints = None,
         states = None,
+        onnxFallback = None,
     ):
         self.producer = producer  # type: Optional[str]
         self.segments = segments  # type: Optional[List[SegmentT]]
         self.parts = parts  # type: Optional[List[PartT]]
         self.entryPoints = entryPoints  # type: Optional[List[EntryPointT]]
         self.states = states  # type: Optional[List[StateT]]
+        self.onnxFallback = onnxFallback  # type: Optional[OnnxFallbackT]
 
     @classmethod
     def InitFromBuf(cls, buf, pos):
@@ -1606,6 +1819,8 @@ class AssetT(object):
                 else:
                     state_ = StateT.InitFromObj(asset.States(i))
                     self.states.append(state_)
+        if asset.OnnxFallback() is not None:
+            self.onnxFallback = OnnxFallbackT.InitFromObj(asset.OnnxFallback())
 
     # AssetT
     def Pack(self, builder):
@@ -1643,6 +1858,8 @@ class AssetT(object):
             for i in reversed(range(len(self.states))):
                 builder.PrependUOffsetTRelative(stateslist[i])
             states = builder.EndVector()
+        if self.onnxFallback is not None:
+            onnxFallback = self.onnxFallback.Pack(builder)
         AssetStart(builder)
         if self.producer is not None:
             AssetAddProducer(builder, producer)
@@ -1654,6 +1871,8 @@ class AssetT(object):
             AssetAddEntryPoints(builder, entryPoints)
         if self.states is not None:
             AssetAddStates(builder, states)
+        if self.onnxFallback is not None:
+            AssetAddOnnxFallback(builder, onnxFallback)
         asset = AssetEnd(builder)
         return asset
 

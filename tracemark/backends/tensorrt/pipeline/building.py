@@ -16,7 +16,7 @@ from tracemark.backends.tensorrt.pipeline.sources import Source, read_source
 from tracemark.backends.tensorrt.pipeline.wiring import sizes_of_parts
 from tracemark.backends.tensorrt.precision import check_precision, held_precisions
 from tracemark.backends.tensorrt.profiles import Profile, profile_of, resolve_sizes
-from tracemark.backends.tensorrt.settings import Profiles, Settings
+from tracemark.backends.tensorrt.settings import Profiles, Settings, checked_settings
 from tracemark.backends.user_files import find_user_files
 from tracemark.errors import TracemarkError, UsageError
 from tracemark.formats.engine_folder import ENGINE, ENGINES
@@ -41,8 +41,7 @@ def build_engines(
     `settings.precision` is for the components that state none. A rerun builds only what has changed. Every component
     is tried, and then a `PipelineError` names those that failed or had no input.
     """
-    if not isinstance(settings := Settings() if settings is None else settings, Settings):
-        raise UsageError(f"settings must be a tracemark.tensorrt.Settings, not {type(settings).__name__}")
+    settings = checked_settings(settings)
     if not isinstance(profiles, Mapping | None):
         check_keys(profiles, ())
     import_tensorrt(settings.library)

@@ -25,7 +25,7 @@ def sizes_of_parts(bundle: Artifact, profiles: Profiles, guess: bool) -> dict[st
             errors |= dict.fromkeys((step.part for step in route.steps), error)
             continue
         for part, sizes in along:
-            found[part] = {name: _joined(found.get(part, sizes)[name], span) for name, span in sizes.items()}
+            found[part] = {name: found.get(part, sizes)[name].joined(span) for name, span in sizes.items()}
     return {**found, **errors}
 
 
@@ -53,7 +53,3 @@ def _shapes(spec: TensorSpec, sizes: Mapping[str, Span]) -> _Shapes | None:
         return None
     shapes = [[axis_value(axis, point) for axis in spec.shape] for point in points_of(sizes)]
     return shapes if all(least <= usual <= most for least, usual, most in zip(*shapes, strict=True)) else None
-
-
-def _joined(first: Span, other: Span) -> Span:
-    return Span(min(first.min, other.min), first.opt, max(first.max, other.max))

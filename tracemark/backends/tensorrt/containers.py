@@ -1,0 +1,58 @@
+"""The two places that a program's engines can go: a folder, or an asset."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from tracemark.backends.asset import write_asset
+from tracemark.backends.build import Build
+from tracemark.backends.bundle import write_onnx_parts, write_precision_plan, write_states
+from tracemark.backends.tensorrt.builder import Engine
+from tracemark.backends.tensorrt.folder import write_engine
+from tracemark.formats.artifact import StoredEngine
+from tracemark.formats.engine_folder import ENGINES
+from tracemark.formats.files import PathLike
+from tracemark.formats.folder_writer import new_folder
+from tracemark.formats.listed_paths import portable_stems
+from tracemark.ir import Module
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    build: Build
+    """Every part as a graph."""
+    engines: Mapping[str, Callable[[], Engine]]
+    """For the parts that are to be engines. Each call is a build, which TensorRT may refuse."""
+    module: Module
+    """The program with the same interface, for any size and in its own parts."""
+
+
+Container: TypeAlias = Callable[[Compiled], None]
+"""Writes all of a program, or nothing."""
+
+
+def write_engine_folder(folder: PathLike, compiled: Compiled) -> None:
+    build = compiled.build
+    graphs = replace(build, parts={name: part for name, part in build.parts.items() if name not in compiled.engines})
+    with new_folder(folder) as writer:
+        listed = {
+            name: write_engine(
+                writer, stem, build.parts[name].signature, compiled.engines[name](), symbols=bool(build.table.records)
+            )
+            for name, stem in portable_stems(compiled.engines).items()
+        }
+        listed |= {one.name: one for one in write_onnx_parts(writer, graphs)}
+        writer.finish(
+            ENGINES,
+            ("torch", "onnx"),
+            parts=tuple(listed[name] for name in build.parts),
+            entry_points=build.routes,
+            states=tuple(write_states(writer, build)),
+            precision_plan=write_precision_plan(writer, build),
+        )
+
+
+def write_engine_asset(path: PathLike, onnx_fallback: Callable[[Module], Build] | None, compiled: Compiled) -> None:
+    built = {name: build() for name, build in compiled.engines.items()}
+    engines = {name: StoredEngine(memoryview(one.plan).toreadonly, one.config) for name, one in built.items()}
+    write_asset(compiled.build, path, engines, onnx_fallback(compiled.module) if onnx_fallback else None)

@@ -1,0 +1,15 @@
+"""Joins what the debug tables of several parts know of their source files."""
+
+from collections.abc import Iterable, Mapping
+
+from tracemark.formats.source_files import SourceFile
+
+
+def merged_sources(tables: Iterable[Mapping[str, SourceFile]]) -> dict[str, SourceFile]:
+    """Where parts were exported from different texts of a file, none can be vouched for."""
+    merged: dict[str, SourceFile] = {}
+    for name, file in (item for sources in tables for item in sources.items()):
+        seen = merged.get(name, file)
+        lines = dict(sorted({**seen.lines, **file.lines}.items()))
+        merged[name] = SourceFile(file.sha256, lines) if seen.sha256 == file.sha256 else SourceFile("")
+    return dict(sorted(merged.items()))
