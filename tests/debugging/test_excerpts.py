@@ -1,8 +1,9 @@
 import pytest
 
 from tracemark.debugging import SourceLocation
-from tracemark.debugging.excerpts import as_text, render_stack
+from tracemark.debugging.excerpts import render_stack
 from tracemark.debugging.sources import Sources
+from tracemark.debugging.wording import as_text
 from tracemark.formats.debug_table import DebugTable
 from tracemark.formats.source_files import SourceFile, text_digest
 

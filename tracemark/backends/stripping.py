@@ -1,6 +1,7 @@
 """Takes out of a build all that names the model's files, functions and modules."""
 
 import hashlib
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import onnx
@@ -18,7 +19,8 @@ def without_names(build: Build) -> tuple[Build, DebugTable]:
     names = _NameHider(build)
     routes = tuple(replace(route, signature=names.signature(route.signature)) for route in build.routes)
     parts = {name: names.part(part) for name, part in build.parts.items()}
-    return Build(routes, parts, build.states, DebugTable()), replace(build.table, hidden=names.hidden)
+    table = replace(build.table, hidden={**build.table.hidden, **names.hidden})
+    return Build(routes, parts, build.states, DebugTable()), table
 
 
 def split_symbols(build: Build) -> tuple[Build, DebugTable]:
@@ -52,9 +54,7 @@ class _NameHider:
         proto = onnx.ModelProto()
         proto.CopyFrom(part.proto)
         aliases = {name: self._alias(name) for name in (*(one.name for one in proto.graph.initializer), *part.weights)}
-        for tensor in proto.graph.initializer:
-            tensor.name = aliases[tensor.name]
-        _rename_inputs(proto.graph, aliases)
+        rename_tensors(proto.graph, aliases)
         weights = {aliases[name]: weight for name, weight in part.weights.items()}
         return Part(self.signature(part.signature), proto, weights)
 
@@ -66,9 +66,16 @@ class _NameHider:
         return alias
 
 
-def _rename_inputs(graph: onnx.GraphProto, aliases: dict[str, str]) -> None:
-    for node in graph.node:
-        node.input[:] = [aliases.get(name, name) for name in node.input]
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _rename_inputs(attribute.g, aliases)
+def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """It, and those of its control flow at any depth."""
+    yield graph
+    for attribute in (one for node in graph.node for one in node.attribute if one.HasField("g")):
+        yield from graphs_in(attribute.g)
+
+
+def rename_tensors(outermost: onnx.GraphProto, aliases: Mapping[str, str]) -> None:
+    for graph in graphs_in(outermost):
+        for tensor in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+            tensor.name = aliases.get(tensor.name, tensor.name)
+        for names in (side for node in graph.node for side in (node.input, node.output)):
+            names[:] = [aliases.get(name, name) for name in names]

@@ -3,10 +3,12 @@
 import json
 import sys
 
+from tracemark.formats.escaping import escaped
+
 
 def printable(text: str, multiline: bool = False) -> str:
     """The text with control characters, which could drive the terminal, spelled as escapes."""
-    return "".join(one if one.isprintable() or (multiline and one == "\n") else repr(one)[1:-1] for one in text)
+    return "\n".join(map(escaped, text.split("\n") if multiline else [text]))
 
 
 def show(line: str = "") -> None:

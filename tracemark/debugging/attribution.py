@@ -1,36 +1,93 @@
-"""Picks the one expression to show for an op that several were fused into."""
+"""Decides which of the ops that share a kernel, and which of the origins that share an op, did the work."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Sequence
+from enum import IntEnum
+from functools import cache
+from typing import Any
 
-from tracemark.debugging.excerpts import render_stack
-from tracemark.debugging.probing.subject import fx_values
-from tracemark.debugging.sources import Sources
-from tracemark.formats.locations import Origin
+from tracemark.formats.locations import Origin, Position
 from tracemark.formats.records import OperationRecord
 
 
-def kind_of(operation: OperationRecord) -> str:
-    """One spelling for ONNX's "ReduceMax" and the IR's "reduce_max"."""
-    return operation.kind.lower().replace("_", "")
+class Cost(IntEnum):
+    MOVEMENT = 0
+    ARITHMETIC = 1
+    PRODUCT = 2
 
 
-def main_origin(operation: OperationRecord, suspects: Collection[str] = ()) -> Origin | None:
-    """A suspect torch op, else the one whose result the op holds, else one of its own kind, else the last."""
-
-    def is_one_of(origin: Origin, names: Collection[str]) -> bool:
-        return any(part in names for part in origin.torch_op.replace("_", "").split("."))
-
-    held = {label.partition(":")[0] for labels in fx_values(operation) for label in labels}
-    candidates = (
-        *(origin for origin in operation.origins if is_one_of(origin, suspects)),
-        *(origin for origin in operation.origins if origin.fx_node in held),
-        *(origin for origin in operation.origins if is_one_of(origin, [kind_of(operation)])),
-        *operation.origins[-1:],
-    )
-    return candidates[0] if candidates else None
+# These match what `plain_kind` gives, for ONNX's kinds and torch's names alike.
+_PRODUCT = re.compile(r".*(matmul|gemm|attention|conv(?!ert)|lstm|gru|rnn).*|(bi)?linear|einsum|.*mm|(add)?mv|.*dot")
+_MOVEMENT = re.compile(
+    r"reshape|(unsafe)?view(as)?|(un)?flatten|(un)?squeeze|transpose|permute|t|movedim|expand(as)?|slice|select|narrow"
+    r"|split.*|chunk|unbind|getitem|(constant)?pad(nd)?|identity|alias|clone|contiguous|detach|dropout|cast(like)?"
+    r"|to(copy)?|typeas|(de)?quantizelinear|shape|symsize|reorder(in|out)put|memcpy.*"
+)
+_MASK_MAKING = re.compile(
+    r"a?range|(new)?(ones|zeros|full)(like)?|constantofshape|tri(l|u|lu)|eq(ual)?|ne|[gl][et]|(greater|less)(orequal)?"
+    r"|(logical|bitwise)?(and|or|xor|not)|invert"
+)
 
 
-def render_origin(origin: Origin, sources: Sources) -> list[str]:
-    """Its call stack without torch's own frames, unless there are no others."""
-    outside = [frame for frame in origin.call_stack if not frame.file_name.startswith("torch/")]
-    return render_stack(outside or origin.call_stack[:1], sources)
+@cache
+def plain_kind(kind: str) -> str:
+    """One spelling for ONNX's "LogSoftmax", the IR's "log_softmax" and torch's "aten._log_softmax.default"."""
+    return (kind.split(".")[1] if "." in kind else kind).replace("_", "").lower()
+
+
+@cache
+def cost(kind: str) -> Cost:
+    word = plain_kind(kind)
+    return Cost.MOVEMENT if _MOVEMENT.fullmatch(word) else Cost.PRODUCT if _PRODUCT.fullmatch(word) else Cost.ARITHMETIC
+
+
+def main_operations(kernel_kind: str, operations: Sequence[OperationRecord]) -> list[OperationRecord]:
+    """The costliest, and of those the ones that the kernel is named after, as BiasGelu is after Gelu."""
+
+    def rank(op: OperationRecord) -> tuple[bool, Cost, bool]:
+        is_own = any(origin.position != Position.DERIVED for origin in op.origins)
+        return is_own, cost(op.kind), kernel_kind.endswith(op.kind)
+
+    best = max(map(rank, operations), default=None)
+    return [op for op in operations if rank(op) == best]
+
+
+def main_origins(op: OperationRecord) -> list[Origin]:
+    """Those that do the op's own sort of work. The Softmax of a fused attention belongs to `softmax`, not `matmul`."""
+    ranks = [(origin.position != Position.DERIVED, _likeness(op.kind, origin.torch_op)) for origin in op.origins]
+    best = max(ranks, default=None)
+    return [origin for origin, rank in zip(op.origins, ranks, strict=True) if rank == best]
+
+
+def main_origin(op: OperationRecord, suspects: Collection[str] = ()) -> Origin | None:
+    """One of the `suspects`, which are plain kinds; else the main origin whose result the op holds, or the first."""
+    if len(op.origins) < 2:
+        return next(iter(op.origins), None)
+    main = [origin for origin in op.origins if plain_kind(origin.torch_op) in suspects] or main_origins(op)
+    held = held_nodes(op) if len(main) > 1 else ()
+    return next((origin for origin in main if origin.fx_node in held), main[0])
+
+
+def fx_values(op: OperationRecord) -> list[list[str]]:
+    """For each result, labels of the FX nodes whose exact value it is. "split:2" is one of several results."""
+    held: Any = op.metadata("fx_values")
+    return held or [[] for _ in op.outputs]
+
+
+def node_of(label: str) -> str:
+    return label.partition(":")[0]
+
+
+def held_nodes(op: OperationRecord) -> set[str]:
+    return {node_of(label) for labels in fx_values(op) for label in labels}
+
+
+@cache
+def _likeness(kind: str, torch_op: str) -> tuple[bool, bool, bool, bool, Cost]:
+    """Greater for a torch op that is more likely to be why a node of this kind exists."""
+    ours, theirs = plain_kind(kind), plain_kind(torch_op)
+    is_namesake = ours == theirs and cost(torch_op) != Cost.PRODUCT
+    # An attention call does every sort of work itself, and the ops that built its mask may have been fused into it.
+    does_everything = "attention" in theirs
+    is_same_role = bool(_MASK_MAKING.fullmatch(ours)) == bool(_MASK_MAKING.fullmatch(theirs))
+    return is_namesake, does_everything, is_same_role, cost(kind) == cost(torch_op), cost(torch_op)

@@ -1,10 +1,11 @@
 """Shows source text with an expression underlined."""
 
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from tracemark.debugging.sources import Sources
-from tracemark.formats.locations import SourceLocation
+from tracemark.debugging.wording import shown
+from tracemark.formats.locations import Origin, SourceLocation
 
 _MOST_LINES = 6
 
@@ -18,12 +19,13 @@ def render_stack(call_stack: Sequence[SourceLocation], sources: Sources, indent:
         if (caveat := sources[frame.file_name].caveat) and frame.file_name not in warned:
             warned.add(frame.file_name)
             lines.append(f"  ({caveat})")
-    return [indent + _shown(line) for line in lines]
+    return [indent + shown(line) for line in lines]
 
 
-def as_text(lines: Iterable[str]) -> str:
-    """Joins lines that hold names from an artifact, which must not drive the terminal or start lines of their own."""
-    return "\n".join(map(_shown, lines))
+def render_origin(origin: Origin, sources: Sources) -> list[str]:
+    """Its call stack without torch's own frames, unless there are no others."""
+    outside = [frame for frame in origin.call_stack if not frame.file_name.startswith("torch/")]
+    return render_stack(outside or origin.call_stack[:1], sources)
 
 
 def _underlined(frame: SourceLocation, sources: Sources, most_lines: int) -> Iterator[str]:
@@ -47,13 +49,7 @@ def _indentation(text: str) -> int:
     return len(text) - len(text.lstrip())
 
 
-def _shown(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text.replace("\t", "    "))
-
-
 def _width(text: str) -> int:
     """In terminal cells."""
-    spacing = (one for one in _shown(text) if not unicodedata.combining(one))
+    spacing = (one for one in shown(text) if not unicodedata.combining(one))
     return sum(2 if unicodedata.east_asian_width(one) in "WF" else 1 for one in spacing)

@@ -7,11 +7,13 @@ from typing import Any, TypeAlias
 from tracemark.debugging.reading import read_artifact
 from tracemark.errors import UsageError
 from tracemark.formats.arrays import read_arrays
+from tracemark.formats.artifact import Artifact
 from tracemark.formats.files import PathLike
-from tracemark.formats.signature import Signature
+from tracemark.formats.signature import Route, Signature
 from tracemark.runtime.executor import EngineOptions
 from tracemark.runtime.inputs import Array, InputChecker
 from tracemark.runtime.model import Model
+from tracemark.runtime.session import initial_value
 
 Inputs: TypeAlias = Sequence[Any] | Mapping[str, Any] | PathLike
 """Arrays or tensors by position or by name, or the path of an .npz file."""
@@ -35,6 +37,15 @@ def bind_inputs(signature: Signature, arguments: Arguments, states: Mapping[str,
     left_out = [spec.name for spec in signature.inputs[len(args) :] if spec.name not in kwargs]
     kwargs |= {name: states[name].copy() for name in left_out if name in states}
     return InputChecker(signature, signature.inputs).check(args, kwargs)
+
+
+def initial_states(artifact: Artifact) -> dict[str, Array]:
+    return {state.spec.name: initial_value(state) for state in artifact.states}
+
+
+def route_inputs(artifact: Artifact, route: Route, inputs: Inputs) -> dict[str, Array]:
+    """Every input of an entry point. A state that is not given starts at its initial value."""
+    return bind_inputs(route.signature, as_arguments(inputs), initial_states(artifact))
 
 
 def run_once(

@@ -6,7 +6,6 @@ from functools import cache
 
 from tracemark.errors import UsageError
 from tracemark.formats.places import Place, is_within
-from tracemark.formats.places import same_file as same_file
 from tracemark.formats.records import OperationRecord
 
 _Test = Callable[[OperationRecord], bool]

@@ -9,8 +9,9 @@ from tracemark.backends.build import Build, read_build
 from tracemark.backends.bundle import write_bundle
 from tracemark.backends.bundle_update import update_bundle
 from tracemark.backends.onnx.file import write_onnx
+from tracemark.backends.part_numbering import with_numbered_parts
 from tracemark.backends.stripping import split_symbols
-from tracemark.debugging.excerpts import as_text
+from tracemark.debugging.wording import as_text
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.bundle import BUNDLE
@@ -40,7 +41,8 @@ def strip(artifact: PathLike, output: PathLike | None = None, *, symbols: PathLi
     symbols = f"{_named(target)}.symbols" if symbols is None else path_text(symbols)
     _check_strippable(opened)
     _check_paths(opened, target, symbols)
-    bare, table = split_symbols(read_build(opened))
+    build = read_build(opened)
+    bare, table = split_symbols(with_numbered_parts(build) if opened.format == "asset" else build)
     _write_symbols(encode_debug_table(table), symbols)
     _write(bare, opened, target)
     return StrippedArtifact(str(target), symbols, table.build_id)

@@ -12,7 +12,7 @@ from tests.support import pretrained
 from tests.support.parity import arrays, convert
 from tests.support.tracing import save_traced
 from tracemark.debugging import explain, profile
-from tracemark.debugging.costs import Cost, cost
+from tracemark.debugging.attribution import Cost, cost
 from tracemark.debugging.kernels.sessions import DEFAULT, likely_setups, load_kernels
 from tracemark.debugging.reading import read_artifact
 

@@ -4,19 +4,19 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 
+from tracemark.debugging.attribution import node_of
 from tracemark.debugging.comparing.differences import is_integral
 from tracemark.debugging.comparing.holding import Held, held_tensors
 from tracemark.debugging.comparing.pairing import (
     held_origins,
     labels_of,
-    node_of,
     pair_by_origin,
     renamed_labels,
     same_place,
 )
 from tracemark.debugging.comparing.reference import Expectation, Run, Stored, output_label
-from tracemark.debugging.feeding import Arguments, bind_inputs
-from tracemark.debugging.probing.probe import Probe, initial_states
+from tracemark.debugging.feeding import Arguments, bind_inputs, initial_states
+from tracemark.debugging.probing.probe import Probe
 from tracemark.debugging.probing.subject import Role, Subject
 from tracemark.errors import InputError, UsageError
 from tracemark.formats.artifact import Artifact

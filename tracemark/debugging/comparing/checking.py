@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracemark.debugging.attribution import render_origin
 from tracemark.debugging.comparing.blaming import misstored
 from tracemark.debugging.comparing.comparison import Checkpoint, Comparison, OutputCheck, Verdict
 from tracemark.debugging.comparing.differences import error_of, is_integral, worst_element
 from tracemark.debugging.comparing.holding import Held, held_tensors
 from tracemark.debugging.comparing.reference import Expectation, Reference, Run, output_label
 from tracemark.debugging.comparing.tolerances import EXACT, Limits, Precision, Tolerance
+from tracemark.debugging.excerpts import render_origin
 from tracemark.debugging.probing.subject import Subject
 from tracemark.debugging.sources import Sources
 from tracemark.errors import ArtifactError, ExecutionError

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
-from tracemark.debugging.excerpts import as_text
+from tracemark.debugging.wording import as_text
 from tracemark.errors import ArtifactError
 from tracemark.formats.locations import Origin, Position, SourceLocation
 

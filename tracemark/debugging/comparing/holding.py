@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from tracemark.debugging.attribution import fx_values
 from tracemark.debugging.comparing.reference import output_label
 from tracemark.debugging.comparing.tolerances import EXACT, Precision, precision_of
-from tracemark.debugging.probing.subject import Execution, Role, Tensor, fx_values
+from tracemark.debugging.probing.subject import Execution, Role, Tensor
 from tracemark.formats.records import OperationRecord
 
 

@@ -3,13 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
-from tracemark.debugging.probing.subject import fx_values
+from tracemark.debugging.attribution import fx_values, held_nodes, node_of
 from tracemark.formats.locations import Origin, Position
 from tracemark.formats.records import OperationRecord
-
-
-def node_of(label: str) -> str:
-    return label.partition(":")[0]
 
 
 def labels_of(operations: Iterable[OperationRecord]) -> set[str]:
@@ -20,7 +16,7 @@ def held_origins(operations: Iterable[OperationRecord]) -> dict[str, Origin]:
     """By FX node, the origins whose results their ops hold."""
     found: dict[str, Origin] = {}
     for op in operations:
-        held = set(map(node_of, labels_of([op])))
+        held = held_nodes(op)
         found |= {origin.fx_node: origin for origin in op.origins if origin.fx_node in held}
     return found
 

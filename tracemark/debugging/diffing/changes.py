@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from tracemark.debugging.excerpts import as_text
-from tracemark.debugging.repetition import counted, fold_repeats, tally
+from tracemark.debugging.wording import as_text, counted, fold_repeats, tally
 from tracemark.formats.locations import SourceLocation
 
 Subject = Literal["interface", "op", "weight"]

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from itertools import zip_longest
 
+from tracemark.debugging.attribution import main_origin
 from tracemark.debugging.diffing.changes import Action, Change, Site
 from tracemark.debugging.diffing.interfaces import Renaming, type_text
 from tracemark.debugging.diffing.pairing import pair_nodes
 from tracemark.debugging.diffing.weights import weight_change
 from tracemark.debugging.graphs.dataflow import Constant, Dataflow, Node, Operand, Result
-from tracemark.debugging.principal import principal_origin
 from tracemark.debugging.sources import Sources
 
 
@@ -98,7 +98,7 @@ class GraphDiff:
 
 
 def _site(node: Node, sources: Sources) -> Site:
-    origin = principal_origin(node.record)
+    origin = main_origin(node.record)
     at = origin.source_location if origin else None
     text = sources[at.file_name].lines.get(at.line, "").strip() if at else ""
     return Site(node.part, node.record.op_id, node.record.name, origin.module_path if origin else "", at, text)
@@ -123,6 +123,6 @@ def _operand_text(operand: Operand) -> str:
         return operand.literal or operand.name
     if isinstance(operand, str):
         return operand or "none"
-    origin = principal_origin(operand.node.record)
+    origin = main_origin(operand.node.record)
     which = f"result {operand.position} of " if len(operand.node.results) > 1 else ""
     return which + operand.node.record.kind + (f" at {origin.source_location}" if origin and origin.call_stack else "")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import TypeAlias
 
+from tracemark.debugging.attribution import main_origin
 from tracemark.debugging.graphs.dataflow import Constant, Dataflow, Node, Operand, Result
-from tracemark.debugging.principal import principal_origin
 from tracemark.debugging.sources import Sources
 from tracemark.formats.locations import SourceLocation
 
@@ -116,7 +116,7 @@ def _traits(flow: Dataflow, sources: Sources) -> list[_Traits]:
         for position, operand in enumerate(node.operands):
             if isinstance(operand, Result):
                 uses[operand.node].append(hash((downstream, position)))
-        origin = principal_origin(node.record)
+        origin = main_origin(node.record)
         at = (origin and origin.source_location) or SourceLocation("", 0)
         function, span = (at.file_name, at.function), (at.column, at.end_column, max(at.end_line - at.line, 0))
         module, text = origin.module_path if origin else "", _expression(at, sources)

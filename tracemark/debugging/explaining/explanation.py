@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tracemark.debugging.costs import main_operations, main_origins
-from tracemark.debugging.excerpts import as_text, render_stack
-from tracemark.debugging.inspecting.listing import operation_report
+from tracemark.debugging.attribution import main_operations, main_origin, main_origins
+from tracemark.debugging.excerpts import render_stack
+from tracemark.debugging.operation_views import operation_json, operation_notes
 from tracemark.debugging.sources import Sources
+from tracemark.debugging.wording import as_text, columns, counted
 from tracemark.formats.locations import Origin, Position, SourceLocation
 from tracemark.formats.records import OperationRecord
 
@@ -16,7 +17,6 @@ Role = Literal["node", "tensor", "operand", "kernel", "inserted kernel", "mentio
 _MOST_IN_FULL = 12
 _MOST_ORIGINS = 8
 _MOST_NAMED = 6
-_FOR_TOOLS_ONLY = ("fx_values",)
 _HEADINGS: dict[Role, str] = {
     "tensor": "the tensor {name} is a result of {count}",
     "operand": "the tensor {name} is read by {count}",
@@ -58,7 +58,7 @@ class Explanation:
     def to_json(self) -> dict[str, object]:
         matches = [
             {key: getattr(match, key) for key in ("role", "name", "part", "kernel_kind", "note")}
-            | {key: list(map(operation_report, getattr(match, key))) for key in ("operations", "folded")}
+            | {key: list(map(operation_json, getattr(match, key))) for key in ("operations", "folded")}
             for match in self.matches
         ]
         return {"query": self.query, "matches": matches}
@@ -71,8 +71,7 @@ class Explanation:
         if self._names_parts:
             yield f"in {match.part}:"
         if heading := _HEADINGS.get(match.role):
-            count = f"{len(operations)} op{'s' * (len(operations) != 1)}"
-            yield heading.format(name=match.name, kind=match.kernel_kind, count=count)
+            yield heading.format(name=match.name, kind=match.kernel_kind, count=counted(len(operations), "op"))
         if match.note:
             yield f"({match.note})"
         if match.folded:
@@ -92,23 +91,16 @@ def _named(operations: Sequence[OperationRecord]) -> str:
 
 def _table(operations: Sequence[OperationRecord]) -> Iterator[str]:
     def row(op: OperationRecord) -> tuple[str, ...]:
-        origin = next(iter(main_origins(op)), None)
+        origin = main_origin(op)
         if origin is None:
             return op.name, op.kind, "", "", ""
         return op.name, op.kind, origin.torch_op, str(origin.source_location or "(no trace)"), origin.module_path
 
-    rows = list(map(row, operations))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for cells in rows:
-        yield "".join(f"  {cell:{width}}" for cell, width in zip(cells, widths, strict=True)).rstrip()
+    return (f"  {line}" for line in columns(map(row, operations)))
 
 
 def _metadata(op: OperationRecord) -> Iterator[str]:
-    for entry in op.metadatas:
-        value = entry.value.plain()
-        if entry.key not in _FOR_TOOLS_ONLY and (value != [] or entry.key == "passes"):
-            text = ", ".join(map(str, value)) or "none" if isinstance(value, list) else value
-            yield f"  {entry.key.replace('_', ' ')}: {text}"
+    return (f"  {key.replace('_', ' ')}: {text}" for key, text in ({"passes": "none"} | operation_notes(op)).items())
 
 
 class _StackPrinter:
@@ -119,8 +111,8 @@ class _StackPrinter:
         self._printed: set[tuple[SourceLocation, ...]] = set()
 
     def origins(self, op: OperationRecord) -> Iterator[str]:
-        first = main_origins(op)
-        for origin in sorted(op.origins, key=lambda origin: origin not in first)[:_MOST_ORIGINS]:
+        first, main = main_origin(op), main_origins(op)
+        for origin in sorted(op.origins, key=lambda origin: (origin is not first, origin not in main))[:_MOST_ORIGINS]:
             yield from self._origin(origin)
         if len(op.origins) > _MOST_ORIGINS:
             yield f"  and from {len(op.origins) - _MOST_ORIGINS} more, which --json lists"

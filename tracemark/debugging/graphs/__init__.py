@@ -1,1 +1,1 @@
-"""Readers of ONNX graphs. Only `dataflow` imports onnx."""
+"""Readers of ONNX graphs. `onnx_graph` has the wiring and is quick to import; `dataflow` adds values, through onnx."""

@@ -4,19 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tracemark.formats.protobuf import Field, fields, string_pair
-
-# Field numbers from onnx.proto.
-_MODEL_GRAPH = 7
-_GRAPH_NODE, _GRAPH_INITIALIZER, _GRAPH_INPUT, _GRAPH_OUTPUT = 1, 5, 11, 12
-_NODE_INPUT, _NODE_OUTPUT, _NODE_NAME, _NODE_KIND, _NODE_ATTRIBUTE, _NODE_DOC, _NODE_METADATA = 1, 2, 3, 4, 5, 6, 9
-_ATTRIBUTE_GRAPH = 6
-_TENSOR_NAME = 8
-_VALUE_NAME, _VALUE_TYPE = 1, 2
-_TYPE_TENSOR = 1
-_TYPE_ELEMENT, _TYPE_SHAPE = 1, 2
-_SHAPE_DIM = 1
-_DIM_VALUE, _DIM_NAME = 1, 2
+from tracemark.debugging.graphs import messages as proto
+from tracemark.debugging.graphs.messages import Message
 
 _LARGEST_COMPARED = 256
 
@@ -47,14 +36,12 @@ class OnnxGraph:
     """Raises ValueError on malformed bytes. The nodes of a nested graph follow the node that holds it."""
 
     def __init__(self, model: bytes | memoryview) -> None:
-        self._buffer = memoryview(model)
         self.initializers: dict[str, object] = {}
         """With values that are equal only for tensors that are."""
-        graphs = self._split(None)[_MODEL_GRAPH]
-        self.nodes = [node for graph in graphs for node in self._nodes(graph)]
-        ends = self._split(*graphs)
-        self.inputs = [end for end in map(self._end, ends[_GRAPH_INPUT]) if end.name not in self.initializers]
-        self.outputs = list(map(self._end, ends[_GRAPH_OUTPUT]))
+        graph = Message.graph_of(model)
+        self.nodes = list(self._nodes(graph))
+        self.inputs = [end for end in map(_end, graph.children(proto.GRAPH_INPUT)) if end.name not in self.initializers]
+        self.outputs = list(map(_end, graph.children(proto.GRAPH_OUTPUT)))
         self.producers = {name: node for node in self.nodes for name in node.outputs}
         self._readers: dict[str, list[Node]] = defaultdict(list)
         for node in self.nodes:
@@ -67,53 +54,32 @@ class OnnxGraph:
     def writers(self, *tensors: str) -> list[Node]:
         return [self.producers[name] for name in tensors if name in self.producers]
 
-    def _nodes(self, graph: Field) -> Iterator[Node]:
-        contents = self._split(graph)
-        for tensor in map(self._split, contents[_GRAPH_INITIALIZER]):
-            name = self._text(tensor.pop(_TENSOR_NAME, []))
-            self.initializers[name] = self._identity([one for group in tensor.values() for one in group])
-        for node in map(self._split, contents[_GRAPH_NODE]):
-            inputs, outputs = (
-                tuple(name for one in node[side] if (name := self._text([one]))) for side in (_NODE_INPUT, _NODE_OUTPUT)
-            )
-            pairs = (string_pair(self._buffer, entry) for entry in node[_NODE_METADATA])
+    def _nodes(self, graph: Message) -> Iterator[Node]:
+        for tensor in graph.children(proto.GRAPH_INITIALIZER):
+            unnamed = [number for number in tensor.fields if number != proto.TENSOR_NAME]
+            self.initializers[tensor.text(proto.TENSOR_NAME)] = _identity(tensor, *unnamed)
+        for node in graph.children(proto.GRAPH_NODE):
             yield Node(
-                self._text(node[_NODE_NAME]),
-                self._text(node[_NODE_KIND]),
-                inputs,
-                outputs,
-                self._identity(node[_NODE_ATTRIBUTE]),
-                self._text(node[_NODE_DOC]),
-                {key: str(value, errors="replace") for key, value in pairs},
+                node.text(proto.NODE_NAME),
+                node.text(proto.NODE_KIND),
+                tuple(filter(None, node.texts(proto.NODE_INPUT))),
+                tuple(filter(None, node.texts(proto.NODE_OUTPUT))),
+                _identity(node, proto.NODE_ATTRIBUTE),
+                node.text(proto.NODE_DOC),
+                node.pairs(proto.NODE_METADATA),
             )
-            for nested in self._split(*node[_NODE_ATTRIBUTE])[_ATTRIBUTE_GRAPH]:
+            for nested in node.child(proto.NODE_ATTRIBUTE).children(proto.ATTRIBUTE_GRAPH):
                 yield from self._nodes(nested)
 
-    def _end(self, field: Field) -> End:
-        value = self._split(field)
-        tensor = self._split(*self._split(*value[_VALUE_TYPE])[_TYPE_TENSOR])
-        dims = map(self._split, self._split(*tensor[_TYPE_SHAPE])[_SHAPE_DIM])
-        shape = tuple(self._number(dim[_DIM_VALUE]) if dim[_DIM_VALUE] else self._text(dim[_DIM_NAME]) for dim in dims)
-        return End(self._text(value[_VALUE_NAME]), self._number(tensor[_TYPE_ELEMENT]), shape)
 
-    def _split(self, *messages: Field | None) -> dict[int, list[Field]]:
-        """The fields of the messages, by number."""
-        found: dict[int, list[Field]] = defaultdict(list)
-        for message in messages:
-            for field in fields(self._buffer, message):
-                found[field.number].append(field)
-        return found
+def _end(value: Message) -> End:
+    tensor = value.child(proto.VALUE_TYPE).child(proto.TYPE_TENSOR)
+    shape = tuple(
+        dim.integer(proto.DIM_VALUE) if dim.fields[proto.DIM_VALUE] else dim.text(proto.DIM_NAME)
+        for dim in tensor.child(proto.TYPE_SHAPE).children(proto.SHAPE_DIM)
+    )
+    return End(value.text(proto.VALUE_NAME), tensor.integer(proto.TYPE_ELEMENT), shape)
 
-    def _content(self, found: list[Field]) -> memoryview:
-        return self._buffer[found[-1].content : found[-1].end] if found else self._buffer[:0]
 
-    def _text(self, found: list[Field]) -> str:
-        return str(self._content(found), errors="replace")
-
-    def _number(self, found: list[Field]) -> int:
-        return sum((byte & 0x7F) << (7 * index) for index, byte in enumerate(self._content(found)[:10]))
-
-    def _identity(self, found: list[Field]) -> object:
-        if sum(field.end - field.start for field in found) > _LARGEST_COMPARED:
-            return object()
-        return b"".join(self._buffer[field.start : field.end] for field in found)
+def _identity(message: Message, *numbers: int) -> object:
+    return message.encoded(*numbers) if message.size(*numbers) <= _LARGEST_COMPARED else object()

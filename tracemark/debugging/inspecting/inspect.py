@@ -6,14 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from tracemark.debugging.graphs.stored_weights import stored_weights
 from tracemark.debugging.inspecting.inventory import Grouping, InspectedPart, Inspection
+from tracemark.debugging.inspecting.stored_weights import stored_weights
 from tracemark.debugging.reading import read_artifact
-from tracemark.debugging.selection import narrow, same_file
+from tracemark.debugging.selection import narrow
 from tracemark.debugging.sources import Sources
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact, StoredGraph
 from tracemark.formats.files import PathLike, path_text
+from tracemark.formats.places import same_file
 from tracemark.formats.records import DebugInfoRecord
 from tracemark.formats.signature import Condition, Signature
 

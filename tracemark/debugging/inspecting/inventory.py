@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from tracemark.debugging.excerpts import as_text
-from tracemark.debugging.graphs.stored_weights import StoredWeight
 from tracemark.debugging.inspecting import listing
-from tracemark.debugging.repetition import counted
+from tracemark.debugging.inspecting.stored_weights import StoredWeight
+from tracemark.debugging.operation_views import operation_json
 from tracemark.debugging.sources import Availability, SourceText
+from tracemark.debugging.wording import as_text, columns, counted
 from tracemark.formats.records import OperationRecord
 from tracemark.formats.signature import Route, Signature, TensorSpec
 
@@ -51,7 +51,7 @@ class Inspection:
     def to_json(self) -> dict[str, Any]:
         def entry_point(route: Route) -> dict[str, Any]:
             found = ((step.part, op) for step in route.steps for op in self.parts[step.part].operations)
-            ops = [{"part": part, **listing.operation_report(op)} for part, op in found]
+            ops = [{"part": part, **operation_json(op)} for part, op in found]
             return asdict(route.signature) | {"steps": list(map(asdict, route.steps)), "operations": ops}
 
         return {
@@ -101,7 +101,7 @@ class Inspection:
     def _contents(self, part: InspectedPart) -> Iterator[str]:
         if self.by == "weight":
             largest_first = sorted(part.weights, key=lambda weight: -weight.nbytes)
-            yield from ("", *listing.columns((f"{_byte_size(one.nbytes):>9}", one.name) for one in largest_first))
+            yield from ("", *columns((f"{_byte_size(one.nbytes):>9}", one.name) for one in largest_first))
         elif part.operations:
             yield from ("", *_LISTINGS[self.by](part.operations))
         if self.has_precision_plan and part.operations:

@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
-from tracemark.debugging.principal import principal_origin
-from tracemark.debugging.repetition import counted, fold_repeats, tally
+from tracemark.debugging.attribution import main_origin
 from tracemark.debugging.sources import SourceText
-from tracemark.formats.locations import Origin, SourceLocation
+from tracemark.debugging.wording import columns, counted, fold_repeats, place_text, tally
 from tracemark.formats.records import OperationRecord
 
 _MOST_PLACES = 3
@@ -17,7 +16,7 @@ _SHOWN_ELSEWHERE = ("precision", "precision_reason", "partition")
 def by_line(operations: Sequence[OperationRecord]) -> Iterator[str]:
     """In source order. A fused op is under each line that it came from."""
     lines = _operations_by_line(operations)
-    yield from columns((_place(*line), _kinds(ops)) for line, ops in sorted(lines.items()))
+    yield from columns((place_text(*line), _kinds(ops)) for line, ops in sorted(lines.items()))
 
 
 def by_module(operations: Sequence[OperationRecord]) -> Iterator[str]:
@@ -53,7 +52,7 @@ def by_module(operations: Sequence[OperationRecord]) -> Iterator[str]:
 
 def by_op(operations: Sequence[OperationRecord]) -> Iterator[str]:
     def row(op: OperationRecord) -> tuple[str, ...]:
-        origin = principal_origin(op)
+        origin = main_origin(op)
         others = f" and {counted(len(op.origins) - 1, 'more origin')}" if len(op.origins) > 1 else ""
         said = (one for one in op.metadatas if one.value.value_type == "string" and one.key not in _SHOWN_ELSEWHERE)
         notes = "".join(f"; {one.key}: {one.value.value}" for one in said)
@@ -89,34 +88,9 @@ def precision_notes(operations: Sequence[OperationRecord]) -> Iterator[str]:
         if precision := op.metadata("precision"):
             noted[f"{precision}, as {op.metadata('precision_reason')}"].append(op)
     for note, ops in sorted(noted.items(), key=lambda item: -len(item[1])):
-        places = [_place(*line) for line in _operations_by_line(ops)]
+        places = [place_text(*line) for line in _operations_by_line(ops)]
         more = f" and {counted(len(places) - _MOST_PLACES, 'more line')}" if len(places) > _MOST_PLACES else ""
         yield f"{note}: {counted(len(ops), 'op')} at {', '.join(places[:_MOST_PLACES])}{more}"
-
-
-def operation_report(op: OperationRecord) -> dict[str, object]:
-    """For JSON."""
-    origins = [_fields(origin) | {"call_stack": list(map(_fields, origin.call_stack))} for origin in op.origins]
-    return {
-        "op_id": op.op_id,
-        "name": op.name,
-        "kind": op.kind,
-        "outputs": op.outputs,
-        "source_locations": list(map(_fields, op.source_locations)),
-        "origins": origins,
-        "metadata": {entry.key: entry.value.plain() for entry in op.metadatas},
-    }
-
-
-def _fields(record: Origin | SourceLocation) -> dict[str, object]:
-    """Many times faster than `dataclasses.asdict`, which copies each value."""
-    return {name: getattr(record, name) for name in record.__slots__}
-
-
-def columns(rows: Iterable[Sequence[str]]) -> Iterator[str]:
-    table = list(rows)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 
 
 def _operations_by_line(operations: Iterable[OperationRecord]) -> dict[tuple[str, int], list[OperationRecord]]:
@@ -125,10 +99,6 @@ def _operations_by_line(operations: Iterable[OperationRecord]) -> dict[tuple[str
         for line in dict.fromkeys((at.file_name, at.line) for at in op.source_locations) or [("", 0)]:
             lines[line].append(op)
     return lines
-
-
-def _place(file_name: str, line: int) -> str:
-    return f"{file_name}:{line}" if file_name else "(no trace)"
 
 
 def _kinds(operations: Iterable[OperationRecord]) -> str:

@@ -7,7 +7,7 @@ followed forwards from the anchors, one kernel at a time.
 import re
 from collections.abc import Callable, Iterable, Iterator, Set
 
-from tracemark.debugging.costs import Cost, cost
+from tracemark.debugging.attribution import Cost, cost
 from tracemark.debugging.graphs.onnx_graph import Node, OnnxGraph
 from tracemark.debugging.kernels.mentions import Names
 

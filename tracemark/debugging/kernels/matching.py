@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from tracemark.debugging.costs import Cost, cost
+from tracemark.debugging.attribution import Cost, cost
 from tracemark.debugging.graphs.onnx_graph import Node, OnnxGraph
 from tracemark.debugging.kernels.correspondence import SHAPE_READERS, Correspondence
 from tracemark.formats.records import DebugInfoRecord, OperationRecord

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from tracemark.debugging.feeding import Inputs, as_arguments, bind_inputs
+from tracemark.debugging.feeding import Inputs, route_inputs
 from tracemark.debugging.probing.node_runner import NodeRunner, lean_settings, reads
 from tracemark.debugging.probing.subject import Execution, OperationFailed, Role, Tensor
 from tracemark.debugging.reading import read_artifact
@@ -17,7 +17,6 @@ from tracemark.formats.signature import Route, Step
 from tracemark.runtime.executor import EngineOptions, Executor
 from tracemark.runtime.inputs import Array
 from tracemark.runtime.pipeline import Pipeline
-from tracemark.runtime.session import initial_value
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,11 +104,7 @@ def open_probe(
 ) -> Probe:
     artifact = read_artifact(path, symbols)
     route = artifact.route(entrypoint)
-    return Probe(artifact, route, bind_inputs(route.signature, as_arguments(inputs), initial_states(artifact)), threads)
-
-
-def initial_states(artifact: Artifact) -> dict[str, Array]:
-    return {state.spec.name: initial_value(state) for state in artifact.states}
+    return Probe(artifact, route, route_inputs(artifact, route, inputs), threads)
 
 
 def _failure(execution: Execution, error: Exception) -> OperationFailed:

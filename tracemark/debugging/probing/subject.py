@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Protocol
+from typing import Protocol
 
 from tracemark.errors import ExecutionError
 from tracemark.formats.debug_table import DebugTable
@@ -63,9 +63,3 @@ class Subject(Protocol):
 
     def outputs(self) -> Mapping[str, Array]:
         """Every output of the signature, from a run as it would be deployed."""
-
-
-def fx_values(operation: OperationRecord) -> list[list[str]]:
-    """For each result, the FX nodes whose exact value it is."""
-    held: Any = operation.metadata("fx_values")
-    return held or [[] for _ in operation.outputs]

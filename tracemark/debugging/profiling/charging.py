@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tracemark.debugging.costs import main_operations, main_origins
+from tracemark.debugging.attribution import main_operations, main_origins
 from tracemark.debugging.kernels.matching import Kernel
 from tracemark.debugging.profiling.kernel_events import Run
 from tracemark.debugging.profiling.timings import KernelTime, LineTime, ModuleTime

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tracemark.debugging.feeding import Inputs, as_arguments, bind_inputs
+from tracemark.debugging.feeding import Inputs, route_inputs
 from tracemark.debugging.kernels.sessions import saved_kernels, saving_settings, scratch_folder
 from tracemark.debugging.profiling.charging import Measurement
 from tracemark.debugging.profiling.kernel_events import read_recording
@@ -13,15 +13,13 @@ from tracemark.formats.signature import Route
 from tracemark.runtime.executor import EngineOptions, Executor
 from tracemark.runtime.inputs import Array
 from tracemark.runtime.pipeline import Pipeline
-from tracemark.runtime.session import initial_value
 
 
 def measure(
     artifact: Artifact, route: Route, inputs: Inputs, options: EngineOptions, runs: int, warmup: int
 ) -> list[Measurement]:
     """Every run starts from the same inputs and the initial state."""
-    states = {state.spec.name: initial_value(state) for state in artifact.states}
-    arrays = bind_inputs(route.signature, as_arguments(inputs), states)
+    arrays = route_inputs(artifact, route, inputs)
     steps = [step.part for step in route.steps]
     with scratch_folder() as scratch:
         folders = {part: scratch / str(index) for index, part in enumerate(dict.fromkeys(steps))}

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tracemark.debugging.costs import main_operations, main_origins
+from tracemark.debugging.attribution import main_operations, main_origin
 from tracemark.debugging.kernels.matching import Kernel
 from tracemark.debugging.profiling.charging import Measurement, module_chain
 from tracemark.debugging.profiling.kernel_events import Run
@@ -57,7 +57,7 @@ def _run_events(measurement: Measurement, run: Run, clock: float) -> Iterator[_E
 
 
 def _main_origin(kernel: Kernel) -> Origin | None:
-    return next((one for op in main_operations(kernel.kind, kernel.operations) for one in main_origins(op)), None)
+    return next(filter(None, map(main_origin, main_operations(kernel.kind, kernel.operations))), None)
 
 
 def _slice(track: int, name: str, start: float, duration: float) -> _Event:

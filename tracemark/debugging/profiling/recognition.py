@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from tracemark.debugging.costs import main_operations
+from tracemark.debugging.attribution import main_operations
 from tracemark.debugging.kernels.matching import RENUMBERED, Kernel
 from tracemark.debugging.kernels.mentions import Mentions
 from tracemark.debugging.kernels.sessions import LOWER_LEVELS, likely_setups, load_kernels

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tracemark.debugging.excerpts import as_text
+from tracemark.debugging.wording import as_text, counted, place_text
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.files import PathLike, map_file, path_text
@@ -36,7 +36,7 @@ class LineTime:
 
     @property
     def place(self) -> str:
-        return f"{self.file_name}:{self.line}" if self.file_name else "(no trace)"
+        return place_text(self.file_name, self.line)
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,8 +98,8 @@ class Profile:
 
     def _describe(self, top: int) -> Iterator[str]:
         yield (
-            f"{self.seconds * 1000:.3f} ms a run in {len(self.kernels)} kernels, "
-            f"over {self.runs} run{'s' * (self.runs != 1)}; {self.attributed:.1%} attributed"
+            f"{self.seconds * 1000:.3f} ms a run in {counted(len(self.kernels), 'kernel')}, "
+            f"over {counted(self.runs, 'run')}; {self.attributed:.1%} attributed"
         )
         yield from (f"note: {note}" for note in self.notes)
         width = max((len(one.place) for one in self.lines[:top]), default=0)

@@ -1,11 +1,12 @@
 """An artifact as the tables that page/model.js reads. Rows refer to each other by index."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from tracemark.debugging.attribution import main_origin
 from tracemark.debugging.graphs.dataflow import Constant, Node, Operand, Result, part_dataflow
 from tracemark.debugging.inspecting.inventory import interface_lines
-from tracemark.debugging.principal import principal_origin
+from tracemark.debugging.operation_views import operation_notes
 from tracemark.debugging.sources import Sources
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
@@ -90,18 +91,18 @@ class Contents:
         return {"file": self.file_indexes[at.file_name], "function": at.function, **span, "caller": caller}
 
     def _op_row(self, part: str, op: OperationRecord, node: Node | None) -> Row:
-        principal = principal_origin(op)
+        main = main_origin(op)
         types = {spec.name: str(spec) for spec in node.results if spec} if node else {}
         return {
             "part": self._parts[part],
             "id": op.op_id,
             "name": op.name,
             "kind": op.kind,
-            "origins": [self.origin_indexes[one] for one in sorted(op.origins, key=lambda one: one is not principal)],
+            "origins": [self.origin_indexes[one] for one in sorted(op.origins, key=lambda one: one is not main)],
             "operands": [self._operand(one) for one in node.operands if one != ""] if node else [],
             "results": [types.get(name, name) for name in op.outputs],
             "attributes": list(node.attributes.items()) if node else [],
-            "notes": list(_notes(op)),
+            "notes": [note for note in operation_notes(op).items() if note[0] != "partition"],
         }
 
     def _operand(self, operand: Operand) -> int | str:
@@ -114,12 +115,3 @@ class Contents:
 def _file_row(name: str, sources: Sources) -> Row:
     text = sources[name]
     return {"name": name, "availability": text.availability, "caveat": text.caveat, "lines": list(text.lines.items())}
-
-
-def _notes(op: OperationRecord) -> Iterator[tuple[str, str]]:
-    notes = {entry.key: entry.value.plain() for entry in op.metadatas}
-    if reason := notes.pop("precision_reason", None):
-        notes["precision"] = f"{notes.get('precision')}, as {reason}"
-    for key, value in notes.items():
-        if key not in ("", "fx_values", "partition") and value != []:
-            yield key, ", ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -10,8 +10,8 @@ from typing import TypeVar
 from tracemark.debugging.comparing.comparison import Comparison, Verdict
 from tracemark.debugging.profiling.charging import module_chain, origin_times
 from tracemark.debugging.profiling.timings import Profile, read_profile, records_digest
-from tracemark.debugging.repetition import counted
 from tracemark.debugging.reporting.contents import Contents, Row
+from tracemark.debugging.wording import counted
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.files import PathLike, map_file, path_text
 from tracemark.formats.locations import Origin

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tracemark.debugging.comparing.comparison import Comparison
-from tracemark.debugging.excerpts import as_text
 from tracemark.debugging.profiling.timings import Profile
 from tracemark.debugging.reading import read_artifact
-from tracemark.debugging.repetition import counted
 from tracemark.debugging.reporting.contents import Contents
 from tracemark.debugging.reporting.heat import comparison_heat, profile_heat
 from tracemark.debugging.reporting.rendering import render_page
 from tracemark.debugging.sources import Sources
+from tracemark.debugging.wording import as_text, counted
 from tracemark.errors import UsageError
 from tracemark.formats.files import PathLike, path_text, replacing
 

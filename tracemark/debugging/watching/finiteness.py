@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from tracemark.debugging.attribution import main_origin, render_origin
-from tracemark.debugging.excerpts import as_text
+from tracemark.debugging.attribution import main_origin
+from tracemark.debugging.excerpts import render_origin
 from tracemark.debugging.feeding import Inputs
 from tracemark.debugging.probing.probe import open_probe
 from tracemark.debugging.probing.subject import OperationFailed, Subject
 from tracemark.debugging.sources import Sources
 from tracemark.debugging.watching.harm import Harm, Judge
 from tracemark.debugging.watching.non_finite import Cause, NonFinite
+from tracemark.debugging.wording import as_text
 from tracemark.formats.files import PathLike
 from tracemark.runtime.inputs import Array
 

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tracemark.debugging.attribution import kind_of
+from tracemark.debugging.attribution import plain_kind
 from tracemark.debugging.probing.subject import Execution, Role, Tensor
 from tracemark.debugging.watching import non_finite
 from tracemark.debugging.watching.non_finite import Cause, NonFinite
@@ -64,7 +64,7 @@ class Judge:
 
     def see(self, execution: Execution) -> None:
         """An op without results is one that failed, which a spoiled index or condition can cause."""
-        if kind_of(execution.operation) in ("shape", "size"):
+        if plain_kind(execution.operation.kind) in ("shape", "size"):
             return
         blames = [self._blame_of(operand, execution) for operand in execution.operands]
         for operand, blame in zip(execution.operands, blames, strict=True):
@@ -111,7 +111,7 @@ class Judge:
 
     def _passes(self, execution: Execution, number: int, values: Array, result: Array) -> Array:
         """Where the result is the worse for these values, which are blamed on one source."""
-        source, kind = self._sources[number], kind_of(execution.operation)
+        source, kind = self._sources[number], plain_kind(execution.operation.kind)
         is_cut_to_integer = kind == "cast" and result.dtype.kind in "iu"
         needs_numbers = (_ELEMENTWISE.fullmatch(kind) or _RANKINGS.fullmatch(kind)) and not (
             kind in ("where", "isnan", "isinf", "equal")
@@ -130,13 +130,13 @@ def _spoils_quotient(source: NonFinite, division: Execution) -> bool:
     """Dividing by a true infinity rightly gives 0, and so does the logistic function, `1 / (1 + exp(x))`."""
     if source.cause is not Cause.OVERFLOW:
         return False
-    numerator = division.operands[0].array if kind_of(division.operation) == "div" else np.ones(())
-    return kind_of(source.operation) != "exp" or bool((abs(numerator) > _LARGEST_LOGISTIC_NUMERATOR).any())
+    numerator = division.operands[0].array if plain_kind(division.operation.kind) == "div" else np.ones(())
+    return plain_kind(source.operation.kind) != "exp" or bool((abs(numerator) > _LARGEST_LOGISTIC_NUMERATOR).any())
 
 
 def _arrivals(execution: Execution, blames: list[_Blame | None], result: Tensor) -> Iterator[tuple[Array, _Blame]]:
     """The blamed values that the op read, with their blame, in shapes that broadcast to the result's."""
-    kind, shape = kind_of(execution.operation), result.array.shape
+    kind, shape = plain_kind(execution.operation.kind), result.array.shape
     blamed = [
         (index, operand.array, blame)
         for index, (operand, blame) in enumerate(zip(execution.operands, blames, strict=True))

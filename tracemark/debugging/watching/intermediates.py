@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tracemark.debugging.attribution import main_origin
-from tracemark.debugging.excerpts import as_text
 from tracemark.debugging.feeding import Inputs
 from tracemark.debugging.probing.probe import open_probe
 from tracemark.debugging.probing.subject import Subject
 from tracemark.debugging.selection import select
+from tracemark.debugging.wording import as_text
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.arrays import describe_array, read_arrays, write_arrays
 from tracemark.formats.debug_table import DebugTable, decode_debug_table, encode_debug_table

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from tracemark.debugging.attribution import kind_of, main_origin
+from tracemark.debugging.attribution import main_origin, plain_kind
 from tracemark.debugging.probing.subject import Execution, Role, Tensor
 from tracemark.formats.locations import Origin
 from tracemark.formats.records import OperationRecord
@@ -64,7 +64,7 @@ def describe(execution: Execution, tensor: Tensor, where: Array) -> NonFinite:
 
 def overflowed_inside(execution: Execution, result: Tensor) -> Array:
     """The elements that a fused norm divided by an infinite sum of squares, which leaves only its bias."""
-    if not _NORMS.fullmatch(kind_of(execution.operation)) or len(execution.operands) < 2:
+    if not _NORMS.fullmatch(plain_kind(execution.operation.kind)) or len(execution.operands) < 2:
         return np.zeros((), bool)
     x, scale, *bias = (operand.array for operand in execution.operands)
     if result.array.shape != x.shape:
@@ -80,7 +80,7 @@ def _cause(execution: Execution, tensor: Tensor, index: tuple[int, ...]) -> Caus
         return Cause.CONSTANT if tensor.role is Role.WEIGHT and tensor.array.size == 1 else Cause(tensor.role)
     if np.isnan(tensor.array[index]):
         return Cause.UNDEFINED
-    kind = kind_of(execution.operation)
+    kind = plain_kind(execution.operation.kind)
     if kind in _POLE_OPERAND:
         divisor = np.broadcast_to(execution.operands[_POLE_OPERAND[kind]].array, tensor.array.shape)
         return Cause.POLE if divisor[index] == 0 else Cause.OVERFLOW

@@ -1,11 +1,32 @@
-"""Folds the repeated layers of a model, so that a listing says each thing once."""
+"""The pieces that the text of every result is made of."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
+from tracemark.formats.escaping import escaped
+
 _INDEX = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
+
+
+def shown(line: str) -> str:
+    return escaped(line.replace("\t", "    "))
+
+
+def as_text(lines: Iterable[str]) -> str:
+    """Joins lines that hold names or source text from an artifact."""
+    return "\n".join(map(shown, lines))
+
+
+def place_text(file_name: str, line: int) -> str:
+    return f"{file_name}:{line}" if file_name else "(no trace)"
+
+
+def columns(rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    table = list(rows)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 
 
 def fold_repeats(sections: Mapping[str, Sequence[str]]) -> dict[str, Sequence[str]]:
