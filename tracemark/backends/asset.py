@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from tracemark.backends.build import Build, Part, Weight
+from tracemark.backends.part_numbering import with_numbered_parts
 from tracemark.formats.artifact import StoredEngine
 from tracemark.formats.asset import DATA_LOCATION, AssetWriter, SegmentKind
 from tracemark.formats.asset_index import OnnxFallback, PartEntry
@@ -14,6 +15,9 @@ def write_asset(
     build: Build, path: PathLike, engines: Mapping[str, StoredEngine] | None = None, onnx_fallback: Build | None = None
 ) -> None:
     """A part that has one of the `engines` is stored as that, and not as its graph."""
+    # A plan has the names of its tensors built in, and a stripped build was numbered with its symbols.
+    if not (engines or build.table.records or build.table.build_id):
+        build = with_numbered_parts(build)
     writer = AssetWriter()
     segments: dict[Weight, int] = {}
 

@@ -26,4 +26,4 @@ def diff(
         show_json(difference.to_json())
     else:
         print(difference)
-    raise typer.Exit(difference.differs)
+    raise typer.Exit(1 if difference.differs else 0)

@@ -31,8 +31,11 @@ def run(
     as_json: JsonFlag = False,
 ) -> None:
     """Run an artifact once and describe its outputs. Exits with 1 if --check-finite finds harm."""
+    from tracemark.debugging.paths import refuse_overwriting
     from tracemark.formats.arrays import describe_array, summarize, write_arrays
 
+    if output:
+        refuse_overwriting(output, artifact, inputs, symbols)
     if check_finite:
         from tracemark import debugging
 

@@ -27,6 +27,16 @@ _MASK_MAKING = re.compile(
     r"a?range|(new)?(ones|zeros|full)(like)?|constantofshape|tri(l|u|lu)|eq(ual)?|ne|[gl][et]|(greater|less)(orequal)?"
     r"|(logical|bitwise)?(and|or|xor|not)|invert"
 )
+_WRITTEN_FOR = {
+    "sqrt": ("rsqrt",),
+    "div": ("rsqrt", "reciprocal"),
+    "reciprocal": ("rsqrt", "div"),
+    "mul": ("div",),
+    "pow": ("square",),
+    "where": ("maskedfill",),
+    "softmax": ("safesoftmax",),
+}
+"""The torch ops of another name that a kind of node stands for."""
 
 
 @cache
@@ -83,11 +93,12 @@ def held_nodes(op: OperationRecord) -> set[str]:
 
 
 @cache
-def _likeness(kind: str, torch_op: str) -> tuple[bool, bool, bool, bool, Cost]:
+def _likeness(kind: str, torch_op: str) -> tuple[int, ...]:
     """Greater for a torch op that is more likely to be why a node of this kind exists."""
     ours, theirs = plain_kind(kind), plain_kind(torch_op)
-    is_namesake = ours == theirs and cost(torch_op) != Cost.PRODUCT
+    is_namesake = ours.removeprefix("reduce") == theirs and cost(torch_op) != Cost.PRODUCT
+    is_akin = theirs in _WRITTEN_FOR.get(ours, ())
     # An attention call does every sort of work itself, and the ops that built its mask may have been fused into it.
     does_everything = "attention" in theirs
     is_same_role = bool(_MASK_MAKING.fullmatch(ours)) == bool(_MASK_MAKING.fullmatch(theirs))
-    return is_namesake, does_everything, is_same_role, cost(kind) == cost(torch_op), cost(torch_op)
+    return is_namesake, is_akin, does_everything, is_same_role, cost(kind) == cost(torch_op), cost(torch_op)

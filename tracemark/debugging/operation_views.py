@@ -3,10 +3,12 @@
 from tracemark.formats.locations import Origin, SourceLocation
 from tracemark.formats.records import OperationRecord
 
+_FOR_TOOLS_ONLY = ("", "fx_values", "floats")
+
 
 def operation_notes(op: OperationRecord) -> dict[str, str]:
     """The metadata that is meant for people and is not empty. A precision is joined with its reason."""
-    notes = {entry.key: entry.value.plain() for entry in op.metadatas if entry.key not in ("", "fx_values")}
+    notes = {entry.key: entry.value.plain() for entry in op.metadatas if entry.key not in _FOR_TOOLS_ONLY}
     if reason := notes.pop("precision_reason", None):
         notes["precision"] = f"{notes.get('precision')}, as {reason}"
     texts = {key: ", ".join(map(str, value)) if isinstance(value, list) else str(value) for key, value in notes.items()}

@@ -1,14 +1,23 @@
 """Gets the debug records out of any artifact."""
 
+import os
+
 from tracemark.debugging.graphs.foreign_onnx import open_foreign_onnx
-from tracemark.errors import UsageError
+from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.debug_table import decode_debug_table
-from tracemark.formats.files import PathLike
+from tracemark.formats.files import PathLike, path_text
 from tracemark.formats.manifest import manifest_folder
 from tracemark.formats.onnx_file import ForeignOnnx
 from tracemark.formats.opening import open_artifact
 from tracemark.formats.records import DebugInfoRecord
+
+_MISTAKEN = {
+    ".pt2": "`tracemark convert` makes one from an exported program",
+    ".npz": "arrays are given as --inputs",
+    ".symbols": "a symbol file is given as --symbols, beside its artifact",
+}
+"""By suffix, what to do with a file that was given in an artifact's place."""
 
 
 def parse_debug_infos(data: bytes) -> list[DebugInfoRecord]:
@@ -33,4 +42,9 @@ def read_artifact(path: PathLike, symbols: PathLike | None = None, *, verify: bo
     except ForeignOnnx:
         if symbols is not None or manifest_folder(path):
             raise
+    except ArtifactError as error:
+        name = path_text(path)
+        if os.path.isfile(name) and (advice := _MISTAKEN.get(os.path.splitext(name)[1])):
+            raise ArtifactError(f"{error}; {advice}") from error
+        raise
     return open_foreign_onnx(path)

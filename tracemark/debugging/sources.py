@@ -1,9 +1,12 @@
 """The source text behind records. A file is shown only if it is the one that was converted."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
+from tracemark.debugging.paths import path_list
+from tracemark.errors import UsageError
 from tracemark.formats.debug_table import DebugTable
 from tracemark.formats.files import PathLike
 from tracemark.formats.source_files import SourceFile, files_named, text_digest
@@ -41,7 +44,9 @@ class Sources(dict[str, SourceText]):
 
     def __init__(self, table: DebugTable, roots: Sequence[PathLike] = ()) -> None:
         self._recorded = table.sources
-        self._roots = roots
+        self._roots = path_list(roots, "source_roots")
+        if absent := [root for root in self._roots if not os.path.isdir(root)]:
+            raise UsageError(f"the source root {absent[0]} is not a folder")
 
     def __missing__(self, name: str) -> SourceText:
         self[name] = self._find(name, self._recorded.get(name, SourceFile("")))

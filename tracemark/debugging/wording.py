@@ -19,6 +19,10 @@ def as_text(lines: Iterable[str]) -> str:
     return "\n".join(map(shown, lines))
 
 
+def note_lines(notes: Iterable[str]) -> Iterator[str]:
+    return (f"note: {note}" for note in notes)
+
+
 def place_text(file_name: str, line: int) -> str:
     return f"{file_name}:{line}" if file_name else "(no trace)"
 

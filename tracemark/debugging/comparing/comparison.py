@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
-from tracemark.debugging.wording import as_text
+from tracemark.debugging.wording import as_text, counted, note_lines
 from tracemark.errors import ArtifactError
 from tracemark.formats.locations import Origin, Position, SourceLocation
 
@@ -113,13 +113,13 @@ class Comparison:
             raise ArtifactError("this is not a comparison that `tracemark compare --json` printed") from error
 
     def __str__(self) -> str:
-        return as_text([*self._finding(), *self._outputs(), *(f"note: {note}" for note in self.notes)])
+        return as_text([*self._finding(), *self._outputs(), *note_lines(self.notes)])
 
     def _finding(self) -> Iterator[str]:
         first, faults = self.first, self.faults
         if first is None:
             worst = max(self.errors.values(), default=0.0)
-            checked = f"{len(self.checkpoints)} results checked, largest local error {worst:.2g}"
+            checked = f"{counted(len(self.checkpoints), 'result')} checked, largest local error {worst:.2g}"
             yield f"{'no op diverges' if self.diverged else 'no divergence'}: {checked}"
             if any(one.stepwise_error <= one.tolerance < one.error for one in self.outputs):
                 yield "only the fully optimised run diverges, so the fault is in the engine's own rewrites of the graph"

@@ -59,6 +59,8 @@ class EagerReference:
         picks = (call.arguments[0] for call in self._graph.calls if call.node.target is getitem and call.node.users)
         read = {f"{node.name}:{index}" for node, index in picks}
         self._labels = {name: label for name, label in labels.items() if ":" not in name or name in read}
+        if not self._labels and not pairing.labels_of(subject.operations):
+            self.notes.append("the artifact does not say which values its ops hold, so only its outputs were compared")
         if changed := self._wiring.changed_states:
             self.notes.append(f"the model holds another value of {', '.join(changed)}; both began from the artifact's")
         return set(self._labels.values())

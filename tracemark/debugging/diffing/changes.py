@@ -1,11 +1,11 @@
 """What `diff` found: as data, as JSON and as text."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from tracemark.debugging.wording import as_text, counted, fold_repeats, tally
+from tracemark.debugging.wording import as_text, counted, fold_repeats, note_lines, place_text, tally
 from tracemark.formats.locations import SourceLocation
 
 Subject = Literal["interface", "op", "weight"]
@@ -79,7 +79,7 @@ class Difference:
         return {"differs": self.differs, **asdict(self)}
 
     def __str__(self) -> str:
-        return as_text([*self._describe(), *(f"note: {note}" for note in self.notes)])
+        return as_text([*self._describe(), *note_lines(self.notes)])
 
     def _describe(self) -> Iterator[str]:
         if not self.changes:
@@ -99,15 +99,20 @@ class Difference:
         yield ", ".join(f"{counted(n, nouns[subject])} {action}" for (subject, action), n in sorted(counts.items()))
 
 
-def _by_module(changes: Iterable[Change]) -> dict[str, list[str]]:
+def _by_module(changes: Sequence[Change]) -> dict[str, list[str]]:
     """A removed op is at its line in the old source, and any other at its line in the new."""
+    kept = {(_place(change.new), change.new.text) for change in changes if change.new and change.new.text}
     modules: dict[str, dict[str, list[Change]]] = {}
     for change in changes:
         if site := change.new or change.old:
-            place = f"{site.location.file_name}:{site.location.line}" if site.location else "(no trace)"
-            heading = f"    {place}{'' if change.new else ' (old)'}  {site.text}".rstrip()
+            is_old = not change.new and (_place(site), site.text) not in kept
+            heading = f"    {_place(site)}{' (old)' * is_old}  {site.text}".rstrip()
             modules.setdefault(site.module_path, {}).setdefault(heading, []).append(change)
     return {
         path: [line for heading, found in places.items() for line in (heading, *tally(f"      {one}" for one in found))]
         for path, places in modules.items()
     }
+
+
+def _place(site: Site) -> str:
+    return place_text(site.location.file_name, site.location.line) if site.location else place_text("", 0)

@@ -1,7 +1,6 @@
 """What changed between two artifacts."""
 
 import hashlib
-import os
 from collections.abc import Iterator, Sequence
 
 from tracemark.debugging.diffing.changes import Change, Difference
@@ -9,6 +8,7 @@ from tracemark.debugging.diffing.graphs import GraphDiff
 from tracemark.debugging.diffing.interfaces import Renaming, interface_changes, item_changes
 from tracemark.debugging.diffing.weights import weight_change
 from tracemark.debugging.graphs.dataflow import recorded_dataflow, route_dataflow, state_constant
+from tracemark.debugging.paths import path_list
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.sources import Sources
 from tracemark.errors import ArtifactError
@@ -26,13 +26,14 @@ def diff(
 
     `symbols` has the symbol file of each artifact that is stripped, in any order.
     """
-    before, after = _read_both((old, new), [symbols] if isinstance(symbols, str | os.PathLike) else symbols)
+    before, after = _read_both((old, new), path_list(symbols, "symbols"))
     sources = Sources(before.table, source_roots), Sources(after.table, source_roots)
     plans = _plans(before), _plans(after)
     changes = [*_artifact_changes(before, after), *item_changes("", *plans)]
     for ours, theirs in _route_pairs(before, after):
         renaming = Renaming(ours.signature, theirs.signature)
         changes += interface_changes(ours, theirs, renaming)
+        changes += item_changes(theirs.signature.name, _parts(before, ours), _parts(after, theirs))
         read = recorded_dataflow if any(plans) else route_dataflow
         flows = read(before, ours), read(after, theirs)
         changes += GraphDiff(theirs.signature.name, *flows, sources, renaming).changes()
@@ -58,6 +59,12 @@ def _route_pairs(old: Artifact, new: Artifact) -> list[tuple[Route, Route]]:
     if len(old.routes) == len(new.routes) == 1:
         return [(old.routes[0], new.routes[0])]
     return [(ours, one) for ours in old.routes for one in new.routes if ours.signature.name == one.signature.name]
+
+
+def _parts(artifact: Artifact, route: Route) -> dict[str, str]:
+    """By the names that they had before any stripping."""
+    names = [artifact.table.hidden.get(step.part, step.part) for step in route.steps]
+    return {"parts": ", ".join(names)} if len(names) > 1 else {}
 
 
 def _plans(artifact: Artifact) -> dict[str, str]:

@@ -79,8 +79,7 @@ def _items(route: Route) -> dict[str, str]:
     items = {f"input {spec.name}": _described(spec) for spec in signature.inputs}
     items |= {f"output {spec.name}": _described(spec) for spec in signature.outputs}
     items |= {f"size {size.name}": str(size) for size in signature.sizes}
-    items |= {f"condition {condition.expression}": "" for condition in signature.conditions}
-    return items | ({"parts": ", ".join(step.part for step in route.steps)} if len(route.steps) > 1 else {})
+    return items | {f"condition {condition.expression}": "" for condition in signature.conditions}
 
 
 def _described(spec: TensorSpec) -> str:

@@ -24,9 +24,14 @@ def weight_change(
         details, drift = [" -> ".join(types)] if len(types) > 1 else [], None
         if _is_transpose(old, new):
             details.append("the same values, transposed")
-        elif old.weight.shape == new.weight.shape:
+        elif old.weight.shape == new.weight.shape and _is_scaled(old) == _is_scaled(new):
             drift = _measure(old, new)
         yield Change(entrypoint, "weight", "changed", name, tuple(details), old_site, new_site, drift)
+
+
+def _is_scaled(weight: Constant) -> bool:
+    """Quantised values mean nothing without their scales, so they are not measured against plain ones."""
+    return weight.spec.dtype.startswith(("int8", "uint8", "float8"))
 
 
 def _same_bytes(old: Constant, new: Constant) -> bool:

@@ -2,23 +2,21 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from difflib import get_close_matches
 
 from tracemark.debugging.explaining.explanation import Explanation, Match
+from tracemark.debugging.explaining.suggestions import suggestion
 from tracemark.debugging.graphs.onnx_graph import OnnxGraph
-from tracemark.debugging.kernels.mentions import Mentions, failed_kind, failed_nodes
+from tracemark.debugging.kernels.mentions import Mentions, failed_kind, failed_nodes, is_message
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.selection import narrow
 from tracemark.debugging.sources import Sources
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact, StoredGraph
 from tracemark.formats.files import PathLike
-from tracemark.formats.places import Place, same_file
+from tracemark.formats.places import Place
 
 _PRINTED_PLACE = re.compile(r"[^\s'\"(]+\.py:\d+(?::\d+)?")
-_TENSORRT_SIGNS = ("ForeignNode[", "[ONNX Layer:", "_myl", "PWN(", "+")
 _LONGEST_QUOTED = 80
-_SUGGESTIONS = 3
 _BETWEEN_ENDS = "TensorRT names only the ends of a fused region; these are the ops that lie between them"
 _BY_NAME = "found by name alone; if the engine fused others with them, those are not listed"
 
@@ -42,12 +40,12 @@ def explain(
     parts = records if entrypoint is None else dict.fromkeys(step.part for step in contents.route(entrypoint).steps)
     searches = [_Search(contents, part, query) for part in parts if part in records]
     is_about_source = any(search.is_about_source() for search in searches)
-    stages: list[Callable[[_Search], Iterator[Match]]] = [_Search.recorded, _Search.operands]
+    stages: list[Callable[[_Search], Iterator[Match]]] = [_Search.recorded, _Search.whole_part, _Search.operands]
     for stage in stages + ([] if is_about_source else [_Search.kernels, _Search.mentioned]):
         if matches := tuple(match for search in searches for match in stage(search)):
             return Explanation(query, matches, Sources(contents.table, source_roots), len(contents.parts) > 1)
     shown = query if len(query) <= _LONGEST_QUOTED else f"{query[:_LONGEST_QUOTED]}..."
-    hint = next(filter(None, (search.hint() for search in searches)), None)
+    hint = suggestion(query, [search.record for search in searches])
     raise UsageError(f"nothing in {contents.path} matches {shown!r}" + (f"; {hint}" if hint else ""))
 
 
@@ -56,40 +54,44 @@ class _Search:
 
     def __init__(self, artifact: Artifact, part: str, query: str) -> None:
         self._artifact, self._part, self._query = artifact, part, query
-        self._record = artifact.records()[part]
-        self._mentions = Mentions(self._record)
-        self._modules = {origin.module_path for op in self._record.operations for origin in op.origins} - {""}
-        self._place = None if _is_message(query) else Place.parse(query)
+        self.record = artifact.records()[part]
+        self._mentions = Mentions(self.record)
+        self._spellings = [query, *(alias for alias, name in artifact.table.hidden.items() if name == query)]
+        self._place = None if is_message(query) else Place.parse(query)
 
     def is_about_source(self) -> bool:
         """Whether the query reads as a place or a module, even one that has no ops."""
-        steps = {step for path in self._modules for step in path.split(".")}
-        is_path = not _is_message(self._query) and self._query.partition(".")[0] in {*steps, "*"}
+        paths = {origin.module_path for op in self.record.operations for origin in op.origins}
+        steps = {step for path in paths if path for step in path.split(".")}
+        is_path = not is_message(self._query) and self._query.partition(".")[0] in {*steps, "*"}
         return self._place is not None or is_path
 
     def recorded(self) -> Iterator[Match]:
-        query, operations = self._query, self._record.operations
+        query, operations = self._query, self.record.operations
         if op := self._mentions.nodes.get(query):
             yield Match("node", query, self._part, (op,))
-        elif op := self._mentions.tensors.get(query):
+        elif op := next(filter(None, map(self._mentions.tensors.get, self._spellings)), None):
             yield Match("tensor", query, self._part, (op,))
         if self._place and (found := narrow(operations, lines=[query])):
             yield Match("line", query, self._part, tuple(found))
         if found := narrow(operations, modules=[query]):
             yield Match("module", query, self._part, tuple(found))
 
+    def whole_part(self) -> Iterator[Match]:
+        if self._part in self._spellings and len(self._artifact.parts) > 1:
+            yield Match("part", self._query, self._part, self.record.operations)
+
     def operands(self) -> Iterator[Match]:
         """An input or a weight, which no op makes."""
-        if self._place or _is_message(self._query) or (stored := self._graph()) is None:
+        if self._place or is_message(self._query) or (stored := self._graph()) is None:
             return
-        hidden = [alias for alias, name in self._artifact.table.hidden.items() if name == self._query]
-        if readers := OnnxGraph(stored.model).readers(self._query, *hidden):
+        if readers := OnnxGraph(stored.model).readers(*self._spellings):
             found = (self._mentions.tensors.get(name) for node in readers for name in node.outputs[:1])
             yield Match("operand", self._query, self._part, tuple(filter(None, found)))
 
     def kernels(self) -> Iterator[Match]:
         """A name from ONNX Runtime's profile, or each node that its error quotes."""
-        for name in failed_nodes(self._query) or ([] if _is_message(self._query) else [self._query]):
+        for name in failed_nodes(self._query) or ([] if is_message(self._query) else [self._query]):
             name = name.removesuffix("_kernel_time")
             if (op := self._mentions.nodes.get(name)) and failed_kind(self._query, name) in (None, op.kind):
                 yield Match("node", name, self._part, (op,))
@@ -107,26 +109,8 @@ class _Search:
             yield Match("mention", query, self._part, tuple(found), note=note)
             return
         for place in dict.fromkeys(_PRINTED_PLACE.findall(query)):
-            if found := narrow(self._record.operations, lines=[place]):
+            if found := narrow(self.record.operations, lines=[place]):
                 yield Match("line", place, self._part, tuple(found))
-
-    def hint(self) -> str | None:
-        if "__myl_" in self._query:
-            return "TensorRT has this layer's nodes under Metadata in trtexec's --exportLayerInfo, so paste that too"
-        if self._place:
-            return self._nearby_lines(self._place)
-        names = [*self._mentions.nodes, *self._mentions.tensors, *sorted(self._modules)]
-        if any(f".{self._query}." in f"{path}." for path in self._modules):
-            return f"a module's path starts at the root, so try {'*.' + self._query!r}"
-        close = [] if _is_message(self._query) else get_close_matches(self._query, names, _SUGGESTIONS, 0.75)
-        return f"the closest names are {', '.join(close)}" if close else None
-
-    def _nearby_lines(self, place: Place) -> str:
-        frames = self._record.frames()
-        if not (lines := {frame.line for frame in frames if same_file(place.file_name, frame.file_name)}):
-            return f"its ops come from {', '.join(sorted({frame.file_name for frame in frames})) or 'no known file'}"
-        nearest = sorted(lines, key=lambda line: abs(line - (place.lines or range(0)).start))[:_SUGGESTIONS]
-        return f"the nearest lines with ops are {', '.join(map(str, sorted(nearest)))}"
 
     def _graph(self) -> StoredGraph | None:
         """An engine has none, and neither has an ONNX file that came without its weights."""
@@ -134,8 +118,3 @@ class _Search:
             return self._artifact.parts[self._part].graph()
         except ArtifactError:
             return None
-
-
-def _is_message(query: str) -> bool:
-    """As opposed to one name, of which ONNX Runtime makes some with a space, such as "fused Conv_3"."""
-    return len(query.split()) > 2 or any(sign in query for sign in _TENSORRT_SIGNS)

@@ -12,7 +12,7 @@ from tracemark.debugging.wording import as_text, columns, counted
 from tracemark.formats.locations import Origin, Position, SourceLocation
 from tracemark.formats.records import OperationRecord
 
-Role = Literal["node", "tensor", "operand", "kernel", "inserted kernel", "mention", "line", "module"]
+Role = Literal["node", "tensor", "operand", "kernel", "inserted kernel", "mention", "line", "module", "part"]
 
 _MOST_IN_FULL = 12
 _MOST_ORIGINS = 8
@@ -25,6 +25,7 @@ _HEADINGS: dict[Role, str] = {
     "mention": "the text names {count}",
     "line": "{name} became {count}",
     "module": "the module {name} became {count}",
+    "part": "the part {name} has {count}",
 }
 
 
@@ -76,7 +77,7 @@ class Explanation:
             yield f"({match.note})"
         if match.folded:
             yield f"its constants come from {_named(match.folded)}"
-        if match.role in ("line", "module") or len(operations) > _MOST_IN_FULL:
+        if match.role in ("line", "module", "part") or len(operations) > _MOST_IN_FULL:
             yield from _table(operations)
             return
         printer, first = _StackPrinter(self._sources), main_operations(match.kernel_kind, operations)

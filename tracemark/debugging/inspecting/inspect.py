@@ -59,7 +59,7 @@ def inspect(
         kept = tuple(narrow(every or (), lines=lines, modules=modules, kinds=kinds))
         signature = _with_reasons(opened.parts[name].signature, hidden)
         own = tuple(weight for _, weight in weights.get(name, ()))
-        parts[name] = InspectedPart(signature, own, None if every is None else len(every), kept)
+        parts[name] = InspectedPart(signature, own, None if every is None else len(every), kept, hidden.get(name))
     if (lines or modules or kinds) and not any(part.operations for part in parts.values()):
         notes.append("no op passes the filters")
 

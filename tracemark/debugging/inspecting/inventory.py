@@ -8,7 +8,7 @@ from tracemark.debugging.inspecting import listing
 from tracemark.debugging.inspecting.stored_weights import StoredWeight
 from tracemark.debugging.operation_views import operation_json
 from tracemark.debugging.sources import Availability, SourceText
-from tracemark.debugging.wording import as_text, columns, counted
+from tracemark.debugging.wording import as_text, columns, counted, note_lines
 from tracemark.formats.records import OperationRecord
 from tracemark.formats.signature import Route, Signature, TensorSpec
 
@@ -25,6 +25,8 @@ class InspectedPart:
     """None when there are no records."""
     operations: tuple[OperationRecord, ...]
     """Those that pass the filters."""
+    original_name: str | None = None
+    """What it was called before stripping numbered it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +76,8 @@ class Inspection:
         if self.annotate is None:
             return as_text(self._summary())
         operations = [op for part in self.parts.values() for op in part.operations]
-        return as_text(listing.annotated(self.annotate, self.sources[self.annotate], operations))
+        annotated = listing.annotated(self.annotate, self.sources[self.annotate], operations)
+        return as_text([*annotated, *note_lines(self.notes)])
 
     def _summary(self) -> Iterator[str]:
         weights = "" if self.weight_bytes is None else f"weights {_byte_size(self.weight_bytes)}, "
@@ -92,11 +95,12 @@ class Inspection:
                 continue
             for part in parts:
                 weights = f", weights {_byte_size(sum(one.nbytes for one in part.weights))}" if part.weights else ""
-                yield from ("", f"  part {part.signature.name}{_count([part])}{weights}")
+                before = f" ({part.original_name})" if part.original_name else ""
+                yield from ("", f"  part {part.signature.name}{before}{_count([part])}{weights}")
                 yield from _indented(_indented([*_tensors(part.signature), *self._contents(part)]))
         changed = (name for name, source in self.sources.items() if source.availability is Availability.CHANGED)
         if notes := [*self.notes, *(f"{name} has changed since the conversion" for name in changed)]:
-            yield from ("", *(f"note: {note}" for note in notes))
+            yield from ("", *note_lines(notes))
 
     def _contents(self, part: InspectedPart) -> Iterator[str]:
         if self.by == "weight":

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
 from tracemark.debugging.attribution import main_origin
+from tracemark.debugging.operation_views import operation_notes
 from tracemark.debugging.sources import SourceText
 from tracemark.debugging.wording import columns, counted, fold_repeats, place_text, tally
 from tracemark.formats.records import OperationRecord
 
 _MOST_PLACES = 3
-_SHOWN_ELSEWHERE = ("precision", "precision_reason", "partition")
+_SHOWN_ELSEWHERE = ("passes", "precision", "partition")
 
 
 def by_line(operations: Sequence[OperationRecord]) -> Iterator[str]:
@@ -54,8 +55,7 @@ def by_op(operations: Sequence[OperationRecord]) -> Iterator[str]:
     def row(op: OperationRecord) -> tuple[str, ...]:
         origin = main_origin(op)
         others = f" and {counted(len(op.origins) - 1, 'more origin')}" if len(op.origins) > 1 else ""
-        said = (one for one in op.metadatas if one.value.value_type == "string" and one.key not in _SHOWN_ELSEWHERE)
-        notes = "".join(f"; {one.key}: {one.value.value}" for one in said)
+        notes = "".join(f"; {key}: {text}" for key, text in operation_notes(op).items() if key not in _SHOWN_ELSEWHERE)
         precision = str(op.metadata("precision") or "")
         return str(op.op_id), op.name, op.kind, precision, f"{origin or '(no trace)'}{others}{notes}"
 

@@ -14,6 +14,12 @@ _SERIAL_NUMBER = re.compile(r"_token_\d+")
 _NAME_START = re.compile(r"(?<![^\W_])\S")
 _NAME_END = re.compile(r"(?<=\S)(?![^\W_])")
 _NUMBERING = re.compile(r"_\d")
+_TENSORRT_SIGNS = ("ForeignNode[", "[ONNX Layer:", "_myl", "PWN(", "+")
+
+
+def is_message(query: str) -> bool:
+    """As opposed to one name, of which ONNX Runtime makes some with a space, such as "fused Conv_3"."""
+    return len(query.split()) > 2 or any(sign in query for sign in _TENSORRT_SIGNS)
 
 
 def failed_nodes(message: str) -> list[str]:

@@ -1,12 +1,12 @@
 """Finds where a model's time goes, by source line, module and op kind."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, median
 
 from tracemark.debugging.feeding import Inputs
+from tracemark.debugging.paths import refuse_overwriting
 from tracemark.debugging.profiling.charging import (
     Average,
     Measurement,
@@ -64,7 +64,7 @@ def profile(
     if not isinstance(runs, int) or not isinstance(warmup, int) or runs < 1 or warmup < 0:
         raise UsageError(f"runs must be an int from 1 and warmup an int from 0, not {runs!r} and {warmup!r}")
     if trace is not None:
-        _refuse_overwriting(trace, artifact, inputs, recorded, layer_info, symbols)
+        refuse_overwriting(trace, artifact, inputs, recorded, layer_info, symbols)
     contents = read_artifact(artifact, symbols)
     records = contents.records()
     if recorded is None:
@@ -113,9 +113,3 @@ def _read(
     if others := sorted(recording.providers - {"CPUExecutionProvider"}):
         notes.append(f"the times of kernels on {', '.join(others)} are those that the host waited")
     return _Timed([found.measurement], len(runs), fmean, [found.note, *notes])
-
-
-def _refuse_overwriting(trace: PathLike, *given: object) -> None:
-    target = Path(path_text(trace)).resolve()
-    if any(isinstance(path, str | os.PathLike) and Path(path).resolve() == target for path in given):
-        raise UsageError(f"the trace would overwrite {path_text(trace)}, which is being read")

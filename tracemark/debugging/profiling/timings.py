@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tracemark.debugging.wording import as_text, counted, place_text
+from tracemark.debugging.wording import as_text, counted, note_lines, place_text
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.files import PathLike, map_file, path_text
@@ -101,7 +101,7 @@ class Profile:
             f"{self.seconds * 1000:.3f} ms a run in {counted(len(self.kernels), 'kernel')}, "
             f"over {counted(self.runs, 'run')}; {self.attributed:.1%} attributed"
         )
-        yield from (f"note: {note}" for note in self.notes)
+        yield from note_lines(self.notes)
         width = max((len(one.place) for one in self.lines[:top]), default=0)
         lines = [(one.seconds, f"{one.place:{width}}  {_shortened(one.text)}".rstrip()) for one in self.lines]
         yield from self._table("source line", lines, top)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tracemark.debugging.comparing.comparison import Comparison
+from tracemark.debugging.paths import refuse_overwriting
 from tracemark.debugging.profiling.timings import Profile
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.reporting.contents import Contents
 from tracemark.debugging.reporting.heat import comparison_heat, profile_heat
 from tracemark.debugging.reporting.rendering import render_page
 from tracemark.debugging.sources import Sources
-from tracemark.debugging.wording import as_text, counted
-from tracemark.errors import UsageError
+from tracemark.debugging.wording import as_text, counted, note_lines
 from tracemark.formats.files import PathLike, path_text, replacing
 
 
@@ -26,7 +26,7 @@ class Report:
 
     def __str__(self) -> str:
         written = f"wrote {self.path} ({counted(self.operation_count, 'op')})"
-        return as_text([written, *(f"note: {note}" for note in self.notes)])
+        return as_text([written, *note_lines(self.notes)])
 
 
 def report(
@@ -43,9 +43,7 @@ def report(
     Heat comes from a `profile` or a `comparison` of this artifact: the result itself, or a file of its JSON.
     """
     path, opened = path_text(output), read_artifact(artifact, symbols)
-    given = (one for one in (artifact, symbols, profile, comparison) if isinstance(one, str | os.PathLike))
-    if clash := next((one for one in given if Path(path).resolve().is_relative_to(Path(one).resolve())), None):
-        raise UsageError(f"the report {path} must be apart from {os.fspath(clash)}, which it is made from")
+    refuse_overwriting(path, artifact, symbols, profile, comparison)
     contents, sources = Contents(opened), Sources(opened.table, source_roots)
     heats = [] if comparison is None else [comparison_heat(comparison, contents)]
     heats += [] if profile is None else [profile_heat(profile, contents)]

@@ -15,7 +15,7 @@ from tracemark.debugging.probing.subject import OperationFailed, Subject
 from tracemark.debugging.sources import Sources
 from tracemark.debugging.watching.harm import Harm, Judge
 from tracemark.debugging.watching.non_finite import Cause, NonFinite
-from tracemark.debugging.wording import as_text
+from tracemark.debugging.wording import as_text, note_lines
 from tracemark.formats.files import PathLike
 from tracemark.runtime.inputs import Array
 
@@ -50,7 +50,7 @@ class FiniteCheck:
         return {"passed": self.passed, "harm": harm, "not_finite": self.not_finite, "notes": self.notes}
 
     def __str__(self) -> str:
-        return as_text([*self._finding(), *(f"note: {note}" for note in self.notes)])
+        return as_text([*self._finding(), *note_lines(self.notes)])
 
     def _finding(self) -> Iterator[str]:
         if self.harm is None and self.not_finite:
