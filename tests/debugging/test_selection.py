@@ -55,3 +55,9 @@ def test_filters_of_one_sort_add_up_and_different_sorts_narrow():
     assert narrow(OPERATIONS, lines="layers.py:7", kinds="Add") == [OPERATIONS[1]]
     with pytest.raises(UsageError, match="not a place in the source"):
         narrow(OPERATIONS, lines=["layers.1"])
+
+
+@pytest.mark.parametrize("filters", [{"lines": [3]}, {"kinds": 3}, {"modules": [None]}])
+def test_a_filter_that_is_not_text_is_refused(filters):
+    with pytest.raises(UsageError, match="is given as text"):
+        narrow(OPERATIONS, **filters)

@@ -33,7 +33,7 @@ _WRITTEN_FOR = {
     "reciprocal": ("rsqrt", "div"),
     "mul": ("div",),
     "pow": ("square",),
-    "where": ("maskedfill",),
+    **dict.fromkeys(("where", "not", "add"), ("maskedfill",)),
     "softmax": ("safesoftmax",),
 }
 """The torch ops of another name that a kind of node stands for."""

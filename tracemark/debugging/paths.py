@@ -22,4 +22,4 @@ def refuse_overwriting(output: PathLike, *read: object) -> None:
     target = Path(path_text(output)).resolve()
     for path in (os.fspath(one) for one in read if isinstance(one, str | os.PathLike)):
         if target.is_relative_to(Path(path).resolve()) or target == Path(f"{path}.data").resolve():
-            raise UsageError(f"{path_text(output)} must be apart from {path}, which it would overwrite or change")
+            raise UsageError(f"writing {path_text(output)} would overwrite or change {path}, which is being read")

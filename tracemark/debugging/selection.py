@@ -1,6 +1,6 @@
 """Picks records by source line, by module and by kind. Every command's filters mean what they mean here."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 
@@ -13,7 +13,7 @@ _Test = Callable[[OperationRecord], bool]
 
 def select(operations: Iterable[OperationRecord], *queries: str) -> list[OperationRecord]:
     """The ops that any query picks, whether it is a place, a module or a kind."""
-    tests = [test for query in queries for test in _readings(query)]
+    tests = [test for query in _texts(queries) for test in _readings(query)]
     return [op for op in operations if any(test(op) for test in tests)]
 
 
@@ -26,11 +26,18 @@ def narrow(
 ) -> list[OperationRecord]:
     """The ops at any of the lines, and in any of the modules, and of any of the kinds. An empty filter passes all."""
     filters = [
-        [make(query) for query in ([queries] if isinstance(queries, str) else queries)]
+        [make(query) for query in _texts(queries)]
         for make, queries in ((_at_place, lines), (_in_module, modules), (_of_kind, kinds))
         if queries
     ]
     return [op for op in operations if all(any(test(op) for test in tests) for tests in filters)]
+
+
+def _texts(queries: object) -> Sequence[str]:
+    listed = [queries] if isinstance(queries, str) else queries
+    if not isinstance(listed, Collection) or not all(isinstance(query, str) for query in listed):
+        raise UsageError(f"a line, a module or a kind is given as text, not as {queries!r}")
+    return list(listed)
 
 
 def _readings(query: str) -> list[_Test]:

@@ -32,10 +32,13 @@ _CAVEATS = {
 class SourceText:
     availability: Availability
     lines: Mapping[int, str]
+    has_changed: bool = False
 
     @property
     def caveat(self) -> str | None:
         """What a reader must be told beside these lines."""
+        if self.has_changed and self.lines:
+            return "the file has changed since the conversion, so only the lines embedded in the artifact are shown"
         return _CAVEATS.get(self.availability)
 
 
@@ -53,15 +56,21 @@ class Sources(dict[str, SourceText]):
         return self[name]
 
     def _find(self, name: str, recorded: SourceFile) -> SourceText:
-        fallback = Availability.MISSING
+        has_changed = False
         for lines in (lines for tail in _tails(name) for lines in files_named(tail, self._roots)):
             numbered = dict(enumerate(lines, 1))
             if not recorded.sha256 and not recorded.lines:
                 return SourceText(Availability.UNVERIFIED, numbered)
             if text_digest(lines) == recorded.sha256 if recorded.sha256 else _quotes_hold(recorded.lines, numbered):
                 return SourceText(Availability.MATCHING, numbered)
-            fallback = Availability.CHANGED
-        return SourceText(Availability.EMBEDDED, recorded.lines) if recorded.lines else SourceText(fallback, {})
+            has_changed = True
+        without_lines = Availability.CHANGED if has_changed else Availability.MISSING
+        return SourceText(Availability.EMBEDDED if recorded.lines else without_lines, recorded.lines, has_changed)
+
+
+def change_notes(texts: Mapping[str, SourceText]) -> list[str]:
+    """For a result that gives line numbers, which would mislead in a file that has changed."""
+    return [f"{name} has changed since the conversion" for name, text in texts.items() if text.has_changed]
 
 
 def _tails(name: str) -> list[str]:

@@ -15,7 +15,7 @@ from tests.support.parity import Function
 from tests.support.planting import line_at, saved
 from tracemark.debugging import Comparison, Verdict, check_finite, compare, strip
 from tracemark.debugging.probing.probe import Probe
-from tracemark.errors import ArtifactError, UsageError
+from tracemark.errors import ArtifactError, InputError, UsageError
 from tracemark.partitioning import ByCut
 
 aten = torch.ops.aten
@@ -334,3 +334,10 @@ def test_faults_in_a_pretrained_model(tmp_path):
     with_lowering(program, sloppy, aten.gelu, lambda x, **_: x.sqrt())
     assert check_finite(sloppy, inputs).harm.source.origin.module_path == layers[0]
     assert compare(program, sloppy, inputs).first.local_error == math.inf
+
+
+def test_inputs_that_do_not_fit_the_module_are_named(tmp_path):
+    module = torch.nn.Linear(4, 4)
+    saved(tmp_path / "m.tmk", module, torch.ones(2, 4))
+    with pytest.raises(InputError, match=r"do not fit Linear\.forward: missing a required argument"):
+        compare(module, tmp_path / "m.tmk")

@@ -203,3 +203,13 @@ def test_the_command_exits_with_1_on_a_difference(base, tmp_path, tracemark):
     (change,) = (found := json.loads(printed))["changes"]
     assert (code, change["name"], change["new"]["location"]["line"], change["new"]["text"]) == (1, "Tan -> Cos", 24, "")
     assert found["notes"] == ["net.py (new): the file has changed since the conversion, so it is not shown"]
+
+
+def test_a_quantised_weight_is_not_measured_against_its_floats(tmp_path):
+    converter = Converter().add_pytorch_module(torch.nn.Linear(64, 64), (torch.ones(2, 64),))
+    converter.convert().save_asset(tmp_path / "plain.tmk")
+    converter.convert(precision="int8-dynamic").save_asset(tmp_path / "int8.tmk")
+    difference = diff(tmp_path / "plain.tmk", tmp_path / "int8.tmk", symbols=None)
+    (change,) = (one for one in difference.changes if one.name == "weight")
+    assert (change.details, change.drift) == (("float32[64, 64] -> int8[64, 64]",), None)
+    assert "(old)" not in str(difference)

@@ -189,6 +189,9 @@ def test_a_stripped_artifact_needs_its_symbols(folder, tmp_path):
         ("test_explain.py:1", f"the nearest lines with ops are {line_with('block')}"),
         ("absent.py:1", "its ops come from .*test_explain.py"),
         ("dense", r"try '\*.dense'"),
+        ("Linear", r"that is a class, .* such as blocks\.0\.dense"),
+        ("aten.linear", "that is a kind of op"),
+        ("while running Gather node. Name:'Gather_99' Status", "no node named 'Gather_99'"),
         ("__myl_AddGel_myl0_4", "exportLayerInfo"),
         ("the output of this is no error", "nothing in"),
     ],
@@ -198,10 +201,11 @@ def test_a_miss_says_what_to_try(folder, query, message):
         explain(folder / "m.tmk", query)
 
 
-def test_plain_queries_import_nothing_heavy(folder, named):
+def test_inspect_and_plain_queries_import_nothing_heavy(folder, named):
     script = """if True:
         import contextlib, sys, tracemark
-        from tracemark.debugging import explain
+        from tracemark.debugging import explain, inspect
+        str(inspect(sys.argv[1]))
         for query in sys.argv[2:]:
             with contextlib.suppress(tracemark.TracemarkError):
                 str(explain(sys.argv[1], query))

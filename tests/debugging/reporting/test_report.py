@@ -83,5 +83,5 @@ def test_bad_input_gets_a_message(tracemark, arguments, code, message):
 
 
 def test_the_page_never_replaces_what_it_is_made_from():
-    with pytest.raises(UsageError, match=r"must be apart from m\.tmk"):
+    with pytest.raises(UsageError, match=r"would overwrite or change m\.tmk"):
         report("m.tmk", "./m.tmk")

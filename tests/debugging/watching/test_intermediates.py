@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from tests.support.planting import line_at, saved
+from tests.support.tracing import line_with
 from tracemark.debugging import Capture, capture, find_first
 from tracemark.errors import ArtifactError, UsageError
 
@@ -62,3 +63,18 @@ def test_find_first(net):
 def test_a_choice_of_nothing_is_refused(net, at, message):
     with pytest.raises(UsageError, match=message):
         capture(net[0], (net[2],), at)
+
+
+class Attention(torch.nn.Module):
+    def forward(self, q, k, v):
+        weights = (q @ k.transpose(-1, -2) / 2).softmax(-1)  # weights
+        return weights @ v  # mixed
+
+
+def test_a_line_inside_a_fusion_gives_its_own_result(tmp_path):
+    q, k, v = torch.randn(3, 1, 2, 5, 4)
+    saved(tmp_path / "m.tmk", Attention(), q.clone(), k.clone(), v.clone())
+    weights, mixed = (f"test_intermediates.py:{line_with(mark)}" for mark in ("weights", "mixed"))
+    captured = capture(tmp_path / "m.tmk", (q, k, v), weights)
+    np.testing.assert_allclose(captured[weights], (q @ k.mT / 2).softmax(-1), atol=1e-6)
+    np.testing.assert_allclose(captured[mixed], Attention()(q, k, v), atol=1e-6)

@@ -26,7 +26,7 @@ from tracemark.converter.retracing import without_transforms
 from tracemark.converter.stand_ins import program_tensors
 from tracemark.debugging.comparing.tensors import to_array, to_tensor
 from tracemark.debugging.feeding import Arguments
-from tracemark.errors import ConversionError, ExecutionError, UsageError
+from tracemark.errors import ConversionError, ExecutionError, InputError, UsageError
 from tracemark.formats import size_expressions
 from tracemark.formats.signature import Signature, TensorSpec
 from tracemark.runtime.inputs import Array
@@ -97,6 +97,10 @@ def _as_call(module: torch.nn.Module, signature: Signature, arguments: Arguments
     (args, kwargs), names = tree_map_only(np.ndarray, to_tensor, arguments), [spec.name for spec in signature.inputs]
     if set(kwargs) <= set(names) and not set(kwargs) <= inspect.signature(module.forward).parameters.keys():
         args, kwargs = [*args, *(kwargs[name] for name in names if name in kwargs)], {}
+    try:
+        inspect.signature(module.forward).bind(*args, **kwargs)
+    except TypeError as error:
+        raise InputError(f"the inputs do not fit {type(module).__name__}.forward: {error}") from error
     return prepared(module, tuple(args), dict(kwargs))
 
 

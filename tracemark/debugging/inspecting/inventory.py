@@ -7,7 +7,7 @@ from typing import Any, Literal
 from tracemark.debugging.inspecting import listing
 from tracemark.debugging.inspecting.stored_weights import StoredWeight
 from tracemark.debugging.operation_views import operation_json
-from tracemark.debugging.sources import Availability, SourceText
+from tracemark.debugging.sources import SourceText, change_notes
 from tracemark.debugging.wording import as_text, columns, counted, note_lines
 from tracemark.formats.records import OperationRecord
 from tracemark.formats.signature import Route, Signature, TensorSpec
@@ -98,8 +98,7 @@ class Inspection:
                 before = f" ({part.original_name})" if part.original_name else ""
                 yield from ("", f"  part {part.signature.name}{before}{_count([part])}{weights}")
                 yield from _indented(_indented([*_tensors(part.signature), *self._contents(part)]))
-        changed = (name for name, source in self.sources.items() if source.availability is Availability.CHANGED)
-        if notes := [*self.notes, *(f"{name} has changed since the conversion" for name in changed)]:
+        if notes := [*self.notes, *change_notes(self.sources)]:
             yield from ("", *note_lines(notes))
 
     def _contents(self, part: InspectedPart) -> Iterator[str]:

@@ -21,7 +21,7 @@ from tracemark.debugging.profiling.perfetto import write_trace
 from tracemark.debugging.profiling.recognition import recognize_onnxruntime, recognize_tensorrt
 from tracemark.debugging.profiling.timings import Profile, records_digest
 from tracemark.debugging.reading import read_artifact
-from tracemark.debugging.sources import Sources
+from tracemark.debugging.sources import Sources, change_notes
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.files import PathLike, path_text
@@ -66,7 +66,7 @@ def profile(
     if trace is not None:
         refuse_overwriting(trace, artifact, inputs, recorded, layer_info, symbols)
     contents = read_artifact(artifact, symbols)
-    records = contents.records()
+    records, sources = contents.records(), Sources(contents.table, source_roots)
     if recorded is None:
         timed = _run(contents, entrypoint, () if inputs is None else inputs, EngineOptions(threads, None), runs, warmup)
     else:
@@ -75,8 +75,8 @@ def profile(
         write_trace(trace, Path(contents.path).name, timed.measurements)
     kernels = kernel_times(timed.measurements, timed.average)
     origins = origin_times(kernels, records)
-    lines = line_times(origins, Sources(contents.table, source_roots))
-    notes = tuple(filter(None, timed.notes))
+    lines = line_times(origins, sources)
+    notes = (*filter(None, timed.notes), *change_notes(sources))
     return Profile(timed.runs, kernels, lines, module_times(origins), records_digest(contents), notes)
 
 

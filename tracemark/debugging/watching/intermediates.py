@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tracemark.debugging.attribution import main_origin
+from tracemark.debugging.attribution import held_nodes, main_origin, main_origins
 from tracemark.debugging.feeding import Inputs
 from tracemark.debugging.probing.probe import open_probe
 from tracemark.debugging.probing.subject import Subject
@@ -51,9 +51,10 @@ class Capture:
 
     def __getitem__(self, query: str) -> Array:
         """The last tensor of a line, a module or a kind, which is its result; or the tensor of that name."""
-        for one in reversed(self.intermediates):
-            if query == one.tensor or select([one.operation], query):
-                return one.array
+        for view in (_as_its_own, lambda op: op):
+            for one in reversed(self.intermediates):
+                if query == one.tensor or select([view(one.operation)], query):
+                    return one.array
         raise UsageError(f"nothing that was captured matches {query!r}")
 
     def __str__(self) -> str:
@@ -114,6 +115,12 @@ def find_first(
         raise UsageError(f"the predicate is a function of an array, not {type(predicate).__name__}")
     results = _results(open_probe(artifact, inputs, entrypoint, symbols, threads), at)
     return next((one for one in results if one.array.size and np.any(np.asarray(predicate(one.array)))), None)
+
+
+def _as_its_own(op: OperationRecord) -> OperationRecord:
+    """Without the expressions that were only fused with it, whose results are other tensors."""
+    main, held = main_origins(op), held_nodes(op)
+    return replace(op, origins=tuple(one for one in op.origins if one in main or one.fx_node in held))
 
 
 def _results(subject: Subject, at: str | Sequence[str]) -> Iterator[Intermediate]:
