@@ -63,11 +63,9 @@ def test_an_asset_spells_no_module_and_still_runs(split, name):
 
 
 def test_the_symbol_file_follows_and_knows_the_old_names(split):
-    folder, modules = split
-    named, stripped, symbols = (folder / name for name in ("named.tmk", "stripped.tmk", "symbols"))
-    assert [one.identifier for one in read_debug_infos(stripped, symbols=symbols)] == list(
-        read_artifact(stripped).parts
-    )
+    named, stripped, symbols = (split[0] / name for name in ("named.tmk", "stripped.tmk", "symbols"))
+    records = read_debug_infos(stripped, symbols=symbols)
+    assert [one.identifier for one in records] == list(read_artifact(stripped).parts)
     assert not diff(named, stripped, symbols=symbols).differs
     first = read_artifact(named).route("main").steps[0]
     for query in (first.part, *first.outputs):

@@ -147,7 +147,7 @@ def test_precision_and_its_reason_are_shown(tmp_path):
     program = Converter().add_exported_program(export(Block(), (torch.ones(2, 8),))).convert(precision="fp16")
     program.save_onnx(tmp_path / "m.onnx")
     product = next(op for op in explain(tmp_path / "m.onnx", "dense").operations if op.kind in ("Gemm", "MatMul"))
-    assert "  precision: fp16\n  precision reason: " in str(explain(tmp_path / "m.onnx", product.name))
+    assert "  precision: fp16, as the policy asks for it\n" in str(explain(tmp_path / "m.onnx", product.name))
 
 
 def test_names_stay_text(tracemark):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tracemark.debugging.attribution import held_nodes, main_origin, main_origins
+from tracemark.debugging.attribution import held_nodes, main_origin
 from tracemark.debugging.feeding import Inputs
 from tracemark.debugging.probing.probe import open_probe
 from tracemark.debugging.probing.subject import Subject
@@ -119,8 +119,8 @@ def find_first(
 
 def _as_its_own(op: OperationRecord) -> OperationRecord:
     """Without the expressions that were only fused with it, whose results are other tensors."""
-    main, held = main_origins(op), held_nodes(op)
-    return replace(op, origins=tuple(one for one in op.origins if one in main or one.fx_node in held))
+    main, held = main_origin(op), held_nodes(op)
+    return replace(op, origins=tuple(one for one in op.origins if one is main or one.fx_node in held))
 
 
 def _results(subject: Subject, at: str | Sequence[str]) -> Iterator[Intermediate]:
