@@ -63,7 +63,8 @@ def _ends(signature: Signature) -> Iterator[str]:
 def _tensor_names(part: Part) -> Iterator[str]:
     yield from part.weights
     for graph in graphs_in(part.proto.graph):
-        yield from (one.name for one in (*graph.input, *graph.initializer))
+        yield from (one.name for one in graph.input)
+        yield from (one.name for one in graph.initializer)
         yield from (name for node in graph.node for name in node.output)
 
 

@@ -75,7 +75,9 @@ def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 def rename_tensors(outermost: onnx.GraphProto, aliases: Mapping[str, str]) -> None:
     for graph in graphs_in(outermost):
-        for tensor in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        for info in (*graph.input, *graph.output, *graph.value_info):
+            info.name = aliases.get(info.name, info.name)
+        for tensor in graph.initializer:
             tensor.name = aliases.get(tensor.name, tensor.name)
         for names in (side for node in graph.node for side in (node.input, node.output)):
             names[:] = [aliases.get(name, name) for name in names]

@@ -7,6 +7,7 @@ from torch import nn
 
 from tests.support.planting import line_at, saved
 from tests.support.tracing import line_with
+from tracemark import TracemarkWarning
 from tracemark.debugging import Capture, capture, find_first
 from tracemark.errors import ArtifactError, UsageError
 
@@ -66,15 +67,17 @@ def test_a_choice_of_nothing_is_refused(net, at, message):
 
 
 class Attention(torch.nn.Module):
-    def forward(self, q, k, v):
-        weights = (q @ k.transpose(-1, -2) / 2).softmax(-1)  # weights
+    def forward(self, q, k, v, future):
+        weights = (q @ k.transpose(-1, -2) / 2).masked_fill(future, -torch.inf).softmax(-1)  # weights
         return weights @ v  # mixed
 
 
-def test_a_line_inside_a_fusion_gives_its_own_result(tmp_path):
-    q, k, v = torch.randn(3, 1, 2, 5, 4)
-    saved(tmp_path / "m.tmk", Attention(), q.clone(), k.clone(), v.clone())
+@pytest.mark.filterwarnings("error::tracemark.TracemarkWarning")
+def test_a_line_inside_a_fusion_gives_the_nearest_tensor_with_a_warning(tmp_path):
+    q, k, v, future = inputs = (*(torch.randn(1, 2, 5, 4) for _ in range(3)), torch.ones(5, 5).triu(1).bool())
+    saved(tmp_path / "m.tmk", Attention(), q, k, v, future)
     weights, mixed = (f"test_intermediates.py:{line_with(mark)}" for mark in ("weights", "mixed"))
-    captured = capture(tmp_path / "m.tmk", (q, k, v), weights)
-    np.testing.assert_allclose(captured[weights], (q @ k.mT / 2).softmax(-1), atol=1e-6)
-    np.testing.assert_allclose(captured[mixed], Attention()(q, k, v), atol=1e-6)
+    captured = capture(tmp_path / "m.tmk", inputs, weights)
+    np.testing.assert_allclose(captured[mixed], Attention()(*inputs), atol=1e-6)
+    with pytest.warns(TracemarkWarning, match="was fused with other code"):
+        np.testing.assert_allclose(captured[weights] @ v.numpy(), captured[mixed], atol=1e-6)

@@ -1,6 +1,6 @@
 """The IR interpreter as a subject: the model converted as an artifact was, with each op in its own precision."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -34,7 +34,7 @@ class Simulated:
         self._states = {state.spec.name for state in artifact.states}
         nodes = _Nodes(artifact, route)
         self._records = {op: nodes.standing_for(op) for op in self._graph if op.kind != "constant"}
-        self.operations = [record for _, record in self._records.values()]
+        self.operations: Sequence[OperationRecord] = [record for _, record in self._records.values()]
 
     def _arguments(self) -> list[torch.Tensor]:
         return [to_tensor(self.inputs[spec.name]) for spec in self.signature.inputs]

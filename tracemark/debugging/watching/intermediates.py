@@ -1,6 +1,7 @@
 """The tensors inside a run: the first that a predicate picks, or those of chosen lines and modules."""
 
 import json
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,11 +13,11 @@ from tracemark.debugging.probing.probe import open_probe
 from tracemark.debugging.probing.subject import Subject
 from tracemark.debugging.selection import select
 from tracemark.debugging.wording import as_text
-from tracemark.errors import ArtifactError, UsageError
+from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
 from tracemark.formats.arrays import describe_array, read_arrays, write_arrays
 from tracemark.formats.debug_table import DebugTable, decode_debug_table, encode_debug_table
 from tracemark.formats.files import PathLike, path_text
-from tracemark.formats.locations import Position
+from tracemark.formats.locations import Origin, Position
 from tracemark.formats.records import DebugInfoRecord, OperationRecord
 from tracemark.runtime.inputs import Array
 
@@ -50,12 +51,22 @@ class Capture:
         return len(self.intermediates)
 
     def __getitem__(self, query: str) -> Array:
-        """The last tensor of a line, a module or a kind, which is its result; or the tensor of that name."""
-        for view in (_as_its_own, lambda op: op):
-            for one in reversed(self.intermediates):
-                if query == one.tensor or select([view(one.operation)], query):
-                    return one.array
-        raise UsageError(f"nothing that was captured matches {query!r}")
+        """The last tensor of a line, a module or a kind, which is its result; or the tensor of that name.
+
+        A result that was fused away has no tensor, so the nearest is given with a warning.
+        """
+        found = [one for one in self if query == one.tensor or select([one.operation], query)]
+        if not found:
+            raise UsageError(f"nothing that was captured matches {query!r}")
+        if query == found[-1].tensor or _holds_result(found[-1].operation, query):
+            return found[-1].array
+        own = [one for one in found if _picks(query, one.operation, main_origin(one.operation))]
+        nearest = (own or found)[-1]
+        message = (
+            f"{query} was fused with other code, so {nearest.tensor} is the nearest tensor but may not be its result"
+        )
+        warnings.warn(message, TracemarkWarning, stacklevel=2)
+        return nearest.array
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.intermediates))
@@ -117,10 +128,14 @@ def find_first(
     return next((one for one in results if one.array.size and np.any(np.asarray(predicate(one.array)))), None)
 
 
-def _as_its_own(op: OperationRecord) -> OperationRecord:
-    """Without the expressions that were only fused with it, whose results are other tensors."""
-    main, held = main_origin(op), held_nodes(op)
-    return replace(op, origins=tuple(one for one in op.origins if one is main or one.fx_node in held))
+def _picks(query: str, op: OperationRecord, origin: Origin | None) -> bool:
+    """Whether the query would pick the op for this origin alone."""
+    return origin is not None and bool(select([replace(op, origins=(origin,))], query))
+
+
+def _holds_result(op: OperationRecord, query: str) -> bool:
+    picked, held = [origin for origin in op.origins if _picks(query, op, origin)], held_nodes(op)
+    return len(picked) == len(op.origins) or any(origin.fx_node in held for origin in picked)
 
 
 def _results(subject: Subject, at: str | Sequence[str]) -> Iterator[Intermediate]:
