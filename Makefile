@@ -27,6 +27,13 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.debug_table
+	$(BIN)/python -m benchmarks.debugger
+	$(BIN)/python -m benchmarks.compare_memory
+	$(BIN)/python -m benchmarks.report
+	$(BIN)/python -m benchmarks.precision
+	$(BIN)/python -m benchmarks.two_heads
+	$(BIN)/python -m benchmarks.bundles
+	$(BIN)/python -m benchmarks.large_checkpoint
 
 # Needs flatc 25 or later.
 schemas:

@@ -6,13 +6,16 @@ from onnx import TensorProto
 from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import dtype_name
 
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
+"""torch has the dtype, but no kernels for it."""
+
 _ONNX_DTYPES = {
     torch.bool: TensorProto.BOOL,
     torch.uint8: TensorProto.UINT8,
     torch.uint16: TensorProto.UINT16,
     torch.uint32: TensorProto.UINT32,
     torch.uint64: TensorProto.UINT64,
-    torch.int4: TensorProto.INT4,
+    INT4: TensorProto.INT4,
     torch.int8: TensorProto.INT8,
     torch.int16: TensorProto.INT16,
     torch.int32: TensorProto.INT32,

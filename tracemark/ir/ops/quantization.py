@@ -68,11 +68,10 @@ class Dequantize:
     def evaluate(codes: Tensor, scales: Tensor, *, axis: int, bits: int) -> Tensor:
         values = codes.float() - UNSIGNED_ZERO if codes.dtype == torch.uint8 else codes.float()
         if scales.ndim > 1:
-            blocks = values.unflatten(axis, (scales.shape[axis], -1))
-            return blocks.mul_(scales.unsqueeze(axis + 1)).flatten(axis, axis + 1).to(scales.dtype)
-        return values.mul_(scales.reshape([-1] + [1] * (codes.ndim - axis - 1)) if scales.ndim else scales).to(
-            scales.dtype
-        )
+            values.unflatten(axis, (scales.shape[axis], -1)).mul_(scales.unsqueeze(axis + 1))
+        else:
+            values.mul_(scales.reshape([-1] + [1] * (codes.ndim - axis - 1)) if scales.ndim else scales)
+        return values.to(scales.dtype)
 
 
 @define("integer_matmul")

@@ -79,5 +79,5 @@ def _cosines(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
     width = want.shape[-1] if want.ndim and want.shape[-1] > 1 else want.numel()
     ignored = _agreeing(got, want) & ~want.isfinite()
     ours, theirs = (one.masked_fill(ignored, 0).reshape(-1, width).double() for one in (got, want))
-    cosines = ((ours * theirs).sum(1) / (ours.norm(dim=1) * theirs.norm(dim=1))).nan_to_num(0, 0, 0)
+    cosines: torch.Tensor = ((ours * theirs).sum(1) / (ours.norm(dim=1) * theirs.norm(dim=1))).nan_to_num(0, 0, 0)
     return cosines.masked_fill((ours == theirs).all(1), 1)

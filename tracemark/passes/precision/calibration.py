@@ -135,7 +135,7 @@ def _balances(planner: Planner, seen: Observations, ops: Iterable[Op]) -> dict[O
             and len(planner.readers[planner.sites[op].stored]) == 1
         ):
             groups.setdefault(op.operands[0], []).append(op)
-    balances = {}
+    balances: dict[Op, torch.Tensor] = {}
     for value, group in groups.items():
         peaks = seen.channels[value].peaks.clamp(min=1e-6)
         weights = torch.stack([planner.sites[op].weight.tensor().abs().amax(0).float() for op in group]).amax(0)

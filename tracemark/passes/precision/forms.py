@@ -84,7 +84,7 @@ class FormBuilder:
             means = None if means is None else means / calibration.balance
         codes, scales = self._quantized(weight, form, calibration, x.dtype, bias)
         if means is not None and scales.type.rank == 1 and (bias is None or bias.constant):
-            bias = b.constant(quantizers.corrected_bias(weight, codes, scales, means, bias and bias.constant))
+            bias = b.constant(quantizers.corrected_bias(weight, codes, scales, means, bias.constant if bias else None))
         result: Value = b.quantized_linear(
             *(x, b.constant(codes), b.constant(scales), bias),
             bits=form.bits,

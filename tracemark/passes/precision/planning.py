@@ -107,8 +107,8 @@ class Planner:
 
     def _quantizable(self, op: Op, choice: Choice, name: str) -> Choice:
         if op in self._unquantizable or op not in self.sites:
-            reason = self._unquantizable.get(op, "there is no quantised form for such a weight")
-            return replace(choice, quantization=None, reason=reason)
+            why = self._unquantizable.get(op, "there is no quantised form for such a weight")
+            return replace(choice, quantization=None, reason=why)
         site, form = self.sites[op], QUANTIZATIONS[name]
         if site.kind == "gather" and form.activations != "float" and len(self.readers[site.stored]) == 1:
             name, choice = form.weights_only, replace(choice, reason="a table has no activations to quantise")

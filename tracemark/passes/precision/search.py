@@ -5,7 +5,7 @@ that ranking to go, and which of the steps taken can be given back.
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -139,13 +139,14 @@ def _ranked(planner: Planner, units: Sequence[_Unit], samples: Samples, simulati
     forms = FormBuilder(planner.policy.block_size, gathered_weights(planner.sites))
     budget, used = planner.policy.budget, Counter[str]()
     is_relative = budget is not None and (budget.min_cosine is not None or budget.metric is not None)
-    scores: Counter[tuple[Op, int]] = Counter()
+    scores: dict[tuple[Op, int], float] = defaultdict(float)
     with progress("scoring the ops", len(samples)) as advance:
         for entry, inputs in samples:
             used[entry] += 1
             if used[entry] <= _SCORED_SAMPLES:
                 graph = planner.module.entry_points[entry].graph
-                scores.update(disturbances(graph, inputs, candidates, forms, simulation, is_relative))
+                for candidate, score in disturbances(graph, inputs, candidates, forms, simulation, is_relative).items():
+                    scores[candidate] += score
             advance(1)
     errors = {unit: [sum(scores[op, rung] for op in unit.ladders) for rung in range(len(unit.costs))] for unit in units}
     total = sum(ladder[0] for ladder in errors.values() if math.isfinite(ladder[0])) or 1.0

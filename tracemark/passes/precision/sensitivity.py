@@ -5,7 +5,7 @@ gradient. So every op is scored at once, where trying each in turn would take a 
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -27,7 +27,7 @@ def disturbances(
     forms: FormBuilder,
     simulation: Simulation,
     is_relative: bool,
-) -> Counter[tuple[Op, int]]:
+) -> dict[tuple[Op, int], float]:
     """By op and by the index of its candidate. With `is_relative`, each output vector counts by its direction."""
     calls: list[tuple[Op, Tensors, torch.Tensor]] = []
 
@@ -41,14 +41,14 @@ def disturbances(
     with torch.inference_mode(False), torch.enable_grad():
         outputs = interpreter.run(graph, [one.clone() for one in inputs], hook)
         weights = _squared_gradients(outputs, [result for _, _, result in calls], is_relative)
-    scores: Counter[tuple[Op, int]] = Counter()
+    scores: dict[tuple[Op, int], float] = defaultdict(float)
     for (op, operands, exact), weight in zip(calls, weights, strict=True):
         for index, choice in enumerate(candidates[op]):
             build = partial(_at_precision, forms, op, choice)
             rounded = interpreter.evaluate_built(build, op.origins, operands, simulation)[0]
             error = (rounded.float() - exact.detach().float()).masked_fill(~exact.isfinite(), 0)
             score = float((error.square() * weight).sum())
-            scores[op, index] += math.inf if math.isnan(score) else score  # type: ignore[assignment]
+            scores[op, index] += math.inf if math.isnan(score) else score
     return scores
 
 

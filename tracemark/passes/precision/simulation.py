@@ -40,4 +40,4 @@ def _rounded_by_block(x: torch.Tensor, block: int) -> torch.Tensor:
     """ONNX Runtime's kernel for integer weights rounds the activations too, so a budget must allow for that."""
     blocks = x.unflatten(-1, (x.shape[-1] // block, block))
     scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-    return ((blocks / scales).round() * scales).flatten(-2)
+    return torch.flatten((blocks / scales).round() * scales, -2)

@@ -7,7 +7,7 @@ from typing import Self
 
 import torch
 
-from tracemark.ir import Graph, Module, Op, Value
+from tracemark.ir import Graph, Module, Op, Value, dims
 from tracemark.ir.constants import Constant
 from tracemark.ir.matching import producer
 from tracemark.ir.ops.quantization import transposed
@@ -79,7 +79,7 @@ class Site:
             return None if is_turned else cls("conv", stored, stored, position)
         # Scales for very short rows would take as much space as the rows save.
         weight = transposed(stored) if is_turned != (op.kind == "matmul") and stored.type.rank == 2 else stored
-        is_worthwhile = weight.type.rank == 2 and weight.type.shape[1] >= _LEAST_CHANNELS  # type: ignore[operator]
+        is_worthwhile = weight.type.rank == 2 and dims.at_most(_LEAST_CHANNELS, weight.type.shape[1])
         return cls("gather" if op.kind == "gather" else "linear", stored, weight, position) if is_worthwhile else None
 
 

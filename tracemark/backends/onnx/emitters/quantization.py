@@ -1,10 +1,12 @@
 """Quantised ops: ONNX's own, and the fused kernels of ONNX Runtime."""
 
 from functools import partial
+from operator import methodcaller
+from typing import Any
 
 import torch
 
-from tracemark.backends.onnx.dtypes import onnx_dtype
+from tracemark.backends.onnx.dtypes import INT4, onnx_dtype
 from tracemark.backends.onnx.emitters.kernels import ONNXRUNTIME_DOMAIN
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op, TensorType, Value
@@ -87,7 +89,7 @@ def quantized_linear(w: NodeWriter, op: Op, x: str, _: str, __: str, *bias: str,
     if form["tied"]:
         packed = w.node("Reshape", w.namespace.initializer(codes), w.ints(shape))
     else:
-        view = partial(torch.reshape, shape=shape)  # type: ignore[arg-type]
+        view = methodcaller("reshape", shape)
         packed = w.namespace.initializer(Recipe(codes.type.with_shape(shape), "in blocks", view, (codes,)))
     return w.node(
         "MatMulNBits",
@@ -117,14 +119,14 @@ def _blockwise(op: Op, bits: int) -> tuple[int, Constant, Constant]:
     assert block is not None
     rows, columns = codes.type.shape
     if scales.type.rank == 1:
-        repeat = partial(_repeated, columns // block)
-        scales = Recipe(scales.type.with_shape((rows, columns // block)), "by block", repeat, (scales,))
+        shape = rows, columns // block
+        scales = Recipe(scales.type.with_shape(shape), "by block", partial(_repeated, shape), (scales,))
     packed = TensorType(torch.uint8, (rows, columns * bits // 8))
     return block, Recipe(packed, "unsigned", partial(_unsigned, bits), (codes,)), scales
 
 
-def _repeated(times: int, scales: torch.Tensor) -> torch.Tensor:
-    return scales[:, None].repeat(1, times)
+def _repeated(shape: Any, scales: torch.Tensor) -> torch.Tensor:
+    return scales[:, None].expand(shape)
 
 
 def _unsigned(bits: int, codes: torch.Tensor) -> torch.Tensor:
@@ -146,9 +148,7 @@ class _Nibbles(Recipe):
     """Codes as ONNX's int4, two to a byte."""
 
     def __init__(self, codes: Constant) -> None:
-        super().__init__(
-            codes.type.with_dtype(torch.int4), "int4", lambda one: _in_pairs(one.view(torch.uint8)), (codes,)
-        )
+        super().__init__(codes.type.with_dtype(INT4), "int4", lambda one: _in_pairs(one.view(torch.uint8)), (codes,))
 
     @property
     def nbytes(self) -> int:
