@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 from tracemark.errors import ArtifactError
@@ -22,8 +21,8 @@ from tracemark.formats.source_merging import merged_sources
 
 BUNDLE = "bundle"
 
-_DTYPES = (*np.typecodes["AllInteger"], *np.typecodes["AllFloat"], bool, ml_dtypes.bfloat16)
-_ITEM_SIZES = {dtype.name: dtype.itemsize for dtype in map(np.dtype, _DTYPES)}
+_DTYPES = (*np.typecodes["AllInteger"], *np.typecodes["AllFloat"], bool)
+_ITEM_SIZES = {dtype.name: dtype.itemsize for dtype in map(np.dtype, _DTYPES)} | {"bfloat16": 2}
 
 
 def open_bundle(folder: Path, manifest: Manifest) -> Artifact:

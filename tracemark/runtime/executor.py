@@ -7,20 +7,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 
 from tracemark.errors import ArtifactError, ExecutionError, TracemarkWarning, UsageError
 from tracemark.formats.artifact import HALF_PRECISIONS, Artifact, StoredGraph
 from tracemark.formats.records import OperationRecord
-from tracemark.runtime.inputs import Array
+from tracemark.runtime.inputs import Array, numpy_dtype
 
 Provider = str | tuple[str, Mapping[str, Any]]
 
 _CPU = "CPUExecutionProvider"
 _SLOWER_ON_CPU = ["SkipLayerNormFusion"]
 """The fused kernel takes longer than the Add and LayerNormalization it replaces."""
+_CRASHING_ON_HALVES = ["MatmulTransposeFusion"]
+"""Reaching through the casts of a widened 16-bit graph, it can leave a dangling node that kills the process."""
 _FATAL_ONLY = 4
 _ONNX_BFLOAT16 = 16
 _NODE_NAME = re.compile(r"[A-Za-z]+_\d+")
@@ -58,7 +59,8 @@ def start_session(
         buffers = list(graph.data.values())
         settings.add_external_initializers_from_files_in_memory(list(graph.data), buffers, list(map(len, buffers)))
     providers = list(options.providers or [_CPU])
-    disabled = _SLOWER_ON_CPU if providers == [_CPU] else []
+    has_halves = HALF_PRECISIONS.encode() in graph.model
+    disabled = [*_SLOWER_ON_CPU, *(_CRASHING_ON_HALVES if has_halves else [])] if providers == [_CPU] else []
     return ort.InferenceSession(graph.model, settings, providers, enable_fallback=False, disabled_optimizers=disabled)
 
 
@@ -129,7 +131,7 @@ class Executor:
 def _to_engine(array: Array) -> ort.OrtValue:
     """ONNX Runtime's NumPy interface lacks bfloat16, so those tensors cross as raw bits."""
     array = np.asarray(array, order="C")
-    if array.dtype == ml_dtypes.bfloat16:
+    if array.dtype.name == "bfloat16":
         return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
     return ort.OrtValue.ortvalue_from_numpy(array)
 
@@ -137,7 +139,7 @@ def _to_engine(array: Array) -> ort.OrtValue:
 def _from_engine(value: ort.OrtValue) -> Array:
     if value.element_type() != _ONNX_BFLOAT16:
         return np.array(value.numpy())
-    array = np.empty(value.shape(), ml_dtypes.bfloat16)
+    array = np.empty(value.shape(), numpy_dtype("bfloat16"))
     if array.size:
         ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
     return array

@@ -2,9 +2,9 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,7 +17,8 @@ Array: TypeAlias = NDArray[Any]
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    # ml_dtypes takes longer to import than all the rest of the runtime.
+    return np.dtype(getattr(import_module("ml_dtypes"), name) if name in ("bfloat16", "float8_e4m3fn") else name)
 
 
 class _Expression:

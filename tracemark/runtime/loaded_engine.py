@@ -5,24 +5,23 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tracemark.errors import ExecutionError
 from tracemark.runtime.cuda import DeviceBuffer, Gpu
-from tracemark.runtime.inputs import Array
+from tracemark.runtime.inputs import Array, numpy_dtype
 from tracemark.runtime.tensorrt_callbacks import logger, output_allocator
 
-_DTYPES: Mapping[str, Any] = {
-    "FLOAT": np.float32,
-    "HALF": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-    "FP8": ml_dtypes.float8_e4m3fn,
-    "INT8": np.int8,
-    "UINT8": np.uint8,
-    "INT32": np.int32,
-    "INT64": np.int64,
-    "BOOL": np.bool_,
+_DTYPES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "BF16": "bfloat16",
+    "FP8": "float8_e4m3fn",
+    "INT8": "int8",
+    "UINT8": "uint8",
+    "INT32": "int32",
+    "INT64": "int64",
+    "BOOL": "bool",
 }
 _ALIGNMENT = 256
 
@@ -70,7 +69,7 @@ class LoadedEngine:
         kind = engine.get_tensor_dtype(name).name
         _require(kind in _DTYPES, f"{name!r} has the type {kind}, which no array has")
         is_input = engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
-        dtype = (self._inputs if is_input else self._outputs).setdefault(name, np.dtype(_DTYPES[kind]))
+        dtype = (self._inputs if is_input else self._outputs).setdefault(name, numpy_dtype(_DTYPES[kind]))
         if engine.get_tensor_location(name) == trt.TensorLocation.HOST:
             # A shape tensor. Its own shape is fixed.
             self._on_host[name] = _aligned(tuple(engine.get_tensor_shape(name)), dtype)

@@ -159,13 +159,11 @@ class QuantizedGather:
 
     @staticmethod
     def decompose(b: Builder, indices: Value, codes: Value, scales: Value, *, bits: int, activations: str) -> Value:
-        rows: Value
         if bits == 8 and codes.dtype == torch.int8 and scales.rank == 1:
             picked = b.cast(b.gather(codes, indices, axis=0), scales.dtype)
-            rows = b.mul(picked, b.unsqueeze(b.gather(scales, indices, axis=0), -1))
-        else:  # ONNX's Gather takes neither int4 nor fp8
-            rows = b.gather(b.dequantize(codes, scales, axis=scales.rank - 1, bits=bits), indices, axis=0)
-        return rows
+            return b.build("mul", picked, b.unsqueeze(b.gather(scales, indices, axis=0), -1)).result
+        # ONNX's Gather takes neither int4 nor fp8.
+        return b.build("gather", b.dequantize(codes, scales, axis=scales.rank - 1, bits=bits), indices, axis=0).result
 
 
 def kernel_block(codes: TensorType, scales: TensorType) -> int | None:
