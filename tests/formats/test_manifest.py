@@ -110,8 +110,8 @@ def test_an_unsafe_path_is_refused(release, path, message):
         (lambda one: one.update(entry_points=[]), "has no entry point"),
         (lambda one: one["parts"][0].update(files={}), "gives the part 'encode' no ONNX file"),
         (lambda one: one["parts"][0].update(files={"onnx": "tally.onnx"}), "is not the part 'encode'"),
-        (lambda one: one["states"][0]["tensor"].update(shape=[33]), "does not fit the state"),
-        (lambda one: one["states"][0]["tensor"].update(shape=[0]), "does not fit the state"),
+        (lambda one: one["states"][0]["tensor"].update(shape=[33]), "but the state is"),
+        (lambda one: one["states"][0]["tensor"].update(shape=[0]), "but the state is"),
         (lambda one: one["states"][0]["tensor"].update(shape=[-4, -8]), "no state can be"),
         (lambda one: one["states"][0]["tensor"].update(shape=["batch"]), "no state can be"),
         (lambda one: one["states"][0]["tensor"].update(dtype="real"), "no state can be"),
@@ -124,6 +124,12 @@ def test_sections_that_do_not_fit_the_files_are_refused(release, edit, message):
     with pytest.raises(ArtifactError, match=message):
         Model.open(release, verify=False)
     with pytest.raises(ArtifactError, match=f"{message}|but the state is"):
+        verify(release)
+
+
+def test_a_states_file_must_have_its_size(release):
+    replace_file(release, "states/total.bin", bytes(4))
+    with pytest.raises(ArtifactError, match="does not fit the state"):
         verify(release)
 
 

@@ -11,6 +11,7 @@ import onnxruntime as ort
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.signature import Route
+from tracemark.formats.wiring import wiring_fault
 from tracemark.runtime.inputs import Array
 
 
@@ -51,7 +52,9 @@ class SharedRuns:
 
 class Pipeline:
     def __init__(self, artifact: Artifact, route: Route, executors: Mapping[str, PartRunner]) -> None:
-        _check_wiring(artifact, route)
+        signatures = {name: part.signature for name, part in artifact.parts.items()}
+        if fault := wiring_fault(route, signatures, [state.spec for state in artifact.states]):
+            raise ArtifactError(f"{artifact.path} is damaged: {fault}")
         self._outputs = [spec.name for spec in route.signature.outputs]
         last_reader = {name: step for step in route.steps for name in step.inputs if name not in self._outputs}
         self._steps = [
@@ -83,15 +86,3 @@ class Pipeline:
             for name in spent:
                 del tensors[name]
         return [tensors[name] for name in self._outputs]
-
-
-def _check_wiring(artifact: Artifact, route: Route) -> None:
-    known = {spec.name for spec in route.signature.inputs}
-    for step in route.steps:
-        part = artifact.parts[step.part].signature if step.part in artifact.parts else None
-        fits = part and (len(part.inputs), len(part.outputs)) == (len(step.inputs), len(step.outputs))
-        if not fits or not known.issuperset(step.inputs):
-            raise ArtifactError(f"{artifact.path} is damaged: the wiring of the part {step.part!r} does not fit")
-        known.update(step.outputs)
-    if missing := [spec.name for spec in route.signature.outputs if spec.name not in known]:
-        raise ArtifactError(f"{artifact.path} is damaged: no part gives the output {missing[0]!r}")
