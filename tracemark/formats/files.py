@@ -19,7 +19,9 @@ PathLike = str | os.PathLike[str]
 def path_text(path: PathLike) -> str:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"expected a path, not {type(path).__name__}")
-    return os.fspath(path)
+    if "\0" in (text := os.fspath(path)):
+        raise UsageError(f"the path {text!r} has a NUL character in it")
+    return text
 
 
 def partial_in(folder: Path) -> Path:
