@@ -205,11 +205,11 @@ def test_the_command_exits_with_1_on_a_difference(base, tmp_path, tracemark):
     assert found["notes"] == ["net.py (new): the file has changed since the conversion, so it is not shown"]
 
 
-def test_a_quantised_weight_is_not_measured_against_its_floats(tmp_path):
-    converter = Converter().add_pytorch_module(torch.nn.Linear(64, 64), (torch.ones(2, 64),))
+def test_quantised_layers_are_shown_once_and_not_measured_against_their_floats(tmp_path):
+    layers = torch.nn.Sequential(*(torch.nn.Linear(64, 64, bias=False) for _ in range(3)))
+    converter = Converter().add_pytorch_module(layers, (torch.ones(2, 64),))
     converter.convert().save_asset(tmp_path / "plain.tmk")
     converter.convert(precision="int8-dynamic").save_asset(tmp_path / "int8.tmk")
-    difference = diff(tmp_path / "plain.tmk", tmp_path / "int8.tmk", symbols=None)
-    (change,) = (one for one in difference.changes if one.name == "weight")
-    assert (change.details, change.drift) == (("float32[64, 64] -> int8[64, 64]",), None)
-    assert "(old)" not in str(difference)
+    text = str(diff(tmp_path / "plain.tmk", tmp_path / "int8.tmk", symbols=None))
+    assert "~ weight {0-2}.weight: float32[64, 64] -> int8[64, 64]\n" in text
+    assert "(old)" not in text

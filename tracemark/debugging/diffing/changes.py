@@ -1,7 +1,7 @@
 """What `diff` found: as data, as JSON and as text."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ Subject = Literal["interface", "op", "weight"]
 Action = Literal["added", "removed", "changed"]
 
 _MARKS = {"added": "+", "removed": "-", "changed": "~"}
+_OWN_PATH = "{module}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,13 +91,23 @@ class Difference:
             changes = [change for change in self.changes if change.entrypoint == name]
             yield from ("", f"entry point {name}" if name else "whole artifact")
             yield from (f"  {change}" for change in changes if not (change.old or change.new))
-            for path, lines in fold_repeats(_by_module(changes)).items():
+            for path, lines in _folded(_by_module(changes)).items():
                 yield f"  {path or '(root)'}"
                 yield from lines
         counts = Counter((change.subject, change.action) for change in self.changes)
         nouns = {"interface": "interface item", "op": "op", "weight": "weight"}
         yield ""
         yield ", ".join(f"{counted(n, nouns[subject])} {action}" for (subject, action), n in sorted(counts.items()))
+
+
+def _folded(modules: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    """Layers that changed alike are shown once, although each one's weights are named after it."""
+
+    def respelled(lines: Sequence[str], old: str, new: str) -> list[str]:
+        return [line.replace(f" weight {old}.", f" weight {new}.") for line in lines]
+
+    folded = fold_repeats({path: respelled(lines, path, _OWN_PATH) for path, lines in modules.items()})
+    return {path: respelled(lines, _OWN_PATH, path) for path, lines in folded.items()}
 
 
 def _by_module(changes: Sequence[Change]) -> dict[str, list[str]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import TypeAlias
 
-from tracemark.debugging.attribution import main_origin
+from tracemark.debugging.attribution import cost, main_origin
 from tracemark.debugging.graphs.dataflow import Constant, Dataflow, Node, Operand, Result
 from tracemark.debugging.sources import Sources
 from tracemark.formats.locations import SourceLocation
@@ -47,10 +47,10 @@ _KEYS: tuple[_Key, ...] = (
     lambda one: (one.module, one.label),
     lambda one: (one.function, one.span, one.node.record.kind),
 )
-# For an op whose module has a new name, and one whose kind changed.
+# For an op whose module has a new name, and one that became another of its sort.
 _REPLACEMENT_KEYS: tuple[_Key, ...] = (
     lambda one: (one.function, one.node.record.kind),
-    lambda one: (one.module, one.function),
+    lambda one: (one.module, one.function, cost(one.node.record.kind)),
 )
 
 

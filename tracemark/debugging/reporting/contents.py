@@ -114,4 +114,5 @@ class Contents:
 
 def _file_row(name: str, sources: Sources) -> Row:
     text = sources[name]
-    return {"name": name, "availability": text.availability, "caveat": text.caveat, "lines": list(text.lines.items())}
+    standing = {"availability": text.availability, "hasChanged": text.has_changed, "caveat": text.caveat}
+    return {"name": name, **standing, "lines": list(text.lines.items())}

@@ -67,7 +67,7 @@ const addressed = () => ops.find((op) => addressOf(op) === location.hash);
 let addressTimer;
 
 panes.push(() => {
-  const stale = files.filter((file) => file.availability === "changed").length;
+  const stale = files.filter((file) => file.hasChanged).length;
   const summary = [counted(ops.length, "op"), state.heat?.summary].filter(Boolean).join(" · ");
   byId("summary").replaceChildren(
     span("", stale > 0 && span("alarm", `${counted(stale, "source file")} changed · `), summary),
