@@ -57,7 +57,7 @@ def test_explain_takes_the_names_of_layers(artifact, tracemark, in_plan):
     status, printed = tracemark("explain", artifact, in_plan(r"Relu_\w+"))
     assert status == 0 and FIRST in printed and SECOND not in printed
     status, printed = tracemark("explain", artifact, in_plan(r"\{ForeignNode\[.*?\]\}"))
-    assert status == 0 and SECOND in printed
+    assert status == 0 and FIRST in printed and SECOND in printed
 
 
 def test_a_plan_tells_all_the_ops_of_a_fused_region(artifact, in_plan):

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from tracemark import bundles
 from tracemark.cli.options import JsonFlag
 from tracemark.cli.terminal import show, show_json
 from tracemark.errors import ArtifactError
@@ -20,6 +19,8 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Check that a release is whole and unchanged. Exits with 1 if it is not."""
+    from tracemark import bundles
+
     try:
         found = bundles.verify(path, digest)
     except ArtifactError as error:

@@ -12,6 +12,7 @@ from tracemark.debugging.selection import narrow
 from tracemark.debugging.sources import Sources
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact, StoredGraph
+from tracemark.formats.engine_regions import region_metadata
 from tracemark.formats.files import PathLike
 from tracemark.formats.places import Place
 
@@ -103,10 +104,10 @@ class _Search:
 
     def mentioned(self) -> Iterator[Match]:
         """TensorRT's messages and layers, and Tracemark's own errors, spell out what they mean."""
-        query = self._query
+        query = f"{self._query} {region_metadata(self._artifact.parts[self._part], self._query)}"
         if found := self._mentions.operations(" ".join(failed_nodes(query)) or query):
             note = "" if "[ONNX Layer:" in query else _BETWEEN_ENDS if "ForeignNode[" in query else _BY_NAME
-            yield Match("mention", query, self._part, tuple(found), note=note)
+            yield Match("mention", self._query, self._part, tuple(found), note=note)
             return
         for place in dict.fromkeys(_PRINTED_PLACE.findall(query)):
             if found := narrow(self.record.operations, lines=[place]):

@@ -13,6 +13,7 @@ from tracemark.debugging.profiling.charging import Measurement
 from tracemark.debugging.profiling.kernel_events import Recording, Run
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
+from tracemark.formats.engine_regions import region_metadata
 from tracemark.formats.records import DebugInfoRecord
 
 _OTHER_BUILD = (
@@ -79,7 +80,8 @@ def recognize_tensorrt(
         mentions, kernels = Mentions(artifact.records()[part]), {}
         for name in _kinds(recording.runs):
             kind, metadata = layers.get(name, ("", ""))
-            operations = mentions.operations(metadata) or mentions.operations(name)
+            operations = mentions.operations(metadata or region_metadata(artifact.parts[part], name))
+            operations = operations or mentions.operations(name)
             main = main_operations("", operations)
             kernels[name] = Kernel(name, main[0].kind if main else kind or "unknown", tuple(operations))
         fit = sum(bool(kernel.operations) for kernel in kernels.values()) / len(kernels)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from tracemark.formats.escaping import escaped
 from tracemark.formats.locations import Refusal
 from tracemark.formats.signature import TensorSpec
 from tracemark.ir import Module
@@ -36,7 +37,7 @@ class PartitionReport:
         lines = [f"{name}: {' -> '.join(parts)}" for name, parts in self.entry_points.items()]
         lines += [line for part in self.parts.values() for line in _part_lines(part)]
         lines += ["", f"{_counted(len(self.parts), 'part')}, {self.weight_bytes:,} bytes of weights"]
-        return "\n".join("".join(one if one.isprintable() else repr(one)[1:-1] for one in line) for line in lines)
+        return "\n".join(map(escaped, lines))
 
 
 def partition_report(module: Module) -> PartitionReport:

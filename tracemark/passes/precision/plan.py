@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Self
 
+from tracemark.formats.escaping import escaped
 from tracemark.formats.files import PathLike, map_file, path_text, replacing
 from tracemark.passes.precision.plan_format import PlanContents, decode_plan, encode_plan
 
@@ -37,7 +38,7 @@ class Plan:
         for (location, precision), reasons in sorted(groups.items(), key=lambda item: _in_source_order(item[0][0])):
             lines.append(f"{location}  {precision}")
             lines += [f"    {reason}{_listed(modules)}" for reason, modules in reasons.items()]
-        return "\n".join(lines)
+        return "\n".join(map(escaped, lines))
 
 
 def _in_source_order(location: str) -> tuple[str, int, str]:
