@@ -134,7 +134,7 @@ def test_a_plan_is_refused_for_weights_that_it_would_get_wrong(name, message):
         at(plan, exported)
 
 
-@pytest.mark.parametrize("block", [None, 16, 128])
+@pytest.mark.parametrize("block", [None, 0, 16, 128])
 def test_the_simulation_rounds_activations_as_the_kernel_does(block, tmp_path):
     layer, x = nn.Linear(256, 64).requires_grad_(False), torch.randn(16, 256)
     x[:, 0], layer.weight[:, 0] = 100, 0

@@ -52,7 +52,7 @@ def test_a_rule_for_an_entry_point(tmp_path):
         (lambda: Policy("fp16", [Rule("fp16", module="absent", force=True)]), "matches no op"),
         (lambda: Policy("fp32", [Rule("fp16", module="norm")]), "stays in fp32, as .*; add force"),
         (lambda: Policy("fp32", [Rule("int8", module="norm")]), "no op with a weight to quantise.*gather, linear"),
-        (lambda: Policy("int4", block_size=24), "one of 16, 32"),
+        (lambda: Policy("int4", block_size=24), "one of 0, 16, 32"),
         (lambda: Policy("int8", convert_io=True), "convert_io needs"),
         (lambda: Policy("int8", budget=Budget(min_cosine=0.9)), "needs samples"),
         (lambda: Policy("int8", samples={"other": [tokens(1, 2)]}), "lists by: main"),

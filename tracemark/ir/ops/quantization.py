@@ -159,9 +159,10 @@ class QuantizedGather:
 
     @staticmethod
     def decompose(b: Builder, indices: Value, codes: Value, scales: Value, *, bits: int, activations: str) -> Value:
-        if bits == 8 and codes.dtype == torch.int8 and scales.rank == 1:
-            picked = b.cast(b.gather(codes, indices, axis=0), scales.dtype)
-            return b.build("mul", picked, b.unsqueeze(b.gather(scales, indices, axis=0), -1)).result
+        if bits == 8 and codes.dtype == torch.int8:
+            picked, factors = b.cast(b.gather(codes, indices, axis=0), scales.dtype), b.gather(scales, indices, axis=0)
+            blocks = b.reshape(picked, (*factors.shape, codes.type.numel // scales.type.numel))
+            return b.reshape(b.mul(blocks, b.unsqueeze(factors, -1)), picked.shape)
         # ONNX's Gather takes neither int4 nor fp8.
         return b.build("gather", b.dequantize(codes, scales, axis=scales.rank - 1, bits=bits), indices, axis=0).result
 

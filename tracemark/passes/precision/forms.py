@@ -61,7 +61,7 @@ class FormBuilder:
     def _quantized(
         self, weight: Constant, form: Quantization, calibration: Calibration, floats: torch.dtype, bias: Value | None
     ) -> tuple[Constant, Constant]:
-        block = quantizers.block_for(form, self.block_size) if weight.type.rank == 2 else None
+        block = quantizers.block_for(form, self.block_size, weight.type.shape[1]) if weight.type.rank == 2 else None
         # A tied table has no bias, and must get the same codes.
         known = bias and weight not in self.tables and bias.constant
         in_units = quantizers.in_units(known, _scale(calibration.input_peak, form)) if known else None

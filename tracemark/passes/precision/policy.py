@@ -12,7 +12,7 @@ from tracemark.formats.places import Place, is_within
 from tracemark.ir import Op
 from tracemark.passes.precision.formats import FLOATS, check_name
 
-BLOCK_SIZES = (16, 32, 64, 128)
+BLOCK_SIZES = (0, 16, 32, 64, 128)
 SELECTORS = ("entrypoint", "module", "kind", "line")
 
 
@@ -99,7 +99,7 @@ class Policy:
     """Each is a tuple of arguments, or a dict by input name. Several entry points take a list each, by name."""
     budget: Budget | None = None
     block_size: int | None = None
-    """How many weights share a scale. By default 32 in int4, and a whole row in int8."""
+    """How many weights share a scale. By default 32 in int4 and 64 in int8, which also takes 0 for a whole row."""
     convert_io: bool = False
     """Whether float inputs, outputs and states take the precision too."""
 
@@ -113,7 +113,10 @@ class Policy:
             raise UsageError("budget takes a tracemark.precision.Budget, and needs samples to measure on")
         if self.block_size is not None and (type(self.block_size) is not int or self.block_size not in BLOCK_SIZES):
             raise UsageError(f"the block size must be one of {', '.join(map(str, BLOCK_SIZES))}")
-        if self.block_size and not {"int8", "int4"} & {self.precision, *(rule.precision for rule in self.rules)}:
+        if self.block_size is not None and not {"int8", "int4"} & {
+            self.precision,
+            *(rule.precision for rule in self.rules),
+        }:
             raise UsageError("only int8 and int4 have a block size")
         if self.convert_io and self.precision not in FLOATS:
             raise UsageError(f"convert_io needs one of {', '.join(FLOATS)} as the precision, not {self.precision}")

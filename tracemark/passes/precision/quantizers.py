@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from tracemark.errors import ConversionError
-from tracemark.ir import TensorType
+from tracemark.ir import Dim, TensorType
 from tracemark.ir.constants import Constant, Recipe, Stored
 from tracemark.ir.ops.quantization import FP8
 from tracemark.passes.precision.formats import QUANTIZATIONS, Quantization
 from tracemark.passes.precision.survey import Site
 
-DEFAULT_INT4_BLOCK = 32
+_INT4_BLOCK = 32
+_INT8_BLOCK = 64
 
 _CHUNK_ELEMENTS = 1 << 18
 _WIDEST_SCALE_RATIO = 1 << 12
@@ -22,11 +23,13 @@ _INT4_CLIPPINGS = (7.0, 7.4, 7.8, 8.2, 8.7)
 """What a block's peak may be divided by. With so few codes it often pays to clip the peak."""
 
 
-def block_for(form: Quantization, asked: int | None) -> int | None:
+def block_for(form: Quantization, asked: int | None, width: Dim) -> int | None:
     """Only weights that are expanded before they are multiplied can have several scales in a row."""
     if form.activations != "float" or form.codes == FP8:
         return None
-    return asked or (DEFAULT_INT4_BLOCK if form.bits == 4 else None)
+    if form.bits == 4:
+        return asked or _INT4_BLOCK
+    return (asked or None) if asked is not None or width % _INT8_BLOCK else _INT8_BLOCK
 
 
 def misfit(site: Site, name: str, block_size: int | None) -> str | None:
@@ -36,7 +39,7 @@ def misfit(site: Site, name: str, block_size: int | None) -> str | None:
         return (
             f"{name} has no form for a convolution" if form.bits == 4 or form.activations in ("row", "tensor") else None
         )
-    block = block_for(form, block_size)
+    block = block_for(form, block_size, width)
     return f"its rows of {width} do not divide into blocks of {block}" if block and width % block else None
 
 
