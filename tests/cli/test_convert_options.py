@@ -41,6 +41,17 @@ def test_a_bundle_with_a_file_a_precision_and_no_records(convert):
     assert b"embedding" not in Path("bare.onnx").read_bytes()
 
 
+def test_engines_with_a_profile_and_a_precision(convert):
+    pytest.importorskip("tensorrt_rtx")
+    options = "-o engines --to tensorrt --precision fp16 --compute-capability 8.9 --strict"
+    code, printed = convert(options)
+    assert (code, "ids_dim0" in printed, Path("engines").exists()) == (1, True, False), printed
+    code, printed = convert(f"{options} --profile ids=1x1,2x8,4x64")
+    assert (code, verify("engines").format) == (0, "tensorrt"), printed
+    (part,) = json.loads(Path("engines/manifest.json").read_text())["parts"]
+    assert (part["config"]["compute_capabilities"], "fp16" in part["config"]["precisions"]) == ([89], True)
+
+
 def test_weights_come_from_a_checkpoint(convert, tracemark):
     stored = {f"ema.{name}": tensor for name, tensor in language()[0].state_dict().items()}
     save_file(stored | {"ema.stale.bias": torch.ones(1), "optimizer.step": torch.ones(1)}, "w.safetensors")
