@@ -79,9 +79,9 @@ def convert(
         raise typer.BadParameter("it must end in .tmk or .onnx, unless --to is given", param_hint="--output")
     if save_plan and precision is None:
         raise typer.BadParameter("there is no plan without --precision", param_hint="--save-plan")
-    settings = Settings(
-        compute_capabilities=engines.parse_compute_capabilities(compute_capabilities),
-        workspace=engines.parse_workspace(workspace),
+    settings = engines.parse_settings(
+        compute_capabilities,
+        workspace,
         tf32=tf32,
         narrow_float64=narrow_float64,
         guess_profiles=guess_profiles,

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tracemark.backends.tensorrt.pipeline.outcomes import ComponentResult, PipelineError
-from tracemark.backends.tensorrt.settings import PRECISIONS, Settings
+from tracemark.backends.tensorrt.settings import PRECISIONS
 from tracemark.cli import tensorrt_options as options
 from tracemark.cli.options import JsonFlag
 from tracemark.cli.terminal import show, show_json
@@ -36,9 +36,9 @@ def engines(
 ) -> None:
     """Build a TensorRT engine for each component of a pipeline. Exits with 1 unless every one has its engine."""
     parsed_profiles = options.parse_profiles(profiles)
-    settings = Settings(
-        compute_capabilities=options.parse_compute_capabilities(compute_capabilities),
-        workspace=options.parse_workspace(workspace),
+    settings = options.parse_settings(
+        compute_capabilities,
+        workspace,
         tf32=tf32,
         narrow_float64=narrow_float64,
         guess_profiles=guess_profiles,

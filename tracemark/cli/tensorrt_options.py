@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from tracemark.backends.tensorrt.settings import Profiles
+from tracemark.backends.tensorrt.settings import Profiles, Settings
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 _SHAPE = r"-?\d{1,19}(?:x\d{1,19})*"
@@ -33,6 +33,12 @@ StrictFlag = Annotated[
     bool, typer.Option("--strict", help="For TensorRT: fail on refused ops, instead of leaving them to ONNX Runtime.")
 ]
 LibraryOption = Annotated[str | None, typer.Option(help="tensorrt_rtx or tensorrt, where both are installed.")]
+
+
+def parse_settings(compute_capabilities: Sequence[str] | None, workspace: str | None, **plain: Any) -> Settings:
+    """`plain` has the fields that need no parsing."""
+    capabilities = parse_compute_capabilities(compute_capabilities)
+    return Settings(compute_capabilities=capabilities, workspace=parse_workspace(workspace), **plain)
 
 
 def parse_profiles(texts: Sequence[str] | None) -> Profiles:

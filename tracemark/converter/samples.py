@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import torch
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
+from tracemark.converter.arrays import to_tensor
 from tracemark.converter.interface import user_inputs
 from tracemark.errors import InputError, UsageError
 from tracemark.ir import Module
@@ -41,22 +40,16 @@ def bound_samples(
                 )
             except InputError as error:
                 raise InputError(f"sample {number} for {name!r} does not fit: {error}") from None
-            bound.append((name, entry_arguments(module, name, arrays)))
+            bound.append((name, _entry_arguments(module, name, arrays)))
     return bound
 
 
-def entry_arguments(module: Module, name: str, arrays: Mapping[str, Array]) -> Tensors:
+def _entry_arguments(module: Module, name: str, arrays: Mapping[str, Array]) -> Tensors:
     """States have their initial values."""
     return tuple(
-        as_tensor(arrays[argument.name]) if argument.name in arrays else module.states[argument.name].tensor()
+        to_tensor(arrays[argument.name]) if argument.name in arrays else module.states[argument.name].tensor()
         for argument in module.entry_points[name].graph.arguments
     )
-
-
-def as_tensor(array: Array) -> torch.Tensor:
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(np.array(array).view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(np.array(array))
 
 
 def _flattened(program: ExportedProgram, sample: Any) -> list[Any]:

@@ -7,10 +7,10 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
+from tracemark.converter.arrays import to_array, to_tensor
 from tracemark.converter.interface import user_inputs
 from tracemark.debugging.comparing.eager_run import EagerRun, InlinedGraph
 from tracemark.debugging.comparing.models import EagerModel
-from tracemark.debugging.comparing.tensors import to_array, to_tensor
 from tracemark.debugging.probing.subject import Subject
 from tracemark.errors import UsageError
 from tracemark.ir.constants import memory_key

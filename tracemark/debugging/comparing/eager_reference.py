@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from tracemark.converter.arrays import to_array, to_tensor
 from tracemark.converter.origins import OriginReader
 from tracemark.debugging.comparing import leeway, pairing
 from tracemark.debugging.comparing.eager_inputs import Wiring, refuse_model
 from tracemark.debugging.comparing.eager_run import Call, EagerRun, InlinedGraph, tensors_in, written_tensors
 from tracemark.debugging.comparing.models import EagerModel, module_outputs
 from tracemark.debugging.comparing.reference import Expectation, Run, Stored, output_label
-from tracemark.debugging.comparing.tensors import to_array, to_tensor
 from tracemark.debugging.probing.subject import Subject
 from tracemark.errors import ExecutionError
 from tracemark.ir.constants import holds_data

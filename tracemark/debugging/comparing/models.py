@@ -14,6 +14,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.dynamic_shapes import _IntWrapper
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from tracemark.converter.arrays import to_array, to_tensor
 from tracemark.converter.binding import bind_weights
 from tracemark.converter.capture import export
 from tracemark.converter.converter import Converter
@@ -24,7 +25,6 @@ from tracemark.converter.offers import Weights, checked_weights
 from tracemark.converter.program import Program
 from tracemark.converter.retracing import without_transforms
 from tracemark.converter.stand_ins import program_tensors
-from tracemark.debugging.comparing.tensors import to_array, to_tensor
 from tracemark.debugging.feeding import Arguments
 from tracemark.errors import ConversionError, ExecutionError, InputError, UsageError
 from tracemark.formats import size_expressions

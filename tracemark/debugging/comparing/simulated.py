@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
+from tracemark.converter.arrays import to_array, to_tensor
 from tracemark.converter.program import Program
 from tracemark.debugging.attribution import fx_values
-from tracemark.debugging.comparing.tensors import to_array, to_tensor
 from tracemark.debugging.probing.subject import Execution, Role, Tensor
 from tracemark.errors import UsageError
 from tracemark.formats.artifact import Artifact
