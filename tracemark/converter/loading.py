@@ -3,7 +3,6 @@
 import importlib
 import os
 import sys
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,8 @@ import torch
 from torch.export import ExportedProgram
 
 from tracemark.converter.converter import Converter
-from tracemark.errors import ArtifactError, UsageError
+from tracemark.converter.saved_programs import load_saved_program
+from tracemark.errors import UsageError
 
 
 def load_converter(model: str) -> Converter:
@@ -23,7 +23,7 @@ def load_model(model: str) -> tuple[Converter, torch.nn.Module | None]:
     """The same, with the module when the factory gives one."""
     source, _, function = model.rpartition(":")
     is_factory = not os.path.exists(model) and source and function.isidentifier()
-    match _call_factory(source, function) if is_factory else _load_saved(model):
+    match _call_factory(source, function) if is_factory else load_saved_program(model):
         case Converter() as converter:
             return converter, None
         case ExportedProgram() as program:
@@ -35,21 +35,6 @@ def load_model(model: str) -> tuple[Converter, torch.nn.Module | None]:
     raise UsageError(
         f"{model} must return an ExportedProgram, a Converter, (module, args) or (module, args, dynamic_shapes)"
     )
-
-
-def _load_saved(path: str) -> ExportedProgram:
-    if not os.path.isfile(path):
-        raise ArtifactError(f"there is no file {path}; a model is a .pt2 file or module:function")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if not any(
-                name.endswith(("archive_format", "serialized_exported_program.json")) for name in archive.namelist()
-            ):
-                raise ValueError("it holds no exported program")
-        with open(path, "rb") as file:
-            return torch.export.load(file)
-    except Exception as error:
-        raise ArtifactError(f"{path} is not a program saved by torch.export.save: {error}") from error
 
 
 def _call_factory(source: str, function: str) -> Any:
