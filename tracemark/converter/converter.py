@@ -17,6 +17,7 @@ from tracemark.converter.offers import Weights, checked_weights
 from tracemark.converter.optimization import Precision, optimize
 from tracemark.converter.program import Program, ir_dumper
 from tracemark.converter.source_texts import merged_sources
+from tracemark.converter.state_pairs import StatePairs, checked_pairs, pair_states
 from tracemark.converter.states import declare_states
 from tracemark.errors import ConversionError, TracemarkError, UsageError
 from tracemark.formats.files import PathLike
@@ -33,6 +34,7 @@ class Converter:
     def __init__(self) -> None:
         self._requests: dict[str, Request] = {}
         self._weights: dict[str, Weights] = {}
+        self._state_pairs: dict[str, StatePairs] = {}
         self._lowerings: dict[object, Lowering] = {}
 
     def add_exported_program(
@@ -43,11 +45,13 @@ class Converter:
         input_names: Sequence[str] | None = None,
         output_names: Sequence[str] | None = None,
         state_names: Sequence[str] | Mapping[str, str] | None = None,
+        state_pairs: StatePairs | None = None,
         weights: Weights | None = None,
     ) -> Self:
         """Add an entry point. The program and its weights are read when needed, and never changed.
 
         `state_names` names the buffers that the program writes to, in order or by their names in the module.
+        `state_pairs` makes a state of each input that it names, whose next value is the output it gives for it.
         `weights` are as for `convert`, for this entry point alone.
         """
         if not isinstance(program, ExportedProgram):
@@ -62,8 +66,10 @@ class Converter:
         for names in (input_names, output_names, None if isinstance(state_names, Mapping) else state_names):
             if isinstance(names, str) or not isinstance(names, Sequence | None):
                 raise UsageError(f"input_names, output_names and state_names take a list of names, not {names!r}")
+        pairs = checked_pairs(state_pairs)
         if (given := checked_weights(weights)) is not None:
             self._weights[entrypoint_name] = given
+        self._state_pairs[entrypoint_name] = pairs
         self._requests[entrypoint_name] = Request(program, entrypoint_name, input_names, output_names, state_names)
         return self
 
@@ -78,6 +84,7 @@ class Converter:
         input_names: Sequence[str] | None = None,
         output_names: Sequence[str] | None = None,
         state_names: Sequence[str] | Mapping[str, str] | None = None,
+        state_pairs: StatePairs | None = None,
         weights: Weights | None = None,
     ) -> Self:
         """Export a module with `tracemark.export` and add it as an entry point."""
@@ -95,6 +102,7 @@ class Converter:
             input_names=input_names,
             output_names=output_names,
             state_names=state_names,
+            state_pairs=state_pairs,
             weights=weights,
         )
 
@@ -137,6 +145,7 @@ class Converter:
             raise refusal_error(refusals)
         sources = merged_sources(one.sources for one in imported)
         module = Module({one.entry.name: one.entry for one in imported}, declare_states(imported), sources)
+        module.states |= pair_states([one.entry for one in imported], self._state_pairs, module.states)
         if empty := [name for name, entry in module.entry_points.items() if not entry.outputs]:
             raise ConversionError(f"the entry point {empty[0]!r} returns no tensor and writes to none")
         verify(module)

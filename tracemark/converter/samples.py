@@ -7,12 +7,13 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
-from tracemark.converter.arrays import to_tensor
+from tracemark.converter.arrays import to_array, to_tensor
 from tracemark.converter.interface import user_inputs
 from tracemark.errors import InputError, UsageError
 from tracemark.ir import Module
 from tracemark.ir.interpreter import Tensors
 from tracemark.runtime.inputs import Array, InputChecker
+from tracemark.runtime.states import fitted
 
 
 def bound_samples(
@@ -46,10 +47,10 @@ def bound_samples(
 
 def _entry_arguments(module: Module, name: str, arrays: Mapping[str, Array]) -> Tensors:
     """States have their initial values."""
-    return tuple(
-        to_tensor(arrays[argument.name]) if argument.name in arrays else module.states[argument.name].tensor()
-        for argument in module.entry_points[name].graph.arguments
-    )
+    entry = module.entry_points[name]
+    states = {one: to_array(module.states[one].tensor()) for one in entry.input_names if one not in arrays}
+    arrays = {**arrays, **fitted(entry.signature(), arrays, states)}
+    return tuple(to_tensor(arrays[one]) for one in entry.input_names)
 
 
 def _flattened(program: ExportedProgram, sample: Any) -> list[Any]:

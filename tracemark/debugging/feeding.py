@@ -13,7 +13,7 @@ from tracemark.formats.signature import Route, Signature
 from tracemark.runtime.executor import EngineOptions
 from tracemark.runtime.inputs import Array, InputChecker
 from tracemark.runtime.model import Model
-from tracemark.runtime.session import initial_value
+from tracemark.runtime.states import fitted, initial_states
 
 Inputs: TypeAlias = Sequence[Any] | Mapping[str, Any] | PathLike
 """Arrays or tensors by position or by name, or the path of an .npz file."""
@@ -34,13 +34,14 @@ def bind_inputs(signature: Signature, arguments: Arguments, states: Mapping[str,
     """Checked arrays for every input. Those that the arguments leave out come from `states`."""
     args = [leaf for one in arguments[0] for _, leaf in _flattened("", one)]
     kwargs = {name: leaf for key, one in arguments[1].items() for name, leaf in _flattened(key, one)}
-    left_out = [spec.name for spec in signature.inputs[len(args) :] if spec.name not in kwargs]
-    kwargs |= {name: states[name].copy() for name in left_out if name in states}
-    return InputChecker(signature, signature.inputs).check(args, kwargs)
-
-
-def initial_states(artifact: Artifact) -> dict[str, Array]:
-    return {state.spec.name: initial_value(state) for state in artifact.states}
+    own = [spec for spec in signature.inputs if spec.name not in states]
+    by_position = (own if len(args) <= len(own) else signature.inputs)[: len(args)]
+    left_out = [spec.name for spec in signature.inputs if spec not in by_position and spec.name not in kwargs]
+    kept = {name: states[name].copy() for name in left_out if name in states}
+    checker = InputChecker(signature, [spec for spec in signature.inputs if spec.name not in kept])
+    given = checker.check(args, kwargs)
+    arrays = given | fitted(signature, given, kept)
+    return InputChecker(signature, signature.inputs).check((), arrays)
 
 
 def route_inputs(artifact: Artifact, route: Route, inputs: Inputs) -> dict[str, Array]:

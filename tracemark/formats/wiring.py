@@ -38,12 +38,21 @@ def _fits(given: TensorSpec | None, wanted: TensorSpec) -> bool:
 
 def _update_faults(signature: Signature, states: Iterable[TensorSpec]) -> Iterator[str]:
     inputs = {spec.name: spec for spec in signature.inputs}
-    for state in states:
-        if (taken := inputs.get(state.name)) and (taken.dtype, taken.shape) != (state.dtype, state.shape):
+    known = {state.name: state for state in states}
+    for name, state in known.items():
+        if (taken := inputs.get(name)) and not fits_state(taken, state):
             yield f"it takes {taken}, but the state is {state}"
     for output in signature.outputs:
-        if output.updates is not None and output.updates not in inputs:
+        if output.updates in known and not fits_state(output, known[output.updates]):
+            yield f"it gives {output}, but the state is {known[output.updates]}"
+        elif output.updates is not None and output.updates not in known and output.updates not in inputs:
             yield f"the output {output.name!r} updates {output.updates!r}, which is no input"
+
+
+def fits_state(spec: TensorSpec, initial: TensorSpec) -> bool:
+    """An axis on which a state starts with length 0 can take any length."""
+    sizes = zip(spec.shape, initial.shape, strict=False)
+    return _fits(spec, initial) and all(first in (0, size) for size, first in sizes)
 
 
 def _condition_faults(signature: Signature) -> Iterator[str]:

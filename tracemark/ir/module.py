@@ -65,7 +65,7 @@ class EntryPoint:
 class Module:
     entry_points: dict[str, EntryPoint] = field(default_factory=dict)
     states: dict[str, Constant] = field(default_factory=dict)
-    """Initial values. An entry point's argument that has one of these names is that state."""
+    """Initial values, with length 0 on each axis that can vary. An argument with one of these names is that state."""
     sources: dict[str, SourceFile] = field(default_factory=dict)
     routes: dict[str, Route] = field(default_factory=dict)
     """Once the module is partitioned, its entry points are the parts, and these are what callers see."""

@@ -2,10 +2,11 @@
 
 from tracemark.errors import IRError
 from tracemark.formats.signature import Route, TensorSpec
+from tracemark.formats.wiring import fits_state
 from tracemark.ir.attributes import symbols_in
 from tracemark.ir.dims import Symbol
 from tracemark.ir.graph import Graph, Op, User, Value, infer_types
-from tracemark.ir.module import EntryPoint, Module
+from tracemark.ir.module import EntryPoint, Module, tensor_spec
 from tracemark.ir.types import TensorType, check
 
 
@@ -58,11 +59,17 @@ def _verify_interface(module: Module, entry: EntryPoint) -> None:
     if len(entry.outputs) != len(entry.graph.results):
         raise IRError(f"{len(entry.outputs)} outputs are named, but the graph has {len(entry.graph.results)}")
     for output, result in zip(entry.outputs, entry.graph.results, strict=True):
-        if output.updates and (output.updates not in inputs or inputs[output.updates].conflicts_with(result.type)):
+        if output.updates in module.states:
+            _verify_state(module, output.updates, result.type)
+        elif output.updates and (output.updates not in inputs or inputs[output.updates].conflicts_with(result.type)):
             raise IRError(f"output {output.name!r} updates no input of its type")
-    for name, initial in module.states.items():
-        if name in inputs and inputs[name] != initial.type:
-            raise IRError(f"state {name!r} differs in type from its initial value")
+    for name in inputs.keys() & module.states.keys():
+        _verify_state(module, name, inputs[name])
+
+
+def _verify_state(module: Module, name: str, type: TensorType) -> None:
+    if not fits_state(tensor_spec(name, type), tensor_spec(name, module.states[name].type)):
+        raise IRError(f"state {name!r} differs in type from its initial value")
 
 
 def _verify_graph(graph: Graph, visible: set[Value], known_sizes: set[Symbol]) -> None:

@@ -8,10 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tracemark.errors import ArtifactError, InputError
-from tracemark.formats import size_expressions
-from tracemark.formats.signature import Signature, SizeRange, TensorSpec
-from tracemark.formats.size_expressions import Formula
+from tracemark.errors import InputError
+from tracemark.formats.signature import Signature, TensorSpec
+from tracemark.runtime.sizes import Shapes, SizeChecker
 
 Array: TypeAlias = NDArray[Any]
 
@@ -21,46 +20,30 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(getattr(import_module("ml_dtypes"), name) if name in ("bfloat16", "float8_e4m3fn") else name)
 
 
-class _Expression:
-    def __init__(self, text: str) -> None:
-        try:
-            tree = size_expressions.parse(text)
-            self.value: Formula = size_expressions.formula(tree)
-        except ValueError as error:
-            raise ArtifactError(f"the artifact is damaged: {error}") from error
-        self.text = text
-        self.names = sorted(size_expressions.names_in(tree))
-
-
 class InputChecker:
     def __init__(self, signature: Signature, inputs: Sequence[TensorSpec], has_engines: bool = False) -> None:
-        # An engine's profile can be narrower than the export's range.
-        self._made = "built" if has_engines else "exported"
+        """The signature's other inputs are states."""
         self.specs = {spec.name: spec for spec in inputs}
         self._inputs = {spec.name: (spec, numpy_dtype(spec.dtype)) for spec in inputs}
         self._written = {spec.updates for spec in signature.outputs}
-        self._ranges = {size.name: size for size in signature.sizes}
-        self._values = [
-            (size.input, size.name) for size in signature.sizes if size.input in self._inputs and size.input
-        ]
-        self._derived = {
-            size: _Expression(size)
-            for spec in inputs
-            for size in spec.shape
-            if isinstance(size, str) and size not in self._ranges
-        }
-        self._conditions = [(_Expression(one.expression), one.reason) for one in signature.conditions]
+        self._sizes = SizeChecker(signature, {spec.name for spec in signature.inputs} - self.specs.keys(), has_engines)
+        self._values = [name for name in self._sizes.sizes_by_value if name in self.specs]
         self._accepted: object = None
 
     def check(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Array]:
         """The arrays by input name."""
         given = _bind(self.specs, args, kwargs)
         arrays = {name: self._as_array(spec, dtype, given[name]) for name, (spec, dtype) in self._inputs.items()}
-        sizes = [array.shape for array in arrays.values()], [arrays[name].item() for name, _ in self._values]
+        sizes = [array.shape for array in arrays.values()], [arrays[name].item() for name in self._values]
         if sizes != self._accepted:
-            self._check_sizes(arrays)
+            self.check_sizes(arrays, {})
             self._accepted = sizes
         return arrays
+
+    def check_sizes(self, arrays: Mapping[str, Array], states: Shapes) -> dict[str, int]:
+        """Gives the named sizes that the arrays and the shapes of the states determine."""
+        shapes = {name: array.shape for name, array in arrays.items()}
+        return self._sizes.check({**shapes, **states}, {name: arrays[name].item() for name in self._values})
 
     def _as_array(self, spec: TensorSpec, dtype: np.dtype[Any], given: Any) -> Array:
         array = given if type(given) is np.ndarray else _convert(spec, dtype, given)
@@ -76,56 +59,6 @@ class InputChecker:
         ):
             raise InputError(f"input {spec.name!r} is written to by the model, so a writable array is expected")
         return array
-
-    def _check_sizes(self, arrays: Mapping[str, Array]) -> None:
-        sizes: dict[str, int] = {}
-        sources: dict[str, str] = {}
-        found: list[tuple[str, str, int | str, int]] = []
-        for name, array in arrays.items():
-            axes = enumerate(zip(self._inputs[name][0].shape, array.shape, strict=True))
-            found += [(name, f"size {size} on axis {axis}", expected, size) for axis, (expected, size) in axes]
-        found += [(name, f"the value {arrays[name]}", size, arrays[name].item()) for name, size in self._values]
-        for name, what, expected, size in sorted(found, key=lambda one: one[2] in self._derived):
-            unknown = [one for one in self._names_in(expected) if one not in sizes]
-            problem = self._mismatch(expected, size, sizes, sources)
-            if problem:
-                raise InputError(f"input {name!r} has {what}, but {problem}")
-            sources.update(dict.fromkeys(unknown, f"input {name!r} has {what}"))
-        for condition, reason in self._conditions:
-            if not _holds(condition, sizes):
-                facts = " and ".join(f"{sources[name]} ({name})" for name in condition.names if name in sources)
-                raise InputError(f"{facts}, but {condition.text} is expected, as {reason}")
-
-    def _names_in(self, expected: int | str) -> list[str]:
-        if isinstance(expected, int):
-            return []
-        return self._derived[expected].names if expected in self._derived else [expected]
-
-    def _mismatch(
-        self, expected: int | str, size: int, sizes: dict[str, int], sources: Mapping[str, str]
-    ) -> str | None:
-        """Says what was expected instead of `size`, or else records the named size that it determines."""
-        if isinstance(expected, int):
-            return None if size == expected else f"{expected} is expected"
-        derived = self._derived.get(expected)
-        names = self._names_in(expected)
-        if all(name in sizes for name in names):
-            wanted = derived.value(sizes) if derived else sizes[expected]
-            return None if size == wanted else f"{wanted} ({expected}) is expected, as {sources[names[0]]}"
-        name, value = names[0], size
-        if derived:
-            # torch.export allows only dimensions of the form scale * name + offset.
-            offset = derived.value({name: 0})
-            value, remainder = divmod(size - offset, derived.value({name: 1}) - offset)
-            if remainder:
-                return f"a size of the form {expected} is expected"
-        sizes[name] = value
-        allowed: SizeRange = self._ranges[name]
-        return (
-            None
-            if value in allowed
-            else f"the model was {self._made} for {f'{expected} with ' * bool(derived)}{name} {allowed}"
-        )
 
 
 def joint_inputs(checkers: Sequence[InputChecker]) -> dict[str, TensorSpec]:
@@ -166,13 +99,6 @@ def _bind(specs: Mapping[str, TensorSpec], args: Sequence[Any], kwargs: Mapping[
 
 def _listing(specs: Mapping[str, TensorSpec]) -> str:
     return f"{len(specs)}: {', '.join(specs)}" if specs else "none"
-
-
-def _holds(condition: _Expression, sizes: Mapping[str, int]) -> bool:
-    try:
-        return bool(condition.value(sizes))
-    except (ArithmeticError, ValueError):
-        return False
 
 
 def _from_torch(tensor: Any) -> Array:

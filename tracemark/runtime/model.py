@@ -16,7 +16,8 @@ from tracemark.formats.opening import open_artifact
 from tracemark.runtime.engine_executor import EngineExecutor, EngineUnavailable
 from tracemark.runtime.executor import EngineOptions, Executor, Provider
 from tracemark.runtime.pipeline import PartRunner, Pipeline
-from tracemark.runtime.session import Interface, Session, initial_value
+from tracemark.runtime.session import Interface, Session
+from tracemark.runtime.states import initial_states
 
 
 class Model(Session):
@@ -26,7 +27,7 @@ class Model(Session):
         self._debug_table, self._files = artifact.debug_table, artifact.user_files
         executors = _executors(artifact, options)
         self._pipelines = {route.signature.name: Pipeline(artifact, route, executors) for route in artifact.routes}
-        initial = {state.spec.name: initial_value(state) for state in artifact.states}
+        initial = initial_states(artifact)
         has_engines = any(part.engine for part in artifact.parts.values())
         interfaces = {one.signature.name: Interface.of(one.signature, initial, has_engines) for one in artifact.routes}
         super().__init__(interfaces, partial(_open_pipeline, self._pipelines), initial)

@@ -12,17 +12,12 @@ import numpy as np
 import onnxruntime as ort
 
 from tracemark.errors import UsageError
-from tracemark.formats.artifact import State
 from tracemark.formats.signature import Signature, TensorSpec
-from tracemark.runtime.inputs import Array, InputChecker, check_together, joint_inputs, numpy_dtype
+from tracemark.runtime.inputs import Array, InputChecker, check_together, joint_inputs
 from tracemark.runtime.pipeline import Pipeline, SharedRuns
+from tracemark.runtime.states import fitted
 
 _Result = TypeVar("_Result")
-
-
-def initial_value(state: State) -> Array:
-    shape = [int(size) for size in state.spec.shape]
-    return np.frombuffer(bytes(state.initial()), numpy_dtype(state.spec.dtype)).reshape(shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +28,7 @@ class Interface:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     states: tuple[str, ...]
+    uses_state: bool
     checker: InputChecker
 
     @staticmethod
@@ -40,7 +36,8 @@ class Interface:
         inputs = tuple(spec for spec in signature.inputs if spec.name not in states)
         outputs = tuple(spec for spec in signature.outputs if spec.updates is None)
         used = tuple(spec.name for spec in signature.inputs if spec.name in states)
-        return Interface(signature, inputs, outputs, used, InputChecker(signature, inputs, has_engines))
+        uses_state = bool(used) or any(spec.updates in states for spec in signature.outputs)
+        return Interface(signature, inputs, outputs, used, uses_state, InputChecker(signature, inputs, has_engines))
 
 
 class Session:
@@ -103,7 +100,7 @@ class Session:
 
     def _call(self, interface: Interface, inputs: dict[str, Array], control: ort.RunOptions | None) -> dict[str, Array]:
         pipeline = self._pipeline(interface.signature.name)
-        with self._lock if interface.states else nullcontext():
+        with self._lock if interface.uses_state else nullcontext():
             return self._run(pipeline, interface, inputs, control, None)
 
     def _call_together(
@@ -111,7 +108,7 @@ class Session:
     ) -> dict[str, dict[str, Array]]:
         pipelines = [self._pipeline(interface.signature.name) for interface in interfaces]
         shared = SharedRuns(pipelines)
-        with self._lock if any(interface.states for interface in interfaces) else nullcontext():
+        with self._lock if any(interface.uses_state for interface in interfaces) else nullcontext():
             return {
                 interface.signature.name: self._run(pipeline, interface, given, control, shared)
                 for pipeline, interface, given in zip(pipelines, interfaces, inputs, strict=True)
@@ -126,7 +123,10 @@ class Session:
         shared: SharedRuns | None,
     ) -> dict[str, Array]:
         outputs = {}
-        results = pipeline.run(inputs | {name: self._state[name] for name in interface.states}, control, shared)
+        states = fitted(interface.signature, inputs, {name: self._state[name] for name in interface.states})
+        if states:
+            interface.checker.check_sizes(inputs, {name: state.shape for name, state in states.items()})
+        results = pipeline.run(inputs | states, control, shared)
         for spec, result in zip(interface.signature.outputs, results, strict=True):
             if spec.updates is None:
                 # Another entry point may return the same array, or keep it as state.

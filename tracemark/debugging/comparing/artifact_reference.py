@@ -15,7 +15,7 @@ from tracemark.debugging.comparing.pairing import (
     same_place,
 )
 from tracemark.debugging.comparing.reference import Expectation, Run, Stored, output_label
-from tracemark.debugging.feeding import Arguments, bind_inputs, initial_states
+from tracemark.debugging.feeding import Arguments, bind_inputs
 from tracemark.debugging.probing.probe import Probe
 from tracemark.debugging.probing.subject import Role, Subject
 from tracemark.errors import InputError, UsageError
@@ -23,6 +23,7 @@ from tracemark.formats.artifact import Artifact
 from tracemark.formats.locations import Position
 from tracemark.formats.signature import Signature, TensorSpec
 from tracemark.runtime.inputs import Array, numpy_dtype
+from tracemark.runtime.states import initial_states
 
 _RANDOM = re.compile(r"Random.*|Bernoulli|Multinomial|Dropout")
 _STEPPED = ("Floor", "Ceil", "Round", "Sign", "Mod")

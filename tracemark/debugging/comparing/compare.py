@@ -10,13 +10,14 @@ from tracemark.debugging.comparing.checking import check_against
 from tracemark.debugging.comparing.comparison import Comparison
 from tracemark.debugging.comparing.reference import Reference
 from tracemark.debugging.comparing.tolerances import Limits
-from tracemark.debugging.feeding import Inputs, as_arguments, bind_inputs, initial_states
+from tracemark.debugging.feeding import Inputs, as_arguments, bind_inputs
 from tracemark.debugging.probing.probe import Probe
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.sources import Sources
 from tracemark.errors import UsageError
 from tracemark.formats.files import PathLike, map_file
 from tracemark.runtime.inputs import Array
+from tracemark.runtime.states import initial_states
 
 
 def compare(

@@ -45,11 +45,12 @@ class Wiring:
     def outputs(self) -> dict[str, Any]:
         """By the subject's name, the node that ends up with each output's value, or the number that it is."""
         specs = self._subject.signature.outputs
-        names = [spec.name for spec in specs if spec.updates is None]
         results = [one for spec, one in self._results if spec.kind == OutputKind.USER_OUTPUT and one is not None]
-        if len(names) != len(results):
-            refuse_model(f"it has {len(results)} outputs, and the artifact {len(names)}")
-        updated = {spec.name: self._nodes[spec.updates] for spec in specs if spec.updates}
+        # The model's own come first, those that are paired with a state among them.
+        names, writes = [spec.name for spec in specs[: len(results)]], specs[len(results) :]
+        if len(names) != len(results) or not all(spec.updates in self._nodes for spec in writes):
+            refuse_model(f"it has {len(results)} outputs, and the artifact {sum(not one.updates for one in specs)}")
+        updated = {spec.name: self._nodes[spec.updates] for spec in writes if spec.updates}
         return dict(zip(names, results, strict=True)) | {
             name: self._returned.get(node, node) for name, node in updated.items()
         }

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Collection, Mapping
 from functools import partial
+from itertools import compress
 
 import torch
 
@@ -104,7 +105,8 @@ class Assignment:
         for (name, inputs), reference in zip(self._samples, expected, strict=True):
             entry = copy.entry_points[name]
             given = [tensor.to(argument.dtype) for tensor, argument in zip(inputs, entry.graph.arguments, strict=True)]
-            own = sum(output.updates is None for output in entry.outputs) or None
-            outputs.append(interpreter.run(entry.graph, given, simulation)[:own])
-            wanted.append(reference[:own])
+            own = [output.updates is None for output in entry.outputs]
+            scored = own if any(own) else [True] * len(own)
+            outputs.append(tuple(compress(interpreter.run(entry.graph, given, simulation), scored)))
+            wanted.append(tuple(compress(reference, scored)))
         return measure(self._policy.budget, [name for name, _ in self._samples], outputs, wanted)

@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 import torch
 
-from tracemark.errors import ConversionError
-from tracemark.ir import Module, Op, Value, interpreter
+from tracemark.errors import ConversionError, InputError
+from tracemark.ir import EntryPoint, Module, Op, Value, interpreter
 from tracemark.ir.interpreter import Tensors
 from tracemark.passes.precision.choice import Calibration
 from tracemark.passes.precision.formats import QUANTIZATIONS
@@ -16,6 +16,7 @@ from tracemark.passes.precision.ranges import finite_peak
 from tracemark.passes.precision.simulation import Simulation
 from tracemark.passes.precision.survey import Site
 from tracemark.progress import progress
+from tracemark.runtime.sizes import SizeChecker
 
 Samples: TypeAlias = Sequence[tuple[str, Tensors]]
 """An entry point's name with a tensor for each of its arguments, states included."""
@@ -41,16 +42,26 @@ class _Channels:
 
 
 def with_carried_states(module: Module, samples: Samples) -> Samples:
-    """Each sample starts from the state that those before it left, as calls on one session do."""
+    """Each sample starts from the state that those before it left, as calls on one session do, if it fits that."""
     states: dict[str, torch.Tensor] = {}
     carried = []
     for name, inputs in samples if module.states else ():
         entry = module.entry_points[name]
-        inputs = tuple(states.get(one.name, given) for one, given in zip(entry.graph.arguments, inputs, strict=True))
+        continued = tuple(states.get(one, given) for one, given in zip(entry.input_names, inputs, strict=True))
+        inputs = continued if _fits(entry, continued) else inputs
         results = zip(entry.outputs, interpreter.run(entry.graph, inputs), strict=True)
         states |= {output.updates: result for output, result in results if output.updates in module.states}
         carried.append((name, inputs))
     return carried or samples
+
+
+def _fits(entry: EntryPoint, inputs: Tensors) -> bool:
+    shapes = {name: tuple(tensor.shape) for name, tensor in zip(entry.input_names, inputs, strict=True)}
+    try:
+        SizeChecker(entry.signature()).check(shapes, {})
+    except InputError:
+        return False
+    return True
 
 
 def observe(planner: Planner, samples: Samples, simulation: Simulation) -> Observations:

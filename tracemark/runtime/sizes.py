@@ -1,0 +1,99 @@
+"""Checks the sizes of one call's tensors against those that an entry point was exported for."""
+
+from collections.abc import Collection, Mapping
+from typing import TypeAlias
+
+from tracemark.errors import ArtifactError, InputError
+from tracemark.formats import size_expressions
+from tracemark.formats.signature import Signature
+from tracemark.formats.size_expressions import Formula
+
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+
+
+class _Expression:
+    def __init__(self, text: str) -> None:
+        try:
+            tree = size_expressions.parse(text)
+            self.value: Formula = size_expressions.formula(tree)
+        except ValueError as error:
+            raise ArtifactError(f"the artifact is damaged: {error}") from error
+        self.text = text
+        self.names = sorted(size_expressions.names_in(tree))
+
+
+class SizeChecker:
+    def __init__(self, signature: Signature, states: Collection[str] = (), has_engines: bool = False) -> None:
+        # An engine's profile can be narrower than the export's range.
+        self._made = "built" if has_engines else "exported"
+        self._states = states
+        self._shapes = {spec.name: spec.shape for spec in signature.inputs}
+        self._ranges = {size.name: size for size in signature.sizes}
+        self.sizes_by_value = {size.input: size.name for size in signature.sizes if size.input}
+        """The named sizes that are the values of 0-d inputs, by input."""
+        self._derived = {
+            size: _Expression(size)
+            for shape in self._shapes.values()
+            for size in shape
+            if isinstance(size, str) and size not in self._ranges
+        }
+        self._conditions = [(_Expression(one.expression), one.reason) for one in signature.conditions]
+
+    def check(self, shapes: Shapes, values: Mapping[str, int]) -> dict[str, int]:
+        """Gives the named sizes. What depends on a tensor that is left out is not checked."""
+        sizes: dict[str, int] = {}
+        sources: dict[str, str] = {}
+        # A cache has many tensors of one shape, and the first can stand for them all.
+        distinct: dict[object, str] = {}
+        for name, shape in shapes.items():
+            distinct.setdefault((self._shapes[name], shape), name)
+        found: list[tuple[str, str, int | str, int]] = [
+            (name, f"size {size} on axis {axis}", expected, size)
+            for name in distinct.values()
+            for axis, (expected, size) in enumerate(zip(self._shapes[name], shapes[name], strict=True))
+            if expected != size
+        ]
+        found += [(name, f"the value {value}", self.sizes_by_value[name], value) for name, value in values.items()]
+        for name, what, expected, size in sorted(found, key=lambda one: one[2] in self._derived):
+            fact = f"{'state' if name in self._states else 'input'} {name!r} has {what}"
+            if problem := self._mismatch(expected, size, sizes, sources):
+                raise InputError(f"{fact}, but {problem}")
+            sources |= dict.fromkeys(sizes.keys() - sources.keys(), fact)
+        for condition, reason in self._conditions:
+            if all(name in sizes for name in condition.names) and not _holds(condition, sizes):
+                facts = " and ".join(f"{sources[name]} ({name})" for name in condition.names)
+                raise InputError(f"{facts}, but {condition.text} is expected, as {reason}")
+        return sizes
+
+    def _mismatch(
+        self, expected: int | str, size: int, sizes: dict[str, int], sources: Mapping[str, str]
+    ) -> str | None:
+        """Says what was expected instead of `size`, or else records the named size that it determines."""
+        if isinstance(expected, int):
+            return f"{expected} is expected"
+        derived = self._derived.get(expected)
+        names = derived.names if derived else [expected]
+        if all(name in sizes for name in names):
+            wanted = derived.value(sizes) if derived else sizes[expected]
+            facts = " and ".join(sources[name] for name in names)
+            return None if size == wanted else f"{wanted} ({expected}) is expected, as {facts}"
+        if len(names) > 1:
+            return None
+        name, value = names[0], size
+        if derived:
+            # torch.export allows only dimensions of the form scale * name + offset.
+            offset = derived.value({name: 0})
+            value, remainder = divmod(size - offset, derived.value({name: 1}) - offset)
+            if remainder:
+                return f"a size of the form {expected} is expected"
+        sizes[name] = value
+        if value in self._ranges[name]:
+            return None
+        return f"the model was {self._made} for {f'{expected} with ' * bool(derived)}{name} {self._ranges[name]}"
+
+
+def _holds(condition: _Expression, sizes: Mapping[str, int]) -> bool:
+    try:
+        return bool(condition.value(sizes))
+    except (ArithmeticError, ValueError):
+        return False

@@ -1,0 +1,37 @@
+"""The values that states start from."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tracemark.formats.artifact import Artifact
+from tracemark.formats.signature import Signature
+from tracemark.runtime.inputs import Array, numpy_dtype
+
+
+def initial_states(artifact: Artifact) -> dict[str, Array]:
+    return {
+        state.spec.name: np.frombuffer(bytes(state.initial()), numpy_dtype(state.spec.dtype)).reshape(
+            [int(size) for size in state.spec.shape]
+        )
+        for state in artifact.states
+    }
+
+
+def fitted(signature: Signature, inputs: Mapping[str, Array], states: Mapping[str, Array]) -> dict[str, Array]:
+    """The states, where each that has no elements is made zeros of the sizes that the inputs share with it.
+
+    An axis that the entry point changes, as a cache's length, keeps its size.
+    """
+    if all(state.size for state in states.values()):
+        return dict(states)
+    shapes = {spec.name: spec.shape for spec in signature.inputs}
+    updated = {spec.updates: spec.shape for spec in signature.outputs}
+    known = {size: given for name, one in inputs.items() for size, given in zip(shapes[name], one.shape, strict=False)}
+
+    def zeros(name: str, state: Array) -> Array:
+        axes = zip(shapes[name], updated.get(name, shapes[name]), state.shape, strict=True)
+        shape = [old if isinstance(old, int) else known.get(old, now) if old == new else now for old, new, now in axes]
+        return np.zeros(shape, state.dtype)
+
+    return {name: state if state.size else zeros(name, state) for name, state in states.items()}
