@@ -48,7 +48,7 @@ def _sources(records: Sequence[DebugInfoRecord], known: Mapping[str, SourceFile]
     files = {name: known.get(name, SourceFile("")) for name in sorted(numbers)}
     if embed and (missing := [name for name, file in files.items() if not file.lines]):
         message = f"the text that was exported is not at hand, and so is not embedded, for {', '.join(missing)}"
-        warnings.warn(message, TracemarkWarning, stacklevel=5)
+        warnings.warn(message, TracemarkWarning, stacklevel=6)
     return {
         name: SourceFile(file.sha256, {n: file.lines[n] for n in sorted(numbers[name]) if embed and n in file.lines})
         for name, file in files.items()

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from tracemark.converter.binding import bind_weights
 from tracemark.converter.capture import export
 from tracemark.converter.extensions import user_lowerings
+from tracemark.converter.garbage import collecting_young_only
 from tracemark.converter.importer import Request, import_program
 from tracemark.converter.lowering import LOWERINGS, Lowering
 from tracemark.converter.offers import Weights, checked_weights
@@ -127,6 +128,7 @@ class Converter:
             return error.refusals
         return ()
 
+    @collecting_young_only()
     def convert(
         self, *, precision: Precision | None = None, weights: Weights | None = None, dump_ir: PathLike | None = None
     ) -> Program:

@@ -38,6 +38,7 @@ from tracemark.formats.locations import Origin, Refusal
 from tracemark.formats.signature import Condition
 from tracemark.formats.source_files import SourceFile
 from tracemark.ir import Dim, EntryPoint, Graph, Output, Shape, Symbol, TensorType, Value, dims
+from tracemark.ir.attributes import symbols_in
 from tracemark.ir.constants import Constant, Stored, holds_data, memory_key
 from tracemark.ir.ops.creation import INDEX_SCALAR
 from tracemark.ir.refusals import Unsupported
@@ -101,6 +102,7 @@ class _Importer:
         self.b = LoweringBuilder(self.context)
         self.origins = OriginReader(self.program.graph_module)
         self.lifted: dict[object, tuple[LiftedTensor, Reference]] = {}
+        self.given_sizes: set[Symbol] = set()
 
     def run(self) -> Imported:
         specs = self.program.graph_signature.input_specs
@@ -130,6 +132,7 @@ class _Importer:
             return getattr(spec.arg, "value", None)
         if isinstance(example, torch.Tensor) and spec.kind == InputKind.USER_INPUT and example.layout == torch.strided:
             type = TensorType(example.dtype, _shape(self.sizes, example))
+            self.given_sizes.update(symbols_in(type))
             return Reference(self.context.graph.add_argument(type, self.input_names[node]))
         if isinstance(example, torch.SymInt | int):
             return self._int_input(node, example)
@@ -140,9 +143,8 @@ class _Importer:
         size = self.sizes.size(example)
         assert size is not None
         self.b.origins = (self.origins(node),)
-        known = {symbol for one in self.context.graph.arguments for dim in one.shape for symbol in dims.symbols(dim)}
-        known.update(symbol for op in self.context.graph for symbol in op.binds)
-        if isinstance(dims.as_atom(size), Symbol) and not dims.symbols(size) & known:
+        if isinstance(symbol := dims.as_atom(size), Symbol) and symbol not in self.given_sizes:
+            self.given_sizes.add(symbol)
             self.b.bind_size(argument, binds=(size,))
         else:
             self.b.require(self.b.equal(argument, size), message=f"expected the input {argument.name} to equal {size}")
@@ -214,7 +216,7 @@ class _Importer:
                 "give each its own tensor, or use tracemark.export"
             )
         for message in messages:
-            warnings.warn(message, TracemarkWarning, stacklevel=6)
+            warnings.warn(message, TracemarkWarning, stacklevel=7)
 
 
 def update_output(names: Names, updated: str, value: Value, fallback: Origin) -> Output:

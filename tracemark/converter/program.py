@@ -13,6 +13,7 @@ from tracemark.backends.bundle import write_bundle
 from tracemark.backends.emission import emit_build
 from tracemark.backends.onnx.file import write_onnx
 from tracemark.backends.onnx.targets import default_opset, named_target, onnx_target
+from tracemark.converter.garbage import collecting_young_only
 from tracemark.errors import UsageError
 from tracemark.formats.files import PathLike, path_text, replacing
 from tracemark.ir import Module
@@ -75,6 +76,7 @@ class Program:
         """The parts with their inputs, outputs and weights, and what fell back and why. Nothing is written."""
         return partition_report(self._module)
 
+    @collecting_young_only()
     def save_onnx(
         self,
         path: PathLike,
@@ -99,6 +101,7 @@ class Program:
         opset = default_opset(alone) if opset is None else opset
         write_onnx(self._emitted(alone, onnx_target(target, opset), opset, debug), name, path, external_data)
 
+    @collecting_young_only()
     def save_asset(
         self,
         path: PathLike,
@@ -125,6 +128,7 @@ class Program:
         container = partial(write_engine_asset, path_text(path), emit if onnx_fallback else None)
         write_engines(self._module, self._manager, container, profiles, tensorrt, debug)
 
+    @collecting_young_only()
     def save_bundle(
         self,
         folder: PathLike,

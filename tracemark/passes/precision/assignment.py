@@ -87,7 +87,7 @@ class Assignment:
             decisions[key] = Decision(choices[op], asked.precision, f"{where.file_name}:{where.line}" if where else "")
         if not policy.rules and not any(one.precision == policy.precision for one in choices.values()):
             message = f"no op takes {policy.precision}; print(program.precision_plan) says why"
-            warnings.warn(message, TracemarkWarning, stacklevel=6)
+            warnings.warn(message, TracemarkWarning, stacklevel=7)
         return PlanContents(policy, decisions, str(accuracy or "")), choices
 
     def _trial(
