@@ -2,13 +2,14 @@
 
 A plain export is not functional: a write through one tensor shows in all that share its memory. So each FX tensor is a
 `Reference`. A view remembers the IR ops that lead to it from its base. Reading it after the base has changed replays
-those ops; writing to it runs them backwards.
+those ops. A write stays in the view until something else in that memory is read, and then runs them backwards. So a
+long chain of views costs only the distance between one access and the next.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
 
 from tracemark.converter.schemas import changes_view_in_place, is_composite
+from tracemark.formats.locations import Origin
 from tracemark.ir import Builder, Op, Value, dims
 from tracemark.ir.ops.indexing import scatter_slices
 from tracemark.ir.refusals import Unsupported
@@ -31,37 +33,95 @@ class _View:
     base_value: Value
     steps: Sequence[Op] | None
     """None when the view is not a rearrangement of its base's elements."""
-    shares_memory: Callable[[], bool]
+    shares_memory: Callable[[], bool] | None
+    """None once it is certain to."""
+    may_repeat: bool
+    """Whether these steps, or those that lead to the base, can show one element twice."""
 
 
 class Reference:
-    __slots__ = ("_value", "_view", "was_written")
+    __slots__ = ("_ahead", "_current_views", "_is_current", "_value", "_view", "_writer", "was_written")
 
     def __init__(self, value: Value, view: _View | None = None) -> None:
         self._value = value
         self._view = view
+        self._is_current = view is None  # if not, a base may have changed since this was last read
+        self._current_views: list[Reference] = []
+        self._ahead: Reference | None = None  # the view that holds, or leads to, a write that this has yet to get
+        self._writer: tuple[Origin, ...] = ()
         self.was_written = False
 
     def read(self, b: Builder) -> Value:
-        view = self._view
-        if view and (base := view.base.read(b)) is not view.base_value and self._is_view():
-            self._value = view.base_value = base
-            for step in _known_steps(view):
-                self._value = _replay(Builder(b.graph, step.origins), step, self._value)
+        if self._is_current and not self._ahead:
+            return self._value
+        outdated, base = [], self
+        while base._view and not base._is_current:
+            outdated.append((base, base._view))
+            base = base._view.base
+        base._collect_write(b)
+        for reference, view in reversed(outdated):
+            reference._follow_base(b, view)
         return self._value
 
-    def write(self, b: Builder, value: Value, steps: Sequence[Op] = ()) -> None:
-        """Write to the whole tensor, or to the view that the steps make of it."""
-        self.was_written = True
-        if self._view and self._is_view():
-            self._view.base.write(b, value, [*_known_steps(self._view), *steps])
-        else:
-            self._value = _write_through(b, self._value, steps, value)
+    def write(self, b: Builder, value: Value) -> None:
+        target, steps = self, list[Op]()
+        # Only the whole chain can tell which copy of a repeated element was written.
+        while (view := target._shared_view()) and view.may_repeat:
+            target, steps = view.base, [*_known_steps(view), *steps]
+        target._value, target._writer = _write_through(b, target.read(b), steps, value), b.origins
+        target.was_written = True
+        target._outdate_views()
+        while (view := target._shared_view()) and view.base._ahead is not target:
+            _known_steps(view)
+            view.base._outdate_views(spared=target)
+            view.base._ahead, view.base.was_written = target, True
+            target = view.base
 
-    def _is_view(self) -> bool:
-        if self._view and not self._view.shares_memory():
-            self._view = None
-        return self._view is not None
+    def view(
+        self, value: Value, result: Value, steps: Sequence[Op] | None, probe: Callable[[], bool] | None
+    ) -> "Reference":
+        """`result` was made from `value`, which was read from this. The probe tells whether they share memory."""
+        may_repeat = bool(self._view and self._view.may_repeat) or any(map(_may_repeat, steps or ()))
+        return Reference(result, _View(self, value, steps, probe, may_repeat))
+
+    def _shared_view(self) -> _View | None:
+        if self._view and (probe := self._view.shares_memory):
+            self._view.shares_memory = None
+            if not probe():
+                self._view = None
+        return self._view
+
+    def _follow_base(self, b: Builder, view: _View) -> None:
+        if view.base._value is not view.base_value and self._shared_view():
+            value = view.base._value
+            for step in _known_steps(view):
+                value = _replay(Builder(b.graph, step.origins), step, value)
+            self._value, view.base_value = value, view.base._value
+        self._is_current = True
+        view.base._current_views.append(self)
+
+    def _collect_write(self, b: Builder) -> None:
+        chain = [self]
+        while ahead := chain[-1]._ahead:
+            chain.append(ahead)
+        for written in reversed(chain[1:]):
+            view = written._view
+            assert view is not None
+            base = view.base
+            base._ahead, base._writer = None, written._writer
+            value = _write_through(Builder(b.graph, base._writer), base._value, _known_steps(view), written._value)
+            base._value = view.base_value = value
+
+    def _outdate_views(self, spared: "Reference | None" = None) -> None:
+        pending, self._current_views = self._current_views, [spared] if spared else []
+        while pending:
+            if (reference := pending.pop()) is not spared and reference._view:
+                pending += reference._current_views
+                reference._is_current, reference._current_views = False, []
+
+
+def _may_repeat(step: Op) -> bool:
+    return step.kind == "expand" or (step.kind == "gather" and step.operands[1].rank > 0)
 
 
 def _known_steps(view: _View) -> Sequence[Op]:
@@ -79,7 +139,7 @@ def _write_through(b: Builder, base: Value, steps: Sequence[Op], value: Value) -
     if not steps:
         return value
     step = steps[0]
-    if step.kind == "expand" or (step.kind == "gather" and step.operands[1].rank and len(steps) > 1):
+    if _may_repeat(step) and (step.kind == "expand" or len(steps) > 1):
         # An element may show twice, and a copy that later steps leave out must not overwrite it. The whole chain,
         # applied to the elements' own positions, says where each value goes.
         positions = b.reshape(b.iota(dims.product(base.shape)), base.shape)
@@ -103,8 +163,8 @@ def _write_through(b: Builder, base: Value, steps: Sequence[Op], value: Value) -
 
 def overwrite_view(b: Builder, base: Value, view: Value, source: Value) -> Value:
     """The base after `source` is assigned to a view that was just built from it."""
-    steps = _steps_between(base, view)
-    assert steps is not None
+    start, steps = _view_steps(view, {base})
+    assert start is base
     return _write_through(b, base, steps, b.expand(b.cast(source, base.dtype), view.shape))
 
 
@@ -118,29 +178,26 @@ def reference_to(
     is_declared = op.is_view or changes_view_in_place(op)
     if not is_declared and not is_composite(op):
         return Reference(result)
-    views = []
-    for argument, base, value in arguments:
-        steps = _steps_between(value, result)
-        if steps is not None or (is_declared and len(arguments) == 1):
-            # Dropout hands back its input in eager, although tracing shows a copy.
-            is_certain = (
-                ("dropout" in op.name() and result is value) or not is_composite(op) or changes_view_in_place(op)
-            )
-            probe = cache(lambda argument=argument: _shares_memory(node, index, argument))
-            views.append(_View(base, value, steps, (lambda: True) if is_certain else probe))
-    if len(views) > 1:
-        views = [view for view in views if view.shares_memory()]
-    return Reference(result, views[0] if views else None)
+    sources = {value: (argument, base) for argument, base, value in reversed(arguments)}
+    value, found = _view_steps(result, sources)
+    steps = found if value in sources else None
+    if steps is None:
+        if not is_declared or len(arguments) > 1:
+            return Reference(result)
+        (value,) = sources
+    argument, base = sources[value]
+    # Dropout hands back its input in eager, although tracing shows a copy.
+    is_certain = (result is value and "dropout" in op.name()) or not is_composite(op) or changes_view_in_place(op)
+    return base.view(value, result, steps, None if is_certain else partial(_shares_memory, node, index, argument))
 
 
-def _steps_between(base: Value, view: Value) -> list[Op] | None:
+def _view_steps(view: Value, bases: Container[Value]) -> tuple[Value, list[Op]]:
+    """The first of the bases, or else of the values that are no view, behind this one, and the ops in between."""
     steps: list[Op] = []
-    while view is not base:
-        if view.op is None or view.op.kind not in _VIEW_KINDS:
-            return None
-        steps.insert(0, view.op)
+    while view not in bases and view.op and view.op.kind in _VIEW_KINDS:
+        steps.append(view.op)
         view = view.op.operands[0]
-    return steps
+    return view, steps[::-1]
 
 
 def _shares_memory(node: Node, index: int, argument: Node) -> bool:

@@ -49,13 +49,15 @@ def read(b: LoweringBuilder, tree: Any) -> Any:
 def _read_apart(b: LoweringBuilder, tree: Any) -> tuple[Any, dict[Reference, Value]]:
     """Like `read`, with a distinct value for each reference, so that a write to one clone cannot reach another."""
     values: dict[Reference, Value] = {}
+    taken: set[Value] = set()
 
     def value_of(leaf: Any) -> Any:
         if not isinstance(leaf, Reference):
             return leaf
         if leaf not in values:
             value = leaf.read(b)
-            values[leaf] = b.build("reshape", value, shape=value.shape).result if value in values.values() else value
+            values[leaf] = b.build("reshape", value, shape=value.shape).result if value in taken else value
+            taken.add(value)
         return values[leaf]
 
     return map_aggregate(tree, value_of), values
