@@ -21,7 +21,7 @@ def parsed(text, weights=None):
     """Each value is named as in the text, as an export would name it."""
     module = parse_module(text, weights)
     for op in (op for graph in module.graphs() for op in graph.walk() if op.results):
-        op.results[0].holds = (op.origins[0].fx_node,)
+        op.results[0].holds = [op.origins[0].fx_node]
     return Program(module, PassManager())
 
 

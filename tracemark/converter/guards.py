@@ -28,9 +28,14 @@ def read_guards(
     sources: Sequence[str], inputs: Inputs, symbols: Sequence[Symbol], axes: Callable[[], Sequence[Dim]]
 ) -> list[Guard]:
     sizes, guards = {symbol.name: symbol.dim for symbol in symbols}, []
+    seen: set[str] = set()
     for source in sources:
         try:
             expression = _SizeNamer(inputs).visit(size_expressions.parse(source))
+            # Inputs that share a size, as the layers of a cache do, repeat each guard on it.
+            if (text := ast.unparse(expression)) in seen:
+                continue
+            seen.add(text)
             size_expressions.formula(expression)
         except _NotAboutSizes:
             continue

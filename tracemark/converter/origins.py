@@ -2,18 +2,17 @@
 
 import linecache
 import re
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from tracemark.converter.capture import DIGESTS_KEY, MODULE_KEY, STACK_KEY
 from tracemark.converter.source_files import is_machinery, portable_name
 from tracemark.converter.source_texts import SourceEvidence
-from tracemark.formats.locations import Origin, Position, SourceLocation
+from tracemark.formats.locations import Origin, Position, SourceLocation, innermost_location
 
 _STRICT_ROOT = re.compile(r"^_export_root\.?")
 _TRACE_FRAME = re.compile(
@@ -35,49 +34,56 @@ class OriginReader:
         self._location = cache(self._recorded_location)
         self.sources = SourceEvidence((root.meta.get("custom") or {}).get(DIGESTS_KEY, {}))
         self._parse = cache(self._parse_trace)
+        self._target_name = cache(target_name)
         self._origins: dict[Node, Origin] = {}
-        self._untraced: set[Node] = set()
+        self._stack = cache(self._recorded_stack)
+        self._nearest_traced = cache(self._spread_traces)
         self._root = self._read("forward", "forward", root.meta)
 
     def __call__(self, node: Node, enclosing: Origin | None = None) -> Origin:
         """A node with no trace of its own is derived from the nearest that has one, or from what is around it."""
         origin, around = self._own(node), enclosing or self._root
-        if not origin.call_stack and (nearest := self._nearest_traced(node) or around).call_stack:
-            origin = replace(nearest.derived(), torch_op=origin.torch_op, fx_node=origin.fx_node)
+        if not origin.call_stack and (nearest := self._nearest_traced(node.graph).get(node, around)).call_stack:
+            module = nearest.module_path, nearest.module_class
+            origin = Origin(origin.torch_op, origin.fx_node, *module, nearest.call_stack, Position.DERIVED)
         if not origin.module_class:
             return replace(origin, module_path=around.module_path, module_class=around.module_class)
         return origin
 
     def _own(self, node: Node) -> Origin:
         if node not in self._origins:
-            torch_op = target_name(node.target) if node.op == "call_function" else node.op
+            torch_op = self._target_name(node.target) if node.op == "call_function" else node.op
             self._origins[node] = self._read(torch_op, node.name, node.meta)
         return self._origins[node]
 
     def _read(self, torch_op: str, fx_node: str, meta: Mapping[str, Any]) -> Origin:
         custom = meta.get("custom") or {}
-        stack = tuple(self._location(*fields) for fields in custom.get(STACK_KEY, ()))
+        stack, position = self._stack(tuple(map(tuple, custom.get(STACK_KEY, ()))))
         modules = meta.get("nn_module_stack") or {"": ("", "")}
         path, owner = custom.get(MODULE_KEY) or next(reversed(modules.values()))
         path = _STRICT_ROOT.sub("", str(path))
-        origin = Origin(
-            torch_op, fx_node, path, str(owner), stack or self._parse(meta.get("stack_trace") or ""), Position.LINE
+        return Origin(
+            torch_op, fx_node, path, str(owner), stack or self._parse(meta.get("stack_trace") or ""), position
         )
-        is_exact = origin.source_location and origin.source_location.end_column
-        return replace(origin, position=Position.EXACT) if is_exact else origin
 
-    def _nearest_traced(self, node: Node) -> Origin | None:
-        seen, frontier = {node}, deque([node])
-        while frontier and node not in self._untraced:
-            current = frontier.popleft()
-            if self._own(current).call_stack:
-                return self._own(current)
-            for other in (*current.users, *current.all_input_nodes, current.next):
-                if other not in seen and other.op != "root":
-                    seen.add(other)
-                    frontier.append(other)
-        self._untraced |= seen
-        return None
+    def _spread_traces(self, graph: Graph) -> dict[Node, Origin]:
+        """For each node, the origin of the nearest that has a trace: a reader if there is a choice."""
+        nearest = {node: origin for node in graph.nodes if (origin := self._own(node)).call_stack}
+        waiting: Iterable[Node] = [node for node in graph.nodes if node not in nearest]
+        while waiting:
+            reached = {}
+            for node in waiting:
+                if source := next((one for one in _neighbours(node, node.next) if one in nearest), None):
+                    reached[node] = nearest[source]
+            nearest |= reached
+            around = {one for node in reached for one in _neighbours(node, node.prev)}
+            waiting = [node for node in around if node not in nearest and node.op != "root"]
+        return nearest
+
+    def _recorded_stack(self, frames: tuple[tuple[Any, ...], ...]) -> tuple[tuple[SourceLocation, ...], Position]:
+        stack = tuple(self._location(*fields) for fields in frames)
+        location = innermost_location(stack)
+        return stack, Position.EXACT if location and location.end_column else Position.LINE
 
     def _recorded_location(self, *fields: Any) -> SourceLocation:
         self.sources.mention(fields[0])
@@ -92,6 +98,10 @@ class OriginReader:
                     SourceLocation(name, int(found["line"]), _caret_column(found), function=found["function"])
                 )
         return tuple(reversed(frames))
+
+
+def _neighbours(node: Node, beside: Node) -> tuple[Node, ...]:
+    return *node.users, *node.all_input_nodes, beside
 
 
 def _caret_column(frame: re.Match[str]) -> int:

@@ -48,10 +48,10 @@ class ProgramWalker(Walker):
         if self.enclosing_bodies:
             return
         if isinstance(results, Value):
-            results.holds += (node.name,)
+            results.holds.append(node.name)
         for index, value in enumerate(results) if isinstance(results, list | tuple) else ():
             if isinstance(value, Value):
-                value.holds += (f"{node.name}:{index}",)
+                value.holds.append(f"{node.name}:{index}")
 
     def _stand_in(self, b: LoweringBuilder, expected: Any) -> Any:
         """Lets the walk go on past a refusal, to find the others."""

@@ -47,11 +47,18 @@ def lowering_arguments(
     op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """What a lowering gets: all the arguments but the storage options, by position unless they are keyword-only."""
-    bound = bind(op, args, kwargs)
-    kept = [one for one in parameters(op) if one.name not in _STORAGE_OPTIONS]
-    return [bound[one.name] for one in kept if not one.keyword_only], {
-        one.name: bound[one.name] for one in kept if one.keyword_only
-    }
+    positional, keywords = _lowered_parameters(op)
+    count = len(args)
+    return (
+        [args[index] if index < count else kwargs.get(one.name, one.default) for index, one in positional],
+        {one.name: args[index] if index < count else kwargs.get(one.name, one.default) for index, one in keywords},
+    )
+
+
+@cache
+def _lowered_parameters(op: OpOverload) -> tuple[list[tuple[int, Parameter]], list[tuple[int, Parameter]]]:
+    kept = [(index, one) for index, one in enumerate(parameters(op)) if one.name not in _STORAGE_OPTIONS]
+    return [pair for pair in kept if not pair[1].keyword_only], [pair for pair in kept if pair[1].keyword_only]
 
 
 @cache

@@ -1,6 +1,6 @@
 """Where an op came from. The compiler and the debug records share these types."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 
 
@@ -17,6 +17,11 @@ class SourceLocation:
 
     def __str__(self) -> str:
         return f"{self.file_name}:{self.line}" + (f":{self.column}" if self.column else "")
+
+
+def innermost_location(stack: tuple[SourceLocation, ...]) -> SourceLocation | None:
+    outside = (frame for frame in stack if not frame.file_name.startswith("torch/"))
+    return next(outside, stack[0] if stack else None)
 
 
 class Position(StrEnum):
@@ -45,12 +50,13 @@ class Origin:
     @property
     def source_location(self) -> SourceLocation | None:
         """The innermost frame outside torch, or inside it when there is no other."""
-        outside = (frame for frame in self.call_stack if not frame.file_name.startswith("torch/"))
-        return next(outside, self.call_stack[0] if self.call_stack else None)
+        return innermost_location(self.call_stack)
 
     def derived(self) -> "Origin":
         """The origin of an op that only serves this one, such as its shape arithmetic."""
-        return replace(self, position=Position.DERIVED)
+        return Origin(
+            self.torch_op, self.fx_node, self.module_path, self.module_class, self.call_stack, Position.DERIVED
+        )
 
     def __str__(self) -> str:
         where = self.source_location or f"FX node {self.fx_node}"

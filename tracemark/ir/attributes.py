@@ -31,10 +31,17 @@ def map_dims(value: Any, change: Callable[[SymDim], Dim]) -> Any:
 
 
 def symbols_in(value: Any) -> Iterator[Symbol]:
-    if isinstance(value, SymDim):
-        yield from value.symbols
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from symbols_in(item)
-    elif isinstance(value, TensorType):
-        yield from symbols_in(value.shape)
+    for dim in dims_in(value):
+        yield from dim.symbols
+
+
+def dims_in(*values: Any) -> list[SymDim]:
+    found: list[SymDim] = []
+    for value in values:
+        if type(value) is SymDim:
+            found.append(value)
+        elif type(value) is TensorType:
+            found += dims_in(*value.shape)
+        elif isinstance(value, tuple):
+            found += dims_in(*value)
+    return found

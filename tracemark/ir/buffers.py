@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 _LARGE_BYTES = 1 << 22
+_MOST_SHUFFLED_BYTES = 1 << 24
 
 
 def fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -21,10 +22,19 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     """The elements' bytes in row-major order: a view, if the tensor is contiguous."""
     flat = tensor.resolve_conj().resolve_neg()
     if not flat.is_contiguous():
-        # Into a contiguous tensor, torch transposes a matrix block by block.
-        flat = fresh(flat.shape, flat.dtype).copy_(flat)
+        flat = _contiguous(flat)
     # With one element or none, a contiguous tensor can still have a stride that `view` refuses.
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    is_transposed = tensor.ndim == 2 and tensor.T.is_contiguous()
+    if is_transposed and tensor.dtype == torch.float32 and tensor.nbytes <= _MOST_SHUFFLED_BYTES:
+        # Shuffling the channels of one channels-last pixel is a transposition, and torch's only vectorised one.
+        pixel = tensor.T.reshape(1, 1, 1, -1).permute(0, 3, 1, 2)
+        return torch.native_channel_shuffle(pixel, tensor.shape[1]).reshape(tensor.shape)
+    # Into a contiguous tensor, torch transposes a matrix block by block, which suits one that outgrows the cache.
+    return fresh(tensor.shape, tensor.dtype).copy_(tensor)
 
 
 def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:

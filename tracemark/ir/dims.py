@@ -10,13 +10,16 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 from tracemark.formats import size_expressions
 
 Bounds: TypeAlias = tuple[float, float]
+
+# A model does the same few sums in every layer, and an interned dimension is quick to look up.
+_remembered = lru_cache(maxsize=4096, typed=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,10 +110,10 @@ class SymDim:
         raise TypeError(f"the size {self} is not known until the model runs")
 
     def __add__(self, other: Dim) -> Dim:
-        return _collect([*self.terms, *terms_of(other)])
+        return _add(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        return _collect((_sorted(a + b), m * n) for a, m in self.terms for b, n in terms_of(other))
+        return _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -157,6 +160,16 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
         total[monomial] += factor
     kept = sorted(((m, f) for m, f in total.items() if f), key=lambda term: (-len(term[0]), list(map(str, term[0]))))
     return _intern(tuple(kept)) if kept and kept[0][0] else total[()]
+
+
+@_remembered
+def _add(left: SymDim, right: Dim) -> Dim:
+    return _collect([*left.terms, *terms_of(right)])
+
+
+@_remembered
+def _multiply(left: SymDim, right: Dim) -> Dim:
+    return _collect((_sorted(a + b), m * n) for a, m in left.terms for b, n in terms_of(right))
 
 
 def terms_of(dim: Dim) -> Terms:
@@ -219,6 +232,7 @@ def product(dims: Iterable[Dim]) -> Dim:
     return result
 
 
+@_remembered
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """Polynomial long division; None unless it leaves no remainder."""
     if divisor == 0:
@@ -240,6 +254,7 @@ def _split_multiples(dividend: Dim, divisor: int) -> tuple[Dim, Dim]:
     return whole, dividend - whole * divisor
 
 
+@_remembered
 def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
     if (quotient := exact_quotient(dividend, divisor)) is not None:
         return quotient
@@ -254,6 +269,7 @@ def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
     return whole + Call("//", _collect((m, f // common) for m, f in terms_of(rest)), divisor // common).dim
 
 
+@_remembered
 def _modulo(dividend: Dim, divisor: Dim) -> Dim:
     if exact_quotient(dividend, divisor) is not None:
         return 0

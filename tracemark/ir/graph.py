@@ -7,10 +7,11 @@ import torch
 
 from tracemark.errors import IRError
 from tracemark.formats.locations import Origin
-from tracemark.ir.attributes import Attributes, symbols_in
+from tracemark.ir.attributes import Attributes, dims_in, symbols_in
 from tracemark.ir.constants import Constant
 from tracemark.ir.definition import OpDef, as_tuple
-from tracemark.ir.dims import Symbol
+from tracemark.ir.dims import Symbol, SymDim
+from tracemark.ir.lineage import Lineage, Merged
 from tracemark.ir.types import Shape, TensorType
 
 Notes: TypeAlias = tuple[tuple[str, str], ...]
@@ -26,7 +27,7 @@ class Value:
         self.type = type
         self.op = op
         self.name = name
-        self.holds: tuple[str, ...] = ()  # the FX nodes whose result this is; "name:2" for one of several results
+        self.holds: list[str] = []  # the FX nodes whose result this is; "name:2" for one of several results
         self.users: dict[User, None] = {}  # a set that keeps its order, so that passes are deterministic
 
     @property
@@ -47,7 +48,7 @@ class Value:
 
     def redirect_users(self, other: "Value") -> None:
         for user in list(self.users):
-            user.set_operands([other if operand is self else operand for operand in user.operands])
+            user.replace_operand(self, other)
 
     def __repr__(self) -> str:
         return f"<{self.op.kind if self.op else self.name or 'argument'}: {self.type}>"
@@ -56,17 +57,37 @@ class Value:
 class User:
     """Something that reads values: an op, or the end of a graph."""
 
-    __slots__ = ("operands",)
+    __slots__ = ("_operands", "_replacements")
 
     def __init__(self, operands: Iterable[Value] = ()) -> None:
-        self.operands: tuple[Value, ...] = ()
-        self.set_operands(operands)
+        self._attach(operands)
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        if self._replacements:
+            final: dict[Value, Value] = {}
+            for old, new in reversed(self._replacements):
+                final[old] = final.get(new, new)
+            self._operands, self._replacements = tuple([final.get(one, one) for one in self._operands]), None
+        return self._operands
 
     def set_operands(self, operands: Iterable[Value]) -> None:
         for operand in self.operands:
             operand.users.pop(self, None)
-        self.operands = tuple(operands)
-        for operand in self.operands:
+        self._attach(operands)
+
+    def replace_operand(self, old: Value, new: Value) -> None:
+        """The operands catch up when they are next read, so that replacing each of thousands takes linear time."""
+        del old.users[self]
+        new.users[self] = None
+        if self._replacements is None:
+            self._replacements = []
+        self._replacements.append((old, new))
+
+    def _attach(self, operands: Iterable[Value]) -> None:
+        self._operands: tuple[Value, ...] = tuple(operands)
+        self._replacements: list[tuple[Value, Value]] | None = None
+        for operand in self._operands:
             operand.users[self] = None
 
 
@@ -76,13 +97,14 @@ class Op(User):
         "definition",
         "graph",
         "kind",
+        "lineage",
         "next",
         "notes",
-        "origins",
         "passes",
         "previous",
         "regions",
         "results",
+        "verified",
     )
 
     def __init__(
@@ -90,7 +112,7 @@ class Op(User):
         definition: OpDef,
         operands: Sequence[Value],
         attributes: Attributes,
-        origins: tuple[Origin, ...],
+        origins: Lineage,
         regions: tuple["Graph", ...] = (),
         types: Sequence[TensorType] | None = None,
     ) -> None:
@@ -102,7 +124,7 @@ class Op(User):
         self.definition = definition
         self.kind = definition.kind
         self.attributes = attributes
-        self.origins = origins
+        self.lineage = origins
         self.regions = regions
         self.results = tuple([Value(type, self) for type in types])
         self.passes: tuple[str, ...] = ()
@@ -110,9 +132,18 @@ class Op(User):
         self.graph: Graph | None = None
         self.previous: Op | None = None
         self.next: Op | None = None
+        self.verified: tuple[object, Sequence[SymDim]] | None = None  # the verifier's own memory of the op
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]
+
+    @property
+    def origins(self) -> tuple[Origin, ...]:
+        return self.lineage.origins() if isinstance(self.lineage, Merged) else self.lineage
+
+    @origins.setter
+    def origins(self, origins: tuple[Origin, ...]) -> None:
+        self.lineage = origins
 
     @property
     def result(self) -> Value:
@@ -135,19 +166,21 @@ class Op(User):
             yield from (value for op in region for value in op.reads())
             yield from region.results
 
+    def dims(self) -> list[SymDim]:
+        """The symbolic dimensions that the attributes and result types mention."""
+        return dims_in(*self.attributes.values(), *[result.type for result in self.results])
+
     def needed_sizes(self) -> set[Symbol]:
-        """The sizes that the attributes and result types mention."""
-        types = tuple(result.type for result in self.results)
-        return set(symbols_in((*self.attributes.values(), *types))).difference(self.binds)
+        return set().union(*[dim.symbols for dim in self.dims()]).difference(self.binds)
 
     def clone(self, copies: dict[Value, Value]) -> "Op":
         """A twin outside any graph. It reads the copies of its operands, and adds those of its results."""
         operands = [copies.get(operand, operand) for operand in self.operands]
-        regions = tuple(region.clone(copies) for region in self.regions)
-        twin = Op(self.definition, operands, self.attributes, self.origins, regions, [one.type for one in self.results])
-        twin.passes, twin.notes = self.passes, self.notes
+        regions = tuple([region.clone(copies) for region in self.regions])
+        twin = Op(self.definition, operands, self.attributes, self.lineage, regions, [one.type for one in self.results])
+        twin.passes, twin.notes, twin.verified = self.passes, self.notes, self.verified
         for result, copy in zip(self.results, twin.results, strict=True):
-            copies[result], copy.holds = copy, result.holds
+            copies[result], copy.holds = copy, result.holds.copy()
         return twin
 
     def __repr__(self) -> str:

@@ -9,6 +9,7 @@ from tracemark.formats.locations import Origin, Refusal
 from tracemark.ir.builder import Builder
 from tracemark.ir.definition import as_tuple
 from tracemark.ir.graph import Graph, Op, Value
+from tracemark.ir.lineage import last_origin, merged
 from tracemark.ir.refusals import Unsupported
 
 Rule: TypeAlias = Callable[[Builder, Op], Value | Sequence[Value] | None]
@@ -74,12 +75,12 @@ class Rewriter:
         Returns the ops that may now match differently, or None when the rule declined.
         """
         assert op.graph is not None
-        graph, anchor = op.graph, op.previous
+        graph, anchor, origin = op.graph, op.previous, last_origin(op.lineage)
         try:
-            replacement = rule(Builder(graph, op.origins, before=op), op)
+            replacement = rule(Builder(graph, (origin,), op), op)
         except Unsupported as error:
             replacement = None
-            self.refusals.append(Refusal(op.origins[-1], str(error)))
+            self.refusals.append(Refusal(origin, str(error)))
         if replacement is None and op.previous is anchor:
             return None
         built = _ops_between(graph, anchor, op)
@@ -96,7 +97,14 @@ class Rewriter:
         erased = self._erase_upwards(op, also_if_unused=built)
         created = [one for top in built if top.graph for one in (top, *(i for r in top.regions for i in r.walk()))]
         # A weight's op carries the origin of its first reader, which says nothing about this rewrite.
-        self._inherit(created, [one for one in reversed(erased) if one.kind != "constant" and one not in built] or [op])
+        scaffolding = set(built)
+        sources = [one for one in reversed(erased) if one.kind != "constant" and one not in scaffolding] or [op]
+        if _only_reorders(sources, created):
+            # A broadcast that sinks through a long chain would otherwise hand each op the origins of all before it.
+            self._inherit(created[:-1], [op])
+            self._inherit(created[-1:], sources)
+        else:
+            self._inherit(created, sources)
         for heir in created:
             heir.notes = heir.notes or op.notes
         return [*created, *readers, *(user for user in neighbours if isinstance(user, Op) and user.graph)]
@@ -141,14 +149,19 @@ class Rewriter:
         return erased
 
     def _inherit(self, heirs: Iterable[Op], sources: Sequence[Op]) -> None:
-        origins = tuple(dict.fromkeys(origin for source in sources for origin in source.origins))
+        lineage = merged([source.lineage for source in sources])
         passes = tuple(dict.fromkeys([*(name for source in sources for name in source.passes), self.pass_name]))
         for heir in heirs:
-            heir.origins, heir.passes = origins, passes
+            heir.lineage, heir.passes = lineage, passes
 
 
 def _conflict(old: Value, new: Value) -> bool:
     return old.type.conflicts_with(new.type)
+
+
+def _only_reorders(old: Sequence[Op], new: Sequence[Op]) -> bool:
+    """Whether the last of the old ops has changed places with the kind of op that made its operands."""
+    return len(new) == 2 and new[0].kind == old[-1].kind and {one.kind for one in old[:-1]} == {new[1].kind}
 
 
 def _is_dead(op: Op) -> bool:

@@ -1,10 +1,12 @@
 """Checks that a module is well formed: order, use lists, types, sizes, origins and the wiring of parts."""
 
+from collections.abc import Sequence
+
 from tracemark.errors import IRError
 from tracemark.formats.signature import Route, TensorSpec
 from tracemark.formats.wiring import fits_state
 from tracemark.ir.attributes import symbols_in
-from tracemark.ir.dims import Symbol
+from tracemark.ir.dims import Symbol, SymDim
 from tracemark.ir.graph import Graph, Op, User, Value, infer_types
 from tracemark.ir.module import EntryPoint, Module, tensor_spec
 from tracemark.ir.types import TensorType, check
@@ -73,23 +75,40 @@ def _verify_state(module: Module, name: str, type: TensorType) -> None:
 
 
 def _verify_graph(graph: Graph, visible: set[Value], known_sizes: set[Symbol]) -> None:
+    """What the graph defines is in the two sets only while it is being verified."""
     defined = list(graph.arguments)
+    bound = {size for argument in graph.arguments for size in symbols_in(argument.type)} - known_sizes
     visible.update(defined)
-    known_sizes = known_sizes.union(*(symbols_in(argument.type) for argument in graph.arguments))
+    known_sizes |= bound
     for op in graph:
         try:
             _verify_operands(op, visible)
-            _verify_origins(op)
             for region in op.regions:
                 _verify_graph(region, visible, known_sizes)
-            _verify_types(op, known_sizes)
+            if binds := op.binds:
+                bound |= set(binds) - known_sizes
+                known_sizes.update(binds)
+            for dim in _verified_dims(op):
+                if not dim.symbols <= known_sizes:
+                    unknown = min(map(str, dim.symbols - known_sizes))
+                    raise IRError(f"nothing before it gives a value to the size {unknown}")
         except IRError as error:
             raise IRError(f"{op}: {error}") from None
-        known_sizes.update(op.binds)
         visible.update(op.results)
         defined += op.results
     _verify_operands(graph.end, visible)
     visible.difference_update(defined)
+    known_sizes -= bound
+
+
+def _verified_dims(op: Op) -> Sequence[SymDim]:
+    """Verify the op by itself, unless it is just as it was when that was last done. Most passes change few ops."""
+    state = op.lineage, op.attributes, *[value.type for value in op.operands + op.results]
+    if op.verified is None or op.verified[0] != state or op.regions:
+        _verify_origins(op)
+        _verify_types(op)
+        op.verified = state, tuple(set(op.dims()))
+    return op.verified[1]
 
 
 def _verify_operands(user: User, visible: set[Value]) -> None:
@@ -110,10 +129,8 @@ def _verify_origins(op: Op) -> None:
             raise IRError("an origin has a placeholder for a location")
 
 
-def _verify_types(op: Op, known_sizes: set[Symbol]) -> None:
+def _verify_types(op: Op) -> None:
     stored = tuple([result.type for result in op.results])
     inferred = infer_types(op.definition, op.operands, op.attributes, op.regions)
     if stored != inferred and (len(stored) != len(inferred) or any(map(TensorType.conflicts_with, stored, inferred))):
         raise IRError(f"its results are typed {stored}, but its operands give {inferred}")
-    if unknown := op.needed_sizes() - known_sizes:
-        raise IRError(f"nothing before it gives a value to the size {min(map(str, unknown))}")

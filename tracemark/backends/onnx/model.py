@@ -90,7 +90,7 @@ def _debug_record(
 ) -> DebugInfoRecord:
     held: dict[str, tuple[str, ...]] = {}
     for value, name in tensors.items():
-        held[name] = held.get(name, ()) + value.holds
+        held[name] = (*held.get(name, ()), *value.holds)
     entries = cache(lambda items: metadata_entries(dict(items)))
 
     def record(op_id: int, node: Node) -> OperationRecord:

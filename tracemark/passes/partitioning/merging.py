@@ -25,7 +25,7 @@ def merge_parts(module: Module, rewriter: Rewriter, kept: EntryPoint, twin: Entr
     for op in reversed(list(kept.graph.walk())):
         if other := match.ops.get(op):
             # A value is the result of an FX node only if it is so in both exports.
-            holds = [tuple(n for n in a.holds if n in b.holds) for a, b in zip(op.results, other.results, strict=True)]
+            holds = [[n for n in a.holds if n in b.holds] for a, b in zip(op.results, other.results, strict=True)]
             rewriter.merge(other, op)
             for result, held in zip(op.results, holds, strict=True):
                 result.holds = held

@@ -36,7 +36,7 @@ def apply_choices(
         for old, new in zip(op.results, forms.build(b, op, op.operands, choice), strict=True):
             if new.dtype != old.dtype:
                 restorers.append(b.build("cast", new, dtype=old.dtype))
-                new.holds, new = old.holds, restorers[-1].result
+                new.holds, new = old.holds.copy(), restorers[-1].result
             results.append(new)
         return results
 
