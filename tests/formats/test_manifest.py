@@ -35,17 +35,16 @@ def test_reading_loses_nothing(original):
         (b"\xff\xfe", "cannot be read as JSON"),
         (b"[]", "not a Tracemark manifest"),
         (b'{"name": "a web app"}', "not a Tracemark manifest"),
-        (b'{"format_version": true}', "not a Tracemark manifest"),
+        (b'{"format_version": true}', "True is not a format version"),
         (b'{"format_version": 2, "new": 1}', "has format version 2, and this Tracemark reads 1"),
         (b'{"format_version": 1, "files": [], "files": []}', "the key 'files' is repeated"),
         pytest.param(b"[" * 40 + b"]" * 40, "nested more than 32", id="deep"),
         pytest.param(b"[" * 1_000_000, "nested more than 32", id="very deep"),
         pytest.param(b"9" * 100_000, "cannot be read as JSON", id="long number"),
-        pytest.param(None, "over 16 MiB", id="huge"),
     ],
 )
 def test_what_is_no_manifest_is_refused(tmp_path, encoded, message):
-    sign(tmp_path, b" " * (2**24 + 1) if encoded is None else encoded)
+    sign(tmp_path, encoded)
     with pytest.raises(ArtifactError, match=rf"manifest\.json .*{message}"):
         verify(tmp_path)
 

@@ -73,9 +73,12 @@ class Artifact:
     @cached_property
     def table(self) -> DebugTable:
         try:
-            return decode_debug_table(self.debug_table)
+            table = decode_debug_table(self.debug_table)
         except ArtifactError as error:
             raise ArtifactError(f"{self.path}: {error}") from error
+        if table.records and sorted(record.identifier for record in table.records) != sorted(self.parts):
+            raise ArtifactError(f"{self.path} is damaged: its debug records are not those of its parts")
+        return table
 
     def records(self) -> dict[str, DebugInfoRecord]:
         """By part. It is an error to have none."""

@@ -4,7 +4,6 @@ import hashlib
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from functools import partial
 
 import numpy as np
@@ -12,9 +11,16 @@ import numpy as np
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, State, StoredEngine, StoredGraph, StoredPart
 from tracemark.formats.asset_index import AssetIndex, OnnxFallback, PartEntry, Segment, decode_index, encode_index
+from tracemark.formats.asset_index import SegmentKind as SegmentKind
 from tracemark.formats.background import writing_behind
+from tracemark.formats.file_kinds import kind_note
 from tracemark.formats.files import PathLike, map_file, path_text, replacing
+from tracemark.formats.flat_buffers import MALFORMED, malformation
+from tracemark.formats.graph_checks import check_graph
+from tracemark.formats.index_faults import index_faults
+from tracemark.formats.limits import LARGEST_INDEX, check_size
 from tracemark.formats.signature import Route, TensorSpec
+from tracemark.formats.versions import check_version
 from tracemark.version import VERSION
 
 MAGIC = b"TMKA"
@@ -25,13 +31,6 @@ _VERSION = 1
 _HEADER = struct.Struct("<4sIQ32s")
 _DATA_ALIGNMENT = 4096
 _SEGMENT_ALIGNMENT = 64
-
-
-class SegmentKind(IntEnum):
-    WEIGHT = 0
-    GRAPH = 1
-    DEBUG_TABLE = 2
-    PLAN = 3
 
 
 def align(offset: int, alignment: int) -> int:
@@ -127,39 +126,45 @@ class Asset:
         return StoredPart.of_engine(self.path, part.signature, engine)
 
     def _graph(self, part: PartEntry) -> StoredGraph:
-        return StoredGraph(bytes(self.read(part.segment)), {DATA_LOCATION: self.data})
+        graph = StoredGraph(bytes(self.read(part.segment)), {DATA_LOCATION: self.data})
+        try:
+            check_graph(graph, part.signature)
+        except ValueError as error:
+            raise ArtifactError(f"{self.path} is damaged: in the graph {part.signature.name!r}, {error}") from error
+        return graph
 
     def _debug_table(self) -> int:
-        for number, segment in enumerate(self.index.segments):
-            if segment.kind == SegmentKind.DEBUG_TABLE:
-                return number
-        raise ArtifactError(f"{self.path} is damaged: it has no debug table")
+        return [segment.kind for segment in self.index.segments].index(SegmentKind.DEBUG_TABLE)
 
 
 def is_asset(path: PathLike) -> bool:
-    return map_file(path)[: len(MAGIC)] == MAGIC
+    """Or the start of one."""
+    return MAGIC.startswith(map_file(path)[: len(MAGIC)])
 
 
 def open_asset(path: PathLike) -> Asset:
     name, file = path_text(path), map_file(path)
-    if file[:4] != MAGIC:
-        raise ArtifactError(f"{name} is not a Tracemark asset")
-    if len(file) < _HEADER.size:
-        raise ArtifactError(f"{name} is cut short")
+    if not MAGIC.startswith(file[: len(MAGIC)]):
+        raise ArtifactError(f"{name} is not a Tracemark asset{kind_note(file)}")
+    _require_bytes(name, file, _HEADER.size)
     _, version, length, digest = _HEADER.unpack_from(file)
-    if version != _VERSION:
-        raise ArtifactError(f"{name} has format version {version}, and this Tracemark reads {_VERSION}")
-    encoded = file[_HEADER.size : _HEADER.size + length]
-    if len(encoded) < length:
-        raise ArtifactError(f"{name} is cut short")
-    if hashlib.sha256(encoded).digest() != digest:
-        raise ArtifactError(f"{name} is damaged: its index does not match its digest")
+    check_version(name, version, _VERSION)
+    index_end = _HEADER.size + length
     try:
-        index = decode_index(bytes(encoded))
-    except (struct.error, ValueError, TypeError, IndexError, AttributeError) as error:
-        raise ArtifactError(f"{name} is damaged: its index cannot be read ({error})") from error
-    data_start = align(_HEADER.size + length, _DATA_ALIGNMENT)
-    data = file[data_start:]
-    if any(segment.end > len(data) for segment in index.segments):
-        raise ArtifactError(f"{name} is cut short")
-    return Asset(name, index, data, file[_HEADER.size + length : data_start])
+        check_size("it", length, LARGEST_INDEX)
+        _require_bytes(name, file, index_end)
+        if hashlib.sha256(encoded := file[_HEADER.size : index_end]).digest() != digest:
+            raise ArtifactError(f"{name} is damaged: its index does not match its digest")
+        index = decode_index(encoded)
+    except MALFORMED as error:
+        raise ArtifactError(f"{name} is damaged: its index cannot be read, as {malformation(error)}") from error
+    data_start = align(index_end, _DATA_ALIGNMENT)
+    _require_bytes(name, file, data_start + max((segment.end for segment in index.segments), default=0))
+    if fault := next(index_faults(index), None):
+        raise ArtifactError(f"{name} is damaged: {fault}")
+    return Asset(name, index, file[data_start:], file[index_end:data_start])
+
+
+def _require_bytes(name: str, file: memoryview, needed: int) -> None:
+    if len(file) < needed:
+        raise ArtifactError(f"{name} is cut short: it has {len(file):,} bytes, and needs at least {needed:,}")

@@ -1,15 +1,27 @@
 """An asset's index as plain dataclasses, to and from its FlatBuffers form."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import flatbuffers
 import numpy as np
 
+from tracemark.formats.flat_buffers import MeteredBuffer
 from tracemark.formats.generated import asset_generated as schema
+from tracemark.formats.json_text import parse_json
 from tracemark.formats.signature import Condition, Route, Signature, SizeRange, Step, TensorSpec
+
+_DIGEST_BYTES = 32
+
+
+class SegmentKind(IntEnum):
+    WEIGHT = 0
+    GRAPH = 1
+    DEBUG_TABLE = 2
+    PLAN = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,47 +104,58 @@ def encode_index(index: AssetIndex) -> bytes:
     return bytes(builder.Output())
 
 
-def decode_index(data: bytes) -> AssetIndex:
+def decode_index(data: memoryview) -> AssetIndex:
+    """Raises one of `MALFORMED`. Unlike the generated `AssetT`, it stops at the first table that lacks a field."""
+
     def tensor(stored: Any) -> TensorSpec:
-        shape = tuple(int(size) if size.isdigit() else size.decode() for size in stored.shape)
-        return TensorSpec(
-            stored.name.decode(), stored.dtype.decode(), shape, stored.updates and stored.updates.decode()
-        )
+        shape = tuple(int(size) if size.isdigit() else size.decode() for size in _each(stored, "Shape"))
+        return TensorSpec(stored.Name().decode(), stored.Dtype().decode(), shape, _optional(stored.Updates()))
+
+    def size(stored: Any) -> SizeRange:
+        name, input = stored.Name().decode(), _optional(stored.Input())
+        return SizeRange(name, stored.Lower(), stored.Upper(), stored.Example(), input)
 
     def signature(stored: Any) -> Signature:
         return Signature(
-            stored.name.decode(),
-            tuple(map(tensor, stored.inputs)),
-            tuple(map(tensor, stored.outputs)),
-            tuple(
-                SizeRange(size.name.decode(), size.lower, size.upper, size.example, size.input and size.input.decode())
-                for size in stored.sizes
-            ),
-            tuple(Condition(one.expression.decode(), one.reason.decode()) for one in stored.conditions),
+            stored.Name().decode(),
+            tuple(map(tensor, _each(stored, "Inputs"))),
+            tuple(map(tensor, _each(stored, "Outputs"))),
+            tuple(map(size, _each(stored, "Sizes"))),
+            tuple(Condition(one.Expression().decode(), one.Reason().decode()) for one in _each(stored, "Conditions")),
         )
 
     def step(stored: Any) -> Step:
-        inputs, outputs = (tuple(name.decode() for name in side) for side in (stored.inputs, stored.outputs))
-        return Step(stored.part.decode(), inputs, outputs)
+        inputs, outputs = (tuple(name.decode() for name in _each(stored, side)) for side in ("Inputs", "Outputs"))
+        return Step(stored.Part().decode(), inputs, outputs)
 
     def route(stored: Any) -> Route:
-        return Route(signature(stored.signature), tuple(map(step, stored.steps)))
+        return Route(signature(stored.Signature()), tuple(map(step, _each(stored, "Steps"))))
 
     def part(stored: Any) -> PartEntry:
-        settings = None if stored.engineSettings is None else dict(json.loads(stored.engineSettings))
-        return PartEntry(signature(stored.signature), stored.segment, settings)
+        settings = None if (text := stored.EngineSettings()) is None else dict(parse_json(text).items())
+        return PartEntry(signature(stored.Signature()), stored.Segment(), settings)
 
-    def fallback(stored: Any) -> OnnxFallback:
-        return OnnxFallback(tuple(map(part, stored.parts)), tuple(map(route, stored.entryPoints)), stored.debugTable)
+    def segment(stored: Any) -> Segment:
+        digest = stored.Sha256AsNumpy()[:_DIGEST_BYTES].tobytes()
+        return Segment(stored.Kind(), stored.Name().decode(), stored.Offset(), stored.Length(), digest)
 
-    asset = schema.AssetT.InitFromPackedBuf(data)
+    def wiring(stored: Any) -> tuple[tuple[PartEntry, ...], tuple[Route, ...]]:
+        return tuple(map(part, _each(stored, "Parts"))), tuple(map(route, _each(stored, "EntryPoints")))
+
+    asset = schema.Asset.GetRootAs(MeteredBuffer(data))
+    fallback = asset.OnnxFallback()
     return AssetIndex(
-        asset.producer.decode(),
-        tuple(
-            Segment(one.kind, one.name.decode(), one.offset, one.length, bytes(one.sha256)) for one in asset.segments
-        ),
-        tuple(map(part, asset.parts)),
-        tuple(map(route, asset.entryPoints)),
-        tuple((tensor(stored.tensor), stored.segment) for stored in asset.states),
-        asset.onnxFallback and fallback(asset.onnxFallback),
+        asset.Producer().decode(),
+        tuple(map(segment, _each(asset, "Segments"))),
+        *wiring(asset),
+        tuple((tensor(stored.Tensor()), stored.Segment()) for stored in _each(asset, "States")),
+        fallback and OnnxFallback(*wiring(fallback), fallback.DebugTable()),
     )
+
+
+def _each(table: Any, vector: str) -> Iterator[Any]:
+    return map(getattr(table, vector), range(getattr(table, f"{vector}Length")()))
+
+
+def _optional(text: bytes | None) -> str | None:
+    return None if text is None else text.decode()

@@ -1,19 +1,19 @@
 """Opens a bundle or a folder of engines: parts that a manifest wires together."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, State
+from tracemark.formats.consistency import layout_faults
 from tracemark.formats.debug_table import DebugTable, encode_debug_table
+from tracemark.formats.dtypes import stored_bytes
 from tracemark.formats.engine_files import open_listed_engine
 from tracemark.formats.engine_folder import ENGINE, ENGINES
 from tracemark.formats.files import map_file
+from tracemark.formats.limits import LARGEST_TEXT, check_size
 from tracemark.formats.manifest import MANIFEST_FILE, ONNX, ListedPart, ListedState, Manifest
 from tracemark.formats.onnx_file import open_onnx
 from tracemark.formats.records import DebugInfoRecord
@@ -21,23 +21,27 @@ from tracemark.formats.source_merging import merged_sources
 
 BUNDLE = "bundle"
 
-_DTYPES = (*np.typecodes["AllInteger"], *np.typecodes["AllFloat"], bool)
-_ITEM_SIZES = {dtype.name: dtype.itemsize for dtype in map(np.dtype, _DTYPES)} | {"bfloat16": 2}
-
 
 def open_bundle(folder: Path, manifest: Manifest) -> Artifact:
     if manifest.format not in (BUNDLE, ENGINES):
-        raise ArtifactError(f"{folder} is not a bundle or a folder of engines: its format is {manifest.format!r}")
+        raise ArtifactError(
+            f"{folder} is not a bundle or a folder of engines: its format is {manifest.format!r}, "
+            "which may need a newer Tracemark"
+        )
     if not manifest.entry_points or not manifest.parts:
         raise ArtifactError(f"{folder / MANIFEST_FILE} has no entry point to run")
     alone = [_open_part(folder, part) for part in manifest.parts]
+    parts = {name: part for one in alone for name, part in one.parts.items()}
+    signatures = {name: part.signature for name, part in parts.items()}
+    if fault := next(layout_faults(manifest.entry_points, signatures, [one.tensor for one in manifest.states]), None):
+        raise ArtifactError(f"{folder / MANIFEST_FILE} is malformed: {fault}")
     plan = _read_plan(folder / manifest.precision_plan) if manifest.precision_plan else ""
     return Artifact(
         str(folder),
         manifest.format,
         manifest.entry_points,
-        {name: part for one in alone for name, part in one.parts.items()},
-        tuple(_open_state(folder, state) for state in manifest.states),
+        parts,
+        tuple(State(one.tensor, partial(_initial_value, folder, one)) for one in manifest.states),
         _bundle_table(folder, alone, plan) if manifest.format == BUNDLE else _engines_table(alone, plan),
         user_files={role: folder.absolute() / path for role, path in manifest.user_files.items()},
     )
@@ -55,10 +59,13 @@ def _open_part(folder: Path, listed: ListedPart) -> Artifact:
 
 
 def _read_plan(path: Path) -> str:
+    content = map_file(path)
     try:
-        return str(map_file(path), "utf-8")
-    except UnicodeDecodeError as error:
-        raise ArtifactError(f"{path} is damaged: it is not UTF-8 text") from error
+        check_size("it", len(content), LARGEST_TEXT)
+        return str(content, "utf-8-sig")
+    except ValueError as error:
+        cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else error
+        raise ArtifactError(f"{path} is damaged: {cause}") from error
 
 
 def _bundle_table(folder: Path, parts: Sequence[Artifact], plan: str) -> bytes:
@@ -85,16 +92,8 @@ def _engines_table(parts: Sequence[Artifact], plan: str) -> bytes:
     )
 
 
-def _open_state(folder: Path, state: ListedState) -> State:
-    spec = state.tensor
-    sizes = [size for size in spec.shape if isinstance(size, int) and size >= 0]
-    if spec.dtype not in _ITEM_SIZES or len(sizes) < len(spec.shape):
-        raise ArtifactError(f"{folder / MANIFEST_FILE} is malformed: no state can be {spec}")
-    return State(spec, partial(_initial_value, folder / state.file, _ITEM_SIZES[spec.dtype] * math.prod(sizes)))
-
-
-def _initial_value(path: Path, length: int) -> memoryview:
-    content = map_file(path, may_be_empty=True)
-    if len(content) != length:
+def _initial_value(folder: Path, state: ListedState) -> memoryview:
+    content = map_file(path := folder / state.file, may_be_empty=True)
+    if len(content) != stored_bytes(state.tensor):
         raise ArtifactError(f"{path} does not fit the state: it has {len(content):,} bytes")
     return content

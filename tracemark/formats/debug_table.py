@@ -13,15 +13,20 @@ import flatbuffers
 import numpy as np
 
 from tracemark.errors import ArtifactError
+from tracemark.formats.file_kinds import kind_note
+from tracemark.formats.flat_buffers import MALFORMED, malformation
 from tracemark.formats.generated import debug_table_generated as schema
+from tracemark.formats.json_text import parse_json
+from tracemark.formats.limits import DEEPEST_JSON
 from tracemark.formats.locations import Origin, Position, SourceLocation
 from tracemark.formats.records import DebugInfoRecord, Metadata, OperationRecord, metadata_entries
 from tracemark.formats.source_files import SourceFile
+from tracemark.formats.table_bounds import bounded_table
+from tracemark.formats.versions import check_version
 
 _MAGIC = b"TMKD"
 _VERSION = 1
 _HEADER = struct.Struct("<4sI")
-_LARGEST_TABLE = 1 << 30
 
 _FRAME_COLUMNS = ("fileName", "function", "line", "column", "endLine", "endColumn", "caller")
 _ORIGIN_COLUMNS = ("torchOp", "fxNode", "modulePath", "moduleClass", "position", "frame")
@@ -59,7 +64,10 @@ def _set_columns(table: Any, names: Sequence[str], rows: Sequence[Sequence[int]]
 
 
 def _get_rows(table: Any, names: Sequence[str]) -> Iterable[tuple[int, ...]]:
-    return zip(*(getattr(table, name).tolist() for name in names), strict=True)
+    columns = [getattr(table, name) for name in names]
+    if len(set(map(len, columns))) > 1:
+        raise ValueError("its columns differ in length")
+    return zip(*(column.tolist() for column in columns), strict=True)
 
 
 def _pack_lists(lists: Sequence[Sequence[int]]) -> Any:
@@ -129,20 +137,26 @@ def encode_debug_table(contents: DebugTable) -> bytes:
     return _HEADER.pack(_MAGIC, _VERSION) + zlib.compress(builder.Output())
 
 
-def decode_debug_table(data: bytes) -> DebugTable:
-    if len(data) < _HEADER.size or data[:4] != _MAGIC:
-        raise ArtifactError("the bytes are not a Tracemark debug table")
-    _, version = _HEADER.unpack_from(data)
-    if version != _VERSION:
-        raise ArtifactError(f"the debug table has format version {version}, and this Tracemark reads {_VERSION}")
+def decode_debug_table(data: bytes | memoryview) -> DebugTable:
+    if not _MAGIC.startswith(data[: len(_MAGIC)]) or not data:
+        raise ArtifactError(f"the bytes are not a Tracemark debug table{kind_note(data)}")
+    if len(data) < _HEADER.size:
+        raise ArtifactError("the debug table is damaged: it is cut short")
+    check_version("the debug table", _HEADER.unpack_from(data)[1], _VERSION)
     try:
-        stream = zlib.decompressobj()
-        buffer = stream.decompress(data[_HEADER.size :], _LARGEST_TABLE)
-        if not stream.eof:
-            raise ArtifactError("the debug table is cut short, or larger than 1 GiB")
-        return _decode(schema.DebugTableT.InitFromPackedBuf(buffer))
-    except (zlib.error, struct.error, ValueError, TypeError, IndexError, AttributeError) as error:
-        raise ArtifactError(f"the debug table is damaged ({error})") from error
+        return _decode(bounded_table(memoryview(data)[_HEADER.size :]))
+    except MALFORMED as error:
+        raise ArtifactError(f"the debug table is damaged: {malformation(error)}") from error
+
+
+def _decode_metadata(text: str) -> tuple[Metadata, ...]:
+    # Nearly all are too short to be deep, and there is one for each op.
+    is_shallow = text.count("[") + text.count("{") < DEEPEST_JSON
+    stored = json.loads(text) if is_shallow else parse_json(text.encode())
+    held = stored.get("fx_values", [])
+    if type(held) is not list or not all(type(one) is list and set(map(type, one)) <= {str} for one in held):
+        raise ValueError("an op's fx_values are not lists of names")
+    return metadata_entries(stored)
 
 
 def _decode(table: Any) -> DebugTable:
@@ -155,7 +169,7 @@ def _decode(table: Any) -> DebugTable:
         Origin(strings[op], strings[node], strings[path], strings[owner], stacks[frame], Position(strings[position]))
         for op, node, path, owner, position, frame in _get_rows(table.origins, _ORIGIN_COLUMNS)
     ]
-    metadata = cache(lambda index: metadata_entries(json.loads(strings[index])))
+    metadata = cache(lambda index: _decode_metadata(strings[index]))
 
     def operations(graph: Any) -> Iterable[OperationRecord]:
         outputs = _split([strings[index] for index in graph.outputs.items.tolist()], graph.outputs.counts)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from tracemark.formats.limits import DEEPEST_NESTING
 from tracemark.formats.protobuf import Field, fields, string_pair
 
 # From onnx.proto: for each message that can lead to a tensor, the numbers and messages of the fields that do.
@@ -28,16 +29,21 @@ class ExternalTensor(NamedTuple):
 def external_tensors(model: memoryview) -> list[ExternalTensor]:
     """Those of nested graphs, attributes and functions too. Raises ValueError if the model is malformed."""
     found = []
-    pending: list[tuple[str, Field | None]] = [("model", None)]
+    pending: list[tuple[str, Field | None, int]] = [("model", None, 0)]
     while pending:
-        message, within = pending.pop()
+        message, within, depth = pending.pop()
+        if depth > DEEPEST_NESTING:
+            raise ValueError(f"it is nested more than {DEEPEST_NESTING} levels deep")
         if message != "tensor":
             leads = _LEADS_TO[message]
-            pending += [(leads[one.number], one) for one in fields(model, within) if one.number in leads]
+            pending += [(leads[one.number], one, depth + 1) for one in fields(model, within) if one.number in leads]
             continue
         pairs = (string_pair(model, one) for one in fields(model, within) if one.number == _TENSOR_EXTERNAL_DATA)
-        if "location" in (where := {key: bytes(value).decode() for key, value in pairs}):
-            found.append(ExternalTensor(where["location"], int(where.get("offset", 0)), int(where.get("length", 0))))
+        if where := {key: bytes(value).decode() for key, value in pairs}:
+            extent = where.get("offset", "0"), where.get("length", "0")
+            if "location" not in where or not all(map(str.isdecimal, extent)):
+                raise ValueError("a weight does not say where its data is")
+            found.append(ExternalTensor(where["location"], *map(int, extent)))
     return found[::-1]
 
 

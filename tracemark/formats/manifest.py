@@ -11,9 +11,12 @@ from typing import Any
 
 from tracemark.errors import ArtifactError
 from tracemark.formats.files import PathLike, path_text, reading
+from tracemark.formats.json_text import parse_json
+from tracemark.formats.limits import LARGEST_TEXT, MIB
 from tracemark.formats.listed_paths import folded, path_fault
 from tracemark.formats.signature import Route, Signature, TensorSpec
-from tracemark.formats.typed_json import from_json, parse_json
+from tracemark.formats.typed_json import from_json, member
+from tracemark.formats.versions import VERSION_KEY, check_version
 
 MANIFEST_FILE = "manifest.json"
 DIGEST_FILE = "manifest.sha256"
@@ -22,7 +25,6 @@ ONNX = "onnx"
 """The kind of a part's file, and its role, when it is an ONNX model."""
 
 _VERSION = 1
-_LARGEST_MANIFEST = 1 << 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,9 +87,9 @@ def manifest_folder(path: PathLike) -> Path | None:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    encoded = json.dumps({"format_version": _VERSION, **asdict(manifest)}, indent=2).encode() + b"\n"
-    if len(encoded) > _LARGEST_MANIFEST:
-        raise ArtifactError(f"a manifest of {len(manifest.files):,} files is over {_LARGEST_MANIFEST >> 20} MiB")
+    encoded = json.dumps({VERSION_KEY: _VERSION, **asdict(manifest)}, indent=2).encode() + b"\n"
+    if len(encoded) > LARGEST_TEXT:
+        raise ArtifactError(f"a manifest of {len(manifest.files):,} files is over {LARGEST_TEXT // MIB} MiB")
     return encoded
 
 
@@ -101,8 +103,8 @@ def manifest_bytes(folder: Path) -> bytes:
     if os.path.isdir(folder) and not os.path.lexists(path):
         raise ArtifactError(f"{folder} has no {MANIFEST_FILE}, so it is not a bundle or a finished folder of engines")
     with reading(path) as file:
-        if (size := os.fstat(file.fileno()).st_size) > _LARGEST_MANIFEST:
-            raise ArtifactError(f"{path} is over {_LARGEST_MANIFEST >> 20} MiB, too large for a manifest")
+        if (size := os.fstat(file.fileno()).st_size) > LARGEST_TEXT:
+            raise ArtifactError(f"{path} is over {LARGEST_TEXT // MIB} MiB, too large for a manifest")
         if not size:
             raise ArtifactError(f"{path} is empty")
         return file.read(size)
@@ -114,11 +116,11 @@ def decode_manifest(encoded: bytes, path: Path) -> Manifest:
         stored = parse_json(encoded)
     except ValueError as error:
         raise ArtifactError(f"{path} cannot be read as JSON: {error}") from error
-    version = stored.pop("format_version", None) if isinstance(stored, dict) else None
-    if type(version) is not int:
-        raise ArtifactError(f"{path} is not a Tracemark manifest: it has no integer format_version")
-    if version != _VERSION:
-        raise ArtifactError(f"{path} has format version {version}, and this Tracemark reads {_VERSION}")
+    try:
+        check_version(str(path), member(stored, VERSION_KEY), _VERSION)
+    except ValueError as error:
+        raise ArtifactError(f"{path} is not a Tracemark manifest: {error}") from error
+    del stored[VERSION_KEY]
     try:
         manifest = from_json(Manifest, stored)
     except ValueError as error:

@@ -6,23 +6,35 @@ import os
 import zlib
 from dataclasses import asdict
 from functools import partial
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, StoredGraph, StoredPart
+from tracemark.formats.consistency import dtype_faults, signature_faults
 from tracemark.formats.external_data import data_extents, external_tensors
+from tracemark.formats.file_kinds import kind_note
 from tracemark.formats.files import PathLike, map_file, path_text
+from tracemark.formats.graph_checks import MODEL_GRAPH, check_ends
+from tracemark.formats.json_text import parse_json
+from tracemark.formats.limits import MOST_MODEL_FIELDS
 from tracemark.formats.protobuf import Field, fields, string_pair, whole_field
-from tracemark.formats.signature import Route, Signature, signature_from_json
+from tracemark.formats.signature import Route, Signature
+from tracemark.formats.typed_json import from_json
+from tracemark.formats.versions import VERSION_KEY, check_version
 
 _DEBUG_TABLE = "tracemark.debug_table"
 _SIGNATURE = "tracemark.signature"
 METADATA_KEYS = (_SIGNATURE, _DEBUG_TABLE)
+_VERSION = 1
+"""Of the signature, and of what the graph and its other metadata mean. The debug table has its own."""
 
 # Field numbers from onnx.proto.
-_MODEL_GRAPH, _MODEL_METADATA = 7, 14
+_MODEL_METADATA = 14
 _GRAPH_INITIALIZER = 5
 _TENSOR_RAW_DATA, _TENSOR_EXTERNAL_DATA, _TENSOR_DATA_LOCATION = 9, 13, 14
+_FIRST_TAG = 0x08
+"""That of `ir_version`, which every writer puts first."""
 _LOCATED_EXTERNALLY = bytes([_TENSOR_DATA_LOCATION << 3, 1])
 
 _LARGEST_KEPT_INLINE = 8192
@@ -36,29 +48,55 @@ class ForeignOnnx(ArtifactError):
 def encode_metadata(signature: Signature, debug_table: bytes) -> dict[str, str]:
     """For the model's `metadata_props`."""
     return {
-        _SIGNATURE: json.dumps(asdict(signature), separators=(",", ":")),
+        _SIGNATURE: json.dumps({VERSION_KEY: _VERSION, **asdict(signature)}, separators=(",", ":")),
         _DEBUG_TABLE: base64.b64encode(debug_table).decode(),
     }
 
 
 def open_onnx(path: PathLike) -> Artifact:
     name, file = path_text(path), map_file(path)
-    try:
-        found = list(fields(file))
-        if not any(field.number == _MODEL_GRAPH for field in found):
-            raise ValueError("it has no graph")
-        metadata = dict(string_pair(file, field) for field in found if field.number == _MODEL_METADATA)
-    except ValueError as error:
-        raise ArtifactError(f"{name} is neither a Tracemark asset nor a whole ONNX model") from error
-    if _DEBUG_TABLE not in metadata:
+    metadata = _model_metadata(name, file)
+    if not metadata.keys() & METADATA_KEYS:
         raise ForeignOnnx(f"{name} has no Tracemark debug records")
     try:
-        signature = signature_from_json(json.loads(bytes(metadata[_SIGNATURE])))
-        table = base64.b64decode(metadata[_DEBUG_TABLE])
-    except (ValueError, KeyError, TypeError) as error:
-        raise ArtifactError(f"{name} is damaged: its Tracemark metadata cannot be read") from error
-    part = StoredPart(signature, partial(stored_graph, name))
+        if absent := [key for key in METADATA_KEYS if key not in metadata]:
+            raise ValueError(f"it lacks {absent[0]}")
+        signature = _decode_signature(name, metadata[_SIGNATURE])
+        table = base64.b64decode(metadata[_DEBUG_TABLE], validate=True)
+    except ValueError as error:
+        raise ArtifactError(f"{name} is damaged: its Tracemark metadata cannot be read: {error}") from error
+    part = StoredPart(signature, partial(_fitting_graph, name, signature))
     return Artifact(name, "onnx", (Route.whole(signature),), {signature.name: part}, (), table)
+
+
+def _model_metadata(name: str, file: memoryview) -> dict[str, memoryview]:
+    try:
+        found = list(fields(file, most=MOST_MODEL_FIELDS))
+        if not any(field.number == MODEL_GRAPH for field in found):
+            raise ValueError("it is cut short before its graph")
+        return dict(string_pair(file, field) for field in found if field.number == _MODEL_METADATA)
+    except ValueError as error:
+        cause = f": {error}" if file[0] == _FIRST_TAG else ""
+        note = kind_note(file, expected="an ONNX model") or cause
+        raise ArtifactError(f"{name} is neither a Tracemark asset nor a whole ONNX model{note}") from error
+
+
+def _decode_signature(name: str, text: memoryview) -> Signature:
+    stored = parse_json(text)
+    check_version(name, stored.pop(VERSION_KEY, 1) if isinstance(stored, dict) else 1, _VERSION)
+    signature = from_json(Signature, stored)
+    if fault := next(chain(signature_faults(signature), dtype_faults([signature])), None):
+        raise ValueError(fault)
+    return signature
+
+
+def _fitting_graph(name: str, signature: Signature) -> StoredGraph:
+    graph = stored_graph(name)
+    try:
+        check_ends(graph, signature)
+    except ValueError as error:
+        raise ArtifactError(f"{name} is damaged, or was changed after it was saved: {error}") from error
+    return graph
 
 
 def stored_graph(path: PathLike) -> StoredGraph:
@@ -69,7 +107,7 @@ def stored_graph(path: PathLike) -> StoredGraph:
     try:
         model, external = reader.model(), external_tensors(reader.file)
     except ValueError as error:
-        raise ArtifactError(f"{name} is not a whole ONNX model") from error
+        raise ArtifactError(f"{name} is not a whole ONNX model: {error}") from error
     data = {reader.own_location: reader.file} if reader.refers_inside else {}
     for location, end in data_extents(external).items():
         data[location] = map_file(_beside(name, location))
@@ -95,7 +133,7 @@ class _WeightReader:
 
     def model(self) -> bytes:
         return b"".join(
-            whole_field(one.number, self._graph(one)) if one.number == _MODEL_GRAPH else self._copy(one)
+            whole_field(one.number, self._graph(one)) if one.number == MODEL_GRAPH else self._copy(one)
             for one in fields(self.file)
         )
 

@@ -43,4 +43,6 @@ def _with_symbols(artifact: Artifact, symbols: PathLike) -> Artifact:
     if not artifact.table.build_id:
         raise ArtifactError(f"{path_text(symbols)} does not belong to {artifact.path}, which was not made by stripping")
     check_build(symbols, table, artifact.path, artifact.table.build_id)
+    if {record.identifier for record in table.records} != artifact.parts.keys():
+        raise ArtifactError(f"{path_text(symbols)} is damaged: its records are not those of {artifact.path}")
     return replace(artifact, debug_table=bytes(map_file(symbols)))

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tracemark.formats.limits import MOST_FIELDS, check_count
+
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
@@ -16,10 +18,12 @@ class Field(NamedTuple):
     end: int
 
 
-def fields(buffer: memoryview, within: Field | None = None) -> Iterator[Field]:
+def fields(buffer: memoryview, within: Field | None = None, most: int = MOST_FIELDS) -> Iterator[Field]:
     """The fields of the whole buffer, or of the message in one field. Raises ValueError if they are malformed."""
     position, limit = (within.content, within.end) if within else (0, len(buffer))
-    while position < limit:
+    for _ in range(most + 1):
+        if position >= limit:
+            return
         tag, content = _read_varint(buffer, position)
         if tag & 7 == _LENGTH_DELIMITED:
             length, content = _read_varint(buffer, content)
@@ -27,11 +31,14 @@ def fields(buffer: memoryview, within: Field | None = None) -> Iterator[Field]:
         elif tag & 7 == _VARINT:
             end = _read_varint(buffer, content)[1]
         else:
-            end = content + _FIXED_WIDTHS.get(tag & 7, limit + 1)
-        if end > limit or tag < 8:
-            raise ValueError("malformed field")
+            end = content + _FIXED_WIDTHS.get(tag & 7, 0)
+        if tag < 8 or (end == content and tag & 7 != _LENGTH_DELIMITED):
+            raise ValueError(f"the field at byte {position:,} is malformed")
+        if end > limit:
+            raise ValueError(f"the field at byte {position:,} is {'malformed' if within else 'cut short'}")
         yield Field(tag >> 3, position, content, end)
         position = end
+    check_count("fields", most + 1, most)
 
 
 def string_pair(buffer: memoryview, entry: Field) -> tuple[str, memoryview]:
@@ -54,9 +61,11 @@ def whole_field(number: int, content: bytes) -> bytes:
 
 
 def _read_varint(buffer: memoryview, start: int) -> tuple[int, int]:
+    if start < len(buffer) and (value := buffer[start]) < 0x80:
+        return value, start + 1
     value = 0
     for index, byte in enumerate(buffer[start : start + 10]):
         value |= (byte & 0x7F) << (7 * index)
         if byte < 0x80:
             return value, start + index + 1
-    raise ValueError("malformed varint")
+    raise ValueError(f"the number at byte {start:,} is {'malformed' if start + 10 <= len(buffer) else 'cut short'}")

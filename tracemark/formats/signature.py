@@ -1,8 +1,6 @@
 """What an entry point takes and returns, and which parts it runs."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,13 +75,3 @@ class Route:
         """An entry point that is one part of the same name."""
         inputs, outputs = (tuple(spec.name for spec in side) for side in (signature.inputs, signature.outputs))
         return Route(signature, (Step(signature.name, inputs, outputs),))
-
-
-def signature_from_json(stored: Mapping[str, Any]) -> Signature:
-    """The inverse of `dataclasses.asdict`. Raises KeyError or TypeError on anything else."""
-    inputs, outputs = (
-        tuple(TensorSpec(**spec | {"shape": tuple(spec["shape"])}) for spec in stored[side])
-        for side in ("inputs", "outputs")
-    )
-    sizes = tuple(SizeRange(**size) for size in stored["sizes"])
-    return Signature(stored["name"], inputs, outputs, sizes, tuple(Condition(**one) for one in stored["conditions"]))

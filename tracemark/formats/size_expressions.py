@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
+from tracemark.formats.limits import DEEPEST_EXPRESSION, LONGEST_EXPRESSION
+
 Formula = Callable[[Mapping[str, Any]], Any]
 
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
@@ -14,7 +16,8 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "max": max,
     "abs": abs,
     "float": float,
-    "round": round,
+    # Rounding an int to a hostile number of digits would never end.
+    "round": lambda number, *digits: round(float(number) if digits else number, *digits),
     "trunc": math.trunc,
     "floor": math.floor,
     "ceil": math.ceil,
@@ -46,21 +49,51 @@ OPERATORS: Mapping[type[ast.AST], Callable[..., Any]] = {
 
 
 def parse(text: str) -> ast.expr:
+    if len(text) > LONGEST_EXPRESSION:
+        raise ValueError(f"{text[:80]!r} is longer than a size expression may be, {LONGEST_EXPRESSION:,} characters")
     try:
-        return ast.parse(text, mode="eval").body
-    except (SyntaxError, RecursionError, MemoryError) as error:
+        tree = ast.parse(text, mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise ValueError(f"{text[:80]!r} is not a size expression") from error
+    _check_depth(tree)
+    return tree
+
+
+def _check_depth(node: ast.expr) -> None:
+    level = [node]
+    for _ in range(DEEPEST_EXPRESSION):
+        level = [child for one in level for child in ast.iter_child_nodes(one) if isinstance(child, ast.expr)]
+        if not level:
+            return
+    raise ValueError(f"a size expression is nested more than {DEEPEST_EXPRESSION} levels deep")
 
 
 def names_in(node: ast.expr) -> set[str]:
-    return {child.id for child in ast.walk(node) if isinstance(child, ast.Name)} - FUNCTIONS.keys()
+    """A size may be named like a function."""
+    nodes = list(ast.walk(node))
+    called = {one.func for one in nodes if isinstance(one, ast.Call) and getattr(one.func, "id", "") in FUNCTIONS}
+    return {one.id for one in nodes if isinstance(one, ast.Name) and one not in called}
 
 
 def formula(node: ast.expr, functions: Mapping[str, Callable[..., Any]] = FUNCTIONS) -> Formula:
-    """A function from the sizes' values to the expression's. Raises ValueError outside the subset."""
+    """A function from the sizes' values to the expression's. Raises ValueError outside the subset.
 
+    The function raises ValueError or ArithmeticError where the expression has no value.
+    """
+    compiled = _compile(node, functions)
+
+    def evaluate(sizes: Mapping[str, Any]) -> Any:
+        try:
+            return compiled(sizes)
+        except TypeError as error:
+            raise ValueError(f"{_shown(node)!r} has no value: {error}") from error
+
+    return evaluate
+
+
+def _compile(node: ast.expr, functions: Mapping[str, Callable[..., Any]]) -> Formula:
     def apply(function: Callable[..., Any], *operands: ast.expr) -> Formula:
-        parts = [formula(operand, functions) for operand in operands]
+        parts = [_compile(operand, functions) for operand in operands]
         return lambda sizes: function(*[part(sizes) for part in parts])
 
     match node:
@@ -78,4 +111,11 @@ def formula(node: ast.expr, functions: Mapping[str, Callable[..., Any]] = FUNCTI
             return apply(lambda *truths: reduce(OPERATORS[type(connective)], truths), *values)
         case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in functions:
             return apply(functions[name], *arguments)
-    raise ValueError(f"{ast.unparse(node)[:80]!r} is not a size expression")
+    raise ValueError(f"{_shown(node)!r} is not a size expression")
+
+
+def _shown(node: ast.expr) -> str:
+    try:
+        return ast.unparse(node)[:80]
+    except RecursionError:
+        return type(node).__name__

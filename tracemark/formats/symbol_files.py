@@ -6,7 +6,7 @@ from tracemark.formats.files import PathLike, map_file, path_text
 
 
 def read_symbols(path: PathLike) -> DebugTable:
-    stored = bytes(map_file(path))
+    stored = map_file(path)
     try:
         return decode_debug_table(stored)
     except ArtifactError as error:

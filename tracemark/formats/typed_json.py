@@ -1,14 +1,19 @@
-"""Reads JSON into frozen dataclasses, refusing whatever their annotations do not allow."""
+"""Reads parsed JSON into frozen dataclasses, refusing whatever their annotations do not allow."""
 
-import json
-from collections import Counter
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import MISSING, fields, is_dataclass
+from enum import EnumType
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
-DEEPEST_NESTING = 32
+INFINITY = "inf"
+"""JSON has no number for it."""
+
+_EXTENSION_PREFIX = "x-"
+"""Such a key is passed over. It is how a user adds a note, and a later release something that may be ignored."""
+_LEAST_LIKENESS = 0.7
 
 _Record = TypeVar("_Record")
 _JSON_NAMES: Mapping[type, str] = {
@@ -22,66 +27,96 @@ _JSON_NAMES: Mapping[type, str] = {
 }
 
 
-def parse_json(text: bytes) -> Any:
-    """Raises ValueError, also for repeated keys, which readers disagree about, and for deep nesting."""
-    too_deep = ValueError(f"it is nested more than {DEEPEST_NESTING} levels deep")
-    try:
-        parsed = json.loads(text.decode("utf-8-sig"), object_pairs_hook=_without_repeats)
-    except RecursionError:
-        raise too_deep from None
-    level = [parsed]
-    for _ in range(DEEPEST_NESTING):
-        containers = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
-        level = [item for container in containers for item in container]
-    if level:
-        raise too_deep
-    return parsed
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0][:80]!r} is repeated")
-    return found
-
-
 def from_json(record_type: type[_Record], stored: Any) -> _Record:
     """The inverse of `dataclasses.asdict`. Raises a ValueError that says where `stored` does not fit."""
     record: _Record = _convert(record_type, stored, "")
     return record
 
 
+def member(stored: Any, key: str) -> Any:
+    """One value of an object that may have any other keys. Raises ValueError."""
+    if not isinstance(stored, dict):
+        raise ValueError(f"it must be an object, not {_name_of(stored)}")
+    if key not in stored:
+        written = _nearest(key, stored)
+        raise ValueError(_misspelt(written, key) if written else f"the key {key!r} is absent")
+    return stored[key]
+
+
 def _convert(annotation: Any, value: Any, where: str) -> Any:
     if annotation is Any:
         return value
-    choices = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
-    by_json_type = {_json_type(choice): choice for choice in choices}
-    if type(value) not in by_json_type:
-        wanted = " or ".join(_JSON_NAMES[one] for one in by_json_type)
-        raise ValueError(f"{where or 'the whole'} must be {wanted}, not {_JSON_NAMES[type(value)]}")
-    chosen = by_json_type[type(value)]
+    choices = _choices(annotation)
+    if (chosen := choices.get(type(value))) is None:
+        if float in choices and (value == INFINITY or (type(value) is int and abs(value) < 2**63)):
+            return math.inf if value == INFINITY else float(value)
+        wanted = " or ".join(_JSON_NAMES[one] for one in choices)
+        raise ValueError(f"{where or 'the whole'} must be {wanted}, not {_name_of(value)}")
     if isinstance(value, list):
-        return tuple(_convert(get_args(chosen)[0], item, f"{where}[{index}]") for index, item in enumerate(value))
-    if is_dataclass(chosen):
-        return _record(chosen, value, f"{where}." if where else "")
+        return _items(get_args(chosen), value, where)
     if isinstance(value, dict):
+        if is_dataclass(chosen):
+            return _record(chosen, value, f"{where}." if where else "")
         return {key: _convert(get_args(chosen)[1], item, f"{where}[{key[:80]!r}]") for key, item in value.items()}
-    return value
+    return chosen(value) if isinstance(chosen, EnumType) else value
+
+
+@cache
+def _choices(annotation: Any) -> dict[type, Any]:
+    """By the type that JSON has for each."""
+    return {
+        _json_type(one): one for one in (get_args(annotation) if isinstance(annotation, UnionType) else [annotation])
+    }
 
 
 def _json_type(annotation: Any) -> Any:
     if is_dataclass(annotation) or get_origin(annotation) is Mapping:
         return dict
-    return list if get_origin(annotation) is tuple else annotation
+    return list if get_origin(annotation) is tuple else str if isinstance(annotation, EnumType) else annotation
+
+
+def _items(annotations: tuple[Any, ...], stored: list[Any], where: str) -> tuple[Any, ...]:
+    if annotations[-1] is Ellipsis:
+        annotations = annotations[:1] * len(stored)
+    if len(annotations) != len(stored):
+        raise ValueError(f"{where} must have {len(annotations)} items, not {len(stored)}")
+    return tuple(_convert(annotations[index], item, f"{where}[{index}]") for index, item in enumerate(stored))
 
 
 def _record(record_type: Any, stored: dict[str, Any], prefix: str) -> Any:
     annotations = _annotations(record_type)
-    if unknown := [key for key in stored if key not in annotations]:
-        raise ValueError(f"the key {prefix + unknown[0][:80]!r} is unknown")
-    for one in fields(record_type):
-        if one.name not in stored and one.default is MISSING and one.default_factory is MISSING:
-            raise ValueError(f"the key {prefix + one.name!r} is absent")
-    return record_type(**{key: _convert(annotations[key], item, prefix + key) for key, item in stored.items()})
+    for key in (key for key in stored if key not in annotations and not key.startswith(_EXTENSION_PREFIX)):
+        meant = _nearest(key, annotations.keys() - stored.keys()) or _nearest(key, annotations)
+        unknown = f"the key {prefix + key[:80]!r} is unknown; the keys are {', '.join(annotations)}"
+        raise ValueError(_misspelt(prefix + key[:80], meant) if meant else unknown)
+    if absent := [key for key in _required(record_type) if key not in stored]:
+        raise ValueError(f"the key {prefix + absent[0]!r} is absent")
+    given = (key for key in annotations if key in stored)
+    return record_type(**{key: _convert(annotations[key], stored[key], prefix + key) for key in given})
 
 
-_annotations = cache(get_type_hints)
+@cache
+def _annotations(record_type: Any) -> dict[str, Any]:
+    hints = get_type_hints(record_type)
+    return {one.name: hints[one.name] for one in fields(record_type)}
+
+
+@cache
+def _required(record_type: Any) -> list[str]:
+    return [one.name for one in fields(record_type) if one.default is MISSING and one.default_factory is MISSING]
+
+
+def _nearest(key: str, others: Collection[str]) -> str | None:
+    # The runtime should not wait for this import.
+    from difflib import get_close_matches
+
+    by_folded = {other.lower(): other for other in others}
+    return next(map(by_folded.get, get_close_matches(key[:80].lower(), by_folded, 1, _LEAST_LIKENESS)), None)
+
+
+def _misspelt(written: str, meant: str) -> str:
+    return f"the key {written!r} is unknown; did you mean {meant!r}?"
+
+
+def _name_of(value: object) -> str:
+    return _JSON_NAMES.get(type(value), type(value).__name__)

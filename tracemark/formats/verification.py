@@ -1,5 +1,6 @@
 """Checks every byte of an asset, or of a folder with a manifest."""
 
+import codecs
 import hashlib
 import os
 import posixpath
@@ -10,8 +11,10 @@ from pathlib import Path
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.asset import Asset, is_asset, open_asset
 from tracemark.formats.external_data import data_extents, external_tensors
+from tracemark.formats.file_kinds import kind_note
 from tracemark.formats.files import PathLike, file_sha256, map_file, path_text, reading
 from tracemark.formats.folder_contents import Boundary, unlisted_files
+from tracemark.formats.limits import LARGEST_TEXT
 from tracemark.formats.listed_paths import path_fault
 from tracemark.formats.manifest import (
     DIGEST_FILE,
@@ -34,7 +37,10 @@ def verify_asset(path: PathLike, digest: str | None) -> Asset:
     """`digest` is the SHA-256 expected of the whole file."""
     name, expected = path_text(path), expected_digest(digest)
     if not is_asset(path):
-        raise ArtifactError(f"{name} is not a Tracemark asset or a folder with a manifest, so it cannot be verified")
+        raise ArtifactError(
+            f"{name} is not a Tracemark asset or a folder with a manifest, so it cannot be verified"
+            f"{kind_note(map_file(path))}"
+        )
     asset = open_asset(path)
     asset.check_every_byte()
     if expected:
@@ -49,8 +55,8 @@ def verify_folder(folder: Path, digest: str | None) -> tuple[Manifest, str]:
     if not os.path.lexists(folder / DIGEST_FILE):
         decode_manifest(encoded, path)  # Another tool's manifest.json is better reported as that.
         raise ArtifactError(f"{folder / DIGEST_FILE}, the digest of the manifest, is missing")
-    if actual != _recorded_digest(folder / DIGEST_FILE):
-        raise ArtifactError(f"{path} does not match its digest in {DIGEST_FILE}")
+    if actual != (recorded := _recorded_digest(folder / DIGEST_FILE)):
+        raise ArtifactError(f"{path} does not match its digest in {DIGEST_FILE}{_resaved_note(path, recorded)}")
     if expected:
         _require_expected(str(path), actual, expected)
     manifest = decode_manifest(encoded, path)
@@ -88,6 +94,19 @@ def _recorded_digest(path: Path) -> str:
     return words[0]
 
 
+def _resaved_note(path: Path, digest: str) -> str:
+    """Such a change looks like none at all, so it is worth naming."""
+    if len(content := map_file(path)) > LARGEST_TEXT:
+        return ""
+    restored = bytes(content).removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    if hashlib.sha256(restored).hexdigest() != digest:
+        return ""
+    return (
+        "; it was only given Windows line ends or a byte-order mark, by an editor or by git, "
+        "which `* -text` in .gitattributes stops"
+    )
+
+
 def _refuse(folder: Path, faults: Iterable[str]) -> None:
     found = list(faults)
     if len(found) == 1:
@@ -117,7 +136,8 @@ def _file_fault(folder: Path, listed: ListedFile) -> str | None:
     if status.st_size < listed.bytes:
         return f"{name} is truncated: it has {status.st_size:,} of its {listed.bytes:,} bytes"
     if status.st_size > listed.bytes:
-        return f"{name} has changed: it has grown from {listed.bytes:,} to {status.st_size:,} bytes"
+        note = _resaved_note(path, listed.sha256)
+        return f"{name} has changed: it has grown from {listed.bytes:,} to {status.st_size:,} bytes{note}"
     if file_sha256(path) != listed.sha256:
         return f"{name} has changed: its SHA-256 is not the one in the manifest"
     return None
@@ -134,8 +154,8 @@ def _graph_faults(folder: Path, manifest: Manifest) -> Iterator[str]:
     for graph in dict.fromkeys(part.files[ONNX] for part in manifest.parts if ONNX in part.files):
         try:
             extents = data_extents(external_tensors(map_file(folder / graph)))
-        except ValueError:
-            yield f"{graph!r} is not a whole ONNX model"
+        except ValueError as error:
+            yield f"{graph!r} is not a whole ONNX model: {error}"
             continue
         for location, end in extents.items():
             path = posixpath.join(posixpath.dirname(graph), relative := location.removeprefix("./"))

@@ -314,7 +314,7 @@ def test_the_command(tracemark, tmp_path):
     assert (code, "torch.erf(" in printed, "only pass an error on" in printed) == (1, True, True)
     stored = json.loads(tracemark("compare", "good.onnx", "bad.tmk", "--inputs", "x.npz", "--json")[1])
     assert (f"{Comparison.from_json(stored)}\n", "tiny_decoder.py:" in stored["first"]["location"]) == (printed, True)
-    with pytest.raises(ArtifactError, match="not a comparison"):
+    with pytest.raises(ArtifactError, match="not the output of `tracemark compare --json`"):
         Comparison.from_json({"outputs": [1]})
     for arguments, message in [("absent.tmk bad.tmk", "cannot read"), ("good.onnx bad.tmk", "'tokens' is missing")]:
         code, printed = tracemark("compare", *arguments.split())

@@ -7,9 +7,15 @@ from enum import StrEnum
 from typing import Any
 
 from tracemark.debugging.wording import as_text, counted, note_lines
-from tracemark.errors import ArtifactError
-from tracemark.formats.locations import Origin, Position, SourceLocation
+from tracemark.formats.documents import DocumentFormat
+from tracemark.formats.files import PathLike, map_file, path_text
+from tracemark.formats.limits import LARGEST_REPORT
+from tracemark.formats.locations import Origin
+from tracemark.formats.typed_json import INFINITY
 
+_FORMAT = DocumentFormat(
+    "comparison", 1, "the output of `tracemark compare --json`", ("diverged", "first"), LARGEST_REPORT
+)
 _MOST_LISTED = 8
 
 
@@ -95,22 +101,12 @@ class Comparison:
     def to_json(self) -> dict[str, Any]:
         """Plain data for `json.dump`. JSON has no infinity, so that is the string "inf"."""
         first = self.first and _plain(self.first) | {"location": str(self.first.origin.source_location or "")}
-        return {"diverged": self.diverged, "first": first, **_plain(self)}
+        return {**_FORMAT.header, "diverged": self.diverged, "first": first, **_plain(self)}
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "Comparison":
         """The inverse of `to_json`, and so the reader of what `tracemark compare --json` prints."""
-        try:
-            outputs = tuple(
-                OutputCheck(one["name"], **{key: float(value) for key, value in one.items() if key != "name"})
-                for one in stored["outputs"]
-            )
-            checkpoints = tuple(map(_checkpoint, stored["checkpoints"]))
-            return Comparison(
-                stored["entrypoint"], checkpoints, outputs, tuple(stored["notes"]), tuple(stored["excerpt"])
-            )
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise ArtifactError("this is not a comparison that `tracemark compare --json` printed") from error
+        return _FORMAT.convert(Comparison, stored, "this")
 
     def __str__(self) -> str:
         return as_text([*self._finding(), *self._outputs(), *note_lines(self.notes)])
@@ -161,17 +157,8 @@ def _listed(heading: str, lines: list[str]) -> Iterator[str]:
 
 
 def _plain(result: Comparison | Checkpoint) -> dict[str, Any]:
-    return asdict(result, dict_factory=lambda items: {key: "inf" if one == math.inf else one for key, one in items})
+    return asdict(result, dict_factory=lambda items: {key: INFINITY if one == math.inf else one for key, one in items})
 
 
-def _origin(stored: Mapping[str, Any]) -> Origin:
-    stack = tuple(SourceLocation(**frame) for frame in stored["call_stack"])
-    return Origin(**{**stored, "call_stack": stack, "position": Position(stored["position"])})
-
-
-def _checkpoint(stored: Mapping[str, Any]) -> Checkpoint:
-    fields: dict[str, Any] = {key: float(stored[key]) for key in ("local_error", "accumulated_error", "tolerance")}
-    fields |= {"origin": _origin(stored["origin"]), "covers": tuple(map(_origin, stored["covers"]))}
-    return Checkpoint(
-        **{**stored, **fields, "verdict": Verdict(stored["verdict"]), "details": tuple(stored["details"])}
-    )
+def read_comparison(path: PathLike) -> Comparison:
+    return _FORMAT.decode(Comparison, map_file(path), path_text(path))

@@ -26,7 +26,7 @@ _FRAME = re.compile(r'^ *File "(.+)", line (\d{1,9}), in (.+)(?:\n {4}(.*))?', r
 _TORCHSCRIPT_FRAME = re.compile(r"^(.+)\((\d{1,9})\): (\S+)()$", re.MULTILINE)
 _FX_NAME = re.compile(r"%(\w+)")
 _LISTED = re.compile(r"'([^']*)'")
-_LIBRARY_ROOT = re.compile(r".*/(?:site|dist)-packages/|.*/(?=torch/(?:nn|fx|jit|onnx|export)/)")
+_LIBRARY_ROOT = re.compile(r"^.*/(?:site|dist)-packages/|^.*/(?=torch/(?:nn|fx|jit|onnx|export)/)")
 
 _DTYPES = {
     1: "float32",
@@ -50,8 +50,8 @@ def open_foreign_onnx(path: PathLike) -> Artifact:
     name = path_text(path)
     try:
         graph = OnnxGraph(map_file(path))
-    except (ValueError, RecursionError) as error:
-        raise ArtifactError(f"{name} is not a whole ONNX model") from error
+    except ValueError as error:
+        raise ArtifactError(f"{name} is not a whole ONNX model: {error}") from error
     traces = _TraceReader()
     origins = _all_origins(graph, {node: traces.origin(node) for node in graph.nodes})
     if not any(origin.call_stack for origin in origins.values()):

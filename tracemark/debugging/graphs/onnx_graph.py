@@ -6,8 +6,11 @@ from dataclasses import dataclass
 
 from tracemark.debugging.graphs import messages as proto
 from tracemark.debugging.graphs.messages import Message
+from tracemark.formats.limits import DEEPEST_NESTING
 
 _LARGEST_COMPARED = 256
+_MESSAGES_A_LEVEL = 3
+"""A node, its attribute and the graph in that."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -54,7 +57,9 @@ class OnnxGraph:
     def writers(self, *tensors: str) -> list[Node]:
         return [self.producers[name] for name in tensors if name in self.producers]
 
-    def _nodes(self, graph: Message) -> Iterator[Node]:
+    def _nodes(self, graph: Message, depth: int = 0) -> Iterator[Node]:
+        if depth > DEEPEST_NESTING:
+            raise ValueError(f"it is nested more than {DEEPEST_NESTING} levels deep")
         for tensor in graph.children(proto.GRAPH_INITIALIZER):
             unnamed = [number for number in tensor.fields if number != proto.TENSOR_NAME]
             self.initializers[tensor.text(proto.TENSOR_NAME)] = _identity(tensor, *unnamed)
@@ -69,7 +74,7 @@ class OnnxGraph:
                 node.pairs(proto.NODE_METADATA),
             )
             for nested in node.child(proto.NODE_ATTRIBUTE).children(proto.ATTRIBUTE_GRAPH):
-                yield from self._nodes(nested)
+                yield from self._nodes(nested, depth + _MESSAGES_A_LEVEL)
 
 
 def _end(value: Message) -> End:

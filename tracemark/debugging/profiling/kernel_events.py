@@ -10,7 +10,9 @@ from math import isfinite
 from typing import Any, NamedTuple
 
 from tracemark.errors import ArtifactError
+from tracemark.formats.file_kinds import kind_note
 from tracemark.formats.files import PathLike, map_file, path_text
+from tracemark.formats.limits import LARGEST_REPORT, check_size
 
 _KERNEL_SUFFIX = "_kernel_time"
 _CONTROL_FLOW = ("If", "Loop", "Scan")
@@ -67,10 +69,16 @@ def read_layer_info(path: PathLike) -> dict[str, tuple[str, str]]:
 
 @contextmanager
 def _reading(path: PathLike, expected: str) -> Iterator[Any]:
+    name, content = path_text(path), map_file(path)
+    if note := kind_note(content, expected="JSON"):
+        raise ArtifactError(f"{name} is not {expected}{note}")
     try:
-        yield json.loads(str(map_file(path), "utf-8-sig", "replace"), strict=False)
+        check_size("it", len(content), LARGEST_REPORT)
+        # The engines write names as they are, without escaping them.
+        yield json.loads(str(content, json.detect_encoding(bytes(content[:4])), "replace"), strict=False)
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise ArtifactError(f"{path_text(path)} is not {expected}, or is cut short") from error
+        cause = f"the key {error} is absent" if isinstance(error, KeyError) else error
+        raise ArtifactError(f"{name} is not {expected}, or is cut short: {cause}") from error
 
 
 def _from_trtexec(entries: list[dict[str, Any]]) -> Recording:

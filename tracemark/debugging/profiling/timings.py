@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -10,9 +11,13 @@ from typing import Any
 from tracemark.debugging.wording import as_text, counted, note_lines, place_text
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
+from tracemark.formats.documents import DocumentFormat
 from tracemark.formats.files import PathLike, map_file, path_text
+from tracemark.formats.limits import LARGEST_REPORT
 
-_FORMAT = "tracemark.profile/1"
+_FORMAT = DocumentFormat(
+    "profile", 1, "the output of `tracemark profile --json`", ("seconds", "attributed", "kinds"), LARGEST_REPORT
+)
 _LONGEST_SOURCE_TEXT = 70
 
 
@@ -87,7 +92,7 @@ class Profile:
 
     def to_json(self) -> dict[str, Any]:
         totals = {"seconds": self.seconds, "attributed": self.attributed, "kinds": self.seconds_by_kind}
-        return {"format": _FORMAT, **totals, **asdict(self)}
+        return {**_FORMAT.header, **totals, **asdict(self)}
 
     def text(self, top: int = 10) -> str:
         """With the `top` slowest rows of each table."""
@@ -137,31 +142,11 @@ def records_digest(artifact: Artifact) -> str:
 
 def read_profile(path: PathLike, artifact: Artifact | None = None) -> Profile:
     """Reads what `tracemark profile --json` printed, and refuses it if it is not of `artifact`."""
-    try:
-        stored = json.loads(bytes(map_file(path)))
-        if stored["format"] != _FORMAT:
-            raise ValueError("it has another format")
-        profile = Profile(
-            int(stored["runs"]),
-            tuple(map(_kernel_from_json, stored["kernels"])),
-            tuple(
-                LineTime(str(one["file_name"]), int(one["line"]), float(one["seconds"]), str(one["text"]))
-                for one in stored["lines"]
-            ),
-            tuple(
-                ModuleTime(str(one["path"]), float(one["seconds"]), float(one["own_seconds"]))
-                for one in stored["modules"]
-            ),
-            stored["records_digest"],
-            tuple(map(str, stored["notes"])),
-        )
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
-        raise ArtifactError(f"{path_text(path)} is not the output of `tracemark profile --json`") from error
+    profile = _FORMAT.decode(Profile, map_file(path), path_text(path))
+    figures = [one.seconds for rows in (profile.kernels, profile.lines, profile.modules) for one in rows]
+    figures += [share for kernel in profile.kernels for _, share in kernel.shares]
+    if not math.isfinite(sum(map(abs, figures))):
+        raise _FORMAT.refusal(path_text(path), "a time is not finite")
     if artifact is not None and profile.records_digest != records_digest(artifact):
         raise ArtifactError(f"{path_text(path)} is a profile of another artifact than {artifact.path}")
     return profile
-
-
-def _kernel_from_json(stored: dict[str, Any]) -> KernelTime:
-    shares = tuple((int(op_id), float(share)) for op_id, share in stored["shares"])
-    return KernelTime(str(stored["part"]), str(stored["name"]), str(stored["kind"]), float(stored["seconds"]), shares)

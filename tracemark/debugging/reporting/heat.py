@@ -1,19 +1,18 @@
 """A profile or a comparison, as figures for the page's ops, lines and modules."""
 
-import json
 import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeVar
 
-from tracemark.debugging.comparing.comparison import Comparison, Verdict
+from tracemark.debugging.comparing.comparison import Comparison, Verdict, read_comparison
 from tracemark.debugging.profiling.charging import module_chain, origin_times
 from tracemark.debugging.profiling.timings import Profile, read_profile, records_digest
 from tracemark.debugging.reporting.contents import Contents, Row
 from tracemark.debugging.wording import counted
-from tracemark.errors import ArtifactError, UsageError
-from tracemark.formats.files import PathLike, map_file, path_text
+from tracemark.errors import UsageError
+from tracemark.formats.files import PathLike
 from tracemark.formats.locations import Origin
 
 _OpKey = tuple[str, int]
@@ -48,7 +47,7 @@ def profile_heat(given: Profile | PathLike, contents: Contents) -> Row:
 
 def comparison_heat(given: Comparison | PathLike, contents: Contents) -> Row:
     """A line or a module has the largest error that one of its ops makes."""
-    comparison = given if isinstance(given, Comparison) else _read_comparison(given)
+    comparison = given if isinstance(given, Comparison) else read_comparison(given)
     remarks: dict[_OpKey, list[str]] = defaultdict(list)
     for one in comparison.checkpoints:
         op = contents.operations.get((one.part, one.op_id))
@@ -74,14 +73,6 @@ def comparison_heat(given: Comparison | PathLike, contents: Contents) -> Row:
         "blamed": [(contents.op_indexes[op], known[origin]) for op, origin in blamed.items() if origin in known],
         **_figures(contents, errors, lines, calls, _gathered(made, _modules, max), remarks),
     }
-
-
-def _read_comparison(path: PathLike) -> Comparison:
-    stored = bytes(map_file(path))
-    try:
-        return Comparison.from_json(json.loads(stored))
-    except (ValueError, RecursionError, ArtifactError) as error:
-        raise ArtifactError(f"{path_text(path)} is not the output of `tracemark compare --json`") from error
 
 
 def _gathered(

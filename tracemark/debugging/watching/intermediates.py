@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
@@ -16,12 +16,20 @@ from tracemark.debugging.wording import as_text
 from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
 from tracemark.formats.arrays import describe_array, read_arrays, write_arrays
 from tracemark.formats.debug_table import DebugTable, decode_debug_table, encode_debug_table
+from tracemark.formats.documents import DocumentFormat
 from tracemark.formats.files import PathLike, path_text
 from tracemark.formats.locations import Origin, Position
 from tracemark.formats.records import DebugInfoRecord, OperationRecord
 from tracemark.runtime.inputs import Array
 
 _INDEX, _RECORDS = "tracemark.index", "tracemark.records"
+_FORMAT = DocumentFormat("capture", 1, "a file that was written by Capture.save")
+
+
+@dataclass(frozen=True, slots=True)
+class _Index:
+    tensors: tuple[tuple[str, int, str, str], ...]
+    """The part, the op's id, the name and the dtype of each."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,10 +81,10 @@ class Capture:
 
     def save(self, path: PathLike) -> None:
         """An .npz file with each array under "part/tensor", and the ops' records."""
-        index = [(one.part, one.operation.op_id, one.tensor, one.array.dtype.name) for one in self]
+        index = _Index(tuple((one.part, one.operation.op_id, one.tensor, one.array.dtype.name) for one in self))
         operations = tuple(replace(one.operation, op_id=number) for number, one in enumerate(self))
         extras = {
-            _INDEX: json.dumps(index).encode(),
+            _INDEX: json.dumps(_FORMAT.header | asdict(index)).encode(),
             _RECORDS: encode_debug_table(DebugTable((DebugInfoRecord("", operations),))),
         }
         arrays = {f"{one.part}/{one.tensor}": one.array for one in self}
@@ -85,9 +93,12 @@ class Capture:
     @staticmethod
     def load(path: PathLike) -> "Capture":
         _, arrays = read_arrays(path)
+        if _INDEX not in arrays:
+            raise ArtifactError(f"{path_text(path)} was not written by Capture.save")
+        index = _FORMAT.decode(_Index, arrays[_INDEX].tobytes(), path_text(path))
         try:
             (record,) = decode_debug_table(arrays[_RECORDS].tobytes()).records
-            entries = zip(record.operations, json.loads(arrays[_INDEX].tobytes()), strict=True)
+            entries = zip(record.operations, index.tensors, strict=True)
             return Capture(
                 tuple(
                     Intermediate(part, replace(op, op_id=op_id), tensor, arrays[f"{part}/{tensor}"].view(dtype))
@@ -95,7 +106,7 @@ class Capture:
                 )
             )
         except (KeyError, ValueError, TypeError, ArtifactError) as error:
-            raise ArtifactError(f"{path_text(path)} was not written by Capture.save") from error
+            raise ArtifactError(f"{path_text(path)} is damaged: {error}") from error
 
 
 def capture(

@@ -23,7 +23,7 @@ class Plan:
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        return cls(decode_plan(bytes(map_file(path)), path_text(path)))
+        return cls(decode_plan(map_file(path), path_text(path)))
 
     def __str__(self) -> str:
         """How many ops took each precision, and by source line, those that did not get what was asked, and why."""

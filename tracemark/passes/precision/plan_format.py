@@ -9,14 +9,13 @@ from dataclasses import asdict, dataclass
 import numpy as np
 import torch
 
-from tracemark.errors import ArtifactError, UsageError
-from tracemark.formats.typed_json import from_json, parse_json
+from tracemark.errors import UsageError
+from tracemark.formats.documents import DocumentFormat
 from tracemark.passes.precision.choice import Calibration, Choice
 from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS, check_name
 from tracemark.passes.precision.policy import Policy, Rule
 
-_FORMAT = "precision plan"
-_VERSION = 1
+_FORMAT = DocumentFormat("precision plan", 1, "a precision plan that can be used")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,17 +40,15 @@ class _StoredOp:
     reason: str
     location: str
     floats: str | None = None
-    input_peak: float | int | None = None
-    output_peak: float | int | None = None
-    weight_norm: float | int | None = None
+    input_peak: float | None = None
+    output_peak: float | None = None
+    weight_norm: float | None = None
     means: str | None = None
     balance: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class _StoredPlan:
-    format: str
-    format_version: int
     precision: str
     rules: tuple[Rule, ...]
     block_size: int | None
@@ -64,7 +61,7 @@ def encode_plan(plan: PlanContents) -> str:
     """One line an op, so that plans compare and edit well."""
     policy = plan.policy
     options = policy.precision, tuple(policy.rules), policy.block_size, policy.convert_io
-    head = asdict(_StoredPlan(_FORMAT, _VERSION, *options, plan.accuracy, {}))
+    head = _FORMAT.header | asdict(_StoredPlan(*options, plan.accuracy, {}))
     settings = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in head.items() if key != "ops")
     ops = ",\n".join(f"  {json.dumps(key)}: {json.dumps(_encode_op(one))}" for key, one in plan.decisions.items())
     return f'{{\n{settings} "ops": {{\n{ops}\n }}\n}}\n'
@@ -88,21 +85,13 @@ def _to_text(vector: torch.Tensor | None) -> str | None:
     return base64.b64encode(vector.bfloat16().view(torch.int16).numpy().astype("<i2").tobytes()).decode()
 
 
-def decode_plan(data: bytes | str, name: str) -> PlanContents:
+def decode_plan(data: memoryview | str, name: str) -> PlanContents:
+    stored = _FORMAT.decode(_StoredPlan, data.encode() if isinstance(data, str) else data, name)
     try:
-        parsed = parse_json(data.encode() if isinstance(data, str) else data)
-    except ValueError as error:
-        raise ArtifactError(f"{name} is not a precision plan: it cannot be read as JSON ({error})") from error
-    if not isinstance(parsed, dict) or parsed.get("format") != _FORMAT:
-        raise ArtifactError(f'{name} is not a precision plan: its "format" is not "{_FORMAT}"')
-    if (version := parsed.get("format_version", _VERSION)) != _VERSION:
-        raise ArtifactError(f"{name} has format version {version!r}, and this Tracemark reads {_VERSION}")
-    try:
-        stored = from_json(_StoredPlan, parsed)
         policy = Policy(stored.precision, stored.rules, block_size=stored.block_size, convert_io=stored.convert_io)
         return PlanContents(policy, {key: _decode_op(key, one) for key, one in stored.ops.items()}, stored.accuracy)
     except (UsageError, ValueError) as error:
-        raise ArtifactError(f"{name} is not a valid precision plan: {error}") from error
+        raise _FORMAT.refusal(name, error) from error
 
 
 def _decode_op(key: str, stored: _StoredOp) -> Decision:

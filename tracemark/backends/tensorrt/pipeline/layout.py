@@ -10,12 +10,16 @@ from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.bundle import BUNDLE, open_bundle
 from tracemark.formats.files import PathLike, map_file, path_text
+from tracemark.formats.json_text import parse_json
 from tracemark.formats.listed_paths import path_fault
 from tracemark.formats.manifest import DIGEST_FILE, ONNX, Manifest, manifest_folder, read_manifest
-from tracemark.formats.typed_json import from_json, parse_json
+from tracemark.formats.typed_json import from_json
 from tracemark.formats.verification import verify_folder
+from tracemark.formats.versions import VERSION_KEY, check_version
 
 CONFIG_FILE = "engines.json"
+
+_VERSION = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +32,7 @@ class Component:
 @dataclass(frozen=True, slots=True)
 class _Config:
     components: Mapping[str, Component]
+    format_version: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +64,10 @@ def find_layout(source: PathLike, config: PathLike | None) -> Layout:
 
 def _read_config(path: PathLike) -> dict[str, Component]:
     try:
-        components = from_json(_Config, parse_json(bytes(map_file(path)))).components
+        stored = parse_json(map_file(path))
+        if isinstance(stored, dict) and VERSION_KEY in stored:
+            check_version(path_text(path), stored[VERSION_KEY], _VERSION)
+        components = from_json(_Config, stored).components
         if not components:
             raise ValueError("it has no components")
         return {name: _checked(name, component) for name, component in components.items()}

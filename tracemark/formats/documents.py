@@ -1,0 +1,50 @@
+"""The JSON documents that Tracemark writes and reads back. Each starts by saying what it is, and in which version."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tracemark.errors import ArtifactError, UsageError
+from tracemark.formats.json_text import parse_json
+from tracemark.formats.limits import LARGEST_TEXT
+from tracemark.formats.typed_json import from_json, member
+from tracemark.formats.versions import VERSION_KEY, check_version
+
+_FORMAT_KEY = "format"
+
+_Record = TypeVar("_Record")
+
+
+@dataclass(frozen=True, slots=True)
+class DocumentFormat:
+    name: str
+    version: int
+    description: str
+    """As in "FILE is not a precision plan"."""
+    derived: Collection[str] = ()
+    """The keys that are written for other readers, and follow from the rest."""
+    largest: int = LARGEST_TEXT
+
+    @property
+    def header(self) -> dict[str, Any]:
+        return {_FORMAT_KEY: self.name, VERSION_KEY: self.version}
+
+    def decode(self, record_type: type[_Record], text: bytes | memoryview, source: str) -> _Record:
+        try:
+            stored = parse_json(text, self.largest)
+        except ValueError as error:
+            raise self.refusal(source, error) from error
+        return self.convert(record_type, stored, source)
+
+    def convert(self, record_type: type[_Record], stored: Any, source: str) -> _Record:
+        try:
+            if (found := member(stored, _FORMAT_KEY)) != self.name:
+                raise ValueError(f"its format is {found!r:.40}, not {self.name!r}")
+            check_version(source, member(stored, VERSION_KEY), self.version)
+            spent = {*self.header, *self.derived}
+            return from_json(record_type, {key: value for key, value in stored.items() if key not in spent})
+        except (ValueError, UsageError) as error:
+            raise self.refusal(source, error) from error
+
+    def refusal(self, source: str, cause: object) -> ArtifactError:
+        return ArtifactError(f"{source} is not {self.description}: {cause}")

@@ -1,0 +1,41 @@
+"""How large and how deep a file may be. docs/safety.md lists these. They may be raised, but never lowered."""
+
+MIB = 1 << 20
+
+LARGEST_TEXT = 256 * MIB
+"""A manifest, a plan, a config, an index of shards, a safetensors header or IR text."""
+LARGEST_REPORT = 1024 * MIB
+"""A profile or a comparison."""
+LARGEST_INDEX = 256 * MIB
+LARGEST_DEBUG_TABLE = 256 * MIB
+"""Once it is inflated."""
+LARGEST_PICKLE = 1024 * MIB
+LARGEST_EXPANSION = 1024 * MIB
+"""A checkpoint's tensor that repeats the elements it stores, as `expand` makes it."""
+
+MOST_PARTS = 1 << 16
+MOST_ITEMS = 1 << 21
+"""The ops, frames or origins of a debug table; the entries of a checkpoint; the files of an archive."""
+MOST_VALUES = 1 << 24
+"""The strings or links of a debug table, and the values of a pickle. One that is shared counts each time."""
+MOST_FIELDS = 1 << 22
+"""Those directly in one message of an ONNX model, such as a graph's nodes, weights and types."""
+MOST_MODEL_FIELDS = 1 << 16
+"""Those of the model itself, such as its functions. It keeps a file of another kind from being read to its end."""
+MOST_AXES = 64
+
+DEEPEST_JSON = 32
+DEEPEST_NESTING = 100
+"""An ONNX model's messages, and a pickle's containers."""
+DEEPEST_EXPRESSION = 200
+LONGEST_EXPRESSION = 1 << 16
+
+
+def check_size(subject: str, nbytes: int, largest: int) -> None:
+    if nbytes > largest:
+        raise ValueError(f"{subject} is over the limit of {largest // MIB:,} MiB")
+
+
+def check_count(things: str, count: int, most: int) -> None:
+    if count > most:
+        raise ValueError(f"its {things} are over the limit of {most:,}")

@@ -1,0 +1,16 @@
+"""The version that every stored format carries."""
+
+from tracemark.errors import ArtifactError
+
+VERSION_KEY = "format_version"
+"""Where a JSON format has it."""
+
+
+def check_version(name: str, found: object, newest: int) -> None:
+    """Comes before any other check, since a newer format may differ in all else."""
+    if type(found) is not int or found < 1:
+        raise ArtifactError(f"{name} is damaged: {found!r:.40} is not a format version")
+    if found > newest:
+        raise ArtifactError(
+            f"{name} has format version {found}, and this Tracemark reads {newest}; upgrade Tracemark to open it"
+        )
