@@ -27,10 +27,7 @@ def declare_states(programs: Sequence[Imported]) -> dict[str, Constant]:
             names[memory_key(lifted.tensor)], states[name] = name, initial
         chosen.update(given.values())
     for program in programs:
-        for lifted in program.lifted:
-            if memory_key(lifted.tensor) in names:
-                name = names[memory_key(lifted.tensor)]
-                _connect(program, lifted, name, states[name])
+        _connect(program, names, states)
     _check_no_overlap([lifted for program in programs for lifted in program.lifted])
     return states
 
@@ -61,37 +58,44 @@ def _check_sharing(name: str, start_equal: bool, asked_for: bool) -> None:
         raise UsageError(f"the buffers that share the state {name!r} differ in type or initial value")
 
 
-def _connect(program: Imported, lifted: LiftedTensor, name: str, initial: Constant) -> None:
+def _connect(program: Imported, names: Mapping[Hashable, str], states: Mapping[str, Constant]) -> None:
     entry, graph = program.entry, program.entry.graph
-    if not lifted.final and not lifted.initial.users:
-        return
-    if Stored(lifted.constant.tensor()) != initial:
-        raise UsageError(f"the entry points that share the state {name!r} have weights that differ in its value")
-    if name in (*(argument.name for argument in graph.arguments), *(output.name for output in entry.outputs)):
-        raise UsageError(f"the state {name!r} has the name of an input or output; rename it with state_names")
-    if lifted.final:
-        assert lifted.initial.op is not None
-        entry.outputs.append(update_output(program.names, name, lifted.final, lifted.initial.op.origins[0]))
-        graph.set_results([*graph.results, lifted.final])
-    lifted.initial.redirect_users(graph.add_argument(lifted.initial.type, name))
+    taken = {*entry.input_names, *entry.output_names}
+    used = [one for one in program.lifted if (one.final or one.initial.users) and memory_key(one.tensor) in names]
+    graph.set_results([*graph.results, *(lifted.final for lifted in used if lifted.final)])
+    for lifted in used:
+        name = names[memory_key(lifted.tensor)]
+        if Stored(lifted.constant.tensor()) != states[name]:
+            raise UsageError(f"the entry points that share the state {name!r} have weights that differ in its value")
+        if name in taken:
+            raise UsageError(f"the state {name!r} has the name of an input or output; rename it with state_names")
+        taken.add(name)
+        if lifted.final:
+            assert lifted.initial.op is not None
+            entry.outputs.append(update_output(program.names, name, lifted.final, lifted.initial.op.origins[0]))
+            taken.add(entry.outputs[-1].name)
+        lifted.initial.redirect_users(graph.add_argument(lifted.initial.type, name))
 
 
 def _check_no_overlap(tensors: Sequence[LiftedTensor]) -> None:
-    for written in (one for one in tensors if one.final and one.tensor.numel() and holds_data(one.tensor)):
-        for other in tensors:
-            is_used = other.final or other.initial.users
-            if is_used and memory_key(other.tensor) != memory_key(written.tensor) and _overlap(written, other):
+    used = [
+        one for one in tensors if (one.final or one.initial.users) and one.tensor.numel() and holds_data(one.tensor)
+    ]
+    around: list[LiftedTensor] = []
+    for one in sorted(used, key=lambda one: one.tensor.data_ptr()):
+        around = [earlier for earlier in around if _end(earlier) > one.tensor.data_ptr()]
+        for earlier in around:
+            written, other = (earlier, one) if earlier.final else (one, earlier)
+            if written.final and memory_key(other.tensor) != memory_key(written.tensor):
                 raise ConversionError(
                     f"the model writes to {written.name!r}, which shares memory with {other.name!r}; "
                     "keep one buffer and take the view inside forward"
                 )
+        around.append(one)
 
 
-def _overlap(a: LiftedTensor, b: LiftedTensor) -> bool:
-    def extent(one: LiftedTensor) -> tuple[int, int]:
-        tensor = one.tensor
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * bool(tensor.numel())
-
-    (a_start, a_end), (b_start, b_end) = extent(a), extent(b)
-    return max(a_start, b_start) < min(a_end, b_end)
+def _end(lifted: LiftedTensor) -> int:
+    """The address just past its last element."""
+    tensor = lifted.tensor
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.itemsize

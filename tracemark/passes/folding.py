@@ -124,6 +124,7 @@ class _WeightGroups:
 
     def _root(self, constant: Constant) -> Constant:
         while self._parent[constant] is not constant:
+            self._parent[constant] = self._parent[self._parent[constant]]  # keeps the paths short
             constant = self._parent[constant]
         return constant
 

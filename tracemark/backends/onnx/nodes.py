@@ -90,6 +90,7 @@ class NodeWriter:
         self.opset = opset
         self.quirks = quirks
         self.graph = NodeGraph()
+        self._returnable: set[str] = set()  # what this graph's own nodes make, and it does not return yet
         self.is_nested = outer is not None
         self.sizes: SizeWriter = SizeWriter(self._size_node, namespace.vector, outer.sizes if outer else None)
         self.origins: tuple[Origin, ...] = outer.origins if outer else ()
@@ -101,6 +102,7 @@ class NodeWriter:
         names = [self.namespace.unique(name.lower() + (f"_{index}" if index else "")) for index in range(outputs)]
         given = {key: value for key, value in attributes.items() if value is not None}
         self.graph.nodes.append(Node(name, op_type, domain, inputs, names, given, self.origins, dict(self.metadata)))
+        self._returnable.update(names)
         return names
 
     def node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
@@ -136,9 +138,9 @@ class NodeWriter:
 
     def add_output(self, name: str, type: TensorType) -> None:
         """For a nested graph, each of whose outputs must come from a node of its own."""
-        made_here = any(name in node.outputs for node in self.graph.nodes)
-        if not made_here or any(name == other for other, _ in self.graph.outputs):
+        if name not in self._returnable:
             name = self.node("Identity", name)
+        self._returnable.remove(name)
         self.graph.outputs.append((name, type))
 
     def nested(self) -> "NodeWriter":
