@@ -1,7 +1,7 @@
 """Turns a lowered module into a build, at a debug level."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tracemark.backends.build import Build
 from tracemark.backends.onnx.model import emit_part
@@ -29,15 +29,19 @@ def emit_build(
         notes = {note for op in module.entry_points[name].graph.walk() for note in op.notes}
         if halves := sorted(text for key, text in notes if key == MEANT_FOR):
             part.proto.metadata_props.add(key=HALF_PRECISIONS, value=" and ".join(halves))
-    records = tuple(record for _, record in emitted.values())
-    sources = _sources(records, module.sources, embed=debug == "source")
+    records = [record for _, record in emitted.values()]
     build = Build(
         tuple(module.all_routes().values()),
         {name: part for name, (part, _) in emitted.items()},
         tuple(State(tensor_spec(name, initial.type), initial.data) for name, initial in module.states.items()),
-        DebugTable(records, sources, precision_plan=module.precision_plan),
+        DebugTable() if debug == "none" else _debug_table(module, records, embed=debug == "source"),
     )
     return without_names(build)[0] if debug == "none" else build
+
+
+def _debug_table(module: Module, makers: Sequence[Callable[[], DebugInfoRecord]], embed: bool) -> DebugTable:
+    records = tuple(make() for make in makers)
+    return DebugTable(records, _sources(records, module.sources, embed), precision_plan=module.precision_plan)
 
 
 def _sources(records: Sequence[DebugInfoRecord], known: Mapping[str, SourceFile], embed: bool) -> dict[str, SourceFile]:
@@ -48,7 +52,7 @@ def _sources(records: Sequence[DebugInfoRecord], known: Mapping[str, SourceFile]
     files = {name: known.get(name, SourceFile("")) for name in sorted(numbers)}
     if embed and (missing := [name for name, file in files.items() if not file.lines]):
         message = f"the text that was exported is not at hand, and so is not embedded, for {', '.join(missing)}"
-        warnings.warn(message, TracemarkWarning, stacklevel=6)
+        warnings.warn(message, TracemarkWarning, stacklevel=7)
     return {
         name: SourceFile(file.sha256, {n: file.lines[n] for n in sorted(numbers[name]) if embed and n in file.lines})
         for name, file in files.items()

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.proxy import TracerBase
 
 from tracemark.converter.examples import prepared
@@ -91,6 +91,7 @@ class _Recorder:
         self._paths = {id(module): path for path, module in root.named_modules()}
         self._file_name = cache(self._read_file)
         self.digests: dict[str, str] = {}
+        self._nodes: dict[tuple[Graph, str], dict[int, Node]] = {}
         self._frames: dict[tuple[int, int], tuple[CodeType, _Frame | None]] = {}
 
     def record(self, tracer: TracerBase, node: Node) -> None:
@@ -105,7 +106,7 @@ class _Recorder:
         while frame is not None and frame is not self._outermost:
             if described := self._running_frame(frame):
                 running.append(described)
-            elif not simulated and not running and (replayed := _replayed_node(frame)):
+            elif not simulated and not running and (replayed := self._replayed_node(frame)):
                 simulated = replayed.meta.get(_SIMULATED_KEY)
                 if not simulated and STACK_KEY in replayed.meta.get("custom", {}):
                     node.meta["custom"] = {**replayed.meta["custom"], **custom}
@@ -123,14 +124,24 @@ class _Recorder:
         return {STACK_KEY: [frame] if frame else [], MODULE_KEY: ("", _class_name(module))}
 
     def _running_frame(self, frame: FrameType) -> _Frame | None:
-        code, offset = frame.f_code, frame.f_lasti
-        if (id(code), offset) not in self._frames:
+        code = frame.f_code
+        if (known := self._frames.get((id(code), frame.f_lasti))) is None:
             # The tracer calls the model through a lambda that it builds with `eval`.
             is_shim = (code.co_filename, code.co_name, code.co_names) == ("<string>", "<lambda>", ("fn",))
-            positions = next(islice(code.co_positions(), offset // 2, None))
+            positions = next(islice(code.co_positions(), frame.f_lasti // 2, None))
             # Holding the code keeps its id from being reused.
-            self._frames[id(code), offset] = code, None if is_shim else self._describe(code, positions)
-        return self._frames[id(code), offset][1]
+            known = self._frames[id(code), frame.f_lasti] = code, None if is_shim else self._describe(code, positions)
+        return known[1]
+
+    def _replayed_node(self, frame: FrameType) -> Node | None:
+        """The node that a GraphModule's generated code is in the middle of."""
+        module: Any = frame.f_locals.get("self") if frame.f_code.co_filename.startswith("<eval_with_key>") else None
+        if not isinstance(module, GraphModule) or not module._lineno_map:
+            return None
+        # A graph gets new code when it changes.
+        if (key := (module.graph, frame.f_code.co_filename)) not in self._nodes:
+            self._nodes[key] = dict(enumerate(module.graph.nodes))
+        return self._nodes[key].get(module._lineno_map.get(frame.f_lineno - frame.f_code.co_firstlineno, -1))
 
     def _simulation(self, tracer: TracerBase) -> dict[str, Any] | None:
         if (output := getattr(tracer, "output_graph", None)) is None:
@@ -178,12 +189,3 @@ def _column(path: str, line: int | None, byte_offset: int | None) -> int:
 
 def _class_name(module: object) -> str:
     return f"{type(module).__module__}.{type(module).__qualname__}"
-
-
-def _replayed_node(frame: FrameType) -> Node | None:
-    """The node that a GraphModule's generated code is in the middle of."""
-    module: Any = frame.f_locals.get("self") if frame.f_code.co_filename.startswith("<eval_with_key>") else None
-    if not isinstance(module, GraphModule) or not module._lineno_map:
-        return None
-    index = module._lineno_map.get(frame.f_lineno - frame.f_code.co_firstlineno)
-    return None if index is None else next(islice(module.graph.nodes, index, None), None)

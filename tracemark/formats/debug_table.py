@@ -3,7 +3,7 @@
 import json
 import struct
 import zlib
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate
@@ -35,6 +35,7 @@ _SOURCE_COLUMNS = ("fileName", "sha256")
 _HIDDEN_COLUMNS = ("key", "text")
 
 _Key = TypeVar("_Key", bound=Hashable)
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,18 @@ class _Interner(dict[_Key, int], Generic[_Key]):
     def __missing__(self, key: _Key) -> int:
         self[key] = len(self)
         return self[key]
+
+
+def _once_for_each_object(function: Callable[[_Key], _Result]) -> Callable[[_Key], _Result]:
+    """Like `cache`, by identity: records share their pieces, which are slow to hash. The arguments must stay alive."""
+    known: dict[int, _Result] = {}
+
+    def remembering(key: _Key) -> _Result:
+        if id(key) not in known:
+            known[id(key)] = function(key)
+        return known[id(key)]
+
+    return remembering
 
 
 def _set_columns(table: Any, names: Sequence[str], rows: Sequence[Sequence[int]]) -> Any:
@@ -85,8 +98,9 @@ class _Encoder:
         self.strings: _Interner[str] = _Interner()
         self.frames: _Interner[tuple[int, ...]] = _Interner()
         self.origins: _Interner[tuple[int, ...]] = _Interner()
-        self._stack = cache(self._intern_stack)
-        self._metadata = cache(self._intern_metadata)
+        self._stack = _once_for_each_object(self._intern_stack)
+        self._origin = _once_for_each_object(self._intern_origin)
+        self._member = _once_for_each_object(self._json_member)
 
     def _intern_stack(self, stack: tuple[SourceLocation, ...]) -> int:
         caller = 0
@@ -95,12 +109,15 @@ class _Encoder:
             caller = 1 + self.frames[*names, frame.line, frame.column, frame.end_line, frame.end_column, caller]
         return caller
 
-    def _intern_metadata(self, entries: tuple[Metadata, ...]) -> int:
-        return self.strings[json.dumps({entry.key: entry.value.plain() for entry in entries})]
+    def _json_member(self, entry: Metadata) -> str:
+        return json.dumps({entry.key: entry.value.plain()})[1:-1]
 
-    def _origin(self, origin: Origin) -> int:
+    def _metadata(self, entries: tuple[Metadata, ...]) -> int:
+        return self.strings["{" + ", ".join(map(self._member, entries)) + "}"]
+
+    def _intern_origin(self, origin: Origin) -> int:
         texts = origin.torch_op, origin.fx_node, origin.module_path, origin.module_class, origin.position.value
-        return self.origins[*(self.strings[text] for text in texts), self._stack(origin.call_stack)]
+        return self.origins[*[self.strings[text] for text in texts], self._stack(origin.call_stack)]
 
     def graph(self, record: DebugInfoRecord) -> Any:
         operations, strings = record.operations, self.strings

@@ -19,14 +19,14 @@ class MetadataValue:
     @staticmethod
     def of(plain: object) -> "MetadataValue":
         match plain:
-            case None:
-                return MetadataValue("unit", None)
-            case int():
-                return MetadataValue("integer", int(plain))
             case str():
                 return MetadataValue("string", plain)
             case list() | tuple():
                 return MetadataValue("array", tuple(map(MetadataValue.of, plain)))
+            case None:
+                return MetadataValue("unit", None)
+            case int():
+                return MetadataValue("integer", int(plain))
             case dict():
                 return MetadataValue("dictionary", metadata_entries(plain))
         return MetadataValue("unknown", str(plain))
@@ -80,5 +80,5 @@ class DebugInfoRecord:
 
     def frames(self) -> list[SourceLocation]:
         """Each frame of any call stack, once."""
-        stacks = {id(origin): origin.call_stack for op in self.operations for origin in op.origins}
+        stacks = {id(origin.call_stack): origin.call_stack for op in self.operations for origin in op.origins}
         return list(dict.fromkeys({id(frame): frame for stack in stacks.values() for frame in stack}.values()))

@@ -1,7 +1,7 @@
 """Turns one lowered entry point into an ONNX model and its debug record."""
 
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
 
 import onnx
 import torch
@@ -12,7 +12,7 @@ from tracemark.backends.onnx import emitters as emitters
 from tracemark.backends.onnx.dtypes import has_onnx_dtype, onnx_dtype
 from tracemark.backends.onnx.nodes import Namespace, Node, NodeGraph, NodeWriter
 from tracemark.errors import ConversionError
-from tracemark.formats.records import DebugInfoRecord, OperationRecord, metadata_entries
+from tracemark.formats.records import DebugInfoRecord, Metadata, MetadataValue, OperationRecord, metadata_entries
 from tracemark.ir import EntryPoint, TensorType, Value
 from tracemark.ir.constants import Constant
 from tracemark.ir.refusals import refusal_error
@@ -22,7 +22,8 @@ from tracemark.version import VERSION
 _OLDEST_IR_VERSION = 8
 
 
-def emit_part(entry: EntryPoint, opset: int, quirks: frozenset[Quirk]) -> tuple[Part, DebugInfoRecord]:
+def emit_part(entry: EntryPoint, opset: int, quirks: frozenset[Quirk]) -> tuple[Part, Callable[[], DebugInfoRecord]]:
+    """The part, and a function that makes its record."""
     input_names = [argument.name for argument in entry.graph.arguments]
     writer = NodeWriter(Namespace([*input_names, *(output.name for output in entry.outputs)]), opset, quirks)
     results = writer.write(entry.graph, [writer.add_input(one.type, one.name) for one in entry.graph.arguments])
@@ -48,7 +49,7 @@ def emit_part(entry: EntryPoint, opset: int, quirks: frozenset[Quirk]) -> tuple[
             proto.graph.initializer[-1].raw_data = bytes(constant.data())
         elif name in read:
             weights[name] = _weight(constant)
-    record = _debug_record(entry.name, nodes, renames, writer.namespace.tensors)
+    record = partial(_debug_record, entry.name, nodes, renames, writer.namespace.tensors)
     return Part(entry.signature(), proto, weights), record
 
 
@@ -88,16 +89,17 @@ def _walk(graph: NodeGraph) -> Iterator[Node]:
 def _debug_record(
     identifier: str, nodes: list[Node], renames: Mapping[str, str], tensors: Mapping[Value, str]
 ) -> DebugInfoRecord:
-    held: dict[str, tuple[str, ...]] = {}
+    held: dict[str, list[str]] = {}
     for value, name in tensors.items():
-        held[name] = (*held.get(name, ()), *value.holds)
+        if value.holds:
+            held.setdefault(name, []).extend(value.holds)
     entries = cache(lambda items: metadata_entries(dict(items)))
 
     def record(op_id: int, node: Node) -> OperationRecord:
-        metadata, holds = entries(tuple(node.metadata.items())), [held.get(name, ()) for name in node.outputs]
-        if any(holds):
-            metadata += metadata_entries({"fx_values": holds})
-        outputs = tuple(renames.get(name, name) for name in node.outputs)
+        metadata = entries(tuple(node.metadata.items()))
+        if not held.keys().isdisjoint(node.outputs):
+            metadata += (Metadata("fx_values", MetadataValue.of([held.get(name, ()) for name in node.outputs])),)
+        outputs = tuple([renames.get(name, name) for name in node.outputs])
         return OperationRecord(op_id, node.name, node.op_type, outputs, node.origins, metadata)
 
     return DebugInfoRecord(identifier, tuple(record(op_id, node) for op_id, node in enumerate(nodes)))
