@@ -84,9 +84,17 @@ def test_the_exported_lines_are_embedded_and_no_others(file, name):
 def test_a_file_that_no_longer_fits_its_traces_is_not_vouched_for(file):
     exported = export(torch.export.export)[1]
     file.write_text("# edited between the export and the conversion\n" + SOURCE)
+    assert source_of(save(exported, file.with_name("m.tmk"))).availability == Availability.UNVERIFIED
+    source = source_of(save(exported, file.with_name("m.tmk"), debug="source"))
+    assert (source.availability, source.lines) == (Availability.EMBEDDED, {12: SOURCE.splitlines()[11].strip()})
+
+
+def test_a_text_that_is_not_at_hand_is_a_warning(file):
+    exported = export(torch.export.export)[1]
+    for node in exported.graph.nodes:
+        node.meta["stack_trace"] = f'File "{file}", line 12, in forward'
     with pytest.warns(TracemarkWarning, match=r"not embedded, for covert\.py"):
-        path = save(exported, file.with_name("m.tmk"), debug="source")
-    assert source_of(path).availability == Availability.UNVERIFIED
+        save(exported, file.with_name("m.tmk"), debug="source")
 
 
 def test_an_unknown_level_lists_the_others(file):

@@ -1,10 +1,9 @@
 """`torch.export.export`, recording for each node the whole call stack with exact ranges."""
 
 import inspect
-import linecache
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import islice
@@ -18,9 +17,10 @@ from torch.fx.proxy import TracerBase
 
 from tracemark.converter.examples import prepared
 from tracemark.converter.input_sizes import SIZE_NAMES_KEY, size_names
+from tracemark.converter.mistaken_models import object_mistake
 from tracemark.converter.recurrent_shapes import recurrent_shape_rules
+from tracemark.converter.running_texts import RunningTexts
 from tracemark.converter.source_files import is_machinery, portable_name
-from tracemark.converter.source_texts import remember
 from tracemark.converter.stand_ins import export_with_stand_ins
 from tracemark.errors import UsageError
 
@@ -48,8 +48,8 @@ def export(
     **options: Any,
 ) -> ExportedProgram:
     """Like `torch.export.export`, whose options and errors pass through, with exact source ranges on every node."""
-    if not isinstance(module, torch.nn.Module):
-        raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}")
+    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}{object_mistake(module)}")
     args, kwargs = prepared(module, args, kwargs)
     recorder = _Recorder(module, sys._getframe())
     with _recording(recorder), recurrent_shape_rules():
@@ -57,7 +57,7 @@ def export(
         program = export_with_stand_ins(module, trace)
     meta = program.graph_module.meta
     meta["custom"] = {**meta.get("custom", {}), **recorder.definition_of(module), SIZE_NAMES_KEY: size_names(program)}
-    meta["custom"][DIGESTS_KEY] = recorder.digests
+    meta["custom"][DIGESTS_KEY] = recorder.texts.digests()
     return program
 
 
@@ -89,9 +89,9 @@ class _Recorder:
     def __init__(self, root: torch.nn.Module, outermost: FrameType) -> None:
         self._outermost = outermost
         self._paths = {id(module): path for path, module in root.named_modules()}
-        self._file_name = cache(self._read_file)
-        self.digests: dict[str, str] = {}
         self._nodes: dict[tuple[Graph, str], dict[int, Node]] = {}
+        self._file_name = cache(portable_name)
+        self.texts = RunningTexts()
         self._frames: dict[tuple[int, int], tuple[CodeType, _Frame | None]] = {}
 
     def record(self, tracer: TracerBase, node: Node) -> None:
@@ -165,23 +165,16 @@ class _Recorder:
         name = self._file_name(code.co_filename)
         if not line or is_machinery(name):
             return None
-        column, end_column = _column(code.co_filename, line, start), _column(code.co_filename, end_line, end)
+        lines = self.texts.lines_of(code, name)
+        column, end_column = _column(lines, line, start), _column(lines, end_line, end)
         if not (column and end_column):
             column = end_column = 0
         return name, line, column, end_line or 0, end_column, code.co_name
 
-    def _read_file(self, path: str) -> str:
-        name = portable_name(path)
-        if not is_machinery(name):
-            digest = remember(path)
-            # Two files can end up with one name, and then neither may pass for the other.
-            self.digests[name] = digest if self.digests.get(name, digest) == digest else ""
-        return name
 
-
-def _column(path: str, line: int | None, byte_offset: int | None) -> int:
+def _column(lines: Sequence[str], line: int | None, byte_offset: int | None) -> int:
     """Python counts UTF-8 bytes from 0. Without the text there is no telling how many characters that is."""
-    text = linecache.getline(path, line).encode() if line else b""
+    text = lines[line - 1].encode() if line and line <= len(lines) else b""
     if byte_offset is None or not text or byte_offset > len(text):
         return 0
     return len(text[:byte_offset].decode(errors="replace")) + 1

@@ -4,7 +4,7 @@ import linecache
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
@@ -30,7 +30,7 @@ def target_name(target: object) -> str:
 
 class OriginReader:
     def __init__(self, root: GraphModule) -> None:
-        self._file_name = cache(portable_name)
+        self._file_name = cache(partial(portable_name, class_names=cache(partial(_class_names, root))))
         self._location = cache(self._recorded_location)
         self.sources = SourceEvidence((root.meta.get("custom") or {}).get(DIGESTS_KEY, {}))
         self._parse = cache(self._parse_trace)
@@ -102,6 +102,11 @@ class OriginReader:
 
 def _neighbours(node: Node, beside: Node) -> tuple[Node, ...]:
     return *node.users, *node.all_input_nodes, beside
+
+
+def _class_names(root: GraphModule) -> set[str]:
+    stacks = (node.meta.get("nn_module_stack") or {} for node in root.graph.nodes)
+    return {str(owner) for stack in stacks for _, owner in stack.values()}
 
 
 def _caret_column(frame: re.Match[str]) -> int:

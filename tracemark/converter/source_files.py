@@ -3,9 +3,12 @@
 import os
 import re
 import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 
 import torch
+
+from tracemark.formats.notebook_cells import cell_name
 
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
@@ -17,19 +20,42 @@ _TORCH_LAYERS = re.compile(
 )
 
 
-def portable_name(path: str) -> str:
-    """The path relative to its import root, or to the project, or else its last part."""
+def portable_name(path: str, class_names: Callable[[], Iterable[str]] = tuple) -> str:
+    """The path relative to its import root, or to the project, or else its last part.
+
+    For a file of another machine, the full names of the model's classes can tell which folders are its package.
+    """
+    if cell := cell_name(path):
+        return cell
     if path.startswith("<"):
         return path if "/" not in path and "\\" not in path else "<unnamed>"
     posix = path.replace("\\", "/")
     if installed := _INSTALLED.match(posix):
         return posix[installed.end() :]
-    if _ABSOLUTE.match(posix) and not os.path.isabs(path):
-        return PurePosixPath(posix).name
-    file = Path(os.path.abspath(path))
-    if root := next((root for root in _PACKAGE_ROOTS if _is_in_own_package(file, root)), None) or _import_root(file):
-        return file.relative_to(root).as_posix()
-    return PurePosixPath(posix).name
+    is_elsewhere = (_ABSOLUTE.match(posix) or posix.startswith("../")) and not os.path.isabs(path)
+    if not is_elsewhere or os.path.isfile(path):
+        file = Path(os.path.abspath(posix))
+        own = (root for root in _PACKAGE_ROOTS if _is_in_own_package(file, root))
+        if root := next(own, None) or _import_root(file):
+            return file.relative_to(root).as_posix()
+    return _in_torch(posix) or _in_package(PurePosixPath(posix), class_names())
+
+
+def is_installed(path: str) -> bool:
+    return bool(_INSTALLED.match(path.replace("\\", "/")))
+
+
+def _in_torch(posix: str) -> str | None:
+    """Another machine's torch may be built from source, in a folder of any name."""
+    _, found, inside = posix.rpartition("/torch/")
+    return f"torch/{inside}" if found and os.path.isfile(_PACKAGE_ROOTS[0] / "torch" / inside) else None
+
+
+def _in_package(file: PurePosixPath, class_names: Iterable[str]) -> str:
+    modules = (name.split(".")[: -1 if file.name == "__init__.py" else -2] for name in class_names)
+    packages = {tuple(parts[:depth]) for parts in modules for depth in range(1, len(parts) + 1) if parts[0] != "torch"}
+    fitting = (package for package in packages if file.parent.parts[-len(package) :] == package)
+    return "/".join((*max(fitting, key=len, default=()), file.name))
 
 
 def _is_in_own_package(file: Path, root: Path) -> bool:

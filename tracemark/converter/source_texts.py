@@ -1,27 +1,10 @@
 """Finds the text that a program was exported from, for the digests and the embedded lines of the debug table."""
 
-import linecache
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 
+from tracemark.converter.running_texts import exported_lines, present_lines
 from tracemark.formats.source_files import SourceFile, files_named, text_digest
-
-_EXPORTED_HERE: dict[str, list[str]] = {}
-"""By digest. A notebook's cell, or a file that has changed since, can be found nowhere else."""
-
-
-def remember(path: str) -> str:
-    """The digest of a file's text as it is now, or "" when there is no text."""
-    if not (lines := _cached_lines(path)):
-        return ""
-    digest = text_digest(lines)
-    _EXPORTED_HERE[digest] = lines
-    return digest
-
-
-def _cached_lines(path: str) -> list[str]:
-    linecache.checkcache(path)
-    return [line.removesuffix("\n") for line in linecache.getlines(path)]
 
 
 class SourceEvidence:
@@ -43,15 +26,17 @@ class SourceEvidence:
         return {name: self._file(name) for name in self._quotes}
 
     def _file(self, name: str) -> SourceFile:
+        """Where the file is not at hand, the lines that its traces quote stand for it."""
+        recorded, quotes = self._digests.get(name), self._quotes[name]
         for lines in self._candidates(name):
             digest, numbered = text_digest(lines), dict(enumerate(lines, 1))
-            quotes_hold = all(numbered.get(line, "").strip() == text for line, text in self._quotes[name].items())
-            if self._digests[name] == digest if name in self._digests else quotes_hold:
+            quotes_hold = bool(quotes) and all(numbered.get(line, "").strip() == text for line, text in quotes.items())
+            if quotes_hold if recorded is None else recorded == digest:
                 return SourceFile(digest, numbered)
-        return SourceFile(self._digests.get(name, ""))
+        return SourceFile("", quotes) if recorded is None else SourceFile(recorded)
 
     def _candidates(self, name: str) -> Iterator[list[str]]:
-        known = _EXPORTED_HERE.get(self._digests.get(name, "")) or _cached_lines(self._paths.get(name, ""))
+        known = exported_lines(self._digests.get(name, "")) or present_lines(self._paths.get(name, ""))
         return chain([known] if known else [], files_named(name))
 
 

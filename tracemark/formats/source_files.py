@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from tracemark.formats.files import PathLike
+from tracemark.formats.notebook_cells import cells_named
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +26,8 @@ def text_digest(lines: Iterable[str]) -> str:
 
 
 def files_named(name: str, roots: Sequence[PathLike] = ()) -> Iterator[list[str]]:
-    """The lines of each file that a record's name may mean: under the roots, then on the import path."""
+    """The lines of each file that a record's name may mean: a cell, under the roots, or on the import path."""
+    yield from cells_named(name)
     relative = PurePosixPath(name)
     # The name comes from an artifact, and must not lead to whatever file it likes.
     if relative.is_absolute() or ".." in relative.parts or relative.suffix != ".py" or set(name) & set("\\:\0"):

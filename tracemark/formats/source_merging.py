@@ -11,5 +11,6 @@ def merged_sources(tables: Iterable[Mapping[str, SourceFile]]) -> dict[str, Sour
     for name, file in (item for sources in tables for item in sources.items()):
         seen = merged.get(name, file)
         lines = dict(sorted({**seen.lines, **file.lines}.items()))
-        merged[name] = SourceFile(file.sha256, lines) if seen.sha256 == file.sha256 else SourceFile("")
+        is_one_text = seen.sha256 == file.sha256 and seen.lines.items() <= lines.items()
+        merged[name] = SourceFile(file.sha256, lines) if is_one_text else SourceFile("")
     return dict(sorted(merged.items()))
