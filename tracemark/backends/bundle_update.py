@@ -1,30 +1,34 @@
 """Replaces the model inside a bundle."""
 
-import shutil
+import os
 from pathlib import Path
 
 from tracemark.backends.build import Build
 from tracemark.backends.bundle import write_bundle
 from tracemark.errors import ArtifactError
-from tracemark.formats.files import partial_in
+from tracemark.formats.files import writing
+from tracemark.formats.folder_switch import can_switch, settle, switch_files
 from tracemark.formats.manifest import DIGEST_FILE, MANIFEST_FILE, read_manifest
+from tracemark.formats.staging import staging_for
 
 
 def update_bundle(build: Build, folder: Path) -> None:
-    """Only listed files that change are touched, since the folder may also hold a repository or be a mount point.
+    """Only listed files that change are touched, since the folder may also hold a repository or be a mount point."""
+    with writing(folder), staging_for(folder / MANIFEST_FILE) as staging, staging.turn():
+        if not can_switch(staging):
+            raise ArtifactError(f"{folder} cannot be changed in place without symbolic links; name a new folder")
+        settle(folder)
+        old = read_manifest(folder)
+        write_bundle(build, staging.new, {role: folder / path for role, path in old.user_files.items()}, None)
+        new, earlier = read_manifest(staging.new), set(old.files)
+        # A link into a store is allowed only while the manifest is one too.
+        changed = [one.path for one in new.files if one not in earlier or (folder / one.path).is_symlink()]
+        removed = sorted({one.path for one in old.files} - {one.path for one in new.files})
+        switch_files(staging, {path: staging.new / path for path in (*changed, DIGEST_FILE, MANIFEST_FILE)}, removed)
 
-    All is written before anything is replaced. The manifest goes last, so a half-updated folder does not verify.
-    """
-    old, staging = read_manifest(folder), partial_in(folder)
-    try:
-        write_bundle(build, staging, {role: folder / path for role, path in old.user_files.items()}, None)
-        new = read_manifest(staging)
-        for path in (*(one.path for one in set(new.files) - set(old.files)), DIGEST_FILE, MANIFEST_FILE):
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (staging / path).replace(folder / path)
-        for path in {one.path for one in old.files} - {one.path for one in new.files}:
-            (folder / path).unlink()
-    except OSError as error:
-        raise ArtifactError(f"cannot write {folder}: {error.strerror}") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+
+def tidy_bundle(folder: Path) -> None:
+    """Clear away what a killed update left."""
+    if os.path.lexists(folder / MANIFEST_FILE):
+        with writing(folder), staging_for(folder / MANIFEST_FILE) as staging, staging.turn():
+            settle(folder)

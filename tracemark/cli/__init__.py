@@ -1,5 +1,6 @@
 """The `tracemark` command."""
 
+import io
 import pkgutil
 import sys
 import warnings
@@ -42,6 +43,9 @@ def main() -> None:
         return default_format(message, category, *where, **more)  # type: ignore[arg-type]
 
     warnings.formatwarning = format_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A locale other than UTF-8 cannot spell every name and source line.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except TracemarkError as error:

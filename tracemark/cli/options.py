@@ -15,7 +15,7 @@ ModelArgument = Annotated[
 ]
 ArtifactArgument = Annotated[Path, typer.Argument(help="An asset, an ONNX file, a bundle or an engine.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-InputsOption = Annotated[Path | None, typer.Option(help="An .npz file of arrays, by name or by position.")]
+InputsOption = Annotated[Path | None, typer.Option(help="An .npz file of arrays, by name or by position, or one .npy.")]
 EntrypointOption = Annotated[str | None, typer.Option(help="The entry point, if there are several.")]
 ThreadsOption = Annotated[int | None, typer.Option(min=1, help="How many threads an op may use.")]
 SymbolsOption = Annotated[Path | None, typer.Option(help="The symbol file of a stripped artifact.")]

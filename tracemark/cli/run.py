@@ -20,7 +20,7 @@ from tracemark.cli.terminal import show, show_json
 def run(
     artifact: ArtifactArgument,
     inputs: InputsOption = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="An .npz file for the outputs.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="An .npz or .npy file for the outputs.")] = None,
     check_finite: Annotated[
         bool, typer.Option("--check-finite", help="Name the op where the first harmful NaN or infinity arose.")
     ] = False,

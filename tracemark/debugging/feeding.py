@@ -16,7 +16,7 @@ from tracemark.runtime.model import Model
 from tracemark.runtime.states import fitted, initial_states
 
 Inputs: TypeAlias = Sequence[Any] | Mapping[str, Any] | PathLike
-"""Arrays or tensors by position or by name, or the path of an .npz file."""
+"""Arrays or tensors by position or by name, one alone, or the path of an .npz or .npy file."""
 Arguments: TypeAlias = tuple[Sequence[Any], Mapping[str, Any]]
 
 
@@ -25,6 +25,8 @@ def as_arguments(inputs: Inputs) -> Arguments:
         return read_arrays(inputs)
     if isinstance(inputs, Mapping):
         return (), inputs
+    if hasattr(inputs, "shape"):
+        return (inputs,), {}
     if not isinstance(inputs, tuple | list):
         raise UsageError(f"inputs are a tuple, a dict or the path of an .npz file, not {type(inputs).__name__}")
     return inputs, {}

@@ -1,22 +1,24 @@
 """Moves an artifact's debug records into a symbol file."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tracemark.backends.asset import write_asset
 from tracemark.backends.build import Build, read_build
 from tracemark.backends.bundle import write_bundle
-from tracemark.backends.bundle_update import update_bundle
+from tracemark.backends.bundle_update import tidy_bundle, update_bundle
 from tracemark.backends.onnx.file import write_onnx
 from tracemark.backends.part_numbering import with_numbered_parts
 from tracemark.backends.stripping import split_symbols
 from tracemark.debugging.wording import as_text
-from tracemark.errors import ArtifactError, UsageError
+from tracemark.errors import ArtifactError, TracemarkError, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.bundle import BUNDLE
 from tracemark.formats.debug_table import encode_debug_table
 from tracemark.formats.files import PathLike, map_file, path_text, replacing
+from tracemark.formats.manifest import manifest_folder
 from tracemark.formats.opening import open_artifact
 from tracemark.formats.verification import verify_asset
 
@@ -36,6 +38,8 @@ def strip(artifact: PathLike, output: PathLike | None = None, *, symbols: PathLi
 
     It is written first, and never over a different file.
     """
+    if (folder := manifest_folder(artifact)) and (output is None or _is_same(folder, output)):
+        tidy_bundle(folder)
     opened = open_artifact(artifact)
     target = Path(opened.path if output is None else path_text(output))
     symbols = f"{_named(target)}.symbols" if symbols is None else path_text(symbols)
@@ -43,8 +47,14 @@ def strip(artifact: PathLike, output: PathLike | None = None, *, symbols: PathLi
     _check_paths(opened, target, symbols)
     build = read_build(opened)
     bare, table = split_symbols(with_numbered_parts(build) if opened.format == "asset" else build)
+    had_symbols = os.path.lexists(symbols)
     _write_symbols(encode_debug_table(table), symbols)
-    _write(bare, opened, target)
+    try:
+        _write(bare, opened, target)
+    except TracemarkError:
+        if not had_symbols:
+            _withdraw_symbols(symbols, opened.path)
+        raise
     return StrippedArtifact(str(target), symbols, table.build_id)
 
 
@@ -85,14 +95,26 @@ def _data_files(artifact: Artifact) -> set[Path]:
 def _write_symbols(encoded: bytes, path: str) -> None:
     if os.path.isfile(path) and os.path.getsize(path) and map_file(path) != encoded:
         raise UsageError(f"{path} exists and is not from this build; move it away, or name another symbol file")
-    with replacing(path) as file:
+    # It is about to be the only copy of the records.
+    with replacing(path, durable=True) as file:
         file.write(encoded)
+
+
+def _withdraw_symbols(symbols: str, source: str) -> None:
+    """Unless the write that failed came far enough to take the records out of the source."""
+    with suppress(ArtifactError, OSError):
+        if open_artifact(source, verify=False).table.records:
+            os.unlink(symbols)
+
+
+def _is_same(one: PathLike, other: PathLike) -> bool:
+    return os.path.realpath(path_text(one)) == os.path.realpath(path_text(other))
 
 
 def _write(bare: Build, original: Artifact, target: Path) -> None:
     if original.format == "asset":
         write_asset(bare, target)
-    elif original.format == BUNDLE and target.resolve() == Path(original.path).resolve():
+    elif original.format == BUNDLE and _is_same(original.path, target):
         update_bundle(bare, target)
     elif original.format == BUNDLE:
         write_bundle(bare, target, original.user_files, None)

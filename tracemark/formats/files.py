@@ -3,15 +3,16 @@
 import hashlib
 import mmap
 import os
-import secrets
 import stat
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
 
 from tracemark.errors import ArtifactError, UsageError
+from tracemark.formats.staging import staging_for
 
 PathLike = str | os.PathLike[str]
 
@@ -21,29 +22,59 @@ def path_text(path: PathLike) -> str:
         raise UsageError(f"expected a path, not {type(path).__name__}")
     if "\0" in (text := os.fspath(path)):
         raise UsageError(f"the path {text!r} has a NUL character in it")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        encoding = sys.getfilesystemencoding()
+        raise UsageError(f"the path {text!r} cannot be spelled in {encoding}, this locale's encoding") from None
     return text
 
 
-def partial_in(folder: Path) -> Path:
-    """A new hidden name, for something that is still being written."""
-    return folder / f".{secrets.token_hex(8)}.partial"
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Reports a failure of the file system as one to write `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise ArtifactError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from error
+
+
+def replaceable(path: PathLike, through_link: bool = True) -> Path:
+    """The file that a save to `path` replaces. A rename would also replace a device, or a file that is read-only."""
+    folder, name = os.path.split(text := path_text(path))
+    if name in ("", os.curdir, os.pardir) or os.path.isdir(text):
+        raise ArtifactError(f"cannot write {text or repr(text)}: it names a folder")
+    target = Path(os.path.realpath(text)) if through_link else Path(os.path.realpath(folder), name)
+    with writing(text), suppress(FileNotFoundError):
+        if not stat.S_ISREG(os.stat(text).st_mode):
+            raise ArtifactError(f"cannot write {text}: it is not a regular file")
+        if not target.is_symlink() and not os.access(target, os.W_OK):
+            raise ArtifactError(f"cannot write {text}: it is read-only")
+    return target
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """Write beside `path`, and take its place only once the writing has succeeded."""
-    target = Path(os.path.realpath(path_text(path)))
-    partial = partial_in(target.parent)
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
+def replacing(path: PathLike, *, durable: bool = False) -> Iterator[BinaryIO]:
+    """Write beside `path`, and take its place only once the writing has succeeded. `durable` waits for the disk."""
+    with writing(path), staging_for(replaceable(path)) as staging:
+        with staging.new.open("xb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        staging.commit()
+        if durable:
+            _sync_folder(staging.target.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Not every system can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
         try:
-            with partial.open("xb") as file:
-                yield file
-            partial.replace(target)
+            os.fsync(descriptor)
         finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise ArtifactError(f"cannot write {os.fspath(path)}: {error.strerror}") from error
+            os.close(descriptor)
 
 
 @contextmanager

@@ -1,41 +1,47 @@
 """Rewrites a folder with a manifest in place, keeping the parts that are still good.
 
-Until the work is finished, the manifest lies in a hidden folder, where it is a note of the parts that a later run may
-keep. So the folder is never marked complete when it is not, and a failure or a kill loses no finished part.
+A hidden folder has a note of the parts that a later run may keep, and the files of those that are out of view. So a
+failure or a kill loses no finished part. A finished folder stays as it is until the new one takes its place in one
+step; any other gets each part as it comes, and its manifest last.
 """
 
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tracemark.errors import ArtifactError
-from tracemark.formats.files import PathLike, file_sha256, path_text, replacing
+from tracemark.formats.files import PathLike, file_sha256, path_text, writing
 from tracemark.formats.folder_contents import unlisted_files
+from tracemark.formats.folder_switch import can_switch, remove_empty_parents, settle, switch_files
 from tracemark.formats.folder_writer import FolderWriter
 from tracemark.formats.listed_paths import folded
 from tracemark.formats.manifest import DIGEST_FILE, MANIFEST_FILE, ListedPart, Manifest, encode_manifest, read_manifest
+from tracemark.formats.staging import Staging, is_staging, staging_for
 
 UNFINISHED = ".unfinished"
 
+_MARKERS = (DIGEST_FILE, MANIFEST_FILE)
+_REFUSAL = "must be new or empty, or hold only an earlier run's files, but it"
+
 
 class FolderUpdate(FolderWriter):
-    """Get one from `updated_folder`. A file that it writes appears, whole, at the next `publish` or `finish`."""
+    """Get one from `updated_folder`. A file that it writes is safe, and whole, from the next `publish` or `finish`."""
 
-    def __init__(self, folder: Path, earlier: Manifest) -> None:
-        self._folder, self._work, self._format = folder, folder / UNFINISHED, earlier.format
-        super().__init__(self._work / "new")
-        self._aside = self._work / "old"
+    def __init__(self, folder: Path, staging: Staging, format: str) -> None:
+        super().__init__(staging.new)
+        self._folder, self._staging, self._format = folder, staging, format
+        self._work, self._aside = folder / UNFINISHED, folder / UNFINISHED / "files"
+        finished, noted = (_manifest_in(one, folder, format) for one in (folder, self._work))
+        earlier = noted or finished or Manifest(format, {}, 0, (), ())
+        _refuse_strangers(folder, finished or earlier)
+        self._is_finished = finished is not None
+        self._in_view = {one.path for one in (finished or earlier).files}
         self._known_files = {folded(one.path): one for one in earlier.files}
         self._known_parts = {part.name: part for part in earlier.parts}
-        self._published: set[str] = set()
-        self._work.mkdir(parents=True, exist_ok=True)
-        self._write_note()
-        for marker in (MANIFEST_FILE, DIGEST_FILE):
-            (folder / marker).unlink(missing_ok=True)
-        shutil.rmtree(self._root, ignore_errors=True)
+        self._places: dict[str, Path] = {}
         self._root.mkdir()
 
     def earlier_part(self, name: str) -> ListedPart | None:
@@ -43,84 +49,112 @@ class FolderUpdate(FolderWriter):
 
     def keep(self, part: ListedPart) -> bool:
         """List an earlier part's files again, if they are as they were written."""
-        files = [self._known_files[folded(path)] for path in part.files.values()]
+        files, places = [self._known_files[folded(path)] for path in part.files.values()], {}
         for one in files:
-            path = self._folder / one.path
-            if not os.path.lexists(path) and (self._aside / one.path).is_file():
-                _move(self._aside / one.path, path)
-            if self.is_taken(one.path) or not path.is_file() or file_sha256(path) != one.sha256:
+            present = (place for place in (self._folder, self._aside) if (place / one.path).is_file())
+            intact = next((place for place in present if file_sha256(place / one.path) == one.sha256), None)
+            if intact is None or self.is_taken(one.path):
                 return False
-        for one in files:
-            self._files[one.path] = one
-            self._taken.add(folded(one.path))
-            self._published.add(one.path)
+            places[one.path] = intact
+        self._files |= {one.path: one for one in files}
+        self._taken.update(map(folded, places))
+        self._places |= places
+        self._show()
         return True
 
     def publish(self, *parts: ListedPart) -> None:
-        """Move the files written so far into place. The note goes first, so that it never lacks one of them."""
-        new = {folded(path): one for path, one in self._files.items() if path not in self._published}
-        self._set_aside(self._known_files[key].path for key in new.keys() & self._known_files.keys())
+        """Keep the files written so far. The note goes first, so that it never lacks one of them."""
+        new = {folded(path): one for path, one in self._files.items() if path not in self._places}
+        if not self._is_finished:
+            self._set_aside(self._known_files[key].path for key in new.keys() & self._known_files.keys())
         self._known_files |= new
         known = self._known_parts.values()
         whole = (part for part in known if new.keys().isdisjoint(map(folded, part.files.values())))
         self._known_parts = {part.name: part for part in (*whole, *parts)}
         self._write_note()
         for one in new.values():
-            _move(self._root / one.path, self._folder / one.path)
-            self._published.add(one.path)
+            _move(self._root / one.path, self._aside / one.path)
+            self._places[one.path] = self._aside
+        self._show()
 
     def abandon(self) -> None:
         """Leave the folder unfinished, with only this run's files in view."""
-        self._set_aside_unused()
-        shutil.rmtree(self._root if self._known_files else self._work)
+        if self._is_finished:
+            self._write_note()
+            for marker in reversed(_MARKERS):
+                (self._folder / marker).unlink(missing_ok=True)
+            self._is_finished = False
+        self._set_aside(self._unused())
+        self._show()
 
     def finish(self, format: str, packages: Iterable[str], **sections: Any) -> Manifest:
         self.publish()
-        self._set_aside_unused()
         manifest = super().finish(format, packages, **sections)
-        for marker in (DIGEST_FILE, MANIFEST_FILE):
-            _move(self._root / marker, self._folder / marker)
+        markers = {marker: self._root / marker for marker in _MARKERS}
+        if self._is_finished and can_switch(self._staging):
+            waiting = {path: place / path for path, place in self._places.items() if place == self._aside}
+            switch_files(self._staging, waiting | markers, self._unused())
+        else:
+            self.abandon()
+            for marker, source in markers.items():
+                _move(source, self._folder / marker)
         shutil.rmtree(self._work)
         return manifest
 
-    def _set_aside_unused(self) -> None:
-        self._set_aside(one.path for one in self._known_files.values() if one.path not in self._published)
+    def close(self) -> None:
+        """The hidden folder stays only if a later run has a use for it."""
+        has_files = any(path.is_file() for path in self._aside.rglob("*"))
+        if not has_files and (self._is_finished or not os.path.exists(self._work / MANIFEST_FILE)):
+            shutil.rmtree(self._work, ignore_errors=True)
+
+    def _unused(self) -> list[str]:
+        return sorted(self._in_view - self._places.keys())
+
+    def _show(self) -> None:
+        for path, place in self._places.items():
+            if place == self._aside and not self._is_finished:
+                _move(place / path, self._folder / path)
+                self._places[path] = self._folder
 
     def _set_aside(self, paths: Iterable[str]) -> None:
         for path in (path for path in paths if os.path.lexists(self._folder / path)):
             _move(self._folder / path, self._aside / path)
-            with suppress(OSError):
-                for above in Path(path).parents[:-1]:
-                    (self._folder / above).rmdir()
+            remove_empty_parents(self._folder, Path(path))
+            self._in_view.discard(path)
 
     def _write_note(self) -> None:
         files, parts = tuple(self._known_files.values()), tuple(self._known_parts.values())
-        with replacing(self._work / MANIFEST_FILE) as file:
-            file.write(encode_manifest(Manifest(self._format, {}, sum(one.bytes for one in files), files, parts)))
+        note = self._staging.folder / "note"
+        note.write_bytes(encode_manifest(Manifest(self._format, {}, sum(one.bytes for one in files), files, parts)))
+        _move(note, self._work / MANIFEST_FILE)
 
 
 @contextmanager
 def updated_folder(path: PathLike, format: str) -> Iterator[FolderUpdate]:
-    """`path` must be new or empty, or hold only what an earlier run wrote in that format."""
-    folder = Path(name := path_text(path))
-    try:
-        yield FolderUpdate(folder, _earlier(folder, format))
-    except OSError as error:
-        raise ArtifactError(f"cannot write {name}: {error.strerror}") from error
+    """`path` must be new or empty, or hold only what an earlier run wrote in that format. Runs take turns."""
+    folder = Path(path_text(path))
+    if os.path.lexists(folder) and not os.path.isdir(folder):
+        raise ArtifactError(f"{folder} {_REFUSAL} is a file")
+    with writing(path), staging_for(folder / MANIFEST_FILE) as staging, staging.turn():
+        settle(folder)
+        update = FolderUpdate(folder, staging, format)
+        try:
+            yield update
+        finally:
+            update.close()
 
 
-def _earlier(folder: Path, format: str) -> Manifest:
-    marked = next((one for one in (folder, folder / UNFINISHED) if os.path.lexists(one / MANIFEST_FILE)), None)
-    earlier = read_manifest(marked) if marked else Manifest(format, {}, 0, (), ())
-    refusal = f"{folder} must be new or empty, or hold only an earlier run's files, but it"
-    if earlier.format != format:
-        raise ArtifactError(f"{refusal} is a {earlier.format}")
-    if os.path.lexists(folder) and not folder.is_dir():
-        raise ArtifactError(f"{refusal} is a file")
-    for stranger in unlisted_files(folder, earlier) if folder.is_dir() else ():
-        if not stranger.startswith(f"{UNFINISHED}/"):
-            raise ArtifactError(f"{refusal} holds {stranger!r}")
-    return earlier
+def _manifest_in(place: Path, folder: Path, format: str) -> Manifest | None:
+    manifest = read_manifest(place) if os.path.lexists(place / MANIFEST_FILE) else None
+    if manifest and manifest.format != format:
+        raise ArtifactError(f"{folder} {_REFUSAL} is a {manifest.format}")
+    return manifest
+
+
+def _refuse_strangers(folder: Path, earlier: Manifest) -> None:
+    for path in unlisted_files(folder, earlier):
+        if (top := path.partition("/")[0]) != UNFINISHED and not is_staging(top):
+            raise ArtifactError(f"{folder} {_REFUSAL} holds {path!r}")
 
 
 def _move(source: Path, target: Path) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-import shutil
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from tracemark.errors import ArtifactError, UsageError
-from tracemark.formats.files import PathLike, partial_in, path_text, reading
+from tracemark.formats.files import PathLike, path_text, reading, writing
 from tracemark.formats.listed_paths import folded, path_fault
-from tracemark.formats.manifest import DIGEST_FILE, MANIFEST_FILE, ListedFile, Manifest, encode_manifest
+from tracemark.formats.manifest import DIGEST_FILE, MANIFEST_FILE, ListedFile, Manifest, encode_manifest, read_manifest
+from tracemark.formats.staging import Staging, is_staging, staging_for
 from tracemark.version import VERSION
 
 _COPY_CHUNK = 1 << 20
+_MOVING = "moving"
 
 
 class FolderWriter:
@@ -77,24 +79,20 @@ class FolderWriter:
 def new_folder(path: PathLike) -> Iterator[FolderWriter]:
     """Write in a hidden folder, which becomes `path` once the block has succeeded. `path` must be new or empty."""
     name, target = path_text(path), Path(os.path.realpath(path_text(path)))
-    try:
-        _require_vacant(name, target)
+    with writing(name):
         must_stay = _must_stay(target)
-        staging = partial_in(target if must_stay else target.parent)
-        staging.mkdir(parents=True)
-        try:
-            yield FolderWriter(staging)
-            _require_vacant(name, target, staging)
-            (_move_contents if must_stay else _replace)(staging, target)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-    except OSError as error:
-        raise ArtifactError(f"cannot write {name}: {error.strerror}") from error
+        with staging_for(target / MANIFEST_FILE, _move_back) if must_stay else staging_for(target) as staging:
+            _require_vacant(name, target)
+            staging.new.mkdir()
+            yield FolderWriter(staging.new)
+            with staging.turn():
+                _require_vacant(name, target)
+                (_move_in if must_stay else _replace)(staging)
 
 
-def _require_vacant(name: str, target: Path, staging: Path | None = None) -> None:
+def _require_vacant(name: str, target: Path) -> None:
     if target.is_dir():
-        if held := sorted(one.name for one in target.iterdir() if one != staging):
+        if held := sorted(one for one in os.listdir(target) if not is_staging(one)):
             raise ArtifactError(f"{name} must be new or empty, but it holds {held[0]!r}")
     elif os.path.lexists(target):
         raise ArtifactError(f"{name} must be a new or empty folder, but it is a file")
@@ -103,21 +101,33 @@ def _require_vacant(name: str, target: Path, staging: Path | None = None) -> Non
 def _must_stay(target: Path) -> bool:
     """A mount point cannot be replaced, and replacing the working directory would strand the processes in it."""
     return target.is_dir() and (
-        os.path.ismount(target) or target.samefile(os.curdir) or not os.access(target.parent, os.W_OK)
+        os.path.ismount(target)
+        or target.samefile(os.curdir)
+        or not os.access(target.parent, os.W_OK)
+        or any(map(is_staging, os.listdir(target)))
     )
 
 
-def _replace(staging: Path, target: Path) -> None:
-    if target.is_dir():
-        shutil.copymode(target, staging)
-        target.rmdir()
-    staging.rename(target)
+def _replace(staging: Staging) -> None:
+    if sys.platform == "win32" and staging.target.is_dir():
+        staging.target.rmdir()
+    staging.commit()
 
 
-def _move_contents(staging: Path, target: Path) -> None:
+def _move_in(staging: Staging) -> None:
     """The manifest goes last, so that nothing takes the folder for complete before it is."""
-    for entry in sorted(staging.iterdir(), key=lambda one: one.name == MANIFEST_FILE):
-        entry.rename(target / entry.name)
+    (staging.folder / _MOVING).touch()
+    for entry in sorted(staging.new.iterdir(), key=lambda one: one.name == MANIFEST_FILE):
+        entry.rename(staging.folder.parent / entry.name)
+
+
+def _move_back(staging: Staging) -> None:
+    """What was moved in without its manifest would keep the next save out."""
+    if (staging.folder / _MOVING).exists() and (staging.new / MANIFEST_FILE).exists():
+        for name in {DIGEST_FILE, *(one.path.partition("/")[0] for one in read_manifest(staging.new).files)}:
+            if os.path.lexists(moved := staging.folder.parent / name) and not (staging.new / name).exists():
+                moved.rename(staging.new / name)
+        (staging.folder / _MOVING).unlink()
 
 
 def _chunks(source: PathLike) -> Iterator[bytes]:

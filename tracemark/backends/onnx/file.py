@@ -1,7 +1,6 @@
 """Writes an ONNX file, reading each weight only when its turn comes."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import BinaryIO
 
 import onnx
@@ -11,9 +10,11 @@ from tracemark.errors import UsageError
 from tracemark.formats.asset import align
 from tracemark.formats.background import BackgroundWriter, writing_behind
 from tracemark.formats.debug_table import encode_debug_table
-from tracemark.formats.files import PathLike, path_text, replacing
+from tracemark.formats.files import PathLike, path_text, replaceable, writing
 from tracemark.formats.onnx_file import encode_metadata
+from tracemark.formats.onnx_pair import DATA_SUFFIX, commit_alone, commit_pair, data_location
 from tracemark.formats.protobuf import field_start
+from tracemark.formats.staging import staging_for
 
 LARGEST_INLINE_MODEL = 2**31 - 2**24
 """Protobuf stops at 2 GiB. The margin covers the weights' headers."""
@@ -28,15 +29,29 @@ def write_onnx(build: Build, name: str, path: PathLike, external_data: bool | No
     too_large = part.proto.ByteSize() + nbytes > LARGEST_INLINE_MODEL
     if too_large and external_data is False:
         raise UsageError("the model is too large for one ONNX file (2 GiB), so it needs external data")
-    with replacing(path) as file:
-        if (too_large or external_data) and part.weights:
-            data_path = Path(f"{path_text(path)}.data")
-            with replacing(data_path) as data_file, writing_behind(data_file, nbytes) as data:
-                file.write(part.with_weights_at(DataFile(data, data_path.name).place).SerializeToString())
-                file.flush()
-        else:
-            with writing_behind(file, nbytes) as writer:
-                _write_inline(part.proto, part.weights, writer)
+    if (too_large or external_data) and part.weights:
+        _write_pair(part, nbytes, path)
+        return
+    with writing(path), staging_for(replaceable(path)) as staging:
+        with staging.new.open("xb") as file, writing_behind(file, nbytes) as writer:
+            _write_inline(part.proto, part.weights, writer)
+        commit_alone(staging)
+
+
+def _write_pair(part: Part, nbytes: int, path: PathLike) -> None:
+    """Links are replaced and not followed: the two files must lie side by side, and runtimes refuse linked data."""
+    target = replaceable(path, through_link=False)
+    replaceable(path_text(path) + DATA_SUFFIX, through_link=False)
+    location = data_location(target)
+    with writing(path), staging_for(target) as staging:
+        with (staged := staging.folder / "data").open("xb") as file, writing_behind(file, nbytes) as writer:
+            data = DataFile(writer, location)
+            offsets = {name: data.place(name, weight)[1] for name, weight in part.weights.items()}
+
+        def model_naming(location: str) -> bytes:
+            return part.with_weights_at(lambda name, _: (location, offsets[name])).SerializeToString()
+
+        commit_pair(staging, staged, model_naming)
 
 
 def with_records(build: Build, name: str) -> Part:
