@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.support.damage import flipped
 from tracemark import ArtifactError, Converter, UsageError
 from tracemark.debugging import read_debug_infos
 from tracemark.formats.asset import SegmentKind, open_asset
@@ -70,10 +71,6 @@ def test_saving_over_a_loaded_asset_does_not_disturb_it(path):
     before = model["embed"].run([3, 4])["output"]
     Converter().add_pytorch_module(nn.ReLU(), (torch.ones(2),)).convert().save_asset(path)
     np.testing.assert_array_equal(model["embed"].run([3, 4])["output"], before)
-
-
-def flipped(data, position):
-    return data[:position] + bytes([data[position] ^ 1]) + data[position:][1:]
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_a_missing_or_short_chunk_is_never_filled_in(zarr):
     assert len(open_checkpoint(zarr, ["model.embedding"])) == 1
 
 
-@pytest.mark.parametrize("change", [{"compressor": {"id": "blosc"}}, {"dtype": ">f2"}, {"zarr_format": 3}])
+@pytest.mark.parametrize("change", [{"compressor": {"id": "blosc"}}, {"dtype": ">f2"}])
 def test_zarr_that_megatron_does_not_write_is_refused(zarr, change):
     edit_json(zarr / QKV / ".zarray", **change)
     with pytest.raises(ArtifactError, match=f"'{QKV}' in .* has the {next(iter(change))}"):

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.bundles import edit_manifest, manifest_of, replace_file, save_release, sign
+from tests.support.damage import slots
 from tracemark import ArtifactError
 from tracemark.bundles import verify
 from tracemark.formats.manifest import decode_manifest, encode_manifest, read_manifest
@@ -156,13 +157,6 @@ def test_a_plan_must_be_text(release):
     edit_manifest(release, lambda one: one.update(precision_plan="labels.json"))
     with pytest.raises(ArtifactError, match="not UTF-8"):
         open_artifact(release)
-
-
-def slots(value):
-    """Each place in some JSON, as a container and a key."""
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
-        yield value, key
-        yield from slots(value[key])
 
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=6)

@@ -1,5 +1,6 @@
 """Arrays as they lie in a file."""
 
+import math
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import mul
@@ -8,6 +9,8 @@ from typing import Protocol
 import torch
 
 from tracemark.checkpoints.spans import Span
+from tracemark.errors import ArtifactError
+from tracemark.formats.limits import LARGEST_EXPANSION, MIB
 from tracemark.ir.buffers import bytes_of, fresh
 
 Sizes = tuple[int, ...]
@@ -43,6 +46,12 @@ class Block:
 
     def checked(self, holding: str) -> "Block":
         self.span.part(0, (self.offset + self.extent) * self.dtype.itemsize if self.extent else 0, holding)
+        nbytes = math.prod(self.shape) * self.dtype.itemsize
+        if nbytes > max(self.span.size, LARGEST_EXPANSION):
+            raise ArtifactError(
+                f"{holding} in {self.span.name} repeats {self.span.size:,} bytes to fill {nbytes:,}, "
+                f"which is over the limit of {LARGEST_EXPANSION // MIB:,} MiB"
+            )
         return self
 
     def window(self, start: Sizes, axes: Sizes, sizes: Sizes) -> "Block":

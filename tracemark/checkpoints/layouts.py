@@ -10,10 +10,12 @@ from tracemark.checkpoints.readers.torch_save import read_torch_save
 from tracemark.checkpoints.readers.zarr import is_zarr, read_zarr
 from tracemark.checkpoints.trees import Tree
 from tracemark.errors import ArtifactError
+from tracemark.formats.versions import check_version
 
 INDEX_SUFFIX = ".index.json"
 
 _BACKENDS: dict[str, Callable[[Tree], list[Entry]]] = {"torch_dist": read_distributed, "zarr": read_zarr}
+_BACKEND_VERSION = 1
 _USUAL_FILES = (
     *("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin"),
     *("model_weights.ckpt", "model_optim_rng.pt"),
@@ -45,7 +47,7 @@ def _weights_folder(tree: Tree) -> str | None:
     if named := [name for name in ("model_weights", "weights") if name in folders]:
         return named[0]
     if _LATEST in tree.files():
-        latest = tree.file(_LATEST, "the latest iteration").read(0, 64).decode(errors="replace").strip()
+        latest = tree.file(_LATEST, "the latest iteration").read(0, 64).decode("utf-8-sig", "replace").strip()
         if (name := f"iter_{latest:0>7}" if latest.isdigit() else latest) not in folders:
             raise ArtifactError(f"{tree.name} lacks the folder {name}, which {_LATEST} names")
         return name
@@ -79,6 +81,9 @@ def _backend(tree: Tree, files: list[str]) -> str | None:
         raise ArtifactError(
             f"{tree.name} has the sharded_backend {backend!r}; those supported are {' and '.join(_BACKENDS)}"
         )
+    check_version(
+        f"{tree.name}/metadata.json", settings.get("sharded_backend_version", 1), _BACKEND_VERSION, is_foreign=True
+    )
     return backend
 
 

@@ -1,12 +1,14 @@
 """Unpickles without importing or calling anything that the pickle names."""
 
-import pickle
 from collections.abc import Callable
+from functools import cache
 from typing import IO, Any, NamedTuple
 
 import torch
 
+from tracemark.checkpoints.pickle_bounds import BoundedUnpickler, check_extent, check_keys
 from tracemark.checkpoints.spans import counts
+from tracemark.formats.limits import MOST_AXES
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _STORAGE_DTYPES = {
@@ -77,28 +79,35 @@ class _Dict(dict[Any, Any]):
         pass
 
 
+def _ordered_dict(pairs: Any = ()) -> _Dict:
+    check_keys(key for key, _ in pairs)
+    return _Dict(pairs)
+
+
 def _opaque_class(kind: str) -> type[Opaque]:
     return type("Opaque", (Opaque,), {"kind": kind})
 
 
 def _tensor(view: tuple[Any, ...], dtype: Any = None, flags: Any = None) -> SavedTensor | Opaque:
     storage, offset, shape, strides = view
+    if not isinstance(storage, Storage):
+        raise ValueError("a tensor has no storage")
     dtype = dtype or storage.dtype
     # The flags say that the values are the stored ones negated or conjugated.
     if not isinstance(dtype, torch.dtype) or flags:
         return _opaque_class("torch._utils._rebuild_tensor")()
     if len(shape) != len(strides):
         raise ValueError("a tensor has not as many strides as sizes")
-    return SavedTensor(str(storage.key), dtype, counts(shape), counts(strides), *counts([offset]))
+    return SavedTensor(storage.key, dtype, counts(shape), counts(strides), *counts([offset]))
 
 
 _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
-    "collections.OrderedDict": _Dict,
+    "collections.OrderedDict": _ordered_dict,
     "collections.defaultdict": lambda *factory: _Dict(),
     # torch.save's protocol has no opcode for bytes.
     "_codecs.encode": lambda text, latin1: str.encode(text, "latin1"),
     "__builtin__.bytes": lambda: b"",
-    "torch.Size": tuple,
+    "torch.Size": lambda sizes: tuple(sizes[: MOST_AXES + 1]),
     "torch._utils._rebuild_tensor": lambda *given: _tensor(given),
     "torch._utils._rebuild_tensor_v2": lambda *given: _tensor(given[:4], None, *given[6:]),
     "torch._utils._rebuild_tensor_v3": lambda *given: _tensor(given[:4], *given[6:]),
@@ -109,12 +118,26 @@ _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Unpickler(pickle.Unpickler):
+def check_tree(root: Any) -> None:
+    """Raises ValueError unless the containers in an unpickled value can be walked."""
+    check_extent(root, _children)
+
+
+def _children(value: Any) -> Any:
+    if isinstance(value, Opaque):
+        return value.items.values()
+    if isinstance(value, dict):
+        return value.values()
+    return value if type(value) in (list, tuple) else None
+
+
+class Unpickler(BoundedUnpickler):
     """Tensors come out as `SavedTensor`, containers and plain values as themselves, and all else as `Opaque`."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file, encoding="utf-8", errors="replace")
+        super().__init__(file)
         self.storages: dict[str, Storage] = {}
+        self._opaque_class = cache(_opaque_class)
 
     def find_class(self, module: str, name: str) -> Any:
         if constructor := _CONSTRUCTORS.get(f"{module}.{name}"):
@@ -124,11 +147,11 @@ class Unpickler(pickle.Unpickler):
             dtypes = _STORAGE_DTYPES if name.endswith("Storage") else _DTYPES
             if dtype := dtypes.get(name.removesuffix("Storage")):
                 return dtype
-        return _opaque_class(f"{module}.{name}")
+        return self._opaque_class(f"{module}.{name}")
 
     def persistent_load(self, identifier: Any) -> Any:
         match identifier:
-            case ("storage", dtype, key, _, _) | ("storage", dtype, key, _, _, None):
+            case ("storage", dtype, str() | int() as key, _, _, *view) if view in ([], [None]):
                 self.storages.setdefault(str(key), Storage(str(key), dtype))
                 return Storage(str(key), dtype)
             case ("module", module, *_):

@@ -1,7 +1,6 @@
 """Runs of bytes, in a file or inside an archive. They hold nothing open, and equal ones have equal bytes."""
 
 import io
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,8 @@ from typing import Any, Protocol
 
 from tracemark.errors import ArtifactError
 from tracemark.formats.files import reading
+from tracemark.formats.json_text import parse_json
+from tracemark.formats.limits import LARGEST_PICKLE, LARGEST_TEXT, MOST_AXES, check_count, check_size
 
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_POINTER_SIZES = range(len(_LFS_POINTER), 1024)
@@ -69,11 +70,28 @@ class Span:
 
     def json(self) -> Any:
         with parsing(self.name, "JSON"):
-            return json.loads(self.read())
+            check_size("it", self.size, LARGEST_TEXT)
+            return parse_json(self.read())
+
+    def pickled(self) -> io.BytesIO:
+        """All of it, for an unpickler. Raises ValueError if it is too large for one."""
+        check_size("it", self.size, LARGEST_PICKLE)
+        return io.BytesIO(self.read())
 
     def stream(self) -> io.BufferedReader:
         """For the libraries that parse file objects."""
-        return io.BufferedReader(_Stream(self))
+        return _BoundedReader(_Stream(self))
+
+
+class _BoundedReader(io.BufferedReader):
+    """A parser asks for as many bytes as a header says, and they are allocated before any is read."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        check_size("one of its records", size or 0, LARGEST_TEXT)
+        return super().read(size)
+
+    def readline(self, size: int | None = LARGEST_TEXT) -> bytes:
+        return super().readline(size)
 
 
 class _Stream(io.RawIOBase):
@@ -122,13 +140,20 @@ def parsing(name: str, form: str) -> Iterator[None]:
     except ArtifactError:
         raise
     except Exception as error:
-        raise ArtifactError(
-            f"{name} is damaged or cut short: it cannot be read as {form} ({type(error).__name__}: {error})"
-        ) from error
+        cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+        raise ArtifactError(f"{name} is damaged or cut short: it cannot be read as {form} ({cause:.300})") from error
+
+
+def brief(value: Any) -> str:
+    """For a message. A value from a pickle can be too large to spell out."""
+    items = value if isinstance(value, list | tuple) else [value]
+    is_small = len(items) <= MOST_AXES and all(isinstance(one, int | float | str | None) for one in items)
+    return repr(value)[:80] if is_small else "a long or nested value"
 
 
 def counts(values: Any) -> tuple[int, ...]:
     """Sizes or offsets from a file."""
     if not isinstance(values, list | tuple) or not all(type(one) is int and 0 <= one < 2**63 for one in values):
-        raise ValueError(f"{values!r:.80} is not a list of sizes")
+        raise ValueError(f"{brief(values)} is not a list of sizes")
+    check_count("axes", len(values), MOST_AXES)
     return tuple(values)

@@ -1,6 +1,5 @@
 """Checks that boxes cover a shape exactly once, in time and memory that depend only on how many there are."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 
 from tracemark.checkpoints.blocks import Sizes
@@ -24,11 +23,14 @@ def _sweep(shape: Sizes, boxes: Sequence[Box], position: Sizes) -> str | None:
     if not boxes or axis == len(shape):
         index = [*position, *[0] * (len(shape) - axis)]
         return None if len(boxes) == 1 else f"overlap at {index}" if boxes else f"leave a gap at {index}"
-    ranges = [(offsets[axis], offsets[axis] + sizes[axis]) for offsets, sizes in boxes]
-    cuts = sorted({0, shape[axis]}.union(*ranges))
-    slabs: list[list[Box]] = [[] for _ in cuts[1:]]
-    for box, (low, high) in zip(boxes, ranges, strict=True):
-        for slab in slabs[bisect_left(cuts, low) : bisect_left(cuts, high)]:
-            slab.append(box)
-    faults = (_sweep(shape, slab, (*position, cut)) for cut, slab in zip(cuts, slabs, strict=False))
-    return next(filter(None, faults), None)
+    waiting = sorted(boxes, key=lambda box: -box[0][axis])
+    starts = {offsets[axis] for offsets, _ in boxes}
+    cuts = {0, *starts, *(offsets[axis] + sizes[axis] for offsets, sizes in boxes)} - {shape[axis]}
+    slab: list[Box] = []
+    for cut in sorted(cuts):
+        slab = [box for box in slab if box[0][axis] + box[1][axis] > cut]
+        while waiting and waiting[-1][0][axis] == cut:
+            slab.append(waiting.pop())
+        if fault := _sweep(shape, slab, (*position, cut)):
+            return fault
+    return None

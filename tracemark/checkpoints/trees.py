@@ -5,6 +5,7 @@ import struct
 import sys
 import tarfile
 import zipfile
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -13,9 +14,11 @@ from pathlib import PureWindowsPath
 from tracemark.checkpoints.inflating import GZIP, RAW, Inflated
 from tracemark.checkpoints.spans import Span, file_span, parsing, with_content
 from tracemark.errors import ArtifactError
+from tracemark.formats.limits import LARGEST_PICKLE, MOST_ITEMS, check_count
 
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 _TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257
+_MOST_DEFLATION = 1032
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")
 
 
@@ -37,9 +40,12 @@ class Tree(ABC):
     @abstractmethod
     def _find(self, parts: tuple[str, ...]) -> Span | None: ...
 
-    def file(self, name: str, holding: str) -> Span:
+    def find(self, name: str) -> Span | None:
         """The name may come from the checkpoint itself."""
-        if (span := self._find(_inner_path(name, self.name))) is None:
+        return self._find(_inner_path(name, self.name))
+
+    def file(self, name: str, holding: str) -> Span:
+        if (span := self.find(name)) is None:
             raise ArtifactError(f"{self.name} lacks the file {name}, which holds {holding}")
         return with_content(span)
 
@@ -110,7 +116,8 @@ def tar_tree(span: Span) -> Tree:
     whole = Span(inflated, 0, sys.maxsize, span.name) if inflated else span
     members = {}
     with parsing(span.name, "a tar archive"), tarfile.open(fileobj=whole.stream(), mode="r:") as archive:
-        for member in archive:
+        for count, member in enumerate(archive, 1):
+            check_count("files", count, MOST_ITEMS)
             path = _inner_path(member.name, span.name)
             if member.isreg() and not member.issparse():
                 data = whole.part(member.offset_data, member.size, "/".join(path))
@@ -135,6 +142,17 @@ def _unzip(archive: Span, member: zipfile.ZipInfo) -> Span:
     header = archive.part(member.header_offset, _ZIP_LOCAL_HEADER.size, member.filename)
     start = member.header_offset + header.size + sum(_ZIP_LOCAL_HEADER.unpack(header.read()))
     stored = archive.part(start, member.compress_size, member.filename)
+    if member.file_size > stored.size * (_MOST_DEFLATION if member.compress_type else 1):
+        raise ArtifactError(f"{archive.name} is damaged: {member.filename} cannot be as large as it is said to be")
+    content = _content(archive, stored, member)
+    # A changed byte of the structure could give a tensor another's data. torch can be told to leave the sum 0.
+    is_checked = member.filename.endswith(".pkl") and member.CRC and content.size <= LARGEST_PICKLE
+    if is_checked and zlib.crc32(content.read()) != member.CRC:
+        raise ArtifactError(f"{content.name} is damaged: {member.filename} does not match its checksum")
+    return content
+
+
+def _content(archive: Span, stored: Span, member: zipfile.ZipInfo) -> Span:
     if member.compress_type == zipfile.ZIP_STORED:
         return stored
     if member.compress_type == zipfile.ZIP_DEFLATED:

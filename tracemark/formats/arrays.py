@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracemark.errors import ArtifactError, UsageError
-from tracemark.formats.files import PathLike, path_text, reading, replacing
+from tracemark.formats.file_kinds import NPY, ZIP, kind_note
+from tracemark.formats.files import PathLike, map_file, path_text, reading, replacing
 
 
 def read_arrays(path: PathLike) -> tuple[list[NDArray[Any]], dict[str, NDArray[Any]]]:
@@ -28,7 +29,11 @@ def read_arrays(path: PathLike) -> tuple[list[NDArray[Any]], dict[str, NDArray[A
         except MemoryError as error:
             raise ArtifactError(f"{os.fspath(path)} is damaged, or its arrays do not fit in memory") from error
         except Exception as error:  # zipfile, its codecs and the header's parser each have their own
-            raise ArtifactError(f"{os.fspath(path)} is not an .npz file of plain arrays, nor an .npy file") from error
+            cause = "" if isinstance(error, ValueError) else ": it is damaged or cut short"
+            note = kind_note(map_file(path), ZIP, NPY) or cause
+            raise ArtifactError(
+                f"{os.fspath(path)} is not an .npz file of plain arrays, nor an .npy file{note}"
+            ) from error
     named = {name: _typed(array) for name, array in named.items()}
     positional: list[NDArray[Any]] = []
     while (name := f"arr_{len(positional)}") in named:

@@ -12,7 +12,7 @@ from tracemark.formats.artifact import Artifact, StoredEngine, StoredPart
 from tracemark.formats.debug_table import DebugTable, encode_debug_table
 from tracemark.formats.engine_folder import ENGINE, SYMBOLS
 from tracemark.formats.engine_labels import build_id_in
-from tracemark.formats.file_kinds import ENGINE_MAGICS, kind_note
+from tracemark.formats.file_kinds import ENGINE_MAGICS, PLAN, kind_note
 from tracemark.formats.files import PathLike, map_file, path_text
 from tracemark.formats.manifest import MANIFEST_FILE, ListedPart, read_manifest
 from tracemark.formats.signature import Route, Signature
@@ -36,7 +36,7 @@ def open_engine(path: PathLike, symbols: PathLike | None) -> Artifact:
         if table.plan_sha256 != digest:
             raise ArtifactError(f"{name} is damaged, or is not the plan that {path_text(symbols)} was made with")
     elif build_id is None and listed is None:
-        note = kind_note(plan, expected="a TensorRT engine")
+        note = kind_note(plan, PLAN)
         raise ArtifactError(f"{name} is not an engine that Tracemark built{note or ', so it has no debug records'}")
     else:
         table = DebugTable() if listed and SYMBOLS not in listed.files else DebugTable(build_id=build_id or "")

@@ -4,13 +4,13 @@ import json
 from collections import Counter
 from typing import Any
 
-from tracemark.formats.file_kinds import kind_note
+from tracemark.formats.file_kinds import JSON, kind_note
 from tracemark.formats.limits import DEEPEST_JSON, LARGEST_TEXT, check_size
 
 
 def parse_json(text: bytes | memoryview, largest: int = LARGEST_TEXT) -> Any:
     """Raises ValueError, also for repeated keys, which readers disagree about, and for deep nesting."""
-    if note := kind_note(text, expected="JSON"):
+    if note := kind_note(text, JSON):
         raise ValueError(note.removeprefix(": "))
     check_size("it", len(text), largest)
     too_deep = ValueError(f"it is nested more than {DEEPEST_JSON} levels deep")

@@ -18,11 +18,15 @@ MOST_ITEMS = 1 << 21
 """The ops, frames or origins of a debug table; the entries of a checkpoint; the files of an archive."""
 MOST_VALUES = 1 << 24
 """The strings or links of a debug table, and the values of a pickle. One that is shared counts each time."""
+MOST_KEY_VALUES = 1 << 10
+"""Those of a tuple that a pickle uses as a key."""
 MOST_FIELDS = 1 << 22
 """Those directly in one message of an ONNX model, such as a graph's nodes, weights and types."""
 MOST_MODEL_FIELDS = 1 << 16
 """Those of the model itself, such as its functions. It keeps a file of another kind from being read to its end."""
 MOST_AXES = 64
+MOST_TERMS = 1 << 12
+"""Those of a size in IR text, once it is multiplied out."""
 
 DEEPEST_JSON = 32
 DEEPEST_NESTING = 100

@@ -13,7 +13,7 @@ from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, StoredGraph, StoredPart
 from tracemark.formats.consistency import dtype_faults, signature_faults
 from tracemark.formats.external_data import data_extents, external_tensors
-from tracemark.formats.file_kinds import kind_note
+from tracemark.formats.file_kinds import ONNX_MODEL, kind_note
 from tracemark.formats.files import PathLike, map_file, path_text
 from tracemark.formats.graph_checks import MODEL_GRAPH, check_ends
 from tracemark.formats.json_text import parse_json
@@ -77,7 +77,7 @@ def _model_metadata(name: str, file: memoryview) -> dict[str, memoryview]:
         return dict(string_pair(file, field) for field in found if field.number == _MODEL_METADATA)
     except ValueError as error:
         cause = f": {error}" if file[0] == _FIRST_TAG else ""
-        note = kind_note(file, expected="an ONNX model") or cause
+        note = kind_note(file, ONNX_MODEL) or cause
         raise ArtifactError(f"{name} is neither a Tracemark asset nor a whole ONNX model{note}") from error
 
 

@@ -1,23 +1,28 @@
 """Folders from `torch.distributed.checkpoint`, which Megatron calls `torch_dist`."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from tracemark.checkpoints.blocks import Block, Sizes
+from tracemark.checkpoints.blocks import Block, Piece, Sizes
 from tracemark.checkpoints.entries import Entry, Extra, Path, Position
 from tracemark.checkpoints.pickles import SavedTensor, Unpickler
+from tracemark.checkpoints.readers.safetensors import is_safetensors, read_safetensors
 from tracemark.checkpoints.readers.torch_save import load, read_value
-from tracemark.checkpoints.spans import Span, counts, parsing
+from tracemark.checkpoints.spans import Span, brief, counts, parsing
 from tracemark.checkpoints.tensors import Chunk, LazyTensor
 from tracemark.checkpoints.tiling import Box, tiling_fault
 from tracemark.checkpoints.trees import Tree
 from tracemark.errors import ArtifactError
+from tracemark.formats.limits import DEEPEST_NESTING
+from tracemark.formats.versions import check_version
 
+_VERSION = 1
 _FORM = "the metadata of a distributed checkpoint"
 _RANK_METADATA = re.compile(r"__\d+\.metadata")
 
@@ -35,7 +40,7 @@ class _SavedShard:
         saved = load(self.span)
         tensor = saved.root
         if not isinstance(tensor, SavedTensor) or (tensor.dtype, tensor.shape) != (self.dtype, self.shape):
-            raise ArtifactError(f"{self.span.name} does not hold the shard of {self.key!r} that the metadata describes")
+            raise _other_shard(self.span, self.key)
         return saved.block(tensor, repr(self.key))
 
 
@@ -46,7 +51,8 @@ class _Metadata:
         span = tree.file(name, "the metadata")
         self._tree, self.name = tree, span.name
         with parsing(self.name, _FORM):
-            fields = Unpickler(span.stream()).load().state
+            fields = Unpickler(span.pickled()).load().state
+            check_version(self.name, int((fields.get("version") or "1").partition(".")[0]), _VERSION, is_foreign=True)
             self.items: dict[str, Any] = {str(key): item for key, item in fields["state_dict_metadata"].items()}
             # A planner may keep anything here. The default one keeps each key's path.
             planned = fields.get("planner_data")
@@ -54,21 +60,33 @@ class _Metadata:
                 key: tuple(Position(step) if isinstance(step, int) else str(step) for step in path)
                 for key, path in (planned.items() if isinstance(planned, dict) else ())
                 if isinstance(path, list | tuple)
+                and len(path) <= DEEPEST_NESTING
+                and all(isinstance(step, int | str) for step in path)
             }
-            self._places = {
-                (index.state["fqn"], index.state.get("offset")): place.state
-                for index, place in fields["storage_data"].items()
-            }
+            self._places = {_place_key(index.state): place.state for index, place in fields["storage_data"].items()}
+        self._safetensors = cache(_tensors_from)
 
-    def place(self, key: str, offsets: Sizes | None) -> Span:
+    def shard(self, key: str, dtype: torch.dtype, box: Box) -> Piece:
+        """In the safetensors form, a file's shards all give the place of one header, and the length of their data."""
+        offsets, sizes = box
+        span = self.place(key, offsets)
+        if span.size == math.prod(sizes) * dtype.itemsize and is_safetensors(rest := self.place(key, offsets, True)):
+            found = entry.find() if (entry := self._safetensors(rest).get(key)) else None
+            if not isinstance(found, LazyTensor) or (found.dtype, found.shape) != (dtype, sizes):
+                raise _other_shard(span, key)
+            return found.chunks[0].replicas[0]
+        return _SavedShard(span, dtype, sizes, key)
+
+    def place(self, key: str, offsets: Sizes | None, to_the_end: bool = False) -> Span:
         with parsing(self.name, _FORM):
             if (place := self._places.get((key, offsets))) is None:
                 where = "" if offsets is None else f"the shard at {list(offsets)} of "
                 raise ArtifactError(f"{self.name} does not say which file holds {where}{key!r}")
             if transforms := place.get("transform_descriptors"):
-                raise ArtifactError(f"{key!r} in {self._tree.name} is encoded as {transforms}, which is not supported")
+                raise ArtifactError(f"{key!r} in {self._tree.name} has the unsupported encoding {brief(transforms)}")
             offset, length = counts([place["offset"], place["length"]])
-            return self._tree.file(place["relative_path"], repr(key)).part(offset, length, repr(key))
+            file = self._tree.file(place["relative_path"], repr(key))
+            return file.part(offset, file.size - offset if to_the_end else length, repr(key))
 
     def tensor(self, key: str) -> tuple[tuple[torch.dtype, Sizes], list[Box]] | None:
         """Its dtype and shape, and the shards that are not empty."""
@@ -82,6 +100,20 @@ class _Metadata:
                 raise ValueError(f"{key!r} has an unknown dtype")
             boxes = [(counts(one.state["offsets"]), counts(one.state["sizes"])) for one in fields["chunks"]]
             return (dtype, counts(fields["size"])), [box for box in boxes if 0 not in box[1]]
+
+
+def _place_key(index: dict[str, Any]) -> tuple[str, Sizes | None]:
+    if not isinstance(key := index["fqn"], str):
+        raise ValueError("a key is not a string")
+    return key, None if index.get("offset") is None else counts(index["offset"])
+
+
+def _tensors_from(span: Span) -> dict[str, Entry]:
+    return {entry.key: entry for entry in read_safetensors(span, may_be_pieces=True)}
+
+
+def _other_shard(span: Span, key: str) -> ArtifactError:
+    return ArtifactError(f"{span.name} does not hold the shard of {key!r} that the metadata describes")
 
 
 def is_distributed(tree: Tree) -> bool:
@@ -122,7 +154,11 @@ def _find(key: str, ranks: Sequence[_Metadata], folder: str) -> LazyTensor | Ext
     if fault := tiling_fault(shape, [*savers, *repeats]):
         raise ArtifactError(f"the shards of {key!r} in {folder} {fault}")
     chunks = (
-        Chunk.of(offsets, sizes, *(_SavedShard(rank.place(key, offsets), dtype, sizes, key) for rank in among))
+        Chunk.of(offsets, sizes, *(rank.shard(key, dtype, (offsets, sizes)) for rank in among))
         for (offsets, sizes), among in sorted(savers.items())
     )
-    return LazyTensor(dtype, shape, tuple(chunks))
+    tensor = LazyTensor(dtype, shape, tuple(chunks))
+    # In the safetensors form, a rank with two shards of one key writes one over the other.
+    if len({chunk.replicas[0] for chunk in tensor.chunks}) < len(tensor.chunks):
+        raise ArtifactError(f"{folder} is damaged: two shards of {key!r} have the same data, so one is lost")
+    return tensor

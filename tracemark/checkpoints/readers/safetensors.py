@@ -17,6 +17,7 @@ from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.background import writing_behind
 from tracemark.formats.files import PathLike, path_text, replacing
+from tracemark.formats.limits import LARGEST_TEXT
 from tracemark.ir.buffers import bytes_of
 
 _DTYPES = {
@@ -36,26 +37,30 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _METADATA = "__metadata__"
 _RANK_FILE = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors$")
 _LENGTH_BYTES = 8
-_LONGEST_HEADER = 100_000_000
 
 
 def is_safetensors(span: Span) -> bool:
     start = span.read(0, _LENGTH_BYTES + 1)
-    return start[_LENGTH_BYTES:] == b"{" and int.from_bytes(start[:_LENGTH_BYTES], "little") <= _LONGEST_HEADER
+    return start[_LENGTH_BYTES:] == b"{" and int.from_bytes(start[:_LENGTH_BYTES], "little") <= LARGEST_TEXT
 
 
-def read_safetensors(span: Span) -> list[Entry]:
+def read_safetensors(span: Span, may_be_pieces: bool = False) -> list[Entry]:
+    """With `may_be_pieces`, the caller knows where in a whole tensor each one belongs."""
     length = int.from_bytes(span.read(0, _LENGTH_BYTES), "little")
     header = span.part(_LENGTH_BYTES, length, "its header").json()
     entries, end = [], 0
     with parsing(span.name, "safetensors"):
-        _check_whole(header.pop(_METADATA, None) or {}, span.name)
+        if (metadata := header.pop(_METADATA, None)) and not may_be_pieces:
+            _check_whole(metadata, span.name)
         for (first, stop), key in sorted((counts(one["data_offsets"]), key) for key, one in header.items()):
             if first != end:
                 fault = "overlaps" if first < end else "leaves a gap after"
                 raise ArtifactError(f"{span.name} is damaged: the data of {key!r} {fault} what comes before it")
             data, end = span.part(_LENGTH_BYTES + length + first, stop - first, repr(key)), stop
             entries.append(Entry(key, partial(_find, key, header[key], data)))
+    # With a header that claims too few bytes, every tensor would be read from the wrong place.
+    if extra := span.size - (_LENGTH_BYTES + length + end):
+        raise ArtifactError(f"{span.name} is damaged: it goes on for {extra:,} bytes after its last tensor")
     return sorted(entries, key=lambda entry: entry.key)
 
 

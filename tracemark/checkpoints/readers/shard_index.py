@@ -1,15 +1,23 @@
 """Files of whole tensors, alone or listed by an index as Hugging Face writes it."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cache, partial
 
 from tracemark.checkpoints.entries import Entry, Extra
 from tracemark.checkpoints.readers.safetensors import is_safetensors, read_safetensors
 from tracemark.checkpoints.readers.torch_save import is_torch_save, read_torch_save
-from tracemark.checkpoints.spans import Span, parsing
+from tracemark.checkpoints.spans import Span
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.checkpoints.trees import Tree
 from tracemark.errors import ArtifactError
+from tracemark.formats.file_kinds import SAFETENSORS, START_BYTES, kind_note
+from tracemark.formats.typed_json import from_json, member
+
+
+@dataclass(frozen=True, slots=True)
+class _Index:
+    weight_map: Mapping[str, str]
 
 
 def read_file(span: Span) -> tuple[str, list[Entry]]:
@@ -20,14 +28,17 @@ def read_file(span: Span) -> tuple[str, list[Entry]]:
         return "torch.save", read_torch_save(span)
     if span.size < 32:
         raise ArtifactError(f"{span.name} is {'cut short, or no checkpoint' if span.size else 'empty'}")
-    raise ArtifactError(f"{span.name} is neither a safetensors file nor one that torch.save wrote")
+    note = kind_note(span.read(0, START_BYTES), SAFETENSORS)
+    raise ArtifactError(f"{span.name} is neither a safetensors file nor one that torch.save wrote{note}")
 
 
 def read_index(tree: Tree, name: str) -> tuple[str, list[Entry]]:
     """A shard is opened only if one of its keys is selected."""
     index = tree.file(name, "the index")
-    with parsing(index.name, "an index of shards"):
-        shards = {key: str(shard) for key, shard in index.json()["weight_map"].items()}
+    try:
+        shards = from_json(_Index, {"weight_map": member(index.json(), "weight_map")}).weight_map
+    except ValueError as error:
+        raise ArtifactError(f"{index.name} is not an index of shards: {error}") from error
     first_keys = {shard: key for key, shard in reversed(shards.items())}
 
     @cache

@@ -10,17 +10,21 @@ import torch
 
 from tracemark.checkpoints.blocks import Block
 from tracemark.checkpoints.entries import Entry, Extra, Path, Position, dotted
-from tracemark.checkpoints.pickles import Opaque, SavedTensor, Unpickler
+from tracemark.checkpoints.pickle_bounds import check_keys
+from tracemark.checkpoints.pickles import Opaque, SavedTensor, Unpickler, check_tree
 from tracemark.checkpoints.spans import Span, parsing
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.checkpoints.trees import zip_tree
 from tracemark.errors import ArtifactError
+from tracemark.formats.limits import MOST_ITEMS, check_count
+from tracemark.formats.versions import check_version
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_LONGEST_WORD = 16
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
-_MOST_ENTRIES = 1 << 21
-"""Containers that share their items can describe a tree that is far larger than the file."""
+_NEWEST_ARCHIVE, _NEWEST_LEGACY = 10, 1001
+"""The versions that torch 2.13 reads."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +62,10 @@ def is_torch_save(span: Span) -> bool:
 
 def load(span: Span) -> Saved:
     with parsing(span.name, "a torch.save file"):
-        return _load_zip(span) if span.read(0, len(_ZIP_MAGIC)) == _ZIP_MAGIC else _load_legacy(span)
+        saved = _load_zip(span) if span.read(0, len(_ZIP_MAGIC)) == _ZIP_MAGIC else _load_legacy(span)
+    with parsing(span.name, "a state dict"):
+        check_tree(saved.root)
+    return saved
 
 
 def read_value(span: Span, key: str) -> object:
@@ -71,21 +78,30 @@ def _load_zip(span: Span) -> Saved:
     tree = archive.under(archive.folders()[0]) if archive.folders() else archive
     if "data.pkl" not in tree.files():
         raise ArtifactError(f"{span.name} is a zip archive, but not one that torch.save wrote")
-    if "byteorder" in tree.files() and tree.file("byteorder", "the byte order").read() != b"little":
+    if "version" in tree.files():
+        check_version(
+            span.name, int(tree.file("version", "the version").read(0, _LONGEST_WORD)), _NEWEST_ARCHIVE, is_foreign=True
+        )
+    order = tree.file("byteorder", "the byte order").read(0, _LONGEST_WORD) if "byteorder" in tree.files() else None
+    if order not in (None, b"little", b"big"):
+        raise ValueError("its byte order is neither little nor big")
+    if order == b"big":
         raise ArtifactError(f"{span.name} was saved on a big-endian machine, which is not supported")
-    root = Unpickler(tree.file("data.pkl", "the structure").stream()).load()
+    root = Unpickler(tree.file("data.pkl", "the structure").pickled()).load()
     return Saved(root, lambda key, holding: tree.file(f"data/{key}", holding))
 
 
 def _load_legacy(span: Span) -> Saved:
     """Five pickles, the last of which lists the storages that follow, each after its number of elements."""
     stream = span.stream()
-    magic, _, _ = (Unpickler(stream).load() for _ in range(3))
+    magic, version, _ = (Unpickler(stream).load() for _ in range(3))
     if magic != int.from_bytes(_LEGACY_MAGIC, "little"):
         raise ValueError("it does not start as one")
+    check_version(span.name, version if type(version) is int else None, _NEWEST_LEGACY, is_foreign=True)
     unpickler = Unpickler(stream)
     root, keys, storages = unpickler.load(), Unpickler(stream).load(), {}
     position = stream.tell()
+    check_keys(keys)
     for key in keys:
         dtype = unpickler.storages[key].dtype
         if not isinstance(dtype, torch.dtype):
@@ -106,9 +122,8 @@ def read_torch_save(span: Span, is_aside: bool = False) -> list[Entry]:
     if type(saved.root) is not list and not isinstance(saved.root, dict | Opaque):
         raise ArtifactError(f"{span.name} holds a single value, not a state dict")
     with parsing(span.name, "a state dict"):
-        leaves = list(islice(_leaves(saved.root, ()), _MOST_ENTRIES))
-        if len(leaves) == _MOST_ENTRIES:
-            raise ValueError("it has too many entries")
+        leaves = list(islice(_leaves(saved.root, ()), MOST_ITEMS + 1))
+        check_count("entries", len(leaves), MOST_ITEMS)
     wrapper = () if is_aside else _wrapper([path for path, value in leaves if isinstance(value, SavedTensor)])
     entries = []
     for path, value in leaves:

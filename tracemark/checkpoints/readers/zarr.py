@@ -14,10 +14,14 @@ from tracemark.checkpoints.spans import counts, parsing
 from tracemark.checkpoints.tensors import Chunk, LazyTensor
 from tracemark.checkpoints.trees import Tree
 from tracemark.errors import ArtifactError
+from tracemark.formats.limits import MOST_AXES
+from tracemark.formats.typed_json import member
+from tracemark.formats.versions import check_version
 
-_DESCRIPTION = ".zarray"
+_VERSION = 2
+_DESCRIPTION, _LATER_DESCRIPTION = ".zarray", "zarr.json"
 _CHUNK = re.compile(r"\d+(\.\d+)*")
-_OBJECT = re.compile(r"shard_[\d.]+_(\d+(\.\d+)*)\.pt")
+_OBJECT = re.compile(rf"shard_[\d.]+_(\d{{1,18}}(\.\d{{1,18}}){{0,{MOST_AXES}}})\.pt")
 _DTYPES = {
     "bfloat16": torch.bfloat16,
     "|b1": torch.bool,
@@ -28,7 +32,6 @@ _DTYPES = {
     "<c16": torch.complex128,
 }
 _SUPPORTED: dict[str, list[object]] = {
-    "zarr_format": [2],
     "dtype": list(_DTYPES),
     "order": ["C", "F"],
     "compressor": [None],
@@ -49,7 +52,7 @@ def read_zarr(tree: Tree) -> list[Entry]:
         if objects := _object_files(held):
             names = {f"{key}/{name.removesuffix('.pt')}": name for name in objects}
             entries += [Entry(inner, partial(_find_object, folder, name, inner)) for inner, name in names.items()]
-        elif not held or _DESCRIPTION in held or any(map(_CHUNK.fullmatch, held)):
+        elif not held or _DESCRIPTION in held or _LATER_DESCRIPTION in held or any(map(_CHUNK.fullmatch, held)):
             entries.append(Entry(key, partial(_find_array, folder, key)))
     return entries
 
@@ -71,12 +74,14 @@ def _find_object(folder: Tree, name: str, key: str) -> Extra:
 
 
 def _find_array(folder: Tree, key: str) -> LazyTensor:
-    span = folder.file(_DESCRIPTION, f"the shape of {key!r}")
+    span = folder.find(_LATER_DESCRIPTION) or folder.file(_DESCRIPTION, f"the shape of {key!r}")
     with parsing(span.name, "a zarr array"):
         array = span.json()
-        shape, step, separator = counts(array["shape"]), counts(array["chunks"]), array.get("dimension_separator", ".")
+        check_version(span.name, member(array, "zarr_format"), _VERSION, is_foreign=True)
+        shape, step = counts(member(array, "shape")), counts(member(array, "chunks"))
+        separator = array.get("dimension_separator", ".")
         for field, values in _SUPPORTED.items():
-            if array.get(field) not in values:
+            if (array.get(field) if None in values else member(array, field)) not in values:
                 raise ArtifactError(
                     f"{key!r} in {span.name} has the {field} {array.get(field)}, which is not supported"
                 )

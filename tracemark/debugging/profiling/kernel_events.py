@@ -10,7 +10,7 @@ from math import isfinite
 from typing import Any, NamedTuple
 
 from tracemark.errors import ArtifactError
-from tracemark.formats.file_kinds import kind_note
+from tracemark.formats.file_kinds import JSON, kind_note
 from tracemark.formats.files import PathLike, map_file, path_text
 from tracemark.formats.limits import LARGEST_REPORT, check_size
 
@@ -70,7 +70,7 @@ def read_layer_info(path: PathLike) -> dict[str, tuple[str, str]]:
 @contextmanager
 def _reading(path: PathLike, expected: str) -> Iterator[Any]:
     name, content = path_text(path), map_file(path)
-    if note := kind_note(content, expected="JSON"):
+    if note := kind_note(content, JSON):
         raise ArtifactError(f"{name} is not {expected}{note}")
     try:
         check_size("it", len(content), LARGEST_REPORT)

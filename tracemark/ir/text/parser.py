@@ -11,6 +11,7 @@ import torch
 
 from tracemark.errors import IRError
 from tracemark.formats import size_expressions
+from tracemark.formats.limits import LARGEST_TEXT, check_size
 from tracemark.formats.locations import Origin, Position, SourceLocation
 from tracemark.formats.signature import Condition
 from tracemark.ir import dims
@@ -18,6 +19,7 @@ from tracemark.ir.builder import Builder
 from tracemark.ir.constants import Constant, Stored
 from tracemark.ir.graph import Graph
 from tracemark.ir.module import EntryPoint, Module, Output
+from tracemark.ir.text.bounds import check_expansion, shallow
 from tracemark.ir.text.routes import route_functions
 from tracemark.ir.types import TensorType, check, dtype_name
 from tracemark.ir.verifier import verify
@@ -30,21 +32,24 @@ _NUMBERS = {"inf": math.inf, "nan": math.nan}
 def parse_module(text: str, weights: Mapping[str, Constant | torch.Tensor] | None = None) -> Module:
     """`weights` supplies the constants that the text names by label."""
     try:
-        tree = ast.parse(textwrap.dedent(text))
+        check_size("it", len(text), LARGEST_TEXT)
+        tree = ast.parse(textwrap.dedent(text.removeprefix("\ufeff").replace("\r\n", "\n")))
     except SyntaxError as error:
-        raise IRError(f"line {error.lineno}: {error.msg}") from None
+        raise IRError(f"line {error.lineno or 1}: {error.msg}") from None
     except (ValueError, RecursionError, MemoryError) as error:
-        raise IRError(f"the text is not IR: {error}") from None
+        raise IRError(f"the text is not IR: {str(error) or 'it is nested too deeply'}") from None
     module = _Parser(weights or {}).parse(tree)
+    check(bool(module.entry_points), "the text has no entry point")
     verify(module)
     return module
 
 
 @contextmanager
 def _at(node: ast.stmt | ast.expr) -> Iterator[None]:
+    """Ops take the types of their operands and attributes for granted, so a wrong one can show as any error."""
     try:
         yield
-    except (IRError, ValueError, TypeError, AttributeError, IndexError, RuntimeError, ArithmeticError) as error:
+    except Exception as error:
         message = str(error)
         raise IRError(message if message.startswith("line ") else f"line {node.lineno}: {message}") from None
 
@@ -75,7 +80,7 @@ class _Parser:
         for statement in reversed(tree.body):
             if isinstance(statement, ast.Assign):
                 with _at(statement):
-                    self.places[ast.unparse(statement.targets[0])] = self.literal(statement.value)
+                    self.places[ast.unparse(statement.targets[0])] = shallow(self.literal(statement.value))
         for statement in tree.body:
             with _at(statement):
                 if isinstance(statement, ast.FunctionDef):
@@ -107,6 +112,7 @@ class _Parser:
                 return TensorType(_find(dtype, _DTYPES), sizes if isinstance(sizes, tuple) else (sizes,))
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]):
                 return _find(name, self.functions)(*map(self.literal, arguments))
+        check_expansion(node)
         names = {name: _find(name, self.sizes, _NUMBERS) for name in size_expressions.names_in(node)}
         return size_expressions.formula(node, {"min": dims.minimum, "max": dims.maximum})(names)
 
