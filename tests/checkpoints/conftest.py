@@ -16,7 +16,7 @@ def megatron_tensors():
 
 @pytest.fixture(scope="session")
 def two_ranks(tmp_path_factory):
-    """Holds `together`, saved as usual, and `apart`, saved without collectives."""
+    """Holds `together`, saved as usual, `apart`, saved without collectives, and `safetensors`, in that form."""
     folder = tmp_path_factory.mktemp("ranks")
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, "-P", checkpoints.__file__]

@@ -31,6 +31,22 @@ def test_uneven_shards_are_reassembled(two_ranks):
     assert dict(checkpoint.extras) == {"step": 12}
 
 
+def test_shards_in_safetensors_form_are_read(two_ranks, tmp_path):
+    checkpoint = open_checkpoint(two_ranks / "safetensors")
+    assert_holds(checkpoint, whole_tensors())
+    assert dict(checkpoint.extras) == {"step": 12}
+    shard = shutil.copytree(two_ranks / "safetensors", tmp_path / "copy") / "__1_0.distcp"
+    shard.write_bytes(shard.read_bytes()[:-4])
+    with pytest.raises(ArtifactError, match=r"__1_0\.distcp is cut short"):
+        open_checkpoint(shard.parent)
+
+
+def test_a_newer_version_is_named(folder):
+    edit_metadata(folder, lambda metadata: setattr(metadata, "version", "2.0.0"))
+    with pytest.raises(ArtifactError, match=r"\.metadata has format version 2, .*upgrade"):
+        open_checkpoint(folder)
+
+
 def test_the_nested_structure_is_rebuilt(two_ranks):
     nested = open_checkpoint(two_ranks / "together").nested()
     assert set(nested["model"]) == {"rows", "columns", "layers.1.one_row", "layers.10.copied", "scalar"}

@@ -235,6 +235,24 @@ def test_a_safetensors_header_must_agree_with_itself(tmp_path, change, message):
         open_checkpoint(tmp_path)
 
 
+def test_a_header_that_claims_too_few_bytes_does_not_shift_the_tensors(tmp_path):
+    header = json.dumps({"w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}).encode()
+    (tmp_path / "m.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"  " + bytes(8))
+    with pytest.raises(ArtifactError, match="goes on for 2 bytes after its last tensor"):
+        open_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [(b"weight", b"height", r"data\.pkl does not match its checksum"), (b"3\nPK", b"99PK", "format version 99")],
+)
+def test_a_torch_archive_is_checked_before_it_is_unpickled(tmp_path, old, new, message):
+    torch.save({"weight": torch.ones(2)}, path := tmp_path / "m.pt")
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(ArtifactError, match=rf"m\.pt .*{message}"):
+        open_checkpoint(path)
+
+
 @pytest.mark.parametrize("save", [save_file, torch.save, save_legacy])
 def test_only_the_selected_bytes_are_read(tmp_path, reads, save):
     save({"small": torch.ones(4), "large": torch.ones(1 << 18)}, tmp_path / "m.bin")

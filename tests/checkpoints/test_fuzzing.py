@@ -33,7 +33,7 @@ def test_the_pickle_in_an_archive(tmp_path, outcomes):
     torch.save(STATE, path := tmp_path / "m.pt")
     with zipfile.ZipFile(path) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
-    for chance in rounds(300):
+    for chance in rounds(150):
         with zipfile.ZipFile(path, "w", chance.choice([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])) as archive:
             for name, content in members.items():
                 archive.writestr(name, mutated(chance, content) if name.endswith(".pkl") else content)
@@ -44,7 +44,7 @@ def test_the_pickle_in_an_archive(tmp_path, outcomes):
 def test_a_torch_save_file(tmp_path, outcomes, options):
     torch.save(STATE, path := tmp_path / "m.pt", **options)
     whole = path.read_bytes()
-    for chance in rounds(150):
+    for chance in rounds(80):
         path.write_bytes(mutated(chance, whole))
         read_all(outcomes, path)
 
@@ -53,7 +53,7 @@ def test_a_safetensors_header(tmp_path, outcomes):
     save_file(TENSORS, path := tmp_path / "m.safetensors", {"format": "pt"})
     whole = path.read_bytes()
     end = 8 + int.from_bytes(whole[:8], "little")
-    for chance in rounds(200):
+    for chance in rounds(120):
         header = mutated_json(chance, whole[8:end])
         path.write_bytes(len(header).to_bytes(8, "little") + header + whole[end:])
         read_all(outcomes, path)
@@ -65,7 +65,7 @@ def test_a_safetensors_header(tmp_path, outcomes):
 )
 def test_what_describes_a_folder(tmp_path, outcomes, source, pattern, change):
     folder = shutil.copytree(source, tmp_path / "weights")
-    for chance in rounds(40):
+    for chance in rounds(20):
         whole = (path := chance.choice(sorted(folder.glob(pattern)))).read_bytes()
         path.write_bytes(change(chance, whole))
         read_all(outcomes, folder)

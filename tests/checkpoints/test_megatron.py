@@ -105,6 +105,15 @@ def test_a_missing_or_short_chunk_is_never_filled_in(zarr):
     assert len(open_checkpoint(zarr, ["model.embedding"])) == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "change"), [(f"{QKV}/.zarray", {"zarr_format": 3}), ("metadata.json", {"sharded_backend_version": 3})]
+)
+def test_a_newer_version_is_named(zarr, name, change):
+    edit_json(zarr / name, **change)
+    with pytest.raises(ArtifactError, match=f"{name} has format version 3, .*upgrade"):
+        open_checkpoint(zarr)
+
+
 @pytest.mark.parametrize("change", [{"compressor": {"id": "blosc"}}, {"dtype": ">f2"}])
 def test_zarr_that_megatron_does_not_write_is_refused(zarr, change):
     edit_json(zarr / QKV / ".zarray", **change)

@@ -55,6 +55,8 @@ def test_an_op_without_an_origin_gets_its_line():
         ("y = relu(x", "line 2: "),
         ("y, z = relu(x)", "line 2: relu has 1 results"),
         ("y = constant(value=weight(float32[99], 'w'))", "line 2: no data was given"),
+        ("y = relu(x) @ [origin('', '', '', '', [1], 'line')]", "line 2: a call stack is a list of frames"),
+        ("y = relu(x) @ [frame('a.py', 'one')]", "line 2: argument 2 cannot be of type str"),
         ("y = constant(value=__import__('os'))", "line 2: '__import__' is not defined"),
     ],
 )

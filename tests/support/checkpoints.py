@@ -44,6 +44,7 @@ def whole_tensors():
 def save_from_rank(rank, folder):
     import torch.distributed as dist
     import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.filesystem import SerializationFormat
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
     dist.init_process_group("gloo", init_method=(folder / "rendezvous").as_uri(), rank=rank, world_size=2)
@@ -62,6 +63,8 @@ def save_from_rank(rank, folder):
     state = {"model": model, "optimizer": {"moments": [spread("optimizer.moments.0", Shard(0))]}, "step": 12}
     dcp.save(state, checkpoint_id=folder / "together")
     dcp.save(state | {"seed": torch.tensor([rank])}, checkpoint_id=folder / "apart", use_collectives=False)
+    writer = dcp.FileSystemWriter(folder / "safetensors", serialization_format=SerializationFormat.SAFETENSORS)
+    dcp.save(state, storage_writer=writer)
     dist.barrier()
     dist.destroy_process_group()
 

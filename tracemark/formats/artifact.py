@@ -23,6 +23,8 @@ class StoredGraph:
     data: Mapping[str, memoryview]
     is_aligned: bool = True
     """Whether kernels can read the weights where they lie."""
+    source: str = field(default="the graph", kw_only=True)
+    """Its file, for messages."""
 
 
 @dataclass(frozen=True, slots=True)

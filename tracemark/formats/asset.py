@@ -126,7 +126,7 @@ class Asset:
         return StoredPart.of_engine(self.path, part.signature, engine)
 
     def _graph(self, part: PartEntry) -> StoredGraph:
-        graph = StoredGraph(bytes(self.read(part.segment)), {DATA_LOCATION: self.data})
+        graph = StoredGraph(bytes(self.read(part.segment)), {DATA_LOCATION: self.data}, source=self.path)
         try:
             check_graph(graph, part.signature)
         except ValueError as error:

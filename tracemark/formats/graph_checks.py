@@ -20,16 +20,14 @@ def check_graph(graph: StoredGraph, signature: Signature) -> None:
 
 
 def check_ends(graph: StoredGraph, signature: Signature) -> None:
-    """Another tool may have added some, so the graph can have more than the signature."""
+    """Outputs go by position. Inputs go by name, and another tool may have listed the weights among them."""
     model = memoryview(graph.model)
-    names: dict[int, set[bytes]] = {_GRAPH_INPUT: set(), _GRAPH_OUTPUT: set()}
+    names: dict[int, list[str]] = {_GRAPH_INPUT: [], _GRAPH_OUTPUT: []}
     for main in (one for one in fields(model) if one.number == MODEL_GRAPH):
         for end in (one for one in fields(model, main) if one.number in names):
             held = (one for one in fields(model, end) if one.number == _VALUE_NAME)
-            names[end.number].update(graph.model[one.content : one.end] for one in held)
-    for number, side, specs in (
-        (_GRAPH_INPUT, "input", signature.inputs),
-        (_GRAPH_OUTPUT, "output", signature.outputs),
-    ):
-        if absent := [spec.name for spec in specs if spec.name.encode(errors="replace") not in names[number]]:
-            raise ValueError(f"there is no {side} {absent[0]!r}, which the signature has")
+            names[end.number] += (str(model[one.content : one.end], errors="replace") for one in held)
+    if absent := {spec.name for spec in signature.inputs}.difference(names[_GRAPH_INPUT]):
+        raise ValueError(f"there is no input {min(absent)!r}, which the signature has")
+    if names[_GRAPH_OUTPUT] != (outputs := [spec.name for spec in signature.outputs]):
+        raise ValueError(f"the outputs are {names[_GRAPH_OUTPUT]!s:.200}, and the signature has {outputs!s:.200}")

@@ -114,7 +114,7 @@ def stored_graph(path: PathLike) -> StoredGraph:
         if end > len(data[location]):
             raise ArtifactError(f"{_beside(name, location)}, which holds the weights of {name}, is cut short")
     aligned = not reader.refers_inside and all(one.offset % _KERNEL_ALIGNMENT == 0 for one in external)
-    return StoredGraph(model, data, aligned)
+    return StoredGraph(model, data, aligned, source=name)
 
 
 def _beside(model: str, location: str) -> Path:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tracemark.errors import ArtifactError, UsageError
+from tracemark.formats.artifact import Artifact
 from tracemark.formats.asset import Asset, is_asset, open_asset
 from tracemark.formats.external_data import data_extents, external_tensors
 from tracemark.formats.file_kinds import kind_note
@@ -45,7 +46,14 @@ def verify_asset(path: PathLike, digest: str | None) -> Asset:
     asset.check_every_byte()
     if expected:
         _require_expected(name, file_sha256(path), expected)
+    _read_contents(asset.as_artifact())
     return asset
+
+
+def _read_contents(artifact: Artifact) -> None:
+    """Reading a graph or a table checks it."""
+    for one in (artifact, *([artifact.onnx_fallback()] if artifact.onnx_fallback else [])):
+        _ = one.table, [part.graph() for part in one.parts.values() if not part.engine]
 
 
 def verify_folder(folder: Path, digest: str | None) -> tuple[Manifest, str]:

@@ -19,8 +19,8 @@ from tracemark.ir.builder import Builder
 from tracemark.ir.constants import Constant, Stored
 from tracemark.ir.graph import Graph
 from tracemark.ir.module import EntryPoint, Module, Output
-from tracemark.ir.text.bounds import check_expansion, shallow
 from tracemark.ir.text.routes import route_functions
+from tracemark.ir.text.value_checks import check_expansion, shallow, typed
 from tracemark.ir.types import TensorType, check, dtype_name
 from tracemark.ir.verifier import verify
 
@@ -61,15 +61,15 @@ class _Parser:
         self.places: dict[str, Any] = {}  # notes, origins and frames
         self.sizes: dict[str, dims.Dim] = {}
         self.functions: dict[str, Callable[..., Any]] = {
-            "frame": SourceLocation,
-            "origin": lambda *fields: Origin(*fields[:-1], Position(fields[-1])),  # type: ignore[call-arg]
-            "state": self.module.states.__setitem__,
+            "frame": typed(SourceLocation, str, int, int, int, int, str),
+            "origin": typed(_origin, str, str, str, str, tuple, str),
+            "state": typed(self.module.states.__setitem__, str, Constant),
             "tensor": lambda type, data: Stored(torch.tensor(data, dtype=type.dtype).reshape(type.shape)),
             "weight": self.weight,
             "complex": complex,
             "named": str,
-            "size": dims.Symbol,
-            "condition": Condition,
+            "size": typed(dims.Symbol, str, int | float, int | float, int | None),
+            "condition": typed(Condition, str, str),
             "min": dims.minimum,
             "max": dims.maximum,
             **route_functions(self.module.routes),
@@ -130,7 +130,7 @@ class _Parser:
             updates = None
             if isinstance(node, ast.Call) and ast.unparse(node.func) == "updates":
                 updates, node = self.literal(node.args[0]), node.args[1]
-            outputs.append(Output(self.literal(key or node), origins[0], updates))
+            outputs.append(typed(Output, str, Origin, str | None)(self.literal(key or node), origins[0], updates))
             results.append(_find(ast.unparse(node), scope))
         graph.set_results(results)
         name = next((fact for fact in facts if isinstance(fact, str)), function.name)
@@ -188,6 +188,11 @@ class _Parser:
             origins = tuple(note for note in notes if isinstance(note, Origin))
             return node.left, origins, tuple(note for note in notes if not isinstance(note, Origin))
         return node, (Origin("ir", name, "", "", (SourceLocation(_FILE_NAME, node.lineno),), Position.LINE),), ()
+
+
+def _origin(op: str, node: str, path: str, owner: str, stack: tuple[Any, ...], position: str) -> Origin:
+    check(all(isinstance(frame, SourceLocation) for frame in stack), "a call stack is a list of frames")
+    return Origin(op, node, path, owner, stack, Position(position))
 
 
 def _names(node: ast.expr) -> list[str]:

@@ -1,10 +1,23 @@
-"""Keeps a short text from describing something vast."""
+"""Checks on the values in IR text: that they have the right types, and that a short one is not vast."""
 
 import ast
+from collections.abc import Callable
+from types import UnionType
 from typing import Any
 
 from tracemark.formats.limits import MOST_TERMS, check_count
 from tracemark.ir.types import check
+
+
+def typed(function: Callable[..., Any], *kinds: type | UnionType) -> Callable[..., Any]:
+    """For a record that would take any values, and fail only when it is used."""
+
+    def call(*arguments: Any) -> Any:
+        for place, (argument, kind) in enumerate(zip(arguments, kinds, strict=False), 1):
+            check(isinstance(argument, kind), f"argument {place} cannot be of type {type(argument).__name__}")
+        return function(*arguments)
+
+    return call
 
 
 def shallow(place: Any) -> Any:
