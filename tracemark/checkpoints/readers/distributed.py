@@ -153,12 +153,11 @@ def _find(key: str, ranks: Sequence[_Metadata], folder: str) -> LazyTensor | Ext
     repeats = [box for box, among in savers.items() if len(set(among)) < len(among)]
     if fault := tiling_fault(shape, [*savers, *repeats]):
         raise ArtifactError(f"the shards of {key!r} in {folder} {fault}")
-    chunks = (
+    chunks = tuple(
         Chunk.of(offsets, sizes, *(rank.shard(key, dtype, (offsets, sizes)) for rank in among))
         for (offsets, sizes), among in sorted(savers.items())
     )
-    tensor = LazyTensor(dtype, shape, tuple(chunks))
     # In the safetensors form, a rank with two shards of one key writes one over the other.
-    if len({chunk.replicas[0] for chunk in tensor.chunks}) < len(tensor.chunks):
+    if len({chunk.replicas[0] for chunk in chunks}) < len(chunks):
         raise ArtifactError(f"{folder} is damaged: two shards of {key!r} have the same data, so one is lost")
-    return tensor
+    return LazyTensor(dtype, shape, chunks)

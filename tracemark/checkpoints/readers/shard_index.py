@@ -39,7 +39,7 @@ def read_index(tree: Tree, name: str) -> tuple[str, list[Entry]]:
         shards = from_json(_Index, {"weight_map": member(index.json(), "weight_map")}).weight_map
     except ValueError as error:
         raise ArtifactError(f"{index.name} is not an index of shards: {error}") from error
-    first_keys = {shard: key for key, shard in reversed(shards.items())}
+    first_keys = {shard: key for key, shard in reversed([*shards.items()])}
 
     @cache
     def open_shard(shard: str) -> Mapping[str, Entry]:
