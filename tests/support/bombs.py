@@ -159,7 +159,7 @@ BOMBS = {
     "large manifest": (lambda: read_debug_infos(written("b/manifest.json", b"{", 2**33)), "over 256 MiB"),
     "large plan": (lambda: Plan.load(written("plan.json", b"{", 2**33)), r"plan\.json .*over the limit of 256 MiB"),
     "deep plan": (lambda: Plan.load(written("plan.json", b"[" * 2**22)), r"plan\.json .*more than 32 levels"),
-    "vast array": (lambda: read_arrays(written("x.npy", vast_array())), r"x\.npy .*too large for memory"),
+    "vast array": (lambda: read_arrays(written("x.npy", vast_array())), r"x\.npy .*do not fit in memory"),
     "large index of shards": (lambda: read_all(written("m.index.json", b"{", 2**33)), "over the limit of 256 MiB"),
     "safetensors header": (
         lambda: read_all(written("m.safetensors", struct.pack("<Q", 2**32) + b"{", 2**33)),
