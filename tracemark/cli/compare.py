@@ -18,7 +18,7 @@ from tracemark.cli.terminal import show_json
 
 
 def compare(
-    model: Annotated[str, typer.Argument(help="A .pt2 file, module:function, or another artifact.")],
+    model: Annotated[str, typer.Argument(help="A .pt2 file, hf:NAME, module:function, or another artifact.")],
     artifact: ArtifactArgument,
     inputs: InputsOption = None,
     weights: Annotated[Path | None, typer.Option(help="The checkpoint that the artifact was converted with.")] = None,

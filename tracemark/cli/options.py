@@ -9,8 +9,8 @@ import typer
 ModelArgument = Annotated[
     str,
     typer.Argument(
-        help="A .pt2 file, or module:function. The function returns an ExportedProgram, a Converter, "
-        "(module, args) or (module, args, dynamic_shapes)."
+        help="A .pt2 file, hf:NAME for a Hugging Face model or folder, or module:function. The function returns an "
+        "ExportedProgram, a Converter, (module, args) or (module, args, dynamic_shapes)."
     ),
 ]
 ArtifactArgument = Annotated[Path, typer.Argument(help="An asset, an ONNX file, a bundle or an engine.")]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,48 +11,58 @@ import typer
 if TYPE_CHECKING:
     from tracemark.precision import Plan, Policy
 
-PrecisionOption = Annotated[
-    str | None, typer.Option(metavar="NAME|PLAN", help="Such as fp16, bf16, int8, int4 or fp8; or a saved plan.")
-]
-RulesOption = Annotated[
-    list[str] | None,
-    typer.Option("--rule", help="A precision for some ops, as in 'fp32,module=*.head' or 'fp16,line=net.py:42,force'."),
-]
-SamplesOption = Annotated[
-    list[str] | None,
-    typer.Option("--inputs", metavar="[ENTRYPOINT=]FILE", help="An .npz file with one sample. Repeatable."),
-]
-MinCosineOption = Annotated[float | None, typer.Option(help="A budget: the least cosine similarity on the samples.")]
-MaxErrorOption = Annotated[float | None, typer.Option(help="A budget: the largest absolute error on the samples.")]
-BlockSizeOption = Annotated[int | None, typer.Option(help="How many int4 or int8 weights share a scale.")]
-ConvertIoFlag = Annotated[bool, typer.Option("--convert-io", help="Give float inputs and outputs the precision too.")]
-SavePlanOption = Annotated[Path | None, typer.Option(help="A file for the plan, to give to --precision later.")]
 
-
-def parse_precision(
-    name: str | None,
-    rules: Sequence[str] | None,
-    samples: Sequence[str] | None,
-    min_cosine: float | None,
-    max_error: float | None,
-    block_size: int | None,
-    convert_io: bool,
-) -> "Policy | Plan | None":
-    is_refined = bool(rules or samples or convert_io) or (min_cosine, max_error, block_size) != (None, None, None)
-    is_plan = name is not None and (name.endswith(".json") or os.sep in name)
-    if is_refined and (name is None or is_plan):
-        raise typer.BadParameter("rules, samples, budgets and the like need its name", param_hint="--precision")
-    if name is None:
-        return None
-    from tracemark.precision import Budget, Plan, Policy, Rule
-
-    if is_plan:
-        return Plan.load(name)
-    budget = None if min_cosine is max_error is None else Budget(min_cosine=min_cosine, max_error=max_error)
-    parsed = [Rule.parse(text) for text in rules or ()]
-    return Policy(
-        name, parsed, samples=_read(samples or ()), budget=budget, block_size=block_size, convert_io=convert_io
+@dataclass(frozen=True, slots=True)
+class PrecisionOptions:
+    precision: Annotated[
+        str | None, typer.Option(metavar="NAME|PLAN", help="Such as fp16, bf16, int8, int4 or fp8; or a saved plan.")
+    ] = None
+    rules: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--rule", help="A precision for some ops, as in 'fp32,module=*.head' or 'fp16,line=net.py:42,force'."
+        ),
+    ] = None
+    samples: Annotated[
+        list[str] | None,
+        typer.Option("--inputs", metavar="[ENTRYPOINT=]FILE", help="An .npz file with one sample. Repeatable."),
+    ] = None
+    min_cosine: Annotated[float | None, typer.Option(help="A budget: the least cosine similarity on the samples.")] = (
+        None
     )
+    max_error: Annotated[float | None, typer.Option(help="A budget: the largest absolute error on the samples.")] = None
+    block_size: Annotated[int | None, typer.Option(help="How many int4 or int8 weights share a scale.")] = None
+    convert_io: Annotated[
+        bool, typer.Option("--convert-io", help="Give float inputs and outputs the precision too.")
+    ] = False
+    save_plan: Annotated[Path | None, typer.Option(help="A file for the plan, to give to --precision later.")] = None
+
+    @property
+    def has_budget(self) -> bool:
+        return self.min_cosine is not None or self.max_error is not None
+
+    def policy(self) -> "Policy | Plan | None":
+        name = self.precision
+        if self.save_plan and name is None:
+            raise typer.BadParameter("there is no plan without --precision", param_hint="--save-plan")
+        is_refined = self.rules or self.samples or self.convert_io or self.has_budget or self.block_size is not None
+        is_plan = name is not None and (name.endswith(".json") or os.sep in name)
+        if is_refined and (name is None or is_plan):
+            raise typer.BadParameter("rules, samples, budgets and the like need its name", param_hint="--precision")
+        if name is None:
+            return None
+        from tracemark.precision import Budget, Plan, Policy, Rule
+
+        if is_plan:
+            return Plan.load(name)
+        return Policy(
+            name,
+            [Rule.parse(text) for text in self.rules or ()],
+            samples=_read(self.samples or ()),
+            budget=Budget(min_cosine=self.min_cosine, max_error=self.max_error) if self.has_budget else None,
+            block_size=self.block_size,
+            convert_io=self.convert_io,
+        )
 
 
 def _read(texts: Sequence[str]) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
@@ -33,6 +34,29 @@ StrictFlag = Annotated[
     bool, typer.Option("--strict", help="For TensorRT: fail on refused ops, instead of leaving them to ONNX Runtime.")
 ]
 LibraryOption = Annotated[str | None, typer.Option(help="tensorrt_rtx or tensorrt, where both are installed.")]
+
+
+@dataclass(frozen=True, slots=True)
+class TensorRtOptions:
+    profiles: ProfilesOption = None
+    guess_profiles: GuessProfilesFlag = False
+    compute_capabilities: ComputeCapabilitiesOption = None
+    workspace: WorkspaceOption = None
+    tf32: Tf32Flag = False
+    narrow_float64: NarrowFloat64Flag = False
+    strict: StrictFlag = False
+    library: LibraryOption = None
+
+    def settings(self) -> Settings:
+        return parse_settings(
+            self.compute_capabilities,
+            self.workspace,
+            tf32=self.tf32,
+            narrow_float64=self.narrow_float64,
+            guess_profiles=self.guess_profiles,
+            strict=self.strict,
+            library=self.library,
+        )
 
 
 def parse_settings(compute_capabilities: Sequence[str] | None, workspace: str | None, **plain: Any) -> Settings:

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.export import ExportedProgram
@@ -13,14 +13,22 @@ from tracemark.converter.converter import Converter
 from tracemark.converter.saved_programs import load_saved_program
 from tracemark.errors import UsageError
 
+if TYPE_CHECKING:
+    from tracemark.converter.huggingface.pretrained import Pretrained
+
 
 def load_converter(model: str) -> Converter:
-    """From a .pt2 file, or from a factory named as `module:function` or `file.py:function`. Both can run code."""
+    """From `hf:NAME`, a .pt2 file, or a factory named as `module:function` or `file.py:function`.
+
+    The last two can run code.
+    """
     return load_model(model)[0]
 
 
 def load_model(model: str) -> tuple[Converter, torch.nn.Module | None]:
     """The same, with the module when the factory gives one."""
+    if pretrained := load_pretrained(model):
+        return pretrained.converter, None
     source, _, function = model.rpartition(":")
     is_factory = not os.path.exists(model) and source and function.isidentifier()
     match _call_factory(source, function) if is_factory else load_saved_program(model):
@@ -35,6 +43,15 @@ def load_model(model: str) -> tuple[Converter, torch.nn.Module | None]:
     raise UsageError(
         f"{model} must return an ExportedProgram, a Converter, (module, args) or (module, args, dynamic_shapes)"
     )
+
+
+def load_pretrained(model: str) -> "Pretrained | None":
+    """None unless the model is named as `hf:NAME`."""
+    if (name := model.removeprefix("hf:")) == model:
+        return None
+    from tracemark.converter.huggingface.pretrained import Pretrained
+
+    return Pretrained(name)
 
 
 def _call_factory(source: str, function: str) -> Any:

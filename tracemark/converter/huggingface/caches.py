@@ -1,0 +1,50 @@
+"""A key-value cache as named tensors, and back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from tracemark.converter.huggingface.entries import Tensors
+from tracemark.converter.huggingface.library import Model, transformers
+from tracemark.errors import ConversionError
+
+
+def check_plain(model: Model, cache: Any) -> None:
+    """Refuses a cache that is more than the keys and values of each position."""
+    kinds = transformers.cache_utils
+    plain = (kinds.DynamicLayer, kinds.DynamicSlidingWindowLayer, kinds.DummyLayer)
+    is_dynamic = type(cache) is transformers.DynamicCache
+    if not is_dynamic or any(type(one) not in plain for one in cache.layers) or not cache_tensors(cache, ""):
+        raise ConversionError(
+            f"{type(model).__name__} does not keep plain keys and values between tokens, "
+            "and no other kind of cache, such as a recurrent one, is converted"
+        )
+
+
+def cache_tensors(cache: Any, prefix: str) -> Tensors:
+    """Named as past_key_0 and past_value_0. A layer that uses another's has none."""
+    return {
+        f"{prefix}_{kind}_{index}": tensor
+        for index, layer in enumerate(cache.layers)
+        for kind, tensor in (("key", layer.keys), ("value", layer.values))
+        if tensor is not None
+    }
+
+
+def cache_from(tensors: Mapping[str, torch.Tensor], prefix: str, layers: int) -> Any:
+    """Every layer keeps all positions. One with a sliding window is held to it by the mask."""
+    names = [(f"{prefix}_key_{index}", f"{prefix}_value_{index}") for index in range(layers)]
+    return transformers.DynamicCache([(tensors.get(key), tensors.get(value)) for key, value in names])
+
+
+def zeros_like_cache(cache: Any, prefix: str, length: int) -> Tensors:
+    return {
+        name: tensor.new_zeros(*tensor.shape[:-2], length, tensor.shape[-1])
+        for name, tensor in cache_tensors(cache, prefix).items()
+    }
+
+
+def appended_pairs(cache: Any) -> dict[str, str]:
+    """Each input of the past, with the output that has the new positions too."""
+    return dict(zip(cache_tensors(cache, "past"), cache_tensors(cache, "present"), strict=True))

@@ -1,0 +1,119 @@
+"""The files of a model, in a folder or on the hub."""
+
+import json
+import os
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tracemark.converter.huggingface.library import hub
+from tracemark.errors import ArtifactError, TracemarkWarning
+from tracemark.ir.refusals import summary
+
+CONFIG = "config.json"
+PREPROCESSOR = "preprocessor_config.json"
+
+_ROLES = {
+    "config": CONFIG,
+    "generation_config": "generation_config.json",
+    "preprocessor_config": PREPROCESSOR,
+    "processor_config": "processor_config.json",
+    "tokenizer": "tokenizer.json",
+    "tokenizer_config": "tokenizer_config.json",
+    "special_tokens_map": "special_tokens_map.json",
+    "chat_template": "chat_template.jinja",
+}
+# The older files that tokenizer.json replaces.
+_VOCABULARY_ROLES = {
+    "vocab": "vocab.json",
+    "merges": "merges.txt",
+    "added_tokens": "added_tokens.json",
+    "wordpiece": "vocab.txt",
+    "sentencepiece": "tokenizer.model",
+    "spiece": "spiece.model",
+    "sentencepiece_bpe": "sentencepiece.bpe.model",
+    "source_sentencepiece": "source.spm",
+    "target_sentencepiece": "target.spm",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Repository:
+    name: str
+    """A folder, or a name on the hub."""
+    revision: str | None
+    """None for a folder."""
+
+    @staticmethod
+    def find(given: str) -> "Repository":
+        """From a folder, NAME or NAME@REVISION. One on the hub is pinned to a commit, so that its files agree."""
+        if os.path.isdir(folder := os.path.expanduser(given)):
+            repository = Repository(folder, None)
+        else:
+            name, _, revision = given.partition("@")
+            repository = Repository(name, revision or "main")
+        if (config := repository.file(CONFIG)) is None:
+            raise ArtifactError(f"{given} has no {CONFIG}, so it is not a transformers model")
+        return replace(repository, revision=config.parent.name) if repository.revision else repository
+
+    def file(self, name: str) -> Path | None:
+        """None if the model has no such file."""
+        if self.revision is None:
+            return path if (path := Path(self.name, name)).is_file() else None
+        try:
+            return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
+        except hub.errors.RemoteEntryNotFoundError:
+            return None
+        except hub.errors.LocalEntryNotFoundError as error:
+            # The cache remembers the files that the hub has said are not there.
+            if hub.try_to_load_from_cache(self.name, name, revision=self.revision):
+                return None
+            raise ArtifactError(self._failure(name, error)) from error
+        except Exception as error:
+            raise ArtifactError(self._failure(name, error)) from error
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """The object in a JSON file, or an empty one if there is no such file."""
+        try:
+            parsed = json.loads(path.read_bytes()) if (path := self.file(name)) else {}
+        except (OSError, ValueError) as error:
+            raise ArtifactError(f"cannot read {name} of {self.name}: {error}") from error
+        if not isinstance(parsed, dict):
+            raise ArtifactError(f"{name} of {self.name} is not a JSON object")
+        return parsed
+
+    def companions(self) -> dict[str, Path]:
+        """By role, what an app needs to make the model's inputs and read its outputs."""
+        found = self._present(_ROLES)
+        return found if "tokenizer" in found else found | self._present(_VOCABULARY_ROLES)
+
+    def _present(self, roles: dict[str, str]) -> dict[str, Path]:
+        found, unknown = {}, []
+        for role, name in roles.items():
+            try:
+                if path := self.file(name):
+                    found[role] = path
+            except ArtifactError:
+                unknown.append(name)
+        if unknown:
+            message = f"the hub does not say whether {self.name} has these, so they are left out: {', '.join(unknown)}"
+            warnings.warn(message, TracemarkWarning, stacklevel=2)
+        return found
+
+    def _failure(self, name: str, error: Exception) -> str:
+        match error:
+            case hub.errors.HFValidationError():
+                return f"{self.name!r} is neither a folder nor a name that a model on the Hugging Face Hub can have"
+            case hub.errors.GatedRepoError():
+                return f"{self.name} is gated: ask for access on its page, and log in with `hf auth login`"
+            case hub.errors.RepositoryNotFoundError():
+                return f"{self.name} is neither a folder nor a model on the Hugging Face Hub that you may read"
+            case hub.errors.RevisionNotFoundError():
+                return f"{self.name} has no branch, tag or commit named {self.revision!r}"
+            case hub.errors.LocalEntryNotFoundError(__cause__=hub.errors.HfHubHTTPError() as refusal):
+                status = refusal.response.status_code
+                return f"{self.name} is not a folder, and the Hugging Face Hub answers {status} for its {name}"
+            case hub.errors.LocalEntryNotFoundError():
+                return f"the Hugging Face Hub cannot be reached, and {name} of {self.name} has not been downloaded"
+        return f"cannot download {name} of {self.name}: {summary(error)}"
