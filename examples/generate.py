@@ -1,7 +1,7 @@
 """Prints a language model's tokens as they come. It needs the runtime and `tokenizers`, and never imports torch.
 
-    tracemark convert hf:distilbert/distilgpt2 -o gpt2 --to bundle
-    python examples/generate.py gpt2 "The compiler"
+tracemark convert hf:distilbert/distilgpt2 -o gpt2 --to bundle
+python examples/generate.py gpt2 "The compiler"
 """
 
 import argparse
@@ -16,8 +16,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from tracemark import TracemarkError
-from tracemark.runtime import Session
-from tracemark.runtime import Model
+from tracemark.runtime import Model, Session
 
 
 def continuation(session: Session, prompt: list[int]) -> Iterator[int]:

@@ -1,9 +1,9 @@
 """An HTTP service on localhost that keeps answering while it loads a model. It never imports torch.
 
-    python examples/serve.py model.tmk --port 8000
-    curl localhost:8000/health
-    curl localhost:8000/run -d '{"input_ids": [[101, 102]], "attention_mask": [[1, 1]]}'
-    curl localhost:8000/reload -X POST      # after replacing model.tmk; the old one answers until the new one is ready
+python examples/serve.py model.tmk --port 8000
+curl localhost:8000/health
+curl localhost:8000/run -d '{"input_ids": [[101, 102]], "attention_mask": [[1, 1]]}'
+curl localhost:8000/reload -X POST      # after replacing model.tmk; the old one answers until the new one is ready
 """
 
 import argparse

@@ -1,0 +1,75 @@
+"""`hf:NAME` with the other options and commands."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.architectures.transformers_zoo import tokens
+from tests.support.huggingface import save_tiny, save_tokenizer
+from tracemark.converter import loading
+from tracemark.runtime import Model
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    save_tiny(folder, "gpt2", "AutoModelForCausalLM", n_layer=1)
+    save_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def loaded(folder):
+    return loading.load_pretrained(f"hf:{folder}")
+
+
+@pytest.fixture(autouse=True)
+def exported_once(loaded, monkeypatch):
+    monkeypatch.setattr("tracemark.converter.huggingface.pretrained.Pretrained", lambda name: loaded)
+
+
+def test_a_bundle_has_the_models_files_and_the_users(tracemark):
+    Path("mine.json").write_text("{}")
+    code, printed = tracemark("convert", "hf:tiny", "-o", "release", "--to", "bundle", "--file", "config=mine.json")
+    assert (code, "\nchecked against eager PyTorch: relative error" in printed) == (0, True), printed
+    names = {role: path.name for role, path in Model.open("release").files.items()}
+    assert names == {
+        "config": "mine.json",
+        "generation_config": "generation_config.json",
+        "tokenizer": "tokenizer.json",
+    }
+
+
+@pytest.mark.parametrize("options", ["int8", "fp16 --convert-io"])
+def test_a_low_precision_reports_its_error_and_passes(tracemark, options):
+    code, printed = tracemark("convert", "hf:tiny", "-o", "m.tmk", "--json", "--precision", *options.split())
+    check = json.loads(printed)["check"]
+    assert (code, check["passed"], check["tolerance"], 1e-4 < check["error"] < 0.1) == (0, True, None, True)
+
+
+@pytest.mark.parametrize(("factor", "precision"), [(1.01, "fp32"), (np.nan, "int8")])
+def test_a_wrong_result_fails_and_is_kept(tracemark, loaded, monkeypatch, factor, precision):
+    trials = loaded.trials()
+    trials[0][-1].expected["logits"] *= factor
+    monkeypatch.setattr(loaded, "trials", lambda: trials)
+    code, printed = tracemark("convert", "hf:tiny", "-o", "m.tmk", "--precision", precision)
+    assert (code, "failed the check" in printed, Path("m.tmk").exists()) == (1, True, True), printed
+    assert "logits for input_ids [3, 1], attention_mask [3, 17]" in printed
+
+
+def test_check_and_compare_with_other_weights(tracemark):
+    assert tracemark("check", "hf:tiny") == (0, "every op converts for the target standard\n")
+    np.savez("x.npz", **tokens(3, 9))
+    assert tracemark("convert", "hf:tiny", "-o", "m.tmk")[0] == 0
+    code, printed = tracemark("compare", "hf:tiny", "m.tmk", "--inputs", "x.npz")
+    assert code == 0, printed
+
+    tuned = save_tiny("tuned", "gpt2", "AutoModelForCausalLM", n_layer=1, initializer_range=0.1)
+    code, printed = tracemark("convert", "hf:tiny", "-o", "m.tmk", "--weights", "tuned/model.safetensors")
+    assert (code, "not checked" in printed) == (0, True), printed
+    given = tokens(1, 9)
+    np.testing.assert_allclose(
+        Model.open("m.tmk").run(**given)["logits"], tuned(**given).logits[:, -1].detach(), atol=1e-4
+    )
