@@ -60,8 +60,10 @@ def export_entry(model: Model, entry: Entry) -> ExportedProgram:
         {index: Dim.AUTO if axis in OPTIONAL_AXES else Dim.DYNAMIC for index, axis in enumerate(one) if axis}
         for one in axes
     )
+    # The records name each op's class, which for the outermost ops is the model's.
+    namesake = type(type(model).__name__, (_Exported,), {"__module__": type(model).__module__})
     try:
-        program = export(_Exported(model, entry), tuple(entry.examples.values()), dynamic_shapes=(dynamic,))
+        program = export(namesake(model, entry), tuple(entry.examples.values()), dynamic_shapes=(dynamic,))
     except Exception as error:
         raise ConversionError(f"torch.export cannot trace {type(model).__name__}{cause(error)}") from error
     program.graph_module.meta["custom"][SIZE_NAMES_KEY] = {
