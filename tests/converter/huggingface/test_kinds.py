@@ -102,11 +102,11 @@ def test_an_encoder_decoder_shares_weights_and_starts_anew_with_each_source(conv
         np.testing.assert_allclose(got, eager(**source, decoder_input_ids=ids).logits.detach(), **CLOSE)
 
 
-def test_half_of_a_speech_model_says_that_it_is_not_checked(convert):
+def test_the_decoder_of_a_speech_model_is_checked_alone(convert):
     sizes = {"max_source_positions": 20, "encoder_layers": 1, "decoder_layers": 1, "begin_suppress_tokens": None}
     save_tiny("tiny", "whisper", "AutoModelForSpeechSeq2Seq", **sizes)
     check = convert("-o", "m.onnx", "--entrypoint", "decode")
-    assert (check["passed"], "only after encode" in check["detail"]) == (None, True)
+    assert (check["passed"], check["detail"].startswith("logits")) == (True, True)
     assert {one.name: one.shape for one in onnxruntime.InferenceSession("m.onnx").get_inputs()}["cross_key_0"][2] == 20
 
 

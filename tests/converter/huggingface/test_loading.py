@@ -84,7 +84,7 @@ def test_code_that_comes_with_a_model_is_not_run(refusal):
         ("bert", "AutoModel", {"model_type": "novel"}, "'novel', which transformers does not know"),
         ("bert", "AutoModel", {"quantization_config": {"bits": 4}}, "already quantised"),
         ("bert", "AutoModel", {"hidden_size": "wide"}, "cannot read config.json"),
-        ("bert", "AutoModelForMultipleChoice", {}, "BertForMultipleChoice"),
+        ("bert", "AutoModelForMultipleChoice", {}, "does not run on the usual inputs"),
         ("mamba", "AutoModelForCausalLM", {}, "such as a recurrent one"),
         ("llava", "AutoModelForImageTextToText", {}, "mixes other media"),
     ],
@@ -97,7 +97,7 @@ def test_a_model_that_is_not_converted(refusal, model_type, head, changes, messa
 
 def test_a_folder_that_is_not_a_model(refusal):
     Path("tiny").mkdir()
-    assert "has no config.json" in refusal("tiny")
+    assert "no config.json is found" in refusal("tiny")
     Path("tiny/config.json").write_text("{")
     assert "cannot read config.json" in refusal("tiny")
     Path("tiny/config.json").write_text('{"model_type": "bert"}')

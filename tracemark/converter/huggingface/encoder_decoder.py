@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import torch
+
 from tracemark.converter.huggingface import caches
 from tracemark.converter.huggingface.entries import Axes, Entry, Tensors
 from tracemark.converter.huggingface.inputs import Sizes, inputs_of, tokens
@@ -51,11 +53,16 @@ class EncoderDecoder:
         calls = spans(sizes["length"])
         source, ids = self.inputs.values(sizes), tokens(self._config, sizes["batch"], calls[-1][1])
         result = self._model(**source, decoder_input_ids=ids, use_cache=False, return_dict=True)
-        yield Call("encode", source, {_ENCODED: result[_ENCODED]})
+        yield Call("encode", source, {_ENCODED: result[_ENCODED]}, self._read(source)[1])
         for start, end in calls:
             yield Call("decode", {_IDS: ids[:, start:end]}, {"logits": result.logits[:, end - 1]})
 
     def _encode(self, given: Tensors) -> Tensors:
+        encoded, states = self._read(given)
+        return {_ENCODED: encoded, **{f"new_{name}": state for name, state in states.items()}}
+
+    def _read(self, given: Tensors) -> tuple[torch.Tensor, Tensors]:
+        """The encoder's output, and the states that the decoder starts from."""
         # Only the decoder knows how it projects the source. The rest of its work here is dead code.
         first = next(iter(given.values()))
         ids = first.new_zeros(first.shape[0], 1).long()
@@ -64,7 +71,7 @@ class EncoderDecoder:
         states = caches.zeros_like_cache(cache.self_attention_cache, "past", 0)
         states |= caches.cache_tensors(cache.cross_attention_cache, "cross")
         states |= {_MASK: given["attention_mask"].clone()} if "attention_mask" in given else {}
-        return {_ENCODED: result[_ENCODED], **{f"new_{name}": state for name, state in states.items()}}
+        return result[_ENCODED], states
 
     def _decode(self, layers: int, width: int, given: Tensors) -> Tensors:
         own, cross = (caches.cache_from(given, prefix, layers) for prefix in ("past", "cross"))

@@ -36,7 +36,7 @@ class Inputs:
             name: [sizes[one] if isinstance(one, str) else one for one in shape] for name, shape in self.shapes.items()
         }
         text = (
-            _padded_text(self.config.get_text_config(encoder=True), *shapes["input_ids"])
+            _padded_text(getattr(self.config, "text_config", self.config), *shapes["input_ids"])
             if "input_ids" in shapes
             else {}
         )

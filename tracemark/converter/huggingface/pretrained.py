@@ -21,7 +21,7 @@ from tracemark.errors import ConversionError, TracemarkError
 # None of them is the example's. A batch of 1 is a case of its own to tracing.
 _TRIAL_SIZES = (
     {"batch": 3, "images": 4, "length": 11, "source": 13, "samples": 11_025},
-    {"batch": 1, "images": 1, "length": 1, "source": 3, "samples": 5000},
+    {"batch": 1, "images": 1, "length": 4, "source": 5, "samples": 5000},
 )
 _TRIAL_GROWTH = dict(zip(OPTIONAL_AXES, (32, 64), strict=True))
 

@@ -4,6 +4,7 @@ import json
 import os
 import warnings
 from dataclasses import dataclass, replace
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ class Repository:
             name, _, revision = given.partition("@")
             repository = Repository(name, revision or "main")
         if (config := repository.file(CONFIG)) is None:
-            raise ArtifactError(f"{given} has no {CONFIG}, so it is not a transformers model")
+            raise ArtifactError(f"{given} is not a transformers model: no {CONFIG} is found for it")
         return replace(repository, revision=config.parent.name) if repository.revision else repository
 
     def file(self, name: str) -> Path | None:
@@ -66,8 +67,10 @@ class Repository:
         except hub.errors.RemoteEntryNotFoundError:
             return None
         except hub.errors.LocalEntryNotFoundError as error:
-            # The cache remembers the files that the hub has said are not there.
-            if hub.try_to_load_from_cache(self.name, name, revision=self.revision):
+            # A mirror gives no reason with its status, and the cache remembers which files were not there.
+            if _status(error) == HTTPStatus.NOT_FOUND or hub.try_to_load_from_cache(
+                self.name, name, revision=self.revision
+            ):
                 return None
             raise ArtifactError(self._failure(name, error)) from error
         except Exception as error:
@@ -111,9 +114,14 @@ class Repository:
                 return f"{self.name} is neither a folder nor a model on the Hugging Face Hub that you may read"
             case hub.errors.RevisionNotFoundError():
                 return f"{self.name} has no branch, tag or commit named {self.revision!r}"
-            case hub.errors.LocalEntryNotFoundError(__cause__=hub.errors.HfHubHTTPError() as refusal):
-                status = refusal.response.status_code
+            case hub.errors.LocalEntryNotFoundError() if status := _status(error):
                 return f"{self.name} is not a folder, and the Hugging Face Hub answers {status} for its {name}"
             case hub.errors.LocalEntryNotFoundError():
                 return f"the Hugging Face Hub cannot be reached, and {name} of {self.name} has not been downloaded"
         return f"cannot download {name} of {self.name}: {summary(error)}"
+
+
+def _status(error: Exception) -> int | None:
+    """Of the hub's answer behind an error, if it answered."""
+    cause: Any = error.__cause__
+    return cause.response.status_code if isinstance(cause, hub.errors.HfHubHTTPError) else None

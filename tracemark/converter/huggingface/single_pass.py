@@ -18,7 +18,10 @@ class SinglePass:
         self.inputs = inputs_of(model, repository)
 
     def entries(self) -> list[Entry]:
-        return [Entry("main", self._run, self.inputs.values(self.inputs.example_sizes), self.inputs.axes)]
+        examples = self.inputs.values(self.inputs.example_sizes)
+        # A head that needs other inputs fails here, and so is not taken for one that cannot be traced.
+        self._run(examples)
+        return [Entry("main", self._run, examples, self.inputs.axes)]
 
     def trial(self, sizes: Sizes) -> Iterator[Call]:
         given = self.inputs.values(sizes)

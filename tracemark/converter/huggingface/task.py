@@ -1,7 +1,7 @@
 """What each kind of model provides."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Protocol
 
@@ -17,6 +17,8 @@ class Call:
     entrypoint: str
     inputs: Tensors
     expected: Tensors
+    writes: Tensors = field(default_factory=dict)
+    """What it leaves in state for another entry point, so that an ONNX file of that one can be run alone."""
 
 
 class Task(Protocol):
