@@ -65,7 +65,7 @@ def run_trials(path: PathLike, trials: Sequence[Sequence["Call"]], plan: Plan | 
     try:
         error, place = max(one for calls in trials for one in _errors(start(), calls, tolerance))
     except (InputError, ExecutionError) as failure:
-        return Agreement(False, f"it does not run at another size: {failure}")
+        return Agreement(False, f"it does not run at another size: {' '.join(str(failure).split())}")
     if error == math.inf:
         return Agreement(False, f"{place} is not finite, or has another shape")
     # What a low precision may cost is the user's to judge.
