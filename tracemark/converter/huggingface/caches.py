@@ -10,16 +10,17 @@ from tracemark.converter.huggingface.library import Model, transformers
 from tracemark.errors import ConversionError
 
 
-def check_plain(model: Model, cache: Any) -> None:
-    """Refuses a cache that is more than the keys and values of each position."""
+def plain(model: Model, cache: Any) -> Any:
+    """The cache, which is refused if it is more than the keys and values of each position."""
     kinds = transformers.cache_utils
-    plain = (kinds.DynamicLayer, kinds.DynamicSlidingWindowLayer, kinds.DummyLayer)
+    allowed = (kinds.DynamicLayer, kinds.DynamicSlidingWindowLayer, kinds.DummyLayer)
     is_dynamic = type(cache) is transformers.DynamicCache
-    if not is_dynamic or any(type(one) not in plain for one in cache.layers) or not cache_tensors(cache, ""):
+    if not is_dynamic or any(type(one) not in allowed for one in cache.layers) or not cache_tensors(cache, ""):
         raise ConversionError(
             f"{type(model).__name__} does not keep plain keys and values between tokens, "
             "and no other kind of cache, such as a recurrent one, is converted"
         )
+    return cache
 
 
 def cache_tensors(cache: Any, prefix: str) -> Tensors:

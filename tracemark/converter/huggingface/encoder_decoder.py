@@ -28,9 +28,9 @@ class EncoderDecoder:
         sizes = self.inputs.example_sizes
         source, ids = self.inputs.values(sizes), tokens(self._config, sizes["batch"], sizes["length"])
         result = self._model(**source, decoder_input_ids=ids, use_cache=True, return_dict=True)
-        own, cross = (getattr(result.get("cache"), f"{kind}_attention_cache", None) for kind in ("self", "cross"))
-        for cache in (own, cross):
-            caches.check_plain(self._model, cache)
+        both = result.get("cache")
+        own = caches.plain(self._model, getattr(both, "self_attention_cache", None))
+        cross = caches.plain(self._model, getattr(both, "cross_attention_cache", None))
 
         is_source_fixed = all(set(axes) <= {"batch", None} for axes in self.inputs.axes.values())
         source_axis = None if is_source_fixed else "source"

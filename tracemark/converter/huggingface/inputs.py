@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import torch
 
@@ -108,7 +108,7 @@ def tokens(config: Config, batch: int, length: int) -> torch.Tensor:
     return torch.multinomial(weights, batch * length, replacement=True).view(batch, length)
 
 
-def _is_token(config: Config, token: object) -> bool:
+def _is_token(config: Config, token: object) -> TypeGuard[int]:
     return isinstance(token, int) and 0 <= token < config.vocab_size
 
 
