@@ -4,10 +4,14 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
+import torch
+import transformers
 
 from tests.architectures.transformers_zoo import tokens
 from tests.support.huggingface import save_tiny, save_tokenizer
+from tests.support.parity import assert_fully_traced
 from tracemark.converter import loading
 from tracemark.runtime import Model
 
@@ -42,6 +46,20 @@ def test_a_bundle_has_the_models_files_and_the_users(tracemark):
     }
 
 
+def test_an_onnx_file_takes_and_returns_the_cache(tracemark, folder):
+    eager = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert tracemark("convert", "hf:tiny", "-o", "m.onnx")[0] == 0
+    assert_fully_traced("m.onnx")
+    session, ids = onnxruntime.InferenceSession("m.onnx"), np.array([[5, 6, 7]])
+    assert [one.name for one in session.get_outputs()] == ["logits", "present_key_0", "present_value_0"]
+    key = value = np.zeros((1, 4, 0, 8), np.float32)
+    for start, end in ((0, 2), (2, 3)):
+        given = {"input_ids": ids[:, start:end], "attention_mask": np.ones((1, end), np.int64)}
+        logits, key, value = session.run(None, given | {"past_key_0": key, "past_value_0": value})
+    np.testing.assert_allclose(logits, eager(torch.tensor(ids)).logits[:, -1].detach(), atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*computed in fp32 here")
 @pytest.mark.parametrize("options", ["int8", "fp16 --convert-io"])
 def test_a_low_precision_reports_its_error_and_passes(tracemark, options):
     code, printed = tracemark("convert", "hf:tiny", "-o", "m.tmk", "--json", "--precision", *options.split())
@@ -59,7 +77,7 @@ def test_a_wrong_result_fails_and_is_kept(tracemark, loaded, monkeypatch, factor
     assert "logits for input_ids [3, 1], attention_mask [3, 17]" in printed
 
 
-def test_check_and_compare_with_other_weights(tracemark):
+def test_check_compare_and_other_weights(tracemark):
     assert tracemark("check", "hf:tiny") == (0, "every op converts for the target standard\n")
     np.savez("x.npz", **tokens(3, 9))
     assert tracemark("convert", "hf:tiny", "-o", "m.tmk")[0] == 0

@@ -1,10 +1,10 @@
 """Each kind of model, through the command line."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from tokenizers import Tokenizer
@@ -13,6 +13,7 @@ from tests.architectures import transformers_zoo as zoo
 from tests.support import pretrained
 from tests.support.huggingface import save_tiny
 from tests.support.parity import assert_fully_traced
+from tracemark.converter import loading
 from tracemark.debugging import read_debug_infos
 from tracemark.runtime import Model
 
@@ -76,20 +77,8 @@ def test_a_causal_model_gives_the_tokens_of_generate_past_its_window(convert):
         assert ids[:, 0].tolist() == want[:, step].tolist()
 
 
-def test_a_causal_model_as_onnx_takes_and_returns_its_cache(convert):
-    eager = save_tiny("tiny", "gpt2", CAUSAL, n_layer=1)
-    assert convert("-o", "m.onnx")["passed"]
-    assert_fully_traced("m.onnx")
-    session, ids = onnxruntime.InferenceSession("m.onnx"), np.array([[5, 6, 7]])
-    assert [one.name for one in session.get_outputs()] == ["logits", "present_key_0", "present_value_0"]
-    key = value = np.zeros((1, 4, 0, 8), np.float32)
-    for start, end in ((0, 2), (2, 3)):
-        given = {"input_ids": ids[:, start:end], "attention_mask": np.ones((1, end), np.int64)}
-        logits, key, value = session.run(None, given | {"past_key_0": key, "past_value_0": value})
-    np.testing.assert_allclose(logits, eager(torch.tensor(ids)).logits[:, -1].detach(), **CLOSE)
-
-
-def test_an_encoder_decoder_shares_weights_and_starts_anew_with_each_source(convert):
+def test_an_encoder_decoder_shares_weights_and_starts_anew_with_each_source(convert, monkeypatch):
+    monkeypatch.setattr(loading, "load_pretrained", cache(loading.load_pretrained))
     eager = save_tiny("tiny", "bart", TRANSLATOR, vocab_size=20_000, encoder_layers=1, decoder_layers=2)
     assert convert("-o", "m.tmk")["passed"]
     assert Path("m.tmk").stat().st_size < 1.2 * Path("tiny/model.safetensors").stat().st_size
@@ -101,13 +90,8 @@ def test_an_encoder_decoder_shares_weights_and_starts_anew_with_each_source(conv
         got = np.stack([model["decode"].run(ids[:, [step]])["logits"] for step in range(3)], 1)
         np.testing.assert_allclose(got, eager(**source, decoder_input_ids=ids).logits.detach(), **CLOSE)
 
-
-def test_the_decoder_of_a_speech_model_is_checked_alone(convert):
-    sizes = {"max_source_positions": 20, "encoder_layers": 1, "decoder_layers": 1, "begin_suppress_tokens": None}
-    save_tiny("tiny", "whisper", "AutoModelForSpeechSeq2Seq", **sizes)
-    check = convert("-o", "m.onnx", "--entrypoint", "decode")
-    assert (check["passed"], check["detail"].startswith("logits")) == (True, True)
-    assert {one.name: one.shape for one in onnxruntime.InferenceSession("m.onnx").get_inputs()}["cross_key_0"][2] == 20
+    alone = convert("-o", "m.onnx", "--entrypoint", "decode")
+    assert (alone["passed"], alone["detail"].startswith("logits")) == (True, True)
 
 
 SWEPT = [

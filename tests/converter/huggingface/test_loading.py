@@ -125,9 +125,9 @@ def test_a_downloaded_model_needs_no_network(offline):
         path.write_text(text)
     repository = Repository.find("owner/model@v2")
     assert (repository.revision, type(load_model(repository)).__name__) == (commit, "BertModel")
-    with pytest.warns(TracemarkWarning, match="left out: .*tokenizer_config.json") as caught:
+    with pytest.warns(TracemarkWarning, match="are left out") as caught:
         assert list(repository.companions()) == ["config"]
-    assert "tokenizer.json" not in str(caught[0].message)
+    assert [name in str(caught[0].message) for name in ("tokenizer.json", "tokenizer_config.json")] == [False, True]
 
 
 @pytest.mark.parametrize(
