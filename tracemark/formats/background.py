@@ -10,6 +10,8 @@ from typing import Any, BinaryIO
 from tracemark.progress import progress
 
 _MOST_WAITING_BYTES = 1 << 28
+_MOST_BYTES_BEFORE_THE_NEWEST = 1 << 25
+"""A short queue lets the caller reuse memory, which is far quicker than touching new pages."""
 _STEP_BYTES = 1 << 24
 _LEAST_SHOWN_BYTES = 1 << 24
 
@@ -54,7 +56,7 @@ class BackgroundWriter:
         self._waiting.append((len(content), [self._writing.submit(self._write, self._position, content), *others]))
         self._position += len(content)
         self._waiting_bytes += len(content)
-        self.wait(_MOST_WAITING_BYTES)
+        self.wait(min(len(content) + _MOST_BYTES_BEFORE_THE_NEWEST, _MOST_WAITING_BYTES))
 
     def _write(self, position: int, content: bytes | memoryview) -> None:
         self._file.seek(position)
