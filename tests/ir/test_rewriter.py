@@ -1,9 +1,12 @@
 import pytest
+import torch
 
 from tests.support.ir import kinds, origin_names
 from tracemark.errors import IRError
-from tracemark.ir import Rewriter, Rules
+from tracemark.ir import Rewriter, Rules, TensorType, Value
+from tracemark.ir.graph import User
 from tracemark.ir.text import parse_module
+from tracemark.passes import layout
 
 TEXT = """
 def main(x: float32[2, 3]):
@@ -48,3 +51,29 @@ def test_a_replacement_must_keep_the_type():
 def test_rules_that_never_settle_are_stopped():
     with pytest.raises(IRError, match="undo each other"):
         apply(lambda b, op: b.abs(op.operands[0]))
+
+
+def test_a_broadcast_that_sinks_leaves_each_op_its_own_origin():
+    module = parse_module("""
+def main(x: float32[1, 3]):
+    wide = expand(x, shape=(4, 3))
+    first = sin(wide)
+    second = cos(first)
+    return {"y": second}
+""")
+    Rewriter("test").apply(layout.RULES, module.graphs()[0])
+    assert [(op.kind, origin_names(op)) for op in module.graphs()[0]] == [
+        ("sin", {"first"}),
+        ("cos", {"second"}),
+        ("expand", {"wide", "first", "second"}),
+    ]
+
+
+def test_replacements_apply_in_the_order_they_were_made():
+    a, b, c = (Value(TensorType(torch.float32, ())) for _ in range(3))
+    user = User([a, b, a])
+    a.redirect_users(c)
+    b.redirect_users(a)
+    c.redirect_users(b)
+    assert user.operands == (b, a, b)
+    assert [list(value.users) for value in (a, b, c)] == [[user], [user], []]

@@ -1,0 +1,109 @@
+"""What exact locations and debug records cost, and how near a conversion comes to just writing its weights.
+
+Each time is the least of a few, with the things compared taking turns.
+"""
+
+import gc
+import time
+from functools import partial
+
+import onnx
+
+import tracemark
+from benchmarks.harness import convert, workloads
+from tracemark.backends import emission
+from tracemark.backends.onnx.model import emit_part
+from tracemark.backends.onnx.targets import named_target
+from tracemark.converter.garbage import collecting_young_only
+from tracemark.formats.debug_table import encode_debug_table
+
+ROUNDS = 3
+EXPORTING_SECONDS = 8
+"""A model is exported both ways until this much time has gone, and at least once."""
+
+
+def timed(work):
+    gc.collect()
+    start = time.perf_counter()
+    result = work()
+    return time.perf_counter() - start, result
+
+
+def export_times(workload):
+    """Those of torch.export.export and tracemark.export, and the program that the second gave."""
+    plain, ours = [], []
+    while sum(plain) + sum(ours) < EXPORTING_SECONDS:
+        plain.append(timed(workload.export)[0])
+        elapsed, program = timed(partial(workload.export, tracemark.export))
+        ours.append(elapsed)
+    return min(plain), min(ours), program
+
+
+def write_weights(program, path):
+    tensors = {tensor.data_ptr(): tensor for tensor in (*program.state_dict.values(), *program.constants.values())}
+    with path.open("wb") as file:
+        for tensor in tensors.values():
+            file.write(tensor.detach().contiguous().numpy().data)
+
+
+def saving_times(program, folder):
+    jobs = {
+        "weights": partial(write_weights, program),
+        "onnx": lambda path: convert(program).save_onnx(path),
+        "asset": lambda path: convert(program).save_asset(path),
+    }
+    times = {name: [] for name in jobs}
+    for _ in range(ROUNDS):
+        for name, job in jobs.items():
+            times[name].append(timed(partial(job, folder / name))[0])
+            (folder / name).unlink()
+    return [min(measured) for measured in times.values()]
+
+
+def record_time(converted):
+    """The making and encoding of records, timed alone: debug="none" skips them, but spends time on hiding names."""
+    target, opset = named_target("standard", None, converted._module)
+    module = converted._lowered(converted._module, target)
+    makers = [emit_part(entry, opset, target.quirks)[1] for entry in module.entry_points.values()]
+    with collecting_young_only():
+        return min(
+            timed(lambda: encode_debug_table(emission._debug_table(module, makers, embed=False)))[0]
+            for _ in range(ROUNDS)
+        )
+
+
+def runs_the_same_nodes(converted, folder):
+    """Whether the file has the same work for a runtime with records as without. Only the weights' names may differ."""
+
+    def nodes(debug):
+        converted.save_onnx(folder / "model.onnx", debug=debug, external_data=True)
+        graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
+        weights = {tensor.name: f"weight {index}" for index, tensor in enumerate(graph.initializer)}
+        for node in graph.node:
+            node.input[:] = [weights.get(name, name) for name in node.input]
+        return list(graph.node)
+
+    return nodes("locations") == nodes("none")
+
+
+def main():
+    overheads = [
+        "| Model | torch.export, s | tracemark.export adds | Records add to conversion | Records change the nodes |",
+        "|---" * 5 + "|",
+    ]
+    print("| Model | Writing the weights, s | To ONNX, s | Multiple | To an asset, s | Multiple |\n" + "|---" * 6 + "|")
+    for name, workload, folder in workloads(__doc__):
+        plain, ours, program = export_times(workload)
+        weights, *saves = saving_times(program, folder)
+        cells = " | ".join(f"{elapsed:.2f} | {elapsed / weights:.1f}x" for elapsed in saves)
+        print(f"| {name} | {weights:.3f} | {cells} |", flush=True)
+        converted = convert(program)
+        records, changed = record_time(converted), "no" if runs_the_same_nodes(converted, folder) else "yes"
+        overheads.append(
+            f"| {name} | {plain:.2f} | {ours / plain - 1:+.1%} | {records / (saves[0] - records):+.1%} | {changed} |"
+        )
+    print("", *overheads, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
