@@ -14,6 +14,10 @@ from tracemark.formats.signature import Route, Signature, TensorSpec
 HALF_PRECISIONS = "tracemark.half_precisions"
 """In a graph's `metadata_props`: "fp16", "bf16" or both, when ops are meant to be computed in them."""
 
+IN_PLACE_CACHES = "tracemark.in_place_caches"
+"""In a graph's `metadata_props`: the positions of the inputs that can be appended to in place, along `CACHE_AXIS`."""
+CACHE_AXIS = 2
+
 
 @dataclass(frozen=True, slots=True)
 class StoredGraph:

@@ -116,6 +116,13 @@ class Rewriter:
         if survivor.kind != "constant":
             self._inherit([survivor], [survivor, duplicate])
 
+    def absorb(self, op: Op, value: Value) -> None:
+        """Let one result of a fused op stand for an op whose work it has taken on. It must precede all the readers."""
+        assert value.op is not None
+        self._redirect(op, [value])
+        self.erase(op)
+        self._inherit([value.op], [op, value.op])
+
     def note(self, op: Op, **notes: str) -> None:
         """Say something about an op in the debug records."""
         op.notes = tuple((dict(op.notes) | notes).items())

@@ -6,7 +6,8 @@ from tracemark.passes.common_subexpressions import merge_common_subexpressions
 from tracemark.passes.complex_numbers.removal import remove_complex
 from tracemark.passes.dead_code import remove_dead_code
 from tracemark.passes.decomposition import decomposition_rules
-from tracemark.passes.fusion import attention, batch_norm, gelu, rms_norm
+from tracemark.passes.fusion import attention, batch_norm, gelu, rms_norm, rotary
+from tracemark.passes.fusion.caches import fuse_caches
 from tracemark.passes.legalization import legalization_rules
 from tracemark.passes.manager import Pass
 from tracemark.passes.precision.assignment import Assignment
@@ -18,7 +19,10 @@ REMOVE_COMPLEX = Pass("remove-complex", remove_complex)
 SIMPLIFY = Pass.of_rules("simplify", Rules(folding.RULES, layout.RULES, algebra.RULES))
 COMMON_SUBEXPRESSIONS = Pass("common-subexpressions", merge_common_subexpressions)
 DEAD_CODE = Pass("dead-code", remove_dead_code)
-FUSE = Pass.of_rules("fuse", Rules(rms_norm.RULES, gelu.RULES, attention.RULES, batch_norm.RULES, layout.RULES))
+FUSE = Pass.of_rules(
+    "fuse", Rules(rms_norm.RULES, gelu.RULES, rotary.RULES, attention.RULES, batch_norm.RULES, layout.RULES)
+)
+FUSE_CACHES = Pass("fuse-caches", fuse_caches)
 CHECK_CONDITIONS = Pass("check-conditions", check_conditions)
 FOLD_WEIGHTS = Pass("fold-weights", folding.fold_weights)
 NOTE_PRECISION = Pass("note-precision", note_as_written)
@@ -36,6 +40,7 @@ def optimization_passes(precision: Assignment | None = None) -> list[Pass]:
 def lowering_passes(target: Target) -> list[Pass]:
     """What leaves only ops that the target runs."""
     return [
+        *target.passes,
         Pass.of_rules("decompose", Rules(target.rewrites, decomposition_rules(target))),
         SIMPLIFY,
         FOLD_WEIGHTS,

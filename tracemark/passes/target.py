@@ -7,6 +7,7 @@ from enum import Enum, auto
 import torch
 
 from tracemark.ir import Op, Rules
+from tracemark.passes.manager import Pass
 
 
 class Quirk(Enum):
@@ -39,6 +40,8 @@ class Target:
     """Rules that build the primitives it lacks from those it has, tried after decomposition."""
     limits: Rules | None = None
     """Rules that refuse what is left and cannot run."""
+    passes: tuple[Pass, ...] = ()
+    """What it needs done first that takes a view of the whole module."""
     quirks: frozenset[Quirk] = frozenset(Quirk)
 
     def keeps(self, op: Op) -> bool:

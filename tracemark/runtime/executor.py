@@ -13,6 +13,7 @@ import onnxruntime as ort
 from tracemark.errors import ArtifactError, ExecutionError, TracemarkWarning, UsageError
 from tracemark.formats.artifact import HALF_PRECISIONS, Artifact, StoredGraph
 from tracemark.formats.records import OperationRecord
+from tracemark.runtime.caches import CacheBinding, Tensor
 from tracemark.runtime.inputs import Array, numpy_dtype
 
 Provider = str | tuple[str, Mapping[str, Any]]
@@ -78,6 +79,9 @@ class Executor:
             raise ArtifactError(f"ONNX Runtime cannot load {artifact.path}: {self._explain(error)}") from error
         ends = (*self._session.get_inputs(), *self._session.get_outputs())
         self._has_bfloat16 = any(end.type == "tensor(bfloat16)" for end in ends)
+        signature = artifact.parts[part].signature
+        self._caches = None if self._has_bfloat16 else CacheBinding.of(self._session, signature, artifact.path)
+        self.cache_updates: Mapping[str, str] = self._caches.updates if self._caches else {}
         self._warn_if_wider()
 
     def _warn_if_wider(self) -> None:
@@ -101,9 +105,20 @@ class Executor:
                 return list(map(_from_engine, self._session.run_with_ort_values(None, given, control)))
             outputs: list[Array] = self._session.run(None, inputs, control)
         except Exception as error:
-            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
-            raise ExecutionError(f"{self._explain(error)}\nThe inputs' shapes were: {shapes}") from error
+            raise self._failure(error, inputs) from error
         return outputs
+
+    def run_in_place(self, inputs: Mapping[str, Tensor], control: ort.RunOptions | None) -> Sequence[Tensor]:
+        """Appends to the caches of `cache_updates`, which must not be appended to again."""
+        assert self._caches is not None
+        try:
+            return self._caches.run(inputs, control)
+        except Exception as error:
+            raise self._failure(error, inputs) from error
+
+    def _failure(self, error: Exception, inputs: Mapping[str, Tensor]) -> ExecutionError:
+        shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
+        return ExecutionError(f"{self._explain(error)}\nThe inputs' shapes were: {shapes}")
 
     def _explain(self, error: Exception) -> str:
         message = " ".join(str(error).split())

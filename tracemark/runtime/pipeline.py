@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,8 +10,10 @@ import onnxruntime as ort
 
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.signature import Route
+from tracemark.formats.signature import Route, Step
 from tracemark.formats.wiring import wiring_fault
+from tracemark.runtime.caches import Tensor, as_array
+from tracemark.runtime.executor import Executor
 from tracemark.runtime.inputs import Array
 
 
@@ -63,6 +65,7 @@ class Pipeline:
                 list(zip([spec.name for spec in artifact.parts[step.part].signature.inputs], step.inputs, strict=True)),
                 step.outputs,
                 [name for name, reader in last_reader.items() if reader is step],
+                _appends_in_place(executors[step.part], step, route, artifact),
             )
             for step in route.steps
         ]
@@ -76,13 +79,29 @@ class Pipeline:
         return [executor for executor, *_ in self._steps]
 
     def run(
-        self, inputs: Mapping[str, Array], control: ort.RunOptions | None, shared: SharedRuns | None = None
-    ) -> list[Array]:
+        self, inputs: Mapping[str, Tensor], control: ort.RunOptions | None, shared: SharedRuns | None = None
+    ) -> list[Tensor]:
+        """A result is a `Cache` only if it updates a state."""
         tensors = dict(inputs)
-        for executor, bindings, outputs, spent in self._steps:
-            given = {own: tensors[name] for own, name in bindings}
-            results = shared.run(executor, given, control) if shared else executor.run(given, control)
+        for executor, bindings, outputs, spent, in_place in self._steps:
+            results: Sequence[Tensor]
+            if in_place:
+                results = in_place.run_in_place({own: tensors[name] for own, name in bindings}, control)
+            else:
+                given = {own: as_array(tensors[name]) for own, name in bindings}
+                results = shared.run(executor, given, control) if shared else executor.run(given, control)
             tensors.update(zip(outputs, results, strict=True))
             for name in spent:
                 del tensors[name]
         return [tensors[name] for name in self._outputs]
+
+
+def _appends_in_place(executor: PartRunner, step: Step, route: Route, artifact: Artifact) -> Executor | None:
+    """The executor, if each of its caches is a state that goes back to being that state."""
+    if not isinstance(executor, Executor) or not executor.cache_updates:
+        return None
+    part = artifact.parts[step.part].signature
+    given = dict(zip([spec.name for spec in (*part.inputs, *part.outputs)], step.inputs + step.outputs, strict=True))
+    states = {state.spec.name for state in artifact.states}
+    updates = {(spec.updates, spec.name) for spec in route.signature.outputs if spec.updates in states}
+    return executor if all((given[old], given[new]) in updates for old, new in executor.cache_updates.items()) else None

@@ -13,6 +13,7 @@ import onnxruntime as ort
 
 from tracemark.errors import UsageError
 from tracemark.formats.signature import Signature, TensorSpec
+from tracemark.runtime.caches import Cache, Tensor, as_array
 from tracemark.runtime.inputs import Array, InputChecker, check_together, joint_inputs
 from tracemark.runtime.pipeline import Pipeline, SharedRuns
 from tracemark.runtime.states import fitted
@@ -49,7 +50,7 @@ class Session:
         self._interfaces = interfaces
         self._pipeline = pipeline
         self._initial = initial
-        self._state = dict(initial)
+        self._state: dict[str, Tensor] = dict(initial)
         self._lock = threading.Lock()
 
     @property
@@ -91,7 +92,7 @@ class Session:
     def state(self) -> dict[str, Array]:
         """A copy of each state's present value."""
         with self._lock:
-            return {name: value.copy() for name, value in self._state.items()}
+            return {name: as_array(value).copy() for name, value in self._state.items()}
 
     def reset(self) -> None:
         """Return every state to the value it was exported with."""
@@ -126,9 +127,11 @@ class Session:
         states = fitted(interface.signature, inputs, {name: self._state[name] for name in interface.states})
         if states:
             interface.checker.check_sizes(inputs, {name: state.shape for name, state in states.items()})
-        results = pipeline.run(inputs | states, control, shared)
+        results = pipeline.run({**inputs, **states}, control, shared)
         for spec, result in zip(interface.signature.outputs, results, strict=True):
-            if spec.updates is None:
+            if isinstance(result, Cache):
+                self._state[str(spec.updates)] = result
+            elif spec.updates is None:
                 # Another entry point may return the same array, or keep it as state.
                 outputs[spec.name] = result.copy() if shared and shared.holds(result) else result
             elif spec.updates in inputs:

@@ -1,12 +1,16 @@
 """The values that states start from."""
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 import numpy as np
 
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.signature import Signature
+from tracemark.runtime.caches import Tensor, as_array
 from tracemark.runtime.inputs import Array, numpy_dtype
+
+_State = TypeVar("_State", bound=Tensor)
 
 
 def initial_states(artifact: Artifact) -> dict[str, Array]:
@@ -18,7 +22,9 @@ def initial_states(artifact: Artifact) -> dict[str, Array]:
     }
 
 
-def fitted(signature: Signature, inputs: Mapping[str, Array], states: Mapping[str, Array]) -> dict[str, Array]:
+def fitted(
+    signature: Signature, inputs: Mapping[str, Array], states: Mapping[str, _State]
+) -> dict[str, _State | Array]:
     """The states, where each that has no elements is made zeros of the sizes that the inputs share with it.
 
     An axis that the entry point changes, as a cache's length, keeps its size.
@@ -29,9 +35,9 @@ def fitted(signature: Signature, inputs: Mapping[str, Array], states: Mapping[st
     updated = {spec.updates: spec.shape for spec in signature.outputs}
     known = {size: given for name, one in inputs.items() for size, given in zip(shapes[name], one.shape, strict=False)}
 
-    def zeros(name: str, state: Array) -> Array:
+    def zeros(name: str, state: Tensor) -> Array:
         axes = zip(shapes[name], updated.get(name, shapes[name]), state.shape, strict=True)
         shape = [old if isinstance(old, int) else known.get(old, now) if old == new else now for old, new, now in axes]
-        return np.zeros(shape, state.dtype)
+        return np.zeros(shape, as_array(state).dtype)
 
     return {name: state if state.size else zeros(name, state) for name, state in states.items()}

@@ -26,7 +26,7 @@ _KINDS = {
 
 KERNEL_DTYPES = {kind: dtypes for dtypes, kinds in _KINDS.items() for kind in kinds.split()}
 KERNEL_DTYPES |= dict.fromkeys(("conv_transpose", "max_pool", "avg_pool", "repeat_pixels"), FLOAT)
-KERNEL_DTYPES |= dict.fromkeys(("instance_norm", "grid_sample", "recurrent"), FLOAT)
+KERNEL_DTYPES |= dict.fromkeys(("instance_norm", "grid_sample", "recurrent", "rotary_embedding"), FLOAT)
 KERNEL_DTYPES |= dict.fromkeys(("leaky_relu", "elu", "hard_sigmoid", "softplus", "prelu"), FLOAT)
 KERNEL_DTYPES |= dict.fromkeys(("quantize", "dequantize"), FLOAT)
 

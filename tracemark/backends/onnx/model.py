@@ -9,9 +9,11 @@ from onnx import helper
 
 from tracemark.backends.build import Part, Weight
 from tracemark.backends.onnx import emitters as emitters
+from tracemark.backends.onnx.caches import declare_caches
 from tracemark.backends.onnx.dtypes import has_onnx_dtype, onnx_dtype
 from tracemark.backends.onnx.nodes import Namespace, Node, NodeGraph, NodeWriter
 from tracemark.errors import ConversionError
+from tracemark.formats.artifact import IN_PLACE_CACHES
 from tracemark.formats.records import DebugInfoRecord, Metadata, MetadataValue, OperationRecord, metadata_entries
 from tracemark.ir import EntryPoint, TensorType, Value
 from tracemark.ir.constants import Constant
@@ -26,7 +28,9 @@ def emit_part(entry: EntryPoint, opset: int, quirks: frozenset[Quirk]) -> tuple[
     """The part, and a function that makes its record."""
     input_names = [argument.name for argument in entry.graph.arguments]
     writer = NodeWriter(Namespace([*input_names, *(output.name for output in entry.outputs)]), opset, quirks)
-    results = writer.write(entry.graph, [writer.add_input(one.type, one.name) for one in entry.graph.arguments])
+    inputs = [writer.add_input(one.type, one.name) for one in entry.graph.arguments]
+    caches = declare_caches(writer, entry)
+    results = writer.write(entry.graph, inputs)
     if writer.namespace.refusals:
         raise refusal_error(writer.namespace.refusals)
     if odd := [one for one in (*entry.graph.arguments, *entry.graph.results) if not has_onnx_dtype(one.dtype)]:
@@ -41,7 +45,10 @@ def emit_part(entry: EntryPoint, opset: int, quirks: frozenset[Quirk]) -> tuple[
         proto.opset_import.add(domain=domain, version=writer.namespace.domain_versions.get(domain, 1))
     _Serializer(renames).fill(proto.graph, entry.name, writer.graph)
 
-    read = {name for node in nodes for name in node.inputs}
+    if caches:
+        proto.metadata_props.add(key=IN_PLACE_CACHES, value=" ".join(map(str, caches)))
+
+    read = {name for node in nodes for name in node.inputs}.union(name for name, _ in writer.graph.inputs)
     weights = {}
     for constant, name in writer.namespace.initializers.items():
         if name in read and constant.is_small:

@@ -91,6 +91,7 @@ class NodeWriter:
         self.quirks = quirks
         self.graph = NodeGraph()
         self._returnable: set[str] = set()  # what this graph's own nodes make, and it does not return yet
+        self._shared: dict[object, str] = {}
         self.is_nested = outer is not None
         self.sizes: SizeWriter = SizeWriter(self._size_node, namespace.vector, outer.sizes if outer else None)
         self.origins: tuple[Origin, ...] = outer.origins if outer else ()
@@ -107,6 +108,13 @@ class NodeWriter:
 
     def node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
         return self.nodes(op_type, *inputs, outputs=1, **attributes)[0]
+
+    def shared(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        """Arithmetic on sizes that is written once, however many ops ask for it."""
+        key = op_type, inputs, tuple(attributes.items())
+        if key not in self._shared:
+            self._shared[key] = self._size_node(op_type, *inputs, **attributes)
+        return self._shared[key]
 
     def _size_node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
         name = self.node(op_type, *inputs, **attributes)

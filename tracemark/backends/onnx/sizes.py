@@ -17,6 +17,7 @@ class SizeWriter:
         self._node = node
         self._constant = constant
         self._axes: dict[Dim, tuple[str, int]] = dict(outer._axes) if outer else {}
+        self._spare: dict[tuple[str, int], tuple[str, int]] = outer._spare if outer else {}
         self._scalars: dict[Dim, str] = dict(outer._scalars) if outer else {}
         self._vectors: dict[Shape, str] = dict(outer._vectors) if outer else {}
 
@@ -25,6 +26,10 @@ class SizeWriter:
         for axis, size in enumerate(shape):
             if isinstance(size, SymDim):
                 self._axes.setdefault(size, (tensor, axis))
+
+    def leave_out(self, tensor: str, axis: int, counts: str, index: int) -> None:
+        """That axis of the tensor ends in `counts[index]` positions that its size does not include."""
+        self._spare[tensor, axis] = counts, index
 
     def define(self, size: Symbol, scalar: str) -> None:
         self._scalars[size.dim] = scalar
@@ -55,7 +60,11 @@ class SizeWriter:
     def _compute(self, size: Dim) -> str:
         if size in self._axes:
             tensor, axis = self._axes[size]
-            return self._node("Shape", tensor, start=axis, end=axis + 1)
+            length = self._node("Shape", tensor, start=axis, end=axis + 1)
+            if (tensor, axis) not in self._spare:
+                return length
+            counts, index = self._spare[tensor, axis]
+            return self._node("Sub", length, self._node("Gather", counts, self._constant((index,))))
         if size in self._scalars:
             return self._node("Unsqueeze", self._scalars[size], self._constant((0,)))
         if atom := dims.as_atom(size):

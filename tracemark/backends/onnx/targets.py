@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from tracemark.backends.onnx import fourier_rewrites, onnxruntime_rewrites, quantization_rewrites
+from tracemark.backends.onnx import attention_rewrites, fourier_rewrites, quantization_rewrites
 from tracemark.backends.onnx.emitters.layers import layer_kernels
 from tracemark.backends.onnx.emitters.quantization import QUANTIZATION_OPSET, has_blockwise_kernel
 from tracemark.backends.onnx.kernel_dtypes import BFLOAT16_KINDS, BFLOAT16_OPSET, KERNEL_DTYPES
@@ -14,6 +14,8 @@ from tracemark.backends.onnx.tensorrt_target import tensorrt_target
 from tracemark.errors import UsageError
 from tracemark.ir import Module, Op, Rules, dims
 from tracemark.ir.refusals import Unsupported
+from tracemark.passes.fusion import scales
+from tracemark.passes.pipeline import FUSE_CACHES
 from tracemark.passes.precision.notes import MEANT_FOR
 from tracemark.passes.target import Target
 
@@ -26,8 +28,8 @@ _TARGETS = ("standard", "onnxruntime", "tensorrt")
 
 
 def _not_double(op: Op) -> bool:
-    """These kernels take their epsilon as a float32 attribute, and may compute statistics in float32."""
-    return op.result.dtype != torch.float64
+    """These kernels take float32 attributes, and may compute in float32."""
+    return op.results[0].dtype != torch.float64
 
 
 def _fits_norm_kernel(op: Op) -> bool:
@@ -68,7 +70,8 @@ def named_target(name: str, opset: int | None, module: Module) -> tuple[Target, 
     if name == "asset" and opset is not None:
         raise UsageError("an asset's opset cannot be chosen")
     if name == "asset":
-        return replace(onnx_target("onnxruntime", ASSET_OPSET), keeps_bfloat16=lambda op: False), ASSET_OPSET
+        target = onnx_target("onnxruntime", ASSET_OPSET)
+        return replace(target, keeps_bfloat16=lambda op: False, passes=(FUSE_CACHES,)), ASSET_OPSET
     opset = default_opset(module) if opset is None else opset
     return onnx_target(name, opset), opset
 
@@ -91,14 +94,29 @@ def onnx_target(name: str, opset: int) -> Target:
         composites["rms_norm"] = _fits_norm_kernel
     if opset >= 26:
         composites["cumprod"] = lambda op: True
-    if name != "onnxruntime":
-        rewrites = Rules(fourier_rewrites.RULES, quantization_rewrites.STANDARD_RULES)
-        standard = Target(name, composites, KERNEL_DTYPES, rewrites, partial(_keeps_bfloat16, opset))
-        return tensorrt_target(standard, opset) if name == "tensorrt" else standard
-    # These read a weight as torch lays it out, so it is stored untouched and can be shared with an embedding.
-    composites["linear"] = lambda op: _is_gemm(op) or op.result.dtype == torch.float32
-    composites["multi_head_attention"] = lambda op: True
-    composites["integer_linear"] = lambda op: True
-    composites |= dict.fromkeys(("quantized_linear", "quantized_gather"), has_blockwise_kernel)
-    rewrites = Rules(fourier_rewrites.RULES, onnxruntime_rewrites.RULES, quantization_rewrites.RULES)
-    return Target(name, composites, KERNEL_DTYPES, rewrites, partial(_keeps_bfloat16, opset))
+    rewrites = Rules(fourier_rewrites.RULES, quantization_rewrites.STANDARD_RULES)
+    plain = Target(name, composites, KERNEL_DTYPES, rewrites, partial(_keeps_bfloat16, opset))
+    if name == "tensorrt":
+        return tensorrt_target(plain, opset)
+    return _standard_target(plain, opset) if name == "standard" else _onnxruntime_target(plain, opset)
+
+
+def _standard_target(plain: Target, opset: int) -> Target:
+    if opset < attention_rewrites.ATTENTION_OPSET:
+        return plain
+    composites = {**plain.composites, **dict.fromkeys(("joined_attention", "rotary_embedding"), _not_double)}
+    return replace(plain, composites=composites, rewrites=Rules(plain.rewrites, attention_rewrites.STANDARD_RULES))
+
+
+def _onnxruntime_target(plain: Target, opset: int) -> Target:
+    composites = {
+        **_standard_target(plain, opset).composites,
+        # These read a weight as torch lays it out, so it is stored untouched and can be shared with an embedding.
+        "linear": lambda op: _is_gemm(op) or op.result.dtype == torch.float32,
+        **dict.fromkeys(("quantized_linear", "quantized_gather"), has_blockwise_kernel),
+        **dict.fromkeys(("flash_attention", "cached_attention", "integer_linear"), _not_double),
+    }
+    has_attention = opset >= attention_rewrites.ATTENTION_OPSET
+    attention = attention_rewrites.ONNXRUNTIME_RULES if has_attention else attention_rewrites.FLASH_RULES
+    rewrites = Rules(fourier_rewrites.RULES, scales.RULES, attention, quantization_rewrites.RULES)
+    return replace(plain, composites=composites, rewrites=rewrites)

@@ -5,6 +5,7 @@ The graphs keep to standard ONNX and, bfloat16 aside, to ONNX Runtime's kernels,
 
 import torch
 
+from tracemark.backends.onnx.attention_rewrites import ATTENTION_OPSET
 from tracemark.backends.onnx.kernel_dtypes import BFLOAT16_KINDS, BFLOAT16_OPSET
 from tracemark.backends.onnx.tensorrt_rules import (
     attention,
@@ -18,8 +19,6 @@ from tracemark.backends.onnx.tensorrt_rules import (
 )
 from tracemark.ir import Builder, Op, Rules
 from tracemark.passes.target import Target
-
-ATTENTION_OPSET = 23
 
 _BFLOAT16_KINDS = BFLOAT16_KINDS - {"grid_sample"}
 _CHECKS = Rules()

@@ -3,6 +3,7 @@
 from tracemark.ir.ops import (
     activations,
     attention,
+    attention_kernels,
     complex_numbers,
     control_flow,
     convolution,
@@ -21,11 +22,13 @@ from tracemark.ir.ops import (
     recurrent,
     reductions,
     resize,
+    rotary,
 )
 
 __all__ = [
     "activations",
     "attention",
+    "attention_kernels",
     "complex_numbers",
     "control_flow",
     "convolution",
@@ -44,4 +47,5 @@ __all__ = [
     "recurrent",
     "reductions",
     "resize",
+    "rotary",
 ]

@@ -66,11 +66,21 @@ class Attention:
 
         # Stacking the queries that share a key head saves copying the keys and values once per query head.
         stacked = (batch, key_heads, heads // key_heads * queries)
-        scores = b.matmul(b.reshape(b.mul(q, scale), (*stacked, q.shape[3])), b.swap_axes(k, 2, 3))
-        scores = b.reshape(scores, (batch, heads, queries, keys))
+        scores = b.matmul(b.mul(b.reshape(q, (*stacked, q.shape[3])), scale), b.swap_axes(k, 2, 3))
+        if bias and bias.shape[1] == 1:
+            bias = _for_stacked_queries(b, bias, heads // key_heads, queries)
+        elif bias:
+            scores = b.reshape(scores, (batch, heads, queries, keys))
         weights = b.softmax(b.add(scores, bias) if bias else scores, axis=3)
         mixed = b.reshape(b.matmul(b.reshape(weights, (*stacked, keys)), v), (batch, heads, queries, v.shape[3]))
         return b.cast(b.mul(mixed, sighted) if sighted else mixed, dtype)
+
+
+def _for_stacked_queries(b: Builder, bias: Value, copies: dims.Dim, queries: dims.Dim) -> Value:
+    batch, _, rows, keys = bias.shape
+    if rows == 1:
+        return bias
+    return b.reshape(b.expand(bias, (batch, copies, queries, keys)), (batch, 1, copies * queries, keys))
 
 
 def causal_mask(b: Builder, queries: dims.Dim, keys: dims.Dim) -> Value:
@@ -90,29 +100,3 @@ def additive_mask(b: Builder, mask: Value, dtype: torch.dtype, zero_blind_rows: 
         return bias, None
     blind = b.equal(b.reduce_max(bias, axes=(3,)), -math.inf)
     return b.where(blind, zero, bias), b.cast(b.logical_not(blind), dtype)
-
-
-@define("multi_head_attention")
-class MultiHeadAttention:
-    """Attention with no mask over `[batch, length, heads * features]`, the layout that projections give."""
-
-    @staticmethod
-    def infer(q: TensorType, k: TensorType, v: TensorType, *, heads: int, scale: float) -> TensorType:
-        check(q.rank == k.rank == v.rank == 3, "the operands must have three axes")
-        q4, k4, v4 = (one.with_shape((one.shape[0], heads, one.shape[1], one.shape[2] // heads)) for one in (q, k, v))
-        Attention.infer(q4, k4, v4, scale=scale, causal=False, zero_blind_rows=False)
-        return q.with_axis(2, v.shape[2])
-
-    @staticmethod
-    def decompose(b: Builder, q: Value, k: Value, v: Value, *, heads: int, scale: float) -> Value:
-        operands = [split_heads(b, one, heads) for one in (q, k, v)]
-        return join_heads(b, b.attention(*operands, scale=scale, causal=False, zero_blind_rows=False))
-
-
-def split_heads(b: Builder, x: Value, heads: int) -> Value:
-    return b.swap_axes(b.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 1, 2)
-
-
-def join_heads(b: Builder, x: Value) -> Value:
-    batch, heads, length, features = x.shape
-    return b.reshape(b.swap_axes(x, 1, 2), (batch, length, heads * features))

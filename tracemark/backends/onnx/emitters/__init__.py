@@ -1,6 +1,7 @@
 """The ONNX form of each op, by family. Importing this package registers them all."""
 
 from tracemark.backends.onnx.emitters import (
+    attention,
     control_flow,
     convolution,
     creation,
@@ -20,6 +21,7 @@ from tracemark.backends.onnx.emitters import (
 )
 
 __all__ = [
+    "attention",
     "control_flow",
     "convolution",
     "creation",

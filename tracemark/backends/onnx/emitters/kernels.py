@@ -33,19 +33,3 @@ def trailing_norm(w: NodeWriter, op: Op, *operands: str, epsilon: float) -> str:
 @emits("batch_norm")
 def batch_norm(w: NodeWriter, op: Op, *operands: str, epsilon: float) -> str:
     return w.node("BatchNormalization", *operands, epsilon=epsilon)
-
-
-@emits("attention")
-def attention(
-    w: NodeWriter, op: Op, q: str, k: str, v: str, *mask: str, scale: float, causal: bool, zero_blind_rows: bool
-) -> str:
-    scores = (op.operands[0].shape[2], op.operands[1].shape[2])
-    if mask and op.operands[3].shape[2:] != scores:
-        # ONNX Runtime broadcasts a mask only over the batch and the heads.
-        mask = (w.node("Expand", *mask, w.ints(scores)),)
-    return w.node("Attention", q, k, v, *mask, scale=scale, is_causal=int(causal))
-
-
-@emits("multi_head_attention")
-def multi_head_attention(w: NodeWriter, op: Op, q: str, k: str, v: str, *, heads: int, scale: float) -> str:
-    return w.node("MultiHeadAttention", q, k, v, domain=ONNXRUNTIME_DOMAIN, num_heads=heads, scale=scale)

@@ -1,0 +1,39 @@
+"""Moves constant factors into the layer beside them."""
+
+import math
+
+import torch
+
+from tracemark.ir import Builder, Op, Rules, Value
+from tracemark.ir.matching import either_order, private_producer, split_number
+
+RULES = Rules()
+
+
+@RULES.on("mul")
+def fold_into_linear(b: Builder, op: Op) -> Value | None:
+    """Only in float32: a layer scale can be small enough to flush 16-bit weights to zero."""
+    for product, factor in either_order(op):
+        layer = private_producer(product, "linear")
+        if not layer or product.dtype != torch.float32 or factor.shape != product.shape[-1:]:
+            continue
+        x, weight, *bias = layer.operands
+        if not all(one.constant for one in (factor, weight, *bias)) or len(weight.users) > 1:
+            continue
+        return b.build("linear", x, b.mul(weight, b.unsqueeze(factor, 1)), *(b.mul(one, factor) for one in bias)).result
+    return None
+
+
+@RULES.on("attention")
+def fold_into_attention(b: Builder, op: Op) -> Value | None:
+    moves, q = [], op.operands[0]
+    while move := private_producer(q, "reshape", "transpose"):
+        moves.append(move)
+        q = move.operands[0]
+    scaled = split_number(private_producer(q, "mul")) if q.dtype == torch.float32 else None
+    if not scaled or not 0 < scaled[1] < math.inf:
+        return None
+    q = scaled[0]
+    for move in reversed(moves):
+        q = b.build(move.kind, q, **move.attributes).result
+    return b.build("attention", q, *op.operands[1:], **op.attributes | {"scale": op["scale"] * scaled[1]}).result
