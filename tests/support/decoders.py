@@ -18,7 +18,7 @@ class Step(nn.Module):
         cache = transformers.DynamicCache(config=self.model.config)
         for layer in range(len(past) // 2):
             cache.update(past[2 * layer], past[2 * layer + 1], layer)
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, torch.arange(ids.shape[1]) + past[0].shape[2]]
         out = self.model(input_ids=ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True)
         return out.logits, *[one for layer in out.cache.layers for one in (layer.keys, layer.values)]
 

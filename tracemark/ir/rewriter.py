@@ -116,12 +116,20 @@ class Rewriter:
         if survivor.kind != "constant":
             self._inherit([survivor], [survivor, duplicate])
 
-    def absorb(self, op: Op, value: Value) -> None:
-        """Let one result of a fused op stand for an op whose work it has taken on. It must precede all the readers."""
-        assert value.op is not None
-        self._redirect(op, [value])
-        self.erase(op)
-        self._inherit([value.op], [op, value.op])
+    def fuse(self, ops: Sequence[Op], before: Op, build: Callable[[Builder], Sequence[Value]]) -> None:
+        """Replace several ops at once. `build` gives a value for each of their results, and its ops get all origins."""
+        assert before.graph is not None
+        graph, anchor = before.graph, before.previous
+        values = iter(build(Builder(graph, (last_origin(before.lineage),), before)))
+        built = _ops_between(graph, anchor, before)
+        self._inherit(built, ops)
+        for heir in built:
+            heir.notes = before.notes
+        for op in ops:
+            self._redirect(op, [next(values) for _ in op.results])
+        for op in reversed(ops):
+            if op.graph:
+                self._erase_upwards(op, also_if_unused=())
 
     def note(self, op: Op, **notes: str) -> None:
         """Say something about an op in the debug records."""

@@ -1,5 +1,6 @@
 """Key-value caches that a graph appends to in place."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -24,7 +25,7 @@ class Cache:
     def __init__(self, buffer: Array, length: int, value: ort.OrtValue | None = None) -> None:
         self.buffer, self.value = buffer, value
         self.shape = (*buffer.shape[:CACHE_AXIS], length, *buffer.shape[CACHE_AXIS + 1 :])
-        self.size = length and buffer.size // buffer.shape[CACHE_AXIS] * length
+        self.size = math.prod(self.shape)
 
     @staticmethod
     def of(tensor: "Tensor") -> "Cache":
@@ -89,7 +90,7 @@ class CacheBinding:
         }
         others[self._spare] = np.array(spare, np.int64)
         for name, array in others.items():
-            binding.bind_cpu_input(name, array)
+            binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(array))
         fresh = [name for name in self._outputs if name not in grown]
         for name in fresh:
             binding.bind_output(name)

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -117,7 +118,11 @@ class Executor:
             raise self._failure(error, inputs) from error
 
     def _failure(self, error: Exception, inputs: Mapping[str, Tensor]) -> ExecutionError:
-        shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
+        runs = ((list(shape), list(names)) for shape, names in groupby(inputs, lambda name: inputs[name].shape))
+        shapes = ", ".join(
+            f"{names[0]} to {names[-1]} {shape}" if len(names) > 3 else ", ".join(f"{one} {shape}" for one in names)
+            for shape, names in runs
+        )
         return ExecutionError(f"{self._explain(error)}\nThe inputs' shapes were: {shapes}")
 
     def _explain(self, error: Exception) -> str:

@@ -9,6 +9,8 @@ from tracemark.formats.signature import Signature
 from tracemark.formats.size_expressions import Formula
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+_Fact: TypeAlias = tuple[str, int | None, int]
+"""A tensor's name, an axis, and the size on it; or with no axis, its value."""
 
 
 class _Expression:
@@ -42,41 +44,43 @@ class SizeChecker:
     def check(self, shapes: Shapes, values: Mapping[str, int]) -> dict[str, int]:
         """Gives the named sizes. What depends on a tensor that is left out is not checked."""
         sizes: dict[str, int] = {}
-        sources: dict[str, str] = {}
-        # A cache has many tensors of one shape, and the first can stand for them all.
-        distinct: dict[object, str] = {}
+        sources: dict[str, _Fact] = {}
+        # A cache has many tensors that agree on an axis, and the first can stand for them all.
+        facts: dict[tuple[int | str, int], _Fact] = {}
         for name, shape in shapes.items():
-            distinct.setdefault((self._shapes[name], shape), name)
-        found: list[tuple[str, str, int | str, int]] = [
-            (name, f"size {size} on axis {axis}", expected, size)
-            for name in distinct.values()
-            for axis, (expected, size) in enumerate(zip(self._shapes[name], shapes[name], strict=True))
-            if expected != size
-        ]
-        found += [(name, f"the value {value}", self.sizes_by_value[name], value) for name, value in values.items()]
-        for name, what, expected, size in sorted(found, key=lambda one: one[2] in self._derived):
-            fact = f"{'state' if name in self._states else 'input'} {name!r} has {what}"
-            if problem := self._mismatch(expected, size, sizes, sources):
-                raise InputError(f"{fact}, but {problem}")
-            sources |= dict.fromkeys(sizes.keys() - sources.keys(), fact)
+            for axis, sides in enumerate(zip(self._shapes[name], shape, strict=True)):
+                if sides not in facts:
+                    facts[sides] = name, axis, sides[1]
+        for name, value in values.items():
+            facts.setdefault((self.sizes_by_value[name], value), (name, None, value))
+        ordered = sorted(facts.items(), key=lambda one: one[0][0] in self._derived) if self._derived else facts.items()
+        for (expected, size), fact in ordered:
+            if expected != size and (problem := self._mismatch(expected, fact, sizes, sources)):
+                raise InputError(f"{self._told(fact)}, but {problem}")
         for condition, reason in self._conditions:
             if all(name in sizes for name in condition.names) and not _holds(condition, sizes):
-                facts = " and ".join(f"{sources[name]} ({name})" for name in condition.names)
-                raise InputError(f"{facts}, but {condition.text} is expected, as {reason}")
+                told = " and ".join(f"{self._told(sources[name])} ({name})" for name in condition.names)
+                raise InputError(f"{told}, but {condition.text} is expected, as {reason}")
         return sizes
 
+    def _told(self, fact: _Fact) -> str:
+        name, axis, size = fact
+        what = f"the value {size}" if axis is None else f"size {size} on axis {axis}"
+        return f"{'state' if name in self._states else 'input'} {name!r} has {what}"
+
     def _mismatch(
-        self, expected: int | str, size: int, sizes: dict[str, int], sources: Mapping[str, str]
+        self, expected: int | str, fact: _Fact, sizes: dict[str, int], sources: dict[str, _Fact]
     ) -> str | None:
-        """Says what was expected instead of `size`, or else records the named size that it determines."""
+        """Says what was expected instead, or else records the named size that the fact determines."""
+        size = fact[2]
         if isinstance(expected, int):
             return f"{expected} is expected"
         derived = self._derived.get(expected)
         names = derived.names if derived else [expected]
         if all(name in sizes for name in names):
             wanted = derived.value(sizes) if derived else sizes[expected]
-            facts = " and ".join(sources[name] for name in names)
-            return None if size == wanted else f"{wanted} ({expected}) is expected, as {facts}"
+            told = (self._told(sources[name]) for name in names)
+            return None if size == wanted else f"{wanted} ({expected}) is expected, as {' and '.join(told)}"
         if len(names) > 1:
             return None
         name, value = names[0], size
@@ -86,7 +90,7 @@ class SizeChecker:
             value, remainder = divmod(size - offset, derived.value({name: 1}) - offset)
             if remainder:
                 return f"a size of the form {expected} is expected"
-        sizes[name] = value
+        sizes[name], sources[name] = value, fact
         if value in self._ranges[name]:
             return None
         return f"the model was {self._made} for {f'{expected} with ' * bool(derived)}{name} {self._ranges[name]}"

@@ -37,7 +37,11 @@ def fitted(
 
     def zeros(name: str, state: Tensor) -> Array:
         axes = zip(shapes[name], updated.get(name, shapes[name]), state.shape, strict=True)
-        shape = [old if isinstance(old, int) else known.get(old, now) if old == new else now for old, new, now in axes]
+        shape = [_size(old, known if old == new else {}, now) for old, new, now in axes]
         return np.zeros(shape, as_array(state).dtype)
 
     return {name: state if state.size else zeros(name, state) for name, state in states.items()}
+
+
+def _size(declared: int | str, known: Mapping[int | str, int], present: int) -> int:
+    return declared if isinstance(declared, int) else known.get(declared, present)

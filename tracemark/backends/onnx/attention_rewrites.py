@@ -34,7 +34,6 @@ def _heads(x: Value) -> int:
     return x.shape[1]
 
 
-@FLASH_RULES.on("attention")
 def use_flash_kernel(b: Builder, op: Op) -> Value | None:
     q, k, v, *mask = op.operands
     if mask or op["causal"] or not _has_plain_heads(op) or (k.shape[1], v.shape[3]) != (q.shape[1], q.shape[3]):
@@ -43,6 +42,9 @@ def use_flash_kernel(b: Builder, op: Op) -> Value | None:
         return None
     joined = b.flash_attention(*(join_heads(b, one) for one in (q, k, v)), heads=_heads(q), scale=op["scale"])
     return split_heads(b, joined, _heads(q))
+
+
+FLASH_RULES.on("attention")(use_flash_kernel)
 
 
 @ONNXRUNTIME_RULES.on("attention")

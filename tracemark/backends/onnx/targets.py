@@ -15,7 +15,7 @@ from tracemark.errors import UsageError
 from tracemark.ir import Module, Op, Rules, dims
 from tracemark.ir.refusals import Unsupported
 from tracemark.passes.fusion import scales
-from tracemark.passes.pipeline import FUSE_CACHES
+from tracemark.passes.pipeline import FUSE_CACHES, PACK_PROJECTIONS
 from tracemark.passes.precision.notes import MEANT_FOR
 from tracemark.passes.target import Target
 
@@ -71,7 +71,7 @@ def named_target(name: str, opset: int | None, module: Module) -> tuple[Target, 
         raise UsageError("an asset's opset cannot be chosen")
     if name == "asset":
         target = onnx_target("onnxruntime", ASSET_OPSET)
-        return replace(target, keeps_bfloat16=lambda op: False, passes=(FUSE_CACHES,)), ASSET_OPSET
+        return replace(target, keeps_bfloat16=lambda op: False, passes=(FUSE_CACHES, PACK_PROJECTIONS)), ASSET_OPSET
     opset = default_opset(module) if opset is None else opset
     return onnx_target(name, opset), opset
 

@@ -9,9 +9,9 @@ import torch
 
 from tracemark.backends.build import Build
 from tracemark.backends.emission import emit_build
+from tracemark.backends.onnx.attention_rewrites import ATTENTION_OPSET
 from tracemark.backends.onnx.kernel_dtypes import BFLOAT16_OPSET
 from tracemark.backends.onnx.targets import default_opset, onnx_target
-from tracemark.backends.onnx.tensorrt_target import ATTENTION_OPSET
 from tracemark.backends.stripping import without_names
 from tracemark.backends.tensorrt.builder import Engine, build_engine
 from tracemark.backends.tensorrt.containers import Compiled, Container

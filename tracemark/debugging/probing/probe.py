@@ -14,6 +14,7 @@ from tracemark.formats.artifact import Artifact
 from tracemark.formats.files import PathLike
 from tracemark.formats.records import OperationRecord
 from tracemark.formats.signature import Route, Step
+from tracemark.runtime.caches import as_array
 from tracemark.runtime.executor import EngineOptions, Executor
 from tracemark.runtime.inputs import Array
 from tracemark.runtime.pipeline import Pipeline
@@ -59,7 +60,7 @@ class Probe:
         parts = {step.part for step in self._route.steps}
         executors = {part: Executor(self._artifact, part, self._options, lean_settings(kinds)) for part in parts}
         results = Pipeline(self._artifact, self._route, executors).run(self.inputs, None)
-        return {spec.name: array for spec, array in zip(self.signature.outputs, results, strict=True)}
+        return {spec.name: as_array(one) for spec, one in zip(self.signature.outputs, results, strict=True)}
 
     def _plan(self, step: Step) -> _Plan:
         records = self._artifact.records()

@@ -1,11 +1,12 @@
 """Fuses attention with the growth of a key-value cache that is state, so that the runtime can append in place."""
 
 from collections import Counter
+from functools import partial
 
 import torch
 
 from tracemark.formats.signature import Condition
-from tracemark.ir import Builder, EntryPoint, Module, Op, Rewriter, Value, dims
+from tracemark.ir import Builder, Dim, EntryPoint, Module, Op, Rewriter, Value, dims
 from tracemark.ir.matching import producer
 from tracemark.ir.ops.attention import additive_mask
 from tracemark.ir.ops.attention_kernels import split_and_zeroed
@@ -26,14 +27,13 @@ def fuse_caches(module: Module, rewriter: Rewriter) -> None:
         for op in entry.graph if updates else ():
             if op.kind != "attention" or not all(_only_appends(one, updates.get(one)) for one in op.operands[1:3]):
                 continue
-            (q, keys, values), origin = op.operands[:3], op.origins[-1]
-            is_checkable = dims.symbols(q.shape[0] * q.shape[2]) <= given_sizes
-            built = rewriter.rewrite(op, _attend_to_caches) if is_checkable and _fits_kernel(op) else None
-            for fused in (one for one in built or () if one.kind == "cached_attention" and not one.results[1].users):
-                for cache, result in zip((keys, values), fused.results[1:], strict=True):
-                    assert cache.op is not None
-                    rewriter.absorb(cache.op, result)
-                _require_tokens(entry, q, f"the cache at {origin.source_location} is appended to in place")
+            q, keys, values = op.operands[:3]
+            assert keys.op is not None and values.op is not None
+            tokens, causal = q.shape[0] * q.shape[2], _is_causal(op)
+            # Only the causal form of the kernel takes several tokens for each of several caches.
+            if _fits_kernel(op) and (causal or q.shape[0] == 1) and dims.symbols(tokens) <= given_sizes:
+                _require_some(entry, tokens, f"the cache at {op.origins[-1].source_location} is appended to in place")
+                rewriter.fuse([keys.op, values.op, op], op, partial(_attend_to_caches, op, causal))
 
 
 def _only_appends(cache: Value, state: str | None) -> bool:
@@ -57,29 +57,27 @@ def _fits_kernel(attention: Op) -> bool:
     return added == [q.shape[2:]] * 2
 
 
-def _attend_to_caches(b: Builder, op: Op) -> Value | None:
-    q, keys, values, *mask = op.operands
+def _is_causal(attention: Op) -> bool:
+    q, _, _, *masks = attention.operands
+    return q.shape[2] == 1 or any(one.shape[2] == q.shape[2] and one.shape[3] != 1 and is_causal(one) for one in masks)
+
+
+def _attend_to_caches(attention: Op, causal: bool, b: Builder) -> list[Value]:
+    q, keys, values, *mask = attention.operands
     assert keys.op is not None and values.op is not None
-    (past_keys, k), (past_values, v), (batch, heads, queries, _) = keys.op.operands, values.op.operands, q.shape
+    (past_keys, k), (past_values, v), (_, heads, queries, _) = keys.op.operands, values.op.operands, q.shape
     assert isinstance(heads, int)
-    causal = queries == 1 or (
-        bool(mask) and mask[0].shape[2] == queries and mask[0].shape[3] != 1 and is_causal(mask[0])
-    )
-    if not causal and batch != 1:
-        # Only its causal form takes several tokens for each of several caches.
-        return None
-    bias, sighted = additive_mask(b, mask[0], q.dtype, op["zero_blind_rows"]) if mask else (None, None)
-    operands = *(join_heads(b, one) for one in (q, k, v)), past_keys, past_values
+    bias, sighted = additive_mask(b, mask[0], q.dtype, attention["zero_blind_rows"]) if mask else (None, None)
     bias = bias and b.expand(bias, (*bias.shape[:2], queries, keys.shape[2]))
-    mixed, _, _ = b.cached_attention(
-        *operands, bias, heads=heads, key_heads=k.shape[1], scale=op["scale"], causal=causal
+    form = {"heads": heads, "key_heads": k.shape[1], "scale": attention["scale"], "causal": causal}
+    mixed, *caches = b.cached_attention(
+        *(join_heads(b, one) for one in (q, k, v)), past_keys, past_values, bias, **form
     )
-    return split_and_zeroed(b, mixed, heads, sighted)
+    return [*caches, split_and_zeroed(b, mixed, heads, sighted)]
 
 
-def _require_tokens(entry: EntryPoint, q: Value, reason: str) -> None:
+def _require_some(entry: EntryPoint, tokens: Dim, reason: str) -> None:
     """The kernel kills the process when it is given none."""
-    tokens = q.shape[0] * q.shape[2]
     expression = f"{tokens} >= 1"
     if not dims.at_most(1, tokens) and all(one.expression != expression for one in entry.conditions):
         entry.conditions = [*entry.conditions, Condition(expression, reason)]

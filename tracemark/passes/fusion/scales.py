@@ -36,4 +36,4 @@ def fold_into_attention(b: Builder, op: Op) -> Value | None:
     q = scaled[0]
     for move in reversed(moves):
         q = b.build(move.kind, q, **move.attributes).result
-    return b.build("attention", q, *op.operands[1:], **op.attributes | {"scale": op["scale"] * scaled[1]}).result
+    return b.build("attention", q, *op.operands[1:], **{**op.attributes, "scale": op["scale"] * scaled[1]}).result

@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+from tests.support.parity import assert_matches, op_kinds
+
+
+def halves(x):
+    first, second = x.chunk(2, -1)
+    return torch.cat([-second, first], -1)
+
+
+def neighbours(x):
+    return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+
+
+def doubled(angles):
+    return torch.cat([angles, angles], -1)
+
+
+def by_tables(x, angles, turn=halves):
+    return x * angles.cos() + angles.sin() * turn(x)
+
+
+def by_halves(x, angles):
+    first, second, cos, sin = *x.chunk(2, -1), angles.cos(), angles.sin()
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], -1)
+
+
+TABLE = doubled(torch.randn(50, 4))
+RECOGNISED = {
+    "halves": lambda x, angles: by_tables(x, doubled(angles)),
+    "neighbours": lambda x, angles: by_tables(x, angles.repeat_interleave(2, -1), neighbours),
+    "stacked table": lambda x, angles: by_tables(x, torch.stack([angles, angles], -1).flatten(-2), neighbours),
+    "one angle a pair": by_halves,
+    "stored table": lambda x, angles: by_tables(x, TABLE[torch.arange(x.shape[2])]),
+    "heads last": lambda x, angles: by_tables(x.transpose(1, 2), doubled(angles)[:, None]),
+    "first features": lambda x, angles: torch.cat([by_tables(x[..., :4], doubled(angles[:, :2])), x[..., 4:]], -1),
+    "last features": lambda x, angles: torch.cat([x[..., :4], by_tables(x[..., 4:], doubled(angles[:, :2]))], -1),
+    "other rest": lambda x, angles: torch.cat([by_tables(x[..., :4], doubled(angles[:, :2])), x[..., 3:]], -1),
+}
+LOOKALIKES = {
+    "different halves": lambda x, angles: by_tables(x, torch.cat([angles, -angles], -1)),
+    "table for the other pairing": lambda x, angles: by_tables(x, doubled(angles), neighbours),
+    "unsigned": lambda x, angles: by_tables(x, doubled(angles), lambda x: torch.cat([x[..., 4:], x[..., :4]], -1)),
+    "uneven": lambda x, angles: by_tables(x, doubled(angles), lambda x: torch.cat([-x[..., 3:], x[..., :3]], -1)),
+    "of another": lambda x, angles: by_tables(x, doubled(angles), lambda x: halves(x + 1)),
+    "by head": lambda x, angles: by_tables(x, doubled(angles) * torch.arange(3)[:, None, None]),
+    "stored, not doubled": lambda x, angles: by_tables(x, TABLE.cumsum(1)[torch.arange(x.shape[2])]),
+}
+
+
+@pytest.mark.parametrize("name", RECOGNISED | LOOKALIKES)
+def test_rotations_are_recognised_and_lookalikes_left(name):
+    trials = [(torch.randn(batch, 3, length, 8), torch.randn(length, 4)) for batch, length in ((2, 5), (1, 1), (3, 7))]
+    program = assert_matches((RECOGNISED | LOOKALIKES)[name], *trials, dynamic=[(0, 2), (0,)])
+    assert op_kinds(program).count("rotary_embedding") == (name in RECOGNISED)

@@ -1,0 +1,155 @@
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+from tests.support.decoders import causal_model, with_cache_as_state
+from tracemark import Converter, ExecutionError, InputError
+from tracemark.debugging import compare, profile, read_debug_infos, strip
+from tracemark.partitioning import ByCut
+from tracemark.runtime import Model
+
+
+def kernels(path):
+    return Counter(op.kind for record in read_debug_infos(path) for op in record.operations)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    step, path = causal_model("llama"), tmp_path_factory.mktemp("llama") / "m.tmk"
+    converter = with_cache_as_state(step)
+    (program := converter.convert()).save_asset(path)
+    return step, converter, program, path
+
+
+def assert_follows_eager(model, step, mask, chunks):
+    past, seen = step.past(len(mask), 0), 0
+    for length in chunks:
+        ids, seen = torch.randint(5, 100, (len(mask), length)), seen + length
+        with torch.no_grad():
+            want, *past = step(ids, mask[:, :seen], past)
+        np.testing.assert_allclose(model.run(ids, mask[:, :seen])["output_0"], want, rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(np.stack(list(model.state.values())), torch.stack(past), rtol=1e-3, atol=1e-4)
+
+
+def padded(length, *hidden):
+    mask = torch.ones(len(hidden), length, dtype=torch.long)
+    for row, span in enumerate(hidden):
+        mask[row, span] = 0
+    return mask
+
+
+@pytest.mark.parametrize(
+    ("mask", "chunks"),
+    [
+        (padded(70, slice(0)), [1, 1, 61, 1, 1, 1, 4]),
+        (padded(12, slice(0), slice(4), slice(3, 6), slice(None)), [6, 1, 4, 1]),
+        # More padding than the kernel's block of keys.
+        (padded(2506, slice(2400), slice(0)), [2500, 1, 5]),
+    ],
+    ids=["growing", "padded", "long padding"],
+)
+def test_a_cache_in_place_gives_eagers_results(llama, mask, chunks):
+    step, _, _, path = llama
+    assert kernels(path)["GroupQueryAttention"] == 2
+    assert_follows_eager(Model.open(path), step, mask, chunks)
+
+
+def test_a_step_neither_copies_the_cache_nor_shares_it(llama):
+    model, ones = Model.open(llama[3]), np.ones((1, 9), np.int64)
+    other = model.new_session()
+    model.run(ones[:, :3], ones[:, :3])
+    buffer, before = model._state["past_0"].buffer, model.state["past_0"]
+    other.run(ones * 7, ones)
+    model.run(ones[:, :1], ones[:, :4])
+    assert model._state["past_0"].buffer is buffer
+    np.testing.assert_array_equal(model.state["past_0"][:, :, :3], before)
+    assert (before.shape[2], other.state["past_0"].shape[2]) == (3, 9)
+
+
+def test_a_failed_call_leaves_the_cache_as_it_was(llama):
+    model, ones = Model.open(llama[3]), np.ones((1, 4), np.int64)
+    model.run(ones[:, :3], ones[:, :3])
+    before = model.state
+    with pytest.raises(ExecutionError, match=r"Gather failed at (?s:.*)past_0 to past_3 \[1, 2, 3, 8\]"):
+        model.run([[10**6]], ones)
+    np.testing.assert_equal(model.state, before)
+
+
+def test_no_tokens_are_refused_with_the_line(llama):
+    with pytest.raises(InputError, match=r"the cache at \S+\.py:\d+:\d+ is appended to in place"):
+        Model.open(llama[3]).run(np.ones((0, 1), np.int64), np.ones((0, 1), np.int64))
+
+
+def test_stripped_and_partitioned_assets_append_in_place_too(llama, tmp_path):
+    step, _, program, path = llama
+    strip(path, tmp_path / "stripped.tmk", symbols=tmp_path / "m.tmks")
+    program.partition(ByCut("model.model.layers.0")).save_asset(tmp_path / "parts.tmk", debug="none")
+    for name in ("stripped.tmk", "parts.tmk"):
+        model = Model.open(tmp_path / name)
+        assert_follows_eager(model, step, padded(6, slice(0), slice(2)), [4, 1, 1])
+        assert model._state["past_0"].buffer.shape[2] > 6
+
+
+def test_the_debugger_runs_the_same_graph_on_plain_tensors(llama):
+    step, converter, _, path = llama
+    ids, mask = torch.randint(5, 100, (2, 3)), padded(7, slice(0), slice(2))
+    assert not compare(converter, path, (ids, mask, step.past(2, 4))).diverged
+    assert "GroupQueryAttention" in str(profile(path, (ids, mask[:, :3]), runs=1).to_json())
+
+
+class Cached(nn.Module):
+    def __init__(self, make_mask):
+        super().__init__()
+        self.make_mask = make_mask
+
+    def forward(self, x, keys, values):
+        rows, columns = torch.arange(x.shape[2])[:, None] + keys.shape[2], torch.arange(keys.shape[2] + x.shape[2])
+        keys, values = torch.cat([keys, x * 2], 2), torch.cat([values, x + 1], 2)
+        return F.scaled_dot_product_attention(x, keys, values, self.make_mask(rows, columns)), keys, values
+
+
+def visible(rows, columns):
+    return torch.ones(rows.shape[0], columns.shape[0], dtype=torch.bool)
+
+
+LEAST = torch.finfo(torch.float32).min
+CAUSAL = {
+    "at most": lambda rows, columns: columns <= rows,
+    "not above": lambda rows, columns: ~(columns > rows),
+    "strictly before": lambda rows, columns: columns < rows,
+    "window": lambda rows, columns: (rows - columns < 3) & (rows - columns >= 0),
+    "tril": lambda rows, columns: visible(rows, columns).tril(columns.shape[0] - rows.shape[0]),
+    "infinite fill": lambda rows, columns: (columns * 0.1).masked_fill(columns > rows, -math.inf),
+    "least fill": lambda rows, columns: torch.where(columns <= rows, 0.0, LEAST),
+}
+NOT_CAUSAL = {
+    "none": lambda rows, columns: None,
+    "one ahead": lambda rows, columns: columns <= rows + 1,
+    "backwards": lambda rows, columns: columns >= rows,
+    "either": lambda rows, columns: (columns <= rows) | (columns % 2 == 0),
+    "a row of nothing but the fill": lambda rows, columns: torch.where(columns < rows, 0.0, LEAST),
+    "small fill": lambda rows, columns: torch.where(columns <= rows, 0.0, -2.0),
+}
+
+
+@pytest.mark.parametrize(("name", "batch"), [*((name, 2) for name in CAUSAL | NOT_CAUSAL), ("one ahead", 1)])
+def test_only_what_the_kernel_computes_exactly_goes_in_place(name, batch, tmp_path):
+    module, past = Cached((CAUSAL | NOT_CAUSAL)[name]), {2: Dim("past")}
+    example = tuple(torch.randn(batch, 2, length, 8) for length in (3, 5, 5))
+    pairs = {"keys": "output_1", "values": "output_2"}
+    converter = Converter().add_pytorch_module(
+        module, example, dynamic_shapes=({2: Dim.DYNAMIC}, past, past), state_pairs=pairs
+    )
+    converter.convert().save_asset(tmp_path / "m.tmk")
+    assert kernels(tmp_path / "m.tmk")["GroupQueryAttention"] == (name in CAUSAL or batch == 1)
+    model, caches = Model.open(tmp_path / "m.tmk"), [torch.zeros(batch, 2, 0, 8)] * 2
+    for length in (4, 1, 3):
+        x = torch.randn(batch, 2, length, 8)
+        want, *caches = module(x, *caches)
+        np.testing.assert_allclose(model.run(x)["output_0"], want, rtol=1e-4, atol=1e-5)

@@ -1,0 +1,55 @@
+"""Packs the layers that read one tensor into a single product, in models that decode a token at a time.
+
+With few rows, a product's time is largely the fixed cost of sharing it among threads. With many, packing only adds the
+copy that splits the result.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+
+import torch
+
+from tracemark.ir import Builder, Graph, Module, Op, Rewriter, Value
+from tracemark.ir.attributes import key_of
+from tracemark.ir.constants import Constant, Recipe
+
+
+def pack_projections(module: Module, rewriter: Rewriter) -> None:
+    if not any(op.kind == "cached_attention" for graph in module.graphs() for op in graph):
+        return
+    groups = [group for graph in module.graphs() for group in _siblings(graph)]
+    reads = Counter(one.constant for graph in module.graphs() for op in graph.walk() for one in op.operands)
+    alike = Counter(map(_weights, groups))
+    for group in groups:
+        # A weight that is also read in any other way would be stored twice.
+        if all(reads[weight] == alike[_weights(group)] for weight in _weights(group)):
+            rewriter.fuse(group, group[0], partial(_packed, group))
+
+
+def _siblings(graph: Graph) -> list[list[Op]]:
+    groups: defaultdict[Hashable, list[Op]] = defaultdict(list)
+    for op in graph:
+        if op.kind in ("linear", "quantized_linear") and all(one.constant for one in op.operands[1:]):
+            rows = tuple((one.dtype, one.shape[1:]) for one in op.operands[1:])
+            groups[op.kind, op.operands[0], rows, key_of(op.attributes), op.notes].append(op)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _weights(group: Sequence[Op]) -> tuple[Constant | None, ...]:
+    return tuple(op.operands[1].constant for op in group)
+
+
+def _packed(group: Sequence[Op], b: Builder) -> list[Value]:
+    first, ends = group[0], list(accumulate((op.result.shape[-1] for op in group), initial=0))
+    stacked = []
+    for parts in zip(*(op.operands[1:] for op in group), strict=True):
+        sources = tuple(part.constant for part in parts if part.constant)
+        stacked.append(b.constant(Recipe(parts[0].type.with_axis(0, ends[-1]), "packed", _stack, sources)))
+    product = b.build(first.kind, first.operands[0], *stacked, **first.attributes).result
+    return [b.slice(product, -1, start, stop) for start, stop in pairwise(ends)]
+
+
+def _stack(*parts: torch.Tensor) -> torch.Tensor:
+    return torch.cat(parts)
