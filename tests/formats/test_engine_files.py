@@ -5,10 +5,12 @@ import sys
 import pytest
 import torch
 
+from tests.support.bundles import sign
+from tests.support.damage import Outcomes, mutated_json, rounds
 from tests.support.engines import save
 from tests.support.parity import convert
 from tracemark import ArtifactError, TracemarkWarning
-from tracemark.debugging import read_debug_infos
+from tracemark.debugging import diff, inspect, read_debug_infos
 from tracemark.formats.opening import open_artifact
 
 
@@ -98,3 +100,14 @@ def test_reading_needs_neither_tensorrt_nor_torch_nor_onnx(folder, engines):
         "assert not {'tensorrt', 'tensorrt_rtx', 'torch', 'onnx'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, folder, engines[0]], check=True)
+
+
+def test_any_change_to_the_manifest_is_read_or_refused(built, folder, engines):
+    outcomes, text = Outcomes(), (folder / "manifest.json").read_bytes()
+    for chance in rounds(25):
+        sign(folder, mutated_json(chance, text))
+        for path in (folder, engines[0]):
+            with outcomes.of():
+                str(inspect(path))
+                str(diff(built[0], path))
+    assert outcomes.read and outcomes.refused
