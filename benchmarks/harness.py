@@ -1,7 +1,10 @@
 """What the benchmarks share."""
 
 import argparse
+import ctypes
+import gc
 import logging
+import re
 import tempfile
 import time
 import warnings
@@ -41,6 +44,19 @@ def seconds(work, *args):
     start = time.perf_counter()
     work(*args)
     return time.perf_counter() - start
+
+
+def resident_bytes(field):
+    """The field is "VmRSS" for the present, or "VmHWM" for the peak."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def start_memory_peak():
+    """Hands free memory back to the system and starts a new peak. Gives what is resident now."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return resident_bytes("VmRSS")
 
 
 def convert(program):

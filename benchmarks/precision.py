@@ -18,7 +18,7 @@ from onnxruntime.transformers.onnx_model import OnnxModel
 
 from benchmarks.harness import THREADS, onnx_session, save_with_peer, scratch_folders, seconds
 from benchmarks.models import MODELS, text_workload
-from benchmarks.speed import race
+from benchmarks.racing import race
 from tracemark import Converter
 from tracemark.precision import Budget, Policy
 from tracemark.runtime import Model

@@ -5,10 +5,7 @@ Linux only.
 """
 
 import argparse
-import ctypes
-import gc
 import multiprocessing
-import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -16,15 +13,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness import convert
+from benchmarks.harness import convert, resident_bytes, start_memory_peak
 from benchmarks.large_programs import STEPS, exported_step, grow
 
 SIZES = (2_000, 20_000, 100_000)
 SAVES = ("save_onnx", "save_asset")
-
-
-def resident_bytes(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def in_child(function, *args):
@@ -39,10 +32,7 @@ def costs(name, size):
         for save in SAVES:  # pays for imports and caches
             getattr(convert(program), save)(Path(folder, "warm"))
         program = grow(program, size)
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")  # starts a new peak
-        before, start = resident_bytes("VmRSS"), time.process_time()
+        before, start = start_memory_peak(), time.process_time()
         converted = convert(program)
         converting = time.process_time() - start
         seconds = []

@@ -1,89 +1,80 @@
-"""Conversion and inference time beside torch.onnx.export, in one run.
+"""Conversion, loading and inference beside torch.onnx.export, that with optimize_for_ort, OpenVINO and eager.
 
-Conversion goes from one ExportedProgram to an ONNX file on disk. Inference is float32 on two threads: the runners take
-turns, and each gets its median. The peer's time is the best of its graph, that graph after optimize_for_ort, and eager.
+Conversion goes from one ExportedProgram to files on disk, and its memory is the peak that it adds to the process. A
+load is the median of five, and inference is float32 on two threads. A result that differs from eager's is left out.
+For smollm2, a second table times a token with a long cache. It needs `pip install openvino`.
 """
 
 import statistics
-import time
 from functools import partial
 
-import numpy as np
-import onnx_ir
 import torch
-from onnxscript.rewriter.ort_fusions import optimize_for_ort
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.harness import THREADS, convert, onnx_session, save_with_peer, seconds, workloads
-from tracemark.runtime import Model
+from benchmarks.decoding import CACHED, decoding_rows
+from benchmarks.harness import resident_bytes, seconds, start_memory_peak, workloads
+from benchmarks.racing import assert_close, race
+from benchmarks.toolchains import OPTIMIZED_PEER, PEER, TOOLCHAINS, TRACEMARK
 
-ROUNDS = 11
-
-
-def race(runners):
-    times = {name: [] for name in runners}
-    for _ in range(ROUNDS):
-        for name, run in runners.items():
-            time.sleep(0.1)  # lets the last runner's threads stop spinning
-            run()
-            times[name] += [seconds(run) for _ in range(3)]
-    return {name: statistics.median(measured) for name, measured in times.items()}
+LOADS = 5
+EAGER = "eager"
 
 
-def assert_close(got, want):
-    for actual, expected in zip(got, want, strict=True):
-        np.testing.assert_allclose(actual, expected, rtol=2e-3, atol=5e-4 * max(1, np.abs(want[0]).max()))
+def conversion_costs(toolchain, program, folder, earlier):
+    before = start_memory_peak()
+    time = seconds(toolchain.save, program, folder / toolchain.file)
+    first_time, first_memory = earlier[toolchain.follows] if toolchain.follows else (0, 0)
+    return first_time + time, max(first_memory, resident_bytes("VmHWM") - before)
 
 
-def onnx_runner(path, arrays):
-    session = onnx_session(path)
-    return partial(session.run, None, dict(zip([one.name for one in session.get_inputs()], arrays, strict=True)))
+def load_times(toolchains, folder):
+    rounds = [[seconds(one.load, folder / one.file) for one in toolchains] for _ in range(LOADS)]
+    return dict(zip(toolchains, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
 
-def fused(path):
-    model = onnx_ir.load(path)
-    optimize_for_ort(model)
-    onnx_ir.save(model, path.with_name("fused.onnx"), external_data="fused.data")
-    return path.with_name("fused.onnx")
-
-
-def conversion_times(program, folder):
-    ours = seconds(lambda: convert(program).save_onnx(folder / "ours.onnx"))
-    return ours, seconds(save_with_peer, program, folder / "peer.onnx")
-
-
-def inference_times(workload, program, folder):
+def measure(name, workload, program, folder):
+    """Prints a model's rows. Gives our speed-ups over the peer, and the toolchains that worked."""
     inputs = workload.inputs(*workload.timed)
     arrays = [tensor.numpy() for tensor in tree_leaves(inputs)]
-    runners = {"eager": torch.no_grad()(partial(workload.module, *inputs))}
-    want = [tensor.numpy() for tensor in tree_leaves(runners["eager"]())]
-    convert(program).save_asset(folder / "ours.tmk")
-    runners["ours"] = partial(Model.open(folder / "ours.tmk", threads=THREADS).run, *arrays)
-    assert_close(runners["ours"]().values(), want)
-    for name, prepare in (("peer", lambda path: path), ("fused", fused)):
+    runners, costs = {EAGER: torch.no_grad()(partial(workload.module, *inputs))}, {}
+    want = [tensor.numpy() for tensor in tree_leaves(runners[EAGER]())]
+    for toolchain in TOOLCHAINS:
         try:
-            run = onnx_runner(prepare(folder / "peer.onnx"), arrays)
+            costs[toolchain] = conversion_costs(toolchain, program, folder, costs)
+            run = toolchain.runner(toolchain.load(folder / toolchain.file), arrays)
             assert_close(run(), want)
-            runners[name] = run
+            runners[toolchain] = run
         except Exception as error:
-            print(f"<!-- the peer's {name} graph is left out: {' '.join(str(error).split())[:100]} -->")
-    times = race(runners)
-    return times.pop("ours"), min(times.values())
+            if toolchain is TRACEMARK:
+                raise
+            print(f"<!-- {toolchain.name} is left out: {' '.join(str(error).split())[:150]} -->")
+    working = [one for one in TOOLCHAINS if one in runners]
+    times, loads = race(runners), load_times(working, folder)
+    for one in working:
+        conversion = f"{costs[one][0]:.2f} | {costs[one][1] / 1e6:.0f} | {loads[one] * 1000:.0f}"
+        print(f"| {name * (one is TRACEMARK)} | {one.name} | {conversion} | {times[one] * 1000:.1f} |")
+    print(f"| | {EAGER} | | | | {times[EAGER] * 1000:.1f} |", flush=True)
+    best = min(times[one] for one in (PEER, OPTIMIZED_PEER, EAGER) if one in times)
+    return (costs[PEER][0] / costs[TRACEMARK][0], best / times[TRACEMARK]), working
 
 
 def main():
-    print("| Model | Conversion, s | Peer, s | Ratio | Inference, ms | Peer's best, ms | Ratio |\n" + "|---" * 7 + "|")
-    ratios = []
+    print("| Model | Tool | Conversion, s | Memory, MB | Load, ms | Inference, ms |\n" + "|---" * 6 + "|")
+    ratios, decoding = {}, []
     for name, workload, folder in workloads(__doc__):
-        if not ratios:  # both sides pay for their imports before any timing
-            conversion_times(torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2, 2),)), folder)
+        for toolchain in () if ratios else TOOLCHAINS:  # each pays for its imports before any timing
+            toolchain.save(torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2, 2),)), folder / toolchain.file)
         program = workload.export()
-        (ours, peer), (fast, best) = conversion_times(program, folder), inference_times(workload, program, folder)
-        ratios.append((peer / ours, best / fast))
-        converting = f"{ours:.2f} | {peer:.1f} | {peer / ours:.0f}x"
-        print(f"| {name} | {converting} | {fast * 1000:.0f} | {best * 1000:.0f} | {best / fast:.2f}x |", flush=True)
-    conversion, inference = map(statistics.geometric_mean, zip(*ratios, strict=True))
-    print(f"| geometric mean | | | {conversion:.0f}x | | | {inference:.2f}x |")
+        ratios[name], working = measure(name, workload, program, folder)
+        if name == "smollm2":
+            peers = {one.name: folder / one.file for one in (PEER, OPTIMIZED_PEER) if one in working}
+            decoding = decoding_rows(workload, program, peers, folder)
+    ratios["geometric mean"] = tuple(map(statistics.geometric_mean, zip(*ratios.values(), strict=True)))
+    print(f"\n| Beside the peer's best | {' | '.join(ratios)} |\n" + "|---" * (len(ratios) + 1) + "|")
+    print(f"| Conversion | {' | '.join(f'{conversion:.0f}x' for conversion, _ in ratios.values())} |")
+    print(f"| Inference | {' | '.join(f'{inference:.2f}x' for _, inference in ratios.values())} |")
+    if decoding:
+        print(f"\n| With {CACHED:,} tokens cached | A token, ms | Speed |\n|---|---|---|", *decoding, sep="\n")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from benchmarks.harness import THREADS, convert, save_with_peer, workloads
-from benchmarks.speed import assert_close, onnx_runner, race
+from benchmarks.racing import assert_close, onnx_runner, race
 from tracemark import Converter
 from tracemark.partitioning import BySharing
 from tracemark.runtime import Model

@@ -1,0 +1,74 @@
+"""ONNX Runtime's fused kernels that Tracemark does not use, beside the ops that it emits in their place.
+
+Each case is a chain of 12 layers on two threads. The figure is the fused form's time over the plain form's.
+"""
+
+from functools import partial
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnx import helper, numpy_helper
+
+from benchmarks.harness import THREADS
+from benchmarks.racing import race
+
+LAYERS, WIDTH = 12, 384
+MICROSOFT = "com.microsoft"
+
+
+def node(kind, inputs, outputs, domain="", **attributes):
+    return helper.make_node(kind, inputs.split(), outputs.split(), domain=domain, **attributes)
+
+
+def product(weight, output):
+    return node("FusedMatMul", f"x {weight}", output, MICROSOFT, transB=1)
+
+
+CASES = {
+    "Skip and bias layer norm": (
+        [product("q", "a"), node("Add", "a v1", "b"), node("Add", "b x", "c"), node("LayerNormalization", "c v1", "y")],
+        [product("q", "a"), node("SkipLayerNormalization", "a x v1 v1 v1", "y", MICROSOFT)],
+    ),
+    "Skip RMS norm": (
+        [product("q", "a"), node("Add", "a x", "b"), node("RMSNormalization", "b v1", "y")],
+        [product("q", "a"), node("SkipSimplifiedLayerNormalization", "a x v1", "y", MICROSOFT)],
+    ),
+    "Packed projections": (
+        [product("q", "a"), product("k", "b"), product("v", "c"), node("Sum", "a b c", "y")],
+        [product("qkv", "p"), node("Split", "p", "a b c", axis=1, num_outputs=3), node("Sum", "a b c", "y")],
+    ),
+}
+SHAPES = {"v1": (WIDTH,), "qkv": (3 * WIDTH, WIDTH), **dict.fromkeys("qkv", (WIDTH, WIDTH))}
+
+
+def runner(layer, rows):
+    random, nodes, weights = np.random.default_rng(0), [], {}
+    for index in range(LAYERS):
+        for one in layer:
+            nodes.append(twin := onnx.NodeProto.FromString(one.SerializeToString()))
+            for names in (twin.input, twin.output):
+                weights |= {f"{name}{index}": SHAPES[name] for name in names if name in SHAPES}
+                names[:] = [f"x{index + 1}" if name == "y" else f"{name}{index}" for name in names]
+    ends = [helper.make_tensor_value_info(f"x{index}", onnx.TensorProto.FLOAT, (rows, WIDTH)) for index in (0, LAYERS)]
+    arrays = {name: random.standard_normal(shape, np.float32) * 0.03 for name, shape in weights.items()}
+    tensors = [numpy_helper.from_array(array, name) for name, array in arrays.items()]
+    opsets = [helper.make_opsetid("", 23), helper.make_opsetid(MICROSOFT, 1)]
+    graph = helper.make_graph(nodes, "chain", ends[:1], ends[1:], tensors)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.graph_optimization_level = THREADS, ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = ort.InferenceSession(
+        helper.make_model(graph, opset_imports=opsets, ir_version=11).SerializeToString(), options
+    )
+    return partial(session.run, None, {"x0": random.standard_normal((rows, WIDTH), np.float32)})
+
+
+def main():
+    print("| Fusion | Time on 512 rows | On one row |\n|---|---|---|")
+    for name, (plain, fused) in CASES.items():
+        times = [race({"plain": runner(plain, rows), "fused": runner(fused, rows)}) for rows in (512, 1)]
+        print(f"| {name} | " + " | ".join(f"{one['fused'] / one['plain']:.2f}x" for one in times) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
