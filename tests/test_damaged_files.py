@@ -15,12 +15,13 @@ from torch import nn
 
 from tests.support.bundles import manifest_of, sign
 from tests.support.damage import flipped, save_with_segment, signed_asset, with_index
-from tracemark import ArtifactError, Converter, debugging
+from tracemark import ArtifactError, Converter, InputError, debugging
 from tracemark.bundles import verify
 from tracemark.formats.asset import SegmentKind, open_asset
 from tracemark.formats.asset_index import Segment, encode_index
 from tracemark.formats.debug_table import DebugTable, encode_debug_table
 from tracemark.formats.records import DebugInfoRecord
+from tracemark.formats.signature import SizeRange
 from tracemark.runtime import Model
 
 X = np.ones((2, 40), np.float32)
@@ -164,9 +165,9 @@ def changed(field, **changes):
     return lambda index: {field: (replace(getattr(index, field)[0], **changes), *getattr(index, field)[1:])}
 
 
-def with_input(**changes):
+def with_input(sizes=(), **changes):
     def edit(index):
-        signature = index.routes[0].signature
+        signature = replace(index.routes[0].signature, sizes=sizes)
         signature = replace(signature, inputs=(replace(signature.inputs[0], **changes), *signature.inputs[1:]))
         return changed("routes", signature=signature)(index) | changed("parts", signature=signature)(index)
 
@@ -214,6 +215,14 @@ def test_verify_reads_what_the_segments_hold(files, kind, edit, cause):
     save_with_segment(files / "m.tmk", files / "bad.tmk", kind, edit)
     with pytest.raises(ArtifactError, match=rf"bad\.tmk.*{cause}"):
         verify(files / "bad.tmk")
+
+
+@pytest.mark.parametrize("axis", ["n // 0", "0 * n", "n & 0.5"])
+def test_an_axis_that_has_no_value_is_refused_at_the_call(files, axis):
+    edit = with_input((SizeRange("n", None, None, None),), shape=(axis,))
+    (files / "bad.tmk").write_bytes(with_index(files / "tiny.tmk", edit))
+    with pytest.raises(InputError, match="has no such value"):
+        Model.open(files / "bad.tmk").run(np.ones(3, np.float32))
 
 
 def test_what_a_later_release_may_add_is_passed_over(files):

@@ -6,6 +6,7 @@ from itertools import chain
 
 import onnx
 
+from tracemark.backends.graph_parsing import parse_graph
 from tracemark.formats.artifact import Artifact, State, StoredGraph
 from tracemark.formats.debug_table import DebugTable
 from tracemark.formats.onnx_file import METADATA_KEYS
@@ -71,7 +72,7 @@ def read_build(artifact: Artifact) -> Build:
 
 def read_part(signature: Signature, graph: StoredGraph) -> Part:
     """The main graph's weights stay in the mapped file."""
-    proto, weights = onnx.ModelProto.FromString(graph.model), {}
+    proto, weights = parse_graph(graph), {}
     for index, tensor in reversed(list(enumerate(proto.graph.initializer))):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             weights[tensor.name] = _external_weight(tensor, graph)

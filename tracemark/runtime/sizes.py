@@ -55,7 +55,11 @@ class SizeChecker:
             facts.setdefault((self.sizes_by_value[name], value), (name, None, value))
         ordered = sorted(facts.items(), key=lambda one: one[0][0] in self._derived) if self._derived else facts.items()
         for (expected, size), fact in ordered:
-            if expected != size and (problem := self._mismatch(expected, fact, sizes, sources)):
+            try:
+                problem = None if expected == size else self._mismatch(expected, fact, sizes, sources)
+            except (ArithmeticError, ValueError):
+                problem = f"{expected} has no such value"
+            if problem:
                 raise InputError(f"{self._told(fact)}, but {problem}")
         for condition, reason in self._conditions:
             if all(name in sizes for name in condition.names) and not _holds(condition, sizes):

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
@@ -101,7 +100,7 @@ def part_dataflow(artifact: Artifact, name: str, arguments: Mapping[str, Operand
         part = read_part(stored.signature, stored.graph())
         weights = {key: Constant(reader.own_name(key), weight) for key, weight in part.weights.items()}
         results = reader.read(part.proto.graph, ChainMap({**weights, **(arguments or {})}))
-    except (DecodeError, KeyError, IndexError, ValueError, TypeError) as error:
+    except (KeyError, IndexError, ValueError, TypeError) as error:
         raise ArtifactError(f"the graph {name!r} of {artifact.path} is damaged, or does not fit its records") from error
     return Dataflow(reader.nodes, dict(zip((one.name for one in part.proto.graph.output), results, strict=True)))
 

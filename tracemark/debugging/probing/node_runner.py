@@ -9,6 +9,7 @@ import onnx
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
+from tracemark.backends.graph_parsing import parse_graph
 from tracemark.formats.artifact import StoredGraph
 from tracemark.runtime.executor import EngineOptions, start_session
 from tracemark.runtime.inputs import Array
@@ -23,7 +24,7 @@ class NodeRunner:
     def __init__(self, stored: StoredGraph, options: EngineOptions) -> None:
         self._stored = stored
         self._options = options
-        self._model = onnx.ModelProto.FromString(stored.model)
+        self._model = parse_graph(stored)
         self.graph = self._model.graph
         self.initializers = {tensor.name: tensor for tensor in self.graph.initializer}
 

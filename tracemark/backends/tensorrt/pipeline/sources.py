@@ -7,10 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-import onnx
-from google.protobuf.message import DecodeError
-
 from tracemark.backends.build import Part, read_part
+from tracemark.backends.graph_parsing import parse_graph
 from tracemark.backends.tensorrt.precision import held_precisions
 from tracemark.backends.tensorrt.settings import PRECISIONS
 from tracemark.backends.tensorrt.signatures import onnx_signature
@@ -37,7 +35,7 @@ def read_source(path: Path, name: str, default_precision: str | None, bundle_pla
     """The part and its record take the component's name."""
     try:
         part, table = _read(path, name)
-    except (DecodeError, KeyError, ValueError) as error:
+    except (KeyError, ValueError) as error:
         raise ArtifactError(f"{path} is not a whole ONNX model") from error
     if stated := _stated_precision(part, table.precision_plan or bundle_plan):
         return Source(path, part, table, stated, "metadata")
@@ -51,7 +49,7 @@ def _read(path: Path, name: str) -> tuple[Part, DebugTable]:
         ours = open_onnx(path)
     except ForeignOnnx:
         graph = stored_graph(path)
-        return read_part(onnx_signature(onnx.ModelProto.FromString(graph.model), name), graph), DebugTable()
+        return read_part(onnx_signature(parse_graph(graph), name), graph), DebugTable()
     (stored,) = ours.parts.values()
     records = tuple(replace(record, identifier=name) for record in ours.table.records)
     return read_part(replace(stored.signature, name=name), stored.graph()), replace(ours.table, records=records)
