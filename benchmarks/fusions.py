@@ -1,6 +1,7 @@
-"""ONNX Runtime's fused kernels that Tracemark does not use, beside the ops that it emits in their place.
+"""Fusions that pay only on a few rows, beside the ops that they would replace.
 
-Each case is a chain of 12 layers on two threads. The figure is the fused form's time over the plain form's.
+Each case is a chain of layers on two threads, whose weights outgrow the processor's cache when there is one row. The
+figure is the fused form's time over the plain form's.
 """
 
 from functools import partial
@@ -13,7 +14,8 @@ from onnx import helper, numpy_helper
 from benchmarks.harness import THREADS
 from benchmarks.racing import race
 
-LAYERS, WIDTH = 12, 384
+WIDTH = 384
+LAYERS_BY_ROWS = {512: 12, 1: 150}
 MICROSOFT = "com.microsoft"
 
 
@@ -44,13 +46,14 @@ SHAPES = {"v1": (WIDTH,), "qkv": (3 * WIDTH, WIDTH), **dict.fromkeys("qkv", (WID
 
 def runner(layer, rows):
     random, nodes, weights = np.random.default_rng(0), [], {}
-    for index in range(LAYERS):
+    layers = LAYERS_BY_ROWS[rows]
+    for index in range(layers):
         for one in layer:
             nodes.append(twin := onnx.NodeProto.FromString(one.SerializeToString()))
             for names in (twin.input, twin.output):
                 weights |= {f"{name}{index}": SHAPES[name] for name in names if name in SHAPES}
                 names[:] = [f"x{index + 1}" if name == "y" else f"{name}{index}" for name in names]
-    ends = [helper.make_tensor_value_info(f"x{index}", onnx.TensorProto.FLOAT, (rows, WIDTH)) for index in (0, LAYERS)]
+    ends = [helper.make_tensor_value_info(f"x{index}", onnx.TensorProto.FLOAT, (rows, WIDTH)) for index in (0, layers)]
     arrays = {name: random.standard_normal(shape, np.float32) * 0.03 for name, shape in weights.items()}
     tensors = [numpy_helper.from_array(array, name) for name, array in arrays.items()]
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid(MICROSOFT, 1)]
@@ -64,9 +67,9 @@ def runner(layer, rows):
 
 
 def main():
-    print("| Fusion | Time on 512 rows | On one row |\n|---|---|---|")
+    print("| Fusion | On 512 rows | On one row |\n|---|---|---|")
     for name, (plain, fused) in CASES.items():
-        times = [race({"plain": runner(plain, rows), "fused": runner(fused, rows)}) for rows in (512, 1)]
+        times = [race({"plain": runner(plain, rows), "fused": runner(fused, rows)}) for rows in LAYERS_BY_ROWS]
         print(f"| {name} | " + " | ".join(f"{one['fused'] / one['plain']:.2f}x" for one in times) + " |", flush=True)
 
 

@@ -56,4 +56,5 @@ def test_each_decoder_appends_in_place_and_packs_its_projections(family, product
     with_cache_as_state(step).convert().save_asset(tmp_path / "m.tmk")
     found = kernels(tmp_path / "m.tmk")
     assert (found["GroupQueryAttention"], found["FusedMatMul"] + found["MatMul"]) == (2, products)
+    assert found["SkipSimplifiedLayerNormalization"] == (4 if family in ("qwen3", "gemma") else 0)
     assert_follows_eager(Model.open(tmp_path / "m.tmk"), step, padded(9, slice(0), slice(3)), [5, 1, 3])

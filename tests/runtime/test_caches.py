@@ -89,7 +89,7 @@ def test_no_tokens_are_refused_with_the_line(llama):
 def test_stripped_and_partitioned_assets_append_in_place_too(llama, tmp_path):
     step, _, program, path = llama
     strip(path, tmp_path / "stripped.tmk", symbols=tmp_path / "m.tmks")
-    program.partition(ByCut("model.model.layers.0")).save_asset(tmp_path / "parts.tmk", debug="none")
+    program.partition(ByCut("model.lm_head")).save_asset(tmp_path / "parts.tmk", debug="none")
     for name in ("stripped.tmk", "parts.tmk"):
         model = Model.open(tmp_path / name)
         assert_follows_eager(model, step, padded(6, slice(0), slice(2)), [4, 1, 1])

@@ -9,6 +9,7 @@ from tracemark.passes.decomposition import decomposition_rules
 from tracemark.passes.fusion import attention, batch_norm, gelu, rms_norm, rotary
 from tracemark.passes.fusion.caches import fuse_caches
 from tracemark.passes.fusion.projections import pack_projections
+from tracemark.passes.fusion.skip_norms import fuse_skip_norms
 from tracemark.passes.legalization import legalization_rules
 from tracemark.passes.manager import Pass
 from tracemark.passes.precision.assignment import Assignment
@@ -23,8 +24,11 @@ DEAD_CODE = Pass("dead-code", remove_dead_code)
 FUSE = Pass.of_rules(
     "fuse", Rules(rms_norm.RULES, gelu.RULES, rotary.RULES, attention.RULES, batch_norm.RULES, layout.RULES)
 )
-FUSE_CACHES = Pass("fuse-caches", fuse_caches)
-PACK_PROJECTIONS = Pass("pack-projections", pack_projections)
+DECODER_FUSIONS = (
+    Pass("fuse-caches", fuse_caches),
+    Pass("pack-projections", pack_projections),
+    Pass("fuse-skip-norms", fuse_skip_norms),
+)
 CHECK_CONDITIONS = Pass("check-conditions", check_conditions)
 FOLD_WEIGHTS = Pass("fold-weights", folding.fold_weights)
 NOTE_PRECISION = Pass("note-precision", note_as_written)

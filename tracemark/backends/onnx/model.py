@@ -103,10 +103,10 @@ def _debug_record(
     entries = cache(lambda items: metadata_entries(dict(items)))
 
     def record(op_id: int, node: Node) -> OperationRecord:
-        metadata = entries(tuple(node.metadata.items()))
-        if not held.keys().isdisjoint(node.outputs):
-            metadata += (Metadata("fx_values", MetadataValue.of([held.get(name, ()) for name in node.outputs])),)
-        outputs = tuple([renames.get(name, name) for name in node.outputs])
+        metadata, made = entries(tuple(node.metadata.items())), list(filter(None, node.outputs))
+        if not held.keys().isdisjoint(made):
+            metadata += (Metadata("fx_values", MetadataValue.of([held.get(name, ()) for name in made])),)
+        outputs = tuple([renames.get(name, name) for name in made])
         return OperationRecord(op_id, node.name, node.op_type, outputs, node.origins, metadata)
 
     return DebugInfoRecord(identifier, tuple(record(op_id, node) for op_id, node in enumerate(nodes)))

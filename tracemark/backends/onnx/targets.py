@@ -15,7 +15,7 @@ from tracemark.errors import UsageError
 from tracemark.ir import Module, Op, Rules, dims
 from tracemark.ir.refusals import Unsupported
 from tracemark.passes.fusion import scales
-from tracemark.passes.pipeline import FUSE_CACHES, PACK_PROJECTIONS
+from tracemark.passes.pipeline import DECODER_FUSIONS
 from tracemark.passes.precision.notes import MEANT_FOR
 from tracemark.passes.target import Target
 
@@ -71,7 +71,7 @@ def named_target(name: str, opset: int | None, module: Module) -> tuple[Target, 
         raise UsageError("an asset's opset cannot be chosen")
     if name == "asset":
         target = onnx_target("onnxruntime", ASSET_OPSET)
-        return replace(target, keeps_bfloat16=lambda op: False, passes=(FUSE_CACHES, PACK_PROJECTIONS)), ASSET_OPSET
+        return replace(target, keeps_bfloat16=lambda op: False, passes=DECODER_FUSIONS), ASSET_OPSET
     opset = default_opset(module) if opset is None else opset
     return onnx_target(name, opset), opset
 
@@ -114,7 +114,7 @@ def _onnxruntime_target(plain: Target, opset: int) -> Target:
         # These read a weight as torch lays it out, so it is stored untouched and can be shared with an embedding.
         "linear": lambda op: _is_gemm(op) or op.result.dtype == torch.float32,
         **dict.fromkeys(("quantized_linear", "quantized_gather"), has_blockwise_kernel),
-        **dict.fromkeys(("flash_attention", "cached_attention", "integer_linear"), _not_double),
+        **dict.fromkeys(("flash_attention", "cached_attention", "skip_rms_norm", "integer_linear"), _not_double),
     }
     has_attention = opset >= attention_rewrites.ATTENTION_OPSET
     attention = attention_rewrites.ONNXRUNTIME_RULES if has_attention else attention_rewrites.FLASH_RULES

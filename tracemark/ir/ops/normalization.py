@@ -65,6 +65,21 @@ class RMSNorm:
         return scaled
 
 
+@define("skip_rms_norm")
+class SkipRMSNorm:
+    """Gives `x + skip`, and its `rms_norm`."""
+
+    @staticmethod
+    def infer(x: TensorType, skip: TensorType, weight: TensorType, *, epsilon: float) -> tuple[TensorType, ...]:
+        check(not x.conflicts_with(skip), "the terms differ in type")
+        return x, RMSNorm.infer(x, weight, epsilon=epsilon)
+
+    @staticmethod
+    def decompose(b: Builder, x: Value, skip: Value, weight: Value, *, epsilon: float) -> tuple[Value, ...]:
+        total = b.add(x, skip)
+        return total, b.rms_norm(total, weight, epsilon=epsilon)
+
+
 @define("batch_norm")
 class BatchNorm:
     """Normalises axis 1 by given statistics. The parameters may be wider than `x`."""

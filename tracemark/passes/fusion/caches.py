@@ -36,6 +36,13 @@ def fuse_caches(module: Module, rewriter: Rewriter) -> None:
                 rewriter.fuse([keys.op, values.op, op], op, partial(_attend_to_caches, op, causal))
 
 
+def has_cache(module: Module) -> bool:
+    """Whether some attention reads keys that it was given and new ones. Such a model mostly runs on a few rows."""
+    ops = [op for graph in module.graphs() for op in graph if op.kind in ("attention", "cached_attention")]
+    joinings = (producer(op.operands[1], "concat") for op in ops)
+    return any(op.kind == "cached_attention" for op in ops) or any(one and one.operands[0].name for one in joinings)
+
+
 def _only_appends(cache: Value, state: str | None) -> bool:
     """Whether it is the state with more positions, and nothing but one attention sees the old value or the new."""
     joining = producer(cache, "concat")

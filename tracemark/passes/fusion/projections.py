@@ -14,11 +14,11 @@ import torch
 from tracemark.ir import Builder, Graph, Module, Op, Rewriter, Value
 from tracemark.ir.attributes import key_of
 from tracemark.ir.constants import Constant, Recipe
-from tracemark.ir.matching import producer
+from tracemark.passes.fusion.caches import has_cache
 
 
 def pack_projections(module: Module, rewriter: Rewriter) -> None:
-    if not any(_attends_to_cache(op) for graph in module.graphs() for op in graph):
+    if not has_cache(module):
         return
     groups = [group for graph in module.graphs() for group in _siblings(graph)]
     reads = Counter(one.constant for graph in module.graphs() for op in graph.walk() for one in op.operands)
@@ -27,11 +27,6 @@ def pack_projections(module: Module, rewriter: Rewriter) -> None:
         # A weight that is also read in any other way would be stored twice.
         if all(reads[weight] == alike[_weights(group)] for weight in _weights(group)):
             rewriter.fuse(group, group[0], partial(_packed, group))
-
-
-def _attends_to_cache(op: Op) -> bool:
-    keys = producer(op.operands[1], "concat") if op.kind == "attention" else None
-    return op.kind == "cached_attention" or bool(keys and keys.operands[0].name)
 
 
 def _siblings(graph: Graph) -> list[list[Op]]:

@@ -30,6 +30,15 @@ def trailing_norm(w: NodeWriter, op: Op, *operands: str, epsilon: float) -> str:
     return w.node(op_type, *operands, axis=-op.operands[1].rank, epsilon=epsilon)
 
 
+@emits("skip_rms_norm")
+def skip_rms_norm(w: NodeWriter, op: Op, *operands: str, epsilon: float) -> tuple[str, str]:
+    kind = "SkipSimplifiedLayerNormalization"
+    normal, _, _, total = w.nodes(kind, *operands, outputs=4, domain=ONNXRUNTIME_DOMAIN, epsilon=epsilon)
+    # The two between are statistics that the CPU kernel does not fill in.
+    w.graph.nodes[-1].outputs = [normal, "", "", total]
+    return total, normal
+
+
 @emits("batch_norm")
 def batch_norm(w: NodeWriter, op: Op, *operands: str, epsilon: float) -> str:
     return w.node("BatchNormalization", *operands, epsilon=epsilon)
