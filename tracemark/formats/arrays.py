@@ -43,9 +43,8 @@ def read_arrays(path: PathLike) -> tuple[list[NDArray[Any]], dict[str, NDArray[A
 
 def _typed(array: NDArray[Any]) -> NDArray[Any]:
     """In this machine's byte order. The format has no name for bfloat16, so NumPy saves it as pairs of bytes."""
-    if array.dtype == np.dtype("V2"):
-        return array.view(ml_dtypes.bfloat16)
-    native: NDArray[Any] = array.astype(array.dtype.newbyteorder("="), copy=False)
+    typed = array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else array
+    native: NDArray[Any] = typed if typed.dtype.isnative else typed.astype(typed.dtype.newbyteorder("="))
     return native
 
 
