@@ -56,6 +56,7 @@ def onnx_weights():
 def folder_files():
     if not Path("out/manifest.json").exists():
         return None
+    assert verify("out")
     return {path: content for path, content in contents(Path("out")).items() if not path.startswith(".")}
 
 

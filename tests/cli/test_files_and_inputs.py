@@ -9,13 +9,16 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.bundles import save_release
 from tests.support.interruptions import unprivileged
 from tracemark import ArtifactError, Converter, UsageError, debugging
+from tracemark.converter.arrays import to_tensor
 from tracemark.formats.arrays import read_arrays, write_arrays
 from tracemark.precision import Budget, Policy
 from tracemark.runtime import Model
 
 X = np.arange(80, dtype=np.float32).reshape(2, 40) / 80
+ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 FOLDER = "mes modèles [1]"
 
 
@@ -96,10 +99,18 @@ def test_each_command_reads_from_a_read_only_folder_and_says_that_it_cannot_writ
 
 
 def test_a_locale_that_cannot_spell_the_names(saved, tmp_path):
-    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     command = [sys.executable, "-m", "tracemark.cli", *words("explain {}.tmk Sin_1", saved[0])]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, env=os.environ | ASCII_LOCALE, capture_output=True, text=True, check=False)
     assert (done.returncode, r"gr\xf6\xdfe = self.layer(x).sin()" in done.stdout) == (0, True), done.stderr
+
+
+def test_a_locale_that_cannot_spell_the_names_inside_an_artifact(saved, tmp_path):
+    def run(*arguments):
+        command = [sys.executable, "-m", "tracemark.cli", *arguments]
+        return subprocess.run(command, env=os.environ | ASCII_LOCALE, capture_output=True, text=True, check=False)
+
+    assert run("run", f"{saved[0]}.onnx", "--inputs", f"{saved[0]}.npy").returncode == 0
+    assert "this locale cannot spell" in run("verify", save_release(tmp_path)).stderr
 
 
 def read_only(array):
@@ -126,9 +137,13 @@ def test_each_call_takes_each_form_of_input(saved, form):
     np.testing.assert_allclose(Model.open(asset).run(given)["output"], wanted, atol=1e-5)
     for inputs in [(given,), {"x": given}, *([given] if form != "list" else [])]:
         np.testing.assert_allclose(debugging.check_finite(asset, inputs).outputs["output"], wanted, atol=1e-5)
-    assert not debugging.compare(f"{stem}.pt2" if form == "list" else module, asset, (given,)).diverged
-    policy = Policy("fp16", samples=[{"x": given}], budget=Budget(min_cosine=0.9))
+    assert not debugging.compare(module, asset, (given,)).diverged
+    policy = Policy("fp16", samples=[{"x": given}, (given,)], budget=Budget(min_cosine=0.9))
     assert Converter().add_pytorch_module(module, (torch.ones(2, 40),)).convert(precision=policy).precision_plan
+
+
+def test_the_eager_side_takes_a_byte_swapped_array():
+    assert torch.equal(to_tensor(X.astype(">f4")), torch.from_numpy(X))
 
 
 def test_an_npy_file_is_written_for_one_array(tmp_path):

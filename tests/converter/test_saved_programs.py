@@ -166,3 +166,5 @@ def test_an_object_of_another_kind_is_too(given, message):
     for call in (tracemark.export, Converter().add_pytorch_module):
         with pytest.raises(UsageError, match=message):
             call(given(), (torch.ones(4),))
+    with pytest.raises(UsageError, match=message):
+        Converter().add_exported_program(given())

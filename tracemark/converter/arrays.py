@@ -27,7 +27,7 @@ def to_tensor(array: Array, like: torch.Tensor | None = None) -> torch.Tensor:
     """A copy, with the dtype and device of `like`."""
     dtype = getattr(torch, array.dtype.name)
     is_native = array.dtype.type.__module__ == np.__name__
-    tensor = torch.from_numpy(np.array(array if is_native else array.astype(np.float32), order="C")).to(dtype)
+    tensor = torch.from_numpy(np.array(array, array.dtype.name if is_native else np.float32, order="C")).to(dtype)
     if not array.size:
         # NumPy gives an empty array strides of 0, which some views refuse.
         tensor = tensor.new_empty(array.shape)
@@ -36,3 +36,8 @@ def to_tensor(array: Array, like: torch.Tensor | None = None) -> torch.Tensor:
     if like.is_complex() and not tensor.is_complex():
         tensor = torch.view_as_complex(tensor.to(like.dtype.to_real()))
     return tensor.to(like.device, like.dtype)
+
+
+def is_number_list(given: Any) -> bool:
+    """Nested to any depth, and so a way to write one array."""
+    return isinstance(given, list) and all(isinstance(one, int | float) or is_number_list(one) for one in given)

@@ -14,15 +14,16 @@ from tracemark.converter.extensions import user_lowerings
 from tracemark.converter.garbage import collecting_young_only
 from tracemark.converter.importer import Request, import_program
 from tracemark.converter.lowering import LOWERINGS, Lowering
+from tracemark.converter.mistaken_models import object_mistake
 from tracemark.converter.offers import Weights, checked_weights
 from tracemark.converter.optimization import Precision, optimize
 from tracemark.converter.program import Program, ir_dumper
-from tracemark.converter.source_texts import merged_sources
 from tracemark.converter.state_pairs import StatePairs, checked_pairs, pair_states
 from tracemark.converter.states import declare_states
 from tracemark.errors import ConversionError, TracemarkError, UsageError
 from tracemark.formats.files import PathLike
 from tracemark.formats.locations import Refusal
+from tracemark.formats.source_merging import merged_sources
 from tracemark.ir import Module
 from tracemark.ir.refusals import refusal_error
 from tracemark.ir.verifier import verify
@@ -56,7 +57,7 @@ class Converter:
         `weights` are as for `convert`, for this entry point alone.
         """
         if not isinstance(program, ExportedProgram):
-            advice = "; use add_pytorch_module for a module" if isinstance(program, torch.nn.Module) else ""
+            advice = object_mistake(program)
             raise UsageError(f"expected a torch.export.ExportedProgram, not {type(program).__name__}{advice}")
         if not isinstance(entrypoint_name, str) or not re.fullmatch(r"\w[\w.-]*", entrypoint_name):
             raise UsageError(

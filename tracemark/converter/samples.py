@@ -7,7 +7,7 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
-from tracemark.converter.arrays import to_array, to_tensor
+from tracemark.converter.arrays import is_number_list, to_array, to_tensor
 from tracemark.converter.interface import user_inputs
 from tracemark.errors import InputError, UsageError
 from tracemark.ir import Module
@@ -55,7 +55,9 @@ def _entry_arguments(module: Module, name: str, arrays: Mapping[str, Array]) -> 
 
 def _flattened(program: ExportedProgram, sample: Any) -> list[Any]:
     """A sample may be `forward`'s own arguments, with those that the export baked in."""
-    leaves, inputs = tree_leaves(sample), user_inputs(program)
+    leaves, inputs = tree_leaves(sample, lambda one: one is not sample and is_number_list(one)), user_inputs(program)
+    if len(leaves) not in (len(inputs), sum(not one.is_baked_in for one in inputs)):
+        leaves = tree_leaves(sample)
     if len(leaves) != len(inputs):
         return leaves
     return [leaf for leaf, one in zip(leaves, inputs, strict=True) if not one.is_baked_in]

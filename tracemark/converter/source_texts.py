@@ -1,6 +1,6 @@
 """Finds the text that a program was exported from, for the digests and the embedded lines of the debug table."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain
 
 from tracemark.converter.running_texts import exported_lines, present_lines
@@ -38,11 +38,3 @@ class SourceEvidence:
     def _candidates(self, name: str) -> Iterator[list[str]]:
         known = exported_lines(self._digests.get(name, "")) or present_lines(self._paths.get(name, ""))
         return chain([known] if known else [], files_named(name))
-
-
-def merged_sources(programs: Iterable[Mapping[str, SourceFile]]) -> dict[str, SourceFile]:
-    """A name that stands for different texts in different programs is left without any."""
-    merged: dict[str, SourceFile] = {}
-    for name, file in (item for files in programs for item in files.items()):
-        merged[name] = file if merged.get(name, file).sha256 == file.sha256 else SourceFile("")
-    return merged

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tracemark.errors import ArtifactError
+from tracemark.formats.folder_switch import is_switched_off
 from tracemark.formats.listed_paths import folded, is_litter
 from tracemark.formats.manifest import DIGEST_FILE, MANIFEST_FILE, Manifest
 
@@ -50,7 +51,9 @@ def unlisted_files(folder: Path, manifest: Manifest) -> Iterator[str]:
             is_followed = not entry.is_symlink() or folded(path) in listed_folders
             if is_followed and os.path.isdir(entry):
                 pending += [] if is_litter(path, is_folder=True) else [f"{path}/"]
-            elif not is_litter(path, is_folder=False) and not _is_spelling_of(folder, path, listed.get(folded(path))):
+            elif is_litter(path, is_folder=False) or is_switched_off(folder / path):
+                continue
+            elif not _is_spelling_of(folder, path, listed.get(folded(path))):
                 yield path
 
 

@@ -17,11 +17,9 @@ from tracemark.formats.files import PathLike, file_sha256, path_text, writing
 from tracemark.formats.folder_contents import unlisted_files
 from tracemark.formats.folder_switch import can_switch, remove_empty_parents, settle, switch_files
 from tracemark.formats.folder_writer import FolderWriter
-from tracemark.formats.listed_paths import folded
+from tracemark.formats.listed_paths import UNFINISHED, folded
 from tracemark.formats.manifest import DIGEST_FILE, MANIFEST_FILE, ListedPart, Manifest, encode_manifest, read_manifest
-from tracemark.formats.staging import Staging, is_staging, staging_for
-
-UNFINISHED = ".unfinished"
+from tracemark.formats.staging import Staging, staging_for
 
 _MARKERS = (DIGEST_FILE, MANIFEST_FILE)
 _REFUSAL = "must be new or empty, or hold only an earlier run's files, but it"
@@ -36,7 +34,8 @@ class FolderUpdate(FolderWriter):
         self._work, self._aside = folder / UNFINISHED, folder / UNFINISHED / "files"
         finished, noted = (_manifest_in(one, folder, format) for one in (folder, self._work))
         earlier = noted or finished or Manifest(format, {}, 0, (), ())
-        _refuse_strangers(folder, finished or earlier)
+        if stranger := next(unlisted_files(folder, finished or earlier), None):
+            raise ArtifactError(f"{folder} {_REFUSAL} holds {stranger!r}")
         self._is_finished = finished is not None
         self._in_view = {one.path for one in (finished or earlier).files}
         self._known_files = {folded(one.path): one for one in earlier.files}
@@ -149,12 +148,6 @@ def _manifest_in(place: Path, folder: Path, format: str) -> Manifest | None:
     if manifest and manifest.format != format:
         raise ArtifactError(f"{folder} {_REFUSAL} is a {manifest.format}")
     return manifest
-
-
-def _refuse_strangers(folder: Path, earlier: Manifest) -> None:
-    for path in unlisted_files(folder, earlier):
-        if (top := path.partition("/")[0]) != UNFINISHED and not is_staging(top):
-            raise ArtifactError(f"{folder} {_REFUSAL} holds {path!r}")
 
 
 def _move(source: Path, target: Path) -> None:

@@ -6,11 +6,16 @@ from collections.abc import Iterable
 from itertools import count
 from pathlib import PureWindowsPath
 
+from tracemark.formats.folder_switch import SWITCH
+from tracemark.formats.staging import is_staging
+
+UNFINISHED = ".unfinished"
+
 _LONGEST_PATH = 1024
 _LONGEST_STEM = 100
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 _LITTER_FILES = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitattributes", ".git")
-_LITTER_FOLDERS = ("/__MACOSX", "/.git", "/.cache/huggingface")
+_LITTER_FOLDERS = ("/__MACOSX", "/.git", "/.cache/huggingface", f"/{UNFINISHED}", f"/{SWITCH}")
 
 
 def path_fault(path: str) -> str | None:
@@ -51,8 +56,8 @@ def portable_stems(names: Iterable[str]) -> dict[str, str]:
 
 
 def is_litter(path: str, is_folder: bool) -> bool:
-    """Whether it is what file managers, archivers, git or the Hugging Face client leave in a folder."""
-    if is_folder:
-        return f"/{path}".endswith(_LITTER_FOLDERS)
+    """Whether it is what file managers, archivers, git, the Hugging Face client or an unfinished save leave."""
     name = path.rpartition("/")[2]
+    if is_folder:
+        return f"/{path}".endswith(_LITTER_FOLDERS) or is_staging(name)
     return name in _LITTER_FILES or name.startswith("._")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
@@ -140,6 +141,8 @@ def _file_faults(manifest: Manifest) -> Iterator[str]:
     for one in manifest.files:
         if fault := path_fault(one.path):
             yield f"lists the path {one.path[:200]!r}, which {fault}"
+        if one.path.encode(sys.getfilesystemencoding(), "ignore").decode(sys.getfilesystemencoding()) != one.path:
+            yield f"lists the path {one.path[:200]!r}, which this locale cannot spell; set PYTHONUTF8=1"
         if twin := seen.get(folded(one.path)):
             yield f"lists a duplicate path, {one.path!r}" + (f", which can be {twin!r}" if twin != one.path else "")
         if one.bytes < 0 or not SHA256.fullmatch(one.sha256):

@@ -122,7 +122,8 @@ def _beside(model: str, location: str) -> Path:
     relative = PurePosixPath(location.replace("\\", "/"))
     if relative.is_absolute() or ".." in relative.parts or ":" in location or "\0" in location:
         raise ArtifactError(f"{model} keeps weights in {location!r}, which is outside its folder")
-    return Path(model).parent / relative
+    # As for ONNX Runtime, the name is those very bytes, whatever the locale.
+    return Path(model).parent / os.fsdecode(str(relative).encode())
 
 
 class _WeightReader:

@@ -14,6 +14,7 @@ from torch.export import Dim
 
 import tracemark
 from tests.support.engines import settings
+from tests.support.interruptions import files_limited_to, snapshot
 from tracemark import ArtifactError, UsageError
 from tracemark.backends.tensorrt.pipeline import building
 from tracemark.backends.tensorrt.pipeline.sources import read_source
@@ -168,6 +169,16 @@ def test_a_failed_rerun_leaves_no_manifest_and_no_stale_engine_but_loses_no_work
         assert names_in(out) == [".unfinished"]
     assert pickle.loads(pickle.dumps(caught.value)).components == caught.value.components
     assert build(source, out) == {"a": "unchanged"}
+
+
+def test_a_full_disk_during_a_rerun_leaves_the_finished_folder(source, out):
+    write(source / "a.onnx", "fp32")
+    build(source, out)
+    before = snapshot(out)
+    write(source / "a.onnx", "other")
+    with pytest.raises(ArtifactError, match="File too large"), files_limited_to(len(before["a.engine"]) // 2):
+        build(source, out)
+    assert snapshot(out) == before
 
 
 def test_an_interrupted_run_is_unmarked_and_keeps_its_engines(source, out, monkeypatch):

@@ -1,6 +1,7 @@
 """Runs `library.py` on one model, and collects what it says."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -55,5 +56,7 @@ def _take(result: Attempt, advance: Callable[[float], None], kind: str, value: o
             advance(share)
         case "node", [str(name), str(message)]:
             result.nodes.append((name, message))
+        case "errno", int(code):
+            raise OSError(code, os.strerror(code))
         case _:
             (result.warnings if kind == "warning" else result.errors).append(str(value))

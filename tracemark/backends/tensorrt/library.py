@@ -61,8 +61,12 @@ def build(trt: Any, request: Request, report: Report) -> None:
     if request.shapes or request.values:
         config.add_optimization_profile(_profile(builder, network, request))
     if (plan := builder.build_serialized_network(network, config)) is not None:
-        Path(request.plan).write_bytes(plan)
-        report("stage", "done")
+        try:
+            Path(request.plan).write_bytes(plan)
+        except OSError as error:
+            report("errno", error.errno)
+        else:
+            report("stage", "done")
 
 
 def _configure(trt: Any, config: Any, request: Request) -> None:

@@ -14,7 +14,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.dynamic_shapes import _IntWrapper
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from tracemark.converter.arrays import to_array, to_tensor
+from tracemark.converter.arrays import is_number_list, to_array, to_tensor
 from tracemark.converter.binding import bind_weights
 from tracemark.converter.capture import export
 from tracemark.converter.converter import Converter
@@ -98,10 +98,13 @@ def _as_call(module: torch.nn.Module, signature: Signature, arguments: Arguments
     if set(kwargs) <= set(names) and not set(kwargs) <= inspect.signature(module.forward).parameters.keys():
         args, kwargs = [*args, *(kwargs[name] for name in names if name in kwargs)], {}
     try:
-        inspect.signature(module.forward).bind(*args, **kwargs)
+        call = inspect.signature(module.forward).bind(*args, **kwargs)
     except TypeError as error:
         raise InputError(f"the inputs do not fit {type(module).__name__}.forward: {error}") from error
-    return prepared(module, tuple(args), dict(kwargs))
+    for spec in (spec for spec in signature.inputs if is_number_list(call.arguments.get(spec.name))):
+        call.arguments[spec.name] = torch.tensor(call.arguments[spec.name], dtype=getattr(torch, spec.dtype))
+    kwargs = {name: call.arguments.get(name, one) for name, one in kwargs.items()}
+    return prepared(module, call.args[: len(args)], kwargs)
 
 
 def _exported_alike(module: torch.nn.Module, signature: Signature, args: Any, kwargs: Any) -> ExportedProgram:

@@ -1,5 +1,6 @@
 """Tries every component of a pipeline, and finishes the folder only if each has an engine."""
 
+import errno
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -106,6 +107,9 @@ class _Pipeline:
                 listed = write_engine(writer, stem, source.part.signature, engine, symbols=bool(source.table.records))
                 writer.publish(listed)
         except TracemarkError as error:
+            # A full disk is no fault of the component, and must leave the earlier folder as it is.
+            if getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
             return replace(result, status="failed", error=str(error))
         # The signature has more than goes into the plan, such as the export's ranges.
         self._listed.append(replace(listed, signature=source.part.signature))
