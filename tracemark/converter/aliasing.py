@@ -6,7 +6,7 @@ those ops. A write stays in the view until something else in that memory is read
 long chain of views costs only the distance between one access and the next.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -19,12 +19,10 @@ from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
 
 from tracemark.converter.schemas import changes_view_in_place, is_composite
+from tracemark.converter.view_steps import repeats_elements, replay, view_steps, write_through
 from tracemark.formats.locations import Origin
-from tracemark.ir import Builder, Op, Value, dims
-from tracemark.ir.ops.indexing import scatter_slices
+from tracemark.ir import Builder, Op, Value
 from tracemark.ir.refusals import Unsupported
-
-_VIEW_KINDS = frozenset({"reshape", "transpose", "slice", "expand", "gather"})
 
 
 @dataclass(slots=True)
@@ -68,7 +66,7 @@ class Reference:
         # Only the whole chain can tell which copy of a repeated element was written.
         while (view := target._shared_view()) and view.may_repeat:
             target, steps = view.base, [*_known_steps(view), *steps]
-        target._value, target._writer = _write_through(b, target.read(b), steps, value), b.origins
+        target._value, target._writer = write_through(b, target.read(b), steps, value), b.origins
         target.was_written = True
         target._outdate_views()
         while (view := target._shared_view()) and view.base._ahead is not target:
@@ -81,7 +79,7 @@ class Reference:
         self, value: Value, result: Value, steps: Sequence[Op] | None, probe: Callable[[], bool] | None
     ) -> "Reference":
         """`result` was made from `value`, which was read from this. The probe tells whether they share memory."""
-        may_repeat = bool(self._view and self._view.may_repeat) or any(map(_may_repeat, steps or ()))
+        may_repeat = bool(self._view and self._view.may_repeat) or any(map(repeats_elements, steps or ()))
         return Reference(result, _View(self, value, steps, probe, may_repeat))
 
     def _shared_view(self) -> _View | None:
@@ -95,7 +93,7 @@ class Reference:
         if view.base._value is not view.base_value and self._shared_view():
             value = view.base._value
             for step in _known_steps(view):
-                value = _replay(Builder(b.graph, step.origins), step, value)
+                value = replay(Builder(b.graph, step.origins), step, value)
             self._value, view.base_value = value, view.base._value
         self._is_current = True
         view.base._current_views.append(self)
@@ -109,7 +107,7 @@ class Reference:
             assert view is not None
             base = view.base
             base._ahead, base._writer = None, written._writer
-            value = _write_through(Builder(b.graph, base._writer), base._value, _known_steps(view), written._value)
+            value = write_through(Builder(b.graph, base._writer), base._value, _known_steps(view), written._value)
             base._value = view.base_value = value
 
     def _outdate_views(self, spared: "Reference | None" = None) -> None:
@@ -120,52 +118,10 @@ class Reference:
                 reference._is_current, reference._current_views = False, []
 
 
-def _may_repeat(step: Op) -> bool:
-    return step.kind == "expand" or (step.kind == "gather" and step.operands[1].rank > 0)
-
-
 def _known_steps(view: _View) -> Sequence[Op]:
     if view.steps is None:
         raise Unsupported("it depends on an in-place write through a view that reinterprets memory; clone the view")
     return view.steps
-
-
-def _replay(b: Builder, step: Op, base: Value) -> Value:
-    return b.build(step.kind, base, *step.operands[1:], **step.attributes).result
-
-
-def _write_through(b: Builder, base: Value, steps: Sequence[Op], value: Value) -> Value:
-    """The base after `value` is written to the view that the steps make of it."""
-    if not steps:
-        return value
-    step = steps[0]
-    if _may_repeat(step) and (step.kind == "expand" or len(steps) > 1):
-        # An element may show twice, and a copy that later steps leave out must not overwrite it. The whole chain,
-        # applied to the elements' own positions, says where each value goes.
-        positions = b.reshape(b.iota(dims.product(base.shape)), base.shape)
-        for one in steps:
-            positions = _replay(b, one, positions)
-        return b.reshape(scatter_slices(b, b.flatten(base), 0, positions, value), base.shape)
-    value = _write_through(b, _replay(b, step, base), steps[1:], value)
-    if step.kind == "reshape":
-        return b.reshape(value, base.shape)
-    if step.kind == "transpose":
-        return b.transpose(value, [step["perm"].index(axis) for axis in range(base.rank)])
-    axis = step["axis"]
-    if step.kind == "gather":
-        return scatter_slices(b, base, axis, step.operands[1], value)
-    if step["step"] > 1:
-        positions = b.range(start=step["start"], step=step["step"], length=value.shape[axis])
-        return scatter_slices(b, base, axis, positions, value)
-    parts = [b.slice(base, axis, 0, step["start"]), value, b.slice(base, axis, step["stop"], base.shape[axis])]
-    return b.concat(parts, axis)
-
-
-def overwrite_view(b: Builder, base: Value, view: Value, source: Value) -> Value:
-    """The base after `source` is assigned to a view that was just built from it."""
-    start, steps = _view_steps(view, {base})
-    assert start is base
-    return _write_through(b, base, steps, b.expand(b.cast(source, base.dtype), view.shape))
 
 
 def reference_to(
@@ -179,7 +135,7 @@ def reference_to(
     if not is_declared and not is_composite(op):
         return Reference(result)
     sources = {value: (argument, base) for argument, base, value in reversed(arguments)}
-    value, found = _view_steps(result, sources)
+    value, found = view_steps(result, sources)
     steps = found if value in sources else None
     if steps is None:
         if not is_declared or len(arguments) > 1:
@@ -189,15 +145,6 @@ def reference_to(
     # Dropout hands back its input in eager, although tracing shows a copy.
     is_certain = (result is value and "dropout" in op.name()) or not is_composite(op) or changes_view_in_place(op)
     return base.view(value, result, steps, None if is_certain else partial(_shares_memory, node, index, argument))
-
-
-def _view_steps(view: Value, bases: Container[Value]) -> tuple[Value, list[Op]]:
-    """The first of the bases, or else of the values that are no view, behind this one, and the ops in between."""
-    steps: list[Op] = []
-    while view not in bases and view.op and view.op.kind in _VIEW_KINDS:
-        steps.append(view.op)
-        view = view.op.operands[0]
-    return view, steps[::-1]
 
 
 def _shares_memory(node: Node, index: int, argument: Node) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.aliasing import overwrite_view
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers, prims
+from tracemark.converter.view_steps import overwrite_view
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.refusals import Unsupported
 
