@@ -5,15 +5,19 @@ Each time is the least of a few, with the things compared taking turns.
 
 import gc
 import time
+from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import onnx
+import torch
 
 import tracemark
 from benchmarks.harness import convert, workloads
 from tracemark.backends import emission
 from tracemark.backends.onnx.model import emit_part
 from tracemark.backends.onnx.targets import named_target
+from tracemark.converter import capture
 from tracemark.converter.garbage import collecting_young_only
 from tracemark.formats.debug_table import encode_debug_table
 
@@ -29,14 +33,34 @@ def timed(work):
     return time.perf_counter() - start, result
 
 
+@contextmanager
+def clocking(owner, name):
+    """Gives a list that gets the seconds of each call of a function."""
+    function, spent = getattr(owner, name), []
+
+    def clocked(*args, **kwargs):
+        start = time.perf_counter()
+        result = function(*args, **kwargs)
+        spent.append(time.perf_counter() - start)
+        return result
+
+    with mock.patch.object(owner, name, clocked):
+        yield spent
+
+
 def export_times(workload):
-    """Those of torch.export.export and tracemark.export, and the program that the second gave."""
-    plain, ours = [], []
+    """Those of torch.export.export and tracemark.export, what our own code added to the second, and its program.
+
+    Two exports differ by more than that code takes unless the machine is very quiet, so it is also timed directly.
+    """
+    plain, ours, added = [], [], []
     while sum(plain) + sum(ours) < EXPORTING_SECONDS:
         plain.append(timed(workload.export)[0])
-        elapsed, program = timed(partial(workload.export, tracemark.export))
+        with clocking(torch.export, "export") as tracing, clocking(capture._Recorder, "record") as recording:
+            elapsed, program = timed(partial(workload.export, tracemark.export))
         ours.append(elapsed)
-    return min(plain), min(ours), program
+        added.append(elapsed / (sum(tracing) - sum(recording)) - 1)
+    return min(plain), min(ours), min(added), program
 
 
 def write_weights(program, path):
@@ -87,21 +111,19 @@ def runs_the_same_nodes(converted, folder):
 
 
 def main():
-    overheads = [
-        "| Model | torch.export, s | tracemark.export adds | Records add to conversion | Records change the nodes |",
-        "|---" * 5 + "|",
-    ]
+    exporting = "torch.export, s | tracemark.export adds | Timed directly"
+    overheads = [f"| Model | {exporting} | Records add to conversion | Records change the nodes |", "|---" * 6 + "|"]
     print("| Model | Writing the weights, s | To ONNX, s | Multiple | To an asset, s | Multiple |\n" + "|---" * 6 + "|")
+    tracemark.export(torch.nn.Linear(2, 2), (torch.ones(2, 2),))  # pays for the imports
     for name, workload, folder in workloads(__doc__):
-        plain, ours, program = export_times(workload)
+        plain, ours, added, program = export_times(workload)
         weights, *saves = saving_times(program, folder)
         cells = " | ".join(f"{elapsed:.2f} | {elapsed / weights:.1f}x" for elapsed in saves)
         print(f"| {name} | {weights:.3f} | {cells} |", flush=True)
         converted = convert(program)
         records, changed = record_time(converted), "no" if runs_the_same_nodes(converted, folder) else "yes"
-        overheads.append(
-            f"| {name} | {plain:.2f} | {ours / plain - 1:+.1%} | {records / (saves[0] - records):+.1%} | {changed} |"
-        )
+        exporting = f"{plain:.2f} | {ours / plain - 1:+.1%} | {added:+.1%}"
+        overheads.append(f"| {name} | {exporting} | {records / (saves[0] - records):+.1%} | {changed} |")
     print("", *overheads, sep="\n")
 
 

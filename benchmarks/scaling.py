@@ -1,7 +1,7 @@
 """Processor time and peak memory of a conversion for each FX node, as programs of several shapes grow.
 
 A conversion goes from an ExportedProgram to a file, in a forked process, so that none inherits another's free memory.
-Linux only.
+Each shape takes about half a minute, so only some run unless others are named. Linux only.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from benchmarks.harness import convert, resident_bytes, start_memory_peak
 from benchmarks.large_programs import STEPS, exported_step, grow
 
 SIZES = (2_000, 20_000, 100_000)
+USUAL_SHAPES = ("transformer", "writes-through-views", "fan-out", "equal-subexpressions")
 SAVES = ("save_onnx", "save_asset")
 
 
@@ -26,7 +27,7 @@ def in_child(function, *args):
 
 
 def costs(name, size):
-    """Seconds and bytes a node: for the conversion with each of the saves."""
+    """For each node: the seconds of the conversion with each of the saves, then the bytes that the peak added."""
     program = exported_step(STEPS[name]())
     with tempfile.TemporaryDirectory() as folder:
         for save in SAVES:  # pays for imports and caches
@@ -51,7 +52,7 @@ def series(values, scale, digits):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"any of: {', '.join(STEPS)}")
-    names = parser.parse_args().shapes or list(STEPS)
+    names = parser.parse_args().shapes or USUAL_SHAPES
     if unknown := set(names) - set(STEPS):
         parser.error(f"unknown shape {min(unknown)}")
     torch.set_num_threads(1)
