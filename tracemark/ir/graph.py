@@ -58,6 +58,8 @@ class User:
     """Something that reads values: an op, or the end of a graph."""
 
     __slots__ = ("_operands", "_replacements")
+    _operands: tuple[Value, ...]
+    _replacements: list[tuple[Value, Value]] | None
 
     def __init__(self, operands: Iterable[Value] = ()) -> None:
         self._attach(operands)
@@ -85,8 +87,7 @@ class User:
         self._replacements.append((old, new))
 
     def _attach(self, operands: Iterable[Value]) -> None:
-        self._operands: tuple[Value, ...] = tuple(operands)
-        self._replacements: list[tuple[Value, Value]] | None = None
+        self._operands, self._replacements = tuple(operands), None
         for operand in self._operands:
             operand.users[self] = None
 
