@@ -111,7 +111,7 @@ def test_an_unsafe_path_is_refused(release, path, message):
         (lambda one: one["parts"][0].update(files={}), "gives the part 'encode' no ONNX file"),
         (lambda one: one["parts"][0].update(files={"onnx": "tally.onnx"}), "is not the part 'encode'"),
         (lambda one: one["states"][0]["tensor"].update(shape=[33]), "but the state is"),
-        (lambda one: one["states"][0]["tensor"].update(shape=[0]), "but the state is"),
+        (lambda one: one["states"][0]["tensor"].update(shape=[0]), "does not fit the state"),
         (lambda one: one["states"][0]["tensor"].update(shape=[-4, -8]), "no state can be"),
         (lambda one: one["states"][0]["tensor"].update(shape=["batch"]), "no state can be"),
         (lambda one: one["states"][0]["tensor"].update(dtype="real"), "no state can be"),
