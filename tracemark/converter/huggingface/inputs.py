@@ -116,7 +116,8 @@ def _padded_text(config: Config, batch: int, length: int) -> Tensors:
     ids, positions = tokens(config, batch, length), torch.arange(length)
     ends = length - 2 * torch.arange(batch)[:, None]
     for name, where in (("eos_token_id", positions == ends - 1), ("pad_token_id", positions >= ends)):
-        if _is_token(config, token := getattr(config, name, None)):
+        token: object = getattr(config, name, None)
+        if _is_token(config, token):
             ids[where] = token
     return {
         "input_ids": ids,
