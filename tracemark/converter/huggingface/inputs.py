@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias
 
 import torch
 
@@ -103,21 +103,21 @@ def _audio_shape(model: Model) -> tuple[int | str, ...]:
 def tokens(config: Config, batch: int, length: int) -> torch.Tensor:
     """None of them pads or ends a text, which some heads look for."""
     weights = torch.ones(config.vocab_size)
-    special = [getattr(config, name, None) for name in ("pad_token_id", "eos_token_id")]
-    weights[[one for one in special if _is_token(config, one)]] = 0
+    special = [_special_token(config, name) for name in ("pad_token_id", "eos_token_id")]
+    weights[[one for one in special if one is not None]] = 0
     return torch.multinomial(weights, batch * length, replacement=True).view(batch, length)
 
 
-def _is_token(config: Config, token: object) -> TypeGuard[int]:
-    return isinstance(token, int) and 0 <= token < config.vocab_size
+def _special_token(config: Config, name: str) -> int | None:
+    token = getattr(config, name, None)
+    return token if isinstance(token, int) and 0 <= token < config.vocab_size else None
 
 
 def _padded_text(config: Config, batch: int, length: int) -> Tensors:
     ids, positions = tokens(config, batch, length), torch.arange(length)
     ends = length - 2 * torch.arange(batch)[:, None]
     for name, where in (("eos_token_id", positions == ends - 1), ("pad_token_id", positions >= ends)):
-        token: object = getattr(config, name, None)
-        if _is_token(config, token):
+        if (token := _special_token(config, name)) is not None:
             ids[where] = token
     return {
         "input_ids": ids,
