@@ -7,6 +7,7 @@ from torch.export import Dim
 import tracemark
 from tests.support.parity import onnx_session
 from tracemark import Converter, InputError, TracemarkWarning, UsageError
+from tracemark.backends.tensorrt.profiles import resolve_sizes
 from tracemark.debugging import compare
 from tracemark.precision import Policy
 from tracemark.runtime import Model
@@ -86,6 +87,8 @@ def test_onnx_keeps_the_pairs_in_place_and_a_bundle_keeps_the_state(tmp_path):
     program = logging().convert()
     program.save_onnx(tmp_path / "m.onnx")
     assert [one.name for one in onnx_session(tmp_path / "m.onnx").get_inputs()] == ["past", "x", "hidden"]
+    outputs = Model.open(tmp_path / "m.onnx").run([[1]], [[2]], np.zeros(1, np.float32))
+    assert {name: one.tolist() for name, one in outputs.items()} == {"output_0": [[1, 2]], "output_1": [3]}
     program.save_bundle(tmp_path / "bundle")
     model = Model.open(tmp_path / "bundle")
     assert [model.run([[2]])["output_1"].item() for _ in range(2)] == [2, 6]
@@ -117,3 +120,9 @@ def test_an_input_is_never_a_state_by_accident():
     converter = logging().add_pytorch_module(Length(), (torch.ones(2, 2),), entrypoint_name="length")
     with pytest.raises(UsageError, match="'past' of 'length' has the name of a state"):
         converter.convert()
+
+
+def test_a_guessed_engine_profile_lets_the_cache_start_empty():
+    with pytest.warns(TracemarkWarning, match="guessed"):
+        spans = resolve_sizes(logging().convert()._module.entry_points["main"].signature(), None, guess=True)
+    assert (spans["past"][0], spans["new"][0]) == (0, 1)

@@ -96,7 +96,8 @@ class Program:
         name = names[0] if entrypoint_name is None and len(names) == 1 else entrypoint_name
         if name is None or name not in names:
             held = "part of a partitioned program" if self._module.routes else "entry point"
-            raise UsageError(f"an ONNX file holds one {held}; set entrypoint_name to one of: {', '.join(names)}")
+            choice = f"set entrypoint_name (--entrypoint) to one of: {', '.join(names)}"
+            raise UsageError(f"an ONNX file holds one {held}; {choice}")
         alone = replace(self._module, entry_points={name: self._module.entry_points[name]}, routes={})
         opset = default_opset(alone) if opset is None else opset
         write_onnx(self._emitted(alone, onnx_target(target, opset), opset, debug), name, path, external_data)

@@ -4,7 +4,7 @@ import base64
 import json
 import os
 import zlib
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path, PurePosixPath
@@ -66,7 +66,16 @@ def open_onnx(path: PathLike) -> Artifact:
     except ValueError as error:
         raise ArtifactError(f"{name} is damaged: its Tracemark metadata cannot be read: {error}") from error
     part = StoredPart(signature, partial(_fitting_graph, name, signature))
-    return Artifact(name, "onnx", (Route.whole(signature),), {signature.name: part}, (), table)
+    return Artifact(name, "onnx", (Route.whole(_without_states(signature)),), {signature.name: part}, (), table)
+
+
+def _without_states(signature: Signature) -> Signature:
+    """The file keeps no state, so an update that cannot be written over its input is returned like any output."""
+    shapes = {spec.name: spec.shape for spec in signature.inputs}
+    outputs = (
+        one if shapes.get(one.updates or "") == one.shape else replace(one, updates=None) for one in signature.outputs
+    )
+    return replace(signature, outputs=tuple(outputs))
 
 
 def _model_metadata(name: str, file: memoryview) -> dict[str, memoryview]:

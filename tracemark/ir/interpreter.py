@@ -121,6 +121,8 @@ def _define(
             if (linear := dims.solve(dim)) and linear[0] not in sizes:
                 symbol, scale, offset = linear
                 sizes[symbol] = (size - offset) // scale
+    # A size such as `past + length` can come before the tensors that give its symbols.
+    for value, tensor in zip(values, results, strict=True):
         if map_dims(value.type, partial(dims.substitute, values=sizes)) != TensorType.of(tensor):
             raise IRError(f"a tensor of type {value.type} turned out to be {TensorType.of(tensor)}")
         tensors[value] = tensor

@@ -62,7 +62,7 @@ def resolve_sizes(signature: Signature, profiles: Profiles | None, guess: bool) 
     unbounded = [size for size in free if size.upper is None or size.upper > LARGEST_SIZE]
     if unbounded and not guess:
         raise UsageError(_lacking(signature, unbounded))
-    points = points_of(hinted | {size.name: _default(size) for size in free})
+    points = points_of(hinted | {size.name: _default(size, size.name in _growing(signature)) for size in free})
     for end in (points[0], points[2]):
         _retreat(signature.conditions, end, points[1], [size.name for size in free])
     for label, point in zip(Span._fields, points, strict=True):
@@ -79,9 +79,16 @@ def resolve_sizes(signature: Signature, profiles: Profiles | None, guess: bool) 
     return sizes
 
 
-def _default(size: SizeRange) -> Span:
-    """An empty tensor has to be asked for, since few models mean to take one."""
-    least = max(size.lower or 0, 1)
+def _growing(signature: Signature) -> set[int | str]:
+    """The sizes of states that an update changes, such as a cache's length."""
+    shapes = {spec.name: spec.shape for spec in signature.inputs}
+    pairs = (zip(shapes.get(spec.updates or "", ()), spec.shape, strict=False) for spec in signature.outputs)
+    return {old for pair in pairs for old, new in pair if old != new}
+
+
+def _default(size: SizeRange, starts_empty: bool = False) -> Span:
+    """Any other empty tensor has to be asked for, since few models mean to take one."""
+    least = max(size.lower or 0, 0 if starts_empty else 1)
     usual = max(least, _GUESSED_EXAMPLE) if size.example is None else size.example
     is_bounded = size.upper is not None and size.upper <= LARGEST_SIZE
     greatest = size.upper if is_bounded and size.upper is not None else max(usual, least) * _GUESSED_GROWTH

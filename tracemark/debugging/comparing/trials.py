@@ -96,7 +96,7 @@ class _OnnxFile:
     """It holds one entry point and no state, so the caller gives each call what the one before returned."""
 
     def __init__(self, artifact: Artifact, options: EngineOptions) -> None:
-        self._signature = artifact.route(None).signature
+        (self._signature,) = (part.signature for part in artifact.parts.values())
         self._executor = Executor(artifact, self._signature.name, options)
 
     def start(self) -> _Runner:
