@@ -34,9 +34,12 @@ def factor(b: LoweringBuilder, a: Value, *, upper: bool, check_errors: bool) -> 
     return transposed(b, lower, upper), info
 
 
-@lowers(aten.cholesky)
 def checked_factor(b: LoweringBuilder, a: Value, upper: bool) -> Value:
     return factor(b, a, upper=upper, check_errors=True)[0]
+
+
+if hasattr(aten, "cholesky"):  # torch 2.14 has only linalg_cholesky.
+    lowers(aten.cholesky)(checked_factor)
 
 
 @lowers(aten.cholesky_solve)
