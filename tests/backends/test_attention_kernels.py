@@ -67,6 +67,14 @@ def test_long_attention_without_a_mask_never_stores_its_scores(length, kernel, t
     assert kernel in kinds(tmp_path / "m.tmk")
 
 
+@pytest.mark.parametrize(("keys", "factor", "scale"), [(0, 1.0, 0.5), (5, 1e-30, 1e-20), (5, 1.0, 1e-50)])
+def test_what_the_kernel_always_refuses_is_left_to_plain_ops(keys, factor, scale):
+    def attend(q, kv):
+        return F.scaled_dot_product_attention(heads(q * factor, 2), heads(kv, 2), heads(kv + 1, 2), scale=scale)
+
+    assert_matches(attend, (torch.randn(2, 3, 8), torch.randn(2, keys, 8)), opset=23)
+
+
 class Scaled(nn.Module):
     def __init__(self):
         super().__init__()
@@ -82,3 +90,9 @@ def test_a_layer_scale_goes_into_the_weights(tmp_path):
     assert_program_matches(program, module, [(torch.randn(5, 3, 40),)])
     program.save_asset(tmp_path / "m.tmk")
     assert kinds(tmp_path / "m.tmk") == ["FusedMatMul", "Add"]
+
+
+def test_an_infinite_layer_scale_stays_out_of_the_weights():
+    module = Scaled()
+    module.scale.data[0] = math.inf
+    assert_matches(module, (torch.randn(2, 3, 40),))

@@ -54,3 +54,16 @@ def test_rotations_are_recognised_and_lookalikes_left(name):
     trials = [(torch.randn(batch, 3, length, 8), torch.randn(length, 4)) for batch, length in ((2, 5), (1, 1), (3, 7))]
     program = assert_matches((RECOGNISED | LOOKALIKES)[name], *trials, dynamic=[(0, 2), (0,)])
     assert op_kinds(program).count("rotary_embedding") == (name in RECOGNISED)
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        lambda x, y, cos, sin: torch.cat([x * cos - y * sin, y * cos + x * sin]),
+        lambda x, y, cos, sin: x * cos + torch.stack([(-y).reshape(1), x[:1]], -1).flatten() * sin,
+    ],
+    ids=["halves", "neighbours"],
+)
+def test_a_pair_with_a_scalar_member_is_left(turn):
+    program = assert_matches(turn, (torch.randn(2), torch.randn(()), torch.randn(2), torch.randn(2)))
+    assert "rotary_embedding" not in op_kinds(program)

@@ -104,18 +104,23 @@ def test_the_debugger_runs_the_same_graph_on_plain_tensors(llama):
 
 
 class Cached(nn.Module):
-    def __init__(self, make_mask):
+    def __init__(self, make_mask, attend=F.scaled_dot_product_attention):
         super().__init__()
-        self.make_mask = make_mask
+        self.make_mask, self.attend = make_mask, attend
 
     def forward(self, x, keys, values):
         rows, columns = torch.arange(x.shape[2])[:, None] + keys.shape[2], torch.arange(keys.shape[2] + x.shape[2])
         keys, values = torch.cat([keys, x * 2], 2), torch.cat([values, x + 1], 2)
-        return F.scaled_dot_product_attention(x, keys, values, self.make_mask(rows, columns)), keys, values
+        return self.attend(x, keys, values, self.make_mask(rows, columns)), keys, values
 
 
 def visible(rows, columns):
     return torch.ones(rows.shape[0], columns.shape[0], dtype=torch.bool)
+
+
+def first_row_for_all_columns(rows, columns):
+    past = columns.shape[0] - rows.shape[0]
+    return (torch.arange(past, past + 1) <= rows) & (columns != 2)
 
 
 LEAST = torch.finfo(torch.float32).min
@@ -134,20 +139,38 @@ NOT_CAUSAL = {
     "backwards": lambda rows, columns: columns >= rows,
     "either": lambda rows, columns: (columns <= rows) | (columns % 2 == 0),
     "a row of nothing but the fill": lambda rows, columns: torch.where(columns < rows, 0.0, LEAST),
+    "a broadcast position": first_row_for_all_columns,
     "small fill": lambda rows, columns: torch.where(columns <= rows, 0.0, -2.0),
 }
 
 
 @pytest.mark.parametrize(("name", "batch"), [*((name, 2) for name in CAUSAL | NOT_CAUSAL), ("one ahead", 1)])
 def test_only_what_the_kernel_computes_exactly_goes_in_place(name, batch, tmp_path):
-    module, past = Cached((CAUSAL | NOT_CAUSAL)[name]), {2: Dim("past")}
+    assert_cached_matches(Cached((CAUSAL | NOT_CAUSAL)[name]), batch, name in CAUSAL or batch == 1, tmp_path)
+
+
+def by_hand(q, keys, values, mask):
+    return (q @ keys.mT + mask).softmax(-1) @ values
+
+
+@pytest.mark.parametrize("attend", [F.scaled_dot_product_attention, by_hand])
+@pytest.mark.parametrize("fill", [LEAST, -math.inf])
+def test_a_query_that_sees_only_padding_gets_eagers_result(attend, fill, tmp_path):
+    def left_padded(rows, columns):
+        return torch.where(columns <= rows, 0.0, -math.inf) + torch.where(columns < 5, fill, 0.0)
+
+    assert_cached_matches(Cached(left_padded, attend), 2, True, tmp_path)
+
+
+def assert_cached_matches(module, batch, in_place, tmp_path):
+    past = {2: Dim("past")}
     example = tuple(torch.randn(batch, 2, length, 8) for length in (3, 5, 5))
     pairs = {"keys": "output_1", "values": "output_2"}
     converter = Converter().add_pytorch_module(
         module, example, dynamic_shapes=({2: Dim.DYNAMIC}, past, past), state_pairs=pairs
     )
     converter.convert().save_asset(tmp_path / "m.tmk")
-    assert kernels(tmp_path / "m.tmk")["GroupQueryAttention"] == (name in CAUSAL or batch == 1)
+    assert kernels(tmp_path / "m.tmk")["GroupQueryAttention"] == in_place
     model, caches = Model.open(tmp_path / "m.tmk"), [torch.zeros(batch, 2, 0, 8)] * 2
     for length in (4, 1, 3):
         x = torch.randn(batch, 2, length, 8)

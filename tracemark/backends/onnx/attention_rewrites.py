@@ -1,4 +1,4 @@
-"""Chooses a kernel for each attention, and gives it a mask on which it agrees with eager."""
+"""Chooses a kernel for each attention."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from tracemark.ir.matching import producer
 from tracemark.ir.ops.attention import additive_mask
 from tracemark.ir.ops.attention_kernels import split_and_zeroed
 from tracemark.ir.ops.heads import join_heads, split_heads
+from tracemark.passes.fusion.kernel_operands import bias_and_row_factor, fits_kernels, head_count, kernel_bias
 
 ATTENTION_OPSET = 23
 
@@ -19,74 +20,55 @@ ONNXRUNTIME_RULES = Rules()
 
 _MOST_KEYS_WITHOUT_FLASH = 512
 """Up to here a head's scores stay in the processor's cache, and storing them is the quicker way."""
-_ONE_STEP_TOWARDS_ZERO = 1 - 2.0**-24
 
 
-def _has_plain_heads(op: Op) -> bool:
-    q, k, v = op.operands[:3]
-    sizes = q.shape[1], k.shape[1], q.shape[3], v.shape[3]
-    # The kernels take a scale of 0 to mean the default.
-    return q.dtype == torch.float32 and op["scale"] > 0 and all(isinstance(one, int) and one for one in sizes)
-
-
-def _heads(x: Value) -> int:
-    assert isinstance(x.shape[1], int)
-    return x.shape[1]
-
-
+@FLASH_RULES.on("attention")
 def use_flash_kernel(b: Builder, op: Op) -> Value | None:
     q, k, v, *mask = op.operands
-    if mask or op["causal"] or not _has_plain_heads(op) or (k.shape[1], v.shape[3]) != (q.shape[1], q.shape[3]):
+    if mask or op["causal"] or not fits_kernels(op) or (k.shape[1], v.shape[3]) != (q.shape[1], q.shape[3]):
         return None
     if not dims.at_most(1, k.shape[2]):
         return None
-    joined = b.flash_attention(*(join_heads(b, one) for one in (q, k, v)), heads=_heads(q), scale=op["scale"])
-    return split_heads(b, joined, _heads(q))
-
-
-FLASH_RULES.on("attention")(use_flash_kernel)
+    joined = b.flash_attention(*(join_heads(b, one) for one in (q, k, v)), heads=head_count(q), scale=op["scale"])
+    return split_heads(b, joined, head_count(q))
 
 
 @ONNXRUNTIME_RULES.on("attention")
 def use_fastest_kernel(b: Builder, op: Op) -> Value | None:
     q, k, v, *mask = op.operands
     # A cache lies head by head, and is read quickest by products that stack the queries which share a key head.
-    if not _has_plain_heads(op) or not (producer(v, "transpose") or v.shape[1] == 1 or v.shape[2] == 1):
+    if not fits_kernels(op) or not (producer(v, "transpose") or v.shape[1] == 1 or v.shape[2] == 1):
         return None
     if not dims.at_most(k.shape[2], _MOST_KEYS_WITHOUT_FLASH) and (flash := use_flash_kernel(b, op)):
         return flash
-    bias = _bias(b, mask[0], op) if mask else None
+    bias = _bias(b, op, mask[0]) if mask else None
     joined = [join_heads(b, one) for one in (q, k, v)]
     work = q.shape[0] * q.shape[2] * (1 if k.shape[2] == q.shape[2] else k.shape[2])
-    return split_heads(b, _unless_empty(b, work, lambda inner: _attend(inner, op, joined, bias)), _heads(q))
+    return split_heads(b, _unless_empty(b, work, lambda inner: _attend(inner, op, joined, bias)), head_count(q))
 
 
 @STANDARD_RULES.on("attention")
 def use_standard_operator(b: Builder, op: Op) -> Value | None:
-    """Rows that see no key are zeroed here, since runtimes gave NaN for them until the standard said otherwise."""
-    q, k, v, *mask = op.operands
-    if not _has_plain_heads(op):
+    """Runtimes differ on rows that see no key: they gave NaN for them until the standard said zeros."""
+    if not fits_kernels(op):
         return None
-    bias, sighted = additive_mask(b, mask[0], q.dtype, op["zero_blind_rows"]) if mask else (None, None)
-    bias = bias and _bias(b, bias, op)
-    return split_and_zeroed(b, _attend(b, op, [join_heads(b, one) for one in (q, k, v)], bias), _heads(q), sighted)
+    bias, factor = bias_and_row_factor(b, op)
+    joined = [join_heads(b, one) for one in op.operands[:3]]
+    return split_and_zeroed(b, _attend(b, op, joined, bias), head_count(op.operands[0]), factor)
 
 
 def _attend(b: Builder, op: Op, joined: list[Value], bias: Value | None) -> Value:
-    heads, key_heads = map(_heads, op.operands[:2])
+    heads, key_heads = map(head_count, op.operands[:2])
     form = {"heads": heads, "key_heads": key_heads, "scale": op["scale"], "causal": op["causal"]}
     return b.build("joined_attention", *joined, bias, **form).result
 
 
-def _bias(b: Builder, mask: Value, op: Op) -> Value:
-    """All of this depends on the mask alone, and so is computed once for the layers that share it."""
+def _bias(b: Builder, op: Op, mask: Value) -> Value:
+    """The kernel gives zeros for a row that sees no key, and passes on a NaN in its bias."""
     bias, _ = additive_mask(b, mask, torch.float32, zero_blind_rows=False)
-    if op.operands[3].dtype != torch.bool:
-        # ONNX Runtime takes the least float for -inf, where eager attends to all such keys alike.
-        bias = b.mul(bias, _ONE_STEP_TOWARDS_ZERO)
     if not op["zero_blind_rows"]:
         bias = b.where(b.equal(b.reduce_max(bias, axes=(3,)), -math.inf), b.tensor(math.nan, bias.dtype), bias)
-    return b.expand(bias, (*bias.shape[:2], op.operands[0].shape[2], op.operands[1].shape[2]))
+    return kernel_bias(b, op, bias)
 
 
 def _unless_empty(b: Builder, work: Dim, attend: Callable[[Builder], Value]) -> Value:

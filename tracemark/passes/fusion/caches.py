@@ -3,15 +3,13 @@
 from collections import Counter
 from functools import partial
 
-import torch
-
 from tracemark.formats.signature import Condition
 from tracemark.ir import Builder, Dim, EntryPoint, Module, Op, Rewriter, Value, dims
 from tracemark.ir.matching import producer
-from tracemark.ir.ops.attention import additive_mask
 from tracemark.ir.ops.attention_kernels import split_and_zeroed
 from tracemark.ir.ops.heads import join_heads
 from tracemark.passes.fusion.causality import is_causal
+from tracemark.passes.fusion.kernel_operands import bias_and_row_factor, fits_kernels, head_count
 
 _FEATURE_MULTIPLE = 8
 
@@ -31,7 +29,7 @@ def fuse_caches(module: Module, rewriter: Rewriter) -> None:
             assert keys.op is not None and values.op is not None
             tokens, causal = q.shape[0] * q.shape[2], _is_causal(op)
             # Only the causal form of the kernel takes several tokens for each of several caches.
-            if _fits_kernel(op) and (causal or q.shape[0] == 1) and dims.symbols(tokens) <= given_sizes:
+            if _fits_cache_kernel(op) and (causal or q.shape[0] == 1) and dims.symbols(tokens) <= given_sizes:
                 _require_some(entry, tokens, f"the cache at {op.origins[-1].source_location} is appended to in place")
                 rewriter.fuse([keys.op, values.op, op], op, partial(_attend_to_caches, op, causal))
 
@@ -52,13 +50,11 @@ def _only_appends(cache: Value, state: str | None) -> bool:
     return past.name == state and len(past.users) == 1 and new is not past and not isinstance(past.shape[2], int)
 
 
-def _fits_kernel(attention: Op) -> bool:
+def _fits_cache_kernel(attention: Op) -> bool:
     q, keys, values, *mask = attention.operands
-    if keys is values or {keys, values} & {q, *mask} or attention["causal"] or attention["scale"] <= 0:
+    if not fits_kernels(attention) or attention["causal"] or q.shape[3] % _FEATURE_MULTIPLE:
         return False
-    heads, key_heads, features = q.shape[1], keys.shape[1], q.shape[3]
-    are_static = isinstance(heads, int) and isinstance(key_heads, int) and isinstance(features, int)
-    if q.dtype != torch.float32 or not are_static or features % _FEATURE_MULTIPLE or not heads * features:
+    if keys is values or {keys, values} & {q, *mask}:
         return False
     added = [cache.op.operands[1].shape[2:] for cache in (keys, values) if cache.op]
     return added == [q.shape[2:]] * 2
@@ -70,17 +66,15 @@ def _is_causal(attention: Op) -> bool:
 
 
 def _attend_to_caches(attention: Op, causal: bool, b: Builder) -> list[Value]:
-    q, keys, values, *mask = attention.operands
+    q, keys, values = attention.operands[:3]
     assert keys.op is not None and values.op is not None
-    (past_keys, k), (past_values, v), (_, heads, queries, _) = keys.op.operands, values.op.operands, q.shape
-    assert isinstance(heads, int)
-    bias, sighted = additive_mask(b, mask[0], q.dtype, attention["zero_blind_rows"]) if mask else (None, None)
-    bias = bias and b.expand(bias, (*bias.shape[:2], queries, keys.shape[2]))
-    form = {"heads": heads, "key_heads": k.shape[1], "scale": attention["scale"], "causal": causal}
+    (past_keys, k), (past_values, v), heads = keys.op.operands, values.op.operands, head_count(q)
+    bias, factor = bias_and_row_factor(b, attention)
+    form = {"heads": heads, "key_heads": head_count(k), "scale": attention["scale"], "causal": causal}
     mixed, *caches = b.cached_attention(
         *(join_heads(b, one) for one in (q, k, v)), past_keys, past_values, bias, **form
     )
-    return [*caches, split_and_zeroed(b, mixed, heads, sighted)]
+    return [*caches, split_and_zeroed(b, mixed, heads, factor)]
 
 
 def _require_some(entry: EntryPoint, tokens: Dim, reason: str) -> None:

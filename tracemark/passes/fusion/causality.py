@@ -44,9 +44,9 @@ def _hides(mask: Value, past: Dim, depth: int, hidden_when: bool = False) -> boo
 
 def _swamps(mask: Value, past: Dim) -> bool:
     """A finite fill hides nothing from a query that sees only the fill, so every query must be known to see itself."""
-    choice = producer(_beneath_broadcasts(mask), "where")
-    for side in (1, 2) if choice else ():
-        assert choice is not None
+    if not (choice := producer(_beneath_broadcasts(mask), "where")):
+        return False
+    for side in (1, 2):
         fill = uniform(choice.operands[side])
         if isinstance(fill, float) and fill <= _SWAMPING_FILL and _reach(choice.operands[0], side == 1) == past:
             return _is_moderate(choice.operands[3 - side])
@@ -105,7 +105,8 @@ def _affine(value: Value, depth: int) -> _Affine | None:
     if op.kind == "size":
         return _Affine(0, 0, op["value"])
     if op.kind == "range":
-        return _Affine(0, op["step"], op["start"])
+        # A single position is broadcast, and so does not count along with the columns.
+        return _Affine(0, 0 if value.shape == (1,) else op["step"], op["start"])
     if op.kind in ("add", "sub"):
         left, right = (_affine(one, depth - 1) for one in op.operands)
         return left.plus(right, 1 if op.kind == "add" else -1) if left and right else None

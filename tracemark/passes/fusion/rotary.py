@@ -58,11 +58,12 @@ def _members(turned: Value) -> tuple[Value, Value, bool] | None:
 
 def _whole(first: Value, second: Value, interleaved: bool) -> _Span | None:
     """What the two are the halves of, or the even and odd features."""
+    if first.shape != second.shape:
+        return None
     one, other = _Span.of(first), _Span.of(second)
     pairs = first.shape[-1]
     follows = other.start == one.start + (1 if interleaved else pairs) and one.step == other.step == 1 + interleaved
-    fits = one.base is other.base and first.shape == second.shape and follows
-    return _Span(one.base, one.start, one.start + 2 * pairs) if fits else None
+    return _Span(one.base, one.start, one.start + 2 * pairs) if follows and one.base is other.base else None
 
 
 def _by_full_tables(total: Op) -> _Rotation | None:

@@ -1,11 +1,10 @@
 """Moves constant factors into the layer beside them."""
 
-import math
-
 import torch
 
 from tracemark.ir import Builder, Op, Rules, Value
 from tracemark.ir.matching import either_order, private_producer, split_number
+from tracemark.passes.fusion.kernel_operands import is_kernel_scale
 
 RULES = Rules()
 
@@ -18,7 +17,10 @@ def fold_into_linear(b: Builder, op: Op) -> Value | None:
         if not layer or product.dtype != torch.float32 or factor.shape != product.shape[-1:]:
             continue
         x, weight, *bias = layer.operands
-        if not all(one.constant for one in (factor, weight, *bias)) or len(weight.users) > 1:
+        if not all(one.constant for one in (weight, *bias)) or len(weight.users) > 1:
+            continue
+        # Infinite weights of both signs would sum to NaN.
+        if not (factor.constant and factor.constant.tensor().isfinite().all()):
             continue
         return b.build("linear", x, b.mul(weight, b.unsqueeze(factor, 1)), *(b.mul(one, factor) for one in bias)).result
     return None
@@ -31,9 +33,9 @@ def fold_into_attention(b: Builder, op: Op) -> Value | None:
         moves.append(move)
         q = move.operands[0]
     scaled = split_number(private_producer(q, "mul")) if q.dtype == torch.float32 else None
-    if not scaled or not 0 < scaled[1] < math.inf:
+    if not scaled or not is_kernel_scale(scale := op["scale"] * scaled[1]):
         return None
     q = scaled[0]
     for move in reversed(moves):
         q = b.build(move.kind, q, **move.attributes).result
-    return b.build("attention", q, *op.operands[1:], **{**op.attributes, "scale": op["scale"] * scaled[1]}).result
+    return b.build("attention", q, *op.operands[1:], **{**op.attributes, "scale": scale}).result
