@@ -17,7 +17,8 @@ from cuda.bindings import driver
 from tracemark.backends.tensorrt import builder
 from tracemark.formats.artifact import StoredGraph
 from tracemark.formats.engine_labels import build_id_in
-from tracemark.runtime.executor import EngineOptions, _from_engine, _to_engine, start_session
+from tracemark.runtime.bfloat16 import from_ort_value, to_ort_value
+from tracemark.runtime.executor import EngineOptions, start_session
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 ALIGNMENT = 256
@@ -181,8 +182,8 @@ class Context:
         if self.engine.runtime.fails():
             return False
         time.sleep(0.001)  # Lets another thread in, if nothing keeps it out.
-        inputs = {spec.name: _to_engine(self._read(spec)) for spec in self.engine.signature.inputs}
-        results = map(_from_engine, self.engine.session.run_with_ort_values(None, inputs))
+        inputs = {spec.name: to_ort_value(self._read(spec)) for spec in self.engine.signature.inputs}
+        results = map(from_ort_value, self.engine.session.run_with_ort_values(None, inputs))
         for spec, result in zip(self.engine.signature.outputs, results, strict=True):
             allocator = self.set.allocators[spec.name]
             if not (address := allocator.reallocate_output_async(spec.name, 0, result.nbytes or 1, ALIGNMENT, stream)):

@@ -28,6 +28,9 @@ def run(
     symbols: SymbolsOption = None,
     source_roots: SourceRootsOption = None,
     threads: ThreadsOption = None,
+    low_memory: Annotated[
+        bool, typer.Option("--low-memory", help="Leave the weights mapped, at a cost in speed.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Run an artifact once and describe its outputs. Exits with 1 if --check-finite finds harm."""
@@ -51,7 +54,7 @@ def run(
     else:
         from tracemark.debugging.feeding import run_once
 
-        check, results = None, run_once(artifact, inputs or (), entrypoint, symbols, threads)
+        check, results = None, run_once(artifact, inputs or (), entrypoint, symbols, threads, low_memory)
     if output and (results or check is None):
         write_arrays(output, results)
     if as_json:

@@ -52,12 +52,17 @@ def route_inputs(artifact: Artifact, route: Route, inputs: Inputs) -> dict[str, 
 
 
 def run_once(
-    path: PathLike, inputs: Inputs, entrypoint: str | None, symbols: PathLike | None, threads: int | None
+    path: PathLike,
+    inputs: Inputs,
+    entrypoint: str | None,
+    symbols: PathLike | None,
+    threads: int | None,
+    low_memory: bool,
 ) -> Mapping[str, Array]:
     """The outputs of a plain run. With symbols, an op that fails is traced to its line."""
     artifact, (args, kwargs) = read_artifact(path, symbols), as_arguments(inputs)
     name = artifact.route(entrypoint).signature.name
-    with Model(artifact, EngineOptions(threads, None)) as model:
+    with Model(artifact, EngineOptions(threads, None, low_memory)) as model:
         return model[name].run(*args, **kwargs)
 
 

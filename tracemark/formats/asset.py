@@ -13,6 +13,7 @@ from tracemark.formats.artifact import Artifact, State, StoredEngine, StoredGrap
 from tracemark.formats.asset_index import AssetIndex, OnnxFallback, PartEntry, Segment, decode_index, encode_index
 from tracemark.formats.asset_index import SegmentKind as SegmentKind
 from tracemark.formats.background import writing_behind
+from tracemark.formats.cancellation import stop_if_cancelled
 from tracemark.formats.file_kinds import kind_note
 from tracemark.formats.files import PathLike, map_file, path_text, replacing
 from tracemark.formats.flat_buffers import MALFORMED, malformation
@@ -90,6 +91,7 @@ class Asset:
 
     def read(self, number: int) -> memoryview:
         """A segment's bytes, checked against its digest."""
+        stop_if_cancelled()
         segment = self.index.segments[number]
         content = self.data[segment.offset : segment.end]
         if hashlib.sha256(content).digest() != segment.sha256:

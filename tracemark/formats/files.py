@@ -12,9 +12,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tracemark.errors import ArtifactError, UsageError
+from tracemark.formats.cancellation import stop_if_cancelled
 from tracemark.formats.staging import staging_for
 
 PathLike = str | os.PathLike[str]
+
+_HASHED_BYTES = 1 << 18
 
 
 def path_text(path: PathLike) -> str:
@@ -101,5 +104,9 @@ def map_file(path: PathLike, may_be_empty: bool = False) -> memoryview:
 
 
 def file_sha256(path: PathLike) -> str:
+    digest = hashlib.sha256()
     with reading(path) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while chunk := file.read(_HASHED_BYTES):
+            stop_if_cancelled()
+            digest.update(chunk)
+    return digest.hexdigest()

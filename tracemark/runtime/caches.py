@@ -1,6 +1,5 @@
 """Key-value caches that a graph appends to in place."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -20,26 +19,10 @@ _LEAST_CAPACITY = 64
 class Cache:
     """The start of a buffer. Appending gives another, and leaves this one valid in case the call fails."""
 
-    __slots__ = ("buffer", "shape", "size", "value")
+    __slots__ = ("buffer", "shape", "value")
 
-    def __init__(self, buffer: Array, length: int, value: ort.OrtValue | None = None) -> None:
-        self.buffer, self.value = buffer, value
-        self.shape = (*buffer.shape[:CACHE_AXIS], length, *buffer.shape[CACHE_AXIS + 1 :])
-        self.size = math.prod(self.shape)
-
-    @staticmethod
-    def of(tensor: "Tensor") -> "Cache":
-        """An array is only read: it moves to a buffer of the cache's own before anything is appended."""
-        return tensor if isinstance(tensor, Cache) else Cache(tensor, tensor.shape[CACHE_AXIS])
-
-    def extended(self, length: int) -> "Cache":
-        """With room for that many positions. The capacity depends on nothing else, as keys and values must agree."""
-        capacity = max(_LEAST_CAPACITY, 1 << (length - 1).bit_length())
-        if self.value is not None and self.buffer.shape[CACHE_AXIS] == capacity:
-            return Cache(self.buffer, length, self.value)
-        buffer = np.zeros(Cache(self.buffer, capacity).shape, self.buffer.dtype)
-        as_array(Cache(buffer, self.shape[CACHE_AXIS]))[...] = as_array(self)
-        return Cache(buffer, length, ort.OrtValue.ortvalue_from_numpy(buffer))
+    def __init__(self, buffer: Array, value: ort.OrtValue, shape: tuple[int, ...]) -> None:
+        self.buffer, self.value, self.shape = buffer, value, shape
 
 
 Tensor: TypeAlias = Array | Cache
@@ -49,17 +32,36 @@ def as_array(tensor: Tensor) -> Array:
     return tensor.buffer[:, :, : tensor.shape[CACHE_AXIS]] if isinstance(tensor, Cache) else tensor
 
 
+def _extended(tensor: Tensor, length: int, capacity: int) -> Cache:
+    """An array is only read: it moves to a buffer of the cache's own before anything is appended."""
+    before, after = tensor.shape[:CACHE_AXIS], tensor.shape[CACHE_AXIS + 1 :]
+    if isinstance(tensor, Cache) and tensor.buffer.shape[CACHE_AXIS] == capacity:
+        return Cache(tensor.buffer, tensor.value, (*before, length, *after))
+    present = as_array(tensor)
+    buffer = np.zeros((*before, capacity, *after), present.dtype)
+    buffer[:, :, : tensor.shape[CACHE_AXIS]] = present
+    return Cache(buffer, ort.OrtValue.ortvalue_from_numpy(buffer), (*before, length, *after))
+
+
+def _capacity(length: int) -> int:
+    """It depends on nothing else, as keys and values must agree."""
+    return max(_LEAST_CAPACITY, 1 << (length - 1).bit_length())
+
+
 class CacheBinding:
     """Runs a session with each cache's buffer as both the input and the output that updates it."""
 
     def __init__(self, session: ort.InferenceSession, signature: Signature, path: str) -> None:
         self._session, self._sizes = session, SizeChecker(signature)
         self._outputs = [spec.name for spec in signature.outputs]
+        # The entry point has checked its inputs, so one of each declared shape tells all the sizes.
+        self._telling = list({spec.shape: spec.name for spec in signature.inputs}.values())
         updates = {spec.updates: spec for spec in signature.outputs}
         try:
             positions = session.get_modelmeta().custom_metadata_map[IN_PLACE_CACHES].split()
             caches = [updates[signature.inputs[int(position)].name] for position in positions]
-            (self._spare,) = (one.name for one in session.get_overridable_initializers())
+            # Any weights that were made inputs come after it.
+            self._spare = session.get_overridable_initializers()[0].name
             self._lengths = {spec.name: str(spec.shape[CACHE_AXIS]) for spec in caches}
             self._formulas = {
                 one: size_expressions.formula(size_expressions.parse(one)) for one in self._lengths.values()
@@ -68,6 +70,8 @@ class CacheBinding:
             raise ArtifactError(f"{path} is damaged: the caches of {signature.name!r} do not fit it") from error
         self.updates = {str(spec.updates): spec.name for spec in caches}
         """The output for each cache."""
+        self._other_inputs = [spec.name for spec in signature.inputs if spec.name not in self.updates]
+        self._fresh = [name for name in self._outputs if name not in self._lengths]
 
     @staticmethod
     def of(session: ort.InferenceSession, signature: Signature, path: str) -> "CacheBinding | None":
@@ -78,26 +82,24 @@ class CacheBinding:
 
     def run(self, inputs: Mapping[str, Tensor], control: ort.RunOptions | None) -> Sequence[Tensor]:
         values = {name: int(as_array(inputs[name])) for name in self._sizes.sizes_by_value}
-        sizes = self._sizes.check({name: tensor.shape for name, tensor in inputs.items()}, values)
+        sizes = self._sizes.check({name: inputs[name].shape for name in self._telling}, values)
         lengths = {text: formula(sizes) for text, formula in self._formulas.items()}
-        binding, grown, spare = self._session.io_binding(), {}, []
+        capacities = {text: _capacity(length) for text, length in lengths.items()}
+        binding, spare = self._session.io_binding(), []
+        results: dict[str, Tensor] = {}
+        for name in self._fresh:
+            binding.bind_output(name)
         for name, output in self.updates.items():
-            grown[output] = cache = Cache.of(inputs[name]).extended(lengths[self._lengths[output]])
-            spare.append(cache.buffer.shape[CACHE_AXIS] - inputs[name].shape[CACHE_AXIS])
+            past, text = inputs[name], self._lengths[output]
+            results[output] = cache = _extended(past, lengths[text], capacities[text])
+            spare.append(capacities[text] - past.shape[CACHE_AXIS])
             binding.bind_ortvalue_input(name, cache.value)
-        others = {
-            name: np.asarray(as_array(one), order="C") for name, one in inputs.items() if name not in self.updates
-        }
+            binding.bind_ortvalue_output(output, cache.value)
+        others = {name: np.asarray(as_array(inputs[name]), order="C") for name in self._other_inputs}
         others[self._spare] = np.array(spare, np.int64)
         for name, array in others.items():
             binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(array))
-        fresh = [name for name in self._outputs if name not in grown]
-        for name in fresh:
-            binding.bind_output(name)
-        for name, cache in grown.items():
-            binding.bind_ortvalue_output(name, cache.value)
         self._session.run_with_iobinding(binding, control)
         made = binding.get_outputs_as_ortvaluevector()
-        results: dict[str, Tensor] = {name: np.array(made[index].numpy()) for index, name in enumerate(fresh)}
-        results |= grown
+        results |= {name: made[index].numpy() for index, name in enumerate(self._fresh)}
         return [results[name] for name in self._outputs]

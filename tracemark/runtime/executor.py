@@ -1,21 +1,21 @@
-"""Runs one part of an artifact on ONNX Runtime, and traces its failures to the source."""
+"""Runs one part of an artifact on ONNX Runtime."""
 
-import ctypes
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from functools import partial
 from typing import Any
 
-import numpy as np
 import onnxruntime as ort
 
-from tracemark.errors import ArtifactError, ExecutionError, TracemarkWarning, UsageError
+from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
 from tracemark.formats.artifact import HALF_PRECISIONS, Artifact, StoredGraph
-from tracemark.formats.records import OperationRecord
+from tracemark.formats.cancellation import LOAD_CANCELLATION, stop_if_cancelled
+from tracemark.runtime.bfloat16 import from_ort_value, to_ort_value
 from tracemark.runtime.caches import CacheBinding, Tensor
-from tracemark.runtime.inputs import Array, numpy_dtype
+from tracemark.runtime.failures import explain_failure, run_failure
+from tracemark.runtime.inputs import Array
+from tracemark.runtime.residency import release_pages
 
 Provider = str | tuple[str, Mapping[str, Any]]
 
@@ -25,14 +25,13 @@ _SLOWER_ON_CPU = ["SkipLayerNormFusion"]
 _CRASHING_ON_HALVES = ["MatmulTransposeFusion"]
 """Reaching through the casts of a widened 16-bit graph, it can leave a dangling node that kills the process."""
 _FATAL_ONLY = 4
-_ONNX_BFLOAT16 = 16
-_NODE_NAME = re.compile(r"[A-Za-z]+_\d+")
 
 
 @dataclass(frozen=True, slots=True)
 class EngineOptions:
     threads: int | None
     providers: Sequence[Provider] | None
+    low_memory: bool = False
 
     def __post_init__(self) -> None:
         if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
@@ -55,6 +54,9 @@ def start_session(
     settings = settings or ort.SessionOptions()
     settings.intra_op_num_threads = options.threads or 0
     settings.log_severity_level = _FATAL_ONLY
+    settings.add_session_config_entry("session.prepack.enable_parallel", "1")
+    if cancellation := LOAD_CANCELLATION.get():
+        cancellation.on_request(partial(settings.set_load_cancellation_flag, True))
     if graph.is_aligned:
         settings.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     if graph.data:
@@ -68,16 +70,26 @@ def start_session(
 
 class Executor:
     def __init__(
-        self, artifact: Artifact, part: str, options: EngineOptions, settings: ort.SessionOptions | None = None
+        self,
+        artifact: Artifact,
+        part: str,
+        options: EngineOptions,
+        settings: ort.SessionOptions | None = None,
+        graph: StoredGraph | None = None,
     ) -> None:
+        """`graph` stands in for the part's own."""
         self._artifact = artifact
         self._name = part
-        graph = artifact.parts[part].graph()
+        graph = graph or artifact.parts[part].graph()
         self._mapped = graph.data
         try:
             self._session = start_session(graph, options, settings)
         except Exception as error:
-            raise ArtifactError(f"ONNX Runtime cannot load {artifact.path}: {self._explain(error)}") from error
+            stop_if_cancelled()
+            cause = explain_failure(artifact, part, error)
+            raise ArtifactError(f"ONNX Runtime cannot load {artifact.path}: {cause}") from error
+        release_pages(graph)
+        self._outputs = [one.name for one in self._session.get_outputs()]
         ends = (*self._session.get_inputs(), *self._session.get_outputs())
         self._has_bfloat16 = any(end.type == "tensor(bfloat16)" for end in ends)
         signature = artifact.parts[part].signature
@@ -102,11 +114,11 @@ class Executor:
     def run(self, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]:
         try:
             if self._has_bfloat16:
-                given = {name: _to_engine(array) for name, array in inputs.items()}
-                return list(map(_from_engine, self._session.run_with_ort_values(None, given, control)))
-            outputs: list[Array] = self._session.run(None, inputs, control)
+                given = {name: to_ort_value(array) for name, array in inputs.items()}
+                return list(map(from_ort_value, self._session.run_with_ort_values(None, given, control)))
+            outputs: list[Array] = self._session.run(self._outputs, inputs, control)
         except Exception as error:
-            raise self._failure(error, inputs) from error
+            raise run_failure(self._artifact, self._name, error, inputs) from error
         return outputs
 
     def run_in_place(self, inputs: Mapping[str, Tensor], control: ort.RunOptions | None) -> Sequence[Tensor]:
@@ -115,51 +127,4 @@ class Executor:
         try:
             return self._caches.run(inputs, control)
         except Exception as error:
-            raise self._failure(error, inputs) from error
-
-    def _failure(self, error: Exception, inputs: Mapping[str, Tensor]) -> ExecutionError:
-        runs = ((list(shape), list(names)) for shape, names in groupby(inputs, lambda name: inputs[name].shape))
-        shapes = ", ".join(
-            f"{names[0]} to {names[-1]} {shape}" if len(names) > 3 else ", ".join(f"{one} {shape}" for one in names)
-            for shape, names in runs
-        )
-        return ExecutionError(f"{self._explain(error)}\nThe inputs' shapes were: {shapes}")
-
-    def _explain(self, error: Exception) -> str:
-        message = " ".join(str(error).split())
-        failed = self._failed_operation(message)
-        if failed is None:
-            return f"entry point {self._name!r} failed: {message}"
-        cause = failed.metadata("requirement") or message.rpartition("Status Message: ")[2]
-        places = "; ".join(dict.fromkeys(map(str, failed.origins)))
-        return f"{failed.kind} failed at {places}: {cause}"
-
-    def _failed_operation(self, message: str) -> OperationRecord | None:
-        """The innermost node that the message names. A node that the engine fused keeps a name or a tensor's."""
-        operations = (
-            op for one in self._artifact.table.records if one.identifier == self._name for op in one.operations
-        )
-        named = {name: op for op in operations for name in (op.name, *op.outputs)}
-        quoted = re.findall(r"Name:'([^']*)'|[Nn]ode \(([^)]*)\)|name '([^']*)'", message)
-        for text in reversed(["".join(groups) for groups in quoted]):
-            for candidate in (text, text.removesuffix("_nchwc"), *_NODE_NAME.findall(text)):
-                if candidate in named:
-                    return named[candidate]
-        return None
-
-
-def _to_engine(array: Array) -> ort.OrtValue:
-    """ONNX Runtime's NumPy interface lacks bfloat16, so those tensors cross as raw bits."""
-    array = np.asarray(array, order="C")
-    if array.dtype.name == "bfloat16":
-        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
-    return ort.OrtValue.ortvalue_from_numpy(array)
-
-
-def _from_engine(value: ort.OrtValue) -> Array:
-    if value.element_type() != _ONNX_BFLOAT16:
-        return np.array(value.numpy())
-    array = np.empty(value.shape(), numpy_dtype("bfloat16"))
-    if array.size:
-        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
-    return array
+            raise run_failure(self._artifact, self._name, error, inputs) from error

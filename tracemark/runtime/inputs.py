@@ -14,6 +14,8 @@ from tracemark.runtime.sizes import Shapes, SizeChecker
 
 Array: TypeAlias = NDArray[Any]
 
+_MOST_REMEMBERED_SHAPES = 1024
+
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     # ml_dtypes takes longer to import than all the rest of the runtime.
@@ -28,16 +30,22 @@ class InputChecker:
         self._written = {spec.updates for spec in signature.outputs}
         self._sizes = SizeChecker(signature, {spec.name for spec in signature.inputs} - self.specs.keys(), has_engines)
         self._values = [name for name in self._sizes.sizes_by_value if name in self.specs]
-        self._accepted: object = None
+        self._accepted: set[tuple[object, ...]] = set()
 
     def check(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Array]:
         """The arrays by input name."""
-        given = _bind(self.specs, args, kwargs)
-        arrays = {name: self._as_array(spec, dtype, given[name]) for name, (spec, dtype) in self._inputs.items()}
-        sizes = [array.shape for array in arrays.values()], [arrays[name].item() for name in self._values]
-        if sizes != self._accepted:
+        given, arrays = _bind(self.specs, args, kwargs), {}
+        sizes: list[object] = []
+        for name, (spec, dtype) in self._inputs.items():
+            arrays[name] = array = self._as_array(spec, dtype, given[name])
+            sizes.append(array.shape)
+        for name in self._values:
+            sizes.append(arrays[name].item())
+        if (key := tuple(sizes)) not in self._accepted:
             self.check_sizes(arrays, {})
-            self._accepted = sizes
+            if len(self._accepted) >= _MOST_REMEMBERED_SHAPES:
+                self._accepted.clear()
+            self._accepted.add(key)
         return arrays
 
     def check_sizes(self, arrays: Mapping[str, Array], states: Shapes) -> dict[str, int]:
@@ -47,17 +55,18 @@ class InputChecker:
 
     def _as_array(self, spec: TensorSpec, dtype: np.dtype[Any], given: Any) -> Array:
         array = given if type(given) is np.ndarray else _convert(spec, dtype, given)
-        if array.dtype != dtype:
-            raise InputError(f"input {spec.name!r} has dtype {array.dtype}, but {spec.dtype} is expected")
+        if array.dtype != dtype or not array.flags.aligned:
+            if array.dtype not in (dtype, dtype.newbyteorder()):
+                raise InputError(f"input {spec.name!r} has dtype {array.dtype}, but {spec.dtype} is expected")
+            array = array.astype(dtype)
         if array.ndim != len(spec.shape):
             expected = f"rank {len(spec.shape)} is expected: [{', '.join(map(str, spec.shape))}]"
             raise InputError(
                 f"input {spec.name!r} has rank {array.ndim}, with shape {list(array.shape)}, but {expected}"
             )
-        if spec.name in self._written and (
-            not array.flags.writeable or isinstance(given, list | tuple | int | float | np.generic)
-        ):
-            raise InputError(f"input {spec.name!r} is written to by the model, so a writable array is expected")
+        if spec.name in self._written and (not array.flags.writeable or (array is not given and array.flags.owndata)):
+            wanted = "an aligned array in this machine's byte order" if _is_writable(given) else "a writable array"
+            raise InputError(f"input {spec.name!r} is written to by the model, so {wanted} is expected")
         return array
 
 
@@ -101,23 +110,31 @@ def _listing(specs: Mapping[str, TensorSpec]) -> str:
     return f"{len(specs)}: {', '.join(specs)}" if specs else "none"
 
 
-def _from_torch(tensor: Any) -> Array:
-    """Shares the tensor's memory. Whoever has a tensor has imported torch."""
-    torch = sys.modules["torch"]
-    if tensor.dtype == torch.bfloat16:
-        bits: Array = np.asarray(tensor.detach().view(torch.int16))
+def _is_writable(given: Any) -> bool:
+    return isinstance(given, np.ndarray) and given.flags.writeable
+
+
+def _read(given: Any) -> Array:
+    """Shares the memory of a torch tensor. Whoever has one has imported torch."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(given, torch.Tensor):
+        return np.asarray(given)
+    if given.dtype == torch.bfloat16:
+        bits: Array = given.detach().view(torch.int16).numpy()
         return bits.view(numpy_dtype("bfloat16"))
-    return np.asarray(tensor.detach())
+    array: Array = given.detach().numpy()
+    return array
 
 
 def _convert(spec: TensorSpec, dtype: np.dtype[Any], given: Any) -> Array:
     try:
-        array = _from_torch(given) if hasattr(given, "detach") else np.asarray(given)
+        array = _read(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"input {spec.name!r} cannot be read as an array of {spec.dtype}: {error}") from error
     # Python numbers have no width of their own, so they take the input's when it can hold them.
     if isinstance(given, list | tuple | int | float) and array.dtype.kind in "biuf":
-        narrowed = array.astype(dtype)
+        with np.errstate(invalid="ignore"):
+            narrowed = array.astype(dtype)
         if dtype.kind not in "biu" or (np.array_equal(narrowed, array) and (array.dtype.kind != "f" or not array.size)):
             return narrowed
     return array

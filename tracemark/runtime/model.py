@@ -1,22 +1,25 @@
 """A loaded artifact."""
 
-import asyncio
 import warnings
-from collections.abc import Coroutine, Generator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import onnxruntime as ort
 
 from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.files import PathLike
+from tracemark.formats.graph_weights import with_weights_as_inputs
 from tracemark.formats.opening import open_artifact
 from tracemark.runtime.engine_executor import EngineExecutor, EngineUnavailable
 from tracemark.runtime.executor import EngineOptions, Executor, Provider
+from tracemark.runtime.interface import Interface
+from tracemark.runtime.loading import Loading, close_on_worker
 from tracemark.runtime.pipeline import PartRunner, Pipeline
-from tracemark.runtime.session import Interface, Session
+from tracemark.runtime.residency import weights_left_mapped
+from tracemark.runtime.session import Session
 from tracemark.runtime.states import initial_states
 
 
@@ -42,13 +45,15 @@ class Model(Session):
         verify: bool | None = None,
         digest: str | None = None,
         onnx_fallback: bool = False,
+        low_memory: bool = False,
     ) -> Self:
         """Load an artifact, blocking until it is ready. `providers` are ONNX Runtime's; the default is the CPU.
 
         To `verify` is to read every byte. By default a bundle is verified, and a file only against a given `digest`.
         With `onnx_fallback`, an asset whose TensorRT engines cannot run here runs the ONNX that it was saved with.
+        With `low_memory`, the weights are never copied, so processes share them, and calls are slower.
         """
-        options = EngineOptions(threads, providers)
+        options = EngineOptions(threads, providers, low_memory)
         artifact = open_artifact(path, verify=verify, digest=digest)
         try:
             return cls(artifact, options)
@@ -70,10 +75,11 @@ class Model(Session):
         verify: bool | None = None,
         digest: str | None = None,
         onnx_fallback: bool = False,
-    ) -> "_Loading":
-        """`open` on a worker thread. Await it, or use it in `async with`."""
+        low_memory: bool = False,
+    ) -> Loading[Self]:
+        """`open` on a worker thread. Await it, or use it in `async with`. Cancelling it stops the work."""
         opening = partial(cls.open, path, threads=threads, providers=providers, verify=verify, digest=digest)
-        return _Loading(asyncio.to_thread(opening, onnx_fallback=onnx_fallback))
+        return Loading(partial(opening, onnx_fallback=onnx_fallback, low_memory=low_memory))
 
     @property
     def debug_infos(self) -> bytes:
@@ -108,52 +114,29 @@ class Model(Session):
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await asyncio.to_thread(self.close)
+        await close_on_worker(self)
 
 
 def _executors(artifact: Artifact, options: EngineOptions) -> dict[str, PartRunner]:
     """The engines come first, so that a machine which cannot run them finds that out at once."""
     parts = artifact.parts.items()
-    engines = {name: EngineExecutor(artifact, name, part.engine) for name, part in parts if part.engine}
-    graphs = {name: Executor(artifact, name, options, _settings(artifact)) for name, part in parts if not part.engine}
-    return {**engines, **graphs}
-
-
-def _settings(artifact: Artifact) -> ort.SessionOptions:
-    settings = ort.SessionOptions()
-    if any(len(route.steps) > 1 for route in artifact.routes):
-        # Each part has its own threads, which would go on spinning while the next part needs their cores.
-        settings.add_session_config_entry("session.force_spinning_stop", "1")
-    return settings
+    executors: dict[str, PartRunner] = {
+        name: EngineExecutor(artifact, name, part.engine) for name, part in parts if part.engine
+    }
+    graphs = {name: part.graph() for name, part in parts if not part.engine}
+    mapped = weights_left_mapped(artifact, graphs, options.low_memory)
+    for name, graph in graphs.items():
+        settings = ort.SessionOptions()
+        if len(parts) > 1:
+            # Each part has its own threads, which would go on spinning while the next part needs their cores.
+            settings.add_session_config_entry("session.force_spinning_stop", "1")
+        executors[name] = Executor(
+            artifact, name, options, settings, with_weights_as_inputs(graph, mapped.get(name, ()))
+        )
+    return executors
 
 
 def _open_pipeline(pipelines: dict[str, Pipeline], name: str) -> Pipeline:
     if (pipeline := pipelines.get(name)) is None:
         raise UsageError("the model has been closed")
     return pipeline
-
-
-class _Loading(Coroutine[Any, Any, Model]):
-    """A coroutine, so that it can be a task, that is an asynchronous context manager as well."""
-
-    def __init__(self, loading: Coroutine[Any, Any, Model]) -> None:
-        self._loading = loading
-
-    def __await__(self) -> Generator[Any, None, Model]:
-        return self._loading.__await__()
-
-    def send(self, value: Any) -> Any:
-        return self._loading.send(value)
-
-    def throw(self, *exception: Any) -> Any:
-        return self._loading.throw(*exception)
-
-    def close(self) -> None:
-        self._loading.close()
-
-    async def __aenter__(self) -> Model:
-        self._model = await self
-        return self._model
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self._model.__aexit__(*exception)

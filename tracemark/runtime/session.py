@@ -1,44 +1,23 @@
 """Calls into a loaded model, and the state that lives between them."""
 
-import asyncio
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
 from tracemark.errors import UsageError
-from tracemark.formats.signature import Signature, TensorSpec
+from tracemark.formats.cancellation import Cancellation
+from tracemark.formats.signature import TensorSpec
 from tracemark.runtime.caches import Cache, Tensor, as_array
-from tracemark.runtime.inputs import Array, InputChecker, check_together, joint_inputs
+from tracemark.runtime.inputs import Array, check_together, joint_inputs
+from tracemark.runtime.interface import Interface
 from tracemark.runtime.pipeline import Pipeline, SharedRuns
 from tracemark.runtime.states import fitted
-
-_Result = TypeVar("_Result")
-
-
-@dataclass(frozen=True, slots=True)
-class Interface:
-    """An entry point's signature, split into what the caller sees and what the session keeps."""
-
-    signature: Signature
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    states: tuple[str, ...]
-    uses_state: bool
-    checker: InputChecker
-
-    @staticmethod
-    def of(signature: Signature, states: Mapping[str, Array], has_engines: bool = False) -> "Interface":
-        inputs = tuple(spec for spec in signature.inputs if spec.name not in states)
-        outputs = tuple(spec for spec in signature.outputs if spec.updates is None)
-        used = tuple(spec.name for spec in signature.inputs if spec.name in states)
-        uses_state = bool(used) or any(spec.updates in states for spec in signature.outputs)
-        return Interface(signature, inputs, outputs, used, uses_state, InputChecker(signature, inputs, has_engines))
+from tracemark.runtime.workers import Turns, on_worker
 
 
 class Session:
@@ -52,6 +31,7 @@ class Session:
         self._initial = initial
         self._state: dict[str, Tensor] = dict(initial)
         self._lock = threading.Lock()
+        self._turns = Turns()
 
     @property
     def entrypoint_names(self) -> tuple[str, ...]:
@@ -99,19 +79,25 @@ class Session:
         with self._lock:
             self._state = dict(self._initial)
 
-    def _call(self, interface: Interface, inputs: dict[str, Array], control: ort.RunOptions | None) -> dict[str, Array]:
-        pipeline = self._pipeline(interface.signature.name)
-        with self._lock if interface.uses_state else nullcontext():
-            return self._run(pipeline, interface, inputs, control, None)
+    def _call(
+        self, pipeline: Pipeline, interface: Interface, inputs: dict[str, Array], cancellation: Cancellation | None
+    ) -> dict[str, Array]:
+        if not interface.uses_state:
+            return self._run(pipeline, interface, inputs, cancellation, None)
+        with self._lock:
+            return self._run(pipeline, interface, inputs, cancellation, None)
 
     def _call_together(
-        self, interfaces: Sequence[Interface], inputs: Sequence[dict[str, Array]], control: ort.RunOptions | None
+        self,
+        pipelines: Sequence[Pipeline],
+        interfaces: Sequence[Interface],
+        inputs: Sequence[dict[str, Array]],
+        cancellation: Cancellation | None,
     ) -> dict[str, dict[str, Array]]:
-        pipelines = [self._pipeline(interface.signature.name) for interface in interfaces]
         shared = SharedRuns(pipelines)
         with self._lock if any(interface.uses_state for interface in interfaces) else nullcontext():
             return {
-                interface.signature.name: self._run(pipeline, interface, given, control, shared)
+                interface.signature.name: self._run(pipeline, interface, given, cancellation, shared)
                 for pipeline, interface, given in zip(pipelines, interfaces, inputs, strict=True)
             }
 
@@ -120,27 +106,45 @@ class Session:
         pipeline: Pipeline,
         interface: Interface,
         inputs: dict[str, Array],
-        control: ort.RunOptions | None,
+        cancellation: Cancellation | None,
         shared: SharedRuns | None,
     ) -> dict[str, Array]:
-        outputs = {}
-        states = fitted(interface.signature, inputs, {name: self._state[name] for name in interface.states})
-        if states:
+        control = None
+        if cancellation:
+            control = ort.RunOptions()
+            cancellation.on_request(partial(setattr, control, "terminate", True))
+        tensors: Mapping[str, Tensor] = inputs
+        if interface.states:
+            states = fitted(interface.signature, inputs, {name: self._state[name] for name in interface.states})
             interface.checker.check_sizes(inputs, {name: state.shape for name, state in states.items()})
-        results = pipeline.run({**inputs, **states}, control, shared)
-        for spec, result in zip(interface.signature.outputs, results, strict=True):
-            if isinstance(result, Cache):
-                self._state[str(spec.updates)] = result
-            elif spec.updates is None:
+            tensors = inputs | states
+        outputs, writes, updates = {}, [], dict[str, Tensor]()
+        for spec, result in zip(interface.signature.outputs, pipeline.run(tensors, control, shared), strict=True):
+            if isinstance(result, Cache) or (spec.updates is not None and spec.updates not in inputs):
+                updates[str(spec.updates)] = result
+            elif spec.updates is not None:
+                writes.append((inputs[spec.updates], result))
+            else:
                 # Another entry point may return the same array, or keep it as state.
                 outputs[spec.name] = result.copy() if shared and shared.holds(result) else result
-            elif spec.updates in inputs:
-                np.copyto(inputs[spec.updates], result)
-                if shared:
-                    shared.forget(inputs[spec.updates])
-            else:
-                self._state[spec.updates] = result
+        if updates or writes:
+            if cancellation:
+                cancellation.commit()
+            try:
+                self._apply(updates, writes, shared)
+            except KeyboardInterrupt:
+                self._apply(updates, writes, shared)  # A call counts whole or not at all.
+                raise
         return outputs
+
+    def _apply(
+        self, updates: Mapping[str, Tensor], writes: Sequence[tuple[Array, Array]], shared: SharedRuns | None
+    ) -> None:
+        self._state.update(updates)
+        for array, result in writes:
+            np.copyto(array, result)
+            if shared:
+                shared.forget(array)
 
 
 class EntryPoint:
@@ -160,13 +164,16 @@ class EntryPoint:
 
     def run(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
         """Takes arrays by position or by name, and returns the outputs by name, in order."""
-        return self._session._call(self._interface, self._interface.checker.check(args, kwargs), None)
+        session, interface = self._session, self._interface
+        inputs = interface.checker.check(args, kwargs)
+        return session._call(session._pipeline(interface.signature.name), interface, inputs, None)
 
     async def run_async(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
-        """`run` on a worker thread. Cancelling it stops the engine before its next node."""
-        return await _on_thread(
-            partial(self._session._call, self._interface, self._interface.checker.check(args, kwargs))
-        )
+        """`run` on a worker thread. Cancelling it stops the engine before its next node, and changes nothing."""
+        session, interface = self._session, self._interface
+        inputs = interface.checker.check(args, kwargs)
+        call = partial(session._call, session._pipeline(interface.signature.name), interface, inputs)
+        return await on_worker(call, session._turns if interface.uses_state else None)
 
 
 class EntryPointGroup:
@@ -184,17 +191,15 @@ class EntryPointGroup:
 
     def run(self, /, *args: Any, **kwargs: Any) -> dict[str, dict[str, Array]]:
         """Returns each entry point's outputs under its name."""
-        return self._session._call_together(self._interfaces, check_together(self._checkers, args, kwargs), None)
+        return self._checked(args, kwargs)(None)
 
     async def run_async(self, /, *args: Any, **kwargs: Any) -> dict[str, dict[str, Array]]:
+        uses_state = any(interface.uses_state for interface in self._interfaces)
+        return await on_worker(self._checked(args, kwargs), self._session._turns if uses_state else None)
+
+    def _checked(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Callable[[Cancellation | None], dict[str, dict[str, Array]]]:
         inputs = check_together(self._checkers, args, kwargs)
-        return await _on_thread(partial(self._session._call_together, self._interfaces, inputs))
-
-
-async def _on_thread(call: Callable[[ort.RunOptions], _Result]) -> _Result:
-    control = ort.RunOptions()
-    try:
-        return await asyncio.to_thread(call, control)
-    except asyncio.CancelledError:
-        control.terminate = True
-        raise
+        pipelines = [self._session._pipeline(interface.signature.name) for interface in self._interfaces]
+        return partial(self._session._call_together, pipelines, self._interfaces, inputs)

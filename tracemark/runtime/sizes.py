@@ -47,10 +47,13 @@ class SizeChecker:
         sources: dict[str, _Fact] = {}
         # A cache has many tensors that agree on an axis, and the first can stand for them all.
         facts: dict[tuple[int | str, int], _Fact] = {}
+        seen = set()
         for name, shape in shapes.items():
-            for axis, sides in enumerate(zip(self._shapes[name], shape, strict=True)):
-                if sides not in facts:
-                    facts[sides] = name, axis, sides[1]
+            if (pair := (self._shapes[name], shape)) not in seen:
+                seen.add(pair)
+                for axis, sides in enumerate(zip(*pair, strict=True)):
+                    if sides not in facts:
+                        facts[sides] = name, axis, sides[1]
         for name, value in values.items():
             facts.setdefault((self.sizes_by_value[name], value), (name, None, value))
         ordered = sorted(facts.items(), key=lambda one: one[0][0] in self._derived) if self._derived else facts.items()

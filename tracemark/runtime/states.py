@@ -29,7 +29,7 @@ def fitted(
 
     An axis that the entry point changes, as a cache's length, keeps its size.
     """
-    if all(state.size for state in states.values()):
+    if all(0 not in state.shape for state in states.values()):
         return dict(states)
     shapes = {spec.name: spec.shape for spec in signature.inputs}
     updated = {spec.updates: spec.shape for spec in signature.outputs}
@@ -40,7 +40,7 @@ def fitted(
         shape = [_size(old, known if old == new else {}, now) for old, new, now in axes]
         return np.zeros(shape, as_array(state).dtype)
 
-    return {name: state if state.size else zeros(name, state) for name, state in states.items()}
+    return {name: zeros(name, state) if 0 in state.shape else state for name, state in states.items()}
 
 
 def _size(declared: int | str, known: Mapping[int | str, int], present: int) -> int:

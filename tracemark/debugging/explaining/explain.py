@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from tracemark.debugging.explaining.explanation import Explanation, Match
 from tracemark.debugging.explaining.suggestions import suggestion
 from tracemark.debugging.graphs.onnx_graph import OnnxGraph
-from tracemark.debugging.kernels.mentions import Mentions, failed_kind, failed_nodes, is_message
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.selection import narrow
 from tracemark.debugging.sources import Sources
@@ -14,6 +13,7 @@ from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact, StoredGraph
 from tracemark.formats.engine_regions import region_metadata
 from tracemark.formats.files import PathLike
+from tracemark.formats.mentions import Mentions, failed_kind, failed_nodes, is_message
 from tracemark.formats.places import Place
 
 _PRINTED_PLACE = re.compile(r"[^\s'\"(]+\.py:\d+(?::\d+)?")

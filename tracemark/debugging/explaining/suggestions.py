@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from difflib import get_close_matches
 
-from tracemark.debugging.kernels.mentions import failed_nodes, is_message
 from tracemark.debugging.selection import narrow
+from tracemark.formats.mentions import failed_nodes, is_message
 from tracemark.formats.places import Place, same_file
 from tracemark.formats.records import DebugInfoRecord
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Set
 
 from tracemark.debugging.attribution import Cost, cost
 from tracemark.debugging.graphs.onnx_graph import Node, OnnxGraph
-from tracemark.debugging.kernels.mentions import Names
+from tracemark.formats.mentions import Names
 
 SHAPE_READERS = ("Shape", "Size")
 """Their results are constants wherever the shapes are."""

@@ -7,13 +7,13 @@ from itertools import pairwise
 
 from tracemark.debugging.attribution import main_operations
 from tracemark.debugging.kernels.matching import RENUMBERED, Kernel
-from tracemark.debugging.kernels.mentions import Mentions
 from tracemark.debugging.kernels.sessions import LOWER_LEVELS, likely_setups, load_kernels
 from tracemark.debugging.profiling.charging import Measurement
 from tracemark.debugging.profiling.kernel_events import Recording, Run
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.engine_regions import region_metadata
+from tracemark.formats.mentions import Mentions
 from tracemark.formats.records import DebugInfoRecord
 
 _OTHER_BUILD = (

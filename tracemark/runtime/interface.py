@@ -1,0 +1,25 @@
+"""An entry point's signature, split into what the caller sees and what the session keeps."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tracemark.formats.signature import Signature, TensorSpec
+from tracemark.runtime.inputs import Array, InputChecker
+
+
+@dataclass(frozen=True, slots=True)
+class Interface:
+    signature: Signature
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    states: tuple[str, ...]
+    uses_state: bool
+    checker: InputChecker
+
+    @staticmethod
+    def of(signature: Signature, states: Mapping[str, Array], has_engines: bool = False) -> "Interface":
+        inputs = tuple(spec for spec in signature.inputs if spec.name not in states)
+        outputs = tuple(spec for spec in signature.outputs if spec.updates is None)
+        used = tuple(spec.name for spec in signature.inputs if spec.name in states)
+        uses_state = bool(used) or any(spec.updates in states for spec in signature.outputs)
+        return Interface(signature, inputs, outputs, used, uses_state, InputChecker(signature, inputs, has_engines))
