@@ -1,47 +1,80 @@
-"""The longest that loading a model keeps an event loop from running, beside a session made from the peer's file.
+"""What loading costs an app: the longest that its event loop is kept from running, and memory. Linux only.
 
-A task asks to wake every millisecond and notes how late it is. Each figure is the worst of five loads.
+Each way of loading gets a new process without torch. A task asks to wake every millisecond and notes how late it is.
+Memory is what the load and the calls added. Mapped pages are shared between processes, and private ones are not.
 """
 
 import asyncio
-import gc
+import multiprocessing
+import statistics
 import time
+import timeit
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
 
-from benchmarks.harness import THREADS, convert, onnx_session, save_with_peer, workloads
+import onnxruntime as ort
+
 from tracemark.runtime import Model
 
-LOADS = 5
+CALLS = 9
 TICK = 0.001
 
 
+def memory():
+    """Private and mapped, in MiB."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return [int(status[field].split()[0]) / 1024 for field in ("RssAnon", "RssFile")]
+
+
+async def load_asset(path, threads, arrays, low_memory=False):
+    return partial((await Model.load(path, threads=threads, low_memory=low_memory)).run, *arrays)
+
+
+async def load_onnx(path, threads, arrays):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = await asyncio.to_thread(ort.InferenceSession, path, options, ["CPUExecutionProvider"])
+    return partial(session.run, None, dict(zip([one.name for one in session.get_inputs()], arrays, strict=True)))
+
+
 async def watch(loading):
-    """The seconds that a load took, and the longest stall during it."""
-    start, longest = time.perf_counter(), 0.0
-    task = asyncio.ensure_future(loading)
+    """Its result, and the longest stall in seconds."""
+    task, longest = asyncio.create_task(loading), 0.0
     while not task.done():
         asleep = time.perf_counter()
         await asyncio.sleep(TICK)
         longest = max(longest, time.perf_counter() - asleep - TICK)
-    task.result()
-    return time.perf_counter() - start, longest
+    return task.result(), longest
 
 
-def measure(load):
-    totals, stalls = zip(*(asyncio.run(watch(load())) for _ in range(LOADS)), strict=True)
-    return f"{max(totals) * 1000:.0f} | {max(stalls) * 1000:.0f}"
+def measure(load, *arguments):
+    before = memory()
+    run, stall = asyncio.run(watch(load(*arguments)))
+    call = statistics.median(timeit.repeat(run, number=1, repeat=CALLS))
+    return stall * 1000, *(now - then for now, then in zip(memory(), before, strict=True)), call * 1000
 
 
 def main():
-    print("| Model | Load, ms | Longest stall, ms | Peer's load, ms | Peer's stall, ms |\n" + "|---" * 5 + "|")
-    for name, workload, folder in workloads(__doc__):
+    # These import torch, which the new processes must not.
+    from torch.utils._pytree import tree_leaves
+
+    from benchmarks.harness import THREADS, convert, save_with_peer, workloads
+
+    print("| Model | Loaded as | Longest stall, ms | Private, MiB | Mapped, MiB | Call, ms |\n" + "|---" * 6 + "|")
+    for name, workload, folder in workloads(__doc__, default=["distilgpt2", "resnet50"]):
         program, asset, peer = workload.export(), folder / "ours.tmk", folder / "peer.onnx"
         convert(program).save_asset(asset)
         save_with_peer(program, peer)
-        # An app has no torch, whose millions of objects would make each collection a stall of its own.
-        gc.freeze()
-        ours = measure(lambda asset=asset: Model.load(asset, threads=THREADS))
-        print(f"| {name} | {ours} | {measure(lambda peer=peer: asyncio.to_thread(onnx_session, peer))} |", flush=True)
-        gc.unfreeze()
+        arrays = [tensor.numpy() for tensor in tree_leaves(workload.inputs(*workload.timed))]
+        for way, load, path in (
+            ("an asset", load_asset, asset),
+            ("an asset, `low_memory`", partial(load_asset, low_memory=True), asset),
+            ("the peer's ONNX", load_onnx, peer),
+        ):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+                figures = child.submit(measure, load, path, THREADS, arrays).result()
+            print(f"| {name} | {way} | {' | '.join(f'{figure:.0f}' for figure in figures)} |", flush=True)
 
 
 if __name__ == "__main__":

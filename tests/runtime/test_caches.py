@@ -1,5 +1,7 @@
 import math
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -11,6 +13,8 @@ from torch.export import Dim
 from tests.support.decoders import causal_model, with_cache_as_state
 from tracemark import Converter, ExecutionError, InputError
 from tracemark.debugging import compare, profile, read_debug_infos, strip
+from tracemark.formats.graph_weights import stored_weights
+from tracemark.formats.opening import open_artifact
 from tracemark.partitioning import ByCut
 from tracemark.runtime import Model
 
@@ -21,7 +25,7 @@ def kernels(path):
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    step, path = causal_model("llama"), tmp_path_factory.mktemp("llama") / "m.tmk"
+    step, path = causal_model("llama", vocab_size=400), tmp_path_factory.mktemp("llama") / "m.tmk"
     converter = with_cache_as_state(step)
     (program := converter.convert()).save_asset(path)
     return step, converter, program, path
@@ -70,6 +74,27 @@ def test_a_step_neither_copies_the_cache_nor_shares_it(llama):
     assert model._state["past_0"].buffer is buffer
     np.testing.assert_array_equal(model.state["past_0"][:, :, :3], before)
     assert (before.shape[2], other.state["past_0"].shape[2]) == (3, 9)
+
+
+def test_threads_with_their_own_sessions_and_lengths_do_not_disturb_each_other(llama):
+    model = Model.open(llama[3], threads=2)
+
+    def generate(seed):
+        session, ids = model.new_session(), np.random.default_rng(seed).integers(5, 100, (1 + seed % 2, 66))
+        ends = [0, 1 + seed % 63, 64, 65, 66]
+        return [session.run(ids[:, start:end], np.ones_like(ids[:, :end])) for start, end in pairwise(ends)]
+
+    with ThreadPoolExecutor(64) as pool:
+        together = list(pool.map(generate, range(64)))
+    alone = list(map(generate, range(64)))
+    model.close()
+    np.testing.assert_equal(together, alone)
+
+
+def test_weights_that_stay_mapped_are_not_taken_for_the_spare_room(llama):
+    step, _, _, path = llama
+    assert stored_weights(open_artifact(path).parts["main"].graph())
+    assert_follows_eager(Model.open(path, low_memory=True), step, padded(6, slice(2)), [4, 1, 1])
 
 
 def test_a_failed_call_leaves_the_cache_as_it_was(llama):

@@ -53,6 +53,9 @@ def test_inputs_and_outputs_are_described(path):
         lambda run: run([[1, 2, 3]], weights=[[1, 1, 1]]),
         lambda run: run(torch.tensor(IDS), torch.ones(1, 3, requires_grad=True)),
         lambda run: run(np.array([[3, 0, 2, 0, 1]])[:, ::-2], np.broadcast_to(np.float32(1), (1, 3))),
+        lambda run: run(torch.tensor([[1, 0, 2, 0, 3]])[:, ::2], nn.Parameter(torch.ones(1)).expand(1, 3)),
+        lambda run: run(IDS.astype(">i8"), WEIGHTS.astype(">f4")),
+        lambda run: run(np.frombuffer(b"\0" + IDS.tobytes(), np.int64, offset=1)[None], [torch.ones(3)]),
     ],
 )
 def test_arrays_by_position_or_name(path, call):
@@ -94,6 +97,39 @@ def test_a_wrong_input_gets_one_sentence(path, args, kwargs, message):
     with pytest.raises(InputError) as caught:
         model.run(*args, **kwargs)
     assert str(caught.value) == message
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [[1], [2, 3]],
+        lambda: [torch.ones(3, requires_grad=True)],
+        lambda: torch.ones(1, 3, device="meta"),
+        lambda: torch.ones(1, 3).to_sparse(),
+    ],
+)
+def test_what_is_no_array_is_named(path, make):
+    with pytest.raises(InputError, match="input 'weights' cannot be read as an array of float32: "):
+        Model.open(path).run(IDS, make())
+
+
+def test_writes_reach_the_callers_memory_or_are_refused_and_state_never_shares_it(tmp_path):
+    class Swap(nn.Module):
+        def forward(self, written, kept, state):
+            written.add_(state + 1)
+            return kept
+
+    example = tuple(torch.ones(2) for _ in range(3))
+    Converter().add_pytorch_module(Swap(), example, state_pairs={"state": "output"}).convert().save_asset(
+        tmp_path / "m.tmk"
+    )
+    model, base, kept = Model.open(tmp_path / "m.tmk"), torch.zeros(4), np.ones(2, np.float32)
+    model.run(base[::2], kept)
+    kept[:] = 9
+    assert (base.tolist(), model.state["state"].tolist()) == ([1, 0, 1, 0], [1, 1])
+    for refused in ([1.0, 2.0], np.broadcast_to(kept, 2), kept.astype(">f4")):
+        with pytest.raises(InputError, match="'written' is written to by the model"):
+            model.run(refused, kept)
 
 
 def test_an_engine_failure_gives_the_line_the_module_and_the_shapes(path):
