@@ -1,6 +1,7 @@
 """Key-value caches that a graph appends to in place."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -52,7 +53,7 @@ class CacheBinding:
     """Runs a session with each cache's buffer as both the input and the output that updates it."""
 
     def __init__(self, session: ort.InferenceSession, signature: Signature, path: str) -> None:
-        self._session, self._sizes = session, SizeChecker(signature)
+        self._session, self._sizes = session, SizeChecker(replace(signature, conditions=()))
         self._outputs = [spec.name for spec in signature.outputs]
         # The entry point has checked its inputs, so one of each declared shape tells all the sizes.
         self._telling = list({spec.shape: spec.name for spec in signature.inputs}.values())

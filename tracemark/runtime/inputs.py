@@ -26,7 +26,7 @@ class InputChecker:
     def __init__(self, signature: Signature, inputs: Sequence[TensorSpec], has_engines: bool = False) -> None:
         """The signature's other inputs are states."""
         self.specs = {spec.name: spec for spec in inputs}
-        self._inputs = {spec.name: (spec, numpy_dtype(spec.dtype)) for spec in inputs}
+        self._dtypes = {spec.name: numpy_dtype(spec.dtype) for spec in inputs}
         self._written = {spec.updates for spec in signature.outputs}
         self._sizes = SizeChecker(signature, {spec.name for spec in signature.inputs} - self.specs.keys(), has_engines)
         self._values = [name for name in self._sizes.sizes_by_value if name in self.specs]
@@ -34,14 +34,24 @@ class InputChecker:
 
     def check(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Array]:
         """The arrays by input name."""
-        given, arrays = _bind(self.specs, args, kwargs), {}
+        arrays = _bind(self.specs, args, kwargs)
         sizes: list[object] = []
-        for name, (spec, dtype) in self._inputs.items():
-            arrays[name] = array = self._as_array(spec, dtype, given[name])
+        for name, dtype in self._dtypes.items():
+            array = arrays[name]
+            if (
+                type(array) is not np.ndarray
+                or array.dtype != dtype
+                or not array.flags.aligned
+                or name in self._written
+            ):
+                arrays[name] = array = self._as_array(self.specs[name], dtype, array)
             sizes.append(array.shape)
         for name in self._values:
+            _check_rank(self.specs[name], arrays[name])
             sizes.append(arrays[name].item())
         if (key := tuple(sizes)) not in self._accepted:
+            for name, spec in self.specs.items():
+                _check_rank(spec, arrays[name])
             self.check_sizes(arrays, {})
             if len(self._accepted) >= _MOST_REMEMBERED_SHAPES:
                 self._accepted.clear()
@@ -51,7 +61,8 @@ class InputChecker:
     def check_sizes(self, arrays: Mapping[str, Array], states: Shapes) -> dict[str, int]:
         """Gives the named sizes that the arrays and the shapes of the states determine."""
         shapes = {name: array.shape for name, array in arrays.items()}
-        return self._sizes.check({**shapes, **states}, {name: arrays[name].item() for name in self._values})
+        shapes.update(states)
+        return self._sizes.check(shapes, {name: arrays[name].item() for name in self._values} if self._values else {})
 
     def _as_array(self, spec: TensorSpec, dtype: np.dtype[Any], given: Any) -> Array:
         array = given if type(given) is np.ndarray else _convert(spec, dtype, given)
@@ -59,15 +70,16 @@ class InputChecker:
             if array.dtype not in (dtype, dtype.newbyteorder()):
                 raise InputError(f"input {spec.name!r} has dtype {array.dtype}, but {spec.dtype} is expected")
             array = array.astype(dtype)
-        if array.ndim != len(spec.shape):
-            expected = f"rank {len(spec.shape)} is expected: [{', '.join(map(str, spec.shape))}]"
-            raise InputError(
-                f"input {spec.name!r} has rank {array.ndim}, with shape {list(array.shape)}, but {expected}"
-            )
         if spec.name in self._written and (not array.flags.writeable or (array is not given and array.flags.owndata)):
             wanted = "an aligned array in this machine's byte order" if _is_writable(given) else "a writable array"
             raise InputError(f"input {spec.name!r} is written to by the model, so {wanted} is expected")
         return array
+
+
+def _check_rank(spec: TensorSpec, array: Array) -> None:
+    if array.ndim != len(spec.shape):
+        expected = f"rank {len(spec.shape)} is expected: [{', '.join(map(str, spec.shape))}]"
+        raise InputError(f"input {spec.name!r} has rank {array.ndim}, with shape {list(array.shape)}, but {expected}")
 
 
 def joint_inputs(checkers: Sequence[InputChecker]) -> dict[str, TensorSpec]:
@@ -91,7 +103,10 @@ def check_together(
 
 
 def _bind(specs: Mapping[str, TensorSpec], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    given = dict(zip(specs, args, strict=False))
+    """In the order of `specs`."""
+    if not args and len(kwargs) == len(specs) and kwargs.keys() == specs.keys():
+        return {name: kwargs[name] for name in specs}
+    given = dict(zip(specs, args))  # noqa: B905 (the keyword would double the time that this takes)
     if len(args) > len(specs):
         raise InputError(f"got {len(args)} inputs, but the model takes {_listing(specs)}")
     for name, value in kwargs.items():
@@ -103,7 +118,7 @@ def _bind(specs: Mapping[str, TensorSpec], args: Sequence[Any], kwargs: Mapping[
     if len(given) < len(specs):
         missing = next(spec for name, spec in specs.items() if name not in given)
         raise InputError(f"input {missing.name!r} is missing; expected {str(missing).rpartition(': ')[2]}")
-    return given
+    return {name: given[name] for name in specs} if kwargs else given
 
 
 def _listing(specs: Mapping[str, TensorSpec]) -> str:

@@ -15,6 +15,8 @@ class Interface:
     states: tuple[str, ...]
     uses_state: bool
     checker: InputChecker
+    plain_outputs: tuple[str, ...] | None
+    """The outputs' names, if the call has no effect but to give them."""
 
     @staticmethod
     def of(signature: Signature, states: Mapping[str, Array], has_engines: bool = False) -> "Interface":
@@ -22,4 +24,7 @@ class Interface:
         outputs = tuple(spec for spec in signature.outputs if spec.updates is None)
         used = tuple(spec.name for spec in signature.inputs if spec.name in states)
         uses_state = bool(used) or any(spec.updates in states for spec in signature.outputs)
-        return Interface(signature, inputs, outputs, used, uses_state, InputChecker(signature, inputs, has_engines))
+        is_plain = not uses_state and len(outputs) == len(signature.outputs)
+        plain_outputs = tuple(spec.name for spec in outputs) if is_plain else None
+        checker = InputChecker(signature, inputs, has_engines)
+        return Interface(signature, inputs, outputs, used, uses_state, checker, plain_outputs)

@@ -69,6 +69,9 @@ class Pipeline:
             )
             for step in route.steps
         ]
+        is_whole = route == Route.whole(route.signature) and signatures[route.signature.name] == route.signature
+        self.whole = self._steps[0][0] if is_whole else None
+        """The only part, if it takes and gives just what the entry point does."""
 
     @property
     def providers(self) -> list[str]:

@@ -32,6 +32,7 @@ class Session:
         self._state: dict[str, Tensor] = dict(initial)
         self._lock = threading.Lock()
         self._turns = Turns()
+        self._main = next(iter(interfaces.values())) if len(interfaces) == 1 else interfaces.get("main")
 
     @property
     def entrypoint_names(self) -> tuple[str, ...]:
@@ -48,10 +49,10 @@ class Session:
             raise UsageError(f"together takes the names of entry points, each once, not {names!r}")
         return EntryPointGroup(self, [self[name]._interface for name in names])
 
-    def _default(self) -> "EntryPoint":
-        if len(self._interfaces) > 1 and "main" not in self._interfaces:
+    def _default(self) -> Interface:
+        if self._main is None:
             raise UsageError(f"choose an entry point with model[name]; the model has {', '.join(self._interfaces)}")
-        return self["main" if "main" in self._interfaces else next(iter(self._interfaces))]
+        return self._main
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -63,10 +64,10 @@ class Session:
         return self._default().outputs
 
     def run(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
-        return self._default().run(*args, **kwargs)
+        return self._call_now(self._default(), args, kwargs)
 
     async def run_async(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
-        return await self._default().run_async(*args, **kwargs)
+        return await EntryPoint(self, self._default()).run_async(*args, **kwargs)
 
     @property
     def state(self) -> dict[str, Array]:
@@ -78,6 +79,13 @@ class Session:
         """Return every state to the value it was exported with."""
         with self._lock:
             self._state = dict(self._initial)
+
+    def _call_now(self, interface: Interface, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Array]:
+        inputs, pipeline = interface.checker.check(args, kwargs), self._pipeline(interface.signature.name)
+        if interface.plain_outputs is not None and pipeline.whole:
+            # A short cut for the smallest models, which the general way would slow down noticeably.
+            return dict(zip(interface.plain_outputs, pipeline.whole.run(inputs, None)))  # noqa: B905
+        return self._call(pipeline, interface, inputs, None)
 
     def _call(
         self, pipeline: Pipeline, interface: Interface, inputs: dict[str, Array], cancellation: Cancellation | None
@@ -118,7 +126,8 @@ class Session:
             states = fitted(interface.signature, inputs, {name: self._state[name] for name in interface.states})
             interface.checker.check_sizes(inputs, {name: state.shape for name, state in states.items()})
             tensors = inputs | states
-        outputs, writes, updates = {}, [], dict[str, Tensor]()
+        updates: dict[str, Tensor] = {}
+        outputs, writes = {}, []
         for spec, result in zip(interface.signature.outputs, pipeline.run(tensors, control, shared), strict=True):
             if isinstance(result, Cache) or (spec.updates is not None and spec.updates not in inputs):
                 updates[str(spec.updates)] = result
@@ -164,9 +173,7 @@ class EntryPoint:
 
     def run(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
         """Takes arrays by position or by name, and returns the outputs by name, in order."""
-        session, interface = self._session, self._interface
-        inputs = interface.checker.check(args, kwargs)
-        return session._call(session._pipeline(interface.signature.name), interface, inputs, None)
+        return self._session._call_now(self._interface, args, kwargs)
 
     async def run_async(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
         """`run` on a worker thread. Cancelling it stops the engine before its next node, and changes nothing."""

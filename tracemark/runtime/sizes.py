@@ -21,7 +21,8 @@ class _Expression:
         except ValueError as error:
             raise ArtifactError(f"the artifact is damaged: {error}") from error
         self.text = text
-        self.names = sorted(size_expressions.names_in(tree))
+        self.name_set = frozenset(size_expressions.names_in(tree))
+        self.names = sorted(self.name_set)
 
 
 class SizeChecker:
@@ -46,29 +47,34 @@ class SizeChecker:
         sizes: dict[str, int] = {}
         sources: dict[str, _Fact] = {}
         # A cache has many tensors that agree on an axis, and the first can stand for them all.
-        facts: dict[tuple[int | str, int], _Fact] = {}
-        seen = set()
+        derived: dict[tuple[int | str, int], _Fact] = {}
         for name, shape in shapes.items():
-            if (pair := (self._shapes[name], shape)) not in seen:
-                seen.add(pair)
-                for axis, sides in enumerate(zip(*pair, strict=True)):
-                    if sides not in facts:
-                        facts[sides] = name, axis, sides[1]
+            for axis, expected in enumerate(self._shapes[name]):
+                if (size := shape[axis]) == (expected if isinstance(expected, int) else sizes.get(expected)):
+                    continue
+                if expected in self._derived:
+                    derived.setdefault((expected, size), (name, axis, size))
+                elif isinstance(expected, str) and expected not in sizes and size in self._ranges[expected]:
+                    sizes[expected], sources[expected] = size, (name, axis, size)
+                else:
+                    self._require(expected, (name, axis, size), sizes, sources)
         for name, value in values.items():
-            facts.setdefault((self.sizes_by_value[name], value), (name, None, value))
-        ordered = sorted(facts.items(), key=lambda one: one[0][0] in self._derived) if self._derived else facts.items()
-        for (expected, size), fact in ordered:
-            try:
-                problem = None if expected == size else self._mismatch(expected, fact, sizes, sources)
-            except (ArithmeticError, ValueError):
-                problem = f"{expected} has no such value"
-            if problem:
-                raise InputError(f"{self._told(fact)}, but {problem}")
+            self._require(self.sizes_by_value[name], (name, None, value), sizes, sources)
+        for (expected, _), fact in derived.items():
+            self._require(expected, fact, sizes, sources)
         for condition, reason in self._conditions:
-            if all(name in sizes for name in condition.names) and not _holds(condition, sizes):
+            if sizes.keys() >= condition.name_set and not _holds(condition, sizes):
                 told = " and ".join(f"{self._told(sources[name])} ({name})" for name in condition.names)
                 raise InputError(f"{told}, but {condition.text} is expected, as {reason}")
         return sizes
+
+    def _require(self, expected: int | str, fact: _Fact, sizes: dict[str, int], sources: dict[str, _Fact]) -> None:
+        try:
+            problem = self._mismatch(expected, fact, sizes, sources)
+        except (ArithmeticError, ValueError):
+            problem = f"{expected} has no such value"
+        if problem:
+            raise InputError(f"{self._told(fact)}, but {problem}")
 
     def _told(self, fact: _Fact) -> str:
         name, axis, size = fact
