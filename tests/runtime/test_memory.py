@@ -67,6 +67,30 @@ def test_mapped_weights_give_eagers_results(shared, low_memory):
         np.testing.assert_allclose(model[name].run(x)["output"], shared[0](x).detach(), atol=1e-5)
 
 
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.convolution = nn.Embedding(512, 256), nn.Conv1d(256, 256, 3)
+        self.first, self.second = nn.Linear(256, 256), nn.Linear(256, 256)
+
+    def forward(self, ids):
+        x = self.first(self.convolution(self.table(ids).mT).mT)
+        return torch.cond(ids.sum() > 0, self.second, lambda x: x.clone(), (x,)) @ self.table.weight.T
+
+
+@pytest.mark.filterwarnings("ignore::tracemark.TracemarkWarning")
+def test_weights_of_every_precision_can_stay_mapped_and_be_read_in_a_branch(tmp_path):
+    torch.manual_seed(0)
+    ids = torch.randint(1, 512, (2, 5))
+    converter = Converter().add_pytorch_module(Branching(), (ids,))
+    for precision in ("fp32", "fp16", "bf16", "fp8", "int8", "int4", "int8-dynamic", "int8-dynamic-tensor"):
+        converter.convert(precision=precision).save_asset(path := tmp_path / "m.tmk")
+        packed, mapped = (Model.open(path, low_memory=low).run(ids)["output"] for low in (False, True))
+        # Only the packed kernel for blocks rounds its activations.
+        limit = 2e-2 if precision in ("int8", "int4") else 2e-3
+        assert np.linalg.norm(mapped - packed) < limit * np.linalg.norm(packed), precision
+
+
 def test_an_entry_point_that_only_looks_rows_up_leaves_the_copy_to_one_that_multiplies(tmp_path):
     table, head = nn.Embedding(256, 256), nn.Linear(256, 256, bias=False)
     head.weight = table.weight

@@ -16,7 +16,7 @@ class Turns:
     def __init__(self) -> None:
         self._queues: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
 
-    async def until_done(self, start: Callable[[], asyncio.Future[_Result]]) -> asyncio.Future[_Result]:
+    async def take(self, start: Callable[[], asyncio.Future[_Result]]) -> asyncio.Future[_Result]:
         """The turn lasts as long as the work that `start` starts, even if the task stops waiting for that."""
         queue = self._queues.setdefault(asyncio.get_running_loop(), asyncio.Lock())
         await queue.acquire()
@@ -41,7 +41,7 @@ async def on_worker(call: Callable[[Cancellation], _Result], turns: Turns | None
         work.add_done_callback(lambda done: done.cancelled() or done.exception())
         return work
 
-    work, requests = await turns.until_done(start) if turns else start(), 0
+    work, requests = await turns.take(start) if turns else start(), 0
     try:
         while not work.done():
             try:
