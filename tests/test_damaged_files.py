@@ -17,8 +17,8 @@ from tests.support.bundles import manifest_of, sign
 from tests.support.damage import flipped, save_with_segment, signed_asset, with_index
 from tracemark import ArtifactError, Converter, InputError, debugging
 from tracemark.bundles import verify
-from tracemark.formats.asset import SegmentKind, open_asset
-from tracemark.formats.asset_index import Segment, encode_index
+from tracemark.formats.asset import open_asset
+from tracemark.formats.asset_index import Segment, SegmentKind, encode_index
 from tracemark.formats.debug_table import DebugTable, encode_debug_table
 from tracemark.formats.records import DebugInfoRecord
 from tracemark.formats.signature import SizeRange

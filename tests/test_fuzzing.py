@@ -20,8 +20,8 @@ from tracemark import Converter, debugging
 from tracemark.bundles import verify
 from tracemark.formats import size_expressions
 from tracemark.formats.arrays import read_arrays
-from tracemark.formats.asset import SegmentKind, open_asset
-from tracemark.formats.asset_index import encode_index
+from tracemark.formats.asset import open_asset
+from tracemark.formats.asset_index import SegmentKind, encode_index
 from tracemark.ir.text import parse_module, print_module
 from tracemark.precision import Plan, Policy, Rule
 from tracemark.runtime import Model

@@ -124,5 +124,5 @@ def test_an_input_is_never_a_state_by_accident():
 
 def test_a_guessed_engine_profile_lets_the_cache_start_empty():
     with pytest.warns(TracemarkWarning, match="guessed"):
-        spans = resolve_sizes(logging().convert()._module.entry_points["main"].signature(), None, guess=True)
+        spans = resolve_sizes(logging().convert()._module.entry_points["main"].signature(), {}, guess=True)
     assert (spans["past"][0], spans["new"][0]) == (0, 1)

@@ -14,7 +14,7 @@ from tracemark.debugging import (
     read_debug_infos,
 )
 from tracemark.formats.debug_table import DebugTable, encode_debug_table
-from tracemark.formats.records import MetadataValue, metadata_entries
+from tracemark.formats.records import metadata_entries, metadata_value
 
 text, number = st.text(max_size=5), st.integers(0, 2**32 - 1)
 
@@ -41,7 +41,7 @@ def test_any_records_round_trip(records):
 
 
 def test_metadata_values_say_their_type():
-    types = [MetadataValue.of(value).value_type for value in (3, "a", [1], {"a": 1}, None, 0.5)]
+    types = [metadata_value(value).value_type for value in (3, "a", [1], {"a": 1}, None, 0.5)]
     assert types == ["integer", "string", "array", "dictionary", "unit", "unknown"]
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from tracemark.backends.build import Build, Part, Weight
 from tracemark.backends.part_numbering import with_numbered_parts
 from tracemark.formats.artifact import StoredEngine
-from tracemark.formats.asset import DATA_LOCATION, AssetWriter, SegmentKind
-from tracemark.formats.asset_index import OnnxFallback, PartEntry
+from tracemark.formats.asset import DATA_LOCATION, AssetWriter
+from tracemark.formats.asset_index import OnnxFallback, PartEntry, SegmentKind
 from tracemark.formats.debug_table import encode_debug_table
 from tracemark.formats.files import PathLike
 

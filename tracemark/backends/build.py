@@ -1,12 +1,12 @@
 """An artifact before it has a container. Emitting makes one, so does reading a file, and every writer takes one."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import chain
 
 import onnx
 
 from tracemark.backends.graph_parsing import parse_graph
+from tracemark.backends.graph_walking import all_nodes, subgraphs
 from tracemark.formats.artifact import Artifact, State, StoredGraph
 from tracemark.formats.debug_table import DebugTable
 from tracemark.formats.onnx_file import METADATA_KEYS
@@ -77,7 +77,7 @@ def read_part(signature: Signature, graph: StoredGraph) -> Part:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             weights[tensor.name] = _external_weight(tensor, graph)
             del proto.graph.initializer[index]
-    for tensor in _inner_tensors(chain(proto.graph.node, *(function.node for function in proto.functions))):
+    for tensor in _inner_tensors(proto):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.raw_data = bytes(_external_weight(tensor, graph).read())
             tensor.ClearField("external_data")
@@ -95,11 +95,8 @@ def _external_weight(tensor: onnx.TensorProto, graph: StoredGraph) -> Weight:
     return Weight((where["location"], start, length), tensor.data_type, tuple(tensor.dims), length, read)
 
 
-def _inner_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+def _inner_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Those of attributes and nested graphs, which other exporters may store externally too."""
-    for attribute in (attribute for node in nodes for attribute in node.attribute):
-        if attribute.HasField("t"):
-            yield attribute.t
-        elif attribute.HasField("g"):
-            yield from attribute.g.initializer
-            yield from _inner_tensors(attribute.g.node)
+    for node in all_nodes(model):
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)

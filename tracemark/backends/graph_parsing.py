@@ -8,6 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper
 
+from tracemark.backends.graph_walking import subgraphs
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import StoredGraph
 
@@ -34,8 +35,8 @@ def _graph_faults(graph: onnx.GraphProto, stored: StoredGraph) -> Iterator[str]:
         names += (node.name, node.op_type, *node.input, *node.output, *(one.name for one in node.attribute))
         if not any(node.output):
             yield f"the node {node.name!r} has no output"
-        for attribute in (one for one in node.attribute if one.HasField("g")):
-            yield from _graph_faults(attribute.g, stored)
+        for inner in subgraphs(node):
+            yield from _graph_faults(inner, stored)
     # Protobuf gives such a string as bytes.
     if not all(isinstance(name, str) for name in names):
         yield "a name is not UTF-8 text"

@@ -10,7 +10,7 @@ from itertools import count
 import onnx
 
 from tracemark.backends.build import Build, Part
-from tracemark.backends.stripping import graphs_in, rename_tensors
+from tracemark.backends.graph_walking import all_graphs, rename_tensors
 from tracemark.formats.records import DebugInfoRecord
 from tracemark.formats.signature import Signature, Step, TensorSpec
 
@@ -62,7 +62,7 @@ def _ends(signature: Signature) -> Iterator[str]:
 
 def _tensor_names(part: Part) -> Iterator[str]:
     yield from part.weights
-    for graph in graphs_in(part.proto.graph):
+    for graph in all_graphs(part.proto):
         yield from (one.name for one in graph.input)
         yield from (one.name for one in graph.initializer)
         yield from (name for node in graph.node for name in node.output)
@@ -82,7 +82,7 @@ def _part(part: Part, name: str, tensors: Mapping[str, str]) -> Part:
     old, proto = part.signature, onnx.ModelProto()
     proto.CopyFrom(part.proto)
     proto.graph.name = name
-    rename_tensors(proto.graph, tensors)
+    rename_tensors(proto, tensors)
     sizes = tuple(replace(size, input=alias(size.input)) for size in old.sizes)
     return Part(Signature(name, specs(old.inputs), specs(old.outputs), sizes, old.conditions), proto, part.weights)
 

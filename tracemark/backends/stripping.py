@@ -1,17 +1,17 @@
 """Takes out of a build all that names the model's files, functions and modules."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import onnx
 
 from tracemark.backends.build import Build, Part
+from tracemark.backends.graph_walking import rename_tensors
 from tracemark.formats.debug_table import DebugTable, encode_debug_table
 from tracemark.formats.signature import Condition, Signature
+from tracemark.formats.symbol_files import BUILD_ID_DIGITS
 
 _PLAIN_REASON = "the export relies on it"
-_BUILD_ID_DIGITS = 32
 
 
 def without_names(build: Build) -> tuple[Build, DebugTable]:
@@ -33,7 +33,7 @@ def split_symbols(build: Build) -> tuple[Build, DebugTable]:
             digest.update(weight.read())
     for state in bare.states:
         digest.update(state.initial())
-    build_id = digest.hexdigest()[:_BUILD_ID_DIGITS]
+    build_id = digest.hexdigest()[:BUILD_ID_DIGITS]
     return replace(bare, table=DebugTable(build_id=build_id)), replace(symbols, build_id=build_id)
 
 
@@ -54,7 +54,7 @@ class _NameHider:
         proto = onnx.ModelProto()
         proto.CopyFrom(part.proto)
         aliases = {name: self._alias(name) for name in (*(one.name for one in proto.graph.initializer), *part.weights)}
-        rename_tensors(proto.graph, aliases)
+        rename_tensors(proto, aliases)
         weights = {aliases[name]: weight for name, weight in part.weights.items()}
         return Part(self.signature(part.signature), proto, weights)
 
@@ -64,20 +64,3 @@ class _NameHider:
             alias += "_"
         self.hidden[alias] = name
         return alias
-
-
-def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """It, and those of its control flow at any depth."""
-    yield graph
-    for attribute in (one for node in graph.node for one in node.attribute if one.HasField("g")):
-        yield from graphs_in(attribute.g)
-
-
-def rename_tensors(outermost: onnx.GraphProto, aliases: Mapping[str, str]) -> None:
-    for graph in graphs_in(outermost):
-        for info in (*graph.input, *graph.output, *graph.value_info):
-            info.name = aliases.get(info.name, info.name)
-        for tensor in graph.initializer:
-            tensor.name = aliases.get(tensor.name, tensor.name)
-        for names in (side for node in graph.node for side in (node.input, node.output)):
-            names[:] = [aliases.get(name, name) for name in names]

@@ -10,8 +10,15 @@ import numpy as np
 
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, State, StoredEngine, StoredGraph, StoredPart
-from tracemark.formats.asset_index import AssetIndex, OnnxFallback, PartEntry, Segment, decode_index, encode_index
-from tracemark.formats.asset_index import SegmentKind as SegmentKind
+from tracemark.formats.asset_index import (
+    AssetIndex,
+    OnnxFallback,
+    PartEntry,
+    Segment,
+    SegmentKind,
+    decode_index,
+    encode_index,
+)
 from tracemark.formats.background import writing_behind
 from tracemark.formats.cancellation import stop_if_cancelled
 from tracemark.formats.file_kinds import kind_note
@@ -140,7 +147,7 @@ class Asset:
 
 
 def is_asset(path: PathLike) -> bool:
-    """Or the start of one."""
+    """A file that is cut short within the magic number counts, so that it is reported as a damaged asset."""
     return MAGIC.startswith(map_file(path)[: len(MAGIC)])
 
 

@@ -16,7 +16,7 @@ _LEADS_TO: Mapping[str, Mapping[int, str]] = {
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
     "sparse": {1: "tensor", 2: "tensor"},
 }
-_TENSOR_EXTERNAL_DATA = 13
+TENSOR_EXTERNAL_DATA = 13
 
 
 class ExternalTensor(NamedTuple):
@@ -38,7 +38,7 @@ def external_tensors(model: memoryview) -> list[ExternalTensor]:
             leads = _LEADS_TO[message]
             pending += [(leads[one.number], one, depth + 1) for one in fields(model, within) if one.number in leads]
             continue
-        pairs = (string_pair(model, one) for one in fields(model, within) if one.number == _TENSOR_EXTERNAL_DATA)
+        pairs = (string_pair(model, one) for one in fields(model, within) if one.number == TENSOR_EXTERNAL_DATA)
         if where := {key: bytes(value).decode() for key, value in pairs}:
             extent = where.get("offset", "0"), where.get("length", "0")
             if "location" not in where or not all(map(str.isdecimal, extent)):

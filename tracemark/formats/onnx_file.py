@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, StoredGraph, StoredPart
 from tracemark.formats.consistency import dtype_faults, signature_faults
-from tracemark.formats.external_data import data_extents, external_tensors
+from tracemark.formats.external_data import TENSOR_EXTERNAL_DATA, data_extents, external_tensors
 from tracemark.formats.file_kinds import ONNX_MODEL, kind_note
 from tracemark.formats.files import PathLike, map_file, path_text
 from tracemark.formats.graph_checks import MODEL_GRAPH, check_ends
@@ -32,7 +32,7 @@ _VERSION = 1
 # Field numbers from onnx.proto.
 _MODEL_METADATA = 14
 _GRAPH_INITIALIZER = 5
-_TENSOR_RAW_DATA, _TENSOR_EXTERNAL_DATA, _TENSOR_DATA_LOCATION = 9, 13, 14
+_TENSOR_RAW_DATA, _TENSOR_DATA_LOCATION = 9, 14
 _FIRST_TAG = 0x08
 """That of `ir_version`, which every writer puts first."""
 _LOCATED_EXTERNALLY = bytes([_TENSOR_DATA_LOCATION << 3, 1])
@@ -162,7 +162,7 @@ class _WeightReader:
         reference = {"location": self.own_location, "offset": raw.content, "length": raw.end - raw.content}
         entries = (whole_field(1, key.encode()) + whole_field(2, str(one).encode()) for key, one in reference.items())
         header = b"".join(self._copy(one) for one in found if one is not raw)
-        return header + b"".join(whole_field(_TENSOR_EXTERNAL_DATA, entry) for entry in entries) + _LOCATED_EXTERNALLY
+        return header + b"".join(whole_field(TENSOR_EXTERNAL_DATA, entry) for entry in entries) + _LOCATED_EXTERNALLY
 
     def _copy(self, field: Field) -> bytes:
         return bytes(self.file[field.start : field.end])

@@ -21,9 +21,8 @@ _INTERIM_SUFFIX = ".data.interim"
 
 
 def data_location(model: Path, suffix: str = DATA_SUFFIX) -> str:
-    """What the model calls its data file. Runtimes take that text's UTF-8 as the name's bytes, whatever the locale."""
-    location = os.fsencode(model.name + suffix).decode(errors="surrogateescape")
-    if fault := path_fault(location):
+    """What the model calls its data file."""
+    if fault := path_fault(location := _spelled(model, suffix)):
         raise UsageError(f"an ONNX file cannot name {location!r} as its data file: the name {fault}")
     return location
 
@@ -59,6 +58,11 @@ def _drop_interim(model: Path) -> None:
         interim.unlink()
 
 
+def _spelled(model: Path, suffix: str) -> str:
+    """Runtimes take a location's UTF-8 as the bytes of the file's name, whatever the locale."""
+    return os.fsencode(model.name + suffix).decode(errors="surrogateescape")
+
+
 def _beside(model: Path, suffix: str) -> Path:
     return model.with_name(model.name + suffix)
 
@@ -69,5 +73,4 @@ def _names(model: Path, suffix: str) -> bool:
         locations = {one.location for one in external_tensors(map_file(model))}
     except (ArtifactError, ValueError):
         return False
-    name = os.fsencode(model.name + suffix).decode(errors="surrogateescape")
-    return folded(name) in {folded(posixpath.normpath(one)) for one in locations}
+    return folded(_spelled(model, suffix)) in {folded(posixpath.normpath(one)) for one in locations}

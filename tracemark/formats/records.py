@@ -16,21 +16,6 @@ class MetadataValue:
     value_type: ValueType
     value: "int | str | tuple[MetadataValue, ...] | tuple[Metadata, ...] | None"
 
-    @staticmethod
-    def of(plain: object) -> "MetadataValue":
-        match plain:
-            case str():
-                return MetadataValue("string", plain)
-            case list() | tuple():
-                return MetadataValue("array", tuple(map(MetadataValue.of, plain)))
-            case None:
-                return MetadataValue("unit", None)
-            case int():
-                return MetadataValue("integer", int(plain))
-            case dict():
-                return MetadataValue("dictionary", metadata_entries(plain))
-        return MetadataValue("unknown", str(plain))
-
     def plain(self) -> object:
         """The value as ordinary lists, dicts, ints and strings."""
         if not isinstance(self.value, tuple):
@@ -46,8 +31,23 @@ class Metadata:
     value: MetadataValue
 
 
+def metadata_value(plain: object) -> MetadataValue:
+    match plain:
+        case str():
+            return MetadataValue("string", plain)
+        case list() | tuple():
+            return MetadataValue("array", tuple(map(metadata_value, plain)))
+        case None:
+            return MetadataValue("unit", None)
+        case int():
+            return MetadataValue("integer", int(plain))
+        case dict():
+            return MetadataValue("dictionary", metadata_entries(plain))
+    return MetadataValue("unknown", str(plain))
+
+
 def metadata_entries(plain: Mapping[str, object]) -> tuple[Metadata, ...]:
-    return tuple(Metadata(key, MetadataValue.of(value)) for key, value in plain.items())
+    return tuple(Metadata(key, metadata_value(value)) for key, value in plain.items())
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,8 @@ from tracemark.errors import ArtifactError
 from tracemark.formats.debug_table import DebugTable, decode_debug_table
 from tracemark.formats.files import PathLike, map_file, path_text
 
+BUILD_ID_DIGITS = 32
+
 
 def read_symbols(path: PathLike) -> DebugTable:
     stored = map_file(path)

@@ -1,5 +1,6 @@
 """The builder alone, on graphs that Tracemark did not write."""
 
+import pickle
 import re
 import sys
 
@@ -8,7 +9,6 @@ import pytest
 from tests.support.engines import foreign, settings
 from tracemark import ConversionError, TracemarkWarning, UsageError
 from tracemark.backends.tensorrt.builder import build_engine, identify
-from tracemark.backends.tensorrt.diagnostics import BuildError
 from tracemark.backends.tensorrt.precision import check_precision, held_precisions
 from tracemark.backends.tensorrt.profiles import Profile, resolve_profile
 from tracemark.formats.debug_table import DebugTable
@@ -59,7 +59,7 @@ def test_dynamic_int8_is_refused_by_name():
 
 def test_float64_is_narrowed_only_on_request():
     graph = "g (float[4] x) => (float[4] y) {a = Cast<to = 11>(x) b = Exp(a) y = Cast<to = 1>(b)}"
-    with pytest.raises(BuildError, match="'to_a': TensorRT has no float64"):
+    with pytest.raises(ConversionError, match="'to_a': TensorRT has no float64"):
         build(graph)
     assert build(graph, narrow_float64=True).settings["narrow_float64"] is True
 
@@ -92,22 +92,31 @@ def test_compute_capabilities():
     ],
 )
 def test_an_error_names_its_node(node, reason):
-    with pytest.raises(BuildError, match=reason):
+    with pytest.raises(ConversionError, match=reason):
         build(f"g (int32[2, 5000] x) => (int32[] y) <int64[1] k = {{4000}}> {{a = Neg(x) {node} y = Abs(b)}}")
 
 
 def test_a_node_that_the_builder_does_not_name_is_found_by_bisection():
     graph = """g (float[1, 1, 4, 4] x, float[1, 1, 2, 2] w) => (float[] y) {
         a = Exp(x) b = Neg(a) c = ConvTranspose<strides = [2, 2], dilations = [2, 2]>(b, w) d = Abs(c) y = Sqrt(d)}"""
-    with pytest.raises(BuildError) as failure:
+    with pytest.raises(ConversionError) as failure:
         build(graph)
-    assert [fault.node for fault in failure.value.faults] == ["to_c"]
+    assert re.findall(r"node '(\w+)'", str(failure.value)) == ["to_c"]
+    assert str(pickle.loads(pickle.dumps(failure.value))) == str(failure.value)
+
+
+def test_a_graph_too_malformed_to_search_gets_the_builders_reason():
+    part = foreign("g (float[4] x) => (float[4] y) {a = nowhere.Twist(x) y = Abs(a)}")
+    for node in part.proto.graph.node:
+        node.name = ""
+    with pytest.raises(ConversionError, match="cannot build g: there is neither an operator nor a plugin"):
+        build_engine(part, Profile(), settings())
 
 
 def test_a_crash_in_the_builder_is_an_error_at_its_node():
     nodes = "b = Attention(x, x, x, m) y = Abs(b)"
     graph = "g (float16[1, 2, 8, 16] x, bool[1, 1, 8, 8] m) => (float16[] y) {" + nodes + "}"
-    with pytest.raises(BuildError, match="'to_b': the builder ended with SIGSEGV"):
+    with pytest.raises(ConversionError, match="'to_b': the builder ended with SIGSEGV"):
         build(graph, opset=23)
 
 

@@ -7,7 +7,7 @@ from torch.export import Dim
 
 import tracemark
 from tests.support import pretrained
-from tests.support.engines import save
+from tests.support.engines import save, settings
 from tests.support.parity import arrays, assert_same, convert, input_arrays, onnx_session, run_onnx
 from tracemark import ArtifactError, ConversionError, TracemarkWarning, UsageError
 from tracemark.formats.debug_table import decode_debug_table
@@ -94,6 +94,12 @@ def test_a_failure_leaves_nothing(program, tmp_path):
     (tmp_path / "mine.txt").write_text("kept")
     with pytest.raises(ArtifactError, match="must be new or empty"):
         save(program, tmp_path, {"length": (1, 3, 9)})
+
+
+def test_an_assets_path_is_checked_before_any_engine_is_built(program, tmp_path, monkeypatch):
+    monkeypatch.setattr("tracemark.backends.tensorrt.saving.build_engine", lambda *_: pytest.fail("it was built"))
+    with pytest.raises(ArtifactError, match="it names a folder"):
+        program.save_asset(tmp_path, tensorrt=settings(), profiles={"length": (1, 3, 9)})
 
 
 def test_a_refused_op_falls_back_or_fails_at_its_line(tmp_path, tracemark):

@@ -22,7 +22,6 @@ _MOST_KEYS_WITHOUT_FLASH = 512
 """Up to here a head's scores stay in the processor's cache, and storing them is the quicker way."""
 
 
-@FLASH_RULES.on("attention")
 def use_flash_kernel(b: Builder, op: Op) -> Value | None:
     q, k, v, *mask = op.operands
     if mask or op["causal"] or not fits_kernels(op) or (k.shape[1], v.shape[3]) != (q.shape[1], q.shape[3]):
@@ -31,6 +30,9 @@ def use_flash_kernel(b: Builder, op: Op) -> Value | None:
         return None
     joined = b.flash_attention(*(join_heads(b, one) for one in (q, k, v)), heads=head_count(q), scale=op["scale"])
     return split_heads(b, joined, head_count(q))
+
+
+FLASH_RULES.on("attention")(use_flash_kernel)
 
 
 @ONNXRUNTIME_RULES.on("attention")

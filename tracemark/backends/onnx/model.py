@@ -14,7 +14,7 @@ from tracemark.backends.onnx.dtypes import has_onnx_dtype, onnx_dtype
 from tracemark.backends.onnx.nodes import Namespace, Node, NodeGraph, NodeWriter
 from tracemark.errors import ConversionError
 from tracemark.formats.artifact import IN_PLACE_CACHES
-from tracemark.formats.records import DebugInfoRecord, Metadata, MetadataValue, OperationRecord, metadata_entries
+from tracemark.formats.records import DebugInfoRecord, Metadata, OperationRecord, metadata_entries, metadata_value
 from tracemark.ir import EntryPoint, TensorType, Value
 from tracemark.ir.constants import Constant
 from tracemark.ir.refusals import refusal_error
@@ -105,7 +105,7 @@ def _debug_record(
     def record(op_id: int, node: Node) -> OperationRecord:
         metadata, made = entries(tuple(node.metadata.items())), list(filter(None, node.outputs))
         if not held.keys().isdisjoint(made):
-            metadata += (Metadata("fx_values", MetadataValue.of([held.get(name, ()) for name in made])),)
+            metadata += (Metadata("fx_values", metadata_value([held.get(name, ()) for name in made])),)
         outputs = tuple([renames.get(name, name) for name in made])
         return OperationRecord(op_id, node.name, node.op_type, outputs, node.origins, metadata)
 

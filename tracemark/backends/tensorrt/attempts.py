@@ -28,7 +28,7 @@ class Attempt:
         return self.stage == "done"
 
 
-def attempt(request: library.Request, advance: Callable[[float], None] = lambda share: None) -> Attempt:
+def attempt(request: library.Request, advance: Callable[[float], None]) -> Attempt:
     result, pipe = Attempt(), subprocess.PIPE
     command = [sys.executable, "-P", library.__file__]
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True) as process:

@@ -13,10 +13,11 @@ from typing import Any
 import onnx
 
 from tracemark.backends.build import Part
+from tracemark.backends.graph_walking import all_nodes
 from tracemark.backends.onnx.file import DataFile
 from tracemark.backends.tensorrt.attempts import Attempt, attempt
-from tracemark.backends.tensorrt.diagnostics import BuildError, Diagnosis
-from tracemark.backends.tensorrt.graphs import all_nodes, tensor_types
+from tracemark.backends.tensorrt.diagnostics import Diagnosis, build_error
+from tracemark.backends.tensorrt.graphs import tensor_types
 from tracemark.backends.tensorrt.library import Request
 from tracemark.backends.tensorrt.precision import check_precision, check_quantization, held_precisions
 from tracemark.backends.tensorrt.profiles import Profile
@@ -25,13 +26,13 @@ from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
 from tracemark.formats.debug_table import DebugTable, encode_debug_table
 from tracemark.formats.engine_labels import network_name, op_label
 from tracemark.formats.records import OperationRecord
+from tracemark.formats.symbol_files import BUILD_ID_DIGITS
 from tracemark.progress import progress
 from tracemark.runtime.tensorrt_library import RTX, import_tensorrt
 from tracemark.version import VERSION
 
 _OLDEST_DEFAULT_CAPABILITY = 80
 _OLDEST_CAPABILITY = {"bf16": 80, "fp8": 89, "fp4": 120}
-_BUILD_ID_DIGITS = 32
 _BAD_PROFILE = "not self-consistent"
 
 
@@ -50,7 +51,7 @@ class Engine:
 
 
 def build_engine(part: Part, profile: Profile, settings: Settings, table: DebugTable | None = None) -> Engine:
-    """`table` holds the part's record, if it has one. Raises a `BuildError` if TensorRT gives no plan."""
+    """`table` holds the part's record, if it has one. Raises a `ConversionError` if TensorRT gives no plan."""
     name, table = part.signature.name, table or DebugTable()
     operations = [operation for record in table.records for operation in record.operations]
     diagnosis = Diagnosis(name, part.proto, operations)
@@ -58,7 +59,7 @@ def build_engine(part: Part, profile: Profile, settings: Settings, table: DebugT
     check_precision(settings.precision, held_precisions([part]), name)
     if not settings.narrow_float64:
         _refuse_float64(part, diagnosis)
-    recorded, build_id = recorded_settings(part, profile, settings), identify(part, profile, settings, table)
+    recorded, build_id = _recorded_settings(part, profile, settings), identify(part, profile, settings, table)
     try:
         with tempfile.TemporaryDirectory(prefix="tracemark-") as scratch:
             request = _request(Path(scratch), recorded, build_id, profile, operations)
@@ -68,7 +69,7 @@ def build_engine(part: Part, profile: Profile, settings: Settings, table: DebugT
     return Engine(plan, replace(table, build_id=build_id, plan_sha256=hashlib.sha256(plan).hexdigest()), recorded)
 
 
-def recorded_settings(part: Part, profile: Profile, settings: Settings) -> dict[str, Any]:
+def _recorded_settings(part: Part, profile: Profile, settings: Settings) -> dict[str, Any]:
     library, held = import_tensorrt(settings.library), held_precisions([part])
     return {
         "library": library.__name__,
@@ -84,13 +85,13 @@ def recorded_settings(part: Part, profile: Profile, settings: Settings) -> dict[
 
 def identify(part: Part, profile: Profile, settings: Settings, table: DebugTable) -> str:
     """The build id: a digest of all that goes into the plan and its records."""
-    digest = hashlib.sha256(repr((VERSION, recorded_settings(part, profile, settings))).encode())
+    digest = hashlib.sha256(repr((VERSION, _recorded_settings(part, profile, settings))).encode())
     digest.update(encode_debug_table(table))
     digest.update(part.proto.SerializeToString())
     for name, weight in part.weights.items():
         digest.update(weight.header(name).SerializeToString())
         digest.update(weight.read())
-    return digest.hexdigest()[:_BUILD_ID_DIGITS]
+    return digest.hexdigest()[:BUILD_ID_DIGITS]
 
 
 def _capabilities(library: Any, wanted: Sequence[int], held: Collection[str]) -> list[int]:
@@ -114,7 +115,7 @@ def _refuse_float64(part: Part, diagnosis: Diagnosis) -> None:
     users = (node for node in all_nodes(part.proto) if not doubles.isdisjoint((*node.input, *node.output)))
     if doubles:
         faults = [diagnosis.fault(node, NO_FLOAT64) for node in islice(users, 1)]
-        raise BuildError(part.signature.name, f"{min(doubles)!r} is float64. {NO_FLOAT64}", faults)
+        raise build_error(part.signature.name, f"{min(doubles)!r} is float64. {NO_FLOAT64}", faults)
 
 
 def _request(

@@ -11,7 +11,7 @@ from tracemark.backends.tensorrt.builder import Engine
 from tracemark.backends.tensorrt.folder import write_engine
 from tracemark.formats.artifact import StoredEngine
 from tracemark.formats.engine_folder import ENGINES
-from tracemark.formats.files import PathLike
+from tracemark.formats.files import PathLike, replaceable
 from tracemark.formats.folder_writer import new_folder
 from tracemark.formats.listed_paths import portable_stems
 from tracemark.ir import Module
@@ -53,6 +53,9 @@ def write_engine_folder(folder: PathLike, compiled: Compiled) -> None:
 
 
 def write_engine_asset(path: PathLike, onnx_fallback: Callable[[Module], Build] | None, compiled: Compiled) -> None:
+    # Engines take long to build, so all else that can fail comes first.
+    replaceable(path)
+    graphs = onnx_fallback(compiled.module) if onnx_fallback else None
     built = {name: build() for name, build in compiled.engines.items()}
     engines = {name: StoredEngine(memoryview(one.plan).toreadonly, one.config) for name, one in built.items()}
-    write_asset(compiled.build, path, engines, onnx_fallback(compiled.module) if onnx_fallback else None)
+    write_asset(compiled.build, path, engines, graphs)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import onnx
 
+from tracemark.backends.graph_walking import all_nodes
 from tracemark.backends.tensorrt.attempts import Attempt
-from tracemark.backends.tensorrt.graphs import all_nodes, first_nodes
+from tracemark.backends.tensorrt.graphs import first_nodes, with_inferred_types
 from tracemark.errors import ConversionError
 from tracemark.formats.engine_labels import op_ids_in
 from tracemark.formats.locations import Refusal
@@ -37,18 +38,16 @@ class Fault:
         return f"{f'{origins[-1]}: ' if origins else ''}{self.kind} node {self.node!r}: {self.reason}"
 
 
-class BuildError(ConversionError):
+def build_error(name: str, reason: str = "", faults: Sequence[Fault] = ()) -> ConversionError:
     """TensorRT gave no plan. Without `faults`, the cause is not in any one node."""
-
-    def __init__(self, name: str, reason: str = "", faults: Sequence[Fault] = ()) -> None:
-        listing = "".join(f"\n  {fault}" for fault in faults)
-        super().__init__(f"TensorRT cannot build {name}:{listing or f' {reason}'}")
-        self.faults = tuple(faults)
-        self.refusals = tuple(
-            Refusal(fault.operation.origins[-1], f"TensorRT refuses its {fault.kind} node: {fault.reason}")
-            for fault in faults
-            if fault.operation and fault.operation.origins
-        )
+    listing = "".join(f"\n  {fault}" for fault in faults)
+    error = ConversionError(f"TensorRT cannot build {name}:{listing or f' {reason}'}")
+    error.refusals = tuple(
+        Refusal(fault.operation.origins[-1], f"TensorRT refuses its {fault.kind} node: {fault.reason}")
+        for fault in faults
+        if fault.operation and fault.operation.origins
+    )
+    return error
 
 
 class Diagnosis:
@@ -59,18 +58,18 @@ class Diagnosis:
         self._operations = {operation.name: operation for operation in operations}
         self._names = {operation.op_id: operation.name for operation in operations}
 
-    def error(self, failed: Attempt, retry: Callable[[onnx.ModelProto], Attempt]) -> BuildError:
+    def error(self, failed: Attempt, retry: Callable[[onnx.ModelProto], Attempt]) -> ConversionError:
         """`retry` builds another model with the same settings."""
         reason = _reason(failed)
         if named := [(name, message) for name, message in failed.nodes if name in self._nodes]:
             reasons = {name: reason if _NO_DRIVER.search(message) else _plain(message) for name, message in named}
-            return BuildError(self._name, faults=[self.fault(self._nodes[name], why) for name, why in reasons.items()])
+            return build_error(self._name, faults=[self.fault(self._nodes[name], why) for name, why in reasons.items()])
         if failed.stage == "setup" and any("cuda" in message.lower() for message in failed.errors):
-            return BuildError(self._name, f"{_plain(failed.errors[0])} (only tensorrt_rtx builds without a GPU)")
+            return build_error(self._name, f"{_plain(failed.errors[0])} (only tensorrt_rtx builds without a GPU)")
         if failed.stage == "setup" or failed.signal == "SIGKILL" or _OF_THE_SETTINGS.search(reason):
-            return BuildError(self._name, self.located(next(iter(failed.errors), reason)))
+            return build_error(self._name, self.located(next(iter(failed.errors), reason)))
         node = self._only_node_in(" ".join(failed.errors[:1])) or self._first_failing(retry)
-        return BuildError(self._name, reason, [self.fault(node, reason)] if node else [])
+        return build_error(self._name, reason, [self.fault(node, reason)] if node else [])
 
     def located(self, message: str) -> str:
         node = self._only_node_in(message)
@@ -87,14 +86,16 @@ class Diagnosis:
 
     def _first_failing(self, retry: Callable[[onnx.ModelProto], Attempt]) -> onnx.NodeProto | None:
         """The last node of the shortest start of the graph that fails."""
-        typed = self._model if self._operations else onnx.shape_inference.infer_shapes(self._model)
+        typed = self._model if self._operations else with_inferred_types(self._model)
         nodes = typed.graph.node
 
         def fails(last: int) -> bool:
             head = first_nodes(typed, last + 1)
             return bool(head.graph.output) and not retry(head).succeeded
 
-        return nodes[bisect_left(range(len(nodes) - 1), True, key=fails)] if nodes else None
+        # Without the types of its inner tensors a graph cannot be cut, and its last node would get the blame.
+        can_tell = nodes and (len(nodes) == 1 or typed.graph.value_info or self._operations)
+        return nodes[bisect_left(range(len(nodes) - 1), True, key=fails)] if can_tell else None
 
 
 def _reason(failed: Attempt) -> str:

@@ -1,33 +1,13 @@
-"""Questions about anyone's ONNX graph, and the pieces that a search for a fault cuts it into."""
+"""The types of the tensors in anyone's ONNX graph, and the pieces that a search for a fault cuts it into."""
 
-from collections.abc import Iterator
+from contextlib import suppress
 
 import onnx
 
 from tracemark.backends.build import Part
+from tracemark.backends.graph_walking import all_graphs, all_nodes, nodes_in
 
-_QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
-
-
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
-
-
-def nested(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-    """The node, and all that its subgraphs hold."""
-    yield node
-    for graph in subgraphs(node):
-        for inner in graph.node:
-            yield from nested(inner)
-
-
-def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    for node in (*model.graph.node, *(node for function in model.functions for node in function.node)):
-        yield from nested(node)
-
-
-def all_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
-    return [model.graph, *(graph for node in all_nodes(model) for graph in subgraphs(node))]
+QUANTIZING_NODES = ("QuantizeLinear", "DequantizeLinear")
 
 
 def tensor_types(part: Part) -> dict[str, int]:
@@ -45,14 +25,21 @@ def tensor_types(part: Part) -> dict[str, int]:
     return types
 
 
+def with_inferred_types(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model as it is, if it is too malformed for inference."""
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return onnx.shape_inference.infer_shapes(model)
+    return model
+
+
 def first_nodes(model: onnx.ModelProto, count: int) -> onnx.ModelProto:
     """A model of the first nodes, whose outputs are what the others would read. It needs the tensors' types."""
     graph = model.graph
-    later = {name for node in graph.node[count:] for inner in nested(node) for name in inner.input}
+    later = {name for node in graph.node[count:] for inner in nodes_in(node) for name in inner.input}
     wanted = later | {output.name for output in graph.output}
     types = {one.name: one.type.tensor_type.elem_type for one in (*graph.value_info, *graph.output)}
     # TensorRT takes these only as part of what follows them.
-    names = (name for node in graph.node[:count] if node.op_type not in _QUANTIZING for name in node.output)
+    names = (name for node in graph.node[:count] if node.op_type not in QUANTIZING_NODES for name in node.output)
     head = onnx.ModelProto()
     head.CopyFrom(model)
     del head.graph.node[count:], head.graph.output[:]

@@ -1,6 +1,6 @@
 """Reads the profiles that a user gives, by input or by size, as spans of named sizes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -10,14 +10,12 @@ from tracemark.errors import UsageError
 from tracemark.formats.signature import Signature, TensorSpec
 
 
-def check_keys(profiles: Profiles | None, signatures: Sequence[Signature], others: Sequence[str] = ()) -> None:
+def check_keys(profiles: Profiles, signatures: Sequence[Signature], others: Sequence[str] = ()) -> None:
     """Each key must name an input or a size of some entry point, or be among the `others`."""
-    if not isinstance(profiles, Mapping | None):
-        raise UsageError(f"profiles maps inputs or sizes to (min, opt, max), and is not a {type(profiles).__name__}")
     names = [(one.name, size.name) for one in signatures for size in one.sizes]
     names += [(one.name, spec.name) for one in signatures for spec in one.inputs]
     known = {*others, *(name for _, name in names), *(f"{entry}:{name}" for entry, name in names)}
-    if unknown := [key for key in profiles or () if key not in known]:
+    if unknown := [key for key in profiles if key not in known]:
         choices = ", ".join(dict.fromkeys([*(name for _, name in names), *others]))
         raise UsageError(f"the profile {unknown[0]!r} names neither an input nor a size; choose from: {choices}")
 

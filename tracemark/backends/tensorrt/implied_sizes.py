@@ -36,7 +36,8 @@ def _forced(signature: Signature, size: SizeRange, spans: Mapping[str, Span]) ->
     conditions = [one for one in linear if names_in(one.expression) - spans.keys() == {size.name}]
 
     def is_only_value(value: int, point: Mapping[str, int]) -> bool:
-        return [not broken(conditions, {**point, size.name: value + step}) for step in (-1, 0, 1)] == [0, 1, 0]
+        below, at, above = (broken(conditions, {**point, size.name: value + step}) for step in (-1, 0, 1))
+        return bool(below and above and not at)
 
     for sides in filter(None, (_LINEAR_RELATION.fullmatch(one.expression) for one in conditions)):
         span = solve(f"({sides[1]}) - ({sides[2]})", Span(0, 0, 0), size.name, spans)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 Report: TypeAlias = Callable[[str, Any], None]
-"""Takes a kind of event ("stage", "progress", "warning", "error" or "node") and its value."""
+"""Takes a kind of event ("stage", "progress", "warning", "error", "node" or "errno") and its value."""
 
 _SMALLEST_PROGRESS = 0.01
 
@@ -30,7 +30,7 @@ class Request:
     """What to add to the names of a node's layers, by the names of its outputs."""
     shapes: dict[str, Any]
     values: dict[str, Any]
-    compute_capabilities: tuple[int, ...]
+    compute_capabilities: list[int]
     workspace: int | None
     tf32: bool
 

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable
 from onnx import TensorProto
 
 from tracemark.backends.build import Part
-from tracemark.backends.tensorrt.graphs import all_nodes, tensor_types
+from tracemark.backends.graph_walking import all_nodes
+from tracemark.backends.tensorrt.graphs import QUANTIZING_NODES, tensor_types
 from tracemark.errors import ConversionError
 
 _FLOATS: dict[int, str] = {
@@ -34,7 +35,7 @@ def held_precisions(parts: Iterable[Part]) -> tuple[str, ...]:
         held |= {_ALWAYS[one] for one in types.values() if one in _ALWAYS}
         for node in all_nodes(part.proto):
             tensors = (*node.input, *node.output)
-            is_scaling = node.op_type in ("QuantizeLinear", "DequantizeLinear")
+            is_scaling = node.op_type in QUANTIZING_NODES
             if node.op_type in _DYNAMIC_INT8 or (is_scaling and any(types.get(name) in _BYTES for name in tensors)):
                 held.add("int8")
     return tuple(name for name in _ORDER if name in held)

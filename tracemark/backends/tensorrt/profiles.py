@@ -7,7 +7,7 @@ from typing import Any
 
 from tracemark.backends.tensorrt.hints import check_keys, hinted_sizes
 from tracemark.backends.tensorrt.implied_sizes import with_implied
-from tracemark.backends.tensorrt.settings import Profiles
+from tracemark.backends.tensorrt.settings import Profiles, checked_profiles
 from tracemark.backends.tensorrt.spans import Span, axis_span, broken, names_in, points_of
 from tracemark.errors import TracemarkWarning, UsageError
 from tracemark.formats.signature import Condition, Signature, SizeRange
@@ -36,6 +36,7 @@ class Profile:
 
 def resolve_profile(signature: Signature, profiles: Profiles | None, guess: bool = False) -> Profile:
     """For a graph that stands alone."""
+    profiles = checked_profiles(profiles)
     check_keys(profiles, [signature])
     return profile_of(signature, resolve_sizes(signature, profiles, guess))
 
@@ -55,9 +56,9 @@ def profile_of(signature: Signature, sizes: Mapping[str, Span]) -> Profile:
     )
 
 
-def resolve_sizes(signature: Signature, profiles: Profiles | None, guess: bool) -> dict[str, Span]:
+def resolve_sizes(signature: Signature, profiles: Profiles, guess: bool) -> dict[str, Span]:
     """Each named size's span: from the profiles, or else from the export's range and example."""
-    hinted = with_implied(signature, hinted_sizes(signature, profiles or {}))
+    hinted = with_implied(signature, hinted_sizes(signature, profiles))
     free = [size for size in signature.sizes if size.name not in hinted]
     unbounded = [size for size in free if size.upper is None or size.upper > LARGEST_SIZE]
     if unbounded and not guess:

@@ -20,7 +20,7 @@ from tracemark.backends.tensorrt.hints import check_keys
 from tracemark.backends.tensorrt.inner_sizes import data_sizes, part_spans, within_profiles
 from tracemark.backends.tensorrt.precision import check_precision, held_precisions
 from tracemark.backends.tensorrt.profiles import profile_of, resolve_sizes
-from tracemark.backends.tensorrt.settings import Profiles, Settings, checked_settings
+from tracemark.backends.tensorrt.settings import Profiles, Settings, checked_profiles, checked_settings
 from tracemark.backends.tensorrt.spans import Span
 from tracemark.errors import ConversionError, TracemarkWarning
 from tracemark.formats.locations import Refusal
@@ -48,15 +48,15 @@ def write_engines(
     debug: str,
 ) -> None:
     """Only a build shows all that TensorRT refuses, so each failure moves more ops out, and the work starts again."""
-    settings = checked_settings(settings)
+    profiles, settings = checked_profiles(profiles), checked_settings(settings)
     opset = _opset(module, settings)
     if settings.narrow_float64:
         manager.run(module := module.clone(), [Pass("narrow-float64", narrow_float64)])
     signatures = [route.signature for route in module.all_routes().values()]
     check_keys(profiles, signatures, data_sizes(module))
     sizes = {one.name: resolve_sizes(one, profiles, settings.guess_profiles) for one in signatures}
-    save = _Save(manager, onnx_target("tensorrt", opset), opset, profiles or {}, sizes, settings, debug, module)
-    module = within_profiles(module, sizes, save.profiles)
+    save = _Save(manager, onnx_target("tensorrt", opset), opset, profiles, sizes, settings, debug, module)
+    module = within_profiles(module, sizes, profiles)
     refusals, may_fall_back = Refusals(), not settings.strict and can_fall_back(module)
     for rounds_left in reversed(range(_MOST_ROUNDS)):
         placement = refusals.place(module, save.target, manager)

@@ -35,7 +35,7 @@ class Settings:
     precision: str | None = None
     """Fail unless the graph has this precision. It converts nothing."""
     library: str | None = None
-    """"tensorrt_rtx" or "tensorrt", where both are installed."""
+    """Which to use where both are installed: "tensorrt_rtx" or "tensorrt"."""
 
     def __post_init__(self) -> None:
         capabilities = self.compute_capabilities
@@ -55,6 +55,12 @@ def checked_settings(settings: Settings | None) -> Settings:
     if not isinstance(settings, Settings | None):
         raise UsageError(f"TensorRT's settings must be a tracemark.tensorrt.Settings, not {type(settings).__name__}")
     return settings or Settings()
+
+
+def checked_profiles(profiles: Profiles | None) -> Profiles:
+    if not isinstance(profiles, Mapping | None):
+        raise UsageError(f"profiles maps inputs or sizes to (min, opt, max), and is not a {type(profiles).__name__}")
+    return profiles or {}
 
 
 def _is_positive(number: object) -> bool:

@@ -1,3 +1,5 @@
+"""Branches, loops and run-time checks."""
+
 import torch
 
 from tracemark.backends.onnx.nodes import NodeGraph, NodeWriter, emits

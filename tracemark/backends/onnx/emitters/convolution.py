@@ -1,3 +1,5 @@
+"""Convolutions."""
+
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op, Shape
 from tracemark.ir.ops.convolution import Ints

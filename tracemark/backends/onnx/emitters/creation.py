@@ -1,3 +1,5 @@
+"""Sizes and ranges as tensors."""
+
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Dim, Op
 

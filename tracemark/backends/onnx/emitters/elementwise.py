@@ -1,3 +1,5 @@
+"""Elementwise ops, with guards where ONNX Runtime's kernels are too rough."""
+
 import torch
 
 from tracemark.backends.onnx.nodes import NodeWriter, emits
@@ -12,7 +14,7 @@ _SAME_NAME = (
     *("bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor"),
 )
 
-OP_TYPES = {
+_OP_TYPES = {
     **{kind: kind.title().replace("_", "") for kind in _SAME_NAME},
     "remainder": "Mod",
     "minimum": "Min",
@@ -27,9 +29,9 @@ OP_TYPES = {
 }
 
 
-@emits(*OP_TYPES)
+@emits(*_OP_TYPES)
 def direct(w: NodeWriter, op: Op, *operands: str, **attributes: float) -> str:
-    return w.node(OP_TYPES[op.kind], *operands, **attributes)
+    return w.node(_OP_TYPES[op.kind], *operands, **attributes)
 
 
 @emits("sigmoid")

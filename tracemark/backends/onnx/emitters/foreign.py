@@ -1,3 +1,5 @@
+"""Nodes that a user's lowering spells out."""
+
 from typing import Any
 
 from tracemark.backends.onnx.nodes import NodeWriter, emits

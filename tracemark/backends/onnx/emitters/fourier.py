@@ -1,3 +1,5 @@
+"""The Fourier transform."""
+
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op
 

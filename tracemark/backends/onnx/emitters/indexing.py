@@ -1,3 +1,5 @@
+"""Gathers and scatters."""
+
 import math
 
 import torch
@@ -6,7 +8,7 @@ from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op
 from tracemark.ir.types import is_half
 
-OP_TYPES = {
+_OP_TYPES = {
     "gather": "Gather",
     "gather_elements": "GatherElements",
     "gather_nd": "GatherND",
@@ -15,9 +17,9 @@ OP_TYPES = {
 }
 
 
-@emits(*OP_TYPES)
+@emits(*_OP_TYPES)
 def direct(w: NodeWriter, op: Op, *operands: str, **attributes: int) -> str:
-    return w.node(OP_TYPES[op.kind], *operands, **attributes)
+    return w.node(_OP_TYPES[op.kind], *operands, **attributes)
 
 
 def _reducing_dtype(dtype: torch.dtype) -> torch.dtype:

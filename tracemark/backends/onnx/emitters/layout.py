@@ -1,3 +1,5 @@
+"""Ops that move elements without changing them."""
+
 import torch
 
 from tracemark.backends.onnx.nodes import NodeWriter, emits
@@ -32,21 +34,18 @@ def _constant_spelling(before: Shape, after: Shape) -> Shape | None:
     return spelled if spelled.count(-1) <= (0 if may_be_empty else 1) else None
 
 
-def write_reshape(w: NodeWriter, x: str, before: Shape, after: Shape) -> str:
-    if before == after:
-        return x
-    if added := _added_axes(before, after):
-        return w.node("Unsqueeze", x, w.ints(added))
-    if removed := _added_axes(after, before):
-        return w.node("Squeeze", x, w.ints(removed))
-    if (spelled := _constant_spelling(before, after)) is not None:
-        return w.node("Reshape", x, w.ints(spelled))
-    return w.node("Reshape", x, w.ints(after), allowzero=1)
-
-
 @emits("reshape")
 def reshape(w: NodeWriter, op: Op, x: str, *, shape: Shape) -> str:
-    return write_reshape(w, x, op.operands[0].shape, shape)
+    before = op.operands[0].shape
+    if before == shape:
+        return x
+    if added := _added_axes(before, shape):
+        return w.node("Unsqueeze", x, w.ints(added))
+    if removed := _added_axes(shape, before):
+        return w.node("Squeeze", x, w.ints(removed))
+    if (spelled := _constant_spelling(before, shape)) is not None:
+        return w.node("Reshape", x, w.ints(spelled))
+    return w.node("Reshape", x, w.ints(shape), allowzero=1)
 
 
 @emits("transpose")
@@ -58,7 +57,8 @@ def transpose(w: NodeWriter, op: Op, x: str, *, perm: tuple[int, ...]) -> str:
 def expand(w: NodeWriter, op: Op, x: str, *, shape: Shape) -> str:
     if 0 in shape:
         # ONNX Runtime's optimiser takes an Expand from 1 to 0 for one that changes nothing.
-        return w.node("Reshape", w.constant(torch.empty(0, dtype=op.result.dtype)), w.ints(shape), allowzero=1)
+        nothing = w.constant(torch.empty(0, dtype=op.result.dtype, device="cpu"))
+        return w.node("Reshape", nothing, w.ints(shape), allowzero=1)
     before = (1,) * (len(shape) - op.operands[0].rank) + op.operands[0].shape
     return w.node("Expand", x, w.ints(1 if old == new else new for old, new in zip(before, shape, strict=True)))
 

@@ -1,3 +1,5 @@
+"""Pooling."""
+
 import math
 
 import torch

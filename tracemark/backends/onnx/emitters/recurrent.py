@@ -1,3 +1,5 @@
+"""Recurrent layers, guarded against the kernels' handling of NaN and of empty inputs."""
+
 from collections.abc import Sequence
 
 import torch

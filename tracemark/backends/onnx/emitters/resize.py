@@ -1,3 +1,5 @@
+"""Resizing of images."""
+
 import torch
 
 from tracemark.backends.onnx.nodes import NodeWriter, emits

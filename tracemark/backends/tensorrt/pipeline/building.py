@@ -2,7 +2,6 @@
 
 import errno
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from tracemark.backends.tensorrt.pipeline.sources import Source, read_source
 from tracemark.backends.tensorrt.pipeline.wiring import sizes_of_parts
 from tracemark.backends.tensorrt.precision import check_precision, held_precisions
 from tracemark.backends.tensorrt.profiles import Profile, profile_of, resolve_sizes
-from tracemark.backends.tensorrt.settings import Profiles, Settings, checked_settings
+from tracemark.backends.tensorrt.settings import Profiles, Settings, checked_profiles, checked_settings
 from tracemark.backends.user_files import find_user_files
 from tracemark.errors import TracemarkError, UsageError
 from tracemark.formats.engine_folder import ENGINE, ENGINES
@@ -42,14 +41,12 @@ def build_engines(
     `settings.precision` is for the components that state none. A rerun builds only what has changed. Every component
     is tried, and then a `PipelineError` names those that failed or had no input.
     """
-    settings = checked_settings(settings)
-    if not isinstance(profiles, Mapping | None):
-        check_keys(profiles, ())
+    profiles, settings = checked_profiles(profiles), checked_settings(settings)
     import_tensorrt(settings.library)
     layout = find_layout(onnx_folder, config)
     if layout.bundle and Path(os.path.realpath(path_text(output))).is_relative_to(os.path.realpath(layout.folder)):
         raise UsageError(f"the engines must go outside the bundle {layout.folder}, which would no longer verify")
-    pipeline = _Pipeline(layout, profiles or {}, settings)
+    pipeline = _Pipeline(layout, profiles, settings)
     with updated_folder(output, ENGINES) as writer:
         results = tuple(pipeline.build(name, writer, Path(output)) for name in layout.components)
         if any(result.error for result in results):
