@@ -38,6 +38,8 @@ def fused(kind, torch_ops, holds=()):
         ("Mul", BY_HAND, "div"),
         ("Add", BY_HAND, "masked_fill"),
         ("MatMul", BY_HAND, "matmul matmul"),
+        ("If", BY_HAND, "matmul matmul"),
+        ("If", "cond softmax", "cond softmax"),
         ("Exp", f"{MASK} softplus", "softplus"),
         ("ReduceMean", RMS_NORM, "mean"),
         ("Div", RMS_NORM, "rsqrt"),
@@ -52,7 +54,7 @@ def test_an_op_is_charged_to_what_does_its_work(kind, torch_ops, wanted):
     assert main_origin(op) == main_origins(op)[0]
 
 
-def test_among_equals_the_one_whose_result_it_holds_comes_first_but_a_suspect_before_that():
+def test_among_equals_the_one_whose_result_it_holds_comes_first():
     op = fused("RMSNormalization", RMS_NORM, holds=["5"])
-    assert (main_origin(op).fx_node, main_origin(op, ["pow"]).fx_node) == ("5", "0")
+    assert main_origin(op).fx_node == "5"
     assert main_origin(fused("Add", "")) is None

@@ -1,7 +1,7 @@
 """Decides which of the ops that share a kernel, and which of the origins that share an op, did the work."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import cache
 from typing import Any
@@ -51,6 +51,15 @@ def cost(kind: str) -> Cost:
     return Cost.MOVEMENT if _MOVEMENT.fullmatch(word) else Cost.PRODUCT if _PRODUCT.fullmatch(word) else Cost.ARITHMETIC
 
 
+def working_kind(op: OperationRecord) -> str:
+    """Its kind, except for the `If` that only keeps an empty input from an attention kernel."""
+    if op.kind != "If":
+        return op.kind
+    written = [plain_kind(origin.torch_op) for origin in op.origins]
+    is_guard = "cond" not in written and any(word.endswith(("attention", "softmax")) for word in written)
+    return "Attention" if is_guard else op.kind
+
+
 def main_operations(kernel_kind: str, operations: Sequence[OperationRecord]) -> list[OperationRecord]:
     """The costliest, and of those the ones that the kernel is named after, as BiasGelu is after Gelu."""
 
@@ -64,18 +73,26 @@ def main_operations(kernel_kind: str, operations: Sequence[OperationRecord]) -> 
 
 def main_origins(op: OperationRecord) -> list[Origin]:
     """Those that do the op's own sort of work. The Softmax of a fused attention belongs to `softmax`, not `matmul`."""
-    ranks = [(origin.position != Position.DERIVED, _likeness(op.kind, origin.torch_op)) for origin in op.origins]
+    kind = working_kind(op)
+    ranks = [(origin.position != Position.DERIVED, _likeness(kind, origin.torch_op)) for origin in op.origins]
     best = max(ranks, default=None)
     return [origin for origin, rank in zip(op.origins, ranks, strict=True) if rank == best]
 
 
-def main_origin(op: OperationRecord, suspects: Collection[str] = ()) -> Origin | None:
-    """One of the `suspects`, which are plain kinds; else the main origin whose result the op holds, or the first."""
+def main_origin(op: OperationRecord, tensor: str = "") -> Origin | None:
+    """The main origin whose value `tensor` is, or else that of the earliest result; failing that, the first."""
     if len(op.origins) < 2:
         return next(iter(op.origins), None)
-    main = [origin for origin in op.origins if plain_kind(origin.torch_op) in suspects] or main_origins(op)
-    held = held_nodes(op) if len(main) > 1 else ()
-    return next((origin for origin in main if origin.fx_node in held), main[0])
+    main = main_origins(op)
+    held = (origin for name in (tensor, *op.outputs) for origin in origins_held(op, name) if origin in main)
+    return next(held, main[0]) if len(main) > 1 else main[0]
+
+
+def origins_held(op: OperationRecord, tensor: str) -> list[Origin]:
+    """Those whose exact value one of the op's results is."""
+    labels = dict(zip(op.outputs, fx_values(op), strict=False)).get(tensor, ())
+    nodes = set(map(node_of, labels))
+    return [origin for origin in op.origins if origin.fx_node in nodes]
 
 
 def fx_values(op: OperationRecord) -> list[list[str]]:

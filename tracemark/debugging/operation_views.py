@@ -1,9 +1,16 @@
 """What every command says of one op: its notes as text, and its whole record as JSON."""
 
+from tracemark.debugging.attribution import working_kind
 from tracemark.formats.locations import Origin, SourceLocation
 from tracemark.formats.records import OperationRecord
 
 _FOR_TOOLS_ONLY = ("", "fx_values", "floats")
+
+
+def with_guarded(label: str, op: OperationRecord) -> str:
+    """The op's name or kind, and the kernel inside it if it is only a guard."""
+    kind = working_kind(op)
+    return label if kind == op.kind else f"{label} around {kind}"
 
 
 def operation_notes(op: OperationRecord) -> dict[str, str]:

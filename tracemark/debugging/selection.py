@@ -1,10 +1,12 @@
 """Picks records by source line, by module and by kind. Every command's filters mean what they mean here."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache
 
 from tracemark.errors import UsageError
+from tracemark.formats.locations import Origin
 from tracemark.formats.places import Place, is_within
 from tracemark.formats.records import OperationRecord
 
@@ -15,6 +17,11 @@ def select(operations: Iterable[OperationRecord], *queries: str) -> list[Operati
     """The ops that any query picks, whether it is a place, a module or a kind."""
     tests = [test for query in _texts(queries) for test in _readings(query)]
     return [op for op in operations if any(test(op) for test in tests)]
+
+
+def picks_origin(query: str, op: OperationRecord, origin: Origin) -> bool:
+    """Whether the query would pick the op for this origin alone."""
+    return bool(select([replace(op, origins=(origin,))], query))
 
 
 def narrow(

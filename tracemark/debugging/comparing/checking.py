@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tracemark.debugging.attribution import Cost, cost, main_origin, working_kind
 from tracemark.debugging.comparing.blaming import misstored
 from tracemark.debugging.comparing.comparison import Checkpoint, Comparison, OutputCheck, Verdict
 from tracemark.debugging.comparing.differences import error_of, is_integral, worst_element
@@ -93,8 +94,7 @@ class _Checker:
         local = error_of(expected.arrays[Run.LOCAL], found, tolerance)
         accumulated = error_of(expected.arrays[Run.OWN], found, overall)
         is_wrong, has_drifted = local > tolerance.limit, accumulated > overall.limit
-        op = held.operation
-        origin = next((one for one in op.origins if _same_node(one, expected.origin)), expected.origin)
+        op, origin = held.operation, _responsible_origin(held, expected.origin)
         verdict = Verdict.PASSES_ON if has_drifted else Verdict.MATCHES
         checkpoint = Checkpoint(held.part, op.op_id, op.name, origin, verdict, local, accumulated, tolerance.limit)
         if is_wrong or expected.is_random:
@@ -122,6 +122,14 @@ def _take(label: str, stream: Iterator[Held], early: dict[str, Held]) -> Held:
             raise ArtifactError(f"the artifact is damaged: no op gives {label}")
         early[held.label] = held
     return early.pop(label)
+
+
+def _responsible_origin(held: Held, last: Origin) -> Origin:
+    """A kernel may end with a change of layout, as attention does with joining its heads, but is named for its work."""
+    op = held.operation
+    if cost(last.torch_op) is Cost.MOVEMENT and cost(working_kind(op)) is not Cost.MOVEMENT:
+        return main_origin(op, held.tensor.name) or last
+    return next((one for one in op.origins if _same_node(one, last)), last)
 
 
 def _same_node(one: Origin, other: Origin) -> bool:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from tracemark.debugging.attribution import main_operations, main_origin, main_origins
+from tracemark.debugging.attribution import main_operations, held_nodes, main_origin, main_origins
 from tracemark.debugging.excerpts import render_stack
-from tracemark.debugging.operation_views import operation_json, operation_notes
+from tracemark.debugging.operation_views import operation_json, operation_notes, with_guarded
+from tracemark.debugging.selection import picks_origin
 from tracemark.debugging.sources import Sources
 from tracemark.debugging.wording import as_text, columns, counted
 from tracemark.formats.locations import Origin, Position, SourceLocation
@@ -45,6 +46,8 @@ class Match:
 
 @dataclass(frozen=True, slots=True)
 class Explanation:
+    """What `explain` found."""
+
     query: str
     matches: tuple[Match, ...]
     _sources: Sources = field(repr=False, compare=False)
@@ -56,7 +59,7 @@ class Explanation:
         found = {(match.part, op.op_id): op for match in self.matches for op in match.operations}
         return tuple(found.values())
 
-    def to_json(self) -> dict[str, object]:
+    def to_json(self) -> dict[str, Any]:
         matches = [
             {key: getattr(match, key) for key in ("role", "name", "part", "kernel_kind", "note")}
             | {key: list(map(operation_json, getattr(match, key))) for key in ("operations", "folded")}
@@ -78,11 +81,12 @@ class Explanation:
         if match.folded:
             yield f"its constants come from {_named(match.folded)}"
         if match.role in ("line", "module", "part") or len(operations) > _MOST_IN_FULL:
-            yield from _table(operations)
+            yield from _table(match)
             return
         printer, first = _StackPrinter(self._sources), main_operations(match.kernel_kind, operations)
         for op in sorted(operations, key=lambda op: op not in first):
-            yield from ("", f"{op.name}: {op.kind} -> {', '.join(op.outputs)}", *_metadata(op), *printer.origins(op))
+            title = f"{op.name}: {with_guarded(op.kind, op)} -> {', '.join(op.outputs)}"
+            yield from ("", title, *_metadata(op), *printer.origins(op))
 
 
 def _named(operations: Sequence[OperationRecord]) -> str:
@@ -90,14 +94,21 @@ def _named(operations: Sequence[OperationRecord]) -> str:
     return ", ".join(op.name for op in operations[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
-def _table(operations: Sequence[OperationRecord]) -> Iterator[str]:
+def _table(match: Match) -> Iterator[str]:
     def row(op: OperationRecord) -> tuple[str, ...]:
-        origin = main_origin(op)
-        if origin is None:
+        if (origin := _origin_shown(op, match)) is None:
             return op.name, op.kind, "", "", ""
-        return op.name, op.kind, origin.torch_op, str(origin.source_location or "(no trace)"), origin.module_path
+        place = str(origin.source_location or "(no trace)")
+        return op.name, with_guarded(op.kind, op), origin.torch_op, place, origin.module_path
 
-    return (f"  {line}" for line in columns(map(row, operations)))
+    return (f"  {line}" for line in columns(map(row, match.operations)))
+
+
+def _origin_shown(op: OperationRecord, match: Match) -> Origin | None:
+    """An op that several layers share equally, as they do a packed product, is shown as the one that was asked for."""
+    is_shared = match.role in ("line", "module") and not held_nodes(op)
+    asked = (origin for origin in main_origins(op) if is_shared and picks_origin(match.name, op, origin))
+    return next(asked, main_origin(op))
 
 
 def _metadata(op: OperationRecord) -> Iterator[str]:

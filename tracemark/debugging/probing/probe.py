@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import onnx
 
+from tracemark.debugging.attribution import working_kind
 from tracemark.debugging.feeding import Inputs, route_inputs
 from tracemark.debugging.probing.node_runner import NodeRunner, lean_settings, reads
 from tracemark.debugging.probing.subject import Execution, OperationFailed, Role, Tensor
@@ -113,4 +114,4 @@ def _failure(execution: Execution, error: Exception) -> OperationFailed:
     cause = op.metadata("requirement") or " ".join(str(error).split()).rpartition("Status Message: ")[2]
     places = "; ".join(dict.fromkeys(map(str, op.origins))) or op.name
     shapes = ", ".join(f"{one.array.dtype}{list(one.array.shape)}" for one in execution.operands)
-    return OperationFailed(f"{op.kind} failed at {places}: {cause} (its operands were {shapes})", execution)
+    return OperationFailed(f"{working_kind(op)} failed at {places}: {cause} (its operands were {shapes})", execution)

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tracemark.debugging.attribution import main_origin
+from tracemark.debugging.attribution import main_origin, working_kind
 from tracemark.debugging.excerpts import render_origin
 from tracemark.debugging.feeding import Inputs
+from tracemark.debugging.operation_views import with_guarded
 from tracemark.debugging.probing.probe import open_probe
-from tracemark.debugging.probing.subject import OperationFailed, Subject
+from tracemark.debugging.probing.subject import OperationFailed
 from tracemark.debugging.sources import Sources
 from tracemark.debugging.watching.harm import Harm, Judge
 from tracemark.debugging.watching.non_finite import Cause, NonFinite
@@ -32,6 +33,8 @@ _HOW = {
 
 @dataclass(frozen=True, slots=True)
 class FiniteCheck:
+    """What `check_finite` found."""
+
     harm: Harm | None
     """Found with the ops run one at a time."""
     not_finite: tuple[str, ...]
@@ -40,13 +43,14 @@ class FiniteCheck:
     """Of that run, without the new states. There are none if it failed."""
     notes: tuple[str, ...] = ()
     excerpt: tuple[str, ...] = ()
+    """The call stack and source text of the harm's origin."""
 
     @property
     def passed(self) -> bool:
         return self.harm is None and not self.not_finite
 
     def to_json(self) -> dict[str, Any]:
-        harm = self.harm and _report(self.harm)
+        harm = self.harm and _harm_json(self.harm)
         return {"passed": self.passed, "harm": harm, "not_finite": self.not_finite, "notes": self.notes}
 
     def __str__(self) -> str:
@@ -63,13 +67,14 @@ class FiniteCheck:
             yield f"first harmful {_headline(source)} {source.origin or source.operation.name}"
             yield from (f"  {line}" for line in self.excerpt)
             elements = f"{source.count} of the {math.prod(source.shape)} elements of {source.tensor}"
-            yield f"  {source.operation.name} in {source.part}: {elements}, first at {list(source.index)}"
+            name = with_guarded(source.operation.name, source.operation)
+            yield f"  {name} in {source.part}: {elements}, first at {list(source.index)}"
             yield from (f"  operand {index}: {text}" for index, text in enumerate(source.operands))
             lines = sorted({(one.file_name, one.line) for one in source.operation.source_locations})
             if len(lines) > 1:
                 yield f"  the op was fused from {', '.join(f'{file}:{line}' for file, line in lines)}"
             if changer and changer.origins:
-                yield f"  it spoils the result of {changer.kind} at {main_origin(changer)}"
+                yield f"  it spoils the result of {working_kind(changer)} at {main_origin(changer)}"
             yield f"  it reaches {self.harm.reaches or 'an op that fails'}"
 
 
@@ -84,16 +89,12 @@ def check_finite(
 ) -> FiniteCheck:
     """Run an artifact, and name the op where the first NaN or infinity arose that reaches or spoils an output."""
     probe = open_probe(artifact, inputs, entrypoint, symbols, threads)
-    return check_subject(probe, Sources(probe.table, source_roots))
-
-
-def check_subject(subject: Subject, sources: Sources) -> FiniteCheck:
-    judge = Judge()
+    sources, judge = Sources(probe.table, source_roots), Judge()
     try:
         with np.errstate(all="ignore"):
-            for execution in subject.executions():
+            for execution in probe.executions():
                 judge.see(execution)
-        outputs, notes = subject.outputs(), []
+        outputs, notes = probe.outputs(), []
     except OperationFailed as failure:
         judge.see(failure.execution)
         if judge.harm is None:
@@ -108,28 +109,29 @@ def check_subject(subject: Subject, sources: Sources) -> FiniteCheck:
         )
     origin = harm and harm.source.origin
     excerpt = render_origin(origin, sources) if origin else []
-    returned = {spec.name for spec in subject.signature.outputs if spec.updates is None}
+    returned = {spec.name for spec in probe.signature.outputs if spec.updates is None}
     shown = {name: array for name, array in outputs.items() if name in returned}
     return FiniteCheck(harm, not_finite, shown, tuple(notes), tuple(excerpt))
 
 
 def _headline(source: NonFinite) -> str:
-    if math.isfinite(float(source.value)):
+    if math.isfinite(source.value):
         return "inf is an overflow inside a fused kernel at"
-    value = source.value.replace("nan", "NaN")
+    value = str(source.value).replace("nan", "NaN")
     is_made = source.cause in (Cause.OVERFLOW, Cause.POLE, Cause.UNDEFINED)
     return f"{value} {_HOW[source.cause].format(tensor=source.tensor)}{' at' if is_made else ', read at'}"
 
 
-def _report(harm: Harm) -> dict[str, Any]:
+def _harm_json(harm: Harm) -> dict[str, Any]:
     source, op, origin = harm.source, harm.source.operation, harm.source.origin
-    plain = ("cause", "value", "part", "tensor", "shape", "count", "index", "operands")
+    plain = ("cause", "part", "tensor", "shape", "count", "index", "operands")
     return {
         "location": str((origin and origin.source_location) or ""),
         "origin": origin and asdict(origin),
         "op_id": op.op_id,
         "name": op.name,
         "kind": op.kind,
+        "value": str(source.value),
         **{key: getattr(source, key) for key in plain},
         "changed_by": harm.changed_by and harm.changed_by.name,
         "reaches": harm.reaches,

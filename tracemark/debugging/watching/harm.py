@@ -5,15 +5,16 @@ arose. Blame follows the elements through elementwise ops, and whole tensors thr
 when its blame reaches an output.
 """
 
+import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tracemark.debugging.attribution import plain_kind
+from tracemark.debugging.attribution import main_origins, origins_held, plain_kind, working_kind
 from tracemark.debugging.probing.subject import Execution, Role, Tensor
 from tracemark.debugging.watching import non_finite
 from tracemark.debugging.watching.non_finite import Cause, NonFinite
@@ -39,9 +40,11 @@ _Blame: TypeAlias = Array
 
 @dataclass(frozen=True, slots=True)
 class Harm:
+    """Where a NaN or an infinity arose, and what it did."""
+
     source: NonFinite
-    reaches: str
-    """The output, or "" for an op that failed."""
+    reaches: str | None
+    """The output, or None for an op that failed."""
     changed_by: OperationRecord | None
     """The first op that turned it into another kind of value: a NaN, or a wrong finite number."""
 
@@ -54,13 +57,17 @@ class Judge:
         self._blames: WeakKeyDictionary[Tensor, _Blame | None] = WeakKeyDictionary()
         self._nans_read: dict[tuple[Origin, ...], int] = {}
         self._changers: dict[int, OperationRecord] = {}
-        self._reached: dict[int, str] = {}
+        self._reached: dict[int, str | None] = {}
+        self._layers: dict[int, Origin] = {}
 
     @property
     def harm(self) -> Harm | None:
         """The earliest."""
-        first = min(self._reached, default=None)
-        return None if first is None else Harm(self._sources[first], self._reached[first], self._changers.get(first))
+        if (first := min(self._reached, default=None)) is None:
+            return None
+        source = self._sources[first]
+        source = replace(source, origin=self._layers.get(first, source.origin))
+        return Harm(source, self._reached[first], self._changers.get(first))
 
     def see(self, execution: Execution) -> None:
         """An op without results is one that failed, which a spoiled index or condition can cause."""
@@ -71,11 +78,21 @@ class Judge:
             if blame is not None and operand.role is not Role.WEIGHT and (nans := np.isnan(operand.array)).any():
                 self._nans_read.setdefault(execution.operation.origins, int(blame[nans].min()))
             if blame is not None and not execution.results and operand.array.dtype.kind in "biu":
-                self._reached.setdefault(int(blame.min()), "")
+                self._reached.setdefault(int(blame.min()), None)
         for result in execution.results:
             self._blames[result] = blame = self._trace(execution, blames, result)
             if blame is not None and result.delivers:
                 self._reached.setdefault(int(blame.min()), result.delivers[0])
+            if blame is not None and plain_kind(execution.operation.kind) == "slice":
+                self._note_layer(int(blame.min()), execution.operation, result)
+
+    def _note_layer(self, number: int, cut: OperationRecord, result: Tensor) -> None:
+        """A packed product is several layers. The one at fault is the first whose slice of the result is blamed."""
+        source = self._sources[number].operation
+        if source.origins == cut.origins:
+            for origin in origins_held(cut, result.name):
+                if origin in main_origins(source):
+                    self._layers.setdefault(number, origin)
 
     def _blame_of(self, tensor: Tensor, reader: Execution) -> _Blame | None:
         if tensor not in self._blames:
@@ -102,7 +119,7 @@ class Judge:
     def _arise(self, execution: Execution, tensor: Tensor, where: Array) -> np.int32:
         source = non_finite.describe(execution, tensor, where)
         # A lowering may drop a NaN in one node and put it back in another, as that of `max` does.
-        if source.value == "nan" and source.cause in (Cause.UNDEFINED, Cause.CONSTANT):
+        if math.isnan(source.value) and source.cause in (Cause.UNDEFINED, Cause.CONSTANT):
             earlier = self._nans_read.get(execution.operation.origins)
             if earlier is not None:
                 return np.int32(earlier)
@@ -111,7 +128,7 @@ class Judge:
 
     def _passes(self, execution: Execution, number: int, values: Array, result: Array) -> Array:
         """Where the result is the worse for these values, which are blamed on one source."""
-        source, kind = self._sources[number], plain_kind(execution.operation.kind)
+        source, kind = self._sources[number], plain_kind(working_kind(execution.operation))
         is_cut_to_integer = kind == "cast" and result.dtype.kind in "iu"
         needs_numbers = (_ELEMENTWISE.fullmatch(kind) or _RANKINGS.fullmatch(kind)) and not (
             kind in ("where", "isnan", "isinf", "equal")

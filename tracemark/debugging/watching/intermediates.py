@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
-from tracemark.debugging.attribution import held_nodes, main_origin
+from tracemark.debugging.attribution import main_origin, origins_held
 from tracemark.debugging.feeding import Inputs
 from tracemark.debugging.probing.probe import open_probe
 from tracemark.debugging.probing.subject import Subject
-from tracemark.debugging.selection import select
+from tracemark.debugging.selection import picks_origin, select
 from tracemark.debugging.wording import as_text
 from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
 from tracemark.formats.arrays import describe_array, read_arrays, write_arrays
@@ -41,9 +41,13 @@ class Intermediate:
     tensor: str
     array: Array = field(repr=False, compare=False)
 
+    @property
+    def origin(self) -> Origin | None:
+        """Of the expressions that were fused into the op, the one that this result is mainly the work of."""
+        return main_origin(self.operation, self.tensor)
+
     def __str__(self) -> str:
-        origin = main_origin(self.operation)
-        return as_text([describe_array(self.tensor, self.array) + (f"  at {origin}" if origin else "")])
+        return as_text([describe_array(self.tensor, self.array) + (f"  at {self.origin}" if self.origin else "")])
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +70,9 @@ class Capture:
         found = [one for one in self if query == one.tensor or select([one.operation], query)]
         if not found:
             raise UsageError(f"nothing that was captured matches {query!r}")
-        if query == found[-1].tensor or _holds_result(found[-1].operation, query):
-            return found[-1].array
-        own = [one for one in found if _picks(query, one.operation, main_origin(one.operation))]
+        if exact := _exact_result(found, query):
+            return exact.array
+        own = [one for one in found if one.origin and picks_origin(query, one.operation, one.origin)]
         nearest = (own or found)[-1]
         message = (
             f"{query} was fused with other code, so {nearest.tensor} is the nearest tensor but may not be its result"
@@ -127,7 +131,7 @@ def find_first(
     inputs: Inputs,
     predicate: Callable[[Array], object],
     *,
-    at: str | Sequence[str] = "",
+    at: str | Sequence[str] | None = None,
     entrypoint: str | None = None,
     symbols: PathLike | None = None,
     threads: int | None = None,
@@ -135,18 +139,18 @@ def find_first(
     """Run an artifact until the predicate is true of a result, or of any of its elements. Empty results are skipped."""
     if not callable(predicate):
         raise UsageError(f"the predicate is a function of an array, not {type(predicate).__name__}")
-    results = _results(open_probe(artifact, inputs, entrypoint, symbols, threads), at)
+    results = _results(open_probe(artifact, inputs, entrypoint, symbols, threads), "" if at is None else at)
     return next((one for one in results if one.array.size and np.any(np.asarray(predicate(one.array)))), None)
 
 
-def _picks(query: str, op: OperationRecord, origin: Origin | None) -> bool:
-    """Whether the query would pick the op for this origin alone."""
-    return origin is not None and bool(select([replace(op, origins=(origin,))], query))
-
-
-def _holds_result(op: OperationRecord, query: str) -> bool:
-    picked, held = [origin for origin in op.origins if _picks(query, op, origin)], held_nodes(op)
-    return len(picked) == len(op.origins) or any(origin.fx_node in held for origin in picked)
+def _exact_result(found: Sequence[Intermediate], query: str) -> Intermediate | None:
+    """A fusion may give several layers' results, as a packed product does, so the last tensor can be another's."""
+    last, op = found[-1], found[-1].operation
+    picked = [origin for origin in op.origins if picks_origin(query, op, origin)]
+    fused = (one for one in found if one.operation.origins == op.origins)
+    holders = {origin: one for one in fused for origin in origins_held(one.operation, one.tensor)}
+    held = (holders[origin] for origin in reversed(picked) if origin in holders)
+    return next(held, last if query == last.tensor or len(picked) == len(op.origins) else None)
 
 
 def _results(subject: Subject, at: str | Sequence[str]) -> Iterator[Intermediate]:

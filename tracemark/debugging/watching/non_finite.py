@@ -1,18 +1,19 @@
 """Says what a NaN or an infinity is, and why it arose where it did."""
 
+import math
 import re
 from dataclasses import dataclass
 from enum import StrEnum
 
 import numpy as np
 
-from tracemark.debugging.attribution import main_origin, plain_kind
+from tracemark.debugging.attribution import main_origin, plain_kind, working_kind
 from tracemark.debugging.probing.subject import Execution, Role, Tensor
 from tracemark.formats.locations import Origin
 from tracemark.formats.records import OperationRecord
 from tracemark.runtime.inputs import Array
 
-_NORMS = re.compile(r"(simplified)?(layer|rms)norm(alization)?")
+_NORMS = re.compile(r"(skip)?(simplified)?(layer|rms)norm(alization)?")
 _EXACT_INFINITIES = re.compile(r"log|atanh|if|cond|loop|whileloop|scan|constant(ofshape)?|reduce(max|min)")
 _POLE_OPERAND = {"div": 1, "reciprocal": 0, "pow": 0}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -42,31 +43,32 @@ class NonFinite:
     shape: tuple[int, ...]
     count: int
     index: tuple[int, ...]
-    value: str
+    value: float
     """The element at `index`, the first of them. It is finite when the overflow stayed inside the op."""
     operands: tuple[str, ...]
-    """The range of each of the op's operands."""
-
-    @property
-    def origin(self) -> Origin | None:
-        """Of the expressions that were fused into the op, the one most likely to have done it."""
-        return main_origin(self.operation, ("pow", "square") if self.cause is Cause.OVERFLOW else ())
+    """The type and range of each of the op's operands, as text."""
+    origin: Origin | None
+    """Of the expressions that were fused into the op, the one most likely to have done it."""
 
 
 def describe(execution: Execution, tensor: Tensor, where: Array) -> NonFinite:
-    shape = tensor.array.shape
+    op, shape = execution.operation, tensor.array.shape
     index = tuple(map(int, np.unravel_index(np.argmax(where), shape)))
-    value, operands = float(tensor.array[index]), execution.operands if tensor.role is Role.RESULT else ()
-    ranges = tuple(_range_of(operand.array) for operand in operands)
-    cause, count = _cause(execution, tensor, index), int(np.count_nonzero(where))
-    return NonFinite(cause, execution.part, execution.operation, tensor.name, shape, count, index, str(value), ranges)
+    value, cause = float(tensor.array[index]), _cause(execution, tensor, index)
+    ranges = tuple(map(_range_of, _shown_operands(execution))) if tensor.role is Role.RESULT else ()
+    # A norm's kernel absorbs an infinite square, so an infinity that comes out of it has another cause.
+    may_be_square = cause is Cause.OVERFLOW and (math.isfinite(value) or not _NORMS.fullmatch(plain_kind(op.kind)))
+    squares = (origin for origin in op.origins if may_be_square and plain_kind(origin.torch_op) in ("pow", "square"))
+    origin, count = next(squares, main_origin(op, tensor.name)), int(np.count_nonzero(where))
+    return NonFinite(cause, execution.part, op, tensor.name, shape, count, index, value, ranges, origin)
 
 
 def overflowed_inside(execution: Execution, result: Tensor) -> Array:
     """The elements that a fused norm divided by an infinite sum of squares, which leaves only its bias."""
-    if not _NORMS.fullmatch(plain_kind(execution.operation.kind)) or len(execution.operands) < 2:
+    kind, arrays = plain_kind(execution.operation.kind), [operand.array for operand in execution.operands]
+    if not _NORMS.fullmatch(kind) or len(arrays) < 2:
         return np.zeros((), bool)
-    x, scale, *bias = (operand.array for operand in execution.operands)
+    x, scale, *bias = (arrays[0] + arrays[1], *arrays[2:]) if kind.startswith("skip") else arrays
     if result.array.shape != x.shape:
         return np.zeros((), bool)
     axes = tuple(range(-scale.ndim, 0))
@@ -80,11 +82,17 @@ def _cause(execution: Execution, tensor: Tensor, index: tuple[int, ...]) -> Caus
         return Cause.CONSTANT if tensor.role is Role.WEIGHT and tensor.array.size == 1 else Cause(tensor.role)
     if np.isnan(tensor.array[index]):
         return Cause.UNDEFINED
-    kind = plain_kind(execution.operation.kind)
+    kind = plain_kind(working_kind(execution.operation))
     if kind in _POLE_OPERAND:
         divisor = np.broadcast_to(execution.operands[_POLE_OPERAND[kind]].array, tensor.array.shape)
         return Cause.POLE if divisor[index] == 0 else Cause.OVERFLOW
     return Cause.POLE if _EXACT_INFINITIES.fullmatch(kind) else Cause.OVERFLOW
+
+
+def _shown_operands(execution: Execution) -> list[Array]:
+    """The `If` around a kernel also reads its condition, and the sizes and the fill of an empty result."""
+    op, arrays = execution.operation, [operand.array for operand in execution.operands]
+    return arrays if working_kind(op) == op.kind else [array for array in arrays if array.ndim > 1]
 
 
 def _range_of(array: Array) -> str:
