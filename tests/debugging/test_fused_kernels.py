@@ -25,7 +25,8 @@ def saved_with(decoder, folder, changes):
     step, converter = decoder
     weights = {name: one.clone() for name, one in step.state_dict().items()}
     for name, value in changes.items():
-        weights[f"{LAYER}.{name}.weight"][0] = value
+        weight = weights[f"{LAYER}.{name}.weight"]
+        (weight.diagonal() if weight.ndim == 2 else weight).fill_(value)
     converter.convert(weights=weights).save_asset(folder / "m.tmk")
     return folder / "m.tmk"
 

@@ -22,6 +22,8 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True, slots=True)
 class Shard:
+    """A block of a tensor, and the file that holds it."""
+
     file: str
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -29,6 +31,8 @@ class Shard:
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
+    """What is known of a tensor without reading it."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     shards: tuple[Shard, ...]
@@ -40,6 +44,8 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Item(Generic[_Value]):
+    """With its place in the nested structure that was saved, which renaming loses."""
+
     value: _Value
     path: Path | None = None
 
@@ -48,7 +54,7 @@ class Checkpoint(Mapping[str, torch.Tensor]):
     """Made by `open_checkpoint`. Each lookup reads a fresh tensor. The methods that give another one read nothing."""
 
     def __init__(self, format: str, tensors: Mapping[str, Item[LazyTensor]], extras: Mapping[str, Item[Extra]]) -> None:
-        self.format = format
+        self._format = format
         self._tensors = tensors
         self._extras = extras
 
@@ -67,6 +73,11 @@ class Checkpoint(Mapping[str, torch.Tensor]):
     def __repr__(self) -> str:
         return f"<Checkpoint of {len(self)} tensors, {self.format}>"
 
+    @property
+    def format(self) -> str:
+        """One of "safetensors", "torch.save", "torch_dist" and "zarr"."""
+        return self._format
+
     def info(self, key: str) -> TensorInfo:
         """The dtype, shape and shards, without reading data."""
         tensor = self._tensors[key].value
@@ -80,9 +91,11 @@ class Checkpoint(Mapping[str, torch.Tensor]):
 
     def nested(self) -> Mapping[Any, Any]:
         """Tensors and extras in the structure they were saved in, or else split at the dots of their keys."""
-        leaves = [(key, one.path, one.value) for key, one in self._extras.items()]
-        leaves[:0] = ((key, one.path, partial(one.value.read, key)) for key, one in self._tensors.items())
-        return nest((path or tuple(key.split(".")), read) for key, path, read in leaves)
+        tensors: dict[str, Item[Extra]] = {
+            key: Item(partial(one.value.read, key), one.path) for key, one in self._tensors.items()
+        }
+        leaves = (*tensors.items(), *self._extras.items())
+        return nest((one.path or tuple(key.split(".")), one.value) for key, one in leaves)
 
     def select(self, keys: Keys) -> "Checkpoint":
         """Keep these keys, and those that continue them by whole components."""

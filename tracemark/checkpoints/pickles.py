@@ -6,8 +6,8 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
+from tracemark.checkpoints.parsing import counts
 from tracemark.checkpoints.pickle_bounds import BoundedUnpickler, check_extent, check_keys
-from tracemark.checkpoints.spans import counts
 from tracemark.formats.limits import MOST_AXES
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}

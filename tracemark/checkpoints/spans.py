@@ -2,15 +2,14 @@
 
 import io
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from tracemark.checkpoints.parsing import parsing
 from tracemark.errors import ArtifactError
 from tracemark.formats.files import reading
 from tracemark.formats.json_text import parse_json
-from tracemark.formats.limits import LARGEST_PICKLE, LARGEST_TEXT, MOST_AXES, check_count, check_size
+from tracemark.formats.limits import LARGEST_PICKLE, LARGEST_TEXT, check_size
 
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_POINTER_SIZES = range(len(_LFS_POINTER), 1024)
@@ -130,30 +129,3 @@ def with_content(span: Span) -> Span:
     if span.size in _LFS_POINTER_SIZES and span.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
         raise ArtifactError(f"{span.name} is a Git LFS pointer, not the data; fetch it with `git lfs pull`")
     return span
-
-
-@contextmanager
-def parsing(name: str, form: str) -> Iterator[None]:
-    """Parsers take the structure of what they read for granted, so damage can show as nearly any error."""
-    try:
-        yield
-    except ArtifactError:
-        raise
-    except Exception as error:
-        cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
-        raise ArtifactError(f"{name} is damaged or cut short: it cannot be read as {form} ({cause:.300})") from error
-
-
-def brief(value: Any) -> str:
-    """For a message. A value from a pickle can be too large to spell out."""
-    items = value if isinstance(value, list | tuple) else [value]
-    is_small = len(items) <= MOST_AXES and all(isinstance(one, int | float | str | None) for one in items)
-    return repr(value)[:80] if is_small else "a long or nested value"
-
-
-def counts(values: Any) -> tuple[int, ...]:
-    """Sizes or offsets from a file."""
-    if not isinstance(values, list | tuple) or not all(type(one) is int and 0 <= one < 2**63 for one in values):
-        raise ValueError(f"{brief(values)} is not a list of sizes")
-    check_count("axes", len(values), MOST_AXES)
-    return tuple(values)

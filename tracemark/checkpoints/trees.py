@@ -12,7 +12,8 @@ from functools import partial
 from pathlib import PureWindowsPath
 
 from tracemark.checkpoints.inflating import GZIP, RAW, Inflated
-from tracemark.checkpoints.spans import Span, file_span, parsing, with_content
+from tracemark.checkpoints.parsing import parsing
+from tracemark.checkpoints.spans import Span, file_span, with_content
 from tracemark.errors import ArtifactError
 from tracemark.formats.limits import LARGEST_PICKLE, MOST_ITEMS, check_count
 

@@ -10,18 +10,32 @@ from tracemark.formats.records import DebugInfoRecord, Metadata, MetadataValue, 
 if TYPE_CHECKING:
     from tracemark.debugging.comparing.compare import compare
     from tracemark.debugging.comparing.comparison import Comparison, Verdict
+    from tracemark.debugging.diffing.changes import Difference
     from tracemark.debugging.diffing.diff import diff
     from tracemark.debugging.explaining.explain import explain
+    from tracemark.debugging.explaining.explanation import Explanation
     from tracemark.debugging.inspecting.inspect import inspect
+    from tracemark.debugging.inspecting.inventory import Inspection
     from tracemark.debugging.profiling.profile import profile
-    from tracemark.debugging.reporting.report import report
-    from tracemark.debugging.stripping import strip
-    from tracemark.debugging.watching.finiteness import check_finite
-    from tracemark.debugging.watching.intermediates import Capture, capture, find_first
+    from tracemark.debugging.profiling.timings import Profile
+    from tracemark.debugging.reporting.report import Report, report
+    from tracemark.debugging.stripping import StrippedArtifact, strip
+    from tracemark.debugging.watching.finiteness import FiniteCheck, check_finite
+    from tracemark.debugging.watching.intermediates import Capture, Intermediate, capture, find_first
+    from tracemark.debugging.watching.non_finite import Cause
 
 _HOMES = {
     "Capture": "watching.intermediates",
+    "Cause": "watching.non_finite",
     "Comparison": "comparing.comparison",
+    "Difference": "diffing.changes",
+    "Explanation": "explaining.explanation",
+    "FiniteCheck": "watching.finiteness",
+    "Inspection": "inspecting.inventory",
+    "Intermediate": "watching.intermediates",
+    "Profile": "profiling.timings",
+    "Report": "reporting.report",
+    "StrippedArtifact": "stripping",
     "Verdict": "comparing.comparison",
     "capture": "watching.intermediates",
     "check_finite": "watching.finiteness",
@@ -37,15 +51,24 @@ _HOMES = {
 
 __all__ = [
     "Capture",
+    "Cause",
     "Comparison",
     "DebugInfoRecord",
+    "Difference",
+    "Explanation",
+    "FiniteCheck",
+    "Inspection",
+    "Intermediate",
     "Metadata",
     "MetadataValue",
     "OperationRecord",
     "Origin",
     "Position",
+    "Profile",
     "Refusal",
+    "Report",
     "SourceLocation",
+    "StrippedArtifact",
     "Verdict",
     "capture",
     "check_finite",

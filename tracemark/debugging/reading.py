@@ -27,9 +27,9 @@ def parse_debug_infos(data: bytes) -> list[DebugInfoRecord]:
     return list(decode_debug_table(bytes(data)).records)
 
 
-def read_debug_infos(path: PathLike, *, symbols: PathLike | None = None) -> list[DebugInfoRecord]:
+def read_debug_infos(artifact: PathLike, *, symbols: PathLike | None = None) -> list[DebugInfoRecord]:
     """The records of any artifact, without reading its weights. A stripped one needs its symbol file."""
-    return list(read_artifact(path, symbols, verify=False).records().values())
+    return list(read_artifact(artifact, symbols, verify=False).records().values())
 
 
 def read_artifact(path: PathLike, symbols: PathLike | None = None, *, verify: bool | None = None) -> Artifact:

@@ -2,8 +2,9 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from tracemark.backends.asset import write_asset
 from tracemark.backends.build import Build, read_build
@@ -25,9 +26,14 @@ from tracemark.formats.verification import verify_asset
 
 @dataclass(frozen=True, slots=True)
 class StrippedArtifact:
+    """The two files that `strip` wrote, and the id that they share."""
+
     path: str
     symbols: str
     build_id: str
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
 
     def __str__(self) -> str:
         return as_text([f"stripped {self.path}", f"wrote its symbols to {self.symbols} (build {self.build_id})"])
@@ -68,7 +74,7 @@ def _check_strippable(artifact: Artifact) -> None:
         raise ArtifactError(f"{artifact.path} is stripped already, as build {artifact.table.build_id}")
     if artifact.format not in ("asset", "onnx", BUNDLE):
         raise UsageError(f"{artifact.path} needs no stripping: an engine's records are in the symbol file beside it")
-    artifact.records()
+    artifact.records()  # refuses one that was saved without them
     if artifact.format == "asset":
         # Writing makes new digests, which must not vouch for damaged weights. Opening has verified a bundle.
         verify_asset(artifact.path, None)

@@ -65,7 +65,7 @@ def test_a_sound_artifact_matches_and_nothing_is_changed(net):
         result = compare(model, path, (given,))
         assert (result.diverged, result.first, result.notes) == (False, None, ()), result
         assert [one.name for one in result.outputs] == ["output", "seen_updated"]
-        assert len(result.checkpoints) >= 12
+        assert len(result.checks) >= 12
     assert all(torch.equal(before[name], tensor) for name, tensor in module.state_dict().items())
     assert torch.equal(given, x) and torch.equal(generator, torch.get_rng_state())
 
@@ -89,7 +89,7 @@ def test_a_wrong_lowering_is_found_at_its_line(net, tmp_path, name, suffix):
     result = compare(program, path, (x,))
     (fault,) = result.faults
     assert line_at(fault.origin, __file__).startswith(line), result
-    assert result.checkpoints[-1].verdict is Verdict.PASSES_ON
+    assert result.checks[-1].verdict is Verdict.PASSES_ON
     assert result.errors[fault.part, fault.op_id] == fault.local_error > fault.tolerance
     against_artifact = compare(good, path, (x,)).first
     suspects = [line_at(one, __file__) for one in (against_artifact.origin, *against_artifact.covers)]
@@ -135,7 +135,7 @@ def test_a_fault_is_found_across_parts_and_through_symbols(net, tmp_path):
         result = compare(model, tmp_path / "bare.tmk", (x,), symbols=tmp_path / "m.sym")
         (fault,) = result.faults
         assert line_at(fault.origin, __file__) == "h = (h - gate).relu()"
-        assert result.checkpoints[0].part != fault.part
+        assert result.checks[0].part != fault.part
     assert check_finite(tmp_path / "parts.tmk", (x * math.inf,)).harm.source.cause == "input"
 
 

@@ -24,7 +24,7 @@ def test_a_safe_conversion_does_not_diverge(precision, tmp_path):
     at(precision).save_onnx(tmp_path / "m.onnx")
     result = compare(language()[1], tmp_path / "m.onnx", tokens(2, 7), simulate=True)
     assert not result.diverged, result
-    assert len(result.checkpoints) > 10
+    assert len(result.checks) > 10
     assert {op_id for _, op_id in result.errors} <= {
         op.op_id for op in read_debug_infos(tmp_path / "m.onnx")[0].operations
     }

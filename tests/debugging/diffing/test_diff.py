@@ -35,7 +35,7 @@ def edited(base, tmp_path, old, new):
 
 
 def summary(difference):
-    return [(str(one), (site := one.new or one.old) and site.location.line) for one in difference.changes]
+    return [(str(one), (site := one.new or one.old) and site.source_location.line) for one in difference.changes]
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,8 @@ def test_the_command_exits_with_1_on_a_difference(base, tmp_path, tracemark):
     assert (code, "net.py:24  b = x.tan()  # \\x1b[2J" in printed) == (1, True)
     code, printed = tracemark("diff", other, base, "--source-root", "new", "--json")
     (change,) = (found := json.loads(printed))["changes"]
-    assert (code, change["name"], change["new"]["location"]["line"], change["new"]["text"]) == (1, "Tan -> Cos", 24, "")
+    site = change["new"]
+    assert (code, change["name"], site["source_location"]["line"], site["text"]) == (1, "Tan -> Cos", 24, "")
     assert found["notes"] == ["net.py (new): the file has changed since the conversion, so it is not shown"]
 
 

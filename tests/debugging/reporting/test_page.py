@@ -13,7 +13,7 @@ from tests.support.sources import LAYERED, convert_source, line_of
 from tracemark.backends.asset import write_asset
 from tracemark.backends.build import read_build
 from tracemark.debugging import compare, profile, report
-from tracemark.debugging.comparing.comparison import Checkpoint, Comparison, Verdict
+from tracemark.debugging.comparing.comparison import Comparison, OpCheck, Verdict
 from tracemark.debugging.reading import read_artifact
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--{{7*7}}"
@@ -226,7 +226,7 @@ def test_heat_from_a_profile_agrees_with_it(show, folder):
 def test_a_comparison_opens_at_the_op_that_makes_the_error(show, folder):
     def checkpoint(op):
         verdict, error = (Verdict.MAKES_ERROR, math.inf) if op.kind == "Div" else (Verdict.MATCHES, 1e-7)
-        return Checkpoint("main", op.op_id, op.name, op.origins[0], verdict, error, error, 1e-4)
+        return OpCheck("main", op.op_id, op.name, op.origins[0], verdict, error, error, 1e-4)
 
     operations = read_artifact(folder / "m.tmk").records()["main"].operations
     page = show(comparison=Comparison("main", tuple(map(checkpoint, operations)), ()))

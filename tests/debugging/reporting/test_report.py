@@ -9,7 +9,7 @@ import pytest
 from tests.support.sources import LAYERED, convert_source
 from tracemark import UsageError
 from tracemark.debugging import profile, report, strip
-from tracemark.debugging.comparing.comparison import Checkpoint, Comparison, Verdict
+from tracemark.debugging.comparing.comparison import Comparison, OpCheck, Verdict
 from tracemark.debugging.reading import read_artifact
 
 
@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
     np.savez(folder / "x.npz", np.ones((5, 4), np.float32))
     (folder / "profile.json").write_text(json.dumps(profile(folder / "m.tmk", folder / "x.npz", runs=1).to_json()))
     relu = read_artifact(folder / "m.tmk").records()["main"].operations[1]
-    fault = Checkpoint("main", 1, relu.name, relu.origins[0], Verdict.MAKES_ERROR, 0.5, 0.5, 1e-4)
+    fault = OpCheck("main", 1, relu.name, relu.origins[0], Verdict.MAKES_ERROR, 0.5, 0.5, 1e-4)
     (folder / "comparison.json").write_text(json.dumps(Comparison("main", (fault,), ()).to_json()))
     return folder
 

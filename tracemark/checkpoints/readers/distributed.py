@@ -11,10 +11,11 @@ import torch
 
 from tracemark.checkpoints.blocks import Block, Piece, Sizes
 from tracemark.checkpoints.entries import Entry, Extra, Path, Position
+from tracemark.checkpoints.parsing import brief, counts, parsing
 from tracemark.checkpoints.pickles import SavedTensor, Unpickler
 from tracemark.checkpoints.readers.safetensors import is_safetensors, read_safetensors
 from tracemark.checkpoints.readers.torch_save import load, read_value
-from tracemark.checkpoints.spans import Span, brief, counts, parsing
+from tracemark.checkpoints.spans import Span
 from tracemark.checkpoints.tensors import Chunk, LazyTensor
 from tracemark.checkpoints.tiling import Box, tiling_fault
 from tracemark.checkpoints.trees import Tree

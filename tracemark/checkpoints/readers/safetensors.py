@@ -12,7 +12,8 @@ import torch
 
 from tracemark.checkpoints.blocks import Block, dense_strides
 from tracemark.checkpoints.entries import Entry
-from tracemark.checkpoints.spans import Span, counts, parsing
+from tracemark.checkpoints.parsing import counts, parsing
+from tracemark.checkpoints.spans import Span
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.background import writing_behind

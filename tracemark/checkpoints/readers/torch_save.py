@@ -10,9 +10,10 @@ import torch
 
 from tracemark.checkpoints.blocks import Block
 from tracemark.checkpoints.entries import Entry, Extra, Path, Position, dotted
+from tracemark.checkpoints.parsing import parsing
 from tracemark.checkpoints.pickle_bounds import check_keys
 from tracemark.checkpoints.pickles import Opaque, SavedTensor, Unpickler, check_tree
-from tracemark.checkpoints.spans import Span, parsing
+from tracemark.checkpoints.spans import Span
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.checkpoints.trees import zip_tree
 from tracemark.errors import ArtifactError

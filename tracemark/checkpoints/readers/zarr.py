@@ -9,8 +9,8 @@ import torch
 
 from tracemark.checkpoints.blocks import Block, Sizes, dense_strides
 from tracemark.checkpoints.entries import Entry, Extra
+from tracemark.checkpoints.parsing import counts, parsing
 from tracemark.checkpoints.readers.torch_save import read_value
-from tracemark.checkpoints.spans import counts, parsing
 from tracemark.checkpoints.tensors import Chunk, LazyTensor
 from tracemark.checkpoints.trees import Tree
 from tracemark.errors import ArtifactError

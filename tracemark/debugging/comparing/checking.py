@@ -7,7 +7,7 @@ import numpy as np
 
 from tracemark.debugging.attribution import Cost, cost, main_origin, working_kind
 from tracemark.debugging.comparing.blaming import misstored
-from tracemark.debugging.comparing.comparison import Checkpoint, Comparison, OutputCheck, Verdict
+from tracemark.debugging.comparing.comparison import Comparison, OpCheck, OutputCheck, Verdict
 from tracemark.debugging.comparing.differences import error_of, is_integral, worst_element
 from tracemark.debugging.comparing.holding import Held, held_tensors
 from tracemark.debugging.comparing.reference import Expectation, Reference, Run, output_label
@@ -31,11 +31,11 @@ def check_against(reference: Reference, subject: Subject, limits: Limits, source
             outputs = checker.check_outputs()
     except ExecutionError as error:
         # A wrong value often makes a later op fail, and is the more useful of the two to know.
-        if not any(one.verdict is Verdict.MAKES_ERROR for one in checker.checkpoints):
+        if not any(one.verdict is Verdict.MAKES_ERROR for one in checker.checks):
             raise
         outputs = ()
         checker.notes.append(f"the comparison stopped early: {error}")
-    result = Comparison(subject.signature.name, tuple(checker.checkpoints), outputs, (*reference.notes, *checker.notes))
+    result = Comparison(subject.signature.name, tuple(checker.checks), outputs, (*reference.notes, *checker.notes))
     first = result.first
     return replace(result, excerpt=tuple(render_origin(first.origin, sources))) if first else result
 
@@ -47,9 +47,9 @@ class _Checker:
         self._limits = limits
         self._coarsest: Precision = EXACT
         self._is_sound = True
-        self._settled: list[Checkpoint] = []
+        self._settled: list[OpCheck] = []
         self._outputs: dict[str, tuple[Array, float]] = {}
-        self.checkpoints: list[Checkpoint] = []
+        self.checks: list[OpCheck] = []
         self.notes: list[str] = []
 
     def check_ops(self) -> None:
@@ -58,18 +58,18 @@ class _Checker:
         stream, early = held_tensors(self._subject.executions(), labels), dict[str, Held]()
         with progress("comparing", len(labels) + len(outputs)) as advance:
             for expected in self._reference.expectations(self._subject):
-                checkpoint = self._check(expected, _take(expected.label, stream, early))
+                check = self._check(expected, _take(expected.label, stream, early))
                 if expected.label in outputs:
                     own = expected.arrays[Run.OWN]
-                    is_free = checkpoint.verdict is Verdict.UNSPECIFIED
-                    self._outputs[outputs[expected.label]] = own, 0.0 if is_free else checkpoint.accumulated_error
+                    is_free = check.verdict is Verdict.UNSPECIFIED
+                    self._outputs[outputs[expected.label]] = own, 0.0 if is_free else check.accumulated_error
                 # An output that was checked as an op's result is now equal by construction.
-                if expected.label not in outputs or checkpoint.local_error:
-                    self.checkpoints.append(checkpoint)
+                if expected.label not in outputs or check.local_error:
+                    self.checks.append(check)
                 advance(1)
 
     def check_outputs(self) -> tuple[OutputCheck, ...]:
-        found, source, checks = self._subject.outputs(), self._reference.source_outputs(), []
+        found, source, outputs = self._subject.outputs(), self._reference.source_outputs(), []
         for name in (spec.name for spec in self._subject.signature.outputs):
             expected, stepwise = self._outputs[name]
             tolerance = self._limits.of_run(self._coarsest, is_integral(expected))
@@ -77,16 +77,16 @@ class _Checker:
             if self._settled and error > tolerance.limit:
                 error = stepwise
             export_error = error_of(source[name], expected, tolerance) if name in source and not self._settled else 0.0
-            checks.append(OutputCheck(name, error, tolerance.limit, stepwise, export_error))
+            outputs.append(OutputCheck(name, error, tolerance.limit, stepwise, export_error))
         if self._settled:
             first, others = self._settled[0], len(self._settled) - 1
             self.notes.append(
                 f"{first.details[0]} at {first.origin}{f' and at {others} more' if others else ''}, so the reference "
                 "went on from the artifact's value, and outputs are judged with the ops run one at a time"
             )
-        return tuple(checks)
+        return tuple(outputs)
 
-    def _check(self, expected: Expectation, held: Held) -> Checkpoint:
+    def _check(self, expected: Expectation, held: Held) -> OpCheck:
         found, integral = held.tensor.array, is_integral(expected.arrays[Run.LOCAL])
         precision = max(expected.precision, held.cone.precision)
         self._coarsest = max(self._coarsest, precision)
@@ -96,23 +96,23 @@ class _Checker:
         is_wrong, has_drifted = local > tolerance.limit, accumulated > overall.limit
         op, origin = held.operation, _responsible_origin(held, expected.origin)
         verdict = Verdict.PASSES_ON if has_drifted else Verdict.MATCHES
-        checkpoint = Checkpoint(held.part, op.op_id, op.name, origin, verdict, local, accumulated, tolerance.limit)
+        check = OpCheck(held.part, op.op_id, op.name, origin, verdict, local, accumulated, tolerance.limit)
         if is_wrong or expected.is_random:
             excuse = _excuse(expected, found, Run.LOCAL, tolerance, precision)
         else:
             may_amplify = has_drifted and self._is_sound
             excuse = _excuse(expected, found, Run.OWN, overall, self._coarsest) if may_amplify else None
         if excuse:
-            checkpoint = replace(checkpoint, verdict=Verdict.UNSPECIFIED, details=(excuse,))
+            check = replace(check, verdict=Verdict.UNSPECIFIED, details=(excuse,))
         elif is_wrong:
-            checkpoint = _blamed(checkpoint, expected, held, tolerance)
+            check = _blamed(check, expected, held, tolerance)
         if found.shape == expected.arrays[Run.LOCAL].shape and local:
             expected.adopt(Run.LOCAL, found, is_wrong)
         if excuse and (has_drifted or expected.is_random) and found.shape == expected.arrays[Run.OWN].shape:
             expected.adopt(Run.OWN, found, True)
-            self._settled.append(checkpoint)
-        self._is_sound &= checkpoint.verdict in (Verdict.MATCHES, Verdict.UNSPECIFIED)
-        return checkpoint
+            self._settled.append(check)
+        self._is_sound &= check.verdict in (Verdict.MATCHES, Verdict.UNSPECIFIED)
+        return check
 
 
 def _take(label: str, stream: Iterator[Held], early: dict[str, Held]) -> Held:
@@ -155,8 +155,8 @@ def _excuse(expected: Expectation, found: Array, run: Run, tolerance: Tolerance,
     return "rounding decides the result" if is_noise else None
 
 
-def _blamed(checkpoint: Checkpoint, expected: Expectation, held: Held, tolerance: Tolerance) -> Checkpoint:
-    origin, details = checkpoint.origin, [worst_element(expected.arrays[Run.LOCAL], held.tensor.array, tolerance)]
+def _blamed(check: OpCheck, expected: Expectation, held: Held, tolerance: Tolerance) -> OpCheck:
+    origin, details = check.origin, [worst_element(expected.arrays[Run.LOCAL], held.tensor.array, tolerance)]
     culprit = misstored(expected.stored, held.cone, tolerance)
     if culprit and culprit.origin is None:
         details.append(f"the weight {culprit.name!r} differs")
@@ -166,4 +166,4 @@ def _blamed(checkpoint: Checkpoint, expected: Expectation, held: Held, tolerance
         details.append(f"this expression left no op, and the artifact has a wrong value in its place, read at {origin}")
         origin = culprit.origin
     covers = tuple(one for one in dict.fromkeys(expected.covers) if not _same_node(one, origin))
-    return replace(checkpoint, origin=origin, verdict=Verdict.MAKES_ERROR, details=tuple(details), covers=covers)
+    return replace(check, origin=origin, verdict=Verdict.MAKES_ERROR, details=tuple(details), covers=covers)

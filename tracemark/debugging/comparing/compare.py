@@ -47,7 +47,7 @@ def compare(
     limits = Limits(tolerance, output_tolerance, atol)
     stored = read_artifact(artifact, symbols)
     route, sources = stored.route(entrypoint), Sources(stored.table, source_roots)
-    stored.records()
+    stored.records()  # refuses a stripped artifact before a model is loaded
     arguments = as_arguments(inputs)
 
     def arrays_for(reference: Reference) -> Mapping[str, Array]:

@@ -28,7 +28,7 @@ class Verdict(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Checkpoint:
+class OpCheck:
     """A tensor of the artifact beside the reference's. Errors are relative, and infinite when there is no measure."""
 
     part: str
@@ -65,35 +65,37 @@ class OutputCheck:
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
+    """What `compare` found."""
+
     entrypoint: str
-    checkpoints: tuple[Checkpoint, ...]
+    checks: tuple[OpCheck, ...]
     outputs: tuple[OutputCheck, ...]
     notes: tuple[str, ...] = ()
     excerpt: tuple[str, ...] = ()
     """The call stack and source text of `first`."""
 
     @property
-    def faults(self) -> tuple[Checkpoint, ...]:
+    def faults(self) -> tuple[OpCheck, ...]:
         """The ops that make an error, in order."""
-        return tuple(one for one in self.checkpoints if one.verdict is Verdict.MAKES_ERROR)
+        return tuple(one for one in self.checks if one.verdict is Verdict.MAKES_ERROR)
 
     @property
     def diverged(self) -> bool:
         return bool(self.faults) or any(one.diverged for one in self.outputs)
 
     @property
-    def first(self) -> Checkpoint | None:
+    def first(self) -> OpCheck | None:
         """The first op that makes an error. If outputs diverge without one, the op at which small errors grew large."""
         if faults := self.faults:
             return faults[0]
-        grown = (one for one in self.checkpoints if one.verdict is Verdict.PASSES_ON)
+        grown = (one for one in self.checks if one.verdict is Verdict.PASSES_ON)
         return next(grown, None) if any(one.stepwise_error > one.tolerance for one in self.outputs) else None
 
     @property
     def errors(self) -> dict[tuple[str, int], float]:
         """The largest local error of each op that was checked, by part and op id. It can be infinite."""
         errors: dict[tuple[str, int], float] = {}
-        for one in self.checkpoints:
+        for one in self.checks:
             if one.verdict is not Verdict.UNSPECIFIED:
                 errors[one.part, one.op_id] = max(one.local_error, errors.get((one.part, one.op_id), 0.0))
         return errors
@@ -115,9 +117,9 @@ class Comparison:
         first, faults = self.first, self.faults
         if first is None:
             worst = max(self.errors.values(), default=0.0)
-            checked = f"{counted(len(self.checkpoints), 'result')} checked, largest local error {worst:.2g}"
+            checked = f"{counted(len(self.checks), 'result')} checked, largest local error {worst:.2g}"
             yield f"{'no op diverges' if self.diverged else 'no divergence'}: {checked}"
-            if any(one.stepwise_error <= one.tolerance < one.error for one in self.outputs):
+            if any(map(_is_engines_fault, self.outputs)):
                 yield "only the fully optimised run diverges, so the fault is in the engine's own rewrites of the graph"
             if any(one.export_error > one.tolerance for one in self.outputs):
                 yield "the exported program differs from the module, as tracing kept a branch that it does not take"
@@ -130,18 +132,21 @@ class Comparison:
         yield from _listed("  the same check covers:", [f"  {origin}" for origin in first.covers])
         others = [f"{one.local_error:<8.2g} {one.origin}" for one in faults[1:]]
         yield from _listed("other ops that make an error:", others)
-        if passing := sum(one.verdict is Verdict.PASSES_ON and one is not first for one in self.checkpoints):
-            yield f"{passing} of the {len(self.checkpoints)} results checked only pass an error on"
+        if passing := sum(one.verdict is Verdict.PASSES_ON and one is not first for one in self.checks):
+            yield f"{passing} of the {len(self.checks)} results checked only pass an error on"
 
     def _outputs(self) -> Iterator[str]:
         def line(one: OutputCheck) -> str:
-            is_engines = one.stepwise_error <= one.tolerance < one.error
-            alone = f", but {one.stepwise_error:.2g} without the engine's fusions" if is_engines else ""
+            alone = f", but {one.stepwise_error:.2g} without the engine's fusions" if _is_engines_fault(one) else ""
             alone += f", and the export's own is {one.export_error:.2g}" if one.export_error > one.tolerance else ""
             state = "diverges" if one.diverged else "matches"
             return f"{one.name} {state}: error {one.error:.2g} (tolerance {one.tolerance:.2g}){alone}"
 
         yield from _listed("outputs:", [line(one) for one in sorted(self.outputs, key=_badness, reverse=True)])
+
+
+def _is_engines_fault(output: OutputCheck) -> bool:
+    return output.stepwise_error <= output.tolerance < output.error
 
 
 def _badness(output: OutputCheck) -> tuple[bool, float]:
@@ -156,7 +161,7 @@ def _listed(heading: str, lines: list[str]) -> Iterator[str]:
         yield f"  and {len(lines) - _MOST_LISTED} more"
 
 
-def _plain(result: Comparison | Checkpoint) -> dict[str, Any]:
+def _plain(result: Comparison | OpCheck) -> dict[str, Any]:
     return asdict(result, dict_factory=lambda items: {key: INFINITY if one == math.inf else one for key, one in items})
 
 

@@ -27,9 +27,8 @@ class Simulated:
         stored = artifact.table.precision_plan
         plan = Plan(decode_plan(stored, f"the plan in {artifact.path}")) if stored else None
         self._graph = convert(precision=plan)._module.entry_points[route.signature.name].graph
-        if (len(self._graph.arguments), len(self._graph.results)) != tuple(
-            map(len, (route.signature.inputs, route.signature.outputs))
-        ):
+        counts = len(self._graph.arguments), len(self._graph.results)
+        if counts != (len(route.signature.inputs), len(route.signature.outputs)):
             raise UsageError(f"the model has other states than {artifact.path}; give the Converter that made it")
         self._states = {state.spec.name for state in artifact.states}
         nodes = _Nodes(artifact, route)

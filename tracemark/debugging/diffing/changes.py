@@ -23,13 +23,15 @@ class Site:
     op_id: int
     name: str
     module_path: str
-    location: SourceLocation | None
+    source_location: SourceLocation | None
     text: str
     """The line, or empty unless the source that was converted is at hand."""
 
 
 @dataclass(frozen=True, slots=True)
 class Drift:
+    """How far the values of a weight moved."""
+
     values: int
     changed: int
     not_finite: int
@@ -48,6 +50,8 @@ class Drift:
 
 @dataclass(frozen=True, slots=True)
 class Change:
+    """One difference. An op, or a weight that an op reads, has a site on each side that has it."""
+
     entrypoint: str
     """Empty for what belongs to the whole artifact, such as a state."""
     subject: Subject
@@ -67,6 +71,8 @@ class Change:
 
 @dataclass(frozen=True, slots=True)
 class Difference:
+    """What `diff` found between the artifacts at the paths `old` and `new`."""
+
     old: str
     new: str
     changes: tuple[Change, ...]
@@ -126,4 +132,5 @@ def _by_module(changes: Sequence[Change]) -> dict[str, list[str]]:
 
 
 def _place(site: Site) -> str:
-    return place_text(site.location.file_name, site.location.line) if site.location else place_text("", 0)
+    at = site.source_location
+    return place_text(at.file_name, at.line) if at else place_text("", 0)

@@ -83,7 +83,8 @@ def _artifact_changes(old: Artifact, new: Artifact) -> Iterator[Change]:
 def _caveats(changes: Sequence[Change], old: Sources, new: Sources) -> Iterator[str]:
     """For the files whose lines the text of the difference quotes, or would."""
     shown = (("new", new, one.new) if one.new else ("old", old, one.old) for one in changes)
-    files = {(side, site.location.file_name): sources for side, sources, site in shown if site and site.location}
+    places = ((side, sources, site.source_location) for side, sources, site in shown if site)
+    files = {(side, at.file_name): sources for side, sources, at in places if at}
     for (side, name), sources in files.items():
         if caveat := sources[name].caveat:
             yield f"{name} ({side}): {caveat}"

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tracemark.debugging.attribution import main_operations, held_nodes, main_origin, main_origins
+from tracemark.debugging.attribution import held_nodes, main_operations, main_origin, main_origins
 from tracemark.debugging.excerpts import render_stack
 from tracemark.debugging.operation_views import operation_json, operation_notes, with_guarded
 from tracemark.debugging.selection import picks_origin

@@ -57,30 +57,30 @@ def inspect(
     for name in dict.fromkeys(step.part for route in routes for step in route.steps):
         every = records[name].operations if name in records else None
         kept = tuple(narrow(every or (), lines=lines, modules=modules, kinds=kinds))
-        signature = _with_reasons(opened.parts[name].signature, hidden)
+        signature, count = opened.parts[name].signature, None if every is None else len(every)
         own = tuple(weight for _, weight in weights.get(name, ()))
-        parts[name] = InspectedPart(signature, own, None if every is None else len(every), kept, hidden.get(name))
+        parts[name] = InspectedPart(name, signature.inputs, signature.outputs, own, count, kept, hidden.get(name))
     if (lines or modules or kinds) and not any(part.operations for part in parts.values()):
         notes.append("no op passes the filters")
 
     files, sources = _files(records), Sources(opened.table, source_roots)
     distinct = {place: weight.nbytes for found in weights.values() for place, weight in found}
     return Inspection(
-        opened.path,
-        opened.format,
-        _file_bytes(opened, graphs),
-        sum(distinct.values()) if weights else None,
-        len(opened.debug_table),
-        opened.table.build_id,
-        bool(opened.table.precision_plan),
-        tuple(replace(route, signature=_with_reasons(route.signature, hidden)) for route in routes),
-        parts,
-        tuple(state.spec for state in opened.states),
-        {role: os.path.relpath(path, opened.path) for role, path in opened.user_files.items()},
-        {name: sources[name] for name in files},
-        tuple(notes),
-        by,
-        None if annotate is None else _one_file(path_text(annotate), files),
+        path=opened.path,
+        format=opened.format,
+        file_bytes=_file_bytes(opened, graphs),
+        weight_bytes=sum(distinct.values()) if weights else None,
+        debug_bytes=len(opened.debug_table),
+        build_id=opened.table.build_id,
+        has_precision_plan=bool(opened.table.precision_plan),
+        parts=parts,
+        states=tuple(state.spec for state in opened.states),
+        files={role: os.path.relpath(path, opened.path) for role, path in opened.user_files.items()},
+        notes=tuple(notes),
+        _routes=tuple(replace(route, signature=_with_reasons(route.signature, hidden)) for route in routes),
+        _sources={name: sources[name] for name in files},
+        _by=by,
+        _annotated=None if annotate is None else _one_file(path_text(annotate), files),
     )
 
 

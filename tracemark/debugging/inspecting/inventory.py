@@ -1,7 +1,7 @@
 """What `inspect` found: as data, as JSON and as text."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from tracemark.debugging.inspecting import listing
@@ -18,8 +18,19 @@ _LISTINGS = {"line": listing.by_line, "module": listing.by_module, "op": listing
 
 
 @dataclass(frozen=True, slots=True)
+class InspectedEntryPoint:
+    name: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    parts: tuple[str, ...]
+    """In the order in which they run. An entry point that is not partitioned is one part of its own name."""
+
+
+@dataclass(frozen=True, slots=True)
 class InspectedPart:
-    signature: Signature
+    name: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
     weights: tuple[StoredWeight, ...]
     operation_count: int | None
     """None when there are no records."""
@@ -31,6 +42,8 @@ class InspectedPart:
 
 @dataclass(frozen=True, slots=True)
 class Inspection:
+    """What `inspect` found."""
+
     path: str
     format: str
     file_bytes: int
@@ -40,43 +53,48 @@ class Inspection:
     debug_bytes: int
     build_id: str
     has_precision_plan: bool
-    entry_points: tuple[Route, ...]
     parts: Mapping[str, InspectedPart]
     states: tuple[TensorSpec, ...]
-    user_files: Mapping[str, str]
-    sources: Mapping[str, SourceText]
+    files: Mapping[str, str]
+    """By role, the paths in a bundle of the files that were added to it."""
     notes: tuple[str, ...]
-    by: Grouping
-    annotate: str | None
+    _routes: tuple[Route, ...] = field(repr=False)
+    _sources: Mapping[str, SourceText] = field(repr=False, compare=False)
+    _by: Grouping = field(repr=False, compare=False)
+    _annotated: str | None = field(repr=False, compare=False)
     """The file that `str` shows in place of the summary."""
+
+    @property
+    def entry_points(self) -> Mapping[str, InspectedEntryPoint]:
+        found = ((route.signature, tuple(step.part for step in route.steps)) for route in self._routes)
+        return {one.name: InspectedEntryPoint(one.name, one.inputs, one.outputs, parts) for one, parts in found}
 
     def to_json(self) -> dict[str, Any]:
         def entry_point(route: Route) -> dict[str, Any]:
             found = ((step.part, op) for step in route.steps for op in self.parts[step.part].operations)
-            ops = [{"part": part, **operation_json(op)} for part, op in found]
+            ops = [{"part": name, **operation_json(op)} for name, op in found]
             return asdict(route.signature) | {"steps": list(map(asdict, route.steps)), "operations": ops}
 
+        def part(one: InspectedPart) -> dict[str, Any]:
+            lists = {key: list(map(asdict, getattr(one, key))) for key in ("inputs", "outputs", "weights")}
+            return {"name": one.name, "original_name": one.original_name, **lists}
+
+        plain = ("path", "format", "file_bytes", "weight_bytes", "debug_bytes", "build_id", "has_precision_plan")
         return {
-            "path": self.path,
-            "format": self.format,
-            "bytes": {"file": self.file_bytes, "weights": self.weight_bytes, "debug_table": self.debug_bytes},
-            "build_id": self.build_id,
-            "has_precision_plan": self.has_precision_plan,
-            "entry_points": list(map(entry_point, self.entry_points)),
-            "parts": [
-                asdict(one.signature) | {"weights": list(map(asdict, one.weights))} for one in self.parts.values()
-            ],
+            **{key: getattr(self, key) for key in plain},
+            "entry_points": list(map(entry_point, self._routes)),
+            "parts": list(map(part, self.parts.values())),
             "states": list(map(asdict, self.states)),
-            "user_files": dict(self.user_files),
-            "sources": {name: source.availability for name, source in self.sources.items()},
+            "files": dict(self.files),
+            "sources": {name: source.availability for name, source in self._sources.items()},
             "notes": self.notes,
         }
 
     def __str__(self) -> str:
-        if self.annotate is None:
+        if self._annotated is None:
             return as_text(self._summary())
         operations = [op for part in self.parts.values() for op in part.operations]
-        annotated = listing.annotated(self.annotate, self.sources[self.annotate], operations)
+        annotated = listing.annotated(self._annotated, self._sources[self._annotated], operations)
         return as_text([*annotated, *note_lines(self.notes)])
 
     def _summary(self) -> Iterator[str]:
@@ -85,8 +103,8 @@ class Inspection:
         build = f", build {self.build_id}" if self.build_id else ""
         yield f"{self.path}: {self.format}, {_byte_size(self.file_bytes)} ({sizes}){build}"
         yield from (f"  state   {spec}" for spec in self.states)
-        yield from (f"  file    {role}: {path}" for role, path in self.user_files.items())
-        for route in self.entry_points:
+        yield from (f"  file    {role}: {path}" for role, path in self.files.items())
+        for route in self._routes:
             parts = [self.parts[step.part] for step in route.steps]
             yield from ("", f"entry point {route.signature.name}{_count(parts)}")
             yield from _indented(interface_lines(route))
@@ -96,17 +114,17 @@ class Inspection:
             for part in parts:
                 weights = f", weights {_byte_size(sum(one.nbytes for one in part.weights))}" if part.weights else ""
                 before = f" ({part.original_name})" if part.original_name else ""
-                yield from ("", f"  part {part.signature.name}{before}{_count([part])}{weights}")
-                yield from _indented(_indented([*_tensors(part.signature), *self._contents(part)]))
-        if notes := [*self.notes, *change_notes(self.sources)]:
+                yield from ("", f"  part {part.name}{before}{_count([part])}{weights}")
+                yield from _indented(_indented([*_tensors(part), *self._contents(part)]))
+        if notes := [*self.notes, *change_notes(self._sources)]:
             yield from ("", *note_lines(notes))
 
     def _contents(self, part: InspectedPart) -> Iterator[str]:
-        if self.by == "weight":
+        if self._by == "weight":
             largest_first = sorted(part.weights, key=lambda weight: -weight.nbytes)
             yield from ("", *columns((f"{_byte_size(one.nbytes):>9}", one.name) for one in largest_first))
         elif part.operations:
-            yield from ("", *_LISTINGS[self.by](part.operations))
+            yield from ("", *_LISTINGS[self._by](part.operations))
         if self.has_precision_plan and part.operations:
             yield from ("", "precision", *_indented(listing.precision_notes(part.operations)))
 
@@ -125,9 +143,9 @@ def _count(parts: list[InspectedPart]) -> str:
     return f": {f'{shown:,} of ' if shown != total else ''}{counted(total, 'op')}"
 
 
-def _tensors(signature: Signature) -> Iterator[str]:
-    yield from (f"input   {spec}" for spec in signature.inputs)
-    yield from (f"output  {one}" + (f", updating {one.updates}" if one.updates else "") for one in signature.outputs)
+def _tensors(ends: Signature | InspectedPart) -> Iterator[str]:
+    yield from (f"input   {spec}" for spec in ends.inputs)
+    yield from (f"output  {one}" + (f", updating {one.updates}" if one.updates else "") for one in ends.outputs)
 
 
 def interface_lines(route: Route) -> Iterator[str]:

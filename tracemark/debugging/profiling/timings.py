@@ -16,13 +16,19 @@ from tracemark.formats.files import PathLike, map_file, path_text
 from tracemark.formats.limits import LARGEST_REPORT
 
 _FORMAT = DocumentFormat(
-    "profile", 1, "the output of `tracemark profile --json`", ("seconds", "attributed", "kinds"), LARGEST_REPORT
+    "profile",
+    1,
+    "the output of `tracemark profile --json`",
+    ("seconds", "attributed", "seconds_by_kind"),
+    LARGEST_REPORT,
 )
 _LONGEST_SOURCE_TEXT = 70
 
 
 @dataclass(frozen=True, slots=True)
 class KernelTime:
+    """A kernel that the engine ran, which may stand for several ops."""
+
     part: str
     name: str
     kind: str
@@ -33,6 +39,8 @@ class KernelTime:
 
 @dataclass(frozen=True, slots=True)
 class LineTime:
+    """The time charged to a source line, without that of the functions it calls."""
+
     file_name: str
     line: int
     seconds: float
@@ -61,6 +69,7 @@ class Profile:
     lines: tuple[LineTime, ...]
     modules: tuple[ModuleTime, ...]
     records_digest: str
+    """Of the artifact's ops, by which `report` refuses the profile of another."""
     notes: tuple[str, ...] = ()
 
     @property
@@ -91,7 +100,7 @@ class Profile:
         return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
     def to_json(self) -> dict[str, Any]:
-        totals = {"seconds": self.seconds, "attributed": self.attributed, "kinds": self.seconds_by_kind}
+        totals = {"seconds": self.seconds, "attributed": self.attributed, "seconds_by_kind": self.seconds_by_kind}
         return {**_FORMAT.header, **totals, **asdict(self)}
 
     def text(self, top: int = 10) -> str:

@@ -49,26 +49,26 @@ def comparison_heat(given: Comparison | PathLike, contents: Contents) -> Row:
     """A line or a module has the largest error that one of its ops makes."""
     comparison = given if isinstance(given, Comparison) else read_comparison(given)
     remarks: dict[_OpKey, list[str]] = defaultdict(list)
-    for one in comparison.checkpoints:
+    for one in comparison.checks:
         op = contents.operations.get((one.part, one.op_id))
         if op is None or op.name != one.name:
             raise UsageError(f"the comparison is of another artifact than {contents.artifact.path}")
         verdict = f"{one.verdict}: tolerance {one.tolerance:.2g}, accumulated error {one.accumulated_error:.2g}"
         remarks[one.part, one.op_id] += [verdict, *one.details]
     errors, first = comparison.errors, comparison.first
-    judged = [one for one in comparison.checkpoints if one.verdict is not Verdict.UNSPECIFIED]
+    judged = [one for one in comparison.checks if one.verdict is not Verdict.UNSPECIFIED]
     made = [(one.origin, one.local_error) for one in judged]
     lines, calls = _gathered(made, _lines, max), _gathered(made, _callers, max)
     # Of the expressions fused into an op, the one with the largest error.
     blamed = {(one.part, one.op_id): one.origin for one in sorted(judged, key=lambda one: one.local_error)}
     known = contents.origin_indexes
-    faults = [one for one in comparison.checkpoints if one is first or one.verdict is Verdict.MAKES_ERROR]
+    faults = [one for one in comparison.checks if one is first or one.verdict is Verdict.MAKES_ERROR]
     finding = "the outputs diverge" if comparison.diverged else "no divergence"
     finding = f"first divergence at {first.origin.source_location or first.name}" if first else finding
     return {
         "name": "Error",
         "unit": "error",
-        "summary": f"{finding}; {counted(len(comparison.checkpoints), 'result')} checked",
+        "summary": f"{finding}; {counted(len(comparison.checks), 'result')} checked",
         "faults": [contents.op_indexes[one.part, one.op_id] for one in faults],
         "blamed": [(contents.op_indexes[op], known[origin]) for op, origin in blamed.items() if origin in known],
         **_figures(contents, errors, lines, calls, _gathered(made, _modules, max), remarks),

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from tracemark.debugging.comparing.comparison import Comparison
 from tracemark.debugging.paths import refuse_overwriting
@@ -19,10 +20,15 @@ from tracemark.formats.files import PathLike, path_text, replacing
 
 @dataclass(frozen=True, slots=True)
 class Report:
+    """The page that `report` wrote."""
+
     path: str
     operation_count: int
     notes: tuple[str, ...]
     """What the page cannot show, such as a source file that has changed since the conversion."""
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
 
     def __str__(self) -> str:
         written = f"wrote {self.path} ({counted(self.operation_count, 'op')})"

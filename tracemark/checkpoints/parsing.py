@@ -1,0 +1,35 @@
+"""Takes values from a file that may be damaged, and says what is wrong with it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tracemark.errors import ArtifactError
+from tracemark.formats.limits import MOST_AXES, check_count
+
+
+@contextmanager
+def parsing(name: str, form: str) -> Iterator[None]:
+    """Parsers take the structure of what they read for granted, so damage can show as nearly any error."""
+    try:
+        yield
+    except ArtifactError:
+        raise
+    except Exception as error:
+        cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+        raise ArtifactError(f"{name} is damaged or cut short: it cannot be read as {form} ({cause:.300})") from error
+
+
+def brief(value: Any) -> str:
+    """For a message. A value from a pickle can be too large to spell out."""
+    items = value if isinstance(value, list | tuple) else [value]
+    is_small = len(items) <= MOST_AXES and all(isinstance(one, int | float | str | None) for one in items)
+    return repr(value)[:80] if is_small else "a long or nested value"
+
+
+def counts(values: Any) -> tuple[int, ...]:
+    """Sizes or offsets from a file."""
+    if not isinstance(values, list | tuple) or not all(type(one) is int and 0 <= one < 2**63 for one in values):
+        raise ValueError(f"{brief(values)} is not a list of sizes")
+    check_count("axes", len(values), MOST_AXES)
+    return tuple(values)
