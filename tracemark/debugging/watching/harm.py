@@ -73,7 +73,8 @@ class Judge:
         """An op without results is one that failed, which a spoiled index or condition can cause."""
         if plain_kind(execution.operation.kind) in ("shape", "size"):
             return
-        blames = [self._blame_of(operand, execution) for operand in execution.operands]
+        fill = non_finite.blind_row_fill(execution)
+        blames = [None if operand is fill else self._blame_of(operand, execution) for operand in execution.operands]
         for operand, blame in zip(execution.operands, blames, strict=True):
             if blame is not None and operand.role is not Role.WEIGHT and (nans := np.isnan(operand.array)).any():
                 self._nans_read.setdefault(execution.operation.origins, int(blame[nans].min()))

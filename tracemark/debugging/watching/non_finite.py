@@ -56,11 +56,20 @@ def describe(execution: Execution, tensor: Tensor, where: Array) -> NonFinite:
     index = tuple(map(int, np.unravel_index(np.argmax(where), shape)))
     value, cause = float(tensor.array[index]), _cause(execution, tensor, index)
     ranges = tuple(map(_range_of, _shown_operands(execution))) if tensor.role is Role.RESULT else ()
-    # A norm's kernel absorbs an infinite square, so an infinity that comes out of it has another cause.
-    may_be_square = cause is Cause.OVERFLOW and (math.isfinite(value) or not _NORMS.fullmatch(plain_kind(op.kind)))
-    squares = (origin for origin in op.origins if may_be_square and plain_kind(origin.torch_op) in ("pow", "square"))
-    origin, count = next(squares, main_origin(op, tensor.name)), int(np.count_nonzero(where))
+    suspects = _suspects(execution, cause, value)
+    named = (origin for origin in op.origins if plain_kind(origin.torch_op) in suspects)
+    origin, count = next(named, main_origin(op, tensor.name)), int(np.count_nonzero(where))
     return NonFinite(cause, execution.part, op, tensor.name, shape, count, index, value, ranges, origin)
+
+
+def blind_row_fill(execution: Execution) -> Tensor | None:
+    """The NaN that is put in the mask of a fused attention, for the rows where its softmax would have made one."""
+    op = execution.operation
+    if op.kind != "Where" or not any(plain_kind(origin.torch_op) == "softmax" for origin in op.origins):
+        return None
+    _, fill, mask = execution.operands
+    is_fill = fill.role is Role.WEIGHT and mask.array.ndim and not fill.array.ndim and np.isnan(fill.array)
+    return fill if is_fill else None
 
 
 def overflowed_inside(execution: Execution, result: Tensor) -> Array:
@@ -87,6 +96,15 @@ def _cause(execution: Execution, tensor: Tensor, index: tuple[int, ...]) -> Caus
         divisor = np.broadcast_to(execution.operands[_POLE_OPERAND[kind]].array, tensor.array.shape)
         return Cause.POLE if divisor[index] == 0 else Cause.OVERFLOW
     return Cause.POLE if _EXACT_INFINITIES.fullmatch(kind) else Cause.OVERFLOW
+
+
+def _suspects(execution: Execution, cause: Cause, value: float) -> tuple[str, ...]:
+    """The torch ops that are likelier to be at fault than the op's main origin."""
+    if blind_row_fill(execution):
+        return ("softmax",)
+    # A norm's kernel absorbs an infinite square, so an infinity that comes out of it has another cause.
+    is_past_squares = _NORMS.fullmatch(plain_kind(execution.operation.kind)) and not math.isfinite(value)
+    return ("pow", "square") if cause is Cause.OVERFLOW and not is_past_squares else ()
 
 
 def _shown_operands(execution: Execution) -> list[Array]:
