@@ -77,3 +77,14 @@ def test_replacements_apply_in_the_order_they_were_made():
     c.redirect_users(b)
     assert user.operands == (b, a, b)
     assert [list(value.users) for value in (a, b, c)] == [[user], [user], []]
+
+
+def test_an_op_absorbs_thousands_of_others_in_order():
+    names = [f"y{number}" for number in range(2000)]
+    body = "".join(f"    {name} = exp(x)\n" for name in names)
+    (graph,) = parse_module(f"def main(x: float32[2]):\n{body}    return {{'y': {names[-1]}}}").graphs()
+    survivor, *duplicates = graph
+    for duplicate in duplicates:
+        Rewriter("test").merge(duplicate, survivor)
+    assert graph.results == survivor.results
+    assert [origin.fx_node for origin in survivor.origins] == names

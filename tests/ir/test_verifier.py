@@ -18,11 +18,11 @@ def main(x: float32[2, 3]):
 
 
 def lose_origins(graph):
-    graph.last.origins = ()
+    graph.last.lineage = ()
 
 
 def fake_location(graph):
-    graph.last.origins = (replace(graph.last.origins[0], call_stack=(SourceLocation("", 0),)),)
+    graph.last.lineage = (replace(graph.last.origins[0], call_stack=(SourceLocation("", 0),)),)
 
 
 def change_type(graph):

@@ -133,6 +133,3 @@ class Builder:
 
     def greater(self, a: Operand, b: Operand) -> Value:
         return self.build("less", b, a).result
-
-    def greater_equal(self, a: Operand, b: Operand) -> Value:
-        return self.build("less_equal", b, a).result

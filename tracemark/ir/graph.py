@@ -67,6 +67,7 @@ class User:
     @property
     def operands(self) -> tuple[Value, ...]:
         if self._replacements:
+            # From the last one back, since what replaced an operand may have been replaced in turn.
             final: dict[Value, Value] = {}
             for old, new in reversed(self._replacements):
                 final[old] = final.get(new, new)
@@ -113,11 +114,11 @@ class Op(User):
         definition: OpDef,
         operands: Sequence[Value],
         attributes: Attributes,
-        origins: Lineage,
+        lineage: Lineage,
         regions: tuple["Graph", ...] = (),
         types: Sequence[TensorType] | None = None,
     ) -> None:
-        if not origins:
+        if not lineage:
             raise IRError(f"{definition.kind} was built without an origin")
         if types is None:
             types = infer_types(definition, operands, attributes, regions)
@@ -125,7 +126,7 @@ class Op(User):
         self.definition = definition
         self.kind = definition.kind
         self.attributes = attributes
-        self.lineage = origins
+        self.lineage = lineage
         self.regions = regions
         self.results = tuple([Value(type, self) for type in types])
         self.passes: tuple[str, ...] = ()
@@ -133,7 +134,7 @@ class Op(User):
         self.graph: Graph | None = None
         self.previous: Op | None = None
         self.next: Op | None = None
-        self.verified: tuple[object, Sequence[SymDim]] | None = None  # the verifier's own memory of the op
+        self.verified: tuple[object, Sequence[SymDim]] | None = None  # what was last verified, and its dims
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]
@@ -141,10 +142,6 @@ class Op(User):
     @property
     def origins(self) -> tuple[Origin, ...]:
         return self.lineage.origins() if isinstance(self.lineage, Merged) else self.lineage
-
-    @origins.setter
-    def origins(self, origins: tuple[Origin, ...]) -> None:
-        self.lineage = origins
 
     @property
     def result(self) -> Value:
@@ -168,10 +165,12 @@ class Op(User):
             yield from region.results
 
     def dims(self) -> list[SymDim]:
-        """The symbolic dimensions that the attributes and result types mention."""
-        return dims_in(*self.attributes.values(), *[result.type for result in self.results])
+        """The symbolic dimensions of the attributes and results, in an order that all ops of one kind share."""
+        attributes = [self.attributes[name] for name in sorted(self.attributes)]
+        return dims_in(*attributes, *[result.type for result in self.results])
 
     def needed_sizes(self) -> set[Symbol]:
+        """The sizes that must be known before the op runs."""
         return set().union(*[dim.symbols for dim in self.dims()]).difference(self.binds)
 
     def clone(self, copies: dict[Value, Value]) -> "Op":

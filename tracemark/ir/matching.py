@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from tracemark.ir.constants import Number
 from tracemark.ir.graph import Op, Value
 
+REARRANGING = ("reshape", "transpose", "expand", "slice")
+"""The kinds of op that only move, repeat or drop the elements of their one operand."""
+
 
 def producer(value: Value, *kinds: str) -> Op | None:
     """The op that makes `value`, if it is of one of these kinds."""
@@ -14,6 +17,13 @@ def producer(value: Value, *kinds: str) -> Op | None:
 def private_producer(value: Value, *kinds: str) -> Op | None:
     """Like `producer`, when `value` has a single reader, so that absorbing the op saves its work."""
     return producer(value, *kinds) if len(value.users) == 1 else None
+
+
+def before_rearranging(value: Value) -> Value:
+    """The tensor that the elements of `value` come from."""
+    while moved := producer(value, *REARRANGING):
+        value = moved.operands[0]
+    return value
 
 
 def uniform(value: Value) -> Number | None:

@@ -9,7 +9,7 @@ from tracemark.formats.locations import Origin, Refusal
 from tracemark.ir.builder import Builder
 from tracemark.ir.definition import as_tuple
 from tracemark.ir.graph import Graph, Op, Value
-from tracemark.ir.lineage import last_origin, merged
+from tracemark.ir.lineage import any_origin, merged
 from tracemark.ir.refusals import Unsupported
 
 Rule: TypeAlias = Callable[[Builder, Op], Value | Sequence[Value] | None]
@@ -17,6 +17,7 @@ Rule: TypeAlias = Callable[[Builder, Op], Value | Sequence[Value] | None]
 
 _ANY_KIND = "*"
 _MOST_REWRITES_PER_OP = 1000
+_FEW_READERS = 3
 
 
 class Rules:
@@ -75,12 +76,12 @@ class Rewriter:
         Returns the ops that may now match differently, or None when the rule declined.
         """
         assert op.graph is not None
-        graph, anchor, origin = op.graph, op.previous, last_origin(op.lineage)
+        graph, anchor = op.graph, op.previous
         try:
-            replacement = rule(Builder(graph, (origin,), op), op)
+            replacement = rule(_builder_before(graph, op), op)
         except Unsupported as error:
             replacement = None
-            self.refusals.append(Refusal(origin, str(error)))
+            self.refusals.append(Refusal(op.origins[-1], str(error)))
         if replacement is None and op.previous is anchor:
             return None
         built = _ops_between(graph, anchor, op)
@@ -93,20 +94,11 @@ class Rewriter:
         readers = [user for result in op.results for user in result.users if isinstance(user, Op)]
         self._redirect(op, values)
         # An operand that loses a reader may now be free to fuse into the reader that remains.
-        neighbours = [user for operand in op.operands if len(operand.users) <= 3 for user in operand.users]
+        neighbours = [user for operand in op.operands if len(operand.users) <= _FEW_READERS for user in operand.users]
         erased = self._erase_upwards(op, also_if_unused=built)
         created = [one for top in built if top.graph for one in (top, *(i for r in top.regions for i in r.walk()))]
-        # A weight's op carries the origin of its first reader, which says nothing about this rewrite.
         scaffolding = set(built)
-        sources = [one for one in reversed(erased) if one.kind != "constant" and one not in scaffolding] or [op]
-        if _only_reorders(sources, created):
-            # A broadcast that sinks through a long chain would otherwise hand each op the origins of all before it.
-            self._inherit(created[:-1], [op])
-            self._inherit(created[-1:], sources)
-        else:
-            self._inherit(created, sources)
-        for heir in created:
-            heir.notes = heir.notes or op.notes
+        self._succeed(op, [one for one in reversed(erased) if one not in scaffolding], created)
         return [*created, *readers, *(user for user in neighbours if isinstance(user, Op) and user.graph)]
 
     def merge(self, duplicate: Op, survivor: Op) -> None:
@@ -120,7 +112,7 @@ class Rewriter:
         """Replace several ops at once. `build` gives a value for each of their results, and its ops get all origins."""
         assert before.graph is not None
         graph, anchor = before.graph, before.previous
-        values = iter(build(Builder(graph, (last_origin(before.lineage),), before)))
+        values = iter(build(_builder_before(graph, before)))
         built = _ops_between(graph, anchor, before)
         self._inherit(built, ops)
         for heir in built:
@@ -163,11 +155,29 @@ class Rewriter:
                 erased.append(op)
         return erased
 
+    def _succeed(self, root: Op, replaced: Sequence[Op], created: Sequence[Op]) -> None:
+        """Hand down the origins of the replaced ops, of which `root` is the last, and its notes."""
+        # A weight's op carries the origin of its first reader, which says nothing about this rewrite.
+        sources = [op for op in replaced if op.kind != "constant"] or [root]
+        if _only_reorders(sources, created):
+            # A broadcast that sinks through a long chain would otherwise hand each op the origins of all before it.
+            self._inherit(created[:-1], [root])
+            self._inherit(created[-1:], sources)
+        else:
+            self._inherit(created, sources)
+        for heir in created:
+            heir.notes = heir.notes or root.notes
+
     def _inherit(self, heirs: Iterable[Op], sources: Sequence[Op]) -> None:
         lineage = merged([source.lineage for source in sources])
         passes = tuple(dict.fromkeys([*(name for source in sources for name in source.passes), self.pass_name]))
         for heir in heirs:
             heir.lineage, heir.passes = lineage, passes
+
+
+def _builder_before(graph: Graph, op: Op) -> Builder:
+    """Its one origin only stands in until the new ops inherit theirs."""
+    return Builder(graph, (any_origin(op.lineage),), op)
 
 
 def _conflict(old: Value, new: Value) -> bool:

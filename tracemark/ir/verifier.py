@@ -1,12 +1,10 @@
 """Checks that a module is well formed: order, use lists, types, sizes, origins and the wiring of parts."""
 
-from collections.abc import Sequence
-
 from tracemark.errors import IRError
 from tracemark.formats.signature import Route, TensorSpec
 from tracemark.formats.wiring import fits_state
 from tracemark.ir.attributes import symbols_in
-from tracemark.ir.dims import Symbol, SymDim
+from tracemark.ir.dims import Symbol
 from tracemark.ir.graph import Graph, Op, User, Value, infer_types
 from tracemark.ir.module import EntryPoint, Module, tensor_spec
 from tracemark.ir.types import TensorType, check
@@ -75,7 +73,7 @@ def _verify_state(module: Module, name: str, type: TensorType) -> None:
 
 
 def _verify_graph(graph: Graph, visible: set[Value], known_sizes: set[Symbol]) -> None:
-    """What the graph defines is in the two sets only while it is being verified."""
+    """The graph adds what it defines to the two sets and then takes it out, which spares copying them for regions."""
     defined = list(graph.arguments)
     bound = {size for argument in graph.arguments for size in symbols_in(argument.type)} - known_sizes
     visible.update(defined)
@@ -88,10 +86,7 @@ def _verify_graph(graph: Graph, visible: set[Value], known_sizes: set[Symbol]) -
             if binds := op.binds:
                 bound |= set(binds) - known_sizes
                 known_sizes.update(binds)
-            for dim in _verified_dims(op):
-                if not dim.symbols <= known_sizes:
-                    unknown = min(map(str, dim.symbols - known_sizes))
-                    raise IRError(f"nothing before it gives a value to the size {unknown}")
+            _verify_op(op, known_sizes)
         except IRError as error:
             raise IRError(f"{op}: {error}") from None
         visible.update(op.results)
@@ -101,14 +96,16 @@ def _verify_graph(graph: Graph, visible: set[Value], known_sizes: set[Symbol]) -
     known_sizes -= bound
 
 
-def _verified_dims(op: Op) -> Sequence[SymDim]:
-    """Verify the op by itself, unless it is just as it was when that was last done. Most passes change few ops."""
+def _verify_op(op: Op, known_sizes: set[Symbol]) -> None:
+    """Most passes change few ops, so what depends on the op alone is checked again only when it has changed."""
     state = op.lineage, op.attributes, *[value.type for value in op.operands + op.results]
     if op.verified is None or op.verified[0] != state or op.regions:
         _verify_origins(op)
         _verify_types(op)
         op.verified = state, tuple(set(op.dims()))
-    return op.verified[1]
+    for dim in op.verified[1]:
+        if not dim.symbols <= known_sizes:
+            raise IRError(f"nothing before it gives a value to the size {min(map(str, dim.symbols - known_sizes))}")
 
 
 def _verify_operands(user: User, visible: set[Value]) -> None:

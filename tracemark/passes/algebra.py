@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from tracemark.ir import Builder, Dim, Op, Rules, Value, dims
-from tracemark.ir.matching import either_order, producer, uniform
+from tracemark.ir.matching import before_rearranging, either_order, producer, uniform
 from tracemark.ir.types import is_integer
 
 RULES = Rules()
@@ -61,8 +61,7 @@ def skip_lossless_cast(b: Builder, op: Op) -> Value | None:
 
 def _extremes(value: Value) -> tuple[Dim, Dim] | None:
     """Bounds on the elements of a tensor of positions or sizes."""
-    while moved := producer(value, "reshape", "expand", "transpose", "slice"):
-        value = moved.operands[0]
+    value = before_rearranging(value)
     if is_integer(value.dtype) and isinstance(number := uniform(value), int):
         return number, number
     if size := producer(value, "size"):

@@ -10,6 +10,7 @@ from tracemark.ir import Builder, Dim, Module, Rewriter, Symbol, Value, dims
 
 _ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
 _BITWISE = {ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor"}
+_RELATIONS = {ast.Eq: "equal", ast.Lt: "less", ast.Gt: "less", ast.LtE: "less_equal", ast.GtE: "less_equal"}
 _FUNCTIONS = {"min": "minimum", "max": "maximum"}
 
 
@@ -45,14 +46,8 @@ def _truth(b: Builder, node: ast.expr, sizes: dict[str, Dim]) -> Value:
             sides = [_number(b, side, sizes) for side in (left, right)]
             if any(side.dtype.is_floating_point for side in sides):
                 sides = [b.cast(side, torch.float64) for side in sides]
-            kind = (
-                "equal"
-                if isinstance(relation, ast.Eq)
-                else "less"
-                if isinstance(relation, ast.Lt | ast.Gt)
-                else "less_equal"
-            )
-            return b.build(kind, *(sides[::-1] if isinstance(relation, ast.Gt | ast.GtE) else sides)).result
+            ordered = sides[::-1] if isinstance(relation, ast.Gt | ast.GtE) else sides
+            return b.build(_RELATIONS[type(relation)], *ordered).result
     return b.cast(_number(b, node, sizes), torch.bool)
 
 

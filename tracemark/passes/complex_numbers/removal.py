@@ -66,7 +66,7 @@ def _receive_pairs(b: Builder, *values: Value) -> None:
             value.type = ViewAsReal.infer(value.type)
             view = from_pairs(b, value)
             for reader in readers:
-                reader.set_operands([view if operand is value else operand for operand in reader.operands])
+                reader.replace_operand(value, view)
 
 
 def _paired_types(attribute: Any) -> Any:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from tracemark.formats.places import is_within
 from tracemark.ir import Op
-from tracemark.passes.partitioning.flow import REARRANGING, Flow, values_read, with_inner_ops
+from tracemark.ir.matching import REARRANGING
+from tracemark.passes.partitioning.flow import Flow, values_read, with_inner_ops
 from tracemark.passes.partitioning.matching import Structures, settings_of
 
 _ADAPTING = (*REARRANGING, "cast")

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Iterable
 
 from tracemark.ir import Graph, Op, Symbol, Value
+from tracemark.ir.matching import REARRANGING
 
-REARRANGING = ("reshape", "transpose", "expand", "slice")
 ALWAYS_COPIED = ("constant", "bind_size")
 _CHEAP = (*REARRANGING, "concat", "range", "size")
 

@@ -7,10 +7,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from tracemark.ir import Dim, Graph, Op, Symbol, SymDim, Value, dims
-from tracemark.ir.attributes import key_of, map_dims
+from tracemark.ir.attributes import dims_in, key_of, map_dims
 from tracemark.ir.constants import Constant, Stored
 from tracemark.passes.partitioning.flow import Flow
-from tracemark.passes.partitioning.sizes import dims_in, dims_of
 
 _DIGESTS: WeakKeyDictionary[Constant, bytes] = WeakKeyDictionary()
 
@@ -140,7 +139,7 @@ class Match:
 
 def _makings(op: Op) -> list[Op | Value | SymDim]:
     values = [*op.operands, *(value for region in op.regions for value in (*region.arguments, *region.results))]
-    return [*(value.op or value for value in values), *(one for region in op.regions for one in region), *dims_of(op)]
+    return [*(value.op or value for value in values), *(one for region in op.regions for one in region), *op.dims()]
 
 
 def _translated(dim: SymDim, pairs: ChainMap[Any, Any]) -> Dim | None:

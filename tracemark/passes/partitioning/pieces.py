@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from tracemark.formats.locations import Origin
 from tracemark.ir import Builder, Graph, Op, Symbol, Value
-from tracemark.ir.attributes import map_dims
+from tracemark.ir.attributes import dims_in, map_dims
 from tracemark.passes.partitioning.flow import Flow, values_read, with_inner_ops
-from tracemark.passes.partitioning.sizes import AxisNames, SizeSolver, dims_in, dims_of, resize
+from tracemark.passes.partitioning.sizes import AxisNames, SizeSolver, resize
 
 
 class Piece:
@@ -48,9 +48,9 @@ class Piece:
     def _missing_sizes(self) -> set[Symbol]:
         given = {*self._given_sizes, *(op.binds[0] for op in self._ops if self._declares_input(op))}
         ops = [inner for op in self._ops for inner in with_inner_ops(op)]
-        axes = dims_in(tuple(value.type for value in self.ordered_inputs()))
+        axes = dims_in(*(value.type for value in self.ordered_inputs()))
         self.solver = SizeSolver(axes, given, {size for op in ops for size in op.binds} - given, self._axis_names)
-        return self.solver.missing([*axes, *(dim for op in ops for dim in dims_of(op))])
+        return self.solver.missing([*axes, *(dim for op in ops for dim in op.dims())])
 
     def _declares_input(self, op: Op) -> bool:
         return op.kind == "bind_size" and op.operands[0] in self.inputs

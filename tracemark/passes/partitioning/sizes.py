@@ -8,7 +8,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from tracemark.ir import Dim, Graph, Op, Symbol, SymDim, dims
 from tracemark.ir.attributes import map_dims
@@ -17,23 +16,6 @@ from tracemark.passes.partitioning.names import unique
 
 _WORDS = {"+": "plus", "-": "minus", "*": "times", "//": "over", "%": "mod"}
 _LONGEST_SPELLED_NAME = 40
-
-
-def dims_in(value: Any) -> list[SymDim]:
-    found: list[SymDim] = []
-
-    def collect(dim: SymDim) -> Dim:
-        found.append(dim)
-        return dim
-
-    map_dims(value, collect)
-    return found
-
-
-def dims_of(op: Op) -> list[SymDim]:
-    """Those of its attributes and results, in an order that does not depend on their names."""
-    attributes = (op[name] for name in sorted(op.attributes))
-    return dims_in((*attributes, *(result.type for result in op.results)))
 
 
 def resize(op: Op, change: Callable[[SymDim], Dim]) -> None:

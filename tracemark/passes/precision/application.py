@@ -101,6 +101,6 @@ def _retype_interface(entry: EntryPoint, rewriter: Rewriter, old: torch.dtype, n
         argument.type, readers = argument.type.with_dtype(new), list(argument.users)
         if first := next((user for user in readers if isinstance(user, Op)), None):
             restorers.append(cast(Builder(graph, first.origins, before=graph.first), argument, old))
-        for reader in readers if first else ():
-            reader.set_operands([restorers[-1].result if one is argument else one for one in reader.operands])
+            for reader in readers:
+                reader.replace_operand(argument, restorers[-1].result)
     return restorers

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
-from tracemark.ir import Op, Value
+from tracemark.ir import Op
+from tracemark.ir.matching import before_rearranging
 from tracemark.ir.types import is_integer
 from tracemark.passes.precision.survey import Site, float_dtype, is_heavy
 
@@ -60,18 +61,12 @@ def _position_arithmetic(ops: Sequence[Op]) -> list[Op]:
     """Floats made from integers and constants alone. Pixels that a layer reads are data again."""
     found: dict[Op, None] = {}
     for op in ops:
-        floats = [operand for operand in op.operands if operand.dtype.is_floating_point and not _is_fixed(operand)]
+        floats = [one for one in op.operands if one.dtype.is_floating_point and not before_rearranging(one).constant]
         starts = op.kind == "cast" and is_integer(op.operands[0].dtype)
         continues = floats and all(operand.op in found for operand in floats) and not _is_layer(op)
         if float_dtype(op) and (starts or continues):
             found[op] = None
     return list(found)
-
-
-def _is_fixed(value: Value) -> bool:
-    while value.op and value.op.kind in ("reshape", "expand", "transpose", "slice"):
-        value = value.op.operands[0]
-    return value.constant is not None
 
 
 def _feeding_exact_ops(ops: Sequence[Op]) -> dict[Op, str]:

@@ -29,7 +29,9 @@ def block_for(form: Quantization, asked: int | None, width: Dim) -> int | None:
         return None
     if form.bits == 4:
         return asked or _INT4_BLOCK
-    return (asked or None) if asked is not None or width % _INT8_BLOCK else _INT8_BLOCK
+    if asked is not None:
+        return asked or None
+    return None if width % _INT8_BLOCK else _INT8_BLOCK
 
 
 def misfit(site: Site, name: str, block_size: int | None) -> str | None:
