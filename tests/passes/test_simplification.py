@@ -1,6 +1,8 @@
 import pytest
+import torch
 
 from tests.support.ir import assert_becomes, kinds, origin_names, transformed
+from tests.support.parity import assert_matches
 from tracemark.passes.pipeline import COMMON_SUBEXPRESSIONS, DEAD_CODE, SIMPLIFY
 
 
@@ -119,3 +121,9 @@ def test_dead_code_goes_but_checks_and_needed_sizes_stay():
         return {"y": y}
     """
     assert kinds(transformed(text, DEAD_CODE)) == ["nonzero", "require", "range"]
+
+
+@pytest.mark.parametrize("shape", [(4,), (1, 1, 4)])
+def test_prelu_keeps_the_broadcast_of_its_input(shape):
+    slope = torch.rand(3)
+    assert_matches(lambda x: torch.prelu(x.expand(2, 3, 4), slope), (torch.randn(shape),))

@@ -65,6 +65,8 @@ def broadcast_after_computing(b: Builder, op: Op) -> Value | None:
     """An elementwise op broadcasts by itself, and does less work on operands that were not expanded first."""
     if not op.definition.elementwise or not any(producer(operand, "expand") for operand in op.operands):
         return None
+    if op.kind == "prelu":  # which broadcasts its slope, but not its input
+        return None
     operands = [inner.operands[0] if (inner := producer(one, "expand")) else one for one in op.operands]
     return b.expand(b.build(op.kind, *operands, **op.attributes).result, op.result.shape)
 
