@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from tests.support.parity import assert_matches, op_kinds
+from tests.support.parity import assert_matches, export, op_kinds
+from tests.support.precision import at
 
 
 def halves(x):
@@ -67,3 +68,33 @@ def test_rotations_are_recognised_and_lookalikes_left(name):
 def test_a_pair_with_a_scalar_member_is_left(turn):
     program = assert_matches(turn, (torch.randn(2), torch.randn(()), torch.randn(2), torch.randn(2)))
     assert "rotary_embedding" not in op_kinds(program)
+
+
+class Rotating(torch.nn.Module):
+    def __init__(self, is_stored):
+        super().__init__()
+        self.before, self.after, self.is_stored = torch.nn.Linear(64, 64), torch.nn.Linear(64, 64), is_stored
+        self.frequencies = torch.nn.Buffer(torch.rand(16))
+        self.cos, self.sin = map(torch.nn.Buffer, self.tables(torch.arange(100)))
+
+    def tables(self, positions):
+        angles = doubled(positions[:, None] * self.frequencies)
+        return angles.cos(), angles.sin()
+
+    def forward(self, x, positions):
+        cos, sin = (self.cos[positions], self.sin[positions]) if self.is_stored else self.tables(positions)
+        x = self.before(x).unflatten(-1, (2, 32)).transpose(1, 2)
+        return self.after((x * cos + halves(x) * sin).transpose(1, 2).flatten(2))
+
+
+@pytest.mark.parametrize(
+    ("is_stored", "precision", "expected"),
+    [
+        (False, "fp16", {"cos": "fp32", "sin": "fp32", "rotary_embedding": "fp16"}),
+        (True, "int4", {"gather": "fp32", "rotary_embedding": "fp32", "quantized_linear": "int4"}),
+    ],
+)
+def test_a_rotation_takes_a_low_precision_and_its_angles_do_not(is_stored, precision, expected):
+    program = at(precision, export(Rotating(is_stored).eval(), (torch.randn(2, 5, 64), torch.arange(5))))
+    found = {(op.kind, dict(op.notes)["precision"]) for op in program._module.graphs()[0] if op.kind in expected}
+    assert found == set(expected.items())

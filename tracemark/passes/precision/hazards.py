@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from tracemark.ir import Op
-from tracemark.ir.matching import before_rearranging
+from tracemark.ir.matching import REARRANGING, before_rearranging, producer
 from tracemark.ir.types import is_integer
 from tracemark.passes.precision.survey import Site, float_dtype, is_heavy
 
@@ -30,9 +30,23 @@ def sensitive(ops: Sequence[Op]) -> dict[Op, str]:
     return {op: reason for op in ops if (reason := _inherent(op))}
 
 
+def rotation_tables(ops: Sequence[Op]) -> dict[Op, str]:
+    """The gathers of a rotary embedding's sines and cosines. Rounded to codes, they would no longer make a rotation."""
+    found = {}
+    for table in (table for op in ops if op.kind == "rotary_embedding" for table in op.operands[1:]):
+        while cast := producer(before_rearranging(table), "cast"):
+            table = cast.operands[0]
+        if gather := producer(before_rearranging(table), "gather"):
+            found[gather] = "its table holds the angles of a rotary embedding"
+    return found
+
+
 def with_their_siblings(ops: Sequence[Op], hazards: dict[Op, str]) -> dict[Op, str]:
     """Eager computes one torch op in float32 throughout, however many ops it becomes here."""
-    whole = {op.origins[-1]: reason for op, reason in hazards.items() if not is_heavy(op)}
+    # A fusion's ops share their origins too, and that it reshapes a wide table says nothing of how it computes.
+    whole = {
+        op.origins[-1]: reason for op, reason in hazards.items() if not is_heavy(op) and op.kind not in REARRANGING
+    }
     return {op: whole[op.origins[-1]] for op in ops if op.origins[-1] in whole and not is_heavy(op)} | hazards
 
 

@@ -13,7 +13,7 @@ from tracemark.ir.types import is_half
 from tracemark.passes.precision.boundaries import cheaper_narrow
 from tracemark.passes.precision.choice import Calibration, Choice
 from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS, dtype_label
-from tracemark.passes.precision.hazards import needing_every_digit, sensitive, with_their_siblings
+from tracemark.passes.precision.hazards import needing_every_digit, rotation_tables, sensitive, with_their_siblings
 from tracemark.passes.precision.notes import AS_WRITTEN, noted_reason
 from tracemark.passes.precision.policy import Policy, Rule
 from tracemark.passes.precision.quantizers import misfit
@@ -92,7 +92,9 @@ class Planner:
             ranges = RangeCheck(entry.graph, wanted, peaks).hazards if wanted else {}
             found = with_their_siblings(ops, ranges | exact | sensitive(ops))
             self.hazards |= {op: reason for op, reason in found.items() if op in wanted}
-            self._unquantizable |= {op: reason for op, reason in exact.items() if op in quantized}
+            self._unquantizable |= {
+                op: reason for op, reason in (exact | rotation_tables(ops)).items() if op in quantized
+            }
         self._unquantizable |= filled_tables(op for op in self.sites if op in quantized and op.kind == "gather")
 
     def safe(self, op: Op, choice: Choice) -> Choice:
