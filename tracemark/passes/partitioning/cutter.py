@@ -19,7 +19,9 @@ def anchor_results(module: Module, rewriter: Rewriter) -> None:
     for entry in module.entry_points.values():
         copied, results = Flow(entry.graph).copied, list(entry.graph.results)
         for index, (output, value) in enumerate(zip(entry.outputs, results, strict=True)):
-            if value.op is None or value.op in copied:
+            # A result that crosses keeps its name, and a part's input with a state's name would pass for that state.
+            is_misnamed = output.name in module.states and len(value.users) > 1
+            if value.op is None or value.op in copied or is_misnamed:
                 b = rewriter.appending(entry.graph, (output.origin,))
                 results[index] = b.build("reshape", value, shape=value.shape).result
         entry.graph.set_results(results)
