@@ -7,7 +7,7 @@ import torch
 from tests.support import precision
 from tests.support.precision import at, language, precisions, tokens
 from tracemark import Converter, InputError, UsageError
-from tracemark.precision import Budget, Policy, Rule
+from tracemark.precision import Budget, Plan, Policy, Rule
 
 LINES, FIRST_LINE = inspect.getsourcelines(precision.Language.forward)
 LAST_LINE = f"precision.py:{FIRST_LINE + len(LINES) - 1}"
@@ -56,6 +56,9 @@ def test_a_rule_for_an_entry_point(tmp_path):
         (lambda: Policy("int8", convert_io=True), "convert_io needs"),
         (lambda: Policy("int8", budget=Budget(min_cosine=0.9)), "needs samples"),
         (lambda: Policy("int8", samples={"other": [tokens(1, 2)]}), "lists by: main"),
+        (lambda: Policy("fp16", convert_io=1), "convert_io takes True or False, not 1"),
+        (lambda: Rule("fp16", module="norm", force="no"), "force takes True or False"),
+        (lambda: Plan("plan.json"), "comes from Plan.load"),
         (lambda: Budget(), "needs a number"),
         (lambda: Budget(min_cosine=0.9, metric=max), "max_error is the bound"),
         (lambda: Rule.parse("fp32,modul=up"), "has 'modul'"),

@@ -18,7 +18,7 @@ from tracemark.passes.precision.choice import Choice
 from tracemark.passes.precision.formats import FLOATS
 from tracemark.passes.precision.plan_format import Decision, PlanContents, encode_plan
 from tracemark.passes.precision.planning import OwnDtypes, Planner, forced_choices
-from tracemark.passes.precision.policy import Policy, Rule
+from tracemark.passes.precision.policy import Policy, Rule, matches
 from tracemark.passes.precision.reapplication import planned_choices
 from tracemark.passes.precision.rule_checks import check_rules
 from tracemark.passes.precision.search import search
@@ -53,7 +53,7 @@ class Assignment:
             raise UsageError(f"a budget needs samples for every entry point, and {min(unsampled)!r} has none")
         self._samples = with_carried_states(module, self._samples)
         forced = (rule for rule in policy.rules if rule.force)
-        self._forcing = [rule for rule in forced if any(rule.matches(entry, op) for entry, _, op in named_ops(module))]
+        self._forcing = [rule for rule in forced if any(matches(rule, entry, op) for entry, _, op in named_ops(module))]
         if self._forcing and policy.budget:
             # A budget counts the harm that forcing does, so it needs the outputs from before.
             self._expected = [interpreter.run(module.entry_points[name].graph, given) for name, given in self._samples]

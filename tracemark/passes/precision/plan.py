@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Self
 
+from tracemark.errors import UsageError
 from tracemark.formats.escaping import escaped
 from tracemark.formats.files import PathLike, map_file, path_text, replacing
 from tracemark.passes.precision.plan_format import PlanContents, decode_plan, encode_plan
@@ -16,6 +17,10 @@ class Plan:
     """`Program.precision_plan` gives one, and `convert(precision=plan)` applies it without samples."""
 
     _contents: PlanContents
+
+    def __post_init__(self) -> None:
+        if not isinstance(self._contents, PlanContents):
+            raise UsageError("a plan comes from Plan.load(path) or from program.precision_plan")
 
     def save(self, path: PathLike) -> None:
         with replacing(path) as file:

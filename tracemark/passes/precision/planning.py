@@ -15,7 +15,7 @@ from tracemark.passes.precision.choice import Calibration, Choice
 from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS, dtype_label
 from tracemark.passes.precision.hazards import needing_every_digit, rotation_tables, sensitive, with_their_siblings
 from tracemark.passes.precision.notes import AS_WRITTEN, noted_reason
-from tracemark.passes.precision.policy import Policy, Rule
+from tracemark.passes.precision.policy import Policy, Rule, matches
 from tracemark.passes.precision.quantizers import misfit
 from tracemark.passes.precision.ranges import RangeCheck, filled_tables
 from tracemark.passes.precision.survey import Site, float_dtype, is_heavy, is_retypable, named_ops
@@ -28,7 +28,7 @@ def forced_choices(module: Module, rules: Sequence[Rule], own: OwnDtypes) -> dic
     """To apply before fusion, which would hide a norm's steps inside a kernel that computes in float32."""
     choices = {}
     for entry, _, op in named_ops(module) if any(rule.force for rule in rules) else ():
-        rule = next((rule for rule in reversed(rules) if rule.matches(entry, op)), None)
+        rule = next((rule for rule in reversed(rules) if matches(rule, entry, op)), None)
         if rule and rule.force and rule.precision in FLOATS and is_retypable(op) and float_dtype(op) == own[entry]:
             choices[op] = Choice(rule.precision, _asked_by(rule))
     return choices
@@ -68,7 +68,7 @@ class Planner:
         return is_retypable(op) and float_dtype(op) == self.own[self.entries[op]] and not noted_reason(op)
 
     def _request(self, entry: str, op: Op) -> Request:
-        rules = [rule for rule in self.policy.rules if rule.matches(entry, op)]
+        rules = [rule for rule in self.policy.rules if matches(rule, entry, op)]
         names = [dtype_label(self.own[entry]), self.policy.precision, *(rule.precision for rule in rules)]
         floats = next(name for name in reversed(names) if name in FLOATS)
         has_weight = is_heavy(op) and any(one.constant and not one.constant.is_small for one in op.operands)

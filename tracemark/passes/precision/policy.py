@@ -32,27 +32,15 @@ class Rule:
 
     def __post_init__(self) -> None:
         check_name(self.precision)
-        if not self.selectors() or not all(isinstance(text, str) for text in self.selectors().values()):
+        if not selectors_of(self) or not all(isinstance(text, str) for text in selectors_of(self).values()):
             raise UsageError(f"a rule needs a string for at least one of: {', '.join(SELECTORS)}")
         if self.line is not None and Place.parse(self.line) is None:
             raise UsageError(f"{self.line!r} is not a place in the source, such as model.py:42 or model.py:40-50")
-
-    def selectors(self) -> dict[str, str]:
-        return {name: getattr(self, name) for name in SELECTORS if getattr(self, name) is not None}
-
-    def matches(self, entrypoint: str, op: Op) -> bool:
-        if self.entrypoint not in (None, entrypoint) or self.kind not in (None, op.kind):
-            return False
-        place = Place.parse(self.line) if self.line else None
-        return any(
-            is_within(origin.module_path, self.module or "")
-            and (not place or any(map(place.covers, origin.call_stack)))
-            for origin in op.origins
-        )
+        _check_flag("force", self.force)
 
     def __str__(self) -> str:
         """As the command line spells it."""
-        selectors = (f"{name}={text}" for name, text in self.selectors().items())
+        selectors = (f"{name}={text}" for name, text in selectors_of(self).items())
         return ",".join([self.precision, *selectors, *(["force"] if self.force else [])])
 
     @staticmethod
@@ -65,6 +53,20 @@ class Rule:
                 f"{', '.join(SELECTORS)}, force"
             )
         return Rule(precision, **{name: value for name, _, value in pairs}, force="force" in fields)
+
+
+def selectors_of(rule: Rule) -> dict[str, str]:
+    return {name: getattr(rule, name) for name in SELECTORS if getattr(rule, name) is not None}
+
+
+def matches(rule: Rule, entrypoint: str, op: Op) -> bool:
+    if rule.entrypoint not in (None, entrypoint) or rule.kind not in (None, op.kind):
+        return False
+    place = Place.parse(rule.line) if rule.line else None
+    return any(
+        is_within(origin.module_path, rule.module or "") and (not place or any(map(place.covers, origin.call_stack)))
+        for origin in op.origins
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,16 +109,23 @@ class Policy:
         check_name(self.precision)
         if not isinstance(self.rules, list | tuple) or not all(isinstance(rule, Rule) for rule in self.rules):
             raise UsageError("rules takes a list of tracemark.precision.Rule")
+        # A change to the caller's list would get past these checks.
+        object.__setattr__(self, "rules", tuple(self.rules))
+        _check_flag("convert_io", self.convert_io)
         if not isinstance(self.samples, list | tuple | Mapping):
             raise UsageError(f"samples takes a list of argument tuples, not {type(self.samples).__name__}")
         if not isinstance(self.budget, Budget | None) or (self.budget and not self.samples):
             raise UsageError("budget takes a tracemark.precision.Budget, and needs samples to measure on")
         if self.block_size is not None and (type(self.block_size) is not int or self.block_size not in BLOCK_SIZES):
             raise UsageError(f"the block size must be one of {', '.join(map(str, BLOCK_SIZES))}")
-        if self.block_size is not None and not {"int8", "int4"} & {
-            self.precision,
-            *(rule.precision for rule in self.rules),
-        }:
+        precisions = {self.precision, *(rule.precision for rule in self.rules)}
+        if self.block_size is not None and precisions.isdisjoint(("int8", "int4")):
             raise UsageError("only int8 and int4 have a block size")
         if self.convert_io and self.precision not in FLOATS:
             raise UsageError(f"convert_io needs one of {', '.join(FLOATS)} as the precision, not {self.precision}")
+
+
+def _check_flag(name: str, value: object) -> None:
+    """A plan stores it as it is, and reads back nothing but a bool."""
+    if not isinstance(value, bool):
+        raise UsageError(f"{name} takes True or False, not {value!r}")

@@ -11,6 +11,7 @@ from tracemark.passes.precision.calibration import weight_norm
 from tracemark.passes.precision.choice import Choice
 from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS, dtype_label
 from tracemark.passes.precision.plan_format import PlanContents
+from tracemark.passes.precision.policy import matches
 from tracemark.passes.precision.quantizers import misfit
 from tracemark.passes.precision.ranges import RangeCheck
 from tracemark.passes.precision.survey import Site, float_dtype, is_retypable, named_ops
@@ -39,7 +40,7 @@ def _out_of_range(module: Module, plan: PlanContents, choices: dict[Op, Choice])
     wanted = {}
     for entry, _, op in named_ops(module):
         dtype = FLOATS.get(choices[op].floats, torch.float32)
-        if is_half(dtype) and dtype != float_dtype(op) and not any(rule.matches(entry, op) for rule in forcing):
+        if is_half(dtype) and dtype != float_dtype(op) and not any(matches(rule, entry, op) for rule in forcing):
             wanted[op] = dtype
     checks = (RangeCheck(graph, wanted, {}) for graph in module.graphs() if wanted)
     return {op: reason for check in checks for op, reason in check.hazards.items() if op in wanted}

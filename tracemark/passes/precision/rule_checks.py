@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from tracemark.errors import UsageError
 from tracemark.passes.precision.formats import QUANTIZATIONS
 from tracemark.passes.precision.planning import Planner
-from tracemark.passes.precision.policy import Rule
+from tracemark.passes.precision.policy import Rule, matches, selectors_of
 
 _MOST_LISTED = 12
 
 
 def check_rules(planner: Planner, rules: Iterable[Rule]) -> None:
     for rule in rules:
-        matched = [op for op, entry in planner.entries.items() if rule.matches(entry, op)]
+        matched = [op for op, entry in planner.entries.items() if matches(rule, entry, op)]
         if not matched:
             raise UsageError(f"the rule {rule} matches no op that computes floats; {_valid(planner, rule)}")
         if rule.precision in QUANTIZATIONS:
@@ -36,7 +36,7 @@ def _valid(planner: Planner, rule: Rule) -> str:
         "line": {f"{one.file_name}:{one.line}" for origin in origins if (one := origin.source_location)},
     }
     parts = []
-    for name, text in rule.selectors().items():
+    for name, text in selectors_of(rule).items():
         is_long = name != "kind" and len(valid[name]) > _MOST_LISTED
         listed = difflib.get_close_matches(text, valid[name], _MOST_LISTED, 0) if is_long else sorted(valid[name])
         parts.append(f"{'the nearest' if is_long else 'the valid'} values of {name} are: {', '.join(listed) or 'none'}")
