@@ -73,7 +73,8 @@ def test_a_pair_with_a_scalar_member_is_left(turn):
 class Rotating(torch.nn.Module):
     def __init__(self, is_stored):
         super().__init__()
-        self.before, self.after, self.is_stored = torch.nn.Linear(64, 64), torch.nn.Linear(64, 64), is_stored
+        self.first, self.second, self.last = (torch.nn.Linear(64, 64) for _ in range(3))
+        self.is_stored = is_stored
         self.frequencies = torch.nn.Buffer(torch.rand(16))
         self.cos, self.sin = map(torch.nn.Buffer, self.tables(torch.arange(100)))
 
@@ -83,8 +84,10 @@ class Rotating(torch.nn.Module):
 
     def forward(self, x, positions):
         cos, sin = (self.cos[positions], self.sin[positions]) if self.is_stored else self.tables(positions)
-        x = self.before(x).unflatten(-1, (2, 32)).transpose(1, 2)
-        return self.after((x * cos + halves(x) * sin).transpose(1, 2).flatten(2))
+        for layer in (self.first, self.second):
+            x = layer(x).unflatten(-1, (2, 32)).transpose(1, 2)
+            x = (x * cos + halves(x) * sin).transpose(1, 2).flatten(2)
+        return self.last(x)
 
 
 @pytest.mark.parametrize(
