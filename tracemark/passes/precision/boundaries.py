@@ -9,6 +9,9 @@ from tracemark.ir.graph import User
 
 _WIDE, _NARROW = "wide", "narrow"
 
+_COUNTED_OPERANDS = {"cast": 0, "attention": 3, "rotary_embedding": 1}
+"""A cast takes any dtype, and so does attention for its mask. All rotations share the casts of their small tables."""
+
 
 def cheaper_narrow(graph: Graph, free: Collection[Op], narrow: Collection[Op], narrow_ends: bool) -> set[Op]:
     """The `free` ops that should join the `narrow` ones. A tie goes to the wide side, as a residual stream wants."""
@@ -33,7 +36,6 @@ def cheaper_narrow(graph: Graph, free: Collection[Op], narrow: Collection[Op], n
 
 
 def _cares(user: User, value: Value) -> bool:
-    """A cast takes any dtype, and so does attention for its mask."""
-    return not isinstance(user, Op) or (
-        user.kind != "cast" and (user.kind != "attention" or value in user.operands[:3])
-    )
+    if isinstance(user, Op) and user.kind in _COUNTED_OPERANDS:
+        return value in user.operands[: _COUNTED_OPERANDS[user.kind]]
+    return True
