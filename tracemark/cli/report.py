@@ -1,6 +1,5 @@
 """`tracemark report`."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -50,6 +49,6 @@ def report(
         source_roots=source_roots or (),
     )
     if as_json:
-        show_json(asdict(written))
+        show_json(written.to_json())
     else:
         print(written)

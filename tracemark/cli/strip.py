@@ -1,6 +1,5 @@
 """`tracemark strip`."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +24,6 @@ def strip(
 
     result = debugging.strip(artifact, output, symbols=symbols)
     if as_json:
-        show_json(asdict(result))
+        show_json(result.to_json())
     else:
         print(result)
