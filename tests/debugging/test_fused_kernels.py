@@ -7,7 +7,7 @@ from torch.export import Dim
 
 import tracemark
 from tests.support.decoders import causal_model, with_cache_as_state
-from tracemark.debugging import Cause, capture, check_finite, compare, explain
+from tracemark.debugging import Cause, capture, check_finite, compare, explain, inspect
 
 IDS = torch.arange(1, 11).reshape(2, 5)
 TOKENS = IDS, torch.ones_like(IDS)
@@ -58,6 +58,12 @@ def test_each_layer_of_a_fusion_gives_its_own_result(decoder, asset):
 def test_a_packed_product_is_listed_as_the_layer_that_was_asked_for(asset):
     (row,) = (line for line in str(explain(asset, "*.k_proj")).splitlines() if "MatMul" in line)
     assert row.endswith("self_attn.k_proj")
+
+
+def test_a_packed_weight_is_named_after_all_its_layers(asset):
+    name = f"{LAYER}.mlp.{{gate_proj,up_proj}}.weight"
+    assert name in [weight.name for weight in inspect(asset).parts["main"].weights]
+    assert [op.kind for op in explain(asset, name).operations] == ["FusedMatMul"]
 
 
 @pytest.mark.parametrize(

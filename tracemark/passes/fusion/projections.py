@@ -47,9 +47,21 @@ def _packed(group: Sequence[Op], b: Builder) -> list[Value]:
     stacked = []
     for parts in zip(*(op.operands[1:] for op in group), strict=True):
         sources = tuple(part.constant for part in parts if part.constant)
-        stacked.append(b.constant(Recipe(parts[0].type.with_axis(0, ends[-1]), "packed", _stack, sources)))
+        packed = Recipe(parts[0].type.with_axis(0, ends[-1]), "packed", _stack, sources)
+        packed.name = _joint_name([source.name for source in sources]) or packed.name
+        stacked.append(b.constant(packed))
     product = b.build(first.kind, first.operands[0], *stacked, **first.attributes).result
     return [b.slice(product, -1, start, stop) for start, stop in pairwise(ends)]
+
+
+def _joint_name(names: Sequence[str]) -> str:
+    """As in "mlp.{gate,up}.weight", so that a fault in one layer is not reported under another's name."""
+    paths = [name.split(".") for name in names]
+    if not all(names) or len(set(map(len, paths))) > 1:
+        return ""
+    return ".".join(
+        steps[0] if len(set(steps)) == 1 else f"{{{','.join(steps)}}}" for steps in zip(*paths, strict=True)
+    )
 
 
 def _stack(*parts: torch.Tensor) -> torch.Tensor:
