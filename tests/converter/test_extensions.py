@@ -12,6 +12,8 @@ from tracemark.debugging import read_debug_infos
 from tracemark.runtime import Model
 
 TRIALS = [(torch.randn(n, 4),) for n in (1, 3)]
+UNARY = ("neg", "abs", "exp", "log", "sqrt", "sin", "cos", "tanh", "erf", "sigmoid", "relu")
+MATRIX = torch.arange(8.0).reshape(2, 4)
 
 
 @torch.library.custom_op("tests::accumulate", mutates_args=["total"])
@@ -44,6 +46,40 @@ def test_a_lowering_can_emit_a_node_of_a_custom_domain(tmp_path):
     assert (node.domain, node.op_type, node.attribute[0].name) == ("com.microsoft", "QuickGelu", "alpha")
     (x,) = TRIALS[1]
     np.testing.assert_allclose(Model.open(tmp_path / "m.tmk").run(x)["output"], custom_op.Model()(x), atol=1e-6)
+
+
+def with_every_method(b, x):
+    positive = b.add(b.abs(x), 1)
+    parts = [getattr(b, name)(positive) for name in UNARY]
+    parts += [getattr(b, name)(x, positive) for name in ("add", "sub", "mul", "div", "minimum", "maximum")]
+    parts += [b.where(getattr(b, name)(x, 0), x, 2) for name in ("less", "less_equal", "equal")]
+    parts += [getattr(b, f"reduce_{name}")(x, axes=[1]) for name in ("sum", "mean", "max", "min")]
+    parts += [b.pow(positive, 2), b.softmax(x, axis=x.rank - 1), b.call(torch.cumsum, x, dim=1)]
+    parts += [b.matmul(x, b.transpose(b.constant(MATRIX), (1, 0))), b.cast(b.less(x, 0), x.dtype)]
+    parts += [b.reshape(b.expand(b.reshape(x, (x.shape[0], 1, 4)), (x.shape[0], 2, 4)), (x.shape[0], 8))]
+    return b.mul(b.reduce_sum(b.concat(parts, axis=1), axes=[1]), b.add(b.mul(x, 0), x.shape[0] * 2))
+
+
+def the_same_with_torch(x):
+    positive = x.abs() + 1
+    parts = [getattr(torch, name)(positive) for name in UNARY]
+    parts += [getattr(torch, name)(x, positive) for name in ("add", "sub", "mul", "div", "minimum", "maximum")]
+    parts += [torch.where(condition, x, 2) for condition in (x < 0, x <= 0, x == 0)]
+    parts += [getattr(x, name)(1, keepdim=True) for name in ("sum", "mean", "amax", "amin")]
+    parts += [positive**2, x.softmax(1), x.cumsum(1), x @ MATRIX.T, (x < 0).float(), x, x]
+    return (torch.cat(parts, 1).sum(1, keepdim=True) * len(x) * 2).expand_as(x)
+
+
+def test_every_method_of_the_builder():
+    converter = Converter().add_exported_program(export(torch.sinh, TRIALS[1], [(0,)]))
+    program = converter.register_lowering(torch.ops.aten.sinh, with_every_method, builder=True).convert()
+    assert_program_matches(program, the_same_with_torch, TRIALS)
+
+
+@pytest.mark.parametrize("function", [lambda b, x, slope: b.build("neg", x), lambda b, x, slope: x.op])
+def test_the_ir_is_out_of_a_lowerings_reach(function):
+    with pytest.raises(ConversionError, match="has no attribute"):
+        custom_op.converter().register_lowering(custom_op.quick_gelu, function, builder=True).convert()
 
 
 def test_a_built_in_lowering_is_replaced_for_one_converter_only():

@@ -94,6 +94,67 @@ def test_a_length_tied_to_a_sum_may_be_as_short_as_the_sum(tmp_path):
         loaded.run([1], [2], [3])
 
 
+def last_of_each_row(x, marks):
+    chosen = x[marks]
+    torch._check(chosen.shape[0] // x.shape[0] >= 1)
+    return chosen.view(x.shape[0], -1)[:, -1]
+
+
+def one_for_each_row(x, marks):
+    return x[marks].view(x.shape[0])
+
+
+def counted(x, marks):
+    count, again = marks.sum().item(), (marks & (x > 0)).sum().item()
+    torch._check(count >= x.shape[0])
+    torch._check(again >= count)
+    return torch.ones(count), torch.ones(again)
+
+
+def marked(rows):
+    return torch.rand(rows, 3) + 1, torch.tensor([[False, True, False]]).repeat(rows, 1)
+
+
+@pytest.mark.parametrize("model", [last_of_each_row, one_for_each_row, counted])
+def test_a_size_from_data_that_is_bounded_by_the_batch_may_be_1(model, tmp_path):
+    assert_matches(model, marked(2), marked(1), marked(5), dynamic=[(0,), (0,)]).save_asset(tmp_path / "m.tmk")
+    with pytest.raises(ExecutionError):
+        Model.open(tmp_path / "m.tmk").run(torch.ones(1, 3), torch.zeros(1, 3, dtype=torch.bool))
+
+
+def test_a_higher_bound_of_the_models_own_stays(tmp_path):
+    def model(x, marks):
+        count = x[marks].shape[0]
+        torch._check(count >= x.shape[0])
+        torch._check(count >= 3)
+        return x * count
+
+    with pytest.raises(ExecutionError, match=">= 3"):
+        load(model, marked(4), tmp_path, [(0,), (0,)]).run(*marked(2))
+
+
+def test_the_end_of_a_longer_axis_may_be_all_of_it():
+    def model(ids, mask):
+        return mask.cumsum(1)[:, -ids.shape[1] :, None].double() * ids[..., None]
+
+    trials = [(torch.randn(2, new), torch.ones(2, total)) for new, total in ((3, 8), (4, 4), (1, 1), (1, 5))]
+    assert_matches(model, *trials, dynamic=[(1,), (1,)])
+
+
+@pytest.mark.parametrize(
+    "is_whole", [lambda end, mask: end.shape[1] == mask.shape[1], lambda end, mask: end.is_contiguous()]
+)
+def test_a_branch_on_whether_it_is_all_of_it_is_still_checked(is_whole, tmp_path):
+    def model(ids, mask):
+        end = mask[:, -ids.shape[1] :]
+        return end.double() * (2 if is_whole(end, mask) else 3)
+
+    loaded = load(model, (torch.ones(2, 3), torch.ones(2, 8)), tmp_path, [(1,), (1,)])
+    assert loaded.run(torch.ones(2, 2), torch.ones(2, 4))["output"].tolist() == [[3, 3]] * 2
+    with pytest.raises(InputError, match="!="):
+        loaded.run(torch.ones(2, 4), torch.ones(2, 4))
+
+
 def test_an_integer_power_of_a_size_is_exact():
     assert_matches(lambda x: x * (3 ** x.shape[0] % 7), (torch.ones(4),), (torch.ones(36),), dynamic=[(0,)])
 

@@ -7,6 +7,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
+from tracemark.converter.exported_graphs import placeholders
 from tracemark.converter.origins import target_name
 from tracemark.passes.precision.hazards import is_product
 
@@ -15,12 +16,9 @@ _CASTS_BACK = ("aten.type_as.default", "aten.to.other")
 
 def nodes_cast_to_float32(program: ExportedProgram) -> set[str]:
     """The FX nodes that would be float32 if the model were halved: from a cast up to the next layer or `type_as`."""
-    placeholders = program.graph.find_nodes(op="placeholder", sort=False)
-    kinds = zip(placeholders, program.graph_signature.input_specs, strict=True)
     # Buffers are left out: a cast of position arithmetic is to the model's dtype, whichever that is.
-    data = {
-        node for node, spec in kinds if spec.kind in (InputKind.USER_INPUT, InputKind.PARAMETER) and _is_float(node)
-    }
+    kinds = (InputKind.USER_INPUT, InputKind.PARAMETER)
+    data = {node for node, spec in placeholders(program).items() if spec.kind in kinds and _is_float(node)}
     return {node.name for node in _walk(program.graph_module, data, set(), everything=False)}
 
 

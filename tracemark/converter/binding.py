@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from tracemark.checkpoints.rearranging import is_extra_state
+from tracemark.converter.exported_graphs import placeholders
 from tracemark.converter.mismatches import Mismatches
 from tracemark.converter.offers import Weights, offer, opened
 from tracemark.converter.stand_ins import META_ADVICE, program_tensors
@@ -62,11 +63,8 @@ def bind_weights(
 
 
 def _slots(program: ExportedProgram) -> list[_Slot]:
-    signature = program.graph_signature
-    placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
-    specs = zip(signature.input_specs, placeholders, strict=True)
-    nodes = {spec.target: node for spec, node in specs if spec.kind != InputKind.USER_INPUT}
-    written = {spec.target for spec in signature.output_specs}
+    nodes = {spec.target: node for node, spec in placeholders(program).items() if spec.kind != InputKind.USER_INPUT}
+    written = {spec.target for spec in program.graph_signature.output_specs}
     slots: dict[Hashable, _Slot] = {}
     tensors = program_tensors(program)
     for name in dict.fromkeys([*(name for name in nodes if name in tensors), *tensors]):

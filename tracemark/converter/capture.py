@@ -17,6 +17,7 @@ from torch.fx.proxy import TracerBase
 
 from tracemark.converter.examples import prepared
 from tracemark.converter.input_sizes import SIZE_NAMES_KEY, size_names
+from tracemark.converter.layout_guards import without_layout_guards
 from tracemark.converter.mistaken_models import object_mistake
 from tracemark.converter.recurrent_shapes import recurrent_shape_rules
 from tracemark.converter.running_texts import RunningTexts
@@ -52,7 +53,7 @@ def export(
         raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}{object_mistake(module)}")
     args, kwargs = prepared(module, args, kwargs)
     recorder = _Recorder(module, sys._getframe())
-    with _recording(recorder), recurrent_shape_rules():
+    with _recording(recorder), recurrent_shape_rules(), without_layout_guards():
         trace = partial(torch.export.export, module, args, kwargs, dynamic_shapes=dynamic_shapes, **options)
         program = export_with_stand_ins(module, trace)
     meta = program.graph_module.meta

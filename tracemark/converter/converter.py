@@ -13,11 +13,13 @@ from tracemark.converter.capture import export
 from tracemark.converter.extensions import user_lowerings
 from tracemark.converter.garbage import collecting_young_only
 from tracemark.converter.importer import Request, import_program
-from tracemark.converter.lowering import LOWERINGS, Lowering
+from tracemark.converter.ir_dumps import ir_dumper
+from tracemark.converter.lowering import Lowering
+from tracemark.converter.lowerings import LOWERINGS
 from tracemark.converter.mistaken_models import object_mistake
 from tracemark.converter.offers import Weights, checked_weights
 from tracemark.converter.optimization import Precision, optimize
-from tracemark.converter.program import Program, ir_dumper
+from tracemark.converter.program import Program
 from tracemark.converter.state_pairs import StatePairs, checked_pairs, pair_states
 from tracemark.converter.states import declare_states
 from tracemark.errors import ConversionError, TracemarkError, UsageError
@@ -111,7 +113,7 @@ class Converter:
     def register_lowering(self, op: object, function: Callable[..., Any], *, builder: bool = False) -> Self:
         """Say how this converter is to lower a custom operator, or a built-in one in place of its own way.
 
-        The function takes the operator's arguments and is written with torch, or with `builder`, takes an IR builder
+        The function takes the operator's arguments and is written with torch, or with `builder`, takes a builder
         first and is written with that. Its ops get the location of the call they replace.
         """
         self._lowerings |= user_lowerings(op, function, builder)

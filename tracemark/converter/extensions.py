@@ -6,7 +6,8 @@ from typing import Any
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
-from tracemark.converter.lowering import Lowering
+from tracemark.converter.extension_builder import with_builder
+from tracemark.converter.lowering import Lowering, with_torch
 from tracemark.errors import UsageError
 
 
@@ -19,6 +20,4 @@ def user_lowerings(op: object, function: Callable[..., Any], takes_builder: bool
     if not callable(function):
         raise UsageError(f"a lowering is a function, not {type(function).__name__}")
     overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
-    return dict.fromkeys(
-        overloads, function if takes_builder else lambda b, *args, **kwargs: b.call(function, *args, **kwargs)
-    )
+    return dict.fromkeys(overloads, with_builder(function) if takes_builder else with_torch(function))

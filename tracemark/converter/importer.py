@@ -1,10 +1,8 @@
 """Imports one exported program as an entry point, without retracing it."""
 
-import math
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,19 +10,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
 
-from tracemark.converter import lowerings as lowerings
+from tracemark.converter.accepted_sizes import input_shape, read_sizes
 from tracemark.converter.aliasing import Reference
+from tracemark.converter.data_ranges import DataRanges
 from tracemark.converter.dispatch import dispatch
 from tracemark.converter.examples import has_merged_inputs
-from tracemark.converter.guards import read_guards
-from tracemark.converter.input_sizes import (
-    DimReader,
-    axis_sizes,
-    exported_range,
-    traced_symbols,
-    without_tracing_bounds,
-)
-from tracemark.converter.interface import Names, UserInput, output_paths, user_inputs
+from tracemark.converter.exported_graphs import placeholders
+from tracemark.converter.interface import Names, output_paths, user_inputs
 from tracemark.converter.lowering import ImportContext, Lowering, LoweringBuilder
 from tracemark.converter.origins import OriginReader
 from tracemark.converter.program_walker import ProgramWalker
@@ -35,9 +27,8 @@ from tracemark.converter.stand_ins import program_tensors
 from tracemark.converter.walker import read
 from tracemark.errors import ConversionError, TracemarkWarning
 from tracemark.formats.locations import Origin, Refusal
-from tracemark.formats.signature import Condition
 from tracemark.formats.source_files import SourceFile
-from tracemark.ir import Dim, EntryPoint, Graph, Output, Shape, Symbol, TensorType, Value, dims
+from tracemark.ir import Dim, EntryPoint, Graph, Output, Symbol, TensorType, Value, dims
 from tracemark.ir.attributes import symbols_in
 from tracemark.ir.constants import Constant, Stored, holds_data, memory_key
 from tracemark.ir.ops.creation import INDEX_SCALAR
@@ -95,20 +86,18 @@ class _Importer:
         kept = [one for one in self.user_inputs if not one.is_baked_in]
         chosen = self.names.choose("input_names", request.input_names, [one.path for one in kept])
         self.input_names = {one.node: name for one, name in zip(kept, chosen, strict=True)}
-        self.sizes, traced, conditions = _read_sizes(self.program, self.user_inputs, self.input_names)
+        self.sizes, traced, conditions = read_sizes(self.program, self.user_inputs, self.input_names)
         size_names = Names(symbol.name for symbol in traced)
-        ranges = partial(exported_range, self.program)
-        self.context = ImportContext(Graph(), dispatch, table, traced, ranges, size_names, conditions)
+        self.ranges = DataRanges(self.program)
+        self.context = ImportContext(Graph(), dispatch, table, traced, self.ranges.of, size_names, conditions)
         self.b = LoweringBuilder(self.context)
         self.origins = OriginReader(self.program.graph_module)
         self.lifted: dict[object, tuple[LiftedTensor, Reference]] = {}
         self.given_sizes: set[Symbol] = set()
 
     def run(self) -> Imported:
-        specs = self.program.graph_signature.input_specs
-        placeholders = [node for node in self.program.graph.nodes if node.op == "placeholder"]
-        inputs = {node: self._input(spec, node) for spec, node in zip(specs, placeholders, strict=True)}
-        walker = ProgramWalker(self.origins, self.sizes)
+        inputs = {node: self._input(spec, node) for node, spec in placeholders(self.program).items()}
+        walker = ProgramWalker(self.origins, self.sizes, self.ranges.waived)
         results = walker.run(self.b, self.program.graph_module, list(inputs.values()))
         outputs: list[Output] = []
         if not walker.refusals:
@@ -131,7 +120,7 @@ class _Importer:
         if spec.kind == InputKind.USER_INPUT and node not in self.input_names:
             return getattr(spec.arg, "value", None)
         if isinstance(example, torch.Tensor) and spec.kind == InputKind.USER_INPUT and example.layout == torch.strided:
-            type = TensorType(example.dtype, _shape(self.sizes, example))
+            type = TensorType(example.dtype, input_shape(self.sizes, example))
             self.given_sizes.update(symbols_in(type))
             return Reference(self.context.graph.add_argument(type, self.input_names[node]))
         if isinstance(example, torch.SymInt | int):
@@ -221,35 +210,3 @@ class _Importer:
 
 def update_output(names: Names, updated: str, value: Value, fallback: Origin) -> Output:
     return Output(names.unique(f"{updated}_updated"), value.op.origins[-1] if value.op else fallback, updated)
-
-
-def _shape(sizes: DimReader, example: torch.Tensor) -> Shape:
-    shape = tuple(dim for size in example.shape if (dim := sizes.size(size)) is not None)
-    if len(shape) < example.ndim:
-        raise ConversionError(f"the input shape {tuple(example.shape)} cannot be expressed in whole-number arithmetic")
-    return shape
-
-
-def _sizes_of(sizes: DimReader, example: Any) -> Shape | Dim | None:
-    return _shape(sizes, example) if isinstance(example, torch.Tensor) else sizes.size(example)
-
-
-def _read_sizes(
-    program: ExportedProgram, inputs: Sequence[UserInput], names: Mapping[Node, str]
-) -> tuple[DimReader, dict[Symbol, Dim], dict[str, Condition]]:
-    """A reader of the program's sizes, each symbol's twin as traced, and the conditions that its guards impose."""
-    symbols = traced_symbols(program, names)
-    traced = DimReader({expression: symbol.dim for expression, symbol in symbols.items()})
-    shapes = {one.keys: None if one.is_baked_in else _sizes_of(traced, one.node.meta["val"]) for one in inputs}
-    sources = getattr(program, "_guards_code", None) or ()
-    guards = read_guards(sources, shapes, list(symbols.values()), cache(partial(axis_sizes, program, traced)))
-    accepted = without_tracing_bounds(list(symbols.values()), [margin for one in guards for margin in one.margins])
-    # A guard stays even where a range implies it, since an ONNX file checks only the guards.
-    widen: dict[Symbol, Dim] = {one: replace(one, lower=min(one.lower, 0), upper=math.inf).dim for one in accepted}
-    conditions = {
-        guard.expression: Condition(guard.expression, "the export relies on it")
-        for guard in guards
-        if not guard.margins or not all(dims.at_most(0, dims.substitute(margin, widen)) for margin in guard.margins)
-    }
-    reader = DimReader({expression: accepted[symbol].dim for expression, symbol in symbols.items()})
-    return reader, {wider: symbol.dim for symbol, wider in accepted.items()}, conditions

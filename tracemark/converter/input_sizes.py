@@ -4,17 +4,16 @@ import keyword
 import math
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from tracemark.converter.exported_graphs import graphs_of
 from tracemark.converter.interface import Names
 from tracemark.formats.size_expressions import FUNCTIONS
 from tracemark.ir import Dim, Symbol, SymDim, dims
@@ -67,6 +66,11 @@ class DimReader:
         return None
 
 
+def example_size(size: int | torch.SymInt) -> int | None:
+    """What it was for the example inputs. None if it depends on the data."""
+    return getattr(size.node, "hint", None) if isinstance(size, torch.SymInt) else size
+
+
 def exported_range(program: ExportedProgram, symbol: sympy.Expr) -> tuple[float, float]:
     known = program.range_constraints.get(symbol)
     if known is None:
@@ -84,8 +88,8 @@ def _symbolic_sizes(node: Node) -> Iterator[tuple[int | None, Any]]:
 
 def axis_sizes(program: ExportedProgram, reader: DimReader) -> list[Dim]:
     """Every dynamic size that an axis has, anywhere in the program."""
-    graphs = (module.graph for module in program.graph_module.modules() if isinstance(module, GraphModule))
-    values = (leaf for graph in graphs for node in graph.nodes for leaf in tree_leaves(node.meta.get("val")))
+    nodes = (node for graph in graphs_of(program) for node in graph.nodes)
+    values = (leaf for node in nodes for leaf in tree_leaves(node.meta.get("val")))
     sizes = (reader.size(size) for value in values if isinstance(value, torch.Tensor) for size in value.shape)
     return list(dict.fromkeys(size for size in sizes if isinstance(size, SymDim)))
 
@@ -127,24 +131,3 @@ def traced_symbols(program: ExportedProgram, inputs: Mapping[Node, str]) -> dict
 def _identifier(name: str) -> str:
     name = re.sub(r"\W", "_", name, flags=re.ASCII)
     return f"_{name}" if name[0].isdigit() or keyword.iskeyword(name) else name
-
-
-def without_tracing_bounds(symbols: list[Symbol], relations: list[Dim]) -> dict[Symbol, Symbol]:
-    """Each symbol with the range that users may run, given the dimensions that the guards keep at 0 or above.
-
-    Batches of 1 and empty caches work although tracing rules them out. So does a mask shorter than 4 whose length is
-    tied to a sum of two such sizes: its bound is what the relation gives when the others are 2.
-    """
-    lowest: dict[Symbol, Dim] = {symbol: int(symbol.lower) for symbol in symbols if math.isfinite(symbol.lower)}
-    assumed = {symbol for symbol in symbols if symbol.lower == TRACING_LOWER_BOUND}
-    for relation in relations:
-        # A relation that divides by 0 at the lowest sizes is not what set their bounds.
-        with suppress(ZeroDivisionError):
-            if dims.substitute(relation, lowest) == 0 and dims.symbols(relation) & assumed:
-                rising = (one for one in dims.symbols(relation) if dims.at_most(1, _step(relation, one, lowest)))
-                assumed.update(rising)
-    return {symbol: replace(symbol, lower=0) if symbol in assumed else symbol for symbol in symbols}
-
-
-def _step(relation: Dim, symbol: Symbol, lowest: Mapping[Symbol, Dim]) -> Dim:
-    return dims.substitute(relation, {**lowest, symbol: lowest[symbol] + 1}) if symbol in lowest else 0

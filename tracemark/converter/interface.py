@@ -8,6 +8,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import Node
 from torch.utils._pytree import TreeSpec
 
+from tracemark.converter.exported_graphs import placeholders
 from tracemark.errors import UsageError
 
 
@@ -24,9 +25,7 @@ class UserInput:
 
 
 def user_inputs(program: ExportedProgram) -> list[UserInput]:
-    placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
-    specs = zip(program.graph_signature.input_specs, placeholders, strict=True)
-    inputs = [(spec.arg, node) for spec, node in specs if spec.kind == InputKind.USER_INPUT]
+    inputs = [(spec.arg, node) for node, spec in placeholders(program).items() if spec.kind == InputKind.USER_INPUT]
     paths = _argument_paths(program) or [(node.name,) for _, node in inputs]
     return [
         UserInput(path, node, isinstance(argument, ConstantArgument))

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, TypeAlias, TypeVar
@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from tracemark.converter.interface import Names
 from tracemark.formats.signature import Condition
-from tracemark.ir import Builder, Dim, Graph, Symbol, SymDim, TensorType, Value, dims
+from tracemark.ir import Builder, Dim, Graph, Symbol, SymDim, Value, dims
 
 aten: Any = torch.ops.aten
 prims: Any = torch.ops.prims
@@ -42,11 +42,16 @@ def lowers(*targets: object) -> Callable[[_Function], _Function]:
     return add
 
 
+def with_torch(function: Callable[..., Any]) -> Lowering:
+    """From a function written with torch. It is traced once for each combination of argument types."""
+    return lambda b, *args, **kwargs: b.call(function, *args, **kwargs)
+
+
 def decomposes(*targets: object) -> Callable[[_Function], _Function]:
-    """Register a lowering written as a torch function. It is traced once for each combination of argument types."""
+    """Register a lowering written with torch."""
 
     def add(function: _Function) -> _Function:
-        lowers(*targets)(lambda b, *args, **kwargs: b.call(function, *args, **kwargs))
+        lowers(*targets)(with_torch(function))
         return function
 
     return add
@@ -89,20 +94,10 @@ class LoweringBuilder(Builder):
         """Lower a call of an operator overload, or of any function written with torch."""
         return self.context.dispatch(self, target, args, kwargs)
 
-    def onnx_node(
-        self,
-        op_type: str,
-        /,
-        *operands: Value,
-        domain: str,
-        results: Sequence[TensorType],
-        version: int = 1,
-        **settings: Any,
-    ) -> Any:
-        """A node of a custom ONNX domain, with results of the given types and the other keywords as attributes."""
-        attributes = {"op_type": op_type, "domain": domain, "version": version, "types": results}
-        values = self.build("onnx_node", *operands, regions=(), **attributes, settings=list(settings.items())).results
-        return values[0] if len(values) == 1 else values
+    def is_read(self, position: int) -> bool:
+        """Whether the program uses that one of the current node's several results."""
+        users = self.node.users if self.node else ()
+        return any(user.target is not operator.getitem or (user.args[1] == position and user.users) for user in users)
 
     def new_size(self, lower: float = 0, upper: float = math.inf, example: int | None = None) -> SymDim:
         """A size that is known only once the op that `binds` it has run."""

@@ -1,10 +1,8 @@
 """A converted program, ready to be saved for any target."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import count
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracemark.backends.asset import write_asset
@@ -15,7 +13,7 @@ from tracemark.backends.onnx.file import write_onnx
 from tracemark.backends.onnx.targets import default_opset, named_target, onnx_target
 from tracemark.converter.garbage import collecting_young_only
 from tracemark.errors import UsageError
-from tracemark.formats.files import PathLike, path_text, replacing
+from tracemark.formats.files import PathLike, path_text
 from tracemark.ir import Module
 from tracemark.ir.text import print_module
 from tracemark.passes.manager import Pass, PassManager
@@ -35,17 +33,19 @@ if TYPE_CHECKING:
 class Program:
     """Made by `Converter.convert`. It refers to the model's weights, so save it before changing them."""
 
-    def __init__(self, module: Module, manager: PassManager) -> None:
+    def __init__(self, module: Module, manager: PassManager, /) -> None:
+        """Internal."""
         self._module = module
         self._manager = manager
 
     @property
     def entrypoint_names(self) -> tuple[str, ...]:
+        """In the order they were added. Partitioning does not change them."""
         return tuple(self._module.routes or self._module.entry_points)
 
     @property
     def pass_timings(self) -> tuple[tuple[str, float], ...]:
-        """The name and seconds of each pass run so far, those of saves included."""
+        """The name and seconds of each pass run so far, those of saves included. The names may change."""
         return tuple(self._manager.timings)
 
     @property
@@ -149,6 +149,7 @@ class Program:
             self._emitted(self._module, onnx_target(target, opset), opset, debug), folder, files or {}, size_limit
         )
 
+    @collecting_young_only()
     def save_tensorrt(
         self,
         folder: PathLike,
@@ -183,13 +184,3 @@ class Program:
 
     def __str__(self) -> str:
         return print_module(self._module)
-
-
-def ir_dumper(folder: PathLike) -> Callable[[str, Module], None]:
-    numbers = count()
-
-    def dump(pass_name: str, module: Module) -> None:
-        with replacing(Path(folder) / f"{next(numbers):02}-{pass_name}.ir") as file:
-            file.write(print_module(module).encode(errors="backslashreplace"))
-
-    return dump

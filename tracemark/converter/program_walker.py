@@ -1,7 +1,6 @@
 """Walks the user's own graph: every node gets its origin, is checked against the export, and may be refused."""
 
-import operator
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from tracemark.converter.aliasing import Reference
-from tracemark.converter.input_sizes import DimReader
+from tracemark.converter.input_sizes import DimReader, example_size
 from tracemark.converter.lowering import LoweringBuilder
 from tracemark.converter.origins import OriginReader
 from tracemark.converter.promotion import RuntimeNumber
@@ -21,14 +20,17 @@ from tracemark.ir.refusals import Unsupported, summary
 
 
 class ProgramWalker(Walker):
-    def __init__(self, origins: OriginReader, sizes: DimReader) -> None:
+    def __init__(self, origins: OriginReader, sizes: DimReader, waived: Container[Node]) -> None:
         super().__init__()
         self._origins = origins
         self._sizes = sizes
+        self._waived = waived
         self._depth = 0
         self.refusals: list[Refusal] = []
 
     def visit(self, b: LoweringBuilder, node: Node, environment: Mapping[Node, Any]) -> Any:
+        if node in self._waived:
+            return None
         origin = self._origins(node, b.origins[-1] if self._depth else None)
         b.origins = (origin,)
         self._depth += 1
@@ -58,7 +60,7 @@ class ProgramWalker(Walker):
 
         def size(one: Any) -> Dim:
             known = self._sizes.size(one)
-            return b.new_size(example=one.node.hint) if known is None else known
+            return b.new_size(example=example_size(one)) if known is None else known
 
         if isinstance(expected, torch.Tensor):
             return Reference(Value(TensorType(expected.dtype, tuple(map(size, expected.shape)))))
@@ -74,9 +76,8 @@ class ProgramWalker(Walker):
             if len(results) != len(expected):
                 raise Unsupported(f"its lowering gives {len(results)} results where the export has {len(expected)}")
             # A lowering may give None for a result that it cannot compute, as long as nothing reads that.
-            read = {user.args[1] for user in node.users if user.target is operator.getitem and user.users}
             return [
-                None if value is None and index not in read else self._reconcile(b, value, expected[index])
+                None if value is None and not b.is_read(index) else self._reconcile(b, value, expected[index])
                 for index, value in enumerate(results)
             ]
         return self._reconcile(b, results, expected)
@@ -107,7 +108,7 @@ class ProgramWalker(Walker):
 
 def _may_match(value: Value, expected: torch.Tensor) -> bool:
     def agrees(ours: Dim, size: Any) -> bool:
-        example = size.node.hint if isinstance(size, torch.SymInt) else size
+        example = example_size(size)
         return example is None or dims.example(ours) in (None, example)
 
     return value.rank == expected.ndim and all(map(agrees, value.shape, expected.shape))

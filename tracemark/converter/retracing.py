@@ -4,7 +4,8 @@ import contextlib
 import warnings
 
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
+
+from tracemark.converter.exported_graphs import graphs_of
 
 
 def without_transforms(program: ExportedProgram) -> ExportedProgram:
@@ -12,8 +13,7 @@ def without_transforms(program: ExportedProgram) -> ExportedProgram:
 
     If torch cannot trace the program again, the importer refuses the markers at their line.
     """
-    graphs = (module.graph for module in program.graph_module.modules() if isinstance(module, GraphModule))
-    targets = {node.target for graph in graphs for node in graph.nodes}
+    targets = {node.target for graph in graphs_of(program) for node in graph.nodes}
     if any(getattr(target, "__module__", "") == "torch._functorch.predispatch" for target in targets):
         with contextlib.suppress(Exception), warnings.catch_warnings():
             warnings.simplefilter("ignore")

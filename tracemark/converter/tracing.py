@@ -87,6 +87,7 @@ def _describe(leaf: Any) -> Hashable:
 def _trace(
     function: Callable[..., Any], spec: TreeSpec, leaves: tuple[Hashable, ...], default_dtype: torch.dtype
 ) -> Trace:
+    """The default dtype is there to be part of the cache's key."""
     fakes = _Fakes()
     result_specs: list[TreeSpec] = []
 

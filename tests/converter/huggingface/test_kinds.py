@@ -48,6 +48,11 @@ def test_a_text_classifier(convert):
     assert "bert.pooler.dense" in {origin.module_path for op in operations for origin in op.origins}
 
 
+def test_a_classifier_that_looks_for_the_end_token_takes_a_batch_of_1(convert):
+    save_tiny("tiny", "bart", "AutoModelForSequenceClassification", encoder_layers=1, decoder_layers=1)
+    assert convert("-o", "m.tmk")["passed"]
+
+
 @pytest.mark.parametrize(
     ("model_type", "settings", "preprocessor", "sides"),
     [

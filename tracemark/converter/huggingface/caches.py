@@ -10,7 +10,7 @@ from tracemark.converter.huggingface.library import Model, transformers
 from tracemark.errors import ConversionError
 
 
-def plain(model: Model, cache: Any) -> Any:
+def checked_cache(model: Model, cache: Any) -> Any:
     """The cache, which is refused if it is more than the keys and values of each position."""
     kinds = transformers.cache_utils
     allowed = (kinds.DynamicLayer, kinds.DynamicSlidingWindowLayer, kinds.DummyLayer)

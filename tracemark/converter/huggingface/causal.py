@@ -23,7 +23,8 @@ class Causal:
     def entries(self) -> list[Entry]:
         batch, length, past = (self.inputs.example_sizes[name] for name in ("batch", "length", "past"))
         ids = tokens(self._config, batch, length)
-        cache = caches.plain(self._model, self._model(input_ids=ids, use_cache=True, return_dict=True).get("cache"))
+        result = self._model(input_ids=ids, use_cache=True, return_dict=True)
+        cache = caches.checked_cache(self._model, result.get("cache"))
         stored = caches.zeros_like_cache(cache, "past", past)
         examples = {"input_ids": ids, "attention_mask": ids.new_ones(batch, past + length), **stored}
         axes = {"input_ids": ("batch", "length"), "attention_mask": ("batch", "total")}

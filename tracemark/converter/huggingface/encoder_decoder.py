@@ -29,8 +29,8 @@ class EncoderDecoder:
         source, ids = self.inputs.values(sizes), tokens(self._config, sizes["batch"], sizes["length"])
         result = self._model(**source, decoder_input_ids=ids, use_cache=True, return_dict=True)
         both = result.get("cache")
-        own = caches.plain(self._model, getattr(both, "self_attention_cache", None))
-        cross = caches.plain(self._model, getattr(both, "cross_attention_cache", None))
+        own = caches.checked_cache(self._model, getattr(both, "self_attention_cache", None))
+        cross = caches.checked_cache(self._model, getattr(both, "cross_attention_cache", None))
 
         is_source_fixed = all(set(axes) <= {"batch", None} for axes in self.inputs.axes.values())
         source_axis = None if is_source_fixed else "source"

@@ -65,7 +65,7 @@ def export_entry(model: Model, entry: Entry) -> ExportedProgram:
     try:
         program = export(namesake(model, entry), tuple(entry.examples.values()), dynamic_shapes=(dynamic,))
     except Exception as error:
-        raise ConversionError(f"torch.export cannot trace {type(model).__name__}{cause(error)}") from error
+        raise ConversionError(f"torch.export cannot trace {type(model).__name__}{place_and_cause(error)}") from error
     program.graph_module.meta["custom"][SIZE_NAMES_KEY] = {
         str(size.node.expr): axis
         for one, names in zip(user_inputs(program), axes, strict=True)
@@ -75,7 +75,7 @@ def export_entry(model: Model, entry: Entry) -> ExportedProgram:
     return program
 
 
-def cause(error: Exception) -> str:
+def place_and_cause(error: Exception) -> str:
     """The end of a sentence, with the last line of transformers that ran."""
     frames = traceback.extract_tb(error.__traceback__)
     places = [f"{portable_name(frame.filename)}:{frame.lineno}" for frame in frames]

@@ -10,7 +10,7 @@ from tracemark.converter.converter import Converter
 from tracemark.converter.huggingface.causal import Causal
 from tracemark.converter.huggingface.classes import load_model
 from tracemark.converter.huggingface.encoder_decoder import EncoderDecoder
-from tracemark.converter.huggingface.entries import OPTIONAL_AXES, cause, export_entry
+from tracemark.converter.huggingface.entries import OPTIONAL_AXES, export_entry, place_and_cause
 from tracemark.converter.huggingface.library import Model, quiet
 from tracemark.converter.huggingface.repository import Repository
 from tracemark.converter.huggingface.single_pass import SinglePass
@@ -64,8 +64,8 @@ class Pretrained:
             except TracemarkError:
                 raise
             except Exception as error:
-                kind = type(self._model).__name__
-                raise ConversionError(f"{kind} does not run on the usual inputs of its kind{cause(error)}") from error
+                fault = f"{type(self._model).__name__} does not run on the usual inputs of its kind"
+                raise ConversionError(fault + place_and_cause(error)) from error
 
 
 def _task(model: Model, repository: Repository) -> Task:

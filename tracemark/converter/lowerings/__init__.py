@@ -1,6 +1,7 @@
-"""Lowerings of torch operators, by family. Importing this package registers them all."""
+"""Lowerings of torch operators, by family. Importing this package fills the table with them all."""
 
-from tracemark.converter.lowerings import (
+from tracemark.converter.lowering import LOWERINGS
+from tracemark.converter.lowerings import (  # noqa: F401
     activations,
     arithmetic,
     attention,
@@ -49,51 +50,4 @@ from tracemark.converter.lowerings import (
     views,
 )
 
-__all__ = [
-    "activations",
-    "arithmetic",
-    "attention",
-    "batch_norm",
-    "binning",
-    "complex_numbers",
-    "control_flow",
-    "convolution",
-    "copies",
-    "creation",
-    "cumulative",
-    "distances",
-    "einsum",
-    "embeddings",
-    "experts",
-    "fourier",
-    "functions",
-    "grids",
-    "indexing",
-    "joining",
-    "linalg",
-    "losses",
-    "matmul",
-    "max_pooling",
-    "normalization",
-    "padding",
-    "patches",
-    "pooling",
-    "python_numbers",
-    "random",
-    "rearranging",
-    "recurrent",
-    "reductions",
-    "reinterpreting",
-    "resize",
-    "scattering",
-    "searching",
-    "sequences",
-    "short_time_fourier",
-    "sorting",
-    "special",
-    "statistics",
-    "strides",
-    "transformer",
-    "unique",
-    "views",
-]
+__all__ = ["LOWERINGS"]

@@ -96,7 +96,7 @@ def threshold(b: LoweringBuilder, x: Value, limit: Scalar, fill: Scalar) -> Valu
 def _softmax(kind: str, b: LoweringBuilder, x: Value, dim: int, dtype: torch.dtype | bool | None) -> Value:
     """The private overloads have a flag for float32 where the public ones have a dtype."""
     x = b.cast(x, torch.float32 if dtype is True else dtype or x.dtype)
-    return b.reshape(b.build(kind, b.with_rank(x, max(x.rank, 1)), axis=axis_of(x, dim)).result, x.shape)
+    return b.reshape(b.build(kind, b.with_rank(x, 1), axis=axis_of(x, dim)).result, x.shape)
 
 
 lowers(aten.softmax.int, aten._softmax)(partial(_softmax, "softmax"))

@@ -6,13 +6,13 @@ import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.copies import warn_of_training
-from tracemark.converter.lowerings.normalization import normalise_instances, saved_statistics
+from tracemark.converter.lowerings.normalization import normalize_instances, saved_statistics
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.ops.normalization import moments
 from tracemark.ir.refusals import Unsupported
 
 
-def _normalise(
+def _normalize(
     b: LoweringBuilder, x: Value, weight: Value | None, bias: Value | None, mean: Value, variance: Value, eps: float
 ) -> Value:
     if x.type.numel == 0:
@@ -54,11 +54,11 @@ def native_batch_norm(
 ) -> tuple[Value, ...]:
     if running_mean and running_variance and not training:
         nothing = b.full((0,), 0.0, x.dtype)
-        return _normalise(b, x, weight, bias, running_mean, running_variance, eps), nothing, nothing
+        return _normalize(b, x, weight, bias, running_mean, running_variance, eps), nothing, nothing
     mean, variance = (b.reshape(one, x.shape[1:2]) for one in moments(b, x, (0, *range(2, x.rank))))
     if x.type.numel != 0:
         _track(b, (running_mean, running_variance), mean, variance, x.shape[0] * dims.product(x.shape[2:]), momentum)
-    return _normalise(b, x, weight, bias, mean, variance, eps), *saved_statistics(b, mean, variance, eps, x.dtype)
+    return _normalize(b, x, weight, bias, mean, variance, eps), *saved_statistics(b, mean, variance, eps, x.dtype)
 
 
 @lowers(aten.batch_norm)
@@ -115,9 +115,9 @@ def instance_norm(
     cudnn: bool,
 ) -> Value:
     if running_mean and running_variance and not use_own_statistics:
-        return _normalise(b, x, weight, bias, running_mean, running_variance, eps)
+        return _normalize(b, x, weight, bias, running_mean, running_variance, eps)
     if running_mean or running_variance:
         by_sample = moments(b, x, range(2, x.rank))
         mean, variance = (b.reshape(b.reduce_mean(one, axes=(0,)), x.shape[1:2]) for one in by_sample)
         _track(b, (running_mean, running_variance), mean, variance, dims.product(x.shape[2:]), momentum)
-    return normalise_instances(b, x, weight, bias, eps)
+    return normalize_instances(b, x, weight, bias, eps)

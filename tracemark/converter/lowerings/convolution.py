@@ -4,7 +4,7 @@ from typing import Any
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.patches import add_patches, cut_patches, pad_spatial
-from tracemark.converter.lowerings.windows import Sizes, has_layer_kernels, per_axis, static
+from tracemark.converter.lowerings.windows import Sizes, all_static, has_layer_kernels, per_axis
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.ops.convolution import transposed_size
 from tracemark.ir.ops.normalization import per_channel
@@ -53,8 +53,8 @@ def conv(
     batched, kernel = b.with_rank(x, weight.rank), weight.shape[2:]
     strides, dilations = per_axis(stride, len(kernel)), per_axis(dilation, len(kernel))
     before, after = _sides(padding, kernel, dilations)
-    if has_layer_kernels(x.dtype) and static(strides, dilations, [groups]):
-        if not static(before, after):
+    if has_layer_kernels(x.dtype) and all_static(strides, dilations, [groups]):
+        if not all_static(before, after):
             batched, before, after = pad_spatial(b, batched, before, after), [0] * len(kernel), [0] * len(kernel)
         result = b.conv(
             batched, weight, bias, strides=strides, before=before, after=after, dilations=dilations, groups=groups
@@ -86,7 +86,7 @@ def conv_transpose(
     is_usual = 0 not in sizes and all(
         dims.at_most(amount + 1, step) for amount, step in zip(extra, strides, strict=True)
     )
-    if has_layer_kernels(x.dtype) and static(strides, pads, dilations, extra, [groups]) and is_usual:
+    if has_layer_kernels(x.dtype) and all_static(strides, pads, dilations, extra, [groups]) and is_usual:
         result = b.conv_transpose(
             batched, weight, bias, strides=strides, padding=pads, dilations=dilations, extra=extra, groups=groups
         )

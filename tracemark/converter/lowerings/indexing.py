@@ -17,18 +17,13 @@ def is_mask(index: Value) -> bool:
     return index.dtype in (torch.bool, torch.uint8)
 
 
-def with_an_axis(b: LoweringBuilder, x: Value) -> Value:
-    """torch lets a 0-d tensor be indexed as if it had one axis."""
-    return x if x.rank else b.unsqueeze(x, 0)
-
-
 def as_positions(b: LoweringBuilder, index: Value) -> Value:
     return b.flatten(b.cast(index, torch.int64))
 
 
 def _true_positions(b: LoweringBuilder, x: Value) -> Value:
     """One row an axis. All that one mask selects shares a size, as it does in the export."""
-    mask = b.cast(with_an_axis(b, x), torch.bool)
+    mask = b.cast(b.with_rank(x, 1), torch.bool)
     for user in mask.users:
         if isinstance(user, Op) and user.kind == "nonzero" and user.graph is b.graph:
             return user.result
@@ -117,8 +112,8 @@ def take(b: LoweringBuilder, x: Value, indices: Value) -> Value:
 def gather(b: LoweringBuilder, x: Value, dim: int, indices: Value, *, sparse_grad: bool = False) -> Value:
     if indices.type.numel == 0:
         return b.full(indices.shape, 0, x.dtype)
-    positions = with_an_axis(b, b.cast(indices, torch.int64))
-    return b.reshape(b.gather_elements(with_an_axis(b, x), positions, axis=axis_of(x, dim)), indices.shape)
+    positions = b.with_rank(b.cast(indices, torch.int64), 1)
+    return b.reshape(b.gather_elements(b.with_rank(x, 1), positions, axis=axis_of(x, dim)), indices.shape)
 
 
 @lowers(aten.take_along_dim)

@@ -145,7 +145,7 @@ def chunked_per_sample(b: LoweringBuilder, *arguments: Any) -> Value:
 def chunked_total(b: LoweringBuilder, *arguments: Any) -> list[Value]:
     """After the loss come three gradients. They are kept for the backward pass, so only their shapes matter."""
     x, matrix, target, bias, weight, reduction, ignore_index, smoothing, *_ = arguments
-    if smoothing or (b.node and any(user.users and user.args[1] for user in b.node.users)):
+    if smoothing or any(map(b.is_read, (1, 2, 3))):
         raise Unsupported("only its loss can be converted, and without label smoothing")
     loss = _chunked_losses(b, x, matrix, target, bias, weight, _MEAN if reduction == "mean" else _SUM, ignore_index)
     gradients = zip((x.shape, matrix.shape, matrix.shape[:1]), arguments[-3:], strict=True)

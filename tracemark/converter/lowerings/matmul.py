@@ -13,7 +13,7 @@ from tracemark.ir import Value
 
 @lowers(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
 def matmul(b: LoweringBuilder, x: Value, y: Value) -> Value:
-    product = b.matmul(b.with_rank(x, max(x.rank, 2)), y if y.rank > 1 else b.unsqueeze(y, 1))
+    product = b.matmul(b.with_rank(x, 2), y if y.rank > 1 else b.unsqueeze(y, 1))
     return b.reshape(product, (*product.shape[:-2], *x.shape[-2:-1], *y.shape[1:][-1:]))
 
 
@@ -26,7 +26,7 @@ def int8_matmul(b: LoweringBuilder, x: Value, y: Value) -> Value:
 def linear(b: LoweringBuilder, x: Value, weight: Value, bias: Value | None) -> Any:
     if weight.rank != 2 or (bias and bias.shape != weight.shape[:1]):
         return NotImplemented
-    return b.reshape(b.linear(b.with_rank(x, max(x.rank, 2)), weight, bias), (*x.shape[:-1], weight.shape[0]))
+    return b.reshape(b.linear(b.with_rank(x, 2), weight, bias), (*x.shape[:-1], weight.shape[0]))
 
 
 @lowers(aten.bilinear)

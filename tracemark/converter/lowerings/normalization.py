@@ -58,7 +58,7 @@ def rms_norm(b: LoweringBuilder, x: Value, shape: Sequence[Dim], weight: Value |
     return b.rms_norm(x, weight or b.full(x.shape[-len(shape) :], 1.0, x.dtype), epsilon=epsilon)
 
 
-def normalise_instances(b: Builder, x: Value, weight: Value | None, bias: Value | None, eps: float) -> Value:
+def normalize_instances(b: Builder, x: Value, weight: Value | None, bias: Value | None, eps: float) -> Value:
     if x.type.numel == 0:
         return x
     dtype = _parameter_dtype(x, weight, bias)
@@ -75,7 +75,7 @@ def group_norm(
     b: LoweringBuilder, x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float, cudnn: bool = False
 ) -> Value:
     grouped = _grouped(b, b.cast(x, _parameter_dtype(x, weight, bias)), groups)
-    result = b.reshape(normalise_instances(b, grouped, None, None, eps), x.shape)
+    result = b.reshape(normalize_instances(b, grouped, None, None, eps), x.shape)
     if weight:
         result = b.mul(result, per_channel(b, weight, x.rank))
     if bias:

@@ -9,9 +9,9 @@ from tracemark.converter.lowerings.windows import (
     Sizes,
     Windows,
     aligned,
+    all_static,
     has_layer_kernels,
     per_axis,
-    static,
     without_axis,
 )
 from tracemark.ir import Builder, Dim, Value, dims
@@ -80,7 +80,7 @@ def adaptive_windows(b: Builder, x: Value, counts: Sizes) -> list[Windows]:
 
 def has_pool_kernel(x: Value, slides: Sequence[Slide]) -> bool:
     return has_layer_kernels(x.dtype) and all(
-        one.dilation == 1 and static([one.kernel, one.stride, one.padding]) for one in slides
+        one.dilation == 1 and all_static([one.kernel, one.stride, one.padding]) for one in slides
     )
 
 

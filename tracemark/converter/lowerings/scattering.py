@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
-from tracemark.converter.lowerings.indexing import Selection, as_positions, clamp_subscript, is_mask, with_an_axis
+from tracemark.converter.lowerings.indexing import Selection, as_positions, clamp_subscript, is_mask
 from tracemark.converter.promotion import Argument, Scalar, as_tensor
 from tracemark.ir import Shape, Value, dims
 from tracemark.ir.ops.indexing import scatter_slices
@@ -140,9 +140,9 @@ def scatter(
 ) -> Value:
     if indices.type.numel == 0:
         return x
-    indices = with_an_axis(b, b.cast(indices, torch.int64))
+    indices = b.with_rank(b.cast(indices, torch.int64), 1)
     updates = _leading_block(b, source, indices.shape, x.dtype)
-    combined = _combine(b, with_an_axis(b, x), axis_of(x, dim), indices, updates, reduce, include_self)
+    combined = _combine(b, b.with_rank(x, 1), axis_of(x, dim), indices, updates, reduce, include_self)
     return b.reshape(b.cast(combined, x.dtype), x.shape)
 
 
@@ -153,7 +153,7 @@ lowers(aten.scatter_add)(partial(scatter, reduce="add"))
 def index_reduce(
     b: LoweringBuilder, x: Value, dim: int, indices: Value, source: Value, reduce: str, *, include_self: bool = True
 ) -> Value:
-    positions, source = as_positions(b, indices), with_an_axis(b, source)
+    positions, source = as_positions(b, indices), b.with_rank(source, 1)
     along_axis = b.reshape(positions, replaced((1,) * source.rank, axis_of(x, dim), *positions.shape))
     return scatter(b, x, dim, b.expand(along_axis, source.shape), source, reduce, include_self=include_self)
 
@@ -167,7 +167,7 @@ def index_add(b: LoweringBuilder, x: Value, dim: int, indices: Value, source: Va
 @lowers(aten.index_copy, aten.index_fill)
 def index_copy(b: LoweringBuilder, x: Value, dim: int, indices: Value, source: Argument) -> Value:
     subscript = [*[None] * axis_of(x, dim), as_positions(b, indices)]
-    return b.reshape(index_put(b, with_an_axis(b, x), subscript, as_tensor(b, source, x.dtype), False), x.shape)
+    return b.reshape(index_put(b, b.with_rank(x, 1), subscript, as_tensor(b, source, x.dtype), False), x.shape)
 
 
 @lowers(aten.fill_diagonal_)

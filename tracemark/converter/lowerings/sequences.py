@@ -42,6 +42,7 @@ def iota(
 def _as_whole(number: Scalar) -> Dim | None:
     if isinstance(number, float):
         return int(number) if number.is_integer() and abs(number) <= 2**53 else None
+    # Adding 0 makes an int of a bool.
     return number + 0 if isinstance(number, int | SymDim) else None
 
 

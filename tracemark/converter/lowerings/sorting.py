@@ -14,6 +14,8 @@ from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import replaced
 
 _TIES = "torch does not specify which index it gives among equal values"
+_POSITIONS = 1
+"""Which of an operator's results they are."""
 _LONGEST_STABLE_MODE = 16
 """Eager's `mode` sorts rows up to this length by insertion, which is stable."""
 
@@ -23,13 +25,9 @@ def sorted_along(b: LoweringBuilder, x: Value, axis: int, descending: bool = Fal
     return values, positions
 
 
-def _reads_positions(b: LoweringBuilder) -> bool:
-    return b.node is not None and any(user.args[1:] == (1,) and user.users for user in b.node.users)
-
-
 def _refuse_tied_positions(b: LoweringBuilder, ties_are_likely: bool) -> None:
     """Which of several equal elements eager names is an accident of its selection algorithm."""
-    if ties_are_likely and _reads_positions(b):
+    if ties_are_likely and b.is_read(_POSITIONS):
         raise Unsupported(f"{_TIES}, and this dtype makes ties likely; use sort(stable=True), or only the values")
 
 
@@ -103,7 +101,7 @@ for _packet, _skips_nan in ((aten.median, False), (aten.nanmedian, True)):
 def mode(b: LoweringBuilder, x: Value, dim: int, keepdim: bool) -> list[Value]:
     """The smallest of the most frequent values, at its last position."""
     rows, axis = along(b, as_numbers(b, x), dim)
-    if _reads_positions(b) and not dims.at_most(rows.shape[axis], _LONGEST_STABLE_MODE):
+    if b.is_read(_POSITIONS) and not dims.at_most(rows.shape[axis], _LONGEST_STABLE_MODE):
         _refuse_tied_positions(b, x.dtype not in (torch.float32, torch.float64))
         b.warn("ties", f"{_TIES}, so it may differ from eager's")
     values, positions = sorted_along(b, rows, axis)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tracemark.converter.input_sizes import example_size
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers, prims
 from tracemark.converter.view_steps import overwrite_view
 from tracemark.ir import Dim, Value, dims
@@ -25,8 +26,7 @@ def _traced_operand(b: LoweringBuilder) -> torch.Tensor:
 
 
 def _example(size: int | torch.SymInt) -> int:
-    example = size.node.hint if isinstance(size, torch.SymInt) else size
-    if example is None:
+    if (example := example_size(size)) is None:
         raise Unsupported("it depends on the memory layout of a tensor whose size depends on the data")
     return int(example)
 
@@ -52,9 +52,7 @@ def stride(b: LoweringBuilder, x: Value, dim: int) -> Dim:
     return dims.product(x.shape[axis] for axis in order[order.index(axis_of(x, dim)) + 1 :])
 
 
-def _start_in_memory(
-    b: LoweringBuilder,
-) -> int:
+def _start_in_memory(b: LoweringBuilder) -> int:
     offset = _traced_operand(b).storage_offset()
     if isinstance(offset, torch.SymInt) and not offset.node.expr.is_number:
         raise Unsupported("it depends on where a view starts in memory, which varies with the sizes; clone the view")

@@ -23,7 +23,7 @@ def per_axis(values: Sizes, count: int) -> list[Dim]:
     return list(values) * count if len(values) == 1 else list(values)
 
 
-def static(*groups: Sizes) -> bool:
+def all_static(*groups: Sizes) -> bool:
     return all(isinstance(size, int) for group in groups for size in group)
 
 

@@ -1,5 +1,3 @@
 """Dense linear algebra on batches of small real matrices, as loops that handle one row or column a step."""
 
-from tracemark.converter.lowerings.linalg import cholesky, exponential, ldl, lu, qr, spectral, triangular
-
-__all__ = ["cholesky", "exponential", "ldl", "lu", "qr", "spectral", "triangular"]
+from tracemark.converter.lowerings.linalg import cholesky, exponential, ldl, lu, qr, spectral, triangular  # noqa: F401

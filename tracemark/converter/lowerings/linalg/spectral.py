@@ -4,7 +4,6 @@ Singular vectors and eigenvectors are refused: each is defined only up to its si
 of LAPACK's iteration.
 """
 
-import operator
 from typing import Any
 
 import torch
@@ -145,12 +144,10 @@ def _cutoff(b: LoweringBuilder, a: Value, largest: Value, atol: Value | None, rt
     return b.maximum(absolute, b.mul(relative, largest))
 
 
-def _refuse_vectors(b: LoweringBuilder, values_position: int, advice: str) -> None:
+def _refuse_vectors(b: LoweringBuilder, positions: tuple[int, ...], advice: str) -> None:
     """Unless the program reads nothing but the values. Then zeros can stand in for the vectors."""
-    assert b.node is not None
-    for reader in b.node.users:
-        if reader.target is not operator.getitem or (reader.args[1] != values_position and reader.users):
-            raise Unsupported(f"the signs of its vectors would not match eager's; {advice}")
+    if any(map(b.is_read, positions)):
+        raise Unsupported(f"the signs of its vectors would not match eager's; {advice}")
 
 
 @lowers(aten.linalg_svd, aten._linalg_svd)
@@ -160,7 +157,7 @@ def svd(
     *batch, m, n = a.shape
     shapes: list[Shape] = [(0,), (0,)]
     if has_vectors:
-        _refuse_vectors(b, 1, "the singular values alone do convert, and so does pinv")
+        _refuse_vectors(b, (0, 2), "the singular values alone do convert, and so does pinv")
         shapes = [(*batch, m, m if full else dims.minimum(m, n)), (*batch, n if full else dims.minimum(m, n), n)]
     return b.full(shapes[0], 0, a.dtype), singular_values(b, a), b.full(shapes[1], 0, a.dtype)
 
@@ -176,7 +173,7 @@ def legacy_svd(b: LoweringBuilder, a: Value, reduced: bool, has_vectors: bool) -
 @lowers(aten.linalg_eigh, aten._linalg_eigh)
 def eigh(b: LoweringBuilder, a: Value, triangle: str, has_vectors: bool = True) -> tuple[Value, Value]:
     if has_vectors:
-        _refuse_vectors(b, 0, "the eigenvalues alone do convert")
+        _refuse_vectors(b, (1,), "the eigenvalues alone do convert")
     return symmetric_eigenvalues(b, a, triangle), b.full(a.shape if has_vectors else (0,), 0, a.dtype)
 
 
