@@ -51,13 +51,14 @@ class PrecisionOptions:
             raise typer.BadParameter("rules, samples, budgets and the like need its name", param_hint="--precision")
         if name is None:
             return None
-        from tracemark.precision import Budget, Plan, Policy, Rule
+        from tracemark.passes.precision.policy import parse_rule
+        from tracemark.precision import Budget, Plan, Policy
 
         if is_plan:
             return Plan.load(name)
         return Policy(
             name,
-            [Rule.parse(text) for text in self.rules or ()],
+            [parse_rule(text) for text in self.rules or ()],
             samples=_read(self.samples or ()),
             budget=Budget(min_cosine=self.min_cosine, max_error=self.max_error) if self.has_budget else None,
             block_size=self.block_size,

@@ -17,7 +17,7 @@ from tracemark.formats.files import PathLike, path_text
 from tracemark.ir import Module
 from tracemark.ir.text import print_module
 from tracemark.passes.manager import Pass, PassManager
-from tracemark.passes.partitioning.by_capability import ByCapability
+from tracemark.passes.partitioning.by_capability import ByCapability, as_fallback
 from tracemark.passes.partitioning.driver import partition_pass
 from tracemark.passes.partitioning.report import PartitionReport, partition_report
 from tracemark.passes.partitioning.tags import Strategy
@@ -54,22 +54,22 @@ class Program:
         text = self._module.precision_plan
         return Plan(decode_plan(text, "the plan")) if text else None
 
-    def partition(self, *strategies: Strategy, names: Mapping[str, str] | None = None) -> "Program":
+    def partition(self, *strategies: Strategy | ByCapability, names: Mapping[str, str] | None = None) -> "Program":
         """A new program whose entry points run as parts, split by each strategy of `tracemark.partitioning`.
 
         `names` renames parts and the tensors between them, from the names that `partition_report` shows.
         """
         if not isinstance(names, Mapping | None):
             raise UsageError(f"names takes a mapping from present names to new ones, not {names!r}")
-        if not (strategies or names) or not all(isinstance(strategy, Strategy) for strategy in strategies):
+        if not (strategies or names) or not all(isinstance(one, Strategy | ByCapability) for one in strategies):
             raise UsageError("partition takes strategies from tracemark.partitioning, such as ByCut('encoder')")
         module, manager = self._module.clone(), replace(self._manager, timings=list(self._manager.timings))
         manager.run(module, [partition_pass([self._with_target(one) for one in strategies], names)])
         return Program(module, manager)
 
-    def _with_target(self, strategy: Strategy) -> Strategy:
-        if isinstance(strategy, ByCapability) and isinstance(strategy.target, str):
-            return replace(strategy, target=named_target(strategy.target, None, self._module)[0])
+    def _with_target(self, strategy: Strategy | ByCapability) -> Strategy:
+        if isinstance(strategy, ByCapability):
+            return as_fallback(strategy, named_target(strategy.target, None, self._module)[0])
         return strategy
 
     def partition_report(self) -> PartitionReport:

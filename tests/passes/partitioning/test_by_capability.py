@@ -84,6 +84,15 @@ def test_a_function_may_give_its_own_reason():
     assert "<ir>:5 (ir): too \\x1b[0m negative" in str(program.partition_report())
 
 
+def test_a_function_sees_plain_data():
+    seen = []
+    text = "def main(x: float32[2]):\n    y = cast(x, dtype=int64)\n    return {'y': y}"
+    parsed(text).partition(ByCapability(unsupported=seen.append))
+    op = seen[0]
+    assert (op.kind, op["dtype"], op.inputs[0].shape, op.outputs[0].dtype) == ("cast", "int64", (2,), "int64")
+    assert [origin.fx_node for origin in op.origins] == ["y"]
+
+
 def test_the_dry_run_and_the_records_say_what_fell_back(tmp_path):
     whole = convert(select, (torch.randn(4, 3),), [(0,)])
     program = whole.partition(ByCapability("tensorrt"))

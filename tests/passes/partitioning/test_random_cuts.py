@@ -22,7 +22,7 @@ class AtRandom(Strategy):
     generator: random.Random
     tags: int
 
-    def tag(self, module, rewriter):
+    def _tag(self, module, rewriter):
         flows = [Flow(graph) for graph in module.graphs()]
         pinned = [op for flow in flows for op in flow.graph if op in flow.copied and op.kind not in ALWAYS_COPIED]
         ops = [*(op for flow in flows for op in flow.placed), *self.generator.sample(pinned, len(pinned) // 3)]

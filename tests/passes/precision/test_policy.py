@@ -7,6 +7,7 @@ import torch
 from tests.support import precision
 from tests.support.precision import at, language, precisions, tokens
 from tracemark import Converter, InputError, UsageError
+from tracemark.passes.precision.policy import parse_rule
 from tracemark.precision import Budget, Plan, Policy, Rule
 
 LINES, FIRST_LINE = inspect.getsourcelines(precision.Language.forward)
@@ -61,7 +62,7 @@ def test_a_rule_for_an_entry_point(tmp_path):
         (lambda: Plan("plan.json"), "comes from Plan.load"),
         (lambda: Budget(), "needs a number"),
         (lambda: Budget(min_cosine=0.9, metric=max), "max_error is the bound"),
-        (lambda: Rule.parse("fp32,modul=up"), "has 'modul'"),
+        (lambda: parse_rule("fp32,modul=up"), "has 'modul'"),
     ],
 )
 def test_mistakes_say_what_is_valid(make, message):
@@ -71,7 +72,7 @@ def test_mistakes_say_what_is_valid(make, message):
 
 def test_a_rule_reads_back_from_its_text():
     rule = Rule("int8", module="*.up", line="model.py:4-9", force=True)
-    assert Rule.parse(str(rule)) == rule
+    assert parse_rule(str(rule)) == rule
 
 
 def test_samples_are_arguments_or_named_arrays_and_are_checked(tmp_path):

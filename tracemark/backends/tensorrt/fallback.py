@@ -10,8 +10,8 @@ from tracemark.formats.locations import Origin, Refusal
 from tracemark.ir import EntryPoint, Module, Op
 from tracemark.ir.attributes import symbols_in
 from tracemark.passes.manager import PassManager
-from tracemark.passes.partitioning.by_capability import ByCapability, fallback_reasons
 from tracemark.passes.partitioning.driver import partition_pass
+from tracemark.passes.partitioning.fallback import Fallback, fallback_reasons
 from tracemark.passes.target import Target
 
 
@@ -48,7 +48,7 @@ class Refusals:
     def place(self, module: Module, target: Target, manager: PassManager) -> Placement:
         if self._reasons:
             module = module.clone()
-            manager.run(module, [partition_pass([ByCapability(target, self._objection)])])
+            manager.run(module, [partition_pass([Fallback(target, self._objection)])])
         return Placement.of(module)
 
     def _objection(self, op: Op) -> str | None:

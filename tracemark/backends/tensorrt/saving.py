@@ -30,7 +30,7 @@ from tracemark.ir.refusals import refusal_error
 from tracemark.ir.types import is_half
 from tracemark.passes.manager import Pass, PassManager
 from tracemark.passes.narrowing import narrow_float64
-from tracemark.passes.partitioning.by_capability import fallback_reasons
+from tracemark.passes.partitioning.fallback import fallback_reasons
 from tracemark.passes.pipeline import lowering_passes
 from tracemark.passes.target import Target
 from tracemark.runtime.tensorrt_library import RTX, import_tensorrt, version_of

@@ -1,40 +1,54 @@
-"""Sends the ops that a target cannot run to fallback parts."""
+"""How users say which ops must fall back."""
 
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any
 
-from tracemark.errors import ConversionError, UsageError
-from tracemark.formats.locations import Refusal
-from tracemark.ir import Builder, EntryPoint, Graph, Module, Op, Output, Rewriter, Value
-from tracemark.ir.attributes import symbols_in
+import torch
+
+from tracemark.errors import UsageError
+from tracemark.formats.locations import Origin
+from tracemark.formats.signature import TensorSpec
+from tracemark.ir import Op, SymDim, TensorType
 from tracemark.ir.definition import DEFINITIONS
-from tracemark.ir.ops.creation import INDEX_SCALAR
-from tracemark.passes.manager import PassManager
-from tracemark.passes.partitioning.flow import ALWAYS_COPIED, Flow, sizes_read, values_read
+from tracemark.ir.module import tensor_spec
+from tracemark.ir.types import dtype_name
+from tracemark.passes.partitioning.fallback import Fallback
 from tracemark.passes.partitioning.names import suggestion
-from tracemark.passes.partitioning.schedule import schedule
-from tracemark.passes.partitioning.tags import Strategy, Tag, Tags
-from tracemark.passes.partitioning.weights import StoredWeights
-from tracemark.passes.pipeline import lowering_passes
 from tracemark.passes.target import Target
 
-_NOTE = "fallback"
+
+@dataclass(frozen=True, slots=True)
+class OpSummary:
+    """An IR op, as a function given for `unsupported` sees it. Its tensors have no names."""
+
+    kind: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    attributes: Mapping[str, Any]
+    """A dtype or a dynamic size is a string."""
+    origins: tuple[Origin, ...]
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.attributes[attribute]
 
 
 @dataclass(frozen=True)
-class ByCapability(Strategy):
+class ByCapability:
     """Ops that the target cannot run, even after decomposition, go to fallback parts.
 
     `unsupported` rules out more. It lists IR ops ("nonzero") and torch operators ("aten.cumsum"), or is a function
-    that takes an IR op and returns true, or a reason. Fewer than `min_ops` ops between fallbacks fall back too.
+    that takes an `OpSummary` and returns true, or a reason. Fewer than `min_ops` ops between fallbacks fall back too.
     """
 
-    target: str | Target = "standard"
-    unsupported: Collection[str] | Callable[[Op], object] = ()
+    target: str = "standard"
+    _: KW_ONLY
+    unsupported: Collection[str] | Callable[[OpSummary], object] = ()
     min_ops: int = 1
 
     def __post_init__(self) -> None:
-        if not isinstance(self.target, str | Target):
+        if not isinstance(self.target, str):
             raise UsageError(f"target takes a name, not {self.target!r}; give ops or a function as unsupported")
         if not isinstance(self.min_ops, int) or self.min_ops < 1:
             raise UsageError(f"min_ops must be a positive int, not {self.min_ops!r}")
@@ -47,80 +61,35 @@ class ByCapability(Strategy):
                 advice = suggestion(kind.lower(), DEFINITIONS) or "; a torch operator is written as in 'aten.cumsum'"
                 raise UsageError(f"there is no IR op named {kind!r}{advice}")
 
-    def tag(self, module: Module, rewriter: Rewriter) -> Tags:
-        weights = StoredWeights(module)
-        tags: Tags = {}
-        for entry in module.entry_points.values():
-            if not fallback_reasons(entry) and (
-                self.unsupported or self._lower(replace(entry, graph=entry.graph.clone()))
-            ):
-                ops = [op for op in entry.graph if not weights.is_folded(op) and self._falls_back(op, rewriter)]
-                ops += self._stranded(entry.graph, ops, rewriter)
-                tags |= dict.fromkeys(ops, Tag(f"{entry.name}_fallback"))
-        return tags
 
-    def _falls_back(self, op: Op, rewriter: Rewriter) -> bool:
-        """Notes the reason on the innermost ops at fault."""
-        if [inner for region in op.regions for inner in region if self._falls_back(inner, rewriter)]:
-            return True
-        reason = None if op.kind in ALWAYS_COPIED else next(self._objections(op), None)
-        if reason:
-            rewriter.note(op, **{_NOTE: reason})
-        return bool(reason)
-
-    def _objections(self, op: Op) -> Iterator[str]:
-        yield from self._ruled_out(op)
-        alone = _alone(op)
-        yield from self._lower(alone)
-        for lowered in alone.graph.walk():
-            yield from (f"it needs {lowered.kind}: {reason}" for reason in self._ruled_out(lowered))
-
-    def _lower(self, entry: EntryPoint) -> list[str]:
-        """Lowers it in place, and returns the target's reasons for refusing it."""
-        assert isinstance(self.target, Target)
-        try:
-            PassManager().run(Module({entry.name: entry}), lowering_passes(self.target))
-        except ConversionError as error:
-            return [refusal.reason for refusal in error.refusals]
-        return []
-
-    def _ruled_out(self, op: Op) -> list[str]:
-        if op.kind in ALWAYS_COPIED:
-            return []
-        if callable(self.unsupported):
-            verdict = self.unsupported(op)
-            return [verdict if isinstance(verdict, str) else f"{op.kind} was ruled out"] if verdict else []
-        names = [op.kind, *(origin.torch_op for origin in op.origins)]
-        listed = sorted(map(str, self.unsupported))
-        return [f"{one} was ruled out" for one in listed if any(f"{name}.".startswith(f"{one}.") for name in names)]
-
-    def _stranded(self, graph: Graph, fallen: list[Op], rewriter: Rewriter) -> list[Op]:
-        """The ops that the target could run, but that are too few for a part, or only serve checks."""
-        flow = Flow(graph)
-        runs = [ops for tag, ops in schedule(flow, dict.fromkeys(fallen, Tag(_NOTE))) if fallen and not tag.name]
-        few = [op for ops in runs if len(ops) < self.min_ops for op in ops]
-        for op in few:
-            rewriter.note(op, **{_NOTE: f"its part would have had fewer than {self.min_ops} ops"})
-        return [*few, *(op for ops in filter(flow.computing().isdisjoint, runs) for op in ops)]
+def as_fallback(asked: ByCapability, target: Target) -> Fallback:
+    """The back ends lie above the passes, so it is the caller who looks up the target's name."""
+    if callable(asked.unsupported):
+        return Fallback(target, partial(_verdict, asked.unsupported), asked.min_ops)
+    listed = sorted(map(str, asked.unsupported))
+    return Fallback(target, partial(_first_listed, listed) if listed else None, asked.min_ops)
 
 
-def fallback_reasons(part: EntryPoint) -> list[Refusal]:
-    """Why the part is a fallback, op by op. For any other part, nothing."""
-    notes = ((op, dict(op.notes).get(_NOTE)) for op in part.graph.walk())
-    return [Refusal(op.origins[-1], reason) for op, reason in notes if reason]
+def _first_listed(listed: list[str], op: Op) -> str | None:
+    names = [op.kind, *(origin.torch_op for origin in op.origins)]
+    found = (one for one in listed if any(f"{name}.".startswith(f"{one}.") for name in names))
+    return next((f"{one} was ruled out" for one in found), None)
 
 
-def _alone(op: Op) -> EntryPoint:
-    """A graph of that one op, which is handed all its sizes."""
-    graph, read = Graph(), values_read(op)
-    b = Builder(graph, op.origins)
+def _verdict(is_unsupported: Callable[[OpSummary], object], op: Op) -> str | None:
+    inputs, outputs = (tuple(tensor_spec("", one.type) for one in side) for side in (op.operands, op.results))
+    attributes = {name: _plain(value) for name, value in op.attributes.items()}
+    if verdict := is_unsupported(OpSummary(op.kind, inputs, outputs, attributes, op.origins)):
+        return verdict if isinstance(verdict, str) else f"{op.kind} was ruled out"
+    return None
 
-    def argument(like: Value | None = None) -> Value:
-        return graph.add_argument(like.type if like else INDEX_SCALAR, f"input_{len(graph.arguments)}")
 
-    for size in sorted(sizes_read(op).union(*(symbols_in(value.type) for value in read)), key=str):
-        b.bind_size(argument(), binds=(size.dim,))
-    twin = op.clone({value: b.constant(value.constant) if value.constant else argument(value) for value in read})
-    graph.insert(twin)
-    graph.set_results(twin.results)
-    return EntryPoint("alone", graph, [Output(f"output_{n}", op.origins[-1]) for n in range(len(twin.results))])
+def _plain(attribute: object) -> object:
+    match attribute:
+        case tuple():
+            return tuple(map(_plain, attribute))
+        case torch.dtype():
+            return dtype_name(attribute)
+        case SymDim() | TensorType():
+            return str(attribute)
+    return attribute

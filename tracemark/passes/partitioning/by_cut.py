@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TypeAlias
 
 from tracemark.errors import UsageError
@@ -25,13 +25,14 @@ class ByCut(Strategy):
     """
 
     modules: Places = ()
+    _: KW_ONLY
     values: Places = ()
 
     def __post_init__(self) -> None:
         if not (_by_part(self.modules, "modules") + _by_part(self.values, "values")):
             raise UsageError("ByCut needs modules or values to cut at")
 
-    def tag(self, module: Module, rewriter: Rewriter) -> Tags:
+    def _tag(self, module: Module, rewriter: Rewriter) -> Tags:
         paths = {path: Tag(name or plain(path)) for name, some in _by_part(self.modules, "modules") for path in some}
         for path in paths:
             if not any(ops_from(graph, path) for graph in module.graphs()):

@@ -30,7 +30,7 @@ class BySharing(Strategy):
         if self.module is not None and not (paths and all(isinstance(path, str) for path in paths)):
             raise UsageError(f"module takes a path, or a mapping from entry points to paths, not {self.module!r}")
 
-    def tag(self, module: Module, rewriter: Rewriter) -> Tags:
+    def _tag(self, module: Module, rewriter: Rewriter) -> Tags:
         if len(module.routes) < 2:
             raise UsageError("sharing needs at least two entry points")
         finder = _Finder(module)

@@ -21,7 +21,7 @@ class BySize(Strategy):
         if isinstance(self.max_bytes, bool) or not isinstance(self.max_bytes, int) or self.max_bytes < 1:
             raise UsageError(f"max_bytes must be a positive int, not {self.max_bytes!r}")
 
-    def tag(self, module: Module, rewriter: Rewriter) -> Tags:
+    def _tag(self, module: Module, rewriter: Rewriter) -> Tags:
         stored = StoredWeights(module)
         tags: Tags = {}
         for graph in module.graphs():

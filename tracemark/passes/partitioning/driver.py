@@ -21,7 +21,7 @@ def partition_pass(strategies: Sequence[Strategy], names: Mapping[str, str] | No
         for strategy in strategies:
             remove_dead_code(module, rewriter)
             anchor_results(module, rewriter)
-            for tag, parts in cut(module, strategy.tag(module, rewriter)).items():
+            for tag, parts in cut(module, strategy._tag(module, rewriter)).items():
                 if tag.shared:
                     _share(module, rewriter, parts)
         rename_as_asked(module, names or {})

@@ -8,7 +8,7 @@ from tracemark.formats.escaping import escaped
 from tracemark.formats.locations import Refusal
 from tracemark.formats.signature import TensorSpec
 from tracemark.ir import Module
-from tracemark.passes.partitioning.by_capability import fallback_reasons
+from tracemark.passes.partitioning.fallback import fallback_reasons
 from tracemark.passes.partitioning.weights import StoredWeights, total_bytes
 
 

@@ -23,8 +23,8 @@ Tags: TypeAlias = dict[Op, Tag]
 
 
 class Strategy(ABC):
-    """A way to choose parts."""
+    """A way to choose parts. Users hold strategies, and only the partitioning pass calls them."""
 
     @abstractmethod
-    def tag(self, module: Module, rewriter: Rewriter) -> Tags:
+    def _tag(self, module: Module, rewriter: Rewriter) -> Tags:
         """Tags for ops outside regions. One that is left out gets `Tag()`, or is copied if `Flow.copied` has it."""

@@ -43,16 +43,17 @@ class Rule:
         selectors = (f"{name}={text}" for name, text in selectors_of(self).items())
         return ",".join([self.precision, *selectors, *(["force"] if self.force else [])])
 
-    @staticmethod
-    def parse(text: str) -> "Rule":
-        precision, *fields = (field.strip() for field in text.split(","))
-        pairs = [field.partition("=") for field in fields if field != "force"]
-        if unknown := [name for name, equals, _ in pairs if name not in SELECTORS or not equals]:
-            raise UsageError(
-                f"the rule {text!r} has {unknown[0]!r}; write it as in fp32,module=head with any of: "
-                f"{', '.join(SELECTORS)}, force"
-            )
-        return Rule(precision, **{name: value for name, _, value in pairs}, force="force" in fields)
+
+def parse_rule(text: str) -> Rule:
+    """The way back from `str(rule)`."""
+    precision, *fields = (field.strip() for field in text.split(","))
+    pairs = [field.partition("=") for field in fields if field != "force"]
+    if unknown := [name for name, equals, _ in pairs if name not in SELECTORS or not equals]:
+        raise UsageError(
+            f"the rule {text!r} has {unknown[0]!r}; write it as in fp32,module=head with any of: "
+            f"{', '.join(SELECTORS)}, force"
+        )
+    return Rule(precision, **{name: value for name, _, value in pairs}, force="force" in fields)
 
 
 def selectors_of(rule: Rule) -> dict[str, str]:
