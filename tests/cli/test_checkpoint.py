@@ -36,6 +36,11 @@ def test_a_selection_is_written_as_safetensors(tracemark):
     assert all(tensor.equal(expected[key]) for key, tensor in written.items())
 
 
+def test_keys_are_dropped_and_renamed_as_for_a_conversion(tracemark):
+    status, printed = tracemark("checkpoint", ZARR, "--drop", r"\.decoder\.", "--rename", "model.embedding=", "--json")
+    assert (status, [one["key"] for one in json.loads(printed)["tensors"]]) == (0, ["word_embeddings.weight"])
+
+
 def test_bad_input_and_bad_usage(tracemark, tmp_path):
     assert tracemark("checkpoint", "absent") == (1, "error: there is no file or folder absent\n")
     assert tracemark("checkpoint", ZARR, "--key", "mod", "-o", "out.safetensors")[0] == 1

@@ -55,12 +55,14 @@ def test_engines_with_a_profile_and_a_precision(convert):
 def test_weights_come_from_a_checkpoint(convert, tracemark):
     stored = {f"ema.{name}": tensor for name, tensor in language()[0].state_dict().items()}
     save_file(stored | {"ema.stale.bias": torch.ones(1), "optimizer.step": torch.ones(1)}, "w.safetensors")
-    binding = "--weights w.safetensors --weights-key ema --drop stale --rename ema="
+    binding = "--weights w.safetensors --key ema --drop stale --rename ema="
     assert (
         convert(f"-o m.tmk {binding}", "empty")[0] == tracemark("check", "factories.py:empty", *binding.split())[0] == 0
     )
     inputs = tokens(2, 8)
     torch.testing.assert_close(on_runtime("m.tmk", *inputs), language()[0](*inputs), rtol=1e-3, atol=1e-3)
+    np.savez("x.npz", *inputs)
+    assert tracemark("compare", "factories.py:empty", "m.tmk", "--inputs", "x.npz", *binding.split())[0] == 0
     assert " unexpected:" in convert("-o m.tmk --weights w.safetensors", "empty")[1]
 
 
@@ -77,6 +79,9 @@ def test_weights_come_from_a_checkpoint(convert, tracemark):
         ("-o m.tmk --tf32", 2, "only for tensorrt"),
         ("-o m.onnx --file a=b", 2, "only for bundle"),
         ("-o m --to bundle --file b", 2, "has no ="),
+        ("-o m --to bundle --size-limit 1K", 1, "1,024"),
+        ("-o m --to bundle --size-limit much", 2, "is not a size"),
+        ("-o m.tmk --strict", 2, "only for tensorrt"),
         ("-o m.tmk --drop x", 2, "--weights"),
         ("-o m.tmk --debug full", 1, "none, locations, source"),
     ],

@@ -6,25 +6,31 @@ from typing import Annotated
 import typer
 
 from tracemark.cli.option_groups import with_groups
-from tracemark.cli.options import JsonFlag, ModelArgument
+from tracemark.cli.options import JsonFlag, ModelArgument, OpsetOption
 from tracemark.cli.terminal import printable, show, show_json
-from tracemark.cli.weight_options import WeightOptions
+from tracemark.cli.weight_options import KeyOptions, WeightsOption
 
 
 @with_groups
 def check(
     model: ModelArgument,
     *,
-    target: Annotated[str, typer.Option(help="standard, onnxruntime or tensorrt for ONNX, or asset.")] = "standard",
-    opset: Annotated[int | None, typer.Option(help="For ONNX: the opset.")] = None,
-    weights: WeightOptions,
+    target: Annotated[
+        str, typer.Option(metavar="NAME", help="standard, onnxruntime or tensorrt for ONNX; or asset.")
+    ] = "standard",
+    opset: OpsetOption = None,
+    weights: WeightsOption = None,
+    keys: KeyOptions,
     as_json: JsonFlag = False,
 ) -> None:
-    """List every op that cannot be converted for a target, without writing anything. Exits with 1 if there is one."""
+    """List every op of a model that cannot be converted.
+
+    Nothing is written. Exits with 1 if there is such an op.
+    """
+    checkpoint = keys.open_weights(weights)
     from tracemark.converter.loading import load_converter
     from tracemark.ir.refusals import refusal_error
 
-    checkpoint = weights.open()
     refusals = load_converter(model).check(target=target, opset=opset, weights=checkpoint)
     if as_json:
         show_json({"refusals": [asdict(one) | {"location": str(one.origin.source_location or "")} for one in refusals]})

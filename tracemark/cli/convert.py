@@ -11,7 +11,7 @@ from tracemark.cli.output_options import Kind, OutputOptions
 from tracemark.cli.precision_options import PrecisionOptions
 from tracemark.cli.tensorrt_options import TensorRtOptions
 from tracemark.cli.terminal import show, show_json
-from tracemark.cli.weight_options import WeightOptions
+from tracemark.cli.weight_options import KeyOptions, WeightsOption
 
 if TYPE_CHECKING:
     from tracemark.converter.huggingface.pretrained import Pretrained
@@ -22,19 +22,21 @@ if TYPE_CHECKING:
 @with_groups
 def convert(
     model: ModelArgument,
+    *,
     output: OutputOptions,
-    weights: WeightOptions,
-    precision: PrecisionOptions,
     engines: TensorRtOptions,
-    dump_ir: Annotated[Path | None, typer.Option(help="A folder that gets the IR after each pass.")] = None,
+    precision: PrecisionOptions,
+    weights: WeightsOption = None,
+    keys: KeyOptions,
+    dump_ir: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write the IR after each pass.")] = None,
     timings: Annotated[bool, typer.Option("--timings", help="Print how long each pass took.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Convert a model to an asset, an ONNX file, a bundle or TensorRT engines.
+    """Convert a model to an asset, ONNX, a bundle or engines.
 
     For hf:NAME, the result is then checked against eager PyTorch. Exits with 1 if they differ.
     """
-    arguments, policy, checkpoint = output.save_arguments(engines), precision.policy(), weights.open()
+    arguments, policy, checkpoint = output.save_arguments(engines), precision.policy(), keys.open_weights(weights)
 
     # Importing the compiler takes seconds, which the other commands and --help should not pay.
     from tracemark.converter.loading import load_converter, load_pretrained
@@ -55,14 +57,12 @@ def convert(
     raise typer.Exit(1 if agreement and agreement.passed is False else 0)
 
 
-def _checked(
-    pretrained: "Pretrained", output: OutputOptions, weights: WeightOptions, plan: "Plan | None"
-) -> "Agreement":
+def _checked(pretrained: "Pretrained", output: OutputOptions, weights: Path | None, plan: "Plan | None") -> "Agreement":
     from tracemark.debugging.comparing.trials import Agreement, run_trials
 
     if output.kind is Kind.TENSORRT:
         return Agreement(None, "engines run only on a GPU that they were built for")
-    if weights.weights:
+    if weights:
         return Agreement(None, "it has other weights than the model; `tracemark compare --weights` can check it")
     return run_trials(output.path, pretrained.trials(), plan)
 

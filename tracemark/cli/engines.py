@@ -9,46 +9,42 @@ import typer
 
 from tracemark.backends.tensorrt.pipeline.outcomes import ComponentResult, PipelineError
 from tracemark.backends.tensorrt.settings import PRECISIONS
-from tracemark.cli import tensorrt_options as options
+from tracemark.cli.option_groups import with_groups
 from tracemark.cli.options import JsonFlag
+from tracemark.cli.tensorrt_options import TensorRtOptions
 from tracemark.cli.terminal import show, show_json
 
 _REASONS = {"metadata": "by its metadata", "file name": "by its file name", "default": "by default"}
 
 
+@with_groups
 def engines(
-    onnx_dir: Annotated[Path, typer.Argument(help="A folder of ONNX files from any exporter, or a bundle.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The folder of engines to write, or to update.")],
-    precision: Annotated[
-        str | None, typer.Option(help=f"What a component must have if it states none: {', '.join(PRECISIONS)}.")
-    ] = None,
+    folder: Annotated[
+        Path, typer.Argument(metavar="FOLDER", help="A folder of ONNX files from any exporter, or a bundle.")
+    ],
+    *,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="PATH", help="The folder of engines to write, or to update.")
+    ],
     config: Annotated[
-        Path | None, typer.Option(help="A list of components. By default, ONNX_DIR/engines.json.")
+        Path | None, typer.Option(metavar="FILE", help="A list of components. By default, FOLDER/engines.json.")
     ] = None,
-    profiles: options.ProfilesOption = None,
-    guess_profiles: options.GuessProfilesFlag = False,
-    compute_capabilities: options.ComputeCapabilitiesOption = None,
-    workspace: options.WorkspaceOption = None,
-    tf32: options.Tf32Flag = False,
-    narrow_float64: options.NarrowFloat64Flag = False,
-    library: options.LibraryOption = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help=f"What a component must have if it states none: {', '.join(PRECISIONS)}."),
+    ] = None,
+    options: TensorRtOptions,
     as_json: JsonFlag = False,
 ) -> None:
-    """Build a TensorRT engine for each component of a pipeline. Exits with 1 unless every one has its engine."""
-    parsed_profiles = options.parse_profiles(profiles)
-    settings = options.parse_settings(
-        compute_capabilities,
-        workspace,
-        tf32=tf32,
-        narrow_float64=narrow_float64,
-        guess_profiles=guess_profiles,
-        precision=precision,
-        library=library,
-    )
+    """Build TensorRT engines from a folder of ONNX files.
+
+    An engine that is up to date is kept. Exits with 1 unless every component has its engine.
+    """
+    profiles, settings = options.profiles(), options.settings(precision=precision)
     from tracemark.backends.tensorrt.pipeline.building import build_engines
 
     try:
-        results = build_engines(onnx_dir, output, config=config, profiles=parsed_profiles, settings=settings)
+        results = build_engines(folder, output, config=config, profiles=profiles, settings=settings)
     except PipelineError as error:
         _report(output, error.components, as_json)
         raise

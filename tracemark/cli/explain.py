@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tracemark.cli.options import ArtifactArgument, EntrypointOption, JsonFlag, SourceRootsOption, SymbolsOption
-from tracemark.cli.terminal import show_json
+from tracemark.cli.terminal import show_result
 
 
 def explain(
@@ -14,8 +14,9 @@ def explain(
     query: Annotated[
         str,
         typer.Argument(
+            metavar="QUERY",
             help="A node, a tensor, a kernel, an engine's error message, file.py:42 or a module's path. "
-            "With -, it is read from standard input."
+            "With -, it is read from standard input.",
         ),
     ],
     entrypoint: EntrypointOption = None,
@@ -23,12 +24,9 @@ def explain(
     source_roots: SourceRootsOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show the source that a node or an error came from, or the ops that a line or a module became."""
+    """Go from a node or an error to its source, or back."""
     from tracemark import debugging
 
     text = sys.stdin.buffer.read().decode(errors="replace") if query == "-" else query
     found = debugging.explain(artifact, text, entrypoint=entrypoint, symbols=symbols, source_roots=source_roots or ())
-    if as_json:
-        show_json(found.to_json())
-    else:
-        print(found)
+    show_result(found, as_json)

@@ -6,29 +6,35 @@ from typing import Annotated, Literal
 import typer
 
 from tracemark.cli.options import ArtifactArgument, EntrypointOption, JsonFlag, SourceRootsOption, SymbolsOption
-from tracemark.cli.terminal import show_json
+from tracemark.cli.terminal import show_result
 
 
 def inspect(
     artifact: ArtifactArgument,
     by: Annotated[
         Literal["line", "module", "op", "weight"],
-        typer.Option(help="List the ops by source line, as a module tree or one by one; or list the weights."),
+        typer.Option(metavar="VIEW", help="What to list by: line, module, op or weight."),
     ] = "line",
     annotate: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Show this source file with the ops that each line became.")
     ] = None,
     entrypoint: EntrypointOption = None,
     line: Annotated[
-        list[str] | None, typer.Option(help="Only ops from model.py, model.py:42 or model.py:40-50.")
+        list[str] | None,
+        typer.Option(metavar="PLACE", help="Only ops from model.py, model.py:42 or model.py:40-50. Repeatable."),
     ] = None,
-    module: Annotated[list[str] | None, typer.Option(help="Only ops in this module, a path or a glob.")] = None,
-    kind: Annotated[list[str] | None, typer.Option(help="Only ops of this kind, as MatMul or aten.linear.")] = None,
+    module: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Only ops in this module or below it. Repeatable.")
+    ] = None,
+    kind: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Only ops of this kind, as MatMul or aten.linear. Repeatable."),
+    ] = None,
     symbols: SymbolsOption = None,
     source_roots: SourceRootsOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List the entry points, their inputs, outputs and sizes, and the ops that each source line became."""
+    """Show an artifact's interface, and the ops of each line."""
     from tracemark import debugging
 
     found = debugging.inspect(
@@ -42,7 +48,4 @@ def inspect(
         symbols=symbols,
         source_roots=source_roots or (),
     )
-    if as_json:
-        show_json(found.to_json())
-    else:
-        print(found)
+    show_result(found, as_json)

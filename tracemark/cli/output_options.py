@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from tracemark.backends.tensorrt.settings import Settings
-from tracemark.cli.options import parse_pairs
-from tracemark.cli.tensorrt_options import TensorRtOptions, parse_profiles
+from tracemark.cli.options import EntrypointOption, OpsetOption
+from tracemark.cli.parsing import parse_bytes, parse_pairs
+from tracemark.cli.tensorrt_options import TensorRtOptions
 
 
 class Kind(StrEnum):
@@ -24,19 +25,34 @@ _BY_SUFFIX = {".tmk": Kind.ASSET, ".onnx": Kind.ONNX}
 
 @dataclass(frozen=True, slots=True)
 class OutputOptions:
-    path: Annotated[Path, typer.Option("--output", "-o", help="A .tmk asset, an .onnx file, or a folder.")]
-    to: Annotated[Kind | None, typer.Option(help="What to write. By default, the output's suffix says.")] = None
-    debug: Annotated[str, typer.Option(help="The debug level: none, locations or source.")] = "locations"
-    target: Annotated[str | None, typer.Option(help="For ONNX: standard, onnxruntime or tensorrt.")] = None
-    opset: Annotated[int | None, typer.Option(help="For ONNX: the opset.")] = None
-    external_data: Annotated[bool, typer.Option("--external-data", help="For ONNX: keep the weights beside it.")] = (
-        False
-    )
-    entrypoint: Annotated[str | None, typer.Option(help="For ONNX: the entry point, if there are several.")] = None
-    files: Annotated[
-        list[str] | None, typer.Option("--file", metavar="ROLE=PATH", help="For a bundle: add a file.")
+    path: Annotated[
+        Path, typer.Option("--output", "-o", metavar="PATH", help="A .tmk asset, an .onnx file, or with --to a folder.")
+    ]
+    to: Annotated[
+        Kind | None,
+        typer.Option(metavar="KIND", help="asset, onnx, bundle or tensorrt. By default, the output's suffix says."),
     ] = None
-    size_limit: Annotated[int | None, typer.Option(help="For a bundle: fail above this many bytes.")] = None
+    debug: Annotated[
+        str, typer.Option(metavar="LEVEL", help="What the ops record: none, locations, or source for the text too.")
+    ] = "locations"
+    target: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For ONNX: standard (the default), onnxruntime or tensorrt.")
+    ] = None
+    opset: OpsetOption = None
+    external_data: Annotated[
+        bool, typer.Option("--external-data", help="For an ONNX file: keep the weights in PATH.data.")
+    ] = False
+    entrypoint: EntrypointOption = None
+    files: Annotated[
+        list[str] | None,
+        typer.Option("--file", metavar="ROLE=PATH", help="For a bundle: add a file or a folder. Repeatable."),
+    ] = None
+    size_limit: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="For a bundle: fail above this size, such as 200M.")
+    ] = None
+    strict: Annotated[
+        bool, typer.Option("--strict", help="For TensorRT: fail on ops it refuses, which otherwise stay ONNX.")
+    ] = False
 
     @property
     def kind(self) -> Kind:
@@ -46,15 +62,15 @@ class OutputOptions:
 
     def save_arguments(self, engines: TensorRtOptions) -> dict[str, Any]:
         """For the program's method that saves this kind. An option for another kind is bad usage."""
-        kind, settings = self.kind, engines.settings()
+        kind, settings = self.kind, engines.settings(strict=self.strict)
         options: list[tuple[str, object, str, list[Kind]]] = [
             ("target", self.target, "--target", [Kind.ONNX, Kind.BUNDLE]),
             ("opset", self.opset, "--opset", [Kind.ONNX, Kind.BUNDLE]),
             ("external_data", self.external_data or None, "--external-data", [Kind.ONNX]),
             ("entrypoint_name", self.entrypoint, "--entrypoint", [Kind.ONNX]),
             ("files", parse_pairs(self.files, "--file") or None, "--file", [Kind.BUNDLE]),
-            ("size_limit", self.size_limit, "--size-limit", [Kind.BUNDLE]),
-            ("profiles", parse_profiles(engines.profiles) or None, "--profile", [Kind.TENSORRT]),
+            ("size_limit", parse_bytes(self.size_limit, "--size-limit"), "--size-limit", [Kind.BUNDLE]),
+            ("profiles", engines.profiles() or None, "--profile", [Kind.TENSORRT]),
             ("settings", None if settings == Settings() else settings, "TensorRT's options", [Kind.TENSORRT]),
         ]
         for _, value, flag, kinds in options:

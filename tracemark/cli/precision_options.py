@@ -15,27 +15,38 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True)
 class PrecisionOptions:
     precision: Annotated[
-        str | None, typer.Option(metavar="NAME|PLAN", help="Such as fp16, bf16, int8, int4 or fp8; or a saved plan.")
+        str | None,
+        typer.Option(metavar="NAME|PLAN", help="Such as fp16, bf16, int8, int8-dynamic, int4 or fp8; or a saved plan."),
     ] = None
     rules: Annotated[
         list[str] | None,
         typer.Option(
-            "--rule", help="A precision for some ops, as in 'fp32,module=*.head' or 'fp16,line=net.py:42,force'."
+            "--rule",
+            metavar="RULE",
+            help="A precision for some ops, as in 'fp32,module=*.head' or 'fp16,line=net.py:42,force'. Repeatable.",
         ),
     ] = None
     samples: Annotated[
         list[str] | None,
-        typer.Option("--inputs", metavar="[ENTRYPOINT=]FILE", help="An .npz file with one sample. Repeatable."),
+        typer.Option(
+            "--inputs", metavar="[ENTRYPOINT=]FILE", help="A sample for the precision, as .npz or .npy. Repeatable."
+        ),
     ] = None
-    min_cosine: Annotated[float | None, typer.Option(help="A budget: the least cosine similarity on the samples.")] = (
-        None
-    )
-    max_error: Annotated[float | None, typer.Option(help="A budget: the largest absolute error on the samples.")] = None
-    block_size: Annotated[int | None, typer.Option(help="How many int4 or int8 weights share a scale.")] = None
+    min_cosine: Annotated[
+        float | None, typer.Option(metavar="X", help="A budget: the least cosine similarity on the samples.")
+    ] = None
+    max_error: Annotated[
+        float | None, typer.Option(metavar="X", help="A budget: the largest absolute error on the samples.")
+    ] = None
+    block_size: Annotated[
+        int | None, typer.Option(metavar="N", help="How many int4 or int8 weights share a scale.")
+    ] = None
     convert_io: Annotated[
         bool, typer.Option("--convert-io", help="Give float inputs and outputs the precision too.")
     ] = False
-    save_plan: Annotated[Path | None, typer.Option(help="A file for the plan, to give to --precision later.")] = None
+    save_plan: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the plan, to give to --precision later.")
+    ] = None
 
     @property
     def has_budget(self) -> bool:

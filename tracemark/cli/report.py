@@ -18,17 +18,28 @@ from tracemark.cli.terminal import show_json
 
 def report(
     artifact: ArtifactArgument,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
-    profile: Annotated[Path | None, typer.Option(help="For heat: what `tracemark profile --json` printed.")] = None,
-    comparison: Annotated[Path | None, typer.Option(help="For heat: what `tracemark compare --json` printed.")] = None,
-    inputs: Annotated[Path | None, typer.Option(help="For heat: an .npz file of arrays to profile on now.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")] = Path(
+        "report.html"
+    ),
+    profile: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Show times, from what `tracemark profile --json` printed.")
+    ] = None,
+    comparison: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Show errors, from what `tracemark compare --json` printed.")
+    ] = None,
+    inputs: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Show times, from running on this .npz or .npy file.")
+    ] = None,
     entrypoint: EntrypointOption = None,
     threads: ThreadsOption = None,
     symbols: SymbolsOption = None,
     source_roots: SourceRootsOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write one offline page with the source and the ops side by side."""
+    """Write an HTML page of the source beside the ops.
+
+    It is one file that works offline, and holds the whole text of each source file that is found.
+    """
     if inputs and profile:
         raise typer.BadParameter("it replaces --profile", param_hint="--inputs")
     if (entrypoint or threads) and not inputs:

@@ -13,6 +13,7 @@ from tracemark.cli.options import (
     SourceRootsOption,
     SymbolsOption,
     ThreadsOption,
+    asking_for_inputs,
 )
 from tracemark.cli.terminal import show, show_json
 
@@ -20,41 +21,49 @@ from tracemark.cli.terminal import show, show_json
 def run(
     artifact: ArtifactArgument,
     inputs: InputsOption = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="An .npz or .npy file for the outputs.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the outputs to an .npz or .npy file.")
+    ] = None,
     check_finite: Annotated[
         bool, typer.Option("--check-finite", help="Name the op where the first harmful NaN or infinity arose.")
     ] = False,
     entrypoint: EntrypointOption = None,
-    symbols: SymbolsOption = None,
-    source_roots: SourceRootsOption = None,
     threads: ThreadsOption = None,
     low_memory: Annotated[
         bool, typer.Option("--low-memory", help="Leave the weights mapped, at a cost in speed.")
     ] = False,
+    symbols: SymbolsOption = None,
+    source_roots: SourceRootsOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Run an artifact once and describe its outputs. Exits with 1 if --check-finite finds harm."""
+    """Run an artifact once, and describe its outputs.
+
+    Exits with 1 if --check-finite finds a harmful value.
+    """
+    if check_finite and low_memory:
+        raise typer.BadParameter(
+            "--check-finite loads one op at a time, and has no use for it", param_hint="--low-memory"
+        )
+    from tracemark import debugging
+    from tracemark.debugging.feeding import run_once
     from tracemark.debugging.paths import refuse_overwriting
     from tracemark.formats.arrays import describe_array, summarize, write_arrays
 
     if output:
         refuse_overwriting(output, artifact, inputs, symbols)
-    if check_finite:
-        from tracemark import debugging
-
-        check = debugging.check_finite(
-            artifact,
-            inputs or (),
-            entrypoint=entrypoint,
-            symbols=symbols,
-            source_roots=source_roots or (),
-            threads=threads,
-        )
-        results = check.outputs
-    else:
-        from tracemark.debugging.feeding import run_once
-
-        check, results = None, run_once(artifact, inputs or (), entrypoint, symbols, threads, low_memory)
+    with asking_for_inputs(inputs):
+        if check_finite:
+            check = debugging.check_finite(
+                artifact,
+                inputs or (),
+                entrypoint=entrypoint,
+                symbols=symbols,
+                source_roots=source_roots or (),
+                threads=threads,
+            )
+            results = check.outputs
+        else:
+            check, results = None, run_once(artifact, inputs or (), entrypoint, symbols, threads, low_memory)
     if output and (results or check is None):
         write_arrays(output, results)
     if as_json:

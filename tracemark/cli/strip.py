@@ -10,16 +10,21 @@ from tracemark.cli.terminal import show_json
 
 
 def strip(
-    artifact: Annotated[Path, typer.Argument(help="An asset, an ONNX file or a bundle.")],
+    artifact: Annotated[Path, typer.Argument(metavar="ARTIFACT", help="An asset, an ONNX file or a bundle.")],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Where the stripped artifact goes. By default, in place.")
+        Path | None,
+        typer.Option("--output", "-o", metavar="PATH", help="Where the stripped artifact goes. By default, in place."),
     ] = None,
     symbols: Annotated[
-        Path | None, typer.Option(help="The symbol file to write. By default, the result's path with .symbols added.")
+        Path | None,
+        typer.Option(metavar="FILE", help="The symbol file to write. By default, the output with .symbols added."),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Move the debug records, and every file, function and module name, into a symbol file."""
+    """Move an artifact's debug records into a symbol file.
+
+    Every name of a file, a function or a module goes with them.
+    """
     from tracemark import debugging
 
     result = debugging.strip(artifact, output, symbols=symbols)

@@ -2,8 +2,15 @@
 
 import json
 import sys
+from typing import Protocol
 
 from tracemark.formats.escaping import escaped
+
+
+class Result(Protocol):
+    """What a debugging call returns. It prints with its text already escaped."""
+
+    def to_json(self) -> object: ...
 
 
 def printable(text: str, multiline: bool = False) -> str:
@@ -18,3 +25,10 @@ def show(line: str = "") -> None:
 def show_json(report: object) -> None:
     """Indented only on a terminal, since indenting takes json's slow encoder."""
     print(json.dumps(report, indent=2 if sys.stdout.isatty() else None))
+
+
+def show_result(result: Result, as_json: bool) -> None:
+    if as_json:
+        show_json(result.to_json())
+    else:
+        print(result)

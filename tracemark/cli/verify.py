@@ -12,14 +12,18 @@ from tracemark.errors import ArtifactError
 
 
 def verify(
-    path: Annotated[Path, typer.Argument(help="A bundle, a folder of engines or a .tmk asset.")],
+    path: Annotated[Path, typer.Argument(metavar="ARTIFACT", help="A bundle, a folder of engines or a .tmk asset.")],
     digest: Annotated[
         str | None, typer.Option(metavar="HEX", help="The SHA-256 expected of manifest.json, or of all of an asset.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check that a release is whole and unchanged. Exits with 1 if it is not."""
+    """Check that a release is whole and unchanged.
+
+    Every byte is read. Exits with 1 if one is wrong.
+    """
     from tracemark import bundles
+    from tracemark.debugging.wording import counted
 
     try:
         found = bundles.verify(path, digest)
@@ -31,6 +35,5 @@ def verify(
     if as_json:
         show_json({"verified": True, **asdict(found)})
         return
-    files = f"{found.file_count:,} file{'' if found.file_count == 1 else 's'}"
-    show(f"verified {found.path}: {files}, {found.total_bytes:,} bytes")
+    show(f"verified {found.path}: {counted(found.file_count, 'file')}, {found.total_bytes:,} bytes")
     show(f"digest {found.digest}")

@@ -1,4 +1,4 @@
-"""The options that bind a checkpoint."""
+"""The options that name a checkpoint, and choose and rename its tensors."""
 
 import re
 from dataclasses import dataclass
@@ -7,29 +7,29 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tracemark.cli.options import parse_pairs
+from tracemark.cli.parsing import parse_pairs
 
 if TYPE_CHECKING:
     from tracemark.checkpoints import Checkpoint
 
+WeightsOption = Annotated[Path | None, typer.Option(metavar="CHECKPOINT", help="Take the model's weights from here.")]
+
 
 @dataclass(frozen=True, slots=True)
-class WeightOptions:
-    weights: Annotated[Path | None, typer.Option(help="A checkpoint to take the weights from.")] = None
-    keys: Annotated[list[str] | None, typer.Option("--weights-key", help="Take only these keys. Repeatable.")] = None
-    drops: Annotated[list[str] | None, typer.Option("--drop", help="Leave out the keys that match this regex.")] = None
+class KeyOptions:
+    keys: Annotated[
+        list[str] | None,
+        typer.Option("--key", metavar="KEY", help="Of a checkpoint, take this key and those under it. Repeatable."),
+    ] = None
+    drops: Annotated[
+        list[str] | None, typer.Option("--drop", metavar="REGEX", help="Leave out the keys that match. Repeatable.")
+    ] = None
     renames: Annotated[
         list[str] | None,
-        typer.Option(
-            "--rename", metavar="OLD=NEW", help="Replace a prefix of the checkpoint's keys. Either may be empty."
-        ),
+        typer.Option("--rename", metavar="OLD=NEW", help="Replace a prefix of keys. Either may be empty. Repeatable."),
     ] = None
 
-    def open(self) -> "Checkpoint | None":
-        if self.weights is None:
-            if self.keys or self.drops or self.renames:
-                raise typer.BadParameter("--weights-key, --drop and --rename need it", param_hint="--weights")
-            return None
+    def open(self, path: Path) -> "Checkpoint":
         try:
             patterns = [re.compile(text) for text in self.drops or ()]
         except re.error as error:
@@ -37,8 +37,14 @@ class WeightOptions:
         prefixes = parse_pairs(self.renames, "--rename")
         from tracemark.checkpoints import open_checkpoint
 
-        checkpoint = open_checkpoint(self.weights, self.keys or None)
-        checkpoint = checkpoint.rename(lambda key: None if any(pattern.search(key) for pattern in patterns) else key)
+        checkpoint = open_checkpoint(path, self.keys or None)
+        if patterns:
+            checkpoint = checkpoint.rename(lambda key: None if any(one.search(key) for one in patterns) else key)
         for old, new in prefixes.items():
             checkpoint = checkpoint.rename_prefix(old, new)
         return checkpoint
+
+    def open_weights(self, weights: Path | None) -> "Checkpoint | None":
+        if weights is None and (self.keys or self.drops or self.renames):
+            raise typer.BadParameter("--key, --drop and --rename need it", param_hint="--weights")
+        return None if weights is None else self.open(weights)
