@@ -221,7 +221,10 @@ def test_a_model_that_only_returns_its_input_is_located(tmp_path):
 
 
 def test_export_leaves_torch_as_it_was_even_when_it_fails():
-    original = torch.fx.proxy.TracerBase.create_node
+    def patched():
+        return torch.fx.proxy.TracerBase.create_node, torch._prims_common.check_contiguous_sizes_strides
+
+    original = patched()
     with pytest.raises(RuntimeError):
         tracemark.export(torch.nn.Linear(5, 2), EXAMPLE)
-    assert torch.fx.proxy.TracerBase.create_node is original
+    assert patched() == original

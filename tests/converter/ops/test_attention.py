@@ -36,6 +36,11 @@ def test_any_rank_with_a_broadcast_mask(batch):
     assert_matches(F.scaled_dot_product_attention, (q, k, v, torch.randn(3, 5)))
 
 
+def test_keys_of_a_higher_rank_than_the_queries():
+    q, k = torch.randn(2, 3, 4), torch.randn(3, 2, 2, 5, 4)
+    assert_matches(F.scaled_dot_product_attention, (q, k, k.flip(0), torch.randn(3, 1, 1, 3, 5)))
+
+
 def test_no_mask_at_a_fixed_length():
     trials = [(heads(n, 2, 5), heads(n, 2, 7), heads(n, 2, 7)) for n in (2, 1, 3)]
     assert_matches(F.scaled_dot_product_attention, *trials, dynamic=[(0,)] * 3)
