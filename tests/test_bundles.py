@@ -57,14 +57,14 @@ def flip(path, position=0):
 
 def rejects(path, message, digest=None):
     with pytest.raises(ArtifactError, match=message) as caught:
-        verify(path, digest)
+        verify(path, digest=digest)
     assert path.name in str(caught.value)
 
 
 def test_a_whole_bundle_gives_the_digest_to_publish(release):
     digest = hashlib.sha256((release / "manifest.json").read_bytes()).hexdigest()
     expected = Verification(str(release), "bundle", digest, 8, manifest_of(release)["total_bytes"])
-    assert verify(release) == verify(release / "manifest.json", f"SHA256:{digest.upper()}\n") == expected
+    assert verify(release) == verify(release / "manifest.json", digest=f"SHA256:{digest.upper()}\n") == expected
 
 
 @pytest.mark.parametrize("path", ["tally.onnx", "encode.onnx.data", "states/total.bin", "tokenizer/vocab.txt"])
@@ -133,7 +133,7 @@ def test_only_the_expected_digest_finds_a_thorough_change(release):
 @pytest.mark.parametrize("digest", ["", "abc", "g" * 64, b"0" * 64])
 def test_a_malformed_digest_is_never_taken_for_none(release, digest):
     with pytest.raises(UsageError, match="64 hexadecimal digits"):
-        verify(release, digest)
+        verify(release, digest=digest)
 
 
 def test_the_total_must_be_the_sum(release):
@@ -290,7 +290,11 @@ async def test_loading_hashes_off_the_event_loop(release, monkeypatch):
 
 def test_an_assets_digest_is_that_of_the_file(asset):
     digest = hashlib.sha256(asset.read_bytes()).hexdigest()
-    assert verify(asset) == verify(asset, digest) == Verification(str(asset), "asset", digest, 1, asset.stat().st_size)
+    assert (
+        verify(asset)
+        == verify(asset, digest=digest)
+        == Verification(str(asset), "asset", digest, 1, asset.stat().st_size)
+    )
     rejects(asset, "does not have the expected digest", "0" * 64)
 
 

@@ -24,7 +24,7 @@ class Verification:
     total_bytes: int
 
 
-def verify(path: PathLike, digest: str | None = None) -> Verification:
+def verify(path: PathLike, *, digest: str | None = None) -> Verification:
     """Check every byte of a bundle, a folder of engines or a .tmk asset. Raises ArtifactError on any fault.
 
     Without `digest` this finds damage. With the one that the publisher gave, it also finds a deliberate change.

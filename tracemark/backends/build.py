@@ -10,6 +10,7 @@ from tracemark.backends.graph_walking import all_nodes, subgraphs
 from tracemark.formats.artifact import Artifact, State, StoredGraph
 from tracemark.formats.debug_table import DebugTable
 from tracemark.formats.onnx_file import METADATA_KEYS
+from tracemark.formats.records import frames_in
 from tracemark.formats.signature import Route, Signature
 
 
@@ -60,7 +61,7 @@ class Build:
     def table_of(self, part: str) -> DebugTable:
         """What a file that holds only this part needs."""
         records = tuple(record for record in self.table.records if record.identifier == part)
-        named = {frame.file_name for record in records for frame in record.frames()}
+        named = {frame.file_name for frame in frames_in(records)}
         sources = {name: file for name, file in self.table.sources.items() if name in named}
         return replace(self.table, records=records, sources=sources)
 

@@ -9,7 +9,7 @@ from tracemark.backends.stripping import without_names
 from tracemark.errors import TracemarkWarning, UsageError
 from tracemark.formats.artifact import HALF_PRECISIONS, State
 from tracemark.formats.debug_table import DebugTable
-from tracemark.formats.records import DebugInfoRecord
+from tracemark.formats.records import DebugInfoRecord, frames_in
 from tracemark.formats.source_files import SourceFile
 from tracemark.ir import Module
 from tracemark.ir.module import tensor_spec
@@ -47,7 +47,7 @@ def _debug_table(module: Module, makers: Sequence[Callable[[], DebugInfoRecord]]
 def _sources(records: Sequence[DebugInfoRecord], known: Mapping[str, SourceFile], embed: bool) -> dict[str, SourceFile]:
     """The files that the records name. Only the lines that they point at are embedded."""
     numbers: dict[str, set[int]] = {}
-    for frame in (frame for record in records for frame in record.frames()):
+    for frame in frames_in(records):
         numbers.setdefault(frame.file_name, set()).update(range(frame.line, max(frame.line, frame.end_line) + 1))
     files = {name: known.get(name, SourceFile("")) for name in sorted(numbers)}
     if embed and (missing := [name for name, file in files.items() if not file.lines]):

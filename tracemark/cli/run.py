@@ -47,7 +47,8 @@ def run(
     from tracemark import debugging
     from tracemark.debugging.feeding import run_once
     from tracemark.debugging.paths import refuse_overwriting
-    from tracemark.formats.arrays import describe_array, summarize, write_arrays
+    from tracemark.formats.array_summaries import describe_array, summarize
+    from tracemark.formats.arrays import write_arrays
 
     if output:
         refuse_overwriting(output, artifact, inputs, symbols)

@@ -26,7 +26,7 @@ def verify(
     from tracemark.debugging.wording import counted
 
     try:
-        found = bundles.verify(path, digest)
+        found = bundles.verify(path, digest=digest)
     except ArtifactError as error:
         if not as_json:
             raise

@@ -68,18 +68,3 @@ def _write_array(file: IO[bytes], array: NDArray[Any]) -> None:
     # Given a real file, NumPy writes through C's buffers, and can lose the news that the disk is full.
     sink: Any = SimpleNamespace(write=file.write)
     np.lib.format.write_array(sink, array.view(f"V{array.itemsize}") if is_foreign else array, allow_pickle=False)
-
-
-def summarize(array: NDArray[Any]) -> dict[str, Any]:
-    """The figures are of the finite elements, and None when there are none."""
-    finite = array[np.isfinite(array)].astype(np.float64)
-    figures = {name: float(getattr(finite, name)()) if finite.size else None for name in ("min", "mean", "max")}
-    return {"dtype": str(array.dtype), "shape": list(array.shape), **figures, "not_finite": array.size - finite.size}
-
-
-def describe_array(name: str, array: NDArray[Any]) -> str:
-    """Its summary, on one line."""
-    summary = summarize(array)
-    figures = "".join(f"  {key} {summary[key]:.6g}" for key in ("min", "mean", "max") if summary[key] is not None)
-    warning = f"  {summary['not_finite']} not finite" if summary["not_finite"] else ""
-    return f"{name}: {summary['dtype']}{summary['shape']}{figures}{warning}"

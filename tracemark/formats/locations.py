@@ -52,16 +52,17 @@ class Origin:
         """The innermost frame outside torch, or inside it when there is no other."""
         return innermost_location(self.call_stack)
 
-    def derived(self) -> "Origin":
-        """The origin of an op that only serves this one, such as its shape arithmetic."""
-        return Origin(
-            self.torch_op, self.fx_node, self.module_path, self.module_class, self.call_stack, Position.DERIVED
-        )
-
     def __str__(self) -> str:
         where = self.source_location or f"FX node {self.fx_node}"
         module = self.module_path or self.module_class.rpartition(".")[2]
         return f"{where} ({self.torch_op}{f' in {module}' if module else ''})"
+
+
+def derived_from(origin: Origin) -> Origin:
+    """The origin of an op that only serves another, such as its shape arithmetic."""
+    return Origin(
+        origin.torch_op, origin.fx_node, origin.module_path, origin.module_class, origin.call_stack, Position.DERIVED
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """Debug records as users see them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -78,7 +78,10 @@ class DebugInfoRecord:
     identifier: str
     operations: tuple[OperationRecord, ...]
 
-    def frames(self) -> list[SourceLocation]:
-        """Each frame of any call stack, once."""
-        stacks = {id(origin.call_stack): origin.call_stack for op in self.operations for origin in op.origins}
-        return list(dict.fromkeys({id(frame): frame for stack in stacks.values() for frame in stack}.values()))
+
+def frames_in(records: Iterable[DebugInfoRecord]) -> list[SourceLocation]:
+    """Each frame of any call stack, once."""
+    origins = (origin for record in records for op in record.operations for origin in op.origins)
+    # Stacks and frames are shared and slow to hash, so most repeats are dropped by identity.
+    stacks = {id(origin.call_stack): origin.call_stack for origin in origins}
+    return list(dict.fromkeys({id(frame): frame for stack in stacks.values() for frame in stack}.values()))

@@ -6,6 +6,7 @@ import math
 import torch
 
 from tracemark.formats import size_expressions
+from tracemark.formats.locations import derived_from
 from tracemark.ir import Builder, Dim, Module, Rewriter, Symbol, Value, dims
 
 _ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
@@ -23,7 +24,7 @@ def check_conditions(module: Module, rewriter: Rewriter) -> None:
             names = size_expressions.names_in(expression)
             users = (op for op in entry.graph if names & {size.name for size in op.needed_sizes()})
             origin = next((op.origins[-1] for op in users), entry.outputs[0].origin)
-            b = rewriter.appending(entry.graph, (origin.derived(),))
+            b = rewriter.appending(entry.graph, (derived_from(origin),))
             for name in sorted(names - given.keys()):
                 # Under a name with no range, or simplification would take the range as proof of the condition.
                 given[name] = Symbol(f"{name}__given", -math.inf).dim

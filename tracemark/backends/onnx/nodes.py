@@ -10,7 +10,7 @@ import torch
 from tracemark.backends.onnx.dtypes import onnx_dtype
 from tracemark.backends.onnx.sizes import SizeWriter
 from tracemark.errors import IRError
-from tracemark.formats.locations import Origin, Refusal
+from tracemark.formats.locations import Origin, Refusal, derived_from
 from tracemark.ir import Dim, Graph, Op, TensorType, Value
 from tracemark.ir.constants import Constant, Number, Stored, scalar_constant
 from tracemark.ir.definition import as_tuple
@@ -118,7 +118,7 @@ class NodeWriter:
 
     def _size_node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
         name = self.node(op_type, *inputs, **attributes)
-        self.graph.nodes[-1].origins = tuple(origin.derived() for origin in self.origins)
+        self.graph.nodes[-1].origins = tuple(map(derived_from, self.origins))
         return name
 
     def ints(self, dims: Iterable[Dim]) -> str:

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from tracemark.debugging.selection import narrow
 from tracemark.formats.mentions import failed_nodes, is_message
 from tracemark.formats.places import Place, same_file
-from tracemark.formats.records import DebugInfoRecord
+from tracemark.formats.records import DebugInfoRecord, frames_in
 
 _MOST_SUGGESTED = 3
 _LEAST_LIKENESS = 0.75
@@ -24,7 +24,7 @@ def suggestion(query: str, records: Sequence[DebugInfoRecord]) -> str | None:
 
 
 def _nearby_lines(place: Place, records: Sequence[DebugInfoRecord]) -> str:
-    frames = [frame for record in records for frame in record.frames()]
+    frames = frames_in(records)
     if not (lines := {frame.line for frame in frames if same_file(place.file_name, frame.file_name)}):
         return f"its ops come from {', '.join(sorted({frame.file_name for frame in frames})) or 'no known file'}"
     nearest = sorted(lines, key=lambda line: abs(line - (place.lines or range(0)).start))[:_MOST_SUGGESTED]

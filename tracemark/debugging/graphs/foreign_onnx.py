@@ -10,7 +10,7 @@ from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, StoredPart
 from tracemark.formats.debug_table import DebugTable, encode_debug_table
 from tracemark.formats.files import PathLike, map_file, path_text
-from tracemark.formats.locations import Origin, Position, SourceLocation
+from tracemark.formats.locations import Origin, Position, SourceLocation, derived_from
 from tracemark.formats.onnx_file import ForeignOnnx, stored_graph
 from tracemark.formats.records import DebugInfoRecord, OperationRecord, metadata_entries
 from tracemark.formats.signature import Route, Signature, SizeRange, TensorSpec
@@ -104,7 +104,7 @@ def _all_origins(graph: OnnxGraph, own: dict[Node, Origin]) -> dict[Node, Origin
     def derive(nodes: Iterable[Node], neighbours: Callable[[Node], list[Node]]) -> None:
         for node in (node for node in nodes if not origins[node].call_stack):
             if traced := next((origins[one] for one in neighbours(node) if origins[one].call_stack), None):
-                origins[node] = replace(traced.derived(), torch_op=own[node].torch_op, fx_node=own[node].fx_node)
+                origins[node] = replace(derived_from(traced), torch_op=own[node].torch_op, fx_node=own[node].fx_node)
 
     derive(reversed(graph.nodes), lambda node: graph.readers(*node.outputs))
     derive(graph.nodes, lambda node: graph.writers(*node.inputs))

@@ -15,7 +15,7 @@ from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact, StoredGraph
 from tracemark.formats.files import PathLike, path_text
 from tracemark.formats.places import same_file
-from tracemark.formats.records import DebugInfoRecord
+from tracemark.formats.records import DebugInfoRecord, frames_in
 from tracemark.formats.signature import Condition, Signature
 
 
@@ -93,7 +93,7 @@ def _with_reasons(signature: Signature, hidden: Mapping[str, str]) -> Signature:
 
 
 def _files(records: Mapping[str, DebugInfoRecord]) -> list[str]:
-    return sorted({frame.file_name for record in records.values() for frame in record.frames()})
+    return sorted({frame.file_name for frame in frames_in(records.values())})
 
 
 def _one_file(wanted: str, files: Sequence[str]) -> str:

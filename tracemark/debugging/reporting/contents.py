@@ -11,7 +11,7 @@ from tracemark.debugging.sources import Sources
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.locations import Origin, SourceLocation
-from tracemark.formats.records import OperationRecord
+from tracemark.formats.records import OperationRecord, frames_in
 
 Row = dict[str, Any]
 
@@ -22,7 +22,7 @@ class Contents:
         records = artifact.records()
         self.operations = {(part, op.op_id): op for part, record in records.items() for op in record.operations}
         self.op_indexes = {key: index for index, key in enumerate(self.operations)}
-        names = {frame.file_name for record in records.values() for frame in record.frames()}
+        names = {frame.file_name for frame in frames_in(records.values())}
         self.file_indexes = {name: index for index, name in enumerate(sorted(names))}
         self.module_indexes: dict[str, int] = {}
         self.notes: list[str] = []

@@ -14,7 +14,8 @@ from tracemark.debugging.probing.subject import Subject
 from tracemark.debugging.selection import picks_origin, select
 from tracemark.debugging.wording import as_text
 from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
-from tracemark.formats.arrays import describe_array, read_arrays, write_arrays
+from tracemark.formats.array_summaries import describe_array
+from tracemark.formats.arrays import read_arrays, write_arrays
 from tracemark.formats.debug_table import DebugTable, decode_debug_table, encode_debug_table
 from tracemark.formats.documents import DocumentFormat
 from tracemark.formats.files import PathLike, path_text

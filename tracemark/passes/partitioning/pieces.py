@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from tracemark.formats.locations import Origin
+from tracemark.formats.locations import Origin, derived_from
 from tracemark.ir import Builder, Graph, Op, Symbol, Value
 from tracemark.ir.attributes import dims_in, map_dims
 from tracemark.passes.partitioning.flow import Flow, values_read, with_inner_ops
@@ -92,4 +92,4 @@ class Piece:
 
 
 def _derived(op: Op) -> tuple[Origin]:
-    return (op.origins[-1].derived(),)
+    return (derived_from(op.origins[-1]),)
