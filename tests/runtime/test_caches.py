@@ -201,3 +201,11 @@ def assert_cached_matches(module, batch, in_place, tmp_path):
         x = torch.randn(batch, 2, length, 8)
         want, *caches = module(x, *caches)
         np.testing.assert_allclose(model.run(x)["output_0"], want, rtol=1e-4, atol=1e-5)
+
+
+def test_keys_and_values_of_different_lengths_are_refused(llama):
+    model, ones = Model.open(llama[3]), np.ones((1, 4), np.int64)
+    model.run(ones[:, :3], ones[:, :3])
+    model._state["past_1"] = model.state["past_1"][:, :, :2]
+    with pytest.raises(InputError, match="state 'past_1' has size 2 on axis 2"):
+        model.run(ones[:, :1], ones)

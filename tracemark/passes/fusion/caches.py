@@ -27,10 +27,11 @@ def fuse_caches(module: Module, rewriter: Rewriter) -> None:
                 continue
             q, keys, values = op.operands[:3]
             assert keys.op is not None and values.op is not None
-            tokens, causal = q.shape[0] * q.shape[2], _is_causal(op)
+            tokens, surplus, causal = q.shape[0] * q.shape[2], keys.shape[2] - values.shape[2], _is_causal(op)
+            is_checkable = dims.symbols(tokens) | dims.symbols(surplus) <= given_sizes
             # Only the causal form of the kernel takes several tokens for each of several caches.
-            if _fits_cache_kernel(op) and (causal or q.shape[0] == 1) and dims.symbols(tokens) <= given_sizes:
-                _require_some(entry, tokens, f"the cache at {op.origins[-1].source_location} is appended to in place")
+            if _fits_cache_kernel(op) and (causal or q.shape[0] == 1) and is_checkable:
+                _add_conditions(entry, op, tokens, surplus)
                 rewriter.fuse([keys.op, values.op, op], op, partial(_attend_to_caches, op, causal))
 
 
@@ -77,8 +78,10 @@ def _attend_to_caches(attention: Op, causal: bool, b: Builder) -> list[Value]:
     return [*caches, split_and_zeroed(b, mixed, heads, factor)]
 
 
-def _require_some(entry: EntryPoint, tokens: Dim, reason: str) -> None:
-    """The kernel kills the process when it is given none."""
-    expression = f"{tokens} >= 1"
-    if not dims.at_most(1, tokens) and all(one.expression != expression for one in entry.conditions):
-        entry.conditions = [*entry.conditions, Condition(expression, reason)]
+def _add_conditions(entry: EntryPoint, attention: Op, tokens: Dim, surplus_keys: Dim) -> None:
+    """The kernel kills the process when it is given no tokens, and takes the keys' length for that of the values."""
+    reason = f"the cache at {attention.origins[-1].source_location} is appended to in place"
+    proven = {f"{tokens} >= 1": dims.at_most(1, tokens), f"{surplus_keys} == 0": surplus_keys == 0}
+    known = {one.expression for one in entry.conditions}
+    added = [Condition(text, reason) for text, holds in proven.items() if not holds and text not in known]
+    entry.conditions = [*entry.conditions, *added]
