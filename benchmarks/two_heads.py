@@ -31,7 +31,7 @@ class Head(torch.nn.Module):
 def shared(programs, arrays, folder):
     converter = Converter()
     for name, program in programs.items():
-        converter.add_exported_program(program, name)
+        converter.add_exported_program(program, entrypoint_name=name)
     converter.convert().partition(BySharing()).save_asset(folder / "heads.tmk")
     group = Model.open(folder / "heads.tmk", threads=THREADS).together(*programs)
     return [lambda: [outputs["output"] for outputs in group.run(*arrays).values()]]

@@ -182,7 +182,7 @@ class OddStates(nn.Module):
 def test_names_that_are_no_file_names_and_states_of_every_shape(tmp_path):
     converter, exported = Converter(), tracemark.export(OddStates(), (torch.ones(2),))
     for name in ("Run", "run", "aux", "größe"):
-        converter.add_exported_program(exported, name)
+        converter.add_exported_program(exported, entrypoint_name=name)
     converter.convert().save_bundle(tmp_path)
     assert {path.name for path in tmp_path.glob("*.onnx")} == {"Run.onnx", "run-2.onnx", "_aux.onnx", "gr__e.onnx"}
     model = Model.open(tmp_path)

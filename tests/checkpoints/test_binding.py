@@ -246,7 +246,11 @@ def test_states_start_from_the_checkpoint(tmp_path):
 def test_entry_points_share_weights_or_have_their_own(tmp_path, model, exported, run):
     other = Tied().eval()
     torch.save(model.state_dict(), tmp_path / "m.pt")
-    converter = Converter().add_exported_program(exported, "a").add_exported_program(exported, "b", weights=tmp_path)
+    converter = (
+        Converter()
+        .add_exported_program(exported, entrypoint_name="a")
+        .add_exported_program(exported, entrypoint_name="b", weights=tmp_path)
+    )
     converter.convert(weights=tmp_path / "m.pt").save_asset(tmp_path / "once.tmk")
     assert (tmp_path / "once.tmk").stat().st_size < 2 * sum(one.nbytes for one in model.parameters())
     program = converter.convert(weights=other.state_dict())

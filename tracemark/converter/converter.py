@@ -44,8 +44,8 @@ class Converter:
     def add_exported_program(
         self,
         program: ExportedProgram,
-        entrypoint_name: str = "main",
         *,
+        entrypoint_name: str = "main",
         input_names: Sequence[str] | None = None,
         output_names: Sequence[str] | None = None,
         state_names: Sequence[str] | Mapping[str, str] | None = None,
@@ -102,7 +102,7 @@ class Converter:
             raise ConversionError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
         return self.add_exported_program(
             program,
-            entrypoint_name,
+            entrypoint_name=entrypoint_name,
             input_names=input_names,
             output_names=output_names,
             state_names=state_names,

@@ -54,7 +54,7 @@ def exported(model, *sizes):
 def converted(**programs):
     converter = Converter()
     for name, program in programs.items():
-        converter.add_exported_program(program, name)
+        converter.add_exported_program(program, entrypoint_name=name)
     return converter.convert()
 
 
@@ -318,8 +318,8 @@ def test_quantised_weights_are_shared_and_never_sent():
 @pytest.mark.parametrize("precision", [None, "fp16"])
 def test_an_encoder_that_is_an_entry_point_itself_can_be_shared(classifier, precision):
     model, program = classifier
-    converter = Converter().add_exported_program(exported(copy.deepcopy(model.encoder)), "embed")
-    whole = converter.add_exported_program(program, "classify").convert(precision=precision)
+    converter = Converter().add_exported_program(exported(copy.deepcopy(model.encoder)), entrypoint_name="embed")
+    whole = converter.add_exported_program(program, entrypoint_name="classify").convert(precision=precision)
     shared, given = whole.partition(BySharing({"embed": "", "classify": "encoder"})), tokens(3, 6)
     assert routes(shared)["classify"] == ("shared", "classify_head")
     assert kinds_by_part(shared).get("embed_head", []) in ([], ["cast"])

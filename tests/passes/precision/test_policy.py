@@ -31,7 +31,11 @@ def test_rules_pick_ops_and_the_last_wins(rules, wide):
 
 
 def test_a_rule_for_an_entry_point(tmp_path):
-    converter = Converter().add_exported_program(language()[1], "exact").add_exported_program(language()[1], "quick")
+    converter = (
+        Converter()
+        .add_exported_program(language()[1], entrypoint_name="exact")
+        .add_exported_program(language()[1], entrypoint_name="quick")
+    )
     program = converter.convert(precision=Policy("fp32", [Rule("fp16", entrypoint="quick")]))
     for name, expected in (("exact", "fp32"), ("quick", "fp16")):
         program.save_onnx(tmp_path / "m.onnx", entrypoint_name=name)

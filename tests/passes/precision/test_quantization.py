@@ -147,7 +147,11 @@ def test_a_rule_for_one_reader_of_a_tied_weight_keeps_the_tie(tmp_path):
 
 
 def test_entry_points_share_their_codes(tmp_path):
-    converter = Converter().add_exported_program(language()[1], "one").add_exported_program(language()[1], "two")
+    converter = (
+        Converter()
+        .add_exported_program(language()[1], entrypoint_name="one")
+        .add_exported_program(language()[1], entrypoint_name="two")
+    )
     converter.convert(precision="int8").save_asset(tmp_path / "two.tmk")
     at("int8").save_asset(tmp_path / "one.tmk")
     stored = [

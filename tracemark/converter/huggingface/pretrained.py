@@ -40,7 +40,7 @@ class Pretrained:
                 program = export_entry(self._model, entry)
                 self._dynamic |= set(size_names(program).values())
                 self.converter.add_exported_program(
-                    program, entry.name, input_names=list(entry.examples), state_pairs=entry.state_pairs
+                    program, entrypoint_name=entry.name, input_names=list(entry.examples), state_pairs=entry.state_pairs
                 )
 
     def files(self) -> dict[str, Path]:

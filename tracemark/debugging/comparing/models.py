@@ -67,7 +67,8 @@ def resolve_model(model: Any, weights: Weights | None, signature: Signature, arg
     # Tied weights are one constant, and must stay one tensor.
     read = {id(constant): constant.tensor() for constant in {id(one): one for one in bound.values()}.values()}
     tensors |= {name: read[id(constant)] for name, constant in bound.items()}
-    convert = partial((converter or Converter().add_exported_program(model, signature.name)).convert, weights=weights)
+    source = converter or Converter().add_exported_program(model, entrypoint_name=signature.name)
+    convert = partial(source.convert, weights=weights)
     return EagerModel(without_transforms(model), tensors, None if bound else module, arguments, convert)
 
 
