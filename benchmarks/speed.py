@@ -5,6 +5,7 @@ load is the median of five, and inference is float32 on two threads. A result th
 For smollm2, a second table times a token with a long cache. It needs `pip install openvino`.
 """
 
+import re
 import statistics
 from functools import partial
 
@@ -12,12 +13,14 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.decoding import CACHED, decoding_rows
-from benchmarks.harness import resident_bytes, seconds, start_memory_peak, workloads
+from benchmarks.harness import THREADS, resident_bytes, seconds, start_memory_peak, workloads
 from benchmarks.racing import assert_close, race
 from benchmarks.toolchains import OPTIMIZED_PEER, PEER, TOOLCHAINS, TRACEMARK
+from tracemark.debugging import profile
 
 LOADS = 5
 EAGER = "eager"
+KERNELS = {"products and convolutions": "MatMul|Gemm|Conv", "attention kernels": "Attention", "concatenation": "Concat"}
 
 
 def conversion_costs(toolchain, program, folder, earlier):
@@ -30,6 +33,15 @@ def conversion_costs(toolchain, program, folder, earlier):
 def load_times(toolchains, folder):
     rounds = [[seconds(one.load, folder / one.file) for one in toolchains] for _ in range(LOADS)]
     return dict(zip(toolchains, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def shares_of_time(path, arrays):
+    """Of our kernels' time, by `tracemark profile`."""
+    kinds = dict(profile(path, arrays, threads=THREADS, runs=5).seconds_by_kind)
+    return [
+        sum(time for kind, time in kinds.items() if re.search(words, kind)) / sum(kinds.values())
+        for words in KERNELS.values()
+    ]
 
 
 def measure(name, workload, program, folder):
@@ -60,12 +72,13 @@ def measure(name, workload, program, folder):
 
 def main():
     print("| Model | Tool | Conversion, s | Memory, MB | Load, ms | Inference, ms |\n" + "|---" * 6 + "|")
-    ratios, decoding = {}, []
+    ratios, shares, decoding = {}, [], []
     for name, workload, folder in workloads(__doc__):
         for toolchain in () if ratios else TOOLCHAINS:  # each pays for its imports before any timing
             toolchain.save(torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2, 2),)), folder / toolchain.file)
         program = workload.export()
         ratios[name], working = measure(name, workload, program, folder)
+        shares.append(shares_of_time(folder / TRACEMARK.file, tree_leaves(workload.inputs(*workload.timed))))
         if name == "smollm2":
             peers = {one.name: folder / one.file for one in (PEER, OPTIMIZED_PEER) if one in working}
             decoding = decoding_rows(workload, program, peers, folder)
@@ -73,6 +86,8 @@ def main():
     print(f"\n| Beside the peer's best | {' | '.join(ratios)} |\n" + "|---" * (len(ratios) + 1) + "|")
     print(f"| Conversion | {' | '.join(f'{conversion:.0f}x' for conversion, _ in ratios.values())} |")
     print(f"| Inference | {' | '.join(f'{inference:.2f}x' for _, inference in ratios.values())} |")
+    for kernels, row in zip(KERNELS, zip(*shares, strict=True), strict=True):
+        print(f"| Our time in {kernels} | {' | '.join(f'{share:.0%}' for share in row)} | |")
     if decoding:
         print(f"\n| With {CACHED:,} tokens cached | A token, ms | Speed |\n|---|---|---|", *decoding, sep="\n")
 
