@@ -73,8 +73,8 @@ def _range_length(b: LoweringBuilder, start: Scalar, stop: Scalar, step: Scalar)
 def arange(b: LoweringBuilder, *numbers: Scalar, dtype: torch.dtype | None) -> Value:
     start, stop, step = (0, numbers[0], 1) if len(numbers) == 1 else (*numbers, 1)[:3]
     dtype = dtype or torch.promote_types(result_dtype(*numbers), torch.int64)
-    # For an integer result eager truncates the start and the step, and for int64 it does so before it counts.
-    if dtype == torch.int64:
+    # For an integer result eager truncates the start and the step. For int64, torch 2.13 does so before it counts.
+    if dtype == torch.int64 and torch.__version__ < "2.14":
         start, stop, step = (_truncated(b, one) for one in (start, stop, step))
     first, last, stride = map(_as_whole, (start, stop, step))
     if first is not None and last is not None and stride is not None:
