@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint conformance architectures benchmark schemas
+.PHONY: demo test lint conformance architectures installs benchmark schemas
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,11 @@ conformance: $(VENV)/.dev
 
 architectures: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 -q -m '' tests/architectures
+
+# Installs the last commit into scratch environments, which need the package index and about 7 GB.
+installs:
+	$(PYTHON) -m tests.installs --oldest
+	$(PYTHON) -m tests.installs
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.speed
