@@ -76,6 +76,23 @@ def test_spectra():
     assert_matches(measures, *systems(), repeated, dynamic=[(0, 1, 2), (0,)], **EXACT)
 
 
+@pytest.mark.skipif(not hasattr(linalg, "polar"), reason="new in torch 2.14")
+def test_polar_factors_and_square_roots():
+    def factors(a):
+        gram = a.mT @ a
+        return linalg.polar(a), linalg.matrix_sqrth(gram + gram.triu(1)), linalg.polar(a * 0)[1]
+
+    trials = [(matrices(*shape),) for shape in ((2, 6, 3), (3, 7, 5), (2, 4, 4))]
+    assert_matches(factors, *trials, dynamic=[(0, 1, 2)], **EXACT)
+
+
+@pytest.mark.skipif(not hasattr(linalg, "polar"), reason="new in torch 2.14")
+def test_a_singular_matrix_has_no_orthogonal_polar_factor(tmp_path):
+    convert(linalg.polar, (torch.eye(3),)).save_asset(tmp_path / "m.tmk")
+    with pytest.raises(ExecutionError, match="no unique orthogonal polar factor"):
+        Model.open(tmp_path / "m.tmk").run(torch.ones(3, 3))
+
+
 def test_extreme_magnitudes():
     a = torch.randn(4, 4)
     assert_matches(lambda a: (linalg.svdvals(a), linalg.qr(a), linalg.inv(a)), (a * 1e25,), (a * 1e-25,), atol=0)

@@ -110,13 +110,19 @@ def singular_values(b: LoweringBuilder, a: Value, *, driver: str | None = None) 
     return b.slice(_sorted(b, lengths, a.dtype, descending=True), -1, 0, dims.minimum(*a.shape[-2:]))
 
 
-@lowers(aten.linalg_eigvalsh)
-def symmetric_eigenvalues(b: LoweringBuilder, a: Value, triangle: str) -> Any:
-    x, unit = _normalized(b, symmetric(b, a, upper=triangle.upper() == "U"))
+def _eigenpairs(b: LoweringBuilder, a: Value) -> tuple[Value, Value]:
+    """Of a symmetric matrix, in float64 and in no order: a column of the values, and the vectors as rows."""
+    x, unit = _normalized(b, a)
     # Adding the norm leaves no eigenvalue negative, and then the singular vectors are eigenvectors.
     norm = b.sqrt(b.reduce_sum(b.mul(x, x), axes=(x.rank - 2, x.rank - 1)))
     _, vectors = _with_rotation(b, b.add(x, b.mul(identity(b, x), norm)))
-    return _sorted(b, b.mul(_row_products(b, b.matmul(vectors, x), vectors), unit), a.dtype, descending=False)
+    return b.mul(_row_products(b, b.matmul(vectors, x), vectors), unit), vectors
+
+
+@lowers(aten.linalg_eigvalsh)
+def symmetric_eigenvalues(b: LoweringBuilder, a: Value, triangle: str) -> Any:
+    values, _ = _eigenpairs(b, symmetric(b, a, upper=triangle.upper() == "U"))
+    return _sorted(b, values, a.dtype, descending=False)
 
 
 @lowers(aten.linalg_pinv.atol_rtol_tensor)
@@ -142,6 +148,32 @@ def _cutoff(b: LoweringBuilder, a: Value, largest: Value, atol: Value | None, rt
     rounding = b.mul(b.tensor(dims.maximum(*a.shape[-2:]), torch.float64), torch.finfo(a.dtype).eps)
     relative = for_each_matrix(rtol) if rtol else b.where(b.greater(absolute, 0), 0, rounding)
     return b.maximum(absolute, b.mul(relative, largest))
+
+
+def _recomposed(b: LoweringBuilder, values: Value, vectors: Value, dtype: torch.dtype) -> Value:
+    return symmetric(b, b.cast(b.matmul(transposed(b, vectors), b.mul(values, vectors)), dtype))
+
+
+def square_root(b: LoweringBuilder, a: Value) -> Value:
+    values, vectors = _eigenpairs(b, symmetric(b, a))
+    return _recomposed(b, b.sqrt(b.maximum(values, 0)), vectors, a.dtype)
+
+
+def polar(b: LoweringBuilder, a: Value) -> tuple[Value, Value]:
+    _require_numbers(b, a)
+    x, unit = _normalized(b, transposed(b, a))
+    x, rotation = _with_rotation(b, x)
+    relative = b.sqrt(_row_products(b, x, x))
+    if b.is_read(0):
+        is_null = b.less_equal(relative, b.mul(largest_magnitude(b, relative), torch.finfo(a.dtype).eps))
+        b.require(b.logical_not(any_(b, is_null)), message="a singular matrix has no unique orthogonal polar factor")
+    orthogonal = b.matmul(transposed(b, b.div(x, relative)), rotation)
+    return b.cast(orthogonal, a.dtype), _recomposed(b, b.mul(relative, unit), rotation, a.dtype)
+
+
+if hasattr(aten, "linalg_polar"):  # Both are new in torch 2.14.
+    lowers(aten.linalg_polar)(polar)
+    lowers(aten.linalg_matrix_sqrth)(square_root)
 
 
 def _refuse_vectors(b: LoweringBuilder, positions: tuple[int, ...], advice: str) -> None:
