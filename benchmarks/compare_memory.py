@@ -7,17 +7,15 @@ op's result would take.
 
 import ctypes
 import multiprocessing
-import re
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
 import tracemark
-from benchmarks.harness import THREADS, convert, workloads
+from benchmarks.harness import THREADS, convert, print_header, resident_bytes, workloads
 from tracemark.debugging import check_finite, compare
 from tracemark.debugging.probing.probe import open_probe
 
@@ -26,7 +24,7 @@ SAMPLE_SECONDS = 0.005
 
 
 def private_mebibytes():
-    return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    return resident_bytes("RssAnon") / 2**20
 
 
 def measure(name, job):
@@ -81,7 +79,7 @@ def in_child(name, job):
 
 
 def main():
-    print("| Model | Job | Added memory, MiB | Time, s | CPU time, s | Outcome |\n" + "|---" * 6 + "|", flush=True)
+    print_header("Model", "Job", "Added memory, MiB", "Time, s", "CPU time, s", "Outcome")
     for name, workload, folder in workloads(__doc__, default=("smollm2",)):
         # A process that has started OpenMP's threads cannot fork.
         torch.set_num_threads(1)

@@ -3,7 +3,7 @@
 import onnx
 
 import tracemark
-from benchmarks.harness import convert, save_with_peer, workloads
+from benchmarks.harness import convert, print_header, save_with_peer, workloads
 
 
 def bytes_a_node(path):
@@ -14,7 +14,7 @@ def bytes_a_node(path):
 
 
 def main():
-    print("| Model | Bytes a node | Peer |\n|---|---|---|")
+    print_header("Model", "Bytes a node", "Peer")
     for name, workload, folder in workloads(__doc__, ("minilm", "smollm2")):
         program = workload.export(tracemark.export)
         convert(program).save_onnx(folder / "ours.onnx")

@@ -9,7 +9,7 @@ import sys
 from torch.utils._pytree import tree_leaves
 
 import tracemark
-from benchmarks.harness import THREADS, convert, seconds, workloads
+from benchmarks.harness import THREADS, convert, print_header, seconds, workloads
 from tracemark.debugging import profile, read_debug_infos
 from tracemark.debugging.kernels.sessions import likely_setups, load_kernels
 from tracemark.debugging.reading import read_artifact
@@ -40,8 +40,8 @@ def run(arguments):
 
 
 def main():
-    columns = "Kernels resolved | Time attributed | inspect, s | explain a node, s | a line, s | a module, s"
-    print(f"| Model | Format | {columns} |\n" + "|---" * 8 + "|")
+    commands = "inspect, s", "explain a node, s", "a line, s", "a module, s"
+    print_header("Model", "Format", "Kernels resolved", "Time attributed", *commands)
     slowest = 0.0
     for name, workload, folder in workloads(__doc__):
         program, inputs = convert(workload.export(tracemark.export)), tree_leaves(workload.inputs(*workload.timed))

@@ -11,7 +11,7 @@ import onnx
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
-from benchmarks.harness import THREADS
+from benchmarks.harness import THREADS, print_header
 from benchmarks.racing import race
 
 WIDTH = 384
@@ -67,7 +67,7 @@ def runner(layer, rows):
 
 
 def main():
-    print("| Fusion | On 512 rows | On one row |\n|---|---|---|")
+    print_header("Fusion", "On 512 rows", "On one row")
     for name, (plain, fused) in CASES.items():
         times = [race({"plain": runner(plain, rows), "fused": runner(fused, rows)}) for rows in LAYERS_BY_ROWS]
         print(f"| {name} | " + " | ".join(f"{one['fused'] / one['plain']:.2f}x" for one in times) + " |", flush=True)

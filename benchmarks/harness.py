@@ -40,6 +40,11 @@ def workloads(description, default=None):
         yield name, MODELS[name](), folder
 
 
+def print_header(*columns):
+    """Of a Markdown table."""
+    print(f"| {' | '.join(columns)} |\n" + "|---" * len(columns) + "|", flush=True)
+
+
 def seconds(work, *args):
     start = time.perf_counter()
     work(*args)
@@ -47,7 +52,7 @@ def seconds(work, *args):
 
 
 def resident_bytes(field):
-    """The field is "VmRSS" for the present, or "VmHWM" for the peak."""
+    """The field is "VmRSS" for the present, "RssAnon" for that without mapped files, or "VmHWM" for the peak."""
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
@@ -59,8 +64,8 @@ def start_memory_peak():
     return resident_bytes("VmRSS")
 
 
-def convert(program):
-    return Converter().add_exported_program(program).convert()
+def convert(program, precision=None):
+    return Converter().add_exported_program(program).convert(precision=precision)
 
 
 def save_with_peer(program, path):

@@ -16,10 +16,9 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
-from benchmarks.harness import THREADS, onnx_session, save_with_peer, scratch_folders, seconds
+from benchmarks.harness import THREADS, convert, onnx_session, print_header, save_with_peer, scratch_folders, seconds
 from benchmarks.models import MODELS, text_workload
 from benchmarks.racing import race
-from tracemark import Converter
 from tracemark.precision import Budget, Policy
 from tracemark.runtime import Model
 
@@ -36,10 +35,6 @@ def batches(workload, texts, count, rows, length):
     options = {"padding": "max_length", "truncation": True, "max_length": length, "return_tensors": "pt"}
     encoded = (tokenizer(texts[start::count][:rows], **options) for start in range(count))
     return [(one.input_ids, one.attention_mask) for one in encoded]
-
-
-def converted(program, precision):
-    return Converter().add_exported_program(program).convert(precision=precision)
 
 
 def megabytes(path):
@@ -68,11 +63,11 @@ def token_cosine(run, workload, tests):
 def t5_in_fp16(folder):
     workload = MODELS["t5-encoder"]()
     program, tests = workload.export(), batches(workload, TEST_TEXT, 1, 2, 48)
-    converted(program, None).save_onnx(folder / "fp32.onnx")
-    converted(program, "fp16").save_onnx(folder / "ours.onnx")
+    convert(program).save_onnx(folder / "fp32.onnx")
+    convert(program, "fp16").save_onnx(folder / "ours.onnx")
     save_with_peer(program, folder / "peer.onnx")
     onnx.save(convert_float_to_float16(onnx.load(folder / "peer.onnx"), keep_io_types=True), folder / "theirs.onnx")
-    print("| t5-encoder | MB | Cosine in true fp16 |\n|---|---|---|")
+    print_header("t5-encoder", "MB", "Cosine in true fp16")
     for label, name in (("fp32", "fp32"), ("`fp16`", "ours"), ("ONNX Runtime's fp16 converter", "theirs")):
         path = folder / f"{name}.onnx"
         model = onnx.load(path)
@@ -91,7 +86,7 @@ def minilm_in_int8(folder):
     ours = {"fp32": None, "`int8-dynamic`": "int8-dynamic", "`int8-dynamic-tensor`, budget 0.9955": policy}
     for number, (label, precision) in enumerate(ours.items()):
         paths[label] = folder / f"{number}.tmk"
-        searched[label] = seconds(lambda: converted(program, precision).save_asset(paths[label]))  # noqa: B023
+        searched[label] = seconds(lambda: convert(program, precision).save_asset(paths[label]))  # noqa: B023
     save_with_peer(program, folder / "peer.onnx")
     peer = onnx.load(folder / "peer.onnx")
     del peer.graph.value_info[:]
@@ -104,7 +99,7 @@ def minilm_in_int8(folder):
         quantize_dynamic(copy.deepcopy(peer), paths[label], weight_type=QuantType.QInt8, **options)
     runners = {label: runner(path) for label, path in paths.items()}
     times = race({label: partial(run, *tests[0]) for label, run in runners.items()})
-    print("| minilm | MB | Mean token cosine | Speed beside fp32 | Conversion, s |\n" + "|---" * 5 + "|")
+    print_header("minilm", "MB", "Mean token cosine", "Speed beside fp32", "Conversion, s")
     for label, run in runners.items():
         figures = f"{token_cosine(run, workload, tests):.4f} | {times['fp32'] / times[label]:.2f}x"
         took = f"{searched[label]:.1f}" if label in searched else ""
@@ -129,10 +124,10 @@ def smollm2_weights(folder):
     program, tests = workload.export(), batches(workload, TEST_TEXT, 24, 1, 96)
     budget = Budget(metric=divergence, max_error=0.1)
     policy = Policy("int4", samples=batches(workload, SAMPLE_TEXT, 3, 1, 96), budget=budget)
-    print("| smollm2 | MB | Perplexity | Conversion, s |\n" + "|---" * 4 + "|")
+    print_header("smollm2", "MB", "Perplexity", "Conversion, s")
     for label, precision in {"fp32": None, "`int8`": "int8", "`int4`": "int4", "`int4`, budget 0.1 KL": policy}.items():
         path = folder / "ours.tmk"
-        took = seconds(lambda: converted(program, precision).save_asset(path))  # noqa: B023
+        took = seconds(lambda: convert(program, precision).save_asset(path))  # noqa: B023
         print(f"| {label} | {megabytes(path):.0f} | {perplexity(runner(path), tests):.2f} | {took:.0f} |", flush=True)
     save_with_peer(program, folder / "peer.onnx")
     quantizer = MatMulNBitsQuantizer(onnx.load(folder / "peer.onnx"))

@@ -8,7 +8,7 @@ from statistics import median
 from playwright.sync_api import sync_playwright
 
 import tracemark
-from benchmarks.harness import convert, seconds, workloads
+from benchmarks.harness import convert, print_header, seconds, workloads
 from tracemark.backends.asset import write_asset
 from tracemark.backends.build import read_build
 from tracemark.debugging import diff, report
@@ -71,14 +71,8 @@ def measure(name, path, folder):
 
 
 def main():
-    columns = [
-        "Model",
-        "diff, s",
-        "report, s",
-        "report at 20,000 ops, s",
-        *(f"{one}, ms" for one in ("Load", *ACTIONS)),
-    ]
-    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    in_page = (f"{one}, ms" for one in ("Load", *ACTIONS))
+    print_header("Model", "diff, s", "report, s", "report at 20,000 ops, s", *in_page)
     for name, workload, folder in workloads(__doc__, ("smollm2",)):
         convert(workload.export(tracemark.export)).save_asset(folder / "m.tmk")
         measure(name, folder / "m.tmk", folder)

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness import onnx_session, seconds, workloads
+from benchmarks.harness import convert, onnx_session, print_header, seconds, workloads
 from tests.support.parity import input_arrays, run_onnx
-from tracemark import Converter, TracemarkError
+from tracemark import TracemarkError
 from tracemark.formats.manifest import read_manifest
 from tracemark.tensorrt import Settings
 
@@ -45,7 +45,7 @@ def cosine(program, workload, path):
 
 
 def row(name, workload, exported, precision, folder):
-    program = Converter().add_exported_program(exported).convert(precision=None if precision == "fp32" else precision)
+    program = convert(exported, None if precision == "fp32" else precision)
     settings = Settings(compute_capabilities=[89], strict=True, precision=precision)
     taken = seconds(partial(program.save_tensorrt, profiles=PROFILES[name], settings=settings), folder / "engines")
     size = read_manifest(folder / "engines").total_bytes / 2**20
@@ -54,7 +54,7 @@ def row(name, workload, exported, precision, folder):
 
 
 def main():
-    print("| Model | Precision | Build, s | Engine, MiB | Cosine |\n|---|---|---|---|---|")
+    print_header("Model", "Precision", "Build, s", "Engine, MiB", "Cosine")
     for name, workload, scratch in workloads(__doc__):
         exported = workload.export()
         for precision in precisions(name):

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks.harness import THREADS, convert, save_with_peer, workloads
+from benchmarks.harness import THREADS, convert, print_header, save_with_peer, workloads
 from benchmarks.racing import assert_close, onnx_runner, race
 from tracemark import Converter
 from tracemark.partitioning import BySharing
@@ -54,7 +54,7 @@ WAYS = {"one shared encoder": shared, "two exports": separate, "two exports by t
 
 
 def main():
-    print("| Model | Saved as | MB | Both heads, ms |\n" + "|---" * 4 + "|")
+    print_header("Model", "Saved as", "MB", "Both heads, ms")
     for name, workload, folder in workloads(__doc__, default=("minilm",)):
         heads = {"classify": Head(workload.module, 4, pooled=True), "tag": Head(workload.module, 9, pooled=False)}
         programs = {task: replace(workload, module=head).export() for task, head in heads.items()}
