@@ -22,7 +22,7 @@ def checkpoint(
     keys: KeyOptions,
     shards: Annotated[bool, typer.Option("--shards", help="List each shard's place and file.")] = False,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the tensors to a .safetensors file.")
+        Path | None, typer.Option("--output", "-o", metavar="PATH", help="Write the tensors to a .safetensors file.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:

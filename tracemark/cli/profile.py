@@ -37,7 +37,7 @@ def profile(
     top: Annotated[int, typer.Option(metavar="N", min=1, help="How many rows each table has.")] = 10,
     trace: Annotated[
         Path | None,
-        typer.Option("--trace", "--output", "-o", metavar="FILE", help="Write the runs to a .json file for Perfetto."),
+        typer.Option("--trace", "--output", "-o", metavar="PATH", help="Write the runs to a .json file for Perfetto."),
     ] = None,
     symbols: SymbolsOption = None,
     source_roots: SourceRootsOption = None,

@@ -18,7 +18,7 @@ from tracemark.cli.terminal import show_json
 
 def report(
     artifact: ArtifactArgument,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")] = Path(
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="PATH", help="The page to write.")] = Path(
         "report.html"
     ),
     profile: Annotated[

@@ -22,7 +22,7 @@ def run(
     artifact: ArtifactArgument,
     inputs: InputsOption = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the outputs to an .npz or .npy file.")
+        Path | None, typer.Option("--output", "-o", metavar="PATH", help="Write the outputs to an .npz or .npy file.")
     ] = None,
     check_finite: Annotated[
         bool, typer.Option("--check-finite", help="Name the op where the first harmful NaN or infinity arose.")
