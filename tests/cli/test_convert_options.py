@@ -41,6 +41,13 @@ def test_a_bundle_with_a_file_a_precision_and_no_records(convert):
     assert b"embedding" not in Path("bare.onnx").read_bytes()
 
 
+def test_a_folder_in_use_is_refused_before_the_model_is_loaded(convert):
+    Path("release").mkdir()
+    Path("release/notes").touch()
+    refusal = 1, "error: release must be new or empty, but it holds 'notes'\n"
+    assert convert("-o release --to bundle", "absent") == convert("-o release --to tensorrt", "absent") == refusal
+
+
 def test_engines_with_a_profile_and_a_precision(convert):
     pytest.importorskip("tensorrt_rtx")
     options = "-o engines --to tensorrt --precision fp16 --compute-capability 8.9 --strict"

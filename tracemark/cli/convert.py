@@ -40,7 +40,10 @@ def convert(
 
     # Importing the compiler takes seconds, which the other commands and --help should not pay.
     from tracemark.converter.loading import load_converter, load_pretrained
+    from tracemark.formats.folder_writer import refuse_if_taken
 
+    if output.kind in (Kind.BUNDLE, Kind.TENSORRT):
+        refuse_if_taken(output.path)
     pretrained = load_pretrained(model)
     if pretrained and output.kind is Kind.BUNDLE:
         arguments["files"] = pretrained.files() | arguments.get("files", {})

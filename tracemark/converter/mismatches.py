@@ -48,9 +48,9 @@ class Mismatches:
     def _advice(self, near: Mapping[str, str]) -> str:
         for (old, new), count in Counter(_prefixes(key, name) for name, key in near.items()).most_common(1):
             if count > max(1, len(near) // 2):
-                return f"open_checkpoint(...).rename_prefix({old!r}, {new!r}) would match most of them"
+                return f"rename_prefix({old!r}, {new!r}), or --rename {old}={new}, would match most of them"
         if self.unexpected and not self.missing:
-            return "leave out what the model does not need with open_checkpoint(..., keys=) or .drop()"
+            return "leave out what the model does not need with keys= or drop(), or with --key or --drop"
         return ""
 
 

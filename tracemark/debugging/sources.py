@@ -24,7 +24,7 @@ _CAVEATS = {
     Availability.EMBEDDED: "only the lines embedded in the artifact are at hand",
     Availability.UNVERIFIED: "the artifact has no digest of this file, so it may have changed",
     Availability.CHANGED: "the file has changed since the conversion, so it is not shown",
-    Availability.MISSING: "the file is not on the import path or under a source root",
+    Availability.MISSING: "the file is not on the import path or under a source root (--source-root)",
 }
 
 

@@ -101,6 +101,8 @@ class Artifact:
         routes = {route.signature.name: route for route in self.routes}
         wanted = name if name is not None else next(iter(routes)) if len(routes) == 1 else "main"
         if wanted not in routes:
-            problem = "choose an entry point" if name is None else f"there is no entry point named {name!r}"
+            problem = (
+                "choose an entry point (--entrypoint)" if name is None else f"there is no entry point named {name!r}"
+            )
             raise UsageError(f"{problem}; the model has {', '.join(routes)}")
         return routes[wanted]

@@ -90,6 +90,14 @@ def new_folder(path: PathLike) -> Iterator[FolderWriter]:
                 (_move_in if must_stay else _replace)(staging)
 
 
+def refuse_if_taken(path: PathLike) -> None:
+    """Fail now, before long work, where `new_folder` would. One that holds an unfinished save may yet be cleared."""
+    name, target = path_text(path), Path(os.path.realpath(path_text(path)))
+    with writing(name):
+        if not (target.is_dir() and any(map(is_staging, os.listdir(target)))):
+            _require_vacant(name, target)
+
+
 def _require_vacant(name: str, target: Path) -> None:
     if target.is_dir():
         if held := sorted(one for one in os.listdir(target) if not is_staging(one)):

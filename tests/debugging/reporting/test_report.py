@@ -55,7 +55,7 @@ def test_a_stripped_artifact_with_its_symbols_gives_the_same_page():
     report("m.tmk", "a.html", profile="profile.json")
     written = report(stripped.path, "b.html", profile="profile.json", symbols=stripped.symbols)
     assert Path("a.html").read_bytes() == Path("b.html").read_bytes()
-    assert written.notes == ("net.py: the file is not on the import path or under a source root",)
+    assert written.notes == ("net.py: the file is not on the import path or under a source root (--source-root)",)
 
 
 def test_the_page_holds_no_path_of_this_machine(tmp_path):
