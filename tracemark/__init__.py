@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tracemark.dependencies import naming_missing_packages
 from tracemark.errors import (
     ArtifactError,
     ConversionError,
@@ -36,6 +35,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # The compiler imports torch, which the runtime and the inspection commands must start without.
     if name in __all__:
-        with naming_missing_packages():
-            return getattr(import_module("tracemark.converter"), name)
+        return getattr(import_module("tracemark.converter"), name)
     raise AttributeError(f"module 'tracemark' has no attribute {name!r}")

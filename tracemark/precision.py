@@ -1,6 +1,9 @@
 """What `Converter.convert(precision=...)` takes besides a name."""
 
-from tracemark.passes.precision.plan import Plan
-from tracemark.passes.precision.policy import Budget, Policy, Rule
+from tracemark.dependencies import naming_missing_packages
+
+with naming_missing_packages():
+    from tracemark.passes.precision.plan import Plan
+    from tracemark.passes.precision.policy import Budget, Policy, Rule
 
 __all__ = ["Budget", "Plan", "Policy", "Rule"]

@@ -1,7 +1,10 @@
 """The options of saves that build TensorRT engines, and the building of engines from ONNX files."""
 
-from tracemark.backends.tensorrt.pipeline.building import build_engines
-from tracemark.backends.tensorrt.pipeline.outcomes import ComponentResult, PipelineError
-from tracemark.backends.tensorrt.settings import Profiles, Settings
+from tracemark.dependencies import naming_missing_packages
+
+with naming_missing_packages():
+    from tracemark.backends.tensorrt.pipeline.building import build_engines
+    from tracemark.backends.tensorrt.pipeline.outcomes import ComponentResult, PipelineError
+    from tracemark.backends.tensorrt.settings import Profiles, Settings
 
 __all__ = ["ComponentResult", "PipelineError", "Profiles", "Settings", "build_engines"]

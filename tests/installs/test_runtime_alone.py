@@ -36,6 +36,26 @@ COMPILER_COMMANDS = [
     "checkpoint m.pt2",
     "compare m.pt2 m.tmk --inputs x.npz",
 ]
+STATEMENTS = [
+    (
+        [],
+        {
+            "from tracemark import Converter": "torch",
+            "tracemark.export": "torch",
+            **{f"import tracemark.{name}": "torch" for name in ("checkpoints", "huggingface", "precision")},
+            "import tracemark.tensorrt": "onnx",
+            **{f"from tracemark.debugging import {name}": "onnx" for name in ("compare", "diff", "strip")},
+        },
+    ),
+    (
+        ["onnx"],
+        {
+            "import tracemark.partitioning": "torch",
+            "from tracemark.debugging import report": "jinja2",
+            "from tracemark.debugging import compare; compare('m.pt2', 'm.tmk', 'x.npz')": "torch",
+        },
+    ),
+]
 RUN_COMMANDS = """
 import contextlib, io, json, sys
 from tracemark.cli import main
@@ -147,13 +167,9 @@ def test_the_compilers_commands_say_what_they_lack(python, added):
         assert outcome in refusals, command
 
 
-def test_the_compilers_names_say_what_they_lack(python):
-    statements = {
-        "from tracemark import Converter": "torch",
-        "tracemark.export": "torch",
-        "tracemark.Program": "torch",
-    }
-    done = python(RUNTIME_PACKAGES, "-c", RUN_STATEMENTS, *statements)
+@pytest.mark.parametrize(("added", "statements"), STATEMENTS, ids=["runtime", "onnx"])
+def test_the_compilers_names_say_what_they_lack(python, added, statements):
+    done = python(RUNTIME_PACKAGES + added, "-c", RUN_STATEMENTS, *statements)
     assert done.stderr == ""
     assert done.stdout.splitlines() == [f"True {needing(package)}" for package in statements.values()]
 

@@ -1,7 +1,10 @@
 """From `torch.export` programs to the IR, and from there to artifacts."""
 
-from tracemark.converter.capture import export
-from tracemark.converter.converter import Converter
-from tracemark.converter.program import Program
+from tracemark.dependencies import naming_missing_packages
+
+with naming_missing_packages():
+    from tracemark.converter.capture import export
+    from tracemark.converter.converter import Converter
+    from tracemark.converter.program import Program
 
 __all__ = ["Converter", "Program", "export"]

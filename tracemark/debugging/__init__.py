@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tracemark.debugging.reading import parse_debug_infos, read_debug_infos
+from tracemark.dependencies import naming_missing_packages
 from tracemark.formats.locations import Origin, Position, Refusal, SourceLocation
 from tracemark.formats.records import DebugInfoRecord, Metadata, MetadataValue, OperationRecord
 
@@ -87,5 +88,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        with naming_missing_packages():
+            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -14,6 +14,7 @@ from tracemark.debugging.feeding import Inputs, as_arguments, bind_inputs
 from tracemark.debugging.probing.probe import Probe
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.sources import Sources
+from tracemark.dependencies import naming_missing_packages
 from tracemark.errors import UsageError
 from tracemark.formats.files import PathLike, map_file
 from tracemark.runtime.inputs import Array
@@ -60,9 +61,10 @@ def compare(
         return check_against(other, Probe(stored, route, arrays_for(other), threads), limits, sources)
 
     # Only now is torch needed.
-    from tracemark.debugging.comparing.eager_reference import EagerReference
-    from tracemark.debugging.comparing.models import resolve_model
-    from tracemark.debugging.comparing.simulated import Simulated
+    with naming_missing_packages():
+        from tracemark.debugging.comparing.eager_reference import EagerReference
+        from tracemark.debugging.comparing.models import resolve_model
+        from tracemark.debugging.comparing.simulated import Simulated
 
     resolved = resolve_model(model, weights, route.signature, arguments)
     arrays = arrays_for(eager := EagerReference(resolved))
