@@ -1,4 +1,4 @@
-"""Models of the `transformers` library. They need the extra `tracemark[hf]`."""
+"""Models of the `transformers` library. They need the extra `hf`."""
 
 from tracemark.converter import Converter
 from tracemark.formats.files import PathLike, path_text

@@ -7,8 +7,8 @@ from typing import Any
 from tracemark.errors import UsageError
 
 RTX = "tensorrt_rtx"
-_EXTRAS = {RTX: "tracemark[tensorrt-rtx]", "tensorrt": "tracemark[tensorrt]"}
-LIBRARIES = tuple(_EXTRAS)
+_PACKAGES = {RTX: "tensorrt-rtx cuda-bindings", "tensorrt": "tensorrt cuda-bindings"}
+LIBRARIES = tuple(_PACKAGES)
 
 _OLDEST_VERSIONS = {RTX: (1, 0), "tensorrt": (10, 0)}
 
@@ -20,18 +20,18 @@ def import_tensorrt(name: str | None = None) -> Any:
     # A plain folder of that name, such as one of engines, is found too, but has no origin.
     found = next((one for one in ([name] if name else LIBRARIES) if (spec := find_spec(one)) and spec.origin), None)
     if found is None and name:
-        raise UsageError(f"{name} is not installed; run pip install '{_EXTRAS[name]}'")
+        raise UsageError(f"{name} is not installed; run pip install {_PACKAGES[name]}")
     if found is None:
         raise UsageError(
-            f"TensorRT is not installed; run pip install '{_EXTRAS[RTX]}', which builds for RTX cards and needs no GPU "
-            f"to do so, or pip install '{_EXTRAS['tensorrt']}', which builds for the GPU in this machine"
+            f"TensorRT is not installed; run pip install {_PACKAGES[RTX]}, which builds for RTX cards and needs no GPU "
+            f"to do so, or pip install {_PACKAGES['tensorrt']}, which builds for the GPU in this machine"
         )
     try:
         library = import_module(found)
     except (ImportError, OSError) as error:
-        raise UsageError(f"{found} cannot be loaded ({error}); reinstall '{_EXTRAS[found]}'") from error
+        raise UsageError(f"{found} cannot be loaded ({error}); reinstall {_PACKAGES[found]}") from error
     if version_of(library) < _OLDEST_VERSIONS[found]:
-        raise UsageError(f"{found} {library.__version__} is too old; run pip install --upgrade '{_EXTRAS[found]}'")
+        raise UsageError(f"{found} {library.__version__} is too old; run pip install --upgrade {_PACKAGES[found]}")
     return library
 
 

@@ -143,5 +143,5 @@ def test_bad_settings(choice, message):
 def test_without_tensorrt_the_error_says_what_to_install(monkeypatch):
     for name in ("tensorrt", "tensorrt_rtx"):
         monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(UsageError, match=re.escape("'tracemark[tensorrt-rtx]'") + ".*" + re.escape("[tensorrt]'")):
+    with pytest.raises(UsageError, match=r"install tensorrt-rtx cuda-bindings.*install tensorrt cuda-bindings"):
         import_tensorrt()

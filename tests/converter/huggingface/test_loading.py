@@ -151,4 +151,4 @@ def test_without_transformers(refusal, monkeypatch):
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.delattr("tracemark.converter.huggingface")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert "pip install 'tracemark[hf]'" in refusal("tiny")
+    assert "pip install --upgrade transformers" in refusal("tiny")

@@ -13,7 +13,7 @@ Model: TypeAlias = Any
 Config: TypeAlias = Any
 
 _OLDEST = (5, 27)
-_ADVICE = "install it with: pip install 'tracemark[hf]'"
+_ADVICE = "install it with: pip install --upgrade transformers"
 
 
 def _imported(name: str) -> Any:
