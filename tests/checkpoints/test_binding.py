@@ -27,7 +27,7 @@ class Tied(nn.Module):
         self.layers = nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 40))
         self.head = nn.Linear(40, 50, bias=False)
         self.head.weight = self.embedding.weight
-        self.register_buffer("ramp", torch.linspace(0, 1, 40), persistent=False)
+        self.register_buffer("ramp", torch.arange(40) / 39, persistent=False)
         self.register_buffer("shift", torch.randn(40))
 
     def forward(self, ids):
