@@ -29,7 +29,12 @@ installs:
 	$(PYTHON) -m tests.installs
 
 benchmark: $(VENV)/.dev
+	$(BIN)/pip install --quiet $(TORCH) openvino
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.overheads
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.fusions
+	$(BIN)/python -m benchmarks.call_overhead
 	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.debug_table
 	$(BIN)/python -m benchmarks.debugger
