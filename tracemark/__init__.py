@@ -1,4 +1,7 @@
-"""Tracemark compiles torch.export programs and keeps a source location on every op."""
+"""Tracemark compiles torch.export programs and keeps a source location on every op.
+
+Only the names in the `__all__` of a public module are promised. The modules inside a public package are internal.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

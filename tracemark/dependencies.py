@@ -1,4 +1,4 @@
-"""Says what to install, in an install that leaves out some of Tracemark's packages."""
+"""Internal: says what to install, in an install that leaves out some of Tracemark's packages."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

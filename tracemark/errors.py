@@ -1,4 +1,4 @@
-"""Every error and warning that Tracemark raises on purpose."""
+"""Internal: every error and warning that Tracemark raises on purpose. Users import them from `tracemark`."""
 
 from typing import Any
 

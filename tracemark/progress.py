@@ -1,4 +1,4 @@
-"""A progress bar for long work. It shows only on a terminal or in a notebook, and leaves nothing behind."""
+"""Internal: a progress bar for long work. It shows only on a terminal or in a notebook, and leaves nothing behind."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,1 +1,3 @@
+"""Internal: users read `tracemark.__version__`."""
+
 VERSION = "0.1.0"

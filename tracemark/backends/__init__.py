@@ -1,1 +1,1 @@
-"""Back ends: each turns a module into one kind of artifact."""
+"""Internal: the back ends, each of which turns a module into one kind of artifact."""

@@ -1,4 +1,4 @@
-"""The `tracemark` command."""
+"""Internal: the `tracemark` command."""
 
 import io
 import sys

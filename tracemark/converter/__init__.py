@@ -1,4 +1,4 @@
-"""From `torch.export` programs to the IR, and from there to artifacts."""
+"""Internal: from `torch.export` programs to the IR, and from there to artifacts."""
 
 from tracemark.dependencies import naming_missing_packages
 

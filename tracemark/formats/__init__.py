@@ -1,1 +1,1 @@
-"""What Tracemark stores, with its readers and writers. Nothing here needs torch or onnx."""
+"""Internal: what Tracemark stores, with its readers and writers. Nothing here needs torch or onnx."""

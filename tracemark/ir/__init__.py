@@ -1,4 +1,4 @@
-"""The intermediate representation: typed SSA with symbolic sizes, in which no op exists without an origin."""
+"""Internal: the IR. It is typed SSA with symbolic sizes, in which no op exists without an origin."""
 
 from tracemark.ir import ops as ops
 from tracemark.ir.builder import Builder, Operand

@@ -1,1 +1,1 @@
-"""Passes over the IR, and the order they run in."""
+"""Internal: passes over the IR, and the order they run in."""
