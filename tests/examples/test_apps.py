@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +26,8 @@ assert not sys.modules.keys() & {{"torch", "transformers", "onnx"}}
 """
 # Each load waits for a line of input, so that the test decides how long it takes.
 GATED_LOADING = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits it as ignored
 from tracemark.runtime import Model
 opening = Model.open
 Model.open = lambda *args, **kwargs: sys.stdin.readline() and opening(*args, **kwargs)
@@ -117,4 +119,7 @@ def test_the_service_answers_while_it_loads(causal, tmp_path):
             assert (client.ask("POST", "/run", [1])[0], client.ask("GET", "/other")[0]) == (400, 404)
         finally:
             service.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                service.communicate(timeout=60)
+            service.kill()
     assert service.returncode == 0
