@@ -10,6 +10,7 @@ from torch.utils._pytree import TreeSpec
 
 from tracemark.converter.exported_graphs import placeholders
 from tracemark.errors import UsageError
+from tracemark.ir.naming import unique
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,12 +85,7 @@ class Names:
             self._taken.add(name)
 
     def unique(self, wanted: str) -> str:
-        name, suffix = wanted or "value", 0
-        while name in self._taken:
-            suffix += 1
-            name = f"{wanted}_{suffix}"
-        self._taken.add(name)
-        return name
+        return unique(wanted or "value", self._taken)
 
     def choose(self, option: str, given: Sequence[str] | None, defaults: Sequence[str]) -> list[str]:
         if given is None:

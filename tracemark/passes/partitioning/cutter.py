@@ -6,8 +6,9 @@ from dataclasses import replace
 from tracemark.formats import size_expressions
 from tracemark.formats.signature import Condition, Step
 from tracemark.ir import EntryPoint, Module, Op, Output, Rewriter, Symbol, Value
+from tracemark.ir.naming import unique
 from tracemark.passes.partitioning.flow import Flow
-from tracemark.passes.partitioning.names import plain, tensor_names, unique
+from tracemark.passes.partitioning.names import plain, tensor_names
 from tracemark.passes.partitioning.pieces import Piece
 from tracemark.passes.partitioning.schedule import schedule
 from tracemark.passes.partitioning.sizes import AxisNames

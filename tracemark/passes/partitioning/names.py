@@ -10,16 +10,6 @@ from tracemark.formats.signature import Step
 from tracemark.ir import Module
 
 
-def unique(wanted: str, taken: set[str]) -> str:
-    """Takes the name, with a number after it if need be."""
-    name, number = wanted, 0
-    while name in taken:
-        number += 1
-        name = f"{wanted}_{number}"
-    taken.add(name)
-    return name
-
-
 def check_name(name: object) -> None:
     """A part's name may become a file's."""
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):

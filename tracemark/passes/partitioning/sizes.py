@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from tracemark.ir import Dim, Graph, Op, Symbol, SymDim, dims
 from tracemark.ir.attributes import map_dims
 from tracemark.ir.dims import Atom, Call
-from tracemark.passes.partitioning.names import unique
+from tracemark.ir.naming import unique
 
 _WORDS = {"+": "plus", "-": "minus", "*": "times", "//": "over", "%": "mod"}
 _LONGEST_SPELLED_NAME = 40
