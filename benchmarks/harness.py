@@ -13,7 +13,7 @@ from pathlib import Path
 import onnxruntime as ort
 import torch
 
-from benchmarks.models import MODELS
+from tests.support.models import MODELS
 from tracemark import Converter
 
 THREADS = 2

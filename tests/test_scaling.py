@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from benchmarks.large_programs import STEPS, WIDTH, exported_step, grow
+from tests.support.large_programs import STEPS, WIDTH, exported_step, grow
 from tests.support.parity import assert_same, export
 from tracemark import Converter, TracemarkError
 from tracemark.debugging import read_debug_infos

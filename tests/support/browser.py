@@ -3,16 +3,16 @@
 import shutil
 from contextlib import contextmanager
 
-import pytest
+from playwright import sync_api
+
+from tests.support.needs import unavailable
 
 
 @contextmanager
 def chromium():
-    """Skips the test when there is none."""
-    sync_api = pytest.importorskip("playwright.sync_api", reason="the playwright package is not installed")
     found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if found is None:
-        pytest.skip("there is no chromium on the PATH")
+        unavailable("there is no chromium on the PATH")
     with sync_api.sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=found, args=["--disable-gpu", "--disable-quic"])
         yield browser

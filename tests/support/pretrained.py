@@ -2,10 +2,9 @@
 
 from functools import cache
 
-import pytest
-
 import tracemark
-from benchmarks.models import MODELS
+from tests.support.models import MODELS
+from tests.support.needs import unavailable
 
 
 @cache
@@ -13,7 +12,7 @@ def workload(name):
     try:
         return MODELS[name]()
     except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded from huggingface.co: {str(error)[:80]}")
+        unavailable(f"{name} cannot be downloaded from huggingface.co: {str(error)[:80]}")
 
 
 @cache

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.models import MODELS
 from tests.support import pretrained
+from tests.support.models import MODELS
 from tests.support.parity import arrays, convert
 from tests.support.tracing import save_traced
 from tracemark.debugging import explain, profile
