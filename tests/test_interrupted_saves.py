@@ -1,5 +1,6 @@
 """Every kind of save, stopped at every step. What is on disk is always the earlier artifact or the new one."""
 
+import errno
 import os
 from collections.abc import Callable
 from contextlib import chdir
@@ -184,6 +185,37 @@ def test_a_kill_at_any_step(trial, request):
         trial.reset()
         assert killed_at(step, trial.save.new) and len(snapshot()) == len(left[step])
         trial.assert_recovers()
+
+
+def test_what_comes_into_view_is_on_the_disk_first_and_its_name_afterwards(trial, monkeypatch):
+    synced, unsynced_folders, replace = set(), set(), os.replace
+
+    def record(descriptor):
+        synced.add(os.fstat(descriptor).st_ino)
+        unsynced_folders.discard(os.fstat(descriptor).st_ino)
+
+    def checked_replace(source, target):
+        assert not unsynced_folders
+        content = [one for one in (Path(source), *Path(source).rglob("*")) if not one.is_symlink()]
+        assert os.path.islink(source) or {one.stat().st_ino for one in content} <= synced
+        replace(source, target)
+        unsynced_folders.add(Path(target).parent.stat().st_ino)
+
+    monkeypatch.setattr(os, "fsync", record)
+    monkeypatch.setattr(os, "replace", checked_replace)
+    monkeypatch.setattr(os, "rename", checked_replace)
+    trial.save.new()
+    assert synced and not unsynced_folders and snapshot() == trial.new_files
+
+
+def test_a_disk_that_fails_to_sync_fails_the_save(trial, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(ArtifactError, match="Input/output error"):
+        trial.save.new()
+    assert trial.save.view() == trial.old
 
 
 def unless_kept_for_the_next_run(files):

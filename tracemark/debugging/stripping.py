@@ -101,8 +101,7 @@ def _data_files(artifact: Artifact) -> set[Path]:
 def _write_symbols(encoded: bytes, path: str) -> None:
     if os.path.isfile(path) and os.path.getsize(path) and map_file(path) != encoded:
         raise UsageError(f"{path} exists and is not from this build; move it away, or name another symbol file")
-    # It is about to be the only copy of the records.
-    with replacing(path, durable=True) as file:
+    with replacing(path) as file:
         file.write(encoded)
 
 

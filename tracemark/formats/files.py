@@ -57,27 +57,12 @@ def replaceable(path: PathLike, through_link: bool = True) -> Path:
 
 
 @contextmanager
-def replacing(path: PathLike, *, durable: bool = False) -> Iterator[BinaryIO]:
-    """Write beside `path`, and take its place only once the writing has succeeded. `durable` waits for the disk."""
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """Write beside `path`, and take its place only once the writing has succeeded and is on the disk."""
     with writing(path), staging_for(replaceable(path)) as staging:
         with staging.new.open("xb") as file:
             yield file
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
         staging.commit()
-        if durable:
-            _sync_folder(staging.target.parent)
-
-
-def _sync_folder(folder: Path) -> None:
-    """Not every system can."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from tracemark.formats.staging import Staging, copy_access
+from tracemark.formats.staging import Staging, copy_access, make_parents, rename, sync
 
 SWITCH = ".tracemark-switch"
 
@@ -42,12 +42,14 @@ def switch_files(staging: Staging, new: Mapping[str, Path], removed: Collection[
     (work / "current").symlink_to("old")
     (work / "next").symlink_to("new")
     try:
-        work = work.rename(folder / SWITCH)
+        sync(work)
+        rename(work, folder / SWITCH)
+        work = folder / SWITCH
         for path, place in places.items():
-            place.parent.mkdir(parents=True, exist_ok=True)
+            make_parents(place)
             link.symlink_to(os.path.relpath(work / "current" / path, place.parent))
-            link.replace(place)
-        (work / "next").replace(work / "current")
+            rename(link, place)
+        rename(work / "next", work / "current")
     finally:
         settle(folder)
 
@@ -60,7 +62,7 @@ def settle(folder: Path) -> None:
         if not link.is_symlink() or not (content := Path(os.path.realpath(link))).is_relative_to(work):
             continue
         if content.exists():
-            content.replace(link)
+            rename(content, link)
         else:
             link.unlink()
             remove_empty_parents(folder, link.relative_to(folder))

@@ -19,7 +19,7 @@ from tracemark.formats.folder_switch import can_switch, remove_empty_parents, se
 from tracemark.formats.folder_writer import FolderWriter
 from tracemark.formats.listed_paths import UNFINISHED, folded
 from tracemark.formats.manifest import DIGEST_FILE, MANIFEST_FILE, ListedPart, Manifest, encode_manifest, read_manifest
-from tracemark.formats.staging import Staging, staging_for
+from tracemark.formats.staging import Staging, rename, staging_for, sync
 
 _MARKERS = (DIGEST_FILE, MANIFEST_FILE)
 _REFUSAL = "must be new or empty, or hold only an earlier run's files, but it"
@@ -151,5 +151,5 @@ def _manifest_in(place: Path, folder: Path, format: str) -> Manifest | None:
 
 
 def _move(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    source.replace(target)
+    sync(source)
+    rename(source, target)

@@ -13,7 +13,7 @@ from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.files import PathLike, path_text, reading, writing
 from tracemark.formats.listed_paths import folded, path_fault
 from tracemark.formats.manifest import DIGEST_FILE, MANIFEST_FILE, ListedFile, Manifest, encode_manifest, read_manifest
-from tracemark.formats.staging import Staging, is_staging, staging_for
+from tracemark.formats.staging import Staging, is_staging, rename, staging_for, sync
 from tracemark.version import VERSION
 
 _COPY_CHUNK = 1 << 20
@@ -125,8 +125,9 @@ def _replace(staging: Staging) -> None:
 def _move_in(staging: Staging) -> None:
     """The manifest goes last, so that nothing takes the folder for complete before it is."""
     (staging.folder / _MOVING).touch()
+    sync(staging.folder)
     for entry in sorted(staging.new.iterdir(), key=lambda one: one.name == MANIFEST_FILE):
-        entry.rename(staging.folder.parent / entry.name)
+        rename(entry, staging.folder.parent / entry.name)
 
 
 def _move_back(staging: Staging) -> None:

@@ -14,7 +14,7 @@ from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.external_data import external_tensors
 from tracemark.formats.files import map_file
 from tracemark.formats.listed_paths import folded, path_fault
-from tracemark.formats.staging import Staging, copy_access
+from tracemark.formats.staging import Staging, copy_access, rename, sync
 
 DATA_SUFFIX = ".data"
 _INTERIM_SUFFIX = ".data.interim"
@@ -38,14 +38,17 @@ def commit_pair(staging: Staging, data: Path, model_naming: Callable[[str], byte
     """`model_naming` gives the ONNX file for a location of the data. All is written before anything is replaced."""
     target, interim = staging.target, staging.folder / "interim"
     staging.new.write_bytes(model_naming(data_location(target)))
+    for staged in (staging.new, data):
+        sync(staged)
     copy_access(target, data)
     with staging.turn():
         try:
             if _names(target, DATA_SUFFIX):
                 interim.write_bytes(model_naming(data_location(target, _INTERIM_SUFFIX)))
                 copy = shutil.copyfile(data, staging.folder / "interim.data")
+                sync(copy)
                 copy_access(_beside(target, DATA_SUFFIX), copy)
-                copy.replace(_beside(target, _INTERIM_SUFFIX))
+                rename(copy, _beside(target, _INTERIM_SUFFIX))
                 staging.commit(interim)
             staging.commit(data, _beside(target, DATA_SUFFIX))
             staging.commit()

@@ -1,6 +1,7 @@
 """The hidden folder in which a save prepares its files, beside their place.
 
 A save holds a lock in its folder for as long as it lives, which is how the next one tells what a killed save left.
+Whatever is renamed into view is on the disk first, so that a power cut cannot leave a name without its content.
 """
 
 import errno
@@ -35,8 +36,9 @@ class Staging:
     def commit(self, staged: Path | None = None, target: Path | None = None) -> None:
         """In one step, keeping the owner and the mode of what was there."""
         staged, target = staged or self.new, target or self.target
+        sync(staged)
         copy_access(target, staged)
-        staged.replace(target)
+        rename(staged, target)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -73,7 +75,7 @@ def staging_for(target: Path, undo: Callable[[Staging], None] = lambda staging: 
     `undo` is given each staging before it is removed, to take back a commit that stopped half-way.
     """
     with ExitStack() as stack:
-        for missing in reversed(list(takewhile(lambda one: not os.path.lexists(one), target.parents))):
+        for missing in _missing_parents(target):
             stack.callback(_remove_if_empty, missing)
         staging = _claim(target, stack)
         stack.callback(undo, staging)
@@ -81,6 +83,29 @@ def staging_for(target: Path, undo: Callable[[Staging], None] = lambda staging: 
             if folder != staging.folder:
                 _clear_if_dead(Staging(target, folder), undo)
         yield staging
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder with all that it holds, is on the disk."""
+    if path.is_symlink():
+        return
+    if path.is_dir():
+        for entry in path.iterdir():
+            sync(entry)
+    _sync_one(path)
+
+
+def rename(source: Path, target: Path) -> None:
+    """Replaces `target` in one step, and waits until the change of name is on the disk."""
+    make_parents(target)
+    source.replace(target)
+    _sync_one(target.parent)
+
+
+def make_parents(path: Path) -> None:
+    for folder in _missing_parents(path):
+        folder.mkdir(parents=True, exist_ok=True)
+        _sync_one(folder.parent)
 
 
 def copy_access(source: Path, target: Path) -> None:
@@ -96,6 +121,24 @@ def copy_access(source: Path, target: Path) -> None:
         target.chmod(stat.S_IMODE(status.st_mode))
 
 
+def _missing_parents(path: Path) -> list[Path]:
+    """The outermost comes first."""
+    return list(takewhile(lambda one: not os.path.lexists(one), path.parents))[::-1]
+
+
+def _sync_one(path: Path) -> None:
+    """Some file systems cannot sync, and Windows cannot open a folder. A failure of the disk itself is raised."""
+    try:
+        descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise
+
+
 def _claim(target: Path, stack: ExitStack) -> Staging:
     """Until it is locked, another save may take the new folder for a dead one's."""
     while True:
@@ -103,6 +146,7 @@ def _claim(target: Path, stack: ExitStack) -> Staging:
             raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
         folder = target.with_name(f".{target.name[:_LONGEST_TARGET]}.{os.urandom(8).hex()}.partial")
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        make_parents(folder)
         folder.mkdir(0o700, parents=True)
         with suppress(FileNotFoundError):
             alive = stack.enter_context((folder / _ALIVE).open("ab"))
