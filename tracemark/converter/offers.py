@@ -12,10 +12,11 @@ import torch
 
 from tracemark.checkpoints import Checkpoint, open_checkpoint
 from tracemark.checkpoints.checkpoint import lazy_tensor
+from tracemark.converter.weight_checksums import changed_weight_error
 from tracemark.errors import ConversionError, UsageError
 from tracemark.formats.files import PathLike
 from tracemark.ir import TensorType
-from tracemark.ir.buffers import fresh, same_bytes
+from tracemark.ir.buffers import checksum, fresh, same_bytes
 from tracemark.ir.constants import Constant, Deferred, holds_data
 from tracemark.ir.types import dtype_name
 
@@ -47,8 +48,6 @@ class Offer:
 
     def _read_as(self, dtype: torch.dtype) -> torch.Tensor:
         tensor = self.read()
-        if TensorType.of(tensor) != self.type:
-            raise ConversionError(f"the weight {self.key!r} was {self.type}, and is now {TensorType.of(tensor)}")
         if tensor.dtype == dtype:
             return tensor
         cast = fresh(tensor.shape, dtype).copy_(tensor)
@@ -86,8 +85,20 @@ def offer(weights: Mapping[str, Any], key: str) -> Offer:
     if isinstance(weights, Checkpoint):
         tensor = lazy_tensor(weights, key)
         return Offer(key, TensorType(tensor.dtype, tensor.shape), tensor, partial(tensor.read, key))
-    read = partial(_look_up, weights, key)
-    return Offer(key, TensorType.of(read()), (id(weights), key), read)
+    first = _look_up(weights, key)
+    read = partial(_look_up_again, weights, key, _contents(first))
+    return Offer(key, TensorType.of(first), (id(weights), key), read)
+
+
+def _look_up_again(weights: Mapping[str, Any], key: str, contents: Hashable) -> torch.Tensor:
+    """The mapping is the caller's, who may have changed it since the conversion read from it."""
+    if key not in weights or _contents(tensor := _look_up(weights, key)) != contents:
+        raise changed_weight_error(key)
+    return tensor
+
+
+def _contents(tensor: torch.Tensor) -> Hashable:
+    return TensorType.of(tensor), tensor.stride(), checksum(tensor)
 
 
 def _look_up(weights: Mapping[str, Any], key: str) -> torch.Tensor:

@@ -12,6 +12,7 @@ from tracemark.backends.emission import emit_build
 from tracemark.backends.onnx.file import write_onnx
 from tracemark.backends.onnx.targets import default_opset, named_target, onnx_target
 from tracemark.converter.garbage import collecting_young_only
+from tracemark.converter.weight_checksums import WeightChecksums
 from tracemark.errors import UsageError
 from tracemark.formats.files import PathLike, path_text
 from tracemark.ir import Module
@@ -31,12 +32,13 @@ if TYPE_CHECKING:
 
 
 class Program:
-    """Made by `Converter.convert`. It refers to the model's weights, so save it before changing them."""
+    """Made by `Converter.convert`. It refers to the model's weights, and refuses to save if they have changed."""
 
-    def __init__(self, module: Module, manager: PassManager, /) -> None:
+    def __init__(self, module: Module, manager: PassManager, checksums: WeightChecksums | None = None, /) -> None:
         """Internal."""
         self._module = module
         self._manager = manager
+        self._checksums = checksums or WeightChecksums(module)
 
     @property
     def entrypoint_names(self) -> tuple[str, ...]:
@@ -63,9 +65,10 @@ class Program:
             raise UsageError(f"names takes a mapping from present names to new ones, not {names!r}")
         if not (strategies or names) or not all(isinstance(one, Strategy | ByCapability) for one in strategies):
             raise UsageError("partition takes strategies from tracemark.partitioning, such as ByCut('encoder')")
+        self._checksums.check()
         module, manager = self._module.clone(), replace(self._manager, timings=list(self._manager.timings))
         manager.run(module, [partition_pass([self._with_target(one) for one in strategies], names)])
-        return Program(module, manager)
+        return Program(module, manager, self._checksums)
 
     def _with_target(self, strategy: Strategy | ByCapability) -> Strategy:
         if isinstance(strategy, ByCapability):
@@ -100,6 +103,7 @@ class Program:
             raise UsageError(f"an ONNX file holds one {held}; {choice}")
         alone = replace(self._module, entry_points={name: self._module.entry_points[name]}, routes={})
         opset = default_opset(alone) if opset is None else opset
+        self._checksums.check()
         write_onnx(self._emitted(alone, onnx_target(target, opset), opset, debug), name, path, external_data)
 
     @collecting_young_only()
@@ -117,6 +121,7 @@ class Program:
         With `tensorrt`, it holds the engines that `save_tensorrt` would build with those settings and `profiles`.
         `onnx_fallback` then adds the program as ONNX too, for machines that cannot run them.
         """
+        self._checksums.check()
         emit = partial(self._emitted_for_asset, debug=debug)
         if tensorrt is None:
             if profiles is not None or onnx_fallback:
@@ -145,6 +150,7 @@ class Program:
         The folder must be new or empty, and appears whole or not at all. `size_limit` is in bytes.
         """
         opset = default_opset(self._module) if opset is None else opset
+        self._checksums.check()
         write_bundle(
             self._emitted(self._module, onnx_target(target, opset), opset, debug), folder, files or {}, size_limit
         )
@@ -162,6 +168,7 @@ class Program:
         from tracemark.backends.tensorrt.containers import write_engine_folder
         from tracemark.backends.tensorrt.saving import write_engines
 
+        self._checksums.check()
         write_engines(self._module, self._manager, partial(write_engine_folder, folder), profiles, settings, debug)
 
     def _rehearse(self, target_name: str, opset: int | None) -> None:

@@ -1,6 +1,7 @@
 """The memory that weights pass through on their way to a file."""
 
 import math
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -40,3 +41,9 @@ def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
 def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Bytes, not numbers: 0.0 is not -0.0, and a NaN is itself."""
     return (a.dtype, a.shape) == (b.dtype, b.shape) and bytes_of(a).equal(bytes_of(b))
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """A CRC of the elements, taken in the order that they lie in memory so that a transposed tensor is not copied."""
+    axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return zlib.crc32(bytes_of(tensor.permute(axes)).numpy().data)

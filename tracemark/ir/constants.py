@@ -61,6 +61,10 @@ class Stored(Constant):
     def tensor(self) -> torch.Tensor:
         return self._tensor.cpu()
 
+    def keep_a_copy(self) -> None:
+        """Stop sharing memory with the tensor that was given, so that later writes to it do not show."""
+        self._tensor = self._tensor.clone()
+
     @cached_property
     def _fingerprint(self) -> int:
         sample = self._tensor
@@ -117,7 +121,7 @@ class Recipe(Constant):
         largest = max(sources, key=lambda source: source.numel, default=None)
         super().__init__(type, largest.name if largest else "")
         self._compute = compute
-        self._sources = sources
+        self.sources = sources
         self.depth: int = 1 + max((source.depth for source in sources if isinstance(source, Recipe)), default=0)
         self._key = type, step, sources
         self._hash = hash(self._key)
@@ -128,7 +132,7 @@ class Recipe(Constant):
         return self._tensor({}, uses)
 
     def _count_uses(self, uses: Counter[Constant]) -> None:
-        for source in self._sources:
+        for source in self.sources:
             uses[source] += 1
             if uses[source] == 1 and isinstance(source, Recipe):
                 source._count_uses(uses)
@@ -142,7 +146,7 @@ class Recipe(Constant):
             uses[source] -= 1
             return held[source] if uses[source] else held.pop(source)
 
-        return self._compute(*map(take, self._sources))
+        return self._compute(*map(take, self.sources))
 
     def __hash__(self) -> int:
         return self._hash

@@ -1,0 +1,52 @@
+"""Notices when a model's weights change between its conversion and a save.
+
+A conversion folds some weights at once and refers to the rest, so a save after a change would mix two models. Copying
+the weights would double the memory, and torch's version counters miss writes through `.data` and NumPy. So the large
+ones get a checksum, and only the small ones are copied.
+"""
+
+from collections.abc import Iterator
+
+from tracemark.errors import ConversionError
+from tracemark.ir import Module
+from tracemark.ir.buffers import checksum
+from tracemark.ir.constants import Constant, Recipe, Stored
+
+
+class WeightChecksums:
+    """The checksums of the tensors that a module refers to, as they are when this is made."""
+
+    def __init__(self, module: Module) -> None:
+        self._checksums: list[tuple[Stored, int]] = []
+        for constant in _stored_constants(module):
+            if constant.is_small:
+                constant.keep_a_copy()
+            else:
+                self._checksums.append((constant, checksum(constant.tensor())))
+
+    def check(self) -> None:
+        """Raise a ConversionError that names the first weight that has changed."""
+        for constant, recorded in self._checksums:
+            if checksum(constant.tensor()) != recorded:
+                raise changed_weight_error(constant.name or str(constant.type))
+
+
+def changed_weight_error(name: str) -> ConversionError:
+    return ConversionError(
+        f"the weight {name!r} has changed since the conversion, so the result would mix two models; "
+        "convert again, or save before changing the weights"
+    )
+
+
+def _stored_constants(module: Module) -> Iterator[Stored]:
+    """Each tensor in memory that an op holds or a recipe reads, once. States are copies already."""
+    ops = (op for graph in module.graphs() for op in graph.walk())
+    pending: list[Constant] = [op["value"] for op in ops if op.kind == "constant"][::-1]
+    seen: set[int] = set()
+    while pending:
+        if id(constant := pending.pop()) not in seen:
+            seen.add(id(constant))
+            if isinstance(constant, Recipe):
+                pending += constant.sources
+            elif isinstance(constant, Stored):
+                yield constant
