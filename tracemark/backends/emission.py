@@ -24,7 +24,7 @@ def emit_build(
 ) -> Build:
     if debug not in _DEBUG_LEVELS:
         raise UsageError(f"the debug level {debug!r} is unknown; choose one of: {', '.join(_DEBUG_LEVELS)}")
-    emitted = {name: emit_part(entry, opset, quirks) for name, entry in module.entry_points.items()}
+    emitted = {name: emit_part(entry, opset, quirks, module.sources) for name, entry in module.entry_points.items()}
     for name, (part, _) in emitted.items():
         notes = {note for op in module.entry_points[name].graph.walk() for note in op.notes}
         if halves := sorted(text for key, text in notes if key == MEANT_FOR):

@@ -34,11 +34,14 @@ def report(
     threads: ThreadsOption = None,
     symbols: SymbolsOption = None,
     source_roots: SourceRootsOption = None,
+    whole_files: Annotated[
+        bool, typer.Option("--whole-files", help="Put all of each source file in the page, with any secret in it.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write an HTML page of the source beside the ops.
 
-    It is one file that works offline, and holds the whole text of each source file that is found.
+    It is one file that works offline, and holds the text of the functions behind the ops.
     """
     if inputs and profile:
         raise typer.BadParameter("it replaces --profile", param_hint="--inputs")
@@ -58,6 +61,7 @@ def report(
         comparison=comparison,
         symbols=symbols,
         source_roots=source_roots or (),
+        whole_files=whole_files,
     )
     if as_json:
         show_json(written.to_json())

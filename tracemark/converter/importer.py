@@ -32,7 +32,7 @@ from tracemark.ir import Dim, EntryPoint, Graph, Output, Symbol, TensorType, Val
 from tracemark.ir.attributes import symbols_in
 from tracemark.ir.constants import Constant, Stored, holds_data, memory_key
 from tracemark.ir.ops.creation import INDEX_SCALAR
-from tracemark.ir.refusals import Unsupported
+from tracemark.ir.refusals import Unsupported, with_source_lines
 
 _LIFTED_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
@@ -108,7 +108,8 @@ class _Importer:
         self._warn()
         entry = EntryPoint(self.request.name, self.context.graph, outputs, list(self.context.conditions.values()))
         lifted = [one for one, _ in self.lifted.values()]
-        return Imported(self.request, entry, lifted, self.names, walker.refusals, self.origins.sources.files())
+        sources = self.origins.sources.files()
+        return Imported(self.request, entry, lifted, self.names, with_source_lines(walker.refusals, sources), sources)
 
     def _input(self, spec: InputSpec, node: Node) -> Any:
         example = node.meta.get("val")

@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 
 from tracemark.converter.capture import DIGESTS_KEY, MODULE_KEY, STACK_KEY
-from tracemark.converter.source_files import is_machinery, portable_name
+from tracemark.converter.source_files import FileNames, is_machinery
 from tracemark.converter.source_texts import SourceEvidence
 from tracemark.formats.locations import Origin, Position, SourceLocation, innermost_location
 
@@ -30,7 +30,7 @@ def target_name(target: object) -> str:
 
 class OriginReader:
     def __init__(self, root: GraphModule) -> None:
-        self._file_name = cache(partial(portable_name, class_names=cache(partial(_class_names, root))))
+        self._file_name = FileNames(cache(partial(_class_names, root)))
         self._location = cache(self._recorded_location)
         self.sources = SourceEvidence((root.meta.get("custom") or {}).get(DIGESTS_KEY, {}))
         self._parse = cache(self._parse_trace)

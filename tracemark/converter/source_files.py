@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 import torch
 
 from tracemark.formats.notebook_cells import cell_name
+from tracemark.formats.source_files import numbered_name
 
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
@@ -18,6 +19,24 @@ _PACKAGE_ROOTS = [Path(torch.__file__).parents[1], Path(__file__).parents[2]]
 _TORCH_LAYERS = re.compile(
     r"torch/(functional\.py|distributions/|signal/|nn/(?!modules/module\.py|utils/stateless\.py))"
 )
+
+
+class FileNames:
+    """Gives each file of one program a portable name of its own: a second `utils.py` becomes `utils~2.py`."""
+
+    def __init__(self, class_names: Callable[[], Iterable[str]] = tuple) -> None:
+        self._class_names = class_names
+        self._names: dict[str, str] = {}
+        self._namesakes: dict[str, dict[str, int]] = {}
+
+    def __call__(self, path: str) -> str:
+        if path not in self._names:
+            name = portable_name(path, self._class_names)
+            if name.endswith(".py") and not is_machinery(name):
+                numbers = self._namesakes.setdefault(name, {})
+                name = numbered_name(name, numbers.setdefault(os.path.realpath(path), len(numbers) + 1))
+            self._names[path] = name
+        return self._names[path]
 
 
 def portable_name(path: str, class_names: Callable[[], Iterable[str]] = tuple) -> str:

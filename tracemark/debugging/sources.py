@@ -1,7 +1,9 @@
 """The source text behind records. A file is shown only if it is the one that was converted."""
 
+import ast
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -9,6 +11,7 @@ from tracemark.debugging.paths import path_list
 from tracemark.errors import UsageError
 from tracemark.formats.debug_table import DebugTable
 from tracemark.formats.files import PathLike
+from tracemark.formats.locations import SourceLocation
 from tracemark.formats.source_files import SourceFile, files_named, text_digest
 
 
@@ -22,7 +25,7 @@ class Availability(StrEnum):
 
 _CAVEATS = {
     Availability.EMBEDDED: "only the lines embedded in the artifact are at hand",
-    Availability.UNVERIFIED: "the artifact has no digest of this file, so it may have changed",
+    Availability.UNVERIFIED: "the artifact has no digest to tell the file from others of its name, so it is not shown",
     Availability.CHANGED: "the file has changed since the conversion, so it is not shown",
     Availability.MISSING: "the file is not on the import path or under a source root (--source-root)",
 }
@@ -58,9 +61,9 @@ class Sources(dict[str, SourceText]):
     def _find(self, name: str, recorded: SourceFile) -> SourceText:
         has_changed = False
         for lines in (lines for tail in _tails(name) for lines in files_named(tail, self._roots)):
-            numbered = dict(enumerate(lines, 1))
             if not recorded.sha256 and not recorded.lines:
-                return SourceText(Availability.UNVERIFIED, numbered)
+                return SourceText(Availability.UNVERIFIED, {})
+            numbered = dict(enumerate(lines, 1))
             if text_digest(lines) == recorded.sha256 if recorded.sha256 else _quotes_hold(recorded.lines, numbered):
                 return SourceText(Availability.MATCHING, numbered)
             has_changed = True
@@ -71,6 +74,33 @@ class Sources(dict[str, SourceText]):
 def change_notes(texts: Mapping[str, SourceText]) -> list[str]:
     """For a result that gives line numbers, which would mislead in a file that has changed."""
     return [f"{name} has changed since the conversion" for name, text in texts.items() if text.has_changed]
+
+
+def lines_of_functions(text: SourceText, frames: Iterable[SourceLocation]) -> dict[int, str]:
+    """The part of a file that is behind the frames: the function that each is in, without its decorators.
+
+    A frame at the top of a module or a cell, or in a lambda, gives only the lines of its own expression.
+    """
+    functions = _functions(text.lines) if text.availability is Availability.MATCHING else {}
+    spans = set()
+    for frame in frames:
+        around = [span for span in functions.get(frame.function, ()) if frame.line in span]
+        spans.add(min(around, key=len, default=range(frame.line, max(frame.line, frame.end_line) + 1)))
+    return {number: line for number, line in text.lines.items() if any(number in span for span in spans)}
+
+
+def _functions(lines: Mapping[int, str]) -> dict[str, list[range]]:
+    """The lines of each function, by its name. A file that this Python cannot parse has none."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse("\n".join(lines.values()))
+    except (SyntaxError, ValueError):
+        return {}
+    functions: dict[str, list[range]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            functions.setdefault(node.name, []).append(range(node.lineno, (node.end_lineno or node.lineno) + 1))
+    return functions
 
 
 def _tails(name: str) -> list[str]:

@@ -71,3 +71,5 @@ class Refusal:
 
     origin: Origin
     reason: str
+    source_line: str = ""
+    """The text of the origin's line, if the file that was exported is at hand."""

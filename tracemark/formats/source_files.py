@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import os
+import re
 import sys
 import tokenize
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,6 +12,8 @@ from pathlib import Path, PurePosixPath
 
 from tracemark.formats.files import PathLike
 from tracemark.formats.notebook_cells import cells_named
+
+_NAMESAKE_NUMBER = re.compile(r"~\d+(?=\.py$)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,10 +28,15 @@ def text_digest(lines: Iterable[str]) -> str:
     return hashlib.sha256("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")).hexdigest()
 
 
+def numbered_name(name: str, number: int) -> str:
+    """The name of the first, second or later of a program's files that are all called `name`."""
+    return name if number == 1 else f"{name.removesuffix('.py')}~{number}.py"
+
+
 def files_named(name: str, roots: Sequence[PathLike] = ()) -> Iterator[list[str]]:
     """The lines of each file that a record's name may mean: a cell, under the roots, or on the import path."""
     yield from cells_named(name)
-    relative = PurePosixPath(name)
+    relative = PurePosixPath(_NAMESAKE_NUMBER.sub("", name))
     # The name comes from an artifact, and must not lead to whatever file it likes.
     if relative.is_absolute() or ".." in relative.parts or relative.suffix != ".py" or set(name) & set("\\:\0"):
         return

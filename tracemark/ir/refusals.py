@@ -1,12 +1,11 @@
 """Collects what cannot be converted, so that one error can list it all."""
 
-import linecache
-import os
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from tracemark.errors import ConversionError
-from tracemark.formats.locations import Origin, Refusal, SourceLocation
+from tracemark.formats.locations import Refusal, SourceLocation
+from tracemark.formats.source_files import SourceFile
 
 
 class Unsupported(Exception):
@@ -18,34 +17,38 @@ def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line}"
 
 
-def refusal_error(refusals: Iterable[Refusal]) -> ConversionError:
-    distinct = tuple(dict.fromkeys(refusals))
-    groups: dict[tuple[str, str], list[Origin]] = {}
+def with_source_lines(refusals: Iterable[Refusal], sources: Mapping[str, SourceFile]) -> list[Refusal]:
+    """Give each refusal its line from the text that was exported. A file's name alone could mean another file."""
+
+    def quoted(refusal: Refusal) -> Refusal:
+        at = refusal.origin.source_location
+        text = sources[at.file_name].lines.get(at.line) if at and at.file_name in sources else None
+        return replace(refusal, source_line=text.strip()) if text else refusal
+
+    return list(map(quoted, refusals))
+
+
+def refusal_error(refusals: Iterable[Refusal], sources: Mapping[str, SourceFile] | None = None) -> ConversionError:
+    """One error that lists the refusals. `sources` has the lines of those that do not hold theirs yet."""
+    distinct = tuple(dict.fromkeys(with_source_lines(refusals, sources or {})))
+    groups: dict[tuple[str, str], list[Refusal]] = {}
     for refusal in distinct:
-        groups.setdefault((refusal.origin.torch_op, refusal.reason), []).append(refusal.origin)
+        groups.setdefault((refusal.origin.torch_op, refusal.reason), []).append(refusal)
     lines = [f"{len(groups)} kind{'s' * (len(groups) > 1)} of op cannot be converted:"]
-    for (torch_op, reason), origins in groups.items():
-        lines += ["", f"{torch_op}: {reason}", *_places(origins)]
+    for (torch_op, reason), group in groups.items():
+        lines += ["", f"{torch_op}: {reason}", *_places(group)]
     error = ConversionError("\n".join(lines))
     error.refusals = distinct
     return error
 
 
-def _places(origins: Iterable[Origin]) -> Iterator[str]:
-    modules: dict[SourceLocation | str, dict[str, None]] = {}
-    for origin in origins:
-        place = origin.source_location or f"FX node {origin.fx_node}"
-        modules.setdefault(place, {})[origin.module_path or origin.module_class or "the root module"] = None
-    for place, (first, *others) in modules.items():
+def _places(refusals: Iterable[Refusal]) -> Iterator[str]:
+    modules: dict[tuple[SourceLocation | str, str], dict[str, None]] = {}
+    for refusal in refusals:
+        origin = refusal.origin
+        key = origin.source_location or f"FX node {origin.fx_node}", refusal.source_line
+        modules.setdefault(key, {})[origin.module_path or origin.module_class or "the root module"] = None
+    for (place, text), (first, *others) in modules.items():
         yield f"  {place} in {first}" + (f" and {len(others)} more" if others else "")
-        if isinstance(place, SourceLocation) and (text := _source_text(place)):
+        if text:
             yield f"    {text}"
-
-
-def _source_text(location: SourceLocation) -> str:
-    """The name is relative to an import root, so look for it among the loaded modules and then on the path."""
-    for module in list(sys.modules.values()):
-        path = vars(module).get("__file__") if hasattr(module, "__dict__") else None
-        if isinstance(path, str) and path.replace(os.sep, "/").endswith(f"/{location.file_name}"):
-            return linecache.getline(path, location.line).strip()
-    return linecache.getline(location.file_name, location.line).strip()

@@ -37,7 +37,7 @@ class PassManager:
             try:
                 one.run(module, rewriter)
                 if rewriter.refusals:
-                    raise refusal_error(rewriter.refusals)
+                    raise refusal_error(rewriter.refusals, module.sources)
                 if rewriter.changed:
                     verify(module)
             except IRError as error:

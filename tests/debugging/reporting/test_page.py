@@ -69,7 +69,11 @@ def marked(page):
 
 
 def source_line(page, fragment):
-    return page.locator(f"#source-{line_of(SOURCE, fragment) - 1}")
+    return numbered_line(page, line_of(SOURCE, fragment))
+
+
+def numbered_line(page, number):
+    return page.locator(f'#source .row:has(.figure:text-is("{number}"))')
 
 
 def test_an_op_marks_its_exact_range(show):
@@ -217,7 +221,7 @@ def test_heat_from_a_profile_agrees_with_it(show, folder):
     page = show(profile=measured)
     assert texts(page, "#details h3 .faint") == [operations[hottest].name]
     assert (kinds(page)[0], texts(page, "#lines .name")[0]) == (operations[hottest].kind, measured.lines[0].place)
-    number, unit = page.text_content(f"#source-{measured.lines[0].line - 1} .heat").split()
+    number, unit = numbered_line(page, measured.lines[0].line).locator(".heat").text_content().split()
     assert float(number) * {"s": 1, "ms": 1e-3, "µs": 1e-6}[unit] == pytest.approx(measured.lines[0].seconds, rel=0.02)
     page.keyboard.press("s")
     assert kinds(page) == [op.kind for op in operations]

@@ -85,3 +85,54 @@ def test_bad_input_gets_a_message(tracemark, arguments, code, message):
 def test_the_page_never_replaces_what_it_is_made_from():
     with pytest.raises(UsageError, match=r"would overwrite or change m\.tmk"):
         report("m.tmk", "./m.tmk")
+
+
+PRIVATE = """import torch
+TOKEN = "secret at the top"
+halve = lambda x: x / 2
+def labelled(label):
+    return lambda function: function
+def make_helper():
+    password = "secret around a function"
+    def helper(x):
+        return x.sin()
+    return helper
+helper = make_helper()
+class Net(torch.nn.Module):
+    KEY = "secret of the class"
+    def __init__(self):
+        super().__init__()
+        self.url = "secret beside a lambda"
+        self.act = lambda x: x.tanh()
+    @labelled("secret in a decorator")
+    def forward(self, x):
+        behind_an_op = x
+        return halve(self.act(helper(behind_an_op)))
+class Other:
+    def forward(self):
+        return "secret in a namesake"
+"""
+
+
+def test_the_page_holds_only_the_functions_behind_ops(tracemark, tmp_path):
+    convert_source(tmp_path / "private", PRIVATE)[1].save_asset("p.tmk")
+    lines = list(map(list, enumerate(PRIVATE.splitlines(), 1)))
+    assert tracemark("report", "p.tmk", "--source-root", "private")[0] == 0
+    assert data_of("report.html")["files"][0]["lines"] == [lines[number - 1] for number in (3, 8, 9, 17, 19, 20, 21)]
+    assert "secret" not in Path("report.html").read_text("utf-8")
+    assert tracemark("report", "p.tmk", "--source-root", "private", "--whole-files")[0] == 0
+    assert data_of("report.html")["files"][0]["lines"] == lines
+
+
+def test_an_op_at_the_top_of_a_module_gives_only_its_lines(tmp_path):
+    (tmp_path / "top.py").write_text('TOKEN = "secret"\ny = (\n    x\n    + 1\n)\n')
+    source = f"""import torch
+TOP = compile(open({str(tmp_path / "top.py")!r}).read(), {str(tmp_path / "top.py")!r}, "exec")
+class Net(torch.nn.Module):
+    def forward(self, x):
+        exec(TOP, names := dict(x=x))
+        return names["y"]
+"""
+    convert_source(tmp_path / "private", source)[1].save_asset("p.tmk")
+    report("p.tmk", "r.html")
+    assert {one["name"]: one["lines"] for one in data_of("r.html")["files"]}["top.py"] == [[3, "    x"], [4, "    + 1"]]

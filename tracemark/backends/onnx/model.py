@@ -15,6 +15,7 @@ from tracemark.backends.onnx.nodes import Namespace, Node, NodeGraph, NodeWriter
 from tracemark.errors import ConversionError
 from tracemark.formats.artifact import IN_PLACE_CACHES
 from tracemark.formats.records import DebugInfoRecord, Metadata, OperationRecord, metadata_entries, metadata_value
+from tracemark.formats.source_files import SourceFile
 from tracemark.ir import EntryPoint, TensorType, Value
 from tracemark.ir.constants import Constant
 from tracemark.ir.refusals import refusal_error
@@ -24,7 +25,9 @@ from tracemark.version import VERSION
 _OLDEST_IR_VERSION = 8
 
 
-def emit_part(entry: EntryPoint, opset: int, quirks: frozenset[Quirk]) -> tuple[Part, Callable[[], DebugInfoRecord]]:
+def emit_part(
+    entry: EntryPoint, opset: int, quirks: frozenset[Quirk], sources: Mapping[str, SourceFile]
+) -> tuple[Part, Callable[[], DebugInfoRecord]]:
     """The part, and a function that makes its record."""
     input_names = [argument.name for argument in entry.graph.arguments]
     writer = NodeWriter(Namespace([*input_names, *(output.name for output in entry.outputs)]), opset, quirks)
@@ -32,7 +35,7 @@ def emit_part(entry: EntryPoint, opset: int, quirks: frozenset[Quirk]) -> tuple[
     caches = declare_caches(writer, entry)
     results = writer.write(entry.graph, inputs)
     if writer.namespace.refusals:
-        raise refusal_error(writer.namespace.refusals)
+        raise refusal_error(writer.namespace.refusals, sources)
     if odd := [one for one in (*entry.graph.arguments, *entry.graph.results) if not has_onnx_dtype(one.dtype)]:
         raise ConversionError(f"ONNX has no type for an input or output of {odd[0].type}")
     renames = _name_outputs(writer, entry, results)

@@ -67,7 +67,7 @@ def write_engines(
             if not error.refusals:
                 raise
             if not may_fall_back or not rounds_left or not refusals.learn(error.refusals):
-                raise refusal_error(error.refusals) from None
+                raise refusal_error(error.refusals, module.sources) from None
     _report(module, placement.whole)
 
 
@@ -97,7 +97,7 @@ class _Save:
         spans = part_spans(placement.whole, self.sizes, self.profiles)
         parts = placement.engines.entry_points
         if unbounded := [one for name, part in parts.items() for one in unbounded_ops(part, spans[name])]:
-            raise refusal_error(unbounded)
+            raise refusal_error(unbounded, self.plain.sources)
         opset = default_opset(placement.fallbacks)
         # The CPU has no kernels for bfloat16.
         on_cpu = replace(onnx_target("standard", opset), keeps_bfloat16=lambda op: False)

@@ -7,7 +7,7 @@ from tracemark.debugging.attribution import main_origin
 from tracemark.debugging.graphs.dataflow import Constant, Node, Operand, Result, part_dataflow
 from tracemark.debugging.inspecting.inventory import interface_lines
 from tracemark.debugging.operation_views import operation_notes
-from tracemark.debugging.sources import Sources
+from tracemark.debugging.sources import Sources, SourceText, lines_of_functions
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.locations import Origin, SourceLocation
@@ -22,8 +22,10 @@ class Contents:
         records = artifact.records()
         self.operations = {(part, op.op_id): op for part, record in records.items() for op in record.operations}
         self.op_indexes = {key: index for index, key in enumerate(self.operations)}
-        names = {frame.file_name for frame in frames_in(records.values())}
-        self.file_indexes = {name: index for index, name in enumerate(sorted(names))}
+        self._frames_by_file: dict[str, list[SourceLocation]] = {}
+        for frame in frames_in(records.values()):
+            self._frames_by_file.setdefault(frame.file_name, []).append(frame)
+        self.file_indexes = {name: index for index, name in enumerate(sorted(self._frames_by_file))}
         self.module_indexes: dict[str, int] = {}
         self.notes: list[str] = []
         self._parts = {name: index for index, name in enumerate(records)}
@@ -36,7 +38,7 @@ class Contents:
                 self.origin_indexes.setdefault(origin, len(self.origin_indexes))
                 self._module(origin.module_path, origin.module_class)
 
-    def tables(self, sources: Sources) -> Row:
+    def tables(self, sources: Sources, whole_files: bool) -> Row:
         nodes = {(part, node.record.op_id): node for part in self._parts for node in self._nodes(part)}
         origins = list(map(self._origin_row, self.origin_indexes))
         entry_points = [
@@ -50,7 +52,7 @@ class Contents:
         return {
             "entryPoints": entry_points,
             "parts": list(self._parts),
-            "files": [_file_row(name, sources) for name in self.file_indexes],
+            "files": [self._file_row(name, sources[name], whole_files) for name in self.file_indexes],
             "frames": [self._frame_row(*key) for key in self._frames],
             "modules": self._modules,
             "origins": origins,
@@ -72,6 +74,11 @@ class Contents:
         row = self._modules[self.module_indexes[path]]
         row["className"] = row["className"] or class_name.rpartition(".")[2]
         return self.module_indexes[path]
+
+    def _file_row(self, name: str, text: SourceText, is_whole: bool) -> Row:
+        lines = text.lines if is_whole else lines_of_functions(text, self._frames_by_file[name])
+        standing = {"availability": text.availability, "hasChanged": text.has_changed, "caveat": text.caveat}
+        return {"name": name, **standing, "lines": list(lines.items())}
 
     def _origin_row(self, origin: Origin) -> Row:
         frame = None
@@ -110,9 +117,3 @@ class Contents:
             node = operand.node
             return self.op_indexes.get((node.part, node.record.op_id), node.record.name)
         return operand.literal or str(operand.spec) if isinstance(operand, Constant) else operand
-
-
-def _file_row(name: str, sources: Sources) -> Row:
-    text = sources[name]
-    standing = {"availability": text.availability, "hasChanged": text.has_changed, "caveat": text.caveat}
-    return {"name": name, **standing, "lines": list(text.lines.items())}

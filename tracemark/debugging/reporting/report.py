@@ -43,9 +43,11 @@ def report(
     comparison: Comparison | PathLike | None = None,
     symbols: PathLike | None = None,
     source_roots: Sequence[PathLike] = (),
+    whole_files: bool = False,
 ) -> Report:
-    """Write one HTML page that needs no network. It holds the whole text of each source file that is found.
+    """Write one HTML page that needs no network. It holds the text of the functions behind the ops.
 
+    With `whole_files`, it holds all of each source file that is found.
     Heat comes from a `profile` or a `comparison` of this artifact: the result itself, or a file of its JSON.
     """
     path, opened = path_text(output), read_artifact(artifact, symbols)
@@ -53,7 +55,9 @@ def report(
     contents, sources = Contents(opened), Sources(opened.table, source_roots)
     heats = [] if comparison is None else [comparison_heat(comparison, contents)]
     heats += [] if profile is None else [profile_heat(profile, contents)]
-    page = render_page(Path(os.path.abspath(opened.path)).name, contents.tables(sources) | {"heats": heats})
+    page = render_page(
+        Path(os.path.abspath(opened.path)).name, contents.tables(sources, whole_files) | {"heats": heats}
+    )
     with replacing(path) as file:
         file.write(page)
     notes = tuple(f"{name}: {sources[name].caveat}" for name in contents.file_indexes if sources[name].caveat)

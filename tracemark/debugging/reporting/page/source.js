@@ -21,6 +21,7 @@ function sourceRow(line) {
     line.reached.size > 0 && span("hint", hintFor(line)),
   );
   row.classList.toggle("current", line === frame?.start);
+  row.classList.toggle("after-gap", line.number > 1 && !line.file.lines.has(line.number - 1));
   row.ariaSelected = String(line === state.line);
   return row;
 }

@@ -13,9 +13,14 @@ const TOKEN = new RegExp(
   "g",
 );
 
-/** Gives each line its `tokens`. Embedded lines have gaps between them, so no string runs on from one to the next. */
+/** Gives each line its `tokens`. No string runs on over a gap in the lines, nor from one embedded line to the next. */
 function tokenize(file) {
-  for (const lines of file.availability === "embedded" ? file.rows.map((line) => [line]) : [file.rows]) {
+  const runs = [];
+  for (const line of file.rows) {
+    if (file.availability !== "embedded" && file.lines.has(line.number - 1)) runs.at(-1).push(line);
+    else runs.push([line]);
+  }
+  for (const lines of runs) {
     let [row, rowStart] = [0, 0];
     for (const line of lines) line.tokens = [];
     for (const found of lines
