@@ -19,11 +19,16 @@ _ONNX_DATA, _INITIAL_STATE, _PRECISION_PLAN = "onnx_data", "initial_state", "pre
 _OWN_ROLES = (ONNX, _ONNX_DATA, _INITIAL_STATE, _PRECISION_PLAN)
 
 
-def write_bundle(build: Build, folder: PathLike, files: Mapping[str, PathLike], size_limit: int | None) -> None:
-    """`files` may be the `user_files` of another bundle. `size_limit` bounds the manifest's `total_bytes`."""
+def write_bundle(
+    build: Build, folder: PathLike, files: Mapping[str, PathLike], size_limit: int | None, *, screened: bool = False
+) -> None:
+    """Write the bundle. `size_limit` bounds the manifest's `total_bytes`.
+
+    `files` are a user's, to be `screened` for hidden files and stray links, or the `user_files` of another bundle.
+    """
     if size_limit is not None and (isinstance(size_limit, bool) or not isinstance(size_limit, int) or size_limit < 0):
         raise UsageError(f"size_limit must be a number of bytes, as an int, not {size_limit!r}")
-    user_files = find_user_files(files, folder, _OWN_ROLES)
+    user_files = find_user_files(files, folder, _OWN_ROLES, screened)
     weights = {weight for part in build.parts.values() for weight in part.weights.values()}
     _check_size(folder, sum(one.nbytes for one in weights) + sum(one.nbytes for one in user_files), size_limit)
     with new_folder(folder) as writer:

@@ -148,12 +148,12 @@ class Program:
         """Write a release folder: every part as ONNX, their wiring, your own `files` by role, and a manifest.
 
         The folder must be new or empty, and appears whole or not at all. `size_limit` is in bytes.
+        A folder in `files` is copied without its hidden files and its links to elsewhere, which a warning lists.
         """
         opset = default_opset(self._module) if opset is None else opset
         self._checksums.check()
-        write_bundle(
-            self._emitted(self._module, onnx_target(target, opset), opset, debug), folder, files or {}, size_limit
-        )
+        build = self._emitted(self._module, onnx_target(target, opset), opset, debug)
+        write_bundle(build, folder, files or {}, size_limit, screened=True)
 
     @collecting_young_only()
     def save_tensorrt(
