@@ -2,6 +2,8 @@
 
 Each way of loading gets a new process without torch. A task asks to wake every millisecond and notes how late it is.
 Memory is what the load and the calls added. Mapped pages are shared between processes, and private ones are not.
+The cost of verifying is the time of a load over that of one with `verify=False`. The two take turns, each gets its
+least time, and the file is in the system's cache.
 """
 
 import asyncio
@@ -18,6 +20,7 @@ import onnxruntime as ort
 from tracemark.runtime import Model
 
 CALLS = 9
+LOADS = 7
 TICK = 0.001
 
 
@@ -55,12 +58,30 @@ def measure(load, *arguments):
     return stall * 1000, *(now - then for now, then in zip(memory(), before, strict=True)), call * 1000
 
 
+def load_seconds(path, threads, verify):
+    start = time.perf_counter()
+    with Model.open(path, threads=threads, verify=verify):
+        return time.perf_counter() - start
+
+
+def in_new_process(job, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        return child.submit(job, *arguments).result()
+
+
+def cost_of_verifying(path, threads):
+    turns = [[in_new_process(load_seconds, path, threads, verify) for verify in (None, False)] for _ in range(LOADS)]
+    verified, unverified = map(min, zip(*turns, strict=True))
+    return f"{verified * 1000:.0f} | {unverified * 1000:.0f} | {verified / unverified:.2f}"
+
+
 def main():
     # These import torch, which the new processes must not.
     from torch.utils._pytree import tree_leaves
 
     from benchmarks.harness import THREADS, convert, save_with_peer, workloads
 
+    costs = []
     print("| Model | Loaded as | Longest stall, ms | Private, MiB | Mapped, MiB | Call, ms |\n" + "|---" * 6 + "|")
     for name, workload, folder in workloads(__doc__, default=["distilgpt2", "resnet50"]):
         program, asset, peer = workload.export(), folder / "ours.tmk", folder / "peer.onnx"
@@ -72,9 +93,10 @@ def main():
             ("an asset, `low_memory`", partial(load_asset, low_memory=True), asset),
             ("the peer's ONNX", load_onnx, peer),
         ):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-                figures = child.submit(measure, load, path, THREADS, arrays).result()
+            figures = in_new_process(measure, load, path, THREADS, arrays)
             print(f"| {name} | {way} | {' | '.join(f'{figure:.0f}' for figure in figures)} |", flush=True)
+        costs.append(f"| {name} | {cost_of_verifying(asset, THREADS)} |")
+    print("\n| Model | Load, ms | With `verify=False`, ms | Ratio |\n" + "|---" * 4 + "|", *costs, sep="\n")
 
 
 if __name__ == "__main__":

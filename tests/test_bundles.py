@@ -302,7 +302,7 @@ def test_a_flipped_byte_anywhere_in_an_asset_is_found(asset):
     size, opened = asset.stat().st_size, open_asset(asset)
     start = size - len(opened.data)
     edges = [start + edge for one in opened.index.segments for edge in (one.offset - 1, one.offset, one.end - 1)]
-    for position in {*range(48), *range(48, size, 61), start - len(opened.padding), *edges}:
+    for position in {*range(48), *range(48, size, 61), opened.index_end, *edges}:
         flip(asset, position)
         with pytest.raises(ArtifactError, match=r"m\.tmk"):
             verify(asset)
@@ -312,10 +312,10 @@ def test_a_flipped_byte_anywhere_in_an_asset_is_found(asset):
     rejects(asset, "goes on for 3 bytes")
 
 
-@pytest.mark.parametrize("asked", [{"verify": True}, {"digest": "0" * 64}])
-def test_opening_an_asset_checks_its_weights_when_asked(asset, asked):
+@pytest.mark.parametrize("asked", [{}, {"verify": True}, {"digest": "0" * 64}])
+def test_opening_an_asset_checks_its_weights_unless_told_not_to(asset, asked):
     flip(asset, asset.stat().st_size - len(open_asset(asset).data))
-    assert open_artifact(asset).format == "asset"
+    assert open_artifact(asset, verify=False).format == "asset"
     with pytest.raises(ArtifactError, match="does not match its digest"):
         open_artifact(asset, **asked)
 

@@ -151,13 +151,14 @@ def test_a_file_that_is_cut_anywhere_says_so(files, name):
             debugging.inspect(files / "bare.tmk", symbols=path) if name == "m.symbols" else Model.open(path)
 
 
-def test_loading_checks_the_weights_only_when_asked(files):
+def test_loading_checks_the_weights_unless_told_not_to(files):
     data, asset = (path := files / "m.tmk").read_bytes(), open_asset(files / "bare.tmk")
     assert asset.index.segments[0].kind == SegmentKind.WEIGHT
     path.write_bytes(flipped(data, len(data) - len(open_asset(path).data)))
-    Model.open(path).close()
-    with pytest.raises(ArtifactError, match="segment 'weight' does not match its digest"):
-        Model.open(path, verify=True)
+    Model.open(path, verify=False).close()
+    for job in (Model.open, debugging.inspect, debugging.strip, lambda path: debugging.diff(path, path)):
+        with pytest.raises(ArtifactError, match="segment 'weight' does not match its digest"):
+            job(path)
 
 
 def changed(field, **changes):

@@ -3,6 +3,8 @@
 Only the names in the `__all__` of a public module are promised. The modules inside a public package are internal.
 """
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +21,10 @@ from tracemark.version import VERSION
 
 if TYPE_CHECKING:
     from tracemark.converter import Converter, Program, export
+
+# ONNX Runtime starts a telemetry thread when it is imported, which keeps a forked child from ever exiting.
+if "onnxruntime" not in sys.modules:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = VERSION
 __all__ = [

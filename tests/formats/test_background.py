@@ -14,7 +14,7 @@ def test_writes_land_where_they_were_aimed(monkeypatch):
     with writing_behind(file := io.BytesIO(), 8) as writer:
         writer.write(b"abc")
         writer.seek(writer.tell() + 2)
-        digest = writer.write_hashed(memoryview(b"defgh"))
+        digest = writer.write_hashed(memoryview(b"defgh"), lambda content: hashlib.sha256(content).digest())
         writer.seek(0)
         writer.write(b"A")
     assert (file.getvalue(), digest.result()) == (b"Abc\0\0defgh", hashlib.sha256(b"defgh").digest())

@@ -18,6 +18,7 @@ from torch.export import Dim
 import tracemark
 from tests.support import simulated_gpu
 from tests.support.engines import settings
+from tests.support.interruptions import in_child
 from tests.support.parity import Function, arrays, assert_same, convert
 from tracemark import ArtifactError, ExecutionError, InputError, TracemarkWarning, UsageError
 from tracemark.bundles import verify
@@ -100,6 +101,17 @@ def gpu(request):
         request.getfixturevalue("simulated")
     elif not has_gpu():
         pytest.skip("there is no GPU")
+
+
+def test_an_engine_refuses_to_run_in_a_forked_child(built, simulated):
+    def in_the_child():
+        with pytest.raises(UsageError, match="forked process"):
+            model.run(torch.randn(2, 40))
+        model.close()
+
+    model = Model.open(built / "model.tmk")
+    assert in_child(in_the_child) == 0
+    assert_matches_eager(model, torch.randn(2, 40))
 
 
 def assert_matches_eager(model, *inputs):

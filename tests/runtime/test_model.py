@@ -5,6 +5,7 @@ import threading
 
 import ml_dtypes
 import numpy as np
+import onnxruntime as ort
 import pytest
 import torch
 from torch import nn
@@ -169,6 +170,30 @@ def test_providers_are_passed_through_and_never_swapped(path):
         Model.open(path, providers=["AbacusExecutionProvider"])
 
 
+@pytest.mark.filterwarnings("ignore:Specified provider")
+@pytest.mark.parametrize("others", [[], ["CPUExecutionProvider"]])
+@pytest.mark.parametrize("provider", ["CUDAExecutionProvider", ("CUDAExecutionProvider", {"device_id": 99})])
+async def test_a_provider_that_is_listed_but_cannot_start_is_refused(path, monkeypatch, provider, others):
+    monkeypatch.setattr(ort, "get_available_providers", lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"])
+    with pytest.raises(UsageError, match="'CUDAExecutionProvider' cannot start"):
+        await Model.load(path, providers=[provider, *others])
+
+
+def test_a_provider_that_fails_in_a_call_is_not_replaced(path, monkeypatch):
+    model, replaced = Model.open(path), []
+    monkeypatch.setattr(ort.InferenceSession, "set_providers", lambda *given: replaced.append(given))
+
+    def fail(*arguments):
+        raise ort.capi._pybind_state.EPFail("the device was lost")
+
+    monkeypatch.setattr(ort.capi._pybind_state.InferenceSession, "run", fail)
+    with pytest.raises(ExecutionError, match="the device was lost"):
+        model.run(
+            *(np.ones([one if isinstance(one, int) else 4 for one in spec.shape], spec.dtype) for spec in model.inputs)
+        )
+    assert not replaced
+
+
 async def test_a_missing_file_is_named():
     with pytest.raises(ArtifactError, match=r"cannot read absent\.tmk"):
         await Model.load("absent.tmk")
@@ -205,12 +230,12 @@ def test_bfloat16_inputs_and_outputs(tmp_path):
     assert (scaled.dtype, scaled.astype(int).tolist(), count) == (x.dtype, [[0, 6, 12], [3, 9, 15]], 4)
 
 
-async def test_loading_can_verify_every_byte(path, tmp_path):
+async def test_loading_verifies_every_byte(path, tmp_path):
     damaged, data = tmp_path / "damaged.tmk", path.read_bytes()
     weights = np.arange(4000, dtype=np.float32).tobytes()
     damaged.write_bytes(data.replace(weights, weights[::-1]))
-    Model.open(damaged).close()
+    Model.open(damaged, verify=False).close()
     with pytest.raises(ArtifactError, match=r"table\.weight"):
-        await Model.load(damaged, verify=True)
+        await Model.load(damaged)
     with pytest.raises(ArtifactError, match="0" * 64):
         Model.open(path, digest="0" * 64)

@@ -9,6 +9,7 @@ from tracemark.backends.graph_parsing import parse_graph
 from tracemark.backends.graph_walking import all_nodes, subgraphs
 from tracemark.formats.artifact import Artifact, State, StoredGraph
 from tracemark.formats.debug_table import DebugTable
+from tracemark.formats.mapped_files import mapped_files, unchanged
 from tracemark.formats.onnx_file import METADATA_KEYS
 from tracemark.formats.records import frames_in
 from tracemark.formats.signature import Route, Signature
@@ -92,7 +93,11 @@ def _external_weight(tensor: onnx.TensorProto, graph: StoredGraph) -> Weight:
     where = {entry.key: entry.value for entry in tensor.external_data}
     data, start = graph.data[where["location"]], int(where.get("offset", 0))
     length = int(where.get("length", len(data) - start))
-    read = data[start : start + length].toreadonly
+
+    def read() -> bytes:
+        with unchanged(mapped_files([data])):
+            return bytes(data[start : start + length])
+
     return Weight((where["location"], start, length), tensor.data_type, tuple(tensor.dims), length, read)
 
 

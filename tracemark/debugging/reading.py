@@ -35,7 +35,7 @@ def read_debug_infos(artifact: PathLike, *, symbols: PathLike | None = None) -> 
 def read_artifact(path: PathLike, symbols: PathLike | None = None, *, verify: bool | None = None) -> Artifact:
     """How every debugging job opens what it is given, which may also be a file from `torch.onnx.export`.
 
-    A job that only reads records can skip `verify`, which reads every weight of a folder.
+    A job that only reads records can skip `verify`, which reads every weight.
     """
     try:
         return open_artifact(path, symbols, verify=verify)

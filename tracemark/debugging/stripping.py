@@ -21,7 +21,6 @@ from tracemark.formats.debug_table import encode_debug_table
 from tracemark.formats.files import PathLike, map_file, path_text, replacing
 from tracemark.formats.manifest import manifest_folder
 from tracemark.formats.opening import open_artifact
-from tracemark.formats.verification import verify_asset
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +45,7 @@ def strip(artifact: PathLike, output: PathLike | None = None, *, symbols: PathLi
     """
     if (folder := manifest_folder(artifact)) and (output is None or _is_same(folder, output)):
         tidy_bundle(folder)
-    opened = open_artifact(artifact)
+    opened = open_artifact(artifact)  # It is verified, so the new digests cannot vouch for damaged weights.
     target = Path(opened.path if output is None else path_text(output))
     symbols = f"{_named(target)}.symbols" if symbols is None else path_text(symbols)
     _check_strippable(opened)
@@ -75,9 +74,6 @@ def _check_strippable(artifact: Artifact) -> None:
     if artifact.format not in ("asset", "onnx", BUNDLE):
         raise UsageError(f"{artifact.path} needs no stripping: an engine's records are in the symbol file beside it")
     artifact.records()  # refuses one that was saved without them
-    if artifact.format == "asset":
-        # Writing makes new digests, which must not vouch for damaged weights. Opening has verified a bundle.
-        verify_asset(artifact.path, None)
 
 
 def _check_paths(artifact: Artifact, target: Path, symbols: str) -> None:

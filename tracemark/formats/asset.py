@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,13 +21,13 @@ from tracemark.formats.asset_index import (
     encode_index,
 )
 from tracemark.formats.background import writing_behind
-from tracemark.formats.cancellation import stop_if_cancelled
 from tracemark.formats.file_kinds import kind_note
 from tracemark.formats.files import PathLike, map_file, path_text, replacing
 from tracemark.formats.flat_buffers import MALFORMED, malformation
 from tracemark.formats.graph_checks import check_graph
 from tracemark.formats.index_faults import index_faults
 from tracemark.formats.limits import LARGEST_INDEX, check_size
+from tracemark.formats.mapped_files import Digest, check_digests, mapped_files, unchanged
 from tracemark.formats.signature import Route, TensorSpec
 from tracemark.formats.versions import check_version
 from tracemark.version import VERSION
@@ -55,7 +56,7 @@ class AssetWriter:
     def add(self, kind: SegmentKind, name: str, length: int, content: Callable[[], bytes | memoryview]) -> int:
         """Reserve a segment and return its index."""
         end = self.segments[-1].end if self.segments else 0
-        self.segments.append(Segment(kind, name, align(end, _SEGMENT_ALIGNMENT), length, bytes(32)))
+        self.segments.append(_with_digests(Segment(kind, name, align(end, _SEGMENT_ALIGNMENT), length, b""), b""))
         self._contents.append(content)
         return len(self.segments) - 1
 
@@ -76,45 +77,53 @@ class AssetWriter:
         data_start = align(_HEADER.size + len(encode_index(index)), _DATA_ALIGNMENT)
         with replacing(path) as file:
             with writing_behind(file, sum(segment.length for segment in self.segments)) as writer:
-                digests = []
+                written = []
                 for segment, read in zip(self.segments, self._contents, strict=True):
                     writer.seek(data_start + segment.offset)
-                    digests.append(writer.write_hashed(read()))
-            written = (replace(one, sha256=digest.result()) for one, digest in zip(self.segments, digests, strict=True))
-            encoded = encode_index(replace(index, segments=tuple(written)))
+                    written.append(writer.write_hashed(read(), partial(_with_digests, segment)))
+            encoded = encode_index(replace(index, segments=tuple(one.result() for one in written)))
             file.seek(0)
             file.write(_HEADER.pack(MAGIC, _VERSION, len(encoded), hashlib.sha256(encoded).digest()) + encoded)
 
 
+def _with_digests(segment: Segment, content: bytes | memoryview) -> Segment:
+    crc32 = zlib.crc32(content) if segment.kind == SegmentKind.WEIGHT else None
+    return replace(segment, sha256=hashlib.sha256(content).digest(), crc32=crc32)
+
+
 @dataclass(frozen=True)
 class Asset:
-    """An opened asset. `data` is its data area, memory-mapped."""
+    """An opened asset, whose header and index have been checked."""
 
     path: str
     index: AssetIndex
-    data: memoryview
-    padding: memoryview
-    """What lies between the index and the data area."""
+    file: memoryview
+    index_end: int
+
+    @property
+    def data(self) -> memoryview:
+        """The data area."""
+        return self.file[align(self.index_end, _DATA_ALIGNMENT) :]
 
     def read(self, number: int) -> memoryview:
         """A segment's bytes, checked against its digest."""
-        stop_if_cancelled()
-        segment = self.index.segments[number]
-        content = self.data[segment.offset : segment.end]
-        if hashlib.sha256(content).digest() != segment.sha256:
-            raise ArtifactError(f"{self.path} is damaged: segment {segment.name!r} does not match its digest")
-        return content
+        digest, *_ = self._digests(self.index.segments[number])
+        with unchanged(mapped_files([self.file])):
+            digest.check(self.file)
+        return self.file[digest.start : digest.end]
 
-    def check_every_byte(self) -> None:
-        """Opening has checked the header and the index. This checks the segments and all that is around them."""
-        gaps, end = [self.padding], 0
-        for number, segment in sorted(enumerate(self.index.segments), key=lambda pair: pair[1].offset):
-            self.read(number)
-            gaps.append(self.data[end : segment.offset])
+    def check_every_byte(self, quickly: bool = False) -> None:
+        """Check the segments and all that is around them. To do it `quickly` is to use a CRC-32 where there is one."""
+        digests = map(self._digests, self.index.segments)
+        check_digests(self.file, [one for own in digests for one in (own[-1:] if quickly else own)])
+        data, end = self.data, 0
+        gaps = [self.file[self.index_end : len(self.file) - len(data)]]
+        for segment in sorted(self.index.segments, key=lambda one: one.offset):
+            gaps.append(data[end : segment.offset])
             end = max(end, segment.end)
         if any(np.frombuffer(gap, np.uint8).any() for gap in gaps):
             raise ArtifactError(f"{self.path} is damaged: the padding between its segments is not all zeros")
-        if extra := len(self.data) - end:
+        if extra := len(data) - end:
             raise ArtifactError(f"{self.path} is damaged: it goes on for {extra:,} bytes after its last segment")
 
     def as_artifact(self) -> Artifact:
@@ -141,6 +150,16 @@ class Asset:
         except ValueError as error:
             raise ArtifactError(f"{self.path} is damaged: in the graph {part.signature.name!r}, {error}") from error
         return graph
+
+    def _digests(self, segment: Segment) -> list[Digest]:
+        """The strongest comes first, and the quickest last."""
+        start = align(self.index_end, _DATA_ALIGNMENT) + segment.offset
+        fault = f"{self.path} is damaged: segment {segment.name!r} does not match its digest"
+        return [
+            Digest(start, start + segment.length, one, fault)
+            for one in (segment.sha256, segment.crc32)
+            if one is not None
+        ]
 
     def _debug_table(self) -> int:
         return [segment.kind for segment in self.index.segments].index(SegmentKind.DEBUG_TABLE)
@@ -171,7 +190,7 @@ def open_asset(path: PathLike) -> Asset:
     _require_bytes(name, file, data_start + max((segment.end for segment in index.segments), default=0))
     if fault := next(index_faults(index), None):
         raise ArtifactError(f"{name} is damaged: {fault}")
-    return Asset(name, index, file[data_start:], file[index_end:data_start])
+    return Asset(name, index, file, index_end)
 
 
 def _require_bytes(name: str, file: memoryview, needed: int) -> None:

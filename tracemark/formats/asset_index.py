@@ -31,6 +31,7 @@ class Segment:
     offset: int
     length: int
     sha256: bytes
+    crc32: int | None = None
 
     @property
     def end(self) -> int:
@@ -85,15 +86,16 @@ def encode_index(index: AssetIndex) -> bytes:
         settings = None if one.engine_settings is None else json.dumps(one.engine_settings)
         return schema.PartT(signature(one.signature), one.segment, settings)
 
+    def segment(one: Segment) -> Any:
+        digest = np.frombuffer(one.sha256, np.uint8)
+        return schema.SegmentT(int(one.kind), one.name, one.offset, one.length, digest, one.crc32)
+
     def fallback(one: OnnxFallback) -> Any:
         return schema.OnnxFallbackT(list(map(part, one.parts)), list(map(entry_point, one.routes)), one.debug_table)
 
     asset = schema.AssetT(
         index.producer,
-        [
-            schema.SegmentT(int(one.kind), one.name, one.offset, one.length, np.frombuffer(one.sha256, np.uint8))
-            for one in index.segments
-        ],
+        [segment(one) for one in index.segments],
         [part(one) for one in index.parts],
         [entry_point(route) for route in index.routes],
         [schema.StateT(tensor(spec), segment) for spec, segment in index.states],
@@ -137,7 +139,7 @@ def decode_index(data: memoryview) -> AssetIndex:
 
     def segment(stored: Any) -> Segment:
         digest = stored.Sha256AsNumpy()[:_DIGEST_BYTES].tobytes()
-        return Segment(stored.Kind(), stored.Name().decode(), stored.Offset(), stored.Length(), digest)
+        return Segment(stored.Kind(), stored.Name().decode(), stored.Offset(), stored.Length(), digest, stored.Crc32())
 
     def wiring(stored: Any) -> tuple[tuple[PartEntry, ...], tuple[Route, ...]]:
         return tuple(map(part, _each(stored, "Parts"))), tuple(map(route, _each(stored, "EntryPoints")))

@@ -1,13 +1,14 @@
 """Writes and hashes in the background, while the caller prepares what comes next."""
 
-import hashlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from tracemark.progress import progress
+
+_Digest = TypeVar("_Digest")
 
 _MOST_WAITING_BYTES = 1 << 28
 _MOST_BYTES_BEFORE_THE_NEWEST = 1 << 25
@@ -39,9 +40,11 @@ class BackgroundWriter:
     def write(self, content: bytes | memoryview) -> None:
         self._submit(content)
 
-    def write_hashed(self, content: bytes | memoryview) -> Future[bytes]:
-        """Gives the SHA-256 digest."""
-        digest = self._hashing.submit(lambda: hashlib.sha256(content).digest())
+    def write_hashed(
+        self, content: bytes | memoryview, digest_of: Callable[[bytes | memoryview], _Digest]
+    ) -> Future[_Digest]:
+        """Write the content, while another thread calls `digest_of` on it."""
+        digest = self._hashing.submit(digest_of, content)
         self._submit(content, digest)
         return digest
 

@@ -1,7 +1,6 @@
 """File access that fails with an ArtifactError and never leaves half a file."""
 
 import hashlib
-import mmap
 import os
 import stat
 import sys
@@ -13,6 +12,7 @@ from typing import BinaryIO
 
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.cancellation import stop_if_cancelled
+from tracemark.formats.mapped_files import file_contents, note_opened
 from tracemark.formats.staging import staging_for
 
 PathLike = str | os.PathLike[str]
@@ -73,19 +73,18 @@ def reading(path: PathLike) -> Iterator[BufferedReader]:
         if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
             raise ArtifactError(f"cannot read {os.fspath(path)}: it is not a regular file")
         with open(path, "rb") as file:
+            note_opened(file)
             yield file
     except OSError as error:
         raise ArtifactError(f"cannot read {os.fspath(path)}: {error.strerror}") from error
 
 
 def map_file(path: PathLike, may_be_empty: bool = False) -> memoryview:
-    """The file's bytes, mapped read-only. The mapping ends when the last view of it is dropped."""
+    """The file's bytes, read-only. A large file is mapped, until the last view of it is dropped."""
     with reading(path) as file:
-        if os.fstat(file.fileno()).st_size:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    if not may_be_empty:
-        raise ArtifactError(f"{os.fspath(path)} is empty")
-    return memoryview(b"")
+        if not (contents := file_contents(file)) and not may_be_empty:
+            raise ArtifactError(f"{os.fspath(path)} is empty")
+    return contents
 
 
 def file_sha256(path: PathLike) -> str:

@@ -24,6 +24,8 @@ DIGEST_FILE = "manifest.sha256"
 SHA256 = re.compile(r"[0-9a-f]{64}")
 ONNX = "onnx"
 """The kind of a part's file, and its role, when it is an ONNX model."""
+ONNX_DATA = "onnx_data"
+"""The role of a file that holds the weights of ONNX models."""
 
 _VERSION = 1
 

@@ -14,10 +14,11 @@ from tracemark.formats.artifact import Artifact, StoredGraph, StoredPart
 from tracemark.formats.consistency import dtype_faults, signature_faults
 from tracemark.formats.external_data import TENSOR_EXTERNAL_DATA, data_extents, external_tensors
 from tracemark.formats.file_kinds import ONNX_MODEL, kind_note
-from tracemark.formats.files import PathLike, map_file, path_text
+from tracemark.formats.files import PathLike, map_file, path_text, reading
 from tracemark.formats.graph_checks import MODEL_GRAPH, check_ends
 from tracemark.formats.json_text import parse_json
 from tracemark.formats.limits import MOST_MODEL_FIELDS
+from tracemark.formats.mapped_files import mapped_files, require_same, unchanged
 from tracemark.formats.protobuf import Field, fields, string_pair, whole_field
 from tracemark.formats.signature import Route, Signature
 from tracemark.formats.typed_json import from_json
@@ -54,6 +55,8 @@ def encode_metadata(signature: Signature, debug_table: bytes) -> dict[str, str]:
 
 
 def open_onnx(path: PathLike) -> Artifact:
+    with reading(path) as opened:
+        status = os.fstat(opened.fileno())
     name, file = path_text(path), map_file(path)
     metadata = _model_metadata(name, file)
     if not metadata.keys() & METADATA_KEYS:
@@ -65,7 +68,7 @@ def open_onnx(path: PathLike) -> Artifact:
         table = base64.b64decode(metadata[_DEBUG_TABLE], validate=True)
     except ValueError as error:
         raise ArtifactError(f"{name} is damaged: its Tracemark metadata cannot be read: {error}") from error
-    part = StoredPart(signature, partial(_fitting_graph, name, signature))
+    part = StoredPart(signature, partial(_fitting_graph, name, file, status, signature))
     return Artifact(name, "onnx", (Route.whole(_without_states(signature)),), {signature.name: part}, (), table)
 
 
@@ -99,8 +102,11 @@ def _decode_signature(name: str, text: memoryview) -> Signature:
     return signature
 
 
-def _fitting_graph(name: str, signature: Signature) -> StoredGraph:
-    graph = stored_graph(name)
+def _fitting_graph(name: str, file: memoryview, status: os.stat_result, signature: Signature) -> StoredGraph:
+    with unchanged(mapped_files([file])):
+        graph = _stored_graph(name, file)
+    if any(data is not file for data in graph.data.values()):
+        require_same(name, status)  # A save replaces the model before its data.
     try:
         check_ends(graph, signature)
     except ValueError as error:
@@ -110,9 +116,12 @@ def _fitting_graph(name: str, signature: Signature) -> StoredGraph:
 
 def stored_graph(path: PathLike) -> StoredGraph:
     """Any ONNX file, with the weights inside it turned into references to the file itself."""
-    name = path_text(path)
+    return _stored_graph(path_text(path), map_file(path))
+
+
+def _stored_graph(name: str, file: memoryview) -> StoredGraph:
     # The parts of a bundle share locations, so no two may give themselves the same one.
-    reader = _WeightReader(map_file(path), f"<inline {zlib.crc32(os.fsencode(name)):08x}>")
+    reader = _WeightReader(file, f"<inline {zlib.crc32(os.fsencode(name)):08x}>")
     try:
         model, external = reader.model(), external_tensors(reader.file)
     except ValueError as error:

@@ -9,6 +9,7 @@ from tracemark.formats.bundle import open_bundle
 from tracemark.formats.engine_files import is_engine, open_engine
 from tracemark.formats.files import PathLike, map_file, path_text
 from tracemark.formats.manifest import manifest_folder, read_manifest
+from tracemark.formats.mapped_files import loading
 from tracemark.formats.onnx_file import open_onnx
 from tracemark.formats.symbol_files import check_build, read_symbols
 from tracemark.formats.verification import verify_asset, verify_folder
@@ -19,18 +20,24 @@ def open_artifact(
 ) -> Artifact:
     """`symbols` is the symbol file of a stripped artifact or of an engine, which has the records that it lacks.
 
-    Verifying reads every byte. By default it is done for a folder, and for a file only when a `digest` is expected.
+    Unless `verify` is False, every byte that has a digest is checked. True also refuses a file that has none.
     """
-    if verify is None:
-        verify = digest is not None or manifest_folder(path) is not None
-    elif not verify and digest is not None:
+    if verify is False and digest is not None:
         raise UsageError("a digest cannot be checked with verify=False")
+    with loading():
+        return _open(path, symbols, verify, digest)
+
+
+def _open(path: PathLike, symbols: PathLike | None, verify: bool | None, digest: str | None) -> Artifact:
     if folder := manifest_folder(path):
-        artifact = open_bundle(folder, verify_folder(folder, digest)[0] if verify else read_manifest(folder))
-    elif verify:
+        artifact = open_bundle(folder, read_manifest(folder) if verify is False else verify_folder(folder, digest)[0])
+    elif verify or digest is not None:
         artifact = verify_asset(path, digest).as_artifact()
     elif is_asset(path):
-        artifact = open_asset(path).as_artifact()
+        asset = open_asset(path)
+        if verify is None:
+            asset.check_every_byte(quickly=True)
+        artifact = asset.as_artifact()
     elif is_engine(path):
         return open_engine(path, symbols)
     else:

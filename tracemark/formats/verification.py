@@ -21,6 +21,7 @@ from tracemark.formats.manifest import (
     DIGEST_FILE,
     MANIFEST_FILE,
     ONNX,
+    ONNX_DATA,
     SHA256,
     ListedFile,
     Manifest,
@@ -28,6 +29,7 @@ from tracemark.formats.manifest import (
     manifest_bytes,
     omission,
 )
+from tracemark.formats.mapped_files import Digest, check_digests, is_checked_later, loading
 from tracemark.formats.wiring import wiring_fault
 
 _MOST_FAULTS_SHOWN = 20
@@ -42,11 +44,12 @@ def verify_asset(path: PathLike, digest: str | None) -> Asset:
             f"{name} is not a Tracemark asset or a folder with a manifest, so it cannot be verified"
             f"{kind_note(map_file(path))}"
         )
-    asset = open_asset(path)
-    asset.check_every_byte()
-    if expected:
-        _require_expected(name, file_sha256(path), expected)
-    _read_contents(asset.as_artifact())
+    with loading():
+        asset = open_asset(path)
+        asset.check_every_byte()
+        if expected:
+            _require_expected(name, hashlib.sha256(asset.file).hexdigest(), expected)
+        _read_contents(asset.as_artifact())
     return asset
 
 
@@ -146,9 +149,11 @@ def _file_fault(folder: Path, listed: ListedFile) -> str | None:
     if status.st_size > listed.bytes:
         note = _resaved_note(path, listed.sha256)
         return f"{name} has changed: it has grown from {listed.bytes:,} to {status.st_size:,} bytes{note}"
-    if file_sha256(path) != listed.sha256:
-        return f"{name} has changed: its SHA-256 is not the one in the manifest"
-    return None
+    changed = f"{name} has changed: its SHA-256 is not the one in the manifest"
+    if listed.role == ONNX_DATA and is_checked_later(listed.bytes):
+        check_digests(map_file(path), [Digest(0, listed.bytes, bytes.fromhex(listed.sha256), f"{folder}: {changed}")])
+        return None
+    return None if file_sha256(path) == listed.sha256 else changed
 
 
 def _wiring_faults(manifest: Manifest) -> Iterator[str]:

@@ -13,6 +13,7 @@ from tracemark.formats.engine_labels import op_ids_in
 from tracemark.formats.engine_regions import REGION_NAME, region_metadata
 from tracemark.formats.typed_json import from_json
 from tracemark.runtime.cuda import find_gpu
+from tracemark.runtime.forks import never_destroy_in_children, repair_in_children
 from tracemark.runtime.inputs import Array
 from tracemark.runtime.loaded_engine import LoadedEngine
 from tracemark.runtime.tensorrt_callbacks import logged_errors
@@ -62,12 +63,14 @@ class EngineExecutor:
         except UsageError as error:
             raise EngineUnavailable(f"{artifact.path} holds TensorRT engines, but {error}") from error
         self._engine = LoadedEngine(trt, gpu)
-        release = weakref.finalize(self, self._engine.close)
+        self._release = weakref.finalize(self, self._engine.close)
+        never_destroy_in_children(self._engine)
+        repair_in_children(self)
         with logged_errors() as messages:
             try:
                 self._engine.load(stored.plan())
             except ExecutionError as error:
-                release()
+                self._release()
                 raise EngineUnavailable(
                     f"{self._library} {trt.__version__} cannot load the engine {part!r} of {artifact.path}, "
                     f"which version {version} built: {_cause(error, messages)}"
@@ -76,11 +79,17 @@ class EngineExecutor:
         if not (self._engine.input_names <= inputs and outputs <= self._engine.output_names):
             raise ArtifactError(f"{artifact.path} is damaged: the engine {part!r} does not fit its signature")
 
+    def _after_fork(self) -> None:
+        """CUDA cannot be used in a child, even to free memory."""
+        self._release.detach()
+
     @property
     def providers(self) -> list[str]:
         return [self._library]
 
     def run(self, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]:
+        if not self._release.alive:
+            raise UsageError("a TensorRT engine cannot run in a forked process; start the process with spawn")
         self._check_profile(inputs)
         with self._lock, logged_errors() as messages:
             if control and control.terminate:

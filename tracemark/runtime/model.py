@@ -12,13 +12,14 @@ from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.files import PathLike
 from tracemark.formats.graph_weights import with_weights_as_inputs
+from tracemark.formats.mapped_files import loading
 from tracemark.formats.opening import open_artifact
 from tracemark.runtime.engine_executor import EngineExecutor, EngineUnavailable
 from tracemark.runtime.executor import EngineOptions, Executor, Provider
 from tracemark.runtime.interface import Interface
 from tracemark.runtime.loading import Loading, close_on_worker
 from tracemark.runtime.pipeline import PartRunner, Pipeline
-from tracemark.runtime.residency import weights_left_mapped
+from tracemark.runtime.residency import safe_from_writers, weights_left_mapped
 from tracemark.runtime.session import Session
 from tracemark.runtime.states import initial_states
 
@@ -49,21 +50,22 @@ class Model(Session):
     ) -> Self:
         """Load an artifact, blocking until it is ready. `providers` are ONNX Runtime's; the default is the CPU.
 
-        To `verify` is to read every byte. By default a bundle is verified, and a file only against a given `digest`.
+        Damage is looked for while the model loads, unless `verify` is False. True also refuses a file without digests.
         With `onnx_fallback`, an asset whose TensorRT engines cannot run here runs the ONNX that it was saved with.
         With `low_memory`, the weights are never copied, so processes share them, and calls are slower.
         """
         options = EngineOptions(threads, providers, low_memory)
-        artifact = open_artifact(path, verify=verify, digest=digest)
-        try:
-            return cls(artifact, options)
-        except EngineUnavailable as error:
-            if artifact.onnx_fallback is None:
-                raise ArtifactError(f"{error}; it has no ONNX fallback" if onnx_fallback else str(error)) from error
-            if not onnx_fallback:
-                raise ArtifactError(f"{error}; load it with onnx_fallback=True to run its ONNX instead") from error
-            warnings.warn(f"{error}; it runs on ONNX Runtime instead", TracemarkWarning, stacklevel=2)
-        return cls(artifact.onnx_fallback(), options)
+        with loading():
+            artifact = open_artifact(path, verify=verify, digest=digest)
+            try:
+                return cls(artifact, options)
+            except EngineUnavailable as error:
+                if artifact.onnx_fallback is None:
+                    raise ArtifactError(f"{error}; it has no ONNX fallback" if onnx_fallback else str(error)) from error
+                if not onnx_fallback:
+                    raise ArtifactError(f"{error}; load it with onnx_fallback=True to run its ONNX instead") from error
+                warnings.warn(f"{error}; it runs on ONNX Runtime instead", TracemarkWarning, stacklevel=2)
+            return cls(artifact.onnx_fallback(), options)
 
     @classmethod
     def load(
@@ -124,6 +126,8 @@ def _executors(artifact: Artifact, options: EngineOptions) -> dict[str, PartRunn
         name: EngineExecutor(artifact, name, part.engine) for name, part in parts if part.engine
     }
     graphs = {name: part.graph() for name, part in parts if not part.engine}
+    if not options.low_memory:
+        graphs = {name: safe_from_writers(graph) for name, graph in graphs.items()}
     mapped = weights_left_mapped(artifact, graphs, options.low_memory)
     for name, graph in graphs.items():
         settings = ort.SessionOptions()

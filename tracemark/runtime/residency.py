@@ -1,15 +1,15 @@
 """Decides which weights a part may copy, and which it reads where they are mapped."""
 
 import math
-import mmap
 import warnings
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
+from dataclasses import replace
 
 from tracemark.errors import ArtifactError, TracemarkWarning
 from tracemark.formats.artifact import IN_PLACE_CACHES, Artifact, StoredGraph
 from tracemark.formats.graph_weights import Weight, computed_with, stored_weights
+from tracemark.formats.mapped_files import mapped_files
 
 
 def weights_left_mapped(
@@ -52,9 +52,7 @@ def _copied_by_others(
     return mapped
 
 
-def release_pages(graph: StoredGraph) -> None:
-    """What has been copied is not read again. The rest comes back from the system's cache as it is used."""
-    for view in graph.data.values():
-        if isinstance(view.obj, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            with suppress(OSError):  # Locked pages stay.
-                view.obj.madvise(mmap.MADV_DONTNEED)
+def safe_from_writers(graph: StoredGraph) -> StoredGraph:
+    """The graph, set to have its weights copied if another program could truncate them in the middle of a call."""
+    can_stay = all(file.holds_writers_back for file in mapped_files(graph.data.values()))
+    return graph if can_stay else replace(graph, is_aligned=False)

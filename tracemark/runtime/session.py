@@ -13,6 +13,7 @@ from tracemark.errors import UsageError
 from tracemark.formats.cancellation import Cancellation
 from tracemark.formats.signature import TensorSpec
 from tracemark.runtime.caches import Cache, Tensor, as_array
+from tracemark.runtime.forks import repair_in_children
 from tracemark.runtime.inputs import Array, check_together, joint_inputs
 from tracemark.runtime.interface import Interface
 from tracemark.runtime.pipeline import Pipeline, SharedRuns
@@ -33,6 +34,11 @@ class Session:
         self._lock = threading.Lock()
         self._turns = Turns()
         self._main = next(iter(interfaces.values())) if len(interfaces) == 1 else interfaces.get("main")
+        repair_in_children(self)
+
+    def _after_fork(self) -> None:
+        """A call that had its turn in another thread never ends in a child, and has not changed the state."""
+        self._lock, self._turns = threading.Lock(), Turns()
 
     @property
     def entrypoint_names(self) -> tuple[str, ...]:

@@ -86,8 +86,15 @@ class Segment(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
         return o == 0
 
+    # Segment
+    def Crc32(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Uint32Flags, o + self._tab.Pos)
+        return None
+
 def SegmentStart(builder):
-    builder.StartObject(5)
+    builder.StartObject(6)
 
 def SegmentAddKind(builder, kind):
     builder.PrependUint8Slot(0, kind, 0)
@@ -107,12 +114,15 @@ def SegmentAddSha256(builder, sha256):
 def SegmentStartSha256Vector(builder, numElems):
     return builder.StartVector(1, numElems, 1)
 
+def SegmentAddCrc32(builder, crc32):
+    builder.PrependUint32Slot(5, crc32, None)
+
 def SegmentEnd(builder):
     return builder.EndObject()
 
 
 try:
-    from typing import List
+    from typing import List, Optional
 except:
     pass
 
@@ -126,12 +136,14 @@ class SegmentT(object):
         offset = 0,
         length = 0,
         sha256 = None,
+        crc32 = None,
     ):
         self.kind = kind  # type: int
         self.name = name  # type: Optional[str]
         self.offset = offset  # type: int
         self.length = length  # type: int
         self.sha256 = sha256  # type: Optional[List[int]]
+        self.crc32 = crc32  # type: Optional[int]
 
     @classmethod
     def InitFromBuf(cls, buf, pos):
@@ -165,6 +177,7 @@ class SegmentT(object):
                     self.sha256.append(segment.Sha256(i))
             else:
                 self.sha256 = segment.Sha256AsNumpy()
+        self.crc32 = segment.Crc32()
 
     # SegmentT
     def Pack(self, builder):
@@ -186,6 +199,7 @@ class SegmentT(object):
         SegmentAddLength(builder, self.length)
         if self.sha256 is not None:
             SegmentAddSha256(builder, sha256)
+        SegmentAddCrc32(builder, self.crc32)
         segment = SegmentEnd(builder)
         return segment
 

@@ -1,0 +1,252 @@
+"""Reads large files in place, safely even if another program writes to them.
+
+A memory mapping shows whatever is written to its file, and reading past a truncated end kills the process. So code that
+reads one does it inside `unchanged`, which refuses a file that has changed. On Linux it also takes a lease, which makes
+a writer wait until the block ends. A small file is simply copied into memory, and needs neither.
+"""
+
+import hashlib
+import mmap
+import os
+import signal
+import sys
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar, copy_context
+from io import BufferedReader
+from typing import NamedTuple, Self
+
+from tracemark.errors import ArtifactError
+from tracemark.formats.cancellation import stop_if_cancelled
+
+LARGEST_COPIED = 1 << 23
+_HASHED_BYTES = 1 << 24
+_MOST_HASHING_THREADS = 8
+
+
+class Digest(NamedTuple):
+    """What a range of a file must hash to, and the message for one that does not."""
+
+    start: int
+    end: int
+    expected: bytes | int
+    """A SHA-256, or as an int, a CRC-32."""
+    fault: str
+
+    def check(self, file: memoryview) -> None:
+        sha256, crc32 = hashlib.sha256(), 0
+        for start in range(self.start, self.end, _HASHED_BYTES):
+            stop_if_cancelled()
+            piece = file[start : min(start + _HASHED_BYTES, self.end)]
+            if isinstance(self.expected, int):
+                crc32 = zlib.crc32(piece, crc32)
+            else:
+                sha256.update(piece)
+        if self.expected != (crc32 if isinstance(self.expected, int) else sha256.digest()):
+            raise ArtifactError(self.fault)
+
+
+class MappedFile(mmap.mmap):
+    """A read-only mapping that remembers the state in which its file was opened."""
+
+    def __new__(cls, file: BufferedReader) -> Self:
+        return super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def __init__(self, file: BufferedReader) -> None:
+        self._path, self._descriptor = file.name, os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+        self._status = os.fstat(self._descriptor)
+        self.digests: Sequence[Digest] = ()
+        """Those that it was verified against, if it was."""
+        self.holds_writers_back = sys.platform == "win32"
+        """Whether the file cannot be truncated inside `unchanged`. Windows never truncates one that is mapped."""
+        with suppress(OSError), _lease(self._descriptor):
+            self.holds_writers_back = True
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            try:
+                if self.holds_writers_back:
+                    stack.enter_context(_lease(self._descriptor))
+            except BlockingIOError:
+                raise ArtifactError(f"{self._path} cannot be read while a program has it open for writing") from None
+            except OSError:
+                pass  # The process has given up its rights to the file since opening it.
+            before = self._checked_status()
+            try:
+                yield
+            finally:
+                if _version(os.fstat(self._descriptor)) != _version(before):
+                    raise self._changed()
+
+    def release_pages(self) -> None:
+        """Let go of the pages that were read. They come back from the system's cache if they are read again."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            with suppress(OSError):  # Locked pages stay.
+                self.madvise(mmap.MADV_DONTNEED)
+
+    def _checked_status(self) -> os.stat_result:
+        """The file's present status, if its content is still the one that was opened.
+
+        Times alone do not tell: `touch` and `mv` change them, and `cp -p` can put one back. So the digests decide.
+        """
+        old, new = self._status, os.fstat(self._descriptor)
+        is_same = _version(new) == _version(old)
+        # A save that replaces the file unlinks it, which accounts for a new ctime.
+        is_touched = new.st_ctime_ns != old.st_ctime_ns and new.st_nlink == old.st_nlink
+        if new.st_size != len(self) or not (is_same or self.digests):
+            raise self._changed()
+        if is_touched or not is_same:
+            try:
+                for digest in self.digests:
+                    digest.check(memoryview(self))
+            except ArtifactError:
+                raise self._changed() from None
+            self.release_pages()
+        self._status = new
+        return new
+
+    def _changed(self) -> ArtifactError:
+        return ArtifactError(
+            f"{self._path} was written to after it was opened, so open it again. "
+            "To replace a file that is in use, rename the new one over it, as `mv` does"
+        )
+
+
+def mapped_files(views: Iterable[memoryview]) -> list[MappedFile]:
+    """The files behind those of the views that are mapped."""
+    return [view.obj for view in views if isinstance(view.obj, MappedFile)]
+
+
+@contextmanager
+def unchanged(files: Iterable[MappedFile]) -> Iterator[None]:
+    """Raises an ArtifactError if any of the files has been written to, before the block or during it."""
+    with ExitStack() as stack:
+        for file in files:
+            stack.enter_context(file.unchanged())
+        yield
+
+
+def file_contents(file: BufferedReader) -> memoryview:
+    """The bytes of an open file, read-only: mapped if it is large, and copied if it is small."""
+    load = _LOAD.get()
+    if load and file.name in load.contents:
+        return load.contents[file.name]
+    if (size := os.fstat(file.fileno()).st_size) > LARGEST_COPIED:
+        view = memoryview(MappedFile(file))
+    else:
+        # Whole pages keep the weights aligned as they are in the file.
+        view = memoryview(mmap.mmap(-1, size or 1, access=mmap.ACCESS_COPY))[:size]
+        view = view[: file.readinto(view)].toreadonly()
+    if load:
+        load.contents[file.name] = view
+        load.held.enter_context(unchanged(mapped_files([view])))
+    return view
+
+
+def is_checked_later(size: int) -> bool:
+    """Whether `check_digests` would leave a file of this size to other threads."""
+    return size > LARGEST_COPIED and _LOAD.get() is not None
+
+
+def check_digests(file: memoryview, digests: Sequence[Digest]) -> None:
+    """Raises an ArtifactError for damage: at once, or for a large file inside `loading`, when that block ends."""
+    if not isinstance(file.obj, MappedFile) or not (load := _LOAD.get()):
+        with unchanged(mapped_files([file])):
+            for digest in digests:
+                digest.check(file)
+        return
+    file.obj.digests = digests
+    load.held.callback(file.obj.release_pages)
+    longest_first = sorted(digests, key=lambda one: one.start - one.end)
+    load.checks += [load.threads.submit(copy_context().run, one.check, file) for one in longest_first]
+
+
+class _Load:
+    def __init__(self, held: ExitStack) -> None:
+        self.held = held
+        self.opened: dict[str, os.stat_result] = {}
+        self.contents: dict[str, memoryview] = {}
+        self.threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_HASHING_THREADS))
+        self.checks: list[Future[None]] = []
+
+    def wait(self) -> None:
+        for check in self.checks:
+            check.result()
+
+
+_LOAD: ContextVar[_Load | None] = ContextVar("load", default=None)
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """A block that reads one artifact, while other threads verify its weights. An inner block is part of the outer one.
+
+    It fails at its end if the weights are damaged, or if the files that it read may be from different saves.
+    """
+    if _LOAD.get():
+        yield
+        return
+    with ExitStack() as held:
+        token = _LOAD.set(load := _Load(held))
+        try:
+            try:
+                yield
+            except ArtifactError:
+                load.wait()  # Damage is the likelier cause.
+                raise
+            load.wait()
+        finally:
+            _LOAD.reset(token)
+            load.threads.shutdown(cancel_futures=True)
+            load.contents.clear()
+            load.checks.clear()
+    if len(load.opened) > 1:
+        for path, status in load.opened.items():
+            require_same(path, status)
+
+
+def note_opened(file: BufferedReader) -> None:
+    """Tell the present `loading` block, if there is one, about a file that it reads."""
+    if load := _LOAD.get():
+        load.opened.setdefault(file.name, os.fstat(file.fileno()))
+
+
+def require_same(path: str, old: os.stat_result) -> None:
+    """Raises an ArtifactError if the path leads to other content than when it had that status."""
+    with suppress(OSError):
+        if not os.path.samestat(old, new := os.stat(path)) or _version(old) != _version(new):
+            raise ArtifactError(f"{path} was replaced while it was being read, so open it again")
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+@contextmanager
+def _lease(descriptor: int) -> Iterator[None]:
+    """Makes any program that opens the file for writing, or truncates it, wait until the block ends.
+
+    Raises BlockingIOError if one has it open already, and another OSError unless this user owns it, on Linux.
+    """
+    if sys.platform != "linux":
+        raise OSError("only Linux has leases")
+    import fcntl
+
+    # A lease belongs to one opening of the file, so other threads and forked children must each make their own.
+    own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+    try:
+        # The holder is told of a waiting writer by a signal. The default one kills it, and this one is ignored.
+        fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(own, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # The system ends a lease that has kept a writer waiting too long.
+                fcntl.fcntl(own, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    finally:
+        os.close(own)
