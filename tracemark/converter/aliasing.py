@@ -24,6 +24,53 @@ from tracemark.formats.locations import Origin
 from tracemark.ir import Builder, Op, Value
 from tracemark.ir.refusals import Unsupported
 
+_COPY_IF_THEY_MUST = frozenset({"reshape", "reshape_as", "flatten", "ravel", "contiguous"})
+
+
+@dataclass(slots=True, eq=False)
+class Family:
+    """A tensor and all that may be views of it."""
+
+    is_empty: bool
+    has_views: bool = False
+    writes: int = 0
+    last_written: "Memory | None" = None
+    writer: tuple[Origin, ...] = ()
+
+
+class Memory:
+    """The tensors of a family that share their elements whatever their strides are.
+
+    An op that `may_copy` starts a new one, whose parent is its operand's. Whether it did copy shows only if one side is
+    used after a write to the other.
+    """
+
+    __slots__ = ("_depth", "_parent", "_seen_writes", "family", "sharing_shows")
+
+    def __init__(self, family: Family, parent: "Memory | None" = None) -> None:
+        self.family, self._parent, self._seen_writes = family, parent, family.writes
+        self._depth: int = parent._depth + 1 if parent else 0
+        self.sharing_shows = False
+
+    def use(self) -> None:
+        if self._seen_writes < self.family.writes:
+            self._seen_writes = self.family.writes
+            ends: Any = self, self.family.last_written
+            while ends[0] is not ends[1]:
+                deeper, other = ends if ends[0]._depth >= ends[1]._depth else ends[::-1]
+                deeper.sharing_shows, ends = True, (deeper._parent, other)
+
+    def write(self, origins: tuple[Origin, ...]) -> None:
+        self.use()
+        self.family.writes += 1
+        self.family.last_written, self.family.writer = self, origins
+
+
+def may_copy(node: Node) -> bool:
+    """Whether the strides of its operand decide between a view and a copy."""
+    name = getattr(node.target, "_opname", None)
+    return name in _COPY_IF_THEY_MUST or (name == "to" and node.kwargs.get("memory_format") is not None)
+
 
 @dataclass(slots=True)
 class _View:
@@ -38,9 +85,10 @@ class _View:
 
 
 class Reference:
-    __slots__ = ("_ahead", "_current_views", "_is_current", "_value", "_view", "_writer", "was_written")
+    __slots__ = ("_ahead", "_current_views", "_is_current", "_value", "_view", "_writer", "memory", "was_written")
 
-    def __init__(self, value: Value, view: _View | None = None) -> None:
+    def __init__(self, value: Value, view: _View | None = None, memory: Memory | None = None) -> None:
+        self.memory = memory or Memory(Family(is_empty=0 in value.shape))
         self._value = value
         self._view = view
         self._is_current = view is None  # if not, a base may have changed since this was last read
@@ -49,7 +97,15 @@ class Reference:
         self._writer: tuple[Origin, ...] = ()
         self.was_written = False
 
+    @property
+    def may_repeat(self) -> bool:
+        return bool(self._view and self._view.may_repeat)
+
+    def is_view(self) -> bool:
+        return self._shared_view() is not None
+
     def read(self, b: Builder) -> Value:
+        self.memory.use()
         if self._is_current and not self._ahead:
             return self._value
         outdated, base = [], self
@@ -68,6 +124,7 @@ class Reference:
             target, steps = view.base, [*_known_steps(view), *steps]
         target._value, target._writer = write_through(b, target.read(b), steps, value), b.origins
         target.was_written = True
+        self.memory.write(b.origins)
         target._outdate_views()
         while (view := target._shared_view()) and view.base._ahead is not target:
             _known_steps(view)
@@ -76,11 +133,13 @@ class Reference:
             target = view.base
 
     def view(
-        self, value: Value, result: Value, steps: Sequence[Op] | None, probe: Callable[[], bool] | None
+        self, node: Node, value: Value, result: Value, steps: Sequence[Op] | None, probe: Callable[[], bool] | None
     ) -> "Reference":
         """`result` was made from `value`, which was read from this. The probe tells whether they share memory."""
-        may_repeat = bool(self._view and self._view.may_repeat) or any(map(repeats_elements, steps or ()))
-        return Reference(result, _View(self, value, steps, probe, may_repeat))
+        may_repeat = self.may_repeat or any(map(repeats_elements, steps or ()))
+        self.memory.family.has_views = True
+        memory = Memory(self.memory.family, self.memory) if may_copy(node) else self.memory
+        return Reference(result, _View(self, value, steps, probe, may_repeat), memory)
 
     def _shared_view(self) -> _View | None:
         if self._view and (probe := self._view.shares_memory):
@@ -144,7 +203,7 @@ def reference_to(
     argument, base = sources[value]
     # Dropout hands back its input in eager, although tracing shows a copy.
     is_certain = (result is value and "dropout" in op.name()) or not is_composite(op) or changes_view_in_place(op)
-    return base.view(value, result, steps, None if is_certain else partial(_shares_memory, node, index, argument))
+    return base.view(node, value, result, steps, None if is_certain else partial(_shares_memory, node, index, argument))
 
 
 def _shares_memory(node: Node, index: int, argument: Node) -> bool:

@@ -1,17 +1,22 @@
 """Walks the user's own graph: every node gets its origin, is checked against the export, and may be refused."""
 
-from collections.abc import Container, Mapping
+from collections import ChainMap
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from tracemark.converter.aliasing import Reference
 from tracemark.converter.input_sizes import DimReader, example_size
+from tracemark.converter.layouts import Layouts
 from tracemark.converter.lowering import LoweringBuilder
 from tracemark.converter.origins import OriginReader
+from tracemark.converter.overlaps import check_write
 from tracemark.converter.promotion import RuntimeNumber
+from tracemark.converter.schemas import written_parameters
 from tracemark.converter.walker import Walker
 from tracemark.formats.locations import Refusal
 from tracemark.ir import Dim, TensorType, Value, dims
@@ -28,6 +33,16 @@ class ProgramWalker(Walker):
         self._depth = 0
         self.refusals: list[Refusal] = []
 
+    def run(self, b: LoweringBuilder, module: GraphModule, inputs: Sequence[Any]) -> Any:
+        if self._depth:
+            return super().run(b, module, inputs)
+        placeholders = module.graph.find_nodes(op="placeholder", sort=False)
+        self._layouts = Layouts(b, self._sizes, dict(zip(placeholders, inputs, strict=True)))
+        self._given = {one.memory.family for one in inputs if isinstance(one, Reference)}
+        results = super().run(b, module, inputs)
+        self.refusals += self._layouts.settle(results)
+        return results
+
     def visit(self, b: LoweringBuilder, node: Node, environment: Mapping[Node, Any]) -> Any:
         if node in self._waived:
             return None
@@ -35,7 +50,12 @@ class ProgramWalker(Walker):
         b.origins = (origin,)
         self._depth += 1
         try:
-            return super().visit(b, node, environment)
+            if isinstance(node.target, OpOverload) and written_parameters(node.target):
+                resized = check_write(b, self._sizes, node, environment, self._given)
+                environment = ChainMap(resized, environment)  # type: ignore[arg-type]
+            result = super().visit(b, node, environment)
+            self._layouts.note(node, result)
+            return result
         except Unsupported as error:
             self.refusals.append(Refusal(origin, str(error)))
         except Exception as error:

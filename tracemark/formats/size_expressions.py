@@ -22,6 +22,8 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "floor": math.floor,
     "ceil": math.ceil,
     "sqrt": math.sqrt,
+    # It is about an input's array, and so holds for any sizes.
+    "contiguous": lambda name: True,
 }
 
 OPERATORS: Mapping[type[ast.AST], Callable[..., Any]] = {
@@ -75,6 +77,11 @@ def names_in(node: ast.expr) -> set[str]:
     return {one.id for one in nodes if isinstance(one, ast.Name) and one not in called}
 
 
+def contiguity_of(name: str) -> str:
+    """The condition that an input's elements lie in row-major order with no gaps."""
+    return f"contiguous({name!r})"
+
+
 def formula(node: ast.expr, functions: Mapping[str, Callable[..., Any]] = FUNCTIONS) -> Formula:
     """A function from the sizes' values to the expression's. Raises ValueError outside the subset.
 
@@ -99,6 +106,8 @@ def _compile(node: ast.expr, functions: Mapping[str, Callable[..., Any]]) -> For
     match node:
         case ast.Constant(value=int() | float() as number):
             return lambda sizes: number
+        case ast.Call(func=ast.Name(id="contiguous"), args=[ast.Constant(value=str())], keywords=[]):
+            return lambda sizes: True
         case ast.Name(id=name):
             return operator.itemgetter(name)
         case ast.UnaryOp(op=op, operand=operand) if type(op) in OPERATORS:

@@ -6,15 +6,19 @@ from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from tracemark.errors import InputError
 from tracemark.formats.signature import Signature, TensorSpec
+from tracemark.formats.size_expressions import contiguity_of
 from tracemark.runtime.sizes import Shapes, SizeChecker
 
 Array: TypeAlias = NDArray[Any]
 
 _MOST_REMEMBERED_SHAPES = 1024
+_MOST_OVERLAP_WORK = 100_000
+"""Whether two arrays share an element can take exponential time to tell."""
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -27,7 +31,9 @@ class InputChecker:
         """The signature's other inputs are states."""
         self.specs = {spec.name: spec for spec in inputs}
         self._dtypes = {spec.name: numpy_dtype(spec.dtype) for spec in inputs}
-        self._written = {spec.updates for spec in signature.outputs}
+        self._written = {str(spec.updates) for spec in signature.outputs if spec.updates in self.specs}
+        reasons = {condition.expression: condition.reason for condition in signature.conditions}
+        self._contiguous = {name: reasons[contiguity_of(name)] for name in self.specs if contiguity_of(name) in reasons}
         self._sizes = SizeChecker(signature, {spec.name for spec in signature.inputs} - self.specs.keys(), has_engines)
         self._values = [name for name in self._sizes.sizes_by_value if name in self.specs]
         self._accepted: set[tuple[object, ...]] = set()
@@ -46,6 +52,8 @@ class InputChecker:
             ):
                 arrays[name] = array = self._as_array(self.specs[name], dtype, array)
             sizes.append(array.shape)
+        if self._written or self._contiguous:
+            self._check_memory(arrays)
         for name in self._values:
             _check_rank(self.specs[name], arrays[name])
             sizes.append(arrays[name].item())
@@ -64,6 +72,25 @@ class InputChecker:
         shapes.update(states)
         return self._sizes.check(shapes, {name: arrays[name].item() for name in self._values} if self._values else {})
 
+    def _check_memory(self, arrays: Mapping[str, Array]) -> None:
+        for name, reason in self._contiguous.items():
+            if not arrays[name].flags.c_contiguous:
+                raise InputError(f"input {name!r} is not contiguous, but that is expected, as {reason}")
+        for name in self._written:
+            if _may_overlap_itself(arrays[name]):
+                raise InputError(f"input {name!r} is written to by the model, but its elements share memory")
+        around: list[tuple[int, str]] = []
+        for (start, end), name in sorted((byte_bounds(array), name) for name, array in arrays.items()):
+            around = [(other_end, other) for other_end, other in around if other_end > start]
+            for _, other in around:
+                written, read = (other, name) if other in self._written else (name, other)
+                if written in self._written and _share_memory(arrays[written], arrays[read]):
+                    raise InputError(
+                        f"input {written!r} is written to by the model, but shares memory with input {read!r}; "
+                        "pass a copy for one of them"
+                    )
+            around.append((end, name))
+
     def _as_array(self, spec: TensorSpec, dtype: np.dtype[Any], given: Any) -> Array:
         array = given if type(given) is np.ndarray else _convert(spec, dtype, given)
         if array.dtype != dtype or not array.flags.aligned:
@@ -74,6 +101,23 @@ class InputChecker:
             wanted = "an aligned array in this machine's byte order" if _is_writable(given) else "a writable array"
             raise InputError(f"input {spec.name!r} is written to by the model, so {wanted} is expected")
         return array
+
+
+def _may_overlap_itself(array: Array) -> bool:
+    """False if each axis steps over all that lies inside it."""
+    reach = array.itemsize
+    for stride, size in () if array.flags.forc else sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def _share_memory(one: Array, other: Array) -> bool:
+    try:
+        return np.shares_memory(one, other, max_work=_MOST_OVERLAP_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
 
 
 def _check_rank(spec: TensorSpec, array: Array) -> None:
