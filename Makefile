@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint conformance architectures installs benchmark schemas
+.PHONY: demo test lint conformance differential architectures installs benchmark schemas
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,13 @@ lint: $(VENV)/.dev
 
 conformance: $(VENV)/.dev
 	$(BIN)/python -m tests.conformance --jobs 2 --write-page --dtype float32 int64 bool float16 float64
+
+PROGRAMS ?= 10000
+SEED ?= 1
+JOBS ?= 2
+
+differential: $(VENV)/.dev
+	$(BIN)/python -m tests.differential --programs $(PROGRAMS) --seed $(SEED) --jobs $(JOBS)
 
 architectures: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 -q -m '' tests/architectures

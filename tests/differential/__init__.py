@@ -1,0 +1,1 @@
+"""Generated modules, converted and compared with eager PyTorch."""
