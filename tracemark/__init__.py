@@ -20,7 +20,7 @@ from tracemark.errors import (
 from tracemark.version import VERSION
 
 if TYPE_CHECKING:
-    from tracemark.converter import Converter, Program, export
+    from tracemark.converter import Converter, Program, export, load
 
 # ONNX Runtime starts a telemetry thread when it is imported, which keeps a forked child from ever exiting.
 if "onnxruntime" not in sys.modules:
@@ -38,6 +38,7 @@ __all__ = [
     "TracemarkWarning",
     "UsageError",
     "export",
+    "load",
 ]
 
 

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import save_file
 
 import tracemark
-from tracemark import Converter, UsageError
+from tracemark import Converter, UsageError, load
 from tracemark.debugging.reading import read_artifact
 from tracemark.runtime import Model
 
@@ -87,7 +87,7 @@ def test_a_program_for_a_gpu_converts_without_one(saved, tracemark):
     np.testing.assert_allclose(Model.open("m.tmk").run(x)["output"], module(x), atol=1e-5)
 
 
-def test_the_class_of_an_output_is_imported(saved, tracemark):
+def test_the_class_of_an_output_is_imported_only_if_trusted(saved, tracemark):
     Path("late_outputs.py").write_text(
         "import dataclasses, torch\n@dataclasses.dataclass\nclass Result:\n    scores: torch.Tensor\n"
         "torch.export.register_dataclass(Result, serialized_type_name='late_outputs.Result')"
@@ -95,10 +95,12 @@ def test_the_class_of_an_output_is_imported(saved, tracemark):
     leaf = {"type": None, "context": None, "children_spec": []}
     result = {"type": "late_outputs.Result", "context": '[["scores"], []]', "children_spec": [leaf]}
     write_pt2(saved[2], {json.dumps(json.dumps([1, leaf])): json.dumps(json.dumps([1, result]))})
-    code, printed = tracemark("convert", "m.pt2", "-o", "m.tmk")
+    code, printed = tracemark("check", "m.pt2", "--trust-code")
     assert (code, "late_outputs.Result is not registered; write a function" in printed) == (1, True), printed
     sys.path.insert(0, os.getcwd())
-    assert tracemark("convert", "m.pt2", "-o", "m.tmk")[0] == 0
+    code, printed = tracemark("check", "m.pt2")
+    assert (code, "late_outputs must be imported" in printed, "late_outputs" in sys.modules) == (1, True, False)
+    Converter().add_exported_program(load("m.pt2", trust_code=True)).convert().save_asset("m.tmk")
     assert [one.name for one in Model.open("m.tmk").outputs] == ["scores"]
 
 
@@ -159,7 +161,7 @@ def test_a_file_of_another_kind_is_named_for_what_it_is(tracemark, name):
     [
         (lambda: LAYER.state_dict(), "load_state_dict"),
         (lambda: torch.jit.trace(LAYER, torch.ones(4)), "cannot trace TorchScript"),
-        (lambda: Path("m.pt2"), "torch.export.load"),
+        (lambda: Path("m.pt2"), "tracemark.load"),
     ],
 )
 def test_an_object_of_another_kind_is_too(given, message):

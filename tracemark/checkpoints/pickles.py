@@ -137,6 +137,8 @@ class Unpickler(BoundedUnpickler):
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
         self.storages: dict[str, Storage] = {}
+        self.unbuilt: dict[str, None] = {}
+        """The classes and functions that the pickle names, and that `Opaque` stands for."""
         self._opaque_class = cache(_opaque_class)
 
     def find_class(self, module: str, name: str) -> Any:
@@ -147,6 +149,7 @@ class Unpickler(BoundedUnpickler):
             dtypes = _STORAGE_DTYPES if name.endswith("Storage") else _DTYPES
             if dtype := dtypes.get(name.removesuffix("Storage")):
                 return dtype
+        self.unbuilt[f"{module}.{name}"] = None
         return self._opaque_class(f"{module}.{name}")
 
     def persistent_load(self, identifier: Any) -> Any:

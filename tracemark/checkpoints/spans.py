@@ -40,6 +40,17 @@ class DiskFile:
 
 
 @dataclass(frozen=True, slots=True)
+class _Memory:
+    data: bytes
+    path: str = ""
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        piece = memoryview(self.data)[offset : offset + len(buffer)]
+        buffer[: len(piece)] = piece
+        return len(piece)
+
+
+@dataclass(frozen=True, slots=True)
 class Span:
     source: Source
     start: int
@@ -122,6 +133,10 @@ def file_span(path: str) -> Span:
     with reading(path) as file:
         status = os.fstat(file.fileno())
     return Span(DiskFile(os.path.realpath(path), status.st_size, status.st_mtime_ns), 0, status.st_size, path)
+
+
+def memory_span(data: bytes, name: str) -> Span:
+    return Span(_Memory(data), 0, len(data), name)
 
 
 def with_content(span: Span) -> Span:

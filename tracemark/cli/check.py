@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tracemark.cli.option_groups import with_groups
-from tracemark.cli.options import JsonFlag, ModelArgument, OpsetOption
+from tracemark.cli.options import JsonFlag, ModelArgument, OpsetOption, TrustCodeFlag
 from tracemark.cli.terminal import printable, show, show_json
 from tracemark.cli.weight_options import KeyOptions, WeightsOption
 
@@ -21,6 +21,7 @@ def check(
     opset: OpsetOption = None,
     weights: WeightsOption = None,
     keys: KeyOptions,
+    trust_code: TrustCodeFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """List every op of a model that cannot be converted.
@@ -31,7 +32,7 @@ def check(
     from tracemark.converter.loading import load_converter
     from tracemark.ir.refusals import refusal_error
 
-    refusals = load_converter(model).check(target=target, opset=opset, weights=checkpoint)
+    refusals = load_converter(model, trust_code).check(target=target, opset=opset, weights=checkpoint)
     if as_json:
         show_json({"refusals": [asdict(one) | {"location": str(one.origin.source_location or "")} for one in refusals]})
     elif refusals:

@@ -14,6 +14,7 @@ from tracemark.cli.options import (
     SourceRootsOption,
     SymbolsOption,
     ThreadsOption,
+    TrustCodeFlag,
     asking_for_inputs,
 )
 from tracemark.cli.terminal import show_result
@@ -46,6 +47,7 @@ def compare(
         Path | None, typer.Option(metavar="FILE", help="The symbol file of MODEL, if that is stripped.")
     ] = None,
     source_roots: SourceRootsOption = None,
+    trust_code: TrustCodeFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Name the first op that differs from the model's.
@@ -70,6 +72,7 @@ def compare(
             model_symbols=model_symbols,
             source_roots=source_roots or (),
             threads=threads,
+            trust_code=trust_code,
         )
     show_result(result, as_json)
     raise typer.Exit(1 if result.diverged else 0)

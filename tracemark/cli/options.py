@@ -21,6 +21,10 @@ ModelArgument = Annotated[
 ArtifactArgument = Annotated[
     Path, typer.Argument(metavar="ARTIFACT", help="An asset, an ONNX file, a bundle, an engine or a folder of engines.")
 ]
+TrustCodeFlag = Annotated[
+    bool,
+    typer.Option("--trust-code", help="Run the code that a .pt2 file names, instead of refusing the file."),
+]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 InputsOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="An .npz file of arrays, by name or by position, or one .npy.")

@@ -6,5 +6,6 @@ with naming_missing_packages():
     from tracemark.converter.capture import export
     from tracemark.converter.converter import Converter
     from tracemark.converter.program import Program
+    from tracemark.converter.saved_programs import load
 
-__all__ = ["Converter", "Program", "export"]
+__all__ = ["Converter", "Program", "export", "load"]

@@ -10,28 +10,28 @@ import torch
 from torch.export import ExportedProgram
 
 from tracemark.converter.converter import Converter
-from tracemark.converter.saved_programs import load_saved_program
+from tracemark.converter.saved_programs import load
 from tracemark.errors import UsageError
 
 if TYPE_CHECKING:
     from tracemark.converter.huggingface.pretrained import Pretrained
 
 
-def load_converter(model: str) -> Converter:
+def load_converter(model: str, trust_code: bool = False) -> Converter:
     """From `hf:NAME`, a .pt2 file, or a factory named as `module:function` or `file.py:function`.
 
-    The last two can run code.
+    A factory is code, which is run. A .pt2 file may name code only with `trust_code`.
     """
-    return load_model(model)[0]
+    return load_model(model, trust_code)[0]
 
 
-def load_model(model: str) -> tuple[Converter, torch.nn.Module | None]:
+def load_model(model: str, trust_code: bool = False) -> tuple[Converter, torch.nn.Module | None]:
     """The same, with the module when the factory gives one."""
     if pretrained := load_pretrained(model):
         return pretrained.converter, None
     source, _, function = model.rpartition(":")
     is_factory = not os.path.exists(model) and source and function.isidentifier()
-    match _call_factory(source, function) if is_factory else load_saved_program(model):
+    match _call_factory(source, function) if is_factory else load(model, trust_code=trust_code):
         case Converter() as converter:
             return converter, None
         case ExportedProgram() as program:

@@ -55,7 +55,7 @@ def object_mistake(given: object) -> str:
     if isinstance(given, Mapping):
         return "; a state dict has weights but no model, so build the module and give the dict to load_state_dict"
     if isinstance(given, str | os.PathLike):
-        return "; load a .pt2 file with torch.export.load, and give the result to add_exported_program"
+        return "; load a .pt2 file with tracemark.load, and give the result to add_exported_program"
     if isinstance(given, torch.export.ExportedProgram):
         return "; it is exported already, so use add_exported_program"
     return "; use add_pytorch_module for a module" if isinstance(given, torch.nn.Module) else ""

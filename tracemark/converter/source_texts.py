@@ -1,5 +1,6 @@
 """Finds the text that a program was exported from, for the digests and the embedded lines of the debug table."""
 
+import os
 from collections.abc import Iterator, Mapping
 from itertools import chain
 
@@ -19,7 +20,9 @@ class SourceEvidence:
         self._quotes.setdefault(name, {})
 
     def quote(self, name: str, path: str, line: int, text: str | None) -> None:
-        self._paths[name] = path
+        # The path comes from a program, and must not lead to whatever file it likes.
+        if path.endswith(".py") or not os.path.isfile(path):
+            self._paths[name] = path
         self._quotes.setdefault(name, {}).update({line: text.strip()} if text else {})
 
     def files(self) -> dict[str, SourceFile]:

@@ -35,6 +35,8 @@ class Saved:
     root: Any
     storage: Callable[[str, str], Span]
     """By its key, and what it holds for messages."""
+    unbuilt: tuple[str, ...]
+    """The classes and functions that it names, and that were left as `Opaque`."""
 
     def block(self, tensor: SavedTensor, holding: str) -> Block:
         span = self.storage(tensor.storage, holding)
@@ -88,8 +90,9 @@ def _load_zip(span: Span) -> Saved:
         raise ValueError("its byte order is neither little nor big")
     if order == b"big":
         raise ArtifactError(f"{span.name} was saved on a big-endian machine, which is not supported")
-    root = Unpickler(tree.file("data.pkl", "the structure").pickled()).load()
-    return Saved(root, lambda key, holding: tree.file(f"data/{key}", holding))
+    unpickler = Unpickler(tree.file("data.pkl", "the structure").pickled())
+    root = unpickler.load()
+    return Saved(root, lambda key, holding: tree.file(f"data/{key}", holding), tuple(unpickler.unbuilt))
 
 
 def _load_legacy(span: Span) -> Saved:
@@ -112,7 +115,7 @@ def _load_legacy(span: Span) -> Saved:
         position += 8 + storages[key].size
     if storages.keys() != unpickler.storages.keys():
         raise ValueError("it lacks the data of a tensor")
-    return Saved(root, lambda key, holding: storages[key])
+    return Saved(root, lambda key, holding: storages[key], tuple(unpickler.unbuilt))
 
 
 def read_torch_save(span: Span, is_aside: bool = False) -> list[Entry]:

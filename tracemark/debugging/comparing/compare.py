@@ -36,6 +36,7 @@ def compare(
     model_symbols: PathLike | None = None,
     source_roots: Sequence[PathLike] = (),
     threads: int | None = None,
+    trust_code: bool = False,
 ) -> Comparison:
     """Run both, and name the first op of the artifact that makes an error. Nothing that is passed in is changed.
 
@@ -43,7 +44,7 @@ def compare(
     `weights` are those that were given to `convert`, if any. With `simulate`, the model is converted again as the
     artifact was, and that is run in place of the artifact, with each op in its true precision.
     `tolerance` bounds the relative error that one op makes, and `output_tolerance` that of an output; by default each
-    follows the precision. Differences up to `atol` do not count.
+    follows the precision. Differences up to `atol` do not count. `trust_code` is as for `tracemark.load`.
     """
     limits = Limits(tolerance, output_tolerance, atol)
     stored = read_artifact(artifact, symbols)
@@ -66,7 +67,7 @@ def compare(
         from tracemark.debugging.comparing.models import resolve_model
         from tracemark.debugging.comparing.simulated import Simulated
 
-    resolved = resolve_model(model, weights, route.signature, arguments)
+    resolved = resolve_model(model, weights, route.signature, arguments, trust_code)
     arrays = arrays_for(eager := EagerReference(resolved))
     subject = Simulated(resolved.convert, stored, route, arrays) if simulate else Probe(stored, route, arrays, threads)
     return check_against(eager, subject, limits, sources)

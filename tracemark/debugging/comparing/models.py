@@ -44,10 +44,12 @@ class EagerModel:
     """Converts it again, given a `precision`."""
 
 
-def resolve_model(model: Any, weights: Weights | None, signature: Signature, arguments: Arguments) -> EagerModel:
+def resolve_model(
+    model: Any, weights: Weights | None, signature: Signature, arguments: Arguments, trust_code: bool = False
+) -> EagerModel:
     module = converter = None
     if isinstance(model, str | os.PathLike):
-        model, module = load_model(os.fspath(model))
+        model, module = load_model(os.fspath(model), trust_code)
     if isinstance(model, Converter):
         name = _entry_point(model, signature.name)
         converter = model if name == signature.name else None
