@@ -156,7 +156,7 @@ def test_a_file_shorter_than_a_tar_header_is_whole(tmp_path):
 
 def test_a_selection_is_not_written_over_its_own_file(tmp_path):
     save_file(tensors := assorted(), tmp_path / "model.safetensors")
-    with pytest.raises(UsageError, match="is a file of the checkpoint"):
+    with pytest.raises(UsageError, match="would overwrite"):
         open_checkpoint(tmp_path, "scalar").save_safetensors(tmp_path / "model.safetensors")
     assert_holds(open_checkpoint(tmp_path), tensors)
 

@@ -16,6 +16,7 @@ from tracemark.checkpoints.readers.safetensors import write_safetensors
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.errors import UsageError
 from tracemark.formats.files import PathLike
+from tracemark.formats.input_files import InputFiles, keeping_inputs, note_inputs
 
 _Value = TypeVar("_Value")
 
@@ -53,10 +54,13 @@ class Item(Generic[_Value]):
 class Checkpoint(Mapping[str, torch.Tensor]):
     """Made by `open_checkpoint`. Each lookup reads a fresh tensor. The methods that give another one read nothing."""
 
-    def __init__(self, format: str, tensors: Mapping[str, Item[LazyTensor]], extras: Mapping[str, Item[Extra]]) -> None:
+    def __init__(
+        self, format: str, tensors: Mapping[str, Item[LazyTensor]], extras: Mapping[str, Item[Extra]], files: InputFiles
+    ) -> None:
         self._format = format
         self._tensors = tensors
         self._extras = extras
+        self._files = files
 
     def __getitem__(self, key: str) -> torch.Tensor:
         return self._tensors[key].value.read(key)
@@ -153,14 +157,16 @@ class Checkpoint(Mapping[str, torch.Tensor]):
 
     def save_safetensors(self, path: PathLike) -> None:
         """Write the tensors to one file, without holding them all in memory."""
-        write_safetensors(self._lazy(), path)
+        with keeping_inputs(self._files):
+            write_safetensors(self._lazy(), path)
 
     def _lazy(self) -> dict[str, LazyTensor]:
         return {key: item.value for key, item in self._tensors.items()}
 
     def _filtered(self, keep: Callable[[str, Path | None], bool]) -> "Checkpoint":
         tensors = {key: item for key, item in self._tensors.items() if keep(key, item.path)}
-        return Checkpoint(self.format, tensors, {key: one for key, one in self._extras.items() if keep(key, one.path)})
+        extras = {key: one for key, one in self._extras.items() if keep(key, one.path)}
+        return Checkpoint(self.format, tensors, extras, self._files)
 
     def _changed(self, changes: Iterable[rearranging.Change]) -> "Checkpoint":
         replaced: dict[str, list[tuple[str, LazyTensor]]] = {}
@@ -175,8 +181,10 @@ class Checkpoint(Mapping[str, torch.Tensor]):
                 if name in tensors:
                     raise UsageError(f"{sources[name]!r} and {key!r} would both be named {name!r}")
                 tensors[name], sources[name] = one, key
-        return Checkpoint(self.format, tensors, self._extras)
+        return Checkpoint(self.format, tensors, self._extras, self._files)
 
 
 def lazy_tensor(checkpoint: Checkpoint, key: str) -> LazyTensor:
+    """The tensor, unread. The job that asks for it counts as reading the checkpoint's files."""
+    note_inputs(checkpoint._files)
     return checkpoint._tensors[key].value

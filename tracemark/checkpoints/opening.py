@@ -14,6 +14,7 @@ from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.checkpoints.trees import Folder, is_tar, tar_tree
 from tracemark.errors import ArtifactError
 from tracemark.formats.files import PathLike, path_text
+from tracemark.formats.input_files import keeping_inputs
 
 
 def open_checkpoint(path: PathLike, keys: Keys | None = None) -> Checkpoint:
@@ -22,6 +23,11 @@ def open_checkpoint(path: PathLike, keys: Keys | None = None) -> Checkpoint:
     `keys` selects by key or by a prefix of whole components. What is selected is checked to be complete, and is read
     when it is looked up. None of the checkpoint's code runs.
     """
+    with keeping_inputs() as files:
+        return Checkpoint(*_selection(path, keys), files)
+
+
+def _selection(path: PathLike, keys: Keys | None) -> tuple[str, dict[str, Item[LazyTensor]], dict[str, Item[Extra]]]:
     is_selected = None if keys is None else key_filter(keys)
     format, entries = _read(path_text(path))
     tensors: dict[str, Item[LazyTensor]] = {}
@@ -37,7 +43,7 @@ def open_checkpoint(path: PathLike, keys: Keys | None = None) -> Checkpoint:
             tensors[entry.key] = Item(found, entry.path)
         else:
             extras.setdefault(entry.key, Item(found, entry.path))
-    return Checkpoint(format, tensors, extras)
+    return format, tensors, extras
 
 
 def _read(path: str) -> tuple[str, list[Entry]]:

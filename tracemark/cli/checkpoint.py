@@ -29,8 +29,8 @@ def checkpoint(
     """List or extract the tensors of a checkpoint."""
     if output and output.suffix != ".safetensors":
         raise typer.BadParameter("it must end in .safetensors", param_hint="--output")
-    if output and output.resolve() == path.resolve():
-        raise typer.BadParameter("it would replace the checkpoint", param_hint="--output")
+    if output and output.resolve().is_relative_to(path.resolve()) and (output.exists() or not path.is_dir()):
+        raise typer.BadParameter("it would replace the checkpoint, or a file of its folder", param_hint="--output")
     from tracemark.debugging.wording import counted
 
     weights = keys.open(path)

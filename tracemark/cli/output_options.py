@@ -11,6 +11,9 @@ from tracemark.backends.tensorrt.settings import Settings
 from tracemark.cli.options import EntrypointOption, OpsetOption
 from tracemark.cli.parsing import parse_bytes, parse_pairs
 from tracemark.cli.tensorrt_options import TensorRtOptions
+from tracemark.errors import UsageError
+from tracemark.formats.file_kinds import ASSET, ONNX_MODEL, START_BYTES, file_kind
+from tracemark.formats.files import replaceable, writing
 
 
 class Kind(StrEnum):
@@ -77,4 +80,14 @@ class OutputOptions:
             if value is not None and kind not in kinds:
                 message = f"it is only for {' and '.join(kinds)}, and the output is {kind}"
                 raise typer.BadParameter(message, param_hint=flag)
+        if kind in _BY_SUFFIX.values():
+            self._refuse_other_files()
         return {"debug": self.debug} | {name: value for name, value, *_ in options if value is not None}
+
+    def _refuse_other_files(self) -> None:
+        """A factory can read any file without Tracemark's knowing, so only an earlier artifact may be replaced."""
+        if self.path.suffix not in _BY_SUFFIX and (target := replaceable(self.path)).exists():
+            with writing(self.path), target.open("rb") as file:
+                start = file.read(START_BYTES)
+            if start and file_kind(start) not in (ASSET, ONNX_MODEL):
+                raise UsageError(f"writing {self.path} would overwrite a file that is not an artifact; name another")

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tracemark.errors import ArtifactError, UsageError
+from tracemark.formats.input_files import allow_replacing
+
 if TYPE_CHECKING:
     from tracemark.precision import Plan, Policy
 
@@ -56,6 +59,8 @@ class PrecisionOptions:
         name = self.precision
         if self.save_plan and name is None:
             raise typer.BadParameter("there is no plan without --precision", param_hint="--save-plan")
+        if self.save_plan:
+            _refuse_other_files(self.save_plan)
         is_refined = self.rules or self.samples or self.convert_io or self.has_budget or self.block_size is not None
         is_plan = name is not None and (name.endswith(".json") or os.sep in name)
         if is_refined and (name is None or is_plan):
@@ -75,6 +80,18 @@ class PrecisionOptions:
             block_size=self.block_size,
             convert_io=self.convert_io,
         )
+
+
+def _refuse_other_files(path: Path) -> None:
+    """The model's source and configuration are read without Tracemark's knowing, so only a plan may be replaced."""
+    from tracemark.precision import Plan
+
+    try:
+        if path.is_file() and path.stat().st_size:
+            Plan.load(path)
+            allow_replacing(path)
+    except ArtifactError as error:
+        raise UsageError(f"writing {path} would overwrite a file that is not a plan; name another") from error
 
 
 def _read(texts: Sequence[str]) -> Any:

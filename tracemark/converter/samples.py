@@ -12,7 +12,7 @@ from tracemark.converter.interface import user_inputs
 from tracemark.errors import InputError, UsageError
 from tracemark.ir import Module
 from tracemark.ir.interpreter import Tensors
-from tracemark.runtime.inputs import Array, InputChecker
+from tracemark.runtime.inputs import Array, InputChecker, cast_inputs
 from tracemark.runtime.states import fitted
 
 
@@ -34,11 +34,8 @@ def bound_samples(
         )
         for number, sample in enumerate(given):
             try:
-                arrays = (
-                    checker.check((), sample)
-                    if isinstance(sample, Mapping)
-                    else checker.check(_flattened(programs[name], sample), {})
-                )
+                args, kwargs = ((), sample) if isinstance(sample, Mapping) else (_flattened(programs[name], sample), {})
+                arrays = checker.check((), cast_inputs(list(checker.specs.values()), args, kwargs))
             except InputError as error:
                 raise InputError(f"sample {number} for {name!r} does not fit: {error}") from None
             bound.append((name, _entry_arguments(module, name, arrays)))

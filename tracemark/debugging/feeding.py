@@ -11,7 +11,7 @@ from tracemark.formats.artifact import Artifact
 from tracemark.formats.files import PathLike
 from tracemark.formats.signature import Route, Signature
 from tracemark.runtime.executor import EngineOptions
-from tracemark.runtime.inputs import Array, InputChecker
+from tracemark.runtime.inputs import Array, InputChecker, cast_inputs
 from tracemark.runtime.model import Model
 from tracemark.runtime.states import fitted, initial_states
 
@@ -41,7 +41,7 @@ def bind_inputs(signature: Signature, arguments: Arguments, states: Mapping[str,
     left_out = [spec.name for spec in signature.inputs if spec not in by_position and spec.name not in kwargs]
     kept = {name: states[name].copy() for name in left_out if name in states}
     checker = InputChecker(signature, [spec for spec in signature.inputs if spec.name not in kept])
-    given = checker.check(args, kwargs)
+    given = checker.check((), cast_inputs(list(checker.specs.values()), args, kwargs))
     arrays = given | fitted(signature, given, kept)
     return InputChecker(signature, signature.inputs).check((), arrays)
 
@@ -63,7 +63,7 @@ def run_once(
     artifact, (args, kwargs) = read_artifact(path, symbols), as_arguments(inputs)
     name = artifact.route(entrypoint).signature.name
     with Model(artifact, EngineOptions(threads, None, low_memory)) as model:
-        return model[name].run(*args, **kwargs)
+        return model[name].run(**cast_inputs(model[name].inputs, args, kwargs))
 
 
 def _flattened(name: str, tree: Any) -> Iterator[tuple[str, Any]]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tracemark.errors import UsageError
 from tracemark.formats.files import PathLike, path_text
+from tracemark.formats.input_files import overwriting_error
 
 
 def path_list(given: PathLike | Iterable[PathLike] | None, argument: str) -> list[str]:
@@ -22,4 +23,4 @@ def refuse_overwriting(output: PathLike, *read: object) -> None:
     target = Path(path_text(output)).resolve()
     for path in (os.fspath(one) for one in read if isinstance(one, str | os.PathLike)):
         if target.is_relative_to(Path(path).resolve()) or target == Path(f"{path}.data").resolve():
-            raise UsageError(f"writing {path_text(output)} would overwrite or change {path}, which is being read")
+            raise overwriting_error(output, path)

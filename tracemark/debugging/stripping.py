@@ -19,6 +19,7 @@ from tracemark.formats.artifact import Artifact
 from tracemark.formats.bundle import BUNDLE
 from tracemark.formats.debug_table import encode_debug_table
 from tracemark.formats.files import PathLike, map_file, path_text, replacing
+from tracemark.formats.input_files import allow_replacing
 from tracemark.formats.manifest import manifest_folder
 from tracemark.formats.opening import open_artifact
 
@@ -97,6 +98,7 @@ def _data_files(artifact: Artifact) -> set[Path]:
 def _write_symbols(encoded: bytes, path: str) -> None:
     if os.path.isfile(path) and os.path.getsize(path) and map_file(path) != encoded:
         raise UsageError(f"{path} exists and is not from this build; move it away, or name another symbol file")
+    allow_replacing(path)
     with replacing(path) as file:
         file.write(encoded)
 
@@ -113,12 +115,15 @@ def _is_same(one: PathLike, other: PathLike) -> bool:
 
 
 def _write(bare: Build, original: Artifact, target: Path) -> None:
+    data_files, is_in_place = _data_files(original), _is_same(original.path, target)
+    if is_in_place:
+        allow_replacing(target, *data_files)
     if original.format == "asset":
         write_asset(bare, target)
-    elif original.format == BUNDLE and _is_same(original.path, target):
+    elif original.format == BUNDLE and is_in_place:
         update_bundle(bare, target)
     elif original.format == BUNDLE:
         write_bundle(bare, target, original.user_files, None)
     else:
         (name,) = bare.parts
-        write_onnx(bare, name, target, external_data=bool(_data_files(original)) or None)
+        write_onnx(bare, name, target, external_data=bool(data_files) or None)

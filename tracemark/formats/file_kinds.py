@@ -6,6 +6,7 @@ ENGINE_MAGICS = (b"vtrt", b"ftrt", b"ptrt")
 START_BYTES = 64
 """How many bytes it takes to tell."""
 
+ASSET = "a Tracemark asset"
 JSON = "JSON"
 NPY = "an .npy file"
 ONNX_MODEL = "an ONNX model"
@@ -14,7 +15,7 @@ SAFETENSORS = "a safetensors file"
 ZIP = "a zip archive, as .pt2, .pt and .npz files are"
 
 _KINDS = {
-    rb"TMKA": "a Tracemark asset",
+    rb"TMKA": ASSET,
     rb"TMKD": "a symbol file",
     b"|".join(ENGINE_MAGICS): PLAN,
     rb"\x08[\x03-\x1f]\x12": ONNX_MODEL,
@@ -31,6 +32,10 @@ _KINDS = {
 
 def kind_note(content: bytes | memoryview, *expected: str) -> str:
     """The end of a sentence, such as ": it is a gzip file". Empty for a kind that is unknown or `expected`."""
-    start = bytes(content[:START_BYTES])
-    kind = next((kind for pattern, kind in _KINDS.items() if re.match(pattern, start, re.DOTALL)), None)
+    kind = file_kind(content)
     return "" if kind is None or kind in expected else f": it is {kind}"
+
+
+def file_kind(content: bytes | memoryview) -> str | None:
+    start = bytes(content[:START_BYTES])
+    return next((kind for pattern, kind in _KINDS.items() if re.match(pattern, start, re.DOTALL)), None)

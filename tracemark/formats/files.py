@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.cancellation import stop_if_cancelled
+from tracemark.formats.input_files import note_input, refuse_if_input
 from tracemark.formats.mapped_files import file_contents, note_opened
 from tracemark.formats.staging import staging_for
 
@@ -43,11 +44,12 @@ def writing(path: PathLike) -> Iterator[None]:
 
 
 def replaceable(path: PathLike, through_link: bool = True) -> Path:
-    """The file that a save to `path` replaces. A rename would also replace a device, or a file that is read-only."""
+    """The file that a save to `path` replaces. A rename would also replace an input, a device or a read-only file."""
     folder, name = os.path.split(text := path_text(path))
     if name in ("", os.curdir, os.pardir) or os.path.isdir(text):
         raise ArtifactError(f"cannot write {text or repr(text)}: it names a folder")
     target = Path(os.path.realpath(text)) if through_link else Path(os.path.realpath(folder), name)
+    refuse_if_input(target)
     with writing(text), suppress(FileNotFoundError):
         if not stat.S_ISREG(os.stat(text).st_mode):
             raise ArtifactError(f"cannot write {text}: it is not a regular file")
@@ -74,6 +76,7 @@ def reading(path: PathLike) -> Iterator[BufferedReader]:
             raise ArtifactError(f"cannot read {os.fspath(path)}: it is not a regular file")
         with open(path, "rb") as file:
             note_opened(file)
+            note_input(path)
             yield file
     except OSError as error:
         raise ArtifactError(f"cannot read {os.fspath(path)}: {error.strerror}") from error

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from tracemark.formats.files import PathLike
+from tracemark.formats.input_files import note_input
 from tracemark.formats.notebook_cells import cells_named
 
 _NAMESAKE_NUMBER = re.compile(r"~\d+(?=\.py$)")
@@ -43,6 +44,7 @@ def files_named(name: str, roots: Sequence[PathLike] = ()) -> Iterator[list[str]
     for root in (*roots, os.curdir, *sys.path, *_package_roots(relative)):
         try:
             if os.path.isfile(path := Path(root, relative)):
+                note_input(path)
                 with tokenize.open(path) as file:
                     yield [line.removesuffix("\n") for line in file]
         except (OSError, SyntaxError, ValueError, TypeError):

@@ -126,6 +126,42 @@ def _check_rank(spec: TensorSpec, array: Array) -> None:
         raise InputError(f"input {spec.name!r} has rank {array.ndim}, with shape {list(array.shape)}, but {expected}")
 
 
+def cast_inputs(specs: Sequence[TensorSpec], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments by input name, with each NumPy array cast to its input's dtype where that keeps its meaning.
+
+    It is for samples, which NumPy saves as float64 and int64 unless it is told otherwise.
+    """
+    by_name = {spec.name: spec for spec in specs}
+    return {
+        name: _cast(by_name[name], one) if isinstance(one, np.ndarray | np.generic) else one
+        for name, one in _bind(by_name, args, kwargs).items()
+    }
+
+
+def _cast(spec: TensorSpec, given: Array | np.generic) -> Array:
+    """Floats may be rounded to another float's precision. Any other value must stay as it is."""
+    array, dtype = np.asarray(given), numpy_dtype(spec.dtype)
+    old, new = _family(array.dtype), _family(dtype)
+    is_default = array.dtype.name == "int64" or (array.dtype.name == "float64" and new != "bool")
+    if array.dtype == dtype or not (old and new and (old == new or is_default)):
+        return array
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+        if old == new == "float":
+            misfits = (np.isfinite(cast) != np.isfinite(array)) | (np.isnan(cast) != np.isnan(array))
+        else:
+            misfits = (cast.astype(array.dtype) != array) | ((cast < 0) != (array < 0))
+    if misfits.any():
+        value = array[misfits][0]
+        raise InputError(f"input {spec.name!r} has the {array.dtype} value {value}, which its {spec.dtype} cannot hold")
+    return cast
+
+
+def _family(dtype: np.dtype[Any]) -> str | None:
+    """One of "bool", "int" and "float". NumPy's own `kind` does not know the floats of ml_dtypes."""
+    return next((name for name in ("bool", "int", "float") if name in dtype.name), None)
+
+
 def joint_inputs(checkers: Sequence[InputChecker]) -> dict[str, TensorSpec]:
     specs: dict[str, TensorSpec] = {}
     for checker in checkers:
@@ -192,6 +228,8 @@ def _convert(spec: TensorSpec, dtype: np.dtype[Any], given: Any) -> Array:
         raise InputError(f"input {spec.name!r} cannot be read as an array of {spec.dtype}: {error}") from error
     # Python numbers have no width of their own, so they take the input's when it can hold them.
     if isinstance(given, list | tuple | int | float) and array.dtype.kind in "biuf":
+        if _family(dtype) == "float" and array.dtype.kind == "f":
+            return _cast(spec, array)
         with np.errstate(invalid="ignore"):
             narrowed = array.astype(dtype)
         if dtype.kind not in "biu" or (np.array_equal(narrowed, array) and (array.dtype.kind != "f" or not array.size)):

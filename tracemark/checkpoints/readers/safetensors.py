@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -17,7 +16,7 @@ from tracemark.checkpoints.spans import Span
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.background import writing_behind
-from tracemark.formats.files import PathLike, path_text, replacing
+from tracemark.formats.files import PathLike, replacing
 from tracemark.formats.limits import LARGEST_TEXT
 from tracemark.ir.buffers import bytes_of
 
@@ -86,7 +85,6 @@ def _find(key: str, description: Any, data: Span) -> LazyTensor:
 
 
 def write_safetensors(tensors: Mapping[str, LazyTensor], path: PathLike) -> None:
-    _check_apart(tensors, path_text(path))
     header: dict[str, object] = {_METADATA: {"format": "pt"}}
     # The widest elements come first, which keeps every tensor aligned.
     keys, end = sorted(tensors, key=lambda key: (-tensors[key].dtype.itemsize, key)), 0
@@ -102,10 +100,3 @@ def write_safetensors(tensors: Mapping[str, LazyTensor], path: PathLike) -> None
         writer.write(len(encoded).to_bytes(_LENGTH_BYTES, "little") + encoded)
         for key in keys:
             writer.write(bytes_of(tensors[key].read(key)).numpy().data)
-
-
-def _check_apart(tensors: Mapping[str, LazyTensor], path: str) -> None:
-    """Writing a selection over its own file would lose the rest."""
-    pieces = (piece for tensor in tensors.values() for chunk in tensor.chunks for piece in chunk.replicas)
-    if os.path.realpath(path) in {piece.span.source.path for piece in pieces}:
-        raise UsageError(f"{path} is a file of the checkpoint, which would be lost; write to another")

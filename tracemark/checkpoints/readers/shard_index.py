@@ -1,5 +1,6 @@
 """Files of whole tensors, alone or listed by an index as Hugging Face writes it."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
@@ -12,6 +13,7 @@ from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.checkpoints.trees import Tree
 from tracemark.errors import ArtifactError
 from tracemark.formats.file_kinds import SAFETENSORS, START_BYTES, kind_note
+from tracemark.formats.input_files import note_input
 from tracemark.formats.typed_json import from_json, member
 
 
@@ -40,6 +42,8 @@ def read_index(tree: Tree, name: str) -> tuple[str, list[Entry]]:
     except ValueError as error:
         raise ArtifactError(f"{index.name} is not an index of shards: {error}") from error
     first_keys = {shard: key for key, shard in reversed([*shards.items()])}
+    for shard in first_keys:
+        note_input(os.path.join(tree.name, shard))  # No save may replace one, even if it is never opened.
 
     @cache
     def open_shard(shard: str) -> Mapping[str, Entry]:
