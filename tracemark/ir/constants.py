@@ -63,7 +63,8 @@ class Stored(Constant):
 
     def keep_a_copy(self) -> None:
         """Stop sharing memory with the tensor that was given, so that later writes to it do not show."""
-        self._tensor = self._tensor.clone()
+        with torch.inference_mode(False):
+            self._tensor = self._tensor.clone()
 
     @cached_property
     def _fingerprint(self) -> int:
@@ -165,4 +166,6 @@ def _scalar_constant(spelling: str, value: Number, dtype: torch.dtype) -> Stored
     exact = torch.complex128 if isinstance(value, complex) else torch.float64
     if isinstance(value, int) and -(2**63) <= value < 2**63:
         exact = torch.int64
-    return Stored(torch.tensor(value, dtype=exact, device="cpu").to(dtype))
+    # It outlives the caller's inference mode, and a later precision search may take gradients through it.
+    with torch.inference_mode(False):
+        return Stored(torch.tensor(value, dtype=exact, device="cpu").to(dtype))
