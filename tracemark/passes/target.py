@@ -14,13 +14,15 @@ class Quirk(Enum):
     """A habit of a runtime's kernels that the emitted graph works around, at some cost. ONNX Runtime has them all."""
 
     ROUGH_ACTIVATIONS = auto()
-    """Sigmoid is accurate only in absolute terms, and tanh overshoots 1."""
+    """Sigmoid, and sine and cosine in float64, are accurate only in absolute terms, and tanh overshoots 1."""
     HIDDEN_NANS = auto()
     """Max pooling and recurrent layers turn NaN into a number."""
+    BLENDED_AXES = auto()
+    """Linear resizing reads neighbours along an axis that keeps its size, and so spreads a NaN along it."""
     SERIAL_SUMS = auto()
     """Floats are added one after another, so a long sum drifts."""
-    CONSECUTIVE_SEEDS = auto()
-    """Random nodes are correlated, and at later opsets do not run."""
+    REPEATED_DRAWS = auto()
+    """Random nodes are correlated, draw the same numbers in each session, and at later opsets do not run."""
     FATAL_EMPTY_SEQUENCES = auto()
     """A recurrent layer aborts on an empty input."""
 

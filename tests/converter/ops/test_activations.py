@@ -17,6 +17,11 @@ def test_tails_keep_relative_precision(dtype):
     assert_all_match(SMOOTH, hard_floats(dtype), **relative(dtype))
 
 
+def test_a_result_that_is_returned_or_magnified_keeps_relative_precision():
+    functions = [F.elu, F.selu, F.silu, lambda x: x.sigmoid() * 1e6, lambda x: 1 / F.elu(x * 2)]
+    assert_all_match(functions, hard_floats(torch.float32), **relative(torch.float32))
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-3), (torch.float32, 1e-6), (torch.float64, 1e-14)])
 def test_extreme_inputs(dtype, tolerance):
     functions = [*OTHERS, lambda x: F.threshold(x, 0.1, 3)]
@@ -46,8 +51,8 @@ def test_safe_softmax_gives_zeros_for_a_hidden_row():
     assert_matches(lambda x: torch.ops.aten._safe_softmax(x, -1), (x,))
 
 
-def test_common_activations_are_single_kernels(tmp_path):
+def test_common_activations_between_layers_are_single_kernels(tmp_path):
     functions = (F.leaky_relu, F.elu, F.hardsigmoid, F.relu6, F.softplus, F.silu)
-    convert(lambda x: [one(x) for one in functions], (torch.randn(3),)).save_onnx(tmp_path / "model.onnx")
+    convert(lambda x: [one(x) @ x for one in functions], (torch.eye(3),)).save_onnx(tmp_path / "model.onnx")
     kinds = {node.op_type for node in onnx_nodes(onnx.load(tmp_path / "model.onnx").graph)}
-    assert kinds == {"LeakyRelu", "Elu", "HardSigmoid", "Clip", "Softplus", "Sigmoid", "Mul"}
+    assert kinds == {"LeakyRelu", "Elu", "HardSigmoid", "Clip", "Softplus", "Sigmoid", "Mul", "MatMul"}

@@ -1,5 +1,7 @@
 import itertools
 import math
+import subprocess
+import sys
 
 import onnx
 import pytest
@@ -80,6 +82,26 @@ def test_draws_are_independent_of_each_other_and_of_the_last_run(sampler, opset)
         assert_same_distribution(a - b, torch.rand(DRAWS) - torch.rand(DRAWS))
     # Streams with consecutive seeds would cancel here.
     assert_same_distribution((first - 2 * second + third) % 1, torch.rand(DRAWS))
+
+
+DRAW_TWICE = """
+import numpy, onnxruntime
+from tracemark.runtime import Model
+x = numpy.zeros(1, "float32")
+for _ in range(2):
+    for name in ("18.onnx", "21.onnx", "28.onnx"):
+        print(*onnxruntime.InferenceSession(name).run(None, {"args_0": x})[0])
+    print(*Model.open("model.tmk").run(x).popitem()[1])
+"""
+
+
+def test_each_session_and_each_process_draws_other_numbers(tmp_path):
+    program = convert(lambda x: x + torch.rand(1, dtype=torch.float64), (torch.zeros(1),))
+    program.save_asset(tmp_path / "model.tmk")
+    for opset in (18, 21, 28):
+        program.save_onnx(tmp_path / f"{opset}.onnx", opset=opset)
+    printed = [subprocess.check_output([sys.executable, "-c", DRAW_TWICE], cwd=tmp_path) for _ in range(2)]
+    assert len(set(b"".join(printed).split())) == 16
 
 
 @pytest.mark.parametrize("opset", [20, 23])

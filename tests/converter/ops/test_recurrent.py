@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 import tracemark
-from tests.support.parity import assert_matches, assert_program_matches, export, op_kinds
+from tests.support.parity import assert_matches, assert_program_matches, convert, export, op_kinds
+from tracemark.runtime import Model
 
 STACKED = {"num_layers": 2, "bidirectional": True, "batch_first": True}
 LAYERS = {
@@ -35,6 +36,23 @@ def test_a_nan_in_the_initial_state_stays():
     hidden = torch.randn(1, 2, 4)
     hidden[0, 1, 2] = torch.nan
     assert_matches(nn.GRU(3, 4), (torch.randn(5, 2, 3), hidden))
+
+
+def test_a_nan_in_the_memory_reaches_the_other_features_a_step_later():
+    class Remembering(nn.LSTM):
+        def forward(self, x, hidden, memory):
+            return super().forward(x, (hidden, memory))
+
+    hidden, memory = torch.randn(2, 2, 3, 4)
+    memory[0, 1, 2] = memory[1, 0, 3] = torch.nan
+    trials = [(torch.randn(length, 3, 5), hidden, memory) for length in (3, 1)]
+    assert_matches(Remembering(5, 4, bidirectional=True), *trials, dynamic=[(0,), (), ()])
+
+
+def test_an_infinity_is_refused_since_the_kernel_would_hide_the_nan_it_causes(tmp_path):
+    convert(nn.GRU(3, 4), (torch.randn(5, 2, 3),)).save_asset(tmp_path / "m.tmk")
+    with pytest.raises(tracemark.ExecutionError, match=r"aten\.gru.* was given an infinity"):
+        Model.open(tmp_path / "m.tmk").run(torch.full((5, 2, 3), -torch.inf))
 
 
 def test_torch_can_still_unroll_an_exported_layer():

@@ -90,3 +90,7 @@ def test_totals_of_a_selection_that_may_be_empty():
         return kept.sum(), kept.mean(), kept.median(), kept.sort(), kept.cumsum(0), kept.unique()
 
     assert_matches(totals, (torch.randn(9),), (-torch.ones(9),))
+
+
+def test_an_infinity_makes_the_mean_of_var_mean_nan():
+    assert_matches(lambda x: torch.var_mean(x, 1), (torch.tensor([[1, torch.inf, 2], [1, 2, 4.0]]),))

@@ -88,3 +88,14 @@ def test_affine_warps(opset):
 def test_the_border_extends_without_limit():
     grid = torch.tensor([[[[1e10, 0.3], [-0.2, -1e8], [torch.inf, -torch.inf]]]])
     assert_matches(lambda x, grid: F.grid_sample(x, grid, "bilinear", "border", False), (torch.randn(1, 2, 4, 5), grid))
+
+
+@pytest.mark.parametrize(("mode", "size"), [("bilinear", (4, 9)), ("trilinear", (4, 9, 3))])
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_nan_does_not_spread_along_an_axis_that_keeps_its_size(mode, size, is_dynamic):
+    shapes = [(4, 5, 3), (5, 9, 2), (3, 5, 2), (4, 9, 3)] if is_dynamic else [(4, 5, 3)]
+    trials = [(torch.randn(2, 2, *shape[: len(size)]),) for shape in shapes]
+    for (x,) in trials:
+        x[0, 1, 2, 3] = torch.nan
+    dynamic = [range(2, 2 + len(size))] if is_dynamic else None
+    assert_matches(lambda x: F.interpolate(x, size, mode=mode), *trials, dynamic=dynamic)

@@ -45,6 +45,20 @@ def test_airy():
     assert_all_match([special.airy_ai], sweep(torch.float64, largest=0), **near_roots(torch.float64))
 
 
+def test_airy_rounds_its_phase_as_eager_does():
+    assert_all_match([special.airy_ai], -(torch.arange(4, 300, 7) + 0.125).square(), rtol=1e-4, atol=1e-6)
+
+
+def test_incomplete_gamma_of_nan():
+    assert_all_match([torch.igamma, torch.igammac], *every_pair(torch.tensor([0, 2, torch.inf, torch.nan])))
+
+
+def test_float64_waves_keep_relative_precision_at_their_roots():
+    roots = torch.arange(-9, 200, dtype=torch.float64) * (torch.pi / 2)
+    x = torch.cat([roots, roots + 1e-9, hard_floats(torch.float64, largest=1e7)])
+    assert_all_match([torch.sin, torch.cos], x, **relative(torch.float64))
+
+
 def test_functions_that_iterate():
     functions = [torch.igamma, torch.igammac, special.zeta]
     values = hard_floats(torch.float32, largest=1000)

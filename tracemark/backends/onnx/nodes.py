@@ -154,6 +154,19 @@ class NodeWriter:
     def nested(self) -> "NodeWriter":
         return NodeWriter(self.namespace, self.opset, self.quirks, self)
 
+    def either(
+        self,
+        condition: str,
+        type: TensorType,
+        taken: Callable[["NodeWriter"], str],
+        otherwise: Callable[["NodeWriter"], str],
+    ) -> str:
+        """Add an If that gives one tensor. Each function writes its branch with the writer that it is given."""
+        first, second = self.nested(), self.nested()
+        first.add_output(taken(first), type)
+        second.add_output(otherwise(second), type)
+        return self.node("If", condition, then_branch=first.graph, else_branch=second.graph)
+
     def write(self, graph: Graph, arguments: Sequence[str]) -> list[str]:
         """Emit an IR graph's ops, and return the tensor names of its results."""
         enclosing = self.origins, self.metadata

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from tracemark.backends.onnx import attention_rewrites, fourier_rewrites, quantization_rewrites
+from tracemark.backends.onnx import accuracy_rewrites, attention_rewrites, fourier_rewrites, quantization_rewrites
 from tracemark.backends.onnx.emitters.layers import layer_kernels
 from tracemark.backends.onnx.emitters.quantization import QUANTIZATION_OPSET, has_blockwise_kernel
 from tracemark.backends.onnx.kernel_dtypes import BFLOAT16_KINDS, BFLOAT16_OPSET, KERNEL_DTYPES
@@ -94,7 +94,7 @@ def onnx_target(name: str, opset: int) -> Target:
         composites["rms_norm"] = _fits_norm_kernel
     if opset >= 26:
         composites["cumprod"] = lambda op: True
-    rewrites = Rules(fourier_rewrites.RULES, quantization_rewrites.STANDARD_RULES)
+    rewrites = Rules(accuracy_rewrites.RULES, fourier_rewrites.RULES, quantization_rewrites.STANDARD_RULES)
     plain = Target(name, composites, KERNEL_DTYPES, rewrites, partial(_keeps_bfloat16, opset))
     if name == "tensorrt":
         return tensorrt_target(plain, opset)
@@ -118,5 +118,7 @@ def _onnxruntime_target(plain: Target, opset: int) -> Target:
     }
     has_attention = opset >= attention_rewrites.ATTENTION_OPSET
     attention = attention_rewrites.ONNXRUNTIME_RULES if has_attention else attention_rewrites.FLASH_RULES
-    rewrites = Rules(fourier_rewrites.RULES, scales.RULES, attention, quantization_rewrites.RULES)
+    rewrites = Rules(
+        accuracy_rewrites.RULES, fourier_rewrites.RULES, scales.RULES, attention, quantization_rewrites.RULES
+    )
     return replace(plain, composites=composites, rewrites=rewrites)

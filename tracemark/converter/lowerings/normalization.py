@@ -67,7 +67,9 @@ def normalize_instances(b: Builder, x: Value, weight: Value | None, bias: Value 
 
 
 def _grouped(b: Builder, x: Value, groups: int) -> Value:
-    return b.reshape(x, (x.shape[0], groups, x.shape[1] // groups * dims.product(x.shape[2:])))
+    """`[batch, groups, rows, columns]`. A large image is summed quickest and most accurately by row."""
+    *others, columns = x.shape[2:] or (1,)
+    return b.reshape(x, (x.shape[0], groups, x.shape[1] // groups * dims.product(others), columns))
 
 
 @lowers(aten.group_norm)
@@ -76,6 +78,10 @@ def group_norm(
 ) -> Value:
     grouped = _grouped(b, b.cast(x, _parameter_dtype(x, weight, bias)), groups)
     result = b.reshape(normalize_instances(b, grouped, None, None, eps), x.shape)
+    if weight and bias:
+        # With these statistics, batch norm scales and shifts in one pass.
+        mean, variance = (b.full(weight.shape, number, weight.dtype) for number in (0.0, 1.0))
+        return b.cast(b.batch_norm(result, weight, bias, mean, variance, epsilon=0.0), x.dtype)
     if weight:
         result = b.mul(result, per_channel(b, weight, x.rank))
     if bias:
@@ -95,6 +101,6 @@ def native_group_norm(
     groups: int,
     eps: float,
 ) -> tuple[Value, ...]:
-    mean, variance = (b.reshape(one, (x.shape[0], groups)) for one in moments(b, _grouped(b, x, groups), (2,)))
+    mean, variance = (b.reshape(one, (x.shape[0], groups)) for one in moments(b, _grouped(b, x, groups), (2, 3)))
     statistics = saved_statistics(b, mean, variance, eps, x.dtype)
     return group_norm(b, x, groups, weight, bias, eps), *statistics

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
-from tracemark.converter.lowerings.reductions import Axes, mean, reduce, reduced_shape, sum_, term_count
+from tracemark.converter.lowerings.reductions import Axes, axes_of, reduce, reduced_shape, sum_, term_count
 from tracemark.converter.promotion import Scalar, as_tensor, floating
 from tracemark.ir import Value
 from tracemark.ir.ops.activations import widened
+from tracemark.ir.ops.normalization import mean_and_squares
 from tracemark.ir.refusals import Unsupported
 
 
@@ -23,15 +24,12 @@ def _spread(
     correction: Scalar | None,
     keepdim: bool = False,
 ) -> Any:
-    """Centres first, since the mean of squares less the squared mean cancels badly."""
     if x.dtype.is_complex:
         return NotImplemented
-    wide = widened(b, x)
-    centre = mean(b, wide, dim, keepdim=True)
-    deviations = b.sub(wide, centre)
-    lost = as_tensor(b, 1 if correction is None else correction, wide.dtype)
+    centre, squares = mean_and_squares(b, b.with_rank(x, 1), axes_of(x, dim) or [0])
+    lost = as_tensor(b, 1 if correction is None else correction, squares.dtype)
     freedom = b.maximum(b.sub(term_count(x, dim), lost), 0.0)
-    variance = b.div(sum_(b, b.mul(deviations, deviations), dim, keepdim), freedom)
+    variance = b.div(b.reshape(squares, reduced_shape(x, dim, keepdim)), freedom)
     spread = b.cast(b.sqrt(variance) if root else variance, x.dtype)
     return (spread, b.cast(b.reshape(centre, spread.shape), x.dtype)) if with_mean else spread
 

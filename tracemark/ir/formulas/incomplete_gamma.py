@@ -48,7 +48,10 @@ def _smaller_side(shape: Term, x: Term) -> tuple[Term, Term]:
     iterated = where(x.equal(math.inf), 0, density * where(is_lower, series, fraction * shape))
     score = ((x / shape) ** (1 / 3) - 1 + 1 / (shape * 9)) * (shape * 4.5).sqrt()
     normal = erfc(where(is_lower, -score, score)) * 0.5
-    return is_lower, where(is_huge & (x >= 0), normal, where(is_iterated, iterated, math.nan))
+    side = where(is_huge & (x >= 0), normal, where(is_iterated, iterated, math.nan))
+    # Eager answers from one argument at the end of its range, even if the other is NaN.
+    is_at_start = (shape.is_nan() & x.equal(0)) | (shape.equal(math.inf) & x.is_nan())
+    return is_lower | is_at_start, where(is_at_start | (shape.is_nan() & x.equal(math.inf)), 0, side)
 
 
 def lower(shape: Term, x: Term) -> Term:

@@ -13,17 +13,17 @@ _DWARFS_ONE = 2.0**27
 """Adding 1 to the square of a number this large changes nothing."""
 
 _QUARTER_TURN_HEAD = math.ldexp(math.floor(math.ldexp(math.pi / 2, 26)), -26)
-_QUARTER_TURN_PARTS = (_QUARTER_TURN_HEAD, math.pi / 2 - _QUARTER_TURN_HEAD, math.cos(math.pi / 2))
+QUARTER_TURN_PARTS = (_QUARTER_TURN_HEAD, math.pi / 2 - _QUARTER_TURN_HEAD, math.cos(math.pi / 2))
 """They add up to pi / 2 in twice float64's precision, and the first two have exact multiples."""
-_MOST_EXACT_QUARTERS = 2.0**26
+MOST_EXACT_QUARTERS = 2.0**26
 
 
 def tan(x: Term) -> Term:
     """A runtime's cosine may be accurate only in absolute terms, which is not enough to divide by near its roots."""
     quarters = (x * (2 / math.pi)).round()
-    quarters = where(abs(quarters) < _MOST_EXACT_QUARTERS, quarters, 0)
+    quarters = where(abs(quarters) < MOST_EXACT_QUARTERS, quarters, 0)
     rest = x
-    for part in _QUARTER_TURN_PARTS:
+    for part in QUARTER_TURN_PARTS:
         rest = rest - quarters * part
     return where(quarters.fmod(2).equal(0), rest.sin() / rest.cos(), -rest.cos() / rest.sin())
 

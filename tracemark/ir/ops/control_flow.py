@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from tracemark.ir.builder import Builder
 from tracemark.ir.definition import define
 from tracemark.ir.dims import Dim
 from tracemark.ir.graph import Graph, Value
@@ -14,6 +15,7 @@ from tracemark.ir.types import TensorType, check
 BOOL_SCALAR = TensorType(torch.bool, ())
 
 _Body = Callable[..., tuple[Tensor, ...]]
+_Branch = Callable[[Builder], Value]
 
 
 def _check_fit(values: Sequence[Value], types: Sequence[TensorType], problem: str) -> None:
@@ -37,6 +39,12 @@ class Cond:
     @staticmethod
     def evaluate(predicate: Tensor, *, regions: tuple[_Body, ...], types: tuple[TensorType, ...]) -> tuple[Tensor, ...]:
         return regions[0 if predicate else 1]()
+
+
+def choose(b: Builder, condition: Value, taken: _Branch, otherwise: _Branch) -> Value:
+    """Build a `cond` that gives one tensor. Each function builds its branch with the builder that it is given."""
+    first, second = b.region([], lambda inner: [taken(inner)]), b.region([], lambda inner: [otherwise(inner)])
+    return b.build("cond", condition, regions=[first, second], types=(first.results[0].type,), binds=()).result
 
 
 @define("while_loop")

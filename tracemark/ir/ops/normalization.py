@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+import torch
+
+from tracemark.ir import dims
 from tracemark.ir.builder import Builder
 from tracemark.ir.definition import define
 from tracemark.ir.graph import Value
@@ -18,17 +21,26 @@ def _infer_trailing_norm(
     return x
 
 
-def _divide_by_rms(b: Builder, x: Value, axes: range, epsilon: float) -> Value:
-    scaled: Value = b.div(x, b.sqrt(b.add(b.reduce_mean(b.pow(x, 2.0), axes=axes), epsilon)))
-    return scaled
+def mean_and_squares(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """The mean, and the sum of the squared deviations from it, in float32 or wider.
+
+    Where the mean dwarfs the spread, its rounding error counts. That error is the mean of the deviations, so both
+    results are corrected by it.
+    """
+    wide = widened(b, x)
+    rough = b.reduce_mean(wide, axes=axes)
+    deviations = b.sub(wide, rough)
+    surplus = b.reduce_sum(deviations, axes=axes)
+    error = b.div(surplus, dims.maximum(dims.product(x.shape[axis] for axis in axes), 1))
+    excess = b.minimum(b.mul(surplus, error), torch.finfo(wide.dtype).max)
+    squares = b.sub(b.reduce_sum(b.mul(deviations, deviations), axes=axes), excess)
+    return b.add(rough, error), b.maximum(squares, 0.0)
 
 
 def moments(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     """The mean and the biased variance, in float32 or wider."""
-    wide = widened(b, x)
-    mean = b.reduce_mean(wide, axes=axes)
-    centred = b.sub(wide, mean)
-    return mean, b.reduce_mean(b.mul(centred, centred), axes=axes)
+    mean, squares = mean_and_squares(b, x, axes)
+    return mean, b.div(squares, dims.product(x.shape[axis] for axis in axes))
 
 
 def per_channel(b: Builder, parameter: Value, rank: int) -> Value:
@@ -44,9 +56,9 @@ class LayerNorm:
 
     @staticmethod
     def decompose(b: Builder, x: Value, weight: Value, bias: Value | None = None, *, epsilon: float) -> Value:
-        wide, axes = widened(b, x), range(x.rank - weight.rank, x.rank)
-        centred = b.sub(wide, b.reduce_mean(wide, axes=axes))
-        scaled = b.mul(_divide_by_rms(b, centred, axes, epsilon), widened(b, weight))
+        mean, variance = moments(b, x, range(x.rank - weight.rank, x.rank))
+        normal = b.div(b.sub(widened(b, x), mean), b.sqrt(b.add(variance, epsilon)))
+        scaled = b.mul(normal, widened(b, weight))
         return b.cast(b.add(scaled, widened(b, bias)) if bias else scaled, x.dtype)
 
 
@@ -60,7 +72,8 @@ class RMSNorm:
 
     @staticmethod
     def decompose(b: Builder, x: Value, weight: Value, *, epsilon: float) -> Value:
-        normal = _divide_by_rms(b, widened(b, x), range(x.rank - weight.rank, x.rank), epsilon)
+        wide, axes = widened(b, x), range(x.rank - weight.rank, x.rank)
+        normal = b.div(wide, b.sqrt(b.add(b.reduce_mean(b.pow(wide, 2.0), axes=axes), epsilon)))
         scaled: Value = b.mul(b.cast(normal, x.dtype), weight)
         return scaled
 

@@ -19,7 +19,7 @@ from tracemark.ir.ops.creation import INDEX_SCALAR
 from tracemark.ir.types import TensorType, check, check_axis, is_integer, replaced
 
 
-def _infer_reduction(x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
+def reduced_type(x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
     check(x.dtype != torch.bool and len(axes) > 0, "it takes numbers and at least one axis")
     for axis in axes:
         check_axis(x, axis)
@@ -28,15 +28,15 @@ def _infer_reduction(x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
 
 def _infer_float_reduction(x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
     check(not is_integer(x.dtype), "it takes floats")
-    return _infer_reduction(x, axes=axes)
+    return reduced_type(x, axes=axes)
 
 
 def _infer_position(x: TensorType, *, axis: int) -> TensorType:
-    return _infer_reduction(x, axes=(axis,)).with_dtype(torch.int64)
+    return reduced_type(x, axes=(axis,)).with_dtype(torch.int64)
 
 
 def _infer_along_axis(x: TensorType, *, axis: int) -> TensorType:
-    _infer_reduction(x, axes=(axis,))
+    reduced_type(x, axes=(axis,))
     return x
 
 
@@ -52,11 +52,13 @@ def _extreme(largest: bool, x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
     return x.new_full([1 if axis in axes else size for axis, size in enumerate(x.shape)], low if largest else high)
 
 
-register(OpDef("reduce_sum", _infer_reduction, lambda x, *, axes: x.sum(axes, keepdim=True, dtype=x.dtype)))
+register(OpDef("reduce_sum", reduced_type, lambda x, *, axes: x.sum(axes, keepdim=True, dtype=x.dtype)))
 register(OpDef("reduce_mean", _infer_float_reduction, lambda x, *, axes: x.mean(axes, keepdim=True)))
+# NaN where there is a NaN or an infinity along the axes, and else zero. Adding it restores a NaN that a kernel lost.
+register(OpDef("nan_marks", _infer_float_reduction, lambda x, *, axes: (x * 0).sum(axes, keepdim=True)))
 register(OpDef("reduce_prod", _infer_float_reduction, _product))
-register(OpDef("reduce_max", _infer_reduction, partial(_extreme, True)))
-register(OpDef("reduce_min", _infer_reduction, partial(_extreme, False)))
+register(OpDef("reduce_max", reduced_type, partial(_extreme, True)))
+register(OpDef("reduce_min", reduced_type, partial(_extreme, False)))
 register(OpDef("argmax", _infer_position, lambda x, *, axis: x.argmax(axis, keepdim=True)))
 register(OpDef("argmin", _infer_position, lambda x, *, axis: x.argmin(axis, keepdim=True)))
 register(OpDef("softmax", _infer_along_axis, lambda x, *, axis: x.softmax(axis)))

@@ -1,18 +1,25 @@
 """Elementwise ops, with guards where ONNX Runtime's kernels are too rough."""
 
+import math
+
 import torch
 
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op, Value
+from tracemark.ir.formulas.trigonometry import MOST_EXACT_QUARTERS, QUARTER_TURN_PARTS
+from tracemark.ir.matching import REARRANGING
 from tracemark.passes.target import Quirk
 
 _SAME_NAME = (
     *("exp", "log", "sqrt", "reciprocal", "erf", "floor", "ceil", "round", "neg", "abs", "relu"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
+    *("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
     *("add", "sub", "mul", "div", "pow", "equal", "less", "where"),
     *("leaky_relu", "elu", "softplus"),
     *("bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor"),
 )
+
+_KEEPING_PROPORTION = (*REARRANGING, "mul", "div", "neg", "abs", "cast", "concat", "gather", "where")
+_MAGNIFYING = ("log", "sqrt", "pow", "reciprocal", "less", "less_equal", "equal", "top_k", "argmax", "argmin")
 
 _OP_TYPES = {
     **{kind: kind.title().replace("_", "") for kind in _SAME_NAME},
@@ -38,9 +45,9 @@ def direct(w: NodeWriter, op: Op, *operands: str, **attributes: float) -> str:
 def sigmoid(w: NodeWriter, op: Op, x: str) -> str:
     """ONNX Runtime's kernel is accurate only in absolute terms, and gives 0 below -18.
 
-    That does for a gate, which it also fuses. A probability may be ranked, or have its logarithm taken.
+    That does for a gate between layers, which it also fuses. A probability may be ranked, or have its log taken.
     """
-    is_gate = op.result.dtype == torch.float32 and _only_scales(op.result)
+    is_gate = op.result.dtype == torch.float32 and _only_scales(op.result) and not shows_small_errors(op.result)
     if Quirk.ROUGH_ACTIVATIONS not in w.quirks or op.result.dtype == torch.float16 or is_gate:
         return w.node("Sigmoid", x)
     return w.node("Reciprocal", w.node("Add", w.node("Exp", w.node("Neg", x)), w.scalar(1.0, op.result.dtype)))
@@ -52,6 +59,43 @@ def _only_scales(gate: Value) -> bool:
         and (user.kind == "mul" or (user.kind in ("reshape", "expand") and _only_scales(user.result)))
         for user in gate.users
     )
+
+
+def shows_small_errors(value: Value) -> bool:
+    """Whether an error that is small only in absolute terms would be returned or magnified before a sum swamps it."""
+    pending, seen = [value], {value}
+    while pending:
+        for user in (current := pending.pop()).users:
+            is_divisor = isinstance(user, Op) and user.kind == "div" and user.operands[1] is current
+            if not isinstance(user, Op) or user.kind in _MAGNIFYING or is_divisor:
+                return True
+            if user.kind in _KEEPING_PROPORTION and user.result not in seen:
+                seen.add(user.result)
+                pending.append(user.result)
+    return False
+
+
+@emits("sin", "cos")
+def wave(w: NodeWriter, op: Op, x: str) -> str:
+    """ONNX Runtime's float64 kernels lose all their digits near a root, so `x` is measured from the nearest one."""
+    plain = w.node(op.kind.title(), x)
+    if Quirk.ROUGH_ACTIVATIONS not in w.quirks or op.result.dtype != torch.float64:
+        return plain
+
+    def apply(op_type: str, tensor: str, number: float) -> str:
+        return w.node(op_type, tensor, w.scalar(float(number), torch.float64))
+
+    # The roots lie at 2 * half_turns - lead quarter turns.
+    lead = int(op.kind == "cos")
+    half_turns = w.node("Round", apply("Add", apply("Div", x, math.pi), lead / 2))
+    quarters, rest = apply("Sub", apply("Mul", half_turns, 2), lead), x
+    for part in QUARTER_TURN_PARTS:
+        rest = w.node("Sub", rest, apply("Mul", quarters, part))
+    is_odd = w.node("Abs", w.node("Mod", half_turns, w.scalar(2.0, torch.float64), fmod=1))
+    precise = w.node("Mul", w.node("Sin", rest), apply("Add", apply("Mul", is_odd, -2), 1))
+    size = w.node("Abs", x)
+    is_reduced = w.node("And", apply("Greater", size, 1), apply("Less", size, MOST_EXACT_QUARTERS))
+    return w.node("Where", is_reduced, precise, plain)
 
 
 @emits("tanh")

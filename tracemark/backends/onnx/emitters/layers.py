@@ -5,9 +5,11 @@ from collections.abc import Callable
 import torch
 
 from tracemark.backends.onnx.nodes import NodeWriter, emits
-from tracemark.ir import Op
+from tracemark.ir import Op, dims
+from tracemark.passes.target import Quirk
 
 _VOLUME_SAMPLING_OPSET = 20
+_MOST_UNCENTRED_PIXELS = 2**10
 
 
 def layer_kernels(opset: int) -> dict[str, Callable[[Op], bool]]:
@@ -29,8 +31,11 @@ def layer_kernels(opset: int) -> dict[str, Callable[[Op], bool]]:
 
 
 @emits("instance_norm")
-def instance_norm(w: NodeWriter, op: Op, *operands: str, epsilon: float) -> str:
-    return w.node("InstanceNormalization", *operands, epsilon=epsilon)
+def instance_norm(w: NodeWriter, op: Op, x: str, weight: str, bias: str, *, epsilon: float) -> str:
+    """The kernel's mean drifts, which shows where it dwarfs the spread. A rough mean taken off first leaves none."""
+    if Quirk.SERIAL_SUMS in w.quirks and not dims.at_most(dims.product(op.result.shape[2:]), _MOST_UNCENTRED_PIXELS):
+        x = w.node("Sub", x, w.node("ReduceMean", x, w.ints(range(2, op.result.rank))))
+    return w.node("InstanceNormalization", x, weight, bias, epsilon=epsilon)
 
 
 @emits("grid_sample")

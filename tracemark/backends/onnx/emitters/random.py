@@ -1,21 +1,13 @@
-"""Uniform draws that are independent in ONNX Runtime, whose generator is linear and is given consecutive seeds."""
+"""Uniform draws that are independent of each other, and of every other run, session and process."""
 
 import math
-import random
 
 import torch
 
-from tracemark.backends.onnx.dtypes import onnx_dtype
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op
 from tracemark.ir.types import Shape
 from tracemark.passes.target import Quirk
-
-_LAST_OPSET_WITH_KERNELS = 21
-"""ONNX Runtime cannot run the later versions of RandomUniform and its relatives."""
-
-_SEEDS = range(1, 1 << 24)
-"""A seed is stored as a float32."""
 
 _KEY_BITS = 63
 _SPLITMIX_STEP = 0x9E3779B97F4A7C15
@@ -24,26 +16,15 @@ _SPLITMIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 @emits("random_uniform")
 def random_uniform(w: NodeWriter, op: Op, *, shape: Shape, dtype: torch.dtype) -> str:
-    if Quirk.CONSECUTIVE_SEEDS not in w.quirks:
+    if Quirk.REPEATED_DRAWS not in w.quirks:
         return w.node("RandomUniformLike", w.node("Expand", w.scalar(0.0, dtype), w.ints(shape)))
-    if w.opset <= _LAST_OPSET_WITH_KERNELS:
-        return _sum_of_streams(w, shape, dtype)
     positions = w.node("Range", w.scalar(0), w.scalar(op.result.type.numel), w.scalar(1))
     draws = _hashed(w, _fresh_key(w), w.cast(positions, torch.uint64), dtype)
     return w.node("Reshape", draws, w.ints(shape), allowzero=1)
 
 
-def _sum_of_streams(w: NodeWriter, shape: Shape, dtype: torch.dtype) -> str:
-    """Modulo 1. A scattered seed makes the nodes independent, and an unseeded stream makes processes differ."""
-    template = w.node("Expand", w.scalar(0.0, dtype), w.ints(shape))
-    seed = random.Random(next(w.namespace.node_numbers)).choice(_SEEDS)
-    scattered = w.node("RandomUniformLike", template, dtype=onnx_dtype(dtype), seed=float(seed))
-    total = w.node("Add", scattered, w.node("RandomUniformLike", scattered, dtype=onnx_dtype(dtype)))
-    return w.node("Sub", total, w.node("Floor", total))
-
-
 def _fresh_key(w: NodeWriter) -> str:
-    """A number whose bits are the mask of a dropout, the one random op that runs at every opset."""
+    """A number whose bits are the mask of a dropout, the one op that ONNX Runtime seeds anew for each run."""
     ones = w.constant(torch.ones(_KEY_BITS, dtype=torch.float32, device="cpu"))
     _, mask = w.nodes("Dropout", ones, w.scalar(0.5, torch.float32), w.scalar(True, torch.bool), outputs=2)
     key = w.node("MatMul", w.cast(mask, torch.int64), w.ints(1 << bit for bit in range(_KEY_BITS)))

@@ -1,11 +1,14 @@
 """Recurrent layers, guarded against the kernels' handling of NaN and of empty inputs."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 
+from tracemark.backends.onnx.emitters.control_flow import require
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Dim, Op, dims
+from tracemark.ir.matching import uniform
 from tracemark.ir.ops.recurrent import GATE_COUNTS
 from tracemark.passes.target import Quirk
 
@@ -20,6 +23,26 @@ def _nans_so_far(w: NodeWriter, x: str, states: Sequence[str], directions: int, 
     by_step = w.node("Unsqueeze", by_row(x), w.ints([1]))
     runs = [w.node("CumSum", by_step, w.scalar(0), reverse=backwards) for backwards in range(directions)]
     return w.node("Sum", w.node("Concat", *runs, axis=1) if directions > 1 else runs[0], *map(by_row, states))
+
+
+def _nans_from_memory(w: NodeWriter, op: Op, memory: str) -> str:
+    """`[length, directions, batch, features]`: a NaN in an LSTM's memory reaches the other features at step two."""
+    length, directions = dims.maximum(op.results[0].shape[0], 1), op.operands[2].shape[0]
+    assert isinstance(directions, int)
+    zero = w.scalar(0.0, op.results[0].dtype)
+    at_first = w.node("Clip", memory, zero, zero)
+    later = w.node("Add", at_first, w.node("ReduceSum", at_first, w.ints([2])))
+    steps = w.node("Unsqueeze", w.node("Range", w.scalar(0), w.scalar(length), w.scalar(1)), w.ints([1]))
+    is_first = w.node("Equal", steps, w.ints([0, length - 1][:directions]))
+    picks = w.node("Where", is_first, w.ints(range(directions)), w.ints(range(directions, 2 * directions)))
+    return w.node("Gather", w.node("Concat", at_first, later, axis=0), picks)
+
+
+def _refuse_infinity(w: NodeWriter, op: Op, tensors: Sequence[str]) -> None:
+    """Infinities that cancel inside the kernel give a NaN, which its gates hide."""
+    peak = w.node("Max", *(w.node("ReduceMax", w.node("Abs", one), keepdims=0) for one in tensors))
+    is_infinite = w.node("Equal", peak, w.scalar(math.inf, op.results[0].dtype))
+    require(w, op, w.node("Not", is_infinite), message="a recurrent layer was given an infinity")
 
 
 def _run_kernel(w: NodeWriter, op: Op, x: str, weights: Sequence[str], states: Sequence[str]) -> list[str]:
@@ -38,7 +61,13 @@ def _run_kernel(w: NodeWriter, op: Op, x: str, weights: Sequence[str], states: S
     if Quirk.HIDDEN_NANS not in w.quirks:
         return [history, *finals]
     # ONNX Runtime's gates turn NaN into a number, which would hide bad input.
-    nans = _nans_so_far(w, x, states, directions, op.results[0].dtype)
+    hidden, *memory = (
+        None if uniform(value) == 0 else name for name, value in zip(states, op.operands[4:], strict=True)
+    )
+    _refuse_infinity(w, op, [x, hidden] if hidden else [x])
+    nans = _nans_so_far(w, x, [hidden] if hidden else [], directions, op.results[0].dtype)
+    if memory and memory[0]:
+        nans = w.node("Add", nans, _nans_from_memory(w, op, memory[0]))
     at_the_end = w.node("ReduceSum", nans, w.ints([0]), keepdims=0)
     return [w.node("Add", history, nans), *(w.node("Add", final, at_the_end) for final in finals)]
 

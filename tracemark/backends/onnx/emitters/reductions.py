@@ -5,13 +5,16 @@ import math
 import torch
 
 from tracemark.backends.onnx.nodes import NodeWriter, emits
-from tracemark.ir import Dim, Op, Value, dims
+from tracemark.ir import Dim, Op, TensorType, Value, dims
 from tracemark.ir.matching import producer, uniform
-from tracemark.ir.types import is_integer, replaced
+from tracemark.ir.ops.reductions import reduced_type
+from tracemark.ir.types import is_half, is_integer, replaced
 from tracemark.passes.target import Quirk
 
-_LONGEST_FLOAT32_SUM = 2**14
-"""ONNX Runtime adds one term after another, which drifts by 1% over a million of them. torch adds in a tree."""
+_LONGEST_SERIAL_SUM = 2**10
+"""ONNX Runtime adds one term after another, which drifts by 1% over a million of them and by 1e-5 over this many."""
+_LONGEST_ROW_SUM = 2**14
+"""Terms that lie side by side in memory go into several running totals, so more of them fit in the same error."""
 
 _MOVES = ("reshape", "expand", "transpose", "slice")
 _SMALL_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16)
@@ -35,15 +38,38 @@ def _may_hold_nan(x: Value, depth: int = 4) -> bool:
     return not (passing and depth) or any(_may_hold_nan(one, depth - 1) for one in passing.operands)
 
 
-def _term_count(op: Op, axes: tuple[int, ...]) -> Dim:
-    return dims.product(op.operands[0].shape[axis] for axis in axes)
+def _term_count(x: TensorType, axes: tuple[int, ...]) -> Dim:
+    return dims.product(x.shape[axis] for axis in axes)
 
 
-def _accumulate(w: NodeWriter, op: Op, op_type: str, x: str, where: str, terms: Dim) -> str:
-    drifts = Quirk.SERIAL_SUMS in w.quirks and op.result.dtype == torch.float32
-    if drifts and (dims.example(terms) or 0) > _LONGEST_FLOAT32_SUM:
-        return w.cast(w.node(op_type, w.cast(x, torch.float64), where), torch.float32)
-    return w.node(op_type, x, where)
+def _most_terms(op_type: str, x: TensorType, axes: tuple[int, ...]) -> int:
+    """How many terms the kernel adds up about as accurately as torch does."""
+    is_row = all(axis in axes or x.shape[axis] == 1 for axis in range(min(axes), x.rank))
+    return _LONGEST_ROW_SUM if (is_row and op_type != "CumSum") or is_half(x.dtype) else _LONGEST_SERIAL_SUM
+
+
+def _accumulate(w: NodeWriter, op_type: str, x: str, type: TensorType, axes: tuple[int, ...]) -> str:
+    """Write a ReduceSum, ReduceMean or CumSum that does not drift, however many terms the sizes' ranges allow."""
+
+    def add_up(inner: NodeWriter, terms: str, along: tuple[int, ...] = axes) -> str:
+        return inner.node(op_type, terms, inner.scalar(along[0]) if op_type == "CumSum" else inner.ints(along))
+
+    def widely(inner: NodeWriter) -> str:
+        terms, along, last = x, axes, max(axes)
+        if len(axes) > 1 and type.dtype == torch.float32:
+            # Each row of an image is short, and summing those first leaves little to widen.
+            terms, along = _accumulate(inner, op_type, x, type, (last,)), tuple(one for one in axes if one != last)
+        return inner.cast(add_up(inner, inner.cast(terms, torch.float64), along), type.dtype)
+
+    count, most = _term_count(type, axes), _most_terms(op_type, type, axes)
+    drifts = Quirk.SERIAL_SUMS in w.quirks and type.dtype in (torch.float16, torch.float32)
+    if not drifts or dims.at_most(count, most):
+        return add_up(w, x)
+    if dims.at_most(most + 1, count):
+        return widely(w)
+    is_long = w.shared("Greater", w.scalar(count), w.scalar(most))
+    result = type if op_type == "CumSum" else reduced_type(type, axes=axes)
+    return w.either(is_long, result, widely, lambda inner: add_up(inner, x))
 
 
 def _exact_integer_sum(w: NodeWriter, op: Op, x: str, axes: tuple[int, ...]) -> str:
@@ -62,13 +88,13 @@ def reduce_sum(w: NodeWriter, op: Op, x: str, *, axes: tuple[int, ...]) -> str:
     widening = producer(_source(op.operands[0]), "cast")
     if is_integer(op.result.dtype) and not (widening and widening.operands[0].dtype in _SMALL_INTEGERS):
         return _exact_integer_sum(w, op, x, axes)
-    return _accumulate(w, op, "ReduceSum", x, w.ints(axes), _term_count(op, axes))
+    return _accumulate(w, "ReduceSum", x, op.operands[0].type, axes)
 
 
 @emits("reduce_mean")
 def reduce_mean(w: NodeWriter, op: Op, x: str, *, axes: tuple[int, ...]) -> str:
-    terms = _term_count(op, axes)
-    mean = _accumulate(w, op, "ReduceMean", x, w.ints(axes), terms)
+    terms = _term_count(op.operands[0].type, axes)
+    mean = _accumulate(w, "ReduceMean", x, op.operands[0].type, axes)
     if dims.at_most(1, terms):
         return mean
     return w.node("Where", w.node("Equal", w.scalar(terms), w.scalar(0)), w.scalar(math.nan, op.result.dtype), mean)
@@ -77,6 +103,15 @@ def reduce_mean(w: NodeWriter, op: Op, x: str, *, axes: tuple[int, ...]) -> str:
 @emits("reduce_prod")
 def reduce_prod(w: NodeWriter, op: Op, x: str, *, axes: tuple[int, ...]) -> str:
     return w.node("ReduceProd", x, w.ints(axes))
+
+
+@emits("nan_marks")
+def nan_marks(w: NodeWriter, op: Op, x: str, *, axes: tuple[int, ...]) -> str:
+    """A sum is the quickest pass over a tensor. It may drift, but in 16 bits it must not overflow."""
+    zero = w.scalar(0.0, op.operands[0].dtype)
+    if is_half(op.operands[0].dtype):
+        return w.node("ReduceSum", w.node("Mul", x, zero), w.ints(axes))
+    return w.node("Mul", w.node("ReduceSum", x, w.ints(axes)), zero)
 
 
 def _has_nan(w: NodeWriter, x: str, axes: tuple[int, ...]) -> str:
@@ -108,7 +143,7 @@ def softmax(w: NodeWriter, op: Op, x: str, *, axis: int) -> str:
 
 @emits("cumsum")
 def cumsum(w: NodeWriter, op: Op, x: str, *, axis: int) -> str:
-    return _accumulate(w, op, "CumSum", x, w.scalar(axis), op.result.shape[axis])
+    return _accumulate(w, "CumSum", x, op.result.type, (axis,))
 
 
 @emits("cumprod")
