@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support.parity import assert_matches, assert_program_matches, convert
+from tests.support.parity import assert_matches, assert_program_matches, convert, op_kinds
 from tracemark.debugging import read_debug_infos
 
 LEAST = torch.finfo(torch.float32).min
@@ -53,8 +53,24 @@ def test_the_kernel_agrees_with_eager_on_blind_rows_and_empty_tensors(attend, fi
     assert_program_matches(program, attend, [inputs(fill, *sizes) for sizes in ((0, 3, 5), (2, 0, 5), (2, 3, 0))])
     program.save_asset(tmp_path / "m.tmk")
     program.save_onnx(tmp_path / "m.onnx", opset=23)
-    assert (kinds(tmp_path / "m.tmk").count("Attention"), kinds(tmp_path / "m.tmk").count("Softmax")) == (1, 0)
+    found, has_fallback = kinds(tmp_path / "m.tmk"), attend is by_hand and fill is None
+    assert (found.count("Attention"), found.count("Softmax")) == (1, has_fallback)
     assert [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node].count("Attention") == 1
+
+
+@pytest.mark.parametrize("opset", [20, 23])
+def test_a_key_that_the_mask_replaces_cannot_spoil_the_result(opset):
+    def attend(q, k, v, hidden):
+        scores = heads(q, 2) @ heads(k, 2).mT / 2
+        return torch.where(hidden, -math.inf, scores).softmax(-1) @ heads(v, 2)
+
+    trials = []
+    for bad in (0.0, math.nan, math.inf, -math.inf, 3e38):
+        q, k, v = torch.randn(3, 2, 6, 8)
+        q[..., :4], k[0, 3:, :4] = q[..., :4].abs() + 4, bad
+        trials.append((q, k, v, torch.arange(6) > torch.tensor([0, 1, 2, 2, 2, 2 if bad == 3e38 else 5])[:, None]))
+    program = assert_matches(attend, *trials, opset=opset)
+    assert "attention" in op_kinds(program)
 
 
 @pytest.mark.parametrize(("length", "kernel"), [(9, "Attention"), (600, "MultiHeadAttention")])

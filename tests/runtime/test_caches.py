@@ -187,6 +187,32 @@ def test_a_query_that_sees_only_padding_gets_eagers_result(attend, fill, tmp_pat
     assert_cached_matches(Cached(left_padded, attend), 2, True, tmp_path)
 
 
+def by_filling(q, keys, values, mask):
+    return (q @ keys.mT).masked_fill(~mask, -math.inf).softmax(-1) @ values
+
+
+class SpoiltKey(Cached):
+    """The key at `position` is NaN, and so are some of the queries."""
+
+    def forward(self, x, keys, values):
+        rows, columns = torch.arange(x.shape[2])[:, None] + keys.shape[2], torch.arange(keys.shape[2] + x.shape[2])
+        new_keys = torch.where(rows == self.position, math.nan, x * 2)
+        keys, values = torch.cat([keys, new_keys], 2), torch.cat([values, x + 1], 2)
+        queries = torch.where(x[..., :1] > 0.5, math.nan, x)
+        return self.attend(queries, keys, values, self.make_mask(rows, columns)), keys, values
+
+
+@pytest.mark.parametrize(("attend", "position"), [(by_filling, 1), (by_filling, 6), (by_hand, 6)])
+def test_a_nan_shows_exactly_where_it_does_in_eager(attend, position, tmp_path):
+    def make_mask(rows, columns):
+        shown = (columns <= rows) & (columns != 1)
+        return shown if attend is by_filling else torch.where(shown, 0.0, -math.inf)
+
+    module = SpoiltKey(make_mask, attend)
+    module.position = position
+    assert_cached_matches(module, 2, True, tmp_path)
+
+
 def assert_cached_matches(module, batch, in_place, tmp_path):
     past = {2: Dim("past")}
     example = tuple(torch.randn(batch, 2, length, 8) for length in (3, 5, 5))

@@ -9,8 +9,15 @@ from tracemark.ir import Builder, Dim, Op, Rules, Value, dims
 from tracemark.ir.matching import producer
 from tracemark.ir.ops.attention import additive_mask
 from tracemark.ir.ops.attention_kernels import split_and_zeroed
+from tracemark.ir.ops.control_flow import choose
 from tracemark.ir.ops.heads import join_heads, split_heads
-from tracemark.passes.fusion.kernel_operands import bias_and_row_factor, fits_kernels, head_count, kernel_bias
+from tracemark.passes.fusion.kernel_operands import (
+    bias_and_row_factor,
+    fits_kernels,
+    head_count,
+    kernel_bias,
+    recomputed_on_nan,
+)
 
 ATTENTION_OPSET = 23
 
@@ -46,7 +53,8 @@ def use_fastest_kernel(b: Builder, op: Op) -> Value | None:
     bias = _bias(b, op, mask[0]) if mask else None
     joined = [join_heads(b, one) for one in (q, k, v)]
     work = q.shape[0] * q.shape[2] * (1 if k.shape[2] == q.shape[2] else k.shape[2])
-    return split_heads(b, _unless_empty(b, work, lambda inner: _attend(inner, op, joined, bias)), head_count(q))
+    mixed = _unless_empty(b, op, work, lambda inner: _attend(inner, op, joined, bias))
+    return recomputed_on_nan(b, op, split_heads(b, mixed, head_count(q)))
 
 
 @STANDARD_RULES.on("attention")
@@ -56,7 +64,8 @@ def use_standard_operator(b: Builder, op: Op) -> Value | None:
         return None
     bias, factor = bias_and_row_factor(b, op)
     joined = [join_heads(b, one) for one in op.operands[:3]]
-    return split_and_zeroed(b, _attend(b, op, joined, bias), head_count(op.operands[0]), factor)
+    mixed = split_and_zeroed(b, _attend(b, op, joined, bias), head_count(op.operands[0]), factor)
+    return recomputed_on_nan(b, op, mixed)
 
 
 def _attend(b: Builder, op: Op, joined: list[Value], bias: Value | None) -> Value:
@@ -73,12 +82,10 @@ def _bias(b: Builder, op: Op, mask: Value) -> Value:
     return kernel_bias(b, op, bias)
 
 
-def _unless_empty(b: Builder, work: Dim, attend: Callable[[Builder], Value]) -> Value:
+def _unless_empty(b: Builder, op: Op, work: Dim, attend: Callable[[Builder], Value]) -> Value:
     """The kernel refuses an empty batch or sequence, for which the result is zeros. The branch costs no time."""
     if dims.at_most(1, work):
         return attend(b)
-    taken = b.region([], lambda inner: [attend(inner)])
-    type = taken.results[0].type
-    otherwise = b.region([], lambda inner: [inner.full(type.shape, 0.0, type.dtype)])
+    batch, heads, queries, features = op.result.shape
     has_work = b.less(b.tensor(0, torch.int64), b.tensor(work, torch.int64))
-    return b.build("cond", has_work, regions=[taken, otherwise], types=(type,), binds=()).result
+    return choose(b, has_work, attend, lambda inner: inner.full((batch, queries, heads * features), 0.0, torch.float32))

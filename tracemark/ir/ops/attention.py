@@ -19,6 +19,7 @@ class Attention:
     Neighbouring query heads share a key head when there are fewer of those. The mask is additive or bool (true lets a
     query see a key), has four axes, and broadcasts to the scores. With `causal`, query i sees keys 0 to i. A query
     that sees no key gives NaN, as the formula does, or with `zero_blind_rows` zeros, as torch's kernel does.
+    That kernel adds -inf to the scores that a bool mask hides. The formula replaces them, and so hides a NaN too.
     Beside 16-bit operands the mask may be float32, whose range its fill can need.
     """
 
@@ -60,27 +61,37 @@ class Attention:
         q, k, v = widened(b, q), widened(b, k), widened(b, v)
         batch, heads, queries, _ = q.shape
         key_heads, keys = k.shape[1:3]
+        replaces = replaces_scores(mask, zero_blind_rows)
         if causal:
             mask = causal_mask(b, queries, keys)
-        bias, sighted = additive_mask(b, mask, q.dtype, zero_blind_rows and not causal) if mask else (None, None)
+        sighted = None
+        if mask and not replaces:
+            mask, sighted = additive_mask(b, mask, q.dtype, zero_blind_rows and not causal)
 
         # Stacking the queries that share a key head saves copying the keys and values once per query head.
         stacked = (batch, key_heads, heads // key_heads * queries)
         scores = b.matmul(b.mul(b.reshape(q, (*stacked, q.shape[3])), scale), b.swap_axes(k, 2, 3))
-        if bias and bias.shape[1] == 1:
-            bias = _for_stacked_queries(b, bias, heads // key_heads, queries)
-        elif bias:
+        if mask and mask.shape[1] == 1:
+            mask = _for_stacked_queries(b, mask, heads // key_heads, queries)
+        elif mask:
             scores = b.reshape(scores, (batch, heads, queries, keys))
-        weights = b.softmax(b.add(scores, bias) if bias else scores, axis=3)
+        if mask:
+            scores = b.where(mask, scores, -math.inf) if replaces else b.add(scores, mask)
+        weights = b.softmax(scores, axis=3)
         mixed = b.reshape(b.matmul(b.reshape(weights, (*stacked, keys)), v), (batch, heads, queries, v.shape[3]))
         return b.cast(b.mul(mixed, sighted) if sighted else mixed, dtype)
 
 
-def _for_stacked_queries(b: Builder, bias: Value, copies: dims.Dim, queries: dims.Dim) -> Value:
-    batch, _, rows, keys = bias.shape
+def replaces_scores(mask: Value | None, zero_blind_rows: bool) -> bool:
+    """Whether the mask acts as `masked_fill` does, where kernels can only add a bias."""
+    return mask is not None and mask.dtype == torch.bool and not zero_blind_rows
+
+
+def _for_stacked_queries(b: Builder, mask: Value, copies: dims.Dim, queries: dims.Dim) -> Value:
+    batch, _, rows, keys = mask.shape
     if rows == 1:
-        return bias
-    return b.reshape(b.expand(bias, (batch, copies, queries, keys)), (batch, 1, copies * queries, keys))
+        return mask
+    return b.reshape(b.expand(mask, (batch, copies, queries, keys)), (batch, 1, copies * queries, keys))
 
 
 def causal_mask(b: Builder, queries: dims.Dim, keys: dims.Dim) -> Value:

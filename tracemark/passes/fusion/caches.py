@@ -3,13 +3,17 @@
 from collections import Counter
 from functools import partial
 
+import torch
+
 from tracemark.formats.signature import Condition
 from tracemark.ir import Builder, Dim, EntryPoint, Module, Op, Rewriter, Value, dims
 from tracemark.ir.matching import producer
 from tracemark.ir.ops.attention_kernels import split_and_zeroed
+from tracemark.ir.ops.control_flow import choose
 from tracemark.ir.ops.heads import join_heads
+from tracemark.ir.types import replaced
 from tracemark.passes.fusion.causality import is_causal
-from tracemark.passes.fusion.kernel_operands import bias_and_row_factor, fits_kernels, head_count
+from tracemark.passes.fusion.kernel_operands import bias_and_row_factor, fits_kernels, head_count, recomputed_on_nan
 
 _FEATURE_MULTIPLE = 8
 
@@ -72,10 +76,28 @@ def _attend_to_caches(attention: Op, causal: bool, b: Builder) -> list[Value]:
     (past_keys, k), (past_values, v), heads = keys.op.operands, values.op.operands, head_count(q)
     bias, factor = bias_and_row_factor(b, attention)
     form = {"heads": heads, "key_heads": head_count(k), "scale": attention["scale"], "causal": causal}
-    mixed, *caches = b.cached_attention(
-        *(join_heads(b, one) for one in (q, k, v)), past_keys, past_values, bias, **form
-    )
-    return [*caches, split_and_zeroed(b, mixed, heads, factor)]
+    joined = [join_heads(b, one) for one in (q, k, v)]
+    mixed, *caches = b.cached_attention(*joined, past_keys, past_values, bias, **form)
+    if causal and q.shape[2] != 1:
+        mixed = _with_nan_scores(b, mixed, joined[0], joined[1], heads, head_count(k))
+
+    def without_spare_room(inner: Builder) -> list[Value]:
+        return [inner.gather(cache, inner.iota(cache.shape[2]), axis=2) for cache in caches]
+
+    return [*caches, recomputed_on_nan(b, attention, split_and_zeroed(b, mixed, heads, factor), without_spare_room)]
+
+
+def _with_nan_scores(b: Builder, mixed: Value, q: Value, k: Value, heads: int, key_heads: int) -> Value:
+    """Put NaN where a query or a new key holds one. Given several tokens, the causal kernel gives numbers there."""
+    batch, tokens, width = q.shape
+    grouped = (batch, tokens, key_heads, heads // key_heads, width // heads)
+
+    def marked(inner: Builder) -> Value:
+        by_query = inner.nan_marks(inner.reshape(q, grouped), axes=(4,))
+        by_key_head = inner.nan_marks(inner.reshape(k, replaced(grouped, 3, 1)), axes=(1, 4))
+        return inner.reshape(inner.add(inner.reshape(mixed, grouped), inner.add(by_query, by_key_head)), mixed.shape)
+
+    return choose(b, b.less(1, b.tensor(tokens, torch.int64)), marked, lambda _: mixed)
 
 
 def _add_conditions(entry: EntryPoint, attention: Op, tokens: Dim, surplus_keys: Dim) -> None:

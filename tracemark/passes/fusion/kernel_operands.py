@@ -1,11 +1,13 @@
 """What the attention kernels need of their operands in order to agree with eager."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
 from tracemark.ir import Builder, Op, Value
-from tracemark.ir.ops.attention import additive_mask
+from tracemark.ir.ops.attention import Attention, additive_mask, replaces_scores
+from tracemark.ir.ops.control_flow import choose
 
 _FLOAT32 = torch.finfo(torch.float32)
 _ONE_STEP_TOWARDS_ZERO = 1 - 2.0**-24
@@ -45,3 +47,23 @@ def bias_and_row_factor(b: Builder, attention: Op) -> tuple[Value | None, Value 
     bias, sighted = additive_mask(b, attention.operands[3], torch.float32, zero_blind_rows=True)
     factor = sighted if attention["zero_blind_rows"] else b.where(b.equal(sighted, 1.0), sighted, math.nan)
     return kernel_bias(b, attention, bias), factor
+
+
+def recomputed_on_nan(
+    b: Builder, attention: Op, result: Value, keys_and_values: Callable[[Builder], list[Value]] | None = None
+) -> Value:
+    """Make a kernel's result exact for a mask that replaces scores.
+
+    The kernel adds the mask, so a hidden score of NaN or infinity turns its row into NaN. That is the only way in which
+    the two differ, so the formula is run only when the result holds a NaN.
+    """
+    q, k, v, *masks = attention.operands
+    if not masks or not replaces_scores(masks[0], attention["zero_blind_rows"]):
+        return result
+
+    def by_formula(inner: Builder) -> Value:
+        operands = keys_and_values(inner) if keys_and_values else [k, v]
+        return Attention.decompose(inner, q, *operands, *masks, **attention.attributes)
+
+    has_nan = b.is_nan(b.reshape(b.nan_marks(result, axes=range(result.rank)), ()))
+    return choose(b, has_nan, by_formula, lambda _: result)

@@ -3,7 +3,7 @@
 import torch
 
 from tracemark.ir import Builder, Op, Rules, Value
-from tracemark.ir.ops.attention import additive_mask
+from tracemark.ir.ops.attention import additive_mask, replaces_scores
 from tracemark.ir.types import is_half
 
 RULES = Rules()
@@ -13,7 +13,9 @@ _SWAMPS_ANY_SCORE = -1e8
 
 
 def has_fused_kernel(op: Op) -> bool:
-    q, k, v = op.operands[:3]
+    q, k, v, *masks = op.operands
+    if masks and replaces_scores(masks[0], op["zero_blind_rows"]):
+        return False
     # The builder crashes on one tensor in all three places.
     is_one_tensor = q is k is v
     are_static = all(isinstance(size, int) for size in (q.shape[1], k.shape[1], q.shape[3]))
