@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from tracemark.ir import Builder, Dim, Op, Rules, Value, dims
-from tracemark.ir.matching import before_rearranging, either_order, producer, uniform
+from tracemark.ir import Builder, Op, Rules, Value, dims
+from tracemark.ir.integer_bounds import integer_bounds
+from tracemark.ir.matching import either_order, producer, uniform
 from tracemark.ir.types import is_integer
 
 RULES = Rules()
@@ -59,25 +60,20 @@ def skip_lossless_cast(b: Builder, op: Op) -> Value | None:
     return None
 
 
-def _extremes(value: Value) -> tuple[Dim, Dim] | None:
-    """Bounds on the elements of a tensor of positions or sizes."""
-    value = before_rearranging(value)
-    if is_integer(value.dtype) and isinstance(number := uniform(value), int):
-        return number, number
-    if size := producer(value, "size"):
-        return size["value"], size["value"]
-    if (positions := producer(value, "range")) and positions["step"] > 0:
-        return positions["start"], positions["start"] + (positions["length"] - 1) * positions["step"]
-    return None
-
-
 @RULES.on("less", "less_equal")
 def decide_comparison(b: Builder, op: Op) -> Value | None:
     """Models build masks from tests like `arange(n) >= 0`."""
-    left, right = map(_extremes, op.operands)
-    if left and right and dims.at_most(left[1] + (op.kind == "less"), right[0]):
-        return b.full(op.result.shape, True, torch.bool)
-    return None
+    if not is_integer(op.operands[0].dtype):
+        return None
+    (_, left), (right, _) = map(integer_bounds, op.operands)
+    return b.full(op.result.shape, True, torch.bool) if dims.at_most(left + (op.kind == "less"), right) else None
+
+
+@RULES.on("check_indices")
+def drop_proved_check(b: Builder, op: Op) -> Value | None:
+    low, high = integer_bounds(op.operands[0])
+    is_inside = dims.at_most(-op["size"] if op["from_end"] else 0, low) and dims.at_most(high + 1, op["size"])
+    return op.operands[0] if is_inside else None
 
 
 @RULES.on("require")

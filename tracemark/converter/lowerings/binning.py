@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
-from tracemark.converter.lowerings.reductions import all_, amax, amin, sum_
+from tracemark.converter.lowerings.checks import require_all
+from tracemark.converter.lowerings.reductions import amax, amin, sum_
 from tracemark.converter.lowerings.searching import insertion_points
 from tracemark.converter.promotion import Scalar, as_tensor
 from tracemark.ir import Dim, Value, dims
@@ -136,7 +137,8 @@ def segment_reduce(
         lengths = b.cast(lengths, torch.int64)
         edges = b.cumsum(b.concat([b.full(replaced(lengths.shape, axis, 1), 0, torch.int64), lengths], axis), axis=axis)
         if not unsafe:
-            b.require(all_(b, b.equal(b.select(edges, axis, -1), x.shape[axis])), message="the lengths do not add up")
+            require_all(b, b.less_equal(0, lengths), "expected no negative lengths")
+            require_all(b, b.equal(b.select(edges, axis, -1), x.shape[axis]), "the lengths do not add up")
     else:
         raise Unsupported("it needs lengths or offsets")
 

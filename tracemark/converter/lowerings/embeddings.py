@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from tracemark.converter.lowering import LoweringBuilder, aten, decomposes, lowers
+from tracemark.converter.lowerings.checks import checked_indices, require_all
 from tracemark.converter.lowerings.joining import run_numbers
-from tracemark.converter.lowerings.scattering import index_reduce
+from tracemark.converter.lowerings.scattering import index_reduce, scatter
 from tracemark.ir import Dim, Value
+from tracemark.ir.matching import producer
 
 _BAG_REDUCTIONS = ("sum", "mean", "amax")
 _NO_PADDING = -1
@@ -17,7 +19,7 @@ _NO_PADDING = -1
 
 @lowers(aten.embedding)
 def embedding(b: LoweringBuilder, weight: Value, indices: Value, *training_options: Any) -> Value:
-    return b.build("gather", weight, b.cast(indices, torch.int64), axis=0).result
+    return b.build("gather", weight, checked_indices(b, indices, weight.shape[0]), axis=0).result
 
 
 @decomposes(aten.embedding_renorm)
@@ -34,6 +36,16 @@ def _without_later_nans(b: LoweringBuilder, rows: Value, bags: Value, count: Dim
     firsts = index_reduce(b, b.full((count,), rows.shape[0], torch.int64), 0, bags, places, "amin")
     is_later = b.unsqueeze(b.less(b.gather(firsts, bags, axis=0), places), 1)
     return b.build("where", b.logical_and(is_later, b.is_nan(rows)), -math.inf, rows).result
+
+
+def _checked_offsets(b: LoweringBuilder, offsets: Value, length: Dim) -> Value:
+    steps = producer(offsets, "range")
+    offsets, count = b.cast(offsets, torch.int64), offsets.shape[0]
+    if not (steps and steps["start"] == 0 and steps["step"] > 0):
+        earlier = b.slice(b.concat([b.full((1,), 0, torch.int64), offsets], 0), 0, 0, count)
+        is_ordered = b.where(b.equal(b.iota(count), 0), b.equal(offsets, 0), b.less_equal(earlier, offsets))
+        require_all(b, is_ordered, "expected offsets that start at 0 and never decrease")
+    return checked_indices(b, offsets, length + 1, from_end=True)
 
 
 @lowers(aten.embedding_bag.default, aten._embedding_bag, aten._embedding_bag_forward_only)
@@ -55,7 +67,7 @@ def embedding_bag(
     if sample_weights is not None:
         rows = b.mul(rows, b.unsqueeze(b.flatten(sample_weights), 1))
     # Bags are numbered from 1. What belongs to none goes to a spare row at either end.
-    bags = run_numbers(b, b.cast(offsets, torch.int64), indices.shape[0])
+    bags = run_numbers(b, _checked_offsets(b, offsets, indices.shape[0]), indices.shape[0])
     if padding_index != _NO_PADDING:
         bags = b.where(b.equal(indices, padding_index), 0, bags)
     reduce = _BAG_REDUCTIONS[mode]
@@ -79,4 +91,5 @@ def embedding_bag_with_padding(b: LoweringBuilder, weight: Value, *arguments: An
 def one_hot(b: LoweringBuilder, labels: Value, classes: Dim) -> Value:
     if classes == -1:
         classes = b.as_size(b.add(b.reduce_max(b.flatten(labels), axes=(0,)), 1), lower=1)
-    return b.cast(b.equal(b.unsqueeze(labels, -1), b.iota(classes)), torch.int64)
+    zeros = b.full((*labels.shape, classes), 0, torch.int64)
+    return scatter(b, zeros, -1, b.unsqueeze(labels, -1), 1)

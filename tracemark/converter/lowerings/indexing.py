@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.lowerings.checks import checked_indices, require_all
 from tracemark.converter.promotion import Scalar, as_tensor
 from tracemark.ir import Dim, Op, Shape, Value, dims
 from tracemark.ir.refusals import Unsupported
@@ -39,11 +40,11 @@ class Selection:
     positions: list[Value]
 
     @classmethod
-    def of(cls, b: LoweringBuilder, indices: Sequence[Value | None]) -> Self:
+    def of(cls, b: LoweringBuilder, x: Value, indices: Sequence[Value | None]) -> Self:
         by_axis: list[Value | None] = []
         for index in indices:
             if index is None or not is_mask(index):
-                by_axis.append(None if index is None else b.cast(index, torch.int64))
+                by_axis.append(index and checked_indices(b, index, x.shape[len(by_axis)], from_end=True))
             elif index.rank:
                 rows = _true_positions(b, index)
                 by_axis += [b.select(rows, 0, axis) for axis in range(index.rank)]
@@ -73,7 +74,7 @@ class Selection:
 
 @lowers(aten.index.Tensor, aten._unsafe_index)
 def index(b: LoweringBuilder, x: Value, indices: Sequence[Value | None]) -> Any:
-    selection = Selection.of(b, indices)
+    selection = Selection.of(b, x, indices)
     if len(selection.axes) == 1:
         return b.gather(x, selection.positions[0], axis=selection.axes[0])
     picked = b.gather_nd(b.transpose(x, selection.indexed_first(x)), selection.tuples(b))
@@ -100,30 +101,39 @@ def masked_index(b: LoweringBuilder, x: Value, mask: Value, indices: Sequence[Va
 
 @lowers(aten.index_select.default)
 def index_select(b: LoweringBuilder, x: Value, dim: int, indices: Value) -> Value:
-    return b.build("gather", x, as_positions(b, indices), axis=axis_of(x, dim)).result if x.rank else x
+    if not x.rank:
+        require_all(b, b.equal(indices, 0), "expected the index 0")
+        return x
+    axis = axis_of(x, dim)
+    return b.build("gather", x, b.flatten(checked_indices(b, indices, x.shape[axis])), axis=axis).result
 
 
 @lowers(aten.take)
 def take(b: LoweringBuilder, x: Value, indices: Value) -> Value:
-    return b.build("gather", b.flatten(x), indices, axis=0).result
+    return b.build("gather", b.flatten(x), checked_indices(b, indices, x.type.numel, from_end=True), axis=0).result
 
 
 @lowers(aten.gather.default)
 def gather(b: LoweringBuilder, x: Value, dim: int, indices: Value, *, sparse_grad: bool = False) -> Value:
+    return _gather_along(b, x, axis_of(x, dim), indices, from_end=False)
+
+
+def _gather_along(b: LoweringBuilder, x: Value, axis: int, indices: Value, from_end: bool) -> Value:
     if indices.type.numel == 0:
         return b.full(indices.shape, 0, x.dtype)
-    positions = b.with_rank(b.cast(indices, torch.int64), 1)
-    return b.reshape(b.gather_elements(b.with_rank(x, 1), positions, axis=axis_of(x, dim)), indices.shape)
+    x = b.with_rank(x, 1)
+    positions = b.with_rank(checked_indices(b, indices, x.shape[axis], from_end=from_end), 1)
+    return b.reshape(b.gather_elements(x, positions, axis=axis), indices.shape)
 
 
 @lowers(aten.take_along_dim)
 def take_along_dim(b: LoweringBuilder, x: Value, indices: Value, dim: int | None) -> Value:
     if dim is None:
-        return take(b, x, b.flatten(indices))
+        return index_select(b, b.flatten(x), 0, indices)
     axis = axis_of(x, dim)
     others = broadcast(replaced(x.shape, axis, 1), replaced(indices.shape, axis, 1))
     x, indices = (b.expand(one, replaced(others, axis, one.shape[axis])) for one in (x, indices))
-    return gather(b, x, axis, indices)
+    return _gather_along(b, x, axis, indices, from_end=True)
 
 
 @lowers(aten.masked_select)

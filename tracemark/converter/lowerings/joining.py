@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers, prims
+from tracemark.converter.lowerings.checks import require_all
 from tracemark.converter.promotion import promoted
 from tracemark.ir import Dim, Value
 from tracemark.ir.types import replaced
@@ -41,7 +42,11 @@ def run_numbers(b: LoweringBuilder, boundaries: Value, length: Dim) -> Value:
 @lowers(aten.repeat_interleave.Tensor)
 def repeated_positions(b: LoweringBuilder, counts: Value, *, output_size: Dim | None) -> Value:
     wide = b.cast(counts, torch.int64)
-    length = b.as_size(b.reduce_sum(wide, axes=(0,)), lower=0) if output_size is None else output_size
+    total = b.reduce_sum(wide, axes=(0,))
+    require_all(b, b.less_equal(0, wide), "expected no negative number of repeats")
+    if output_size is not None:
+        require_all(b, b.equal(total, output_size), "the repeats do not add up to output_size")
+    length = b.as_size(total, lower=0) if output_size is None else output_size
     return b.cast(run_numbers(b, b.cumsum(wide, axis=0), length), counts.dtype)
 
 

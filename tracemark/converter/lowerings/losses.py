@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.lowerings.checks import checked_indices, require_between
 from tracemark.converter.lowerings.reductions import mean, sum_
 from tracemark.converter.promotion import Scalar, as_tensor
 from tracemark.ir import Dim, Value
@@ -48,7 +49,7 @@ def _loss_at_targets(
     axis, dtype = _class_axis(log_probabilities), log_probabilities.dtype
     target = b.reshape(b.cast(target, torch.int64), replaced(log_probabilities.shape, axis))
     ignored = b.equal(target, ignore_index)
-    classes = b.where(ignored, 0, target)
+    classes = checked_indices(b, b.where(ignored, 0, target), log_probabilities.shape[axis])
     picked = b.reshape(b.gather_elements(log_probabilities, b.unsqueeze(classes, axis), axis=axis), target.shape)
     weights = b.gather(b.cast(weight, dtype), classes, axis=0) if weight else b.tensor(1.0, dtype)
     gains = b.mul(picked, weights)
@@ -88,6 +89,14 @@ def cross_entropy(
     return b.cast(_reduced(b, b.neg(sum_(b, gains, axis)), reduction), dtype)
 
 
+@lowers(aten.binary_cross_entropy)
+def binary_cross_entropy(b: LoweringBuilder, x: Value, target: Value, *others: Any) -> Any:
+    """Adds the check that torch's decomposition leaves out."""
+    for probabilities in (x, target):
+        require_between(b, probabilities, 0, 1, "expected an input and a target from 0 to 1")
+    return NotImplemented
+
+
 def _hinge(b: LoweringBuilder, shortfall: Value, counts: Value) -> Value:
     """Eager adds only what is positive, so a NaN is left out."""
     return b.build("where", b.logical_and(counts, b.less(0.0, shortfall)), shortfall, 0.0).result
@@ -98,7 +107,7 @@ def multi_margin_loss(
     b: LoweringBuilder, x: Value, target: Value, p: int, margin: Scalar, weight: Value | None, reduction: int
 ) -> Value:
     scores = b.with_rank(widened(b, x), 2)
-    classes = b.reshape(target, (scores.shape[0], 1))
+    classes = b.reshape(checked_indices(b, target, scores.shape[1]), (scores.shape[0], 1))
     shortfalls = b.add(b.sub(as_tensor(b, margin, scores.dtype), b.gather_elements(scores, classes, axis=1)), scores)
     hinges = _hinge(b, shortfalls, b.logical_not(b.equal(b.iota(scores.shape[1]), classes)))
     terms = hinges if p == 1 else b.mul(hinges, hinges)
@@ -110,6 +119,7 @@ def multi_margin_loss(
 def multilabel_margin_loss(b: LoweringBuilder, x: Value, target: Value, reduction: int) -> tuple[Value, Value]:
     """Each row of `target` lists classes up to its first negative entry. torch's decomposition reads past that."""
     scores, target = b.with_rank(widened(b, x), 2), b.with_rank(target, 2)
+    require_between(b, target, -1, scores.shape[1] - 1, f"expected classes from -1 to {scores.shape[1] - 1}")
     is_listed = b.equal(b.cumsum(b.cast(b.less(target, 0), torch.int64), axis=1), 0)
     classes = b.where(is_listed, target, 0)
     listings = b.scatter_elements(

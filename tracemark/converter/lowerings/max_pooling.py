@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.lowerings.checks import checked_indices
 from tracemark.converter.lowerings.pooling import Slide, adaptive_windows, even_slides, has_pool_kernel, pool, slides_of
 from tracemark.converter.lowerings.windows import Sizes, Windows, per_axis, without_axis
 from tracemark.ir import Builder, Dim, Value, dims
@@ -97,6 +98,7 @@ def max_unpool(b: LoweringBuilder, x: Value, indices: Value, sizes: Sizes, *pool
     leading = x.shape[: -len(sizes)]
     rows = (*leading, dims.product(x.shape[-len(sizes) :]))
     zeros = b.full((*leading, dims.product(sizes)), 0, x.dtype)
+    indices = checked_indices(b, indices, zeros.shape[-1])
     placed = b.scatter_elements(
         zeros, b.reshape(indices, rows), b.reshape(x, rows), axis=len(leading), reduction="none"
     )

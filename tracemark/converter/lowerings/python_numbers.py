@@ -24,6 +24,35 @@ def _wide(b: LoweringBuilder, *numbers: Scalar) -> list[Value]:
     return [as_tensor(b, number, dtype) for number in numbers]
 
 
+def _depends_on_data(b: LoweringBuilder) -> bool:
+    """Whether the user's current expression has a value that the example's sizes alone do not give."""
+    expected = b.node.meta.get("val") if b.node and not b.context.active_calls else None
+    return isinstance(expected, torch.SymInt) and expected.node.hint is None
+
+
+def _is_finite(b: LoweringBuilder, x: Value) -> Value:
+    return b.build("less", b.abs(x), math.inf).result
+
+
+def _float_result(b: LoweringBuilder, result: Value, *numbers: Scalar) -> RuntimeNumber:
+    """Python raises an error where finite numbers would give NaN or infinity, as in `1 / 0` and `sqrt(-1)`.
+
+    The arithmetic in torch's decompositions stands for C++, which does not.
+    """
+    if not b.context.active_calls:
+        is_fine = _is_finite(b, result)
+        for given in (one.value for one in numbers if isinstance(one, RuntimeNumber)):
+            is_fine = b.logical_or(is_fine, b.logical_not(_is_finite(b, b.cast(given, torch.float64))))
+        b.require(is_fine, message="Python raises an error for these numbers, such as for a division by zero")
+    return RuntimeNumber(result)
+
+
+def _quotient(b: LoweringBuilder, result: Value, divisor: Scalar) -> RuntimeNumber:
+    if not isinstance(divisor, int | float) and not b.context.active_calls:
+        b.require(as_tensor(b, divisor, torch.bool), message="division by zero")
+    return RuntimeNumber(result)
+
+
 def _as_int(b: LoweringBuilder, value: Value) -> Dim:
     """With the range and example value that the export has for the current node."""
     expected = b.node.meta.get("val") if b.node and not b.context.active_calls else None
@@ -60,7 +89,9 @@ def _arithmetic(on_sizes: Callable[..., Dim], op: Any, b: LoweringBuilder, *numb
         return on_sizes(*numbers)
     result: Value = b.call(op, *_wide(b, *numbers))
     is_int = all(_is_size(one) or (isinstance(one, RuntimeNumber) and one.value.dtype == torch.bool) for one in numbers)
-    return b.as_size(result) if is_int else RuntimeNumber(result)
+    if is_int:
+        return b.as_size(result)
+    return _quotient(b, result, numbers[1]) if on_sizes in (operator.floordiv, operator.mod) else RuntimeNumber(result)
 
 
 for _function, _on_sizes, _op in (
@@ -90,7 +121,7 @@ def positive(b: LoweringBuilder, number: Scalar) -> Scalar:
 
 @lowers(operator.truediv)
 def divide(b: LoweringBuilder, left: Scalar, right: Scalar) -> Scalar:
-    return RuntimeNumber(b.div(as_tensor(b, left, torch.float64), as_tensor(b, right, torch.float64)))
+    return _quotient(b, b.div(as_tensor(b, left, torch.float64), as_tensor(b, right, torch.float64)), right)
 
 
 @lowers(operator.pow)
@@ -98,8 +129,10 @@ def power(b: LoweringBuilder, base: Scalar, exponent: Scalar) -> Scalar:
     if isinstance(base, int | SymDim) and isinstance(exponent, int) and exponent >= 0:
         return dims.product([base] * exponent)
     if _is_size(base) and isinstance(exponent, SymDim):
+        b.ensure_at_most(0, exponent)
         return _as_int(b, b.call(aten.pow.Tensor_Tensor, *_wide(b, base, exponent)))
-    return RuntimeNumber(b.pow(as_tensor(b, base, torch.float64), as_tensor(b, exponent, torch.float64)))
+    result = b.pow(as_tensor(b, base, torch.float64), as_tensor(b, exponent, torch.float64))
+    return _float_result(b, result, base, exponent)
 
 
 @lowers(operator.lshift)
@@ -118,7 +151,7 @@ def to_float(b: LoweringBuilder, number: Scalar) -> Scalar:
 
 
 def _float_function(kind: str, b: LoweringBuilder, number: Scalar) -> Scalar:
-    return RuntimeNumber(b.build(kind, as_tensor(b, number, torch.float64)).result)
+    return _float_result(b, b.build(kind, as_tensor(b, number, torch.float64)).result, number)
 
 
 for _kind in ("sqrt", "sin", "cos", "tanh"):
@@ -130,13 +163,15 @@ def log2(b: LoweringBuilder, number: Scalar) -> Scalar:
     x = as_tensor(b, number, torch.float64)
     estimate = b.div(b.log(x), math.log(2))
     # Sizes are rounded up to powers of two with this, so it must be exact on them.
-    return RuntimeNumber(b.where(b.equal(b.pow(2.0, b.round(estimate)), x), b.round(estimate), estimate))
+    return _float_result(b, b.where(b.equal(b.pow(2.0, b.round(estimate)), x), b.round(estimate), estimate), number)
 
 
 def _to_int(rounding: str | None, b: LoweringBuilder, number: Scalar) -> Scalar:
     if isinstance(number, int | SymDim):
         return number
     value = as_tensor(b, number, torch.float64)
+    if _depends_on_data(b):
+        b.require(_is_finite(b, value), message="NaN and infinity cannot be made an int")
     return _as_int(b, b.build(rounding, value).result if rounding else value)
 
 

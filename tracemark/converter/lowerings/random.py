@@ -8,6 +8,7 @@ import torch
 
 from tracemark.converter.formulas import term
 from tracemark.converter.lowering import Lowering, LoweringBuilder, aten, lowers
+from tracemark.converter.lowerings.checks import require_all, require_between
 from tracemark.converter.lowerings.copies import warn_of_training
 from tracemark.converter.promotion import Argument, Scalar, result_dtype
 from tracemark.ir import Dim, Value
@@ -80,6 +81,8 @@ def normal_of_shape(
 
 @_draws(aten.normal)
 def normal(b: LoweringBuilder, mean: Argument, deviation: Argument) -> Value:
+    if isinstance(deviation, Value):
+        require_all(b, b.less_equal(0, deviation), "expected standard deviations of at least 0")
     shape = broadcast(*(one.shape for one in (mean, deviation) if isinstance(one, Value)))
     return normal_of_shape(b, mean, deviation, shape, dtype=result_dtype(mean, deviation))
 
@@ -123,8 +126,11 @@ def geometric(b: LoweringBuilder, x: Value, chance: Scalar) -> Value:
 
 @_draws(aten.bernoulli)
 def bernoulli(b: LoweringBuilder, x: Value, chance: Argument | None = None) -> Value:
+    chance = x if chance is None else chance
+    if isinstance(chance, Value):
+        require_between(b, chance, 0, 1, "expected probabilities from 0 to 1")
     draw = distributions.uniform(b, x.shape, x.dtype)
-    return (draw < term(b, x if chance is None else chance, draw.dtype)).to(x.dtype).value
+    return (draw < term(b, chance, draw.dtype)).to(x.dtype).value
 
 
 @_draws(aten.randint)

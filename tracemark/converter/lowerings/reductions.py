@@ -56,12 +56,29 @@ def _extreme(kind: str, b: LoweringBuilder, x: Value, dim: Axes = None, keepdim:
     return b.cast(reduce(b, kind, as_numbers(b, x), dim, keepdim), x.dtype)
 
 
-amax = lowers(aten.amax, aten.max.default)(partial(_extreme, "reduce_max"))
-amin = lowers(aten.amin, aten.min.default)(partial(_extreme, "reduce_min"))
+amax = partial(_extreme, "reduce_max")
+amin = partial(_extreme, "reduce_min")
+
+
+def require_terms(b: LoweringBuilder, x: Value, dim: Axes) -> None:
+    """Eager has no extreme of an empty axis. torch's own decompositions take one all the same, and may."""
+    for size in (x.shape[axis] for axis in axes_of(x, dim) if not b.context.active_calls):
+        if not dims.at_most(1, size):
+            b.assume(1, "<=", size)
+
+
+def _checked_extreme(kind: str, b: LoweringBuilder, x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    require_terms(b, x, dim)
+    return _extreme(kind, b, x, dim, keepdim)
+
+
+lowers(aten.amax, aten.max.default)(partial(_checked_extreme, "reduce_max"))
+lowers(aten.amin, aten.min.default)(partial(_checked_extreme, "reduce_min"))
 
 
 @lowers(aten.aminmax, aten._aminmax)
 def aminmax(b: LoweringBuilder, x: Value, dim: int | None = None, keepdim: bool = False) -> tuple[Value, Value]:
+    require_terms(b, x, dim)
     return amin(b, x, dim, keepdim), amax(b, x, dim, keepdim)
 
 

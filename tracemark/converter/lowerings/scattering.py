@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.lowerings.checks import checked_indices
 from tracemark.converter.lowerings.indexing import Selection, as_positions, clamp_subscript, is_mask
 from tracemark.converter.promotion import Argument, Scalar, as_tensor
 from tracemark.ir import Shape, Value, dims
@@ -64,7 +65,7 @@ def index_put(
     values = b.cast(values, x.dtype)
     if (masked := _put_by_mask(b, x, indices, values, accumulate)) is not None:
         return masked
-    selection = Selection.of(b, indices)
+    selection = Selection.of(b, x, indices)
     perm = selection.indexed_first(x)
     shape = selection.shape + tuple(x.shape[axis] for axis in perm[len(selection.axes) :])
     order = selection.result_order(len(shape))
@@ -140,9 +141,10 @@ def scatter(
 ) -> Value:
     if indices.type.numel == 0:
         return x
-    indices = b.with_rank(b.cast(indices, torch.int64), 1)
+    target, axis = b.with_rank(x, 1), axis_of(x, dim)
+    indices = b.with_rank(checked_indices(b, indices, target.shape[axis]), 1)
     updates = _leading_block(b, source, indices.shape, x.dtype)
-    combined = _combine(b, b.with_rank(x, 1), axis_of(x, dim), indices, updates, reduce, include_self)
+    combined = _combine(b, target, axis, indices, updates, reduce, include_self)
     return b.reshape(b.cast(combined, x.dtype), x.shape)
 
 
@@ -164,14 +166,20 @@ def index_add(b: LoweringBuilder, x: Value, dim: int, indices: Value, source: Va
     return index_reduce(b, x, dim, indices, terms, "sum")
 
 
-@lowers(aten.index_copy, aten.index_fill)
-def index_copy(b: LoweringBuilder, x: Value, dim: int, indices: Value, source: Argument) -> Value:
+@lowers(aten.index_fill)
+def index_fill(b: LoweringBuilder, x: Value, dim: int, indices: Value, source: Argument) -> Value:
     subscript = [*[None] * axis_of(x, dim), as_positions(b, indices)]
     return b.reshape(index_put(b, b.with_rank(x, 1), subscript, as_tensor(b, source, x.dtype), False), x.shape)
+
+
+@lowers(aten.index_copy)
+def index_copy(b: LoweringBuilder, x: Value, dim: int, indices: Value, source: Value) -> Value:
+    size = x.shape[axis_of(x, dim)] if x.rank else 1
+    return index_fill(b, x, dim, checked_indices(b, indices, size), source)
 
 
 @lowers(aten.fill_diagonal_)
 def fill_diagonal(b: LoweringBuilder, x: Value, fill: Scalar, wrap: bool) -> Any:
     step = sum(dims.product(x.shape[axis + 1 :]) for axis in range(x.rank))
     count = dims.ceil_divide(x.type.numel, step) if wrap else dims.minimum(*x.shape[:2])
-    return b.reshape(index_copy(b, b.flatten(x), 0, b.mul(b.iota(count), step), fill), x.shape)
+    return b.reshape(index_fill(b, b.flatten(x), 0, b.mul(b.iota(count), step), fill), x.shape)

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.lowerings.checks import checked_indices
 from tracemark.converter.lowerings.reductions import any_, as_numbers
 from tracemark.converter.lowerings.sorting import sorted_along
 from tracemark.converter.promotion import Argument, promoted
@@ -56,7 +57,7 @@ def searchsorted(
 ) -> Value:
     edges, x = (as_numbers(b, one) for one in promoted(b, edges, x))
     if sorter:
-        edges = b.gather_elements(edges, sorter, axis=edges.rank - 1)
+        edges = b.gather_elements(edges, checked_indices(b, sorter, edges.shape[-1]), axis=edges.rank - 1)
     return b.cast(insertion_points(b, edges, x, right or side == "right"), torch.int32 if out_int32 else torch.int64)
 
 

@@ -5,10 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from tracemark.ir import dims
 from tracemark.ir.builder import Builder
 from tracemark.ir.definition import define
 from tracemark.ir.dims import Dim
 from tracemark.ir.graph import Value
+from tracemark.ir.integer_bounds import integer_bounds
 from tracemark.ir.types import TensorType, check, check_axis, common_dtype, replaced, shapes_differ
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
@@ -31,6 +33,40 @@ def _flat_rows(x: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     for axis in range(depth):
         rows = rows * x.shape[axis] + _from_start(indices[..., axis], x.shape[axis])
     return x.reshape(math.prod(x.shape[:depth]), math.prod(x.shape[depth:])), rows.reshape(-1)
+
+
+@define("check_indices", elementwise=True)
+class CheckIndices:
+    """Gives back indices that a gather or a scatter will use on an axis of that size, and fails if one is outside it.
+
+    A negative index is outside, unless `from_end` is set.
+    """
+
+    @staticmethod
+    def infer(indices: TensorType, *, size: Dim, from_end: bool) -> TensorType:
+        _check_indices(indices)
+        return indices
+
+    @staticmethod
+    def decompose(b: Builder, indices: Value, *, size: Dim, from_end: bool) -> Value:
+        """The gather or scatter fails by itself beyond either end, which leaves only the sign to check."""
+        if not from_end:
+            require_indices(b, indices, 0, size, above=False)
+        return indices
+
+
+def require_indices(b: Builder, indices: Value, first: Dim, size: Dim, *, above: bool = True) -> None:
+    """Have a run fail if an index is below `first`, or, with `above`, beyond `size`. What is proved is not checked."""
+    (low, high), message = integer_bounds(indices), f"expected indices from {first} to {size - 1}"
+
+    def extreme(kind: str) -> Value:
+        axes = tuple(range(indices.rank))
+        return b.reshape(b.build(kind, indices, axes=axes).result, ()) if axes else indices
+
+    if not dims.at_most(first, low):
+        b.require(b.less_equal(first, extreme("reduce_min")), message=message)
+    if above and not dims.at_most(high, size - 1):
+        b.require(b.less(extreme("reduce_max"), size), message=message)
 
 
 @define("gather")

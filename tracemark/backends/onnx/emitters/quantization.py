@@ -107,6 +107,8 @@ def quantized_linear(w: NodeWriter, op: Op, x: str, _: str, __: str, *bias: str,
 def quantized_gather(w: NodeWriter, op: Op, indices: str, *weight: str, bits: int, activations: str) -> str:
     block, *stored = _blockwise(op, bits)
     codes, scales = map(w.namespace.initializer, stored)
+    # The kernel gives zeros for a row beyond the table. Looking up the row's few scales fails, as a plain table does.
+    w.node("Gather", scales, indices)
     return w.node(
         "GatherBlockQuantized", codes, indices, scales, domain=ONNXRUNTIME_DOMAIN, bits=bits, block_size=block
     )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.lowerings.checks import require_between
 from tracemark.converter.lowerings.linalg.matrices import (
     batched_with,
     column,
@@ -68,7 +69,17 @@ def _row_order(b: LoweringBuilder, packed: Value, pivots: Value) -> Value:
     return repeat(b, pivots.shape[-1], swap, batched_with(b, rows, partners))[0]
 
 
+def _require_pivots(b: LoweringBuilder, packed: Value, pivots: Value) -> None:
+    require_between(b, pivots, 1, packed.shape[-2], f"expected pivots from 1 to {packed.shape[-2]}")
+
+
 @lowers(aten.lu_unpack)
+def unpack_given(b: LoweringBuilder, packed: Value, pivots: Value, unpack_data: bool, unpack_pivots: bool) -> Any:
+    if unpack_pivots:
+        _require_pivots(b, packed, pivots)
+    return unpack(b, packed, pivots, unpack_data, unpack_pivots)
+
+
 def unpack(
     b: LoweringBuilder, packed: Value, pivots: Value, unpack_data: bool = True, unpack_pivots: bool = True
 ) -> tuple[Value, Value, Value]:
@@ -90,6 +101,11 @@ def unpacked_factor(b: LoweringBuilder, a: Value, *, pivot: bool) -> tuple[Value
 
 
 @lowers(aten.linalg_lu_solve)
+def solve_given(b: LoweringBuilder, packed: Value, pivots: Value, rhs: Value, *, left: bool, adjoint: bool) -> Value:
+    _require_pivots(b, packed, pivots)
+    return solve_factored(b, packed, pivots, rhs, left=left, adjoint=adjoint)
+
+
 def solve_factored(
     b: LoweringBuilder, packed: Value, pivots: Value, rhs: Value, *, left: bool = True, adjoint: bool = False
 ) -> Value:

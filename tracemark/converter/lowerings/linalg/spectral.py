@@ -4,11 +4,13 @@ Singular vectors and eigenvectors are refused: each is defined only up to its si
 of LAPACK's iteration.
 """
 
+import math
 from typing import Any
 
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.lowerings.checks import require_all
 from tracemark.converter.lowerings.linalg.matrices import (
     identity,
     largest_magnitude,
@@ -97,6 +99,10 @@ def _require_numbers(b: LoweringBuilder, a: Value) -> None:
     b.require(b.logical_not(any_(b, b.is_nan(a))), message="a matrix that holds NaN has no singular values")
 
 
+def _require_finite(b: LoweringBuilder, a: Value) -> None:
+    require_all(b, b.less(b.abs(a), math.inf), "expected a matrix that holds no NaN or infinity")
+
+
 def _sorted(b: LoweringBuilder, values: Value, dtype: torch.dtype, descending: bool) -> Any:
     return b.call(aten.sort.default, b.cast(b.reshape(values, values.shape[:-1]), dtype), -1, descending)[0]
 
@@ -112,6 +118,7 @@ def singular_values(b: LoweringBuilder, a: Value, *, driver: str | None = None) 
 
 def _eigenpairs(b: LoweringBuilder, a: Value) -> tuple[Value, Value]:
     """Of a symmetric matrix, in float64 and in no order: a column of the values, and the vectors as rows."""
+    _require_finite(b, a)
     x, unit = _normalized(b, a)
     # Adding the norm leaves no eigenvalue negative, and then the singular vectors are eigenvectors.
     norm = b.sqrt(b.reduce_sum(b.mul(x, x), axes=(x.rank - 2, x.rank - 1)))
@@ -128,7 +135,7 @@ def symmetric_eigenvalues(b: LoweringBuilder, a: Value, triangle: str) -> Any:
 @lowers(aten.linalg_pinv.atol_rtol_tensor)
 def pseudo_inverse(b: LoweringBuilder, a: Value, *, atol: Value | None, rtol: Value | None, hermitian: bool) -> Value:
     a = symmetric(b, a) if hermitian else a
-    _require_numbers(b, a)
+    _require_finite(b, a)
     x, unit = _normalized(b, transposed(b, a, _is_tall(a)))
     x, rotation = _with_rotation(b, x)
     squares = _row_products(b, x, x)
