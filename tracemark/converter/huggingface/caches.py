@@ -1,12 +1,13 @@
 """A key-value cache as named tensors, and back."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from tracemark.converter.huggingface.entries import Tensors
-from tracemark.converter.huggingface.library import Model, transformers
+from tracemark.converter.huggingface.library import Config, Model, transformers
 from tracemark.errors import ConversionError
 
 
@@ -21,6 +22,32 @@ def checked_cache(model: Model, cache: Any) -> Any:
             "and no other kind of cache, such as a recurrent one, is converted"
         )
     return cache
+
+
+def rescaling_lengths(config: Config) -> list[int]:
+    """The lengths beyond which `longrope` rotates every position by other angles, which outdates a cache."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [one for one in settings.values() if isinstance(one, dict)]
+    scaled = (one for one in (settings, *by_layer_type) if one.get("rope_type") == "longrope")
+    return sorted({one["original_max_position_embeddings"] for one in scaled})
+
+
+def require_same_rotation(config: Config, mask: torch.Tensor, cached: int) -> None:
+    """Have a call fail if it takes a cache across such a length. `mask` covers the cached tokens and the new ones."""
+    for limit in rescaling_lengths(config):
+        is_cached = torch.arange(mask.shape[1]) < cached
+        before, after = ((tokens.sum(1) > limit).any() for tokens in (mask * is_cached, mask))
+        torch._assert_async(
+            (before == after) | ~is_cached.any(),
+            f"beyond {limit} tokens this model scales its rotary embedding differently, so the cache is out of date; "
+            "empty it, and give all the tokens in one call",
+        )
+
+
+def comparable_spans(config: Config, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The calls of a trial, up to the first that would take the cache across such a length."""
+    limit = min((one for one in rescaling_lengths(config) if one >= spans[0][1]), default=math.inf)
+    return [(start, end) for start, end in spans if end <= limit]
 
 
 def cache_tensors(cache: Any, prefix: str) -> Tensors:

@@ -12,6 +12,11 @@ from tracemark.converter.huggingface.library import Model
 from tracemark.converter.huggingface.repository import Repository
 from tracemark.converter.huggingface.task import Call, spans
 
+_ENDS_IN_PADDING = (
+    "a row of attention_mask ends in 0, so its logits would be those of padding; pad prompts on the left, "
+    'as a tokenizer does with padding_side="left"'
+)
+
 
 class Causal:
     def __init__(self, model: Model, repository: Repository) -> None:
@@ -32,7 +37,7 @@ class Causal:
         return [Entry("main", partial(self._step, len(cache)), examples, axes | cached, caches.appended_pairs(cache))]
 
     def trial(self, sizes: Sizes) -> Iterator[Call]:
-        calls = spans(sizes["length"])
+        calls = caches.comparable_spans(self._config, spans(sizes["length"]))
         ids = tokens(self._config, sizes["batch"], calls[-1][1])
         # Prompts are padded on the left, by more in each row.
         mask = (torch.arange(ids.shape[1]) >= 2 * torch.arange(len(ids))[:, None]).long()
@@ -44,6 +49,8 @@ class Causal:
     def _step(self, layers: int, given: Tensors) -> Tensors:
         ids, mask, cache = given["input_ids"], given["attention_mask"], caches.cache_from(given, "past", layers)
         torch._check(mask.shape[1] == cache.get_seq_length() + ids.shape[1])
+        torch._assert_async(mask[:, -1].all(), _ENDS_IN_PADDING)
+        caches.require_same_rotation(self._config, mask, cache.get_seq_length())
         arguments = self._arguments(ids, mask) | self._options
         result = self._model.forward(**arguments, cache=cache, use_cache=True, return_dict=True)
         return {"logits": result.logits[:, -1], **caches.cache_tensors(cache, "present")}

@@ -1,16 +1,18 @@
 """Chooses a model's class from its config, and loads its weights. No code that comes with a model is run."""
 
 import inspect
+import re
 from typing import Any
 
 import torch
 
 from tracemark.converter.huggingface.library import Config, Model, transformers
-from tracemark.converter.huggingface.repository import CONFIG, Repository
+from tracemark.converter.huggingface.repository import CONFIG, Repository, adapter_error
 from tracemark.errors import ArtifactError, ConversionError
 from tracemark.ir.refusals import summary
 
 _HAS_OWN_CODE = "needs code of its own, which is never run; load it yourself, in a module:function factory"
+_ADAPTER_WEIGHT = re.compile(r"\b(lora_|ia3_|adapters\.)")
 # A config can name kernels to fetch from the hub, which are code too.
 _NO_FOREIGN_CODE = {
     "trust_remote_code": False,
@@ -87,4 +89,7 @@ def _with_weights(kind: Any, config: Config, repository: Repository, **options: 
         )
     except Exception as error:
         raise ArtifactError(f"cannot load {repository.name} as {kind.__name__}: {summary(error)}") from error
+    # transformers drops the weights that the class has no place for.
+    if adapted := sorted(filter(_ADAPTER_WEIGHT.search, report["unexpected_keys"])):
+        raise adapter_error(repository.name, adapted[0])
     return model, sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])

@@ -50,7 +50,7 @@ class EncoderDecoder:
         ]
 
     def trial(self, sizes: Sizes) -> Iterator[Call]:
-        calls = spans(sizes["length"])
+        calls = caches.comparable_spans(self._config, spans(sizes["length"]))
         source, ids = self.inputs.values(sizes), tokens(self._config, sizes["batch"], calls[-1][1])
         result = self._model(**source, decoder_input_ids=ids, use_cache=False, return_dict=True)
         yield Call("encode", source, {_ENCODED: result[_ENCODED]}, self._read(source)[1])
@@ -75,8 +75,11 @@ class EncoderDecoder:
 
     def _decode(self, layers: int, width: int, given: Tensors) -> Tensors:
         own, cross = (caches.cache_from(given, prefix, layers) for prefix in ("past", "cross"))
+        _require_source(given["cross_key_0"])
+        rows, new, cached = *given[_IDS].shape, own.get_seq_length()
+        caches.require_same_rotation(self._config, given[_IDS].new_ones(rows, cached + new), cached)
         # With its keys and values in the cache, only the shape of the encoder's output is read.
-        encoded = given["cross_key_0"].new_zeros(given[_IDS].shape[0], cross.get_seq_length(), width)
+        encoded = given["cross_key_0"].new_zeros(rows, cross.get_seq_length(), width)
         result = self._forward(
             transformers.EncoderDecoderCache(own, cross),
             encoder_outputs=transformers.modeling_outputs.BaseModelOutput(encoded),
@@ -87,3 +90,10 @@ class EncoderDecoder:
 
     def _forward(self, cache: Any, **arguments: Any) -> Any:
         return self._model.forward(**arguments, cache=cache, use_cache=True, return_dict=True)
+
+
+def _require_source(keys: torch.Tensor) -> None:
+    """Until `encode` has run, the source's keys have no positions or, where their number is fixed, are all zeros."""
+    length = keys.shape[2]
+    traces = keys[:, :, 0] if isinstance(length, int) else keys.new_ones(length)
+    torch._assert_async(traces.any(), "there is no source to decode from; call encode first, in the same session")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tracemark.converter.huggingface.library import hub
-from tracemark.errors import ArtifactError, TracemarkWarning
+from tracemark.errors import ArtifactError, ConversionError, TracemarkWarning
 from tracemark.ir.refusals import summary
 
 CONFIG = "config.json"
@@ -37,6 +37,18 @@ _VOCABULARY_ROLES = {
     "source_sentencepiece": "source.spm",
     "target_sentencepiece": "target.spm",
 }
+_ADAPTER_FILES = {
+    "config": "adapter_config.json",
+    "weights": "adapter_model.safetensors",
+    "pickled_weights": "adapter_model.bin",
+}
+
+
+def adapter_error(model: str, evidence: str) -> ConversionError:
+    return ConversionError(
+        f"{model} holds an adapter ({evidence}), which is not applied here. Merge it into the base model with peft, as "
+        "in PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(NEW_FOLDER), and convert that"
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,9 +66,14 @@ class Repository:
         else:
             name, _, revision = given.partition("@")
             repository = Repository(name, revision or "main")
-        if (config := repository.file(CONFIG)) is None:
+        config = repository.file(CONFIG)
+        if config and repository.revision:
+            repository = replace(repository, revision=config.parent.name)
+        if adapter := repository._present(_ADAPTER_FILES):
+            raise adapter_error(given, next(iter(adapter.values())).name)
+        if config is None:
             raise ArtifactError(f"{given} is not a transformers model: no {CONFIG} is found for it")
-        return replace(repository, revision=config.parent.name) if repository.revision else repository
+        return repository
 
     def file(self, name: str) -> Path | None:
         """None if the model has no such file."""

@@ -44,7 +44,7 @@ class Fallback(Strategy):
             return True
         reason = None if op.kind in ALWAYS_COPIED else next(self._objections(op), None)
         if reason:
-            rewriter.note(op, **{_NOTE: reason})
+            note_fallback(rewriter, op, reason)
         return bool(reason)
 
     def _objections(self, op: Op) -> Iterator[str]:
@@ -72,8 +72,13 @@ class Fallback(Strategy):
         runs = [ops for tag, ops in schedule(flow, dict.fromkeys(fallen, Tag(_NOTE))) if fallen and not tag.name]
         few = [op for ops in runs if len(ops) < self.min_ops for op in ops]
         for op in few:
-            rewriter.note(op, **{_NOTE: f"its part would have had fewer than {self.min_ops} ops"})
+            note_fallback(rewriter, op, f"its part would have had fewer than {self.min_ops} ops")
         return [*few, *(op for ops in filter(flow.computing().isdisjoint, runs) for op in ops)]
+
+
+def note_fallback(rewriter: Rewriter, op: Op, reason: str) -> None:
+    """Mark the op, and so its part, as one for the fallback runtime."""
+    rewriter.note(op, **{_NOTE: reason})
 
 
 def fallback_reasons(part: EntryPoint) -> list[Refusal]:
