@@ -68,7 +68,8 @@ def test_tied_or_equal_weights_are_stored_once(tmp_path, sharing, width):
     head.weight = embedding.weight if sharing == "tied" else nn.Parameter(embedding.weight.detach().clone())
     module, ids = nn.Sequential(embedding, nn.Tanh(), head), torch.tensor([[6, 0, 3]])
     Converter().add_pytorch_module(module, (ids,)).convert().save_onnx(tmp_path / "m.onnx")
-    assert [list(one.dims) for one in onnx.load(tmp_path / "m.onnx").graph.initializer if one.dims] == [[50, width]]
+    stored = onnx.load(tmp_path / "m.onnx").graph.initializer
+    assert [list(one.dims) for one in stored if len(one.dims) > 1] == [[50, width]]
     assert_same(run_onnx(onnx_session(tmp_path / "m.onnx"), [ids.numpy()]), arrays(module(ids)))
 
 

@@ -167,21 +167,13 @@ def test_the_profile_decides_whether_a_rewrite_is_affordable(tmp_path):
         assert "onnx" in kinds(save(program, tmp_path / "long", {"args_0_dim1": (4, 8, 100_000)}))
 
 
-def test_a_dropped_check_is_announced(tmp_path):
-    def model(x):
-        torch._assert_async(x.sum() > 0, "it must be positive")
-        return x.log()
-
-    with pytest.warns(TracemarkWarning, match=f"does not make these checks.*{line_of(model, 1)}.*it must be positive"):
-        save(convert(model, (torch.ones(4),)), tmp_path)
-
-
 @pytest.mark.pretrained
 def test_minilm(tmp_path):
     program, workload = pretrained.converted("minilm"), pretrained.workload("minilm")
     with warnings.catch_warnings(action="error", category=TracemarkWarning):
-        (part,) = save(program, tmp_path / "out", {"input_ids": [(1, 1), (4, 128), (8, 512)]}, strict=True).values()
-    assert shapes(part) == [[[1, 1], [4, 128], [8, 512]]] * 2
+        parts = save(program, tmp_path / "out", {"input_ids": [(1, 1), (4, 128), (8, 512)]}, strict=True)
+    assert list(parts) == ["main", "main_input_checks"]
+    assert shapes(parts["main"]) == [[[1, 1], [4, 128], [8, 512]]] * 2
     program.save_onnx(tmp_path / "model.onnx", target="tensorrt")
     inputs = workload.inputs(3, 37)
     got = run_onnx(onnx_session(tmp_path / "model.onnx"), input_arrays(inputs))

@@ -66,7 +66,7 @@ def test_the_innermost_module_wins_and_several_can_be_one_part(captioner):
     _, whole = captioner
     kinds = kinds_by_part(whole.partition(ByCut({"towers": ["vision", "language"], "last": "vision.2"})))
     assert kinds["last"] == ["conv"]
-    assert sorted(kinds["towers"]) == ["conv", "gather", "linear", "relu"]
+    assert sorted(kinds["towers"]) == ["check_indices", "conv", "gather", "linear", "relu"]
 
 
 def test_a_cut_follows_an_fx_node_or_a_line(captioner):

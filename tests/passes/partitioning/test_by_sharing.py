@@ -93,7 +93,8 @@ def test_each_entry_point_keeps_its_own_limits_and_origins(two_heads):
     model = loaded(program)
     with pytest.raises(InputError, match="rows at most 4"):
         model["tag"].run(*given[::-1])
-    (lookup,) = [op for op in parse_debug_infos(model.debug_infos)[0].operations if op.kind == "Gather"]
+    gathers = [op for op in parse_debug_infos(model.debug_infos)[0].operations if op.kind == "Gather"]
+    (lookup,) = [op for op in gathers if not op.metadata("requirement")]
     assert [origin.module_path for origin in lookup.origins] == ["encoder.table", "trunk.table"]
 
 

@@ -45,11 +45,12 @@ class Refusals:
         self._reasons = {_call(one.origin): one.reason for one in refusals} | self._reasons
         return len(self._reasons) > before
 
-    def place(self, module: Module, target: Target, manager: PassManager) -> Placement:
+    def place(self, module: Module, target: Target, manager: PassManager) -> Module:
+        """Return the module with the refused ops in parts of their own."""
         if self._reasons:
             module = module.clone()
             manager.run(module, [partition_pass([Fallback(target, self._objection)])])
-        return Placement.of(module)
+        return module
 
     def _objection(self, op: Op) -> str | None:
         # Once it is the input of a part, a number may decide shapes.

@@ -1,7 +1,7 @@
 """Writes a module as engines, with ONNX parts for what TensorRT refuses."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,6 +14,7 @@ from tracemark.backends.onnx.kernel_dtypes import BFLOAT16_OPSET
 from tracemark.backends.onnx.targets import default_opset, onnx_target
 from tracemark.backends.stripping import without_names
 from tracemark.backends.tensorrt.builder import Engine, build_engine
+from tracemark.backends.tensorrt.checks import with_check_parts
 from tracemark.backends.tensorrt.containers import Compiled, Container
 from tracemark.backends.tensorrt.fallback import Placement, Refusals, can_fall_back, unbounded_ops
 from tracemark.backends.tensorrt.hints import check_keys
@@ -23,7 +24,6 @@ from tracemark.backends.tensorrt.profiles import profile_of, resolve_sizes
 from tracemark.backends.tensorrt.settings import Profiles, Settings, checked_profiles, checked_settings
 from tracemark.backends.tensorrt.spans import Span
 from tracemark.errors import ConversionError, TracemarkWarning
-from tracemark.formats.locations import Refusal
 from tracemark.formats.source_merging import merged_sources
 from tracemark.ir import Module
 from tracemark.ir.refusals import refusal_error
@@ -59,16 +59,16 @@ def write_engines(
     module = within_profiles(module, sizes, profiles)
     refusals, may_fall_back = Refusals(), not settings.strict and can_fall_back(module)
     for rounds_left in reversed(range(_MOST_ROUNDS)):
-        placement = refusals.place(module, save.target, manager)
+        placed = refusals.place(module, save.target, manager)
         try:
-            container(save.compile(placement))
+            container(save.compile(Placement.of(with_check_parts(placed, manager))))
             break
         except ConversionError as error:
             if not error.refusals:
                 raise
             if not may_fall_back or not rounds_left or not refusals.learn(error.refusals):
                 raise refusal_error(error.refusals, module.sources) from None
-    _report(module, placement.whole)
+    _report(module, placed)
 
 
 def _opset(module: Module, settings: Settings) -> int:
@@ -132,16 +132,10 @@ def _joined(whole: Module, engines: Build, fallbacks: Build) -> Build:
 
 
 def _report(given: Module, placed: Module) -> None:
-    """Warn of the fallbacks that the user did not make, and of the checks that engines drop."""
+    """Warn of the fallbacks that the user did not make."""
     chosen = {one for part in given.entry_points.values() for one in fallback_reasons(part)}
     fallen = [one for part in placed.entry_points.values() for one in fallback_reasons(part) if one not in chosen]
-    _warn("these ops run on ONNX Runtime, between the engines", fallen)
-    ops = (op for part in placed.entry_points.values() if not fallback_reasons(part) for op in part.graph.walk())
-    checks = [Refusal(op.origins[-1], op["message"]) for op in ops if op.kind == "require"]
-    _warn("an engine cannot fail on its data, and so does not make these checks", checks)
-
-
-def _warn(headline: str, causes: Sequence[Refusal]) -> None:
-    places = ((one.origin.source_location or f"FX node {one.origin.fx_node}", one) for one in causes)
+    places = ((one.origin.source_location or f"FX node {one.origin.fx_node}", one) for one in fallen)
     if lines := dict.fromkeys(f"{place} ({one.origin.torch_op}): {one.reason}" for place, one in places):
-        warnings.warn(f"{headline}: {'; '.join(lines)}", TracemarkWarning, stacklevel=5)
+        message = f"these ops run on ONNX Runtime, between the engines: {'; '.join(lines)}"
+        warnings.warn(message, TracemarkWarning, stacklevel=4)

@@ -33,7 +33,9 @@ class Divergence:
         common = matched - flow.copied
         rank = max((value.rank for op in left for value in values_read(op) if value.op in common), default=0)
         only_pools = all(result.rank < rank for op in left if op.kind not in _ADAPTING for result in op.results)
-        return Divergence(entry, flow, next(iter(left), None), only_pools)
+        # A check of indices differs where its table does, and the table is what the user knows.
+        first = next((op for op in left if op.kind != "check_indices"), None)
+        return Divergence(entry, flow, first or next(iter(left), None), only_pools)
 
     def ops(self) -> list[Op]:
         """That op, after the work on weights and sizes that feeds it."""
