@@ -47,7 +47,7 @@ def converter(model):
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "fp8", "int8", "int4", "fp8-static", "int8-static"])
 def test_each_precision_builds_whole(converter, precision, tmp_path):
     program = converter.convert(precision=Policy(precision, samples=[tokens(9)] if "static" in precision else ()))
-    (part,) = save(program, tmp_path, strict=True, precision=precision.removesuffix("-static")).values()
+    part = save(program, tmp_path, strict=True, precision=precision.removesuffix("-static"))["main"]
     assert "engine" in part.files
 
 

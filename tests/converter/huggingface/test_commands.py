@@ -79,7 +79,7 @@ def test_a_wrong_result_fails_and_is_kept(tracemark, loaded, monkeypatch, factor
 
 def test_check_compare_and_other_weights(tracemark):
     assert tracemark("check", "hf:tiny") == (0, "every op converts for the target standard\n")
-    np.savez("x.npz", **tokens(3, 9))
+    np.savez("x.npz", **{name: one.flip(1) for name, one in tokens(3, 9).items()})  # padded on the left
     assert tracemark("convert", "hf:tiny", "-o", "m.tmk")[0] == 0
     code, printed = tracemark("compare", "hf:tiny", "m.tmk", "--inputs", "x.npz")
     assert code == 0, printed

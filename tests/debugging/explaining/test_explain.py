@@ -52,8 +52,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def named(folder):
-    """The ONNX file's first op of each kind."""
-    return {op.kind: op for op in reversed(read_debug_infos(folder / "m.onnx")[0].operations)}
+    """The ONNX file's first op of each kind, checks aside."""
+    operations = read_debug_infos(folder / "m.onnx")[0].operations
+    return {op.kind: op for op in reversed(operations) if not op.metadata("requirement")}
 
 
 def kinds(explanation):
