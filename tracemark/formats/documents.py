@@ -1,6 +1,6 @@
 """The JSON documents that Tracemark writes and reads back. Each starts by saying what it is, and in which version."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -24,10 +24,16 @@ class DocumentFormat:
     derived: Collection[str] = ()
     """The keys that are written for other readers, and follow from the rest."""
     largest: int = LARGEST_TEXT
+    added: Collection[str] = ()
+    """The fields that are newer than the version. They are stored under "x-" keys, which earlier releases pass over."""
 
     @property
     def header(self) -> dict[str, Any]:
         return {_FORMAT_KEY: self.name, VERSION_KEY: self.version}
+
+    def encode(self, members: Mapping[str, Any]) -> dict[str, Any]:
+        """The document with these members, as plain data."""
+        return self.header | {f"x-{key}" if key in self.added else key: value for key, value in members.items()}
 
     def decode(self, record_type: type[_Record], text: bytes | memoryview, source: str) -> _Record:
         try:
@@ -42,7 +48,8 @@ class DocumentFormat:
                 raise ValueError(f"its format is {found!r:.40}, not {self.name!r}")
             check_version(source, member(stored, VERSION_KEY), self.version)
             spent = {*self.header, *self.derived}
-            return from_json(record_type, {key: value for key, value in stored.items() if key not in spent})
+            fields = {f"x-{name}": name for name in self.added}
+            return from_json(record_type, {fields.get(key, key): stored[key] for key in stored if key not in spent})
         except (ValueError, UsageError) as error:
             raise self.refusal(source, error) from error
 

@@ -14,7 +14,6 @@ from tests.support.tracing import line_with, production_profile
 from tracemark import Converter
 from tracemark.debugging import profile, read_debug_infos
 from tracemark.debugging.profiling.timings import read_profile
-from tracemark.debugging.reading import read_artifact
 from tracemark.errors import ArtifactError
 from tracemark.partitioning import ByCut
 
@@ -126,7 +125,7 @@ def test_a_planted_slow_line_is_found(mark, tmp_path):
 def test_a_planted_slow_module_is_found(tracemark, stack):
     code, printed = tracemark("profile", stack / "m.tmk", "--inputs", stack / "x.npz", "--threads", 1, "--json")
     Path("profile.json").write_text(printed)
-    result = read_profile("profile.json", read_artifact(stack / "m.tmk"))
+    result = read_profile("profile.json")
     assert (code, result.runs, [module.path for module in result.modules[:2]]) == (0, 10, ["", "1"])
     assert json.loads(json.dumps(result.to_json())) == json.loads(printed)
     assert_counted_once(result)
@@ -260,11 +259,55 @@ def test_profiles_of_other_models_are_refused(stack, tmp_path):
     convert(torch.exp, (torch.ones(2),)).save_onnx(tmp_path / "other.onnx")
     with pytest.raises(ArtifactError, match="is not a profile of"):
         profile(tmp_path / "other.onnx", recorded=stack / "recorded.json")
-    (tmp_path / "p.json").write_text(json.dumps(profile(tmp_path / "other.onnx", [np.ones(2, "f")]).to_json()))
-    with pytest.raises(ArtifactError, match="a profile of another artifact"):
-        read_profile(tmp_path / "p.json", read_artifact(stack / "m.onnx"))
     with pytest.raises(ArtifactError, match="not the output of"):
         read_profile(stack / "recorded.json")
+
+
+def layers(width=8, last=nn.Tanh, more=()):
+    return nn.Sequential(nn.Linear(8, width), nn.Softmax(1), nn.Linear(width, 8), last(), *more)
+
+
+def convolutions(width=16):
+    return nn.Sequential(nn.Conv2d(16, width, 1), nn.ReLU(), nn.Conv2d(width, 16, 1))
+
+
+@pytest.mark.parametrize(
+    ("build", "shape", "change", "message"),
+    [
+        (layers, (2, 8), {"width": 16}, r"gives the shape \[2, 8\], not \[2, 16\]"),
+        (layers, (2, 8), {"last": nn.Softplus}, "names the node|kernels are unknown"),
+        (layers, (2, 8), {"more": [nn.Softmax(0)]}, "never runs Softmax"),
+        (convolutions, (1, 16, 4, 4), {"width": 40}, "gives the shape"),
+    ],
+)
+def test_a_profile_of_a_model_that_is_nearly_the_same_is_refused(tmp_path, build, shape, change, message):
+    x = torch.ones(shape)
+    convert(build(), (x,)).save_onnx(tmp_path / "m.onnx")
+    convert(build(**change), (x,)).save_onnx(tmp_path / "other.onnx")
+    recorded = {name: production_profile(tmp_path / name, {"input": x.numpy()}) for name in ("m.onnx", "other.onnx")}
+    for name, other in (("m.onnx", "other.onnx"), ("other.onnx", "m.onnx")):
+        assert profile(tmp_path / name, recorded=recorded[name]).attributed == 1
+        with pytest.raises(ArtifactError, match="is not a profile of .*" + f"({message})" * (name == "other.onnx")):
+            profile(tmp_path / name, recorded=recorded[other])
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "message"),
+    [
+        ("MatMul_0 + Sin_1", None, "names the node Sin_1"),
+        ("{ForeignNode[MatMul_0...Add_900]}", None, "names the node Add_900"),
+        ("/fc/Gemm", None, "none of its layers names a node"),
+        ("kernel", "[ONNX Layer: MatMul_0]\x1f[ONNX Layer: Sin_1]", "names the node Sin_1"),
+        ("MatMul_0", "[ONNX Layer: MatMul_0]", "is of another engine"),
+        ("Dense_0.bias + ONNXTRT_Broadcast_7 + MatMul_0_myl0_3 + __myl_Fc_1", None, None),
+    ],
+)
+def test_another_models_files_from_trtexec_are_refused(tracemark, stack, name, metadata, message):
+    Path("times.json").write_text(json.dumps([{"count": 5}, {"name": name, "averageMs": 1}]))
+    Path("layers.json").write_text(json.dumps({"Layers": [{"Name": "kernel", "Metadata": metadata}]}))
+    details = ["--layer-info", "layers.json"] if metadata else []
+    code, printed = tracemark("profile", stack / "m.onnx", "--from", "times.json", *details)
+    assert (code, (message or "100.0% attributed") in printed) == (int(bool(message)), True), printed
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,9 @@ import pytest
 
 from tests.support.sources import LAYERED, convert_source
 from tracemark import UsageError
-from tracemark.debugging import profile, report, strip
+from tracemark.debugging import compare, profile, report, strip
 from tracemark.debugging.comparing.comparison import Comparison, OpCheck, Verdict
+from tracemark.debugging.profiling.timings import records_digest
 from tracemark.debugging.reading import read_artifact
 
 
@@ -136,3 +137,27 @@ class Net(torch.nn.Module):
     convert_source(tmp_path / "private", source)[1].save_asset("p.tmk")
     report("p.tmk", "r.html")
     assert {one["name"]: one["lines"] for one in data_of("r.html")["files"]}["top.py"] == [[3, "    x"], [4, "    + 1"]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("600", "300"), ("0.5", "0.25"), ("softmax(1)", "softmax(0)"), ("import nn", "import nn; torch.rand(1)")],
+)
+def test_heat_is_refused_from_an_artifact_with_the_same_op_names(tmp_path, old, new):
+    convert_source(tmp_path / "twin", LAYERED.replace(old, new))[1].save_asset("twin.tmk")
+    assert records_digest(read_artifact("twin.tmk")) == records_digest(read_artifact("m.tmk"))
+    comparison = compare("m.tmk", "m.tmk", "x.npz")
+    Path("own.json").write_text(json.dumps(comparison.to_json()))
+    for heat in ({"profile": "profile.json"}, {"comparison": comparison}, {"comparison": "own.json"}):
+        report("m.tmk", "r.html", **heat)
+        with pytest.raises(UsageError, match=r"is of another artifact than twin\.tmk"):
+            report("twin.tmk", "r.html", **heat)
+
+
+@pytest.mark.parametrize("kind", ["onnx", "bundle"])
+def test_heat_still_fits_once_the_artifact_is_stripped(tmp_path, kind):
+    branching = LAYERED.replace("x.sin()", "torch.cond(x.sum() > 0, lambda x: x * 3, lambda x: x + 2, (x,))")
+    getattr(convert_source(tmp_path / "branching", branching)[1], f"save_{kind}")("whole")
+    comparison, stripped = compare("whole", "whole", "x.npz"), strip("whole", "bare")
+    report("bare", "r.html", comparison=comparison, symbols=stripped.symbols)
+    assert [heat["name"] for heat in data_of("r.html")["heats"]] == ["Error"]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ from tracemark.debugging.comparing.comparison import Comparison
 from tracemark.debugging.comparing.reference import Reference
 from tracemark.debugging.comparing.tolerances import Limits
 from tracemark.debugging.feeding import Inputs, as_arguments, bind_inputs
+from tracemark.debugging.identity import artifact_digest
 from tracemark.debugging.probing.probe import Probe
+from tracemark.debugging.probing.subject import Subject
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.sources import Sources
 from tracemark.dependencies import naming_missing_packages
@@ -55,11 +58,14 @@ def compare(
     def arrays_for(reference: Reference) -> Mapping[str, Array]:
         return bind_inputs(route.signature, reference.arguments, {**reference.states, **initial_states(stored)})
 
+    def check(reference: Reference, subject: Subject) -> Comparison:
+        return replace(check_against(reference, subject, limits, sources), artifact_digest=artifact_digest(stored))
+
     if isinstance(model, str | os.PathLike) and _is_artifact(Path(model)):
         if weights is not None or simulate:
             raise UsageError(f"{os.fspath(model)} is an artifact; giving weights and simulating need the model itself")
         other = ArtifactReference(read_artifact(model, model_symbols), route.signature, arguments, threads)
-        return check_against(other, Probe(stored, route, arrays_for(other), threads), limits, sources)
+        return check(other, Probe(stored, route, arrays_for(other), threads))
 
     # Only now is torch needed.
     with naming_missing_packages():
@@ -70,7 +76,7 @@ def compare(
     resolved = resolve_model(model, weights, route.signature, arguments, trust_code)
     arrays = arrays_for(eager := EagerReference(resolved))
     subject = Simulated(resolved.convert, stored, route, arrays) if simulate else Probe(stored, route, arrays, threads)
-    return check_against(eager, subject, limits, sources)
+    return check(eager, subject)
 
 
 def _is_artifact(path: Path) -> bool:

@@ -14,7 +14,12 @@ from tracemark.formats.locations import Origin
 from tracemark.formats.typed_json import INFINITY
 
 _FORMAT = DocumentFormat(
-    "comparison", 1, "the output of `tracemark compare --json`", ("diverged", "first"), LARGEST_REPORT
+    "comparison",
+    1,
+    "the output of `tracemark compare --json`",
+    ("diverged", "first"),
+    LARGEST_REPORT,
+    ("artifact_digest",),
 )
 _MOST_LISTED = 8
 
@@ -73,6 +78,8 @@ class Comparison:
     notes: tuple[str, ...] = ()
     excerpt: tuple[str, ...] = ()
     """The call stack and source text of `first`."""
+    artifact_digest: str = ""
+    """Of the artifact's graphs and weights, by which `report` refuses the comparison of another. Old files lack it."""
 
     @property
     def faults(self) -> tuple[OpCheck, ...]:
@@ -103,7 +110,7 @@ class Comparison:
     def to_json(self) -> dict[str, Any]:
         """Plain data for `json.dump`. JSON has no infinity, so that is the string "inf"."""
         first = self.first and _plain(self.first) | {"location": str(self.first.origin.source_location or "")}
-        return {**_FORMAT.header, "diverged": self.diverged, "first": first, **_plain(self)}
+        return _FORMAT.encode({"diverged": self.diverged, "first": first, **_plain(self)})
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "Comparison":

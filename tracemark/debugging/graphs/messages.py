@@ -5,10 +5,10 @@ from collections import defaultdict
 from tracemark.formats.protobuf import Field, fields, string_pair
 
 MODEL_GRAPH = 7
-GRAPH_NODE, GRAPH_INITIALIZER, GRAPH_INPUT, GRAPH_OUTPUT = 1, 5, 11, 12
+GRAPH_NODE, GRAPH_INITIALIZER, GRAPH_INPUT, GRAPH_OUTPUT, GRAPH_VALUE_INFO = 1, 5, 11, 12, 13
 NODE_INPUT, NODE_OUTPUT, NODE_NAME, NODE_KIND, NODE_ATTRIBUTE, NODE_DOC, NODE_METADATA = 1, 2, 3, 4, 5, 6, 9
 ATTRIBUTE_GRAPH = 6
-TENSOR_NAME, TENSOR_EXTERNAL_DATA = 8, 13
+TENSOR_DIMS, TENSOR_TYPE, TENSOR_NAME, TENSOR_EXTERNAL_DATA = 1, 2, 8, 13
 TENSOR_VALUES = (4, 5, 6, 7, 9, 10, 11)
 VALUE_NAME, VALUE_TYPE = 1, 2
 TYPE_TENSOR = 1
@@ -55,6 +55,9 @@ class Message:
     def size(self, *numbers: int) -> int:
         """Of the fields' contents, in bytes."""
         return sum(field.end - field.content for number in numbers for field in self.fields[number])
+
+    def contents(self, *numbers: int) -> bytes:
+        return b"".join(self._buffer[field.content : field.end] for number in numbers for field in self.fields[number])
 
     def encoded(self, *numbers: int) -> bytes:
         return b"".join(self._buffer[field.start : field.end] for number in numbers for field in self.fields[number])

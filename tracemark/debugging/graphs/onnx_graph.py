@@ -77,6 +77,13 @@ class OnnxGraph:
                 yield from self._nodes(nested, depth + _MESSAGES_A_LEVEL)
 
 
+def tensor_shapes(model: bytes | memoryview) -> dict[str, tuple[int | str, ...]]:
+    """The shape of each result in the main graph whose type is stored. Scalars and unknown ranks are left out."""
+    graph = Message.graph_of(model)
+    values = map(_end, (*graph.children(proto.GRAPH_VALUE_INFO), *graph.children(proto.GRAPH_OUTPUT)))
+    return {value.name: value.shape for value in values if value.shape}
+
+
 def _end(value: Message) -> End:
     tensor = value.child(proto.VALUE_TYPE).child(proto.TYPE_TENSOR)
     shape = tuple(

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import isfinite
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from tracemark.formats.files import PathLike, map_file, path_text
 from tracemark.formats.limits import LARGEST_REPORT, check_size
 
 _KERNEL_SUFFIX = "_kernel_time"
-_CONTROL_FLOW = ("If", "Loop", "Scan")
+CONTROL_FLOW = ("If", "Loop", "Scan")
 _MICROSECONDS_IN_MILLISECOND = 1000
 
 
@@ -41,6 +41,8 @@ class Recording:
     providers: frozenset[str] = frozenset()
     averaged_runs: int = 0
     """For TensorRT, which gives one run that is the mean of this many. It is 0 for ONNX Runtime."""
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """For ONNX Runtime, the shape of each kernel's first result in one of the runs, by the kernel's name."""
 
 
 class _Span(NamedTuple):
@@ -110,7 +112,13 @@ def _from_onnxruntime(entries: list[dict[str, Any]]) -> Recording:
             span.run.append(KernelEvent(name, kind, start - span.start, duration, duration))
             _nest(span.run[-1], start, enclosing[thread])
     providers = frozenset(str(entry["args"].get("provider", "")) for entry in kernels) - {""}
-    return Recording([span.run for span in spans[None]], providers)
+    shapes = {
+        entry["name"].removesuffix(_KERNEL_SUFFIX): tuple(map(int, shape))
+        for entry in kernels
+        for typed in entry["args"].get("output_type_shape", ())[:1]
+        for shape in typed.values()
+    }
+    return Recording([span.run for span in spans[None]], providers, shapes=shapes)
 
 
 def _nest(event: KernelEvent, start: float, enclosing: list[tuple[float, KernelEvent]]) -> None:
@@ -120,7 +128,7 @@ def _nest(event: KernelEvent, start: float, enclosing: list[tuple[float, KernelE
     if enclosing:
         outer = enclosing[-1][1]
         outer.own_duration, event.is_nested = max(outer.own_duration - event.duration, 0), True
-    if event.kind in _CONTROL_FLOW:
+    if event.kind in CONTROL_FLOW:
         enclosing.append((start + event.duration, event))
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean, median
 
 from tracemark.debugging.feeding import Inputs
+from tracemark.debugging.identity import artifact_digest
 from tracemark.debugging.paths import refuse_overwriting
 from tracemark.debugging.profiling.charging import (
     Average,
@@ -18,7 +19,7 @@ from tracemark.debugging.profiling.charging import (
 from tracemark.debugging.profiling.kernel_events import read_layer_info, read_recording
 from tracemark.debugging.profiling.measuring import measure
 from tracemark.debugging.profiling.perfetto import write_trace
-from tracemark.debugging.profiling.recognition import recognize_onnxruntime, recognize_tensorrt
+from tracemark.debugging.profiling.recognition import Recognition, recognize_onnxruntime, recognize_tensorrt
 from tracemark.debugging.profiling.timings import Profile, records_digest
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.sources import Sources, change_notes
@@ -26,9 +27,6 @@ from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.files import PathLike, path_text
 from tracemark.runtime.executor import EngineOptions
-
-_LEAST_FIT = 0.5
-"""Of the kernels of a profile from ONNX Runtime. Below this it is taken to be of another model."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,8 +74,8 @@ def profile(
     kernels = kernel_times(timed.measurements, timed.average)
     origins = origin_times(kernels, records)
     lines = line_times(origins, sources)
-    notes = (*filter(None, timed.notes), *change_notes(sources))
-    return Profile(timed.runs, kernels, lines, module_times(origins), records_digest(contents), notes)
+    notes, digest = (*filter(None, timed.notes), *change_notes(sources)), artifact_digest(contents)
+    return Profile(timed.runs, kernels, lines, module_times(origins), records_digest(contents), notes, digest)
 
 
 def _run(
@@ -93,11 +91,20 @@ def _read(
     artifact: Artifact, entrypoint: str | None, path: PathLike, layer_info: PathLike | None, warmup: int
 ) -> _Timed:
     """Runs in production differ in their sizes and branches, so the mean is what they cost."""
+
+    def accepted(found: Recognition) -> Recognition:
+        if found.misfit:
+            raise ArtifactError(f"{path_text(path)} is not a profile of {artifact.path}: {found.misfit}")
+        return found
+
     recording = read_recording(path)
     is_part = entrypoint in artifact.parts
     parts = [entrypoint] if entrypoint and is_part else sorted({one.part for one in artifact.route(entrypoint).steps})
     if recording.averaged_runs:
-        found = recognize_tensorrt(artifact, parts, recording, read_layer_info(layer_info) if layer_info else {})
+        layers = read_layer_info(layer_info) if layer_info else {}
+        if layers and not any(event.name in layers for event in recording.runs[0]):
+            raise ArtifactError(f"{layer_info} is of another engine than {path_text(path)}: they share no layer")
+        found = accepted(recognize_tensorrt(artifact, parts, recording, layers))
         return _Timed([found.measurement], recording.averaged_runs, fmean, [found.note])
     if layer_info is not None:
         raise UsageError(f"{path_text(path)} is from ONNX Runtime, and layer information goes only with trtexec's")
@@ -107,9 +114,7 @@ def _read(
         notes.append("the profile is too short to leave out the warm-up, so only its last run is counted")
     if not any(runs):
         raise ArtifactError(f"{path_text(path)} records no kernel")
-    found = recognize_onnxruntime(artifact, parts, runs)
-    if found.fit < _LEAST_FIT:
-        raise ArtifactError(f"{path_text(path)} is not a profile of {artifact.path}: most of its kernels are unknown")
+    found = accepted(recognize_onnxruntime(artifact, parts, runs, recording.shapes))
     if others := sorted(recording.providers - {"CPUExecutionProvider"}):
         notes.append(f"the times of kernels on {', '.join(others)} are those that the host waited")
     return _Timed([found.measurement], len(runs), fmean, [found.note, *notes])

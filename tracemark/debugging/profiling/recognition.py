@@ -1,15 +1,17 @@
 """Works out what the kernels of a profile stand for, when it was written by a session that is gone."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from tracemark.debugging.attribution import main_operations
+from tracemark.debugging.attribution import Cost, cost, main_operations
+from tracemark.debugging.graphs.onnx_graph import tensor_shapes
 from tracemark.debugging.kernels.matching import RENUMBERED, Kernel
 from tracemark.debugging.kernels.sessions import LOWER_LEVELS, likely_setups, load_kernels
 from tracemark.debugging.profiling.charging import Measurement
-from tracemark.debugging.profiling.kernel_events import Recording, Run
+from tracemark.debugging.profiling.kernel_events import CONTROL_FLOW, Recording, Run
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.engine_regions import region_metadata
@@ -20,6 +22,13 @@ _OTHER_BUILD = (
     "this ONNX Runtime optimises the model differently from the one that wrote the profile, "
     "so some kernels were matched by name or by order"
 )
+_LAYER_ADVICE = "build with --profilingVerbosity=detailed, and give --exportLayerInfo's file too"
+_LEAST_FIT = 0.5
+_NODE_NAME = re.compile(r"(?<![^\W_])[A-Z][A-Za-z]*_\d+(?![^\W_]|\.\w)")
+"""As in `MatMul_12`, but not in the name of a weight such as `Dense_0.bias`."""
+_TENSORRTS_OWN_NAME = re.compile(r"(?:__my|ONNXTRT_)\w*")
+_CHANNEL_BLOCK = 16
+"""The most that ONNX Runtime rounds channels up to, in a kernel whose name is its result's and `_nchwc`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +37,8 @@ class Recognition:
     fit: float
     """The fraction of the kernels that were traced to ops."""
     note: str = ""
+    misfit: str = ""
+    """What shows that the profile is of another model, if anything does."""
 
 
 def ran_kernels(
@@ -50,25 +61,86 @@ def ran_kernels(
     return found
 
 
-def recognize_onnxruntime(artifact: Artifact, parts: Sequence[str], runs: Sequence[Run]) -> Recognition:
-    """Starts the sessions that may have written the profile, until one has every kernel in it."""
-    ran = _kinds(runs)
-    best: tuple[int, str, list[Kernel]] = len(ran) + 1, parts[0], []
+def recognize_onnxruntime(
+    artifact: Artifact, parts: Sequence[str], runs: Sequence[Run], shapes: Mapping[str, tuple[int, ...]]
+) -> Recognition:
+    """Starts the sessions that may have written the profile, until one has the same kernels."""
+    tried: list[tuple[int, Recognition]] = []
     for part, kernels in _candidates(artifact, parts):
-        best = min(best, (_missing(ran, kernels), part, kernels), key=lambda one: one[0])
-        if not best[0]:
+        missing = _missing(_kinds(runs), kernels)
+        tried.append((missing, _in_session(artifact, part, runs, shapes, kernels, missing > 0)))
+        if not missing and not tried[-1][1].misfit:
             break
-    missing, part, kernels = best
+    if not tried:
+        return _in_session(artifact, parts[0], runs, shapes, [], True)
+    # Of the sessions of one part, only the nearest says whether the profile fits it.
+    nearest = {found.measurement.part: (missing, found) for missing, found in sorted(tried, key=_distance)[::-1]}
+    return min(nearest.values(), key=lambda one: (bool(one[1].misfit), one[0]))[1]
+
+
+def _distance(tried: tuple[int, Recognition]) -> tuple[int, bool]:
+    return tried[0], bool(tried[1].misfit)
+
+
+def _in_session(
+    artifact: Artifact,
+    part: str,
+    runs: Sequence[Run],
+    shapes: Mapping[str, tuple[int, ...]],
+    kernels: Sequence[Kernel],
+    is_other_build: bool,
+) -> Recognition:
+    """Reads the runs as those of a session that has these kernels."""
     record = artifact.records()[part]
     mentions = Mentions(record)
 
     def keeps_name(kernel: Kernel) -> bool:
         """A name that is only a kind and a serial number means nothing to another build of ONNX Runtime."""
-        return bool(mentions.operations(kernel.name)) if missing else kernel.kind != RENUMBERED
+        return bool(mentions.operations(kernel.name)) if is_other_build else kernel.kind != RENUMBERED
 
     found = ran_kernels(record, runs, kernels, keeps_name)
-    fit = sum(bool(kernel.operations) for kernel in found.values()) / len(found)
-    return Recognition(Measurement(part, runs, found), fit, _OTHER_BUILD if missing else "")
+    unknown = [name for name, kernel in found.items() if not kernel.operations]
+    fit = 1 - len(unknown) / len(found)
+    same_named = [one for one in kernels if keeps_name(one) and found.get(one.name) is one]
+    misfit = (
+        "most of its kernels are unknown" * (fit < _LEAST_FIT)
+        or _other_node(artifact, part, unknown)
+        or _other_shape(same_named, shapes, tensor_shapes(artifact.parts[part].graph().model) if kernels else {})
+        or ("" if is_other_build else _idle_kernel(record, kernels, found))
+    )
+    return Recognition(Measurement(part, runs, found), fit, _OTHER_BUILD if is_other_build else "", misfit)
+
+
+def _other_node(artifact: Artifact, part: str, texts: Sequence[str]) -> str:
+    """Says which node the texts name that the part lacks."""
+    own = [name for op in artifact.records()[part].operations for name in (op.name, *op.outputs)]
+    own += [spec.name for spec in artifact.parts[part].signature.inputs]
+    known = set(_NODE_NAME.findall(" ".join(own)))
+    named = _NODE_NAME.findall(_TENSORRTS_OWN_NAME.sub("", " ".join(texts)))
+    return next((f"it names the node {name}, which that lacks" for name in named if name not in known), "")
+
+
+def _other_shape(
+    kernels: Sequence[Kernel], shapes: Mapping[str, tuple[int, ...]], declared: Mapping[str, tuple[int | str, ...]]
+) -> str:
+    """Says which kernel gave a shape that the graph rules out. The order of the axes is the provider's to choose."""
+    for kernel in (kernel for kernel in kernels if kernel.name in shapes and kernel.outputs):
+        is_blocked = kernel.name.endswith("_nchwc")
+        ours = declared.get(kernel.name.removesuffix("_nchwc") if is_blocked else kernel.outputs[0], ())
+        theirs, fixed = list(shapes[kernel.name]), [size for size in ours if isinstance(size, int)]
+        if is_blocked and len(ours) == len(theirs) > 1 and ours[1] in range(theirs[1] - _CHANNEL_BLOCK + 1, theirs[1]):
+            theirs[1] = int(ours[1])
+        if ours and (len(ours) != len(theirs) or Counter(fixed) - Counter(theirs)):
+            return f"its {kernel.name} gives the shape {theirs}, not [{', '.join(map(str, ours))}]"
+    return ""
+
+
+def _idle_kernel(record: DebugInfoRecord, kernels: Sequence[Kernel], ran: Mapping[str, Kernel]) -> str:
+    """Says which kernel never ran, in a graph where all must. The profile is then of a model that stops earlier."""
+    if any(op.kind in CONTROL_FLOW for op in record.operations):
+        return ""
+    idle = (one for one in kernels if one.name and one.name not in ran and cost(one.kind) is not Cost.MOVEMENT)
+    return next((f"it never runs {one.name}" for one in idle), "")
 
 
 def recognize_tensorrt(
@@ -85,12 +157,14 @@ def recognize_tensorrt(
             main = main_operations("", operations)
             kernels[name] = Kernel(name, main[0].kind if main else kind or "unknown", tuple(operations))
         fit = sum(bool(kernel.operations) for kernel in kernels.values()) / len(kernels)
-        return Recognition(Measurement(part, recording.runs, kernels), fit)
+        misfit = _other_node(artifact, part, [*kernels, *(metadata for _, metadata in layers.values())])
+        misfit = misfit or f"none of its layers names a node; if it is one, {_LAYER_ADVICE}" * (not fit)
+        return Recognition(Measurement(part, recording.runs, kernels), fit, misfit=misfit)
 
-    best, *others = sorted(map(in_part, parts), key=lambda one: -one.fit)
-    if others and others[0].fit == best.fit > 0:
+    best, *others = sorted(map(in_part, parts), key=lambda one: (bool(one.misfit), -one.fit))
+    if others and not others[0].misfit and others[0].fit == best.fit:
         raise UsageError(f"the layers' names fit several parts; name one as the entry point: {', '.join(parts)}")
-    note = "some layers name no node; build with --profilingVerbosity=detailed, and give --exportLayerInfo's file too"
+    note = f"some layers name no node; {_LAYER_ADVICE}"
     return best if best.fit == 1 or any(metadata for _, metadata in layers.values()) else replace(best, note=note)
 
 

@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tracemark.debugging.wording import as_text, counted, note_lines, place_text
-from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.documents import DocumentFormat
 from tracemark.formats.files import PathLike, map_file, path_text
@@ -21,6 +20,7 @@ _FORMAT = DocumentFormat(
     "the output of `tracemark profile --json`",
     ("seconds", "attributed", "seconds_by_kind"),
     LARGEST_REPORT,
+    ("artifact_digest",),
 )
 _LONGEST_SOURCE_TEXT = 70
 
@@ -69,8 +69,10 @@ class Profile:
     lines: tuple[LineTime, ...]
     modules: tuple[ModuleTime, ...]
     records_digest: str
-    """Of the artifact's ops, by which `report` refuses the profile of another."""
+    """Of the names of the artifact's ops."""
     notes: tuple[str, ...] = ()
+    artifact_digest: str = ""
+    """Of the artifact's graphs and weights, by which `report` refuses the profile of another. Old files lack it."""
 
     @property
     def seconds(self) -> float:
@@ -101,7 +103,7 @@ class Profile:
 
     def to_json(self) -> dict[str, Any]:
         totals = {"seconds": self.seconds, "attributed": self.attributed, "seconds_by_kind": self.seconds_by_kind}
-        return {**_FORMAT.header, **totals, **asdict(self)}
+        return _FORMAT.encode(totals | asdict(self))
 
     def text(self, top: int = 10) -> str:
         """With the `top` slowest rows of each table."""
@@ -149,13 +151,11 @@ def records_digest(artifact: Artifact) -> str:
     return hashlib.sha256(json.dumps(names).encode()).hexdigest()
 
 
-def read_profile(path: PathLike, artifact: Artifact | None = None) -> Profile:
-    """Reads what `tracemark profile --json` printed, and refuses it if it is not of `artifact`."""
+def read_profile(path: PathLike) -> Profile:
+    """Reads what `tracemark profile --json` printed."""
     profile = _FORMAT.decode(Profile, map_file(path), path_text(path))
     figures = [one.seconds for rows in (profile.kernels, profile.lines, profile.modules) for one in rows]
     figures += [share for kernel in profile.kernels for _, share in kernel.shares]
     if not math.isfinite(sum(map(abs, figures))):
         raise _FORMAT.refusal(path_text(path), "a time is not finite")
-    if artifact is not None and profile.records_digest != records_digest(artifact):
-        raise ArtifactError(f"{path_text(path)} is a profile of another artifact than {artifact.path}")
     return profile

@@ -7,11 +7,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeVar
 
 from tracemark.debugging.comparing.comparison import Comparison, Verdict, read_comparison
+from tracemark.debugging.identity import artifact_digest
 from tracemark.debugging.profiling.charging import module_chain, origin_times
 from tracemark.debugging.profiling.timings import Profile, read_profile, records_digest
 from tracemark.debugging.reporting.contents import Contents, Row
 from tracemark.debugging.wording import counted
 from tracemark.errors import UsageError
+from tracemark.formats.artifact import Artifact
 from tracemark.formats.files import PathLike
 from tracemark.formats.locations import Origin
 
@@ -21,10 +23,11 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 def profile_heat(given: Profile | PathLike, contents: Contents) -> Row:
     """Lines and modules have the profile's own figures, so the page agrees with `tracemark profile`."""
-    profile = given if isinstance(given, Profile) else read_profile(given, contents.artifact)
+    profile = given if isinstance(given, Profile) else read_profile(given)
     seconds = profile.seconds_by_op
-    if profile.records_digest != records_digest(contents.artifact) or seconds.keys() - contents.operations.keys():
-        raise UsageError(f"the profile is of another artifact than {contents.artifact.path}")
+    has_its_names = profile.records_digest == records_digest(contents.artifact)
+    has_its_ops = has_its_names and seconds.keys() <= contents.operations.keys()
+    _refuse_if_foreign("profile", has_its_ops, profile.artifact_digest, contents.artifact)
     remarks = defaultdict(list)
     for kernel in profile.kernels:
         for op_id, _ in kernel.shares:
@@ -49,10 +52,10 @@ def comparison_heat(given: Comparison | PathLike, contents: Contents) -> Row:
     """A line or a module has the largest error that one of its ops makes."""
     comparison = given if isinstance(given, Comparison) else read_comparison(given)
     remarks: dict[_OpKey, list[str]] = defaultdict(list)
+    names = {key: op.name for key, op in contents.operations.items()}
+    has_its_ops = all(names.get((one.part, one.op_id)) == one.name for one in comparison.checks)
+    _refuse_if_foreign("comparison", has_its_ops, comparison.artifact_digest, contents.artifact)
     for one in comparison.checks:
-        op = contents.operations.get((one.part, one.op_id))
-        if op is None or op.name != one.name:
-            raise UsageError(f"the comparison is of another artifact than {contents.artifact.path}")
         verdict = f"{one.verdict}: tolerance {one.tolerance:.2g}, accumulated error {one.accumulated_error:.2g}"
         remarks[one.part, one.op_id] += [verdict, *one.details]
     errors, first = comparison.errors, comparison.first
@@ -73,6 +76,12 @@ def comparison_heat(given: Comparison | PathLike, contents: Contents) -> Row:
         "blamed": [(contents.op_indexes[op], known[origin]) for op, origin in blamed.items() if origin in known],
         **_figures(contents, errors, lines, calls, _gathered(made, _modules, max), remarks),
     }
+
+
+def _refuse_if_foreign(kind: str, has_its_ops: bool, digest: str, artifact: Artifact) -> None:
+    """A file from before digests were stored can be judged only by the names of its ops."""
+    if not has_its_ops or (digest and digest != artifact_digest(artifact)):
+        raise UsageError(f"the {kind} is of another artifact than {artifact.path}")
 
 
 def _gathered(
