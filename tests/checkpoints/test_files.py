@@ -261,6 +261,24 @@ def test_only_the_selected_bytes_are_read(tmp_path, reads, save):
     assert sum(count for _, count in reads) < 1 << 17
 
 
+def test_a_damaged_tensor_of_an_archive_is_refused(tmp_path):
+    torch.save({"good": torch.ones(4), "bad": (bad := torch.arange(64.0))}, path := tmp_path / "m.pt")
+    path.write_bytes(path.read_bytes().replace(bad.numpy().tobytes(), (-bad).numpy().tobytes()))
+    assert open_checkpoint(path)["good"].sum() == 4
+    with pytest.raises(ArtifactError, match=r"m\.pt is damaged: .* does not match its checksum"):
+        open_checkpoint(path)["bad"]
+
+
+def test_a_copy_that_keeps_the_size_and_the_time_is_noticed(tmp_path):
+    save_file({"w": torch.ones(4)}, path := tmp_path / "m.safetensors")
+    checkpoint, old = open_checkpoint(path), path.stat()
+    save_file({"w": torch.zeros(4)}, path)
+    while path.stat().st_mtime_ns != old.st_mtime_ns or path.stat().st_ctime_ns == old.st_ctime_ns:
+        os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
+    with pytest.raises(ArtifactError, match="has changed since"):
+        checkpoint["w"]
+
+
 def test_each_lookup_is_a_fresh_tensor_from_an_unchanged_file(tmp_path):
     save_file({"w": torch.ones(4)}, tmp_path / "m.safetensors")
     checkpoint = open_checkpoint(tmp_path)

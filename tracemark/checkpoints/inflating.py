@@ -35,7 +35,6 @@ class Inflated:
     """A read starts at the nearest mark before it, or where the last one stopped. Marks thin out as they multiply."""
 
     def __init__(self, compressed: Span, framing: int) -> None:
-        self.path = compressed.source.path
         self._compressed = compressed
         self._framing = framing
         self._cursor = _Cursor(0, 0, zlib.decompressobj(framing))

@@ -2,6 +2,7 @@
 
 import io
 import os
+import zlib
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -16,10 +17,6 @@ _LFS_POINTER_SIZES = range(len(_LFS_POINTER), 1024)
 
 
 class Source(Protocol):
-    @property
-    def path(self) -> str:
-        """The real path of the file on disk that it is, or lies in."""
-
     def read_into(self, offset: int, buffer: memoryview) -> int:
         """Fill the buffer, or as much of it as there is to read, and return how much that was."""
 
@@ -27,22 +24,26 @@ class Source(Protocol):
 @dataclass(frozen=True, slots=True)
 class DiskFile:
     path: str
-    size: int
-    modified: int
+    version: tuple[int, int, int]
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         with reading(self.path) as file:
-            status = os.fstat(file.fileno())
-            if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
-                raise ArtifactError(f"{self.path} has changed since the checkpoint was opened")
             file.seek(offset)
-            return file.readinto(buffer)
+            count = file.readinto(buffer)
+            # Asking afterwards also finds a write that came during the read.
+            if _version(os.fstat(file.fileno())) != self.version:
+                raise ArtifactError(f"{self.path} has changed since the checkpoint was opened")
+        return count
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    """A copy can keep the size and the time of modification, but no program can set the ctime."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @dataclass(frozen=True, slots=True)
 class _Memory:
     data: bytes
-    path: str = ""
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         piece = memoryview(self.data)[offset : offset + len(buffer)]
@@ -57,6 +58,8 @@ class Span:
     size: int
     name: str = field(compare=False)
     """The file, as messages show it."""
+    crc32: int | None = field(default=None, compare=False)
+    """Checked whenever all of it is read at once."""
 
     def part(self, offset: int, size: int, holding: str) -> "Span":
         if min(offset, size) < 0:
@@ -70,6 +73,8 @@ class Span:
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if offset + len(buffer) > self.size or self.source.read_into(self.start + offset, buffer) < len(buffer):
             raise ArtifactError(f"{self.name} is cut short")
+        if self.crc32 is not None and len(buffer) == self.size and zlib.crc32(buffer) != self.crc32:
+            raise ArtifactError(f"{self.name} is damaged: the data at byte {self.start:,} does not match its checksum")
 
     def read(self, offset: int = 0, most: int | None = None) -> bytes:
         offset = min(offset, self.size)
@@ -132,7 +137,7 @@ class _Stream(io.RawIOBase):
 def file_span(path: str) -> Span:
     with reading(path) as file:
         status = os.fstat(file.fileno())
-    return Span(DiskFile(os.path.realpath(path), status.st_size, status.st_mtime_ns), 0, status.st_size, path)
+    return Span(DiskFile(os.path.realpath(path), _version(status)), 0, status.st_size, path)
 
 
 def memory_span(data: bytes, name: str) -> Span:

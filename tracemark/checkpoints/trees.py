@@ -8,6 +8,7 @@ import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import PureWindowsPath
 
@@ -150,7 +151,7 @@ def _unzip(archive: Span, member: zipfile.ZipInfo) -> Span:
     is_checked = member.filename.endswith(".pkl") and member.CRC and content.size <= LARGEST_PICKLE
     if is_checked and zlib.crc32(content.read()) != member.CRC:
         raise ArtifactError(f"{content.name} is damaged: {member.filename} does not match its checksum")
-    return content
+    return replace(content, crc32=member.CRC) if member.CRC and "/data/" in member.filename else content
 
 
 def _content(archive: Span, stored: Span, member: zipfile.ZipInfo) -> Span:
