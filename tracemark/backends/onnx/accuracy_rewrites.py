@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from tracemark.backends.onnx.emitters.elementwise import shows_small_errors
-from tracemark.ir import Builder, Op, Rules, Value, dims
+from tracemark.ir import Builder, Module, Op, Rewriter, Rules, Value, dims
 from tracemark.ir.definition import as_tuple
 from tracemark.ir.matching import producer
 from tracemark.ir.ops.activations import Elu
@@ -14,8 +14,8 @@ from tracemark.ir.ops.normalization import InstanceNorm
 
 RULES = Rules()
 
-_MOST_TERMS = {"layer_norm": 2**16, "instance_norm": 2**16, "rms_norm": 2**15, "skip_rms_norm": 2**14}
-"""Each norm's kernel adds its squares into a few float32 totals, which stay within 1e-4 over this many."""
+_MOST_TERMS = {"layer_norm": 2**16, "instance_norm": 2**18, "rms_norm": 2**15, "skip_rms_norm": 2**14}
+"""Each norm's kernel adds its squares into a few float32 totals, which stay within about 1e-4 over this many."""
 
 
 @RULES.on("layer_norm", "rms_norm", "skip_rms_norm")
@@ -30,22 +30,26 @@ def spell_out_long_norm(b: Builder, op: Op) -> Sequence[Value] | None:
     return as_tuple(op.definition.decompose(b, *op.operands, **op.attributes))
 
 
-@RULES.on("instance_norm")
-def choose_instance_norm_by_size(b: Builder, op: Op) -> Value | None:
-    """The kernel gets only the sizes that it is accurate for, and never zero pixels, on which it kills the process."""
-    x, weight, bias = op.operands
-    pixels, most = dims.product(x.shape[2:]), _MOST_TERMS[op.kind]
-    fitting = dims.minimum(dims.maximum(pixels, 1), most)
+def guard_instance_norms(module: Module, rewriter: Rewriter) -> None:
+    """Give the kernel only the sizes that it is accurate for, and never zero pixels, on which it kills the process.
+
+    This is no rule, since a rule would match the guarded op again.
+    """
+    for op in [op for graph in module.graphs() for op in graph.walk() if op.kind == "instance_norm"]:
+        rewriter.rewrite(op, _choose_by_pixels)
+
+
+def _choose_by_pixels(b: Builder, op: Op) -> Value | None:
+    pixels = dims.product(op.result.shape[2:])
+    fitting = dims.minimum(dims.maximum(pixels, 1), _MOST_TERMS[op.kind])
 
     def by_kernel(inner: Builder) -> Value:
-        # With this size the new op is known to fit, so it is not rewritten again.
-        rows = inner.reshape(x, (*x.shape[:2], fitting))
-        return inner.reshape(inner.instance_norm(rows, weight, bias, **op.attributes), x.shape)
+        return inner.build(op.kind, *op.operands, **op.attributes).result
 
     def by_sums(inner: Builder) -> Value:
-        return InstanceNorm.decompose(inner, x, weight, bias, **op.attributes)
+        return InstanceNorm.decompose(inner, *op.operands, **op.attributes)
 
-    if x.dtype == torch.float64 or (dims.at_most(1, pixels) and dims.at_most(pixels, most)):
+    if op.result.dtype == torch.float64 or pixels == fitting:
         return None
     if dims.differ(pixels, fitting):
         return by_sums(b)

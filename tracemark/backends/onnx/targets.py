@@ -15,6 +15,7 @@ from tracemark.errors import UsageError
 from tracemark.ir import Module, Op, Rules, dims
 from tracemark.ir.refusals import Unsupported
 from tracemark.passes.fusion import scales
+from tracemark.passes.manager import Pass
 from tracemark.passes.pipeline import DECODER_FUSIONS
 from tracemark.passes.precision.notes import MEANT_FOR
 from tracemark.passes.target import Target
@@ -25,6 +26,7 @@ DEFAULT_OPSET = 20
 ASSET_OPSET = 23
 
 _TARGETS = ("standard", "onnxruntime", "tensorrt")
+_GUARD_NORMS = Pass("guard-norms", accuracy_rewrites.guard_instance_norms)
 
 
 def _not_double(op: Op) -> bool:
@@ -71,7 +73,7 @@ def named_target(name: str, opset: int | None, module: Module) -> tuple[Target, 
         raise UsageError("an asset's opset cannot be chosen")
     if name == "asset":
         target = onnx_target("onnxruntime", ASSET_OPSET)
-        return replace(target, keeps_bfloat16=lambda op: False, passes=DECODER_FUSIONS), ASSET_OPSET
+        return replace(target, keeps_bfloat16=lambda op: False, passes=(*target.passes, *DECODER_FUSIONS)), ASSET_OPSET
     opset = default_opset(module) if opset is None else opset
     return onnx_target(name, opset), opset
 
@@ -95,7 +97,7 @@ def onnx_target(name: str, opset: int) -> Target:
     if opset >= 26:
         composites["cumprod"] = lambda op: True
     rewrites = Rules(accuracy_rewrites.RULES, fourier_rewrites.RULES, quantization_rewrites.STANDARD_RULES)
-    plain = Target(name, composites, KERNEL_DTYPES, rewrites, partial(_keeps_bfloat16, opset))
+    plain = Target(name, composites, KERNEL_DTYPES, rewrites, partial(_keeps_bfloat16, opset), passes=(_GUARD_NORMS,))
     if name == "tensorrt":
         return tensorrt_target(plain, opset)
     return _standard_target(plain, opset) if name == "standard" else _onnxruntime_target(plain, opset)
