@@ -4,6 +4,7 @@ from torch import inf, nan
 
 import tracemark
 from tests.support.parity import assert_matches, convert
+from tracemark.runtime import Model
 
 EXTREME = torch.tensor([[1, nan, 2, nan, 1], [nan] * 5, [3, inf, -inf, inf, 0], [2, 0, 2, -0.0, 2]])
 
@@ -88,12 +89,16 @@ def test_runs_along_the_last_axis_are_refused_where_the_export_is_wrong():
         convert(lambda x: x.unique_consecutive(dim=-1), (torch.ones(2, 3),))
 
 
-def test_counts():
+def test_counts(tmp_path):
     def count(x, weights):
         return x.bincount(), x.bincount(weights, minlength=6).float()
 
     trials = [(torch.randint(top, (n,)), torch.randn(n)) for top, n in ((4, 9), (30, 5), (1, 1), (1, 0))]
-    assert_matches(count, *trials, dynamic=[(0,), (0,)])
+    program = assert_matches(count, *trials[:-1], dynamic=[(0,), (0,)])
+    assert_matches(torch.bincount, *[trial[:1] for trial in trials], dynamic=[(0,)])
+    program.save_asset(tmp_path / "m.tmk")
+    with pytest.raises(tracemark.ExecutionError, match="with weights needs at least one value"):
+        Model.open(tmp_path / "m.tmk").run(*trials[-1])
 
 
 def test_histograms():

@@ -36,6 +36,8 @@ def bincount(b: LoweringBuilder, x: Value, weights: Value | None, minlength: Dim
     count = b.as_size(b.maximum(b.add(amax(b, bins), 1), minlength), lower=max(dims.bounds(minlength)[0], 0))
     if weights is None:
         return _totals(b, count, bins, b.full(x.shape, 1, torch.int64))
+    # For no values eager gives int64 instead, and a graph's dtypes cannot depend on a size.
+    b.require(b.less(0, b.tensor(x.shape[0], torch.int64)), message="bincount() with weights needs at least one value")
     return _totals(b, count, bins, weights if weights.dtype == torch.float32 else b.cast(weights, torch.float64))
 
 
