@@ -1,3 +1,4 @@
+import itertools
 from functools import cache
 
 import onnx
@@ -5,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.parity import assert_fully_traced, export
+from tests.support.parity import assert_fully_traced, export, op_kinds
 from tests.support.precision import (
     at,
     language,
@@ -17,7 +18,7 @@ from tests.support.precision import (
     tokens,
     weight_bytes,
 )
-from tracemark import ConversionError, Converter
+from tracemark import ConversionError, Converter, ExecutionError
 from tracemark.debugging import read_debug_infos
 from tracemark.formats.asset import open_asset
 from tracemark.formats.asset_index import SegmentKind
@@ -190,3 +191,36 @@ def test_the_runtimes_optimiser_keeps_what_lies_between_quantised_layers(name, t
     program.save_asset(tmp_path / "m.tmk")
     for path in ("m.onnx", "m.tmk"):
         assert relative_error(on_runtime(tmp_path / path, x[:3]), module(x[:3])) < 0.08
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4", "fp8", "int8-dynamic", "int8-dynamic-tensor"])
+def test_a_row_that_is_not_finite_stays_so(precision, tmp_path):
+    x = torch.randn(4, 64)
+    program = at(Policy(precision, samples=[(x,)]), export(nn.Linear(64, 32), (x,)))
+    program.save_asset(tmp_path / "m.tmk")
+    program.save_onnx(tmp_path / "m.onnx")
+    for bad in (torch.nan, torch.inf):
+        x[1, 5] = bad
+        for result in (on_runtime(tmp_path / "m.tmk", x), on_runtime(tmp_path / "m.onnx", x), simulated(program, x)):
+            assert not result[1].isfinite().any()
+            assert result[2:].isfinite().all() or precision == "int8-dynamic-tensor"
+
+
+@pytest.mark.parametrize(
+    ("precision", "layers"),
+    [
+        ("int8-static", nn.Sequential(nn.Conv2d(16, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3))),
+        ("int8-static", nn.Linear(32, 64)),
+        ("fp8-static", nn.Linear(32, 64)),
+    ],
+)
+def test_static_layers_refuse_what_is_not_finite_with_one_check(precision, layers, tmp_path):
+    x = torch.randn(2, 16, 6, 32)
+    program = at(Policy(precision, samples=[(x,)]), export(layers, (x,)))
+    assert op_kinds(program).count("require") == 1
+    program.save_asset(tmp_path / "m.tmk")
+    program.save_onnx(tmp_path / "m.onnx")
+    for name, bad in itertools.product(("m.tmk", "m.onnx"), (torch.nan, -torch.inf)):
+        x[1, 2, 3, 4] = bad
+        with pytest.raises(ExecutionError, match="quantised layer was given a NaN or an infinity"):
+            on_runtime(tmp_path / name, x)

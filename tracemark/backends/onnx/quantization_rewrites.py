@@ -1,10 +1,13 @@
 """Quantised ops in the forms that ONNX Runtime runs fastest."""
 
+from collections.abc import Sequence
+
 import torch
 
+from tracemark.backends.onnx.emitters.quantization import has_blockwise_kernel
 from tracemark.ir import Builder, Op, Rules, Value
 from tracemark.ir.matching import producer
-from tracemark.ir.ops.quantization import in_integers
+from tracemark.ir.ops.quantization import QuantizedLinear, in_integers
 
 STANDARD_RULES = Rules()
 RULES = Rules()
@@ -29,6 +32,20 @@ def multiply_integers(b: Builder, op: Op) -> Value | None:
         return None
     form = {name: value for name, value in op.attributes.items() if name != "bits"}
     return in_integers(b, x, codes, scales, bias[0] if bias else None, **form)
+
+
+@STANDARD_RULES.on("quantized_linear")
+def keep_nan_rows(b: Builder, op: Op) -> Value | None:
+    """It fuses integer weights into a product that rounds the activations too, which turns NaN into a number."""
+    if op["activations"] != "float" or op.operands[1].dtype != torch.int8:
+        return None
+    product = QuantizedLinear.decompose(b, *op.operands, **op.attributes)
+    return b.build("add", product, b.nan_marks(op.operands[0], axes=(product.rank - 1,))).result
+
+
+@RULES.on("quantized_linear")
+def keep_nan_rows_without_kernel(b: Builder, op: Op) -> Value | Sequence[Value] | None:
+    return None if has_blockwise_kernel(op) else keep_nan_rows(b, op)
 
 
 @RULES.on("dequantize")

@@ -199,6 +199,8 @@ def in_integers(
     x, scales, bias = b.cast(x, torch.float32), b.cast(scales, torch.float32), bias and b.cast(bias, torch.float32)
     if activations == "tensor":
         x_codes, scale, zero = b.quantize_by_range(x)
+        # A NaN spoils the range, and so every row.
+        scales = b.add(scales, b.reshape(b.nan_marks(x, axes=range(x.rank)), (1,)))
         return b.cast(b.integer_linear(x_codes, zero, weight, scale, scales, bias), dtype)
     zero, scale = b.tensor(UNSIGNED_ZERO, torch.uint8), b.tensor(input_scale, torch.float32)
     if activations == "static":
@@ -212,7 +214,7 @@ def in_integers(
 
 @define("row_peaks")
 class RowPeaks:
-    """The largest magnitude along the last axis, but never zero. Unlike `reduce_max`, it may overlook a NaN."""
+    """The largest magnitude along the last axis, but never zero. It is not finite unless the whole row is."""
 
     LEAST = 1e-30
 

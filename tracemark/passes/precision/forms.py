@@ -7,6 +7,7 @@ import torch
 
 from tracemark.ir import Builder, Op, Value
 from tracemark.ir.constants import Constant, Recipe
+from tracemark.ir.matching import REARRANGING
 from tracemark.ir.ops.quantization import LARGEST_CODE, rounded
 from tracemark.passes.precision import quantizers
 from tracemark.passes.precision.choice import Calibration, Choice
@@ -14,6 +15,10 @@ from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS, Quantizati
 from tracemark.passes.precision.survey import Site, float_dtype
 
 _LEAST_SCALE = 1e-30
+_KEEPING_FINITE = (
+    *(*REARRANGING, "concat", "repeat_pixels", "max_pool", "avg_pool"),
+    *("add", "mul", "relu", "leaky_relu", "clip", "sigmoid", "hard_sigmoid", "gelu"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +44,8 @@ class FormBuilder:
         if site is None or choice.quantization is None:
             return b.build(op.kind, *given, **op.attributes).results
         form, calibration = QUANTIZATIONS[choice.quantization], choice.calibration or Calibration(0, 0, 0)
+        if form.activations == "static" and site.kind != "gather" and not _is_made_of_codes(operands[0]):
+            _require_finite(b, given[0])
         if site.kind == "linear":
             return [self._linear(b, site, form, calibration, *given)]
         bias = given[2] if site.kind == "conv" and len(given) > 2 else None
@@ -93,6 +100,25 @@ class FormBuilder:
             tied=site.weight in self.tables,
         )
         return result
+
+
+def _require_finite(b: Builder, x: Value) -> None:
+    """Fail the run on what codes cannot hold. Putting NaN in the result would take a further pass over it."""
+    mark = b.reshape(b.nan_marks(x, axes=range(x.rank)), ())
+    b.require(b.equal(mark, 0.0), message="a statically quantised layer was given a NaN or an infinity")
+
+
+def _is_made_of_codes(x: Value) -> bool:
+    """Whether it comes from quantised results and constants alone, by ops that keep finite numbers finite."""
+    pending, seen = [x], {x}
+    while pending:
+        op = pending.pop().op
+        if op is None or op.kind not in (*_KEEPING_FINITE, "dequantize", "constant"):
+            return False
+        fresh = set(op.operands) - seen if op.kind in _KEEPING_FINITE else set()
+        pending += fresh
+        seen |= fresh
+    return True
 
 
 def _scale(peak: float, form: Quantization) -> float:

@@ -8,6 +8,7 @@ import torch
 
 from tracemark.backends.onnx.dtypes import INT4, onnx_dtype
 from tracemark.backends.onnx.emitters.kernels import ONNXRUNTIME_DOMAIN
+from tracemark.backends.onnx.emitters.reductions import nan_marks
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op, TensorType, Value
 from tracemark.ir.constants import Constant, Recipe
@@ -60,8 +61,11 @@ def quantize_by_range(w: NodeWriter, op: Op, x: str) -> list[str]:
 
 @emits("row_peaks")
 def row_peaks(w: NodeWriter, op: Op, x: str) -> str:
-    peaks = w.node("ReduceMax", w.node("Abs", x), w.ints([op.result.rank - 1]))
-    return w.node("Max", peaks, w.scalar(RowPeaks.LEAST, op.result.dtype))
+    axes = (op.result.rank - 1,)
+    # Reading the rows twice is quicker than storing their magnitudes.
+    high, low = (w.node(op_type, x, w.ints(axes)) for op_type in ("ReduceMax", "ReduceMin"))
+    least = w.scalar(RowPeaks.LEAST, op.result.dtype)
+    return w.node("Max", high, w.node("Neg", low), least, nan_marks(w, op, x, axes=axes))
 
 
 @emits("integer_matmul")
@@ -91,7 +95,7 @@ def quantized_linear(w: NodeWriter, op: Op, x: str, _: str, __: str, *bias: str,
     else:
         view = methodcaller("reshape", shape)
         packed = w.namespace.initializer(Recipe(codes.type.with_shape(shape), "in blocks", view, (codes,)))
-    return w.node(
+    product = w.node(
         "MatMulNBits",
         *(x, packed, w.namespace.initializer(scales), *(("", "", *bias) if bias else ())),
         domain=ONNXRUNTIME_DOMAIN,
@@ -101,6 +105,8 @@ def quantized_linear(w: NodeWriter, op: Op, x: str, _: str, __: str, *bias: str,
         block_size=block,
         accuracy_level=_ROUND_ACTIVATIONS_BY_BLOCK,
     )
+    # Rounding the activations turns NaN into a number.
+    return w.node("Add", product, nan_marks(w, op, x, axes=(op.result.rank - 1,)))
 
 
 @emits("quantized_gather")

@@ -109,9 +109,12 @@ def reduce_prod(w: NodeWriter, op: Op, x: str, *, axes: tuple[int, ...]) -> str:
 def nan_marks(w: NodeWriter, op: Op, x: str, *, axes: tuple[int, ...]) -> str:
     """A sum is the quickest pass over a tensor. It may drift, but in 16 bits it must not overflow."""
     zero = w.scalar(0.0, op.operands[0].dtype)
-    if is_half(op.operands[0].dtype):
-        return w.node("ReduceSum", w.node("Mul", x, zero), w.ints(axes))
-    return w.node("Mul", w.node("ReduceSum", x, w.ints(axes)), zero)
+    is_narrow = is_half(op.operands[0].dtype)
+    totals = w.node("Mul", x, zero) if is_narrow else x
+    # Only a sum by row is shared among threads.
+    for along in filter(None, (axes[-1:], axes[:-1])):
+        totals = w.node("ReduceSum", totals, w.ints(along))
+    return totals if is_narrow else w.node("Mul", totals, zero)
 
 
 def _has_nan(w: NodeWriter, x: str, axes: tuple[int, ...]) -> str:
