@@ -1,9 +1,10 @@
 """The input sizes that a converted program accepts: the export's ranges and guards, less what only tracing needed."""
 
+import ast
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -11,12 +12,25 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from tracemark.converter.guards import read_guards
-from tracemark.converter.input_sizes import TRACING_LOWER_BOUND, DimReader, axis_sizes, traced_symbols
+from tracemark.converter.guards import as_size_expression, read_guards
+from tracemark.converter.input_sizes import TRACING_LOWER_BOUND, DimReader, axis_sizes, given_minimums, traced_symbols
 from tracemark.converter.interface import UserInput
 from tracemark.errors import ConversionError
 from tracemark.formats.signature import Condition
 from tracemark.ir import Dim, Shape, Symbol, dims
+
+CONDITIONS_KEY = "tracemark.conditions"
+"""Under the program's `meta["custom"]`: conditions on torch's symbols that its guards lack, each with its reason."""
+
+
+@dataclass(frozen=True, slots=True)
+class AcceptedSizes:
+    by_torch_name: dict[str, Symbol]
+    """Each input size, with the range that users may run, under the name of torch's symbol."""
+    reader: DimReader
+    as_traced: dict[Symbol, Dim]
+    """Each size's twin, which has the narrower range that tracing assumed."""
+    conditions: dict[str, Condition]
 
 
 def input_shape(sizes: DimReader, example: torch.Tensor) -> Shape:
@@ -30,25 +44,34 @@ def _sizes_of(sizes: DimReader, example: Any) -> Shape | Dim | None:
     return input_shape(sizes, example) if isinstance(example, torch.Tensor) else sizes.size(example)
 
 
-def read_sizes(
-    program: ExportedProgram, inputs: Sequence[UserInput], names: Mapping[Node, str]
-) -> tuple[DimReader, dict[Symbol, Dim], dict[str, Condition]]:
-    """A reader of the program's sizes, each symbol's twin as traced, and the conditions that its guards impose."""
+def read_sizes(program: ExportedProgram, inputs: Sequence[UserInput], names: Mapping[Node, str]) -> AcceptedSizes:
     symbols = traced_symbols(program, names)
     traced = DimReader({expression: symbol.dim for expression, symbol in symbols.items()})
     shapes = {one.keys: None if one.is_baked_in else _sizes_of(traced, one.node.meta["val"]) for one in inputs}
-    sources = getattr(program, "_guards_code", None) or ()
-    guards = read_guards(sources, shapes, list(symbols.values()), cache(partial(axis_sizes, program, traced)))
-    accepted = _without_tracing_bounds(list(symbols.values()), [margin for one in guards for margin in one.margins])
-    # A guard stays even where a range implies it, since an ONNX file checks only the guards.
-    widen: dict[Symbol, Dim] = {one: replace(one, lower=min(one.lower, 0), upper=math.inf).dim for one in accepted}
-    conditions = {
-        guard.expression: Condition(guard.expression, "the export relies on it")
+    axes = cache(partial(axis_sizes, program, traced))
+    guards = read_guards(program._guards_code, shapes, list(symbols.values()), axes)
+    widest = _without_tracing_bounds(list(symbols.values()), [margin for one in guards for margin in one.margins])
+    minimums = given_minimums(program)
+    accepted = {
+        str(key): replace(widest[one], lower=max(widest[one].lower, minimums.get(str(key), -math.inf)))
+        for key, one in symbols.items()
+    }
+    # A guard stays even where a range implies it, since an ONNX file may leave a range unchecked.
+    widen: dict[Symbol, Dim] = {one: replace(one, lower=min(one.lower, 0), upper=math.inf).dim for one in widest}
+    reasons = {
+        guard.expression: "the export relies on it"
         for guard in guards
         if not guard.margins or not all(dims.at_most(0, dims.substitute(margin, widen)) for margin in guard.margins)
     }
-    reader = DimReader({expression: accepted[symbol].dim for expression, symbol in symbols.items()})
-    return reader, {wider: symbol.dim for symbol, wider in accepted.items()}, conditions
+    own_names = {name: symbol.name for name, symbol in accepted.items()}
+    for source, reason in program.graph_module.meta.get("custom", {}).get(CONDITIONS_KEY, {}).items():
+        reasons[ast.unparse(as_size_expression(source, own_names))] = reason
+    return AcceptedSizes(
+        accepted,
+        DimReader({key: accepted[str(key)].dim for key in symbols}),
+        {accepted[str(key)]: symbol.dim for key, symbol in symbols.items()},
+        {expression: Condition(expression, reason) for expression, reason in reasons.items()},
+    )
 
 
 def _without_tracing_bounds(symbols: list[Symbol], relations: list[Dim]) -> dict[Symbol, Symbol]:

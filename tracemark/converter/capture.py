@@ -1,29 +1,45 @@
-"""`torch.export.export`, recording for each node the whole call stack with exact ranges."""
+"""`torch.export.export`, with exact source ranges on every node and a record of what tracing would lose."""
 
 import inspect
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cache, partial
-from itertools import islice
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import islice, takewhile
 from types import CodeType, FrameType
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.proxy import TracerBase
 
-from tracemark.converter.examples import prepared
-from tracemark.converter.input_sizes import SIZE_NAMES_KEY, size_names
+from tracemark.converter.accepted_sizes import CONDITIONS_KEY
+from tracemark.converter.assignments import tracing_assignments
+from tracemark.converter.carried_sizes import ASKED_KEY
+from tracemark.converter.examples import flat_dynamic_shapes, prepared
+from tracemark.converter.frozen_state import (
+    SET_UP_KEY,
+    check_attributes,
+    copy_set_up_tensors,
+)
+from tracemark.converter.input_sizes import MINIMUMS_KEY, SIZE_NAMES_KEY, given_minimums, size_names
 from tracemark.converter.layout_guards import without_layout_guards
 from tracemark.converter.mistaken_models import object_mistake
+from tracemark.converter.module_state import Attribute, restoring
 from tracemark.converter.recurrent_shapes import recurrent_shape_rules
+from tracemark.converter.rehearsal import Rehearsal
 from tracemark.converter.running_texts import RunningTexts
-from tracemark.converter.source_files import is_machinery, portable_name
+from tracemark.converter.size_questions import conditions_from, recording_questions, sizes_asked_about
+from tracemark.converter.source_files import FileNames, is_machinery
 from tracemark.converter.stand_ins import export_with_stand_ins
+from tracemark.converter.torch_lock import TRACING
 from tracemark.errors import UsageError
+from tracemark.formats.locations import SourceLocation, innermost_location
 
 STACK_KEY = "tracemark.stack"
 """Under `node.meta["custom"]`, which survives saving: the fields of each SourceLocation, innermost first."""
@@ -37,7 +53,18 @@ _SIMULATED_KEY = "tracemark.simulated"
 _Frame = tuple[str, int, int, int, int, str]
 _Positions = tuple[int | None, int | None, int | None, int | None]
 
-_patching = threading.RLock()
+_RELAYS = (
+    "__bool__",
+    "__torch_function__",
+    "handle_torch_function",
+    "_tensor_min_max",
+    "<lambda>",
+    "sym_max",
+    "sym_min",
+)
+"""The functions of torch through which a model's `if n:`, `min` and `max` reach a comparison of sizes."""
+_SIMULATORS = ("run_node", "generic_jump.<locals>.inner")
+"""The functions in which Dynamo makes a comparison, or takes a branch, for the code that it simulates."""
 
 
 def export(
@@ -48,37 +75,65 @@ def export(
     dynamic_shapes: Any = None,
     **options: Any,
 ) -> ExportedProgram:
-    """Like `torch.export.export`, whose options and errors pass through, with exact source ranges on every node."""
+    """Like `torch.export.export`, whose options and errors pass through, with exact source ranges on every node.
+
+    The program also records the sizes at which the module's Python would go another way. A module whose later calls
+    depend on attributes that `forward` changes is refused with a `ConversionError`. The module is left as it was.
+    """
     if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}{object_mistake(module)}")
     args, kwargs = prepared(module, args, kwargs)
-    recorder = _Recorder(module, sys._getframe())
-    with _recording(recorder), recurrent_shape_rules(), without_layout_guards():
-        trace = partial(torch.export.export, module, args, kwargs, dynamic_shapes=dynamic_shapes, **options)
-        program = export_with_stand_ins(module, trace)
+    with TRACING, recurrent_shape_rules():
+        recorder = _Recorder(module, sys._getframe())
+        program = export_with_stand_ins(
+            module, partial(_trace, recorder, module, args, kwargs, dynamic_shapes, options)
+        )
+    copy_set_up_tensors(program)
+    return program
+
+
+def _trace(
+    recorder: "_Recorder", module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, options: dict[str, Any]
+) -> ExportedProgram:
+    changes: list[Attribute] = []
+    is_strict = options.get("strict")
+    with (
+        nullcontext() if is_strict else tracing_assignments(module),
+        restoring(module) as state,
+        # torch puts some attributes back before it returns, so they are looked at as the graph ends.
+        _recording(recorder, on_output=lambda: changes.extend(state.changes())),
+        recording_questions(recorder.asker) as questions,
+        without_layout_guards(),
+    ):
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, **options)
     meta = program.graph_module.meta
-    meta["custom"] = {**meta.get("custom", {}), **recorder.definition_of(module), SIZE_NAMES_KEY: size_names(program)}
-    meta["custom"][DIGESTS_KEY] = recorder.texts.digests()
+    custom = meta["custom"] = {**meta.get("custom", {}), **recorder.definition_of(module)}
+    custom[SIZE_NAMES_KEY], custom[DIGESTS_KEY] = size_names(program), recorder.texts.digests()
+    custom[MINIMUMS_KEY] = given_minimums(program, flat_dynamic_shapes(module, args, kwargs, dynamic_shapes))
+    rehearsal = Rehearsal(module, program)
+    # A strict export only simulates the module, so what that would change has not been seen.
+    if changes or is_strict:
+        custom[SET_UP_KEY] = check_attributes(rehearsal)
+    custom[ASKED_KEY], custom[CONDITIONS_KEY] = sizes_asked_about(questions), conditions_from(questions, rehearsal)
     return program
 
 
 @contextmanager
-def _recording(recorder: "_Recorder") -> Iterator[None]:
+def _recording(recorder: "_Recorder", on_output: Callable[[], None]) -> Iterator[None]:
     # torch has no hook for this: its own traces keep only the frames named `forward`, and no columns.
-    with _patching:
-        original, thread = TracerBase.create_node, threading.get_ident()
+    original, thread = TracerBase.create_node, threading.get_ident()
 
-        def create_node(tracer: TracerBase, *args: Any, **kwargs: Any) -> Node:
-            node = original(tracer, *args, **kwargs)
-            if node.op.startswith("call_") and threading.get_ident() == thread:
+    def create_node(tracer: TracerBase, *args: Any, **kwargs: Any) -> Node:
+        node = original(tracer, *args, **kwargs)
+        if threading.get_ident() == thread:
+            if node.op.startswith("call_"):
                 recorder.record(tracer, node)
-            return node
+            elif node.op == "output":
+                on_output()
+        return node
 
-        TracerBase.create_node = create_node  # type: ignore[method-assign, assignment]
-        try:
-            yield
-        finally:
-            TracerBase.create_node = original  # type: ignore[method-assign]
+    with mock.patch.object(TracerBase, "create_node", create_node):
+        yield
 
 
 class _Recorder:
@@ -91,7 +146,7 @@ class _Recorder:
         self._outermost = outermost
         self._paths = {id(module): path for path, module in root.named_modules()}
         self._nodes: dict[tuple[Graph, str], dict[int, Node]] = {}
-        self._file_name = cache(portable_name)
+        self._file_name = FileNames()
         self.texts = RunningTexts()
         self._frames: dict[tuple[int, int], tuple[CodeType, _Frame | None]] = {}
 
@@ -118,6 +173,18 @@ class _Recorder:
         elif running:
             node.meta["custom"] = {**custom, STACK_KEY: running}
 
+    def asker(self, frame: FrameType) -> SourceLocation | None:
+        """The model's expression for which this frame compares sizes. None if torch does so for its own ends."""
+        while frame.f_code.co_name in _RELAYS and frame.f_back and not self._running_frame(frame):
+            frame = frame.f_back
+        stack: Iterable[_Frame | None] = ()
+        if self._running_frame(frame):
+            callers = (one for one, _ in traceback.walk_stack(frame))
+            stack = map(self._running_frame, takewhile(lambda one: one is not self._outermost, callers))
+        elif frame.f_code.co_qualname in _SIMULATORS:
+            stack = (self._simulation(InstructionTranslator.current_tx().output.current_tracer) or {})[STACK_KEY]
+        return innermost_location(tuple(SourceLocation(*one) for one in stack if one))
+
     def definition_of(self, module: torch.nn.Module) -> dict[str, Any]:
         """The line that defines `forward`, to stand for ops that no expression made."""
         code = getattr(inspect.unwrap(module.forward), "__code__", None)
@@ -127,8 +194,9 @@ class _Recorder:
     def _running_frame(self, frame: FrameType) -> _Frame | None:
         code = frame.f_code
         if (known := self._frames.get((id(code), frame.f_lasti))) is None:
-            # The tracer calls the model through a lambda that it builds with `eval`.
-            is_shim = (code.co_filename, code.co_name, code.co_names) == ("<string>", "<lambda>", ("fn",))
+            # The tracer calls the model through a lambda that it builds with `eval`, and Dynamo builds its guards so.
+            is_wrapper = (code.co_name, code.co_names) == ("<lambda>", ("fn",))
+            is_shim = code.co_filename == "<string>" and (is_wrapper or code.co_qualname.startswith("___make_guard"))
             positions = next(islice(code.co_positions(), frame.f_lasti // 2, None))
             # Holding the code keeps its id from being reused.
             known = self._frames[id(code), frame.f_lasti] = code, None if is_shim else self._describe(code, positions)

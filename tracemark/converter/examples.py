@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
+from torch._export.non_strict_utils import _flatten_dynamic_shapes
+from torch.export import ExportedProgram, ShapesCollection
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
@@ -26,6 +27,17 @@ def prepared(module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | Non
         return tensor.detach().clone() if is_repeat else tensor
 
     return tree_map_only(torch.Tensor, distinct, args), tree_map_only(torch.Tensor, distinct, kwargs)
+
+
+def flat_dynamic_shapes(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> list[Any]:
+    """What `dynamic_shapes` says of each flattened input. Empty if it names no axes itself."""
+    if isinstance(dynamic_shapes, ShapesCollection):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+    if not dynamic_shapes or not isinstance(dynamic_shapes, dict | list | tuple):
+        return []
+    named: Any = inspect.signature(module.forward).bind(*args, **(kwargs or {})).arguments
+    given: Any = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
+    return _flatten_dynamic_shapes(given, dynamic_shapes)
 
 
 def has_merged_inputs(program: ExportedProgram) -> bool:

@@ -50,6 +50,15 @@ def read_guards(
     return guards
 
 
+def as_size_expression(source: str, names: Mapping[str, str] | None = None) -> ast.expr:
+    """Parse an expression as torch prints it, with other `names` for its symbols."""
+    expression: ast.expr = _SizeNamer({}).visit(size_expressions.parse(source))
+    for node in ast.walk(expression):
+        if isinstance(node, ast.Name) and names:
+            node.id = names.get(node.id, node.id)
+    return expression
+
+
 def _rules_out_overflow(guard: ast.expr) -> bool:
     """Some operators check that their arithmetic fits in int64, against a bound that itself may not."""
     numbers = (node.value for node in ast.walk(guard) if isinstance(node, ast.Constant))

@@ -12,10 +12,12 @@ from torch.fx import Node
 
 from tracemark.converter.accepted_sizes import input_shape, read_sizes
 from tracemark.converter.aliasing import Reference
+from tracemark.converter.carried_sizes import carried_sizes
 from tracemark.converter.data_ranges import DataRanges
 from tracemark.converter.dispatch import dispatch
 from tracemark.converter.examples import has_merged_inputs
 from tracemark.converter.exported_graphs import placeholders
+from tracemark.converter.frozen_state import set_up_tensors
 from tracemark.converter.interface import Names, output_paths, user_inputs
 from tracemark.converter.lowering import ImportContext, Lowering, LoweringBuilder
 from tracemark.converter.origins import OriginReader
@@ -57,6 +59,8 @@ class LiftedTensor:
     initial: Value
     final: Value | None = None
     """Its value when the program ends, if the program writes to it."""
+    state: str | None = None
+    """The name of the state that it has become."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +90,10 @@ class _Importer:
         kept = [one for one in self.user_inputs if not one.is_baked_in]
         chosen = self.names.choose("input_names", request.input_names, [one.path for one in kept])
         self.input_names = {one.node: name for one, name in zip(kept, chosen, strict=True)}
-        self.sizes, traced, conditions = read_sizes(self.program, self.user_inputs, self.input_names)
+        accepted = read_sizes(self.program, self.user_inputs, self.input_names)
+        self.sizes, traced, conditions = accepted.reader, accepted.as_traced, accepted.conditions
+        carried = carried_sizes(self.program)
+        self.carried = frozenset(one.name for name, one in accepted.by_torch_name.items() if name in carried)
         size_names = Names(symbol.name for symbol in traced)
         self.ranges = DataRanges(self.program)
         self.context = ImportContext(Graph(), dispatch, table, traced, self.ranges.of, size_names, conditions)
@@ -106,7 +113,8 @@ class _Importer:
             except Unsupported as error:
                 walker.refusals.append(Refusal(self.b.origins[-1], str(error)))
         self._warn()
-        entry = EntryPoint(self.request.name, self.context.graph, outputs, list(self.context.conditions.values()))
+        conditions = list(self.context.conditions.values())
+        entry = EntryPoint(self.request.name, self.context.graph, outputs, conditions, self.carried)
         lifted = [one for one, _ in self.lifted.values()]
         sources = self.origins.sources.files()
         return Imported(self.request, entry, lifted, self.names, with_source_lines(walker.refusals, sources), sources)
@@ -186,8 +194,9 @@ class _Importer:
             if isinstance(reference := inputs[node], Reference) and reference.was_written:
                 values.append(reference.read(self.b))
                 outputs.append(update_output(self.names, name, values[-1], self.origins(node)))
+        set_up = set_up_tensors(self.program)
         for lifted, reference in self.lifted.values():
-            lifted.final = reference.read(self.b) if reference.was_written else None
+            lifted.final = reference.read(self.b) if reference.was_written and lifted.name not in set_up else None
         self.context.graph.set_results(values)
         return outputs
 

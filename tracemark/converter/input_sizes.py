@@ -3,8 +3,9 @@
 import keyword
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
+from itertools import zip_longest
 from typing import Any
 
 import sympy
@@ -14,12 +15,15 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from tracemark.converter.exported_graphs import graphs_of
-from tracemark.converter.interface import Names
+from tracemark.converter.interface import Names, user_inputs
 from tracemark.formats.size_expressions import FUNCTIONS
 from tracemark.ir import Dim, Symbol, SymDim, dims
 
 SIZE_NAMES_KEY = "tracemark.size_names"
 """Under the graph module's `meta["custom"]`: what the user called each symbol, which saving would otherwise lose."""
+
+MINIMUMS_KEY = "tracemark.minimums"
+"""Beside it: the lower bound that the user gave to each symbol, which its range does not tell from tracing's own."""
 
 TRACING_LOWER_BOUND = 2
 """Tracing assumes that a dynamic size is not 0 or 1, and reports that as its range."""
@@ -106,6 +110,25 @@ def size_names(program: ExportedProgram) -> dict[str, str]:
                     if (name := given.get(source.name, source.name)).isidentifier():
                         names.setdefault(str(symbol), name)
     return names
+
+
+def given_minimums(program: ExportedProgram, dynamic_shapes: Sequence[Any] = ()) -> dict[str, int]:
+    """The lower bounds that the user gave, by symbol. `dynamic_shapes` has what was given for each flattened input."""
+    minimums = dict(program.graph_module.meta.get("custom", {}).get(MINIMUMS_KEY, {}))
+    for one, given in zip_longest(user_inputs(program), dynamic_shapes):
+        by_axis = dict(enumerate(given)) if isinstance(given, list | tuple) else given
+        for axis, size in _symbolic_sizes(one.node):
+            dim = by_axis.get(axis) if isinstance(by_axis, dict) else by_axis
+            sources = size.shape_env.var_to_sources.get(size.expr, ())
+            if any(source.name in size.shape_env.source_name_to_debug_name for source in sources):
+                # The range of a named Dim is the one that it was given.
+                lowest = exported_range(program, size.expr)[0]
+            else:
+                lowest = getattr(getattr(dim, "root", dim), "min", None) or 0
+            if lowest > 0 and len(size.expr.free_symbols) == 1 and (size.expr.is_Symbol or hasattr(dim, "root")):
+                name = str(*size.expr.free_symbols)
+                minimums[name] = max(int(lowest), minimums.get(name, 0))
+    return minimums
 
 
 def traced_symbols(program: ExportedProgram, inputs: Mapping[Node, str]) -> dict[sympy.Expr, Symbol]:

@@ -22,7 +22,7 @@ from tracemark.passes.partitioning.by_capability import ByCapability, as_fallbac
 from tracemark.passes.partitioning.driver import partition_pass
 from tracemark.passes.partitioning.report import PartitionReport, partition_report
 from tracemark.passes.partitioning.tags import Strategy
-from tracemark.passes.pipeline import CHECK_CONDITIONS, lowering_passes
+from tracemark.passes.pipeline import CHECK_CONDITIONS, CHECK_SHAPES, lowering_passes
 from tracemark.passes.precision.plan import Plan
 from tracemark.passes.precision.plan_format import decode_plan
 from tracemark.passes.target import Target
@@ -178,7 +178,9 @@ class Program:
 
     def _emitted(self, module: Module, target: Target, opset: int, debug: str) -> Build:
         """For ONNX files, whose readers know nothing of a signature's conditions."""
-        return emit_build(self._lowered(module, target, CHECK_CONDITIONS), opset, debug, target.quirks)
+        lowered = self._lowered(module, target, CHECK_CONDITIONS)
+        self._manager.run(lowered, [CHECK_SHAPES])
+        return emit_build(lowered, opset, debug, target.quirks)
 
     def _emitted_for_asset(self, module: Module, debug: str) -> Build:
         target, opset = named_target("asset", None, module)

@@ -6,6 +6,7 @@ import warnings
 from torch.export import ExportedProgram
 
 from tracemark.converter.exported_graphs import graphs_of
+from tracemark.converter.torch_lock import TRACING
 
 
 def without_transforms(program: ExportedProgram) -> ExportedProgram:
@@ -15,7 +16,7 @@ def without_transforms(program: ExportedProgram) -> ExportedProgram:
     """
     targets = {node.target for graph in graphs_of(program) for node in graph.nodes}
     if any(getattr(target, "__module__", "") == "torch._functorch.predispatch" for target in targets):
-        with contextlib.suppress(Exception), warnings.catch_warnings():
+        with TRACING, contextlib.suppress(Exception), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             program = program.run_decompositions({})
     return program

@@ -1,5 +1,6 @@
 """Names source files without saying where they are on this machine, and tells the model's from the machinery's."""
 
+import linecache
 import os
 import re
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path, PurePosixPath
 
 import torch
 
+from tracemark.errors import ConversionError
 from tracemark.formats.notebook_cells import cell_name
 from tracemark.formats.source_files import numbered_name
 
@@ -19,6 +21,9 @@ _PACKAGE_ROOTS = [Path(torch.__file__).parents[1], Path(__file__).parents[2]]
 _TORCH_LAYERS = re.compile(
     r"torch/(functional\.py|distributions/|signal/|nn/(?!modules/module\.py|utils/stateless\.py))"
 )
+
+Line = tuple[str, int]
+"""The path of a file that is running, and a line's number."""
 
 
 class FileNames:
@@ -58,6 +63,12 @@ def portable_name(path: str, class_names: Callable[[], Iterable[str]] = tuple) -
         if root := next(own, None) or _import_root(file):
             return file.relative_to(root).as_posix()
     return _in_torch(posix) or _in_package(PurePosixPath(posix), class_names())
+
+
+def located_error(reason: str, line: Line | None) -> ConversionError:
+    """An error that quotes a line of the running model."""
+    place = f":\n  {portable_name(line[0])}:{line[1]}\n    {linecache.getline(*line).strip()}" if line else ""
+    return ConversionError(reason + place)
 
 
 def is_installed(path: str) -> bool:

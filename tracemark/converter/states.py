@@ -64,7 +64,7 @@ def _connect(program: Imported, names: Mapping[Hashable, str], states: Mapping[s
     used = [one for one in program.lifted if (one.final or one.initial.users) and memory_key(one.tensor) in names]
     graph.set_results([*graph.results, *(lifted.final for lifted in used if lifted.final)])
     for lifted in used:
-        name = names[memory_key(lifted.tensor)]
+        name = lifted.state = names[memory_key(lifted.tensor)]
         if Stored(lifted.constant.tensor()) != states[name]:
             raise UsageError(f"the entry points that share the state {name!r} have weights that differ in its value")
         if name in taken:

@@ -20,6 +20,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from tracemark.converter.input_sizes import TRACING_LOWER_BOUND, DimReader
 from tracemark.converter.promotion import RuntimeNumber
 from tracemark.converter.schemas import is_composite
+from tracemark.converter.torch_lock import TRACING
 from tracemark.formats import size_expressions
 from tracemark.ir import Dim, Symbol, SymDim, TensorType, Value, dims
 from tracemark.ir.refusals import Unsupported, summary
@@ -101,7 +102,7 @@ def _trace(
         return results
 
     try:
-        with fakes.mode, torch.no_grad(), enable_python_dispatcher():
+        with TRACING, fakes.mode, torch.no_grad(), enable_python_dispatcher():
             inputs = [fakes.make(leaf) for leaf in leaves if not isinstance(leaf, _Literal)]
             fakes.shape_env.pending_fresh_unbacked_symbols.clear()
             known_guards = len(fakes.shape_env.guards)

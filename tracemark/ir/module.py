@@ -29,6 +29,8 @@ class EntryPoint:
     graph: Graph
     outputs: list[Output]
     conditions: list[Condition] = field(default_factory=list)
+    carried_sizes: frozenset[str] = frozenset()
+    """The input sizes that the graph is known to be right for at any value, in their range or not."""
 
     @property
     def input_names(self) -> tuple[str, ...]:

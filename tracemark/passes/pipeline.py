@@ -14,7 +14,7 @@ from tracemark.passes.legalization import legalization_rules
 from tracemark.passes.manager import Pass
 from tracemark.passes.precision.assignment import Assignment
 from tracemark.passes.precision.notes import note_as_lowered, note_as_written
-from tracemark.passes.size_checks import check_conditions
+from tracemark.passes.size_checks import check_conditions, check_shapes
 from tracemark.passes.target import Target
 
 REMOVE_COMPLEX = Pass("remove-complex", remove_complex)
@@ -30,6 +30,7 @@ DECODER_FUSIONS = (
     Pass("fuse-skip-norms", fuse_skip_norms),
 )
 CHECK_CONDITIONS = Pass("check-conditions", check_conditions)
+CHECK_SHAPES = Pass("check-shapes", check_shapes)
 FOLD_WEIGHTS = Pass("fold-weights", folding.fold_weights)
 NOTE_PRECISION = Pass("note-precision", note_as_written)
 NOTE_WIDENING = Pass("note-widening", note_as_lowered)

@@ -1,13 +1,16 @@
-"""Puts an entry point's conditions into its graph, for runtimes that know nothing of its signature."""
+"""Puts what an entry point assumes of its sizes into its graph, for runtimes that know nothing of its signature."""
 
 import ast
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 
 from tracemark.formats import size_expressions
 from tracemark.formats.locations import derived_from
-from tracemark.ir import Builder, Dim, Module, Rewriter, Symbol, Value, dims
+from tracemark.formats.signature import Condition
+from tracemark.ir import Builder, Dim, EntryPoint, Module, Rewriter, Symbol, SymDim, Value, dims
 
 _ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
 _BITWISE = {ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor"}
@@ -16,10 +19,11 @@ _FUNCTIONS = {"min": "minimum", "max": "maximum"}
 
 
 def check_conditions(module: Module, rewriter: Rewriter) -> None:
+    """Add a check of each condition, and of each end of a range that the graph may rely on."""
     for entry in module.entry_points.values():
         known = {size.name: size for size in entry.input_sizes()}
         given: dict[str, Dim] = {}
-        for condition in entry.conditions:
+        for condition in (*entry.conditions, *_range_conditions(entry)):
             expression = size_expressions.parse(condition.expression)
             names = size_expressions.names_in(expression)
             users = (op for op in entry.graph if names & {size.name for size in op.needed_sizes()})
@@ -30,6 +34,37 @@ def check_conditions(module: Module, rewriter: Rewriter) -> None:
                 given[name] = Symbol(f"{name}__given", -math.inf).dim
                 b.bind_size(b.tensor(known[name].dim, torch.int64), binds=(given[name],))
             b.require(_truth(b, expression, given), message=f"expected {condition.expression}, as {condition.reason}")
+
+
+def check_shapes(module: Module, rewriter: Rewriter) -> None:
+    """Add a check that inputs which share a size agree on it.
+
+    This follows lowering, since some fusions need a cache to have no other reader.
+    """
+    for entry in module.entry_points.values():
+        inputs = [one for one in entry.graph.arguments if any(isinstance(size, SymDim) for size in one.shape)]
+        if inputs:
+            b = rewriter.appending(entry.graph, (derived_from(entry.outputs[0].origin),))
+            b.require_shapes(*inputs, unless_unread=tuple(sorted(entry.carried_sizes)))
+
+
+def _range_conditions(entry: EntryPoint) -> Iterator[Condition]:
+    trees = [size_expressions.parse(one.expression) for one in entry.conditions]
+    for size, value_of in entry.input_sizes().items():
+        own = [size_expressions.formula(tree) for tree in trees if size_expressions.names_in(tree) == {size.name}]
+        # An axis cannot be shorter than 0, though an int input can.
+        ends = [(">=", size.lower, -1)] * (size.lower > 0 or value_of is not None) + [("<=", size.upper, 1)]
+        for relation, end, outwards in ends if size.name not in entry.carried_sizes else ():
+            if math.isfinite(end) and not any(_is_bound(test, size.name, int(end), outwards) for test in own):
+                yield Condition(f"{size.name} {relation} {int(end)}", "the model was exported for that range")
+
+
+def _is_bound(test: size_expressions.Formula, name: str, end: int, outwards: int) -> bool:
+    """Whether a condition already rules out what lies beyond that end, as the export's own bounds do."""
+    beyond = [end + outwards * step for step in (1, 2, 3, 2**20, 2**20 + 1)]
+    with suppress(ArithmeticError, ValueError):
+        return not any(test({name: size}) for size in beyond)
+    return False
 
 
 def _truth(b: Builder, node: ast.expr, sizes: dict[str, Dim]) -> Value:

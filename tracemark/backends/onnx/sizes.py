@@ -1,6 +1,6 @@
 """Computes symbolic sizes at run time from the shapes of tensors, each size once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Set
 from functools import reduce
 from itertools import groupby
 
@@ -20,6 +20,8 @@ class SizeWriter:
         self._spare: dict[tuple[str, int], tuple[str, int]] = outer._spare if outer else {}
         self._scalars: dict[Dim, str] = dict(outer._scalars) if outer else {}
         self._vectors: dict[Shape, str] = dict(outer._vectors) if outer else {}
+        self.names_read: set[str] = outer.names_read if outer else set()
+        """The symbols whose values the graph has needed so far."""
 
     def offer(self, tensor: str, shape: Shape) -> None:
         """Let sizes be read from this tensor."""
@@ -33,6 +35,27 @@ class SizeWriter:
 
     def define(self, size: Symbol, scalar: str) -> None:
         self._scalars[size.dim] = scalar
+
+    def unchecked_axes(self, tensor: str, shape: Shape, exempt: Set[str]) -> Iterator[tuple[int, int, str]]:
+        """Ranges of an input's axes that no size is read from, each with the lengths that it must have."""
+        repeated = []
+        for axis, size in enumerate(shape):
+            if (tensor, axis) in self._spare:
+                break
+            if not isinstance(size, SymDim) or {symbol.name for symbol in size.symbols} <= exempt:
+                continue
+            if self._axes[size] != (tensor, axis):
+                repeated.append(axis)
+            elif not dims.as_atom(size) and not self._defines_its_symbol(size):
+                yield axis, axis + 1, self._arithmetic(size)
+        if repeated:
+            yield repeated[0], repeated[-1] + 1, self.vector(shape[repeated[0] : repeated[-1] + 1])
+
+    def _defines_its_symbol(self, size: SymDim) -> bool:
+        """Whether any length will do, as for `n + 1` when no other axis has `n` in it."""
+        solved = dims.solve(size)
+        others = (one for one in self._axes if one != size)
+        return bool(solved and solved[1] == 1 and not any(solved[0] in dims.symbols(one) for one in others))
 
     def scalar(self, size: SymDim) -> str:
         if size not in self._scalars:
@@ -58,6 +81,7 @@ class SizeWriter:
         return self.vector((size,))
 
     def _compute(self, size: Dim) -> str:
+        self.names_read.update(symbol.name for symbol in dims.symbols(size))
         if size in self._axes:
             tensor, axis = self._axes[size]
             length = self._node("Shape", tensor, start=axis, end=axis + 1)
@@ -67,6 +91,9 @@ class SizeWriter:
             return self._node("Sub", length, self._node("Gather", counts, self._constant((index,))))
         if size in self._scalars:
             return self._node("Unsqueeze", self._scalars[size], self._constant((0,)))
+        return self._arithmetic(size)
+
+    def _arithmetic(self, size: Dim) -> str:
         if atom := dims.as_atom(size):
             return self._atom(atom)
         *others, (monomial, factor) = dims.terms_of(size)

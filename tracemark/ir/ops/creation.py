@@ -49,6 +49,23 @@ class BindSize:
         return x
 
 
+@define("require_shapes", has_effect=True)
+class RequireShapes:
+    """Fails the run unless the inputs have the shapes that their types declare.
+
+    A size named in `unless_unread` is checked only if the back end reads it from one of them.
+    """
+
+    @staticmethod
+    def infer(*inputs: TensorType, unless_unread: tuple[str, ...]) -> tuple[()]:
+        return ()
+
+    @staticmethod
+    def evaluate(*inputs: Tensor, unless_unread: tuple[str, ...]) -> tuple[()]:
+        # The interpreter checks every value against its type.
+        return ()
+
+
 @define("range")
 class Range:
     """`length` int64 numbers from `start`, `step` apart."""

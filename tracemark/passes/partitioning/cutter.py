@@ -125,6 +125,7 @@ class _Cut:
         )
         known = {size.name for size in part.input_sizes()}
         part.conditions = [condition for condition in self._entry.conditions if _size_names(condition) <= known]
+        part.carried_sizes = self._entry.carried_sizes
         return part
 
     def _outputs(self, piece: Piece, part: str, crossing: set[Value]) -> list[tuple[Output, Value]]:

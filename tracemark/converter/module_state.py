@@ -1,0 +1,171 @@
+"""Records the Python state of a module, to tell what `forward` changed and to put it back."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+"""The dicts in which a module keeps attributes besides its `__dict__`."""
+
+_PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
+_LARGEST_ARRAY = 2**20
+"""A NumPy array with more elements is taken to be a constant table, and is not copied."""
+
+_ABSENT = object()
+
+
+@dataclass(frozen=True, slots=True)
+class Attribute:
+    """A place that holds a value: an attribute of an object, or an item of a dict."""
+
+    path: str
+    holder: dict[Any, Any] = field(compare=False)
+    key: Any = field(compare=False)
+    is_weight: bool = field(default=False, compare=False)
+    """Whether it is a registered parameter or buffer."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Record:
+    container: Any
+    contents: Any
+    owner: Attribute
+    """The attribute that leads to the container."""
+    has_attributes: bool
+    holds_weights: bool
+
+
+class ModuleState:
+    """A shallow copy of each container that the module reaches. Tensors are referred to, and not copied."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._records: dict[int, _Record] = {}
+        self.tensors: dict[int, torch.Tensor] = {}
+        """Every tensor that was found, by id."""
+        pending = deque([(module, Attribute("", {}, None))])
+        while pending:
+            pending.extend(self._record(*pending.popleft()))
+
+    def changes(self, identify: Callable[[torch.Tensor], Hashable] = id) -> list[Attribute]:
+        """The attributes that differ from the record, other than weights that were replaced by other tensors."""
+        return list(dict.fromkeys(one for record in self._records.values() for one in _changes(record, identify)))
+
+    def has_changed(self, attribute: Attribute) -> bool:
+        """The same as looking in `changes`, without going through every other attribute."""
+        related = (one for one in self._records.values() if attribute.path.startswith(one.owner.path))
+        return any(attribute in _changes(record, id) for record in related)
+
+    def restore(self, only: Callable[[Attribute], bool] | None = None) -> None:
+        """Put back all that has changed, or `only` some attributes."""
+        for record in self._records.values():
+            container, contents = record.container, record.contents
+            if not isinstance(container, dict):
+                if any(map(only or bool, _changes(record, id))):
+                    _refill(container, contents)
+            elif only is None:
+                if list(container) != list(contents) or any(container[key] is not contents[key] for key in contents):
+                    _refill(container, contents)
+            else:
+                for key in _changed_keys(record, id):
+                    if only(_attribute(record, key)) or only(record.owner):
+                        container[key] = contents.get(key)
+                        if key not in contents:
+                            del container[key]
+
+    def _record(self, value: Any, owner: Attribute) -> Iterator[tuple[Any, Attribute]]:
+        """Copy one value if it is a container, and yield what it holds."""
+        if isinstance(value, torch.Tensor):
+            self.tensors[id(value)] = value
+        elif isinstance(value, tuple):
+            yield from ((item, owner) for item in value)
+        elif isinstance(value, dict | list | set | deque):
+            yield from self._copy(value, owner)
+        elif isinstance(value, np.ndarray) and value.size <= _LARGEST_ARRAY:
+            self._records[id(value)] = _Record(value, value.copy(), owner, False, False)
+        elif _is_part_of_a_model(value):
+            for name in _REGISTRIES if isinstance(value, nn.Module) else ():
+                yield from self._copy(vars(value)[name], owner, has_attributes=True, holds_weights=name != "_modules")
+            yield from self._copy(vars(value), owner, has_attributes=True)
+
+    def _copy(
+        self, container: Any, owner: Attribute, has_attributes: bool = False, holds_weights: bool = False
+    ) -> Iterator[tuple[Any, Attribute]]:
+        if id(container) in self._records:
+            return
+        contents: Any = dict(container) if isinstance(container, dict) else list(container)
+        record = self._records[id(container)] = _Record(container, contents, owner, has_attributes, holds_weights)
+        if isinstance(container, dict):
+            inner = ((key, value) for key, value in contents.items() if not isinstance(value, _PLAIN))
+            yield from ((value, _attribute(record, key)) for key, value in inner)
+        else:
+            yield from ((item, owner) for item in contents if not isinstance(item, _PLAIN))
+
+
+@contextmanager
+def restoring(module: nn.Module) -> Iterator[ModuleState]:
+    """Undo, on leaving, what was done to the module's attributes. Writes into its tensors are not undone."""
+    state = ModuleState(module)
+    try:
+        yield state
+    finally:
+        state.restore()
+
+
+def _is_part_of_a_model(value: Any) -> bool:
+    """Loggers, threads, hooks' handles and their like belong to the process, which must not be wound back."""
+    if isinstance(value, nn.Module):
+        return not isinstance(value, torch.jit.ScriptModule)
+    package = type(value).__module__.partition(".")[0]
+    is_library = package in sys.stdlib_module_names or package in ("torch", "tracemark")
+    return isinstance(value, SimpleNamespace) or (not is_library and type(getattr(value, "__dict__", None)) is dict)
+
+
+def _attribute(record: _Record, key: Any) -> Attribute:
+    path = f"{record.owner.path}.{key}".lstrip(".") if record.has_attributes else f"{record.owner.path}[{key!r}]"
+    return Attribute(path, record.container, key, record.holds_weights)
+
+
+def _changes(record: _Record, identify: Callable[[torch.Tensor], Hashable]) -> list[Attribute]:
+    container, contents = record.container, record.contents
+    if isinstance(container, np.ndarray):
+        return [record.owner] * (container.tobytes() != contents.tobytes())
+    if not isinstance(container, dict):
+        return [record.owner] * (not _same(list(container), contents, identify))
+    if not record.has_attributes and container.keys() != contents.keys():
+        return [record.owner]
+    return [_attribute(record, key) for key in _changed_keys(record, identify)]
+
+
+def _changed_keys(record: _Record, identify: Callable[[torch.Tensor], Hashable]) -> list[Any]:
+    def has_changed(key: Any) -> bool:
+        values = record.container.get(key, _ABSENT), record.contents.get(key, _ABSENT)
+        is_new_weight = record.holds_weights and all(isinstance(one, torch.Tensor) for one in values)
+        return not is_new_weight and not _same(*values, identify)
+
+    return list(filter(has_changed, {**record.contents, **record.container}))
+
+
+def _same(new: Any, old: Any, identify: Callable[[torch.Tensor], Hashable]) -> bool:
+    if new is old:
+        return True
+    if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor):
+        return identify(new) == identify(old)
+    if isinstance(new, list | tuple) and type(new) is type(old):
+        return len(new) == len(old) and all(_same(*pair, identify) for pair in zip(new, old, strict=True))
+    return type(new) is type(old) and isinstance(new, _PLAIN) and bool(new == old)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    if isinstance(container, np.ndarray):
+        container[...] = contents
+        return
+    container.clear()
+    (container.extend if isinstance(container, list | deque) else container.update)(contents)
