@@ -20,7 +20,7 @@ from tracemark.errors import (
 from tracemark.version import VERSION
 
 if TYPE_CHECKING:
-    from tracemark.converter import Converter, Program, export, load
+    from tracemark.converter import CheckResult, Converter, Program, export, load
 
 # ONNX Runtime starts a telemetry thread when it is imported, which keeps a forked child from ever exiting.
 if "onnxruntime" not in sys.modules:
@@ -29,6 +29,7 @@ if "onnxruntime" not in sys.modules:
 __version__ = VERSION
 __all__ = [
     "ArtifactError",
+    "CheckResult",
     "ConversionError",
     "Converter",
     "ExecutionError",

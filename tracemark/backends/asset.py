@@ -9,10 +9,15 @@ from tracemark.formats.asset import DATA_LOCATION, AssetWriter
 from tracemark.formats.asset_index import OnnxFallback, PartEntry, SegmentKind
 from tracemark.formats.debug_table import encode_debug_table
 from tracemark.formats.files import PathLike
+from tracemark.formats.staging import Approval
 
 
 def write_asset(
-    build: Build, path: PathLike, engines: Mapping[str, StoredEngine] | None = None, onnx_fallback: Build | None = None
+    build: Build,
+    path: PathLike,
+    engines: Mapping[str, StoredEngine] | None = None,
+    onnx_fallback: Build | None = None,
+    approve: Approval | None = None,
 ) -> None:
     """A part that has one of the `engines` is stored as that, and not as its graph."""
     # A plan has the names of its tensors built in, and a stripped build was numbered with its symbols.
@@ -46,4 +51,4 @@ def write_asset(
         for state in build.states
     ]
     add_table(build)
-    writer.write(path, parts, build.routes, states, add_fallback(onnx_fallback) if onnx_fallback else None)
+    writer.write(path, parts, build.routes, states, add_fallback(onnx_fallback) if onnx_fallback else None, approve)

@@ -14,13 +14,20 @@ from tracemark.formats.files import PathLike, path_text
 from tracemark.formats.folder_writer import FolderWriter, new_folder
 from tracemark.formats.listed_paths import portable_stems
 from tracemark.formats.manifest import ONNX, ListedPart, ListedState
+from tracemark.formats.staging import Approval
 
 _ONNX_DATA, _INITIAL_STATE, _PRECISION_PLAN = "onnx_data", "initial_state", "precision_plan"
 _OWN_ROLES = (ONNX, _ONNX_DATA, _INITIAL_STATE, _PRECISION_PLAN)
 
 
 def write_bundle(
-    build: Build, folder: PathLike, files: Mapping[str, PathLike], size_limit: int | None, *, screened: bool = False
+    build: Build,
+    folder: PathLike,
+    files: Mapping[str, PathLike],
+    size_limit: int | None,
+    *,
+    screened: bool = False,
+    approve: Approval | None = None,
 ) -> None:
     """Write the bundle. `size_limit` bounds the manifest's `total_bytes`.
 
@@ -31,7 +38,7 @@ def write_bundle(
     user_files = find_user_files(files, folder, _OWN_ROLES, screened)
     weights = {weight for part in build.parts.values() for weight in part.weights.values()}
     _check_size(folder, sum(one.nbytes for one in weights) + sum(one.nbytes for one in user_files), size_limit)
-    with new_folder(folder) as writer:
+    with new_folder(folder, approve) as writer:
         parts, states = tuple(write_onnx_parts(writer, build)), tuple(write_states(writer, build))
         plan = write_precision_plan(writer, build)
         places = {one.role: one.copy_into(writer) for one in user_files}

@@ -3,13 +3,19 @@
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch.export import ExportedProgram
+from torch.utils._pytree import tree_leaves
 
 from tracemark.converter.binding import bind_weights
 from tracemark.converter.capture import export
+from tracemark.converter.checking.blame import Blame
+from tracemark.converter.checking.check import Check
+from tracemark.converter.checking.trials import EagerEntry, MakeTrials, Source, make_trials
+from tracemark.converter.checking.verdicts import CheckResult
 from tracemark.converter.extensions import user_lowerings
 from tracemark.converter.garbage import collecting_young_only
 from tracemark.converter.importer import Request, import_program
@@ -22,14 +28,17 @@ from tracemark.converter.optimization import Precision, optimize
 from tracemark.converter.program import Program
 from tracemark.converter.state_pairs import StatePairs, checked_pairs, pair_states
 from tracemark.converter.states import declare_states
+from tracemark.converter.weight_checksums import WeightChecksums
 from tracemark.errors import ConversionError, TracemarkError, UsageError
 from tracemark.formats.files import PathLike
 from tracemark.formats.locations import Refusal
 from tracemark.formats.source_merging import merged_sources
 from tracemark.ir import Module
+from tracemark.ir.constants import holds_data
 from tracemark.ir.refusals import refusal_error
 from tracemark.ir.verifier import verify
 from tracemark.passes.manager import PassManager
+from tracemark.passes.precision.plan import Plan
 
 
 class Converter:
@@ -40,6 +49,8 @@ class Converter:
         self._weights: dict[str, Weights] = {}
         self._state_pairs: dict[str, StatePairs] = {}
         self._lowerings: dict[object, Lowering] = {}
+        self._sources: dict[str, Source] = {}
+        self._own_trials: MakeTrials | None = None
 
     def add_exported_program(
         self,
@@ -100,7 +111,7 @@ class Converter:
             raise
         except Exception as error:
             raise ConversionError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
-        return self.add_exported_program(
+        self.add_exported_program(
             program,
             entrypoint_name=entrypoint_name,
             input_names=input_names,
@@ -109,6 +120,9 @@ class Converter:
             state_pairs=state_pairs,
             weights=weights,
         )
+        if all(holds_data(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)):
+            self._sources[entrypoint_name] = Source.of(module)
+        return self
 
     def register_lowering(self, op: object, function: Callable[..., Any], *, builder: bool = False) -> Self:
         """Say how this converter is to lower a custom operator, or a built-in one in place of its own way.
@@ -124,7 +138,7 @@ class Converter:
     ) -> tuple[Refusal, ...]:
         """The ops that cannot be converted for an ONNX target or for "asset". Nothing is written."""
         try:
-            self.convert(weights=weights)._rehearse(target, opset)
+            self.convert(weights=weights, check=False)._rehearse(target, opset)
         except ConversionError as error:
             if not error.refusals:
                 raise
@@ -133,12 +147,18 @@ class Converter:
 
     @collecting_young_only()
     def convert(
-        self, *, precision: Precision | None = None, weights: Weights | None = None, dump_ir: PathLike | None = None
+        self,
+        *,
+        precision: Precision | None = None,
+        weights: Weights | None = None,
+        check: bool = True,
+        dump_ir: PathLike | None = None,
     ) -> Program:
         """Import and optimise every entry point. `dump_ir` is a folder that gets the IR after each pass.
 
         `weights` is a checkpoint's path or a mapping of tensors. It replaces the parameters and persistent buffers of
         the entry points that have no weights of their own, and is read when the program is saved.
+        With `check`, each save first runs what it has written beside the module, and fails if the two differ.
         """
         if not self._requests:
             raise UsageError("there is nothing to convert; call add_exported_program or add_pytorch_module first")
@@ -155,5 +175,24 @@ class Converter:
             raise ConversionError(f"the entry point {empty[0]!r} returns no tensor and writes to none")
         verify(module)
         manager.record("import", module, start)
-        optimize(module, programs, precision, manager)
-        return Program(module, manager)
+        samples = optimize(module, programs, precision, manager)
+        checksums = WeightChecksums(module)
+        if reason := _reason_not_to_check(check, bool(self._sources), any(bound.values()), precision):
+            return Program(module, manager, checksums, CheckResult(None, reason))
+        sourced = (one for one in imported if one.entry.name in self._sources)
+        entries = {one.entry.name: EagerEntry(self._sources[one.entry.name], one, module.states) for one in sourced}
+        blame = Blame(module, self, entries, Program(module, PassManager(), checksums).save_asset)
+        trials = partial(make_trials, entries, samples, self._own_trials)
+        return Program(module, manager, checksums, Check(module, trials, blame))
+
+
+def _reason_not_to_check(check: bool, has_module: bool, has_other_weights: bool, precision: Precision | None) -> str:
+    if not check:
+        return "the check was turned off"
+    if not has_module:
+        return "an exported program comes without its module; `tracemark compare` can check it"
+    if has_other_weights:
+        return "that would load all of the given weights at once; `tracemark compare --weights` can check it"
+    if isinstance(precision, Plan) and any(one.choice.calibration for one in precision._contents.decisions.values()):
+        return "the plan was calibrated on samples, which are not at hand; `tracemark compare` can check it"
+    return ""

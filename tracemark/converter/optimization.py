@@ -9,6 +9,7 @@ from tracemark.converter.author_casts import nodes_cast_to_float32
 from tracemark.converter.samples import bound_samples
 from tracemark.errors import UsageError
 from tracemark.ir import Module
+from tracemark.ir.interpreter import Tensors
 from tracemark.passes.manager import PassManager
 from tracemark.passes.pipeline import optimization_passes
 from tracemark.passes.precision.assignment import Assignment
@@ -20,15 +21,16 @@ Precision: TypeAlias = str | Policy | Plan
 
 def optimize(
     module: Module, programs: Mapping[str, ExportedProgram], precision: Precision | None, manager: PassManager
-) -> None:
-    manager.run(module, optimization_passes(None if precision is None else _assignment(module, programs, precision)))
-
-
-def _assignment(module: Module, programs: Mapping[str, ExportedProgram], precision: Precision) -> Assignment:
-    if isinstance(precision, Plan):
-        return Assignment(precision._contents, (), {})
-    if not isinstance(precision, str | Policy):
+) -> list[tuple[str, Tensors]]:
+    """Run the passes, and give the precision's samples as arguments of their entry points."""
+    if not isinstance(precision, str | Policy | Plan | None):
         raise UsageError(f"precision takes a name such as 'fp16', a Policy or a Plan, not {precision!r}")
-    policy = Policy(precision) if isinstance(precision, str) else precision
-    casts = {name: nodes_cast_to_float32(program) for name, program in programs.items()}
-    return Assignment(policy, bound_samples(module, programs, policy.samples), casts)
+    assignment, samples = None, []
+    if isinstance(precision, Plan):
+        assignment = Assignment(precision._contents, (), {})
+    elif precision is not None:
+        policy = Policy(precision) if isinstance(precision, str) else precision
+        samples = bound_samples(module, programs, policy.samples)
+        assignment = Assignment(policy, samples, {name: nodes_cast_to_float32(one) for name, one in programs.items()})
+    manager.run(module, optimization_passes(assignment))
+    return samples

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracemark.backends.asset import write_asset
@@ -11,9 +12,11 @@ from tracemark.backends.bundle import write_bundle
 from tracemark.backends.emission import emit_build
 from tracemark.backends.onnx.file import write_onnx
 from tracemark.backends.onnx.targets import default_opset, named_target, onnx_target
+from tracemark.converter.checking.check import Check
+from tracemark.converter.checking.verdicts import CheckResult
 from tracemark.converter.garbage import collecting_young_only
 from tracemark.converter.weight_checksums import WeightChecksums
-from tracemark.errors import UsageError
+from tracemark.errors import ConversionError, UsageError
 from tracemark.formats.files import PathLike, path_text
 from tracemark.ir import Module
 from tracemark.ir.text import print_module
@@ -34,11 +37,20 @@ if TYPE_CHECKING:
 class Program:
     """Made by `Converter.convert`. It refers to the model's weights, and refuses to save if they have changed."""
 
-    def __init__(self, module: Module, manager: PassManager, checksums: WeightChecksums | None = None, /) -> None:
+    def __init__(
+        self,
+        module: Module,
+        manager: PassManager,
+        checksums: WeightChecksums | None = None,
+        check: Check | CheckResult | None = None,
+        /,
+    ) -> None:
         """Internal."""
         self._module = module
         self._manager = manager
         self._checksums = checksums or WeightChecksums(module)
+        self._check = check
+        self._check_result = check if isinstance(check, CheckResult) else None
 
     @property
     def entrypoint_names(self) -> tuple[str, ...]:
@@ -56,6 +68,11 @@ class Program:
         text = self._module.precision_plan
         return Plan(decode_plan(text, "the plan")) if text else None
 
+    @property
+    def check_result(self) -> CheckResult | None:
+        """How the latest save compared with eager PyTorch, or why it did not. None while the check is still to come."""
+        return self._check_result
+
     def partition(self, *strategies: Strategy | ByCapability, names: Mapping[str, str] | None = None) -> "Program":
         """A new program whose entry points run as parts, split by each strategy of `tracemark.partitioning`.
 
@@ -68,7 +85,7 @@ class Program:
         self._checksums.check()
         module, manager = self._module.clone(), replace(self._manager, timings=list(self._manager.timings))
         manager.run(module, [partition_pass([self._with_target(one) for one in strategies], names)])
-        return Program(module, manager, self._checksums)
+        return Program(module, manager, self._checksums, self._check)
 
     def _with_target(self, strategy: Strategy | ByCapability) -> Strategy:
         if isinstance(strategy, ByCapability):
@@ -104,7 +121,10 @@ class Program:
         alone = replace(self._module, entry_points={name: self._module.entry_points[name]}, routes={})
         opset = default_opset(alone) if opset is None else opset
         self._checksums.check()
-        write_onnx(self._emitted(alone, onnx_target(target, opset), opset, debug), name, path, external_data)
+        build = self._emitted(alone, onnx_target(target, opset), opset, debug)
+        # A part cannot be run without the others.
+        approve = (lambda staged: self._approve(None)) if self._module.routes else self._approve
+        write_onnx(build, name, path, external_data, approve)
 
     @collecting_young_only()
     def save_asset(
@@ -126,11 +146,12 @@ class Program:
         if tensorrt is None:
             if profiles is not None or onnx_fallback:
                 raise UsageError("profiles and onnx_fallback go with engines; ask for those with tensorrt=Settings()")
-            write_asset(emit(self._module), path)
+            write_asset(emit(self._module), path, approve=self._approve)
             return
         from tracemark.backends.tensorrt.containers import write_engine_asset
         from tracemark.backends.tensorrt.saving import write_engines
 
+        self._approve(None)
         container = partial(write_engine_asset, path_text(path), emit if onnx_fallback else None)
         write_engines(self._module, self._manager, container, profiles, tensorrt, debug)
 
@@ -153,7 +174,7 @@ class Program:
         opset = default_opset(self._module) if opset is None else opset
         self._checksums.check()
         build = self._emitted(self._module, onnx_target(target, opset), opset, debug)
-        write_bundle(build, folder, files or {}, size_limit, screened=True)
+        write_bundle(build, folder, files or {}, size_limit, screened=True, approve=self._approve)
 
     @collecting_young_only()
     def save_tensorrt(
@@ -169,7 +190,16 @@ class Program:
         from tracemark.backends.tensorrt.saving import write_engines
 
         self._checksums.check()
+        self._approve(None)
         write_engines(self._module, self._manager, partial(write_engine_folder, folder), profiles, settings, debug)
+
+    def _approve(self, staged: Path | None) -> None:
+        """Raise unless the staged artifact, or with none the IR, matches eager PyTorch."""
+        if isinstance(self._check, Check):
+            self._check_result, cause = self._check.run(staged)
+            if self._check_result.passed is False:
+                advice = "Nothing was written. To save it all the same, convert with check=False (--no-check)"
+                raise ConversionError("\n".join(filter(None, [f"the model {self._check_result}", cause, advice])))
 
     def _rehearse(self, target_name: str, opset: int | None) -> None:
         """Do all that a save does, short of reading the weights and writing."""

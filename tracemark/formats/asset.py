@@ -29,6 +29,7 @@ from tracemark.formats.index_faults import index_faults
 from tracemark.formats.limits import LARGEST_INDEX, check_size
 from tracemark.formats.mapped_files import Digest, check_digests, mapped_files, unchanged
 from tracemark.formats.signature import Route, TensorSpec
+from tracemark.formats.staging import Approval
 from tracemark.formats.versions import check_version
 from tracemark.version import VERSION
 
@@ -70,12 +71,13 @@ class AssetWriter:
         routes: Sequence[Route],
         states: Sequence[tuple[TensorSpec, int]],
         onnx_fallback: OnnxFallback | None = None,
+        approve: Approval | None = None,
     ) -> None:
         producer, segments = f"tracemark {VERSION}", tuple(self.segments)
         index = AssetIndex(producer, segments, tuple(parts), tuple(routes), tuple(states), onnx_fallback)
         # Digests have a fixed size, so the index's length is known before they are.
         data_start = align(_HEADER.size + len(encode_index(index)), _DATA_ALIGNMENT)
-        with replacing(path) as file:
+        with replacing(path, approve) as file:
             with writing_behind(file, sum(segment.length for segment in self.segments)) as writer:
                 written = []
                 for segment, read in zip(self.segments, self._contents, strict=True):

@@ -14,7 +14,7 @@ from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.cancellation import stop_if_cancelled
 from tracemark.formats.input_files import note_input, refuse_if_input
 from tracemark.formats.mapped_files import file_contents, note_opened
-from tracemark.formats.staging import staging_for
+from tracemark.formats.staging import Approval, staging_for
 
 PathLike = str | os.PathLike[str]
 
@@ -59,11 +59,13 @@ def replaceable(path: PathLike, through_link: bool = True) -> Path:
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
+def replacing(path: PathLike, approve: Approval | None = None) -> Iterator[BinaryIO]:
     """Write beside `path`, and take its place only once the writing has succeeded and is on the disk."""
     with writing(path), staging_for(replaceable(path)) as staging:
         with staging.new.open("xb") as file:
             yield file
+        if approve:
+            approve(staging.new)
         staging.commit()
 
 

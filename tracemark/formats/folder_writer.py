@@ -13,7 +13,7 @@ from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.files import PathLike, path_text, reading, writing
 from tracemark.formats.listed_paths import folded, path_fault
 from tracemark.formats.manifest import DIGEST_FILE, MANIFEST_FILE, ListedFile, Manifest, encode_manifest, read_manifest
-from tracemark.formats.staging import Staging, is_staging, rename, staging_for, sync
+from tracemark.formats.staging import Approval, Staging, is_staging, rename, staging_for, sync
 from tracemark.version import VERSION
 
 _COPY_CHUNK = 1 << 20
@@ -76,7 +76,7 @@ class FolderWriter:
 
 
 @contextmanager
-def new_folder(path: PathLike) -> Iterator[FolderWriter]:
+def new_folder(path: PathLike, approve: Approval | None = None) -> Iterator[FolderWriter]:
     """Write in a hidden folder, which becomes `path` once the block has succeeded. `path` must be new or empty."""
     name, target = path_text(path), Path(os.path.realpath(path_text(path)))
     with writing(name):
@@ -85,6 +85,8 @@ def new_folder(path: PathLike) -> Iterator[FolderWriter]:
             _require_vacant(name, target)
             staging.new.mkdir()
             yield FolderWriter(staging.new)
+            if approve:
+                approve(staging.new)
             with staging.turn():
                 _require_vacant(name, target)
                 (_move_in if must_stay else _replace)(staging)

@@ -15,12 +15,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
 _NAME = re.compile(r"\.(?P<target>.*)\.[0-9a-f]{16}\.partial", re.DOTALL)
 _LONGEST_TARGET = 48
 """Characters of the target's name, so that the folder's own fits in 255 bytes."""
 _ALIVE, _TURN = "alive.lock", "turn.lock"
+
+Approval: TypeAlias = Callable[[Path], None]
+"""Is shown a finished artifact before that is published, and raises to stop the save."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ from tests.architectures.transformers_zoo import tokens
 from tests.support.huggingface import save_tiny, save_tokenizer
 from tests.support.parity import assert_fully_traced
 from tracemark.converter import loading
+from tracemark.converter.checking.trials import Variation
 from tracemark.runtime import Model
 
 
@@ -64,16 +65,17 @@ def test_an_onnx_file_takes_and_returns_the_cache(tracemark, folder):
 def test_a_low_precision_reports_its_error_and_passes(tracemark, options):
     code, printed = tracemark("convert", "hf:tiny", "-o", "m.tmk", "--json", "--precision", *options.split())
     check = json.loads(printed)["check"]
-    assert (code, check["passed"], check["tolerance"], 1e-4 < check["error"] < 0.1) == (0, True, None, True)
+    assert (code, check["passed"], "close" in check["verdict"], 1e-4 < check["error"] < 0.1) == (0, True, True, True)
+    assert check["cosine"] > 0.99 and check["top_token_agreement"] > 0.8
 
 
 @pytest.mark.parametrize(("factor", "precision"), [(1.01, "fp32"), (np.nan, "int8")])
-def test_a_wrong_result_fails_and_is_kept(tracemark, loaded, monkeypatch, factor, precision):
-    trials = loaded.trials()
+def test_a_wrong_result_fails_and_is_not_written(tracemark, loaded, monkeypatch, factor, precision):
+    trials = loaded.trials(Variation())
     trials[0][-1].expected["logits"] *= factor
-    monkeypatch.setattr(loaded, "trials", lambda: trials)
+    monkeypatch.setattr(loaded.converter, "_own_trials", lambda variation: trials)
     code, printed = tracemark("convert", "hf:tiny", "-o", "m.tmk", "--precision", precision)
-    assert (code, "failed the check" in printed, Path("m.tmk").exists()) == (1, True, True), printed
+    assert (code, "failed the check" in printed, Path("m.tmk").exists()) == (1, True, False), printed
     assert "logits for input_ids [3, 1], attention_mask [3, 17]" in printed
 
 

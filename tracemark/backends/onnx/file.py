@@ -14,7 +14,7 @@ from tracemark.formats.files import PathLike, path_text, replaceable, writing
 from tracemark.formats.onnx_file import encode_metadata
 from tracemark.formats.onnx_pair import DATA_SUFFIX, commit_alone, commit_pair, data_location
 from tracemark.formats.protobuf import field_start
-from tracemark.formats.staging import staging_for
+from tracemark.formats.staging import Approval, staging_for
 
 LARGEST_INLINE_MODEL = 2**31 - 2**24
 """Protobuf stops at 2 GiB. The margin covers the weights' headers."""
@@ -22,7 +22,9 @@ LARGEST_INLINE_MODEL = 2**31 - 2**24
 _EXTERNAL_ALIGNMENT = 4096
 
 
-def write_onnx(build: Build, name: str, path: PathLike, external_data: bool | None) -> None:
+def write_onnx(
+    build: Build, name: str, path: PathLike, external_data: bool | None, approve: Approval | None = None
+) -> None:
     """Write one part."""
     part = with_records(build, name)
     nbytes = sum(one.nbytes for one in part.weights.values())
@@ -30,15 +32,17 @@ def write_onnx(build: Build, name: str, path: PathLike, external_data: bool | No
     if too_large and external_data is False:
         raise UsageError("the model is too large for one ONNX file (2 GiB), so it needs external data")
     if (too_large or external_data) and part.weights:
-        _write_pair(part, nbytes, path)
+        _write_pair(part, nbytes, path, approve)
         return
     with writing(path), staging_for(replaceable(path)) as staging:
         with staging.new.open("xb") as file, writing_behind(file, nbytes) as writer:
             _write_inline(part.proto, part.weights, writer)
+        if approve:
+            approve(staging.new)
         commit_alone(staging)
 
 
-def _write_pair(part: Part, nbytes: int, path: PathLike) -> None:
+def _write_pair(part: Part, nbytes: int, path: PathLike, approve: Approval | None) -> None:
     """Links are replaced and not followed: the two files must lie side by side, and runtimes refuse linked data."""
     target = replaceable(path, through_link=False)
     replaceable(path_text(path) + DATA_SUFFIX, through_link=False)
@@ -51,6 +55,9 @@ def _write_pair(part: Part, nbytes: int, path: PathLike) -> None:
         def model_naming(location: str) -> bytes:
             return part.with_weights_at(lambda name, _: (location, offsets[name])).SerializeToString()
 
+        if approve:
+            (trial := staging.folder / "trial.onnx").write_bytes(model_naming(staged.name))
+            approve(trial)
         commit_pair(staging, staged, model_naming)
 
 

@@ -5,12 +5,13 @@ from functools import partial
 
 import torch
 
+from tracemark.converter.checking.trials import Call
 from tracemark.converter.huggingface import caches
 from tracemark.converter.huggingface.entries import Entry, Tensors
 from tracemark.converter.huggingface.inputs import Sizes, inputs_of, takes, tokens
 from tracemark.converter.huggingface.library import Model
 from tracemark.converter.huggingface.repository import Repository
-from tracemark.converter.huggingface.task import Call, spans
+from tracemark.converter.huggingface.task import spans
 
 _ENDS_IN_PADDING = (
     "a row of attention_mask ends in 0, so its logits would be those of padding; pad prompts on the left, "

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
+from tracemark.converter.checking.trials import Call
 from tracemark.converter.huggingface import caches
 from tracemark.converter.huggingface.entries import Axes, Entry, Tensors
 from tracemark.converter.huggingface.inputs import Sizes, inputs_of, tokens
 from tracemark.converter.huggingface.library import Model, transformers
 from tracemark.converter.huggingface.repository import Repository
-from tracemark.converter.huggingface.task import Call, spans
+from tracemark.converter.huggingface.task import spans
 
 _IDS = "decoder_input_ids"
 _ENCODED = "encoder_last_hidden_state"

@@ -41,6 +41,8 @@ class _Exported(torch.nn.Module):
         super().__init__()
         for members in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "training"):
             vars(self)[members] = vars(model)[members]
+        # Not as a submodule: it is here only so that changes to its own attributes are noticed.
+        vars(self)["model_itself"] = model
         self._entry = entry
 
     def forward(self, *tensors: Tensor) -> Tensors:
@@ -53,7 +55,8 @@ class _Exported(torch.nn.Module):
         return self._entry.run(inputs)
 
 
-def export_entry(model: Model, entry: Entry) -> ExportedProgram:
+def export_entry(model: Model, entry: Entry) -> tuple[ExportedProgram, torch.nn.Module]:
+    """The program, and the module that it was exported from."""
     # A named Dim fails the export on any bound that the model puts on it, so the sizes are named afterwards.
     axes = [entry.axes[name] for name in entry.examples]
     dynamic = tuple(
@@ -62,8 +65,9 @@ def export_entry(model: Model, entry: Entry) -> ExportedProgram:
     )
     # The records name each op's class, which for the outermost ops is the model's.
     namesake = type(type(model).__name__, (_Exported,), {"__module__": type(model).__module__})
+    module = namesake(model, entry)
     try:
-        program = export(namesake(model, entry), tuple(entry.examples.values()), dynamic_shapes=(dynamic,))
+        program = export(module, tuple(entry.examples.values()), dynamic_shapes=(dynamic,))
     except Exception as error:
         raise ConversionError(f"torch.export cannot trace {type(model).__name__}{place_and_cause(error)}") from error
     program.graph_module.meta["custom"][SIZE_NAMES_KEY] = {
@@ -72,7 +76,7 @@ def export_entry(model: Model, entry: Entry) -> ExportedProgram:
         for axis, size in zip(names, one.node.meta["val"].shape, strict=False)
         if axis and isinstance(size, torch.SymInt) and size.node.expr.is_Symbol
     }
-    return program
+    return program, module
 
 
 def place_and_cause(error: Exception) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from tracemark.converter.checking.trials import Call, Source, Variation
 from tracemark.converter.converter import Converter
 from tracemark.converter.huggingface.causal import Causal
 from tracemark.converter.huggingface.classes import load_model
@@ -14,7 +15,7 @@ from tracemark.converter.huggingface.entries import OPTIONAL_AXES, export_entry,
 from tracemark.converter.huggingface.library import Model, quiet
 from tracemark.converter.huggingface.repository import Repository
 from tracemark.converter.huggingface.single_pass import SinglePass
-from tracemark.converter.huggingface.task import Call, Task
+from tracemark.converter.huggingface.task import Task
 from tracemark.converter.input_sizes import size_names
 from tracemark.errors import ConversionError, TracemarkError
 
@@ -37,22 +38,24 @@ class Pretrained:
         with self._running():
             self._task = _task(self._model, self._repository)
             for entry in self._task.entries():
-                program = export_entry(self._model, entry)
+                program, module = export_entry(self._model, entry)
                 self._dynamic |= set(size_names(program).values())
                 self.converter.add_exported_program(
                     program, entrypoint_name=entry.name, input_names=list(entry.examples), state_pairs=entry.state_pairs
                 )
+                self.converter._sources[entry.name] = Source.of(module)
+        self.converter._own_trials = self.trials
 
     def files(self) -> dict[str, Path]:
         """The tokenizer and the settings, by role."""
         with quiet():
             return self._repository.companions()
 
-    def trials(self) -> list[list[Call]]:
+    def trials(self, variation: Variation) -> list[list[Call]]:
         """For each of several sessions, calls at other sizes than the export saw, with what eager PyTorch gives."""
         example = self._task.inputs.example_sizes
         grown = {axis: example[axis] + more for axis, more in _TRIAL_GROWTH.items() if axis in self._dynamic}
-        with self._running():
+        with self._running(), variation.noise:
             return [list(self._task.trial({**example, **sizes, **grown})) for sizes in _TRIAL_SIZES]
 
     @contextmanager

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
+from tracemark.converter.checking.trials import Call
 from tracemark.converter.huggingface.entries import Entry, Tensors
 from tracemark.converter.huggingface.inputs import Sizes, inputs_of, takes
 from tracemark.converter.huggingface.library import Model
 from tracemark.converter.huggingface.repository import Repository
-from tracemark.converter.huggingface.task import Call
 
 
 class SinglePass:

@@ -1,24 +1,15 @@
 """What each kind of model provides."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Protocol
 
-from tracemark.converter.huggingface.entries import Entry, Tensors
+from tracemark.converter.checking.trials import Call
+from tracemark.converter.huggingface.entries import Entry
 from tracemark.converter.huggingface.inputs import Inputs, Sizes
 
 _STEPS = (1, 1, 3, 1)
 """How many tokens a trial gives a decoder in each call after the first."""
-
-
-@dataclass(frozen=True, slots=True)
-class Call:
-    entrypoint: str
-    inputs: Tensors
-    expected: Tensors
-    writes: Tensors = field(default_factory=dict)
-    """What it leaves in state for another entry point, so that an ONNX file of that one can be run alone."""
 
 
 class Task(Protocol):

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from tracemark.debugging.attribution import node_of
-from tracemark.debugging.comparing.differences import is_integral
 from tracemark.debugging.comparing.holding import Held, held_tensors
 from tracemark.debugging.comparing.pairing import (
     held_origins,
@@ -22,6 +21,7 @@ from tracemark.errors import InputError, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.locations import Position
 from tracemark.formats.signature import Signature, TensorSpec
+from tracemark.runtime.differences import is_integral
 from tracemark.runtime.inputs import Array, numpy_dtype
 from tracemark.runtime.states import initial_states
 

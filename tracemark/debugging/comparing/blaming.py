@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracemark.debugging.comparing.differences import error_of, is_integral
 from tracemark.debugging.comparing.holding import Cone
 from tracemark.debugging.comparing.reference import Stored
-from tracemark.debugging.comparing.tolerances import Tolerance
+from tracemark.runtime.differences import Tolerance, error_of, is_integral
 from tracemark.runtime.inputs import Array
 
 

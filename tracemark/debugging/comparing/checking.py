@@ -8,16 +8,16 @@ import numpy as np
 from tracemark.debugging.attribution import Cost, cost, main_origin, working_kind
 from tracemark.debugging.comparing.blaming import misstored
 from tracemark.debugging.comparing.comparison import Comparison, OpCheck, OutputCheck, Verdict
-from tracemark.debugging.comparing.differences import error_of, is_integral, worst_element
 from tracemark.debugging.comparing.holding import Held, held_tensors
 from tracemark.debugging.comparing.reference import Expectation, Reference, Run, output_label
-from tracemark.debugging.comparing.tolerances import EXACT, Limits, Precision, Tolerance
+from tracemark.debugging.comparing.tolerances import Limits
 from tracemark.debugging.excerpts import render_origin
 from tracemark.debugging.probing.subject import Subject
 from tracemark.debugging.sources import Sources
 from tracemark.errors import ArtifactError, ExecutionError
 from tracemark.formats.locations import Origin
 from tracemark.progress import progress
+from tracemark.runtime.differences import EXACT, Precision, Tolerance, error_of, is_integral, worst_element
 from tracemark.runtime.inputs import Array
 
 _NOISE_MARGIN = 8

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
-from tracemark.debugging.comparing.tolerances import EXACT, Precision
 from tracemark.debugging.feeding import Arguments
 from tracemark.debugging.probing.subject import Subject
 from tracemark.formats.locations import Origin
+from tracemark.runtime.differences import EXACT, Precision
 from tracemark.runtime.inputs import Array
 
 

@@ -1,15 +1,56 @@
-"""Measures how far one tensor is from another."""
+"""Measures how far one tensor is from another, and says how far each precision may leave it."""
 
 import math
+import re
+from dataclasses import dataclass
 
 import numpy as np
 
-from tracemark.debugging.comparing.tolerances import Tolerance
 from tracemark.runtime.inputs import Array
 
 _MASKED = -1e4
 """Masks fill with this or less, and their fills say nothing of the size of the other values."""
 _WIDE_FILL = -1e8
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Precision:
+    """The relative error that one op, and a whole run, may have in a precision. Coarser ones are greater."""
+
+    local: float
+    accumulated: float
+    epsilon: float
+    is_narrow: bool = False
+    is_quantized: bool = False
+
+
+EXACT = Precision(1e-7, 1e-6, 2.0**-52)
+SINGLE = Precision(1e-4, 1e-3, 2.0**-23)
+_PRECISIONS = {
+    "fp32": SINGLE,
+    "fp16": Precision(1e-2, 2e-2, 2.0**-10, is_narrow=True),
+    "bf16": Precision(5e-2, 1e-1, 2.0**-7, is_narrow=True),
+    "int8": Precision(0.15, 0.3, SINGLE.epsilon, is_narrow=True, is_quantized=True),
+    "fp8": Precision(0.15, 0.3, SINGLE.epsilon, is_narrow=True, is_quantized=True),
+    "int4": Precision(0.3, 0.6, SINGLE.epsilon, is_narrow=True, is_quantized=True),
+}
+_SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float8": "fp8"}
+_NAME = re.compile("|".join([*_PRECISIONS, *_SPELLINGS]))
+
+
+@dataclass(frozen=True, slots=True)
+class Tolerance:
+    limit: float
+    atol: float
+    is_averaged: bool
+    """Whether the root mean square of the errors counts, rather than the largest."""
+    is_narrow: bool
+
+
+def named_precision(text: str) -> Precision:
+    """The precision that a text such as "int8-dynamic" or "float16" names."""
+    found = _NAME.search(text)
+    return _PRECISIONS[_SPELLINGS.get(found[0], found[0])] if found else EXACT
 
 
 def is_integral(array: Array) -> bool:

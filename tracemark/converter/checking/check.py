@@ -1,0 +1,167 @@
+"""Decides whether what is about to be saved matches eager PyTorch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from tracemark.converter.arrays import to_array
+from tracemark.converter.checking.blame import Blame
+from tracemark.converter.checking.running import Subject, artifact_subject, simulated_subject
+from tracemark.converter.checking.trials import MakeTrials, RoundingNoise, Trial, Variation
+from tracemark.converter.checking.verdicts import CheckResult, Reading, summary
+from tracemark.errors import ArtifactError, ExecutionError, InputError
+from tracemark.ir import EntryPoint, Module, Value, refusals
+from tracemark.ir.types import dtype_name, is_half
+from tracemark.passes.precision.plan_format import decode_plan
+from tracemark.runtime.differences import SINGLE, Precision, Tolerance, error_of, is_integral, named_precision
+
+_ROUNDING = 1e-6
+"""The relative error that a float32 kernel may make."""
+_NOISY_RUNS, _NOISE_MARGIN = 4, 10
+
+_ILL_CONDITIONED = "rounding or a tie decides that output, and moves eager's own result as far"
+_RANDOM = "outputs that depend on random numbers were checked only for their shape"
+_SIMULATED = "the ops were simulated, as ONNX Runtime cannot run this artifact here"
+
+
+class Check:
+    """The check of one program. Eager PyTorch is run when the first save needs it, and serves all of them."""
+
+    def __init__(self, module: Module, make_trials: MakeTrials, blame: Blame) -> None:
+        self._module, self._make_trials, self._blame = module, make_trials, blame
+        self._noisy: dict[float, list[Sequence[Trial]]] = {}
+
+    def run(self, artifact: Path | None) -> tuple[CheckResult, str]:
+        """The result, and if that is a failure, where its cause lies. With no artifact, the IR is checked."""
+        try:
+            trials = self._trials
+        except Exception as error:
+            return CheckResult(None, f"the module itself fails on its example ({refusals.summary(error)})"), ""
+        with ExitStack() as stack:
+            subjects = []
+            with suppress(ArtifactError):
+                subjects += [stack.enter_context(artifact_subject(artifact, self._module))] if artifact else []
+            notes = [] if subjects else [_SIMULATED]
+            # On a CPU, ONNX Runtime computes 16-bit ops in float32, which hides overflow.
+            if not subjects or "float16" in self._half_dtypes:
+                if self._can_be_simulated:
+                    subjects.append(simulated_subject(self._module))
+                elif not subjects:
+                    return CheckResult(None, "it has operators of your own, which cannot be run here"), ""
+            findings = []
+            for subject in subjects:
+                findings.append(self._judge(subject, trials, artifact, list(notes)))
+                if findings[-1][0].passed is False:
+                    return findings[-1]
+        return max(findings, key=lambda finding: finding[0].error or 0.0)
+
+    def _judge(
+        self, subject: Subject, trials: Sequence[Trial], artifact: Path | None, notes: list[str]
+    ) -> tuple[CheckResult, str]:
+        try:
+            readings = list(self._readings(subject, trials))
+        except (InputError, ExecutionError) as failure:
+            return CheckResult(False, f"it fails where the module runs: {' '.join(str(failure).split())}"), ""
+        if not readings:
+            return CheckResult(None, "it has no output that the module also gives"), ""
+        notes += [_RANDOM] * any(self._random_outputs.values())
+        faults = [one for one in readings if one.is_off]
+        if faults and (with_grad := self._readings_with_grad(subject, readings)):
+            # Some of torch's layers have a shortcut for inference, which leaves other values in padded positions.
+            readings, faults = with_grad, []
+        if faults and not (faults := [one for one in faults if not self._is_within_noise(one)]):
+            notes.append(_ILL_CONDITIONED)
+        cause = ""
+        if faults:
+            first = min(faults, key=lambda one: (one.number, -one.error))
+            cause = self._blame.cause_of(first, artifact, subject.is_simulated)
+            faults, notes = (faults, notes) if cause else ([], [*notes, _ILL_CONDITIONED])
+        return summary(readings, faults, notes), cause
+
+    def _readings(self, subject: Subject, trials: Sequence[Trial]) -> Iterator[Reading]:
+        limit, is_narrow = self._precision.accumulated, self._precision.is_narrow
+        tolerance = Tolerance(limit, 0.0, is_averaged=is_narrow, is_narrow=is_narrow)
+        for index, trial in enumerate(trials):
+            state_is_random = False
+            for number, (call, outputs) in enumerate(zip(trial, subject.outputs(trial), strict=True)):
+                random = self._random_outputs[call.entrypoint]
+                for name, found in outputs.items():
+                    expected = to_array(call.expected[name])
+                    if state_is_random or name in random:
+                        shape = self._declared_shape(call.entrypoint, name)
+                        expected, found = (_blank(one, shape) for one in (expected, found))
+                    yield Reading.of(index, number, call, name, expected, found, tolerance)
+                updates = (one for one in self._module.entry_points[call.entrypoint].outputs if one.updates)
+                state_is_random |= any(one.name in random for one in updates)
+
+    def _readings_with_grad(self, subject: Subject, readings: Sequence[Reading]) -> list[Reading]:
+        """The readings against a module that records gradients, if none of them is off."""
+        with suppress(Exception):
+            again = list(self._readings(subject, self._make_trials(Variation(with_grad=True))))
+            return again if len(again) == len(readings) and not any(one.is_off for one in again) else []
+        return []
+
+    def _is_within_noise(self, reading: Reading) -> bool:
+        # A lower precision may tip a close choice, but it must not be excused for its error in a float.
+        is_choice = reading.tolerance.is_narrow and is_integral(reading.expected)
+        size = reading.tolerance.limit / _NOISE_MARGIN if is_choice else _ROUNDING
+        if size not in self._noisy:
+            self._noisy[size] = []
+            for seed in (0, *range(_NOISY_RUNS)):
+                with suppress(Exception):
+                    self._noisy[size].append(self._make_trials(Variation(noise=RoundingNoise(size, seed))))
+        calls = (call for run in self._noisy[size] for call in run[reading.trial][reading.number :][:1])
+        outputs = [to_array(call.expected[reading.name]) for call in calls]
+        # Two runs with the same noise differ only if the module keeps state somewhere, which is no excuse.
+        if len(outputs) < 2 or error_of(outputs[0], outputs[1], reading.tolerance) > reading.tolerance.limit:
+            return False
+        return reading.error <= _NOISE_MARGIN * max(
+            error_of(reading.expected, one, reading.tolerance) for one in outputs
+        )
+
+    def _declared_shape(self, entrypoint: str, output: str) -> list[bool]:
+        """For each axis, whether the inputs' sizes settle its length."""
+        entry = self._module.entry_points[entrypoint]
+        shape, known = entry.graph.results[entry.output_names.index(output)].shape, entry.input_sizes().keys()
+        return [isinstance(size, int) or size.symbols <= known for size in shape]
+
+    @cached_property
+    def _trials(self) -> Sequence[Trial]:
+        return self._make_trials(Variation())
+
+    @cached_property
+    def _random_outputs(self) -> Mapping[str, set[str]]:
+        return {name: _random_outputs(entry) for name, entry in self._module.entry_points.items()}
+
+    @cached_property
+    def _can_be_simulated(self) -> bool:
+        return not any(op.definition.opaque for graph in self._module.graphs() for op in graph.walk())
+
+    @cached_property
+    def _half_dtypes(self) -> set[str]:
+        values = (value for graph in self._module.graphs() for op in graph.walk() for value in op.results)
+        return {dtype_name(value.dtype) for value in values if is_half(value.dtype)}
+
+    @cached_property
+    def _precision(self) -> Precision:
+        """The coarsest in the program."""
+        plan = self._module.precision_plan and decode_plan(self._module.precision_plan, "the plan")
+        chosen = {one.choice.precision for one in plan.decisions.values()} if plan else set()
+        return max(SINGLE, *map(named_precision, {"fp32", *chosen, *self._half_dtypes}))
+
+
+def _blank(array: np.ndarray, is_settled: Sequence[bool]) -> np.ndarray:
+    """Zeros in place of random numbers, with length 1 where chance also decides the length."""
+    return np.zeros([size if settled else 1 for size, settled in zip(array.shape, is_settled, strict=False)])
+
+
+def _random_outputs(entry: EntryPoint) -> set[str]:
+    random: set[Value] = set()
+    for op in entry.graph:
+        ops = (op, *(inner for region in op.regions for inner in region.walk()))
+        if any(one.definition.random for one in ops) or not random.isdisjoint(op.reads()):
+            random.update(op.results)
+    return {name for name, value in zip(entry.output_names, entry.graph.results, strict=True) if value in random}

@@ -1,0 +1,83 @@
+"""Makes a trial's calls on a saved artifact, or on the IR where no engine here can stand for the user's."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from tracemark.converter.arrays import to_array, to_tensor
+from tracemark.converter.checking.trials import Trial
+from tracemark.formats.opening import open_artifact
+from tracemark.formats.signature import Signature
+from tracemark.ir import Module, interpreter
+from tracemark.passes.precision.simulation import Simulation
+from tracemark.runtime import Model
+from tracemark.runtime.caches import Tensor, as_array
+from tracemark.runtime.executor import EngineOptions
+from tracemark.runtime.inputs import Array, numpy_dtype
+from tracemark.runtime.sizes import SizeChecker
+from tracemark.runtime.states import fitted, initial_states
+
+_LARGE = 2**31
+"""Bytes of artifact from which its weights are used in place, so that checking it does not double the memory in use."""
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """What is being checked."""
+
+    signatures: Mapping[str, Signature]
+    initial: Mapping[str, Array]
+    run: Callable[[str, Mapping[str, Tensor]], Sequence[Tensor]]
+    is_simulated: bool
+
+    def outputs(self, trial: Trial) -> Iterator[dict[str, Array]]:
+        """Those of each call in turn. A call to an entry point that the subject lacks has none."""
+        states: dict[str, Tensor] = dict(self.initial)
+        for call in trial:
+            if (signature := self.signatures.get(call.entrypoint)) is None:
+                states |= {name: to_array(tensor) for name, tensor in call.writes.items()}
+                yield {}
+                continue
+            # An artifact may have been asked to take narrower floats than the module.
+            specs = [spec for spec in signature.inputs if spec.name in call.inputs]
+            given = {one.name: to_array(call.inputs[one.name]).astype(numpy_dtype(one.dtype), "C") for one in specs}
+            kept = {spec.name: states[spec.name] for spec in signature.inputs if spec.name not in given}
+            inputs: dict[str, Tensor] = {**fitted(signature, given, kept), **given}
+            SizeChecker(signature, kept).check({name: one.shape for name, one in inputs.items()}, {})
+            results = list(zip(signature.outputs, self.run(call.entrypoint, inputs), strict=True))
+            states |= {spec.updates: result for spec, result in results if spec.updates}
+            yield {spec.name: as_array(result) for spec, result in results if spec.name in call.expected}
+
+
+@contextmanager
+def artifact_subject(path: Path, module: Module) -> Iterator[Subject]:
+    """An ONNX file holds no state, so it is given the module's, as its user would give it."""
+    artifact = open_artifact(path, verify=False)
+    size = sum(file.stat().st_size for file in path.parent.rglob("*") if file.is_file())
+    with warnings.catch_warnings(action="ignore"):
+        model = Model(artifact, EngineOptions(None, None, low_memory=size >= _LARGE))
+    with model:
+        signatures = {name: module.entry_points[name].signature() for name in model.entrypoint_names}
+        initial = _initial_states(module) | initial_states(artifact)
+        yield Subject(signatures, initial, lambda name, inputs: model._pipeline(name).run(inputs, None), False)
+
+
+def simulated_subject(module: Module) -> Subject:
+    """Each op is computed in its own precision, as on a GPU."""
+
+    def run(name: str, inputs: Mapping[str, Tensor]) -> list[Array]:
+        entry = module.entry_points[name]
+        tensors = [to_tensor(as_array(inputs[one])) for one in entry.input_names]
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            return list(map(to_array, interpreter.run(entry.graph, tensors, Simulation())))
+
+    signatures = {name: entry.signature() for name, entry in module.entry_points.items()}
+    return Subject(signatures, _initial_states(module), run, True)
+
+
+def _initial_states(module: Module) -> dict[str, Array]:
+    return {name: to_array(value.tensor()) for name, value in module.states.items()}
