@@ -118,7 +118,7 @@ def test_quantized_convolutions(tmp_path):
 
 def test_fusions_inside_a_branch(tmp_path):
     def model(x):
-        return torch.cond(x.sum() > 0, lambda x: F.silu(x), lambda x: x @ x.transpose(0, 1), (x,))
+        return torch.cond(x.sum() > 0, lambda x: F.silu(x) + x, lambda x: x @ x.transpose(0, 1), (x,))
 
     convert(model, (torch.ones(4, 4),)).save_onnx(tmp_path / "m.onnx")
     found = pieces(kernels_of(tmp_path / "m.onnx"))
