@@ -85,6 +85,13 @@ def _(names):
         assert [model.run(example[0])["output_0"][0] for _ in range(3)] == [1, 4, 9]
 
 
+@prelude("checking")
+def _(names):
+    names |= {"tracemark": tracemark, "module": cast.EncoderAndHead(), "tokens": IDS}
+    yield
+    assert names["program"].check_result.verdict == "very close"
+
+
 @prelude("hugging-face")
 def _(names):
     causal = cast.write_hub_model(
