@@ -81,6 +81,8 @@ def conv_transpose(
     strides, pads, dilations, extra = (
         per_axis(one, len(kernel)) for one in (stride, padding, dilation, output_padding)
     )
+    for size in batched.shape[2:]:
+        b.ensure_at_most(1, size)
     sizes = list(map(transposed_size, batched.shape[2:], kernel, strides, pads, dilations, extra))
     # torch also allows an empty result, and an output padding of a stride or more if it is below the dilation.
     is_usual = 0 not in sizes and all(

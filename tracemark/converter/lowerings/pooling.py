@@ -136,13 +136,19 @@ def _avg_pool(
     count_padding: bool,
     divisor: int | None = None,
 ) -> Value:
-    return _average(b, x, slides_of(x, count, kernel, stride, padding, [1], ceil_mode), count_padding, divisor)
+    slides = slides_of(x, count, kernel, stride, padding, [1], ceil_mode)
+    for one in slides:
+        # ONNX Runtime gives an empty result where eager raises.
+        b.ensure_at_most(dims.maximum(one.extent - one.padding - one.after, 1), one.size)
+    return _average(b, x, slides, count_padding, divisor)
 
 
 def _adaptive_avg_pool(count: int, b: LoweringBuilder, x: Value, output_size: Sizes) -> Value:
     counts = per_axis(output_size, count)
     if all(one == 1 for one in counts):
         return b.build("reduce_mean", x, axes=range(x.rank - count, x.rank)).result
+    for size in x.shape[-count:]:
+        b.ensure_at_most(1, size)
     if slides := even_slides(x, counts):
         return _average(b, x, slides, count_padding=False, divisor=None)
     windows = adaptive_windows(b, x, counts)

@@ -89,8 +89,8 @@ def _extreme_position(kind: str, b: LoweringBuilder, x: Value, dim: int | None, 
 
 argmax = lowers(aten.argmax)(partial(_extreme_position, "argmax"))
 argmin = lowers(aten.argmin)(partial(_extreme_position, "argmin"))
-lowers(aten.max.dim)(lambda *arguments: (amax(*arguments), argmax(*arguments)))
-lowers(aten.min.dim)(lambda *arguments: (amin(*arguments), argmin(*arguments)))
+lowers(aten.max.dim)(lambda *arguments: (_checked_extreme("reduce_max", *arguments), argmax(*arguments)))
+lowers(aten.min.dim)(lambda *arguments: (_checked_extreme("reduce_min", *arguments), argmin(*arguments)))
 
 
 def _logical(kind: str, b: LoweringBuilder, x: Value, dim: Axes = None, keepdim: bool = False) -> Value:

@@ -133,6 +133,8 @@ def slice_(b: LoweringBuilder, x: Value, dim: int, start: Dim | None, stop: Dim 
 @lowers(aten.narrow.default, aten.narrow_copy)
 def narrow(b: LoweringBuilder, x: Value, dim: int, start: Dim, length: Dim) -> Value:
     start = _from_start(start, x.shape[dim])
+    b.ensure_at_most(0, start)
+    b.ensure_at_most(0, length)
     b.ensure_at_most(start + length, x.shape[dim])
     return b.slice(x, dim, start, start + length)
 
@@ -169,6 +171,12 @@ def unfold(b: LoweringBuilder, x: Value, dim: int, width: Dim, step: Dim) -> Val
 
 @lowers(aten.split_with_sizes, aten.split_with_sizes_copy, aten.split.sizes, aten.unsafe_split_with_sizes)
 def split_with_sizes(b: LoweringBuilder, x: Value, sizes: Sequence[Dim], dim: int) -> list[Value]:
+    for size in sizes:
+        b.ensure_at_most(0, size)
+    return _pieces(b, x, sizes, dim)
+
+
+def _pieces(b: LoweringBuilder, x: Value, sizes: Sequence[Dim], dim: int) -> list[Value]:
     edges: list[Dim] = list(accumulate(sizes, initial=0))
     return [b.slice(x, dim, start, stop) for start, stop in pairwise(edges)]
 
@@ -187,21 +195,21 @@ def _exported_count(b: LoweringBuilder, count: Dim) -> int:
 def split(b: LoweringBuilder, x: Value, length: Dim, dim: int) -> list[Value]:
     size = x.shape[dim]
     whole = 0 if size == 0 else _exported_count(b, dims.ceil_divide(size, length)) - 1
-    return split_with_sizes(b, x, [length] * whole + [size - length * whole], dim)
+    return _pieces(b, x, [length] * whole + [size - length * whole], dim)
 
 
 @lowers(aten.chunk, aten.unsafe_chunk)
 def chunk(b: LoweringBuilder, x: Value, chunks: int, dim: int) -> list[Value]:
     size = x.shape[dim]
     if (length := dims.exact_quotient(size, chunks)) is not None:
-        return split_with_sizes(b, x, [length] * chunks, dim)
+        return _pieces(b, x, [length] * chunks, dim)
     return split(b, x, dims.ceil_divide(size, chunks), dim)
 
 
 @lowers(aten.tensor_split.sections)
 def split_evenly(b: LoweringBuilder, x: Value, sections: Dim, dim: int) -> list[Value]:
     count, size = _exported_count(b, sections), x.shape[dim]
-    return split_with_sizes(b, x, [dims.ceil_divide(size - index, count) for index in range(count)], dim)
+    return _pieces(b, x, [dims.ceil_divide(size - index, count) for index in range(count)], dim)
 
 
 @lowers(aten.tensor_split.indices)
