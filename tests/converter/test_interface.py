@@ -180,7 +180,7 @@ def test_one_example_may_serve_two_inputs_given_by_keyword_in_any_order(tmp_path
     )
 
 
-def test_a_plain_export_that_merged_its_inputs_draws_a_warning():
+def test_a_plain_export_that_merged_its_inputs_is_refused():
     x = torch.ones(1)
-    with pytest.warns(tracemark.TracemarkWarning, match="one tensor was the example for several inputs"):
+    with pytest.raises(tracemark.ConversionError, match="one tensor was the example for several inputs"):
         Converter().add_exported_program(torch.export.export(Difference(), (x, x))).convert()

@@ -208,6 +208,8 @@ def test_a_reshape_that_changes_nothing_at_some_sizes_is_refused_there(opened):
 BY_INPUT_LAYOUT = {
     "reshape": lambda x: x.reshape(-1).add_(1),
     "reshape-of-a-result": after(lambda y: y.reshape(-1).add_(1)),
+    "contiguous": lambda x: x.contiguous().add_(1),
+    "contiguous-result": after(lambda y: y.contiguous().add_(1)),
     "as_strided": lambda x: (x + 1).as_strided((2, 2), (1, 2)),
     "resize": lambda x: x.clone().resize_(5),
 }
@@ -265,6 +267,20 @@ def test_examples_that_share_memory_give_separate_inputs(views, tmp_path):
     given = tuple(torch.randn(3, 3))
     got = Model.open(tmp_path / "m.tmk").run(*input_arrays(given))
     assert_same(list(got.values()), arrays(scale(*given)))
+
+
+def test_an_example_that_is_a_buffer_is_an_input_of_its_own(tmp_path):
+    module = Buffered(torch.zeros(3), lambda kept, x: kept.add_(1) * x)
+    tracemark.Converter().add_pytorch_module(module, (module.kept,)).convert().save_asset(tmp_path / "m.tmk")
+    asset, x = Model.open(tmp_path / "m.tmk"), torch.randn(3)
+    for step in (1, 2):
+        assert_same(list(asset.run(x).values()), arrays(step * x))
+    with pytest.raises(ConversionError, match="the module's own"):
+        tracemark.Converter().add_exported_program(torch.export.export(module, (module.kept,))).convert()
+
+
+def test_reshaping_a_written_buffer_in_place_is_refused():
+    assert_refused(Buffered(torch.rand(2, 2), lambda kept, x: kept.add_(x).t_() + 0), (torch.ones(2),), "in place")
 
 
 def test_state_shares_no_memory_with_inputs_or_outputs(opened):

@@ -115,5 +115,5 @@ def test_reshaping_a_buffer_in_place_is_refused():
         def forward(self, x):
             return x + self.square.t_()
 
-    with pytest.raises(ConversionError, match="reshapes 'square' in place"):
+    with pytest.raises(ConversionError, match=r"(?s)reshapes a weight or a buffer in place.*square\.t_"):
         Converter().add_pytorch_module(Turning(), ONE).convert()

@@ -18,7 +18,7 @@ from torch._ops import OpOverload
 from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
 
-from tracemark.converter.schemas import changes_view_in_place, is_composite
+from tracemark.converter.schemas import changes_shape_in_place, changes_view_in_place, is_composite
 from tracemark.converter.view_steps import repeats_elements, replay, view_steps, write_through
 from tracemark.formats.locations import Origin
 from tracemark.ir import Builder, Op, Value
@@ -100,6 +100,10 @@ class Reference:
     @property
     def may_repeat(self) -> bool:
         return bool(self._view and self._view.may_repeat)
+
+    @property
+    def base(self) -> "Reference | None":
+        return self._view.base if self._view else None
 
     def is_view(self) -> bool:
         return self._shared_view() is not None
@@ -201,6 +205,8 @@ def reference_to(
             return Reference(result)
         (value,) = sources
     argument, base = sources[value]
+    if changes_view_in_place(op) and not changes_shape_in_place(op) and result is value:
+        return base
     # Dropout hands back its input in eager, although tracing shows a copy.
     is_certain = (result is value and "dropout" in op.name()) or not is_composite(op) or changes_view_in_place(op)
     return base.view(node, value, result, steps, None if is_certain else partial(_shares_memory, node, index, argument))

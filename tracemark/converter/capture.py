@@ -29,6 +29,7 @@ from tracemark.converter.frozen_state import (
 )
 from tracemark.converter.input_sizes import MINIMUMS_KEY, SIZE_NAMES_KEY, given_minimums, size_names
 from tracemark.converter.layout_guards import without_layout_guards
+from tracemark.converter.layouts import noting_contiguous_calls
 from tracemark.converter.mistaken_models import object_mistake
 from tracemark.converter.module_state import Attribute, restoring
 from tracemark.converter.recurrent_shapes import recurrent_shape_rules
@@ -104,6 +105,7 @@ def _trace(
         _recording(recorder, on_output=lambda: changes.extend(state.changes())),
         recording_questions(recorder.asker) as questions,
         without_layout_guards(),
+        noting_contiguous_calls(),
     ):
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, **options)
     meta = program.graph_module.meta

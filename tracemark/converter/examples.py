@@ -1,7 +1,7 @@
 """Example inputs that would mislead tracing."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,15 +11,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 def prepared(module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> tuple[Any, Any]:
-    """The examples with keywords in `forward`'s order, which the inputs follow, and no tensor given twice."""
+    """The examples with keywords in `forward`'s order, which the inputs follow, and each a tensor of its own."""
     if any(isinstance(leaf, torch.Tensor) and leaf.is_meta for leaf in tree_leaves((args, kwargs))):
         args, kwargs = tree_map_only(torch.Tensor, _on_cpu, (args, kwargs))
     if kwargs:
         order = {name: index for index, name in enumerate(inspect.signature(module.forward).parameters)}
         kwargs = {name: kwargs[name] for name in sorted(kwargs, key=lambda name: order.get(name, len(order)))}
-    if not _repeats_a_tensor((args, kwargs)):
+    plain = (member for one in module.modules() for member in vars(one).values())
+    seen = set(map(id, (*module.parameters(), *module.buffers(), *plain)))
+    if not _repeats_a_tensor((args, kwargs), seen):
         return args, kwargs
-    seen: set[int] = set()
 
     def distinct(tensor: torch.Tensor) -> torch.Tensor:
         is_repeat = id(tensor) in seen
@@ -41,8 +42,10 @@ def flat_dynamic_shapes(module: torch.nn.Module, args: Any, kwargs: Any, dynamic
 
 
 def has_merged_inputs(program: ExportedProgram) -> bool:
-    """Tracing takes one tensor given for two inputs to be one input, and reads only the last."""
-    return _repeats_a_tensor(program.example_inputs)
+    """Tracing takes a tensor that is given for two inputs, or that the module also holds, to be only one of them."""
+    return _repeats_a_tensor(
+        program.example_inputs, map(id, (*program.state_dict.values(), *program.constants.values()))
+    )
 
 
 def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
@@ -50,6 +53,6 @@ def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
     return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor
 
 
-def _repeats_a_tensor(tree: Any) -> bool:
+def _repeats_a_tensor(tree: Any, taken: Iterable[int]) -> bool:
     identities = [id(leaf) for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-    return len(set(identities)) < len(identities)
+    return len(set(identities).difference(taken)) < len(identities)

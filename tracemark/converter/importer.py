@@ -24,7 +24,6 @@ from tracemark.converter.origins import OriginReader
 from tracemark.converter.program_walker import ProgramWalker
 from tracemark.converter.promotion import as_tensor, scalar_dtype
 from tracemark.converter.retracing import without_transforms
-from tracemark.converter.schemas import changes_shape_in_place
 from tracemark.converter.stand_ins import program_tensors
 from tracemark.converter.walker import read
 from tracemark.errors import ConversionError, TracemarkWarning
@@ -75,6 +74,11 @@ class Imported:
 
 def import_program(request: Request, table: Mapping[object, Lowering], bound: Mapping[str, Constant]) -> Imported:
     """The `bound` constants take the place of the program's own tensors of those names."""
+    if has_merged_inputs(request.program):
+        raise ConversionError(
+            "one tensor was the example for several inputs, or is also the module's own, so the export confuses them; "
+            "give each input its own tensor, or use tracemark.export"
+        )
     return _Importer(request, table, bound).run()
 
 
@@ -155,8 +159,6 @@ class _Importer:
         if not holds_data(tensor) and name not in self.bound:
             # Binding has made sure that nothing uses it.
             return None
-        if any(changes_shape_in_place(user.target) and user.args[0] is node for user in node.users):
-            raise ConversionError(f"the model reshapes {name!r} in place, which state cannot do; take a view instead")
         # Tied weights are one tensor under several names.
         key = memory_key(tensor) if tensor.numel() else name
         if key not in self.lifted:
@@ -209,11 +211,6 @@ class _Importer:
         messages = list(self.context.warnings.values())
         if not self.origins(self.program.graph.output_node()).call_stack:
             messages.append("the program carries no stack traces, so its ops are traced only to their FX nodes")
-        if has_merged_inputs(self.request.program):
-            messages.append(
-                "one tensor was the example for several inputs, so the export reads only the last of them; "
-                "give each its own tensor, or use tracemark.export"
-            )
         for message in messages:
             warnings.warn(message, TracemarkWarning, stacklevel=7)
 

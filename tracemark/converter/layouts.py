@@ -21,6 +21,7 @@ from tracemark.converter.aliasing import Family, Reference, may_copy
 from tracemark.converter.input_sizes import DimReader
 from tracemark.converter.lowering import LoweringBuilder, aten
 from tracemark.converter.overlaps import example_layout, may_overlap_itself
+from tracemark.converter.schemas import changes_shape_in_place
 from tracemark.formats.locations import Origin, Refusal
 from tracemark.formats.signature import Condition
 from tracemark.formats.size_expressions import contiguity_of
@@ -68,6 +69,7 @@ class Layouts:
         self._b, self._sizes = b, sizes
         self._given = {node: one for node, one in given.items() if isinstance(one, Reference)}
         self._inputs = {node: name for node, one in self._given.items() if (name := one.read(b).name)}
+        self._weights = {one for node, one in self._given.items() if node not in self._inputs}
         self._possible_copies: list[tuple[Node, Origin, Reference]] = []
         self._found_contiguous: list[tuple[Node, Family, int]] = []
         self._traced_to_inputs: set[Node] = set()
@@ -79,6 +81,10 @@ class Layouts:
         if _operator(node) in _READ_STRIDES:
             self._require_contiguous_inputs(node.all_input_nodes[0])
         if isinstance(result, Reference):
+            if changes_shape_in_place(node.target) and result.base in self._weights:
+                raise Unsupported(
+                    "it reshapes a weight or a buffer in place, which state cannot do; take a view instead"
+                )
             self._note_if_found_contiguous(node, result)
             if may_copy(node):
                 self._possible_copies.append((node, self._b.origins[-1], result))
