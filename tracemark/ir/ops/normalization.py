@@ -133,4 +133,4 @@ class InstanceNorm:
         mean, variance = moments(b, x, range(2, x.rank))
         weight, bias = (per_channel(b, widened(b, one), x.rank) for one in (weight, bias))
         scale = b.div(weight, b.sqrt(b.add(variance, epsilon)))
-        return b.cast(b.add(b.mul(widened(b, x), scale), b.sub(bias, b.mul(mean, scale))), x.dtype)
+        return b.cast(b.add(b.mul(b.sub(widened(b, x), mean), scale), bias), x.dtype)
