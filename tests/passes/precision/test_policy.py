@@ -1,6 +1,5 @@
 import inspect
 
-import numpy as np
 import pytest
 import torch
 
@@ -81,7 +80,7 @@ def test_a_rule_reads_back_from_its_text():
 
 def test_samples_are_arguments_or_named_arrays_and_are_checked(tmp_path):
     ids, mask = tokens(2, 9)
-    for number, sample in enumerate([(ids, mask), {"mask": np.array(mask), "ids": ids.tolist()}]):
+    for number, sample in enumerate([(ids, mask), {"mask": mask.numpy(), "ids": ids.tolist()}]):
         at(Policy("int8-static", samples=[sample])).save_asset(tmp_path / f"{number}.tmk")
     assert (tmp_path / "0.tmk").read_bytes() == (tmp_path / "1.tmk").read_bytes()
     with pytest.raises(InputError, match="sample 1 for 'main' does not fit: input 'mask' is missing"):
