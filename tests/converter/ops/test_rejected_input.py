@@ -110,7 +110,9 @@ def test_no_indices_are_no_fault(tmp_path):
     assert asset.run(ROW[:0].numpy())["output"].shape == run_onnx(session, arrays(ROW[:0]))[0].shape == (0, 5)
 
 
-@pytest.mark.parametrize("function", [torch.max, lambda x: x.amin(0), lambda x: x.aminmax(dim=0)])
+@pytest.mark.parametrize(
+    "function", [torch.max, lambda x: x.amin(0), lambda x: x.aminmax(dim=0), lambda x: x.norm(math.inf)]
+)
 def test_there_is_no_extreme_of_an_empty_axis(function, tmp_path):
     session, asset = saved(convert(function, (X,), [(0,)]), tmp_path)
     assert_same(list(asset.run(X[:1].numpy()).values()), arrays(function(X[:1])))

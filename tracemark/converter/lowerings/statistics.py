@@ -7,7 +7,15 @@ from typing import Any
 import torch
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
-from tracemark.converter.lowerings.reductions import Axes, axes_of, reduce, reduced_shape, sum_, term_count
+from tracemark.converter.lowerings.reductions import (
+    Axes,
+    axes_of,
+    reduce,
+    reduced_shape,
+    require_terms,
+    sum_,
+    term_count,
+)
 from tracemark.converter.promotion import Scalar, as_tensor, floating
 from tracemark.ir import Value
 from tracemark.ir.ops.activations import widened
@@ -81,6 +89,8 @@ def vector_norm(
 ) -> Value:
     if not isinstance(p, int | float):
         raise Unsupported("the order of a norm must be a constant")
+    if p < 0 or p == math.inf:
+        require_terms(b, x, dim)
     x = b.cast(x, dtype or x.dtype)
     real = b.call(aten.abs.default, x) if x.dtype.is_complex else x
     return b.cast(p_norm(b, widened(b, real), p, dim, keepdim), real.dtype)
