@@ -4,6 +4,7 @@ from torch import nn
 
 from examples.custom_op import quick_gelu
 from tracemark import ConversionError, Converter, TracemarkWarning
+from tracemark.converter.lowering import LOWERINGS
 
 
 @torch.library.custom_op("tests::mystery", mutates_args=())
@@ -67,3 +68,19 @@ def test_check_finds_what_only_the_target_lacks():
 def test_a_model_left_in_training_mode_gets_a_warning(layer):
     with pytest.warns(TracemarkWarning, match=r"\.py:\d+.*training mode; call \.eval\(\)"):
         Converter().add_pytorch_module(layer.train(), (torch.randn(4, 3),)).convert()
+
+
+@pytest.mark.parametrize("lowering", [lambda b, x: 1 / 0, lambda b, x: b.cast(x, torch.int64)])
+def test_a_lowering_that_goes_wrong_is_marked_as_a_bug(lowering, monkeypatch):
+    monkeypatch.setitem(LOWERINGS, torch.ops.aten.tanh.default, lowering)
+    (refusal,) = Converter().add_pytorch_module(nn.Tanh(), (torch.ones(2),)).check()
+    assert refusal.is_bug and refusal.reason.endswith("which is a bug in Tracemark")
+
+
+def test_neither_a_missing_lowering_nor_a_users_wrong_one_is_a_bug():
+    converter = Converter().add_pytorch_module(Stack(), (torch.ones(2),))
+    converter.register_lowering(mystery, lambda x: x.long())
+    assert {(one.reason.startswith("its lowering gives"), one.is_bug) for one in converter.check()} == {
+        (False, False),
+        (True, False),
+    }

@@ -12,16 +12,20 @@ from torch.fx.node import map_aggregate
 from tracemark.converter.aliasing import Reference
 from tracemark.converter.input_sizes import DimReader, example_size
 from tracemark.converter.layouts import Layouts
-from tracemark.converter.lowering import LoweringBuilder
+from tracemark.converter.lowering import LOWERINGS, LoweringBuilder
 from tracemark.converter.origins import OriginReader
 from tracemark.converter.overlaps import check_write
 from tracemark.converter.promotion import RuntimeNumber
 from tracemark.converter.schemas import written_parameters
 from tracemark.converter.walker import Walker
-from tracemark.formats.locations import Refusal
+from tracemark.formats.locations import Origin, Refusal
 from tracemark.ir import Dim, TensorType, Value, dims
 from tracemark.ir.dims import Call
 from tracemark.ir.refusals import Unsupported, summary
+
+
+class _WrongResult(Unsupported):
+    """A lowering's result does not have the type that the export recorded."""
 
 
 class ProgramWalker(Walker):
@@ -56,14 +60,21 @@ class ProgramWalker(Walker):
             result = super().visit(b, node, environment)
             self._layouts.note(node, result)
             return result
+        except _WrongResult as error:
+            self._note_failure(b, node, origin, str(error))
         except Unsupported as error:
             self.refusals.append(Refusal(origin, str(error)))
         except Exception as error:
             # The line is more use to the user than a traceback through the compiler.
-            self.refusals.append(Refusal(origin, f"its lowering failed on these arguments ({summary(error)})"))
+            self._note_failure(b, node, origin, f"its lowering failed on these arguments ({summary(error)})")
         finally:
             self._depth -= 1
         return map_aggregate(node.meta.get("val"), lambda expected: self._stand_in(b, expected))
+
+    def _note_failure(self, b: LoweringBuilder, node: Node, origin: Origin, reason: str) -> None:
+        """Refuse a node whose lowering went wrong, which is a bug unless the lowering is the user's."""
+        is_bug = b.context.lowerings.get(node.target) is LOWERINGS.get(node.target)
+        self.refusals.append(Refusal(origin, reason + ", which is a bug in Tracemark" * is_bug, is_bug=is_bug))
 
     def label(self, node: Node, results: Any) -> None:
         # A body of control flow reuses the names of the graph around it, and can hand back a value from there.
@@ -94,7 +105,7 @@ class ProgramWalker(Walker):
         expected = node.meta.get("val")
         if isinstance(results, list | tuple) and isinstance(expected, list | tuple):
             if len(results) != len(expected):
-                raise Unsupported(f"its lowering gives {len(results)} results where the export has {len(expected)}")
+                raise _WrongResult(f"its lowering gives {len(results)} results where the export has {len(expected)}")
             # A lowering may give None for a result that it cannot compute, as long as nothing reads that.
             return [
                 None if value is None and not b.is_read(index) else self._reconcile(b, value, expected[index])
@@ -112,7 +123,7 @@ class ProgramWalker(Walker):
             return value
         if not isinstance(value, Value) or value.dtype != expected.dtype or not _may_match(value, expected):
             found = value.type if isinstance(value, Value) else type(value).__name__
-            raise Unsupported(f"its lowering gives {found} where the export has {TensorType.of(expected)}")
+            raise _WrongResult(f"its lowering gives {found} where the export has {TensorType.of(expected)}")
         shape = list(value.shape)
         for axis, (ours, known) in enumerate(zip(value.shape, theirs, strict=True)):
             # The export may know more, from its guards, and has then built the rest of the graph on that.

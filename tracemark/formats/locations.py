@@ -73,3 +73,5 @@ class Refusal:
     reason: str
     source_line: str = ""
     """The text of the origin's line, if the file that was exported is at hand."""
+    is_bug: bool = False
+    """Whether Tracemark failed on an op that it is meant to convert."""
