@@ -299,3 +299,18 @@ def test_a_transformers_model_from_its_config_and_its_shards(tmp_path, run):
     converter = Converter().add_pytorch_module(empty, (IDS,), dynamic_shapes=({0: DYNAMIC, 1: DYNAMIC},))
     ids = torch.randint(64, (3, 7))
     assert_close(run(converter.convert(weights=tmp_path / "hf"), ids), real(ids).logits)
+
+
+def test_a_view_of_a_weight_that_is_replaced_is_refused():
+    class Viewing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(4, 2))
+            self.top = self.weight.data[:3]
+
+        def forward(self, x):
+            return x + self.top + self.weight[1:]
+
+    converter = Converter().add_pytorch_module(Viewing(), (torch.ones(3, 2),))
+    with pytest.raises(ConversionError, match="'top' shares memory with 'weight'"):
+        converter.convert(weights={"weight": torch.ones(4, 2)})

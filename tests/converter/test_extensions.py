@@ -116,6 +116,43 @@ def test_a_faulty_lowering_is_refused_at_the_call(function, message):
         custom_op.converter().register_lowering(custom_op.quick_gelu, function).convert()
 
 
+def lowered(function, model=torch.sinh, example=TRIALS[1], **options):
+    converter = Converter().add_exported_program(export(model, example, [(0,)]))
+    return converter.register_lowering(torch.ops.aten.sinh, function, **options)
+
+
+def test_a_lowerings_other_writes_stay_its_own():
+    def model(x):
+        y = x + 1
+        return y.sinh() + y
+
+    program = lowered(lambda x: (x.exp() - x.neg_().exp_()) / 2, model).convert()
+    assert_program_matches(program, model, TRIALS)
+
+
+def test_each_conversion_traces_a_lowering_anew():
+    factor = 1
+    converter = lowered(lambda x: x * factor, torch.sinh)
+    first, factor = converter.convert(), 5
+    assert_program_matches(first, lambda x: x * 1, TRIALS)
+    assert_program_matches(converter.convert(), lambda x: x * 5, TRIALS)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda b, x: b.mul(b.cast(x, torch.int32), 2.5), "puts 2.5 beside a tensor of int32"),
+        (lambda b, x: b.minimum(300, b.cast(x, torch.uint8)), "puts 300 beside a tensor of uint8"),
+        (lambda b, x: b.call(torch.ops.aten.add_.Tensor, x, x), "cannot be written to"),
+        (lambda b, x: x if x.shape[0] == 1 else b.neg(x), "asks whether .* is 1, which is known only at run time"),
+        (lambda b, x: x if x.shape[0] % 2 else b.neg(x), "known only at run time"),
+    ],
+)
+def test_the_builder_refuses_what_it_would_get_wrong(function, message):
+    with pytest.raises(ConversionError, match=message):
+        lowered(function, builder=True).convert()
+
+
 def test_only_operators_can_be_registered():
     with pytest.raises(UsageError, match="expected an operator"):
         Converter().register_lowering(torch.tanh, torch.sigmoid)

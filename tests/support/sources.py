@@ -17,8 +17,12 @@ def convert_source(folder, text, **names):
         patch.syspath_prepend(folder)
         torch.manual_seed(0)
         module = runpy.run_path(str(Path(folder, "net.py")))["Net"]().requires_grad_(False)
-        exported = tracemark.export(module, (torch.ones(3, 4),), dynamic_shapes=({0: torch.export.Dim("batch")},))
-        return module, tracemark.Converter().add_exported_program(exported, **names).convert()
+        return module, convert_net(module, **names)
+
+
+def convert_net(module, **names):
+    exported = tracemark.export(module, (torch.ones(3, 4),), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    return tracemark.Converter().add_exported_program(exported, **names).convert()
 
 
 def line_of(text, fragment):

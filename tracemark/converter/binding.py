@@ -29,6 +29,8 @@ class _Slot:
     names: list[str]
     type: TensorType
     has_data: bool
+    memory: range
+    """The addresses that it spans."""
     is_saved: bool = False
     """Whether a state dict has it, as it has no non-persistent buffer."""
     is_used: bool = False
@@ -73,7 +75,8 @@ def _slots(program: ExportedProgram) -> list[_Slot]:
             continue
         # Loading a saved program can give a meta tensor the dtype of another.
         type = TensorType.of(node.meta["val"] if node and not holds_data(tensor) else tensor)
-        slot = slots.setdefault(memory_key(tensor) if tensor.numel() else name, _Slot([], type, holds_data(tensor)))
+        slot = _Slot([], type, holds_data(tensor), _addresses(tensor))
+        slot = slots.setdefault(memory_key(tensor) if tensor.numel() else name, slot)
         slot.names.append(name)
         slot.is_saved |= name in program.state_dict
         slot.is_used |= bool(node and node.users) or name in written
@@ -94,7 +97,27 @@ def _bind(slots: Sequence[_Slot], tensors: Mapping[str, Any], mismatches: Mismat
             mismatches.missing[slot.names[0]] = slot.type
         elif not offers:
             _check_has_data([slot])
+    _check_no_stale_views(slots, bound)
     return bound
+
+
+def _addresses(tensor: torch.Tensor) -> range:
+    if not holds_data(tensor) or not tensor.numel():
+        return range(0)
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+
+
+def _check_no_stale_views(slots: Sequence[_Slot], bound: Bound) -> None:
+    """`load_state_dict` would change a view of a weight too, but binding would leave it with the module's values."""
+    replaced = [slot for slot in slots if slot.names[0] in bound]
+    for view in (slot for slot in slots if slot.is_used and slot.names[0] not in bound):
+        for weight in replaced:
+            if max(view.memory.start, weight.memory.start) < min(view.memory.stop, weight.memory.stop):
+                raise ConversionError(
+                    f"{view.names[0]!r} shares memory with {weight.names[0]!r}, which the given weights replace; "
+                    "take the view in forward"
+                )
 
 
 def _check_has_data(slots: Sequence[_Slot]) -> None:

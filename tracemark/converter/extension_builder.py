@@ -3,18 +3,63 @@
 The public members here are promised. They stand in front of the IR, which is not.
 """
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 from tracemark import ir
 from tracemark.converter.lowering import Lowering, LoweringBuilder
+from tracemark.converter.user_functions import call_users_function
+from tracemark.ir.constants import scalar_constant
+from tracemark.ir.refusals import Unsupported
+from tracemark.ir.types import dtype_name
 
-Size: TypeAlias = ir.Dim
-"""An int, or a dynamic size, of which only `+`, `-`, `*`, `//` and `%` are promised."""
+
+def _arithmetic(function: Callable[[Any, Any], Any]) -> tuple[Callable[..., "Size"], Callable[..., "Size"]]:
+    """An operator's method, and its reflection."""
+
+    def apply(left: "Size", right: "Size") -> "Size":
+        result: Size = _wrapped(function(_unwrapped(left), _unwrapped(right)))
+        return result
+
+    return apply, lambda right, left: apply(left, right)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class DynamicSize:
+    """A size that is known only at run time, so Python can branch on it only where the answer is always the same."""
+
+    _dim: ir.SymDim
+
+    __add__, __radd__ = _arithmetic(operator.add)
+    __sub__, __rsub__ = _arithmetic(operator.sub)
+    __mul__, __rmul__ = _arithmetic(operator.mul)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv)
+    __mod__, __rmod__ = _arithmetic(operator.mod)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(theirs := _unwrapped(other), int | ir.SymDim):
+            return NotImplemented
+        if self._dim != theirs and not ir.dims.differ(self._dim, theirs):
+            raise Unsupported(f"its lowering asks whether {self} is {other}, which is known only at run time")
+        return self._dim == theirs
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __hash__(self) -> int:
+        return hash(self._dim)
+
+    def __repr__(self) -> str:
+        return str(self._dim)
+
+
+Size: TypeAlias = int | DynamicSize
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +86,7 @@ class Value:
 
     @property
     def shape(self) -> tuple[Size, ...]:
-        return self._value.shape
+        return tuple(map(_wrapped, self._value.shape))
 
     @property
     def rank(self) -> int:
@@ -64,6 +109,7 @@ def _unary(kind: str) -> Callable[["Builder", Value], Value]:
 
 def _binary(kind: str) -> Callable[["Builder", Operand, Operand], Value]:
     def method(self: "Builder", x: Operand, y: Operand, /) -> Value:
+        _check_numbers(x, y)
         return self._build(kind, x, y)
 
     return method
@@ -90,6 +136,7 @@ class Builder:
     reduce_max, reduce_min = map(_reduction, ("reduce_max", "reduce_min"))
 
     def where(self, condition: Value, x: Operand, y: Operand, /) -> Value:
+        _check_numbers(x, y)
         return self._build("where", condition, x, y)
 
     def softmax(self, x: Value, /, axis: int) -> Value:
@@ -99,10 +146,10 @@ class Builder:
         return self._build("cast", x, dtype)
 
     def reshape(self, x: Value, /, shape: Iterable[Size]) -> Value:
-        return self._build("reshape", x, shape)
+        return self._build("reshape", x, tuple(shape))
 
     def expand(self, x: Value, /, shape: Iterable[Size]) -> Value:
-        return self._build("expand", x, shape)
+        return self._build("expand", x, tuple(shape))
 
     def transpose(self, x: Value, /, perm: Iterable[int]) -> Value:
         return self._build("transpose", x, perm)
@@ -115,6 +162,10 @@ class Builder:
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """An overload under `torch.ops`, or a function written with torch."""
+        if not isinstance(function, OpOverload):
+            return _wrapped(call_users_function(self._builder, function, _unwrapped(args), _unwrapped(kwargs)))
+        if function._schema.is_mutable:
+            raise Unsupported(f"its lowering calls {function}, but a builder's values cannot be written to")
         return _wrapped(self._builder.call(function, *_unwrapped(args), **_unwrapped(kwargs)))
 
     def onnx_node(
@@ -128,8 +179,8 @@ class Builder:
         **attributes: Any,
     ) -> Any:
         """A node of a custom ONNX domain. It gives a value for one type in `results`, and a tuple for several."""
-        types = [ir.TensorType(one.dtype, one.shape) for one in results]
-        settings = list(attributes.items())
+        types = [ir.TensorType(one.dtype, _unwrapped(one.shape)) for one in results]
+        settings = list(_unwrapped(attributes).items())
         return self._build(
             "onnx_node", *operands, op_type=op_type, domain=domain, version=version, types=types, settings=settings
         )
@@ -143,9 +194,20 @@ def with_builder(function: Callable[..., Any]) -> Lowering:
     return lambda b, *args, **kwargs: _unwrapped(function(Builder(b), *_wrapped(args), **_wrapped(kwargs)))
 
 
+def _check_numbers(x: Operand, y: Operand) -> None:
+    """A number takes the dtype of the tensor beside it, which must not change an integer or a bool."""
+    for tensor, number in ((x, y), (y, x)):
+        if isinstance(tensor, Value) and isinstance(number, int | float):
+            is_exact = not (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
+            if is_exact and scalar_constant(number, tensor.dtype).uniform_value != number:
+                raise Unsupported(
+                    f"its lowering puts {number} beside a tensor of {dtype_name(tensor.dtype)}; cast that"
+                )
+
+
 def _wrapped(tree: Any) -> Any:
-    return tree_map_only(ir.Value, Value, tree)
+    return tree_map_only(ir.SymDim, DynamicSize, tree_map_only(ir.Value, Value, tree))
 
 
 def _unwrapped(tree: Any) -> Any:
-    return tree_map_only(Value, lambda one: one._value, tree)
+    return tree_map_only(DynamicSize, lambda one: one._dim, tree_map_only(Value, lambda one: one._value, tree))

@@ -1,13 +1,16 @@
 """Lowerings that users register."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
+from tracemark.converter import schemas
 from tracemark.converter.extension_builder import with_builder
-from tracemark.converter.lowering import Lowering, with_torch
+from tracemark.converter.lowering import Lowering, LoweringBuilder
+from tracemark.converter.user_functions import call_users_function
 from tracemark.errors import UsageError
 
 
@@ -20,4 +23,9 @@ def user_lowerings(op: object, function: Callable[..., Any], takes_builder: bool
     if not callable(function):
         raise UsageError(f"a lowering is a function, not {type(function).__name__}")
     overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
-    return dict.fromkeys(overloads, with_builder(function) if takes_builder else with_torch(function))
+    return {one: with_builder(function) if takes_builder else partial(_with_torch, one, function) for one in overloads}
+
+
+def _with_torch(op: OpOverload, function: Callable[..., Any], b: LoweringBuilder, /, *args: Any, **kwargs: Any) -> Any:
+    bound = schemas.bind(op, args, kwargs)
+    return call_users_function(b, function, args, kwargs, [bound[name] for name in schemas.written_parameters(op)])

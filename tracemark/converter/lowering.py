@@ -73,6 +73,8 @@ class ImportContext:
     warnings: dict[str, str] = field(default_factory=dict)
     active_calls: list[object] = field(default_factory=list)
     size_numbers: "count[int]" = field(default_factory=count)
+    identity: object = field(default_factory=object)
+    """Stands for this import in the key of a cache, without keeping its graph alive."""
 
     def find(self, target: object) -> Lowering | None:
         lowering = self.lowerings.get(target)

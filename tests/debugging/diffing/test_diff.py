@@ -6,7 +6,7 @@ import onnx
 import pytest
 import torch
 
-from tests.support.sources import LAYERED, convert_source, line_of
+from tests.support.sources import LAYERED, convert_net, convert_source, line_of
 from tracemark import ArtifactError, Converter
 from tracemark.debugging import diff, strip
 from tracemark.partitioning import ByCut
@@ -118,12 +118,12 @@ def test_inside_control_flow(tmp_path):
 
 def test_weights_compare_by_content(base, tmp_path, monkeypatch):
     monkeypatch.setattr("tracemark.debugging.diffing.weights._CHUNK", 1000)
-    module, program = convert_source(tmp_path, LAYERED)
+    module = convert_source(tmp_path, LAYERED)[0]
     norm = module.head.weight.norm().item()
     module.head.weight[599, 3] += 0.4
     module.head.weight[0, 0] -= 0.3
     module.layers[1].fc.weight[0, 0] = math.nan
-    program.save_asset(tmp_path / "m.tmk")
+    convert_net(module).save_asset(tmp_path / "m.tmk")
     small, large = diff(base, tmp_path / "m.tmk").changes
     assert (small.name, small.new.module_path, small.drift.not_finite) == ("layers.1.fc.weight", "layers.1.fc", 1)
     assert (large.name, large.drift.values, large.drift.changed) == ("head.weight", 2400, 2)
@@ -132,9 +132,9 @@ def test_weights_compare_by_content(base, tmp_path, monkeypatch):
 
 
 def test_a_weight_stored_the_other_way_round(base, tmp_path):
-    module, program = convert_source(tmp_path, LAYERED)
+    module = convert_source(tmp_path, LAYERED)[0]
     module.layers[2].fc.weight.copy_(module.layers[2].fc.weight.T.clone())
-    program.save_asset(tmp_path / "m.tmk")
+    convert_net(module).save_asset(tmp_path / "m.tmk")
     assert summary(diff(base, tmp_path / "m.tmk")) == [("~ weight layers.2.fc.weight: the same values, transposed", 11)]
 
 

@@ -7,7 +7,6 @@ from torch import nn
 
 from tests.support.planting import line_at, saved
 from tests.support.tracing import line_with
-from tracemark import TracemarkWarning
 from tracemark.debugging import Capture, capture, find_first
 from tracemark.errors import ArtifactError, UsageError
 
@@ -72,12 +71,13 @@ class Attention(torch.nn.Module):
         return weights @ v  # mixed
 
 
-@pytest.mark.filterwarnings("error::tracemark.TracemarkWarning")
-def test_a_line_inside_a_fusion_gives_the_nearest_tensor_with_a_warning(tmp_path):
+def test_a_line_inside_a_fusion_is_refused_with_the_nearest_tensor(tmp_path):
     q, k, v, future = inputs = (*(torch.randn(1, 2, 5, 4) for _ in range(3)), torch.ones(5, 5).triu(1).bool())
     saved(tmp_path / "m.tmk", Attention(), q, k, v, future)
     weights, mixed = (f"test_intermediates.py:{line_with(mark)}" for mark in ("weights", "mixed"))
     captured = capture(tmp_path / "m.tmk", inputs, weights)
     np.testing.assert_allclose(captured[mixed], Attention()(*inputs), atol=1e-6)
-    with pytest.warns(TracemarkWarning, match="was fused with other code"):
-        np.testing.assert_allclose(captured[weights] @ v.numpy(), captured[mixed], atol=1e-6)
+    with pytest.raises(UsageError, match="was fused with other code") as caught:
+        captured[weights]
+    nearest = str(caught.value).split("'")[1]
+    np.testing.assert_allclose(captured[nearest] @ v.numpy(), captured[mixed], atol=1e-6)

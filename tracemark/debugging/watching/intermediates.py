@@ -1,7 +1,6 @@
 """The tensors inside a run: the first that a predicate picks, or those of chosen lines and modules."""
 
 import json
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
@@ -13,7 +12,7 @@ from tracemark.debugging.probing.probe import open_probe
 from tracemark.debugging.probing.subject import Subject
 from tracemark.debugging.selection import picks_origin, select
 from tracemark.debugging.wording import as_text
-from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
+from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.array_summaries import describe_array
 from tracemark.formats.arrays import read_arrays, write_arrays
 from tracemark.formats.debug_table import DebugTable, decode_debug_table, encode_debug_table
@@ -66,7 +65,7 @@ class Capture:
     def __getitem__(self, query: str) -> Array:
         """The last tensor of a line, a module or a kind, which is its result; or the tensor of that name.
 
-        A result that was fused away has no tensor, so the nearest is given with a warning.
+        A result that was fused away has no tensor, so asking for it is an error, which names the nearest.
         """
         found = [one for one in self if query == one.tensor or select([one.operation], query)]
         if not found:
@@ -75,11 +74,10 @@ class Capture:
             return exact.array
         own = [one for one in found if one.origin and picks_origin(query, one.operation, one.origin)]
         nearest = (own or found)[-1]
-        message = (
-            f"{query} was fused with other code, so {nearest.tensor} is the nearest tensor but may not be its result"
+        raise UsageError(
+            f"{query} was fused with other code, so no tensor is known to be its result; "
+            f"the nearest is {nearest.tensor!r}, which you can ask for by that name"
         )
-        warnings.warn(message, TracemarkWarning, stacklevel=2)
-        return nearest.array
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.intermediates))
