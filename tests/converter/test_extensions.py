@@ -7,7 +7,7 @@ import torch
 
 from examples import custom_op
 from tests.support.parity import assert_fully_traced, assert_program_matches, export, op_kinds
-from tracemark import ConversionError, Converter, UsageError
+from tracemark import ConversionError, Converter, InputError, UsageError
 from tracemark.debugging import read_debug_infos
 from tracemark.runtime import Model
 
@@ -26,11 +26,11 @@ def test_a_registered_lowering_matches_eager_and_is_located(function, builder, t
     program = custom_op.converter().register_lowering(custom_op.quick_gelu, function, builder=builder).convert()
     assert_program_matches(program, custom_op.Model(), TRIALS)
     program.save_onnx(tmp_path / "m.onnx")
-    sigmoid = next(op for op in read_debug_infos(tmp_path / "m.onnx")[0].operations if op.kind == "Sigmoid")
-    (location,) = sigmoid.source_locations
+    product = next(op for op in read_debug_infos(tmp_path / "m.onnx")[0].operations if op.kind == "Mul")
+    (location,) = product.source_locations
     line = inspect.getsource(custom_op).splitlines()[location.line - 1]
     assert line[location.column - 1 : location.end_column - 1] == "quick_gelu(x + 1, 1.702)"
-    assert sigmoid.origins[0].torch_op == "example.quick_gelu.default"
+    assert product.origins[0].torch_op == "example.quick_gelu.default"
 
 
 def test_a_lowering_can_emit_a_node_of_a_custom_domain(tmp_path):
@@ -130,12 +130,31 @@ def test_a_lowerings_other_writes_stay_its_own():
     assert_program_matches(program, model, TRIALS)
 
 
+@pytest.mark.parametrize(
+    ("function", "refused"),
+    [
+        (lambda x: x.sinh() if len(x.shape) > 2 else (x.exp() - (-x).exp()) / 2, []),
+        (lambda x: x if x.numel() == 0 else (x.exp() - (-x).exp()) / 2, [0]),
+        (lambda x: (x.exp() - (-x).exp()) / 2 if x.shape[0] > 1 else x, [0, 1]),
+    ],
+)
+def test_a_size_at_which_a_lowering_would_branch_otherwise_is_refused(tmp_path, function, refused):
+    lowered(function).convert().save_asset(tmp_path / "m.tmk")
+    model = Model.open(tmp_path / "m.tmk")
+    for x in (torch.randn(rows, 4) for rows in (0, 1, 2, 9)):
+        if len(x) in refused:
+            with pytest.raises(InputError, match="relies on it"):
+                model.run(x)
+        else:
+            np.testing.assert_allclose(model.run(x)["output"], x.sinh(), atol=1e-5)
+
+
 def test_each_conversion_traces_a_lowering_anew():
     factor = 1
     converter = lowered(lambda x: x * factor, torch.sinh)
-    first, factor = converter.convert(), 5
+    first, factor = converter.convert(check=False), 5
     assert_program_matches(first, lambda x: x * 1, TRIALS)
-    assert_program_matches(converter.convert(), lambda x: x * 5, TRIALS)
+    assert_program_matches(converter.convert(check=False), lambda x: x * 5, TRIALS)
 
 
 @pytest.mark.parametrize(

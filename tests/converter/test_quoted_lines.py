@@ -5,6 +5,7 @@ import runpy
 import pytest
 import torch
 
+import tracemark
 from tests.support.sources import convert_source
 from tracemark import ConversionError, Converter
 from tracemark.debugging import explain
@@ -52,10 +53,11 @@ def test_entry_points_from_namesakes_each_quote_their_own(tmp_path):
         converter.convert()
 
 
-def test_namesakes_in_one_model_get_names_of_their_own(tmp_path):
+@pytest.mark.parametrize("export", [torch.export.export, tracemark.export])
+def test_namesakes_in_one_model_get_names_of_their_own(tmp_path, export):
     def pair(*expressions):
         nets = [net_in(tmp_path / name / "model.py", one) for name, one in zip("ab", expressions, strict=True)]
-        return Converter().add_exported_program(torch.export.export(torch.nn.Sequential(*nets), (torch.ones(3),)))
+        return Converter().add_exported_program(export(torch.nn.Sequential(*nets), (torch.ones(3),)))
 
     (refusal,) = pair(REFUSED, "x.cos()").check()
     assert refusal.source_line == f"return {REFUSED}"

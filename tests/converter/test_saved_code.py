@@ -142,7 +142,7 @@ def test_a_file_that_names_code_is_refused_unless_trusted(members, name):
         assert os.path.exists("marker")
 
 
-@pytest.mark.parametrize("command", ["check m.pt2", "compare m.pt2 m.tmk --inputs x.npy"])
+@pytest.mark.parametrize("command", ["convert m.pt2 -o new.tmk", "check m.pt2", "compare m.pt2 m.tmk --inputs x.npy"])
 def test_each_command_takes_the_flag(members, program, tracemark, command):
     Converter().add_exported_program(program).convert().save_asset("m.tmk")
     np.save("x.npy", X)

@@ -17,6 +17,7 @@ from tracemark.debugging import Comparison, Verdict, check_finite, compare, stri
 from tracemark.debugging.probing.probe import Probe
 from tracemark.errors import ArtifactError, InputError, UsageError
 from tracemark.partitioning import ByCut
+from tracemark.precision import Policy
 
 aten = torch.ops.aten
 BATCH = ({0: torch.export.Dim.DYNAMIC},)
@@ -124,6 +125,47 @@ def test_tolerances_follow_the_precision(tmp_path, precision):
     assert compare(converter, path, (x,), tolerance=1e-5).first.origin.module_path == "0"
     module[2].weight.data[:64] *= -1
     assert [one.origin.module_path for one in compare(converter, path, (x,)).faults] == ["2"]
+
+
+def statically_quantized(path, *after, bias=-50.0):
+    """Half the channels of the first layer lie far below the rest."""
+    module, x = nn.Sequential(nn.Conv2d(16, 16, 3), *after).eval(), torch.randn(2, 16, 8, 8)
+    module[0].bias.data[:8] = bias
+    converter = tm.Converter().add_pytorch_module(module, (x,))
+    converter.convert(check=False).save_asset(path.with_name("exact.tmk"))
+    converter.convert(precision=Policy("int8-static", samples=[(x,)]), check=False).save_asset(path)
+    return converter, x
+
+
+@pytest.mark.parametrize("between", [[nn.ReLU()], [nn.ReLU(inplace=True)], [nn.Dropout(), nn.ReLU(), nn.MaxPool2d(2)]])
+def test_clipping_that_a_relu_drops_is_not_blamed(tmp_path, between):
+    converter, x = statically_quantized(path := tmp_path / "m.tmk", *between, nn.Conv2d(16, 16, 3))
+    for model, simulate in ((converter, False), (converter, True), (tmp_path / "exact.tmk", False)):
+        result = compare(model, path, (x,), simulate=simulate)
+        assert not result.diverged and max(result.errors.values()) < 0.1, result
+
+
+@pytest.mark.parametrize(
+    ("after", "matters"),
+    [
+        ([], True),
+        ([nn.ReLU(), nn.Flatten()], True),
+        ([nn.ReLU(), nn.Conv2d(16, 16, 3)], True),
+        ([nn.ReLU6()], False),
+        ([nn.MaxPool2d(2), nn.Hardtanh()], False),
+        ([nn.Sigmoid()], False),
+    ],
+)
+def test_clipping_is_blamed_only_where_it_shows(tmp_path, after, matters):
+    """The layer is calibrated on results up to 8, and then gives twelve times as much."""
+    module, x = nn.Sequential(nn.Conv2d(16, 16, 3), *after).eval(), torch.ones(1, 16, 6, 6)
+    module[0].weight.data.uniform_(0.6, 0.8)
+    sample = torch.eye(16)[:, :, None, None].expand(16, 16, 6, 6)
+    converter = tm.Converter().add_pytorch_module(module, (sample,), dynamic_shapes=BATCH)
+    converter.convert(precision=Policy("int8-static", samples=[(sample,)]), check=False).save_asset(tmp_path / "m.tmk")
+    result = compare(converter, tmp_path / "m.tmk", (torch.cat([x, sample[:3]]),))
+    assert [one.origin.module_path for one in result.faults] == ["0"] * matters, result
+    assert result.diverged == matters
 
 
 def test_a_fault_is_found_across_parts_and_through_symbols(net, tmp_path):

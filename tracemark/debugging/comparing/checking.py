@@ -7,6 +7,7 @@ import numpy as np
 
 from tracemark.debugging.attribution import Cost, cost, main_origin, working_kind
 from tracemark.debugging.comparing.blaming import misstored
+from tracemark.debugging.comparing.clipping import Suspect, saturated, unclipped
 from tracemark.debugging.comparing.comparison import Comparison, OpCheck, OutputCheck, Verdict
 from tracemark.debugging.comparing.holding import Held, held_tensors
 from tracemark.debugging.comparing.reference import Expectation, Reference, Run, output_label
@@ -48,6 +49,8 @@ class _Checker:
         self._coarsest: Precision = EXACT
         self._is_sound = True
         self._settled: list[OpCheck] = []
+        self._suspects: dict[str, list[Suspect]] = {}
+        """By label, the ops whose clipping a tensor carries."""
         self._outputs: dict[str, tuple[Array, float]] = {}
         self.checks: list[OpCheck] = []
         self.notes: list[str] = []
@@ -58,7 +61,7 @@ class _Checker:
         stream, early = held_tensors(self._subject.executions(), labels), dict[str, Held]()
         with progress("comparing", len(labels) + len(outputs)) as advance:
             for expected in self._reference.expectations(self._subject):
-                check = self._check(expected, _take(expected.label, stream, early))
+                check = self._check(expected, _take(expected.label, stream, early), expected.label in outputs)
                 if expected.label in outputs:
                     own = expected.arrays[Run.OWN]
                     is_free = check.verdict is Verdict.UNSPECIFIED
@@ -86,9 +89,10 @@ class _Checker:
             )
         return tuple(outputs)
 
-    def _check(self, expected: Expectation, held: Held) -> OpCheck:
+    def _check(self, expected: Expectation, held: Held, is_output: bool) -> OpCheck:
         found, integral = held.tensor.array, is_integral(expected.arrays[Run.LOCAL])
-        precision = max(expected.precision, held.cone.precision)
+        suspects = [one for label in sorted(held.cone.follows) for one in self._suspects.get(label, ())]
+        precision = max(expected.precision, held.cone.precision, *(one.precision for one in suspects))
         self._coarsest = max(self._coarsest, precision)
         tolerance, overall = self._limits.of_op(precision, integral), self._limits.of_run(self._coarsest, integral)
         local = error_of(expected.arrays[Run.LOCAL], found, tolerance)
@@ -97,6 +101,10 @@ class _Checker:
         op, origin = held.operation, _responsible_origin(held, expected.origin)
         verdict = Verdict.PASSES_ON if has_drifted else Verdict.MATCHES
         check = OpCheck(held.part, op.op_id, op.name, origin, verdict, local, accumulated, tolerance.limit)
+        if is_wrong and precision.is_quantized and not is_output and _is_only_clipped(expected, found, tolerance):
+            blamed = _blamed(check, expected, held, tolerance)
+            self._suspects[expected.label] = suspects or [Suspect(len(self.checks), blamed, precision)]
+            return _apart_from_clipping(check, expected, found, tolerance, overall)
         if is_wrong or expected.is_random:
             excuse = _excuse(expected, found, Run.LOCAL, tolerance, precision)
         else:
@@ -104,6 +112,10 @@ class _Checker:
             excuse = _excuse(expected, found, Run.OWN, overall, self._coarsest) if may_amplify else None
         if excuse:
             check = replace(check, verdict=Verdict.UNSPECIFIED, details=(excuse,))
+        elif is_wrong and suspects:
+            check = replace(check, verdict=Verdict.PASSES_ON)
+            for suspect in suspects:
+                self.checks[suspect.position] = suspect.blamed
         elif is_wrong:
             check = _blamed(check, expected, held, tolerance)
         if found.shape == expected.arrays[Run.LOCAL].shape and local:
@@ -113,6 +125,24 @@ class _Checker:
             self._settled.append(check)
         self._is_sound &= check.verdict in (Verdict.MATCHES, Verdict.UNSPECIFIED)
         return check
+
+
+def _is_only_clipped(expected: Expectation, found: Array, tolerance: Tolerance) -> bool:
+    wanted = expected.arrays[Run.LOCAL]
+    if is_integral(wanted) or expected.is_random or any(one.shape != found.shape for one in expected.arrays.values()):
+        return False
+    return error_of(saturated(wanted, found), found, tolerance) <= tolerance.limit
+
+
+def _apart_from_clipping(
+    check: OpCheck, expected: Expectation, found: Array, tolerance: Tolerance, overall: Tolerance
+) -> OpCheck:
+    """The check with the clipping left out, which the reference's local run goes on without."""
+    local = error_of(saturated(expected.arrays[Run.LOCAL], found), found, tolerance)
+    accumulated = error_of(saturated(expected.arrays[Run.OWN], found), found, overall)
+    expected.adopt(Run.LOCAL, unclipped(found, expected.arrays[Run.LOCAL]), False)
+    verdict = Verdict.PASSES_ON if accumulated > overall.limit else Verdict.MATCHES
+    return replace(check, verdict=verdict, local_error=local, accumulated_error=accumulated)
 
 
 def _take(label: str, stream: Iterator[Held], early: dict[str, Held]) -> Held:

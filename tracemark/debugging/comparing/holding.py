@@ -1,7 +1,7 @@
 """Picks out of a run the tensors that can be checked, each with all that went into it since the last such tensors."""
 
 from collections.abc import Iterable, Iterator, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from tracemark.debugging.attribution import fx_values
@@ -18,6 +18,8 @@ class Cone:
     leaves: tuple[Tensor, ...] = ()
     """The weights and inputs that they read."""
     precision: Precision = EXACT
+    follows: frozenset[str] = frozenset()
+    """The labels of the checked tensors that they read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +41,11 @@ def held_tensors(executions: Iterable[Execution], labels: Set[str]) -> Iterator[
         for tensor, names in zip(execution.results, fx_values(op), strict=False):
             checked = [name for name in dict.fromkeys(names) if name in unseen]
             unseen.difference_update(checked)
-            if not checked:
-                cones[tensor] = cone
+            cones[tensor] = Cone(follows=frozenset(checked)) if checked else cone
+            # Each label after the first is another name for a tensor that has been checked.
+            own = replace(cone, follows=cone.follows.union(checked))
             for label in (*checked, *map(output_label, tensor.delivers)):
-                yield Held(label, execution.part, op, tensor, cone)
+                yield Held(label, execution.part, op, tensor, own)
 
 
 def _joined(execution: Execution, cones: WeakKeyDictionary[Tensor, Cone]) -> Cone:
@@ -53,4 +56,5 @@ def _joined(execution: Execution, cones: WeakKeyDictionary[Tensor, Cone]) -> Con
         tuple({id(op): op for part in parts for op in part.operations}.values()),
         tuple(dict.fromkeys(leaf for part in parts for leaf in part.leaves)),
         max(part.precision for part in parts),
+        frozenset().union(*(part.follows for part in parts)),
     )
