@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 import tracemark
+from tests.support.parity import assert_program_matches
 from tracemark import ConversionError, Converter
 from tracemark.runtime import Model
 
@@ -102,6 +103,16 @@ def other_shape(self, x):
     return self.kept * 2
 
 
+def first_size(self, x):
+    self.steps = self.steps or x.shape[0]
+    return x / self.steps
+
+
+def new_parameter(self, x):
+    self.weight = nn.Parameter(self.weight * 2)
+    return x.sum() * self.weight
+
+
 MEMBERS = {
     "steps": 0,
     "flag": False,
@@ -137,6 +148,7 @@ def attributes(module):
         *[(long_history, "seen"), (running_total, "total"), (first_input, "last"), (delay, "last")],
         *[(in_dict, "table['n']"), (in_object, "settings.scale"), (in_array, "array"), (new_buffer, "made")],
         *[(assigned_data, "kept.data"), (other_dtype, "whole"), (other_shape, "kept")],
+        (new_parameter, "weight"),
     ],
 )
 def test_state_that_would_freeze_is_refused_with_its_attribute_and_line(forward, name):
@@ -159,6 +171,24 @@ def test_the_attribute_at_fault_is_told_from_harmless_ones_even_in_a_strict_expo
     for strict in (False, True):
         with pytest.raises(ConversionError, match=r"'inner\.flag'"):
             tracemark.export(net(forward, steps=0, inner=net(flag, flag=False)), (torch.ones(3),), strict=strict)
+
+
+def growing_table(self, x):
+    if self.last is None or self.last.shape[0] < x.shape[0]:
+        self.last = torch.arange(x.shape[0]).cos()
+    return x * self.last[: x.shape[0]]
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+def test_a_size_that_the_first_call_leaves_behind_is_state_unless_it_is_only_a_cache():
+    example = {"args": (torch.ones(3),), "dynamic_shapes": ({0: torch.export.Dim.DYNAMIC},)}
+    with pytest.raises(ConversionError, match="'steps'"):
+        tracemark.export(with_members(first_size), **example)
+    assert_program_matches(
+        Converter().add_pytorch_module(with_members(growing_table), **example).convert(),
+        with_members(growing_table),
+        [(torch.rand(size),) for size in (2, 9, 1)],
+    )
 
 
 def bookkeeping(self, x):

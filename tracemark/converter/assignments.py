@@ -1,10 +1,11 @@
-"""Makes an export see what `forward` assigns to buffers and to `.data`.
+"""Makes an export see what `forward` assigns to buffers, parameters and `.data`.
 
-torch follows assignments to the root module's own buffers only, and drops those in submodules and those to `.data`.
+torch follows assignments to the root module's own buffers only, and drops the others without a word.
 """
 
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -14,7 +15,10 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.nn.modules.module import register_module_buffer_registration_hook
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tracemark.converter.dry_run import storage_id
@@ -35,6 +39,7 @@ def tracing_assignments(root: nn.Module) -> Iterator[None]:
     with (
         mock.patch.object(FakeTensor, "data", property(assignments.read_data, assignments.assign_data)),
         register_module_buffer_registration_hook(assignments.assign_buffer),
+        register_module_parameter_registration_hook(assignments.assign_parameter),
         root.register_forward_hook(assignments.write_back),
     ):
         yield
@@ -63,13 +68,17 @@ class _Assignments:
         if threading.get_ident() != self._thread or module not in self._prefixes or not isinstance(old, FakeTensor):
             return
         if _described(value) != _described(old):
-            frame = sys._getframe(1)
-            while frame.f_code.co_name in ("register_buffer", "__setattr__") and frame.f_back:
-                frame = frame.f_back
             fault = f"the buffer {self._prefixes[module] + name!r}, of {_described(old)}, with {_described(value)}"
             advice = "State keeps its dtype and shape, so register the buffer with those that it will have"
-            raise located_error(f"forward replaces {fault}. {advice}", self._model_line(frame))
+            raise located_error(f"forward replaces {fault}. {advice}", self._assigning_line())
         self._replaced.setdefault((module, name), old)
+
+    def assign_parameter(self, module: nn.Module, name: str, value: Tensor) -> None:
+        """Tying one parameter to another does the same in every call, so it needs no state."""
+        is_traced = module in self._prefixes and isinstance(module._parameters.get(name), FakeTensor)
+        if is_traced and not any(value is one for one in self._root.parameters()):
+            fault = f"forward replaces the parameter {self._prefixes[module] + name!r}, which an export does not see"
+            raise located_error(f"{fault}. Write to it with copy_", self._assigning_line())
 
     def write_back(self, root: nn.Module, inputs: Any, outputs: Any) -> Any:
         """As `forward` returns, copy each new value into the tensor that it replaced."""
@@ -88,6 +97,10 @@ class _Assignments:
             old.copy_(value)
             setattr(module, name, old)
         return outputs
+
+    def _assigning_line(self) -> Line | None:
+        lines = (self._model_line(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
+        return next(filter(None, lines), None)
 
     def _model_line(self, frame: FrameType) -> Line | None:
         path = frame.f_code.co_filename

@@ -7,7 +7,7 @@ So a module that changes any is run without data, several times in a row, once a
 
 import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NoReturn, Self
 
@@ -16,7 +16,8 @@ from torch.export import ExportedProgram
 
 from tracemark.converter.dry_run import storage_id
 from tracemark.converter.module_state import Attribute, ModuleState, restoring
-from tracemark.converter.rehearsal import Outcome, Rehearsal
+from tracemark.converter.rehearsal import Outcome, Rehearsal, Sizes
+from tracemark.converter.size_space import SizeSpace
 from tracemark.converter.source_files import Line, is_machinery, located_error, portable_name
 
 SET_UP_KEY = "tracemark.set_up"
@@ -60,15 +61,25 @@ def copy_set_up_tensors(program: ExportedProgram) -> None:
 
 
 def _agrees_when_frozen(rehearsal: Rehearsal, is_frozen: Callable[[Attribute], bool]) -> tuple[bool, set[int]]:
+    """Whether calls have the same outcomes with those attributes frozen, and the storages that are written once."""
     expected, written_once = _calls_in_turn(rehearsal, is_frozen)
-    run = rehearsal.new_run()
-    with restoring(rehearsal.module) as state:
-        for number, outcome in enumerate(expected):
-            if rehearsal.call_module(run, {}, number) != outcome:
-                return False, set()
-            state.restore(only=is_frozen)
-            run.forget_writes(written_once)
-    return True, written_once
+
+    def outcomes(calls: Sequence[Sizes], frozen: bool) -> list[Outcome]:
+        run, found = rehearsal.new_run(), []
+        with restoring(rehearsal.module) as state:
+            for number, sizes in enumerate(calls):
+                found.append(rehearsal.call_module(run, sizes, number))
+                if frozen:
+                    state.restore(only=is_frozen)
+                    run.forget_writes(written_once)
+        return found
+
+    agrees = outcomes([{}] * len(expected), frozen=True) == expected
+    if agrees and expected and (large := SizeSpace(rehearsal.program).extreme("large")):
+        # The first call may leave its sizes behind. If the module then takes no others, it has no result to match.
+        own = outcomes([{}, large], frozen=False)
+        agrees = None in own or own == outcomes([{}, large], frozen=True)
+    return agrees, written_once
 
 
 def _calls_in_turn(rehearsal: Rehearsal, is_frozen: Callable[[Attribute], bool]) -> tuple[list[Outcome], set[int]]:

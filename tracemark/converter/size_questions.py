@@ -16,27 +16,20 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.printers import PythonPrinter
 
-from tracemark.converter.accepted_sizes import read_sizes
 from tracemark.converter.guards import as_size_expression
 from tracemark.converter.input_sizes import TRACING_LOWER_BOUND
-from tracemark.converter.interface import user_inputs
 from tracemark.converter.rehearsal import Rehearsal, Sizes
+from tracemark.converter.size_space import SizeSpace, holds
 from tracemark.formats import size_expressions
 from tracemark.formats.locations import SourceLocation
-from tracemark.ir import Symbol, dims
 
 _RELATIONS = {"__eq__": "==", "__ne__": "!=", "__lt__": "<", "__le__": "<=", "__gt__": ">", "__ge__": ">="}
 _CHOICES = {"__sym_max__": ">=", "__sym_min__": "<="}
 """Each with the relation in which the chosen operand stands to the other."""
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
-
-_LONGEST_SEARCH = 4096
-_LARGE_FACTORS = (1021, 1024, 31, 32, 2)
-"""What a size is multiplied by to make it large. The first that the export's guards allow is taken."""
 
 Locate = Callable[[FrameType], SourceLocation | None]
 """Gives the model's line if the frame, which compares sizes, does so on the model's behalf."""
@@ -102,7 +95,7 @@ def conditions_from(questions: Sequence[Question], rehearsal: Rehearsal) -> dict
     """Conditions, in torch's symbols, that rule out the sizes at which the graph and the model part. With reasons."""
     if not questions:
         return {}
-    space = _SizeSpace(rehearsal.program)
+    space = SizeSpace(rehearsal.program)
     answers = _Answers(questions, space.symbols)
     conditions: dict[str, str] = {}
     for name, sizes, others_are_large in _cases(space, answers):
@@ -114,7 +107,7 @@ def conditions_from(questions: Sequence[Question], rehearsal: Rehearsal) -> dict
     return conditions
 
 
-def _cases(space: "_SizeSpace", answers: "_Answers") -> Iterator[tuple[str, Sizes, bool]]:
+def _cases(space: SizeSpace, answers: "_Answers") -> Iterator[tuple[str, Sizes, bool]]:
     """Accepted sizes for each way in which the answers can change, with the size that was lowered to get there.
 
     The other side of a branch may ask about other sizes in turn, so those are tried both large and small.
@@ -161,7 +154,7 @@ class _Answers:
         self._tests = {text: size_expressions.formula(size_expressions.parse(text)) for text in self.locations}
 
     def changed(self, sizes: Sizes) -> tuple[str, ...]:
-        return tuple(text for text, test in self._tests.items() if not _holds(test, sizes))
+        return tuple(text for text, test in self._tests.items() if not holds(test, sizes))
 
 
 def _in_terms_of(sizes: Collection[str], answer: ast.expr) -> list[str]:
@@ -169,71 +162,9 @@ def _in_terms_of(sizes: Collection[str], answer: ast.expr) -> list[str]:
     test, names = size_expressions.formula(answer), size_expressions.names_in(answer)
     if names.issubset(sizes):
         return [ast.unparse(answer)]
-    is_settled = all(_holds(test, dict.fromkeys(names, size)) for size in (0, 1))
+    is_settled = all(holds(test, dict.fromkeys(names, size)) for size in (0, 1))
     return [] if is_settled else [f"{name} >= {TRACING_LOWER_BOUND}" for name in sizes]
 
 
 def _printed(expression: Any) -> str:
     return str(PythonPrinter().doprint(expression) if hasattr(expression, "free_symbols") else expression)
-
-
-def _holds(test: size_expressions.Formula, sizes: Sizes) -> bool:
-    try:
-        return bool(test(sizes))
-    except (ArithmeticError, ValueError):
-        return False
-
-
-class _SizeSpace:
-    """The input sizes that the converted program would accept, by the names of torch's symbols."""
-
-    def __init__(self, program: ExportedProgram) -> None:
-        inputs = user_inputs(program)
-        sizes = read_sizes(program, inputs, {one.node: one.path for one in inputs if not one.is_baked_in})
-        self.symbols: dict[str, Symbol] = sizes.by_torch_name
-        self._example = {name: symbol.example or 0 for name, symbol in self.symbols.items()}
-        torch_names = {symbol.name: name for name, symbol in self.symbols.items()}
-        trees = [as_size_expression(condition, torch_names) for condition in sizes.conditions]
-        self._tests = list(map(size_expressions.formula, trees))
-        self._derived: dict[str, Callable[[Sizes], int]] = {}
-        for tree in trees:
-            self._derive_from(tree)
-        self.free = [name for name in self.symbols if name not in self._derived]
-
-    def require(self, condition: str) -> None:
-        self._tests.append(size_expressions.formula(size_expressions.parse(condition)))
-
-    def accepts(self, sizes: Sizes) -> bool:
-        in_range = all(symbol.lower <= sizes[name] <= symbol.upper for name, symbol in self.symbols.items())
-        return in_range and all(_holds(test, sizes) for test in self._tests)
-
-    def varying(self, name: str, others: int | str) -> Iterator[Sizes]:
-        """That size from 0 up to the example's, with each other size as near to `others` as is accepted."""
-        base: Sizes = self._example
-        for other in (one for one in self.free if one != name):
-            example, upper = self._example[other], self.symbols[other].upper
-            large = [int(min(example * factor, upper)) for factor in _LARGE_FACTORS]
-            choices = (self._with(base, other, size) for size in ([others] if isinstance(others, int) else large))
-            base = next(filter(self.accepts, choices), base)
-        return (self._with(base, name, size) for size in range(min(self._example[name], _LONGEST_SEARCH)))
-
-    def _with(self, sizes: Sizes, name: str, size: int) -> Sizes:
-        changed = {**sizes, name: size}
-        for derived, value in self._derived.items():
-            changed[derived] = value(changed)
-        return changed
-
-    def _derive_from(self, condition: ast.expr) -> None:
-        """An equality such as `total == past + length` gives its largest size in terms of the others."""
-        if not (isinstance(condition, ast.Compare) and isinstance(condition.ops[0], ast.Eq)):
-            return
-        symbols = {name: Symbol(name) for name in self.symbols}
-        difference = ast.BinOp(condition.left, ast.Sub(), condition.comparators[0])
-        if (gap := dims.from_syntax(difference, {name: one.dim for name, one in symbols.items()})) is None:
-            return
-        candidates = sorted(size_expressions.names_in(condition) - self._derived.keys())
-        for name in sorted(candidates, key=lambda name: -self._example[name]):
-            for value in (symbols[name].dim - gap, symbols[name].dim + gap):
-                if symbols[name] not in dims.symbols(value):
-                    self._derived[name] = size_expressions.formula(size_expressions.parse(str(value)))
-                    return
