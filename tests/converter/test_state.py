@@ -117,3 +117,20 @@ def test_reshaping_a_buffer_in_place_is_refused():
 
     with pytest.raises(ConversionError, match=r"(?s)reshapes a weight or a buffer in place.*square\.t_"):
         Converter().add_pytorch_module(Turning(), ONE).convert()
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.add_, torch.Tensor.mul_])
+def test_exporting_does_not_write_to_a_plain_tensor_attribute(write, tmp_path):
+    class Plain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.level = torch.ones(1)
+
+        def forward(self, x):
+            return x * write(self.level, 2)
+
+    module = Plain()
+    Converter().add_pytorch_module(module, (torch.ones(1),)).convert().save_asset(tmp_path / "model.tmk")
+    assert module.level == 1
+    model = Model.open(tmp_path / "model.tmk")
+    assert [model.run([3.0])["output"].item() for _ in range(3)] == [module(3.0).item() for _ in range(3)]

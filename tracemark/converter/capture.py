@@ -31,7 +31,7 @@ from tracemark.converter.input_sizes import MINIMUMS_KEY, SIZE_NAMES_KEY, given_
 from tracemark.converter.layout_guards import without_layout_guards
 from tracemark.converter.layouts import noting_contiguous_calls
 from tracemark.converter.mistaken_models import object_mistake
-from tracemark.converter.module_state import Attribute, restoring
+from tracemark.converter.module_state import Attribute, restoring, sparing_real_tensors
 from tracemark.converter.recurrent_shapes import recurrent_shape_rules
 from tracemark.converter.rehearsal import Rehearsal
 from tracemark.converter.running_texts import RunningTexts
@@ -101,6 +101,7 @@ def _trace(
     with (
         nullcontext() if is_strict else tracing_assignments(module),
         restoring(module) as state,
+        sparing_real_tensors(),
         # torch puts some attributes back before it returns, so they are looked at as the graph ends.
         _recording(recorder, on_output=lambda: changes.extend(state.changes())),
         recording_questions(recorder.asker) as questions,

@@ -7,10 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import nn
+from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 """The dicts in which a module keeps attributes besides its `__dict__`."""
@@ -117,6 +120,21 @@ def restoring(module: nn.Module) -> Iterator[ModuleState]:
         yield state
     finally:
         state.restore()
+
+
+@contextmanager
+def sparing_real_tensors() -> Iterator[None]:
+    """Keep tracing from really running `add_(1)` and the like on a plain tensor attribute, as it would to fold it.
+
+    This changes torch for the whole process, so only one thread at a time may be inside.
+    """
+    is_folded = fake_tensor.should_allow_numbers_as_tensors
+
+    def is_folded_harmlessly(op: OpOverload) -> bool:
+        return is_folded(op) and not op._schema.is_mutable
+
+    with mock.patch.object(fake_tensor, "should_allow_numbers_as_tensors", is_folded_harmlessly):
+        yield
 
 
 def _is_part_of_a_model(value: Any) -> bool:
