@@ -56,3 +56,9 @@ def test_common_activations_between_layers_are_single_kernels(tmp_path):
     convert(lambda x: [one(x) @ x for one in functions], (torch.eye(3),)).save_onnx(tmp_path / "model.onnx")
     kinds = {node.op_type for node in onnx_nodes(onnx.load(tmp_path / "model.onnx").graph)}
     assert kinds == {"LeakyRelu", "Elu", "HardSigmoid", "Clip", "Softplus", "Sigmoid", "Mul", "MatMul"}
+
+
+def test_a_nan_or_an_infinity_spoils_its_whole_row_of_a_float64_log_softmax():
+    x = torch.randn(4, 3, dtype=torch.float64)
+    x[:3, 1] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    assert_matches(lambda x: (x.log_softmax(0), x.log_softmax(1)), (x,), (x[:0],), dynamic=[(0,)])

@@ -129,3 +129,12 @@ def test_scatters_into_views():
 def test_fill_diagonal(wrap):
     tensors = tuple(torch.randn(shape) for shape in ((7, 3), (3, 7), (4, 3), (8, 3), (3, 3, 3)))
     assert_matches(lambda *xs: [x.clone().fill_diagonal_(9, wrap) for x in xs], tensors)
+
+
+def test_a_value_whose_size_depends_on_the_data_broadcasts():
+    def model(x):
+        y = x.clone()
+        y[torch.tensor([1])] = x[x > 0][:1]
+        return y
+
+    assert_matches(model, (torch.rand(3, 4) + 1,))

@@ -69,3 +69,13 @@ def multiply_in_float64(b: Builder, op: Op) -> Value | None:
     if x.dtype != torch.float32:
         return None
     return b.cast(b.cumprod(b.cast(x, torch.float64), **op.attributes), x.dtype)
+
+
+@RULES.on("log_softmax")
+def spell_out_log_softmax(b: Builder, op: Op) -> Value | None:
+    """The float64 kernel clamps the sum before taking its logarithm, which turns a NaN into a number."""
+    (x,), axes = op.operands, (op["axis"],)
+    if x.dtype != torch.float64:
+        return None
+    shifted = b.sub(x, b.reduce_max(x, axes=axes))
+    return b.build("sub", shifted, b.log(b.reduce_sum(b.exp(shifted), axes=axes))).result

@@ -69,7 +69,10 @@ def index_put(
     perm = selection.indexed_first(x)
     shape = selection.shape + tuple(x.shape[axis] for axis in perm[len(selection.axes) :])
     order = selection.result_order(len(shape))
-    updates = b.expand(_assignable(b, values, len(shape)), [shape[axis] for axis in order])
+    wanted, values = [shape[axis] for axis in order], _assignable(b, values, len(shape))
+    # A size from the data that cannot be the wanted one has to be 1.
+    sizes = [1 if dims.differ(size, other) else size for size, other in zip(values.shape, wanted, strict=True)]
+    updates = b.expand(b.reshape(values, sizes), wanted)
     if len(selection.axes) == 1:
         return scatter_slices(b, x, selection.axes[0], selection.positions[0], updates, "add" if accumulate else "none")
     updates = b.transpose(updates, _inverse(order))
