@@ -1,5 +1,6 @@
 """Converts one program, makes its calls on an asset and on an ONNX file, and holds each result against eager's."""
 
+import gc
 import io
 import logging
 import re
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -46,7 +48,7 @@ class Fault(Exception):
 
 def prepare_process():
     torch.set_num_threads(1)
-    torch.set_grad_enabled(False)
+    gc.freeze()  # Collections would otherwise walk all that torch has imported.
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
 
@@ -57,7 +59,7 @@ def judge(source):
     signal.alarm(SECONDS_A_PROGRAM)
     try:
         # torch prints its partial graph when an export fails.
-        with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
+        with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()), torch.no_grad():
             _judge(source, Path(folder), verdict.counts)
     except Fault as fault:
         verdict.fault, verdict.detail = fault.args
@@ -76,11 +78,11 @@ class _Script:
         exec(compile(source, path, "exec"), self.names)
 
     def module(self):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         return self.names["Net"]().eval()
 
     def calls(self, is_plain):
-        torch.manual_seed(1)
+        torch.default_generator.manual_seed(1)
         calls = list(self.names["calls"]())
         return [[x.clone(memory_format=torch.contiguous_format) for x in call] for call in calls] if is_plain else calls
 
@@ -90,7 +92,9 @@ def _judge(source, folder, counts):
     script = _Script(source, path)
     try:
         module, example, shapes = script.module(), script.names["example"](), script.names["dynamic_shapes"]
-        program = tracemark.Converter().add_pytorch_module(module, example, dynamic_shapes=shapes).convert()
+        converter = tracemark.Converter().add_pytorch_module(module, example, dynamic_shapes=shapes)
+        # The check would turn the compiler's faults into refusals.
+        program = converter.convert(check=False)
         program.save_asset(folder / "net.tmk")
         program.save_onnx(folder / "net.onnx")
     except TracemarkError as error:
@@ -142,7 +146,7 @@ def _make_calls(script, where, run, counts, accepted_by_asset=None):
         except (InputError, ExecutionError) as error:
             counts["refused"] += 1
             # A check says what it expected. Any other failure of the engine must be one that eager has too.
-            is_check = isinstance(error, InputError) or "expected" in str(error)
+            is_check = isinstance(error, InputError) or re.search("expected|assertion", str(error))
             is_suspect = number in accepted_by_asset if is_file else not is_check
             if is_suspect and _eager_accepts(script, [*accepted, number], is_file):
                 raise Fault("the engine fails", f"{place}: {error}") from error
@@ -210,7 +214,8 @@ def _exact_and_noisy(script, numbers, is_plain):
         try:
             for number in numbers:
                 call = _widened(calls[number])
-                with noise if seed else nullcontext():
+                # Eager's two attention kernels disagree on NaN scores, so neither is the only right one.
+                with noise if seed else nullcontext(), sdpa_kernel(SDPBackend.MATH):
                     results = twin(*(x.mul_(1) if x.is_floating_point() else x for x in call)), call
         finally:
             torch.set_default_dtype(torch.float32)

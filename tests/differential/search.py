@@ -56,7 +56,10 @@ class Worker:
 
     def judge(self, source):
         if self._pool is None:
-            self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_process)
+            # Shrinking a crash takes many processes, which should not each import torch.
+            context = multiprocessing.get_context("forkserver")
+            context.set_forkserver_preload([judge.__module__, "tracemark.converter.converter", "torch._dynamo"])
+            self._pool = ProcessPoolExecutor(1, context, prepare_process)
         try:
             return self._pool.submit(judge, source).result()
         except BrokenProcessPool:
@@ -96,7 +99,7 @@ class _Round:
 
     def __init__(self, worker, findings, seen, count):
         self._worker, self._findings, self._seen, self._count = worker, findings, seen, count
-        self._failure = None
+        self._failure, self._last = None, frozenset()
         self._still_fails = {}
 
     def run(self, generator):
@@ -112,21 +115,26 @@ class _Round:
             if len(self._still_fails) > SHRINKING_STEPS:
                 raise _Enough
             verdict = self._worker.judge(program.source)
-            self._still_fails[program] = verdict.fault == self._failure.verdict.fault
+            # Shrinking must not slip into a failure that is already known.
+            self._still_fails[program] = verdict.fault == self._failure.verdict.fault and self._is_new(program, verdict)
             if self._still_fails[program] and len(program.source) <= len(self._failure.program.source):
                 self._failure = replace(self._failure, program=program, verdict=verdict)
         return self._still_fails[program]
+
+    def _is_new(self, program, verdict):
+        return not any(known.explains(program, verdict) for known in self._findings.failures)
 
     def _fails_in_a_new_way(self, program):
         if len(self._seen) >= self._count:
             raise _Enough
         # Hypothesis follows each draw with several near copies, which are not worth converting.
-        if program.templates in self._seen:
+        if program.templates in self._seen or len(program.templates & self._last) > len(program.templates) / 2:
             return False
+        self._last = program.templates
         self._seen.add(program.templates)
         verdict = self._worker.judge(program.source)
         self._findings.counts.update(verdict.counts, programs=1, failed=int(bool(verdict.fault)))
-        if not verdict.fault or any(known.explains(program, verdict) for known in self._findings.failures):
+        if not verdict.fault or not self._is_new(program, verdict):
             return False
         self._failure, self._still_fails[program] = Failure(program, verdict, len(self._seen)), True
         return True

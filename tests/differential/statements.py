@@ -37,6 +37,12 @@ $v = $a.clamp(-9, 9).{exp()|pow(3)}
 $v = F.{gelu|silu|softplus|leaky_relu|hardswish}($a)
 $v = $a.nan_to_num(0, 1, -1).clamp(-99, 99).to(torch.{int64|int32|int8})
 $v = $a.bool()
+$v = torch.div($a, {2|-3|$b.abs() + 1}, rounding_mode={"floor"|"trunc"|None})
+$v = {torch.lerp($a, $b, 0.25)|torch.addcmul($a, $a, $b)|torch.logaddexp($a, $b)|$a.abs() ** 0.5}
+$v = $a.{index_select(0, torch.tensor([1, 0]))|gather(-1, ($a > 0).long())|repeat(2, 1)}
+$v = F.embedding(($a > 0).long(), self.linear.weight)
+$v = F.conv1d($a.T, self.linear.weight[..., None].expand(4, 4, {1|3}), stride={1|2}, padding={0|1}).T
+$v = F.interpolate($a.T[None], {size=3|scale_factor=2}, mode="nearest")[0].T
 $v = $a {&|^} $b
 $v = torch.{cat|stack}([$a, $b], {0|-1})
 $v = $a.{flip(0)|flip(-1)|roll(1, 0)|roll(n, -1)|tril()|triu(1)|diff(dim=0)|repeat_interleave(2, 0)}
@@ -62,6 +68,10 @@ $v = F.normalize($a, dim={0|-1})
 $v = F.instance_norm($a.T[None])[0].T
 $v = F.group_norm($a.T[None], {1|2})[0].T
 $v = F.{adaptive_avg_pool1d|avg_pool1d|max_pool1d}($a.T, {1|2}).T
+$v = $a.{topk(2, 0).values|kthvalue(1, -1).values|prod(-1)|cumprod(-1)|norm(dim=0)|nanmean(0)}
+$v = F.{mse_loss|l1_loss|cosine_similarity}($a, $b)
+$v = F.batch_norm($a, {None, None, training=True|$a.new_ones(4), $a.new_ones(4)})
+$v = $a.new_zeros(2, 4).scatter_{add(0, ($a > 0).long(), $a)|reduce(0, ($a > 0).long(), $a, "amax")}
 $v = $a.T @ $b
 $v = F.scaled_dot_product_attention($a[None, None, :2], $b[None, None], $b[None, None], is_causal={False|n > 1})[0, 0]
 """
@@ -70,7 +80,7 @@ WRITES = """
 $a.{add_|sub_|mul_|copy_}($b.clone())
 $a.{add_|mul_|fill_}({2|0|-1|n})
 $a.{zero_|neg_|relu_|abs_|tanh_}()
-$a.clamp_(-1, 2)
+$a.{clamp_(-1, 2)|cumsum_(0)|tril_()|nan_to_num_(0, 1, -1)}
 $a.masked_fill_($b > 0, {0|3})
 $a[{0|-1|1:|::2|:1|..., 0|..., 1:3}] {=|+=|*=} {2|$b.sum()|$b.clone()}
 $a[$a > 1] = {0|-1}
