@@ -115,3 +115,16 @@ def test_a_checkpoint_keeps_the_shards_that_are_not_selected():
     with pytest.raises(UsageError, match="would overwrite"):
         open_checkpoint("shards").select("weight").save_safetensors("shards/bias.safetensors")
     assert set(open_checkpoint("shards")) == {"weight", "bias"}
+
+
+@pytest.mark.parametrize("opening", [str, open_checkpoint])
+def test_a_program_keeps_the_checkpoint_that_it_reads(opening):
+    converter, before = Converter().add_exported_program(torch.export.load("m.pt2")), snapshot()
+    program = converter.convert(weights=opening("shards"))
+    for save in (program.save_asset, program.save_onnx):
+        for name in os.listdir("shards"):
+            with pytest.raises(UsageError, match="would overwrite"):
+                save(Path("shards", name))
+    with pytest.raises(UsageError, match="would overwrite"):
+        converter.convert(weights=opening("w.onnx.data")).save_onnx("w.onnx", external_data=True)
+    assert snapshot() == before

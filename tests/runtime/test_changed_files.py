@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -26,7 +27,7 @@ IDS = np.array([[3, 100, 255]])
 WEIGHTS = {"m.tmk": "m.tmk", "bundle": "bundle/main.onnx.data", "pair.onnx": "pair.onnx.data", "m.onnx": "m.onnx"}
 """The file that holds each artifact's weights."""
 EVERY_KIND = pytest.mark.parametrize("name", WEIGHTS)
-WITH_DIGESTS = pytest.mark.parametrize("name", ["m.tmk", "bundle"])
+IN_PLACE = pytest.mark.parametrize("name", ["m.tmk", "bundle", "pair.onnx"])
 
 
 @pytest.fixture(scope="module")
@@ -74,18 +75,19 @@ def without_leases(monkeypatch):
     monkeypatch.setattr(mapped_files, "_lease", refuse)
 
 
-@WITH_DIGESTS
+@EVERY_KIND
+@pytest.mark.filterwarnings("ignore:.*despite low_memory")
 @pytest.mark.parametrize("low_memory", [False, True])
 async def test_damaged_weights_are_refused(answers_as_before, name, low_memory):
     flip(WEIGHTS[name])
-    with pytest.raises(ArtifactError, match=r"does not match its digest|has changed"):
+    with pytest.raises(ArtifactError, match=r"does not match its (digest|checksum)|has changed"):
         Model.open(name, low_memory=low_memory)
-    with pytest.raises(ArtifactError, match=r"does not match its digest|has changed"):
+    with pytest.raises(ArtifactError, match=r"does not match its (digest|checksum)|has changed"):
         await Model.load(name, low_memory=low_memory)
     assert Model.open(name, verify=False).entrypoint_names == ("main",)
 
 
-@WITH_DIGESTS
+@EVERY_KIND
 def test_weights_are_verified_while_the_engine_starts(answers_as_before, name, monkeypatch):
     started, check, session = threading.Event(), mapped_files.Digest.check, executor.ort.InferenceSession
 
@@ -96,12 +98,12 @@ def test_weights_are_verified_while_the_engine_starts(answers_as_before, name, m
     monkeypatch.setattr(mapped_files.Digest, "check", late_check)
     monkeypatch.setattr(executor.ort, "InferenceSession", lambda *a, **k: started.set() or session(*a, **k))
     flip(WEIGHTS[name])
-    with pytest.raises(ArtifactError, match=r"does not match its digest|has changed"):
+    with pytest.raises(ArtifactError, match=r"does not match its (digest|checksum)|has changed"):
         Model.open(name)
     assert started.is_set()
 
 
-@pytest.mark.parametrize("name", ["m.tmk", "bundle", "pair.onnx"])
+@IN_PLACE
 @pytest.mark.parametrize("change", [copy_over, truncate, flip])
 @pytest.mark.parametrize("low_memory", [False, True])
 async def test_weights_that_are_read_in_place_are_refused_once_written_to(answers_as_before, name, change, low_memory):
@@ -128,6 +130,19 @@ def test_weights_that_were_copied_answer_as_before(answers_as_before, name, chan
     assert answers_as_before(model.new_session())
 
 
+def test_an_onnx_file_that_another_tool_rewrites_loads_and_keeps_its_checksums(answers_as_before):
+    onnx.checker.check_model(model := onnx.load("m.onnx"))
+    onnx.save(model, "moved.onnx", save_as_external_data=True, location="moved.data")
+    assert answers_as_before(Model.open("moved.onnx"))
+    flip("moved.data")
+    with pytest.raises(ArtifactError, match="does not match its checksum"):
+        Model.open("moved.onnx")
+    for tensor in (model := onnx.load("pair.onnx")).graph.initializer:
+        tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) * 0, tensor.name))
+    onnx.save(model, "edited.onnx")
+    assert not Model.open("edited.onnx").run(IDS)["output"].any()
+
+
 def test_low_memory_without_leases_still_notices_a_change(answers_as_before, monkeypatch):
     without_leases(monkeypatch)
     model = Model.open("m.tmk", low_memory=True)
@@ -136,7 +151,7 @@ def test_low_memory_without_leases_still_notices_a_change(answers_as_before, mon
         model.run(IDS)
 
 
-@WITH_DIGESTS
+@IN_PLACE
 def test_the_content_decides_and_not_the_times(answers_as_before, name):
     model, file = Model.open(name), WEIGHTS[name]
     os.utime(file, ns=(1, 1))

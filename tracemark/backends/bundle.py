@@ -13,11 +13,11 @@ from tracemark.formats.bundle import BUNDLE
 from tracemark.formats.files import PathLike, path_text
 from tracemark.formats.folder_writer import FolderWriter, new_folder
 from tracemark.formats.listed_paths import portable_stems
-from tracemark.formats.manifest import ONNX, ListedPart, ListedState
+from tracemark.formats.manifest import ONNX, ONNX_DATA, ListedPart, ListedState
 from tracemark.formats.staging import Approval
 
-_ONNX_DATA, _INITIAL_STATE, _PRECISION_PLAN = "onnx_data", "initial_state", "precision_plan"
-_OWN_ROLES = (ONNX, _ONNX_DATA, _INITIAL_STATE, _PRECISION_PLAN)
+_INITIAL_STATE, _PRECISION_PLAN = "initial_state", "precision_plan"
+_OWN_ROLES = (ONNX, ONNX_DATA, _INITIAL_STATE, _PRECISION_PLAN)
 
 
 def write_bundle(
@@ -63,7 +63,7 @@ def write_onnx_parts(writer: FolderWriter, build: Build) -> Iterator[ListedPart]
         with ExitStack() as stack:
             if new := [weight for weight in part.weights.values() if weight not in homes]:
                 location = f"{stem}.onnx.data"
-                file = stack.enter_context(writer.create(location, _ONNX_DATA))
+                file = stack.enter_context(writer.create(location, ONNX_DATA))
                 data = DataFile(stack.enter_context(writing_behind(file, sum(one.nbytes for one in new))), location)
                 homes.update(dict.fromkeys(new, data))
             proto = part.with_weights_at(lambda tensor, weight: homes[weight].place(tensor, weight))

@@ -31,6 +31,7 @@ from tracemark.converter.states import declare_states
 from tracemark.converter.weight_checksums import WeightChecksums
 from tracemark.errors import ConversionError, TracemarkError, UsageError
 from tracemark.formats.files import PathLike
+from tracemark.formats.input_files import keeping_inputs
 from tracemark.formats.locations import Refusal
 from tracemark.formats.source_merging import merged_sources
 from tracemark.ir import Module
@@ -164,7 +165,8 @@ class Converter:
             raise UsageError("there is nothing to convert; call add_exported_program or add_pytorch_module first")
         manager, start = PassManager(None if dump_ir is None else ir_dumper(dump_ir)), time.perf_counter()
         programs = {name: request.program for name, request in self._requests.items()}
-        bound, table = bind_weights(programs, self._weights, checked_weights(weights)), LOWERINGS | self._lowerings
+        with keeping_inputs() as files:
+            bound, table = bind_weights(programs, self._weights, checked_weights(weights)), LOWERINGS | self._lowerings
         imported = [import_program(request, table, bound[name]) for name, request in self._requests.items()]
         if refusals := [refusal for one in imported for refusal in one.refusals]:
             raise refusal_error(refusals)
@@ -176,7 +178,7 @@ class Converter:
         verify(module)
         manager.record("import", module, start)
         samples = optimize(module, programs, precision, manager)
-        checksums = WeightChecksums(module)
+        checksums = WeightChecksums(module, files)
         if reason := _reason_not_to_check(check, bool(self._sources), any(bound.values()), precision):
             return Program(module, manager, checksums, CheckResult(None, reason))
         sourced = (one for one in imported if one.entry.name in self._sources)

@@ -18,6 +18,7 @@ from tracemark.converter.garbage import collecting_young_only
 from tracemark.converter.weight_checksums import WeightChecksums
 from tracemark.errors import ConversionError, UsageError
 from tracemark.formats.files import PathLike, path_text
+from tracemark.formats.input_files import keeping_inputs
 from tracemark.ir import Module
 from tracemark.ir.text import print_module
 from tracemark.passes.manager import Pass, PassManager
@@ -124,7 +125,8 @@ class Program:
         build = self._emitted(alone, onnx_target(target, opset), opset, debug)
         # A part cannot be run without the others.
         approve = (lambda staged: self._approve(None)) if self._module.routes else self._approve
-        write_onnx(build, name, path, external_data, approve)
+        with keeping_inputs(self._checksums.files):
+            write_onnx(build, name, path, external_data, approve)
 
     @collecting_young_only()
     def save_asset(
@@ -146,14 +148,16 @@ class Program:
         if tensorrt is None:
             if profiles is not None or onnx_fallback:
                 raise UsageError("profiles and onnx_fallback go with engines; ask for those with tensorrt=Settings()")
-            write_asset(emit(self._module), path, approve=self._approve)
+            with keeping_inputs(self._checksums.files):
+                write_asset(emit(self._module), path, approve=self._approve)
             return
         from tracemark.backends.tensorrt.containers import write_engine_asset
         from tracemark.backends.tensorrt.saving import write_engines
 
         self._approve(None)
         container = partial(write_engine_asset, path_text(path), emit if onnx_fallback else None)
-        write_engines(self._module, self._manager, container, profiles, tensorrt, debug)
+        with keeping_inputs(self._checksums.files):
+            write_engines(self._module, self._manager, container, profiles, tensorrt, debug)
 
     @collecting_young_only()
     def save_bundle(

@@ -8,6 +8,7 @@ ones get a checksum, and only the small ones are copied.
 from collections.abc import Iterator
 
 from tracemark.errors import ConversionError
+from tracemark.formats.input_files import NO_FILES, InputFiles
 from tracemark.ir import Module
 from tracemark.ir.buffers import checksum
 from tracemark.ir.constants import Constant, Recipe, Stored
@@ -16,7 +17,9 @@ from tracemark.ir.constants import Constant, Recipe, Stored
 class WeightChecksums:
     """The checksums of the tensors that a module refers to, as they are when this is made."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, files: InputFiles = NO_FILES) -> None:
+        self.files = files
+        """Those of the checkpoints that the other weights are read from, which no save may replace."""
         self._checksums: list[tuple[Stored, int]] = []
         for constant in _stored_constants(module):
             if constant.is_small:

@@ -52,7 +52,7 @@ def _open_part(folder: Path, listed: ListedPart) -> Artifact:
         return open_listed_engine(folder, listed)
     if ONNX not in listed.files:
         raise ArtifactError(f"{folder / MANIFEST_FILE} gives the part {listed.name!r} no ONNX file")
-    alone = open_onnx(folder / listed.files[ONNX])
+    alone = open_onnx(folder / listed.files[ONNX], verify=False)
     if listed.name not in alone.parts or alone.parts[listed.name].signature != listed.signature:
         raise ArtifactError(f"{alone.path} is not the part {listed.name!r} that the manifest describes")
     return alone

@@ -153,14 +153,17 @@ def is_checked_later(size: int) -> bool:
     return size > LARGEST_COPIED and _LOAD.get() is not None
 
 
-def check_digests(file: memoryview, digests: Sequence[Digest]) -> None:
-    """Raises an ArtifactError for damage: at once, or for a large file inside `loading`, when that block ends."""
+def check_digests(file: memoryview, digests: Sequence[Digest], cover_all: bool = True) -> None:
+    """Raises an ArtifactError for damage: at once, or for a large file inside `loading`, when that block ends.
+
+    If the digests `cover_all` that is read from the file, they can later tell whether it is still the same.
+    """
     if not isinstance(file.obj, MappedFile) or not (load := _LOAD.get()):
         with unchanged(mapped_files([file])):
             for digest in digests:
                 digest.check(file)
         return
-    file.obj.digests = digests
+    file.obj.digests = digests if cover_all else ()
     load.held.callback(file.obj.release_pages)
     longest_first = sorted(digests, key=lambda one: one.start - one.end)
     load.checks += [load.threads.submit(copy_context().run, one.check, file) for one in longest_first]

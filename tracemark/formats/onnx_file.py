@@ -5,7 +5,7 @@ import json
 import os
 import zlib
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path, PurePosixPath
 
@@ -18,7 +18,7 @@ from tracemark.formats.files import PathLike, map_file, path_text, reading
 from tracemark.formats.graph_checks import MODEL_GRAPH, check_ends
 from tracemark.formats.json_text import parse_json
 from tracemark.formats.limits import MOST_MODEL_FIELDS
-from tracemark.formats.mapped_files import mapped_files, require_same, unchanged
+from tracemark.formats.mapped_files import Digest, check_digests, mapped_files, require_same, unchanged
 from tracemark.formats.protobuf import Field, fields, string_pair, whole_field
 from tracemark.formats.signature import Route, Signature
 from tracemark.formats.typed_json import from_json
@@ -26,6 +26,8 @@ from tracemark.formats.versions import VERSION_KEY, check_version
 
 _DEBUG_TABLE = "tracemark.debug_table"
 _SIGNATURE = "tracemark.signature"
+_CHECKSUM = "tracemark.crc32"
+"""In a weight's `metadata_props`: its CRC-32 and its length. It does not count once a tool has resized the weight."""
 METADATA_KEYS = (_SIGNATURE, _DEBUG_TABLE)
 _VERSION = 1
 """Of the signature, and of what the graph and its other metadata mean. The debug table has its own."""
@@ -33,7 +35,7 @@ _VERSION = 1
 # Field numbers from onnx.proto.
 _MODEL_METADATA = 14
 _GRAPH_INITIALIZER = 5
-_TENSOR_RAW_DATA, _TENSOR_DATA_LOCATION = 9, 14
+_TENSOR_NAME, _TENSOR_RAW_DATA, _TENSOR_DATA_LOCATION, _TENSOR_METADATA = 8, 9, 14, 16
 _FIRST_TAG = 0x08
 """That of `ir_version`, which every writer puts first."""
 _LOCATED_EXTERNALLY = bytes([_TENSOR_DATA_LOCATION << 3, 1])
@@ -54,7 +56,14 @@ def encode_metadata(signature: Signature, debug_table: bytes) -> dict[str, str]:
     }
 
 
-def open_onnx(path: PathLike) -> Artifact:
+def checksum_field(crc32: int, length: int) -> bytes:
+    """A field to add to a weight's encoded tensor. Its size does not depend on the checksum."""
+    entry = whole_field(1, _CHECKSUM.encode()) + whole_field(2, f"{crc32:08x} {length}".encode())
+    return whole_field(_TENSOR_METADATA, entry)
+
+
+def open_onnx(path: PathLike, verify: bool = True) -> Artifact:
+    """With `verify`, reading the graph checks the weights that have checksums."""
     with reading(path) as opened:
         status = os.fstat(opened.fileno())
     name, file = path_text(path), map_file(path)
@@ -68,7 +77,7 @@ def open_onnx(path: PathLike) -> Artifact:
         table = base64.b64decode(metadata[_DEBUG_TABLE], validate=True)
     except ValueError as error:
         raise ArtifactError(f"{name} is damaged: its Tracemark metadata cannot be read: {error}") from error
-    part = StoredPart(signature, partial(_fitting_graph, name, file, status, signature))
+    part = StoredPart(signature, cache(partial(_fitting_graph, name, file, status, signature, verify)))
     return Artifact(name, "onnx", (Route.whole(_without_states(signature)),), {signature.name: part}, (), table)
 
 
@@ -102,11 +111,15 @@ def _decode_signature(name: str, text: memoryview) -> Signature:
     return signature
 
 
-def _fitting_graph(name: str, file: memoryview, status: os.stat_result, signature: Signature) -> StoredGraph:
+def _fitting_graph(
+    name: str, file: memoryview, status: os.stat_result, signature: Signature, verify: bool
+) -> StoredGraph:
     with unchanged(mapped_files([file])):
-        graph = _stored_graph(name, file)
+        graph, reader = _stored_graph(name, file)
     if any(data is not file for data in graph.data.values()):
         require_same(name, status)  # A save replaces the model before its data.
+    for location, digests in reader.digests.items() if verify else ():
+        check_digests(graph.data.get(location, file), digests, location not in reader.unchecked)
     try:
         check_ends(graph, signature)
     except ValueError as error:
@@ -116,12 +129,13 @@ def _fitting_graph(name: str, file: memoryview, status: os.stat_result, signatur
 
 def stored_graph(path: PathLike) -> StoredGraph:
     """Any ONNX file, with the weights inside it turned into references to the file itself."""
-    return _stored_graph(path_text(path), map_file(path))
+    return _stored_graph(path_text(path), map_file(path))[0]
 
 
-def _stored_graph(name: str, file: memoryview) -> StoredGraph:
+def _stored_graph(name: str, file: memoryview) -> tuple[StoredGraph, "_WeightReader"]:
+    """Also returns the reader, which has found the weights' checksums."""
     # The parts of a bundle share locations, so no two may give themselves the same one.
-    reader = _WeightReader(file, f"<inline {zlib.crc32(os.fsencode(name)):08x}>")
+    reader = _WeightReader(name, file, f"<inline {zlib.crc32(os.fsencode(name)):08x}>")
     try:
         model, external = reader.model(), external_tensors(reader.file)
     except ValueError as error:
@@ -132,7 +146,7 @@ def _stored_graph(name: str, file: memoryview) -> StoredGraph:
         if end > len(data[location]):
             raise ArtifactError(f"{_beside(name, location)}, which holds the weights of {name}, is cut short")
     aligned = not reader.refers_inside and all(one.offset % _KERNEL_ALIGNMENT == 0 for one in external)
-    return StoredGraph(model, data, aligned, source=name)
+    return StoredGraph(model, data, aligned, source=name), reader
 
 
 def _beside(model: str, location: str) -> Path:
@@ -145,10 +159,14 @@ def _beside(model: str, location: str) -> Path:
 
 
 class _WeightReader:
-    def __init__(self, file: memoryview, own_location: str) -> None:
+    def __init__(self, name: str, file: memoryview, own_location: str) -> None:
+        self._name = name
         self.file = file
         self.own_location = own_location
         self.refers_inside = False
+        self.digests: dict[str, list[Digest]] = {}
+        self.unchecked: set[str] = set()
+        """The locations that also hold a weight without a checksum."""
 
     def model(self) -> bytes:
         return b"".join(
@@ -165,6 +183,7 @@ class _WeightReader:
     def _tensor(self, tensor: Field) -> bytes:
         found = list(fields(self.file, tensor))
         raw = next((one for one in found if one.number == _TENSOR_RAW_DATA), None)
+        self._note_checksum(found, raw)
         if raw is None or raw.end - raw.content <= _LARGEST_KEPT_INLINE:
             return b"".join(map(self._copy, found))
         self.refers_inside = True
@@ -172,6 +191,28 @@ class _WeightReader:
         entries = (whole_field(1, key.encode()) + whole_field(2, str(one).encode()) for key, one in reference.items())
         header = b"".join(self._copy(one) for one in found if one is not raw)
         return header + b"".join(whole_field(TENSOR_EXTERNAL_DATA, entry) for entry in entries) + _LOCATED_EXTERNALLY
+
+    def _note_checksum(self, tensor: list[Field], raw: Field | None) -> None:
+        def entries(number: int) -> dict[str, bytes]:
+            pairs = (string_pair(self.file, one) for one in tensor if one.number == number)
+            return {key: bytes(value) for key, value in pairs}
+
+        crc32, _, length = entries(_TENSOR_METADATA).get(_CHECKSUM, b"").partition(b" ")
+        where = entries(TENSOR_EXTERNAL_DATA)
+        if raw:
+            location, start, size = self.own_location, raw.content, raw.end - raw.content
+        else:
+            location = where.get("location", b"").decode()
+            start, size = int(where.get("offset", 0)), int(where.get("length", -1))
+        if not length or size != int(length):
+            self.unchecked.add(location)
+        else:
+            names = (self.file[one.content : one.end] for one in tensor if one.number == _TENSOR_NAME)
+            fault = (
+                f"{self._name} is damaged: the weight {str(next(names, b''), errors='replace')!r} does not match its "
+                f"checksum. If you changed it on purpose, remove {_CHECKSUM} from its metadata_props"
+            )
+            self.digests.setdefault(location, []).append(Digest(start, start + size, int(crc32, 16), fault))
 
     def _copy(self, field: Field) -> bytes:
         return bytes(self.file[field.start : field.end])

@@ -20,7 +20,7 @@ def open_artifact(
 ) -> Artifact:
     """`symbols` is the symbol file of a stripped artifact or of an engine, which has the records that it lacks.
 
-    Unless `verify` is False, every byte that has a digest is checked. True also refuses a file that has none.
+    Unless `verify` is False, all that has a checksum is checked. True also refuses a file in which not all has one.
     """
     if verify is False and digest is not None:
         raise UsageError("a digest cannot be checked with verify=False")
@@ -41,7 +41,7 @@ def _open(path: PathLike, symbols: PathLike | None, verify: bool | None, digest:
     elif is_engine(path):
         return open_engine(path, symbols)
     else:
-        artifact = open_onnx(path)
+        artifact = open_onnx(path, verify is None)
     return artifact if symbols is None else _with_symbols(artifact, symbols)
 
 

@@ -48,12 +48,16 @@ def string_pair(buffer: memoryview, entry: Field) -> tuple[str, memoryview]:
 
 
 def field_start(number: int, length: int) -> bytes:
-    """The tag and the length of a length-delimited field whose number is under 16."""
-    start = bytearray([number << 3 | _LENGTH_DELIMITED])
-    while length >= 0x80:
-        start.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*start, length])
+    """The tag and the length of a length-delimited field."""
+    return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(length)
+
+
+def _varint(value: int) -> bytes:
+    start = bytearray()
+    while value >= 0x80:
+        start.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*start, value])
 
 
 def whole_field(number: int, content: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """Writes an ONNX file, reading each weight only when its turn comes."""
 
+import zlib
 from collections.abc import Mapping
 from typing import BinaryIO
 
@@ -11,7 +12,7 @@ from tracemark.formats.asset import align
 from tracemark.formats.background import BackgroundWriter, writing_behind
 from tracemark.formats.debug_table import encode_debug_table
 from tracemark.formats.files import PathLike, path_text, replaceable, writing
-from tracemark.formats.onnx_file import encode_metadata
+from tracemark.formats.onnx_file import checksum_field, encode_metadata
 from tracemark.formats.onnx_pair import DATA_SUFFIX, commit_alone, commit_pair, data_location
 from tracemark.formats.protobuf import field_start
 from tracemark.formats.staging import Approval, staging_for
@@ -46,14 +47,20 @@ def _write_pair(part: Part, nbytes: int, path: PathLike, approve: Approval | Non
     """Links are replaced and not followed: the two files must lie side by side, and runtimes refuse linked data."""
     target = replaceable(path, through_link=False)
     replaceable(path_text(path) + DATA_SUFFIX, through_link=False)
-    location = data_location(target)
+    data_location(target)  # Refuses a name that cannot be used, before the long work.
+    offsets, checksums = {}, {}
     with writing(path), staging_for(target) as staging:
         with (staged := staging.folder / "data").open("xb") as file, writing_behind(file, nbytes) as writer:
-            data = DataFile(writer, location)
-            offsets = {name: data.place(name, weight)[1] for name, weight in part.weights.items()}
+            for weight in dict.fromkeys(part.weights.values()):
+                offsets[weight] = writer.seek(align(writer.tell(), _EXTERNAL_ALIGNMENT))
+                checksums[weight] = writer.write_hashed(weight.read(), zlib.crc32)
 
         def model_naming(location: str) -> bytes:
-            return part.with_weights_at(lambda name, _: (location, offsets[name])).SerializeToString()
+            proto = part.with_weights_at(lambda _, weight: (location, offsets[weight]))
+            for tensor in proto.graph.initializer:
+                if weight := part.weights.get(tensor.name):
+                    tensor.MergeFromString(checksum_field(checksums[weight].result(), weight.nbytes))
+            return proto.SerializeToString()
 
         if approve:
             (trial := staging.folder / "trial.onnx").write_bytes(model_naming(staged.name))
@@ -87,15 +94,22 @@ class DataFile:
 
 def _write_inline(proto: onnx.ModelProto, weights: Mapping[str, Weight], file: BackgroundWriter) -> None:
     """Frame the weights by hand: putting them into the message would copy all of them twice."""
-    frames = []
+    frames, length = [], 0
     for name, weight in weights.items():
         header = weight.header(name).SerializeToString()
         header += field_start(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, weight.nbytes)
-        frames.append(field_start(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(header) + weight.nbytes) + header)
+        rest = weight.nbytes + len(checksum_field(0, weight.nbytes))
+        frames.append(field_start(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(header) + rest) + header)
+        length += len(frames[-1]) + rest
     graph = proto.graph.SerializeToString()
-    length = len(graph) + sum(map(len, frames)) + sum(weight.nbytes for weight in weights.values())
     proto.ClearField("graph")
-    file.write(proto.SerializeToString() + field_start(onnx.ModelProto.GRAPH_FIELD_NUMBER, length) + graph)
+    file.write(proto.SerializeToString() + field_start(onnx.ModelProto.GRAPH_FIELD_NUMBER, len(graph) + length) + graph)
+    checksums = []
     for frame, weight in zip(frames, weights.values(), strict=True):
         file.write(frame)
-        file.write(weight.read())
+        crc32 = file.write_hashed(weight.read(), zlib.crc32)
+        checksums.append((file.tell(), crc32, weight.nbytes))
+        file.write(checksum_field(0, weight.nbytes))
+    for position, crc32, nbytes in checksums:
+        file.seek(position)
+        file.write(checksum_field(crc32.result(), nbytes))
