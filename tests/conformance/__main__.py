@@ -1,6 +1,7 @@
 """Runs the operator database: `python -m tests.conformance [PATTERN] --dtype float32 int64`.
 
-Exits with 1 on a wrong result, an invalid model or a crash, and on any departure from the list of known refusals.
+Exits with 1 on a wrong result, an invalid model or a crash, and on any departure from the lists of known refusals
+and skips.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 from tests.conformance.judge import Setting, entry_name, judge
-from tests.conformance.known import surprise, write_page
+from tests.conformance.known import LEFT_OUT, surprise, write_page
 
 FAULTS = ("wrong", "invalid", "crash")
 SECONDS_AN_ENTRY = 300
@@ -76,7 +77,7 @@ def main():
             elif setting == Setting(dtype) and (problem := surprise(name, dtype, verdict)):
                 problems.append(problem)
         tally = Counter(verdicts[dtype].values())
-        judged = tally.total() - tally["skip"]
+        judged = tally.total() - sum(tally[verdict] for verdict in LEFT_OUT)
         print(f"{setting}: {tally['pass']} of {judged} pass ({tally['pass'] / max(judged, 1):.1%})", flush=True)
     if options.write_page:
         write_page(verdicts)

@@ -34,7 +34,7 @@ class Setting:
 
 
 class Skip(Exception):
-    """The entry says nothing about a converter: it is random or uninitialised, or torch.export refuses it."""
+    """The entry says nothing about a converter: it is random or uninitialised, or lacks the dtype."""
 
 
 def entry_name(entry):
@@ -62,13 +62,15 @@ class Samples(torch.nn.Module):
 
 
 def judge(entry, setting):
-    """A verdict (pass, skip, refused, closer, crash, invalid or wrong) and what lies behind it."""
+    """A verdict (pass, skip, unexported, refused, closer, crash, invalid or wrong) and what lies behind it."""
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
         warnings.simplefilter("ignore")
         try:
             module, program, want = export_entry(entry, setting)
+        except Skip as reason:
+            return "skip", str(reason)
         except Exception as error:
-            return "skip", summary(error)
+            return "unexported", summary(error)
         stage, path = "crash", Path(folder, "model.onnx")
         try:
             converted = tracemark.Converter().add_exported_program(program).convert()
@@ -90,7 +92,8 @@ def judge(entry, setting):
         except Exception as error:
             if stage == "wrong" and is_eager_the_one_that_is_off(module, got, setting):
                 return "closer", summary(error)
-            return "refused" if isinstance(error, tracemark.ConversionError) else stage, summary(error)
+            is_meant = isinstance(error, tracemark.ConversionError) and not any(one.is_bug for one in error.refusals)
+            return "refused" if is_meant else stage, summary(error)
     return "pass", ""
 
 

@@ -1,9 +1,13 @@
-"""The entries that are known to be refused, and the page of supported operators."""
+"""The entries that are known to be refused or not to export, and the page of supported operators."""
 
 import textwrap
 from pathlib import Path
 
-REFUSALS = Path(__file__).with_name("known_refusals.txt")
+LISTS = {
+    "refused": Path(__file__).with_name("known_refusals.txt"),
+    "unexported": Path(__file__).with_name("known_skips.txt"),
+}
+LEFT_OUT = ("skip", "unexported")
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 
 _INTRODUCTION = """\
@@ -29,19 +33,19 @@ def _wrapped(text):
     return textwrap.wrap(text, 120, break_long_words=False, break_on_hyphens=False)
 
 
-def known_refusals():
-    """Pairs of an entry's name and a dtype."""
-    rows = [line.split() for line in REFUSALS.read_text().splitlines() if not line.startswith("#")]
+def known(verdict):
+    """The pairs of an entry's name and a dtype that are listed with that verdict."""
+    rows = [line.split() for line in LISTS[verdict].read_text().splitlines() if not line.startswith("#")]
     return {(name, dtype) for name, *dtypes in rows for dtype in dtypes}
 
 
 def surprise(name, dtype, verdict):
-    """How a verdict on the default samples departs from the list, if it does."""
-    is_listed = (name, dtype) in known_refusals()
-    if verdict == "refused" and not is_listed:
-        return f"{name} is newly refused in {dtype}"
-    if verdict == "pass" and is_listed:
-        return f"{name} now passes in {dtype}: take it out of {REFUSALS.name}"
+    """How a verdict on the default samples departs from the lists, if it does."""
+    if verdict in LISTS and (name, dtype) not in known(verdict):
+        return f"{name} is newly {verdict} in {dtype}"
+    for listed, path in LISTS.items():
+        if verdict != listed and (name, dtype) in known(listed):
+            return f"{name} in {dtype} has the verdict {verdict}: take it out of {path.name}"
     return None
 
 
@@ -53,7 +57,7 @@ def write_page(verdicts):
         "|---" * 6 + "|",
     ]
     for dtype, results in verdicts.items():
-        judged = [verdict for verdict in results.values() if verdict != "skip"]
+        judged = [verdict for verdict in results.values() if verdict not in LEFT_OUT]
         counts = [judged.count(verdict) for verdict in ("pass", "refused", "closer")]
         cells = [dtype, f"{counts[0] / len(judged):.1%}", *counts, len(judged) - sum(counts)]
         lines.append(f"| {' | '.join(map(str, cells))} |")

@@ -6,7 +6,7 @@ import pytest
 from torch.testing._internal.common_methods_invocations import op_db
 
 from tests.conformance.judge import Setting, entry_name, judge
-from tests.conformance.known import PAGE, known_refusals, surprise
+from tests.conformance.known import LEFT_OUT, PAGE, known, surprise
 
 SLICE = [(entry, "float32") for entry in op_db[::15]] + [(entry, "int64") for entry in op_db[7::30]]
 
@@ -14,12 +14,12 @@ SLICE = [(entry, "float32") for entry in op_db[::15]] + [(entry, "int64") for en
 @pytest.mark.parametrize(("entry", "dtype"), SLICE, ids=[f"{entry_name(entry)}-{dtype}" for entry, dtype in SLICE])
 def test_entry(entry, dtype):
     verdict, detail = judge(entry, Setting(dtype))
-    if verdict == "skip":
+    assert surprise(entry_name(entry), dtype, verdict) is None, detail
+    if verdict in LEFT_OUT:
         pytest.skip(detail)
     assert verdict in ("pass", "refused"), detail
-    assert surprise(entry_name(entry), dtype, verdict) is None, detail
 
 
 def test_the_page_agrees_with_the_list():
     rows = re.findall(r"^\| `(.+)` \| (.+) \|$", PAGE.read_text(), re.MULTILINE)
-    assert {(name, dtype) for name, dtypes in rows for dtype in dtypes.split(", ")} == known_refusals()
+    assert {(name, dtype) for name, dtypes in rows for dtype in dtypes.split(", ")} == known("refused")
