@@ -57,9 +57,11 @@ def swap_rows(module):
     [
         (lambda module: module.large.weight.data.neg_(), "large.weight"),
         (lambda module: module.table[63, 63].add_(1e-3), "table"),
-        (lambda module: module.load_state_dict(Net().state_dict()), "large.weight|table"),
+        (lambda module: module.load_state_dict(Net().state_dict()), "scale"),
+        (lambda module: module.small[1].running_var.data.add_(1), "small.1.running_var"),
+        (lambda module: module.scale.data.add_(1), "scale"),
         (swap_rows, "large.weight"),
-        (optimizer_step, "large.weight"),
+        (optimizer_step, "scale"),
     ],
 )
 def test_a_change_is_refused_by_name(tmp_path, change, name):
@@ -83,11 +85,9 @@ def test_every_kind_of_save_refuses_until_the_change_is_undone(tmp_path):
     assert_saves(split, want, tmp_path / "m.tmk")
 
 
-def test_small_weights_states_and_replaced_tensors_are_saved_as_they_were(tmp_path):
+def test_states_and_replaced_tensors_are_saved_as_they_were(tmp_path):
     module, program, want = converted()
     module(X)
-    for small in (*module.small.parameters(), module.small[1].running_mean, module.scale, module.large.bias):
-        small.data.add_(1)
     module.large.weight.data = torch.zeros(64, 64)
     assert_saves(program, want, tmp_path / "m.tmk")
 

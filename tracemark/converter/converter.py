@@ -178,7 +178,8 @@ class Converter:
         verify(module)
         manager.record("import", module, start)
         samples = optimize(module, programs, precision, manager)
-        checksums = WeightChecksums(module, files)
+        unwritten = (lifted.constant for one in imported for lifted in one.lifted if not lifted.state)
+        checksums = WeightChecksums(module, files, unwritten)
         if reason := _reason_not_to_check(check, bool(self._sources), any(bound.values()), precision):
             return Program(module, manager, checksums, CheckResult(None, reason))
         sourced = (one for one in imported if one.entry.name in self._sources)

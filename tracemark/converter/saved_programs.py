@@ -174,7 +174,7 @@ def _read_restricted(pickled: bytes, holding: str) -> Any:
 
     @cache
     def storage(key: str) -> torch.UntypedStorage:
-        return torch.UntypedStorage.from_buffer(saved.storage(key, holding).read(), dtype=torch.uint8)  # type: ignore[no-any-return]
+        return torch.UntypedStorage.from_buffer(saved.storage(key, holding).read(), dtype=torch.uint8)
 
     tensors: dict[int, torch.Tensor] = {}
 

@@ -1,11 +1,11 @@
 """Notices when a model's weights change between its conversion and a save.
 
 A conversion folds some weights at once and refers to the rest, so a save after a change would mix two models. Copying
-the weights would double the memory, and torch's version counters miss writes through `.data` and NumPy. So the large
-ones get a checksum, and only the small ones are copied.
+the weights would double the memory, and torch's version counters miss writes through `.data` and NumPy. So each
+weight gets a checksum.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tracemark.errors import ConversionError
 from tracemark.formats.input_files import NO_FILES, InputFiles
@@ -15,14 +15,18 @@ from tracemark.ir.constants import Constant, Recipe, Stored
 
 
 class WeightChecksums:
-    """The checksums of the tensors that a module refers to, as they are when this is made."""
+    """The checksums of the tensors that a module refers to, as they are when this is made.
 
-    def __init__(self, module: Module, files: InputFiles = NO_FILES) -> None:
+    `imported` has the weights from before any was folded or merged, which the check against eager PyTorch still reads.
+    """
+
+    def __init__(self, module: Module, files: InputFiles = NO_FILES, imported: Iterable[Constant] = ()) -> None:
         self.files = files
         """Those of the checkpoints that the other weights are read from, which no save may replace."""
         self._checksums: list[tuple[Stored, int]] = []
-        for constant in _stored_constants(module):
-            if constant.is_small:
+        for constant in _stored_constants(module, imported):
+            # What folding leaves has no name to report, and may be a view of a weight.
+            if constant.is_small and not constant.name:
                 constant.keep_a_copy()
             else:
                 self._checksums.append((constant, checksum(constant.tensor())))
@@ -41,10 +45,10 @@ def changed_weight_error(name: str) -> ConversionError:
     )
 
 
-def _stored_constants(module: Module) -> Iterator[Stored]:
-    """Each tensor in memory that an op holds or a recipe reads, once. States are copies already."""
+def _stored_constants(module: Module, imported: Iterable[Constant]) -> Iterator[Stored]:
+    """Each tensor in memory that was imported, that an op holds or that a recipe reads, once."""
     ops = (op for graph in module.graphs() for op in graph.walk())
-    pending: list[Constant] = [op["value"] for op in ops if op.kind == "constant"][::-1]
+    pending: list[Constant] = [*imported, *(op["value"] for op in ops if op.kind == "constant")][::-1]
     seen: set[int] = set()
     while pending:
         if id(constant := pending.pop()) not in seen:
