@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
@@ -20,11 +20,13 @@ from tracemark.passes.target import Quirk
 Emitter: TypeAlias = Callable[..., str | Sequence[str]]
 """Takes the writer, the op, its operands' tensor names and its attributes, and returns its results' tensor names."""
 
+AnyEmitter = TypeVar("AnyEmitter", bound=Emitter)
+
 EMITTERS: dict[str, Emitter] = {}
 
 
-def emits(*kinds: str) -> Callable[[Emitter], Emitter]:
-    def add(emitter: Emitter) -> Emitter:
+def emits(*kinds: str) -> Callable[[AnyEmitter], AnyEmitter]:
+    def add(emitter: AnyEmitter) -> AnyEmitter:
         EMITTERS.update(dict.fromkeys(kinds, emitter))
         return emitter
 
