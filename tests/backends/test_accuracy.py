@@ -96,3 +96,26 @@ def test_a_sum_pays_for_accuracy_only_if_its_range_needs_it(most, kinds, tmp_pat
     tracemark.Converter().add_exported_program(exported).convert().save_onnx(tmp_path / "m.onnx")
     found = [node.op_type for node in onnx_nodes(onnx.load(tmp_path / "m.onnx").graph)]
     assert sorted(one for one in found if one in kinds or one == "Cast") == sorted(kinds)
+
+
+@pytest.mark.filterwarnings("ignore:.*computed in fp32")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: 1 / torch.where(x == 0, x, y),
+        lambda x, y: 2 / torch.where(x != 0, x, y).T,
+        lambda x, y: torch.atan2(torch.where(x <= y, x, y), -torch.ones_like(x)),
+        lambda x, y: torch.ones_like(x).copysign(x.masked_fill(y == 0, -0.0)),
+        lambda x, y: 1 / torch.heaviside(x, y),
+    ],
+)
+def test_a_chosen_zero_keeps_its_sign_where_that_shows(function, dtype):
+    x, y = torch.tensor([[[-0.0, 0.0, -0.0, -2.0, -torch.inf]], [[0.0, -0.0, -0.0, 4.0, 1.0]]], dtype=dtype)
+    assert_matches(function, (x, y))
+
+
+@pytest.mark.parametrize("guard", [lambda n: torch.where(n == 0, 1.0, n), lambda n: torch.where(n > 1e-6, n, 1.0)])
+def test_a_guard_against_dividing_by_zero_gains_no_node(guard, tmp_path):
+    convert(lambda n: 3 * n / guard(n), (torch.randn(4),)).save_onnx(tmp_path / "m.onnx")
+    assert [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node].count("Where") == 1

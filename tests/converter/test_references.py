@@ -10,6 +10,7 @@ from tracemark.formats.locations import Origin, Position
 from tracemark.ir import Builder, Graph, TensorType, interpreter
 
 MOVES = 80
+NODE = torch.fx.Graph().call_function(torch.ops.aten.reshape.default)
 
 
 def origin(name):
@@ -49,7 +50,7 @@ def test_every_read_sees_every_earlier_write(seed):
         if action < 0.4:
             view, result = random_view(generator, b, tensor, value)
             shares = view.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
-            pairs.append((view, reference.view(value, result, steps_from(value, result), shares.__bool__)))
+            pairs.append((view, reference.view(NODE, value, result, steps_from(value, result), shares.__bool__)))
         elif action < 0.8 and 0 not in tensor.stride():
             tensor.add_(100 + move)
             reference.write(b, b.add(value, 100 + move))
@@ -64,7 +65,7 @@ def test_a_write_that_reaches_its_base_late_keeps_its_own_origin():
     b = Builder(Graph(), (origin("view"),))
     whole = b.graph.add_argument(TensorType(torch.float32, (4, 6)))
     base, part = Reference(whole), b.slice(whole, 0, 1, 3)
-    view = base.view(whole, part, [part.op], None)
+    view = base.view(NODE, whole, part, [part.op], None)
     b.origins = (origin("write"),)
     view.write(b, b.neg(view.read(b)))
     b.origins = (origin("read"),)

@@ -17,6 +17,8 @@ class Quirk(Enum):
     """Sigmoid, and sine and cosine in float64, are accurate only in absolute terms, and tanh overshoots 1."""
     HIDDEN_NANS = auto()
     """Max pooling and recurrent layers turn NaN into a number."""
+    UNSIGNED_ZEROS = auto()
+    """`Where` can turn -0.0 into 0.0."""
     BLENDED_AXES = auto()
     """Linear resizing reads neighbours along an axis that keeps its size, and so spreads a NaN along it."""
     SERIAL_SUMS = auto()

@@ -1,19 +1,20 @@
 """Elementwise ops, with guards where ONNX Runtime's kernels are too rough."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op, Value
 from tracemark.ir.formulas.trigonometry import MOST_EXACT_QUARTERS, QUARTER_TURN_PARTS
-from tracemark.ir.matching import REARRANGING
+from tracemark.ir.matching import REARRANGING, producer, uniform
 from tracemark.passes.target import Quirk
 
 _SAME_NAME = (
     *("exp", "log", "sqrt", "reciprocal", "erf", "floor", "ceil", "round", "neg", "abs", "relu"),
     *("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
-    *("add", "sub", "mul", "div", "pow", "equal", "less", "where"),
+    *("add", "sub", "mul", "div", "pow", "equal", "less"),
     *("leaky_relu", "elu", "softplus"),
     *("bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor"),
 )
@@ -63,16 +64,49 @@ def _only_scales(gate: Value) -> bool:
 
 def shows_small_errors(value: Value) -> bool:
     """Whether an error that is small only in absolute terms would be returned or magnified before a sum swamps it."""
+    return _reaches(value, _MAGNIFYING, or_returned=True)
+
+
+def _reaches(value: Value, kinds: Sequence[str], or_returned: bool) -> bool:
+    """Whether the value, or a multiple of it, is a divisor or an operand of one of these kinds of op."""
     pending, seen = [value], {value}
     while pending:
         for user in (current := pending.pop()).users:
-            is_divisor = isinstance(user, Op) and user.kind == "div" and user.operands[1] is current
-            if not isinstance(user, Op) or user.kind in _MAGNIFYING or is_divisor:
+            if not isinstance(user, Op):
+                if or_returned:
+                    return True
+            elif user.kind in kinds or (user.kind == "div" and user.operands[1] is current):
                 return True
-            if user.kind in _KEEPING_PROPORTION and user.result not in seen:
+            elif user.kind in _KEEPING_PROPORTION and user.result not in seen:
                 seen.add(user.result)
                 pending.append(user.result)
     return False
+
+
+@emits("where")
+def where(w: NodeWriter, op: Op, condition: str, taken: str, otherwise: str) -> str:
+    """Puts back the sign of a zero if a reciprocal would show it, as in a division, `atan2` or `copysign`."""
+    chosen, dtype = w.node("Where", condition, taken, otherwise), op.result.dtype
+    if Quirk.UNSIGNED_ZEROS not in w.quirks or not dtype.is_floating_point or not _may_choose_minus_zero(op):
+        return chosen
+    if not _reaches(op.result, ("reciprocal",), or_returned=False):
+        return chosen
+    zero, one, minus_one = (w.scalar(number, dtype) for number in (0.0, 1.0, -1.0))
+    inverse = w.node("Where", condition, w.node("Div", one, taken), w.node("Div", one, otherwise))
+    is_negative = w.node("Less", w.node("Add", chosen, inverse), zero)
+    return w.node("Mul", w.node("Abs", chosen), w.node("Where", is_negative, minus_one, one))
+
+
+def _may_choose_minus_zero(op: Op) -> bool:
+    """False for a guard against dividing by zero, such as `where(n == 0, 1, n)` or `where(n > 0, n, 1)`."""
+    condition, taken, otherwise = op.operands
+    sides = {taken, otherwise}
+    if (test := producer(condition, "equal")) and uniform(test.operands[1]) == 0 and test.operands[0] is otherwise:
+        sides = {taken}
+    if (test := producer(condition, "less")) and test.operands[1] is taken:
+        least = uniform(test.operands[0])
+        sides = {otherwise} if least is not None and least >= 0 else sides
+    return any((number := uniform(side)) is None or str(number) == "-0.0" for side in sides)
 
 
 @emits("sin", "cos")
