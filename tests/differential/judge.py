@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch._decomp import decomposition_table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -31,7 +32,7 @@ LEEWAY = 16
 """Beyond that, by this many times the error of eager, or of a run in float64 with rounding errors of eager's size."""
 NOISY_RUNS = 6
 
-_INTERNAL_BUG = re.compile("its lowering (failed|gives)")
+_NORMS = [getattr(torch.ops.aten, f"native_{kind}_norm").default for kind in ("batch", "group", "layer")]
 
 
 @dataclass
@@ -98,7 +99,7 @@ def _judge(source, folder, counts):
         program.save_asset(folder / "net.tmk")
         program.save_onnx(folder / "net.onnx")
     except TracemarkError as error:
-        if isinstance(error, IRError) or _INTERNAL_BUG.search(str(error)):
+        if isinstance(error, IRError) or any(one.is_bug for one in getattr(error, "refusals", ())):
             raise Fault("conversion fails on a bug", str(error)) from error
         return
     counts["converted"] += 1
@@ -238,6 +239,10 @@ class _Noise(TorchDispatchMode):
         self._epsilon, self._generator = epsilon, torch.Generator().manual_seed(seed)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op in _NORMS:
+            # A norm rounds its mean as well, which shifts all of its results the same way.
+            with self:
+                return decomposition_table[op](*args, **kwargs or {})
         results = op(*args, **kwargs or {})
         is_statistic = re.search("mean|var|std|norm|softmax|pool|attention", op.name())
         for result in () if op.is_view else tree_leaves(results):

@@ -27,6 +27,8 @@ def transform(
     is_real = not x.dtype.is_complex
     if not lengths:
         return b.cast(x, floating(x.dtype).to_complex())
+    for length in lengths.values():
+        b.ensure_at_most(1, length)
     signal = b.unsqueeze(b.cast(x, floating(x.dtype)), -1) if is_real else as_pairs(b, x)
     if inverse and not is_real:
         signal = conjugate_pairs(b, signal)

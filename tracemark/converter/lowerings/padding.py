@@ -1,7 +1,7 @@
 """Padding in every mode. A negative amount crops."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 from tracemark.converter.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.promotion import Scalar, as_tensor
@@ -26,11 +26,16 @@ def _pad_then_crop(b: LoweringBuilder, x: Value, amounts: Sequence[Dim], grow: C
 
 @lowers(aten.constant_pad_nd)
 def constant_pad(b: LoweringBuilder, x: Value, amounts: Sequence[Dim], fill: Scalar) -> Value:
+    for size, first, last in zip(x.shape, *_by_axis(x, amounts), strict=True):
+        b.ensure_at_most(dims.maximum(-first, 0) + dims.maximum(-last, 0), size)
     return _pad_then_crop(b, x, amounts, partial(b.pad, x, as_tensor(b, fill, x.dtype)))
 
 
 def _border_pad(mode: str, b: LoweringBuilder, x: Value, amounts: Sequence[Dim]) -> Value:
-    return _pad_then_crop(b, x, amounts, partial(b.border_pad, x, mode=mode))
+    padded = _pad_then_crop(b, x, amounts, partial(b.border_pad, x, mode=mode))
+    # Eager asks only that one of the padded axes is left with an element.
+    b.ensure_at_most(1, reduce(dims.maximum, padded.shape[-len(amounts) // 2 :]))
+    return padded
 
 
 for _rank in (1, 2, 3):

@@ -44,6 +44,8 @@ def add_patches(b: Builder, patches: Value, sizes: Sizes, strides: Sizes, paddin
 @lowers(aten.im2col)
 def im2col(b: LoweringBuilder, x: Value, *geometry: Sizes) -> Value:
     kernel, dilations, padding, strides = (per_axis(one, 2) for one in geometry)
+    for size in x.shape[-2:]:
+        b.ensure_at_most(1, size)
     patches = cut_patches(b, pad_spatial(b, b.with_rank(x, 4), padding, padding), kernel, strides, dilations)
     return b.reshape(patches, (*x.shape[:-3], dims.product(patches.shape[1:4]), dims.product(patches.shape[4:])))
 

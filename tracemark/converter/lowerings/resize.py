@@ -42,6 +42,8 @@ def _stretches(
     stretches = []
     for axis, (old, factor) in enumerate(zip(x.shape[2:], factors, strict=True), 2):
         new = _scaled_size(b, old, factor) if sizes is None else sizes[axis - 2]
+        b.ensure_at_most(1, old)
+        b.ensure_at_most(1, new)
         numerator, denominator = (factor or 0).as_integer_ratio()
         follows_sizes = align_corners or numerator <= 0 or old * numerator == new * denominator
         stretches.append(Stretch(axis, old, new, None if follows_sizes else factor, align_corners))
