@@ -89,7 +89,10 @@ def test_states_and_replaced_tensors_are_saved_as_they_were(tmp_path):
     module, program, want = converted()
     module(X)
     module.large.weight.data = torch.zeros(64, 64)
+    module.half()
     assert_saves(program, want, tmp_path / "m.tmk")
+    assert program.check_result.passed
+    assert module.large.weight.equal(torch.zeros(64, 64).half())
 
 
 @pytest.mark.parametrize(

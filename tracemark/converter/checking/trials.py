@@ -79,6 +79,7 @@ class EagerEntry:
         buffers = {one.state for one in imported.lifted if one.state}
         self._outputs = [one for one in imported.entry.outputs if one.updates not in buffers]
         self._initial = {memory_key(one.tensor): states[one.state].tensor() for one in imported.lifted if one.state}
+        self._data = [(one, one.data) for one in source.attributes.tensors.values() if one.layout == torch.strided]
         own = program_tensors(self.program)
         self._initial |= {memory_key(attrgetter(one)(source.module)): own[one] for one in set_up_tensors(self.program)}
 
@@ -110,10 +111,16 @@ class EagerEntry:
     @contextmanager
     def as_converted(self) -> Iterator[None]:
         # cuDNN computes float32 convolutions with 10 bits unless told not to.
-        with TRACING, restoring(self.source.module), torch.random.fork_rng(devices=[]), torch.backends.cudnn.flags():
+        with (
+            TRACING,
+            restoring(self.source.module),
+            _holding(self._data),
+            torch.random.fork_rng(devices=[]),
+            torch.backends.cudnn.flags(),
+        ):
             self.source.attributes.restore()
             # A module may write to any of its tensors, but its parameters are too large to copy on the mere chance.
-            tensors = (one for one in self.source.attributes.tensors.values() if one.layout == torch.strided)
+            tensors = (one for one, _ in self._data)
             exposed = (one for one in tensors if not isinstance(one, nn.Parameter) or memory_key(one) in self._initial)
             present = [(one.data, one.detach().clone()) for one in exposed if holds_data(one)]
             try:
@@ -141,6 +148,19 @@ def make_trials(
         return trials
     with next(iter(entries.values())).as_converted():
         return own_trials(variation)
+
+
+@contextmanager
+def _holding(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """Lend each tensor the data that it once had, which `module.half()` or `module.cuda()` replaces."""
+    moved = [(one, one.data, data) for one, data in pairs if holds_data(one) and memory_key(one) != memory_key(data)]
+    try:
+        for tensor, _, data in moved:
+            tensor.data = data
+        yield
+    finally:
+        for tensor, present, _ in moved:
+            tensor.data = present
 
 
 def _copied(value: Any, like: Any) -> Any:
