@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from tracemark.errors import UsageError
+from tracemark.errors import InputError, UsageError
 from tracemark.formats.cancellation import Cancellation
 from tracemark.formats.signature import TensorSpec
 from tracemark.runtime.caches import Cache, Tensor, as_array
@@ -101,6 +101,15 @@ class Session:
         with self._lock:
             return self._run(pipeline, interface, inputs, cancellation, None)
 
+    def _advice_on_empty_states(self, interface: Interface) -> str:
+        """Names the entry point that must run first, if this one only reads a state that is still empty."""
+        written = {spec.updates for spec in interface.signature.outputs}
+        empty = {name for name in interface.states if name not in written and 0 in self._state[name].shape}
+        for name, other in self._interfaces.items():
+            if any(spec.updates in empty for spec in other.signature.outputs):
+                return f"; its state is still empty, so call {name} first, in the same session"
+        return ""
+
     def _call_together(
         self,
         pipelines: Sequence[Pipeline],
@@ -130,7 +139,10 @@ class Session:
         tensors: Mapping[str, Tensor] = inputs
         if interface.states:
             states = fitted(interface.signature, inputs, {name: self._state[name] for name in interface.states})
-            interface.checker.check_sizes(inputs, {name: state.shape for name, state in states.items()})
+            try:
+                interface.checker.check_sizes(inputs, {name: state.shape for name, state in states.items()})
+            except InputError as error:
+                raise InputError(f"{error}{self._advice_on_empty_states(interface)}") from None
             tensors = inputs | states
         updates: dict[str, Tensor] = {}
         outputs, writes = {}, []

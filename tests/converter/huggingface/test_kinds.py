@@ -13,7 +13,7 @@ from tests.architectures import transformers_zoo as zoo
 from tests.support import pretrained
 from tests.support.huggingface import save_tiny
 from tests.support.parity import assert_fully_traced
-from tracemark import ExecutionError
+from tracemark import ExecutionError, InputError
 from tracemark.converter import loading
 from tracemark.debugging import read_debug_infos
 from tracemark.runtime import Model
@@ -90,8 +90,9 @@ def test_an_encoder_decoder_shares_weights_and_starts_anew_with_each_source(conv
     assert Path("m.tmk").stat().st_size < 1.2 * Path("tiny/model.safetensors").stat().st_size
     model = Model.open("m.tmk")
     assert shapes(model["encode"].inputs) == dict.fromkeys(("input_ids", "attention_mask"), ("batch", "source"))
-    with pytest.raises(ExecutionError, match="call encode first"):
-        model["decode"].run([[5]])
+    for start in ([[5]], [[5, 6]]):
+        with pytest.raises((InputError, ExecutionError), match="call encode first"):
+            model["decode"].run(start)
     for batch, length in ((4, 9), (2, 15)):
         source, ids = zoo.tokens(batch, length), torch.randint(5, 100, (batch, 3))
         model["encode"].run(**source)
