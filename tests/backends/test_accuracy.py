@@ -87,15 +87,14 @@ def test_a_running_product_does_not_drift(tmp_path):
     assert_as_accurate_as_eager(lambda x: x.cumprod(0), factors[:5].clone(), (0,), [factors], tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("most", "kinds"), [(1000, ["ReduceSum"]), (10**6, ["Cast", "ReduceSum", "Cast", "ReduceSum"])]
-)
-def test_a_sum_pays_for_accuracy_only_if_its_range_needs_it(most, kinds, tmp_path):
+@pytest.mark.parametrize(("most", "sums"), [(1000, 1), (10**6, 2)])
+def test_a_sum_pays_for_accuracy_only_if_its_range_needs_it(most, sums, tmp_path):
     shapes = (({0: Dim("rows", max=most)},),)
     exported = tracemark.export(Function(lambda x: x.sum(0)), (torch.ones(3, 2),), dynamic_shapes=shapes)
     tracemark.Converter().add_exported_program(exported).convert().save_onnx(tmp_path / "m.onnx")
-    found = [node.op_type for node in onnx_nodes(onnx.load(tmp_path / "m.onnx").graph)]
-    assert sorted(one for one in found if one in kinds or one == "Cast") == sorted(kinds)
+    nodes = list(onnx_nodes(onnx.load(tmp_path / "m.onnx").graph))
+    widenings = [node for node in nodes if node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.DOUBLE]
+    assert ([node.op_type for node in nodes].count("ReduceSum"), len(widenings)) == (sums, sums - 1)
 
 
 @pytest.mark.filterwarnings("ignore:.*computed in fp32")

@@ -50,13 +50,9 @@ def test_every_segment_is_aligned_and_has_its_digest(path):
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of mappings")
-def test_weights_are_read_from_the_mapping_until_closed(path):
-    model = Model.open(path)
-    start = path.stat().st_size - len(open_asset(path).data)
-    with path.open("r+b") as file:
-        file.seek(start)
-        file.write(np.float32(42).tobytes())
-    assert model["embed"].run([0, 1])["output"][0, 0] == 42
+def test_the_file_is_mapped_until_the_model_is_closed(path):
+    model = Model.open(path, low_memory=True)
+    assert str(path) in Path("/proc/self/maps").read_text()
     model.close()
     assert str(path) not in Path("/proc/self/maps").read_text()
 

@@ -55,7 +55,8 @@ def test_engines_with_a_profile_and_a_precision(convert):
     assert (code, "ids_dim0" in printed, Path("engines").exists()) == (1, True, False), printed
     code, printed = convert(f"{options} --profile ids=1x1,2x8,4x64")
     assert (code, verify("engines").format) == (0, "tensorrt"), printed
-    (part,) = json.loads(Path("engines/manifest.json").read_text())["parts"]
+    part, checks = json.loads(Path("engines/manifest.json").read_text())["parts"]
+    assert (part["name"], checks["name"]) == ("main", "main_input_checks")
     assert (part["config"]["compute_capabilities"], "fp16" in part["config"]["precisions"]) == ([89], True)
 
 

@@ -87,7 +87,7 @@ def _(names):
 
 @prelude("checking")
 def _(names):
-    names |= {"tracemark": tracemark, "module": cast.EncoderAndHead(), "tokens": IDS}
+    names |= {"tracemark": tracemark, "module": cast.decoder()[1], "tokens": TOKENS}
     yield
     assert names["program"].check_result.verdict == "very close"
 
@@ -206,9 +206,9 @@ def _(names):
     converter, module = cast.load_decoder()
     with torch.no_grad():
         module.embedding.weight.mul_(1e19)
-        converter.convert().save_onnx("model.onnx")
+        converter.convert(check=False).save_onnx("model.onnx")
         module.load_state_dict(cast.decoder()[1].state_dict())
-    converter.register_lowering(torch.ops.aten.erf, torch.tanh).convert().save_asset("model.tmk")
+    converter.register_lowering(torch.ops.aten.erf, torch.tanh).convert(check=False).save_asset("model.tmk")
     names |= {"module": module, "tokens": TOKENS}
     yield
     assert names["result"].diverged
@@ -256,7 +256,7 @@ def _(names):
         assert kinds("quick.onnx") == ["QuickGelu"]
         assert_near(run("quick.onnx", x), x * torch.sigmoid(1.5 * x))
         converter.convert().save_onnx("standard.onnx")
-        assert "Sigmoid" in kinds("standard.onnx")
+        assert "QuickGelu" not in kinds("standard.onnx")
         assert_near(run("standard.onnx", x), custom_op.Model()(x))
     finally:
         for table, before in tables:

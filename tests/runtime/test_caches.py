@@ -107,7 +107,7 @@ def test_a_failed_call_leaves_the_cache_as_it_was(llama):
 
 
 def test_no_tokens_are_refused_with_the_line(llama):
-    with pytest.raises(InputError, match=r"the cache at \S+\.py:\d+:\d+ is appended to in place"):
+    with pytest.raises(InputError, match=r"has size 0 on axis 0 .* \S+\.py:\d+:\d+"):
         Model.open(llama[3]).run(np.ones((0, 1), np.int64), np.ones((0, 1), np.int64))
 
 

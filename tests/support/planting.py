@@ -10,7 +10,7 @@ def saved(path, module, *args, lowerings=(), dynamic_shapes=None, **options):
     converter = Converter().add_pytorch_module(module.eval(), args, dynamic_shapes=dynamic_shapes, **options)
     for op, function in lowerings:
         converter.register_lowering(op, function)
-    program = converter.convert()
+    program = converter.convert(check=False)
     (program.save_onnx if path.suffix == ".onnx" else program.save_asset)(path)
     return converter
 

@@ -11,6 +11,7 @@ from tracemark.formats import size_expressions
 from tracemark.formats.locations import derived_from
 from tracemark.formats.signature import Condition
 from tracemark.ir import Builder, Dim, EntryPoint, Module, Rewriter, Symbol, SymDim, Value, dims
+from tracemark.passes.precision.notes import NO_FLOATS
 
 _ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
 _BITWISE = {ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor"}
@@ -45,7 +46,8 @@ def check_shapes(module: Module, rewriter: Rewriter) -> None:
         inputs = [one for one in entry.graph.arguments if any(isinstance(size, SymDim) for size in one.shape)]
         if inputs:
             b = rewriter.appending(entry.graph, (derived_from(entry.outputs[0].origin),))
-            b.require_shapes(*inputs, unless_unread=tuple(sorted(entry.carried_sizes)))
+            check = b.build("require_shapes", *inputs, unless_unread=tuple(sorted(entry.carried_sizes)))
+            rewriter.note(check, precision="int64", precision_reason=NO_FLOATS)
 
 
 def _range_conditions(entry: EntryPoint) -> Iterator[Condition]:

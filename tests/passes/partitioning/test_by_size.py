@@ -29,7 +29,8 @@ def held(program):
 
 def written_bytes(program, part, folder):
     program.save_onnx(folder / "part.onnx", entrypoint_name=part)
-    return sum(len(one.raw_data) for one in onnx.load(folder / "part.onnx").graph.initializer if one.dims)
+    tensors = onnx.load(folder / "part.onnx").graph.initializer
+    return sum(len(one.raw_data) for one in tensors if one.dims and one.data_type != onnx.TensorProto.INT64)
 
 
 @pytest.mark.parametrize(("layers", "parts"), [(1, 4), (1.9, 4), (2, 2), (3, 2), (4, 1)])

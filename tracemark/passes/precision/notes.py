@@ -9,6 +9,7 @@ from tracemark.passes.precision.formats import FLOATS, dtype_label
 from tracemark.passes.precision.survey import float_dtype, own_dtype
 
 AS_WRITTEN = "the model computes it so"
+NO_FLOATS = "it computes no floats"
 
 MEANT_FOR = "floats"
 """The note of an op that was asked for in 16 bits, or whose whole model is in them. An autocast region lacks it."""
@@ -46,5 +47,5 @@ def note_as_lowered(module: Module, rewriter: Rewriter) -> None:
 def _note_if_bare(rewriter: Rewriter, op: Op) -> None:
     if not noted_reason(op):
         dtype = float_dtype(op) or next((one.dtype for one in (*op.operands, *op.results)), torch.int64)
-        reason = AS_WRITTEN if dtype.is_floating_point else "it computes no floats"
+        reason = AS_WRITTEN if dtype.is_floating_point else NO_FLOATS
         rewriter.note(op, precision=dtype_label(dtype), precision_reason=reason)
