@@ -53,9 +53,9 @@ def conv(
     batched, kernel = b.with_rank(x, weight.rank), weight.shape[2:]
     strides, dilations = per_axis(stride, len(kernel)), per_axis(dilation, len(kernel))
     before, after = _sides(padding, kernel, dilations)
-    for size, width, dilation, *pads in zip(batched.shape[2:], kernel, dilations, before, after, strict=True):
+    for size, width, spacing, *pads in zip(batched.shape[2:], kernel, dilations, before, after, strict=True):
         # Eager rejects an empty image, which the engine would accept where the padding alone fills a window.
-        if not dims.at_most(sum(pads), dilation * (width - 1)):
+        if not dims.at_most(sum(pads), spacing * (width - 1)):
             b.ensure_at_most(1, size)
     if has_layer_kernels(x.dtype) and all_static(strides, dilations, [groups]):
         if not all_static(before, after):

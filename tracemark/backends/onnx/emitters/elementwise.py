@@ -105,7 +105,7 @@ def _may_choose_minus_zero(op: Op) -> bool:
         sides = {taken}
     if (test := producer(condition, "less")) and test.operands[1] is taken:
         least = uniform(test.operands[0])
-        sides = {otherwise} if least is not None and least >= 0 else sides
+        sides = {otherwise} if isinstance(least, float) and least >= 0 else sides
     return any((number := uniform(side)) is None or str(number) == "-0.0" for side in sides)
 
 
