@@ -228,3 +228,18 @@ def test_export_leaves_torch_as_it_was_even_when_it_fails():
     with pytest.raises(RuntimeError):
         tracemark.export(torch.nn.Linear(5, 2), EXAMPLE)
     assert patched() == original
+
+
+def test_an_op_without_a_trace_is_derived_from_its_operand_and_not_from_the_next_node(tmp_path):
+    class Two(torch.nn.Module):
+        def forward(self, x):
+            first = x.exp()
+            return first.cos().sin(), x.tanh()
+
+    program = torch.export.export(Two(), (torch.ones(3),))
+    for node in program.graph.nodes:
+        if node.name in ("cos", "sin"):
+            del node.meta["stack_trace"]
+    tracemark.Converter().add_exported_program(program).convert().save_onnx(tmp_path / "m.onnx")
+    lines = {op.kind: op.source_locations[0].line for op in read_debug_infos(tmp_path / "m.onnx")[0].operations}
+    assert lines["Sin"] == lines["Cos"] == lines["Exp"] != lines["Tanh"]

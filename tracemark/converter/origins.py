@@ -67,17 +67,17 @@ class OriginReader:
         )
 
     def _spread_traces(self, graph: Graph) -> dict[Node, Origin]:
-        """For each node, the origin of the nearest that has a trace: a reader if there is a choice."""
+        """For each node, the origin of the nearest that has a trace: a reader, an operand, or else the next node."""
         nearest = {node: origin for node in graph.nodes if (origin := self._own(node)).call_stack}
-        waiting: Iterable[Node] = [node for node in graph.nodes if node not in nearest]
-        while waiting:
-            reached = {}
-            for node in waiting:
-                if source := next((one for one in _neighbours(node, node.next) if one in nearest), None):
-                    reached[node] = nearest[source]
-            nearest |= reached
-            around = {one for node in reached for one in _neighbours(node, node.prev)}
-            waiting = [node for node in around if node not in nearest and node.op != "root"]
+        for neighbours in (_readers_and_operands, _adjacent):
+            waiting: Iterable[Node] = [node for node in graph.nodes if node not in nearest]
+            while waiting:
+                reached = {}
+                for node in waiting:
+                    if source := next((one for one in neighbours(node) if one in nearest), None):
+                        reached[node] = nearest[source]
+                nearest |= reached
+                waiting = {one for node in reached for one in neighbours(node) if one not in nearest}
         return nearest
 
     def _recorded_stack(self, frames: tuple[tuple[Any, ...], ...]) -> tuple[tuple[SourceLocation, ...], Position]:
@@ -100,8 +100,13 @@ class OriginReader:
         return tuple(reversed(frames))
 
 
-def _neighbours(node: Node, beside: Node) -> tuple[Node, ...]:
-    return *node.users, *node.all_input_nodes, beside
+def _readers_and_operands(node: Node) -> list[Node]:
+    """The graph's output reads results that have nothing to do with each other."""
+    return [one for one in (*node.users, *node.all_input_nodes) if one.op != "output"]
+
+
+def _adjacent(node: Node) -> list[Node]:
+    return [one for one in (node.next, node.prev) if one.op != "root"]
 
 
 def _class_names(root: GraphModule) -> set[str]:
