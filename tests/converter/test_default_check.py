@@ -177,6 +177,14 @@ def test_fp16_that_overflows_only_in_true_half_precision_fails(tmp_path):
         checked(converter(module, torch.randn(8, 32) * 200).convert(precision="fp16"), tmp_path)
 
 
+def test_an_overflow_is_found_beside_outputs_that_no_op_computes(tmp_path):
+    linear = nn.Linear(32, 32)
+    module = Function(lambda x: (linear(x * 1000).tanh() * linear(x * 1000), x, torch.ones(2)))
+    module.linear = linear
+    with pytest.raises(ConversionError, match=r"first divergence: .*test_default_check\.py"):
+        checked(converter(module, torch.randn(8, 32) * 200).convert(precision="fp16"), tmp_path)
+
+
 class Classifier(nn.Sequential):
     def __init__(self):
         super().__init__(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
@@ -191,6 +199,15 @@ def test_a_lower_precision_gets_a_verdict_in_words(tmp_path):
     assert (fp16.verdict, fp16.tolerance, int4.tolerance) == ("very close", 0.02, 0.6)
     assert 0.95 < int4.cosine < 0.999 < fp16.cosine and 0.5 < int4.top_token_agreement <= 1
     assert f"{int4.verdict}; cosine 0.9" in str(int4) and "top token agrees" in str(int4)
+
+
+def test_an_offset_in_all_logits_fails_only_at_full_precision(tmp_path):
+    module = Classifier()
+    module[2] = Function(torch.neg)
+    source = converter(module, torch.randn(32, 64)).register_lowering(torch.ops.aten.neg, lambda x: 1 - x)
+    assert checked(source.convert(precision="fp16"), tmp_path).verdict == "very close"
+    with pytest.raises(ConversionError, match="failed the check"):
+        checked(source.convert(), tmp_path)
 
 
 def test_samples_take_the_place_of_the_example(tmp_path):

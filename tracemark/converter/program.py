@@ -203,6 +203,8 @@ class Program:
             self._check_result, cause = self._check.run(staged)
             if self._check_result.passed is False:
                 advice = "Nothing was written. To save it all the same, convert with check=False (--no-check)"
+                if self._check_result.verdict:
+                    advice = f"Try a higher precision, or give real samples (--inputs) to judge it by.\n{advice}"
                 raise ConversionError("\n".join(filter(None, [f"the model {self._check_result}", cause, advice])))
 
     def _rehearse(self, target_name: str, opset: int | None) -> None:

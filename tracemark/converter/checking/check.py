@@ -40,7 +40,7 @@ class Check:
             trials = self._trials
         except Exception as error:
             return CheckResult(None, f"the module itself fails on its example ({refusals.summary(error)})"), ""
-        with ExitStack() as stack:
+        with ExitStack() as stack, np.errstate(all="ignore"):
             subjects = []
             with suppress(ArtifactError):
                 subjects += [stack.enter_context(artifact_subject(artifact, self._module))] if artifact else []

@@ -68,7 +68,10 @@ class Reading:
         if expected.shape == found.shape and expected.itemsize == 2 and not is_integral(expected):
             # Where a 16-bit module itself overflows, an engine that computes in 32 bits is not wrong.
             expected = np.where(np.isfinite(expected), expected, found.astype(expected.dtype))
-        return Reading(trial, number, call, name, expected, found, how, error_of(expected, found, how))
+        error = error_of(expected, found, how)
+        if how.is_narrow and 0 < error < math.inf and _is_logits(name, expected):
+            error = min(error, error_of(expected, _without_offset(found, expected), how))
+        return Reading(trial, number, call, name, expected, found, how, error)
 
     @property
     def is_off(self) -> bool:
@@ -97,7 +100,8 @@ def summary(readings: Sequence[Reading], faults: Sequence[Reading], notes: Seque
     for one in floats:
         by_output.setdefault((one.call.entrypoint, one.name), []).append(_cosines(one))
     cosine = min((float(np.concatenate(rows).mean()) for rows in by_output.values()), default=None)
-    ranks = np.concatenate([_ranks_of_top_choice(one) for one in floats if _is_logits(one)] or [np.zeros(0)])
+    logits = [one for one in floats if _is_logits(one.name, one.expected)]
+    ranks = np.concatenate([_ranks_of_top_choice(one) for one in logits] or [np.zeros(0)])
     is_broken = bool(faults) or (len(ranks) >= _FEWEST_TOKENS and np.mean(ranks < _LIKELY_TOKENS) < 0.5)
     nearness = 1 - worst.error if cosine is None else cosine
     verdict = "broken" if is_broken else next(grade for grade, least in _GRADES if nearness >= least)
@@ -105,8 +109,16 @@ def summary(readings: Sequence[Reading], faults: Sequence[Reading], notes: Seque
     return CheckResult(not is_broken, detail, worst.error, limit, verdict, cosine, agreement)
 
 
-def _is_logits(reading: Reading) -> bool:
-    return reading.name.endswith("logits") and reading.expected.ndim > 0 and reading.expected.shape[-1] > 1
+def _is_logits(name: str, values: Array) -> bool:
+    return name.endswith("logits") and values.ndim > 0 and values.shape[-1] > 1 and not is_integral(values)
+
+
+def _without_offset(found: Array, expected: Array) -> Array:
+    """A constant added to all of a prediction's logits changes no probability, so it is no error."""
+    is_value = np.isfinite(found) & np.isfinite(expected)
+    gaps = np.subtract(found, expected, out=np.zeros(found.shape), where=is_value, dtype=np.float64)
+    shifted: Array = found.astype(np.float64) - np.median(gaps, -1, keepdims=True)
+    return shifted
 
 
 def _vectors(reading: Reading) -> tuple[Array, Array]:
@@ -121,7 +133,7 @@ def _cosines(reading: Reading) -> Array:
     expected, found = _vectors(reading)
     is_value = np.isfinite(expected) & (expected > -1e8)
     expected, found = np.where(is_value, expected, 0), np.where(is_value, found, 0)
-    if _is_logits(reading):
+    if _is_logits(reading.name, reading.expected):
         # A constant added to all of them changes no prediction, and would only make them look alike.
         expected, found = (one - one.mean(1, keepdims=True) for one in (expected, found))
     norms = np.linalg.norm(expected, axis=1) * np.linalg.norm(found, axis=1)

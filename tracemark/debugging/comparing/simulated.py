@@ -31,8 +31,8 @@ class Simulated:
         if counts != (len(route.signature.inputs), len(route.signature.outputs)):
             raise UsageError(f"the model has other states than {artifact.path}; give the Converter that made it")
         self._states = {state.spec.name for state in artifact.states}
-        nodes = _Nodes(artifact, route)
-        self._records = {op: nodes.standing_for(op) for op in self._graph if op.kind != "constant"}
+        self._nodes = _Nodes(artifact, route)
+        self._records = {op: self._nodes.standing_for(op) for op in self._graph if op.kind != "constant"}
         self.operations: Sequence[OperationRecord] = [record for _, record in self._records.values()]
 
     def _arguments(self) -> list[torch.Tensor]:
@@ -55,6 +55,12 @@ class Simulated:
                 yield Execution(*self._records[op], operands, tuple(tensors[value] for value in op.results))
             for value in spent.get(op, ()):
                 tensors.pop(value, None)
+        # An input or a constant that is returned as it is has no op of its own.
+        for spec, value in outputs:
+            if value.op not in self._records:
+                source = tensors[value]
+                result = Tensor(spec.name, source.array, Role.RESULT, (spec.name,))
+                yield Execution(*self._nodes.copying_to(spec.name), (source,), (result,))
 
     def outputs(self) -> Mapping[str, Array]:
         results = interpreter.run(self._graph, self._arguments(), Simulation())
@@ -68,8 +74,14 @@ class _Nodes:
         records = artifact.records()
         nodes = [(step.part, node) for step in route.steps for node in records[step.part].operations]
         self._last = nodes[-1]
+        self._by_output = {name: (part, node) for part, node in nodes for name in node.outputs}
         self._by_value = {label: (part, node) for part, node in nodes for held in fx_values(node) for label in held}
         self._by_origin = {origin.fx_node: (part, node) for part, node in nodes for origin in node.origins}
+
+    def copying_to(self, output: str) -> tuple[str, OperationRecord]:
+        part, node = self._by_output.get(output, self._last)
+        metadata = metadata_entries({"fx_values": [()]})
+        return part, OperationRecord(node.op_id, node.name, "Identity", (output,), node.origins, metadata)
 
     def standing_for(self, op: Op) -> tuple[str, OperationRecord]:
         holds = [value.holds for value in op.results]
