@@ -1,9 +1,10 @@
-"""What exact locations and debug records cost, and how near a conversion comes to just writing its weights.
+"""What exact locations, debug records and the check cost, and how near a conversion comes to just writing its weights.
 
 Each time is the least of a few, with the things compared taking turns.
 """
 
 import gc
+import os
 import time
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +14,7 @@ import onnx
 import torch
 
 import tracemark
-from benchmarks.harness import convert, workloads
+from benchmarks.harness import convert, print_header, workloads
 from tracemark.backends import emission
 from tracemark.backends.onnx.model import emit_part
 from tracemark.backends.onnx.targets import named_target
@@ -68,6 +69,8 @@ def write_weights(program, path):
     with path.open("wb") as file:
         for tensor in tensors.values():
             file.write(tensor.detach().contiguous().numpy().data)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def saving_times(program, folder):
@@ -82,6 +85,20 @@ def saving_times(program, folder):
             times[name].append(timed(partial(job, folder / name))[0])
             (folder / name).unlink()
     return [min(measured) for measured in times.values()]
+
+
+def check_time(workload, folder):
+    """What the check adds to converting a module and saving it as an asset."""
+    example, shapes = workload.inputs(*workload.example), workload.dynamic_shapes
+    with torch.no_grad():
+        converter = tracemark.Converter().add_pytorch_module(workload.module, example, dynamic_shapes=shapes)
+
+    def save(check):
+        converter.convert(check=check).save_asset(folder / "checked.tmk")
+
+    turns = [[timed(partial(save, check))[0] for check in (True, False)] for _ in range(ROUNDS)]
+    checked, unchecked = map(min, zip(*turns, strict=True))
+    return checked - unchecked
 
 
 def record_time(converted):
@@ -113,13 +130,14 @@ def runs_the_same_nodes(converted, folder):
 def main():
     exporting = "torch.export, s | tracemark.export adds | Timed directly"
     overheads = [f"| Model | {exporting} | Records add to conversion | Records change the nodes |", "|---" * 6 + "|"]
-    print("| Model | Writing the weights, s | To ONNX, s | Multiple | To an asset, s | Multiple |\n" + "|---" * 6 + "|")
+    saving = "To ONNX, s", "Multiple", "To an asset, s", "Multiple"
+    print_header("Model", "Writing the weights, s", *saving, "The check adds, s")
     tracemark.export(torch.nn.Linear(2, 2), (torch.ones(2, 2),))  # pays for the imports
     for name, workload, folder in workloads(__doc__):
         plain, ours, added, program = export_times(workload)
         weights, *saves = saving_times(program, folder)
         cells = " | ".join(f"{elapsed:.2f} | {elapsed / weights:.1f}x" for elapsed in saves)
-        print(f"| {name} | {weights:.3f} | {cells} |", flush=True)
+        print(f"| {name} | {weights:.3f} | {cells} | {check_time(workload, folder):.2f} |", flush=True)
         converted = convert(program)
         records, changed = record_time(converted), "no" if runs_the_same_nodes(converted, folder) else "yes"
         exporting = f"{plain:.2f} | {ours / plain - 1:+.1%} | {added:+.1%}"
