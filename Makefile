@@ -37,6 +37,7 @@ installs:
 
 benchmark: $(VENV)/.dev
 	$(BIN)/pip install --quiet $(TORCH) openvino
+	$(BIN)/python -m benchmarks.conversion
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.scaling

@@ -105,7 +105,7 @@ def record_time(converted):
     """The making and encoding of records, timed alone: debug="none" skips them, but spends time on hiding names."""
     target, opset = named_target("standard", None, converted._module)
     module = converted._lowered(converted._module, target)
-    makers = [emit_part(entry, opset, target.quirks)[1] for entry in module.entry_points.values()]
+    makers = [emit_part(entry, opset, target.quirks, module.sources)[1] for entry in module.entry_points.values()]
     with collecting_young_only():
         return min(
             timed(lambda: encode_debug_table(emission._debug_table(module, makers, embed=False)))[0]
