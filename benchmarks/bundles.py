@@ -10,8 +10,8 @@ import time
 from benchmarks.harness import THREADS, convert, print_header, seconds, workloads
 from benchmarks.loading import watch
 from tracemark.bundles import verify
-from tracemark.formats.files import file_sha256
 from tracemark.runtime import Model
+from tracemark.support.files import file_sha256
 
 LOADS = 5
 

@@ -16,7 +16,7 @@ from torch.export import Dim
 from tracemark import Converter
 from tracemark.formats.opening import open_artifact
 from tracemark.runtime import Model
-from tracemark.runtime.executor import EngineOptions, start_session
+from tracemark.runtime.onnxruntime.executor import EngineOptions, start_session
 
 ROUNDS, CALLS = 21, 500
 NAMES = "x", "y", "z"

@@ -15,11 +15,11 @@ import torch
 
 import tracemark
 from benchmarks.harness import convert, print_header, workloads
-from tracemark.backends import emission
+from tracemark.backends import compile
 from tracemark.backends.onnx.model import emit_part
-from tracemark.backends.onnx.targets import named_target
-from tracemark.converter import capture
-from tracemark.converter.garbage import collecting_young_only
+from tracemark.backends.targets.onnx import named_target
+from tracemark.converter.capture import export
+from tracemark.converter.gc_tuning import collecting_young_only
 from tracemark.formats.debug_table import encode_debug_table
 
 ROUNDS = 3
@@ -57,7 +57,7 @@ def export_times(workload):
     plain, ours, added = [], [], []
     while sum(plain) + sum(ours) < EXPORTING_SECONDS:
         plain.append(timed(workload.export)[0])
-        with clocking(torch.export, "export") as tracing, clocking(capture._Recorder, "record") as recording:
+        with clocking(torch.export, "export") as tracing, clocking(export._Recorder, "record") as recording:
             elapsed, program = timed(partial(workload.export, tracemark.export))
         ours.append(elapsed)
         added.append(elapsed / (sum(tracing) - sum(recording)) - 1)
@@ -108,7 +108,7 @@ def record_time(converted):
     makers = [emit_part(entry, opset, target.quirks, module.sources)[1] for entry in module.entry_points.values()]
     with collecting_young_only():
         return min(
-            timed(lambda: encode_debug_table(emission._debug_table(module, makers, embed=False)))[0]
+            timed(lambda: encode_debug_table(compile._debug_table(module, makers, embed=False)))[0]
             for _ in range(ROUNDS)
         )
 

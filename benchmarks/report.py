@@ -9,8 +9,8 @@ from playwright.sync_api import sync_playwright
 
 import tracemark
 from benchmarks.harness import convert, print_header, seconds, workloads
-from tracemark.backends.asset import write_asset
 from tracemark.backends.build import read_build
+from tracemark.backends.writers.asset import write_asset
 from tracemark.debugging import diff, report
 from tracemark.debugging.reading import read_artifact
 

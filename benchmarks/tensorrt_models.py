@@ -14,7 +14,7 @@ import torch
 from benchmarks.harness import convert, onnx_session, print_header, seconds, workloads
 from tests.support.parity import input_arrays, run_onnx
 from tracemark import TracemarkError
-from tracemark.formats.manifest import read_manifest
+from tracemark.formats.bundle.manifest import read_manifest
 from tracemark.tensorrt import Settings
 
 TEXT = {"input_ids": [(1, 1), (4, 128), (8, 512)]}

@@ -28,7 +28,7 @@ from tracemark.backends.build import read_part
 from tracemark.backends.tensorrt.builder import build_engine
 from tracemark.backends.tensorrt.profiles import resolve_profile
 from tracemark.backends.tensorrt.signatures import onnx_signature
-from tracemark.formats.onnx_file import stored_graph
+from tracemark.formats.onnx.file import stored_graph
 from tracemark.tensorrt import Settings
 
 SETTINGS = Settings(compute_capabilities=[89], strict=True, guess_profiles=True)

@@ -24,7 +24,7 @@ from tests.support.bundles import (
 from tracemark import ArtifactError, UsageError
 from tracemark.bundles import Verification, verify
 from tracemark.formats import verification
-from tracemark.formats.asset import open_asset
+from tracemark.formats.asset.container import open_asset
 from tracemark.formats.opening import open_artifact
 from tracemark.runtime import Model
 

@@ -17,12 +17,12 @@ from tests.support.bundles import manifest_of, sign
 from tests.support.damage import flipped, save_with_segment, signed_asset, with_index
 from tracemark import ArtifactError, Converter, InputError, debugging
 from tracemark.bundles import verify
-from tracemark.formats.asset import open_asset
-from tracemark.formats.asset_index import Segment, SegmentKind, encode_index
+from tracemark.debuginfo.records import DebugInfoRecord
+from tracemark.formats.asset.container import open_asset
+from tracemark.formats.asset.index import Segment, SegmentKind, encode_index
 from tracemark.formats.debug_table import DebugTable, encode_debug_table
-from tracemark.formats.records import DebugInfoRecord
-from tracemark.formats.signature import SizeRange
 from tracemark.runtime import Model
+from tracemark.signatures.signature import SizeRange
 
 X = np.ones((2, 40), np.float32)
 UPGRADE = "has format version 2, and this Tracemark reads 1; upgrade Tracemark"

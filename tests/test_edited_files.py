@@ -12,13 +12,13 @@ from torch import nn
 from tests.support.bundles import sign
 from tests.support.checkpoints import ZARR
 from tracemark import ArtifactError, Converter, TracemarkError, debugging
-from tracemark.backends.tensorrt.pipeline.layout import find_layout
+from tracemark.backends.tensorrt.components import find_layout
 from tracemark.bundles import verify
 from tracemark.checkpoints import open_checkpoint
 from tracemark.debugging.comparing.comparison import read_comparison
 from tracemark.debugging.profiling.kernel_events import read_recording
 from tracemark.debugging.profiling.timings import read_profile
-from tracemark.formats.manifest import read_manifest
+from tracemark.formats.bundle.manifest import read_manifest
 from tracemark.ir.text import parse_module, print_module
 from tracemark.precision import Plan, Policy, Rule
 

@@ -18,13 +18,13 @@ from tests.support.bundles import sign
 from tests.support.damage import Outcomes, mutated, mutated_json, mutated_table, overwritten, rounds
 from tracemark import Converter, debugging
 from tracemark.bundles import verify
-from tracemark.formats import size_expressions
-from tracemark.formats.arrays import read_arrays
-from tracemark.formats.asset import open_asset
-from tracemark.formats.asset_index import SegmentKind, encode_index
+from tracemark.formats.asset.container import open_asset
+from tracemark.formats.asset.index import SegmentKind, encode_index
 from tracemark.ir.text import parse_module, print_module
 from tracemark.precision import Plan, Policy, Rule
 from tracemark.runtime import Model
+from tracemark.signatures import size_expressions
+from tracemark.support.arrays import read_arrays
 
 OPERATORS = ("+", "-", "*", "/", "//", "%", "**", "&", "|", "<<", "and", "or", "==", "<", "@")
 INPUTS = (np.ones((4, 40), np.float32),)

@@ -27,19 +27,19 @@ from tests.support.interruptions import (
 )
 from tests.support.parity import onnx_session
 from tracemark import ArtifactError, Converter
-from tracemark.backends.asset import write_asset
 from tracemark.backends.build import read_build
-from tracemark.backends.bundle import write_bundle
-from tracemark.backends.onnx.file import write_onnx
+from tracemark.backends.writers.asset import write_asset
+from tracemark.backends.writers.bundle import write_bundle
+from tracemark.backends.writers.onnx import write_onnx
 from tracemark.bundles import verify
 from tracemark.checkpoints import open_checkpoint
 from tracemark.debugging import read_debug_infos, report, strip
-from tracemark.formats.arrays import write_arrays
+from tracemark.formats.bundle.folder_update import updated_folder
+from tracemark.formats.bundle.manifest import ListedPart
 from tracemark.formats.engine_folder import ENGINE, ENGINES
-from tracemark.formats.folder_update import updated_folder
-from tracemark.formats.manifest import ListedPart
 from tracemark.formats.opening import open_artifact
 from tracemark.runtime import Model
+from tracemark.support.arrays import write_arrays
 
 X = np.ones((2, 40), np.float32)
 

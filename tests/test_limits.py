@@ -12,9 +12,10 @@ import pytest
 
 from tracemark.checkpoints import open_checkpoint
 from tracemark.debugging import DebugInfoRecord, OperationRecord, Origin, Position, SourceLocation, parse_debug_infos
-from tracemark.formats import limits, size_expressions
+from tracemark.debuginfo.records import metadata_entries
 from tracemark.formats.debug_table import DebugTable, encode_debug_table
-from tracemark.formats.records import metadata_entries
+from tracemark.signatures import size_expressions
+from tracemark.support import limits
 
 ROOT = Path(__file__).parents[1]
 

@@ -3,11 +3,11 @@
 import os
 from dataclasses import dataclass
 
-from tracemark.formats.bundle import open_bundle
+from tracemark.formats.bundle.manifest import manifest_folder
+from tracemark.formats.bundle.reader import open_bundle
 from tracemark.formats.engine_folder import ENGINES
-from tracemark.formats.files import PathLike, file_sha256, path_text
-from tracemark.formats.manifest import manifest_folder
 from tracemark.formats.verification import expected_digest, verify_asset, verify_folder
+from tracemark.support.files import PathLike, file_sha256, path_text
 
 __all__ = ["Verification", "verify"]
 

@@ -1,6 +1,6 @@
 """Strategies for `Program.partition`, and what `Program.partition_report` returns."""
 
-from tracemark.dependencies import naming_missing_packages
+from tracemark.support.dependencies import naming_missing_packages
 
 with naming_missing_packages():
     from tracemark.passes.partitioning.by_capability import ByCapability, OpSummary

@@ -1,6 +1,6 @@
 """What `Converter.convert(precision=...)` takes besides a name."""
 
-from tracemark.dependencies import naming_missing_packages
+from tracemark.support.dependencies import naming_missing_packages
 
 with naming_missing_packages():
     from tracemark.passes.precision.plan import Plan

@@ -1,6 +1,6 @@
 """The options of saves that build TensorRT engines, and the building of engines from ONNX files."""
 
-from tracemark.dependencies import naming_missing_packages
+from tracemark.support.dependencies import naming_missing_packages
 
 with naming_missing_packages():
     from tracemark.backends.tensorrt.pipeline.building import build_engines

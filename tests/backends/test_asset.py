@@ -9,8 +9,8 @@ from torch import nn
 from tests.support.damage import flipped
 from tracemark import ArtifactError, Converter, UsageError
 from tracemark.debugging import read_debug_infos
-from tracemark.formats.asset import open_asset
-from tracemark.formats.asset_index import SegmentKind
+from tracemark.formats.asset.container import open_asset
+from tracemark.formats.asset.index import SegmentKind
 from tracemark.runtime import Model
 
 

@@ -17,8 +17,8 @@ import tracemark
 from tests.support.bundles import WIDTH, contents, converted, manifest_of, save_release
 from tracemark import ArtifactError, Converter, UsageError
 from tracemark.backends.build import read_build
-from tracemark.backends.bundle import write_bundle
 from tracemark.backends.stripping import split_symbols
+from tracemark.backends.writers.bundle import write_bundle
 from tracemark.bundles import verify
 from tracemark.debugging import parse_debug_infos, read_debug_infos
 from tracemark.formats.opening import open_artifact

@@ -9,8 +9,8 @@ from torch import nn
 from examples.tiny_decoder import build
 from tests.support.parity import arrays, assert_fully_traced, assert_same, onnx_session, run_onnx
 from tracemark import ArtifactError, Converter, UsageError
-from tracemark.backends.onnx import file
-from tracemark.backends.onnx.targets import OPSETS
+from tracemark.backends.targets.onnx import OPSETS
+from tracemark.backends.writers import onnx as file
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from torch import nn
 
 import tracemark
 from tracemark.checkpoints import weightless
-from tracemark.formats import background
+from tracemark.support import threads
 
 X = torch.ones(2, 128)
 
@@ -42,7 +42,7 @@ def programs():
 @pytest.mark.parametrize("precision", [None, "fp16", "int8"])
 @pytest.mark.parametrize("save", [tracemark.Program.save_onnx, tracemark.Program.save_asset])
 def test_weights_pass_through_a_few_at_a_time(tmp_path, monkeypatch, programs, precision, save):
-    monkeypatch.setattr(background, "_MOST_WAITING_BYTES", 0)
+    monkeypatch.setattr(threads, "_MOST_WAITING_BYTES", 0)
     real, empty = (tracemark.Converter().add_exported_program(one) for one in programs)
     weights = Watched({key: tensor.detach() for key, tensor in programs[0].state_dict.items()})
     save(real.convert(precision=precision), tmp_path / "real")

@@ -12,10 +12,10 @@ import torch
 from tests.support.bundles import save_release
 from tests.support.interruptions import unprivileged
 from tracemark import ArtifactError, Converter, UsageError, debugging
-from tracemark.converter.arrays import to_tensor
-from tracemark.formats.arrays import read_arrays, write_arrays
+from tracemark.converter.fx.arrays import to_tensor
 from tracemark.precision import Budget, Policy
 from tracemark.runtime import Model
+from tracemark.support.arrays import read_arrays, write_arrays
 
 X = np.arange(80, dtype=np.float32).reshape(2, 40) / 80
 ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

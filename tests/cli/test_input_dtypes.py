@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from tracemark import InputError
-from tracemark.formats.signature import TensorSpec
 from tracemark.runtime.inputs import cast_inputs
+from tracemark.signatures.signature import TensorSpec
 
 
 class Scaled(torch.nn.Module):

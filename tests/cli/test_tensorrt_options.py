@@ -1,7 +1,7 @@
 import pytest
 import typer
 
-from tracemark.cli.tensorrt_options import TensorRtOptions
+from tracemark.cli.options.tensorrt import TensorRtOptions
 
 
 def test_profiles():

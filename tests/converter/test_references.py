@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from tracemark.converter.aliasing import Reference
-from tracemark.formats.locations import Origin, Position
+from tracemark.converter.importer.aliasing import Reference
+from tracemark.debuginfo.locations import Origin, Position
 from tracemark.ir import Builder, Graph, TensorType, interpreter
 
 MOVES = 80

@@ -4,7 +4,7 @@ from torch import nn
 
 from examples.custom_op import quick_gelu
 from tracemark import ConversionError, Converter, TracemarkWarning
-from tracemark.converter.lowering import LOWERINGS
+from tracemark.converter.importer.lowering import LOWERINGS
 
 
 @torch.library.custom_op("tests::mystery", mutates_args=())

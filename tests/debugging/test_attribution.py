@@ -2,7 +2,7 @@ import pytest
 
 from tracemark.debugging import OperationRecord, Origin, Position
 from tracemark.debugging.attribution import main_origin, main_origins
-from tracemark.formats.records import metadata_entries
+from tracemark.debuginfo.records import metadata_entries
 
 MASK = "arange unsqueeze ge __and__"
 CALLED = f"{MASK} scaled_dot_product_attention"

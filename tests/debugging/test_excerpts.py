@@ -3,9 +3,9 @@ import pytest
 from tracemark.debugging import SourceLocation
 from tracemark.debugging.excerpts import render_stack
 from tracemark.debugging.sources import Sources
-from tracemark.debugging.wording import as_text
+from tracemark.debugging.text import as_text
+from tracemark.debuginfo.source_files import SourceFile, text_digest
 from tracemark.formats.debug_table import DebugTable
-from tracemark.formats.source_files import SourceFile, text_digest
 
 LINES = ["def f(x):", "    y = g(", "        x,", "    ) + 1", "\t名 = '\x1b' + h(x)", *["    z,"] * 9]
 

@@ -15,7 +15,7 @@ import tracemark
 from tests.support.bundles import WIDTH, contents, save_release
 from tracemark import ArtifactError, UsageError
 from tracemark.backends.build import read_build
-from tracemark.backends.bundle import write_bundle
+from tracemark.backends.writers.bundle import write_bundle
 from tracemark.debugging import read_debug_infos, strip, stripping
 from tracemark.debugging.reading import read_artifact
 from tracemark.runtime import Model

@@ -14,7 +14,7 @@ import tracemark
 from examples import two_heads
 from tests.docs.pages import ROOT
 from tests.support.huggingface import save_tiny, save_tokenizer
-from tracemark.converter.loading import load_model
+from tracemark.model_loading import load_model
 
 DECODER = ROOT / "examples" / "tiny_decoder.py"
 TOKENS = torch.tensor([[5, 80, 200, 7, 31, 9, 144]])

@@ -20,7 +20,7 @@ from tests.support.checkpoints import TORCH_DIST, pack
 from tracemark import Converter
 from tracemark.backends.onnx.nodes import EMITTERS
 from tracemark.bundles import verify
-from tracemark.converter.lowering import LOWERINGS
+from tracemark.converter.importer.lowering import LOWERINGS
 from tracemark.debugging import read_debug_infos
 from tracemark.ir.definition import DEFINITIONS
 from tracemark.runtime import Model

@@ -5,12 +5,12 @@ import threading
 
 import pytest
 
-from tracemark.formats import background
-from tracemark.formats.background import writing_behind
+from tracemark.support import threads
+from tracemark.support.threads import writing_behind
 
 
 def test_writes_land_where_they_were_aimed(monkeypatch):
-    monkeypatch.setattr(background, "_STEP_BYTES", 2)
+    monkeypatch.setattr(threads, "_STEP_BYTES", 2)
     with writing_behind(file := io.BytesIO(), 8) as writer:
         writer.write(b"abc")
         writer.seek(writer.tell() + 2)
@@ -21,7 +21,7 @@ def test_writes_land_where_they_were_aimed(monkeypatch):
 
 
 def test_the_caller_goes_on_until_too_much_is_waiting(monkeypatch):
-    monkeypatch.setattr(background, "_MOST_WAITING_BYTES", 4)
+    monkeypatch.setattr(threads, "_MOST_WAITING_BYTES", 4)
     ready = threading.Event()
 
     class Slow(io.BytesIO):

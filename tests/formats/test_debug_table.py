@@ -13,8 +13,8 @@ from tracemark.debugging import (
     parse_debug_infos,
     read_debug_infos,
 )
+from tracemark.debuginfo.records import metadata_entries, metadata_value
 from tracemark.formats.debug_table import DebugTable, encode_debug_table
-from tracemark.formats.records import metadata_entries, metadata_value
 
 text, number = st.text(max_size=5), st.integers(0, 2**32 - 1)
 

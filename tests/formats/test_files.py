@@ -17,8 +17,8 @@ from tests.support.interruptions import killed_at, snapshot, unprivileged
 from tests.support.parity import onnx_session
 from tracemark import ArtifactError, Converter, UsageError
 from tracemark.debugging import strip
-from tracemark.formats.files import replacing
 from tracemark.runtime import Model
+from tracemark.support.files import replacing
 
 X = np.ones((2, 40), np.float32)
 SAVES = {

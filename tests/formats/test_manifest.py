@@ -9,7 +9,7 @@ from tests.support.bundles import edit_manifest, manifest_of, replace_file, save
 from tests.support.damage import slots
 from tracemark import ArtifactError
 from tracemark.bundles import verify
-from tracemark.formats.manifest import decode_manifest, encode_manifest, read_manifest
+from tracemark.formats.bundle.manifest import decode_manifest, encode_manifest, read_manifest
 from tracemark.formats.opening import open_artifact
 from tracemark.runtime import Model
 

@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 
 from tests.installs.declarations import COMMANDS_BY_PACKAGE, PROJECT, ROOT, RUNTIME_PACKAGES
 from tracemark import Converter, UsageError
-from tracemark.dependencies import naming_missing_packages
+from tracemark.support.dependencies import naming_missing_packages
 
 APP = ROOT / "tests" / "installs" / "app.py"
 COMMANDS = {

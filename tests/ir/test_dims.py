@@ -4,8 +4,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tracemark.formats import size_expressions
 from tracemark.ir import Symbol, dims
+from tracemark.signatures import size_expressions
 
 N, M, SIGNED = Symbol("n"), Symbol("m", 1, 9), Symbol("k", -6, 6)
 n, m = N.dim, M.dim

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tracemark.debuginfo.locations import SourceLocation
 from tracemark.errors import IRError
-from tracemark.formats.locations import SourceLocation
 from tracemark.ir import Builder, Symbol, TensorType
 from tracemark.ir.text import parse_module
 from tracemark.passes.manager import Pass, PassManager

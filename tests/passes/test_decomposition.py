@@ -3,7 +3,7 @@ import torch
 
 from tests.support.ir import kinds, origin_names, transformed
 from tracemark import ConversionError
-from tracemark.backends.onnx.targets import onnx_target
+from tracemark.backends.targets.onnx import onnx_target
 from tracemark.ir import Rules
 from tracemark.passes.pipeline import lowering_passes
 from tracemark.passes.target import Target

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import typer
 
-from tracemark.cli.commands import app
-from tracemark.converter.extension_builder import Builder
+from tracemark.cli.app import app
+from tracemark.converter.lowerings.extensions import Builder
 from tracemark.ir import SymDim
 
 PUBLIC = (

@@ -13,7 +13,7 @@ from torch.export import Dim
 from tests.support.decoders import causal_model, with_cache_as_state
 from tracemark import Converter, ExecutionError, InputError
 from tracemark.debugging import compare, profile, read_debug_infos, strip
-from tracemark.formats.graph_weights import stored_weights
+from tracemark.formats.onnx.weights import stored_weights
 from tracemark.formats.opening import open_artifact
 from tracemark.partitioning import ByCut
 from tracemark.runtime import Model

@@ -15,11 +15,13 @@ from torch import nn
 
 from tests.support.interruptions import in_child
 from tracemark import ArtifactError, Converter
-from tracemark.backends.asset import write_asset
 from tracemark.backends.build import read_build
-from tracemark.formats import mapped_files, onnx_file
+from tracemark.backends.writers.asset import write_asset
+from tracemark.formats.onnx import file as onnx_file
 from tracemark.formats.opening import open_artifact
-from tracemark.runtime import Model, executor
+from tracemark.runtime import Model
+from tracemark.runtime.onnxruntime import executor
+from tracemark.support import mapped_files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs leases")
 

@@ -13,11 +13,13 @@ from torch.export import Dim
 
 from tests.runtime.accounting import held
 from tracemark import Converter, ExecutionError, UsageError
-from tracemark.formats import asset, verification
+from tracemark.formats import verification
+from tracemark.formats.asset import container
 from tracemark.formats.cancellation import Cancellation
-from tracemark.runtime import Model, executor
+from tracemark.runtime import Model
 from tracemark.runtime import model as model_module
-from tracemark.runtime.executor import Executor
+from tracemark.runtime.onnxruntime import executor
+from tracemark.runtime.onnxruntime.executor import Executor
 
 PATIENCE = 120
 CALLERS = 64
@@ -259,7 +261,7 @@ class TestWhatIsLeft:
     @pytest.mark.parametrize(
         ("owner", "name", "after", "failure"),
         [
-            (asset.Asset, "read", True, ""),
+            (container.Asset, "read", True, ""),
             (executor.ort, "InferenceSession", False, "cancel"),
             (executor.ort, "InferenceSession", True, None),
             (model_module, "_executors", True, None),

@@ -23,11 +23,11 @@ from tests.support.parity import Function, arrays, assert_same, convert
 from tracemark import ArtifactError, ExecutionError, InputError, TracemarkWarning, UsageError
 from tracemark.bundles import verify
 from tracemark.debugging import parse_debug_infos, read_debug_infos
-from tracemark.formats.asset import open_asset
-from tracemark.formats.asset_index import SegmentKind
+from tracemark.formats.asset.container import open_asset
+from tracemark.formats.asset.index import SegmentKind
 from tracemark.formats.opening import open_artifact
 from tracemark.runtime import Model
-from tracemark.runtime.cuda import find_gpu
+from tracemark.runtime.tensorrt.cuda import find_gpu
 from tracemark.tensorrt import build_engines
 
 PROFILES = {"batch": (1, 2, 6)}

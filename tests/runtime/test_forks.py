@@ -16,7 +16,8 @@ from torch import nn
 
 from tests.support.interruptions import in_child
 from tracemark import Converter
-from tracemark.runtime import Model, executor
+from tracemark.runtime import Model
+from tracemark.runtime.onnxruntime import executor
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
 

@@ -11,7 +11,7 @@ from tests.support.parity import Function
 from tracemark import Converter, TracemarkWarning
 from tracemark.formats.opening import open_artifact
 from tracemark.runtime import Model
-from tracemark.runtime.residency import weights_left_mapped
+from tracemark.runtime.onnxruntime.weight_mapping import weights_left_mapped
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -5,7 +5,7 @@ import torch
 from tests.support.parts import loaded, parsed
 from tracemark import InputError, UsageError
 from tracemark.partitioning import BySharing
-from tracemark.runtime.executor import Executor
+from tracemark.runtime.onnxruntime.executor import Executor
 
 ENTRIES = {
     "plain": ("", "return {'h': h}"),

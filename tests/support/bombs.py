@@ -20,14 +20,14 @@ import torch
 from tests.support.damage import signed_asset
 from tracemark.checkpoints import open_checkpoint
 from tracemark.debugging import parse_debug_infos, read_debug_infos
-from tracemark.formats import limits
-from tracemark.formats.arrays import read_arrays
 from tracemark.formats.debug_table import DebugTable, encode_debug_table
 from tracemark.formats.generated import asset_generated as assets
 from tracemark.formats.generated import debug_table_generated as tables
-from tracemark.formats.protobuf import whole_field
+from tracemark.formats.onnx.protobuf import whole_field
 from tracemark.ir.text import parse_module
 from tracemark.precision import Plan
+from tracemark.support import limits
+from tracemark.support.arrays import read_arrays
 
 HEADROOM = 400 * limits.MIB
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from tracemark.cli.commands import app
+from tracemark.cli.app import app
 
 GROUP = typer.main.get_command(app)
 COMMANDS = GROUP.commands

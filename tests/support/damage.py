@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tracemark import TracemarkError
-from tracemark.formats.asset import AssetWriter, align, open_asset
-from tracemark.formats.asset_index import encode_index
+from tracemark.formats.asset.container import AssetWriter, align, open_asset
+from tracemark.formats.asset.index import encode_index
 
 WORDS = (0, 1, 2, 4, 0x7F, 0xFF, 0x100, 0xFFFF, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF)
 VALUES = (None, True, 0, -1, 3, 2**31, 2**70, 0.5, 1e400, "", "x", "a +", "1 // 0", "\ud800", "\0", [], [0], [[]], {})

@@ -6,7 +6,7 @@ from tests.support.parity import arrays, assert_fully_traced, assert_same, clone
 from tracemark.backends.build import read_part
 from tracemark.backends.tensorrt.signatures import onnx_signature
 from tracemark.formats.artifact import StoredGraph
-from tracemark.formats.manifest import read_manifest
+from tracemark.formats.bundle.manifest import read_manifest
 from tracemark.tensorrt import Settings
 
 

@@ -18,7 +18,7 @@ from tracemark.backends.tensorrt import builder
 from tracemark.formats.artifact import StoredGraph
 from tracemark.formats.engine_labels import build_id_in
 from tracemark.runtime.bfloat16 import from_ort_value, to_ort_value
-from tracemark.runtime.executor import EngineOptions, start_session
+from tracemark.runtime.onnxruntime.executor import EngineOptions, start_session
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 ALIGNMENT = 256

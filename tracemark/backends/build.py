@@ -7,12 +7,12 @@ import onnx
 
 from tracemark.backends.graph_parsing import parse_graph
 from tracemark.backends.graph_walking import all_nodes, subgraphs
+from tracemark.debuginfo.records import frames_in
 from tracemark.formats.artifact import Artifact, State, StoredGraph
 from tracemark.formats.debug_table import DebugTable
-from tracemark.formats.mapped_files import mapped_files, unchanged
-from tracemark.formats.onnx_file import METADATA_KEYS
-from tracemark.formats.records import frames_in
-from tracemark.formats.signature import Route, Signature
+from tracemark.formats.onnx.file import METADATA_KEYS
+from tracemark.signatures.signature import Route, Signature
+from tracemark.support.mapped_files import mapped_files, unchanged
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from tracemark.backends.build import Build
-from tracemark.backends.bundle import write_bundle
+from tracemark.backends.writers.bundle import write_bundle
 from tracemark.errors import ArtifactError
-from tracemark.formats.files import writing
-from tracemark.formats.folder_switch import can_switch, settle, switch_files
-from tracemark.formats.manifest import DIGEST_FILE, MANIFEST_FILE, read_manifest
-from tracemark.formats.staging import staging_for
+from tracemark.formats.bundle.folder_switch import can_switch, settle, switch_files
+from tracemark.formats.bundle.manifest import DIGEST_FILE, MANIFEST_FILE, read_manifest
+from tracemark.support.files import writing
+from tracemark.support.staging import staging_for
 
 
 def update_bundle(build: Build, folder: Path) -> None:

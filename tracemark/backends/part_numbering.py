@@ -11,8 +11,8 @@ import onnx
 
 from tracemark.backends.build import Build, Part
 from tracemark.backends.graph_walking import all_graphs, rename_tensors
-from tracemark.formats.records import DebugInfoRecord
-from tracemark.formats.signature import Signature, Step, TensorSpec
+from tracemark.debuginfo.records import DebugInfoRecord
+from tracemark.signatures.signature import Signature, Step, TensorSpec
 
 
 def with_numbered_parts(build: Build) -> Build:

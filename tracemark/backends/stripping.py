@@ -8,8 +8,8 @@ import onnx
 from tracemark.backends.build import Build, Part
 from tracemark.backends.graph_walking import rename_tensors
 from tracemark.formats.debug_table import DebugTable, encode_debug_table
-from tracemark.formats.signature import Condition, Signature
 from tracemark.formats.symbol_files import BUILD_ID_DIGITS
+from tracemark.signatures.signature import Condition, Signature
 
 _PLAIN_REASON = "the export relies on it"
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
-from tracemark.formats.files import PathLike, path_text
-from tracemark.formats.folder_writer import FolderWriter
-from tracemark.formats.listed_paths import folded, is_litter, path_fault, portable_stems
+from tracemark.formats.bundle.folder_writer import FolderWriter
+from tracemark.support.files import PathLike, path_text
+from tracemark.support.listed_paths import folded, is_litter, path_fault, portable_stems
 
 _MOST_LISTED = 10
 

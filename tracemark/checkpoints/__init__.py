@@ -1,6 +1,6 @@
 """Training checkpoints as lazy mappings, and modules that wait for their weights."""
 
-from tracemark.dependencies import naming_missing_packages
+from tracemark.support.dependencies import naming_missing_packages
 
 with naming_missing_packages():
     from tracemark.checkpoints.checkpoint import Checkpoint, Shard, TensorInfo

@@ -10,8 +10,8 @@ import torch
 
 from tracemark.checkpoints.spans import Span
 from tracemark.errors import ArtifactError
-from tracemark.formats.limits import LARGEST_EXPANSION, MIB
 from tracemark.ir.buffers import bytes_of, fresh
+from tracemark.support.limits import LARGEST_EXPANSION, MIB
 
 Sizes = tuple[int, ...]
 

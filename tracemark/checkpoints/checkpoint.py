@@ -15,8 +15,8 @@ from tracemark.checkpoints.nesting import LazyValues, nest
 from tracemark.checkpoints.readers.safetensors import write_safetensors
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.errors import UsageError
-from tracemark.formats.files import PathLike
-from tracemark.formats.input_files import InputFiles, keeping_inputs, note_inputs
+from tracemark.support.files import PathLike
+from tracemark.support.input_files import InputFiles, keeping_inputs, note_inputs
 
 _Value = TypeVar("_Value")
 

@@ -13,8 +13,8 @@ from tracemark.checkpoints.spans import file_span, with_content
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.checkpoints.trees import Folder, is_tar, tar_tree
 from tracemark.errors import ArtifactError
-from tracemark.formats.files import PathLike, path_text
-from tracemark.formats.input_files import keeping_inputs
+from tracemark.support.files import PathLike, path_text
+from tracemark.support.input_files import keeping_inputs
 
 
 def open_checkpoint(path: PathLike, keys: Keys | None = None) -> Checkpoint:

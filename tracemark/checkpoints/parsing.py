@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tracemark.errors import ArtifactError
-from tracemark.formats.limits import MOST_AXES, check_count
+from tracemark.support.limits import MOST_AXES, check_count
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Callable, Iterable
 from typing import IO, Any, ClassVar
 
-from tracemark.formats.limits import DEEPEST_NESTING, MOST_KEY_VALUES, MOST_VALUES, check_count
+from tracemark.support.limits import DEEPEST_NESTING, MOST_KEY_VALUES, MOST_VALUES, check_count
 
 _FRAME_LENGTH_BYTES = 8
 

@@ -8,7 +8,7 @@ import torch
 
 from tracemark.checkpoints.parsing import counts
 from tracemark.checkpoints.pickle_bounds import BoundedUnpickler, check_extent, check_keys
-from tracemark.formats.limits import MOST_AXES
+from tracemark.support.limits import MOST_AXES
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _STORAGE_DTYPES = {

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 from tracemark.checkpoints.parsing import parsing
 from tracemark.errors import ArtifactError
-from tracemark.formats.files import reading
 from tracemark.formats.json_text import parse_json
-from tracemark.formats.limits import LARGEST_PICKLE, LARGEST_TEXT, check_size
+from tracemark.support.files import reading
+from tracemark.support.limits import LARGEST_PICKLE, LARGEST_TEXT, check_size
 
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_POINTER_SIZES = range(len(_LFS_POINTER), 1024)

@@ -16,7 +16,7 @@ from tracemark.checkpoints.inflating import GZIP, RAW, Inflated
 from tracemark.checkpoints.parsing import parsing
 from tracemark.checkpoints.spans import Span, file_span, with_content
 from tracemark.errors import ArtifactError
-from tracemark.formats.limits import LARGEST_PICKLE, MOST_ITEMS, check_count
+from tracemark.support.limits import LARGEST_PICKLE, MOST_ITEMS, check_count
 
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 _TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257

@@ -5,8 +5,8 @@ import sys
 import warnings
 
 from tracemark.cli.terminal import printable
-from tracemark.dependencies import naming_missing_packages
 from tracemark.errors import TracemarkError, TracemarkWarning
+from tracemark.support.dependencies import naming_missing_packages
 
 
 def main() -> None:
@@ -25,7 +25,7 @@ def main() -> None:
     try:
         with naming_missing_packages():
             # An app's install may lack even typer.
-            from tracemark.cli.commands import app
+            from tracemark.cli.app import app
 
             app()
     except TracemarkError as error:

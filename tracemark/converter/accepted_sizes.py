@@ -12,12 +12,18 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from tracemark.converter.guards import as_size_expression, read_guards
-from tracemark.converter.input_sizes import TRACING_LOWER_BOUND, DimReader, axis_sizes, given_minimums, traced_symbols
-from tracemark.converter.interface import UserInput
+from tracemark.converter.fx.interface import UserInput
+from tracemark.converter.shapes.conditions import as_size_expression, read_guards
+from tracemark.converter.shapes.input_sizes import (
+    TRACING_LOWER_BOUND,
+    DimReader,
+    axis_sizes,
+    given_minimums,
+    traced_symbols,
+)
 from tracemark.errors import ConversionError
-from tracemark.formats.signature import Condition
 from tracemark.ir import Dim, Shape, Symbol, dims
+from tracemark.signatures.signature import Condition
 
 CONDITIONS_KEY = "tracemark.conditions"
 """Under the program's `meta["custom"]`: conditions on torch's symbols that its guards lack, each with its reason."""

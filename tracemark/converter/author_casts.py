@@ -8,7 +8,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
 from tracemark.converter.exported_graphs import placeholders
-from tracemark.converter.origins import target_name
+from tracemark.converter.importer.origins import target_name
 from tracemark.passes.precision.hazards import is_product
 
 _CASTS_BACK = ("aten.type_as.default", "aten.to.other")

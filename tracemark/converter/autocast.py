@@ -7,8 +7,8 @@ from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from tracemark.converter import schemas
-from tracemark.converter.lowering import LoweringBuilder
+from tracemark.converter.fx import schemas
+from tracemark.converter.importer.lowering import LoweringBuilder
 from tracemark.ir import Value
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from torch._ops import OpOverload
 
-from tracemark.converter.lowering import LOWERINGS, Lowering
+from tracemark.converter.importer.lowering import LOWERINGS, Lowering
 from tracemark.ir import Value
 
 _COMPLEX_LOWERINGS: dict[object, Lowering] = {}

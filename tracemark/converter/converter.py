@@ -10,29 +10,27 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
-from tracemark.converter.binding import bind_weights
-from tracemark.converter.capture import export
+from tracemark.converter.capture.export import export
 from tracemark.converter.checking.blame import Blame
 from tracemark.converter.checking.check import Check
 from tracemark.converter.checking.trials import EagerEntry, MakeTrials, Source, make_trials
 from tracemark.converter.checking.verdicts import CheckResult
 from tracemark.converter.extensions import user_lowerings
-from tracemark.converter.garbage import collecting_young_only
-from tracemark.converter.importer import Request, import_program
+from tracemark.converter.gc_tuning import collecting_young_only
+from tracemark.converter.importer.entry_point import Request, import_program
+from tracemark.converter.importer.lowering import Lowering
+from tracemark.converter.importer.states import declare_states
 from tracemark.converter.ir_dumps import ir_dumper
-from tracemark.converter.lowering import Lowering
 from tracemark.converter.lowerings import LOWERINGS
 from tracemark.converter.mistaken_models import object_mistake
 from tracemark.converter.offers import Weights, checked_weights
 from tracemark.converter.optimization import Precision, optimize
 from tracemark.converter.program import Program
 from tracemark.converter.state_pairs import StatePairs, checked_pairs, pair_states
-from tracemark.converter.states import declare_states
 from tracemark.converter.weight_checksums import WeightChecksums
+from tracemark.converter.weights import bind_weights
+from tracemark.debuginfo.locations import Refusal
 from tracemark.errors import ConversionError, TracemarkError, UsageError
-from tracemark.formats.files import PathLike
-from tracemark.formats.input_files import keeping_inputs
-from tracemark.formats.locations import Refusal
 from tracemark.formats.source_merging import merged_sources
 from tracemark.ir import Module
 from tracemark.ir.constants import holds_data
@@ -40,6 +38,8 @@ from tracemark.ir.refusals import refusal_error
 from tracemark.ir.verifier import verify
 from tracemark.passes.manager import PassManager
 from tracemark.passes.precision.plan import Plan
+from tracemark.support.files import PathLike
+from tracemark.support.input_files import keeping_inputs
 
 
 class Converter:

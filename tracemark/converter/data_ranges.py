@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from tracemark.converter.exported_graphs import graphs_of
-from tracemark.converter.input_sizes import TRACING_LOWER_BOUND, exported_range
+from tracemark.converter.shapes.input_sizes import TRACING_LOWER_BOUND, exported_range
 
 
 class DataRanges:

@@ -7,9 +7,9 @@ from typing import Any
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
-from tracemark.converter import schemas
-from tracemark.converter.extension_builder import with_builder
-from tracemark.converter.lowering import Lowering, LoweringBuilder
+from tracemark.converter.fx import schemas
+from tracemark.converter.importer.lowering import Lowering, LoweringBuilder
+from tracemark.converter.lowerings.extensions import with_builder
 from tracemark.converter.user_functions import call_users_function
 from tracemark.errors import UsageError
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
-from tracemark.formats.files import PathLike, replacing
 from tracemark.ir import Module
 from tracemark.ir.text import print_module
+from tracemark.support.files import PathLike, replacing
 
 
 def ir_dumper(folder: PathLike) -> Callable[[str, Module], None]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import _prims_common
 
-from tracemark.converter.input_sizes import example_size
+from tracemark.converter.shapes.input_sizes import example_size
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import torch
 
-from tracemark.formats.asset import MAGIC
+from tracemark.formats.asset.container import MAGIC
 
 _FACTORY = "write a function that returns (module, args), and give it as file.py:function"
 _WEIGHTS = f"a checkpoint, which has weights but no model; {_FACTORY}, with this file as --weights"

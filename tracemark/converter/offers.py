@@ -14,11 +14,11 @@ from tracemark.checkpoints import Checkpoint, open_checkpoint
 from tracemark.checkpoints.checkpoint import lazy_tensor
 from tracemark.converter.weight_checksums import changed_weight_error
 from tracemark.errors import ConversionError, UsageError
-from tracemark.formats.files import PathLike
 from tracemark.ir import TensorType
 from tracemark.ir.buffers import checksum, fresh, same_bytes
 from tracemark.ir.constants import Constant, Deferred, holds_data
 from tracemark.ir.types import dtype_name
+from tracemark.support.files import PathLike
 
 Weights: TypeAlias = PathLike | Mapping[str, Any]
 

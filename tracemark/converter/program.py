@@ -6,19 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tracemark.backends.asset import write_asset
 from tracemark.backends.build import Build
-from tracemark.backends.bundle import write_bundle
-from tracemark.backends.emission import emit_build
-from tracemark.backends.onnx.file import write_onnx
-from tracemark.backends.onnx.targets import default_opset, named_target, onnx_target
+from tracemark.backends.compile import emit_build
+from tracemark.backends.targets.onnx import default_opset, named_target, onnx_target
+from tracemark.backends.writers.asset import write_asset
+from tracemark.backends.writers.bundle import write_bundle
+from tracemark.backends.writers.onnx import write_onnx
 from tracemark.converter.checking.check import Check
 from tracemark.converter.checking.verdicts import CheckResult
-from tracemark.converter.garbage import collecting_young_only
+from tracemark.converter.gc_tuning import collecting_young_only
 from tracemark.converter.weight_checksums import WeightChecksums
 from tracemark.errors import ConversionError, UsageError
-from tracemark.formats.files import PathLike, path_text
-from tracemark.formats.input_files import keeping_inputs
 from tracemark.ir import Module
 from tracemark.ir.text import print_module
 from tracemark.passes.manager import Pass, PassManager
@@ -30,6 +28,8 @@ from tracemark.passes.pipeline import CHECK_CONDITIONS, CHECK_SHAPES, lowering_p
 from tracemark.passes.precision.plan import Plan
 from tracemark.passes.precision.plan_format import decode_plan
 from tracemark.passes.target import Target
+from tracemark.support.files import PathLike, path_text
+from tracemark.support.input_files import keeping_inputs
 
 if TYPE_CHECKING:
     from tracemark.backends.tensorrt.settings import Profiles, Settings

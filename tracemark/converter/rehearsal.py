@@ -9,10 +9,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_leaves, tree_unflatten
 
-from tracemark.converter.dry_run import DryRun, Terms
+from tracemark.converter.capture.dry_run import DryRun, Terms
+from tracemark.converter.capture.module_state import restoring
 from tracemark.converter.exported_graphs import placeholders
-from tracemark.converter.interface import user_inputs
-from tracemark.converter.module_state import restoring
+from tracemark.converter.fx.interface import user_inputs
 
 Sizes: TypeAlias = Mapping[str, int]
 """By the name of torch's symbol. A size that is left out is the example's."""

@@ -9,8 +9,8 @@ from functools import cached_property
 from importlib.machinery import SourceFileLoader
 from types import CodeType
 
-from tracemark.converter.source_files import is_installed
-from tracemark.formats.source_files import text_digest
+from tracemark.converter.capture.source_files import is_installed
+from tracemark.debuginfo.source_files import text_digest
 
 _LOST = "0" * 64
 """The digest of a text that was replaced before it could be read. No file has it, so none is shown in its place."""

@@ -7,8 +7,8 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
-from tracemark.converter.arrays import is_number_list, to_array, to_tensor
-from tracemark.converter.interface import user_inputs
+from tracemark.converter.fx.arrays import is_number_list, to_array, to_tensor
+from tracemark.converter.fx.interface import user_inputs
 from tracemark.errors import InputError, UsageError
 from tracemark.ir import Module
 from tracemark.ir.interpreter import Tensors

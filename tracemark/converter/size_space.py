@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from torch.export import ExportedProgram
 
 from tracemark.converter.accepted_sizes import read_sizes
-from tracemark.converter.guards import as_size_expression
-from tracemark.converter.interface import user_inputs
+from tracemark.converter.fx.interface import user_inputs
 from tracemark.converter.rehearsal import Sizes
-from tracemark.formats import size_expressions
+from tracemark.converter.shapes.conditions import as_size_expression
 from tracemark.ir import Symbol, dims
+from tracemark.signatures import size_expressions
 
 _LONGEST_SEARCH = 4096
 _LARGE_FACTORS = (1021, 1024, 31, 32, 2)

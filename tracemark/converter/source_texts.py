@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import chain
 
 from tracemark.converter.running_texts import exported_lines, present_lines
-from tracemark.formats.source_files import SourceFile, files_named, text_digest
+from tracemark.debuginfo.source_files import SourceFile, files_named, text_digest
 
 
 class SourceEvidence:

@@ -9,11 +9,11 @@ from typing import Any
 import sympy
 from torch.utils._pytree import tree_leaves
 
-from tracemark.converter.lowering import LoweringBuilder
-from tracemark.converter.size_questions import Question, recording_questions
-from tracemark.converter.source_files import is_machinery, portable_name
-from tracemark.formats.locations import SourceLocation
-from tracemark.ir import Value
+from tracemark import ir
+from tracemark.converter.capture.size_questions import Question, recording_questions
+from tracemark.converter.capture.source_files import is_machinery, portable_name
+from tracemark.converter.importer.lowering import LoweringBuilder
+from tracemark.debuginfo.locations import SourceLocation
 from tracemark.ir.attributes import symbols_in
 
 
@@ -64,10 +64,10 @@ def call_users_function(
     """Lower one call. The model sees what it writes to the `writable` arguments, and to no others."""
     results, least_sizes = b.call(_InOneImport(function, b.context.identity), *args, **kwargs)
     leaves = tree_leaves((args, kwargs))
-    for symbol in dict.fromkeys(symbols_in(tuple(one.type if isinstance(one, Value) else one for one in leaves))):
+    for symbol in dict.fromkeys(symbols_in(tuple(one.type if isinstance(one, ir.Value) else one for one in leaves))):
         if symbol.name in least_sizes:
             b.assume(least_sizes[symbol.name], "<=", symbol.dim)
     for value in leaves:
-        if isinstance(value, Value) and value not in tree_leaves(writable):
+        if isinstance(value, ir.Value) and value not in tree_leaves(writable):
             b.updates.pop(value, None)
     return results

@@ -8,10 +8,10 @@ weight gets a checksum.
 from collections.abc import Iterable, Iterator
 
 from tracemark.errors import ConversionError
-from tracemark.formats.input_files import NO_FILES, InputFiles
 from tracemark.ir import Module
 from tracemark.ir.buffers import checksum
 from tracemark.ir.constants import Constant, Recipe, Stored
+from tracemark.support.input_files import NO_FILES, InputFiles
 
 
 class WeightChecksums:

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tracemark.debugging.reading import parse_debug_infos, read_debug_infos
-from tracemark.dependencies import naming_missing_packages
-from tracemark.formats.locations import Origin, Position, Refusal, SourceLocation
-from tracemark.formats.records import DebugInfoRecord, Metadata, MetadataValue, OperationRecord
+from tracemark.debuginfo.locations import Origin, Position, Refusal, SourceLocation
+from tracemark.debuginfo.records import DebugInfoRecord, Metadata, MetadataValue, OperationRecord
+from tracemark.support.dependencies import naming_missing_packages
 
 if TYPE_CHECKING:
     from tracemark.debugging.comparing.compare import compare

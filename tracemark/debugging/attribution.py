@@ -6,8 +6,8 @@ from enum import IntEnum
 from functools import cache
 from typing import Any
 
-from tracemark.formats.locations import Origin, Position
-from tracemark.formats.records import OperationRecord
+from tracemark.debuginfo.locations import Origin, Position
+from tracemark.debuginfo.records import OperationRecord
 
 
 class Cost(IntEnum):

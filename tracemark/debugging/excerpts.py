@@ -4,8 +4,8 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 
 from tracemark.debugging.sources import Sources
-from tracemark.debugging.wording import shown
-from tracemark.formats.locations import Origin, SourceLocation
+from tracemark.debugging.text import shown
+from tracemark.debuginfo.locations import Origin, SourceLocation
 
 _MOST_LINES = 6
 

@@ -6,14 +6,14 @@ from typing import Any, TypeAlias
 
 from tracemark.debugging.reading import read_artifact
 from tracemark.errors import UsageError
-from tracemark.formats.arrays import read_arrays
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.files import PathLike
-from tracemark.formats.signature import Route, Signature
-from tracemark.runtime.executor import EngineOptions
 from tracemark.runtime.inputs import Array, InputChecker, cast_inputs
 from tracemark.runtime.model import Model
+from tracemark.runtime.onnxruntime.executor import EngineOptions
 from tracemark.runtime.states import fitted, initial_states
+from tracemark.signatures.signature import Route, Signature
+from tracemark.support.arrays import read_arrays
+from tracemark.support.files import PathLike
 
 Inputs: TypeAlias = Sequence[Any] | Mapping[str, Any] | PathLike
 """Arrays or tensors by position or by name, one alone, or the path of an .npz or .npy file."""

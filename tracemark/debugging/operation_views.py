@@ -1,8 +1,8 @@
 """What every command says of one op: its notes as text, and its whole record as JSON."""
 
 from tracemark.debugging.attribution import working_kind
-from tracemark.formats.locations import Origin, SourceLocation
-from tracemark.formats.records import OperationRecord
+from tracemark.debuginfo.locations import Origin, SourceLocation
+from tracemark.debuginfo.records import OperationRecord
 
 _FOR_TOOLS_ONLY = ("", "fx_values", "floats")
 

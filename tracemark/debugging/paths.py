@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tracemark.errors import UsageError
-from tracemark.formats.files import PathLike, path_text
-from tracemark.formats.input_files import overwriting_error
+from tracemark.support.files import PathLike, path_text
+from tracemark.support.input_files import overwriting_error
 
 
 def path_list(given: PathLike | Iterable[PathLike] | None, argument: str) -> list[str]:

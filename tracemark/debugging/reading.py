@@ -2,15 +2,15 @@
 
 import os
 
-from tracemark.debugging.graphs.foreign_onnx import open_foreign_onnx
+from tracemark.debugging.foreign_onnx import open_foreign_onnx
+from tracemark.debuginfo.records import DebugInfoRecord
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
+from tracemark.formats.bundle.manifest import manifest_folder
 from tracemark.formats.debug_table import decode_debug_table
-from tracemark.formats.files import PathLike, path_text
-from tracemark.formats.manifest import manifest_folder
-from tracemark.formats.onnx_file import ForeignOnnx
+from tracemark.formats.onnx.file import ForeignOnnx
 from tracemark.formats.opening import open_artifact
-from tracemark.formats.records import DebugInfoRecord
+from tracemark.support.files import PathLike, path_text
 
 _MISTAKEN = {
     ".pt2": "`tracemark convert` makes one from an exported program",

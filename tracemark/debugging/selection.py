@@ -5,10 +5,10 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache
 
+from tracemark.debuginfo.locations import Origin
+from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import UsageError
-from tracemark.formats.locations import Origin
 from tracemark.formats.places import Place, is_within
-from tracemark.formats.records import OperationRecord
 
 _Test = Callable[[OperationRecord], bool]
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from tracemark.debugging.paths import path_list
+from tracemark.debuginfo.locations import SourceLocation
+from tracemark.debuginfo.source_files import SourceFile, files_named, text_digest
 from tracemark.errors import UsageError
 from tracemark.formats.debug_table import DebugTable
-from tracemark.formats.files import PathLike
-from tracemark.formats.locations import SourceLocation
-from tracemark.formats.source_files import SourceFile, files_named, text_digest
+from tracemark.support.files import PathLike
 
 
 class Availability(StrEnum):

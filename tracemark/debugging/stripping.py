@@ -6,22 +6,22 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from tracemark.backends.asset import write_asset
 from tracemark.backends.build import Build, read_build
-from tracemark.backends.bundle import write_bundle
 from tracemark.backends.bundle_update import tidy_bundle, update_bundle
-from tracemark.backends.onnx.file import write_onnx
 from tracemark.backends.part_numbering import with_numbered_parts
 from tracemark.backends.stripping import split_symbols
-from tracemark.debugging.wording import as_text
+from tracemark.backends.writers.asset import write_asset
+from tracemark.backends.writers.bundle import write_bundle
+from tracemark.backends.writers.onnx import write_onnx
+from tracemark.debugging.text import as_text
 from tracemark.errors import ArtifactError, TracemarkError, UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.bundle import BUNDLE
+from tracemark.formats.bundle.manifest import manifest_folder
+from tracemark.formats.bundle.reader import BUNDLE
 from tracemark.formats.debug_table import encode_debug_table
-from tracemark.formats.files import PathLike, map_file, path_text, replacing
-from tracemark.formats.input_files import allow_replacing
-from tracemark.formats.manifest import manifest_folder
 from tracemark.formats.opening import open_artifact
+from tracemark.support.files import PathLike, map_file, path_text, replacing
+from tracemark.support.input_files import allow_replacing
 
 
 @dataclass(frozen=True, slots=True)

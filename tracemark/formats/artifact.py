@@ -6,10 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tracemark.debuginfo.records import DebugInfoRecord
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.debug_table import DebugTable, decode_debug_table
-from tracemark.formats.records import DebugInfoRecord
-from tracemark.formats.signature import Route, Signature, TensorSpec
+from tracemark.signatures.signature import Route, Signature, TensorSpec
 
 HALF_PRECISIONS = "tracemark.half_precisions"
 """In a graph's `metadata_props`: "fp16", "bf16" or both, when ops are meant to be computed in them."""

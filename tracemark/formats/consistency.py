@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from tracemark.formats import size_expressions
 from tracemark.formats.dtypes import ITEM_SIZES, stored_bytes
-from tracemark.formats.limits import MOST_AXES
-from tracemark.formats.signature import Route, Signature, TensorSpec
-from tracemark.formats.wiring import wiring_fault
+from tracemark.signatures import size_expressions
+from tracemark.signatures.signature import Route, Signature, TensorSpec
+from tracemark.signatures.validation import wiring_fault
+from tracemark.support.limits import MOST_AXES
 
 
 def layout_faults(

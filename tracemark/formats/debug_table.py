@@ -12,17 +12,17 @@ from typing import Any, Generic, TypeVar
 import flatbuffers
 import numpy as np
 
+from tracemark.debuginfo.locations import Origin, Position, SourceLocation
+from tracemark.debuginfo.records import DebugInfoRecord, Metadata, OperationRecord, metadata_entries
+from tracemark.debuginfo.source_files import SourceFile
 from tracemark.errors import ArtifactError
-from tracemark.formats.file_kinds import kind_note
 from tracemark.formats.flat_buffers import MALFORMED, malformation
 from tracemark.formats.generated import debug_table_generated as schema
 from tracemark.formats.json_text import parse_json
-from tracemark.formats.limits import DEEPEST_JSON
-from tracemark.formats.locations import Origin, Position, SourceLocation
-from tracemark.formats.records import DebugInfoRecord, Metadata, OperationRecord, metadata_entries
-from tracemark.formats.source_files import SourceFile
 from tracemark.formats.table_bounds import bounded_table
 from tracemark.formats.versions import check_version
+from tracemark.support.file_kinds import kind_note
+from tracemark.support.limits import DEEPEST_JSON
 
 _MAGIC = b"TMKD"
 _VERSION = 1

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.json_text import parse_json
-from tracemark.formats.limits import LARGEST_TEXT
-from tracemark.formats.typed_json import from_json, member
 from tracemark.formats.versions import VERSION_KEY, check_version
+from tracemark.support.json_files import from_json, member
+from tracemark.support.limits import LARGEST_TEXT
 
 _FORMAT_KEY = "format"
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tracemark.formats.signature import TensorSpec
+from tracemark.signatures.signature import TensorSpec
 
 _NUMPY_DTYPES = map(np.dtype, (*np.typecodes["AllInteger"], *np.typecodes["AllFloat"], bool))
 ITEM_SIZES = {dtype.name: dtype.itemsize for dtype in _NUMPY_DTYPES} | {"bfloat16": 2, "float8_e4m3fn": 1}

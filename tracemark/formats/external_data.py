@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from tracemark.formats.limits import DEEPEST_NESTING
-from tracemark.formats.protobuf import Field, fields, string_pair
+from tracemark.formats.onnx.protobuf import Field, fields, string_pair
+from tracemark.support.limits import DEEPEST_NESTING
 
 # From onnx.proto: for each message that can lead to a tensor, the numbers and messages of the fields that do.
 _LEADS_TO: Mapping[str, Mapping[int, str]] = {

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tracemark.errors import ArtifactError
-from tracemark.formats.folder_switch import is_switched_off
-from tracemark.formats.listed_paths import folded, is_litter
-from tracemark.formats.manifest import DIGEST_FILE, MANIFEST_FILE, Manifest
+from tracemark.formats.bundle.folder_switch import is_switched_off
+from tracemark.formats.bundle.manifest import DIGEST_FILE, MANIFEST_FILE, Manifest
+from tracemark.support.listed_paths import folded, is_litter
 
 _LONGEST_LINK_CHAIN = 40
 

@@ -2,8 +2,8 @@
 
 from tracemark.formats.artifact import StoredGraph
 from tracemark.formats.external_data import data_extents, external_tensors
-from tracemark.formats.protobuf import fields
-from tracemark.formats.signature import Signature
+from tracemark.formats.onnx.protobuf import fields
+from tracemark.signatures.signature import Signature
 
 # Field numbers from onnx.proto.
 MODEL_GRAPH = 7

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from tracemark.formats.asset_index import AssetIndex, PartEntry, SegmentKind
+from tracemark.formats.asset.index import AssetIndex, PartEntry, SegmentKind
 from tracemark.formats.consistency import dtype_faults, layout_faults, repeats
 from tracemark.formats.dtypes import stored_bytes
-from tracemark.formats.signature import Route
+from tracemark.signatures.signature import Route
 
 
 def index_faults(index: AssetIndex) -> Iterator[str]:

@@ -4,8 +4,8 @@ import json
 from collections import Counter
 from typing import Any
 
-from tracemark.formats.file_kinds import JSON, kind_note
-from tracemark.formats.limits import DEEPEST_JSON, LARGEST_TEXT, check_size
+from tracemark.support.file_kinds import JSON, kind_note
+from tracemark.support.limits import DEEPEST_JSON, LARGEST_TEXT, check_size
 
 
 def parse_json(text: bytes | memoryview, largest: int = LARGEST_TEXT) -> Any:

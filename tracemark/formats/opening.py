@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.asset import is_asset, open_asset
-from tracemark.formats.bundle import open_bundle
-from tracemark.formats.engine_files import is_engine, open_engine
-from tracemark.formats.files import PathLike, map_file, path_text
-from tracemark.formats.manifest import manifest_folder, read_manifest
-from tracemark.formats.mapped_files import loading
-from tracemark.formats.onnx_file import open_onnx
+from tracemark.formats.asset.container import is_asset, open_asset
+from tracemark.formats.bundle.engine_files import is_engine, open_engine
+from tracemark.formats.bundle.manifest import manifest_folder, read_manifest
+from tracemark.formats.bundle.reader import open_bundle
+from tracemark.formats.onnx.file import open_onnx
 from tracemark.formats.symbol_files import check_build, read_symbols
 from tracemark.formats.verification import verify_asset, verify_folder
+from tracemark.support.files import PathLike, map_file, path_text
+from tracemark.support.mapped_files import loading
 
 
 def open_artifact(

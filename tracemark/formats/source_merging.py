@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from tracemark.formats.source_files import SourceFile
+from tracemark.debuginfo.source_files import SourceFile
 
 
 def merged_sources(tables: Iterable[Mapping[str, SourceFile]]) -> dict[str, SourceFile]:

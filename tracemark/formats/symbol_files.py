@@ -2,7 +2,7 @@
 
 from tracemark.errors import ArtifactError
 from tracemark.formats.debug_table import DebugTable, decode_debug_table
-from tracemark.formats.files import PathLike, map_file, path_text
+from tracemark.support.files import PathLike, map_file, path_text
 
 BUILD_ID_DIGITS = 32
 

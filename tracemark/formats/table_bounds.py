@@ -5,7 +5,7 @@ from typing import Any
 
 from tracemark.formats.flat_buffers import MeteredBuffer
 from tracemark.formats.generated import debug_table_generated as schema
-from tracemark.formats.limits import (
+from tracemark.support.limits import (
     LARGEST_DEBUG_TABLE,
     MIB,
     MOST_ITEMS,

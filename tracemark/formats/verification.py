@@ -10,14 +10,8 @@ from pathlib import Path
 
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.asset import Asset, is_asset, open_asset
-from tracemark.formats.external_data import data_extents, external_tensors
-from tracemark.formats.file_kinds import kind_note
-from tracemark.formats.files import PathLike, file_sha256, map_file, path_text, reading
-from tracemark.formats.folder_contents import Boundary, unlisted_files
-from tracemark.formats.limits import LARGEST_TEXT
-from tracemark.formats.listed_paths import path_fault
-from tracemark.formats.manifest import (
+from tracemark.formats.asset.container import Asset, is_asset, open_asset
+from tracemark.formats.bundle.manifest import (
     DIGEST_FILE,
     MANIFEST_FILE,
     ONNX,
@@ -29,8 +23,14 @@ from tracemark.formats.manifest import (
     manifest_bytes,
     omission,
 )
-from tracemark.formats.mapped_files import Digest, check_digests, is_checked_later, loading
-from tracemark.formats.wiring import wiring_fault
+from tracemark.formats.external_data import data_extents, external_tensors
+from tracemark.formats.folder_contents import Boundary, unlisted_files
+from tracemark.signatures.validation import wiring_fault
+from tracemark.support.file_kinds import kind_note
+from tracemark.support.files import PathLike, file_sha256, map_file, path_text, reading
+from tracemark.support.limits import LARGEST_TEXT
+from tracemark.support.listed_paths import path_fault
+from tracemark.support.mapped_files import Digest, check_digests, is_checked_later, loading
 
 _MOST_FAULTS_SHOWN = 20
 _LONGEST_DIGEST_LINE = 256

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeAlias
 
 import torch
 
-from tracemark.formats.locations import Origin
+from tracemark.debuginfo.locations import Origin
 from tracemark.ir import dims
 from tracemark.ir.attributes import frozen
 from tracemark.ir.constants import Constant, Number, Stored, scalar_constant

@@ -14,7 +14,7 @@ from functools import cached_property, lru_cache, reduce
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
-from tracemark.formats import size_expressions
+from tracemark.signatures import size_expressions
 
 Bounds: TypeAlias = tuple[float, float]
 

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import torch
 
+from tracemark.debuginfo.locations import Origin
 from tracemark.errors import IRError
-from tracemark.formats.locations import Origin
 from tracemark.ir.attributes import Attributes, dims_in, symbols_in
 from tracemark.ir.constants import Constant
 from tracemark.ir.definition import OpDef, as_tuple

@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import torch
 
+from tracemark.debuginfo.locations import Origin
 from tracemark.errors import ExecutionError, IRError
-from tracemark.formats.locations import Origin
 from tracemark.ir import dims
 from tracemark.ir.attributes import Attributes, map_dims
 from tracemark.ir.builder import Builder

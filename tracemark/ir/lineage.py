@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from tracemark.formats.locations import Origin
+from tracemark.debuginfo.locations import Origin
 
 Lineage: TypeAlias = "tuple[Origin, ...] | Merged"
 

@@ -3,14 +3,14 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from tracemark.formats.locations import Origin
-from tracemark.formats.signature import Condition, Route, Signature, SizeRange, TensorSpec
-from tracemark.formats.source_files import SourceFile
+from tracemark.debuginfo.locations import Origin
+from tracemark.debuginfo.source_files import SourceFile
 from tracemark.ir.attributes import symbols_in
 from tracemark.ir.constants import Constant
 from tracemark.ir.dims import Symbol
 from tracemark.ir.graph import Graph
 from tracemark.ir.types import TensorType, dtype_name
+from tracemark.signatures.signature import Condition, Route, Signature, SizeRange, TensorSpec
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
+from tracemark.debuginfo.locations import Refusal, SourceLocation
+from tracemark.debuginfo.source_files import SourceFile
 from tracemark.errors import ConversionError
-from tracemark.formats.locations import Refusal, SourceLocation
-from tracemark.formats.source_files import SourceFile
 
 
 class Unsupported(Exception):

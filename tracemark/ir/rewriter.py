@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
+from tracemark.debuginfo.locations import Origin, Refusal
 from tracemark.errors import IRError
-from tracemark.formats.locations import Origin, Refusal
 from tracemark.ir.builder import Builder
 from tracemark.ir.definition import as_tuple
 from tracemark.ir.graph import Graph, Op, Value

@@ -1,13 +1,13 @@
 """Checks that a module is well formed: order, use lists, types, sizes, origins and the wiring of parts."""
 
 from tracemark.errors import IRError
-from tracemark.formats.signature import Route, TensorSpec
-from tracemark.formats.wiring import fits_state
 from tracemark.ir.attributes import symbols_in
 from tracemark.ir.dims import Symbol
 from tracemark.ir.graph import Graph, Op, User, Value, infer_types
 from tracemark.ir.module import EntryPoint, Module, tensor_spec
 from tracemark.ir.types import TensorType, check
+from tracemark.signatures.signature import Route, TensorSpec
+from tracemark.signatures.validation import fits_state
 
 
 def verify(module: Module) -> None:

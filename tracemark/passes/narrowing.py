@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from tracemark.formats.signature import TensorSpec
 from tracemark.ir import Graph, Module, Rewriter, TensorType
 from tracemark.ir.constants import Constant, Recipe
+from tracemark.signatures.signature import TensorSpec
 
 _LIMITS = torch.finfo(torch.float32)
 

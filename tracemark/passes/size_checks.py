@@ -7,11 +7,11 @@ from contextlib import suppress
 
 import torch
 
-from tracemark.formats import size_expressions
-from tracemark.formats.locations import derived_from
-from tracemark.formats.signature import Condition
+from tracemark.debuginfo.locations import derived_from
 from tracemark.ir import Builder, Dim, EntryPoint, Module, Rewriter, Symbol, SymDim, Value, dims
 from tracemark.passes.precision.notes import NO_FLOATS
+from tracemark.signatures import size_expressions
+from tracemark.signatures.signature import Condition
 
 _ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
 _BITWISE = {ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor"}

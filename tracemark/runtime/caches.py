@@ -8,11 +8,11 @@ import numpy as np
 import onnxruntime as ort
 
 from tracemark.errors import ArtifactError
-from tracemark.formats import size_expressions
 from tracemark.formats.artifact import CACHE_AXIS, IN_PLACE_CACHES
-from tracemark.formats.signature import Signature
 from tracemark.runtime.inputs import Array
-from tracemark.runtime.sizes import SizeChecker
+from tracemark.signatures import size_expressions
+from tracemark.signatures.signature import Signature
+from tracemark.signatures.size_checker import SizeChecker
 
 _LEAST_CAPACITY = 64
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from itertools import groupby
 
+from tracemark.debuginfo.node_names import Names, failed_nodes
+from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ExecutionError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.mentions import Names, failed_nodes
-from tracemark.formats.records import OperationRecord
 from tracemark.runtime.caches import Tensor
 
 

@@ -10,9 +10,9 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from tracemark.errors import InputError
-from tracemark.formats.signature import Signature, TensorSpec
-from tracemark.formats.size_expressions import contiguity_of
-from tracemark.runtime.sizes import Shapes, SizeChecker
+from tracemark.signatures.signature import Signature, TensorSpec
+from tracemark.signatures.size_checker import Shapes, SizeChecker
+from tracemark.signatures.size_expressions import contiguity_of
 
 Array: TypeAlias = NDArray[Any]
 

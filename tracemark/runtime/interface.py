@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tracemark.formats.signature import Signature, TensorSpec
 from tracemark.runtime.inputs import Array, InputChecker
+from tracemark.signatures.signature import Signature, TensorSpec
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,18 +10,18 @@ import onnxruntime as ort
 
 from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.files import PathLike
-from tracemark.formats.graph_weights import with_weights_as_inputs
-from tracemark.formats.mapped_files import loading
+from tracemark.formats.onnx.weights import with_weights_as_inputs
 from tracemark.formats.opening import open_artifact
-from tracemark.runtime.engine_executor import EngineExecutor, EngineUnavailable
-from tracemark.runtime.executor import EngineOptions, Executor, Provider
 from tracemark.runtime.interface import Interface
 from tracemark.runtime.loading import Loading, close_on_worker
+from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor, Provider
+from tracemark.runtime.onnxruntime.weight_mapping import safe_from_writers, weights_left_mapped
 from tracemark.runtime.pipeline import PartRunner, Pipeline
-from tracemark.runtime.residency import safe_from_writers, weights_left_mapped
 from tracemark.runtime.session import Session
 from tracemark.runtime.states import initial_states
+from tracemark.runtime.tensorrt.executor import EngineExecutor, EngineUnavailable
+from tracemark.support.files import PathLike
+from tracemark.support.mapped_files import loading
 
 
 class Model(Session):

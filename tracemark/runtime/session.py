@@ -11,7 +11,6 @@ import onnxruntime as ort
 
 from tracemark.errors import InputError, UsageError
 from tracemark.formats.cancellation import Cancellation
-from tracemark.formats.signature import TensorSpec
 from tracemark.runtime.caches import Cache, Tensor, as_array
 from tracemark.runtime.forks import repair_in_children
 from tracemark.runtime.inputs import Array, check_together, joint_inputs
@@ -19,6 +18,7 @@ from tracemark.runtime.interface import Interface
 from tracemark.runtime.pipeline import Pipeline, SharedRuns
 from tracemark.runtime.states import fitted
 from tracemark.runtime.workers import Turns, on_worker
+from tracemark.signatures.signature import TensorSpec
 
 
 class Session:

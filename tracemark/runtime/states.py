@@ -6,9 +6,9 @@ from typing import TypeVar
 import numpy as np
 
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.signature import Signature
 from tracemark.runtime.caches import Tensor, as_array
 from tracemark.runtime.inputs import Array, numpy_dtype
+from tracemark.signatures.signature import Signature
 
 _State = TypeVar("_State", bound=Tensor)
 

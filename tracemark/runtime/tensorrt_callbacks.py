@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from tracemark.errors import ExecutionError
-from tracemark.runtime.cuda import DeviceBuffer
+from tracemark.runtime.tensorrt.cuda import DeviceBuffer
 
 _listening = threading.local()
 

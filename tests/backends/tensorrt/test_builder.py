@@ -13,7 +13,7 @@ from tracemark.backends.tensorrt.precision import check_precision, held_precisio
 from tracemark.backends.tensorrt.profiles import Profile, resolve_profile
 from tracemark.formats.debug_table import DebugTable
 from tracemark.formats.engine_labels import build_id_in
-from tracemark.runtime.tensorrt_library import import_tensorrt
+from tracemark.runtime.tensorrt.library import import_tensorrt
 from tracemark.tensorrt import Settings
 
 PRODUCT = "g (float[16, 16] x) => (float[16, 16] y) {y = MatMul(x, x)}"

@@ -8,7 +8,7 @@ from tests.support.engines import save
 from tests.support.parity import arrays, assert_same, convert
 from tracemark import ConversionError, ExecutionError
 from tracemark.runtime import Model
-from tracemark.runtime.cuda import find_gpu
+from tracemark.runtime.tensorrt.cuda import find_gpu
 
 IDS, SCALE = torch.tensor([0, 2, 1]), torch.tensor(1.5)
 

@@ -20,7 +20,7 @@ from tracemark.backends.tensorrt.pipeline import building
 from tracemark.backends.tensorrt.pipeline.sources import read_source
 from tracemark.bundles import verify
 from tracemark.debugging import read_debug_infos
-from tracemark.formats.manifest import read_manifest
+from tracemark.formats.bundle.manifest import read_manifest
 from tracemark.formats.opening import open_artifact
 from tracemark.partitioning import ByCut
 from tracemark.tensorrt import PipelineError, build_engines

@@ -5,7 +5,7 @@ import pytest
 from tests.support.engines import foreign
 from tracemark import TracemarkWarning, UsageError
 from tracemark.backends.tensorrt.profiles import resolve_profile
-from tracemark.formats.signature import Condition, Signature, SizeRange, TensorSpec
+from tracemark.signatures.signature import Condition, Signature, SizeRange, TensorSpec
 
 
 def signature(inputs, *sizes, conditions=()):

@@ -12,7 +12,7 @@ import transformers
 from tests.architectures.transformers_zoo import tokens
 from tests.support.huggingface import save_tiny, save_tokenizer
 from tests.support.parity import assert_fully_traced
-from tracemark.converter import loading
+from tracemark import model_loading
 from tracemark.converter.checking.trials import Variation
 from tracemark.runtime import Model
 
@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def loaded(folder):
-    return loading.load_pretrained(f"hf:{folder}")
+    return model_loading.load_pretrained(f"hf:{folder}")
 
 
 @pytest.fixture(autouse=True)

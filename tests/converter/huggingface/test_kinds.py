@@ -13,8 +13,7 @@ from tests.architectures import transformers_zoo as zoo
 from tests.support import pretrained
 from tests.support.huggingface import save_tiny
 from tests.support.parity import assert_fully_traced
-from tracemark import ExecutionError, InputError
-from tracemark.converter import loading
+from tracemark import ExecutionError, InputError, model_loading
 from tracemark.debugging import read_debug_infos
 from tracemark.runtime import Model
 
@@ -84,7 +83,7 @@ def test_a_causal_model_gives_the_tokens_of_generate_past_its_window(convert):
 
 
 def test_an_encoder_decoder_shares_weights_and_starts_anew_with_each_source(convert, monkeypatch):
-    monkeypatch.setattr(loading, "load_pretrained", cache(loading.load_pretrained))
+    monkeypatch.setattr(model_loading, "load_pretrained", cache(model_loading.load_pretrained))
     eager = save_tiny("tiny", "bart", TRANSLATOR, vocab_size=20_000, encoder_layers=1, decoder_layers=2)
     assert convert("-o", "m.tmk")["passed"]
     assert Path("m.tmk").stat().st_size < 1.2 * Path("tiny/model.safetensors").stat().st_size

@@ -11,9 +11,9 @@ from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
 from tests.support.huggingface import save_tiny
-from tracemark.converter.huggingface.classes import load_model
-from tracemark.converter.huggingface.repository import Repository
 from tracemark.errors import TracemarkWarning
+from tracemark.huggingface.pretrained import load_model
+from tracemark.huggingface.repository import Repository
 
 
 def edit_config(folder, **changes):

@@ -12,7 +12,7 @@ from tests.support.sources import LAYERED, convert_source
 from tracemark import ArtifactError, Converter, UsageError
 from tracemark.debugging import inspect, strip
 from tracemark.debugging.reading import read_artifact
-from tracemark.debugging.wording import fold_repeats
+from tracemark.debugging.text import fold_repeats
 from tracemark.partitioning import ByCut
 
 SOURCE = LAYERED.replace("self.layers(x)", "self.layers(x[:2] + x[0])")

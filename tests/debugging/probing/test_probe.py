@@ -11,8 +11,8 @@ from tests.support.parity import Function
 from tests.support.planting import saved
 from tracemark.debugging.probing.node_runner import NodeRunner
 from tracemark.debugging.probing.probe import open_probe
-from tracemark.formats.onnx_file import stored_graph
-from tracemark.runtime.executor import EngineOptions
+from tracemark.formats.onnx.file import stored_graph
+from tracemark.runtime.onnxruntime.executor import EngineOptions
 
 
 def chain(x):

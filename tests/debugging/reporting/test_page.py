@@ -10,8 +10,8 @@ import pytest
 from tests.support.browser import chromium
 from tests.support.bundles import converted
 from tests.support.sources import LAYERED, convert_source, line_of
-from tracemark.backends.asset import write_asset
 from tracemark.backends.build import read_build
+from tracemark.backends.writers.asset import write_asset
 from tracemark.debugging import compare, profile, report
 from tracemark.debugging.comparing.comparison import Comparison, OpCheck, Verdict
 from tracemark.debugging.reading import read_artifact

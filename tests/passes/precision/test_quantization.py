@@ -20,8 +20,8 @@ from tests.support.precision import (
 )
 from tracemark import ConversionError, Converter, ExecutionError
 from tracemark.debugging import read_debug_infos
-from tracemark.formats.asset import open_asset
-from tracemark.formats.asset_index import SegmentKind
+from tracemark.formats.asset.container import open_asset
+from tracemark.formats.asset.index import SegmentKind
 from tracemark.precision import Policy, Rule
 
 # The most relative error, the most size beside fp32, and the kernel that an asset multiplies with.

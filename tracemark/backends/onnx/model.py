@@ -12,10 +12,10 @@ from tracemark.backends.onnx import emitters as emitters
 from tracemark.backends.onnx.caches import declare_caches
 from tracemark.backends.onnx.dtypes import has_onnx_dtype, onnx_dtype
 from tracemark.backends.onnx.nodes import Namespace, Node, NodeGraph, NodeWriter
+from tracemark.debuginfo.records import DebugInfoRecord, Metadata, OperationRecord, metadata_entries, metadata_value
+from tracemark.debuginfo.source_files import SourceFile
 from tracemark.errors import ConversionError
 from tracemark.formats.artifact import IN_PLACE_CACHES
-from tracemark.formats.records import DebugInfoRecord, Metadata, OperationRecord, metadata_entries, metadata_value
-from tracemark.formats.source_files import SourceFile
 from tracemark.ir import EntryPoint, TensorType, Value
 from tracemark.ir.constants import Constant
 from tracemark.ir.refusals import refusal_error

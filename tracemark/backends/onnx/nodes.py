@@ -9,8 +9,8 @@ import torch
 
 from tracemark.backends.onnx.dtypes import onnx_dtype
 from tracemark.backends.onnx.sizes import SizeWriter
+from tracemark.debuginfo.locations import Origin, Refusal, derived_from
 from tracemark.errors import IRError
-from tracemark.formats.locations import Origin, Refusal, derived_from
 from tracemark.ir import Dim, Graph, Op, TensorType, Value
 from tracemark.ir.constants import Constant, Number, Stored, scalar_constant
 from tracemark.ir.definition import as_tuple

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
-from tracemark.backends.tensorrt import library
+from tracemark.backends.tensorrt import build_worker
 
 
 @dataclass(slots=True)
@@ -28,9 +28,9 @@ class Attempt:
         return self.stage == "done"
 
 
-def attempt(request: library.Request, advance: Callable[[float], None]) -> Attempt:
+def attempt(request: build_worker.Request, advance: Callable[[float], None]) -> Attempt:
     result, pipe = Attempt(), subprocess.PIPE
-    command = [sys.executable, "-P", library.__file__]
+    command = [sys.executable, "-P", build_worker.__file__]
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True) as process:
         assert process.stdin and process.stdout
         try:

@@ -14,21 +14,21 @@ import onnx
 
 from tracemark.backends.build import Part
 from tracemark.backends.graph_walking import all_nodes
-from tracemark.backends.onnx.file import DataFile
 from tracemark.backends.tensorrt.attempts import Attempt, attempt
+from tracemark.backends.tensorrt.build_worker import Request
 from tracemark.backends.tensorrt.diagnostics import Diagnosis, build_error
 from tracemark.backends.tensorrt.graphs import tensor_types
-from tracemark.backends.tensorrt.library import Request
 from tracemark.backends.tensorrt.precision import check_precision, check_quantization, held_precisions
 from tracemark.backends.tensorrt.profiles import Profile
 from tracemark.backends.tensorrt.settings import NO_FLOAT64, Settings
+from tracemark.backends.writers.onnx import DataFile
+from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
 from tracemark.formats.debug_table import DebugTable, encode_debug_table
 from tracemark.formats.engine_labels import network_name, op_label
-from tracemark.formats.records import OperationRecord
 from tracemark.formats.symbol_files import BUILD_ID_DIGITS
-from tracemark.progress import progress
-from tracemark.runtime.tensorrt_library import RTX, import_tensorrt
+from tracemark.runtime.tensorrt.library import RTX, import_tensorrt
+from tracemark.support.terminal import progress
 from tracemark.version import VERSION
 
 _OLDEST_DEFAULT_CAPABILITY = 80

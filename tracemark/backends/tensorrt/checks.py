@@ -9,19 +9,19 @@ from dataclasses import replace
 
 import torch
 
-from tracemark.formats.locations import Refusal
-from tracemark.formats.signature import Step
+from tracemark.debuginfo.locations import Refusal
 from tracemark.ir import Builder, EntryPoint, Graph, Module, Op, Output, Rewriter, Rules, Value
 from tracemark.ir.naming import unique
 from tracemark.ir.ops.indexing import require_indices
 from tracemark.ir.refusals import refusal_error
-from tracemark.passes.dead_code import remove_dead_code
+from tracemark.passes.cleanup import remove_dead_code
 from tracemark.passes.manager import Pass, PassManager
 from tracemark.passes.partitioning.fallback import fallback_reasons, note_fallback
 from tracemark.passes.partitioning.flow import Flow, values_read, with_inner_ops
 from tracemark.passes.partitioning.names import plain, tensor_names
 from tracemark.passes.pipeline import DEAD_CODE, SIMPLIFY
 from tracemark.passes.precision.survey import is_heavy
+from tracemark.signatures.signature import Step
 
 _REASON = "an engine cannot fail on its data"
 _RULES = Rules()

@@ -4,17 +4,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from tracemark.backends.asset import write_asset
 from tracemark.backends.build import Build
-from tracemark.backends.bundle import write_onnx_parts, write_precision_plan, write_states
 from tracemark.backends.tensorrt.builder import Engine
 from tracemark.backends.tensorrt.folder import write_engine
+from tracemark.backends.writers.asset import write_asset
+from tracemark.backends.writers.bundle import write_onnx_parts, write_precision_plan, write_states
 from tracemark.formats.artifact import StoredEngine
+from tracemark.formats.bundle.folder_writer import new_folder
 from tracemark.formats.engine_folder import ENGINES
-from tracemark.formats.files import PathLike, replaceable
-from tracemark.formats.folder_writer import new_folder
-from tracemark.formats.listed_paths import portable_stems
 from tracemark.ir import Module
+from tracemark.support.files import PathLike, replaceable
+from tracemark.support.listed_paths import portable_stems
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,10 +10,10 @@ import onnx
 from tracemark.backends.graph_walking import all_nodes
 from tracemark.backends.tensorrt.attempts import Attempt
 from tracemark.backends.tensorrt.graphs import first_nodes, with_inferred_types
+from tracemark.debuginfo.locations import Refusal
+from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ConversionError
 from tracemark.formats.engine_labels import op_ids_in
-from tracemark.formats.locations import Refusal
-from tracemark.formats.records import OperationRecord
 
 _NOISE = re.compile(
     r"^\S+: Error Code \d+: | In \S+ at /\S+:\d+| In operator\(\)|__op\d+_|\[\w+\.\w+:\d+: \w+\] |Invalid Node - \S*\s*"

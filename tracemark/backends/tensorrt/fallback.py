@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tracemark.backends.onnx.tensorrt_rules.limits import NO_SHAPES_FROM_DATA, shapes_by_data
 from tracemark.backends.onnx.tensorrt_rules.quantization import is_dynamic_int8
 from tracemark.backends.tensorrt.spans import Span
-from tracemark.formats.locations import Origin, Refusal
+from tracemark.debuginfo.locations import Origin, Refusal
 from tracemark.ir import EntryPoint, Module, Op
 from tracemark.ir.attributes import symbols_in
 from tracemark.passes.manager import PassManager

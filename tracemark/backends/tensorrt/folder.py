@@ -1,11 +1,11 @@
 """Writes an engine into a folder that has a manifest."""
 
 from tracemark.backends.tensorrt.builder import Engine
+from tracemark.formats.bundle.folder_writer import FolderWriter
+from tracemark.formats.bundle.manifest import ListedPart
 from tracemark.formats.debug_table import encode_debug_table
 from tracemark.formats.engine_folder import ENGINE, SYMBOLS
-from tracemark.formats.folder_writer import FolderWriter
-from tracemark.formats.manifest import ListedPart
-from tracemark.formats.signature import Signature
+from tracemark.signatures.signature import Signature
 
 
 def write_engine(writer: FolderWriter, stem: str, signature: Signature, engine: Engine, symbols: bool) -> ListedPart:

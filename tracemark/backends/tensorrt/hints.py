@@ -7,7 +7,7 @@ from typing import Any
 from tracemark.backends.tensorrt.settings import Profiles
 from tracemark.backends.tensorrt.spans import Span, axis_span, names_in, solve
 from tracemark.errors import UsageError
-from tracemark.formats.signature import Signature, TensorSpec
+from tracemark.signatures.signature import Signature, TensorSpec
 
 
 def check_keys(profiles: Profiles, signatures: Sequence[Signature], others: Sequence[str] = ()) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from tracemark.backends.tensorrt.spans import Span, broken, names_in, points_of, solve
-from tracemark.formats.signature import Signature, SizeRange
+from tracemark.signatures.signature import Signature, SizeRange
 
 _LINEAR_RELATION = re.compile(r"([\w +*-]+) [<>=]= ([\w +*-]+)")
 

@@ -9,10 +9,10 @@ from tracemark.backends.tensorrt.hints import as_span, hint_for
 from tracemark.backends.tensorrt.profiles import LARGEST_SIZE
 from tracemark.backends.tensorrt.settings import Profiles
 from tracemark.backends.tensorrt.spans import Span, axis_span
-from tracemark.formats.signature import Route, SizeRange
 from tracemark.ir import Dim, Module, Symbol, dims
 from tracemark.passes.partitioning.route_sizes import sizes_by_part
 from tracemark.passes.partitioning.sizes import resize_graph
+from tracemark.signatures.signature import Route, SizeRange
 
 
 def data_sizes(module: Module) -> list[str]:

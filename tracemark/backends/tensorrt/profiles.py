@@ -10,7 +10,7 @@ from tracemark.backends.tensorrt.implied_sizes import with_implied
 from tracemark.backends.tensorrt.settings import Profiles, checked_profiles
 from tracemark.backends.tensorrt.spans import Span, axis_span, broken, names_in, points_of
 from tracemark.errors import TracemarkWarning, UsageError
-from tracemark.formats.signature import Condition, Signature, SizeRange
+from tracemark.signatures.signature import Condition, Signature, SizeRange
 
 LARGEST_SIZE = 2**31 - 2
 """A bound beyond this one is a dtype's, and says nothing of the model."""

@@ -8,11 +8,11 @@ from functools import partial
 import torch
 
 from tracemark.backends.build import Build
-from tracemark.backends.emission import emit_build
-from tracemark.backends.onnx.attention_rewrites import ATTENTION_OPSET
-from tracemark.backends.onnx.kernel_dtypes import BFLOAT16_OPSET
-from tracemark.backends.onnx.targets import default_opset, onnx_target
+from tracemark.backends.compile import emit_build
 from tracemark.backends.stripping import without_names
+from tracemark.backends.targets.kernel_dtypes import BFLOAT16_OPSET
+from tracemark.backends.targets.onnx import default_opset, onnx_target
+from tracemark.backends.targets.onnx_rules import ATTENTION_OPSET
 from tracemark.backends.tensorrt.builder import Engine, build_engine
 from tracemark.backends.tensorrt.checks import with_check_parts
 from tracemark.backends.tensorrt.containers import Compiled, Container
@@ -33,7 +33,7 @@ from tracemark.passes.narrowing import narrow_float64
 from tracemark.passes.partitioning.fallback import fallback_reasons
 from tracemark.passes.pipeline import lowering_passes
 from tracemark.passes.target import Target
-from tracemark.runtime.tensorrt_library import RTX, import_tensorrt, version_of
+from tracemark.runtime.tensorrt.library import RTX, import_tensorrt, version_of
 
 _FIRST_WITH_ATTENTION = {RTX: (1, 7), "tensorrt": (10, 15)}
 _MOST_ROUNDS = 16

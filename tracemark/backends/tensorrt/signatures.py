@@ -4,7 +4,7 @@ import onnx
 
 from tracemark.backends.tensorrt.spans import names_in
 from tracemark.errors import ArtifactError
-from tracemark.formats.signature import Signature, SizeRange, TensorSpec
+from tracemark.signatures.signature import Signature, SizeRange, TensorSpec
 
 
 def onnx_signature(model: onnx.ModelProto, name: str) -> Signature:

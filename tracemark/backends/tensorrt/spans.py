@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import NamedTuple
 
-from tracemark.formats import size_expressions
-from tracemark.formats.signature import Condition
+from tracemark.signatures import size_expressions
+from tracemark.signatures.signature import Condition
 
 
 class Span(NamedTuple):

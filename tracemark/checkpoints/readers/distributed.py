@@ -20,8 +20,8 @@ from tracemark.checkpoints.tensors import Chunk, LazyTensor
 from tracemark.checkpoints.tiling import Box, tiling_fault
 from tracemark.checkpoints.trees import Tree
 from tracemark.errors import ArtifactError
-from tracemark.formats.limits import DEEPEST_NESTING
 from tracemark.formats.versions import check_version
+from tracemark.support.limits import DEEPEST_NESTING
 
 _VERSION = 1
 _FORM = "the metadata of a distributed checkpoint"

@@ -15,10 +15,10 @@ from tracemark.checkpoints.parsing import counts, parsing
 from tracemark.checkpoints.spans import Span
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.errors import ArtifactError, UsageError
-from tracemark.formats.background import writing_behind
-from tracemark.formats.files import PathLike, replacing
-from tracemark.formats.limits import LARGEST_TEXT
 from tracemark.ir.buffers import bytes_of
+from tracemark.support.files import PathLike, replacing
+from tracemark.support.limits import LARGEST_TEXT
+from tracemark.support.threads import writing_behind
 
 _DTYPES = {
     "BOOL": torch.bool,

@@ -12,9 +12,9 @@ from tracemark.checkpoints.spans import Span
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.checkpoints.trees import Tree
 from tracemark.errors import ArtifactError
-from tracemark.formats.file_kinds import SAFETENSORS, START_BYTES, kind_note
-from tracemark.formats.input_files import note_input
-from tracemark.formats.typed_json import from_json, member
+from tracemark.support.file_kinds import SAFETENSORS, START_BYTES, kind_note
+from tracemark.support.input_files import note_input
+from tracemark.support.json_files import from_json, member
 
 
 @dataclass(frozen=True, slots=True)

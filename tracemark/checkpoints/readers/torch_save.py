@@ -17,8 +17,8 @@ from tracemark.checkpoints.spans import Span
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.checkpoints.trees import zip_tree
 from tracemark.errors import ArtifactError
-from tracemark.formats.limits import MOST_ITEMS, check_count
 from tracemark.formats.versions import check_version
+from tracemark.support.limits import MOST_ITEMS, check_count
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")

@@ -14,9 +14,9 @@ from tracemark.checkpoints.readers.torch_save import read_value
 from tracemark.checkpoints.tensors import Chunk, LazyTensor
 from tracemark.checkpoints.trees import Tree
 from tracemark.errors import ArtifactError
-from tracemark.formats.limits import MOST_AXES
-from tracemark.formats.typed_json import member
 from tracemark.formats.versions import check_version
+from tracemark.support.json_files import member
+from tracemark.support.limits import MOST_AXES
 
 _VERSION = 2
 _DESCRIPTION, _LATER_DESCRIPTION = ".zarray", "zarr.json"

@@ -15,13 +15,13 @@ import torch
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch._export.utils import _compiling_state_context
 
-from tracemark.converter.arrays import to_array
+from tracemark.converter.capture.source_files import is_machinery, portable_name
 from tracemark.converter.checking.trials import EagerEntry
 from tracemark.converter.checking.verdicts import Reading
-from tracemark.converter.source_files import is_machinery, portable_name
+from tracemark.converter.fx.arrays import to_array
 from tracemark.errors import TracemarkError
 from tracemark.ir import Module
-from tracemark.runtime.differences import error_of
+from tracemark.support.differences import error_of
 
 if TYPE_CHECKING:
     from tracemark.converter.converter import Converter

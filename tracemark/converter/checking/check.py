@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tracemark.converter.arrays import to_array
 from tracemark.converter.checking.blame import Blame
 from tracemark.converter.checking.running import Subject, artifact_subject, simulated_subject
 from tracemark.converter.checking.trials import MakeTrials, RoundingNoise, Trial, Variation
 from tracemark.converter.checking.verdicts import CheckResult, Reading, summary
+from tracemark.converter.fx.arrays import to_array
 from tracemark.errors import ArtifactError, ExecutionError, InputError
 from tracemark.ir import EntryPoint, Module, Value, refusals
 from tracemark.ir.types import dtype_name, is_half
 from tracemark.passes.precision.plan_format import decode_plan
-from tracemark.runtime.differences import SINGLE, Precision, Tolerance, error_of, is_integral, named_precision
+from tracemark.support.differences import SINGLE, Precision, Tolerance, error_of, is_integral, named_precision
 
 _ROUNDING = 1e-6
 """The relative error that a float32 kernel may make."""

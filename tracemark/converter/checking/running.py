@@ -8,18 +8,18 @@ from pathlib import Path
 
 import torch
 
-from tracemark.converter.arrays import to_array, to_tensor
 from tracemark.converter.checking.trials import Trial
+from tracemark.converter.fx.arrays import to_array, to_tensor
 from tracemark.formats.opening import open_artifact
-from tracemark.formats.signature import Signature
 from tracemark.ir import Module, interpreter
 from tracemark.passes.precision.simulation import Simulation
 from tracemark.runtime import Model
 from tracemark.runtime.caches import Tensor, as_array
-from tracemark.runtime.executor import EngineOptions
 from tracemark.runtime.inputs import Array, numpy_dtype
-from tracemark.runtime.sizes import SizeChecker
+from tracemark.runtime.onnxruntime.executor import EngineOptions
 from tracemark.runtime.states import fitted, initial_states
+from tracemark.signatures.signature import Signature
+from tracemark.signatures.size_checker import SizeChecker
 
 _LARGE = 2**31
 """Bytes of artifact from which its weights are used in place, so that checking it does not double the memory in use."""

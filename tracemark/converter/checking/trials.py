@@ -12,13 +12,13 @@ from torch.export import ExportedProgram
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
 
-from tracemark.converter.arrays import to_array, to_tensor
-from tracemark.converter.frozen_state import set_up_tensors
-from tracemark.converter.importer import Imported
-from tracemark.converter.interface import user_inputs
-from tracemark.converter.module_state import ModuleState, restoring
-from tracemark.converter.stand_ins import program_tensors
-from tracemark.converter.torch_lock import TRACING
+from tracemark.converter.capture.frozen_state import set_up_tensors
+from tracemark.converter.capture.meta_weights import program_tensors
+from tracemark.converter.capture.module_state import ModuleState, restoring
+from tracemark.converter.fx.arrays import to_array, to_tensor
+from tracemark.converter.fx.interface import user_inputs
+from tracemark.converter.fx.torch_private import TRACING
+from tracemark.converter.importer.entry_point import Imported
 from tracemark.ir.constants import Constant, holds_data, memory_key
 
 _MOST_SAMPLES = 32

@@ -8,10 +8,10 @@ import torch
 from tracemark.converter.checking.trials import Call
 from tracemark.converter.huggingface import caches
 from tracemark.converter.huggingface.entries import Entry, Tensors
-from tracemark.converter.huggingface.inputs import Sizes, inputs_of, takes, tokens
 from tracemark.converter.huggingface.library import Model
-from tracemark.converter.huggingface.repository import Repository
-from tracemark.converter.huggingface.task import spans
+from tracemark.huggingface.entry_points import Sizes, inputs_of, takes, tokens
+from tracemark.huggingface.repository import Repository
+from tracemark.huggingface.tasks import spans
 
 _ENDS_IN_PADDING = (
     "a row of attention_mask ends in 0, so its logits would be those of padding; pad prompts on the left, "

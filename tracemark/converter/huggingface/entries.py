@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
-from tracemark.converter.capture import export
+from tracemark.converter.capture.export import export
+from tracemark.converter.capture.source_files import portable_name
+from tracemark.converter.fx.interface import user_inputs
 from tracemark.converter.huggingface.library import Model
-from tracemark.converter.input_sizes import SIZE_NAMES_KEY
-from tracemark.converter.interface import user_inputs
-from tracemark.converter.source_files import portable_name
+from tracemark.converter.shapes.input_sizes import SIZE_NAMES_KEY
 from tracemark.errors import ConversionError
 from tracemark.ir.refusals import summary
 

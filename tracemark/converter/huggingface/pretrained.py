@@ -9,15 +9,15 @@ import torch
 from tracemark.converter.checking.trials import Call, Source, Variation
 from tracemark.converter.converter import Converter
 from tracemark.converter.huggingface.causal import Causal
-from tracemark.converter.huggingface.classes import load_model
-from tracemark.converter.huggingface.encoder_decoder import EncoderDecoder
 from tracemark.converter.huggingface.entries import OPTIONAL_AXES, export_entry, place_and_cause
 from tracemark.converter.huggingface.library import Model, quiet
-from tracemark.converter.huggingface.repository import Repository
 from tracemark.converter.huggingface.single_pass import SinglePass
-from tracemark.converter.huggingface.task import Task
-from tracemark.converter.input_sizes import size_names
+from tracemark.converter.shapes.input_sizes import size_names
 from tracemark.errors import ConversionError, TracemarkError
+from tracemark.huggingface.generation import EncoderDecoder
+from tracemark.huggingface.pretrained import load_model
+from tracemark.huggingface.repository import Repository
+from tracemark.huggingface.tasks import Task
 
 # None of them is the example's. A batch of 1 is a case of its own to tracing.
 _TRIAL_SIZES = (

@@ -6,9 +6,9 @@ import torch
 
 from tracemark.converter.checking.trials import Call
 from tracemark.converter.huggingface.entries import Entry, Tensors
-from tracemark.converter.huggingface.inputs import Sizes, inputs_of, takes
 from tracemark.converter.huggingface.library import Model
-from tracemark.converter.huggingface.repository import Repository
+from tracemark.huggingface.entry_points import Sizes, inputs_of, takes
+from tracemark.huggingface.repository import Repository
 
 
 class SinglePass:

@@ -1,6 +1,6 @@
 """Lowerings of torch operators, by family. Importing this package fills the table with them all."""
 
-from tracemark.converter.lowering import LOWERINGS
+from tracemark.converter.importer.lowering import LOWERINGS
 from tracemark.converter.lowerings import (  # noqa: F401
     activations,
     arithmetic,

@@ -4,8 +4,16 @@ from functools import partial
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
-from tracemark.converter.promotion import Argument, Scalar, as_tensor, computing_dtype, floating, promoted, result_dtype
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.importer.promotion import (
+    Argument,
+    Scalar,
+    as_tensor,
+    computing_dtype,
+    floating,
+    promoted,
+    result_dtype,
+)
 from tracemark.ir import Value
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.ops.elementwise import FLOAT_FUNCTIONS

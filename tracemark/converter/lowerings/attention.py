@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.copies import warn_of_training
 from tracemark.ir import Dim, SymDim, Value, dims
 from tracemark.ir.ops.activations import widened

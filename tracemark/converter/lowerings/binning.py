@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.importer.promotion import Scalar, as_tensor
 from tracemark.converter.lowerings.checks import require_all
 from tracemark.converter.lowerings.reductions import amax, amin, sum_
 from tracemark.converter.lowerings.searching import insertion_points
-from tracemark.converter.promotion import Scalar, as_tensor
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.refusals import Unsupported

@@ -2,7 +2,7 @@
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder
+from tracemark.converter.importer.lowering import LoweringBuilder
 from tracemark.converter.lowerings.reductions import all_
 from tracemark.ir import Dim, Value
 from tracemark.ir.builder import Operand

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from tracemark.converter.complex_dispatch import lowers_complex
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
-from tracemark.converter.promotion import Argument, floating, promoted
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.importer.promotion import Argument, floating, promoted
 from tracemark.ir import Value
 from tracemark.ir.formulas.elementary import atan2, hypot
 from tracemark.ir.formulas.signs import copysign, is_inf

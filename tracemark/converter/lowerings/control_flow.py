@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, lowers
-from tracemark.converter.promotion import Argument, as_tensor, scalar_dtype
-from tracemark.converter.walker import Subgraph
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
+from tracemark.converter.importer.promotion import Argument, as_tensor, scalar_dtype
+from tracemark.converter.importer.walker import Subgraph
 from tracemark.ir import Dim, SymDim, TensorType, Value, dims
 from tracemark.ir.ops.creation import INDEX_SCALAR
 from tracemark.ir.refusals import Unsupported

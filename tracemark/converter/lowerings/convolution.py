@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.patches import add_patches, cut_patches, pad_spatial
 from tracemark.converter.lowerings.windows import Sizes, all_static, has_layer_kernels, per_axis
 from tracemark.ir import Dim, Value, dims

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
-from tracemark.converter.promotion import Argument, as_tensor
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.importer.promotion import Argument, as_tensor
 from tracemark.ir import Value
 
 

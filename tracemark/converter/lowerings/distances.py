@@ -2,7 +2,7 @@
 
 import math
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.reductions import sum_
 from tracemark.converter.lowerings.searching import insertion_points
 from tracemark.converter.lowerings.statistics import p_norm

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
-from tracemark.converter.promotion import is_inexact
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.promotion import is_inexact
 from tracemark.ir import Dim, Value, dims
 
 Label: TypeAlias = str | int

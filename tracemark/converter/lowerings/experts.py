@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
 from tracemark.ir import Dim, Value
 from tracemark.ir.refusals import Unsupported
 

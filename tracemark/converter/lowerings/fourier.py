@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
-from tracemark.converter.promotion import floating
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.importer.promotion import floating
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.ops.complex_numbers import as_pairs, conjugate_pairs, from_pairs
 from tracemark.ir.refusals import Unsupported

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.formulas import Formula, on_floats, on_numbers, on_unrounded_numbers, term
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.importer.promotion import Argument, floating, result_dtype
 from tracemark.converter.lowerings.arithmetic import divide
-from tracemark.converter.promotion import Argument, floating, result_dtype
+from tracemark.converter.lowerings.formulas import Formula, on_floats, on_numbers, on_unrounded_numbers, term
 from tracemark.ir import Value
 from tracemark.ir.formulas import division, elementary, integers, representation, signs
 from tracemark.ir.formulas.terms import Term, where

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.ops.grid_sample import MODES, PADDINGS

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.importer.promotion import Scalar, as_tensor
 from tracemark.converter.lowerings.checks import checked_indices, require_all
-from tracemark.converter.promotion import Scalar, as_tensor
 from tracemark.ir import Dim, Op, Shape, Value, dims
 from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import broadcast, replaced

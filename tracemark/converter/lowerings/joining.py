@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers, prims
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, axis_of, lowers, prims
+from tracemark.converter.importer.promotion import promoted
 from tracemark.converter.lowerings.checks import require_all
-from tracemark.converter.promotion import promoted
 from tracemark.ir import Dim, Value
 from tracemark.ir.types import replaced
 

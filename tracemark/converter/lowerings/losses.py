@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.promotion import Scalar, as_tensor
 from tracemark.converter.lowerings.checks import checked_indices, require_between
 from tracemark.converter.lowerings.reductions import mean, sum_
-from tracemark.converter.promotion import Scalar, as_tensor
 from tracemark.ir import Dim, Value
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.refusals import Unsupported

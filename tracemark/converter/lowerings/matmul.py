@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.promotion import Scalar, as_tensor
 from tracemark.converter.lowerings.einsum import einsum
-from tracemark.converter.promotion import Scalar, as_tensor
 from tracemark.ir import Value
 
 

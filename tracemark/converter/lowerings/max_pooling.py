@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.checks import checked_indices
 from tracemark.converter.lowerings.pooling import Slide, adaptive_windows, even_slides, has_pool_kernel, pool, slides_of
 from tracemark.converter.lowerings.windows import Sizes, Windows, per_axis, without_axis

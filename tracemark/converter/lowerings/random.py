@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from tracemark.converter.formulas import term
-from tracemark.converter.lowering import Lowering, LoweringBuilder, aten, lowers
+from tracemark.converter.importer.lowering import Lowering, LoweringBuilder, aten, lowers
+from tracemark.converter.importer.promotion import Argument, Scalar, result_dtype
 from tracemark.converter.lowerings.checks import require_all, require_between
 from tracemark.converter.lowerings.copies import warn_of_training
-from tracemark.converter.promotion import Argument, Scalar, result_dtype
+from tracemark.converter.lowerings.formulas import term
 from tracemark.ir import Dim, Value
 from tracemark.ir.formulas import distributions
 from tracemark.ir.formulas.elementary import log1p

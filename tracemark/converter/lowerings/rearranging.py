@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers, prims
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, axis_of, lowers, prims
 from tracemark.converter.lowerings import views
 from tracemark.converter.view_steps import overwrite_view
 from tracemark.ir import Dim, Value, dims

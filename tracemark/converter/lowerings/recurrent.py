@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
 from tracemark.ir import Value, dims
 
 _GATE_ORDERS = {"tanh": (0,), "relu": (0,), "gru": (1, 0, 2), "lstm": (0, 3, 1, 2)}

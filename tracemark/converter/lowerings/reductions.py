@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers, prims
-from tracemark.converter.promotion import is_inexact
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, axis_of, lowers, prims
+from tracemark.converter.importer.promotion import is_inexact
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.doubling import combining, running
 from tracemark.ir.refusals import Unsupported

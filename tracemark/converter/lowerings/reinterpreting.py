@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers, prims
 from tracemark.ir import Value
 from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import dtype_name, is_integer

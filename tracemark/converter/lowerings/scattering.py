@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.importer.promotion import Argument, Scalar, as_tensor
 from tracemark.converter.lowerings.checks import checked_indices
 from tracemark.converter.lowerings.indexing import Selection, as_positions, clamp_subscript, is_mask
-from tracemark.converter.promotion import Argument, Scalar, as_tensor
 from tracemark.ir import Shape, Value, dims
 from tracemark.ir.ops.indexing import scatter_slices
 from tracemark.ir.types import broadcast, is_half, replaced

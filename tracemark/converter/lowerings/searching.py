@@ -5,11 +5,11 @@ from typing import TypeAlias
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.promotion import Argument, promoted
 from tracemark.converter.lowerings.checks import checked_indices
 from tracemark.converter.lowerings.reductions import any_, as_numbers
 from tracemark.converter.lowerings.sorting import sorted_along
-from tracemark.converter.promotion import Argument, promoted
 from tracemark.ir import Value, dims
 from tracemark.ir.doubling import for_each_power_of_two
 

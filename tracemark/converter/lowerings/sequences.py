@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
-from tracemark.converter.promotion import Argument, RuntimeNumber, Scalar, as_tensor, result_dtype
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.importer.promotion import Argument, RuntimeNumber, Scalar, as_tensor, result_dtype
 from tracemark.ir import Dim, SymDim, Value, dims
 from tracemark.ir.constants import Number
 from tracemark.ir.refusals import Unsupported

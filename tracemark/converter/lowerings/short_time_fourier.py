@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.promotion import promoted
 from tracemark.converter.lowerings.fourier import resized, transform
-from tracemark.converter.promotion import promoted
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.ops.complex_numbers import as_pairs
 from tracemark.ir.ops.indexing import scatter_slices

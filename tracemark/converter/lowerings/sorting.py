@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.promotion import Argument, as_tensor
 from tracemark.converter.lowerings.reductions import all_, along, any_, as_numbers, reduced_shape, sum_
-from tracemark.converter.promotion import Argument, as_tensor
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.doubling import combining, running
 from tracemark.ir.refusals import Unsupported

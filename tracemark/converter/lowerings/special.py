@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
-from tracemark.converter.formulas import Formula, on_floats
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.lowerings.formulas import Formula, on_floats
 from tracemark.ir import Value
 from tracemark.ir.formulas import airy, bessel, error_function, gamma, incomplete_gamma, orthogonal
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.importer.promotion import Scalar, as_tensor, floating
 from tracemark.converter.lowerings.reductions import (
     Axes,
     axes_of,
@@ -16,7 +17,6 @@ from tracemark.converter.lowerings.reductions import (
     sum_,
     term_count,
 )
-from tracemark.converter.promotion import Scalar, as_tensor, floating
 from tracemark.ir import Value
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.ops.normalization import mean_and_squares

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tracemark.converter.lowering import aten, decomposes
+from tracemark.converter.importer.lowering import aten, decomposes
 
 _PADDING_MASK = 1
 

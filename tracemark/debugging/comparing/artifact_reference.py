@@ -17,13 +17,13 @@ from tracemark.debugging.comparing.reference import Expectation, Run, Stored, ou
 from tracemark.debugging.feeding import Arguments, bind_inputs
 from tracemark.debugging.probing.probe import Probe
 from tracemark.debugging.probing.subject import Role, Subject
+from tracemark.debuginfo.locations import Position
 from tracemark.errors import InputError, UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.locations import Position
-from tracemark.formats.signature import Signature, TensorSpec
-from tracemark.runtime.differences import is_integral
 from tracemark.runtime.inputs import Array, numpy_dtype
 from tracemark.runtime.states import initial_states
+from tracemark.signatures.signature import Signature, TensorSpec
+from tracemark.support.differences import is_integral
 
 _RANDOM = re.compile(r"Random.*|Bernoulli|Multinomial|Dropout")
 _STEPPED = ("Floor", "Ceil", "Round", "Sign", "Mod")

@@ -7,8 +7,8 @@ import numpy as np
 
 from tracemark.debugging.comparing.holding import Cone
 from tracemark.debugging.comparing.reference import Stored
-from tracemark.runtime.differences import Tolerance, error_of, is_integral
 from tracemark.runtime.inputs import Array
+from tracemark.support.differences import Tolerance, error_of, is_integral
 
 
 def misstored(expected: Sequence[Stored], cone: Cone, tolerance: Tolerance) -> Stored | None:

@@ -15,11 +15,11 @@ from tracemark.debugging.comparing.tolerances import Limits
 from tracemark.debugging.excerpts import render_origin
 from tracemark.debugging.probing.subject import Subject
 from tracemark.debugging.sources import Sources
+from tracemark.debuginfo.locations import Origin
 from tracemark.errors import ArtifactError, ExecutionError
-from tracemark.formats.locations import Origin
-from tracemark.progress import progress
-from tracemark.runtime.differences import EXACT, Precision, Tolerance, error_of, is_integral, worst_element
 from tracemark.runtime.inputs import Array
+from tracemark.support.differences import EXACT, Precision, Tolerance, error_of, is_integral, worst_element
+from tracemark.support.terminal import progress
 
 _NOISE_MARGIN = 8
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracemark.debugging.comparing.comparison import OpCheck
-from tracemark.runtime.differences import Precision
 from tracemark.runtime.inputs import Array
+from tracemark.support.differences import Precision
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,11 +17,11 @@ from tracemark.debugging.probing.probe import Probe
 from tracemark.debugging.probing.subject import Subject
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.sources import Sources
-from tracemark.dependencies import naming_missing_packages
 from tracemark.errors import UsageError
-from tracemark.formats.files import PathLike, map_file
 from tracemark.runtime.inputs import Array
 from tracemark.runtime.states import initial_states
+from tracemark.support.dependencies import naming_missing_packages
+from tracemark.support.files import PathLike, map_file
 
 
 def compare(

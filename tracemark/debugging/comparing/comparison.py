@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
-from tracemark.debugging.wording import as_text, counted, note_lines
+from tracemark.debugging.text import as_text, counted, note_lines
+from tracemark.debuginfo.locations import Origin
 from tracemark.formats.documents import DocumentFormat
-from tracemark.formats.files import PathLike, map_file, path_text
-from tracemark.formats.limits import LARGEST_REPORT
-from tracemark.formats.locations import Origin
-from tracemark.formats.typed_json import INFINITY
+from tracemark.support.files import PathLike, map_file, path_text
+from tracemark.support.json_files import INFINITY
+from tracemark.support.limits import LARGEST_REPORT
 
 _FORMAT = DocumentFormat(
     "comparison",

@@ -7,8 +7,8 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
-from tracemark.converter.arrays import to_array, to_tensor
-from tracemark.converter.interface import user_inputs
+from tracemark.converter.fx.arrays import to_array, to_tensor
+from tracemark.converter.fx.interface import user_inputs
 from tracemark.debugging.comparing.eager_run import EagerRun, InlinedGraph
 from tracemark.debugging.comparing.models import EagerModel
 from tracemark.debugging.probing.subject import Subject

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from tracemark.converter.arrays import to_array, to_tensor
-from tracemark.converter.origins import OriginReader
+from tracemark.converter.fx.arrays import to_array, to_tensor
+from tracemark.converter.importer.origins import OriginReader
 from tracemark.debugging.comparing import leeway, pairing
 from tracemark.debugging.comparing.eager_inputs import Wiring, refuse_model
 from tracemark.debugging.comparing.eager_run import Call, EagerRun, InlinedGraph, tensors_in, written_tensors

@@ -11,8 +11,8 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node, map_arg
 from torch.utils._pytree import tree_leaves
 
-from tracemark.converter import schemas
-from tracemark.converter.walker import REGION_WRAPPERS
+from tracemark.converter.fx import schemas
+from tracemark.converter.importer.walker import REGION_WRAPPERS
 
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 

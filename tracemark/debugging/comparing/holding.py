@@ -8,8 +8,8 @@ from tracemark.debugging.attribution import fx_values
 from tracemark.debugging.comparing.reference import output_label
 from tracemark.debugging.comparing.tolerances import precision_of
 from tracemark.debugging.probing.subject import Execution, Role, Tensor
-from tracemark.formats.records import OperationRecord
-from tracemark.runtime.differences import EXACT, Precision
+from tracemark.debuginfo.records import OperationRecord
+from tracemark.support.differences import EXACT, Precision
 
 
 @dataclass(frozen=True, slots=True)

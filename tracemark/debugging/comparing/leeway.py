@@ -7,7 +7,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Node, map_arg
 
-from tracemark.converter import schemas
+from tracemark.converter.fx import schemas
 from tracemark.debugging.comparing.eager_run import Call, EagerRun, written_tensors
 
 _PICKING = ("topk", "sort", "argsort", "kthvalue", "mode", "median", "nanmedian")

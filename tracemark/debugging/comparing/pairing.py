@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from tracemark.debugging.attribution import fx_values, held_nodes, node_of
-from tracemark.formats.locations import Origin, Position
-from tracemark.formats.records import OperationRecord
+from tracemark.debuginfo.locations import Origin, Position
+from tracemark.debuginfo.records import OperationRecord
 
 
 def labels_of(operations: Iterable[OperationRecord]) -> set[str]:

@@ -11,9 +11,9 @@ from typing import Protocol
 
 from tracemark.debugging.feeding import Arguments
 from tracemark.debugging.probing.subject import Subject
-from tracemark.formats.locations import Origin
-from tracemark.runtime.differences import EXACT, Precision
+from tracemark.debuginfo.locations import Origin
 from tracemark.runtime.inputs import Array
+from tracemark.support.differences import EXACT, Precision
 
 
 class Run(Enum):

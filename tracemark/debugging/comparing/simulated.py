@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
-from tracemark.converter.arrays import to_array, to_tensor
+from tracemark.converter.fx.arrays import to_array, to_tensor
 from tracemark.converter.program import Program
 from tracemark.debugging.attribution import fx_values
 from tracemark.debugging.probing.subject import Execution, Role, Tensor
+from tracemark.debuginfo.records import OperationRecord, metadata_entries
 from tracemark.errors import UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.records import OperationRecord, metadata_entries
-from tracemark.formats.signature import Route
 from tracemark.ir import Op, Value, interpreter
 from tracemark.passes.precision.plan import Plan
 from tracemark.passes.precision.plan_format import decode_plan
 from tracemark.passes.precision.simulation import Simulation
 from tracemark.runtime.inputs import Array
+from tracemark.signatures.signature import Route
 
 
 class Simulated:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tracemark.debugging.probing.subject import Execution
 from tracemark.errors import UsageError
-from tracemark.runtime.differences import EXACT, Precision, Tolerance, named_precision
+from tracemark.support.differences import EXACT, Precision, Tolerance, named_precision
 
 _QUANTIZED_KIND = re.compile(r"quantiz|integer|qlinear|nbits", re.IGNORECASE)
 

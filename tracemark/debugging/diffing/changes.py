@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from tracemark.debugging.wording import as_text, counted, fold_repeats, note_lines, place_text, tally
-from tracemark.formats.locations import SourceLocation
+from tracemark.debugging.text import as_text, counted, fold_repeats, note_lines, place_text, tally
+from tracemark.debuginfo.locations import SourceLocation
 
 Subject = Literal["interface", "op", "weight"]
 Action = Literal["added", "removed", "changed"]

@@ -3,18 +3,18 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 
+from tracemark.debugging.dataflow import recorded_dataflow, route_dataflow, state_constant
 from tracemark.debugging.diffing.changes import Change, Difference
 from tracemark.debugging.diffing.graphs import GraphDiff
 from tracemark.debugging.diffing.interfaces import Renaming, interface_changes, item_changes
 from tracemark.debugging.diffing.weights import weight_change
-from tracemark.debugging.graphs.dataflow import recorded_dataflow, route_dataflow, state_constant
 from tracemark.debugging.paths import path_list
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.sources import Sources
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.files import PathLike
-from tracemark.formats.signature import Route
+from tracemark.signatures.signature import Route
+from tracemark.support.files import PathLike
 
 _ENGINE_NOTE = "an engine keeps no graph, so ops are compared only by kind and place, and weights only as whole plans"
 

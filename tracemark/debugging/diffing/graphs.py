@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from tracemark.debugging.attribution import main_origin
+from tracemark.debugging.dataflow import Constant, Dataflow, Node, Operand, Result
 from tracemark.debugging.diffing.changes import Action, Change, Site
 from tracemark.debugging.diffing.interfaces import Renaming, type_text
 from tracemark.debugging.diffing.pairing import pair_nodes
 from tracemark.debugging.diffing.weights import weight_change
-from tracemark.debugging.graphs.dataflow import Constant, Dataflow, Node, Operand, Result
 from tracemark.debugging.sources import Sources
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tracemark.debugging.diffing.changes import Action, Change
-from tracemark.formats.signature import Route, Signature, TensorSpec
-from tracemark.formats.size_expressions import FUNCTIONS
+from tracemark.signatures.signature import Route, Signature, TensorSpec
+from tracemark.signatures.size_expressions import FUNCTIONS
 
 _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
 

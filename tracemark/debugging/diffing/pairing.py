@@ -7,9 +7,9 @@ from difflib import SequenceMatcher
 from typing import TypeAlias
 
 from tracemark.debugging.attribution import cost, main_origin
-from tracemark.debugging.graphs.dataflow import Constant, Dataflow, Node, Operand, Result
+from tracemark.debugging.dataflow import Constant, Dataflow, Node, Operand, Result
 from tracemark.debugging.sources import Sources
-from tracemark.formats.locations import SourceLocation
+from tracemark.debuginfo.locations import SourceLocation
 
 
 @dataclass(frozen=True, slots=True)

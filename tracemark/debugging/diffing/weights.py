@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tracemark.debugging.dataflow import Constant
 from tracemark.debugging.diffing.changes import Change, Drift, Site
 from tracemark.debugging.diffing.interfaces import type_text
-from tracemark.debugging.graphs.dataflow import Constant
 
 _CHUNK = 1 << 18
 

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tracemark.debugging.explaining.explanation import Explanation, Match
 from tracemark.debugging.explaining.suggestions import suggestion
-from tracemark.debugging.graphs.onnx_graph import OnnxGraph
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.selection import narrow
 from tracemark.debugging.sources import Sources
+from tracemark.debuginfo.node_names import Mentions, failed_kind, failed_nodes, is_message
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact, StoredGraph
 from tracemark.formats.engine_regions import region_metadata
-from tracemark.formats.files import PathLike
-from tracemark.formats.mentions import Mentions, failed_kind, failed_nodes, is_message
+from tracemark.formats.onnx.graph import OnnxGraph
 from tracemark.formats.places import Place
+from tracemark.support.files import PathLike
 
 _PRINTED_PLACE = re.compile(r"[^\s'\"(]+\.py:\d+(?::\d+)?")
 _LONGEST_QUOTED = 80

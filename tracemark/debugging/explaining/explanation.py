@@ -9,9 +9,9 @@ from tracemark.debugging.excerpts import render_stack
 from tracemark.debugging.operation_views import operation_json, operation_notes, with_guarded
 from tracemark.debugging.selection import picks_origin
 from tracemark.debugging.sources import Sources
-from tracemark.debugging.wording import as_text, columns, counted
-from tracemark.formats.locations import Origin, Position, SourceLocation
-from tracemark.formats.records import OperationRecord
+from tracemark.debugging.text import as_text, columns, counted
+from tracemark.debuginfo.locations import Origin, Position, SourceLocation
+from tracemark.debuginfo.records import OperationRecord
 
 Role = Literal["node", "tensor", "operand", "kernel", "inserted kernel", "mention", "line", "module", "part"]
 

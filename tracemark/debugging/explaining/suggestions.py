@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 
 from tracemark.debugging.selection import narrow
-from tracemark.formats.mentions import failed_nodes, is_message
+from tracemark.debuginfo.node_names import failed_nodes, is_message
+from tracemark.debuginfo.records import DebugInfoRecord, frames_in
 from tracemark.formats.places import Place, same_file
-from tracemark.formats.records import DebugInfoRecord, frames_in
 
 _MOST_SUGGESTED = 3
 _LEAST_LIKENESS = 0.75

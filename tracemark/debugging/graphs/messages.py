@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from tracemark.formats.protobuf import Field, fields, string_pair
+from tracemark.formats.onnx.protobuf import Field, fields, string_pair
 
 MODEL_GRAPH = 7
 GRAPH_NODE, GRAPH_INITIALIZER, GRAPH_INPUT, GRAPH_OUTPUT, GRAPH_VALUE_INFO = 1, 5, 11, 12, 13

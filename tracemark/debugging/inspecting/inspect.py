@@ -11,12 +11,12 @@ from tracemark.debugging.inspecting.stored_weights import stored_weights
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.selection import narrow
 from tracemark.debugging.sources import Sources
+from tracemark.debuginfo.records import DebugInfoRecord, frames_in
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact, StoredGraph
-from tracemark.formats.files import PathLike, path_text
 from tracemark.formats.places import same_file
-from tracemark.formats.records import DebugInfoRecord, frames_in
-from tracemark.formats.signature import Condition, Signature
+from tracemark.signatures.signature import Condition, Signature
+from tracemark.support.files import PathLike, path_text
 
 
 def inspect(

@@ -8,9 +8,9 @@ from tracemark.debugging.inspecting import listing
 from tracemark.debugging.inspecting.stored_weights import StoredWeight
 from tracemark.debugging.operation_views import operation_json
 from tracemark.debugging.sources import SourceText, change_notes
-from tracemark.debugging.wording import as_text, columns, counted, note_lines
-from tracemark.formats.records import OperationRecord
-from tracemark.formats.signature import Route, Signature, TensorSpec
+from tracemark.debugging.text import as_text, columns, counted, note_lines
+from tracemark.debuginfo.records import OperationRecord
+from tracemark.signatures.signature import Route, Signature, TensorSpec
 
 Grouping = Literal["line", "module", "op", "weight"]
 

@@ -7,8 +7,8 @@ from statistics import median
 from tracemark.debugging.attribution import main_origin
 from tracemark.debugging.operation_views import operation_notes
 from tracemark.debugging.sources import SourceText
-from tracemark.debugging.wording import columns, counted, fold_repeats, place_text, tally
-from tracemark.formats.records import OperationRecord
+from tracemark.debugging.text import columns, counted, fold_repeats, place_text, tally
+from tracemark.debuginfo.records import OperationRecord
 
 _MOST_PLACES = 3
 _SHOWN_ELSEWHERE = ("passes", "precision", "partition")

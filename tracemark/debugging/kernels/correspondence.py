@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Set
 
 from tracemark.debugging.attribution import Cost, cost
-from tracemark.debugging.graphs.onnx_graph import Node, OnnxGraph
-from tracemark.formats.mentions import Names
+from tracemark.debuginfo.node_names import Names
+from tracemark.formats.onnx.graph import Node, OnnxGraph
 
 SHAPE_READERS = ("Shape", "Size")
 """Their results are constants wherever the shapes are."""

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from tracemark.debugging.attribution import Cost, cost
-from tracemark.debugging.graphs.onnx_graph import Node, OnnxGraph
 from tracemark.debugging.kernels.correspondence import SHAPE_READERS, Correspondence
-from tracemark.formats.records import DebugInfoRecord, OperationRecord
+from tracemark.debuginfo.records import DebugInfoRecord, OperationRecord
+from tracemark.formats.onnx.graph import Node, OnnxGraph
 
 RENUMBERED = "ReorderOutput"
 """ONNX Runtime numbers the kernels of this kind in another order in each session."""

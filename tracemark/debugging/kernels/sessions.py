@@ -9,11 +9,11 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from tracemark.debugging.graphs.onnx_graph import OnnxGraph
 from tracemark.debugging.kernels.matching import Kernel, match_kernels
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
-from tracemark.runtime.executor import EngineOptions, start_session
+from tracemark.formats.onnx.graph import OnnxGraph
+from tracemark.runtime.onnxruntime.executor import EngineOptions, start_session
 
 _GRAPH, _WEIGHTS = "optimized.onnx", "weights"
 _LEVELS = ort.GraphOptimizationLevel

@@ -11,8 +11,8 @@ from onnx import helper, numpy_helper
 
 from tracemark.backends.graph_parsing import parse_graph
 from tracemark.formats.artifact import StoredGraph
-from tracemark.runtime.executor import EngineOptions, start_session
 from tracemark.runtime.inputs import Array
+from tracemark.runtime.onnxruntime.executor import EngineOptions, start_session
 
 _PACKED = frozenset(
     number for name, number in onnx.TensorProto.DataType.items() if name.endswith(("INT4", "INT2", "4E2M1"))

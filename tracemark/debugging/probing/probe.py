@@ -10,15 +10,15 @@ from tracemark.debugging.feeding import Inputs, route_inputs
 from tracemark.debugging.probing.node_runner import NodeRunner, lean_settings, reads
 from tracemark.debugging.probing.subject import Execution, OperationFailed, Role, Tensor
 from tracemark.debugging.reading import read_artifact
+from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.files import PathLike
-from tracemark.formats.records import OperationRecord
-from tracemark.formats.signature import Route, Step
 from tracemark.runtime.caches import as_array
-from tracemark.runtime.executor import EngineOptions, Executor
 from tracemark.runtime.inputs import Array
+from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor
 from tracemark.runtime.pipeline import Pipeline
+from tracemark.signatures.signature import Route, Step
+from tracemark.support.files import PathLike
 
 
 @dataclass(frozen=True, slots=True)

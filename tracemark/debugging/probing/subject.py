@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
+from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ExecutionError
 from tracemark.formats.debug_table import DebugTable
-from tracemark.formats.records import OperationRecord
-from tracemark.formats.signature import Signature
 from tracemark.runtime.inputs import Array
+from tracemark.signatures.signature import Signature
 
 
 class Role(StrEnum):

@@ -9,8 +9,8 @@ from tracemark.debugging.kernels.matching import Kernel
 from tracemark.debugging.profiling.kernel_events import Run
 from tracemark.debugging.profiling.timings import KernelTime, LineTime, ModuleTime
 from tracemark.debugging.sources import Sources
-from tracemark.formats.locations import Origin
-from tracemark.formats.records import DebugInfoRecord
+from tracemark.debuginfo.locations import Origin
+from tracemark.debuginfo.records import DebugInfoRecord
 
 _MICROSECOND = 1e-6
 

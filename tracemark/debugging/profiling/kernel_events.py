@@ -10,9 +10,9 @@ from math import isfinite
 from typing import Any, NamedTuple
 
 from tracemark.errors import ArtifactError
-from tracemark.formats.file_kinds import JSON, kind_note
-from tracemark.formats.files import PathLike, map_file, path_text
-from tracemark.formats.limits import LARGEST_REPORT, check_size
+from tracemark.support.file_kinds import JSON, kind_note
+from tracemark.support.files import PathLike, map_file, path_text
+from tracemark.support.limits import LARGEST_REPORT, check_size
 
 _KERNEL_SUFFIX = "_kernel_time"
 CONTROL_FLOW = ("If", "Loop", "Scan")

@@ -9,10 +9,10 @@ from tracemark.debugging.profiling.kernel_events import read_recording
 from tracemark.debugging.profiling.recognition import ran_kernels
 from tracemark.errors import UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.signature import Route
-from tracemark.runtime.executor import EngineOptions, Executor
 from tracemark.runtime.inputs import Array
+from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor
 from tracemark.runtime.pipeline import Pipeline
+from tracemark.signatures.signature import Route
 
 
 def measure(

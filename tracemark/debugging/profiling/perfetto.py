@@ -8,8 +8,8 @@ from tracemark.debugging.attribution import main_operations, main_origin
 from tracemark.debugging.kernels.matching import Kernel
 from tracemark.debugging.profiling.charging import Measurement, module_chain
 from tracemark.debugging.profiling.kernel_events import Run
-from tracemark.formats.files import PathLike, replacing
-from tracemark.formats.locations import Origin
+from tracemark.debuginfo.locations import Origin
+from tracemark.support.files import PathLike, replacing
 
 _PROCESS = 1
 _MODULES, _LINES, _KERNELS = 1, 2, 3

@@ -25,8 +25,8 @@ from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.sources import Sources, change_notes
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.files import PathLike, path_text
-from tracemark.runtime.executor import EngineOptions
+from tracemark.runtime.onnxruntime.executor import EngineOptions
+from tracemark.support.files import PathLike, path_text
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from tracemark.debugging.attribution import Cost, cost, main_operations
-from tracemark.debugging.graphs.onnx_graph import tensor_shapes
 from tracemark.debugging.kernels.matching import RENUMBERED, Kernel
 from tracemark.debugging.kernels.sessions import LOWER_LEVELS, likely_setups, load_kernels
 from tracemark.debugging.profiling.charging import Measurement
 from tracemark.debugging.profiling.kernel_events import CONTROL_FLOW, Recording, Run
+from tracemark.debuginfo.node_names import Mentions
+from tracemark.debuginfo.records import DebugInfoRecord
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.engine_regions import region_metadata
-from tracemark.formats.mentions import Mentions
-from tracemark.formats.records import DebugInfoRecord
+from tracemark.formats.onnx.graph import tensor_shapes
 
 _OTHER_BUILD = (
     "this ONNX Runtime optimises the model differently from the one that wrote the profile, "

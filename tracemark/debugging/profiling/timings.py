@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tracemark.debugging.wording import as_text, counted, note_lines, place_text
+from tracemark.debugging.text import as_text, counted, note_lines, place_text
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.documents import DocumentFormat
-from tracemark.formats.files import PathLike, map_file, path_text
-from tracemark.formats.limits import LARGEST_REPORT
+from tracemark.support.files import PathLike, map_file, path_text
+from tracemark.support.limits import LARGEST_REPORT
 
 _FORMAT = DocumentFormat(
     "profile",

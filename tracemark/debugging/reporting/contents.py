@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from tracemark.debugging.attribution import main_origin
-from tracemark.debugging.graphs.dataflow import Constant, Node, Operand, Result, part_dataflow
+from tracemark.debugging.dataflow import Constant, Node, Operand, Result, part_dataflow
 from tracemark.debugging.inspecting.inventory import interface_lines
 from tracemark.debugging.operation_views import operation_notes
 from tracemark.debugging.sources import Sources, SourceText, lines_of_functions
+from tracemark.debuginfo.locations import Origin, SourceLocation
+from tracemark.debuginfo.records import OperationRecord, frames_in
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.locations import Origin, SourceLocation
-from tracemark.formats.records import OperationRecord, frames_in
 
 Row = dict[str, Any]
 

@@ -11,11 +11,11 @@ from tracemark.debugging.identity import artifact_digest
 from tracemark.debugging.profiling.charging import module_chain, origin_times
 from tracemark.debugging.profiling.timings import Profile, read_profile, records_digest
 from tracemark.debugging.reporting.contents import Contents, Row
-from tracemark.debugging.wording import counted
+from tracemark.debugging.text import counted
+from tracemark.debuginfo.locations import Origin
 from tracemark.errors import UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.files import PathLike
-from tracemark.formats.locations import Origin
+from tracemark.support.files import PathLike
 
 _OpKey = tuple[str, int]
 _Key = TypeVar("_Key", bound=Hashable)

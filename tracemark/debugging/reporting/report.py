@@ -14,8 +14,8 @@ from tracemark.debugging.reporting.contents import Contents
 from tracemark.debugging.reporting.heat import comparison_heat, profile_heat
 from tracemark.debugging.reporting.rendering import render_page
 from tracemark.debugging.sources import Sources
-from tracemark.debugging.wording import as_text, counted, note_lines
-from tracemark.formats.files import PathLike, path_text, replacing
+from tracemark.debugging.text import as_text, counted, note_lines
+from tracemark.support.files import PathLike, path_text, replacing
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,11 +14,11 @@ from tracemark.debugging.operation_views import with_guarded
 from tracemark.debugging.probing.probe import open_probe
 from tracemark.debugging.probing.subject import OperationFailed
 from tracemark.debugging.sources import Sources
+from tracemark.debugging.text import as_text, note_lines
 from tracemark.debugging.watching.harm import Harm, Judge
 from tracemark.debugging.watching.non_finite import Cause, NonFinite
-from tracemark.debugging.wording import as_text, note_lines
-from tracemark.formats.files import PathLike
 from tracemark.runtime.inputs import Array
+from tracemark.support.files import PathLike
 
 _HOW = {
     Cause.INPUT: "comes in with the input {tensor!r}",

@@ -18,8 +18,8 @@ from tracemark.debugging.attribution import main_origins, origins_held, plain_ki
 from tracemark.debugging.probing.subject import Execution, Role, Tensor
 from tracemark.debugging.watching import non_finite
 from tracemark.debugging.watching.non_finite import Cause, NonFinite
-from tracemark.formats.locations import Origin
-from tracemark.formats.records import OperationRecord
+from tracemark.debuginfo.locations import Origin
+from tracemark.debuginfo.records import OperationRecord
 from tracemark.runtime.inputs import Array
 
 _NOBODY = np.int32(np.iinfo(np.int32).max)

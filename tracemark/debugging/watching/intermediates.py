@@ -11,16 +11,16 @@ from tracemark.debugging.feeding import Inputs
 from tracemark.debugging.probing.probe import open_probe
 from tracemark.debugging.probing.subject import Subject
 from tracemark.debugging.selection import picks_origin, select
-from tracemark.debugging.wording import as_text
+from tracemark.debugging.text import as_text
+from tracemark.debuginfo.locations import Origin, Position
+from tracemark.debuginfo.records import DebugInfoRecord, OperationRecord
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.array_summaries import describe_array
-from tracemark.formats.arrays import read_arrays, write_arrays
 from tracemark.formats.debug_table import DebugTable, decode_debug_table, encode_debug_table
 from tracemark.formats.documents import DocumentFormat
-from tracemark.formats.files import PathLike, path_text
-from tracemark.formats.locations import Origin, Position
-from tracemark.formats.records import DebugInfoRecord, OperationRecord
 from tracemark.runtime.inputs import Array
+from tracemark.support.arrays import read_arrays, write_arrays
+from tracemark.support.files import PathLike, path_text
 
 _INDEX, _RECORDS = "tracemark.index", "tracemark.records"
 _FORMAT = DocumentFormat("capture", 1, "a file that was written by Capture.save")

@@ -9,8 +9,8 @@ import numpy as np
 
 from tracemark.debugging.attribution import main_origin, plain_kind, working_kind
 from tracemark.debugging.probing.subject import Execution, Role, Tensor
-from tracemark.formats.locations import Origin
-from tracemark.formats.records import OperationRecord
+from tracemark.debuginfo.locations import Origin
+from tracemark.debuginfo.records import OperationRecord
 from tracemark.runtime.inputs import Array
 
 _NORMS = re.compile(r"(skip)?(simplified)?(layer|rms)norm(alization)?")

@@ -9,11 +9,8 @@ from typing import Any
 
 import torch
 
+from tracemark.debuginfo.locations import Origin, Position, SourceLocation
 from tracemark.errors import IRError
-from tracemark.formats import size_expressions
-from tracemark.formats.limits import LARGEST_TEXT, check_size
-from tracemark.formats.locations import Origin, Position, SourceLocation
-from tracemark.formats.signature import Condition
 from tracemark.ir import dims
 from tracemark.ir.builder import Builder
 from tracemark.ir.constants import Constant, Stored
@@ -23,6 +20,9 @@ from tracemark.ir.text.routes import route_functions
 from tracemark.ir.text.value_checks import check_expansion, shallow, typed
 from tracemark.ir.types import TensorType, check, dtype_name
 from tracemark.ir.verifier import verify
+from tracemark.signatures import size_expressions
+from tracemark.signatures.signature import Condition
+from tracemark.support.limits import LARGEST_TEXT, check_size
 
 _FILE_NAME = "<ir>"
 _DTYPES = {dtype_name(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}

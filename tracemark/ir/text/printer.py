@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tracemark.formats.locations import Origin, SourceLocation
+from tracemark.debuginfo.locations import Origin, SourceLocation
 from tracemark.ir.attributes import symbols_in
 from tracemark.ir.constants import Constant
 from tracemark.ir.graph import Graph, Notes, Op, Value

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import astuple
 from typing import Any
 
-from tracemark.formats.signature import Condition, Route, Signature, SizeRange, Step, TensorSpec
 from tracemark.ir.types import check
+from tracemark.signatures.signature import Condition, Route, Signature, SizeRange, Step, TensorSpec
 
 
 class _Input(TensorSpec):

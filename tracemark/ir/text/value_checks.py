@@ -5,8 +5,8 @@ from collections.abc import Callable
 from types import UnionType
 from typing import Any
 
-from tracemark.formats.limits import MOST_TERMS, check_count
 from tracemark.ir.types import check
+from tracemark.support.limits import MOST_TERMS, check_count
 
 
 def typed(function: Callable[..., Any], *kinds: type | UnionType) -> Callable[..., Any]:

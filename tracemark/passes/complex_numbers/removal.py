@@ -9,9 +9,9 @@ from tracemark.ir import Builder, Graph, Module, Op, Rewriter, Rules, TensorType
 from tracemark.ir.graph import User
 from tracemark.ir.matching import producer, uniform
 from tracemark.ir.ops.complex_numbers import ViewAsReal, as_pairs, from_pairs
+from tracemark.passes.cleanup import remove_dead_code
 from tracemark.passes.complex_numbers.real_forms import RULES as REAL_FORMS
 from tracemark.passes.complex_numbers.real_forms import paired_constant
-from tracemark.passes.dead_code import remove_dead_code
 
 _CANCELLATIONS = Rules()
 

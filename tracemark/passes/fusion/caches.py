@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 
-from tracemark.formats.signature import Condition
 from tracemark.ir import Builder, Dim, EntryPoint, Module, Op, Rewriter, Value, dims
 from tracemark.ir.matching import producer
 from tracemark.ir.ops.attention_kernels import split_and_zeroed
@@ -14,6 +13,7 @@ from tracemark.ir.ops.heads import join_heads
 from tracemark.ir.types import replaced
 from tracemark.passes.fusion.causality import is_causal
 from tracemark.passes.fusion.kernel_operands import bias_and_row_factor, fits_kernels, head_count, recomputed_on_nan
+from tracemark.signatures.signature import Condition
 
 _FEATURE_MULTIPLE = 8
 

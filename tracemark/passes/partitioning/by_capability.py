@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
+from tracemark.debuginfo.locations import Origin
 from tracemark.errors import UsageError
-from tracemark.formats.locations import Origin
-from tracemark.formats.signature import TensorSpec
 from tracemark.ir import Op, SymDim, TensorType
 from tracemark.ir.definition import DEFINITIONS
 from tracemark.ir.module import tensor_spec
@@ -17,6 +16,7 @@ from tracemark.ir.types import dtype_name
 from tracemark.passes.partitioning.fallback import Fallback
 from tracemark.passes.partitioning.names import suggestion
 from tracemark.passes.target import Target
+from tracemark.signatures.signature import TensorSpec
 
 
 @dataclass(frozen=True, slots=True)

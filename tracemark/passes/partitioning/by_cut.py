@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TypeAlias
 
+from tracemark.debuginfo.locations import Origin
 from tracemark.errors import UsageError
-from tracemark.formats.locations import Origin
 from tracemark.formats.places import Place, is_within
 from tracemark.ir import Graph, Module, Op, Rewriter
 from tracemark.passes.partitioning.flow import ALWAYS_COPIED, Flow

@@ -3,8 +3,6 @@
 from collections import Counter
 from dataclasses import replace
 
-from tracemark.formats import size_expressions
-from tracemark.formats.signature import Condition, Step
 from tracemark.ir import EntryPoint, Module, Op, Output, Rewriter, Symbol, Value
 from tracemark.ir.naming import unique
 from tracemark.passes.partitioning.flow import Flow
@@ -13,6 +11,8 @@ from tracemark.passes.partitioning.pieces import Piece
 from tracemark.passes.partitioning.schedule import schedule
 from tracemark.passes.partitioning.sizes import AxisNames
 from tracemark.passes.partitioning.tags import Tag, Tags
+from tracemark.signatures import size_expressions
+from tracemark.signatures.signature import Condition, Step
 
 
 def anchor_results(module: Module, rewriter: Rewriter) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from tracemark.errors import TracemarkWarning
 from tracemark.ir import Module, Rewriter
-from tracemark.passes.dead_code import remove_dead_code
+from tracemark.passes.cleanup import remove_dead_code
 from tracemark.passes.manager import Pass
 from tracemark.passes.partitioning.cutter import anchor_results, cut
 from tracemark.passes.partitioning.merging import merge_parts

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from tracemark.debuginfo.locations import Refusal
 from tracemark.errors import ConversionError
-from tracemark.formats.locations import Refusal
 from tracemark.ir import Builder, EntryPoint, Graph, Module, Op, Output, Rewriter, Value
 from tracemark.ir.attributes import symbols_in
 from tracemark.ir.ops.creation import INDEX_SCALAR

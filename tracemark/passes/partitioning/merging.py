@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from tracemark.formats.signature import Route, Step
 from tracemark.ir import Dim, EntryPoint, Module, Rewriter, Symbol, dims
 from tracemark.ir.naming import unique
 from tracemark.passes.partitioning.flow import Flow
 from tracemark.passes.partitioning.matching import Match, Structures
 from tracemark.passes.partitioning.names import public_names, rename
 from tracemark.passes.partitioning.sizes import resize_graph
+from tracemark.signatures.signature import Route, Step
 
 
 def merge_parts(module: Module, rewriter: Rewriter, kept: EntryPoint, twin: EntryPoint) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tracemark.errors import UsageError
-from tracemark.formats.signature import Step
 from tracemark.ir import Module
+from tracemark.signatures.signature import Step
 
 
 def check_name(name: object) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from tracemark.formats.locations import Origin, derived_from
+from tracemark.debuginfo.locations import Origin, derived_from
 from tracemark.ir import Builder, Graph, Op, Symbol, Value
 from tracemark.ir.attributes import dims_in, map_dims
 from tracemark.passes.partitioning.flow import Flow, values_read, with_inner_ops

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from tracemark.debuginfo.locations import Refusal
 from tracemark.formats.escaping import escaped
-from tracemark.formats.locations import Refusal
-from tracemark.formats.signature import TensorSpec
 from tracemark.ir import Module
 from tracemark.passes.partitioning.fallback import fallback_reasons
 from tracemark.passes.partitioning.weights import StoredWeights, total_bytes
+from tracemark.signatures.signature import TensorSpec
 
 
 @dataclass(frozen=True, slots=True)

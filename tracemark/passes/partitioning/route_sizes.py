@@ -2,9 +2,9 @@
 
 import math
 
-from tracemark.formats import size_expressions
-from tracemark.formats.signature import Route
 from tracemark.ir import Dim, Module, Shape, Symbol, dims
+from tracemark.signatures import size_expressions
+from tracemark.signatures.signature import Route
 
 
 def sizes_by_part(module: Module, route: Route) -> dict[str, dict[str, Dim]]:

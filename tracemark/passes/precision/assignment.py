@@ -9,7 +9,7 @@ import torch
 
 from tracemark.errors import ConversionError, TracemarkWarning, UsageError
 from tracemark.ir import Module, Op, Rewriter, interpreter
-from tracemark.passes.dead_code import remove_dead_code
+from tracemark.passes.cleanup import remove_dead_code
 from tracemark.passes.manager import Pass
 from tracemark.passes.precision.accuracy import Accuracy, measure
 from tracemark.passes.precision.application import apply_choices

@@ -15,8 +15,8 @@ from tracemark.passes.precision.planning import Planner
 from tracemark.passes.precision.ranges import finite_peak
 from tracemark.passes.precision.simulation import Simulation
 from tracemark.passes.precision.survey import Site
-from tracemark.progress import progress
-from tracemark.runtime.sizes import SizeChecker
+from tracemark.signatures.size_checker import SizeChecker
+from tracemark.support.terminal import progress
 
 Samples: TypeAlias = Sequence[tuple[str, Tensors]]
 """An entry point's name with a tensor for each of its arguments, states included."""

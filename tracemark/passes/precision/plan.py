@@ -6,8 +6,8 @@ from typing import Self
 
 from tracemark.errors import UsageError
 from tracemark.formats.escaping import escaped
-from tracemark.formats.files import PathLike, map_file, path_text, replacing
 from tracemark.passes.precision.plan_format import PlanContents, decode_plan, encode_plan
+from tracemark.support.files import PathLike, map_file, path_text, replacing
 
 _MOST_MODULES_LISTED = 3
 

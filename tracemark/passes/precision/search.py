@@ -22,7 +22,7 @@ from tracemark.passes.precision.planning import Planner
 from tracemark.passes.precision.sensitivity import disturbances
 from tracemark.passes.precision.simulation import Simulation
 from tracemark.passes.precision.survey import is_heavy
-from tracemark.progress import progress
+from tracemark.support.terminal import progress
 
 _SCORED_SAMPLES = 4
 _GIVE_BACK_TRIALS = 4

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from tracemark.backends.onnx.tensorrt_rules.integers import CARRIERS, QUANTIZING
+from tracemark.backends.targets.tensorrt_rules import CARRIERS, QUANTIZING
 from tracemark.backends.tensorrt.settings import NO_FLOAT64
 from tracemark.ir import Builder, Op, Rules, dims
 from tracemark.ir.refusals import Unsupported

@@ -6,11 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from tracemark.backends.build import Build
-from tracemark.backends.bundle import write_precision_plan, write_states
 from tracemark.backends.tensorrt.builder import build_engine, identify
+from tracemark.backends.tensorrt.components import Layout, find_layout
 from tracemark.backends.tensorrt.folder import write_engine
 from tracemark.backends.tensorrt.hints import check_keys
-from tracemark.backends.tensorrt.pipeline.layout import Layout, find_layout
 from tracemark.backends.tensorrt.pipeline.outcomes import ComponentResult, PipelineError
 from tracemark.backends.tensorrt.pipeline.sources import Source, read_source
 from tracemark.backends.tensorrt.pipeline.wiring import sizes_of_parts
@@ -18,14 +17,15 @@ from tracemark.backends.tensorrt.precision import check_precision, held_precisio
 from tracemark.backends.tensorrt.profiles import Profile, profile_of, resolve_sizes
 from tracemark.backends.tensorrt.settings import Profiles, Settings, checked_profiles, checked_settings
 from tracemark.backends.user_files import find_user_files
+from tracemark.backends.writers.bundle import write_precision_plan, write_states
 from tracemark.errors import TracemarkError, UsageError
+from tracemark.formats.bundle.folder_update import FolderUpdate, updated_folder
+from tracemark.formats.bundle.manifest import ListedPart
 from tracemark.formats.engine_folder import ENGINE, ENGINES
-from tracemark.formats.files import PathLike, path_text
-from tracemark.formats.folder_update import FolderUpdate, updated_folder
-from tracemark.formats.listed_paths import portable_stems
-from tracemark.formats.manifest import ListedPart
-from tracemark.formats.signature import Route
-from tracemark.runtime.tensorrt_library import import_tensorrt
+from tracemark.runtime.tensorrt.library import import_tensorrt
+from tracemark.signatures.signature import Route
+from tracemark.support.files import PathLike, path_text
+from tracemark.support.listed_paths import portable_stems
 
 
 def build_engines(

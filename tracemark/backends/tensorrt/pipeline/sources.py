@@ -15,7 +15,7 @@ from tracemark.backends.tensorrt.signatures import onnx_signature
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import HALF_PRECISIONS
 from tracemark.formats.debug_table import DebugTable
-from tracemark.formats.onnx_file import ForeignOnnx, open_onnx, stored_graph
+from tracemark.formats.onnx.file import ForeignOnnx, open_onnx, stored_graph
 
 _PRECISION_KEY = "precision"
 _SUFFIX = re.compile(rf"[._-]({'|'.join(PRECISIONS)})$", re.IGNORECASE)

@@ -9,7 +9,7 @@ from tracemark.backends.tensorrt.settings import Profiles
 from tracemark.backends.tensorrt.spans import Span, axis_value, names_in, points_of
 from tracemark.errors import UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.signature import Route, TensorSpec
+from tracemark.signatures.signature import Route, TensorSpec
 
 _Shapes = list[list[int]]
 

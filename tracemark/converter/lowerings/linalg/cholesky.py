@@ -1,6 +1,6 @@
 """The Cholesky factorisation, and what is solved with it."""
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.linalg.matrices import (
     column,
     column_numbers,

@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.linalg.matrices import (
     batched_with,
     column,

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.checks import require_all
 from tracemark.converter.lowerings.linalg.matrices import (
     identity,

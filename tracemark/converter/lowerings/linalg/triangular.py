@@ -1,6 +1,6 @@
 """Triangular systems."""
 
-from tracemark.converter.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
 from tracemark.converter.lowerings.linalg.matrices import (
     batched_with,
     column,

@@ -1,0 +1,59 @@
+"""Turns a lowered module into a build, at a debug level."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+from tracemark.backends.build import Build
+from tracemark.backends.onnx.model import emit_part
+from tracemark.backends.stripping import without_names
+from tracemark.debuginfo.records import DebugInfoRecord, frames_in
+from tracemark.debuginfo.source_files import SourceFile
+from tracemark.errors import TracemarkWarning, UsageError
+from tracemark.formats.artifact import HALF_PRECISIONS, State
+from tracemark.formats.debug_table import DebugTable
+from tracemark.ir import Module
+from tracemark.ir.module import tensor_spec
+from tracemark.passes.precision.notes import MEANT_FOR
+from tracemark.passes.target import Quirk
+
+_DEBUG_LEVELS = ("none", "locations", "source")
+
+
+def emit_build(
+    module: Module, opset: int, debug: str = "locations", quirks: frozenset[Quirk] = frozenset(Quirk)
+) -> Build:
+    if debug not in _DEBUG_LEVELS:
+        raise UsageError(f"the debug level {debug!r} is unknown; choose one of: {', '.join(_DEBUG_LEVELS)}")
+    emitted = {name: emit_part(entry, opset, quirks, module.sources) for name, entry in module.entry_points.items()}
+    for name, (part, _) in emitted.items():
+        notes = {note for op in module.entry_points[name].graph.walk() for note in op.notes}
+        if halves := sorted(text for key, text in notes if key == MEANT_FOR):
+            part.proto.metadata_props.add(key=HALF_PRECISIONS, value=" and ".join(halves))
+    records = [record for _, record in emitted.values()]
+    build = Build(
+        tuple(module.all_routes().values()),
+        {name: part for name, (part, _) in emitted.items()},
+        tuple(State(tensor_spec(name, initial.type), initial.data) for name, initial in module.states.items()),
+        DebugTable() if debug == "none" else _debug_table(module, records, embed=debug == "source"),
+    )
+    return without_names(build)[0] if debug == "none" else build
+
+
+def _debug_table(module: Module, makers: Sequence[Callable[[], DebugInfoRecord]], embed: bool) -> DebugTable:
+    records = tuple(make() for make in makers)
+    return DebugTable(records, _sources(records, module.sources, embed), precision_plan=module.precision_plan)
+
+
+def _sources(records: Sequence[DebugInfoRecord], known: Mapping[str, SourceFile], embed: bool) -> dict[str, SourceFile]:
+    """The files that the records name. Only the lines that they point at are embedded."""
+    numbers: dict[str, set[int]] = {}
+    for frame in frames_in(records):
+        numbers.setdefault(frame.file_name, set()).update(range(frame.line, max(frame.line, frame.end_line) + 1))
+    files = {name: known.get(name, SourceFile("")) for name in sorted(numbers)}
+    if embed and (missing := [name for name, file in files.items() if not file.lines]):
+        message = f"the text that was exported is not at hand, and so is not embedded, for {', '.join(missing)}"
+        warnings.warn(message, TracemarkWarning, stacklevel=7)
+    return {
+        name: SourceFile(file.sha256, {n: file.lines[n] for n in sorted(numbers[name]) if embed and n in file.lines})
+        for name, file in files.items()
+    }

@@ -1,0 +1,1 @@
+"""Says what each target runs, and which rewrites it needs."""

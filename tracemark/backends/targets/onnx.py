@@ -1,0 +1,127 @@
+"""The targets that ONNX is written for."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from tracemark.backends.onnx import accuracy_rewrites, fourier_rewrites, quantization_rewrites
+from tracemark.backends.onnx.emitters.layers import layer_kernels
+from tracemark.backends.onnx.emitters.quantization import QUANTIZATION_OPSET, has_blockwise_kernel
+from tracemark.backends.targets import onnx_rules
+from tracemark.backends.targets.kernel_dtypes import BFLOAT16_KINDS, BFLOAT16_OPSET, KERNEL_DTYPES
+from tracemark.backends.targets.tensorrt import tensorrt_target
+from tracemark.errors import UsageError
+from tracemark.ir import Module, Op, Rules, dims
+from tracemark.ir.refusals import Unsupported
+from tracemark.passes.fusion import scales
+from tracemark.passes.manager import Pass
+from tracemark.passes.pipeline import DECODER_FUSIONS
+from tracemark.passes.precision.notes import MEANT_FOR
+from tracemark.passes.target import Target
+
+OPSETS = range(18, 29)
+DEFAULT_OPSET = 20
+"""The newest that ONNX Runtime 1.17 reads. TensorRT reads it too."""
+ASSET_OPSET = 23
+
+_TARGETS = ("standard", "onnxruntime", "tensorrt")
+_GUARD_NORMS = Pass("guard-norms", accuracy_rewrites.guard_instance_norms)
+
+
+def _not_double(op: Op) -> bool:
+    """These kernels take float32 attributes, and may compute in float32."""
+    return op.results[0].dtype != torch.float64
+
+
+def _fits_norm_kernel(op: Op) -> bool:
+    """It fails on an empty normalised axis."""
+    return _not_double(op) and dims.at_most(1, op.operands[1].type.numel)
+
+
+def _is_gemm(op: Op) -> bool:
+    return op.result.rank == 2 and op.result.dtype.is_floating_point
+
+
+def default_opset(module: Module) -> int:
+    """Later than usual if a precision needs it."""
+    needed = [DEFAULT_OPSET]
+    for op in (op for graph in module.graphs() for op in graph.walk()):
+        if op.kind in ("quantized_linear", "quantized_gather", "dequantize"):
+            needed.append(QUANTIZATION_OPSET)
+        if _is_meant_for_bfloat16(op):
+            needed.append(BFLOAT16_OPSET)
+    return max(needed)
+
+
+def _is_meant_for_bfloat16(op: Op) -> bool:
+    """Unlike a float32 model's autocast region, which is widened so that the file still loads on a CPU."""
+    return (MEANT_FOR, "bf16") in op.notes
+
+
+def _keeps_bfloat16(opset: int, op: Op) -> bool:
+    if not _is_meant_for_bfloat16(op) or op.kind not in BFLOAT16_KINDS:
+        return False
+    if opset < BFLOAT16_OPSET:
+        raise Unsupported(f"bf16 cannot be honoured at opset {opset}; it needs {BFLOAT16_OPSET} or later")
+    return True
+
+
+def named_target(name: str, opset: int | None, module: Module) -> tuple[Target, int]:
+    """An ONNX target or "asset", with the opset it is written at."""
+    if name == "asset" and opset is not None:
+        raise UsageError("an asset's opset cannot be chosen")
+    if name == "asset":
+        target = onnx_target("onnxruntime", ASSET_OPSET)
+        return replace(target, keeps_bfloat16=lambda op: False, passes=(*target.passes, *DECODER_FUSIONS)), ASSET_OPSET
+    opset = default_opset(module) if opset is None else opset
+    return onnx_target(name, opset), opset
+
+
+def onnx_target(name: str, opset: int) -> Target:
+    if name not in _TARGETS:
+        raise UsageError(f"the target {name!r} is unknown; choose one of: {', '.join(_TARGETS)}")
+    if not isinstance(opset, int) or opset not in OPSETS:
+        raise UsageError(f"the opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}")
+    composites: dict[str, Callable[[Op], bool]] = {
+        "layer_norm": _fits_norm_kernel,
+        "batch_norm": lambda op: _not_double(op) and op.operands[1].dtype == op.result.dtype,
+        "linear": _is_gemm,
+        **layer_kernels(opset),
+        **dict.fromkeys(("leaky_relu", "elu", "hard_sigmoid", "softplus", "prelu"), _not_double),
+    }
+    if opset >= 20:
+        composites["gelu"] = _not_double
+    if opset >= 23:
+        composites["rms_norm"] = _fits_norm_kernel
+    if opset >= 26:
+        composites["cumprod"] = lambda op: True
+    rewrites = Rules(accuracy_rewrites.RULES, fourier_rewrites.RULES, quantization_rewrites.STANDARD_RULES)
+    plain = Target(name, composites, KERNEL_DTYPES, rewrites, partial(_keeps_bfloat16, opset), passes=(_GUARD_NORMS,))
+    if name == "tensorrt":
+        return tensorrt_target(plain, opset)
+    return _standard_target(plain, opset) if name == "standard" else _onnxruntime_target(plain, opset)
+
+
+def _standard_target(plain: Target, opset: int) -> Target:
+    if opset < onnx_rules.ATTENTION_OPSET:
+        return plain
+    composites = {**plain.composites, **dict.fromkeys(("joined_attention", "rotary_embedding"), _not_double)}
+    return replace(plain, composites=composites, rewrites=Rules(plain.rewrites, onnx_rules.STANDARD_RULES))
+
+
+def _onnxruntime_target(plain: Target, opset: int) -> Target:
+    composites = {
+        **_standard_target(plain, opset).composites,
+        # These read a weight as torch lays it out, so it is stored untouched and can be shared with an embedding.
+        "linear": lambda op: _is_gemm(op) or op.result.dtype == torch.float32,
+        **dict.fromkeys(("quantized_linear", "quantized_gather"), has_blockwise_kernel),
+        **dict.fromkeys(("flash_attention", "cached_attention", "skip_rms_norm", "integer_linear"), _not_double),
+    }
+    has_attention = opset >= onnx_rules.ATTENTION_OPSET
+    attention = onnx_rules.ONNXRUNTIME_RULES if has_attention else onnx_rules.FLASH_RULES
+    rewrites = Rules(
+        accuracy_rewrites.RULES, fourier_rewrites.RULES, scales.RULES, attention, quantization_rewrites.RULES
+    )
+    return replace(plain, composites=composites, rewrites=rewrites)

@@ -1,0 +1,1 @@
+"""Each module writes a build as one kind of artifact."""

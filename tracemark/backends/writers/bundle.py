@@ -1,0 +1,94 @@
+"""Writes a build as a bundle: a release folder of ONNX parts, with a manifest."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+
+from tracemark.backends.build import Build, Part, Weight
+from tracemark.backends.user_files import find_user_files
+from tracemark.backends.writers.onnx import DataFile, with_records
+from tracemark.errors import ArtifactError, UsageError
+from tracemark.formats.bundle.folder_writer import FolderWriter, new_folder
+from tracemark.formats.bundle.manifest import ONNX, ONNX_DATA, ListedPart, ListedState
+from tracemark.formats.bundle.reader import BUNDLE
+from tracemark.support.files import PathLike, path_text
+from tracemark.support.listed_paths import portable_stems
+from tracemark.support.staging import Approval
+from tracemark.support.threads import writing_behind
+
+_INITIAL_STATE, _PRECISION_PLAN = "initial_state", "precision_plan"
+_OWN_ROLES = (ONNX, ONNX_DATA, _INITIAL_STATE, _PRECISION_PLAN)
+
+
+def write_bundle(
+    build: Build,
+    folder: PathLike,
+    files: Mapping[str, PathLike],
+    size_limit: int | None,
+    *,
+    screened: bool = False,
+    approve: Approval | None = None,
+) -> None:
+    """Write the bundle. `size_limit` bounds the manifest's `total_bytes`.
+
+    `files` are a user's, to be `screened` for hidden files and stray links, or the `user_files` of another bundle.
+    """
+    if size_limit is not None and (isinstance(size_limit, bool) or not isinstance(size_limit, int) or size_limit < 0):
+        raise UsageError(f"size_limit must be a number of bytes, as an int, not {size_limit!r}")
+    user_files = find_user_files(files, folder, _OWN_ROLES, screened)
+    weights = {weight for part in build.parts.values() for weight in part.weights.values()}
+    _check_size(folder, sum(one.nbytes for one in weights) + sum(one.nbytes for one in user_files), size_limit)
+    with new_folder(folder, approve) as writer:
+        parts, states = tuple(write_onnx_parts(writer, build)), tuple(write_states(writer, build))
+        plan = write_precision_plan(writer, build)
+        places = {one.role: one.copy_into(writer) for one in user_files}
+        _check_size(folder, writer.total_bytes, size_limit)
+        writer.finish(
+            BUNDLE,
+            ("torch", "onnx"),
+            parts=parts,
+            entry_points=build.routes,
+            states=states,
+            precision_plan=plan,
+            user_files=places,
+        )
+
+
+def write_onnx_parts(writer: FolderWriter, build: Build) -> Iterator[ListedPart]:
+    """A weight goes in the data file of the first part that has it, so no file outgrows a part."""
+    without_plan = replace(build, table=replace(build.table, precision_plan=""))
+    homes: dict[Weight, DataFile] = {}
+    for name, stem in portable_stems(build.parts).items():
+        part = with_records(without_plan, name)
+        with ExitStack() as stack:
+            if new := [weight for weight in part.weights.values() if weight not in homes]:
+                location = f"{stem}.onnx.data"
+                file = stack.enter_context(writer.create(location, ONNX_DATA))
+                data = DataFile(stack.enter_context(writing_behind(file, sum(one.nbytes for one in new))), location)
+                homes.update(dict.fromkeys(new, data))
+            proto = part.with_weights_at(lambda tensor, weight: homes[weight].place(tensor, weight))
+        path = writer.write(f"{stem}.onnx", ONNX, proto.SerializeToString())
+        yield ListedPart(name, {ONNX: path}, part.signature, _config(part))
+
+
+def write_states(writer: FolderWriter, build: Build) -> Iterator[ListedState]:
+    stems = portable_stems(state.spec.name for state in build.states)
+    for state in build.states:
+        path = writer.write(f"states/{stems[state.spec.name]}.bin", _INITIAL_STATE, state.initial())
+        yield ListedState(state.spec, path)
+
+
+def write_precision_plan(writer: FolderWriter, build: Build) -> str | None:
+    plan = build.table.precision_plan
+    return writer.write("precision_plan.json", _PRECISION_PLAN, plan.encode()) if plan else None
+
+
+def _config(part: Part) -> dict[str, object]:
+    """What a runtime must support to load the part."""
+    opsets = {one.domain or "ai.onnx": one.version for one in part.proto.opset_import}
+    return {"ir_version": part.proto.ir_version, "opsets": opsets}
+
+
+def _check_size(folder: PathLike, nbytes: int, limit: int | None) -> None:
+    if limit is not None and nbytes > limit:
+        raise ArtifactError(f"{path_text(folder)} needs at least {nbytes:,} bytes, over the size limit of {limit:,}")

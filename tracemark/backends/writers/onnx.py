@@ -1,0 +1,115 @@
+"""Writes an ONNX file, reading each weight only when its turn comes."""
+
+import zlib
+from collections.abc import Mapping
+from typing import BinaryIO
+
+import onnx
+
+from tracemark.backends.build import Build, Part, Weight
+from tracemark.errors import UsageError
+from tracemark.formats.asset.container import align
+from tracemark.formats.debug_table import encode_debug_table
+from tracemark.formats.onnx.file import checksum_field, encode_metadata
+from tracemark.formats.onnx.protobuf import field_start
+from tracemark.formats.onnx.replacing import DATA_SUFFIX, commit_alone, commit_pair, data_location
+from tracemark.support.files import PathLike, path_text, replaceable, writing
+from tracemark.support.staging import Approval, staging_for
+from tracemark.support.threads import BackgroundWriter, writing_behind
+
+LARGEST_INLINE_MODEL = 2**31 - 2**24
+"""Protobuf stops at 2 GiB. The margin covers the weights' headers."""
+
+_EXTERNAL_ALIGNMENT = 4096
+
+
+def write_onnx(
+    build: Build, name: str, path: PathLike, external_data: bool | None, approve: Approval | None = None
+) -> None:
+    """Write one part."""
+    part = with_records(build, name)
+    nbytes = sum(one.nbytes for one in part.weights.values())
+    too_large = part.proto.ByteSize() + nbytes > LARGEST_INLINE_MODEL
+    if too_large and external_data is False:
+        raise UsageError("the model is too large for one ONNX file (2 GiB), so it needs external data")
+    if (too_large or external_data) and part.weights:
+        _write_pair(part, nbytes, path, approve)
+        return
+    with writing(path), staging_for(replaceable(path)) as staging:
+        with staging.new.open("xb") as file, writing_behind(file, nbytes) as writer:
+            _write_inline(part.proto, part.weights, writer)
+        if approve:
+            approve(staging.new)
+        commit_alone(staging)
+
+
+def _write_pair(part: Part, nbytes: int, path: PathLike, approve: Approval | None) -> None:
+    """Links are replaced and not followed: the two files must lie side by side, and runtimes refuse linked data."""
+    target = replaceable(path, through_link=False)
+    replaceable(path_text(path) + DATA_SUFFIX, through_link=False)
+    data_location(target)  # Refuses a name that cannot be used, before the long work.
+    offsets, checksums = {}, {}
+    with writing(path), staging_for(target) as staging:
+        with (staged := staging.folder / "data").open("xb") as file, writing_behind(file, nbytes) as writer:
+            for weight in dict.fromkeys(part.weights.values()):
+                offsets[weight] = writer.seek(align(writer.tell(), _EXTERNAL_ALIGNMENT))
+                checksums[weight] = writer.write_hashed(weight.read(), zlib.crc32)
+
+        def model_naming(location: str) -> bytes:
+            proto = part.with_weights_at(lambda _, weight: (location, offsets[weight]))
+            for tensor in proto.graph.initializer:
+                if weight := part.weights.get(tensor.name):
+                    tensor.MergeFromString(checksum_field(checksums[weight].result(), weight.nbytes))
+            return proto.SerializeToString()
+
+        if approve:
+            (trial := staging.folder / "trial.onnx").write_bytes(model_naming(staged.name))
+            approve(trial)
+        commit_pair(staging, staged, model_naming)
+
+
+def with_records(build: Build, name: str) -> Part:
+    """A copy of the part that carries its own signature and debug table."""
+    part, proto = build.parts[name], onnx.ModelProto()
+    proto.CopyFrom(part.proto)
+    for key, value in encode_metadata(part.signature, encode_debug_table(build.table_of(name))).items():
+        proto.metadata_props.add(key=key, value=value)
+    return Part(part.signature, proto, part.weights)
+
+
+class DataFile:
+    """External data, which several models may share."""
+
+    def __init__(self, file: BinaryIO | BackgroundWriter, location: str) -> None:
+        self._file = file
+        self._location = location
+        self._offsets: dict[Weight, int] = {}
+
+    def place(self, name: str, weight: Weight) -> tuple[str, int]:
+        if weight not in self._offsets:
+            self._offsets[weight] = self._file.seek(align(self._file.tell(), _EXTERNAL_ALIGNMENT))
+            self._file.write(weight.read())
+        return self._location, self._offsets[weight]
+
+
+def _write_inline(proto: onnx.ModelProto, weights: Mapping[str, Weight], file: BackgroundWriter) -> None:
+    """Frame the weights by hand: putting them into the message would copy all of them twice."""
+    frames, length = [], 0
+    for name, weight in weights.items():
+        header = weight.header(name).SerializeToString()
+        header += field_start(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, weight.nbytes)
+        rest = weight.nbytes + len(checksum_field(0, weight.nbytes))
+        frames.append(field_start(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(header) + rest) + header)
+        length += len(frames[-1]) + rest
+    graph = proto.graph.SerializeToString()
+    proto.ClearField("graph")
+    file.write(proto.SerializeToString() + field_start(onnx.ModelProto.GRAPH_FIELD_NUMBER, len(graph) + length) + graph)
+    checksums = []
+    for frame, weight in zip(frames, weights.values(), strict=True):
+        file.write(frame)
+        crc32 = file.write_hashed(weight.read(), zlib.crc32)
+        checksums.append((file.tell(), crc32, weight.nbytes))
+        file.write(checksum_field(0, weight.nbytes))
+    for position, crc32, nbytes in checksums:
+        file.seek(position)
+        file.write(checksum_field(crc32.result(), nbytes))

@@ -1,0 +1,42 @@
+"""`tracemark check`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from tracemark.cli.option_groups import with_groups
+from tracemark.cli.options.common import JsonFlag, ModelArgument, OpsetOption, TrustCodeFlag
+from tracemark.cli.options.weights import KeyOptions, WeightsOption
+from tracemark.cli.terminal import printable, show, show_json
+
+
+@with_groups
+def check(
+    model: ModelArgument,
+    *,
+    target: Annotated[
+        str, typer.Option(metavar="NAME", help="standard, onnxruntime or tensorrt for ONNX; or asset.")
+    ] = "standard",
+    opset: OpsetOption = None,
+    weights: WeightsOption = None,
+    keys: KeyOptions,
+    trust_code: TrustCodeFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """List every op of a model that cannot be converted.
+
+    Nothing is written. Exits with 1 if there is such an op.
+    """
+    checkpoint = keys.open_weights(weights)
+    from tracemark.ir.refusals import refusal_error
+    from tracemark.model_loading import load_converter
+
+    refusals = load_converter(model, trust_code).check(target=target, opset=opset, weights=checkpoint)
+    if as_json:
+        show_json({"refusals": [asdict(one) | {"location": str(one.origin.source_location or "")} for one in refusals]})
+    elif refusals:
+        print(printable(str(refusal_error(refusals)), multiline=True))
+    else:
+        show(f"every op converts for the target {target}")
+    raise typer.Exit(1 if refusals else 0)

@@ -1,0 +1,78 @@
+"""`tracemark compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tracemark.cli.option_groups import with_groups
+from tracemark.cli.options.common import (
+    ArtifactArgument,
+    EntrypointOption,
+    InputsOption,
+    JsonFlag,
+    SourceRootsOption,
+    SymbolsOption,
+    ThreadsOption,
+    TrustCodeFlag,
+    asking_for_inputs,
+)
+from tracemark.cli.options.weights import KeyOptions, WeightsOption
+from tracemark.cli.terminal import show_result
+
+
+@with_groups
+def compare(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="What was given to convert, or another artifact to go by.")
+    ],
+    artifact: ArtifactArgument,
+    *,
+    inputs: InputsOption = None,
+    entrypoint: EntrypointOption = None,
+    simulate: Annotated[
+        bool, typer.Option("--simulate", help="Run each op in its true precision, which a CPU's kernels do not.")
+    ] = False,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(metavar="X", min=0, help="The relative error that one op may make. By default, by precision."),
+    ] = None,
+    output_tolerance: Annotated[float | None, typer.Option(metavar="X", min=0, help="The same for an output.")] = None,
+    atol: Annotated[float, typer.Option(metavar="X", min=0, help="Differences up to this do not count.")] = 0.0,
+    weights: WeightsOption = None,
+    keys: KeyOptions,
+    threads: ThreadsOption = None,
+    symbols: SymbolsOption = None,
+    model_symbols: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The symbol file of MODEL, if that is stripped.")
+    ] = None,
+    source_roots: SourceRootsOption = None,
+    trust_code: TrustCodeFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Name the first op that differs from the model's.
+
+    The model and the artifact are run on the inputs. Exits with 1 if they diverge.
+    """
+    checkpoint = keys.open_weights(weights)
+    from tracemark import debugging
+
+    with asking_for_inputs(inputs):
+        result = debugging.compare(
+            model,
+            artifact,
+            inputs or (),
+            entrypoint=entrypoint,
+            weights=checkpoint,
+            simulate=simulate,
+            tolerance=tolerance,
+            output_tolerance=output_tolerance,
+            atol=atol,
+            symbols=symbols,
+            model_symbols=model_symbols,
+            source_roots=source_roots or (),
+            threads=threads,
+            trust_code=trust_code,
+        )
+    show_result(result, as_json)
+    raise typer.Exit(1 if result.diverged else 0)

@@ -1,0 +1,86 @@
+"""`tracemark convert`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tracemark.cli.option_groups import with_groups
+from tracemark.cli.options.common import JsonFlag, ModelArgument, TrustCodeFlag
+from tracemark.cli.options.output import Kind, OutputOptions
+from tracemark.cli.options.precision import PrecisionOptions
+from tracemark.cli.options.tensorrt import TensorRtOptions
+from tracemark.cli.options.weights import KeyOptions, WeightsOption
+from tracemark.cli.terminal import show, show_json
+from tracemark.errors import ConversionError
+
+if TYPE_CHECKING:
+    from tracemark.converter import Program
+
+
+@with_groups
+def convert(
+    model: ModelArgument,
+    *,
+    output: OutputOptions,
+    engines: TensorRtOptions,
+    precision: PrecisionOptions,
+    weights: WeightsOption = None,
+    keys: KeyOptions,
+    no_check: Annotated[
+        bool, typer.Option("--no-check", help="Do not check the result against eager PyTorch.")
+    ] = False,
+    trust_code: TrustCodeFlag = False,
+    dump_ir: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write the IR after each pass.")] = None,
+    timings: Annotated[bool, typer.Option("--timings", help="Print how long each pass took.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Convert a model to an asset, ONNX, a bundle or engines.
+
+    The result is first checked against eager PyTorch. If they differ, nothing is written and the exit status is 1.
+    """
+    arguments, policy, checkpoint = output.save_arguments(engines), precision.policy(), keys.open_weights(weights)
+
+    # Importing the compiler takes seconds, which the other commands and --help should not pay.
+    from tracemark.formats.bundle.folder_writer import refuse_if_taken
+    from tracemark.model_loading import load_converter, load_pretrained
+
+    if output.kind in (Kind.BUNDLE, Kind.TENSORRT):
+        refuse_if_taken(output.path)
+    pretrained = load_pretrained(model)
+    if pretrained and output.kind is Kind.BUNDLE:
+        arguments["files"] = pretrained.files() | arguments.get("files", {})
+    converter = pretrained.converter if pretrained else load_converter(model, trust_code)
+    program = converter.convert(precision=policy, weights=checkpoint, check=not no_check, dump_ir=dump_ir)
+    plan = program.precision_plan
+    # A search can take minutes, so its plan is stored even if the save then fails.
+    if precision.save_plan and plan:
+        plan.save(precision.save_plan)
+    report = str(plan) if precision.has_budget else ""
+    try:
+        getattr(program, f"save_{output.kind}")(output.path, **arguments)
+    except ConversionError:
+        if as_json and program.check_result and program.check_result.passed is False:
+            show_json(_as_json(None, program, report))
+        raise
+    if as_json:
+        show_json(_as_json(output.path, program, report))
+        return
+    for name, seconds in program.pass_timings if timings else ():
+        show(f"{seconds * 1000:9.1f} ms  {name}")
+    for line in (*report.splitlines(), f"wrote {output.path} ({_size(output.path):,} bytes)", program.check_result):
+        show(str(line))
+
+
+def _as_json(written: Path | None, program: "Program", report: str) -> dict[str, Any]:
+    return {
+        "path": written and str(written),
+        "bytes": written and _size(written),
+        "passes": [{"name": name, "seconds": seconds} for name, seconds in program.pass_timings],
+        "precision_report": report,
+        "check": program.check_result and program.check_result.to_json(),
+    }
+
+
+def _size(output: Path) -> int:
+    return sum(file.stat().st_size for file in (output, *output.rglob("*")) if file.is_file())

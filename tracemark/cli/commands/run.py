@@ -1,0 +1,78 @@
+"""`tracemark run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tracemark.cli.options.common import (
+    ArtifactArgument,
+    EntrypointOption,
+    InputsOption,
+    JsonFlag,
+    SourceRootsOption,
+    SymbolsOption,
+    ThreadsOption,
+    asking_for_inputs,
+)
+from tracemark.cli.terminal import show, show_json
+
+
+def run(
+    artifact: ArtifactArgument,
+    inputs: InputsOption = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="PATH", help="Write the outputs to an .npz or .npy file.")
+    ] = None,
+    check_finite: Annotated[
+        bool, typer.Option("--check-finite", help="Name the op where the first harmful NaN or infinity arose.")
+    ] = False,
+    entrypoint: EntrypointOption = None,
+    threads: ThreadsOption = None,
+    low_memory: Annotated[
+        bool, typer.Option("--low-memory", help="Leave the weights mapped, at a cost in speed.")
+    ] = False,
+    symbols: SymbolsOption = None,
+    source_roots: SourceRootsOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run an artifact once, and describe its outputs.
+
+    Exits with 1 if --check-finite finds a harmful value.
+    """
+    if check_finite and low_memory:
+        raise typer.BadParameter(
+            "--check-finite loads one op at a time, and has no use for it", param_hint="--low-memory"
+        )
+    from tracemark import debugging
+    from tracemark.debugging.feeding import run_once
+    from tracemark.debugging.paths import refuse_overwriting
+    from tracemark.formats.array_summaries import describe_array, summarize
+    from tracemark.support.arrays import write_arrays
+
+    if output:
+        refuse_overwriting(output, artifact, inputs, symbols)
+    with asking_for_inputs(inputs):
+        if check_finite:
+            check = debugging.check_finite(
+                artifact,
+                inputs or (),
+                entrypoint=entrypoint,
+                symbols=symbols,
+                source_roots=source_roots or (),
+                threads=threads,
+            )
+            results = check.outputs
+        else:
+            check, results = None, run_once(artifact, inputs or (), entrypoint, symbols, threads, low_memory)
+    if output and (results or check is None):
+        write_arrays(output, results)
+    if as_json:
+        summaries = [{"name": name, **summarize(array)} for name, array in results.items()]
+        show_json({"outputs": summaries} | ({"check_finite": check.to_json()} if check else {}))
+    else:
+        for name, array in results.items():
+            show(describe_array(name, array))
+        if check:
+            print(check)
+    raise typer.Exit(1 if check and not check.passed else 0)

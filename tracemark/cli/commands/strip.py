@@ -1,0 +1,34 @@
+"""`tracemark strip`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tracemark.cli.options.common import JsonFlag
+from tracemark.cli.terminal import show_json
+
+
+def strip(
+    artifact: Annotated[Path, typer.Argument(metavar="ARTIFACT", help="An asset, an ONNX file or a bundle.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="PATH", help="Where the stripped artifact goes. By default, in place."),
+    ] = None,
+    symbols: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The symbol file to write. By default, the output with .symbols added."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Move an artifact's debug records into a symbol file.
+
+    Every name of a file, a function or a module goes with them.
+    """
+    from tracemark import debugging
+
+    result = debugging.strip(artifact, output, symbols=symbols)
+    if as_json:
+        show_json(result.to_json())
+    else:
+        print(result)

@@ -1,0 +1,1 @@
+"""Exports a module with its source ranges, and loads `.pt2` files."""

@@ -1,0 +1,198 @@
+"""Runs a model without data, and tells whether two runs compute the same thing.
+
+Each tensor gets a *term*: a number that stands for the operators and arguments that produced it. Tensors with one term
+are equal whatever the data is, so comparing two runs proves more than running them on an example would.
+"""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
+from torch._export.utils import _compiling_state_context
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.export._trace import _ignore_backend_decomps
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tracemark.converter.importer.lowering import aten
+
+Terms = dict[Hashable, int]
+"""The number of each term seen so far. Runs that are to be compared share one."""
+
+_LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+_PLACEMENT = ("device", "layout", "pin_memory")
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class DryRun(TorchDispatchMode):
+    """Follows each operator on fake tensors. The model's own tensors are neither read nor written.
+
+    What a storage holds is one term, and a tensor is a view of that. So views and in-place writes need no rules.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, terms: Terms) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._terms = terms
+        self._fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+        self._contents: dict[int, int] = {}
+        self._copied_from: dict[int, int] = {}
+        self._twins: dict[int, Tensor] = {}
+        self._real_storages: dict[int, int] = {}
+        self._kept: list[Any] = []
+        self._draws = count()
+        self.numbers_read: list[int] = []
+        """The term of each number that was read out of a tensor."""
+        self.written: set[int] = set()
+        """The `storage_id` of each real tensor that the run would have written to."""
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Inside, a model sees what it sees while it is exported, but with sizes that are plain numbers."""
+        with (
+            warnings.catch_warnings(action="ignore"),
+            _compiling_state_context(),
+            _ignore_backend_decomps(),
+            torch.compiler.set_stance("force_eager"),
+            # Below autograd, operators such as `linear` arrive whole, and real tensors keep their version.
+            torch._C._AutoDispatchBelowADInplaceOrView(),
+            enable_python_dispatcher(),
+            _NonStrictTorchFunctionHandler(),
+            self._fake_mode,
+            self,
+        ):
+            yield
+
+    def input(self, name: Hashable, example: Tensor, shape: Sequence[int]) -> Tensor:
+        """A tensor of that shape, with the example's dtype and order of axes. Inputs of one name hold the same."""
+        order = sorted(range(example.ndim), key=example.stride, reverse=True)
+        tensor = torch.empty_permuted(shape, order, dtype=example.dtype, device=example.device)
+        self._contents[storage_id(tensor)] = self._number("input", name)
+        return tensor
+
+    def term(self, value: Any) -> Hashable:
+        """Equal for values that are equal whatever the data is."""
+        if isinstance(value, list | tuple):
+            return tuple(map(self.term, value))
+        if not isinstance(value, Tensor):
+            # The spelling tells 1 from 1.0.
+            return repr(value)
+        if any(size == 0 for size in value.shape if isinstance(size, int)):
+            return self._number("empty", value.dtype, repr(value.shape))
+        steps = [(size, step) for size, step in zip(value.shape, value.stride(), strict=True) if repr(size) != "1"]
+        view = repr((value.shape, steps, value.storage_offset(), value.dtype, value.is_conj(), value.is_neg()))
+        term = self._number(self._held_by(value), view)
+        return self._copied_from.get(term, term)
+
+    def forget_writes(self, storages: set[int]) -> None:
+        """Give these real tensors their first values again."""
+        for storage in storages:
+            self._contents.pop(storage, None)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.prim.device.default:
+            return func(*args)
+        if func is torch.ops.higher_order.cond:
+            return self._cond(*args)
+        if not isinstance(func, OpOverload):
+            raise NotImplementedError(f"{func} cannot be followed")
+        if func in _LITERALS:
+            return self._literal(func, args[0])
+        args, kwargs = tree_map_only(Tensor, self._twin, (args, kwargs))
+        options = tuple((name, self.term(one)) for name, one in kwargs.items() if name not in _PLACEMENT)
+        draw = next(self._draws) if torch.Tag.nondeterministic_seeded in func.tags else None
+        operands = self.term(args)
+        call, results = self._number(func, operands, options, draw), func(*args, **kwargs)
+        if func is aten.cat.default and (only := _only_part(args[0], results)) is not None:
+            return self._copy(only)
+        self._hold(call, results)
+        for index, tensor in enumerate(_written_by(func, args, kwargs)):
+            self._contents[self._storage(tensor)] = self._number(call, "written", index)
+            self.written.update({self._storage(tensor)} & set(self._real_storages.values()))
+        if func is aten.copy_.default and isinstance(args[1], Tensor) and _alike(args[0], args[1]):
+            self._copied_from[self.term(args[0])] = operands[1]  # type: ignore[index]
+        return results
+
+    def _hold(self, call: int, results: Any) -> None:
+        """Record what each new storage among the results holds."""
+        # A storage that was freed could lend its id to another.
+        self._kept.append(results)
+        for index, result in enumerate(tree_leaves(results)):
+            if isinstance(result, _SYMBOLIC):
+                self.numbers_read.append(call)
+            elif isinstance(result, Tensor) and storage_id(result) not in self._real_storages:
+                self._contents.setdefault(storage_id(result), self._number(call, index))
+
+    def _cond(self, predicate: Any, *rest: Any) -> Any:
+        *branches, operands = rest
+        with self:
+            if isinstance(predicate, bool | int):
+                return branches[not predicate](*operands)
+            sides = [branch(*operands) for branch in branches]
+        results = tree_map_only(Tensor, torch.empty_like, sides[0])
+        self._hold(self._number("cond", self.term([predicate, *map(tree_leaves, sides)])), results)
+        return results
+
+    def _literal(self, lift: Callable[[Tensor], Tensor], literal: Tensor) -> Tensor:
+        with _disable_current_modes():
+            term = self._number("literal", literal.dtype, repr(literal.tolist()))
+        self._hold(term, result := lift(literal))
+        return result
+
+    def _copy(self, source: Tensor) -> Tensor:
+        """A tensor with the source's term and a storage of its own."""
+        storage = source.new_empty(source.untyped_storage().nbytes() // source.element_size())
+        self._kept.append(storage)
+        self._contents[storage_id(storage)] = self._held_by(source)
+        return storage.as_strided(source.shape, source.stride(), source.storage_offset())
+
+    def _twin(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if id(tensor) not in self._twins:
+            self._kept.append(tensor)
+            twin = self._twins[id(tensor)] = self._fake_mode.from_tensor(tensor)
+            self._real_storages[storage_id(twin)] = storage_id(tensor)
+        return self._twins[id(tensor)]
+
+    def _held_by(self, tensor: Tensor) -> int:
+        storage = self._storage(tensor)
+        return self._contents[storage] if storage in self._contents else self._number("weight", storage)
+
+    def _storage(self, tensor: Tensor) -> int:
+        return self._real_storages.get(storage_id(tensor), storage_id(tensor))
+
+    def _number(self, *parts: Hashable) -> int:
+        return self._terms.setdefault(parts, len(self._terms))
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors that share memory, for as long as one of them is alive."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    if not op._schema.is_mutable or torch.Tag.inplace_view in op.tags:
+        return []
+    given = dict(zip((one.name for one in op._schema.arguments), args, strict=False)) | kwargs
+    written = [given.get(one.name) for one in op._schema.arguments if one.alias_info and one.alias_info.is_write]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor)]
+
+
+def _only_part(parts: Sequence[Tensor], whole: Tensor) -> Tensor | None:
+    """The tensor that a concatenation only copies, as when a cache is empty."""
+    return next((part for part in parts if _alike(part, whole)), None)
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and repr(a.shape) == repr(b.shape)

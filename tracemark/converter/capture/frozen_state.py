@@ -1,0 +1,149 @@
+"""Refuses a module whose later calls depend on state that an export freezes.
+
+A graph is the module's first call. It carries what is written into tensors, but Python attributes keep the values that
+they had at export. Many modules change attributes harmlessly: they fill a cache, count calls or keep their last result.
+So a module that changes any is run without data, several times in a row, once as it is and once with them frozen.
+"""
+
+import copy
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, NoReturn, Self
+
+import torch
+from torch.export import ExportedProgram
+
+from tracemark.converter.capture.dry_run import storage_id
+from tracemark.converter.capture.module_state import Attribute, ModuleState, restoring
+from tracemark.converter.capture.source_files import Line, is_machinery, located_error, portable_name
+from tracemark.converter.rehearsal import Outcome, Rehearsal, Sizes
+from tracemark.converter.size_space import SizeSpace
+
+SET_UP_KEY = "tracemark.set_up"
+"""Under the program's `meta["custom"]`: the tensors that only the module's first call writes to, which are no state."""
+
+_MOST_CALLS = 16
+_MOST_SUSPECTS = 8
+_ADVICE = "Keep it in a buffer of fixed shape and dtype, which becomes state, or take it as an input and return it"
+
+
+def check_attributes(rehearsal: Rehearsal) -> list[str]:
+    """Raise if freezing the attributes changes a result. Otherwise give the names of the tensors that are set up once.
+
+    Those are written by the first call alone, and to the same effect as if each call wrote them afresh.
+    """
+    agrees, written_once = _agrees_when_frozen(rehearsal, lambda attribute: True)
+    if not agrees:
+        with restoring(rehearsal.module) as state:
+            rehearsal.call_module(rehearsal.new_run(), {}, 0)
+            changed = state.changes()
+        culprits = (one for one in changed[:_MOST_SUSPECTS] if not _agrees_when_frozen(rehearsal, one.__eq__)[0])
+        culprit = next(culprits, changed[0])
+        fault = f"forward changes the attribute {culprit.path!r}, and later calls depend on it"
+        reason = f"{fault}. An export would freeze it at its present value. {_ADVICE}"
+        raise located_error(reason, _line_of(culprit, rehearsal))
+    tensors = ((name, one) for name, one in rehearsal.tensors.items() if isinstance(one, torch.Tensor))
+    return [name for name, tensor in tensors if storage_id(tensor) in written_once]
+
+
+def set_up_tensors(program: ExportedProgram) -> list[str]:
+    """The names of the tensors that only the module's first call writes to."""
+    return list(program.graph_module.meta.get("custom", {}).get(SET_UP_KEY, ()))
+
+
+def copy_set_up_tensors(program: ExportedProgram) -> None:
+    """Give the program its own copies, since the module's will change at its first real call."""
+    copies: dict[int, object] = {}
+    for name in set_up_tensors(program):
+        tensors: dict[str, Any] = program.state_dict if name in program.state_dict else program.constants
+        tensors[name] = copy.deepcopy(tensors[name], copies)
+
+
+def _agrees_when_frozen(rehearsal: Rehearsal, is_frozen: Callable[[Attribute], bool]) -> tuple[bool, set[int]]:
+    """Whether calls have the same outcomes with those attributes frozen, and the storages that are written once."""
+    expected, written_once = _calls_in_turn(rehearsal, is_frozen)
+
+    def outcomes(calls: Sequence[Sizes], frozen: bool) -> list[Outcome]:
+        run, found = rehearsal.new_run(), []
+        with restoring(rehearsal.module) as state:
+            for number, sizes in enumerate(calls):
+                found.append(rehearsal.call_module(run, sizes, number))
+                if frozen:
+                    state.restore(only=is_frozen)
+                    run.forget_writes(written_once)
+        return found
+
+    agrees = outcomes([{}] * len(expected), frozen=True) == expected
+    if agrees and expected and (large := SizeSpace(rehearsal.program).extreme("large")):
+        # The first call may leave its sizes behind. If the module then takes no others, it has no result to match.
+        own = outcomes([{}, large], frozen=False)
+        agrees = None in own or own == outcomes([{}, large], frozen=True)
+    return agrees, written_once
+
+
+def _calls_in_turn(rehearsal: Rehearsal, is_frozen: Callable[[Attribute], bool]) -> tuple[list[Outcome], set[int]]:
+    """The outcomes of calls to the module as it is, and the storages that only the first of them writes to.
+
+    A counter may matter only on its thousandth call. So once an attribute has changed in a call after the first, it is
+    replaced by a value that may be updated but not used.
+    """
+    run, unusable = rehearsal.new_run(), _Unusable()
+    replaced: set[Attribute] = set()
+    with restoring(rehearsal.module) as state:
+        outcomes = [rehearsal.call_module(run, {}, 0)]
+        if outcomes[0] is None or not state.changes():
+            return [], set()
+        written_first, run.written = run.written, set()
+        for number in range(1, _MOST_CALLS):
+            before = ModuleState(rehearsal.module)
+            outcomes.append(rehearsal.call_module(run, {}, number))
+            changing = {one for one in before.changes(run.term) if is_frozen(one) and not one.is_weight}
+            if changing <= replaced:
+                break
+            for attribute in changing:
+                attribute.holder[attribute.key] = unusable
+            replaced |= changing
+    return outcomes, written_first - run.written
+
+
+class _Unusable:
+    """Arithmetic and method calls on it give itself. Anything that would look at its value fails."""
+
+    def _updated(self, *args: Any, **kwargs: Any) -> Self:
+        return self
+
+    def _used(self, *args: Any) -> NoReturn:
+        raise TypeError("its value is not known")
+
+    def __getattr__(self, name: str) -> Self:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __mod__ = _updated
+    __call__ = __setitem__ = _updated
+    __bool__ = __eq__ = __ne__ = __hash__ = __str__ = _used
+
+
+def _line_of(attribute: Attribute, rehearsal: Rehearsal) -> Line | None:
+    """Find the line that changes the attribute, by stepping through a call."""
+    found: list[Line] = []
+    last: dict[FrameType, Line] = {}
+
+    def step(frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "call":
+            return None if found or is_machinery(portable_name(frame.f_code.co_filename)) else step
+        if not found and frame in last and state.has_changed(attribute):
+            found.append(last[frame])
+        last[frame] = frame.f_code.co_filename, frame.f_lineno
+        return step
+
+    with restoring(rehearsal.module) as state:
+        debugger = sys.gettrace()
+        sys.settrace(step)
+        try:
+            rehearsal.call_module(rehearsal.new_run(), {}, 0)
+        finally:
+            sys.settrace(debugger)
+    return next(iter(found), None)

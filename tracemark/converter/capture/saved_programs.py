@@ -1,0 +1,225 @@
+"""Loads a .pt2 file, which may come from another machine, without running code that it names."""
+
+import importlib
+import io
+import os
+import re
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import IO, Any
+
+import torch
+from torch._export.serde import schema, serialize
+from torch.export import ExportedProgram
+from torch.export.pt2_archive import _package, constants
+
+from tracemark.checkpoints.pickles import SavedTensor
+from tracemark.checkpoints.readers import torch_save
+from tracemark.checkpoints.spans import memory_span
+from tracemark.converter.capture.saved_code import NamesCode, check_program, is_quotable
+from tracemark.converter.mistaken_models import file_mistake
+from tracemark.errors import ArtifactError
+from tracemark.support.files import PathLike, path_text, reading
+
+_MODEL = "model"
+_OLD_GRAPH = "serialized_exported_program.json"
+_DEVICE = re.compile(rb'\{"type": "(?P<type>\w+)", "index": (?P<index>null|\d+)\}')
+_CPU = b'{"type": "cpu", "index": null}'
+_UNREGISTERED = re.compile(r"Deserializing (?P<name>(?P<module>[\w.]+)\.\w+) in pytree is not registered")
+_UNRESOLVED = re.compile(r"failed to resolve (?P<name>\S+) to an operator")
+_LIBRARY_OUTPUTS = re.compile(
+    r"transformers\.(modeling_outputs|models\.\w+\.modeling_\w+)|diffusers\.models(\.[a-z]\w*)+"
+)
+"""The modules that may be imported for the class of a model's output, since importing them only defines classes."""
+_PLAIN_DATA = re.compile(
+    r"torch\._utils\._rebuild_\w+|torch\._export\.serde\.serialize\._reconstruct_fake_tensor|torch\.(Tensor|device)"
+    r"|torch\.serialization\._get_layout|(builtins|__builtin__)\.(complex|dict|list|set)"
+)
+"""What the pickle of ordinary examples can name, beyond what the restricted reader builds."""
+
+
+def load(path: PathLike, *, trust_code: bool = False) -> ExportedProgram:
+    """Like `torch.export.load`, but a file that names code other than torch's operators is refused.
+
+    With `trust_code`, that code is run. A program for a device that this machine lacks is loaded for the CPU.
+    """
+    if not os.path.isfile(path := path_text(path)):
+        fault = f"{path} is a folder" if os.path.isdir(path) else f"there is no file {path}"
+        raise ArtifactError(f"{fault}; a model is a .pt2 file, module:function or hf:NAME")
+    with reading(path) as file:
+        try:
+            if not (mistake := file_mistake(file, path)):
+                return _load(file, trust_code)
+        except NamesCode as error:
+            advice = "if you trust the file, allow that with --trust-code or trust_code=True"
+            raise ArtifactError(f"loading {path} could run code, as {error}; {advice}") from None
+        except Exception as error:
+            raise ArtifactError(f"torch {torch.__version__} cannot load {path}: {_explained(error)}") from error
+    raise ArtifactError(f"{path} is not a program saved by torch.export.save: it is {mistake}")
+
+
+@dataclass(frozen=True, slots=True)
+class _Contents:
+    """An archive's members. The graph is JSON, the examples a pickle, and the tensors are read when they are needed."""
+
+    graph: bytes
+    examples: bytes
+    tensors: Callable[[], tuple[Any, Any]]
+    """The state dict and the constants. In older formats each is one pickle."""
+
+
+def _load(file: IO[bytes], trust_code: bool) -> ExportedProgram:
+    """`torch.export.load` would also load the compiled libraries of an AOTInductor package, so its steps are here."""
+    contents = _open(file, trust_code)
+    program = serialize._bytes_to_dataclass(schema.ExportedProgram, _for_this_machine(contents.graph))
+    if not trust_code:
+        check_program(program)
+    examples = _examples(contents.examples, trust_code)
+    state, lifted = (
+        _unpickled(one, "its weights", trust_code) if isinstance(one, bytes) else one for one in contents.tensors()
+    )
+    # The restricted reader gives plain tensors.
+    for spec in program.graph_module.signature.input_specs:
+        if spec.type == "parameter" and type(tensor := state.get(spec.value.parameter_name)) is torch.Tensor:
+            state[spec.value.parameter_name] = torch.nn.Parameter(tensor, requires_grad=False)
+    imported: set[str] = set()
+    while True:
+        try:
+            return serialize.ExportedProgramDeserializer().deserialize(program, state, lifted, examples)
+        except NotImplementedError as error:
+            # The class of an input or an output registers itself when it is imported.
+            if not (found := _UNREGISTERED.search(str(error))) or found["module"] in imported:
+                raise
+            if not trust_code and not _LIBRARY_OUTPUTS.fullmatch(found["module"]):
+                raise NamesCode(f"{found['module']} must be imported for the class {found['name']}") from None
+            imported.add(found["module"])
+            try:
+                importlib.import_module(found["module"])
+            except ImportError:
+                raise error from None
+
+
+def _open(file: IO[bytes], trust_code: bool) -> _Contents:
+    with zipfile.ZipFile(file) as archive:
+        if _OLD_GRAPH in archive.namelist():
+            # torch 2.7 and earlier pickled all the tensors.
+            state, lifted, examples = (
+                archive.read(f"serialized_{name}.pt") for name in ("state_dict", "constants", "example_inputs")
+            )
+            return _Contents(archive.read(_OLD_GRAPH), examples, lambda: (state, lifted))
+    file.seek(0)
+    reader = _Reader(file, trust_code)
+    stored = reader.archive_file.get_record
+    if (version := stored(constants.ARCHIVE_VERSION_PATH).decode()) != constants.ARCHIVE_VERSION_VALUE:
+        raise ValueError(f"its archive is of version {version!r:.20}, not {constants.ARCHIVE_VERSION_VALUE}")
+    return _Contents(
+        stored(constants.MODELS_FILENAME_FORMAT.format(_MODEL)),
+        stored(constants.SAMPLE_INPUTS_FILENAME_FORMAT.format(_MODEL)),
+        lambda: (_package._load_state_dict(reader, _MODEL), _package._load_constants(reader, _MODEL)),
+    )
+
+
+class _Reader(_package.PT2ArchiveReader):
+    """Hands torch the members of an archive. It asks for text to parse as JSON, and for bytes to unpickle."""
+
+    def __init__(self, file: IO[bytes], trust_code: bool) -> None:
+        self._trust_code = trust_code
+        super().__init__(file)
+
+    def read_string(self, name: str) -> str:
+        return _for_this_machine(self.archive_file.get_record(name)).decode()
+
+    def read_bytes(self, name: str) -> bytes:
+        if self._trust_code:
+            return super().read_bytes(name)
+        if not (name.endswith(".pt") or re.search(r"/(weight|tensor)_\d+$", name)):
+            raise NamesCode(f"{name} is a pickled object")
+        # torch gets a pickle that was written here, of what the restricted reader found.
+        torch.save(_unpickled(super().read_bytes(name), name, trust_code=False), rewritten := io.BytesIO())
+        return rewritten.getvalue()
+
+
+def _examples(pickled: bytes, trust_code: bool) -> Any:
+    """The example inputs, or None where they are of a kind that is not built here, as meta tensors are."""
+    try:
+        return _unpickled(pickled, "its example inputs", trust_code) or None
+    except _NotBuilt:
+        return None
+
+
+class _NotBuilt(NamesCode):
+    """The pickle names nothing but torch's own kinds of data, of which the restricted reader builds only some."""
+
+
+def _unpickled(pickled: bytes, holding: str, trust_code: bool) -> Any:
+    if not pickled:
+        return {}
+    try:
+        return _read_restricted(pickled, holding)
+    except NamesCode as error:
+        # torch can rebuild a fake tensor only in the middle of deserialising a graph.
+        if not trust_code or (isinstance(error, _NotBuilt) and b"_reconstruct_fake_tensor" in pickled):
+            raise
+    return torch.load(io.BytesIO(pickled), "cpu", weights_only=False)
+
+
+def _read_restricted(pickled: bytes, holding: str) -> Any:
+    if not torch_save.is_torch_save(span := memory_span(pickled, f"the pickle of {holding}")):
+        raise NamesCode(f"the pickle of {holding} is not one that torch.save wrote")
+    saved = torch_save.load(span)
+    if foreign := [name for name in saved.unbuilt if not _PLAIN_DATA.fullmatch(name)]:
+        raise NamesCode(f"the pickle of {holding} names {foreign[0]:.200}")
+
+    @cache
+    def storage(key: str) -> torch.UntypedStorage:
+        return torch.UntypedStorage.from_buffer(saved.storage(key, holding).read(), dtype=torch.uint8)
+
+    tensors: dict[int, torch.Tensor] = {}
+
+    def built(value: Any) -> Any:
+        """Tensors that were one, or shared memory, stay so."""
+        match value:
+            case SavedTensor(key, dtype, shape, strides, offset):
+                saved.block(value, holding)  # checks that it lies inside its storage
+                view = torch.empty(0, dtype=dtype, device="cpu").set_(storage(key), offset, shape, strides)
+                return tensors.setdefault(id(value), view)
+            case dict():
+                return {built(key): built(item) for key, item in value.items()}
+            case list() | tuple():
+                return (list if isinstance(value, list) else tuple)(map(built, value))
+            case str() if is_quotable(value):
+                return value
+            case None | int() | float() | bytes() | torch.dtype():
+                return value
+        raise _NotBuilt(f"the pickle of {holding} holds a {getattr(value, 'kind', type(value).__name__)}")
+
+    return built(saved.root)
+
+
+def _explained(error: Exception) -> str:
+    """torch wraps a failure in one that quotes the node and a whole traceback."""
+    while isinstance(error.__cause__, Exception) and not isinstance(error, ArtifactError):
+        error = error.__cause__
+    if found := _UNREGISTERED.search(str(error)) or _UNRESOLVED.search(str(error)):
+        return (
+            f"{found['name']} is not registered; write a function that imports what defines it and returns "
+            "tracemark.load(path), and give it as file.py:function"
+        )
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _for_this_machine(text: bytes) -> bytes:
+    """The JSON, with the CPU in place of absent devices. torch has no `map_location` for it."""
+    if all(_is_present(*device) for device in set(_DEVICE.findall(text))):
+        return text
+    return _DEVICE.sub(lambda device: device[0] if device["type"] == b"meta" else _CPU, text)
+
+
+def _is_present(kind: bytes, index: bytes) -> bool:
+    if kind in (b"cpu", b"meta"):
+        return True
+    present = torch.accelerator.current_accelerator(check_available=True)
+    is_of_kind = present is not None and present.type == kind.decode()
+    return is_of_kind and (index == b"null" or int(index) < torch.accelerator.device_count())

@@ -1,0 +1,170 @@
+"""Learns what a model's Python asks about its sizes, and refuses the sizes at which the answer matters.
+
+Tracing assumes that no dynamic size is 0 or 1. It answers a test such as `length > 1` from that assumption and keeps no
+record, although users do run such sizes. So each test is recorded here. At sizes that would change an answer, the model
+and its exported graph are both run without data. Where they compute different things, the size is refused.
+"""
+
+import ast
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy.printers import PythonPrinter
+
+from tracemark.converter.rehearsal import Rehearsal, Sizes
+from tracemark.converter.shapes.conditions import as_size_expression
+from tracemark.converter.shapes.input_sizes import TRACING_LOWER_BOUND
+from tracemark.converter.size_space import SizeSpace, holds
+from tracemark.debuginfo.locations import SourceLocation
+from tracemark.signatures import size_expressions
+
+_RELATIONS = {"__eq__": "==", "__ne__": "!=", "__lt__": "<", "__le__": "<=", "__gt__": ">", "__ge__": ">="}
+_CHOICES = {"__sym_max__": ">=", "__sym_min__": "<="}
+"""Each with the relation in which the chosen operand stands to the other."""
+_OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
+
+Locate = Callable[[FrameType], SourceLocation | None]
+"""Gives the model's line if the frame, which compares sizes, does so on the model's behalf."""
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """A comparison of sizes that held for the example. The sides are torch's symbolic numbers, or plain ones."""
+
+    left: Any
+    relation: str
+    right: Any
+    location: SourceLocation
+
+
+@contextmanager
+def recording_questions(locate: Locate) -> Iterator[list[Question]]:
+    """Collect the comparisons of sizes, and the `min` and `max` that tracing settles, that the model makes.
+
+    This changes torch for the whole process, so only one thread at a time may be inside.
+    """
+    questions: list[Question] = []
+    thread = threading.get_ident()
+
+    def recorded(name: str, original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        def method(left: Any, right: Any) -> Any:
+            result = original(left, right)
+            if result is not NotImplemented and threading.get_ident() == thread and (at := locate(sys._getframe(1))):
+                questions.extend(Question(*one, at) for one in _answers(name, left, right, result))
+            return result
+
+        return method
+
+    with ExitStack() as stack:
+        for kind in (torch.SymInt, torch.SymFloat):
+            for name in _RELATIONS | _CHOICES:
+                stack.enter_context(mock.patch.object(kind, name, recorded(name, getattr(kind, name))))
+        yield questions
+
+
+def _answers(method: str, left: Any, right: Any, result: Any) -> list[tuple[Any, str, Any]]:
+    if free_unbacked_symbols([one for one in (left, right) if hasattr(one, "node")]):
+        return []
+    if method in _RELATIONS:
+        holds = result.node.hint if isinstance(result, torch.SymBool) else result
+        return [(left, _RELATIONS[method] if holds else _OPPOSITES[_RELATIONS[method]], right)]
+    chosen = left.node.shape_env.simplify(result.node.expr)
+    pairs = (left, right), (right, left)
+    return [(one, _CHOICES[method], other) for one, other in pairs if chosen == _expression(one)]
+
+
+def _expression(number: Any) -> Any:
+    return number.node.expr if hasattr(number, "node") else number
+
+
+def sizes_asked_about(questions: Sequence[Question]) -> list[str]:
+    """The names of torch's symbols in the questions."""
+    sides = (_expression(side) for one in questions for side in (one.left, one.right))
+    return sorted({str(symbol) for side in sides for symbol in getattr(side, "free_symbols", ())})
+
+
+def conditions_from(questions: Sequence[Question], rehearsal: Rehearsal) -> dict[str, str]:
+    """Conditions, in torch's symbols, that rule out the sizes at which the graph and the model part. With reasons."""
+    if not questions:
+        return {}
+    space = SizeSpace(rehearsal.program)
+    answers = _Answers(questions, space.symbols)
+    conditions: dict[str, str] = {}
+    for name, sizes, others_are_large in _cases(space, answers):
+        if not _graph_holds(rehearsal, sizes, may_both_fail=not others_are_large):
+            changed = answers.changed(sizes)
+            condition = _ruling_out(changed, name if sizes[name] == 0 else None, others_are_large)
+            conditions[condition] = f"{answers.locations[changed[0]]} asks about that size"
+            space.require(condition)
+    return conditions
+
+
+def _cases(space: SizeSpace, answers: "_Answers") -> Iterator[tuple[str, Sizes, bool]]:
+    """Accepted sizes for each way in which the answers can change, with the size that was lowered to get there.
+
+    The other side of a branch may ask about other sizes in turn, so those are tried both large and small.
+    """
+    seen: set[tuple[str, ...]] = set()
+    for others in ("large", 1, 0):
+        tried: set[tuple[tuple[str, ...], str | None]] = set()
+        for name in space.free:
+            for sizes in space.varying(name, others):
+                changed = answers.changed(sizes)
+                case = changed, name if sizes[name] == 0 else None
+                if changed and case not in tried and (others or changed not in seen) and space.accepts(sizes):
+                    tried.add(case)
+                    seen.add(changed)
+                    yield name, sizes, others == "large"
+
+
+def _ruling_out(changed: Sequence[str], zero: str | None, whatever_the_others: bool) -> str:
+    """A product is 0 when any of its sizes is, so a size that is 0 is named, to leave the others free."""
+    if zero and whatever_the_others:
+        return f"{zero} != 0"
+    return " or ".join([*changed, *([f"{zero} != 0"] if zero else [])])
+
+
+def _graph_holds(rehearsal: Rehearsal, sizes: Sizes, may_both_fail: bool) -> bool:
+    """With every size at its smallest, a model can fail for reasons that have nothing to do with the question."""
+    expected = rehearsal.module_call(sizes)
+    if expected is None and not may_both_fail:
+        return False
+    return rehearsal.graph_call(sizes) == expected
+
+
+class _Answers:
+    """The questions' answers for the example, as size expressions."""
+
+    def __init__(self, questions: Sequence[Question], sizes: Collection[str]) -> None:
+        self.locations: dict[str, SourceLocation] = {}
+        distinct = {(_expression(one.left), one.relation, _expression(one.right)): one for one in questions[::-1]}
+        for (left, relation, right), question in reversed(distinct.items()):
+            with suppress(ValueError, LookupError):
+                tree = as_size_expression(f"({_printed(left)}) {relation} ({_printed(right)})")
+                for text in _in_terms_of(sizes, tree):
+                    self.locations.setdefault(text, question.location)
+        self._tests = {text: size_expressions.formula(size_expressions.parse(text)) for text in self.locations}
+
+    def changed(self, sizes: Sizes) -> tuple[str, ...]:
+        return tuple(text for text, test in self._tests.items() if not holds(test, sizes))
+
+
+def _in_terms_of(sizes: Collection[str], answer: ast.expr) -> list[str]:
+    """A body of control flow is traced with symbols of its own, any of which may stand for any input size."""
+    test, names = size_expressions.formula(answer), size_expressions.names_in(answer)
+    if names.issubset(sizes):
+        return [ast.unparse(answer)]
+    is_settled = all(holds(test, dict.fromkeys(names, size)) for size in (0, 1))
+    return [] if is_settled else [f"{name} >= {TRACING_LOWER_BOUND}" for name in sizes]
+
+
+def _printed(expression: Any) -> str:
+    return str(PythonPrinter().doprint(expression) if hasattr(expression, "free_symbols") else expression)

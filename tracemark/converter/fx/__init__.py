@@ -1,0 +1,1 @@
+"""Reads exported graphs, operator schemas and torch's private state."""

@@ -1,0 +1,101 @@
+"""Turns the buffers that programs write to into state, shared by every entry point that uses the same tensor."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+from tracemark.converter.importer.entry_point import Imported, LiftedTensor, update_output
+from tracemark.errors import ConversionError, UsageError
+from tracemark.ir.constants import Constant, Stored, holds_data, memory_key
+
+
+def declare_states(programs: Sequence[Imported]) -> dict[str, Constant]:
+    """Give each entry point an argument for each state it uses and an output for each it writes."""
+    names: dict[Hashable, str] = {}
+    states: dict[str, Constant] = {}
+    chosen: set[str] = set()
+    for program in programs:
+        given = _chosen_names(program)
+        for lifted in program.lifted:
+            if lifted.name not in given and not lifted.final:
+                continue
+            name = given.get(lifted.name) or names.get(memory_key(lifted.tensor), lifted.name)
+            # The copy keeps later eager runs of the module from changing the initial value.
+            initial = Stored(lifted.constant.tensor().clone(), name)
+            if names.get(memory_key(lifted.tensor), name) != name:
+                raise UsageError(f"the buffer {lifted.name!r} is given two state names")
+            if name in states and memory_key(lifted.tensor) not in names:
+                _check_sharing(name, states[name] == initial, name in chosen and lifted.name in given)
+            names[memory_key(lifted.tensor)], states[name] = name, initial
+        chosen.update(given.values())
+    for program in programs:
+        _connect(program, names, states)
+    _check_no_overlap([lifted for program in programs for lifted in program.lifted])
+    return states
+
+
+def _chosen_names(program: Imported) -> Mapping[str, str]:
+    given = program.request.state_names
+    if not isinstance(given, Mapping):
+        written = [lifted.name for lifted in program.lifted if lifted.final]
+        return (
+            {}
+            if given is None
+            else dict(zip(written, program.names.choose("state_names", given, written), strict=True))
+        )
+    known = [lifted.name for lifted in program.lifted]
+    if unknown := [name for name in given if name not in known]:
+        written = [lifted.name for lifted in program.lifted if lifted.final]
+        raise UsageError(f"state_names has {unknown[0]!r}, which is no buffer; the program writes to {written}")
+    return given
+
+
+def _check_sharing(name: str, start_equal: bool, asked_for: bool) -> None:
+    if not asked_for:
+        raise UsageError(
+            f"two entry points write to different tensors that are both named {name!r}; "
+            "use state_names to give them one name, which shares the state, or two"
+        )
+    if not start_equal:
+        raise UsageError(f"the buffers that share the state {name!r} differ in type or initial value")
+
+
+def _connect(program: Imported, names: Mapping[Hashable, str], states: Mapping[str, Constant]) -> None:
+    entry, graph = program.entry, program.entry.graph
+    taken = {*entry.input_names, *entry.output_names}
+    used = [one for one in program.lifted if (one.final or one.initial.users) and memory_key(one.tensor) in names]
+    graph.set_results([*graph.results, *(lifted.final for lifted in used if lifted.final)])
+    for lifted in used:
+        name = lifted.state = names[memory_key(lifted.tensor)]
+        if Stored(lifted.constant.tensor()) != states[name]:
+            raise UsageError(f"the entry points that share the state {name!r} have weights that differ in its value")
+        if name in taken:
+            raise UsageError(f"the state {name!r} has the name of an input or output; rename it with state_names")
+        taken.add(name)
+        if lifted.final:
+            assert lifted.initial.op is not None
+            entry.outputs.append(update_output(program.names, name, lifted.final, lifted.initial.op.origins[0]))
+            taken.add(entry.outputs[-1].name)
+        lifted.initial.redirect_users(graph.add_argument(lifted.initial.type, name))
+
+
+def _check_no_overlap(tensors: Sequence[LiftedTensor]) -> None:
+    used = [
+        one for one in tensors if (one.final or one.initial.users) and one.tensor.numel() and holds_data(one.tensor)
+    ]
+    around: list[LiftedTensor] = []
+    for one in sorted(used, key=lambda one: one.tensor.data_ptr()):
+        around = [earlier for earlier in around if _end(earlier) > one.tensor.data_ptr()]
+        for earlier in around:
+            written, other = (earlier, one) if earlier.final else (one, earlier)
+            if written.final and memory_key(other.tensor) != memory_key(written.tensor):
+                raise ConversionError(
+                    f"the model writes to {written.name!r}, which shares memory with {other.name!r}; "
+                    "keep one buffer and take the view inside forward"
+                )
+        around.append(one)
+
+
+def _end(lifted: LiftedTensor) -> int:
+    """The address just past its last element."""
+    tensor = lifted.tensor
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.itemsize

@@ -1,0 +1,213 @@
+"""What a lowering that is registered with `builder=True` is given.
+
+The public members here are promised. They stand in front of the IR, which is not.
+"""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
+
+from tracemark import ir
+from tracemark.converter.importer.lowering import Lowering, LoweringBuilder
+from tracemark.converter.user_functions import call_users_function
+from tracemark.ir.constants import scalar_constant
+from tracemark.ir.refusals import Unsupported
+from tracemark.ir.types import dtype_name
+
+
+def _arithmetic(function: Callable[[Any, Any], Any]) -> tuple[Callable[..., "Size"], Callable[..., "Size"]]:
+    """An operator's method, and its reflection."""
+
+    def apply(left: "Size", right: "Size") -> "Size":
+        result: Size = _wrapped(function(_unwrapped(left), _unwrapped(right)))
+        return result
+
+    return apply, lambda right, left: apply(left, right)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class DynamicSize:
+    """A size that is known only at run time, so Python can branch on it only where the answer is always the same."""
+
+    _dim: ir.SymDim
+
+    __add__, __radd__ = _arithmetic(operator.add)
+    __sub__, __rsub__ = _arithmetic(operator.sub)
+    __mul__, __rmul__ = _arithmetic(operator.mul)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv)
+    __mod__, __rmod__ = _arithmetic(operator.mod)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(theirs := _unwrapped(other), int | ir.SymDim):
+            return NotImplemented
+        if self._dim != theirs and not ir.dims.differ(self._dim, theirs):
+            raise Unsupported(f"its lowering asks whether {self} is {other}, which is known only at run time")
+        return self._dim == theirs
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __hash__(self) -> int:
+        return hash(self._dim)
+
+    def __repr__(self) -> str:
+        return str(self._dim)
+
+
+Size: TypeAlias = int | DynamicSize
+
+
+@dataclass(frozen=True, slots=True)
+class Type:
+    dtype: torch.dtype
+    shape: tuple[Size, ...]
+
+    def with_shape(self, shape: Iterable[Size]) -> "Type":
+        return Type(self.dtype, tuple(shape))
+
+    def with_dtype(self, dtype: torch.dtype) -> "Type":
+        return Type(dtype, self.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """A tensor of the program that is being built."""
+
+    _value: ir.Value
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._value.dtype
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return tuple(map(_wrapped, self._value.shape))
+
+    @property
+    def rank(self) -> int:
+        return self._value.rank
+
+    @property
+    def type(self) -> Type:
+        return Type(self.dtype, self.shape)
+
+
+Operand: TypeAlias = Value | Size | float
+
+
+def _unary(kind: str) -> Callable[["Builder", Value], Value]:
+    def method(self: "Builder", x: Value, /) -> Value:
+        return self._build(kind, x)
+
+    return method
+
+
+def _binary(kind: str) -> Callable[["Builder", Operand, Operand], Value]:
+    def method(self: "Builder", x: Operand, y: Operand, /) -> Value:
+        _check_numbers(x, y)
+        return self._build(kind, x, y)
+
+    return method
+
+
+def _reduction(kind: str) -> Callable[..., Value]:
+    def method(self: "Builder", x: Value, /, axes: Iterable[int]) -> Value:
+        return self._build(kind, x, axes=tuple(axes))
+
+    return method
+
+
+@dataclass(frozen=True, slots=True)
+class Builder:
+    """Operands share a dtype, and a number or a size takes that of the tensor beside it."""
+
+    _builder: LoweringBuilder
+
+    neg, abs, exp, log, sqrt, sin, cos = map(_unary, ("neg", "abs", "exp", "log", "sqrt", "sin", "cos"))
+    tanh, erf, sigmoid, relu = map(_unary, ("tanh", "erf", "sigmoid", "relu"))
+    add, sub, mul, div, pow, matmul = map(_binary, ("add", "sub", "mul", "div", "pow", "matmul"))
+    minimum, maximum, less, less_equal, equal = map(_binary, ("minimum", "maximum", "less", "less_equal", "equal"))
+    reduce_sum, reduce_mean = map(_reduction, ("reduce_sum", "reduce_mean"))
+    reduce_max, reduce_min = map(_reduction, ("reduce_max", "reduce_min"))
+
+    def where(self, condition: Value, x: Operand, y: Operand, /) -> Value:
+        _check_numbers(x, y)
+        return self._build("where", condition, x, y)
+
+    def softmax(self, x: Value, /, axis: int) -> Value:
+        return self._build("softmax", x, axis=axis)
+
+    def cast(self, x: Value, /, dtype: torch.dtype) -> Value:
+        return self._build("cast", x, dtype)
+
+    def reshape(self, x: Value, /, shape: Iterable[Size]) -> Value:
+        return self._build("reshape", x, tuple(shape))
+
+    def expand(self, x: Value, /, shape: Iterable[Size]) -> Value:
+        return self._build("expand", x, tuple(shape))
+
+    def transpose(self, x: Value, /, perm: Iterable[int]) -> Value:
+        return self._build("transpose", x, perm)
+
+    def concat(self, parts: Iterable[Value], /, axis: int) -> Value:
+        return self._build("concat", list(parts), axis)
+
+    def constant(self, tensor: torch.Tensor, /) -> Value:
+        return self._build("constant", tensor)
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """An overload under `torch.ops`, or a function written with torch."""
+        if not isinstance(function, OpOverload):
+            return _wrapped(call_users_function(self._builder, function, _unwrapped(args), _unwrapped(kwargs)))
+        if function._schema.is_mutable:
+            raise Unsupported(f"its lowering calls {function}, but a builder's values cannot be written to")
+        return _wrapped(self._builder.call(function, *_unwrapped(args), **_unwrapped(kwargs)))
+
+    def onnx_node(
+        self,
+        op_type: str,
+        /,
+        *operands: Value,
+        domain: str,
+        results: Sequence[Type],
+        version: int = 1,
+        **attributes: Any,
+    ) -> Any:
+        """A node of a custom ONNX domain. It gives a value for one type in `results`, and a tuple for several."""
+        types = [ir.TensorType(one.dtype, _unwrapped(one.shape)) for one in results]
+        settings = list(_unwrapped(attributes).items())
+        return self._build(
+            "onnx_node", *operands, op_type=op_type, domain=domain, version=version, types=types, settings=settings
+        )
+
+    def _build(self, method: str, *args: Any, **attributes: Any) -> Value:
+        built: Value = _wrapped(getattr(self._builder, method)(*_unwrapped(args), **attributes))
+        return built
+
+
+def with_builder(function: Callable[..., Any]) -> Lowering:
+    return lambda b, *args, **kwargs: _unwrapped(function(Builder(b), *_wrapped(args), **_wrapped(kwargs)))
+
+
+def _check_numbers(x: Operand, y: Operand) -> None:
+    """A number takes the dtype of the tensor beside it, which must not change an integer or a bool."""
+    for tensor, number in ((x, y), (y, x)):
+        if isinstance(tensor, Value) and isinstance(number, int | float):
+            is_exact = not (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
+            if is_exact and scalar_constant(number, tensor.dtype).uniform_value != number:
+                raise Unsupported(
+                    f"its lowering puts {number} beside a tensor of {dtype_name(tensor.dtype)}; cast that"
+                )
+
+
+def _wrapped(tree: Any) -> Any:
+    return tree_map_only(ir.SymDim, DynamicSize, tree_map_only(ir.Value, Value, tree))
+
+
+def _unwrapped(tree: Any) -> Any:
+    return tree_map_only(DynamicSize, lambda one: one._dim, tree_map_only(Value, lambda one: one._value, tree))

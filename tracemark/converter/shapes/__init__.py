@@ -1,0 +1,1 @@
+"""Turns the export's sizes and guards into symbols and conditions."""

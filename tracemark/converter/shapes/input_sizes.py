@@ -1,0 +1,156 @@
+"""The dynamic sizes of a program's inputs, as IR symbols."""
+
+import keyword
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from itertools import zip_longest
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from tracemark.converter.exported_graphs import graphs_of
+from tracemark.converter.fx.interface import Names, user_inputs
+from tracemark.ir import Dim, Symbol, SymDim, dims
+from tracemark.signatures.size_expressions import FUNCTIONS
+
+SIZE_NAMES_KEY = "tracemark.size_names"
+"""Under the graph module's `meta["custom"]`: what the user called each symbol, which saving would otherwise lose."""
+
+MINIMUMS_KEY = "tracemark.minimums"
+"""Beside it: the lower bound that the user gave to each symbol, which its range does not tell from tracing's own."""
+
+TRACING_LOWER_BOUND = 2
+"""Tracing assumes that a dynamic size is not 0 or 1, and reports that as its range."""
+
+_UNBOUNDED = 2**62
+
+
+class DimReader:
+    """Converts torch's sympy expressions, given the dimension that each of its symbols stands for."""
+
+    def __init__(self, symbols: Mapping[sympy.Expr, Dim]) -> None:
+        self._known: dict[sympy.Expr, Dim | None] = dict(symbols)
+
+    def size(self, size: int | torch.SymInt) -> Dim | None:
+        """None when the size is data-dependent or involves floats."""
+        return self.expression(size.node.expr) if isinstance(size, torch.SymInt) else size
+
+    def expression(self, expression: sympy.Expr) -> Dim | None:
+        if expression not in self._known:
+            self._known[expression] = self._convert(expression)
+        return self._known[expression]
+
+    def _convert(self, expression: sympy.Expr) -> Dim | None:
+        if expression.is_Integer:
+            return int(expression)
+        parts = [part for argument in expression.args if (part := self.expression(argument)) is not None]
+        if len(parts) < len(expression.args):
+            return None
+        match type(expression).__name__, parts:
+            case "Add", _:
+                return sum(parts, start=0)
+            case "Mul", _:
+                return dims.product(parts)
+            case "Pow" | "PowByNatural", [base, int(exponent)] if exponent >= 0:
+                return dims.product([base] * exponent)
+            case "FloorDiv" | "CleanDiv", [dividend, divisor]:
+                return dividend // divisor
+            case "Mod" | "PythonMod", [dividend, divisor]:
+                return dividend % divisor
+            case "Min", _:
+                return reduce(dims.minimum, parts)
+            case "Max", _:
+                return reduce(dims.maximum, parts)
+        return None
+
+
+def example_size(size: int | torch.SymInt) -> int | None:
+    """What it was for the example inputs. None if it depends on the data."""
+    return getattr(size.node, "hint", None) if isinstance(size, torch.SymInt) else size
+
+
+def exported_range(program: ExportedProgram, symbol: sympy.Expr) -> tuple[float, float]:
+    known = program.range_constraints.get(symbol)
+    if known is None:
+        return -math.inf, math.inf
+    lower = int(known.lower) if known.lower.is_Integer and known.lower > -_UNBOUNDED else -math.inf
+    return lower, int(known.upper) if known.upper.is_Integer and known.upper < _UNBOUNDED else math.inf
+
+
+def _symbolic_sizes(node: Node) -> Iterator[tuple[int | None, Any]]:
+    """The axis, or None for an int input, and the SymNode of each dynamic size."""
+    value = node.meta.get("val")
+    sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
+    return ((axis, size.node) for axis, size in sizes if isinstance(size, torch.SymInt) and size.node.expr.free_symbols)
+
+
+def axis_sizes(program: ExportedProgram, reader: DimReader) -> list[Dim]:
+    """Every dynamic size that an axis has, anywhere in the program."""
+    nodes = (node for graph in graphs_of(program) for node in graph.nodes)
+    values = (leaf for node in nodes for leaf in tree_leaves(node.meta.get("val")))
+    sizes = (reader.size(size) for value in values if isinstance(value, torch.Tensor) for size in value.shape)
+    return list(dict.fromkeys(size for size in sizes if isinstance(size, SymDim)))
+
+
+def size_names(program: ExportedProgram) -> dict[str, str]:
+    """The names of the `torch.export.Dim` objects behind torch's symbols."""
+    names = dict(program.graph_module.meta.get("custom", {}).get(SIZE_NAMES_KEY, {}))
+    for node in program.graph.find_nodes(op="placeholder"):
+        for _, size in _symbolic_sizes(node):
+            given = size.shape_env.source_name_to_debug_name
+            for symbol in size.expr.free_symbols:
+                for source in size.shape_env.var_to_sources.get(symbol, ()):
+                    # A Dim that occurs only inside a derived one is its own source.
+                    if (name := given.get(source.name, source.name)).isidentifier():
+                        names.setdefault(str(symbol), name)
+    return names
+
+
+def given_minimums(program: ExportedProgram, dynamic_shapes: Sequence[Any] = ()) -> dict[str, int]:
+    """The lower bounds that the user gave, by symbol. `dynamic_shapes` has what was given for each flattened input."""
+    minimums = dict(program.graph_module.meta.get("custom", {}).get(MINIMUMS_KEY, {}))
+    for one, given in zip_longest(user_inputs(program), dynamic_shapes):
+        by_axis = dict(enumerate(given)) if isinstance(given, list | tuple) else given
+        for axis, size in _symbolic_sizes(one.node):
+            dim = by_axis.get(axis) if isinstance(by_axis, dict) else by_axis
+            sources = size.shape_env.var_to_sources.get(size.expr, ())
+            if any(source.name in size.shape_env.source_name_to_debug_name for source in sources):
+                # The range of a named Dim is the one that it was given.
+                lowest = exported_range(program, size.expr)[0]
+            else:
+                lowest = getattr(getattr(dim, "root", dim), "min", None) or 0
+            if lowest > 0 and len(size.expr.free_symbols) == 1 and (size.expr.is_Symbol or hasattr(dim, "root")):
+                name = str(*size.expr.free_symbols)
+                minimums[name] = max(int(lowest), minimums.get(name, 0))
+    return minimums
+
+
+def traced_symbols(program: ExportedProgram, inputs: Mapping[Node, str]) -> dict[sympy.Expr, Symbol]:
+    """A symbol for each size of the named inputs, with the range that tracing assumed."""
+    chosen, taken = size_names(program), Names(FUNCTIONS, ["inf", "nan"])
+    sizes = [(name, axis, size) for node, name in inputs.items() for axis, size in _symbolic_sizes(node)]
+    symbols: dict[sympy.Expr, Symbol] = {}
+    # A size is named after an axis that it is, in preference to one that is derived from it.
+    for input_name, axis, size in sorted(sizes, key=lambda found: not found[2].expr.is_Symbol):
+        for symbol in sorted(size.expr.free_symbols - symbols.keys(), key=str):
+            default = input_name if axis is None else chosen.get(str(symbol), f"{input_name}_dim{axis}")
+            lower, upper = exported_range(program, symbol)
+            example = size.shape_env.backed_var_to_val.get(symbol)
+            symbols[symbol] = Symbol(
+                taken.unique(_identifier(default)),
+                lower if axis is None else max(lower, 0),
+                upper,
+                None if example is None else int(example),
+            )
+    return symbols
+
+
+def _identifier(name: str) -> str:
+    name = re.sub(r"\W", "_", name, flags=re.ASCII)
+    return f"_{name}" if name[0].isdigit() or keyword.iskeyword(name) else name

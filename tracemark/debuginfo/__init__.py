@@ -1,0 +1,1 @@
+"""Internal: source locations, debug records, and the lookup of source files."""

@@ -1,0 +1,92 @@
+"""Finds the nodes and tensors that an engine's message, or a name that it made up, mentions."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Collection, Iterator
+
+from tracemark.debuginfo.records import DebugInfoRecord, OperationRecord
+
+_FAILED_NODE = re.compile(r"Name:'([^']+)'|[Nn]ode \(([^)]+)\)|(?:with name|[Nn]ode:?) '([^']+)'")
+_PARSED_TENSOR = re.compile(r'While parsing node number \d+ \[\w+ -> \\?"([^"\\]+)')
+_ONNX_LAYER = re.compile(r"\[ONNX Layer: ([^\]]+)\]")
+_FOREIGN_NODE = re.compile(r"ForeignNode\[([^{}\n]*?)\.\.\.([^{}\n]*)\]")
+_SERIAL_NUMBER = re.compile(r"_token_\d+")
+_NAME_START = re.compile(r"(?<![^\W_])\S")
+_NAME_END = re.compile(r"(?<=\S)(?![^\W_])")
+_NUMBERING = re.compile(r"_\d")
+_TENSORRT_SIGNS = ("ForeignNode[", "[ONNX Layer:", "_myl", "PWN(", "+")
+
+
+def is_message(query: str) -> bool:
+    """As opposed to one name, of which ONNX Runtime makes some with a space, such as "fused Conv_3"."""
+    return len(query.split()) > 2 or any(sign in query for sign in _TENSORRT_SIGNS)
+
+
+def failed_nodes(message: str) -> list[str]:
+    """The names that an ONNX Runtime error quotes. A failure inside a loop comes before the loop."""
+    return list(dict.fromkeys("".join(groups) for groups in reversed(_FAILED_NODE.findall(message))))
+
+
+def failed_kind(message: str, name: str) -> str | None:
+    """A kernel may keep the name of a node that it fused with others, but then its kind differs."""
+    found = re.search(rf"(\w+) node\. Name:'{re.escape(name)}'", message)
+    return found[1] if found else None
+
+
+class Names:
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+        self._longest = max(map(len, names), default=0)
+
+    def within(self, text: str) -> Iterator[str]:
+        """Each name that stands in the text between punctuation. Of two that overlap, the earlier, then the longer."""
+        ends, done = [found.start() for found in _NAME_END.finditer(text)], 0
+        for start in (found.start() for found in _NAME_START.finditer(text)):
+            reach = ends[bisect_right(ends, start) : bisect_right(ends, start + self._longest)] if start >= done else []
+            for end in reversed(reach):
+                # "add_7" is a sibling of "add", not something made from it.
+                if text[start:end] in self._names and (text[end - 1].isdigit() or not _NUMBERING.match(text, end)):
+                    yield text[start:end]
+                    done = end
+                    break
+
+    def stem(self, made_up: str) -> str | None:
+        """The name that ONNX Runtime put a prefix or a suffix on, as in `relu_1_nchwc`."""
+        if made_up in self._names:
+            return made_up
+        bare = _SERIAL_NUMBER.sub("", made_up)
+        return max((name for name in self.within(bare) if not name.isdigit()), key=len, default=None)
+
+
+class Mentions:
+    """Looks up the ops of one part by their own names and by those of their results."""
+
+    def __init__(self, record: DebugInfoRecord) -> None:
+        self._operations = record.operations
+        self.nodes = {op.name: op for op in record.operations if op.name}
+        self.tensors = {name: op for op in record.operations for name in op.outputs}
+        # A name such as "output" is also a word of any message.
+        self._telling = Names({name for name in (*self.nodes, *self.tensors) if not name.isalnum()})
+
+    def operations(self, text: str) -> list[OperationRecord]:
+        """What a message or a layer's name is about. It may list a node's operands too, so nodes go before tensors."""
+        if listed := [self.nodes[name] for name in _ONNX_LAYER.findall(text) if name in self.nodes]:
+            return _distinct(listed)
+        if parsed := [self.tensors[name] for name in _PARSED_TENSOR.findall(text) if name in self.tensors]:
+            return _distinct(parsed)
+        spans = [op for first, last in _FOREIGN_NODE.findall(text) for op in self._span(first, last)]
+        return _distinct(spans + self._named(text))
+
+    def _named(self, text: str) -> list[OperationRecord]:
+        names = list(self._telling.within(text))
+        quoted = [name for name in re.findall(r"""['"](\w+)['"]""", text) if name in self.tensors]
+        return [self.nodes[name] for name in names if name in self.nodes] or [self.tensors[n] for n in names + quoted]
+
+    def _span(self, first: str, last: str) -> tuple[OperationRecord, ...]:
+        """TensorRT names a fused region after its first layer and its last."""
+        ids = [op.op_id for end in (first, last) for op in self._named(end)]
+        return self._operations[min(ids) : max(ids) + 1] if ids else ()
+
+
+def _distinct(operations: list[OperationRecord]) -> list[OperationRecord]:
+    return list({op.op_id: op for op in operations}.values())

@@ -1,0 +1,163 @@
+"""An asset's index as plain dataclasses, to and from its FlatBuffers form."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import flatbuffers
+import numpy as np
+
+from tracemark.formats.flat_buffers import MeteredBuffer
+from tracemark.formats.generated import asset_generated as schema
+from tracemark.formats.json_text import parse_json
+from tracemark.signatures.signature import Condition, Route, Signature, SizeRange, Step, TensorSpec
+
+_DIGEST_BYTES = 32
+
+
+class SegmentKind(IntEnum):
+    WEIGHT = 0
+    GRAPH = 1
+    DEBUG_TABLE = 2
+    PLAN = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    kind: int
+    name: str
+    offset: int
+    length: int
+    sha256: bytes
+    crc32: int | None = None
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
+
+
+@dataclass(frozen=True, slots=True)
+class PartEntry:
+    signature: Signature
+    segment: int
+    engine_settings: Mapping[str, Any] | None = None
+    """Given when the segment is a plan, and not a graph."""
+
+
+@dataclass(frozen=True, slots=True)
+class OnnxFallback:
+    parts: tuple[PartEntry, ...]
+    routes: tuple[Route, ...]
+    debug_table: int
+
+
+@dataclass(frozen=True, slots=True)
+class AssetIndex:
+    """Each state comes with the segment of its initial value."""
+
+    producer: str
+    segments: tuple[Segment, ...]
+    parts: tuple[PartEntry, ...]
+    routes: tuple[Route, ...]
+    states: tuple[tuple[TensorSpec, int], ...]
+    onnx_fallback: OnnxFallback | None = None
+
+
+def encode_index(index: AssetIndex) -> bytes:
+    def tensor(spec: TensorSpec) -> Any:
+        return schema.TensorT(spec.name, spec.dtype, [str(size) for size in spec.shape], spec.updates)
+
+    def signature(one: Signature) -> Any:
+        return schema.SignatureT(
+            one.name,
+            [tensor(spec) for spec in one.inputs],
+            [tensor(spec) for spec in one.outputs],
+            [schema.SizeT(size.name, size.lower, size.upper, size.example, size.input) for size in one.sizes],
+            [schema.ConditionT(condition.expression, condition.reason) for condition in one.conditions],
+        )
+
+    def entry_point(route: Route) -> Any:
+        steps = [schema.StepT(step.part, list(step.inputs), list(step.outputs)) for step in route.steps]
+        return schema.EntryPointT(signature(route.signature), steps)
+
+    def part(one: PartEntry) -> Any:
+        settings = None if one.engine_settings is None else json.dumps(one.engine_settings)
+        return schema.PartT(signature(one.signature), one.segment, settings)
+
+    def segment(one: Segment) -> Any:
+        digest = np.frombuffer(one.sha256, np.uint8)
+        return schema.SegmentT(int(one.kind), one.name, one.offset, one.length, digest, one.crc32)
+
+    def fallback(one: OnnxFallback) -> Any:
+        return schema.OnnxFallbackT(list(map(part, one.parts)), list(map(entry_point, one.routes)), one.debug_table)
+
+    asset = schema.AssetT(
+        index.producer,
+        [segment(one) for one in index.segments],
+        [part(one) for one in index.parts],
+        [entry_point(route) for route in index.routes],
+        [schema.StateT(tensor(spec), segment) for spec, segment in index.states],
+        index.onnx_fallback and fallback(index.onnx_fallback),
+    )
+    builder = flatbuffers.Builder()
+    builder.Finish(asset.Pack(builder))
+    return bytes(builder.Output())
+
+
+def decode_index(data: memoryview) -> AssetIndex:
+    """Raises one of `MALFORMED`. Unlike the generated `AssetT`, it stops at the first table that lacks a field."""
+
+    def tensor(stored: Any) -> TensorSpec:
+        shape = tuple(int(size) if size.isdigit() else size.decode() for size in _each(stored, "Shape"))
+        return TensorSpec(stored.Name().decode(), stored.Dtype().decode(), shape, _optional(stored.Updates()))
+
+    def size(stored: Any) -> SizeRange:
+        name, input = stored.Name().decode(), _optional(stored.Input())
+        return SizeRange(name, stored.Lower(), stored.Upper(), stored.Example(), input)
+
+    def signature(stored: Any) -> Signature:
+        return Signature(
+            stored.Name().decode(),
+            tuple(map(tensor, _each(stored, "Inputs"))),
+            tuple(map(tensor, _each(stored, "Outputs"))),
+            tuple(map(size, _each(stored, "Sizes"))),
+            tuple(Condition(one.Expression().decode(), one.Reason().decode()) for one in _each(stored, "Conditions")),
+        )
+
+    def step(stored: Any) -> Step:
+        inputs, outputs = (tuple(name.decode() for name in _each(stored, side)) for side in ("Inputs", "Outputs"))
+        return Step(stored.Part().decode(), inputs, outputs)
+
+    def route(stored: Any) -> Route:
+        return Route(signature(stored.Signature()), tuple(map(step, _each(stored, "Steps"))))
+
+    def part(stored: Any) -> PartEntry:
+        settings = None if (text := stored.EngineSettings()) is None else dict(parse_json(text).items())
+        return PartEntry(signature(stored.Signature()), stored.Segment(), settings)
+
+    def segment(stored: Any) -> Segment:
+        digest = stored.Sha256AsNumpy()[:_DIGEST_BYTES].tobytes()
+        return Segment(stored.Kind(), stored.Name().decode(), stored.Offset(), stored.Length(), digest, stored.Crc32())
+
+    def wiring(stored: Any) -> tuple[tuple[PartEntry, ...], tuple[Route, ...]]:
+        return tuple(map(part, _each(stored, "Parts"))), tuple(map(route, _each(stored, "EntryPoints")))
+
+    asset = schema.Asset.GetRootAs(MeteredBuffer(data))
+    fallback = asset.OnnxFallback()
+    return AssetIndex(
+        asset.Producer().decode(),
+        tuple(map(segment, _each(asset, "Segments"))),
+        *wiring(asset),
+        tuple((tensor(stored.Tensor()), stored.Segment()) for stored in _each(asset, "States")),
+        fallback and OnnxFallback(*wiring(fallback), fallback.DebugTable()),
+    )
+
+
+def _each(table: Any, vector: str) -> Iterator[Any]:
+    return map(getattr(table, vector), range(getattr(table, f"{vector}Length")()))
+
+
+def _optional(text: bytes | None) -> str | None:
+    return None if text is None else text.decode()

@@ -1,0 +1,1 @@
+"""Reads and writes bundles, TensorRT plans and folders of engines."""

@@ -1,0 +1,1 @@
+"""Reads and replaces ONNX files without the `onnx` package."""

@@ -1,0 +1,75 @@
+"""Just enough of the protobuf wire format to walk a mapped file without copying its large fields."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tracemark.support.limits import MOST_FIELDS, check_count
+
+_VARINT, _LENGTH_DELIMITED = 0, 2
+_FIXED_WIDTHS = {1: 8, 5: 4}
+
+
+class Field(NamedTuple):
+    """Positions in the buffer. The field runs from `start`, its tag, and its content from `content`."""
+
+    number: int
+    start: int
+    content: int
+    end: int
+
+
+def fields(buffer: memoryview, within: Field | None = None, most: int = MOST_FIELDS) -> Iterator[Field]:
+    """The fields of the whole buffer, or of the message in one field. Raises ValueError if they are malformed."""
+    position, limit = (within.content, within.end) if within else (0, len(buffer))
+    for _ in range(most + 1):
+        if position >= limit:
+            return
+        tag, content = _read_varint(buffer, position)
+        if tag & 7 == _LENGTH_DELIMITED:
+            length, content = _read_varint(buffer, content)
+            end = content + length
+        elif tag & 7 == _VARINT:
+            end = _read_varint(buffer, content)[1]
+        else:
+            end = content + _FIXED_WIDTHS.get(tag & 7, 0)
+        if tag < 8 or (end == content and tag & 7 != _LENGTH_DELIMITED):
+            raise ValueError(f"the field at byte {position:,} is malformed")
+        if end > limit:
+            raise ValueError(f"the field at byte {position:,} is {'malformed' if within else 'cut short'}")
+        yield Field(tag >> 3, position, content, end)
+        position = end
+    check_count("fields", most + 1, most)
+
+
+def string_pair(buffer: memoryview, entry: Field) -> tuple[str, memoryview]:
+    """The key and the value of one of ONNX's StringStringEntryProtos."""
+    found = {field.number: buffer[field.content : field.end] for field in fields(buffer, entry)}
+    return bytes(found.get(1, b"")).decode(), found.get(2, buffer[:0])
+
+
+def field_start(number: int, length: int) -> bytes:
+    """The tag and the length of a length-delimited field."""
+    return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(length)
+
+
+def _varint(value: int) -> bytes:
+    start = bytearray()
+    while value >= 0x80:
+        start.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*start, value])
+
+
+def whole_field(number: int, content: bytes) -> bytes:
+    return field_start(number, len(content)) + content
+
+
+def _read_varint(buffer: memoryview, start: int) -> tuple[int, int]:
+    if start < len(buffer) and (value := buffer[start]) < 0x80:
+        return value, start + 1
+    value = 0
+    for index, byte in enumerate(buffer[start : start + 10]):
+        value |= (byte & 0x7F) << (7 * index)
+        if byte < 0x80:
+            return value, start + index + 1
+    raise ValueError(f"the number at byte {start:,} is {'malformed' if start + 10 <= len(buffer) else 'cut short'}")

@@ -1,0 +1,126 @@
+"""What a model takes, from its class and config, and made-up values of any size."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from tracemark.converter.huggingface.entries import Axes, Tensors
+from tracemark.converter.huggingface.library import Config, Model
+from tracemark.errors import ConversionError
+from tracemark.huggingface.repository import PREPROCESSOR, Repository
+
+Sizes: TypeAlias = Mapping[str, int]
+
+_USUAL_IMAGE_SIDE = 224
+_EXAMPLE_SIZES = {"batch": 2, "images": 2, "length": 7, "source": 7, "past": 5, "samples": 8000}
+
+
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    config: Config
+    shapes: Mapping[str, tuple[int | str, ...]]
+    example_sizes: Sizes
+
+    @property
+    def axes(self) -> dict[str, Axes]:
+        return {
+            name: tuple(one if isinstance(one, str) else None for one in shape) for name, shape in self.shapes.items()
+        }
+
+    def values(self, sizes: Sizes) -> Tensors:
+        """Text is padded on the right, by more in each row."""
+        shapes = {
+            name: [sizes[one] if isinstance(one, str) else one for one in shape] for name, shape in self.shapes.items()
+        }
+        text = (
+            _padded_text(getattr(self.config, "text_config", self.config), *shapes["input_ids"])
+            if "input_ids" in shapes
+            else {}
+        )
+        return {name: text[name] if name in text else torch.randn(shape) for name, shape in shapes.items()}
+
+
+def takes(model: Model, argument: str) -> bool:
+    return argument in inspect.signature(model.forward).parameters
+
+
+def inputs_of(model: Model, repository: Repository, length: str = "length") -> Inputs:
+    """For a model without a cache, or an encoder. `length` names the axis of text."""
+    config, main = model.config, model.main_input_name
+    sizes = dict(_EXAMPLE_SIZES)
+    shapes: dict[str, tuple[int | str, ...]] = {}
+    is_two_towers = takes(model, "input_ids") and takes(model, "pixel_values") and hasattr(config, "vision_config")
+    if main == "input_ids" or is_two_towers:
+        has_segments = (getattr(config, "type_vocab_size", None) or 0) > 1
+        names = ["input_ids", "attention_mask", *["token_type_ids"] * has_segments]
+        shapes |= {name: ("batch", length) for name in names if takes(model, name)}
+    if main == "pixel_values" or is_two_towers:
+        vision = getattr(config, "vision_config", config)
+        (sizes["height"], sizes["width"]), is_fixed = _image_size(vision, repository.settings(PREPROCESSOR))
+        sides = (sizes["height"], sizes["width"]) if is_fixed else ("height", "width")
+        shapes["pixel_values"] = ("images" if is_two_towers else "batch", getattr(vision, "num_channels", 3), *sides)
+    if not shapes:
+        shapes[main] = _audio_shape(model)
+    return Inputs(config, shapes, sizes)
+
+
+def _image_size(config: Config, preprocessor: Mapping[str, Any]) -> tuple[tuple[int, int], bool]:
+    """The height and width that the preprocessor gives, and whether the model is meant for that size alone."""
+    own, resized = getattr(config, "image_size", None), preprocessor.get("size")
+    cropped = preprocessor.get("crop_size") if preprocessor.get("do_center_crop", True) else None
+    keeps_shape = preprocessor.get("keep_aspect_ratio") or (isinstance(resized, dict) and "longest_edge" in resized)
+    sides = _sides(cropped) or _sides(resized) or _sides(own) or (_USUAL_IMAGE_SIDE, _USUAL_IMAGE_SIDE)
+    return sides, own is not None and not keeps_shape
+
+
+def _sides(size: object) -> tuple[int, int] | None:
+    match size:
+        case {"height": int(height), "width": int(width)} | [int(height), int(width)]:
+            return height, width
+        case {"shortest_edge": int(side)} | int(side):
+            return side, side
+    return None
+
+
+def _audio_shape(model: Model) -> tuple[int | str, ...]:
+    match model.main_input_name, vars(model.config):
+        case "input_features", {"num_mel_bins": int(bins), "max_source_positions": int(positions)}:
+            # The front end halves the frames, and takes no other number of them.
+            return "batch", bins, 2 * positions
+        case "input_values", {"num_mel_bins": int(bins), "max_length": int(frames)}:
+            return "batch", frames, bins
+        case "input_values", _:
+            return "batch", "samples"
+    raise ConversionError(
+        f"the shape of {model.main_input_name} for {type(model).__name__} cannot be told from its config; "
+        "give examples in a module:function factory"
+    )
+
+
+def tokens(config: Config, batch: int, length: int) -> torch.Tensor:
+    """None of them pads or ends a text, which some heads look for."""
+    weights = torch.ones(config.vocab_size)
+    special = [_special_token(config, name) for name in ("pad_token_id", "eos_token_id")]
+    weights[[one for one in special if one is not None]] = 0
+    return torch.multinomial(weights, batch * length, replacement=True).view(batch, length)
+
+
+def _special_token(config: Config, name: str) -> int | None:
+    token = getattr(config, name, None)
+    return token if isinstance(token, int) and 0 <= token < config.vocab_size else None
+
+
+def _padded_text(config: Config, batch: int, length: int) -> Tensors:
+    ids, positions = tokens(config, batch, length), torch.arange(length)
+    ends = length - 2 * torch.arange(batch)[:, None]
+    for name, where in (("eos_token_id", positions == ends - 1), ("pad_token_id", positions >= ends)):
+        if (token := _special_token(config, name)) is not None:
+            ids[where] = token
+    return {
+        "input_ids": ids,
+        "attention_mask": (positions < ends).long(),
+        "token_type_ids": (positions >= ends // 2).long(),
+    }

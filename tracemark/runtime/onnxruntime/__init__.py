@@ -1,0 +1,1 @@
+"""Runs one part of an artifact on ONNX Runtime."""

@@ -1,0 +1,201 @@
+"""Runs one part of an artifact on ONNX Runtime."""
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import onnxruntime as ort
+
+from tracemark.errors import ArtifactError, TracemarkError, TracemarkWarning, UsageError
+from tracemark.formats.artifact import HALF_PRECISIONS, Artifact, StoredGraph
+from tracemark.formats.cancellation import LOAD_CANCELLATION, stop_if_cancelled
+from tracemark.runtime.bfloat16 import from_ort_value, to_ort_value
+from tracemark.runtime.caches import CacheBinding, Tensor
+from tracemark.runtime.failures import explain_failure, run_failure
+from tracemark.runtime.forks import never_destroy_in_children, repair_in_children
+from tracemark.runtime.inputs import Array
+from tracemark.support.mapped_files import mapped_files, unchanged
+
+Provider = str | tuple[str, Mapping[str, Any]]
+_Inputs = TypeVar("_Inputs", bound=Mapping[str, Tensor])
+_Outputs = TypeVar("_Outputs")
+
+_CPU = "CPUExecutionProvider"
+_SLOWER_ON_CPU = ["SkipLayerNormFusion"]
+"""The fused kernel takes longer than the Add and LayerNormalization it replaces."""
+_CRASHING_ON_HALVES = ["MatmulTransposeFusion"]
+"""Reaching through the casts of a widened 16-bit graph, it can leave a dangling node that kills the process."""
+_FATAL_ONLY = 4
+
+
+@dataclass(frozen=True, slots=True)
+class EngineOptions:
+    threads: int | None
+    providers: Sequence[Provider] | None
+    low_memory: bool = False
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
+            raise UsageError(f"threads must be a positive int, not {self.threads!r}")
+        if isinstance(self.providers, str):
+            raise UsageError(f"providers takes a list, such as [{self.providers!r}]")
+        available = ort.get_available_providers()
+        # ONNX Runtime would only warn, and run on the CPU.
+        for name in self.provider_names:
+            if name not in available:
+                raise UsageError(
+                    f"the provider {name!r} is not available; this ONNX Runtime has {', '.join(available)}"
+                )
+
+    @property
+    def provider_names(self) -> list[str]:
+        return [one[0] if isinstance(one, tuple) else one for one in self.providers or ()]
+
+
+def start_session(
+    graph: StoredGraph, options: EngineOptions, settings: ort.SessionOptions | None = None
+) -> ort.InferenceSession:
+    """The session reads the mapped weights in place and holds no reference to them, so `graph` must outlive it."""
+    return _session_starter(graph, options, settings)()
+
+
+def _session_starter(
+    graph: StoredGraph, options: EngineOptions, settings: ort.SessionOptions | None
+) -> Callable[[], ort.InferenceSession]:
+    """Complete the settings, and return a function that starts a session with them each time that it is called."""
+    settings = settings or ort.SessionOptions()
+    settings.intra_op_num_threads = options.threads or 0
+    settings.log_severity_level = _FATAL_ONLY
+    settings.add_session_config_entry("session.prepack.enable_parallel", "1")
+    if cancellation := LOAD_CANCELLATION.get():
+        cancellation.on_request(partial(settings.set_load_cancellation_flag, True))
+    if graph.is_aligned:
+        settings.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+    if graph.data:
+        buffers = list(graph.data.values())
+        settings.add_external_initializers_from_files_in_memory(list(graph.data), buffers, list(map(len, buffers)))
+    providers = list(options.providers or [_CPU])
+    has_halves = HALF_PRECISIONS.encode() in graph.model
+    disabled = [*_SLOWER_ON_CPU, *(_CRASHING_ON_HALVES if has_halves else [])] if providers == [_CPU] else []
+
+    def start() -> ort.InferenceSession:
+        files = mapped_files(graph.data.values())
+        with unchanged(files):
+            # With its fallback, ONNX Runtime would move to the CPU when a provider fails, at the start or in a call.
+            session = ort.InferenceSession(
+                graph.model, settings, providers, enable_fallback=False, disabled_optimizers=disabled
+            )
+        never_destroy_in_children(session)
+        for file in files:
+            file.release_pages()  # What has been copied is not read again.
+        # Even without it, a provider whose libraries do not load is only logged and left out.
+        if missing := [name for name in options.provider_names if name not in session.get_providers()]:
+            raise UsageError(
+                f"the provider {missing[0]!r} cannot start, as happens when its device, driver or libraries are "
+                "missing; to run without it, leave it out of providers"
+            )
+        return session
+
+    return start
+
+
+class Executor:
+    def __init__(
+        self,
+        artifact: Artifact,
+        part: str,
+        options: EngineOptions,
+        settings: ort.SessionOptions | None = None,
+        graph: StoredGraph | None = None,
+    ) -> None:
+        """`graph` stands in for the part's own."""
+        self._artifact = artifact
+        self._name = part
+        graph = graph or artifact.parts[part].graph()
+        self._start_session = _session_starter(graph, options, settings)
+        self._read_in_place = mapped_files(graph.data.values()) if graph.is_aligned else []
+        self._has_threads = options.threads != 1 or options.provider_names not in ([], [_CPU])
+        self._callers: list[None] = []
+        """An entry for each call that is under way. Unlike a count, a list can be changed without a lock."""
+        self._restart: threading.Lock | None = None
+        """Set while the session is a parent process's, which this one cannot use."""
+        self._start()
+        repair_in_children(self)
+        self.cache_updates: Mapping[str, str] = self._caches.updates if self._caches else {}
+        self._warn_if_wider()
+
+    def _start(self) -> None:
+        try:
+            self._session = self._start_session()
+        except TracemarkError:
+            raise
+        except Exception as error:
+            stop_if_cancelled()
+            cause = explain_failure(self._artifact, self._name, error)
+            raise ArtifactError(f"ONNX Runtime cannot load {self._artifact.path}: {cause}") from error
+        self._outputs = [one.name for one in self._session.get_outputs()]
+        ends = (*self._session.get_inputs(), *self._session.get_outputs())
+        self._has_bfloat16 = any(end.type == "tensor(bfloat16)" for end in ends)
+        signature = self._artifact.parts[self._name].signature
+        self._caches = None if self._has_bfloat16 else CacheBinding.of(self._session, signature, self._artifact.path)
+
+    def _after_fork(self) -> None:
+        """A session's threads are gone in a child, and any lock that they or a caller held stays locked."""
+        if self._has_threads or self._callers or self._restart:
+            self._restart = threading.Lock()
+
+    def _warn_if_wider(self) -> None:
+        halves = self._session.get_modelmeta().custom_metadata_map.get(HALF_PRECISIONS, "")
+        if halves and (self.providers == [_CPU] or ("bf16" in halves and self._artifact.format == "asset")):
+            warnings.warn(
+                f"{self._artifact.path} has {halves} ops, which are computed in fp32 here: they gain no speed, and "
+                "overflow may not show. `tracemark compare --simulate` runs them in their own precision",
+                TracemarkWarning,
+                stacklevel=2,
+            )
+
+    @property
+    def providers(self) -> list[str]:
+        return list(self._session.get_providers())
+
+    def run(self, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]:
+        return self._call(self._run, inputs, control)
+
+    def run_in_place(self, inputs: Mapping[str, Tensor], control: ort.RunOptions | None) -> Sequence[Tensor]:
+        """Appends to the caches of `cache_updates`, which must not be appended to again."""
+        return self._call(self._run_in_place, inputs, control)
+
+    def _call(
+        self, run: Callable[[_Inputs, ort.RunOptions | None], _Outputs], inputs: _Inputs, control: ort.RunOptions | None
+    ) -> _Outputs:
+        if restart := self._restart:
+            with restart:
+                if self._restart:
+                    self._start()
+                    self._restart = None
+        self._callers.append(None)
+        try:
+            if not self._read_in_place:
+                return run(inputs, control)
+            with unchanged(self._read_in_place):
+                return run(inputs, control)
+        except ArtifactError:
+            raise
+        except Exception as error:
+            raise run_failure(self._artifact, self._name, error, inputs) from error
+        finally:
+            self._callers.pop()
+
+    def _run(self, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]:
+        if self._has_bfloat16:
+            given = {name: to_ort_value(array) for name, array in inputs.items()}
+            return list(map(from_ort_value, self._session.run_with_ort_values(None, given, control)))
+        outputs: list[Array] = self._session.run(self._outputs, inputs, control)
+        return outputs
+
+    def _run_in_place(self, inputs: Mapping[str, Tensor], control: ort.RunOptions | None) -> Sequence[Tensor]:
+        assert self._caches is not None
+        return self._caches.run(inputs, control)

@@ -1,0 +1,58 @@
+"""Decides which weights a part may copy, and which it reads where they are mapped."""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tracemark.errors import ArtifactError, TracemarkWarning
+from tracemark.formats.artifact import IN_PLACE_CACHES, Artifact, StoredGraph
+from tracemark.formats.onnx.weights import Weight, computed_with, stored_weights
+from tracemark.support.mapped_files import mapped_files
+
+
+def weights_left_mapped(
+    artifact: Artifact, graphs: Mapping[str, StoredGraph], low_memory: bool
+) -> Mapping[str, list[Weight]]:
+    """By part. ONNX Runtime repacks the others that it multiplies by, once for each session."""
+    if low_memory and not all(graph.is_aligned for graph in graphs.values()):
+        warnings.warn(
+            f"{artifact.path} does not align its weights, so they are copied despite low_memory; "
+            "save it as an asset, or with external_data=True",
+            TracemarkWarning,
+            stacklevel=2,
+        )
+    if not low_memory and len(graphs) < 2:
+        return {}
+    try:
+        weights = {part: stored_weights(graph) for part, graph in graphs.items() if graph.is_aligned}
+        return weights if low_memory else _copied_by_others(artifact, graphs, weights)
+    except ValueError as error:
+        raise ArtifactError(f"{artifact.path} is damaged: {error}") from error
+
+
+def _copied_by_others(
+    artifact: Artifact, graphs: Mapping[str, StoredGraph], weights: Mapping[str, list[Weight]]
+) -> dict[str, list[Weight]]:
+    def rows(part: str) -> tuple[bool, int, int]:
+        """A product loses most by a mapped weight when it has one row, as in a step that appends to caches."""
+        shape = next((spec.shape for spec in artifact.parts[part].signature.inputs), ())
+        fixed = [size for size in shape if isinstance(size, int)]
+        return IN_PLACE_CACHES.encode() not in graphs[part].model, len(shape) - len(fixed), math.prod(fixed)
+
+    readers = Counter(place for own in weights.values() for place in {weight.place for weight in own})
+    taken, mapped = set[object](), {}
+    for part in sorted(weights, key=rows):
+        shared = [weight for weight in weights[part] if readers[weight.place] > 1]
+        mapped[part] = [weight for weight in shared if weight.place in taken]
+        if len(mapped[part]) < len(shared):
+            used = computed_with(graphs[part])
+            taken.update(weight.place for weight in shared if weight.name in used)
+    return mapped
+
+
+def safe_from_writers(graph: StoredGraph) -> StoredGraph:
+    """The graph, set to have its weights copied if another program could truncate them in the middle of a call."""
+    can_stay = all(file.holds_writers_back for file in mapped_files(graph.data.values()))
+    return graph if can_stay else replace(graph, is_aligned=False)

@@ -1,0 +1,1 @@
+"""Runs one part of an artifact as a TensorRT engine."""

@@ -1,0 +1,1 @@
+"""Internal: describes and validates what an entry point takes, returns and runs."""

@@ -1,0 +1,65 @@
+"""Checks that an entry point's signature, its steps, their parts and the states fit together."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from tracemark.signatures import size_expressions
+from tracemark.signatures.signature import Route, Signature, TensorSpec
+
+
+def wiring_fault(route: Route, parts: Mapping[str, Signature | None], states: Iterable[TensorSpec]) -> str | None:
+    """The first thing that is wrong, as a sentence."""
+    signature = route.signature
+    for faults in (_step_faults(route, parts), _update_faults(signature, states), _condition_faults(signature)):
+        if fault := next(faults, None):
+            return f"the wiring of the entry point {signature.name!r} does not fit: {fault}"
+    return None
+
+
+def _step_faults(route: Route, parts: Mapping[str, Signature | None]) -> Iterator[str]:
+    known = {spec.name: spec for spec in route.signature.inputs}
+    for step in route.steps:
+        part = parts.get(step.part)
+        if not part or (len(part.inputs), len(part.outputs)) != (len(step.inputs), len(step.outputs)):
+            yield f"no part {step.part!r} has {len(step.inputs)} inputs and {len(step.outputs)} outputs"
+            return
+        for name, wanted in zip(step.inputs, part.inputs, strict=True):
+            if not _fits(known.get(name), wanted):
+                yield f"the part {step.part!r} takes {wanted}, and nothing before it gives that as {name!r}"
+        known.update(zip(step.outputs, part.outputs, strict=True))
+    for wanted in route.signature.outputs:
+        if not _fits(known.get(wanted.name), wanted):
+            yield f"no part gives the output {wanted}"
+
+
+def _fits(given: TensorSpec | None, wanted: TensorSpec) -> bool:
+    """Each part has its own names for sizes, so only ranks can be compared."""
+    return given is not None and (given.dtype, len(given.shape)) == (wanted.dtype, len(wanted.shape))
+
+
+def _update_faults(signature: Signature, states: Iterable[TensorSpec]) -> Iterator[str]:
+    inputs = {spec.name: spec for spec in signature.inputs}
+    known = {state.name: state for state in states}
+    for name, state in known.items():
+        if (taken := inputs.get(name)) and not fits_state(taken, state):
+            yield f"it takes {taken}, but the state is {state}"
+    for output in signature.outputs:
+        if output.updates in known and not fits_state(output, known[output.updates]):
+            yield f"it gives {output}, but the state is {known[output.updates]}"
+        elif output.updates is not None and output.updates not in known and output.updates not in inputs:
+            yield f"the output {output.name!r} updates {output.updates!r}, which is no input"
+
+
+def fits_state(spec: TensorSpec, initial: TensorSpec) -> bool:
+    """An axis on which a state starts with length 0 can take any length."""
+    sizes = zip(spec.shape, initial.shape, strict=False)
+    return _fits(spec, initial) and all(first in (0, size) for size, first in sizes)
+
+
+def _condition_faults(signature: Signature) -> Iterator[str]:
+    sizes = {size.name for size in signature.sizes}
+    for condition in signature.conditions:
+        try:
+            if not size_expressions.names_in(size_expressions.parse(condition.expression)) <= sizes:
+                yield f"the condition {condition.expression[:80]!r} is not about its sizes"
+        except ValueError as error:
+            yield str(error)

@@ -1,0 +1,1 @@
+"""Internal: safe file access, JSON, limits and threads. Nothing here knows about models."""

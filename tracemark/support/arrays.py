@@ -1,0 +1,70 @@
+"""Sample inputs and outputs as .npz and .npy files."""
+
+import os
+import zipfile
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import IO, Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from tracemark.errors import ArtifactError, UsageError
+from tracemark.support.file_kinds import NPY, ZIP, kind_note
+from tracemark.support.files import PathLike, map_file, path_text, reading, replacing
+
+
+def read_arrays(path: PathLike) -> tuple[list[NDArray[Any]], dict[str, NDArray[Any]]]:
+    """The arrays that `numpy.savez` was given by position, and those it was given by name. An .npy file has one."""
+    with reading(path) as file:
+        try:
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return [_typed(loaded)], {}
+            with loaded:
+                named = dict(loaded)
+            if not all(isinstance(array, np.ndarray) for array in named.values()):
+                raise ValueError("it is some other zip archive")
+        except MemoryError as error:
+            raise ArtifactError(f"{os.fspath(path)} is damaged, or its arrays do not fit in memory") from error
+        except Exception as error:  # zipfile, its codecs and the header's parser each have their own
+            cause = "" if isinstance(error, ValueError) else ": it is damaged or cut short"
+            note = kind_note(map_file(path), ZIP, NPY) or cause
+            raise ArtifactError(
+                f"{os.fspath(path)} is not an .npz file of plain arrays, nor an .npy file{note}"
+            ) from error
+    named = {name: _typed(array) for name, array in named.items()}
+    positional: list[NDArray[Any]] = []
+    while (name := f"arr_{len(positional)}") in named:
+        positional.append(named.pop(name))
+    return positional, named
+
+
+def _typed(array: NDArray[Any]) -> NDArray[Any]:
+    """In this machine's byte order. The format has no name for bfloat16, so NumPy saves it as pairs of bytes."""
+    typed = array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else array
+    native: NDArray[Any] = typed if typed.dtype.isnative else typed.astype(typed.dtype.newbyteorder("="))
+    return native
+
+
+def write_arrays(path: PathLike, arrays: Mapping[str, NDArray[Any]]) -> None:
+    """As an .npz file, unless the path ends in .npy."""
+    if path_text(path).lower().endswith(".npy"):
+        if len(arrays) != 1:
+            raise UsageError(f"an .npy file holds one array, and there are {len(arrays)}; write to an .npz file")
+        with replacing(path) as file:
+            _write_array(file, *arrays.values())
+        return
+    # `numpy.savez` takes the names as keywords, so it cannot store one called "file".
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                _write_array(member, array)
+
+
+def _write_array(file: IO[bytes], array: NDArray[Any]) -> None:
+    is_foreign = array.dtype.type.__module__ == ml_dtypes.__name__
+    # Given a real file, NumPy writes through C's buffers, and can lose the news that the disk is full.
+    sink: Any = SimpleNamespace(write=file.write)
+    np.lib.format.write_array(sink, array.view(f"V{array.itemsize}") if is_foreign else array, allow_pickle=False)

@@ -1,0 +1,78 @@
+"""Writes and hashes in the background, while the caller prepares what comes next."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any, BinaryIO, TypeVar
+
+from tracemark.support.terminal import progress
+
+_Digest = TypeVar("_Digest")
+
+_MOST_WAITING_BYTES = 1 << 28
+_MOST_BYTES_BEFORE_THE_NEWEST = 1 << 25
+"""A short queue lets the caller reuse memory, which is far quicker than touching new pages."""
+_STEP_BYTES = 1 << 24
+_LEAST_SHOWN_BYTES = 1 << 24
+
+
+class BackgroundWriter:
+    """What is given to it must not change afterwards. A failure is raised by a later call, or at the end."""
+
+    def __init__(self, file: BinaryIO, stack: ExitStack, advance: Callable[[float], None]) -> None:
+        self._file = file
+        self._advance = advance
+        self._position = file.tell()
+        self._writing, self._hashing = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
+        for threads in (self._writing, self._hashing):
+            stack.callback(threads.shutdown, cancel_futures=True)
+        self._waiting: deque[tuple[int, list[Future[Any]]]] = deque()
+        self._waiting_bytes = 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> int:
+        self._position = position
+        return position
+
+    def write(self, content: bytes | memoryview) -> None:
+        self._submit(content)
+
+    def write_hashed(
+        self, content: bytes | memoryview, digest_of: Callable[[bytes | memoryview], _Digest]
+    ) -> Future[_Digest]:
+        """Write the content, while another thread calls `digest_of` on it."""
+        digest = self._hashing.submit(digest_of, content)
+        self._submit(content, digest)
+        return digest
+
+    def wait(self, most_bytes: int = -1) -> None:
+        while self._waiting and self._waiting_bytes > most_bytes:
+            size, jobs = self._waiting.popleft()
+            self._waiting_bytes -= size
+            for job in jobs:
+                job.result()
+
+    def _submit(self, content: bytes | memoryview, *others: Future[Any]) -> None:
+        self._waiting.append((len(content), [self._writing.submit(self._write, self._position, content), *others]))
+        self._position += len(content)
+        self._waiting_bytes += len(content)
+        self.wait(min(len(content) + _MOST_BYTES_BEFORE_THE_NEWEST, _MOST_WAITING_BYTES))
+
+    def _write(self, position: int, content: bytes | memoryview) -> None:
+        self._file.seek(position)
+        for start in range(0, len(content), _STEP_BYTES):
+            self._advance(self._file.write(memoryview(content)[start : start + _STEP_BYTES]))
+
+
+@contextmanager
+def writing_behind(file: BinaryIO, total: int) -> Iterator[BackgroundWriter]:
+    """A progress bar counts towards `total` bytes."""
+    with ExitStack() as stack:
+        is_long = total >= _LEAST_SHOWN_BYTES
+        advance = stack.enter_context(progress("Writing weights", total)) if is_long else lambda amount: None
+        writer = BackgroundWriter(file, stack, advance)
+        yield writer
+        writer.wait()
