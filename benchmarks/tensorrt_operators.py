@@ -26,8 +26,8 @@ from tests.support.parity import arrays, assert_same, onnx_session, run_onnx
 from tracemark import ConversionError
 from tracemark.backends.build import read_part
 from tracemark.backends.tensorrt.builder import build_engine
+from tracemark.backends.tensorrt.graphs import onnx_signature
 from tracemark.backends.tensorrt.profiles import resolve_profile
-from tracemark.backends.tensorrt.signatures import onnx_signature
 from tracemark.formats.onnx.file import stored_graph
 from tracemark.tensorrt import Settings
 

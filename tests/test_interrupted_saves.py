@@ -35,8 +35,7 @@ from tracemark.bundles import verify
 from tracemark.checkpoints import open_checkpoint
 from tracemark.debugging import read_debug_infos, report, strip
 from tracemark.formats.bundle.folder_update import updated_folder
-from tracemark.formats.bundle.manifest import ListedPart
-from tracemark.formats.engine_folder import ENGINE, ENGINES
+from tracemark.formats.bundle.manifest import ENGINE, ENGINES, ListedPart
 from tracemark.formats.opening import open_artifact
 from tracemark.runtime import Model
 from tracemark.support.arrays import write_arrays

@@ -3,9 +3,8 @@
 import os
 from dataclasses import dataclass
 
-from tracemark.formats.bundle.manifest import manifest_folder
+from tracemark.formats.bundle.manifest import ENGINES, manifest_folder
 from tracemark.formats.bundle.reader import open_bundle
-from tracemark.formats.engine_folder import ENGINES
 from tracemark.formats.verification import expected_digest, verify_asset, verify_folder
 from tracemark.support.files import PathLike, file_sha256, path_text
 

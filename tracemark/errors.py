@@ -2,6 +2,8 @@
 
 from typing import Any
 
+NO_FLOAT64 = "TensorRT has no float64, and computes in float32 instead only if asked to narrow float64"
+
 
 class TracemarkError(Exception):
     """The base of all the errors below."""

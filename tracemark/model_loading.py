@@ -14,7 +14,7 @@ from tracemark.converter.converter import Converter
 from tracemark.errors import UsageError
 
 if TYPE_CHECKING:
-    from tracemark.converter.huggingface.pretrained import Pretrained
+    from tracemark.huggingface.pretrained import Pretrained
 
 
 def load_converter(model: str, trust_code: bool = False) -> Converter:
@@ -49,7 +49,7 @@ def load_pretrained(model: str) -> "Pretrained | None":
     """None unless the model is named as `hf:NAME`."""
     if (name := model.removeprefix("hf:")) == model:
         return None
-    from tracemark.converter.huggingface.pretrained import Pretrained
+    from tracemark.huggingface.pretrained import Pretrained
 
     return Pretrained(name)
 

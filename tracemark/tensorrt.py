@@ -3,8 +3,7 @@
 from tracemark.support.dependencies import naming_missing_packages
 
 with naming_missing_packages():
-    from tracemark.backends.tensorrt.pipeline.building import build_engines
-    from tracemark.backends.tensorrt.pipeline.outcomes import ComponentResult, PipelineError
+    from tracemark.backends.tensorrt.pipeline import ComponentResult, PipelineError, build_engines
     from tracemark.backends.tensorrt.settings import Profiles, Settings
 
 __all__ = ["ComponentResult", "PipelineError", "Profiles", "Settings", "build_engines"]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.checkpoints import assert_holds, whole_tensors
 from tracemark import ArtifactError
 from tracemark.checkpoints import open_checkpoint
-from tracemark.checkpoints.tiling import tiling_fault
+from tracemark.checkpoints.tensors import tiling_fault
 
 
 @pytest.fixture

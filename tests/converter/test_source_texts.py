@@ -29,7 +29,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(linecache, "cache", {})
-    monkeypatch.setattr("tracemark.converter.running_texts._SEEN", {})
+    monkeypatch.setattr("tracemark.converter.capture.source_files._SEEN", {})
     yield
     sys.modules.pop("wandering", None)
 

@@ -7,8 +7,8 @@ import torch
 
 import tracemark
 from tests.support.engines import save, settings
-from tracemark.formats.engine_labels import op_ids_in
-from tracemark.formats.engine_regions import region_metadata
+from tracemark.debuginfo.node_names import op_ids_in
+from tracemark.formats.bundle.engine_files import region_metadata
 from tracemark.formats.opening import open_artifact
 
 

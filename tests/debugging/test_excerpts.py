@@ -1,9 +1,8 @@
 import pytest
 
 from tracemark.debugging import SourceLocation
-from tracemark.debugging.excerpts import render_stack
 from tracemark.debugging.sources import Sources
-from tracemark.debugging.text import as_text
+from tracemark.debugging.text import as_text, render_stack
 from tracemark.debuginfo.source_files import SourceFile, text_digest
 from tracemark.formats.debug_table import DebugTable
 

@@ -7,8 +7,7 @@ import pytest
 from tracemark import ArtifactError, UsageError
 from tracemark.bundles import verify
 from tracemark.formats.bundle.folder_writer import new_folder
-from tracemark.formats.bundle.manifest import ListedPart, read_manifest
-from tracemark.formats.engine_folder import ENGINES
+from tracemark.formats.bundle.manifest import ENGINES, ListedPart, read_manifest
 
 
 def write(folder, meanwhile=lambda writer: None):

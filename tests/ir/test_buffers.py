@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tracemark.ir.buffers import bytes_of
+from tracemark.ir.constants import bytes_of
 
 
 @pytest.mark.parametrize("shape", [(2, 2), (3, 17), (129, 64), (2100, 2001), (1, 5), (0, 3)])

@@ -15,11 +15,11 @@ from tests.runtime.accounting import held
 from tracemark import Converter, ExecutionError, UsageError
 from tracemark.formats import verification
 from tracemark.formats.asset import container
-from tracemark.formats.cancellation import Cancellation
 from tracemark.runtime import Model
 from tracemark.runtime import model as model_module
 from tracemark.runtime.onnxruntime import executor
 from tracemark.runtime.onnxruntime.executor import Executor
+from tracemark.support.threads import Cancellation
 
 PATIENCE = 120
 CALLERS = 64

@@ -4,7 +4,7 @@ import onnx
 
 from tests.support.parity import arrays, assert_fully_traced, assert_same, cloned, convert, onnx_session, run_onnx
 from tracemark.backends.build import read_part
-from tracemark.backends.tensorrt.signatures import onnx_signature
+from tracemark.backends.tensorrt.graphs import onnx_signature
 from tracemark.formats.artifact import StoredGraph
 from tracemark.formats.bundle.manifest import read_manifest
 from tracemark.tensorrt import Settings

@@ -15,10 +15,9 @@ import tensorrt_rtx as trt
 from cuda.bindings import driver
 
 from tracemark.backends.tensorrt import builder
+from tracemark.debuginfo.node_names import build_id_in
 from tracemark.formats.artifact import StoredGraph
-from tracemark.formats.engine_labels import build_id_in
-from tracemark.runtime.bfloat16 import from_ort_value, to_ort_value
-from tracemark.runtime.onnxruntime.executor import EngineOptions, start_session
+from tracemark.runtime.onnxruntime.executor import EngineOptions, from_ort_value, start_session, to_ort_value
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 ALIGNMENT = 256

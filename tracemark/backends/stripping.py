@@ -1,15 +1,21 @@
-"""Takes out of a build all that names the model's files, functions and modules."""
+"""Takes out of a build all that names the model's files, functions and modules.
+
+Only an asset keeps them to itself. In a bundle or an ONNX file they are the interface.
+"""
 
 import hashlib
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import count
 
 import onnx
 
-from tracemark.backends.build import Build, Part
-from tracemark.backends.graph_walking import rename_tensors
-from tracemark.formats.debug_table import DebugTable, encode_debug_table
-from tracemark.formats.symbol_files import BUILD_ID_DIGITS
-from tracemark.signatures.signature import Condition, Signature
+from tracemark.backends.build import Build, Part, all_graphs, rename_tensors
+from tracemark.debuginfo.records import DebugInfoRecord
+from tracemark.formats.debug_table import BUILD_ID_DIGITS, DebugTable, encode_debug_table
+from tracemark.signatures.signature import Condition, Signature, Step, TensorSpec
+
+# MERGED Takes out of a build all that names the model's files, functions and modules.
 
 _PLAIN_REASON = "the export relies on it"
 
@@ -64,3 +70,82 @@ class _NameHider:
             alias += "_"
         self.hidden[alias] = name
         return alias
+
+
+# MERGED Numbers an asset's parts and the tensors between them, whose names can spell module paths.
+
+
+def with_numbered_parts(build: Build) -> Build:
+    """The records follow, and the table's `hidden` has the old names. An entry point that is whole keeps its own."""
+    steps = [step for route in build.routes for step in route.steps]
+    public = {name for route in build.routes for name in _ends(route.signature)}
+    public |= {state.spec.name for state in build.states}
+    passed = [name for step in steps for name in (*step.inputs, *step.outputs)]
+    passed += [name for part in build.parts.values() for name in _ends(part.signature)]
+    inner = [name for name in dict.fromkeys(passed) if name not in public]
+    entry_points = {route.signature.name for route in build.routes}
+    parts = _numbered("part", [name for name in build.parts if name not in entry_points], entry_points)
+    if not inner and not parts:
+        return build
+    tensors = _numbered("tensor", inner, public.union(*map(_tensor_names, build.parts.values())))
+
+    def renumbered(step: Step) -> Step:
+        return Step(parts.get(step.part, step.part), _renamed(step.inputs, tensors), _renamed(step.outputs, tensors))
+
+    # A name that crosses between two parts may by chance be that of a tensor inside a third.
+    ends = {
+        name: {end: tensors[end] for end in _ends(part.signature) if end in tensors}
+        for name, part in build.parts.items()
+    }
+    renamed = [_part(part, parts.get(name, name), ends[name]) for name, part in build.parts.items()]
+    records = tuple(
+        _record(record, parts.get(record.identifier, record.identifier), ends[record.identifier])
+        for record in build.table.records
+    )
+    hidden = {new: old for names in (parts, tensors) for old, new in names.items()}
+    return Build(
+        tuple(replace(route, steps=tuple(map(renumbered, route.steps))) for route in build.routes),
+        {part.signature.name: part for part in renamed},
+        build.states,
+        replace(build.table, records=records, hidden=hidden if records else {}),
+    )
+
+
+def _numbered(stem: str, names: Iterable[str], taken: set[str]) -> dict[str, str]:
+    free = (name for number in count() if (name := f"{stem}_{number}") not in taken)
+    return dict(zip(names, free, strict=False))
+
+
+def _ends(signature: Signature) -> Iterator[str]:
+    return (spec.name for spec in (*signature.inputs, *signature.outputs))
+
+
+def _tensor_names(part: Part) -> Iterator[str]:
+    yield from part.weights
+    for graph in all_graphs(part.proto):
+        yield from (one.name for one in graph.input)
+        yield from (one.name for one in graph.initializer)
+        yield from (name for node in graph.node for name in node.output)
+
+
+def _renamed(names: Iterable[str], tensors: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(tensors.get(name, name) for name in names)
+
+
+def _part(part: Part, name: str, tensors: Mapping[str, str]) -> Part:
+    def specs(side: Iterable[TensorSpec]) -> tuple[TensorSpec, ...]:
+        return tuple(replace(one, name=tensors.get(one.name, one.name), updates=alias(one.updates)) for one in side)
+
+    def alias(tensor: str | None) -> str | None:
+        return tensor and tensors.get(tensor, tensor)
+
+    old, proto = part.signature, onnx.ModelProto()
+    proto.CopyFrom(part.proto)
+    proto.graph.name = name
+    rename_tensors(proto, tensors)
+    sizes = tuple(replace(size, input=alias(size.input)) for size in old.sizes)
+    return Part(Signature(name, specs(old.inputs), specs(old.outputs), sizes, old.conditions), proto, part.weights)
+
+
+def _record(record: DebugInfoRecord, name: str, tensors: Mapping[str, str]) -> DebugInfoRecord:
+    return DebugInfoRecord(name, tuple(replace(op, outputs=_renamed(op.outputs, tensors)) for op in record.operations))

@@ -10,7 +10,7 @@ import torch
 
 from tracemark.checkpoints.spans import Span
 from tracemark.errors import ArtifactError
-from tracemark.ir.buffers import bytes_of, fresh
+from tracemark.ir.constants import bytes_of, fresh
 from tracemark.support.limits import LARGEST_EXPANSION, MIB
 
 Sizes = tuple[int, ...]

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 from tracemark.checkpoints.parsing import parsing
 from tracemark.errors import ArtifactError
-from tracemark.formats.json_text import parse_json
 from tracemark.support.files import reading
+from tracemark.support.json_files import parse_json
 from tracemark.support.limits import LARGEST_PICKLE, LARGEST_TEXT, check_size
 
 _LFS_POINTER = b"version https://git-lfs"

@@ -4,7 +4,7 @@ import json
 import sys
 from typing import Protocol
 
-from tracemark.formats.escaping import escaped
+from tracemark.support.terminal import escaped
 
 
 class Result(Protocol):

@@ -1,9 +1,11 @@
-"""The entry to the compiler."""
+"""`Converter`, the entry to the compiler."""
 
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import count
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -11,35 +13,48 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 from tracemark.converter.capture.export import export
+from tracemark.converter.capture.saved_programs import object_mistake
 from tracemark.converter.checking.blame import Blame
 from tracemark.converter.checking.check import Check
 from tracemark.converter.checking.trials import EagerEntry, MakeTrials, Source, make_trials
 from tracemark.converter.checking.verdicts import CheckResult
-from tracemark.converter.extensions import user_lowerings
 from tracemark.converter.gc_tuning import collecting_young_only
 from tracemark.converter.importer.entry_point import Request, import_program
 from tracemark.converter.importer.lowering import Lowering
-from tracemark.converter.importer.states import declare_states
-from tracemark.converter.ir_dumps import ir_dumper
+from tracemark.converter.importer.states import StatePairs, checked_pairs, declare_states, pair_states
 from tracemark.converter.lowerings import LOWERINGS
-from tracemark.converter.mistaken_models import object_mistake
-from tracemark.converter.offers import Weights, checked_weights
+from tracemark.converter.lowerings.extensions import user_lowerings
 from tracemark.converter.optimization import Precision, optimize
 from tracemark.converter.program import Program
-from tracemark.converter.state_pairs import StatePairs, checked_pairs, pair_states
 from tracemark.converter.weight_checksums import WeightChecksums
-from tracemark.converter.weights import bind_weights
+from tracemark.converter.weights import Weights, bind_weights, checked_weights
 from tracemark.debuginfo.locations import Refusal
+from tracemark.debuginfo.source_files import merged_sources
 from tracemark.errors import ConversionError, TracemarkError, UsageError
-from tracemark.formats.source_merging import merged_sources
 from tracemark.ir import Module
 from tracemark.ir.constants import holds_data
 from tracemark.ir.refusals import refusal_error
+from tracemark.ir.text import print_module
 from tracemark.ir.verifier import verify
 from tracemark.passes.manager import PassManager
 from tracemark.passes.precision.plan import Plan
-from tracemark.support.files import PathLike
+from tracemark.support.files import PathLike, replacing
 from tracemark.support.input_files import keeping_inputs
+
+# MERGED Writes the IR after each pass into a folder.
+
+
+def ir_dumper(folder: PathLike) -> Callable[[str, Module], None]:
+    numbers = count()
+
+    def dump(pass_name: str, module: Module) -> None:
+        with replacing(Path(folder) / f"{next(numbers):02}-{pass_name}.ir") as file:
+            file.write(print_module(module).encode(errors="backslashreplace"))
+
+    return dump
+
+
+# MERGED The entry to the compiler.
 
 
 class Converter:

@@ -1,20 +1,137 @@
-"""What is done to an imported module once, whatever the target."""
+"""Optimises an imported module and assigns its precision. This is done once, whatever the target."""
 
-from collections.abc import Mapping
-from typing import TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
 
+import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
-from tracemark.converter.author_casts import nodes_cast_to_float32
-from tracemark.converter.samples import bound_samples
-from tracemark.errors import UsageError
+from tracemark.converter.fx.arrays import is_number_list, to_array, to_tensor
+from tracemark.converter.fx.graphs import placeholders
+from tracemark.converter.fx.interface import user_inputs
+from tracemark.converter.importer.origins import target_name
+from tracemark.errors import InputError, UsageError
 from tracemark.ir import Module
 from tracemark.ir.interpreter import Tensors
 from tracemark.passes.manager import PassManager
 from tracemark.passes.pipeline import optimization_passes
 from tracemark.passes.precision.assignment import Assignment
+from tracemark.passes.precision.hazards import is_product
 from tracemark.passes.precision.plan import Plan
 from tracemark.passes.precision.policy import Policy
+from tracemark.runtime.inputs import InputChecker, cast_inputs
+from tracemark.runtime.states import fitted
+from tracemark.support.arrays import Array
+
+# MERGED Finds what the author asked to have in float32. In a float32 model those casts do nothing, and leave
+
+_CASTS_BACK = ("aten.type_as.default", "aten.to.other")
+
+
+def nodes_cast_to_float32(program: ExportedProgram) -> set[str]:
+    """The FX nodes that would be float32 if the model were halved: from a cast up to the next layer or `type_as`."""
+    # Buffers are left out: a cast of position arithmetic is to the model's dtype, whichever that is.
+    kinds = (InputKind.USER_INPUT, InputKind.PARAMETER)
+    data = {node for node, spec in placeholders(program).items() if spec.kind in kinds and _is_float(node)}
+    return {node.name for node in _walk(program.graph_module, data, set(), everything=False)}
+
+
+def _walk(module: GraphModule, data: set[Node], wide: set[Node], everything: bool) -> set[Node]:
+    for node in (node for node in module.graph.nodes if node.op == "call_function"):
+        name, inputs = target_name(node.target), node.all_input_nodes
+        if any(one in data for one in inputs):
+            data.add(node)
+        if bodies := [getattr(module, str(one.target)) for one in inputs if one.op == "get_attr"]:
+            _enter(node, [body for body in bodies if isinstance(body, GraphModule)], data, wide, everything)
+        elif is_product(name):
+            factors = [one for one in inputs if _is_float(one)][-2:] if "addmm" in name else inputs[:2]
+            wide.update([node] if everything or all(one in wide for one in factors) else [])
+        elif _is_float(node) and name not in _CASTS_BACK:
+            asks = node in data and torch.float32 in _dtypes((*node.args, *node.kwargs.values())) and _converts(name)
+            wide.update([node] if everything or asks or any(one in wide for one in inputs) else [])
+    return wide
+
+
+def _enter(call: Node, bodies: list[GraphModule], data: set[Node], wide: set[Node], everything: bool) -> None:
+    """A region that turns autocast off is there to be computed in float32."""
+    everything |= target_name(call.target).endswith("wrap_with_autocast") and not call.args[2]
+    for body in bodies:
+        operands = [one for one in call.all_input_nodes if one.op != "get_attr"]
+        for argument, operand in zip(
+            body.graph.find_nodes(op="placeholder", sort=False)[::-1], operands[::-1], strict=False
+        ):
+            for marked in (data, wide):
+                marked.update([argument] if operand in marked else [])
+        _walk(body, data, wide, everything)
+
+
+def _converts(name: str) -> bool:
+    """Unlike `to(device)`, `zeros_like` and their kin, which name a dtype without being asked to convert."""
+    return name != "aten.to.dtype_layout" and "_like" not in name and ".new_" not in name
+
+
+def _dtypes(arguments: Iterable[object]) -> list[torch.dtype]:
+    return [argument for argument in arguments if isinstance(argument, torch.dtype)]
+
+
+def _is_float(node: Node) -> bool:
+    example = node.meta.get("val")
+    examples = example if isinstance(example, list | tuple) else [example]
+    return any(isinstance(one, torch.Tensor) and one.is_floating_point() for one in examples)
+
+
+# MERGED Checks sample inputs against their entry points, and turns them into what the interpreter takes.
+
+
+def bound_samples(
+    module: Module, programs: Mapping[str, ExportedProgram], samples: Sequence[Any] | Mapping[str, Sequence[Any]]
+) -> list[tuple[str, Tensors]]:
+    names = list(module.entry_points)
+    if not isinstance(samples, Mapping):
+        samples = {names[0]: samples} if len(names) == 1 or not samples else {"": samples}
+    if not set(samples) <= set(names) or not all(isinstance(one, list | tuple) for one in samples.values()):
+        raise UsageError(
+            f"samples takes a list of samples, or for several entry points a dict of lists by: {', '.join(names)}"
+        )
+    bound = []
+    for name, given in samples.items():
+        signature = module.entry_points[name].signature()
+        checker = InputChecker(
+            replace(signature, outputs=()), [one for one in signature.inputs if one.name not in module.states]
+        )
+        for number, sample in enumerate(given):
+            try:
+                args, kwargs = ((), sample) if isinstance(sample, Mapping) else (_flattened(programs[name], sample), {})
+                arrays = checker.check((), cast_inputs(list(checker.specs.values()), args, kwargs))
+            except InputError as error:
+                raise InputError(f"sample {number} for {name!r} does not fit: {error}") from None
+            bound.append((name, _entry_arguments(module, name, arrays)))
+    return bound
+
+
+def _entry_arguments(module: Module, name: str, arrays: Mapping[str, Array]) -> Tensors:
+    """States have their initial values."""
+    entry = module.entry_points[name]
+    states = {one: to_array(module.states[one].tensor()) for one in entry.input_names if one not in arrays}
+    arrays = {**arrays, **fitted(entry.signature(), arrays, states)}
+    return tuple(to_tensor(arrays[one]) for one in entry.input_names)
+
+
+def _flattened(program: ExportedProgram, sample: Any) -> list[Any]:
+    """A sample may be `forward`'s own arguments, with those that the export baked in."""
+    leaves, inputs = tree_leaves(sample, lambda one: one is not sample and is_number_list(one)), user_inputs(program)
+    if len(leaves) not in (len(inputs), sum(not one.is_baked_in for one in inputs)):
+        leaves = tree_leaves(sample)
+    if len(leaves) != len(inputs):
+        return leaves
+    return [leaf for leaf, one in zip(leaves, inputs, strict=True) if not one.is_baked_in]
+
+
+# MERGED What is done to an imported module once, whatever the target.
 
 Precision: TypeAlias = str | Policy | Plan
 

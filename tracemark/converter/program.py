@@ -25,8 +25,7 @@ from tracemark.passes.partitioning.driver import partition_pass
 from tracemark.passes.partitioning.report import PartitionReport, partition_report
 from tracemark.passes.partitioning.tags import Strategy
 from tracemark.passes.pipeline import CHECK_CONDITIONS, CHECK_SHAPES, lowering_passes
-from tracemark.passes.precision.plan import Plan
-from tracemark.passes.precision.plan_format import decode_plan
+from tracemark.passes.precision.plan import Plan, decode_plan
 from tracemark.passes.target import Target
 from tracemark.support.files import PathLike, path_text
 from tracemark.support.input_files import keeping_inputs

@@ -9,8 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from tracemark.errors import ConversionError
 from tracemark.ir import Module
-from tracemark.ir.buffers import checksum
-from tracemark.ir.constants import Constant, Recipe, Stored
+from tracemark.ir.constants import Constant, Recipe, Stored, checksum
 from tracemark.support.input_files import NO_FILES, InputFiles
 
 

@@ -1,22 +1,203 @@
-"""Matches programs' weights with a checkpoint's tensors by name, reading only to compare tied ones."""
+"""Binds a program's weights to the tensors of a checkpoint or a mapping, and reports all that does not fit."""
 
 import os
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections import ChainMap, Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import partial
+from heapq import nlargest
+from itertools import islice
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from tracemark.checkpoints import Checkpoint, open_checkpoint
+from tracemark.checkpoints.checkpoint import lazy_tensor
 from tracemark.checkpoints.rearranging import is_extra_state
 from tracemark.converter.capture.meta_weights import META_ADVICE, program_tensors
-from tracemark.converter.exported_graphs import placeholders
-from tracemark.converter.mismatches import Mismatches
-from tracemark.converter.offers import Weights, offer, opened
+from tracemark.converter.fx.graphs import placeholders
+from tracemark.converter.weight_checksums import changed_weight_error
 from tracemark.errors import ConversionError, UsageError
 from tracemark.ir import TensorType
-from tracemark.ir.constants import Constant, holds_data, memory_key
+from tracemark.ir.constants import Constant, Deferred, checksum, fresh, holds_data, memory_key, same_bytes
+from tracemark.ir.types import dtype_name
+from tracemark.support.files import PathLike
+
+# MERGED The tensors that a path or a mapping offers as weights.
+
+Weights: TypeAlias = PathLike | Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    key: str
+    type: TensorType
+    identity: Hashable
+    """Equal only for equal bytes."""
+    read: Callable[[], torch.Tensor]
+
+    def equals(self, other: "Offer") -> bool:
+        if self.identity == other.identity:
+            return True
+        ours, theirs = self.read(), other.read()
+        wider = max(ours.dtype, theirs.dtype, key=lambda dtype: dtype.itemsize)
+        return same_bytes(ours.to(wider), theirs.to(wider))
+
+    def casts_to(self, dtype: torch.dtype) -> bool:
+        """Integers where floats are expected are quantised weights, which mean nothing without their scales."""
+        ours = self.type.dtype
+        return (ours.is_floating_point, ours.is_complex) == (dtype.is_floating_point, dtype.is_complex)
+
+    def constant(self, dtype: torch.dtype, name: str) -> Constant:
+        return Deferred(self.type.with_dtype(dtype), name, self.identity, partial(self._read_as, dtype))
+
+    def _read_as(self, dtype: torch.dtype) -> torch.Tensor:
+        tensor = self.read()
+        if tensor.dtype == dtype:
+            return tensor
+        cast = fresh(tensor.shape, dtype).copy_(tensor)
+        if not _survives(tensor, cast):
+            raise ConversionError(
+                f"the weight {self.key!r} has values that the model's {dtype_name(dtype)} cannot hold"
+            )
+        return cast
+
+
+def _survives(tensor: torch.Tensor, cast: torch.Tensor) -> bool:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return cast.to(torch.int64).equal(tensor.to(torch.int64))
+    # Rounding is expected, and overflow is not. bfloat16 reaches as far as float32 but for its last step.
+    limit = torch.finfo(cast.dtype).max
+    if torch.finfo(tensor.dtype).max <= 2 * limit or not tensor.numel():
+        return True
+    return not (tensor.abs().nan_to_num_(0, 0) > limit).any()
+
+
+def checked_weights(weights: Weights | None) -> Weights | None:
+    if not isinstance(weights, str | os.PathLike | Mapping | None):
+        raise UsageError(f"weights takes a path or a mapping of tensors, not {type(weights).__name__}")
+    return weights
+
+
+def opened(weights: Weights) -> Mapping[str, Any]:
+    return weights if isinstance(weights, Mapping) else open_checkpoint(weights)
+
+
+def offer(weights: Mapping[str, Any], key: str) -> Offer:
+    """Any other mapping is asked once for the type and again for the data, in case it is lazy too."""
+    if isinstance(weights, ChainMap):
+        return offer(next(one for one in weights.maps if key in one), key)
+    if isinstance(weights, Checkpoint):
+        tensor = lazy_tensor(weights, key)
+        return Offer(key, TensorType(tensor.dtype, tensor.shape), tensor, partial(tensor.read, key))
+    first = _look_up(weights, key)
+    read = partial(_look_up_again, weights, key, _contents(first))
+    return Offer(key, TensorType.of(first), (id(weights), key), read)
+
+
+def _look_up_again(weights: Mapping[str, Any], key: str, contents: Hashable) -> torch.Tensor:
+    """The mapping is the caller's, who may have changed it since the conversion read from it."""
+    if key not in weights or _contents(tensor := _look_up(weights, key)) != contents:
+        raise changed_weight_error(key)
+    return tensor
+
+
+def _contents(tensor: torch.Tensor) -> Hashable:
+    return TensorType.of(tensor), tensor.stride(), checksum(tensor)
+
+
+def _look_up(weights: Mapping[str, Any], key: str) -> torch.Tensor:
+    value = weights[key]
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        value = torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+    if (
+        not isinstance(value, torch.Tensor)
+        or not holds_data(value)
+        or value.layout != torch.strided
+        or value.is_quantized
+    ):
+        raise UsageError(f"the weights hold no dense tensor with data under {key!r}")
+    return value.detach().cpu()
+
+
+# MERGED Says in one error all that keeps a checkpoint from fitting a model.
+
+_MOST_MATCHED = 500
+_SHORTLIST = 8
+
+
+@dataclass
+class Mismatches:
+    missing: dict[str, TensorType] = field(default_factory=dict)
+    unexpected: list[str] = field(default_factory=list)
+    mistyped: dict[str, tuple[TensorType, TensorType]] = field(default_factory=dict)
+    """The checkpoint's type and the model's."""
+    untied: dict[tuple[str, str], None] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.missing or self.unexpected or self.mistyped or self.untied)
+
+    def describe(self, source: str) -> str:
+        near = _near_matches(self.missing, self.unexpected)
+        sections = {
+            "missing": [
+                f"{name}: {type}" + (f"; nearest is {near[name]}" if name in near else "")
+                for name, type in self.missing.items()
+            ],
+            "unexpected": self.unexpected,
+            "of the wrong shape or kind": [
+                f"{key}: {found}, where the model has {wanted}" for key, (found, wanted) in self.mistyped.items()
+            ],
+            "tied in the model, but different": [f"{first} and {second}" for first, second in self.untied],
+        }
+        lines = [f"{source} do not fit the model"]
+        for title, items in sections.items():
+            lines += ["", f"{len(items)} {title}:", *(f"  {item}" for item in items)] if items else []
+        if advice := self._advice(near):
+            lines += ["", advice]
+        return "\n".join(lines)
+
+    def _advice(self, near: Mapping[str, str]) -> str:
+        for (old, new), count in Counter(_prefixes(key, name) for name, key in near.items()).most_common(1):
+            if count > max(1, len(near) // 2):
+                return f"rename_prefix({old!r}, {new!r}), or --rename {old}={new}, would match most of them"
+        if self.unexpected and not self.missing:
+            return "leave out what the model does not need with keys= or drop(), or with --key or --drop"
+        return ""
+
+
+def _near_matches(names: Iterable[str], keys: list[str]) -> dict[str, str]:
+    """Comparing letters is slow, so shared words draw up a shortlist first."""
+    words = {key: _words(key) for key in keys}
+    near = {}
+    for name in islice(names, _MOST_MATCHED):
+        ours = _words(name)
+        overlap = {key: len(ours & theirs) / len(ours | theirs) for key, theirs in words.items()}
+        shortlist = nlargest(_SHORTLIST, overlap, key=overlap.__getitem__)
+        prefixed = [key for key in shortlist if key.endswith(f".{name}") or name.endswith(f".{key}")]
+        if matches := prefixed or get_close_matches(name, shortlist, n=1):
+            near[name] = matches[0]
+    return near
+
+
+def _words(key: str) -> set[str]:
+    return set(re.split(r"[._]", key))
+
+
+def _prefixes(key: str, name: str) -> tuple[str, str]:
+    """What is left of each without the components that both end in."""
+    old, new = key.split("."), name.split(".")
+    while old and new and old[-1] == new[-1]:
+        del old[-1], new[-1]
+    return ".".join(old), ".".join(new)
+
+
+# MERGED Matches programs' weights with a checkpoint's tensors by name, reading only to compare tied ones.
 
 Bound = dict[str, Constant]
 """By the program's names for them."""

@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 from tracemark.debugging.reading import read_artifact
 from tracemark.errors import UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.runtime.inputs import Array, InputChecker, cast_inputs
+from tracemark.runtime.inputs import InputChecker, cast_inputs
 from tracemark.runtime.model import Model
 from tracemark.runtime.onnxruntime.executor import EngineOptions
 from tracemark.runtime.states import fitted, initial_states
 from tracemark.signatures.signature import Route, Signature
-from tracemark.support.arrays import read_arrays
+from tracemark.support.arrays import Array, read_arrays
 from tracemark.support.files import PathLike
 
 Inputs: TypeAlias = Sequence[Any] | Mapping[str, Any] | PathLike

@@ -4,10 +4,10 @@ import hashlib
 import zlib
 from collections.abc import Iterator, Mapping
 
-from tracemark.debugging.graphs import messages as proto
-from tracemark.debugging.graphs.messages import Message
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
+from tracemark.formats.onnx import graph as proto
+from tracemark.formats.onnx.graph import Message
 
 
 def artifact_digest(artifact: Artifact) -> str:

@@ -5,10 +5,9 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache
 
-from tracemark.debuginfo.locations import Origin
+from tracemark.debuginfo.locations import Origin, Place, is_within
 from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import UsageError
-from tracemark.formats.places import Place, is_within
 
 _Test = Callable[[OperationRecord], bool]
 

@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tracemark.backends.build import Build, read_build
-from tracemark.backends.bundle_update import tidy_bundle, update_bundle
-from tracemark.backends.part_numbering import with_numbered_parts
-from tracemark.backends.stripping import split_symbols
+from tracemark.backends.stripping import split_symbols, with_numbered_parts
 from tracemark.backends.writers.asset import write_asset
-from tracemark.backends.writers.bundle import write_bundle
+from tracemark.backends.writers.bundle import tidy_bundle, update_bundle, write_bundle
 from tracemark.backends.writers.onnx import write_onnx
 from tracemark.debugging.text import as_text
 from tracemark.errors import ArtifactError, TracemarkError, UsageError

@@ -1,11 +1,18 @@
-"""The pieces that the text of every result is made of."""
+"""Formats what the debugger's results have in common: figures, source excerpts and the records of ops."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
-from tracemark.formats.escaping import escaped
+from tracemark.debugging.attribution import working_kind
+from tracemark.debugging.sources import Sources
+from tracemark.debuginfo.locations import Origin, SourceLocation
+from tracemark.debuginfo.records import OperationRecord
+from tracemark.support.terminal import escaped
+
+# MERGED The pieces that the text of every result is made of.
 
 _INDEX = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
 
@@ -55,3 +62,91 @@ def tally(texts: Iterable[str]) -> list[str]:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+# MERGED Shows source text with an expression underlined.
+
+_MOST_LINES = 6
+
+
+def render_stack(call_stack: Sequence[SourceLocation], sources: Sources, indent: str = "") -> list[str]:
+    """Each frame, innermost first, over its underlined expression, of which callers show only the first line."""
+    lines, warned = [], set()
+    for depth, frame in enumerate(call_stack):
+        lines.append(f"{frame} in {frame.function}" if frame.function else str(frame))
+        lines.extend(f"  {line}" for line in _underlined(frame, sources, 1 if depth else _MOST_LINES))
+        if (caveat := sources[frame.file_name].caveat) and frame.file_name not in warned:
+            warned.add(frame.file_name)
+            lines.append(f"  ({caveat})")
+    return [indent + shown(line) for line in lines]
+
+
+def render_origin(origin: Origin, sources: Sources) -> list[str]:
+    """Its call stack without torch's own frames, unless there are no others."""
+    outside = [frame for frame in origin.call_stack if not frame.file_name.startswith("torch/")]
+    return render_stack(outside or origin.call_stack[:1], sources)
+
+
+def _underlined(frame: SourceLocation, sources: Sources, most_lines: int) -> Iterator[str]:
+    known, last = sources[frame.file_name].lines, max(frame.line, frame.end_line)
+    numbers = range(frame.line, min(last + 1, frame.line + most_lines))
+    texts = {number: known[number].rstrip() for number in numbers if number in known}
+    margin = min((_indentation(text) for text in texts.values() if text), default=0)
+    digits = len(str(numbers[-1]))
+    for number, text in texts.items():
+        yield f"{number:{digits}} | {text[margin:]}".rstrip()
+        start = frame.column - 1 if number == frame.line else _indentation(text)
+        # An export may know only where the expression starts.
+        end = start + 1 if not frame.end_column else frame.end_column - 1 if number == last else len(text)
+        if frame.column and text[start:end]:
+            yield f"{'':{digits}} | {' ' * _width(text[margin:start])}{'^' * _width(text[start:end])}"
+    if len(texts) > 1 and last > numbers[-1]:
+        yield f"{'':{digits}} | ... to line {last}"
+
+
+def _indentation(text: str) -> int:
+    return len(text) - len(text.lstrip())
+
+
+def _width(text: str) -> int:
+    """In terminal cells."""
+    spacing = (one for one in shown(text) if not unicodedata.combining(one))
+    return sum(2 if unicodedata.east_asian_width(one) in "WF" else 1 for one in spacing)
+
+
+# MERGED What every command says of one op: its notes as text, and its whole record as JSON.
+
+_FOR_TOOLS_ONLY = ("", "fx_values", "floats")
+
+
+def with_guarded(label: str, op: OperationRecord) -> str:
+    """The op's name or kind, and the kernel inside it if it is only a guard."""
+    kind = working_kind(op)
+    return label if kind == op.kind else f"{label} around {kind}"
+
+
+def operation_notes(op: OperationRecord) -> dict[str, str]:
+    """The metadata that is meant for people and is not empty. A precision is joined with its reason."""
+    notes = {entry.key: entry.value.plain() for entry in op.metadatas if entry.key not in _FOR_TOOLS_ONLY}
+    if reason := notes.pop("precision_reason", None):
+        notes["precision"] = f"{notes.get('precision')}, as {reason}"
+    texts = {key: ", ".join(map(str, value)) if isinstance(value, list) else str(value) for key, value in notes.items()}
+    return {key: text for key, text in texts.items() if text}
+
+
+def operation_json(op: OperationRecord) -> dict[str, object]:
+    origins = [_fields(origin) | {"call_stack": list(map(_fields, origin.call_stack))} for origin in op.origins]
+    return {
+        "op_id": op.op_id,
+        "name": op.name,
+        "kind": op.kind,
+        "outputs": op.outputs,
+        "source_locations": list(map(_fields, op.source_locations)),
+        "origins": origins,
+        "metadata": {entry.key: entry.value.plain() for entry in op.metadatas},
+    }
+
+
+def _fields(record: Origin | SourceLocation) -> dict[str, object]:
+    """Many times faster than `dataclasses.asdict`, which copies each value."""
+    return {name: getattr(record, name) for name in record.__slots__}

@@ -1,7 +1,8 @@
-"""The source files that records name: their digests, and where they may be on this machine."""
+"""The source files and notebook cells that records name: their digests, and where they are on this machine."""
 
 import hashlib
 import importlib.util
+import linecache
 import os
 import re
 import sys
@@ -10,9 +11,31 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from tracemark.formats.notebook_cells import cells_named
 from tracemark.support.files import PathLike
 from tracemark.support.input_files import note_input
+
+# MERGED The cells of a notebook or of IPython, whose text is only in `linecache`.
+
+_KERNEL_FILE = re.compile(r".*[/\\]ipykernel_\d+[/\\](\d+\.py)")
+
+
+def cell_name(path: str) -> str | None:
+    """By the number that its prompt shows, if its shell runs here. A kernel's own name for it has a process id."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    label = getattr(getattr(shell, "compile", None), "format_code_name", lambda path: None)(path)
+    if label and (number := re.search(r"\d+", label[1])):
+        return f"<cell {number[0]}>"
+    return found[1] if (found := _KERNEL_FILE.fullmatch(path)) else None
+
+
+def cells_named(name: str) -> Iterator[list[str]]:
+    """The lines of each cell of this process that a record's name may mean."""
+    for path, entry in list(linecache.cache.items()):
+        if len(entry) > 1 and (cell_name(path) or (path.startswith("<") and path)) == name:
+            yield [line.removesuffix("\n") for line in entry[2]]
+
+
+# MERGED The source files that records name: their digests, and where they may be on this machine.
 
 _NAMESAKE_NUMBER = re.compile(r"~\d+(?=\.py$)")
 
@@ -58,3 +81,17 @@ def _package_roots(relative: PurePosixPath) -> list[Path]:
     except (ImportError, ValueError):
         return []
     return [Path(folder).parent for folder in (spec and spec.submodule_search_locations) or ()]
+
+
+# MERGED Joins what the debug tables of several parts know of their source files.
+
+
+def merged_sources(tables: Iterable[Mapping[str, SourceFile]]) -> dict[str, SourceFile]:
+    """Where parts were exported from different texts of a file, none can be vouched for."""
+    merged: dict[str, SourceFile] = {}
+    for name, file in (item for sources in tables for item in sources.items()):
+        seen = merged.get(name, file)
+        lines = dict(sorted({**seen.lines, **file.lines}.items()))
+        is_one_text = seen.sha256 == file.sha256 and seen.lines.items() <= lines.items()
+        merged[name] = SourceFile(file.sha256, lines) if is_one_text else SourceFile("")
+    return dict(sorted(merged.items()))

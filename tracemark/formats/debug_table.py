@@ -1,4 +1,4 @@
-"""Reads and writes the debug table that debug_table.fbs specifies."""
+"""Reads and writes the debug table that debug_table.fbs specifies, inside an artifact or as a symbol file."""
 
 import json
 import struct
@@ -16,13 +16,71 @@ from tracemark.debuginfo.locations import Origin, Position, SourceLocation
 from tracemark.debuginfo.records import DebugInfoRecord, Metadata, OperationRecord, metadata_entries
 from tracemark.debuginfo.source_files import SourceFile
 from tracemark.errors import ArtifactError
-from tracemark.formats.flat_buffers import MALFORMED, malformation
+from tracemark.formats.flat_buffers import MALFORMED, MeteredBuffer, malformation
 from tracemark.formats.generated import debug_table_generated as schema
-from tracemark.formats.json_text import parse_json
-from tracemark.formats.table_bounds import bounded_table
-from tracemark.formats.versions import check_version
 from tracemark.support.file_kinds import kind_note
-from tracemark.support.limits import DEEPEST_JSON
+from tracemark.support.files import PathLike, map_file, path_text
+from tracemark.support.json_files import check_version, parse_json
+from tracemark.support.limits import (
+    DEEPEST_JSON,
+    LARGEST_DEBUG_TABLE,
+    MIB,
+    MOST_ITEMS,
+    MOST_PARTS,
+    MOST_VALUES,
+    check_count,
+    check_size,
+)
+
+# MERGED Checks that a debug table is of a size to be decoded, before anything is built from it. Faults are V
+
+_INPUT_BYTES = MIB // 64
+"""zlib expands by a thousand at most, so one step cannot go far past the limit."""
+
+
+def bounded_table(compressed: memoryview) -> Any:
+    """The generated `DebugTableT`, whose columns are views of the inflated bytes."""
+    root = schema.DebugTable.GetRootAs(_inflated(compressed))
+    check_count("parts", root.GraphsLength(), MOST_PARTS)
+    table = schema.DebugTableT.InitFromObj(root)
+    check_count("ops", sum(len(graph.name) for graph in table.graphs), MOST_ITEMS)
+    rows = table.frames.caller, table.origins.frame, table.sources.fileName, table.hidden.key
+    check_count("frames, origins, files or hidden names", max(map(len, rows)), MOST_ITEMS)
+    check_count("strings", len(table.stringLengths), MOST_VALUES)
+    lists = [(one, graph.name) for graph in table.graphs for one in (graph.outputs, graph.origins)]
+    lists += [(one, table.sources.fileName) for one in (table.sources.lineNumbers, table.sources.lineTexts)]
+    check_count("links", sum(len(one.items) for one, _ in lists) + _stack_entries(table.frames.caller), MOST_VALUES)
+    if table.stringLengths.sum(dtype=int) != len(table.strings) or any(
+        len(one.counts) != len(owners) or one.counts.sum(dtype=int) != len(one.items) for one, owners in lists
+    ):
+        raise ValueError("its lists do not have the lengths that it gives")
+    return table
+
+
+def _inflated(compressed: memoryview) -> MeteredBuffer:
+    stream, buffer = zlib.decompressobj(), MeteredBuffer()
+    for start in range(0, len(compressed), _INPUT_BYTES):
+        try:
+            buffer += stream.decompress(compressed[start : start + _INPUT_BYTES])
+        except zlib.error as error:
+            raise ValueError(f"it cannot be inflated ({str(error).rpartition(': ')[2]})") from error
+        check_size("it", len(buffer), LARGEST_DEBUG_TABLE)
+        if stream.unused_data:
+            raise ValueError("other bytes follow its end")
+    if not stream.eof:
+        raise ValueError("it is cut short")
+    return buffer
+
+
+def _stack_entries(callers: Any) -> int:
+    """Each frame's stack is held whole, so a long chain of frames takes the square of its length."""
+    depths = [0]
+    for caller in callers.tolist():
+        depths.append(depths[caller] + 1)
+    return sum(depths)
+
+
+# MERGED Reads and writes the debug table that debug_table.fbs specifies.
 
 _MAGIC = b"TMKD"
 _VERSION = 1
@@ -213,3 +271,24 @@ def _decode_sources(sources: Any, strings: Sequence[str]) -> dict[str, SourceFil
         strings[name]: SourceFile(strings[digest], dict(zip(numbers[row], texts[row], strict=True)))
         for row, (name, digest) in enumerate(_get_rows(sources, _SOURCE_COLUMNS))
     }
+
+
+# MERGED A symbol file: the debug table of a stripped artifact or of an engine, tied to it by a build id.
+
+BUILD_ID_DIGITS = 32
+
+
+def read_symbols(path: PathLike) -> DebugTable:
+    stored = map_file(path)
+    try:
+        return decode_debug_table(stored)
+    except ArtifactError as error:
+        raise ArtifactError(f"{path_text(path)} cannot be read as a symbol file: {error}") from error
+
+
+def check_build(symbols: PathLike, table: DebugTable, artifact: str, build_id: str) -> None:
+    if table.build_id != build_id:
+        theirs = table.build_id or "missing"
+        raise ArtifactError(
+            f"{path_text(symbols)} is from another build: its id is {theirs}, {artifact} has {build_id}"
+        )

@@ -8,8 +8,8 @@ from tracemark.formats.asset.container import is_asset, open_asset
 from tracemark.formats.bundle.engine_files import is_engine, open_engine
 from tracemark.formats.bundle.manifest import manifest_folder, read_manifest
 from tracemark.formats.bundle.reader import open_bundle
+from tracemark.formats.debug_table import check_build, read_symbols
 from tracemark.formats.onnx.file import open_onnx
-from tracemark.formats.symbol_files import check_build, read_symbols
 from tracemark.formats.verification import verify_asset, verify_folder
 from tracemark.support.files import PathLike, map_file, path_text
 from tracemark.support.mapped_files import loading

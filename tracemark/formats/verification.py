@@ -11,6 +11,7 @@ from pathlib import Path
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.asset.container import Asset, is_asset, open_asset
+from tracemark.formats.bundle.folder_writer import Boundary, unlisted_files
 from tracemark.formats.bundle.manifest import (
     DIGEST_FILE,
     MANIFEST_FILE,
@@ -23,8 +24,7 @@ from tracemark.formats.bundle.manifest import (
     manifest_bytes,
     omission,
 )
-from tracemark.formats.external_data import data_extents, external_tensors
-from tracemark.formats.folder_contents import Boundary, unlisted_files
+from tracemark.formats.onnx.weights import data_extents, external_tensors
 from tracemark.signatures.validation import wiring_fault
 from tracemark.support.file_kinds import kind_note
 from tracemark.support.files import PathLike, file_sha256, map_file, path_text, reading

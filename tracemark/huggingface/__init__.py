@@ -11,6 +11,6 @@ def from_pretrained(name: PathLike) -> Converter:
 
     `name` is a folder, or NAME or NAME@REVISION on the Hugging Face Hub. No code that comes with the model is run.
     """
-    from tracemark.converter.huggingface.pretrained import Pretrained
+    from tracemark.huggingface.pretrained import Pretrained
 
     return Pretrained(path_text(name)).converter

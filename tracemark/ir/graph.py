@@ -1,4 +1,4 @@
-"""The SSA graph: values, the ops that make them, and the ordered list those ops live in."""
+"""The SSA graph: values, the ops that make them with their origins, and the ordered list that holds the ops."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -11,8 +11,54 @@ from tracemark.ir.attributes import Attributes, dims_in, symbols_in
 from tracemark.ir.constants import Constant
 from tracemark.ir.definition import OpDef, as_tuple
 from tracemark.ir.dims import Symbol, SymDim
-from tracemark.ir.lineage import Lineage, Merged
 from tracemark.ir.types import Shape, TensorType
+
+# MERGED The origins of an op that stands for others.
+
+Lineage: TypeAlias = "tuple[Origin, ...] | Merged"
+
+
+class Merged:
+    """A union that is worked out when it is first read. An op may absorb thousands of others, one at a time."""
+
+    __slots__ = ("_origins", "_parts", "sample")
+
+    def __init__(self, parts: Sequence[Lineage]) -> None:
+        self._parts = parts
+        self._origins: tuple[Origin, ...] = ()
+        self.sample: Origin = any_origin(parts[-1])
+
+    def origins(self) -> tuple[Origin, ...]:
+        """Each once, in the order of the parts."""
+        if not self._origins:
+            self._origins = tuple(dict.fromkeys(origin for leaf in self._leaves() for origin in leaf))
+            self._parts = (self._origins,)
+        return self._origins
+
+    def _leaves(self) -> Iterator[tuple[Origin, ...]]:
+        """Unions nest too deeply for recursion, and share parts, which are visited once."""
+        pending: list[Lineage] = [self]
+        seen: set[int] = set()
+        while pending:
+            if id(part := pending.pop()) in seen:
+                continue
+            seen.add(id(part))
+            if isinstance(part, Merged):
+                pending += reversed(part._parts)
+            else:
+                yield part
+
+
+def merged(parts: Sequence[Lineage]) -> Lineage:
+    return parts[0] if len(parts) == 1 else Merged(parts)
+
+
+def any_origin(lineage: Lineage) -> Origin:
+    """Without working out a union."""
+    return lineage.sample if isinstance(lineage, Merged) else lineage[-1]
+
+
+# MERGED The SSA graph: values, the ops that make them, and the ordered list those ops live in.
 
 Notes: TypeAlias = tuple[tuple[str, str], ...]
 """Keys and texts that go into the debug records of all the nodes that an op becomes."""

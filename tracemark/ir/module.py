@@ -1,4 +1,4 @@
-"""A whole program: its entry points and the state they share."""
+"""A whole program: its entry points, the state that they share, and their distinct names."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -11,6 +11,8 @@ from tracemark.ir.dims import Symbol
 from tracemark.ir.graph import Graph
 from tracemark.ir.types import TensorType, dtype_name
 from tracemark.signatures.signature import Condition, Route, Signature, SizeRange, TensorSpec
+
+# MERGED A whole program: its entry points and the state they share.
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,3 +89,16 @@ class Module:
 def tensor_spec(name: str, type: TensorType, updates: str | None = None) -> TensorSpec:
     shape = tuple(size if isinstance(size, int) else str(size) for size in type.shape)
     return TensorSpec(name, dtype_name(type.dtype), shape, updates)
+
+
+# MERGED Distinct names for inputs, outputs, sizes and parts.
+
+
+def unique(wanted: str, taken: set[str]) -> str:
+    """Takes the name, with a number after it if need be."""
+    name, number = wanted, 0
+    while name in taken:
+        number += 1
+        name = f"{wanted}_{number}"
+    taken.add(name)
+    return name

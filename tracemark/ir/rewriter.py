@@ -8,8 +8,7 @@ from tracemark.debuginfo.locations import Origin, Refusal
 from tracemark.errors import IRError
 from tracemark.ir.builder import Builder
 from tracemark.ir.definition import as_tuple
-from tracemark.ir.graph import Graph, Op, Value
-from tracemark.ir.lineage import any_origin, merged
+from tracemark.ir.graph import Graph, Op, Value, any_origin, merged
 from tracemark.ir.refusals import Unsupported
 
 Rule: TypeAlias = Callable[[Builder, Op], Value | Sequence[Value] | None]

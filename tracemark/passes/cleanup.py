@@ -1,6 +1,11 @@
-"""Removes ops whose results, and the sizes they bind, nothing needs."""
+"""Removes dead code, and merges ops that compute the same thing."""
+
+from collections.abc import Hashable
 
 from tracemark.ir import Graph, Module, Op, Rewriter, Symbol
+from tracemark.ir.attributes import key_of
+
+# MERGED Removes ops whose results, and the sizes they bind, nothing needs.
 
 
 def remove_dead_code(module: Module, rewriter: Rewriter) -> None:
@@ -24,3 +29,25 @@ def _is_live(op: Op, needed_sizes: set[Symbol] | None) -> bool:
         return True
     declares_input = op.kind == "bind_size" and bool(op.operands[0].name)
     return declares_input or (needed_sizes is not None and not needed_sizes.isdisjoint(op.binds))
+
+
+# MERGED Merges ops that compute the same thing, equal constants included.
+
+
+def merge_common_subexpressions(module: Module, rewriter: Rewriter) -> None:
+    for graph in module.graphs():
+        _merge(graph, rewriter, {})
+
+
+def _merge(graph: Graph, rewriter: Rewriter, seen: dict[Hashable, Op]) -> None:
+    outer_count = len(seen)
+    for op in graph:
+        for region in op.regions:
+            _merge(region, rewriter, seen)
+        if op.definition.is_pure and not op.regions:
+            first = seen.setdefault((op.kind, op.operands, key_of(op.attributes)), op)
+            if first is not op:
+                rewriter.merge(op, first)
+    # A region's ops cannot be read from outside it.
+    while len(seen) > outer_count:
+        seen.popitem()

@@ -1,10 +1,19 @@
-"""Expands the composites that a target has no kernel for."""
+"""Replaces the ops and dtypes that a target has no kernel for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import torch
 
 from tracemark.ir import Builder, Op, Rules, Value
 from tracemark.ir.definition import DEFINITIONS, as_tuple
+from tracemark.ir.formulas import error_function, integers, trigonometry
+from tracemark.ir.formulas.terms import Term
+from tracemark.ir.matching import uniform
+from tracemark.ir.refusals import Unsupported
+from tracemark.ir.types import dtype_name
 from tracemark.passes.target import Target
+
+# MERGED Expands the composites that a target has no kernel for.
 
 
 def decomposition_rules(target: Target) -> Rules:
@@ -16,5 +25,66 @@ def decomposition_rules(target: Target) -> Rules:
             return None
         assert op.definition.decompose is not None
         return as_tuple(op.definition.decompose(b, *op.operands, **op.attributes))
+
+    return rules
+
+
+# MERGED Elementwise ops rebuilt from others, at full precision, for the dtypes that cannot be widened to a k
+
+
+def _integer_power(base: Term, exponent: Term) -> Term:
+    number = uniform(exponent.value)
+    if isinstance(number, int) and number > 0 and not exponent.value.rank:
+        return integers.fixed_power(base, number)
+    return integers.power(base, exponent)
+
+
+SUBSTITUTES: dict[str, Callable[..., Term]] = {
+    "relu": lambda x: x.maximum(0),
+    "pow": _integer_power,
+    "erf": error_function.erf,
+    **{
+        kind: getattr(trigonometry, kind)
+        for kind in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+    },
+}
+
+
+# MERGED Where the target has no kernel for an op's dtype, computes it in a wider one or from other ops. It n
+
+_WIDER = {
+    torch.bool: (torch.uint8, torch.int32, torch.int64),
+    torch.uint8: (torch.int32, torch.int64),
+    torch.int8: (torch.int32, torch.int64),
+    torch.int16: (torch.int32, torch.int64),
+    torch.uint16: (torch.int32, torch.int64),
+    torch.int32: (torch.int64,),
+    torch.uint32: (torch.int64,),
+    torch.float16: (torch.float32,),
+    torch.bfloat16: (torch.float32,),
+    torch.float32: (torch.float64,),
+}
+
+
+def legalization_rules(target: Target) -> Rules:
+    rules = Rules()
+
+    @rules.on(*target.dtypes)
+    def widen(b: Builder, op: Op) -> Sequence[Value] | None:
+        first_data = 1 if op.kind in ("where", "dequantize") else 0
+        dtype, supported = op.operands[first_data].dtype, target.dtypes.get(op.kind)
+        if supported is None or dtype in supported or (dtype == torch.bfloat16 and target.keeps_bfloat16(op)):
+            return None
+        wider = next((one for one in _WIDER.get(dtype, ()) if one in supported), None)
+        if wider is None and op.kind in SUBSTITUTES:
+            return [SUBSTITUTES[op.kind](*(Term(b, operand) for operand in op.operands), **op.attributes).value]
+        if wider is None:
+            raise Unsupported(
+                f"the target {target.name} has no {op.kind} kernel for {dtype_name(dtype)}, and a "
+                "narrower dtype would change the result; cast the operands in the model if that is acceptable"
+            )
+        data = [b.cast(operand, wider) if operand.dtype == dtype else operand for operand in op.operands[first_data:]]
+        wide = b.build(op.kind, *op.operands[:first_data], *data, **op.attributes)
+        return [b.cast(new, old.dtype) for new, old in zip(wide.results, op.results, strict=True)]
 
     return rules

@@ -2,15 +2,13 @@
 
 from tracemark.ir import Rules
 from tracemark.passes import algebra, folding, layout
-from tracemark.passes.cleanup import remove_dead_code
-from tracemark.passes.common_subexpressions import merge_common_subexpressions
-from tracemark.passes.complex_numbers.removal import remove_complex
-from tracemark.passes.decomposition import decomposition_rules
-from tracemark.passes.fusion import attention, batch_norm, gelu, norms, rotary
+from tracemark.passes.cleanup import merge_common_subexpressions, remove_dead_code
+from tracemark.passes.complex_numbers import remove_complex
+from tracemark.passes.decomposition import decomposition_rules, legalization_rules
+from tracemark.passes.fusion import attention, gelu, norms, rotary
 from tracemark.passes.fusion.caches import fuse_caches
+from tracemark.passes.fusion.norms import fuse_skip_norms
 from tracemark.passes.fusion.projections import pack_projections
-from tracemark.passes.fusion.skip_norms import fuse_skip_norms
-from tracemark.passes.legalization import legalization_rules
 from tracemark.passes.manager import Pass
 from tracemark.passes.precision.assignment import Assignment
 from tracemark.passes.precision.notes import note_as_lowered, note_as_written
@@ -22,7 +20,7 @@ SIMPLIFY = Pass.of_rules("simplify", Rules(folding.RULES, layout.RULES, algebra.
 COMMON_SUBEXPRESSIONS = Pass("common-subexpressions", merge_common_subexpressions)
 DEAD_CODE = Pass("dead-code", remove_dead_code)
 FUSE = Pass.of_rules(
-    "fuse", Rules(norms.RULES, gelu.RULES, rotary.RULES, attention.RULES, batch_norm.RULES, layout.RULES)
+    "fuse", Rules(norms.RMS_NORM_RULES, gelu.RULES, rotary.RULES, attention.RULES, norms.BATCH_NORM_RULES, layout.RULES)
 )
 DECODER_FUSIONS = (
     Pass("fuse-caches", fuse_caches),

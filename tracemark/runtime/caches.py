@@ -9,10 +9,10 @@ import onnxruntime as ort
 
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import CACHE_AXIS, IN_PLACE_CACHES
-from tracemark.runtime.inputs import Array
 from tracemark.signatures import size_expressions
 from tracemark.signatures.signature import Signature
 from tracemark.signatures.size_checker import SizeChecker
+from tracemark.support.arrays import Array
 
 _LEAST_CAPACITY = 64
 

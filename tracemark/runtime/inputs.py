@@ -1,29 +1,25 @@
-"""Checks a call's arrays against an entry point's signature before the engine sees them."""
+"""Splits a signature into the caller's tensors and the state, and checks a call's arrays against it."""
 
 import sys
 from collections.abc import Mapping, Sequence
-from importlib import import_module
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
-from numpy.typing import NDArray
 
 from tracemark.errors import InputError
 from tracemark.signatures.signature import Signature, TensorSpec
 from tracemark.signatures.size_checker import Shapes, SizeChecker
 from tracemark.signatures.size_expressions import contiguity_of
+from tracemark.support.arrays import Array, numpy_dtype
 
-Array: TypeAlias = NDArray[Any]
+# MERGED Checks a call's arrays against an entry point's signature before the engine sees them.
+
 
 _MOST_REMEMBERED_SHAPES = 1024
 _MOST_OVERLAP_WORK = 100_000
 """Whether two arrays share an element can take exponential time to tell."""
-
-
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    # ml_dtypes takes longer to import than all the rest of the runtime.
-    return np.dtype(getattr(import_module("ml_dtypes"), name) if name in ("bfloat16", "float8_e4m3fn") else name)
 
 
 class InputChecker:
@@ -235,3 +231,29 @@ def _convert(spec: TensorSpec, dtype: np.dtype[Any], given: Any) -> Array:
         if dtype.kind not in "biu" or (np.array_equal(narrowed, array) and (array.dtype.kind != "f" or not array.size)):
             return narrowed
     return array
+
+
+# MERGED An entry point's signature, split into what the caller sees and what the session keeps.
+
+
+@dataclass(frozen=True, slots=True)
+class Interface:
+    signature: Signature
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    states: tuple[str, ...]
+    uses_state: bool
+    checker: InputChecker
+    plain_outputs: tuple[str, ...] | None
+    """The outputs' names, if the call has no effect but to give them."""
+
+    @staticmethod
+    def of(signature: Signature, states: Mapping[str, Array], has_engines: bool = False) -> "Interface":
+        inputs = tuple(spec for spec in signature.inputs if spec.name not in states)
+        outputs = tuple(spec for spec in signature.outputs if spec.updates is None)
+        used = tuple(spec.name for spec in signature.inputs if spec.name in states)
+        uses_state = bool(used) or any(spec.updates in states for spec in signature.outputs)
+        is_plain = not uses_state and len(outputs) == len(signature.outputs)
+        plain_outputs = tuple(spec.name for spec in outputs) if is_plain else None
+        checker = InputChecker(signature, inputs, has_engines)
+        return Interface(signature, inputs, outputs, used, uses_state, checker, plain_outputs)

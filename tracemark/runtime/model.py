@@ -12,14 +12,14 @@ from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.onnx.weights import with_weights_as_inputs
 from tracemark.formats.opening import open_artifact
-from tracemark.runtime.interface import Interface
-from tracemark.runtime.loading import Loading, close_on_worker
+from tracemark.runtime.inputs import Interface
 from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor, Provider
 from tracemark.runtime.onnxruntime.weight_mapping import safe_from_writers, weights_left_mapped
 from tracemark.runtime.pipeline import PartRunner, Pipeline
 from tracemark.runtime.session import Session
 from tracemark.runtime.states import initial_states
 from tracemark.runtime.tensorrt.executor import EngineExecutor, EngineUnavailable
+from tracemark.runtime.workers import Loading, close_on_worker
 from tracemark.support.files import PathLike
 from tracemark.support.mapped_files import loading
 

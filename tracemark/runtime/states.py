@@ -7,8 +7,8 @@ import numpy as np
 
 from tracemark.formats.artifact import Artifact
 from tracemark.runtime.caches import Tensor, as_array
-from tracemark.runtime.inputs import Array, numpy_dtype
 from tracemark.signatures.signature import Signature
+from tracemark.support.arrays import Array, numpy_dtype
 
 _State = TypeVar("_State", bound=Tensor)
 

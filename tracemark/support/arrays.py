@@ -1,18 +1,28 @@
-"""Sample inputs and outputs as .npz and .npy files."""
+"""Reads and writes .npz and .npy files, and summarises an array for a report."""
 
 import os
 import zipfile
 from collections.abc import Mapping
+from importlib import import_module
 from types import SimpleNamespace
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.support.file_kinds import NPY, ZIP, kind_note
 from tracemark.support.files import PathLike, map_file, path_text, reading, replacing
+
+Array: TypeAlias = NDArray[Any]
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    # ml_dtypes takes longer to import than all the rest of the runtime.
+    return np.dtype(getattr(import_module("ml_dtypes"), name) if name in ("bfloat16", "float8_e4m3fn") else name)
+
+
+# MERGED Sample inputs and outputs as .npz and .npy files.
 
 
 def read_arrays(path: PathLike) -> tuple[list[NDArray[Any]], dict[str, NDArray[Any]]]:
@@ -43,7 +53,7 @@ def read_arrays(path: PathLike) -> tuple[list[NDArray[Any]], dict[str, NDArray[A
 
 def _typed(array: NDArray[Any]) -> NDArray[Any]:
     """In this machine's byte order. The format has no name for bfloat16, so NumPy saves it as pairs of bytes."""
-    typed = array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else array
+    typed = array.view(numpy_dtype("bfloat16")) if array.dtype == np.dtype("V2") else array
     native: NDArray[Any] = typed if typed.dtype.isnative else typed.astype(typed.dtype.newbyteorder("="))
     return native
 
@@ -64,7 +74,25 @@ def write_arrays(path: PathLike, arrays: Mapping[str, NDArray[Any]]) -> None:
 
 
 def _write_array(file: IO[bytes], array: NDArray[Any]) -> None:
-    is_foreign = array.dtype.type.__module__ == ml_dtypes.__name__
+    is_foreign = array.dtype.type.__module__ == "ml_dtypes"
     # Given a real file, NumPy writes through C's buffers, and can lose the news that the disk is full.
     sink: Any = SimpleNamespace(write=file.write)
     np.lib.format.write_array(sink, array.view(f"V{array.itemsize}") if is_foreign else array, allow_pickle=False)
+
+
+# MERGED The figures that stand for an array in a report.
+
+
+def summarize(array: NDArray[Any]) -> dict[str, Any]:
+    """The figures are of the finite elements, and None when there are none."""
+    finite = array[np.isfinite(array)].astype(np.float64)
+    figures = {name: float(getattr(finite, name)()) if finite.size else None for name in ("min", "mean", "max")}
+    return {"dtype": str(array.dtype), "shape": list(array.shape), **figures, "not_finite": array.size - finite.size}
+
+
+def describe_array(name: str, array: NDArray[Any]) -> str:
+    """Its summary, on one line."""
+    summary = summarize(array)
+    figures = "".join(f"  {key} {summary[key]:.6g}" for key in ("min", "mean", "max") if summary[key] is not None)
+    warning = f"  {summary['not_finite']} not finite" if summary["not_finite"] else ""
+    return f"{name}: {summary['dtype']}{summary['shape']}{figures}{warning}"

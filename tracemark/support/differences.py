@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracemark.runtime.inputs import Array
+from tracemark.support.arrays import Array
 
 _MASKED = -1e4
 """Masks fill with this or less, and their fills say nothing of the size of the other values."""

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tracemark.errors import ArtifactError, UsageError
-from tracemark.formats.cancellation import stop_if_cancelled
 from tracemark.support.input_files import note_input, refuse_if_input
 from tracemark.support.mapped_files import file_contents, note_opened
 from tracemark.support.staging import Approval, staging_for
+from tracemark.support.threads import stop_if_cancelled
 
 PathLike = str | os.PathLike[str]
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from itertools import count
 from pathlib import PureWindowsPath
 
-from tracemark.formats.bundle.folder_switch import SWITCH
 from tracemark.support.staging import is_staging
 
 UNFINISHED = ".unfinished"
+SWITCH = ".tracemark-switch"
 
 _LONGEST_PATH = 1024
 _LONGEST_STEM = 100

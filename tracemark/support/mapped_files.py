@@ -20,7 +20,7 @@ from io import BufferedReader
 from typing import NamedTuple, Self
 
 from tracemark.errors import ArtifactError
-from tracemark.formats.cancellation import stop_if_cancelled
+from tracemark.support.threads import stop_if_cancelled
 
 LARGEST_COPIED = 1 << 23
 _HASHED_BYTES = 1 << 24

@@ -1,7 +1,9 @@
-"""Internal: a progress bar for long work. It shows only on a terminal or in a notebook, and leaves nothing behind."""
+"""Output for a terminal: escaped text and progress bars."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+# MERGED Internal: a progress bar for long work. It shows only on a terminal or in a notebook, and leaves not
 
 
 @contextmanager
@@ -17,3 +19,11 @@ def progress(description: str, total: float | None) -> Iterator[Callable[[float]
     with Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not is_watched) as bar:
         task = bar.add_task("".join(filter(str.isprintable, description)), total=total)
         yield lambda amount: bar.advance(task, amount)
+
+
+# MERGED Text from a model or an artifact must not drive a terminal, nor start a line of its own.
+
+
+def escaped(text: str) -> str:
+    """With each control character spelled as in a Python string."""
+    return text if text.isprintable() else "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)

@@ -1,12 +1,16 @@
-"""Writes and hashes in the background, while the caller prepares what comes next."""
+"""Work on other threads: writing and hashing in the background, and cancelling."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, BinaryIO, TypeVar
 
 from tracemark.support.terminal import progress
+
+# MERGED Writes and hashes in the background, while the caller prepares what comes next.
 
 _Digest = TypeVar("_Digest")
 
@@ -76,3 +80,52 @@ def writing_behind(file: BinaryIO, total: int) -> Iterator[BackgroundWriter]:
         writer = BackgroundWriter(file, stack, advance)
         yield writer
         writer.wait()
+
+
+# MERGED Lets one thread stop the work of another.
+
+
+class Cancelled(Exception):
+    """Unwinds work that nobody waits for any more."""
+
+
+class Cancellation:
+    """Of `request` and `commit`, the one that comes first wins."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._is_requested = self._is_committed = False
+        self._interrupts: list[Callable[[], object]] = []
+
+    def request(self) -> bool:
+        """False if it comes too late."""
+        with self._lock:
+            self._is_requested = not self._is_committed
+            while self._is_requested and self._interrupts:
+                self._interrupts.pop()()
+            return self._is_requested
+
+    def check(self) -> None:
+        if self._is_requested:
+            raise Cancelled
+
+    def on_request(self, interrupt: Callable[[], object]) -> None:
+        """For work that cannot call `check`. `interrupt` runs on the thread that asks."""
+        with self._lock:
+            self.check()
+            self._interrupts.append(interrupt)
+
+    def commit(self) -> None:
+        """From here on the work has effects, so it runs to its end."""
+        with self._lock:
+            self.check()
+            self._is_committed = True
+
+
+LOAD_CANCELLATION: ContextVar[Cancellation | None] = ContextVar("LOAD_CANCELLATION", default=None)
+"""That of the load which this thread is working on."""
+
+
+def stop_if_cancelled() -> None:
+    if cancellation := LOAD_CANCELLATION.get():
+        cancellation.check()

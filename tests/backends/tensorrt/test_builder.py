@@ -11,8 +11,8 @@ from tracemark import ConversionError, TracemarkWarning, UsageError
 from tracemark.backends.tensorrt.builder import build_engine, identify
 from tracemark.backends.tensorrt.precision import check_precision, held_precisions
 from tracemark.backends.tensorrt.profiles import Profile, resolve_profile
+from tracemark.debuginfo.node_names import build_id_in
 from tracemark.formats.debug_table import DebugTable
-from tracemark.formats.engine_labels import build_id_in
 from tracemark.runtime.tensorrt.library import import_tensorrt
 from tracemark.tensorrt import Settings
 

@@ -16,8 +16,8 @@ import tracemark
 from tests.support.engines import settings
 from tests.support.interruptions import files_limited_to, snapshot
 from tracemark import ArtifactError, UsageError
-from tracemark.backends.tensorrt.pipeline import building
-from tracemark.backends.tensorrt.pipeline.sources import read_source
+from tracemark.backends.tensorrt import pipeline
+from tracemark.backends.tensorrt.components import read_source
 from tracemark.bundles import verify
 from tracemark.debugging import read_debug_infos
 from tracemark.formats.bundle.manifest import read_manifest
@@ -189,9 +189,9 @@ def test_an_interrupted_run_is_unmarked_and_keeps_its_engines(source, out, monke
 
     write(source / "a.onnx", "fp32")
     write(source / "b.onnx", "other")
-    real = building.build_engine
+    real = pipeline.build_engine
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(building, "build_engine", interrupted)
+        patch.setattr(pipeline, "build_engine", interrupted)
         build(source, out)
     assert names_in(out) == [".unfinished", "a.engine"]
     assert build(source, out) == {"a": "unchanged", "b": "built"}

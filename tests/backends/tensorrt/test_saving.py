@@ -10,9 +10,9 @@ from tests.support import pretrained
 from tests.support.engines import save, settings
 from tests.support.parity import arrays, assert_same, convert, input_arrays, onnx_session, run_onnx
 from tracemark import ArtifactError, ConversionError, TracemarkWarning, UsageError
+from tracemark.debuginfo.node_names import build_id_in, op_ids_in
 from tracemark.formats.bundle.manifest import read_manifest
 from tracemark.formats.debug_table import decode_debug_table
-from tracemark.formats.engine_labels import build_id_in, op_ids_in
 from tracemark.partitioning import ByCut
 
 

@@ -117,7 +117,7 @@ def test_inside_control_flow(tmp_path):
 
 
 def test_weights_compare_by_content(base, tmp_path, monkeypatch):
-    monkeypatch.setattr("tracemark.debugging.diffing.weights._CHUNK", 1000)
+    monkeypatch.setattr("tracemark.debugging.diffing.graphs._CHUNK", 1000)
     module = convert_source(tmp_path, LAYERED)[0]
     norm = module.head.weight.norm().item()
     module.head.weight[599, 3] += 0.4

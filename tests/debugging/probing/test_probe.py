@@ -9,8 +9,7 @@ from onnx import helper, numpy_helper
 
 from tests.support.parity import Function
 from tests.support.planting import saved
-from tracemark.debugging.probing.node_runner import NodeRunner
-from tracemark.debugging.probing.probe import open_probe
+from tracemark.debugging.probing.probe import NodeRunner, open_probe
 from tracemark.formats.onnx.file import stored_graph
 from tracemark.runtime.onnxruntime.executor import EngineOptions
 

@@ -10,7 +10,7 @@ from tracemark.errors import IRError
 from tracemark.ir import interpreter
 from tracemark.ir.text import parse_module, print_module
 from tracemark.partitioning import ByCapability, ByCut
-from tracemark.passes.partitioning.route_sizes import sizes_by_part
+from tracemark.passes.partitioning.sizes import sizes_by_part
 
 CHAIN = """
     @size("n", 0, inf)

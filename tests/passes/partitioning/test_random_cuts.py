@@ -9,8 +9,7 @@ import pytest
 from tests.support.parity import arrays, assert_same, cloned, convert
 from tests.support.parts import loaded, run_files, run_route
 from tests.test_random_programs import inputs, random_steps, run
-from tracemark.passes.partitioning.flow import ALWAYS_COPIED, Flow
-from tracemark.passes.partitioning.tags import Strategy, Tag
+from tracemark.passes.partitioning.tags import ALWAYS_COPIED, Flow, Strategy, Tag
 
 PROGRAMS = int(os.environ.get("TRACEMARK_RANDOM_PROGRAMS", "16"))
 

@@ -9,18 +9,38 @@ from onnx import helper
 
 from tracemark.backends.build import Part, Weight
 from tracemark.backends.onnx import emitters as emitters
-from tracemark.backends.onnx.caches import declare_caches
-from tracemark.backends.onnx.dtypes import has_onnx_dtype, onnx_dtype
-from tracemark.backends.onnx.nodes import Namespace, Node, NodeGraph, NodeWriter
+from tracemark.backends.onnx.nodes import Namespace, Node, NodeGraph, NodeWriter, has_onnx_dtype, onnx_dtype
 from tracemark.debuginfo.records import DebugInfoRecord, Metadata, OperationRecord, metadata_entries, metadata_value
 from tracemark.debuginfo.source_files import SourceFile
 from tracemark.errors import ConversionError
-from tracemark.formats.artifact import IN_PLACE_CACHES
+from tracemark.formats.artifact import CACHE_AXIS, IN_PLACE_CACHES
 from tracemark.ir import EntryPoint, TensorType, Value
-from tracemark.ir.constants import Constant
+from tracemark.ir.constants import Constant, Recipe
 from tracemark.ir.refusals import refusal_error
 from tracemark.passes.target import Quirk
 from tracemark.version import VERSION
+
+# MERGED Lets a graph take its key-value caches in buffers that have room to grow.
+
+
+def declare_caches(writer: NodeWriter, entry: EntryPoint) -> list[int]:
+    """Gives the caches' positions among the inputs, and adds an optional input with the spare room in each.
+
+    That is zero by default, so the graph also runs as it reads: on plain tensors, giving longer copies.
+    """
+    pasts = {past for op in entry.graph if op.kind == "cached_attention" for past in op.operands[3:5]}
+    positions = [position for position, argument in enumerate(entry.graph.arguments) if argument in pasts]
+    if positions:
+        type = TensorType(torch.int64, (len(positions),))
+        # As a recipe of its own it is never merged with a constant that happens to be equal.
+        none = Recipe(type, "no spare room", partial(torch.zeros, len(positions), dtype=type.dtype, device="cpu"), ())
+        spare = writer.add_input(type, writer.namespace.initializer(none))
+        for index, position in enumerate(positions):
+            writer.sizes.leave_out(entry.graph.arguments[position].name, CACHE_AXIS, spare, index)
+    return positions
+
+
+# MERGED Turns one lowered entry point into an ONNX model and its debug record.
 
 _OLDEST_IR_VERSION = 8
 

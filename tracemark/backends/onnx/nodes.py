@@ -1,4 +1,4 @@
-"""Collects the ONNX nodes of one graph, each with the IR op it stands for."""
+"""Collects the ONNX nodes of one graph, each with the IR op that it stands for."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,8 +6,8 @@ from itertools import count
 from typing import Any, TypeAlias, TypeVar
 
 import torch
+from onnx import TensorProto
 
-from tracemark.backends.onnx.dtypes import onnx_dtype
 from tracemark.backends.onnx.sizes import SizeWriter
 from tracemark.debuginfo.locations import Origin, Refusal, derived_from
 from tracemark.errors import IRError
@@ -15,7 +15,44 @@ from tracemark.ir import Dim, Graph, Op, TensorType, Value
 from tracemark.ir.constants import Constant, Number, Stored, scalar_constant
 from tracemark.ir.definition import as_tuple
 from tracemark.ir.refusals import Unsupported
+from tracemark.ir.types import dtype_name
 from tracemark.passes.target import Quirk
+
+# MERGED ONNX's numbers for torch's dtypes.
+
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
+"""torch has the dtype, but no kernels for it."""
+
+_ONNX_DTYPES = {
+    torch.bool: TensorProto.BOOL,
+    torch.uint8: TensorProto.UINT8,
+    torch.uint16: TensorProto.UINT16,
+    torch.uint32: TensorProto.UINT32,
+    torch.uint64: TensorProto.UINT64,
+    INT4: TensorProto.INT4,
+    torch.int8: TensorProto.INT8,
+    torch.int16: TensorProto.INT16,
+    torch.int32: TensorProto.INT32,
+    torch.int64: TensorProto.INT64,
+    torch.float8_e4m3fn: TensorProto.FLOAT8E4M3FN,
+    torch.float16: TensorProto.FLOAT16,
+    torch.bfloat16: TensorProto.BFLOAT16,
+    torch.float32: TensorProto.FLOAT,
+    torch.float64: TensorProto.DOUBLE,
+}
+
+
+def has_onnx_dtype(dtype: torch.dtype) -> bool:
+    return dtype in _ONNX_DTYPES
+
+
+def onnx_dtype(dtype: torch.dtype) -> int:
+    if not has_onnx_dtype(dtype):
+        raise Unsupported(f"tensors of {dtype_name(dtype)} cannot be written to ONNX")
+    return _ONNX_DTYPES[dtype]
+
+
+# MERGED Collects the ONNX nodes of one graph, each with the IR op it stands for.
 
 Emitter: TypeAlias = Callable[..., str | Sequence[str]]
 """Takes the writer, the op, its operands' tensor names and its attributes, and returns its results' tensor names."""

@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 
-from tracemark.backends.onnx import accuracy_rewrites, fourier_rewrites, quantization_rewrites
 from tracemark.backends.onnx.emitters.layers import layer_kernels
 from tracemark.backends.onnx.emitters.quantization import QUANTIZATION_OPSET, has_blockwise_kernel
 from tracemark.backends.targets import onnx_rules
@@ -27,7 +26,7 @@ DEFAULT_OPSET = 20
 ASSET_OPSET = 23
 
 _TARGETS = ("standard", "onnxruntime", "tensorrt")
-_GUARD_NORMS = Pass("guard-norms", accuracy_rewrites.guard_instance_norms)
+_GUARD_NORMS = Pass("guard-norms", onnx_rules.guard_instance_norms)
 
 
 def _not_double(op: Op) -> bool:
@@ -97,7 +96,11 @@ def onnx_target(name: str, opset: int) -> Target:
         composites["rms_norm"] = _fits_norm_kernel
     if opset >= 26:
         composites["cumprod"] = lambda op: True
-    rewrites = Rules(accuracy_rewrites.RULES, fourier_rewrites.RULES, quantization_rewrites.STANDARD_RULES)
+    rewrites = Rules(
+        onnx_rules.ACCURACY_RULES,
+        onnx_rules.FOURIER_RULES,
+        onnx_rules.STANDARD_QUANTIZATION_RULES,
+    )
     plain = Target(name, composites, KERNEL_DTYPES, rewrites, partial(_keeps_bfloat16, opset), passes=(_GUARD_NORMS,))
     if name == "tensorrt":
         return tensorrt_target(plain, opset)
@@ -108,7 +111,7 @@ def _standard_target(plain: Target, opset: int) -> Target:
     if opset < onnx_rules.ATTENTION_OPSET:
         return plain
     composites = {**plain.composites, **dict.fromkeys(("joined_attention", "rotary_embedding"), _not_double)}
-    return replace(plain, composites=composites, rewrites=Rules(plain.rewrites, onnx_rules.STANDARD_RULES))
+    return replace(plain, composites=composites, rewrites=Rules(plain.rewrites, onnx_rules.STANDARD_ATTENTION_RULES))
 
 
 def _onnxruntime_target(plain: Target, opset: int) -> Target:
@@ -120,8 +123,12 @@ def _onnxruntime_target(plain: Target, opset: int) -> Target:
         **dict.fromkeys(("flash_attention", "cached_attention", "skip_rms_norm", "integer_linear"), _not_double),
     }
     has_attention = opset >= onnx_rules.ATTENTION_OPSET
-    attention = onnx_rules.ONNXRUNTIME_RULES if has_attention else onnx_rules.FLASH_RULES
+    attention = onnx_rules.ONNXRUNTIME_ATTENTION_RULES if has_attention else onnx_rules.FLASH_ATTENTION_RULES
     rewrites = Rules(
-        accuracy_rewrites.RULES, fourier_rewrites.RULES, scales.RULES, attention, quantization_rewrites.RULES
+        onnx_rules.ACCURACY_RULES,
+        onnx_rules.FOURIER_RULES,
+        scales.RULES,
+        attention,
+        onnx_rules.ONNXRUNTIME_QUANTIZATION_RULES,
     )
     return replace(plain, composites=composites, rewrites=rewrites)

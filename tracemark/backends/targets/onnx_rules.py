@@ -1,17 +1,27 @@
-"""Chooses a kernel for each attention."""
+"""Rewrites ops into the forms that ONNX Runtime computes most accurately and most quickly.
+
+There, ONNX Runtime's float32 kernel is five times slower, and its error grows with the length: 5e-4 of a typical
+coefficient at 400 points, and 2e-2 at 16,000.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
-from tracemark.ir import Builder, Dim, Op, Rules, Value, dims
+from tracemark.backends.onnx.emitters.elementwise import shows_small_errors
+from tracemark.backends.onnx.emitters.quantization import has_blockwise_kernel
+from tracemark.ir import Builder, Dim, Module, Op, Rewriter, Rules, Value, dims
+from tracemark.ir.definition import as_tuple
 from tracemark.ir.matching import producer
-from tracemark.ir.ops.attention import additive_mask
+from tracemark.ir.ops.activations import Elu
+from tracemark.ir.ops.attention import additive_mask, join_heads, split_heads
 from tracemark.ir.ops.attention_kernels import split_and_zeroed
 from tracemark.ir.ops.control_flow import choose
-from tracemark.ir.ops.heads import join_heads, split_heads
-from tracemark.passes.fusion.kernel_operands import (
+from tracemark.ir.ops.fourier import DFT
+from tracemark.ir.ops.normalization import InstanceNorm
+from tracemark.ir.ops.quantization import QuantizedLinear, in_integers
+from tracemark.passes.fusion.attention import (
     bias_and_row_factor,
     fits_kernels,
     head_count,
@@ -19,11 +29,13 @@ from tracemark.passes.fusion.kernel_operands import (
     recomputed_on_nan,
 )
 
+# MERGED Chooses a kernel for each attention.
+
 ATTENTION_OPSET = 23
 
-STANDARD_RULES = Rules()
-FLASH_RULES = Rules()
-ONNXRUNTIME_RULES = Rules()
+STANDARD_ATTENTION_RULES = Rules()
+FLASH_ATTENTION_RULES = Rules()
+ONNXRUNTIME_ATTENTION_RULES = Rules()
 
 _MOST_KEYS_WITHOUT_FLASH = 512
 """Up to here a head's scores stay in the processor's cache, and storing them is the quicker way."""
@@ -39,10 +51,10 @@ def use_flash_kernel(b: Builder, op: Op) -> Value | None:
     return split_heads(b, joined, head_count(q))
 
 
-FLASH_RULES.on("attention")(use_flash_kernel)
+FLASH_ATTENTION_RULES.on("attention")(use_flash_kernel)
 
 
-@ONNXRUNTIME_RULES.on("attention")
+@ONNXRUNTIME_ATTENTION_RULES.on("attention")
 def use_fastest_kernel(b: Builder, op: Op) -> Value | None:
     q, k, v, *mask = op.operands
     # A cache lies head by head, and is read quickest by products that stack the queries which share a key head.
@@ -57,7 +69,7 @@ def use_fastest_kernel(b: Builder, op: Op) -> Value | None:
     return recomputed_on_nan(b, op, split_heads(b, mixed, head_count(q)))
 
 
-@STANDARD_RULES.on("attention")
+@STANDARD_ATTENTION_RULES.on("attention")
 def use_standard_operator(b: Builder, op: Op) -> Value | None:
     """Runtimes differ on rows that see no key: they gave NaN for them until the standard said zeros."""
     if not fits_kernels(op):
@@ -89,3 +101,161 @@ def _unless_empty(b: Builder, op: Op, work: Dim, attend: Callable[[Builder], Val
     batch, heads, queries, features = op.result.shape
     has_work = b.less(b.tensor(0, torch.int64), b.tensor(work, torch.int64))
     return choose(b, has_work, attend, lambda inner: inner.full((batch, queries, heads * features), 0.0, torch.float32))
+
+
+# MERGED Replaces the kernels of ONNX Runtime that are less accurate than eager's, for some input that the mo
+
+ACCURACY_RULES = Rules()
+
+_MOST_TERMS = {"layer_norm": 2**16, "instance_norm": 2**18, "rms_norm": 2**15, "skip_rms_norm": 2**14}
+"""Each norm's kernel adds its squares into a few float32 totals, which stay within about 1e-4 over this many."""
+
+
+@ACCURACY_RULES.on("layer_norm", "rms_norm", "skip_rms_norm")
+def spell_out_long_norm(b: Builder, op: Op) -> Sequence[Value] | None:
+    """Plain sums are made accurate at any length when they are written."""
+    x, parameter = op.operands[0], op.operands[-1]
+    # ONNX Runtime may join a sum and the norm after it into one of its skip kernels.
+    kernel = "skip_rms_norm" if producer(x, "add") and parameter.rank == 1 else op.kind
+    if dims.at_most(parameter.type.numel, _MOST_TERMS[kernel]):
+        return None
+    assert op.definition.decompose is not None
+    return as_tuple(op.definition.decompose(b, *op.operands, **op.attributes))
+
+
+def guard_instance_norms(module: Module, rewriter: Rewriter) -> None:
+    """Give the kernel only the sizes that it is accurate for, and never zero pixels, on which it kills the process.
+
+    This is no rule, since a rule would match the guarded op again.
+    """
+    for op in [op for graph in module.graphs() for op in graph.walk() if op.kind == "instance_norm"]:
+        rewriter.rewrite(op, _choose_by_pixels)
+
+
+def _choose_by_pixels(b: Builder, op: Op) -> Value | None:
+    pixels = dims.product(op.result.shape[2:])
+    fitting = dims.minimum(dims.maximum(pixels, 1), _MOST_TERMS[op.kind])
+
+    def by_kernel(inner: Builder) -> Value:
+        return inner.build(op.kind, *op.operands, **op.attributes).result
+
+    def by_sums(inner: Builder) -> Value:
+        return InstanceNorm.decompose(inner, *op.operands, **op.attributes)
+
+    if op.result.dtype == torch.float64 or pixels == fitting:
+        return None
+    if dims.differ(pixels, fitting):
+        return by_sums(b)
+    return choose(b, b.equal(b.tensor(pixels, torch.int64), fitting), by_kernel, by_sums)
+
+
+@ACCURACY_RULES.on("elu")
+def spell_out_elu(b: Builder, op: Op) -> Value | None:
+    """The kernel computes `exp(x) - 1`, which cancels near zero."""
+    return Elu.decompose(b, *op.operands, **op.attributes) if shows_small_errors(op.result) else None
+
+
+@ACCURACY_RULES.on("cumprod")
+def multiply_in_float64(b: Builder, op: Op) -> Value | None:
+    """Eager keeps the running product in float64."""
+    (x,) = op.operands
+    if x.dtype != torch.float32:
+        return None
+    return b.cast(b.cumprod(b.cast(x, torch.float64), **op.attributes), x.dtype)
+
+
+@ACCURACY_RULES.on("log_softmax")
+def spell_out_log_softmax(b: Builder, op: Op) -> Value | None:
+    """The float64 kernel clamps the sum before taking its logarithm, which turns a NaN into a number."""
+    (x,), axes = op.operands, (op["axis"],)
+    if x.dtype != torch.float64:
+        return None
+    shifted = b.sub(x, b.reduce_max(x, axes=axes))
+    return b.build("sub", shifted, b.log(b.reduce_sum(b.exp(shifted), axes=axes))).result
+
+
+# MERGED Keeps Fourier transforms accurate at lengths that are not powers of two.
+
+FOURIER_RULES = Rules()
+
+_LONGEST_AS_MATMUL = 512
+
+
+@FOURIER_RULES.on("dft")
+def avoid_inaccurate_kernel(b: Builder, op: Op) -> Value | None:
+    (x,) = op.operands
+    length = x.shape[op["axis"]]
+    if isinstance(length, int) and length.bit_count() == 1:
+        return None
+    if isinstance(length, int) and length <= _LONGEST_AS_MATMUL:
+        return as_matmul(b, x, op["axis"], length, op["onesided"])
+    return None if x.dtype == torch.float64 else b.cast(b.dft(b.cast(x, torch.float64), **op.attributes), x.dtype)
+
+
+def as_matmul(b: Builder, x: Value, axis: int, length: int, onesided: bool) -> Value:
+    """The transform is linear, so the rows of its matrix are the transforms of unit impulses."""
+    numbers = length if x.shape[-1] == 1 else 2 * length
+    impulses = torch.eye(numbers, dtype=x.dtype, device="cpu").reshape(numbers, length, -1)
+    matrix = DFT.evaluate(impulses, axis=1, onesided=onesided).flatten(1)
+    signals = b.move_axis(x, axis, -2)
+    batch = signals.shape[:-2]
+    spectra = b.matmul(b.reshape(signals, (*(batch or (1,)), numbers)), b.constant(matrix))
+    return b.move_axis(b.reshape(spectra, (*batch, matrix.shape[1] // 2, 2)), -2, axis)
+
+
+# MERGED Quantised ops in the forms that ONNX Runtime runs fastest.
+
+STANDARD_QUANTIZATION_RULES = Rules()
+ONNXRUNTIME_QUANTIZATION_RULES = Rules()
+
+
+@STANDARD_QUANTIZATION_RULES.on("dequantize")
+@ONNXRUNTIME_QUANTIZATION_RULES.on("dequantize")
+def make_activations_unsigned(b: Builder, op: Op) -> Value | None:
+    """It would do this itself, and break the graph if it has first moved the pair across a reshape or a pool."""
+    quantizer = producer(op.operands[0], "quantize")
+    if not quantizer or quantizer["codes"] != torch.int8:
+        return None
+    codes = b.quantize(*quantizer.operands, codes=torch.uint8)
+    return b.build("dequantize", codes, op.operands[1], **op.attributes).result
+
+
+@ONNXRUNTIME_QUANTIZATION_RULES.on("quantized_linear")
+def multiply_integers(b: Builder, op: Op) -> Value | None:
+    """It fuses Q/DQ pairs only in some graphs, and otherwise multiplies floats."""
+    x, codes, scales, *bias = op.operands
+    if op["activations"] != "static" or codes.dtype != torch.int8:
+        return None
+    form = {name: value for name, value in op.attributes.items() if name != "bits"}
+    return in_integers(b, x, codes, scales, bias[0] if bias else None, **form)
+
+
+@STANDARD_QUANTIZATION_RULES.on("quantized_linear")
+def keep_nan_rows(b: Builder, op: Op) -> Value | None:
+    """It fuses integer weights into a product that rounds the activations too, which turns NaN into a number."""
+    if op["activations"] != "float" or op.operands[1].dtype != torch.int8:
+        return None
+    product = QuantizedLinear.decompose(b, *op.operands, **op.attributes)
+    return b.build("add", product, b.nan_marks(op.operands[0], axes=(product.rank - 1,))).result
+
+
+@ONNXRUNTIME_QUANTIZATION_RULES.on("quantized_linear")
+def keep_nan_rows_without_kernel(b: Builder, op: Op) -> Value | Sequence[Value] | None:
+    return None if has_blockwise_kernel(op) else keep_nan_rows(b, op)
+
+
+@ONNXRUNTIME_QUANTIZATION_RULES.on("dequantize")
+def expand_weight_once(b: Builder, op: Op) -> Value | None:
+    """It would dequantise a weight on every run, but folds a cast and a product when it loads the model."""
+    codes, scales = op.operands
+    if not codes.constant or scales.rank != 1 or (codes.dtype == torch.int8 and _meets_codes(op.result)):
+        return None
+    per_channel = b.reshape(scales, scales.shape + (1,) * (codes.rank - op["axis"] - 1))
+    weight: Value = b.mul(b.cast(codes, scales.dtype), per_channel)
+    return weight
+
+
+def _meets_codes(weight: Value) -> bool:
+    """Whether a layer multiplies it by quantised activations, which makes the layer an integer kernel."""
+    inputs = (user.operands[0] for user in weight.users if user.operands[0] is not weight)
+    return any(producer(one, "dequantize") for one in inputs)

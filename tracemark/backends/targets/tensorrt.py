@@ -1,16 +1,79 @@
-"""TensorRT as a target. What it builds was learnt from trial builds, since `supports_operator` errs both ways.
+"""Describes TensorRT as a target, and refuses what it cannot build.
 
 The graphs keep to standard ONNX and, bfloat16 aside, to ONNX Runtime's kernels, so their results can be checked there.
 """
 
+import math
+
 import torch
 
-from tracemark.backends.onnx.tensorrt_rules import attention, floats, fourier, layers, limits, quantization, scatters
 from tracemark.backends.targets import tensorrt_rules
 from tracemark.backends.targets.kernel_dtypes import BFLOAT16_KINDS, BFLOAT16_OPSET
 from tracemark.backends.targets.onnx_rules import ATTENTION_OPSET
-from tracemark.ir import Builder, Op, Rules
+from tracemark.backends.targets.tensorrt_rules import CARRIERS, QUANTIZING
+from tracemark.errors import NO_FLOAT64
+from tracemark.ir import Builder, Op, Rules, dims
+from tracemark.ir.refusals import Unsupported
+from tracemark.ir.types import dtype_name
 from tracemark.passes.target import Target
+
+# MERGED What TensorRT cannot build once every other rule has had its turn. These rules only refuse.
+
+LIMITS = Rules()
+
+NO_SHAPES_FROM_DATA = "TensorRT cannot make a tensor whose shape depends on the data"
+
+_MOST_AXES = 8
+_LARGEST_K = 3840
+_BYTES = (torch.uint8, torch.int8)
+
+
+@LIMITS.on()
+def refuse_types(b: Builder, op: Op) -> None:
+    if op.kind == "constant":
+        return
+    for value in (*op.operands, *op.results):
+        if value.dtype == torch.float64:
+            raise Unsupported(NO_FLOAT64)
+        is_taken = value.dtype in _BYTES and op.kind in ("cast", *QUANTIZING)
+        if value.dtype in (*CARRIERS, torch.uint64) and not is_taken:
+            raise Unsupported(f"TensorRT cannot pass {dtype_name(value.dtype)} into or out of an engine or a loop")
+        if value.rank > _MOST_AXES:
+            raise Unsupported(f"TensorRT's tensors have at most {_MOST_AXES} axes")
+
+
+@LIMITS.on("nonzero", "cond", "bind_size")
+def refuse_shape_from_data(b: Builder, op: Op) -> None:
+    if shapes_by_data(op) if op.kind == "bind_size" else op.binds:
+        raise Unsupported(NO_SHAPES_FROM_DATA)
+
+
+def shapes_by_data(binding: Op) -> bool:
+    """Whether a `bind_size` turns a number that the graph computes into the shape of something."""
+    if binding.operands[0].op is None or binding.graph is None:
+        return False
+    return any(op.kind != "size" and binding.binds[0] in op.needed_sizes() for op in binding.graph.walk())
+
+
+@LIMITS.on("scatter_elements")
+def refuse_large_reduction(b: Builder, op: Op) -> None:
+    if op["reduction"] != "none":
+        raise Unsupported("TensorRT has no scatter that reduces, and this one may be too large to do by comparisons")
+
+
+@LIMITS.on("dft")
+def refuse_long_transform(b: Builder, op: Op) -> None:
+    raise Unsupported("TensorRT has no Fourier transform, and this one may be too long to do as a matrix product")
+
+
+@LIMITS.on("top_k")
+def refuse_long_sort(b: Builder, op: Op) -> None:
+    most = dims.bounds(op["k"])[1]
+    if (most if math.isfinite(most) else dims.example(op["k"]) or 0) > _LARGEST_K:
+        raise Unsupported(f"TensorRT sorts or selects at most {_LARGEST_K} elements")
+
+
+# MERGED TensorRT as a target. What it builds was learnt from trial builds, since `supports_operator` errs bo
 
 _BFLOAT16_KINDS = BFLOAT16_KINDS - {"grid_sample"}
 _CHECKS = Rules()
@@ -30,17 +93,23 @@ def tensorrt_target(standard: Target, opset: int) -> Target:
 
     composites = {kind: keeps for kind, keeps in standard.composites.items() if kind not in ("rms_norm", "cumprod")}
     composites["grid_sample"] = lambda op: op.result.rank == 4 and standard.keeps(op)
-    rewrites = Rules(_CHECKS, fourier.RULES, scatters.RULES, layers.RULES, quantization.RULES)
+    rewrites = Rules(
+        _CHECKS,
+        tensorrt_rules.FOURIER_RULES,
+        tensorrt_rules.SCATTER_RULES,
+        tensorrt_rules.LAYER_RULES,
+        tensorrt_rules.QUANTIZATION_RULES,
+    )
     if opset >= ATTENTION_OPSET:
-        composites["attention"] = attention.has_fused_kernel
-        rewrites = Rules(rewrites, attention.RULES)
+        composites["attention"] = tensorrt_rules.has_fused_kernel
+        rewrites = Rules(rewrites, tensorrt_rules.ATTENTION_RULES)
     return Target(
         "tensorrt",
         composites,
         {**standard.dtypes, "relu": set(standard.dtypes["relu"]) - {torch.int8, torch.int32}},
         rewrites,
         keeps_bfloat16,
-        substitutes=Rules(tensorrt_rules.RULES, floats.RULES),
-        limits=limits.RULES,
+        substitutes=Rules(tensorrt_rules.INTEGER_RULES, tensorrt_rules.FLOAT_RULES),
+        limits=LIMITS,
         quirks=frozenset(),
     )

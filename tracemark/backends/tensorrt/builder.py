@@ -12,21 +12,18 @@ from typing import Any
 
 import onnx
 
-from tracemark.backends.build import Part
-from tracemark.backends.graph_walking import all_nodes
-from tracemark.backends.tensorrt.attempts import Attempt, attempt
+from tracemark.backends.build import Part, all_nodes
 from tracemark.backends.tensorrt.build_worker import Request
-from tracemark.backends.tensorrt.diagnostics import Diagnosis, build_error
+from tracemark.backends.tensorrt.diagnostics import Attempt, Diagnosis, attempt, build_error
 from tracemark.backends.tensorrt.graphs import tensor_types
 from tracemark.backends.tensorrt.precision import check_precision, check_quantization, held_precisions
 from tracemark.backends.tensorrt.profiles import Profile
-from tracemark.backends.tensorrt.settings import NO_FLOAT64, Settings
+from tracemark.backends.tensorrt.settings import Settings
 from tracemark.backends.writers.onnx import DataFile
+from tracemark.debuginfo.node_names import network_name, op_label
 from tracemark.debuginfo.records import OperationRecord
-from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
-from tracemark.formats.debug_table import DebugTable, encode_debug_table
-from tracemark.formats.engine_labels import network_name, op_label
-from tracemark.formats.symbol_files import BUILD_ID_DIGITS
+from tracemark.errors import NO_FLOAT64, ArtifactError, TracemarkWarning, UsageError
+from tracemark.formats.debug_table import BUILD_ID_DIGITS, DebugTable, encode_debug_table
 from tracemark.runtime.tensorrt.library import RTX, import_tensorrt
 from tracemark.support.terminal import progress
 from tracemark.version import VERSION

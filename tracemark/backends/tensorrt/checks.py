@@ -11,14 +11,14 @@ import torch
 
 from tracemark.debuginfo.locations import Refusal
 from tracemark.ir import Builder, EntryPoint, Graph, Module, Op, Output, Rewriter, Rules, Value
-from tracemark.ir.naming import unique
+from tracemark.ir.module import unique
 from tracemark.ir.ops.indexing import require_indices
 from tracemark.ir.refusals import refusal_error
 from tracemark.passes.cleanup import remove_dead_code
 from tracemark.passes.manager import Pass, PassManager
-from tracemark.passes.partitioning.fallback import fallback_reasons, note_fallback
-from tracemark.passes.partitioning.flow import Flow, values_read, with_inner_ops
+from tracemark.passes.partitioning.by_capability import fallback_reasons, note_fallback
 from tracemark.passes.partitioning.names import plain, tensor_names
+from tracemark.passes.partitioning.tags import Flow, values_read, with_inner_ops
 from tracemark.passes.pipeline import DEAD_CODE, SIMPLIFY
 from tracemark.passes.precision.survey import is_heavy
 from tracemark.signatures.signature import Step

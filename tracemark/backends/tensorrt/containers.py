@@ -11,7 +11,7 @@ from tracemark.backends.writers.asset import write_asset
 from tracemark.backends.writers.bundle import write_onnx_parts, write_precision_plan, write_states
 from tracemark.formats.artifact import StoredEngine
 from tracemark.formats.bundle.folder_writer import new_folder
-from tracemark.formats.engine_folder import ENGINES
+from tracemark.formats.bundle.manifest import ENGINES
 from tracemark.ir import Module
 from tracemark.support.files import PathLike, replaceable
 from tracemark.support.listed_paths import portable_stems

@@ -3,15 +3,15 @@
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from tracemark.backends.onnx.tensorrt_rules.limits import NO_SHAPES_FROM_DATA, shapes_by_data
-from tracemark.backends.onnx.tensorrt_rules.quantization import is_dynamic_int8
-from tracemark.backends.tensorrt.spans import Span
+from tracemark.backends.targets.tensorrt import NO_SHAPES_FROM_DATA, shapes_by_data
+from tracemark.backends.targets.tensorrt_rules import is_dynamic_int8
+from tracemark.backends.tensorrt.profiles import Span
 from tracemark.debuginfo.locations import Origin, Refusal
 from tracemark.ir import EntryPoint, Module, Op
 from tracemark.ir.attributes import symbols_in
 from tracemark.passes.manager import PassManager
+from tracemark.passes.partitioning.by_capability import Fallback, fallback_reasons
 from tracemark.passes.partitioning.driver import partition_pass
-from tracemark.passes.partitioning.fallback import Fallback, fallback_reasons
 from tracemark.passes.target import Target
 
 

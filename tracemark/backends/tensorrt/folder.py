@@ -2,9 +2,8 @@
 
 from tracemark.backends.tensorrt.builder import Engine
 from tracemark.formats.bundle.folder_writer import FolderWriter
-from tracemark.formats.bundle.manifest import ListedPart
+from tracemark.formats.bundle.manifest import ENGINE, SYMBOLS, ListedPart
 from tracemark.formats.debug_table import encode_debug_table
-from tracemark.formats.engine_folder import ENGINE, SYMBOLS
 from tracemark.signatures.signature import Signature
 
 

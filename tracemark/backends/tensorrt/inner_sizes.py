@@ -5,13 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from tracemark.backends.tensorrt.hints import as_span, hint_for
-from tracemark.backends.tensorrt.profiles import LARGEST_SIZE
+from tracemark.backends.tensorrt.profiles import LARGEST_SIZE, Span, as_span, axis_span, hint_for
 from tracemark.backends.tensorrt.settings import Profiles
-from tracemark.backends.tensorrt.spans import Span, axis_span
 from tracemark.ir import Dim, Module, Symbol, dims
-from tracemark.passes.partitioning.route_sizes import sizes_by_part
-from tracemark.passes.partitioning.sizes import resize_graph
+from tracemark.passes.partitioning.sizes import resize_graph, sizes_by_part
 from tracemark.signatures.signature import Route, SizeRange
 
 

@@ -4,8 +4,7 @@ from collections.abc import Collection, Iterable
 
 from onnx import TensorProto
 
-from tracemark.backends.build import Part
-from tracemark.backends.graph_walking import all_nodes
+from tracemark.backends.build import Part, all_nodes
 from tracemark.backends.tensorrt.graphs import QUANTIZING_NODES, tensor_types
 from tracemark.errors import ConversionError
 

@@ -1,16 +1,198 @@
-"""Works out the range of shapes that an engine is built for."""
+"""Works out the range of shapes that an engine is built for, from the user's profiles and the export's ranges."""
 
+import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cache
+from numbers import Integral
+from typing import Any, NamedTuple
 
-from tracemark.backends.tensorrt.hints import check_keys, hinted_sizes
-from tracemark.backends.tensorrt.implied_sizes import with_implied
 from tracemark.backends.tensorrt.settings import Profiles, checked_profiles
-from tracemark.backends.tensorrt.spans import Span, axis_span, broken, names_in, points_of
 from tracemark.errors import TracemarkWarning, UsageError
-from tracemark.signatures.signature import Condition, Signature, SizeRange
+from tracemark.signatures import size_expressions
+from tracemark.signatures.signature import Condition, Signature, SizeRange, TensorSpec
+
+# MERGED The least, usual and greatest value of a size, and arithmetic on those.
+
+
+class Span(NamedTuple):
+    min: int
+    opt: int
+    max: int
+
+    def joined(self, other: "Span") -> "Span":
+        """For a part that several entry points run. The first one's opt stands."""
+        return Span(min(self.min, other.min), self.opt, max(self.max, other.max))
+
+
+@cache
+def _compiled(expression: str) -> tuple[size_expressions.Formula, frozenset[str]]:
+    try:
+        tree = size_expressions.parse(expression)
+        return size_expressions.formula(tree), frozenset(size_expressions.names_in(tree))
+    except ValueError:
+        # Other exporters put any text in the name of a size.
+        return (lambda sizes: sizes[expression]), frozenset([expression])
+
+
+def names_in(axis: int | str) -> frozenset[str]:
+    return _compiled(axis)[1] if isinstance(axis, str) else frozenset()
+
+
+def axis_value(axis: int | str, sizes: Mapping[str, int]) -> int:
+    return axis if isinstance(axis, int) else sizes[axis] if axis in sizes else int(_compiled(axis)[0](sizes))
+
+
+def points_of(spans: Mapping[str, Span]) -> list[dict[str, int]]:
+    """All the sizes at their min, at their opt, and at their max."""
+    return [{name: getattr(span, label) for name, span in spans.items()} for label in Span._fields]
+
+
+def axis_span(axis: int | str, spans: Mapping[str, Span]) -> Span:
+    return Span(*(axis_value(axis, point) for point in points_of(spans)))
+
+
+def solve(axis: str, wanted: Span, name: str, others: Mapping[str, Span]) -> Span | None:
+    """The span of one size that gives an axis the wanted one, if the axis is linear in that size."""
+    try:
+        offsets, at_one = (axis_span(axis, {**others, name: Span(one, one, one)}) for one in (0, 1))
+        triples = zip(wanted, offsets, at_one, strict=True)
+        solution = Span(*((size - offset) // (step - offset) for size, offset, step in triples))
+        return solution if axis_span(axis, {**others, name: solution}) == wanted else None
+    except (ArithmeticError, ValueError):
+        return None
+
+
+def broken(conditions: Iterable[Condition], point: Mapping[str, int]) -> list[Condition]:
+    def holds(condition: Condition) -> bool:
+        try:
+            return bool(axis_value(condition.expression, point))
+        except (ArithmeticError, ValueError):
+            return False
+
+    return [condition for condition in conditions if not holds(condition)]
+
+
+# MERGED Reads the profiles that a user gives, by input or by size, as spans of named sizes.
+
+
+def check_keys(profiles: Profiles, signatures: Sequence[Signature], others: Sequence[str] = ()) -> None:
+    """Each key must name an input or a size of some entry point, or be among the `others`."""
+    names = [(one.name, size.name) for one in signatures for size in one.sizes]
+    names += [(one.name, spec.name) for one in signatures for spec in one.inputs]
+    known = {*others, *(name for _, name in names), *(f"{entry}:{name}" for entry, name in names)}
+    if unknown := [key for key in profiles if key not in known]:
+        choices = ", ".join(dict.fromkeys([*(name for _, name in names), *others]))
+        raise UsageError(f"the profile {unknown[0]!r} names neither an input nor a size; choose from: {choices}")
+
+
+def hint_for(profiles: Profiles, entry: str, name: str) -> Any:
+    return profiles.get(f"{entry}:{name}", profiles.get(name))
+
+
+def hinted_sizes(signature: Signature, profiles: Profiles) -> dict[str, Span]:
+    ranges = {size.name: size for size in signature.sizes}
+    spans: dict[str, Span] = {}
+    sources: dict[str, str] = {}
+    # Plain sizes first, so that "past + new" can be checked against its terms, or give the one that is missing.
+    for source, axis, span in sorted(_claims(signature, profiles), key=lambda claim: claim[1] not in ranges):
+        names = {axis} if axis in ranges else names_in(axis)
+        if len(unknown := [str(name) for name in names if name not in spans]) == 1:
+            if not (solution := solve(str(axis), span, unknown[0], spans)):
+                raise UsageError(f"{source} is {tuple(span)}, but sizes of the form {axis} are expected")
+            spans[unknown[0]], sources[unknown[0]] = solution, source
+        elif not unknown and span != (implied := axis_span(axis, spans)):
+            others = " and ".join(sorted({sources[str(name)] for name in names}))
+            why = f"{others} makes {axis} {tuple(implied)}" if others else f"{signature.name} has it fixed at {axis}"
+            raise UsageError(f"{source} is {tuple(span)}, but {why}")
+    for name, span in spans.items():
+        if span.min not in ranges[name] or span.max not in ranges[name] or not span.min <= span.opt <= span.max:
+            allowed = f"{signature.name} was exported for {name} {ranges[name]}"
+            raise UsageError(f"{sources[name]} makes {name} {tuple(span)}, but {allowed}")
+    return spans
+
+
+def as_span(source: str, given: Any) -> Span:
+    if not _is_numbers(given) or len(given) != len(Span._fields):
+        raise UsageError(f"{source} must be three whole numbers, (min, opt, max), not {given!r}")
+    if not -(2**63) <= given[0] <= given[1] <= given[2] < 2**63:
+        raise UsageError(f"{source} must have min <= opt <= max, unlike {tuple(given)}")
+    return Span(*map(int, given))
+
+
+def _is_numbers(given: Any) -> bool:
+    return isinstance(given, list | tuple) and all(isinstance(one, Integral) for one in given)
+
+
+def _claims(signature: Signature, profiles: Profiles) -> Iterator[tuple[str, int | str, Span]]:
+    """What the profiles say: where they say it, the axis or size, and its span."""
+    values = {size.input: size.name for size in signature.sizes if size.input}
+    inputs = {spec.name: spec for spec in signature.inputs}
+    for name in dict.fromkeys([*(size.name for size in signature.sizes), *inputs]):
+        if (given := hint_for(profiles, signature.name, name)) is None:
+            continue
+        is_size = any(size.name == name for size in signature.sizes) and (name not in inputs or _is_numbers(given))
+        if is_size or name in values:
+            yield f"the profile of {name}", values.get(name, name), as_span(f"the profile of {name}", given)
+        else:
+            yield from _axis_claims(inputs[name], given)
+
+
+def _axis_claims(spec: TensorSpec, shapes: Any) -> Iterator[tuple[str, int | str, Span]]:
+    if len(spec.shape) == 1 and _is_numbers(shapes):
+        shapes = [[size] for size in shapes]
+    are_three = isinstance(shapes, list | tuple) and len(shapes) == len(Span._fields)
+    if not are_three or not all(_is_numbers(shape) and len(shape) == len(spec.shape) for shape in shapes):
+        raise UsageError(f"the profile of {spec} must be three shapes of that rank, (min, opt, max), not {shapes!r}")
+    for index, (axis, *numbers) in enumerate(zip(spec.shape, *shapes, strict=True)):
+        source = f"axis {index} in the profile of {spec.name}"
+        yield source, axis, as_span(source, numbers)
+
+
+# MERGED Extends the profiles that a user gave to the sizes that go with them.
+
+_LINEAR_RELATION = re.compile(r"([\w +*-]+) [<>=]= ([\w +*-]+)")
+
+
+def with_implied(signature: Signature, hinted: Mapping[str, Span]) -> dict[str, Span]:
+    spans = dict(hinted)
+    for find in (_of_twins, _forced):
+        for size in signature.sizes:
+            if size.name not in spans and (span := find(signature, size, spans)):
+                spans |= {size.name: span} if span.min in size and span.max in size else {}
+    return spans
+
+
+def _of_twins(signature: Signature, size: SizeRange, spans: Mapping[str, Span]) -> Span | None:
+    """`Dim.DYNAMIC` gives a mask a batch size of its own, and each tensor of a cache its own length.
+
+    So a size that nobody named follows those that have its example on the same axis of other inputs.
+    """
+    examples = {one.name: one.example for one in signature.sizes}
+    axes = [(spec.name, axis, str(one)) for spec in signature.inputs for axis, one in enumerate(spec.shape)]
+    own = next((axis for name, axis, one in axes if one == size.name == f"{name}_dim{axis}"), None)
+    twins = {spans[one] for _, axis, one in axes if axis == own and one in spans and examples[one] == size.example}
+    return twins.pop() if len(twins) == 1 and size.example is not None else None
+
+
+def _forced(signature: Signature, size: SizeRange, spans: Mapping[str, Span]) -> Span | None:
+    """The one value that the conditions leave it, as a mask is as long as the cache and the new tokens together."""
+    linear = (one for one in signature.conditions if _LINEAR_RELATION.fullmatch(one.expression))
+    conditions = [one for one in linear if names_in(one.expression) - spans.keys() == {size.name}]
+
+    def is_only_value(value: int, point: Mapping[str, int]) -> bool:
+        below, at, above = (broken(conditions, {**point, size.name: value + step}) for step in (-1, 0, 1))
+        return bool(below and above and not at)
+
+    for sides in filter(None, (_LINEAR_RELATION.fullmatch(one.expression) for one in conditions)):
+        span = solve(f"({sides[1]}) - ({sides[2]})", Span(0, 0, 0), size.name, spans)
+        if span and all(map(is_only_value, span, points_of(spans))):
+            return span
+    return None
+
+
+# MERGED Works out the range of shapes that an engine is built for.
 
 LARGEST_SIZE = 2**31 - 2
 """A bound beyond this one is a dtype's, and says nothing of the model."""

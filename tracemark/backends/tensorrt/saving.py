@@ -17,20 +17,18 @@ from tracemark.backends.tensorrt.builder import Engine, build_engine
 from tracemark.backends.tensorrt.checks import with_check_parts
 from tracemark.backends.tensorrt.containers import Compiled, Container
 from tracemark.backends.tensorrt.fallback import Placement, Refusals, can_fall_back, unbounded_ops
-from tracemark.backends.tensorrt.hints import check_keys
 from tracemark.backends.tensorrt.inner_sizes import data_sizes, part_spans, within_profiles
 from tracemark.backends.tensorrt.precision import check_precision, held_precisions
-from tracemark.backends.tensorrt.profiles import profile_of, resolve_sizes
+from tracemark.backends.tensorrt.profiles import Span, check_keys, profile_of, resolve_sizes
 from tracemark.backends.tensorrt.settings import Profiles, Settings, checked_profiles, checked_settings
-from tracemark.backends.tensorrt.spans import Span
+from tracemark.debuginfo.source_files import merged_sources
 from tracemark.errors import ConversionError, TracemarkWarning
-from tracemark.formats.source_merging import merged_sources
 from tracemark.ir import Module
 from tracemark.ir.refusals import refusal_error
 from tracemark.ir.types import is_half
 from tracemark.passes.manager import Pass, PassManager
 from tracemark.passes.narrowing import narrow_float64
-from tracemark.passes.partitioning.fallback import fallback_reasons
+from tracemark.passes.partitioning.by_capability import fallback_reasons
 from tracemark.passes.pipeline import lowering_passes
 from tracemark.passes.target import Target
 from tracemark.runtime.tensorrt.library import RTX, import_tensorrt, version_of

@@ -13,7 +13,6 @@ A key such as "decode:input_ids" applies to one entry point.
 """
 
 PRECISIONS = ("fp32", "fp16", "bf16", "fp8", "int8", "int4")
-NO_FLOAT64 = "TensorRT has no float64, and computes in float32 instead only if asked to narrow float64"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

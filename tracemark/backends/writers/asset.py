@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tracemark.backends.build import Build, Part, Weight
-from tracemark.backends.part_numbering import with_numbered_parts
+from tracemark.backends.stripping import with_numbered_parts
 from tracemark.formats.artifact import StoredEngine
 from tracemark.formats.asset.container import DATA_LOCATION, AssetWriter
 from tracemark.formats.asset.index import OnnxFallback, PartEntry, SegmentKind

@@ -16,11 +16,10 @@ from tracemark.checkpoints.pickles import SavedTensor, Unpickler
 from tracemark.checkpoints.readers.safetensors import is_safetensors, read_safetensors
 from tracemark.checkpoints.readers.torch_save import load, read_value
 from tracemark.checkpoints.spans import Span
-from tracemark.checkpoints.tensors import Chunk, LazyTensor
-from tracemark.checkpoints.tiling import Box, tiling_fault
+from tracemark.checkpoints.tensors import Box, Chunk, LazyTensor, tiling_fault
 from tracemark.checkpoints.trees import Tree
 from tracemark.errors import ArtifactError
-from tracemark.formats.versions import check_version
+from tracemark.support.json_files import check_version
 from tracemark.support.limits import DEEPEST_NESTING
 
 _VERSION = 1

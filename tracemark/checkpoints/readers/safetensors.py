@@ -15,7 +15,7 @@ from tracemark.checkpoints.parsing import counts, parsing
 from tracemark.checkpoints.spans import Span
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.errors import ArtifactError, UsageError
-from tracemark.ir.buffers import bytes_of
+from tracemark.ir.constants import bytes_of
 from tracemark.support.files import PathLike, replacing
 from tracemark.support.limits import LARGEST_TEXT
 from tracemark.support.threads import writing_behind

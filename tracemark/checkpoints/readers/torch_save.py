@@ -11,13 +11,12 @@ import torch
 from tracemark.checkpoints.blocks import Block
 from tracemark.checkpoints.entries import Entry, Extra, Path, Position, dotted
 from tracemark.checkpoints.parsing import parsing
-from tracemark.checkpoints.pickle_bounds import check_keys
-from tracemark.checkpoints.pickles import Opaque, SavedTensor, Unpickler, check_tree
+from tracemark.checkpoints.pickles import Opaque, SavedTensor, Unpickler, check_keys, check_tree
 from tracemark.checkpoints.spans import Span
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.checkpoints.trees import zip_tree
 from tracemark.errors import ArtifactError
-from tracemark.formats.versions import check_version
+from tracemark.support.json_files import check_version
 from tracemark.support.limits import MOST_ITEMS, check_count
 
 _ZIP_MAGIC = b"PK\x03\x04"

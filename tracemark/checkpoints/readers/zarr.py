@@ -14,8 +14,7 @@ from tracemark.checkpoints.readers.torch_save import read_value
 from tracemark.checkpoints.tensors import Chunk, LazyTensor
 from tracemark.checkpoints.trees import Tree
 from tracemark.errors import ArtifactError
-from tracemark.formats.versions import check_version
-from tracemark.support.json_files import member
+from tracemark.support.json_files import check_version, member
 from tracemark.support.limits import MOST_AXES
 
 _VERSION = 2

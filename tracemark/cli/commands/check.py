@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tracemark.cli.option_groups import with_groups
-from tracemark.cli.options.common import JsonFlag, ModelArgument, OpsetOption, TrustCodeFlag
+from tracemark.cli.options.common import JsonFlag, ModelArgument, OpsetOption, TrustCodeFlag, with_groups
 from tracemark.cli.options.weights import KeyOptions, WeightsOption
 from tracemark.cli.terminal import printable, show, show_json
 

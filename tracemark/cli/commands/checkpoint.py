@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tracemark.cli.option_groups import with_groups
-from tracemark.cli.options.common import JsonFlag
+from tracemark.cli.options.common import JsonFlag, with_groups
 from tracemark.cli.options.weights import KeyOptions
 from tracemark.cli.terminal import printable, show, show_json
 from tracemark.errors import UsageError

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from tracemark.cli.option_groups import with_groups
 from tracemark.cli.options.common import (
     ArtifactArgument,
     EntrypointOption,
@@ -16,6 +15,7 @@ from tracemark.cli.options.common import (
     ThreadsOption,
     TrustCodeFlag,
     asking_for_inputs,
+    with_groups,
 )
 from tracemark.cli.options.weights import KeyOptions, WeightsOption
 from tracemark.cli.terminal import show_result

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tracemark.cli.option_groups import with_groups
-from tracemark.cli.options.common import JsonFlag, ModelArgument, TrustCodeFlag
+from tracemark.cli.options.common import JsonFlag, ModelArgument, TrustCodeFlag, with_groups
 from tracemark.cli.options.output import Kind, OutputOptions
 from tracemark.cli.options.precision import PrecisionOptions
 from tracemark.cli.options.tensorrt import TensorRtOptions

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tracemark.backends.tensorrt.pipeline.outcomes import ComponentResult, PipelineError
 from tracemark.backends.tensorrt.settings import PRECISIONS
-from tracemark.cli.option_groups import with_groups
-from tracemark.cli.options.common import JsonFlag
+from tracemark.cli.options.common import JsonFlag, with_groups
 from tracemark.cli.options.tensorrt import TensorRtOptions
 from tracemark.cli.terminal import show, show_json
+
+if TYPE_CHECKING:
+    from tracemark.backends.tensorrt.pipeline import ComponentResult
 
 _REASONS = {"metadata": "by its metadata", "file name": "by its file name", "default": "by default"}
 
@@ -41,7 +42,7 @@ def engines(
     An engine that is up to date is kept. Exits with 1 unless every component has its engine.
     """
     profiles, settings = options.profiles(), options.settings(precision=precision)
-    from tracemark.backends.tensorrt.pipeline.building import build_engines
+    from tracemark.backends.tensorrt.pipeline import PipelineError, build_engines
 
     try:
         results = build_engines(folder, output, config=config, profiles=profiles, settings=settings)
@@ -51,7 +52,7 @@ def engines(
     _report(output, results, as_json)
 
 
-def _report(output: Path, results: Sequence[ComponentResult], as_json: bool) -> None:
+def _report(output: Path, results: Sequence["ComponentResult"], as_json: bool) -> None:
     is_complete = all(result.engine for result in results)
     if as_json:
         show_json({"path": str(output), "complete": is_complete, "components": list(map(asdict, results))})

@@ -46,9 +46,8 @@ def run(
         )
     from tracemark import debugging
     from tracemark.debugging.feeding import run_once
-    from tracemark.debugging.paths import refuse_overwriting
-    from tracemark.formats.array_summaries import describe_array, summarize
-    from tracemark.support.arrays import write_arrays
+    from tracemark.debugging.sources import refuse_overwriting
+    from tracemark.support.arrays import describe_array, summarize, write_arrays
 
     if output:
         refuse_overwriting(output, artifact, inputs, symbols)

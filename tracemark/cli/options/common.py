@@ -1,13 +1,19 @@
-"""The arguments and options that several commands take."""
+"""The options that several commands take, and the means to group and to parse options."""
 
-from collections.abc import Iterator
+import inspect
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from tracemark.errors import InputError
+
+# MERGED The arguments and options that several commands take.
 
 ModelArgument = Annotated[
     str,
@@ -54,3 +60,50 @@ def asking_for_inputs(inputs: Path | None) -> Iterator[None]:
         if inputs:
             raise
         raise InputError(f"{error}. Give the inputs with --inputs FILE.npz") from error
+
+
+# MERGED Lets a command take related options as one dataclass. Typer itself knows only flat parameters.
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Each parameter whose type is a dataclass shows as that class's fields, which are declared as options are."""
+    parameters = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {one.name: one.annotation for one in parameters if is_dataclass(one.annotation)}
+    flat = [
+        inner.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for one in parameters
+        for inner in (inspect.signature(one.annotation).parameters.values() if one.name in groups else [one])
+    ]
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        made = {name: group(*(given.pop(one.name) for one in fields(group))) for name, group in groups.items()}
+        command(**given, **made)
+
+    vars(run)["__signature__"] = inspect.Signature(flat)
+    run.__annotations__ = {one.name: one.annotation for one in flat}
+    return run
+
+
+# MERGED Reads the forms of text that several options take.
+
+_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
+
+
+def parse_pairs(texts: Sequence[str] | None, flag: str) -> dict[str, str]:
+    """The values of a repeated option, each written as KEY=VALUE."""
+    pairs: dict[str, str] = {}
+    for key, equals, value in (text.partition("=") for text in texts or ()):
+        if not equals or key in pairs:
+            raise typer.BadParameter(f"{key!r} {'is given twice' if equals else 'has no = in it'}", param_hint=flag)
+        pairs[key] = value
+    return pairs
+
+
+def parse_bytes(text: str | None, flag: str) -> int | None:
+    """The units are powers of 1024."""
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmg])i?)?b?", text, re.IGNORECASE)):
+        raise typer.BadParameter(f"{text!r} is not a size such as 1000, 512M or 4G", param_hint=flag)
+    return int(float(found[1]) * _UNITS[(found[2] or "").lower()])

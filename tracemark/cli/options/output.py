@@ -8,9 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from tracemark.backends.tensorrt.settings import Settings
-from tracemark.cli.options.common import EntrypointOption, OpsetOption
+from tracemark.cli.options.common import EntrypointOption, OpsetOption, parse_bytes, parse_pairs
 from tracemark.cli.options.tensorrt import TensorRtOptions
-from tracemark.cli.parsing import parse_bytes, parse_pairs
 from tracemark.errors import UsageError
 from tracemark.support.file_kinds import ASSET, ONNX_MODEL, START_BYTES, file_kind
 from tracemark.support.files import replaceable, writing

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tracemark.backends.tensorrt.settings import Profiles, Settings
-from tracemark.cli.parsing import parse_bytes
+from tracemark.cli.options.common import parse_bytes
 
 _SHAPE = r"-?\d{1,19}(?:x\d{1,19})*"
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tracemark.cli.parsing import parse_pairs
+from tracemark.cli.options.common import parse_pairs
 
 if TYPE_CHECKING:
     from tracemark.checkpoints import Checkpoint

@@ -14,29 +14,84 @@ from unittest import mock
 
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch.export import ExportedProgram
+from torch._export.non_strict_utils import _flatten_dynamic_shapes
+from torch.export import ExportedProgram, ShapesCollection
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.proxy import TracerBase
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tracemark.converter.accepted_sizes import CONDITIONS_KEY
 from tracemark.converter.capture.assignments import tracing_assignments
-from tracemark.converter.capture.dynamic_sizes import recurrent_shape_rules
+from tracemark.converter.capture.dry_run import Rehearsal
 from tracemark.converter.capture.frozen_state import SET_UP_KEY, check_attributes, copy_set_up_tensors
 from tracemark.converter.capture.meta_weights import export_with_stand_ins
 from tracemark.converter.capture.module_state import Attribute, restoring, sparing_real_tensors
+from tracemark.converter.capture.saved_programs import object_mistake
 from tracemark.converter.capture.size_questions import conditions_from, recording_questions, sizes_asked_about
-from tracemark.converter.capture.source_files import FileNames, is_machinery
-from tracemark.converter.examples import flat_dynamic_shapes, prepared
+from tracemark.converter.capture.source_files import FileNames, RunningTexts, is_machinery
+from tracemark.converter.capture.torch_patches import (
+    noting_contiguous_calls,
+    recurrent_shape_rules,
+    without_layout_guards,
+)
 from tracemark.converter.fx.torch_private import TRACING
-from tracemark.converter.importer.layouts import noting_contiguous_calls
-from tracemark.converter.layout_guards import without_layout_guards
-from tracemark.converter.mistaken_models import object_mistake
-from tracemark.converter.rehearsal import Rehearsal
-from tracemark.converter.running_texts import RunningTexts
 from tracemark.converter.shapes.carried_sizes import ASKED_KEY
+from tracemark.converter.shapes.conditions import CONDITIONS_KEY
 from tracemark.converter.shapes.input_sizes import MINIMUMS_KEY, SIZE_NAMES_KEY, given_minimums, size_names
 from tracemark.debuginfo.locations import SourceLocation, innermost_location
 from tracemark.errors import UsageError
+
+# MERGED Example inputs that would mislead tracing.
+
+
+def prepared(module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> tuple[Any, Any]:
+    """The examples with keywords in `forward`'s order, which the inputs follow, and each a tensor of its own."""
+    if any(isinstance(leaf, torch.Tensor) and leaf.is_meta for leaf in tree_leaves((args, kwargs))):
+        args, kwargs = tree_map_only(torch.Tensor, _on_cpu, (args, kwargs))
+    if kwargs:
+        order = {name: index for index, name in enumerate(inspect.signature(module.forward).parameters)}
+        kwargs = {name: kwargs[name] for name in sorted(kwargs, key=lambda name: order.get(name, len(order)))}
+    plain = (member for one in module.modules() for member in vars(one).values())
+    seen = set(map(id, (*module.parameters(), *module.buffers(), *plain)))
+    if not _repeats_a_tensor((args, kwargs), seen):
+        return args, kwargs
+
+    def distinct(tensor: torch.Tensor) -> torch.Tensor:
+        is_repeat = id(tensor) in seen
+        seen.add(id(tensor))
+        return tensor.detach().clone() if is_repeat else tensor
+
+    return tree_map_only(torch.Tensor, distinct, args), tree_map_only(torch.Tensor, distinct, kwargs)
+
+
+def flat_dynamic_shapes(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> list[Any]:
+    """What `dynamic_shapes` says of each flattened input. Empty if it names no axes itself."""
+    if isinstance(dynamic_shapes, ShapesCollection):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+    if not dynamic_shapes or not isinstance(dynamic_shapes, dict | list | tuple):
+        return []
+    named: Any = inspect.signature(module.forward).bind(*args, **(kwargs or {})).arguments
+    given: Any = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
+    return _flatten_dynamic_shapes(given, dynamic_shapes)
+
+
+def has_merged_inputs(program: ExportedProgram) -> bool:
+    """Tracing takes a tensor that is given for two inputs, or that the module also holds, to be only one of them."""
+    return _repeats_a_tensor(
+        program.example_inputs, map(id, (*program.state_dict.values(), *program.constants.values()))
+    )
+
+
+def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    """The export of a weightless module runs on the CPU, even if the module and its examples were made as meta."""
+    return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor
+
+
+def _repeats_a_tensor(tree: Any, taken: Iterable[int]) -> bool:
+    identities = [id(leaf) for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return len(set(identities).difference(taken)) < len(identities)
+
+
+# MERGED `torch.export.export`, with exact source ranges on every node and a record of what tracing would los
 
 STACK_KEY = "tracemark.stack"
 """Under `node.meta["custom"]`, which survives saving: the fields of each SourceLocation, innermost first."""

@@ -15,7 +15,7 @@ from tracemark.converter.fx.arrays import to_array
 from tracemark.errors import ArtifactError, ExecutionError, InputError
 from tracemark.ir import EntryPoint, Module, Value, refusals
 from tracemark.ir.types import dtype_name, is_half
-from tracemark.passes.precision.plan_format import decode_plan
+from tracemark.passes.precision.plan import decode_plan
 from tracemark.support.differences import SINGLE, Precision, Tolerance, error_of, is_integral, named_precision
 
 _ROUNDING = 1e-6

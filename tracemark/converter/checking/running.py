@@ -15,11 +15,11 @@ from tracemark.ir import Module, interpreter
 from tracemark.passes.precision.simulation import Simulation
 from tracemark.runtime import Model
 from tracemark.runtime.caches import Tensor, as_array
-from tracemark.runtime.inputs import Array, numpy_dtype
 from tracemark.runtime.onnxruntime.executor import EngineOptions
 from tracemark.runtime.states import fitted, initial_states
 from tracemark.signatures.signature import Signature
 from tracemark.signatures.size_checker import SizeChecker
+from tracemark.support.arrays import Array, numpy_dtype
 
 _LARGE = 2**31
 """Bytes of artifact from which its weights are used in place, so that checking it does not double the memory in use."""

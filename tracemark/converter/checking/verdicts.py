@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tracemark.converter.checking.trials import Call
-from tracemark.runtime.inputs import Array
+from tracemark.support.arrays import Array
 from tracemark.support.differences import Tolerance, error_of, is_integral
 
 _GRADES = (("very close", 0.999), ("close", 0.99), ("noticeably different", -math.inf))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tracemark.ir.types import dtype_name
-from tracemark.runtime.inputs import Array
+from tracemark.support.arrays import Array
 
 _BITS = {1: torch.uint8, 2: torch.int16}
 

@@ -1,12 +1,29 @@
-"""The one case in which a whole program is traced again."""
+"""Finds the way around an exported program, and traces it again in the one case that needs that."""
 
 import contextlib
 import warnings
 
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputSpec
+from torch.fx import Graph, GraphModule, Node
 
-from tracemark.converter.exported_graphs import graphs_of
 from tracemark.converter.fx.torch_private import TRACING
+
+# MERGED Finds the way around an exported program.
+
+
+def graphs_of(program: ExportedProgram) -> list[Graph]:
+    """Its own, and those of its regions and control flow."""
+    return [module.graph for module in program.graph_module.modules() if isinstance(module, GraphModule)]
+
+
+def placeholders(program: ExportedProgram) -> dict[Node, InputSpec]:
+    """In order, each with what the signature says of it."""
+    nodes = (node for node in program.graph.nodes if node.op == "placeholder")
+    return dict(zip(nodes, program.graph_signature.input_specs, strict=True))
+
+
+# MERGED The one case in which a whole program is traced again.
 
 
 def without_transforms(program: ExportedProgram) -> ExportedProgram:

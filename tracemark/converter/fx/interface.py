@@ -8,9 +8,9 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import Node
 from torch.utils._pytree import TreeSpec
 
-from tracemark.converter.exported_graphs import placeholders
+from tracemark.converter.fx.graphs import placeholders
 from tracemark.errors import UsageError
-from tracemark.ir.naming import unique
+from tracemark.ir.module import unique
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+aten: Any = torch.ops.aten
+prims: Any = torch.ops.prims
+
 # Where and how a tensor is stored does not change its value.
 _STORAGE_OPTIONS = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking"})
 

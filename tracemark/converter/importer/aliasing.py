@@ -1,4 +1,4 @@
-"""Views and in-place writes, turned into plain values.
+"""Turns views and in-place writes into plain values.
 
 A plain export is not functional: a write through one tensor shows in all that share its memory. So each FX tensor is a
 `Reference`. A view remembers the IR ops that lead to it from its base. Reading it after the base has changed replays
@@ -6,7 +6,7 @@ those ops. A write stays in the view until something else in that memory is read
 long chain of views costs only the distance between one access and the next.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -19,10 +19,68 @@ from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
 
 from tracemark.converter.fx.schemas import changes_shape_in_place, changes_view_in_place, is_composite
-from tracemark.converter.view_steps import repeats_elements, replay, view_steps, write_through
 from tracemark.debuginfo.locations import Origin
-from tracemark.ir import Builder, Op, Value
+from tracemark.ir import Builder, Op, Value, dims
+from tracemark.ir.ops.indexing import scatter_slices
 from tracemark.ir.refusals import Unsupported
+
+# MERGED The IR ops that lead from a tensor to a view of it: finding them, replaying them, and running them b
+
+_VIEW_KINDS = frozenset({"reshape", "transpose", "slice", "expand", "gather"})
+
+
+def view_steps(view: Value, bases: Container[Value]) -> tuple[Value, list[Op]]:
+    """The first of the bases, or else of the values that are no view, behind this one, and the ops in between."""
+    steps: list[Op] = []
+    while view not in bases and view.op and view.op.kind in _VIEW_KINDS:
+        steps.append(view.op)
+        view = view.op.operands[0]
+    return view, steps[::-1]
+
+
+def repeats_elements(step: Op) -> bool:
+    return step.kind == "expand" or (step.kind == "gather" and step.operands[1].rank > 0)
+
+
+def replay(b: Builder, step: Op, base: Value) -> Value:
+    return b.build(step.kind, base, *step.operands[1:], **step.attributes).result
+
+
+def write_through(b: Builder, base: Value, steps: Sequence[Op], value: Value) -> Value:
+    """The base after `value` is written to the view that the steps make of it."""
+    if not steps:
+        return value
+    step = steps[0]
+    if repeats_elements(step) and (step.kind == "expand" or len(steps) > 1):
+        # An element may show twice, and a copy that later steps leave out must not overwrite it. The whole chain,
+        # applied to the elements' own positions, says where each value goes.
+        positions = b.reshape(b.iota(dims.product(base.shape)), base.shape)
+        for one in steps:
+            positions = replay(b, one, positions)
+        return b.reshape(scatter_slices(b, b.flatten(base), 0, positions, value), base.shape)
+    value = write_through(b, replay(b, step, base), steps[1:], value)
+    if step.kind == "reshape":
+        return b.reshape(value, base.shape)
+    if step.kind == "transpose":
+        return b.transpose(value, [step["perm"].index(axis) for axis in range(base.rank)])
+    axis = step["axis"]
+    if step.kind == "gather":
+        return scatter_slices(b, base, axis, step.operands[1], value)
+    if step["step"] > 1:
+        positions = b.range(start=step["start"], step=step["step"], length=value.shape[axis])
+        return scatter_slices(b, base, axis, positions, value)
+    parts = [b.slice(base, axis, 0, step["start"]), value, b.slice(base, axis, step["stop"], base.shape[axis])]
+    return b.concat(parts, axis)
+
+
+def overwrite_view(b: Builder, base: Value, view: Value, source: Value) -> Value:
+    """The base after `source` is assigned to a view that was just built from it."""
+    start, steps = view_steps(view, {base})
+    assert start is base
+    return write_through(b, base, steps, b.expand(b.cast(source, base.dtype), view.shape))
+
+
+# MERGED Views and in-place writes, turned into plain values.
 
 _COPY_IF_THEY_MUST = frozenset({"reshape", "reshape_as", "flatten", "ravel", "contiguous"})
 

@@ -10,13 +10,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
 
-from tracemark.converter.accepted_sizes import input_shape, read_sizes
+from tracemark.converter.capture.export import has_merged_inputs
 from tracemark.converter.capture.frozen_state import set_up_tensors
 from tracemark.converter.capture.meta_weights import program_tensors
-from tracemark.converter.data_ranges import DataRanges
-from tracemark.converter.examples import has_merged_inputs
-from tracemark.converter.exported_graphs import placeholders
-from tracemark.converter.fx.graphs import without_transforms
+from tracemark.converter.fx.graphs import placeholders, without_transforms
 from tracemark.converter.fx.interface import Names, output_paths, user_inputs
 from tracemark.converter.importer.aliasing import Reference
 from tracemark.converter.importer.dispatch import dispatch
@@ -26,6 +23,8 @@ from tracemark.converter.importer.program_walker import ProgramWalker
 from tracemark.converter.importer.promotion import as_tensor, scalar_dtype
 from tracemark.converter.importer.walker import read
 from tracemark.converter.shapes.carried_sizes import carried_sizes
+from tracemark.converter.shapes.conditions import input_shape, read_sizes
+from tracemark.converter.shapes.input_sizes import DataRanges
 from tracemark.debuginfo.locations import Origin, Refusal
 from tracemark.debuginfo.source_files import SourceFile
 from tracemark.errors import ConversionError, TracemarkWarning

@@ -5,21 +5,18 @@ result, the sizes and the inputs that would give other strides are refused.
 """
 
 import operator
-import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
 from torch.fx import Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils._pytree import tree_leaves
 
-from tracemark.converter.fx.schemas import changes_shape_in_place
+from tracemark.converter.capture.torch_patches import FOUND_CONTIGUOUS_KEY
+from tracemark.converter.fx.schemas import aten, changes_shape_in_place
 from tracemark.converter.importer.aliasing import Family, Reference, may_copy
-from tracemark.converter.importer.lowering import LoweringBuilder, aten
+from tracemark.converter.importer.lowering import LoweringBuilder
 from tracemark.converter.importer.overlaps import example_layout, may_overlap_itself
 from tracemark.converter.shapes.input_sizes import DimReader
 from tracemark.debuginfo.locations import Origin, Refusal
@@ -27,9 +24,6 @@ from tracemark.ir import Dim, dims
 from tracemark.ir.refusals import Unsupported
 from tracemark.signatures.signature import Condition
 from tracemark.signatures.size_expressions import contiguity_of
-
-_FOUND_CONTIGUOUS_KEY = "tracemark.found_contiguous"
-"""Under `node.meta["custom"]`: `contiguous()` gave this tensor back as it was, which leaves no node of its own."""
 
 _READ_STRIDES = {
     *(aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter, aten.sym_stride),
@@ -39,26 +33,6 @@ _CHOOSE_THEIR_LAYOUT = {
     *(aten.contiguous, aten.linear, aten.matmul, aten.mm, aten.bmm, aten.embedding, aten.layer_norm, aten.sym_size),
     *(aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty),
 }
-
-
-@contextmanager
-def noting_contiguous_calls() -> Iterator[None]:
-    """For an export. This changes torch for the whole process, so only one thread at a time may be inside."""
-    thread = threading.get_ident()
-
-    def contiguous(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        result = torch.Tensor.contiguous(tensor, *args, **kwargs)
-        mode = get_proxy_mode() if result is tensor and threading.get_ident() == thread else None
-        if mode and (traced := get_proxy_slot(tensor, mode.tracer, None)):
-            meta = traced.proxy.node.meta
-            meta["custom"] = {**meta.get("custom", {}), _FOUND_CONTIGUOUS_KEY: True}
-        return result
-
-    FakeTensor.contiguous = contiguous  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        del FakeTensor.contiguous
 
 
 class Layouts:
@@ -90,7 +64,7 @@ class Layouts:
                 self._possible_copies.append((node, self._b.origins[-1], result))
 
     def _note_if_found_contiguous(self, node: Node, reference: Reference) -> None:
-        if _FOUND_CONTIGUOUS_KEY in (node.meta.get("custom") or ()):
+        if FOUND_CONTIGUOUS_KEY in (node.meta.get("custom") or ()):
             self._found_contiguous.append((node, reference.memory.family, reference.memory.family.writes))
 
     def settle(self, results: Any) -> list[Refusal]:

@@ -15,9 +15,6 @@ from tracemark.converter.fx.interface import Names
 from tracemark.ir import Builder, Dim, Graph, Symbol, SymDim, Value, dims
 from tracemark.signatures.signature import Condition
 
-aten: Any = torch.ops.aten
-prims: Any = torch.ops.prims
-
 Lowering: TypeAlias = Callable[..., Any]
 """Takes a `LoweringBuilder` and the operator's arguments, and returns its results.
 

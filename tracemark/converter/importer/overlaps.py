@@ -9,8 +9,9 @@ from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
 
 from tracemark.converter.fx import schemas
+from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.aliasing import Reference
-from tracemark.converter.importer.lowering import LoweringBuilder, aten
+from tracemark.converter.importer.lowering import LoweringBuilder
 from tracemark.converter.shapes.input_sizes import DimReader, example_size
 from tracemark.ir import dims
 from tracemark.ir.refusals import Unsupported

@@ -11,10 +11,10 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
-from tracemark.converter.autocast import autocast_arguments
 from tracemark.converter.fx import schemas
 from tracemark.converter.importer.aliasing import Reference, reference_to
 from tracemark.converter.importer.lowering import LoweringBuilder
+from tracemark.converter.importer.promotion import autocast_arguments
 from tracemark.ir import Value, dims
 from tracemark.ir.refusals import Unsupported
 

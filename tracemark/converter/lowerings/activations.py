@@ -5,7 +5,8 @@ from functools import partial
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.importer.promotion import Scalar, as_tensor
 from tracemark.converter.lowerings.arithmetic import clamp
 from tracemark.converter.lowerings.formulas import on_floats, term

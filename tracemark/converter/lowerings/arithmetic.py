@@ -4,7 +4,8 @@ from functools import partial
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.fx.schemas import aten, prims
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import (
     Argument,
     Scalar,

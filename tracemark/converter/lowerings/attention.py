@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.copies import warn_of_training
 from tracemark.ir import Dim, SymDim, Value, dims
 from tracemark.ir.ops.activations import widened

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.copies import warn_of_training
 from tracemark.converter.lowerings.normalization import normalize_instances, saved_statistics
 from tracemark.ir import Dim, Value, dims

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.importer.promotion import Scalar, as_tensor
 from tracemark.converter.lowerings.checks import require_all
 from tracemark.converter.lowerings.reductions import amax, amin, sum_

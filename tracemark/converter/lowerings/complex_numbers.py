@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
-from tracemark.converter.complex_dispatch import lowers_complex
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.fx.schemas import aten, prims
+from tracemark.converter.importer.dispatch import lowers_complex
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Argument, floating, promoted
 from tracemark.ir import Value
 from tracemark.ir.formulas.elementary import atan2, hypot

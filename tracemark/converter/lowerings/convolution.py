@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.patches import add_patches, cut_patches, pad_spatial
 from tracemark.converter.lowerings.windows import Sizes, all_static, has_layer_kernels, per_axis
 from tracemark.ir import Dim, Value, dims

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.fx.schemas import aten, prims
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Argument, as_tensor
 from tracemark.ir import Value
 

@@ -4,7 +4,8 @@ from functools import partial
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.reductions import accumulated, along, as_numbers
 from tracemark.ir import Value
 from tracemark.ir.doubling import combining, running

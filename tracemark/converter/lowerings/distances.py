@@ -2,7 +2,8 @@
 
 import math
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.reductions import sum_
 from tracemark.converter.lowerings.searching import insertion_points
 from tracemark.converter.lowerings.statistics import p_norm

@@ -8,7 +8,8 @@ from typing import TypeAlias
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import is_inexact
 from tracemark.ir import Dim, Value, dims
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, decomposes, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, decomposes, lowers
 from tracemark.converter.lowerings.checks import checked_indices, require_all
 from tracemark.converter.lowerings.joining import run_numbers
 from tracemark.converter.lowerings.scattering import index_reduce, scatter

@@ -4,7 +4,8 @@ from itertools import pairwise
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.ir import Dim, Value
 from tracemark.ir.refusals import Unsupported
 

@@ -1,23 +1,94 @@
-"""What a lowering that is registered with `builder=True` is given.
+"""The lowerings that users register, written with torch or with a builder.
 
 The public members here are promised. They stand in front of the IR, which is not.
 """
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from types import FrameType
 from typing import Any, TypeAlias
 
+import sympy
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tracemark import ir
+from tracemark.converter.capture.size_questions import Question, recording_questions
+from tracemark.converter.capture.source_files import is_machinery, portable_name
+from tracemark.converter.fx import schemas
 from tracemark.converter.importer.lowering import Lowering, LoweringBuilder
-from tracemark.converter.user_functions import call_users_function
+from tracemark.debuginfo.locations import SourceLocation
+from tracemark.errors import UsageError
+from tracemark.ir.attributes import symbols_in
 from tracemark.ir.constants import scalar_constant
 from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import dtype_name
+
+# MERGED Lowers a function that a user wrote with torch, which may do things that the built-in lowerings neve
+
+
+@dataclass(frozen=True, slots=True)
+class _InOneImport:
+    """Traces are cached by function. This one's last only for an import, since it may read variables that change."""
+
+    function: Callable[..., Any]
+    identity: object
+
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, int]]:
+        with recording_questions(_users_line) as questions:
+            results = self.function(*args, **kwargs)
+        return results, _least_sizes(questions)
+
+
+def _users_line(frame: FrameType) -> SourceLocation | None:
+    name = portable_name(frame.f_code.co_filename)
+    return None if is_machinery(name) or name.startswith("torch/") else SourceLocation(name, frame.f_lineno)
+
+
+def _least_sizes(questions: Sequence[Question]) -> dict[str, int]:
+    """By name, the sizes at which a test would go the other way if they were 0 or 1, which tracing rules out."""
+    least: dict[str, int] = {}
+    for question in questions:
+        sides = question.left, question.right
+        shape_env = next(side.node.shape_env for side in sides if hasattr(side, "node"))
+        left, right = (side.node.expr if hasattr(side, "node") else sympy.sympify(side) for side in sides)
+        examples = {symbol: shape_env.backed_var_to_val[symbol] for symbol in left.free_symbols | right.free_symbols}
+        for small, symbols in product((0, 1), [*([one] for one in examples), list(examples)]):
+            sizes = examples | dict.fromkeys(symbols, sympy.Integer(small))
+            try:
+                holds = sympy.Rel(left.xreplace(sizes), right.xreplace(sizes), question.relation)
+            except ZeroDivisionError:
+                holds = False
+            for name in (shape_env.var_to_sources[one][0].name for one in symbols if not holds):
+                least[name] = max(least.get(name, 0), small + 1)
+    return least
+
+
+def call_users_function(
+    b: LoweringBuilder,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    writable: Sequence[Any] = (),
+) -> Any:
+    """Lower one call. The model sees what it writes to the `writable` arguments, and to no others."""
+    results, least_sizes = b.call(_InOneImport(function, b.context.identity), *args, **kwargs)
+    leaves = tree_leaves((args, kwargs))
+    for symbol in dict.fromkeys(symbols_in(tuple(one.type if isinstance(one, ir.Value) else one for one in leaves))):
+        if symbol.name in least_sizes:
+            b.assume(least_sizes[symbol.name], "<=", symbol.dim)
+    for value in leaves:
+        if isinstance(value, ir.Value) and value not in tree_leaves(writable):
+            b.updates.pop(value, None)
+    return results
+
+
+# MERGED What a lowering that is registered with `builder=True` is given.
 
 
 def _arithmetic(function: Callable[[Any, Any], Any]) -> tuple[Callable[..., "Size"], Callable[..., "Size"]]:
@@ -211,3 +282,23 @@ def _wrapped(tree: Any) -> Any:
 
 def _unwrapped(tree: Any) -> Any:
     return tree_map_only(DynamicSize, lambda one: one._dim, tree_map_only(Value, lambda one: one._value, tree))
+
+
+# MERGED Lowerings that users register.
+
+
+def user_lowerings(op: object, function: Callable[..., Any], takes_builder: bool) -> dict[object, Lowering]:
+    """Entries for the table of lowerings, one for each overload, so that they outrank any built-in one."""
+    if isinstance(op, CustomOpDef):
+        op = op._opoverload
+    if not isinstance(op, OpOverload | OpOverloadPacket):
+        raise UsageError(f"expected an operator such as torch.ops.aten.erf or a torch.library.custom_op, not {op!r}")
+    if not callable(function):
+        raise UsageError(f"a lowering is a function, not {type(function).__name__}")
+    overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+    return {one: with_builder(function) if takes_builder else partial(_with_torch, one, function) for one in overloads}
+
+
+def _with_torch(op: OpOverload, function: Callable[..., Any], b: LoweringBuilder, /, *args: Any, **kwargs: Any) -> Any:
+    bound = schemas.bind(op, args, kwargs)
+    return call_users_function(b, function, args, kwargs, [bound[name] for name in schemas.written_parameters(op)])

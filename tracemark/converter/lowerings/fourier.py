@@ -6,7 +6,8 @@ from typing import Literal, TypeAlias
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.importer.promotion import floating
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.ops.complex_numbers import as_pairs, conjugate_pairs, from_pairs

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.fx.schemas import aten, prims
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Argument, floating, result_dtype
 from tracemark.converter.lowerings.arithmetic import divide
 from tracemark.converter.lowerings.formulas import Formula, on_floats, on_numbers, on_unrounded_numbers, term

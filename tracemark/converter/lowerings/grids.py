@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.ops.grid_sample import MODES, PADDINGS

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, axis_of, lowers, prims
+from tracemark.converter.fx.schemas import aten, prims
+from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.importer.promotion import promoted
 from tracemark.converter.lowerings.checks import require_all
 from tracemark.ir import Dim, Value

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Scalar, as_tensor
 from tracemark.converter.lowerings.einsum import einsum
 from tracemark.ir import Value

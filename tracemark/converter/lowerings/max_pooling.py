@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.checks import checked_indices
 from tracemark.converter.lowerings.pooling import Slide, adaptive_windows, even_slides, has_pool_kernel, pool, slides_of
 from tracemark.converter.lowerings.windows import Sizes, Windows, per_axis, without_axis

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.ir import Builder, Dim, Value, dims
 from tracemark.ir.ops.normalization import moments, per_channel
 

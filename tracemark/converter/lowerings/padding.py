@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Scalar, as_tensor
 from tracemark.ir import Dim, Shape, Value, dims
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.windows import Sizes, aligned, per_axis, without_axis
 from tracemark.ir import Builder, Value, dims
 from tracemark.ir.ops.activations import widened

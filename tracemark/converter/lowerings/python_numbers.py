@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import RuntimeNumber, Scalar, as_tensor
 from tracemark.ir import Dim, SymDim, Value, dims
 from tracemark.ir.refusals import Unsupported

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from tracemark.converter.importer.lowering import Lowering, LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import Lowering, LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Argument, Scalar, result_dtype
 from tracemark.converter.lowerings.checks import require_all, require_between
 from tracemark.converter.lowerings.copies import warn_of_training

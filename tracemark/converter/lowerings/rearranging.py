@@ -5,9 +5,10 @@ from functools import partial
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, axis_of, lowers, prims
+from tracemark.converter.fx.schemas import aten, prims
+from tracemark.converter.importer.aliasing import overwrite_view
+from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.lowerings import views
-from tracemark.converter.view_steps import overwrite_view
 from tracemark.ir import Dim, Value, dims
 
 

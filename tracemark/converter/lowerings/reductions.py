@@ -6,7 +6,8 @@ from typing import TypeAlias
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, axis_of, lowers, prims
+from tracemark.converter.fx.schemas import aten, prims
+from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.importer.promotion import is_inexact
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.doubling import combining, running

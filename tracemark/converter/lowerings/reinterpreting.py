@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.fx.schemas import aten, prims
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.ir import Value
 from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import dtype_name, is_integer

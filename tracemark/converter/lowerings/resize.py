@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.resampling import Stretch, antialias, interpolate
 from tracemark.converter.lowerings.windows import has_layer_kernels, per_axis
 from tracemark.ir import Builder, Dim, Value, dims

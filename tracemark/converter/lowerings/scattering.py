@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.importer.promotion import Argument, Scalar, as_tensor
 from tracemark.converter.lowerings.checks import checked_indices
 from tracemark.converter.lowerings.indexing import Selection, as_positions, clamp_subscript, is_mask

@@ -5,7 +5,8 @@ from typing import TypeAlias
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Argument, promoted
 from tracemark.converter.lowerings.checks import checked_indices
 from tracemark.converter.lowerings.reductions import any_, as_numbers

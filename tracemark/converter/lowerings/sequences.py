@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.fx.schemas import aten, prims
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Argument, RuntimeNumber, Scalar, as_tensor, result_dtype
 from tracemark.ir import Dim, SymDim, Value, dims
 from tracemark.ir.constants import Number

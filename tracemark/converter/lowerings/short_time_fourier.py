@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import promoted
 from tracemark.converter.lowerings.fourier import resized, transform
 from tracemark.ir import Dim, Value, dims

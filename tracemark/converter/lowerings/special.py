@@ -3,7 +3,8 @@
 from functools import partial
 from typing import Any
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers, prims
+from tracemark.converter.fx.schemas import aten, prims
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.formulas import Formula, on_floats
 from tracemark.ir import Value
 from tracemark.ir.formulas import airy, bessel, error_function, gamma, incomplete_gamma, orthogonal

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, axis_of, lowers, prims
+from tracemark.converter.fx.schemas import aten, prims
+from tracemark.converter.importer.aliasing import overwrite_view
+from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.shapes.input_sizes import example_size
-from tracemark.converter.view_steps import overwrite_view
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.refusals import Unsupported
 

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tracemark.converter.importer.lowering import aten, decomposes
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import decomposes
 
 _PADDING_MASK = 1
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, axis_of, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.lowerings.reductions import all_, as_numbers
 from tracemark.converter.lowerings.sorting import sorted_along
 from tracemark.ir import Value, dims

@@ -7,7 +7,8 @@ Each is a chain of reshapes, transposes, slices, expands and gathers on its firs
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, axis_of, lowers, prims
+from tracemark.converter.fx.schemas import aten, prims
+from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.ir import Dim, Shape, SymDim, Value, dims
 from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import replaced

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from tracemark.debugging.attribution import node_of
-from tracemark.debugging.comparing.holding import Held, held_tensors
+from tracemark.debugging.comparing.checking import Held, held_tensors
 from tracemark.debugging.comparing.pairing import (
     held_origins,
     labels_of,
@@ -20,9 +20,9 @@ from tracemark.debugging.probing.subject import Role, Subject
 from tracemark.debuginfo.locations import Position
 from tracemark.errors import InputError, UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.runtime.inputs import Array, numpy_dtype
 from tracemark.runtime.states import initial_states
 from tracemark.signatures.signature import Signature, TensorSpec
+from tracemark.support.arrays import Array, numpy_dtype
 from tracemark.support.differences import is_integral
 
 _RANDOM = re.compile(r"Random.*|Bernoulli|Multinomial|Dropout")

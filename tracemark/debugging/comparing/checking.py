@@ -1,25 +1,149 @@
-"""Walks a reference and a subject side by side, and gives each result its verdict."""
+"""Walks a reference and a subject side by side, and gives each result its verdict.
 
-from collections.abc import Iterator
-from dataclasses import replace
+A result that is wrong only where it saturated gets no verdict at first. The reference goes on from its own values in
+those places, so the ops that read the result match only if they drop the difference, as a ReLU does with negatives.
+If one of them does not match, the op that clipped is blamed.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tracemark.debugging.attribution import Cost, cost, main_origin, working_kind
-from tracemark.debugging.comparing.blaming import misstored
-from tracemark.debugging.comparing.clipping import Suspect, saturated, unclipped
+from tracemark.debugging.attribution import Cost, cost, fx_values, main_origin, working_kind
 from tracemark.debugging.comparing.comparison import Comparison, OpCheck, OutputCheck, Verdict
-from tracemark.debugging.comparing.holding import Held, held_tensors
-from tracemark.debugging.comparing.reference import Expectation, Reference, Run, output_label
-from tracemark.debugging.comparing.tolerances import Limits
-from tracemark.debugging.excerpts import render_origin
-from tracemark.debugging.probing.subject import Subject
+from tracemark.debugging.comparing.reference import (
+    Expectation,
+    Limits,
+    Reference,
+    Run,
+    Stored,
+    output_label,
+    precision_of,
+)
+from tracemark.debugging.probing.subject import Execution, Role, Subject, Tensor
 from tracemark.debugging.sources import Sources
+from tracemark.debugging.text import render_origin
 from tracemark.debuginfo.locations import Origin
+from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ArtifactError, ExecutionError
-from tracemark.runtime.inputs import Array
+from tracemark.support.arrays import Array
 from tracemark.support.differences import EXACT, Precision, Tolerance, error_of, is_integral, worst_element
 from tracemark.support.terminal import progress
+
+# MERGED Picks out of a run the tensors that can be checked, each with all that went into it since the last s
+
+
+@dataclass(frozen=True, slots=True)
+class Cone:
+    operations: tuple[OperationRecord, ...] = ()
+    leaves: tuple[Tensor, ...] = ()
+    """The weights and inputs that they read."""
+    precision: Precision = EXACT
+    follows: frozenset[str] = frozenset()
+    """The labels of the checked tensors that they read."""
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    label: str
+    part: str
+    operation: OperationRecord
+    tensor: Tensor
+    cone: Cone
+
+
+def held_tensors(executions: Iterable[Execution], labels: Set[str]) -> Iterator[Held]:
+    """The first tensor to hold each of the labels, and each output."""
+    cones: WeakKeyDictionary[Tensor, Cone] = WeakKeyDictionary()
+    unseen = set(labels)
+    for execution in executions:
+        op = execution.operation
+        cone = Cone() if op.kind in ("Shape", "Size") else _joined(execution, cones)
+        for tensor, names in zip(execution.results, fx_values(op), strict=False):
+            checked = [name for name in dict.fromkeys(names) if name in unseen]
+            unseen.difference_update(checked)
+            cones[tensor] = Cone(follows=frozenset(checked)) if checked else cone
+            # Each label after the first is another name for a tensor that has been checked.
+            own = replace(cone, follows=cone.follows.union(checked))
+            for label in (*checked, *map(output_label, tensor.delivers)):
+                yield Held(label, execution.part, op, tensor, own)
+
+
+def _joined(execution: Execution, cones: WeakKeyDictionary[Tensor, Cone]) -> Cone:
+    own = tuple(tensor for tensor in execution.operands if tensor.role is not Role.RESULT)
+    parts = [cones[tensor] for tensor in execution.operands if tensor in cones]
+    parts.append(Cone((execution.operation,), own, precision_of(execution)))
+    return Cone(
+        tuple({id(op): op for part in parts for op in part.operations}.values()),
+        tuple(dict.fromkeys(leaf for part in parts for leaf in part.leaves)),
+        max(part.precision for part in parts),
+        frozenset().union(*(part.follows for part in parts)),
+    )
+
+
+# MERGED Narrows an op's error down to a weight or a folded expression, where the stored values show that it
+
+
+def misstored(expected: Sequence[Stored], cone: Cone, tolerance: Tolerance) -> Stored | None:
+    """The first value that the ops should have read but did not, while they read another of its size."""
+    if _has_rescaled_weights(cone):
+        return None
+    tolerance = replace(tolerance, is_averaged=False)
+
+    def agree(one: Array, other: Array) -> bool:
+        # The artifact may lay a weight out in any way.
+        return _alike(one, other) and error_of(_sorted(one), _sorted(other), tolerance) <= tolerance.limit
+
+    strangers = [leaf for leaf in cone.leaves if not any(agree(one.array, leaf.array) for one in expected)]
+    for one in expected:
+        rivals = (leaf for leaf in strangers if _alike(one.array, leaf.array))
+        is_replaced = any(leaf.array.size > 1 or leaf.name == one.name for leaf in rivals)
+        if is_replaced and not any(agree(one.array, leaf.array) for leaf in cone.leaves):
+            return one
+    return None
+
+
+def _has_rescaled_weights(cone: Cone) -> bool:
+    folded = (op for op in cone.operations if "batch" not in op.kind.lower())
+    return any("batch_norm" in origin.torch_op for op in folded for origin in op.origins)
+
+
+def _alike(one: Array, other: Array) -> bool:
+    return one.size == other.size and is_integral(one) == is_integral(other)
+
+
+def _sorted(array: Array) -> Array:
+    return np.sort(array if array.dtype.kind in "biuf" else array.astype(np.float32), axis=None)
+
+
+# MERGED Tells the clipping of a quantised result that matters from clipping that later ops make up for.
+
+
+@dataclass(frozen=True, slots=True)
+class Suspect:
+    """An op whose result was clipped."""
+
+    position: int
+    """Of its check, among all."""
+    blamed: OpCheck
+    """What takes that check's place if the clipping turns out to matter."""
+    precision: Precision
+
+
+def saturated(expected: Array, found: Array) -> Array:
+    """The expected values, clipped to the range of the found ones."""
+    return np.clip(expected, found.min(), found.max()).astype(expected.dtype)
+
+
+def unclipped(found: Array, expected: Array) -> Array:
+    """The found values, with the expected ones wherever those lie beyond their range."""
+    is_beyond = (expected < found.min()) | (expected > found.max())
+    return np.where(is_beyond, expected.astype(found.dtype), found)
+
+
+# MERGED Walks a reference and a subject side by side, and gives each result its verdict.
 
 _NOISE_MARGIN = 8
 

@@ -9,8 +9,7 @@ from typing import Any
 from tracemark.debugging.comparing.artifact_reference import ArtifactReference
 from tracemark.debugging.comparing.checking import check_against
 from tracemark.debugging.comparing.comparison import Comparison
-from tracemark.debugging.comparing.reference import Reference
-from tracemark.debugging.comparing.tolerances import Limits
+from tracemark.debugging.comparing.reference import Limits, Reference
 from tracemark.debugging.feeding import Inputs, as_arguments, bind_inputs
 from tracemark.debugging.identity import artifact_digest
 from tracemark.debugging.probing.probe import Probe
@@ -18,8 +17,8 @@ from tracemark.debugging.probing.subject import Subject
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.sources import Sources
 from tracemark.errors import UsageError
-from tracemark.runtime.inputs import Array
 from tracemark.runtime.states import initial_states
+from tracemark.support.arrays import Array
 from tracemark.support.dependencies import naming_missing_packages
 from tracemark.support.files import PathLike, map_file
 

@@ -8,9 +8,8 @@ from typing import Any
 
 from tracemark.debugging.text import as_text, counted, note_lines
 from tracemark.debuginfo.locations import Origin
-from tracemark.formats.documents import DocumentFormat
 from tracemark.support.files import PathLike, map_file, path_text
-from tracemark.support.json_files import INFINITY
+from tracemark.support.json_files import INFINITY, DocumentFormat
 from tracemark.support.limits import LARGEST_REPORT
 
 _FORMAT = DocumentFormat(

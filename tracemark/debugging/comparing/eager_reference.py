@@ -1,4 +1,4 @@
-"""Eager PyTorch as the reference."""
+"""Eager PyTorch as the reference, with what it leaves open: the choice among ties, and the effect of rounding."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -7,19 +7,94 @@ from operator import getitem
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch._ops import OpOverload
+from torch.fx import Node, map_arg
 
+from tracemark.converter.fx import schemas
 from tracemark.converter.fx.arrays import to_array, to_tensor
 from tracemark.converter.importer.origins import OriginReader
-from tracemark.debugging.comparing import leeway, pairing
-from tracemark.debugging.comparing.eager_inputs import Wiring, refuse_model
-from tracemark.debugging.comparing.eager_run import Call, EagerRun, InlinedGraph, tensors_in, written_tensors
+from tracemark.debugging.comparing import pairing
+from tracemark.debugging.comparing.eager_run import (
+    Call,
+    EagerRun,
+    InlinedGraph,
+    Wiring,
+    refuse_model,
+    tensors_in,
+    written_tensors,
+)
 from tracemark.debugging.comparing.models import EagerModel, module_outputs
 from tracemark.debugging.comparing.reference import Expectation, Run, Stored, output_label
 from tracemark.debugging.probing.subject import Subject
 from tracemark.errors import ExecutionError
 from tracemark.ir.constants import holds_data
-from tracemark.runtime.inputs import Array
+from tracemark.support.arrays import Array
+
+# MERGED What an eager op leaves open: which of tied elements it picks, and what rounding does to its result.
+
+_PICKING = ("topk", "sort", "argsort", "kthvalue", "mode", "median", "nanmedian")
+_STEPPED = ("floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "heaviside", "floor_divide", "remainder", "fmod")
+_NOISE_SAMPLES = 3
+
+
+def is_stepped(call: Call) -> bool:
+    return _name(call) in _STEPPED or call.arguments[1].get("rounding_mode") is not None
+
+
+def is_a_tie(call: Call, values: Mapping[Node, Any], expected: torch.Tensor, found: torch.Tensor) -> bool:
+    """Whether both results pick equal elements, in an order that the op allows."""
+    if _name(call) not in _PICKING or not isinstance(op := call.node.target, OpOverload):
+        return False
+    bound: Any = map_arg(schemas.bind(op, *call.arguments), values.__getitem__)
+    x, axis = bound["self"], bound.get("dim")
+    if axis is None or bound.get("stable") or not x.ndim:
+        return False
+    picks = [one if one.ndim == x.ndim else one.unsqueeze(axis) for one in (expected, found)]
+    if not expected.is_floating_point():
+        ordered = picks[1].sort(axis).values
+        if ordered.min() < 0 or ordered.max() >= x.shape[axis] or (ordered.diff(dim=axis) == 0).any():
+            return False
+        picks = [x.gather(axis, one) for one in picks]
+    if bound.get("sorted") is False:
+        picks = [one.sort(axis).values for one in picks]
+    return bool(((picks[0] == picks[1]) | picks[0].isnan() & picks[1].isnan()).all())
+
+
+def rounding_noise(call: Call, run: EagerRun, index: int | None, epsilon: float) -> torch.Tensor | None:
+    """How far each element of a result moves when the operands are rounded otherwise. A sum that cancels moves far."""
+    if written_tensors(call, run.values):
+        return None
+    generator = torch.Generator().manual_seed(0)
+
+    def shaken(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+            return value
+        # Towards zero, so that nothing overflows.
+        shift = torch.rand(value.shape, generator=generator).to(value.device, value.dtype) * (2 * epsilon)
+        return torch.where(value.isfinite(), value - value * shift, value)
+
+    def pick(result: Any) -> torch.Tensor:
+        tensor: torch.Tensor = result if index is None else result[index]
+        return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+    exact = pick(run.values[call.node])
+    noise = torch.zeros_like(exact, dtype=torch.promote_types(exact.dtype, torch.float32))
+    for _ in range(_NOISE_SAMPLES):
+        try:
+            moved = pick(run.evaluate(call, {node: shaken(run.values[node]) for node in call.operands}))
+            noise = torch.maximum(noise, (moved - exact).abs().nan_to_num(0, 0, 0))
+        except RuntimeError:
+            # The operands no longer suit the op, or its result changed shape.
+            return None
+    # So few samples miss the noise of some elements.
+    return noise.clamp_min(noise.median())
+
+
+def _name(call: Call) -> str:
+    return str(getattr(call.node.target, "_opname", "")).rstrip("_")
+
+
+# MERGED Eager PyTorch as the reference.
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,7 +224,7 @@ class EagerReference:
         local = tensors[Run.LOCAL]
 
         def noise(run: Run, epsilon: float) -> Array | None:
-            found = leeway.rounding_noise(call, self._runs[run], index, epsilon)
+            found = rounding_noise(call, self._runs[run], index, epsilon)
             return None if found is None else to_array(found)
 
         return self._described(
@@ -158,8 +233,8 @@ class EagerReference:
             tensors,
             span,
             adopt=lambda run, array, differs: self._runs[run].replace(call, index, to_tensor(array, local), differs),
-            is_stepped=leeway.is_stepped(call),
-            is_a_tie=lambda found: leeway.is_a_tie(call, self._runs[Run.LOCAL].values, local, to_tensor(found, local)),
+            is_stepped=is_stepped(call),
+            is_a_tie=lambda found: is_a_tie(call, self._runs[Run.LOCAL].values, local, to_tensor(found, local)),
             noise=noise,
         )
 

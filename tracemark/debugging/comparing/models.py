@@ -14,22 +14,20 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.dynamic_shapes import _IntWrapper
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from tracemark.converter.capture.export import export
+from tracemark.converter.capture.export import export, prepared
 from tracemark.converter.capture.meta_weights import program_tensors
 from tracemark.converter.converter import Converter
-from tracemark.converter.examples import prepared
 from tracemark.converter.fx.arrays import is_number_list, to_array, to_tensor
 from tracemark.converter.fx.graphs import without_transforms
 from tracemark.converter.fx.interface import user_inputs
-from tracemark.converter.offers import Weights, checked_weights
 from tracemark.converter.program import Program
-from tracemark.converter.weights import bind_weights
+from tracemark.converter.weights import Weights, bind_weights, checked_weights
 from tracemark.debugging.feeding import Arguments
 from tracemark.errors import ConversionError, ExecutionError, InputError, UsageError
 from tracemark.model_loading import load_model
-from tracemark.runtime.inputs import Array
 from tracemark.signatures import size_expressions
 from tracemark.signatures.signature import Signature, TensorSpec
+from tracemark.support.arrays import Array
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,11 +12,10 @@ from tracemark.debuginfo.records import OperationRecord, metadata_entries
 from tracemark.errors import UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.ir import Op, Value, interpreter
-from tracemark.passes.precision.plan import Plan
-from tracemark.passes.precision.plan_format import decode_plan
+from tracemark.passes.precision.plan import Plan, decode_plan
 from tracemark.passes.precision.simulation import Simulation
-from tracemark.runtime.inputs import Array
 from tracemark.signatures.signature import Route
+from tracemark.support.arrays import Array
 
 
 class Simulated:
@@ -59,8 +58,8 @@ class Simulated:
         for spec, value in outputs:
             if value.op not in self._records:
                 source = tensors[value]
-                result = Tensor(spec.name, source.array, Role.RESULT, (spec.name,))
-                yield Execution(*self._nodes.copying_to(spec.name), (source,), (result,))
+                copy = Tensor(spec.name, source.array, Role.RESULT, (spec.name,))
+                yield Execution(*self._nodes.copying_to(spec.name), (source,), (copy,))
 
     def outputs(self) -> Mapping[str, Array]:
         results = interpreter.run(self._graph, self._arguments(), Simulation())

@@ -5,12 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from tracemark.debugging.dataflow import recorded_dataflow, route_dataflow, state_constant
 from tracemark.debugging.diffing.changes import Change, Difference
-from tracemark.debugging.diffing.graphs import GraphDiff
+from tracemark.debugging.diffing.graphs import GraphDiff, weight_change
 from tracemark.debugging.diffing.interfaces import Renaming, interface_changes, item_changes
-from tracemark.debugging.diffing.weights import weight_change
-from tracemark.debugging.paths import path_list
 from tracemark.debugging.reading import read_artifact
-from tracemark.debugging.sources import Sources
+from tracemark.debugging.sources import Sources, path_list
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
 from tracemark.signatures.signature import Route

@@ -5,11 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tracemark.debugging.attribution import held_nodes, main_operations, main_origin, main_origins
-from tracemark.debugging.excerpts import render_stack
-from tracemark.debugging.operation_views import operation_json, operation_notes, with_guarded
 from tracemark.debugging.selection import picks_origin
 from tracemark.debugging.sources import Sources
-from tracemark.debugging.text import as_text, columns, counted
+from tracemark.debugging.text import (
+    as_text,
+    columns,
+    counted,
+    operation_json,
+    operation_notes,
+    render_stack,
+    with_guarded,
+)
 from tracemark.debuginfo.locations import Origin, Position, SourceLocation
 from tracemark.debuginfo.records import OperationRecord
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import get_args
 
 from tracemark.debugging.inspecting.inventory import Grouping, InspectedPart, Inspection
-from tracemark.debugging.inspecting.stored_weights import stored_weights
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.selection import narrow
 from tracemark.debugging.sources import Sources
+from tracemark.debuginfo.locations import same_file
 from tracemark.debuginfo.records import DebugInfoRecord, frames_in
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact, StoredGraph
-from tracemark.formats.places import same_file
+from tracemark.formats.onnx.weights import weight_sizes
 from tracemark.signatures.signature import Condition, Signature
 from tracemark.support.files import PathLike, path_text
 
@@ -49,7 +49,7 @@ def inspect(
     routes = opened.routes if entrypoint is None else (opened.route(entrypoint),)
     try:
         graphs = {name: part.graph() for name, part in opened.parts.items()}
-        weights = {name: list(stored_weights(name, graph, hidden)) for name, graph in graphs.items()}
+        weights = {name: list(weight_sizes(name, graph, hidden)) for name, graph in graphs.items()}
     except (ArtifactError, ValueError) as error:
         graphs, weights = {}, {}
         notes.append(f"the weights cannot be listed: {error}")

@@ -5,11 +5,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from tracemark.debugging.inspecting import listing
-from tracemark.debugging.inspecting.stored_weights import StoredWeight
-from tracemark.debugging.operation_views import operation_json
 from tracemark.debugging.sources import SourceText, change_notes
-from tracemark.debugging.text import as_text, columns, counted, note_lines
+from tracemark.debugging.text import as_text, columns, counted, note_lines, operation_json
 from tracemark.debuginfo.records import OperationRecord
+from tracemark.formats.onnx.weights import StoredWeight
 from tracemark.signatures.signature import Route, Signature, TensorSpec
 
 Grouping = Literal["line", "module", "op", "weight"]

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
 from tracemark.debugging.attribution import main_origin
-from tracemark.debugging.operation_views import operation_notes
 from tracemark.debugging.sources import SourceText
-from tracemark.debugging.text import columns, counted, fold_repeats, place_text, tally
+from tracemark.debugging.text import columns, counted, fold_repeats, operation_notes, place_text, tally
 from tracemark.debuginfo.records import OperationRecord
 
 _MOST_PLACES = 3

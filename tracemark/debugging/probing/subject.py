@@ -8,8 +8,8 @@ from typing import Protocol
 from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ExecutionError
 from tracemark.formats.debug_table import DebugTable
-from tracemark.runtime.inputs import Array
 from tracemark.signatures.signature import Signature
+from tracemark.support.arrays import Array
 
 
 class Role(StrEnum):

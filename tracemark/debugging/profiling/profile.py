@@ -1,13 +1,13 @@
-"""Finds where a model's time goes, by source line, module and op kind."""
+"""Finds where a model's time goes, by source line, module and kind of op."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, median
 
-from tracemark.debugging.feeding import Inputs
+from tracemark.debugging.feeding import Inputs, route_inputs
 from tracemark.debugging.identity import artifact_digest
-from tracemark.debugging.paths import refuse_overwriting
+from tracemark.debugging.kernels.sessions import saved_kernels, saving_settings, scratch_folder
 from tracemark.debugging.profiling.charging import (
     Average,
     Measurement,
@@ -17,16 +17,68 @@ from tracemark.debugging.profiling.charging import (
     origin_times,
 )
 from tracemark.debugging.profiling.kernel_events import read_layer_info, read_recording
-from tracemark.debugging.profiling.measuring import measure
 from tracemark.debugging.profiling.perfetto import write_trace
-from tracemark.debugging.profiling.recognition import Recognition, recognize_onnxruntime, recognize_tensorrt
+from tracemark.debugging.profiling.recognition import (
+    Recognition,
+    ran_kernels,
+    recognize_onnxruntime,
+    recognize_tensorrt,
+)
 from tracemark.debugging.profiling.timings import Profile, records_digest
 from tracemark.debugging.reading import read_artifact
-from tracemark.debugging.sources import Sources, change_notes
+from tracemark.debugging.sources import Sources, change_notes, refuse_overwriting
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.runtime.onnxruntime.executor import EngineOptions
+from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor
+from tracemark.runtime.pipeline import Pipeline
+from tracemark.signatures.signature import Route
+from tracemark.support.arrays import Array
 from tracemark.support.files import PathLike, path_text
+
+# MERGED Runs an entry point under ONNX Runtime's profiler.
+
+
+def measure(
+    artifact: Artifact, route: Route, inputs: Inputs, options: EngineOptions, runs: int, warmup: int
+) -> list[Measurement]:
+    """Every run starts from the same inputs and the initial state."""
+    arrays = route_inputs(artifact, route, inputs)
+    steps = [step.part for step in route.steps]
+    with scratch_folder() as scratch:
+        folders = {part: scratch / str(index) for index, part in enumerate(dict.fromkeys(steps))}
+        _run_profiled(artifact, route, arrays, options, folders, warmup + runs)
+        return [_read_events(artifact, part, folder, warmup * steps.count(part)) for part, folder in folders.items()]
+
+
+def _run_profiled(
+    artifact: Artifact,
+    route: Route,
+    arrays: dict[str, Array],
+    options: EngineOptions,
+    folders: dict[str, Path],
+    times: int,
+) -> None:
+    """A session writes its profile when it is released, which is when this returns."""
+    executors = {}
+    for part, folder in folders.items():
+        folder.mkdir()
+        settings = saving_settings(folder)
+        settings.enable_profiling, settings.profile_file_prefix = True, str(folder / "profile")
+        executors[part] = Executor(artifact, part, options, settings)
+    pipeline = Pipeline(artifact, route, executors)
+    for _ in range(times):
+        pipeline.run(arrays, None)
+
+
+def _read_events(artifact: Artifact, part: str, folder: Path, warmup: int) -> Measurement:
+    (path,) = folder.glob("profile*.json")
+    if not (runs := read_recording(path).runs[warmup:]):
+        raise UsageError("ONNX Runtime's profiler filled up during the warm-up; ask for fewer warm-up runs")
+    kernels = ran_kernels(artifact.records()[part], runs, saved_kernels(artifact, part, folder), lambda kernel: True)
+    return Measurement(part, runs, kernels)
+
+
+# MERGED Finds where a model's time goes, by source line, module and op kind.
 
 
 @dataclass(frozen=True, slots=True)

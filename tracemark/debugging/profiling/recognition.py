@@ -15,7 +15,7 @@ from tracemark.debuginfo.node_names import Mentions
 from tracemark.debuginfo.records import DebugInfoRecord
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.engine_regions import region_metadata
+from tracemark.formats.bundle.engine_files import region_metadata
 from tracemark.formats.onnx.graph import tensor_shapes
 
 _OTHER_BUILD = (

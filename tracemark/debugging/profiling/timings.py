@@ -10,8 +10,8 @@ from typing import Any
 
 from tracemark.debugging.text import as_text, counted, note_lines, place_text
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.documents import DocumentFormat
 from tracemark.support.files import PathLike, map_file, path_text
+from tracemark.support.json_files import DocumentFormat
 from tracemark.support.limits import LARGEST_REPORT
 
 _FORMAT = DocumentFormat(

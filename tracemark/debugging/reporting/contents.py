@@ -6,8 +6,8 @@ from typing import Any
 from tracemark.debugging.attribution import main_origin
 from tracemark.debugging.dataflow import Constant, Node, Operand, Result, part_dataflow
 from tracemark.debugging.inspecting.inventory import interface_lines
-from tracemark.debugging.operation_views import operation_notes
 from tracemark.debugging.sources import Sources, SourceText, lines_of_functions
+from tracemark.debugging.text import operation_notes
 from tracemark.debuginfo.locations import Origin, SourceLocation
 from tracemark.debuginfo.records import OperationRecord, frames_in
 from tracemark.errors import ArtifactError

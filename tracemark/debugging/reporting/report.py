@@ -1,21 +1,54 @@
-"""Writes the report."""
+"""Writes the report: the page's markup, style, script and data in one file."""
 
+import base64
+import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from jinja2 import Environment, StrictUndefined
+
 from tracemark.debugging.comparing.comparison import Comparison
-from tracemark.debugging.paths import refuse_overwriting
 from tracemark.debugging.profiling.timings import Profile
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.reporting.contents import Contents
 from tracemark.debugging.reporting.heat import comparison_heat, profile_heat
-from tracemark.debugging.reporting.rendering import render_page
-from tracemark.debugging.sources import Sources
+from tracemark.debugging.sources import Sources, refuse_overwriting
 from tracemark.debugging.text import as_text, counted, note_lines
 from tracemark.support.files import PathLike, path_text, replacing
+
+# MERGED Puts the page's markup, style, script and data into one file.
+
+# They share one scope, and each uses those before it.
+_SCRIPTS = ("elements", "list", "model", "syntax", "state", "sidebar", "source", "operations", "details", "main")
+
+
+def render_page(title: str, data: Mapping[str, Any]) -> bytes:
+    style, script = _read("page.css"), "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
+    # Only this script and this style run, nothing is fetched, and no string can become markup.
+    policy = (
+        f"default-src 'none'; script-src '{_digest(script)}'; style-src '{_digest(style)}'; "
+        "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
+    )
+    environment = Environment(autoescape=True, undefined=StrictUndefined)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    template = environment.from_string(_read("page.html"))
+    page = template.render(title=title, policy=policy, style=style, script=script, data=data)
+    return page.encode(errors="backslashreplace")
+
+
+def _read(name: str) -> str:
+    return files(__package__).joinpath("page", name).read_text(encoding="utf-8")
+
+
+def _digest(text: str) -> str:
+    return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"
+
+
+# MERGED Writes the report.
 
 
 @dataclass(frozen=True, slots=True)

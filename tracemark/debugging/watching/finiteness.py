@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 
 from tracemark.debugging.attribution import main_origin, working_kind
-from tracemark.debugging.excerpts import render_origin
 from tracemark.debugging.feeding import Inputs
-from tracemark.debugging.operation_views import with_guarded
 from tracemark.debugging.probing.probe import open_probe
 from tracemark.debugging.probing.subject import OperationFailed
 from tracemark.debugging.sources import Sources
-from tracemark.debugging.text import as_text, note_lines
+from tracemark.debugging.text import as_text, note_lines, render_origin, with_guarded
 from tracemark.debugging.watching.harm import Harm, Judge
 from tracemark.debugging.watching.non_finite import Cause, NonFinite
-from tracemark.runtime.inputs import Array
+from tracemark.support.arrays import Array
 from tracemark.support.files import PathLike
 
 _HOW = {

@@ -20,7 +20,7 @@ from tracemark.debugging.watching import non_finite
 from tracemark.debugging.watching.non_finite import Cause, NonFinite
 from tracemark.debuginfo.locations import Origin
 from tracemark.debuginfo.records import OperationRecord
-from tracemark.runtime.inputs import Array
+from tracemark.support.arrays import Array
 
 _NOBODY = np.int32(np.iinfo(np.int32).max)
 _ELEMENTWISE = re.compile(

@@ -15,12 +15,10 @@ from tracemark.debugging.text import as_text
 from tracemark.debuginfo.locations import Origin, Position
 from tracemark.debuginfo.records import DebugInfoRecord, OperationRecord
 from tracemark.errors import ArtifactError, UsageError
-from tracemark.formats.array_summaries import describe_array
 from tracemark.formats.debug_table import DebugTable, decode_debug_table, encode_debug_table
-from tracemark.formats.documents import DocumentFormat
-from tracemark.runtime.inputs import Array
-from tracemark.support.arrays import read_arrays, write_arrays
+from tracemark.support.arrays import Array, describe_array, read_arrays, write_arrays
 from tracemark.support.files import PathLike, path_text
+from tracemark.support.json_files import DocumentFormat
 
 _INDEX, _RECORDS = "tracemark.index", "tracemark.records"
 _FORMAT = DocumentFormat("capture", 1, "a file that was written by Capture.save")

@@ -11,7 +11,7 @@ from tracemark.debugging.attribution import main_origin, plain_kind, working_kin
 from tracemark.debugging.probing.subject import Execution, Role, Tensor
 from tracemark.debuginfo.locations import Origin
 from tracemark.debuginfo.records import OperationRecord
-from tracemark.runtime.inputs import Array
+from tracemark.support.arrays import Array
 
 _NORMS = re.compile(r"(skip)?(simplified)?(layer|rms)norm(alization)?")
 _EXACT_INFINITIES = re.compile(r"log|atanh|if|cond|loop|whileloop|scan|constant(ofshape)?|reduce(max|min)")

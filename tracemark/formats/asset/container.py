@@ -19,14 +19,14 @@ from tracemark.formats.asset.index import (
     SegmentKind,
     decode_index,
     encode_index,
+    index_faults,
 )
 from tracemark.formats.flat_buffers import MALFORMED, malformation
-from tracemark.formats.graph_checks import check_graph
-from tracemark.formats.index_faults import index_faults
-from tracemark.formats.versions import check_version
+from tracemark.formats.onnx.weights import check_graph
 from tracemark.signatures.signature import Route, TensorSpec
 from tracemark.support.file_kinds import kind_note
 from tracemark.support.files import PathLike, map_file, path_text, replacing
+from tracemark.support.json_files import check_version
 from tracemark.support.limits import LARGEST_INDEX, check_size
 from tracemark.support.mapped_files import Digest, check_digests, mapped_files, unchanged
 from tracemark.support.staging import Approval

@@ -1,22 +1,27 @@
-"""Opens a TensorRT plan with its symbol file, alone or as a part of a folder. It needs no TensorRT."""
+"""Opens a TensorRT plan with its symbol file, and finds the ops of its fused regions. It needs no TensorRT.
+
+TensorRT names a region after its first and last layers, in an order of its own that puts constants first, so the name
+does not bound the ops. The plan has the layers' metadata straight after the name.
+"""
 
 import hashlib
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from tracemark.debuginfo.node_names import build_id_in
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, StoredEngine, StoredPart
-from tracemark.formats.bundle.manifest import MANIFEST_FILE, ListedPart, read_manifest
-from tracemark.formats.debug_table import DebugTable, encode_debug_table
-from tracemark.formats.engine_folder import ENGINE, SYMBOLS
-from tracemark.formats.engine_labels import build_id_in
-from tracemark.formats.symbol_files import check_build, read_symbols
+from tracemark.formats.bundle.manifest import ENGINE, MANIFEST_FILE, SYMBOLS, ListedPart, read_manifest
+from tracemark.formats.debug_table import DebugTable, check_build, encode_debug_table, read_symbols
 from tracemark.signatures.signature import Route, Signature
 from tracemark.support.file_kinds import ENGINE_MAGICS, PLAN, kind_note
 from tracemark.support.files import PathLike, map_file, path_text
+
+# MERGED Opens a TensorRT plan with its symbol file, alone or as a part of a folder. It needs no TensorRT.
 
 
 def is_engine(path: PathLike) -> bool:
@@ -71,3 +76,19 @@ def _listed_beside(path: Path, digest: str) -> ListedPart | None:
 def _alone(path: Path, signature: Signature, settings: Mapping[str, object], table: DebugTable) -> Artifact:
     part = StoredPart.of_engine(str(path), signature, StoredEngine(partial(map_file, path), settings))
     return Artifact(str(path), ENGINE, (Route.whole(signature),), {signature.name: part}, (), encode_debug_table(table))
+
+
+# MERGED Finds in a plan the ops of a fused region.
+
+REGION_NAME = re.compile(r"ForeignNode\[[^{}\n]*\]")
+
+_METADATA = rb"\}.{0,40}?((?:[\x1e\x1f]?(?:\[ONNX Layer: [^\]\0]*\])?__op\d+_)+)"
+
+
+def region_metadata(part: StoredPart, text: str) -> str:
+    """That of each region which the text names, as trtexec's layer information has it. Empty if the plan has none."""
+    if part.engine is None or not (names := dict.fromkeys(REGION_NAME.findall(text))):
+        return ""
+    plan = part.engine.plan()
+    found = (re.search(re.escape(name.encode(errors="replace")) + _METADATA, plan, re.DOTALL) for name in names)
+    return " ".join(one[1].decode(errors="replace") for one in found if one)

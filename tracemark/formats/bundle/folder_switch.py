@@ -12,9 +12,8 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from tracemark.support.listed_paths import SWITCH
 from tracemark.support.staging import Staging, copy_access, make_parents, rename, sync
-
-SWITCH = ".tracemark-switch"
 
 
 def can_switch(staging: Staging) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 
 from tracemark.errors import ArtifactError
 from tracemark.formats.bundle.folder_switch import can_switch, remove_empty_parents, settle, switch_files
-from tracemark.formats.bundle.folder_writer import FolderWriter
+from tracemark.formats.bundle.folder_writer import FolderWriter, unlisted_files
 from tracemark.formats.bundle.manifest import (
     DIGEST_FILE,
     MANIFEST_FILE,
@@ -23,7 +23,6 @@ from tracemark.formats.bundle.manifest import (
     encode_manifest,
     read_manifest,
 )
-from tracemark.formats.folder_contents import unlisted_files
 from tracemark.support.files import PathLike, file_sha256, path_text, writing
 from tracemark.support.listed_paths import UNFINISHED, folded
 from tracemark.support.staging import Staging, rename, staging_for, sync

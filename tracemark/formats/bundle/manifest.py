@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from tracemark.errors import ArtifactError
-from tracemark.formats.json_text import parse_json
-from tracemark.formats.versions import VERSION_KEY, check_version
 from tracemark.signatures.signature import Route, Signature, TensorSpec
 from tracemark.support.files import PathLike, path_text, reading
-from tracemark.support.json_files import from_json, member
+from tracemark.support.json_files import VERSION_KEY, check_version, from_json, member, parse_json
 from tracemark.support.limits import LARGEST_TEXT, MIB
 from tracemark.support.listed_paths import folded, path_fault
+
+# MERGED The manifest of a bundle or of a folder of engines. docs/bundles.md describes its JSON.
 
 MANIFEST_FILE = "manifest.json"
 DIGEST_FILE = "manifest.sha256"
@@ -163,3 +163,12 @@ def _reference_faults(manifest: Manifest) -> Iterator[str]:
     for route in manifest.entry_points:
         for step in (step for step in route.steps if step.part not in parts):
             yield f"omits the part {step.part!r}, which the entry point {route.signature.name!r} runs"
+
+
+# MERGED The names that a folder of TensorRT engines uses in its manifest.
+
+ENGINES = "tensorrt"
+"""The manifest's format."""
+
+ENGINE, SYMBOLS = "engine", "symbols"
+"""The kinds of a part's files, which are also their roles and their suffixes."""

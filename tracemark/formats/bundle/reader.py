@@ -6,16 +6,15 @@ from functools import partial
 from pathlib import Path
 
 from tracemark.debuginfo.records import DebugInfoRecord
+from tracemark.debuginfo.source_files import merged_sources
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, State
 from tracemark.formats.bundle.engine_files import open_listed_engine
-from tracemark.formats.bundle.manifest import MANIFEST_FILE, ONNX, ListedPart, ListedState, Manifest
-from tracemark.formats.consistency import layout_faults
+from tracemark.formats.bundle.manifest import ENGINE, ENGINES, MANIFEST_FILE, ONNX, ListedPart, ListedState, Manifest
 from tracemark.formats.debug_table import DebugTable, encode_debug_table
-from tracemark.formats.dtypes import stored_bytes
-from tracemark.formats.engine_folder import ENGINE, ENGINES
 from tracemark.formats.onnx.file import open_onnx
-from tracemark.formats.source_merging import merged_sources
+from tracemark.signatures.signature import stored_bytes
+from tracemark.signatures.validation import layout_faults
 from tracemark.support.files import map_file
 from tracemark.support.limits import LARGEST_TEXT, check_size
 

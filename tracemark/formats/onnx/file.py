@@ -11,16 +11,14 @@ from pathlib import Path, PurePosixPath
 
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, StoredGraph, StoredPart
-from tracemark.formats.consistency import dtype_faults, signature_faults
-from tracemark.formats.external_data import TENSOR_EXTERNAL_DATA, data_extents, external_tensors
-from tracemark.formats.graph_checks import MODEL_GRAPH, check_ends
-from tracemark.formats.json_text import parse_json
+from tracemark.formats.onnx.graph import TENSOR_EXTERNAL_DATA
 from tracemark.formats.onnx.protobuf import Field, fields, string_pair, whole_field
-from tracemark.formats.versions import VERSION_KEY, check_version
+from tracemark.formats.onnx.weights import MODEL_GRAPH, check_ends, data_extents, external_tensors
 from tracemark.signatures.signature import Route, Signature
+from tracemark.signatures.validation import dtype_faults, signature_faults
 from tracemark.support.file_kinds import ONNX_MODEL, kind_note
 from tracemark.support.files import PathLike, map_file, path_text, reading
-from tracemark.support.json_files import from_json
+from tracemark.support.json_files import VERSION_KEY, check_version, from_json, parse_json
 from tracemark.support.limits import MOST_MODEL_FIELDS
 from tracemark.support.mapped_files import Digest, check_digests, mapped_files, require_same, unchanged
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tracemark.errors import ArtifactError, UsageError
-from tracemark.formats.external_data import external_tensors
+from tracemark.formats.onnx.weights import external_tensors
 from tracemark.support.files import map_file
 from tracemark.support.listed_paths import folded, path_fault
 from tracemark.support.staging import Staging, copy_access, rename, sync

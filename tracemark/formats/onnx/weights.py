@@ -1,12 +1,119 @@
-"""Lists the stored weights of a graph, and marks some as not constant, without importing onnx."""
+"""Lists and checks the weights of an ONNX graph and their external data, without importing onnx."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tracemark.formats.artifact import StoredGraph
-from tracemark.formats.graph_checks import MODEL_GRAPH
+from tracemark.formats.onnx.graph import GRAPH_INITIALIZER, TENSOR_EXTERNAL_DATA, TENSOR_NAME, TENSOR_VALUES, Message
 from tracemark.formats.onnx.protobuf import Field, fields, string_pair, whole_field
+from tracemark.signatures.signature import Signature
+from tracemark.support.limits import DEEPEST_NESTING
+
+# MERGED Finds every reference to external data in an ONNX model, without importing onnx.
+
+# From onnx.proto: for each message that can lead to a tensor, the numbers and messages of the fields that do.
+_LEADS_TO: Mapping[str, Mapping[int, str]] = {
+    "model": {7: "graph", 20: "training", 25: "function"},
+    "training": {1: "graph", 2: "graph"},
+    "function": {7: "node", 11: "attribute"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+}
+
+
+class ExternalTensor(NamedTuple):
+    location: str
+    offset: int
+    length: int
+    """0 when the model does not say."""
+
+
+def external_tensors(model: memoryview) -> list[ExternalTensor]:
+    """Those of nested graphs, attributes and functions too. Raises ValueError if the model is malformed."""
+    found = []
+    pending: list[tuple[str, Field | None, int]] = [("model", None, 0)]
+    while pending:
+        message, within, depth = pending.pop()
+        if depth > DEEPEST_NESTING:
+            raise ValueError(f"it is nested more than {DEEPEST_NESTING} levels deep")
+        if message != "tensor":
+            leads = _LEADS_TO[message]
+            pending += [(leads[one.number], one, depth + 1) for one in fields(model, within) if one.number in leads]
+            continue
+        pairs = (string_pair(model, one) for one in fields(model, within) if one.number == TENSOR_EXTERNAL_DATA)
+        if where := {key: bytes(value).decode() for key, value in pairs}:
+            extent = where.get("offset", "0"), where.get("length", "0")
+            if "location" not in where or not all(map(str.isdecimal, extent)):
+                raise ValueError("a weight does not say where its data is")
+            found.append(ExternalTensor(where["location"], *map(int, extent)))
+    return found[::-1]
+
+
+def data_extents(tensors: Iterable[ExternalTensor]) -> dict[str, int]:
+    """How many bytes each location must have."""
+    extents: dict[str, int] = {}
+    for location, offset, length in tensors:
+        extents[location] = max(offset + length, extents.get(location, 0))
+    return extents
+
+
+# MERGED The names and sizes of a graph's weights, read without importing onnx and without touching their val
+
+
+@dataclass(frozen=True, slots=True)
+class StoredWeight:
+    name: str
+    nbytes: int
+
+
+def weight_sizes(part: str, graph: StoredGraph, hidden: Mapping[str, str]) -> Iterator[tuple[Hashable, StoredWeight]]:
+    """Each after its place, which is equal for a weight that parts share. Raises ValueError on a malformed graph."""
+    for tensor in Message.graph_of(graph.model).children(GRAPH_INITIALIZER):
+        name, where = tensor.text(TENSOR_NAME), tensor.pairs(TENSOR_EXTERNAL_DATA)
+        if location := where.get("location"):
+            offset = int(where.get("offset", 0))
+            place: Hashable = location, offset
+            nbytes = int(where.get("length", len(graph.data.get(location, b"")) - offset))
+        else:
+            place, nbytes = (part, name), tensor.size(*TENSOR_VALUES)
+        yield place, StoredWeight(hidden.get(name, name), nbytes)
+
+
+# MERGED Checks that a stored graph fits its signature and its weights, without importing onnx. Faults are Va
+
+# Field numbers from onnx.proto.
+MODEL_GRAPH = 7
+_GRAPH_INPUT, _GRAPH_OUTPUT = 11, 12
+_VALUE_NAME = 1
+
+
+def check_graph(graph: StoredGraph, signature: Signature) -> None:
+    check_ends(graph, signature)
+    # ONNX Runtime would look for any other location in the working directory.
+    for location, end in data_extents(external_tensors(memoryview(graph.model))).items():
+        if location not in graph.data or end > len(graph.data[location]):
+            raise ValueError("a weight lies outside the data")
+
+
+def check_ends(graph: StoredGraph, signature: Signature) -> None:
+    """Outputs go by position. Inputs go by name, and another tool may have listed the weights among them."""
+    model = memoryview(graph.model)
+    names: dict[int, list[str]] = {_GRAPH_INPUT: [], _GRAPH_OUTPUT: []}
+    for main in (one for one in fields(model) if one.number == MODEL_GRAPH):
+        for end in (one for one in fields(model, main) if one.number in names):
+            held = (one for one in fields(model, end) if one.number == _VALUE_NAME)
+            names[end.number] += (str(model[one.content : one.end], errors="replace") for one in held)
+    if absent := {spec.name for spec in signature.inputs}.difference(names[_GRAPH_INPUT]):
+        raise ValueError(f"there is no input {min(absent)!r}, which the signature has")
+    if names[_GRAPH_OUTPUT] != (outputs := [spec.name for spec in signature.outputs]):
+        raise ValueError(f"the outputs are {names[_GRAPH_OUTPUT]!s:.200}, and the signature has {outputs!s:.200}")
+
+
+# MERGED Lists the stored weights of a graph, and marks some as not constant, without importing onnx.
 
 # Field numbers from onnx.proto.
 _GRAPH_NODE, _GRAPH_INITIALIZER, _GRAPH_INPUT = 1, 5, 11

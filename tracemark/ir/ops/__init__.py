@@ -18,11 +18,8 @@ from tracemark.ir.ops import (
     normalization,
     pooling,
     quantization,
-    random,
     recurrent,
     reductions,
-    resize,
-    rotary,
 )
 
 __all__ = [

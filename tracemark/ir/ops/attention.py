@@ -1,4 +1,4 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention, the layouts of its heads, and rotary position embedding."""
 
 import math
 
@@ -10,6 +10,8 @@ from tracemark.ir.definition import define
 from tracemark.ir.graph import Value
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.types import TensorType, broadcast, check, common_dtype, is_half, shapes_differ
+
+# MERGED Scaled dot-product attention.
 
 
 @define("attention")
@@ -111,3 +113,52 @@ def additive_mask(b: Builder, mask: Value, dtype: torch.dtype, zero_blind_rows: 
         return bias, None
     blind = b.equal(b.reduce_max(bias, axes=(3,)), -math.inf)
     return b.where(blind, zero, bias), b.cast(b.logical_not(blind), dtype)
+
+
+# MERGED Between `[batch, heads, length, features]` and the joined layout that projections give.
+
+
+def split_type(x: TensorType, heads: int) -> TensorType:
+    check(x.rank == 3 and x.shape[2] % heads == 0, "an operand is not [batch, length, heads * features]")
+    return x.with_shape((x.shape[0], heads, x.shape[1], x.shape[2] // heads))
+
+
+def split_heads(b: Builder, x: Value, heads: int) -> Value:
+    return b.swap_axes(b.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 1, 2)
+
+
+def join_heads(b: Builder, x: Value) -> Value:
+    batch, heads, length, features = x.shape
+    return b.reshape(b.swap_axes(x, 1, 2), (batch, length, heads * features))
+
+
+# MERGED Rotary position embedding.
+
+
+@define("rotary_embedding")
+class RotaryEmbedding:
+    """Turns pairs of each head's features in `[batch, length, heads * features]`, by angles `[batch, length, pairs]`.
+
+    A pair is two neighbours if `interleaved`, and else features i and i + pairs. Those beyond the pairs pass through.
+    """
+
+    @staticmethod
+    def infer(x: TensorType, cos: TensorType, sin: TensorType, *, heads: int, interleaved: bool) -> TensorType:
+        check(common_dtype(x, cos, sin).is_floating_point and cos.rank == 3, "it takes floats, and angles by position")
+        check(not shapes_differ(cos.shape, sin.shape), "the cosines and sines differ in shape")
+        check(not shapes_differ(cos.shape[:2], x.shape[:2]), "the angles do not fit the positions")
+        check(dims.at_most(2 * cos.shape[2], split_type(x, heads).shape[3]), "there are more angles than pairs")
+        return x
+
+    @staticmethod
+    def decompose(b: Builder, x: Value, cos: Value, sin: Value, *, heads: int, interleaved: bool) -> Value:
+        (batch, length, pairs), features = cos.shape, x.shape[2] // heads
+        whole = b.reshape(x, (batch, length, heads, features))
+        # The members of a pair get an axis of their own, so that a table of one angle a pair broadcasts.
+        axis, paired = (4, (pairs, 2)) if interleaved else (3, (2, pairs))
+        part = b.reshape(b.slice(whole, 3, 0, 2 * pairs), (batch, length, heads, *paired))
+        cos, sin = (b.unsqueeze(b.unsqueeze(table, 2), axis) for table in (cos, sin))
+        turned = b.concat([b.neg(b.slice(part, axis, 1, 2)), b.slice(part, axis, 0, 1)], axis)
+        rotated = b.reshape(b.add(b.mul(part, cos), b.mul(turned, sin)), (batch, length, heads, 2 * pairs))
+        rest = [] if 2 * pairs == features else [b.slice(whole, 3, 2 * pairs, features)]
+        return b.reshape(b.concat([rotated, *rest], 3), x.shape)

@@ -3,8 +3,7 @@
 from tracemark.ir.builder import Builder
 from tracemark.ir.definition import define
 from tracemark.ir.graph import Value
-from tracemark.ir.ops.attention import Attention
-from tracemark.ir.ops.heads import join_heads, split_heads, split_type
+from tracemark.ir.ops.attention import Attention, join_heads, split_heads, split_type
 from tracemark.ir.ops.layout import Concat
 from tracemark.ir.types import TensorType, check
 

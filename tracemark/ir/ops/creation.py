@@ -1,4 +1,4 @@
-"""Ops that make a tensor from nothing but constants and sizes, and the way back from a tensor to a size."""
+"""Ops that make a tensor from constants, sizes or random numbers, and the op that reads a size from a tensor."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,9 @@ from torch import Tensor
 from tracemark.ir.constants import Constant
 from tracemark.ir.definition import define
 from tracemark.ir.dims import Dim
-from tracemark.ir.types import TensorType, check
+from tracemark.ir.types import Shape, TensorType, check
+
+# MERGED Ops that make a tensor from nothing but constants and sizes, and the way back from a tensor to a siz
 
 INDEX_SCALAR = TensorType(torch.int64, ())
 
@@ -78,3 +80,20 @@ class Range:
     @staticmethod
     def evaluate(*, start: int, step: int, length: int) -> Tensor:
         return torch.arange(length) * step + start
+
+
+# MERGED The one source of randomness. Every distribution is a formula in it.
+
+
+@define("random_uniform", random=True)
+class RandomUniform:
+    """Independent draws from [0, 1)."""
+
+    @staticmethod
+    def infer(*, shape: Shape, dtype: torch.dtype) -> TensorType:
+        check(dtype in (torch.float32, torch.float64), "it gives float32 or float64")
+        return TensorType(dtype, shape)
+
+    @staticmethod
+    def evaluate(*, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.rand(shape, dtype=dtype)

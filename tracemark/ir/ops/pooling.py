@@ -1,4 +1,4 @@
-"""Pooling over `[batch, channels, *spatial]`. Each attribute has one entry a spatial axis."""
+"""Pooling and resizing of `[batch, channels, *spatial]`. Each attribute has one entry for each spatial axis."""
 
 import math
 
@@ -8,7 +8,9 @@ from torch import Tensor
 
 from tracemark.ir.definition import define
 from tracemark.ir.ops.convolution import Ints, torch_padding, window_count
-from tracemark.ir.types import TensorType, check
+from tracemark.ir.types import Shape, TensorType, check
+
+# MERGED Pooling over `[batch, channels, *spatial]`. Each attribute has one entry a spatial axis.
 
 
 def _infer_pool(x: TensorType, *, kernel: Ints, strides: Ints, before: Ints, after: Ints) -> TensorType:
@@ -46,3 +48,40 @@ class AvgPool:
 
         share = 1 if count_padding else padded_mean(x.new_ones(1, 1, *x.shape[2:]))
         return (padded_mean(x) / share).to(x.dtype)
+
+
+# MERGED Resampling of `[batch, channels, *spatial]`.
+
+_LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
+
+
+@define("resize")
+class Resize:
+    """Interpolates to the spatial `sizes`. The mode is "linear" or "cubic"."""
+
+    @staticmethod
+    def infer(x: TensorType, *, sizes: Shape, mode: str, align_corners: bool) -> TensorType:
+        check(x.rank == len(sizes) + 2 and x.dtype.is_floating_point, "it takes floats with a batch and channels")
+        check(mode in ("linear", "cubic"), "the mode is unknown")
+        return x.with_shape((*x.shape[:2], *sizes))
+
+    @staticmethod
+    def evaluate(x: Tensor, *, sizes: tuple[int, ...], mode: str, align_corners: bool) -> Tensor:
+        name = "bicubic" if mode == "cubic" else _LINEAR_MODES[len(sizes)]
+        return F.interpolate(x, sizes, mode=name, align_corners=align_corners)
+
+
+@define("repeat_pixels")
+class RepeatPixels:
+    """Nearest-neighbour enlargement by a whole factor on each spatial axis."""
+
+    @staticmethod
+    def infer(x: TensorType, *, factors: Ints) -> TensorType:
+        check(x.rank == len(factors) + 2, "it takes a batch and channels")
+        return x.with_shape(size * factor for size, factor in zip(x.shape, (1, 1, *factors), strict=True))
+
+    @staticmethod
+    def evaluate(x: Tensor, *, factors: Ints) -> Tensor:
+        for axis, factor in enumerate(factors, 2):
+            x = x.repeat_interleave(factor, axis)
+        return x

@@ -1,10 +1,12 @@
-"""Parses the text that the printer writes. Types are inferred, and an op with no origin gets its own line."""
+"""Parses the text that the printer writes."""
 
 import ast
 import math
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import astuple
+from types import UnionType
 from typing import Any
 
 import torch
@@ -16,13 +18,82 @@ from tracemark.ir.builder import Builder
 from tracemark.ir.constants import Constant, Stored
 from tracemark.ir.graph import Graph
 from tracemark.ir.module import EntryPoint, Module, Output
-from tracemark.ir.text.routes import route_functions
-from tracemark.ir.text.value_checks import check_expansion, shallow, typed
 from tracemark.ir.types import TensorType, check, dtype_name
 from tracemark.ir.verifier import verify
 from tracemark.signatures import size_expressions
-from tracemark.signatures.signature import Condition
-from tracemark.support.limits import LARGEST_TEXT, check_size
+from tracemark.signatures.signature import Condition, Route, Signature, SizeRange, Step, TensorSpec
+from tracemark.support.limits import LARGEST_TEXT, MOST_TERMS, check_count, check_size
+
+# MERGED Checks on the values in IR text: that they have the right types, and that a short one is not vast.
+
+
+def typed(function: Callable[..., Any], *kinds: type | UnionType) -> Callable[..., Any]:
+    """For a record that would take any values, and fail only when it is used."""
+
+    def call(*arguments: Any) -> Any:
+        for place, (argument, kind) in enumerate(zip(arguments, kinds, strict=False), 1):
+            check(isinstance(argument, kind), f"argument {place} cannot be of type {type(argument).__name__}")
+        return function(*arguments)
+
+    return call
+
+
+def shallow(place: Any) -> Any:
+    """A frame, an origin, or notes, which are pairs of strings. Lists of named lists would double at each line."""
+    pairs = place if isinstance(place, tuple) else ()
+    are_notes = all(isinstance(pair, tuple) and list(map(type, pair)) == [str, str] for pair in pairs)
+    check(are_notes, "only a frame, an origin or notes can be named")
+    return place
+
+
+def check_expansion(size: ast.AST) -> int:
+    """How many terms the size can have, once its products of sums are multiplied out."""
+    operands = [check_expansion(one) for one in ast.iter_child_nodes(size) if isinstance(one, ast.expr)]
+    is_product = isinstance(size, ast.BinOp) and isinstance(size.op, ast.Mult)
+    terms = operands[0] * operands[1] if is_product else sum(operands) or 1
+    check_count("terms", terms, MOST_TERMS)
+    return terms
+
+
+# MERGED The text of a route. It is made of plain calls, so the parser needs only their functions.
+
+
+class _Input(TensorSpec):
+    """Tells an input from an output while a route is parsed."""
+
+
+def route_lines(route: Route) -> Iterator[str]:
+    signature = route.signature
+    facts: dict[str, tuple[Any, ...]] = {
+        "takes": signature.inputs,
+        "size_range": signature.sizes,
+        "condition": signature.conditions,
+        "step": route.steps,
+        "gives": signature.outputs,
+    }
+    yield "route("
+    yield f"    {signature.name!r},"
+    for function, some in facts.items():
+        for fact in some:
+            fields = [list(field) if isinstance(field, tuple) else field for field in astuple(fact)]
+            yield f"    {function}({', '.join(map(repr, fields[:-1] if fields[-1] is None else fields))}),"
+    yield ")"
+
+
+def route_functions(routes: dict[str, Route]) -> dict[str, Callable[..., Any]]:
+    """Calling `route` adds one to `routes`."""
+
+    def route(name: str, *facts: Any) -> None:
+        kinds: tuple[Any, ...] = _Input, TensorSpec, SizeRange, Condition, Step
+        check(all(type(fact) in kinds for fact in facts), "a route has inputs, sizes, conditions, steps and outputs")
+        inputs, outputs, sizes, conditions, steps = (tuple(one for one in facts if type(one) is kind) for kind in kinds)
+        inputs = tuple(TensorSpec(*astuple(spec)) for spec in inputs)
+        routes[name] = Route(Signature(name, inputs, outputs, sizes, conditions), steps)
+
+    return {"route": route, "takes": _Input, "size_range": SizeRange, "step": Step, "gives": TensorSpec}
+
+
+# MERGED Parses the text that the printer writes. Types are inferred, and an op with no origin gets its own l
 
 _FILE_NAME = "<ir>"
 _DTYPES = {dtype_name(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}

@@ -15,7 +15,7 @@ from tracemark.ir.attributes import symbols_in
 from tracemark.ir.constants import Constant
 from tracemark.ir.graph import Graph, Notes, Op, Value
 from tracemark.ir.module import EntryPoint, Module
-from tracemark.ir.text.routes import route_lines
+from tracemark.ir.text.parser import route_lines
 from tracemark.ir.types import dtype_name
 
 _MOST_INLINE_ELEMENTS = 16

@@ -1,12 +1,21 @@
-"""Recognises RMS norm written by hand: first the normalisation, then the casts and the weight around it."""
+"""Recognises RMS norm, joins it with a residual sum, and folds batch norm into the layer before it.
+
+That saves the fixed cost of a kernel, which shows only on a few rows.
+"""
+
+from functools import partial
 
 import torch
 
-from tracemark.ir import Builder, Op, Rules, Value
+from tracemark.ir import Builder, Module, Op, Rewriter, Rules, Value
 from tracemark.ir.matching import either_order, private_producer, producer, split_number, uniform
+from tracemark.ir.ops.normalization import BatchNorm
 from tracemark.ir.types import is_half
+from tracemark.passes.fusion.caches import has_cache
 
-RULES = Rules()
+# MERGED Recognises RMS norm written by hand: first the normalisation, then the casts and the weight around i
+
+RMS_NORM_RULES = Rules()
 
 
 def _power(value: Value, exponent: float) -> Value | None:
@@ -29,7 +38,7 @@ def _is_square_of(value: Value, x: Value) -> bool:
     return product.operands == (x, x) if product else _power(value, 2) is x
 
 
-@RULES.on("mul", "div")
+@RMS_NORM_RULES.on("mul", "div")
 def recognize_normalization(b: Builder, op: Op) -> Value | None:
     if op.kind == "div":
         candidates = [(op.operands[0], _under_root(op.operands[1]))]
@@ -52,7 +61,7 @@ def _unweighted_norm(value: Value) -> Op | None:
     return norm if norm and uniform(norm.operands[1]) == 1 else None
 
 
-@RULES.on("cast")
+@RMS_NORM_RULES.on("cast")
 def absorb_casts(b: Builder, op: Op) -> Value | None:
     norm = _unweighted_norm(op.operands[0])
     widening = norm and norm.result.dtype == torch.float32 and producer(norm.operands[0], "cast")
@@ -62,9 +71,48 @@ def absorb_casts(b: Builder, op: Op) -> Value | None:
     return b.build("rms_norm", widening.operands[0], ones, **norm.attributes).result
 
 
-@RULES.on("mul")
+@RMS_NORM_RULES.on("mul")
 def absorb_weight(b: Builder, op: Op) -> Value | None:
     for normal, weight in either_order(op):
         if (norm := _unweighted_norm(normal)) and weight.shape == norm.operands[1].shape:
             return b.build("rms_norm", norm.operands[0], weight, **norm.attributes).result
     return None
+
+
+# MERGED Joins a residual sum with the RMS norm after it, in models that decode a token at a time.
+
+
+def fuse_skip_norms(module: Module, rewriter: Rewriter) -> None:
+    for graph in module.graphs() if has_cache(module) else ():
+        for norm in (op for op in graph if op.kind == "rms_norm"):
+            total, weight = norm.operands
+            addition = producer(total, "add")
+            fits = total.dtype == torch.float32 and total.rank == 3 and weight.rank == 1 and weight.type.numel != 0
+            if fits and weight.constant and addition and all(one.type == total.type for one in addition.operands):
+                rewriter.fuse([addition, norm], addition, partial(_skip_norm, addition, norm))
+
+
+def _skip_norm(addition: Op, norm: Op, b: Builder) -> tuple[Value, ...]:
+    assert norm.operands[1].constant is not None
+    # The weight's own op may come after the sum.
+    weight = b.constant(norm.operands[1].constant)
+    return b.build("skip_rms_norm", *addition.operands, weight, **norm.attributes).results
+
+
+# MERGED Folds a batch norm into the weights of the convolution or linear layer before it.
+
+BATCH_NORM_RULES = Rules()
+
+
+@BATCH_NORM_RULES.on("batch_norm")
+def fold_into_weights(b: Builder, op: Op) -> Value | None:
+    x, *parameters = op.operands
+    layer = private_producer(x, "conv", *(["linear"] if x.rank == 2 else []))
+    if not layer or not all(operand.constant for operand in (*parameters, *layer.operands[1:])):
+        return None
+    given, weight, *bias = layer.operands
+    scale, shift = BatchNorm.scale_and_shift(b, *parameters, epsilon=op["epsilon"])
+    scaled = b.mul(b.cast(weight, scale.dtype), b.reshape(scale, scale.shape + (1,) * (weight.rank - 1)))
+    if bias:
+        shift = b.add(b.mul(b.cast(bias[0], scale.dtype), scale), shift)
+    return b.build(layer.kind, given, b.cast(scaled, x.dtype), b.cast(shift, x.dtype), **layer.attributes).result

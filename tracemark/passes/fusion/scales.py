@@ -4,7 +4,7 @@ import torch
 
 from tracemark.ir import Builder, Op, Rules, Value
 from tracemark.ir.matching import either_order, private_producer, split_number
-from tracemark.passes.fusion.kernel_operands import is_kernel_scale
+from tracemark.passes.fusion.attention import is_kernel_scale
 
 RULES = Rules()
 

@@ -1,18 +1,36 @@
-"""Cuts at modules and after named values."""
+"""Cuts an entry point at modules and after named values."""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TypeAlias
 
-from tracemark.debuginfo.locations import Origin
+from tracemark.debuginfo.locations import Origin, Place, is_within
 from tracemark.errors import UsageError
-from tracemark.formats.places import Place, is_within
 from tracemark.ir import Graph, Module, Op, Rewriter
-from tracemark.passes.partitioning.flow import ALWAYS_COPIED, Flow
-from tracemark.passes.partitioning.module_paths import ops_from, unknown_module
 from tracemark.passes.partitioning.names import check_name, plain, suggestion
-from tracemark.passes.partitioning.tags import Strategy, Tag, Tags
+from tracemark.passes.partitioning.tags import ALWAYS_COPIED, Flow, Strategy, Tag, Tags
+
+# MERGED Finds the ops that came from a `torch.nn.Module`.
+
+
+def ops_from(graph: Graph, path: str) -> list[Op]:
+    """An op that was merged from several counts if any of them does."""
+    ops = (op for op in graph if op.kind not in ALWAYS_COPIED)
+    return [op for op in ops if any(is_within(origin.module_path, path) for origin in op.origins)]
+
+
+def unknown_module(module: Module, path: str, where: str = "") -> UsageError:
+    paths = {origin.module_path for graph in module.graphs() for op in graph for origin in op.origins} - {""}
+    known = {one.rsplit(".", levels)[0] for one in paths for levels in range(one.count(".") + 1)} - {path}
+    longer = sorted(one for one in known if one.endswith(f".{path}"))
+    tops = sorted(one for one in known if "." not in one)
+    advice = f"; did you mean {longer[0]!r}?" if longer else suggestion(path, known)
+    listing = f"; the outermost modules are: {', '.join(tops)}" if tops else ""
+    return UsageError(f"no op{where} comes from a module {path!r}{advice or listing}")
+
+
+# MERGED Cuts at modules and after named values.
 
 Places: TypeAlias = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 

@@ -6,8 +6,7 @@ from itertools import accumulate
 
 from tracemark.errors import UsageError
 from tracemark.ir import Module, Op, Rewriter
-from tracemark.passes.partitioning.flow import Flow, values_read
-from tracemark.passes.partitioning.tags import Strategy, Tag, Tags
+from tracemark.passes.partitioning.tags import Flow, Strategy, Tag, Tags, values_read
 from tracemark.passes.partitioning.weights import StoredWeights, Weight, total_bytes
 
 

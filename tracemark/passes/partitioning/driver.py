@@ -8,7 +8,7 @@ from tracemark.ir import Module, Rewriter
 from tracemark.passes.cleanup import remove_dead_code
 from tracemark.passes.manager import Pass
 from tracemark.passes.partitioning.cutter import anchor_results, cut
-from tracemark.passes.partitioning.merging import merge_parts
+from tracemark.passes.partitioning.matching import merge_parts
 from tracemark.passes.partitioning.names import rename_as_asked
 from tracemark.passes.partitioning.tags import Strategy
 

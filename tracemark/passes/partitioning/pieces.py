@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from tracemark.debuginfo.locations import Origin, derived_from
 from tracemark.ir import Builder, Graph, Op, Symbol, Value
 from tracemark.ir.attributes import dims_in, map_dims
-from tracemark.passes.partitioning.flow import Flow, values_read, with_inner_ops
 from tracemark.passes.partitioning.sizes import AxisNames, SizeSolver, resize
+from tracemark.passes.partitioning.tags import Flow, values_read, with_inner_ops
 
 
 class Piece:

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from tracemark.debuginfo.locations import Refusal
-from tracemark.formats.escaping import escaped
 from tracemark.ir import Module
-from tracemark.passes.partitioning.fallback import fallback_reasons
+from tracemark.passes.partitioning.by_capability import fallback_reasons
 from tracemark.passes.partitioning.weights import StoredWeights, total_bytes
 from tracemark.signatures.signature import TensorSpec
+from tracemark.support.terminal import escaped
 
 
 @dataclass(frozen=True, slots=True)

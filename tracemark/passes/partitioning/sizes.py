@@ -1,18 +1,23 @@
-"""Writes a part's sizes in terms of its own inputs.
+"""Writes a part's sizes in terms of its own inputs, and in terms of its entry point's.
 
 Every reader of a graph expects an input's axis to be a number or a linear function of one named size. So an axis such
 as `batch*length` gets a name of its own where it enters a part, and the part's other sizes are written with that name.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from tracemark.ir import Dim, Graph, Op, Symbol, SymDim, dims
+from tracemark.ir import Dim, Graph, Module, Op, Shape, Symbol, SymDim, dims
 from tracemark.ir.attributes import map_dims
 from tracemark.ir.dims import Atom, Call
-from tracemark.ir.naming import unique
+from tracemark.ir.module import unique
+from tracemark.signatures import size_expressions
+from tracemark.signatures.signature import Route
+
+# MERGED Writes a part's sizes in terms of its own inputs.
 
 _WORDS = {"+": "plus", "-": "minus", "*": "times", "//": "over", "%": "mod"}
 _LONGEST_SPELLED_NAME = 40
@@ -116,3 +121,36 @@ class SizeSolver:
 
     def missing(self, used: Iterable[SymDim]) -> set[Symbol]:
         return {size for dim in used for size in dims.symbols(self(dim))} - self.known
+
+
+# MERGED Says what each part's sizes are, in the sizes that the caller of an entry point knows.
+
+
+def sizes_by_part(module: Module, route: Route) -> dict[str, dict[str, Dim]]:
+    """By part and name, each size that a part's inputs determine. One that depends on data stands for itself."""
+    outer: dict[str, Dim] = {
+        one.name: Symbol(one.name, -math.inf if one.lower is None else one.lower).dim for one in route.signature.sizes
+    }
+
+    def parsed(axis: int | str) -> Dim:
+        dim = dims.from_syntax(size_expressions.parse(str(axis)), outer)
+        assert dim is not None
+        return dim
+
+    shapes: dict[str, Shape] = {spec.name: tuple(map(parsed, spec.shape)) for spec in route.signature.inputs}
+    scalars = {size.input: outer[size.name] for size in route.signature.sizes if size.input}
+    found = {}
+    for step in route.steps:
+        part = module.entry_points[step.part]
+        given = dict(zip(part.input_names, step.inputs, strict=True))
+        sizes = {size: scalars.get(given[name], size.dim) for size, name in part.input_sizes().items() if name}
+        for argument in part.graph.arguments:
+            for own, axis in zip(argument.shape, shapes[given[argument.name]], strict=True):
+                if linear := dims.solve(own):
+                    sizes.setdefault(linear[0], (axis - linear[2]) // linear[1])
+        for name, result in zip(step.outputs, part.graph.results, strict=True):
+            shapes[name] = tuple(dims.substitute(axis, sizes) for axis in result.shape)
+            if result.op and result.op.kind == "size":
+                scalars[name] = dims.substitute(result.op["value"], sizes)
+        found[step.part] = {size.name: dim for size, dim in sizes.items()}
+    return found

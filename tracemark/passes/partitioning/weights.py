@@ -8,7 +8,7 @@ import torch
 from tracemark.ir import Module, Op, Rewriter, Value
 from tracemark.ir.constants import Constant
 from tracemark.passes.folding import fold_weights
-from tracemark.passes.partitioning.flow import Flow, with_inner_ops
+from tracemark.passes.partitioning.tags import Flow, with_inner_ops
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,18 +11,15 @@ from tracemark.errors import ConversionError, TracemarkWarning, UsageError
 from tracemark.ir import Module, Op, Rewriter, interpreter
 from tracemark.passes.cleanup import remove_dead_code
 from tracemark.passes.manager import Pass
-from tracemark.passes.precision.accuracy import Accuracy, measure
 from tracemark.passes.precision.application import apply_choices
 from tracemark.passes.precision.calibration import Samples, calibrate, observe, with_carried_states
-from tracemark.passes.precision.choice import Choice
-from tracemark.passes.precision.formats import FLOATS
-from tracemark.passes.precision.plan_format import Decision, PlanContents, encode_plan
-from tracemark.passes.precision.planning import OwnDtypes, Planner, forced_choices
+from tracemark.passes.precision.formats import FLOATS, Choice
+from tracemark.passes.precision.plan import Decision, PlanContents, encode_plan
+from tracemark.passes.precision.planning import OwnDtypes, Planner, check_rules, forced_choices
 from tracemark.passes.precision.policy import Policy, Rule, matches
 from tracemark.passes.precision.reapplication import planned_choices
-from tracemark.passes.precision.rule_checks import check_rules
 from tracemark.passes.precision.search import search
-from tracemark.passes.precision.simulation import Simulation
+from tracemark.passes.precision.simulation import Accuracy, Simulation, measure
 from tracemark.passes.precision.survey import named_ops, own_dtype
 
 _ASSIGN = "assign-precision"

@@ -9,10 +9,9 @@ import torch
 from tracemark.errors import ConversionError, InputError
 from tracemark.ir import EntryPoint, Module, Op, Value, interpreter
 from tracemark.ir.interpreter import Tensors
-from tracemark.passes.precision.choice import Calibration
-from tracemark.passes.precision.formats import QUANTIZATIONS
+from tracemark.passes.precision.formats import QUANTIZATIONS, Calibration
+from tracemark.passes.precision.hazards import finite_peak
 from tracemark.passes.precision.planning import Planner
-from tracemark.passes.precision.ranges import finite_peak
 from tracemark.passes.precision.simulation import Simulation
 from tracemark.passes.precision.survey import Site
 from tracemark.signatures.size_checker import SizeChecker

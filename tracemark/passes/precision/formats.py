@@ -1,4 +1,4 @@
-"""The precisions that have names."""
+"""The named precisions, and the choice that is made for one op."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ import torch
 from tracemark.errors import UsageError
 from tracemark.ir.ops.quantization import FP8
 from tracemark.ir.types import dtype_name
+
+# MERGED The precisions that have names.
 
 FLOATS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -50,3 +52,32 @@ def check_name(name: object) -> None:
 def dtype_label(dtype: torch.dtype) -> str:
     """As records spell it."""
     return next((name for name, one in FLOATS.items() if one == dtype), dtype_name(dtype).replace("float64", "fp64"))
+
+
+# MERGED What is decided for one op.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Calibration:
+    """What the samples showed of a quantised op. The vectors have an entry for each input channel."""
+
+    input_peak: float
+    output_peak: float
+    weight_norm: float
+    """Tells when the weight is no longer the one that was measured with."""
+    means: torch.Tensor | None = None
+    balance: torch.Tensor | None = None
+    """The input is divided by this and the weight multiplied, which moves outliers to where they cost less."""
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    floats: str
+    """The dtype of its operands and results. Only for an op that is left alone can it be "fp64"."""
+    reason: str
+    quantization: str | None = None
+    calibration: Calibration | None = None
+
+    @property
+    def precision(self) -> str:
+        return self.quantization or self.floats

@@ -4,8 +4,7 @@ import torch
 
 from tracemark.ir import Module, Op, Rewriter
 from tracemark.ir.types import is_half
-from tracemark.passes.precision.choice import Choice
-from tracemark.passes.precision.formats import FLOATS, dtype_label
+from tracemark.passes.precision.formats import FLOATS, Choice, dtype_label
 from tracemark.passes.precision.survey import float_dtype, own_dtype
 
 AS_WRITTEN = "the model computes it so"

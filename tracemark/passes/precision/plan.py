@@ -1,13 +1,139 @@
-"""A precision for every op: what a policy came to, to read, to save, and to apply again."""
+"""A plan gives a precision to every op, and can be printed, saved as JSON and applied again."""
 
+import base64
+import json
+import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from typing import Self
 
+import numpy as np
+import torch
+
 from tracemark.errors import UsageError
-from tracemark.formats.escaping import escaped
-from tracemark.passes.precision.plan_format import PlanContents, decode_plan, encode_plan
+from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS, Calibration, Choice, check_name
+from tracemark.passes.precision.policy import Policy, Rule
 from tracemark.support.files import PathLike, map_file, path_text, replacing
+from tracemark.support.json_files import DocumentFormat
+from tracemark.support.terminal import escaped
+
+# MERGED A plan as JSON. docs/precision.md describes the format.
+
+_FORMAT = DocumentFormat("precision plan", 1, "a precision plan that can be used")
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    choice: Choice
+    asked: str
+    """The precision that the policy wanted."""
+    location: str
+
+
+@dataclass(frozen=True, slots=True)
+class PlanContents:
+    policy: Policy
+    decisions: Mapping[str, Decision]
+    accuracy: str
+
+
+@dataclass(frozen=True, slots=True)
+class _StoredOp:
+    precision: str
+    asked: str
+    reason: str
+    location: str
+    floats: str | None = None
+    input_peak: float | None = None
+    output_peak: float | None = None
+    weight_norm: float | None = None
+    means: str | None = None
+    balance: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _StoredPlan:
+    precision: str
+    rules: tuple[Rule, ...]
+    block_size: int | None
+    convert_io: bool
+    accuracy: str
+    ops: Mapping[str, _StoredOp]
+
+
+def encode_plan(plan: PlanContents) -> str:
+    """One line an op, so that plans compare and edit well."""
+    policy = plan.policy
+    options = policy.precision, tuple(policy.rules), policy.block_size, policy.convert_io
+    head = _FORMAT.header | asdict(_StoredPlan(*options, plan.accuracy, {}))
+    settings = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in head.items() if key != "ops")
+    ops = ",\n".join(f"  {json.dumps(key)}: {json.dumps(_encode_op(one))}" for key, one in plan.decisions.items())
+    return f'{{\n{settings} "ops": {{\n{ops}\n }}\n}}\n'
+
+
+def _encode_op(decision: Decision) -> dict[str, object]:
+    choice, seen = decision.choice, decision.choice.calibration
+    floats = choice.floats if choice.quantization else None
+    measured = (
+        (seen.input_peak, seen.output_peak, seen.weight_norm, _to_text(seen.means), _to_text(seen.balance))
+        if seen
+        else ()
+    )
+    stored = _StoredOp(choice.precision, decision.asked, choice.reason, decision.location, floats, *measured)
+    return {key: value for key, value in asdict(stored).items() if value is not None}
+
+
+def _to_text(vector: torch.Tensor | None) -> str | None:
+    if vector is None:
+        return None
+    return base64.b64encode(vector.bfloat16().view(torch.int16).numpy().astype("<i2").tobytes()).decode()
+
+
+def decode_plan(data: memoryview | str, name: str) -> PlanContents:
+    stored = _FORMAT.decode(_StoredPlan, data.encode() if isinstance(data, str) else data, name)
+    try:
+        policy = Policy(stored.precision, stored.rules, block_size=stored.block_size, convert_io=stored.convert_io)
+        return PlanContents(policy, {key: _decode_op(key, one) for key, one in stored.ops.items()}, stored.accuracy)
+    except (UsageError, ValueError) as error:
+        raise _FORMAT.refusal(name, error) from error
+
+
+def _decode_op(key: str, stored: _StoredOp) -> Decision:
+    try:
+        if stored.precision != "fp64":
+            check_name(stored.precision)
+        if stored.floats not in (None, *FLOATS):
+            raise ValueError(f"floats must be one of: {', '.join(FLOATS)}")
+        choice = Choice(stored.precision, stored.reason)
+        if stored.precision in QUANTIZATIONS:
+            choice = Choice(stored.floats or "fp32", stored.reason, stored.precision, _decode_calibration(stored))
+    except (UsageError, ValueError) as error:
+        raise ValueError(f"for the op {key}, {error}") from error
+    return Decision(choice, stored.asked, stored.location)
+
+
+def _decode_calibration(stored: _StoredOp) -> Calibration | None:
+    if stored.input_peak is None or stored.output_peak is None or stored.weight_norm is None:
+        return None
+    means, balance = _from_text(stored.means), _from_text(stored.balance)
+    if not all(0 <= peak < math.inf for peak in (stored.input_peak, stored.output_peak)):
+        raise ValueError("a peak is out of range")
+    if balance is not None and not (balance > 0).all():
+        raise ValueError("the balance is not positive")
+    return Calibration(stored.input_peak, stored.output_peak, stored.weight_norm, means, balance)
+
+
+def _from_text(text: str | None) -> torch.Tensor | None:
+    if text is None:
+        return None
+    bits = np.frombuffer(base64.b64decode(text, validate=True), "<i2").astype(np.int16)
+    if not (vector := torch.from_numpy(bits).view(torch.bfloat16).float()).isfinite().all():
+        raise ValueError("a vector is not finite")
+    return vector
+
+
+# MERGED A precision for every op: what a policy came to, to read, to save, and to apply again.
 
 _MOST_MODULES_LISTED = 3
 

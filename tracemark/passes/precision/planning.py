@@ -1,24 +1,70 @@
 """Turns a policy into a choice for each op."""
 
+import difflib
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import networkx
 import torch
 
-from tracemark.ir import Module, Op, Value
+from tracemark.errors import UsageError
+from tracemark.ir import Graph, Module, Op, Value
 from tracemark.ir.constants import Constant
+from tracemark.ir.graph import User
 from tracemark.ir.types import is_half
-from tracemark.passes.precision.boundaries import cheaper_narrow
-from tracemark.passes.precision.choice import Calibration, Choice
-from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS, dtype_label
-from tracemark.passes.precision.hazards import needing_every_digit, rotation_tables, sensitive, with_their_siblings
+from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS, Calibration, Choice, dtype_label
+from tracemark.passes.precision.hazards import (
+    RangeCheck,
+    filled_tables,
+    needing_every_digit,
+    rotation_tables,
+    sensitive,
+    with_their_siblings,
+)
 from tracemark.passes.precision.notes import AS_WRITTEN, noted_reason
-from tracemark.passes.precision.policy import Policy, Rule, matches
+from tracemark.passes.precision.policy import Policy, Rule, matches, selectors_of
 from tracemark.passes.precision.quantizers import misfit
-from tracemark.passes.precision.ranges import RangeCheck, filled_tables
 from tracemark.passes.precision.survey import Site, float_dtype, is_heavy, is_retypable, named_ops
+
+# MERGED Decides the ops that may go either way so that the fewest casts are needed, which is a minimum cut.
+
+_WIDE, _NARROW = "wide", "narrow"
+
+_COUNTED_OPERANDS = {"cast": 0, "attention": 3, "rotary_embedding": 1}
+"""A cast takes any dtype, and so does attention for its mask. All rotations share the casts of their small tables."""
+
+
+def cheaper_narrow(graph: Graph, free: Collection[Op], narrow: Collection[Op], narrow_ends: bool) -> set[Op]:
+    """The `free` ops that should join the `narrow` ones. A tie goes to the wide side, as a residual stream wants."""
+
+    def side(member: User | None) -> object:
+        if member is None or member is graph.end:
+            return _NARROW if narrow_ends else _WIDE
+        return member if member in free else _NARROW if member in narrow else _WIDE
+
+    network: networkx.DiGraph[object] = networkx.DiGraph()
+    network.add_nodes_from((_WIDE, _NARROW))
+    for value in (*graph.arguments, *(result for op in graph.walk() for result in op.results)):
+        members = dict.fromkeys(map(side, (value.op, *filter(lambda user: _cares(user, value), value.users))))
+        if value.dtype.is_floating_point and not value.constant and members.keys() - {_WIDE, _NARROW}:
+            # One cast serves all of a value's readers, so the value is cut once if its members disagree at all.
+            network.add_edge((value, "in"), (value, "out"), capacity=1)
+            network.add_edges_from((member, (value, "in")) for member in members)
+            network.add_edges_from(((value, "out"), member) for member in members)
+    flow = networkx.algorithms.flow.boykov_kolmogorov
+    _, (_, narrowed) = networkx.minimum_cut(network, _WIDE, _NARROW, flow_func=flow)
+    return {member for member in narrowed if isinstance(member, Op)}
+
+
+def _cares(user: User, value: Value) -> bool:
+    if isinstance(user, Op) and user.kind in _COUNTED_OPERANDS:
+        return value in user.operands[: _COUNTED_OPERANDS[user.kind]]
+    return True
+
+
+# MERGED Turns a policy into a choice for each op.
 
 OwnDtypes = Mapping[str, torch.dtype]
 """By entry point."""
@@ -160,3 +206,40 @@ class Planner:
             ops = free.intersection(graph.walk())
             for op in ops - cheaper_narrow(graph, ops, narrow, self.policy.convert_io):
                 choices[op] = Choice("fp32", f"{choices[op].floats} would save it no cast")
+
+
+# MERGED A rule that does nothing is a mistake in the rule.
+
+_MOST_LISTED = 12
+
+
+def check_rules(planner: Planner, rules: Iterable[Rule]) -> None:
+    for rule in rules:
+        matched = [op for op, entry in planner.entries.items() if matches(rule, entry, op)]
+        if not matched:
+            raise UsageError(f"the rule {rule} matches no op that computes floats; {_valid(planner, rule)}")
+        if rule.precision in QUANTIZATIONS:
+            if not any(op in planner.sites for op in matched):
+                kinds = ", ".join(sorted({op.kind for op in planner.sites})) or "none"
+                raise UsageError(f"the rule {rule} matches no op with a weight to quantise; those here are: {kinds}")
+            continue
+        decided = [op for op in matched if op in planner.requests and planner.requests[op].rule is rule]
+        if decided and all(op in planner.hazards for op in decided):
+            reason = planner.hazards[decided[0]]
+            raise UsageError(f"all that the rule {rule} matches stays in fp32, as {reason}; add force to insist")
+
+
+def _valid(planner: Planner, rule: Rule) -> str:
+    origins = [origin for op in planner.entries for origin in op.origins]
+    valid = {
+        "entrypoint": set(planner.module.entry_points),
+        "module": {origin.module_path for origin in origins} - {""},
+        "kind": {op.kind for op in planner.entries},
+        "line": {f"{one.file_name}:{one.line}" for origin in origins if (one := origin.source_location)},
+    }
+    parts = []
+    for name, text in selectors_of(rule).items():
+        is_long = name != "kind" and len(valid[name]) > _MOST_LISTED
+        listed = difflib.get_close_matches(text, valid[name], _MOST_LISTED, 0) if is_long else sorted(valid[name])
+        parts.append(f"{'the nearest' if is_long else 'the valid'} values of {name} are: {', '.join(listed) or 'none'}")
+    return "; ".join(parts)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from tracemark.debuginfo.locations import Place, is_within
 from tracemark.errors import UsageError
-from tracemark.formats.places import Place, is_within
 from tracemark.ir import Op
 from tracemark.passes.precision.formats import FLOATS, check_name
 

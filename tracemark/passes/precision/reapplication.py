@@ -8,12 +8,11 @@ from tracemark.errors import UsageError
 from tracemark.ir import Module, Op
 from tracemark.ir.types import is_half
 from tracemark.passes.precision.calibration import weight_norm
-from tracemark.passes.precision.choice import Choice
-from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS, dtype_label
-from tracemark.passes.precision.plan_format import PlanContents
+from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS, Choice, dtype_label
+from tracemark.passes.precision.hazards import RangeCheck
+from tracemark.passes.precision.plan import PlanContents
 from tracemark.passes.precision.policy import matches
 from tracemark.passes.precision.quantizers import misfit
-from tracemark.passes.precision.ranges import RangeCheck
 from tracemark.passes.precision.survey import Site, float_dtype, is_retypable, named_ops
 
 _SAME_WEIGHT = 1e-4

@@ -1,23 +1,80 @@
-"""Runs one part of an artifact on ONNX Runtime."""
+"""Runs one part of an artifact on ONNX Runtime, and traces its failures to the source."""
 
+import ctypes
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import Any, TypeVar
 
+import numpy as np
 import onnxruntime as ort
 
-from tracemark.errors import ArtifactError, TracemarkError, TracemarkWarning, UsageError
+from tracemark.debuginfo.node_names import Names, failed_nodes
+from tracemark.debuginfo.records import OperationRecord
+from tracemark.errors import ArtifactError, ExecutionError, TracemarkError, TracemarkWarning, UsageError
 from tracemark.formats.artifact import HALF_PRECISIONS, Artifact, StoredGraph
-from tracemark.formats.cancellation import LOAD_CANCELLATION, stop_if_cancelled
-from tracemark.runtime.bfloat16 import from_ort_value, to_ort_value
 from tracemark.runtime.caches import CacheBinding, Tensor
-from tracemark.runtime.failures import explain_failure, run_failure
 from tracemark.runtime.forks import never_destroy_in_children, repair_in_children
-from tracemark.runtime.inputs import Array
+from tracemark.support.arrays import Array, numpy_dtype
 from tracemark.support.mapped_files import mapped_files, unchanged
+from tracemark.support.threads import LOAD_CANCELLATION, stop_if_cancelled
+
+# MERGED Traces a failure of ONNX Runtime to the source.
+
+
+def run_failure(artifact: Artifact, part: str, error: Exception, inputs: Mapping[str, Tensor]) -> ExecutionError:
+    runs = ((list(shape), list(names)) for shape, names in groupby(inputs, lambda name: inputs[name].shape))
+    shapes = ", ".join(
+        f"{names[0]} to {names[-1]} {shape}" if len(names) > 3 else ", ".join(f"{one} {shape}" for one in names)
+        for shape, names in runs
+    )
+    return ExecutionError(f"{explain_failure(artifact, part, error)}\nThe inputs' shapes were: {shapes}")
+
+
+def explain_failure(artifact: Artifact, part: str, error: Exception) -> str:
+    message = " ".join(str(error).split())
+    failed = _failed_operation(artifact, part, message)
+    if failed is None:
+        return f"entry point {part!r} failed: {message}"
+    cause = failed.metadata("requirement") or message.rpartition("Status Message: ")[2]
+    places = "; ".join(dict.fromkeys(map(str, failed.origins)))
+    return f"{failed.kind} failed at {places}: {cause}"
+
+
+def _failed_operation(artifact: Artifact, part: str, message: str) -> OperationRecord | None:
+    """The innermost node that the message names. A node that the engine fused keeps a name or a tensor's."""
+    if not (quoted := failed_nodes(message)):
+        return None
+    operations = (op for one in artifact.table.records if one.identifier == part for op in one.operations)
+    named = {name: op for op in operations for name in (op.name, *op.outputs)}
+    return next((named[stem] for stem in map(Names(named).stem, quoted) if stem), None)
+
+
+# MERGED ONNX Runtime's NumPy interface lacks bfloat16, so those tensors cross as raw bits.
+
+_ONNX_BFLOAT16 = 16
+
+
+def to_ort_value(array: Array) -> ort.OrtValue:
+    array = np.asarray(array, order="C")
+    if array.dtype.name == "bfloat16":
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
+    return ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def from_ort_value(value: ort.OrtValue) -> Array:
+    if value.element_type() != _ONNX_BFLOAT16:
+        return np.array(value.numpy())
+    array = np.empty(value.shape(), numpy_dtype("bfloat16"))
+    if array.size:
+        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array
+
+
+# MERGED Runs one part of an artifact on ONNX Runtime.
 
 Provider = str | tuple[str, Mapping[str, Any]]
 _Inputs = TypeVar("_Inputs", bound=Mapping[str, Tensor])

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from tracemark.errors import ExecutionError
-from tracemark.runtime.inputs import Array
+from tracemark.support.arrays import Array
 
 
 class Gpu:

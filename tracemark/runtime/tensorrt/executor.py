@@ -7,16 +7,15 @@ from dataclasses import dataclass
 
 import onnxruntime as ort
 
+from tracemark.debuginfo.node_names import op_ids_in
 from tracemark.errors import ArtifactError, ExecutionError, InputError, UsageError
 from tracemark.formats.artifact import Artifact, StoredEngine
-from tracemark.formats.engine_labels import op_ids_in
-from tracemark.formats.engine_regions import REGION_NAME, region_metadata
+from tracemark.formats.bundle.engine_files import REGION_NAME, region_metadata
 from tracemark.runtime.forks import never_destroy_in_children, repair_in_children
-from tracemark.runtime.inputs import Array
 from tracemark.runtime.tensorrt.cuda import find_gpu
-from tracemark.runtime.tensorrt.engine import LoadedEngine
+from tracemark.runtime.tensorrt.engine import LoadedEngine, logged_errors
 from tracemark.runtime.tensorrt.library import import_tensorrt
-from tracemark.runtime.tensorrt_callbacks import logged_errors
+from tracemark.support.arrays import Array
 from tracemark.support.json_files import from_json
 
 _MOST_PLACES_SHOWN = 4

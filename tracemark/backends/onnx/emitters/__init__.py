@@ -3,21 +3,14 @@
 from tracemark.backends.onnx.emitters import (
     attention,
     control_flow,
-    convolution,
-    creation,
     elementwise,
-    foreign,
-    fourier,
-    indexing,
     kernels,
     layers,
     layout,
-    pooling,
     quantization,
     random,
     recurrent,
     reductions,
-    resize,
 )
 
 __all__ = [

@@ -2,9 +2,8 @@
 
 import torch
 
-from tracemark.backends.onnx.dtypes import onnx_dtype
 from tracemark.backends.onnx.emitters.kernels import ONNXRUNTIME_DOMAIN
-from tracemark.backends.onnx.nodes import NodeWriter, emits
+from tracemark.backends.onnx.nodes import NodeWriter, emits, onnx_dtype
 from tracemark.ir import Dim, Op
 
 _INT32 = onnx_dtype(torch.int32)

@@ -1,9 +1,15 @@
-"""Ops that move elements without changing them."""
+"""Ops that create, move, gather or scatter elements without computing with them."""
+
+import math
 
 import torch
 
+from tracemark.backends.onnx.emitters.control_flow import require
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Dim, Op, Shape, SymDim, dims
+from tracemark.ir.types import is_half
+
+# MERGED Ops that move elements without changing them.
 
 _TO_THE_END = 2**63 - 1
 
@@ -96,3 +102,76 @@ def pad(w: NodeWriter, op: Op, x: str, fill: str, *, before: Shape, after: Shape
 @emits("border_pad")
 def border_pad(w: NodeWriter, op: Op, x: str, *, mode: str, before: Shape, after: Shape) -> str:
     return w.node("Pad", x, w.ints(before + after), mode="edge" if mode == "replicate" else mode)
+
+
+# MERGED Sizes and ranges as tensors, and the check of inputs' shapes.
+
+
+@emits("size")
+def size(w: NodeWriter, op: Op, *, value: Dim) -> str:
+    return w.scalar(value)
+
+
+@emits("bind_size")
+def bind_size(w: NodeWriter, op: Op, x: str) -> str:
+    w.sizes.define(op.binds[0], x)
+    return x
+
+
+@emits("require_shapes")
+def require_shapes(w: NodeWriter, op: Op, *inputs: str, unless_unread: tuple[str, ...]) -> list[str]:
+    """One comparison serves for all inputs, so a decoder's many caches cost one node each."""
+    exempt = set(unless_unread) - w.sizes.names_read
+    found, expected, sizes = [], [], {}
+    for name, value in zip(inputs, op.operands, strict=True):
+        for start, end, lengths in w.sizes.unchecked_axes(name, value.shape, exempt):
+            found.append(w.node("Shape", name, start=start, end=end))
+            expected.append(lengths)
+            sizes.update(dict.fromkeys(str(size) for size in value.shape[start:end] if not isinstance(size, int)))
+    if found:
+        sides = [w.node("Concat", *side, axis=0) if len(side) > 1 else side[0] for side in (found, expected)]
+        message = f"expected the inputs to agree on {', '.join(sizes)}"
+        require(w, op, w.node("Equal", *sides), message=message)
+    return []
+
+
+@emits("range")
+def range_(w: NodeWriter, op: Op, *, start: Dim, step: int, length: Dim) -> str:
+    return w.node("Range", w.scalar(start), w.scalar(start + length * step), w.scalar(step))
+
+
+# MERGED Gathers and scatters.
+
+_OP_TYPES = {
+    "gather": "Gather",
+    "gather_elements": "GatherElements",
+    "gather_nd": "GatherND",
+    "scatter_nd": "ScatterND",
+    "nonzero": "NonZero",
+}
+
+
+@emits(*_OP_TYPES)
+def direct(w: NodeWriter, op: Op, *operands: str, **attributes: int) -> str:
+    return w.node(_OP_TYPES[op.kind], *operands, **attributes)
+
+
+def _reducing_dtype(dtype: torch.dtype) -> torch.dtype:
+    """ONNX Runtime can move 16-bit floats and bools, but lacks reductions for them."""
+    return torch.float32 if is_half(dtype) else torch.int32 if dtype == torch.bool else dtype
+
+
+@emits("scatter_elements")
+def scatter_elements(w: NodeWriter, op: Op, x: str, indices: str, updates: str, *, axis: int, reduction: str) -> str:
+    if reduction == "none":
+        return w.node("ScatterElements", x, indices, updates, axis=axis)
+    dtype = _reducing_dtype(op.result.dtype)
+    if dtype != op.result.dtype:
+        x, updates = w.cast(x, dtype), w.cast(updates, dtype)
+    result = w.node("ScatterElements", x, indices, updates, axis=axis, reduction=reduction)
+    if reduction in ("max", "min") and dtype.is_floating_point:
+        # Whether a NaN survives the kernel's comparison depends on the order, so NaNs are tracked on their own.
+        old, new = (w.cast(w.node("IsNaN", one), torch.int32) for one in (x, updates))
+        met_nan = w.node("ScatterElements", old, indices, new, axis=axis, reduction="max")
+        result = w.node("Where", w.cast(met_nan, torch.bool), w.scalar(math.nan, dtype), result)
+    return result if dtype == op.result.dtype else w.cast(result, op.result.dtype)

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from tracemark.backends.onnx.dtypes import INT4, onnx_dtype
 from tracemark.backends.onnx.emitters.kernels import ONNXRUNTIME_DOMAIN
 from tracemark.backends.onnx.emitters.reductions import nan_marks
-from tracemark.backends.onnx.nodes import NodeWriter, emits
+from tracemark.backends.onnx.nodes import INT4, NodeWriter, emits, onnx_dtype
 from tracemark.ir import Op, TensorType, Value
 from tracemark.ir.constants import Constant, Recipe
 from tracemark.ir.ops.quantization import FP8, UNSIGNED_ZERO, RowPeaks, kernel_block

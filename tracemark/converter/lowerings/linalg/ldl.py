@@ -8,7 +8,8 @@ import math
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.linalg.matrices import (
     batched_with,
     column,

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.reductions import any_
 from tracemark.ir import Dim, Value
 from tracemark.ir.ops.creation import INDEX_SCALAR

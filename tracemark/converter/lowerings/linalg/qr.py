@@ -5,7 +5,8 @@ Reflection `k` is `I - scales[k] * v @ v.T`, where `v` is 1 in row `k` and conti
 
 from typing import Any
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.linalg.matrices import (
     column,
     column_numbers,

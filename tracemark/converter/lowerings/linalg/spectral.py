@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.checks import require_all
 from tracemark.converter.lowerings.linalg.matrices import (
     identity,

@@ -1,6 +1,7 @@
 """Triangular systems."""
 
-from tracemark.converter.importer.lowering import LoweringBuilder, aten, lowers
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.linalg.matrices import (
     batched_with,
     column,

@@ -1,31 +1,124 @@
-"""Tries every component of a pipeline, and finishes the folder only if each has an engine."""
+"""Builds a folder of ONNX files, ours or anyone's, into a folder of engines. It needs no torch."""
 
 import errno
 import os
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from textwrap import indent
+from typing import Any, Literal
 
 from tracemark.backends.build import Build
 from tracemark.backends.tensorrt.builder import build_engine, identify
-from tracemark.backends.tensorrt.components import Layout, find_layout
+from tracemark.backends.tensorrt.components import Layout, Source, find_layout, read_source
 from tracemark.backends.tensorrt.folder import write_engine
-from tracemark.backends.tensorrt.hints import check_keys
-from tracemark.backends.tensorrt.pipeline.outcomes import ComponentResult, PipelineError
-from tracemark.backends.tensorrt.pipeline.sources import Source, read_source
-from tracemark.backends.tensorrt.pipeline.wiring import sizes_of_parts
 from tracemark.backends.tensorrt.precision import check_precision, held_precisions
-from tracemark.backends.tensorrt.profiles import Profile, profile_of, resolve_sizes
+from tracemark.backends.tensorrt.profiles import (
+    Profile,
+    Span,
+    axis_value,
+    check_keys,
+    hint_for,
+    names_in,
+    points_of,
+    profile_of,
+    resolve_sizes,
+)
 from tracemark.backends.tensorrt.settings import Profiles, Settings, checked_profiles, checked_settings
-from tracemark.backends.user_files import find_user_files
-from tracemark.backends.writers.bundle import write_precision_plan, write_states
-from tracemark.errors import TracemarkError, UsageError
+from tracemark.backends.writers.bundle import find_user_files, write_precision_plan, write_states
+from tracemark.errors import ConversionError, TracemarkError, UsageError
+from tracemark.formats.artifact import Artifact
 from tracemark.formats.bundle.folder_update import FolderUpdate, updated_folder
-from tracemark.formats.bundle.manifest import ListedPart
-from tracemark.formats.engine_folder import ENGINE, ENGINES
+from tracemark.formats.bundle.manifest import ENGINE, ENGINES, ListedPart
 from tracemark.runtime.tensorrt.library import import_tensorrt
-from tracemark.signatures.signature import Route
+from tracemark.signatures.signature import Route, TensorSpec
 from tracemark.support.files import PathLike, path_text
 from tracemark.support.listed_paths import portable_stems
+
+# MERGED What became of each component of a pipeline.
+
+_SHORTFALLS = {"failed": "failed", "missing": "had no ONNX input"}
+
+
+@dataclass(frozen=True, slots=True)
+class ComponentResult:
+    name: str
+    status: Literal["built", "unchanged", "failed", "missing"]
+    onnx: str | None = None
+    """The alternative that was chosen."""
+    engine: str | None = None
+    precision: str | None = None
+    """The one that its graph was checked against, if any was stated."""
+    precision_source: Literal["metadata", "file name", "default"] | None = None
+    error: str | None = None
+
+
+class PipelineError(ConversionError):
+    """Some components have no engine. `components` has the results of all of them."""
+
+    def __init__(self, folder: str, components: Sequence[ComponentResult]) -> None:
+        groups = {words: [one for one in components if one.status == key] for key, words in _SHORTFALLS.items()}
+        counts = (
+            f"{len(group)}/{len(components)} {words} ({', '.join(one.name for one in group)})"
+            for words, group in groups.items()
+            if group
+        )
+        causes = (indent(f"{one.name}: {one.error}", "  ") for group in groups.values() for one in group)
+        super().__init__("\n".join([f"{folder} is incomplete: {', '.join(counts)}", *causes]))
+        self.components = tuple(components)
+        self._folder = folder
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._folder, self.components)
+
+
+# MERGED Carries the profiles of a bundle's entry points along their steps, to the parts.
+
+_Shapes = list[list[int]]
+
+
+def sizes_of_parts(bundle: Artifact, profiles: Profiles, guess: bool) -> dict[str, dict[str, Span] | UsageError]:
+    """An entry point whose sizes cannot be found gives its error to each of its parts, and does not stop the others."""
+    found: dict[str, dict[str, Span]] = {}
+    errors: dict[str, UsageError] = {}
+    for route in bundle.routes:
+        try:
+            along = list(_along(bundle, route, profiles, guess))
+        except UsageError as error:
+            errors |= dict.fromkeys((step.part for step in route.steps), error)
+            continue
+        for part, sizes in along:
+            found[part] = {name: found.get(part, sizes)[name].joined(span) for name, span in sizes.items()}
+    return {**found, **errors}
+
+
+def _along(bundle: Artifact, route: Route, profiles: Profiles, guess: bool) -> Iterator[tuple[str, dict[str, Span]]]:
+    known = resolve_sizes(route.signature, profiles, guess)
+    shapes = {spec.name: _shapes(spec, known) for spec in route.signature.inputs}
+    for step in route.steps:
+        signature = bundle.parts[step.part].signature
+        # What depends on the data has no span so far, and may have a profile of its own.
+        given = {size.name: hint_for(profiles, step.part, size.name) for size in signature.sizes}
+        hints: dict[str, Any] = {name: hint for name, hint in given.items() if name not in known}
+        hints |= {size.name: known[size.name] for size in signature.sizes if size.input and size.name in known}
+        hints |= {
+            own.name: shapes.get(name) for own, name in zip(signature.inputs, step.inputs, strict=False) if own.shape
+        }
+        sizes = resolve_sizes(signature, hints, guess)
+        known = sizes | known
+        shapes |= {name: _shapes(own, sizes) for own, name in zip(signature.outputs, step.outputs, strict=False)}
+        yield step.part, sizes
+
+
+def _shapes(spec: TensorSpec, sizes: Mapping[str, Span]) -> _Shapes | None:
+    """The least, usual and greatest shape, where the sizes determine them in that order."""
+    if not all(names_in(axis) <= sizes.keys() for axis in spec.shape):
+        return None
+    shapes = [[axis_value(axis, point) for axis in spec.shape] for point in points_of(sizes)]
+    return shapes if all(least <= usual <= most for least, usual, most in zip(*shapes, strict=True)) else None
+
+
+# MERGED Tries every component of a pipeline, and finishes the folder only if each has an engine.
 
 
 def build_engines(

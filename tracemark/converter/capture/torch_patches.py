@@ -1,0 +1,111 @@
+"""The changes to torch that an export runs under, which keep its sizes dynamic and record `contiguous()`.
+
+torch finds the shapes of such a layer's results by running it step by step, which is slow and fixes the length.
+
+For `x[:, -n:]` it would record `n != x.shape[1]`, and so refuse a decoder's first call, whose cache is empty. Such a
+guard cannot be waived afterwards: it reads like that of a Python branch, and stands for any that follows it.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, _prims_common
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.shapes.input_sizes import example_size
+
+# MERGED Lets an export keep a recurrent layer's length dynamic.
+
+FOUND_CONTIGUOUS_KEY = "tracemark.found_contiguous"
+"""Under `node.meta["custom"]`: `contiguous()` gave this tensor back as it was, which leaves no node of its own."""
+
+_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def _empty_results(x: Tensor, initial: Tensor | list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
+    *_, two_way, batch_first = settings
+    states = [initial] if isinstance(initial, Tensor) else initial
+    length, batch = (x.transpose(0, 1) if batch_first else x).shape[:2]
+    output = states[0].new_empty(length, batch, states[0].shape[2] * (2 if two_way else 1))
+    return output.transpose(0, 1) if batch_first else output, *(one.new_empty(one.shape) for one in states)
+
+
+@contextmanager
+def _with_shape_rule(op: OpOverload) -> Iterator[None]:
+    stepwise: Callable[..., Any] = op.py_kernels[_KEY]
+    thread = threading.get_ident()
+
+    def kernel(x: Tensor, *arguments: Any) -> Any:
+        # While a tracer is listening, the steps are what goes into its graph.
+        wants_shapes = threading.get_ident() == thread and is_fake(x) and get_proxy_mode() is None
+        return (_empty_results if wants_shapes else stepwise)(x, *arguments)
+
+    def install(function: Callable[..., Any]) -> None:
+        op.py_kernels[_KEY] = function
+        op._dispatch_cache.clear()
+
+    install(kernel)
+    try:
+        yield
+    finally:
+        install(stepwise)
+
+
+@contextmanager
+def recurrent_shape_rules() -> Iterator[None]:
+    """This changes torch for the whole process, so only one thread at a time may be inside."""
+    with ExitStack() as stack:
+        for layer in (aten.rnn_tanh, aten.rnn_relu, aten.gru, aten.lstm):
+            stack.enter_context(_with_shape_rule(layer.input))
+        yield
+
+
+# MERGED Keeps an export from recording that a tensor is not contiguous, where nothing relies on that.
+
+
+@contextmanager
+def without_layout_guards() -> Iterator[None]:
+    """This changes torch for the whole process, so only one thread at a time may be inside."""
+    guarded: Callable[..., Any] = _prims_common.check_contiguous_sizes_strides
+    thread = threading.get_ident()
+
+    def is_contiguous(sizes: Sequence[Any], strides: Sequence[Any], false_if_dde: bool = False) -> Any:
+        # With that flag the caller takes "no" to mean "not known", and goes a way that is right for any layout.
+        if false_if_dde and threading.get_ident() == thread:
+            example = [list(map(example_size, one)) for one in (sizes, strides)]
+            if not any(None in one for one in example) and not guarded(*example):
+                return False
+        return guarded(sizes, strides, false_if_dde)
+
+    _prims_common.check_contiguous_sizes_strides = is_contiguous
+    try:
+        yield
+    finally:
+        _prims_common.check_contiguous_sizes_strides = guarded
+
+
+@contextmanager
+def noting_contiguous_calls() -> Iterator[None]:
+    """For an export. This changes torch for the whole process, so only one thread at a time may be inside."""
+    thread = threading.get_ident()
+
+    def contiguous(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        result = torch.Tensor.contiguous(tensor, *args, **kwargs)
+        mode = get_proxy_mode() if result is tensor and threading.get_ident() == thread else None
+        if mode and (traced := get_proxy_slot(tensor, mode.tracer, None)):
+            meta = traced.proxy.node.meta
+            meta["custom"] = {**meta.get("custom", {}), FOUND_CONTIGUOUS_KEY: True}
+        return result
+
+    FakeTensor.contiguous = contiguous  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        del FakeTensor.contiguous

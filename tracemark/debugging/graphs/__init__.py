@@ -1,1 +1,0 @@
-"""Readers of ONNX graphs. `onnx_graph` has the wiring and is quick to import; `dataflow` adds values, through onnx."""

@@ -1,1 +1,0 @@
-"""Rewrites complex tensors, which no target computes with, as real ones with a trailing axis of 2."""
