@@ -10,7 +10,7 @@ import torch
 
 from tracemark.checkpoints.spans import Span
 from tracemark.errors import ArtifactError
-from tracemark.ir.constants import bytes_of, fresh
+from tracemark.ir.constants import bytes_of, empty_tensor
 from tracemark.support.limits import LARGEST_EXPANSION, MIB
 
 Sizes = tuple[int, ...]
@@ -68,7 +68,7 @@ class Block:
         if is_dense and target.is_contiguous():
             self.span.read_into(self.offset * width, bytes_of(target).numpy().data)
         elif self.extent * width <= _MOST_STAGED_BYTES:
-            staged = fresh((self.extent,), self.dtype)
+            staged = empty_tensor((self.extent,), self.dtype)
             self.span.read_into(self.offset * width, bytes_of(staged).numpy().data)
             target.copy_(staged.as_strided(self.shape, self.strides))
         else:

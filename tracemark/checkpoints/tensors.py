@@ -7,7 +7,7 @@ import torch
 
 from tracemark.checkpoints.blocks import Block, Piece, Sizes
 from tracemark.errors import ArtifactError
-from tracemark.ir.constants import fresh, same_bytes
+from tracemark.ir.constants import empty_tensor, same_bytes
 
 # MERGED A tensor as the chunks it was saved in. Slicing and joining only rearrange them, so a read takes wha
 
@@ -42,7 +42,7 @@ class Chunk:
         first, *others = (piece.locate().window(self.start, self.axes, self.sizes) for piece in self.replicas)
         first.read_into(target)
         for other in others:
-            other.read_into(again := fresh(self.sizes, whole.dtype))
+            other.read_into(again := empty_tensor(self.sizes, whole.dtype))
             if not same_bytes(target, again):
                 raise ArtifactError(f"the copies of {key!r} in {first.span.name} and {other.span.name} differ")
 
@@ -62,7 +62,7 @@ class LazyTensor:
 
     def read(self, key: str) -> torch.Tensor:
         try:
-            tensor = fresh(self.shape, self.dtype)
+            tensor = empty_tensor(self.shape, self.dtype)
         except (MemoryError, RuntimeError, ValueError) as error:
             raise ArtifactError(f"there is not enough memory for {key!r}, of shape {list(self.shape)}") from error
         for chunk in self.chunks:

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 from tracemark.converter.capture.export import export
-from tracemark.converter.capture.saved_programs import object_mistake
+from tracemark.converter.capture.saved_programs import describe_wrong_object
 from tracemark.converter.checking.blame import Blame
 from tracemark.converter.checking.check import Check
 from tracemark.converter.checking.trials import EagerEntry, MakeTrials, Source, make_trials
@@ -86,7 +86,7 @@ class Converter:
         `weights` are as for `convert`, for this entry point alone.
         """
         if not isinstance(program, ExportedProgram):
-            advice = object_mistake(program)
+            advice = describe_wrong_object(program)
             raise UsageError(f"expected a torch.export.ExportedProgram, not {type(program).__name__}{advice}")
         if not isinstance(entrypoint_name, str) or not re.fullmatch(r"\w[\w.-]*", entrypoint_name):
             raise UsageError(

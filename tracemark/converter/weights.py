@@ -24,7 +24,7 @@ from tracemark.converter.fx.graphs import placeholders
 from tracemark.converter.weight_checksums import changed_weight_error
 from tracemark.errors import ConversionError, UsageError
 from tracemark.ir import TensorType
-from tracemark.ir.constants import Constant, Deferred, checksum, fresh, holds_data, memory_key, same_bytes
+from tracemark.ir.constants import Constant, Deferred, checksum, empty_tensor, holds_data, memory_key, same_bytes
 from tracemark.ir.types import dtype_name
 from tracemark.support.files import PathLike
 
@@ -60,7 +60,7 @@ class Offer:
         tensor = self.read()
         if tensor.dtype == dtype:
             return tensor
-        cast = fresh(tensor.shape, dtype).copy_(tensor)
+        cast = empty_tensor(tensor.shape, dtype).copy_(tensor)
         if not _survives(tensor, cast):
             raise ConversionError(
                 f"the weight {self.key!r} has values that the model's {dtype_name(dtype)} cannot hold"

@@ -19,7 +19,7 @@ _LARGE_BYTES = 1 << 22
 _MOST_SHUFFLED_BYTES = 1 << 24
 
 
-def fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def empty_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Like `torch.empty`. NumPy asks for huge pages, which makes the first write to a large tensor far quicker."""
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _LARGE_BYTES:
@@ -43,7 +43,7 @@ def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
         pixel = tensor.T.reshape(1, 1, 1, -1).permute(0, 3, 1, 2)
         return torch.native_channel_shuffle(pixel, tensor.shape[1]).reshape(tensor.shape)
     # Into a contiguous tensor, torch transposes a matrix block by block, which suits one that outgrows the cache.
-    return fresh(tensor.shape, tensor.dtype).copy_(tensor)
+    return empty_tensor(tensor.shape, tensor.dtype).copy_(tensor)
 
 
 def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -14,7 +14,7 @@ def producer(value: Value, *kinds: str) -> Op | None:
     return value.op if value.op is not None and value.op.kind in kinds else None
 
 
-def private_producer(value: Value, *kinds: str) -> Op | None:
+def single_use_producer(value: Value, *kinds: str) -> Op | None:
     """Like `producer`, when `value` has a single reader, so that absorbing the op saves its work."""
     return producer(value, *kinds) if len(value.users) == 1 else None
 

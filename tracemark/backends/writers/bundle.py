@@ -11,7 +11,7 @@ from pathlib import Path
 from tracemark.backends.build import Build, Part, Weight
 from tracemark.backends.writers.onnx import DataFile, with_records
 from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
-from tracemark.formats.bundle.folder_switch import can_switch, settle, switch_files
+from tracemark.formats.bundle.folder_switch import can_switch, finish_or_undo_switch, switch_files
 from tracemark.formats.bundle.folder_writer import FolderWriter, new_folder
 from tracemark.formats.bundle.manifest import (
     DIGEST_FILE,
@@ -243,7 +243,7 @@ def update_bundle(build: Build, folder: Path) -> None:
     with writing(folder), staging_for(folder / MANIFEST_FILE) as staging, staging.turn():
         if not can_switch(staging):
             raise ArtifactError(f"{folder} cannot be changed in place without symbolic links; name a new folder")
-        settle(folder)
+        finish_or_undo_switch(folder)
         old = read_manifest(folder)
         write_bundle(build, staging.new, {role: folder / path for role, path in old.user_files.items()}, None)
         new, earlier = read_manifest(staging.new), set(old.files)
@@ -257,4 +257,4 @@ def tidy_bundle(folder: Path) -> None:
     """Clear away what a killed update left."""
     if os.path.lexists(folder / MANIFEST_FILE):
         with writing(folder), staging_for(folder / MANIFEST_FILE) as staging, staging.turn():
-            settle(folder)
+            finish_or_undo_switch(folder)

@@ -25,7 +25,7 @@ from tracemark.converter.capture.dry_run import Rehearsal
 from tracemark.converter.capture.frozen_state import SET_UP_KEY, check_attributes, copy_set_up_tensors
 from tracemark.converter.capture.meta_weights import export_with_stand_ins
 from tracemark.converter.capture.module_state import Attribute, restoring, sparing_real_tensors
-from tracemark.converter.capture.saved_programs import object_mistake
+from tracemark.converter.capture.saved_programs import describe_wrong_object
 from tracemark.converter.capture.size_questions import conditions_from, recording_questions, sizes_asked_about
 from tracemark.converter.capture.source_files import FileNames, RunningTexts, is_machinery
 from tracemark.converter.capture.torch_patches import (
@@ -133,7 +133,7 @@ def export(
     depend on attributes that `forward` changes is refused with a `ConversionError`. The module is left as it was.
     """
     if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
-        raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}{object_mistake(module)}")
+        raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}{describe_wrong_object(module)}")
     args, kwargs = prepared(module, args, kwargs)
     with TRACING, recurrent_shape_rules():
         recorder = _Recorder(module, sys._getframe())

@@ -42,7 +42,7 @@ _BY_SUFFIX = {
 _PICKLE_SEARCHED = 1 << 20
 
 
-def file_mistake(file: BinaryIO, name: str) -> str | None:
+def describe_wrong_file(file: BinaryIO, name: str) -> str | None:
     """What the file is instead of a saved program, to follow "it is". Nothing in it is run."""
     head = file.read(_PICKLE_SEARCHED)
     if not head:
@@ -64,7 +64,7 @@ def file_mistake(file: BinaryIO, name: str) -> str | None:
     return _by_suffix(name)
 
 
-def object_mistake(given: object) -> str:
+def describe_wrong_object(given: object) -> str:
     """Advice to end a refusal with, or nothing."""
     if isinstance(given, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         return "; torch.export cannot trace TorchScript, so give the nn.Module that it was scripted or traced from"
@@ -129,7 +129,7 @@ def load(path: PathLike, *, trust_code: bool = False) -> ExportedProgram:
         raise ArtifactError(f"{fault}; a model is a .pt2 file, module:function or hf:NAME")
     with reading(path) as file:
         try:
-            if not (mistake := file_mistake(file, path)):
+            if not (mistake := describe_wrong_file(file, path)):
                 return _load(file, trust_code)
         except NamesCode as error:
             advice = "if you trust the file, allow that with --trust-code or trust_code=True"

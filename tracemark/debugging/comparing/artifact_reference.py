@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from tracemark.debugging.attribution import node_of
-from tracemark.debugging.comparing.checking import Held, held_tensors
+from tracemark.debugging.comparing.checking import Held, comparable_tensors
 from tracemark.debugging.comparing.pairing import (
     held_origins,
     labels_of,
@@ -57,7 +57,7 @@ class ArtifactReference:
         return checked
 
     def expectations(self, subject: Subject) -> Iterator[Expectation]:
-        local, own = (held_tensors(self._probe.executions(), self._labels.keys()) for _ in Run)
+        local, own = (comparable_tensors(self._probe.executions(), self._labels.keys()) for _ in Run)
         for pair in zip(local, own, strict=True):
             yield self._expectation(dict(zip((Run.LOCAL, Run.OWN), pair, strict=True)))
 

@@ -54,7 +54,7 @@ class Held:
     cone: Cone
 
 
-def held_tensors(executions: Iterable[Execution], labels: Set[str]) -> Iterator[Held]:
+def comparable_tensors(executions: Iterable[Execution], labels: Set[str]) -> Iterator[Held]:
     """The first tensor to hold each of the labels, and each output."""
     cones: WeakKeyDictionary[Tensor, Cone] = WeakKeyDictionary()
     unseen = set(labels)
@@ -182,7 +182,7 @@ class _Checker:
     def check_ops(self) -> None:
         labels = self._reference.labels(self._subject)
         outputs = {output_label(spec.name): spec.name for spec in self._subject.signature.outputs}
-        stream, early = held_tensors(self._subject.executions(), labels), dict[str, Held]()
+        stream, early = comparable_tensors(self._subject.executions(), labels), dict[str, Held]()
         with progress("comparing", len(labels) + len(outputs)) as advance:
             for expected in self._reference.expectations(self._subject):
                 check = self._check(expected, _take(expected.label, stream, early), expected.label in outputs)

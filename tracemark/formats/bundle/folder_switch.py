@@ -50,10 +50,10 @@ def switch_files(staging: Staging, new: Mapping[str, Path], removed: Collection[
             rename(link, place)
         rename(work / "next", work / "current")
     finally:
-        settle(folder)
+        finish_or_undo_switch(folder)
 
 
-def settle(folder: Path) -> None:
+def finish_or_undo_switch(folder: Path) -> None:
     """Ends a switch, if one is under way, with the files as they read now."""
     if not (work := folder.resolve() / SWITCH).is_dir():
         return

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tracemark.errors import ArtifactError
-from tracemark.formats.bundle.folder_switch import can_switch, remove_empty_parents, settle, switch_files
+from tracemark.formats.bundle.folder_switch import can_switch, finish_or_undo_switch, remove_empty_parents, switch_files
 from tracemark.formats.bundle.folder_writer import FolderWriter, unlisted_files
 from tracemark.formats.bundle.manifest import (
     DIGEST_FILE,
@@ -141,7 +141,7 @@ def updated_folder(path: PathLike, format: str) -> Iterator[FolderUpdate]:
     if os.path.lexists(folder) and not os.path.isdir(folder):
         raise ArtifactError(f"{folder} {_REFUSAL} is a file")
     with writing(path), staging_for(folder / MANIFEST_FILE) as staging, staging.turn():
-        settle(folder)
+        finish_or_undo_switch(folder)
         update = FolderUpdate(folder, staging, format)
         try:
             yield update

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from tracemark.ir import Builder, Op, Rules, Value
-from tracemark.ir.matching import either_order, private_producer, producer, split_number, uniform
+from tracemark.ir.matching import either_order, producer, single_use_producer, split_number, uniform
 from tracemark.ir.ops.attention import Attention, additive_mask, replaces_scores
 from tracemark.ir.ops.control_flow import choose
 from tracemark.ir.types import is_half, replaced
@@ -18,30 +18,32 @@ RULES = Rules()
 
 def _softmax_input(weights: Value) -> Value | None:
     """Looks through the float32 round trip that 16-bit models put around a softmax, as fused attention makes it too."""
-    narrowing = private_producer(weights, "cast") if is_half(weights.dtype) else None
-    softmax = private_producer(narrowing.operands[0] if narrowing else weights, "softmax")
+    narrowing = single_use_producer(weights, "cast") if is_half(weights.dtype) else None
+    softmax = single_use_producer(narrowing.operands[0] if narrowing else weights, "softmax")
     if not softmax or softmax["axis"] != weights.rank - 1:
         return None
-    widening = private_producer(softmax.operands[0], "cast") if narrowing else None
+    widening = single_use_producer(softmax.operands[0], "cast") if narrowing else None
     scores = widening.operands[0] if widening else softmax.operands[0]
     return scores if scores.dtype == weights.dtype else None
 
 
 def _scaled_product(scores: Value) -> tuple[Op, float] | None:
     scale = 1.0
-    if scaled := split_number(private_producer(scores, "mul")):
+    if scaled := split_number(single_use_producer(scores, "mul")):
         scores, scale = scaled
-    elif (quotient := private_producer(scores, "div")) and isinstance(divisor := uniform(quotient.operands[1]), float):
+    elif (quotient := single_use_producer(scores, "div")) and isinstance(
+        divisor := uniform(quotient.operands[1]), float
+    ):
         scores, scale = quotient.operands[0], 1 / divisor if divisor else math.inf
-    product = private_producer(scores, "matmul")
+    product = single_use_producer(scores, "matmul")
     return (product, scale) if product and 0 < scale < math.inf else None
 
 
 def _readings(b: Builder, scores: Value) -> list[tuple[Value, Value | None]]:
     """The ways to see `scores` as raw scores and a mask."""
-    if added := private_producer(scores, "add"):
+    if added := single_use_producer(scores, "add"):
         return list(either_order(added))
-    if choice := private_producer(scores, "where"):
+    if choice := single_use_producer(scores, "where"):
         condition, kept, otherwise = choice.operands
         if uniform(otherwise) == -math.inf:
             return [(kept, condition)]

@@ -6,7 +6,7 @@ from collections import defaultdict
 import torch
 
 from tracemark.ir import Builder, Op, Rules, Value
-from tracemark.ir.matching import private_producer, split_number, uniform
+from tracemark.ir.matching import single_use_producer, split_number, uniform
 from tracemark.ir.ops.activations import GELU_CUBIC, GELU_TANH_SCALE
 
 RULES = Rules()
@@ -42,17 +42,17 @@ def _gates(product: Op, depth: int) -> list[tuple[Op, list[tuple[Value, int]]]]:
     sides = [(left, (right, -1))] if product.kind == "div" else [(left, (right, 1)), (right, (left, 1))]
     found = []
     for side, other in sides:
-        shifted = split_number(private_producer(side, "add"))
-        if shifted and shifted[1] == 1 and (gate := private_producer(shifted[0], *_FORMS)):
+        shifted = split_number(single_use_producer(side, "add"))
+        if shifted and shifted[1] == 1 and (gate := single_use_producer(shifted[0], *_FORMS)):
             found.append((gate, [other]))
-        elif depth and (inner := private_producer(side, "mul", "div")):
+        elif depth and (inner := single_use_producer(side, "mul", "div")):
             found += [(gate, [*others, other]) for gate, others in _gates(inner, depth - 1)]
     return found
 
 
 def _variable(argument: Value) -> Value:
     """The value that the gate's argument is a polynomial in: the first one with readers elsewhere."""
-    while step := private_producer(argument, "mul", "div", "add", "pow"):
+    while step := single_use_producer(argument, "mul", "div", "add", "pow"):
         argument = next((operand for operand in step.operands if uniform(operand) is None), step.operands[0])
     return argument
 
@@ -62,7 +62,7 @@ def _polynomial(value: Value, x: Value, depth: int) -> _Polynomial | None:
         return {1: 1.0}
     if isinstance(number := uniform(value), float):
         return {0: number}
-    if not depth or not (op := private_producer(value, "mul", "div", "add", "pow")):
+    if not depth or not (op := single_use_producer(value, "mul", "div", "add", "pow")):
         return None
     left, right = (_polynomial(operand, x, depth - 1) for operand in op.operands)
     if left is None or right is None:

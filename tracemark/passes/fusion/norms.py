@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from tracemark.ir import Builder, Module, Op, Rewriter, Rules, Value
-from tracemark.ir.matching import either_order, private_producer, producer, split_number, uniform
+from tracemark.ir.matching import either_order, producer, single_use_producer, split_number, uniform
 from tracemark.ir.ops.normalization import BatchNorm
 from tracemark.ir.types import is_half
 from tracemark.passes.fusion.caches import has_cache
@@ -19,22 +19,22 @@ RMS_NORM_RULES = Rules()
 
 
 def _power(value: Value, exponent: float) -> Value | None:
-    power = private_producer(value, "pow")
+    power = single_use_producer(value, "pow")
     return power.operands[0] if power and uniform(power.operands[1]) == exponent else None
 
 
 def _under_root(value: Value) -> Value | None:
-    root = private_producer(value, "sqrt")
+    root = single_use_producer(value, "sqrt")
     return root.operands[0] if root else _power(value, 0.5)
 
 
 def _under_inverse_root(value: Value) -> Value | None:
-    inverse = private_producer(value, "reciprocal")
+    inverse = single_use_producer(value, "reciprocal")
     return _under_root(inverse.operands[0]) if inverse else _power(value, -0.5)
 
 
 def _is_square_of(value: Value, x: Value) -> bool:
-    product = private_producer(value, "mul")
+    product = single_use_producer(value, "mul")
     return product.operands == (x, x) if product else _power(value, 2) is x
 
 
@@ -46,9 +46,9 @@ def recognize_normalization(b: Builder, op: Op) -> Value | None:
         candidates = [(x, _under_inverse_root(factor)) for x, factor in either_order(op)]
     for x, radicand in candidates:
         # In 16 bits the author's version can overflow where the fused one does not, so the two differ.
-        if not radicand or is_half(x.dtype) or not (shifted := split_number(private_producer(radicand, "add"))):
+        if not radicand or is_half(x.dtype) or not (shifted := split_number(single_use_producer(radicand, "add"))):
             continue
-        mean = private_producer(shifted[0], "reduce_mean")
+        mean = single_use_producer(shifted[0], "reduce_mean")
         if mean and _is_square_of(mean.operands[0], x):
             first = x.rank - len(mean["axes"])
             if sorted(mean["axes"]) == list(range(first, x.rank)) and x.type == op.result.type:
@@ -57,7 +57,7 @@ def recognize_normalization(b: Builder, op: Op) -> Value | None:
 
 
 def _unweighted_norm(value: Value) -> Op | None:
-    norm = private_producer(value, "rms_norm")
+    norm = single_use_producer(value, "rms_norm")
     return norm if norm and uniform(norm.operands[1]) == 1 else None
 
 
@@ -107,7 +107,7 @@ BATCH_NORM_RULES = Rules()
 @BATCH_NORM_RULES.on("batch_norm")
 def fold_into_weights(b: Builder, op: Op) -> Value | None:
     x, *parameters = op.operands
-    layer = private_producer(x, "conv", *(["linear"] if x.rank == 2 else []))
+    layer = single_use_producer(x, "conv", *(["linear"] if x.rank == 2 else []))
     if not layer or not all(operand.constant for operand in (*parameters, *layer.operands[1:])):
         return None
     given, weight, *bias = layer.operands

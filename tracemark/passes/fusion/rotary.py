@@ -7,7 +7,7 @@ import torch
 
 from tracemark.ir import Builder, Dim, Op, Rules, Value
 from tracemark.ir.constants import same_bytes
-from tracemark.ir.matching import either_order, private_producer, producer
+from tracemark.ir.matching import either_order, producer, single_use_producer
 from tracemark.ir.ops.attention import join_heads, split_heads
 
 # MERGED Proves that a table of sines or cosines holds each angle twice, as a rotation needs.
@@ -93,8 +93,8 @@ class _Rotation:
 
 def _members(turned: Value) -> tuple[Value, Value, bool] | None:
     """`(first, second, interleaved)` when `turned` has `-second` and then `first`, for each pair."""
-    flattening = private_producer(turned, "reshape")
-    joining = private_producer(flattening.operands[0] if flattening else turned, "concat")
+    flattening = single_use_producer(turned, "reshape")
+    joining = single_use_producer(flattening.operands[0] if flattening else turned, "concat")
     if not joining or len(joining.operands) != 2 or joining["axis"] != joining.result.rank - 1:
         return None
     negated, first = joining.operands
@@ -122,7 +122,7 @@ def _whole(first: Value, second: Value, interleaved: bool) -> _Span | None:
 def _by_full_tables(total: Op) -> _Rotation | None:
     """`x * cos + turned(x) * sin`, where the tables hold each angle twice."""
     for kept, crossed in either_order(total):
-        straight, across = private_producer(kept, "mul"), private_producer(crossed, "mul")
+        straight, across = single_use_producer(kept, "mul"), single_use_producer(crossed, "mul")
         if not straight or not across:
             return None
         for (x, cos), (turned, sin) in product(either_order(straight), either_order(across)):
@@ -135,9 +135,9 @@ def _by_full_tables(total: Op) -> _Rotation | None:
 
 def _products(value: Value, kind: str) -> list[tuple[Value, Value, Value, Value]]:
     """Each way to read it as `a * b + c * d`, or as the difference."""
-    combined = private_producer(value, kind)
+    combined = single_use_producer(value, kind)
     readings = (list(either_order(combined)) if kind == "add" else [combined.operands]) if combined else []
-    factors = [(private_producer(left, "mul"), private_producer(right, "mul")) for left, right in readings]
+    factors = [(single_use_producer(left, "mul"), single_use_producer(right, "mul")) for left, right in readings]
     return [
         (*ab, *cd) for one, other in factors if one and other for ab, cd in product(*map(either_order, (one, other)))
     ]
@@ -189,7 +189,7 @@ def _end_of_rest(rotation: _Rotation, rest: tuple[Value, ...]) -> Dim | None:
 def _rejoined(joining: Op) -> tuple[_Rotation, Dim] | None:
     if joining.kind != "concat" or joining["axis"] != joining.result.rank - 1 or len(joining.operands) < 2:
         return None
-    total = private_producer(joining.operands[0], "add")
+    total = single_use_producer(joining.operands[0], "add")
     rotation = _by_full_tables(total) if total else _by_halves(*joining.operands[:2])
     stop = rotation and _end_of_rest(rotation, joining.operands[1 if total else 2 :])
     return (rotation, stop) if rotation and stop else None

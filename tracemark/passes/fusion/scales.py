@@ -3,7 +3,7 @@
 import torch
 
 from tracemark.ir import Builder, Op, Rules, Value
-from tracemark.ir.matching import either_order, private_producer, split_number
+from tracemark.ir.matching import either_order, single_use_producer, split_number
 from tracemark.passes.fusion.attention import is_kernel_scale
 
 RULES = Rules()
@@ -13,7 +13,7 @@ RULES = Rules()
 def fold_into_linear(b: Builder, op: Op) -> Value | None:
     """Only in float32: a layer scale can be small enough to flush 16-bit weights to zero."""
     for product, factor in either_order(op):
-        layer = private_producer(product, "linear")
+        layer = single_use_producer(product, "linear")
         if not layer or product.dtype != torch.float32 or factor.shape != product.shape[-1:]:
             continue
         x, weight, *bias = layer.operands
@@ -29,10 +29,10 @@ def fold_into_linear(b: Builder, op: Op) -> Value | None:
 @RULES.on("attention")
 def fold_into_attention(b: Builder, op: Op) -> Value | None:
     moves, q = [], op.operands[0]
-    while move := private_producer(q, "reshape", "transpose"):
+    while move := single_use_producer(q, "reshape", "transpose"):
         moves.append(move)
         q = move.operands[0]
-    scaled = split_number(private_producer(q, "mul")) if q.dtype == torch.float32 else None
+    scaled = split_number(single_use_producer(q, "mul")) if q.dtype == torch.float32 else None
     if not scaled or not is_kernel_scale(scale := op["scale"] * scaled[1]):
         return None
     q = scaled[0]
