@@ -1,5 +1,7 @@
 """Internal: every error and warning that Tracemark raises on purpose. Users import them from `tracemark`."""
 
+import sys
+import warnings
 from typing import Any
 
 NO_FLOAT64 = "TensorRT has no float64, and computes in float32 instead only if asked to narrow float64"
@@ -38,3 +40,11 @@ class IRError(TracemarkError):
 
 class TracemarkWarning(UserWarning):
     """The conversion worked, but the result may not be what was meant."""
+
+
+def warn(message: str) -> None:
+    """Issue a `TracemarkWarning` that points at the user's call into Tracemark."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("tracemark", "contextlib"):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, TracemarkWarning, stacklevel=level)

@@ -1,6 +1,5 @@
 """Turns a lowered module into a build, at a debug level."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 from tracemark.backends.build import Build
@@ -8,7 +7,7 @@ from tracemark.backends.onnx.model import emit_part
 from tracemark.backends.stripping import without_names
 from tracemark.debuginfo.records import DebugInfoRecord, frames_in
 from tracemark.debuginfo.source_files import SourceFile
-from tracemark.errors import TracemarkWarning, UsageError
+from tracemark.errors import UsageError, warn
 from tracemark.formats.artifact import HALF_PRECISIONS, State
 from tracemark.formats.debug_table import DebugTable
 from tracemark.ir import Module
@@ -52,7 +51,7 @@ def _sources(records: Sequence[DebugInfoRecord], known: Mapping[str, SourceFile]
     files = {name: known.get(name, SourceFile("")) for name in sorted(numbers)}
     if embed and (missing := [name for name, file in files.items() if not file.lines]):
         message = f"the text that was exported is not at hand, and so is not embedded, for {', '.join(missing)}"
-        warnings.warn(message, TracemarkWarning, stacklevel=7)
+        warn(message)
     return {
         name: SourceFile(file.sha256, {n: file.lines[n] for n in sorted(numbers[name]) if embed and n in file.lines})
         for name, file in files.items()

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tracemark.errors import ArtifactError, ConversionError, TracemarkWarning, UsageError
+from tracemark.errors import ArtifactError, ConversionError, UsageError, warn
 from tracemark.ir.refusals import summary
 
 # MERGED `transformers` and its hub client, which are an optional extra.
@@ -160,7 +159,7 @@ class Repository:
                 unknown.append(name)
         if unknown:
             message = f"the hub does not say whether {self.name} has these, so they are left out: {', '.join(unknown)}"
-            warnings.warn(message, TracemarkWarning, stacklevel=2)
+            warn(message)
         return found
 
     def _failure(self, name: str, error: Exception) -> str:

@@ -1,6 +1,5 @@
 """A loaded artifact."""
 
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Self
 
 import onnxruntime as ort
 
-from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
+from tracemark.errors import ArtifactError, UsageError, warn
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.onnx.weights import with_weights_as_inputs
 from tracemark.formats.opening import open_artifact
@@ -64,7 +63,7 @@ class Model(Session):
                     raise ArtifactError(f"{error}; it has no ONNX fallback" if onnx_fallback else str(error)) from error
                 if not onnx_fallback:
                     raise ArtifactError(f"{error}; load it with onnx_fallback=True to run its ONNX instead") from error
-                warnings.warn(f"{error}; it runs on ONNX Runtime instead", TracemarkWarning, stacklevel=2)
+                warn(f"{error}; it runs on ONNX Runtime instead")
             return cls(artifact.onnx_fallback(), options)
 
     @classmethod

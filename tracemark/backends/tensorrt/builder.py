@@ -3,7 +3,6 @@
 import hashlib
 import sys
 import tempfile
-import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -22,7 +21,7 @@ from tracemark.backends.tensorrt.settings import Settings
 from tracemark.backends.writers.onnx import DataFile
 from tracemark.debuginfo.node_names import network_name, op_label
 from tracemark.debuginfo.records import OperationRecord
-from tracemark.errors import NO_FLOAT64, ArtifactError, TracemarkWarning, UsageError
+from tracemark.errors import NO_FLOAT64, ArtifactError, UsageError, warn
 from tracemark.formats.debug_table import BUILD_ID_DIGITS, DebugTable, encode_debug_table
 from tracemark.runtime.tensorrt.library import RTX, import_tensorrt
 from tracemark.support.terminal import progress
@@ -154,5 +153,5 @@ def _build(name: str, model: onnx.ModelProto, request: Request, operations: Sequ
         raise diagnosis.error(result, run)
     for message in dict.fromkeys(one for one in result.warnings if _BAD_PROFILE in one):
         text = f"the engine {name} will not run at every shape of its profile: {diagnosis.located(message)}"
-        warnings.warn(text, TracemarkWarning, stacklevel=2)
+        warn(text)
     return Path(request.plan).read_bytes()

@@ -1,7 +1,6 @@
 """Works out the range of shapes that an engine is built for, from the user's profiles and the export's ranges."""
 
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -9,7 +8,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from tracemark.backends.tensorrt.settings import Profiles, checked_profiles
-from tracemark.errors import TracemarkWarning, UsageError
+from tracemark.errors import UsageError, warn
 from tracemark.signatures import size_expressions
 from tracemark.signatures.signature import Condition, Signature, SizeRange, TensorSpec
 
@@ -258,7 +257,7 @@ def resolve_sizes(signature: Signature, profiles: Profiles, guess: bool) -> dict
     sizes = {size.name: Span(*(point[size.name] for point in points)) for size in signature.sizes}
     if unbounded:
         guesses = ", ".join(f"{size.name} = {tuple(sizes[size.name])}" for size in unbounded)
-        warnings.warn(f"guessed (min, opt, max) for {signature.name}: {guesses}", TracemarkWarning, stacklevel=2)
+        warn(f"guessed (min, opt, max) for {signature.name}: {guesses}")
     return sizes
 
 

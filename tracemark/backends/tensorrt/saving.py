@@ -1,6 +1,5 @@
 """Writes a module as engines, with ONNX parts for what TensorRT refuses."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,7 +21,7 @@ from tracemark.backends.tensorrt.precision import check_precision, held_precisio
 from tracemark.backends.tensorrt.profiles import Span, check_keys, profile_of, resolve_sizes
 from tracemark.backends.tensorrt.settings import Profiles, Settings, checked_profiles, checked_settings
 from tracemark.debuginfo.source_files import merged_sources
-from tracemark.errors import ConversionError, TracemarkWarning
+from tracemark.errors import ConversionError, warn
 from tracemark.ir import Module
 from tracemark.ir.refusals import refusal_error
 from tracemark.ir.types import is_half
@@ -136,4 +135,4 @@ def _report(given: Module, placed: Module) -> None:
     places = ((one.origin.source_location or f"FX node {one.origin.fx_node}", one) for one in fallen)
     if lines := dict.fromkeys(f"{place} ({one.origin.torch_op}): {one.reason}" for place, one in places):
         message = f"these ops run on ONNX Runtime, between the engines: {'; '.join(lines)}"
-        warnings.warn(message, TracemarkWarning, stacklevel=4)
+        warn(message)

@@ -2,7 +2,6 @@
 
 import os
 import stat
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from tracemark.backends.build import Build, Part, Weight
 from tracemark.backends.writers.onnx import DataFile, with_records
-from tracemark.errors import ArtifactError, TracemarkWarning, UsageError
+from tracemark.errors import ArtifactError, UsageError, warn
 from tracemark.formats.bundle.folder_switch import can_switch, finish_or_undo_switch, switch_files
 from tracemark.formats.bundle.folder_writer import FolderWriter, new_folder
 from tracemark.formats.bundle.manifest import (
@@ -79,7 +78,7 @@ class _Screen:
             more = len(self.left_out) - _MOST_LISTED
             listed = ", ".join(self.left_out[:_MOST_LISTED]) + f" and {more} more" * (more > 0)
             message = f"the bundle leaves out {listed}; to ship one, name it under a role of its own"
-            warnings.warn(message, TracemarkWarning, stacklevel=6)
+            warn(message)
 
 
 def _is_hidden(name: str) -> bool:

@@ -1,6 +1,5 @@
 """Imports one exported program as an entry point, without retracing it."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +26,7 @@ from tracemark.converter.shapes.conditions import input_shape, read_sizes
 from tracemark.converter.shapes.input_sizes import DataRanges
 from tracemark.debuginfo.locations import Origin, Refusal
 from tracemark.debuginfo.source_files import SourceFile
-from tracemark.errors import ConversionError, TracemarkWarning
+from tracemark.errors import ConversionError, warn
 from tracemark.ir import Dim, EntryPoint, Graph, Output, Symbol, TensorType, Value, dims
 from tracemark.ir.attributes import symbols_in
 from tracemark.ir.constants import Constant, Stored, holds_data, memory_key
@@ -211,7 +210,7 @@ class _Importer:
         if not self.origins(self.program.graph.output_node()).call_stack:
             messages.append("the program carries no stack traces, so its ops are traced only to their FX nodes")
         for message in messages:
-            warnings.warn(message, TracemarkWarning, stacklevel=7)
+            warn(message)
 
 
 def update_output(names: Names, updated: str, value: Value, fallback: Origin) -> Output:

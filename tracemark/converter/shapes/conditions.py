@@ -2,7 +2,6 @@
 
 import ast
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,7 +20,7 @@ from tracemark.converter.shapes.input_sizes import (
     given_minimums,
     traced_symbols,
 )
-from tracemark.errors import ConversionError, TracemarkWarning
+from tracemark.errors import ConversionError, warn
 from tracemark.ir import Dim, Shape, Symbol, dims
 from tracemark.signatures import size_expressions
 from tracemark.signatures.signature import Condition
@@ -59,7 +58,7 @@ def read_guards(
             continue
         except LookupError:
             message = f"the export assumed {source} of something that is not an input, so it is not checked"
-            warnings.warn(message, TracemarkWarning, stacklevel=2)
+            warn(message)
             continue
         except ValueError as error:
             raise ConversionError(f"the export holds only when {source}, which cannot be checked: {error}") from error

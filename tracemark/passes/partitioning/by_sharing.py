@@ -1,12 +1,11 @@
 """Gives entry points that begin with the same computation one part for it, or says why they cannot share."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations, zip_longest
 
 from tracemark.debuginfo.locations import is_within
-from tracemark.errors import ConversionError, TracemarkWarning, UsageError
+from tracemark.errors import ConversionError, UsageError, warn
 from tracemark.ir import Module, Op, Rewriter
 from tracemark.ir.matching import REARRANGING
 from tracemark.passes.partitioning.by_cut import ops_from, unknown_module
@@ -146,7 +145,7 @@ class _Finder:
         chosen = sorted((group for group, ops in groups.items() if self._read_weights(ops)), key=len, reverse=True)
         if not chosen and all(sum(part in steps for steps in self._steps.values()) < 2 for part in self.flows):
             advice = "give BySharing a module to learn where they differ"
-            warnings.warn(f"the entry points begin with nothing to share; {advice}", TracemarkWarning, stacklevel=6)
+            warn(f"the entry points begin with nothing to share; {advice}")
         tags: Tags = {}
         for ops in alike:
             for number, group in enumerate(chosen):

@@ -1,9 +1,8 @@
 """The partitioning pass."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 
-from tracemark.errors import TracemarkWarning
+from tracemark.errors import warn
 from tracemark.ir import Module, Rewriter
 from tracemark.passes.cleanup import remove_dead_code
 from tracemark.passes.manager import Pass
@@ -37,4 +36,4 @@ def _share(module: Module, rewriter: Rewriter, names: list[str]) -> None:
     for twin in twins:
         if not merge_parts(module, rewriter, kept, twin):
             message = f"the parts {kept.name!r} and {twin.name!r} take different inputs, and so stay two"
-            warnings.warn(message, TracemarkWarning, stacklevel=5)
+            warn(message)

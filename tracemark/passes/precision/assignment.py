@@ -1,13 +1,12 @@
 """The whole of precision assignment, around the fusion pass."""
 
-import warnings
 from collections.abc import Collection, Mapping
 from functools import partial
 from itertools import compress
 
 import torch
 
-from tracemark.errors import ConversionError, TracemarkWarning, UsageError
+from tracemark.errors import ConversionError, UsageError, warn
 from tracemark.ir import Module, Op, Rewriter, interpreter
 from tracemark.passes.cleanup import remove_dead_code
 from tracemark.passes.manager import Pass
@@ -84,7 +83,7 @@ class Assignment:
             decisions[key] = Decision(choices[op], asked.precision, f"{where.file_name}:{where.line}" if where else "")
         if not policy.rules and not any(one.precision == policy.precision for one in choices.values()):
             message = f"no op takes {policy.precision}; print(program.precision_plan) says why"
-            warnings.warn(message, TracemarkWarning, stacklevel=7)
+            warn(message)
         return PlanContents(policy, decisions, str(accuracy or "")), choices
 
     def _trial(

@@ -2,7 +2,6 @@
 
 import ctypes
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +13,7 @@ import onnxruntime as ort
 
 from tracemark.debuginfo.node_names import Names, failed_nodes
 from tracemark.debuginfo.records import OperationRecord
-from tracemark.errors import ArtifactError, ExecutionError, TracemarkError, TracemarkWarning, UsageError
+from tracemark.errors import ArtifactError, ExecutionError, TracemarkError, UsageError, warn
 from tracemark.formats.artifact import HALF_PRECISIONS, Artifact, StoredGraph
 from tracemark.runtime.caches import CacheBinding, Tensor
 from tracemark.runtime.forks import never_destroy_in_children, repair_in_children
@@ -207,11 +206,9 @@ class Executor:
     def _warn_if_wider(self) -> None:
         halves = self._session.get_modelmeta().custom_metadata_map.get(HALF_PRECISIONS, "")
         if halves and (self.providers == [_CPU] or ("bf16" in halves and self._artifact.format == "asset")):
-            warnings.warn(
+            warn(
                 f"{self._artifact.path} has {halves} ops, which are computed in fp32 here: they gain no speed, and "
-                "overflow may not show. `tracemark compare --simulate` runs them in their own precision",
-                TracemarkWarning,
-                stacklevel=2,
+                "overflow may not show. `tracemark compare --simulate` runs them in their own precision"
             )
 
     @property

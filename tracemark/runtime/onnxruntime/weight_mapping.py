@@ -1,12 +1,11 @@
 """Decides which weights a part may copy, and which it reads where they are mapped."""
 
 import math
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tracemark.errors import ArtifactError, TracemarkWarning
+from tracemark.errors import ArtifactError, warn
 from tracemark.formats.artifact import IN_PLACE_CACHES, Artifact, StoredGraph
 from tracemark.formats.onnx.weights import Weight, computed_with, stored_weights
 from tracemark.support.mapped_files import mapped_files
@@ -17,11 +16,9 @@ def weights_left_mapped(
 ) -> Mapping[str, list[Weight]]:
     """By part. ONNX Runtime repacks the others that it multiplies by, once for each session."""
     if low_memory and not all(graph.is_aligned for graph in graphs.values()):
-        warnings.warn(
+        warn(
             f"{artifact.path} does not align its weights, so they are copied despite low_memory; "
-            "save it as an asset, or with external_data=True",
-            TracemarkWarning,
-            stacklevel=2,
+            "save it as an asset, or with external_data=True"
         )
     if not low_memory and len(graphs) < 2:
         return {}
