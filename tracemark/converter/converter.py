@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_leaves
 
 from tracemark.converter.capture.export import export
 from tracemark.converter.capture.saved_programs import describe_wrong_object
@@ -18,6 +17,7 @@ from tracemark.converter.checking.blame import Blame
 from tracemark.converter.checking.check import Check
 from tracemark.converter.checking.trials import EagerEntry, MakeTrials, Source, make_trials
 from tracemark.converter.checking.verdicts import CheckResult
+from tracemark.converter.fx.torch_private import tree_leaves
 from tracemark.converter.gc_tuning import collecting_young_only
 from tracemark.converter.importer.entry_point import Request, import_program
 from tracemark.converter.importer.lowering import Lowering

@@ -12,21 +12,18 @@ from types import FrameType
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules.module import (
     register_module_buffer_registration_hook,
     register_module_parameter_registration_hook,
 )
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tracemark.converter.capture.dry_run import storage_id
 from tracemark.converter.capture.source_files import Line, is_machinery, located_error, portable_name
+from tracemark.converter.fx.torch_private import FakeTensor, TensorBase, storage_id, tree_leaves, tree_map_only
 from tracemark.converter.shapes.input_sizes import example_size
 from tracemark.ir.types import dtype_name
 
-_DATA = vars(torch._C.TensorBase)["data"]
+_DATA = vars(TensorBase)["data"]
 
 
 @contextmanager

@@ -12,22 +12,31 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch._dispatch.python import enable_python_dispatcher
-from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
-from torch._export.utils import _compiling_state_context
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
-from torch.export._trace import _ignore_backend_decomps
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
 
 from tracemark.converter.capture.module_state import restoring
 from tracemark.converter.fx.graphs import placeholders
 from tracemark.converter.fx.interface import user_inputs
 from tracemark.converter.fx.schemas import aten
+from tracemark.converter.fx.torch_private import (
+    BelowAutograd,
+    FakeTensor,
+    FakeTensorMode,
+    NonStrictTorchFunctionHandler,
+    OpOverload,
+    ShapeEnv,
+    TorchDispatchMode,
+    compiling_state_context,
+    disable_current_modes,
+    enable_python_dispatcher,
+    ignore_backend_decomps,
+    schema_of,
+    storage_id,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
 
 # MERGED Runs a model without data, and tells whether two runs compute the same thing.
 
@@ -67,13 +76,13 @@ class DryRun(TorchDispatchMode):
         """Inside, a model sees what it sees while it is exported, but with sizes that are plain numbers."""
         with (
             warnings.catch_warnings(action="ignore"),
-            _compiling_state_context(),
-            _ignore_backend_decomps(),
+            compiling_state_context(),
+            ignore_backend_decomps(),
             torch.compiler.set_stance("force_eager"),
             # Below autograd, operators such as `linear` arrive whole, and real tensors keep their version.
-            torch._C._AutoDispatchBelowADInplaceOrView(),
+            BelowAutograd(),
             enable_python_dispatcher(),
-            _NonStrictTorchFunctionHandler(),
+            NonStrictTorchFunctionHandler(),
             self._fake_mode,
             self,
         ):
@@ -151,7 +160,7 @@ class DryRun(TorchDispatchMode):
         return results
 
     def _literal(self, lift: Callable[[Tensor], Tensor], literal: Tensor) -> Tensor:
-        with _disable_current_modes():
+        with disable_current_modes():
             term = self._number("literal", literal.dtype, repr(literal.tolist()))
         self._hold(term, result := lift(literal))
         return result
@@ -183,16 +192,11 @@ class DryRun(TorchDispatchMode):
         return self._terms.setdefault(parts, len(self._terms))
 
 
-def storage_id(tensor: Tensor) -> int:
-    """Equal for tensors that share memory, for as long as one of them is alive."""
-    return int(tensor.untyped_storage()._cdata)
-
-
 def _written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    if not op._schema.is_mutable or torch.Tag.inplace_view in op.tags:
+    if not schema_of(op).is_mutable or torch.Tag.inplace_view in op.tags:
         return []
-    given = dict(zip((one.name for one in op._schema.arguments), args, strict=False)) | kwargs
-    written = [given.get(one.name) for one in op._schema.arguments if one.alias_info and one.alias_info.is_write]
+    given = dict(zip((one.name for one in schema_of(op).arguments), args, strict=False)) | kwargs
+    written = [given.get(one.name) for one in schema_of(op).arguments if one.alias_info and one.alias_info.is_write]
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor)]
 
 

@@ -13,12 +13,9 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._export.non_strict_utils import _flatten_dynamic_shapes
 from torch.export import ExportedProgram, ShapesCollection
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.proxy import TracerBase
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tracemark.converter.capture.assignments import tracing_assignments
 from tracemark.converter.capture.dry_run import Rehearsal
@@ -33,7 +30,13 @@ from tracemark.converter.capture.torch_patches import (
     recurrent_shape_rules,
     without_layout_guards,
 )
-from tracemark.converter.fx.torch_private import TRACING
+from tracemark.converter.fx.torch_private import (
+    TRACING,
+    InstructionTranslator,
+    flatten_dynamic_shapes,
+    tree_leaves,
+    tree_map_only,
+)
 from tracemark.converter.shapes.carried_sizes import ASKED_KEY
 from tracemark.converter.shapes.conditions import CONDITIONS_KEY
 from tracemark.converter.shapes.input_sizes import MINIMUMS_KEY, SIZE_NAMES_KEY, given_minimums, size_names
@@ -71,7 +74,7 @@ def flat_dynamic_shapes(module: torch.nn.Module, args: Any, kwargs: Any, dynamic
         return []
     named: Any = inspect.signature(module.forward).bind(*args, **(kwargs or {})).arguments
     given: Any = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
-    return _flatten_dynamic_shapes(given, dynamic_shapes)
+    return flatten_dynamic_shapes(given, dynamic_shapes)
 
 
 def has_merged_inputs(program: ExportedProgram) -> bool:

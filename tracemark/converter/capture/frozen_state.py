@@ -14,10 +14,11 @@ from typing import Any, NoReturn, Self
 import torch
 from torch.export import ExportedProgram
 
-from tracemark.converter.capture.dry_run import Outcome, Rehearsal, Sizes, storage_id
+from tracemark.converter.capture.dry_run import Outcome, Rehearsal, Sizes
 from tracemark.converter.capture.module_state import Attribute, ModuleState, restoring
 from tracemark.converter.capture.size_questions import SizeSpace
 from tracemark.converter.capture.source_files import Line, is_machinery, located_error, portable_name
+from tracemark.converter.fx.torch_private import storage_id
 
 SET_UP_KEY = "tracemark.set_up"
 """Under the program's `meta["custom"]`: the tensors that only the module's first call writes to, which are no state."""

@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 
 from tracemark.checkpoints.weightless_modules import with_weights
 from tracemark.converter.fx.graphs import without_transforms
+from tracemark.converter.fx.torch_private import storage_id
 from tracemark.errors import ConversionError
 from tracemark.ir.constants import memory_key
 
@@ -83,7 +84,7 @@ def _meta_tensors(root: nn.Module, *holders: str) -> Iterator[tuple[dict[str, An
 
 
 def _view_key(tensor: torch.Tensor) -> Hashable:
-    storage = tensor.untyped_storage()._cdata
+    storage = storage_id(tensor)
     return (
         storage,
         tensor.storage_offset(),
@@ -98,5 +99,5 @@ def _check_buffers_apart(module: nn.Module) -> None:
     """Stand-ins share no memory, so a write to one buffer would not show in another that is a view of it."""
     views: dict[int, Hashable] = {}
     for _, name, tensor in _meta_tensors(module, "_buffers"):
-        if views.setdefault(tensor.untyped_storage()._cdata, _view_key(tensor)) != _view_key(tensor):
+        if views.setdefault(storage_id(tensor), _view_key(tensor)) != _view_key(tensor):
             raise ConversionError(f"the buffer {name!r} is on the meta device and a view of another; {META_ADVICE}")

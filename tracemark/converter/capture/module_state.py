@@ -12,8 +12,8 @@ from unittest import mock
 import numpy as np
 import torch
 from torch import nn
-from torch._ops import OpOverload
-from torch._subclasses import fake_tensor
+
+from tracemark.converter.fx.torch_private import OpOverload, fake_tensor, schema_of
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 """The dicts in which a module keeps attributes besides its `__dict__`."""
@@ -131,7 +131,7 @@ def sparing_real_tensors() -> Iterator[None]:
     is_folded = fake_tensor.should_allow_numbers_as_tensors
 
     def is_folded_harmlessly(op: OpOverload) -> bool:
-        return is_folded(op) and not op._schema.is_mutable
+        return is_folded(op) and not schema_of(op).is_mutable
 
     with mock.patch.object(fake_tensor, "should_allow_numbers_as_tensors", is_folded_harmlessly):
         yield

@@ -13,9 +13,8 @@ from functools import reduce
 from typing import Any
 
 import torch
-from torch._export.serde import schema
-from torch._export.serde.union import _Union
-from torch._ops import HigherOrderOperator, OpOverload
+
+from tracemark.converter.fx.torch_private import HigherOrderOperator, OpOverload, SchemaUnion, schema
 
 _FUNCTION = re.compile(
     r"_operator\.(getitem|add|sub|mul|truediv|floordiv|mod|pow|neg|pos|abs|eq|ne|[gl][et]|and_|or_|not_|[lr]shift)"
@@ -81,7 +80,7 @@ def check_program(program: schema.ExportedProgram) -> None:
 
 def _fields(record: Any) -> Iterator[tuple[Any, str, Any]]:
     """Each plain value in a record or below it, with the record and the field that hold it, alone or in a list."""
-    for name in [record.type] if isinstance(record, _Union) else [one.name for one in dataclasses.fields(record)]:
+    for name in [record.type] if isinstance(record, SchemaUnion) else [one.name for one in dataclasses.fields(record)]:
         pending = [getattr(record, name)]
         while pending:
             if dataclasses.is_dataclass(value := pending.pop()):

@@ -12,14 +12,14 @@ from pathlib import PurePosixPath
 from typing import IO, Any, BinaryIO
 
 import torch
-from torch._export.serde import schema, serialize
 from torch.export import ExportedProgram
-from torch.export.pt2_archive import _package, constants
+from torch.export.pt2_archive import constants
 
 from tracemark.checkpoints.pickles import SavedTensor
 from tracemark.checkpoints.readers import torch_save
 from tracemark.checkpoints.spans import memory_span
 from tracemark.converter.capture.saved_code import NamesCode, check_program, is_quotable
+from tracemark.converter.fx.torch_private import pt2_package, schema, serialize
 from tracemark.errors import ArtifactError
 from tracemark.formats.asset.container import MAGIC
 from tracemark.support.files import PathLike, path_text, reading
@@ -196,11 +196,11 @@ def _open(file: IO[bytes], trust_code: bool) -> _Contents:
     return _Contents(
         stored(constants.MODELS_FILENAME_FORMAT.format(_MODEL)),
         stored(constants.SAMPLE_INPUTS_FILENAME_FORMAT.format(_MODEL)),
-        lambda: (_package._load_state_dict(reader, _MODEL), _package._load_constants(reader, _MODEL)),
+        lambda: (pt2_package._load_state_dict(reader, _MODEL), pt2_package._load_constants(reader, _MODEL)),
     )
 
 
-class _Reader(_package.PT2ArchiveReader):
+class _Reader(pt2_package.PT2ArchiveReader):
     """Hands torch the members of an archive. It asks for text to parse as JSON, and for bytes to unpickle."""
 
     def __init__(self, file: IO[bytes], trust_code: bool) -> None:

@@ -17,11 +17,10 @@ from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._sympy.printers import PythonPrinter
 
 from tracemark.converter.capture.dry_run import Rehearsal, Sizes
 from tracemark.converter.fx.interface import user_inputs
+from tracemark.converter.fx.torch_private import PythonPrinter, free_unbacked_symbols
 from tracemark.converter.shapes.conditions import as_size_expression, read_sizes
 from tracemark.converter.shapes.input_sizes import TRACING_LOWER_BOUND
 from tracemark.debuginfo.locations import SourceLocation

@@ -12,13 +12,19 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, _prims_common
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch import Tensor
 
 from tracemark.converter.fx.schemas import aten
+from tracemark.converter.fx.torch_private import (
+    DispatchKey,
+    FakeTensor,
+    OpOverload,
+    get_proxy_mode,
+    get_proxy_slot,
+    is_fake,
+    prims_common,
+    set_python_kernel,
+)
 from tracemark.converter.shapes.input_sizes import example_size
 
 # MERGED Lets an export keep a recurrent layer's length dynamic.
@@ -26,7 +32,7 @@ from tracemark.converter.shapes.input_sizes import example_size
 FOUND_CONTIGUOUS_KEY = "tracemark.found_contiguous"
 """Under `node.meta["custom"]`: `contiguous()` gave this tensor back as it was, which leaves no node of its own."""
 
-_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
+_KEY = DispatchKey.CompositeImplicitAutograd
 
 
 def _empty_results(x: Tensor, initial: Tensor | list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
@@ -47,15 +53,11 @@ def _with_shape_rule(op: OpOverload) -> Iterator[None]:
         wants_shapes = threading.get_ident() == thread and is_fake(x) and get_proxy_mode() is None
         return (_empty_results if wants_shapes else stepwise)(x, *arguments)
 
-    def install(function: Callable[..., Any]) -> None:
-        op.py_kernels[_KEY] = function
-        op._dispatch_cache.clear()
-
-    install(kernel)
+    set_python_kernel(op, _KEY, kernel)
     try:
         yield
     finally:
-        install(stepwise)
+        set_python_kernel(op, _KEY, stepwise)
 
 
 @contextmanager
@@ -73,7 +75,7 @@ def recurrent_shape_rules() -> Iterator[None]:
 @contextmanager
 def without_layout_guards() -> Iterator[None]:
     """This changes torch for the whole process, so only one thread at a time may be inside."""
-    guarded: Callable[..., Any] = _prims_common.check_contiguous_sizes_strides
+    guarded: Callable[..., Any] = prims_common.check_contiguous_sizes_strides
     thread = threading.get_ident()
 
     def is_contiguous(sizes: Sequence[Any], strides: Sequence[Any], false_if_dde: bool = False) -> Any:
@@ -84,11 +86,11 @@ def without_layout_guards() -> Iterator[None]:
                 return False
         return guarded(sizes, strides, false_if_dde)
 
-    _prims_common.check_contiguous_sizes_strides = is_contiguous
+    prims_common.check_contiguous_sizes_strides = is_contiguous
     try:
         yield
     finally:
-        _prims_common.check_contiguous_sizes_strides = guarded
+        prims_common.check_contiguous_sizes_strides = guarded
 
 
 @contextmanager

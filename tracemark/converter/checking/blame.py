@@ -12,13 +12,12 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
-from torch._export.utils import _compiling_state_context
 
 from tracemark.converter.capture.source_files import is_machinery, portable_name
 from tracemark.converter.checking.trials import EagerEntry
 from tracemark.converter.checking.verdicts import Reading
 from tracemark.converter.fx.arrays import to_array
+from tracemark.converter.fx.torch_private import NonStrictTorchFunctionHandler, compiling_state_context
 from tracemark.errors import TracemarkError
 from tracemark.ir import Module
 from tracemark.support.differences import error_of
@@ -90,7 +89,7 @@ def _cause_in_python(eager: EagerEntry, reading: Reading) -> str | None:
     differs, own_lines = run()
     if differs:
         return _HIDDEN_STATE
-    differs, traced_lines = run(_compiling_state_context(), _NonStrictTorchFunctionHandler())
+    differs, traced_lines = run(compiling_state_context(), NonStrictTorchFunctionHandler())
     if not differs:
         return None
     pairs = takewhile(lambda pair: pair[0] == pair[1], zip(own_lines, traced_lines, strict=False))

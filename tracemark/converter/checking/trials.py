@@ -9,15 +9,21 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
 
 from tracemark.converter.capture.frozen_state import set_up_tensors
 from tracemark.converter.capture.meta_weights import program_tensors
 from tracemark.converter.capture.module_state import ModuleState, restoring
 from tracemark.converter.fx.arrays import to_array, to_tensor
 from tracemark.converter.fx.interface import user_inputs
-from tracemark.converter.fx.torch_private import TRACING
+from tracemark.converter.fx.torch_private import (
+    TRACING,
+    TorchDispatchMode,
+    operator_name,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
 from tracemark.converter.importer.entry_point import Imported
 from tracemark.ir.constants import Constant, holds_data, memory_key
 
@@ -188,8 +194,8 @@ class RoundingNoise(TorchDispatchMode):
         self.supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "_opname", None)
-        if name is None or name in _EXACT or func.is_view or func._schema.is_mutable:
+        name = operator_name(func)
+        if not name or name in _EXACT or func.is_view or schema_of(func).is_mutable:
             return func(*args, **(kwargs or {}))
         if name in _ORDERING:
             args = (self._disturbed(args[0], least=1e-30), *args[1:])

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import Node
-from torch.utils._pytree import TreeSpec
 
 from tracemark.converter.fx.graphs import placeholders
+from tracemark.converter.fx.torch_private import TreeSpec
 from tracemark.errors import UsageError
 from tracemark.ir.module import unique
 

@@ -6,7 +6,13 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+
+from tracemark.converter.fx.torch_private import (
+    OpOverload,
+    can_decompose,
+    operator_name,
+    schema_of,
+)
 
 aten: Any = torch.ops.aten
 prims: Any = torch.ops.prims
@@ -28,7 +34,7 @@ class Parameter:
 def parameters(op: OpOverload) -> tuple[Parameter, ...]:
     return tuple(
         Parameter(one.name, _default(one), one.kwarg_only, bool(one.alias_info and one.alias_info.is_write), one.is_out)
-        for one in op._schema.arguments
+        for one in schema_of(op).arguments
     )
 
 
@@ -78,8 +84,8 @@ def written_parameters(op: OpOverload) -> tuple[str, ...]:
 @cache
 def writes_on_the_side(op: OpOverload) -> bool:
     """Whether the op's results are new tensors although it writes to arguments, as batch norm's are."""
-    results = op._schema.returns
-    return op._schema.is_mutable and bool(results) and not any(one.alias_info for one in results)
+    results = schema_of(op).returns
+    return schema_of(op).is_mutable and bool(results) and not any(one.alias_info for one in results)
 
 
 @cache
@@ -95,22 +101,22 @@ def changes_shape_in_place(target: object) -> bool:
 @cache
 def is_composite(op: OpOverload) -> bool:
     """Whether torch defines the op in terms of others, so that its schema does not settle what it aliases."""
-    return bool(op._can_decompose())
+    return can_decompose(op)
 
 
 @cache
 def functional_twin(op: OpOverload) -> OpOverload | None:
     """`add` for `add_` and for `add(..., out=)`."""
-    name = op._opname
+    name = operator_name(op)
     name = f"__{name[3:]}" if name.startswith("__i") and name.endswith("__") else name.removesuffix("_")
     namespace = getattr(torch.ops, op.namespace)
 
     def inputs(one: OpOverload) -> list[str]:
-        kept = (argument for argument in one._schema.arguments if not argument.is_out)
+        kept = (argument for argument in schema_of(one).arguments if not argument.is_out)
         return [str(argument.type) for argument in kept if argument.name not in _STORAGE_OPTIONS]
 
     for packet in (getattr(namespace, candidate, None) for candidate in (name, f"{name}_functional")):
         for twin in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
-            if not twin._schema.is_mutable and inputs(twin) == inputs(op):
+            if not schema_of(twin).is_mutable and inputs(twin) == inputs(op):
                 return twin  # type: ignore[no-any-return]
     return None

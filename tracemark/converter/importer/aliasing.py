@@ -13,12 +13,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
 from torch.fx import Node, map_arg
-from torch.utils._pytree import tree_leaves
 
 from tracemark.converter.fx.schemas import changes_shape_in_place, changes_view_in_place, is_composite
+from tracemark.converter.fx.torch_private import (
+    OpOverload,
+    enable_python_dispatcher,
+    operator_name,
+    storage_id,
+    tree_leaves,
+)
 from tracemark.debuginfo.locations import Origin
 from tracemark.ir import Builder, Op, Value, dims
 from tracemark.ir.ops.indexing import scatter_slices
@@ -126,7 +130,7 @@ class Memory:
 
 def may_copy(node: Node) -> bool:
     """Whether the strides of its operand decide between a view and a copy."""
-    name = getattr(node.target, "_opname", None)
+    name = operator_name(node.target)
     return name in _COPY_IF_THEY_MUST or (name == "to" and node.kwargs.get("memory_format") is not None)
 
 
@@ -282,4 +286,4 @@ def _shares_memory(node: Node, index: int, argument: Node) -> bool:
             stack.enter_context(shape_env.suppress_guards())
             stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
         results = [one for one in tree_leaves(node.target(*args, **kwargs)) if isinstance(one, torch.Tensor)]  # type: ignore[operator]
-    return bool(results[index].untyped_storage()._cdata == example.untyped_storage()._cdata)
+    return bool(storage_id(results[index]) == storage_id(example))

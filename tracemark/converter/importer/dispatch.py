@@ -7,10 +7,8 @@ named here see one. Any other operator has a complex lowering of its own, or goe
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_unflatten
-
 from tracemark.converter.fx import schemas
+from tracemark.converter.fx.torch_private import OpOverload, operator_name, schema_of, tree_unflatten
 from tracemark.converter.importer.aliasing import Reference
 from tracemark.converter.importer.lowering import LOWERINGS, Lowering, LoweringBuilder
 from tracemark.converter.importer.origins import target_name
@@ -64,7 +62,7 @@ def complex_lowering(op: OpOverload, ordinary: Lowering | None) -> Lowering | No
     is_users_own = ordinary is not LOWERINGS.get(op, LOWERINGS.get(op.overloadpacket))
     if is_users_own:
         return ordinary
-    name = op._opname
+    name = operator_name(op)
     is_fit = op.is_view or name.startswith(("fft_", "_fft_")) or not _FIT_NAMES.isdisjoint(_spellings(name))
     return _COMPLEX_LOWERINGS.get(op.overloadpacket, ordinary if is_fit else None)
 
@@ -95,7 +93,7 @@ def dispatch(b: LoweringBuilder, target: Callable[..., Any], args: Sequence[Any]
         positional, keywords = schemas.lowering_arguments(target, args, kwargs)
         if (results := lowering(b, *positional, **keywords)) is not NotImplemented:
             return results
-    if target._schema.is_mutable:
+    if schema_of(target).is_mutable:
         if (twin := schemas.functional_twin(target)) is None:
             raise Unsupported(f"{target_name(target)} writes in place and has no functional form")
         bound = schemas.bind(target, args, kwargs)

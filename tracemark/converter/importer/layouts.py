@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from tracemark.converter.capture.torch_patches import FOUND_CONTIGUOUS_KEY
 from tracemark.converter.fx.schemas import aten, changes_shape_in_place
+from tracemark.converter.fx.torch_private import tree_leaves
 from tracemark.converter.importer.aliasing import Family, Reference, may_copy
 from tracemark.converter.importer.lowering import LoweringBuilder
 from tracemark.converter.importer.overlaps import example_layout, may_overlap_itself

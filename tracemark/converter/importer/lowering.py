@@ -8,10 +8,10 @@ from itertools import count
 from typing import Any, TypeAlias, TypeVar
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from tracemark.converter.fx.interface import Names
+from tracemark.converter.fx.torch_private import OpOverload
 from tracemark.ir import Builder, Dim, Graph, Symbol, SymDim, Value, dims
 from tracemark.signatures.signature import Condition
 

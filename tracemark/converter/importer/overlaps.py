@@ -4,12 +4,11 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node, map_arg
-from torch.utils._pytree import tree_leaves
 
 from tracemark.converter.fx import schemas
 from tracemark.converter.fx.schemas import aten
+from tracemark.converter.fx.torch_private import OpOverload, storage_id, tree_leaves
 from tracemark.converter.importer.aliasing import Reference
 from tracemark.converter.importer.lowering import LoweringBuilder
 from tracemark.converter.shapes.input_sizes import DimReader, example_size
@@ -93,7 +92,7 @@ def _require_no_overlap(b: LoweringBuilder, sizes: DimReader, tensor: torch.Tens
 
 
 def _shares_storage(one: Any, other: torch.Tensor) -> bool:
-    return isinstance(one, torch.Tensor) and one.untyped_storage()._cdata == other.untyped_storage()._cdata
+    return isinstance(one, torch.Tensor) and storage_id(one) == storage_id(other)
 
 
 def _is_other_view(one: Any, other: torch.Tensor) -> bool:

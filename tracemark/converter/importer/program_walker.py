@@ -5,11 +5,11 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from tracemark.converter.fx.schemas import written_parameters
+from tracemark.converter.fx.torch_private import OpOverload
 from tracemark.converter.importer.aliasing import Reference
 from tracemark.converter.importer.layouts import Layouts
 from tracemark.converter.importer.lowering import LOWERINGS, LoweringBuilder

@@ -6,11 +6,11 @@ from functools import reduce
 from typing import Any, TypeAlias
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from tracemark.converter.fx import schemas
+from tracemark.converter.fx.torch_private import OpOverload, has_kernel_for_dispatch_key
 from tracemark.converter.importer.lowering import LoweringBuilder
 from tracemark.ir import Builder, SymDim, Value
 from tracemark.ir.constants import Number
@@ -98,7 +98,7 @@ def autocast_arguments(b: LoweringBuilder, node: Node, args: Any) -> Any:
     if not isinstance(op, OpOverload) or not isinstance(result, torch.Tensor) or not result.is_floating_point():
         return args
     key = "AutocastCPU" if result.device.type == "cpu" else "AutocastCUDA"
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) and not schemas.is_composite(op):
+    if not has_kernel_for_dispatch_key(op.name(), key) and not schemas.is_composite(op):
         return args
 
     def cast(one: Any) -> Any:

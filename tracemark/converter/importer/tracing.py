@@ -7,18 +7,24 @@ from typing import Any
 
 import sympy
 import torch
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from tracemark.converter.fx.schemas import is_composite
-from tracemark.converter.fx.torch_private import TRACING
+from tracemark.converter.fx.torch_private import (
+    TRACING,
+    ConstantSource,
+    DimDynamic,
+    DisableTorchFunction,
+    FakeTensorMode,
+    OpOverload,
+    ShapeEnv,
+    TreeSpec,
+    decomposition_table,
+    enable_python_dispatcher,
+    make_fx,
+    tree_flatten,
+    tree_unflatten,
+)
 from tracemark.converter.importer.promotion import RuntimeNumber
 from tracemark.converter.shapes.input_sizes import TRACING_LOWER_BOUND, DimReader
 from tracemark.ir import Dim, Symbol, SymDim, TensorType, Value, dims
@@ -70,7 +76,7 @@ def trace_decomposition(
 def _composite_body(op: OpOverload) -> Callable[..., Any]:
     def body(*args: Any, **kwargs: Any) -> Any:
         # Otherwise the tracer records this as a call of the operator itself.
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             return op.decompose(*args, **kwargs)
 
     return body

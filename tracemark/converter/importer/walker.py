@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_leaves
 
 from tracemark.converter.fx import schemas
+from tracemark.converter.fx.torch_private import OpOverload, tree_leaves
 from tracemark.converter.importer.aliasing import Reference, reference_to
 from tracemark.converter.importer.lowering import LoweringBuilder
 from tracemark.converter.importer.promotion import autocast_arguments

@@ -13,14 +13,19 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
-from torch._library.custom_ops import CustomOpDef
-from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tracemark import ir
 from tracemark.converter.capture.size_questions import Question, recording_questions
 from tracemark.converter.capture.source_files import is_machinery, portable_name
 from tracemark.converter.fx import schemas
+from tracemark.converter.fx.torch_private import (
+    CustomOpDef,
+    OpOverload,
+    OpOverloadPacket,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 from tracemark.converter.importer.lowering import Lowering, LoweringBuilder
 from tracemark.debuginfo.locations import SourceLocation
 from tracemark.errors import UsageError
@@ -235,7 +240,7 @@ class Builder:
         """An overload under `torch.ops`, or a function written with torch."""
         if not isinstance(function, OpOverload):
             return _wrapped(call_users_function(self._builder, function, _unwrapped(args), _unwrapped(kwargs)))
-        if function._schema.is_mutable:
+        if schema_of(function).is_mutable:
             raise Unsupported(f"its lowering calls {function}, but a builder's values cannot be written to")
         return _wrapped(self._builder.call(function, *_unwrapped(args), **_unwrapped(kwargs)))
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tracemark.converter.fx.schemas import aten
+from tracemark.converter.fx.torch_private import set_grad_enabled, sym_log2
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import RuntimeNumber, Scalar, as_tensor
 from tracemark.ir import Dim, SymDim, Value, dims
@@ -159,7 +160,7 @@ for _kind in ("sqrt", "sin", "cos", "tanh"):
     lowers(getattr(torch, f"_sym_{_kind}"))(partial(_float_function, _kind))
 
 
-@lowers(torch._sym_log2)  # type: ignore[attr-defined]
+@lowers(sym_log2)
 def log2(b: LoweringBuilder, number: Scalar) -> Scalar:
     x = as_tensor(b, number, torch.float64)
     estimate = b.div(b.log(x), math.log(2))
@@ -245,6 +246,6 @@ def constrain(b: LoweringBuilder, size: Dim, *, min: int | None, max: int | None
             b.check_sizes(low, "<=", high)
 
 
-@lowers(aten._assert_tensor_metadata, torch._C._set_grad_enabled)
+@lowers(aten._assert_tensor_metadata, set_grad_enabled)
 def settled_at_export(b: LoweringBuilder, *args: Any, **kwargs: Any) -> None:
     """Dtypes and devices are fixed in the IR, and there are no gradients."""

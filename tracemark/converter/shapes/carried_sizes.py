@@ -8,12 +8,11 @@ import operator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from tracemark.converter.fx.schemas import bind
+from tracemark.converter.fx.torch_private import OpOverload, operator_name, schema_of, tree_leaves
 
 ASKED_KEY = "tracemark.sizes_asked_about"
 """Under the program's `meta["custom"]`: the symbols that the model's Python compared. Only our own export knows."""
@@ -48,14 +47,16 @@ def _relied_on(node: Node, joins_inputs: bool) -> set[str]:
         or op is torch.ops.aten._assert_tensor_metadata.default
     ):
         return set()
-    if not isinstance(op, OpOverload) or (op._opname.endswith(_READS_WHOLE_SHAPE) and op._opname != "unsqueeze"):
+    if not isinstance(op, OpOverload) or (
+        operator_name(op).endswith(_READS_WHOLE_SHAPE) and operator_name(op) != "unsqueeze"
+    ):
         return _symbols(values)
-    if joins_inputs and (torch.Tag.pointwise not in op.tags or op._schema.is_mutable):
+    if joins_inputs and (torch.Tag.pointwise not in op.tags or schema_of(op).is_mutable):
         return _symbols(values)
     result = node.meta.get("val")
     sizes = [size for one in tree_leaves(result) if isinstance(one, torch.Tensor) for size in one.shape]
     derived = [size for size in sizes if isinstance(size, torch.SymInt) and not size.node.expr.is_Symbol]
-    numbers = [] if op._opname in _RESHAPES else [one for one in values if not isinstance(one, torch.Tensor)]
+    numbers = [] if operator_name(op) in _RESHAPES else [one for one in values if not isinstance(one, torch.Tensor)]
     return (_symbols(values) - _symbols(result)) | _symbols([derived, numbers, _named_axes(node, op)])
 
 
@@ -64,7 +65,7 @@ def _named_axes(node: Node, op: OpOverload) -> list[Any]:
     arguments = bind(op, node.args, node.kwargs)
     axes = [axis for name in _AXIS_PARAMETERS for axis in tree_leaves(arguments.get(name)) if isinstance(axis, int)]
     tensor = node.all_input_nodes[0].meta.get("val")
-    if not isinstance(tensor, torch.Tensor) or op._opname in ("unsqueeze", "permute", "transpose"):
+    if not isinstance(tensor, torch.Tensor) or operator_name(op) in ("unsqueeze", "permute", "transpose"):
         return []
     return [tensor.shape[axis] for axis in axes if -tensor.ndim <= axis < tensor.ndim]
 

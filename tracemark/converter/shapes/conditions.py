@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from tracemark.converter.fx.interface import UserInput
+from tracemark.converter.fx.torch_private import guards_of
 from tracemark.converter.shapes.input_sizes import (
     TRACING_LOWER_BOUND,
     DimReader,
@@ -199,7 +200,7 @@ def read_sizes(program: ExportedProgram, inputs: Sequence[UserInput], names: Map
     traced = DimReader({expression: symbol.dim for expression, symbol in symbols.items()})
     shapes = {one.keys: None if one.is_baked_in else _sizes_of(traced, one.node.meta["val"]) for one in inputs}
     axes = cache(partial(axis_sizes, program, traced))
-    guards = read_guards(program._guards_code, shapes, list(symbols.values()), axes)
+    guards = read_guards(guards_of(program), shapes, list(symbols.values()), axes)
     widest = _without_tracing_bounds(list(symbols.values()), [margin for one in guards for margin in one.margins])
     minimums = given_minimums(program)
     accepted = {

@@ -17,10 +17,10 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from tracemark.converter.fx.graphs import graphs_of
 from tracemark.converter.fx.interface import Names, user_inputs
+from tracemark.converter.fx.torch_private import tree_leaves
 from tracemark.ir import Dim, Symbol, SymDim, dims
 from tracemark.signatures.size_expressions import FUNCTIONS
 

@@ -7,11 +7,11 @@ from operator import getitem
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node, map_arg
 
 from tracemark.converter.fx import schemas
 from tracemark.converter.fx.arrays import to_array, to_tensor
+from tracemark.converter.fx.torch_private import OpOverload, operator_name
 from tracemark.converter.importer.origins import OriginReader
 from tracemark.debugging.comparing import pairing
 from tracemark.debugging.comparing.eager_run import (
@@ -91,7 +91,7 @@ def rounding_noise(call: Call, run: EagerRun, index: int | None, epsilon: float)
 
 
 def _name(call: Call) -> str:
-    return str(getattr(call.node.target, "_opname", "")).rstrip("_")
+    return operator_name(call.node.target).rstrip("_")
 
 
 # MERGED Eager PyTorch as the reference.

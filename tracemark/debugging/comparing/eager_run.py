@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-from torch._ops import OpOverload
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node, map_arg
-from torch.utils._pytree import tree_leaves
 
 from tracemark.converter.fx import schemas
 from tracemark.converter.fx.arrays import to_array, to_tensor
 from tracemark.converter.fx.interface import user_inputs
+from tracemark.converter.fx.torch_private import OpOverload, operator_name, tree_leaves
 from tracemark.converter.importer.walker import REGION_WRAPPERS
 from tracemark.debugging.comparing.models import EagerModel
 from tracemark.debugging.probing.subject import Subject
@@ -118,7 +117,7 @@ class EagerRun:
             result = target(*arguments[0], **arguments[1])
             self.drew_random = not torch.equal(before, torch.get_rng_state())
             torch.set_rng_state(before)  # the generator is the caller's
-        return result.zero_() if getattr(target, "_opname", "") in _UNINITIALIZED else result
+        return result.zero_() if operator_name(target) in _UNINITIALIZED else result
 
     def forget(self, nodes: Iterable[Node]) -> None:
         for node in nodes:

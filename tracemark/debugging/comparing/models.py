@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
-from torch.export.dynamic_shapes import _IntWrapper
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from tracemark.converter.capture.export import export, prepared
 from tracemark.converter.capture.meta_weights import program_tensors
@@ -20,6 +18,7 @@ from tracemark.converter.converter import Converter
 from tracemark.converter.fx.arrays import is_number_list, to_array, to_tensor
 from tracemark.converter.fx.graphs import without_transforms
 from tracemark.converter.fx.interface import user_inputs
+from tracemark.converter.fx.torch_private import IntWrapper, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from tracemark.converter.program import Program
 from tracemark.converter.weights import Weights, bind_weights, checked_weights
 from tracemark.debugging.feeding import Arguments
@@ -120,13 +119,13 @@ def _exported_alike(module: torch.nn.Module, signature: Signature, args: Any, kw
             leaf = leaf.new_zeros(_example_shape(spec, sizes, leaf.shape))
             shapes[leaf] = {axis: Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)}
         elif type(leaf) is int and specs and specs[0].name in numbers:
-            leaf = _IntWrapper(sizes.get(numbers[specs.pop(0).name], leaf))
+            leaf = IntWrapper(sizes.get(numbers[specs.pop(0).name], leaf))
             shapes[leaf] = Dim.AUTO
         examples.append(leaf)
     args, kwargs = tree_unflatten(examples, structure)
     try:
         dynamic_shapes = shapes.dynamic_shapes(module, args, kwargs)
-        args, kwargs = tree_map_only(_IntWrapper, lambda wrapper: wrapper.val, (args, kwargs))
+        args, kwargs = tree_map_only(IntWrapper, lambda wrapper: wrapper.val, (args, kwargs))
         return export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise ConversionError(
