@@ -21,6 +21,8 @@ from tracemark.backends.targets.onnx import named_target
 from tracemark.converter.capture import export
 from tracemark.converter.gc_tuning import collecting_young_only
 from tracemark.formats.debug_table import encode_debug_table
+from tracemark.passes.manager import PassManager
+from tracemark.passes.pipeline import lowering_passes
 
 ROUNDS = 3
 EXPORTING_SECONDS = 8
@@ -103,9 +105,10 @@ def check_time(workload, folder):
 
 def record_time(converted):
     """The making and encoding of records, timed alone: debug="none" skips them, but spends time on hiding names."""
-    target, opset = named_target("standard", None, converted._module)
-    module = converted._lowered(converted._module, target)
-    makers = [emit_part(entry, opset, target.quirks, module.sources)[1] for entry in module.entry_points.values()]
+    target, module = named_target("standard", None, converted._module), converted._module.clone()
+    PassManager().run(module, lowering_passes(target))
+    entries = module.entry_points.values()
+    makers = [emit_part(entry, target.opset, target.quirks, module.sources)[1] for entry in entries]
     with collecting_young_only():
         return min(
             timed(lambda: encode_debug_table(compile._debug_table(module, makers, embed=False)))[0]

@@ -30,7 +30,7 @@ def test_each_piece_keeps_its_composites_origin():
 
 
 def test_a_missing_kernel_is_made_up_for_by_widening_but_never_by_narrowing():
-    passes = lowering_passes(Target("narrow", {}, {"neg": {torch.int32}}, Rules()))
+    passes = lowering_passes(Target("narrow", 20, {}, {"neg": {torch.int32}}, Rules()))
     text = "def main(x: {}[4]):\n y = neg(x)\n return {{'y': y}}"
     assert kinds(transformed(text.format("int8"), *passes)) == ["cast", "neg", "cast"]
     with pytest.raises(ConversionError, match=r"(?s)(?=.*<ir>:2)(?=.*no neg kernel for int64)"):

@@ -1,4 +1,7 @@
-"""Turns a lowered module into a build, at a debug level."""
+"""Compiles a module for a target.
+
+A back end is a `Target` and a writer. `compile_for` joins them: it gives the `Build` that every writer takes.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -12,20 +15,34 @@ from tracemark.formats.artifact import HALF_PRECISIONS, State
 from tracemark.formats.debug_table import DebugTable
 from tracemark.ir import Module
 from tracemark.ir.module import tensor_spec
+from tracemark.passes.manager import PassManager
+from tracemark.passes.pipeline import CHECK_CONDITIONS, CHECK_SHAPES, lowering_passes
 from tracemark.passes.precision.notes import MEANT_FOR
-from tracemark.passes.target import Quirk
+from tracemark.passes.target import Target
 
 _DEBUG_LEVELS = ("none", "locations", "source")
 
 
-def emit_build(
-    module: Module, opset: int, debug: str = "locations", quirks: frozenset[Quirk] = frozenset(Quirk)
-) -> Build:
+def compile_for(module: Module, target: Target, debug: str = "locations", manager: PassManager | None = None) -> Build:
+    """Lower a copy of the module to the ops that the target runs, and emit it as ONNX graphs with debug records.
+
+    `debug` is "none", "locations" or "source". A `manager` gets the passes' timings.
+    """
     if debug not in _DEBUG_LEVELS:
         raise UsageError(f"the debug level {debug!r} is unknown; choose one of: {', '.join(_DEBUG_LEVELS)}")
-    emitted = {name: emit_part(entry, opset, quirks, module.sources) for name, entry in module.entry_points.items()}
+    lowered, passes = module.clone(), lowering_passes(target)
+    if target.checks_sizes:
+        passes = [CHECK_CONDITIONS, *passes, CHECK_SHAPES]
+    if lowered.entry_points:
+        (manager or PassManager()).run(lowered, passes)
+    return _emit(lowered, target, debug)
+
+
+def _emit(module: Module, target: Target, debug: str) -> Build:
+    entries = module.entry_points
+    emitted = {name: emit_part(entry, target.opset, target.quirks, module.sources) for name, entry in entries.items()}
     for name, (part, _) in emitted.items():
-        notes = {note for op in module.entry_points[name].graph.walk() for note in op.notes}
+        notes = {note for op in entries[name].graph.walk() for note in op.notes}
         if halves := sorted(text for key, text in notes if key == MEANT_FOR):
             part.proto.metadata_props.add(key=HALF_PRECISIONS, value=" and ".join(halves))
     records = [record for _, record in emitted.values()]

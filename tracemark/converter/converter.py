@@ -11,6 +11,8 @@ from typing import Any, Self
 import torch
 from torch.export import ExportedProgram
 
+from tracemark.backends.compile import compile_for
+from tracemark.backends.targets.onnx import named_target
 from tracemark.converter.capture.export import export
 from tracemark.converter.capture.saved_programs import describe_wrong_object
 from tracemark.converter.checking.blame import Blame
@@ -154,7 +156,8 @@ class Converter:
     ) -> tuple[Refusal, ...]:
         """The ops that cannot be converted for an ONNX target or for "asset". Nothing is written."""
         try:
-            self.convert(weights=weights, check=False)._rehearse(target, opset)
+            module = self.convert(weights=weights, check=False)._module
+            compile_for(module, named_target(target, opset, module))
         except ConversionError as error:
             if not error.refusals:
                 raise

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracemark.backends.build import Build
-from tracemark.backends.compile import emit_build
-from tracemark.backends.targets.onnx import default_opset, named_target, onnx_target
+from tracemark.backends.compile import compile_for
+from tracemark.backends.targets.onnx import asset_target, default_opset, named_target, onnx_target
 from tracemark.backends.writers.asset import write_asset
 from tracemark.backends.writers.bundle import write_bundle
 from tracemark.backends.writers.onnx import write_onnx
@@ -19,12 +19,11 @@ from tracemark.converter.weight_checksums import WeightChecksums
 from tracemark.errors import ConversionError, UsageError
 from tracemark.ir import Module
 from tracemark.ir.text import print_module
-from tracemark.passes.manager import Pass, PassManager
+from tracemark.passes.manager import PassManager
 from tracemark.passes.partitioning.by_capability import ByCapability, as_fallback
 from tracemark.passes.partitioning.driver import partition_pass
 from tracemark.passes.partitioning.report import PartitionReport, partition_report
 from tracemark.passes.partitioning.tags import Strategy
-from tracemark.passes.pipeline import CHECK_CONDITIONS, CHECK_SHAPES, lowering_passes
 from tracemark.passes.precision.plan import Plan, decode_plan
 from tracemark.passes.target import Target
 from tracemark.support.files import PathLike, path_text
@@ -89,7 +88,7 @@ class Program:
 
     def _with_target(self, strategy: Strategy | ByCapability) -> Strategy:
         if isinstance(strategy, ByCapability):
-            return as_fallback(strategy, named_target(strategy.target, None, self._module)[0])
+            return as_fallback(strategy, named_target(strategy.target, None, self._module))
         return strategy
 
     def partition_report(self) -> PartitionReport:
@@ -120,8 +119,7 @@ class Program:
             raise UsageError(f"an ONNX file holds one {held}; {choice}")
         alone = replace(self._module, entry_points={name: self._module.entry_points[name]}, routes={})
         opset = default_opset(alone) if opset is None else opset
-        self._checksums.check()
-        build = self._emitted(alone, onnx_target(target, opset), opset, debug)
+        build = self._compile(alone, onnx_target(target, opset), debug)
         # A part cannot be run without the others.
         approve = (lambda staged: self._approve(None)) if self._module.routes else self._approve
         with keeping_inputs(self._checksums.files):
@@ -142,8 +140,7 @@ class Program:
         With `tensorrt`, it holds the engines that `save_tensorrt` would build with those settings and `profiles`.
         `onnx_fallback` then adds the program as ONNX too, for machines that cannot run them.
         """
-        self._checksums.check()
-        emit = partial(self._emitted_for_asset, debug=debug)
+        emit = partial(self._compile, target=asset_target(), debug=debug)
         if tensorrt is None:
             if profiles is not None or onnx_fallback:
                 raise UsageError("profiles and onnx_fallback go with engines; ask for those with tensorrt=Settings()")
@@ -153,6 +150,7 @@ class Program:
         from tracemark.backends.tensorrt.containers import write_engine_asset
         from tracemark.backends.tensorrt.saving import write_engines
 
+        self._checksums.check()
         self._approve(None)
         container = partial(write_engine_asset, path_text(path), emit if onnx_fallback else None)
         with keeping_inputs(self._checksums.files):
@@ -175,8 +173,7 @@ class Program:
         A folder in `files` is copied without its hidden files and its links to elsewhere, which a warning lists.
         """
         opset = default_opset(self._module) if opset is None else opset
-        self._checksums.check()
-        build = self._emitted(self._module, onnx_target(target, opset), opset, debug)
+        build = self._compile(self._module, onnx_target(target, opset), debug)
         write_bundle(build, folder, files or {}, size_limit, screened=True, approve=self._approve)
 
     @collecting_young_only()
@@ -206,25 +203,9 @@ class Program:
                     advice = f"Try a higher precision, or give real samples (--inputs) to judge it by.\n{advice}"
                 raise ConversionError("\n".join(filter(None, [f"the model {self._check_result}", cause, advice])))
 
-    def _rehearse(self, target_name: str, opset: int | None) -> None:
-        """Do all that a save does, short of reading the weights and writing."""
-        target, opset = named_target(target_name, opset, self._module)
-        emit_build(self._lowered(self._module, target), opset, quirks=target.quirks)
-
-    def _emitted(self, module: Module, target: Target, opset: int, debug: str) -> Build:
-        """For ONNX files, whose readers know nothing of a signature's conditions."""
-        lowered = self._lowered(module, target, CHECK_CONDITIONS)
-        self._manager.run(lowered, [CHECK_SHAPES])
-        return emit_build(lowered, opset, debug, target.quirks)
-
-    def _emitted_for_asset(self, module: Module, debug: str) -> Build:
-        target, opset = named_target("asset", None, module)
-        return emit_build(self._lowered(module, target), opset, debug)
-
-    def _lowered(self, module: Module, target: Target, *first: Pass) -> Module:
-        lowered = module.clone()
-        self._manager.run(lowered, [*first, *lowering_passes(target)])
-        return lowered
+    def _compile(self, module: Module, target: Target, debug: str) -> Build:
+        self._checksums.check()
+        return compile_for(module, target, debug, self._manager)
 
     def __str__(self) -> str:
         return print_module(self._module)

@@ -32,6 +32,8 @@ class Quirk(Enum):
 @dataclass(frozen=True)
 class Target:
     name: str
+    opset: int
+    """The version of ONNX's operator set that its graphs are written in."""
     composites: Mapping[str, Callable[[Op], bool]]
     """The composites it has a kernel for, each with a test of the op's operands and attributes."""
     dtypes: Mapping[str, Collection[torch.dtype]]
@@ -47,6 +49,8 @@ class Target:
     passes: tuple[Pass, ...] = ()
     """What it needs done first that takes a view of the whole module."""
     quirks: frozenset[Quirk] = frozenset(Quirk)
+    checks_sizes: bool = True
+    """Whether the graph checks the sizes of its inputs, which Tracemark's own runtime does for it."""
 
     def keeps(self, op: Op) -> bool:
         """Whether the op can stay whole."""

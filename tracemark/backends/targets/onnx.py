@@ -67,15 +67,24 @@ def _keeps_bfloat16(opset: int, op: Op) -> bool:
     return True
 
 
-def named_target(name: str, opset: int | None, module: Module) -> tuple[Target, int]:
-    """An ONNX target or "asset", with the opset it is written at."""
-    if name == "asset" and opset is not None:
+def named_target(name: str, opset: int | None, module: Module) -> Target:
+    """Return an ONNX target or the target "asset". With no opset, an ONNX target gets the module's default."""
+    if name != "asset":
+        return onnx_target(name, default_opset(module) if opset is None else opset)
+    if opset is not None:
         raise UsageError("an asset's opset cannot be chosen")
-    if name == "asset":
-        target = onnx_target("onnxruntime", ASSET_OPSET)
-        return replace(target, keeps_bfloat16=lambda op: False, passes=(*target.passes, *DECODER_FUSIONS)), ASSET_OPSET
-    opset = default_opset(module) if opset is None else opset
-    return onnx_target(name, opset), opset
+    return asset_target()
+
+
+def asset_target() -> Target:
+    """Return the target of an asset: ONNX Runtime's own kernels, with the fusions that need Tracemark's runtime."""
+    target = for_own_runtime(onnx_target("onnxruntime", ASSET_OPSET))
+    return replace(target, passes=(*target.passes, *DECODER_FUSIONS))
+
+
+def for_own_runtime(target: Target) -> Target:
+    """Adapt a target to Tracemark's runtime, which checks sizes itself and has no bfloat16 kernels on the CPU."""
+    return replace(target, keeps_bfloat16=lambda op: False, checks_sizes=False)
 
 
 def onnx_target(name: str, opset: int) -> Target:
@@ -101,28 +110,30 @@ def onnx_target(name: str, opset: int) -> Target:
         onnx_rules.FOURIER_RULES,
         onnx_rules.STANDARD_QUANTIZATION_RULES,
     )
-    plain = Target(name, composites, KERNEL_DTYPES, rewrites, partial(_keeps_bfloat16, opset), passes=(_GUARD_NORMS,))
+    plain = Target(
+        name, opset, composites, KERNEL_DTYPES, rewrites, partial(_keeps_bfloat16, opset), passes=(_GUARD_NORMS,)
+    )
     if name == "tensorrt":
-        return tensorrt_target(plain, opset)
-    return _standard_target(plain, opset) if name == "standard" else _onnxruntime_target(plain, opset)
+        return tensorrt_target(plain)
+    return _standard_target(plain) if name == "standard" else _onnxruntime_target(plain)
 
 
-def _standard_target(plain: Target, opset: int) -> Target:
-    if opset < onnx_rules.ATTENTION_OPSET:
+def _standard_target(plain: Target) -> Target:
+    if plain.opset < onnx_rules.ATTENTION_OPSET:
         return plain
     composites = {**plain.composites, **dict.fromkeys(("joined_attention", "rotary_embedding"), _not_double)}
     return replace(plain, composites=composites, rewrites=Rules(plain.rewrites, onnx_rules.STANDARD_ATTENTION_RULES))
 
 
-def _onnxruntime_target(plain: Target, opset: int) -> Target:
+def _onnxruntime_target(plain: Target) -> Target:
     composites = {
-        **_standard_target(plain, opset).composites,
+        **_standard_target(plain).composites,
         # These read a weight as torch lays it out, so it is stored untouched and can be shared with an embedding.
         "linear": lambda op: _is_gemm(op) or op.result.dtype == torch.float32,
         **dict.fromkeys(("quantized_linear", "quantized_gather"), has_blockwise_kernel),
         **dict.fromkeys(("flash_attention", "cached_attention", "skip_rms_norm", "integer_linear"), _not_double),
     }
-    has_attention = opset >= onnx_rules.ATTENTION_OPSET
+    has_attention = plain.opset >= onnx_rules.ATTENTION_OPSET
     attention = onnx_rules.ONNXRUNTIME_ATTENTION_RULES if has_attention else onnx_rules.FLASH_ATTENTION_RULES
     rewrites = Rules(
         onnx_rules.ACCURACY_RULES,

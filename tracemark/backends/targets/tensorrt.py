@@ -85,8 +85,9 @@ def _drop_check(b: Builder, op: Op) -> tuple[()]:
     return ()
 
 
-def tensorrt_target(standard: Target, opset: int) -> Target:
-    """As it differs from standard ONNX at that opset."""
+def tensorrt_target(standard: Target) -> Target:
+    """Return TensorRT's target, given that of standard ONNX at the same opset."""
+    opset = standard.opset
 
     def keeps_bfloat16(op: Op) -> bool:
         return op.kind in _BFLOAT16_KINDS and (opset >= BFLOAT16_OPSET or standard.keeps_bfloat16(op))
@@ -105,6 +106,7 @@ def tensorrt_target(standard: Target, opset: int) -> Target:
         rewrites = Rules(rewrites, tensorrt_rules.ATTENTION_RULES)
     return Target(
         "tensorrt",
+        opset,
         composites,
         {**standard.dtypes, "relu": set(standard.dtypes["relu"]) - {torch.int8, torch.int32}},
         rewrites,

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 
 from tracemark.backends.build import Build
-from tracemark.backends.compile import emit_build
+from tracemark.backends.compile import compile_for
 from tracemark.backends.stripping import without_names
 from tracemark.backends.targets.kernel_dtypes import BFLOAT16_OPSET
-from tracemark.backends.targets.onnx import default_opset, onnx_target
+from tracemark.backends.targets.onnx import default_opset, for_own_runtime, onnx_target
 from tracemark.backends.targets.onnx_rules import ATTENTION_OPSET
 from tracemark.backends.tensorrt.builder import Engine, build_engine
 from tracemark.backends.tensorrt.checks import with_check_parts
@@ -28,7 +28,6 @@ from tracemark.ir.types import is_half
 from tracemark.passes.manager import Pass, PassManager
 from tracemark.passes.narrowing import narrow_float64
 from tracemark.passes.partitioning.by_capability import fallback_reasons
-from tracemark.passes.pipeline import lowering_passes
 from tracemark.passes.target import Target
 from tracemark.runtime.tensorrt.library import RTX, import_tensorrt, version_of
 
@@ -44,15 +43,19 @@ def write_engines(
     settings: Settings | None,
     debug: str,
 ) -> None:
-    """Only a build shows all that TensorRT refuses, so each failure moves more ops out, and the work starts again."""
+    """Build the module's TensorRT engines and write them.
+
+    Only a build shows all that TensorRT refuses. If it rejects some ops and fallback is allowed, they are moved to ONNX
+    Runtime and the build is tried again.
+    """
     profiles, settings = checked_profiles(profiles), checked_settings(settings)
-    opset = _opset(module, settings)
+    target = replace(onnx_target("tensorrt", _opset(module, settings)), checks_sizes=False)
     if settings.narrow_float64:
         manager.run(module := module.clone(), [Pass("narrow-float64", narrow_float64)])
     signatures = [route.signature for route in module.all_routes().values()]
     check_keys(profiles, signatures, data_sizes(module))
     sizes = {one.name: resolve_sizes(one, profiles, settings.guess_profiles) for one in signatures}
-    save = _Save(manager, onnx_target("tensorrt", opset), opset, profiles, sizes, settings, debug, module)
+    save = _Save(manager, target, profiles, sizes, settings, debug, module)
     module = within_profiles(module, sizes, profiles)
     refusals, may_fall_back = Refusals(), not settings.strict and can_fall_back(module)
     for rounds_left in reversed(range(_MOST_ROUNDS)):
@@ -82,7 +85,6 @@ def _opset(module: Module, settings: Settings) -> int:
 class _Save:
     manager: PassManager
     target: Target
-    opset: int
     profiles: Profiles
     sizes: Mapping[str, Mapping[str, Span]]
     settings: Settings
@@ -95,11 +97,11 @@ class _Save:
         parts = placement.engines.entry_points
         if unbounded := [one for name, part in parts.items() for one in unbounded_ops(part, spans[name])]:
             raise refusal_error(unbounded, self.plain.sources)
-        opset = default_opset(placement.fallbacks)
-        # The CPU has no kernels for bfloat16.
-        on_cpu = replace(onnx_target("standard", opset), keeps_bfloat16=lambda op: False)
-        named = self._emitted(placement.engines, self.target, self.opset)
-        whole = _joined(placement.whole, named, self._emitted(placement.fallbacks, on_cpu, opset))
+        on_cpu = for_own_runtime(onnx_target("standard", default_opset(placement.fallbacks)))
+        # Errors are located by the records, so those are made at any debug level.
+        debug = "locations" if self.debug == "none" else self.debug
+        named = compile_for(placement.engines, self.target, debug, self.manager)
+        whole = _joined(placement.whole, named, compile_for(placement.fallbacks, on_cpu, debug, self.manager))
         check_precision(self.settings.precision, held_precisions(whole.parts.values()), "the model")
         build = without_names(whole)[0] if self.debug == "none" else whole
         settings = replace(self.settings, precision=None)
@@ -109,11 +111,6 @@ class _Save:
             return build_engine(part, profile_of(part.signature, spans[name]), settings, named.table_of(name))
 
         return Compiled(build, {name: partial(engine, name) for name in named.parts}, self.plain)
-
-    def _emitted(self, half: Module, target: Target, opset: int) -> Build:
-        """With records at any debug level, since errors are located by them."""
-        self.manager.run(half, lowering_passes(target) if half.entry_points else ())
-        return emit_build(half, opset, "locations" if self.debug == "none" else self.debug, target.quirks)
 
 
 def _joined(whole: Module, engines: Build, fallbacks: Build) -> Build:
