@@ -13,7 +13,7 @@ from pathlib import Path
 import onnxruntime as ort
 import torch
 
-from tests.support.models import MODELS
+from tests.helpers.models import MODELS
 from tracemark import Converter
 
 THREADS = 2

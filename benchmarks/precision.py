@@ -18,7 +18,7 @@ from onnxruntime.transformers.onnx_model import OnnxModel
 
 from benchmarks.harness import THREADS, convert, onnx_session, print_header, save_with_peer, scratch_folders, seconds
 from benchmarks.racing import race
-from tests.support.models import MODELS, text_workload
+from tests.helpers.models import MODELS, text_workload
 from tracemark.precision import Budget, Policy
 from tracemark.runtime import Model
 

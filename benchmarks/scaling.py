@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import convert, resident_bytes, start_memory_peak
-from tests.support.large_programs import STEPS, exported_step, grow
+from tests.helpers.large_programs import STEPS, exported_step, grow
 
 SIZES = (2_000, 20_000, 100_000)
 USUAL_SHAPES = ("transformer", "writes-through-views", "fan-out", "equal-subexpressions")

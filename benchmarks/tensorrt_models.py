@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import convert, onnx_session, print_header, seconds, workloads
-from tests.support.parity import input_arrays, run_onnx
+from tests.helpers.parity import input_arrays, run_onnx
 from tracemark import TracemarkError
 from tracemark.formats.bundle.manifest import read_manifest
 from tracemark.tensorrt import Settings

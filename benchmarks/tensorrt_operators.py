@@ -22,7 +22,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 
 from benchmarks.harness import convert, save_with_peer
 from tests.conformance.judge import Setting, entry_name, export_entry, is_eager_the_one_that_is_off, summary
-from tests.support.parity import arrays, assert_same, onnx_session, run_onnx
+from tests.helpers.parity import arrays, assert_same, onnx_session, run_onnx
 from tracemark import ConversionError
 from tracemark.backends.build import read_part
 from tracemark.backends.tensorrt.builder import build_engine

@@ -11,7 +11,7 @@ import onnx
 import pytest
 from onnx import helper
 
-from tests.support.bundles import (
+from tests.helpers.bundles import (
     WIDTH,
     cache_snapshot,
     converted,

@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from tests.support.bundles import manifest_of, sign
-from tests.support.damage import flipped, save_with_segment, signed_asset, with_index
+from tests.helpers.bundles import manifest_of, sign
+from tests.helpers.damage import flipped, save_with_segment, signed_asset, with_index
 from tracemark import ArtifactError, Converter, InputError, debugging
 from tracemark.bundles import verify
 from tracemark.debuginfo.records import DebugInfoRecord

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from tests.support.bundles import sign
-from tests.support.checkpoints import ZARR
+from tests.helpers.bundles import sign
+from tests.helpers.checkpoints import ZARR
 from tracemark import ArtifactError, Converter, TracemarkError, debugging
 from tracemark.backends.tensorrt.components import find_layout
 from tracemark.bundles import verify

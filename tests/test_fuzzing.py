@@ -13,9 +13,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support import damage
-from tests.support.bundles import sign
-from tests.support.damage import Outcomes, mutated, mutated_json, mutated_table, overwritten, rounds
+from tests.helpers import damage
+from tests.helpers.bundles import sign
+from tests.helpers.damage import Outcomes, mutated, mutated_json, mutated_table, overwritten, rounds
 from tracemark import Converter, debugging
 from tracemark.bundles import verify
 from tracemark.formats.asset.container import open_asset

@@ -15,8 +15,8 @@ import onnx
 import pytest
 import torch
 
-from tests.support.bundles import contents
-from tests.support.interruptions import (
+from tests.helpers.bundles import contents
+from tests.helpers.interruptions import (
     files_limited_to,
     full_disk_at,
     killed_at,
@@ -25,7 +25,7 @@ from tests.support.interruptions import (
     snapshots_during,
     was_rename,
 )
-from tests.support.parity import onnx_session
+from tests.helpers.parity import onnx_session
 from tracemark import ArtifactError, Converter
 from tracemark.backends.build import read_build
 from tracemark.backends.writers.asset import write_asset

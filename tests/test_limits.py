@@ -22,9 +22,9 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
 def test_small_files_that_claim_to_be_vast_are_refused_under_a_memory_cap(tmp_path):
-    from tests.support.bombs import BOMBS
+    from tests.helpers.bombs import BOMBS
 
-    command, environment = [sys.executable, "-m", "tests.support.bombs"], os.environ | {"PYTHONPATH": str(ROOT)}
+    command, environment = [sys.executable, "-m", "tests.helpers.bombs"], os.environ | {"PYTHONPATH": str(ROOT)}
     outcomes = json.loads(subprocess.check_output(command, cwd=tmp_path, env=environment))
     for name, (_, cause) in BOMBS.items():
         kind, message = outcomes[name]

@@ -5,9 +5,9 @@ import onnx
 import pytest
 import torch
 
-from tests.support import pretrained
-from tests.support.models import MODELS
-from tests.support.parity import arrays, assert_fully_traced, assert_same, onnx_session, run_onnx
+from tests.helpers import pretrained
+from tests.helpers.models import MODELS
+from tests.helpers.parity import arrays, assert_fully_traced, assert_same, onnx_session, run_onnx
 from tracemark.debugging import Position, parse_debug_infos, read_debug_infos
 from tracemark.runtime import Model
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tracemark
-from tests.support.parity import arrays, assert_program_matches, assert_same, cloned, export
+from tests.helpers.parity import arrays, assert_program_matches, assert_same, cloned, export
 from tracemark.converter import converter
 from tracemark.ir import interpreter
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from tests.support.large_programs import STEPS, WIDTH, exported_step, grow
-from tests.support.parity import assert_same, export
+from tests.helpers.large_programs import STEPS, WIDTH, exported_step, grow
+from tests.helpers.parity import assert_same, export
 from tracemark import Converter, TracemarkError
 from tracemark.debugging import read_debug_infos
 from tracemark.runtime import Model

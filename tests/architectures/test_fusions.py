@@ -7,9 +7,9 @@ import torch
 
 import tracemark
 from tests.architectures.transformers_zoo import ARCHITECTURES
+from tests.helpers.decoders import causal_model, with_cache_as_state
+from tests.helpers.parity import assert_program_matches, dynamic_shapes
 from tests.runtime.test_caches import assert_follows_eager, kernels, padded
-from tests.support.decoders import causal_model, with_cache_as_state
-from tests.support.parity import assert_program_matches, dynamic_shapes
 from tracemark.runtime import Model
 
 FUSED = ("Attention", "RotaryEmbedding", "RMSNormalization", "LayerNormalization", "Gelu", "Softmax")

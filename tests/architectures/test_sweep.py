@@ -5,8 +5,8 @@ from torch.utils._pytree import tree_leaves
 
 import tracemark
 from tests.architectures import diffusers_zoo, transformers_zoo
-from tests.support.parity import assert_fully_traced, assert_program_matches, dynamic_shapes
-from tests.support.precision import at, on_runtime, relative_error, simulated
+from tests.helpers.parity import assert_fully_traced, assert_program_matches, dynamic_shapes
+from tests.helpers.precision import at, on_runtime, relative_error, simulated
 
 ARCHITECTURES = transformers_zoo.ARCHITECTURES | diffusers_zoo.ARCHITECTURES
 QUICK = ("llama", "t5", "mixtral", "wavlm")

@@ -5,7 +5,7 @@ import sys
 import pytest
 from safetensors.torch import load_file
 
-from tests.support import checkpoints
+from tests.helpers import checkpoints
 from tracemark.checkpoints.spans import DiskFile
 
 

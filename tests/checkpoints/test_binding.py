@@ -11,8 +11,8 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import tracemark
-from tests.support.checkpoints import TORCH_DIST
-from tests.support.parity import DYNAMIC, Function, onnx_session
+from tests.helpers.checkpoints import TORCH_DIST
+from tests.helpers.parity import DYNAMIC, Function, onnx_session
 from tracemark import ConversionError, Converter, UsageError
 from tracemark.checkpoints import open_checkpoint, weightless
 from tracemark.runtime import Model

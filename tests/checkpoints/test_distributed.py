@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.checkpoints import assert_holds, whole_tensors
+from tests.helpers.checkpoints import assert_holds, whole_tensors
 from tracemark import ArtifactError
 from tracemark.checkpoints import open_checkpoint
 from tracemark.checkpoints.tensors import tiling_fault

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from tests.support.checkpoints import assert_holds
+from tests.helpers.checkpoints import assert_holds
 from tracemark import ArtifactError, UsageError
 from tracemark.checkpoints import blocks, open_checkpoint
 

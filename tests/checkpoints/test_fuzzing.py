@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.support.checkpoints import TORCH_DIST, ZARR, pack
-from tests.support.damage import Outcomes, mutated, mutated_json, rounds
+from tests.helpers.checkpoints import TORCH_DIST, ZARR, pack
+from tests.helpers.damage import Outcomes, mutated, mutated_json, rounds
 from tracemark.checkpoints import open_checkpoint
 
 TENSORS = {"a.weight": torch.ones(2, 3), "b": torch.arange(3)}

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.support.checkpoints import TORCH_DIST, ZARR, assert_holds, pack
+from tests.helpers.checkpoints import TORCH_DIST, ZARR, assert_holds, pack
 from tracemark import ArtifactError
 from tracemark.checkpoints import inflating, open_checkpoint
 from tracemark.checkpoints.spans import file_span

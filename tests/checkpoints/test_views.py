@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.checkpoints import TORCH_DIST, ZARR, assert_holds
+from tests.helpers.checkpoints import TORCH_DIST, ZARR, assert_holds
 from tracemark import UsageError
 from tracemark.checkpoints import open_checkpoint
 

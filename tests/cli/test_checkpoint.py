@@ -3,7 +3,7 @@ import json
 import torch
 from safetensors.torch import load_file
 
-from tests.support.checkpoints import DATA, TORCH_DIST, ZARR
+from tests.helpers.checkpoints import DATA, TORCH_DIST, ZARR
 
 EMBEDDING = "model.embedding.word_embeddings.weight"
 

@@ -6,14 +6,14 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.support.precision import language, on_runtime, precisions, tokens
+from tests.helpers.precision import language, on_runtime, precisions, tokens
 from tracemark.bundles import verify
 
 
 @pytest.fixture
 def convert(tracemark):
     Path("factories.py").write_text(
-        "from tests.support.precision import Language, language, tokens\n"
+        "from tests.helpers.precision import Language, language, tokens\n"
         "from tracemark.checkpoints import weightless\n"
         "def trained():\n    return language()[1]\n"
         "def empty():\n    with weightless():\n        module = Language()\n    return module, tokens(2, 8)\n"

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.bundles import save_release
-from tests.support.interruptions import unprivileged
+from tests.helpers.bundles import save_release
+from tests.helpers.interruptions import unprivileged
 from tracemark import ArtifactError, Converter, UsageError, debugging
 from tracemark.converter.fx.arrays import to_tensor
 from tracemark.precision import Budget, Policy

@@ -3,7 +3,7 @@ from collections import defaultdict
 
 import pytest
 
-from tests.support.commands import COMMANDS, options
+from tests.helpers.commands import COMMANDS, options
 
 # Where a flag's value differs between commands, each has the form that its Python argument takes.
 OWN_FORMS = {

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.support.interruptions import snapshot
+from tests.helpers.interruptions import snapshot
 from tracemark import Converter, UsageError
 from tracemark.checkpoints import open_checkpoint
 from tracemark.debugging import strip

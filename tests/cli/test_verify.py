@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.bundles import save_release
+from tests.helpers.bundles import save_release
 from tracemark.bundles import verify
 
 

@@ -12,7 +12,7 @@ from torch.export import Dim
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import tracemark
-from tests.support.parity import arrays, assert_fully_traced, assert_same, cloned, onnx_session, run_onnx
+from tests.helpers.parity import arrays, assert_fully_traced, assert_same, cloned, onnx_session, run_onnx
 from tracemark.runtime import Model
 
 GROWTH = 3

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import tracemark
-from tests.support.hard_cases import CASES
-from tests.support.parity import arrays, assert_program_matches, assert_same, cloned
+from tests.helpers.hard_cases import CASES
+from tests.helpers.parity import arrays, assert_program_matches, assert_same, cloned
 from tracemark.runtime import Model
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tracemark
-from tests.support.engines import save, settings
+from tests.helpers.engines import save, settings
 from tracemark.debuginfo.node_names import op_ids_in
 from tracemark.formats.bundle.engine_files import region_metadata
 from tracemark.formats.opening import open_artifact

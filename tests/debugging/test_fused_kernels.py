@@ -6,7 +6,7 @@ from torch import nn
 from torch.export import Dim
 
 import tracemark
-from tests.support.decoders import causal_model, with_cache_as_state
+from tests.helpers.decoders import causal_model, with_cache_as_state
 from tracemark.debugging import Cause, capture, check_finite, compare, explain, inspect
 
 IDS = torch.arange(1, 11).reshape(2, 5)

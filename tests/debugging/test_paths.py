@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.bundles import contents
-from tests.support.sources import LAYERED, convert_source
+from tests.helpers.bundles import contents
+from tests.helpers.sources import LAYERED, convert_source
 from tracemark import UsageError
 from tracemark.debugging import explain, inspect, profile
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tracemark
-from tests.support.bundles import WIDTH, contents, save_release
+from tests.helpers.bundles import WIDTH, contents, save_release
 from tracemark import ArtifactError, UsageError
 from tracemark.backends.build import read_build
 from tracemark.backends.writers.bundle import write_bundle

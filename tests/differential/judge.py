@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import tracemark
-from tests.support.parity import arrays, onnx_session
+from tests.helpers.parity import arrays, onnx_session
 from tracemark.errors import ExecutionError, InputError, IRError, TracemarkError
 from tracemark.runtime import Model
 

@@ -13,7 +13,7 @@ from torch import nn
 import tracemark
 from examples import two_heads
 from tests.docs.pages import ROOT
-from tests.support.huggingface import save_tiny, save_tokenizer
+from tests.helpers.huggingface import save_tiny, save_tokenizer
 from tracemark.model_loading import load_model
 
 DECODER = ROOT / "examples" / "tiny_decoder.py"

@@ -16,7 +16,7 @@ import tracemark
 from examples import custom_op
 from tests.docs import cast
 from tests.docs.cast import IDS, MASK, TOKENS
-from tests.support.checkpoints import TORCH_DIST, pack
+from tests.helpers.checkpoints import TORCH_DIST, pack
 from tracemark import Converter
 from tracemark.backends.onnx.nodes import EMITTERS
 from tracemark.bundles import verify

@@ -15,7 +15,7 @@ import torch
 
 from tests.docs.pages import PAGES, ROOT, blocks
 from tests.docs.preludes import PRELUDES
-from tests.support.commands import COMMANDS
+from tests.helpers.commands import COMMANDS
 from tracemark.ir.text import parse_module
 from tracemark.ir.verifier import verify
 

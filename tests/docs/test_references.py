@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from tests.docs.pages import PAGES, ROOT, anchors, code_spans, links
-from tests.support.commands import COMMANDS, GROUP, options
+from tests.helpers.commands import COMMANDS, GROUP, options
 
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 FLAGS = {"--help", *(flag for command in (GROUP, *COMMANDS.values()) for flag in options(command))}

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.huggingface import save_tiny, save_tokenizer
+from tests.helpers.huggingface import save_tiny, save_tokenizer
 from tracemark.huggingface import from_pretrained
 
 ROOT = Path(__file__).parents[2]

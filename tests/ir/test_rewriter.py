@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.ir import kinds, origin_names
+from tests.helpers.ir import kinds, origin_names
 from tracemark.errors import IRError
 from tracemark.ir import Rewriter, Rules, TensorType, Value
 from tracemark.ir.graph import User

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from examples.tiny_decoder import build
-from tests.support.parity import convert
+from tests.helpers.parity import convert
 from tracemark import Converter
 from tracemark.errors import IRError
 from tracemark.ir import interpreter

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.ir import kinds, origin_names, transformed
+from tests.helpers.ir import kinds, origin_names, transformed
 from tracemark import ConversionError
 from tracemark.backends.targets.onnx import onnx_target
 from tracemark.ir import Rules

@@ -1,6 +1,6 @@
 import torch
 
-from tests.support.ir import assert_becomes, kinds, transformed
+from tests.helpers.ir import assert_becomes, kinds, transformed
 from tracemark.ir.constants import Recipe, Stored
 from tracemark.ir.text import parse_module
 from tracemark.passes.manager import PassManager

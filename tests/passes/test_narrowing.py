@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.parity import arrays, assert_same, convert
+from tests.helpers.parity import arrays, assert_same, convert
 from tracemark.ir import interpreter
 from tracemark.passes.manager import Pass, PassManager
 from tracemark.passes.narrowing import narrow_float64

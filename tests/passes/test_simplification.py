@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from tests.support.ir import assert_becomes, kinds, origin_names, transformed
-from tests.support.parity import assert_matches
+from tests.helpers.ir import assert_becomes, kinds, origin_names, transformed
+from tests.helpers.parity import assert_matches
 from tracemark.passes.pipeline import COMMON_SUBEXPRESSIONS, DEAD_CODE, SIMPLIFY
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from tests.helpers.parity import onnx_session
 from tests.promises.store import IDS, STORED
 from tests.promises.stored_model import Scorer, Talker, scoring
-from tests.support.parity import onnx_session
 from tracemark.bundles import verify
 from tracemark.debugging import Capture, read_debug_infos, report
 from tracemark.precision import Plan

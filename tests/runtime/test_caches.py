@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
-from tests.support.decoders import causal_model, with_cache_as_state
+from tests.helpers.decoders import causal_model, with_cache_as_state
 from tracemark import Converter, ExecutionError, InputError
 from tracemark.debugging import compare, profile, read_debug_infos, strip
 from tracemark.formats.onnx.weights import stored_weights

@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.interruptions import in_child
+from tests.helpers.interruptions import in_child
 from tracemark import ArtifactError, Converter
 from tracemark.backends.build import read_build
 from tracemark.backends.writers.asset import write_asset

@@ -1,6 +1,6 @@
 import torch
 
-from tests.support.parity import convert
+from tests.helpers.parity import convert
 from tracemark.runtime import Model
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.interruptions import in_child
+from tests.helpers.interruptions import in_child
 from tracemark import Converter
 from tracemark.runtime import Model
 from tracemark.runtime.onnxruntime import executor

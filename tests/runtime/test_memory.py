@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.export import Dim
 
+from tests.helpers.parity import Function
 from tests.runtime.accounting import in_new_process, load_and_run, soak
-from tests.support.parity import Function
 from tracemark import Converter, TracemarkWarning
 from tracemark.formats.opening import open_artifact
 from tracemark.runtime import Model

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.parts import loaded, parsed
+from tests.helpers.parts import loaded, parsed
 from tracemark import InputError, UsageError
 from tracemark.partitioning import BySharing
 from tracemark.runtime.onnxruntime.executor import Executor

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.engines import foreign, settings
+from tests.helpers.engines import foreign, settings
 from tracemark import ConversionError, TracemarkWarning, UsageError
 from tracemark.backends.tensorrt.builder import build_engine, identify
 from tracemark.backends.tensorrt.precision import check_precision, held_precisions

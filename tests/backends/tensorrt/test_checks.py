@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.support import simulated_gpu
-from tests.support.engines import save
-from tests.support.parity import arrays, assert_same, convert
+from tests.helpers import simulated_gpu
+from tests.helpers.engines import save
+from tests.helpers.parity import arrays, assert_same, convert
 from tracemark import ConversionError, ExecutionError
 from tracemark.runtime import Model
 from tracemark.runtime.tensorrt.cuda import find_gpu

@@ -13,8 +13,8 @@ import torch
 from torch.export import Dim
 
 import tracemark
-from tests.support.engines import settings
-from tests.support.interruptions import files_limited_to, snapshot
+from tests.helpers.engines import settings
+from tests.helpers.interruptions import files_limited_to, snapshot
 from tracemark import ArtifactError, UsageError
 from tracemark.backends.tensorrt import pipeline
 from tracemark.backends.tensorrt.components import read_source

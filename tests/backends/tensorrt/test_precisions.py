@@ -5,8 +5,8 @@ from onnx.reference import ReferenceEvaluator
 from torch.export import Dim
 
 import tracemark
-from tests.support.engines import save
-from tests.support.parity import arrays, assert_same, onnx_session, run_onnx
+from tests.helpers.engines import save
+from tests.helpers.parity import arrays, assert_same, onnx_session, run_onnx
 from tracemark import ConversionError
 from tracemark.debugging import read_debug_infos
 from tracemark.precision import Policy

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.support.engines import foreign
+from tests.helpers.engines import foreign
 from tracemark import TracemarkWarning, UsageError
 from tracemark.backends.tensorrt.profiles import resolve_profile
 from tracemark.signatures.signature import Condition, Signature, SizeRange, TensorSpec

@@ -6,9 +6,9 @@ import torch
 from torch.export import Dim
 
 import tracemark
-from tests.support import pretrained
-from tests.support.engines import save, settings
-from tests.support.parity import arrays, assert_same, convert, input_arrays, onnx_session, run_onnx
+from tests.helpers import pretrained
+from tests.helpers.engines import save, settings
+from tests.helpers.parity import arrays, assert_same, convert, input_arrays, onnx_session, run_onnx
 from tracemark import ArtifactError, ConversionError, TracemarkWarning, UsageError
 from tracemark.debuginfo.node_names import build_id_in, op_ids_in
 from tracemark.formats.bundle.manifest import read_manifest

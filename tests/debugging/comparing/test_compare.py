@@ -10,9 +10,9 @@ from torch import nn
 
 import tracemark as tm
 from examples import tiny_decoder
-from tests.support import pretrained
-from tests.support.parity import Function
-from tests.support.planting import line_at, saved
+from tests.helpers import pretrained
+from tests.helpers.parity import Function
+from tests.helpers.planting import line_at, saved
 from tracemark.debugging import Comparison, Verdict, check_finite, compare, strip
 from tracemark.debugging.probing.probe import Probe
 from tracemark.errors import ArtifactError, InputError, UsageError

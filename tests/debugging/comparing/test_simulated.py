@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from tests.support import pretrained
-from tests.support.precision import Norm, at, language, tokens
+from tests.helpers import pretrained
+from tests.helpers.precision import Norm, at, language, tokens
 from tracemark import UsageError
 from tracemark.debugging import compare, read_debug_infos
 from tracemark.precision import Policy, Rule

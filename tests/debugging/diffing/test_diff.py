@@ -6,7 +6,7 @@ import onnx
 import pytest
 import torch
 
-from tests.support.sources import LAYERED, convert_net, convert_source, line_of
+from tests.helpers.sources import LAYERED, convert_net, convert_source, line_of
 from tracemark import ArtifactError, Converter
 from tracemark.debugging import diff, strip
 from tracemark.partitioning import ByCut

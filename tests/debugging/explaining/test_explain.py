@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support.parity import convert, export, onnx_session
-from tests.support.tracing import line_with
+from tests.helpers.parity import convert, export, onnx_session
+from tests.helpers.tracing import line_with
 from tracemark import Converter
 from tracemark.debugging import explain, read_debug_infos, strip
 from tracemark.debugging.reading import read_artifact

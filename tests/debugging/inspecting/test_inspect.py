@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.bundles import save_release
-from tests.support.sources import LAYERED, convert_source
+from tests.helpers.bundles import save_release
+from tests.helpers.sources import LAYERED, convert_source
 from tracemark import ArtifactError, Converter, UsageError
 from tracemark.debugging import inspect, strip
 from tracemark.debugging.reading import read_artifact

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support import pretrained
-from tests.support.models import MODELS
-from tests.support.parity import arrays, convert
-from tests.support.tracing import save_traced
+from tests.helpers import pretrained
+from tests.helpers.models import MODELS
+from tests.helpers.parity import arrays, convert
+from tests.helpers.tracing import save_traced
 from tracemark.debugging import explain, profile
 from tracemark.debugging.attribution import Cost, cost
 from tracemark.debugging.kernels.sessions import DEFAULT, likely_setups, load_kernels

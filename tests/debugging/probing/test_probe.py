@@ -7,8 +7,8 @@ import pytest
 import torch
 from onnx import helper, numpy_helper
 
-from tests.support.parity import Function
-from tests.support.planting import saved
+from tests.helpers.parity import Function
+from tests.helpers.planting import saved
 from tracemark.debugging.probing.probe import NodeRunner, open_probe
 from tracemark.formats.onnx.file import stored_graph
 from tracemark.runtime.onnxruntime.executor import EngineOptions

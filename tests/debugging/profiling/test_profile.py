@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support.parity import convert, export
-from tests.support.tracing import line_with, production_profile
+from tests.helpers.parity import convert, export
+from tests.helpers.tracing import line_with, production_profile
 from tracemark import Converter
 from tracemark.debugging import profile, read_debug_infos
 from tracemark.debugging.profiling.timings import read_profile

@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.support.browser import chromium
-from tests.support.bundles import converted
-from tests.support.sources import LAYERED, convert_source, line_of
+from tests.helpers.browser import chromium
+from tests.helpers.bundles import converted
+from tests.helpers.sources import LAYERED, convert_source, line_of
 from tracemark.backends.build import read_build
 from tracemark.backends.writers.asset import write_asset
 from tracemark.debugging import compare, profile, report

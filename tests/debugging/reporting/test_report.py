@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.sources import LAYERED, convert_source
+from tests.helpers.sources import LAYERED, convert_source
 from tracemark import UsageError
 from tracemark.debugging import compare, profile, report, strip
 from tracemark.debugging.comparing.comparison import Comparison, OpCheck, Verdict

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support.parity import Function
-from tests.support.planting import line_at, saved
+from tests.helpers.parity import Function
+from tests.helpers.planting import line_at, saved
 from tracemark.debugging import check_finite
 from tracemark.debugging.probing.probe import Probe
 from tracemark.errors import ExecutionError

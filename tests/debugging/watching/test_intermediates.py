@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.planting import line_at, saved
-from tests.support.tracing import line_with
+from tests.helpers.planting import line_at, saved
+from tests.helpers.tracing import line_with
 from tracemark.debugging import Capture, capture, find_first
 from tracemark.errors import ArtifactError, UsageError
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from tests.support.parity import convert
-from tests.support.parts import assert_parts_match, kinds_by_part, parsed, split
+from tests.helpers.parity import convert
+from tests.helpers.parts import assert_parts_match, kinds_by_part, parsed, split
 from tracemark import UsageError
 from tracemark.debugging import read_debug_infos
 from tracemark.partitioning import ByCapability

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.parity import arrays, assert_same, convert
-from tests.support.parts import assert_parts_match, inputs_by_part, kinds_by_part, loaded
+from tests.helpers.parity import arrays, assert_same, convert
+from tests.helpers.parts import assert_parts_match, inputs_by_part, kinds_by_part, loaded
 from tracemark import ExecutionError, UsageError
 from tracemark.partitioning import ByCut
 from tracemark.runtime import Model

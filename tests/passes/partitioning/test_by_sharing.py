@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from tests.support.parity import arrays, assert_same
-from tests.support.parts import assert_parts_match, inputs_by_part, kinds_by_part, loaded, parsed, split
+from tests.helpers.parity import arrays, assert_same
+from tests.helpers.parts import assert_parts_match, inputs_by_part, kinds_by_part, loaded, parsed, split
 from tracemark import ConversionError, Converter, InputError, TracemarkWarning, UsageError, export
 from tracemark.debugging import parse_debug_infos
 from tracemark.ir.constants import Recipe, Stored

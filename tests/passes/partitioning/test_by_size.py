@@ -2,7 +2,7 @@ import onnx
 import pytest
 import torch
 
-from tests.support.parts import inputs_by_part, kinds_by_part, parsed, split
+from tests.helpers.parts import inputs_by_part, kinds_by_part, parsed, split
 from tracemark import Converter, UsageError
 from tracemark.partitioning import BySize
 

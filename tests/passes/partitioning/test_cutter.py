@@ -3,8 +3,8 @@ import onnxruntime
 import pytest
 import torch
 
-from tests.support.parity import arrays, assert_same
-from tests.support.parts import inputs_by_part, kinds_by_part, loaded, parsed, run_files, run_route, split
+from tests.helpers.parity import arrays, assert_same
+from tests.helpers.parts import inputs_by_part, kinds_by_part, loaded, parsed, run_files, run_route, split
 from tracemark import ExecutionError, InputError, UsageError
 from tracemark.errors import IRError
 from tracemark.ir import interpreter

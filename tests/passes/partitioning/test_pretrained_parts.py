@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from tests.support.parity import arrays, assert_same
-from tests.support.parts import loaded
-from tests.support.pretrained import converted, workload
+from tests.helpers.parity import arrays, assert_same
+from tests.helpers.parts import loaded
+from tests.helpers.pretrained import converted, workload
 from tracemark.partitioning import ByCut, BySize
 
 BUDGET = 48_000_000

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.support.parity import arrays, assert_same, cloned, convert
-from tests.support.parts import loaded, run_files, run_route
+from tests.helpers.parity import arrays, assert_same, cloned, convert
+from tests.helpers.parts import loaded, run_files, run_route
 from tests.test_random_programs import inputs, random_steps, run
 from tracemark.passes.partitioning.tags import ALWAYS_COPIED, Flow, Strategy, Tag
 

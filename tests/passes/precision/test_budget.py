@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.parity import export
-from tests.support.precision import at, language, on_runtime, precisions, simulated, tokens
+from tests.helpers.parity import export
+from tests.helpers.precision import at, language, on_runtime, precisions, simulated, tokens
 from tracemark import ArtifactError, ConversionError, UsageError
 from tracemark.precision import Budget, Plan, Policy, Rule
 

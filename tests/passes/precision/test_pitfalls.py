@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.precision import at, on_runtime, precisions, relative_error, simulated
+from tests.helpers.precision import at, on_runtime, precisions, relative_error, simulated
 from tracemark import ConversionError, Converter, UsageError, export
 from tracemark.debugging import read_debug_infos
 from tracemark.precision import Budget, Policy, Rule

@@ -3,8 +3,8 @@ import inspect
 import pytest
 import torch
 
-from tests.support import precision
-from tests.support.precision import at, language, precisions, tokens
+from tests.helpers import precision
+from tests.helpers.precision import at, language, precisions, tokens
 from tracemark import Converter, InputError, UsageError
 from tracemark.passes.precision.policy import parse_rule
 from tracemark.precision import Budget, Plan, Policy, Rule

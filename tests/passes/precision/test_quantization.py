@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.parity import assert_fully_traced, export, op_kinds
-from tests.support.precision import (
+from tests.helpers.parity import assert_fully_traced, export, op_kinds
+from tests.helpers.precision import (
     at,
     language,
     on_reference,
