@@ -149,6 +149,5 @@ def test_what_the_hub_refuses(refusal, offline, monkeypatch, kind, message):
 def test_without_transformers(refusal, monkeypatch):
     for name in [name for name in sys.modules if name.startswith("tracemark.huggingface.")]:
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.delattr("tracemark.converter.huggingface")
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert "pip install --upgrade transformers" in refusal("tiny")
