@@ -72,7 +72,7 @@ def test_a_size_expression_may_be_as_deep_as_the_limit():
 
 
 def test_the_manual_states_every_limit():
-    page = (ROOT / "docs" / "safety.md").read_text()
+    page = (ROOT / "docs/reference/safety.md").read_text()
     for name, value in vars(limits).items():
         if name.isupper() and name != "MIB":
             assert (f"{value // limits.MIB:,} MiB" if name.startswith("LARGEST") else f"{value:,}") in page, name

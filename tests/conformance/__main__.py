@@ -58,7 +58,7 @@ def main():
     parser.add_argument("--samples", type=int, default=Setting.samples)
     parser.add_argument("--dynamic", action="store_true", help="export with dynamic axes, and also run larger sizes")
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--write-page", action="store_true", help="rewrite docs/operators.md from this run")
+    parser.add_argument("--write-page", action="store_true", help="rewrite docs/reference/operators.md from this run")
     options = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.CRITICAL)

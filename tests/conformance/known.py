@@ -8,7 +8,7 @@ LISTS = {
     "unexported": Path(__file__).with_name("known_skips.txt"),
 }
 LEFT_OUT = ("skip", "unexported")
-PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/operators.md"
 
 _INTRODUCTION = """\
 # Supported operators

@@ -9,7 +9,8 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+_PATHS = *sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))
+PAGES = {path.relative_to(ROOT).with_suffix("").as_posix().removeprefix("docs/"): path for path in _PATHS}
 
 
 @dataclass(frozen=True)

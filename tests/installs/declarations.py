@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 
-_PAGE = (ROOT / "docs" / "installing.md").read_text(encoding="utf-8")
+_PAGE = (ROOT / "docs/reference/packages.md").read_text(encoding="utf-8")
 _RUNTIME_SECTION = _PAGE.partition("## The runtime alone")[2].partition("\n## ")[0]
 
 RUNTIME_PACKAGES = re.search(r"^pip install (.+)\npip install --no-deps", _RUNTIME_SECTION, re.M)[1].split()

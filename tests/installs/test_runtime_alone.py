@@ -1,4 +1,4 @@
-"""The packages that docs/installing.md lists, in a Python that can import no others."""
+"""The packages that docs/reference/packages.md lists, in a Python that can import no others."""
 
 import json
 import os

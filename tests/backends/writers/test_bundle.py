@@ -91,7 +91,7 @@ async def test_the_runtime_runs_it_as_one_model(release, inside):
 
 def run_without_tracemark(folder, name, scratch):
     """Calls an entry point twice with the code that the manual gives."""
-    manual = (Path(__file__).parents[3] / "docs" / "bundles.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/bundles.md").read_text()
     code = next(block for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "onnxruntime" in block)
     np.save(scratch / "x.npy", X)
     script = (

@@ -1,0 +1,81 @@
+"""The preludes of the reference pages on running and debugging."""
+
+import shutil
+from pathlib import Path
+
+import torch
+
+from tests.docs import cast
+from tests.docs.cast import IDS, MASK, TOKENS
+from tests.docs.preludes.registry import assert_near, prelude
+from tracemark import Converter
+
+
+@prelude("reference/runtime")
+def _(names):
+    cast.write_decoder()
+    converter = Converter()
+    for name in cast.heads():
+        converter.add_exported_program(cast.exported_head(name), entrypoint_name=name)
+    converter.convert().save_asset("heads.tmk")
+    names |= {"tokens": TOKENS, "ids": IDS, "mask": MASK}
+    yield
+    assert_near(names["outputs"]["logits"], cast.decoder()[1](TOKENS)["logits"])
+    assert_near(names["results"]["tag"]["tags"], cast.heads()["tag"](IDS, MASK)["tags"])
+
+
+@prelude("reference/bundles")
+def _(names):
+    Path("tokenizer.json").write_text("{}")
+    Path("downloaded").symlink_to("release")
+    names["program"] = cast.decoder_program()
+    yield
+    assert names["tokenizer"].read_text() == "{}"
+    logits = names["Bundle"]("release").run("main", tokens=TOKENS.numpy())["logits"]
+    assert_near(logits, cast.decoder()[1](TOKENS)["logits"])
+
+
+@prelude("reference/compare")
+def _(names):
+    cast.write_decoder()
+    converter, module = cast.load_decoder()
+    with torch.no_grad():
+        module.embedding.weight.mul_(1e19)
+        converter.convert(check=False).save_onnx("model.onnx")
+        module.load_state_dict(cast.decoder()[1].state_dict())
+    converter.register_lowering(torch.ops.aten.erf, torch.tanh).convert(check=False).save_asset("model.tmk")
+    names |= {"module": module, "tokens": TOKENS}
+    yield
+    assert names["result"].diverged
+    assert names["tensors"]["block.mix"].shape == (1, 7, 32)
+
+
+@prelude("reference/debug-records", "reference/explain-and-profile")
+def _(names):
+    cast.write_decoder()
+    names["tokens"] = TOKENS
+    yield
+    assert names["op"].source_locations[0].file_name == "tiny_decoder.py"
+
+
+@prelude("reference/inspect-and-diff")
+def _(names):
+    cast.write_decoder()
+    shutil.copy("model.tmk", "before.tmk")
+    edited = cast.DECODER.read_text().replace("1e-6", "1e-5").replace("embedding(tokens)", "embedding(tokens) * 2")
+    Path("edited").mkdir()
+    Path("edited/tiny_decoder.py").write_text(edited)
+    converter, module = cast.load_decoder(Path("edited/tiny_decoder.py"))
+    with torch.no_grad():
+        module.block.mix.weight[0] *= 1.01
+    converter.convert().save_asset("after.tmk")
+    yield
+    assert "def rms_norm" in Path("report.html").read_text()
+
+
+@prelude("reference/safety")
+def _(names):
+    cast.write_decoder()
+    Path("model.tmk").write_bytes(Path("model.tmk").read_bytes()[:30_000])
+    Path("model.onnx").write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n")
+    yield
