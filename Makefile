@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint conformance differential architectures installs benchmark schemas
+.PHONY: demo test lint docs conformance differential architectures installs benchmark schemas
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --quiet --strict --site-dir $(VENV)/site
+	@echo "The manual is in $(VENV)/site/index.html"
 
 conformance: $(VENV)/.dev
 	$(BIN)/python -m tests.conformance --jobs 2 --write-page --dtype float32 int64 bool float16 float64

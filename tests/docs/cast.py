@@ -48,6 +48,31 @@ def write_decoder():
     shutil.copy(DECODER, ".")
 
 
+def write_faulty_decoders():
+    """An ONNX file that overflows, and an asset with tanh in place of erf. Gives the right module."""
+    write_decoder()
+    converter, module = load_decoder()
+    with torch.no_grad():
+        module.embedding.weight.mul_(1e19)
+        converter.convert(check=False).save_onnx("model.onnx")
+        module.load_state_dict(decoder()[1].state_dict())
+    converter.register_lowering(torch.ops.aten.erf, torch.tanh).convert(check=False).save_asset("model.tmk")
+    return module
+
+
+def write_two_versions():
+    """`before.tmk`, and `after.tmk` from a changed weight and the changed source in `edited`."""
+    write_decoder()
+    shutil.copy("model.tmk", "before.tmk")
+    edited = DECODER.read_text().replace("1e-6", "1e-5").replace("embedding(tokens)", "embedding(tokens) * 2")
+    Path("edited").mkdir()
+    Path("edited/tiny_decoder.py").write_text(edited)
+    converter, module = load_decoder(Path("edited/tiny_decoder.py"))
+    with torch.no_grad():
+        module.block.mix.weight[0] *= 1.01
+    converter.convert().save_asset("after.tmk")
+
+
 @cache
 def heads():
     """The modules by entry point, with one encoder."""

@@ -17,7 +17,7 @@ PAGES = {path.relative_to(ROOT).with_suffix("").as_posix().removeprefix("docs/")
 class Block:
     language: str
     label: str
-    """What follows the language: "ir" for IR text, or the name of the file that the block is."""
+    """Its title: "IR" for IR text, or the name of the file that the block is."""
     text: str
     line: int
     shown: str
@@ -41,7 +41,8 @@ def blocks(path):
     for token, after in zip(found, [*found[1:], None], strict=True):
         if token.type in ("fence", "code_block"):
             shown = after.content if after and after.type == "fence" and not after.info else ""
-            yield Block(*token.info.partition(" ")[::2], token.content, token.map[0] + 1, shown)
+            language, title = re.fullmatch(r'(\w*)(?: title="(.+)")?', token.info).groups("")
+            yield Block(language, title, token.content, token.map[0] + 1, shown)
 
 
 def _inline(path):

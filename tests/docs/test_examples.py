@@ -24,7 +24,10 @@ ONLY_PARSED = {
     "make": "it runs the tests, or installs an environment",
     "tracemark convert model.pt2": "it shows the error of an install without torch",
 }
-OTHER_OUTPUT = {"python examples/generate.py": "the page shows the words of the real model"}
+OTHER_OUTPUT = {
+    "python examples/generate.py": "the page shows the words of the real model",
+    "tracemark profile": "the order of the lines depends on the machine",
+}
 # Measured numbers, digests, the numbers of nodes and the index of an element.
 FIGURE = re.compile(r"-?\d+(\.\d+(e[-+]\d+)?|e[-+]\d+|(,\d{3})+)|\b[0-9a-f]{32,}|(?<=[A-Za-z]_)\d+\b|(?<=at )\[.*?\]")
 
@@ -44,7 +47,7 @@ def parse(words):
     match words:
         case ["tracemark", name, *arguments]:
             COMMANDS[name].make_context(name, arguments)
-        case ["make", target]:
+        case ["make", target, *_]:
             assert re.search(rf"^{target}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
         case ["pip", "install" | "wheel", *arguments]:
             assert set(re.findall(r"\[(.*?)\]", " ".join(arguments))) <= set(project["optional-dependencies"])
@@ -107,7 +110,7 @@ def test_the_examples_run(name, shell, capsys, tmp_path):
                     run_python(block, PAGES[name], names)
                     if block.shown:
                         assert_shows(capsys.readouterr().out, block.shown)
-                case "python", "ir":
+                case "python", "IR":
                     verify(parse_module(block.text, {"head.weight": torch.ones(8, 64)}))
                 case "python" | "json", file if file:
                     Path(file).write_text(block.text)

@@ -3,14 +3,17 @@
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.export import Dim
 
 from examples import custom_op
 from tests.docs import cast
-from tests.docs.cast import IDS, MASK
+from tests.docs.cast import IDS, MASK, TOKENS
 from tests.docs.preludes.registry import MINILM, assert_near, kinds, prelude, run
+from tracemark import Converter
 from tracemark.backends.onnx.nodes import EMITTERS
 from tracemark.converter.importer.lowering import LOWERINGS
 from tracemark.ir.definition import DEFINITIONS
@@ -25,9 +28,75 @@ def _(names):
     assert "def rms_norm" in Path("report.html").read_text()
 
 
-@prelude("guides/recipes")
+@prelude("tutorial")
+def _(names):
+    yield
+    del sys.modules["scorer"]
+    assert np.isnan(run("scorer.tmk", np.load("rows.npz")["x"])).any(1).tolist() == [False, True, False]
+
+
+@prelude("guides/converting")
+def _(names):
+    names |= {"module": cast.EncoderAndHead(), "tokens": IDS}
+    yield
+    assert_near(run("model.onnx", IDS[:1, :5]), names["module"](IDS[:1, :5]))
+    assert_near(run("custom.onnx", torch.ones(2, 4)), custom_op.Model()(torch.ones(2, 4)))
+
+
+@prelude("guides/hugging-face")
 def _(names):
     encoder = cast.write_hub_model(MINILM, "bert", num_hidden_layers=1)
+    cast.write_hub_model("HuggingFaceTB/SmolLM2-135M-Instruct", "llama", "AutoModelForCausalLM", num_hidden_layers=1)
+    sizes = {"num_layers": 1, "num_decoder_layers": 1, "decoder_start_token_id": 1}
+    cast.write_hub_model("google-t5/t5-small", "t5", "AutoModelForSeq2SeqLM", **sizes)
+    prompt = IDS[:2, :4].numpy()
+    names |= {"prompt": prompt, "mask": np.ones_like(prompt), "source": prompt[:1], "decoder_start_token_id": 1}
+    yield
+    assert {value.shape[2] for value in names["session"].state.values()} == {7}
+    want = encoder(torch.zeros(1, 3, dtype=torch.int64)).last_hidden_state[0].mean(0)
+    assert names["cat"] @ (want / want.norm()).detach().numpy() > 0.995
+
+
+@prelude("guides/running")
+def _(names):
+    cast.write_decoder()
+    yield
+    assert_near(names["results"][1]["logits"], cast.decoder()[1](torch.tensor([[4, 5]]))["logits"])
+
+
+@prelude("guides/precision")
+def _(names):
+    names |= {"converter": cast.decoder()[0], "tokens": TOKENS}
+    yield
+    assert "int8" in str(names["program"].precision_plan)
+
+
+@prelude("guides/debugging")
+def _(names):
+    names |= {"module": cast.write_faulty_decoders(), "tokens": TOKENS}
+    yield
+    assert names["result"].diverged
+
+
+@prelude("guides/profiling")
+def _(names):
+    cast.write_two_versions()
+    yield
+    assert "def rms_norm" in Path("report.html").read_text()
+
+
+@prelude("guides/releasing")
+def _(names):
+    Path("tokenizer.json").write_text("{}")
+    names["program"] = cast.decoder_program()
+    yield
+    assert b"tiny_decoder" not in Path("shipped/main.onnx").read_bytes()
+    assert_near(run("shipped", TOKENS), cast.decoder()[1](TOKENS)["logits"])
+
+
+@prelude("guides/checkpoints")
+def _(names):
+    eager = cast.write_hub_model("llama", "llama", "AutoModelForCausalLM", num_hidden_layers=1)
     classifier, tagger = cast.heads().values()
     weights = classifier.state_dict() | tagger.state_dict()
     state = {"model": weights, "optimizer": {"momentum": torch.zeros(100, 32)}, "step": 4000}
@@ -35,20 +104,28 @@ def _(names):
         dcp.save(state, storage_writer=dcp.FileSystemWriter("step_4000", single_file_per_rank=False), no_dist=True)
     names |= {"ids": IDS, "mask": MASK}
     yield
-    del sys.modules["scorer"]
-    want = encoder(torch.zeros(1, 3, dtype=torch.int64)).last_hidden_state[0].mean(0)
-    assert names["cat"] @ (want / want.norm()).detach().numpy() > 0.995
+    assert_near(run("llama.tmk", IDS), eager(IDS).logits)
     assert_near(names["labels"], classifier(IDS, MASK)["labels"])
     assert_near(names["tags"], tagger(IDS, MASK)["tags"])
 
 
-@prelude("internals/architecture")
+@prelude("guides/tensorrt")
+def _(names):
+    pytest.importorskip("tensorrt_rtx")
+    module, sizes = cast.EncoderAndHead(), ({0: Dim("batch"), 1: Dim("length")},)
+    names["converter"] = Converter().add_pytorch_module(module, (IDS,), dynamic_shapes=sizes, input_names=["tokens"])
+    yield
+    assert_near(names["outputs"]["output"], module(torch.tensor([[1, 2, 3]])), atol=0.01)
+
+
+@prelude("CONTRIBUTING")
 def _(names):
     converter, x = custom_op.converter(), torch.randn(2, 4)
     converter.check()  # imports all that registers itself
     tables = [(table, set(table)) for table in (DEFINITIONS, LOWERINGS, EMITTERS)]
     try:
         yield
+        names["test_quick_gelu"]()
         assert kinds("quick.onnx") == ["QuickGelu"]
         assert_near(run("quick.onnx", x), x * torch.sigmoid(1.5 * x))
         converter.convert().save_onnx("standard.onnx")

@@ -8,7 +8,9 @@ from tracemark.debugging import read_debug_infos
 from tracemark.runtime import Model
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-PRELUDES = dict.fromkeys(("reference/command-line", "reference/packages", "internals/ir"), nullcontext)
+PRELUDES = dict.fromkeys(
+    ("guides/installing", "reference/command-line", "reference/packages", "internals/ir"), nullcontext
+)
 
 
 def prelude(*pages):

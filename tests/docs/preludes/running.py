@@ -1,9 +1,6 @@
 """The preludes of the reference pages on running and debugging."""
 
-import shutil
 from pathlib import Path
-
-import torch
 
 from tests.docs import cast
 from tests.docs.cast import IDS, MASK, TOKENS
@@ -37,14 +34,7 @@ def _(names):
 
 @prelude("reference/compare")
 def _(names):
-    cast.write_decoder()
-    converter, module = cast.load_decoder()
-    with torch.no_grad():
-        module.embedding.weight.mul_(1e19)
-        converter.convert(check=False).save_onnx("model.onnx")
-        module.load_state_dict(cast.decoder()[1].state_dict())
-    converter.register_lowering(torch.ops.aten.erf, torch.tanh).convert(check=False).save_asset("model.tmk")
-    names |= {"module": module, "tokens": TOKENS}
+    names |= {"module": cast.write_faulty_decoders(), "tokens": TOKENS}
     yield
     assert names["result"].diverged
     assert names["tensors"]["block.mix"].shape == (1, 7, 32)
@@ -60,15 +50,7 @@ def _(names):
 
 @prelude("reference/inspect-and-diff")
 def _(names):
-    cast.write_decoder()
-    shutil.copy("model.tmk", "before.tmk")
-    edited = cast.DECODER.read_text().replace("1e-6", "1e-5").replace("embedding(tokens)", "embedding(tokens) * 2")
-    Path("edited").mkdir()
-    Path("edited/tiny_decoder.py").write_text(edited)
-    converter, module = cast.load_decoder(Path("edited/tiny_decoder.py"))
-    with torch.no_grad():
-        module.block.mix.weight[0] *= 1.01
-    converter.convert().save_asset("after.tmk")
+    cast.write_two_versions()
     yield
     assert "def rms_norm" in Path("report.html").read_text()
 
