@@ -23,35 +23,58 @@ Tensors are `Value`s and ints are `Dim`s. It returns NotImplemented to leave a c
 """
 
 LOWERINGS: dict[object, Lowering] = {}
+"""The built-in lowerings, by operator, overload, Python function, or the name of a library's operator."""
+
+MISSING_OPERATORS: set[str] = set()
+"""The operators that have a lowering but are not in the installed torch. A test reads this to find misspelt names."""
 
 _Function = TypeVar("_Function", bound=Lowering)
 
 
 def lowers(*targets: object) -> Callable[[_Function], _Function]:
-    """Register a lowering for operators, single overloads, Python functions, or a library's operators by name."""
+    """Register a lowering for each target.
+
+    A target is an operator's name under `torch.ops` ("aten.add"), one overload's ("aten.add.Tensor"), a Python function
+    (`operator.add`), or the name of an operator that a library may define later ("example::quick_gelu").
+    """
+    keys = resolve(*targets)
 
     def add(lowering: _Function) -> _Function:
-        if taken := [target for target in targets if target in LOWERINGS]:
+        if taken := [key for key in keys if key in LOWERINGS]:
             raise ValueError(f"{taken[0]} has two lowerings")
-        LOWERINGS.update(dict.fromkeys(targets, lowering))
+        LOWERINGS.update(dict.fromkeys(keys, lowering))
         return lowering
 
     return add
 
 
-def with_torch(function: Callable[..., Any]) -> Lowering:
-    """From a function written with torch. It is traced once for each combination of argument types."""
-    return lambda b, *args, **kwargs: b.call(function, *args, **kwargs)
-
-
 def decomposes(*targets: object) -> Callable[[_Function], _Function]:
-    """Register a lowering written with torch."""
+    """Register a lowering that is written with torch. It is traced once for each combination of argument types."""
 
     def add(function: _Function) -> _Function:
-        lowers(*targets)(with_torch(function))
+        lowers(*targets)(lambda b, *args, **kwargs: b.call(function, *args, **kwargs))
         return function
 
     return add
+
+
+def resolve(*targets: object) -> list[Any]:
+    """Return the keys that targets have in a table of lowerings, leaving out the operators that this torch lacks."""
+    keys = []
+    for target in targets:
+        if not isinstance(target, str) or "::" in target:
+            keys.append(target)
+            continue
+        try:
+            keys.append(operator_named(target))
+        except AttributeError:
+            MISSING_OPERATORS.add(target)
+    return keys
+
+
+def operator_named(name: str) -> Any:
+    """Return the operator or overload under `torch.ops` that has a name such as "aten.add.Tensor"."""
+    return operator.attrgetter(name)(torch.ops)
 
 
 @dataclass

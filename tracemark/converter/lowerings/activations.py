@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.importer.promotion import Scalar, as_tensor
 from tracemark.converter.lowerings.arithmetic import clamp
@@ -16,32 +15,32 @@ from tracemark.ir.formulas.terms import Term, where
 from tracemark.ir.types import replaced
 
 
-@lowers(aten.relu)
+@lowers("aten.relu")
 def relu(b: LoweringBuilder, x: Value) -> Value:
     return b.build("relu", x).result
 
 
-@lowers(aten.gelu)
+@lowers("aten.gelu")
 def gelu(b: LoweringBuilder, x: Value, *, approximate: str) -> Value:
     return b.build("gelu", x, approximate=approximate).result
 
 
-@lowers(aten.silu)
+@lowers("aten.silu")
 def silu(b: LoweringBuilder, x: Value) -> Value:
     return b.build("mul", x, b.sigmoid(x)).result
 
 
-lowers(aten.hardsigmoid)(lambda b, x: b.hard_sigmoid(x))
-lowers(aten.hardswish)(lambda b, x: b.mul(x, b.hard_sigmoid(x)))
-lowers(aten.mish)(on_floats(lambda x: x * x.softplus().tanh()))
+lowers("aten.hardsigmoid")(lambda b, x: b.hard_sigmoid(x))
+lowers("aten.hardswish")(lambda b, x: b.mul(x, b.hard_sigmoid(x)))
+lowers("aten.mish")(on_floats(lambda x: x * x.softplus().tanh()))
 
 
-@lowers(aten.log_sigmoid)
+@lowers("aten.log_sigmoid")
 def log_sigmoid(b: LoweringBuilder, x: Value) -> Value:
     return (-(-Term(b, x)).softplus()).value
 
 
-@lowers(aten.hardtanh)
+@lowers("aten.hardtanh")
 def hardtanh(b: LoweringBuilder, x: Value, lower: Scalar, upper: Scalar) -> Value:
     """Unlike in `clamp`, the bounds take the dtype of the tensor."""
     if x.dtype.is_floating_point:
@@ -49,25 +48,25 @@ def hardtanh(b: LoweringBuilder, x: Value, lower: Scalar, upper: Scalar) -> Valu
     return clamp(b, x, as_tensor(b, lower, x.dtype), as_tensor(b, upper, x.dtype))
 
 
-@lowers(aten.relu6)
+@lowers("aten.relu6")
 def relu6(b: LoweringBuilder, x: Value) -> Value:
     return hardtanh(b, x, 0, 6)
 
 
-@lowers(aten.leaky_relu)
+@lowers("aten.leaky_relu")
 def leaky_relu(b: LoweringBuilder, x: Value, slope: Scalar) -> Value:
     if isinstance(slope, int | float):
         return b.build("leaky_relu", x, alpha=float(slope)).result
     return b.build("prelu", x, as_tensor(b, slope, x.dtype)).result
 
 
-@lowers(aten.prelu)
+@lowers("aten.prelu")
 def prelu(b: LoweringBuilder, x: Value, slopes: Value) -> Value:
     shape = replaced((1,) * (x.rank - 1), 0, slopes.type.numel) if x.rank > 1 else ()
     return b.build("prelu", x, b.reshape(slopes, shape)).result
 
 
-@lowers(aten.elu)
+@lowers("aten.elu")
 def elu(b: LoweringBuilder, x: Value, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> Value:
     wide = Term(b, x).widened()
     if isinstance(alpha, int | float) and input_scale == 1:
@@ -77,7 +76,7 @@ def elu(b: LoweringBuilder, x: Value, alpha: Scalar, scale: Scalar, input_scale:
     return (unscaled * term(b, scale, wide.dtype)).to(x.dtype).value
 
 
-@lowers(aten.softplus)
+@lowers("aten.softplus")
 def softplus(b: LoweringBuilder, x: Value, beta: Scalar, threshold: Scalar) -> Value:
     wide = Term(b, x).widened()
     sharpness = term(b, beta, wide.dtype)
@@ -88,7 +87,7 @@ def softplus(b: LoweringBuilder, x: Value, beta: Scalar, threshold: Scalar) -> V
     return (smooth if is_seamless else where(scaled > term(b, threshold, wide.dtype), wide, smooth)).to(x.dtype).value
 
 
-@lowers(aten.threshold)
+@lowers("aten.threshold")
 def threshold(b: LoweringBuilder, x: Value, limit: Scalar, fill: Scalar) -> Value:
     wide = Term(b, x).widened()
     return where(wide <= term(b, limit, wide.dtype), term(b, fill, x.dtype), wide).to(x.dtype).value
@@ -100,11 +99,11 @@ def _softmax(kind: str, b: LoweringBuilder, x: Value, dim: int, dtype: torch.dty
     return b.reshape(b.build(kind, b.with_rank(x, 1), axis=axis_of(x, dim)).result, x.shape)
 
 
-lowers(aten.softmax.int, aten._softmax)(partial(_softmax, "softmax"))
-lowers(aten.log_softmax.int, aten._log_softmax)(partial(_softmax, "log_softmax"))
+lowers("aten.softmax.int", "aten._softmax")(partial(_softmax, "softmax"))
+lowers("aten.log_softmax.int", "aten._log_softmax")(partial(_softmax, "log_softmax"))
 
 
-@lowers(aten._safe_softmax)
+@lowers("aten._safe_softmax")
 def safe_softmax(b: LoweringBuilder, x: Value, dim: int, dtype: torch.dtype | None) -> Value:
     """A row of nothing but -inf gives zeros."""
     weights = _softmax("softmax", b, x, dim, dtype)

@@ -4,7 +4,6 @@ from functools import partial
 
 import torch
 
-from tracemark.converter.fx.schemas import aten, prims
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import (
     Argument,
@@ -32,23 +31,23 @@ def _float_function(kind: str, b: LoweringBuilder, x: Value) -> Value:
 
 
 for _kind in FLOAT_FUNCTIONS:
-    lowers(getattr(aten, _kind).default)(partial(_float_function, _kind))
-    if hasattr(prims, _kind):
-        lowers(getattr(prims, _kind))(partial(_float_function, _kind))
+    lowers(f"aten.{_kind}.default")(partial(_float_function, _kind))
+    if _kind != "sigmoid":  # torch has no primitive for it.
+        lowers(f"prims.{_kind}")(partial(_float_function, _kind))
 
 
-@lowers(aten.rsqrt, prims.rsqrt)
+@lowers("aten.rsqrt", "prims.rsqrt")
 def rsqrt(b: LoweringBuilder, x: Value) -> Value:
     dtype = floating(x.dtype)
     return b.cast(b.reciprocal(b.sqrt(widened(b, b.cast(x, dtype)))), dtype)
 
 
-@lowers(aten.neg, prims.neg)
+@lowers("aten.neg", "prims.neg")
 def neg(b: LoweringBuilder, x: Value) -> Value:
     return b.build("neg", x).result
 
 
-@lowers(aten.abs, prims.abs)
+@lowers("aten.abs", "prims.abs")
 def abs_(b: LoweringBuilder, x: Value) -> Value:
     return x if x.dtype == torch.bool else b.build("abs", x).result
 
@@ -61,9 +60,9 @@ def binary(kind: str, b: LoweringBuilder, x: Argument, y: Argument, dtype: torch
 
 
 for _kind in ("mul", "maximum", "minimum"):
-    lowers(getattr(aten, _kind), getattr(prims, _kind))(partial(binary, _kind))
-lowers(aten.max.other)(partial(binary, "maximum"))
-lowers(aten.min.other)(partial(binary, "minimum"))
+    lowers(f"aten.{_kind}", f"prims.{_kind}")(partial(binary, _kind))
+lowers("aten.max.other")(partial(binary, "maximum"))
+lowers("aten.min.other")(partial(binary, "minimum"))
 
 
 def _scaled_sum(kind: str, b: LoweringBuilder, x: Argument, y: Argument, alpha: Scalar = 1) -> Value:
@@ -71,24 +70,24 @@ def _scaled_sum(kind: str, b: LoweringBuilder, x: Argument, y: Argument, alpha: 
     return binary(kind, b, x, y if alpha == 1 else binary("mul", b, y, alpha, dtype), dtype)
 
 
-lowers(aten.add, prims.add)(partial(_scaled_sum, "add"))
-lowers(aten.sub, prims.sub)(partial(_scaled_sum, "sub"))
+lowers("aten.add", "prims.add")(partial(_scaled_sum, "add"))
+lowers("aten.sub", "prims.sub")(partial(_scaled_sum, "sub"))
 
 
-@lowers(aten.rsub)
+@lowers("aten.rsub")
 def rsub(b: LoweringBuilder, x: Value, y: Argument, alpha: Scalar = 1) -> Value:
     return _scaled_sum("sub", b, y, x, alpha)
 
 
-@lowers(aten.div.Tensor, aten.div.Scalar, aten.true_divide)
+@lowers("aten.div.Tensor", "aten.div.Scalar", "aten.true_divide")
 def divide(b: LoweringBuilder, x: Argument, y: Argument) -> Value:
     return binary("div", b, x, y, floating(result_dtype(x, y)))
 
 
-lowers(prims.div)(partial(binary, "div"))
+lowers("prims.div")(partial(binary, "div"))
 
 
-@lowers(aten.pow, prims.pow)
+@lowers("aten.pow", "prims.pow")
 def power(b: LoweringBuilder, base: Argument, exponent: Argument) -> Value:
     dtype = result_dtype(base, exponent)
     if dtype == torch.bool:
@@ -102,7 +101,7 @@ def power(b: LoweringBuilder, base: Argument, exponent: Argument) -> Value:
     return binary("pow", b, base, exponent)
 
 
-@lowers(aten.square)
+@lowers("aten.square")
 def square(b: LoweringBuilder, x: Value) -> Value:
     return power(b, x, 2)
 
@@ -114,11 +113,11 @@ def _ignoring_nan(kind: str, b: LoweringBuilder, x: Value, y: Value) -> Value:
     return binary(kind, b, x, y)
 
 
-lowers(aten.fmax, prims.fmax)(partial(_ignoring_nan, "maximum"))
-lowers(aten.fmin, prims.fmin)(partial(_ignoring_nan, "minimum"))
+lowers("aten.fmax", "prims.fmax")(partial(_ignoring_nan, "maximum"))
+lowers("aten.fmin", "prims.fmin")(partial(_ignoring_nan, "minimum"))
 
 
-@lowers(aten.clamp, aten.clip)
+@lowers("aten.clamp", "aten.clip")
 def clamp(b: LoweringBuilder, x: Value, lower: Argument | None, upper: Argument | None = None) -> Value:
     """When the bounds cross, the upper one wins."""
     bounds = {kind: bound for kind, bound in (("maximum", lower), ("minimum", upper)) if bound is not None}
@@ -131,8 +130,8 @@ def clamp(b: LoweringBuilder, x: Value, lower: Argument | None, upper: Argument 
     return x
 
 
-lowers(aten.clamp_min)(clamp)
-lowers(aten.clamp_max)(lambda b, x, upper: clamp(b, x, None, upper))
+lowers("aten.clamp_min")(clamp)
+lowers("aten.clamp_max")(lambda b, x, upper: clamp(b, x, None, upper))
 
 
 def _compare(kind: str, swap: bool, b: LoweringBuilder, x: Argument, y: Argument) -> Value:
@@ -142,12 +141,12 @@ def _compare(kind: str, swap: bool, b: LoweringBuilder, x: Argument, y: Argument
     return b.build(kind, *operands).result
 
 
-lowers(aten.eq, prims.eq)(partial(_compare, "equal", False))
-lowers(aten.lt, prims.lt)(partial(_compare, "less", False))
-lowers(aten.le, prims.le)(partial(_compare, "less_equal", False))
-lowers(aten.gt, prims.gt)(partial(_compare, "less", True))
-lowers(aten.ge, prims.ge)(partial(_compare, "less_equal", True))
-lowers(aten.ne, prims.ne)(lambda b, x, y: b.logical_not(_compare("equal", False, b, x, y)))
+lowers("aten.eq", "prims.eq")(partial(_compare, "equal", False))
+lowers("aten.lt", "prims.lt")(partial(_compare, "less", False))
+lowers("aten.le", "prims.le")(partial(_compare, "less_equal", False))
+lowers("aten.gt", "prims.gt")(partial(_compare, "less", True))
+lowers("aten.ge", "prims.ge")(partial(_compare, "less_equal", True))
+lowers("aten.ne", "prims.ne")(lambda b, x, y: b.logical_not(_compare("equal", False, b, x, y)))
 
 
 def _logical(name: str, b: LoweringBuilder, *operands: Value) -> Value:
@@ -160,22 +159,22 @@ def _bitwise(name: str, b: LoweringBuilder, *arguments: Argument) -> Value:
 
 
 for _name in ("not", "and", "or", "xor"):
-    lowers(getattr(aten, f"logical_{_name}"))(partial(_logical, _name))
-    lowers(getattr(aten, f"bitwise_{_name}"), getattr(prims, f"bitwise_{_name}"))(partial(_bitwise, _name))
+    lowers(f"aten.logical_{_name}")(partial(_logical, _name))
+    lowers(f"aten.bitwise_{_name}", f"prims.bitwise_{_name}")(partial(_bitwise, _name))
 for _name in ("and", "or", "xor"):
-    lowers(getattr(aten, f"__{_name}__"))(partial(_bitwise, _name))
+    lowers(f"aten.__{_name}__")(partial(_bitwise, _name))
 
 
-@lowers(aten.isnan)
+@lowers("aten.isnan")
 def isnan(b: LoweringBuilder, x: Value) -> Value:
     return b.build("is_nan", x).result if x.dtype.is_floating_point else b.full(x.shape, False, torch.bool)
 
 
-@lowers(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar, prims.where)
+@lowers("aten.where.self", "aten.where.ScalarSelf", "aten.where.ScalarOther", "aten.where.Scalar", "prims.where")
 def where(b: LoweringBuilder, condition: Value, x: Argument, y: Argument) -> Value:
     return b.build("where", b.cast(condition, torch.bool), *promoted(b, x, y)).result
 
 
-@lowers(aten.masked_fill)
+@lowers("aten.masked_fill")
 def masked_fill(b: LoweringBuilder, x: Value, mask: Value, fill: Argument) -> Value:
     return b.build("where", mask, as_tensor(b, fill, x.dtype), x).result

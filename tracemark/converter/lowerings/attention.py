@@ -14,7 +14,7 @@ from tracemark.ir.ops.attention import additive_mask, causal_mask
 from tracemark.ir.types import broadcast
 
 
-@lowers(aten.scaled_dot_product_attention)
+@lowers("aten.scaled_dot_product_attention")
 def scaled_dot_product_attention(
     b: LoweringBuilder,
     q: Value,
@@ -88,7 +88,7 @@ def _attend(
     return b.reshape(result, (*batch, *result.shape[1:])[-rank:])
 
 
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu)
+@lowers("aten._scaled_dot_product_flash_attention_for_cpu")
 def flash_attention(
     b: LoweringBuilder,
     q: Value,

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.copies import warn_of_training
 from tracemark.converter.lowerings.normalization import normalize_instances, saved_statistics
@@ -41,7 +40,7 @@ def _track(
             b.updates[old] = b.cast(blended, old.dtype)
 
 
-@lowers(aten.native_batch_norm, aten._native_batch_norm_legit.default)
+@lowers("aten.native_batch_norm", "aten._native_batch_norm_legit.default")
 def native_batch_norm(
     b: LoweringBuilder,
     x: Value,
@@ -62,13 +61,13 @@ def native_batch_norm(
     return _normalize(b, x, weight, bias, mean, variance, eps), *saved_statistics(b, mean, variance, eps, x.dtype)
 
 
-@lowers(aten.batch_norm)
+@lowers("aten.batch_norm")
 def batch_norm(b: LoweringBuilder, *arguments: Any) -> Value:
     *native_arguments, _use_cudnn = arguments
     return native_batch_norm(b, *native_arguments)[0]
 
 
-@lowers(aten._native_batch_norm_legit.no_stats)
+@lowers("aten._native_batch_norm_legit.no_stats")
 def batch_norm_without_statistics(
     b: LoweringBuilder, x: Value, weight: Value | None, bias: Value | None, *settings: Any
 ) -> tuple[Value, ...]:
@@ -91,18 +90,18 @@ def _returning_statistics(b: LoweringBuilder, results: tuple[Value, ...], *argum
     return *results, *(b.updates.pop(running, running) for running in arguments[3:5])
 
 
-lowers(aten._native_batch_norm_legit_no_training)(lambda b, *arguments: _in_mode(b, False, *arguments))
-lowers(aten._batch_norm_no_update)(lambda b, *arguments: _with_reserve(b, False, *arguments))
-lowers(aten._batch_norm_with_update)(lambda b, *arguments: _with_reserve(b, True, *arguments))
-lowers(aten._native_batch_norm_legit_functional)(
+lowers("aten._native_batch_norm_legit_no_training")(lambda b, *arguments: _in_mode(b, False, *arguments))
+lowers("aten._batch_norm_no_update")(lambda b, *arguments: _with_reserve(b, False, *arguments))
+lowers("aten._batch_norm_with_update")(lambda b, *arguments: _with_reserve(b, True, *arguments))
+lowers("aten._native_batch_norm_legit_functional")(
     lambda b, *arguments: _returning_statistics(b, native_batch_norm(b, *arguments), *arguments)
 )
-lowers(aten._batch_norm_with_update_functional)(
+lowers("aten._batch_norm_with_update_functional")(
     lambda b, *arguments: _returning_statistics(b, _with_reserve(b, True, *arguments), *arguments)
 )
 
 
-@lowers(aten.instance_norm)
+@lowers("aten.instance_norm")
 def instance_norm(
     b: LoweringBuilder,
     x: Value,

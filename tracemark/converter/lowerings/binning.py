@@ -30,7 +30,7 @@ def _totals(b: LoweringBuilder, count: Dim, bins: Value, weights: Value) -> Valu
     return b.build("scatter_elements", b.full([count], 0, weights.dtype), bins, weights, axis=0, reduction="add").result
 
 
-@lowers(aten.bincount)
+@lowers("aten.bincount")
 def bincount(b: LoweringBuilder, x: Value, weights: Value | None, minlength: Dim) -> Value:
     bins = b.cast(x, torch.int64)
     b.require(b.less_equal(0, amin(b, bins)), message="bincount() takes no negative values")
@@ -55,7 +55,7 @@ def _is_within(b: LoweringBuilder, x: Value, low: Value, high: Value) -> Value:
     return b.build("logical_and", b.less_equal(low, x), b.less_equal(x, high)).result
 
 
-@lowers(aten.histc)
+@lowers("aten.histc")
 def histc(b: LoweringBuilder, x: Value, count: int, least: Scalar, most: Scalar) -> Value:
     if x.dtype not in (torch.float32, torch.float64):
         raise Unsupported("torch's own bins for this dtype depend on the device; cast the input to float32")
@@ -79,7 +79,7 @@ def _edges(b: LoweringBuilder, x: Value, bins: int | Value, limits: Sequence[flo
     return edges
 
 
-@lowers(aten.histogramdd)
+@lowers("aten.histogramdd")
 def histogramdd(
     b: LoweringBuilder,
     x: Value,
@@ -106,7 +106,7 @@ def histogramdd(
     return b.div(b.div(totals, sum_(b, totals)), volumes) if density else totals, all_edges
 
 
-@lowers(aten.histogram)
+@lowers("aten.histogram")
 def histogram(
     b: LoweringBuilder,
     x: Value,
@@ -120,7 +120,7 @@ def histogram(
     return totals, edges
 
 
-@lowers(aten.segment_reduce)
+@lowers("aten.segment_reduce")
 def segment_reduce(
     b: LoweringBuilder,
     x: Value,

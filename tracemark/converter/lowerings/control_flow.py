@@ -12,8 +12,6 @@ from tracemark.ir import Dim, SymDim, TensorType, Value, dims
 from tracemark.ir.ops.creation import INDEX_SCALAR
 from tracemark.ir.refusals import Unsupported
 
-higher_order: Any = torch.ops.higher_order
-
 
 def _truth(b: LoweringBuilder, condition: Argument) -> Value:
     return b.reshape(as_tensor(b, condition, torch.bool), ())
@@ -30,7 +28,7 @@ def _like(b: LoweringBuilder, values: Sequence[Value], originals: Sequence[Any])
     return [b.as_size(value) if isinstance(original, int | SymDim) else value for value, original in pairs]
 
 
-@lowers(higher_order.cond)
+@lowers("higher_order.cond")
 def cond(
     b: LoweringBuilder, predicate: Argument, taken: Subgraph, otherwise: Subgraph, operands: Sequence[Any]
 ) -> list[Any]:
@@ -55,7 +53,7 @@ def cond(
     return [None if one is None else next(restored) for one in returned]
 
 
-@lowers(higher_order.while_loop)
+@lowers("higher_order.while_loop")
 def while_loop(
     b: LoweringBuilder, test: Subgraph, step: Subgraph, carried: Sequence[Any], extra: Sequence[Any]
 ) -> list[Any]:
@@ -69,7 +67,7 @@ def while_loop(
     return _like(b, loop.results, carried)
 
 
-@lowers(higher_order.scan)
+@lowers("higher_order.scan")
 def scan(
     b: LoweringBuilder, step: Subgraph, initial: Sequence[Value], xs: Sequence[Value], extra: Sequence[Any]
 ) -> list[Any]:
@@ -88,13 +86,13 @@ def scan(
     return [None if one is None else next(results) for one in returned]
 
 
-@lowers(higher_order.with_effects)
+@lowers("higher_order.with_effects")
 def with_effects(b: LoweringBuilder, token: Value, op: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     """The token only keeps effects in order, which the IR does by itself."""
     results = b.call(op, *args, **kwargs)
     return (token, *results) if isinstance(results, tuple) else (token, results)
 
 
-@lowers(higher_order.map_impl)
+@lowers("higher_order.map_impl")
 def map_(b: LoweringBuilder, step: Subgraph, xs: Sequence[Value], extra: Sequence[Any]) -> list[Any]:
     return scan(b, step, (), xs, extra)

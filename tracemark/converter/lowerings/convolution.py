@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.patches import add_patches, cut_patches, pad_spatial
 from tracemark.converter.lowerings.windows import Sizes, all_static, has_layer_kernels, per_axis
@@ -40,7 +39,7 @@ def _sides(padding: Sizes | str, kernel: Sizes, dilations: Sizes) -> tuple[Sizes
     return amounts, amounts
 
 
-@lowers(aten.conv1d, aten.conv2d, aten.conv3d, aten._convolution_mode)
+@lowers("aten.conv1d", "aten.conv2d", "aten.conv3d", "aten._convolution_mode")
 def conv(
     b: LoweringBuilder,
     x: Value,
@@ -70,7 +69,7 @@ def conv(
     return b.reshape(result, result.shape[-x.rank :])
 
 
-@lowers(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+@lowers("aten.conv_transpose1d", "aten.conv_transpose2d", "aten.conv_transpose3d")
 def conv_transpose(
     b: LoweringBuilder,
     x: Value,
@@ -103,7 +102,7 @@ def conv_transpose(
     return b.reshape(result, result.shape[-x.rank :])
 
 
-@lowers(aten.convolution, aten._convolution)
+@lowers("aten.convolution", "aten._convolution")
 def convolution(
     b: LoweringBuilder,
     x: Value,
@@ -122,7 +121,7 @@ def convolution(
     return conv(b, x, weight, bias, stride, padding, dilation, groups)
 
 
-@lowers(aten.conv_tbc)
+@lowers("aten.conv_tbc")
 def conv_time_first(b: LoweringBuilder, x: Value, weight: Value, bias: Value, padding: int) -> Value:
     result = conv(b, b.move_axis(x, 0, 2), b.swap_axes(weight, 0, 2), bias, [1], [padding], [1], 1)
     return b.move_axis(result, 2, 0)

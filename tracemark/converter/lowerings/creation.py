@@ -6,55 +6,54 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.fx.schemas import aten, prims
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Scalar, as_tensor, scalar_dtype
 from tracemark.ir import Dim, Value
 
 
-@lowers(aten.full.default, prims.full)
+@lowers("aten.full.default", "prims.full")
 def full(
     b: LoweringBuilder, shape: Sequence[Dim], fill: Scalar, *, dtype: torch.dtype | None, requires_grad: bool = False
 ) -> Value:
     return b.expand(as_tensor(b, fill, dtype or scalar_dtype(fill)), shape)
 
 
-@lowers(aten.new_full)
+@lowers("aten.new_full")
 def new_full(b: LoweringBuilder, x: Value, shape: Sequence[Dim], fill: Scalar, *, dtype: torch.dtype | None) -> Value:
     return full(b, shape, fill, dtype=dtype or x.dtype)
 
 
-@lowers(aten.full_like)
+@lowers("aten.full_like")
 def full_like(b: LoweringBuilder, x: Value, fill: Scalar, *, dtype: torch.dtype | None) -> Value:
     return new_full(b, x, x.shape, fill, dtype=dtype)
 
 
 # Uninitialised memory may hold anything, so zeros will do.
 for _name, _fill in (("zeros", 0.0), ("ones", 1.0), ("empty", 0.0)):
-    lowers(getattr(aten, _name))(partial(full, fill=_fill))
-    lowers(getattr(aten, f"new_{_name}"))(partial(new_full, fill=_fill))
-    lowers(getattr(aten, f"{_name}_like"))(partial(full_like, fill=_fill))
+    lowers(f"aten.{_name}")(partial(full, fill=_fill))
+    lowers(f"aten.new_{_name}")(partial(new_full, fill=_fill))
+    lowers(f"aten.{_name}_like")(partial(full_like, fill=_fill))
 
 
-@lowers(aten.scalar_tensor, prims.scalar_tensor)
+@lowers("aten.scalar_tensor", "prims.scalar_tensor")
 def scalar_tensor(b: LoweringBuilder, value: Scalar, *, dtype: torch.dtype | None) -> Value:
     return as_tensor(b, value, dtype or torch.get_default_dtype())
 
 
-@lowers(aten.empty_strided, aten.empty_permuted, prims.empty, prims.empty_strided, prims.empty_permuted)
+@lowers("aten.empty_strided", "aten.empty_permuted", "prims.empty", "prims.empty_strided", "prims.empty_permuted")
 def empty_with_layout(
     b: LoweringBuilder, shape: Sequence[Dim], *layout: Any, dtype: torch.dtype | None, requires_grad: bool = False
 ) -> Value:
     return full(b, shape, 0.0, dtype=dtype)
 
 
-@lowers(aten.new_empty_strided)
+@lowers("aten.new_empty_strided")
 def new_empty_strided(
     b: LoweringBuilder, x: Value, shape: Sequence[Dim], strides: Sequence[Dim], *, dtype: torch.dtype | None
 ) -> Value:
     return new_full(b, x, shape, 0.0, dtype=dtype)
 
 
-@lowers(aten.eye)
+@lowers("aten.eye")
 def eye(b: LoweringBuilder, *sizes: Dim, dtype: torch.dtype | None) -> Value:
     return b.cast(b.equal(b.iota(sizes[0], 0, 2), b.iota(sizes[-1], 1, 2)), dtype or torch.get_default_dtype())

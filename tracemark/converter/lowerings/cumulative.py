@@ -18,8 +18,8 @@ def _accumulate(kind: str, b: LoweringBuilder, x: Value, dim: int, *, dtype: tor
     return b.reshape(b.cast(totals, terms.dtype), x.shape)
 
 
-lowers(aten.cumsum)(partial(_accumulate, "cumsum"))
-lowers(aten.cumprod)(partial(_accumulate, "cumprod"))
+lowers("aten.cumsum")(partial(_accumulate, "cumsum"))
+lowers("aten.cumprod")(partial(_accumulate, "cumprod"))
 
 
 def _running_extreme(kind: str, b: LoweringBuilder, x: Value, dim: int) -> tuple[Value, Value]:
@@ -32,11 +32,11 @@ def _running_extreme(kind: str, b: LoweringBuilder, x: Value, dim: int) -> tuple
     return b.reshape(b.cast(extremes, x.dtype), x.shape), b.reshape(positions, x.shape)
 
 
-lowers(aten.cummax)(partial(_running_extreme, "maximum"))
-lowers(aten.cummin)(partial(_running_extreme, "minimum"))
+lowers("aten.cummax")(partial(_running_extreme, "maximum"))
+lowers("aten.cummin")(partial(_running_extreme, "minimum"))
 
 
-@lowers(aten.logcumsumexp, aten._logcumsumexp)
+@lowers("aten.logcumsumexp", "aten._logcumsumexp")
 def logcumsumexp(b: LoweringBuilder, x: Value, dim: int) -> Value:
     rows, axis = along(b, widened(b, x), dim)
     totals = running(b, rows, axis, lambda inner, earlier, later: inner.call(aten.logaddexp.default, earlier, later))

@@ -41,7 +41,7 @@ def _by_differences(b: LoweringBuilder, x: Value, y: Value, p: float, peak_skips
     return b.move_axis(b.scan(regions=[body], length=x.shape[-2], rows=(body.results[0].type,)), 0, -2)
 
 
-@lowers(aten.cdist, aten._cdist_forward)
+@lowers("aten.cdist", "aten._cdist_forward")
 def cdist(b: LoweringBuilder, x: Value, y: Value, p: float, mode: int | None) -> Value:
     """A matrix product is faster but loses close pairs to cancellation, so it is used only where torch uses it."""
     pair = widened(b, x), widened(b, y)
@@ -51,7 +51,7 @@ def cdist(b: LoweringBuilder, x: Value, y: Value, p: float, mode: int | None) ->
     return b.cast(_by_differences(b, *pair, p, peak_skips_nan=True), x.dtype)
 
 
-@lowers(aten.pdist, aten._pdist_forward)
+@lowers("aten.pdist", "aten._pdist_forward")
 def pdist(b: LoweringBuilder, x: Value, p: float) -> Value:
     """The part of the distance matrix above its diagonal, row by row."""
     count = x.shape[0]

@@ -33,7 +33,7 @@ class _Term:
         return b.reshape(b.transpose(self.value, order), self.sizes(labels))
 
 
-@lowers(aten.einsum)
+@lowers("aten.einsum")
 def einsum(b: LoweringBuilder, equation: str, operands: Sequence[Value], *, path: Sequence[int] | None = None) -> Value:
     """`path` lists, two at a time, the positions of the terms to contract next. Each product joins the end."""
     inputs, output = _parse(equation, [one.rank for one in operands])

@@ -18,12 +18,12 @@ _BAG_REDUCTIONS = ("sum", "mean", "amax")
 _NO_PADDING = -1
 
 
-@lowers(aten.embedding)
+@lowers("aten.embedding")
 def embedding(b: LoweringBuilder, weight: Value, indices: Value, *training_options: Any) -> Value:
     return b.build("gather", weight, checked_indices(b, indices, weight.shape[0]), axis=0).result
 
 
-@decomposes(aten.embedding_renorm)
+@decomposes("aten.embedding_renorm")
 def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
     used = indices.flatten()
     rows = weight.index_select(0, used)
@@ -49,7 +49,7 @@ def _checked_offsets(b: LoweringBuilder, offsets: Value, length: Dim) -> Value:
     return checked_indices(b, offsets, length + 1, from_end=True)
 
 
-@lowers(aten.embedding_bag.default, aten._embedding_bag, aten._embedding_bag_forward_only)
+@lowers("aten.embedding_bag.default", "aten._embedding_bag", "aten._embedding_bag_forward_only")
 def embedding_bag(
     b: LoweringBuilder,
     weight: Value,
@@ -79,7 +79,7 @@ def embedding_bag(
     return [b.slice(reduced, 0, 1, count + 1), None, None, None]
 
 
-@lowers(aten.embedding_bag.padding_idx)
+@lowers("aten.embedding_bag.padding_idx")
 def embedding_bag_with_padding(b: LoweringBuilder, weight: Value, *arguments: Any) -> Any:
     """In this overload a negative padding index counts from the end."""
     *others, padding = arguments
@@ -88,7 +88,7 @@ def embedding_bag_with_padding(b: LoweringBuilder, weight: Value, *arguments: An
     )
 
 
-@lowers(aten.one_hot)
+@lowers("aten.one_hot")
 def one_hot(b: LoweringBuilder, labels: Value, classes: Dim) -> Value:
     if classes == -1:
         classes = b.as_size(b.add(b.reduce_max(b.flatten(labels), axes=(0,)), 1), lower=1)

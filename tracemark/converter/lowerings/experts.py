@@ -4,13 +4,12 @@ from itertools import pairwise
 
 import torch
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.ir import Dim, Value
 from tracemark.ir.refusals import Unsupported
 
 
-@lowers(aten._grouped_mm, "transformers::grouped_mm_fallback")
+@lowers("aten._grouped_mm", "transformers::grouped_mm_fallback")
 def grouped_matmul(
     b: LoweringBuilder,
     x: Value,

@@ -6,7 +6,6 @@ from typing import Literal, TypeAlias
 
 import torch
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.importer.promotion import floating
 from tracemark.ir import Dim, Value, dims
@@ -116,21 +115,21 @@ _TRANSFORMS: dict[str, tuple[bool, Halved]] = {
     "ihfft": (True, "output"),
 }
 for _name, _kind in _TRANSFORMS.items():
-    lowers(getattr(aten, f"fft_{_name}"))(partial(_along_axis, *_kind))
-    lowers(getattr(aten, f"fft_{_name}2"), getattr(aten, f"fft_{_name}n"))(partial(_along_axes, *_kind))
+    lowers(f"aten.fft_{_name}")(partial(_along_axis, *_kind))
+    lowers(f"aten.fft_{_name}2", f"aten.fft_{_name}n")(partial(_along_axes, *_kind))
 
 
-@lowers(aten._fft_c2c)
+@lowers("aten._fft_c2c")
 def complex_to_complex(b: LoweringBuilder, x: Value, dim: Sequence[int], scaling: int, forward: bool) -> Value:
     return _along_axes(not forward, None, b, x, None, dim, _NORMS[scaling if forward else -1 - scaling])
 
 
-@lowers(aten._fft_r2c)
+@lowers("aten._fft_r2c")
 def real_to_complex(b: LoweringBuilder, x: Value, dim: Sequence[int], scaling: int, onesided: bool) -> Value:
     return _along_axes(False, "output" if onesided else None, b, x, None, dim, _NORMS[scaling])
 
 
-@lowers(aten._fft_c2r)
+@lowers("aten._fft_c2r")
 def complex_to_real(b: LoweringBuilder, x: Value, dim: Sequence[int], scaling: int, length: Dim) -> Value:
     return _along_axes(True, "input", b, x, [*(-1 for _ in dim[1:]), length], dim, _NORMS[-1 - scaling])
 
@@ -143,8 +142,8 @@ def _shift(inverse: bool, b: LoweringBuilder, x: Value, dim: Sequence[int] | Non
     return x
 
 
-lowers(aten.fft_fftshift)(partial(_shift, False))
-lowers(aten.fft_ifftshift)(partial(_shift, True))
+lowers("aten.fft_fftshift")(partial(_shift, False))
+lowers("aten.fft_ifftshift")(partial(_shift, True))
 
 
 def _frequencies(
@@ -155,5 +154,5 @@ def _frequencies(
     return b.constant(function(length, spacing, dtype=dtype, device="cpu"))
 
 
-lowers(aten.fft_fftfreq)(partial(_frequencies, torch.fft.fftfreq))
-lowers(aten.fft_rfftfreq)(partial(_frequencies, torch.fft.rfftfreq))
+lowers("aten.fft_fftfreq")(partial(_frequencies, torch.fft.fftfreq))
+lowers("aten.fft_rfftfreq")(partial(_frequencies, torch.fft.rfftfreq))

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.fx.schemas import aten, prims
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Argument, floating, result_dtype
 from tracemark.converter.lowerings.arithmetic import divide
@@ -15,53 +14,53 @@ from tracemark.ir import Value
 from tracemark.ir.formulas import division, elementary, integers, representation, signs
 from tracemark.ir.formulas.terms import Term, where
 
-_ON_FLOATS: dict[Formula, tuple[object, ...]] = {
-    elementary.log1p: (aten.log1p, prims.log1p),
-    elementary.expm1: (aten.expm1, prims.expm1),
-    elementary.log2: (aten.log2, prims.log2),
-    elementary.log10: (aten.log10, prims.log10),
-    elementary.exp2: (aten.exp2, prims.exp2),
-    elementary.cbrt: (prims.cbrt,),
-    elementary.logaddexp: (aten.logaddexp,),
-    elementary.logaddexp2: (aten.logaddexp2,),
-    elementary.xlogy: (aten.xlogy,),
-    elementary.xlog1py: (aten.special_xlog1py,),
-    elementary.entropy: (aten.special_entr,),
-    elementary.hypot: (aten.hypot, prims.hypot),
-    elementary.atan2: (aten.atan2, prims.atan2),
-    elementary.sinc: (aten.sinc,),
-    signs.copysign: (aten.copysign,),
-    lambda x: x * (math.pi / 180): (aten.deg2rad,),
-    lambda x: x * (180 / math.pi): (aten.rad2deg,),
+_ON_FLOATS: dict[Formula, tuple[str, ...]] = {
+    elementary.log1p: ("aten.log1p", "prims.log1p"),
+    elementary.expm1: ("aten.expm1", "prims.expm1"),
+    elementary.log2: ("aten.log2", "prims.log2"),
+    elementary.log10: ("aten.log10", "prims.log10"),
+    elementary.exp2: ("aten.exp2", "prims.exp2"),
+    elementary.cbrt: ("prims.cbrt",),
+    elementary.logaddexp: ("aten.logaddexp",),
+    elementary.logaddexp2: ("aten.logaddexp2",),
+    elementary.xlogy: ("aten.xlogy",),
+    elementary.xlog1py: ("aten.special_xlog1py",),
+    elementary.entropy: ("aten.special_entr",),
+    elementary.hypot: ("aten.hypot", "prims.hypot"),
+    elementary.atan2: ("aten.atan2", "prims.atan2"),
+    elementary.sinc: ("aten.sinc",),
+    signs.copysign: ("aten.copysign",),
+    lambda x: x * (math.pi / 180): ("aten.deg2rad",),
+    lambda x: x * (180 / math.pi): ("aten.rad2deg",),
 }
 
-_ON_NUMBERS: dict[Formula, tuple[object, ...]] = {
-    signs.sign: (aten.sign, aten.sgn, prims.sign),
-    signs.signbit: (aten.signbit, prims.signbit),
-    signs.heaviside: (aten.heaviside,),
-    signs.trunc: (aten.trunc, prims.trunc),
-    signs.frac: (aten.frac,),
-    signs.is_inf: (aten.isinf,),
-    signs.is_positive_inf: (aten.isposinf,),
-    signs.is_negative_inf: (aten.isneginf,),
-    signs.is_finite: (aten.isfinite, prims.isfinite),
-    division.fmod: (aten.fmod, prims.fmod),
-    division.remainder: (aten.remainder, prims.remainder),
-    integers.shift_left: (aten.bitwise_left_shift, aten.__lshift__, prims.shift_left),
-    integers.shift_right: (aten.bitwise_right_shift, aten.__rshift__, prims.shift_right_arithmetic),
-    integers.gcd: (aten.gcd, prims.gcd),
-    integers.lcm: (aten.lcm,),
+_ON_NUMBERS: dict[Formula, tuple[str, ...]] = {
+    signs.sign: ("aten.sign", "aten.sgn", "prims.sign"),
+    signs.signbit: ("aten.signbit", "prims.signbit"),
+    signs.heaviside: ("aten.heaviside",),
+    signs.trunc: ("aten.trunc", "prims.trunc"),
+    signs.frac: ("aten.frac",),
+    signs.is_inf: ("aten.isinf",),
+    signs.is_positive_inf: ("aten.isposinf",),
+    signs.is_negative_inf: ("aten.isneginf",),
+    signs.is_finite: ("aten.isfinite", "prims.isfinite"),
+    division.fmod: ("aten.fmod", "prims.fmod"),
+    division.remainder: ("aten.remainder", "prims.remainder"),
+    integers.shift_left: ("aten.bitwise_left_shift", "aten.__lshift__", "prims.shift_left"),
+    integers.shift_right: ("aten.bitwise_right_shift", "aten.__rshift__", "prims.shift_right_arithmetic"),
+    integers.gcd: ("aten.gcd", "prims.gcd"),
+    integers.lcm: ("aten.lcm",),
 }
 
 for _table, _lowering_of in ((_ON_FLOATS, on_floats), (_ON_NUMBERS, on_numbers)):
     for _formula, _targets in _table.items():
         lowers(*_targets)(_lowering_of(_formula))
 
-lowers(aten.lerp)(on_unrounded_numbers(elementary.lerp))
-floor_divide = lowers(aten.floor_divide)(on_unrounded_numbers(division.floor_divide))
+lowers("aten.lerp")(on_unrounded_numbers(elementary.lerp))
+floor_divide = lowers("aten.floor_divide")(on_unrounded_numbers(division.floor_divide))
 
 
-@lowers(aten.div.Tensor_mode, aten.div.Scalar_mode)
+@lowers("aten.div.Tensor_mode", "aten.div.Scalar_mode")
 def divide_and_round(b: LoweringBuilder, x: Argument, y: Argument, *, rounding_mode: str | None) -> Any:
     if rounding_mode is None:
         return divide(b, x, y)
@@ -72,7 +71,7 @@ def divide_and_round(b: LoweringBuilder, x: Argument, y: Argument, *, rounding_m
     return on_numbers(division.trunc_divide)(b, x, y)
 
 
-@lowers(aten.round.decimals)
+@lowers("aten.round.decimals")
 def round_to_decimals(b: LoweringBuilder, x: Value, *, decimals: int) -> Value:
     if not x.dtype.is_floating_point:
         return x
@@ -80,7 +79,7 @@ def round_to_decimals(b: LoweringBuilder, x: Value, *, decimals: int) -> Value:
     return ((wide / scale).round() * scale if decimals < 0 else (wide * scale).round() / scale).to(x.dtype).value
 
 
-@lowers(aten.logit)
+@lowers("aten.logit")
 def logit(b: LoweringBuilder, x: Value, eps: float | None) -> Value:
     chance = term(b, x, floating(x.dtype))
     if eps is not None and eps >= 0:
@@ -89,7 +88,7 @@ def logit(b: LoweringBuilder, x: Value, eps: float | None) -> Value:
     return (chance / (1 - chance)).log().to(floating(x.dtype)).value
 
 
-@lowers(aten.nan_to_num)
+@lowers("aten.nan_to_num")
 def nan_to_num(b: LoweringBuilder, x: Value, nan: float | None, posinf: float | None, neginf: float | None) -> Value:
     if not x.dtype.is_floating_point:
         return x
@@ -99,13 +98,13 @@ def nan_to_num(b: LoweringBuilder, x: Value, nan: float | None, posinf: float | 
     return where(signs.is_negative_inf(given), limits.min if neginf is None else neginf, result).value
 
 
-@lowers(aten.frexp, prims.frexp)
+@lowers("aten.frexp", "prims.frexp")
 def frexp(b: LoweringBuilder, x: Value) -> tuple[Value, Value]:
     mantissa, exponent = representation.frexp(term(b, x, x.dtype))
     return mantissa.to(x.dtype).value, exponent.to(torch.int32).value
 
 
-@lowers(aten.ldexp)
+@lowers("aten.ldexp")
 def ldexp(b: LoweringBuilder, x: Value, exponent: Value) -> Any:
     if not x.dtype.is_floating_point or exponent.dtype.is_floating_point:
         return NotImplemented
@@ -113,6 +112,6 @@ def ldexp(b: LoweringBuilder, x: Value, exponent: Value) -> Any:
     return representation.ldexp(wide, term(b, exponent, wide.dtype)).to(x.dtype).value
 
 
-@lowers(aten.nextafter, prims.nextafter)
+@lowers("aten.nextafter", "prims.nextafter")
 def nextafter(b: LoweringBuilder, x: Value, goal: Value) -> Any:
     return on_floats(partial(representation.nextafter, dtype=result_dtype(x, goal)))(b, x, goal)

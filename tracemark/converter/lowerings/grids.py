@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.ops.grid_sample import MODES, PADDINGS
 
 
-@lowers(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d, aten._grid_sampler_2d_cpu_fallback)
+@lowers("aten.grid_sampler", "aten.grid_sampler_2d", "aten.grid_sampler_3d", "aten._grid_sampler_2d_cpu_fallback")
 def grid_sample(
     b: LoweringBuilder, x: Value, grid: Value, mode_number: int, padding_number: int, align_corners: bool
 ) -> Value:
@@ -27,7 +26,7 @@ def grid_sample(
     return b.build("add", sample(grid).result, by_point).result
 
 
-@lowers(aten.affine_grid_generator)
+@lowers("aten.affine_grid_generator")
 def affine_grid(b: LoweringBuilder, theta: Value, size: Sequence[Dim], align_corners: bool) -> Value:
     spatial, transform = size[2:], widened(b, theta)
     count = len(spatial)

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import torch
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.importer.promotion import Scalar, as_tensor
 from tracemark.converter.lowerings.checks import checked_indices, require_all
@@ -73,7 +72,7 @@ class Selection:
         return [*range(own, own + first), *range(own), *range(own + first, rank)]
 
 
-@lowers(aten.index.Tensor, aten._unsafe_index)
+@lowers("aten.index.Tensor", "aten._unsafe_index")
 def index(b: LoweringBuilder, x: Value, indices: Sequence[Value | None]) -> Any:
     selection = Selection.of(b, x, indices)
     if len(selection.axes) == 1:
@@ -91,7 +90,7 @@ def clamp_subscript(
     ]
 
 
-@lowers(aten._unsafe_masked_index)
+@lowers("aten._unsafe_masked_index")
 def masked_index(b: LoweringBuilder, x: Value, mask: Value, indices: Sequence[Value | None], fill: Scalar) -> Value:
     """Positions that the mask leaves out may be out of range."""
     if 0 in x.shape:
@@ -100,7 +99,7 @@ def masked_index(b: LoweringBuilder, x: Value, mask: Value, indices: Sequence[Va
     return b.build("where", mask, picked, as_tensor(b, fill, x.dtype)).result
 
 
-@lowers(aten.index_select.default)
+@lowers("aten.index_select.default")
 def index_select(b: LoweringBuilder, x: Value, dim: int, indices: Value) -> Value:
     if not x.rank:
         require_all(b, b.equal(indices, 0), "expected the index 0")
@@ -109,12 +108,12 @@ def index_select(b: LoweringBuilder, x: Value, dim: int, indices: Value) -> Valu
     return b.build("gather", x, b.flatten(checked_indices(b, indices, x.shape[axis])), axis=axis).result
 
 
-@lowers(aten.take)
+@lowers("aten.take")
 def take(b: LoweringBuilder, x: Value, indices: Value) -> Value:
     return b.build("gather", b.flatten(x), checked_indices(b, indices, x.type.numel, from_end=True), axis=0).result
 
 
-@lowers(aten.gather.default)
+@lowers("aten.gather.default")
 def gather(b: LoweringBuilder, x: Value, dim: int, indices: Value, *, sparse_grad: bool = False) -> Value:
     return _gather_along(b, x, axis_of(x, dim), indices, from_end=False)
 
@@ -127,7 +126,7 @@ def _gather_along(b: LoweringBuilder, x: Value, axis: int, indices: Value, from_
     return b.reshape(b.gather_elements(x, positions, axis=axis), indices.shape)
 
 
-@lowers(aten.take_along_dim)
+@lowers("aten.take_along_dim")
 def take_along_dim(b: LoweringBuilder, x: Value, indices: Value, dim: int | None) -> Value:
     if dim is None:
         return index_select(b, b.flatten(x), 0, indices)
@@ -137,24 +136,24 @@ def take_along_dim(b: LoweringBuilder, x: Value, indices: Value, dim: int | None
     return _gather_along(b, x, axis, indices, from_end=True)
 
 
-@lowers(aten.masked_select)
+@lowers("aten.masked_select")
 def masked_select(b: LoweringBuilder, x: Value, mask: Value) -> Any:
     shape = broadcast(x.shape, mask.shape)
     return index(b, b.flatten(b.expand(x, shape)), [b.flatten(b.expand(mask, shape))])
 
 
-@lowers(aten.nonzero, aten.argwhere)
+@lowers("aten.nonzero", "aten.argwhere")
 def nonzero(b: LoweringBuilder, x: Value) -> Value:
     return b.slice(b.swap_axes(_true_positions(b, x), 0, 1), 1, 0, x.rank)
 
 
-@lowers(aten.nonzero_numpy)
+@lowers("aten.nonzero_numpy")
 def nonzero_by_axis(b: LoweringBuilder, x: Value) -> list[Value]:
     rows = _true_positions(b, x)
     return [b.select(rows, 0, axis) for axis in range(max(x.rank, 1))]
 
 
-@lowers(aten.nonzero_static)
+@lowers("aten.nonzero_static")
 def nonzero_static(b: LoweringBuilder, x: Value, *, size: Dim, fill_value: int) -> Value:
     filler = b.full((size, x.rank), fill_value, torch.int64)
     return b.slice(b.concat([nonzero(b, x), filler], 0), 0, 0, size) if x.rank else filler

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 
-from tracemark.converter.fx.schemas import aten, prims
 from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.importer.promotion import promoted
 from tracemark.converter.lowerings.checks import require_all
@@ -12,19 +11,19 @@ from tracemark.ir import Dim, Value
 from tracemark.ir.types import replaced
 
 
-@lowers(aten.cat.default, aten.concat.default, aten.concatenate.default, prims.cat)
+@lowers("aten.cat.default", "aten.concat.default", "aten.concatenate.default", "prims.cat")
 def cat(b: LoweringBuilder, tensors: Sequence[Value], dim: int) -> Value:
     parts = promoted(b, *tensors)
     # torch skips an empty 1-d tensor whatever the others' rank.
     return b.concat([part for part in parts if part.shape != (0,)] or parts[:1], dim)
 
 
-@lowers(aten.stack)
+@lowers("aten.stack")
 def stack(b: LoweringBuilder, tensors: Sequence[Value], dim: int) -> Value:
     return cat(b, [b.unsqueeze(tensor, dim) for tensor in tensors], dim)
 
 
-@lowers(aten.repeat, aten.tile)
+@lowers("aten.repeat", "aten.tile")
 def repeat(b: LoweringBuilder, x: Value, counts: Sequence[Dim]) -> Value:
     x = b.with_rank(x, len(counts))
     axes = list(zip((1,) * (x.rank - len(counts)) + tuple(counts), x.shape, strict=True))
@@ -40,7 +39,7 @@ def run_numbers(b: LoweringBuilder, boundaries: Value, length: Dim) -> Value:
     return b.slice(b.cumsum(b.scatter_elements(zeros, boundaries, ones, axis=0, reduction="add"), axis=0), 0, 0, length)
 
 
-@lowers(aten.repeat_interleave.Tensor)
+@lowers("aten.repeat_interleave.Tensor")
 def repeated_positions(b: LoweringBuilder, counts: Value, *, output_size: Dim | None) -> Value:
     wide = b.cast(counts, torch.int64)
     total = b.reduce_sum(wide, axes=(0,))
@@ -51,7 +50,7 @@ def repeated_positions(b: LoweringBuilder, counts: Value, *, output_size: Dim | 
     return b.cast(run_numbers(b, b.cumsum(wide, axis=0), length), counts.dtype)
 
 
-@lowers(aten.repeat_interleave.self_Tensor, aten.repeat_interleave.self_int)
+@lowers("aten.repeat_interleave.self_Tensor", "aten.repeat_interleave.self_int")
 def repeat_interleave(
     b: LoweringBuilder, x: Value, counts: Value | Dim, dim: int | None, *, output_size: Dim | None
 ) -> Value:

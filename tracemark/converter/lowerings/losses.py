@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Scalar, as_tensor
 from tracemark.converter.lowerings.checks import checked_indices, require_between
@@ -17,6 +16,10 @@ from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import replaced
 
 _NONE, _MEAN, _SUM = range(3)
+
+# The chunked losses are private to torch, which defines them only when this module is imported.
+with suppress(ImportError):
+    import_module("torch.nn.modules.linear_cross_entropy")
 
 
 def _reduced(b: LoweringBuilder, losses: Value, reduction: int, weights: Value | None = None) -> Value:
@@ -60,14 +63,14 @@ def _loss_at_targets(
     return _reduced(b, b.where(ignored, 0.0, b.neg(gains)), reduction, b.where(ignored, 0.0, weights))
 
 
-@lowers(aten.nll_loss, aten.nll_loss2d, aten.nll_loss_nd)
+@lowers("aten.nll_loss", "aten.nll_loss2d", "aten.nll_loss_nd")
 def nll_loss(
     b: LoweringBuilder, x: Value, target: Value, weight: Value | None, reduction: int, ignore_index: Dim
 ) -> Value:
     return b.cast(_loss_at_targets(b, widened(b, x), target, weight, reduction, ignore_index), x.dtype)
 
 
-@lowers(aten.cross_entropy_loss)
+@lowers("aten.cross_entropy_loss")
 def cross_entropy(
     b: LoweringBuilder,
     x: Value,
@@ -90,7 +93,7 @@ def cross_entropy(
     return b.cast(_reduced(b, b.neg(sum_(b, gains, axis)), reduction), dtype)
 
 
-@lowers(aten.binary_cross_entropy)
+@lowers("aten.binary_cross_entropy")
 def binary_cross_entropy(b: LoweringBuilder, x: Value, target: Value, *others: Any) -> Any:
     """Adds the check that torch's decomposition leaves out."""
     for probabilities in (x, target):
@@ -103,7 +106,7 @@ def _hinge(b: LoweringBuilder, shortfall: Value, counts: Value) -> Value:
     return b.build("where", b.logical_and(counts, b.less(0.0, shortfall)), shortfall, 0.0).result
 
 
-@lowers(aten.multi_margin_loss)
+@lowers("aten.multi_margin_loss")
 def multi_margin_loss(
     b: LoweringBuilder, x: Value, target: Value, p: int, margin: Scalar, weight: Value | None, reduction: int
 ) -> Value:
@@ -116,7 +119,7 @@ def multi_margin_loss(
     return b.cast(_reduced(b, b.reshape(losses, target.shape), reduction), x.dtype)
 
 
-@lowers(aten.multilabel_margin_loss_forward)
+@lowers("aten.multilabel_margin_loss_forward")
 def multilabel_margin_loss(b: LoweringBuilder, x: Value, target: Value, reduction: int) -> tuple[Value, Value]:
     """Each row of `target` lists classes up to its first negative entry. torch's decomposition reads past that."""
     scores, target = b.with_rank(widened(b, x), 2), b.with_rank(target, 2)
@@ -148,11 +151,13 @@ def _chunked_losses(
     return b.cast(cross_entropy(b, logits, target, weight, reduction, ignore_index, 0.0), x.dtype)
 
 
+@lowers("torch_nn._linear_cross_entropy_batch_chunked_no_reduction")
 def chunked_per_sample(b: LoweringBuilder, *arguments: Any) -> Value:
     x, matrix, target, bias, weight, ignore_index, *_ = arguments
     return _chunked_losses(b, x, matrix, target, bias, weight, _NONE, ignore_index)
 
 
+@lowers("torch_nn._linear_cross_entropy_batch_chunked")
 def chunked_total(b: LoweringBuilder, *arguments: Any) -> list[Value]:
     """After the loss come three gradients. They are kept for the backward pass, so only their shapes matter."""
     x, matrix, target, bias, weight, reduction, ignore_index, smoothing, *_ = arguments
@@ -161,10 +166,3 @@ def chunked_total(b: LoweringBuilder, *arguments: Any) -> list[Value]:
     loss = _chunked_losses(b, x, matrix, target, bias, weight, _MEAN if reduction == "mean" else _SUM, ignore_index)
     gradients = zip((x.shape, matrix.shape, matrix.shape[:1]), arguments[-3:], strict=True)
     return [loss, *(b.full(shape if is_wanted else [0] * len(shape), 0.0, x.dtype) for shape, is_wanted in gradients)]
-
-
-# These operators are private to torch, which defines them on first use.
-with suppress(ImportError, AttributeError):
-    import_module("torch.nn.modules.linear_cross_entropy")
-    lowers(torch.ops.torch_nn._linear_cross_entropy_batch_chunked)(chunked_total)
-    lowers(torch.ops.torch_nn._linear_cross_entropy_batch_chunked_no_reduction)(chunked_per_sample)

@@ -5,38 +5,37 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Scalar, as_tensor
 from tracemark.converter.lowerings.einsum import einsum
 from tracemark.ir import Value
 
 
-@lowers(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
+@lowers("aten.matmul", "aten.mm.default", "aten.bmm.default", "aten.mv", "aten.dot")
 def matmul(b: LoweringBuilder, x: Value, y: Value) -> Value:
     product = b.matmul(b.with_rank(x, 2), y if y.rank > 1 else b.unsqueeze(y, 1))
     return b.reshape(product, (*product.shape[:-2], *x.shape[-2:-1], *y.shape[1:][-1:]))
 
 
-@lowers(aten._int_mm)
+@lowers("aten._int_mm")
 def int8_matmul(b: LoweringBuilder, x: Value, y: Value) -> Value:
     return matmul(b, b.cast(x, torch.int32), b.cast(y, torch.int32))
 
 
-@lowers(aten.linear)
+@lowers("aten.linear")
 def linear(b: LoweringBuilder, x: Value, weight: Value, bias: Value | None) -> Any:
     if weight.rank != 2 or (bias and bias.shape != weight.shape[:1]):
         return NotImplemented
     return b.reshape(b.linear(b.with_rank(x, 2), weight, bias), (*x.shape[:-1], weight.shape[0]))
 
 
-@lowers(aten.bilinear)
+@lowers("aten.bilinear")
 def bilinear(b: LoweringBuilder, x: Value, y: Value, weight: Value, bias: Value | None) -> Any:
     product = einsum(b, "...i,oij,...j->...o", [x, weight, y])
     return b.add(product, bias) if bias else product
 
 
-@lowers(aten._trilinear)
+@lowers("aten._trilinear")
 def trilinear(b: LoweringBuilder, x: Value, y: Value, z: Value, *axes: Any) -> Value:
     """`axes` lists, for each operand and then for the result, the axes of the full product that it lacks."""
     letters = ascii_lowercase[: x.rank + len(axes[0])]
@@ -44,12 +43,12 @@ def trilinear(b: LoweringBuilder, x: Value, y: Value, z: Value, *axes: Any) -> V
     return einsum(b, f"{','.join(labels[:3])}->{labels[3]}", [x, y, z])
 
 
-@lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv)
+@lowers("aten.addmm.default", "aten.baddbmm.default", "aten.addmv")
 def add_product(b: LoweringBuilder, bias: Value, x: Value, y: Value, *, beta: Scalar, alpha: Scalar) -> Any:
     return _scaled_sum(b, bias, matmul(b, x, y), beta, alpha)
 
 
-@lowers(aten.addbmm)
+@lowers("aten.addbmm")
 def add_products(b: LoweringBuilder, bias: Value, x: Value, y: Value, *, beta: Scalar, alpha: Scalar) -> Any:
     return _scaled_sum(b, bias, einsum(b, "bij,bjk->ik", [x, y]), beta, alpha)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.checks import checked_indices
 from tracemark.converter.lowerings.pooling import Slide, adaptive_windows, even_slides, has_pool_kernel, pool, slides_of
@@ -59,9 +58,9 @@ def _adaptive_max_pool(count: int, b: LoweringBuilder, x: Value, output_size: Si
 
 
 for _count in (1, 2, 3):
-    lowers(getattr(aten, f"max_pool{_count}d"))(partial(_max_pool, _count))
-    lowers(getattr(aten, f"max_pool{_count}d_with_indices"))(partial(_max_pool_with_indices, _count))
-    lowers(getattr(aten, f"adaptive_max_pool{_count}d"))(partial(_adaptive_max_pool, _count))
+    lowers(f"aten.max_pool{_count}d")(partial(_max_pool, _count))
+    lowers(f"aten.max_pool{_count}d_with_indices")(partial(_max_pool_with_indices, _count))
+    lowers(f"aten.adaptive_max_pool{_count}d")(partial(_adaptive_max_pool, _count))
 
 
 def _fractional_starts(b: Builder, sample: Value, axis: int, last: Dim, count: Dim) -> Value:
@@ -90,11 +89,11 @@ def _fractional_max_pool(
     return results
 
 
-lowers(aten.fractional_max_pool2d)(partial(_fractional_max_pool, (1, 0)))
-lowers(aten.fractional_max_pool3d)(partial(_fractional_max_pool, (0, 1, 2)))
+lowers("aten.fractional_max_pool2d")(partial(_fractional_max_pool, (1, 0)))
+lowers("aten.fractional_max_pool3d")(partial(_fractional_max_pool, (0, 1, 2)))
 
 
-@lowers(aten.max_unpool2d, aten.max_unpool3d)
+@lowers("aten.max_unpool2d", "aten.max_unpool3d")
 def max_unpool(b: LoweringBuilder, x: Value, indices: Value, sizes: Sizes, *pool_settings: Sizes) -> Value:
     leading = x.shape[: -len(sizes)]
     rows = (*leading, dims.product(x.shape[-len(sizes) :]))

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.ir import Builder, Dim, Value, dims
 from tracemark.ir.ops.normalization import moments, per_channel
@@ -21,7 +20,7 @@ def saved_statistics(b: Builder, mean: Value, variance: Value, eps: float, dtype
     return b.cast(mean, dtype), b.cast(b.reciprocal(b.sqrt(b.add(variance, eps))), dtype)
 
 
-@lowers(aten.layer_norm)
+@lowers("aten.layer_norm")
 def layer_norm(
     b: LoweringBuilder,
     x: Value,
@@ -38,7 +37,7 @@ def layer_norm(
     return b.cast(b.layer_norm(b.cast(x, dtype), weight, bias, epsilon=eps), x.dtype)
 
 
-@lowers(aten.native_layer_norm)
+@lowers("aten.native_layer_norm")
 def native_layer_norm(
     b: LoweringBuilder, x: Value, shape: Sequence[Dim], weight: Value | None, bias: Value | None, eps: float
 ) -> tuple[Value, ...]:
@@ -49,7 +48,7 @@ def native_layer_norm(
     return layer_norm(b, x, shape, weight, bias, eps), *statistics
 
 
-@lowers(aten.rms_norm)
+@lowers("aten.rms_norm")
 def rms_norm(b: LoweringBuilder, x: Value, shape: Sequence[Dim], weight: Value | None, eps: float | None) -> Any:
     if x.dtype.is_complex or (weight and weight.dtype != x.dtype):
         return NotImplemented
@@ -73,7 +72,7 @@ def _grouped(b: Builder, x: Value, groups: int) -> Value:
     return b.reshape(x, (x.shape[0], groups, x.shape[1] // groups * dims.product(others), columns))
 
 
-@lowers(aten.group_norm)
+@lowers("aten.group_norm")
 def group_norm(
     b: LoweringBuilder, x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float, cudnn: bool = False
 ) -> Value:
@@ -90,7 +89,7 @@ def group_norm(
     return b.cast(result, x.dtype)
 
 
-@lowers(aten.native_group_norm)
+@lowers("aten.native_group_norm")
 def native_group_norm(
     b: LoweringBuilder,
     x: Value,

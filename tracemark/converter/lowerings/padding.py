@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Scalar, as_tensor
 from tracemark.ir import Dim, Shape, Value, dims
@@ -25,7 +24,7 @@ def _pad_then_crop(b: LoweringBuilder, x: Value, amounts: Sequence[Dim], grow: C
     return padded
 
 
-@lowers(aten.constant_pad_nd)
+@lowers("aten.constant_pad_nd")
 def constant_pad(b: LoweringBuilder, x: Value, amounts: Sequence[Dim], fill: Scalar) -> Value:
     for size, first, last in zip(x.shape, *_by_axis(x, amounts), strict=True):
         b.ensure_at_most(dims.maximum(-first, 0) + dims.maximum(-last, 0), size)
@@ -40,11 +39,11 @@ def _border_pad(mode: str, b: LoweringBuilder, x: Value, amounts: Sequence[Dim])
 
 
 for _rank in (1, 2, 3):
-    lowers(getattr(aten, f"reflection_pad{_rank}d"))(partial(_border_pad, "reflect"))
-    lowers(getattr(aten, f"replication_pad{_rank}d"))(partial(_border_pad, "replicate"))
+    lowers(f"aten.reflection_pad{_rank}d")(partial(_border_pad, "reflect"))
+    lowers(f"aten.replication_pad{_rank}d")(partial(_border_pad, "replicate"))
 
 
-@lowers(aten._pad_circular)
+@lowers("aten._pad_circular")
 def circular_pad(b: LoweringBuilder, x: Value, amounts: Sequence[Dim]) -> Value:
     """Unlike the other modes, this one crops first, and wraps around what is left."""
     for axis, (before, after) in enumerate(zip(*_by_axis(x, amounts), strict=True)):
@@ -58,7 +57,7 @@ def circular_pad(b: LoweringBuilder, x: Value, amounts: Sequence[Dim]) -> Value:
     return x
 
 
-@lowers(aten.pad)
+@lowers("aten.pad")
 def pad(b: LoweringBuilder, x: Value, amounts: Sequence[Dim], mode: str, fill: Scalar | None) -> Value:
     if mode == "constant":
         return constant_pad(b, x, amounts, 0 if fill is None else fill)

@@ -2,7 +2,6 @@
 
 import torch
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.windows import Sizes, aligned, per_axis, without_axis
 from tracemark.ir import Builder, Value, dims
@@ -42,7 +41,7 @@ def add_patches(b: Builder, patches: Value, sizes: Sizes, strides: Sizes, paddin
     return x
 
 
-@lowers(aten.im2col)
+@lowers("aten.im2col")
 def im2col(b: LoweringBuilder, x: Value, *geometry: Sizes) -> Value:
     kernel, dilations, padding, strides = (per_axis(one, 2) for one in geometry)
     for size in x.shape[-2:]:
@@ -51,7 +50,7 @@ def im2col(b: LoweringBuilder, x: Value, *geometry: Sizes) -> Value:
     return b.reshape(patches, (*x.shape[:-3], dims.product(patches.shape[1:4]), dims.product(patches.shape[4:])))
 
 
-@lowers(aten.col2im)
+@lowers("aten.col2im")
 def col2im(b: LoweringBuilder, columns: Value, *geometry: Sizes) -> Value:
     sizes, kernel, dilations, padding, strides = (per_axis(one, 2) for one in geometry)
     padded = [size + 2 * pad for size, pad in zip(sizes, padding, strict=True)]

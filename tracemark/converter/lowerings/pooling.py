@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.windows import (
     Sizes,
@@ -159,7 +158,7 @@ def _adaptive_avg_pool(count: int, b: LoweringBuilder, x: Value, output_size: Si
 
 
 for _count in (1, 2, 3):
-    lowers(getattr(aten, f"avg_pool{_count}d"))(partial(_avg_pool, _count))
-    lowers(getattr(aten, f"adaptive_avg_pool{_count}d"))(partial(_adaptive_avg_pool, _count))
+    lowers(f"aten.avg_pool{_count}d")(partial(_avg_pool, _count))
+    lowers(f"aten.adaptive_avg_pool{_count}d")(partial(_adaptive_avg_pool, _count))
 for _count in (2, 3):
-    lowers(getattr(aten, f"_adaptive_avg_pool{_count}d"))(partial(_adaptive_avg_pool, _count))
+    lowers(f"aten._adaptive_avg_pool{_count}d")(partial(_adaptive_avg_pool, _count))

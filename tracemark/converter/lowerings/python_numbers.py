@@ -10,7 +10,7 @@ import torch
 
 from tracemark.converter.fx.schemas import aten
 from tracemark.converter.fx.torch_private import set_grad_enabled, sym_log2
-from tracemark.converter.importer.lowering import LoweringBuilder, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers, operator_named
 from tracemark.converter.importer.promotion import RuntimeNumber, Scalar, as_tensor
 from tracemark.ir import Dim, SymDim, Value, dims
 from tracemark.ir.refusals import Unsupported
@@ -69,27 +69,27 @@ def _as_int(b: LoweringBuilder, value: Value) -> Dim:
     return b.as_size(scalar, lower, upper, expected.node.hint)
 
 
-@lowers(aten.sym_size)
+@lowers("aten.sym_size")
 def size(b: LoweringBuilder, x: Value, dim: int | None = None) -> Any:
     return list(x.shape) if dim is None else x.shape[dim]
 
 
-@lowers(aten.sym_numel)
+@lowers("aten.sym_numel")
 def numel(b: LoweringBuilder, x: Value) -> Dim:
     return x.type.numel
 
 
-@lowers(aten.item, aten._local_scalar_dense)
+@lowers("aten.item", "aten._local_scalar_dense")
 def item(b: LoweringBuilder, x: Value) -> Scalar:
     if x.dtype == torch.bool:
         return RuntimeNumber(b.reshape(x, ()))
     return RuntimeNumber(b.cast(b.reshape(x, ()), torch.float64)) if x.dtype.is_floating_point else _as_int(b, x)
 
 
-def _arithmetic(on_sizes: Callable[..., Dim], op: Any, b: LoweringBuilder, *numbers: Scalar) -> Scalar:
+def _arithmetic(on_sizes: Callable[..., Dim], op: str, b: LoweringBuilder, *numbers: Scalar) -> Scalar:
     if all(map(_is_size, numbers)):
         return on_sizes(*numbers)
-    result: Value = b.call(op, *_wide(b, *numbers))
+    result: Value = b.call(operator_named(op), *_wide(b, *numbers))
     is_int = all(_is_size(one) or (isinstance(one, RuntimeNumber) and one.value.dtype == torch.bool) for one in numbers)
     if is_int:
         return b.as_size(result)
@@ -97,15 +97,15 @@ def _arithmetic(on_sizes: Callable[..., Dim], op: Any, b: LoweringBuilder, *numb
 
 
 for _function, _on_sizes, _op in (
-    (operator.add, operator.add, aten.add.Tensor),
-    (operator.sub, operator.sub, aten.sub.Tensor),
-    (operator.mul, operator.mul, aten.mul.Tensor),
-    (operator.floordiv, operator.floordiv, aten.floor_divide.default),
-    (operator.mod, operator.mod, aten.remainder.Tensor),
-    (operator.neg, operator.neg, aten.neg.default),
-    (operator.abs, lambda size: dims.maximum(size, -size), aten.abs.default),
-    (torch.sym_min, dims.minimum, aten.minimum.default),
-    (torch.sym_max, dims.maximum, aten.maximum.default),
+    (operator.add, operator.add, "aten.add.Tensor"),
+    (operator.sub, operator.sub, "aten.sub.Tensor"),
+    (operator.mul, operator.mul, "aten.mul.Tensor"),
+    (operator.floordiv, operator.floordiv, "aten.floor_divide.default"),
+    (operator.mod, operator.mod, "aten.remainder.Tensor"),
+    (operator.neg, operator.neg, "aten.neg.default"),
+    (operator.abs, lambda size: dims.maximum(size, -size), "aten.abs.default"),
+    (torch.sym_min, dims.minimum, "aten.minimum.default"),
+    (torch.sym_max, dims.maximum, "aten.maximum.default"),
 ):
     lowers(_function)(partial(_arithmetic, _on_sizes, _op))
 
@@ -234,18 +234,18 @@ def choose(b: LoweringBuilder, condition: Scalar, taken: Scalar, otherwise: Scal
     return _as_int(b, chosen) if chosen.dtype == torch.int64 else RuntimeNumber(chosen)
 
 
-@lowers(aten._assert_scalar, aten._assert_async)
+@lowers("aten._assert_scalar", "aten._assert_async")
 def require(b: LoweringBuilder, condition: Scalar | Value, message: str = "an assertion failed") -> None:
     b.require(b.reshape(as_tensor(b, condition, torch.bool), ()), message=message)
 
 
-@lowers(aten.sym_constrain_range, aten.sym_constrain_range_for_size)
+@lowers("aten.sym_constrain_range", "aten.sym_constrain_range_for_size")
 def constrain(b: LoweringBuilder, size: Dim, *, min: int | None, max: int | None) -> None:
     for low, high in ((min, size), (size, max)):
         if low is not None and high is not None:
             b.check_sizes(low, "<=", high)
 
 
-@lowers(aten._assert_tensor_metadata, set_grad_enabled)
+@lowers("aten._assert_tensor_metadata", set_grad_enabled)
 def settled_at_export(b: LoweringBuilder, *args: Any, **kwargs: Any) -> None:
     """Dtypes and devices are fixed in the IR, and there are no gradients."""

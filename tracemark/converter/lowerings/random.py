@@ -49,7 +49,7 @@ def _real(dtype: torch.dtype | None) -> torch.dtype:
     return dtype or torch.get_default_dtype()
 
 
-@_draws(aten.rand)
+@_draws("aten.rand")
 def rand(b: LoweringBuilder, shape: Sequence[Dim], *, dtype: torch.dtype | None) -> Value:
     dtype = _real(dtype)
     draw = distributions.uniform(b, shape, dtype)
@@ -60,19 +60,19 @@ def rand(b: LoweringBuilder, shape: Sequence[Dim], *, dtype: torch.dtype | None)
     return draw.to(dtype).value
 
 
-@_draws(aten.rand_like)
+@_draws("aten.rand_like")
 def rand_like(b: LoweringBuilder, x: Value, *, dtype: torch.dtype | None) -> Value:
     return rand(b, x.shape, dtype=dtype or x.dtype)
 
 
-@_draws(aten.uniform)
+@_draws("aten.uniform")
 def uniform(b: LoweringBuilder, x: Value, low: Scalar, high: Scalar) -> Value:
     start, stop = (term(b, bound, _real(x.dtype)) for bound in (low, high))
     draw = (distributions.uniform(b, x.shape, x.dtype) * (stop - start) + start).to(x.dtype)
     return where(draw < stop.to(x.dtype), draw, start.to(x.dtype)).value
 
 
-@_draws(aten.normal.float_float)
+@_draws("aten.normal.float_float")
 def normal_of_shape(
     b: LoweringBuilder, mean: Argument, deviation: Argument, shape: Sequence[Dim], *, dtype: torch.dtype | None
 ) -> Value:
@@ -80,7 +80,7 @@ def normal_of_shape(
     return _affine(distributions.normal(b, shape, dtype), mean, deviation).to(dtype).value
 
 
-@_draws(aten.normal)
+@_draws("aten.normal")
 def normal(b: LoweringBuilder, mean: Argument, deviation: Argument) -> Value:
     if isinstance(deviation, Value):
         require_all(b, b.less_equal(0, deviation), "expected standard deviations of at least 0")
@@ -88,44 +88,44 @@ def normal(b: LoweringBuilder, mean: Argument, deviation: Argument) -> Value:
     return normal_of_shape(b, mean, deviation, shape, dtype=result_dtype(mean, deviation))
 
 
-@_draws(aten.normal_, aten.normal_functional)
+@_draws("aten.normal_", "aten.normal_functional")
 def fill_normal(b: LoweringBuilder, x: Value, mean: Scalar, deviation: Scalar) -> Value:
     return normal_of_shape(b, mean, deviation, x.shape, dtype=x.dtype)
 
 
-@_draws(aten.randn)
+@_draws("aten.randn")
 def randn(b: LoweringBuilder, shape: Sequence[Dim], *, dtype: torch.dtype | None) -> Value:
     return distributions.normal(b, shape, _real(dtype)).to(_real(dtype)).value
 
 
-@_draws(aten.randn_like)
+@_draws("aten.randn_like")
 def randn_like(b: LoweringBuilder, x: Value, *, dtype: torch.dtype | None) -> Value:
     return randn(b, x.shape, dtype=dtype or x.dtype)
 
 
-@_draws(aten.log_normal)
+@_draws("aten.log_normal")
 def log_normal(b: LoweringBuilder, x: Value, mean: Scalar, deviation: Scalar) -> Value:
     return _affine(distributions.normal(b, x.shape, x.dtype), mean, deviation).exp().to(x.dtype).value
 
 
-@_draws(aten.cauchy)
+@_draws("aten.cauchy")
 def cauchy(b: LoweringBuilder, x: Value, median: Scalar, scale: Scalar) -> Value:
     return _affine(distributions.cauchy(b, x.shape, x.dtype), median, scale).to(x.dtype).value
 
 
-@_draws(aten.exponential)
+@_draws("aten.exponential")
 def exponential(b: LoweringBuilder, x: Value, rate: Scalar) -> Value:
     draw = distributions.exponential(b, x.shape, x.dtype)
     return (draw / term(b, rate, draw.dtype)).to(x.dtype).value
 
 
-@_draws(aten.geometric)
+@_draws("aten.geometric")
 def geometric(b: LoweringBuilder, x: Value, chance: Scalar) -> Value:
     draw = distributions.exponential(b, x.shape, x.dtype)
     return (draw / -log1p(-term(b, chance, draw.dtype))).ceil().to(x.dtype).value
 
 
-@_draws(aten.bernoulli)
+@_draws("aten.bernoulli")
 def bernoulli(b: LoweringBuilder, x: Value, chance: Argument | None = None) -> Value:
     chance = x if chance is None else chance
     if isinstance(chance, Value):
@@ -134,7 +134,7 @@ def bernoulli(b: LoweringBuilder, x: Value, chance: Argument | None = None) -> V
     return (draw < term(b, chance, draw.dtype)).to(x.dtype).value
 
 
-@_draws(aten.randint)
+@_draws("aten.randint")
 def randint(b: LoweringBuilder, *arguments: Any, dtype: torch.dtype | None) -> Value:
     *bounds, shape = arguments
     low, high = (0, *bounds)[-2:]
@@ -144,12 +144,12 @@ def randint(b: LoweringBuilder, *arguments: Any, dtype: torch.dtype | None) -> V
     return (distributions.integers_below(b, shape, stop - start) + start).to(dtype or torch.int64).value
 
 
-@_draws(aten.randint_like)
+@_draws("aten.randint_like")
 def randint_like(b: LoweringBuilder, x: Value, *bounds: Argument, dtype: torch.dtype | None) -> Value:
     return randint(b, *bounds, x.shape, dtype=dtype or x.dtype)
 
 
-@_draws(aten.random.default, aten.random.to)
+@_draws("aten.random.default", "aten.random.to")
 def fill_integers(b: LoweringBuilder, x: Value, high: Dim | None = None) -> Value:
     """With no upper bound, it reaches the largest number up to which the dtype holds every integer."""
     if high is None and x.dtype.is_floating_point:
@@ -159,13 +159,13 @@ def fill_integers(b: LoweringBuilder, x: Value, high: Dim | None = None) -> Valu
     return randint(b, high, x.shape, dtype=x.dtype)
 
 
-@_draws(aten.randperm)
+@_draws("aten.randperm")
 def randperm(b: LoweringBuilder, length: Dim, *, dtype: torch.dtype | None) -> Value:
     keys = distributions.uniform(b, (length,), torch.float64)
     return b.cast(b.call(aten.argsort.default, keys.value), dtype or torch.int64)
 
 
-@_draws(aten.multinomial)
+@_draws("aten.multinomial")
 def multinomial(b: LoweringBuilder, x: Value, count: Dim, replacement: bool) -> Any:
     weights = term(b, x, x.dtype)
     totals = Term(b, b.reduce_sum(where(weights < 0, math.nan, weights).value, axes=(x.rank - 1,)))
@@ -181,13 +181,13 @@ def multinomial(b: LoweringBuilder, x: Value, count: Dim, replacement: bool) -> 
     return b.call(aten.topk.default, earliness.value, count)[1]
 
 
-@lowers(aten._standard_gamma)
+@lowers("aten._standard_gamma")
 def standard_gamma(b: LoweringBuilder, concentration: Value, generator: None) -> Value:
     draw = distributions.gamma(term(b, concentration, torch.float64))
     return draw.maximum(torch.finfo(concentration.dtype).smallest_normal).to(concentration.dtype).value
 
 
-@lowers(aten.native_dropout)
+@lowers("aten.native_dropout")
 def native_dropout(b: LoweringBuilder, x: Value, chance: float, train: bool | None) -> tuple[Value, Value]:
     if train is False or chance == 0:
         return x, b.full(x.shape, True, torch.bool)
@@ -196,7 +196,7 @@ def native_dropout(b: LoweringBuilder, x: Value, chance: float, train: bool | No
     return (wide * is_kept.to(wide.dtype) * (1 / (1 - chance) if chance < 1 else 0)).to(x.dtype).value, is_kept.value
 
 
-@lowers(aten.rrelu, aten.rrelu_)
+@lowers("aten.rrelu", "aten.rrelu_")
 def rrelu(b: LoweringBuilder, x: Value, lower: float, upper: float, training: bool, generator: None) -> Value:
     if not training:
         return b.build("leaky_relu", x, alpha=(lower + upper) / 2).result

@@ -5,19 +5,18 @@ from functools import partial
 
 import torch
 
-from tracemark.converter.fx.schemas import aten, prims
 from tracemark.converter.importer.aliasing import overwrite_view
 from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.lowerings import views
 from tracemark.ir import Dim, Value, dims
 
 
-@lowers(aten.flip, prims.rev)
+@lowers("aten.flip", "prims.rev")
 def flip(b: LoweringBuilder, x: Value, axes: Sequence[int]) -> Value:
     return b.build("flip", x, axes=sorted(axis_of(x, dim) for dim in axes)).result if x.rank and axes else x
 
 
-@lowers(aten.roll)
+@lowers("aten.roll")
 def roll(b: LoweringBuilder, x: Value, shifts: Sequence[Dim], axes: Sequence[int]) -> Value:
     if not axes or not x.rank:
         return b.reshape(roll(b, b.flatten(x), shifts, [0]), x.shape)
@@ -34,28 +33,28 @@ def _triangle(b: LoweringBuilder, x: Value, diagonal: Dim, *, upper: bool) -> Va
     return (b.build("logical_and", kept, x) if x.dtype == torch.bool else b.build("where", kept, x, 0)).result
 
 
-lowers(aten.tril)(partial(_triangle, upper=False))
-lowers(aten.triu)(partial(_triangle, upper=True))
+lowers("aten.tril")(partial(_triangle, upper=False))
+lowers("aten.triu")(partial(_triangle, upper=True))
 
 
-@lowers(aten.slice_scatter)
+@lowers("aten.slice_scatter")
 def slice_scatter(
     b: LoweringBuilder, x: Value, source: Value, dim: int, start: Dim | None, stop: Dim | None, step: Dim
 ) -> Value:
     return overwrite_view(b, x, views.slice_(b, x, dim, start, stop, step), source)
 
 
-@lowers(aten.select_scatter)
+@lowers("aten.select_scatter")
 def select_scatter(b: LoweringBuilder, x: Value, source: Value, dim: int, index: Dim) -> Value:
     return overwrite_view(b, x, b.select(x, dim, index), source)
 
 
-@lowers(aten.diagonal_scatter)
+@lowers("aten.diagonal_scatter")
 def diagonal_scatter(b: LoweringBuilder, x: Value, source: Value, offset: int, first: int, second: int) -> Value:
     return overwrite_view(b, x, views.diagonal(b, x, offset, first, second), source)
 
 
-@lowers(aten.diag_embed)
+@lowers("aten.diag_embed")
 def diag_embed(b: LoweringBuilder, x: Value, offset: int, first: int, second: int) -> Value:
     shape = list(x.shape[:-1])
     for axis in sorted(dim % (x.rank + 1) for dim in (first, second)):
@@ -63,7 +62,7 @@ def diag_embed(b: LoweringBuilder, x: Value, offset: int, first: int, second: in
     return diagonal_scatter(b, b.full(shape, 0, x.dtype), x, offset, first, second)
 
 
-@lowers(aten.pixel_shuffle)
+@lowers("aten.pixel_shuffle")
 def pixel_shuffle(b: LoweringBuilder, x: Value, factor: int) -> Value:
     *batch, channels, height, width = x.shape
     channels //= factor**2
@@ -71,7 +70,7 @@ def pixel_shuffle(b: LoweringBuilder, x: Value, factor: int) -> Value:
     return b.reshape(b.transpose(blocks, (0, 3, 1, 4, 2)), (*batch, channels, height * factor, width * factor))
 
 
-@lowers(aten.pixel_unshuffle)
+@lowers("aten.pixel_unshuffle")
 def pixel_unshuffle(b: LoweringBuilder, x: Value, factor: int) -> Value:
     *batch, channels, height, width = x.shape
     height, width = height // factor, width // factor
@@ -79,7 +78,7 @@ def pixel_unshuffle(b: LoweringBuilder, x: Value, factor: int) -> Value:
     return b.reshape(b.transpose(blocks, (0, 2, 4, 1, 3)), (*batch, channels * factor**2, height, width))
 
 
-@lowers(aten.channel_shuffle, aten.native_channel_shuffle)
+@lowers("aten.channel_shuffle", "aten.native_channel_shuffle")
 def channel_shuffle(b: LoweringBuilder, x: Value, groups: Dim) -> Value:
     batch, channels, *space = x.shape
     return b.reshape(b.swap_axes(b.reshape(x, (batch, groups, channels // groups, *space)), 1, 2), x.shape)

@@ -67,7 +67,7 @@ def _stack(
     return [b.swap_axes(x, 0, 1) if batch_first else x, *(b.concat(same, 0) for same in zip(*finals, strict=True))]
 
 
-lowers(aten.rnn_tanh.input)(partial(_stack, "tanh"))
-lowers(aten.rnn_relu.input)(partial(_stack, "relu"))
-lowers(aten.gru.input)(partial(_stack, "gru"))
-lowers(aten.lstm.input)(partial(_stack, "lstm"))
+lowers("aten.rnn_tanh.input")(partial(_stack, "tanh"))
+lowers("aten.rnn_relu.input")(partial(_stack, "relu"))
+lowers("aten.gru.input")(partial(_stack, "gru"))
+lowers("aten.lstm.input")(partial(_stack, "lstm"))

@@ -6,7 +6,6 @@ from typing import TypeAlias
 
 import torch
 
-from tracemark.converter.fx.schemas import aten, prims
 from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.importer.promotion import is_inexact
 from tracemark.ir import Dim, Value, dims
@@ -73,11 +72,11 @@ def _checked_extreme(kind: str, b: LoweringBuilder, x: Value, dim: Axes = None, 
     return _extreme(kind, b, x, dim, keepdim)
 
 
-lowers(aten.amax, aten.max.default)(partial(_checked_extreme, "reduce_max"))
-lowers(aten.amin, aten.min.default)(partial(_checked_extreme, "reduce_min"))
+lowers("aten.amax", "aten.max.default")(partial(_checked_extreme, "reduce_max"))
+lowers("aten.amin", "aten.min.default")(partial(_checked_extreme, "reduce_min"))
 
 
-@lowers(aten.aminmax, aten._aminmax)
+@lowers("aten.aminmax", "aten._aminmax")
 def aminmax(b: LoweringBuilder, x: Value, dim: int | None = None, keepdim: bool = False) -> tuple[Value, Value]:
     require_terms(b, x, dim)
     return amin(b, x, dim, keepdim), amax(b, x, dim, keepdim)
@@ -88,10 +87,10 @@ def _extreme_position(kind: str, b: LoweringBuilder, x: Value, dim: int | None, 
     return b.reshape(b.build(kind, rows, axis=axis).result, reduced_shape(x, dim, keepdim))
 
 
-argmax = lowers(aten.argmax)(partial(_extreme_position, "argmax"))
-argmin = lowers(aten.argmin)(partial(_extreme_position, "argmin"))
-lowers(aten.max.dim)(lambda *arguments: (_checked_extreme("reduce_max", *arguments), argmax(*arguments)))
-lowers(aten.min.dim)(lambda *arguments: (_checked_extreme("reduce_min", *arguments), argmin(*arguments)))
+argmax = lowers("aten.argmax")(partial(_extreme_position, "argmax"))
+argmin = lowers("aten.argmin")(partial(_extreme_position, "argmin"))
+lowers("aten.max.dim")(lambda *arguments: (_checked_extreme("reduce_max", *arguments), argmax(*arguments)))
+lowers("aten.min.dim")(lambda *arguments: (_checked_extreme("reduce_min", *arguments), argmin(*arguments)))
 
 
 def _logical(kind: str, b: LoweringBuilder, x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
@@ -102,11 +101,11 @@ def _logical(kind: str, b: LoweringBuilder, x: Value, dim: Axes = None, keepdim:
     return b.cast(truth, torch.uint8) if x.dtype == torch.uint8 else truth
 
 
-any_ = lowers(aten.any, aten._is_any_true)(partial(_logical, "reduce_max"))
-all_ = lowers(aten.all, aten._is_all_true)(partial(_logical, "reduce_min"))
+any_ = lowers("aten.any", "aten._is_any_true")(partial(_logical, "reduce_max"))
+all_ = lowers("aten.all", "aten._is_all_true")(partial(_logical, "reduce_min"))
 
 
-@lowers(aten.sum)
+@lowers("aten.sum")
 def sum_(
     b: LoweringBuilder, x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Value:
@@ -114,17 +113,17 @@ def sum_(
     return b.cast(reduce(b, "reduce_sum", as_numbers(b, terms), dim, keepdim), terms.dtype)
 
 
-@lowers(aten.nansum)
+@lowers("aten.nansum")
 def nansum(b: LoweringBuilder, x: Value, dim: Axes, keepdim: bool, *, dtype: torch.dtype | None) -> Value:
     return sum_(b, b.where(b.is_nan(x), 0.0, x) if x.dtype.is_floating_point else x, dim, keepdim, dtype=dtype)
 
 
-@lowers(aten.count_nonzero)
+@lowers("aten.count_nonzero")
 def count_nonzero(b: LoweringBuilder, x: Value, dim: Axes) -> Value:
     return sum_(b, b.cast(x, torch.bool), dim)
 
 
-@lowers(aten.mean)
+@lowers("aten.mean")
 def mean(
     b: LoweringBuilder, x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Value:
@@ -141,7 +140,7 @@ def _fold(b: LoweringBuilder, kind: str, identity: int, x: Value, dim: Axes, kee
     return b.reshape(totals, reduced_shape(x, dim, keepdim))
 
 
-@lowers(aten.prod)
+@lowers("aten.prod")
 def prod(
     b: LoweringBuilder, x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Value:
@@ -151,7 +150,7 @@ def prod(
     return b.cast(_fold(b, "mul", 1, as_numbers(b, factors), dim, keepdim), factors.dtype)
 
 
-@lowers(aten.hash_tensor)
+@lowers("aten.hash_tensor")
 def hash_tensor(b: LoweringBuilder, x: Value, dim: Axes, *, keepdim: bool, mode: int) -> Value:
     if is_inexact(x.dtype) or mode != 0:
         raise Unsupported("only the XOR hash of integers is supported")
@@ -165,5 +164,5 @@ def _primitive(
     return b.cast(reduction(b, b.cast(x, dtype), dim), dtype)
 
 
-for _target, _reduction in ((prims.sum, sum_), (prims.prod, prod), (prims.amax, amax), (prims.amin, amin)):
+for _target, _reduction in (("prims.sum", sum_), ("prims.prod", prod), ("prims.amax", amax), ("prims.amin", amin)):
     lowers(_target)(partial(_primitive, _reduction))

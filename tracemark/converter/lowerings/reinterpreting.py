@@ -4,7 +4,6 @@ import math
 
 import torch
 
-from tracemark.converter.fx.schemas import aten, prims
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.ir import Value
 from tracemark.ir.refusals import Unsupported
@@ -56,7 +55,7 @@ def _decode_float(b: LoweringBuilder, bits: Value, dtype: torch.dtype) -> Value:
     return b.build("mul", magnitude, b.where(b.equal(sign, 0), 1.0, b.tensor(-1.0, torch.float64))).result
 
 
-@lowers(aten.view.dtype, aten.view_copy.dtype, prims.view_of_dtype)
+@lowers("aten.view.dtype", "aten.view_copy.dtype", "prims.view_of_dtype")
 def reinterpret(b: LoweringBuilder, x: Value, dtype: torch.dtype) -> Value:
     """Only integers can be read. Arithmetic cannot see the bits of a NaN, nor put anything but 0 and 1 in a bool."""
     if dtype == x.dtype:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.resampling import Stretch, antialias, interpolate
 from tracemark.converter.lowerings.windows import has_layer_kernels, per_axis
@@ -118,12 +117,14 @@ def _nearest(exact: bool, b: LoweringBuilder, x: Value, sizes: Sequence[Dim] | N
     return x
 
 
-lowers(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d)(partial(_nearest, False))
-lowers(aten._upsample_nearest_exact1d, aten._upsample_nearest_exact2d, aten._upsample_nearest_exact3d)(
+lowers("aten.upsample_nearest1d", "aten.upsample_nearest2d", "aten.upsample_nearest3d")(partial(_nearest, False))
+lowers("aten._upsample_nearest_exact1d", "aten._upsample_nearest_exact2d", "aten._upsample_nearest_exact3d")(
     partial(_nearest, True)
 )
-lowers(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)(partial(_interpolated, "linear"))
-lowers(aten.upsample_bicubic2d)(partial(_interpolated, "cubic"))
-lowers(aten._upsample_bilinear2d_aa)(partial(_antialiased, "linear"))
-lowers(aten._upsample_bicubic2d_aa)(partial(_antialiased, "cubic"))
-lowers(aten._upsample_lanczos2d_aa)(partial(_antialiased, "lanczos"))
+lowers("aten.upsample_linear1d", "aten.upsample_bilinear2d", "aten.upsample_trilinear3d")(
+    partial(_interpolated, "linear")
+)
+lowers("aten.upsample_bicubic2d")(partial(_interpolated, "cubic"))
+lowers("aten._upsample_bilinear2d_aa")(partial(_antialiased, "linear"))
+lowers("aten._upsample_bicubic2d_aa")(partial(_antialiased, "cubic"))
+lowers("aten._upsample_lanczos2d_aa")(partial(_antialiased, "lanczos"))

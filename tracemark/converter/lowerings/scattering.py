@@ -59,7 +59,7 @@ def _put_on_leading_axes(b: LoweringBuilder, x: Value, tuples: Value, updates: V
     return b.reshape(scatter_slices(b, b.reshape(x, (count, *x.shape[depth:])), 0, rows, updates, "add"), x.shape)
 
 
-@lowers(aten.index_put, aten._unsafe_index_put, aten._index_put_impl)
+@lowers("aten.index_put", "aten._unsafe_index_put", "aten._index_put_impl")
 def index_put(
     b: LoweringBuilder, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool, unsafe: bool = False
 ) -> Value:
@@ -81,7 +81,7 @@ def index_put(
     return b.transpose(written, _inverse(perm))
 
 
-@lowers(aten._unsafe_masked_index_put_accumulate)
+@lowers("aten._unsafe_masked_index_put_accumulate")
 def masked_accumulate(
     b: LoweringBuilder, x: Value, mask: Value, indices: Sequence[Value | None], values: Value
 ) -> Value:
@@ -90,12 +90,12 @@ def masked_accumulate(
     return index_put(b, x, clamp_subscript(b, x, indices, keep_negative=True), b.where(mask, values, 0), True)
 
 
-@lowers(aten.put)
+@lowers("aten.put")
 def put(b: LoweringBuilder, x: Value, indices: Value, source: Value, accumulate: bool) -> Value:
     return b.reshape(index_put(b, b.flatten(x), [b.flatten(indices)], b.flatten(source), accumulate), x.shape)
 
 
-@lowers(aten.masked_scatter)
+@lowers("aten.masked_scatter")
 def masked_scatter(b: LoweringBuilder, x: Value, mask: Value, source: Value) -> Value:
     shape = broadcast(x.shape, mask.shape)
     taken = b.cumsum(b.flatten(b.expand(b.cast(mask, torch.int64), shape)), axis=0)
@@ -132,7 +132,7 @@ def _leading_block(b: LoweringBuilder, source: Argument, shape: Shape, dtype: to
     return b.expand(block, shape)
 
 
-@lowers(aten.scatter, aten.scatter_reduce)
+@lowers("aten.scatter", "aten.scatter_reduce")
 def scatter(
     b: LoweringBuilder,
     x: Value,
@@ -152,10 +152,10 @@ def scatter(
     return b.reshape(b.cast(combined, x.dtype), x.shape)
 
 
-lowers(aten.scatter_add)(partial(scatter, reduce="add"))
+lowers("aten.scatter_add")(partial(scatter, reduce="add"))
 
 
-@lowers(aten.index_reduce)
+@lowers("aten.index_reduce")
 def index_reduce(
     b: LoweringBuilder, x: Value, dim: int, indices: Value, source: Value, reduce: str, *, include_self: bool = True
 ) -> Value:
@@ -164,25 +164,25 @@ def index_reduce(
     return scatter(b, x, dim, b.expand(along_axis, source.shape), source, reduce, include_self=include_self)
 
 
-@lowers(aten.index_add)
+@lowers("aten.index_add")
 def index_add(b: LoweringBuilder, x: Value, dim: int, indices: Value, source: Value, *, alpha: Scalar) -> Value:
     terms = source if alpha == 1 else b.call(aten.mul.Tensor, source, as_tensor(b, alpha, x.dtype))
     return index_reduce(b, x, dim, indices, terms, "sum")
 
 
-@lowers(aten.index_fill)
+@lowers("aten.index_fill")
 def index_fill(b: LoweringBuilder, x: Value, dim: int, indices: Value, source: Argument) -> Value:
     subscript = [*[None] * axis_of(x, dim), as_positions(b, indices)]
     return b.reshape(index_put(b, b.with_rank(x, 1), subscript, as_tensor(b, source, x.dtype), False), x.shape)
 
 
-@lowers(aten.index_copy)
+@lowers("aten.index_copy")
 def index_copy(b: LoweringBuilder, x: Value, dim: int, indices: Value, source: Value) -> Value:
     size = x.shape[axis_of(x, dim)] if x.rank else 1
     return index_fill(b, x, dim, checked_indices(b, indices, size), source)
 
 
-@lowers(aten.fill_diagonal_)
+@lowers("aten.fill_diagonal_")
 def fill_diagonal(b: LoweringBuilder, x: Value, fill: Scalar, wrap: bool) -> Any:
     step = sum(dims.product(x.shape[axis + 1 :]) for axis in range(x.rank))
     count = dims.ceil_divide(x.type.numel, step) if wrap else dims.minimum(*x.shape[:2])

@@ -5,7 +5,6 @@ from typing import TypeAlias
 
 import torch
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Argument, promoted
 from tracemark.converter.lowerings.checks import checked_indices
@@ -45,7 +44,7 @@ def insertion_points(b: LoweringBuilder, edges: Value, x: Value, right: bool) ->
     return _bisect(b, edges, x, lambda inner, edge, one: inner.logical_not(inner.build(stops, one, edge).result))
 
 
-@lowers(aten.searchsorted)
+@lowers("aten.searchsorted")
 def searchsorted(
     b: LoweringBuilder,
     edges: Value,
@@ -62,12 +61,12 @@ def searchsorted(
     return b.cast(insertion_points(b, edges, x, right or side == "right"), torch.int32 if out_int32 else torch.int64)
 
 
-@lowers(aten.bucketize)
+@lowers("aten.bucketize")
 def bucketize(b: LoweringBuilder, x: Argument, edges: Value, *, out_int32: bool, right: bool) -> Value:
     return searchsorted(b, edges, x, out_int32=out_int32, right=right)
 
 
-@lowers(aten.isin)
+@lowers("aten.isin")
 def isin(b: LoweringBuilder, x: Argument, candidates: Argument, *, assume_unique: bool, invert: bool) -> Value:
     x, candidates = promoted(b, x, candidates)
     candidates = b.flatten(candidates)

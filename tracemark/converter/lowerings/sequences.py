@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.fx.schemas import aten, prims
-from tracemark.converter.importer.lowering import LoweringBuilder, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers, resolve
 from tracemark.converter.importer.promotion import Argument, RuntimeNumber, Scalar, as_tensor, result_dtype
 from tracemark.ir import Dim, SymDim, Value, dims
 from tracemark.ir.constants import Number
@@ -26,12 +25,12 @@ def _tabulate(function: Callable[..., torch.Tensor], b: LoweringBuilder, *args: 
 
 
 for _name in ("hann", "hamming", "blackman", "bartlett", "kaiser"):
-    lowers(getattr(aten, f"{_name}_window"))(partial(_tabulate, getattr(torch, f"{_name}_window")))
-for _op in (aten.tril_indices, aten.triu_indices, aten.range):
+    lowers(f"aten.{_name}_window")(partial(_tabulate, getattr(torch, f"{_name}_window")))
+for _op in resolve("aten.tril_indices", "aten.triu_indices", "aten.range"):
     lowers(_op)(partial(_tabulate, _op))
 
 
-@lowers(prims.iota)
+@lowers("prims.iota")
 def iota(
     b: LoweringBuilder, length: Dim, *, start: Dim, step: Dim, dtype: torch.dtype, requires_grad: bool = False
 ) -> Value:
@@ -70,7 +69,7 @@ def _range_length(b: LoweringBuilder, start: Scalar, stop: Scalar, step: Scalar)
     return b.as_size(b.maximum(b.ceil(b.div(b.sub(last, first), stride)), 0), lower=0)
 
 
-@lowers(aten.arange)
+@lowers("aten.arange")
 def arange(b: LoweringBuilder, *numbers: Scalar, dtype: torch.dtype | None) -> Value:
     start, stop, step = (0, numbers[0], 1) if len(numbers) == 1 else (*numbers, 1)[:3]
     dtype = dtype or torch.promote_types(result_dtype(*numbers), torch.int64)
@@ -108,7 +107,7 @@ def _spacing_dtype(start: Argument, end: Argument, dtype: torch.dtype | None) ->
     return dtype or torch.get_default_dtype()
 
 
-@lowers(aten.linspace)
+@lowers("aten.linspace")
 def linspace(b: LoweringBuilder, start: Argument, end: Argument, steps: int, *, dtype: torch.dtype | None) -> Value:
     if _is_small_table(start, end, steps):
         return _tabulate(torch.linspace, b, start, end, steps, dtype=dtype)
@@ -116,7 +115,7 @@ def linspace(b: LoweringBuilder, start: Argument, end: Argument, steps: int, *, 
     return b.cast(_evenly_spaced(b, as_tensor(b, start, dtype), as_tensor(b, end, dtype), steps), dtype)
 
 
-@lowers(aten.logspace)
+@lowers("aten.logspace")
 def logspace(
     b: LoweringBuilder, start: Argument, end: Argument, steps: int, base: float, *, dtype: torch.dtype | None
 ) -> Value:

@@ -29,7 +29,7 @@ def _frame_positions(b: LoweringBuilder, frames: Dim, n_fft: Dim, hop: int) -> V
     return b.build("add", b.unsqueeze(b.range(start=0, step=hop, length=frames), 1), b.iota(n_fft)).result
 
 
-@lowers(aten.stft.default)
+@lowers("aten.stft.default")
 def stft(
     b: LoweringBuilder,
     x: Value,
@@ -61,7 +61,7 @@ def stft(
     return spectra if return_complex or (return_complex is None and is_complex) else as_pairs(b, spectra)
 
 
-@lowers(aten.stft.center)
+@lowers("aten.stft.center")
 def centred_stft(
     b: LoweringBuilder,
     x: Value,
@@ -81,7 +81,7 @@ def centred_stft(
     return stft(b, x, n_fft, hop, width, window, *options)
 
 
-@lowers(aten.istft)
+@lowers("aten.istft")
 def istft(
     b: LoweringBuilder,
     spectra: Value,

@@ -40,7 +40,7 @@ def _leading(b: LoweringBuilder, x: Value, k: Dim, dim: int, largest: bool) -> t
     return b.cast(values, x.dtype), positions
 
 
-@lowers(aten.topk)
+@lowers("aten.topk")
 def topk(b: LoweringBuilder, x: Value, k: Dim, dim: int, largest: bool, is_sorted: bool) -> tuple[Value, Value]:
     _refuse_tied_positions(b, not x.dtype.is_floating_point)
     if not is_sorted:
@@ -48,15 +48,15 @@ def topk(b: LoweringBuilder, x: Value, k: Dim, dim: int, largest: bool, is_sorte
     return _leading(b, x, k, dim, largest)
 
 
-@lowers(aten.sort.default, aten.sort.stable)
+@lowers("aten.sort.default", "aten.sort.stable")
 def sort(b: LoweringBuilder, x: Value, dim: int, descending: bool, stable: bool | None = True) -> tuple[Value, Value]:
     return _leading(b, x, x.shape[dim] if x.rank else 1, dim, descending)
 
 
-lowers(aten.argsort)(lambda *args, **kwargs: sort(*args, **kwargs)[1])
+lowers("aten.argsort")(lambda *args, **kwargs: sort(*args, **kwargs)[1])
 
 
-@lowers(aten.kthvalue)
+@lowers("aten.kthvalue")
 def kthvalue(b: LoweringBuilder, x: Value, k: Dim, dim: int, keepdim: bool) -> list[Value]:
     _refuse_tied_positions(b, not x.dtype.is_floating_point)
     rows, axis = along(b, x, dim)
@@ -93,12 +93,12 @@ def _median_of_all(skips_nan: bool, b: LoweringBuilder, x: Value) -> Value:
     return _median(skips_nan, b, elements, 0, False)[0]
 
 
-for _packet, _skips_nan in ((aten.median, False), (aten.nanmedian, True)):
-    lowers(_packet.dim)(partial(_median, _skips_nan))
-    lowers(_packet.default)(partial(_median_of_all, _skips_nan))
+for _name, _skips_nan in (("median", False), ("nanmedian", True)):
+    lowers(f"aten.{_name}.dim")(partial(_median, _skips_nan))
+    lowers(f"aten.{_name}.default")(partial(_median_of_all, _skips_nan))
 
 
-@lowers(aten.mode)
+@lowers("aten.mode")
 def mode(b: LoweringBuilder, x: Value, dim: int, keepdim: bool) -> list[Value]:
     """The smallest of the most frequent values, at its last position."""
     rows, axis = along(b, as_numbers(b, x), dim)
@@ -144,5 +144,5 @@ def _quantile(
     return b.reshape(b.move_axis(picked, last, 0), (*levels.shape, *reduced_shape(x, dim, keepdim)))
 
 
-lowers(aten.quantile)(partial(_quantile, False))
-lowers(aten.nanquantile)(partial(_quantile, True))
+lowers("aten.quantile")(partial(_quantile, False))
+lowers("aten.nanquantile")(partial(_quantile, True))

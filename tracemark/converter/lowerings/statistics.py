@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.fx.schemas import aten, prims
+from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Scalar, as_tensor, floating
 from tracemark.converter.lowerings.reductions import (
@@ -46,17 +46,17 @@ def _spread(
 for _name in ("var", "std", "var_mean", "std_mean"):
     _lowering = partial(_spread, _name.startswith("std"), _name.endswith("mean"))
     # The flag `unbiased` of the older overloads is a correction of 1 or 0.
-    lowers(getattr(aten, _name).correction, getattr(aten, _name).dim)(_lowering)
+    lowers(f"aten.{_name}.correction", f"aten.{_name}.dim")(_lowering)
 
 
-@lowers(prims.var)
+@lowers("prims.var")
 def primitive_var(
     b: LoweringBuilder, x: Value, dim: Axes, correction: float | None, *, output_dtype: torch.dtype | None
 ) -> Any:
     return _spread(False, False, b, x, dim, correction)
 
 
-@lowers(aten.logsumexp, aten.special_logsumexp)
+@lowers("aten.logsumexp", "aten.special_logsumexp")
 def logsumexp(b: LoweringBuilder, x: Value, dim: Axes, keepdim: bool) -> Any:
     if x.dtype.is_complex:
         return NotImplemented
@@ -84,7 +84,7 @@ def p_norm(b: LoweringBuilder, x: Value, p: float, dim: Axes, keepdim: bool = Fa
     return b.build("pow", sum_(b, b.pow(b.abs(x), float(p)), dim, keepdim), 1 / p).result
 
 
-@lowers(aten.linalg_vector_norm)
+@lowers("aten.linalg_vector_norm")
 def vector_norm(
     b: LoweringBuilder, x: Value, p: Scalar, dim: Axes, keepdim: bool, *, dtype: torch.dtype | None = None
 ) -> Value:
@@ -97,7 +97,7 @@ def vector_norm(
     return b.cast(p_norm(b, widened(b, real), p, dim, keepdim), real.dtype)
 
 
-@lowers(aten.norm)
+@lowers("aten.norm")
 def norm(
     b: LoweringBuilder,
     x: Value,

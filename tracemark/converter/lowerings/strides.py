@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.fx.schemas import aten, prims
 from tracemark.converter.importer.aliasing import overwrite_view
 from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.shapes.input_sizes import example_size
@@ -47,7 +46,7 @@ def _memory(b: LoweringBuilder, x: Value) -> Value:
     return b.flatten(b.transpose(x, _memory_order(b)))
 
 
-@lowers(aten.sym_stride.int)
+@lowers("aten.sym_stride.int")
 def stride(b: LoweringBuilder, x: Value, dim: int) -> Dim:
     order = _memory_order(b)
     return dims.product(x.shape[axis] for axis in order[order.index(axis_of(x, dim)) + 1 :])
@@ -60,7 +59,7 @@ def _start_in_memory(b: LoweringBuilder) -> int:
     return _example(offset)
 
 
-@lowers(aten.sym_storage_offset)
+@lowers("aten.sym_storage_offset")
 def storage_offset(b: LoweringBuilder, x: Value) -> int:
     """Of a slice at a data-dependent position, the export asks only to assert what 0 satisfies as well."""
     assert b.node is not None
@@ -68,7 +67,7 @@ def storage_offset(b: LoweringBuilder, x: Value) -> int:
     return 0 if only_checks_sign else _start_in_memory(b)
 
 
-@lowers(aten.as_strided, aten.as_strided_copy)
+@lowers("aten.as_strided", "aten.as_strided_copy")
 def as_strided(b: LoweringBuilder, x: Value, shape: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None) -> Value:
     memory = _memory(b, x)
     if 0 in shape:
@@ -83,14 +82,14 @@ def as_strided(b: LoweringBuilder, x: Value, shape: Sequence[Dim], strides: Sequ
     return b.build("gather", memory, positions, axis=0).result
 
 
-@lowers(aten.as_strided_scatter, prims.as_strided_scatter)
+@lowers("aten.as_strided_scatter", "prims.as_strided_scatter")
 def as_strided_scatter(
     b: LoweringBuilder, x: Value, source: Value, shape: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None
 ) -> Value:
     return overwrite_view(b, x, as_strided(b, x, shape, strides, offset), source)
 
 
-@lowers(aten.resize, aten.resize_as)
+@lowers("aten.resize", "aten.resize_as")
 def resize(b: LoweringBuilder, x: Value, target: Sequence[Dim] | Value) -> Value:
     shape = target.shape if isinstance(target, Value) else tuple(target)
     if b.node and b.node.kwargs.get("memory_format") not in (None, torch.contiguous_format):

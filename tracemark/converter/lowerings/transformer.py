@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import decomposes
 
 _PADDING_MASK = 1
@@ -16,13 +15,13 @@ def _split_heads(x: Tensor, heads: int) -> Tensor:
     return torch.unflatten(x, -1, (heads, -1)).transpose(1, 2)
 
 
-@decomposes(aten._transform_bias_rescale_qkv)
+@decomposes("aten._transform_bias_rescale_qkv")
 def split_projections(qkv: Tensor, bias: Tensor, heads: int) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = (_split_heads(one, heads) for one in (qkv + bias).chunk(3, -1))
     return q / math.sqrt(q.shape[-1]), k, v
 
 
-@decomposes(aten._native_multi_head_attention)
+@decomposes("aten._native_multi_head_attention")
 def multi_head_attention(
     query: Tensor,
     key: Tensor,
@@ -50,7 +49,7 @@ def multi_head_attention(
     return attended, (weights.mean(1) if average_weights else weights) if need_weights else None
 
 
-@decomposes(aten._transformer_encoder_layer_fwd)
+@decomposes("aten._transformer_encoder_layer_fwd")
 def encoder_layer(
     x: Tensor,
     features: int,

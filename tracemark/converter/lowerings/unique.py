@@ -2,7 +2,6 @@
 
 import torch
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.lowerings.reductions import all_, as_numbers
 from tracemark.converter.lowerings.sorting import sorted_along
@@ -60,28 +59,28 @@ def _as_requested(
     return values, b.reshape(inverse, x.shape) if with_inverse else nothing, counts if with_counts else nothing
 
 
-@lowers(aten._unique2)
+@lowers("aten._unique2")
 def unique(
     b: LoweringBuilder, x: Value, is_sorted: bool, with_inverse: bool, with_counts: bool = False
 ) -> tuple[Value, Value, Value]:
     return _as_requested(b, x, _distinct(b, b.flatten(x), 0), with_inverse, with_counts)
 
 
-lowers(aten._unique)(lambda *arguments: unique(*arguments)[:2])
+lowers("aten._unique")(lambda *arguments: unique(*arguments)[:2])
 
 
-@lowers(aten.unique_dim)
+@lowers("aten.unique_dim")
 def unique_slices(b: LoweringBuilder, x: Value, dim: int, *flags: bool) -> tuple[Value, Value, Value]:
     """On a CPU, torch gives all three results whichever were asked for."""
     return _distinct(b, x, axis_of(x, dim))
 
 
-@lowers(aten.unique_dim_consecutive)
+@lowers("aten.unique_dim_consecutive")
 def consecutive_slices(b: LoweringBuilder, x: Value, dim: int, *flags: bool) -> tuple[Value, Value, Value]:
     return _runs(b, x, axis_of(x, dim))
 
 
-@lowers(aten.unique_consecutive)
+@lowers("aten.unique_consecutive")
 def unique_consecutive(
     b: LoweringBuilder, x: Value, with_inverse: bool, with_counts: bool, dim: int | None
 ) -> tuple[Value, Value, Value]:

@@ -1,6 +1,5 @@
 """The Cholesky factorisation, and what is solved with it."""
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.linalg.matrices import (
     column,
@@ -18,7 +17,7 @@ from tracemark.converter.lowerings.linalg.triangular import substitute
 from tracemark.ir import Value
 
 
-@lowers(aten.linalg_cholesky_ex)
+@lowers("aten.linalg_cholesky_ex")
 def factor(b: LoweringBuilder, a: Value, *, upper: bool, check_errors: bool) -> tuple[Value, Value]:
     a = transposed(b, a, upper)
     rows, columns = row_numbers(b, a), column_numbers(b, a)
@@ -35,21 +34,18 @@ def factor(b: LoweringBuilder, a: Value, *, upper: bool, check_errors: bool) -> 
     return transposed(b, lower, upper), info
 
 
+@lowers("aten.cholesky")
 def checked_factor(b: LoweringBuilder, a: Value, upper: bool) -> Value:
     return factor(b, a, upper=upper, check_errors=True)[0]
 
 
-if hasattr(aten, "cholesky"):  # torch 2.14 has only linalg_cholesky.
-    lowers(aten.cholesky)(checked_factor)
-
-
-@lowers(aten.cholesky_solve)
+@lowers("aten.cholesky_solve")
 def solve(b: LoweringBuilder, rhs: Value, triangle: Value, upper: bool) -> Value:
     halfway = substitute(b, transposed(b, triangle, upper), rhs, upper=False)
     return substitute(b, transposed(b, triangle, not upper), halfway, upper=True)
 
 
-@lowers(aten.cholesky_inverse)
+@lowers("aten.cholesky_inverse")
 def inverse(b: LoweringBuilder, triangle: Value, upper: bool) -> Value:
     require_success(b, b.equal(diagonal(b, triangle), 0), "cholesky_inverse")
     return solve(b, identity(b, triangle), triangle, upper)

@@ -16,7 +16,7 @@ _TAYLOR_TERMS = 18
 """At a norm of at most 1, the next term is below float64's precision."""
 
 
-@lowers(aten.linalg_matrix_power, aten.matrix_power)
+@lowers("aten.linalg_matrix_power", "aten.matrix_power")
 def power(b: LoweringBuilder, a: Value, exponent: int) -> Any:
     if exponent < 0:
         return power(b, b.call(aten.linalg_inv.default, a), -exponent)
@@ -26,7 +26,7 @@ def power(b: LoweringBuilder, a: Value, exponent: int) -> Any:
     return b.matmul(even, a) if exponent % 2 else even
 
 
-@lowers(aten.linalg_matrix_exp)
+@lowers("aten.linalg_matrix_exp")
 def exponential(b: LoweringBuilder, a: Value) -> Any:
     """Halve each matrix until its Taylor series converges fast, then square the sum as many times."""
     if a.shape[-1] in (0, 1):

@@ -8,7 +8,6 @@ import math
 
 import torch
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.linalg.matrices import (
     batched_with,
@@ -51,7 +50,7 @@ def _solve_block(own: Term, other: Term, other_diagonal: Term, own_diagonal: Ter
     return (other_ratio * own - other) / coupling / (other_ratio * (own_diagonal / coupling) - 1)
 
 
-@lowers(aten.linalg_ldl_factor_ex)
+@lowers("aten.linalg_ldl_factor_ex")
 def factor(b: LoweringBuilder, a: Value, *, hermitian: bool, check_errors: bool) -> tuple[Value, Value, Value]:
     size, batch = a.shape[-1], a.shape[:-2]
 
@@ -90,7 +89,7 @@ def factor(b: LoweringBuilder, a: Value, *, hermitian: bool, check_errors: bool)
     return packed, pivots, info
 
 
-@lowers(aten.linalg_ldl_solve)
+@lowers("aten.linalg_ldl_solve")
 def solve(b: LoweringBuilder, packed: Value, pivots: Value, rhs: Value, *, hermitian: bool) -> Value:
     size, down = packed.shape[-1], packed.rank - 2
     rows, codes = Term(b, row_numbers(b, packed)), Term(b, b.unsqueeze(pivots, -1)).to(torch.int64)

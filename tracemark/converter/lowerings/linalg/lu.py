@@ -31,7 +31,7 @@ from tracemark.ir import Value, dims
 from tracemark.ir.refusals import Unsupported
 
 
-@lowers(aten.linalg_lu_factor_ex)
+@lowers("aten.linalg_lu_factor_ex")
 def factor(
     b: LoweringBuilder, a: Value, *, pivot: bool = True, check_errors: bool = False
 ) -> tuple[Value, Value, Value]:
@@ -74,7 +74,7 @@ def _require_pivots(b: LoweringBuilder, packed: Value, pivots: Value) -> None:
     require_between(b, pivots, 1, packed.shape[-2], f"expected pivots from 1 to {packed.shape[-2]}")
 
 
-@lowers(aten.lu_unpack)
+@lowers("aten.lu_unpack")
 def unpack_given(b: LoweringBuilder, packed: Value, pivots: Value, unpack_data: bool, unpack_pivots: bool) -> Any:
     if unpack_pivots:
         _require_pivots(b, packed, pivots)
@@ -96,12 +96,12 @@ def unpack(
     return permutation, lower, upper
 
 
-@lowers(aten.linalg_lu)
+@lowers("aten.linalg_lu")
 def unpacked_factor(b: LoweringBuilder, a: Value, *, pivot: bool) -> tuple[Value, Value, Value]:
     return unpack(b, *factor(b, a, pivot=pivot)[:2])
 
 
-@lowers(aten.linalg_lu_solve)
+@lowers("aten.linalg_lu_solve")
 def solve_given(b: LoweringBuilder, packed: Value, pivots: Value, rhs: Value, *, left: bool, adjoint: bool) -> Value:
     _require_pivots(b, packed, pivots)
     return solve_factored(b, packed, pivots, rhs, left=left, adjoint=adjoint)
@@ -121,7 +121,7 @@ def solve_factored(
     return transposed(b, x, not left)
 
 
-@lowers(aten._linalg_solve_ex)
+@lowers("aten._linalg_solve_ex")
 def solve(b: LoweringBuilder, a: Value, rhs: Value, *, left: bool, check_errors: bool) -> tuple[Value, ...]:
     packed, pivots, info = factor(b, a)
     if check_errors:
@@ -131,7 +131,7 @@ def solve(b: LoweringBuilder, a: Value, rhs: Value, *, left: bool, check_errors:
     return b.reshape(x, x.shape[:-1]) if is_vector else x, packed, pivots, info
 
 
-@lowers(aten.linalg_inv_ex)
+@lowers("aten.linalg_inv_ex")
 def inverse(b: LoweringBuilder, a: Value, *, check_errors: bool) -> tuple[Value, Value]:
     packed, pivots, info = factor(b, a)
     if check_errors:
@@ -146,13 +146,13 @@ def _determinant_factors(b: LoweringBuilder, packed: Value, pivots: Value) -> An
     return b.where(stayed, entries, b.neg(entries))
 
 
-@lowers(aten._linalg_det)
+@lowers("aten._linalg_det")
 def determinant(b: LoweringBuilder, a: Value) -> tuple[Value, ...]:
     packed, pivots, _ = factor(b, a)
     return prod(b, _determinant_factors(b, packed, pivots), -1), packed, pivots
 
 
-@lowers(aten._linalg_slogdet)
+@lowers("aten._linalg_slogdet")
 def sign_and_log_determinant(b: LoweringBuilder, a: Value) -> tuple[Value, ...]:
     packed, pivots, _ = factor(b, a)
     factors = _determinant_factors(b, packed, pivots)

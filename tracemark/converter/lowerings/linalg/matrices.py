@@ -100,7 +100,7 @@ def first_failure(b: LoweringBuilder, failed: Value) -> Value:
     return b.cast(b.reshape(b.argmax(flags, axis=failed.rank - 1), failed.shape[:-1]), torch.int32)
 
 
-@lowers(aten._linalg_check_errors)
+@lowers("aten._linalg_check_errors")
 def require_success(b: LoweringBuilder, info: Value, operation: str, *, is_matrix: bool = False) -> None:
     fault = "not positive-definite" if "cholesky" in operation else "singular"
     b.require(b.logical_not(any_(b, info)), message=f"{operation}: a matrix is {fault}")

@@ -5,7 +5,6 @@ Reflection `k` is `I - scales[k] * v @ v.T`, where `v` is 1 in row `k` and conti
 
 from typing import Any
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.linalg.matrices import (
     column,
@@ -38,7 +37,7 @@ def _reflected(b: LoweringBuilder, x: Value, direction: Value, scale: Value) -> 
     return b.sub(x, b.mul(b.mul(direction, scale), b.matmul(transposed(b, direction), x)))
 
 
-@lowers(aten.geqrf)
+@lowers("aten.geqrf")
 def factor(b: LoweringBuilder, a: Value) -> tuple[Value, ...]:
     steps = dims.minimum(*a.shape[-2:])
 
@@ -62,7 +61,7 @@ def factor(b: LoweringBuilder, a: Value) -> tuple[Value, ...]:
     return repeat(b, steps, clear_column, a, b.full((*a.shape[:-2], steps), 0, a.dtype))
 
 
-@lowers(aten.ormqr)
+@lowers("aten.ormqr")
 def multiply(
     b: LoweringBuilder, packed: Value, scales: Value, x: Value, left: bool = True, transpose: bool = False
 ) -> Value:
@@ -76,12 +75,12 @@ def multiply(
     return transposed(b, repeat(b, count, reflect, transposed(b, x, not left))[0], not left)
 
 
-@lowers(aten.linalg_householder_product)
+@lowers("aten.linalg_householder_product")
 def orthogonal_factor(b: LoweringBuilder, packed: Value, scales: Value) -> Value:
     return multiply(b, packed, scales, identity(b, packed))
 
 
-@lowers(aten.linalg_qr)
+@lowers("aten.linalg_qr")
 def qr(b: LoweringBuilder, a: Value, mode: str) -> tuple[Value, Value]:
     packed, scales = factor(b, a)
     r = b.where(b.less(column_numbers(b, a), row_numbers(b, a)), 0, packed)

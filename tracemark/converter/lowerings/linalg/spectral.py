@@ -108,7 +108,7 @@ def _sorted(b: LoweringBuilder, values: Value, dtype: torch.dtype, descending: b
     return b.call(aten.sort.default, b.cast(b.reshape(values, values.shape[:-1]), dtype), -1, descending)[0]
 
 
-@lowers(aten.linalg_svdvals)
+@lowers("aten.linalg_svdvals")
 def singular_values(b: LoweringBuilder, a: Value, *, driver: str | None = None) -> Value:
     _require_numbers(b, a)
     x, unit = _normalized(b, transposed(b, a, _is_tall(a)))
@@ -127,13 +127,13 @@ def _eigenpairs(b: LoweringBuilder, a: Value) -> tuple[Value, Value]:
     return b.mul(_row_products(b, b.matmul(vectors, x), vectors), unit), vectors
 
 
-@lowers(aten.linalg_eigvalsh)
+@lowers("aten.linalg_eigvalsh")
 def symmetric_eigenvalues(b: LoweringBuilder, a: Value, triangle: str) -> Any:
     values, _ = _eigenpairs(b, symmetric(b, a, upper=triangle.upper() == "U"))
     return _sorted(b, values, a.dtype, descending=False)
 
 
-@lowers(aten.linalg_pinv.atol_rtol_tensor)
+@lowers("aten.linalg_pinv.atol_rtol_tensor")
 def pseudo_inverse(b: LoweringBuilder, a: Value, *, atol: Value | None, rtol: Value | None, hermitian: bool) -> Value:
     a = symmetric(b, a) if hermitian else a
     _require_finite(b, a)
@@ -162,11 +162,13 @@ def _recomposed(b: LoweringBuilder, values: Value, vectors: Value, dtype: torch.
     return symmetric(b, b.cast(b.matmul(transposed(b, vectors), b.mul(values, vectors)), dtype))
 
 
+@lowers("aten.linalg_matrix_sqrth")
 def square_root(b: LoweringBuilder, a: Value) -> Value:
     values, vectors = _eigenpairs(b, symmetric(b, a))
     return _recomposed(b, b.sqrt(b.maximum(values, 0)), vectors, a.dtype)
 
 
+@lowers("aten.linalg_polar")
 def polar(b: LoweringBuilder, a: Value) -> tuple[Value, Value]:
     _require_numbers(b, a)
     x, unit = _normalized(b, transposed(b, a))
@@ -179,18 +181,13 @@ def polar(b: LoweringBuilder, a: Value) -> tuple[Value, Value]:
     return b.cast(orthogonal, a.dtype), _recomposed(b, b.mul(relative, unit), rotation, a.dtype)
 
 
-if hasattr(aten, "linalg_polar"):  # Both are new in torch 2.14.
-    lowers(aten.linalg_polar)(polar)
-    lowers(aten.linalg_matrix_sqrth)(square_root)
-
-
 def _refuse_vectors(b: LoweringBuilder, positions: tuple[int, ...], advice: str) -> None:
     """Unless the program reads nothing but the values. Then zeros can stand in for the vectors."""
     if any(map(b.is_read, positions)):
         raise Unsupported(f"the signs of its vectors would not match eager's; {advice}")
 
 
-@lowers(aten.linalg_svd, aten._linalg_svd)
+@lowers("aten.linalg_svd", "aten._linalg_svd")
 def svd(
     b: LoweringBuilder, a: Value, full: bool, has_vectors: bool = True, *, driver: str | None = None
 ) -> tuple[Value, ...]:
@@ -202,7 +199,7 @@ def svd(
     return b.full(shapes[0], 0, a.dtype), singular_values(b, a), b.full(shapes[1], 0, a.dtype)
 
 
-@lowers(aten.svd)
+@lowers("aten.svd")
 def legacy_svd(b: LoweringBuilder, a: Value, reduced: bool, has_vectors: bool) -> Any:
     if not has_vectors:
         return NotImplemented
@@ -210,13 +207,13 @@ def legacy_svd(b: LoweringBuilder, a: Value, reduced: bool, has_vectors: bool) -
     return left, values, transposed(b, right)
 
 
-@lowers(aten.linalg_eigh, aten._linalg_eigh)
+@lowers("aten.linalg_eigh", "aten._linalg_eigh")
 def eigh(b: LoweringBuilder, a: Value, triangle: str, has_vectors: bool = True) -> tuple[Value, Value]:
     if has_vectors:
         _refuse_vectors(b, (1,), "the eigenvalues alone do convert")
     return symmetric_eigenvalues(b, a, triangle), b.full(a.shape if has_vectors else (0,), 0, a.dtype)
 
 
-@lowers(aten.linalg_eig, aten.linalg_eigvals, aten._linalg_eigvals)
+@lowers("aten.linalg_eig", "aten.linalg_eigvals", "aten._linalg_eigvals")
 def eig(b: LoweringBuilder, a: Value) -> None:
     raise Unsupported("the order of a general matrix's eigenvalues would not match eager's; eigvalsh does convert")

@@ -1,6 +1,5 @@
 """Triangular systems."""
 
-from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.linalg.matrices import (
     batched_with,
@@ -29,7 +28,7 @@ def substitute(b: LoweringBuilder, a: Value, rhs: Value, *, upper: bool, unit: b
     return repeat(b, a.shape[-1], solve_row, b.full(rhs.shape, 0, rhs.dtype))[0]
 
 
-@lowers(aten.linalg_solve_triangular)
+@lowers("aten.linalg_solve_triangular")
 def solve_triangular(
     b: LoweringBuilder, a: Value, rhs: Value, *, upper: bool, left: bool, unitriangular: bool
 ) -> Value:
@@ -37,7 +36,7 @@ def solve_triangular(
     return transposed(b, substitute(b, a, rhs, upper=upper == left, unit=unitriangular), not left)
 
 
-@lowers(aten.triangular_solve)
+@lowers("aten.triangular_solve")
 def triangular_solve(
     b: LoweringBuilder, rhs: Value, a: Value, upper: bool, transpose: bool, unit: bool
 ) -> tuple[Value, Value]:
