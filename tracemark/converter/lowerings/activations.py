@@ -8,7 +8,7 @@ import torch
 from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.importer.promotion import Scalar, as_tensor
 from tracemark.converter.lowerings.arithmetic import clamp
-from tracemark.converter.lowerings.formulas import on_floats, term
+from tracemark.converter.lowerings.functions import on_floats, term
 from tracemark.ir import Value
 from tracemark.ir.formulas.elementary import expm1
 from tracemark.ir.formulas.terms import Term, where

@@ -7,7 +7,7 @@ import torch
 
 from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
-from tracemark.converter.lowerings.copies import warn_of_training
+from tracemark.converter.lowerings.random import warn_of_training
 from tracemark.ir import Dim, SymDim, Value, dims
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.ops.attention import additive_mask, causal_mask

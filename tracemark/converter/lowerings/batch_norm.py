@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
-from tracemark.converter.lowerings.copies import warn_of_training
 from tracemark.converter.lowerings.normalization import normalize_instances, saved_statistics
+from tracemark.converter.lowerings.random import warn_of_training
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.ops.normalization import moments
 from tracemark.ir.refusals import Unsupported

@@ -1,4 +1,4 @@
-"""Tensors of a given shape, filled with one number or with the identity."""
+"""Operators that create, fill, copy or cast a tensor."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
-from tracemark.converter.importer.promotion import Scalar, as_tensor, scalar_dtype
+from tracemark.converter.importer.promotion import Argument, Scalar, as_tensor, scalar_dtype
 from tracemark.ir import Dim, Value
 
 
@@ -57,3 +57,28 @@ def new_empty_strided(
 @lowers("aten.eye")
 def eye(b: LoweringBuilder, *sizes: Dim, dtype: torch.dtype | None) -> Value:
     return b.cast(b.equal(b.iota(sizes[0], 0, 2), b.iota(sizes[-1], 1, 2)), dtype or torch.get_default_dtype())
+
+
+@lowers(
+    *("aten.alias", "aten.clone", "aten.contiguous", "aten.detach", "aten.detach_", "aten.requires_grad_"),
+    *("aten.lift_fresh", "aten.lift_fresh_copy", "aten.alias_copy", "aten.detach_copy", "prims.clone", "prims.view_of"),
+)
+def same_values(b: LoweringBuilder, x: Value, *options: Any) -> Value:
+    return x
+
+
+@lowers("aten.to", "aten._to_copy", "aten.type_as", "prims.convert_element_type")
+def to(b: LoweringBuilder, x: Value, dtype: torch.dtype | Value | None = None, copy: bool = False) -> Value:
+    return b.cast(x, dtype.dtype if isinstance(dtype, Value) else dtype or x.dtype)
+
+
+@lowers("aten.copy", "aten.fill", "prims.fill")
+def overwrite(b: LoweringBuilder, x: Value, source: Argument) -> Value:
+    value = as_tensor(b, source, x.dtype)
+    # An assignment drops leading axes of size 1.
+    return b.expand(b.reshape(value, value.shape[max(value.rank - x.rank, 0) :]), x.shape)
+
+
+@lowers("aten.zero")
+def zero(b: LoweringBuilder, x: Value) -> Value:
+    return overwrite(b, x, 0)

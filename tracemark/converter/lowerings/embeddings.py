@@ -9,7 +9,7 @@ from torch import Tensor
 from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, decomposes, lowers
 from tracemark.converter.lowerings.checks import checked_indices, require_all
-from tracemark.converter.lowerings.joining import run_numbers
+from tracemark.converter.lowerings.rearranging import run_numbers
 from tracemark.converter.lowerings.scattering import index_reduce, scatter
 from tracemark.ir import Dim, Value
 from tracemark.ir.matching import producer

@@ -1,19 +1,36 @@
-"""Elementary functions, rounding, division with a remainder, and operations on integers."""
+"""Elementwise functions that have a formula in `ir/formulas/`: elementary, special, rounding and integer ones.
+
+`on_numbers`, `on_unrounded_numbers` and `on_floats` turn a formula into a lowering, with eager's promotion around it.
+"""
 
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
-from tracemark.converter.importer.lowering import LoweringBuilder, lowers
-from tracemark.converter.importer.promotion import Argument, floating, result_dtype
+from tracemark.converter.importer.lowering import Lowering, LoweringBuilder, lowers
+from tracemark.converter.importer.promotion import Argument, as_tensor, floating, result_dtype
 from tracemark.converter.lowerings.arithmetic import divide
-from tracemark.converter.lowerings.formulas import Formula, on_floats, on_numbers, on_unrounded_numbers, term
-from tracemark.ir import Value
-from tracemark.ir.formulas import division, elementary, integers, representation, signs
+from tracemark.ir import Builder, Value
+from tracemark.ir.formulas import (
+    airy,
+    bessel,
+    division,
+    elementary,
+    error_function,
+    gamma,
+    incomplete_gamma,
+    integers,
+    orthogonal,
+    representation,
+    signs,
+)
 from tracemark.ir.formulas.terms import Term, where
+from tracemark.ir.types import is_half
 
+Formula: TypeAlias = Callable[..., Term]
 _ON_FLOATS: dict[Formula, tuple[str, ...]] = {
     elementary.log1p: ("aten.log1p", "prims.log1p"),
     elementary.expm1: ("aten.expm1", "prims.expm1"),
@@ -34,6 +51,36 @@ _ON_FLOATS: dict[Formula, tuple[str, ...]] = {
     lambda x: x * (180 / math.pi): ("aten.rad2deg",),
 }
 
+_SPECIAL: dict[Formula, tuple[str, ...]] = {
+    error_function.erfc: ("aten.erfc", "prims.erfc"),
+    error_function.erfcx: ("aten.special_erfcx", "prims.erfcx"),
+    error_function.erfinv: ("aten.erfinv", "prims.erf_inv"),
+    error_function.log_ndtr: ("aten.special_log_ndtr",),
+    error_function.ndtri: ("aten.special_ndtri", "prims.ndtri"),
+    gamma.lgamma: ("aten.lgamma", "prims.lgamma"),
+    gamma.digamma: ("aten.digamma", "prims.digamma"),
+    gamma.zeta: ("aten.special_zeta", "prims.zeta"),
+    incomplete_gamma.lower: ("aten.igamma", "prims.igamma"),
+    incomplete_gamma.upper: ("aten.igammac", "prims.igammac"),
+    partial(bessel.first_kind, 0): ("aten.special_bessel_j0", "prims.bessel_j0"),
+    partial(bessel.first_kind, 1): ("aten.special_bessel_j1", "prims.bessel_j1"),
+    partial(bessel.second_kind, 0): ("aten.special_bessel_y0",),
+    partial(bessel.second_kind, 1): ("aten.special_bessel_y1",),
+    partial(bessel.modified_first_kind, 0): ("aten.i0", "aten.special_modified_bessel_i0", "prims.bessel_i0"),
+    partial(bessel.modified_first_kind, 1): ("aten.special_i1", "aten.special_modified_bessel_i1", "prims.bessel_i1"),
+    partial(bessel.scaled_modified_first_kind, 0): ("aten.special_i0e", "prims.bessel_i0e"),
+    partial(bessel.scaled_modified_first_kind, 1): ("aten.special_i1e", "prims.bessel_i1e"),
+    partial(bessel.modified_second_kind, 0): ("aten.special_modified_bessel_k0",),
+    partial(bessel.modified_second_kind, 1): ("aten.special_modified_bessel_k1",),
+    partial(bessel.scaled_modified_second_kind, 0): ("aten.special_scaled_modified_bessel_k0",),
+    partial(bessel.scaled_modified_second_kind, 1): ("aten.special_scaled_modified_bessel_k1",),
+    bessel.spherical_j0: ("aten.special_spherical_bessel_j0", "prims.spherical_bessel_j0"),
+    airy.airy_ai: ("aten.special_airy_ai",),
+    orthogonal.hermite_h: ("aten.special_hermite_polynomial_h",),
+    orthogonal.hermite_he: ("aten.special_hermite_polynomial_he",),
+    orthogonal.laguerre: ("aten.special_laguerre_polynomial_l",),
+    orthogonal.legendre: ("aten.special_legendre_polynomial_p",),
+}
 _ON_NUMBERS: dict[Formula, tuple[str, ...]] = {
     signs.sign: ("aten.sign", "aten.sgn", "prims.sign"),
     signs.signbit: ("aten.signbit", "prims.signbit"),
@@ -52,7 +99,38 @@ _ON_NUMBERS: dict[Formula, tuple[str, ...]] = {
     integers.lcm: ("aten.lcm",),
 }
 
-for _table, _lowering_of in ((_ON_FLOATS, on_floats), (_ON_NUMBERS, on_numbers)):
+
+def term(b: Builder, argument: Argument, dtype: torch.dtype) -> Term:
+    """An argument in the precision that eager computes a result of `dtype` in."""
+    return Term(b, as_tensor(b, argument, dtype)).widened()
+
+
+def _apply(formula: Formula, b: LoweringBuilder, arguments: tuple[Argument, ...], dtype: torch.dtype) -> Value:
+    result = formula(*(term(b, argument, dtype) for argument in arguments))
+    return result.value if result.dtype == torch.bool else result.to(dtype).value
+
+
+def on_numbers(formula: Formula) -> Lowering:
+    """For a formula that takes real numbers of any dtype."""
+    return lambda b, *arguments: _apply(formula, b, arguments, result_dtype(*arguments))
+
+
+def on_unrounded_numbers(formula: Formula) -> Lowering:
+    """Like `on_numbers`, for an op in which eager keeps a number at float32 beside a 16-bit tensor."""
+
+    def lowering(b: LoweringBuilder, *arguments: Argument) -> Value:
+        dtype = result_dtype(*arguments)
+        return b.cast(_apply(formula, b, arguments, torch.float32 if is_half(dtype) else dtype), dtype)
+
+    return lowering
+
+
+def on_floats(formula: Formula) -> Lowering:
+    """For a formula before which integers become floats."""
+    return lambda b, *arguments: _apply(formula, b, arguments, floating(result_dtype(*arguments)))
+
+
+for _table, _lowering_of in ((_ON_FLOATS, on_floats), (_SPECIAL, on_floats), (_ON_NUMBERS, on_numbers)):
     for _formula, _targets in _table.items():
         lowers(*_targets)(_lowering_of(_formula))
 
@@ -115,3 +193,18 @@ def ldexp(b: LoweringBuilder, x: Value, exponent: Value) -> Any:
 @lowers("aten.nextafter", "prims.nextafter")
 def nextafter(b: LoweringBuilder, x: Value, goal: Value) -> Any:
     return on_floats(partial(representation.nextafter, dtype=result_dtype(x, goal)))(b, x, goal)
+
+
+for _letter, _family in orthogonal.CHEBYSHEV.items():
+    lowers(f"aten.special_chebyshev_polynomial_{_letter}")(on_floats(_family))
+    lowers(f"aten.special_shifted_chebyshev_polynomial_{_letter}")(on_floats(orthogonal.shifted(_family)))
+
+
+@lowers("aten.polygamma")
+def polygamma(b: LoweringBuilder, order: int, x: Value) -> Any:
+    return on_floats(partial(gamma.polygamma, order))(b, x)
+
+
+@lowers("aten.polygamma_")
+def polygamma_in_place(b: LoweringBuilder, x: Value, order: int) -> Any:
+    return polygamma(b, order, x)

@@ -10,8 +10,7 @@ from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import Lowering, LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Argument, Scalar, result_dtype
 from tracemark.converter.lowerings.checks import require_all, require_between
-from tracemark.converter.lowerings.copies import warn_of_training
-from tracemark.converter.lowerings.formulas import term
+from tracemark.converter.lowerings.functions import term
 from tracemark.ir import Dim, Value
 from tracemark.ir.formulas import distributions
 from tracemark.ir.formulas.elementary import log1p
@@ -187,6 +186,17 @@ def standard_gamma(b: LoweringBuilder, concentration: Value, generator: None) ->
     return draw.maximum(torch.finfo(concentration.dtype).smallest_normal).to(concentration.dtype).value
 
 
+@lowers(
+    *("aten.dropout", "aten.feature_dropout", "aten.alpha_dropout", "aten.feature_alpha_dropout"),
+    *("aten.dropout_", "aten.feature_dropout_", "aten.alpha_dropout_", "aten.feature_alpha_dropout_"),
+)
+def dropout(b: LoweringBuilder, x: Value, p: float, train: bool) -> Any:
+    if not train or p == 0:
+        return x
+    warn_of_training(b, "dropout is active")
+    return NotImplemented
+
+
 @lowers("aten.native_dropout")
 def native_dropout(b: LoweringBuilder, x: Value, chance: float, train: bool | None) -> tuple[Value, Value]:
     if train is False or chance == 0:
@@ -202,3 +212,7 @@ def rrelu(b: LoweringBuilder, x: Value, lower: float, upper: float, training: bo
         return b.build("leaky_relu", x, alpha=(lower + upper) / 2).result
     warn_of_training(b, "RReLU draws its slopes at random")
     return b.build("prelu", x, uniform(b, x, lower, upper)).result
+
+
+def warn_of_training(b: LoweringBuilder, symptom: str) -> None:
+    b.warn("training", f"{symptom}, so the model seems to be in training mode; call .eval() before exporting it")

@@ -1,4 +1,4 @@
-"""Sums, products, extremes and logical reductions, and what all operators with a `dim` share."""
+"""Sums, products and extremes, whole or running, logical reductions, and what all operators with a `dim` share."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,10 +6,12 @@ from typing import TypeAlias
 
 import torch
 
+from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.importer.promotion import is_inexact
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.doubling import combining, running
+from tracemark.ir.ops.activations import widened
 from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import replaced
 
@@ -166,3 +168,34 @@ def _primitive(
 
 for _target, _reduction in (("prims.sum", sum_), ("prims.prod", prod), ("prims.amax", amax), ("prims.amin", amin)):
     lowers(_target)(partial(_primitive, _reduction))
+
+
+def _accumulate(kind: str, b: LoweringBuilder, x: Value, dim: int, *, dtype: torch.dtype | None) -> Value:
+    terms, axis = along(b, accumulated(b, x, dtype), dim)
+    totals = b.build(kind, widened(b, as_numbers(b, terms)), axis=axis).result
+    return b.reshape(b.cast(totals, terms.dtype), x.shape)
+
+
+lowers("aten.cumsum")(partial(_accumulate, "cumsum"))
+lowers("aten.cumprod")(partial(_accumulate, "cumprod"))
+
+
+def _running_extreme(kind: str, b: LoweringBuilder, x: Value, dim: int) -> tuple[Value, Value]:
+    """The position is that of the latest element to equal the extreme, or of the latest NaN."""
+    rows, axis = along(b, as_numbers(b, x), dim)
+    extremes = running(b, rows, axis, combining(kind))
+    is_record = b.logical_or(b.equal(rows, extremes), b.call(aten.isnan.default, rows))
+    records = b.where(is_record, b.iota(rows.shape[axis], axis, rows.rank), 0)
+    positions = running(b, records, axis, combining("maximum"))
+    return b.reshape(b.cast(extremes, x.dtype), x.shape), b.reshape(positions, x.shape)
+
+
+lowers("aten.cummax")(partial(_running_extreme, "maximum"))
+lowers("aten.cummin")(partial(_running_extreme, "minimum"))
+
+
+@lowers("aten.logcumsumexp", "aten._logcumsumexp")
+def logcumsumexp(b: LoweringBuilder, x: Value, dim: int) -> Value:
+    rows, axis = along(b, widened(b, x), dim)
+    totals = running(b, rows, axis, lambda inner, earlier, later: inner.call(aten.logaddexp.default, earlier, later))
+    return b.reshape(b.cast(totals, x.dtype), x.shape)
