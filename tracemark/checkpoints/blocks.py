@@ -1,4 +1,4 @@
-"""Arrays as they lie in a file."""
+"""Strided arrays as they lie in a file."""
 
 import math
 from dataclasses import dataclass, replace
@@ -29,22 +29,25 @@ class Piece(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Block:
+    """An array in a span of bytes, laid out as a tensor is in its storage."""
+
     span: Span
     dtype: torch.dtype
     shape: Sizes
     strides: Sizes
     offset: int = 0
-    """In elements, like the strides."""
+    """The position of the first element in the span, counted in elements like the strides."""
 
     def locate(self) -> "Block":
         return self
 
     @property
     def extent(self) -> int:
-        """The elements from its first to its last."""
+        """The number of stored elements from the block's first to its last."""
         return 0 if 0 in self.shape else 1 + sum(self._reaches())
 
     def checked(self, holding: str) -> "Block":
+        """Return the block, if it fits its span and does not expand past the limit. Errors call it `holding`."""
         self.span.part(0, (self.offset + self.extent) * self.dtype.itemsize if self.extent else 0, holding)
         nbytes = math.prod(self.shape) * self.dtype.itemsize
         if nbytes > max(self.span.size, LARGEST_EXPANSION):
@@ -55,7 +58,7 @@ class Block:
         return self
 
     def window(self, start: Sizes, axes: Sizes, sizes: Sizes) -> "Block":
-        """What begins at `start` and has these sizes along these axes."""
+        """Return the part of the block that begins at `start` and has these sizes along these axes."""
         offset = self.offset + sum(map(mul, start, self.strides))
         return replace(self, shape=sizes, strides=tuple(self.strides[axis] for axis in axes), offset=offset)
 

@@ -1,4 +1,4 @@
-"""What every reader lists, and how keys are matched against it."""
+"""The entries that every reader lists, and how keys are matched against them."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from tracemark.errors import UsageError
 
 Keys = str | Iterable[str]
 Extra = Callable[[], object]
-"""Reads something that is not one of the checkpoint's tensors."""
+"""A function that reads an extra: something in a checkpoint that is not one of its tensors."""
 
 
 class Position(int):
@@ -20,13 +20,15 @@ Path = tuple[str | int, ...]
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """A tensor or an extra that a reader has listed, but not yet checked or read."""
+
     key: str
     find: Callable[[], LazyTensor | Extra]
-    """Checks that the data is all there, so it is called only for the entries that are selected."""
+    """A function that locates the data and checks that it is all there. It is called only for selected entries."""
     path: Path | None = None
-    """Its place in the nested structure that was saved, where the format records one."""
+    """The entry's place in the nested structure that was saved, where the format records one."""
     is_aside: bool = False
-    """Whether it was saved beside the model's state, like an optimiser's in a wrapped `torch.save` file."""
+    """Whether the entry was saved beside the model's state, like an optimiser's in a wrapped `torch.save` file."""
 
 
 def dotted(path: Path) -> str:
@@ -34,7 +36,7 @@ def dotted(path: Path) -> str:
 
 
 def key_filter(keys: Keys) -> Callable[[str, Path | None], bool]:
-    """Matches a key, or its path, that is one of `keys` or continues one after a separator."""
+    """Return a test of whether a key, or its path, is one of `keys` or continues one after a separator."""
     given = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
     if odd := [one for one in given if not isinstance(one, str)]:
         raise UsageError(f"keys are strings, unlike {odd[0]!r}")

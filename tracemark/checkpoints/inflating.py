@@ -15,7 +15,7 @@ GZIP = 16 + zlib.MAX_WBITS
 RAW = -zlib.MAX_WBITS
 
 _MOST_MARKS = 1024
-"""Each takes about 40 KB, and keeps up to one read of input alive."""
+"""The most saved states of the decompressor. Each takes about 40 KB, and keeps up to one read of input alive."""
 _INPUT_BYTES = 1 << 16
 _OUTPUT_BYTES = 1 << 20
 _POSITION = attrgetter("position")
@@ -32,7 +32,11 @@ class _Cursor:
 
 
 class Inflated:
-    """A read starts at the nearest mark before it, or where the last one stopped. Marks thin out as they multiply."""
+    """The decompressed bytes of a span, as a `Source`.
+
+    A read starts where the last one stopped, or at the nearest earlier mark, which is a saved state of the
+    decompressor. Marks thin out as they multiply.
+    """
 
     def __init__(self, compressed: Span, framing: int) -> None:
         self._compressed = compressed
@@ -61,7 +65,7 @@ class Inflated:
             return done
 
     def check_to_end(self) -> None:
-        """The checksum comes last."""
+        """Decompress the rest of the stream, so that the checksum at its end is checked."""
         self.read_into(2**63, memoryview(bytearray()))
 
     def _skip_to(self, offset: int) -> bool:

@@ -20,25 +20,72 @@ from tracemark.support.files import PathLike, path_text
 from tracemark.support.input_files import keeping_inputs
 from tracemark.support.json_files import check_version
 
-# MERGED Finds the weights in a folder or an archive, and the reader for them.
-
-INDEX_SUFFIX = ".index.json"
-
+_INDEX_SUFFIX = ".index.json"
 _BACKENDS: dict[str, Callable[[Tree], list[Entry]]] = {"torch_dist": read_distributed, "zarr": read_zarr}
 _BACKEND_VERSION = 1
 _USUAL_FILES = (
     *("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin"),
     *("model_weights.ckpt", "model_optim_rng.pt"),
 )
-_SUFFIXES = ((INDEX_SUFFIX,), (".safetensors",), (".bin", ".pt", ".pth", ".ckpt"))
+_SUFFIXES = ((_INDEX_SUFFIX,), (".safetensors",), (".bin", ".pt", ".pth", ".ckpt"))
 _RANK_FOLDER = re.compile(r"(mp|tp)_rank_\d+.*")
 _NUMBERED_SHARD = re.compile(r"-\d+-of-(?!0*1\.)\d+\.")
 _LATEST = "latest_checkpointed_iteration.txt"
 _DEEPEST = 8
 
 
-def read_tree(tree: Tree) -> tuple[str, list[Entry]]:
-    """The format and the entries."""
+def open_checkpoint(path: PathLike, keys: Keys | None = None) -> Checkpoint:
+    """Open a checkpoint as a mapping whose tensors are read when they are looked up.
+
+    `path` is a file, a folder or a tar, in the format of safetensors, `torch.save`, `torch.distributed.checkpoint`,
+    Megatron or NeMo. None of the checkpoint's code runs.
+
+    `keys`, which is one key or several, keeps only the keys that equal one or continue it by whole components, as
+    `layers.1.weight` does `layers.1`. `ArtifactError` is raised if the selected data is not all there.
+    """
+    with keeping_inputs() as files:
+        return Checkpoint(*_selection(path, keys), files)
+
+
+def _selection(path: PathLike, keys: Keys | None) -> tuple[str, dict[str, Item[LazyTensor]], dict[str, Item[Extra]]]:
+    is_selected = None if keys is None else key_filter(keys)
+    format, entries = _read(path_text(path))
+    tensors: dict[str, Item[LazyTensor]] = {}
+    extras: dict[str, Item[Extra]] = {}
+    for entry in sorted(entries, key=lambda entry: entry.is_aside):
+        if is_selected and not is_selected(entry.key, entry.path):
+            continue
+        if entry.is_aside and (not is_selected or entry.key in tensors):
+            extras.setdefault(entry.key, Item(partial(_read_entry, entry), entry.path))
+        elif entry.key in tensors:
+            raise ArtifactError(f"{os.fspath(path)} has two entries with the key {entry.key!r}")
+        elif isinstance(found := entry.find(), LazyTensor):
+            tensors[entry.key] = Item(found, entry.path)
+        else:
+            extras.setdefault(entry.key, Item(found, entry.path))
+    return format, tensors, extras
+
+
+def _read_entry(entry: Entry) -> object:
+    found = entry.find()
+    return found.read(entry.key) if isinstance(found, LazyTensor) else found()
+
+
+def _read(path: str) -> tuple[str, list[Entry]]:
+    if os.path.isdir(path):
+        return _read_tree(Folder(path))
+    if not os.path.isfile(path):
+        raise ArtifactError(f"there is no file or folder {path}")
+    if path.endswith(_INDEX_SUFFIX):
+        return read_index(Folder(os.path.dirname(path) or os.curdir), os.path.basename(path))
+    span = with_content(file_span(path))
+    # A tar's mark is five letters some way in, which a key could spell.
+    is_archive = is_tar(span) and not is_safetensors(span) and not is_torch_save(span)
+    return _read_tree(tar_tree(span)) if is_archive else read_file(span)
+
+
+def _read_tree(tree: Tree) -> tuple[str, list[Entry]]:
+    """Find the checkpoint in a folder or an archive, and return its format and its entries."""
     if found := _search(tree, _DEEPEST):
         return found
     raise ArtifactError(f"{tree.name} holds no checkpoint: no safetensors, torch.save, distributed or zarr files")
@@ -79,11 +126,11 @@ def _read_here(tree: Tree) -> tuple[str, list[Entry]] | None:
         return "torch_dist", read_distributed(tree)
     if (name := _weights_file(tree, files)) is None:
         return None
-    return read_index(tree, name) if name.endswith(INDEX_SUFFIX) else read_file(tree.file(name, "the weights"))
+    return read_index(tree, name) if name.endswith(_INDEX_SUFFIX) else read_file(tree.file(name, "the weights"))
 
 
 def _backend(tree: Tree, files: list[str]) -> str | None:
-    """Which of Megatron's formats the folder has, if any."""
+    """Return which of Megatron's formats the folder has, if any."""
     settings = tree.file("metadata.json", "the format").json() if "metadata.json" in files else None
     if not isinstance(settings, dict) or "sharded_backend" not in settings:
         return "zarr" if "common.pt" in files and is_zarr(tree) else None
@@ -103,59 +150,9 @@ def _weights_file(tree: Tree, files: list[str]) -> str | None:
     for suffixes in _SUFFIXES:
         names = [name for name in files if name.endswith(suffixes) and not name.startswith("._")]
         if shards := [name for name in names if _NUMBERED_SHARD.search(name)]:
-            raise ArtifactError(f"{tree.name} holds the shard {shards[0]}, but not its {INDEX_SUFFIX} file")
+            raise ArtifactError(f"{tree.name} holds the shard {shards[0]}, but not its {_INDEX_SUFFIX} file")
         if len(names) > 1:
             raise ArtifactError(f"{tree.name} holds several checkpoints; name one of: {', '.join(names)}")
         if names:
             return names[0]
     return None
-
-
-# MERGED Opens a checkpoint of any format.
-
-
-def open_checkpoint(path: PathLike, keys: Keys | None = None) -> Checkpoint:
-    """Open a file, a folder or a tar of safetensors, `torch.save`, distributed, Megatron or NeMo format.
-
-    `keys` selects by key or by a prefix of whole components. What is selected is checked to be complete, and is read
-    when it is looked up. None of the checkpoint's code runs.
-    """
-    with keeping_inputs() as files:
-        return Checkpoint(*_selection(path, keys), files)
-
-
-def _selection(path: PathLike, keys: Keys | None) -> tuple[str, dict[str, Item[LazyTensor]], dict[str, Item[Extra]]]:
-    is_selected = None if keys is None else key_filter(keys)
-    format, entries = _read(path_text(path))
-    tensors: dict[str, Item[LazyTensor]] = {}
-    extras: dict[str, Item[Extra]] = {}
-    for entry in sorted(entries, key=lambda entry: entry.is_aside):
-        if is_selected and not is_selected(entry.key, entry.path):
-            continue
-        if entry.is_aside and (not is_selected or entry.key in tensors):
-            extras.setdefault(entry.key, Item(partial(_read_entry, entry), entry.path))
-        elif entry.key in tensors:
-            raise ArtifactError(f"{os.fspath(path)} has two entries with the key {entry.key!r}")
-        elif isinstance(found := entry.find(), LazyTensor):
-            tensors[entry.key] = Item(found, entry.path)
-        else:
-            extras.setdefault(entry.key, Item(found, entry.path))
-    return format, tensors, extras
-
-
-def _read(path: str) -> tuple[str, list[Entry]]:
-    if os.path.isdir(path):
-        return read_tree(Folder(path))
-    if not os.path.isfile(path):
-        raise ArtifactError(f"there is no file or folder {path}")
-    if path.endswith(INDEX_SUFFIX):
-        return read_index(Folder(os.path.dirname(path) or os.curdir), os.path.basename(path))
-    span = with_content(file_span(path))
-    # A tar's mark is five letters some way in, which a key could spell.
-    is_archive = is_tar(span) and not is_safetensors(span) and not is_torch_save(span)
-    return read_tree(tar_tree(span)) if is_archive else read_file(span)
-
-
-def _read_entry(entry: Entry) -> object:
-    found = entry.find()
-    return found.read(entry.key) if isinstance(found, LazyTensor) else found()

@@ -1,4 +1,4 @@
-"""Takes values from a file that may be damaged, and says what is wrong with it."""
+"""Takes values from a file that may be damaged, and says what is wrong with the file."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from tracemark.support.limits import MOST_AXES, check_count
 
 @contextmanager
 def parsing(name: str, form: str) -> Iterator[None]:
-    """Parsers take the structure of what they read for granted, so damage can show as nearly any error."""
+    """Report any error in the block as damage to the file. Parsers trust their input, so damage can raise anything."""
     try:
         yield
     except ArtifactError:
@@ -21,14 +21,14 @@ def parsing(name: str, form: str) -> Iterator[None]:
 
 
 def brief(value: Any) -> str:
-    """For a message. A value from a pickle can be too large to spell out."""
+    """Return a short text of a value for a message. A value from a pickle can be too large to spell out."""
     items = value if isinstance(value, list | tuple) else [value]
     is_small = len(items) <= MOST_AXES and all(isinstance(one, int | float | str | None) for one in items)
     return repr(value)[:80] if is_small else "a long or nested value"
 
 
 def counts(values: Any) -> tuple[int, ...]:
-    """Sizes or offsets from a file."""
+    """Return sizes or offsets from a file as a tuple. Raise ValueError unless they are ints of at least 0."""
     if not isinstance(values, list | tuple) or not all(type(one) is int and 0 <= one < 2**63 for one in values):
         raise ValueError(f"{brief(values)} is not a list of sizes")
     check_count("axes", len(values), MOST_AXES)

@@ -61,7 +61,7 @@ def join(tensors: Tensors, parts: Sequence[str], name: str, axis: int, groups: i
 
 
 def _matches(tensors: Tensors, name: str) -> list[tuple[str, str, str]]:
-    """Each key that has the name, with what stands before and after it."""
+    """Return each key that has the name, with what stands before and after it."""
     pattern = re.compile(rf"(?<![^.]){re.escape(str(name))}(?![^.])")
     found = [
         (key, key[: match.start()], key[match.end() :])
@@ -74,7 +74,7 @@ def _matches(tensors: Tensors, name: str) -> list[tuple[str, str, str]]:
 
 
 def is_extra_state(key: str) -> bool:
-    """What a module's `get_extra_state` returned is no weight, even when it is a tensor."""
+    """Return whether a key holds the result of a module's `get_extra_state`, which is no weight even as a tensor."""
     return "_extra_state" in re.split(r"[./]", key)
 
 

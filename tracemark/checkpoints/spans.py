@@ -1,4 +1,4 @@
-"""Runs of bytes, in a file or inside an archive. They hold nothing open, and equal ones have equal bytes."""
+"""Spans: runs of bytes in a file or inside an archive. They hold nothing open, and equal ones have equal bytes."""
 
 import io
 import os
@@ -17,12 +17,16 @@ _LFS_POINTER_SIZES = range(len(_LFS_POINTER), 1024)
 
 
 class Source(Protocol):
+    """The bytes that spans are cut from: a file, a buffer or a decompressed stream."""
+
     def read_into(self, offset: int, buffer: memoryview) -> int:
         """Fill the buffer, or as much of it as there is to read, and return how much that was."""
 
 
 @dataclass(frozen=True, slots=True)
 class DiskFile:
+    """A file that is opened for each read, and must not have changed since `version` was taken."""
+
     path: str
     version: tuple[int, int, int]
 
@@ -37,7 +41,7 @@ class DiskFile:
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:
-    """A copy can keep the size and the time of modification, but no program can set the ctime."""
+    """Return what identifies a file's content. A copy can keep the size and mtime, but no program can set the ctime."""
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -57,11 +61,12 @@ class Span:
     start: int
     size: int
     name: str = field(compare=False)
-    """The file, as messages show it."""
+    """The file's name, as messages show it."""
     crc32: int | None = field(default=None, compare=False)
-    """Checked whenever all of it is read at once."""
+    """The checksum, which is checked whenever the whole span is read at once."""
 
     def part(self, offset: int, size: int, holding: str) -> "Span":
+        """Return a span inside this one. If it does not fit, the error calls its content `holding`."""
         if min(offset, size) < 0:
             raise ArtifactError(f"{self.name} is damaged: {holding} has a negative offset or length")
         if offset + size > self.size:
@@ -89,17 +94,17 @@ class Span:
             return parse_json(self.read())
 
     def pickled(self) -> io.BytesIO:
-        """All of it, for an unpickler. Raises ValueError if it is too large for one."""
+        """Read the whole span for an unpickler. Raise ValueError if it is too large for one."""
         check_size("it", self.size, LARGEST_PICKLE)
         return io.BytesIO(self.read())
 
     def stream(self) -> io.BufferedReader:
-        """For the libraries that parse file objects."""
+        """Return the span as a file object, for the libraries that parse those."""
         return _BoundedReader(_Stream(self))
 
 
 class _BoundedReader(io.BufferedReader):
-    """A parser asks for as many bytes as a header says, and they are allocated before any is read."""
+    """A reader that limits each read, since a parser asks for what a header says, and that is allocated up front."""
 
     def read(self, size: int | None = -1) -> bytes:
         check_size("one of its records", size or 0, LARGEST_TEXT)
@@ -145,7 +150,7 @@ def memory_span(data: bytes, name: str) -> Span:
 
 
 def with_content(span: Span) -> Span:
-    """The same file, unless it only stands for one."""
+    """Return the span, or raise an error if it is a Git LFS pointer that only stands for the file."""
     if span.size in _LFS_POINTER_SIZES and span.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
         raise ArtifactError(f"{span.name} is a Git LFS pointer, not the data; fetch it with `git lfs pull`")
     return span

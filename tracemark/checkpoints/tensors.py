@@ -9,25 +9,28 @@ from tracemark.checkpoints.blocks import Block, Piece, Sizes
 from tracemark.errors import ArtifactError
 from tracemark.ir.constants import empty_tensor, same_bytes
 
-# MERGED A tensor as the chunks it was saved in. Slicing and joining only rearrange them, so a read takes wha
+Box = tuple[Sizes, Sizes]
+"""The offsets and sizes of a rectangular part of a tensor. None of the sizes is 0."""
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
+    """A rectangular part of a tensor, and the stored pieces that each hold a copy of it."""
+
     offsets: Sizes
     sizes: Sizes
     replicas: tuple[Piece, ...]
     start: Sizes
-    """Where it begins in the piece."""
+    """The index in the piece at which the chunk begins."""
     axes: Sizes
-    """For each of its axes, the piece's."""
+    """The piece's axis for each axis of the chunk."""
 
     @staticmethod
     def of(offsets: Sizes, sizes: Sizes, *replicas: Piece) -> "Chunk":
         return Chunk(offsets, sizes, replicas, (0,) * len(sizes), tuple(range(len(sizes))))
 
     def clipped(self, axis: int, first: int, stop: int) -> "Chunk":
-        """What lies between the two, with `first` as the new origin."""
+        """Return the part from `first` up to `stop` along an axis, with its offset counted from `first`."""
         low, high = max(first, self.offsets[axis]), min(stop, self.offsets[axis] + self.sizes[axis])
         inner = self.axes[axis]
         return replace(
@@ -49,7 +52,7 @@ class Chunk:
 
 @dataclass(frozen=True, slots=True)
 class LazyTensor:
-    """Equal ones have equal bytes."""
+    """A tensor that is read from its chunks on demand, so a slice reads only its own. Equal ones have equal bytes."""
 
     dtype: torch.dtype
     shape: Sizes
@@ -88,18 +91,11 @@ def concatenated(tensors: Sequence[LazyTensor], axis: int) -> LazyTensor:
     return LazyTensor(tensors[0].dtype, _with(tensors[0].shape, axis, size), tuple(chunks))
 
 
-def _with(sizes: Sizes, axis: int, size: int) -> Sizes:
-    return (*sizes[:axis], size, *sizes[axis + 1 :])
-
-
-# MERGED Checks that boxes cover a shape exactly once, in time and memory that depend only on how many there
-
-Box = tuple[Sizes, Sizes]
-"""Offsets and sizes, none of them 0."""
-
-
 def tiling_fault(shape: Sizes, boxes: Sequence[Box]) -> str | None:
-    """What is wrong with the boxes, to follow "the shards"."""
+    """Say how boxes fail to cover a shape exactly once, in words that follow "the shards", or return None.
+
+    The time and memory that this takes depend only on the number of boxes.
+    """
     for offsets, sizes in boxes:
         ends = zip(offsets, sizes, shape, strict=False)
         if not len(offsets) == len(sizes) == len(shape) or any(low + size > end for low, size, end in ends):
@@ -108,7 +104,7 @@ def tiling_fault(shape: Sizes, boxes: Sequence[Box]) -> str | None:
 
 
 def _sweep(shape: Sizes, boxes: Sequence[Box], position: Sizes) -> str | None:
-    """The boxes are those that hold `position` in the leading axes. Cut the next axis wherever one starts or ends."""
+    """Check the boxes that hold `position` in the leading axes, cutting the next axis wherever one starts or ends."""
     axis = len(position)
     if not boxes or axis == len(shape):
         index = [*position, *[0] * (len(shape) - axis)]
@@ -124,3 +120,7 @@ def _sweep(shape: Sizes, boxes: Sequence[Box], position: Sizes) -> str | None:
         if fault := _sweep(shape, slab, (*position, cut)):
             return fault
     return None
+
+
+def _with(sizes: Sizes, axis: int, size: int) -> Sizes:
+    return (*sizes[:axis], size, *sizes[axis + 1 :])

@@ -30,30 +30,31 @@ class Tree(ABC):
 
     @abstractmethod
     def files(self) -> list[str]:
-        """The names of the files directly in it, sorted."""
+        """Return the names of the files directly in the tree, sorted."""
 
     @abstractmethod
     def folders(self) -> list[str]: ...
 
     @abstractmethod
     def under(self, folder: str) -> "Tree":
-        """One of its `folders`."""
+        """Return the tree of one of the `folders`."""
 
     @abstractmethod
     def _find(self, parts: tuple[str, ...]) -> Span | None: ...
 
     def find(self, name: str) -> Span | None:
-        """The name may come from the checkpoint itself."""
+        """Return the file, if it exists. The name may come from the checkpoint, so it must not lead outside."""
         return self._find(_inner_path(name, self.name))
 
     def file(self, name: str, holding: str) -> Span:
+        """Return a file that must exist. If it does not, the error calls its content `holding`."""
         if (span := self.find(name)) is None:
             raise ArtifactError(f"{self.name} lacks the file {name}, which holds {holding}")
         return with_content(span)
 
 
 class Folder(Tree):
-    """Links are followed, since a Hugging Face cache is made of them."""
+    """A folder on disk. Links are followed, since a Hugging Face cache is made of them."""
 
     def files(self) -> list[str]:
         return self._list(os.path.isfile)
@@ -76,6 +77,8 @@ class Folder(Tree):
 
 
 class Archive(Tree):
+    """A tar or zip archive, or a folder inside one."""
+
     def __init__(self, name: str, members: Mapping[tuple[str, ...], Callable[[], Span]]) -> None:
         super().__init__(name)
         self._members = members
@@ -113,7 +116,7 @@ def is_tar(span: Span) -> bool:
 
 
 def tar_tree(span: Span) -> Tree:
-    """Only the headers of a plain tar are read. A gzip tar is passed over once."""
+    """List the files of a tar. Only the headers of a plain tar are read, and a gzip tar is decompressed once."""
     inflated = Inflated(span, GZIP) if _is_gzip(span) else None
     whole = Span(inflated, 0, sys.maxsize, span.name) if inflated else span
     members = {}

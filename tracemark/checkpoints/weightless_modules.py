@@ -16,9 +16,10 @@ _is_active = ContextVar("weightless", default=False)
 
 @contextmanager
 def weightless() -> Iterator[None]:
-    """Modules built in this block have their parameters on the meta device, and their buffers as usual.
+    """Put the parameters of modules built in this `with` block on the meta device, where they take no memory.
 
-    Export one with `tracemark.export` or `add_pytorch_module`, and give its weights to `convert`.
+    Buffers are built as usual, and tied parameters stay tied. Export such a module with `tracemark.export` or
+    `Converter.add_pytorch_module`, and pass its weights to `Converter.convert`.
     """
     emptied = WeakIdKeyDictionary()
 
@@ -38,7 +39,7 @@ def weightless() -> Iterator[None]:
 
 
 def with_weights() -> AbstractContextManager[None]:
-    """Suspends `weightless`, for an export inside its block."""
+    """Suspend `weightless`, for an export inside its block."""
     return _activity(False)
 
 

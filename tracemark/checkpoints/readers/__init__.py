@@ -1,1 +1,1 @@
-"""One reader a format. Each lists entries, and reads no tensor data."""
+"""A reader for each format of checkpoint. Each lists entries, and reads no tensor data."""

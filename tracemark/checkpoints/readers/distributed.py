@@ -29,7 +29,7 @@ _RANK_METADATA = re.compile(r"__\d+\.metadata")
 
 @dataclass(frozen=True, slots=True)
 class _SavedShard:
-    """Each shard is a whole `torch.save` inside a rank's file."""
+    """A shard that is stored as a whole `torch.save` inside a rank's file."""
 
     span: Span
     dtype: torch.dtype
@@ -45,7 +45,7 @@ class _SavedShard:
 
 
 class _Metadata:
-    """One pickle, which describes all ranks' files or, from a save without collectives, one rank's."""
+    """A pickle of metadata, which describes all ranks' files or, from a save without collectives, one rank's."""
 
     def __init__(self, tree: Tree, name: str) -> None:
         span = tree.file(name, "the metadata")
@@ -67,9 +67,10 @@ class _Metadata:
         self._safetensors = cache(_tensors_from)
 
     def shard(self, key: str, dtype: torch.dtype, box: Box) -> Piece:
-        """In the safetensors form, a file's shards all give the place of one header, and the length of their data."""
+        """Return the stored piece that holds one shard of a tensor."""
         offsets, sizes = box
         span = self.place(key, offsets)
+        # In the safetensors form, a file's shards all give the place of one header, and the length of their data.
         if span.size == math.prod(sizes) * dtype.itemsize and is_safetensors(rest := self.place(key, offsets, True)):
             found = entry.find() if (entry := self._safetensors(rest).get(key)) else None
             if not isinstance(found, LazyTensor) or (found.dtype, found.shape) != (dtype, sizes):
@@ -89,7 +90,7 @@ class _Metadata:
             return file.part(offset, file.size - offset if to_the_end else length, repr(key))
 
     def tensor(self, key: str) -> tuple[tuple[torch.dtype, Sizes], list[Box]] | None:
-        """Its dtype and shape, and the shards that are not empty."""
+        """Return a tensor's dtype and shape, and its shards that are not empty, or None if the key is no tensor's."""
         with parsing(self.name, _FORM):
             if self.items[key].kind.endswith("BytesStorageMetadata"):
                 return None

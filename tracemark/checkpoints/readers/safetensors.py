@@ -45,7 +45,7 @@ def is_safetensors(span: Span) -> bool:
 
 
 def read_safetensors(span: Span, may_be_pieces: bool = False) -> list[Entry]:
-    """With `may_be_pieces`, the caller knows where in a whole tensor each one belongs."""
+    """List a file's tensors. Pieces of larger tensors are refused, unless the caller can place them and says so."""
     length = int.from_bytes(span.read(0, _LENGTH_BYTES), "little")
     header = span.part(_LENGTH_BYTES, length, "its header").json()
     entries, end = [], 0
@@ -65,7 +65,7 @@ def read_safetensors(span: Span, may_be_pieces: bool = False) -> list[Entry]:
 
 
 def _check_whole(metadata: Mapping[str, str], name: str) -> None:
-    """A rank's file from torch's HuggingFaceStorageWriter looks like any other, but holds pieces of tensors."""
+    """Refuse one rank's file from HuggingFaceStorageWriter, which looks like any other but holds pieces of tensors."""
     places = json.loads(metadata.get("DCP_SHARDING_INFO", "{}")).values()
     if any(_RANK_FILE.search(name) or any(place["saved_offsets"]) for place in places):
         raise ArtifactError(

@@ -23,7 +23,7 @@ class _Index:
 
 
 def read_file(span: Span) -> tuple[str, list[Entry]]:
-    """The format, which the content decides, and the entries."""
+    """Return the format of a file, which its content decides, and its entries."""
     if is_safetensors(span):
         return "safetensors", read_safetensors(span)
     if is_torch_save(span):
@@ -35,7 +35,7 @@ def read_file(span: Span) -> tuple[str, list[Entry]]:
 
 
 def read_index(tree: Tree, name: str) -> tuple[str, list[Entry]]:
-    """A shard is opened only if one of its keys is selected."""
+    """Return the format and the entries of an index. A shard is opened only if one of its keys is selected."""
     index = tree.file(name, "the index")
     try:
         shards = from_json(_Index, {"weight_map": member(index.json(), "weight_map")}).weight_map

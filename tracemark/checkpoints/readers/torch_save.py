@@ -24,25 +24,25 @@ _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _LONGEST_WORD = 16
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
 _NEWEST_ARCHIVE, _NEWEST_LEGACY = 10, 1001
-"""The versions that torch 2.13 reads."""
+"""The latest versions of the two formats that torch 2.13 reads."""
 
 
 @dataclass(frozen=True, slots=True)
 class Saved:
-    """What a file holds, with a `SavedTensor` for each tensor."""
+    """The content of a `torch.save` file, with a `SavedTensor` for each tensor."""
 
     root: Any
     storage: Callable[[str, str], Span]
-    """By its key, and what it holds for messages."""
+    """A function that finds a storage by its key. Its second argument names the content in errors."""
     unbuilt: tuple[str, ...]
-    """The classes and functions that it names, and that were left as `Opaque`."""
+    """The classes and functions that the pickle names, and that were left as `Opaque`."""
 
     def block(self, tensor: SavedTensor, holding: str) -> Block:
         span = self.storage(tensor.storage, holding)
         return Block(span, tensor.dtype, tensor.shape, tensor.strides, tensor.offset).checked(holding)
 
     def plain(self, value: Any, key: str) -> object:
-        """The value with its tensors read, and with the name of its class for any object."""
+        """Return the value with its tensors read, and with any object replaced by the name of its class."""
         match value:
             case SavedTensor():
                 return LazyTensor.whole(self.block(value, repr(key))).read(key)
@@ -95,7 +95,7 @@ def _load_zip(span: Span) -> Saved:
 
 
 def _load_legacy(span: Span) -> Saved:
-    """Five pickles, the last of which lists the storages that follow, each after its number of elements."""
+    """Load the old format: five pickles, the last of which lists the storages that follow, each after its length."""
     stream = span.stream()
     magic, version, _ = (Unpickler(stream).load() for _ in range(3))
     if magic != int.from_bytes(_LEGACY_MAGIC, "little"):
@@ -118,7 +118,7 @@ def _load_legacy(span: Span) -> Saved:
 
 
 def read_torch_save(span: Span, is_aside: bool = False) -> list[Entry]:
-    """A wrapped state dict has its own keys, and what was saved beside it is set aside."""
+    """List a file's entries. The keys of a wrapped state dict omit the wrapper, and all beside it is set aside."""
     saved = load(span)
     if isinstance(saved.root, Opaque) and not saved.root.items:
         raise _pickled(span.name, saved.root)
@@ -150,7 +150,7 @@ def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
 
 
 def _wrapper(tensors: list[Path]) -> Path:
-    """Only the outermost name is dropped, since `model` is also what many modules call their body."""
+    """Return the path of the state dict's wrapper. It has one step at most, as many modules call their body `model`."""
     outer = {path[0] for path in tensors if len(path) > 1}
     return next(((name,) for name in _WRAPPERS if name in outer), ())
 

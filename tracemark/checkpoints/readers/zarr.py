@@ -43,7 +43,7 @@ def is_zarr(tree: Tree) -> bool:
 
 
 def read_zarr(tree: Tree) -> list[Entry]:
-    """A folder with other things in it, such as a tokenizer beside weights at the root of a .nemo, is passed over."""
+    """List the arrays and objects. Other folders, such as a tokenizer's at the root of a .nemo, are passed over."""
     entries = []
     for key in tree.folders():
         folder = tree.under(key)
@@ -57,7 +57,7 @@ def read_zarr(tree: Tree) -> list[Entry]:
 
 
 def _object_files(names: list[str]) -> list[str]:
-    """Each name says how many there are, so the first that is missing is listed too, to be refused if selected."""
+    """Return the files of saved objects, and the first that their names say is missing, to be refused if selected."""
     found = {name: match[1] for name in names if (match := _OBJECT.fullmatch(name))}
     for spelled in sorted(set(found.values())):
         shape = tuple(map(int, spelled.split(".")))
@@ -102,7 +102,7 @@ def _find_array(folder: Tree, key: str) -> LazyTensor:
 
 
 def _grid(shape: Sizes, step: Sizes) -> Iterator[Sizes]:
-    """Unlike `itertools.product`, this costs nothing for the chunks after a missing one, however many are claimed."""
+    """Yield each chunk's offsets. Unlike with `itertools.product`, the chunks after a missing one cost nothing."""
     if not shape:
         yield ()
         return

@@ -1,4 +1,4 @@
-"""How a torch operator becomes IR: the table of lowerings, and the builder they write with."""
+"""The table of lowerings, which turn torch operators into IR, and the builder that they write with."""
 
 import math
 import operator
@@ -16,10 +16,10 @@ from tracemark.ir import Builder, Dim, Graph, Symbol, SymDim, Value, dims
 from tracemark.signatures.signature import Condition
 
 Lowering: TypeAlias = Callable[..., Any]
-"""Takes a `LoweringBuilder` and the operator's arguments, and returns its results.
+"""A function that takes a `LoweringBuilder` and an operator's arguments, and returns the operator's results.
 
-Tensors are `Value`s and ints are `Dim`s. It returns NotImplemented to leave a case to torch's decomposition, and raises
-`Unsupported` to refuse it. One registered for an in-place operator returns the new value of what that writes.
+Tensors are `Value`s and ints are `Dim`s. A lowering returns NotImplemented to leave a case to torch's decomposition,
+and raises `Unsupported` to refuse it. That of an in-place operator returns the new value of the tensor written to.
 """
 
 LOWERINGS: dict[object, Lowering] = {}
@@ -79,24 +79,26 @@ def operator_named(name: str) -> Any:
 
 @dataclass
 class ImportContext:
-    """What the lowerings of one entry point share."""
+    """The state that the lowerings of one entry point share."""
 
     graph: Graph
     dispatch: Callable[..., Any]
     lowerings: Mapping[object, Lowering]
     traced_sizes: Mapping[Symbol, Dim]
-    """Each input size's twin, which has the narrower range that tracing assumed."""
+    """For each input size, a copy of it that has the narrower range which tracing assumed."""
     data_ranges: Callable[[Any], tuple[float, float]]
-    """The range that the export established for one of its data-dependent symbols."""
+    """A function that gives the range which the export established for one of its data-dependent symbols."""
     size_names: Names
     conditions: dict[str, Condition] = field(default_factory=dict)
     warnings: dict[str, str] = field(default_factory=dict)
     active_calls: list[object] = field(default_factory=list)
+    """The decompositions being lowered, outermost first. The list is empty while the user's own call is lowered."""
     size_numbers: "count[int]" = field(default_factory=count)
     identity: object = field(default_factory=object)
-    """Stands for this import in the key of a cache, without keeping its graph alive."""
+    """A token that stands for this import in the key of a cache, without keeping its graph alive."""
 
     def find(self, target: object) -> Lowering | None:
+        """Return the target's lowering, if any. An overload without its own takes that of its operator."""
         lowering = self.lowerings.get(target)
         if lowering is None and isinstance(target, OpOverload):
             return self.lowerings.get(target.overloadpacket) or self.lowerings.get(target.name())
@@ -104,6 +106,8 @@ class ImportContext:
 
 
 class LoweringBuilder(Builder):
+    """A builder of IR that can also call other lowerings, and make and check sizes."""
+
     def __init__(self, context: ImportContext) -> None:
         super().__init__(context.graph)
         self.context = context
@@ -117,25 +121,25 @@ class LoweringBuilder(Builder):
         return self.context.dispatch(self, target, args, kwargs)
 
     def is_read(self, position: int) -> bool:
-        """Whether the program uses that one of the current node's several results."""
+        """Return whether the program uses the current node's result at this position."""
         users = self.node.users if self.node else ()
         return any(user.target is not operator.getitem or (user.args[1] == position and user.users) for user in users)
 
     def new_size(self, lower: float = 0, upper: float = math.inf, example: int | None = None) -> SymDim:
-        """A size that is known only once the op that `binds` it has run."""
+        """Make a size that is known only once the op that lists it in `binds` has run."""
         name = self.context.size_names.unique(f"u{next(self.context.size_numbers)}")
         return Symbol(name, lower, upper, example).dim
 
     def as_size(
         self, scalar: Value, lower: float = -math.inf, upper: float = math.inf, example: int | None = None
     ) -> SymDim:
-        """A one-element tensor as a size. The caller vouches for the range."""
+        """Turn a one-element tensor into a size. The caller vouches for the range."""
         size = self.new_size(lower, upper, example)
         self.bind_size(self.cast(self.reshape(scalar, ()), torch.int64), binds=(size,))
         return size
 
     def assumes_at_most(self, a: Dim, b: Dim) -> bool:
-        """Whether `a <= b` wherever tracing looked. If that leaves sizes out, the runtime is told to refuse them."""
+        """Return whether `a <= b` for all sizes that tracing allowed. If so, have the runtime refuse any others."""
         if dims.at_most(a, b):
             return True
         if not dims.at_most(0, dims.substitute(b - a, self.context.traced_sizes)):
@@ -157,16 +161,16 @@ class LoweringBuilder(Builder):
             self.check_sizes(a, relation, b)
 
     def check_sizes(self, a: Dim, relation: str, b: Dim) -> None:
-        """Like `assume`, but checked inside the graph, and so by any runtime."""
+        """Check the same relations as `assume`, but inside the graph, so that every runtime checks them."""
         left, right = self.tensor(a, torch.int64), self.tensor(b, torch.int64)
         holds = self.less_equal(left, right) if relation == "<=" else self.equal(left, right)
         self.require(self.logical_not(holds) if relation == "!=" else holds, message=f"expected {a} {relation} {b}")
 
     def warn(self, topic: str, advice: str) -> None:
-        """Warn once a topic, at the first op it concerns."""
+        """Record a warning at the current op, unless there is already one on this topic."""
         self.context.warnings.setdefault(topic, f"{self.origins[-1]}: {advice}")
 
 
 def axis_of(x: Value, dim: int) -> int:
-    """torch lets a 0-d tensor be indexed as if it had one axis."""
+    """Return `dim` counted from the front. As in torch, a 0-d tensor counts as having one axis."""
     return operator.index(dim) % max(x.rank, 1)

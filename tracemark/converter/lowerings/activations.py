@@ -42,7 +42,7 @@ def log_sigmoid(b: LoweringBuilder, x: Value) -> Value:
 
 @lowers("aten.hardtanh")
 def hardtanh(b: LoweringBuilder, x: Value, lower: Scalar, upper: Scalar) -> Value:
-    """Unlike in `clamp`, the bounds take the dtype of the tensor."""
+    # Unlike in `clamp`, the bounds take the dtype of the tensor.
     if x.dtype.is_floating_point:
         return clamp(b, x, lower, upper)
     return clamp(b, x, as_tensor(b, lower, x.dtype), as_tensor(b, upper, x.dtype))
@@ -94,7 +94,7 @@ def threshold(b: LoweringBuilder, x: Value, limit: Scalar, fill: Scalar) -> Valu
 
 
 def _softmax(kind: str, b: LoweringBuilder, x: Value, dim: int, dtype: torch.dtype | bool | None) -> Value:
-    """The private overloads have a flag for float32 where the public ones have a dtype."""
+    # The private overloads have a flag for float32 where the public ones have a dtype.
     x = b.cast(x, torch.float32 if dtype is True else dtype or x.dtype)
     return b.reshape(b.build(kind, b.with_rank(x, 1), axis=axis_of(x, dim)).result, x.shape)
 
@@ -105,7 +105,7 @@ lowers("aten.log_softmax.int", "aten._log_softmax")(partial(_softmax, "log_softm
 
 @lowers("aten._safe_softmax")
 def safe_softmax(b: LoweringBuilder, x: Value, dim: int, dtype: torch.dtype | None) -> Value:
-    """A row of nothing but -inf gives zeros."""
+    """Compute a softmax in which a row of nothing but -inf gives zeros."""
     weights = _softmax("softmax", b, x, dim, dtype)
     visible = b.cast(b.logical_not(b.equal(b.cast(x, weights.dtype), -math.inf)), torch.float32)
     count = b.reduce_sum(visible, axes=(axis_of(x, dim),)) if x.rank else visible

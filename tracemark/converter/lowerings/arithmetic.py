@@ -53,6 +53,7 @@ def abs_(b: LoweringBuilder, x: Value) -> Value:
 
 
 def binary(kind: str, b: LoweringBuilder, x: Argument, y: Argument, dtype: torch.dtype | None = None) -> Value:
+    """Build an elementwise op of two arguments, with eager's promotion unless the result's `dtype` is given."""
     dtype = dtype or result_dtype(x, y)
     wide = computing_dtype(dtype, x, y)
     kind = _ON_BOOLS.get(kind, kind) if dtype == torch.bool else kind
@@ -119,7 +120,7 @@ lowers("aten.fmin", "prims.fmin")(partial(_ignoring_nan, "minimum"))
 
 @lowers("aten.clamp", "aten.clip")
 def clamp(b: LoweringBuilder, x: Value, lower: Argument | None, upper: Argument | None = None) -> Value:
-    """When the bounds cross, the upper one wins."""
+    # When the bounds cross, the upper one wins.
     bounds = {kind: bound for kind, bound in (("maximum", lower), ("minimum", upper)) if bound is not None}
     dtype = result_dtype(x, *bounds.values())
     x = b.cast(x, dtype)

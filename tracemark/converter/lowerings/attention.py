@@ -48,7 +48,7 @@ def _hide_later_keys(b: LoweringBuilder, mask: Value, queries: Dim, keys: Dim) -
 
 
 def _scaled(b: LoweringBuilder, q: Value, scale: float | None) -> tuple[Value, float]:
-    """The queries and a constant scale. A default scale that depends on a dynamic size goes into the queries."""
+    """Return the queries and a constant scale. A default scale that depends on a dynamic size goes into the queries."""
     features = q.shape[-1]
     if scale is not None:
         return q, float(scale)
@@ -100,7 +100,7 @@ def flash_attention(
     attn_mask: Value | None,
     scale: float | None,
 ) -> tuple[Value, Value]:
-    """The second result, each row's log-sum-exp, is for the backward pass and is rarely read."""
+    """Return the attention and each row's log-sum-exp, which is for the backward pass and is rarely read."""
     attended = scaled_dot_product_attention(b, q, k, v, attn_mask, dropout, causal, scale=scale, enable_gqa=True)
     queries, scale = _scaled(b, widened(b, q), scale)
     keys = _repeat_heads(b, widened(b, k), q.shape[1])

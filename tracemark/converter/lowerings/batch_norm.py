@@ -75,18 +75,18 @@ def batch_norm_without_statistics(
 
 
 def _in_mode(b: LoweringBuilder, training: bool, *arguments: Any) -> tuple[Value, ...]:
-    """For the spellings that have the mode in their name."""
+    """Lower a spelling of batch norm that has the training mode in its name instead of among its arguments."""
     x, weight, bias, mean, variance, momentum, eps = arguments
     return native_batch_norm(b, x, weight, bias, mean, variance, training, momentum, eps)
 
 
 def _with_reserve(b: LoweringBuilder, training: bool, *arguments: Any) -> tuple[Value, ...]:
-    """Some spellings also return cuDNN's scratch space, which is empty on a CPU."""
+    """Lower a spelling that also returns cuDNN's scratch space, which is empty on a CPU."""
     return *_in_mode(b, training, *arguments), b.full((0,), 0, torch.uint8)
 
 
 def _returning_statistics(b: LoweringBuilder, results: tuple[Value, ...], *arguments: Any) -> tuple[Value, ...]:
-    """The functional spellings return the running statistics instead of writing them."""
+    """Append the running statistics to the results instead of writing them, as the functional spellings do."""
     return *results, *(b.updates.pop(running, running) for running in arguments[3:5])
 
 

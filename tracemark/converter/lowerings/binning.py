@@ -23,7 +23,7 @@ _SEGMENT_REDUCTIONS = {
     "max": ("amax", -math.inf),
     "min": ("amin", math.inf),
 }
-"""Each one's name in `scatter_reduce`, and the value that it starts from."""
+"""For each reduction of segments, its name in `scatter_reduce` and the value that it starts from."""
 
 
 def _totals(b: LoweringBuilder, count: Dim, bins: Value, weights: Value) -> Value:
@@ -43,7 +43,7 @@ def bincount(b: LoweringBuilder, x: Value, weights: Value | None, minlength: Dim
 
 
 def _spanning(b: LoweringBuilder, x: Value, margin: float, centre_if_empty: float) -> tuple[Value, Value]:
-    """From the least element to the greatest. A single point is widened by the margin."""
+    """Return the least element and the greatest, each moved outwards by the margin if they are equal."""
     is_empty = b.equal(b.tensor(x.shape[0], torch.int64), 0)
     low, high = (b.where(is_empty, centre_if_empty, extreme(b, x)) for extreme in (amin, amax))
     b.require(b.less(b.maximum(b.abs(low), b.abs(high)), math.inf), message="the histogram's range is not finite")
@@ -88,7 +88,7 @@ def histogramdd(
     weight: Value | None,
     density: bool,
 ) -> tuple[Value, list[Value]]:
-    """The last axis holds the coordinates. A bin includes its left edge, and the last one its right edge too."""
+    # The last axis holds the coordinates. A bin includes its left edge, and the last bin its right edge too.
     if not isinstance(rank := x.shape[-1], int):
         raise Unsupported("the number of coordinates must be static")
     all_edges: list[Value] = []

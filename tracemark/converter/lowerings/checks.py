@@ -9,7 +9,7 @@ from tracemark.ir.builder import Operand
 
 
 def checked_indices(b: LoweringBuilder, indices: Value, size: Dim, *, from_end: bool = False) -> Value:
-    """The user's indices as int64, for a gather or a scatter on an axis of that size.
+    """Return the user's indices as int64, checked for a gather or a scatter on an axis of this size.
 
     The IR's gathers and scatters count a negative index from the end, which eager does only where `from_end` is set.
     """
@@ -21,5 +21,5 @@ def require_all(b: LoweringBuilder, condition: Value, message: str) -> None:
 
 
 def require_between(b: LoweringBuilder, x: Value, low: Operand, high: Operand, message: str) -> None:
-    """Both bounds are allowed, and NaN is not."""
+    """Have a run fail unless `low <= x <= high` for every element, which NaN does not satisfy."""
     require_all(b, b.logical_and(b.less_equal(low, x), b.less_equal(x, high)), message)

@@ -91,7 +91,7 @@ def log(b: LoweringBuilder, z: Value) -> Value:
 
 @lowers_complex(*resolve("aten.sqrt"))
 def sqrt(b: LoweringBuilder, z: Value) -> Value:
-    """The root's larger part comes from a sum, and the smaller from a quotient, so that nothing cancels."""
+    # The root's larger part comes from a sum, and the smaller from a quotient, so that nothing cancels.
     x, y = _terms(b, z)
     larger = where(is_inf(y), math.inf, (abs(x) / 2 + hypot(x, y) / 2).sqrt())
     smaller = where(larger.equal(0) | is_inf(y), larger, abs(y) / (2 * larger))

@@ -18,12 +18,12 @@ def _truth(b: LoweringBuilder, condition: Argument) -> Value:
 
 
 def _tensors(b: LoweringBuilder, results: Sequence[Argument]) -> list[Value]:
-    """Ints cross a region's edge as 0-d tensors."""
+    """Turn numbers into 0-d tensors, since only tensors can enter or leave a region."""
     return [one if isinstance(one, Value) else as_tensor(b, one, scalar_dtype(one)) for one in results]
 
 
 def _like(b: LoweringBuilder, values: Sequence[Value], originals: Sequence[Any]) -> list[Any]:
-    """Undo `_tensors`."""
+    """Undo `_tensors`, by making a size of each value whose original was an int."""
     pairs = zip(values, originals, strict=True)
     return [b.as_size(value) if isinstance(original, int | SymDim) else value for value, original in pairs]
 
@@ -88,7 +88,7 @@ def scan(
 
 @lowers("higher_order.with_effects")
 def with_effects(b: LoweringBuilder, token: Value, op: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    """The token only keeps effects in order, which the IR does by itself."""
+    # The token only keeps effects in order, which the IR does by itself.
     results = b.call(op, *args, **kwargs)
     return (token, *results) if isinstance(results, tuple) else (token, results)
 

@@ -65,12 +65,12 @@ def conv(
             b.ensure_at_most(1, size)
     if has_layer_kernels(x.dtype) and all_static(strides, dilations, [groups]):
         if not all_static(before, after):
-            batched, before, after = pad_spatial(b, batched, before, after), [0] * len(kernel), [0] * len(kernel)
+            batched, before, after = _pad_spatial(b, batched, before, after), [0] * len(kernel), [0] * len(kernel)
         result = b.conv(
             batched, weight, bias, strides=strides, before=before, after=after, dilations=dilations, groups=groups
         )
     else:
-        patches = cut_patches(b, pad_spatial(b, batched, before, after), kernel, strides, dilations)
+        patches = _cut_patches(b, _pad_spatial(b, batched, before, after), kernel, strides, dilations)
         result = _with_bias(b, _multiply_patches(b, patches, weight, groups), bias)
     return b.reshape(result, result.shape[-x.rank :])
 
@@ -104,7 +104,7 @@ def conv_transpose(
         )
     else:
         patches = _weigh_into_patches(b, batched, weight, groups)
-        result = _with_bias(b, add_patches(b, patches, sizes, strides, pads, dilations), bias)
+        result = _with_bias(b, _add_patches(b, patches, sizes, strides, pads, dilations), bias)
     return b.reshape(result, result.shape[-x.rank :])
 
 
@@ -133,22 +133,22 @@ def conv_time_first(b: LoweringBuilder, x: Value, weight: Value, bias: Value, pa
     return b.move_axis(result, 2, 0)
 
 
-def pad_spatial(b: Builder, x: Value, before: Sizes, after: Sizes) -> Value:
+def _pad_spatial(b: Builder, x: Value, before: Sizes, after: Sizes) -> Value:
     if all(amount == 0 for amount in (*before, *after)):
         return x
     return b.build("pad", x, 0, before=(0, 0, *before), after=(0, 0, *after)).result
 
 
-def cut_patches(b: Builder, x: Value, kernel: Sizes, strides: Sizes, dilations: Sizes) -> Value:
-    """From `[batch, channels, *spatial]` to `[batch, channels, *kernel, *patches]`."""
+def _cut_patches(b: Builder, x: Value, kernel: Sizes, strides: Sizes, dilations: Sizes) -> Value:
+    """Turn `[batch, channels, *spatial]` into `[batch, channels, *kernel, *patches]`."""
     for axis, (width, stride, dilation) in reversed(list(enumerate(zip(kernel, strides, dilations, strict=True), 2))):
         starts = b.mul(b.iota(window_count(x.shape[axis], width, stride, dilation)), stride)
         x = b.gather(x, b.add(b.mul(b.iota(width, 0, 2), dilation), starts), axis=axis)
     return b.transpose(x, [0, 1, *range(2, x.rank, 2), *range(3, x.rank, 2)])
 
 
-def add_patches(b: Builder, patches: Value, sizes: Sizes, strides: Sizes, padding: Sizes, dilations: Sizes) -> Value:
-    """The adjoint of padding and then `cut_patches`. Each pixel gathers its terms, which needs no scatter."""
+def _add_patches(b: Builder, patches: Value, sizes: Sizes, strides: Sizes, padding: Sizes, dilations: Sizes) -> Value:
+    """Sum patches into an image, as the adjoint of padding and cutting. Each pixel gathers, to avoid a scatter."""
     count = len(sizes)
     x = b.transpose(patches, [0, 1, *(axis + shift for axis in range(2, 2 + count) for shift in (0, count))])
     for axis, (size, stride, pad, dilation) in enumerate(zip(sizes, strides, padding, dilations, strict=True), 2):
@@ -169,7 +169,7 @@ def im2col(b: LoweringBuilder, x: Value, *geometry: Sizes) -> Value:
     kernel, dilations, padding, strides = (per_axis(one, 2) for one in geometry)
     for size in x.shape[-2:]:
         b.ensure_at_most(1, size)
-    patches = cut_patches(b, pad_spatial(b, b.with_rank(x, 4), padding, padding), kernel, strides, dilations)
+    patches = _cut_patches(b, _pad_spatial(b, b.with_rank(x, 4), padding, padding), kernel, strides, dilations)
     return b.reshape(patches, (*x.shape[:-3], dims.product(patches.shape[1:4]), dims.product(patches.shape[4:])))
 
 
@@ -181,5 +181,5 @@ def col2im(b: LoweringBuilder, columns: Value, *geometry: Sizes) -> Value:
     numbers = b.cast(columns, torch.int32) if columns.dtype == torch.bool else widened(b, columns)
     counts = map(window_count, padded, kernel, strides, dilations)
     patches = b.reshape(numbers, (dims.product(batch), channels, *kernel, *counts))
-    image = add_patches(b, patches, sizes, strides, padding, dilations)
+    image = _add_patches(b, patches, sizes, strides, padding, dilations)
     return b.cast(b.reshape(image, (*batch, channels, *sizes)), columns.dtype)

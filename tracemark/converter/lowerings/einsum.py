@@ -14,12 +14,12 @@ from tracemark.converter.importer.promotion import is_inexact
 from tracemark.ir import Dim, Value, dims
 
 Label: TypeAlias = str | int
-"""A letter, or for an axis under the ellipsis, its position counted from the ellipsis's end."""
+"""An axis's name: a letter, or for an axis under the ellipsis, its position counted from the ellipsis's end."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Term:
-    """An operand with one label an axis. It has no axes of size 1, so broadcasting is just a missing label."""
+    """An operand with a label for each axis. It has no axes of size 1, so broadcasting is just a missing label."""
 
     value: Value
     labels: Sequence[Label]
@@ -28,14 +28,14 @@ class _Term:
         return [self.value.shape[self.labels.index(label)] if label in self.labels else 1 for label in labels]
 
     def arranged(self, b: LoweringBuilder, labels: Sequence[Label]) -> Value:
-        """With the axes in this order, and one of size 1 for each label that it lacks."""
+        """Return the value with its axes in this order, and an axis of size 1 for each label that it lacks."""
         order = [self.labels.index(label) for label in labels if label in self.labels]
         return b.reshape(b.transpose(self.value, order), self.sizes(labels))
 
 
 @lowers("aten.einsum")
 def einsum(b: LoweringBuilder, equation: str, operands: Sequence[Value], *, path: Sequence[int] | None = None) -> Value:
-    """`path` lists, two at a time, the positions of the terms to contract next. Each product joins the end."""
+    # `path` lists, two at a time, the positions of the terms to contract next. Each product joins the end.
     inputs, output = _parse(equation, [one.rank for one in operands])
     dtype = reduce(torch.promote_types, (one.dtype for one in operands))
     if len(operands) == 1 and not is_inexact(dtype) and set(inputs[0]) - set(output):

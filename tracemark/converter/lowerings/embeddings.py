@@ -32,7 +32,7 @@ def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type
 
 
 def _without_later_nans(b: LoweringBuilder, rows: Value, bags: Value, count: Dim) -> Value:
-    """Eager's maximum starts from a bag's first row and takes only greater values, so it passes over any later NaN."""
+    """Replace each NaN after a bag's first row with -inf. Eager starts from that row and takes only greater values."""
     places = b.iota(rows.shape[0])
     firsts = index_reduce(b, b.full((count,), rows.shape[0], torch.int64), 0, bags, places, "amin")
     is_later = b.unsqueeze(b.less(b.gather(firsts, bags, axis=0), places), 1)
@@ -62,7 +62,7 @@ def embedding_bag(
     include_last_offset: bool,
     padding_index: Dim = _NO_PADDING,
 ) -> list[Value | None]:
-    """The other three results only serve the backward pass."""
+    """Return the reduced bags, and None for the other three results, which serve only the backward pass."""
     indices, count = b.flatten(b.cast(indices, torch.int64)), offsets.shape[0] - include_last_offset
     rows = embedding(b, weight, indices)
     if sample_weights is not None:
@@ -81,7 +81,7 @@ def embedding_bag(
 
 @lowers("aten.embedding_bag.padding_idx")
 def embedding_bag_with_padding(b: LoweringBuilder, weight: Value, *arguments: Any) -> Any:
-    """In this overload a negative padding index counts from the end."""
+    # In this overload a negative padding index counts from the end.
     *others, padding = arguments
     return b.call(
         aten._embedding_bag.default, weight, *others, _NO_PADDING if padding is None else padding % weight.shape[0]

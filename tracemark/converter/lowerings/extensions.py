@@ -1,6 +1,6 @@
 """The lowerings that users register, written with torch or with a builder.
 
-The public members here are promised. They stand in front of the IR, which is not.
+`Builder`, `Value`, `Type` and `DynamicSize` are public. They wrap the IR, so that it can change without breaking users.
 """
 
 import operator
@@ -34,70 +34,21 @@ from tracemark.ir.constants import scalar_constant
 from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import dtype_name
 
-# MERGED Lowers a function that a user wrote with torch, which may do things that the built-in lowerings neve
 
-
-@dataclass(frozen=True, slots=True)
-class _InOneImport:
-    """Traces are cached by function. This one's last only for an import, since it may read variables that change."""
-
-    function: Callable[..., Any]
-    identity: object
-
-    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, int]]:
-        with recording_questions(_users_line) as questions:
-            results = self.function(*args, **kwargs)
-        return results, _least_sizes(questions)
-
-
-def _users_line(frame: FrameType) -> SourceLocation | None:
-    name = portable_name(frame.f_code.co_filename)
-    return None if is_machinery(name) or name.startswith("torch/") else SourceLocation(name, frame.f_lineno)
-
-
-def _least_sizes(questions: Sequence[Question]) -> dict[str, int]:
-    """By name, the sizes at which a test would go the other way if they were 0 or 1, which tracing rules out."""
-    least: dict[str, int] = {}
-    for question in questions:
-        sides = question.left, question.right
-        shape_env = next(side.node.shape_env for side in sides if hasattr(side, "node"))
-        left, right = (side.node.expr if hasattr(side, "node") else sympy.sympify(side) for side in sides)
-        examples = {symbol: shape_env.backed_var_to_val[symbol] for symbol in left.free_symbols | right.free_symbols}
-        for small, symbols in product((0, 1), [*([one] for one in examples), list(examples)]):
-            sizes = examples | dict.fromkeys(symbols, sympy.Integer(small))
-            try:
-                holds = sympy.Rel(left.xreplace(sizes), right.xreplace(sizes), question.relation)
-            except ZeroDivisionError:
-                holds = False
-            for name in (shape_env.var_to_sources[one][0].name for one in symbols if not holds):
-                least[name] = max(least.get(name, 0), small + 1)
-    return least
-
-
-def call_users_function(
-    b: LoweringBuilder,
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    writable: Sequence[Any] = (),
-) -> Any:
-    """Lower one call. The model sees what it writes to the `writable` arguments, and to no others."""
-    results, least_sizes = b.call(_InOneImport(function, b.context.identity), *args, **kwargs)
-    leaves = tree_leaves((args, kwargs))
-    for symbol in dict.fromkeys(symbols_in(tuple(one.type if isinstance(one, ir.Value) else one for one in leaves))):
-        if symbol.name in least_sizes:
-            b.assume(least_sizes[symbol.name], "<=", symbol.dim)
-    for value in leaves:
-        if isinstance(value, ir.Value) and value not in tree_leaves(writable):
-            b.updates.pop(value, None)
-    return results
-
-
-# MERGED What a lowering that is registered with `builder=True` is given.
+def user_lowerings(op: object, function: Callable[..., Any], takes_builder: bool) -> dict[object, Lowering]:
+    """Return table entries for a user's lowering, one for each overload, so that they outrank any built-in one."""
+    if isinstance(op, CustomOpDef):
+        op = op._opoverload
+    if not isinstance(op, OpOverload | OpOverloadPacket):
+        raise UsageError(f"expected an operator such as torch.ops.aten.erf or a torch.library.custom_op, not {op!r}")
+    if not callable(function):
+        raise UsageError(f"a lowering is a function, not {type(function).__name__}")
+    overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+    return {one: _with_builder(function) if takes_builder else partial(_with_torch, one, function) for one in overloads}
 
 
 def _arithmetic(function: Callable[[Any, Any], Any]) -> tuple[Callable[..., "Size"], Callable[..., "Size"]]:
-    """An operator's method, and its reflection."""
+    """Return the method of `DynamicSize` for a binary operator, and its reflected form."""
 
     def apply(left: "Size", right: "Size") -> "Size":
         result: Size = _wrapped(function(_unwrapped(left), _unwrapped(right)))
@@ -108,7 +59,11 @@ def _arithmetic(function: Callable[[Any, Any], Any]) -> tuple[Callable[..., "Siz
 
 @dataclass(frozen=True, slots=True, eq=False)
 class DynamicSize:
-    """A size that is known only at run time, so Python can branch on it only where the answer is always the same."""
+    """The size of an axis that is known only at run time.
+
+    It supports `+`, `-`, `*`, `//` and `%` with ints and other sizes. Comparing it with `==` or `!=` makes the
+    conversion fail unless the answer is the same for all inputs.
+    """
 
     _dim: ir.SymDim
 
@@ -126,6 +81,7 @@ class DynamicSize:
         return self._dim == theirs
 
     def __bool__(self) -> bool:
+        """Return whether the size is not 0. The conversion fails if that depends on the inputs."""
         return self != 0
 
     def __hash__(self) -> int:
@@ -140,36 +96,46 @@ Size: TypeAlias = int | DynamicSize
 
 @dataclass(frozen=True, slots=True)
 class Type:
+    """The dtype and shape of a tensor, as `Value.type` gives them and `Builder.onnx_node` takes them."""
+
     dtype: torch.dtype
+    """The dtype of the elements."""
     shape: tuple[Size, ...]
+    """The size of each axis, as an `int` or a `DynamicSize`."""
 
     def with_shape(self, shape: Iterable[Size]) -> "Type":
+        """Return a type with the same dtype and this shape."""
         return Type(self.dtype, tuple(shape))
 
     def with_dtype(self, dtype: torch.dtype) -> "Type":
+        """Return a type with the same shape and this dtype."""
         return Type(dtype, self.shape)
 
 
 @dataclass(frozen=True, slots=True)
 class Value:
-    """A tensor of the program that is being built."""
+    """A tensor of the program that is being built. It holds no data, and cannot be written to."""
 
     _value: ir.Value
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of the elements."""
         return self._value.dtype
 
     @property
     def shape(self) -> tuple[Size, ...]:
+        """The size of each axis, as an `int` or a `DynamicSize`."""
         return tuple(map(_wrapped, self._value.shape))
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return self._value.rank
 
     @property
     def type(self) -> Type:
+        """The dtype and the shape together."""
         return Type(self.dtype, self.shape)
 
 
@@ -200,7 +166,16 @@ def _reduction(kind: str) -> Callable[..., Value]:
 
 @dataclass(frozen=True, slots=True)
 class Builder:
-    """Operands share a dtype, and a number or a size takes that of the tensor beside it."""
+    """The first argument of a lowering registered with `builder=True`. Its methods add operations to the program.
+
+    The tensors of one operation must share a dtype. A number or a size takes the dtype of the tensor beside it, and a
+    number which that dtype cannot hold, such as 2.5 beside integers, makes the conversion fail.
+
+    `neg`, `abs`, `exp`, `log`, `sqrt`, `sin`, `cos`, `tanh`, `erf`, `sigmoid` and `relu` take one `Value`. `add`,
+    `sub`, `mul`, `div`, `pow`, `minimum`, `maximum`, `less`, `less_equal`, `equal` and `matmul` take two operands,
+    which broadcast. `reduce_sum`, `reduce_mean`, `reduce_max` and `reduce_min` take a `Value` and `axes`, which count
+    from 0 and stay in the result with size 1.
+    """
 
     _builder: LoweringBuilder
 
@@ -212,34 +187,46 @@ class Builder:
     reduce_max, reduce_min = map(_reduction, ("reduce_max", "reduce_min"))
 
     def where(self, condition: Value, x: Operand, y: Operand, /) -> Value:
+        """Return `x` where `condition` is true, and `y` elsewhere. The three broadcast together."""
         _check_numbers(x, y)
         return self._build("where", condition, x, y)
 
     def softmax(self, x: Value, /, axis: int) -> Value:
+        """Return the softmax of `x` along `axis`, which counts from 0."""
         return self._build("softmax", x, axis=axis)
 
     def cast(self, x: Value, /, dtype: torch.dtype) -> Value:
+        """Return `x` converted to `dtype`."""
         return self._build("cast", x, dtype)
 
     def reshape(self, x: Value, /, shape: Iterable[Size]) -> Value:
+        """Return the elements of `x` in another shape. Give every size, since none is inferred from -1."""
         return self._build("reshape", x, tuple(shape))
 
     def expand(self, x: Value, /, shape: Iterable[Size]) -> Value:
+        """Return `x` broadcast to `shape`."""
         return self._build("expand", x, tuple(shape))
 
     def transpose(self, x: Value, /, perm: Iterable[int]) -> Value:
+        """Return `x` with its axes in the order that `perm` lists, as `torch.permute` does."""
         return self._build("transpose", x, perm)
 
     def concat(self, parts: Iterable[Value], /, axis: int) -> Value:
+        """Return the tensors in `parts` joined along `axis`."""
         return self._build("concat", list(parts), axis)
 
     def constant(self, tensor: torch.Tensor, /) -> Value:
+        """Return a `Value` that holds the data of a `torch.Tensor`, which is stored in the program."""
         return self._build("constant", tensor)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """An overload under `torch.ops`, or a function written with torch."""
+        """Call an overload such as `torch.ops.aten.erf.default`, or a function written with torch.
+
+        Pass a `Value` wherever `function` takes a tensor. Each tensor that it returns comes back as a `Value`. An
+        overload that writes in place makes the conversion fail.
+        """
         if not isinstance(function, OpOverload):
-            return _wrapped(call_users_function(self._builder, function, _unwrapped(args), _unwrapped(kwargs)))
+            return _wrapped(_call_users_function(self._builder, function, _unwrapped(args), _unwrapped(kwargs)))
         if schema_of(function).is_mutable:
             raise Unsupported(f"its lowering calls {function}, but a builder's values cannot be written to")
         return _wrapped(self._builder.call(function, *_unwrapped(args), **_unwrapped(kwargs)))
@@ -254,7 +241,12 @@ class Builder:
         version: int = 1,
         **attributes: Any,
     ) -> Any:
-        """A node of a custom ONNX domain. It gives a value for one type in `results`, and a tuple for several."""
+        """Add one node of type `op_type` from a custom ONNX `domain` at `version`, with `operands` as its inputs.
+
+        `results` gives the type of each output, and other keywords become the node's attributes. The method returns a
+        `Value` for one output, and a tuple for several. The node is never folded or merged, and whatever runs the saved
+        model must have a kernel for it.
+        """
         types = [ir.TensorType(one.dtype, _unwrapped(one.shape)) for one in results]
         settings = list(_unwrapped(attributes).items())
         return self._build(
@@ -266,12 +258,12 @@ class Builder:
         return built
 
 
-def with_builder(function: Callable[..., Any]) -> Lowering:
+def _with_builder(function: Callable[..., Any]) -> Lowering:
     return lambda b, *args, **kwargs: _unwrapped(function(Builder(b), *_wrapped(args), **_wrapped(kwargs)))
 
 
 def _check_numbers(x: Operand, y: Operand) -> None:
-    """A number takes the dtype of the tensor beside it, which must not change an integer or a bool."""
+    """Refuse a number that would change on taking the integer or bool dtype of the tensor beside it."""
     for tensor, number in ((x, y), (y, x)):
         if isinstance(tensor, Value) and isinstance(number, int | float):
             is_exact = not (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
@@ -289,21 +281,62 @@ def _unwrapped(tree: Any) -> Any:
     return tree_map_only(DynamicSize, lambda one: one._dim, tree_map_only(Value, lambda one: one._value, tree))
 
 
-# MERGED Lowerings that users register.
-
-
-def user_lowerings(op: object, function: Callable[..., Any], takes_builder: bool) -> dict[object, Lowering]:
-    """Entries for the table of lowerings, one for each overload, so that they outrank any built-in one."""
-    if isinstance(op, CustomOpDef):
-        op = op._opoverload
-    if not isinstance(op, OpOverload | OpOverloadPacket):
-        raise UsageError(f"expected an operator such as torch.ops.aten.erf or a torch.library.custom_op, not {op!r}")
-    if not callable(function):
-        raise UsageError(f"a lowering is a function, not {type(function).__name__}")
-    overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
-    return {one: with_builder(function) if takes_builder else partial(_with_torch, one, function) for one in overloads}
-
-
 def _with_torch(op: OpOverload, function: Callable[..., Any], b: LoweringBuilder, /, *args: Any, **kwargs: Any) -> Any:
     bound = schemas.bind(op, args, kwargs)
-    return call_users_function(b, function, args, kwargs, [bound[name] for name in schemas.written_parameters(op)])
+    return _call_users_function(b, function, args, kwargs, [bound[name] for name in schemas.written_parameters(op)])
+
+
+def _call_users_function(
+    b: LoweringBuilder,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    writable: Sequence[Any] = (),
+) -> Any:
+    """Lower a call of a user's torch function. The model sees its writes to the `writable` arguments, and no others."""
+    results, least_sizes = b.call(_InOneImport(function, b.context.identity), *args, **kwargs)
+    leaves = tree_leaves((args, kwargs))
+    for symbol in dict.fromkeys(symbols_in(tuple(one.type if isinstance(one, ir.Value) else one for one in leaves))):
+        if symbol.name in least_sizes:
+            b.assume(least_sizes[symbol.name], "<=", symbol.dim)
+    for value in leaves:
+        if isinstance(value, ir.Value) and value not in tree_leaves(writable):
+            b.updates.pop(value, None)
+    return results
+
+
+@dataclass(frozen=True, slots=True)
+class _InOneImport:
+    """A user's function as a key of the trace cache, valid for one import, since it may read variables that change."""
+
+    function: Callable[..., Any]
+    identity: object
+
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, int]]:
+        with recording_questions(_users_line) as questions:
+            results = self.function(*args, **kwargs)
+        return results, _least_sizes(questions)
+
+
+def _users_line(frame: FrameType) -> SourceLocation | None:
+    name = portable_name(frame.f_code.co_filename)
+    return None if is_machinery(name) or name.startswith("torch/") else SourceLocation(name, frame.f_lineno)
+
+
+def _least_sizes(questions: Sequence[Question]) -> dict[str, int]:
+    """Return a lower bound, by name, for each size whose test would go the other way at 0 or 1, which tracing skips."""
+    least: dict[str, int] = {}
+    for question in questions:
+        sides = question.left, question.right
+        shape_env = next(side.node.shape_env for side in sides if hasattr(side, "node"))
+        left, right = (side.node.expr if hasattr(side, "node") else sympy.sympify(side) for side in sides)
+        examples = {symbol: shape_env.backed_var_to_val[symbol] for symbol in left.free_symbols | right.free_symbols}
+        for small, symbols in product((0, 1), [*([one] for one in examples), list(examples)]):
+            sizes = examples | dict.fromkeys(symbols, sympy.Integer(small))
+            try:
+                holds = sympy.Rel(left.xreplace(sizes), right.xreplace(sizes), question.relation)
+            except ZeroDivisionError:
+                holds = False
+            for name in (shape_env.var_to_sources[one][0].name for one in symbols if not holds):
+                least[name] = max(least.get(name, 0), small + 1)
+    return least

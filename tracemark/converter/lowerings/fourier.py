@@ -17,13 +17,23 @@ Halved: TypeAlias = Literal["input", "output"] | None
 """Which side of a transform has Hermitian symmetry, and so stores only half of the last transformed axis."""
 
 _NORMS = ("backward", "ortho", "forward")
-"""Indexed as the `_fft` operators number the scalings of a forward transform: by 1, by 1 / sqrt(n), and by 1 / n."""
+"""The scalings of a forward transform, as the `_fft` operators number them: by 1, by 1 / sqrt(n), and by 1 / n."""
+
+_TRANSFORMS: dict[str, tuple[bool, Halved]] = {
+    "fft": (False, None),
+    "ifft": (True, None),
+    "rfft": (False, "output"),
+    "irfft": (True, "input"),
+    "hfft": (False, "input"),
+    "ihfft": (True, "output"),
+}
+"""For each transform, whether it is an inverse one, and which side is halved."""
 
 
 def transform(
     b: LoweringBuilder, x: Value, lengths: Mapping[int, Dim], *, inverse: bool, halved: Halved, norm: str | None
 ) -> Value:
-    """`lengths` maps each transformed axis to the length of the whole signal along it."""
+    """Build a Fourier transform. `lengths` maps each transformed axis to the length of the whole signal along it."""
     is_real = not x.dtype.is_complex
     if not lengths:
         return b.cast(x, floating(x.dtype).to_complex())
@@ -53,7 +63,7 @@ def resized(b: LoweringBuilder, x: Value, axis: int, length: Dim) -> Value:
 
 
 def _from_half_spectrum(b: LoweringBuilder, signal: Value, lengths: Mapping[int, Dim]) -> Value:
-    """A frequency and its missing mirror image add up to twice the real part of the first."""
+    """Compute a real signal from half its spectrum. A frequency and its missing mirror sum to twice its real part."""
     *others, (last, length) = lengths.items()
     signal = resized(b, signal, last, length // 2 + 1)
     for axis, other_length in others:
@@ -70,7 +80,7 @@ def _is_own_mirror(b: LoweringBuilder, pairs: Value, axis: int, length: Dim) -> 
 
 
 def _vanishing_parts(b: LoweringBuilder, pairs: Value, lengths: Mapping[int, Dim]) -> Value:
-    """Marks the imaginary parts that are zero in the spectrum of any real signal."""
+    """Return a mask of the imaginary parts that are zero in the spectrum of any real signal."""
     is_imaginary: Value = b.equal(b.iota(2), 1)
     return reduce(b.logical_and, (_is_own_mirror(b, pairs, *one) for one in lengths.items()), is_imaginary)
 
@@ -106,14 +116,6 @@ def _along_axis(
     return _along_axes(inverse, halved, b, x, None if size is None else [size], [dim], norm)
 
 
-_TRANSFORMS: dict[str, tuple[bool, Halved]] = {
-    "fft": (False, None),
-    "ifft": (True, None),
-    "rfft": (False, "output"),
-    "irfft": (True, "input"),
-    "hfft": (False, "input"),
-    "ihfft": (True, "output"),
-}
 for _name, _kind in _TRANSFORMS.items():
     lowers(f"aten.fft_{_name}")(partial(_along_axis, *_kind))
     lowers(f"aten.fft_{_name}2", f"aten.fft_{_name}n")(partial(_along_axes, *_kind))

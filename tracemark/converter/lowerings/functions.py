@@ -1,7 +1,4 @@
-"""Elementwise functions that have a formula in `ir/formulas/`: elementary, special, rounding and integer ones.
-
-`on_numbers`, `on_unrounded_numbers` and `on_floats` turn a formula into a lowering, with eager's promotion around it.
-"""
+"""Elementwise functions that have a formula in `ir/formulas/`: elementary, special, rounding and integer ones."""
 
 import math
 from collections.abc import Callable
@@ -30,8 +27,10 @@ from tracemark.ir.formulas import (
 from tracemark.ir.formulas.terms import Term, where
 from tracemark.ir.types import is_half
 
-Formula: TypeAlias = Callable[..., Term]
-_ON_FLOATS: dict[Formula, tuple[str, ...]] = {
+_Formula: TypeAlias = Callable[..., Term]
+"""A function of terms. Its lowering puts eager's type promotion around it."""
+
+_ON_FLOATS: dict[_Formula, tuple[str, ...]] = {
     elementary.log1p: ("aten.log1p", "prims.log1p"),
     elementary.expm1: ("aten.expm1", "prims.expm1"),
     elementary.log2: ("aten.log2", "prims.log2"),
@@ -49,9 +48,6 @@ _ON_FLOATS: dict[Formula, tuple[str, ...]] = {
     signs.copysign: ("aten.copysign",),
     lambda x: x * (math.pi / 180): ("aten.deg2rad",),
     lambda x: x * (180 / math.pi): ("aten.rad2deg",),
-}
-
-_SPECIAL: dict[Formula, tuple[str, ...]] = {
     error_function.erfc: ("aten.erfc", "prims.erfc"),
     error_function.erfcx: ("aten.special_erfcx", "prims.erfcx"),
     error_function.erfinv: ("aten.erfinv", "prims.erf_inv"),
@@ -81,7 +77,7 @@ _SPECIAL: dict[Formula, tuple[str, ...]] = {
     orthogonal.laguerre: ("aten.special_laguerre_polynomial_l",),
     orthogonal.legendre: ("aten.special_legendre_polynomial_p",),
 }
-_ON_NUMBERS: dict[Formula, tuple[str, ...]] = {
+_ON_NUMBERS: dict[_Formula, tuple[str, ...]] = {
     signs.sign: ("aten.sign", "aten.sgn", "prims.sign"),
     signs.signbit: ("aten.signbit", "prims.signbit"),
     signs.heaviside: ("aten.heaviside",),
@@ -101,22 +97,22 @@ _ON_NUMBERS: dict[Formula, tuple[str, ...]] = {
 
 
 def term(b: Builder, argument: Argument, dtype: torch.dtype) -> Term:
-    """An argument in the precision that eager computes a result of `dtype` in."""
+    """Return an argument as a term of a formula, in the precision that eager computes a result of `dtype` in."""
     return Term(b, as_tensor(b, argument, dtype)).widened()
 
 
-def _apply(formula: Formula, b: LoweringBuilder, arguments: tuple[Argument, ...], dtype: torch.dtype) -> Value:
+def _apply(formula: _Formula, b: LoweringBuilder, arguments: tuple[Argument, ...], dtype: torch.dtype) -> Value:
     result = formula(*(term(b, argument, dtype) for argument in arguments))
     return result.value if result.dtype == torch.bool else result.to(dtype).value
 
 
-def on_numbers(formula: Formula) -> Lowering:
-    """For a formula that takes real numbers of any dtype."""
+def _on_numbers(formula: _Formula) -> Lowering:
+    """Make a lowering from a formula that takes real numbers of any dtype."""
     return lambda b, *arguments: _apply(formula, b, arguments, result_dtype(*arguments))
 
 
-def on_unrounded_numbers(formula: Formula) -> Lowering:
-    """Like `on_numbers`, for an op in which eager keeps a number at float32 beside a 16-bit tensor."""
+def _on_unrounded_numbers(formula: _Formula) -> Lowering:
+    """Make a lowering as `_on_numbers` does, for an op where eager keeps a number at float32 beside a 16-bit tensor."""
 
     def lowering(b: LoweringBuilder, *arguments: Argument) -> Value:
         dtype = result_dtype(*arguments)
@@ -125,17 +121,17 @@ def on_unrounded_numbers(formula: Formula) -> Lowering:
     return lowering
 
 
-def on_floats(formula: Formula) -> Lowering:
-    """For a formula before which integers become floats."""
+def on_floats(formula: _Formula) -> Lowering:
+    """Make a lowering from a formula that takes floats, to which integer arguments are converted first."""
     return lambda b, *arguments: _apply(formula, b, arguments, floating(result_dtype(*arguments)))
 
 
-for _table, _lowering_of in ((_ON_FLOATS, on_floats), (_SPECIAL, on_floats), (_ON_NUMBERS, on_numbers)):
+for _table, _lowering_of in ((_ON_FLOATS, on_floats), (_ON_NUMBERS, _on_numbers)):
     for _formula, _targets in _table.items():
         lowers(*_targets)(_lowering_of(_formula))
 
-lowers("aten.lerp")(on_unrounded_numbers(elementary.lerp))
-floor_divide = lowers("aten.floor_divide")(on_unrounded_numbers(division.floor_divide))
+lowers("aten.lerp")(_on_unrounded_numbers(elementary.lerp))
+floor_divide = lowers("aten.floor_divide")(_on_unrounded_numbers(division.floor_divide))
 
 
 @lowers("aten.div.Tensor_mode", "aten.div.Scalar_mode")
@@ -146,7 +142,7 @@ def divide_and_round(b: LoweringBuilder, x: Argument, y: Argument, *, rounding_m
         return floor_divide(b, x, y)
     if result_dtype(x, y).is_floating_point:
         return signs.trunc(Term(b, divide(b, x, y))).value
-    return on_numbers(division.trunc_divide)(b, x, y)
+    return _on_numbers(division.trunc_divide)(b, x, y)
 
 
 @lowers("aten.round.decimals")

@@ -23,7 +23,10 @@ def as_positions(b: LoweringBuilder, index: Value) -> Value:
 
 
 def _true_positions(b: LoweringBuilder, x: Value) -> Value:
-    """One row an axis. All that one mask selects shares a size, as it does in the export."""
+    """Return the positions of the nonzero elements, with one row for each axis.
+
+    They are built once for each mask, so that all that it selects shares a size, as it does in the export.
+    """
     mask = b.cast(b.with_rank(x, 1), torch.bool)
     for user in mask.users:
         if isinstance(user, Op) and user.kind == "nonzero" and user.graph is b.graph:
@@ -61,11 +64,11 @@ class Selection:
         return b.concat([b.unsqueeze(b.expand(one, self.shape), -1) for one in self.positions], -1)
 
     def indexed_first(self, x: Value) -> list[int]:
-        """The permutation that brings the indexed axes of `x` to the front."""
+        """Return the permutation that brings the indexed axes of `x` to the front."""
         return [*self.axes, *(axis for axis in range(x.rank) if axis not in self.axes)]
 
     def result_order(self, rank: int) -> list[int]:
-        """The permutation from the index's axes followed by the others to the order that torch gives them in."""
+        """Return the permutation that puts a result with the index's axes first into torch's order."""
         # Adjacent indexed axes are replaced where they stand; scattered ones move to the front.
         first = self.axes[0] if self.axes[-1] - self.axes[0] == len(self.axes) - 1 else 0
         own = len(self.shape)
@@ -84,6 +87,7 @@ def index(b: LoweringBuilder, x: Value, indices: Sequence[Value | None]) -> Any:
 def clamp_subscript(
     b: LoweringBuilder, x: Value, indices: Sequence[Value | None], *, keep_negative: bool
 ) -> list[Value | None]:
+    """Move each index into the range of its axis, which starts at `-size` with `keep_negative`, and else at 0."""
     return [
         None if one is None else b.minimum(b.maximum(one, -size if keep_negative else 0), size - 1)
         for one, size in zip(indices, x.shape, strict=False)
@@ -92,7 +96,7 @@ def clamp_subscript(
 
 @lowers("aten._unsafe_masked_index")
 def masked_index(b: LoweringBuilder, x: Value, mask: Value, indices: Sequence[Value | None], fill: Scalar) -> Value:
-    """Positions that the mask leaves out may be out of range."""
+    # Positions that the mask leaves out may be out of range.
     if 0 in x.shape:
         return b.expand(as_tensor(b, fill, x.dtype), index(b, x, indices).shape)
     picked = index(b, x, clamp_subscript(b, x, indices, keep_negative=False))

@@ -95,14 +95,14 @@ def cross_entropy(
 
 @lowers("aten.binary_cross_entropy")
 def binary_cross_entropy(b: LoweringBuilder, x: Value, target: Value, *others: Any) -> Any:
-    """Adds the check that torch's decomposition leaves out."""
+    """Add the check of ranges that torch's decomposition lacks, and leave the rest to that."""
     for probabilities in (x, target):
         require_between(b, probabilities, 0, 1, "expected an input and a target from 0 to 1")
     return NotImplemented
 
 
 def _hinge(b: LoweringBuilder, shortfall: Value, counts: Value) -> Value:
-    """Eager adds only what is positive, so a NaN is left out."""
+    """Keep the positive shortfalls that count, and zero the others. As in eager, that leaves out a NaN."""
     return b.build("where", b.logical_and(counts, b.less(0.0, shortfall)), shortfall, 0.0).result
 
 
@@ -121,7 +121,7 @@ def multi_margin_loss(
 
 @lowers("aten.multilabel_margin_loss_forward")
 def multilabel_margin_loss(b: LoweringBuilder, x: Value, target: Value, reduction: int) -> tuple[Value, Value]:
-    """Each row of `target` lists classes up to its first negative entry. torch's decomposition reads past that."""
+    # Each row of `target` lists classes up to its first negative entry. torch's decomposition reads past that.
     scores, target = b.with_rank(widened(b, x), 2), b.with_rank(target, 2)
     require_between(b, target, -1, scores.shape[1] - 1, f"expected classes from -1 to {scores.shape[1] - 1}")
     is_listed = b.equal(b.cumsum(b.cast(b.less(target, 0), torch.int64), axis=1), 0)
@@ -146,7 +146,7 @@ def _chunked_losses(
     reduction: int,
     ignore_index: int,
 ) -> Value:
-    """Chunking saves memory in training and does not change the result."""
+    """Compute the loss in one piece. Chunking saves memory in training, and does not change the result."""
     logits = b.linear(widened(b, x), widened(b, matrix), bias and widened(b, bias))
     return b.cast(cross_entropy(b, logits, target, weight, reduction, ignore_index, 0.0), x.dtype)
 
@@ -159,7 +159,7 @@ def chunked_per_sample(b: LoweringBuilder, *arguments: Any) -> Value:
 
 @lowers("torch_nn._linear_cross_entropy_batch_chunked")
 def chunked_total(b: LoweringBuilder, *arguments: Any) -> list[Value]:
-    """After the loss come three gradients. They are kept for the backward pass, so only their shapes matter."""
+    """Return the loss, and zeros for three gradients, which serve the backward pass, so that only shapes matter."""
     x, matrix, target, bias, weight, reduction, ignore_index, smoothing, *_ = arguments
     if smoothing or any(map(b.is_read, (1, 2, 3))):
         raise Unsupported("only its loss can be converted, and without label smoothing")

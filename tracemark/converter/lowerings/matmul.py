@@ -39,7 +39,7 @@ def bilinear(b: LoweringBuilder, x: Value, y: Value, weight: Value, bias: Value 
 
 @lowers("aten._trilinear")
 def trilinear(b: LoweringBuilder, x: Value, y: Value, z: Value, *axes: Any) -> Value:
-    """`axes` lists, for each operand and then for the result, the axes of the full product that it lacks."""
+    # `axes` lists, for each operand and then for the result, the axes of the full product that it lacks.
     letters = ascii_lowercase[: x.rank + len(axes[0])]
     labels = ["".join(one for axis, one in enumerate(letters) if axis not in lacking) for lacking in axes[:4]]
     return einsum(b, f"{','.join(labels[:3])}->{labels[3]}", [x, y, z])
@@ -73,7 +73,7 @@ def grouped_matmul(
     bias: Value | None = None,
     dtype: torch.dtype | None = None,
 ) -> Value:
-    """Each run of rows, up to the next of `ends`, is multiplied by its own matrix. Rows after the last give zeros."""
+    """Multiply each run of rows, up to the next of `ends`, by its own matrix. Rows after the last run give zeros."""
     if bias or dtype not in (None, x.dtype):
         raise Unsupported("it has a bias or an output dtype of its own; apply those afterwards")
     if ends is None:

@@ -16,7 +16,7 @@ from tracemark.ir.types import replaced
 
 
 def _winners(b: Builder, taps: Value, axis: int) -> Value:
-    """Eager picks the first of equal maxima, but the last of several NaNs."""
+    """Return the position of the maximum as eager picks it: the first of equal maxima, but the last of several NaNs."""
     first_peak: Value = b.argmax(taps, axis=axis)
     if not taps.dtype.is_floating_point:
         return first_peak
@@ -25,7 +25,7 @@ def _winners(b: Builder, taps: Value, axis: int) -> Value:
 
 
 def _search(b: Builder, x: Value, windows: Sequence[Windows]) -> tuple[Value, Value]:
-    """Each window's maximum and its index. Going from the last axis to the first breaks ties in row-major order."""
+    """Find each window's maximum and its index. Taking the axes from last to first breaks ties in row-major order."""
     first_axis = x.rank - len(windows)
     plane = x.shape[first_axis:]
     indices = b.expand(b.reshape(b.iota(dims.product(plane)), plane), x.shape)
@@ -38,7 +38,7 @@ def _search(b: Builder, x: Value, windows: Sequence[Windows]) -> tuple[Value, Va
 
 
 def _slide_and_search(b: Builder, x: Value, slides: Sequence[Slide]) -> tuple[Value, Value]:
-    """The search is dead code unless the indices are read, or there is no kernel for the values."""
+    """Return the maxima and their indices. If a kernel gives the maxima, the search stays only for read indices."""
     peaks, indices = _search(b, x, [one.windows(b) for one in slides])
     return pool(b, "max_pool", x, slides) if has_pool_kernel(x, slides) else peaks, indices
 
@@ -64,7 +64,7 @@ for _count in (1, 2, 3):
 
 
 def _fractional_starts(b: Builder, sample: Value, axis: int, last: Dim, count: Dim) -> Value:
-    """`count` starts from 0 to `last`, as evenly spread as whole numbers can be, with `sample` as their phase."""
+    """Spread `count` starts from 0 to `last`, as evenly as whole numbers allow, with `sample` as their phase."""
     pitch = b.div(b.tensor(last, sample.dtype), dims.maximum(count - 1, 1))
     numbers = b.iota(count, axis, sample.rank)
     reached, skipped = b.mul(b.add(b.cast(numbers, sample.dtype), sample), pitch), b.mul(sample, pitch)
@@ -75,7 +75,7 @@ def _fractional_starts(b: Builder, sample: Value, axis: int, last: Dim, count: D
 def _fractional_max_pool(
     columns: Sequence[int], b: LoweringBuilder, x: Value, kernel: Sizes, output_size: Sizes, samples: Value
 ) -> list[Value]:
-    """Pools at every position and picks among the results. `columns` says which sample belongs to each axis."""
+    """Pool at every position and pick among the results. `columns` says which sample belongs to each axis."""
     count = len(columns)
     results = list(_slide_and_search(b, x, slides_of(x, count, kernel, [1], [0], [1], ceil_mode=False)))
     leading = x.shape[:-count]

@@ -11,12 +11,12 @@ from tracemark.ir.ops.normalization import moments, per_channel
 
 
 def _parameter_dtype(x: Value, *parameters: Value | None) -> torch.dtype:
-    """A 16-bit input may have float32 parameters."""
+    """Return the dtype of the parameters, or of `x` if there are none. A 16-bit input may have float32 parameters."""
     return next((one.dtype for one in parameters if one), x.dtype)
 
 
 def saved_statistics(b: Builder, mean: Value, variance: Value, eps: float, dtype: torch.dtype) -> tuple[Value, Value]:
-    """The mean and the inverse deviation, which the native operators return for the backward pass."""
+    """Return the mean and the inverse deviation, which the native operators give for the backward pass."""
     return b.cast(mean, dtype), b.cast(b.reciprocal(b.sqrt(b.add(variance, eps))), dtype)
 
 
@@ -67,7 +67,7 @@ def normalize_instances(b: Builder, x: Value, weight: Value | None, bias: Value 
 
 
 def _grouped(b: Builder, x: Value, groups: int) -> Value:
-    """`[batch, groups, rows, columns]`. A large image is summed quickest and most accurately by row."""
+    """Reshape to `[batch, groups, rows, columns]`. A large image is summed quickest and most accurately by row."""
     *others, columns = x.shape[2:] or (1,)
     return b.reshape(x, (x.shape[0], groups, x.shape[1] // groups * dims.product(others), columns))
 

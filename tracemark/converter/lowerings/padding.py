@@ -9,13 +9,13 @@ from tracemark.ir import Dim, Shape, Value, dims
 
 
 def _by_axis(x: Value, amounts: Sequence[Dim]) -> tuple[Shape, Shape]:
-    """The amounts before and after each axis. torch lists them in pairs, from the last axis backwards."""
+    """Return the amounts before and after each axis. torch lists them in pairs, from the last axis backwards."""
     untouched = (0,) * (x.rank - len(amounts) // 2)
     return (*untouched, *reversed(amounts[::2])), (*untouched, *reversed(amounts[1::2]))
 
 
 def _pad_then_crop(b: LoweringBuilder, x: Value, amounts: Sequence[Dim], grow: Callable[..., Value]) -> Value:
-    """In this order, because one side may mirror elements that the other crops."""
+    """Pad by the positive amounts, and only then crop, because one side may mirror elements that the other crops."""
     before, after = _by_axis(x, [dims.maximum(amount, 0) for amount in amounts])
     padded = grow(before=before, after=after) if any(amount != 0 for amount in before + after) else x
     for axis, (size, first, last) in enumerate(zip(x.shape, *_by_axis(x, amounts), strict=True)):
@@ -45,7 +45,7 @@ for _rank in (1, 2, 3):
 
 @lowers("aten._pad_circular")
 def circular_pad(b: LoweringBuilder, x: Value, amounts: Sequence[Dim]) -> Value:
-    """Unlike the other modes, this one crops first, and wraps around what is left."""
+    # Unlike the other modes, this one crops first, and wraps around what is left.
     for axis, (before, after) in enumerate(zip(*_by_axis(x, amounts), strict=True)):
         if before == after == 0:
             continue

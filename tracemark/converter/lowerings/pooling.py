@@ -49,7 +49,7 @@ class Slide:
         return starts
 
     def windows(self, b: Builder) -> Windows:
-        """Without the positions that fall in padding."""
+        """Return the windows, without the positions that fall in padding."""
         starts = self.starts(b)
         first_inside = b.maximum(starts, b.remainder(starts, self.dilation))
         return Windows(first_inside, b.minimum(b.add(starts, self.extent), self.size), self.kernel, self.dilation)
@@ -63,13 +63,15 @@ def slides_of(
 
 
 def even_slides(x: Value, counts: Sizes) -> list[Slide] | None:
-    """The windows of adaptive pooling, if they tile the last axes."""
+    """Return the slides of adaptive pooling to `counts`, or None if its windows do not tile the last axes evenly."""
     sizes = x.shape[-len(counts) :]
     widths = [width for width in map(dims.exact_quotient, sizes, counts) if isinstance(width, int)]
     return list(map(Slide, sizes, widths, widths)) if len(widths) == len(counts) else None
 
 
 def adaptive_windows(b: Builder, x: Value, counts: Sizes) -> list[Windows]:
+    """Return the windows of adaptive pooling to `counts`, for each of the last axes."""
+
     def windows(size: Dim, count: Dim) -> Windows:
         scaled, parts = b.mul(b.iota(count), size), dims.maximum(count, 1)
         width = dims.minimum(dims.ceil_divide(size, parts) + 1, size)
@@ -85,6 +87,7 @@ def has_pool_kernel(x: Value, slides: Sequence[Slide]) -> bool:
 
 
 def pool(b: Builder, kind: str, x: Value, slides: Sequence[Slide], **attributes: bool) -> Value:
+    """Build the IR's pooling op of this kind, for slides that `has_pool_kernel` accepts."""
     kernel, strides, before, after = zip(*((s.kernel, s.stride, s.padding, s.after) for s in slides), strict=True)
     batched = b.with_rank(x, len(slides) + 2)
     pooled = getattr(b, kind)(batched, kernel=kernel, strides=strides, before=before, after=after, **attributes)
@@ -98,7 +101,7 @@ def _window_sums(b: Builder, x: Value, windows: Sequence[Windows]) -> Value:
 
 
 def _volumes(b: Builder, x: Value, lengths: Sequence[Value]) -> Value:
-    """How many elements each window has, given that along each of the last axes."""
+    """Return how many elements each window has, from its length along each of the last axes."""
     volumes: Value = reduce(
         b.mul, (aligned(b, one, x, axis) for axis, one in enumerate(lengths, x.rank - len(lengths)))
     )
@@ -106,7 +109,7 @@ def _volumes(b: Builder, x: Value, lengths: Sequence[Value]) -> Value:
 
 
 def _counted_lengths(b: Builder, slide: Slide, count_padding: bool) -> Value:
-    """What `ceil_mode` adds beyond the padding is never counted."""
+    """Return each window's length for the divisor. What `ceil_mode` adds beyond the padding is never counted."""
     starts, margin = slide.starts(b), slide.padding if count_padding else 0
     lengths: Value = b.sub(b.minimum(b.add(starts, slide.kernel), slide.size + margin), b.maximum(starts, -margin))
     return lengths

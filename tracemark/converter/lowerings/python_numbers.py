@@ -21,13 +21,13 @@ def _is_size(number: Scalar) -> bool:
 
 
 def _wide(b: LoweringBuilder, *numbers: Scalar) -> list[Value]:
-    """Python computes in int64, near enough, and in float64."""
+    """Turn numbers into tensors of the dtype that Python computes in: float64, or near enough int64 for ints."""
     dtype = torch.int64 if all(map(_is_size, numbers)) else torch.float64
     return [as_tensor(b, number, dtype) for number in numbers]
 
 
 def _depends_on_data(b: LoweringBuilder) -> bool:
-    """Whether the user's current expression has a value that the example's sizes alone do not give."""
+    """Return whether the user's current expression has a value that the example's sizes alone do not give."""
     expected = b.node.meta.get("val") if b.node and not b.context.active_calls else None
     return isinstance(expected, torch.SymInt) and expected.node.hint is None
 
@@ -37,9 +37,10 @@ def _is_finite(b: LoweringBuilder, x: Value) -> Value:
 
 
 def _float_result(b: LoweringBuilder, result: Value, *numbers: Scalar) -> RuntimeNumber:
-    """Python raises an error where finite numbers would give NaN or infinity, as in `1 / 0` and `sqrt(-1)`.
+    """Return the result as a number, checked to be finite if the operands are.
 
-    The arithmetic in torch's decompositions stands for C++, which does not.
+    Python raises an error otherwise, as for `1 / 0` and `sqrt(-1)`. The arithmetic in torch's decompositions stands for
+    C++, which does not, so it is left unchecked.
     """
     if not b.context.active_calls:
         is_fine = _is_finite(b, result)
@@ -56,7 +57,7 @@ def _quotient(b: LoweringBuilder, result: Value, divisor: Scalar) -> RuntimeNumb
 
 
 def _as_int(b: LoweringBuilder, value: Value) -> Dim:
-    """With the range and example value that the export has for the current node."""
+    """Turn a tensor into a size, with the range and example value that the export has for the current node."""
     expected = b.node.meta.get("val") if b.node and not b.context.active_calls else None
     if not isinstance(expected, torch.SymInt):
         return b.as_size(value)
@@ -248,4 +249,4 @@ def constrain(b: LoweringBuilder, size: Dim, *, min: int | None, max: int | None
 
 @lowers("aten._assert_tensor_metadata", set_grad_enabled)
 def settled_at_export(b: LoweringBuilder, *args: Any, **kwargs: Any) -> None:
-    """Dtypes and devices are fixed in the IR, and there are no gradients."""
+    """Build nothing, since dtypes and devices are fixed in the IR, and there are no gradients."""

@@ -24,7 +24,7 @@ _LARGEST_INT64 = torch.iinfo(torch.int64).max
 
 
 def _draws(*targets: object) -> Callable[[_Function], _Function]:
-    """Like `lowers`, for an operator that may be given a generator."""
+    """Register a lowering as `lowers` does, for an operator that may be given a generator, which is refused."""
 
     def add(lowering: _Function) -> _Function:
         def without_generator(b: LoweringBuilder, *args: Any, generator: object = None, **kwargs: Any) -> Any:
@@ -150,7 +150,7 @@ def randint_like(b: LoweringBuilder, x: Value, *bounds: Argument, dtype: torch.d
 
 @_draws("aten.random.default", "aten.random.to")
 def fill_integers(b: LoweringBuilder, x: Value, high: Dim | None = None) -> Value:
-    """With no upper bound, it reaches the largest number up to which the dtype holds every integer."""
+    # With no upper bound, the draws reach the largest number up to which the dtype holds every integer.
     if high is None and x.dtype.is_floating_point:
         high = int(2 / torch.finfo(x.dtype).eps) + 1
     elif high is None:

@@ -37,7 +37,7 @@ def repeat(b: LoweringBuilder, x: Value, counts: Sequence[Dim]) -> Value:
 
 
 def run_numbers(b: LoweringBuilder, boundaries: Value, length: Dim) -> Value:
-    """For each of `length` positions, how many of the boundaries lie at or before it."""
+    """Count, for each of `length` positions, how many of the boundaries lie at or before it."""
     zeros, ones = b.full((length + 1,), 0, torch.int64), b.full(boundaries.shape, 1, torch.int64)
     return b.slice(b.cumsum(b.scatter_elements(zeros, boundaries, ones, axis=0, reduction="add"), axis=0), 0, 0, length)
 

@@ -8,7 +8,7 @@ from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.ir import Value, dims
 
 _GATE_ORDERS = {"tanh": (0,), "relu": (0,), "gru": (1, 0, 2), "lstm": (0, 3, 1, 2)}
-"""Where torch keeps each of the IR's gates."""
+"""For each kind of cell, the positions at which torch keeps the IR's gates."""
 
 
 def _in_gate_order(b: LoweringBuilder, cell: str, parameter: Value) -> Value:
@@ -18,7 +18,7 @@ def _in_gate_order(b: LoweringBuilder, cell: str, parameter: Value) -> Value:
 
 
 def _direction_weights(b: LoweringBuilder, cell: str, parameters: Sequence[Value], has_biases: bool) -> list[Value]:
-    """The two weights, the joined biases, and the projection if there is one."""
+    """Return one direction's two weights, its joined biases, and its projection if there is one."""
     gated = 4 if has_biases else 2
     input_weight, hidden_weight, *biases = (_in_gate_order(b, cell, one) for one in parameters[:gated])
     joined = b.concat(biases, 0) if biases else b.full((2 * input_weight.shape[0],), 0.0, input_weight.dtype)
@@ -28,7 +28,7 @@ def _direction_weights(b: LoweringBuilder, cell: str, parameters: Sequence[Value
 def _layer(
     b: LoweringBuilder, cell: str, x: Value, state: Sequence[Value], directions: Sequence[Sequence[Value]]
 ) -> list[Value]:
-    """The output, with the directions side by side, and then the final state."""
+    """Build one layer, and return its output, with the directions side by side, followed by its final state."""
     weights = [b.concat([b.unsqueeze(one, 0) for one in same], 0) for same in zip(*directions, strict=True)]
     history, *final = b.recurrent(x, *weights[:3], *state, *weights[3:], cell=cell)
     length, count, batch, features = history.shape

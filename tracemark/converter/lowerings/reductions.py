@@ -16,7 +16,7 @@ from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import replaced
 
 Axes: TypeAlias = int | Sequence[int] | None
-"""No axis, or an empty list of them, means all."""
+"""The `dim` argument of a reduction. None, or an empty list, means all axes."""
 
 
 def axes_of(x: Value, dim: Axes) -> list[int]:
@@ -40,17 +40,17 @@ def reduce(b: LoweringBuilder, kind: str, x: Value, dim: Axes = None, keepdim: b
 
 
 def along(b: LoweringBuilder, x: Value, dim: int | None) -> tuple[Value, int]:
-    """The tensor and the axis to work along. With no `dim`, or no axis to name, that is all the elements in a row."""
+    """Return the tensor and the axis to work along. With no `dim`, or for a 0-d tensor, the tensor is flattened."""
     return (b.flatten(x), 0) if dim is None or not x.rank else (x, axis_of(x, dim))
 
 
 def as_numbers(b: LoweringBuilder, x: Value) -> Value:
-    """Bools as 0 and 1, so that they can be ordered."""
+    """Cast bools to 0 and 1, so that they can be ordered. Other dtypes stay as they are."""
     return b.cast(x, torch.int32) if x.dtype == torch.bool else x
 
 
-def accumulated(b: LoweringBuilder, x: Value, dtype: torch.dtype | None) -> Value:
-    """`x` in the dtype of its sum or product."""
+def _accumulated(b: LoweringBuilder, x: Value, dtype: torch.dtype | None) -> Value:
+    """Cast `x` to the dtype of its sum or product."""
     return b.cast(x, dtype or (x.dtype if is_inexact(x.dtype) else torch.int64))
 
 
@@ -63,7 +63,7 @@ amin = partial(_extreme, "reduce_min")
 
 
 def require_terms(b: LoweringBuilder, x: Value, dim: Axes) -> None:
-    """Eager has no extreme of an empty axis. torch's own decompositions take one all the same, and may."""
+    """Have a run fail if a reduced axis is empty, as eager's extremes do. torch's own decompositions are exempt."""
     for size in (x.shape[axis] for axis in axes_of(x, dim) if not b.context.active_calls):
         if not dims.at_most(1, size):
             b.assume(1, "<=", size)
@@ -96,7 +96,7 @@ lowers("aten.min.dim")(lambda *arguments: (_checked_extreme("reduce_min", *argum
 
 
 def _logical(kind: str, b: LoweringBuilder, x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
-    """Unlike the other reductions, these take an empty list of axes at its word."""
+    # Unlike the other reductions, `any` and `all` reduce nothing when the list of axes is empty.
     truth = b.cast(x, torch.bool)
     if not isinstance(dim, Sequence) or dim:
         truth = b.greater(reduce(b, kind, as_numbers(b, truth), dim, keepdim), 0)
@@ -111,7 +111,7 @@ all_ = lowers("aten.all", "aten._is_all_true")(partial(_logical, "reduce_min"))
 def sum_(
     b: LoweringBuilder, x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Value:
-    terms = accumulated(b, x, dtype)
+    terms = _accumulated(b, x, dtype)
     return b.cast(reduce(b, "reduce_sum", as_numbers(b, terms), dim, keepdim), terms.dtype)
 
 
@@ -133,7 +133,7 @@ def mean(
 
 
 def _fold(b: LoweringBuilder, kind: str, identity: int, x: Value, dim: Axes, keepdim: bool) -> Value:
-    """Reduces integers exactly, by an elementwise op."""
+    """Reduce integers exactly, by repeating an elementwise op."""
     totals = x
     for axis in axes_of(x, dim):
         if not dims.at_most(1, x.shape[axis]):
@@ -146,7 +146,7 @@ def _fold(b: LoweringBuilder, kind: str, identity: int, x: Value, dim: Axes, kee
 def prod(
     b: LoweringBuilder, x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Value:
-    factors = accumulated(b, x, dtype)
+    factors = _accumulated(b, x, dtype)
     if is_inexact(factors.dtype):
         return reduce(b, "reduce_prod", factors, dim, keepdim)
     return b.cast(_fold(b, "mul", 1, as_numbers(b, factors), dim, keepdim), factors.dtype)
@@ -171,7 +171,7 @@ for _target, _reduction in (("prims.sum", sum_), ("prims.prod", prod), ("prims.a
 
 
 def _accumulate(kind: str, b: LoweringBuilder, x: Value, dim: int, *, dtype: torch.dtype | None) -> Value:
-    terms, axis = along(b, accumulated(b, x, dtype), dim)
+    terms, axis = along(b, _accumulated(b, x, dtype), dim)
     totals = b.build(kind, widened(b, as_numbers(b, terms)), axis=axis).result
     return b.reshape(b.cast(totals, terms.dtype), x.shape)
 
@@ -181,7 +181,7 @@ lowers("aten.cumprod")(partial(_accumulate, "cumprod"))
 
 
 def _running_extreme(kind: str, b: LoweringBuilder, x: Value, dim: int) -> tuple[Value, Value]:
-    """The position is that of the latest element to equal the extreme, or of the latest NaN."""
+    """Return the running extremes, each with the position of the latest element to equal it, or of the latest NaN."""
     rows, axis = along(b, as_numbers(b, x), dim)
     extremes = running(b, rows, axis, combining(kind))
     is_record = b.logical_or(b.equal(rows, extremes), b.call(aten.isnan.default, rows))

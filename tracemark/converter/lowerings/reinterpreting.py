@@ -13,13 +13,13 @@ _IEEE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def _split_off(b: LoweringBuilder, bits: Value, count: int) -> tuple[Value, Value]:
-    """The `count` lowest bits, and the others shifted down with their sign."""
+    """Return the `count` lowest bits, and the others shifted down with their sign."""
     low = b.remainder(bits, 1 << count)
     return low, b.div(b.sub(bits, low), 1 << count)
 
 
 def _regroup(b: LoweringBuilder, bits: Value, width: int, new_width: int) -> Value:
-    """Little-endian words of one width as words of another, along the last axis."""
+    """Turn little-endian words of one width into words of another, along the last axis."""
     if width == new_width:
         return bits
     *leading, length = bits.shape
@@ -41,7 +41,7 @@ def _regroup(b: LoweringBuilder, bits: Value, width: int, new_width: int) -> Val
 
 
 def _decode_float(b: LoweringBuilder, bits: Value, dtype: torch.dtype) -> Value:
-    """In float64, which holds every value of the narrower formats."""
+    """Return the value of each bit pattern of `dtype` in float64, which holds every value of the narrower formats."""
     limits = torch.finfo(dtype)
     fraction_width = -int(math.log2(limits.eps))
     exponent_width = limits.bits - 1 - fraction_width
@@ -57,7 +57,7 @@ def _decode_float(b: LoweringBuilder, bits: Value, dtype: torch.dtype) -> Value:
 
 @lowers("aten.view.dtype", "aten.view_copy.dtype", "prims.view_of_dtype")
 def reinterpret(b: LoweringBuilder, x: Value, dtype: torch.dtype) -> Value:
-    """Only integers can be read. Arithmetic cannot see the bits of a NaN, nor put anything but 0 and 1 in a bool."""
+    # Only integers can be read. Arithmetic cannot see the bits of a NaN, nor put anything but 0 and 1 in a bool.
     if dtype == x.dtype:
         return x
     if not (is_integer(x.dtype) or x.dtype == torch.bool) or not (is_integer(dtype) or dtype in _IEEE_FLOATS):

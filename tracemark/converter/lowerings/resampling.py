@@ -13,7 +13,7 @@ from tracemark.ir.ops.grid_sample import cubic_weight, neighbours
 
 @dataclass(frozen=True, slots=True)
 class Stretch:
-    """How one axis changes."""
+    """The change of one axis from its old size to another."""
 
     axis: int
     old: Dim
@@ -23,7 +23,7 @@ class Stretch:
     align_corners: bool
 
     def pitch(self, b: Builder, dtype: torch.dtype) -> Value:
-        """The distance between neighbouring outputs, in input pixels."""
+        """Return the distance between neighbouring outputs, in input pixels."""
         if self.factor:
             return b.tensor(1 / self.factor, dtype)
         if self.align_corners:
@@ -32,7 +32,7 @@ class Stretch:
         return b.build("div", b.tensor(self.old, dtype), self.new).result
 
     def points(self, b: Builder, dtype: torch.dtype, offset: float) -> Value:
-        """How far from the input's edge each output's pixel is, measured `offset` into that pixel."""
+        """Return how far from the input's edge each output's pixel is, measured `offset` into that pixel."""
         return b.build("mul", b.add(b.cast(b.iota(self.new), dtype), offset), self.pitch(b, dtype)).result
 
     def is_unchanged(self, b: Builder) -> Value:
@@ -69,7 +69,7 @@ _FILTERS: dict[str, tuple[int, Callable[[Builder, Value], Value]]] = {
 
 
 def antialias(b: Builder, x: Value, stretch: Stretch, mode: str) -> Value:
-    """When shrinking, the filter widens to cover the pixels in between. At the edges it is cut off and rescaled."""
+    """Resample with a filter that widens when shrinking, to cover every pixel. At an edge it is cut and rescaled."""
     radius, weight_at = _FILTERS[mode]
     centres = stretch.points(b, x.dtype, 0.5)
     spread = b.maximum(stretch.pitch(b, x.dtype), 1.0)

@@ -16,7 +16,7 @@ from tracemark.ir.ops.grid_sample import MODES, PADDINGS
 from tracemark.ir.refusals import Unsupported
 
 _LARGEST_EXACT_DENOMINATOR = 1 << 16
-"""A size times a binary fraction this short is not rounded in float64."""
+"""The largest denominator of a scale factor whose product with a size is not rounded in float64."""
 _SAFE_FACTORS = range(1, 41)
 """The whole factors for which eager's float32 coordinates repeat every pixel equally often."""
 _SMALL_IMAGE = 128
@@ -36,7 +36,7 @@ def _scaled_size(b: LoweringBuilder, size: Dim, factor: float) -> Dim:
 def _stretches(
     b: LoweringBuilder, x: Value, sizes: Sequence[Dim] | None, scales: Sequence[Any], align_corners: bool
 ) -> list[Stretch]:
-    """`scales` is the overload's last arguments: one optional list, or an optional number for each axis."""
+    """Return how each spatial axis changes. `scales` holds one optional list, or an optional number for each axis."""
     factors: Sequence[Any] = scales[0] if isinstance(scales[0], Sequence) else per_axis(scales, x.rank - 2)
     if not all(isinstance(factor, int | float | None) for factor in factors):
         raise Unsupported("its scale factor is computed when the model runs; pass the output size instead")
@@ -99,7 +99,10 @@ def _rounded_positions(b: Builder, stretch: Stretch, exact: bool, dtype: torch.d
 
 
 def _small_image_positions(b: Builder, stretch: Stretch, exact: bool) -> Value:
-    """This kernel always computes in float32, and ignores the scale factor where a size stays the same or doubles."""
+    """Return the pixels that eager's kernel for small images reads.
+
+    That kernel always computes in float32, and ignores the scale factor where a size stays the same or doubles.
+    """
     positions = _rounded_positions(b, stretch, exact, torch.float32)
     for ratio in (1, 2) if stretch.factor and not exact else ():
         applies = b.equal(b.tensor(stretch.old * ratio, torch.int64), stretch.new)
@@ -135,7 +138,7 @@ lowers("aten._upsample_lanczos2d_aa")(partial(_antialiased, "lanczos"))
 def grid_sample(
     b: LoweringBuilder, x: Value, grid: Value, mode_number: int, padding_number: int, align_corners: bool
 ) -> Value:
-    """Projections give coordinates that are not finite. Eager moves them to an edge, or gives NaN or 0."""
+    # Projections give coordinates that are not finite. Eager moves them to an edge, or gives NaN or 0.
     mode, padding, is_volume = MODES[mode_number], PADDINGS[padding_number], x.rank == 5
     sample = partial(b.build, "grid_sample", x, mode=mode, padding=padding, align_corners=align_corners)
     nan_unless_finite = b.mul(grid, 0.0)

@@ -30,14 +30,17 @@ def _inverse(perm: Sequence[int]) -> list[int]:
 
 
 def _assignable(b: LoweringBuilder, values: Value, rank: int) -> Value:
-    """An assignment adds or drops leading axes of size 1."""
+    """Add or drop leading axes of size 1 to reach this rank, as an assignment does."""
     return b.with_rank(b.reshape(values, values.shape[max(values.rank - rank, 0) :]), rank)
 
 
 def _put_by_mask(
     b: LoweringBuilder, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool
 ) -> Value | None:
-    """When one mask gives the same values to all that it selects, no size needs to depend on the data."""
+    """Lower a write through one mask as a `where`, which needs no data-dependent size, or else return None.
+
+    That works when the mask is the only index, and all that it selects gets the same values.
+    """
     (axis, mask), *others = [(axis, one) for axis, one in enumerate(indices) if one is not None]
     if others or not is_mask(mask):
         return None
@@ -125,7 +128,7 @@ def _combine(
 
 
 def _leading_block(b: LoweringBuilder, source: Argument, shape: Shape, dtype: torch.dtype) -> Value:
-    """The source of a scatter may be a number, or larger than the index."""
+    """Fit the source of a scatter to the shape of the index. The source may be a number, or a larger tensor."""
     block = as_tensor(b, source, dtype)
     for axis in range(block.rank):
         block = b.slice(block, axis, 0, shape[axis])

@@ -14,13 +14,13 @@ from tracemark.ir import Value, dims
 from tracemark.ir.doubling import for_each_power_of_two
 
 _MOST_DIRECT_COMPARISONS = 32
-"""Up to this many candidates, comparing with each is cheaper than sorting and searching them."""
+"""The most candidates for which comparing with each is cheaper than sorting and searching them."""
 
 _Precedes: TypeAlias = Callable[[LoweringBuilder, Value, Value], Value]
 
 
 def _bisect(b: LoweringBuilder, edges: Value, x: Value, precedes: _Precedes) -> Value:
-    """For each element, how many edges come before it. The edges are one row, or one for each row of `x`."""
+    """Count the edges that come before each element. The edges are one row, or one for each row of `x`."""
     length = edges.shape[-1]
 
     def halve(inner: LoweringBuilder, _: Value, start: Value, end: Value) -> list[Value]:
@@ -39,7 +39,7 @@ def _bisect(b: LoweringBuilder, edges: Value, x: Value, precedes: _Precedes) -> 
 
 
 def insertion_points(b: LoweringBuilder, edges: Value, x: Value, right: bool) -> Value:
-    """The comparison is negated, as torch's is, so that NaN lands at the end."""
+    """Return where each element goes among sorted edges. The test is negated, as in torch, so that NaN goes last."""
     stops = "less" if right else "less_equal"
     return _bisect(b, edges, x, lambda inner, edge, one: inner.logical_not(inner.build(stops, one, edge).result))
 

@@ -18,7 +18,7 @@ _LONGEST_TABLE = 1 << 16
 
 
 def _tabulate(function: Callable[..., torch.Tensor], b: LoweringBuilder, *args: Any, **kwargs: Any) -> Value:
-    """The result depends on nothing but fixed numbers, so eager itself computes it, down to the last bit."""
+    """Have eager compute a result that depends only on fixed numbers, so that it matches down to the last bit."""
     if any(isinstance(one, Value | SymDim | RuntimeNumber) for one in args):
         raise Unsupported("its arguments must be known when the model is converted")
     return b.constant(function(*args, **kwargs, device="cpu"))
@@ -87,7 +87,7 @@ def arange(b: LoweringBuilder, *numbers: Scalar, dtype: torch.dtype | None) -> V
 
 
 def _evenly_spaced(b: LoweringBuilder, start: Value, end: Value, steps: int) -> Value:
-    """In float64. Each half is counted from its own end, so that both ends are exact."""
+    """Compute `linspace` in float64. Each half is counted from its own end, so that both ends are exact."""
     start, end = b.cast(start, torch.float64), b.cast(end, torch.float64)
     if steps == 1:
         return b.unsqueeze(start, 0)

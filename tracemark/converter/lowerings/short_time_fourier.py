@@ -11,7 +11,7 @@ from tracemark.ir.ops.complex_numbers import as_pairs
 from tracemark.ir.ops.indexing import scatter_slices
 
 _LEAST_ENVELOPE = 1e-11
-"""Eager refuses to divide by less."""
+"""The least sum of squared windows that eager's `istft` will divide by."""
 
 
 def _centred_window(b: LoweringBuilder, window: Value | None, width: int | None, n_fft: int, x: Value) -> Value:

@@ -16,9 +16,9 @@ from tracemark.ir.types import replaced
 
 _TIES = "torch does not specify which index it gives among equal values"
 _POSITIONS = 1
-"""Which of an operator's results they are."""
+"""The place of the indices among an operator's results."""
 _LONGEST_STABLE_MODE = 16
-"""Eager's `mode` sorts rows up to this length by insertion, which is stable."""
+"""The longest row that eager's `mode` sorts by insertion, which is stable."""
 
 
 def sorted_along(b: LoweringBuilder, x: Value, axis: int, descending: bool = False) -> tuple[Value, Value]:
@@ -27,7 +27,7 @@ def sorted_along(b: LoweringBuilder, x: Value, axis: int, descending: bool = Fal
 
 
 def _refuse_tied_positions(b: LoweringBuilder, ties_are_likely: bool) -> None:
-    """Which of several equal elements eager names is an accident of its selection algorithm."""
+    """Refuse to give indices if ties are likely, since eager's pick among equals is an accident of its algorithm."""
     if ties_are_likely and b.is_read(_POSITIONS):
         raise Unsupported(f"{_TIES}, and this dtype makes ties likely; use sort(stable=True), or only the values")
 
@@ -65,12 +65,12 @@ def kthvalue(b: LoweringBuilder, x: Value, k: Dim, dim: int, keepdim: bool) -> l
 
 
 def _count_of_numbers(b: LoweringBuilder, x: Value, axis: int) -> Value:
-    """How many elements are not NaN. In sorted order that is also where the NaNs begin."""
+    """Count the elements that are not NaN. In sorted order, the count is also where the NaNs begin."""
     return sum_(b, b.logical_not(b.is_nan(x)), axis, keepdim=True)
 
 
 def _median(skips_nan: bool, b: LoweringBuilder, x: Value, dim: int, keepdim: bool) -> list[Value]:
-    """The lower of the two middle elements."""
+    """Return the median and its index. Of two middle elements, the median is the lower."""
     rows, axis = along(b, x, dim)
     length = rows.shape[axis]
     rank = b.full(replaced(rows.shape, axis, 1), (length - 1) // 2, torch.int64)
@@ -100,7 +100,7 @@ for _name, _skips_nan in (("median", False), ("nanmedian", True)):
 
 @lowers("aten.mode")
 def mode(b: LoweringBuilder, x: Value, dim: int, keepdim: bool) -> list[Value]:
-    """The smallest of the most frequent values, at its last position."""
+    """Return the smallest of the most frequent values, and its last position."""
     rows, axis = along(b, as_numbers(b, x), dim)
     if b.is_read(_POSITIONS) and not dims.at_most(rows.shape[axis], _LONGEST_STABLE_MODE):
         _refuse_tied_positions(b, x.dtype not in (torch.float32, torch.float64))

@@ -76,8 +76,8 @@ def logsumexp(b: LoweringBuilder, x: Value, dim: Axes, keepdim: bool) -> Any:
     return b.cast(b.reshape(total, reduced_shape(x, dim, keepdim)), dtype)
 
 
-def p_norm(b: LoweringBuilder, x: Value, p: float, dim: Axes, keepdim: bool = False) -> Value:
-    """For real floats, in their own dtype."""
+def _p_norm(b: LoweringBuilder, x: Value, p: float, dim: Axes, keepdim: bool = False) -> Value:
+    """Compute the p-norm of real floats, in their own dtype."""
     if p == 0:
         return sum_(b, b.cast(x, torch.bool), dim, keepdim, dtype=x.dtype)
     if term_count(x, dim) == 1:
@@ -101,7 +101,7 @@ def vector_norm(
         require_terms(b, x, dim)
     x = b.cast(x, dtype or x.dtype)
     real = b.call(aten.abs.default, x) if x.dtype.is_complex else x
-    return b.cast(p_norm(b, widened(b, real), p, dim, keepdim), real.dtype)
+    return b.cast(_p_norm(b, widened(b, real), p, dim, keepdim), real.dtype)
 
 
 @lowers("aten.norm")
@@ -121,14 +121,14 @@ def _norms(b: LoweringBuilder, differences: Value, p: float, peak_skips_nan: boo
     if p == 0:
         return sum_(b, b.minimum(b.ceil(b.abs(differences)), 1.0), -1)
     if not math.isinf(p):
-        return p_norm(b, differences, p, -1)
+        return _p_norm(b, differences, p, -1)
     counted = b.where(b.is_nan(differences), 0.0, differences) if peak_skips_nan else differences
     # Rows without features are no distance apart, though their largest difference is -inf.
-    return b.build("maximum", p_norm(b, counted, p, -1), 0.0).result
+    return b.build("maximum", _p_norm(b, counted, p, -1), 0.0).result
 
 
 def _by_differences(b: LoweringBuilder, x: Value, y: Value, p: float, peak_skips_nan: bool) -> Value:
-    """Takes the rows of `x` one at a time, unless all the differences are known to be few."""
+    """Compute distances from differences, one row of `x` at a time unless the differences are known to be few."""
     batch = broadcast(x.shape[:-2], y.shape[:-2])
     if dims.at_most(dims.product((*batch, x.shape[-2], *y.shape[-2:])), _MOST_DIFFERENCES_AT_ONCE):
         return _norms(b, b.sub(b.unsqueeze(x, -2), b.unsqueeze(y, -3)), p, peak_skips_nan)
@@ -143,7 +143,7 @@ def _by_differences(b: LoweringBuilder, x: Value, y: Value, p: float, peak_skips
 
 @lowers("aten.cdist", "aten._cdist_forward")
 def cdist(b: LoweringBuilder, x: Value, y: Value, p: float, mode: int | None) -> Value:
-    """A matrix product is faster but loses close pairs to cancellation, so it is used only where torch uses it."""
+    # A matrix product is faster but loses close pairs to cancellation, so it is used only where torch uses it.
     pair = widened(b, x), widened(b, y)
     has_many_rows = any(dims.at_most(_FEWEST_ROWS_FOR_MATMUL, one.shape[-2]) for one in pair)
     if p == 2 and (mode == _ALWAYS_MATMUL or (mode != _NEVER_MATMUL and has_many_rows)):
@@ -153,7 +153,7 @@ def cdist(b: LoweringBuilder, x: Value, y: Value, p: float, mode: int | None) ->
 
 @lowers("aten.pdist", "aten._pdist_forward")
 def pdist(b: LoweringBuilder, x: Value, p: float) -> Value:
-    """The part of the distance matrix above its diagonal, row by row."""
+    """Return the part of the distance matrix above its diagonal, row by row."""
     count = x.shape[0]
     rows, pairs = b.iota(count), b.iota(count * (count - 1) // 2)
     left_out = b.div(b.mul(b.add(rows, 1), b.add(rows, 2)), 2)

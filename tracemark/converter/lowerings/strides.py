@@ -32,7 +32,7 @@ def _example(size: int | torch.SymInt) -> int:
 
 
 def _memory_order(b: LoweringBuilder) -> list[int]:
-    """The axes of the current node's first operand, from the outermost in memory to the innermost."""
+    """Return the axes of the current node's first operand, from the outermost in memory to the innermost."""
     operand = _traced_operand(b)
     sizes, strides = list(map(_example, operand.shape)), list(map(_example, operand.stride()))
     order = sorted(range(operand.ndim), key=lambda axis: (-strides[axis], -sizes[axis]))
@@ -61,7 +61,7 @@ def _start_in_memory(b: LoweringBuilder) -> int:
 
 @lowers("aten.sym_storage_offset")
 def storage_offset(b: LoweringBuilder, x: Value) -> int:
-    """Of a slice at a data-dependent position, the export asks only to assert what 0 satisfies as well."""
+    # For a slice at a data-dependent position, the export only asserts that the offset is not negative, so 0 will do.
     assert b.node is not None
     only_checks_sign = all(user.target is operator.ge and user.args[1] == 0 for user in b.node.users)
     return 0 if only_checks_sign else _start_in_memory(b)

@@ -37,7 +37,7 @@ def multi_head_attention(
     average_weights: bool,
     mask_type: int | None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Any mask element other than zero hides its key."""
+    # Any mask element other than zero hides its key.
     projections = map(F.linear, (query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3))
     q, k, v = (_split_heads(one, heads) for one in projections)
     scores = (q / math.sqrt(features // heads)) @ k.transpose(2, 3)

@@ -12,7 +12,7 @@ from tracemark.ir.types import replaced
 
 
 def _runs(b: LoweringBuilder, x: Value, axis: int) -> tuple[Value, Value, Value]:
-    """The first slice of each run of equal slices, the run that each slice is in, and the runs' lengths."""
+    """Return the first slice of each run of equal slices, the run that each slice is in, and the runs' lengths."""
     length = x.shape[axis]
     positions = b.iota(length)
     other_axes = [other for other in range(x.rank) if other != axis]
@@ -30,7 +30,7 @@ def _runs(b: LoweringBuilder, x: Value, axis: int) -> tuple[Value, Value, Value]
 
 
 def _lexicographic_order(b: LoweringBuilder, x: Value, axis: int) -> Value:
-    """The order of the slices along an axis: a stable sort by each of their elements, from the last to the first."""
+    """Return the order of the slices along an axis, by a stable sort on each of their elements from last to first."""
     length, width = x.shape[axis], dims.product(replaced(x.shape, axis))
     keys = b.reshape(b.move_axis(as_numbers(b, x), axis, -1), (width, length))
     if width == 1:
@@ -71,7 +71,7 @@ lowers("aten._unique")(lambda *arguments: unique(*arguments)[:2])
 
 @lowers("aten.unique_dim")
 def unique_slices(b: LoweringBuilder, x: Value, dim: int, *flags: bool) -> tuple[Value, Value, Value]:
-    """On a CPU, torch gives all three results whichever were asked for."""
+    # On a CPU, torch gives all three results whichever were asked for.
     return _distinct(b, x, axis_of(x, dim))
 
 

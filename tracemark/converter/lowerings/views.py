@@ -20,14 +20,8 @@ def _inferred(shape: Sequence[Dim], numel: Dim) -> Shape:
     return tuple(numel // known if size == -1 else size for size in shape)
 
 
-@lowers(
-    "aten.view.default",
-    "aten.reshape",
-    "aten._unsafe_view",
-    "aten.view_copy.default",
-    "aten._reshape_copy",
-    "prims.reshape",
-)
+@lowers("aten.view.default", "aten.view_copy.default", "aten._unsafe_view")
+@lowers("aten.reshape", "aten._reshape_copy", "prims.reshape")
 def reshape(b: LoweringBuilder, x: Value, shape: Sequence[Dim]) -> Value:
     return b.reshape(x, _inferred(shape, x.type.numel))
 
@@ -189,7 +183,7 @@ def _pieces(b: LoweringBuilder, x: Value, sizes: Sequence[Dim], dim: int) -> lis
 
 
 def _exported_count(b: LoweringBuilder, count: Dim) -> int:
-    """A graph has a fixed number of pieces, so sizes that would give another number are refused."""
+    """Return the example's number of pieces. A graph fixes that number, so sizes that give another fail the run."""
     example = dims.example(count)
     if example is None:
         raise Unsupported("the number of pieces depends on the data")

@@ -14,12 +14,12 @@ Sizes: TypeAlias = Sequence[Dim]
 
 
 def has_layer_kernels(dtype: torch.dtype) -> bool:
-    """Runtimes convolve, pool and resize floats of up to 32 bits. Other dtypes take the general form."""
+    """Return whether runtimes can convolve, pool and resize this dtype. Other dtypes take the general form."""
     return dtype == torch.float32 or is_half(dtype)
 
 
 def per_axis(values: Sizes, count: int) -> list[Dim]:
-    """torch lets one number stand for every spatial axis."""
+    """Return a setting for each of `count` spatial axes. torch lets one number stand for them all."""
     return list(values) * count if len(values) == 1 else list(values)
 
 
@@ -28,7 +28,7 @@ def all_static(*groups: Sizes) -> bool:
 
 
 def aligned(b: Builder, table: Value, x: Value, axis: int) -> Value:
-    """A table shaped to broadcast against `x` once its own axes have replaced `axis`."""
+    """Reshape a table to broadcast against `x` once the table's axes have replaced `axis`."""
     return b.reshape(table, table.shape + (1,) * (x.rank - 1 - axis))
 
 
@@ -38,7 +38,7 @@ def without_axis(b: Builder, x: Value, axis: int) -> Value:
 
 @dataclass(frozen=True, slots=True)
 class Windows:
-    """Each window holds the positions from its `start` up to its `stop`, `step` apart, and at most `width` of them."""
+    """Windows that each hold the positions from their `start` up to their `stop`, `step` apart, at most `width`."""
 
     start: Value
     stop: Value
@@ -46,12 +46,12 @@ class Windows:
     step: Dim = 1
 
     def positions(self, b: Builder) -> Value:
-        """`[width, windows]`, going on past the stop of a short window."""
+        """Return the positions as `[width, windows]`, going on past the stop of a short window."""
         positions: Value = b.add(self.start, b.mul(b.iota(self.width, 0, 2), self.step))
         return positions
 
     def read(self, b: Builder, x: Value, axis: int, fill: Number) -> Value:
-        """`x` with one axis replaced by `[width, windows]`. Short windows are completed with `fill`."""
+        """Return `x` with one axis replaced by `[width, windows]`. Short windows are completed with `fill`."""
         positions = self.positions(b)
         inside = b.less(positions, self.stop)
         taps = b.gather(x, b.where(inside, positions, 0), axis=axis)

@@ -13,7 +13,7 @@ from tracemark.ir import Value
 from tracemark.ir.refusals import Unsupported
 
 _TAYLOR_TERMS = 18
-"""At a norm of at most 1, the next term is below float64's precision."""
+"""The length of the series. At a norm of at most 1, the next term is below float64's precision."""
 
 
 @lowers("aten.linalg_matrix_power", "aten.matrix_power")

@@ -32,7 +32,7 @@ _PIVOT_RATIO = (1 + math.sqrt(17)) / 8
 
 
 def _choose_pivot(b: LoweringBuilder, rest: Value, k: Value) -> tuple[Term, Term]:
-    """The row to swap in, and whether it makes a block of two with row `k`."""
+    """Return the row to swap in, and whether it makes a block of two with row `k`."""
     rows, sizes, down = Term(b, row_numbers(b, rest)), b.abs(rest), rest.rank - 2
     step, entries = Term(b, k), column(b, sizes, k)
     head, below = Term(b, row(b, entries, k)), where(rows > step, Term(b, entries), 0)
@@ -45,7 +45,7 @@ def _choose_pivot(b: LoweringBuilder, rest: Value, k: Value) -> tuple[Term, Term
 
 
 def _solve_block(own: Term, other: Term, other_diagonal: Term, own_diagonal: Term, coupling: Term) -> Term:
-    """One unknown of a block of two. The coupling is the block's largest entry, so everything is divided by it."""
+    """Solve for one unknown of a block of two. Everything is divided by the coupling, the block's largest entry."""
     other_ratio = other_diagonal / coupling
     return (other_ratio * own - other) / coupling / (other_ratio * (own_diagonal / coupling) - 1)
 

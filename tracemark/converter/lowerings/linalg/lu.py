@@ -60,7 +60,7 @@ def factor(
 
 
 def _row_order(b: LoweringBuilder, packed: Value, pivots: Value) -> Value:
-    """A column that says which row of the original matrix each row of the factors' product is."""
+    """Return a column that says which row of the original matrix each row of the factors' product is."""
     rows = row_numbers(b, packed)
     partners = b.unsqueeze(b.sub(b.cast(pivots, torch.int64), 1), -1)
 
@@ -140,7 +140,7 @@ def inverse(b: LoweringBuilder, a: Value, *, check_errors: bool) -> tuple[Value,
 
 
 def _determinant_factors(b: LoweringBuilder, packed: Value, pivots: Value) -> Any:
-    """The diagonal, negated wherever rows were swapped."""
+    """Return the diagonal, negated wherever rows were swapped."""
     entries = diagonal(b, packed)
     stayed = b.equal(b.cast(pivots, torch.int64), b.add(b.iota(pivots.shape[-1]), 1))
     return b.where(stayed, entries, b.neg(entries))

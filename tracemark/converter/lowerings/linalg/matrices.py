@@ -24,7 +24,7 @@ def repeat(b: LoweringBuilder, times: Dim, step: Step, *carried: Value) -> tuple
 
 
 def repeat_while(b: LoweringBuilder, enter: Value, step: Step, *carried: Value) -> tuple[Value, ...]:
-    """`step(builder, *carried)` gives whether to go on, and then the new `carried`."""
+    """Loop if `enter` is true. `step(builder, *carried)` returns whether to go on, and then the next `carried`."""
     return b.build("while_loop", enter, *carried, regions=[b.region([one.type for one in carried], step)]).results
 
 
@@ -45,13 +45,13 @@ def column(b: LoweringBuilder, a: Value, position: Value) -> Value:
 
 
 def take_rows(b: LoweringBuilder, a: Value, order: Value) -> Value:
-    """Each matrix's rows, as its own column of row numbers lists them."""
+    """Reorder the rows of each matrix by its own column of row numbers in `order`."""
     positions = b.expand(order, (*a.shape[:-2], order.shape[-2], a.shape[-1]))
     return b.build("gather_elements", a, positions, axis=a.rank - 2).result
 
 
 def swapped(b: LoweringBuilder, order: Value, first: Value, second: Value) -> Any:
-    """With two of the numbers exchanged."""
+    """Return `order` with the numbers `first` and `second` exchanged."""
     return b.where(b.equal(order, first), second, b.where(b.equal(order, second), first, order))
 
 
@@ -64,18 +64,18 @@ def diagonal(b: LoweringBuilder, a: Value) -> Any:
 
 
 def identity(b: LoweringBuilder, like: Value) -> Value:
-    """Ones on the diagonal of a tensor of the same type."""
+    """Return a tensor of the same type as `like`, with ones on the diagonal and zeros elsewhere."""
     return b.expand(b.cast(b.equal(row_numbers(b, like), column_numbers(b, like)), like.dtype), like.shape)
 
 
 def square_identity(b: LoweringBuilder, a: Value) -> Value:
-    """The identity that multiplies `a` from the left."""
+    """Return the identity that multiplies `a` from the left."""
     rows = row_numbers(b, a)
     return b.expand(b.cast(b.equal(rows, transposed(b, rows)), a.dtype), (*a.shape[:-1], a.shape[-2]))
 
 
 def symmetric(b: LoweringBuilder, a: Value, upper: bool = False) -> Value:
-    """The symmetric matrix that one triangle stands for. The other is not read."""
+    """Return the symmetric matrix that one triangle of `a` stands for. The other triangle is not read."""
     a = transposed(b, a, upper)
     return b.build("where", b.less(row_numbers(b, a), column_numbers(b, a)), transposed(b, a), a).result
 
@@ -86,7 +86,7 @@ def batched_with(b: LoweringBuilder, a: Value, *others: Value) -> Value:
 
 
 def largest_magnitude(b: LoweringBuilder, a: Value) -> Value:
-    """Of each matrix, or 1 for a matrix of zeros. Dividing by it keeps squares from overflowing or vanishing."""
+    """Return each matrix's largest magnitude, or 1 if that is 0. Dividing by it keeps squares in range."""
     batch = (0,) * (a.rank - 2)
     never_empty = b.pad(b.abs(a), 0, before=(*batch, 0, 0), after=(*batch, 1, 1))
     largest = b.reduce_max(never_empty, axes=(a.rank - 2, a.rank - 1))
@@ -94,7 +94,7 @@ def largest_magnitude(b: LoweringBuilder, a: Value) -> Value:
 
 
 def first_failure(b: LoweringBuilder, failed: Value) -> Value:
-    """LAPACK's `info`: the first true position on the last axis, counted from 1, or 0 when there is none."""
+    """Return LAPACK's `info`: the first true position on the last axis, counted from 1, or 0 if there is none."""
     batch = (0,) * (failed.rank - 1)
     flags = b.pad(b.cast(failed, torch.int32), 0, before=(*batch, 1), after=(*batch, 0))
     return b.cast(b.reshape(b.argmax(flags, axis=failed.rank - 1), failed.shape[:-1]), torch.int32)

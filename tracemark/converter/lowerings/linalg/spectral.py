@@ -30,9 +30,9 @@ from tracemark.ir.refusals import Unsupported
 
 _ORTHOGONAL_COSINE = 2e-15
 _NEGLIGIBLE_SQUARE = 1e-40
-"""Beside entries of size 1, a row this short is rounding noise, and has no direction worth correcting."""
+"""The squared length at which a row is rounding noise beside entries of size 1, with no direction worth correcting."""
 _MOST_SWEEPS = 60
-"""Convergence is quadratic and takes about ten. The limit only ends a chase after rounding noise."""
+"""A limit that only ends a chase after rounding noise. Convergence is quadratic, and takes about ten sweeps."""
 
 
 def _row_products(b: LoweringBuilder, x: Value, y: Value) -> Any:
@@ -40,7 +40,7 @@ def _row_products(b: LoweringBuilder, x: Value, y: Value) -> Any:
 
 
 def _tangent(square: Term, other_square: Term, twice_overlap: Term, comes_first: Term) -> Term:
-    """Of the smaller angle that makes two rows orthogonal. For the other row of the pair it has the opposite sign."""
+    """Return the tangent of the smaller angle that makes two rows orthogonal. The other row's has the opposite sign."""
     is_skew = abs(twice_overlap) > (square * other_square).sqrt() * (2 * _ORTHOGONAL_COSINE)
     excess = other_square - square
     radius = (excess * excess + twice_overlap * twice_overlap).sqrt()
@@ -50,7 +50,7 @@ def _tangent(square: Term, other_square: Term, twice_overlap: Term, comes_first:
 
 
 def _rotate_pairs(b: LoweringBuilder, step: Value, x: Value, width: Dim) -> tuple[Value, Value]:
-    """Make the first `width` entries of each row `i` orthogonal to those of row `step - i`. Also says if any moved."""
+    """Make the first `width` entries of each row `i` orthogonal to those of row `step - i`, and say if any moved."""
     rows = row_numbers(b, x)
     partners = b.remainder(b.sub(step, rows), x.shape[-2])
     others = row(b, x, partners)
@@ -78,21 +78,21 @@ def _orthogonalized(b: LoweringBuilder, x: Value, width: Dim) -> Value:
 
 
 def _with_rotation(b: LoweringBuilder, a: Value) -> tuple[Value, Value]:
-    """`(rotation @ a, rotation)`, where the first has orthogonal rows."""
+    """Return `(rotation @ a, rotation)`, for a rotation that makes the rows of `a` orthogonal."""
     width = a.shape[-1]
     both = _orthogonalized(b, b.concat([a, square_identity(b, a)], -1), width)
     return b.slice(both, -1, 0, width), b.slice(both, -1, width, both.shape[-1])
 
 
 def _normalized(b: LoweringBuilder, a: Value) -> tuple[Value, Value]:
-    """In float64 with entries of at most 1, and the unit that they are in."""
+    """Return each matrix in float64, scaled to entries of at most 1, and the number that it was divided by."""
     wide = b.cast(a, torch.float64)
     unit = largest_magnitude(b, wide)
     return b.div(wide, unit), unit
 
 
 def _is_tall(a: Value) -> bool:
-    """Fewer rows are less work, but either way round gives the same result."""
+    """Return whether the example has more rows than columns. Transposing it then saves work, with the same result."""
     return (dims.example(a.shape[-2] - a.shape[-1]) or 0) > 0
 
 
@@ -118,7 +118,7 @@ def singular_values(b: LoweringBuilder, a: Value, *, driver: str | None = None) 
 
 
 def _eigenpairs(b: LoweringBuilder, a: Value) -> tuple[Value, Value]:
-    """Of a symmetric matrix, in float64 and in no order: a column of the values, and the vectors as rows."""
+    """Return a symmetric matrix's eigenvalues as a column and its eigenvectors as rows, in float64 and in no order."""
     _require_finite(b, a)
     x, unit = _normalized(b, a)
     # Adding the norm leaves no eigenvalue negative, and then the singular vectors are eigenvectors.
@@ -147,7 +147,7 @@ def pseudo_inverse(b: LoweringBuilder, a: Value, *, atol: Value | None, rtol: Va
 
 
 def _cutoff(b: LoweringBuilder, a: Value, largest: Value, atol: Value | None, rtol: Value | None) -> Any:
-    """The singular value up to which a direction counts as null."""
+    """Return the singular value up to which a direction counts as null."""
 
     def for_each_matrix(tolerance: Value) -> Value:
         return b.reshape(b.cast(tolerance, torch.float64), (*tolerance.shape, 1, 1))
@@ -182,7 +182,7 @@ def polar(b: LoweringBuilder, a: Value) -> tuple[Value, Value]:
 
 
 def _refuse_vectors(b: LoweringBuilder, positions: tuple[int, ...], advice: str) -> None:
-    """Unless the program reads nothing but the values. Then zeros can stand in for the vectors."""
+    """Refuse the operator if the program reads its vectors. If it does not, zeros can stand in for them."""
     if any(map(b.is_read, positions)):
         raise Unsupported(f"the signs of its vectors would not match eager's; {advice}")
 

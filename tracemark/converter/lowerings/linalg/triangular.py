@@ -49,7 +49,7 @@ def triangular_solve(
 
 
 @lowers("aten.linalg_cholesky_ex")
-def factor(b: LoweringBuilder, a: Value, *, upper: bool, check_errors: bool) -> tuple[Value, Value]:
+def cholesky(b: LoweringBuilder, a: Value, *, upper: bool, check_errors: bool) -> tuple[Value, Value]:
     a = transposed(b, a, upper)
     rows, columns = row_numbers(b, a), column_numbers(b, a)
 
@@ -66,17 +66,17 @@ def factor(b: LoweringBuilder, a: Value, *, upper: bool, check_errors: bool) -> 
 
 
 @lowers("aten.cholesky")
-def checked_factor(b: LoweringBuilder, a: Value, upper: bool) -> Value:
-    return factor(b, a, upper=upper, check_errors=True)[0]
+def checked_cholesky(b: LoweringBuilder, a: Value, upper: bool) -> Value:
+    return cholesky(b, a, upper=upper, check_errors=True)[0]
 
 
 @lowers("aten.cholesky_solve")
-def solve(b: LoweringBuilder, rhs: Value, triangle: Value, upper: bool) -> Value:
+def cholesky_solve(b: LoweringBuilder, rhs: Value, triangle: Value, upper: bool) -> Value:
     halfway = substitute(b, transposed(b, triangle, upper), rhs, upper=False)
     return substitute(b, transposed(b, triangle, not upper), halfway, upper=True)
 
 
 @lowers("aten.cholesky_inverse")
-def inverse(b: LoweringBuilder, triangle: Value, upper: bool) -> Value:
+def cholesky_inverse(b: LoweringBuilder, triangle: Value, upper: bool) -> Value:
     require_success(b, b.equal(diagonal(b, triangle), 0), "cholesky_inverse")
-    return solve(b, identity(b, triangle), triangle, upper)
+    return cholesky_solve(b, identity(b, triangle), triangle, upper)
