@@ -1,4 +1,7 @@
-"""Internal: the IR. It is typed SSA with symbolic sizes, in which no op exists without an origin."""
+"""Internal: the intermediate representation (IR), a typed SSA graph with symbolic sizes.
+
+Every op has origins: the torch ops, with their source locations, that it was made from. Start at `graph.py`.
+"""
 
 from tracemark.ir import ops as ops
 from tracemark.ir.builder import Builder, Operand

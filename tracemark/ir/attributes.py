@@ -1,4 +1,4 @@
-"""Op attributes: numbers, strings, dtypes, dimensions, types, constants, and tuples of them."""
+"""Helpers for the attributes of ops: numbers, strings, dtypes, dimensions, types, constants, and tuples of them."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -14,7 +14,7 @@ def frozen(value: Any) -> Any:
 
 
 def key_of(attributes: Attributes) -> Hashable:
-    """Equal exactly when the attributes are, telling 0.0 from -0.0."""
+    """Return a key that is equal exactly when the attributes are, telling 0.0 from -0.0."""
     return tuple(
         (name, repr(value) if isinstance(value, float) else value) for name, value in sorted(attributes.items())
     )

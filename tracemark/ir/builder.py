@@ -19,8 +19,9 @@ Operand: TypeAlias = Value | SymDim | Number
 
 
 class Builder:
-    """Any op is a method: `b.add(x, 1)`, `b.softmax(x, axis=1)`. It returns the result, or a tuple of several.
+    """Adds ops to a graph, before the op `before` or else at the end.
 
+    Any op is a method, which returns the result or a tuple of several: `b.add(x, 1)`, `b.softmax(x, axis=1)`.
     A number or a size among the operands takes the dtype of the last tensor operand, and a None is left out.
     The methods spelled out below skip the op when it would change nothing.
     """
@@ -54,7 +55,7 @@ class Builder:
         return build
 
     def region(self, types: Iterable[TensorType], body: Callable[..., Iterable[Value]]) -> Graph:
-        """A region whose results are `body(builder, *arguments)`."""
+        """Build a region whose results are `body(builder, *arguments)`."""
         graph = Graph()
         graph.set_results(body(self._inside(graph), *[graph.add_argument(type) for type in types]))
         return graph
@@ -68,7 +69,7 @@ class Builder:
         return self.build("constant", value=value if isinstance(value, Constant) else Stored(value)).result
 
     def tensor(self, operand: Operand, dtype: torch.dtype) -> Value:
-        """A value, a size or a number as a tensor of `dtype`."""
+        """Return a value, a size or a number as a tensor of `dtype`."""
         if isinstance(operand, SymDim):
             operand = self.build("size", value=operand).result
         if isinstance(operand, Value):
@@ -79,7 +80,7 @@ class Builder:
         return self.expand(self.tensor(fill, dtype), shape)
 
     def iota(self, length: Dim, axis: int = 0, rank: int = 1) -> Value:
-        """The int64 positions along one axis, with size 1 on the others."""
+        """Return the int64 positions along one axis, with size 1 on the others."""
         positions = self.build("range", start=0, step=1, length=length).result
         return self.reshape(positions, replaced((1,) * rank, axis, length))
 
@@ -117,7 +118,7 @@ class Builder:
         return self.transpose(x, perm)
 
     def slice(self, x: Value, axis: int, start: Dim, stop: Dim, step: int = 1) -> Value:
-        """For `0 <= start <= stop <= size`."""
+        """Slice one axis. The bounds must satisfy `0 <= start <= stop <= size`."""
         if (start, stop, step) == (0, x.shape[axis], 1):
             return x
         return self.build("slice", x, axis=axis % x.rank, start=start, stop=stop, step=step).result

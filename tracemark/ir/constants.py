@@ -1,4 +1,4 @@
-"""Constants. Weights are held by reference, and work on them is put off until they are written."""
+"""Constants, and helpers for their bytes. Weights are held by reference, and work on them waits until the save."""
 
 import math
 import zlib
@@ -13,62 +13,18 @@ from torch._subclasses import FakeTensor
 
 from tracemark.ir.types import TensorType
 
-# MERGED The memory that weights pass through on their way to a file.
-
-_LARGE_BYTES = 1 << 22
-_MOST_SHUFFLED_BYTES = 1 << 24
-
-
-def empty_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Like `torch.empty`. NumPy asks for huge pages, which makes the first write to a large tensor far quicker."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _LARGE_BYTES:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.from_numpy(np.empty(nbytes, np.uint8)).view(dtype).view(shape)
-
-
-def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The elements' bytes in row-major order: a view, if the tensor is contiguous."""
-    flat = tensor.resolve_conj().resolve_neg()
-    if not flat.is_contiguous():
-        flat = _contiguous(flat)
-    # With one element or none, a contiguous tensor can still have a stride that `view` refuses.
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
-
-
-def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
-    is_transposed = tensor.ndim == 2 and tensor.T.is_contiguous()
-    if is_transposed and tensor.dtype == torch.float32 and tensor.nbytes <= _MOST_SHUFFLED_BYTES:
-        # Shuffling the channels of one channels-last pixel is a transposition, and torch's only vectorised one.
-        pixel = tensor.T.reshape(1, 1, 1, -1).permute(0, 3, 1, 2)
-        return torch.native_channel_shuffle(pixel, tensor.shape[1]).reshape(tensor.shape)
-    # Into a contiguous tensor, torch transposes a matrix block by block, which suits one that outgrows the cache.
-    return empty_tensor(tensor.shape, tensor.dtype).copy_(tensor)
-
-
-def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Bytes, not numbers: 0.0 is not -0.0, and a NaN is itself."""
-    return (a.dtype, a.shape) == (b.dtype, b.shape) and bytes_of(a).equal(bytes_of(b))
-
-
-def checksum(tensor: torch.Tensor) -> int:
-    """A CRC of the elements, taken in the order that they lie in memory so that a transposed tensor is not copied."""
-    axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return zlib.crc32(bytes_of(tensor.permute(axes)).numpy().data)
-
-
-# MERGED Constants. Weights are held by reference, and work on them is put off until they are written.
-
 Number = bool | int | float | complex
 
 SMALL_ELEMENTS = 1024
 """A constant up to this size is cheap to compute, inspect and store twice."""
 
 _FINGERPRINT_ELEMENTS = 64
+_LARGE_BYTES = 1 << 22
+_MOST_SHUFFLED_BYTES = 1 << 24
 
 
 class Constant(ABC):
-    """Constants compare equal only when their contents are, so a dict stores each once."""
+    """A tensor known at compile time. Constants are equal only if their contents are, so a dict holds each once."""
 
     def __init__(self, type: TensorType, name: str) -> None:
         self.type = type
@@ -85,10 +41,10 @@ class Constant(ABC):
 
     @abstractmethod
     def tensor(self) -> torch.Tensor:
-        """The value, on the CPU. It may be the caller's own weight, so it must not be written to."""
+        """Return the value, on the CPU. It may be the user's own weight, so it must not be written to."""
 
     def data(self) -> memoryview:
-        """The elements' bytes in row-major order."""
+        """Return the elements' bytes in row-major order."""
         return bytes_of(self.tensor()).numpy().data
 
     @cached_property
@@ -101,6 +57,8 @@ class Constant(ABC):
 
 
 class Stored(Constant):
+    """A constant that is a tensor in memory."""
+
     def __init__(self, tensor: torch.Tensor, name: str = "") -> None:
         super().__init__(TensorType.of(tensor), name)
         self._tensor = tensor.detach()
@@ -128,17 +86,6 @@ class Stored(Constant):
             return False
         is_tied = memory_key(self._tensor) == memory_key(other._tensor)
         return is_tied or same_bytes(self.tensor(), other.tensor())
-
-
-def holds_data(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
-
-
-def memory_key(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors that are the same view of the same memory. One that holds no data is only itself."""
-    if not holds_data(tensor):
-        return id(tensor)
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
 class Deferred(Constant):
@@ -216,3 +163,52 @@ def _scalar_constant(spelling: str, value: Number, dtype: torch.dtype) -> Stored
     # It outlives the caller's inference mode, and a later precision search may take gradients through it.
     with torch.inference_mode(False):
         return Stored(torch.tensor(value, dtype=exact, device="cpu").to(dtype))
+
+
+def holds_data(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+def memory_key(tensor: torch.Tensor) -> Hashable:
+    """Return a key shared by tensors that are the same view of the same memory. One without data has its own key."""
+    if not holds_data(tensor):
+        return id(tensor)
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+def empty_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Allocate like `torch.empty`, but through NumPy if large: its huge pages make the first write far quicker."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _LARGE_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(np.empty(nbytes, np.uint8)).view(dtype).view(shape)
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the elements' bytes in row-major order, as a view if the tensor is contiguous."""
+    flat = tensor.resolve_conj().resolve_neg()
+    if not flat.is_contiguous():
+        flat = _contiguous(flat)
+    # With one element or none, a contiguous tensor can still have a stride that `view` refuses.
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    is_transposed = tensor.ndim == 2 and tensor.T.is_contiguous()
+    if is_transposed and tensor.dtype == torch.float32 and tensor.nbytes <= _MOST_SHUFFLED_BYTES:
+        # Shuffling the channels of one channels-last pixel is a transposition, and torch's only vectorised one.
+        pixel = tensor.T.reshape(1, 1, 1, -1).permute(0, 3, 1, 2)
+        return torch.native_channel_shuffle(pixel, tensor.shape[1]).reshape(tensor.shape)
+    # Into a contiguous tensor, torch transposes a matrix block by block, which suits one that outgrows the cache.
+    return empty_tensor(tensor.shape, tensor.dtype).copy_(tensor)
+
+
+def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Return whether two tensors are equal bit for bit, so that 0.0 is not -0.0 and a NaN is itself."""
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and bytes_of(a).equal(bytes_of(b))
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """Return a CRC of the elements, in the order they lie in memory so that a transposed tensor is not copied."""
+    axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return zlib.crc32(bytes_of(tensor.permute(axes)).numpy().data)

@@ -1,4 +1,4 @@
-"""What an op means. Each op is one class, registered with `@define`."""
+"""Defines what an op means. Each kind of op is one class in `ops/`, registered with `@define`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,8 +9,9 @@ from tracemark.errors import IRError
 
 @dataclass(frozen=True, slots=True)
 class OpDef:
-    """Every rule takes the operands by position and the attributes by keyword, and returns one result or a tuple.
+    """The rules and traits of one kind of op.
 
+    Every rule takes the operands by position and the attributes by keyword, and returns one result or a tuple.
     `infer` maps types to types. A primitive has `evaluate`, which maps torch tensors to torch tensors. A composite has
     `decompose`, which takes a builder first and maps values to values.
 
@@ -51,6 +52,8 @@ def register(definition: OpDef) -> None:
 
 
 def define(kind: str, **traits: bool) -> Callable[[_Rules], _Rules]:
+    """Return a decorator that registers a class's `infer`, and its `evaluate` or `decompose`, as the op `kind`."""
+
     def add(rules: _Rules) -> _Rules:
         register(OpDef(kind, *(getattr(rules, name, None) for name in ("infer", "evaluate", "decompose")), **traits))  # type: ignore[arg-type]
         return rules

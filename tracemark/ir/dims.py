@@ -1,4 +1,4 @@
-"""Dimensions: ints, or interned polynomials over named sizes.
+"""Dimensions, each of which is an int or an interned polynomial over named sizes.
 
 The form is canonical, so `a == b` proves two dimensions equal. `a != b` proves nothing; ask `differ`.
 """
@@ -72,7 +72,7 @@ Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
 
 
 class SymDim:
-    """A sum of products of atoms, highest degree first. Build one from `Symbol.dim` with arithmetic."""
+    """A symbolic dimension: a sum of products of symbols and calls, highest degree first. Start from `Symbol.dim`."""
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
@@ -196,12 +196,12 @@ def example(dim: Dim) -> int | None:
 
 
 def at_most(a: Dim, b: Dim) -> bool:
-    """Whether `a <= b` holds for every value of the symbols."""
+    """Return whether `a <= b` is proved for every value of the symbols."""
     return bounds(b - a)[0] >= 0
 
 
 def differ(a: Dim, b: Dim) -> bool:
-    """Whether `a != b` holds for every value of the symbols."""
+    """Return whether `a != b` is proved for every value of the symbols."""
     if a == b:
         return False
     lower, upper = bounds(b - a)
@@ -221,7 +221,7 @@ def _in_order(a: Dim, b: Dim) -> tuple[Dim, Dim]:
 
 
 def ceil_divide(a: Dim, b: Dim) -> Dim:
-    """For a positive `b`."""
+    """Divide by a positive `b`, rounding up."""
     return (a + b - 1) // b
 
 
@@ -234,7 +234,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 @_remembered
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
-    """Polynomial long division; None unless it leaves no remainder."""
+    """Return the quotient of two polynomials, or None if the division leaves a remainder."""
     if divisor == 0:
         return None
     leading, leading_factor = terms_of(divisor)[0]
@@ -302,7 +302,7 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
 
 
 def from_syntax(expression: ast.expr, sizes: Mapping[str, Dim]) -> Dim | None:
-    """A parsed size expression as a dimension; None when it involves floats or truth values."""
+    """Turn a parsed size expression into a dimension, or return None if it involves floats or truth values."""
     functions = {"min": lambda *dims: reduce(minimum, dims), "max": lambda *dims: reduce(maximum, dims)}
     if any(
         isinstance(node, ast.Compare | ast.Div | ast.Pow) or isinstance(getattr(node, "value", 0), float)
@@ -317,7 +317,7 @@ def from_syntax(expression: ast.expr, sizes: Mapping[str, Dim]) -> Dim | None:
 
 
 def grows_with_its_sizes(dim: Dim) -> bool:
-    """Whether it never falls when a size rises, as the length of a slice or of a convolution's result does not."""
+    """Return whether the dimension never falls when a size rises, as is true of a convolution's output length."""
 
     def grows(atom: Atom) -> bool:
         if isinstance(atom, Symbol):
@@ -329,7 +329,7 @@ def grows_with_its_sizes(dim: Dim) -> bool:
 
 
 def solve(dim: Dim) -> tuple[Symbol, int, int] | None:
-    """`(symbol, scale, offset)` when the dimension is `scale * symbol + offset`."""
+    """Return `(symbol, scale, offset)` if the dimension is `scale * symbol + offset`."""
     match terms_of(dim):
         case (((Symbol() as symbol,), scale),):
             return symbol, scale, 0
@@ -375,7 +375,7 @@ def _polynomial_bounds(dim: SymDim) -> Bounds:
 
 
 def _bounds_by_cases(dim: SymDim) -> Bounds:
-    """Intervals alone cannot see that `n - min(n, 8)` or `n - n // 2` is never negative, so open one call up."""
+    """Bound a sum by opening up one call. Intervals alone miss that `n - min(n, 8)` or `n - n // 2` is at least 0."""
     for monomial, factor in dim.terms:
         if len(monomial) != 1 or not isinstance(call := monomial[0], Call):
             continue

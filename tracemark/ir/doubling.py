@@ -15,7 +15,7 @@ _Builder = TypeVar("_Builder", bound=Builder)
 def for_each_power_of_two(
     b: _Builder, below: Dim, carried: Sequence[Value], step: Callable[..., Sequence[Value]]
 ) -> Sequence[Value]:
-    """`carried = step(builder, power, *carried)` for 1, 2, 4 and so on. Only a dynamic limit needs a loop."""
+    """Repeat `carried = step(builder, power, *carried)` for 1, 2, 4 and so on. Only a dynamic limit needs a loop."""
     if isinstance(below, int):
         for exponent in range(max(below - 1, 0).bit_length()):
             carried = step(b, b.tensor(1 << exponent, torch.int64), *carried)
@@ -31,12 +31,12 @@ def for_each_power_of_two(
 
 
 def combining(kind: str) -> Callable[[Builder, Value, Value], Value]:
-    """An elementwise op as the `combine` of `running`."""
+    """Return an elementwise op as a `combine` function for `running`."""
     return lambda b, earlier, later: b.build(kind, earlier, later).result
 
 
 def running(b: _Builder, x: Value, axis: int, combine: Callable[[_Builder, Value, Value], Value]) -> Value:
-    """Each element combined with all before it, for an associative `combine(builder, earlier, later)`."""
+    """Combine each element with all before it, by an associative `combine(builder, earlier, later)`."""
     length = x.shape[axis]
 
     def extend_reach(inner: _Builder, reach: Value, partial: Value) -> list[Value]:

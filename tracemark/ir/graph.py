@@ -13,55 +13,11 @@ from tracemark.ir.definition import OpDef, as_tuple
 from tracemark.ir.dims import Symbol, SymDim
 from tracemark.ir.types import Shape, TensorType
 
-# MERGED The origins of an op that stands for others.
-
-Lineage: TypeAlias = "tuple[Origin, ...] | Merged"
-
-
-class Merged:
-    """A union that is worked out when it is first read. An op may absorb thousands of others, one at a time."""
-
-    __slots__ = ("_origins", "_parts", "sample")
-
-    def __init__(self, parts: Sequence[Lineage]) -> None:
-        self._parts = parts
-        self._origins: tuple[Origin, ...] = ()
-        self.sample: Origin = any_origin(parts[-1])
-
-    def origins(self) -> tuple[Origin, ...]:
-        """Each once, in the order of the parts."""
-        if not self._origins:
-            self._origins = tuple(dict.fromkeys(origin for leaf in self._leaves() for origin in leaf))
-            self._parts = (self._origins,)
-        return self._origins
-
-    def _leaves(self) -> Iterator[tuple[Origin, ...]]:
-        """Unions nest too deeply for recursion, and share parts, which are visited once."""
-        pending: list[Lineage] = [self]
-        seen: set[int] = set()
-        while pending:
-            if id(part := pending.pop()) in seen:
-                continue
-            seen.add(id(part))
-            if isinstance(part, Merged):
-                pending += reversed(part._parts)
-            else:
-                yield part
-
-
-def merged(parts: Sequence[Lineage]) -> Lineage:
-    return parts[0] if len(parts) == 1 else Merged(parts)
-
-
-def any_origin(lineage: Lineage) -> Origin:
-    """Without working out a union."""
-    return lineage.sample if isinstance(lineage, Merged) else lineage[-1]
-
-
-# MERGED The SSA graph: values, the ops that make them, and the ordered list those ops live in.
-
 Notes: TypeAlias = tuple[tuple[str, str], ...]
 """Keys and texts that go into the debug records of all the nodes that an op becomes."""
+
+Lineage: TypeAlias = "tuple[Origin, ...] | Merged"
+"""The origins of an op, or the union that gives them if the op stands for several others."""
 
 
 class Value:
@@ -126,7 +82,7 @@ class User:
         self._attach(operands)
 
     def replace_operand(self, old: Value, new: Value) -> None:
-        """The operands catch up when they are next read, so that replacing each of thousands takes linear time."""
+        """Read `new` in place of `old`. `operands` catches up when read, so replacing thousands takes linear time."""
         del old.users[self]
         new.users[self] = None
         if self._replacements is None:
@@ -140,6 +96,8 @@ class User:
 
 
 class Op(User):
+    """One operation in a graph. `op["axis"]` reads an attribute, and `passes` names the passes that touched it."""
+
     __slots__ = (
         "attributes",
         "definition",
@@ -204,23 +162,23 @@ class Op(User):
         return self.definition.has_effect or any(op.has_effect for region in self.regions for op in region)
 
     def reads(self) -> Iterator[Value]:
-        """The operands, and all that is read inside the regions."""
+        """Yield the operands, and every value that is read inside the regions."""
         yield from self.operands
         for region in self.regions:
             yield from (value for op in region for value in op.reads())
             yield from region.results
 
     def dims(self) -> list[SymDim]:
-        """The symbolic dimensions of the attributes and results, in an order that all ops of one kind share."""
+        """Return the symbolic dimensions of the attributes and results, in an order that all ops of one kind share."""
         attributes = [self.attributes[name] for name in sorted(self.attributes)]
         return dims_in(*attributes, *[result.type for result in self.results])
 
     def needed_sizes(self) -> set[Symbol]:
-        """The sizes that must be known before the op runs."""
+        """Return the sizes that must be known before the op runs."""
         return set().union(*[dim.symbols for dim in self.dims()]).difference(self.binds)
 
     def clone(self, copies: dict[Value, Value]) -> "Op":
-        """A twin outside any graph. It reads the copies of its operands, and adds those of its results."""
+        """Copy the op, outside any graph. The copy reads the `copies` of the operands, and adds its results there."""
         operands = [copies.get(operand, operand) for operand in self.operands]
         regions = tuple([region.clone(copies) for region in self.regions])
         twin = Op(self.definition, operands, self.attributes, self.lineage, regions, [one.type for one in self.results])
@@ -294,7 +252,7 @@ class Graph:
             self.last = earlier
 
     def __iter__(self) -> Iterator[Op]:
-        """The ops as they are now; one that is removed along the way is skipped."""
+        """Iterate over a snapshot of the ops, skipping any that is removed along the way."""
         ops, op = [], self.first
         while op:
             ops.append(op)
@@ -302,7 +260,7 @@ class Graph:
         return (op for op in ops if op.graph is self)
 
     def walk(self) -> Iterator[Op]:
-        """Every op, each followed by those in its regions."""
+        """Yield every op, each followed by those in its regions."""
         for op in self:
             yield op
             for region in op.regions:
@@ -317,3 +275,43 @@ class Graph:
             graph.insert(op.clone(copies))
         graph.set_results(copies.get(result, result) for result in self.results)
         return graph
+
+
+class Merged:
+    """A union of origins, worked out when it is first read, since an op may absorb thousands of others one by one."""
+
+    __slots__ = ("_origins", "_parts", "sample")
+
+    def __init__(self, parts: Sequence[Lineage]) -> None:
+        self._parts = parts
+        self._origins: tuple[Origin, ...] = ()
+        self.sample: Origin = any_origin(parts[-1])
+
+    def origins(self) -> tuple[Origin, ...]:
+        """Return each origin once, in the order of the parts."""
+        if not self._origins:
+            self._origins = tuple(dict.fromkeys(origin for leaf in self._leaves() for origin in leaf))
+            self._parts = (self._origins,)
+        return self._origins
+
+    def _leaves(self) -> Iterator[tuple[Origin, ...]]:
+        """Yield the tuples of origins, visiting a shared part once. Unions nest too deeply for recursion."""
+        pending: list[Lineage] = [self]
+        seen: set[int] = set()
+        while pending:
+            if id(part := pending.pop()) in seen:
+                continue
+            seen.add(id(part))
+            if isinstance(part, Merged):
+                pending += reversed(part._parts)
+            else:
+                yield part
+
+
+def merged(parts: Sequence[Lineage]) -> Lineage:
+    return parts[0] if len(parts) == 1 else Merged(parts)
+
+
+def any_origin(lineage: Lineage) -> Origin:
+    """Return one of the origins, without working out a union."""
+    return lineage.sample if isinstance(lineage, Merged) else lineage[-1]

@@ -13,16 +13,16 @@ from tracemark.ir.matching import REARRANGING
 from tracemark.ir.types import is_integer
 
 Bounds: TypeAlias = tuple[Dim, Dim]
-"""No element is below the first or above the second."""
+"""A lower and an upper bound, both inclusive."""
 
 _DEEPEST_PROOF = 12
 _INT64 = torch.iinfo(torch.int64)
 _PICKING = (*REARRANGING, "flip", "gather", "gather_elements", "gather_nd", "cast", "check_indices")
-"""Each element of the result is one of the first operand's."""
+"""The kinds of op whose result holds only elements of the first operand."""
 
 
 def integer_bounds(value: Value) -> Bounds:
-    """For an integer or bool tensor. Where nothing better is known, they are the limits of its dtype."""
+    """Return bounds on an integer or bool tensor's elements: the limits of its dtype, if nothing better is known."""
 
     @cache
     def within(value: Value, depth: int) -> Bounds:
@@ -38,7 +38,7 @@ def _limits(dtype: torch.dtype) -> tuple[int, int]:
 
 
 def _fits(bounds: Bounds, dtype: torch.dtype) -> bool:
-    """Whether the dtype holds them. No size is too large for int64, though a huge multiple of one may be."""
+    """Return whether the dtype holds the bounds. No size is too large for int64, though a huge multiple may be."""
     least, most = _limits(dtype)
     if dtype != torch.int64:
         return dims.at_most(least, bounds[0]) and dims.at_most(bounds[1], most)

@@ -20,7 +20,7 @@ from tracemark.ir.types import TensorType
 Tensors = tuple[torch.Tensor, ...]
 
 Hook: TypeAlias = Callable[[Op, Tensors, Callable[..., Tensors]], Tensors]
-"""Gives an op's results, from the op, its operands, and the function that would compute the one from the other."""
+"""A function that returns an op's results, given the op, its operands, and the function that usually computes them."""
 
 _Environment: TypeAlias = MutableMapping[Value, torch.Tensor]
 
@@ -30,21 +30,21 @@ def _as_defined(op: Op, operands: Tensors, compute: Callable[..., Tensors]) -> T
 
 
 def run(graph: Graph, inputs: Sequence[torch.Tensor], hook: Hook = _as_defined) -> Tensors:
-    """The graph's results. Every tensor on the way is checked against the type the IR gives it."""
+    """Run the graph and return its results. Every tensor on the way is checked against its type in the IR."""
     return _run(graph, hook, {}, {}, *inputs)
 
 
 def steps(
     graph: Graph, inputs: Sequence[torch.Tensor], hook: Hook = _as_defined
 ) -> Generator[tuple[Op, Tensors], None, Tensors]:
-    """Like `run`, pausing with the results of each op outside a region."""
+    """Run the graph like `run`, yielding each op outside a region with its results."""
     return _steps(graph, hook, {}, {}, inputs)
 
 
 def evaluate(
     definition: OpDef, attributes: Attributes, origins: tuple[Origin, ...], *operands: torch.Tensor
 ) -> Tensors:
-    """One op without regions, given attributes that hold no symbolic size."""
+    """Compute one op that has no regions, from attributes that hold no symbolic size."""
     if definition.evaluate:
         return as_tuple(definition.evaluate(*operands, **attributes))
     assert definition.decompose is not None
@@ -54,7 +54,7 @@ def evaluate(
 def evaluate_built(
     build: Callable[..., object], origins: tuple[Origin, ...], operands: Tensors, hook: Hook = _as_defined
 ) -> Tensors:
-    """What `build(builder, *values)` computes."""
+    """Compute the ops that `build(builder, *values)` makes, on these operands."""
     graph = Builder(Graph(), origins).region(map(TensorType.of, operands), lambda *given: as_tuple(build(*given)))
     return run(graph, operands, hook)
 
@@ -92,7 +92,7 @@ def _steps(
 
 
 def last_reads(graph: Graph) -> dict[Op, list[Value]]:
-    """The values that nothing needs once each op has run."""
+    """Map each op to the values that nothing needs once it has run."""
     last: dict[Value, Op] = {}
     for op in graph:
         last.update(dict.fromkeys((*op.reads(), *op.results), op))

@@ -10,38 +10,38 @@ REARRANGING = ("reshape", "transpose", "expand", "slice")
 
 
 def producer(value: Value, *kinds: str) -> Op | None:
-    """The op that makes `value`, if it is of one of these kinds."""
+    """Return the op that makes `value`, if it is of one of these kinds."""
     return value.op if value.op is not None and value.op.kind in kinds else None
 
 
 def single_use_producer(value: Value, *kinds: str) -> Op | None:
-    """Like `producer`, when `value` has a single reader, so that absorbing the op saves its work."""
+    """Return the `producer` only if `value` has a single reader, so that absorbing the op saves its work."""
     return producer(value, *kinds) if len(value.users) == 1 else None
 
 
 def before_rearranging(value: Value) -> Value:
-    """The tensor that the elements of `value` come from."""
+    """Return the tensor that the elements of `value` come from."""
     while moved := producer(value, *REARRANGING):
         value = moved.operands[0]
     return value
 
 
 def uniform(value: Value) -> Number | None:
-    """The number that every element of `value` is known to equal."""
+    """Return the number that every element of `value` is known to equal, if there is one."""
     while broadcast := producer(value, "expand"):
         value = broadcast.operands[0]
     return value.constant.uniform_value if value.constant else None
 
 
 def either_order(op: Op) -> Iterator[tuple[Value, Value]]:
-    """The operands of a commutative op, both ways round."""
+    """Yield the operands of a commutative op, both ways round."""
     a, b = op.operands
     yield a, b
     yield b, a
 
 
 def split_number(op: Op | None) -> tuple[Value, float] | None:
-    """`(x, n)` when a commutative op combines `x` with the float `n` and keeps `x`'s type."""
+    """Return `(x, n)` if a commutative op combines `x` with the float `n` and keeps `x`'s type."""
     for x, other in either_order(op) if op else ():
         if op and isinstance(number := uniform(other), float) and x.type == op.result.type:
             return x, number

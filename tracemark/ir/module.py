@@ -1,4 +1,4 @@
-"""A whole program: its entry points, the state that they share, and their distinct names."""
+"""A whole program: its entry points and the state that they share."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -12,12 +12,10 @@ from tracemark.ir.graph import Graph
 from tracemark.ir.types import TensorType, dtype_name
 from tracemark.signatures.signature import Condition, Route, Signature, SizeRange, TensorSpec
 
-# MERGED A whole program: its entry points and the state they share.
-
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """Describes one graph result. `origin` serves a back end that must add a node just to return the value."""
+    """The description of a graph result. `origin` serves a back end that must add a node just to return the value."""
 
     name: str
     origin: Origin
@@ -43,7 +41,7 @@ class EntryPoint:
         return tuple(output.name for output in self.outputs)
 
     def input_sizes(self) -> dict[Symbol, str | None]:
-        """The sizes that the inputs determine. One that is the value of a 0-d input comes with that input's name."""
+        """Map each size that the inputs determine to the 0-d input whose value it is, or to None if an axis has it."""
         axes = dict.fromkeys(symbol for argument in self.graph.arguments for symbol in symbols_in(argument.type))
         bindings = (op for op in self.graph if op.kind == "bind_size" and op.operands[0].name)
         return axes | {op.binds[0]: op.operands[0].name for op in bindings}
@@ -72,7 +70,7 @@ class Module:
     """Initial values, with length 0 on each axis that can vary. An argument with one of these names is that state."""
     sources: dict[str, SourceFile] = field(default_factory=dict)
     routes: dict[str, Route] = field(default_factory=dict)
-    """Once the module is partitioned, its entry points are the parts, and these are what callers see."""
+    """What callers see of a partitioned module, whose entry points are its parts."""
     precision_plan: str = ""
 
     def clone(self) -> "Module":
@@ -91,11 +89,8 @@ def tensor_spec(name: str, type: TensorType, updates: str | None = None) -> Tens
     return TensorSpec(name, dtype_name(type.dtype), shape, updates)
 
 
-# MERGED Distinct names for inputs, outputs, sizes and parts.
-
-
 def unique(wanted: str, taken: set[str]) -> str:
-    """Takes the name, with a number after it if need be."""
+    """Return `wanted`, with a number after it if that name is taken, and add the result to `taken`."""
     name, number = wanted, 0
     while name in taken:
         number += 1

@@ -1,4 +1,4 @@
-"""Collects what cannot be converted, so that one error can list it all."""
+"""Collects refusals, the ops that cannot be converted and the reasons, so that one error can list them all."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -29,7 +29,7 @@ def with_source_lines(refusals: Iterable[Refusal], sources: Mapping[str, SourceF
 
 
 def refusal_error(refusals: Iterable[Refusal], sources: Mapping[str, SourceFile] | None = None) -> ConversionError:
-    """One error that lists the refusals. `sources` has the lines of those that do not hold theirs yet."""
+    """Build one error that lists the refusals. `sources` gives the source lines of those that lack theirs."""
     distinct = tuple(dict.fromkeys(with_source_lines(refusals, sources or {})))
     groups: dict[tuple[str, str], list[Refusal]] = {}
     for refusal in distinct:

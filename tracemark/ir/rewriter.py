@@ -1,4 +1,4 @@
-"""The one way to change a graph. It keeps origins, so no pass handles them by hand."""
+"""Rewrite rules, and the rewriter through which passes change a graph. It keeps origins, so no pass has to."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +12,7 @@ from tracemark.ir.graph import Graph, Op, Value, any_origin, merged
 from tracemark.ir.refusals import Unsupported
 
 Rule: TypeAlias = Callable[[Builder, Op], Value | Sequence[Value] | None]
-"""Builds what should stand in for the op's results, or returns None to leave it. It may raise `Unsupported`."""
+"""A function that builds the op's replacement, or returns None to leave the op alone. It may raise `Unsupported`."""
 
 _ANY_KIND = "*"
 _MOST_REWRITES_PER_OP = 1000
@@ -123,11 +123,11 @@ class Rewriter:
                 self._erase_upwards(op, also_if_unused=())
 
     def note(self, op: Op, **notes: str) -> None:
-        """Say something about an op in the debug records."""
+        """Add notes to the op's debug records."""
         op.notes = tuple((dict(op.notes) | notes).items())
 
     def appending(self, graph: Graph, origins: tuple[Origin, ...]) -> Builder:
-        """A builder for ops that replace nothing, at the end of the graph."""
+        """Return a builder that adds ops at the end of the graph, replacing nothing."""
         self.changed = True
         return Builder(graph, origins)
 
@@ -175,7 +175,7 @@ class Rewriter:
 
 
 def _builder_before(graph: Graph, op: Op) -> Builder:
-    """Its one origin only stands in until the new ops inherit theirs."""
+    """Return a builder that inserts before the op. Its one origin stands in until the built ops inherit theirs."""
     return Builder(graph, (any_origin(op.lineage),), op)
 
 
@@ -184,7 +184,7 @@ def _conflict(old: Value, new: Value) -> bool:
 
 
 def _only_reorders(old: Sequence[Op], new: Sequence[Op]) -> bool:
-    """Whether the last of the old ops has changed places with the kind of op that made its operands."""
+    """Return whether the last old op has only changed places with the kind of op that made its operands."""
     return len(new) == 2 and new[0].kind == old[-1].kind and {one.kind for one in old[:-1]} == {new[1].kind}
 
 

@@ -56,7 +56,7 @@ class TensorType:
         return self.with_shape(replaced(self.shape, axis, size))
 
     def conflicts_with(self, other: "TensorType") -> bool:
-        """Whether no tensor can have both types."""
+        """Return whether no tensor can have both types."""
         return self.dtype != other.dtype or shapes_differ(self.shape, other.shape)
 
     def __repr__(self) -> str:
@@ -64,7 +64,7 @@ class TensorType:
 
 
 def replaced(shape: Sequence[Dim], axis: int, *sizes: Dim) -> Shape:
-    """The shape with one axis replaced by any number of others."""
+    """Return the shape with one axis replaced by any number of others."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
@@ -88,7 +88,7 @@ def common_dtype(*types: TensorType | None) -> torch.dtype:
 
 
 def broadcast(*shapes: Shape) -> Shape:
-    """Only a literal 1 broadcasts. Two other sizes on one axis are taken to be equal, as the export checked."""
+    """Broadcast shapes. Only a literal 1 stretches: other sizes on one axis count as equal, as the export checked."""
     longest = max(shapes, key=len)
     result = list(longest)
     for shape in shapes:

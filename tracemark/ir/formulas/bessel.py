@@ -31,7 +31,7 @@ def _even(function: _Function, limit: float) -> _Formula:
 
 
 def _decaying(function: _Function, limit: float) -> _Formula:
-    """For a function that falls like `1 / sqrt(x)` beyond the limit."""
+    """Fit a function that falls like `1 / sqrt(x)` beyond the limit."""
     series = fitted(0, 1 / limit)(lambda inverse: function(1 / inverse) / inverse.sqrt())
     return lambda x: series(x.reciprocal()) / x.sqrt()
 
@@ -44,7 +44,7 @@ def _regular(function: _Function, order: int, limit: float) -> _Formula:
 
 @cache
 def _singular(function: _Function, partner: _Function, weight: float, order: int, limit: float) -> _Formula:
-    """Y and K are a multiple of `log(x)` times J or I, plus an even function over `x ** order`."""
+    """Fit Y or K near zero, as a multiple of `log(x)` times J or I, plus an even function over `x ** order`."""
     regular = _regular(partner, order, limit)
     series = _even(lambda x: (function(x) - weight * x.log() * partner(x)) * x**order, limit)
 
@@ -60,7 +60,7 @@ def _lag(order: int) -> float:
 
 @cache
 def _envelopes(order: int) -> tuple[_Formula, _Formula]:
-    """`J + iY` is `(P + iQ) * exp(i * (x - lag))`, where P and Q do not oscillate."""
+    """Fit P and Q, which do not oscillate, such that `J + iY` is `(P + iQ) * exp(i * (x - lag))`."""
 
     def envelope(x: Tensor) -> Tensor:
         return torch.complex(_J[order](x), _Y[order](x)) * torch.exp(-1j * (x - _lag(order)))

@@ -11,12 +11,12 @@ from tracemark.ir.formulas.terms import Term, iterate, where
 
 
 def uniform(b: Builder, shape: Sequence[Dim], dtype: torch.dtype) -> Term:
-    """From [0, 1)."""
+    """Draw from [0, 1)."""
     return Term(b, b.random_uniform(shape=shape, dtype=dtype if dtype == torch.float64 else torch.float32))
 
 
 def open_uniform(b: Builder, shape: Sequence[Dim], dtype: torch.dtype) -> Term:
-    """From (0, 1), so that its logarithm is neither infinite nor zero."""
+    """Draw from (0, 1), so that the logarithm of a draw is neither infinite nor zero."""
     draw = uniform(b, shape, dtype)
     return draw.maximum(torch.finfo(draw.dtype).eps / 4)
 
@@ -26,7 +26,7 @@ def exponential(b: Builder, shape: Sequence[Dim], dtype: torch.dtype) -> Term:
 
 
 def normal(b: Builder, shape: Sequence[Dim], dtype: torch.dtype) -> Term:
-    """The Box-Muller transform."""
+    """Draw from the standard normal distribution, by the Box-Muller transform."""
     return (exponential(b, shape, dtype) * 2).sqrt() * (uniform(b, shape, dtype) * (2 * math.pi)).cos()
 
 
@@ -35,13 +35,13 @@ def cauchy(b: Builder, shape: Sequence[Dim], dtype: torch.dtype) -> Term:
 
 
 def integers_below(b: Builder, shape: Sequence[Dim], limit: Term) -> Term:
-    """For an int64 limit. float64 has too few digits for the largest, so they come from 63 random bits."""
+    """Draw integers below an int64 limit. They come from 63 random bits, since float64 has too few digits."""
     high, low = ((uniform(b, shape, torch.float64) * (1 << bits)).to(torch.int64) for bits in (31, 32))
     return (high * 2**32 + low).remainder(limit)
 
 
 def gamma(concentration: Term) -> Term:
-    """Marsaglia and Tsang's rejection method for `concentration + 1`, scaled back by a power of a uniform draw."""
+    """Draw by Marsaglia and Tsang's method for `concentration + 1`, and scale back by a power of a uniform draw."""
     shape, dtype = concentration.value.shape, concentration.dtype
 
     def attempt(cube: Term, is_pending: Term, mode: Term) -> tuple[Term, ...]:

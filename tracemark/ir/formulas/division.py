@@ -7,7 +7,7 @@ from tracemark.ir.formulas.terms import Term, where
 
 
 def _without_minus_one(divisor: Term) -> tuple[Term, Term]:
-    """A divisor and a factor. Dividing the lowest integer by -1 raises a signal that would kill the process."""
+    """Split a divisor into one that is never -1 and a factor. Dividing the lowest integer by -1 kills the process."""
     if divisor.dtype not in (torch.int32, torch.int64):
         return divisor, divisor.constant(1)
     factor = where(divisor.equal(-1), -1, divisor.constant(1))
@@ -15,12 +15,12 @@ def _without_minus_one(divisor: Term) -> tuple[Term, Term]:
 
 
 def _opposes(rest: Term, divisor: Term) -> Term:
-    """Whether rounding towards zero rounded up."""
+    """Return whether rounding towards zero rounded up."""
     return rest * sign(divisor) < 0
 
 
 def trunc_divide(x: Term, y: Term) -> Term:
-    """For integers."""
+    """Divide integers, rounding towards zero."""
     divisor, factor = _without_minus_one(y)
     return x / divisor * factor
 
@@ -38,12 +38,12 @@ def floor_divide(x: Term, y: Term) -> Term:
 
 
 def fmod(x: Term, y: Term) -> Term:
-    """With the sign of `x`."""
+    """Return the remainder that has the sign of `x`."""
     return x.fmod(y) if x.dtype.is_floating_point else x - trunc_divide(x, y) * y
 
 
 def remainder(x: Term, y: Term) -> Term:
-    """With the sign of `y`."""
+    """Return the remainder that has the sign of `y`."""
     if not x.dtype.is_floating_point:
         return x.remainder(_without_minus_one(y)[0])
     rest = x.fmod(y)

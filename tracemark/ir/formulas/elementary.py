@@ -7,7 +7,7 @@ from tracemark.ir.formulas.terms import Term, where
 
 
 def log1p(x: Term) -> Term:
-    """`log(1 + x) / x` varies slowly, so it is taken at the part of `x` that survives the addition."""
+    """Return `log(1 + x)`. Its ratio to `x` varies slowly, so it is taken at the part of `x` that survives the sum."""
     total = x + 1
     survivor = total - 1
     return where((abs(survivor) > 0) & (x < math.inf), total.log() * (x / survivor), x)
@@ -18,7 +18,7 @@ def expm1(x: Term) -> Term:
 
 
 def _log_in_base(x: Term, base: float) -> Term:
-    """Exact on powers of the base, because models round the result."""
+    """Return a logarithm that is exact on powers of the base, because models round the result."""
     estimate = x.log() / math.log(base)
     nearest = estimate.round()
     return where((base**nearest).equal(x), nearest, estimate)
@@ -45,7 +45,7 @@ def softplus(x: Term) -> Term:
 
 
 def _gap(x: Term, y: Term) -> Term:
-    """Zero between equal infinities."""
+    """Return `abs(x - y)`, but zero between equal infinities."""
     return where(x.equal(y), 0, abs(x - y))
 
 
@@ -70,7 +70,7 @@ def entropy(x: Term) -> Term:
 
 
 def _slope(rise: Term, run: Term) -> Term:
-    """`rise / run` of magnitudes, which is 0 for two zeros and 1 for two infinities."""
+    """Return `rise / run` of magnitudes, which is 0 for two zeros and 1 for two infinities."""
     return where(rise.equal(run), (rise > 0).to(rise.dtype), rise / run)
 
 
@@ -91,6 +91,6 @@ def sinc(x: Term) -> Term:
 
 
 def lerp(start: Term, end: Term, weight: Term) -> Term:
-    """Measured from the nearer end, so that both ends are exact."""
+    """Interpolate from the nearer end, so that both ends are exact."""
     near_start = abs(weight) < 0.5
     return where(near_start, start, end) + where(near_start, weight, weight - 1) * (end - start)

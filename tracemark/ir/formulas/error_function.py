@@ -28,7 +28,7 @@ def _erfcx_of_magnitude(x: Term) -> Term:
 
 
 def _gaussian(x: Term) -> Term:
-    """`exp(-x * x)`. The exponential would magnify the square's rounding, so most of the square is made exact."""
+    """Return `exp(-x * x)`. The exponential would magnify the square's rounding, so most of the square is exact."""
     magnitude = abs(x).minimum(_UNDERFLOW)
     coarse = (magnitude * 16).floor() / 16
     return (-coarse * coarse).exp() * ((coarse - magnitude) * (coarse + magnitude)).exp()
@@ -73,7 +73,7 @@ def _tail_inverse(log_depth: Tensor) -> Tensor:
 
 
 def _inverse(x: Term, one_minus_square: Term) -> Term:
-    """`erfinv(x) / x` is smooth in `-log(1 - x * x)`, which callers can give more exactly than `x` itself."""
+    """Return `erfinv(x)`. Its ratio to `x` is smooth in `-log(1 - x * x)`, which callers know better than `x`."""
     depth = -one_minus_square.log()
     tail = where(depth.equal(math.inf), math.inf, _tail_inverse(depth.log()) * depth.sqrt())
     return x * where(depth > _TAIL_DEPTH, tail, _central_inverse(depth))

@@ -37,7 +37,7 @@ def _positive_lgamma(x: Term) -> Term:
 
 
 def _angle_from_pole(x: Term) -> Term:
-    """`pi * x` less whole half turns, which are taken off while that is still exact."""
+    """Return `pi * x` less whole half turns, which are taken off while that is still exact."""
     return (x - x.round()) * math.pi
 
 
@@ -62,7 +62,7 @@ def digamma(x: Term) -> Term:
 
 
 def _zeta_tail(power: Term, start: Term) -> Term:
-    """The Euler-Maclaurin formula, for a large start."""
+    """Sum the zeta series from a large start, by the Euler-Maclaurin formula."""
     first = start**-power
     total, derivative = start / (power - 1) + 0.5, power / start
     for order in _EVEN_ORDERS:
@@ -72,7 +72,7 @@ def _zeta_tail(power: Term, start: Term) -> Term:
 
 
 def zeta(power: Term, start: Term) -> Term:
-    """The sum of `(start + k) ** -power` over all whole `k` from 0."""
+    """Return the sum of `(start + k) ** -power` over all whole `k` from 0."""
 
     def add_term(total: Term, power: Term, base: Term, remaining: Term) -> tuple[Term, ...]:
         return total + base**-power, power, base + 1, remaining - 1

@@ -14,7 +14,7 @@ _NEARLY_NORMAL = 1e6
 
 
 def _series(shape: Term, x: Term) -> Term:
-    """`1 + x / (shape + 1) + x * x / ((shape + 1) * (shape + 2)) + ...`"""
+    """Sum `1 + x / (shape + 1) + x * x / ((shape + 1) * (shape + 2)) + ...`."""
 
     def add_term(total: Term, term: Term, divisor: Term, x: Term) -> tuple[Term, ...]:
         term = term * x / divisor
@@ -25,7 +25,7 @@ def _series(shape: Term, x: Term) -> Term:
 
 
 def _continued_fraction(shape: Term, x: Term) -> Term:
-    """Legendre's fraction for the upper function, evaluated from the top by Lentz's method."""
+    """Evaluate Legendre's fraction for the upper function, from the top by Lentz's method."""
 
     def deepen(total: Term, upper: Term, lower: Term, depth: Term, shape: Term, x: Term) -> tuple[Term, ...]:
         numerator, denominator = depth * (shape - depth), x - shape + depth * 2 + 1
@@ -38,7 +38,7 @@ def _continued_fraction(shape: Term, x: Term) -> Term:
 
 
 def _smaller_side(shape: Term, x: Term) -> tuple[Term, Term]:
-    """Whether it is the lower function that can be computed without cancellation, and the value of the one that can."""
+    """Return whether the function that can be computed without cancellation is the lower one, and its value."""
     is_lower, is_huge = x < shape + 1, shape > _NEARLY_NORMAL
     is_iterated = (shape >= 0) & ~is_huge & (x >= 0)
     # A NaN ends an iteration at once.

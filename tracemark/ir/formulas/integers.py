@@ -7,7 +7,7 @@ from tracemark.ir.formulas.terms import Term, iterate, where
 
 
 def fixed_power(base: Term, exponent: int) -> Term:
-    """For an exponent of at least 1."""
+    """Raise to a known exponent of at least 1, by repeated squaring."""
     if exponent == 1:
         return base
     even_part = fixed_power(base * base, exponent // 2)
@@ -15,7 +15,7 @@ def fixed_power(base: Term, exponent: int) -> Term:
 
 
 def power(base: Term, exponent: Term) -> Term:
-    """A negative power is rounded towards zero, and is 0 for a base of 0."""
+    """Raise to a tensor of exponents. A negative power is rounded towards zero, and is 0 for a base of 0."""
 
     def consume_bit(product: Term, square: Term, bits: Term) -> tuple[Term, ...]:
         return where(bits.bitwise_and(1) > 0, product * square, product), square * square, bits / 2
@@ -27,7 +27,7 @@ def power(base: Term, exponent: Term) -> Term:
 
 
 def _power_of_two(exponent: Term, bits: int) -> tuple[Term, Term]:
-    """Whether `0 <= exponent < bits`, and `2 ** exponent` where it is."""
+    """Return whether `0 <= exponent < bits`, and `2 ** exponent` where it is."""
     is_in_range = (exponent >= 0) & (exponent < bits)
     powers = Term(exponent.b, exponent.b.constant((1 << torch.arange(bits, device="cpu")).to(exponent.dtype)))
     return is_in_range, powers.gather(where(is_in_range, exponent, 0).to(torch.int64), axis=0)

@@ -20,7 +20,7 @@ class Family:
     """The member of degree `k + 1`, from `x`, `k` and the members of degrees `k` and `k - 1`."""
 
     def __call__(self, x: Term, degree: Term) -> Term:
-        """A degree is rounded towards zero, and a negative one gives 0."""
+        """Evaluate the member of a degree. A degree is rounded towards zero, and a negative one gives 0."""
         whole = degree.to(torch.int64)
         return where(whole < 1, whole.equal(0).to(x.dtype), self._of_positive_degree(x, whole, uniform(degree.value)))
 
@@ -65,7 +65,7 @@ CHEBYSHEV = {
 
 
 def shifted(family: Family) -> Callable[[Term, Term], Term]:
-    """Moved from [-1, 1] to [0, 1]."""
+    """Return the family moved from [-1, 1] to [0, 1]."""
     return lambda x, degree: family(x * 2 - 1, degree)
 
 

@@ -9,7 +9,7 @@ from tracemark.ir.formulas.terms import Term, where
 
 
 def ldexp(x: Term, exponent: Term) -> Term:
-    """For whole exponents. It scales in three steps, since the full factor can overflow when the product does not."""
+    """Return `x * 2 ** exponent` for whole exponents, in three steps since the factor alone can overflow."""
     limit = 3 * (math.frexp(torch.finfo(x.dtype).max)[1] - 3)
     exponent = exponent.clip(lower=float(-limit), upper=float(limit))
     third = trunc(exponent / 3)
@@ -18,7 +18,7 @@ def ldexp(x: Term, exponent: Term) -> Term:
 
 
 def frexp(x: Term) -> tuple[Term, Term]:
-    """The mantissa, and the exponent as a float."""
+    """Return the mantissa, and the exponent as a float."""
     ordinary = where(is_finite(x) & (abs(x) > 0), abs(x), 0.5)
     estimate = (ordinary.log() / math.log(2)).round()
     exponent = estimate + (ldexp(ordinary, -estimate) >= 1).to(x.dtype)
@@ -26,7 +26,7 @@ def frexp(x: Term) -> tuple[Term, Term]:
 
 
 def nextafter(x: Term, goal: Term, dtype: torch.dtype) -> Term:
-    """The neighbour in `dtype`, which may be narrower than the terms."""
+    """Return the neighbour of `x` towards `goal` in `dtype`, which may be narrower than the terms."""
     limits = torch.finfo(dtype)
     smallest = limits.smallest_normal * limits.eps
     direction = (goal > x).to(x.dtype) - (goal < x).to(x.dtype)

@@ -13,7 +13,7 @@ _NODES = 64
 
 
 def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
-    """The constant coefficient comes first."""
+    """Evaluate a polynomial whose constant coefficient comes first."""
     total = x.constant(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + coefficient
@@ -52,14 +52,14 @@ def _chebyshev_coefficients(function: Callable[[Tensor], Tensor]) -> list[float]
 
 
 def _significant(coefficients: list[float], dtype: torch.dtype) -> list[float]:
-    """Up to the first two in a row that rounding would hide. One alone may be small by chance."""
+    """Keep the coefficients up to the first two in a row that rounding would hide. One may be small by chance."""
     noise = max(map(abs, coefficients)) * max(torch.finfo(dtype).eps / 8, torch.finfo(torch.float64).eps)
     negligible = (degree for degree in range(2, _NODES) if max(map(abs, coefficients[degree : degree + 2])) < noise)
     return coefficients[: next(negligible, _NODES)]
 
 
 def _chebyshev_sum(x: Term, coefficients: Sequence[float]) -> Term:
-    """Clenshaw's recurrence."""
+    """Sum a Chebyshev series by Clenshaw's recurrence."""
     doubled = x * 2
     current, previous = x.constant(coefficients[-1]), x.constant(0)
     for coefficient in reversed(coefficients[1:-1]):

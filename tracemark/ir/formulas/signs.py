@@ -8,12 +8,12 @@ from tracemark.ir.formulas.terms import Term, where
 
 
 def sign(x: Term) -> Term:
-    """The sign of NaN is 0."""
+    """Return -1, 0 or 1. The sign of NaN is 0."""
     return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
 def signbit(x: Term) -> Term:
-    """The reciprocal shows the sign of a zero. No arithmetic shows that of a NaN, which counts as positive."""
+    """Return whether the sign bit is set. The reciprocal shows that of a zero, and a NaN counts as positive."""
     return x + x.reciprocal() < 0 if x.dtype.is_floating_point else x.to(torch.int64) < 0
 
 

@@ -39,14 +39,14 @@ class Term:
         return lambda *others, **attributes: self.build(kind, self, *others, **attributes)
 
     def constant(self, number: float) -> "Term":
-        """A number in this term's dtype."""
+        """Return a number in this term's dtype."""
         return Term(self.b, self.b.tensor(number, self.dtype))
 
     def to(self, dtype: torch.dtype) -> "Term":
         return Term(self.b, self.b.cast(self.value, dtype))
 
     def widened(self) -> "Term":
-        """Eager computes a 16-bit op in float32 and rounds once."""
+        """Cast a 16-bit term to float32, as eager does before it computes and rounds once."""
         return self.to(torch.float32) if is_half(self.dtype) else self
 
     def __bool__(self) -> bool:
@@ -72,7 +72,10 @@ class Term:
 
 
 def where(condition: Term, taken: Operand, otherwise: Operand) -> Term:
-    """One side must be a term. ONNX Runtime keeps the sign of a zero only in `otherwise`, so formulas put it there."""
+    """Choose between two sides, of which at least one is a term.
+
+    ONNX Runtime keeps the sign of a zero only in `otherwise`, so formulas put it there.
+    """
     return condition.build("where", condition, taken, otherwise)
 
 

@@ -19,7 +19,7 @@ MOST_EXACT_QUARTERS = 2.0**26
 
 
 def tan(x: Term) -> Term:
-    """A runtime's cosine may be accurate only in absolute terms, which is not enough to divide by near its roots."""
+    """Return the tangent, reducing the angle first: a runtime's cosine may be too rough to divide by near its roots."""
     quarters = (x * (2 / math.pi)).round()
     quarters = where(abs(quarters) < MOST_EXACT_QUARTERS, quarters, 0)
     rest = x
@@ -48,7 +48,7 @@ def acos(x: Term) -> Term:
 
 
 def cosh(x: Term) -> Term:
-    """`exp(x)` overflows before half of it does."""
+    """Return the hyperbolic cosine from `exp(x / 2)`, since `exp(x)` overflows before half of it does."""
     root = (abs(x) * 0.5).exp()
     return root * 0.5 * root + 0.5 / root / root
 

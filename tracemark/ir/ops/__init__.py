@@ -1,6 +1,6 @@
 """Op definitions by family. Importing this package registers them all."""
 
-from tracemark.ir.ops import (
+from tracemark.ir.ops import (  # noqa: F401
     activations,
     attention,
     attention_kernels,
@@ -21,28 +21,3 @@ from tracemark.ir.ops import (
     recurrent,
     reductions,
 )
-
-__all__ = [
-    "activations",
-    "attention",
-    "attention_kernels",
-    "complex_numbers",
-    "control_flow",
-    "convolution",
-    "creation",
-    "elementwise",
-    "foreign",
-    "fourier",
-    "grid_sample",
-    "indexing",
-    "layout",
-    "matmul",
-    "normalization",
-    "pooling",
-    "quantization",
-    "random",
-    "recurrent",
-    "reductions",
-    "resize",
-    "rotary",
-]

@@ -16,7 +16,7 @@ GELU_TANH_SCALE = math.sqrt(2 / math.pi)
 
 
 def widened(b: Builder, x: Value) -> Value:
-    """Eager computes a 16-bit op in float32 and rounds once, so its decomposition must too."""
+    """Cast a 16-bit value to float32. Eager computes in float32 and rounds once, so a decomposition must too."""
     return b.cast(x, torch.float32) if is_half(x.dtype) else x
 
 

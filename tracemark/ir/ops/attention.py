@@ -1,4 +1,7 @@
-"""Scaled dot-product attention, the layouts of its heads, and rotary position embedding."""
+"""Scaled dot-product attention and rotary position embedding.
+
+Split heads are `[batch, heads, length, features]`. Projections give them joined: `[batch, length, heads * features]`.
+"""
 
 import math
 
@@ -10,8 +13,6 @@ from tracemark.ir.definition import define
 from tracemark.ir.graph import Value
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.types import TensorType, broadcast, check, common_dtype, is_half, shapes_differ
-
-# MERGED Scaled dot-product attention.
 
 
 @define("attention")
@@ -85,7 +86,7 @@ class Attention:
 
 
 def replaces_scores(mask: Value | None, zero_blind_rows: bool) -> bool:
-    """Whether the mask acts as `masked_fill` does, where kernels can only add a bias."""
+    """Return whether the mask replaces scores, as `masked_fill` does. Kernels can only add a bias."""
     return mask is not None and mask.dtype == torch.bool and not zero_blind_rows
 
 
@@ -102,7 +103,7 @@ def causal_mask(b: Builder, queries: dims.Dim, keys: dims.Dim) -> Value:
 
 
 def additive_mask(b: Builder, mask: Value, dtype: torch.dtype, zero_blind_rows: bool) -> tuple[Value, Value | None]:
-    """The mask as a bias, and when asked a factor that is 0 for the rows that see no key and 1 for the others.
+    """Return the mask as a bias, and if asked a factor that is 0 for the rows that see no key and 1 for the others.
 
     Those rows then get a bias of 0, so that no NaN arises. All of this depends on the mask alone, and is shared by the
     layers that share a mask.
@@ -113,9 +114,6 @@ def additive_mask(b: Builder, mask: Value, dtype: torch.dtype, zero_blind_rows: 
         return bias, None
     blind = b.equal(b.reduce_max(bias, axes=(3,)), -math.inf)
     return b.where(blind, zero, bias), b.cast(b.logical_not(blind), dtype)
-
-
-# MERGED Between `[batch, heads, length, features]` and the joined layout that projections give.
 
 
 def split_type(x: TensorType, heads: int) -> TensorType:
@@ -130,9 +128,6 @@ def split_heads(b: Builder, x: Value, heads: int) -> Value:
 def join_heads(b: Builder, x: Value) -> Value:
     batch, heads, length, features = x.shape
     return b.reshape(b.swap_axes(x, 1, 2), (batch, length, heads * features))
-
-
-# MERGED Rotary position embedding.
 
 
 @define("rotary_embedding")

@@ -98,7 +98,7 @@ class CachedAttention:
 
 
 def split_and_zeroed(b: Builder, joined: Value, heads: int, sighted: Value | None) -> Value:
-    """A kernel's result head by head, times the factor from `additive_mask`."""
+    """Split a kernel's result into heads, and multiply it by the factor from `additive_mask`."""
     if sighted and sighted.shape[1] == 1:
         joined, sighted = b.mul(joined, b.reshape(sighted, (sighted.shape[0], sighted.shape[2], 1))), None
     split = split_heads(b, joined, heads)

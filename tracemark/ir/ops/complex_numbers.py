@@ -43,7 +43,7 @@ def from_pairs(b: Builder, pairs: Value) -> Value:
 
 
 def as_parts(b: Builder, z: Value) -> tuple[Value, Value]:
-    """The real and the imaginary part."""
+    """Return the real and the imaginary part."""
     pairs = as_pairs(b, z)
     return b.select(pairs, -1, 0), b.select(pairs, -1, 1)
 

@@ -1,4 +1,4 @@
-"""Convolutions over `[batch, channels, *spatial]`. Each attribute has one entry a spatial axis."""
+"""Convolutions over `[batch, channels, *spatial]`. Each attribute has one entry for each spatial axis."""
 
 import torch
 from torch import Tensor
@@ -12,12 +12,12 @@ Ints = tuple[int, ...]
 
 
 def window_count(size: Dim, kernel: Dim, stride: Dim, dilation: Dim = 1) -> Dim:
-    """How many windows fit in a padded axis."""
+    """Return how many windows fit in a padded axis."""
     return (size - dilation * (kernel - 1) - 1) // stride + 1
 
 
 def torch_padding(before: Ints, after: Ints) -> list[int]:
-    """The amounts in the order `torch.nn.functional.pad` takes them."""
+    """Return the amounts of padding in the order that `torch.nn.functional.pad` takes them."""
     return [amount for pair in reversed(list(zip(before, after, strict=True))) for amount in pair]
 
 
@@ -63,7 +63,7 @@ def transposed_size(size: Dim, kernel: Dim, stride: Dim, padding: Dim, dilation:
 
 @define("conv_transpose")
 class ConvTranspose:
-    """`padding` is cut from both ends of the result, after `extra` is added to the far one."""
+    """Transposed convolution. `padding` is cut from both ends of the result, after `extra` is added to the far one."""
 
     @staticmethod
     def infer(

@@ -8,8 +8,6 @@ from tracemark.ir.definition import define
 from tracemark.ir.dims import Dim
 from tracemark.ir.types import Shape, TensorType, check
 
-# MERGED Ops that make a tensor from nothing but constants and sizes, and the way back from a tensor to a siz
-
 INDEX_SCALAR = TensorType(torch.int64, ())
 
 
@@ -82,12 +80,9 @@ class Range:
         return torch.arange(length) * step + start
 
 
-# MERGED The one source of randomness. Every distribution is a formula in it.
-
-
 @define("random_uniform", random=True)
 class RandomUniform:
-    """Independent draws from [0, 1)."""
+    """Independent draws from [0, 1). It is the one source of randomness: every distribution is a formula in it."""
 
     @staticmethod
     def infer(*, shape: Shape, dtype: torch.dtype) -> TensorType:

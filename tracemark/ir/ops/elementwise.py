@@ -29,7 +29,7 @@ def _anything(dtype: torch.dtype) -> bool:
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
-    """Integers round towards zero."""
+    """Divide, rounding integers towards zero."""
     return torch.div(a, b, rounding_mode="trunc" if is_integer(a.dtype) else None)
 
 
@@ -109,7 +109,7 @@ class Where:
 
 @define("clip", elementwise=True)
 class Clip:
-    """Both bounds are numbers, which lets runtimes fuse the op into a convolution."""
+    """Clamps between two numbers. The bounds are attributes, which lets runtimes fuse the op into a convolution."""
 
     @staticmethod
     def infer(x: TensorType, *, lower: float, upper: float) -> TensorType:

@@ -8,7 +8,7 @@ from tracemark.ir.types import TensorType, check
 
 @define("onnx_node", opaque=True)
 class OnnxNode:
-    """The compiler knows only the `types` of its results. `settings` are its ONNX attributes, as pairs."""
+    """A node of which the compiler knows only the result `types`. `settings` are its ONNX attributes, as pairs."""
 
     @staticmethod
     def infer(

@@ -27,7 +27,7 @@ def _from_start(indices: Tensor, size: int) -> Tensor:
 
 
 def _flat_rows(x: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """`x` with its indexed axes merged into one, and the row that each index tuple names."""
+    """Return `x` with its indexed axes merged into one, and the row that each index tuple names."""
     depth = indices.shape[-1]
     rows = indices.new_zeros(indices.shape[:-1])
     for axis in range(depth):
@@ -49,7 +49,7 @@ class CheckIndices:
 
     @staticmethod
     def decompose(b: Builder, indices: Value, *, size: Dim, from_end: bool) -> Value:
-        """The gather or scatter fails by itself beyond either end, which leaves only the sign to check."""
+        """Check only the sign, since the gather or scatter fails by itself beyond either end."""
         if not from_end:
             require_indices(b, indices, 0, size, above=False)
         return indices
@@ -101,7 +101,7 @@ class GatherElements:
 
 @define("gather_nd")
 class GatherND:
-    """The last axis of `indices` holds positions on the leading axes of `x`."""
+    """Picks slices of `x`. The last axis of `indices` holds positions on the leading axes of `x`."""
 
     @staticmethod
     def infer(x: TensorType, indices: TensorType) -> TensorType:
@@ -136,7 +136,7 @@ class ScatterElements:
 
 @define("scatter_nd")
 class ScatterND:
-    """It only overwrites. ONNX Runtime shares the tuples out among threads, so a reduction would lose terms."""
+    """Overwrites slices of `x`. It has no reduction, which would lose terms among ONNX Runtime's threads."""
 
     @staticmethod
     def infer(x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
@@ -150,7 +150,7 @@ class ScatterND:
 
 
 def scatter_slices(b: Builder, x: Value, axis: int, indices: Value, updates: Value, reduction: str = "none") -> Value:
-    """The way back from `gather`: `updates` has the shape that it would give."""
+    """Write `updates` where `gather` would read with these indices. It has the shape that `gather` would give."""
     count = indices.type.numel
     updates = b.reshape(updates, replaced(x.shape, axis, count))
     if updates.type.numel == 0:

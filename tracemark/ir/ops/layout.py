@@ -62,7 +62,7 @@ class Concat:
 
 @define("slice")
 class Slice:
-    """Along one axis, with `0 <= start <= stop <= size`: clamping and negative positions are the importer's work."""
+    """Slices one axis, with `0 <= start <= stop <= size`. The importer does the clamping and negative positions."""
 
     @staticmethod
     def infer(x: TensorType, *, axis: int, start: Dim, stop: Dim, step: int) -> TensorType:

@@ -11,7 +11,7 @@ from tracemark.ir.types import TensorType, broadcast, check, common_dtype, shape
 
 @define("matmul")
 class MatMul:
-    """Both operands have at least two axes, and the leading ones broadcast."""
+    """The matrix product. Both operands have at least two axes, and the leading ones broadcast."""
 
     @staticmethod
     def infer(a: TensorType, b: TensorType) -> TensorType:

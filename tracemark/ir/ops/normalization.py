@@ -22,7 +22,7 @@ def _infer_trailing_norm(
 
 
 def mean_and_squares(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    """The mean, and the sum of the squared deviations from it, in float32 or wider.
+    """Return the mean, and the sum of the squared deviations from it, in float32 or wider.
 
     Where the mean dwarfs the spread, its rounding error counts. That error is the mean of the deviations, so both
     results are corrected by it.
@@ -38,13 +38,13 @@ def mean_and_squares(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, 
 
 
 def moments(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    """The mean and the biased variance, in float32 or wider."""
+    """Return the mean and the biased variance, in float32 or wider."""
     mean, squares = mean_and_squares(b, x, axes)
     return mean, b.div(squares, dims.product(x.shape[axis] for axis in axes))
 
 
 def per_channel(b: Builder, parameter: Value, rank: int) -> Value:
-    """A vector laid along axis 1 of a tensor with `rank` axes."""
+    """Lay a vector along axis 1 of a tensor with `rank` axes."""
     return b.reshape(parameter, parameter.shape + (1,) * (rank - 2))
 
 

@@ -10,7 +10,7 @@ from tracemark.ir.definition import define
 from tracemark.ir.ops.convolution import Ints, torch_padding, window_count
 from tracemark.ir.types import Shape, TensorType, check
 
-# MERGED Pooling over `[batch, channels, *spatial]`. Each attribute has one entry a spatial axis.
+_LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
 def _infer_pool(x: TensorType, *, kernel: Ints, strides: Ints, before: Ints, after: Ints) -> TensorType:
@@ -33,7 +33,7 @@ class MaxPool:
 
 @define("avg_pool")
 class AvgPool:
-    """With `count_padding`, the padding counts as zeros. Without, it is left out of the mean."""
+    """Averages each window. The padding counts as zeros with `count_padding`, and is otherwise left out."""
 
     @staticmethod
     def infer(x: TensorType, *, count_padding: bool, **window: Ints) -> TensorType:
@@ -48,11 +48,6 @@ class AvgPool:
 
         share = 1 if count_padding else padded_mean(x.new_ones(1, 1, *x.shape[2:]))
         return (padded_mean(x) / share).to(x.dtype)
-
-
-# MERGED Resampling of `[batch, channels, *spatial]`.
-
-_LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
 @define("resize")

@@ -57,7 +57,7 @@ class QuantizeByRange:
 
 @define("dequantize", unfolded=True)
 class Dequantize:
-    """Runtimes fuse it into its reader."""
+    """Multiplies codes by their scales. Runtimes fuse it into its reader, so it is never folded."""
 
     @staticmethod
     def infer(codes: TensorType, scales: TensorType, *, axis: int, bits: int) -> TensorType:
@@ -168,7 +168,7 @@ class QuantizedGather:
 
 
 def kernel_block(codes: TensorType, scales: TensorType) -> int | None:
-    """For kernels that take only scales by block: the weight's own block, or one that divides its rows."""
+    """Return a block size for kernels that take only scales by block: the weight's own, or one dividing its rows."""
     if scales.rank == 1:
         return next((block for block in (64, 32, 16) if codes.shape[1] % block == 0), None)
     block = codes.shape[1] // scales.shape[1]
@@ -177,7 +177,7 @@ def kernel_block(codes: TensorType, scales: TensorType) -> int | None:
 
 
 def rounded(b: Builder, x: Value, scale: float, codes: torch.dtype) -> Value:
-    """`x` after a round trip through codes."""
+    """Return `x` after a round trip through codes."""
     factor = b.tensor(scale, x.dtype)
     result: Value = b.dequantize(b.quantize(x, factor, codes=codes), factor, axis=0, bits=8)
     return result
@@ -194,7 +194,7 @@ def in_integers(
     input_scale: float,
     tied: bool,
 ) -> Value:
-    """A `quantized_linear` whose activations are rounded too, as a product of integers."""
+    """Build a `quantized_linear` whose activations are rounded too, as a product of integers."""
     dtype, weight = x.dtype, b.transpose(codes, (1, 0)) if tied else _turned(b, codes)
     x, scales, bias = b.cast(x, torch.float32), b.cast(scales, torch.float32), bias and b.cast(bias, torch.float32)
     if activations == "tensor":

@@ -28,7 +28,7 @@ def _step(b: Builder, cell: str, from_input: Value, from_hidden: Value, *state: 
 
 
 def _run_forwards(b: Builder, cell: str, x: Value, *operands: Value) -> tuple[Value, ...]:
-    """One direction's hidden states, then its final state. The operands are without their axis of directions."""
+    """Return one direction's hidden states, then its final state. The operands lack their axis of directions."""
     input_weight, hidden_weight, biases = operands[:3]
     state, projection = operands[3:5], operands[5:]
     input_bias, hidden_bias = (b.select(b.reshape(biases, (2, input_weight.shape[0])), 0, half) for half in (0, 1))

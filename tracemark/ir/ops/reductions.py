@@ -45,7 +45,7 @@ def _product(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
 
 
 def _extreme(largest: bool, x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
-    """The extreme of no elements is the far end of the dtype's range."""
+    """Return the largest or smallest element. That of no elements is the far end of the dtype's range."""
     if x.numel():
         return x.amax(axes, keepdim=True) if largest else x.amin(axes, keepdim=True)
     low, high = (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max) if is_integer(x.dtype) else (-math.inf, math.inf)

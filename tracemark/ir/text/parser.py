@@ -1,4 +1,4 @@
-"""Parses the text that the printer writes."""
+"""Parses the text that the printer writes. Types are inferred, and an op with no origin gets its own line as one."""
 
 import ast
 import math
@@ -24,84 +24,13 @@ from tracemark.signatures import size_expressions
 from tracemark.signatures.signature import Condition, Route, Signature, SizeRange, Step, TensorSpec
 from tracemark.support.limits import LARGEST_TEXT, MOST_TERMS, check_count, check_size
 
-# MERGED Checks on the values in IR text: that they have the right types, and that a short one is not vast.
-
-
-def typed(function: Callable[..., Any], *kinds: type | UnionType) -> Callable[..., Any]:
-    """For a record that would take any values, and fail only when it is used."""
-
-    def call(*arguments: Any) -> Any:
-        for place, (argument, kind) in enumerate(zip(arguments, kinds, strict=False), 1):
-            check(isinstance(argument, kind), f"argument {place} cannot be of type {type(argument).__name__}")
-        return function(*arguments)
-
-    return call
-
-
-def shallow(place: Any) -> Any:
-    """A frame, an origin, or notes, which are pairs of strings. Lists of named lists would double at each line."""
-    pairs = place if isinstance(place, tuple) else ()
-    are_notes = all(isinstance(pair, tuple) and list(map(type, pair)) == [str, str] for pair in pairs)
-    check(are_notes, "only a frame, an origin or notes can be named")
-    return place
-
-
-def check_expansion(size: ast.AST) -> int:
-    """How many terms the size can have, once its products of sums are multiplied out."""
-    operands = [check_expansion(one) for one in ast.iter_child_nodes(size) if isinstance(one, ast.expr)]
-    is_product = isinstance(size, ast.BinOp) and isinstance(size.op, ast.Mult)
-    terms = operands[0] * operands[1] if is_product else sum(operands) or 1
-    check_count("terms", terms, MOST_TERMS)
-    return terms
-
-
-# MERGED The text of a route. It is made of plain calls, so the parser needs only their functions.
-
-
-class _Input(TensorSpec):
-    """Tells an input from an output while a route is parsed."""
-
-
-def route_lines(route: Route) -> Iterator[str]:
-    signature = route.signature
-    facts: dict[str, tuple[Any, ...]] = {
-        "takes": signature.inputs,
-        "size_range": signature.sizes,
-        "condition": signature.conditions,
-        "step": route.steps,
-        "gives": signature.outputs,
-    }
-    yield "route("
-    yield f"    {signature.name!r},"
-    for function, some in facts.items():
-        for fact in some:
-            fields = [list(field) if isinstance(field, tuple) else field for field in astuple(fact)]
-            yield f"    {function}({', '.join(map(repr, fields[:-1] if fields[-1] is None else fields))}),"
-    yield ")"
-
-
-def route_functions(routes: dict[str, Route]) -> dict[str, Callable[..., Any]]:
-    """Calling `route` adds one to `routes`."""
-
-    def route(name: str, *facts: Any) -> None:
-        kinds: tuple[Any, ...] = _Input, TensorSpec, SizeRange, Condition, Step
-        check(all(type(fact) in kinds for fact in facts), "a route has inputs, sizes, conditions, steps and outputs")
-        inputs, outputs, sizes, conditions, steps = (tuple(one for one in facts if type(one) is kind) for kind in kinds)
-        inputs = tuple(TensorSpec(*astuple(spec)) for spec in inputs)
-        routes[name] = Route(Signature(name, inputs, outputs, sizes, conditions), steps)
-
-    return {"route": route, "takes": _Input, "size_range": SizeRange, "step": Step, "gives": TensorSpec}
-
-
-# MERGED Parses the text that the printer writes. Types are inferred, and an op with no origin gets its own l
-
 _FILE_NAME = "<ir>"
 _DTYPES = {dtype_name(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _NUMBERS = {"inf": math.inf, "nan": math.nan}
 
 
 def parse_module(text: str, weights: Mapping[str, Constant | torch.Tensor] | None = None) -> Module:
-    """`weights` supplies the constants that the text names by label."""
+    """Parse and verify a module. `weights` supplies the constants that the text names by label."""
     try:
         check_size("it", len(text), LARGEST_TEXT)
         tree = ast.parse(textwrap.dedent(text.removeprefix("\ufeff").replace("\r\n", "\n")))
@@ -115,16 +44,6 @@ def parse_module(text: str, weights: Mapping[str, Constant | torch.Tensor] | Non
     return module
 
 
-@contextmanager
-def _at(node: ast.stmt | ast.expr) -> Iterator[None]:
-    """Ops take the types of their operands and attributes for granted, so a wrong one can show as any error."""
-    try:
-        yield
-    except Exception as error:
-        message = str(error)
-        raise IRError(message if message.startswith("line ") else f"line {node.lineno}: {message}") from None
-
-
 class _Parser:
     def __init__(self, weights: Mapping[str, Constant | torch.Tensor]) -> None:
         self.weights = weights
@@ -132,18 +51,18 @@ class _Parser:
         self.places: dict[str, Any] = {}  # notes, origins and frames
         self.sizes: dict[str, dims.Dim] = {}
         self.functions: dict[str, Callable[..., Any]] = {
-            "frame": typed(SourceLocation, str, int, int, int, int, str),
-            "origin": typed(_origin, str, str, str, str, tuple, str),
-            "state": typed(self.module.states.__setitem__, str, Constant),
+            "frame": _typed(SourceLocation, str, int, int, int, int, str),
+            "origin": _typed(_origin, str, str, str, str, tuple, str),
+            "state": _typed(self.module.states.__setitem__, str, Constant),
             "tensor": lambda type, data: Stored(torch.tensor(data, dtype=type.dtype).reshape(type.shape)),
             "weight": self.weight,
             "complex": complex,
             "named": str,
-            "size": typed(dims.Symbol, str, int | float, int | float, int | None),
-            "condition": typed(Condition, str, str),
+            "size": _typed(dims.Symbol, str, int | float, int | float, int | None),
+            "condition": _typed(Condition, str, str),
             "min": dims.minimum,
             "max": dims.maximum,
-            **route_functions(self.module.routes),
+            **_route_functions(self.module.routes),
         }
 
     def parse(self, tree: ast.Module) -> Module:
@@ -151,7 +70,7 @@ class _Parser:
         for statement in reversed(tree.body):
             if isinstance(statement, ast.Assign):
                 with _at(statement):
-                    self.places[ast.unparse(statement.targets[0])] = shallow(self.literal(statement.value))
+                    self.places[ast.unparse(statement.targets[0])] = _shallow(self.literal(statement.value))
         for statement in tree.body:
             with _at(statement):
                 if isinstance(statement, ast.FunctionDef):
@@ -183,7 +102,7 @@ class _Parser:
                 return TensorType(_find(dtype, _DTYPES), sizes if isinstance(sizes, tuple) else (sizes,))
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]):
                 return _find(name, self.functions)(*map(self.literal, arguments))
-        check_expansion(node)
+        _check_expansion(node)
         names = {name: _find(name, self.sizes, _NUMBERS) for name in size_expressions.names_in(node)}
         return size_expressions.formula(node, {"min": dims.minimum, "max": dims.maximum})(names)
 
@@ -201,7 +120,7 @@ class _Parser:
             updates = None
             if isinstance(node, ast.Call) and ast.unparse(node.func) == "updates":
                 updates, node = self.literal(node.args[0]), node.args[1]
-            outputs.append(typed(Output, str, Origin, str | None)(self.literal(key or node), origins[0], updates))
+            outputs.append(_typed(Output, str, Origin, str | None)(self.literal(key or node), origins[0], updates))
             results.append(_find(ast.unparse(node), scope))
         graph.set_results(results)
         name = next((fact for fact in facts if isinstance(fact, str)), function.name)
@@ -259,6 +178,61 @@ class _Parser:
             origins = tuple(note for note in notes if isinstance(note, Origin))
             return node.left, origins, tuple(note for note in notes if not isinstance(note, Origin))
         return node, (Origin("ir", name, "", "", (SourceLocation(_FILE_NAME, node.lineno),), Position.LINE),), ()
+
+
+@contextmanager
+def _at(node: ast.stmt | ast.expr) -> Iterator[None]:
+    """Report any error as one at this line. Ops trust their operands and attributes, so a wrong one raises anything."""
+    try:
+        yield
+    except Exception as error:
+        message = str(error)
+        raise IRError(message if message.startswith("line ") else f"line {node.lineno}: {message}") from None
+
+
+def _typed(function: Callable[..., Any], *kinds: type | UnionType) -> Callable[..., Any]:
+    """Wrap a function to check its arguments' types, for a record that takes any values and fails only when used."""
+
+    def call(*arguments: Any) -> Any:
+        for place, (argument, kind) in enumerate(zip(arguments, kinds, strict=False), 1):
+            check(isinstance(argument, kind), f"argument {place} cannot be of type {type(argument).__name__}")
+        return function(*arguments)
+
+    return call
+
+
+def _shallow(place: Any) -> Any:
+    """Check that a named value is a frame, an origin or notes. Lists of named lists could double at each line."""
+    pairs = place if isinstance(place, tuple) else ()
+    are_notes = all(isinstance(pair, tuple) and list(map(type, pair)) == [str, str] for pair in pairs)
+    check(are_notes, "only a frame, an origin or notes can be named")
+    return place
+
+
+def _check_expansion(size: ast.AST) -> int:
+    """Count the terms that a size can have once it is multiplied out, and refuse one that has too many."""
+    operands = [_check_expansion(one) for one in ast.iter_child_nodes(size) if isinstance(one, ast.expr)]
+    is_product = isinstance(size, ast.BinOp) and isinstance(size.op, ast.Mult)
+    terms = operands[0] * operands[1] if is_product else sum(operands) or 1
+    check_count("terms", terms, MOST_TERMS)
+    return terms
+
+
+class _Input(TensorSpec):
+    """An input of a route, as a class of its own so that the parser can tell it from an output."""
+
+
+def _route_functions(routes: dict[str, Route]) -> dict[str, Callable[..., Any]]:
+    """Return the functions that the text of a route calls. Calling `route` adds one to `routes`."""
+
+    def route(name: str, *facts: Any) -> None:
+        kinds: tuple[Any, ...] = _Input, TensorSpec, SizeRange, Condition, Step
+        check(all(type(fact) in kinds for fact in facts), "a route has inputs, sizes, conditions, steps and outputs")
+        inputs, outputs, sizes, conditions, steps = (tuple(one for one in facts if type(one) is kind) for kind in kinds)
+        inputs = tuple(TensorSpec(*astuple(spec)) for spec in inputs)
+        routes[name] = Route(Signature(name, inputs, outputs, sizes, conditions), steps)
+
+    return {"route": route, "takes": _Input, "size_range": SizeRange, "step": Step, "gives": TensorSpec}
 
 
 def _origin(op: str, node: str, path: str, owner: str, stack: tuple[Any, ...], position: str) -> Origin:

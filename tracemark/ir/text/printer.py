@@ -1,4 +1,4 @@
-"""Prints a module in the form that docs/ir.md describes."""
+"""Prints a module in the form that docs/internals/ir.md describes."""
 
 import keyword
 import math
@@ -15,20 +15,20 @@ from tracemark.ir.attributes import symbols_in
 from tracemark.ir.constants import Constant
 from tracemark.ir.graph import Graph, Notes, Op, Value
 from tracemark.ir.module import EntryPoint, Module
-from tracemark.ir.text.parser import route_lines
 from tracemark.ir.types import dtype_name
+from tracemark.signatures.signature import Route
 
 _MOST_INLINE_ELEMENTS = 16
 _INDENT = "    "
 
 
 def print_module(module: Module, origins: bool = True) -> str:
-    """Without `origins`, the text shows the computation alone."""
+    """Return the module as text. Without `origins`, the text shows the computation alone."""
     return _Printer(module, origins).text()
 
 
 def weights_by_label(module: Module) -> dict[str, Constant]:
-    """The constants that the text refers to but does not hold, as `parse_module` takes them."""
+    """Return the constants that the text refers to but does not hold, as `parse_module` takes them."""
     used = [op["value"] for graph in module.graphs() for op in graph.walk() if op.kind == "constant"]
     labelled: dict[str, Constant] = {}
     for constant in dict.fromkeys([*module.states.values(), *used]):
@@ -36,12 +36,6 @@ def weights_by_label(module: Module) -> dict[str, Constant]:
             label = constant.name or "constant"
             labelled[f"{label}#{len(labelled)}" if label in labelled else label] = constant
     return labelled
-
-
-def _is_plain(name: str) -> bool:
-    return (
-        name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and not re.fullmatch(r"[trofa]\d+", name)
-    )
 
 
 class _Printer:
@@ -57,7 +51,7 @@ class _Printer:
 
     def text(self) -> str:
         states = [f"state({name!r}, {self.attribute(initial)})" for name, initial in self.module.states.items()]
-        routes = [list(route_lines(route)) for route in self.module.routes.values()]
+        routes = [list(_route_lines(route)) for route in self.module.routes.values()]
         blocks = [states, *routes, *(list(self.entry_point(entry)) for entry in self.module.entry_points.values())]
         origins = [f"{label} = {self.origin_call(origin)}" for origin, label in self.origins.items()]
         frames = [f"{label} = frame{astuple(frame)!r}" for frame, label in self.frames.items()]
@@ -137,3 +131,27 @@ class _Printer:
             case float() if math.isnan(value):
                 return "nan"
         return repr(value)
+
+
+def _is_plain(name: str) -> bool:
+    return (
+        name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and not re.fullmatch(r"[trofa]\d+", name)
+    )
+
+
+def _route_lines(route: Route) -> Iterator[str]:
+    signature = route.signature
+    facts: dict[str, tuple[Any, ...]] = {
+        "takes": signature.inputs,
+        "size_range": signature.sizes,
+        "condition": signature.conditions,
+        "step": route.steps,
+        "gives": signature.outputs,
+    }
+    yield "route("
+    yield f"    {signature.name!r},"
+    for function, some in facts.items():
+        for fact in some:
+            fields = [list(field) if isinstance(field, tuple) else field for field in astuple(fact)]
+            yield f"    {function}({', '.join(map(repr, fields[:-1] if fields[-1] is None else fields))}),"
+    yield ")"
