@@ -1,1 +1,1 @@
-"""Internal: passes over the IR, and the order they run in."""
+"""Internal: the passes that transform the IR. Start at `pipeline.py`, which gives the order they run in."""

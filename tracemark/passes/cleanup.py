@@ -5,10 +5,16 @@ from collections.abc import Hashable
 from tracemark.ir import Graph, Module, Op, Rewriter, Symbol
 from tracemark.ir.attributes import key_of
 
-# MERGED Removes ops whose results, and the sizes they bind, nothing needs.
-
 
 def remove_dead_code(module: Module, rewriter: Rewriter) -> None:
+    """Remove the ops that have no effect, unless something needs their results or the sizes that they bind.
+
+    Before:
+        unread = neg(x)
+        y = relu(x)
+    After:
+        y = relu(x)
+    """
     for graph in module.graphs():
         _sweep(graph, rewriter, set() if any(op.binds for op in graph.walk()) else None)
 
@@ -31,10 +37,17 @@ def _is_live(op: Op, needed_sizes: set[Symbol] | None) -> bool:
     return declares_input or (needed_sizes is not None and not needed_sizes.isdisjoint(op.binds))
 
 
-# MERGED Merges ops that compute the same thing, equal constants included.
-
-
 def merge_common_subexpressions(module: Module, rewriter: Rewriter) -> None:
+    """Merge the ops that compute the same thing, equal constants included.
+
+    Before:
+        first = mul(x, 2.0)
+        second = mul(x, 2.0)
+        y = add(first, second)
+    After:
+        first = mul(x, 2.0)
+        y = add(first, first)
+    """
     for graph in module.graphs():
         _merge(graph, rewriter, {})
 

@@ -1,6 +1,7 @@
-"""Rewrites complex tensors, which no target computes with, as real ones with a trailing axis of 2.
+"""Rewrites complex tensors, which no target computes with, as pairs: real tensors with a trailing axis of 2.
 
-Cancelling builds no ops, so each op keeps its own origins and does not collect those of the ops before it.
+Each op on complex tensors becomes its real form: ops on pairs, between a `view_as_real` and a `view_as_complex`. The
+views of neighbouring ops then cancel. Cancelling builds no ops, so no op collects the origins of the ops before it.
 """
 
 from collections.abc import Callable
@@ -19,75 +20,8 @@ from tracemark.ir.ops.complex_numbers import ViewAsReal, as_pairs, as_parts, fro
 from tracemark.ir.ops.matmul import Linear
 from tracemark.passes.cleanup import remove_dead_code
 
-# MERGED Each op on complex tensors as ops on real ones, between `view_as_real` and `view_as_complex`.
-
-RULES = Rules()
-
-
-@RULES.on()
-def use_real_form(b: Builder, op: Op) -> Value | None:
-    is_view = op.kind in ("view_as_real", "view_as_complex")
-    if is_view or not any(one.dtype.is_complex for one in (*op.operands, *op.results)):
-        return None
-    if op.kind not in _REAL_FORMS or op.attributes.get("reduction", "none") not in ("none", "add"):
-        raise ConversionError(
-            f"{op.origins[-1]}: it needs {op.kind} of complex tensors, which has no real form; "
-            "compute with the real and imaginary parts instead"
-        )
-    return _REAL_FORMS[op.kind](b, *op.operands, **op.attributes)
-
-
-def paired_constant(constant: Constant) -> Constant:
-    return Recipe(ViewAsReal.infer(constant.type), "as pairs", ViewAsReal.evaluate, (constant,))
-
-
-def _constant(b: Builder, *, value: Constant) -> Value:
-    return from_pairs(b, b.constant(paired_constant(value)))
-
-
-def _on_pairs(kind: str, b: Builder, *operands: Value, **attributes: Any) -> Value:
-    """For an op that treats both parts alike, and to which the axis of pairs is just one more."""
-    if "shape" in attributes:
-        attributes["shape"] += (2,)
-    if "perm" in attributes:
-        attributes["perm"] += (operands[0].rank,)
-    paired = [as_pairs(b, one) if one.dtype.is_complex else one for one in operands]
-    return from_pairs(b, b.build(kind, *paired, **attributes).result)
-
-
-def _on_each_part(kind: str, b: Builder, *operands: Value, **attributes: Any) -> Value:
-    """For an op that treats both parts alike, but has no room for another axis."""
-    halves = zip(*(as_parts(b, one) if one.dtype.is_complex else (one, one) for one in operands), strict=True)
-    return from_parts(b, *(b.build(kind, *half, **attributes).result for half in halves))
-
-
-def _cast(b: Builder, x: Value, *, dtype: torch.dtype) -> Value:
-    if not x.dtype.is_complex:
-        return from_parts(b, b.cast(x, dtype.to_real()), b.tensor(0, dtype.to_real()))
-    if dtype.is_complex:
-        return from_pairs(b, b.cast(as_pairs(b, x), dtype.to_real()))
-    real, imaginary = (b.cast(part, dtype) for part in as_parts(b, x))
-    return b.build("logical_or", real, imaginary).result if dtype == torch.bool else real
-
-
-def _equal(b: Builder, z: Value, w: Value) -> Value:
-    return b.build("logical_and", *map(b.equal, as_parts(b, z), as_parts(b, w))).result
-
-
-def _product(kind: str, b: Builder, z: Value, w: Value) -> Value:
-    (x, y), (u, v), times = as_parts(b, z), as_parts(b, w), getattr(b, kind)
-    return from_parts(b, b.sub(times(x, u), times(y, v)), b.add(times(x, v), times(y, u)))
-
-
-def _quotient(b: Builder, z: Value, w: Value) -> Value:
-    """Smith's method: dividing by the divisor's larger part first keeps its square from overflowing."""
-    x, y, u, v = (Term(b, part) for part in (*as_parts(b, z), *as_parts(b, w)))
-    is_steep = abs(u) < abs(v)
-    # A divisor of zero leaves each part divided by zero.
-    across, up = where(is_steep, u / v, 1), where(is_steep, 1, where(v.equal(0), 0, v / u))
-    norm = u * across + v * up
-    return from_parts(b, ((x * across + y * up) / norm).value, ((y * across - x * up) / norm).value)
-
+_REAL_FORM_RULES = Rules()
+_CANCELLATIONS = Rules()
 
 _ON_PAIRS = (
     *("reshape", "expand", "transpose", "concat", "slice", "flip", "gather", "gather_nd", "scatter_nd"),
@@ -95,38 +29,27 @@ _ON_PAIRS = (
 )
 _ON_EACH_PART = ("where", "pad", "border_pad", "gather_elements", "scatter_elements")
 
-_REAL_FORMS: dict[str, Callable[..., Value]] = {
-    **{kind: partial(_on_pairs, kind) for kind in _ON_PAIRS},
-    **{kind: partial(_on_each_part, kind) for kind in _ON_EACH_PART},
-    "constant": _constant,
-    "cast": _cast,
-    "equal": _equal,
-    "mul": partial(_product, "mul"),
-    "matmul": partial(_product, "matmul"),
-    "div": _quotient,
-    "linear": Linear.decompose,
-}
-
-
-# MERGED The pass: put views around every op that touches a complex tensor, then let the views cancel.
-
-_CANCELLATIONS = Rules()
-
 
 def remove_complex(module: Module, rewriter: Rewriter) -> None:
-    """Complex inputs, outputs and states become pairs too."""
+    """Replace every complex tensor with pairs, inputs, outputs and states included.
+
+    Before:
+        y = transpose(z, perm=[1, 0])  # z is complex64[2, 3]
+    After:
+        y = transpose(z, perm=[1, 0, 2])  # z is float32[2, 3, 2]
+    """
     if not any(map(_has_complex, module.graphs())):
         return
     # An op that has no real form is no reason to refuse a model that never uses its result.
     remove_dead_code(module, rewriter)
     for name, initial in module.states.items():
-        module.states[name] = paired_constant(initial) if initial.type.dtype.is_complex else initial
+        module.states[name] = _paired_constant(initial) if initial.type.dtype.is_complex else initial
     for entry in module.entry_points.values():
         _pair_graph_edges(Builder(entry.graph, (entry.outputs[0].origin,)))
         for op in entry.graph.walk():
             if op.regions:
                 _pair_control_flow_edges(op)
-        rewriter.apply(RULES, entry.graph)
+        rewriter.apply(_REAL_FORM_RULES, entry.graph)
         rewriter.apply(_CANCELLATIONS, entry.graph)
     remove_dead_code(module, rewriter)
 
@@ -143,7 +66,7 @@ def _pair_graph_edges(b: Builder) -> None:
 
 
 def _pair_control_flow_edges(op: Op) -> None:
-    """In place, since the ops of a rebuilt region would lose their own origins."""
+    """Make a branch or a loop take and give pairs. It is changed in place, so that its ops keep their own origins."""
     assert op.graph is not None
     for region in op.regions:
         _pair_graph_edges(Builder(region, op.origins))
@@ -173,15 +96,94 @@ def _paired_types(attribute: Any) -> Any:
     return ViewAsReal.infer(attribute) if is_complex_type else attribute
 
 
+def _paired_constant(constant: Constant) -> Constant:
+    return Recipe(ViewAsReal.infer(constant.type), "as pairs", ViewAsReal.evaluate, (constant,))
+
+
+@_REAL_FORM_RULES.on()
+def use_real_form(b: Builder, op: Op) -> Value | None:
+    is_view = op.kind in ("view_as_real", "view_as_complex")
+    if is_view or not any(one.dtype.is_complex for one in (*op.operands, *op.results)):
+        return None
+    if op.kind not in _REAL_FORMS or op.attributes.get("reduction", "none") not in ("none", "add"):
+        raise ConversionError(
+            f"{op.origins[-1]}: it needs {op.kind} of complex tensors, which has no real form; "
+            "compute with the real and imaginary parts instead"
+        )
+    return _REAL_FORMS[op.kind](b, *op.operands, **op.attributes)
+
+
+def _constant(b: Builder, *, value: Constant) -> Value:
+    return from_pairs(b, b.constant(_paired_constant(value)))
+
+
+def _on_pairs(kind: str, b: Builder, *operands: Value, **attributes: Any) -> Value:
+    """Build an op on the pairs, for one that treats both parts alike and takes their axis as just one more."""
+    if "shape" in attributes:
+        attributes["shape"] += (2,)
+    if "perm" in attributes:
+        attributes["perm"] += (operands[0].rank,)
+    paired = [as_pairs(b, one) if one.dtype.is_complex else one for one in operands]
+    return from_pairs(b, b.build(kind, *paired, **attributes).result)
+
+
+def _on_each_part(kind: str, b: Builder, *operands: Value, **attributes: Any) -> Value:
+    """Build an op once for each part, for one that treats both alike but has no room for another axis."""
+    halves = zip(*(as_parts(b, one) if one.dtype.is_complex else (one, one) for one in operands), strict=True)
+    return from_parts(b, *(b.build(kind, *half, **attributes).result for half in halves))
+
+
+def _cast(b: Builder, x: Value, *, dtype: torch.dtype) -> Value:
+    if not x.dtype.is_complex:
+        return from_parts(b, b.cast(x, dtype.to_real()), b.tensor(0, dtype.to_real()))
+    if dtype.is_complex:
+        return from_pairs(b, b.cast(as_pairs(b, x), dtype.to_real()))
+    real, imaginary = (b.cast(part, dtype) for part in as_parts(b, x))
+    return b.build("logical_or", real, imaginary).result if dtype == torch.bool else real
+
+
+def _equal(b: Builder, z: Value, w: Value) -> Value:
+    return b.build("logical_and", *map(b.equal, as_parts(b, z), as_parts(b, w))).result
+
+
+def _product(kind: str, b: Builder, z: Value, w: Value) -> Value:
+    (x, y), (u, v), times = as_parts(b, z), as_parts(b, w), getattr(b, kind)
+    return from_parts(b, b.sub(times(x, u), times(y, v)), b.add(times(x, v), times(y, u)))
+
+
+def _quotient(b: Builder, z: Value, w: Value) -> Value:
+    """Divide by Smith's method, which scales by the divisor's larger part so that its square cannot overflow."""
+    x, y, u, v = (Term(b, part) for part in (*as_parts(b, z), *as_parts(b, w)))
+    is_steep = abs(u) < abs(v)
+    # A divisor of zero leaves each part divided by zero.
+    across, up = where(is_steep, u / v, 1), where(is_steep, 1, where(v.equal(0), 0, v / u))
+    norm = u * across + v * up
+    return from_parts(b, ((x * across + y * up) / norm).value, ((y * across - x * up) / norm).value)
+
+
+_REAL_FORMS: dict[str, Callable[..., Value]] = {
+    **{kind: partial(_on_pairs, kind) for kind in _ON_PAIRS},
+    **{kind: partial(_on_each_part, kind) for kind in _ON_EACH_PART},
+    "constant": _constant,
+    "cast": _cast,
+    "equal": _equal,
+    "mul": partial(_product, "mul"),
+    "matmul": partial(_product, "matmul"),
+    "div": _quotient,
+    "linear": Linear.decompose,
+}
+
+
 @_CANCELLATIONS.on("view_as_real")
 def cancel_views(b: Builder, op: Op) -> Value | None:
+    """`view_as_real(view_as_complex(x)) -> x`."""
     inner = producer(op.operands[0], "view_as_complex")
     return inner.operands[0] if inner else None
 
 
 @_CANCELLATIONS.on("gather")
 def take_part_before_pairing(b: Builder, op: Op) -> Value | None:
-    """Between two steps of arithmetic, the parts need not be interleaved."""
+    """`stack([x, y], -1)[..., 0] -> x`, so that the parts are not interleaved between two steps of arithmetic."""
     pairs, index = op.operands
     joined, position = producer(pairs, "concat"), uniform(index)
     if not joined or index.rank or not isinstance(position, int) or not joined["axis"] == op["axis"] == pairs.rank - 1:

@@ -13,45 +13,6 @@ from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import dtype_name
 from tracemark.passes.target import Target
 
-# MERGED Expands the composites that a target has no kernel for.
-
-
-def decomposition_rules(target: Target) -> Rules:
-    rules = Rules()
-
-    @rules.on(*(kind for kind, definition in DEFINITIONS.items() if definition.decompose))
-    def decompose(b: Builder, op: Op) -> Sequence[Value] | None:
-        if target.keeps(op):
-            return None
-        assert op.definition.decompose is not None
-        return as_tuple(op.definition.decompose(b, *op.operands, **op.attributes))
-
-    return rules
-
-
-# MERGED Elementwise ops rebuilt from others, at full precision, for the dtypes that cannot be widened to a k
-
-
-def _integer_power(base: Term, exponent: Term) -> Term:
-    number = uniform(exponent.value)
-    if isinstance(number, int) and number > 0 and not exponent.value.rank:
-        return integers.fixed_power(base, number)
-    return integers.power(base, exponent)
-
-
-SUBSTITUTES: dict[str, Callable[..., Term]] = {
-    "relu": lambda x: x.maximum(0),
-    "pow": _integer_power,
-    "erf": error_function.erf,
-    **{
-        kind: getattr(trigonometry, kind)
-        for kind in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
-    },
-}
-
-
-# MERGED Where the target has no kernel for an op's dtype, computes it in a wider one or from other ops. It n
-
 _WIDER = {
     torch.bool: (torch.uint8, torch.int32, torch.int64),
     torch.uint8: (torch.int32, torch.int64),
@@ -66,7 +27,40 @@ _WIDER = {
 }
 
 
+def decomposition_rules(target: Target) -> Rules:
+    """Build the rules that expand each composite op for which the target has no kernel.
+
+    Before:
+        y = linear(x, w, bias)
+    After:
+        turned = transpose(w, perm=[1, 0])
+        product = matmul(x, turned)
+        y = add(product, bias)
+    """
+    rules = Rules()
+
+    @rules.on(*(kind for kind, definition in DEFINITIONS.items() if definition.decompose))
+    def decompose(b: Builder, op: Op) -> Sequence[Value] | None:
+        if target.keeps(op):
+            return None
+        assert op.definition.decompose is not None
+        return as_tuple(op.definition.decompose(b, *op.operands, **op.attributes))
+
+    return rules
+
+
 def legalization_rules(target: Target) -> Rules:
+    """Build the rules that compute an op in a wider dtype, or from other ops, where the target lacks its dtype.
+
+    They never narrow a dtype, and refuse an op that would need it.
+
+    Before:
+        y = exp(x)  # x is bfloat16
+    After:
+        wide = cast(x, dtype=float32)
+        result = exp(wide)
+        y = cast(result, dtype=bfloat16)
+    """
     rules = Rules()
 
     @rules.on(*target.dtypes)
@@ -76,8 +70,8 @@ def legalization_rules(target: Target) -> Rules:
         if supported is None or dtype in supported or (dtype == torch.bfloat16 and target.keeps_bfloat16(op)):
             return None
         wider = next((one for one in _WIDER.get(dtype, ()) if one in supported), None)
-        if wider is None and op.kind in SUBSTITUTES:
-            return [SUBSTITUTES[op.kind](*(Term(b, operand) for operand in op.operands), **op.attributes).value]
+        if wider is None and op.kind in _FORMULAS:
+            return [_FORMULAS[op.kind](*(Term(b, operand) for operand in op.operands), **op.attributes).value]
         if wider is None:
             raise Unsupported(
                 f"the target {target.name} has no {op.kind} kernel for {dtype_name(dtype)}, and a "
@@ -88,3 +82,22 @@ def legalization_rules(target: Target) -> Rules:
         return [b.cast(new, old.dtype) for new, old in zip(wide.results, op.results, strict=True)]
 
     return rules
+
+
+def _integer_power(base: Term, exponent: Term) -> Term:
+    number = uniform(exponent.value)
+    if isinstance(number, int) and number > 0 and not exponent.value.rank:
+        return integers.fixed_power(base, number)
+    return integers.power(base, exponent)
+
+
+_FORMULAS: dict[str, Callable[..., Term]] = {
+    "relu": lambda x: x.maximum(0),
+    "pow": _integer_power,
+    "erf": error_function.erf,
+    **{
+        kind: getattr(trigonometry, kind)
+        for kind in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+    },
+}
+"""Elementwise ops built from others at full precision, for the dtypes that cannot be widened to a kernel's."""

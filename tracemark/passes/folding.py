@@ -1,4 +1,4 @@
-"""Constant folding: small results at once, and work on weights as recipes that run when the weights are written."""
+"""Folds constants: small results at once, and work on weights as recipes, which run when the weights are written."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,21 +18,9 @@ _MOST_BYTES_FROM_NOTHING = 1 << 20
 _DEEPEST_RECIPE = 32
 
 
-def _is_weight(constant: Constant) -> bool:
-    """Whether folding could store it twice at a cost, or undo a tie."""
-    return not constant.is_small or (bool(constant.name) and constant.type.rank > 1)
-
-
-def _is_foldable(op: Op) -> bool:
-    if op.kind == "constant" or op.regions or not op.definition.is_pure or op.definition.has_effect:
-        return False
-    if op.definition.unfolded:
-        return False
-    return not any(symbols_in(tuple(op.attributes.values()))) and all(one.type.is_static for one in op.results)
-
-
 @RULES.on()
 def fold_small(b: Builder, op: Op) -> Sequence[Value] | None:
+    """`op(small constants) -> constant`, where the result is small too."""
     constants = []
     for operand in op.operands:
         if operand.constant is None or _is_weight(operand.constant):
@@ -50,7 +38,7 @@ def fold_small(b: Builder, op: Op) -> Sequence[Value] | None:
 
 @RULES.on()
 def fold_empty(b: Builder, op: Op) -> Sequence[Value] | None:
-    """A tensor without elements needs no computing, and runtimes often mishandle the ops that would make one."""
+    """`op(...) -> empty constant` where the result has no elements. Runtimes often mishandle such an op."""
     if not op.results or not all(0 in one.shape for one in op.results) or op.binds or op.has_effect:
         return None
     if op.kind == "constant" or (op.kind == "expand" and op.operands[0].constant and 0 in op.operands[0].shape):
@@ -64,9 +52,16 @@ def fold_empty(b: Builder, op: Op) -> Sequence[Value] | None:
 
 
 def fold_weights(module: Module, rewriter: Rewriter) -> None:
-    """Fold all that is computed from a group of weights, or none of it when that would take more space.
+    """Replace computations on weights with recipes, except where storing the results would take more space.
 
-    So a weight that is both an embedding and, transposed, a projection stays one tensor, even across entry points.
+    All that is computed from a group of weights is folded, or none of it. So a weight that is both an embedding and,
+    transposed, a projection stays one tensor, even across entry points.
+
+    Before:
+        w = constant(value=weight(float32[50, 40], "w"))
+        turned = transpose(w, perm=[1, 0])
+    After:
+        turned = constant(value=weight(float32[40, 50], "w"))
     """
     known: dict[Value, Constant] = {}
     groups = _WeightGroups()
@@ -90,6 +85,19 @@ def fold_weights(module: Module, rewriter: Rewriter) -> None:
             rewriter.rewrite(value.op, partial(_as_constant, constant))
 
 
+def _is_weight(constant: Constant) -> bool:
+    """Return whether folding the constant could store much data twice, or undo a tie between layers."""
+    return not constant.is_small or (bool(constant.name) and constant.type.rank > 1)
+
+
+def _is_foldable(op: Op) -> bool:
+    if op.kind == "constant" or op.regions or not op.definition.is_pure or op.definition.has_effect:
+        return False
+    if op.definition.unfolded:
+        return False
+    return not any(symbols_in(tuple(op.attributes.values()))) and all(one.type.is_static for one in op.results)
+
+
 def _as_constant(constant: Constant, b: Builder, op: Op) -> Value:
     return b.constant(constant)
 
@@ -110,7 +118,7 @@ class _WeightGroups:
         self._weights: list[Constant] = []
 
     def add(self, constant: Constant, sources: Sequence[Constant] | None) -> Constant:
-        """`sources` is None for a constant that the graph already holds."""
+        """Add a constant, and return the first that equals it. `sources` is None if the graph already holds it."""
         if constant in self._canonical:
             return self._canonical[constant]
         self._canonical[constant] = constant

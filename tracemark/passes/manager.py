@@ -1,4 +1,4 @@
-"""Runs passes, verifying and timing each."""
+"""Defines a pass, and runs passes while verifying and timing each."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -12,11 +12,15 @@ from tracemark.ir.verifier import verify
 
 @dataclass(frozen=True, slots=True)
 class Pass:
+    """A named transformation of a module. `run` makes its changes through the rewriter that it is given."""
+
     name: str
     run: Callable[[Module, Rewriter], None]
 
     @staticmethod
     def of_rules(name: str, rules: Rules) -> "Pass":
+        """Make a pass that applies the rules to every graph until none matches."""
+
         def run(module: Module, rewriter: Rewriter) -> None:
             for graph in module.graphs():
                 rewriter.apply(rules, graph)
@@ -27,7 +31,7 @@ class Pass:
 @dataclass
 class PassManager:
     observer: Callable[[str, Module], None] | None = None
-    """Sees the module after each pass."""
+    """A function that is called after each pass, with the pass's name and the module."""
     timings: list[tuple[str, float]] = field(default_factory=list)
     """Seconds for each pass run so far, its verification included."""
 

@@ -1,4 +1,4 @@
-"""Turns float64 into float32 throughout a module, for a target that lacks it and a user who asked."""
+"""Turns float64 into float32, at the user's request, for a target that lacks float64."""
 
 from dataclasses import replace
 
@@ -12,6 +12,13 @@ _LIMITS = torch.finfo(torch.float32)
 
 
 def narrow_float64(module: Module, rewriter: Rewriter) -> None:
+    """Change every float64 tensor to float32, inputs, outputs and states included.
+
+    Before:
+        y = maximum(x, -1e300)  # x is float64
+    After:
+        y = maximum(x, -3.4028235e+38)  # x is float32
+    """
     module.states = {name: _narrowed_constant(initial) for name, initial in module.states.items()}
     for graph in module.graphs():
         _narrow_graph(graph, rewriter)
@@ -27,7 +34,7 @@ def _narrowed_spec(spec: TensorSpec) -> TensorSpec:
 
 
 def _narrow_graph(graph: Graph, rewriter: Rewriter) -> None:
-    """Every op stays what it was, so the types change in place."""
+    """Change the graph's types in place, since every op stays what it was."""
     for argument in graph.arguments:
         argument.type = _narrowed_type(argument.type)
     for op in graph:
@@ -63,5 +70,5 @@ def _narrowed_constant(constant: Constant) -> Constant:
 
 
 def _rounded(numbers: torch.Tensor) -> torch.Tensor:
-    """A finite number stays finite, as a mask of finfo.min must."""
+    """Round to float32, keeping a finite number finite, as a mask filled with `finfo.min` needs."""
     return torch.where(numbers.isfinite(), numbers.clamp(_LIMITS.min, _LIMITS.max), numbers).float()

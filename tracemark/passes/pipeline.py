@@ -1,4 +1,4 @@
-"""The order of the passes."""
+"""Names the passes, and gives the order they run in. `tests/passes/cases/` shows what each does to a piece of IR."""
 
 from tracemark.ir import Rules
 from tracemark.passes import algebra, folding, layout
@@ -10,6 +10,7 @@ from tracemark.passes.fusion.caches import fuse_caches
 from tracemark.passes.fusion.norms import fuse_skip_norms
 from tracemark.passes.fusion.projections import pack_projections
 from tracemark.passes.manager import Pass
+from tracemark.passes.narrowing import narrow_float64
 from tracemark.passes.precision.assignment import Assignment
 from tracemark.passes.precision.notes import note_as_lowered, note_as_written
 from tracemark.passes.size_checks import check_conditions, check_shapes
@@ -30,12 +31,13 @@ DECODER_FUSIONS = (
 CHECK_CONDITIONS = Pass("check-conditions", check_conditions)
 CHECK_SHAPES = Pass("check-shapes", check_shapes)
 FOLD_WEIGHTS = Pass("fold-weights", folding.fold_weights)
+NARROW_FLOAT64 = Pass("narrow-float64", narrow_float64)
 NOTE_PRECISION = Pass("note-precision", note_as_written)
 NOTE_WIDENING = Pass("note-widening", note_as_lowered)
 
 
 def optimization_passes(precision: Assignment | None = None) -> list[Pass]:
-    """What is done once, whatever the target."""
+    """Return the passes that run once after import, whatever the target."""
     cleaning = [REMOVE_COMPLEX, DEAD_CODE, SIMPLIFY, COMMON_SUBEXPRESSIONS]
     if precision is None:
         return [*cleaning, FUSE, NOTE_PRECISION]
@@ -43,7 +45,7 @@ def optimization_passes(precision: Assignment | None = None) -> list[Pass]:
 
 
 def lowering_passes(target: Target) -> list[Pass]:
-    """What leaves only ops that the target runs."""
+    """Return the passes that leave only ops that the target runs."""
     return [
         *target.passes,
         Pass.of_rules("decompose", Rules(target.rewrites, decomposition_rules(target))),

@@ -1,4 +1,4 @@
-"""Puts what an entry point assumes of its sizes into its graph, for runtimes that know nothing of its signature."""
+"""Adds checks of what an entry point assumes about its sizes, for runtimes that know nothing of its signature."""
 
 import ast
 import math
@@ -20,7 +20,17 @@ _FUNCTIONS = {"min": "minimum", "max": "maximum"}
 
 
 def check_conditions(module: Module, rewriter: Rewriter) -> None:
-    """Add a check of each condition, and of each end of a range that the graph may rely on."""
+    """Add a check of each condition, and of each end of a size's range that the graph may rely on.
+
+    Before:
+        @condition("n <= 8", "the table has 8 rows")
+    After:
+        t0 = size(value=n)
+        t1 = bind_size(t0, binds=[n__given])
+        t2 = size(value=n__given)
+        t3 = less_equal(t2, 8)
+        require(t3, message="expected n <= 8, as the table has 8 rows")
+    """
     for entry in module.entry_points.values():
         known = {size.name: size for size in entry.input_sizes()}
         given: dict[str, Dim] = {}
@@ -41,6 +51,12 @@ def check_shapes(module: Module, rewriter: Rewriter) -> None:
     """Add a check that inputs which share a size agree on it.
 
     This follows lowering, since some fusions need a cache to have no other reader.
+
+    Before:
+        y = add(a, b)  # a and b are float32[n]
+    After:
+        y = add(a, b)
+        require_shapes(a, b, unless_unread=[])
     """
     for entry in module.entry_points.values():
         inputs = [one for one in entry.graph.arguments if any(isinstance(size, SymDim) for size in one.shape)]
@@ -62,7 +78,7 @@ def _range_conditions(entry: EntryPoint) -> Iterator[Condition]:
 
 
 def _is_bound(test: size_expressions.Formula, name: str, end: int, outwards: int) -> bool:
-    """Whether a condition already rules out what lies beyond that end, as the export's own bounds do."""
+    """Return whether a condition already rules out what lies beyond that end, as the export's own bounds do."""
     beyond = [end + outwards * step for step in (1, 2, 3, 2**20, 2**20 + 1)]
     with suppress(ArithmeticError, ValueError):
         return not any(test({name: size}) for size in beyond)
@@ -90,7 +106,7 @@ def _truth(b: Builder, node: ast.expr, sizes: dict[str, Dim]) -> Value:
 
 
 def _number(b: Builder, node: ast.expr, sizes: dict[str, Dim]) -> Value:
-    """In int64 when it is a dimension, and otherwise in float64, which holds any real size exactly."""
+    """Compute an expression: in int64 if it is a dimension, and else in float64, which holds any size exactly."""
     if (dim := dims.from_syntax(node, sizes)) is not None:
         return b.tensor(dim, torch.int64)
 

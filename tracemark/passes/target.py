@@ -1,4 +1,4 @@
-"""A target, as data: what it runs and what it prefers."""
+"""Describes a target, the runtime that a model is compiled for, as data: what it runs and what it prefers."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -33,25 +33,25 @@ class Quirk(Enum):
 class Target:
     name: str
     opset: int
-    """The version of ONNX's operator set that its graphs are written in."""
+    """The version of ONNX's operator set that the graphs are written in."""
     composites: Mapping[str, Callable[[Op], bool]]
-    """The composites it has a kernel for, each with a test of the op's operands and attributes."""
+    """The composite ops that have a kernel for, each with a test of the op's operands and attributes."""
     dtypes: Mapping[str, Collection[torch.dtype]]
-    """The dtypes it computes each kind of op in. A kind that is not listed takes any."""
+    """The dtypes that each kind of op has a kernel for. A kind that is not listed takes any."""
     rewrites: Rules
-    """Rules into forms that it runs faster or more exactly, tried before decomposition."""
+    """Rules that put ops into forms that the target runs faster or more exactly, tried before decomposition."""
     keeps_bfloat16: Callable[[Op], bool] = lambda op: False
     """Whether an op stays in bfloat16 although `dtypes` does not list that."""
     substitutes: Rules = field(default_factory=Rules)
-    """Rules that build the primitives it lacks from those it has, tried after decomposition."""
+    """Rules that build the primitives that the target lacks from others, tried after decomposition."""
     limits: Rules | None = None
-    """Rules that refuse what is left and cannot run."""
+    """Rules that refuse the ops that still cannot run after lowering."""
     passes: tuple[Pass, ...] = ()
-    """What it needs done first that takes a view of the whole module."""
+    """Passes that run before decomposition, for changes that need a view of the whole module."""
     quirks: frozenset[Quirk] = frozenset(Quirk)
     checks_sizes: bool = True
     """Whether the graph checks the sizes of its inputs, which Tracemark's own runtime does for it."""
 
     def keeps(self, op: Op) -> bool:
-        """Whether the op can stay whole."""
+        """Return whether the op can stay whole: it is a primitive, or a composite that the target has a kernel for."""
         return op.definition.decompose is None or (op.kind in self.composites and self.composites[op.kind](op))

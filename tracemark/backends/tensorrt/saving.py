@@ -25,9 +25,9 @@ from tracemark.errors import ConversionError, warn
 from tracemark.ir import Module
 from tracemark.ir.refusals import refusal_error
 from tracemark.ir.types import is_half
-from tracemark.passes.manager import Pass, PassManager
-from tracemark.passes.narrowing import narrow_float64
+from tracemark.passes.manager import PassManager
 from tracemark.passes.partitioning.by_capability import fallback_reasons
+from tracemark.passes.pipeline import NARROW_FLOAT64
 from tracemark.passes.target import Target
 from tracemark.runtime.tensorrt.library import RTX, import_tensorrt, version_of
 
@@ -51,7 +51,7 @@ def write_engines(
     profiles, settings = checked_profiles(profiles), checked_settings(settings)
     target = replace(onnx_target("tensorrt", _opset(module, settings)), checks_sizes=False)
     if settings.narrow_float64:
-        manager.run(module := module.clone(), [Pass("narrow-float64", narrow_float64)])
+        manager.run(module := module.clone(), [NARROW_FLOAT64])
     signatures = [route.signature for route in module.all_routes().values()]
     check_keys(profiles, signatures, data_sizes(module))
     sizes = {one.name: resolve_sizes(one, profiles, settings.guess_profiles) for one in signatures}

@@ -1,1 +1,1 @@
-"""Recognition of computations that targets have one kernel for, or that can be done ahead of time."""
+"""Fusions, which replace a group of ops with one that targets have a kernel for, or do its work ahead of time."""

@@ -1,4 +1,7 @@
-"""Recognises attention written by hand, and prepares its operands for the attention kernels."""
+"""Recognises attention written by hand, and takes needless copies out of any attention's operands.
+
+The functions after the rules give attention kernels what they need in order to agree with eager PyTorch.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,13 +14,41 @@ from tracemark.ir.ops.attention import Attention, additive_mask, replaces_scores
 from tracemark.ir.ops.control_flow import choose
 from tracemark.ir.types import is_half, replaced
 
-# MERGED Recognises attention written by hand, and takes needless copies out of any attention's operands.
-
 RULES = Rules()
+
+_FLOAT32 = torch.finfo(torch.float32)
+_ONE_STEP_TOWARDS_ZERO = 1 - 2.0**-24
+
+
+@RULES.on("matmul")
+def recognize_attention(b: Builder, op: Op) -> Value | None:
+    """Replace `softmax(q @ k.T * scale + mask) @ v` with one op. The scale and the mask are optional.
+
+    Before:
+        turned = transpose(k, perm=[0, 1, 3, 2])
+        scores = matmul(q, turned)
+        scaled = mul(scores, 0.5)
+        masked = add(scaled, mask)
+        weights = softmax(masked, axis=3)
+        y = matmul(weights, v)
+    After:
+        y = attention(q, k, v, mask, scale=0.5, causal=False, zero_blind_rows=False)
+    """
+    weights, v = op.operands
+    scores = _softmax_input(weights) if weights.rank <= 4 else None
+    for raw, mask in _readings(b, scores) if scores else ():
+        if not (found := _scaled_product(raw)) or found[0].result.shape != weights.shape:
+            continue
+        (q, turned_k), scale = found[0].operands, found[1]
+        if q.shape[:-2] == turned_k.shape[:-2] == v.shape[:-2]:
+            operands = [b.with_rank(one, 4) for one in (q, b.swap_axes(turned_k, -1, -2), v, mask) if one]
+            fused = b.attention(*operands, scale=scale, causal=False, zero_blind_rows=False)
+            return b.reshape(fused, op.result.shape)
+    return None
 
 
 def _softmax_input(weights: Value) -> Value | None:
-    """Looks through the float32 round trip that 16-bit models put around a softmax, as fused attention makes it too."""
+    """Return the scores under a softmax, looking through a 16-bit model's casts to float32, which the op makes too."""
     narrowing = single_use_producer(weights, "cast") if is_half(weights.dtype) else None
     softmax = single_use_producer(narrowing.operands[0] if narrowing else weights, "softmax")
     if not softmax or softmax["axis"] != weights.rank - 1:
@@ -25,6 +56,19 @@ def _softmax_input(weights: Value) -> Value | None:
     widening = single_use_producer(softmax.operands[0], "cast") if narrowing else None
     scores = widening.operands[0] if widening else softmax.operands[0]
     return scores if scores.dtype == weights.dtype else None
+
+
+def _readings(b: Builder, scores: Value) -> list[tuple[Value, Value | None]]:
+    """List the ways to see `scores` as raw scores and a mask."""
+    if added := single_use_producer(scores, "add"):
+        return list(either_order(added))
+    if choice := single_use_producer(scores, "where"):
+        condition, kept, otherwise = choice.operands
+        if uniform(otherwise) == -math.inf:
+            return [(kept, condition)]
+        if uniform(kept) == -math.inf:
+            return [(otherwise, b.logical_not(condition))]
+    return [(scores, None)]
 
 
 def _scaled_product(scores: Value) -> tuple[Op, float] | None:
@@ -39,36 +83,9 @@ def _scaled_product(scores: Value) -> tuple[Op, float] | None:
     return (product, scale) if product and 0 < scale < math.inf else None
 
 
-def _readings(b: Builder, scores: Value) -> list[tuple[Value, Value | None]]:
-    """The ways to see `scores` as raw scores and a mask."""
-    if added := single_use_producer(scores, "add"):
-        return list(either_order(added))
-    if choice := single_use_producer(scores, "where"):
-        condition, kept, otherwise = choice.operands
-        if uniform(otherwise) == -math.inf:
-            return [(kept, condition)]
-        if uniform(kept) == -math.inf:
-            return [(otherwise, b.logical_not(condition))]
-    return [(scores, None)]
-
-
-@RULES.on("matmul")
-def recognize_attention(b: Builder, op: Op) -> Value | None:
-    weights, v = op.operands
-    scores = _softmax_input(weights) if weights.rank <= 4 else None
-    for raw, mask in _readings(b, scores) if scores else ():
-        if not (found := _scaled_product(raw)) or found[0].result.shape != weights.shape:
-            continue
-        (q, turned_k), scale = found[0].operands, found[1]
-        if q.shape[:-2] == turned_k.shape[:-2] == v.shape[:-2]:
-            operands = [b.with_rank(one, 4) for one in (q, b.swap_axes(turned_k, -1, -2), v, mask) if one]
-            fused = b.attention(*operands, scale=scale, causal=False, zero_blind_rows=False)
-            return b.reshape(fused, op.result.shape)
-    return None
-
-
 @RULES.on("attention")
 def shrink_mask(b: Builder, op: Op) -> Value | None:
+    """Drop a mask that hides nothing, and pass a broadcast mask as it was before the broadcast."""
     q, k, v, *masks = op.operands
     for mask in masks:
         if uniform(mask) == (True if mask.dtype == torch.bool else 0):
@@ -78,8 +95,18 @@ def shrink_mask(b: Builder, op: Op) -> Value | None:
     return None
 
 
+@RULES.on("attention")
+def share_key_heads(b: Builder, op: Op) -> Value | None:
+    """Pass keys and values as they were before their heads were repeated, since `attention` shares heads itself."""
+    q, *repeated = op.operands[:3]
+    k, v = (_before_repeating_heads(b, one) for one in repeated)
+    if not k or not v or k.shape[1] != v.shape[1]:
+        return None
+    return b.build("attention", q, k, v, *op.operands[3:], **op.attributes).result
+
+
 def _before_repeating_heads(b: Builder, heads: Value) -> Value | None:
-    """`x` when `heads` is `x[:, :, None].expand(...).flatten(1, 2)`."""
+    """Return `x` if `heads` is `x[:, :, None].expand(...).flatten(1, 2)`."""
     merge = producer(heads, "reshape")
     repeat = merge and producer(merge.operands[0], "expand")
     if not repeat or repeat.result.rank != 5:
@@ -90,28 +117,13 @@ def _before_repeating_heads(b: Builder, heads: Value) -> Value | None:
     return b.reshape(single, replaced(single.shape, 2))
 
 
-@RULES.on("attention")
-def share_key_heads(b: Builder, op: Op) -> Value | None:
-    q, *repeated = op.operands[:3]
-    k, v = (_before_repeating_heads(b, one) for one in repeated)
-    if not k or not v or k.shape[1] != v.shape[1]:
-        return None
-    return b.build("attention", q, k, v, *op.operands[3:], **op.attributes).result
-
-
-# MERGED What the attention kernels need of their operands in order to agree with eager.
-
-_FLOAT32 = torch.finfo(torch.float32)
-_ONE_STEP_TOWARDS_ZERO = 1 - 2.0**-24
-
-
 def is_kernel_scale(scale: float) -> bool:
-    """The kernels hold it as a float32, and take 0 to mean the default or refuse it."""
+    """Return whether the kernels can take this scale. They hold it as a float32, and refuse 0 or use a default."""
     return _FLOAT32.tiny <= scale <= _FLOAT32.max
 
 
 def fits_kernels(attention: Op) -> bool:
-    """Whether it is in float32, with fixed numbers of heads and features, and with no operand that is always empty."""
+    """Return whether the op is in float32, with fixed numbers of heads and features, and no always empty operand."""
     q, k, v = attention.operands[:3]
     are_fixed = all(isinstance(size, int) for size in (q.shape[1], k.shape[1], q.shape[3], v.shape[3]))
     is_empty = any(0 in one.shape for one in (q, k, v))
@@ -124,7 +136,7 @@ def head_count(x: Value) -> int:
 
 
 def kernel_bias(b: Builder, attention: Op, bias: Value) -> Value:
-    """All that is done to a mask depends on it alone, and so is computed once for the layers that share it."""
+    """Return the bias as a kernel takes it. This depends on the mask alone, so layers that share one share the work."""
     q, k, _, mask = attention.operands
     if mask.dtype != torch.bool:
         # ONNX Runtime takes the least float for -inf, where eager attends to all such keys alike.
@@ -133,7 +145,10 @@ def kernel_bias(b: Builder, attention: Op, bias: Value) -> Value:
 
 
 def bias_and_row_factor(b: Builder, attention: Op) -> tuple[Value | None, Value | None]:
-    """For a kernel that cannot be trusted with a row that sees no key. The factor makes such a row zeros or NaN."""
+    """Return a bias and a factor for the result, for a kernel that cannot be trusted with a row that sees no key.
+
+    The factor makes such a row zeros or NaN. Both are None if there is no mask.
+    """
     if len(attention.operands) < 4:
         return None, None
     bias, sighted = additive_mask(b, attention.operands[3], torch.float32, zero_blind_rows=True)

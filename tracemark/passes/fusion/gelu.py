@@ -22,6 +22,17 @@ _DEEPEST = 6
 
 @RULES.on("mul", "div")
 def recognize_gelu(b: Builder, op: Op) -> Value | None:
+    """Replace `x / 2 * (1 + gate)` with one op, where the gate is the erf or tanh of GELU's polynomial in `x`.
+
+    Before:
+        scaled = div(x, 1.4142135)
+        gate = erf(scaled)
+        shifted = add(gate, 1.0)
+        half = mul(x, 0.5)
+        y = mul(half, shifted)
+    After:
+        y = gelu(x, approximate="none")
+    """
     if not op.result.dtype.is_floating_point:
         return None
     for gate, others in _gates(op, _DEEPEST):
@@ -37,7 +48,7 @@ def recognize_gelu(b: Builder, op: Op) -> Value | None:
 
 
 def _gates(product: Op, depth: int) -> list[tuple[Op, list[tuple[Value, int]]]]:
-    """Each way to write the product as `(1 + gate) * others`, the others with exponent 1 or -1."""
+    """List the ways to write the product as `(1 + gate) * others`, the others with exponent 1 or -1."""
     left, right = product.operands
     sides = [(left, (right, -1))] if product.kind == "div" else [(left, (right, 1)), (right, (left, 1))]
     found = []
@@ -51,7 +62,7 @@ def _gates(product: Op, depth: int) -> list[tuple[Op, list[tuple[Value, int]]]]:
 
 
 def _variable(argument: Value) -> Value:
-    """The value that the gate's argument is a polynomial in: the first one with readers elsewhere."""
+    """Return the value that the gate's argument is a polynomial in: the first one with readers elsewhere."""
     while step := single_use_producer(argument, "mul", "div", "add", "pow"):
         argument = next((operand for operand in step.operands if uniform(operand) is None), step.operands[0])
     return argument
@@ -91,7 +102,7 @@ def _power(base: _Polynomial | None, exponent: int) -> _Polynomial | None:
 
 
 def _matches(found: _Polynomial | None, expected: _Polynomial, dtype: torch.dtype) -> bool:
-    """Up to the rounding of the constants to their dtype."""
+    """Return whether two polynomials are equal, up to the rounding of their constants to the dtype."""
     tolerance = 2 * torch.finfo(dtype).eps
     if found is None or found.keys() != expected.keys():
         return False

@@ -18,6 +18,16 @@ from tracemark.passes.fusion.caches import has_cache
 
 
 def pack_projections(module: Module, rewriter: Rewriter) -> None:
+    """Stack the weights of the linear layers that read the same tensor, and slice their one product.
+
+    Before:
+        gate = linear(x, gate_weight)
+        up = linear(x, up_weight)
+    After:
+        both = linear(x, stacked_weights)
+        gate = slice(both, axis=1, start=0, stop=6, step=1)
+        up = slice(both, axis=1, start=6, stop=12, step=1)
+    """
     if not has_cache(module):
         return
     groups = [group for graph in module.graphs() for group in _siblings(graph)]
@@ -55,7 +65,7 @@ def _packed(group: Sequence[Op], b: Builder) -> list[Value]:
 
 
 def _joint_name(names: Sequence[str]) -> str:
-    """As in "mlp.{gate,up}.weight", so that a fault in one layer is not reported under another's name."""
+    """Return a name like "mlp.{gate,up}.weight", so that a fault in one layer is not reported under another's."""
     paths = [name.split(".") for name in names]
     if not all(names) or len(set(map(len, paths))) > 1:
         return ""

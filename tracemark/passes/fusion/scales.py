@@ -11,7 +11,16 @@ RULES = Rules()
 
 @RULES.on("mul")
 def fold_into_linear(b: Builder, op: Op) -> Value | None:
-    """Only in float32: a layer scale can be small enough to flush 16-bit weights to zero."""
+    """Move a constant factor on a linear layer's outputs into its weight and bias.
+
+    This is done only in float32, since a layer scale can be small enough to flush 16-bit weights to zero.
+
+    Before:
+        hidden = linear(x, w)
+        y = mul(hidden, gain)
+    After, once `fold_weights` has made a constant of `w * gain`:
+        y = linear(x, scaled)
+    """
     for product, factor in either_order(op):
         layer = single_use_producer(product, "linear")
         if not layer or product.dtype != torch.float32 or factor.shape != product.shape[-1:]:
@@ -28,6 +37,7 @@ def fold_into_linear(b: Builder, op: Op) -> Value | None:
 
 @RULES.on("attention")
 def fold_into_attention(b: Builder, op: Op) -> Value | None:
+    """`attention(q * factor, k, v, scale) -> attention(q, k, v, scale * factor)`."""
     moves, q = [], op.operands[0]
     while move := single_use_producer(q, "reshape", "transpose"):
         moves.append(move)
