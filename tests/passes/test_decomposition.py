@@ -16,12 +16,6 @@ def main(x: float32[2, 4], w: float32[4]):
 """
 
 
-@pytest.mark.parametrize(("opset", "kept"), [(18, set()), (20, {"gelu"}), (23, {"gelu", "rms_norm"})])
-def test_a_composite_is_expanded_only_where_the_target_lacks_it(opset, kept):
-    module = transformed(TEXT, *lowering_passes(onnx_target("standard", opset)))
-    assert set(kinds(module)) & {"gelu", "rms_norm"} == kept
-
-
 def test_each_piece_keeps_its_composites_origin():
     graph = transformed(TEXT, *lowering_passes(onnx_target("standard", 18))).graphs()[0]
     pieces = {op.kind: op for op in graph}

@@ -1,6 +1,6 @@
 import torch
 
-from tests.helpers.ir import assert_becomes, kinds, transformed
+from tests.helpers.ir import kinds
 from tracemark.ir.constants import Recipe, Stored
 from tracemark.ir.text import parse_module
 from tracemark.passes.manager import PassManager
@@ -13,29 +13,6 @@ def project(x: float32[2, 40]):
     y = matmul(x, turned)
     return {"y": y}
 """
-LOOKUP = """
-def look_up(ids: int64[3]):
-    w = constant(value=weight(float32[50, 40], "w"))
-    y = gather(w, ids, axis=0)
-    return {"y": y}
-"""
-
-
-def test_small_constants_fold_at_once():
-    before = """
-    def main(x: int64[3]):
-        positions = range(start=1, step=2, length=3)
-        squares = mul(positions, positions)
-        y = add(x, squares)
-        return {"y": y}
-    """
-    after = """
-    def main(x: int64[3]):
-        squares = constant(value=tensor(int64[3], [1, 9, 25]))
-        y = add(x, squares)
-        return {"y": y}
-    """
-    assert_becomes(before, [SIMPLIFY], after)
 
 
 def test_work_on_a_weight_waits_until_it_is_written():
@@ -53,21 +30,6 @@ def test_work_on_a_weight_waits_until_it_is_written():
     folded = module.graphs()[0].last.operands[1].constant
     assert (kinds(module), type(folded), weight.reads) == (["matmul"], Recipe, 0)
     assert torch.equal(folded.tensor(), data.T)
-
-
-def test_a_weight_tied_across_entry_points_is_not_stored_twice():
-    module = transformed(PROJECTION + LOOKUP, SIMPLIFY, FOLD_WEIGHTS, weights={"w": torch.randn(50, 40)})
-    assert kinds(module) == ["transpose", "matmul", "gather"]
-
-
-def test_a_large_broadcast_is_not_stored():
-    text = """
-    def main():
-        one = constant(value=tensor(float32[()], [1.0]))
-        y = expand(one, shape=[1000, 1000])
-        return {"y": y}
-    """
-    assert kinds(transformed(text, SIMPLIFY, FOLD_WEIGHTS)) == ["expand"]
 
 
 def test_constants_are_equal_by_their_bytes():

@@ -3,8 +3,8 @@ import torch
 
 from tests.helpers.parity import arrays, assert_same, convert
 from tracemark.ir import interpreter
-from tracemark.passes.manager import Pass, PassManager
-from tracemark.passes.narrowing import narrow_float64
+from tracemark.passes.manager import PassManager
+from tracemark.passes.pipeline import NARROW_FLOAT64
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ def test_nothing_stays_wide_and_results_stay_close(model):
     x = torch.randn(4, 4)
     x[0] = x[0].abs()
     module = convert(model, (x,))._module
-    PassManager().run(module, [Pass("narrow", narrow_float64)])
+    PassManager().run(module, [NARROW_FLOAT64])
     (graph,) = module.graphs()
     assert torch.float64 not in {result.dtype for op in graph.walk() for result in op.results}
     assert_same(arrays(interpreter.run(graph, [x])), arrays(model(x).float()), rtol=1e-3, atol=1e-4)
