@@ -1,1 +1,1 @@
-"""Internal: the back ends, each of which turns a module into one kind of artifact."""
+"""Internal: compiles a module for a target, and writes the result as an artifact."""

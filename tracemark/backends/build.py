@@ -1,4 +1,7 @@
-"""A build is an artifact before it has a container: its ONNX graphs, states and debug table."""
+"""Defines `Build`: the ONNX graphs, states and debug table of an artifact, in memory.
+
+Compiling a module gives a build, and so does reading a saved artifact. Every writer takes one.
+"""
 
 import math
 import re
@@ -17,29 +20,114 @@ from tracemark.formats.onnx.file import METADATA_KEYS
 from tracemark.signatures.signature import Route, Signature
 from tracemark.support.mapped_files import mapped_files, unchanged
 
-# MERGED Walks an ONNX graph and the graphs of its control flow.
+_KNOWN_DTYPES = helper.get_all_tensor_dtypes()
+_PACKED = re.compile(r"[a-z]+([246])(_.*)?")
+"""Matches the dtypes of less than a byte, which are named after their bits, as int4 and float4_e2m1fn are."""
 
 
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """A large tensor whose bytes are read only when they are written. Weights with equal keys have equal bytes."""
+
+    key: Hashable
+    onnx_dtype: int = field(compare=False)
+    shape: tuple[int, ...] = field(compare=False)
+    nbytes: int = field(compare=False)
+    read: Callable[[], bytes | memoryview] = field(compare=False)
+
+    def header(self, name: str) -> onnx.TensorProto:
+        return onnx.TensorProto(name=name, data_type=self.onnx_dtype, dims=self.shape)
+
+    def external(self, name: str, location: str, offset: int) -> onnx.TensorProto:
+        tensor = self.header(name)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        for key, value in (("location", location), ("offset", offset), ("length", self.nbytes)):
+            tensor.external_data.add(key=key, value=str(value))
+        return tensor
 
 
-def nodes_in(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-    """The node, and those of its subgraphs at any depth."""
-    yield node
-    for graph in subgraphs(node):
-        for inner in graph.node:
-            yield from nodes_in(inner)
+@dataclass(frozen=True, slots=True)
+class Part:
+    """One ONNX graph. `proto` holds only the small initializers, and each writer decides where the `weights` go."""
+
+    signature: Signature
+    proto: onnx.ModelProto
+    weights: Mapping[str, Weight]
+
+    def with_weights_at(self, place: Callable[[str, Weight], tuple[str, int]]) -> onnx.ModelProto:
+        """Return the whole model, with each weight as external data at the file and offset that `place` gives."""
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.proto)
+        proto.graph.initializer.extend(one.external(name, *place(name, one)) for name, one in self.weights.items())
+        return proto
+
+
+@dataclass(frozen=True, slots=True)
+class Build:
+    """A compiled program: its graphs, and for each entry point the route, which is the order to run them in."""
+
+    routes: tuple[Route, ...]
+    parts: Mapping[str, Part]
+    states: tuple[State, ...]
+    table: DebugTable
+
+    def table_of(self, part: str) -> DebugTable:
+        """Return the debug table, cut down to the records and source files of one part."""
+        records = tuple(record for record in self.table.records if record.identifier == part)
+        named = {frame.file_name for frame in frames_in(records)}
+        sources = {name: file for name, file in self.table.sources.items() if name in named}
+        return replace(self.table, records=records, sources=sources)
+
+
+def read_build(artifact: Artifact) -> Build:
+    parts = {name: read_part(part.signature, part.graph()) for name, part in artifact.parts.items()}
+    return Build(artifact.routes, parts, artifact.states, artifact.table)
+
+
+def read_part(signature: Signature, graph: StoredGraph) -> Part:
+    """Read a stored graph as a part. The main graph's weights stay in the mapped file."""
+    proto, weights = parse_graph(graph), {}
+    for index, tensor in reversed(list(enumerate(proto.graph.initializer))):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            weights[tensor.name] = _external_weight(tensor, graph)
+            del proto.graph.initializer[index]
+    for tensor in _inner_tensors(proto):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.raw_data = bytes(_external_weight(tensor, graph).read())
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+    for entry in [entry for entry in proto.metadata_props if entry.key in METADATA_KEYS]:
+        proto.metadata_props.remove(entry)
+    return Part(signature, proto, dict(reversed(weights.items())))
+
+
+def parse_graph(stored: StoredGraph) -> onnx.ModelProto:
+    """Parse a stored graph with onnx. Raise `ArtifactError` for damage that would break the code that walks it."""
+    try:
+        model = onnx.ModelProto.FromString(stored.model)
+    except DecodeError as error:
+        raise ArtifactError(f"{stored.source} is damaged: it is not a whole ONNX model") from error
+    if fault := next(_graph_faults(model.graph, stored), None):
+        raise ArtifactError(f"{stored.source} is damaged: {fault}")
+    return model
+
+
+def all_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    return [model.graph, *(graph for node in all_nodes(model) for graph in _subgraphs(node))]
 
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    """Those of the model's functions too."""
+    """Yield every node of the model, including those of its subgraphs and functions."""
     for node in (*model.graph.node, *(node for function in model.functions for node in function.node)):
         yield from nodes_in(node)
 
 
-def all_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
-    return [model.graph, *(graph for node in all_nodes(model) for graph in subgraphs(node))]
+def nodes_in(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """Yield the node, and the nodes of its subgraphs at any depth."""
+    yield node
+    for graph in _subgraphs(node):
+        for inner in graph.node:
+            yield from nodes_in(inner)
 
 
 def rename_tensors(model: onnx.ModelProto, aliases: Mapping[str, str]) -> None:
@@ -52,21 +140,8 @@ def rename_tensors(model: onnx.ModelProto, aliases: Mapping[str, str]) -> None:
             names[:] = [aliases.get(name, name) for name in names]
 
 
-# MERGED Parses a stored graph with onnx, and refuses one that the code which walks it could not trust.
-
-_KNOWN_DTYPES = helper.get_all_tensor_dtypes()
-_PACKED = re.compile(r"[a-z]+([246])(_.*)?")
-"""The dtypes of less than a byte are named after their bits, as int4 and float4_e2m1fn are."""
-
-
-def parse_graph(stored: StoredGraph) -> onnx.ModelProto:
-    try:
-        model = onnx.ModelProto.FromString(stored.model)
-    except DecodeError as error:
-        raise ArtifactError(f"{stored.source} is damaged: it is not a whole ONNX model") from error
-    if fault := next(_graph_faults(model.graph, stored), None):
-        raise ArtifactError(f"{stored.source} is damaged: {fault}")
-    return model
+def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
 def _graph_faults(graph: onnx.GraphProto, stored: StoredGraph) -> Iterator[str]:
@@ -77,7 +152,7 @@ def _graph_faults(graph: onnx.GraphProto, stored: StoredGraph) -> Iterator[str]:
         names += (node.name, node.op_type, *node.input, *node.output, *(one.name for one in node.attribute))
         if not any(node.output):
             yield f"the node {node.name!r} has no output"
-        for inner in subgraphs(node):
+        for inner in _subgraphs(node):
             yield from _graph_faults(inner, stored)
     # Protobuf gives such a string as bytes.
     if not all(isinstance(name, str) for name in names):
@@ -102,83 +177,6 @@ def _fits_its_data(tensor: onnx.TensorProto, stored: StoredGraph) -> bool:
     return nbytes == -(-count * bits // 8)
 
 
-# MERGED An artifact before it has a container. Emitting makes one, so does reading a file, and every writer
-
-
-@dataclass(frozen=True, slots=True)
-class Weight:
-    """Bytes that are read only when they are written. Weights with equal keys have equal bytes."""
-
-    key: Hashable
-    onnx_dtype: int = field(compare=False)
-    shape: tuple[int, ...] = field(compare=False)
-    nbytes: int = field(compare=False)
-    read: Callable[[], bytes | memoryview] = field(compare=False)
-
-    def header(self, name: str) -> onnx.TensorProto:
-        return onnx.TensorProto(name=name, data_type=self.onnx_dtype, dims=self.shape)
-
-    def external(self, name: str, location: str, offset: int) -> onnx.TensorProto:
-        tensor = self.header(name)
-        tensor.data_location = onnx.TensorProto.EXTERNAL
-        for key, value in (("location", location), ("offset", offset), ("length", self.nbytes)):
-            tensor.external_data.add(key=key, value=str(value))
-        return tensor
-
-
-@dataclass(frozen=True, slots=True)
-class Part:
-    """`proto` holds only the small initializers. Where the `weights` go is up to the container."""
-
-    signature: Signature
-    proto: onnx.ModelProto
-    weights: Mapping[str, Weight]
-
-    def with_weights_at(self, place: Callable[[str, Weight], tuple[str, int]]) -> onnx.ModelProto:
-        """A whole model, given the location and the offset of each weight."""
-        proto = onnx.ModelProto()
-        proto.CopyFrom(self.proto)
-        proto.graph.initializer.extend(one.external(name, *place(name, one)) for name, one in self.weights.items())
-        return proto
-
-
-@dataclass(frozen=True, slots=True)
-class Build:
-    routes: tuple[Route, ...]
-    parts: Mapping[str, Part]
-    states: tuple[State, ...]
-    table: DebugTable
-
-    def table_of(self, part: str) -> DebugTable:
-        """What a file that holds only this part needs."""
-        records = tuple(record for record in self.table.records if record.identifier == part)
-        named = {frame.file_name for frame in frames_in(records)}
-        sources = {name: file for name, file in self.table.sources.items() if name in named}
-        return replace(self.table, records=records, sources=sources)
-
-
-def read_build(artifact: Artifact) -> Build:
-    parts = {name: read_part(part.signature, part.graph()) for name, part in artifact.parts.items()}
-    return Build(artifact.routes, parts, artifact.states, artifact.table)
-
-
-def read_part(signature: Signature, graph: StoredGraph) -> Part:
-    """The main graph's weights stay in the mapped file."""
-    proto, weights = parse_graph(graph), {}
-    for index, tensor in reversed(list(enumerate(proto.graph.initializer))):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            weights[tensor.name] = _external_weight(tensor, graph)
-            del proto.graph.initializer[index]
-    for tensor in _inner_tensors(proto):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            tensor.raw_data = bytes(_external_weight(tensor, graph).read())
-            tensor.ClearField("external_data")
-            tensor.ClearField("data_location")
-    for entry in [entry for entry in proto.metadata_props if entry.key in METADATA_KEYS]:
-        proto.metadata_props.remove(entry)
-    return Part(signature, proto, dict(reversed(weights.items())))
-
-
 def _external_weight(tensor: onnx.TensorProto, graph: StoredGraph) -> Weight:
     where = {entry.key: entry.value for entry in tensor.external_data}
     data, start = graph.data[where["location"]], int(where.get("offset", 0))
@@ -192,7 +190,7 @@ def _external_weight(tensor: onnx.TensorProto, graph: StoredGraph) -> Weight:
 
 
 def _inner_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Those of attributes and nested graphs, which other exporters may store externally too."""
+    """Yield the tensors of attributes and nested graphs, which other exporters may store externally too."""
     for node in all_nodes(model):
         yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-        yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)
+        yield from (tensor for graph in _subgraphs(node) for tensor in graph.initializer)

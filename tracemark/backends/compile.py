@@ -61,14 +61,13 @@ def _debug_table(module: Module, makers: Sequence[Callable[[], DebugInfoRecord]]
 
 
 def _sources(records: Sequence[DebugInfoRecord], known: Mapping[str, SourceFile], embed: bool) -> dict[str, SourceFile]:
-    """The files that the records name. Only the lines that they point at are embedded."""
+    """Return the source files that the records name. With `embed`, each holds the lines that they point at."""
     numbers: dict[str, set[int]] = {}
     for frame in frames_in(records):
         numbers.setdefault(frame.file_name, set()).update(range(frame.line, max(frame.line, frame.end_line) + 1))
     files = {name: known.get(name, SourceFile("")) for name in sorted(numbers)}
     if embed and (missing := [name for name, file in files.items() if not file.lines]):
-        message = f"the text that was exported is not at hand, and so is not embedded, for {', '.join(missing)}"
-        warn(message)
+        warn(f"the text that was exported is not at hand, and so is not embedded, for {', '.join(missing)}")
     return {
         name: SourceFile(file.sha256, {n: file.lines[n] for n in sorted(numbers[name]) if embed and n in file.lines})
         for name, file in files.items()

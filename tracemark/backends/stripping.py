@@ -1,7 +1,4 @@
-"""Takes out of a build all that names the model's files, functions and modules.
-
-Only an asset keeps them to itself. In a bundle or an ONNX file they are the interface.
-"""
+"""Removes from a build all that names the model's files, functions and modules."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,13 +12,12 @@ from tracemark.debuginfo.records import DebugInfoRecord
 from tracemark.formats.debug_table import BUILD_ID_DIGITS, DebugTable, encode_debug_table
 from tracemark.signatures.signature import Condition, Signature, Step, TensorSpec
 
-# MERGED Takes out of a build all that names the model's files, functions and modules.
-
 _PLAIN_REASON = "the export relies on it"
 
 
 def without_names(build: Build) -> tuple[Build, DebugTable]:
-    """The bare build, and a table of all that it lost. Nodes and their tensors are only numbered to begin with."""
+    """Return the build without its records, weight names and conditions' reasons, and a table of all that it lost."""
+    # Nodes and their tensors need no hiding, since they are only numbered to begin with.
     names = _NameHider(build)
     routes = tuple(replace(route, signature=names.signature(route.signature)) for route in build.routes)
     parts = {name: names.part(part) for name, part in build.parts.items()}
@@ -30,7 +26,7 @@ def without_names(build: Build) -> tuple[Build, DebugTable]:
 
 
 def split_symbols(build: Build) -> tuple[Build, DebugTable]:
-    """Like `without_names`, with the two tied by an id that depends on every byte of both."""
+    """Strip the build as `without_names` does, and tie the two results by an id that depends on every byte of both."""
     bare, symbols = without_names(build)
     digest = hashlib.sha256(encode_debug_table(symbols))
     for part in bare.parts.values():
@@ -41,6 +37,46 @@ def split_symbols(build: Build) -> tuple[Build, DebugTable]:
         digest.update(state.initial())
     build_id = digest.hexdigest()[:BUILD_ID_DIGITS]
     return replace(bare, table=DebugTable(build_id=build_id)), replace(symbols, build_id=build_id)
+
+
+def with_numbered_parts(build: Build) -> Build:
+    """Replace the names of parts, and of the tensors between them, by numbers, since they can spell module paths.
+
+    This suits only an asset: in a bundle or an ONNX file, those names are the interface. The records are renamed too,
+    and the table's `hidden` keeps the old names. An entry point that is a single part keeps its name.
+    """
+    steps = [step for route in build.routes for step in route.steps]
+    public = {name for route in build.routes for name in _io_names(route.signature)}
+    public |= {state.spec.name for state in build.states}
+    passed = [name for step in steps for name in (*step.inputs, *step.outputs)]
+    passed += [name for part in build.parts.values() for name in _io_names(part.signature)]
+    inner = [name for name in dict.fromkeys(passed) if name not in public]
+    entry_points = {route.signature.name for route in build.routes}
+    parts = _numbered("part", [name for name in build.parts if name not in entry_points], entry_points)
+    if not inner and not parts:
+        return build
+    tensors = _numbered("tensor", inner, public.union(*map(_tensor_names, build.parts.values())))
+
+    def renumbered(step: Step) -> Step:
+        return Step(parts.get(step.part, step.part), _renamed(step.inputs, tensors), _renamed(step.outputs, tensors))
+
+    # A name that crosses between two parts may by chance be that of a tensor inside a third.
+    ends = {
+        name: {end: tensors[end] for end in _io_names(part.signature) if end in tensors}
+        for name, part in build.parts.items()
+    }
+    renamed = [_renamed_part(part, parts.get(name, name), ends[name]) for name, part in build.parts.items()]
+    records = tuple(
+        _renamed_record(record, parts.get(record.identifier, record.identifier), ends[record.identifier])
+        for record in build.table.records
+    )
+    hidden = {new: old for names in (parts, tensors) for old, new in names.items()}
+    return Build(
+        tuple(replace(route, steps=tuple(map(renumbered, route.steps))) for route in build.routes),
+        {part.signature.name: part for part in renamed},
+        build.states,
+        replace(build.table, records=records, hidden=hidden if records else {}),
+    )
 
 
 class _NameHider:
@@ -72,51 +108,12 @@ class _NameHider:
         return alias
 
 
-# MERGED Numbers an asset's parts and the tensors between them, whose names can spell module paths.
-
-
-def with_numbered_parts(build: Build) -> Build:
-    """The records follow, and the table's `hidden` has the old names. An entry point that is whole keeps its own."""
-    steps = [step for route in build.routes for step in route.steps]
-    public = {name for route in build.routes for name in _ends(route.signature)}
-    public |= {state.spec.name for state in build.states}
-    passed = [name for step in steps for name in (*step.inputs, *step.outputs)]
-    passed += [name for part in build.parts.values() for name in _ends(part.signature)]
-    inner = [name for name in dict.fromkeys(passed) if name not in public]
-    entry_points = {route.signature.name for route in build.routes}
-    parts = _numbered("part", [name for name in build.parts if name not in entry_points], entry_points)
-    if not inner and not parts:
-        return build
-    tensors = _numbered("tensor", inner, public.union(*map(_tensor_names, build.parts.values())))
-
-    def renumbered(step: Step) -> Step:
-        return Step(parts.get(step.part, step.part), _renamed(step.inputs, tensors), _renamed(step.outputs, tensors))
-
-    # A name that crosses between two parts may by chance be that of a tensor inside a third.
-    ends = {
-        name: {end: tensors[end] for end in _ends(part.signature) if end in tensors}
-        for name, part in build.parts.items()
-    }
-    renamed = [_part(part, parts.get(name, name), ends[name]) for name, part in build.parts.items()]
-    records = tuple(
-        _record(record, parts.get(record.identifier, record.identifier), ends[record.identifier])
-        for record in build.table.records
-    )
-    hidden = {new: old for names in (parts, tensors) for old, new in names.items()}
-    return Build(
-        tuple(replace(route, steps=tuple(map(renumbered, route.steps))) for route in build.routes),
-        {part.signature.name: part for part in renamed},
-        build.states,
-        replace(build.table, records=records, hidden=hidden if records else {}),
-    )
-
-
 def _numbered(stem: str, names: Iterable[str], taken: set[str]) -> dict[str, str]:
     free = (name for number in count() if (name := f"{stem}_{number}") not in taken)
     return dict(zip(names, free, strict=False))
 
 
-def _ends(signature: Signature) -> Iterator[str]:
+def _io_names(signature: Signature) -> Iterator[str]:
     return (spec.name for spec in (*signature.inputs, *signature.outputs))
 
 
@@ -132,7 +129,7 @@ def _renamed(names: Iterable[str], tensors: Mapping[str, str]) -> tuple[str, ...
     return tuple(tensors.get(name, name) for name in names)
 
 
-def _part(part: Part, name: str, tensors: Mapping[str, str]) -> Part:
+def _renamed_part(part: Part, name: str, tensors: Mapping[str, str]) -> Part:
     def specs(side: Iterable[TensorSpec]) -> tuple[TensorSpec, ...]:
         return tuple(replace(one, name=tensors.get(one.name, one.name), updates=alias(one.updates)) for one in side)
 
@@ -147,5 +144,5 @@ def _part(part: Part, name: str, tensors: Mapping[str, str]) -> Part:
     return Part(Signature(name, specs(old.inputs), specs(old.outputs), sizes, old.conditions), proto, part.weights)
 
 
-def _record(record: DebugInfoRecord, name: str, tensors: Mapping[str, str]) -> DebugInfoRecord:
+def _renamed_record(record: DebugInfoRecord, name: str, tensors: Mapping[str, str]) -> DebugInfoRecord:
     return DebugInfoRecord(name, tuple(replace(op, outputs=_renamed(op.outputs, tensors)) for op in record.operations))

@@ -8,7 +8,7 @@ import pytest
 
 from tests.helpers.engines import foreign, settings
 from tracemark import ConversionError, TracemarkWarning, UsageError
-from tracemark.backends.tensorrt.builder import build_engine, identify
+from tracemark.backends.tensorrt.builder import build_engine, build_id_of
 from tracemark.backends.tensorrt.precision import check_precision, held_precisions
 from tracemark.backends.tensorrt.profiles import Profile, resolve_profile
 from tracemark.debuginfo.node_names import build_id_in
@@ -73,7 +73,7 @@ def test_tf32_is_a_recorded_choice_that_reaches_the_plan():
 
 
 def test_the_build_id_is_known_without_building():
-    assert identify(foreign(PRODUCT), Profile(), settings(), DebugTable()) == build(PRODUCT).symbols.build_id
+    assert build_id_of(foreign(PRODUCT), Profile(), settings(), DebugTable()) == build(PRODUCT).symbols.build_id
 
 
 def test_compute_capabilities():

@@ -1,1 +1,1 @@
-"""The ONNX back end."""
+"""Turns lowered IR into ONNX nodes."""

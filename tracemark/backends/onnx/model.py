@@ -20,39 +20,17 @@ from tracemark.ir.refusals import refusal_error
 from tracemark.passes.target import Quirk
 from tracemark.version import VERSION
 
-# MERGED Lets a graph take its key-value caches in buffers that have room to grow.
-
-
-def declare_caches(writer: NodeWriter, entry: EntryPoint) -> list[int]:
-    """Gives the caches' positions among the inputs, and adds an optional input with the spare room in each.
-
-    That is zero by default, so the graph also runs as it reads: on plain tensors, giving longer copies.
-    """
-    pasts = {past for op in entry.graph if op.kind == "cached_attention" for past in op.operands[3:5]}
-    positions = [position for position, argument in enumerate(entry.graph.arguments) if argument in pasts]
-    if positions:
-        type = TensorType(torch.int64, (len(positions),))
-        # As a recipe of its own it is never merged with a constant that happens to be equal.
-        none = Recipe(type, "no spare room", partial(torch.zeros, len(positions), dtype=type.dtype, device="cpu"), ())
-        spare = writer.add_input(type, writer.namespace.initializer(none))
-        for index, position in enumerate(positions):
-            writer.sizes.leave_out(entry.graph.arguments[position].name, CACHE_AXIS, spare, index)
-    return positions
-
-
-# MERGED Turns one lowered entry point into an ONNX model and its debug record.
-
 _OLDEST_IR_VERSION = 8
 
 
 def emit_part(
     entry: EntryPoint, opset: int, quirks: frozenset[Quirk], sources: Mapping[str, SourceFile]
 ) -> tuple[Part, Callable[[], DebugInfoRecord]]:
-    """The part, and a function that makes its record."""
+    """Emit an entry point as an ONNX graph. Return that part, and a function that makes its debug record."""
     input_names = [argument.name for argument in entry.graph.arguments]
     writer = NodeWriter(Namespace([*input_names, *(output.name for output in entry.outputs)]), opset, quirks)
     inputs = [writer.add_input(one.type, one.name) for one in entry.graph.arguments]
-    caches = declare_caches(writer, entry)
+    caches = _declare_caches(writer, entry)
     results = writer.write(entry.graph, inputs)
     if writer.namespace.refusals:
         raise refusal_error(writer.namespace.refusals, sources)
@@ -81,6 +59,24 @@ def emit_part(
             weights[name] = _weight(constant)
     record = partial(_debug_record, entry.name, nodes, renames, writer.namespace.tensors)
     return Part(entry.signature(), proto, weights), record
+
+
+def _declare_caches(writer: NodeWriter, entry: EntryPoint) -> list[int]:
+    """Let the graph take its key-value caches in buffers with room to grow, and return their positions as inputs.
+
+    An optional input gives the spare room in each. That is zero by default, so the graph also runs on plain tensors,
+    and then returns longer copies.
+    """
+    pasts = {past for op in entry.graph if op.kind == "cached_attention" for past in op.operands[3:5]}
+    positions = [position for position, argument in enumerate(entry.graph.arguments) if argument in pasts]
+    if positions:
+        type = TensorType(torch.int64, (len(positions),))
+        # As a recipe of its own it is never merged with a constant that happens to be equal.
+        none = Recipe(type, "no spare room", partial(torch.zeros, len(positions), dtype=type.dtype, device="cpu"), ())
+        spare = writer.add_input(type, writer.namespace.initializer(none))
+        for index, position in enumerate(positions):
+            writer.sizes.leave_out(entry.graph.arguments[position].name, CACHE_AXIS, spare, index)
+    return positions
 
 
 def _weight(constant: Constant) -> Weight:

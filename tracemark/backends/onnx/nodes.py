@@ -18,10 +18,8 @@ from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import dtype_name
 from tracemark.passes.target import Quirk
 
-# MERGED ONNX's numbers for torch's dtypes.
-
 INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
-"""torch has the dtype, but no kernels for it."""
+"""The dtype of packed 4-bit codes. torch has it, but has no kernels for it."""
 
 _ONNX_DTYPES = {
     torch.bool: TensorProto.BOOL,
@@ -41,6 +39,23 @@ _ONNX_DTYPES = {
     torch.float64: TensorProto.DOUBLE,
 }
 
+Emitter: TypeAlias = Callable[..., str | Sequence[str]]
+"""A function of the writer, an op, its operands' tensor names and its attributes, giving its results' tensor names."""
+
+_AnyEmitter = TypeVar("_AnyEmitter", bound=Emitter)
+
+EMITTERS: dict[str, Emitter] = {}
+
+
+def emits(*kinds: str) -> Callable[[_AnyEmitter], _AnyEmitter]:
+    """Register the decorated function as the emitter of these kinds of op."""
+
+    def add(emitter: _AnyEmitter) -> _AnyEmitter:
+        EMITTERS.update(dict.fromkeys(kinds, emitter))
+        return emitter
+
+    return add
+
 
 def has_onnx_dtype(dtype: torch.dtype) -> bool:
     return dtype in _ONNX_DTYPES
@@ -50,24 +65,6 @@ def onnx_dtype(dtype: torch.dtype) -> int:
     if not has_onnx_dtype(dtype):
         raise Unsupported(f"tensors of {dtype_name(dtype)} cannot be written to ONNX")
     return _ONNX_DTYPES[dtype]
-
-
-# MERGED Collects the ONNX nodes of one graph, each with the IR op it stands for.
-
-Emitter: TypeAlias = Callable[..., str | Sequence[str]]
-"""Takes the writer, the op, its operands' tensor names and its attributes, and returns its results' tensor names."""
-
-AnyEmitter = TypeVar("AnyEmitter", bound=Emitter)
-
-EMITTERS: dict[str, Emitter] = {}
-
-
-def emits(*kinds: str) -> Callable[[AnyEmitter], AnyEmitter]:
-    def add(emitter: AnyEmitter) -> AnyEmitter:
-        EMITTERS.update(dict.fromkeys(kinds, emitter))
-        return emitter
-
-    return add
 
 
 @dataclass(slots=True)
@@ -91,7 +88,7 @@ class NodeGraph:
 
 
 class Namespace:
-    """What a graph shares with those nested in it: names, which ONNX wants unique throughout, and initializers."""
+    """The state that a graph shares with those in it: initializers, and names, which ONNX wants unique throughout."""
 
     def __init__(self, reserved: Iterable[str]) -> None:
         self.tensors: dict[Value, str] = {}
@@ -122,6 +119,8 @@ class Namespace:
 
 
 class NodeWriter:
+    """The object through which emitters add nodes to one graph. Tensors are passed around by name."""
+
     def __init__(
         self, namespace: Namespace, opset: int, quirks: frozenset[Quirk], outer: "NodeWriter | None" = None
     ) -> None:
@@ -149,7 +148,7 @@ class NodeWriter:
         return self.nodes(op_type, *inputs, outputs=1, **attributes)[0]
 
     def shared(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        """Arithmetic on sizes that is written once, however many ops ask for it."""
+        """Add a node of arithmetic on sizes, or reuse an equal one that another op has added."""
         key = op_type, inputs, tuple(attributes.items())
         if key not in self._shared:
             self._shared[key] = self._size_node(op_type, *inputs, **attributes)
@@ -161,7 +160,7 @@ class NodeWriter:
         return name
 
     def ints(self, dims: Iterable[Dim]) -> str:
-        """A 1-D int64 tensor of sizes."""
+        """Return a 1-D int64 tensor of these sizes."""
         return self.sizes.vector(tuple(dims))
 
     def scalar(self, value: Dim | Number, dtype: torch.dtype = torch.int64) -> str:
@@ -184,7 +183,7 @@ class NodeWriter:
         return name
 
     def add_output(self, name: str, type: TensorType) -> None:
-        """For a nested graph, each of whose outputs must come from a node of its own."""
+        """Add an output to a nested graph, in which each output must come from a node of its own."""
         if name not in self._returnable:
             name = self.node("Identity", name)
         self._returnable.remove(name)

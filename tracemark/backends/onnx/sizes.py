@@ -9,7 +9,7 @@ from tracemark.ir.dims import Atom
 
 
 class SizeWriter:
-    """Sizes are one-element int64 vectors, so that a shape is a plain Concat."""
+    """A writer of the nodes that compute sizes. Each is a one-element int64 vector, so a shape is a plain Concat."""
 
     def __init__(
         self, node: Callable[..., str], constant: Callable[[tuple[int, ...]], str], outer: "SizeWriter | None"
@@ -30,14 +30,14 @@ class SizeWriter:
                 self._axes.setdefault(size, (tensor, axis))
 
     def leave_out(self, tensor: str, axis: int, counts: str, index: int) -> None:
-        """That axis of the tensor ends in `counts[index]` positions that its size does not include."""
+        """Record that an axis of the tensor ends in `counts[index]` spare positions, which its size excludes."""
         self._spare[tensor, axis] = counts, index
 
     def define(self, size: Symbol, scalar: str) -> None:
         self._scalars[size.dim] = scalar
 
     def unchecked_axes(self, tensor: str, shape: Shape, exempt: Set[str]) -> Iterator[tuple[int, int, str]]:
-        """Ranges of an input's axes that no size is read from, each with the lengths that it must have."""
+        """Yield each range of an input's axes that no size is read from, with the lengths that it must have."""
         repeated = []
         for axis, size in enumerate(shape):
             if (tensor, axis) in self._spare:
@@ -52,7 +52,7 @@ class SizeWriter:
             yield repeated[0], repeated[-1] + 1, self.vector(shape[repeated[0] : repeated[-1] + 1])
 
     def _defines_its_symbol(self, size: SymDim) -> bool:
-        """Whether any length will do, as for `n + 1` when no other axis has `n` in it."""
+        """Return whether any length is valid for the size, as for `n + 1` when no other axis has `n` in it."""
         solved = dims.solve(size)
         others = (one for one in self._axes if one != size)
         return bool(solved and solved[1] == 1 and not any(solved[0] in dims.symbols(one) for one in others))

@@ -1,4 +1,4 @@
-"""The targets that ONNX is written for."""
+"""Defines the targets that ONNX is written for: standard ONNX, ONNX Runtime and assets."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,50 +21,12 @@ from tracemark.passes.precision.notes import MEANT_FOR
 from tracemark.passes.target import Target
 
 OPSETS = range(18, 29)
-DEFAULT_OPSET = 20
-"""The newest that ONNX Runtime 1.17 reads. TensorRT reads it too."""
-ASSET_OPSET = 23
+_DEFAULT_OPSET = 20
+"""The newest opset that ONNX Runtime 1.17 reads. TensorRT reads it too."""
+_ASSET_OPSET = 23
 
 _TARGETS = ("standard", "onnxruntime", "tensorrt")
 _GUARD_NORMS = Pass("guard-norms", onnx_rules.guard_instance_norms)
-
-
-def _not_double(op: Op) -> bool:
-    """These kernels take float32 attributes, and may compute in float32."""
-    return op.results[0].dtype != torch.float64
-
-
-def _fits_norm_kernel(op: Op) -> bool:
-    """It fails on an empty normalised axis."""
-    return _not_double(op) and dims.at_most(1, op.operands[1].type.numel)
-
-
-def _is_gemm(op: Op) -> bool:
-    return op.result.rank == 2 and op.result.dtype.is_floating_point
-
-
-def default_opset(module: Module) -> int:
-    """Later than usual if a precision needs it."""
-    needed = [DEFAULT_OPSET]
-    for op in (op for graph in module.graphs() for op in graph.walk()):
-        if op.kind in ("quantized_linear", "quantized_gather", "dequantize"):
-            needed.append(QUANTIZATION_OPSET)
-        if _is_meant_for_bfloat16(op):
-            needed.append(BFLOAT16_OPSET)
-    return max(needed)
-
-
-def _is_meant_for_bfloat16(op: Op) -> bool:
-    """Unlike a float32 model's autocast region, which is widened so that the file still loads on a CPU."""
-    return (MEANT_FOR, "bf16") in op.notes
-
-
-def _keeps_bfloat16(opset: int, op: Op) -> bool:
-    if not _is_meant_for_bfloat16(op) or op.kind not in BFLOAT16_KINDS:
-        return False
-    if opset < BFLOAT16_OPSET:
-        raise Unsupported(f"bf16 cannot be honoured at opset {opset}; it needs {BFLOAT16_OPSET} or later")
-    return True
 
 
 def named_target(name: str, opset: int | None, module: Module) -> Target:
@@ -76,18 +38,8 @@ def named_target(name: str, opset: int | None, module: Module) -> Target:
     return asset_target()
 
 
-def asset_target() -> Target:
-    """Return the target of an asset: ONNX Runtime's own kernels, with the fusions that need Tracemark's runtime."""
-    target = for_own_runtime(onnx_target("onnxruntime", ASSET_OPSET))
-    return replace(target, passes=(*target.passes, *DECODER_FUSIONS))
-
-
-def for_own_runtime(target: Target) -> Target:
-    """Adapt a target to Tracemark's runtime, which checks sizes itself and has no bfloat16 kernels on the CPU."""
-    return replace(target, keeps_bfloat16=lambda op: False, checks_sizes=False)
-
-
 def onnx_target(name: str, opset: int) -> Target:
+    """Return the target "standard", "onnxruntime" or "tensorrt" at this opset."""
     if name not in _TARGETS:
         raise UsageError(f"the target {name!r} is unknown; choose one of: {', '.join(_TARGETS)}")
     if not isinstance(opset, int) or opset not in OPSETS:
@@ -105,17 +57,35 @@ def onnx_target(name: str, opset: int) -> Target:
         composites["rms_norm"] = _fits_norm_kernel
     if opset >= 26:
         composites["cumprod"] = lambda op: True
-    rewrites = Rules(
-        onnx_rules.ACCURACY_RULES,
-        onnx_rules.FOURIER_RULES,
-        onnx_rules.STANDARD_QUANTIZATION_RULES,
-    )
+    rewrites = Rules(onnx_rules.ACCURACY_RULES, onnx_rules.STANDARD_QUANTIZATION_RULES)
     plain = Target(
         name, opset, composites, KERNEL_DTYPES, rewrites, partial(_keeps_bfloat16, opset), passes=(_GUARD_NORMS,)
     )
     if name == "tensorrt":
         return tensorrt_target(plain)
     return _standard_target(plain) if name == "standard" else _onnxruntime_target(plain)
+
+
+def asset_target() -> Target:
+    """Return the target of an asset: ONNX Runtime's own kernels, with the fusions that need Tracemark's runtime."""
+    target = for_own_runtime(onnx_target("onnxruntime", _ASSET_OPSET))
+    return replace(target, passes=(*target.passes, *DECODER_FUSIONS))
+
+
+def for_own_runtime(target: Target) -> Target:
+    """Adapt a target to Tracemark's runtime, which checks sizes itself and has no bfloat16 kernels on the CPU."""
+    return replace(target, keeps_bfloat16=lambda op: False, checks_sizes=False)
+
+
+def default_opset(module: Module) -> int:
+    """Return the opset to use when none is given: the usual one, or a later one if a precision needs it."""
+    needed = [_DEFAULT_OPSET]
+    for op in (op for graph in module.graphs() for op in graph.walk()):
+        if op.kind in ("quantized_linear", "quantized_gather", "dequantize"):
+            needed.append(QUANTIZATION_OPSET)
+        if _is_meant_for_bfloat16(op):
+            needed.append(BFLOAT16_OPSET)
+    return max(needed)
 
 
 def _standard_target(plain: Target) -> Target:
@@ -135,11 +105,32 @@ def _onnxruntime_target(plain: Target) -> Target:
     }
     has_attention = plain.opset >= onnx_rules.ATTENTION_OPSET
     attention = onnx_rules.ONNXRUNTIME_ATTENTION_RULES if has_attention else onnx_rules.FLASH_ATTENTION_RULES
-    rewrites = Rules(
-        onnx_rules.ACCURACY_RULES,
-        onnx_rules.FOURIER_RULES,
-        scales.RULES,
-        attention,
-        onnx_rules.ONNXRUNTIME_QUANTIZATION_RULES,
-    )
+    rewrites = Rules(onnx_rules.ACCURACY_RULES, scales.RULES, attention, onnx_rules.ONNXRUNTIME_QUANTIZATION_RULES)
     return replace(plain, composites=composites, rewrites=rewrites)
+
+
+def _not_double(op: Op) -> bool:
+    # The kernels that ask this take float32 attributes, and may compute in float32.
+    return op.results[0].dtype != torch.float64
+
+
+def _fits_norm_kernel(op: Op) -> bool:
+    # The kernel fails on an empty normalised axis.
+    return _not_double(op) and dims.at_most(1, op.operands[1].type.numel)
+
+
+def _is_gemm(op: Op) -> bool:
+    return op.result.rank == 2 and op.result.dtype.is_floating_point
+
+
+def _is_meant_for_bfloat16(op: Op) -> bool:
+    # A float32 model's autocast region is not, and is widened so that the file still loads on a CPU.
+    return (MEANT_FOR, "bf16") in op.notes
+
+
+def _keeps_bfloat16(opset: int, op: Op) -> bool:
+    if not _is_meant_for_bfloat16(op) or op.kind not in BFLOAT16_KINDS:
+        return False
+    if opset < BFLOAT16_OPSET:
+        raise Unsupported(f"bf16 cannot be honoured at opset {opset}; it needs {BFLOAT16_OPSET} or later")
+    return True

@@ -1,8 +1,4 @@
-"""Rewrites ops into the forms that ONNX Runtime computes most accurately and most quickly.
-
-There, ONNX Runtime's float32 kernel is five times slower, and its error grows with the length: 5e-4 of a typical
-coefficient at 400 points, and 2e-2 at 16,000.
-"""
+"""Rewrites ops into the forms that ONNX Runtime computes most accurately and most quickly."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,91 +25,28 @@ from tracemark.passes.fusion.attention import (
     recomputed_on_nan,
 )
 
-# MERGED Chooses a kernel for each attention.
-
 ATTENTION_OPSET = 23
 
+ACCURACY_RULES = Rules()
+"""Rules that replace the kernels that are less accurate than eager's for some input that the model accepts."""
 STANDARD_ATTENTION_RULES = Rules()
 FLASH_ATTENTION_RULES = Rules()
 ONNXRUNTIME_ATTENTION_RULES = Rules()
+STANDARD_QUANTIZATION_RULES = Rules()
+ONNXRUNTIME_QUANTIZATION_RULES = Rules()
 
 _MOST_KEYS_WITHOUT_FLASH = 512
 """Up to here a head's scores stay in the processor's cache, and storing them is the quicker way."""
 
-
-def use_flash_kernel(b: Builder, op: Op) -> Value | None:
-    q, k, v, *mask = op.operands
-    if mask or op["causal"] or not fits_kernels(op) or (k.shape[1], v.shape[3]) != (q.shape[1], q.shape[3]):
-        return None
-    if not dims.at_most(1, k.shape[2]):
-        return None
-    joined = b.flash_attention(*(join_heads(b, one) for one in (q, k, v)), heads=head_count(q), scale=op["scale"])
-    return split_heads(b, joined, head_count(q))
-
-
-FLASH_ATTENTION_RULES.on("attention")(use_flash_kernel)
-
-
-@ONNXRUNTIME_ATTENTION_RULES.on("attention")
-def use_fastest_kernel(b: Builder, op: Op) -> Value | None:
-    q, k, v, *mask = op.operands
-    # A cache lies head by head, and is read quickest by products that stack the queries which share a key head.
-    if not fits_kernels(op) or not (producer(v, "transpose") or v.shape[1] == 1 or v.shape[2] == 1):
-        return None
-    if not dims.at_most(k.shape[2], _MOST_KEYS_WITHOUT_FLASH) and (flash := use_flash_kernel(b, op)):
-        return flash
-    bias = _bias(b, op, mask[0]) if mask else None
-    joined = [join_heads(b, one) for one in (q, k, v)]
-    work = q.shape[0] * q.shape[2] * (1 if k.shape[2] == q.shape[2] else k.shape[2])
-    mixed = _unless_empty(b, op, work, lambda inner: _attend(inner, op, joined, bias))
-    return recomputed_on_nan(b, op, split_heads(b, mixed, head_count(q)))
-
-
-@STANDARD_ATTENTION_RULES.on("attention")
-def use_standard_operator(b: Builder, op: Op) -> Value | None:
-    """Runtimes differ on rows that see no key: they gave NaN for them until the standard said zeros."""
-    if not fits_kernels(op):
-        return None
-    bias, factor = bias_and_row_factor(b, op)
-    joined = [join_heads(b, one) for one in op.operands[:3]]
-    mixed = split_and_zeroed(b, _attend(b, op, joined, bias), head_count(op.operands[0]), factor)
-    return recomputed_on_nan(b, op, mixed)
-
-
-def _attend(b: Builder, op: Op, joined: list[Value], bias: Value | None) -> Value:
-    heads, key_heads = map(head_count, op.operands[:2])
-    form = {"heads": heads, "key_heads": key_heads, "scale": op["scale"], "causal": op["causal"]}
-    return b.build("joined_attention", *joined, bias, **form).result
-
-
-def _bias(b: Builder, op: Op, mask: Value) -> Value:
-    """The kernel gives zeros for a row that sees no key, and passes on a NaN in its bias."""
-    bias, _ = additive_mask(b, mask, torch.float32, zero_blind_rows=False)
-    if not op["zero_blind_rows"]:
-        bias = b.where(b.equal(b.reduce_max(bias, axes=(3,)), -math.inf), b.tensor(math.nan, bias.dtype), bias)
-    return kernel_bias(b, op, bias)
-
-
-def _unless_empty(b: Builder, op: Op, work: Dim, attend: Callable[[Builder], Value]) -> Value:
-    """The kernel refuses an empty batch or sequence, for which the result is zeros. The branch costs no time."""
-    if dims.at_most(1, work):
-        return attend(b)
-    batch, heads, queries, features = op.result.shape
-    has_work = b.less(b.tensor(0, torch.int64), b.tensor(work, torch.int64))
-    return choose(b, has_work, attend, lambda inner: inner.full((batch, queries, heads * features), 0.0, torch.float32))
-
-
-# MERGED Replaces the kernels of ONNX Runtime that are less accurate than eager's, for some input that the mo
-
-ACCURACY_RULES = Rules()
-
 _MOST_TERMS = {"layer_norm": 2**16, "instance_norm": 2**18, "rms_norm": 2**15, "skip_rms_norm": 2**14}
 """Each norm's kernel adds its squares into a few float32 totals, which stay within about 1e-4 over this many."""
+
+_LONGEST_AS_MATMUL = 512
 
 
 @ACCURACY_RULES.on("layer_norm", "rms_norm", "skip_rms_norm")
 def spell_out_long_norm(b: Builder, op: Op) -> Sequence[Value] | None:
-    """Plain sums are made accurate at any length when they are written."""
+    """Replace a norm over too many elements for its kernel with plain sums, which are emitted so as not to drift."""
     x, parameter = op.operands[0], op.operands[-1]
     # ONNX Runtime may join a sum and the norm after it into one of its skip kernels.
     kernel = "skip_rms_norm" if producer(x, "add") and parameter.rank == 1 else op.kind
@@ -124,9 +57,10 @@ def spell_out_long_norm(b: Builder, op: Op) -> Sequence[Value] | None:
 
 
 def guard_instance_norms(module: Module, rewriter: Rewriter) -> None:
-    """Give the kernel only the sizes that it is accurate for, and never zero pixels, on which it kills the process.
+    """Replace `instance_norm` with plain sums, or a branch to them, where it may have very many pixels or none.
 
-    This is no rule, since a rule would match the guarded op again.
+    The kernel is inaccurate on the first and kills the process on the second. This is a pass and not a rule, since a
+    rule would match the guarded op again.
     """
     for op in [op for graph in module.graphs() for op in graph.walk() if op.kind == "instance_norm"]:
         rewriter.rewrite(op, _choose_by_pixels)
@@ -151,13 +85,13 @@ def _choose_by_pixels(b: Builder, op: Op) -> Value | None:
 
 @ACCURACY_RULES.on("elu")
 def spell_out_elu(b: Builder, op: Op) -> Value | None:
-    """The kernel computes `exp(x) - 1`, which cancels near zero."""
+    """Replace `elu` with its decomposition where small errors show. The kernel's `exp(x) - 1` cancels near zero."""
     return Elu.decompose(b, *op.operands, **op.attributes) if shows_small_errors(op.result) else None
 
 
 @ACCURACY_RULES.on("cumprod")
 def multiply_in_float64(b: Builder, op: Op) -> Value | None:
-    """Eager keeps the running product in float64."""
+    """Replace a float32 `cumprod` with a float64 one between casts, since eager keeps the product in float64."""
     (x,) = op.operands
     if x.dtype != torch.float32:
         return None
@@ -166,7 +100,7 @@ def multiply_in_float64(b: Builder, op: Op) -> Value | None:
 
 @ACCURACY_RULES.on("log_softmax")
 def spell_out_log_softmax(b: Builder, op: Op) -> Value | None:
-    """The float64 kernel clamps the sum before taking its logarithm, which turns a NaN into a number."""
+    """Replace a float64 `log_softmax` with its formula. The kernel clamps the sum, which turns NaN into a number."""
     (x,), axes = op.operands, (op["axis"],)
     if x.dtype != torch.float64:
         return None
@@ -174,15 +108,13 @@ def spell_out_log_softmax(b: Builder, op: Op) -> Value | None:
     return b.build("sub", shifted, b.log(b.reduce_sum(b.exp(shifted), axes=axes))).result
 
 
-# MERGED Keeps Fourier transforms accurate at lengths that are not powers of two.
+@ACCURACY_RULES.on("dft")
+def avoid_inaccurate_dft(b: Builder, op: Op) -> Value | None:
+    """Replace a `dft` whose length is not a power of two with a `matmul` if it is short, or else a float64 `dft`.
 
-FOURIER_RULES = Rules()
-
-_LONGEST_AS_MATMUL = 512
-
-
-@FOURIER_RULES.on("dft")
-def avoid_inaccurate_kernel(b: Builder, op: Op) -> Value | None:
+    At such lengths ONNX Runtime's float32 kernel is five times slower, and its error grows with the length: 5e-4 of a
+    typical coefficient at 400 points, and 2e-2 at 16,000.
+    """
     (x,) = op.operands
     length = x.shape[op["axis"]]
     if isinstance(length, int) and length.bit_count() == 1:
@@ -193,7 +125,7 @@ def avoid_inaccurate_kernel(b: Builder, op: Op) -> Value | None:
 
 
 def as_matmul(b: Builder, x: Value, axis: int, length: int, onesided: bool) -> Value:
-    """The transform is linear, so the rows of its matrix are the transforms of unit impulses."""
+    """Build a Fourier transform as a product with the matrix whose rows are the transforms of unit impulses."""
     numbers = length if x.shape[-1] == 1 else 2 * length
     impulses = torch.eye(numbers, dtype=x.dtype, device="cpu").reshape(numbers, length, -1)
     matrix = DFT.evaluate(impulses, axis=1, onesided=onesided).flatten(1)
@@ -203,16 +135,74 @@ def as_matmul(b: Builder, x: Value, axis: int, length: int, onesided: bool) -> V
     return b.move_axis(b.reshape(spectra, (*batch, matrix.shape[1] // 2, 2)), -2, axis)
 
 
-# MERGED Quantised ops in the forms that ONNX Runtime runs fastest.
+@FLASH_ATTENTION_RULES.on("attention")
+def use_flash_kernel(b: Builder, op: Op) -> Value | None:
+    """Replace `attention` with `flash_attention`, if it has no mask, is not causal and has no grouped heads."""
+    q, k, v, *mask = op.operands
+    if mask or op["causal"] or not fits_kernels(op) or (k.shape[1], v.shape[3]) != (q.shape[1], q.shape[3]):
+        return None
+    if not dims.at_most(1, k.shape[2]):
+        return None
+    joined = b.flash_attention(*(join_heads(b, one) for one in (q, k, v)), heads=head_count(q), scale=op["scale"])
+    return split_heads(b, joined, head_count(q))
 
-STANDARD_QUANTIZATION_RULES = Rules()
-ONNXRUNTIME_QUANTIZATION_RULES = Rules()
+
+@ONNXRUNTIME_ATTENTION_RULES.on("attention")
+def use_fastest_kernel(b: Builder, op: Op) -> Value | Sequence[Value] | None:
+    """Replace `attention` with `flash_attention` if there may be many keys, or else with `joined_attention`."""
+    q, k, v, *mask = op.operands
+    # A cache lies head by head, and is read quickest by products that stack the queries which share a key head.
+    if not fits_kernels(op) or not (producer(v, "transpose") or v.shape[1] == 1 or v.shape[2] == 1):
+        return None
+    if not dims.at_most(k.shape[2], _MOST_KEYS_WITHOUT_FLASH) and (flash := use_flash_kernel(b, op)):
+        return flash
+    bias = _bias(b, op, mask[0]) if mask else None
+    joined = [join_heads(b, one) for one in (q, k, v)]
+    work = q.shape[0] * q.shape[2] * (1 if k.shape[2] == q.shape[2] else k.shape[2])
+    mixed = _unless_empty(b, op, work, lambda inner: _attend(inner, op, joined, bias))
+    return recomputed_on_nan(b, op, split_heads(b, mixed, head_count(q)))
+
+
+@STANDARD_ATTENTION_RULES.on("attention")
+def use_standard_operator(b: Builder, op: Op) -> Value | None:
+    """Replace `attention` with `joined_attention`, ONNX's own operator, and handle rows that see no key outside it."""
+    # Runtimes differ on those rows: they gave NaN for them until the standard said zeros.
+    if not fits_kernels(op):
+        return None
+    bias, factor = bias_and_row_factor(b, op)
+    joined = [join_heads(b, one) for one in op.operands[:3]]
+    mixed = split_and_zeroed(b, _attend(b, op, joined, bias), head_count(op.operands[0]), factor)
+    return recomputed_on_nan(b, op, mixed)
+
+
+def _attend(b: Builder, op: Op, joined: list[Value], bias: Value | None) -> Value:
+    heads, key_heads = map(head_count, op.operands[:2])
+    form = {"heads": heads, "key_heads": key_heads, "scale": op["scale"], "causal": op["causal"]}
+    return b.build("joined_attention", *joined, bias, **form).result
+
+
+def _bias(b: Builder, op: Op, mask: Value) -> Value:
+    """Turn a mask into the kernel's bias. The kernel gives zeros for a row that sees no key, and passes on a NaN."""
+    bias, _ = additive_mask(b, mask, torch.float32, zero_blind_rows=False)
+    if not op["zero_blind_rows"]:
+        bias = b.where(b.equal(b.reduce_max(bias, axes=(3,)), -math.inf), b.tensor(math.nan, bias.dtype), bias)
+    return kernel_bias(b, op, bias)
+
+
+def _unless_empty(b: Builder, op: Op, work: Dim, attend: Callable[[Builder], Value]) -> Value:
+    """Call `attend`, or give zeros for an empty batch or sequence, which the kernel refuses. The branch is free."""
+    if dims.at_most(1, work):
+        return attend(b)
+    batch, heads, queries, features = op.result.shape
+    has_work = b.less(b.tensor(0, torch.int64), b.tensor(work, torch.int64))
+    return choose(b, has_work, attend, lambda inner: inner.full((batch, queries, heads * features), 0.0, torch.float32))
 
 
 @STANDARD_QUANTIZATION_RULES.on("dequantize")
 @ONNXRUNTIME_QUANTIZATION_RULES.on("dequantize")
 def make_activations_unsigned(b: Builder, op: Op) -> Value | None:
-    """It would do this itself, and break the graph if it has first moved the pair across a reshape or a pool."""
+    """Replace `dequantize` of a `quantize` to int8 with the same pair in uint8."""
+    # ONNX Runtime would do so itself, and break the graph if it has first moved the pair across a reshape or a pool.
     quantizer = producer(op.operands[0], "quantize")
     if not quantizer or quantizer["codes"] != torch.int8:
         return None
@@ -222,7 +212,7 @@ def make_activations_unsigned(b: Builder, op: Op) -> Value | None:
 
 @ONNXRUNTIME_QUANTIZATION_RULES.on("quantized_linear")
 def multiply_integers(b: Builder, op: Op) -> Value | None:
-    """It fuses Q/DQ pairs only in some graphs, and otherwise multiplies floats."""
+    """Replace a static int8 `quantized_linear` with an integer product. ONNX Runtime fuses only some Q/DQ pairs."""
     x, codes, scales, *bias = op.operands
     if op["activations"] != "static" or codes.dtype != torch.int8:
         return None
@@ -232,7 +222,8 @@ def multiply_integers(b: Builder, op: Op) -> Value | None:
 
 @STANDARD_QUANTIZATION_RULES.on("quantized_linear")
 def keep_nan_rows(b: Builder, op: Op) -> Value | None:
-    """It fuses integer weights into a product that rounds the activations too, which turns NaN into a number."""
+    """Replace `quantized_linear` of floats and integer weights with its decomposition, plus each input row's NaN."""
+    # ONNX Runtime fuses such weights into a product that rounds the activations too, which turns NaN into a number.
     if op["activations"] != "float" or op.operands[1].dtype != torch.int8:
         return None
     product = QuantizedLinear.decompose(b, *op.operands, **op.attributes)
@@ -241,12 +232,13 @@ def keep_nan_rows(b: Builder, op: Op) -> Value | None:
 
 @ONNXRUNTIME_QUANTIZATION_RULES.on("quantized_linear")
 def keep_nan_rows_without_kernel(b: Builder, op: Op) -> Value | Sequence[Value] | None:
+    """Replace `quantized_linear` as `keep_nan_rows` does, unless ONNX Runtime has a blockwise kernel for it."""
     return None if has_blockwise_kernel(op) else keep_nan_rows(b, op)
 
 
 @ONNXRUNTIME_QUANTIZATION_RULES.on("dequantize")
 def expand_weight_once(b: Builder, op: Op) -> Value | None:
-    """It would dequantise a weight on every run, but folds a cast and a product when it loads the model."""
+    """Replace `dequantize` of a weight with `cast` and `mul`, which ONNX Runtime runs at load and not on each call."""
     codes, scales = op.operands
     if not codes.constant or scales.rank != 1 or (codes.dtype == torch.int8 and _meets_codes(op.result)):
         return None
@@ -256,6 +248,6 @@ def expand_weight_once(b: Builder, op: Op) -> Value | None:
 
 
 def _meets_codes(weight: Value) -> bool:
-    """Whether a layer multiplies it by quantised activations, which makes the layer an integer kernel."""
+    """Return whether a layer multiplies the weight by quantised activations, and so becomes an integer kernel."""
     inputs = (user.operands[0] for user in weight.users if user.operands[0] is not weight)
     return any(producer(one, "dequantize") for one in inputs)

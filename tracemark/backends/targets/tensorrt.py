@@ -1,6 +1,7 @@
-"""Describes TensorRT as a target, and refuses what it cannot build.
+"""Describes TensorRT as a target, and refuses what it cannot build once every other rule has had its turn.
 
-The graphs keep to standard ONNX and, bfloat16 aside, to ONNX Runtime's kernels, so their results can be checked there.
+The limits come from trial builds, since TensorRT's `supports_operator` errs both ways. The graphs keep to standard ONNX
+and, bfloat16 aside, to ONNX Runtime's kernels, so their results can be checked there.
 """
 
 import math
@@ -17,18 +18,42 @@ from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import dtype_name
 from tracemark.passes.target import Target
 
-# MERGED What TensorRT cannot build once every other rule has had its turn. These rules only refuse.
-
-LIMITS = Rules()
-
 NO_SHAPES_FROM_DATA = "TensorRT cannot make a tensor whose shape depends on the data"
 
+_LIMITS = Rules()
 _MOST_AXES = 8
 _LARGEST_K = 3840
 _BYTES = (torch.uint8, torch.int8)
+_BFLOAT16_KINDS = BFLOAT16_KINDS - {"grid_sample"}
 
 
-@LIMITS.on()
+def tensorrt_target(standard: Target) -> Target:
+    """Return TensorRT's target, given that of standard ONNX at the same opset."""
+    opset = standard.opset
+
+    def keeps_bfloat16(op: Op) -> bool:
+        return op.kind in _BFLOAT16_KINDS and (opset >= BFLOAT16_OPSET or standard.keeps_bfloat16(op))
+
+    composites = {kind: keeps for kind, keeps in standard.composites.items() if kind not in ("rms_norm", "cumprod")}
+    composites["grid_sample"] = lambda op: op.result.rank == 4 and standard.keeps(op)
+    rewrites = tensorrt_rules.REWRITES
+    if opset >= ATTENTION_OPSET:
+        composites["attention"] = tensorrt_rules.has_fused_kernel
+        rewrites = Rules(rewrites, tensorrt_rules.ATTENTION_RULES)
+    return Target(
+        "tensorrt",
+        opset,
+        composites,
+        {**standard.dtypes, "relu": set(standard.dtypes["relu"]) - {torch.int8, torch.int32}},
+        rewrites,
+        keeps_bfloat16,
+        substitutes=tensorrt_rules.SUBSTITUTES,
+        limits=_LIMITS,
+        quirks=frozenset(),
+    )
+
+
+@_LIMITS.on()
 def refuse_types(b: Builder, op: Op) -> None:
     if op.kind == "constant":
         return
@@ -42,76 +67,32 @@ def refuse_types(b: Builder, op: Op) -> None:
             raise Unsupported(f"TensorRT's tensors have at most {_MOST_AXES} axes")
 
 
-@LIMITS.on("nonzero", "cond", "bind_size")
+@_LIMITS.on("nonzero", "cond", "bind_size")
 def refuse_shape_from_data(b: Builder, op: Op) -> None:
     if shapes_by_data(op) if op.kind == "bind_size" else op.binds:
         raise Unsupported(NO_SHAPES_FROM_DATA)
 
 
 def shapes_by_data(binding: Op) -> bool:
-    """Whether a `bind_size` turns a number that the graph computes into the shape of something."""
+    """Return whether a `bind_size` turns a number that the graph computes into the shape of something."""
     if binding.operands[0].op is None or binding.graph is None:
         return False
     return any(op.kind != "size" and binding.binds[0] in op.needed_sizes() for op in binding.graph.walk())
 
 
-@LIMITS.on("scatter_elements")
+@_LIMITS.on("scatter_elements")
 def refuse_large_reduction(b: Builder, op: Op) -> None:
     if op["reduction"] != "none":
         raise Unsupported("TensorRT has no scatter that reduces, and this one may be too large to do by comparisons")
 
 
-@LIMITS.on("dft")
+@_LIMITS.on("dft")
 def refuse_long_transform(b: Builder, op: Op) -> None:
     raise Unsupported("TensorRT has no Fourier transform, and this one may be too long to do as a matrix product")
 
 
-@LIMITS.on("top_k")
+@_LIMITS.on("top_k")
 def refuse_long_sort(b: Builder, op: Op) -> None:
     most = dims.bounds(op["k"])[1]
     if (most if math.isfinite(most) else dims.example(op["k"]) or 0) > _LARGEST_K:
         raise Unsupported(f"TensorRT sorts or selects at most {_LARGEST_K} elements")
-
-
-# MERGED TensorRT as a target. What it builds was learnt from trial builds, since `supports_operator` errs bo
-
-_BFLOAT16_KINDS = BFLOAT16_KINDS - {"grid_sample"}
-_CHECKS = Rules()
-
-
-@_CHECKS.on("require")
-def _drop_check(b: Builder, op: Op) -> tuple[()]:
-    """An engine cannot fail on its data."""
-    return ()
-
-
-def tensorrt_target(standard: Target) -> Target:
-    """Return TensorRT's target, given that of standard ONNX at the same opset."""
-    opset = standard.opset
-
-    def keeps_bfloat16(op: Op) -> bool:
-        return op.kind in _BFLOAT16_KINDS and (opset >= BFLOAT16_OPSET or standard.keeps_bfloat16(op))
-
-    composites = {kind: keeps for kind, keeps in standard.composites.items() if kind not in ("rms_norm", "cumprod")}
-    composites["grid_sample"] = lambda op: op.result.rank == 4 and standard.keeps(op)
-    rewrites = Rules(
-        _CHECKS,
-        tensorrt_rules.FOURIER_RULES,
-        tensorrt_rules.SCATTER_RULES,
-        tensorrt_rules.LAYER_RULES,
-        tensorrt_rules.QUANTIZATION_RULES,
-    )
-    if opset >= ATTENTION_OPSET:
-        composites["attention"] = tensorrt_rules.has_fused_kernel
-        rewrites = Rules(rewrites, tensorrt_rules.ATTENTION_RULES)
-    return Target(
-        "tensorrt",
-        opset,
-        composites,
-        {**standard.dtypes, "relu": set(standard.dtypes["relu"]) - {torch.int8, torch.int32}},
-        rewrites,
-        keeps_bfloat16,
-        substitutes=Rules(tensorrt_rules.INTEGER_RULES, tensorrt_rules.FLOAT_RULES),
-        limits=LIMITS,
-        quirks=frozenset(),
-    )

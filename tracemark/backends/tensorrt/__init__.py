@@ -1,4 +1,5 @@
-"""Builds TensorRT engines.
+"""Builds TensorRT engines from a program (`saving`) or from a folder of ONNX files (`pipeline`).
 
-Only `saving`, `containers`, `fallback` and `inner_sizes` know of the IR; the rest takes any ONNX.
+Both use `builder`, which turns one ONNX graph into a plan, the serialised form of an engine. Only `saving`,
+`containers`, `checks`, `fallback` and `inner_sizes` know the IR. The others take any ONNX, and need no torch.
 """

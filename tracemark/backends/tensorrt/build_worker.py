@@ -1,4 +1,4 @@
-"""Every call to TensorRT's builder, the same for tensorrt_rtx and for tensorrt 10 and 11.
+"""Makes every call to TensorRT's builder, in the same way for tensorrt_rtx and for tensorrt 10 and 11.
 
 The builder can crash on a valid graph, so this file runs as a script in a process of its own. It reads a `Request` as
 JSON, prints one JSON event a line, and imports nothing from Tracemark.
@@ -14,13 +14,15 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 Report: TypeAlias = Callable[[str, Any], None]
-"""Takes a kind of event ("stage", "progress", "warning", "error", "node" or "errno") and its value."""
+"""A function that takes a kind of event ("stage", "progress", "warning", "error", "node" or "errno") and its value."""
 
 _SMALLEST_PROGRESS = 0.01
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """The inputs of one build. `model` and `plan` are the paths to read and to write."""
+
     library: str
     search_path: list[str]
     model: str
@@ -36,7 +38,7 @@ class Request:
 
 
 def build(trt: Any, request: Request, report: Report) -> None:
-    """Writes the plan, or reports why not."""
+    """Build the requested model and write its plan, or report why not."""
     logger, monitor = _logger(trt, report), _monitor(trt, report)
     builder = trt.Builder(logger)
     config = builder.create_builder_config()
@@ -94,7 +96,8 @@ def _profile(builder: Any, network: Any, request: Request) -> Any:
 
 
 def _label_layers(network: Any, labels: dict[str, str]) -> None:
-    """The parser names few of a node's layers after it. Each of the others feeds one of those, directly or not."""
+    """Add to each layer's name the label of the ONNX node that it came from."""
+    # The parser names few of a node's layers after it. Each of the others feeds one of those, directly or not.
     by_tensor = dict(labels)
     for layer in map(network.get_layer, reversed(range(network.num_layers))):
         outputs = (layer.get_output(index).name for index in range(layer.num_outputs))
@@ -115,7 +118,7 @@ def _logger(trt: Any, report: Report) -> Any:
 
 def _monitor(trt: Any, report: Report) -> Any:
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
-        """Each phase fills one step of its parent."""
+        """A reporter of overall progress, in which each phase fills one step of its parent."""
 
         def __init__(self) -> None:
             super().__init__()

@@ -1,4 +1,4 @@
-"""Builds one ONNX graph, ours or anyone's, into a TensorRT plan."""
+"""Builds one ONNX graph, ours or anyone's, into a TensorRT engine, and writes an engine into a folder."""
 
 import hashlib
 import sys
@@ -13,7 +13,7 @@ import onnx
 
 from tracemark.backends.build import Part, all_nodes
 from tracemark.backends.tensorrt.build_worker import Request
-from tracemark.backends.tensorrt.diagnostics import Attempt, Diagnosis, attempt, build_error
+from tracemark.backends.tensorrt.diagnostics import Attempt, Diagnosis, attempt_build, build_error
 from tracemark.backends.tensorrt.graphs import tensor_types
 from tracemark.backends.tensorrt.precision import check_precision, check_quantization, held_precisions
 from tracemark.backends.tensorrt.profiles import Profile
@@ -22,8 +22,11 @@ from tracemark.backends.writers.onnx import DataFile
 from tracemark.debuginfo.node_names import network_name, op_label
 from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import NO_FLOAT64, ArtifactError, UsageError, warn
+from tracemark.formats.bundle.folder_writer import FolderWriter
+from tracemark.formats.bundle.manifest import ENGINE, SYMBOLS, ListedPart
 from tracemark.formats.debug_table import BUILD_ID_DIGITS, DebugTable, encode_debug_table
 from tracemark.runtime.tensorrt.library import RTX, import_tensorrt
+from tracemark.signatures.signature import Signature
 from tracemark.support.terminal import progress
 from tracemark.version import VERSION
 
@@ -38,16 +41,16 @@ class Engine:
     symbols: DebugTable
     """The part's debug table, with the plan's build id and digest."""
     settings: dict[str, Any]
-    """What it was built with, as JSON: the library, the GPUs, the precisions, TF32 and the profile."""
+    """The settings of the build, as JSON: the library, the GPUs, the precisions, TF32 and the profile."""
 
     @property
     def config(self) -> dict[str, Any]:
-        """What a container records of it."""
+        """The build id and the settings, as a manifest or an asset records them."""
         return {"build_id": self.symbols.build_id, **self.settings}
 
 
 def build_engine(part: Part, profile: Profile, settings: Settings, table: DebugTable | None = None) -> Engine:
-    """`table` holds the part's record, if it has one. Raises a `ConversionError` if TensorRT gives no plan."""
+    """Build a part's engine, or raise `ConversionError`. `table` holds the part's debug record, if it has one."""
     name, table = part.signature.name, table or DebugTable()
     operations = [operation for record in table.records for operation in record.operations]
     diagnosis = Diagnosis(name, part.proto, operations)
@@ -55,7 +58,7 @@ def build_engine(part: Part, profile: Profile, settings: Settings, table: DebugT
     check_precision(settings.precision, held_precisions([part]), name)
     if not settings.narrow_float64:
         _refuse_float64(part, diagnosis)
-    recorded, build_id = _recorded_settings(part, profile, settings), identify(part, profile, settings, table)
+    recorded, build_id = _recorded_settings(part, profile, settings), build_id_of(part, profile, settings, table)
     try:
         with tempfile.TemporaryDirectory(prefix="tracemark-") as scratch:
             request = _request(Path(scratch), recorded, build_id, profile, operations)
@@ -63,6 +66,25 @@ def build_engine(part: Part, profile: Profile, settings: Settings, table: DebugT
     except OSError as error:
         raise ArtifactError(f"cannot build {name} in {tempfile.gettempdir()}: {error.strerror}") from error
     return Engine(plan, replace(table, build_id=build_id, plan_sha256=hashlib.sha256(plan).hexdigest()), recorded)
+
+
+def write_engine(writer: FolderWriter, stem: str, signature: Signature, engine: Engine, symbols: bool) -> ListedPart:
+    """Write the plan, and with `symbols` its debug table, and return their entry for the folder's manifest."""
+    files = {ENGINE: writer.write(f"{stem}.{ENGINE}", ENGINE, engine.plan)}
+    if symbols:
+        files[SYMBOLS] = writer.write(f"{stem}.{SYMBOLS}", SYMBOLS, encode_debug_table(engine.symbols))
+    return ListedPart(signature.name, files, signature, engine.config)
+
+
+def build_id_of(part: Part, profile: Profile, settings: Settings, table: DebugTable) -> str:
+    """Return the build id: a digest of all that goes into the plan and its records."""
+    digest = hashlib.sha256(repr((VERSION, _recorded_settings(part, profile, settings))).encode())
+    digest.update(encode_debug_table(table))
+    digest.update(part.proto.SerializeToString())
+    for name, weight in part.weights.items():
+        digest.update(weight.header(name).SerializeToString())
+        digest.update(weight.read())
+    return digest.hexdigest()[:BUILD_ID_DIGITS]
 
 
 def _recorded_settings(part: Part, profile: Profile, settings: Settings) -> dict[str, Any]:
@@ -77,17 +99,6 @@ def _recorded_settings(part: Part, profile: Profile, settings: Settings) -> dict
         "precisions": list(held),
         "profile": profile.as_json(),
     }
-
-
-def identify(part: Part, profile: Profile, settings: Settings, table: DebugTable) -> str:
-    """The build id: a digest of all that goes into the plan and its records."""
-    digest = hashlib.sha256(repr((VERSION, _recorded_settings(part, profile, settings))).encode())
-    digest.update(encode_debug_table(table))
-    digest.update(part.proto.SerializeToString())
-    for name, weight in part.weights.items():
-        digest.update(weight.header(name).SerializeToString())
-        digest.update(weight.read())
-    return digest.hexdigest()[:BUILD_ID_DIGITS]
 
 
 def _capabilities(library: Any, wanted: Sequence[int], held: Collection[str]) -> list[int]:
@@ -146,12 +157,11 @@ def _build(name: str, model: onnx.ModelProto, request: Request, operations: Sequ
     def run(graph: onnx.ModelProto, description: str = f"Looking for the fault in {name}") -> Attempt:
         Path(request.model).write_bytes(graph.SerializeToString())
         with progress(description, 1.0) as advance:
-            return attempt(request, advance)
+            return attempt_build(request, advance)
 
     result, diagnosis = run(model, f"Building {name}"), Diagnosis(name, model, operations)
     if not result.succeeded:
         raise diagnosis.error(result, run)
     for message in dict.fromkeys(one for one in result.warnings if _BAD_PROFILE in one):
-        text = f"the engine {name} will not run at every shape of its profile: {diagnosis.located(message)}"
-        warn(text)
+        warn(f"the engine {name} will not run at every shape of its profile: {diagnosis.located(message)}")
     return Path(request.plan).read_bytes()

@@ -17,7 +17,7 @@ from tracemark.ir.refusals import refusal_error
 from tracemark.passes.cleanup import remove_dead_code
 from tracemark.passes.manager import Pass, PassManager
 from tracemark.passes.partitioning.by_capability import fallback_reasons, note_fallback
-from tracemark.passes.partitioning.names import plain, tensor_names
+from tracemark.passes.partitioning.names import as_identifier, tensor_names
 from tracemark.passes.partitioning.tags import Flow, values_read, with_inner_ops
 from tracemark.passes.pipeline import DEAD_CODE, SIMPLIFY
 from tracemark.passes.precision.survey import is_heavy
@@ -27,15 +27,8 @@ _REASON = "an engine cannot fail on its data"
 _RULES = Rules()
 
 
-@_RULES.on("check_indices")
-def check_both_ends(b: Builder, op: Op) -> Value:
-    """TensorRT's gathers and scatters take any index."""
-    require_indices(b, op.operands[0], -op["size"] if op["from_end"] else 0, op["size"])
-    return op.operands[0]
-
-
 def with_check_parts(placed: Module, manager: PassManager) -> Module:
-    """A copy in which ONNX Runtime makes the checks of each part that is to be an engine."""
+    """Return a copy of the module in which ONNX Runtime makes the checks of each part that is to be an engine."""
     module = placed.clone()
     engines = {name: part for name, part in module.entry_points.items() if not fallback_reasons(part)}
     checking = {
@@ -47,6 +40,13 @@ def with_check_parts(placed: Module, manager: PassManager) -> Module:
         manager.run(Module(checking, module.states), [Pass.of_rules("check-indices", _RULES), SIMPLIFY, DEAD_CODE])
         manager.run(module, [Pass("move-checks", lambda module, rewriter: _move_checks(module, rewriter, checking))])
     return module
+
+
+@_RULES.on("check_indices")
+def check_both_ends(b: Builder, op: Op) -> Value:
+    """Replace `check_indices` with a `require` on both ends of the range, since TensorRT's gathers take any index."""
+    require_indices(b, op.operands[0], -op["size"] if op["from_end"] else 0, op["size"])
+    return op.operands[0]
 
 
 def _move_checks(module: Module, rewriter: Rewriter, engines: Collection[str]) -> None:
@@ -64,7 +64,7 @@ def _move_checks(module: Module, rewriter: Rewriter, engines: Collection[str]) -
 
 
 def _costly_ops(graph: Graph) -> set[Op]:
-    """Those that depend on a layer or on an input of floats, and so are not worth computing twice."""
+    """Return the ops that depend on a layer or on an input of floats, and so are not worth computing twice."""
     costly: set[Op] = set()
     for op, sources in Flow(graph).sources.items():
         reads_floats = any(one.op is None and one.dtype.is_floating_point for one in values_read(op))
@@ -85,7 +85,7 @@ def _check_before(module: Module, rewriter: Rewriter, engine: EntryPoint, left_o
 def _check_after(module: Module, rewriter: Rewriter, engine: EntryPoint, checks: Collection[Op]) -> None:
     module.routes, graph, taken = module.all_routes(), Graph(), tensor_names(module)
     for op in checks:
-        name, (holds,) = unique(plain(f"{engine.name}_check"), taken), op.operands
+        name, (holds,) = unique(as_identifier(f"{engine.name}_check"), taken), op.operands
         Builder(graph, op.origins).require(graph.add_argument(holds.type, name), message=op["message"])
         engine.outputs = [*engine.outputs, Output(name, op.origins[-1])]
         engine.graph.set_results([*engine.graph.results, holds])
@@ -102,7 +102,7 @@ def _add_checker(module: Module, rewriter: Rewriter, name: str, graph: Graph) ->
         note_fallback(rewriter, op, _REASON)
     origin, name = checks[0].origins[-1], unique(name, set(module.entry_points))
     graph.set_results([rewriter.appending(graph, (origin,)).tensor(True, torch.bool)])
-    output = Output(unique(plain(f"{name}_passed"), tensor_names(module)), origin)
+    output = Output(unique(as_identifier(f"{name}_passed"), tensor_names(module)), origin)
     module.entry_points[name] = EntryPoint(name, graph, [output])
     return module.entry_points[name]
 

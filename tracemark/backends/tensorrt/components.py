@@ -1,4 +1,4 @@
-"""Finds and reads the ONNX files of a pipeline: in a config, in a bundle's manifest, or in a folder."""
+"""Finds and reads a pipeline's components, the ONNX files to build: in a config, a bundle's manifest or a folder."""
 
 import json
 import os
@@ -24,17 +24,18 @@ from tracemark.support.files import PathLike, map_file, path_text
 from tracemark.support.json_files import VERSION_KEY, check_version, from_json, parse_json
 from tracemark.support.listed_paths import path_fault
 
-# MERGED Finds the components of a pipeline: in a config, in a bundle's manifest, or as the ONNX files of a f
-
-CONFIG_FILE = "engines.json"
-
+_CONFIG_FILE = "engines.json"
 _VERSION = 1
+_PRECISION_KEY = "precision"
+
+_SUFFIX = re.compile(rf"[._-]({'|'.join(PRECISIONS)})$", re.IGNORECASE)
+_DTYPE_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True, slots=True)
 class Component:
     files: tuple[str, ...]
-    """Alternatives, in order of preference."""
+    """The files that the component may be built from, in order of preference."""
     profiles: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -46,18 +47,32 @@ class _Config:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
+    """The folder of a pipeline, and its components by name."""
+
     folder: Path
     components: Mapping[str, Component]
     bundle: Artifact | None = None
-    """For its wiring, states and user files. None for a bundle that lacks a part, which cannot be finished anyway."""
+    """The bundle that the folder is, for its routes, states and user files. None also for one that lacks a part."""
 
     def chosen_file(self, name: str) -> Path | None:
-        """A link to nothing counts, so that it fails instead of giving way to the next alternative."""
+        """Return the component's first file that exists. A broken link counts, so it fails and is not skipped."""
         paths = (self.folder / file for file in self.components[name].files)
         return next(filter(os.path.lexists, paths), None)
 
 
+@dataclass(frozen=True, slots=True)
+class Source:
+    """The contents of a component's ONNX file, and the precision that it is to be checked against."""
+
+    path: Path
+    part: Part
+    table: DebugTable
+    precision: str | None
+    precision_source: Literal["metadata", "file name", "default"] | None
+
+
 def find_layout(source: PathLike, config: PathLike | None) -> Layout:
+    """Find the components in `config`, or else in a manifest, in engines.json, or as the folder's ONNX files."""
     folder = manifest_folder(source)
     if folder is None or not folder.is_dir():
         problem = "is not a folder" if os.path.lexists(source) else "does not exist"
@@ -66,9 +81,22 @@ def find_layout(source: PathLike, config: PathLike | None) -> Layout:
         return Layout(folder, _read_config(config))
     if manifest := _own_manifest(folder):
         return _of_bundle(folder, manifest)
-    if os.path.lexists(folder / CONFIG_FILE):
-        return Layout(folder, _read_config(folder / CONFIG_FILE))
+    if os.path.lexists(folder / _CONFIG_FILE):
+        return Layout(folder, _read_config(folder / _CONFIG_FILE))
     return Layout(folder, _every_onnx_file(folder))
+
+
+def read_source(path: Path, name: str, default_precision: str | None, bundle_plan: str) -> Source:
+    """Read a component's graph, records and stated precision. The part and its record take the component's name."""
+    try:
+        part, table = _read(path, name)
+    except (KeyError, ValueError) as error:
+        raise ArtifactError(f"{path} is not a whole ONNX model") from error
+    if stated := _stated_precision(part, table.precision_plan or bundle_plan):
+        return Source(path, part, table, stated, "metadata")
+    if suffix := _SUFFIX.search(path.stem):
+        return Source(path, part, table, suffix[1].lower(), "file name")
+    return Source(path, part, table, default_precision, "default" if default_precision else None)
 
 
 def _read_config(path: PathLike) -> dict[str, Component]:
@@ -97,7 +125,7 @@ def _checked(name: str, component: Component) -> Component:
 
 
 def _own_manifest(folder: Path) -> Manifest | None:
-    """Other exporters write a manifest.json too, but not its digest."""
+    """Read the folder's manifest, if Tracemark wrote it. Other exporters write a manifest.json, but not its digest."""
     try:
         return read_manifest(folder)
     except ArtifactError:
@@ -122,38 +150,9 @@ def _every_onnx_file(folder: Path) -> dict[str, Component]:
     except OSError as error:
         raise ArtifactError(f"cannot read {folder}: {error.strerror}") from error
     if not paths:
-        raise ArtifactError(f"{folder} holds no ONNX file; any in its subfolders must be named in {CONFIG_FILE}")
+        raise ArtifactError(f"{folder} holds no ONNX file; any in its subfolders must be named in {_CONFIG_FILE}")
     stems = [path.stem for path in paths]
     return {path.stem if stems.count(path.stem) == 1 else path.name: Component((path.name,)) for path in paths}
-
-
-# MERGED Reads a component's ONNX file: its graph, its records, and the precision that it says it has.
-
-_PRECISION_KEY = "precision"
-_SUFFIX = re.compile(rf"[._-]({'|'.join(PRECISIONS)})$", re.IGNORECASE)
-_DTYPE_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-
-
-@dataclass(frozen=True, slots=True)
-class Source:
-    path: Path
-    part: Part
-    table: DebugTable
-    precision: str | None
-    precision_source: Literal["metadata", "file name", "default"] | None
-
-
-def read_source(path: Path, name: str, default_precision: str | None, bundle_plan: str) -> Source:
-    """The part and its record take the component's name."""
-    try:
-        part, table = _read(path, name)
-    except (KeyError, ValueError) as error:
-        raise ArtifactError(f"{path} is not a whole ONNX model") from error
-    if stated := _stated_precision(part, table.precision_plan or bundle_plan):
-        return Source(path, part, table, stated, "metadata")
-    if suffix := _SUFFIX.search(path.stem):
-        return Source(path, part, table, suffix[1].lower(), "file name")
-    return Source(path, part, table, default_precision, "default" if default_precision else None)
 
 
 def _read(path: Path, name: str) -> tuple[Part, DebugTable]:

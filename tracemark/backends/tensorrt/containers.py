@@ -1,12 +1,11 @@
-"""The two places that a program's engines can go: a folder, or an asset."""
+"""Writes a program's engines into one of two containers: a folder, or an asset."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tracemark.backends.build import Build
-from tracemark.backends.tensorrt.builder import Engine
-from tracemark.backends.tensorrt.folder import write_engine
+from tracemark.backends.tensorrt.builder import Engine, write_engine
 from tracemark.backends.writers.asset import write_asset
 from tracemark.backends.writers.bundle import write_onnx_parts, write_precision_plan, write_states
 from tracemark.formats.artifact import StoredEngine
@@ -20,15 +19,15 @@ from tracemark.support.listed_paths import portable_stems
 @dataclass(frozen=True, slots=True)
 class Compiled:
     build: Build
-    """Every part as a graph."""
+    """The whole program, with every part as an ONNX graph."""
     engines: Mapping[str, Callable[[], Engine]]
-    """For the parts that are to be engines. Each call is a build, which TensorRT may refuse."""
+    """A function that builds the engine, which TensorRT may refuse, for each part that is to be one."""
     module: Module
-    """The program with the same interface, for any size and in its own parts."""
+    """The program before it was bounded by profiles or split for fallbacks. It has the same interface."""
 
 
 Container: TypeAlias = Callable[[Compiled], None]
-"""Writes all of a program, or nothing."""
+"""A function that writes all of a program, or nothing."""
 
 
 def write_engine_folder(folder: PathLike, compiled: Compiled) -> None:

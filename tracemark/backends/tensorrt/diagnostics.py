@@ -21,13 +21,21 @@ from tracemark.debuginfo.node_names import op_ids_in
 from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ConversionError
 
-# MERGED Runs `library.py` on one model, and collects what it says.
+_NOISE = re.compile(
+    r"^\S+: Error Code \d+: | In \S+ at /\S+:\d+| In operator\(\)|__op\d+_|\[\w+\.\w+:\d+: \w+\] |Invalid Node - \S*\s*"
+)
+_NO_DRIVER = re.compile(r"cudaError \d+|CUDA driver")
+_NO_OPERATOR = re.compile(r"^false$|^creator && |^Assertion failed: creator")
+_PARSER_ECHO = re.compile(r"^ModelImporter\.cpp:\d+: ")
+_OF_THE_SETTINGS = re.compile(r"Cannot compile for target|insufficient (workspace|memory)|out of memory|profile", re.I)
 
 
 @dataclass(slots=True)
 class Attempt:
+    """The outcome of one run of the builder."""
+
     stage: str = "setup"
-    """How far it came: "setup", "parse", "build" or "done"."""
+    """The stage that the build reached: "setup", "parse", "build" or "done"."""
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     nodes: list[tuple[str, str]] = field(default_factory=list)
@@ -38,51 +46,6 @@ class Attempt:
     @property
     def succeeded(self) -> bool:
         return self.stage == "done"
-
-
-def attempt(request: build_worker.Request, advance: Callable[[float], None]) -> Attempt:
-    result, pipe = Attempt(), subprocess.PIPE
-    command = [sys.executable, "-P", build_worker.__file__]
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True) as process:
-        assert process.stdin and process.stdout
-        try:
-            with suppress(BrokenPipeError), process.stdin:
-                json.dump(asdict(request), process.stdin)
-            for line in process.stdout:
-                # A crash can cut the last line short.
-                if line.endswith("]\n"):
-                    _take(result, advance, *json.loads(line))
-        except BaseException:
-            process.kill()
-            raise
-    if process.returncode < 0:
-        result.signal = signal.Signals(-process.returncode).name
-    return result
-
-
-def _take(result: Attempt, advance: Callable[[float], None], kind: str, value: object) -> None:
-    match kind, value:
-        case "stage", str(stage):
-            result.stage = stage
-        case "progress", float(share):
-            advance(share)
-        case "node", [str(name), str(message)]:
-            result.nodes.append((name, message))
-        case "errno", int(code):
-            raise OSError(code, os.strerror(code))
-        case _:
-            (result.warnings if kind == "warning" else result.errors).append(str(value))
-
-
-# MERGED Finds the nodes that TensorRT's errors are about, and says where in the model's source they came fro
-
-_NOISE = re.compile(
-    r"^\S+: Error Code \d+: | In \S+ at /\S+:\d+| In operator\(\)|__op\d+_|\[\w+\.\w+:\d+: \w+\] |Invalid Node - \S*\s*"
-)
-_NO_DRIVER = re.compile(r"cudaError \d+|CUDA driver")
-_NO_OPERATOR = re.compile(r"^false$|^creator && |^Assertion failed: creator")
-_PARSER_ECHO = re.compile(r"^ModelImporter\.cpp:\d+: ")
-_OF_THE_SETTINGS = re.compile(r"Cannot compile for target|insufficient (workspace|memory)|out of memory|profile", re.I)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,8 +62,29 @@ class Fault:
         return f"{f'{origins[-1]}: ' if origins else ''}{self.kind} node {self.node!r}: {self.reason}"
 
 
+def attempt_build(request: build_worker.Request, advance: Callable[[float], None]) -> Attempt:
+    """Run `build_worker` on one model in a process of its own, and collect what it reports."""
+    result, pipe = Attempt(), subprocess.PIPE
+    command = [sys.executable, "-P", build_worker.__file__]
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True) as process:
+        assert process.stdin and process.stdout
+        try:
+            with suppress(BrokenPipeError), process.stdin:
+                json.dump(asdict(request), process.stdin)
+            for line in process.stdout:
+                # A crash can cut the last line short.
+                if line.endswith("]\n"):
+                    _record_event(result, advance, *json.loads(line))
+        except BaseException:
+            process.kill()
+            raise
+    if process.returncode < 0:
+        result.signal = signal.Signals(-process.returncode).name
+    return result
+
+
 def build_error(name: str, reason: str = "", faults: Sequence[Fault] = ()) -> ConversionError:
-    """TensorRT gave no plan. Without `faults`, the cause is not in any one node."""
+    """Make the error for a build that gave no plan. Without `faults`, the cause is not in any one node."""
     listing = "".join(f"\n  {fault}" for fault in faults)
     error = ConversionError(f"TensorRT cannot build {name}:{listing or f' {reason}'}")
     error.refusals = tuple(
@@ -112,6 +96,8 @@ def build_error(name: str, reason: str = "", faults: Sequence[Fault] = ()) -> Co
 
 
 class Diagnosis:
+    """A translator from TensorRT's messages about one graph to that graph's nodes and source lines."""
+
     def __init__(self, name: str, model: onnx.ModelProto, operations: Sequence[OperationRecord]) -> None:
         self._name = name
         self._model = model
@@ -120,13 +106,13 @@ class Diagnosis:
         self._names = {operation.op_id: operation.name for operation in operations}
 
     def error(self, failed: Attempt, retry: Callable[[onnx.ModelProto], Attempt]) -> ConversionError:
-        """`retry` builds another model with the same settings."""
+        """Make the error for a failed build. `retry` builds another model with the same settings."""
         reason = _reason(failed)
         if named := [(name, message) for name, message in failed.nodes if name in self._nodes]:
-            reasons = {name: reason if _NO_DRIVER.search(message) else _plain(message) for name, message in named}
+            reasons = {name: reason if _NO_DRIVER.search(message) else _readable(message) for name, message in named}
             return build_error(self._name, faults=[self.fault(self._nodes[name], why) for name, why in reasons.items()])
         if failed.stage == "setup" and any("cuda" in message.lower() for message in failed.errors):
-            return build_error(self._name, f"{_plain(failed.errors[0])} (only tensorrt_rtx builds without a GPU)")
+            return build_error(self._name, f"{_readable(failed.errors[0])} (only tensorrt_rtx builds without a GPU)")
         if failed.stage == "setup" or failed.signal == "SIGKILL" or _OF_THE_SETTINGS.search(reason):
             return build_error(self._name, self.located(next(iter(failed.errors), reason)))
         node = self._only_node_in(" ".join(failed.errors[:1])) or self._first_failing(retry)
@@ -134,19 +120,19 @@ class Diagnosis:
 
     def located(self, message: str) -> str:
         node = self._only_node_in(message)
-        return str(self.fault(node, _plain(message))) if node else _plain(message)
+        return str(self.fault(node, _readable(message))) if node else _readable(message)
 
     def fault(self, node: onnx.NodeProto, reason: str) -> Fault:
         return Fault(node.name or node.output[0], node.op_type, reason, self._operations.get(node.name))
 
     def _only_node_in(self, message: str) -> onnx.NodeProto | None:
-        """A fused layer is named after its first and last nodes, which says nothing of the one at fault."""
+        """Return the one node that a message names. A fused layer's name has its two ends, and so blames neither."""
         names = {self._names.get(op_id) for op_id in op_ids_in(message)} or set(re.findall(r"[\w/.]+", message))
         nodes = [node for name, node in self._nodes.items() if name in names]
         return nodes[0] if len(nodes) == 1 and "ForeignNode" not in message else None
 
     def _first_failing(self, retry: Callable[[onnx.ModelProto], Attempt]) -> onnx.NodeProto | None:
-        """The last node of the shortest start of the graph that fails."""
+        """Bisect for the shortest start of the graph that fails to build, and return its last node."""
         typed = self._model if self._operations else with_inferred_types(self._model)
         nodes = typed.graph.node
 
@@ -159,6 +145,20 @@ class Diagnosis:
         return nodes[bisect_left(range(len(nodes) - 1), True, key=fails)] if can_tell else None
 
 
+def _record_event(result: Attempt, advance: Callable[[float], None], kind: str, value: object) -> None:
+    match kind, value:
+        case "stage", str(stage):
+            result.stage = stage
+        case "progress", float(share):
+            advance(share)
+        case "node", [str(name), str(message)]:
+            result.nodes.append((name, message))
+        case "errno", int(code):
+            raise OSError(code, os.strerror(code))
+        case _:
+            (result.warnings if kind == "warning" else result.errors).append(str(value))
+
+
 def _reason(failed: Attempt) -> str:
     if failed.signal:
         return f"the builder ended with {failed.signal}" + ", perhaps for want of memory" * (failed.signal == "SIGKILL")
@@ -168,11 +168,11 @@ def _reason(failed: Attempt) -> str:
         *(one for one in failed.errors if not _PARSER_ECHO.match(one)),
     ]
     telling = [message for message in messages if not _NO_DRIVER.search(message)] or messages
-    return _plain(telling[0]) if telling else "the builder gave no reason"
+    return _readable(telling[0]) if telling else "the builder gave no reason"
 
 
-def _plain(message: str) -> str:
-    """Without the places in TensorRT's own source. Of an operator that it lacks, the parser may say just "false"."""
+def _readable(message: str) -> str:
+    """Remove the places in TensorRT's own source from a message, and explain the parser's bare "false"."""
     if _NO_OPERATOR.match(message):
         return "there is neither an operator nor a plugin for it"
     return " ".join(_NOISE.sub("", _NOISE.sub("", message)).split())

@@ -17,13 +17,14 @@ from tracemark.passes.target import Target
 
 @dataclass(frozen=True, slots=True)
 class Placement:
+    """A module, with copies of its parts for TensorRT and of those for ONNX Runtime, which are free to be lowered."""
+
     whole: Module
     engines: Module
     fallbacks: Module
 
     @staticmethod
     def of(module: Module) -> "Placement":
-        """The two halves are copies, free to be lowered."""
 
         def half(falls_back: bool) -> Module:
             parts = module.entry_points.items()
@@ -34,13 +35,13 @@ class Placement:
 
 
 class Refusals:
-    """What TensorRT has refused so far. One refusal stands for the same call in every layer of the model."""
+    """The calls that TensorRT has refused so far. One refusal stands for the same call in every layer of the model."""
 
     def __init__(self) -> None:
         self._reasons: dict[Hashable, str] = {}
 
     def learn(self, refusals: Iterable[Refusal]) -> bool:
-        """Whether any of them is new."""
+        """Add these refusals, and return whether any of them is new."""
         before = len(self._reasons)
         self._reasons = {_call(one.origin): one.reason for one in refusals} | self._reasons
         return len(self._reasons) > before
@@ -61,14 +62,14 @@ class Refusals:
 
 
 def can_fall_back(module: Module) -> bool:
-    """Not when the precision of the whole model is at fault, which would leave next to nothing for an engine."""
+    """Return False if the whole model's precision is at fault, which would leave next to nothing for an engine."""
     signatures = (route.signature for route in module.all_routes().values())
     is_double = any(spec.dtype == "float64" for one in signatures for spec in (*one.inputs, *one.outputs))
     return not is_double and not any(is_dynamic_int8(op) for graph in module.graphs() for op in graph.walk())
 
 
 def unbounded_ops(part: EntryPoint, spans: Mapping[str, Span]) -> Iterator[Refusal]:
-    """Those that use a size which reaches the part from an earlier one, and which has no span."""
+    """Yield a refusal for each op that uses a size which comes from an earlier part and has no span."""
     unbounded = {size for size in part.input_sizes() if size.name not in spans}
     for op in part.graph.walk() if unbounded else ():
         if used := unbounded & {*op.needed_sizes(), *symbols_in(tuple(one.type for one in op.operands))}:

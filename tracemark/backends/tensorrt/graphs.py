@@ -9,13 +9,11 @@ from tracemark.backends.tensorrt.profiles import names_in
 from tracemark.errors import ArtifactError
 from tracemark.signatures.signature import Signature, SizeRange, TensorSpec
 
-# MERGED The types of the tensors in anyone's ONNX graph, and the pieces that a search for a fault cuts it in
-
 QUANTIZING_NODES = ("QuantizeLinear", "DequantizeLinear")
 
 
 def tensor_types(part: Part) -> dict[str, int]:
-    """The element type of each tensor that the graph states one for. All other tensors take theirs from these."""
+    """Return the element type of each tensor that the graph states one for. All others take theirs from these."""
     types = {name: weight.onnx_dtype for name, weight in part.weights.items()}
     for graph in all_graphs(part.proto):
         types |= {one.name: one.type.tensor_type.elem_type for one in (*graph.input, *graph.value_info, *graph.output)}
@@ -30,14 +28,14 @@ def tensor_types(part: Part) -> dict[str, int]:
 
 
 def with_inferred_types(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The model as it is, if it is too malformed for inference."""
+    """Return the model with its tensors' types inferred, or as it is if it is too malformed for that."""
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return onnx.shape_inference.infer_shapes(model)
     return model
 
 
 def first_nodes(model: onnx.ModelProto, count: int) -> onnx.ModelProto:
-    """A model of the first nodes, whose outputs are what the others would read. It needs the tensors' types."""
+    """Return a model of the first nodes, whose outputs are what the others would read. It needs the tensors' types."""
     graph = model.graph
     later = {name for node in graph.node[count:] for inner in nodes_in(node) for name in inner.input}
     wanted = later | {output.name for output in graph.output}
@@ -55,11 +53,9 @@ def first_nodes(model: onnx.ModelProto, count: int) -> onnx.ModelProto:
     return head
 
 
-# MERGED The signature of an ONNX graph that Tracemark did not write, so that it can be given a profile.
-
-
 def onnx_signature(model: onnx.ModelProto, name: str) -> Signature:
-    """Its sizes have no bounds and no examples. One without a name is called after its axis, as in "x_dim0"."""
+    """Return the signature of another exporter's graph, so that it can be given a profile."""
+    # Its sizes have no bounds and no examples. One without a name is called after its axis, as in "x_dim0".
     weights = {tensor.name for tensor in model.graph.initializer}
     given = [info for info in model.graph.input if info.name not in weights]
     if odd := [info.name for info in given if not info.type.tensor_type.HasField("shape")]:

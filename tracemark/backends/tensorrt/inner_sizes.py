@@ -13,7 +13,7 @@ from tracemark.signatures.signature import Route, SizeRange
 
 
 def data_sizes(module: Module) -> list[str]:
-    """The names of the sizes that become known only as the model runs."""
+    """Return the names of the sizes that become known only as the model runs."""
     entries = module.entry_points.values()
     bound = (size for entry in entries for op in entry.graph for size in op.binds if size not in entry.input_sizes())
     return list(dict.fromkeys(size.name for size in bound))
@@ -22,33 +22,33 @@ def data_sizes(module: Module) -> list[str]:
 def part_spans(
     module: Module, outer: Mapping[str, Mapping[str, Span]], profiles: Profiles
 ) -> dict[str, dict[str, Span]]:
-    """By part and size, given those of each entry point. A size that depends on data and has no bound is left out."""
+    """Return each part's spans by size, given each entry point's. Unbounded sizes that depend on data are left out."""
     merged: dict[str, dict[str, Span | None]] = {name: {} for name in module.entry_points}
     for name, route in module.all_routes().items():
-        for part, spans in _along(module, route, dict(outer[name]), profiles).items():
+        for part, spans in _spans_along(module, route, dict(outer[name]), profiles).items():
             merged[part] = {size: _joined(span, merged[part].get(size, span)) for size, span in spans.items()}
     return {part: {size: span for size, span in spans.items() if span} for part, spans in merged.items()}
 
 
 def within_profiles(module: Module, outer: Mapping[str, Mapping[str, Span]], profiles: Profiles) -> Module:
-    """A copy whose sizes end where their profiles do, since some rewrites suit only small tensors."""
+    """Return a copy whose sizes end where their profiles do, since some rewrites suit only small tensors."""
     bounded, spans = module.clone(), part_spans(module, outer, profiles)
     for name, part in bounded.entry_points.items():
         sizes = (size for size in part.input_sizes() if size.name in spans[name])
-        limits: dict[Symbol, Dim] = {size: replace(size, upper=_end(size, spans[name])).dim for size in sizes}
+        limits: dict[Symbol, Dim] = {size: replace(size, upper=_upper(size, spans[name])).dim for size in sizes}
         resize_graph(part.graph, partial(dims.substitute, values=limits))
     for name, route in bounded.routes.items():
-        ranges = tuple(replace(size, upper=_end(size, outer[name])) for size in route.signature.sizes)
+        ranges = tuple(replace(size, upper=_upper(size, outer[name])) for size in route.signature.sizes)
         bounded.routes[name] = replace(route, signature=replace(route.signature, sizes=ranges))
     return bounded
 
 
-def _end(size: Symbol | SizeRange, spans: Mapping[str, Span]) -> int:
-    """Never below the example: a slice, say, may be well formed at no smaller size."""
+def _upper(size: Symbol | SizeRange, spans: Mapping[str, Span]) -> int:
+    """Return a size's upper bound. It is never below the example, since a slice, say, may be valid at nothing less."""
     return max(spans[size.name].max, size.example or 0)
 
 
-def _along(
+def _spans_along(
     module: Module, route: Route, known: dict[str, Span], profiles: Profiles
 ) -> dict[str, dict[str, Span | None]]:
     found: dict[str, dict[str, Span | None]] = {}

@@ -9,9 +9,8 @@ from textwrap import indent
 from typing import Any, Literal
 
 from tracemark.backends.build import Build
-from tracemark.backends.tensorrt.builder import build_engine, identify
+from tracemark.backends.tensorrt.builder import build_engine, build_id_of, write_engine
 from tracemark.backends.tensorrt.components import Layout, Source, find_layout, read_source
-from tracemark.backends.tensorrt.folder import write_engine
 from tracemark.backends.tensorrt.precision import check_precision, held_precisions
 from tracemark.backends.tensorrt.profiles import (
     Profile,
@@ -35,26 +34,31 @@ from tracemark.signatures.signature import Route, TensorSpec
 from tracemark.support.files import PathLike, path_text
 from tracemark.support.listed_paths import portable_stems
 
-# MERGED What became of each component of a pipeline.
-
 _SHORTFALLS = {"failed": "failed", "missing": "had no ONNX input"}
 
 
 @dataclass(frozen=True, slots=True)
 class ComponentResult:
+    """The outcome of `build_engines` for one component, which is one ONNX model that is to become an engine."""
+
     name: str
+    """The component's name: its key in the config, its part's name in a bundle, or its file's stem."""
     status: Literal["built", "unchanged", "failed", "missing"]
+    """`"unchanged"` if an earlier run's engine was kept, and `"missing"` if no ONNX file was found."""
     onnx: str | None = None
-    """The alternative that was chosen."""
+    """The path of the ONNX file that was chosen among the component's files."""
     engine: str | None = None
+    """The path of the engine, if there is one."""
     precision: str | None = None
-    """The one that its graph was checked against, if any was stated."""
+    """The precision that the graph was checked against, if any was stated."""
     precision_source: Literal["metadata", "file name", "default"] | None = None
+    """Where that precision was stated. `"default"` means `Settings.precision`."""
     error: str | None = None
+    """Why a failed or missing component has no engine."""
 
 
 class PipelineError(ConversionError):
-    """Some components have no engine. `components` has the results of all of them."""
+    """Raised by `build_engines` if a component has no engine. `components` has every `ComponentResult`."""
 
     def __init__(self, folder: str, components: Sequence[ComponentResult]) -> None:
         groups = {words: [one for one in components if one.status == key] for key, words in _SHORTFALLS.items()}
@@ -72,55 +76,6 @@ class PipelineError(ConversionError):
         return type(self), (self._folder, self.components)
 
 
-# MERGED Carries the profiles of a bundle's entry points along their steps, to the parts.
-
-_Shapes = list[list[int]]
-
-
-def sizes_of_parts(bundle: Artifact, profiles: Profiles, guess: bool) -> dict[str, dict[str, Span] | UsageError]:
-    """An entry point whose sizes cannot be found gives its error to each of its parts, and does not stop the others."""
-    found: dict[str, dict[str, Span]] = {}
-    errors: dict[str, UsageError] = {}
-    for route in bundle.routes:
-        try:
-            along = list(_along(bundle, route, profiles, guess))
-        except UsageError as error:
-            errors |= dict.fromkeys((step.part for step in route.steps), error)
-            continue
-        for part, sizes in along:
-            found[part] = {name: found.get(part, sizes)[name].joined(span) for name, span in sizes.items()}
-    return {**found, **errors}
-
-
-def _along(bundle: Artifact, route: Route, profiles: Profiles, guess: bool) -> Iterator[tuple[str, dict[str, Span]]]:
-    known = resolve_sizes(route.signature, profiles, guess)
-    shapes = {spec.name: _shapes(spec, known) for spec in route.signature.inputs}
-    for step in route.steps:
-        signature = bundle.parts[step.part].signature
-        # What depends on the data has no span so far, and may have a profile of its own.
-        given = {size.name: hint_for(profiles, step.part, size.name) for size in signature.sizes}
-        hints: dict[str, Any] = {name: hint for name, hint in given.items() if name not in known}
-        hints |= {size.name: known[size.name] for size in signature.sizes if size.input and size.name in known}
-        hints |= {
-            own.name: shapes.get(name) for own, name in zip(signature.inputs, step.inputs, strict=False) if own.shape
-        }
-        sizes = resolve_sizes(signature, hints, guess)
-        known = sizes | known
-        shapes |= {name: _shapes(own, sizes) for own, name in zip(signature.outputs, step.outputs, strict=False)}
-        yield step.part, sizes
-
-
-def _shapes(spec: TensorSpec, sizes: Mapping[str, Span]) -> _Shapes | None:
-    """The least, usual and greatest shape, where the sizes determine them in that order."""
-    if not all(names_in(axis) <= sizes.keys() for axis in spec.shape):
-        return None
-    shapes = [[axis_value(axis, point) for axis in spec.shape] for point in points_of(sizes)]
-    return shapes if all(least <= usual <= most for least, usual, most in zip(*shapes, strict=True)) else None
-
-
-# MERGED Tries every component of a pipeline, and finishes the folder only if each has an engine.
-
-
 def build_engines(
     onnx_folder: PathLike,
     output: PathLike,
@@ -129,10 +84,12 @@ def build_engines(
     profiles: Profiles | None = None,
     settings: Settings | None = None,
 ) -> tuple[ComponentResult, ...]:
-    """Build an engine for each component of a config, each part of a bundle, or else each ONNX file in the folder.
+    """Build a TensorRT engine in the folder `output` for each model in `onnx_folder`, and return the results.
 
-    `settings.precision` is for the components that state none. A rerun builds only what has changed. Every component
-    is tried, and then a `PipelineError` names those that failed or had no input.
+    The models, or components, are those that the JSON file `config` lists. Without one, they are a bundle's parts,
+    those in the folder's `engines.json`, or else its ONNX files. `profiles` gives the ranges of dynamic shapes, and
+    `settings.precision` is for the components that state none. A rerun builds only what has changed. Every component is
+    tried, and then a `PipelineError` names those that failed or had no input.
     """
     profiles, settings = checked_profiles(profiles), checked_settings(settings)
     import_tensorrt(settings.library)
@@ -150,7 +107,7 @@ def build_engines(
 
 
 class _Pipeline:
-    """Making one reads every graph, so that a misspelt profile is found before the output is touched."""
+    """One run of `build_engines`. It reads every graph first, to find a misspelt profile before it writes."""
 
     def __init__(self, layout: Layout, profiles: Profiles, settings: Settings) -> None:
         self._layout, self._profiles, self._settings = layout, profiles, settings
@@ -166,7 +123,7 @@ class _Pipeline:
         # A key that fits nothing may be meant for a component that could not be read.
         if not self._unread:
             check_keys(profiles, [*(route.signature for route in self._routes), *signatures])
-        self._wired = sizes_of_parts(bundle, profiles, settings.guess_profiles) if bundle else {}
+        self._wired = _sizes_of_parts(bundle, profiles, settings.guess_profiles) if bundle else {}
 
     def _read(self, name: str) -> None:
         layout = self._layout
@@ -227,4 +184,48 @@ class _Pipeline:
 
 def _is_current(earlier: ListedPart, stem: str, source: Source, profile: Profile, settings: Settings) -> bool:
     is_in_place = earlier.files.get(ENGINE) == f"{stem}.{ENGINE}"
-    return is_in_place and earlier.config.get("build_id") == identify(source.part, profile, settings, source.table)
+    return is_in_place and earlier.config.get("build_id") == build_id_of(source.part, profile, settings, source.table)
+
+
+def _sizes_of_parts(bundle: Artifact, profiles: Profiles, guess: bool) -> dict[str, dict[str, Span] | UsageError]:
+    """Carry the profiles of a bundle's entry points along their steps, and return each part's spans by size."""
+    # An entry point whose sizes cannot be found gives its error to each of its parts, and does not stop the others.
+    found: dict[str, dict[str, Span]] = {}
+    errors: dict[str, UsageError] = {}
+    for route in bundle.routes:
+        try:
+            along = list(_spans_along(bundle, route, profiles, guess))
+        except UsageError as error:
+            errors |= dict.fromkeys((step.part for step in route.steps), error)
+            continue
+        for part, sizes in along:
+            found[part] = {name: found.get(part, sizes)[name].joined(span) for name, span in sizes.items()}
+    return {**found, **errors}
+
+
+def _spans_along(
+    bundle: Artifact, route: Route, profiles: Profiles, guess: bool
+) -> Iterator[tuple[str, dict[str, Span]]]:
+    known = resolve_sizes(route.signature, profiles, guess)
+    shapes = {spec.name: _shapes(spec, known) for spec in route.signature.inputs}
+    for step in route.steps:
+        signature = bundle.parts[step.part].signature
+        # What depends on the data has no span so far, and may have a profile of its own.
+        given = {size.name: hint_for(profiles, step.part, size.name) for size in signature.sizes}
+        hints: dict[str, Any] = {name: hint for name, hint in given.items() if name not in known}
+        hints |= {size.name: known[size.name] for size in signature.sizes if size.input and size.name in known}
+        hints |= {
+            own.name: shapes.get(name) for own, name in zip(signature.inputs, step.inputs, strict=False) if own.shape
+        }
+        sizes = resolve_sizes(signature, hints, guess)
+        known = sizes | known
+        shapes |= {name: _shapes(own, sizes) for own, name in zip(signature.outputs, step.outputs, strict=False)}
+        yield step.part, sizes
+
+
+def _shapes(spec: TensorSpec, sizes: Mapping[str, Span]) -> list[list[int]] | None:
+    """Return a tensor's least, usual and greatest shape, if the sizes determine them and in that order."""
+    if not all(names_in(axis) <= sizes.keys() for axis in spec.shape):
+        return None
+    shapes = [[axis_value(axis, point) for axis in spec.shape] for point in points_of(sizes)]
+    return shapes if all(least <= usual <= most for least, usual, most in zip(*shapes, strict=True)) else None

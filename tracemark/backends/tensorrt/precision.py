@@ -27,7 +27,7 @@ _DYNAMIC_INT8 = ("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger")
 
 
 def held_precisions(parts: Iterable[Part]) -> tuple[str, ...]:
-    """Those of all tensors, inner ones too, widest first. Bytes count only where they stand for quantised floats."""
+    """Return the precisions of all tensors, widest first. Bytes count only where they stand for quantised floats."""
     held = set()
     for part in parts:
         types = tensor_types(part)
@@ -41,7 +41,7 @@ def held_precisions(parts: Iterable[Part]) -> tuple[str, ...]:
 
 
 def check_precision(wanted: str | None, held: Collection[str], name: str) -> None:
-    """A lower precision needs only some tensors that have it. fp32 rules out every lower one."""
+    """Require that some tensor has the wanted precision or, for fp32, that none has a lower one."""
     if wanted is None or (set(held) <= {"fp64", "fp32"} if wanted == "fp32" else wanted in held):
         return
     raise ConversionError(
@@ -51,6 +51,7 @@ def check_precision(wanted: str | None, held: Collection[str], name: str) -> Non
 
 
 def check_quantization(part: Part) -> None:
+    """Refuse a graph with dynamic int8 nodes, which TensorRT lacks."""
     if found := sorted({node.op_type for node in all_nodes(part.proto)}.intersection(_DYNAMIC_INT8)):
         raise ConversionError(
             f"dynamic int8 cannot be honoured: {part.signature.name} holds {' and '.join(found)}, and TensorRT takes "

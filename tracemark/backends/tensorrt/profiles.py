@@ -12,17 +12,127 @@ from tracemark.errors import UsageError, warn
 from tracemark.signatures import size_expressions
 from tracemark.signatures.signature import Condition, Signature, SizeRange, TensorSpec
 
-# MERGED The least, usual and greatest value of a size, and arithmetic on those.
+LARGEST_SIZE = 2**31 - 2
+"""A bound beyond this one is a dtype's, and says nothing of the model."""
+
+_LINEAR_RELATION = re.compile(r"([\w +*-]+) [<>=]= ([\w +*-]+)")
+_GUESSED_EXAMPLE = 8
+_GUESSED_GROWTH = 4
+_LONGEST_SEARCH = 4096
 
 
 class Span(NamedTuple):
+    """The least, the usual and the greatest value of a size."""
+
     min: int
     opt: int
     max: int
 
     def joined(self, other: "Span") -> "Span":
-        """For a part that several entry points run. The first one's opt stands."""
+        """Return a span that covers both, for a part that several entry points run. It keeps this span's `opt`."""
         return Span(min(self.min, other.min), self.opt, max(self.max, other.max))
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """The min, opt and max of each input with a dynamic shape, and of each 0-d input whose value is a size."""
+
+    shapes: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
+    values: Mapping[str, Span] = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "shapes": {name: [list(shape) for shape in shapes] for name, shapes in self.shapes.items()},
+            "values": {name: list(values) for name, values in self.values.items()},
+        }
+
+
+def resolve_profile(signature: Signature, profiles: Profiles | None, guess: bool = False) -> Profile:
+    """Return the profile of a graph that is not a part of a larger program."""
+    profiles = checked_profiles(profiles)
+    check_keys(profiles, [signature])
+    return profile_of(signature, resolve_sizes(signature, profiles, guess))
+
+
+def resolve_sizes(signature: Signature, profiles: Profiles, guess: bool) -> dict[str, Span]:
+    """Return each named size's span: from the profiles, or else from the export's range and example."""
+    hinted = _with_implied_sizes(signature, _hinted_sizes(signature, profiles))
+    free = [size for size in signature.sizes if size.name not in hinted]
+    unbounded = [size for size in free if size.upper is None or size.upper > LARGEST_SIZE]
+    if unbounded and not guess:
+        raise UsageError(_unbounded_message(signature, unbounded))
+    points = points_of(hinted | {size.name: _default(size, size.name in _growing(signature)) for size in free})
+    for end in (points[0], points[2]):
+        _move_to_valid(signature.conditions, end, points[1], [size.name for size in free])
+    for label, point in zip(Span._fields, points, strict=True):
+        if failed := _broken_conditions(signature.conditions, point):
+            facts = " and ".join(f"{name} = {point[name]}" for name in sorted(names_in(failed[0].expression)))
+            raise UsageError(
+                f"the {label} of the profile of {signature.name} has {facts}, "
+                f"but {failed[0].expression} is expected, as {failed[0].reason}"
+            )
+    sizes = {size.name: Span(*(point[size.name] for point in points)) for size in signature.sizes}
+    if unbounded:
+        guesses = ", ".join(f"{size.name} = {tuple(sizes[size.name])}" for size in unbounded)
+        warn(f"guessed (min, opt, max) for {signature.name}: {guesses}")
+    return sizes
+
+
+def profile_of(signature: Signature, sizes: Mapping[str, Span]) -> Profile:
+    """Return the shapes that the inputs have with these spans of the named sizes."""
+
+    def ordered(axis: int | str) -> list[int]:
+        # An axis such as "10 - n" is least where its size is greatest.
+        return sorted(max(value, 0) for value in axis_span(axis, sizes))
+
+    return Profile(
+        {
+            spec.name: [list(shape) for shape in zip(*map(ordered, spec.shape), strict=True)]
+            for spec in signature.inputs
+            if any(isinstance(axis, str) for axis in spec.shape)
+        },
+        {size.input: sizes[size.name] for size in signature.sizes if size.input},
+    )
+
+
+def check_keys(profiles: Profiles, signatures: Sequence[Signature], others: Sequence[str] = ()) -> None:
+    """Require that each key names an input or a size of some entry point, or is among the `others`."""
+    names = [(one.name, size.name) for one in signatures for size in one.sizes]
+    names += [(one.name, spec.name) for one in signatures for spec in one.inputs]
+    known = {*others, *(name for _, name in names), *(f"{entry}:{name}" for entry, name in names)}
+    if unknown := [key for key in profiles if key not in known]:
+        choices = ", ".join(dict.fromkeys([*(name for _, name in names), *others]))
+        raise UsageError(f"the profile {unknown[0]!r} names neither an input nor a size; choose from: {choices}")
+
+
+def hint_for(profiles: Profiles, entry: str, name: str) -> Any:
+    """Return what the user's profiles give for an input or a size of one entry point, or None."""
+    return profiles.get(f"{entry}:{name}", profiles.get(name))
+
+
+def as_span(source: str, given: Any) -> Span:
+    if not _is_numbers(given) or len(given) != len(Span._fields):
+        raise UsageError(f"{source} must be three whole numbers, (min, opt, max), not {given!r}")
+    if not -(2**63) <= given[0] <= given[1] <= given[2] < 2**63:
+        raise UsageError(f"{source} must have min <= opt <= max, unlike {tuple(given)}")
+    return Span(*map(int, given))
+
+
+def names_in(axis: int | str) -> frozenset[str]:
+    return _compiled(axis)[1] if isinstance(axis, str) else frozenset()
+
+
+def axis_value(axis: int | str, sizes: Mapping[str, int]) -> int:
+    return axis if isinstance(axis, int) else sizes[axis] if axis in sizes else int(_compiled(axis)[0](sizes))
+
+
+def axis_span(axis: int | str, spans: Mapping[str, Span]) -> Span:
+    return Span(*(axis_value(axis, point) for point in points_of(spans)))
+
+
+def points_of(spans: Mapping[str, Span]) -> list[dict[str, int]]:
+    """Return three assignments of the sizes: all at their min, all at their opt, and all at their max."""
+    return [{name: getattr(span, label) for name, span in spans.items()} for label in Span._fields]
 
 
 @cache
@@ -35,25 +145,8 @@ def _compiled(expression: str) -> tuple[size_expressions.Formula, frozenset[str]
         return (lambda sizes: sizes[expression]), frozenset([expression])
 
 
-def names_in(axis: int | str) -> frozenset[str]:
-    return _compiled(axis)[1] if isinstance(axis, str) else frozenset()
-
-
-def axis_value(axis: int | str, sizes: Mapping[str, int]) -> int:
-    return axis if isinstance(axis, int) else sizes[axis] if axis in sizes else int(_compiled(axis)[0](sizes))
-
-
-def points_of(spans: Mapping[str, Span]) -> list[dict[str, int]]:
-    """All the sizes at their min, at their opt, and at their max."""
-    return [{name: getattr(span, label) for name, span in spans.items()} for label in Span._fields]
-
-
-def axis_span(axis: int | str, spans: Mapping[str, Span]) -> Span:
-    return Span(*(axis_value(axis, point) for point in points_of(spans)))
-
-
-def solve(axis: str, wanted: Span, name: str, others: Mapping[str, Span]) -> Span | None:
-    """The span of one size that gives an axis the wanted one, if the axis is linear in that size."""
+def _solve_span(axis: str, wanted: Span, name: str, others: Mapping[str, Span]) -> Span | None:
+    """Return the span of one size that gives an axis the wanted span, if the axis is linear in that size."""
     try:
         offsets, at_one = (axis_span(axis, {**others, name: Span(one, one, one)}) for one in (0, 1))
         triples = zip(wanted, offsets, at_one, strict=True)
@@ -63,7 +156,7 @@ def solve(axis: str, wanted: Span, name: str, others: Mapping[str, Span]) -> Spa
         return None
 
 
-def broken(conditions: Iterable[Condition], point: Mapping[str, int]) -> list[Condition]:
+def _broken_conditions(conditions: Iterable[Condition], point: Mapping[str, int]) -> list[Condition]:
     def holds(condition: Condition) -> bool:
         try:
             return bool(axis_value(condition.expression, point))
@@ -73,24 +166,7 @@ def broken(conditions: Iterable[Condition], point: Mapping[str, int]) -> list[Co
     return [condition for condition in conditions if not holds(condition)]
 
 
-# MERGED Reads the profiles that a user gives, by input or by size, as spans of named sizes.
-
-
-def check_keys(profiles: Profiles, signatures: Sequence[Signature], others: Sequence[str] = ()) -> None:
-    """Each key must name an input or a size of some entry point, or be among the `others`."""
-    names = [(one.name, size.name) for one in signatures for size in one.sizes]
-    names += [(one.name, spec.name) for one in signatures for spec in one.inputs]
-    known = {*others, *(name for _, name in names), *(f"{entry}:{name}" for entry, name in names)}
-    if unknown := [key for key in profiles if key not in known]:
-        choices = ", ".join(dict.fromkeys([*(name for _, name in names), *others]))
-        raise UsageError(f"the profile {unknown[0]!r} names neither an input nor a size; choose from: {choices}")
-
-
-def hint_for(profiles: Profiles, entry: str, name: str) -> Any:
-    return profiles.get(f"{entry}:{name}", profiles.get(name))
-
-
-def hinted_sizes(signature: Signature, profiles: Profiles) -> dict[str, Span]:
+def _hinted_sizes(signature: Signature, profiles: Profiles) -> dict[str, Span]:
     ranges = {size.name: size for size in signature.sizes}
     spans: dict[str, Span] = {}
     sources: dict[str, str] = {}
@@ -98,7 +174,7 @@ def hinted_sizes(signature: Signature, profiles: Profiles) -> dict[str, Span]:
     for source, axis, span in sorted(_claims(signature, profiles), key=lambda claim: claim[1] not in ranges):
         names = {axis} if axis in ranges else names_in(axis)
         if len(unknown := [str(name) for name in names if name not in spans]) == 1:
-            if not (solution := solve(str(axis), span, unknown[0], spans)):
+            if not (solution := _solve_span(str(axis), span, unknown[0], spans)):
                 raise UsageError(f"{source} is {tuple(span)}, but sizes of the form {axis} are expected")
             spans[unknown[0]], sources[unknown[0]] = solution, source
         elif not unknown and span != (implied := axis_span(axis, spans)):
@@ -112,20 +188,12 @@ def hinted_sizes(signature: Signature, profiles: Profiles) -> dict[str, Span]:
     return spans
 
 
-def as_span(source: str, given: Any) -> Span:
-    if not _is_numbers(given) or len(given) != len(Span._fields):
-        raise UsageError(f"{source} must be three whole numbers, (min, opt, max), not {given!r}")
-    if not -(2**63) <= given[0] <= given[1] <= given[2] < 2**63:
-        raise UsageError(f"{source} must have min <= opt <= max, unlike {tuple(given)}")
-    return Span(*map(int, given))
-
-
 def _is_numbers(given: Any) -> bool:
     return isinstance(given, list | tuple) and all(isinstance(one, Integral) for one in given)
 
 
 def _claims(signature: Signature, profiles: Profiles) -> Iterator[tuple[str, int | str, Span]]:
-    """What the profiles say: where they say it, the axis or size, and its span."""
+    """Yield what the profiles say of each axis or size: where they say it, the axis or size, and its span."""
     values = {size.input: size.name for size in signature.sizes if size.input}
     inputs = {spec.name: spec for spec in signature.inputs}
     for name in dict.fromkeys([*(size.name for size in signature.sizes), *inputs]):
@@ -149,25 +217,18 @@ def _axis_claims(spec: TensorSpec, shapes: Any) -> Iterator[tuple[str, int | str
         yield source, axis, as_span(source, numbers)
 
 
-# MERGED Extends the profiles that a user gave to the sizes that go with them.
-
-_LINEAR_RELATION = re.compile(r"([\w +*-]+) [<>=]= ([\w +*-]+)")
-
-
-def with_implied(signature: Signature, hinted: Mapping[str, Span]) -> dict[str, Span]:
+def _with_implied_sizes(signature: Signature, hinted: Mapping[str, Span]) -> dict[str, Span]:
     spans = dict(hinted)
-    for find in (_of_twins, _forced):
+    for find in (_span_of_twins, _forced_span):
         for size in signature.sizes:
             if size.name not in spans and (span := find(signature, size, spans)):
                 spans |= {size.name: span} if span.min in size and span.max in size else {}
     return spans
 
 
-def _of_twins(signature: Signature, size: SizeRange, spans: Mapping[str, Span]) -> Span | None:
-    """`Dim.DYNAMIC` gives a mask a batch size of its own, and each tensor of a cache its own length.
-
-    So a size that nobody named follows those that have its example on the same axis of other inputs.
-    """
+def _span_of_twins(signature: Signature, size: SizeRange, spans: Mapping[str, Span]) -> Span | None:
+    """For a size that nobody named, return the span of those with its example on the same axis of other inputs."""
+    # `Dim.DYNAMIC` gives a mask a batch size of its own, and each tensor of a cache its own length.
     examples = {one.name: one.example for one in signature.sizes}
     axes = [(spec.name, axis, str(one)) for spec in signature.inputs for axis, one in enumerate(spec.shape)]
     own = next((axis for name, axis, one in axes if one == size.name == f"{name}_dim{axis}"), None)
@@ -175,101 +236,32 @@ def _of_twins(signature: Signature, size: SizeRange, spans: Mapping[str, Span]) 
     return twins.pop() if len(twins) == 1 and size.example is not None else None
 
 
-def _forced(signature: Signature, size: SizeRange, spans: Mapping[str, Span]) -> Span | None:
-    """The one value that the conditions leave it, as a mask is as long as the cache and the new tokens together."""
+def _forced_span(signature: Signature, size: SizeRange, spans: Mapping[str, Span]) -> Span | None:
+    """Return the one span that the conditions leave a size, as a mask is as long as cache and new tokens together."""
     linear = (one for one in signature.conditions if _LINEAR_RELATION.fullmatch(one.expression))
     conditions = [one for one in linear if names_in(one.expression) - spans.keys() == {size.name}]
 
     def is_only_value(value: int, point: Mapping[str, int]) -> bool:
-        below, at, above = (broken(conditions, {**point, size.name: value + step}) for step in (-1, 0, 1))
+        below, at, above = (_broken_conditions(conditions, {**point, size.name: value + step}) for step in (-1, 0, 1))
         return bool(below and above and not at)
 
     for sides in filter(None, (_LINEAR_RELATION.fullmatch(one.expression) for one in conditions)):
-        span = solve(f"({sides[1]}) - ({sides[2]})", Span(0, 0, 0), size.name, spans)
+        span = _solve_span(f"({sides[1]}) - ({sides[2]})", Span(0, 0, 0), size.name, spans)
         if span and all(map(is_only_value, span, points_of(spans))):
             return span
     return None
 
 
-# MERGED Works out the range of shapes that an engine is built for.
-
-LARGEST_SIZE = 2**31 - 2
-"""A bound beyond this one is a dtype's, and says nothing of the model."""
-
-_GUESSED_EXAMPLE = 8
-_GUESSED_GROWTH = 4
-_LONGEST_SEARCH = 4096
-
-
-@dataclass(frozen=True, slots=True)
-class Profile:
-    """The min, opt and max of each input with a dynamic shape, and of each 0-d input whose value is a size."""
-
-    shapes: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
-    values: Mapping[str, Span] = field(default_factory=dict)
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "shapes": {name: [list(shape) for shape in shapes] for name, shapes in self.shapes.items()},
-            "values": {name: list(values) for name, values in self.values.items()},
-        }
-
-
-def resolve_profile(signature: Signature, profiles: Profiles | None, guess: bool = False) -> Profile:
-    """For a graph that stands alone."""
-    profiles = checked_profiles(profiles)
-    check_keys(profiles, [signature])
-    return profile_of(signature, resolve_sizes(signature, profiles, guess))
-
-
-def profile_of(signature: Signature, sizes: Mapping[str, Span]) -> Profile:
-    def ordered(axis: int | str) -> list[int]:
-        # An axis such as "10 - n" is least where its size is greatest.
-        return sorted(max(value, 0) for value in axis_span(axis, sizes))
-
-    return Profile(
-        {
-            spec.name: [list(shape) for shape in zip(*map(ordered, spec.shape), strict=True)]
-            for spec in signature.inputs
-            if any(isinstance(axis, str) for axis in spec.shape)
-        },
-        {size.input: sizes[size.name] for size in signature.sizes if size.input},
-    )
-
-
-def resolve_sizes(signature: Signature, profiles: Profiles, guess: bool) -> dict[str, Span]:
-    """Each named size's span: from the profiles, or else from the export's range and example."""
-    hinted = with_implied(signature, hinted_sizes(signature, profiles))
-    free = [size for size in signature.sizes if size.name not in hinted]
-    unbounded = [size for size in free if size.upper is None or size.upper > LARGEST_SIZE]
-    if unbounded and not guess:
-        raise UsageError(_lacking(signature, unbounded))
-    points = points_of(hinted | {size.name: _default(size, size.name in _growing(signature)) for size in free})
-    for end in (points[0], points[2]):
-        _retreat(signature.conditions, end, points[1], [size.name for size in free])
-    for label, point in zip(Span._fields, points, strict=True):
-        if failed := broken(signature.conditions, point):
-            facts = " and ".join(f"{name} = {point[name]}" for name in sorted(names_in(failed[0].expression)))
-            raise UsageError(
-                f"the {label} of the profile of {signature.name} has {facts}, "
-                f"but {failed[0].expression} is expected, as {failed[0].reason}"
-            )
-    sizes = {size.name: Span(*(point[size.name] for point in points)) for size in signature.sizes}
-    if unbounded:
-        guesses = ", ".join(f"{size.name} = {tuple(sizes[size.name])}" for size in unbounded)
-        warn(f"guessed (min, opt, max) for {signature.name}: {guesses}")
-    return sizes
-
-
 def _growing(signature: Signature) -> set[int | str]:
-    """The sizes of states that an update changes, such as a cache's length."""
+    """Return the sizes of states that an update changes, such as a cache's length."""
     shapes = {spec.name: spec.shape for spec in signature.inputs}
     pairs = (zip(shapes.get(spec.updates or "", ()), spec.shape, strict=False) for spec in signature.outputs)
     return {old for pair in pairs for old, new in pair if old != new}
 
 
 def _default(size: SizeRange, starts_empty: bool = False) -> Span:
-    """Any other empty tensor has to be asked for, since few models mean to take one."""
+    """Return a size's span from the export alone."""
+    # Unless the size `starts_empty`, 0 has to be asked for, since few models mean to take an empty tensor.
     least = max(size.lower or 0, 0 if starts_empty else 1)
     usual = max(least, _GUESSED_EXAMPLE) if size.example is None else size.example
     is_bounded = size.upper is not None and size.upper <= LARGEST_SIZE
@@ -277,18 +269,22 @@ def _default(size: SizeRange, starts_empty: bool = False) -> Span:
     return Span(min(least, usual, greatest), min(usual, greatest), greatest)
 
 
-def _retreat(conditions: Sequence[Condition], end: dict[str, int], usual: Mapping[str, int], free: list[str]) -> None:
+def _move_to_valid(
+    conditions: Sequence[Condition], end: dict[str, int], usual: Mapping[str, int], free: list[str]
+) -> None:
     """Where an end of the default ranges breaks a condition, take each size only as far from the example as works."""
-    if not broken(conditions, end):
+    if not _broken_conditions(conditions, end):
         return
     goals = {name: end[name] for name in free}
     end.update((name, usual[name]) for name in free)
     for name, goal in goals.items():
         candidates = range(goal, usual[name], 1 if goal < usual[name] else -1)[:_LONGEST_SEARCH]
-        end[name] = next((one for one in candidates if not broken(conditions, end | {name: one})), usual[name])
+        end[name] = next(
+            (one for one in candidates if not _broken_conditions(conditions, end | {name: one})), usual[name]
+        )
 
 
-def _lacking(signature: Signature, unbounded: Sequence[SizeRange]) -> str:
+def _unbounded_message(signature: Signature, unbounded: Sequence[SizeRange]) -> str:
     def place(size: SizeRange) -> str:
         axes = ((spec.name, axis, one) for spec in signature.inputs for axis, one in enumerate(spec.shape))
         uses = (f"axis {axis} of {name}" for name, axis, one in axes if one == size.name or size.name in names_in(one))

@@ -68,7 +68,7 @@ def write_engines(
                 raise
             if not may_fall_back or not rounds_left or not refusals.learn(error.refusals):
                 raise refusal_error(error.refusals, module.sources) from None
-    _report(module, placed)
+    _warn_of_fallbacks(module, placed)
 
 
 def _opset(module: Module, settings: Settings) -> int:
@@ -90,7 +90,7 @@ class _Save:
     settings: Settings
     debug: str
     plain: Module
-    """Before it was bounded by the profiles, and split."""
+    """The module before it was bounded by the profiles and split."""
 
     def compile(self, placement: Placement) -> Compiled:
         spans = part_spans(placement.whole, self.sizes, self.profiles)
@@ -125,11 +125,10 @@ def _joined(whole: Module, engines: Build, fallbacks: Build) -> Build:
     )
 
 
-def _report(given: Module, placed: Module) -> None:
+def _warn_of_fallbacks(given: Module, placed: Module) -> None:
     """Warn of the fallbacks that the user did not make."""
     chosen = {one for part in given.entry_points.values() for one in fallback_reasons(part)}
     fallen = [one for part in placed.entry_points.values() for one in fallback_reasons(part) if one not in chosen]
     places = ((one.origin.source_location or f"FX node {one.origin.fx_node}", one) for one in fallen)
     if lines := dict.fromkeys(f"{place} ({one.origin.torch_op}): {one.reason}" for place, one in places):
-        message = f"these ops run on ONNX Runtime, between the engines: {'; '.join(lines)}"
-        warn(message)
+        warn(f"these ops run on ONNX Runtime, between the engines: {'; '.join(lines)}")

@@ -1,4 +1,4 @@
-"""The choices that go into a build."""
+"""Defines and validates the user's options for building engines."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,9 +7,10 @@ from typing import TypeAlias
 from tracemark.errors import UsageError
 
 Profiles: TypeAlias = Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
-"""The least, the usual and the greatest: three shapes under an input's name, or three numbers under a size's name.
+"""The ranges of shapes that an engine is built for, each as `(min, opt, max)`, where `opt` is the usual case.
 
-A key such as "decode:input_ids" applies to one entry point.
+An input's name takes three shapes, and a dynamic size's name takes three numbers, as in `{"batch": (1, 4, 8)}`. A key
+such as `"decode:input_ids"` applies to one entry point.
 """
 
 PRECISIONS = ("fp32", "fp16", "bf16", "fp8", "int8", "int4")
@@ -17,24 +18,24 @@ PRECISIONS = ("fp32", "fp16", "bf16", "fp8", "int8", "int4")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
-    """How engines are built. With the defaults, an engine computes in exactly the types of its graph."""
+    """Options for building TensorRT engines. By default, an engine computes in exactly the types of its graph."""
 
     compute_capabilities: Sequence[int] = ()
-    """For tensorrt_rtx, the GPUs to build for, such as (86, 89). By default, all from 80 on that can run the graph."""
+    """The GPUs that `tensorrt_rtx` builds for, as in `(86, 89)`. By default, all from 80 on that suit the graph."""
     workspace: int | None = None
     """The most bytes of scratch memory that a layer may use."""
     tf32: bool = False
-    """Let float32 products and convolutions round their operands to 10 bits of mantissa."""
+    """Whether float32 products and convolutions may round their operands to 10 bits of mantissa."""
     narrow_float64: bool = False
-    """Compute in float32 what the graph has in float64, its inputs and outputs included."""
+    """Whether to compute in float32 what the graph has in float64, its inputs and outputs included."""
     guess_profiles: bool = False
-    """Make up a range for a size that has neither an upper bound nor a profile."""
+    """Whether to make up a range for a dynamic size that has neither an upper bound nor a profile."""
     strict: bool = False
-    """Fail on ops that TensorRT refuses, instead of leaving them to ONNX Runtime."""
+    """Whether to fail on ops that TensorRT refuses, instead of leaving them to ONNX Runtime."""
     precision: str | None = None
-    """Fail unless the graph has this precision. It converts nothing."""
+    """A precision such as `"fp16"` that the graph must have, or the build fails. It converts nothing."""
     library: str | None = None
-    """Which to use where both are installed: "tensorrt_rtx" or "tensorrt"."""
+    """The package to use where both are installed: `"tensorrt_rtx"` or `"tensorrt"`."""
 
     def __post_init__(self) -> None:
         capabilities = self.compute_capabilities

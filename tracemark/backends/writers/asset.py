@@ -19,7 +19,7 @@ def write_asset(
     onnx_fallback: Build | None = None,
     approve: Approval | None = None,
 ) -> None:
-    """A part that has one of the `engines` is stored as that, and not as its graph."""
+    """Write the build as an asset. A part that has one of the `engines` is stored as that, and not as its graph."""
     # A plan has the names of its tensors built in, and a stripped build was numbered with its symbols.
     if not (engines or build.table.records or build.table.build_id):
         build = with_numbered_parts(build)

@@ -18,7 +18,7 @@ from tracemark.support.staging import Approval, staging_for
 from tracemark.support.threads import BackgroundWriter, writing_behind
 
 LARGEST_INLINE_MODEL = 2**31 - 2**24
-"""Protobuf stops at 2 GiB. The margin covers the weights' headers."""
+"""The most bytes that one file holds. Protobuf stops at 2 GiB, and the margin covers the weights' headers."""
 
 _EXTERNAL_ALIGNMENT = 4096
 
@@ -26,7 +26,7 @@ _EXTERNAL_ALIGNMENT = 4096
 def write_onnx(
     build: Build, name: str, path: PathLike, external_data: bool | None, approve: Approval | None = None
 ) -> None:
-    """Write one part."""
+    """Write the part called `name`. With `external_data=None`, the weights get their own file only if they must."""
     part = with_records(build, name)
     nbytes = sum(one.nbytes for one in part.weights.values())
     too_large = part.proto.ByteSize() + nbytes > LARGEST_INLINE_MODEL
@@ -43,8 +43,33 @@ def write_onnx(
         commit_alone(staging)
 
 
+def with_records(build: Build, name: str) -> Part:
+    """Return a copy of the part that carries its own signature and debug table as metadata."""
+    part, proto = build.parts[name], onnx.ModelProto()
+    proto.CopyFrom(part.proto)
+    for key, value in encode_metadata(part.signature, encode_debug_table(build.table_of(name))).items():
+        proto.metadata_props.add(key=key, value=value)
+    return Part(part.signature, proto, part.weights)
+
+
+class DataFile:
+    """A file of external data, which several models may share. Each weight is written to it once."""
+
+    def __init__(self, file: BinaryIO | BackgroundWriter, location: str) -> None:
+        self._file = file
+        self._location = location
+        self._offsets: dict[Weight, int] = {}
+
+    def place(self, name: str, weight: Weight) -> tuple[str, int]:
+        if weight not in self._offsets:
+            self._offsets[weight] = self._file.seek(align(self._file.tell(), _EXTERNAL_ALIGNMENT))
+            self._file.write(weight.read())
+        return self._location, self._offsets[weight]
+
+
 def _write_pair(part: Part, nbytes: int, path: PathLike, approve: Approval | None) -> None:
-    """Links are replaced and not followed: the two files must lie side by side, and runtimes refuse linked data."""
+    """Write a model and its data file."""
+    # Links are replaced and not followed: the two files must lie side by side, and runtimes refuse linked data.
     target = replaceable(path, through_link=False)
     replaceable(path_text(path) + DATA_SUFFIX, through_link=False)
     data_location(target)  # Refuses a name that cannot be used, before the long work.
@@ -68,32 +93,8 @@ def _write_pair(part: Part, nbytes: int, path: PathLike, approve: Approval | Non
         commit_pair(staging, staged, model_naming)
 
 
-def with_records(build: Build, name: str) -> Part:
-    """A copy of the part that carries its own signature and debug table."""
-    part, proto = build.parts[name], onnx.ModelProto()
-    proto.CopyFrom(part.proto)
-    for key, value in encode_metadata(part.signature, encode_debug_table(build.table_of(name))).items():
-        proto.metadata_props.add(key=key, value=value)
-    return Part(part.signature, proto, part.weights)
-
-
-class DataFile:
-    """External data, which several models may share."""
-
-    def __init__(self, file: BinaryIO | BackgroundWriter, location: str) -> None:
-        self._file = file
-        self._location = location
-        self._offsets: dict[Weight, int] = {}
-
-    def place(self, name: str, weight: Weight) -> tuple[str, int]:
-        if weight not in self._offsets:
-            self._offsets[weight] = self._file.seek(align(self._file.tell(), _EXTERNAL_ALIGNMENT))
-            self._file.write(weight.read())
-        return self._location, self._offsets[weight]
-
-
 def _write_inline(proto: onnx.ModelProto, weights: Mapping[str, Weight], file: BackgroundWriter) -> None:
-    """Frame the weights by hand: putting them into the message would copy all of them twice."""
+    """Write the model with its weights, framed by hand, since putting them into the message would copy them twice."""
     frames, length = [], 0
     for name, weight in weights.items():
         header = weight.header(name).SerializeToString()

@@ -1,6 +1,6 @@
 """The ONNX form of each op, by family. Importing this package registers them all."""
 
-from tracemark.backends.onnx.emitters import (
+from tracemark.backends.onnx.emitters import (  # noqa: F401
     attention,
     control_flow,
     elementwise,
@@ -12,23 +12,3 @@ from tracemark.backends.onnx.emitters import (
     recurrent,
     reductions,
 )
-
-__all__ = [
-    "attention",
-    "control_flow",
-    "convolution",
-    "creation",
-    "elementwise",
-    "foreign",
-    "fourier",
-    "indexing",
-    "kernels",
-    "layers",
-    "layout",
-    "pooling",
-    "quantization",
-    "random",
-    "recurrent",
-    "reductions",
-    "resize",
-]

@@ -45,7 +45,8 @@ def scan(w: NodeWriter, op: Op, *carried: str, length: Dim, rows: tuple[TensorTy
 
 @emits("require")
 def require(w: NodeWriter, op: Op, condition: str, *, message: str) -> list[str]:
-    """ONNX has no assertion, but an index out of range is an error, and ONNX Runtime runs nodes that nothing reads."""
+    """Emit a check as a Gather whose index is out of range when the condition fails, since ONNX has no assertion."""
+    # ONNX Runtime runs even the nodes that nothing reads.
     w.node("Gather", w.ints([0]), w.cast(w.node("Not", condition), torch.int64))
     w.graph.nodes[-1].metadata["requirement"] = message
     return []

@@ -44,9 +44,10 @@ def direct(w: NodeWriter, op: Op, *operands: str, **attributes: float) -> str:
 
 @emits("sigmoid")
 def sigmoid(w: NodeWriter, op: Op, x: str) -> str:
-    """ONNX Runtime's kernel is accurate only in absolute terms, and gives 0 below -18.
+    """Emit Sigmoid, or `1 / (1 + exp(-x))` where the relative error matters.
 
-    That does for a gate between layers, which it also fuses. A probability may be ranked, or have its log taken.
+    ONNX Runtime's kernel is accurate only in absolute terms, and gives 0 below -18. That does for a gate between
+    layers, which it also fuses, but a probability may be ranked or have its log taken.
     """
     is_gate = op.result.dtype == torch.float32 and _only_scales(op.result) and not shows_small_errors(op.result)
     if Quirk.ROUGH_ACTIVATIONS not in w.quirks or op.result.dtype == torch.float16 or is_gate:
@@ -63,12 +64,12 @@ def _only_scales(gate: Value) -> bool:
 
 
 def shows_small_errors(value: Value) -> bool:
-    """Whether an error that is small only in absolute terms would be returned or magnified before a sum swamps it."""
+    """Return whether a small absolute error in the value would be returned or magnified before a sum swamps it."""
     return _reaches(value, _MAGNIFYING, or_returned=True)
 
 
 def _reaches(value: Value, kinds: Sequence[str], or_returned: bool) -> bool:
-    """Whether the value, or a multiple of it, is a divisor or an operand of one of these kinds of op."""
+    """Return whether the value, or a multiple of it, is a divisor or an operand of one of these kinds of op."""
     pending, seen = [value], {value}
     while pending:
         for user in (current := pending.pop()).users:
@@ -85,7 +86,7 @@ def _reaches(value: Value, kinds: Sequence[str], or_returned: bool) -> bool:
 
 @emits("where")
 def where(w: NodeWriter, op: Op, condition: str, taken: str, otherwise: str) -> str:
-    """Puts back the sign of a zero if a reciprocal would show it, as in a division, `atan2` or `copysign`."""
+    """Emit Where, and restore a zero's sign if a reciprocal would show it, as in division, `atan2` or `copysign`."""
     chosen, dtype = w.node("Where", condition, taken, otherwise), op.result.dtype
     if Quirk.UNSIGNED_ZEROS not in w.quirks or not dtype.is_floating_point or not _may_choose_minus_zero(op):
         return chosen
@@ -98,7 +99,7 @@ def where(w: NodeWriter, op: Op, condition: str, taken: str, otherwise: str) -> 
 
 
 def _may_choose_minus_zero(op: Op) -> bool:
-    """False for a guard against dividing by zero, such as `where(n == 0, 1, n)` or `where(n > 0, n, 1)`."""
+    """Return whether a `where` can give -0.0, unlike guards such as `where(n == 0, 1, n)` or `where(n > 0, n, 1)`."""
     condition, taken, otherwise = op.operands
     sides = {taken, otherwise}
     if (test := producer(condition, "equal")) and uniform(test.operands[1]) == 0 and test.operands[0] is otherwise:
@@ -111,7 +112,7 @@ def _may_choose_minus_zero(op: Op) -> bool:
 
 @emits("sin", "cos")
 def wave(w: NodeWriter, op: Op, x: str) -> str:
-    """ONNX Runtime's float64 kernels lose all their digits near a root, so `x` is measured from the nearest one."""
+    """Emit Sin or Cos. In float64, measure `x` from the nearest root, near which ONNX Runtime loses all digits."""
     plain = w.node(op.kind.title(), x)
     if Quirk.ROUGH_ACTIVATIONS not in w.quirks or op.result.dtype != torch.float64:
         return plain
@@ -134,7 +135,7 @@ def wave(w: NodeWriter, op: Op, x: str) -> str:
 
 @emits("tanh")
 def tanh(w: NodeWriter, op: Op, x: str) -> str:
-    """ONNX Runtime's float32 kernel overshoots 1 near x = 8, which would make `log(1 - y * y)` NaN."""
+    """Emit Tanh, clipped in float32: ONNX Runtime overshoots 1 near x = 8, which would make `log(1 - y * y)` NaN."""
     y = w.node("Tanh", x)
     dtype = op.result.dtype
     overshoots = Quirk.ROUGH_ACTIVATIONS in w.quirks and dtype == torch.float32

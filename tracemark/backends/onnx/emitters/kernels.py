@@ -6,8 +6,6 @@ from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op, TensorType
 from tracemark.ir.refusals import Unsupported
 
-# MERGED Matrix products, and the composites that ONNX or ONNX Runtime has one kernel for.
-
 ONNXRUNTIME_DOMAIN = "com.microsoft"
 
 
@@ -47,9 +45,6 @@ def skip_rms_norm(w: NodeWriter, op: Op, *operands: str, epsilon: float) -> tupl
 @emits("batch_norm")
 def batch_norm(w: NodeWriter, op: Op, *operands: str, epsilon: float) -> str:
     return w.node("BatchNormalization", *operands, epsilon=epsilon)
-
-
-# MERGED Nodes that a user's lowering spells out.
 
 
 @emits("onnx_node")

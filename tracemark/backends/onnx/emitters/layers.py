@@ -11,13 +11,14 @@ from tracemark.ir.matching import producer
 from tracemark.ir.ops.convolution import Ints
 from tracemark.passes.target import Quirk
 
-# MERGED Composite layers that ONNX has one operator for, and the cases in which ONNX Runtime's kernels match
-
 _VOLUME_SAMPLING_OPSET = 20
+_DFT_AXIS_INPUT_OPSET = 20
 _MOST_UNCENTRED_PIXELS = 2**10
 
 
 def layer_kernels(opset: int) -> dict[str, Callable[[Op], bool]]:
+    """Return, for each composite layer, a test of whether ONNX Runtime's kernel matches eager on an op."""
+
     def samples_exactly(op: Op) -> bool:
         if op.result.dtype == torch.float64 or (op.result.rank != 4 and opset < _VOLUME_SAMPLING_OPSET):
             return False
@@ -37,7 +38,8 @@ def layer_kernels(opset: int) -> dict[str, Callable[[Op], bool]]:
 
 @emits("instance_norm")
 def instance_norm(w: NodeWriter, op: Op, x: str, weight: str, bias: str, *, epsilon: float) -> str:
-    """The kernel's mean drifts, which shows where it dwarfs the spread. A rough mean taken off first leaves none."""
+    """Emit InstanceNormalization, taking a rough mean off a large image first."""
+    # The kernel's own mean drifts, which shows where it dwarfs the spread.
     if Quirk.SERIAL_SUMS in w.quirks and not dims.at_most(dims.product(op.result.shape[2:]), _MOST_UNCENTRED_PIXELS):
         x = w.node("Sub", x, w.node("ReduceMean", x, w.ints(range(2, op.result.rank))))
     return w.node("InstanceNormalization", x, weight, bias, epsilon=epsilon)
@@ -50,9 +52,6 @@ def grid_sample(w: NodeWriter, op: Op, x: str, grid: str, *, mode: str, padding:
         grid = w.node("Clip", grid, w.scalar(-1.0, op.result.dtype), w.scalar(1.0, op.result.dtype))
     name = f"bi{mode}" if w.opset < _VOLUME_SAMPLING_OPSET and mode != "nearest" else mode
     return w.node("GridSample", x, grid, mode=name, padding_mode=padding, align_corners=int(align_corners))
-
-
-# MERGED Convolutions.
 
 
 def _kernel_shape(op: Op) -> Shape | None:
@@ -84,12 +83,9 @@ def conv_transpose(
     )
 
 
-# MERGED Pooling.
-
-
 @emits("max_pool")
 def max_pool(w: NodeWriter, op: Op, x: str, *, kernel: Ints, strides: Ints, before: Ints, after: Ints) -> str:
-    """ONNX Runtime's kernel can skip a NaN, and turn -inf into the lowest finite number. An average shows both."""
+    """Emit MaxPool, and an average that restores the NaN and -inf which ONNX Runtime's kernel can make finite."""
     dtype = op.result.dtype
 
     def pool(op_type: str, operand: str) -> str:
@@ -118,9 +114,6 @@ def avg_pool(
     )
 
 
-# MERGED Resizing of images.
-
-
 def _scales(w: NodeWriter, factors: Ints) -> str:
     return w.constant(torch.tensor((1, 1, *factors), dtype=torch.float32, device="cpu"))
 
@@ -137,7 +130,7 @@ def resize(w: NodeWriter, op: Op, x: str, *, sizes: Shape, mode: str, align_corn
         return inner.node("Resize", x, "", *target, **form)
 
     def axis_by_axis(inner: NodeWriter) -> str:
-        """Each step resizes the last axis alone, and then moves it before the other spatial axes."""
+        """Resize the last axis alone and move it before the other spatial axes, once for each of them."""
         result, images, spatial = x, given[0] * given[1], list(given[2:])
         for new in reversed(sizes):
             old, others = spatial.pop(), dims.product(spatial)
@@ -168,13 +161,8 @@ def repeat_pixels(w: NodeWriter, op: Op, x: str, *, factors: Ints) -> str:
     return w.node("Resize", x, "", scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
 
-# MERGED The Fourier transform.
-
-_AXIS_IS_AN_INPUT = 20
-
-
 @emits("dft")
 def dft(w: NodeWriter, op: Op, x: str, *, axis: int, onesided: bool) -> str:
-    if w.opset < _AXIS_IS_AN_INPUT:
+    if w.opset < _DFT_AXIS_INPUT_OPSET:
         return w.node("DFT", x, axis=axis, onesided=int(onesided))
     return w.node("DFT", x, "", w.scalar(axis), onesided=int(onesided))

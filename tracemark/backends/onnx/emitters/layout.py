@@ -1,4 +1,4 @@
-"""Ops that create, move, gather or scatter elements without computing with them."""
+"""Ops that create, move, gather or scatter elements, and the check of the inputs' shapes."""
 
 import math
 
@@ -9,13 +9,19 @@ from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Dim, Op, Shape, SymDim, dims
 from tracemark.ir.types import is_half
 
-# MERGED Ops that move elements without changing them.
-
 _TO_THE_END = 2**63 - 1
+
+_OP_TYPES = {
+    "gather": "Gather",
+    "gather_elements": "GatherElements",
+    "gather_nd": "GatherND",
+    "scatter_nd": "ScatterND",
+    "nonzero": "NonZero",
+}
 
 
 def _added_axes(short: Shape, long: Shape) -> list[int] | None:
-    """Where `long` has the axes of size 1 that `short` lacks, if that is all they differ in."""
+    """Return the axes of size 1 that `long` has and `short` lacks, or None if the shapes differ in anything else."""
     added, matched = [], 0
     for axis, size in enumerate(long):
         if matched < len(short) and size == short[matched]:
@@ -28,7 +34,7 @@ def _added_axes(short: Shape, long: Shape) -> list[int] | None:
 
 
 def _constant_spelling(before: Shape, after: Shape) -> Shape | None:
-    """The target shape without run-time arithmetic: 0 copies an axis, and -1 is whatever remains."""
+    """Spell a target shape without run-time arithmetic, if possible: 0 copies an axis, and -1 is what remains."""
     if 0 in after:
         return None
     copied = [isinstance(size, SymDim) and before[axis : axis + 1] == (size,) for axis, size in enumerate(after)]
@@ -104,9 +110,6 @@ def border_pad(w: NodeWriter, op: Op, x: str, *, mode: str, before: Shape, after
     return w.node("Pad", x, w.ints(before + after), mode="edge" if mode == "replicate" else mode)
 
 
-# MERGED Sizes and ranges as tensors, and the check of inputs' shapes.
-
-
 @emits("size")
 def size(w: NodeWriter, op: Op, *, value: Dim) -> str:
     return w.scalar(value)
@@ -120,7 +123,7 @@ def bind_size(w: NodeWriter, op: Op, x: str) -> str:
 
 @emits("require_shapes")
 def require_shapes(w: NodeWriter, op: Op, *inputs: str, unless_unread: tuple[str, ...]) -> list[str]:
-    """One comparison serves for all inputs, so a decoder's many caches cost one node each."""
+    """Check that the inputs agree on their sizes. One comparison serves for all, so each cache costs one node."""
     exempt = set(unless_unread) - w.sizes.names_read
     found, expected, sizes = [], [], {}
     for name, value in zip(inputs, op.operands, strict=True):
@@ -140,24 +143,13 @@ def range_(w: NodeWriter, op: Op, *, start: Dim, step: int, length: Dim) -> str:
     return w.node("Range", w.scalar(start), w.scalar(start + length * step), w.scalar(step))
 
 
-# MERGED Gathers and scatters.
-
-_OP_TYPES = {
-    "gather": "Gather",
-    "gather_elements": "GatherElements",
-    "gather_nd": "GatherND",
-    "scatter_nd": "ScatterND",
-    "nonzero": "NonZero",
-}
-
-
 @emits(*_OP_TYPES)
 def direct(w: NodeWriter, op: Op, *operands: str, **attributes: int) -> str:
     return w.node(_OP_TYPES[op.kind], *operands, **attributes)
 
 
 def _reducing_dtype(dtype: torch.dtype) -> torch.dtype:
-    """ONNX Runtime can move 16-bit floats and bools, but lacks reductions for them."""
+    # ONNX Runtime can move 16-bit floats and bools, but lacks reductions for them.
     return torch.float32 if is_half(dtype) else torch.int32 if dtype == torch.bool else dtype
 
 

@@ -15,7 +15,7 @@ from tracemark.ir.ops.quantization import FP8, UNSIGNED_ZERO, RowPeaks, kernel_b
 from tracemark.ir.refusals import Unsupported
 
 QUANTIZATION_OPSET = 21
-"""The first with int4 and with scales by block."""
+"""The first opset with int4 and with scales by block."""
 
 _ROUND_ACTIVATIONS_BY_BLOCK = 4
 """MatMulNBits' accuracy level. At any other, it expands the whole weight on every call."""
@@ -78,7 +78,7 @@ def integer_linear(w: NodeWriter, op: Op, a: str, zero: str, b: str, a_scale: st
 
 
 def has_blockwise_kernel(op: Op) -> bool:
-    """Whether ONNX Runtime has one for a quantised linear or gather."""
+    """Return whether ONNX Runtime has a kernel for this `quantized_linear` or `quantized_gather`."""
     _, codes, scales, *_ = op.operands
     is_plain = codes.dtype != FP8 and op["activations"] == "float" and op.result.dtype != torch.bfloat16
     return is_plain and kernel_block(codes.type, scales.type) is not None
@@ -120,7 +120,7 @@ def quantized_gather(w: NodeWriter, op: Op, indices: str, *weight: str, bits: in
 
 
 def _blockwise(op: Op, bits: int) -> tuple[int, Constant, Constant]:
-    """The block size, the codes as unsigned packed bytes, and a scale for each block."""
+    """Return the block size, the codes as unsigned packed bytes, and a scale for each block."""
     codes, scales = map(_constant, op.operands[1:3])
     block = kernel_block(codes.type, scales.type)
     assert block is not None

@@ -24,7 +24,7 @@ def random_uniform(w: NodeWriter, op: Op, *, shape: Shape, dtype: torch.dtype) -
 
 
 def _fresh_key(w: NodeWriter) -> str:
-    """A number whose bits are the mask of a dropout, the one op that ONNX Runtime seeds anew for each run."""
+    """Emit a random number whose bits are a dropout's mask, the one op that ONNX Runtime seeds anew for each run."""
     ones = w.constant(torch.ones(_KEY_BITS, dtype=torch.float32, device="cpu"))
     _, mask = w.nodes("Dropout", ones, w.scalar(0.5, torch.float32), w.scalar(True, torch.bool), outputs=2)
     key = w.node("MatMul", w.cast(mask, torch.int64), w.ints(1 << bit for bit in range(_KEY_BITS)))
@@ -32,7 +32,7 @@ def _fresh_key(w: NodeWriter) -> str:
 
 
 def _hashed(w: NodeWriter, key: str, positions: str, dtype: torch.dtype) -> str:
-    """The leading bits of the SplitMix64 stream that starts at the key, as fractions."""
+    """Emit the leading bits of the SplitMix64 stream that starts at the key, as fractions."""
 
     def word(number: int) -> str:
         return w.constant(torch.tensor(number, dtype=torch.uint64, device="cpu"))

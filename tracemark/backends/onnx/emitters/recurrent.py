@@ -13,36 +13,25 @@ from tracemark.ir.ops.recurrent import GATE_COUNTS
 from tracemark.passes.target import Quirk
 
 
-def _nans_so_far(w: NodeWriter, x: str, states: Sequence[str], directions: int, dtype: torch.dtype) -> str:
-    """`[length, directions, batch, 1]`: NaN from the step at which a sequence meets one, and 0 until then."""
-    zero = w.scalar(0.0, dtype)
-
-    def by_row(name: str) -> str:
-        return w.node("ReduceSum", w.node("Clip", name, zero, zero), w.ints([2]))
-
-    by_step = w.node("Unsqueeze", by_row(x), w.ints([1]))
-    runs = [w.node("CumSum", by_step, w.scalar(0), reverse=backwards) for backwards in range(directions)]
-    return w.node("Sum", w.node("Concat", *runs, axis=1) if directions > 1 else runs[0], *map(by_row, states))
-
-
-def _nans_from_memory(w: NodeWriter, op: Op, memory: str) -> str:
-    """`[length, directions, batch, features]`: a NaN in an LSTM's memory reaches the other features at step two."""
-    length, directions = dims.maximum(op.results[0].shape[0], 1), op.operands[2].shape[0]
-    assert isinstance(directions, int)
-    zero = w.scalar(0.0, op.results[0].dtype)
-    at_first = w.node("Clip", memory, zero, zero)
-    later = w.node("Add", at_first, w.node("ReduceSum", at_first, w.ints([2])))
-    steps = w.node("Unsqueeze", w.node("Range", w.scalar(0), w.scalar(length), w.scalar(1)), w.ints([1]))
-    is_first = w.node("Equal", steps, w.ints([0, length - 1][:directions]))
-    picks = w.node("Where", is_first, w.ints(range(directions)), w.ints(range(directions, 2 * directions)))
-    return w.node("Gather", w.node("Concat", at_first, later, axis=0), picks)
+@emits("recurrent")
+def recurrent(w: NodeWriter, op: Op, x: str, *operands: str, cell: str) -> list[str]:
+    weights, states, (length, batch, _) = operands[:3], operands[3:], op.operands[0].shape
+    if Quirk.FATAL_EMPTY_SEQUENCES not in w.quirks:
+        return _run_kernel(w, op, x, weights, states)
+    # An empty input makes ONNX Runtime abort the process, so it is given a filler that is then dropped.
+    steps, sequences = (dims.maximum(1 - size, 0) for size in (length, batch))
+    x = _extended(w, x, steps, sequences)
+    history, *finals = _run_kernel(w, op, x, weights, [_extended(w, state, 0, sequences) for state in states])
+    if steps == 0 and sequences == 0:
+        return [history, *finals]
+    return [
+        w.node("Slice", history, w.ints([0, 0]), w.ints([length, batch]), w.ints([0, 2])),
+        *(w.node("Slice", final, w.ints([0]), w.ints([batch]), w.ints([1])) for final in finals),
+    ]
 
 
-def _refuse_infinity(w: NodeWriter, op: Op, tensors: Sequence[str]) -> None:
-    """Infinities that cancel inside the kernel give a NaN, which its gates hide."""
-    peak = w.node("Max", *(w.node("ReduceMax", w.node("Abs", one), keepdims=0) for one in tensors))
-    is_infinite = w.node("Equal", peak, w.scalar(math.inf, op.results[0].dtype))
-    require(w, op, w.node("Not", is_infinite), message="a recurrent layer was given an infinity")
+def _extended(w: NodeWriter, x: str, first: Dim, second: Dim) -> str:
+    return x if first == 0 and second == 0 else w.node("Pad", x, w.ints([0, 0, 0, first, second, 0]))
 
 
 def _run_kernel(w: NodeWriter, op: Op, x: str, weights: Sequence[str], states: Sequence[str]) -> list[str]:
@@ -72,22 +61,33 @@ def _run_kernel(w: NodeWriter, op: Op, x: str, weights: Sequence[str], states: S
     return [w.node("Add", history, nans), *(w.node("Add", final, at_the_end) for final in finals)]
 
 
-def _extended(w: NodeWriter, x: str, first: Dim, second: Dim) -> str:
-    return x if first == 0 and second == 0 else w.node("Pad", x, w.ints([0, 0, 0, first, second, 0]))
+def _nans_so_far(w: NodeWriter, x: str, states: Sequence[str], directions: int, dtype: torch.dtype) -> str:
+    """Emit `[length, directions, batch, 1]`: NaN from the step at which a sequence meets one, and 0 until then."""
+    zero = w.scalar(0.0, dtype)
+
+    def by_row(name: str) -> str:
+        return w.node("ReduceSum", w.node("Clip", name, zero, zero), w.ints([2]))
+
+    by_step = w.node("Unsqueeze", by_row(x), w.ints([1]))
+    runs = [w.node("CumSum", by_step, w.scalar(0), reverse=backwards) for backwards in range(directions)]
+    return w.node("Sum", w.node("Concat", *runs, axis=1) if directions > 1 else runs[0], *map(by_row, states))
 
 
-@emits("recurrent")
-def recurrent(w: NodeWriter, op: Op, x: str, *operands: str, cell: str) -> list[str]:
-    weights, states, (length, batch, _) = operands[:3], operands[3:], op.operands[0].shape
-    if Quirk.FATAL_EMPTY_SEQUENCES not in w.quirks:
-        return _run_kernel(w, op, x, weights, states)
-    # An empty input makes ONNX Runtime abort the process, so it is given a filler that is then dropped.
-    steps, sequences = (dims.maximum(1 - size, 0) for size in (length, batch))
-    x = _extended(w, x, steps, sequences)
-    history, *finals = _run_kernel(w, op, x, weights, [_extended(w, state, 0, sequences) for state in states])
-    if steps == 0 and sequences == 0:
-        return [history, *finals]
-    return [
-        w.node("Slice", history, w.ints([0, 0]), w.ints([length, batch]), w.ints([0, 2])),
-        *(w.node("Slice", final, w.ints([0]), w.ints([batch]), w.ints([1])) for final in finals),
-    ]
+def _nans_from_memory(w: NodeWriter, op: Op, memory: str) -> str:
+    """Emit `[length, directions, batch, features]`: an LSTM memory's NaN, which reaches all features at step two."""
+    length, directions = dims.maximum(op.results[0].shape[0], 1), op.operands[2].shape[0]
+    assert isinstance(directions, int)
+    zero = w.scalar(0.0, op.results[0].dtype)
+    at_first = w.node("Clip", memory, zero, zero)
+    later = w.node("Add", at_first, w.node("ReduceSum", at_first, w.ints([2])))
+    steps = w.node("Unsqueeze", w.node("Range", w.scalar(0), w.scalar(length), w.scalar(1)), w.ints([1]))
+    is_first = w.node("Equal", steps, w.ints([0, length - 1][:directions]))
+    picks = w.node("Where", is_first, w.ints(range(directions)), w.ints(range(directions, 2 * directions)))
+    return w.node("Gather", w.node("Concat", at_first, later, axis=0), picks)
+
+
+def _refuse_infinity(w: NodeWriter, op: Op, tensors: Sequence[str]) -> None:
+    """Fail the run on an infinity. Those that cancel inside the kernel give a NaN, which its gates hide."""
+    peak = w.node("Max", *(w.node("ReduceMax", w.node("Abs", one), keepdims=0) for one in tensors))
+    is_infinite = w.node("Equal", peak, w.scalar(math.inf, op.results[0].dtype))
+    require(w, op, w.node("Not", is_infinite), message="a recurrent layer was given an infinity")

@@ -21,14 +21,14 @@ _SMALL_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16)
 
 
 def _source(x: Value) -> Value:
-    """The value that `x` has its elements from."""
+    """Return the value that `x` only rearranges, or else `x`."""
     while moved := producer(x, *_MOVES):
         x = moved.operands[0]
     return x
 
 
 def _may_hold_nan(x: Value, depth: int = 4) -> bool:
-    """Looks back far enough to clear a mask that was made from bools and numbers."""
+    """Return whether `x` may hold NaN, looking back far enough to clear a mask made from bools and numbers."""
     x = _source(x)
     if not x.dtype.is_floating_point:
         return False
@@ -43,7 +43,7 @@ def _term_count(x: TensorType, axes: tuple[int, ...]) -> Dim:
 
 
 def _most_terms(op_type: str, x: TensorType, axes: tuple[int, ...]) -> int:
-    """How many terms the kernel adds up about as accurately as torch does."""
+    """Return how many terms the kernel adds up about as accurately as torch does."""
     is_row = all(axis in axes or x.shape[axis] == 1 for axis in range(min(axes), x.rank))
     return _LONGEST_ROW_SUM if (is_row and op_type != "CumSum") or is_half(x.dtype) else _LONGEST_SERIAL_SUM
 
@@ -73,7 +73,7 @@ def _accumulate(w: NodeWriter, op_type: str, x: str, type: TensorType, axes: tup
 
 
 def _exact_integer_sum(w: NodeWriter, op: Op, x: str, axes: tuple[int, ...]) -> str:
-    """ONNX Runtime's ReduceSum rounds integers to float64 and saturates. Its CumSum does neither."""
+    """Sum integers with CumSum, since ONNX Runtime's ReduceSum rounds them to float64 and saturates."""
     shape = op.operands[0].shape
     for axis in axes:
         if not dims.at_most(1, shape[axis]):
@@ -107,9 +107,9 @@ def reduce_prod(w: NodeWriter, op: Op, x: str, *, axes: tuple[int, ...]) -> str:
 
 @emits("nan_marks")
 def nan_marks(w: NodeWriter, op: Op, x: str, *, axes: tuple[int, ...]) -> str:
-    """A sum is the quickest pass over a tensor. It may drift, but in 16 bits it must not overflow."""
+    """Emit 0 times a sum, which is NaN where a term is not finite. A sum is the quickest pass over a tensor."""
     zero = w.scalar(0.0, op.operands[0].dtype)
-    is_narrow = is_half(op.operands[0].dtype)
+    is_narrow = is_half(op.operands[0].dtype)  # The sum may drift, but in 16 bits it must not overflow.
     totals = w.node("Mul", x, zero) if is_narrow else x
     # Only a sum by row is shared among threads.
     for along in filter(None, (axes[-1:], axes[:-1])):
@@ -118,7 +118,7 @@ def nan_marks(w: NodeWriter, op: Op, x: str, *, axes: tuple[int, ...]) -> str:
 
 
 def _has_nan(w: NodeWriter, x: str, axes: tuple[int, ...]) -> str:
-    """In one pass: magnitudes cannot cancel, so their sum is NaN only if one of them is."""
+    """Find NaN in one pass: magnitudes cannot cancel, so their sum is NaN only if one of them is."""
     return w.node("IsNaN", w.node("ReduceL1", x, w.ints(axes)))
 
 
@@ -156,7 +156,7 @@ def cumprod(w: NodeWriter, op: Op, x: str, *, axis: int) -> str:
 
 @emits("top_k")
 def top_k(w: NodeWriter, op: Op, x: str, *, axis: int, k: Dim, largest: bool) -> list[str]:
-    """ONNX does not say where NaN sorts. ONNX Runtime makes it the largest value, as torch does."""
+    # ONNX does not say where NaN sorts. ONNX Runtime makes it the largest value, as torch does.
     if k == 0:  # which ONNX's checker rejects
         nothing = w.node("Slice", x, w.ints([0]), w.ints([0]), w.ints([axis]))
         return [nothing, w.cast(nothing, torch.int64)]
