@@ -1,1 +1,1 @@
-"""Splits entry points into parts. Strategies only tag ops; one cutter turns the tags into parts."""
+"""Splits entry points into parts. Strategies only tag ops, and `cutter` turns the tags into parts. See `driver`."""

@@ -8,50 +8,34 @@ from typing import TypeAlias
 from tracemark.debuginfo.locations import Origin, Place, is_within
 from tracemark.errors import UsageError
 from tracemark.ir import Graph, Module, Op, Rewriter
-from tracemark.passes.partitioning.names import check_name, plain, suggestion
+from tracemark.passes.partitioning.names import as_identifier, check_name, suggestion
 from tracemark.passes.partitioning.tags import ALWAYS_COPIED, Flow, Strategy, Tag, Tags
-
-# MERGED Finds the ops that came from a `torch.nn.Module`.
-
-
-def ops_from(graph: Graph, path: str) -> list[Op]:
-    """An op that was merged from several counts if any of them does."""
-    ops = (op for op in graph if op.kind not in ALWAYS_COPIED)
-    return [op for op in ops if any(is_within(origin.module_path, path) for origin in op.origins)]
-
-
-def unknown_module(module: Module, path: str, where: str = "") -> UsageError:
-    paths = {origin.module_path for graph in module.graphs() for op in graph for origin in op.origins} - {""}
-    known = {one.rsplit(".", levels)[0] for one in paths for levels in range(one.count(".") + 1)} - {path}
-    longer = sorted(one for one in known if one.endswith(f".{path}"))
-    tops = sorted(one for one in known if "." not in one)
-    advice = f"; did you mean {longer[0]!r}?" if longer else suggestion(path, known)
-    listing = f"; the outermost modules are: {', '.join(tops)}" if tops else ""
-    return UsageError(f"no op{where} comes from a module {path!r}{advice or listing}")
-
-
-# MERGED Cuts at modules and after named values.
 
 Places: TypeAlias = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 
 
 @dataclass(frozen=True)
 class ByCut(Strategy):
-    """Each of `modules` becomes a part, and so does the work that leads up to each of `values`.
+    """A strategy that makes a part of each of `modules`, and of the work that leads up to each of `values`.
 
-    A value is the name of an FX node, or "file:line". A mapping names the parts, and may give several places to one.
+    Each takes a string or a list of them. A mapping from names to either names the parts, and may join several places
+    in one part.
     """
 
     modules: Places = ()
+    """Paths of submodules, as `named_modules` gives them, or globs."""
     _: KW_ONLY
     values: Places = ()
+    """Values to cut after, each as the name of an FX node or as `"file.py:42"`."""
 
     def __post_init__(self) -> None:
         if not (_by_part(self.modules, "modules") + _by_part(self.values, "values")):
             raise UsageError("ByCut needs modules or values to cut at")
 
     def _tag(self, module: Module, rewriter: Rewriter) -> Tags:
-        paths = {path: Tag(name or plain(path)) for name, some in _by_part(self.modules, "modules") for path in some}
+        paths = {
+            path: Tag(name or as_identifier(path)) for name, some in _by_part(self.modules, "modules") for path in some
+        }
         for path in paths:
             if not any(ops_from(graph, path) for graph in module.graphs()):
                 raise unknown_module(module, path)
@@ -66,8 +50,24 @@ class ByCut(Strategy):
         return _with_distinct_names(by_entry)
 
 
+def ops_from(graph: Graph, path: str) -> list[Op]:
+    """Return the ops that came from the `torch.nn.Module` at this path. A merged op counts if any origin does."""
+    ops = (op for op in graph if op.kind not in ALWAYS_COPIED)
+    return [op for op in ops if any(is_within(origin.module_path, path) for origin in op.origins)]
+
+
+def unknown_module(module: Module, path: str, where: str = "") -> UsageError:
+    paths = {origin.module_path for graph in module.graphs() for op in graph for origin in op.origins} - {""}
+    known = {one.rsplit(".", levels)[0] for one in paths for levels in range(one.count(".") + 1)} - {path}
+    longer = sorted(one for one in known if one.endswith(f".{path}"))
+    tops = sorted(one for one in known if "." not in one)
+    advice = f"; did you mean {longer[0]!r}?" if longer else suggestion(path, known)
+    listing = f"; the outermost modules are: {', '.join(tops)}" if tops else ""
+    return UsageError(f"no op{where} comes from a module {path!r}{advice or listing}")
+
+
 def _by_part(places: Places, option: str) -> list[tuple[str, list[str]]]:
-    """Each part's name, or "" if it has none, with its places."""
+    """Return each part's name, or "" if it has none, with its places."""
 
     def listed(some: object) -> list[str]:
         items = [some] if isinstance(some, str) else some
@@ -123,7 +123,7 @@ def _only_returns(op: Op) -> bool:
 
 
 def _tag_values(flow: Flow, values: list[tuple[str, list[str]]], tags: Tags) -> Tags:
-    """A value takes the ops before it that no module and no earlier value has taken."""
+    """Tag for each value the ops before it that no module and no earlier value has taken."""
     makers = [(name, {op for value in some for op in _makers(flow.graph, value)}) for name, some in values]
     cones = [(name, ops, flow.upstream(ops)) for name, ops in makers]
     for number, (name, ops, cone) in enumerate(sorted(cones, key=lambda one: len(one[2])), 1):
@@ -156,7 +156,7 @@ def _unknown_value(module: Module, value: str) -> UsageError:
 
 
 def _with_distinct_names(by_entry: Mapping[str, Tags]) -> Tags:
-    """Where several graphs have a part of one name, each says which graph it is from."""
+    """Join the tags of all graphs. Where several have a part of one name, prefix each with its graph's name."""
     names = [name for tags in by_entry.values() for name in {tag.name for tag in tags.values()}]
     return {
         op: replace(tag, name=f"{entry}_{tag.name}") if tag.name and names.count(tag.name) > 1 else tag

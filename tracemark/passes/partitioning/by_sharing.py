@@ -10,103 +10,22 @@ from tracemark.ir import Module, Op, Rewriter
 from tracemark.ir.matching import REARRANGING
 from tracemark.passes.partitioning.by_cut import ops_from, unknown_module
 from tracemark.passes.partitioning.matching import Match, Structures, settings_of
-from tracemark.passes.partitioning.names import plain
+from tracemark.passes.partitioning.names import as_identifier
 from tracemark.passes.partitioning.tags import Flow, Strategy, Tag, Tags, values_read, with_inner_ops
-
-# MERGED Says why two graphs that were to share a module cannot.
 
 _ADAPTING = (*REARRANGING, "cast")
 
 
-@dataclass(frozen=True, slots=True)
-class Divergence:
-    """Where one graph stops matching the other: at its first op that has no counterpart, if it has one."""
-
-    entry: str
-    flow: Flow
-    op: Op | None
-    only_pools: bool
-    """Whether all that is left of the module works on fewer axes than what was matched, unlike a further layer."""
-
-    @staticmethod
-    def of(entry: str, path: str, flow: Flow, matched: set[Op]) -> "Divergence":
-        """Within the module at `path`, or before it.
-
-        A check need not have a counterpart, nor a last reshape or cast, which depends on what the head does next.
-        """
-        inside = (op for op in flow.computing() - flow.copied if is_within(op.origins[-1].module_path, path))
-        needed = flow.upstream(op for op in inside if op.kind not in _ADAPTING)
-        left = [op for op in needed if op not in matched and op not in flow.copied]
-        common = matched - flow.copied
-        rank = max((value.rank for op in left for value in values_read(op) if value.op in common), default=0)
-        only_pools = all(result.rank < rank for op in left if op.kind not in _ADAPTING for result in op.results)
-        # A check of indices differs where its table does, and the table is what the user knows.
-        first = next((op for op in left if op.kind != "check_indices"), None)
-        return Divergence(entry, flow, first or next(iter(left), None), only_pools)
-
-    def ops(self) -> list[Op]:
-        """That op, after the work on weights and sizes that feeds it."""
-        feeding = self.flow.upstream([self.op] if self.op else [], within=self.flow.copied.__contains__)
-        return [inner for op in feeding for inner in with_inner_ops(op)]
-
-    def describe(self, op: Op | None) -> str:
-        if op is None:
-            return f"{self.entry!r} has nothing more"
-        operands = [str(operand.type) for operand in op.operands]
-        attributes = [f"{name}={value}" for name, value in op.attributes.items()]
-        return f"{self.entry!r} has {op.kind}({', '.join([*operands, *attributes])}) at {op.origins[-1]}"
-
-
-def first_difference(structures: Structures, ours: Divergence, theirs: Divergence) -> str:
-    work = [[op for op in side.ops() if op.kind != "constant"] for side in (ours, theirs)]
-    for a, b in zip(*work, strict=True) if len(work[0]) == len(work[1]) else ():
-        if a.kind != b.kind or len(a.operands) != len(b.operands):
-            return _in_structure(ours.describe(a), theirs.describe(b))
-        if not a.definition.is_pure:
-            return f"{ours.describe(a)}, whose results may differ from one run to the next"
-        for x, y in zip(a.operands, b.operands, strict=True):
-            if x.op and y.op and x.constant and y.constant and structures.value(x) != structures.value(y):
-                if x.constant.name or x.rank or y.rank:
-                    return _in_weights((a, x.op), (b, y.op))
-                numbers = [f", with the number {one.tensor().item()}" for one in (x.constant, y.constant)]
-                return _in_structure(ours.describe(a) + numbers[0], theirs.describe(b) + numbers[1])
-        if settings_of(a) != settings_of(b):
-            return _in_structure(ours.describe(a), theirs.describe(b))
-    return _in_structure(ours.describe(ours.op), theirs.describe(theirs.op))
-
-
-def _in_structure(ours: str, theirs: str) -> str:
-    return f"they differ in structure, first where\n  {ours}\n  {theirs}"
-
-
-def _in_weights(*sides: tuple[Op, Op]) -> str:
-    """Each side is an op and the constant that it reads."""
-    named = [(reader, constant["value"].name) for reader, constant in sides if constant["value"].name]
-    # Equal weights are merged under the first one's name, so trust a name that fits the reader's own module.
-    own = [one for one in named if one[1].rpartition(".")[0] in (origin.module_path for origin in one[0].origins)]
-    if named:
-        reader, name = (own or named)[0]
-        what = f"the parameter {name!r} of the module {name.rpartition('.')[0]!r}"
-    else:
-        reader, folded = sides[0]
-        what = f"a constant that is computed from the parameters of the module {folded.origins[-1].module_path!r}"
-    ours, theirs = (constant.result.type for _, constant in sides)
-    how = "values" if ours == theirs else f"type ({ours} and {theirs})"
-    return f"{what} differs in its {how}; it is read at {reader.origins[-1]}"
-
-
-# MERGED Gives entry points that begin with the same computation one part for it.
-
-
 @dataclass(frozen=True)
 class BySharing(Strategy):
-    """Entry points that begin with the same computation get one part for it, and each a head for the rest.
-
-    With `module`, a path or a path for each entry point, what is shared is that module and all that feeds it, and
-    any difference there is an error. A pooler that only some of them use goes to their heads.
-    """
+    """A strategy that gives entry points which begin with the same computation one part for it, and a head each."""
 
     module: str | Mapping[str, str] | None = None
+    """The path of a submodule to share with all that feeds it, or a path for each entry point, by name.
+
+    Any difference there is an error, but a pooler that only some entry points use goes to their heads. By default, all
+    that the entry points begin with is shared.
+    """
 
     def __post_init__(self) -> None:
         paths = list(self.module.values()) if isinstance(self.module, Mapping) else [self.module]
@@ -137,7 +56,7 @@ class _Finder:
         return {op: pairs[op] for op in ours.placed if op in pairs and pairs[op] not in theirs.copied}
 
     def common_beginnings(self) -> Tags:
-        """Three entry points may share some layers, and two of them more, so there is a part for each such group."""
+        """Tag a part for each group of entry points that begin alike: three may share some layers, and two more."""
         alike = self._equal_ops()
         groups: dict[frozenset[str], list[Op]] = {}
         for ops in alike:
@@ -155,7 +74,7 @@ class _Finder:
         return tags
 
     def _equal_ops(self) -> list[dict[str, Op]]:
-        """Sets of ops that compute the same thing, by graph. No route runs two graphs of one set."""
+        """Return sets of ops that compute the same thing, each by graph. No route runs two graphs of one set."""
         sets: dict[Op, dict[str, Op]] = {}
         names = list(self.flows)
         for index, name in enumerate(names):
@@ -171,7 +90,7 @@ class _Finder:
         return not any(first in steps and second in steps for steps in self._steps.values())
 
     def _read_weights(self, ops: list[Op]) -> bool:
-        """Without weights, all that two different models have in common is the odd cast of a mask."""
+        """Return whether the ops read weights. Without any, two models share no more than the odd cast of a mask."""
         flow = next(flow for flow in self.flows.values() if ops[0] in flow.sources)
         feeding = (inner for op in flow.upstream(ops, flow.copied.__contains__) for inner in with_inner_ops(op))
         return any(op.kind == "constant" and (op["value"].name or not op["value"].is_small) for op in feeding)
@@ -203,19 +122,21 @@ class _Finder:
                 )
             sides = {part: (entry, paths[entry]) for part, entry in zip(column, holders, strict=True)}
             if len(sides) > 1:
-                tags |= dict.fromkeys(self._module_ops(sides), Tag(plain(path) or "shared", number, shared=True))
+                tags |= dict.fromkeys(
+                    self._module_ops(sides), Tag(as_identifier(path) or "shared", number, shared=True)
+                )
         return tags
 
     def _module_ops(self, sides: Mapping[str, tuple[str, str]]) -> list[Op]:
-        """The ops to share in all the graphs, given the entry point and the module's path for each."""
+        """Return the ops to share in all the graphs, given the entry point and the module's path for each."""
         matches = {pair: self._match(*pair) for pair in combinations(sides, 2)}
         for (one, other), pairs in matches.items():
-            ours = Divergence.of(*sides[one], self.flows[one], set(pairs))
-            theirs = Divergence.of(*sides[other], self.flows[other], set(pairs.values()))
+            ours = _Divergence.of(*sides[one], self.flows[one], set(pairs))
+            theirs = _Divergence.of(*sides[other], self.flows[other], set(pairs.values()))
             if (ours.op and theirs.op) or any(side.op and not side.only_pools for side in (ours, theirs)):
                 raise ConversionError(
                     f"{ours.entry!r} and {theirs.entry!r} cannot share {sides[one][1]!r}: "
-                    + first_difference(self._structures, ours, theirs)
+                    + _first_difference(self._structures, ours, theirs)
                 )
         first, *others = sides
         twins = [matches[first, other] for other in others]
@@ -224,3 +145,78 @@ class _Finder:
         common = (op for op in self.flows[first].placed if all(op in pairs for pairs in twins))
         alike = ([op, *(pairs[op] for pairs in twins)] for op in common)
         return [op for ops in alike if wanted.intersection(ops) for op in ops]
+
+
+@dataclass(frozen=True, slots=True)
+class _Divergence:
+    """The place where one graph stops matching the other: its first op without a counterpart, if it has one."""
+
+    entry: str
+    flow: Flow
+    op: Op | None
+    only_pools: bool
+    """Whether all that is left of the module works on fewer axes than what was matched, unlike a further layer."""
+
+    @staticmethod
+    def of(entry: str, path: str, flow: Flow, matched: set[Op]) -> "_Divergence":
+        """Find the divergence within the module at `path`, or before it."""
+        # A check needs no counterpart, nor does a last reshape or cast, which depends on what the head does next.
+        inside = (op for op in flow.computing() - flow.copied if is_within(op.origins[-1].module_path, path))
+        needed = flow.upstream(op for op in inside if op.kind not in _ADAPTING)
+        left = [op for op in needed if op not in matched and op not in flow.copied]
+        common = matched - flow.copied
+        rank = max((value.rank for op in left for value in values_read(op) if value.op in common), default=0)
+        only_pools = all(result.rank < rank for op in left if op.kind not in _ADAPTING for result in op.results)
+        # A check of indices differs where its table does, and the table is what the user knows.
+        first = next((op for op in left if op.kind != "check_indices"), None)
+        return _Divergence(entry, flow, first or next(iter(left), None), only_pools)
+
+    def ops(self) -> list[Op]:
+        """Return the diverging op, after the work on weights and sizes that feeds it."""
+        feeding = self.flow.upstream([self.op] if self.op else [], within=self.flow.copied.__contains__)
+        return [inner for op in feeding for inner in with_inner_ops(op)]
+
+    def describe(self, op: Op | None) -> str:
+        if op is None:
+            return f"{self.entry!r} has nothing more"
+        operands = [str(operand.type) for operand in op.operands]
+        attributes = [f"{name}={value}" for name, value in op.attributes.items()]
+        return f"{self.entry!r} has {op.kind}({', '.join([*operands, *attributes])}) at {op.origins[-1]}"
+
+
+def _first_difference(structures: Structures, ours: _Divergence, theirs: _Divergence) -> str:
+    work = [[op for op in side.ops() if op.kind != "constant"] for side in (ours, theirs)]
+    for a, b in zip(*work, strict=True) if len(work[0]) == len(work[1]) else ():
+        if a.kind != b.kind or len(a.operands) != len(b.operands):
+            return _in_structure(ours.describe(a), theirs.describe(b))
+        if not a.definition.is_pure:
+            return f"{ours.describe(a)}, whose results may differ from one run to the next"
+        for x, y in zip(a.operands, b.operands, strict=True):
+            if x.op and y.op and x.constant and y.constant and structures.value(x) != structures.value(y):
+                if x.constant.name or x.rank or y.rank:
+                    return _in_weights((a, x.op), (b, y.op))
+                numbers = [f", with the number {one.tensor().item()}" for one in (x.constant, y.constant)]
+                return _in_structure(ours.describe(a) + numbers[0], theirs.describe(b) + numbers[1])
+        if settings_of(a) != settings_of(b):
+            return _in_structure(ours.describe(a), theirs.describe(b))
+    return _in_structure(ours.describe(ours.op), theirs.describe(theirs.op))
+
+
+def _in_structure(ours: str, theirs: str) -> str:
+    return f"they differ in structure, first where\n  {ours}\n  {theirs}"
+
+
+def _in_weights(*sides: tuple[Op, Op]) -> str:
+    """Describe a difference in weights. Each side is an op and the constant that it reads."""
+    named = [(reader, constant["value"].name) for reader, constant in sides if constant["value"].name]
+    # Equal weights are merged under the first one's name, so trust a name that fits the reader's own module.
+    own = [one for one in named if one[1].rpartition(".")[0] in (origin.module_path for origin in one[0].origins)]
+    if named:
+        reader, name = (own or named)[0]
+        what = f"the parameter {name!r} of the module {name.rpartition('.')[0]!r}"
+    else:
+        reader, folded = sides[0]
+        what = f"a constant that is computed from the parameters of the module {folded.origins[-1].module_path!r}"
+    ours, theirs = (constant.result.type for _, constant in sides)
+    how = "values" if ours == theirs else f"type ({ours} and {theirs})"
+    return f"{what} differs in its {how}; it is read at {reader.origins[-1]}"

@@ -12,9 +12,10 @@ from tracemark.passes.partitioning.weights import StoredWeights, Weight, total_b
 
 @dataclass(frozen=True)
 class BySize(Strategy):
-    """No part holds more than `max_bytes` of weights, counted as they will be stored."""
+    """A strategy that cuts the model into as few parts as keep each one's weights within `max_bytes`."""
 
     max_bytes: int
+    """The most bytes of weights in a part, counted as they will be stored, so at their assigned precision."""
 
     def __post_init__(self) -> None:
         if isinstance(self.max_bytes, bool) or not isinstance(self.max_bytes, int) or self.max_bytes < 1:
@@ -43,7 +44,7 @@ class BySize(Strategy):
             )
 
     def _ends(self, weights: list[set[Weight]], crossings: list[int]) -> list[int]:
-        """As few runs of ops as can be. Within that, each ends where the fewest tensors cross."""
+        """Return where each part ends. There are as few as can be, and each ends where the fewest tensors cross."""
         # Filling parts from the back gives the earliest place at which each can end.
         earliest = [len(weights)]
         while earliest[-1]:
@@ -55,7 +56,7 @@ class BySize(Strategy):
         return ends[1:]
 
     def _fitting(self, weights: Sequence[set[Weight]]) -> int:
-        """How many ops from the front fit in one part."""
+        """Return how many ops from the front fit in one part."""
         held: set[Weight] = set()
         spare = self.max_bytes
         for count, read in enumerate(weights):
@@ -66,7 +67,7 @@ class BySize(Strategy):
 
 
 def _crossings(ops: list[Op]) -> list[int]:
-    """For each place between the ops, how many results of earlier ones are read after it."""
+    """Return, for each place between the ops, how many results of earlier ones are read after it."""
     last_read = {value: index for index, op in enumerate(ops) for value in values_read(op)}
     changes = [0] * (len(ops) + 1)
     for index, op in enumerate(ops):

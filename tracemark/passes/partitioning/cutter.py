@@ -6,60 +6,12 @@ from dataclasses import replace
 
 from tracemark.ir import EntryPoint, Module, Op, Output, Rewriter, Symbol, Value
 from tracemark.ir.module import unique
-from tracemark.passes.partitioning.names import plain, tensor_names
+from tracemark.passes.partitioning.names import as_identifier, tensor_names
 from tracemark.passes.partitioning.pieces import Piece
 from tracemark.passes.partitioning.sizes import AxisNames
 from tracemark.passes.partitioning.tags import Flow, Tag, Tags
 from tracemark.signatures import size_expressions
 from tracemark.signatures.signature import Condition, Step
-
-# MERGED Orders tagged ops into few runs of one tag.
-
-
-def schedule(flow: Flow, tags: Tags) -> list[tuple[Tag, list[Op]]]:
-    """Runs that depend only on earlier ones. With two tags, no order has fewer."""
-    tags = dict.fromkeys(flow.placed, Tag()) | tags
-    sources = flow.sources_among(tags)
-    runs = _as_late_as_possible(sources, tags)
-    latest = {op: index for index, (_, ops) in enumerate(runs) for op in ops}
-    indices: dict[Tag, list[int]] = {}
-    for index, (tag, ops) in enumerate(runs):
-        indices.setdefault(tag, []).append(index)
-        ops.clear()
-    # Work on the graph's inputs alone waits until it is needed, and other work stays near what it reads.
-    chosen: dict[Op, int] = {}
-    for op, before in sources.items():
-        possible = indices[tags[op]]
-        chosen[op] = possible[bisect_left(possible, max((chosen[one] for one in before), default=latest[op]))]
-        runs[chosen[op]][1].append(op)
-    return [(tag, ops) for tag, ops in runs if ops]
-
-
-def _as_late_as_possible(sources: dict[Op, set[Op]], tags: Tags) -> list[tuple[Tag, list[Op]]]:
-    """From the end, take a tag that can be finished, or else the one with the most switches before it."""
-    urgency: dict[Op, tuple[int, int]] = {}
-    for position, (op, before) in enumerate(sources.items()):
-        urgency[op] = max((urgency[one][0] + (tags[one] != tags[op]) for one in before), default=0), position
-    readers = Counter(one for before in sources.values() for one in before)
-    foreign_readers = Counter(tags[one] for op, before in sources.items() for one in before if tags[one] != tags[op])
-    ready: dict[Tag, list[Op]] = {}
-    for op in sources:
-        if not readers[op]:
-            ready.setdefault(tags[op], []).append(op)
-    runs = []
-    while ready:
-        tag = max(ready, key=lambda one: (not foreign_readers[one], max(urgency[op] for op in ready[one])))
-        for op in ready[tag]:  # which grows along the way
-            for source in sources[op]:
-                readers[source] -= 1
-                foreign_readers[tags[source]] -= tags[source] != tag
-                if not readers[source]:
-                    ready.setdefault(tags[source], []).append(source)
-        runs.append((tag, ready.pop(tag)))
-    return runs[::-1]
-
-
-# MERGED Turns tags into parts, and wires the parts into the routes.
 
 
 def anchor_results(module: Module, rewriter: Rewriter) -> None:
@@ -99,8 +51,51 @@ def cut(module: Module, tags: Tags) -> dict[Tag, list[str]]:
     return by_tag
 
 
+def schedule(flow: Flow, tags: Tags) -> list[tuple[Tag, list[Op]]]:
+    """Order the ops into runs of one tag, each depending only on earlier runs. With two tags, no order has fewer."""
+    tags = dict.fromkeys(flow.placed, Tag()) | tags
+    sources = flow.sources_among(tags)
+    runs = _as_late_as_possible(sources, tags)
+    latest = {op: index for index, (_, ops) in enumerate(runs) for op in ops}
+    indices: dict[Tag, list[int]] = {}
+    for index, (tag, ops) in enumerate(runs):
+        indices.setdefault(tag, []).append(index)
+        ops.clear()
+    # Work on the graph's inputs alone waits until it is needed, and other work stays near what it reads.
+    chosen: dict[Op, int] = {}
+    for op, before in sources.items():
+        possible = indices[tags[op]]
+        chosen[op] = possible[bisect_left(possible, max((chosen[one] for one in before), default=latest[op]))]
+        runs[chosen[op]][1].append(op)
+    return [(tag, ops) for tag, ops in runs if ops]
+
+
+def _as_late_as_possible(sources: dict[Op, set[Op]], tags: Tags) -> list[tuple[Tag, list[Op]]]:
+    """Build runs from the end, taking a tag that can be finished, or else the one with the most switches before it."""
+    urgency: dict[Op, tuple[int, int]] = {}
+    for position, (op, before) in enumerate(sources.items()):
+        urgency[op] = max((urgency[one][0] + (tags[one] != tags[op]) for one in before), default=0), position
+    readers = Counter(one for before in sources.values() for one in before)
+    foreign_readers = Counter(tags[one] for op, before in sources.items() for one in before if tags[one] != tags[op])
+    ready: dict[Tag, list[Op]] = {}
+    for op in sources:
+        if not readers[op]:
+            ready.setdefault(tags[op], []).append(op)
+    runs = []
+    while ready:
+        tag = max(ready, key=lambda one: (not foreign_readers[one], max(urgency[op] for op in ready[one])))
+        for op in ready[tag]:  # which grows along the way
+            for source in sources[op]:
+                readers[source] -= 1
+                foreign_readers[tags[source]] -= tags[source] != tag
+                if not readers[source]:
+                    ready.setdefault(tags[source], []).append(source)
+        runs.append((tag, ready.pop(tag)))
+    return runs[::-1]
+
+
 def _part_names(whole: str, tags: list[Tag]) -> list[str]:
-    """A part is numbered when it would otherwise have the name of another, or pass for the whole."""
+    """Name the part for each tag, with a number if it would have the name of another or pass for the whole."""
     stems = [tag.name or whole for tag in tags]
     counts = Counter([*stems, whole] if len(stems) > 1 else stems)
     return [
@@ -146,7 +141,7 @@ class _Cut:
         self._pieces[-1].gather_sizes(self._scalar_of, self._unchecked_sizes())
 
     def _unchecked_sizes(self) -> set[Symbol]:
-        """Those of the conditions that no piece could check, which a runtime that knows only the parts would miss."""
+        """Return the sizes of conditions that no piece could check, which a runtime of bare parts would miss."""
         sizes = {size.name: size for size in self._entry.input_sizes()}
         groups = ({sizes[name] for name in _size_names(condition)} for condition in self._entry.conditions)
         return set().union(*(group for group in groups if not any(group <= one.solver.known for one in self._pieces)))
@@ -182,9 +177,9 @@ class _Cut:
         unnamed = [value for value in passed if value not in self._names]
         for value in unnamed:
             label = value.holds[-1] if value.holds and len(unnamed) > 1 else "output"
-            self._names[value] = unique(plain(f"{part}_{label}"), self._taken)
+            self._names[value] = unique(as_identifier(f"{part}_{label}"), self._taken)
         if not returned and not passed:
             # A part that only checks something still needs an output to be a model.
-            last, name = piece.own[-1], unique(plain(f"{part}_checked"), self._taken)
+            last, name = piece.own[-1], unique(as_identifier(f"{part}_checked"), self._taken)
             return [(Output(name, last.origins[-1]), (last.results or last.operands)[0])]
         return [*returned, *((Output(self._names[value], made[value]), value) for value in passed)]

@@ -1,4 +1,24 @@
-"""The partitioning pass."""
+"""Runs the partitioning pass, which splits graphs into parts and gives each entry point a route through them.
+
+This is `ByCut(["encoder", "head"])` on a model of those two modules.
+
+Before:
+
+    def main(x: float32[2, 8]):
+        t0 = relu(x)
+        t1 = tanh(t0)
+        return {'output': t1}
+
+After:
+
+    def encoder(x: float32[2, 8]):
+        t0 = relu(x)
+        return {'encoder_output': t0}
+    def head(encoder_output: float32[2, 8]):
+        t0 = tanh(encoder_output)
+        return {'output': t0}
+    route('main', ..., step('encoder', ['x'], ['encoder_output']), step('head', ['encoder_output'], ['output']), ...)
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,7 +33,7 @@ from tracemark.passes.partitioning.tags import Strategy
 
 
 def partition_pass(strategies: Sequence[Strategy], names: Mapping[str, str] | None = None) -> Pass:
-    """Each strategy splits the parts that those before it left, so what they ensured still holds."""
+    """Return the pass. Each strategy splits the parts that those before it left, so what they ensured still holds."""
 
     def run(module: Module, rewriter: Rewriter) -> None:
         module.routes, rewriter.changed = module.all_routes(), True
@@ -35,5 +55,4 @@ def _share(module: Module, rewriter: Rewriter, names: list[str]) -> None:
     kept, *twins = (module.entry_points[name] for name in names)
     for twin in twins:
         if not merge_parts(module, rewriter, kept, twin):
-            message = f"the parts {kept.name!r} and {twin.name!r} take different inputs, and so stay two"
-            warn(message)
+            warn(f"the parts {kept.name!r} and {twin.name!r} take different inputs, and so stay two")

@@ -1,4 +1,4 @@
-"""Proves that two graphs compute the same thing, from their structure and weights, and merges such parts."""
+"""Proves that two graphs compute the same thing, from structure and weights, not names, and merges such parts."""
 
 import hashlib
 import re
@@ -18,24 +18,45 @@ from tracemark.passes.partitioning.sizes import resize_graph
 from tracemark.passes.partitioning.tags import Flow
 from tracemark.signatures.signature import Route, Step
 
-# MERGED Proves that ops of two graphs compute the same thing, from structure and contents and never from nam
-
 _DIGESTS: WeakKeyDictionary[Constant, bytes] = WeakKeyDictionary()
 
 
-def without_size_names(value: Any) -> Any:
-    return map_dims(value, lambda size: -1)
+def merge_parts(module: Module, rewriter: Rewriter, kept: EntryPoint, twin: EntryPoint) -> bool:
+    """Let `kept` stand for both, if that can be proved right. It gains the outputs that only `twin` had."""
+    match = Match(Structures([kept.graph, twin.graph], module.states), Flow(kept.graph), Flow(twin.graph))
+    matched = {*match.ops, *match.ops.values()}
+    if not len(match.arguments) == len(kept.graph.arguments) == len(twin.graph.arguments):
+        return False
+    if any(op not in matched and op.kind not in ("constant", "size") for one in (kept, twin) for op in one.graph):
+        return False
+    _agree_on_sizes(kept, twin, match.sizes)
+    for op in reversed(list(kept.graph.walk())):
+        if other := match.ops.get(op):
+            # A value is the result of an FX node only if it is so in both exports.
+            holds = [[n for n in a.holds if n in b.holds] for a, b in zip(op.results, other.results, strict=True)]
+            rewriter.merge(other, op)
+            for result, held in zip(op.results, holds, strict=True):
+                result.holds = held
+    inputs = [twin.graph.arguments.index(match.arguments[argument]) for argument in kept.graph.arguments]
+    outputs = _join_outputs(kept, twin)
+    del module.entry_points[twin.name]
+    for name, route in module.routes.items():
+        module.routes[name] = _rerouted(route, kept, twin.name, inputs, outputs)
+    public = public_names(module)
+    alike = {twin.outputs[theirs].name: kept.outputs[ours].name for ours, theirs in outputs.items()}
+    rename(module, {}, {old: new for old, new in alike.items() if not {old, new} & public})
+    return True
 
 
 def settings_of(op: Op) -> Hashable:
-    """All that the op itself says, but for which sizes it means, its weight, and the wording of a check."""
-    attributes = {name: without_size_names(one) for name, one in op.attributes.items() if name != "message"}
-    types = tuple(without_size_names(result.type) for result in op.results)
+    """Return a key for the op's kind, attributes and types, ignoring size names, its weight and a check's wording."""
+    attributes = {name: _without_size_names(one) for name, one in op.attributes.items() if name != "message"}
+    types = tuple(_without_size_names(result.type) for result in op.results)
     return op.kind, None if op.kind == "constant" else key_of(attributes), types
 
 
 class Structures:
-    """Numbers ops so that two get one number when they differ at most in which inputs and sizes they read."""
+    """A numbering of ops in which two get one number when they differ at most in which inputs and sizes they read."""
 
     def __init__(self, graphs: Collection[Graph], states: Collection[str]) -> None:
         self._states = states
@@ -57,10 +78,10 @@ class Structures:
     def value(self, value: Value) -> Hashable:
         if value.op:
             return self.numbers[value.op], value.op.results.index(value)
-        return without_size_names(value.type), value.name if value.name in self._states else None
+        return _without_size_names(value.type), value.name if value.name in self._states else None
 
     def _contents(self, constant: Constant) -> Hashable:
-        """Two recipes, or a recipe and a stored tensor, may give the same bytes without comparing equal."""
+        """Return a key for a constant's bytes, which a recipe may share with a constant that it does not equal."""
         if constant.type not in self._computed_types:
             return constant
         if constant not in _DIGESTS:
@@ -69,7 +90,7 @@ class Structures:
 
 
 class Match:
-    """Pairs the ops, inputs and sizes of one graph with those of another, one to one. Constants need no pairing."""
+    """A one-to-one pairing of the ops, inputs and sizes of one graph with another's. Constants need no pairing."""
 
     def __init__(self, structures: Structures, ours: Flow, theirs: Flow) -> None:
         self._structures, self._ours, self._theirs = structures, ours, theirs
@@ -126,7 +147,7 @@ class Match:
         return all(_translated(a, self._forth) == b and _translated(b, self._back) == a for a, b in compound)
 
     def _guessed_sizes(self, compound: Iterable[tuple[SymDim, SymDim]]) -> list[tuple[Any, Any]]:
-        """Pairs for sizes that occur only inside expressions. A wrong guess fails when those are compared."""
+        """Guess a pair among sizes that occur only inside expressions. A wrong guess fails when those are compared."""
         for a, b in compound:
             ours = sorted((size for size in a.symbols if size not in self._forth), key=str)
             theirs = sorted((size for size in b.symbols if size not in self._back), key=str)
@@ -135,7 +156,7 @@ class Match:
         return []
 
     def _implied(self, a: Any, b: Any) -> list[tuple[Any, Any]] | None:
-        """What else must pair if these two do, or None if they cannot."""
+        """Return what else must pair if these two do, or None if they cannot."""
         if isinstance(a, Symbol):
             binders = self._ours.binders.get(a), self._theirs.binders.get(b)
             return [binders] if all(binders) else None if any(binders) else []
@@ -143,10 +164,14 @@ class Match:
             return list(zip(dims_in(a.type), dims_in(b.type), strict=True))
         if self._structures.numbers[a] != self._structures.numbers[b]:
             return None
-        return list(zip(_makings(a), _makings(b), strict=True))
+        return list(zip(_constituents(a), _constituents(b), strict=True))
 
 
-def _makings(op: Op) -> list[Op | Value | SymDim]:
+def _without_size_names(value: Any) -> Any:
+    return map_dims(value, lambda size: -1)
+
+
+def _constituents(op: Op) -> list[Op | Value | SymDim]:
     values = [*op.operands, *(value for region in op.regions for value in (*region.arguments, *region.results))]
     return [*(value.op or value for value in values), *(one for region in op.regions for one in region), *op.dims()]
 
@@ -157,38 +182,8 @@ def _translated(dim: SymDim, pairs: ChainMap[Any, Any]) -> Dim | None:
     return dims.substitute(dim, {size: pairs[size].dim for size in dim.symbols})
 
 
-# MERGED Makes one part of two that compute the same thing.
-
-
-def merge_parts(module: Module, rewriter: Rewriter, kept: EntryPoint, twin: EntryPoint) -> bool:
-    """Let `kept` stand for both, if that can be proved right. It gains the outputs that only `twin` had."""
-    match = Match(Structures([kept.graph, twin.graph], module.states), Flow(kept.graph), Flow(twin.graph))
-    matched = {*match.ops, *match.ops.values()}
-    if not len(match.arguments) == len(kept.graph.arguments) == len(twin.graph.arguments):
-        return False
-    if any(op not in matched and op.kind not in ("constant", "size") for one in (kept, twin) for op in one.graph):
-        return False
-    _agree_on_sizes(kept, twin, match.sizes)
-    for op in reversed(list(kept.graph.walk())):
-        if other := match.ops.get(op):
-            # A value is the result of an FX node only if it is so in both exports.
-            holds = [[n for n in a.holds if n in b.holds] for a, b in zip(op.results, other.results, strict=True)]
-            rewriter.merge(other, op)
-            for result, held in zip(op.results, holds, strict=True):
-                result.holds = held
-    inputs = [twin.graph.arguments.index(match.arguments[argument]) for argument in kept.graph.arguments]
-    outputs = _join_outputs(kept, twin)
-    del module.entry_points[twin.name]
-    for name, route in module.routes.items():
-        module.routes[name] = _rerouted(route, kept, twin.name, inputs, outputs)
-    public = public_names(module)
-    alike = {twin.outputs[theirs].name: kept.outputs[ours].name for ours, theirs in outputs.items()}
-    rename(module, {}, {old: new for old, new in alike.items() if not {old, new} & public})
-    return True
-
-
 def _agree_on_sizes(kept: EntryPoint, twin: EntryPoint, pairs: Mapping[Symbol, Symbol]) -> None:
-    """The part must take all that either did. Each route still refuses what its own export did not cover."""
+    """Widen the kept part to take all that either did. Each route still refuses what its export did not cover."""
     ours: dict[Symbol, Dim] = {
         a: replace(a, lower=min(a.lower, b.lower), upper=max(a.upper, b.upper)).dim for a, b in pairs.items()
     }
@@ -200,7 +195,7 @@ def _agree_on_sizes(kept: EntryPoint, twin: EntryPoint, pairs: Mapping[Symbol, S
 
 
 def _join_outputs(kept: EntryPoint, twin: EntryPoint) -> dict[int, int]:
-    """For each output of `kept` that stands for one of `twin`, the index of that one."""
+    """Give `kept` the outputs of `twin`, and return for each of those its index in `twin`, by its index in `kept`."""
     results, kept.outputs = list(kept.graph.results), list(kept.outputs)
     taken = {*kept.input_names, *kept.output_names}
     slots: dict[int, int] = {}

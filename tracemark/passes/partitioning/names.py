@@ -1,4 +1,4 @@
-"""The names of parts, and of the tensors that pass between them."""
+"""Checks and changes the names of parts, and of the tensors that pass between them."""
 
 import difflib
 import re
@@ -11,22 +11,23 @@ from tracemark.signatures.signature import Step
 
 
 def check_name(name: object) -> None:
-    """A part's name may become a file's."""
+    """Refuse a part's name that could not be a file's."""
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
         raise UsageError(f"a name is made of letters, digits, '_', '-' and '.', unlike {name!r}")
 
 
-def plain(text: str) -> str:
+def as_identifier(text: str) -> str:
     return re.sub(r"\W+", "_", text).strip("_")
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:
+    """Return a "did you mean" to end an error's message with, or "" if no known name is close."""
     close = difflib.get_close_matches(wrong, sorted(set(known)))
     return f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
 
 
 def public_names(module: Module) -> set[str]:
-    """What callers know: the states, and the inputs and outputs of the entry points."""
+    """Return the names that callers know: the states, and the inputs and outputs of the entry points."""
     signatures = [route.signature for route in module.routes.values()]
     return {*module.states, *(spec.name for one in signatures for spec in (*one.inputs, *one.outputs))}
 
@@ -39,6 +40,7 @@ def tensor_names(module: Module) -> set[str]:
 
 
 def rename_as_asked(module: Module, names: Mapping[str, str]) -> None:
+    """Check the user's `names` for parts and for the tensors between them, and apply them."""
     tensors = tensor_names(module)
     inner = tensors - public_names(module)
     for old, new in names.items():

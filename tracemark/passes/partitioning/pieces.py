@@ -13,7 +13,7 @@ class Piece:
     """A part that is still in the graph it is to be cut from."""
 
     def __init__(self, flow: Flow, ops: list[Op], placed: set[Op], axis_names: AxisNames) -> None:
-        """`placed` has the ops of all pieces. Any other op that this one reads is copied into it."""
+        # `placed` has the ops of all pieces. Any other op that this piece reads is copied into it.
         self.own = ops
         self.inputs: set[Value] = set()
         self._flow, self._placed, self._axis_names = flow, placed, axis_names
@@ -33,7 +33,7 @@ class Piece:
                     pending.append(value.op)
 
     def gather_sizes(self, scalar_of: Callable[[Symbol], Value | None], checked: Collection[Symbol] = ()) -> None:
-        """Take more inputs until its own sizes and the `checked` ones are known. `scalar_of` asks earlier pieces."""
+        """Add inputs until the piece knows its own sizes and the `checked` ones. `scalar_of` asks earlier pieces."""
         while missing := self._missing_sizes() or set(checked) - self.solver.known:
             size = min(missing, key=str)
             binder = self._flow.binders.get(size)
@@ -65,7 +65,7 @@ class Piece:
         return [value for value in values if value in self.inputs]
 
     def give_size(self, size: Symbol) -> Value:
-        """A size that this piece knows, as a 0-d tensor."""
+        """Add an op that gives a size which this piece knows, as a 0-d tensor."""
         op = Builder(self._flow.graph, _derived(self.own[-1])).build("size", value=size.dim)
         self.own.append(op)
         self._ops.add(op)

@@ -14,24 +14,32 @@ from tracemark.support.terminal import escaped
 
 @dataclass(frozen=True, slots=True)
 class PartSummary:
+    """A description of one part in a `PartitionReport`."""
+
     name: str
+    """The part's name, which `save_onnx` takes as `entrypoint_name`."""
     inputs: tuple[TensorSpec, ...]
+    """The name, dtype and shape of each tensor that the part takes."""
     outputs: tuple[TensorSpec, ...]
+    """The name, dtype and shape of each tensor that the part returns."""
     op_count: int
+    """The number of ops in the part, constants aside."""
     weight_bytes: int
+    """The size of the part's weights, as they will be stored."""
     fallbacks: tuple[Refusal, ...]
-    """For a fallback part, the ops that are the cause of it."""
+    """For a fallback part, the source and the reason of each op that caused it. Otherwise empty."""
 
 
 @dataclass(frozen=True, slots=True)
 class PartitionReport:
-    """Print it for a dry run."""
+    """The parts of a program, as `Program.partition_report` returns them. Print it to see what a save would write."""
 
     entry_points: Mapping[str, tuple[str, ...]]
-    """The parts that each runs, in order."""
+    """The names of the parts that each entry point runs, in order."""
     parts: Mapping[str, PartSummary]
+    """The summary of each part, by name."""
     weight_bytes: int
-    """Of all parts, with equal weights counted once."""
+    """The size of all parts' weights, with equal weights counted once."""
 
     def __str__(self) -> str:
         lines = [f"{name}: {' -> '.join(parts)}" for name, parts in self.entry_points.items()]

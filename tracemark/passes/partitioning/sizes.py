@@ -17,14 +17,42 @@ from tracemark.ir.module import unique
 from tracemark.signatures import size_expressions
 from tracemark.signatures.signature import Route
 
-# MERGED Writes a part's sizes in terms of its own inputs.
-
 _WORDS = {"+": "plus", "-": "minus", "*": "times", "//": "over", "%": "mod"}
 _LONGEST_SPELLED_NAME = 40
 
 
+def sizes_by_part(module: Module, route: Route) -> dict[str, dict[str, Dim]]:
+    """Return each part's input sizes in terms of the entry point's. One that depends on data stands for itself."""
+    outer: dict[str, Dim] = {
+        one.name: Symbol(one.name, -math.inf if one.lower is None else one.lower).dim for one in route.signature.sizes
+    }
+
+    def parsed(axis: int | str) -> Dim:
+        dim = dims.from_syntax(size_expressions.parse(str(axis)), outer)
+        assert dim is not None
+        return dim
+
+    shapes: dict[str, Shape] = {spec.name: tuple(map(parsed, spec.shape)) for spec in route.signature.inputs}
+    scalars = {size.input: outer[size.name] for size in route.signature.sizes if size.input}
+    found = {}
+    for step in route.steps:
+        part = module.entry_points[step.part]
+        given = dict(zip(part.input_names, step.inputs, strict=True))
+        sizes = {size: scalars.get(given[name], size.dim) for size, name in part.input_sizes().items() if name}
+        for argument in part.graph.arguments:
+            for own, axis in zip(argument.shape, shapes[given[argument.name]], strict=True):
+                if linear := dims.solve(own):
+                    sizes.setdefault(linear[0], (axis - linear[2]) // linear[1])
+        for name, result in zip(step.outputs, part.graph.results, strict=True):
+            shapes[name] = tuple(dims.substitute(axis, sizes) for axis in result.shape)
+            if result.op and result.op.kind == "size":
+                scalars[name] = dims.substitute(result.op["value"], sizes)
+        found[step.part] = {size.name: dim for size, dim in sizes.items()}
+    return found
+
+
 def resize(op: Op, change: Callable[[SymDim], Dim]) -> None:
-    """Respell the sizes of an op and of its regions."""
+    """Apply `change` to every symbolic size of an op and of its regions."""
     op.attributes = {name: map_dims(value, change) for name, value in op.attributes.items()}
     for result in op.results:
         result.type = map_dims(result.type, change)
@@ -40,7 +68,7 @@ def resize_graph(graph: Graph, change: Callable[[SymDim], Dim]) -> None:
 
 
 class AxisNames:
-    """Gives each compound axis of one graph a named size, the same in all its parts."""
+    """A function that gives each compound axis of one graph a named size, the same in all its parts."""
 
     def __init__(self, taken: Iterable[Symbol]) -> None:
         self._taken = {size.name for size in taken}
@@ -60,7 +88,7 @@ class AxisNames:
 
 @dataclass(frozen=True, slots=True)
 class _Identity:
-    """The product of `unknown` and `factor` is `value`."""
+    """The fact that the product of `unknown` and `factor` is `value`."""
 
     unknown: Counter[Atom]
     factor: Dim
@@ -89,10 +117,10 @@ class _Identity:
 
 
 class SizeSolver:
-    """Takes out of a size all the named sizes that a part does not know, as far as its inputs' axes allow."""
+    """A function that rewrites a size without the names that a part does not know, as far as its inputs allow."""
 
     def __init__(self, axes: Iterable[SymDim], given: Iterable[Symbol], bound: set[Symbol], names: AxisNames) -> None:
-        """`given` sizes arrive as 0-d inputs, and `bound` ones become known while the part runs."""
+        # `given` sizes arrive as 0-d inputs, and `bound` ones become known while the part runs.
         axes = list(dict.fromkeys(axes))
         self.known = {*given, *bound, *(size for axis in axes for size in names(axis).symbols)}
         self._identities: list[_Identity] = []
@@ -121,36 +149,3 @@ class SizeSolver:
 
     def missing(self, used: Iterable[SymDim]) -> set[Symbol]:
         return {size for dim in used for size in dims.symbols(self(dim))} - self.known
-
-
-# MERGED Says what each part's sizes are, in the sizes that the caller of an entry point knows.
-
-
-def sizes_by_part(module: Module, route: Route) -> dict[str, dict[str, Dim]]:
-    """By part and name, each size that a part's inputs determine. One that depends on data stands for itself."""
-    outer: dict[str, Dim] = {
-        one.name: Symbol(one.name, -math.inf if one.lower is None else one.lower).dim for one in route.signature.sizes
-    }
-
-    def parsed(axis: int | str) -> Dim:
-        dim = dims.from_syntax(size_expressions.parse(str(axis)), outer)
-        assert dim is not None
-        return dim
-
-    shapes: dict[str, Shape] = {spec.name: tuple(map(parsed, spec.shape)) for spec in route.signature.inputs}
-    scalars = {size.input: outer[size.name] for size in route.signature.sizes if size.input}
-    found = {}
-    for step in route.steps:
-        part = module.entry_points[step.part]
-        given = dict(zip(part.input_names, step.inputs, strict=True))
-        sizes = {size: scalars.get(given[name], size.dim) for size, name in part.input_sizes().items() if name}
-        for argument in part.graph.arguments:
-            for own, axis in zip(argument.shape, shapes[given[argument.name]], strict=True):
-                if linear := dims.solve(own):
-                    sizes.setdefault(linear[0], (axis - linear[2]) // linear[1])
-        for name, result in zip(step.outputs, part.graph.results, strict=True):
-            shapes[name] = tuple(dims.substitute(axis, sizes) for axis in result.shape)
-            if result.op and result.op.kind == "size":
-                scalars[name] = dims.substitute(result.op["value"], sizes)
-        found[step.part] = {size.name: dim for size, dim in sizes.items()}
-    return found

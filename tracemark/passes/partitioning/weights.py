@@ -22,6 +22,8 @@ def total_bytes(weights: Iterable[Weight]) -> int:
 
 
 class StoredWeights:
+    """The weights that each op of a module reads, found by folding a copy of it."""
+
     def __init__(self, module: Module) -> None:
         folded = module.clone()
         self._twins: dict[Op, Op] = {}
@@ -46,16 +48,16 @@ class StoredWeights:
             self._read[op] = frozenset(own).union(*(self._read[one] for one in sources if one in flow.copied))
 
     def is_folded(self, op: Op) -> bool:
-        """Whether the op runs while the weights are written, and so on no target."""
+        """Return whether the op runs while the weights are written, and so on no target."""
         return self._twins[op].graph is None
 
     def read_by(self, ops: Iterable[Op]) -> set[Weight]:
-        """All that a part with these ops holds, scalars aside."""
+        """Return all the weights that a part with these ops holds, scalars aside."""
         held = (self._returned.get(op, ()) if self.is_folded(op) else self._read[self._twins[op]] for op in ops)
         return {weight for weights in held for weight in weights}
 
 
 def _weight(value: Value, constant: Constant) -> Weight:
-    """Codes of 4 bits are held as int8 until they are written."""
+    # Codes of 4 bits are held as int8 until they are written.
     is_packed = all(isinstance(user, Op) and user.attributes.get("bits") == 4 for user in value.users)
     return Weight(constant, (constant.nbytes + 1) // 2 if is_packed and value.dtype == torch.int8 else constant.nbytes)

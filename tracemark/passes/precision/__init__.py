@@ -1,1 +1,1 @@
-"""Precision assignment: a policy becomes a plan, and the plan is applied to the IR."""
+"""Assigns precisions: a user's policy becomes a plan, with a choice for each op. See `assignment`."""

@@ -1,6 +1,19 @@
 """Applies a plan: builds each op at its chosen precision, and lets the casts between neighbours cancel.
 
 Cancelling builds no ops, so each op keeps its own origins and does not collect those of the ops before it.
+This is "fp16", with the weights' constants left out.
+
+Before:
+
+    t2 = linear(x, t0)
+    t3 = linear(t2, t1)
+
+After:
+
+    t0 = cast(x, dtype=float16)
+    t2 = linear(t0, t1)
+    t4 = linear(t2, t3)
+    t5 = cast(t4, dtype=float32)
 """
 
 from collections import defaultdict
@@ -21,8 +34,6 @@ from tracemark.passes.precision.hazards import finite_peak
 from tracemark.passes.precision.notes import note_choice
 from tracemark.passes.precision.survey import Site, float_dtype
 
-# MERGED Builds one op at a chosen precision.
-
 _LEAST_SCALE = 1e-30
 _KEEPING_FINITE = (
     *(*REARRANGING, "concat", "repeat_pixels", "max_pool", "avg_pool"),
@@ -30,8 +41,50 @@ _KEEPING_FINITE = (
 )
 
 
+def apply_choices(
+    module: Module,
+    rewriter: Rewriter,
+    choices: Mapping[Op, Choice],
+    block_size: int | None = None,
+    interface: tuple[Mapping[str, torch.dtype], torch.dtype] | None = None,
+) -> None:
+    """Rewrite each op at its chosen precision."""
+    # `interface` is the dtype that each entry point's inputs, outputs and states leave, and the one that they take.
+    forms = FormBuilder(block_size, gathered_weights(choices), _read_in_several_dtypes(module, choices))
+    restorers: list[Op] = []
+
+    def retype(choice: Choice, b: Builder, op: Op) -> Sequence[Value]:
+        results = []
+        for old, new in zip(op.results, forms.build(b, op, op.operands, choice), strict=True):
+            if new.dtype != old.dtype:
+                restorers.append(b.build("cast", new, dtype=old.dtype))
+                new.holds, new = old.holds.copy(), restorers[-1].result
+            results.append(new)
+        return results
+
+    for op, choice in choices.items():
+        note_choice(rewriter, op, choice)
+        if op.graph and (choice.quantization or choice.floats != dtype_label(float_dtype(op) or torch.float32)):
+            rewriter.rewrite(op, partial(retype, choice))
+    if interface:
+        olds, new = interface
+        module.states = {name: _retyped(one, {*olds.values()} - {new}, new) for name, one in module.states.items()}
+        for name, entry in module.entry_points.items():
+            restorers += _retype_interface(entry, rewriter, olds[name], new) if olds[name] != new else []
+    for restorer in restorers:
+        for reader in list(restorer.result.users):
+            if isinstance(reader, Op) and reader.kind == "cast":
+                rewriter.rewrite(reader, partial(_recast, restorer.operands[0]))
+
+
+def gathered_weights(ops: Iterable[Op]) -> frozenset[Constant]:
+    return frozenset(site.weight for op in ops if op.kind == "gather" and (site := Site.of(op)))
+
+
 @dataclass(frozen=True, slots=True)
 class FormBuilder:
+    """A builder of one op at a chosen precision."""
+
     block_size: int | None
     tables: frozenset[Constant]
     """The weights that something gathers from."""
@@ -39,7 +92,7 @@ class FormBuilder:
     """The weights whose readers differ in dtype. Each is stored once, as it is, and cast when the model loads."""
 
     def build(self, b: Builder, op: Op, operands: Sequence[Value], choice: Choice) -> Sequence[Value]:
-        """The op's results, in the chosen dtype, from operands in their original ones."""
+        """Build the op's results in the chosen dtype, from operands in their original ones."""
         old, new, site = float_dtype(op), FLOATS[choice.floats], Site.of(op)
         if op.kind == "cast":
             return b.build("cast", *operands, dtype=new).results
@@ -72,7 +125,7 @@ class FormBuilder:
     def _cast(self, b: Builder, value: Value, dtype: torch.dtype) -> Value:
         if value.constant is None or value.dtype == dtype or value.constant in self.shared_wide:
             return b.cast(value, dtype)
-        return b.constant(converted(value.constant, dtype))
+        return b.constant(_converted(value.constant, dtype))
 
     def _quantized(
         self, weight: Constant, form: Quantization, calibration: Calibration, floats: torch.dtype, bias: Value | None
@@ -118,7 +171,7 @@ def _require_finite(b: Builder, x: Value) -> None:
 
 
 def _is_made_of_codes(x: Value) -> bool:
-    """Whether it comes from quantised results and constants alone, by ops that keep finite numbers finite."""
+    """Return whether `x` comes from quantised results and constants alone, by ops that keep numbers finite."""
     pending, seen = [x], {x}
     while pending:
         op = pending.pop().op
@@ -134,54 +187,12 @@ def _scale(peak: float, form: Quantization) -> float:
     return max(peak / LARGEST_CODE[form.codes], _LEAST_SCALE)
 
 
-def converted(constant: Constant, dtype: torch.dtype) -> Constant:
+def _converted(constant: Constant, dtype: torch.dtype) -> Constant:
     return Recipe(constant.type.with_dtype(dtype), "converted", lambda tensor: tensor.to(dtype), (constant,))
-
-
-# MERGED Applies choices to a module: wrap each op in casts, then let the casts between neighbours cancel.
-
-
-def apply_choices(
-    module: Module,
-    rewriter: Rewriter,
-    choices: Mapping[Op, Choice],
-    block_size: int | None = None,
-    interface: tuple[Mapping[str, torch.dtype], torch.dtype] | None = None,
-) -> None:
-    """`interface` is the dtype that each entry point's inputs, outputs and states leave, and the one they take."""
-    forms = FormBuilder(block_size, gathered_weights(choices), _read_in_several_dtypes(module, choices))
-    restorers: list[Op] = []
-
-    def retype(choice: Choice, b: Builder, op: Op) -> Sequence[Value]:
-        results = []
-        for old, new in zip(op.results, forms.build(b, op, op.operands, choice), strict=True):
-            if new.dtype != old.dtype:
-                restorers.append(b.build("cast", new, dtype=old.dtype))
-                new.holds, new = old.holds.copy(), restorers[-1].result
-            results.append(new)
-        return results
-
-    for op, choice in choices.items():
-        note_choice(rewriter, op, choice)
-        if op.graph and (choice.quantization or choice.floats != dtype_label(float_dtype(op) or torch.float32)):
-            rewriter.rewrite(op, partial(retype, choice))
-    if interface:
-        olds, new = interface
-        module.states = {name: _retyped(one, {*olds.values()} - {new}, new) for name, one in module.states.items()}
-        for name, entry in module.entry_points.items():
-            restorers += _retype_interface(entry, rewriter, olds[name], new) if olds[name] != new else []
-    for restorer in restorers:
-        for reader in list(restorer.result.users):
-            if isinstance(reader, Op) and reader.kind == "cast":
-                rewriter.rewrite(reader, partial(_recast, restorer.operands[0]))
 
 
 def _recast(source: Value, b: Builder, op: Op) -> Value:
     return b.cast(source, op["dtype"])
-
-
-def gathered_weights(ops: Iterable[Op]) -> frozenset[Constant]:
-    return frozenset(site.weight for op in ops if op.kind == "gather" and (site := Site.of(op)))
 
 
 def _read_in_several_dtypes(module: Module, choices: Mapping[Op, Choice]) -> frozenset[Constant]:
@@ -200,11 +211,11 @@ def _retyped(initial: Constant, olds: Collection[torch.dtype], new: torch.dtype)
         raise ConversionError(
             f"the state {initial.name!r} holds {peak:.3g}, beyond {dtype_label(new)}; drop convert_io"
         )
-    return converted(initial, new)
+    return _converted(initial, new)
 
 
 def _retype_interface(entry: EntryPoint, rewriter: Rewriter, old: torch.dtype, new: torch.dtype) -> list[Op]:
-    """Gives the casts that return the inputs to their old dtype."""
+    """Change the dtype of the inputs and outputs, and return the casts that take the inputs back to the old one."""
 
     def cast(b: Builder, value: Value, dtype: torch.dtype) -> Op:
         op = b.build("cast", value, dtype=dtype)

@@ -1,4 +1,19 @@
-"""The whole of precision assignment, around the fusion pass."""
+"""Runs the passes that give ops their precision: `force-precision` before fusion, and `assign-precision` after.
+
+The first applies the rules that have `force`. The second plans the other ops, and applies that plan. Both rewrite ops
+through `application`. This is "int8" on one layer.
+
+Before:
+
+    t0 = constant(value=weight(float32[64, 64], 'a.weight'))
+    t2 = linear(x, t0)
+
+After:
+
+    t0 = constant(value=weight(int8[64, 64], 'a.weight'))
+    t1 = constant(value=weight(float32[64, 1], 'a.weight.scales'))
+    t2 = quantized_linear(x, t0, t1, bits=8, activations='float', input_scale=0.0, tied=False)
+"""
 
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -25,7 +40,7 @@ _ASSIGN = "assign-precision"
 
 
 class Assignment:
-    """Two passes: `force` goes before fusion, and `assign` after it."""
+    """The passes `force` and `assign` for one conversion, with what the first finds out for the second."""
 
     def __init__(
         self, wanted: Policy | PlanContents, samples: Samples, author_casts: Mapping[str, Collection[str]]
@@ -82,8 +97,7 @@ class Assignment:
             where = op.origins[-1].source_location
             decisions[key] = Decision(choices[op], asked.precision, f"{where.file_name}:{where.line}" if where else "")
         if not policy.rules and not any(one.precision == policy.precision for one in choices.values()):
-            message = f"no op takes {policy.precision}; print(program.precision_plan) says why"
-            warn(message)
+            warn(f"no op takes {policy.precision}; print(program.precision_plan) says why")
         return PlanContents(policy, decisions, str(accuracy or "")), choices
 
     def _trial(

@@ -18,7 +18,7 @@ from tracemark.signatures.size_checker import SizeChecker
 from tracemark.support.terminal import progress
 
 Samples: TypeAlias = Sequence[tuple[str, Tensors]]
-"""An entry point's name with a tensor for each of its arguments, states included."""
+"""Example calls, each as an entry point's name with a tensor for each of its arguments, states included."""
 
 _MIGRATION = 0.55
 """How much of a channel's excess moves from the activations into the weights."""
@@ -41,7 +41,7 @@ class _Channels:
 
 
 def with_carried_states(module: Module, samples: Samples) -> Samples:
-    """Each sample starts from the state that those before it left, as calls on one session do, if it fits that."""
+    """Start each sample from the state that those before it left, as calls on one session do, if it fits that."""
     states: dict[str, torch.Tensor] = {}
     carried = []
     for name, inputs in samples if module.states else ():
@@ -64,6 +64,7 @@ def _fits(entry: EntryPoint, inputs: Tensors) -> bool:
 
 
 def observe(planner: Planner, samples: Samples, simulation: Simulation) -> Observations:
+    """Run the samples, and record the outputs, each value's peak, and the channels of each linear layer's input."""
     seen = Observations()
     watched = {op.operands[0] for op, site in planner.sites.items() if site.kind == "linear"}
 
@@ -95,7 +96,7 @@ def observe(planner: Planner, samples: Samples, simulation: Simulation) -> Obser
 
 
 def calibrate(planner: Planner, seen: Observations) -> dict[Op, Calibration]:
-    """For each op whose activations are to be quantised."""
+    """Return the calibration of each op whose activations are to be quantised."""
     asked = {
         op: QUANTIZATIONS[name]
         for op, one in planner.requests.items()
@@ -125,18 +126,18 @@ def calibrate(planner: Planner, seen: Observations) -> dict[Op, Calibration]:
 
 
 def weight_norm(site: Site) -> float:
-    """Enough to tell retrained weights apart, and unlike a digest the same on every machine."""
+    """Return a weight's norm, which tells retrained weights apart and, unlike a digest, is the same on any machine."""
     return float(site.weight.tensor().float().norm())
 
 
 def _useful_peak(value: Value, peaks: Mapping[Value, float]) -> float:
-    """What a ReLU is about to discard may as well saturate."""
+    """Return the largest magnitude that the value must keep. What a ReLU is about to discard may as well saturate."""
     (reader, *others) = value.users or [None]
     return peaks.get(reader.result if isinstance(reader, Op) and reader.kind == "relu" and not others else value, 0.0)
 
 
 def _balances(planner: Planner, seen: Observations, ops: Iterable[Op]) -> dict[Op, torch.Tensor]:
-    """Layers that read one tensor get one balance, so that it is quantised once. A shared weight gets none."""
+    """Return each layer's balance. Readers of one input share it, to quantise once. Tied weights get none."""
     groups: dict[Value, list[Op]] = {}
     for op in ops:
         if (
@@ -157,5 +158,5 @@ def _balances(planner: Planner, seen: Observations, ops: Iterable[Op]) -> dict[O
 
 
 def _storable(vector: torch.Tensor) -> torch.Tensor:
-    """Rounded as a plan stores it, so that the saved plan gives the same bytes."""
+    """Round a vector as a plan stores it, so that the saved plan gives the same bytes."""
     return vector.bfloat16().float()

@@ -1,4 +1,4 @@
-"""The named precisions, and the choice that is made for one op."""
+"""Defines the named precisions, and the choice that is made for one op."""
 
 from dataclasses import dataclass
 
@@ -8,24 +8,24 @@ from tracemark.errors import UsageError
 from tracemark.ir.ops.quantization import FP8
 from tracemark.ir.types import dtype_name
 
-# MERGED The precisions that have names.
-
 FLOATS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True, slots=True)
 class Quantization:
+    """A quantised format, which stores a weight as small numbers, its codes, and the scales that multiply them."""
+
     codes: torch.dtype
     bits: int
     largest_code: int
     activations: str
-    """As `quantized_linear` takes it."""
+    """How activations are scaled, as `quantized_linear` takes it: "float", "row", "tensor" or "static"."""
     weights_only: str
-    """What an op gets when only its weight can be quantised."""
+    """The format that an op gets when only its weight can be quantised."""
     finer: str | None
-    """What a budget tries next, before floats."""
+    """The format that a budget tries next, before floats."""
     cost: float
-    """Beside floats: in bytes when only the weights are quantised, and otherwise in time."""
+    """The cost relative to floats: in bytes when only the weights are quantised, and otherwise in time."""
 
 
 # Without VNNI, x86 adds two products of uint8 and int8 in 16 bits, saturating. 2 * 255 * 64 still fits.
@@ -50,11 +50,8 @@ def check_name(name: object) -> None:
 
 
 def dtype_label(dtype: torch.dtype) -> str:
-    """As records spell it."""
+    """Return a dtype's name as debug records spell it, such as "fp16"."""
     return next((name for name, one in FLOATS.items() if one == dtype), dtype_name(dtype).replace("float64", "fp64"))
-
-
-# MERGED What is decided for one op.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -64,7 +61,7 @@ class Calibration:
     input_peak: float
     output_peak: float
     weight_norm: float
-    """Tells when the weight is no longer the one that was measured with."""
+    """The norm of the weight that was measured with, which shows when the weight has changed."""
     means: torch.Tensor | None = None
     balance: torch.Tensor | None = None
     """The input is divided by this and the weight multiplied, which moves outliers to where they cost less."""
@@ -72,8 +69,10 @@ class Calibration:
 
 @dataclass(frozen=True, slots=True)
 class Choice:
+    """The precision that is decided for one op, and the reason."""
+
     floats: str
-    """The dtype of its operands and results. Only for an op that is left alone can it be "fp64"."""
+    """The dtype of the op's operands and results. Only for an op that is left alone can it be "fp64"."""
     reason: str
     quantization: str | None = None
     calibration: Calibration | None = None

@@ -1,4 +1,4 @@
-"""Finds the ops that are not safe in a lower precision, from their kind or from the range of their values."""
+"""Finds hazards: the ops that are not safe in a lower precision, from their kind or the range of their values."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -9,8 +9,6 @@ from tracemark.ir.matching import REARRANGING, before_rearranging, producer
 from tracemark.ir.types import is_integer
 from tracemark.passes.precision.formats import dtype_label
 from tracemark.passes.precision.survey import Site, float_dtype, is_heavy
-
-# MERGED The ops that are not safe in 16 bits, or with quantised weights, each with the reason.
 
 _SENSITIVE = {
     "it accumulates many terms": "reduce_sum reduce_mean reduce_prod cumsum cumprod avg_pool",
@@ -23,20 +21,27 @@ _REASONS = {kind: reason for reason, kinds in _SENSITIVE.items() for kind in kin
 _NEED_EXACT_OPERANDS = ("sin", "cos", "tan", "floor", "ceil", "round", "fmod")
 _LAYERS = ("linear", "conv", "conv_transpose", "attention", "recurrent")
 
+_BOUNDED = ("softmax", "sigmoid", "tanh", "attention", "layer_norm", "rms_norm", "instance_norm", "clip")
+_LEAST_FILL = 1e4
+_HEADROOM = 2
+_FOOTROOM = 16
+"""A tensor whose largest element is within this of the least normal number has most of the others below it."""
+
 
 def needing_every_digit(ops: Sequence[Op], author_casts: Collection[str]) -> dict[Op, str]:
-    """These take neither 16 bits nor quantised weights."""
+    """Return the ops that take neither 16 bits nor quantised weights, each with the reason."""
     found = _feeding_exact_ops(ops)
     found |= dict.fromkeys(_position_arithmetic(ops), "position arithmetic needs every digit")
     return found | {op: "the model casts to float32 for it" for op in ops if _is_authors(op, author_casts)}
 
 
-def sensitive(ops: Sequence[Op]) -> dict[Op, str]:
+def sensitive_ops(ops: Sequence[Op]) -> dict[Op, str]:
+    """Return the ops whose kind makes them unsafe in 16 bits, each with the reason."""
     return {op: reason for op in ops if (reason := _inherent(op))}
 
 
 def rotation_tables(ops: Sequence[Op]) -> dict[Op, str]:
-    """The gathers of a rotary embedding's sines and cosines. Rounded to codes, they would no longer make a rotation."""
+    """Return the gathers of a rotary embedding's sines and cosines, which as codes would not make a rotation."""
     found = {}
     for table in (table for op in ops if op.kind == "rotary_embedding" for table in op.operands[1:]):
         while cast := producer(before_rearranging(table), "cast"):
@@ -46,79 +51,8 @@ def rotation_tables(ops: Sequence[Op]) -> dict[Op, str]:
     return found
 
 
-def with_their_siblings(ops: Sequence[Op], hazards: dict[Op, str]) -> dict[Op, str]:
-    """Eager computes one torch op in float32 throughout, however many ops it becomes here."""
-    # A fusion's ops share their origins too, and that it reshapes a wide table says nothing of how it computes.
-    whole = {
-        op.origins[-1]: reason for op, reason in hazards.items() if not is_heavy(op) and op.kind not in REARRANGING
-    }
-    return {op: whole[op.origins[-1]] for op in ops if op.origins[-1] in whole and not is_heavy(op)} | hazards
-
-
-def _inherent(op: Op) -> str | None:
-    if op.kind == "div" and not op.operands[1].constant:
-        return _REASONS["reciprocal"]
-    return _REASONS["pow"] if op.kind == "mul" and op.operands[0] is op.operands[1] else _REASONS.get(op.kind)
-
-
-def _is_authors(op: Op, author_casts: Collection[str]) -> bool:
-    """A fused product also lists the ops around it, whose casts are not about the product."""
-    own = [one for one in op.origins if not is_heavy(op) or is_product(one.torch_op)]
-    return any(origin.fx_node in author_casts for origin in own)
-
-
-def is_product(torch_op: str) -> bool:
-    name = torch_op.split(".")[1] if "." in torch_op else torch_op
-    return name.endswith(("mm", "matmul", "linear", "einsum", "attention")) or name.startswith("conv")
-
-
-def _is_layer(op: Op) -> bool:
-    return op.kind in _LAYERS or (op.kind == "matmul" and Site.of(op) is not None)
-
-
-def _position_arithmetic(ops: Sequence[Op]) -> list[Op]:
-    """Floats made from integers and constants alone. Pixels that a layer reads are data again."""
-    found: dict[Op, None] = {}
-    for op in ops:
-        floats = [one for one in op.operands if one.dtype.is_floating_point and not before_rearranging(one).constant]
-        starts = op.kind == "cast" and is_integer(op.operands[0].dtype)
-        continues = floats and all(operand.op in found for operand in floats) and not _is_layer(op)
-        if float_dtype(op) and (starts or continues):
-            found[op] = None
-    return list(found)
-
-
-def _feeding_exact_ops(ops: Sequence[Op]) -> dict[Op, str]:
-    """An angle or a number that becomes an index is spoiled by rounding at any step since the last layer or norm."""
-    found: dict[Op, str] = {}
-    for op in reversed(ops):
-        needs_exact = op.kind in _NEED_EXACT_OPERANDS or (op.kind == "cast" and is_integer(op.result.dtype))
-        if needs_exact or (op in found and not op.kind.endswith("_norm")):
-            reason = found.get(op) or f"it feeds the {op.kind} at {op.origins[-1].source_location}"
-            makers = (one.op for one in op.operands if one.op and one.dtype.is_floating_point)
-            found |= {maker: reason for maker in makers if not _is_layer(maker) and maker not in found}
-    return found
-
-
-# MERGED The ops whose values would overflow or vanish in a narrower form, each with the reason.
-
-_BOUNDED = ("softmax", "sigmoid", "tanh", "attention", "layer_norm", "rms_norm", "instance_norm", "clip")
-_LEAST_FILL = 1e4
-_HEADROOM = 2
-_FOOTROOM = 16
-"""A tensor whose largest element is within this of the least normal number has most of the others below it."""
-
-
-def finite_peak(tensor: torch.Tensor) -> float:
-    """The largest finite magnitude. An infinity is one in every dtype."""
-    if not tensor.numel():
-        return 0.0
-    ends = torch.stack(torch.aminmax(tensor)).abs()
-    return float((ends if ends.isfinite().all() else tensor.nan_to_num(0, 0, 0).abs()).max())
-
-
 def filled_tables(gathers: Iterable[Op]) -> dict[Op, str]:
-    """One scale cannot serve both a mask's fill and the values beside it."""
+    """Return the gathers whose table holds a mask's fill. One scale cannot serve both it and the other values."""
     tables = ((op, op.operands[0].constant) for op in gathers)
     return {
         op: "its table holds a mask's fill"
@@ -127,8 +61,17 @@ def filled_tables(gathers: Iterable[Op]) -> dict[Op, str]:
     }
 
 
+def with_their_siblings(ops: Sequence[Op], hazards: dict[Op, str]) -> dict[Op, str]:
+    """Extend each hazard to the ops from the same torch op, which eager computes in float32 throughout."""
+    # A fusion's ops share their origins too, and that it reshapes a wide table says nothing of how it computes.
+    whole = {
+        op.origins[-1]: reason for op, reason in hazards.items() if not is_heavy(op) and op.kind not in REARRANGING
+    }
+    return {op: whole[op.origins[-1]] for op in ops if op.origins[-1] in whole and not is_heavy(op)} | hazards
+
+
 class RangeCheck:
-    """Of the ops that are `wanted` in 16 bits. `peaks` has the largest magnitudes that samples gave, if any."""
+    """The `hazards` among the ops `wanted` in 16 bits: values that would overflow or vanish. Samples give `peaks`."""
 
     def __init__(self, graph: Graph, wanted: Mapping[Op, torch.dtype], peaks: Mapping[Value, float]) -> None:
         self.hazards: dict[Op, str] = {}
@@ -161,7 +104,7 @@ class RangeCheck:
             self.hazards[op] = f"its constant {peak:.3g} would vanish or lose digits in {label}"
 
     def _pass_on(self, op: Op, operands: Iterable[Value]) -> None:
-        """A huge value, such as a mask's fill, stays wide until an op with a bounded result absorbs it."""
+        """Keep a huge value, such as a mask's fill, wide until an op with a bounded result absorbs it."""
         reason = self._first_huge(operands)
         for region in op.regions:
             self._mark(region.arguments, reason)
@@ -182,3 +125,56 @@ class RangeCheck:
         if peak and not limits.smallest_normal * _FOOTROOM <= peak <= limits.max / _HEADROOM:
             reason = f"its values reach {peak:.3g} on the samples, at an end of the range of {dtype_label(dtype)}"
             self.hazards.setdefault(op, reason)
+
+
+def finite_peak(tensor: torch.Tensor) -> float:
+    """Return the largest finite magnitude in the tensor. An infinity fits in every dtype."""
+    if not tensor.numel():
+        return 0.0
+    ends = torch.stack(torch.aminmax(tensor)).abs()
+    return float((ends if ends.isfinite().all() else tensor.nan_to_num(0, 0, 0).abs()).max())
+
+
+def is_product(torch_op: str) -> bool:
+    name = torch_op.split(".")[1] if "." in torch_op else torch_op
+    return name.endswith(("mm", "matmul", "linear", "einsum", "attention")) or name.startswith("conv")
+
+
+def _inherent(op: Op) -> str | None:
+    if op.kind == "div" and not op.operands[1].constant:
+        return _REASONS["reciprocal"]
+    return _REASONS["pow"] if op.kind == "mul" and op.operands[0] is op.operands[1] else _REASONS.get(op.kind)
+
+
+def _is_authors(op: Op, author_casts: Collection[str]) -> bool:
+    """Return whether the model casts to float32 for the op. For a fused product, only the product's origins count."""
+    own = [one for one in op.origins if not is_heavy(op) or is_product(one.torch_op)]
+    return any(origin.fx_node in author_casts for origin in own)
+
+
+def _is_layer(op: Op) -> bool:
+    return op.kind in _LAYERS or (op.kind == "matmul" and Site.of(op) is not None)
+
+
+def _position_arithmetic(ops: Sequence[Op]) -> list[Op]:
+    """Return the ops on floats made from integers and constants alone. Pixels that a layer reads are data again."""
+    found: dict[Op, None] = {}
+    for op in ops:
+        floats = [one for one in op.operands if one.dtype.is_floating_point and not before_rearranging(one).constant]
+        starts = op.kind == "cast" and is_integer(op.operands[0].dtype)
+        continues = floats and all(operand.op in found for operand in floats) and not _is_layer(op)
+        if float_dtype(op) and (starts or continues):
+            found[op] = None
+    return list(found)
+
+
+def _feeding_exact_ops(ops: Sequence[Op]) -> dict[Op, str]:
+    """Return the steps since the last layer or norm that lead to an angle or an index, which rounding would spoil."""
+    found: dict[Op, str] = {}
+    for op in reversed(ops):
+        needs_exact = op.kind in _NEED_EXACT_OPERANDS or (op.kind == "cast" and is_integer(op.result.dtype))
+        if needs_exact or (op in found and not op.kind.endswith("_norm")):
+            reason = found.get(op) or f"it feeds the {op.kind} at {op.origins[-1].source_location}"
+            makers = (one.op for one in op.operands if one.op and one.dtype.is_floating_point)
+            found |= {maker: reason for maker in makers if not _is_layer(maker) and maker not in found}
+    return found

@@ -1,4 +1,4 @@
-"""What each op's debug record says of its precision."""
+"""Writes each op's precision, and the reason for it, into the notes that become its debug record."""
 
 import torch
 
@@ -25,6 +25,7 @@ def note_choice(rewriter: Rewriter, op: Op, choice: Choice) -> None:
 
 
 def note_as_written(module: Module, rewriter: Rewriter) -> None:
+    """Note the dtype that the model has as the precision of each op that was given none."""
     for graph in module.graphs():
         own = own_dtype(graph)
         for op in graph.walk():
@@ -34,7 +35,7 @@ def note_as_written(module: Module, rewriter: Rewriter) -> None:
 
 
 def note_as_lowered(module: Module, rewriter: Rewriter) -> None:
-    """Lowering computes some 16-bit ops in float32, and their records must say so."""
+    """Correct the notes of the 16-bit ops that lowering has made compute in float32."""
     for op in (op for graph in module.graphs() for op in graph.walk()):
         _note_if_bare(rewriter, op)
         noted = dict(op.notes)["precision"]

@@ -1,4 +1,4 @@
-"""A plan gives a precision to every op, and can be printed, saved as JSON and applied again."""
+"""Defines `Plan`, which gives a precision to every op, and its JSON form, which docs/precision.md describes."""
 
 import base64
 import json
@@ -18,13 +18,14 @@ from tracemark.support.files import PathLike, map_file, path_text, replacing
 from tracemark.support.json_files import DocumentFormat
 from tracemark.support.terminal import escaped
 
-# MERGED A plan as JSON. docs/precision.md describes the format.
-
 _FORMAT = DocumentFormat("precision plan", 1, "a precision plan that can be used")
+_MOST_MODULES_LISTED = 3
 
 
 @dataclass(frozen=True, slots=True)
 class Decision:
+    """One op's entry in a plan."""
+
     choice: Choice
     asked: str
     """The precision that the policy wanted."""
@@ -33,9 +34,69 @@ class Decision:
 
 @dataclass(frozen=True, slots=True)
 class PlanContents:
+    """The data behind a `Plan`. `decisions` has the keys that `named_ops` gives."""
+
     policy: Policy
     decisions: Mapping[str, Decision]
     accuracy: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """The precision that a conversion chose for every op. Print it to see what differs from the request, and why.
+
+    `Program.precision_plan` gives one, and `Converter.convert(precision=plan)` applies it again without samples.
+    """
+
+    _contents: PlanContents
+
+    def __post_init__(self) -> None:
+        if not isinstance(self._contents, PlanContents):
+            raise UsageError("a plan comes from Plan.load(path) or from program.precision_plan")
+
+    def save(self, path: PathLike) -> None:
+        """Write the plan to `path` as JSON."""
+        with replacing(path) as file:
+            file.write(encode_plan(self._contents).encode())
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Read a plan that `save` wrote to `path`."""
+        return cls(decode_plan(map_file(path), path_text(path)))
+
+    def __str__(self) -> str:
+        """Count the ops in each precision, and list by source line those that did not get what was asked, and why."""
+        counts = Counter(one.choice.precision for one in self._contents.decisions.values())
+        lines = [", ".join(f"{count} op{'s' * (count > 1)} in {name}" for name, count in counts.most_common())]
+        lines += [f"on the samples: {self._contents.accuracy}"] if self._contents.accuracy else []
+        groups: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for key, one in self._contents.decisions.items():
+            if one.choice.precision != one.asked:
+                module, _, kind = key.partition("/")[2].rpartition("#")[0].rpartition("/")
+                groups[one.location, one.choice.precision][f"{kind}: {one.choice.reason}"].append(module)
+        for (location, precision), reasons in sorted(groups.items(), key=lambda item: _in_source_order(item[0][0])):
+            lines.append(f"{location}  {precision}")
+            lines += [f"    {reason}{_listed(modules)}" for reason, modules in reasons.items()]
+        return "\n".join(map(escaped, lines))
+
+
+def encode_plan(plan: PlanContents) -> str:
+    """Return the plan as JSON with one line for each op, so that plans compare and edit well."""
+    policy = plan.policy
+    options = policy.precision, tuple(policy.rules), policy.block_size, policy.convert_io
+    head = _FORMAT.header | asdict(_StoredPlan(*options, plan.accuracy, {}))
+    settings = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in head.items() if key != "ops")
+    ops = ",\n".join(f"  {json.dumps(key)}: {json.dumps(_encode_op(one))}" for key, one in plan.decisions.items())
+    return f'{{\n{settings} "ops": {{\n{ops}\n }}\n}}\n'
+
+
+def decode_plan(data: memoryview | str, name: str) -> PlanContents:
+    stored = _FORMAT.decode(_StoredPlan, data.encode() if isinstance(data, str) else data, name)
+    try:
+        policy = Policy(stored.precision, stored.rules, block_size=stored.block_size, convert_io=stored.convert_io)
+        return PlanContents(policy, {key: _decode_op(key, one) for key, one in stored.ops.items()}, stored.accuracy)
+    except (UsageError, ValueError) as error:
+        raise _FORMAT.refusal(name, error) from error
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,16 +123,6 @@ class _StoredPlan:
     ops: Mapping[str, _StoredOp]
 
 
-def encode_plan(plan: PlanContents) -> str:
-    """One line an op, so that plans compare and edit well."""
-    policy = plan.policy
-    options = policy.precision, tuple(policy.rules), policy.block_size, policy.convert_io
-    head = _FORMAT.header | asdict(_StoredPlan(*options, plan.accuracy, {}))
-    settings = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in head.items() if key != "ops")
-    ops = ",\n".join(f"  {json.dumps(key)}: {json.dumps(_encode_op(one))}" for key, one in plan.decisions.items())
-    return f'{{\n{settings} "ops": {{\n{ops}\n }}\n}}\n'
-
-
 def _encode_op(decision: Decision) -> dict[str, object]:
     choice, seen = decision.choice, decision.choice.calibration
     floats = choice.floats if choice.quantization else None
@@ -88,15 +139,6 @@ def _to_text(vector: torch.Tensor | None) -> str | None:
     if vector is None:
         return None
     return base64.b64encode(vector.bfloat16().view(torch.int16).numpy().astype("<i2").tobytes()).decode()
-
-
-def decode_plan(data: memoryview | str, name: str) -> PlanContents:
-    stored = _FORMAT.decode(_StoredPlan, data.encode() if isinstance(data, str) else data, name)
-    try:
-        policy = Policy(stored.precision, stored.rules, block_size=stored.block_size, convert_io=stored.convert_io)
-        return PlanContents(policy, {key: _decode_op(key, one) for key, one in stored.ops.items()}, stored.accuracy)
-    except (UsageError, ValueError) as error:
-        raise _FORMAT.refusal(name, error) from error
 
 
 def _decode_op(key: str, stored: _StoredOp) -> Decision:
@@ -131,45 +173,6 @@ def _from_text(text: str | None) -> torch.Tensor | None:
     if not (vector := torch.from_numpy(bits).view(torch.bfloat16).float()).isfinite().all():
         raise ValueError("a vector is not finite")
     return vector
-
-
-# MERGED A precision for every op: what a policy came to, to read, to save, and to apply again.
-
-_MOST_MODULES_LISTED = 3
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Plan:
-    """`Program.precision_plan` gives one, and `convert(precision=plan)` applies it without samples."""
-
-    _contents: PlanContents
-
-    def __post_init__(self) -> None:
-        if not isinstance(self._contents, PlanContents):
-            raise UsageError("a plan comes from Plan.load(path) or from program.precision_plan")
-
-    def save(self, path: PathLike) -> None:
-        with replacing(path) as file:
-            file.write(encode_plan(self._contents).encode())
-
-    @classmethod
-    def load(cls, path: PathLike) -> Self:
-        return cls(decode_plan(map_file(path), path_text(path)))
-
-    def __str__(self) -> str:
-        """How many ops took each precision, and by source line, those that did not get what was asked, and why."""
-        counts = Counter(one.choice.precision for one in self._contents.decisions.values())
-        lines = [", ".join(f"{count} op{'s' * (count > 1)} in {name}" for name, count in counts.most_common())]
-        lines += [f"on the samples: {self._contents.accuracy}"] if self._contents.accuracy else []
-        groups: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        for key, one in self._contents.decisions.items():
-            if one.choice.precision != one.asked:
-                module, _, kind = key.partition("/")[2].rpartition("#")[0].rpartition("/")
-                groups[one.location, one.choice.precision][f"{kind}: {one.choice.reason}"].append(module)
-        for (location, precision), reasons in sorted(groups.items(), key=lambda item: _in_source_order(item[0][0])):
-            lines.append(f"{location}  {precision}")
-            lines += [f"    {reason}{_listed(modules)}" for reason, modules in reasons.items()]
-        return "\n".join(map(escaped, lines))
 
 
 def _in_source_order(location: str) -> tuple[str, int, str]:

@@ -20,7 +20,7 @@ from tracemark.passes.precision.hazards import (
     filled_tables,
     needing_every_digit,
     rotation_tables,
-    sensitive,
+    sensitive_ops,
     with_their_siblings,
 )
 from tracemark.passes.precision.notes import AS_WRITTEN, noted_reason
@@ -28,60 +28,14 @@ from tracemark.passes.precision.policy import Policy, Rule, matches, selectors_o
 from tracemark.passes.precision.quantizers import misfit
 from tracemark.passes.precision.survey import Site, float_dtype, is_heavy, is_retypable, named_ops
 
-# MERGED Decides the ops that may go either way so that the fewest casts are needed, which is a minimum cut.
+OwnDtypes = Mapping[str, torch.dtype]
+"""The dtype that each entry point was written in, by name."""
 
 _WIDE, _NARROW = "wide", "narrow"
+_MOST_LISTED = 12
 
 _COUNTED_OPERANDS = {"cast": 0, "attention": 3, "rotary_embedding": 1}
-"""A cast takes any dtype, and so does attention for its mask. All rotations share the casts of their small tables."""
-
-
-def cheaper_narrow(graph: Graph, free: Collection[Op], narrow: Collection[Op], narrow_ends: bool) -> set[Op]:
-    """The `free` ops that should join the `narrow` ones. A tie goes to the wide side, as a residual stream wants."""
-
-    def side(member: User | None) -> object:
-        if member is None or member is graph.end:
-            return _NARROW if narrow_ends else _WIDE
-        return member if member in free else _NARROW if member in narrow else _WIDE
-
-    network: networkx.DiGraph[object] = networkx.DiGraph()
-    network.add_nodes_from((_WIDE, _NARROW))
-    for value in (*graph.arguments, *(result for op in graph.walk() for result in op.results)):
-        members = dict.fromkeys(map(side, (value.op, *filter(lambda user: _cares(user, value), value.users))))
-        if value.dtype.is_floating_point and not value.constant and members.keys() - {_WIDE, _NARROW}:
-            # One cast serves all of a value's readers, so the value is cut once if its members disagree at all.
-            network.add_edge((value, "in"), (value, "out"), capacity=1)
-            network.add_edges_from((member, (value, "in")) for member in members)
-            network.add_edges_from(((value, "out"), member) for member in members)
-    flow = networkx.algorithms.flow.boykov_kolmogorov
-    _, (_, narrowed) = networkx.minimum_cut(network, _WIDE, _NARROW, flow_func=flow)
-    return {member for member in narrowed if isinstance(member, Op)}
-
-
-def _cares(user: User, value: Value) -> bool:
-    if isinstance(user, Op) and user.kind in _COUNTED_OPERANDS:
-        return value in user.operands[: _COUNTED_OPERANDS[user.kind]]
-    return True
-
-
-# MERGED Turns a policy into a choice for each op.
-
-OwnDtypes = Mapping[str, torch.dtype]
-"""By entry point."""
-
-
-def forced_choices(module: Module, rules: Sequence[Rule], own: OwnDtypes) -> dict[Op, Choice]:
-    """To apply before fusion, which would hide a norm's steps inside a kernel that computes in float32."""
-    choices = {}
-    for entry, _, op in named_ops(module) if any(rule.force for rule in rules) else ():
-        rule = next((rule for rule in reversed(rules) if matches(rule, entry, op)), None)
-        if rule and rule.force and rule.precision in FLOATS and is_retypable(op) and float_dtype(op) == own[entry]:
-            choices[op] = Choice(rule.precision, _asked_by(rule))
-    return choices
-
-
-def _asked_by(rule: Rule | None) -> str:
-    return f"the rule {rule} asks for it" if rule else "the policy asks for it"
+"""How many operands count. Casts and attention's mask take any dtype, and rotations share their tables' casts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +51,8 @@ class Request:
 
 
 class Planner:
+    """A chooser of each op's precision: what the policy requests, less what is unsafe or would only add casts."""
+
     def __init__(self, module: Module, policy: Policy, own: OwnDtypes) -> None:
         self.module, self.policy, self.own = module, policy, own
         self.entries = {op: entry for entry, _, op in named_ops(module)}
@@ -106,11 +62,11 @@ class Planner:
             self.readers[site.stored].append(op)
         self.requests = {op: self._request(entry, op) for op, entry in self.entries.items() if self._is_open(op)}
         self.hazards: dict[Op, str] = {}
-        """Why an op cannot take 16 bits."""
+        """The ops that cannot take 16 bits, each with the reason."""
         self._unquantizable: dict[Op, str] = {}
 
     def _is_open(self, op: Op) -> bool:
-        """An op in another dtype than its entry point's is the author's choice. One with a reason has been forced."""
+        """Return whether the op is the planner's to decide: it has its entry point's dtype, and was not forced."""
         return is_retypable(op) and float_dtype(op) == self.own[self.entries[op]] and not noted_reason(op)
 
     def _request(self, entry: str, op: Op) -> Request:
@@ -136,7 +92,7 @@ class Planner:
             ops = [op for op in entry.graph.walk() if op.kind != "constant"]
             exact = needing_every_digit(ops, author_casts.get(name, ()))
             ranges = RangeCheck(entry.graph, wanted, peaks).hazards if wanted else {}
-            found = with_their_siblings(ops, ranges | exact | sensitive(ops))
+            found = with_their_siblings(ops, ranges | exact | sensitive_ops(ops))
             self.hazards |= {op: reason for op, reason in found.items() if op in wanted}
             self._unquantizable |= {
                 op: reason for op, reason in (exact | rotation_tables(ops)).items() if op in quantized
@@ -144,7 +100,7 @@ class Planner:
         self._unquantizable |= filled_tables(op for op in self.sites if op in quantized and op.kind == "gather")
 
     def safe(self, op: Op, choice: Choice) -> Choice:
-        """The nearest to a choice that the op can take."""
+        """Return the nearest to a choice that the op can take."""
         if choice.quantization:
             choice = self._quantizable(op, choice, choice.quantization)
         if op in self.hazards:
@@ -167,7 +123,7 @@ class Planner:
         )
 
     def choices(self, calibrations: Mapping[Op, Calibration], overrides: Mapping[Op, Choice]) -> dict[Op, Choice]:
-        """A choice for every op that computes floats."""
+        """Return a choice for every op that computes floats."""
         choices = {op: self.safe(op, overrides.get(op, one.choice)) for op, one in self.requests.items()}
         self._keep_ties(choices)
         self._spare_casts(choices)
@@ -179,7 +135,7 @@ class Planner:
         }
 
     def _keep_ties(self, choices: dict[Op, Choice]) -> None:
-        """A weight is stored once, so its readers take the finest form that any of them has."""
+        """Give all readers of a weight the finest form that any of them has, since the weight is stored once."""
 
         def name_of(op: Op) -> str | None:
             return choices[op].quantization if op in choices else None
@@ -204,20 +160,26 @@ class Planner:
         narrow = (wanted - free).union(fixed)
         for graph in self.module.graphs() if free else ():
             ops = free.intersection(graph.walk())
-            for op in ops - cheaper_narrow(graph, ops, narrow, self.policy.convert_io):
+            for op in ops - _cheaper_narrow(graph, ops, narrow, self.policy.convert_io):
                 choices[op] = Choice("fp32", f"{choices[op].floats} would save it no cast")
 
 
-# MERGED A rule that does nothing is a mistake in the rule.
-
-_MOST_LISTED = 12
+def forced_choices(module: Module, rules: Sequence[Rule], own: OwnDtypes) -> dict[Op, Choice]:
+    """Return what forcing rules choose. It precedes fusion, which would hide a norm's steps in an fp32 kernel."""
+    choices = {}
+    for entry, _, op in named_ops(module) if any(rule.force for rule in rules) else ():
+        rule = next((rule for rule in reversed(rules) if matches(rule, entry, op)), None)
+        if rule and rule.force and rule.precision in FLOATS and is_retypable(op) and float_dtype(op) == own[entry]:
+            choices[op] = Choice(rule.precision, _asked_by(rule))
+    return choices
 
 
 def check_rules(planner: Planner, rules: Iterable[Rule]) -> None:
+    """Raise `UsageError` for a rule that would do nothing, which is a mistake in the rule."""
     for rule in rules:
         matched = [op for op, entry in planner.entries.items() if matches(rule, entry, op)]
         if not matched:
-            raise UsageError(f"the rule {rule} matches no op that computes floats; {_valid(planner, rule)}")
+            raise UsageError(f"the rule {rule} matches no op that computes floats; {_valid_selectors(planner, rule)}")
         if rule.precision in QUANTIZATIONS:
             if not any(op in planner.sites for op in matched):
                 kinds = ", ".join(sorted({op.kind for op in planner.sites})) or "none"
@@ -229,7 +191,11 @@ def check_rules(planner: Planner, rules: Iterable[Rule]) -> None:
             raise UsageError(f"all that the rule {rule} matches stays in fp32, as {reason}; add force to insist")
 
 
-def _valid(planner: Planner, rule: Rule) -> str:
+def _asked_by(rule: Rule | None) -> str:
+    return f"the rule {rule} asks for it" if rule else "the policy asks for it"
+
+
+def _valid_selectors(planner: Planner, rule: Rule) -> str:
     origins = [origin for op in planner.entries for origin in op.origins]
     valid = {
         "entrypoint": set(planner.module.entry_points),
@@ -243,3 +209,32 @@ def _valid(planner: Planner, rule: Rule) -> str:
         listed = difflib.get_close_matches(text, valid[name], _MOST_LISTED, 0) if is_long else sorted(valid[name])
         parts.append(f"{'the nearest' if is_long else 'the valid'} values of {name} are: {', '.join(listed) or 'none'}")
     return "; ".join(parts)
+
+
+def _cheaper_narrow(graph: Graph, free: Collection[Op], narrow: Collection[Op], narrow_ends: bool) -> set[Op]:
+    """Return the `free` ops that should join the `narrow` ones to need the fewest casts, which is a minimum cut."""
+    # A tie goes to the wide side, as a residual stream wants.
+
+    def side(member: User | None) -> object:
+        if member is None or member is graph.end:
+            return _NARROW if narrow_ends else _WIDE
+        return member if member in free else _NARROW if member in narrow else _WIDE
+
+    network: networkx.DiGraph[object] = networkx.DiGraph()
+    network.add_nodes_from((_WIDE, _NARROW))
+    for value in (*graph.arguments, *(result for op in graph.walk() for result in op.results)):
+        members = dict.fromkeys(map(side, (value.op, *filter(lambda user: _cares(user, value), value.users))))
+        if value.dtype.is_floating_point and not value.constant and members.keys() - {_WIDE, _NARROW}:
+            # One cast serves all of a value's readers, so the value is cut once if its members disagree at all.
+            network.add_edge((value, "in"), (value, "out"), capacity=1)
+            network.add_edges_from((member, (value, "in")) for member in members)
+            network.add_edges_from(((value, "out"), member) for member in members)
+    flow = networkx.algorithms.flow.boykov_kolmogorov
+    _, (_, narrowed) = networkx.minimum_cut(network, _WIDE, _NARROW, flow_func=flow)
+    return {member for member in narrowed if isinstance(member, Op)}
+
+
+def _cares(user: User, value: Value) -> bool:
+    if isinstance(user, Op) and user.kind in _COUNTED_OPERANDS:
+        return value in user.operands[: _COUNTED_OPERANDS[user.kind]]
+    return True

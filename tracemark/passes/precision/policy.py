@@ -1,4 +1,4 @@
-"""What users ask for."""
+"""Defines how users ask for precisions: a `Policy`, with its rules and its budget."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,74 +12,52 @@ from tracemark.errors import UsageError
 from tracemark.ir import Op
 from tracemark.passes.precision.formats import FLOATS, check_name
 
-BLOCK_SIZES = (0, 16, 32, 64, 128)
-SELECTORS = ("entrypoint", "module", "kind", "line")
+_BLOCK_SIZES = (0, 16, 32, 64, 128)
+_SELECTORS = ("entrypoint", "module", "kind", "line")
 
 
 @dataclass(frozen=True)
 class Rule:
-    """A precision for the ops that match every selector given. With `force`, even for those that are unsafe in it."""
+    """An exception to a `Policy`: a precision for the ops that match every selector given. It needs at least one."""
 
     precision: str
+    """The name of the precision, such as `"fp32"` or `"int8"`."""
     _: KW_ONLY
     entrypoint: str | None = None
+    """Selects the ops of the entry point with this name."""
     module: str | None = None
-    """A path or a glob. Submodules are included."""
+    """Selects the ops of a module and its submodules, by a path or a glob such as `"*.head"`."""
     kind: str | None = None
+    """Selects one kind of op, such as `"linear"`, `"conv"`, `"gather"` or `"attention"`."""
     line: str | None = None
-    """As "file.py:42" or "file.py:40-50". Any frame of a call stack counts."""
+    """Selects the ops with a line such as `"file.py:42"` or `"file.py:40-50"` anywhere in their call stack."""
     force: bool = False
+    """Whether to apply the precision even to ops that are unsafe in it, which otherwise stay in fp32."""
 
     def __post_init__(self) -> None:
         check_name(self.precision)
         if not selectors_of(self) or not all(isinstance(text, str) for text in selectors_of(self).values()):
-            raise UsageError(f"a rule needs a string for at least one of: {', '.join(SELECTORS)}")
+            raise UsageError(f"a rule needs a string for at least one of: {', '.join(_SELECTORS)}")
         if self.line is not None and Place.parse(self.line) is None:
             raise UsageError(f"{self.line!r} is not a place in the source, such as model.py:42 or model.py:40-50")
         _check_flag("force", self.force)
 
     def __str__(self) -> str:
-        """As the command line spells it."""
+        """Return the rule as the command line spells it."""
         selectors = (f"{name}={text}" for name, text in selectors_of(self).items())
         return ",".join([self.precision, *selectors, *(["force"] if self.force else [])])
 
 
-def parse_rule(text: str) -> Rule:
-    """The way back from `str(rule)`."""
-    precision, *fields = (field.strip() for field in text.split(","))
-    pairs = [field.partition("=") for field in fields if field != "force"]
-    if unknown := [name for name, equals, _ in pairs if name not in SELECTORS or not equals]:
-        raise UsageError(
-            f"the rule {text!r} has {unknown[0]!r}; write it as in fp32,module=head with any of: "
-            f"{', '.join(SELECTORS)}, force"
-        )
-    return Rule(precision, **{name: value for name, _, value in pairs}, force="force" in fields)
-
-
-def selectors_of(rule: Rule) -> dict[str, str]:
-    return {name: getattr(rule, name) for name in SELECTORS if getattr(rule, name) is not None}
-
-
-def matches(rule: Rule, entrypoint: str, op: Op) -> bool:
-    if rule.entrypoint not in (None, entrypoint) or rule.kind not in (None, op.kind):
-        return False
-    place = Place.parse(rule.line) if rule.line else None
-    return any(
-        is_within(origin.module_path, rule.module or "") and (not place or any(map(place.covers, origin.call_stack)))
-        for origin in op.origins
-    )
-
-
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """How far the outputs on the samples may be from those of the model as it is. Every bound given must hold."""
+    """Bounds on how far the outputs for a `Policy`'s samples may be from the original model's. All given must hold."""
 
     min_cosine: float | None = None
-    """For each float output, the mean cosine similarity of its vectors along the last axis."""
+    """The least mean cosine similarity that each float output's vectors, along the last axis, may have."""
     max_error: float | None = None
-    """The largest absolute difference, or with `metric`, the mean of what that gives."""
+    """The largest absolute difference allowed or, with `metric`, the largest mean of that over the samples."""
     metric: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], float] | None = None
-    """Takes one sample's outputs and the expected ones, and gives an error."""
+    """A function that takes one sample's outputs and the expected ones, and returns an error."""
 
     def __post_init__(self) -> None:
         bounds = [bound for bound in (self.min_cosine, self.max_error) if bound is not None]
@@ -93,14 +71,17 @@ class Budget:
 
 @dataclass(frozen=True)
 class Policy:
-    """`precision` is for the ops that no rule matches. Of the rules that match an op, the last wins."""
+    """A request for precisions, to pass as `Converter.convert(precision=...)`."""
 
     precision: str
+    """The precision of the ops that no rule matches, such as `"fp16"`, `"int8"` or `"int8-dynamic"`."""
     rules: Sequence[Rule] = ()
+    """Other precisions for some of the ops. Of the rules that match an op, the last wins."""
     _: KW_ONLY
     samples: Sequence[Any] | Mapping[str, Sequence[Any]] = field(default=(), repr=False)
-    """Each is a tuple of arguments, or a dict by input name. Several entry points take a list each, by name."""
+    """Inputs to measure on: a list of argument tuples or dicts by input name, or such lists by entry point."""
     budget: Budget | None = None
+    """The accuracy to keep on the samples. As few ops as possible get a wider precision to meet it."""
     block_size: int | None = None
     """How many weights share a scale. By default 32 in int4 and 64 in int8, which also takes 0 for a whole row."""
     convert_io: bool = False
@@ -117,8 +98,8 @@ class Policy:
             raise UsageError(f"samples takes a list of argument tuples, not {type(self.samples).__name__}")
         if not isinstance(self.budget, Budget | None) or (self.budget and not self.samples):
             raise UsageError("budget takes a tracemark.precision.Budget, and needs samples to measure on")
-        if self.block_size is not None and (type(self.block_size) is not int or self.block_size not in BLOCK_SIZES):
-            raise UsageError(f"the block size must be one of {', '.join(map(str, BLOCK_SIZES))}")
+        if self.block_size is not None and (type(self.block_size) is not int or self.block_size not in _BLOCK_SIZES):
+            raise UsageError(f"the block size must be one of {', '.join(map(str, _BLOCK_SIZES))}")
         precisions = {self.precision, *(rule.precision for rule in self.rules)}
         if self.block_size is not None and precisions.isdisjoint(("int8", "int4")):
             raise UsageError("only int8 and int4 have a block size")
@@ -126,7 +107,33 @@ class Policy:
             raise UsageError(f"convert_io needs one of {', '.join(FLOATS)} as the precision, not {self.precision}")
 
 
+def parse_rule(text: str) -> Rule:
+    """Parse a rule as the command line and `str(rule)` spell it."""
+    precision, *fields = (field.strip() for field in text.split(","))
+    pairs = [field.partition("=") for field in fields if field != "force"]
+    if unknown := [name for name, equals, _ in pairs if name not in _SELECTORS or not equals]:
+        raise UsageError(
+            f"the rule {text!r} has {unknown[0]!r}; write it as in fp32,module=head with any of: "
+            f"{', '.join(_SELECTORS)}, force"
+        )
+    return Rule(precision, **{name: value for name, _, value in pairs}, force="force" in fields)
+
+
+def selectors_of(rule: Rule) -> dict[str, str]:
+    return {name: getattr(rule, name) for name in _SELECTORS if getattr(rule, name) is not None}
+
+
+def matches(rule: Rule, entrypoint: str, op: Op) -> bool:
+    if rule.entrypoint not in (None, entrypoint) or rule.kind not in (None, op.kind):
+        return False
+    place = Place.parse(rule.line) if rule.line else None
+    return any(
+        is_within(origin.module_path, rule.module or "") and (not place or any(map(place.covers, origin.call_stack)))
+        for origin in op.origins
+    )
+
+
 def _check_flag(name: str, value: object) -> None:
-    """A plan stores it as it is, and reads back nothing but a bool."""
+    # A plan stores the flag as it is, and reads back nothing but a bool.
     if not isinstance(value, bool):
         raise UsageError(f"{name} takes True or False, not {value!r}")

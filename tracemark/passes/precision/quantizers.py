@@ -1,4 +1,4 @@
-"""Weights as codes and scales. Both are recipes, so a weight is read only while it is written."""
+"""Quantises weights into codes and scales. Both are recipes, computed only while the artifact is written."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,32 +23,10 @@ _INT4_CLIPPINGS = (7.0, 7.4, 7.8, 8.2, 8.7)
 """What a block's peak may be divided by. With so few codes it often pays to clip the peak."""
 
 
-def block_for(form: Quantization, asked: int | None, width: Dim) -> int | None:
-    """Only weights that are expanded before they are multiplied can have several scales in a row."""
-    if form.activations != "float" or form.codes == FP8:
-        return None
-    if form.bits == 4:
-        return asked or _INT4_BLOCK
-    if asked is not None:
-        return asked or None
-    return None if width % _INT8_BLOCK else _INT8_BLOCK
-
-
-def misfit(site: Site, name: str, block_size: int | None) -> str | None:
-    """Why a weight cannot take a quantised form, if it cannot."""
-    form, width = QUANTIZATIONS[name], site.weight.type.shape[1]
-    if site.kind == "conv":
-        return (
-            f"{name} has no form for a convolution" if form.bits == 4 or form.activations in ("row", "tensor") else None
-        )
-    block = block_for(form, block_size, width)
-    return f"its rows of {width} do not divide into blocks of {block}" if block and width % block else None
-
-
 def quantized(
     weight: Constant, form: Quantization, block: int | None, floats: torch.dtype, bias: Constant | None
 ) -> tuple[Constant, Constant]:
-    """Symmetric, with a scale for each position on the first axis, or for each block of a matrix's rows.
+    """Return symmetric codes, and a scale for each position on the first axis or each block of a matrix's rows.
 
     `bias` is a static layer's bias in units of its input's scale.
     """
@@ -65,10 +43,26 @@ def quantized(
     return codes, scales
 
 
-def _floored(scales: Tensor, *bias: Tensor) -> Tensor:
-    """Runtimes keep a static layer's bias as int32 in units of both scales, which a nearly dead channel overflows."""
-    floored = scales.clamp(min=scales.max() / _WIDEST_SCALE_RATIO)
-    return floored.maximum(bias[0].abs() / _LARGEST_BIAS_CODE) if bias else floored
+def block_for(form: Quantization, asked: int | None, width: Dim) -> int | None:
+    """Return how many weights share a scale, or None for a row. Only weights that are expanded first have blocks."""
+    if form.activations != "float" or form.codes == FP8:
+        return None
+    if form.bits == 4:
+        return asked or _INT4_BLOCK
+    if asked is not None:
+        return asked or None
+    return None if width % _INT8_BLOCK else _INT8_BLOCK
+
+
+def misfit(site: Site, name: str, block_size: int | None) -> str | None:
+    """Return why a weight cannot take the named quantised format, or None if it can."""
+    form, width = QUANTIZATIONS[name], site.weight.type.shape[1]
+    if site.kind == "conv":
+        return (
+            f"{name} has no form for a convolution" if form.bits == 4 or form.activations in ("row", "tensor") else None
+        )
+    block = block_for(form, block_size, width)
+    return f"its rows of {width} do not divide into blocks of {block}" if block and width % block else None
 
 
 def in_units(bias: Constant, unit: float) -> Constant:
@@ -76,17 +70,24 @@ def in_units(bias: Constant, unit: float) -> Constant:
 
 
 def balanced(weight: Constant, balance: Tensor) -> Constant:
+    """Return the weight with each input channel multiplied by its entry in `Calibration.balance`."""
     return Recipe(weight.type.with_dtype(torch.float32), "balanced", torch.mul, (weight, Stored(balance)))
 
 
 def corrected_bias(
     weight: Constant, codes: Constant, scales: Constant, means: Tensor, bias: Constant | None
 ) -> Constant:
-    """Takes out the mean error that rounding the weight causes on inputs with these means."""
+    """Return a bias that takes out the mean error which rounding the weight causes on inputs with these means."""
     sources = weight, codes, scales, Stored(means), *([bias] if bias else [])
     corrected = Recipe(scales.type, "corrected bias", _corrected_bias, sources)
     corrected.name = bias.name if bias else weight.name and f"{weight.name}.correction"
     return corrected
+
+
+def _floored(scales: Tensor, *bias: Tensor) -> Tensor:
+    """Raise tiny scales. Runtimes keep a static bias as int32 in units of both scales, which those would overflow."""
+    floored = scales.clamp(min=scales.max() / _WIDEST_SCALE_RATIO)
+    return floored.maximum(bias[0].abs() / _LARGEST_BIAS_CODE) if bias else floored
 
 
 def _corrected_bias(weight: Tensor, codes: Tensor, scales: Tensor, means: Tensor, *bias: Tensor) -> Tensor:
@@ -95,7 +96,7 @@ def _corrected_bias(weight: Tensor, codes: Tensor, scales: Tensor, means: Tensor
 
 
 def _in_chunks(convert: Callable[..., Tensor], weight: Tensor, *others: Tensor) -> Tensor:
-    """A few rows at a time stay in the cache, and need no float32 copy of a large weight."""
+    """Convert a few rows at a time, which stay in the cache and need no float32 copy of a large weight."""
     rows = max(1, _CHUNK_ELEMENTS // weight[0].numel())
     chunks = zip(*(one.split(rows) for one in (weight, *others)), strict=True)
     return torch.cat([convert(*(one.float() for one in chunk)) for chunk in chunks])

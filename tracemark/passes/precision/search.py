@@ -27,80 +27,7 @@ from tracemark.passes.precision.simulation import Accuracy, Simulation
 from tracemark.passes.precision.survey import is_heavy
 from tracemark.support.terminal import progress
 
-# MERGED Estimates, from one backward pass a sample, how much each op's rounding would disturb the outputs.
-
 _PROBES = 2
-
-
-def disturbances(
-    graph: Graph,
-    inputs: Tensors,
-    candidates: Mapping[Op, Sequence[Choice]],
-    forms: FormBuilder,
-    simulation: Simulation,
-    is_relative: bool,
-) -> dict[tuple[Op, int], float]:
-    """By op and by the index of its candidate. With `is_relative`, each output vector counts by its direction."""
-    calls: list[tuple[Op, Tensors, torch.Tensor]] = []
-
-    def hook(op: Op, operands: Tensors, compute: Callable[..., Tensors]) -> Tensors:
-        results = simulation(op, operands, compute)
-        if op in candidates:
-            results = (results[0] if results[0].requires_grad else results[0].detach().requires_grad_(), *results[1:])
-            calls.append((op, tuple(operand.detach() for operand in operands), results[0]))
-        return results
-
-    with torch.inference_mode(False), torch.enable_grad():
-        outputs = interpreter.run(graph, [one.clone() for one in inputs], hook)
-        weights = _squared_gradients(outputs, [result for _, _, result in calls], is_relative)
-    scores: dict[tuple[Op, int], float] = defaultdict(float)
-    for (op, operands, exact), weight in zip(calls, weights, strict=True):
-        for index, choice in enumerate(candidates[op]):
-            build = partial(_at_precision, forms, op, choice)
-            rounded = interpreter.evaluate_built(build, op.origins, operands, simulation)[0]
-            error = (rounded.float() - exact.detach().float()).masked_fill(~exact.isfinite(), 0)
-            score = float((error.square() * weight).sum())
-            scores[op, index] += math.inf if math.isnan(score) else score
-    return scores
-
-
-def _at_precision(forms: FormBuilder, op: Op, choice: Choice, b: Builder, *arguments: Value) -> Sequence[Value]:
-    pairs = zip(op.operands, arguments, strict=True)
-    return forms.build(b, op, [b.constant(old.constant) if old.constant else new for old, new in pairs], choice)
-
-
-def _squared_gradients(outputs: Tensors, results: Sequence[torch.Tensor], is_relative: bool) -> list[torch.Tensor]:
-    """Where no gradient gets through, as before an argmax, an op is scored by its own relative error."""
-    ends = [output for output in outputs if output.requires_grad and output.numel()]
-    generator = torch.Generator().manual_seed(0)
-    totals: list[torch.Tensor | None] = [None] * len(results)
-    for _ in range(_PROBES if ends and results else 0):
-        probes = [_probe(end.detach(), generator, is_relative) for end in ends]
-        try:
-            gradients = torch.autograd.grad(ends, results, probes, retain_graph=True, allow_unused=True)
-        except RuntimeError:  # some op has no derivative; the ranking suffers, but real runs still judge the result
-            break
-        for index, (total, gradient) in enumerate(zip(totals, gradients, strict=True)):
-            if gradient is not None:
-                square = gradient.float().nan_to_num(0, 0, 0).square() / _PROBES
-                totals[index] = square if total is None else total + square
-    return [
-        1 / result.detach().float().nan_to_num(0, 0, 0).square().sum().clamp(min=1e-30) if total is None else total
-        for result, total in zip(results, totals, strict=True)
-    ]
-
-
-def _probe(output: torch.Tensor, generator: torch.Generator, is_relative: bool) -> torch.Tensor:
-    signs = torch.randint(2, output.shape, generator=generator) * 2.0 - 1
-    if is_relative:
-        vectors = torch.atleast_1d(output).float().nan_to_num(0, 0, 0)
-        lengths = vectors.norm(dim=-1, keepdim=True) if vectors.shape[-1] > 1 else vectors.norm()
-        signs = (signs / (lengths.clamp(min=1e-12) * math.sqrt(lengths.numel()))).reshape(output.shape)
-    return signs.to(output.dtype)
-
-
-# MERGED Finds the cheapest precisions that keep the outputs within a budget.
-
 _SCORED_SAMPLES = 4
 _GIVE_BACK_TRIALS = 4
 
@@ -120,7 +47,7 @@ class _Step:
     gain: float
     cost: float
     share: float
-    """Of the error that all ops would cause together at their cheapest, the part from this one at the rung below."""
+    """The share that this unit causes, at the rung below, of the error of all ops together at their cheapest."""
 
 
 def search(
@@ -130,6 +57,8 @@ def search(
     simulation: Simulation,
     trial: Callable[[Mapping[Op, Choice]], Accuracy],
 ) -> tuple[dict[Op, Choice], Accuracy]:
+    """Return the cheapest choices that keep to the budget, and their accuracy. `trial` measures any set of choices."""
+
     def attempt(steps: Sequence[_Step]) -> tuple[dict[Op, Choice], Accuracy]:
         choices = planner.choices(calibrations, _overrides(steps))
         return choices, trial(choices)
@@ -186,7 +115,7 @@ def _overrides(steps: Sequence[_Step]) -> dict[Op, Choice]:
 
 
 def _units(planner: Planner, cheapest: Mapping[Op, Choice]) -> Iterator[_Unit]:
-    """What a rule names is left as the rule has it."""
+    """Yield the groups of ops that the search may widen. What a rule names is left as the rule has it."""
     alone = ([op] for op in planner.requests if is_heavy(op) and op not in planner.sites)
     for ops in (*planner.readers.values(), *alone):
         if not all(op in planner.requests and planner.requests[op].rule is None for op in ops):
@@ -222,7 +151,9 @@ def _ranked(planner: Planner, units: Sequence[_Unit], samples: Samples, simulati
             used[entry] += 1
             if used[entry] <= _SCORED_SAMPLES:
                 graph = planner.module.entry_points[entry].graph
-                for candidate, score in disturbances(graph, inputs, candidates, forms, simulation, is_relative).items():
+                for candidate, score in _error_scores(
+                    graph, inputs, candidates, forms, simulation, is_relative
+                ).items():
                     scores[candidate] += score
             advance(1)
     errors = {unit: [sum(scores[op, rung] for op in unit.ladders) for rung in range(len(unit.costs))] for unit in units}
@@ -241,3 +172,71 @@ def _ranked(planner: Planner, units: Sequence[_Unit], samples: Samples, simulati
             worth = min(worth, math.inf if math.isinf(below) else max(climbs))
             ranked.append((worth, _Step(unit, rung, gain, cost, below / total)))
     return [step for _, step in sorted(ranked, key=lambda pair: -pair[0])]
+
+
+def _error_scores(
+    graph: Graph,
+    inputs: Tensors,
+    candidates: Mapping[Op, Sequence[Choice]],
+    forms: FormBuilder,
+    simulation: Simulation,
+    is_relative: bool,
+) -> dict[tuple[Op, int], float]:
+    """Estimate, from backward passes, how much each op's rounding in each candidate would disturb the outputs."""
+    # Scores are by op and candidate's index. With `is_relative`, each output vector counts by its direction.
+    calls: list[tuple[Op, Tensors, torch.Tensor]] = []
+
+    def hook(op: Op, operands: Tensors, compute: Callable[..., Tensors]) -> Tensors:
+        results = simulation(op, operands, compute)
+        if op in candidates:
+            results = (results[0] if results[0].requires_grad else results[0].detach().requires_grad_(), *results[1:])
+            calls.append((op, tuple(operand.detach() for operand in operands), results[0]))
+        return results
+
+    with torch.inference_mode(False), torch.enable_grad():
+        outputs = interpreter.run(graph, [one.clone() for one in inputs], hook)
+        weights = _squared_gradients(outputs, [result for _, _, result in calls], is_relative)
+    scores: dict[tuple[Op, int], float] = defaultdict(float)
+    for (op, operands, exact), weight in zip(calls, weights, strict=True):
+        for index, choice in enumerate(candidates[op]):
+            build = partial(_at_precision, forms, op, choice)
+            rounded = interpreter.evaluate_built(build, op.origins, operands, simulation)[0]
+            error = (rounded.float() - exact.detach().float()).masked_fill(~exact.isfinite(), 0)
+            score = float((error.square() * weight).sum())
+            scores[op, index] += math.inf if math.isnan(score) else score
+    return scores
+
+
+def _at_precision(forms: FormBuilder, op: Op, choice: Choice, b: Builder, *arguments: Value) -> Sequence[Value]:
+    pairs = zip(op.operands, arguments, strict=True)
+    return forms.build(b, op, [b.constant(old.constant) if old.constant else new for old, new in pairs], choice)
+
+
+def _squared_gradients(outputs: Tensors, results: Sequence[torch.Tensor], is_relative: bool) -> list[torch.Tensor]:
+    """Return a weight for each result's error. With no gradient, as before an argmax, its relative error counts."""
+    ends = [output for output in outputs if output.requires_grad and output.numel()]
+    generator = torch.Generator().manual_seed(0)
+    totals: list[torch.Tensor | None] = [None] * len(results)
+    for _ in range(_PROBES if ends and results else 0):
+        probes = [_probe(end.detach(), generator, is_relative) for end in ends]
+        try:
+            gradients = torch.autograd.grad(ends, results, probes, retain_graph=True, allow_unused=True)
+        except RuntimeError:  # some op has no derivative; the ranking suffers, but real runs still judge the result
+            break
+        for index, (total, gradient) in enumerate(zip(totals, gradients, strict=True)):
+            if gradient is not None:
+                square = gradient.float().nan_to_num(0, 0, 0).square() / _PROBES
+                totals[index] = square if total is None else total + square
+    return [
+        1 / result.detach().float().nan_to_num(0, 0, 0).square().sum().clamp(min=1e-30) if total is None else total
+        for result, total in zip(results, totals, strict=True)
+    ]
+
+
+def _probe(output: torch.Tensor, generator: torch.Generator, is_relative: bool) -> torch.Tensor:
+    signs = torch.randint(2, output.shape, generator=generator) * 2.0 - 1
+    if is_relative:
+        vectors = torch.atleast_1d(output).float().nan_to_num(0, 0, 0)
+        lengths = vectors.norm(dim=-1, keepdim=True) if vectors.shape[-1] > 1 else vectors.norm()
+        signs = (signs / (lengths.clamp(min=1e-12) * math.sqrt(lengths.numel()))).reshape(output.shape)
+    return signs.to(output.dtype)

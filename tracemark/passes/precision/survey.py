@@ -1,4 +1,4 @@
-"""What the precision passes need to know about a module's ops."""
+"""Answers the precision passes' questions about ops: their dtypes, their cost, and their quantisable weights."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -18,13 +18,13 @@ _LEAST_CHANNELS = 16
 
 
 def float_dtype(op: Op) -> torch.dtype | None:
-    """The dtype that an op computes in. For a cast, that is the one it makes."""
+    """Return the float dtype that an op computes in, if any. For a cast, that is the one it makes."""
     values = op.results if op.kind == "cast" else (*op.operands, *op.results)
     return next((value.dtype for value in values if value.dtype.is_floating_point), None)
 
 
 def own_dtype(graph: Graph) -> torch.dtype:
-    """The dtype that an entry point is in: that of most of its weights, or else of its inputs."""
+    """Return the dtype that an entry point was written in: that of most of its weights, or else of its inputs."""
     weights: Counter[torch.dtype] = Counter()
     for op in (op for op in graph.walk() if op.kind == "constant"):
         weights[op.result.dtype] += op["value"].numel * bool(op["value"].name)
@@ -34,19 +34,20 @@ def own_dtype(graph: Graph) -> torch.dtype:
 
 
 def is_heavy(op: Op) -> bool:
-    """Whether a narrower dtype saves much time or space. Other ops take it only to spare casts."""
+    """Return whether a narrower dtype saves the op much time or space. Other ops take one only to spare casts."""
     is_table = op.kind == "gather" and (table := op.operands[0].constant) is not None and not table.is_small
     return op.kind in _HEAVY_KINDS or is_table
 
 
 def is_retypable(op: Op) -> bool:
+    """Return whether the op can be rebuilt in another float dtype."""
     if op.kind in ("constant", "dft") or op.regions or not op.definition.is_pure:
         return False
     return float_dtype(op) in FLOATS.values()
 
 
 def named_ops(module: Module) -> Iterator[tuple[str, str, Op]]:
-    """Each op that computes floats, with its entry point and a key that survives edits to other modules."""
+    """Yield each op that computes floats, after its entry point and a key that survives edits to other modules."""
     for name, entry in module.entry_points.items():
         seen: Counter[str] = Counter()
         for op in entry.graph.walk():
@@ -64,7 +65,7 @@ class Site:
     """One of "linear", "gather" and "conv"."""
     stored: Constant
     weight: Constant
-    """With the output channels, or a table's rows, first."""
+    """The stored weight, turned so that the output channels, or a table's rows, come first."""
     position: int
 
     @classmethod
