@@ -1,4 +1,4 @@
-"""Internal: the `tracemark` command."""
+"""Internal: the `tracemark` command. `app` gathers the `commands`, which share `options` and print by `terminal`."""
 
 import io
 import sys
@@ -10,7 +10,7 @@ from tracemark.support.dependencies import naming_missing_packages
 
 
 def main() -> None:
-    """Exits with 0 on success, 1 on bad input and 2 on bad usage."""
+    """Run the command line, and exit with 0 on success, 1 on bad input and 2 on bad usage."""
     default_format = warnings.formatwarning
 
     def format_warning(message: Warning | str, category: type[Warning], *where: object, **more: object) -> str:

@@ -1,4 +1,4 @@
-"""Output to a terminal, on which text from a model or an artifact must stay text."""
+"""Prints to a terminal, which text from a model or an artifact must not be able to drive."""
 
 import json
 import sys
@@ -8,13 +8,13 @@ from tracemark.support.terminal import escaped
 
 
 class Result(Protocol):
-    """What a debugging call returns. It prints with its text already escaped."""
+    """The result of a debugging call, which prints with its text already escaped."""
 
     def to_json(self) -> object: ...
 
 
 def printable(text: str, multiline: bool = False) -> str:
-    """The text with control characters, which could drive the terminal, spelled as escapes."""
+    """Return the text with its control characters spelled as escapes."""
     return "\n".join(map(escaped, text.split("\n") if multiline else [text]))
 
 
@@ -23,7 +23,7 @@ def show(line: str = "") -> None:
 
 
 def show_json(report: object) -> None:
-    """Indented only on a terminal, since indenting takes json's slow encoder."""
+    """Print JSON. It is indented only on a terminal, since indenting takes json's slow encoder."""
     print(json.dumps(report, indent=2 if sys.stdout.isatty() else None))
 
 

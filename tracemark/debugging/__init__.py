@@ -1,4 +1,9 @@
-"""The debugger. Reading records needs neither torch nor onnx, so each job is imported when it is first used."""
+"""Inspect, compare, profile and explain saved models, in terms of the PyTorch source that they came from.
+
+An *artifact* is a saved model: a `.tmk` asset, an ONNX file, a bundle, a TensorRT engine or a folder of engines. Each
+of its *entry points* runs one or more graphs, called *parts*. Every op has a *record* of its *origins*, the torch calls
+that it was made from. Print a result to get the text that the command line shows.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -25,29 +30,23 @@ if TYPE_CHECKING:
     from tracemark.debugging.watching.intermediates import Capture, Intermediate, capture, find_first
     from tracemark.debugging.watching.non_finite import Cause
 
-_HOMES = {
-    "Capture": "watching.intermediates",
-    "Cause": "watching.non_finite",
-    "Comparison": "comparing.comparison",
-    "Difference": "diffing.changes",
-    "Explanation": "explaining.explanation",
-    "FiniteCheck": "watching.finiteness",
-    "Inspection": "inspecting.inventory",
-    "Intermediate": "watching.intermediates",
-    "Profile": "profiling.timings",
-    "Report": "reporting.report",
-    "StrippedArtifact": "stripping",
-    "Verdict": "comparing.comparison",
-    "capture": "watching.intermediates",
-    "check_finite": "watching.finiteness",
-    "compare": "comparing.compare",
-    "diff": "diffing.diff",
-    "explain": "explaining.explain",
-    "find_first": "watching.intermediates",
-    "inspect": "inspecting.inspect",
-    "profile": "profiling.profile",
-    "report": "reporting.report",
-    "strip": "stripping",
+# Reading records needs neither torch nor onnx, so these are imported when they are first used.
+_LAZY_NAMES = {
+    "comparing.compare": ["compare"],
+    "comparing.comparison": ["Comparison", "Verdict"],
+    "diffing.changes": ["Difference"],
+    "diffing.diff": ["diff"],
+    "explaining.explain": ["explain"],
+    "explaining.explanation": ["Explanation"],
+    "inspecting.inspect": ["inspect"],
+    "inspecting.inventory": ["Inspection"],
+    "profiling.profile": ["profile"],
+    "profiling.timings": ["Profile"],
+    "reporting.report": ["Report", "report"],
+    "stripping": ["StrippedArtifact", "strip"],
+    "watching.finiteness": ["FiniteCheck", "check_finite"],
+    "watching.intermediates": ["Capture", "Intermediate", "capture", "find_first"],
+    "watching.non_finite": ["Cause"],
 }
 
 __all__ = [
@@ -87,7 +86,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        with naming_missing_packages():
-            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for module, names in _LAZY_NAMES.items():
+        if name in names:
+            with naming_missing_packages():
+                return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,8 @@
-"""Decides which of the ops that share a kernel, and which of the origins that share an op, did the work."""
+"""Decides which of the ops that share a kernel, and which of the origins that share an op, did the work.
+
+A *label* names a value of the exported FX graph: "add_3" is a node's result, and "split:2" one of several. A tensor
+*holds* a label if it is exactly that value, which a tensor in the middle of a lowering or a fusion is not.
+"""
 
 import re
 from collections.abc import Sequence
@@ -8,13 +12,6 @@ from typing import Any
 
 from tracemark.debuginfo.locations import Origin, Position
 from tracemark.debuginfo.records import OperationRecord
-
-
-class Cost(IntEnum):
-    MOVEMENT = 0
-    ARITHMETIC = 1
-    PRODUCT = 2
-
 
 # These match what `plain_kind` gives, for ONNX's kinds and torch's names alike.
 _PRODUCT = re.compile(r".*(matmul|gemm|attention|conv(?!ert)|lstm|gru|rnn).*|(bi)?linear|einsum|.*mm|(add)?mv|.*dot")
@@ -39,9 +36,17 @@ _WRITTEN_FOR = {
 """The torch ops of another name that a kind of node stands for."""
 
 
+class Cost(IntEnum):
+    """How costly a kind of op is, from moving data up to a matrix product."""
+
+    MOVEMENT = 0
+    ARITHMETIC = 1
+    PRODUCT = 2
+
+
 @cache
 def plain_kind(kind: str) -> str:
-    """One spelling for ONNX's "LogSoftmax", the IR's "log_softmax" and torch's "aten._log_softmax.default"."""
+    """Return one spelling for ONNX's "LogSoftmax", the IR's "log_softmax" and torch's "aten._log_softmax.default"."""
     return (kind.split(".")[1] if "." in kind else kind).replace("_", "").lower()
 
 
@@ -52,7 +57,7 @@ def cost(kind: str) -> Cost:
 
 
 def working_kind(op: OperationRecord) -> str:
-    """Its kind, except for the `If` that only keeps an empty input from an attention kernel."""
+    """Return the op's kind, or "Attention" for an `If` that only keeps an empty input from an attention kernel."""
     if op.kind != "If":
         return op.kind
     written = [plain_kind(origin.torch_op) for origin in op.origins]
@@ -61,7 +66,7 @@ def working_kind(op: OperationRecord) -> str:
 
 
 def main_operations(kernel_kind: str, operations: Sequence[OperationRecord]) -> list[OperationRecord]:
-    """The costliest, and of those the ones that the kernel is named after, as BiasGelu is after Gelu."""
+    """Return a kernel's costliest ops, preferring those that it is named after, as BiasGelu is after Gelu."""
 
     def rank(op: OperationRecord) -> tuple[bool, Cost, bool]:
         is_own = any(origin.position != Position.DERIVED for origin in op.origins)
@@ -72,7 +77,7 @@ def main_operations(kernel_kind: str, operations: Sequence[OperationRecord]) -> 
 
 
 def main_origins(op: OperationRecord) -> list[Origin]:
-    """Those that do the op's own sort of work. The Softmax of a fused attention belongs to `softmax`, not `matmul`."""
+    """Return the origins that do the op's sort of work: `softmax`, not `matmul`, for an attention's Softmax."""
     kind = working_kind(op)
     ranks = [(origin.position != Position.DERIVED, _likeness(kind, origin.torch_op)) for origin in op.origins]
     best = max(ranks, default=None)
@@ -80,38 +85,38 @@ def main_origins(op: OperationRecord) -> list[Origin]:
 
 
 def main_origin(op: OperationRecord, tensor: str = "") -> Origin | None:
-    """The main origin whose value `tensor` is, or else that of the earliest result; failing that, the first."""
+    """Return the main origin whose value `tensor` holds, or else that of the earliest result, or else the first."""
     if len(op.origins) < 2:
         return next(iter(op.origins), None)
     main = main_origins(op)
-    held = (origin for name in (tensor, *op.outputs) for origin in origins_held(op, name) if origin in main)
+    held = (origin for name in (tensor, *op.outputs) for origin in origins_of_tensor(op, name) if origin in main)
     return next(held, main[0]) if len(main) > 1 else main[0]
 
 
-def origins_held(op: OperationRecord, tensor: str) -> list[Origin]:
-    """Those whose exact value one of the op's results is."""
+def origins_of_tensor(op: OperationRecord, tensor: str) -> list[Origin]:
+    """Return the origins whose exact value `tensor`, a result of the op, holds."""
     labels = dict(zip(op.outputs, fx_values(op), strict=False)).get(tensor, ())
-    nodes = set(map(node_of, labels))
+    nodes = set(map(fx_node_of, labels))
     return [origin for origin in op.origins if origin.fx_node in nodes]
 
 
 def fx_values(op: OperationRecord) -> list[list[str]]:
-    """For each result, labels of the FX nodes whose exact value it is. "split:2" is one of several results."""
+    """Return the labels that each result of the op holds."""
     held: Any = op.metadata("fx_values")
     return held or [[] for _ in op.outputs]
 
 
-def node_of(label: str) -> str:
+def fx_node_of(label: str) -> str:
     return label.partition(":")[0]
 
 
-def held_nodes(op: OperationRecord) -> set[str]:
-    return {node_of(label) for labels in fx_values(op) for label in labels}
+def held_fx_nodes(op: OperationRecord) -> set[str]:
+    return {fx_node_of(label) for labels in fx_values(op) for label in labels}
 
 
 @cache
 def _likeness(kind: str, torch_op: str) -> tuple[int, ...]:
-    """Greater for a torch op that is more likely to be why a node of this kind exists."""
+    """Score how likely it is that the torch op is the reason for a node of this kind."""
     ours, theirs = plain_kind(kind), plain_kind(torch_op)
     is_namesake = ours.removeprefix("reduce") == theirs and cost(torch_op) != Cost.PRODUCT
     is_akin = theirs in _WRITTEN_FOR.get(ours, ())

@@ -1,4 +1,4 @@
-"""An artifact's nodes beside their records: what each one reads, its attributes and the types it gives."""
+"""Reads an artifact's graphs as linked nodes, each with its record, operands, attributes and result types."""
 
 import hashlib
 import math
@@ -25,6 +25,8 @@ _MOST_SHOWN_VALUES = 8
 
 @dataclass(frozen=True, eq=False)
 class Constant:
+    """A tensor that the artifact stores: a weight, or a literal from the source."""
+
     name: str
     weight: Weight
 
@@ -34,17 +36,17 @@ class Constant:
 
     @property
     def is_named(self) -> bool:
-        """After a parameter or a buffer, where the others are only numbered."""
+        """Whether the constant is named after a parameter or a buffer. The others are only numbered."""
         return not _NUMBERED_NAME.fullmatch(self.name)
 
     @property
     def literal(self) -> str | None:
-        """The values of a number or a shape that the code spells out."""
+        """The values as text, if the constant is a number or a shape that the code spells out."""
         values = None if self.is_named or math.prod(self.weight.shape) > _MOST_SHOWN_VALUES else self.values()
-        return None if values is None else _spelled(values.reshape(self.weight.shape))
+        return None if values is None else _values_text(values.reshape(self.weight.shape))
 
     def values(self) -> NDArray[Any] | None:
-        """A flat view of the stored bytes. None for a dtype that packs several values in a byte."""
+        """Return a flat view of the stored bytes, or None for a dtype that packs several values in a byte."""
         dtype = helper.tensor_dtype_to_np_dtype(self.weight.onnx_dtype)
         is_plain = not dtype.hasobject and dtype.itemsize * math.prod(self.weight.shape) == self.weight.nbytes
         return np.frombuffer(self.weight.read(), dtype) if is_plain else None
@@ -66,18 +68,18 @@ class Node:
     attributes: Mapping[str, str]
     results: tuple[TensorSpec | None, ...]
     operands: list[Operand] = field(default_factory=list)
-    """Followed by the results of its nested graphs."""
+    """The node's inputs, followed by the results of its nested graphs."""
 
 
 @dataclass(frozen=True, slots=True)
 class Dataflow:
     nodes: list[Node]
-    """Each comes after all that it reads."""
+    """The nodes in topological order."""
     outputs: dict[str, Operand]
 
 
 def route_dataflow(artifact: Artifact, route: Route) -> Dataflow:
-    """The parts of an entry point, joined into one graph."""
+    """Join the parts of an entry point into one graph."""
     nodes: list[Node] = []
     known: dict[str, Operand] = {}
     for step in route.steps:
@@ -89,7 +91,7 @@ def route_dataflow(artifact: Artifact, route: Route) -> Dataflow:
 
 
 def recorded_dataflow(artifact: Artifact, route: Route) -> Dataflow:
-    """Only the kinds and places of the ops, which is all that is known of an engine."""
+    """Return unconnected nodes with only their records, which are all that is known of an engine."""
     records = artifact.records()
     return Dataflow([Node(one.part, op, {}, ()) for one in route.steps for op in records[one.part].operations], {})
 
@@ -105,8 +107,7 @@ def part_dataflow(artifact: Artifact, name: str, arguments: Mapping[str, Operand
     return Dataflow(reader.nodes, dict(zip((one.name for one in part.proto.graph.output), results, strict=True)))
 
 
-def state_constant(state: State) -> Constant:
-    """Its initial value."""
+def initial_value(state: State) -> Constant:
     spec, initial = state.spec, state.initial()
     onnx_dtype = helper.np_dtype_to_tensor_dtype(np.dtype(spec.dtype))
     return Constant(spec.name, Weight(spec, onnx_dtype, tuple(map(int, spec.shape)), len(initial), lambda: initial))
@@ -123,7 +124,7 @@ class _Reader:
         return self._hidden.get(name, name)
 
     def read(self, graph: onnx.GraphProto, scope: ChainMap[str, Operand]) -> list[Operand]:
-        scope.update((one.name, Constant(self.own_name(one.name), _inline(one))) for one in graph.initializer)
+        scope.update((one.name, Constant(self.own_name(one.name), _inline_weight(one))) for one in graph.initializer)
         types = {info.name: info.type.tensor_type for info in (*graph.value_info, *graph.output)}
         for proto in graph.node:
             record = next((self._records[name] for name in proto.output if name in self._records), None)
@@ -143,7 +144,7 @@ def _arguments(body: onnx.GraphProto, depth: int) -> MutableMapping[str, Operand
     return {one.name: f"argument {index} of the loop at depth {depth}" for index, one in enumerate(body.input)}
 
 
-def _inline(tensor: onnx.TensorProto) -> Weight:
+def _inline_weight(tensor: onnx.TensorProto) -> Weight:
     stored = tensor.raw_data or numpy_helper.to_array(tensor).tobytes()
     return Weight(stored, tensor.data_type, tuple(tensor.dims), len(stored), lambda: stored)
 
@@ -168,12 +169,12 @@ def _attribute_text(attribute: onnx.AttributeProto) -> str:
         case bytes(text):
             return text.decode(errors="backslashreplace")
         case onnx.TensorProto() as tensor if math.prod(tensor.dims) <= _MOST_SHOWN_VALUES:
-            return _spelled(numpy_helper.to_array(tensor))
+            return _values_text(numpy_helper.to_array(tensor))
         case onnx.TensorProto() as tensor:
-            return f"a tensor with the digest {hashlib.sha256(_inline(tensor).read()).hexdigest()[:12]}"
+            return f"a tensor with the digest {hashlib.sha256(_inline_weight(tensor).read()).hexdigest()[:12]}"
         case other:
             return str(other)
 
 
-def _spelled(values: NDArray[Any]) -> str:
+def _values_text(values: NDArray[Any]) -> str:
     return f"[{', '.join(map(str, values.flat))}]" if values.ndim else str(values[()])

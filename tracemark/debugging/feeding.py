@@ -1,4 +1,4 @@
-"""Feeds an entry point with the inputs that a debugging call is given."""
+"""Turns the inputs that a debugging call is given into the arrays that an entry point takes."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,7 +33,7 @@ def as_arguments(inputs: Inputs) -> Arguments:
 
 
 def bind_inputs(signature: Signature, arguments: Arguments, states: Mapping[str, Array]) -> dict[str, Array]:
-    """Checked arrays for every input. Those that the arguments leave out come from `states`."""
+    """Return a checked array for every input. Those that the arguments leave out come from `states`."""
     args = [leaf for one in arguments[0] for _, leaf in _flattened("", one)]
     kwargs = {name: leaf for key, one in arguments[1].items() for name, leaf in _flattened(key, one)}
     own = [spec for spec in signature.inputs if spec.name not in states]
@@ -47,7 +47,7 @@ def bind_inputs(signature: Signature, arguments: Arguments, states: Mapping[str,
 
 
 def route_inputs(artifact: Artifact, route: Route, inputs: Inputs) -> dict[str, Array]:
-    """Every input of an entry point. A state that is not given starts at its initial value."""
+    """Return an array for every input of an entry point. A state that is not given has its initial value."""
     return bind_inputs(route.signature, as_arguments(inputs), initial_states(artifact))
 
 
@@ -59,7 +59,7 @@ def run_once(
     threads: int | None,
     low_memory: bool,
 ) -> Mapping[str, Array]:
-    """The outputs of a plain run. With symbols, an op that fails is traced to its line."""
+    """Run an artifact as an app would, and return its outputs. With `symbols`, a failure is traced to its line."""
     artifact, (args, kwargs) = read_artifact(path, symbols), as_arguments(inputs)
     name = artifact.route(entrypoint).signature.name
     with Model(artifact, EngineOptions(threads, None, low_memory)) as model:
@@ -67,7 +67,7 @@ def run_once(
 
 
 def _flattened(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
-    """Named as the converter names nested arguments. A list of numbers is one array."""
+    """Yield an argument's arrays under the names that the converter gives them. A list of numbers is one array."""
     if not _holds_arrays(tree) or hasattr(tree, "shape"):
         yield name, tree
         return

@@ -1,4 +1,4 @@
-"""A digest that ties a profile or a comparison to the artifact that it was made from."""
+"""Computes the digest that ties a profile or a comparison to the artifact that it was made from."""
 
 import hashlib
 import zlib
@@ -35,7 +35,7 @@ def _pieces(artifact: Artifact) -> Iterator[object]:
 
 
 def _nodes(graph: Message, data: Mapping[str, memoryview], outer: Mapping[str, object]) -> Iterator[object]:
-    """Each node, with the contents of the weights that it reads in place of their names."""
+    """Yield each node, with the contents of the weights that it reads in place of their names."""
     tensors = graph.children(proto.GRAPH_INITIALIZER)
     weights = {**outer, **{tensor.text(proto.TENSOR_NAME): _contents(tensor, data) for tensor in tensors}}
     for node in graph.children(proto.GRAPH_NODE):

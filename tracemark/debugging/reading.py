@@ -1,6 +1,8 @@
-"""Gets the debug records out of any artifact."""
+"""Opens the artifact that a debugging call is given, reads its records, and checks the call's other paths."""
 
 import os
+from collections.abc import Iterable
+from pathlib import Path
 
 from tracemark.debugging.foreign_onnx import open_foreign_onnx
 from tracemark.debuginfo.records import DebugInfoRecord
@@ -11,6 +13,7 @@ from tracemark.formats.debug_table import decode_debug_table
 from tracemark.formats.onnx.file import ForeignOnnx
 from tracemark.formats.opening import open_artifact
 from tracemark.support.files import PathLike, path_text
+from tracemark.support.input_files import overwriting_error
 
 _MISTAKEN = {
     ".pt2": "`tracemark convert` makes one from an exported program",
@@ -21,22 +24,19 @@ _MISTAKEN = {
 
 
 def parse_debug_infos(data: bytes) -> list[DebugInfoRecord]:
-    """Decode `Model.debug_infos`: one record for each entry point or part, and none if it is stripped."""
+    """Decode the bytes of `Model.debug_infos` into a record for each graph. A stripped model has none."""
     if not isinstance(data, bytes | bytearray | memoryview):
         raise UsageError(f"expected bytes, not {type(data).__name__}; read_debug_infos takes a path")
     return list(decode_debug_table(bytes(data)).records)
 
 
 def read_debug_infos(artifact: PathLike, *, symbols: PathLike | None = None) -> list[DebugInfoRecord]:
-    """The records of any artifact, without reading its weights. A stripped one needs its symbol file."""
+    """Return a record for each graph of an artifact, reading no weights. A stripped one needs its `symbols` file."""
     return list(read_artifact(artifact, symbols, verify=False).records().values())
 
 
 def read_artifact(path: PathLike, symbols: PathLike | None = None, *, verify: bool | None = None) -> Artifact:
-    """How every debugging job opens what it is given, which may also be a file from `torch.onnx.export`.
-
-    A job that only reads records can skip `verify`, which reads every weight.
-    """
+    """Open an artifact or a file from `torch.onnx.export`. Verifying reads every weight, so a caller may skip it."""
     try:
         return open_artifact(path, symbols, verify=verify)
     except ForeignOnnx:
@@ -48,3 +48,20 @@ def read_artifact(path: PathLike, symbols: PathLike | None = None, *, verify: bo
             raise ArtifactError(f"{error}; {advice}") from error
         raise
     return open_foreign_onnx(path)
+
+
+def path_list(given: PathLike | Iterable[PathLike] | None, argument: str) -> list[str]:
+    """Return the paths as a list of strings. A lone path is a list of one, and not of its letters."""
+    if isinstance(given, str | os.PathLike):
+        return [path_text(given)]
+    if given is not None and not isinstance(given, Iterable):
+        raise UsageError(f"{argument} takes a path or a list of paths, not {type(given).__name__}")
+    return list(map(path_text, given or ()))
+
+
+def refuse_overwriting(output: PathLike, *read: object) -> None:
+    """Raise if `output` is one of the paths in `read`, lies inside one, or is the external data of one."""
+    target = Path(path_text(output)).resolve()
+    for path in (os.fspath(one) for one in read if isinstance(one, str | os.PathLike)):
+        if target.is_relative_to(Path(path).resolve()) or target == Path(f"{path}.data").resolve():
+            raise overwriting_error(output, path)

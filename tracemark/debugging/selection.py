@@ -1,4 +1,4 @@
-"""Picks records by source line, by module and by kind. Every command's filters mean what they mean here."""
+"""Picks ops by source line, by module and by kind, for the filters of every command."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
@@ -13,13 +13,13 @@ _Test = Callable[[OperationRecord], bool]
 
 
 def select(operations: Iterable[OperationRecord], *queries: str) -> list[OperationRecord]:
-    """The ops that any query picks, whether it is a place, a module or a kind."""
-    tests = [test for query in _texts(queries) for test in _readings(query)]
+    """Return the ops that any query picks, whether it is read as a place in the source, a module or a kind."""
+    tests = [test for query in _texts(queries) for test in _tests_for(query)]
     return [op for op in operations if any(test(op) for test in tests)]
 
 
 def picks_origin(query: str, op: OperationRecord, origin: Origin) -> bool:
-    """Whether the query would pick the op for this origin alone."""
+    """Return whether the query would pick the op for this origin alone."""
     return bool(select([replace(op, origins=(origin,))], query))
 
 
@@ -30,7 +30,7 @@ def narrow(
     modules: Sequence[str] = (),
     kinds: Sequence[str] = (),
 ) -> list[OperationRecord]:
-    """The ops at any of the lines, and in any of the modules, and of any of the kinds. An empty filter passes all."""
+    """Return the ops at any of the lines, in any of the modules and of any of the kinds. No filter passes all."""
     filters = [
         [make(query) for query in _texts(queries)]
         for make, queries in ((_at_place, lines), (_in_module, modules), (_of_kind, kinds))
@@ -46,12 +46,12 @@ def _texts(queries: object) -> Sequence[str]:
     return list(listed)
 
 
-def _readings(query: str) -> list[_Test]:
+def _tests_for(query: str) -> list[_Test]:
     return [_in_module(query), _of_kind(query), *([_at_place(query)] if Place.parse(query) else [])]
 
 
 def _at_place(query: str) -> _Test:
-    """Any frame of a call stack counts, so the line that calls a layer selects all that the layer does."""
+    # Any frame of a call stack counts, so the line that calls a layer selects all that the layer does.
     if (place := Place.parse(query)) is None:
         raise UsageError(f"{query!r} is not a place in the source, such as model.py:42 or model.py:40-50")
     return lambda op: any(place.covers(frame) for origin in op.origins for frame in origin.call_stack)
@@ -63,7 +63,7 @@ def _in_module(pattern: str) -> _Test:
 
 
 def _of_kind(pattern: str) -> _Test:
-    """The node's kind in any case, or a torch op such as aten.linear. Either may be a glob."""
+    """Match the node's kind, in any case, or a torch op such as aten.linear. Either may be a glob."""
 
     def from_torch_op(op: OperationRecord) -> bool:
         return "." in pattern and any(fnmatchcase(f"{one.torch_op}.", f"{pattern}.*") for one in op.origins)

@@ -6,36 +6,13 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from pathlib import Path
 
+from tracemark.debugging.reading import path_list
 from tracemark.debuginfo.locations import SourceLocation
 from tracemark.debuginfo.source_files import SourceFile, files_named, text_digest
 from tracemark.errors import UsageError
 from tracemark.formats.debug_table import DebugTable
-from tracemark.support.files import PathLike, path_text
-from tracemark.support.input_files import overwriting_error
-
-# MERGED Checks the paths that a debugging call is given.
-
-
-def path_list(given: PathLike | Iterable[PathLike] | None, argument: str) -> list[str]:
-    """One path counts as a list of one, and not of its letters."""
-    if isinstance(given, str | os.PathLike):
-        return [path_text(given)]
-    if given is not None and not isinstance(given, Iterable):
-        raise UsageError(f"{argument} takes a path or a list of paths, not {type(given).__name__}")
-    return list(map(path_text, given or ()))
-
-
-def refuse_overwriting(output: PathLike, *read: object) -> None:
-    """Those of `read` that are paths must survive, with all that is in a folder and an ONNX file's external data."""
-    target = Path(path_text(output)).resolve()
-    for path in (os.fspath(one) for one in read if isinstance(one, str | os.PathLike)):
-        if target.is_relative_to(Path(path).resolve()) or target == Path(f"{path}.data").resolve():
-            raise overwriting_error(output, path)
-
-
-# MERGED The source text behind records. A file is shown only if it is the one that was converted.
+from tracemark.support.files import PathLike
 
 
 class Availability(StrEnum):
@@ -56,20 +33,22 @@ _CAVEATS = {
 
 @dataclass(frozen=True, slots=True)
 class SourceText:
+    """The lines of a source file that can be shown, by number."""
+
     availability: Availability
     lines: Mapping[int, str]
     has_changed: bool = False
 
     @property
     def caveat(self) -> str | None:
-        """What a reader must be told beside these lines."""
+        """The warning to show beside these lines, if any."""
         if self.has_changed and self.lines:
             return "the file has changed since the conversion, so only the lines embedded in the artifact are shown"
         return _CAVEATS.get(self.availability)
 
 
 class Sources(dict[str, SourceText]):
-    """By file name, each looked for on first use."""
+    """The text of an artifact's source files by name. Each is looked for on first use."""
 
     def __init__(self, table: DebugTable, roots: Sequence[PathLike] = ()) -> None:
         self._recorded = table.sources
@@ -83,11 +62,11 @@ class Sources(dict[str, SourceText]):
 
     def _find(self, name: str, recorded: SourceFile) -> SourceText:
         has_changed = False
-        for lines in (lines for tail in _tails(name) for lines in files_named(tail, self._roots)):
+        for lines in (lines for tail in _names_to_try(name) for lines in files_named(tail, self._roots)):
             if not recorded.sha256 and not recorded.lines:
                 return SourceText(Availability.UNVERIFIED, {})
             numbered = dict(enumerate(lines, 1))
-            if text_digest(lines) == recorded.sha256 if recorded.sha256 else _quotes_hold(recorded.lines, numbered):
+            if text_digest(lines) == recorded.sha256 if recorded.sha256 else _matches_quotes(recorded.lines, numbered):
                 return SourceText(Availability.MATCHING, numbered)
             has_changed = True
         without_lines = Availability.CHANGED if has_changed else Availability.MISSING
@@ -95,12 +74,12 @@ class Sources(dict[str, SourceText]):
 
 
 def change_notes(texts: Mapping[str, SourceText]) -> list[str]:
-    """For a result that gives line numbers, which would mislead in a file that has changed."""
+    """Return a note for each file that has changed, in which a result's line numbers would mislead."""
     return [f"{name} has changed since the conversion" for name, text in texts.items() if text.has_changed]
 
 
 def lines_of_functions(text: SourceText, frames: Iterable[SourceLocation]) -> dict[int, str]:
-    """The part of a file that is behind the frames: the function that each is in, without its decorators.
+    """Return the lines of the function that each frame is in, without its decorators.
 
     A frame at the top of a module or a cell, or in a lambda, gives only the lines of its own expression.
     """
@@ -113,7 +92,7 @@ def lines_of_functions(text: SourceText, frames: Iterable[SourceLocation]) -> di
 
 
 def _functions(lines: Mapping[int, str]) -> dict[str, list[range]]:
-    """The lines of each function, by its name. A file that this Python cannot parse has none."""
+    """Return the line ranges of the functions of each name. A file that this Python cannot parse has none."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse("\n".join(lines.values()))
@@ -126,12 +105,12 @@ def _functions(lines: Mapping[int, str]) -> dict[str, list[range]]:
     return functions
 
 
-def _tails(name: str) -> list[str]:
-    """Another exporter's paths are absolute. They are never opened, but what they end with is looked for."""
+def _names_to_try(name: str) -> list[str]:
+    # Another exporter's paths are absolute. They are never opened, but what they end with is looked for.
     root, *steps = name.split("/")
     return ["/".join(steps[start:]) for start in range(len(steps))] if not root or root.endswith(":") else [name]
 
 
-def _quotes_hold(quotes: Mapping[int, str], lines: Mapping[int, str]) -> bool:
-    """Another exporter's traces have no digest, but they quote each line that they name."""
+def _matches_quotes(quotes: Mapping[int, str], lines: Mapping[int, str]) -> bool:
+    # Another exporter's traces have no digest, but they quote each line that they name.
     return all(lines.get(number, "").strip() == text for number, text in quotes.items())

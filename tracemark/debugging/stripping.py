@@ -24,13 +24,17 @@ from tracemark.support.input_files import allow_replacing
 
 @dataclass(frozen=True, slots=True)
 class StrippedArtifact:
-    """The two files that `strip` wrote, and the id that they share."""
+    """The two files that `strip` wrote."""
 
     path: str
+    """The path of the stripped artifact."""
     symbols: str
+    """The path of its symbol file."""
     build_id: str
+    """The id, stored in both files, by which a symbol file is known to fit an artifact."""
 
     def to_json(self) -> dict[str, Any]:
+        """Return the result as plain data for `json.dump`."""
         return asdict(self)
 
     def __str__(self) -> str:
@@ -38,9 +42,10 @@ class StrippedArtifact:
 
 
 def strip(artifact: PathLike, output: PathLike | None = None, *, symbols: PathLike | None = None) -> StrippedArtifact:
-    """Strip in place, or into `output`. The symbol file is named after the result, with ".symbols" added.
+    """Move an artifact's debug records, with every name of a file, a function or a module, into a symbol file.
 
-    It is written first, and never over a different file.
+    An asset, an ONNX file or a bundle is stripped in place, unless `output` is given. `symbols` is the file to write,
+    by default the result's path with `.symbols` added. It is written first, and never over a different file.
     """
     if (folder := manifest_folder(artifact)) and (output is None or _is_same(folder, output)):
         tidy_bundle(folder)
@@ -63,7 +68,7 @@ def strip(artifact: PathLike, output: PathLike | None = None, *, symbols: PathLi
 
 
 def _named(path: Path) -> Path:
-    """The path with a last component of its own, which "." lacks."""
+    """Return the path with a last component of its own, which "." lacks."""
     return path.resolve() if path.name in ("", "..") else path
 
 
@@ -87,7 +92,7 @@ def _check_paths(artifact: Artifact, target: Path, symbols: str) -> None:
 
 
 def _data_files(artifact: Artifact) -> set[Path]:
-    """The files beside an ONNX file that hold its weights."""
+    """Return the files beside an ONNX file that hold its weights."""
     parts = artifact.parts.values() if artifact.format == "onnx" else ()
     beside = (Path(artifact.path).parent / location for part in parts for location in part.graph().data)
     return {path.resolve() for path in beside if os.path.isfile(path)}
@@ -102,7 +107,7 @@ def _write_symbols(encoded: bytes, path: str) -> None:
 
 
 def _withdraw_symbols(symbols: str, source: str) -> None:
-    """Unless the write that failed came far enough to take the records out of the source."""
+    """Delete the symbol file after a failed write, unless the source has already lost its records."""
     with suppress(ArtifactError, OSError):
         if open_artifact(source, verify=False).table.records:
             os.unlink(symbols)

@@ -12,18 +12,14 @@ from tracemark.debuginfo.locations import Origin, SourceLocation
 from tracemark.debuginfo.records import OperationRecord
 from tracemark.support.terminal import escaped
 
-# MERGED The pieces that the text of every result is made of.
-
 _INDEX = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
-
-
-def shown(line: str) -> str:
-    return escaped(line.replace("\t", "    "))
+_MOST_LINES = 6
+_FOR_TOOLS_ONLY = ("", "fx_values", "floats")
 
 
 def as_text(lines: Iterable[str]) -> str:
-    """Joins lines that hold names or source text from an artifact."""
-    return "\n".join(map(shown, lines))
+    """Join lines, escaping the control characters that names or source text from an artifact may hold."""
+    return "\n".join(map(_printable, lines))
 
 
 def note_lines(notes: Iterable[str]) -> Iterator[str]:
@@ -41,7 +37,7 @@ def columns(rows: Iterable[Sequence[str]]) -> Iterator[str]:
 
 
 def fold_repeats(sections: Mapping[str, Sequence[str]]) -> dict[str, Sequence[str]]:
-    """Modules with equal text, whose paths differ only in their first index, share a path such as "layers.{0-5}"."""
+    """Merge modules with equal text, whose paths differ only in their first index, as "layers.{0-5}"."""
     alike: dict[tuple[str, str, tuple[str, ...]], list[int]] = {}
     for path, lines in sections.items():
         head, *rest = _INDEX.split(path, maxsplit=1)
@@ -49,14 +45,8 @@ def fold_repeats(sections: Mapping[str, Sequence[str]]) -> dict[str, Sequence[st
     return {head + _ranges(indexes) + tail: lines for (head, tail, lines), indexes in alike.items()}
 
 
-def _ranges(indexes: Sequence[int]) -> str:
-    runs = [[index for _, index in run] for _, run in groupby(enumerate(sorted(indexes)), lambda at: at[1] - at[0])]
-    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"{{{text}}}" if len(indexes) > 1 else text
-
-
 def tally(texts: Iterable[str]) -> list[str]:
-    """Each text once, with how often it came if that is more than once."""
+    """Return each text once, with its count if it repeats, as in "MatMul x3"."""
     return [f"{text} x{count}" if count > 1 else text for text, count in Counter(texts).items()]
 
 
@@ -64,13 +54,8 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-# MERGED Shows source text with an expression underlined.
-
-_MOST_LINES = 6
-
-
 def render_stack(call_stack: Sequence[SourceLocation], sources: Sources, indent: str = "") -> list[str]:
-    """Each frame, innermost first, over its underlined expression, of which callers show only the first line."""
+    """Show each frame, innermost first, over its underlined expression. Callers show only their first line."""
     lines, warned = [], set()
     for depth, frame in enumerate(call_stack):
         lines.append(f"{frame} in {frame.function}" if frame.function else str(frame))
@@ -78,55 +63,23 @@ def render_stack(call_stack: Sequence[SourceLocation], sources: Sources, indent:
         if (caveat := sources[frame.file_name].caveat) and frame.file_name not in warned:
             warned.add(frame.file_name)
             lines.append(f"  ({caveat})")
-    return [indent + shown(line) for line in lines]
+    return [indent + _printable(line) for line in lines]
 
 
 def render_origin(origin: Origin, sources: Sources) -> list[str]:
-    """Its call stack without torch's own frames, unless there are no others."""
+    """Show an origin's call stack without torch's own frames, unless it has no others."""
     outside = [frame for frame in origin.call_stack if not frame.file_name.startswith("torch/")]
     return render_stack(outside or origin.call_stack[:1], sources)
 
 
-def _underlined(frame: SourceLocation, sources: Sources, most_lines: int) -> Iterator[str]:
-    known, last = sources[frame.file_name].lines, max(frame.line, frame.end_line)
-    numbers = range(frame.line, min(last + 1, frame.line + most_lines))
-    texts = {number: known[number].rstrip() for number in numbers if number in known}
-    margin = min((_indentation(text) for text in texts.values() if text), default=0)
-    digits = len(str(numbers[-1]))
-    for number, text in texts.items():
-        yield f"{number:{digits}} | {text[margin:]}".rstrip()
-        start = frame.column - 1 if number == frame.line else _indentation(text)
-        # An export may know only where the expression starts.
-        end = start + 1 if not frame.end_column else frame.end_column - 1 if number == last else len(text)
-        if frame.column and text[start:end]:
-            yield f"{'':{digits}} | {' ' * _width(text[margin:start])}{'^' * _width(text[start:end])}"
-    if len(texts) > 1 and last > numbers[-1]:
-        yield f"{'':{digits}} | ... to line {last}"
-
-
-def _indentation(text: str) -> int:
-    return len(text) - len(text.lstrip())
-
-
-def _width(text: str) -> int:
-    """In terminal cells."""
-    spacing = (one for one in shown(text) if not unicodedata.combining(one))
-    return sum(2 if unicodedata.east_asian_width(one) in "WF" else 1 for one in spacing)
-
-
-# MERGED What every command says of one op: its notes as text, and its whole record as JSON.
-
-_FOR_TOOLS_ONLY = ("", "fx_values", "floats")
-
-
-def with_guarded(label: str, op: OperationRecord) -> str:
-    """The op's name or kind, and the kernel inside it if it is only a guard."""
+def with_inner_kernel(label: str, op: OperationRecord) -> str:
+    """Return `label`, the op's name or kind, and add the kernel inside the op if that is only a guard."""
     kind = working_kind(op)
     return label if kind == op.kind else f"{label} around {kind}"
 
 
 def operation_notes(op: OperationRecord) -> dict[str, str]:
-    """The metadata that is meant for people and is not empty. A precision is joined with its reason."""
+    """Return the op's metadata that is meant for people and is not empty. A precision is joined with its reason."""
     notes = {entry.key: entry.value.plain() for entry in op.metadatas if entry.key not in _FOR_TOOLS_ONLY}
     if reason := notes.pop("precision_reason", None):
         notes["precision"] = f"{notes.get('precision')}, as {reason}"
@@ -147,6 +100,42 @@ def operation_json(op: OperationRecord) -> dict[str, object]:
     }
 
 
+def _printable(line: str) -> str:
+    return escaped(line.replace("\t", "    "))
+
+
+def _ranges(indexes: Sequence[int]) -> str:
+    runs = [[index for _, index in run] for _, run in groupby(enumerate(sorted(indexes)), lambda at: at[1] - at[0])]
+    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"{{{text}}}" if len(indexes) > 1 else text
+
+
+def _underlined(frame: SourceLocation, sources: Sources, most_lines: int) -> Iterator[str]:
+    known, last = sources[frame.file_name].lines, max(frame.line, frame.end_line)
+    numbers = range(frame.line, min(last + 1, frame.line + most_lines))
+    texts = {number: known[number].rstrip() for number in numbers if number in known}
+    margin = min((_indentation(text) for text in texts.values() if text), default=0)
+    digits = len(str(numbers[-1]))
+    for number, text in texts.items():
+        yield f"{number:{digits}} | {text[margin:]}".rstrip()
+        start = frame.column - 1 if number == frame.line else _indentation(text)
+        # An export may know only where the expression starts.
+        end = start + 1 if not frame.end_column else frame.end_column - 1 if number == last else len(text)
+        if frame.column and text[start:end]:
+            yield f"{'':{digits}} | {' ' * _terminal_width(text[margin:start])}{'^' * _terminal_width(text[start:end])}"
+    if len(texts) > 1 and last > numbers[-1]:
+        yield f"{'':{digits}} | ... to line {last}"
+
+
+def _indentation(text: str) -> int:
+    return len(text) - len(text.lstrip())
+
+
+def _terminal_width(text: str) -> int:
+    spacing = (one for one in _printable(text) if not unicodedata.combining(one))
+    return sum(2 if unicodedata.east_asian_width(one) in "WF" else 1 for one in spacing)
+
+
 def _fields(record: Origin | SourceLocation) -> dict[str, object]:
-    """Many times faster than `dataclasses.asdict`, which copies each value."""
+    # This is many times faster than `dataclasses.asdict`, which copies each value.
     return {name: getattr(record, name) for name in record.__slots__}

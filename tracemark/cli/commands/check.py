@@ -1,4 +1,4 @@
-"""`tracemark check`."""
+"""`tracemark check` lists the ops of a model that cannot be converted."""
 
 from dataclasses import asdict
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`tracemark checkpoint`."""
+"""`tracemark checkpoint` lists the tensors of a checkpoint, or writes them as safetensors."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -38,14 +38,14 @@ def checkpoint(
             raise UsageError(f"no tensor of {path} is selected, so there is nothing to write")
         weights.save_safetensors(output)
     if as_json:
-        show_json(_report(weights) | ({"path": str(output)} if output else {}))
+        show_json(_as_json(weights) | ({"path": str(output)} if output else {}))
     elif output:
         show(f"wrote {output} ({counted(len(weights), 'tensor')}, {output.stat().st_size:,} bytes)")
     else:
-        _list(weights, shards)
+        _show_tensors(weights, shards)
 
 
-def _report(weights: "Checkpoint") -> dict[str, object]:
+def _as_json(weights: "Checkpoint") -> dict[str, object]:
     from tracemark.ir.types import dtype_name
 
     infos = {key: weights.info(key) for key in weights}
@@ -56,7 +56,7 @@ def _report(weights: "Checkpoint") -> dict[str, object]:
     return {"format": weights.format, "tensors": tensors, "extras": list(weights.extras)}
 
 
-def _list(weights: "Checkpoint", shards: bool) -> None:
+def _show_tensors(weights: "Checkpoint", shards: bool) -> None:
     from tracemark.debugging.text import counted
     from tracemark.ir.types import TensorType
 

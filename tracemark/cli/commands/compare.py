@@ -1,4 +1,4 @@
-"""`tracemark compare`."""
+"""`tracemark compare` finds the first op of an artifact that differs from the model's."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`tracemark convert`."""
+"""`tracemark convert` converts a model, checks it against eager PyTorch and saves it."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -39,8 +39,6 @@ def convert(
     The result is first checked against eager PyTorch. If they differ, nothing is written and the exit status is 1.
     """
     arguments, policy, checkpoint = output.save_arguments(engines), precision.policy(), keys.open_weights(weights)
-
-    # Importing the compiler takes seconds, which the other commands and --help should not pay.
     from tracemark.formats.bundle.folder_writer import refuse_if_taken
     from tracemark.model_loading import load_converter, load_pretrained
 

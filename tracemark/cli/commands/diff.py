@@ -1,4 +1,4 @@
-"""`tracemark diff`."""
+"""`tracemark diff` shows what changed between two artifacts."""
 
 from pathlib import Path
 from typing import Annotated

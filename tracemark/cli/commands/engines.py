@@ -1,4 +1,4 @@
-"""`tracemark engines`."""
+"""`tracemark engines` builds TensorRT engines from a folder of ONNX files."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -47,12 +47,12 @@ def engines(
     try:
         results = build_engines(folder, output, config=config, profiles=profiles, settings=settings)
     except PipelineError as error:
-        _report(output, error.components, as_json)
+        _show_results(output, error.components, as_json)
         raise
-    _report(output, results, as_json)
+    _show_results(output, results, as_json)
 
 
-def _report(output: Path, results: Sequence["ComponentResult"], as_json: bool) -> None:
+def _show_results(output: Path, results: Sequence["ComponentResult"], as_json: bool) -> None:
     is_complete = all(result.engine for result in results)
     if as_json:
         show_json({"path": str(output), "complete": is_complete, "components": list(map(asdict, results))})

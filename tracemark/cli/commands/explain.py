@@ -1,4 +1,4 @@
-"""`tracemark explain`."""
+"""`tracemark explain` goes from a node or an error to its source, or back."""
 
 import sys
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`tracemark inspect`."""
+"""`tracemark inspect` shows an artifact's interface, weights and ops."""
 
 from pathlib import Path
 from typing import Annotated, Literal

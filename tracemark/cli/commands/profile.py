@@ -1,4 +1,4 @@
-"""`tracemark profile`."""
+"""`tracemark profile` shows where an artifact's time goes."""
 
 from pathlib import Path
 from typing import Annotated

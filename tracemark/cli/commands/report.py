@@ -1,4 +1,4 @@
-"""`tracemark report`."""
+"""`tracemark report` writes an HTML page of an artifact's source beside its ops."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,14 +13,14 @@ from tracemark.cli.options.common import (
     SymbolsOption,
     ThreadsOption,
 )
-from tracemark.cli.terminal import show_json
+from tracemark.cli.terminal import show_result
+
+_PAGE = Path("report.html")
 
 
 def report(
     artifact: ArtifactArgument,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="PATH", help="The page to write.")] = Path(
-        "report.html"
-    ),
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="PATH", help="The page to write.")] = _PAGE,
     profile: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Show times, from what `tracemark profile --json` printed.")
     ] = None,
@@ -63,7 +63,4 @@ def report(
         source_roots=source_roots or (),
         whole_files=whole_files,
     )
-    if as_json:
-        show_json(written.to_json())
-    else:
-        print(written)
+    show_result(written, as_json)

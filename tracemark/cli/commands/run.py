@@ -1,4 +1,4 @@
-"""`tracemark run`."""
+"""`tracemark run` runs an artifact once, and can find where a NaN or an infinity arose."""
 
 from pathlib import Path
 from typing import Annotated
@@ -41,12 +41,11 @@ def run(
     Exits with 1 if --check-finite finds a harmful value.
     """
     if check_finite and low_memory:
-        raise typer.BadParameter(
-            "--check-finite loads one op at a time, and has no use for it", param_hint="--low-memory"
-        )
+        message = "--check-finite loads one op at a time, and has no use for it"
+        raise typer.BadParameter(message, param_hint="--low-memory")
     from tracemark import debugging
     from tracemark.debugging.feeding import run_once
-    from tracemark.debugging.sources import refuse_overwriting
+    from tracemark.debugging.reading import refuse_overwriting
     from tracemark.support.arrays import describe_array, summarize, write_arrays
 
     if output:

@@ -1,4 +1,4 @@
-"""`tracemark strip`."""
+"""`tracemark strip` moves an artifact's debug records into a symbol file."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tracemark.cli.options.common import JsonFlag
-from tracemark.cli.terminal import show_json
+from tracemark.cli.terminal import show_result
 
 
 def strip(
@@ -27,8 +27,4 @@ def strip(
     """
     from tracemark import debugging
 
-    result = debugging.strip(artifact, output, symbols=symbols)
-    if as_json:
-        show_json(result.to_json())
-    else:
-        print(result)
+    show_result(debugging.strip(artifact, output, symbols=symbols), as_json)

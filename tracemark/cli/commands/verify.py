@@ -1,4 +1,4 @@
-"""`tracemark verify`."""
+"""`tracemark verify` checks a bundle, a folder of engines or an asset against its digests."""
 
 from dataclasses import asdict
 from pathlib import Path

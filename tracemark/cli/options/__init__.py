@@ -1,1 +1,1 @@
-"""The options that several commands share."""
+"""The options that commands share: single ones in `common`, and a dataclass of related ones in each other module."""

@@ -13,7 +13,7 @@ import typer
 
 from tracemark.errors import InputError
 
-# MERGED The arguments and options that several commands take.
+_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 
 ModelArgument = Annotated[
     str,
@@ -28,8 +28,7 @@ ArtifactArgument = Annotated[
     Path, typer.Argument(metavar="ARTIFACT", help="An asset, an ONNX file, a bundle, an engine or a folder of engines.")
 ]
 TrustCodeFlag = Annotated[
-    bool,
-    typer.Option("--trust-code", help="Run the code that a .pt2 file names, instead of refusing the file."),
+    bool, typer.Option("--trust-code", help="Run the code that a .pt2 file names, instead of refusing the file.")
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 InputsOption = Annotated[
@@ -53,7 +52,7 @@ SourceRootsOption = Annotated[
 
 @contextmanager
 def asking_for_inputs(inputs: Path | None) -> Iterator[None]:
-    """A model may have no inputs, so that `--inputs` was needed shows only once it is run."""
+    """Add advice to an input error if `--inputs` was left out. That shows only in a run, as a model may need none."""
     try:
         yield
     except InputError as error:
@@ -62,11 +61,8 @@ def asking_for_inputs(inputs: Path | None) -> Iterator[None]:
         raise InputError(f"{error}. Give the inputs with --inputs FILE.npz") from error
 
 
-# MERGED Lets a command take related options as one dataclass. Typer itself knows only flat parameters.
-
-
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Each parameter whose type is a dataclass shows as that class's fields, which are declared as options are."""
+    """Let a command take related options as one dataclass, whose fields Typer sees as flat parameters."""
     parameters = inspect.signature(command).parameters.values()
     groups: dict[str, Any] = {one.name: one.annotation for one in parameters if is_dataclass(one.annotation)}
     flat = [
@@ -85,13 +81,8 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-# MERGED Reads the forms of text that several options take.
-
-_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
-
-
 def parse_pairs(texts: Sequence[str] | None, flag: str) -> dict[str, str]:
-    """The values of a repeated option, each written as KEY=VALUE."""
+    """Parse the values of a repeated option, each written as KEY=VALUE."""
     pairs: dict[str, str] = {}
     for key, equals, value in (text.partition("=") for text in texts or ()):
         if not equals or key in pairs:
@@ -101,7 +92,7 @@ def parse_pairs(texts: Sequence[str] | None, flag: str) -> dict[str, str]:
 
 
 def parse_bytes(text: str | None, flag: str) -> int | None:
-    """The units are powers of 1024."""
+    """Parse a size such as 512M, whose units are powers of 1024."""
     if text is None:
         return None
     if not (found := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmg])i?)?b?", text, re.IGNORECASE)):

@@ -63,7 +63,7 @@ class OutputOptions:
         return kind
 
     def save_arguments(self, engines: TensorRtOptions) -> dict[str, Any]:
-        """For the program's method that saves this kind. An option for another kind is bad usage."""
+        """Return the arguments of the `Program` method that saves this kind. An option for another is bad usage."""
         kind, settings = self.kind, engines.settings(strict=self.strict)
         options: list[tuple[str, object, str, list[Kind]]] = [
             ("target", self.target, "--target", [Kind.ONNX, Kind.BUNDLE]),
@@ -84,7 +84,7 @@ class OutputOptions:
         return {"debug": self.debug} | {name: value for name, value, *_ in options if value is not None}
 
     def _refuse_other_files(self) -> None:
-        """A factory can read any file without Tracemark's knowing, so only an earlier artifact may be replaced."""
+        # A factory can read any file without Tracemark's knowing, so only an earlier artifact may be replaced.
         if self.path.suffix not in _BY_SUFFIX and (target := replaceable(self.path)).exists():
             with writing(self.path), target.open("rb") as file:
                 start = file.read(START_BYTES)

@@ -75,7 +75,7 @@ class PrecisionOptions:
         return Policy(
             name,
             [parse_rule(text) for text in self.rules or ()],
-            samples=_read(self.samples or ()),
+            samples=_read_samples(self.samples or ()),
             budget=Budget(min_cosine=self.min_cosine, max_error=self.max_error) if self.has_budget else None,
             block_size=self.block_size,
             convert_io=self.convert_io,
@@ -83,7 +83,7 @@ class PrecisionOptions:
 
 
 def _refuse_other_files(path: Path) -> None:
-    """The model's source and configuration are read without Tracemark's knowing, so only a plan may be replaced."""
+    # The model's source and configuration are read without Tracemark's knowing, so only a plan may be replaced.
     from tracemark.precision import Plan
 
     try:
@@ -94,7 +94,7 @@ def _refuse_other_files(path: Path) -> None:
         raise UsageError(f"writing {path} would overwrite a file that is not a plan; name another") from error
 
 
-def _read(texts: Sequence[str]) -> Any:
+def _read_samples(texts: Sequence[str]) -> Any:
     from tracemark.support.arrays import read_arrays
 
     samples: dict[str, list[Any]] = {}

@@ -45,7 +45,7 @@ class TensorRtOptions:
     ] = None
 
     def settings(self, *, strict: bool = False, precision: str | None = None) -> Settings:
-        """Each command has its own option for one of the two arguments."""
+        """Return the build settings. `convert` has its own option for `strict`, and `engines` for `precision`."""
         return Settings(
             compute_capabilities=[_compute_capability(one) for text in self.gpus or () for one in text.split(",")],
             workspace=parse_bytes(self.workspace, "--workspace"),

@@ -1,19 +1,13 @@
-"""Another artifact as the reference. It needs no torch."""
+"""Makes another artifact the reference of a comparison, which then needs no torch."""
 
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-from tracemark.debugging.attribution import node_of
-from tracemark.debugging.comparing.checking import Held, comparable_tensors
-from tracemark.debugging.comparing.pairing import (
-    held_origins,
-    labels_of,
-    pair_by_origin,
-    renamed_labels,
-    same_place,
-)
-from tracemark.debugging.comparing.reference import Expectation, Run, Stored, output_label
+from tracemark.debugging.attribution import fx_node_of
+from tracemark.debugging.comparing import pairing
+from tracemark.debugging.comparing.checking import Comparable, comparable_tensors
+from tracemark.debugging.comparing.reference import Expectation, Run, StoredValue, output_label
 from tracemark.debugging.feeding import Arguments, bind_inputs
 from tracemark.debugging.probing.probe import Probe
 from tracemark.debugging.probing.subject import Role, Subject
@@ -39,14 +33,14 @@ class ArtifactReference:
         self.states: Mapping[str, Array] = initial_states(artifact)
         self.notes: list[str] = []
 
-    def labels(self, subject: Subject) -> set[str]:
+    def pair_with(self, subject: Subject) -> set[str]:
         self._probe = Probe(self._artifact, self._route, self._inputs(subject), self._threads)
-        ours, theirs = held_origins(subject.operations), held_origins(self._probe.operations)
-        labels, available = labels_of(subject.operations), labels_of(self._probe.operations)
-        if all(same_place(ours[name], theirs[name]) for name in ours.keys() & theirs.keys()):
+        ours, theirs = map(pairing.origins_by_fx_node, (subject.operations, self._probe.operations))
+        labels, available = pairing.labels_of(subject.operations), pairing.labels_of(self._probe.operations)
+        if all(pairing.same_place(ours[name], theirs[name]) for name in ours.keys() & theirs.keys()):
             paired = {label: label for label in labels}
         else:
-            paired = renamed_labels(labels, pair_by_origin(ours, theirs))
+            paired = pairing.renamed_labels(labels, pairing.pair_by_origin(ours, theirs))
             self.notes.append("the artifacts are from different exports, so their ops were paired by origin")
         self._labels = {label: paired[label] for label in available & paired.keys()}
         if not self._labels:
@@ -56,7 +50,7 @@ class ArtifactReference:
         self._labels |= {output_label(own): output_label(name) for own, name in outputs.items()}
         return checked
 
-    def expectations(self, subject: Subject) -> Iterator[Expectation]:
+    def expectations(self) -> Iterator[Expectation]:
         local, own = (comparable_tensors(self._probe.executions(), self._labels.keys()) for _ in Run)
         for pair in zip(local, own, strict=True):
             yield self._expectation(dict(zip((Run.LOCAL, Run.OWN), pair, strict=True)))
@@ -64,15 +58,15 @@ class ArtifactReference:
     def source_outputs(self) -> Mapping[str, Array]:
         return {}
 
-    def _expectation(self, runs: Mapping[Run, Held]) -> Expectation:
-        held = runs[Run.LOCAL]
-        origins, cone = held.operation.origins, held.cone
+    def _expectation(self, runs: Mapping[Run, Comparable]) -> Expectation:
+        local = runs[Run.LOCAL]
+        origins, cone = local.operation.origins, local.cone
         if not origins:
-            raise UsageError(f"{self._artifact.path} does not say where its op {held.operation.name} came from")
-        stored = [Stored(leaf.name, leaf.array) for leaf in cone.leaves if _is_weight(leaf.role, leaf.array)]
+            raise UsageError(f"{self._artifact.path} does not say where its op {local.operation.name} came from")
+        stored = [StoredValue(leaf.name, leaf.array) for leaf in cone.leaves if _is_weight(leaf.role, leaf.array)]
         return Expectation(
-            self._labels[held.label],
-            next((one for one in origins if one.fx_node == node_of(held.label)), origins[-1]),
+            self._labels[local.label],
+            next((one for one in origins if one.fx_node == fx_node_of(local.label)), origins[-1]),
             {run: one.tensor.array for run, one in runs.items()},
             partial(_adopt, runs),
             covers=[one for op in cone.operations for one in op.origins if one.position is not Position.DERIVED],
@@ -80,7 +74,7 @@ class ArtifactReference:
             stored=stored,
             precision=cone.precision,
             is_random=any(_RANDOM.fullmatch(op.kind) for op in cone.operations),
-            is_stepped=held.operation.kind in _STEPPED,
+            is_stepped=local.operation.kind in _STEPPED,
         )
 
     def _inputs(self, subject: Subject) -> dict[str, Array]:
@@ -95,7 +89,7 @@ class ArtifactReference:
             raise InputError(f"for {self._artifact.path}, {error}") from error
 
     def _paired(self, side: str, own: tuple[TensorSpec, ...], subjects: tuple[TensorSpec, ...]) -> dict[str, str]:
-        """By name if they have the same names, and otherwise by position."""
+        """Pair inputs or outputs by name if both sides have the same names, and otherwise by position."""
         names, others = [spec.name for spec in own], [spec.name for spec in subjects]
         if len(names) != len(others):
             raise UsageError(
@@ -106,10 +100,10 @@ class ArtifactReference:
 
 
 def _is_weight(role: Role, array: Array) -> bool:
-    """Not an axis, a shape or an epsilon."""
+    """Return whether a tensor is a real weight, and not an axis, a shape or an epsilon."""
     return role is Role.WEIGHT and array.size > 1 and not (is_integral(array) and array.itemsize > 1)
 
 
-def _adopt(runs: Mapping[Run, Held], run: Run, array: Array, differs: bool) -> None:
+def _adopt(runs: Mapping[Run, Comparable], run: Run, array: Array, differs: bool) -> None:
     tensor = runs[run].tensor
     tensor.array = array.astype(tensor.array.dtype, copy=False)

@@ -40,13 +40,19 @@ def compare(
     threads: int | None = None,
     trust_code: bool = False,
 ) -> Comparison:
-    """Run both, and name the first op of the artifact that makes an error. Nothing that is passed in is changed.
+    """Run a model and an artifact on the same inputs, and find the first op of the artifact that makes an error.
 
-    `model` is a module, an ExportedProgram, a Converter, a .pt2 file, a `module:function` factory or another artifact.
-    `weights` are those that were given to `convert`, if any. With `simulate`, the model is converted again as the
-    artifact was, and that is run in place of the artifact, with each op in its true precision.
-    `tolerance` bounds the relative error that one op makes, and `output_tolerance` that of an output; by default each
-    follows the precision. Differences up to `atol` do not count. `trust_code` is as for `tracemark.load`.
+    `model` is a module, an `ExportedProgram`, a `Converter`, a `.pt2` file, a `module:function` factory or another
+    artifact. `inputs` are tensors or arrays, in a tuple or a dict, or the path of an `.npz` or `.npy` file. `weights`
+    are those that were given to `convert`, if any. Nothing that is passed in is changed. With `simulate`, the model is
+    converted again as the artifact was, and that is run in its place, with each op in its true precision.
+
+    `tolerance` bounds the relative error that one op makes, and `output_tolerance` that of an output. By default, each
+    follows the precision. Differences up to `atol` do not count.
+
+    `entrypoint` names the entry point, if there are several. `symbols` and `model_symbols` are the symbol files of
+    `artifact` and `model`, if they are stripped. `source_roots` are more folders to search for source files. `threads`
+    limits the threads that one op may use. `trust_code` lets a `.pt2` file run the code that it names.
     """
     limits = Limits(tolerance, output_tolerance, atol)
     stored = read_artifact(artifact, symbols)
@@ -66,15 +72,17 @@ def compare(
         other = ArtifactReference(read_artifact(model, model_symbols), route.signature, arguments, threads)
         return check(other, Probe(stored, route, arrays_for(other), threads))
 
-    # Only now is torch needed.
+    # Comparing two artifacts must not need torch.
     with naming_missing_packages():
         from tracemark.debugging.comparing.eager_reference import EagerReference
         from tracemark.debugging.comparing.models import resolve_model
-        from tracemark.debugging.comparing.simulated import Simulated
+        from tracemark.debugging.comparing.simulated import SimulatedSubject
 
     resolved = resolve_model(model, weights, route.signature, arguments, trust_code)
     arrays = arrays_for(eager := EagerReference(resolved))
-    subject = Simulated(resolved.convert, stored, route, arrays) if simulate else Probe(stored, route, arrays, threads)
+    subject = (
+        SimulatedSubject(resolved.convert, stored, route, arrays) if simulate else Probe(stored, route, arrays, threads)
+    )
     return check(eager, subject)
 
 

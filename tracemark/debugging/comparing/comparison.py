@@ -1,4 +1,4 @@
-"""What `compare` found: as data, as JSON that can be read back, and as text."""
+"""Holds the result of `compare`, and gives it as text and as JSON that can be read back."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -24,16 +24,21 @@ _MOST_LISTED = 8
 
 
 class Verdict(StrEnum):
+    """What `compare` concluded about one result of an op."""
+
     MATCHES = "matches"
+    """The result agrees with the model's, within the tolerance."""
     MAKES_ERROR = "makes an error"
+    """The result is wrong for the operands that the op was given."""
     PASSES_ON = "passes an error on"
+    """The op is right, but its result differs from the model's because its operands did."""
     UNSPECIFIED = "unspecified"
-    """Chance, a tie or rounding decides the result, so another one is not wrong."""
+    """Chance, a tie or rounding decides the result, so a different one is not wrong."""
 
 
 @dataclass(frozen=True, slots=True)
 class OpCheck:
-    """A tensor of the artifact beside the reference's. Errors are relative, and infinite when there is no measure."""
+    """The check of one tensor against the model's. Errors are relative, and infinite when there is no measure."""
 
     part: str
     op_id: int
@@ -41,9 +46,9 @@ class OpCheck:
     origin: Origin
     verdict: Verdict
     local_error: float
-    """Against the reference's op applied to the artifact's own operands: the error that this op makes."""
+    """The error that this op makes, measured by giving the model's op the artifact's own operands."""
     accumulated_error: float
-    """Against the reference's own run."""
+    """The error against the model's own run, which includes that of earlier ops."""
     tolerance: float
     details: tuple[str, ...] = ()
     covers: tuple[Origin, ...] = ()
@@ -52,15 +57,15 @@ class OpCheck:
 
 @dataclass(frozen=True, slots=True)
 class OutputCheck:
-    """An output or a new state of the fully optimised run, beside the reference's."""
+    """The check of an output or an updated state of the fully optimised run against the model's."""
 
     name: str
     error: float
     tolerance: float
     stepwise_error: float
-    """The same when the ops run one at a time, without the engine's fusions."""
+    """The error when the ops run one at a time, without the engine's fusions."""
     export_error: float = 0.0
-    """Of the exported program against the module itself, when there is one."""
+    """The error of the exported program against the module itself, when there is one."""
 
     @property
     def diverged(self) -> bool:
@@ -69,29 +74,34 @@ class OutputCheck:
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
-    """What `compare` found."""
+    """The result of `compare`: where an artifact departs from its model, if it does."""
 
     entrypoint: str
+    """The name of the entry point that was run."""
     checks: tuple[OpCheck, ...]
+    """The check of each tensor, in order, with its `origin`, `verdict`, `local_error` and `accumulated_error`."""
     outputs: tuple[OutputCheck, ...]
+    """The check of each output and updated state, with its `name`, `error` and `tolerance`."""
     notes: tuple[str, ...] = ()
+    """Remarks on how the comparison was made, and on what it left out."""
     excerpt: tuple[str, ...] = ()
     """The call stack and source text of `first`."""
     artifact_digest: str = ""
-    """Of the artifact's graphs and weights, by which `report` refuses the comparison of another. Old files lack it."""
+    """The digest of the artifact, by which `report` refuses another's comparison. It may be empty in an old file."""
 
     @property
     def faults(self) -> tuple[OpCheck, ...]:
-        """The ops that make an error, in order."""
+        """The checks of the ops that make an error, in order."""
         return tuple(one for one in self.checks if one.verdict is Verdict.MAKES_ERROR)
 
     @property
     def diverged(self) -> bool:
+        """Whether an op makes an error or an output is beyond its tolerance."""
         return bool(self.faults) or any(one.diverged for one in self.outputs)
 
     @property
     def first(self) -> OpCheck | None:
-        """The first op that makes an error. If outputs diverge without one, the op at which small errors grew large."""
+        """The first fault. If outputs diverge without one, the check at which small errors grew large."""
         if faults := self.faults:
             return faults[0]
         grown = (one for one in self.checks if one.verdict is Verdict.PASSES_ON)
@@ -99,7 +109,7 @@ class Comparison:
 
     @property
     def errors(self) -> dict[tuple[str, int], float]:
-        """The largest local error of each op that was checked, by part and op id. It can be infinite."""
+        """The largest error that each checked op makes, by part and op id. It can be infinite."""
         errors: dict[tuple[str, int], float] = {}
         for one in self.checks:
             if one.verdict is not Verdict.UNSPECIFIED:
@@ -107,13 +117,13 @@ class Comparison:
         return errors
 
     def to_json(self) -> dict[str, Any]:
-        """Plain data for `json.dump`. JSON has no infinity, so that is the string "inf"."""
+        """Return the result as plain data for `json.dump`. JSON has no infinity, so that is the string `"inf"`."""
         first = self.first and _plain(self.first) | {"location": str(self.first.origin.source_location or "")}
         return _FORMAT.encode({"diverged": self.diverged, "first": first, **_plain(self)})
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "Comparison":
-        """The inverse of `to_json`, and so the reader of what `tracemark compare --json` prints."""
+        """Rebuild a comparison from the data that `to_json` returns and `tracemark compare --json` prints."""
         return _FORMAT.convert(Comparison, stored, "this")
 
     def __str__(self) -> str:
@@ -148,15 +158,12 @@ class Comparison:
             state = "diverges" if one.diverged else "matches"
             return f"{one.name} {state}: error {one.error:.2g} (tolerance {one.tolerance:.2g}){alone}"
 
-        yield from _listed("outputs:", [line(one) for one in sorted(self.outputs, key=_badness, reverse=True)])
+        worst_first = sorted(self.outputs, key=lambda one: (one.diverged, one.error), reverse=True)
+        yield from _listed("outputs:", [line(one) for one in worst_first])
 
 
 def _is_engines_fault(output: OutputCheck) -> bool:
     return output.stepwise_error <= output.tolerance < output.error
-
-
-def _badness(output: OutputCheck) -> tuple[bool, float]:
-    return output.diverged, output.error
 
 
 def _listed(heading: str, lines: list[str]) -> Iterator[str]:

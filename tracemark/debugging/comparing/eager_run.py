@@ -22,8 +22,6 @@ from tracemark.ir.constants import memory_key
 from tracemark.ir.types import dtype_name
 from tracemark.support.arrays import Array
 
-# MERGED Runs an exported program node by node with eager kernels, writing to none of the tensors that it was
-
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 
 
@@ -38,7 +36,7 @@ class Call:
 
 
 class InlinedGraph:
-    """One list of calls. Control flow stays whole."""
+    """An exported graph as one list of calls, with its wrappers inlined. Control flow stays whole."""
 
     def __init__(self, module: GraphModule) -> None:
         self.calls: list[Call] = []
@@ -48,22 +46,20 @@ class InlinedGraph:
         self.results: list[Any] = list(self._inline(module, self.placeholders))
 
     def with_spent_nodes(self, kept: Collection[Node]) -> Iterator[tuple[Call, list[Node]]]:
-        """Each call, with the results that nothing reads after it."""
+        """Yield each call, with the results that nothing reads after it."""
         last = {node: call for call in self.calls for node in (call.node, *call.operands)}
         for call in self.calls:
             nodes = (node for node in (call.node, *call.operands) if node.op == "call_function")
             yield call, [node for node in nodes if last[node] is call and node not in kept]
 
     def _inline(self, module: GraphModule, inputs: list[Any]) -> Any:
-        meanings: dict[Node, Any] = dict(
-            zip(module.graph.find_nodes(op="placeholder", sort=False), inputs, strict=True)
-        )
+        inlined: dict[Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder", sort=False), inputs, strict=True))
         for node in module.graph.nodes:
             if node.op == "get_attr":
-                meanings[node], self.attributes[node] = node, operator.attrgetter(str(node.target))(module)
+                inlined[node], self.attributes[node] = node, operator.attrgetter(str(node.target))(module)
             elif node.op not in ("placeholder", "output"):
-                meanings[node] = self._visit(node, map_arg((node.args, node.kwargs), meanings.__getitem__))
-        return map_arg(module.graph.output_node().args[0], meanings.__getitem__)
+                inlined[node] = self._visit(node, map_arg((node.args, node.kwargs), inlined.__getitem__))
+        return map_arg(module.graph.output_node().args[0], inlined.__getitem__)
 
     def _visit(self, node: Node, arguments: Any) -> Any:
         args, name = arguments[0], getattr(node.target, "__name__", "")
@@ -87,28 +83,28 @@ class InlinedGraph:
 
 
 class EagerRun:
-    """Torch's modes are set for one call at a time, as the subject may be using torch in between."""
+    """One run of the graph, call by call, which writes to none of the tensors that it was given."""
 
     def __init__(self, graph: InlinedGraph, inputs: Mapping[Node, Any]) -> None:
         given = {**graph.attributes, **inputs}
         self._has_writes = any(map(_written_arguments, graph.calls))
         self.values = {node: one.detach() if isinstance(one, torch.Tensor) else one for node, one in given.items()}
-        self._borrowed = {storage_of(one) for one in self.values.values() if isinstance(one, torch.Tensor)}
+        self._borrowed = {_storage_of(one) for one in self.values.values() if isinstance(one, torch.Tensor)}
         self.written: set[Node] = set()
         """The nodes whose memory has been written to."""
         self.drew_random = False
-        """Whether the last call did."""
+        """Whether the last call drew random numbers."""
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: Call) -> None:
         for tensor in written_tensors(call, self.values):
             self.written.update(self.aliases(tensor))
-            self._own(tensor)
+            self._copy_before_write(tensor)
         self.values[call.node] = self.evaluate(call, self.values)
-        return self.values[call.node]
 
     def evaluate(self, call: Call, values: Mapping[Node, Any]) -> Any:
         target: Any = call.node.target
         arguments: Any = map_arg(call.arguments, values.__getitem__)
+        # Modes are set for one call at a time, as the subject may be using torch in between.
         with ExitStack() as modes:
             modes.enter_context(torch.no_grad())
             for device, dtype, enabled, *_ in call.autocasts:
@@ -124,63 +120,32 @@ class EagerRun:
             del self.values[node]
 
     def aliases(self, tensor: torch.Tensor) -> Iterator[Node]:
-        storage = storage_of(tensor)
-        return (node for node, value in self.values.items() if storage in map(storage_of, tensors_in(value)))
+        storage = _storage_of(tensor)
+        return (node for node, value in self.values.items() if storage in map(_storage_of, tensors_in(value)))
 
     def replace(self, call: Call, index: int | None, new: torch.Tensor, differs: bool) -> None:
         """Go on from another value for a result, keeping what later writes would do to it."""
         value = self.values[call.node]
         old = value if index is None else value[index]
-        operands = {storage_of(one) for node in call.operands for one in tensors_in(self.values[node])}
-        is_view = storage_of(old) in operands and not written_tensors(call, self.values)
-        if not is_view and storage_of(old) not in self._borrowed and not _overlaps_itself(old):
+        operands = {_storage_of(one) for node in call.operands for one in tensors_in(self.values[node])}
+        is_view = _storage_of(old) in operands and not written_tensors(call, self.values)
+        if not is_view and _storage_of(old) not in self._borrowed and not _overlaps_itself(old):
             old.copy_(new)
         elif differs or not self._has_writes:
             fresh = torch.empty_like(old).copy_(new)
             self.values[call.node] = fresh if index is None else [*value[:index], fresh, *value[index + 1 :]]
 
-    def _own(self, tensor: torch.Tensor) -> None:
-        """Before the first write to memory that is the caller's, move every view of it to a copy."""
-        if (borrowed := storage_of(tensor)) in self._borrowed and tensor.numel():
+    def _copy_before_write(self, tensor: torch.Tensor) -> None:
+        """Move every view of the tensor's memory to a copy, if that memory is still the caller's."""
+        if (borrowed := _storage_of(tensor)) in self._borrowed and tensor.numel():
             copy = tensor.untyped_storage().clone()
-            for view in [one for one in tensors_in(list(self.values.values())) if storage_of(one) == borrowed]:
+            for view in [one for one in tensors_in(list(self.values.values())) if _storage_of(one) == borrowed]:
                 view.set_(copy, view.storage_offset(), view.shape, view.stride())
 
 
-def written_tensors(call: Call, values: Mapping[Node, Any]) -> list[torch.Tensor]:
-    return tensors_in(map_arg(_written_arguments(call), values.__getitem__))
+class Binding:
+    """Gives a program the subject's inputs and state, and says which of its results are which outputs."""
 
-
-def _written_arguments(call: Call) -> list[Any]:
-    if not isinstance(op := call.node.target, OpOverload):
-        return []
-    bound, names = schemas.bind(op, *call.arguments), list(schemas.written_parameters(op))
-    # The schemas of the batch and instance norms do not own up to these.
-    if "running_mean" in bound and bound.get("training", bound.get("use_input_stats")):
-        names += ["running_mean", "running_var"]
-    return [bound[name] for name in names]
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-def storage_of(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
-def _overlaps_itself(tensor: torch.Tensor) -> bool:
-    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-
-
-# MERGED Gives an exported program the subject's inputs and state, and says which of its results are which ou
-
-
-def refuse_model(reason: str) -> NoReturn:
-    raise UsageError(f"the model is not the one that the artifact came from, or was exported in another way: {reason}")
-
-
-class Wiring:
     def __init__(self, model: EagerModel, graph: InlinedGraph, subject: Subject) -> None:
         program, lifted = model.program, model.tensors
         self._program, self._graph, self._subject = program, graph, subject
@@ -192,7 +157,7 @@ class Wiring:
         }
         self.inputs |= {node: lifted[name] for node, name in self.weights.items()}
         self.changed_states: list[str] = []
-        """Those that the model holds another value of than the subject starts from."""
+        """The states whose value in the model is not the one that the subject starts from."""
         targets = {spec.target or spec.arg.name: node for node, spec in specs.items()}
         self._results = list(zip(program.graph_signature.output_specs, graph.results, strict=True))
         # A program that has been made functional returns its writes instead of doing them.
@@ -201,7 +166,7 @@ class Wiring:
         self._bind_states([spec.name for spec in subject.signature.inputs if spec.name not in self._nodes])
 
     def outputs(self) -> dict[str, Any]:
-        """By the subject's name, the node that ends up with each output's value, or the number that it is."""
+        """Return, by the subject's name for it, the node that ends up with each output, or the number that it is."""
         specs = self._subject.signature.outputs
         results = [one for spec, one in self._results if spec.kind == OutputKind.USER_OUTPUT and one is not None]
         # The model's own come first, those that are paired with a state among them.
@@ -209,9 +174,8 @@ class Wiring:
         if len(names) != len(results) or not all(spec.updates in self._nodes for spec in writes):
             refuse_model(f"it has {len(results)} outputs, and the artifact {sum(not one.updates for one in specs)}")
         updated = {spec.name: self._nodes[spec.updates] for spec in writes if spec.updates}
-        return dict(zip(names, results, strict=True)) | {
-            name: self._returned.get(node, node) for name, node in updated.items()
-        }
+        states = {name: self._returned.get(node, node) for name, node in updated.items()}
+        return dict(zip(names, results, strict=True)) | states
 
     def _bind_inputs(self) -> dict[str, Node]:
         nodes = [one.node for one in user_inputs(self._program) if not one.is_baked_in]
@@ -248,7 +212,7 @@ class Wiring:
             self.inputs |= dict.fromkeys(tied, torch.empty_like(old).copy_(new))
 
     def _written(self) -> list[Node]:
-        """The weights that a run writes to, in the order in which the converter makes them states."""
+        """Return the weights that a run writes to, in the order in which the converter makes them states."""
         run = EagerRun(self._graph, self.inputs)
         for call, spent in self._graph.with_spent_nodes(()):
             run.run(call)
@@ -258,8 +222,38 @@ class Wiring:
         return [node for node in written if node in firsts.values()]
 
 
+def refuse_model(reason: str) -> NoReturn:
+    raise UsageError(f"the model is not the one that the artifact came from, or was exported in another way: {reason}")
+
+
+def written_tensors(call: Call, values: Mapping[Node, Any]) -> list[torch.Tensor]:
+    return tensors_in(map_arg(_written_arguments(call), values.__getitem__))
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _written_arguments(call: Call) -> list[Any]:
+    if not isinstance(op := call.node.target, OpOverload):
+        return []
+    bound, names = schemas.bind(op, *call.arguments), list(schemas.written_parameters(op))
+    # The schemas of the batch and instance norms do not declare these writes.
+    if "running_mean" in bound and bound.get("training", bound.get("use_input_stats")):
+        names += ["running_mean", "running_var"]
+    return [bound[name] for name in names]
+
+
+def _storage_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def _fits(example: torch.Tensor, array: Array) -> bool:
-    """Floats may differ in width, since an artifact can be asked to take narrower ones."""
+    """Return whether an array suits an input. Floats may differ in width, as an artifact can take narrower ones."""
     shape = (*example.shape, 2) if example.is_complex() else example.shape
     is_float = example.is_floating_point() or example.is_complex()
     is_same_kind = "float" in array.dtype.name if is_float else array.dtype.name == dtype_name(example.dtype)

@@ -1,4 +1,4 @@
-"""Gets from whatever names a model to an exported program, and runs the module behind it."""
+"""Turns the `model` argument of `compare` into an exported program, and runs the module behind it."""
 
 import copy
 import inspect
@@ -33,17 +33,18 @@ from tracemark.support.arrays import Array
 class EagerModel:
     program: ExportedProgram
     tensors: Mapping[str, torch.Tensor]
-    """Its parameters, buffers and constants, or the checkpoint's in their place."""
+    """The program's parameters, buffers and constants, or the checkpoint's in their place."""
     module: torch.nn.Module | None
     arguments: Arguments
-    """Without the constants that the export baked in."""
+    """The inputs, without the constants that the export baked in."""
     convert: Callable[..., Program]
-    """Converts it again, given a `precision`."""
+    """A function that converts the model again, given a `precision`."""
 
 
 def resolve_model(
     model: Any, weights: Weights | None, signature: Signature, arguments: Arguments, trust_code: bool = False
 ) -> EagerModel:
+    """Load or export a model that is given in any form that `compare` takes, and bind its weights."""
     module = converter = None
     if isinstance(model, str | os.PathLike):
         model, module = load_model(os.fspath(model), trust_code)
@@ -72,7 +73,7 @@ def resolve_model(
 
 
 def module_outputs(model: EagerModel, inputs: Mapping[Any, Any], written: Set[int]) -> list[Array]:
-    """From a copy of the module that shares only those parameters whose ids are not among the `written`."""
+    """Run a copy of the module, which shares only the parameters whose ids are not in `written`."""
     assert model.module is not None
     shared = {id(one): one for one in model.module.parameters() if id(one) not in written}
     leaves = tree_map_only(torch.Tensor, torch.clone, [inputs[one.node] for one in user_inputs(model.program)])
@@ -93,7 +94,7 @@ def _entry_point(converter: Converter, name: str) -> str:
 
 
 def _as_call(module: torch.nn.Module, signature: Signature, arguments: Arguments) -> tuple[Any, Any]:
-    """Inputs may go by the artifact's names, where those are not `forward`'s."""
+    """Return the inputs as arguments of `forward`. They may go by the artifact's names, where those differ."""
     (args, kwargs), names = tree_map_only(np.ndarray, to_tensor, arguments), [spec.name for spec in signature.inputs]
     if set(kwargs) <= set(names) and not set(kwargs) <= inspect.signature(module.forward).parameters.keys():
         args, kwargs = [*args, *(kwargs[name] for name in names if name in kwargs)], {}
@@ -108,7 +109,7 @@ def _as_call(module: torch.nn.Module, signature: Signature, arguments: Arguments
 
 
 def _exported_alike(module: torch.nn.Module, signature: Signature, args: Any, kwargs: Any) -> ExportedProgram:
-    """At the sizes of the artifact's own example and with its dynamic axes, so that the nodes get the same names."""
+    """Export at the artifact's example sizes and with its dynamic axes, so that the nodes get the same names."""
     leaves, structure = tree_flatten((args, kwargs))
     sizes = {size.name: size.example for size in signature.sizes if size.example is not None}
     numbers = {size.input: size.name for size in signature.sizes if size.input}

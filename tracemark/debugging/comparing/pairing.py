@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
-from tracemark.debugging.attribution import fx_values, held_nodes, node_of
+from tracemark.debugging.attribution import fx_node_of, fx_values, held_fx_nodes
 from tracemark.debuginfo.locations import Origin, Position
 from tracemark.debuginfo.records import OperationRecord
 
@@ -12,37 +12,37 @@ def labels_of(operations: Iterable[OperationRecord]) -> set[str]:
     return {label for op in operations for labels in fx_values(op) for label in labels}
 
 
-def held_origins(operations: Iterable[OperationRecord]) -> dict[str, Origin]:
-    """By FX node, the origins whose results their ops hold."""
+def origins_by_fx_node(operations: Iterable[OperationRecord]) -> dict[str, Origin]:
+    """Return, by FX node, the origins whose exact values the ops' results hold."""
     found: dict[str, Origin] = {}
     for op in operations:
-        held = held_nodes(op)
+        held = held_fx_nodes(op)
         found |= {origin.fx_node: origin for origin in op.origins if origin.fx_node in held}
     return found
 
 
-def role_of(origin: Origin) -> Hashable:
-    """What stays the same when a model is exported again, even after its source was edited."""
+def module_key(origin: Origin) -> Hashable:
+    """Return the torch op and the module, which stay the same in another export, even of edited source."""
     return origin.torch_op, origin.module_path
 
 
-def place_of(origin: Origin) -> Hashable:
-    """A file's folders depend on the import path, so they are left out."""
+def line_key(origin: Origin) -> Hashable:
+    """Return the module key with the file and line. The folders depend on the import path, so they are left out."""
     location = origin.source_location
-    return role_of(origin), location and (location.file_name.rpartition("/")[2], location.line)
+    return module_key(origin), location and (location.file_name.rpartition("/")[2], location.line)
 
 
 def same_place(one: Origin, other: Origin) -> bool:
-    """Down to the column, if both exports recorded that."""
+    """Return whether two origins are the same call, down to the column if both exports recorded that."""
     locations = (origin.source_location for origin in (one, other) if origin.position is Position.EXACT)
     columns = {(location.column, location.end_column) for location in locations if location}
-    return place_of(one) == place_of(other) and len(columns) < 2
+    return line_key(one) == line_key(other) and len(columns) < 2
 
 
 def pair_by_origin(ours: Mapping[str, Origin], theirs: Mapping[str, Origin]) -> dict[str, str]:
-    """Our name for each of their nodes. The nodes of a role, or else of a place, pair in order if they are as many."""
+    """Return our name for each of their nodes. Those of a module key, or else a line, pair in order if as many."""
     pairs: dict[str, str] = {}
-    for key in (place_of, role_of):
+    for key in (line_key, module_key):
         our_groups = _grouped(ours, key)
         for group, names in _grouped(theirs, key).items():
             if len(names) == len(our_groups[group]):
@@ -51,9 +51,11 @@ def pair_by_origin(ours: Mapping[str, Origin], theirs: Mapping[str, Origin]) -> 
 
 
 def renamed_labels(labels: Iterable[str], pairs: Mapping[str, str]) -> dict[str, str]:
-    """Our label for each of theirs, given our labels and our name for each of their nodes."""
+    """Return our label for each of theirs, given our labels and our name for each of their nodes."""
     theirs = {ours: name for name, ours in pairs.items()}
-    return {theirs[node_of(one)] + one.removeprefix(node_of(one)): one for one in labels if node_of(one) in theirs}
+    return {
+        theirs[fx_node_of(one)] + one.removeprefix(fx_node_of(one)): one for one in labels if fx_node_of(one) in theirs
+    }
 
 
 def _grouped(origins: Mapping[str, Origin], key: Callable[[Origin], Hashable]) -> defaultdict[Hashable, list[str]]:

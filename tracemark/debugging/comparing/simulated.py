@@ -1,4 +1,4 @@
-"""The IR interpreter as a subject: the model converted as an artifact was, with each op in its own precision."""
+"""Makes the IR interpreter a subject: the model is converted as an artifact was, and each op has its true precision."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -18,7 +18,7 @@ from tracemark.signatures.signature import Route
 from tracemark.support.arrays import Array
 
 
-class Simulated:
+class SimulatedSubject:
     def __init__(
         self, convert: Callable[..., Program], artifact: Artifact, route: Route, inputs: Mapping[str, Array]
     ) -> None:
@@ -67,7 +67,7 @@ class Simulated:
 
 
 class _Nodes:
-    """An IR op is reported under the artifact's node that holds the same value, or else has the same origin."""
+    """Finds the artifact's node to report an IR op under: one that holds the same value, or else has its origin."""
 
     def __init__(self, artifact: Artifact, route: Route) -> None:
         records = artifact.records()

@@ -1,4 +1,4 @@
-"""What `diff` found: as data, as JSON and as text."""
+"""Holds the result of `diff`, and gives it as text and as JSON."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ class Site:
     module_path: str
     source_location: SourceLocation | None
     text: str
-    """The line, or empty unless the source that was converted is at hand."""
+    """The text of the op's line, which is empty unless the source that was converted is at hand."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +43,8 @@ class Drift:
     def __str__(self) -> str:
         relative = f" ({self.relative:.2g} of the norm)" if self.relative else ""
         lost = f", {self.not_finite:,} to or from NaN or infinity" if self.not_finite else ""
-        return (
-            f"{self.changed:,} of {counted(self.values, 'value')} changed, by up to {self.largest:.3g}{relative}{lost}"
-        )
+        changed = f"{self.changed:,} of {counted(self.values, 'value')} changed"
+        return f"{changed}, by up to {self.largest:.3g}{relative}{lost}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +52,7 @@ class Change:
     """One difference. An op, or a weight that an op reads, has a site on each side that has it."""
 
     entrypoint: str
-    """Empty for what belongs to the whole artifact, such as a state."""
+    """The entry point's name, which is empty for what belongs to the whole artifact, such as a state."""
     subject: Subject
     action: Action
     name: str
@@ -71,18 +70,24 @@ class Change:
 
 @dataclass(frozen=True, slots=True)
 class Difference:
-    """What `diff` found between the artifacts at the paths `old` and `new`."""
+    """The result of `diff`: what changed between two artifacts."""
 
     old: str
+    """The path of the earlier artifact."""
     new: str
+    """The path of the later artifact."""
     changes: tuple[Change, ...]
+    """The changes. Each has a `subject` (interface, op or weight), an `action`, a `name` and `details`."""
     notes: tuple[str, ...] = ()
+    """Remarks on what could not be compared or quoted."""
 
     @property
     def differs(self) -> bool:
+        """Whether anything changed."""
         return bool(self.changes)
 
     def to_json(self) -> dict[str, Any]:
+        """Return the result as plain data for `json.dump`."""
         return {"differs": self.differs, **asdict(self)}
 
     def __str__(self) -> str:
@@ -107,7 +112,7 @@ class Difference:
 
 
 def _folded(modules: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
-    """Layers that changed alike are shown once, although each one's weights are named after it."""
+    """Merge the layers that changed alike, although each one's weights are named after it."""
 
     def respelled(lines: Sequence[str], old: str, new: str) -> list[str]:
         return [line.replace(f" weight {old}.", f" weight {new}.") for line in lines]
@@ -117,7 +122,7 @@ def _folded(modules: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
 
 
 def _by_module(changes: Sequence[Change]) -> dict[str, list[str]]:
-    """A removed op is at its line in the old source, and any other at its line in the new."""
+    """Group changes by module and line: a removed op's line in the old source, and any other's in the new."""
     kept = {(_place(change.new), change.new.text) for change in changes if change.new and change.new.text}
     modules: dict[str, dict[str, list[Change]]] = {}
     for change in changes:

@@ -1,14 +1,14 @@
-"""What changed between two artifacts."""
+"""Finds what changed between two artifacts."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
 
-from tracemark.debugging.dataflow import recorded_dataflow, route_dataflow, state_constant
+from tracemark.debugging.dataflow import initial_value, recorded_dataflow, route_dataflow
 from tracemark.debugging.diffing.changes import Change, Difference
 from tracemark.debugging.diffing.graphs import GraphDiff, weight_change
 from tracemark.debugging.diffing.interfaces import Renaming, interface_changes, item_changes
-from tracemark.debugging.reading import read_artifact
-from tracemark.debugging.sources import Sources, path_list
+from tracemark.debugging.reading import path_list, read_artifact
+from tracemark.debugging.sources import Sources
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
 from tracemark.signatures.signature import Route
@@ -20,9 +20,10 @@ _ENGINE_NOTE = "an engine keeps no graph, so ops are compared only by kind and p
 def diff(
     old: PathLike, new: PathLike, *, symbols: Sequence[PathLike] = (), source_roots: Sequence[PathLike] = ()
 ) -> Difference:
-    """The interface, ops, shapes, dtypes and weights that differ. Numbering, and where a line is, do not count.
+    """Find the inputs, outputs, ops, shapes, dtypes and weights that differ between the artifacts at two paths.
 
-    `symbols` has the symbol file of each artifact that is stripped, in any order.
+    The numbering of nodes, and a line that only moved, do not count. `symbols` has the symbol file of each artifact
+    that is stripped, in any order. `source_roots` are more folders to search for source files.
     """
     before, after = _read_both((old, new), path_list(symbols, "symbols"))
     sources = Sources(before.table, source_roots), Sources(after.table, source_roots)
@@ -60,7 +61,7 @@ def _route_pairs(old: Artifact, new: Artifact) -> list[tuple[Route, Route]]:
 
 
 def _parts(artifact: Artifact, route: Route) -> dict[str, str]:
-    """By the names that they had before any stripping."""
+    """Describe the route's parts by the names that they had before any stripping."""
     names = [artifact.table.hidden.get(step.part, step.part) for step in route.steps]
     return {"parts": ", ".join(names)} if len(names) > 1 else {}
 
@@ -73,13 +74,13 @@ def _plans(artifact: Artifact) -> dict[str, str]:
 def _artifact_changes(old: Artifact, new: Artifact) -> Iterator[Change]:
     before, after = ({f"entry point {route.signature.name}": "" for route in one.routes} for one in (old, new))
     yield from item_changes("", before, after)
-    olds, news = ({state.spec.name: state_constant(state) for state in one.states} for one in (old, new))
+    olds, news = ({state.spec.name: initial_value(state) for state in one.states} for one in (old, new))
     for name in olds | news:
         yield from weight_change("", olds.get(name), news.get(name), None, None)
 
 
 def _caveats(changes: Sequence[Change], old: Sources, new: Sources) -> Iterator[str]:
-    """For the files whose lines the text of the difference quotes, or would."""
+    """Yield a warning for each file that the text of the difference would quote, but cannot in full."""
     shown = (("new", new, one.new) if one.new else ("old", old, one.old) for one in changes)
     places = ((side, sources, site.source_location) for side, sources, site in shown if site)
     files = {(side, at.file_name): sources for side, sources, at in places if at}

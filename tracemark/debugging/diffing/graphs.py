@@ -13,79 +13,7 @@ from tracemark.debugging.diffing.interfaces import Renaming, type_text
 from tracemark.debugging.diffing.pairing import pair_nodes
 from tracemark.debugging.sources import Sources
 
-# MERGED Compares two weights by content, a chunk at a time.
-
 _CHUNK = 1 << 18
-
-
-def weight_change(
-    entrypoint: str, old: Constant | None, new: Constant | None, old_site: Site | None, new_site: Site | None
-) -> Iterator[Change]:
-    """One change, or none if the two hold the same values in the same form."""
-    name = " -> ".join(dict.fromkeys(one.name for one in (old, new) if one and one.is_named)) or "(unnamed)"
-    types = list(dict.fromkeys(type_text(one.spec) for one in (old, new) if one))
-    if old is None or new is None:
-        yield Change(entrypoint, "weight", "removed" if old else "added", name, tuple(types), old_site, new_site)
-    elif len(types) > 1 or not _same_bytes(old, new):
-        details, drift = [" -> ".join(types)] if len(types) > 1 else [], None
-        if _is_transpose(old, new):
-            details.append("the same values, transposed")
-        elif old.weight.shape == new.weight.shape and _is_scaled(old) == _is_scaled(new):
-            drift = _measure(old, new)
-        yield Change(entrypoint, "weight", "changed", name, tuple(details), old_site, new_site, drift)
-
-
-def _is_scaled(weight: Constant) -> bool:
-    """Quantised values mean nothing without their scales, so they are not measured against plain ones."""
-    return weight.spec.dtype.startswith(("int8", "uint8", "float8"))
-
-
-def _same_bytes(old: Constant, new: Constant) -> bool:
-    left, right = (np.frombuffer(one.weight.read(), np.uint8) for one in (old, new))
-    return left.size == right.size and all(np.array_equal(left[at], right[at]) for at in _chunks(left.size))
-
-
-def _is_transpose(old: Constant, new: Constant) -> bool:
-    """Targets differ in which way round they store a linear layer's weight."""
-    before, after, shape = old.values(), new.values(), old.weight.shape
-    if before is None or after is None or before.dtype != after.dtype:
-        return False
-    if len(shape) != 2 or shape != new.weight.shape[::-1]:
-        return False
-    rows, columns = before.reshape(shape), after.reshape(shape[::-1]).T
-    return all(np.array_equal(rows[at], columns[at]) for at in _chunks(shape[0], shape[1]))
-
-
-def _measure(old: Constant, new: Constant) -> Drift | None:
-    """For weights of one shape. None when the values of either cannot be read one by one."""
-    before, after = old.values(), new.values()
-    if before is None or after is None:
-        return None
-    wide = np.complex128 if "c" in (before.dtype.kind, after.dtype.kind) else np.float64
-    changed = not_finite = 0
-    largest = moved = size = 0.0
-    for at in _chunks(before.size):
-        left, right = before[at].astype(wide), after[at].astype(wide)
-        # Widening would merge large integers.
-        unequal = before[at] != after[at] if before.dtype == after.dtype else left != right
-        differs = unequal & ~(np.isnan(left) & np.isnan(right))
-        finite = np.isfinite(left) & np.isfinite(right)
-        changed += int(differs.sum())
-        not_finite += int((differs & ~finite).sum())
-        with np.errstate(over="ignore"):
-            gaps = np.abs(left[finite] - right[finite])
-            largest = max(largest, float(gaps.max(initial=0)))
-            moved, size = math.hypot(moved, np.linalg.norm(gaps)), math.hypot(size, np.linalg.norm(left[finite]))
-    relative = moved / size if size else math.nan
-    return Drift(before.size, changed, not_finite, largest, relative if math.isfinite(relative) else None)
-
-
-def _chunks(length: int, width: int = 1) -> Iterator[slice]:
-    step = _CHUNK // max(width, 1) or 1
-    return (slice(start, start + step) for start in range(0, length, step))
-
-
-# MERGED Compares the ops and weights of two entry points.
 
 
 class GraphDiff:
@@ -136,7 +64,7 @@ class GraphDiff:
                 yield f"{ours.dtype} -> {theirs.dtype}"
 
     def _rewiring(self, old: Operand, new: Operand) -> str | None:
-        """Nothing is said where an added or removed op, or the comparison of weights, says it already."""
+        """Say how an operand changed, unless an added or removed op, or the comparison of weights, says it already."""
         match old, new:
             case Result(node, _), _ if node not in self._successors:
                 return None
@@ -151,7 +79,7 @@ class GraphDiff:
         return f"{_operand_text(old)} -> {_operand_text(new)}"
 
     def _weight_changes(self) -> Iterator[Change]:
-        """Weights pair by the operand that they are, and those of added and removed ops by name."""
+        """Compare weights, pairing them by the operand that they are, or by name for added and removed ops."""
         olds, news = _first_readers(self._old), _first_readers(self._new)
         slots = [
             pair for old, new in self._successors.items() for pair in zip(old.operands, new.operands, strict=False)
@@ -173,6 +101,23 @@ class GraphDiff:
         return _site(old, self._sources[0]) if old else None, _site(new, self._sources[1]) if new else None
 
 
+def weight_change(
+    entrypoint: str, old: Constant | None, new: Constant | None, old_site: Site | None, new_site: Site | None
+) -> Iterator[Change]:
+    """Yield the change between two weights, or none if they hold the same values in the same form."""
+    name = " -> ".join(dict.fromkeys(one.name for one in (old, new) if one and one.is_named)) or "(unnamed)"
+    types = list(dict.fromkeys(type_text(one.spec) for one in (old, new) if one))
+    if old is None or new is None:
+        yield Change(entrypoint, "weight", "removed" if old else "added", name, tuple(types), old_site, new_site)
+    elif len(types) > 1 or not _same_bytes(old, new):
+        details, drift = [" -> ".join(types)] if len(types) > 1 else [], None
+        if _is_transpose(old, new):
+            details.append("the same values, transposed")
+        elif old.weight.shape == new.weight.shape and _is_scaled(old) == _is_scaled(new):
+            drift = _drift(old, new)
+        yield Change(entrypoint, "weight", "changed", name, tuple(details), old_site, new_site, drift)
+
+
 def _site(node: Node, sources: Sources) -> Site:
     origin = main_origin(node.record)
     at = origin.source_location if origin else None
@@ -185,7 +130,7 @@ def _results(node: Node) -> tuple[str, ...]:
 
 
 def _first_readers(flow: Dataflow) -> dict[Constant, Node | None]:
-    """None for a weight that is only an output."""
+    """Return the first node to read each weight, or None for one that is only an output."""
     readers: dict[Constant, Node | None] = {}
     for node, operands in (*((node, node.operands) for node in flow.nodes), (None, flow.outputs.values())):
         for operand in operands:
@@ -202,3 +147,53 @@ def _operand_text(operand: Operand) -> str:
     origin = main_origin(operand.node.record)
     which = f"result {operand.position} of " if len(operand.node.results) > 1 else ""
     return which + operand.node.record.kind + (f" at {origin.source_location}" if origin and origin.call_stack else "")
+
+
+def _is_scaled(weight: Constant) -> bool:
+    # Quantised values mean nothing without their scales, so they are not measured against plain ones.
+    return weight.spec.dtype.startswith(("int8", "uint8", "float8"))
+
+
+def _same_bytes(old: Constant, new: Constant) -> bool:
+    left, right = (np.frombuffer(one.weight.read(), np.uint8) for one in (old, new))
+    return left.size == right.size and all(np.array_equal(left[at], right[at]) for at in _chunks(left.size))
+
+
+def _is_transpose(old: Constant, new: Constant) -> bool:
+    # Targets differ in which way round they store a linear layer's weight.
+    before, after, shape = old.values(), new.values(), old.weight.shape
+    if before is None or after is None or before.dtype != after.dtype:
+        return False
+    if len(shape) != 2 or shape != new.weight.shape[::-1]:
+        return False
+    rows, columns = before.reshape(shape), after.reshape(shape[::-1]).T
+    return all(np.array_equal(rows[at], columns[at]) for at in _chunks(shape[0], shape[1]))
+
+
+def _drift(old: Constant, new: Constant) -> Drift | None:
+    """Measure two weights of one shape, a chunk at a time. Return None if either packs several values in a byte."""
+    before, after = old.values(), new.values()
+    if before is None or after is None:
+        return None
+    wide = np.complex128 if "c" in (before.dtype.kind, after.dtype.kind) else np.float64
+    changed = not_finite = 0
+    largest = moved = size = 0.0
+    for at in _chunks(before.size):
+        left, right = before[at].astype(wide), after[at].astype(wide)
+        # Widening would merge large integers.
+        unequal = before[at] != after[at] if before.dtype == after.dtype else left != right
+        differs = unequal & ~(np.isnan(left) & np.isnan(right))
+        finite = np.isfinite(left) & np.isfinite(right)
+        changed += int(differs.sum())
+        not_finite += int((differs & ~finite).sum())
+        with np.errstate(over="ignore"):
+            gaps = np.abs(left[finite] - right[finite])
+            largest = max(largest, float(gaps.max(initial=0)))
+            moved, size = math.hypot(moved, np.linalg.norm(gaps)), math.hypot(size, np.linalg.norm(left[finite]))
+    relative = moved / size if size else math.nan
+    return Drift(before.size, changed, not_finite, largest, relative if math.isfinite(relative) else None)
+
+
+def _chunks(length: int, width: int = 1) -> Iterator[slice]:
+    step = _CHUNK // max(width, 1) or 1
+    return (slice(start, start + step) for start in range(0, length, step))

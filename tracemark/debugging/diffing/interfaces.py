@@ -29,7 +29,7 @@ class Renaming:
                     self._old_sizes[str(ours)] = str(theirs)
 
     def same_shape(self, old: Sequence[int | str], new: Sequence[int | str]) -> bool:
-        """Sizes that depend on data are only numbered, so they all count as alike."""
+        """Return whether shapes agree but for renaming. Sizes that depend on data are only numbered, so all agree."""
         return old == new or _spelled(old, self._old_sizes) == _spelled(new, {name: name for name in self._new_sizes})
 
 
@@ -66,7 +66,7 @@ def interface_changes(old: Route, new: Route, renaming: Renaming) -> Iterator[Ch
 
 
 def item_changes(entrypoint: str, old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[Change]:
-    """Between two descriptions of an interface, by item."""
+    """Yield the changes between two descriptions of an interface, each a text by item."""
     for item in {**old, **new}:
         if old.get(item) != new.get(item):
             detail = " -> ".join(side[item] for side in (old, new) if item in side)

@@ -18,15 +18,15 @@ class _Traits:
     module: str
     function: tuple[str, str]
     span: tuple[int, int, int]
-    """The columns, and the number of lines."""
+    """The expression's columns, and its number of lines."""
     text: str
-    """Empty when the source is not at hand."""
-    label: int
-    """Of its kind, its attributes and its operands other than results."""
+    """The expression's text, which is empty when the source is not at hand."""
+    own: int
+    """A hash of the node's kind, its attributes and its operands other than results."""
     upstream: int
-    """Of its label and all that it is computed from."""
+    """A hash of the node and all that it is computed from."""
     downstream: int
-    """Of its label and all that is computed from it."""
+    """A hash of the node and all that is computed from it."""
 
 
 _Key: TypeAlias = Callable[[_Traits], Hashable]
@@ -36,15 +36,15 @@ _KEYS: tuple[_Key, ...] = (
     lambda one: (one.module, one.function, one.span, one.upstream, one.downstream),
     lambda one: (one.module, one.function, one.span, one.upstream),
     lambda one: (one.module, one.function, one.span, one.downstream),
-    lambda one: (one.module, one.function, one.text, one.label) if one.text else None,
-    lambda one: (one.module, one.function, one.span, one.label),
+    lambda one: (one.module, one.function, one.text, one.own) if one.text else None,
+    lambda one: (one.module, one.function, one.span, one.own),
     lambda one: (one.module, one.upstream),
     lambda one: (one.module, one.function, one.text, one.node.record.kind) if one.text else None,
     lambda one: (one.module, one.function, one.span, one.node.record.kind),
-    lambda one: (one.module, one.function, one.label),
+    lambda one: (one.module, one.function, one.own),
     lambda one: one.upstream,
     lambda one: (one.module, one.function, one.node.record.kind),
-    lambda one: (one.module, one.label),
+    lambda one: (one.module, one.own),
     lambda one: (one.function, one.span, one.node.record.kind),
 )
 # For an op whose module has a new name, and one that became another of its sort.
@@ -55,7 +55,7 @@ _REPLACEMENT_KEYS: tuple[_Key, ...] = (
 
 
 def pair_nodes(old: Dataflow, new: Dataflow, sources: tuple[Sources, Sources]) -> dict[Node, Node]:
-    """Each old node that has a counterpart, with that one."""
+    """Return the new counterpart of each old node that has one."""
     pairs: dict[Node, Node] = {}
     olds, news = _traits(old, sources[0]), _traits(new, sources[1])
     for key in _KEYS:
@@ -69,7 +69,7 @@ def pair_nodes(old: Dataflow, new: Dataflow, sources: tuple[Sources, Sources]) -
 
 
 def _pair_replacements(olds: Sequence[_Traits], news: Sequence[_Traits], key: _Key, pairs: dict[Node, Node]) -> None:
-    """Pairs an op with the only one left that has its key and reads the same values."""
+    """Pair an op with the only one left that has its key and reads the same values."""
 
     def wired(one: _Traits, counterpart: Callable[[Node], Node | None]) -> Hashable:
         varying = (operand for operand in one.node.operands if not isinstance(operand, Constant))
@@ -86,7 +86,7 @@ def _pair_replacements(olds: Sequence[_Traits], news: Sequence[_Traits], key: _K
 
 
 def _matches(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
-    """Positions of equal keys: those in runs that keep their order, and then those that moved."""
+    """Yield the positions of equal keys: those in runs that keep their order, and then those that moved."""
     blocks = SequenceMatcher(None, old, new).get_matching_blocks()
     aligned = {left + step: right + step for left, right, size in blocks for step in range(size)}
     yield from ((left, right) for left, right in aligned.items() if old[left] is not None)
@@ -99,12 +99,12 @@ def _matches(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tuple
 
 
 def _traits(flow: Dataflow, sources: Sources) -> list[_Traits]:
-    labels: dict[Node, int] = {}
+    own: dict[Node, int] = {}
     upstream: dict[Node, int] = {}
     for node in flow.nodes:
-        labels[node] = hash((node.record.kind, *sorted(node.attributes.items()), *map(_token, node.operands)))
+        own[node] = hash((node.record.kind, *sorted(node.attributes.items()), *map(_token, node.operands)))
         reads = ((upstream[one.node], one.position) for one in node.operands if isinstance(one, Result))
-        upstream[node] = hash((labels[node], *reads))
+        upstream[node] = hash((own[node], *reads))
 
     uses: dict[Node, list[int]] = defaultdict(list)
     for position, output in enumerate(flow.outputs.values()):
@@ -112,7 +112,7 @@ def _traits(flow: Dataflow, sources: Sources) -> list[_Traits]:
             uses[output.node].append(position)
     traits = []
     for node in reversed(flow.nodes):
-        downstream = hash((labels[node], *sorted(uses[node])))
+        downstream = hash((own[node], *sorted(uses[node])))
         for position, operand in enumerate(node.operands):
             if isinstance(operand, Result):
                 uses[operand.node].append(hash((downstream, position)))
@@ -120,7 +120,7 @@ def _traits(flow: Dataflow, sources: Sources) -> list[_Traits]:
         at = (origin and origin.source_location) or SourceLocation("", 0)
         function, span = (at.file_name, at.function), (at.column, at.end_column, max(at.end_line - at.line, 0))
         module, text = origin.module_path if origin else "", _expression(at, sources)
-        traits.append(_Traits(node, module, function, span, text, labels[node], upstream[node], downstream))
+        traits.append(_Traits(node, module, function, span, text, own[node], upstream[node], downstream))
     return traits[::-1]
 
 
@@ -131,7 +131,7 @@ def _token(operand: Operand) -> Hashable:
 
 
 def _expression(at: SourceLocation, sources: Sources) -> str:
-    """As much of it as is on its first line."""
+    """Return as much of an expression's text as is on its first line."""
     line = sources[at.file_name].lines.get(at.line, "")
     end = at.end_column - 1 if at.end_column and at.end_line == at.line else None
     return line[max(at.column - 1, 0) : end].strip()

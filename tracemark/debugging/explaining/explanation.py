@@ -1,21 +1,13 @@
-"""The answer to a query, as data, as text and as JSON."""
+"""Holds the result of `explain`, and gives it as text and as JSON."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tracemark.debugging.attribution import held_nodes, main_operations, main_origin, main_origins
+from tracemark.debugging import text
+from tracemark.debugging.attribution import held_fx_nodes, main_operations, main_origin, main_origins
 from tracemark.debugging.selection import picks_origin
 from tracemark.debugging.sources import Sources
-from tracemark.debugging.text import (
-    as_text,
-    columns,
-    counted,
-    operation_json,
-    operation_notes,
-    render_stack,
-    with_guarded,
-)
 from tracemark.debuginfo.locations import Origin, Position, SourceLocation
 from tracemark.debuginfo.records import OperationRecord
 
@@ -45,43 +37,46 @@ class Match:
     part: str
     operations: tuple[OperationRecord, ...]
     folded: tuple[OperationRecord, ...] = ()
-    """For a kernel: the ops that made its constant operands, and no longer run."""
+    """For a kernel, the ops that made its constant operands and were folded away."""
     kernel_kind: str = ""
     note: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Explanation:
-    """What `explain` found."""
+    """The result of `explain`: the ops that a query names. It prints them with their source."""
 
     query: str
+    """The text that was looked up."""
     matches: tuple[Match, ...]
+    """What the query names in each graph. A match has a `role`, such as `"node"` or `"line"`, and `operations`."""
     _sources: Sources = field(repr=False, compare=False)
     _names_parts: bool = field(repr=False, compare=False)
 
     @property
     def operations(self) -> tuple[OperationRecord, ...]:
-        """Of all the matches, once each."""
+        """The records of the ops in all the matches, each once."""
         found = {(match.part, op.op_id): op for match in self.matches for op in match.operations}
         return tuple(found.values())
 
     def to_json(self) -> dict[str, Any]:
+        """Return the result as plain data for `json.dump`."""
         matches = [
             {key: getattr(match, key) for key in ("role", "name", "part", "kernel_kind", "note")}
-            | {key: list(map(operation_json, getattr(match, key))) for key in ("operations", "folded")}
+            | {key: list(map(text.operation_json, getattr(match, key))) for key in ("operations", "folded")}
             for match in self.matches
         ]
         return {"query": self.query, "matches": matches}
 
     def __str__(self) -> str:
-        return "\n\n".join(as_text(self._describe(match)).strip("\n") for match in self.matches)
+        return "\n\n".join(text.as_text(self._describe(match)).strip("\n") for match in self.matches)
 
     def _describe(self, match: Match) -> Iterator[str]:
         operations = match.operations
         if self._names_parts:
             yield f"in {match.part}:"
         if heading := _HEADINGS.get(match.role):
-            yield heading.format(name=match.name, kind=match.kernel_kind, count=counted(len(operations), "op"))
+            yield heading.format(name=match.name, kind=match.kernel_kind, count=text.counted(len(operations), "op"))
         if match.note:
             yield f"({match.note})"
         if match.folded:
@@ -91,8 +86,8 @@ class Explanation:
             return
         printer, first = _StackPrinter(self._sources), main_operations(match.kernel_kind, operations)
         for op in sorted(operations, key=lambda op: op not in first):
-            title = f"{op.name}: {with_guarded(op.kind, op)} -> {', '.join(op.outputs)}"
-            yield from ("", title, *_metadata(op), *printer.origins(op))
+            title = f"{op.name}: {text.with_inner_kernel(op.kind, op)} -> {', '.join(op.outputs)}"
+            yield from ("", title, *_note_lines(op), *printer.origins(op))
 
 
 def _named(operations: Sequence[OperationRecord]) -> str:
@@ -105,20 +100,21 @@ def _table(match: Match) -> Iterator[str]:
         if (origin := _origin_shown(op, match)) is None:
             return op.name, op.kind, "", "", ""
         place = str(origin.source_location or "(no trace)")
-        return op.name, with_guarded(op.kind, op), origin.torch_op, place, origin.module_path
+        return op.name, text.with_inner_kernel(op.kind, op), origin.torch_op, place, origin.module_path
 
-    return (f"  {line}" for line in columns(map(row, match.operations)))
+    return (f"  {line}" for line in text.columns(map(row, match.operations)))
 
 
 def _origin_shown(op: OperationRecord, match: Match) -> Origin | None:
-    """An op that several layers share equally, as they do a packed product, is shown as the one that was asked for."""
-    is_shared = match.role in ("line", "module") and not held_nodes(op)
+    """Return the op's main origin. Of layers that share it equally, as in a packed product, prefer the one queried."""
+    is_shared = match.role in ("line", "module") and not held_fx_nodes(op)
     asked = (origin for origin in main_origins(op) if is_shared and picks_origin(match.name, op, origin))
     return next(asked, main_origin(op))
 
 
-def _metadata(op: OperationRecord) -> Iterator[str]:
-    return (f"  {key.replace('_', ' ')}: {text}" for key, text in ({"passes": "none"} | operation_notes(op)).items())
+def _note_lines(op: OperationRecord) -> Iterator[str]:
+    notes = {"passes": "none"} | text.operation_notes(op)
+    return (f"  {key.replace('_', ' ')}: {note}" for key, note in notes.items())
 
 
 class _StackPrinter:
@@ -148,6 +144,6 @@ class _StackPrinter:
         tails = [stack[depth:] for depth in range(len(stack))]
         fresh = sum(tail not in self._printed for tail in tails)
         self._printed.update(tails)
-        yield from render_stack(stack[:fresh], self._sources, "    ")
+        yield from text.render_stack(stack[:fresh], self._sources, "    ")
         if fresh < len(stack):
             yield f"    {stack[fresh]}, and on as above"

@@ -11,7 +11,7 @@ from tracemark.formats.artifact import Artifact
 
 
 def kernel_matches(artifact: Artifact, part: str, name: str) -> list[Match]:
-    """Sessions number their kernels differently, so one name may have several meanings."""
+    """Return each meaning of a kernel's name. It may have several, as sessions number their kernels differently."""
     meanings: dict[Match, list[str]] = {}
     for setup in likely_setups(artifact):
         try:

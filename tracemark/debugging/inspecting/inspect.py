@@ -1,4 +1,4 @@
-"""What an artifact holds. Needs neither torch, onnx nor ONNX Runtime, and reads no weight."""
+"""Gathers what an artifact holds. This needs neither torch, onnx nor ONNX Runtime, and reads no weight."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.selection import narrow
 from tracemark.debugging.sources import Sources
 from tracemark.debuginfo.locations import same_file
-from tracemark.debuginfo.records import DebugInfoRecord, frames_in
+from tracemark.debuginfo.records import frames_in
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact, StoredGraph
 from tracemark.formats.onnx.weights import weight_sizes
@@ -31,9 +31,12 @@ def inspect(
     symbols: PathLike | None = None,
     source_roots: Sequence[PathLike] = (),
 ) -> Inspection:
-    """The interface, sizes and ops. `lines` (such as "model.py:42"), `modules` and `kinds` filter the ops.
+    """List an artifact's entry points, sizes, weights and ops, without running it.
 
-    The result prints its ops `by` line, module or op, or its weights; with `annotate`, it prints that source file.
+    `entrypoint` keeps one entry point, and `lines` (such as `"model.py:42"`), `modules` and `kinds` filter the ops. The
+    result prints its ops `by` `"line"`, `"module"` or `"op"`, or with `"weight"` its weights. With `annotate`, it
+    prints that source file instead, with the ops that each line became. `symbols` is the symbol file of a stripped
+    artifact. `source_roots` are more folders to search for source files.
     """
     if by not in get_args(Grouping):
         raise UsageError(f"ops cannot be listed by {by!r}; choose one of: {', '.join(get_args(Grouping))}")
@@ -63,7 +66,8 @@ def inspect(
     if (lines or modules or kinds) and not any(part.operations for part in parts.values()):
         notes.append("no op passes the filters")
 
-    files, sources = _files(records), Sources(opened.table, source_roots)
+    files = sorted({frame.file_name for frame in frames_in(records.values())})
+    sources = Sources(opened.table, source_roots)
     distinct = {place: weight.nbytes for found in weights.values() for place, weight in found}
     return Inspection(
         path=opened.path,
@@ -80,7 +84,7 @@ def inspect(
         _routes=tuple(replace(route, signature=_with_reasons(route.signature, hidden)) for route in routes),
         _sources={name: sources[name] for name in files},
         _by=by,
-        _annotated=None if annotate is None else _one_file(path_text(annotate), files),
+        _annotated=None if annotate is None else _resolve_file(path_text(annotate), files),
     )
 
 
@@ -92,11 +96,7 @@ def _with_reasons(signature: Signature, hidden: Mapping[str, str]) -> Signature:
     return replace(signature, conditions=tuple(map(restored, signature.conditions)))
 
 
-def _files(records: Mapping[str, DebugInfoRecord]) -> list[str]:
-    return sorted({frame.file_name for frame in frames_in(records.values())})
-
-
-def _one_file(wanted: str, files: Sequence[str]) -> str:
+def _resolve_file(wanted: str, files: Sequence[str]) -> str:
     found = [wanted] if wanted in files else [name for name in files if same_file(wanted, name)]
     if len(found) == 1:
         return found[0]

@@ -1,4 +1,4 @@
-"""What `inspect` found: as data, as JSON and as text."""
+"""Holds the result of `inspect`, and gives it as text and as JSON."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
@@ -22,7 +22,7 @@ class InspectedEntryPoint:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     parts: tuple[str, ...]
-    """In the order in which they run. An entry point that is not partitioned is one part of its own name."""
+    """The parts, in the order in which they run. An unpartitioned entry point is one part of its own name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,31 +32,39 @@ class InspectedPart:
     outputs: tuple[TensorSpec, ...]
     weights: tuple[StoredWeight, ...]
     operation_count: int | None
-    """None when there are no records."""
+    """The number of ops before filtering, or None when there are no records."""
     operations: tuple[OperationRecord, ...]
-    """Those that pass the filters."""
+    """The ops that pass the filters."""
     original_name: str | None = None
-    """What it was called before stripping numbered it."""
+    """The part's name before stripping numbered it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Inspection:
-    """What `inspect` found."""
+    """The result of `inspect`: what an artifact holds."""
 
     path: str
+    """The artifact's path."""
     format: str
+    """The kind of artifact, such as `"asset"`, `"onnx"` or `"bundle"`."""
     file_bytes: int
-    """With external data, and all of a folder."""
+    """The size on disk, with any external data, or of all the files in a folder."""
     weight_bytes: int | None
-    """A weight that several parts share counts once. None when the graphs cannot be read."""
+    """The size of the weights, counting shared ones once, or `None` if the graphs cannot be read."""
     debug_bytes: int
+    """The size of the debug records."""
     build_id: str
+    """The id that ties a stripped artifact to its symbol file."""
     has_precision_plan: bool
+    """Whether the artifact stores the precision plan that it was converted with."""
     parts: Mapping[str, InspectedPart]
+    """The graphs by name, each with its `inputs`, `outputs`, `weights` and the `operations` that pass the filters."""
     states: tuple[TensorSpec, ...]
+    """The name, dtype and shape of each tensor that is kept between runs."""
     files: Mapping[str, str]
-    """By role, the paths in a bundle of the files that were added to it."""
+    """The paths within a bundle of the files that were added to it, by role."""
     notes: tuple[str, ...]
+    """Remarks on what could not be listed."""
     _routes: tuple[Route, ...] = field(repr=False)
     _sources: Mapping[str, SourceText] = field(repr=False, compare=False)
     _by: Grouping = field(repr=False, compare=False)
@@ -65,10 +73,13 @@ class Inspection:
 
     @property
     def entry_points(self) -> Mapping[str, InspectedEntryPoint]:
+        """The entry points by name, each with its `inputs`, its `outputs` and the names of the `parts` it runs."""
         found = ((route.signature, tuple(step.part for step in route.steps)) for route in self._routes)
         return {one.name: InspectedEntryPoint(one.name, one.inputs, one.outputs, parts) for one, parts in found}
 
     def to_json(self) -> dict[str, Any]:
+        """Return the result as plain data for `json.dump`."""
+
         def entry_point(route: Route) -> dict[str, Any]:
             found = ((step.part, op) for step in route.steps for op in self.parts[step.part].operations)
             ops = [{"part": name, **operation_json(op)} for name, op in found]

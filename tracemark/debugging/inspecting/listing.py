@@ -14,13 +14,13 @@ _SHOWN_ELSEWHERE = ("passes", "precision", "partition")
 
 
 def by_line(operations: Sequence[OperationRecord]) -> Iterator[str]:
-    """In source order. A fused op is under each line that it came from."""
+    """List the kinds of op that each line became, in source order. A fused op is under each of its lines."""
     lines = _operations_by_line(operations)
     yield from columns((place_text(*line), _kinds(ops)) for line, ops in sorted(lines.items()))
 
 
 def by_module(operations: Sequence[OperationRecord]) -> Iterator[str]:
-    """A tree, each module with the count of all its ops and the kinds of its own. A shared op is in each module."""
+    """List modules as a tree, each with the count of all its ops and the kinds of its own. Shared ops are in each."""
     own: dict[str, dict[int, OperationRecord]] = defaultdict(dict)
     classes: dict[str, str] = {}
     for position, op in enumerate(operations):
@@ -62,7 +62,7 @@ def by_op(operations: Sequence[OperationRecord]) -> Iterator[str]:
 
 
 def annotated(name: str, source: SourceText, operations: Sequence[OperationRecord]) -> Iterator[str]:
-    """The file, with the ops under each line that became some. A line that calls others counts theirs."""
+    """List a source file, with the ops under each line that became some. A line that calls others counts theirs."""
     direct = {line: ops for (file, line), ops in _operations_by_line(operations).items() if file == name}
     reached: dict[int, dict[int, OperationRecord]] = defaultdict(dict)
     for op in operations:
@@ -81,7 +81,7 @@ def annotated(name: str, source: SourceText, operations: Sequence[OperationRecor
 
 
 def precision_notes(operations: Sequence[OperationRecord]) -> Iterator[str]:
-    """Each precision and reason once, with the lines that it is about."""
+    """List each precision and reason once, with the lines that it is about."""
     noted = defaultdict(list)
     for op in operations:
         if precision := op.metadata("precision"):

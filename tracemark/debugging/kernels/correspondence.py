@@ -1,4 +1,4 @@
-"""Which tensor of the original graph each tensor of the optimised graph holds, layout and dtype aside.
+"""Finds which tensor of the original graph each tensor of the optimised graph holds, layout and dtype aside.
 
 Most keep their names, and anchor the rest. Where a stretch was renamed, as a run of re-laid out convolutions is, it is
 followed forwards from the anchors, one kernel at a time.
@@ -12,7 +12,7 @@ from tracemark.debuginfo.node_names import Names
 from tracemark.formats.onnx.graph import Node, OnnxGraph
 
 SHAPE_READERS = ("Shape", "Size")
-"""Their results are constants wherever the shapes are."""
+"""The kinds of node whose results are constants wherever the shapes are."""
 
 _CARRIER = re.compile(r"Cast|Transpose|Reshape|Squeeze|Unsqueeze|(Deq|Q)uantizeLinear|Reorder.*|Memcpy.*")
 """The kernels that ONNX Runtime inserts around others."""
@@ -31,11 +31,12 @@ class Correspondence:
         self._namesakes = {kernel: self._namesake(kernel) for kernel in optimized.nodes}
         self._claimed = {node for kernel in optimized.nodes for node in self._claims(kernel)}
         self.constants = self._constants()
-        """What is not computed from the values of the inputs, and no kernel computes."""
+        """The tensors that do not depend on the values of the inputs, and that no kernel computes."""
         for kernel in optimized.nodes:
             self._follow(kernel)
 
     def held_by(self, tensors: Iterable[str]) -> set[str]:
+        """Return the original tensors that these tensors of the optimised graph hold."""
         return {self._held.get(name, name) for name in tensors} & self._tensors
 
     def _namesake(self, kernel: Node) -> Node | None:
@@ -47,7 +48,7 @@ class Correspondence:
         return node if node and _may_replace(kernel, node) else None
 
     def _claims(self, kernel: Node) -> list[Node]:
-        """The nodes that are certainly this kernel's."""
+        """Return the nodes that are certainly this kernel's."""
         namesake = self._namesakes[kernel]
         writers = self._original.writers(*self.held_by(kernel.outputs))
         return [node for node in writers if _may_replace(kernel, node)] + ([namesake] if namesake else [])
@@ -74,7 +75,7 @@ class Correspondence:
         return self._furthest_result(kernel)
 
     def _after_epilogue(self, kernel: Node, main: Node) -> str:
-        """Moves past the ops that the kernel took in without a change of name, such as a residual sum."""
+        """Return the result after the ops that the kernel took in without a change of name, such as a residual sum."""
         readers = self._optimized.readers(*kernel.outputs)
         left_to_others = {name for reader in readers for name in reader.inputs}
         at_hand = self.held_by(kernel.inputs) | (self.constants - left_to_others)
@@ -96,7 +97,7 @@ class Correspondence:
         return result
 
     def _furthest_result(self, kernel: Node) -> str | None:
-        """For a kernel that names nothing: the last result of the free nodes that need only what it reads."""
+        """Return the last result of the unclaimed nodes that need only what a kernel with no namesake reads."""
         given = self.held_by(kernel.inputs) - self.constants
 
         def may_join(node: Node) -> bool:
@@ -107,7 +108,7 @@ class Correspondence:
         return nodes[-1].outputs[0] if nodes else None
 
     def _free_nodes(self, start: Iterable[str], at_hand: Set[str], may_join: Callable[[Node], bool]) -> Iterator[Node]:
-        """The unclaimed nodes that can be computed from the tensors, as far as the next anchors."""
+        """Yield the unclaimed nodes that can be computed from the tensors, as far as the next anchors."""
         known = set(start)
         pending = sorted(known)
         while pending:
@@ -126,5 +127,5 @@ class Correspondence:
 
 
 def _may_replace(kernel: Node, node: Node) -> bool:
-    """A Cast or a Reorder that ends a stretch takes over the name of its result, but not the work behind it."""
+    # A Cast or a Reorder that ends a stretch takes over the name of its result, but not the work behind it.
     return bool(node.outputs) and (kernel.kind == node.kind or not _CARRIER.fullmatch(kernel.kind))

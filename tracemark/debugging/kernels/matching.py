@@ -1,4 +1,4 @@
-"""Which ops each kernel of ONNX Runtime's optimised graph replaced."""
+"""Finds which ops each kernel of ONNX Runtime's optimised graph replaced."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -20,16 +20,16 @@ class Kernel:
     name: str
     kind: str
     operations: tuple[OperationRecord, ...]
-    """Those whose work it does. For an inserted kernel, those that it was inserted for."""
+    """The ops whose work the kernel does, or for which it was inserted."""
     folded: tuple[OperationRecord, ...] = ()
-    """Those that made its constant operands, and no longer run."""
+    """The ops that made its constant operands and were folded away."""
     is_inserted: bool = False
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
 
 
 def match_kernels(record: DebugInfoRecord, original: OnnxGraph, optimized: OnnxGraph) -> list[Kernel]:
-    """In the order of the optimised graph."""
+    """Return the kernels, each with its ops, in the order of the optimised graph."""
     cutter = _Cutter(original, optimized)
     by_result = {name: op for op in record.operations for name in op.outputs}
 
@@ -62,7 +62,7 @@ class _Cutter:
         self._add_merged()
 
     def served(self, kernel: Node) -> set[Node]:
-        """A kernel that restores an original tensor serves that tensor's maker, and any other its readers."""
+        """Return what an inserted kernel is for: the maker of an original tensor it restores, or else its readers."""
         restores = kernel.kind == "ReorderOutput" or any(name in self._original.producers for name in kernel.outputs)
         first, second = (self._upstream, self._downstream) if restores else (self._downstream, self._upstream)
         return self._nearest_work(kernel, first) or self._nearest_work(kernel, second)
@@ -85,7 +85,7 @@ class _Cutter:
         return any(name in self._computed for equal in self._equals[node] for name in equal.outputs)
 
     def _give_back_transposes(self, step: _Step) -> None:
-        """A Transpose that was pushed past other ops is a new kernel, but its old node lies in their pieces."""
+        """Give a Transpose that was pushed past other ops its original node, which lies in their pieces."""
 
         def is_passed(kernel: Node) -> bool:
             is_renamed = not any(name in self._original.producers for name in kernel.outputs)
@@ -123,7 +123,7 @@ def _reached(start: Node, step: _Step, goes_on: Callable[[Node], bool]) -> set[N
 
 
 def _equal_nodes(graph: OnnxGraph) -> dict[Node, list[Node]]:
-    """For each node, all that compute the same. ONNX Runtime keeps one of them."""
+    """Return, for each node, all those that compute the same. ONNX Runtime keeps one of them."""
     numbers: dict[object, int] = {}
     values: dict[str, object] = dict(graph.initializers)
     groups: dict[int, list[Node]] = defaultdict(list)

@@ -30,7 +30,7 @@ class Setup:
 
 # The runtime turns optimisers off only for a provider that is given without options.
 _UNTUNED = EngineOptions(1, [("CPUExecutionProvider", {})])
-RUNTIME = Setup("Tracemark's runtime", EngineOptions(1, None))
+_RUNTIME = Setup("Tracemark's runtime", EngineOptions(1, None))
 DEFAULT = Setup("a default session", _UNTUNED)
 LOWER_LEVELS = (
     Setup("a session at the extended level", _UNTUNED, _LEVELS.ORT_ENABLE_EXTENDED),
@@ -40,7 +40,7 @@ LOWER_LEVELS = (
 
 
 def likely_setups(artifact: Artifact) -> tuple[Setup, ...]:
-    return (RUNTIME,) if artifact.format == "asset" else (DEFAULT, RUNTIME)
+    return (_RUNTIME,) if artifact.format == "asset" else (DEFAULT, _RUNTIME)
 
 
 @contextmanager
@@ -50,7 +50,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def saving_settings(folder: Path) -> ort.SessionOptions:
-    """For a session that leaves its graph in the folder, for `saved_kernels`."""
+    """Return settings for a session that leaves its optimised graph in the folder, for `saved_kernels`."""
     settings = ort.SessionOptions()
     settings.optimized_model_filepath = str(folder / _GRAPH)
     # Apart from the graph, the weights do not count towards protobuf's 2 GiB. Where links exist they take no disk.
@@ -66,6 +66,7 @@ def saved_kernels(artifact: Artifact, part: str, folder: Path) -> list[Kernel]:
 
 
 def load_kernels(artifact: Artifact, part: str, setup: Setup) -> list[Kernel]:
+    """Start a session for a part, and return the kernels that it would run."""
     graph = artifact.parts[part].graph()
     with scratch_folder() as folder:
         settings = saving_settings(folder)

@@ -24,131 +24,21 @@ from tracemark.signatures.signature import Route, Step
 from tracemark.support.arrays import Array
 from tracemark.support.files import PathLike
 
-# MERGED Runs the nodes of an ONNX graph one at a time, each in a session of its own over the mapped weights.
-
 _PACKED = frozenset(
     number for name, number in onnx.TensorProto.DataType.items() if name.endswith(("INT4", "INT2", "4E2M1"))
 )
 """The types with several elements to a byte, which NumPy holds one to a byte."""
 
 
-class NodeRunner:
-    def __init__(self, stored: StoredGraph, options: EngineOptions) -> None:
-        self._stored = stored
-        self._options = options
-        self._model = parse_graph(stored)
-        self.graph = self._model.graph
-        self.initializers = {tensor.name: tensor for tensor in self.graph.initializer}
-
-    def schedule(self) -> list[onnx.NodeProto]:
-        """The graph's order, but work on weights alone waits for its first reader, as its results can be large."""
-        ordered: list[onnx.NodeProto] = []
-        waiting: dict[str, onnx.NodeProto] = {}
-        constant = set(self.initializers)
-
-        def add(node: onnx.NodeProto) -> None:
-            for name in node.output:
-                waiting.pop(name, None)
-            for name in reads(node):
-                if name in waiting:
-                    add(waiting[name])
-            ordered.append(node)
-
-        for node in self.graph.node:
-            if node.op_type.startswith(("Dequantize", "Cast", "Transpose")) and constant.issuperset(reads(node)):
-                constant.update(node.output)
-                waiting.update(dict.fromkeys(node.output, node))
-            else:
-                add(node)
-        while waiting:
-            add(next(iter(waiting.values())))
-        return ordered
-
-    def weight(self, name: str) -> Array:
-        """A view of the mapped file, where the type allows."""
-        tensor = self.initializers[name]
-        if tensor.data_location != onnx.TensorProto.EXTERNAL:
-            return numpy_helper.to_array(tensor)
-        where = {entry.key: entry.value for entry in tensor.external_data}
-        data = self._stored.data[where["location"]][int(where.get("offset", 0)) :]
-        return _decoded(data[: int(where.get("length", len(data)))], tensor.data_type, tensor.dims)
-
-    def run(self, node: onnx.NodeProto, arrays: Mapping[str, Array]) -> list[Array]:
-        """`arrays` has what the node reads, apart from initializers. ONNX Runtime's errors pass through."""
-        model = onnx.ModelProto(
-            ir_version=self._model.ir_version, opset_import=self._model.opset_import, functions=self._model.functions
-        )
-        graph, fed = model.graph, {}
-        graph.node.append(node)
-        graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output if name)
-        graph.initializer.extend(self.initializers[name] for name in dict.fromkeys(reads(node)) if name not in arrays)
-        for name, array in arrays.items():
-            if (dtype := helper.np_dtype_to_tensor_dtype(array.dtype)) in _PACKED:
-                graph.initializer.append(numpy_helper.from_array(array, name))
-            else:
-                graph.input.append(helper.make_tensor_value_info(name, dtype, _declared_shape(node, array)))
-                fed[name] = _to_engine(array, dtype)
-        settings = lean_settings([node.op_type])
-        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        session = start_session(replace(self._stored, model=model.SerializeToString()), self._options, settings)
-        return [_from_engine(value) for value in session.run_with_ort_values(None, fed)]
-
-
-def lean_settings(kinds: Sequence[str]) -> ort.SessionOptions:
-    """For a session of these kinds of node that runs once, and should neither copy weights nor hoard memory."""
-    settings = ort.SessionOptions()
-    settings.enable_cpu_mem_arena = False
-    # This kernel computes in another precision when its weights are not packed.
-    if "MatMulNBits" not in kinds:
-        settings.add_session_config_entry("session.disable_prepacking", "1")
-    return settings
-
-
-def reads(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and then what its regions read from outside."""
-    yield from filter(None, node.input)
-    for region in (attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH):
-        own = {one.name for one in region.input} | {one.name for one in region.initializer}
-        own.update(name for inner in region.node for name in inner.output)
-        yield from dict.fromkeys(name for inner in region.node for name in reads(inner) if name not in own)
-
-
-def _declared_shape(node: onnx.NodeProto, array: Array) -> Sequence[int | None]:
-    """Sizes stay open, or inference would refuse a branch that does not run. That of Resize needs their number."""
-    return array.shape if node.op_type == "Resize" and array.ndim == 1 else [None] * array.ndim
-
-
-def _to_engine(array: Array, dtype: int) -> ort.OrtValue:
-    """As raw bits, since ONNX Runtime's NumPy interface lacks bfloat16 and the 8-bit floats."""
-    bits = np.asarray(array, order="C").view(f"u{array.itemsize}")
-    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, dtype)
-
-
-def _from_engine(value: ort.OrtValue) -> Array:
-    data = np.empty(value.tensor_size_in_bytes(), np.uint8)
-    if data.size:
-        ctypes.memmove(data.ctypes.data, value.data_ptr(), data.size)
-    return _decoded(data.data, value.element_type(), value.shape())
-
-
-def _decoded(data: memoryview, dtype: int, shape: Sequence[int]) -> Array:
-    if dtype in _PACKED:
-        return numpy_helper.to_array(onnx.TensorProto(data_type=dtype, dims=shape, raw_data=bytes(data)))
-    return np.frombuffer(data, helper.tensor_dtype_to_np_dtype(dtype)).reshape(tuple(shape))
-
-
-# MERGED Runs an artifact on ONNX Runtime so that every tensor can be seen, holding only those that are still
-
-
 @dataclass(frozen=True, slots=True)
 class _Plan:
     step: Step
-    runner: NodeRunner
+    runner: "NodeRunner"
     nodes: Sequence[tuple[onnx.NodeProto, OperationRecord]]
 
 
 class Probe:
-    """The `Subject` of an artifact. A watcher that replaces a result's array changes what the later ops read."""
+    """An artifact as a `Subject`. A watcher that replaces a result's array changes what the later ops read."""
 
     def __init__(self, artifact: Artifact, route: Route, inputs: Mapping[str, Array], threads: int | None) -> None:
         self._artifact = artifact
@@ -161,11 +51,8 @@ class Probe:
         self.operations: Sequence[OperationRecord] = [op for plan in self._plans for _, op in plan.nodes]
 
     def executions(self) -> Iterator[Execution]:
-        states = {state.spec.name for state in self._artifact.states}
-        passed = {
-            name: Tensor(name, array, Role.STATE if name in states else Role.INPUT)
-            for name, array in self.inputs.items()
-        }
+        roles = {state.spec.name: Role.STATE for state in self._artifact.states}
+        passed = {name: Tensor(name, array, roles.get(name, Role.INPUT)) for name, array in self.inputs.items()}
         for index, plan in enumerate(self._plans):
             signature = self._artifact.parts[plan.step.part].signature
             live = {spec.name: passed[name] for spec, name in zip(signature.inputs, plan.step.inputs, strict=True)}
@@ -178,7 +65,7 @@ class Probe:
     def outputs(self) -> Mapping[str, Array]:
         kinds = [op.kind for op in self.operations]
         parts = {step.part for step in self._route.steps}
-        executors = {part: Executor(self._artifact, part, self._options, lean_settings(kinds)) for part in parts}
+        executors = {part: Executor(self._artifact, part, self._options, _lean_settings(kinds)) for part in parts}
         results = Pipeline(self._artifact, self._route, executors).run(self.inputs, None)
         return {spec.name: as_array(one) for spec, one in zip(self.signature.outputs, results, strict=True)}
 
@@ -198,9 +85,11 @@ class Probe:
     def _run_part(self, plan: _Plan, live: dict[str, Tensor], exits: Mapping[str, str]) -> Iterator[Execution]:
         outputs = {spec.name for spec in self.signature.outputs}
         delivered = {own: (name,) for own, name in exits.items() if name in outputs}
-        last_use = {name: index for index, (node, _) in enumerate(plan.nodes) for name in (*node.output, *reads(node))}
+        last_use = {
+            name: index for index, (node, _) in enumerate(plan.nodes) for name in (*node.output, *_tensors_read(node))
+        }
         for index, (node, op) in enumerate(plan.nodes):
-            names = list(reads(node))
+            names = list(_tensors_read(node))
             operands = tuple(live.get(name) or self._weight(plan.runner, name) for name in names)
             try:
                 arrays = plan.runner.run(node, {name: live[name].array for name in names if name in live})
@@ -214,7 +103,7 @@ class Probe:
                 if last_use[name] == index and name not in exits:
                     live.pop(name, None)
 
-    def _weight(self, runner: NodeRunner, name: str) -> Tensor:
+    def _weight(self, runner: "NodeRunner", name: str) -> Tensor:
         if name not in runner.initializers:
             raise ArtifactError(f"{self._artifact.path} is damaged: nothing makes the tensor {name!r}")
         return Tensor(self.table.hidden.get(name, name), runner.weight(name), Role.WEIGHT)
@@ -226,6 +115,117 @@ def open_probe(
     artifact = read_artifact(path, symbols)
     route = artifact.route(entrypoint)
     return Probe(artifact, route, route_inputs(artifact, route, inputs), threads)
+
+
+class NodeRunner:
+    """Runs single nodes of an ONNX graph, each in a session of its own over the mapped weights."""
+
+    def __init__(self, stored: StoredGraph, options: EngineOptions) -> None:
+        self._stored = stored
+        self._options = options
+        self._model = parse_graph(stored)
+        self.graph = self._model.graph
+        self.initializers = {tensor.name: tensor for tensor in self.graph.initializer}
+
+    def schedule(self) -> list[onnx.NodeProto]:
+        """Return the nodes in order, delaying work on weights alone, which can be large, until its first reader."""
+        ordered: list[onnx.NodeProto] = []
+        waiting: dict[str, onnx.NodeProto] = {}
+        constant = set(self.initializers)
+
+        def add(node: onnx.NodeProto) -> None:
+            for name in node.output:
+                waiting.pop(name, None)
+            for name in _tensors_read(node):
+                if name in waiting:
+                    add(waiting[name])
+            ordered.append(node)
+
+        for node in self.graph.node:
+            if node.op_type.startswith(("Dequantize", "Cast", "Transpose")) and constant.issuperset(
+                _tensors_read(node)
+            ):
+                constant.update(node.output)
+                waiting.update(dict.fromkeys(node.output, node))
+            else:
+                add(node)
+        while waiting:
+            add(next(iter(waiting.values())))
+        return ordered
+
+    def weight(self, name: str) -> Array:
+        """Return an initializer, as a view of the mapped file where its type allows."""
+        tensor = self.initializers[name]
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            return numpy_helper.to_array(tensor)
+        where = {entry.key: entry.value for entry in tensor.external_data}
+        data = self._stored.data[where["location"]][int(where.get("offset", 0)) :]
+        return _decoded(data[: int(where.get("length", len(data)))], tensor.data_type, tensor.dims)
+
+    def run(self, node: onnx.NodeProto, arrays: Mapping[str, Array]) -> list[Array]:
+        """Run a node on `arrays`, its operands other than initializers. ONNX Runtime's errors pass through."""
+        model = onnx.ModelProto(
+            ir_version=self._model.ir_version, opset_import=self._model.opset_import, functions=self._model.functions
+        )
+        graph, fed = model.graph, {}
+        graph.node.append(node)
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output if name)
+        graph.initializer.extend(
+            self.initializers[name] for name in dict.fromkeys(_tensors_read(node)) if name not in arrays
+        )
+        for name, array in arrays.items():
+            if (dtype := helper.np_dtype_to_tensor_dtype(array.dtype)) in _PACKED:
+                graph.initializer.append(numpy_helper.from_array(array, name))
+            else:
+                graph.input.append(helper.make_tensor_value_info(name, dtype, _declared_shape(node, array)))
+                fed[name] = _to_engine(array, dtype)
+        settings = _lean_settings([node.op_type])
+        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = start_session(replace(self._stored, model=model.SerializeToString()), self._options, settings)
+        return [_from_engine(value) for value in session.run_with_ort_values(None, fed)]
+
+
+def _lean_settings(kinds: Sequence[str]) -> ort.SessionOptions:
+    """Return settings for a session of these kinds of node that runs once, copies no weights and pools no memory."""
+    settings = ort.SessionOptions()
+    settings.enable_cpu_mem_arena = False
+    # This kernel computes in another precision when its weights are not packed.
+    if "MatMulNBits" not in kinds:
+        settings.add_session_config_entry("session.disable_prepacking", "1")
+    return settings
+
+
+def _tensors_read(node: onnx.NodeProto) -> Iterator[str]:
+    """Yield the node's inputs, and then what its regions read from outside."""
+    yield from filter(None, node.input)
+    for region in (attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH):
+        own = {one.name for one in region.input} | {one.name for one in region.initializer}
+        own.update(name for inner in region.node for name in inner.output)
+        yield from dict.fromkeys(name for inner in region.node for name in _tensors_read(inner) if name not in own)
+
+
+def _declared_shape(node: onnx.NodeProto, array: Array) -> Sequence[int | None]:
+    # Sizes stay open, or inference would refuse a branch that does not run. Resize's needs the length of its vectors.
+    return array.shape if node.op_type == "Resize" and array.ndim == 1 else [None] * array.ndim
+
+
+def _to_engine(array: Array, dtype: int) -> ort.OrtValue:
+    # The array goes as raw bits, since ONNX Runtime's NumPy interface lacks bfloat16 and the 8-bit floats.
+    bits = np.asarray(array, order="C").view(f"u{array.itemsize}")
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, dtype)
+
+
+def _from_engine(value: ort.OrtValue) -> Array:
+    data = np.empty(value.tensor_size_in_bytes(), np.uint8)
+    if data.size:
+        ctypes.memmove(data.ctypes.data, value.data_ptr(), data.size)
+    return _decoded(data.data, value.element_type(), value.shape())
+
+
+def _decoded(data: memoryview, dtype: int, shape: Sequence[int]) -> Array:
+    if dtype in _PACKED:
+        return numpy_helper.to_array(onnx.TensorProto(data_type=dtype, dims=shape, raw_data=bytes(data)))
+    return np.frombuffer(data, helper.tensor_dtype_to_np_dtype(dtype)).reshape(tuple(shape))
 
 
 def _failure(execution: Execution, error: Exception) -> OperationFailed:

@@ -1,4 +1,4 @@
-"""A program that can be watched op by op. The checks work from this, whatever computes the tensors."""
+"""Defines a *subject*: the model under examination, as one entry point with its inputs, that can run op by op."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,18 +21,18 @@ class Role(StrEnum):
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Tensor:
-    """One object from the op that makes it to the last that reads it, so a watcher can keep weak notes on it."""
+    """One object from the op that makes a value to the last that reads it, so a watcher can keep weak notes on it."""
 
     name: str
     array: Array
     role: Role
     delivers: tuple[str, ...] = ()
-    """The entry point's outputs that it is."""
+    """The names under which the entry point returns this tensor."""
 
 
 @dataclass(frozen=True, slots=True)
 class Execution:
-    """One op, having run. The operands of control flow include all that its regions read from outside."""
+    """One op that has run. The operands of control flow include all that its regions read from outside."""
 
     part: str
     operation: OperationRecord
@@ -41,7 +41,7 @@ class Execution:
 
 
 class OperationFailed(ExecutionError):
-    """`execution` has no results."""
+    """The failure of one op, whose `execution` has operands but no results."""
 
     def __init__(self, message: str, execution: Execution) -> None:
         super().__init__(message)
@@ -49,7 +49,7 @@ class OperationFailed(ExecutionError):
 
 
 class Subject(Protocol):
-    """One entry point with its inputs chosen."""
+    """What the checks need of a model, whatever computes its tensors."""
 
     signature: Signature
     table: DebugTable
@@ -59,7 +59,7 @@ class Subject(Protocol):
     """The ops that `executions` yields, which leaves out those inside control flow."""
 
     def executions(self) -> Iterator[Execution]:
-        """A fresh run that keeps no tensor longer than it needs. It may raise `OperationFailed`."""
+        """Run from the start, keeping no tensor longer than it is needed. A failing op raises `OperationFailed`."""
 
     def outputs(self) -> Mapping[str, Array]:
-        """Every output of the signature, from a run as it would be deployed."""
+        """Run the model as it would be deployed, and return every output of the signature."""

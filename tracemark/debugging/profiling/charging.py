@@ -44,6 +44,7 @@ def _kernel_times(measurement: Measurement, average: Average) -> Iterator[Kernel
 
 
 def origin_times(kernels: Iterable[KernelTime], records: Mapping[str, DebugInfoRecord]) -> list[tuple[Origin, float]]:
+    """Divide each op's share of its kernel's time equally among the op's main origins."""
     times = []
     for kernel in kernels:
         for op_id, share in (one for one in kernel.shares if one[1]):
@@ -77,6 +78,6 @@ def module_times(origins: Iterable[tuple[Origin, float]]) -> tuple[ModuleTime, .
 
 
 def module_chain(path: str) -> list[str]:
-    """From the outermost module under the root down to this one."""
+    """Return the paths from the outermost module under the root down to this one."""
     steps = path.split(".") if path else []
     return [".".join(steps[: depth + 1]) for depth in range(len(steps))]

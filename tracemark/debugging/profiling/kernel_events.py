@@ -28,7 +28,7 @@ class KernelEvent:
     start: float
     duration: float
     own_duration: float
-    """Without the kernels that ran inside it, as those of a loop's body do."""
+    """The duration without the kernels that ran inside this one, as those of a loop's body do."""
     is_nested: bool = False
 
 
@@ -40,7 +40,7 @@ class Recording:
     runs: list[Run]
     providers: frozenset[str] = frozenset()
     averaged_runs: int = 0
-    """For TensorRT, which gives one run that is the mean of this many. It is 0 for ONNX Runtime."""
+    """How many runs TensorRT averaged into the one that it gives. It is 0 for ONNX Runtime."""
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """For ONNX Runtime, the shape of each kernel's first result in one of the runs, by the kernel's name."""
 
@@ -52,7 +52,7 @@ class _Span(NamedTuple):
 
 
 def read_recording(path: PathLike) -> Recording:
-    """ONNX Runtime's profile, or what `trtexec --exportProfile` wrote."""
+    """Read ONNX Runtime's profile, or what `trtexec --exportProfile` wrote."""
     with _reading(path, "a profile from ONNX Runtime or from trtexec --exportProfile") as stored:
         entries = stored["traceEvents"] if isinstance(stored, dict) else stored
         is_trtexec = any("averageMs" in entry for entry in entries)
@@ -63,7 +63,7 @@ def read_recording(path: PathLike) -> Recording:
 
 
 def read_layer_info(path: PathLike) -> dict[str, tuple[str, str]]:
-    """The kind and the metadata of each layer, from `trtexec --exportLayerInfo`. Without detail it has only names."""
+    """Read each layer's kind and metadata from `trtexec --exportLayerInfo`, which without detail has only names."""
     with _reading(path, "what trtexec --exportLayerInfo writes") as stored:
         layers = [layer for layer in stored["Layers"] if isinstance(layer, dict)]
         return {str(one["Name"]): (str(one.get("LayerType", "")), str(one.get("Metadata", ""))) for one in layers}
@@ -87,15 +87,14 @@ def _from_trtexec(entries: list[dict[str, Any]]) -> Recording:
     run: Run = []
     for entry in (entry for entry in entries if "name" in entry):
         duration = _time(entry["averageMs"]) * _MICROSECONDS_IN_MILLISECOND
-        run.append(
-            KernelEvent(str(entry["name"]), "", run[-1].start + run[-1].duration if run else 0, duration, duration)
-        )
+        start = run[-1].start + run[-1].duration if run else 0
+        run.append(KernelEvent(str(entry["name"]), "", start, duration, duration))
     count = next((int(entry["count"]) for entry in entries if "count" in entry), 1)
     return Recording([run], averaged_runs=max(count, 1))
 
 
 def _from_onnxruntime(entries: list[dict[str, Any]]) -> Recording:
-    """A kernel belongs to the run that was under way on its thread. Those of a run that never ended are dropped."""
+    """Group kernels by the run that was under way on their thread. Those of a run that never ended are dropped."""
     kernels = [one for one in entries if one.get("cat") == "Node" and one["name"].endswith(_KERNEL_SUFFIX)]
     spans: dict[object, list[_Span]] = defaultdict(list)
     for entry in sorted((one for one in entries if one.get("name") == "model_run"), key=_by_start):
@@ -122,7 +121,7 @@ def _from_onnxruntime(entries: list[dict[str, Any]]) -> Recording:
 
 
 def _nest(event: KernelEvent, start: float, enclosing: list[tuple[float, KernelEvent]]) -> None:
-    """`enclosing` has the control-flow kernels that are under way, each with its end."""
+    """Take a kernel's time from the one around it. `enclosing` has the control flow under way, each with its end."""
     while enclosing and enclosing[-1][0] <= start:
         enclosing.pop()
     if enclosing:

@@ -19,9 +19,9 @@ _Event = dict[str, Any]
 
 
 def write_trace(path: PathLike, title: str, measurements: Sequence[Measurement]) -> None:
-    """The parts, and then the runs, are laid end to end."""
-    events = [_label("process_name", _MODULES, title)]
-    events += [_label("thread_name", track, name) for track, name in _TRACK_NAMES.items()]
+    """Write tracks of modules, lines and kernels, with the parts and then the runs laid end to end."""
+    events = [_name_event("process_name", _MODULES, title)]
+    events += [_name_event("thread_name", track, name) for track, name in _TRACK_NAMES.items()]
     clock = 0.0
     for runs in zip(*(measurement.runs for measurement in measurements), strict=False):
         for measurement, run in zip(measurements, runs, strict=True):
@@ -32,7 +32,7 @@ def write_trace(path: PathLike, title: str, measurements: Sequence[Measurement])
 
 
 def _run_events(measurement: Measurement, run: Run, clock: float) -> Iterator[_Event]:
-    """A module's slice grows for as long as its kernels follow one another."""
+    """Yield the slices of one run. A module's slice grows for as long as its kernels follow one another."""
     modules: list[_Event] = []
     under_way: list[_Event] = []
     for event in run:
@@ -64,5 +64,5 @@ def _slice(track: int, name: str, start: float, duration: float) -> _Event:
     return {"ph": "X", "pid": _PROCESS, "tid": track, "name": name, "ts": start, "dur": duration}
 
 
-def _label(what: str, track: int, name: str) -> _Event:
+def _name_event(what: str, track: int, name: str) -> _Event:
     return {"ph": "M", "pid": _PROCESS, "tid": track, "name": what, "args": {"name": name}}

@@ -1,4 +1,4 @@
-"""Where a model's time went, as data, as text and as JSON."""
+"""Holds the result of `profile`, and gives it as text and as JSON that can be read back."""
 
 import hashlib
 import json
@@ -45,7 +45,7 @@ class LineTime:
     line: int
     seconds: float
     text: str
-    """Empty unless the source that was converted is at hand."""
+    """The line's text, which is empty unless the source that was converted is at hand."""
 
     @property
     def place(self) -> str:
@@ -54,29 +54,35 @@ class LineTime:
 
 @dataclass(frozen=True, slots=True)
 class ModuleTime:
+    """The time charged to a module: `seconds` with its submodules, and `own_seconds` without them."""
+
     path: str
     seconds: float
-    """With its submodules."""
     own_seconds: float
 
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    """Each time is that of one run, and each table starts with the slowest. No time is counted twice."""
+    """The result of `profile`. Times are for one run, none is counted twice, and tables start with the slowest."""
 
     runs: int
+    """The number of runs that were counted."""
     kernels: tuple[KernelTime, ...]
+    """The `seconds` of each kernel that the engine ran, with its `name` and `kind`."""
     lines: tuple[LineTime, ...]
+    """The `seconds` of each source line, without the functions that it calls, with its `file_name` and `line`."""
     modules: tuple[ModuleTime, ...]
+    """The `seconds` of each module, with its `path` and the `own_seconds` spent outside its submodules."""
     records_digest: str
-    """Of the names of the artifact's ops."""
+    """The digest of the names of the artifact's ops."""
     notes: tuple[str, ...] = ()
+    """Remarks on how far the figures can be trusted."""
     artifact_digest: str = ""
-    """Of the artifact's graphs and weights, by which `report` refuses the profile of another. Old files lack it."""
+    """The digest of the artifact, by which `report` refuses another's profile. It may be empty in an old file."""
 
     @property
     def seconds(self) -> float:
-        """In kernels, which leaves out the engine's work between them."""
+        """The time in all kernels, which leaves out the engine's work between them."""
         return sum(kernel.seconds for kernel in self.kernels)
 
     @property
@@ -86,7 +92,7 @@ class Profile:
 
     @property
     def seconds_by_op(self) -> dict[tuple[str, int], float]:
-        """By part and op id."""
+        """The time charged to each op, by part and op id."""
         totals: dict[tuple[str, int], float] = defaultdict(float)
         for kernel in self.kernels:
             for op_id, share in kernel.shares:
@@ -95,28 +101,27 @@ class Profile:
 
     @property
     def seconds_by_kind(self) -> dict[str, float]:
-        """By the kind of kernel that ran."""
+        """The time in each kind of kernel that ran."""
         totals: dict[str, float] = defaultdict(float)
         for kernel in self.kernels:
             totals[kernel.kind] += kernel.seconds
         return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
     def to_json(self) -> dict[str, Any]:
+        """Return the result as plain data for `json.dump`."""
         totals = {"seconds": self.seconds, "attributed": self.attributed, "seconds_by_kind": self.seconds_by_kind}
         return _FORMAT.encode(totals | asdict(self))
 
     def text(self, top: int = 10) -> str:
-        """With the `top` slowest rows of each table."""
+        """Return the tables as text, with the `top` slowest rows of each."""
         return as_text(self._describe(top))
 
     def __str__(self) -> str:
         return self.text()
 
     def _describe(self, top: int) -> Iterator[str]:
-        yield (
-            f"{self.seconds * 1000:.3f} ms a run in {counted(len(self.kernels), 'kernel')}, "
-            f"over {counted(self.runs, 'run')}; {self.attributed:.1%} attributed"
-        )
+        kernels, runs = counted(len(self.kernels), "kernel"), counted(self.runs, "run")
+        yield f"{self.seconds * 1000:.3f} ms a run in {kernels}, over {runs}; {self.attributed:.1%} attributed"
         yield from note_lines(self.notes)
         width = max((len(one.place) for one in self.lines[:top]), default=0)
         lines = [(one.seconds, f"{one.place:{width}}  {_shortened(one.text)}".rstrip()) for one in self.lines]
@@ -140,19 +145,19 @@ def _shortened(text: str) -> str:
 
 
 def _module_rows(modules: Sequence[ModuleTime]) -> list[tuple[float, str]]:
-    """Leaves out a module that only wraps one other."""
+    """Return a row for each module, except those that only wrap one other."""
     wrappers = {(one.path.rpartition(".")[0], one.seconds) for one in modules if one.path}
     return [(one.seconds, one.path or "(root)") for one in modules if (one.path, one.seconds) not in wrappers]
 
 
 def records_digest(artifact: Artifact) -> str:
-    """The same for artifacts whose op ids mean the same."""
+    """Digest the names of the ops, so that artifacts whose op ids mean the same have the same digest."""
     names = {part: [op.name for op in record.operations] for part, record in artifact.records().items()}
     return hashlib.sha256(json.dumps(names).encode()).hexdigest()
 
 
 def read_profile(path: PathLike) -> Profile:
-    """Reads what `tracemark profile --json` printed."""
+    """Read what `tracemark profile --json` printed."""
     profile = _FORMAT.decode(Profile, map_file(path), path_text(path))
     figures = [one.seconds for rows in (profile.kernels, profile.lines, profile.modules) for one in rows]
     figures += [share for kernel in profile.kernels for _, share in kernel.shares]

@@ -1,4 +1,4 @@
-"""An artifact as the tables that page/model.js reads. Rows refer to each other by index."""
+"""Turns an artifact into the tables that page/model.js reads. Rows refer to each other by index."""
 
 from collections.abc import Sequence
 from typing import Any

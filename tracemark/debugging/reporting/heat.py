@@ -1,4 +1,4 @@
-"""A profile or a comparison, as figures for the page's ops, lines and modules."""
+"""Turns a profile or a comparison into *heat*: the times or errors that shade the page's ops, lines and modules."""
 
 import math
 import operator
@@ -22,7 +22,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 def profile_heat(given: Profile | PathLike, contents: Contents) -> Row:
-    """Lines and modules have the profile's own figures, so the page agrees with `tracemark profile`."""
+    """Return times as heat. Lines and modules have the profile's own, so the page agrees with `tracemark profile`."""
     profile = given if isinstance(given, Profile) else read_profile(given)
     seconds = profile.seconds_by_op
     has_its_names = profile.records_digest == records_digest(contents.artifact)
@@ -49,7 +49,7 @@ def profile_heat(given: Profile | PathLike, contents: Contents) -> Row:
 
 
 def comparison_heat(given: Comparison | PathLike, contents: Contents) -> Row:
-    """A line or a module has the largest error that one of its ops makes."""
+    """Return errors as heat. A line or a module has the largest error that one of its ops makes."""
     comparison = given if isinstance(given, Comparison) else read_comparison(given)
     remarks: dict[_OpKey, list[str]] = defaultdict(list)
     names = {key: op.name for key, op in contents.operations.items()}
@@ -79,7 +79,7 @@ def comparison_heat(given: Comparison | PathLike, contents: Contents) -> Row:
 
 
 def _refuse_if_foreign(kind: str, has_its_ops: bool, digest: str, artifact: Artifact) -> None:
-    """A file from before digests were stored can be judged only by the names of its ops."""
+    # A file without a digest can be judged only by the names of its ops.
     if not has_its_ops or (digest and digest != artifact_digest(artifact)):
         raise UsageError(f"the {kind} is of another artifact than {artifact.path}")
 
@@ -128,6 +128,6 @@ def _figures(
 
 
 def _indexed(figures: Mapping[_Key, float], indexes: Mapping[_Key, object]) -> list[tuple[object, float | str]]:
-    """JSON has no infinity."""
+    """Pair each figure with the index of its row. JSON has no infinity, so that goes as text."""
     known = ((indexes[key], figure) for key, figure in figures.items() if key in indexes)
     return [(index, figure if math.isfinite(figure) else "Infinity") for index, figure in known]

@@ -13,42 +13,15 @@ from jinja2 import Environment, StrictUndefined
 
 from tracemark.debugging.comparing.comparison import Comparison
 from tracemark.debugging.profiling.timings import Profile
-from tracemark.debugging.reading import read_artifact
+from tracemark.debugging.reading import read_artifact, refuse_overwriting
 from tracemark.debugging.reporting.contents import Contents
 from tracemark.debugging.reporting.heat import comparison_heat, profile_heat
-from tracemark.debugging.sources import Sources, refuse_overwriting
+from tracemark.debugging.sources import Sources
 from tracemark.debugging.text import as_text, counted, note_lines
 from tracemark.support.files import PathLike, path_text, replacing
 
-# MERGED Puts the page's markup, style, script and data into one file.
-
-# They share one scope, and each uses those before it.
+# The scripts share one scope, and each uses those before it.
 _SCRIPTS = ("elements", "list", "model", "syntax", "state", "sidebar", "source", "operations", "details", "main")
-
-
-def render_page(title: str, data: Mapping[str, Any]) -> bytes:
-    style, script = _read("page.css"), "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
-    # Only this script and this style run, nothing is fetched, and no string can become markup.
-    policy = (
-        f"default-src 'none'; script-src '{_digest(script)}'; style-src '{_digest(style)}'; "
-        "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
-    )
-    environment = Environment(autoescape=True, undefined=StrictUndefined)
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    template = environment.from_string(_read("page.html"))
-    page = template.render(title=title, policy=policy, style=style, script=script, data=data)
-    return page.encode(errors="backslashreplace")
-
-
-def _read(name: str) -> str:
-    return files(__package__).joinpath("page", name).read_text(encoding="utf-8")
-
-
-def _digest(text: str) -> str:
-    return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"
-
-
-# MERGED Writes the report.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,11 +29,14 @@ class Report:
     """The page that `report` wrote."""
 
     path: str
+    """The path of the HTML file."""
     operation_count: int
+    """The number of ops on the page."""
     notes: tuple[str, ...]
     """What the page cannot show, such as a source file that has changed since the conversion."""
 
     def to_json(self) -> dict[str, Any]:
+        """Return the result as plain data for `json.dump`."""
         return asdict(self)
 
     def __str__(self) -> str:
@@ -78,20 +54,43 @@ def report(
     source_roots: Sequence[PathLike] = (),
     whole_files: bool = False,
 ) -> Report:
-    """Write one HTML page that needs no network. It holds the text of the functions behind the ops.
+    """Write to `output` one HTML page that shows an artifact's modules, source and ops, and needs no network.
 
-    With `whole_files`, it holds all of each source file that is found.
-    Heat comes from a `profile` or a `comparison` of this artifact: the result itself, or a file of its JSON.
+    The page holds the text of the functions behind the ops, or with `whole_files` all of each source file that is
+    found. A `profile` adds times and a `comparison` errors. Each must be of this artifact, and is either the result
+    itself or a file of its JSON. `symbols` is the symbol file of a stripped artifact. `source_roots` are more folders
+    to search for source files.
     """
     path, opened = path_text(output), read_artifact(artifact, symbols)
     refuse_overwriting(path, artifact, symbols, profile, comparison)
     contents, sources = Contents(opened), Sources(opened.table, source_roots)
     heats = [] if comparison is None else [comparison_heat(comparison, contents)]
     heats += [] if profile is None else [profile_heat(profile, contents)]
-    page = render_page(
-        Path(os.path.abspath(opened.path)).name, contents.tables(sources, whole_files) | {"heats": heats}
-    )
+    title = Path(os.path.abspath(opened.path)).name
+    page = _render_page(title, contents.tables(sources, whole_files) | {"heats": heats})
     with replacing(path) as file:
         file.write(page)
     notes = tuple(f"{name}: {sources[name].caveat}" for name in contents.file_indexes if sources[name].caveat)
     return Report(path, len(contents.operations), (*contents.notes, *notes))
+
+
+def _render_page(title: str, data: Mapping[str, Any]) -> bytes:
+    style, script = _page_file("page.css"), "\n".join(_page_file(f"{name}.js") for name in _SCRIPTS)
+    # Only this script and this style run, nothing is fetched, and no string can become markup.
+    policy = (
+        f"default-src 'none'; script-src '{_digest(script)}'; style-src '{_digest(style)}'; "
+        "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
+    )
+    environment = Environment(autoescape=True, undefined=StrictUndefined)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    template = environment.from_string(_page_file("page.html"))
+    page = template.render(title=title, policy=policy, style=style, script=script, data=data)
+    return page.encode(errors="backslashreplace")
+
+
+def _page_file(name: str) -> str:
+    return files(__package__).joinpath("page", name).read_text(encoding="utf-8")
+
+
+def _digest(text: str) -> str:
+    return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"

@@ -12,8 +12,8 @@ from tracemark.debugging.feeding import Inputs
 from tracemark.debugging.probing.probe import open_probe
 from tracemark.debugging.probing.subject import OperationFailed
 from tracemark.debugging.sources import Sources
-from tracemark.debugging.text import as_text, note_lines, render_origin, with_guarded
-from tracemark.debugging.watching.harm import Harm, Judge
+from tracemark.debugging.text import as_text, note_lines, render_origin, with_inner_kernel
+from tracemark.debugging.watching.harm import Harm, HarmTracker
 from tracemark.debugging.watching.non_finite import Cause, NonFinite
 from tracemark.support.arrays import Array
 from tracemark.support.files import PathLike
@@ -31,23 +31,26 @@ _HOW = {
 
 @dataclass(frozen=True, slots=True)
 class FiniteCheck:
-    """What `check_finite` found."""
+    """The result of `check_finite`: where a harmful NaN or infinity arose, if one did."""
 
     harm: Harm | None
-    """Found with the ops run one at a time."""
+    """The first NaN or infinity to do harm, with the ops run singly. Its `source` has the `origin` and `cause`."""
     not_finite: tuple[str, ...]
-    """The outputs and new states of the fully optimised run that hold a NaN or an infinity."""
+    """The names of the outputs and updated states of the fully optimised run that hold a NaN or an infinity."""
     outputs: Mapping[str, Array] = field(repr=False, compare=False)
-    """Of that run, without the new states. There are none if it failed."""
+    """The outputs of the fully optimised run, without the updated states. There are none if it failed."""
     notes: tuple[str, ...] = ()
+    """Remarks on the run, such as the error of an op that failed."""
     excerpt: tuple[str, ...] = ()
-    """The call stack and source text of the harm's origin."""
+    """The call stack and source text of the expression where `harm` arose."""
 
     @property
     def passed(self) -> bool:
+        """Whether every output is finite, and no NaN or infinity affected one."""
         return self.harm is None and not self.not_finite
 
     def to_json(self) -> dict[str, Any]:
+        """Return the result, without the outputs, as plain data for `json.dump`."""
         harm = self.harm and _harm_json(self.harm)
         return {"passed": self.passed, "harm": harm, "not_finite": self.not_finite, "notes": self.notes}
 
@@ -65,7 +68,7 @@ class FiniteCheck:
             yield f"first harmful {_headline(source)} {source.origin or source.operation.name}"
             yield from (f"  {line}" for line in self.excerpt)
             elements = f"{source.count} of the {math.prod(source.shape)} elements of {source.tensor}"
-            name = with_guarded(source.operation.name, source.operation)
+            name = with_inner_kernel(source.operation.name, source.operation)
             yield f"  {name} in {source.part}: {elements}, first at {list(source.index)}"
             yield from (f"  operand {index}: {text}" for index, text in enumerate(source.operands))
             lines = sorted({(one.file_name, one.line) for one in source.operation.source_locations})
@@ -85,20 +88,26 @@ def check_finite(
     source_roots: Sequence[PathLike] = (),
     threads: int | None = None,
 ) -> FiniteCheck:
-    """Run an artifact, and name the op where the first NaN or infinity arose that reaches or spoils an output."""
+    """Run an artifact, and find the op that made the first NaN or infinity to reach or spoil an output.
+
+    One that does no harm, such as the `-inf` of an attention mask, is ignored. `inputs` are tensors or arrays, in a
+    tuple or a dict, or the path of an `.npz` or `.npy` file. `entrypoint` names the entry point, if there are several.
+    `symbols` is the symbol file of a stripped artifact. `source_roots` are more folders to search for source files.
+    `threads` limits the threads that one op may use.
+    """
     probe = open_probe(artifact, inputs, entrypoint, symbols, threads)
-    sources, judge = Sources(probe.table, source_roots), Judge()
+    sources, tracker = Sources(probe.table, source_roots), HarmTracker()
     try:
         with np.errstate(all="ignore"):
             for execution in probe.executions():
-                judge.see(execution)
+                tracker.see(execution)
         outputs, notes = probe.outputs(), []
     except OperationFailed as failure:
-        judge.see(failure.execution)
-        if judge.harm is None:
+        tracker.see(failure.execution)
+        if tracker.harm is None:
             raise
         outputs, notes = {}, [str(failure)]
-    harm = judge.harm
+    harm = tracker.harm
     not_finite = tuple(name for name, array in outputs.items() if not np.isfinite(array).all())
     if harm and outputs and not not_finite:
         notes.append(

@@ -1,4 +1,4 @@
-"""The tensors inside a run: the first that a predicate picks, or those of chosen lines and modules."""
+"""Gives the tensors inside a run: the first that a predicate picks, or those of chosen lines and modules."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
-from tracemark.debugging.attribution import main_origin, origins_held
+from tracemark.debugging.attribution import main_origin, origins_of_tensor
 from tracemark.debugging.feeding import Inputs
 from tracemark.debugging.probing.probe import open_probe
 from tracemark.debugging.probing.subject import Subject
@@ -27,21 +27,25 @@ _FORMAT = DocumentFormat("capture", 1, "a file that was written by Capture.save"
 @dataclass(frozen=True, slots=True)
 class _Index:
     tensors: tuple[tuple[str, int, str, str], ...]
-    """The part, the op's id, the name and the dtype of each."""
+    """The part, the op's id, the name and the dtype of each tensor."""
 
 
 @dataclass(frozen=True, slots=True)
 class Intermediate:
-    """One result of one op."""
+    """A tensor that one op computed during a run."""
 
     part: str
+    """The name of the graph that the op is in."""
     operation: OperationRecord
+    """The op's record."""
     tensor: str
+    """The tensor's name in the graph."""
     array: Array = field(repr=False, compare=False)
+    """The tensor's values, as a NumPy array."""
 
     @property
     def origin(self) -> Origin | None:
-        """Of the expressions that were fused into the op, the one that this result is mainly the work of."""
+        """The torch call that the tensor is mainly the work of, among those that were fused into the op."""
         return main_origin(self.operation, self.tensor)
 
     def __str__(self) -> str:
@@ -50,9 +54,10 @@ class Intermediate:
 
 @dataclass(frozen=True, slots=True)
 class Capture:
-    """In the order in which they were computed."""
+    """The result of `capture`: a collection of `Intermediate` tensors, which can be indexed by a query."""
 
     intermediates: tuple[Intermediate, ...]
+    """The tensors, in the order in which they were computed."""
 
     def __iter__(self) -> Iterator[Intermediate]:
         return iter(self.intermediates)
@@ -61,9 +66,9 @@ class Capture:
         return len(self.intermediates)
 
     def __getitem__(self, query: str) -> Array:
-        """The last tensor of a line, a module or a kind, which is its result; or the tensor of that name.
+        """Return the tensor of that name, or the last one of a line, a module or a kind of op, which is its result.
 
-        A result that was fused away has no tensor, so asking for it is an error, which names the nearest.
+        A result that was fused away has no tensor. Asking for it raises `UsageError`, which names the nearest.
         """
         found = [one for one in self if query == one.tensor or select([one.operation], query)]
         if not found:
@@ -81,7 +86,7 @@ class Capture:
         return "\n".join(map(str, self.intermediates))
 
     def save(self, path: PathLike) -> None:
-        """An .npz file with each array under "part/tensor", and the ops' records."""
+        """Write an `.npz` file that holds each array under the key `part/tensor`, and the ops' records."""
         index = _Index(tuple((one.part, one.operation.op_id, one.tensor, one.array.dtype.name) for one in self))
         operations = tuple(replace(one.operation, op_id=number) for number, one in enumerate(self))
         extras = {
@@ -93,19 +98,18 @@ class Capture:
 
     @staticmethod
     def load(path: PathLike) -> "Capture":
+        """Read a file that `save` wrote."""
         _, arrays = read_arrays(path)
         if _INDEX not in arrays:
             raise ArtifactError(f"{path_text(path)} was not written by Capture.save")
         index = _FORMAT.decode(_Index, arrays[_INDEX].tobytes(), path_text(path))
         try:
             (record,) = decode_debug_table(arrays[_RECORDS].tobytes()).records
-            entries = zip(record.operations, index.tensors, strict=True)
-            return Capture(
-                tuple(
-                    Intermediate(part, replace(op, op_id=op_id), tensor, arrays[f"{part}/{tensor}"].view(dtype))
-                    for op, (part, op_id, tensor, dtype) in entries
-                )
+            intermediates = tuple(
+                Intermediate(part, replace(op, op_id=op_id), tensor, arrays[f"{part}/{tensor}"].view(dtype))
+                for op, (part, op_id, tensor, dtype) in zip(record.operations, index.tensors, strict=True)
             )
+            return Capture(intermediates)
         except (KeyError, ValueError, TypeError, ArtifactError) as error:
             raise ArtifactError(f"{path_text(path)} is damaged: {error}") from error
 
@@ -119,7 +123,13 @@ def capture(
     symbols: PathLike | None = None,
     threads: int | None = None,
 ) -> Capture:
-    """Run an artifact and keep the results of some ops: those `at` a line, a module, a kind or a tensor's name."""
+    """Run an artifact one op at a time, and keep the results of the ops that `at` picks.
+
+    `at` is a line such as `"model.py:42"`, a module's path, a kind of op or a tensor's name, or a list of them.
+    `inputs` are tensors or arrays, in a tuple or a dict, or the path of an `.npz` or `.npy` file. `entrypoint` names
+    the entry point, if there are several. `symbols` is the symbol file of a stripped artifact. `threads` limits the
+    threads that one op may use.
+    """
     return Capture(tuple(_results(open_probe(artifact, inputs, entrypoint, symbols, threads), at)))
 
 
@@ -133,7 +143,11 @@ def find_first(
     symbols: PathLike | None = None,
     threads: int | None = None,
 ) -> Intermediate | None:
-    """Run an artifact until the predicate is true of a result, or of any of its elements. Empty results are skipped."""
+    """Run an artifact one op at a time, and return the first result that satisfies `predicate`, or `None`.
+
+    `predicate` is given each non-empty result as a NumPy array, and returns a bool or a mask, of which any true element
+    counts. `at` limits the search to some ops. It and the other arguments are as for `capture`.
+    """
     if not callable(predicate):
         raise UsageError(f"the predicate is a function of an array, not {type(predicate).__name__}")
     results = _results(open_probe(artifact, inputs, entrypoint, symbols, threads), "" if at is None else at)
@@ -141,17 +155,17 @@ def find_first(
 
 
 def _exact_result(found: Sequence[Intermediate], query: str) -> Intermediate | None:
-    """A fusion may give several layers' results, as a packed product does, so the last tensor can be another's."""
+    """Return the query's own result, if known. In a fusion of several layers, the last tensor can be another's."""
     last, op = found[-1], found[-1].operation
     picked = [origin for origin in op.origins if picks_origin(query, op, origin)]
     fused = (one for one in found if one.operation.origins == op.origins)
-    holders = {origin: one for one in fused for origin in origins_held(one.operation, one.tensor)}
+    holders = {origin: one for one in fused for origin in origins_of_tensor(one.operation, one.tensor)}
     held = (holders[origin] for origin in reversed(picked) if origin in holders)
     return next(held, last if query == last.tensor or len(picked) == len(op.origins) else None)
 
 
 def _results(subject: Subject, at: str | Sequence[str]) -> Iterator[Intermediate]:
-    """It runs no further than the last op that is wanted."""
+    """Yield the results of the ops that `at` picks, running no further than the last of them."""
     queries = [at] if isinstance(at, str) else at
     if not isinstance(queries, Sequence) or not queries or not all(isinstance(one, str) for one in queries):
         raise UsageError(f"`at` takes a line, a module, a kind or a tensor's name, or a list of them, not {at!r}")
@@ -168,7 +182,7 @@ def _results(subject: Subject, at: str | Sequence[str]) -> Iterator[Intermediate
 
 
 def _chosen(operations: Sequence[OperationRecord], query: str) -> list[OperationRecord]:
-    """Arithmetic on sizes is left out, unless the query picks nothing else."""
+    """Return the ops that a query picks. Arithmetic on sizes is left out, unless there is nothing else."""
     picked = [op for op in operations if query in (op.name, *op.outputs)] or select(operations, query)
     if not picked:
         raise UsageError(f"no op outside control flow is at {query!r}; `tracemark inspect` lists lines and modules")

@@ -20,21 +20,27 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Cause(StrEnum):
+    """The reason for a NaN or an infinity that `check_finite` reports."""
+
     INPUT = "input"
+    """The value was in an input."""
     STATE = "state"
+    """The value was in a state, such as a cache."""
     WEIGHT = "weight"
+    """The value is stored in a weight."""
     CONSTANT = "constant"
-    """A single number, such as the fill of a mask."""
+    """The value is a single constant, such as the fill of a mask."""
     OVERFLOW = "overflow"
+    """The exact result is finite, but too large for its dtype."""
     POLE = "pole"
-    """The exact result is infinite, as those of log(0) and 1 / 0 are."""
+    """The exact result is infinite, as those of `log(0)` and `1 / 0` are."""
     UNDEFINED = "undefined"
-    """There is no result, as for sqrt(-1), 0 / 0 or the softmax of a row of -inf."""
+    """There is no result, as for `sqrt(-1)`, `0 / 0` or the softmax of a row of `-inf`."""
 
 
 @dataclass(frozen=True, slots=True)
 class NonFinite:
-    """Elements of one tensor. `operation` made them, or is the first to read them if no op did."""
+    """The NaNs or infinities of one tensor. `operation` made them, or is the first to read them if no op did."""
 
     cause: Cause
     part: str
@@ -52,6 +58,7 @@ class NonFinite:
 
 
 def describe(execution: Execution, tensor: Tensor, where: Array) -> NonFinite:
+    """Describe the elements of a tensor that the mask `where` picks, and find their cause."""
     op, shape = execution.operation, tensor.array.shape
     index = tuple(map(int, np.unravel_index(np.argmax(where), shape)))
     value, cause = float(tensor.array[index]), _cause(execution, tensor, index)
@@ -62,8 +69,8 @@ def describe(execution: Execution, tensor: Tensor, where: Array) -> NonFinite:
     return NonFinite(cause, execution.part, op, tensor.name, shape, count, index, value, ranges, origin)
 
 
-def blind_row_fill(execution: Execution) -> Tensor | None:
-    """The NaN that is put in the mask of a fused attention, for the rows where its softmax would have made one."""
+def masked_row_fill(execution: Execution) -> Tensor | None:
+    """Return the NaN that a fused attention puts in its mask, for the rows where a softmax would have made one."""
     op = execution.operation
     if op.kind != "Where" or not any(plain_kind(origin.torch_op) == "softmax" for origin in op.origins):
         return None
@@ -73,7 +80,7 @@ def blind_row_fill(execution: Execution) -> Tensor | None:
 
 
 def overflowed_inside(execution: Execution, result: Tensor) -> Array:
-    """The elements that a fused norm divided by an infinite sum of squares, which leaves only its bias."""
+    """Return a mask of what a fused norm divided by an infinite sum of squares, which leaves only its bias."""
     kind, arrays = plain_kind(execution.operation.kind), [operand.array for operand in execution.operands]
     if not _NORMS.fullmatch(kind) or len(arrays) < 2:
         return np.zeros((), bool)
@@ -99,8 +106,8 @@ def _cause(execution: Execution, tensor: Tensor, index: tuple[int, ...]) -> Caus
 
 
 def _suspects(execution: Execution, cause: Cause, value: float) -> tuple[str, ...]:
-    """The torch ops that are likelier to be at fault than the op's main origin."""
-    if blind_row_fill(execution):
+    """Return the torch ops that are likelier to be at fault than the op's main origin."""
+    if masked_row_fill(execution):
         return ("softmax",)
     # A norm's kernel absorbs an infinite square, so an infinity that comes out of it has another cause.
     is_past_squares = _NORMS.fullmatch(plain_kind(execution.operation.kind)) and not math.isfinite(value)
@@ -108,7 +115,7 @@ def _suspects(execution: Execution, cause: Cause, value: float) -> tuple[str, ..
 
 
 def _shown_operands(execution: Execution) -> list[Array]:
-    """The `If` around a kernel also reads its condition, and the sizes and the fill of an empty result."""
+    # The `If` around a kernel also reads its condition, and the sizes and the fill of an empty result.
     op, arrays = execution.operation, [operand.array for operand in execution.operands]
     return arrays if working_kind(op) == op.kind else [array for array in arrays if array.ndim > 1]
 

@@ -1,6 +1,7 @@
-// All that is known of the selected op.
+// Draws the pane with all that is known of the selected op.
 
 const MOST_LINKS = 12;
+const POSITION_NOTES = { line: "known only to the line", derived: "that of the op which this one serves" };
 
 function fact(name, ...values) {
   const lines = values.filter(Boolean).map((value) => (value instanceof Node ? value : element("div", "", value)));
@@ -48,9 +49,7 @@ function originChoice(origin) {
 
 function detailsOf(op, origin) {
   const module = origin?.module;
-  const precision = { line: "known only to the line", derived: "that of the op which this one serves" }[
-    origin?.position
-  ];
+  const precision = POSITION_NOTES[origin?.position];
   const facts = [
     ...heatFacts(op),
     ...fact(

@@ -2,10 +2,10 @@
 
 const byId = (id) => document.getElementById(id);
 
-/** Invisible characters could reorder or hide text. One stands for one, so that columns still hold. */
+/** Replaces invisible characters, which could reorder or hide text, one for one so that columns still hold. */
 const visible = (text) => text.replace(/[^\P{C}\t]/gu, "\ufffd");
 
-/** Children that are null, undefined or false are left out. */
+/** Makes an element, leaving out children that are null, undefined or false. */
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
   if (className) made.className = className;
@@ -17,7 +17,7 @@ function element(tag, className, ...children) {
 
 const span = (className, ...children) => element("span", className, ...children);
 
-/** Text that loses its start when it does not fit, as a path should. */
+/** Makes text that loses its start when it does not fit, as a path should. */
 const tail = (className, text) => span(`cut tail ${className}`, element("bdi", "", text));
 
 function button(className, onclick, ...children) {
@@ -39,7 +39,7 @@ function figureText(heat, value) {
     : `${(value * 1e6).toFixed(value < 1e-5 ? 1 : 0)} µs`;
 }
 
-/** A time is shaded against the largest of its kind, and an error by its digits, from 1e-7 to 1e-1. */
+/** Makes a shaded figure: a time against the largest of its kind, and an error by its digits, from 1e-7 to 1e-1. */
 function heatCell(heat, value, largest, className = "") {
   if (!heat) return null;
   const cell = span(`heat ${className}`, value !== undefined && figureText(heat, value));

@@ -19,7 +19,7 @@ class VirtualList {
     new ResizeObserver(() => this.#paint()).observe(view);
   }
 
-  /** `cursor` is where the keys move from. */
+  /** Replaces the items. `cursor` is the index that the keys move from. */
   show(items, cursor, width = "") {
     this.items = items;
     this.#cursor = cursor;
@@ -55,9 +55,8 @@ class VirtualList {
 
   #onKey(event) {
     const page = Math.max(Math.floor(this.view.clientHeight / ROW_HEIGHT) - 1, 1);
-    const rows = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, End: Infinity, Home: -Infinity }[
-      event.key
-    ];
+    const moves = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, End: Infinity, Home: -Infinity };
+    const rows = moves[event.key];
     if (!rows || event.altKey || event.ctrlKey || event.metaKey) return;
     event.preventDefault();
     this.move(rows);

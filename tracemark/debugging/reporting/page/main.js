@@ -1,4 +1,4 @@
-// The header, the keys and the address, and the first selection.
+// Sets up the header, the keyboard and the page's address, and makes the first selection.
 
 const search = byId("search");
 
@@ -49,16 +49,9 @@ byId("show-keys").onclick = KEYS.get("?");
 for (const dialog of document.querySelectorAll("dialog")) {
   dialog.onclick = (event) => event.target === dialog && dialog.close();
 }
-fillSelect(
-  byId("entry"),
-  data.entryPoints.map((entry) => entry.name),
-  (index) => update({ entry: data.entryPoints[index] }),
-);
-fillSelect(
-  byId("heat"),
-  heats.map((heat) => heat.name),
-  (index) => update({ heat: heats[index] }),
-);
+const namesOf = (items) => items.map((item) => item.name);
+fillSelect(byId("entry"), namesOf(data.entryPoints), (index) => update({ entry: data.entryPoints[index] }));
+fillSelect(byId("heat"), namesOf(heats), (index) => update({ heat: heats[index] }));
 byId("entry").hidden = data.entryPoints.length < 2;
 byId("heat").hidden = heats.length < 2;
 

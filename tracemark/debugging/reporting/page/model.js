@@ -1,4 +1,4 @@
-// The report's data, with its indexes turned into references, and the links back from lines and modules to ops.
+// Reads the report's data, turns its indexes into references, and links lines and modules back to their ops.
 
 const data = JSON.parse(byId("data").textContent);
 const { files, frames, modules, origins, ops, heats } = data;
@@ -8,7 +8,7 @@ for (const file of files) {
   file.shortName = file.name.split("/").at(-1);
 }
 
-/** `made` has the ops that the line became, and `reached` those of all that it calls too. */
+/** Makes a line. `made` has the ops that it became, and `reached` those of all that it calls too. */
 function sourceLine(file, number, text) {
   return { file, number, text, made: new Set(), reached: new Set() };
 }
@@ -49,7 +49,7 @@ for (const op of ops) {
   }
 }
 for (const module of modules) module.middle = [...module.ops][module.ops.size >> 1]?.position;
-// By the middle op, since one that layers share runs before all of them.
+// Modules are sorted by their middle op, since one that layers share runs before all of them.
 for (const module of modules) module.children.sort((one, other) => one.middle - other.middle);
 for (const file of files) file.rows = [...file.lines.values()].sort((one, other) => one.number - other.number);
 
@@ -70,25 +70,22 @@ for (const heat of heats) {
 const linePlace = (line) => `${line.file.shortName}:${line.number}`;
 const framePlace = (frame) => linePlace(frame.start) + (frame.column ? `:${frame.column}` : "");
 
-/** The items, hottest first. Those with no figure come last. */
+/** Sorts the items, hottest first. Those with no figure come last. */
 const byHeat = (items, figures) =>
   items.toSorted((one, other) => (figures.get(other) ?? -1) - (figures.get(one) ?? -1) || 0);
 
-/** A test of ops. A word such as "model.py:42" matches any frame, and any other is looked for in the op's text. */
+/** Returns a test of ops. A word such as "model.py:42" matches any frame, and any other is sought in the op's text. */
 function searchFor(query) {
-  const tests = query
-    .toLowerCase()
-    .split(/\s+/)
-    .filter(Boolean)
-    .map((word) => {
-      const [, name, number] = word.match(/^(.+\.py):(\d+)(?::\d+)?$/) ?? [];
-      if (name) {
-        const named = files.filter((file) => sameFile(name, file.name.toLowerCase()));
-        const lines = named.map((file) => file.lines.get(Number(number)));
-        return (op) => lines.some((line) => line?.reached.has(op));
-      }
-      return (op) => opText(op).includes(word) || op.origins.some((origin) => originText(origin).includes(word));
-    });
+  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
+  const tests = words.map((word) => {
+    const [, name, number] = word.match(/^(.+\.py):(\d+)(?::\d+)?$/) ?? [];
+    if (name) {
+      const named = files.filter((file) => sameFile(name, file.name.toLowerCase()));
+      const lines = named.map((file) => file.lines.get(Number(number)));
+      return (op) => lines.some((line) => line?.reached.has(op));
+    }
+    return (op) => opText(op).includes(word) || op.origins.some((origin) => originText(origin).includes(word));
+  });
   return (op) => tests.every((test) => test(op));
 }
 

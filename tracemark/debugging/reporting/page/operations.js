@@ -1,4 +1,4 @@
-// The ops that pass the filters.
+// Draws the list of the ops that pass the filters.
 
 const opList = new VirtualList(byId("ops"), { render: opRow, pick: selectOp });
 
@@ -32,9 +32,8 @@ byId("sort").onclick = toggleOrder;
 panes.push((before) => {
   const { shown, module, line } = state;
   const total = ops.reduce((count, op) => count + state.entry.parts.includes(op.part), 0);
-  byId("count").textContent = [...new Set([shown.length, total])]
-    .map((count) => count.toLocaleString("en"))
-    .join(" of ");
+  const counts = [...new Set([shown.length, total])];
+  byId("count").textContent = counts.map((count) => count.toLocaleString("en")).join(" of ");
   byId("filters").replaceChildren(
     ...(module.parent ? [filterChip(module.path, { module: modules[0] })] : []),
     ...(line ? [filterChip(linePlace(line), { line: null })] : []),

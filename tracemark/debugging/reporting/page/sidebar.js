@@ -1,7 +1,7 @@
-// The module tree, and the lines that became ops.
+// Draws the module tree, and the list of the lines that became ops.
 
 const unfolded = new Set(modules.filter((module) => module.ops.size > ops.length / 2));
-// Those that are unfolded only to show where the selected op is.
+// The modules that are unfolded only to show where the selected op is.
 const followed = new Set();
 const makingLines = files.flatMap((file) => file.rows.filter((line) => line.made.size));
 const moduleList = new VirtualList(byId("modules"), { render: moduleRow, pick: pickModule });
@@ -9,16 +9,12 @@ const lineList = new VirtualList(byId("lines"), { render: lineRow, pick: (line) 
 
 function moduleRow(module) {
   const { heat } = state;
+  const name = span("name", module.name || module.className || "(root)");
   const row = element(
     "div",
     isWithin(state.origin?.module, module) ? "related" : "",
     span("twisty", module.children.length > 0 && (unfolded.has(module) ? "▾" : "▸")),
-    span(
-      "cut grow",
-      span("name", module.name || module.className || "(root)"),
-      " ",
-      module.name && span("faint", module.className),
-    ),
+    span("cut grow", name, " ", module.name && span("faint", module.className)),
     heatCell(heat, heat?.modules.get(module), heat?.largest.module) ?? span("figure", module.ops.size),
   );
   row.title = visible(`${module.path || "(root)"}: ${counted(module.ops.size, "op")}`);

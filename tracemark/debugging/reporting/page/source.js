@@ -1,4 +1,4 @@
-// The source file, with the ops of each line beside it.
+// Draws the source file, with the ops of each line beside it.
 
 const MOST_HINTED_KINDS = 5;
 
@@ -36,7 +36,7 @@ function hintFor(line) {
   return (line.hint = [...kinds.slice(0, MOST_HINTED_KINDS), ...rest].filter(Boolean).join(", "));
 }
 
-/** Where in its line's text a click fell, if it fell on the text. */
+/** Returns where in its line's text a click fell, if it fell on the text. */
 function clickedOffset(event) {
   const code = event.target.closest("code");
   const caret = code && document.caretPositionFromPoint?.(event.clientX, event.clientY);
@@ -63,10 +63,8 @@ panes.push((before) => {
   byId("file").selectedIndex = files.indexOf(file);
   const candidates = [frame?.start, state.line, file.rows.find((line) => line.reached.size)];
   const target = file.rows.indexOf(candidates.find((line) => line?.file === file));
-  file.width ??= file.rows.reduce(
-    (widest, line) => Math.max(widest, (line.text?.length ?? 0) + hintFor(line).length),
-    0,
-  );
+  const widthOf = (line) => (line.text?.length ?? 0) + hintFor(line).length;
+  file.width ??= file.rows.reduce((widest, line) => Math.max(widest, widthOf(line)), 0);
   sourceList.show(file.rows, target, `calc(${file.width}ch + 140px)`);
   if (frame === before.frame && file === before.file && state.line === before.line) return;
   sourceList.reveal(target);

@@ -1,4 +1,4 @@
-// What is selected, and each way of changing it. Every change ends in `update`, which redraws the panes.
+// Holds what is selected, and each way of changing it. Every change ends in `update`, which redraws the panes.
 
 const state = {
   entry: data.entryPoints[0],
@@ -37,7 +37,7 @@ function passingOps() {
   return state.hottestFirst ? byHeat(found, state.heat.ops) : found;
 }
 
-/** Of an op's origins and frames, those that the filters are about, so that the source stays where it is. */
+/** Chooses the op's origin and frame that the filters are about, so that the source stays where it is. */
 function selection(op) {
   const onLine = (origin) => origin.stack.find((frame) => frame.start === state.line);
   const candidates = op ? [state.heat?.blamed.get(op) ?? [], op.origins].flat() : [];
@@ -53,16 +53,12 @@ function clearFilters() {
   update({ module: modules[0], line: null, query: "" });
 }
 
-/** Whatever hides the op gives way. */
+/** Selects an op, clearing the filters and changing the entry point if they hide it. */
 function selectOp(op) {
   if (!state.shown.includes(op)) {
     const runs = (entry) => entry.parts.includes(op.part);
-    update({
-      entry: [state.entry, ...data.entryPoints].find(runs) ?? state.entry,
-      module: modules[0],
-      line: null,
-      query: "",
-    });
+    const entry = [state.entry, ...data.entryPoints].find(runs) ?? state.entry;
+    update({ entry, module: modules[0], line: null, query: "" });
   }
   update(selection(op));
 }

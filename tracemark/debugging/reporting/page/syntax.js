@@ -23,10 +23,8 @@ function tokenize(file) {
   for (const lines of runs) {
     let [row, rowStart] = [0, 0];
     for (const line of lines) line.tokens = [];
-    for (const found of lines
-      .map((line) => line.text ?? "")
-      .join("\n")
-      .matchAll(TOKEN)) {
+    const text = lines.map((line) => line.text ?? "").join("\n");
+    for (const found of text.matchAll(TOKEN)) {
       const kind = Object.keys(found.groups).find((name) => found.groups[name] !== undefined);
       const end = found.index + found[0].length;
       for (; ; row++) {
@@ -39,7 +37,7 @@ function tokenize(file) {
   }
 }
 
-/** The piece of a line that a frame covers, or null. A frame that has no end column covers the rest of its line. */
+/** Returns the piece of a line that a frame covers, or null. A frame with no end column covers the rest. */
 function coveredBy(frame, line) {
   const last = Math.max(frame.line, frame.endLine);
   if (frame.file !== line.file || line.number < frame.line || line.number > last || !line.text) return null;
@@ -50,7 +48,7 @@ function coveredBy(frame, line) {
   };
 }
 
-/** The line from `start` on, with `frame` marked, and the `others` faintly. */
+/** Renders the line from `start` on, with `frame` marked, and the `others` faintly. */
 function codeOf(line, frame, others = [], start = 0) {
   if (!line.tokens) tokenize(line.file);
   const text = line.text ?? "";
