@@ -15,11 +15,17 @@ _INTRODUCTION = """\
 
 <!-- Written by `make conformance`. -->
 
-Each entry of PyTorch's operator database is exported with four of its samples, converted to standard ONNX, checked
-with `onnx.checker`, and run on ONNX Runtime against eager. An entry passes when every sample matches in dtype, shape
-and value (within 1e-3 relative and 1e-4 absolute; 2e-2 in float16). Entries that are random, uninitialised or sparse,
-that do not take the dtype, or that `torch.export` refuses are left out. [Semantics](semantics.md) has the limits that
-apply to operators that pass, and [Extending](extending.md) shows how to add one.
+This page lists the torch operators that convert, and those that are refused. [Semantics](semantics.md) has the limits
+that apply to operators that convert. The [guide](../guides/converting.md#when-a-model-does-not-convert) says what to do
+about a refusal, and [Lowerings](lowerings.md) shows how to add an operator.
+
+The lists come from the database that PyTorch tests its own operators with. An *entry* in it is one operator, or one
+variant of an operator, with sample inputs. Each entry is exported with four of its samples and converted to standard
+ONNX. The file is checked with `onnx.checker`, run on ONNX Runtime, and compared with eager PyTorch.
+
+An entry passes when every sample matches in dtype, shape and value. The tolerance is 1e-3 relative and 1e-4 absolute,
+or 2e-2 in float16. An entry is left out if it is random, uninitialised or sparse, if it does not take the dtype, or if
+`torch.export` refuses it. The column [Closer](#closer) counts entries that are more accurate than eager.
 """
 
 

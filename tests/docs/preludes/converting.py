@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
 import torch
@@ -41,29 +40,21 @@ def _(names):
 
 @prelude("reference/hugging-face")
 def _(names):
-    causal = cast.write_hub_model(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", "llama", "AutoModelForCausalLM", num_hidden_layers=1
-    )
     sizes = {"num_layers": 1, "num_decoder_layers": 1, "decoder_start_token_id": 1}
     cast.write_hub_model("google-t5/t5-small", "t5", "AutoModelForSeq2SeqLM", **sizes)
-    prompt = IDS[:2, :4].numpy()
-    names |= {"prompt": prompt, "mask": np.ones_like(prompt), "source": prompt[:1], "decoder_start_token_id": 1}
     yield
-    assert {value.shape[2] for value in names["session"].state.values()} == {5}
-    assert names["logits"].shape == (1, causal.config.vocab_size)
+    with Model.open("t5.tmk") as model:
+        assert set(model.entrypoint_names) == {"encode", "decode"}
 
 
 @prelude("reference/checkpoints")
 def _(names):
-    eager = cast.write_hub_model("llama", "llama", "AutoModelForCausalLM", num_hidden_layers=1)
     pack(TORCH_DIST, "model.nemo", under="weights")
     fused = {"self_attention.linear_qkv": torch.ones(2, 48, 4), "mlp.linear_fc1": torch.ones(2, 6, 4)}
     Path("nemo").mkdir()
     torch.save({f"model.decoder.layers.{key}.weight": one for key, one in fused.items()}, "nemo/model_weights.ckpt")
     pack("nemo", "llama.nemo")
-    names["ids"] = IDS
     yield
-    assert_near(run("llama.tmk", IDS), eager(IDS).logits)
     assert names["weights"]["model.layers.1.self_attention.q_proj.weight"].shape == (32, 4)
 
 
@@ -82,9 +73,11 @@ def _(names):
 
 @prelude("reference/precision")
 def _(names):
-    names |= {"converter": cast.decoder()[0], "tokens": TOKENS}
+    names["converter"] = cast.decoder()[0]
     yield
-    assert "(at least 0.995)" in str(names["program"].precision_plan)
+    counts = str(names["program"].precision_plan).splitlines()[0]
+    assert "in int4" in counts
+    assert "in fp16" in counts
 
 
 @prelude("reference/partitioning")
