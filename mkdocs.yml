@@ -4,7 +4,6 @@ docs_dir: .
 exclude_docs: |
   *
   !/*.md
-  !/LICENSE
   !/docs/**
   !/examples/*.py
   !/tests/promises/interface.txt
@@ -39,6 +38,7 @@ markdown_extensions:
 
 validation:
   omitted_files: warn
+  not_found: warn
   absolute_links: warn
   unrecognized_links: warn
   anchors: warn

@@ -19,6 +19,7 @@ from tests.helpers.commands import COMMANDS
 from tracemark.ir.text import parse_module
 from tracemark.ir.verifier import verify
 
+WITH_EXAMPLES = [name for name, page in PAGES.items() if any(block.language for block in blocks(page))]
 ONLY_PARSED = {
     "pip": "it downloads packages, and changes the environment",
     "make": "it runs the tests, or installs an environment",
@@ -98,7 +99,7 @@ def run_python(block, page, names):
         asyncio.run(result)
 
 
-@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if list(blocks(page))])
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_the_examples_run(name, shell, capsys, tmp_path):
     Path("examples").symlink_to(ROOT / "examples")
     names = {}
@@ -126,7 +127,7 @@ def test_every_exception_and_prelude_is_needed():
     shell_blocks = [block for page in PAGES.values() for block in blocks(page) if block.language in ("sh", "console")]
     lines = [words for block in shell_blocks for words, _ in block.commands()]
     assert [start for start in ONLY_PARSED | OTHER_OUTPUT if not any(is_listed(one, [start]) for one in lines)] == []
-    assert set(PRELUDES) == {name for name, page in PAGES.items() if list(blocks(page))}
+    assert set(PRELUDES) == set(WITH_EXAMPLES)
 
 
 @pytest.mark.parametrize("printed", ["a.py:2 took 0.5\nb\nend", "a.py:1 took 0.5\nb", "more\na.py:1 took 0.5\nend"])

@@ -13,6 +13,8 @@ from examples import custom_op
 from tests.docs import cast
 from tests.docs.cast import IDS, MASK, TOKENS
 from tests.docs.preludes.registry import MINILM, assert_near, kinds, prelude, run
+from tests.helpers.ir import assert_becomes
+from tests.passes.test_cases import read_cases
 from tracemark import Converter
 from tracemark.backends.onnx.nodes import EMITTERS
 from tracemark.converter.importer.lowering import LOWERINGS
@@ -126,6 +128,10 @@ def _(names):
     try:
         yield
         names["test_quick_gelu"]()
+        cases = list(read_cases(Path("quick_gelu.ir")))
+        assert len(cases) == 2
+        for case in cases:
+            assert_becomes(case.before, [names["FUSE_QUICK_GELU"]], case.after)
         assert kinds("quick.onnx") == ["QuickGelu"]
         assert_near(run("quick.onnx", x), x * torch.sigmoid(1.5 * x))
         converter.convert().save_onnx("standard.onnx")
