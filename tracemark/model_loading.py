@@ -1,4 +1,4 @@
-"""Finds the program that a command line names."""
+"""Internal: finds the model that a command line or `compare` names."""
 
 import importlib
 import os
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def load_converter(model: str, trust_code: bool = False) -> Converter:
-    """From `hf:NAME`, a .pt2 file, or a factory named as `module:function` or `file.py:function`.
+    """Make a converter from `hf:NAME`, a .pt2 file, or a factory named as `module:function` or `file.py:function`.
 
     A factory is code, which is run. A .pt2 file may name code only with `trust_code`.
     """
@@ -26,7 +26,7 @@ def load_converter(model: str, trust_code: bool = False) -> Converter:
 
 
 def load_model(model: str, trust_code: bool = False) -> tuple[Converter, torch.nn.Module | None]:
-    """The same, with the module when the factory gives one."""
+    """Return what `load_converter` does, and also the module if a factory gives one."""
     if pretrained := load_pretrained(model):
         return pretrained.converter, None
     source, _, function = model.rpartition(":")
@@ -46,7 +46,7 @@ def load_model(model: str, trust_code: bool = False) -> tuple[Converter, torch.n
 
 
 def load_pretrained(model: str) -> "Pretrained | None":
-    """None unless the model is named as `hf:NAME`."""
+    """Load the Hugging Face model that is named as `hf:NAME`, or return None for any other name."""
     if (name := model.removeprefix("hf:")) == model:
         return None
     from tracemark.huggingface.pretrained import Pretrained

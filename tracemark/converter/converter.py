@@ -1,4 +1,4 @@
-"""`Converter`, the entry to the compiler."""
+"""`Converter`, which takes models through every stage from their export to a `Program`."""
 
 import re
 import time
@@ -17,7 +17,7 @@ from tracemark.converter.capture.export import export
 from tracemark.converter.capture.saved_programs import describe_wrong_object
 from tracemark.converter.checking.blame import Blame
 from tracemark.converter.checking.check import Check
-from tracemark.converter.checking.trials import EagerEntry, MakeTrials, Source, make_trials
+from tracemark.converter.checking.trials import EagerEntry, MakeTrials, SourceModule, make_trials
 from tracemark.converter.checking.verdicts import CheckResult
 from tracemark.converter.fx.torch_private import tree_leaves
 from tracemark.converter.gc_tuning import collecting_young_only
@@ -43,31 +43,26 @@ from tracemark.passes.precision.plan import Plan
 from tracemark.support.files import PathLike, replacing
 from tracemark.support.input_files import keeping_inputs
 
-# MERGED Writes the IR after each pass into a folder.
-
-
-def ir_dumper(folder: PathLike) -> Callable[[str, Module], None]:
-    numbers = count()
-
-    def dump(pass_name: str, module: Module) -> None:
-        with replacing(Path(folder) / f"{next(numbers):02}-{pass_name}.ir") as file:
-            file.write(print_module(module).encode(errors="backslashreplace"))
-
-    return dump
-
-
-# MERGED The entry to the compiler.
-
 
 class Converter:
-    """Collects entry points and compiles them into one `Program`."""
+    """Compiles one or more PyTorch modules into a `Program`, which can be saved for any target.
+
+    Each module or exported program that you add becomes an *entry point*, a function that the saved model offers by
+    name. The methods that add something return the converter, so calls can be chained.
+
+    ```python
+    converter = tracemark.Converter().add_pytorch_module(module.eval(), (tokens,))
+    program = converter.convert(precision="int8")
+    program.save_onnx("model.onnx")
+    ```
+    """
 
     def __init__(self) -> None:
         self._requests: dict[str, Request] = {}
         self._weights: dict[str, Weights] = {}
         self._state_pairs: dict[str, StatePairs] = {}
         self._lowerings: dict[object, Lowering] = {}
-        self._sources: dict[str, Source] = {}
+        self._sources: dict[str, SourceModule] = {}
         self._own_trials: MakeTrials | None = None
 
     def add_exported_program(
@@ -81,11 +76,20 @@ class Converter:
         state_pairs: StatePairs | None = None,
         weights: Weights | None = None,
     ) -> Self:
-        """Add an entry point. The program and its weights are read when needed, and never changed.
+        """Add a `torch.export.ExportedProgram` as the entry point named `entrypoint_name`.
 
-        `state_names` names the buffers that the program writes to, in order or by their names in the module.
-        `state_pairs` makes a state of each input that it names, whose next value is the output it gives for it.
-        `weights` are as for `convert`, for this entry point alone.
+        The program and its weights are read when needed, and never changed. It comes without its module, so saves
+        cannot check this entry point against eager PyTorch.
+
+        `input_names` and `output_names` name the flattened inputs and outputs, in order. By default they are named
+        after the arguments of `forward` and the keys of its result.
+
+        A buffer that the model writes to becomes *state*, which the runtime keeps between calls. `state_names` renames
+        those buffers, as a list in order or a mapping from their names in the module. `state_pairs` makes state of
+        inputs too, such as a key-value cache. It maps an input's name to the output that is its next value, or to
+        `None` if this entry point only reads it. Entry points that give a state the same name share it.
+
+        `weights` is as for `convert`, but for this entry point alone.
         """
         if not isinstance(program, ExportedProgram):
             advice = describe_wrong_object(program)
@@ -120,7 +124,13 @@ class Converter:
         state_pairs: StatePairs | None = None,
         weights: Weights | None = None,
     ) -> Self:
-        """Export a module with `tracemark.export` and add it as an entry point."""
+        """Export `module` with `tracemark.export`, and add it as an entry point.
+
+        `args` and `kwargs` are example arguments of `forward`, on which each save is also checked against the module.
+        `dynamic_shapes` says which sizes may vary, as for `torch.export.export`: `({0: Dim("batch")},)` frees the first
+        axis of a single input. The other arguments are those of `add_exported_program`. A module that cannot be traced
+        raises `ConversionError`.
+        """
         if not isinstance(args, tuple):
             raise UsageError(f"args must be a tuple of example inputs, not {type(args).__name__}")
         try:
@@ -139,14 +149,15 @@ class Converter:
             weights=weights,
         )
         if all(holds_data(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)):
-            self._sources[entrypoint_name] = Source.of(module)
+            self._sources[entrypoint_name] = SourceModule.of(module)
         return self
 
     def register_lowering(self, op: object, function: Callable[..., Any], *, builder: bool = False) -> Self:
-        """Say how this converter is to lower a custom operator, or a built-in one in place of its own way.
+        """Teach this converter how to convert an operator, or replace the way in which it converts a built-in one.
 
-        The function takes the operator's arguments and is written with torch, or with `builder`, takes a builder
-        first and is written with that. Its ops get the location of the call they replace.
+        `op` is a `torch.library.custom_op`, or anything under `torch.ops`. `function` takes the operator's arguments
+        and computes its results with other torch operators. With `builder=True` it takes a graph builder first, and
+        calls that instead, as in `b.mul(x, b.sigmoid(x))`. Its ops get the source location of the call they replace.
         """
         self._lowerings |= user_lowerings(op, function, builder)
         return self
@@ -154,7 +165,11 @@ class Converter:
     def check(
         self, *, target: str = "standard", opset: int | None = None, weights: Weights | None = None
     ) -> tuple[Refusal, ...]:
-        """The ops that cannot be converted for an ONNX target or for "asset". Nothing is written."""
+        """List the ops that cannot be converted, each with its source line and the reason. Nothing is written.
+
+        `target` and `opset` are as for `Program.save_onnx`, and `target` may also be `"asset"`. `weights` is as for
+        `convert`. An empty result means that every op converts; the model is not compared with eager PyTorch.
+        """
         try:
             module = self.convert(weights=weights, check=False)._module
             compile_for(module, named_target(target, opset, module))
@@ -173,11 +188,18 @@ class Converter:
         check: bool = True,
         dump_ir: PathLike | None = None,
     ) -> Program:
-        """Import and optimise every entry point. `dump_ir` is a folder that gets the IR after each pass.
+        """Convert and optimise every entry point, and return a `Program` to save.
 
-        `weights` is a checkpoint's path or a mapping of tensors. It replaces the parameters and persistent buffers of
-        the entry points that have no weights of their own, and is read when the program is saved.
-        With `check`, each save first runs what it has written beside the module, and fails if the two differ.
+        `precision` is a name such as `"fp16"`, `"int8"` or `"int4"`, or a `Policy` or `Plan` from
+        `tracemark.precision`. Without it, the model keeps its own dtypes.
+
+        `weights` is a checkpoint's path or a mapping from names to tensors. It replaces the parameters and persistent
+        buffers of the entry points that have no weights of their own, and is read when the program is saved.
+
+        With `check`, each save runs what it has written beside the module, and fails if the two differ. `dump_ir` is a
+        folder that gets the compiler's intermediate representation as text after each pass.
+
+        If some ops cannot be converted, one `ConversionError` lists them all with their source lines.
         """
         if not self._requests:
             raise UsageError("there is nothing to convert; call add_exported_program or add_pytorch_module first")
@@ -205,6 +227,17 @@ class Converter:
         blame = Blame(module, self, entries, Program(module, PassManager(), checksums).save_asset)
         trials = partial(make_trials, entries, samples, self._own_trials)
         return Program(module, manager, checksums, Check(module, trials, blame))
+
+
+def ir_dumper(folder: PathLike) -> Callable[[str, Module], None]:
+    """Return a callback that writes the IR after each pass to a numbered file in the folder."""
+    numbers = count()
+
+    def dump(pass_name: str, module: Module) -> None:
+        with replacing(Path(folder) / f"{next(numbers):02}-{pass_name}.ir") as file:
+            file.write(print_module(module).encode(errors="backslashreplace"))
+
+    return dump
 
 
 def _reason_not_to_check(check: bool, has_module: bool, has_other_weights: bool, precision: Precision | None) -> str:

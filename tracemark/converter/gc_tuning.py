@@ -13,9 +13,10 @@ _holder = threading.Lock()
 
 @contextmanager
 def collecting_young_only() -> Iterator[None]:
-    """A full collection visits all of torch and every op built so far, frees next to nothing, and recurs as they grow.
+    """Collect only young objects inside the block.
 
-    The settings belong to the process, so of several conversions at once only the first changes and restores them.
+    A full collection visits all of torch and every op built so far, frees next to nothing, and recurs as they grow. The
+    settings belong to the process, so of several conversions at once only the first changes and restores them.
     """
     if not _holder.acquire(blocking=False):
         yield

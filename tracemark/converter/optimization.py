@@ -1,6 +1,10 @@
-"""Optimises an imported module and assigns its precision. This is done once, whatever the target."""
+"""Optimises an imported module and assigns its precision. This is done once, whatever the target.
 
-from collections.abc import Iterable, Mapping, Sequence
+The passes cannot see the exported programs, so this module reads two things from them for the assignment: how samples
+map to inputs, and the author's casts to float32, which do nothing in a float32 model and so leave no op in the IR.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -27,69 +31,32 @@ from tracemark.runtime.inputs import InputChecker, cast_inputs
 from tracemark.runtime.states import fitted
 from tracemark.support.arrays import Array
 
-# MERGED Finds what the author asked to have in float32. In a float32 model those casts do nothing, and leave
-
 _CASTS_BACK = ("aten.type_as.default", "aten.to.other")
 
-
-def nodes_cast_to_float32(program: ExportedProgram) -> set[str]:
-    """The FX nodes that would be float32 if the model were halved: from a cast up to the next layer or `type_as`."""
-    # Buffers are left out: a cast of position arithmetic is to the model's dtype, whichever that is.
-    kinds = (InputKind.USER_INPUT, InputKind.PARAMETER)
-    data = {node for node, spec in placeholders(program).items() if spec.kind in kinds and _is_float(node)}
-    return {node.name for node in _walk(program.graph_module, data, set(), everything=False)}
+Precision: TypeAlias = str | Policy | Plan
 
 
-def _walk(module: GraphModule, data: set[Node], wide: set[Node], everything: bool) -> set[Node]:
-    for node in (node for node in module.graph.nodes if node.op == "call_function"):
-        name, inputs = target_name(node.target), node.all_input_nodes
-        if any(one in data for one in inputs):
-            data.add(node)
-        if bodies := [getattr(module, str(one.target)) for one in inputs if one.op == "get_attr"]:
-            _enter(node, [body for body in bodies if isinstance(body, GraphModule)], data, wide, everything)
-        elif is_product(name):
-            factors = [one for one in inputs if _is_float(one)][-2:] if "addmm" in name else inputs[:2]
-            wide.update([node] if everything or all(one in wide for one in factors) else [])
-        elif _is_float(node) and name not in _CASTS_BACK:
-            asks = node in data and torch.float32 in _dtypes((*node.args, *node.kwargs.values())) and _converts(name)
-            wide.update([node] if everything or asks or any(one in wide for one in inputs) else [])
-    return wide
+def optimize(
+    module: Module, programs: Mapping[str, ExportedProgram], precision: Precision | None, manager: PassManager
+) -> list[tuple[str, Tensors]]:
+    """Run the passes on the module, and return the precision's samples as arguments of their entry points."""
+    if not isinstance(precision, str | Policy | Plan | None):
+        raise UsageError(f"precision takes a name such as 'fp16', a Policy or a Plan, not {precision!r}")
+    assignment, samples = None, []
+    if isinstance(precision, Plan):
+        assignment = Assignment(precision._contents, (), {})
+    elif precision is not None:
+        policy = Policy(precision) if isinstance(precision, str) else precision
+        samples = _sample_arguments(module, programs, policy.samples)
+        assignment = Assignment(policy, samples, {name: _nodes_cast_to_float32(one) for name, one in programs.items()})
+    manager.run(module, optimization_passes(assignment))
+    return samples
 
 
-def _enter(call: Node, bodies: list[GraphModule], data: set[Node], wide: set[Node], everything: bool) -> None:
-    """A region that turns autocast off is there to be computed in float32."""
-    everything |= target_name(call.target).endswith("wrap_with_autocast") and not call.args[2]
-    for body in bodies:
-        operands = [one for one in call.all_input_nodes if one.op != "get_attr"]
-        for argument, operand in zip(
-            body.graph.find_nodes(op="placeholder", sort=False)[::-1], operands[::-1], strict=False
-        ):
-            for marked in (data, wide):
-                marked.update([argument] if operand in marked else [])
-        _walk(body, data, wide, everything)
-
-
-def _converts(name: str) -> bool:
-    """Unlike `to(device)`, `zeros_like` and their kin, which name a dtype without being asked to convert."""
-    return name != "aten.to.dtype_layout" and "_like" not in name and ".new_" not in name
-
-
-def _dtypes(arguments: Iterable[object]) -> list[torch.dtype]:
-    return [argument for argument in arguments if isinstance(argument, torch.dtype)]
-
-
-def _is_float(node: Node) -> bool:
-    example = node.meta.get("val")
-    examples = example if isinstance(example, list | tuple) else [example]
-    return any(isinstance(one, torch.Tensor) and one.is_floating_point() for one in examples)
-
-
-# MERGED Checks sample inputs against their entry points, and turns them into what the interpreter takes.
-
-
-def bound_samples(
+def _sample_arguments(
     module: Module, programs: Mapping[str, ExportedProgram], samples: Sequence[Any] | Mapping[str, Sequence[Any]]
 ) -> list[tuple[str, Tensors]]:
+    """Check each sample against its entry point, and return that one's name with the interpreter's arguments."""
     names = list(module.entry_points)
     if not isinstance(samples, Mapping):
         samples = {names[0]: samples} if len(names) == 1 or not samples else {"": samples}
@@ -100,9 +67,8 @@ def bound_samples(
     bound = []
     for name, given in samples.items():
         signature = module.entry_points[name].signature()
-        checker = InputChecker(
-            replace(signature, outputs=()), [one for one in signature.inputs if one.name not in module.states]
-        )
+        inputs = [one for one in signature.inputs if one.name not in module.states]
+        checker = InputChecker(replace(signature, outputs=()), inputs)
         for number, sample in enumerate(given):
             try:
                 args, kwargs = ((), sample) if isinstance(sample, Mapping) else (_flattened(programs[name], sample), {})
@@ -114,7 +80,7 @@ def bound_samples(
 
 
 def _entry_arguments(module: Module, name: str, arrays: Mapping[str, Array]) -> Tensors:
-    """States have their initial values."""
+    """Return the arrays as tensors in the entry point's order, with each state at its initial value."""
     entry = module.entry_points[name]
     states = {one: to_array(module.states[one].tensor()) for one in entry.input_names if one not in arrays}
     arrays = {**arrays, **fitted(entry.signature(), arrays, states)}
@@ -122,7 +88,7 @@ def _entry_arguments(module: Module, name: str, arrays: Mapping[str, Array]) -> 
 
 
 def _flattened(program: ExportedProgram, sample: Any) -> list[Any]:
-    """A sample may be `forward`'s own arguments, with those that the export baked in."""
+    """Flatten a sample, without any arguments of `forward` in it that the export baked in."""
     leaves, inputs = tree_leaves(sample, lambda one: one is not sample and is_number_list(one)), user_inputs(program)
     if len(leaves) not in (len(inputs), sum(not one.is_baked_in for one in inputs)):
         leaves = tree_leaves(sample)
@@ -131,23 +97,53 @@ def _flattened(program: ExportedProgram, sample: Any) -> list[Any]:
     return [leaf for leaf, one in zip(leaves, inputs, strict=True) if not one.is_baked_in]
 
 
-# MERGED What is done to an imported module once, whatever the target.
+def _nodes_cast_to_float32(program: ExportedProgram) -> set[str]:
+    """Return the FX nodes that stay float32 in a halved model: from a cast up to the next layer or `type_as`."""
+    # Buffers are left out: a cast of position arithmetic is to the model's dtype, whichever that is.
+    kinds = (InputKind.USER_INPUT, InputKind.PARAMETER)
+    data = {node for node, spec in placeholders(program).items() if spec.kind in kinds and _is_float(node)}
+    return {node.name for node in _mark_nodes(program.graph_module, data, set(), everything=False)}
 
-Precision: TypeAlias = str | Policy | Plan
+
+def _mark_nodes(module: GraphModule, data: set[Node], wide: set[Node], everything: bool) -> set[Node]:
+    """Add to `data` the nodes that depend on it, and to `wide` the float32 ones, which may be `everything`."""
+    for node in (node for node in module.graph.nodes if node.op == "call_function"):
+        name, inputs = target_name(node.target), node.all_input_nodes
+        if any(one in data for one in inputs):
+            data.add(node)
+        if bodies := [getattr(module, str(one.target)) for one in inputs if one.op == "get_attr"]:
+            _mark_subgraphs(node, [body for body in bodies if isinstance(body, GraphModule)], data, wide, everything)
+        elif is_product(name):
+            factors = [one for one in inputs if _is_float(one)][-2:] if "addmm" in name else inputs[:2]
+            wide.update([node] if everything or all(one in wide for one in factors) else [])
+        elif _is_float(node) and name not in _CASTS_BACK:
+            asks = node in data and torch.float32 in _named_dtypes(node) and _is_cast(name)
+            wide.update([node] if everything or asks or any(one in wide for one in inputs) else [])
+    return wide
 
 
-def optimize(
-    module: Module, programs: Mapping[str, ExportedProgram], precision: Precision | None, manager: PassManager
-) -> list[tuple[str, Tensors]]:
-    """Run the passes, and give the precision's samples as arguments of their entry points."""
-    if not isinstance(precision, str | Policy | Plan | None):
-        raise UsageError(f"precision takes a name such as 'fp16', a Policy or a Plan, not {precision!r}")
-    assignment, samples = None, []
-    if isinstance(precision, Plan):
-        assignment = Assignment(precision._contents, (), {})
-    elif precision is not None:
-        policy = Policy(precision) if isinstance(precision, str) else precision
-        samples = bound_samples(module, programs, policy.samples)
-        assignment = Assignment(policy, samples, {name: nodes_cast_to_float32(one) for name, one in programs.items()})
-    manager.run(module, optimization_passes(assignment))
-    return samples
+def _mark_subgraphs(call: Node, bodies: list[GraphModule], data: set[Node], wide: set[Node], everything: bool) -> None:
+    """Mark the nodes in a call's subgraphs. A region that turns autocast off is meant to be float32 throughout."""
+    everything |= target_name(call.target).endswith("wrap_with_autocast") and not call.args[2]
+    for body in bodies:
+        operands = [one for one in call.all_input_nodes if one.op != "get_attr"]
+        arguments = body.graph.find_nodes(op="placeholder", sort=False)
+        for argument, operand in zip(arguments[::-1], operands[::-1], strict=False):
+            for marked in (data, wide):
+                marked.update([argument] if operand in marked else [])
+        _mark_nodes(body, data, wide, everything)
+
+
+def _is_cast(name: str) -> bool:
+    """Return whether an op that names a dtype is a cast, unlike `to(device)`, `zeros_like` and their kin."""
+    return name != "aten.to.dtype_layout" and "_like" not in name and ".new_" not in name
+
+
+def _named_dtypes(node: Node) -> list[torch.dtype]:
+    return [one for one in (*node.args, *node.kwargs.values()) if isinstance(one, torch.dtype)]
+
+
+def _is_float(node: Node) -> bool:
+    example = node.meta.get("val")
+    examples = example if isinstance(example, list | tuple) else [example]
+    return any(isinstance(one, torch.Tensor) and one.is_floating_point() for one in examples)

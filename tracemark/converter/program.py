@@ -34,7 +34,11 @@ if TYPE_CHECKING:
 
 
 class Program:
-    """Made by `Converter.convert`. It refers to the model's weights, and refuses to save if they have changed."""
+    """A converted model, ready to be saved for any target, any number of times. `Converter.convert` makes one.
+
+    A program refers to the model's weights without copying them, and refuses to save if they have changed. A save that
+    fails its check against eager PyTorch raises `ConversionError`, and leaves what was at the path as it was.
+    """
 
     def __init__(
         self,
@@ -44,7 +48,7 @@ class Program:
         check: Check | CheckResult | None = None,
         /,
     ) -> None:
-        """Internal."""
+        """Internal: programs come from `Converter.convert`."""
         self._module = module
         self._manager = manager
         self._checksums = checksums or WeightChecksums(module)
@@ -53,29 +57,30 @@ class Program:
 
     @property
     def entrypoint_names(self) -> tuple[str, ...]:
-        """In the order they were added. Partitioning does not change them."""
+        """The names of the entry points, in the order they were added. Partitioning does not change them."""
         return tuple(self._module.routes or self._module.entry_points)
 
     @property
     def pass_timings(self) -> tuple[tuple[str, float], ...]:
-        """The name and seconds of each pass run so far, those of saves included. The names may change."""
+        """The name and seconds of each compiler pass run so far, those of saves included. The names may change."""
         return tuple(self._manager.timings)
 
     @property
     def precision_plan(self) -> Plan | None:
-        """The precision of every op, to print, save or apply again. None if `convert` was given no precision."""
+        """The precision of every op, to print, save or apply again. It is `None` if `convert` got no `precision`."""
         text = self._module.precision_plan
         return Plan(decode_plan(text, "the plan")) if text else None
 
     @property
     def check_result(self) -> CheckResult | None:
-        """How the latest save compared with eager PyTorch, or why it did not. None while the check is still to come."""
+        """How the latest save compared with eager PyTorch, or why it did not. It is `None` while a check is to come."""
         return self._check_result
 
     def partition(self, *strategies: Strategy | ByCapability, names: Mapping[str, str] | None = None) -> "Program":
-        """A new program whose entry points run as parts, split by each strategy of `tracemark.partitioning`.
+        """Return a new program whose entry points each run as a series of smaller graphs, called parts.
 
-        `names` renames parts and the tensors between them, from the names that `partition_report` shows.
+        `strategies` come from `tracemark.partitioning`, and say where to split, as `ByCut("encoder")` does. `names`
+        renames parts and the tensors between them, from the names that `partition_report` shows.
         """
         if not isinstance(names, Mapping | None):
             raise UsageError(f"names takes a mapping from present names to new ones, not {names!r}")
@@ -92,7 +97,7 @@ class Program:
         return strategy
 
     def partition_report(self) -> PartitionReport:
-        """The parts with their inputs, outputs and weights, and what fell back and why. Nothing is written."""
+        """Describe each part's inputs, outputs and weights, and which ops fell back and why. Nothing is written."""
         return partition_report(self._module)
 
     @collecting_young_only()
@@ -106,10 +111,15 @@ class Program:
         external_data: bool | None = None,
         debug: str = "locations",
     ) -> None:
-        """Write one entry point, or one part, as ONNX. The target "onnxruntime" may use that runtime's own operators.
+        """Write one entry point, or one part of a partitioned program, as an ONNX file at `path`.
 
-        With `external_data`, weights go to the path with ".data" added. By default they do when the model nears 2 GiB.
-        `debug` is "none", "locations", or "source" to embed the lines that the records point at.
+        `entrypoint_name` says which, if there are several. The `target` `"standard"` uses standard operators only,
+        `"onnxruntime"` also uses that runtime's own, and `"tensorrt"` keeps to what TensorRT builds. `opset` is 18 to
+        28; the default is 20, or higher where bfloat16 or quantisation needs it. With `external_data`, the weights go
+        to `path` with `.data` added, as they do by default when the model nears 2 GiB.
+
+        `debug` says what the file records of each op's origin: `"none"`, its source `"locations"`, or those and the
+        text of the `"source"` lines.
         """
         names = tuple(self._module.entry_points)
         name = names[0] if entrypoint_name is None and len(names) == 1 else entrypoint_name
@@ -135,10 +145,11 @@ class Program:
         onnx_fallback: bool = False,
         debug: str = "locations",
     ) -> None:
-        """Write every entry point to one file for `tracemark.runtime.Model`.
+        """Write every entry point to one `.tmk` file at `path`, for `tracemark.runtime.Model` to load.
 
-        With `tensorrt`, it holds the engines that `save_tensorrt` would build with those settings and `profiles`.
-        `onnx_fallback` then adds the program as ONNX too, for machines that cannot run them.
+        The file runs in ONNX Runtime, unless `tensorrt` is a `tracemark.tensorrt.Settings`. Then it holds the engines
+        that `save_tensorrt` would build with those settings and `profiles`, and `onnx_fallback` adds the program as
+        ONNX too, for machines that cannot run them. `debug` is as for `save_onnx`.
         """
         emit = partial(self._compile, target=asset_target(), debug=debug)
         if tensorrt is None:
@@ -167,10 +178,13 @@ class Program:
         size_limit: int | None = None,
         debug: str = "locations",
     ) -> None:
-        """Write a release folder: every part as ONNX, their wiring, your own `files` by role, and a manifest.
+        """Write a release folder: every entry point or part as ONNX, the wiring between them, and a manifest.
 
-        The folder must be new or empty, and appears whole or not at all. `size_limit` is in bytes.
-        A folder in `files` is copied without its hidden files and its links to elsewhere, which a warning lists.
+        `folder` must be new or empty, and appears whole or not at all. A bundle of more than `size_limit` bytes is
+        refused. `target`, `opset` and `debug` are as for `save_onnx`.
+
+        `files` adds your own files under role names, as in `{"tokenizer": "tokenizer.json"}`. A folder among them is
+        copied without its hidden files and its links to elsewhere, which a warning lists.
         """
         opset = default_opset(self._module) if opset is None else opset
         build = self._compile(self._module, onnx_target(target, opset), debug)
@@ -185,7 +199,12 @@ class Program:
         settings: "Settings | None" = None,
         debug: str = "locations",
     ) -> None:
-        """Build an engine for each entry point or part. `profiles` has (min, opt, max) by input or by named size."""
+        """Build a TensorRT engine for each entry point or part, and write them to `folder` with a manifest.
+
+        `profiles` gives the smallest, usual and largest value of each dynamic size: three shapes under an input's name,
+        or three numbers under a size's name, as in `{"batch": (1, 4, 8)}`. `settings` is a
+        `tracemark.tensorrt.Settings` with the options of the build, and `debug` is as for `save_onnx`.
+        """
         from tracemark.backends.tensorrt.containers import write_engine_folder
         from tracemark.backends.tensorrt.saving import write_engines
 
@@ -194,7 +213,7 @@ class Program:
         write_engines(self._module, self._manager, partial(write_engine_folder, folder), profiles, settings, debug)
 
     def _approve(self, staged: Path | None) -> None:
-        """Raise unless the staged artifact, or with none the IR, matches eager PyTorch."""
+        """Raise unless the staged artifact matches eager PyTorch. Without an artifact, the IR is checked."""
         if isinstance(self._check, Check):
             self._check_result, cause = self._check.run(staged)
             if self._check_result.passed is False:

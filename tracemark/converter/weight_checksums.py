@@ -21,7 +21,7 @@ class WeightChecksums:
 
     def __init__(self, module: Module, files: InputFiles = NO_FILES, imported: Iterable[Constant] = ()) -> None:
         self.files = files
-        """Those of the checkpoints that the other weights are read from, which no save may replace."""
+        """The files of the checkpoints that the other weights are read from, which no save may replace."""
         self._checksums: list[tuple[Stored, int]] = []
         for constant in _stored_constants(module, imported):
             # What folding leaves has no name to report, and may be a view of a weight.
@@ -45,7 +45,7 @@ def changed_weight_error(name: str) -> ConversionError:
 
 
 def _stored_constants(module: Module, imported: Iterable[Constant]) -> Iterator[Stored]:
-    """Each tensor in memory that was imported, that an op holds or that a recipe reads, once."""
+    """Yield each tensor in memory that was imported, that an op holds or that a recipe reads, once."""
     ops = (op for graph in module.graphs() for op in graph.walk())
     pending: list[Constant] = [*imported, *(op["value"] for op in ops if op.kind == "constant")][::-1]
     seen: set[int] = set()

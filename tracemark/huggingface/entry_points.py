@@ -1,4 +1,4 @@
-"""The inputs that a model takes, made-up values for them, and the export of one entry point."""
+"""Works out a model's inputs from its class and config, makes up values for them, and exports an entry point."""
 
 import inspect
 import traceback
@@ -13,23 +13,29 @@ from torch.export import Dim, ExportedProgram
 from tracemark.converter.capture.export import export
 from tracemark.converter.capture.source_files import portable_name
 from tracemark.converter.fx.interface import user_inputs
+from tracemark.converter.fx.torch_private import MODULE_REGISTRIES
 from tracemark.converter.shapes.input_sizes import SIZE_NAMES_KEY
 from tracemark.errors import ConversionError
 from tracemark.huggingface.repository import PREPROCESSOR, Config, Model, Repository
 from tracemark.ir.refusals import summary
-
-# MERGED An entry point of a model, and its export.
 
 Tensors: TypeAlias = dict[str, Tensor]
 Axes: TypeAlias = tuple[str | None, ...]
 """The names of a tensor's leading axes, with None for a fixed one. Axes of one name are one size."""
 
 OPTIONAL_AXES = ("height", "width")
-"""These are dynamic if the model allows. The others must be."""
+"""The axes that are dynamic only if the model allows. The other named axes must be."""
+
+Sizes: TypeAlias = Mapping[str, int]
+
+_USUAL_IMAGE_SIDE = 224
+_EXAMPLE_SIZES = {"batch": 2, "images": 2, "length": 7, "source": 7, "past": 5, "samples": 8000}
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """An entry point to export: a function of named tensors, with examples of them and their dynamic axes."""
+
     name: str
     run: Callable[[Tensors], Tensors]
     examples: Tensors
@@ -37,29 +43,8 @@ class Entry:
     state_pairs: Mapping[str, str | None] = field(default_factory=dict)
 
 
-class _Exported(torch.nn.Module):
-    """Has the model's own members in place of the model, so that modules and weights keep their usual names."""
-
-    def __init__(self, model: Model, entry: Entry) -> None:
-        super().__init__()
-        for members in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "training"):
-            vars(self)[members] = vars(model)[members]
-        # Not as a submodule: it is here only so that changes to its own attributes are noticed.
-        vars(self)["model_itself"] = model
-        self._entry = entry
-
-    def forward(self, *tensors: Tensor) -> Tensors:
-        inputs = dict(zip(self._entry.examples, tensors, strict=True))
-        sizes: dict[str, int] = {}
-        for name, tensor in inputs.items():
-            for axis, size in zip(self._entry.axes[name], tensor.shape, strict=False):
-                if axis:
-                    torch._check(size == sizes.setdefault(axis, size))
-        return self._entry.run(inputs)
-
-
 def export_entry(model: Model, entry: Entry) -> tuple[ExportedProgram, torch.nn.Module]:
-    """The program, and the module that it was exported from."""
+    """Export an entry point, and return the program with the module that it was exported from."""
     # A named Dim fails the export on any bound that the model puts on it, so the sizes are named afterwards.
     axes = [entry.axes[name] for name in entry.examples]
     dynamic = tuple(
@@ -83,52 +68,58 @@ def export_entry(model: Model, entry: Entry) -> tuple[ExportedProgram, torch.nn.
 
 
 def place_and_cause(error: Exception) -> str:
-    """The end of a sentence, with the last line of transformers that ran."""
+    """Describe an error as the end of a sentence, with the last line of transformers that ran."""
     frames = traceback.extract_tb(error.__traceback__)
     places = [f"{portable_name(frame.filename)}:{frame.lineno}" for frame in frames]
     inside = [place for place in places if place.startswith("transformers/")]
     return f"{f' at {inside[-1]}' if inside else ''}: {summary(error)}"
 
 
-# MERGED What a model takes, from its class and config, and made-up values of any size.
+class _Exported(torch.nn.Module):
+    """The module that is exported. It takes the model's members as its own, so that they keep their usual names."""
 
-Sizes: TypeAlias = Mapping[str, int]
+    def __init__(self, model: Model, entry: Entry) -> None:
+        super().__init__()
+        for members in (*MODULE_REGISTRIES, "_non_persistent_buffers_set", "training"):
+            vars(self)[members] = vars(model)[members]
+        # Not as a submodule: it is here only so that changes to its own attributes are noticed.
+        vars(self)["model_itself"] = model
+        self._entry = entry
 
-_USUAL_IMAGE_SIDE = 224
-_EXAMPLE_SIZES = {"batch": 2, "images": 2, "length": 7, "source": 7, "past": 5, "samples": 8000}
+    def forward(self, *tensors: Tensor) -> Tensors:
+        inputs = dict(zip(self._entry.examples, tensors, strict=True))
+        sizes: dict[str, int] = {}
+        for name, tensor in inputs.items():
+            for axis, size in zip(self._entry.axes[name], tensor.shape, strict=False):
+                if axis:
+                    torch._check(size == sizes.setdefault(axis, size))
+        return self._entry.run(inputs)
 
 
 @dataclass(frozen=True, slots=True)
 class Inputs:
+    """The shapes of a model's inputs, in which a dynamic axis is a name."""
+
     config: Config
     shapes: Mapping[str, tuple[int | str, ...]]
     example_sizes: Sizes
 
     @property
     def axes(self) -> dict[str, Axes]:
-        return {
-            name: tuple(one if isinstance(one, str) else None for one in shape) for name, shape in self.shapes.items()
-        }
+        shapes = self.shapes.items()
+        return {name: tuple(one if isinstance(one, str) else None for one in shape) for name, shape in shapes}
 
     def values(self, sizes: Sizes) -> Tensors:
-        """Text is padded on the right, by more in each row."""
-        shapes = {
-            name: [sizes[one] if isinstance(one, str) else one for one in shape] for name, shape in self.shapes.items()
-        }
-        text = (
-            _padded_text(getattr(self.config, "text_config", self.config), *shapes["input_ids"])
-            if "input_ids" in shapes
-            else {}
-        )
+        """Make up inputs of these sizes. Text is padded on the right, by more in each row."""
+        named = self.shapes.items()
+        shapes = {name: [sizes[one] if isinstance(one, str) else one for one in shape] for name, shape in named}
+        config = getattr(self.config, "text_config", self.config)
+        text = _padded_text(config, *shapes["input_ids"]) if "input_ids" in shapes else {}
         return {name: text[name] if name in text else torch.randn(shape) for name, shape in shapes.items()}
 
 
-def takes(model: Model, argument: str) -> bool:
-    return argument in inspect.signature(model.forward).parameters
-
-
 def inputs_of(model: Model, repository: Repository, length: str = "length") -> Inputs:
-    """For a model without a cache, or an encoder. `length` names the axis of text."""
+    """Work out the inputs of an encoder or a model without a cache. `length` names the axis of text."""
     config, main = model.config, model.main_input_name
     sizes = dict(_EXAMPLE_SIZES)
     shapes: dict[str, tuple[int | str, ...]] = {}
@@ -147,8 +138,20 @@ def inputs_of(model: Model, repository: Repository, length: str = "length") -> I
     return Inputs(config, shapes, sizes)
 
 
+def takes(model: Model, argument: str) -> bool:
+    return argument in inspect.signature(model.forward).parameters
+
+
+def tokens(config: Config, batch: int, length: int) -> torch.Tensor:
+    """Draw random tokens, other than those that pad or end a text, which some heads look for."""
+    weights = torch.ones(config.vocab_size)
+    special = [_special_token(config, name) for name in ("pad_token_id", "eos_token_id")]
+    weights[[one for one in special if one is not None]] = 0
+    return torch.multinomial(weights, batch * length, replacement=True).view(batch, length)
+
+
 def _image_size(config: Config, preprocessor: Mapping[str, Any]) -> tuple[tuple[int, int], bool]:
-    """The height and width that the preprocessor gives, and whether the model is meant for that size alone."""
+    """Return the height and width that the preprocessor gives, and whether the model is meant for that size alone."""
     own, resized = getattr(config, "image_size", None), preprocessor.get("size")
     cropped = preprocessor.get("crop_size") if preprocessor.get("do_center_crop", True) else None
     keeps_shape = preprocessor.get("keep_aspect_ratio") or (isinstance(resized, dict) and "longest_edge" in resized)
@@ -178,14 +181,6 @@ def _audio_shape(model: Model) -> tuple[int | str, ...]:
         f"the shape of {model.main_input_name} for {type(model).__name__} cannot be told from its config; "
         "give examples in a module:function factory"
     )
-
-
-def tokens(config: Config, batch: int, length: int) -> torch.Tensor:
-    """None of them pads or ends a text, which some heads look for."""
-    weights = torch.ones(config.vocab_size)
-    special = [_special_token(config, name) for name in ("pad_token_id", "eos_token_id")]
-    weights[[one for one in special if one is not None]] = 0
-    return torch.multinomial(weights, batch * length, replacement=True).view(batch, length)
 
 
 def _special_token(config: Config, name: str) -> int | None:

@@ -14,44 +14,9 @@ from typing import Any, TypeAlias
 from tracemark.errors import ArtifactError, ConversionError, UsageError, warn
 from tracemark.ir.refusals import summary
 
-# MERGED `transformers` and its hub client, which are an optional extra.
-
 Model: TypeAlias = Any
 """A `transformers.PreTrainedModel`."""
 Config: TypeAlias = Any
-
-_OLDEST = (5, 27)
-_ADVICE = "install it with: pip install --upgrade transformers"
-
-
-def _imported(name: str) -> Any:
-    try:
-        return import_module(name)
-    except ImportError as error:
-        raise UsageError(f"Hugging Face models need the package {name}; {_ADVICE}") from error
-
-
-transformers = _imported("transformers")
-hub = _imported("huggingface_hub")
-
-if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
-    raise UsageError(f"Hugging Face models need a newer transformers than {transformers.__version__}; {_ADVICE}")
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Without the library's log, whose faults become errors here, and with its progress bars only on a terminal."""
-    logging = transformers.logging
-    with ExitStack() as restoring:
-        restoring.callback(logging.set_verbosity, logging.get_verbosity())
-        logging.set_verbosity(logging.CRITICAL)
-        if logging.is_progress_bar_enabled() and not sys.stderr.isatty():
-            restoring.callback(logging.enable_progress_bar)
-            logging.disable_progress_bar()
-        yield
-
-
-# MERGED The files of a model, in a folder or on the hub.
 
 CONFIG = "config.json"
 PREPROCESSOR = "preprocessor_config.json"
@@ -84,6 +49,36 @@ _ADAPTER_FILES = {
     "pickled_weights": "adapter_model.bin",
 }
 
+_OLDEST = (5, 27)
+_ADVICE = "install it with: pip install --upgrade transformers"
+
+
+def _imported(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise UsageError(f"Hugging Face models need the package {name}; {_ADVICE}") from error
+
+
+transformers = _imported("transformers")
+hub = _imported("huggingface_hub")
+
+if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
+    raise UsageError(f"Hugging Face models need a newer transformers than {transformers.__version__}; {_ADVICE}")
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence transformers' log, whose faults become errors here, and show its progress bars only on a terminal."""
+    logging = transformers.logging
+    with ExitStack() as restoring:
+        restoring.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity(logging.CRITICAL)
+        if logging.is_progress_bar_enabled() and not sys.stderr.isatty():
+            restoring.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield
+
 
 def adapter_error(model: str, evidence: str) -> ConversionError:
     return ConversionError(
@@ -94,14 +89,16 @@ def adapter_error(model: str, evidence: str) -> ConversionError:
 
 @dataclass(frozen=True, slots=True)
 class Repository:
+    """The place that holds a model's files."""
+
     name: str
     """A folder, or a name on the hub."""
     revision: str | None
-    """None for a folder."""
+    """The revision on the hub, or None for a folder."""
 
     @staticmethod
     def find(given: str) -> "Repository":
-        """From a folder, NAME or NAME@REVISION. One on the hub is pinned to a commit, so that its files agree."""
+        """Find a folder, NAME or NAME@REVISION. A model on the hub is pinned to a commit, so that its files agree."""
         if os.path.isdir(folder := os.path.expanduser(given)):
             repository = Repository(folder, None)
         else:
@@ -117,7 +114,7 @@ class Repository:
         return repository
 
     def file(self, name: str) -> Path | None:
-        """None if the model has no such file."""
+        """Return the path of one of the model's files, downloading it if need be, or None if there is no such file."""
         if self.revision is None:
             return path if (path := Path(self.name, name)).is_file() else None
         try:
@@ -126,16 +123,15 @@ class Repository:
             return None
         except hub.errors.LocalEntryNotFoundError as error:
             # A mirror gives no reason with its status, and the cache remembers which files were not there.
-            if _status(error) == HTTPStatus.NOT_FOUND or hub.try_to_load_from_cache(
-                self.name, name, revision=self.revision
-            ):
+            is_absent = _status(error) == HTTPStatus.NOT_FOUND
+            if is_absent or hub.try_to_load_from_cache(self.name, name, revision=self.revision):
                 return None
             raise ArtifactError(self._failure(name, error)) from error
         except Exception as error:
             raise ArtifactError(self._failure(name, error)) from error
 
     def settings(self, name: str) -> dict[str, Any]:
-        """The object in a JSON file, or an empty one if there is no such file."""
+        """Return the object in a JSON file, or an empty one if there is no such file."""
         try:
             parsed = json.loads(path.read_bytes()) if (path := self.file(name)) else {}
         except (OSError, ValueError) as error:
@@ -145,7 +141,7 @@ class Repository:
         return parsed
 
     def companions(self) -> dict[str, Path]:
-        """By role, what an app needs to make the model's inputs and read its outputs."""
+        """Return, by role, the files that an app needs to make the model's inputs and read its outputs."""
         found = self._present(_ROLES)
         return found if "tokenizer" in found else found | self._present(_VOCABULARY_ROLES)
 
@@ -158,8 +154,7 @@ class Repository:
             except ArtifactError:
                 unknown.append(name)
         if unknown:
-            message = f"the hub does not say whether {self.name} has these, so they are left out: {', '.join(unknown)}"
-            warn(message)
+            warn(f"the hub does not say whether {self.name} has these, so they are left out: {', '.join(unknown)}")
         return found
 
     def _failure(self, name: str, error: Exception) -> str:
@@ -180,6 +175,6 @@ class Repository:
 
 
 def _status(error: Exception) -> int | None:
-    """Of the hub's answer behind an error, if it answered."""
+    """Return the HTTP status of the hub's answer behind an error, if it answered."""
     cause: Any = error.__cause__
     return cause.response.status_code if isinstance(cause, hub.errors.HfHubHTTPError) else None

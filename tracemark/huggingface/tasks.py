@@ -1,4 +1,4 @@
-"""What each kind of model provides, and the simplest kind, which keeps nothing between calls."""
+"""Defines a *task*, which is how one kind of model is exported and checked, and the simplest of them."""
 
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
@@ -10,8 +10,6 @@ from tracemark.converter.checking.trials import Call
 from tracemark.huggingface.entry_points import Entry, Inputs, Sizes, Tensors, inputs_of, takes
 from tracemark.huggingface.repository import Model, Repository
 
-# MERGED What each kind of model provides.
-
 _STEPS = (1, 1, 3, 1)
 """How many tokens a trial gives a decoder in each call after the first."""
 
@@ -22,18 +20,12 @@ class Task(Protocol):
     def entries(self) -> list[Entry]: ...
 
     def trial(self, sizes: Sizes) -> Iterator[Call]:
-        """Calls to make in turn on a new session, with what the model gives when it is run with no cache."""
-
-
-def spans(first: int) -> list[tuple[int, int]]:
-    """The start and end of the tokens of each call to a decoder."""
-    return list(pairwise(accumulate((0, first, *_STEPS))))
-
-
-# MERGED Models that keep nothing between calls: encoders, classifiers, and models of images and sound.
+        """Yield calls to make in turn on a new session, with what the model gives when it is run with no cache."""
 
 
 class SinglePass:
+    """A model that keeps nothing between calls: an encoder, a classifier, or a model of images or sound."""
+
     def __init__(self, model: Model, repository: Repository) -> None:
         self._model = model
         self._options = {"use_cache": False} if takes(model, "use_cache") else {}
@@ -52,3 +44,8 @@ class SinglePass:
     def _run(self, given: Tensors) -> Tensors:
         result = self._model.forward(**given, **self._options, return_dict=True)
         return {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}
+
+
+def spans(first: int) -> list[tuple[int, int]]:
+    """Return the start and end of the tokens of each call to a decoder."""
+    return list(pairwise(accumulate((0, first, *_STEPS))))

@@ -19,7 +19,15 @@ from torch.nn.modules.module import (
 )
 
 from tracemark.converter.capture.source_files import Line, is_machinery, located_error, portable_name
-from tracemark.converter.fx.torch_private import FakeTensor, TensorBase, storage_id, tree_leaves, tree_map_only
+from tracemark.converter.fx.torch_private import (
+    FakeTensor,
+    TensorBase,
+    own_buffers,
+    own_parameters,
+    storage_id,
+    tree_leaves,
+    tree_map_only,
+)
 from tracemark.converter.shapes.input_sizes import example_size
 from tracemark.ir.types import dtype_name
 
@@ -49,7 +57,7 @@ class _Assignments:
         self._replaced: dict[tuple[nn.Module, str], Tensor] = {}
 
     def read_data(self, tensor: Tensor) -> Any:
-        """Tracing loses track of what `.data` gives, and follows `detach`, which gives the same."""
+        # Tracing loses track of what `.data` gives, and follows `detach`, which gives the same.
         return tensor.detach() if self._model_line(sys._getframe(1)) else _DATA.__get__(tensor)
 
     def assign_data(self, tensor: Tensor, value: Tensor) -> None:
@@ -61,7 +69,7 @@ class _Assignments:
             raise located_error(f"forward assigns {what}, which an export does not see. Write to it with copy_", line)
 
     def assign_buffer(self, module: nn.Module, name: str, value: Tensor | None) -> None:
-        old = module._buffers.get(name)
+        old = own_buffers(module).get(name)
         if threading.get_ident() != self._thread or module not in self._prefixes or not isinstance(old, FakeTensor):
             return
         if _described(value) != _described(old):
@@ -71,8 +79,8 @@ class _Assignments:
         self._replaced.setdefault((module, name), old)
 
     def assign_parameter(self, module: nn.Module, name: str, value: Tensor) -> None:
-        """Tying one parameter to another does the same in every call, so it needs no state."""
-        is_traced = module in self._prefixes and isinstance(module._parameters.get(name), FakeTensor)
+        """Refuse a replaced parameter, unless it is tied to another, which does the same in every call."""
+        is_traced = module in self._prefixes and isinstance(own_parameters(module).get(name), FakeTensor)
         if is_traced and not any(value is one for one in self._root.parameters()):
             fault = f"forward replaces the parameter {self._prefixes[module] + name!r}, which an export does not see"
             raise located_error(f"{fault}. Write to it with copy_", self._assigning_line())
@@ -81,7 +89,7 @@ class _Assignments:
         """As `forward` returns, copy each new value into the tensor that it replaced."""
         if threading.get_ident() != self._thread:
             return None
-        writes = {key: old for key, old in self._replaced.items() if key[0]._buffers[key[1]] is not old}
+        writes = {key: old for key, old in self._replaced.items() if own_buffers(key[0])[key[1]] is not old}
         overwritten = set(map(storage_id, writes.values()))
 
         def preserved(tensor: Tensor) -> Tensor:

@@ -38,14 +38,18 @@ from tracemark.converter.fx.torch_private import (
     tree_unflatten,
 )
 
-# MERGED Runs a model without data, and tells whether two runs compute the same thing.
-
 Terms = dict[Hashable, int]
 """The number of each term seen so far. Runs that are to be compared share one."""
 
 _LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _PLACEMENT = ("device", "layout", "pin_memory")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+Sizes: TypeAlias = Mapping[str, int]
+"""Input sizes by the name of torch's symbol. A size that is left out is the example's."""
+
+Outcome: TypeAlias = Hashable | None
+"""The terms of all that a call returns and writes, or None if the call fails."""
 
 
 class DryRun(TorchDispatchMode):
@@ -73,7 +77,7 @@ class DryRun(TorchDispatchMode):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Inside, a model sees what it sees while it is exported, but with sizes that are plain numbers."""
+        """Show a model inside the block what it sees while it is exported, but with sizes that are plain numbers."""
         with (
             warnings.catch_warnings(action="ignore"),
             compiling_state_context(),
@@ -89,14 +93,14 @@ class DryRun(TorchDispatchMode):
             yield
 
     def input(self, name: Hashable, example: Tensor, shape: Sequence[int]) -> Tensor:
-        """A tensor of that shape, with the example's dtype and order of axes. Inputs of one name hold the same."""
+        """Make a tensor of that shape, with the example's dtype and order of axes. Inputs of one name are equal."""
         order = sorted(range(example.ndim), key=example.stride, reverse=True)
         tensor = torch.empty_permuted(shape, order, dtype=example.dtype, device=example.device)
         self._contents[storage_id(tensor)] = self._number("input", name)
         return tensor
 
     def term(self, value: Any) -> Hashable:
-        """Equal for values that are equal whatever the data is."""
+        """Return a key that two values share if they are equal whatever the data is."""
         if isinstance(value, list | tuple):
             return tuple(map(self.term, value))
         if not isinstance(value, Tensor):
@@ -166,7 +170,7 @@ class DryRun(TorchDispatchMode):
         return result
 
     def _copy(self, source: Tensor) -> Tensor:
-        """A tensor with the source's term and a storage of its own."""
+        """Make a tensor with the source's term and a storage of its own."""
         storage = source.new_empty(source.untyped_storage().nbytes() // source.element_size())
         self._kept.append(storage)
         self._contents[storage_id(storage)] = self._held_by(source)
@@ -192,34 +196,8 @@ class DryRun(TorchDispatchMode):
         return self._terms.setdefault(parts, len(self._terms))
 
 
-def _written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    if not schema_of(op).is_mutable or torch.Tag.inplace_view in op.tags:
-        return []
-    given = dict(zip((one.name for one in schema_of(op).arguments), args, strict=False)) | kwargs
-    written = [given.get(one.name) for one in schema_of(op).arguments if one.alias_info and one.alias_info.is_write]
-    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor)]
-
-
-def _only_part(parts: Sequence[Tensor], whole: Tensor) -> Tensor | None:
-    """The tensor that a concatenation only copies, as when a cache is empty."""
-    return next((part for part in parts if _alike(part, whole)), None)
-
-
-def _alike(a: Tensor, b: Tensor) -> bool:
-    return a.dtype == b.dtype and repr(a.shape) == repr(b.shape)
-
-
-# MERGED Calls a module, or the graph exported from it, in a dry run at chosen sizes.
-
-Sizes: TypeAlias = Mapping[str, int]
-"""By the name of torch's symbol. A size that is left out is the example's."""
-
-Outcome: TypeAlias = Hashable | None
-"""The terms of all that a call returns and writes. None if the call fails."""
-
-
-class Rehearsal:
-    """Outcomes from one rehearsal are equal when their calls compute the same thing."""
+class DryRunner:
+    """Calls a module or its exported graph in dry runs. Two calls with equal outcomes compute the same thing."""
 
     def __init__(self, module: nn.Module, program: ExportedProgram) -> None:
         self.module, self.program = module, program
@@ -231,7 +209,7 @@ class Rehearsal:
         return DryRun(self._terms)
 
     def module_call(self, sizes: Sizes) -> Outcome:
-        """The outcome of the module's first call. The module is left as it was."""
+        """Return the outcome of the module's first call, and leave the module as it was."""
         with restoring(self.module):
             return self.call_module(self.new_run(), sizes, 0)
 
@@ -239,7 +217,7 @@ class Rehearsal:
         return self._call(self._run_graph, self.new_run(), sizes, 0)
 
     def call_module(self, run: DryRun, sizes: Sizes, number: int) -> Outcome:
-        """One of a series of calls, whose `number` gives it its own inputs. Attributes stay as it sets them."""
+        """Make one of a series of calls, whose `number` gives it its own inputs. Attributes stay as it sets them."""
         return self._call(self._run_module, run, sizes, number)
 
     def _call(self, function: Callable[[list[Any]], Any], run: DryRun, sizes: Sizes, number: int) -> Outcome:
@@ -280,3 +258,20 @@ class Rehearsal:
             else:
                 inputs.append(size(traced) if isinstance(traced, torch.SymInt) else example)
         return inputs
+
+
+def _written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    if not schema_of(op).is_mutable or torch.Tag.inplace_view in op.tags:
+        return []
+    given = dict(zip((one.name for one in schema_of(op).arguments), args, strict=False)) | kwargs
+    written = [given.get(one.name) for one in schema_of(op).arguments if one.alias_info and one.alias_info.is_write]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor)]
+
+
+def _only_part(parts: Sequence[Tensor], whole: Tensor) -> Tensor | None:
+    """Return the tensor that a concatenation only copies, as when a cache is empty."""
+    return next((part for part in parts if _alike(part, whole)), None)
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and repr(a.shape) == repr(b.shape)

@@ -1,4 +1,4 @@
-"""`torch.export.export`, with exact source ranges on every node and a record of what tracing would lose."""
+"""Wraps `torch.export.export`, to put exact source ranges on every node and record what tracing would lose."""
 
 import inspect
 import sys
@@ -18,7 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.proxy import TracerBase
 
 from tracemark.converter.capture.assignments import tracing_assignments
-from tracemark.converter.capture.dry_run import Rehearsal
+from tracemark.converter.capture.dry_run import DryRunner
 from tracemark.converter.capture.frozen_state import SET_UP_KEY, check_attributes, copy_set_up_tensors
 from tracemark.converter.capture.meta_weights import export_with_stand_ins
 from tracemark.converter.capture.module_state import Attribute, restoring, sparing_real_tensors
@@ -34,6 +34,7 @@ from tracemark.converter.fx.torch_private import (
     TRACING,
     InstructionTranslator,
     flatten_dynamic_shapes,
+    node_indices_by_line,
     tree_leaves,
     tree_map_only,
 )
@@ -43,11 +44,58 @@ from tracemark.converter.shapes.input_sizes import MINIMUMS_KEY, SIZE_NAMES_KEY,
 from tracemark.debuginfo.locations import SourceLocation, innermost_location
 from tracemark.errors import UsageError
 
-# MERGED Example inputs that would mislead tracing.
+STACK_KEY = "tracemark.stack"
+"""Under `node.meta["custom"]`, which survives saving: the fields of each SourceLocation, innermost first."""
+MODULE_KEY = "tracemark.module"
+"""In the same place, if torch's own record of the node's module is missing: that module's path and class."""
+DIGESTS_KEY = "tracemark.digests"
+"""Under the program's own `meta["custom"]`: the digest of each source file, by name."""
+
+_SIMULATED_KEY = "tracemark.simulated"
+
+_Frame = tuple[str, int, int, int, int, str]
+_Positions = tuple[int | None, int | None, int | None, int | None]
+
+_RELAYS = (
+    *("__bool__", "__torch_function__", "handle_torch_function"),
+    *("_tensor_min_max", "<lambda>", "sym_max", "sym_min"),
+)
+"""The functions of torch through which a model's `if n:`, `min` and `max` reach a comparison of sizes."""
+_SIMULATORS = ("run_node", "generic_jump.<locals>.inner")
+"""The functions in which Dynamo makes a comparison, or takes a branch, for the code that it simulates."""
+
+
+def export(
+    module: torch.nn.Module,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    **options: Any,
+) -> ExportedProgram:
+    """Export a module as `torch.export.export` does, and record the exact source range of every op.
+
+    `args` and `kwargs` are example arguments of `forward`, and `dynamic_shapes` says which of their sizes may vary.
+    Other `options`, such as `strict`, go to `torch.export.export`, whose errors pass through. The result is an ordinary
+    `ExportedProgram`, for `Converter.add_exported_program` or `torch.export.save`.
+
+    The program also records the sizes at which the module's Python would take another branch, so that the converted
+    model can refuse them. A module whose later calls depend on attributes that `forward` changes is refused with a
+    `ConversionError`. The module is left as it was.
+    """
+    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}{describe_wrong_object(module)}")
+    args, kwargs = prepared(module, args, kwargs)
+    with TRACING, recurrent_shape_rules():
+        recorder = _Recorder(module, sys._getframe())
+        trace = partial(_trace, recorder, module, args, kwargs, dynamic_shapes, options)
+        program = export_with_stand_ins(module, trace)
+    copy_set_up_tensors(program)
+    return program
 
 
 def prepared(module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> tuple[Any, Any]:
-    """The examples with keywords in `forward`'s order, which the inputs follow, and each a tensor of its own."""
+    """Return the examples with keywords in `forward`'s order, which the inputs follow, and no tensor used twice."""
     if any(isinstance(leaf, torch.Tensor) and leaf.is_meta for leaf in tree_leaves((args, kwargs))):
         args, kwargs = tree_map_only(torch.Tensor, _on_cpu, (args, kwargs))
     if kwargs:
@@ -66,26 +114,14 @@ def prepared(module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | Non
     return tree_map_only(torch.Tensor, distinct, args), tree_map_only(torch.Tensor, distinct, kwargs)
 
 
-def flat_dynamic_shapes(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> list[Any]:
-    """What `dynamic_shapes` says of each flattened input. Empty if it names no axes itself."""
-    if isinstance(dynamic_shapes, ShapesCollection):
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
-    if not dynamic_shapes or not isinstance(dynamic_shapes, dict | list | tuple):
-        return []
-    named: Any = inspect.signature(module.forward).bind(*args, **(kwargs or {})).arguments
-    given: Any = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
-    return flatten_dynamic_shapes(given, dynamic_shapes)
-
-
 def has_merged_inputs(program: ExportedProgram) -> bool:
-    """Tracing takes a tensor that is given for two inputs, or that the module also holds, to be only one of them."""
-    return _repeats_a_tensor(
-        program.example_inputs, map(id, (*program.state_dict.values(), *program.constants.values()))
-    )
+    """Return whether one tensor was given for two inputs, or is also the module's. Tracing takes it for only one."""
+    own = (*program.state_dict.values(), *program.constants.values())
+    return _repeats_a_tensor(program.example_inputs, map(id, own))
 
 
 def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    """The export of a weightless module runs on the CPU, even if the module and its examples were made as meta."""
+    # The export of a weightless module runs on the CPU, even if the module and its examples were made as meta.
     return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor
 
 
@@ -94,57 +130,15 @@ def _repeats_a_tensor(tree: Any, taken: Iterable[int]) -> bool:
     return len(set(identities).difference(taken)) < len(identities)
 
 
-# MERGED `torch.export.export`, with exact source ranges on every node and a record of what tracing would los
-
-STACK_KEY = "tracemark.stack"
-"""Under `node.meta["custom"]`, which survives saving: the fields of each SourceLocation, innermost first."""
-MODULE_KEY = "tracemark.module"
-"""Beside it, where torch's own record of the module is missing: its path and class."""
-DIGESTS_KEY = "tracemark.digests"
-"""Under the program's own `meta["custom"]`: the digest of each source file, by name."""
-
-_SIMULATED_KEY = "tracemark.simulated"
-
-_Frame = tuple[str, int, int, int, int, str]
-_Positions = tuple[int | None, int | None, int | None, int | None]
-
-_RELAYS = (
-    "__bool__",
-    "__torch_function__",
-    "handle_torch_function",
-    "_tensor_min_max",
-    "<lambda>",
-    "sym_max",
-    "sym_min",
-)
-"""The functions of torch through which a model's `if n:`, `min` and `max` reach a comparison of sizes."""
-_SIMULATORS = ("run_node", "generic_jump.<locals>.inner")
-"""The functions in which Dynamo makes a comparison, or takes a branch, for the code that it simulates."""
-
-
-def export(
-    module: torch.nn.Module,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    dynamic_shapes: Any = None,
-    **options: Any,
-) -> ExportedProgram:
-    """Like `torch.export.export`, whose options and errors pass through, with exact source ranges on every node.
-
-    The program also records the sizes at which the module's Python would go another way. A module whose later calls
-    depend on attributes that `forward` changes is refused with a `ConversionError`. The module is left as it was.
-    """
-    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
-        raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}{describe_wrong_object(module)}")
-    args, kwargs = prepared(module, args, kwargs)
-    with TRACING, recurrent_shape_rules():
-        recorder = _Recorder(module, sys._getframe())
-        program = export_with_stand_ins(
-            module, partial(_trace, recorder, module, args, kwargs, dynamic_shapes, options)
-        )
-    copy_set_up_tensors(program)
-    return program
+def _flat_dynamic_shapes(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> list[Any]:
+    """Return what `dynamic_shapes` says of each flattened input, or nothing if it names no axes itself."""
+    if isinstance(dynamic_shapes, ShapesCollection):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+    if not dynamic_shapes or not isinstance(dynamic_shapes, dict | list | tuple):
+        return []
+    named: Any = inspect.signature(module.forward).bind(*args, **(kwargs or {})).arguments
+    given: Any = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
+    return flatten_dynamic_shapes(given, dynamic_shapes)
 
 
 def _trace(
@@ -158,7 +152,7 @@ def _trace(
         sparing_real_tensors(),
         # torch puts some attributes back before it returns, so they are looked at as the graph ends.
         _recording(recorder, on_output=lambda: changes.extend(state.changes())),
-        recording_questions(recorder.asker) as questions,
+        recording_questions(recorder.locate_comparison) as questions,
         without_layout_guards(),
         noting_contiguous_calls(),
     ):
@@ -166,12 +160,12 @@ def _trace(
     meta = program.graph_module.meta
     custom = meta["custom"] = {**meta.get("custom", {}), **recorder.definition_of(module)}
     custom[SIZE_NAMES_KEY], custom[DIGESTS_KEY] = size_names(program), recorder.texts.digests()
-    custom[MINIMUMS_KEY] = given_minimums(program, flat_dynamic_shapes(module, args, kwargs, dynamic_shapes))
-    rehearsal = Rehearsal(module, program)
+    custom[MINIMUMS_KEY] = given_minimums(program, _flat_dynamic_shapes(module, args, kwargs, dynamic_shapes))
+    runner = DryRunner(module, program)
     # A strict export only simulates the module, so what that would change has not been seen.
     if changes or is_strict:
-        custom[SET_UP_KEY] = check_attributes(rehearsal)
-    custom[ASKED_KEY], custom[CONDITIONS_KEY] = sizes_asked_about(questions), conditions_from(questions, rehearsal)
+        custom[SET_UP_KEY] = check_attributes(runner)
+    custom[ASKED_KEY], custom[CONDITIONS_KEY] = sizes_asked_about(questions), conditions_from(questions, runner)
     return program
 
 
@@ -194,9 +188,10 @@ def _recording(recorder: "_Recorder", on_output: Callable[[], None]) -> Iterator
 
 
 class _Recorder:
-    """Strict exports and control-flow bodies are not run but simulated by Dynamo, whose graph is then run.
+    """Writes the model's call stack into each node as it is traced.
 
-    So a node's frames are those that Dynamo simulated for it, if any, inside those that are really running.
+    Strict exports and control-flow bodies are not run but simulated by Dynamo, whose graph is then run. So a node's
+    frames are those that Dynamo simulated for it, if any, inside those that are really running.
     """
 
     def __init__(self, root: torch.nn.Module, outermost: FrameType) -> None:
@@ -230,8 +225,8 @@ class _Recorder:
         elif running:
             node.meta["custom"] = {**custom, STACK_KEY: running}
 
-    def asker(self, frame: FrameType) -> SourceLocation | None:
-        """The model's expression for which this frame compares sizes. None if torch does so for its own ends."""
+    def locate_comparison(self, frame: FrameType) -> SourceLocation | None:
+        """Locate the model's expression for which this frame compares sizes, unless torch does so for its own ends."""
         while frame.f_code.co_name in _RELAYS and frame.f_back and not self._running_frame(frame):
             frame = frame.f_back
         stack: Iterable[_Frame | None] = ()
@@ -243,7 +238,7 @@ class _Recorder:
         return innermost_location(tuple(SourceLocation(*one) for one in stack if one))
 
     def definition_of(self, module: torch.nn.Module) -> dict[str, Any]:
-        """The line that defines `forward`, to stand for ops that no expression made."""
+        """Record the line that defines `forward`, to stand for ops that no expression made."""
         code = getattr(inspect.unwrap(module.forward), "__code__", None)
         frame = code and self._describe(code, (code.co_firstlineno, None, None, None))
         return {STACK_KEY: [frame] if frame else [], MODULE_KEY: ("", _class_name(module))}
@@ -260,14 +255,14 @@ class _Recorder:
         return known[1]
 
     def _replayed_node(self, frame: FrameType) -> Node | None:
-        """The node that a GraphModule's generated code is in the middle of."""
+        """Return the node that a GraphModule's generated code is in the middle of."""
         module: Any = frame.f_locals.get("self") if frame.f_code.co_filename.startswith("<eval_with_key>") else None
-        if not isinstance(module, GraphModule) or not module._lineno_map:
+        if not isinstance(module, GraphModule) or not (indices := node_indices_by_line(module)):
             return None
         # A graph gets new code when it changes.
         if (key := (module.graph, frame.f_code.co_filename)) not in self._nodes:
             self._nodes[key] = dict(enumerate(module.graph.nodes))
-        return self._nodes[key].get(module._lineno_map.get(frame.f_lineno - frame.f_code.co_firstlineno, -1))
+        return self._nodes[key].get(indices.get(frame.f_lineno - frame.f_code.co_firstlineno, -1))
 
     def _simulation(self, tracer: TracerBase) -> dict[str, Any] | None:
         if (output := getattr(tracer, "output_graph", None)) is None:
@@ -278,9 +273,8 @@ class _Recorder:
             where = frame.current_instruction.positions
             if where and (described := self._describe(frame.f_code, tuple(where))):
                 found[STACK_KEY].append(described)
-            owner = (
-                getattr(frame.symbolic_locals.get("self"), "value", None) if frame.f_code.co_name == "forward" else None
-            )
+            is_forward = frame.f_code.co_name == "forward"
+            owner = getattr(frame.symbolic_locals.get("self"), "value", None) if is_forward else None
             if id(owner) in self._paths:
                 found.setdefault(MODULE_KEY, (self._paths[id(owner)], _class_name(owner)))
             frame = frame.parent
@@ -299,7 +293,7 @@ class _Recorder:
 
 
 def _column(lines: Sequence[str], line: int | None, byte_offset: int | None) -> int:
-    """Python counts UTF-8 bytes from 0. Without the text there is no telling how many characters that is."""
+    """Convert Python's offset in UTF-8 bytes to a column counted from 1. Without the line's text, return 0."""
     text = lines[line - 1].encode() if line and line <= len(lines) else b""
     if byte_offset is None or not text or byte_offset > len(text):
         return 0

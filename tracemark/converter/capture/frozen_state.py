@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch.export import ExportedProgram
 
-from tracemark.converter.capture.dry_run import Outcome, Rehearsal, Sizes
+from tracemark.converter.capture.dry_run import DryRunner, Outcome, Sizes
 from tracemark.converter.capture.module_state import Attribute, ModuleState, restoring
 from tracemark.converter.capture.size_questions import SizeSpace
 from tracemark.converter.capture.source_files import Line, is_machinery, located_error, portable_name
@@ -28,76 +28,76 @@ _MOST_SUSPECTS = 8
 _ADVICE = "Keep it in a buffer of fixed shape and dtype, which becomes state, or take it as an input and return it"
 
 
-def check_attributes(rehearsal: Rehearsal) -> list[str]:
+def check_attributes(runner: DryRunner) -> list[str]:
     """Raise if freezing the attributes changes a result. Otherwise give the names of the tensors that are set up once.
 
     Those are written by the first call alone, and to the same effect as if each call wrote them afresh.
     """
-    agrees, written_once = _agrees_when_frozen(rehearsal, lambda attribute: True)
+    agrees, written_once = _agrees_when_frozen(runner, lambda attribute: True)
     if not agrees:
-        with restoring(rehearsal.module) as state:
-            rehearsal.call_module(rehearsal.new_run(), {}, 0)
+        with restoring(runner.module) as state:
+            runner.call_module(runner.new_run(), {}, 0)
             changed = state.changes()
-        culprits = (one for one in changed[:_MOST_SUSPECTS] if not _agrees_when_frozen(rehearsal, one.__eq__)[0])
+        culprits = (one for one in changed[:_MOST_SUSPECTS] if not _agrees_when_frozen(runner, one.__eq__)[0])
         culprit = next(culprits, changed[0])
         fault = f"forward changes the attribute {culprit.path!r}, and later calls depend on it"
         reason = f"{fault}. An export would freeze it at its present value. {_ADVICE}"
-        raise located_error(reason, _line_of(culprit, rehearsal))
-    tensors = ((name, one) for name, one in rehearsal.tensors.items() if isinstance(one, torch.Tensor))
+        raise located_error(reason, _line_of(culprit, runner))
+    tensors = ((name, one) for name, one in runner.tensors.items() if isinstance(one, torch.Tensor))
     return [name for name, tensor in tensors if storage_id(tensor) in written_once]
 
 
 def set_up_tensors(program: ExportedProgram) -> list[str]:
-    """The names of the tensors that only the module's first call writes to."""
+    """Return the names of the tensors that only the module's first call writes to."""
     return list(program.graph_module.meta.get("custom", {}).get(SET_UP_KEY, ()))
 
 
 def copy_set_up_tensors(program: ExportedProgram) -> None:
-    """Give the program its own copies, since the module's will change at its first real call."""
+    """Give the program its own copies of the set-up tensors, since the module's change at its first real call."""
     copies: dict[int, object] = {}
     for name in set_up_tensors(program):
         tensors: dict[str, Any] = program.state_dict if name in program.state_dict else program.constants
         tensors[name] = copy.deepcopy(tensors[name], copies)
 
 
-def _agrees_when_frozen(rehearsal: Rehearsal, is_frozen: Callable[[Attribute], bool]) -> tuple[bool, set[int]]:
-    """Whether calls have the same outcomes with those attributes frozen, and the storages that are written once."""
-    expected, written_once = _calls_in_turn(rehearsal, is_frozen)
+def _agrees_when_frozen(runner: DryRunner, is_frozen: Callable[[Attribute], bool]) -> tuple[bool, set[int]]:
+    """Return whether calls have the same outcomes with those attributes frozen, and the storages written once."""
+    expected, written_once = _calls_in_turn(runner, is_frozen)
 
     def outcomes(calls: Sequence[Sizes], frozen: bool) -> list[Outcome]:
-        run, found = rehearsal.new_run(), []
-        with restoring(rehearsal.module) as state:
+        run, found = runner.new_run(), []
+        with restoring(runner.module) as state:
             for number, sizes in enumerate(calls):
-                found.append(rehearsal.call_module(run, sizes, number))
+                found.append(runner.call_module(run, sizes, number))
                 if frozen:
                     state.restore(only=is_frozen)
                     run.forget_writes(written_once)
         return found
 
     agrees = outcomes([{}] * len(expected), frozen=True) == expected
-    if agrees and expected and (large := SizeSpace(rehearsal.program).extreme("large")):
+    if agrees and expected and (large := SizeSpace(runner.program).extreme("large")):
         # The first call may leave its sizes behind. If the module then takes no others, it has no result to match.
         own = outcomes([{}, large], frozen=False)
         agrees = None in own or own == outcomes([{}, large], frozen=True)
     return agrees, written_once
 
 
-def _calls_in_turn(rehearsal: Rehearsal, is_frozen: Callable[[Attribute], bool]) -> tuple[list[Outcome], set[int]]:
-    """The outcomes of calls to the module as it is, and the storages that only the first of them writes to.
+def _calls_in_turn(runner: DryRunner, is_frozen: Callable[[Attribute], bool]) -> tuple[list[Outcome], set[int]]:
+    """Call the module repeatedly, and return the outcomes and the storages that only the first call writes to.
 
     A counter may matter only on its thousandth call. So once an attribute has changed in a call after the first, it is
     replaced by a value that may be updated but not used.
     """
-    run, unusable = rehearsal.new_run(), _Unusable()
+    run, unusable = runner.new_run(), _Unusable()
     replaced: set[Attribute] = set()
-    with restoring(rehearsal.module) as state:
-        outcomes = [rehearsal.call_module(run, {}, 0)]
+    with restoring(runner.module) as state:
+        outcomes = [runner.call_module(run, {}, 0)]
         if outcomes[0] is None or not state.changes():
             return [], set()
         written_first, run.written = run.written, set()
         for number in range(1, _MOST_CALLS):
-            before = ModuleState(rehearsal.module)
-            outcomes.append(rehearsal.call_module(run, {}, number))
+            before = ModuleState(runner.module)
+            outcomes.append(runner.call_module(run, {}, number))
             changing = {one for one in before.changes(run.term) if is_frozen(one) and not one.is_weight}
             if changing <= replaced:
                 break
@@ -108,7 +108,7 @@ def _calls_in_turn(rehearsal: Rehearsal, is_frozen: Callable[[Attribute], bool])
 
 
 class _Unusable:
-    """Arithmetic and method calls on it give itself. Anything that would look at its value fails."""
+    """A value that may be updated but not looked at: arithmetic and method calls give itself, and the rest fails."""
 
     def _updated(self, *args: Any, **kwargs: Any) -> Self:
         return self
@@ -126,7 +126,7 @@ class _Unusable:
     __bool__ = __eq__ = __ne__ = __hash__ = __str__ = _used
 
 
-def _line_of(attribute: Attribute, rehearsal: Rehearsal) -> Line | None:
+def _line_of(attribute: Attribute, runner: DryRunner) -> Line | None:
     """Find the line that changes the attribute, by stepping through a call."""
     found: list[Line] = []
     last: dict[FrameType, Line] = {}
@@ -139,11 +139,11 @@ def _line_of(attribute: Attribute, rehearsal: Rehearsal) -> Line | None:
         last[frame] = frame.f_code.co_filename, frame.f_lineno
         return step
 
-    with restoring(rehearsal.module) as state:
+    with restoring(runner.module) as state:
         debugger = sys.gettrace()
         sys.settrace(step)
         try:
-            rehearsal.call_module(rehearsal.new_run(), {}, 0)
+            runner.call_module(runner.new_run(), {}, 0)
         finally:
             sys.settrace(debugger)
     return next(iter(found), None)

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 
 from tracemark.checkpoints.weightless_modules import with_weights
 from tracemark.converter.fx.graphs import without_transforms
-from tracemark.converter.fx.torch_private import storage_id
+from tracemark.converter.fx.torch_private import own_buffers, own_parameters, storage_id
 from tracemark.errors import ConversionError
 from tracemark.ir.constants import memory_key
 
@@ -29,23 +29,23 @@ META_ADVICE = (
 
 
 def export_with_stand_ins(module: nn.Module, export: Callable[[], ExportedProgram]) -> ExportedProgram:
+    """Call `export` while untouched CPU tensors stand in for the module's meta tensors."""
     stand_ins: dict[Hashable, torch.Tensor] = {}
     originals: dict[Hashable, torch.Tensor] = {}
     with with_weights(), ExitStack() as undo:
         _check_buffers_apart(module)
-        for holder, name, tensor in list(_meta_tensors(module, "_parameters", "_buffers")):
+        for holder, name, tensor in list(_meta_tensors(module, own_parameters, own_buffers)):
             if (view := _view_key(tensor)) not in stand_ins:
                 empty = torch.empty_like(tensor, device="cpu")
-                stand_ins[view] = (
-                    nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
-                )
+                is_parameter = isinstance(tensor, nn.Parameter)
+                stand_ins[view] = nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
                 originals[memory_key(empty)] = tensor
             undo.callback(holder.__setitem__, name, tensor)
             holder[name] = stand_ins[view]
         try:
             program = without_transforms(export()) if stand_ins else export()
         except Exception as error:
-            if "meta" in str(error) and (names := [name for _, name, _ in _meta_tensors(module, "__dict__")]):
+            if "meta" in str(error) and (names := [name for _, name, _ in _meta_tensors(module, vars)]):
                 raise ConversionError(f"the attribute {names[0]!r} is on the meta device; {META_ADVICE}") from error
             raise
     if originals:
@@ -54,7 +54,7 @@ def export_with_stand_ins(module: nn.Module, export: Callable[[], ExportedProgra
 
 
 def program_tensors(program: ExportedProgram) -> dict[str, Any]:
-    """Its parameters, buffers and constants. Tied ones have one `memory_key`."""
+    """Return the program's parameters, buffers and constants by name. Tied ones have one `memory_key`."""
     tensors = {**program.constants, **program.state_dict}
     for name, first in program.graph_module.meta.get("custom", {}).get(_TIES_KEY, {}).items():
         if name in tensors and first in tensors and tensors[name].is_meta:
@@ -76,28 +76,21 @@ def _restore(program: ExportedProgram, originals: dict[Hashable, torch.Tensor]) 
     meta["custom"] = {**meta.get("custom", {}), _TIES_KEY: ties}
 
 
-def _meta_tensors(root: nn.Module, *holders: str) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
-    for holder in (getattr(module, name) for module in root.modules() for name in holders):
-        yield from (
-            (holder, name, one) for name, one in holder.items() if isinstance(one, torch.Tensor) and one.is_meta
-        )
+def _meta_tensors(root: nn.Module, *holders: Callable[[nn.Module], Any]) -> Iterator[tuple[Any, str, torch.Tensor]]:
+    for holder in (holder_of(module) for module in root.modules() for holder_of in holders):
+        for name, one in holder.items():
+            if isinstance(one, torch.Tensor) and one.is_meta:
+                yield holder, name, one
 
 
 def _view_key(tensor: torch.Tensor) -> Hashable:
-    storage = storage_id(tensor)
-    return (
-        storage,
-        tensor.storage_offset(),
-        tensor.shape,
-        tensor.stride(),
-        tensor.dtype,
-        isinstance(tensor, nn.Parameter),
-    )
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return storage_id(tensor), layout, tensor.dtype, isinstance(tensor, nn.Parameter)
 
 
 def _check_buffers_apart(module: nn.Module) -> None:
-    """Stand-ins share no memory, so a write to one buffer would not show in another that is a view of it."""
+    """Refuse a meta buffer that is a view of another. Stand-ins share no memory, so writes would not show in both."""
     views: dict[int, Hashable] = {}
-    for _, name, tensor in _meta_tensors(module, "_buffers"):
+    for _, name, tensor in _meta_tensors(module, own_buffers):
         if views.setdefault(storage_id(tensor), _view_key(tensor)) != _view_key(tensor):
             raise ConversionError(f"the buffer {name!r} is on the meta device and a view of another; {META_ADVICE}")

@@ -13,14 +13,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from tracemark.converter.fx.torch_private import OpOverload, fake_tensor, schema_of
-
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
-"""The dicts in which a module keeps attributes besides its `__dict__`."""
+from tracemark.converter.fx.torch_private import MODULE_REGISTRIES, OpOverload, fake_tensor, schema_of
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
 _LARGEST_ARRAY = 2**20
-"""A NumPy array with more elements is taken to be a constant table, and is not copied."""
+"""The most elements of a NumPy array that is copied. A larger one is taken to be a constant table."""
 
 _ABSENT = object()
 
@@ -58,11 +55,11 @@ class ModuleState:
             pending.extend(self._record(*pending.popleft()))
 
     def changes(self, identify: Callable[[torch.Tensor], Hashable] = id) -> list[Attribute]:
-        """The attributes that differ from the record, other than weights that were replaced by other tensors."""
+        """Return the attributes that differ from the record, other than weights replaced by other tensors."""
         return list(dict.fromkeys(one for record in self._records.values() for one in _changes(record, identify)))
 
     def has_changed(self, attribute: Attribute) -> bool:
-        """The same as looking in `changes`, without going through every other attribute."""
+        """Return whether the attribute is among the `changes`, without going through every other one."""
         related = (one for one in self._records.values() if attribute.path.startswith(one.owner.path))
         return any(attribute in _changes(record, id) for record in related)
 
@@ -94,7 +91,7 @@ class ModuleState:
         elif isinstance(value, np.ndarray) and value.size <= _LARGEST_ARRAY:
             self._records[id(value)] = _Record(value, value.copy(), owner, False, False)
         elif _is_part_of_a_model(value):
-            for name in _REGISTRIES if isinstance(value, nn.Module) else ():
+            for name in MODULE_REGISTRIES if isinstance(value, nn.Module) else ():
                 yield from self._copy(vars(value)[name], owner, has_attributes=True, holds_weights=name != "_modules")
             yield from self._copy(vars(value), owner, has_attributes=True)
 
@@ -138,7 +135,7 @@ def sparing_real_tensors() -> Iterator[None]:
 
 
 def _is_part_of_a_model(value: Any) -> bool:
-    """Loggers, threads, hooks' handles and their like belong to the process, which must not be wound back."""
+    # Loggers, threads, hooks' handles and their like belong to the process, which must not be wound back.
     if isinstance(value, nn.Module):
         return not isinstance(value, torch.jit.ScriptModule)
     package = type(value).__module__.partition(".")[0]

@@ -79,7 +79,7 @@ def check_program(program: schema.ExportedProgram) -> None:
 
 
 def _fields(record: Any) -> Iterator[tuple[Any, str, Any]]:
-    """Each plain value in a record or below it, with the record and the field that hold it, alone or in a list."""
+    """Yield each plain value in or below a record, with the record and the field that hold it, alone or in a list."""
     for name in [record.type] if isinstance(record, SchemaUnion) else [one.name for one in dataclasses.fields(record)]:
         pending = [getattr(record, name)]
         while pending:
@@ -111,7 +111,7 @@ def _parsed(text: str) -> ast.Expression | None:
 
 
 def _is_size(node: ast.AST) -> bool:
-    """Whether it only builds a sympy expression. Most of sympy's functions would evaluate a string."""
+    """Return whether the code only builds a sympy expression. Most of sympy's functions would evaluate a string."""
     match node:
         case ast.Call(ast.Name("Symbol" | "Float" as kind), [ast.Constant(str(text))], keywords):
             is_literal = (_SYMBOL if kind == "Symbol" else _NUMBER).fullmatch(text)
@@ -137,12 +137,12 @@ def _is_guard_part(node: ast.AST) -> bool:
 
 
 def is_quotable(text: object) -> bool:
-    """torch puts such text between quotes in the source that it generates, without escaping it."""
+    """Return whether the text is safe between quotes, where torch puts it unescaped in the source that it generates."""
     return isinstance(text, str) and not _ENDS_A_LITERAL.search(text)
 
 
 def _is_plain_tree(spec: dict[str, Any]) -> bool:
-    """Whether the structure of the inputs or outputs names no enum or default factory for torch to import."""
+    """Return whether the structure of the inputs or outputs names no enum or default factory for torch to import."""
     context = spec["context"]
     if isinstance(context, str) and context.lstrip().startswith(("[", "{")):
         context = json.loads(context)

@@ -19,12 +19,10 @@ from tracemark.checkpoints.pickles import SavedTensor
 from tracemark.checkpoints.readers import torch_save
 from tracemark.checkpoints.spans import memory_span
 from tracemark.converter.capture.saved_code import NamesCode, check_program, is_quotable
-from tracemark.converter.fx.torch_private import pt2_package, schema, serialize
+from tracemark.converter.fx.torch_private import PT2ArchiveReader, parse_saved_graph, read_saved_tensors, serialize
 from tracemark.errors import ArtifactError
 from tracemark.formats.asset.container import MAGIC
 from tracemark.support.files import PathLike, path_text, reading
-
-# MERGED Says what to do with something that was given as a model and is not one.
 
 _FACTORY = "write a function that returns (module, args), and give it as file.py:function"
 _WEIGHTS = f"a checkpoint, which has weights but no model; {_FACTORY}, with this file as --weights"
@@ -40,67 +38,6 @@ _BY_SUFFIX = {
     ".nemo": _WEIGHTS,
 }
 _PICKLE_SEARCHED = 1 << 20
-
-
-def describe_wrong_file(file: BinaryIO, name: str) -> str | None:
-    """What the file is instead of a saved program, to follow "it is". Nothing in it is run."""
-    head = file.read(_PICKLE_SEARCHED)
-    if not head:
-        return "empty"
-    if head.startswith(b"version https://git-lfs"):
-        return "a Git LFS pointer; fetch the file with `git lfs pull`"
-    if head.startswith(MAGIC):
-        return f"a Tracemark asset, {_CONVERTED.format('verify')}"
-    if head.startswith(b"PK"):
-        try:
-            with zipfile.ZipFile(file) as archive:
-                return _archive_mistake(archive, name)
-        except zipfile.BadZipFile:
-            return "cut short or damaged"
-    if head[8:10] == b'{"':
-        return _WEIGHTS
-    if head[0] == 0x80 and b"torch" in head:
-        return _pickle_mistake(head)
-    return _by_suffix(name)
-
-
-def describe_wrong_object(given: object) -> str:
-    """Advice to end a refusal with, or nothing."""
-    if isinstance(given, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-        return "; torch.export cannot trace TorchScript, so give the nn.Module that it was scripted or traced from"
-    if isinstance(given, Mapping):
-        return "; a state dict has weights but no model, so build the module and give the dict to load_state_dict"
-    if isinstance(given, str | os.PathLike):
-        return "; load a .pt2 file with tracemark.load, and give the result to add_exported_program"
-    if isinstance(given, torch.export.ExportedProgram):
-        return "; it is exported already, so use add_exported_program"
-    return "; use add_pytorch_module for a module" if isinstance(given, torch.nn.Module) else ""
-
-
-def _archive_mistake(archive: zipfile.ZipFile, name: str) -> str | None:
-    # torch puts all under one folder, except in the exports of 2.7 and before.
-    members = {member.partition("/")[2] or member: member for member in archive.namelist()}
-    if "serialized_exported_program.json" in members or any(one.startswith("models/") for one in members):
-        return None
-    if any(one.startswith("data/aotinductor/") for one in members):
-        return _COMPILED
-    if "constants.pkl" in members:
-        return _TORCHSCRIPT
-    if "data.pkl" in members:
-        with archive.open(members["data.pkl"]) as pickled:
-            return _pickle_mistake(pickled.read(_PICKLE_SEARCHED))
-    return _by_suffix(name)
-
-
-def _pickle_mistake(pickled: bytes) -> str:
-    return _MODULE if b"_forward_pre_hooks" in pickled else _WEIGHTS
-
-
-def _by_suffix(name: str) -> str:
-    return _BY_SUFFIX.get(PurePosixPath(name).suffix.lower(), "a file of some other kind")
-
-
-# MERGED Loads a .pt2 file, which may come from another machine, without running code that it names.
 
 _MODEL = "model"
 _OLD_GRAPH = "serialized_exported_program.json"
@@ -120,9 +57,11 @@ _PLAIN_DATA = re.compile(
 
 
 def load(path: PathLike, *, trust_code: bool = False) -> ExportedProgram:
-    """Like `torch.export.load`, but a file that names code other than torch's operators is refused.
+    """Load the `.pt2` file that `torch.export.save` wrote at `path`, without running code that the file names.
 
-    With `trust_code`, that code is run. A program for a device that this machine lacks is loaded for the CPU.
+    `torch.export.load` runs whatever a file says. Here, a file that needs more than torch's operators and plain data is
+    refused with an `ArtifactError`, unless `trust_code` allows that code to run. A program for a device that this
+    machine lacks is loaded for the CPU. Give the result to `Converter.add_exported_program`.
     """
     if not os.path.isfile(path := path_text(path)):
         fault = f"{path} is a folder" if os.path.isdir(path) else f"there is no file {path}"
@@ -150,9 +89,9 @@ class _Contents:
 
 
 def _load(file: IO[bytes], trust_code: bool) -> ExportedProgram:
-    """`torch.export.load` would also load the compiled libraries of an AOTInductor package, so its steps are here."""
+    """Take the steps of `torch.export.load`, except for loading the compiled libraries of an AOTInductor package."""
     contents = _open(file, trust_code)
-    program = serialize._bytes_to_dataclass(schema.ExportedProgram, _for_this_machine(contents.graph))
+    program = parse_saved_graph(_for_this_machine(contents.graph))
     if not trust_code:
         check_program(program)
     examples = _examples(contents.examples, trust_code)
@@ -196,12 +135,12 @@ def _open(file: IO[bytes], trust_code: bool) -> _Contents:
     return _Contents(
         stored(constants.MODELS_FILENAME_FORMAT.format(_MODEL)),
         stored(constants.SAMPLE_INPUTS_FILENAME_FORMAT.format(_MODEL)),
-        lambda: (pt2_package._load_state_dict(reader, _MODEL), pt2_package._load_constants(reader, _MODEL)),
+        lambda: read_saved_tensors(reader, _MODEL),
     )
 
 
-class _Reader(pt2_package.PT2ArchiveReader):
-    """Hands torch the members of an archive. It asks for text to parse as JSON, and for bytes to unpickle."""
+class _Reader(PT2ArchiveReader):
+    """Hands torch the members of an archive. torch asks for text to parse as JSON, and for bytes to unpickle."""
 
     def __init__(self, file: IO[bytes], trust_code: bool) -> None:
         self._trust_code = trust_code
@@ -221,7 +160,7 @@ class _Reader(pt2_package.PT2ArchiveReader):
 
 
 def _examples(pickled: bytes, trust_code: bool) -> Any:
-    """The example inputs, or None where they are of a kind that is not built here, as meta tensors are."""
+    """Return the example inputs, or None where they are of a kind that is not built here, as meta tensors are."""
     try:
         return _unpickled(pickled, "its example inputs", trust_code) or None
     except _NotBuilt:
@@ -258,7 +197,7 @@ def _read_restricted(pickled: bytes, holding: str) -> Any:
     tensors: dict[int, torch.Tensor] = {}
 
     def built(value: Any) -> Any:
-        """Tensors that were one, or shared memory, stay so."""
+        """Build a value's tensors, so that those which were one, or shared memory, stay so."""
         match value:
             case SavedTensor(key, dtype, shape, strides, offset):
                 saved.block(value, holding)  # checks that it lies inside its storage
@@ -278,7 +217,7 @@ def _read_restricted(pickled: bytes, holding: str) -> Any:
 
 
 def _explained(error: Exception) -> str:
-    """torch wraps a failure in one that quotes the node and a whole traceback."""
+    """Describe the root cause of a failure, which torch wraps in one that quotes the node and a whole traceback."""
     while isinstance(error.__cause__, Exception) and not isinstance(error, ArtifactError):
         error = error.__cause__
     if found := _UNREGISTERED.search(str(error)) or _UNRESOLVED.search(str(error)):
@@ -290,7 +229,7 @@ def _explained(error: Exception) -> str:
 
 
 def _for_this_machine(text: bytes) -> bytes:
-    """The JSON, with the CPU in place of absent devices. torch has no `map_location` for it."""
+    """Return the JSON with the CPU in place of absent devices. torch has no `map_location` for it."""
     if all(_is_present(*device) for device in set(_DEVICE.findall(text))):
         return text
     return _DEVICE.sub(lambda device: device[0] if device["type"] == b"meta" else _CPU, text)
@@ -302,3 +241,61 @@ def _is_present(kind: bytes, index: bytes) -> bool:
     present = torch.accelerator.current_accelerator(check_available=True)
     is_of_kind = present is not None and present.type == kind.decode()
     return is_of_kind and (index == b"null" or int(index) < torch.accelerator.device_count())
+
+
+def describe_wrong_file(file: BinaryIO, name: str) -> str | None:
+    """Say what the file is, in words to follow "it is", or return None for a saved program. Nothing in it is run."""
+    head = file.read(_PICKLE_SEARCHED)
+    if not head:
+        return "empty"
+    if head.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer; fetch the file with `git lfs pull`"
+    if head.startswith(MAGIC):
+        return f"a Tracemark asset, {_CONVERTED.format('verify')}"
+    if head.startswith(b"PK"):
+        try:
+            with zipfile.ZipFile(file) as archive:
+                return _archive_mistake(archive, name)
+        except zipfile.BadZipFile:
+            return "cut short or damaged"
+    if head[8:10] == b'{"':
+        return _WEIGHTS
+    if head[0] == 0x80 and b"torch" in head:
+        return _pickle_mistake(head)
+    return _by_suffix(name)
+
+
+def describe_wrong_object(given: object) -> str:
+    """Return advice to end an error with, for an object that was given as a model. It is empty if there is none."""
+    if isinstance(given, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        return "; torch.export cannot trace TorchScript, so give the nn.Module that it was scripted or traced from"
+    if isinstance(given, Mapping):
+        return "; a state dict has weights but no model, so build the module and give the dict to load_state_dict"
+    if isinstance(given, str | os.PathLike):
+        return "; load a .pt2 file with tracemark.load, and give the result to add_exported_program"
+    if isinstance(given, torch.export.ExportedProgram):
+        return "; it is exported already, so use add_exported_program"
+    return "; use add_pytorch_module for a module" if isinstance(given, torch.nn.Module) else ""
+
+
+def _archive_mistake(archive: zipfile.ZipFile, name: str) -> str | None:
+    # torch puts all under one folder, except in the exports of 2.7 and before.
+    members = {member.partition("/")[2] or member: member for member in archive.namelist()}
+    if "serialized_exported_program.json" in members or any(one.startswith("models/") for one in members):
+        return None
+    if any(one.startswith("data/aotinductor/") for one in members):
+        return _COMPILED
+    if "constants.pkl" in members:
+        return _TORCHSCRIPT
+    if "data.pkl" in members:
+        with archive.open(members["data.pkl"]) as pickled:
+            return _pickle_mistake(pickled.read(_PICKLE_SEARCHED))
+    return _by_suffix(name)
+
+
+def _pickle_mistake(pickled: bytes) -> str:
+    return _MODULE if b"_forward_pre_hooks" in pickled else _WEIGHTS
+
+
+def _by_suffix(name: str) -> str:
+    return _BY_SUFFIX.get(PurePosixPath(name).suffix.lower(), "a file of some other kind")

@@ -1,8 +1,8 @@
 """Learns what a model's Python asks about its sizes, and refuses the sizes at which the answer matters.
 
-Tracing assumes that no dynamic size is 0 or 1. It answers a test such as `length > 1` from that assumption and keeps no
-record, although users do run such sizes. So each test is recorded here. At sizes that would change an answer, the model
-and its exported graph are both run without data. Where they compute different things, the size is refused.
+Tracing assumes that no dynamic size is 0 or 1. It answers a *question* such as `length > 1` from that assumption and
+keeps no record, although users do run such sizes. So each is recorded here. At sizes that would change an answer, the
+model and its exported graph are both run without data. Where they compute different things, the size is refused.
 """
 
 import ast
@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 from torch.export import ExportedProgram
 
-from tracemark.converter.capture.dry_run import Rehearsal, Sizes
+from tracemark.converter.capture.dry_run import DryRunner, Sizes
 from tracemark.converter.fx.interface import user_inputs
 from tracemark.converter.fx.torch_private import PythonPrinter, free_unbacked_symbols
 from tracemark.converter.shapes.conditions import as_size_expression, read_sizes
@@ -27,88 +27,17 @@ from tracemark.debuginfo.locations import SourceLocation
 from tracemark.ir import Symbol, dims
 from tracemark.signatures import size_expressions
 
-# MERGED Picks input sizes, other than the example's, that an exported program accepts.
-
 _LONGEST_SEARCH = 4096
 _LARGE_FACTORS = (1021, 1024, 31, 32, 2)
-"""What a size is multiplied by to make it large. The first that the export's guards allow is taken."""
-
-
-class SizeSpace:
-    """The input sizes that the converted program would accept, by the names of torch's symbols."""
-
-    def __init__(self, program: ExportedProgram) -> None:
-        inputs = user_inputs(program)
-        sizes = read_sizes(program, inputs, {one.node: one.path for one in inputs if not one.is_baked_in})
-        self.symbols: dict[str, Symbol] = sizes.by_torch_name
-        self._example = {name: symbol.example or 0 for name, symbol in self.symbols.items()}
-        torch_names = {symbol.name: name for name, symbol in self.symbols.items()}
-        trees = [as_size_expression(condition, torch_names) for condition in sizes.conditions]
-        self._tests = list(map(size_expressions.formula, trees))
-        self._derived: dict[str, Callable[[Sizes], int]] = {}
-        for tree in trees:
-            self._derive_from(tree)
-        self.free = [name for name in self.symbols if name not in self._derived]
-
-    def require(self, condition: str) -> None:
-        self._tests.append(size_expressions.formula(size_expressions.parse(condition)))
-
-    def accepts(self, sizes: Sizes) -> bool:
-        in_range = all(symbol.lower <= sizes[name] <= symbol.upper for name, symbol in self.symbols.items())
-        return in_range and all(holds(test, sizes) for test in self._tests)
-
-    def extreme(self, size: int | str, but: str | None = None) -> Sizes:
-        """Each size, `but` for one, as near to a number or to "large" as is accepted."""
-        sizes: Sizes = self._example
-        for name in (one for one in self.free if one != but):
-            large = [int(min(self._example[name] * factor, self.symbols[name].upper)) for factor in _LARGE_FACTORS]
-            choices = (self._with(sizes, name, one) for one in ([size] if isinstance(size, int) else large))
-            sizes = next(filter(self.accepts, choices), sizes)
-        return sizes
-
-    def varying(self, name: str, others: int | str) -> Iterator[Sizes]:
-        """That size from 0 up to the example's, with the others at an `extreme`."""
-        base = self.extreme(others, but=name)
-        return (self._with(base, name, size) for size in range(min(self._example[name], _LONGEST_SEARCH)))
-
-    def _with(self, sizes: Sizes, name: str, size: int) -> Sizes:
-        changed = {**sizes, name: size}
-        for derived, value in self._derived.items():
-            changed[derived] = value(changed)
-        return changed
-
-    def _derive_from(self, condition: ast.expr) -> None:
-        """An equality such as `total == past + length` gives its largest size in terms of the others."""
-        if not (isinstance(condition, ast.Compare) and isinstance(condition.ops[0], ast.Eq)):
-            return
-        symbols = {name: Symbol(name) for name in self.symbols}
-        difference = ast.BinOp(condition.left, ast.Sub(), condition.comparators[0])
-        if (gap := dims.from_syntax(difference, {name: one.dim for name, one in symbols.items()})) is None:
-            return
-        candidates = sorted(size_expressions.names_in(condition) - self._derived.keys())
-        for name in sorted(candidates, key=lambda name: -self._example[name]):
-            for value in (symbols[name].dim - gap, symbols[name].dim + gap):
-                if symbols[name] not in dims.symbols(value):
-                    self._derived[name] = size_expressions.formula(size_expressions.parse(str(value)))
-                    return
-
-
-def holds(test: size_expressions.Formula, sizes: Sizes) -> bool:
-    try:
-        return bool(test(sizes))
-    except (ArithmeticError, ValueError):
-        return False
-
-
-# MERGED Learns what a model's Python asks about its sizes, and refuses the sizes at which the answer matters
+"""The factors that make a size large. The first that the export's guards allow is taken."""
 
 _RELATIONS = {"__eq__": "==", "__ne__": "!=", "__lt__": "<", "__le__": "<=", "__gt__": ">", "__ge__": ">="}
 _CHOICES = {"__sym_max__": ">=", "__sym_min__": "<="}
-"""Each with the relation in which the chosen operand stands to the other."""
+"""The methods behind `max` and `min`, each with the relation in which the chosen operand stands to the other."""
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
 Locate = Callable[[FrameType], SourceLocation | None]
-"""Gives the model's line if the frame, which compares sizes, does so on the model's behalf."""
+"""A function that gives the model's line if the frame, which compares sizes, does so on the model's behalf."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,7 +63,7 @@ def recording_questions(locate: Locate) -> Iterator[list[Question]]:
         def method(left: Any, right: Any) -> Any:
             result = original(left, right)
             if result is not NotImplemented and threading.get_ident() == thread and (at := locate(sys._getframe(1))):
-                questions.extend(Question(*one, at) for one in _answers(name, left, right, result))
+                questions.extend(Question(*one, at) for one in _comparisons_made(name, left, right, result))
             return result
 
         return method
@@ -146,7 +75,112 @@ def recording_questions(locate: Locate) -> Iterator[list[Question]]:
         yield questions
 
 
-def _answers(method: str, left: Any, right: Any, result: Any) -> list[tuple[Any, str, Any]]:
+def sizes_asked_about(questions: Sequence[Question]) -> list[str]:
+    """Return the names of torch's symbols in the questions."""
+    sides = (_expression(side) for one in questions for side in (one.left, one.right))
+    return sorted({str(symbol) for side in sides for symbol in getattr(side, "free_symbols", ())})
+
+
+def conditions_from(questions: Sequence[Question], runner: DryRunner) -> dict[str, str]:
+    """Return conditions on torch's symbols that rule out the sizes where graph and model differ, with reasons."""
+    if not questions:
+        return {}
+    space = SizeSpace(runner.program)
+    answers = _Answers(questions, space.symbols)
+    conditions: dict[str, str] = {}
+    for name, sizes, others_are_large in _cases(space, answers):
+        if not _graph_holds(runner, sizes, may_both_fail=not others_are_large):
+            changed = answers.changed(sizes)
+            condition = _ruling_out(changed, name if sizes[name] == 0 else None, others_are_large)
+            conditions[condition] = f"{answers.locations[changed[0]]} asks about that size"
+            space.require(condition)
+    return conditions
+
+
+class SizeSpace:
+    """Picks input sizes that the converted program would accept, by the names of torch's symbols."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        inputs = user_inputs(program)
+        sizes = read_sizes(program, inputs, {one.node: one.path for one in inputs if not one.is_baked_in})
+        self.symbols: dict[str, Symbol] = sizes.by_torch_name
+        self._example = {name: symbol.example or 0 for name, symbol in self.symbols.items()}
+        torch_names = {symbol.name: name for name, symbol in self.symbols.items()}
+        trees = [as_size_expression(condition, torch_names) for condition in sizes.conditions]
+        self._tests = list(map(size_expressions.formula, trees))
+        self._derived: dict[str, Callable[[Sizes], int]] = {}
+        for tree in trees:
+            self._derive_from(tree)
+        self.free = [name for name in self.symbols if name not in self._derived]
+
+    def require(self, condition: str) -> None:
+        self._tests.append(size_expressions.formula(size_expressions.parse(condition)))
+
+    def accepts(self, sizes: Sizes) -> bool:
+        in_range = all(symbol.lower <= sizes[name] <= symbol.upper for name, symbol in self.symbols.items())
+        return in_range and all(_holds(test, sizes) for test in self._tests)
+
+    def extreme(self, size: int | str, but: str | None = None) -> Sizes:
+        """Set each size, `but` for one, as near to a number or to "large" as is accepted."""
+        sizes: Sizes = self._example
+        for name in (one for one in self.free if one != but):
+            large = [int(min(self._example[name] * factor, self.symbols[name].upper)) for factor in _LARGE_FACTORS]
+            choices = (self._with(sizes, name, one) for one in ([size] if isinstance(size, int) else large))
+            sizes = next(filter(self.accepts, choices), sizes)
+        return sizes
+
+    def varying(self, name: str, others: int | str) -> Iterator[Sizes]:
+        """Vary one size from 0 up to the example's, with the others at an `extreme`."""
+        base = self.extreme(others, but=name)
+        return (self._with(base, name, size) for size in range(min(self._example[name], _LONGEST_SEARCH)))
+
+    def _with(self, sizes: Sizes, name: str, size: int) -> Sizes:
+        changed = {**sizes, name: size}
+        for derived, value in self._derived.items():
+            changed[derived] = value(changed)
+        return changed
+
+    def _derive_from(self, condition: ast.expr) -> None:
+        """Express the largest size of an equality, such as `total == past + length`, in terms of the others."""
+        if not (isinstance(condition, ast.Compare) and isinstance(condition.ops[0], ast.Eq)):
+            return
+        symbols = {name: Symbol(name) for name in self.symbols}
+        difference = ast.BinOp(condition.left, ast.Sub(), condition.comparators[0])
+        if (gap := dims.from_syntax(difference, {name: one.dim for name, one in symbols.items()})) is None:
+            return
+        candidates = sorted(size_expressions.names_in(condition) - self._derived.keys())
+        for name in sorted(candidates, key=lambda name: -self._example[name]):
+            for value in (symbols[name].dim - gap, symbols[name].dim + gap):
+                if symbols[name] not in dims.symbols(value):
+                    self._derived[name] = size_expressions.formula(size_expressions.parse(str(value)))
+                    return
+
+
+class _Answers:
+    """The questions' answers for the example, as size expressions."""
+
+    def __init__(self, questions: Sequence[Question], sizes: Collection[str]) -> None:
+        self.locations: dict[str, SourceLocation] = {}
+        distinct = {(_expression(one.left), one.relation, _expression(one.right)): one for one in questions[::-1]}
+        for (left, relation, right), question in reversed(distinct.items()):
+            with suppress(ValueError, LookupError):
+                tree = as_size_expression(f"({_printed(left)}) {relation} ({_printed(right)})")
+                for text in _in_terms_of(sizes, tree):
+                    self.locations.setdefault(text, question.location)
+        self._tests = {text: size_expressions.formula(size_expressions.parse(text)) for text in self.locations}
+
+    def changed(self, sizes: Sizes) -> tuple[str, ...]:
+        return tuple(text for text, test in self._tests.items() if not _holds(test, sizes))
+
+
+def _holds(test: size_expressions.Formula, sizes: Sizes) -> bool:
+    try:
+        return bool(test(sizes))
+    except (ArithmeticError, ValueError):
+        return False
+
+
+def _comparisons_made(method: str, left: Any, right: Any, result: Any) -> list[tuple[Any, str, Any]]:
     if free_unbacked_symbols([one for one in (left, right) if hasattr(one, "node")]):
         return []
     if method in _RELATIONS:
@@ -161,30 +195,8 @@ def _expression(number: Any) -> Any:
     return number.node.expr if hasattr(number, "node") else number
 
 
-def sizes_asked_about(questions: Sequence[Question]) -> list[str]:
-    """The names of torch's symbols in the questions."""
-    sides = (_expression(side) for one in questions for side in (one.left, one.right))
-    return sorted({str(symbol) for side in sides for symbol in getattr(side, "free_symbols", ())})
-
-
-def conditions_from(questions: Sequence[Question], rehearsal: Rehearsal) -> dict[str, str]:
-    """Conditions, in torch's symbols, that rule out the sizes at which the graph and the model part. With reasons."""
-    if not questions:
-        return {}
-    space = SizeSpace(rehearsal.program)
-    answers = _Answers(questions, space.symbols)
-    conditions: dict[str, str] = {}
-    for name, sizes, others_are_large in _cases(space, answers):
-        if not _graph_holds(rehearsal, sizes, may_both_fail=not others_are_large):
-            changed = answers.changed(sizes)
-            condition = _ruling_out(changed, name if sizes[name] == 0 else None, others_are_large)
-            conditions[condition] = f"{answers.locations[changed[0]]} asks about that size"
-            space.require(condition)
-    return conditions
-
-
 def _cases(space: SizeSpace, answers: "_Answers") -> Iterator[tuple[str, Sizes, bool]]:
-    """Accepted sizes for each way in which the answers can change, with the size that was lowered to get there.
+    """Yield accepted sizes for each way in which the answers can change, with the size that was lowered to get there.
 
     The other side of a branch may ask about other sizes in turn, so those are tried both large and small.
     """
@@ -202,43 +214,26 @@ def _cases(space: SizeSpace, answers: "_Answers") -> Iterator[tuple[str, Sizes, 
 
 
 def _ruling_out(changed: Sequence[str], zero: str | None, whatever_the_others: bool) -> str:
-    """A product is 0 when any of its sizes is, so a size that is 0 is named, to leave the others free."""
+    """Write the condition that excludes a case. A size that is 0 makes any product 0, so it is named on its own."""
     if zero and whatever_the_others:
         return f"{zero} != 0"
     return " or ".join([*changed, *([f"{zero} != 0"] if zero else [])])
 
 
-def _graph_holds(rehearsal: Rehearsal, sizes: Sizes, may_both_fail: bool) -> bool:
-    """With every size at its smallest, a model can fail for reasons that have nothing to do with the question."""
-    expected = rehearsal.module_call(sizes)
+def _graph_holds(runner: DryRunner, sizes: Sizes, may_both_fail: bool) -> bool:
+    """Return whether graph and model agree. At the smallest sizes both may fail, for reasons beside the question."""
+    expected = runner.module_call(sizes)
     if expected is None and not may_both_fail:
         return False
-    return rehearsal.graph_call(sizes) == expected
-
-
-class _Answers:
-    """The questions' answers for the example, as size expressions."""
-
-    def __init__(self, questions: Sequence[Question], sizes: Collection[str]) -> None:
-        self.locations: dict[str, SourceLocation] = {}
-        distinct = {(_expression(one.left), one.relation, _expression(one.right)): one for one in questions[::-1]}
-        for (left, relation, right), question in reversed(distinct.items()):
-            with suppress(ValueError, LookupError):
-                tree = as_size_expression(f"({_printed(left)}) {relation} ({_printed(right)})")
-                for text in _in_terms_of(sizes, tree):
-                    self.locations.setdefault(text, question.location)
-        self._tests = {text: size_expressions.formula(size_expressions.parse(text)) for text in self.locations}
-
-    def changed(self, sizes: Sizes) -> tuple[str, ...]:
-        return tuple(text for text, test in self._tests.items() if not holds(test, sizes))
+    return runner.graph_call(sizes) == expected
 
 
 def _in_terms_of(sizes: Collection[str], answer: ast.expr) -> list[str]:
-    """A body of control flow is traced with symbols of its own, any of which may stand for any input size."""
+    """Express an answer in input sizes. A control-flow body has symbols of its own, which may stand for any size."""
     test, names = size_expressions.formula(answer), size_expressions.names_in(answer)
     if names.issubset(sizes):
         return [ast.unparse(answer)]
-    is_settled = all(holds(test, dict.fromkeys(names, size)) for size in (0, 1))
+    is_settled = all(_holds(test, dict.fromkeys(names, size)) for size in (0, 1))
     return [] if is_settled else [f"{name} >= {TRACING_LOWER_BOUND}" for name in sizes]
 
 

@@ -1,4 +1,9 @@
-"""Names the model's source files portably, and finds the text that it was exported from."""
+"""Names the model's source files portably, and finds the text that it was exported from.
+
+A *portable name* does not say where a file is on this machine. The *machinery* is the code of torch and Tracemark that
+traces the model and is no part of it. A file may have changed, or gone, since it was imported, so its text is matched
+with the running code before its digest and lines go into the debug records.
+"""
 
 import linecache
 import os
@@ -18,8 +23,6 @@ import torch
 from tracemark.debuginfo.source_files import SourceFile, cell_name, files_named, numbered_name, text_digest
 from tracemark.errors import ConversionError
 
-# MERGED Names source files without saying where they are on this machine, and tells the model's from the mac
-
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 _PACKAGE_ROOTS = [Path(torch.__file__).parents[1], Path(__file__).parents[3]]
@@ -31,6 +34,9 @@ _TORCH_LAYERS = re.compile(
 
 Line = tuple[str, int]
 """The path of a file that is running, and a line's number."""
+
+_LOST = "0" * 64
+"""The digest of a text that was replaced before it could be read. No file has it, so none is shown in its place."""
 
 
 class FileNames:
@@ -52,7 +58,7 @@ class FileNames:
 
 
 def portable_name(path: str, class_names: Callable[[], Iterable[str]] = tuple) -> str:
-    """The path relative to its import root, or to the project, or else its last part.
+    """Return the path relative to its import root, or to the project, or else its last part.
 
     For a file of another machine, the full names of the model's classes can tell which folders are its package.
     """
@@ -72,18 +78,25 @@ def portable_name(path: str, class_names: Callable[[], Iterable[str]] = tuple) -
     return _in_torch(posix) or _in_package(PurePosixPath(posix), class_names())
 
 
+def is_machinery(name: str) -> bool:
+    """Return whether a frame in this file, given by its portable name, says nothing about the model."""
+    if name.startswith("torch/"):
+        return not _TORCH_LAYERS.match(name)
+    return name.startswith(("tracemark/", "<eval_with_key>", "<frozen ")) or name == "contextlib.py"
+
+
 def located_error(reason: str, line: Line | None) -> ConversionError:
-    """An error that quotes a line of the running model."""
+    """Build an error that quotes a line of the running model."""
     place = f":\n  {portable_name(line[0])}:{line[1]}\n    {linecache.getline(*line).strip()}" if line else ""
     return ConversionError(reason + place)
 
 
-def is_installed(path: str) -> bool:
+def _is_installed(path: str) -> bool:
     return bool(_INSTALLED.match(path.replace("\\", "/")))
 
 
 def _in_torch(posix: str) -> str | None:
-    """Another machine's torch may be built from source, in a folder of any name."""
+    """Name a file that is part of torch, which another machine may have built from source in a folder of any name."""
     _, found, inside = posix.rpartition("/torch/")
     return f"torch/{inside}" if found and os.path.isfile(_PACKAGE_ROOTS[0] / "torch" / inside) else None
 
@@ -113,19 +126,6 @@ def _may_be_root(folder: Path) -> bool:
     return not (folder / "__init__.py").is_file() or str(folder) in sys.path
 
 
-def is_machinery(name: str) -> bool:
-    """Whether a frame in this file, given by its portable name, says nothing about the model."""
-    if name.startswith("torch/"):
-        return not _TORCH_LAYERS.match(name)
-    return name.startswith(("tracemark/", "<eval_with_key>", "<frozen ")) or name == "contextlib.py"
-
-
-# MERGED Finds the text of the code that runs during an export. Its file may have changed, or gone, since it
-
-_LOST = "0" * 64
-"""The digest of a text that was replaced before it could be read. No file has it, so none is shown in its place."""
-
-
 @dataclass(frozen=True)
 class _Text:
     lines: list[str]
@@ -133,7 +133,7 @@ class _Text:
 
     @cached_property
     def codes(self) -> frozenset[CodeType]:
-        """Code objects are equal when their instructions and positions are."""
+        """The code objects that the text compiles to. They equal others with the same instructions and positions."""
         try:
             with warnings.catch_warnings(action="ignore"):
                 return frozenset(_nested(compile("\n".join(self.lines), "", "exec", dont_inherit=True)))
@@ -142,11 +142,11 @@ class _Text:
 
 
 _SEEN: dict[str, dict[str, _Text]] = {}
-"""By path and digest. A notebook's cell, or a file that has changed since, can be found nowhere else."""
+"""Every text seen, by path and digest. A notebook's cell, or a file that has changed since, is found nowhere else."""
 
 
 class RunningTexts:
-    """For one export."""
+    """Finds the source text of the code that runs during one export."""
 
     def __init__(self) -> None:
         self._texts: dict[str, list[_Text]] = {}
@@ -154,7 +154,7 @@ class RunningTexts:
         self._lines: dict[int, tuple[CodeType, list[str]]] = {}
 
     def lines_of(self, code: CodeType, name: str) -> list[str]:
-        """Those of the file that it was compiled from, whose portable name is given. Empty if they are not at hand."""
+        """Return the lines of the file that the code was compiled from, if at hand. `name` is its portable name."""
         if id(code) not in self._lines:
             if (path := code.co_filename) not in self._texts:
                 self._texts[path] = _texts_of(path)
@@ -169,57 +169,13 @@ class RunningTexts:
         return self._lines[id(code)][1]
 
     def digests(self) -> dict[str, str]:
-        """By name, of the text that fits all the code seen. Empty where there is no text."""
+        """Return, by file name, the digest of the text that fits all the code seen, or "" where there is no text."""
         found = {}
         for name, paths in self._fitting.items():
             digests = {fits[0] if fits else _LOST if self._texts[path] else "" for path, fits in paths.items()}
             # Two files can end up with one name, and then neither may pass for the other.
             found[name] = digests.pop() if len(digests) == 1 else ""
         return found
-
-
-def exported_lines(digest: str) -> list[str] | None:
-    """The text with that digest, if an export in this process saw it."""
-    return next((texts[digest].lines for texts in list(_SEEN.values()) if digest in texts), None)
-
-
-def present_lines(path: str) -> list[str]:
-    linecache.checkcache(path)
-    return [line.removesuffix("\n") for line in linecache.getlines(path)]
-
-
-def _texts_of(path: str) -> list[_Text]:
-    """The present one first, then what a traceback or an earlier export read."""
-    cached = [line.removesuffix("\n") for line in linecache.getlines(path)]
-    seen = _SEEN.setdefault(path, {})
-    for lines in filter(None, (cached, present_lines(path))):
-        digest = text_digest(lines)
-        seen[digest] = seen.pop(digest, _Text(lines, digest))
-    return list(reversed(seen.values()))
-
-
-def _is_trusted(path: str, name: str) -> bool:
-    """Compiling a library's files would slow every export, and a cell is not compiled as a whole."""
-    entry = linecache.cache.get(path, ())
-    is_cell = path != "<string>" and (name.startswith("<") or (len(entry) > 1 and entry[1] is None))
-    return is_cell or is_installed(path) or name.startswith("torch/")
-
-
-def _is_rewritten(path: str) -> bool:
-    """An import hook, such as pytest's or a type checker's, compiles something other than the text."""
-    namespaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
-    loaders = (names.get("__loader__") for names in namespaces if names.get("__file__") == path)
-    return any(loader is not None and type(loader) is not SourceFileLoader for loader in loaders)
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
-# MERGED Finds the text that a program was exported from, for the digests and the embedded lines of the debug
 
 
 class SourceEvidence:
@@ -243,7 +199,7 @@ class SourceEvidence:
         return {name: self._file(name) for name in self._quotes}
 
     def _file(self, name: str) -> SourceFile:
-        """Where the file is not at hand, the lines that its traces quote stand for it."""
+        """Find the text that fits the evidence. Failing that, the lines that the traces quote stand for the file."""
         recorded, quotes = self._digests.get(name), self._quotes[name]
         for lines in self._candidates(name):
             digest, numbered = text_digest(lines), dict(enumerate(lines, 1))
@@ -253,5 +209,46 @@ class SourceEvidence:
         return SourceFile("", quotes) if recorded is None else SourceFile(recorded)
 
     def _candidates(self, name: str) -> Iterator[list[str]]:
-        known = exported_lines(self._digests.get(name, "")) or present_lines(self._paths.get(name, ""))
+        known = _exported_lines(self._digests.get(name, "")) or _present_lines(self._paths.get(name, ""))
         return chain([known] if known else [], files_named(name))
+
+
+def _exported_lines(digest: str) -> list[str] | None:
+    """Return the text with that digest, if an export in this process saw it."""
+    return next((texts[digest].lines for texts in list(_SEEN.values()) if digest in texts), None)
+
+
+def _present_lines(path: str) -> list[str]:
+    linecache.checkcache(path)
+    return [line.removesuffix("\n") for line in linecache.getlines(path)]
+
+
+def _texts_of(path: str) -> list[_Text]:
+    """Return the texts that a file has had: the present one first, then what a traceback or an earlier export read."""
+    cached = [line.removesuffix("\n") for line in linecache.getlines(path)]
+    seen = _SEEN.setdefault(path, {})
+    for lines in filter(None, (cached, _present_lines(path))):
+        digest = text_digest(lines)
+        seen[digest] = seen.pop(digest, _Text(lines, digest))
+    return list(reversed(seen.values()))
+
+
+def _is_trusted(path: str, name: str) -> bool:
+    """Return whether a text is taken unchecked. Compiling libraries is slow, and a cell is not compiled as a whole."""
+    entry = linecache.cache.get(path, ())
+    is_cell = path != "<string>" and (name.startswith("<") or (len(entry) > 1 and entry[1] is None))
+    return is_cell or _is_installed(path) or name.startswith("torch/")
+
+
+def _is_rewritten(path: str) -> bool:
+    """Return whether an import hook, such as pytest's or a type checker's, compiled something other than the text."""
+    namespaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+    loaders = (names.get("__loader__") for names in namespaces if names.get("__file__") == path)
+    return any(loader is not None and type(loader) is not SourceFileLoader for loader in loaders)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)

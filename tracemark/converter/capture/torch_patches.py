@@ -1,15 +1,13 @@
 """The changes to torch that an export runs under, which keep its sizes dynamic and record `contiguous()`.
 
-torch finds the shapes of such a layer's results by running it step by step, which is slow and fixes the length.
-
-For `x[:, -n:]` it would record `n != x.shape[1]`, and so refuse a decoder's first call, whose cache is empty. Such a
-guard cannot be waived afterwards: it reads like that of a Python branch, and stands for any that follows it.
+Each changes torch for the whole process, so only one thread at a time may be inside.
 """
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -27,20 +25,20 @@ from tracemark.converter.fx.torch_private import (
 )
 from tracemark.converter.shapes.input_sizes import example_size
 
-# MERGED Lets an export keep a recurrent layer's length dynamic.
-
 FOUND_CONTIGUOUS_KEY = "tracemark.found_contiguous"
 """Under `node.meta["custom"]`: `contiguous()` gave this tensor back as it was, which leaves no node of its own."""
 
 _KEY = DispatchKey.CompositeImplicitAutograd
 
 
-def _empty_results(x: Tensor, initial: Tensor | list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
-    *_, two_way, batch_first = settings
-    states = [initial] if isinstance(initial, Tensor) else initial
-    length, batch = (x.transpose(0, 1) if batch_first else x).shape[:2]
-    output = states[0].new_empty(length, batch, states[0].shape[2] * (2 if two_way else 1))
-    return output.transpose(0, 1) if batch_first else output, *(one.new_empty(one.shape) for one in states)
+@contextmanager
+def recurrent_shape_rules() -> Iterator[None]:
+    """Give the shapes of a recurrent layer's results by a rule."""
+    # torch finds them by running the layer step by step, which is slow and fixes the length.
+    with ExitStack() as stack:
+        for layer in (aten.rnn_tanh, aten.rnn_relu, aten.gru, aten.lstm):
+            stack.enter_context(_with_shape_rule(layer.input))
+        yield
 
 
 @contextmanager
@@ -60,21 +58,21 @@ def _with_shape_rule(op: OpOverload) -> Iterator[None]:
         set_python_kernel(op, _KEY, stepwise)
 
 
-@contextmanager
-def recurrent_shape_rules() -> Iterator[None]:
-    """This changes torch for the whole process, so only one thread at a time may be inside."""
-    with ExitStack() as stack:
-        for layer in (aten.rnn_tanh, aten.rnn_relu, aten.gru, aten.lstm):
-            stack.enter_context(_with_shape_rule(layer.input))
-        yield
-
-
-# MERGED Keeps an export from recording that a tensor is not contiguous, where nothing relies on that.
+def _empty_results(x: Tensor, initial: Tensor | list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
+    *_, two_way, batch_first = settings
+    states = [initial] if isinstance(initial, Tensor) else initial
+    length, batch = (x.transpose(0, 1) if batch_first else x).shape[:2]
+    output = states[0].new_empty(length, batch, states[0].shape[2] * (2 if two_way else 1))
+    return output.transpose(0, 1) if batch_first else output, *(one.new_empty(one.shape) for one in states)
 
 
 @contextmanager
 def without_layout_guards() -> Iterator[None]:
-    """This changes torch for the whole process, so only one thread at a time may be inside."""
+    """Keep an export from recording that a tensor is not contiguous, where nothing relies on that.
+
+    For `x[:, -n:]` it would record `n != x.shape[1]`, and so refuse a decoder's first call, whose cache is empty. Such
+    a guard cannot be waived afterwards: it reads like that of a Python branch, and stands for any that follows it.
+    """
     guarded: Callable[..., Any] = prims_common.check_contiguous_sizes_strides
     thread = threading.get_ident()
 
@@ -86,16 +84,13 @@ def without_layout_guards() -> Iterator[None]:
                 return False
         return guarded(sizes, strides, false_if_dde)
 
-    prims_common.check_contiguous_sizes_strides = is_contiguous
-    try:
+    with mock.patch.object(prims_common, "check_contiguous_sizes_strides", is_contiguous):
         yield
-    finally:
-        prims_common.check_contiguous_sizes_strides = guarded
 
 
 @contextmanager
 def noting_contiguous_calls() -> Iterator[None]:
-    """For an export. This changes torch for the whole process, so only one thread at a time may be inside."""
+    """Mark each node whose tensor `contiguous()` gives back as it is."""
     thread = threading.get_ident()
 
     def contiguous(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -106,8 +101,5 @@ def noting_contiguous_calls() -> Iterator[None]:
             meta["custom"] = {**meta.get("custom", {}), FOUND_CONTIGUOUS_KEY: True}
         return result
 
-    FakeTensor.contiguous = contiguous  # type: ignore[method-assign, assignment]
-    try:
+    with mock.patch.object(FakeTensor, "contiguous", contiguous):
         yield
-    finally:
-        del FakeTensor.contiguous

@@ -41,10 +41,10 @@ class Blame:
     converter: "Converter"
     entries: Mapping[str, EagerEntry]
     save_unchecked: Callable[[Path], None]
-    """Writes an asset with records, for when the artifact has none or cannot be run."""
+    """A function that writes an asset with records, for when the artifact has none or cannot be run."""
 
     def cause_of(self, reading: Reading, artifact: Path | None, is_simulated: bool) -> str:
-        """A few lines that name the cause. Empty if every op proves right, so that only rounding has added up."""
+        """Name the cause in a few lines, or return "" if every op proves right, so that only rounding has added up."""
         entry = self.module.entry_points[reading.call.entrypoint]
         made = f"{reading.name} is made at {entry.outputs[entry.output_names.index(reading.name)].origin}"
         eager = self.entries.get(entry.name)
@@ -75,7 +75,7 @@ class Blame:
 
 
 def _cause_in_python(eager: EagerEntry, reading: Reading) -> str | None:
-    """Whether the module gives another result when it is run again, or when it takes itself to be traced."""
+    """Describe the cause if the module gives another result when it is run again, or takes itself to be traced."""
 
     def run(*contexts: AbstractContextManager[Any]) -> tuple[bool, list[str]]:
         with eager.as_converted(), torch.no_grad(), ExitStack() as stack, suppress(Exception):
@@ -101,7 +101,7 @@ def _cause_in_python(eager: EagerEntry, reading: Reading) -> str | None:
 
 
 def _lines_of(call: Callable[[], Any]) -> tuple[Any, list[str]]:
-    """The call's result, and each line of a `forward` that it runs."""
+    """Make the call, and return its result with each line of a `forward` that it runs."""
     lines: list[str] = []
     name_of = cache(portable_name)
 

@@ -35,7 +35,7 @@ class Check:
         self._noisy: dict[float, list[Sequence[Trial]]] = {}
 
     def run(self, artifact: Path | None) -> tuple[CheckResult, str]:
-        """The result, and if that is a failure, where its cause lies. With no artifact, the IR is checked."""
+        """Check an artifact, or without one the IR. Return the result and, for a failure, where its cause lies."""
         try:
             trials = self._trials
         except Exception as error:
@@ -91,14 +91,14 @@ class Check:
                 for name, found in outputs.items():
                     expected = to_array(call.expected[name])
                     if state_is_random or name in random:
-                        shape = self._declared_shape(call.entrypoint, name)
+                        shape = self._settled_axes(call.entrypoint, name)
                         expected, found = (_blank(one, shape) for one in (expected, found))
                     yield Reading.of(index, number, call, name, expected, found, tolerance)
                 updates = (one for one in self._module.entry_points[call.entrypoint].outputs if one.updates)
                 state_is_random |= any(one.name in random for one in updates)
 
     def _readings_with_grad(self, subject: Subject, readings: Sequence[Reading]) -> list[Reading]:
-        """The readings against a module that records gradients, if none of them is off."""
+        """Return the readings against a module that records gradients, if none of them is off."""
         with suppress(Exception):
             again = list(self._readings(subject, self._make_trials(Variation(with_grad=True))))
             return again if len(again) == len(readings) and not any(one.is_off for one in again) else []
@@ -118,12 +118,11 @@ class Check:
         # Two runs with the same noise differ only if the module keeps state somewhere, which is no excuse.
         if len(outputs) < 2 or error_of(outputs[0], outputs[1], reading.tolerance) > reading.tolerance.limit:
             return False
-        return reading.error <= _NOISE_MARGIN * max(
-            error_of(reading.expected, one, reading.tolerance) for one in outputs
-        )
+        noise = max(error_of(reading.expected, one, reading.tolerance) for one in outputs)
+        return reading.error <= _NOISE_MARGIN * noise
 
-    def _declared_shape(self, entrypoint: str, output: str) -> list[bool]:
-        """For each axis, whether the inputs' sizes settle its length."""
+    def _settled_axes(self, entrypoint: str, output: str) -> list[bool]:
+        """Return, for each axis of an output, whether the inputs' sizes settle its length."""
         entry = self._module.entry_points[entrypoint]
         shape, known = entry.graph.results[entry.output_names.index(output)].shape, entry.input_sizes().keys()
         return [isinstance(size, int) or size.symbols <= known for size in shape]
@@ -147,14 +146,14 @@ class Check:
 
     @cached_property
     def _precision(self) -> Precision:
-        """The coarsest in the program."""
+        """The coarsest precision in the program."""
         plan = self._module.precision_plan and decode_plan(self._module.precision_plan, "the plan")
         chosen = {one.choice.precision for one in plan.decisions.values()} if plan else set()
         return max(SINGLE, *map(named_precision, {"fp32", *chosen, *self._half_dtypes}))
 
 
 def _blank(array: np.ndarray, is_settled: Sequence[bool]) -> np.ndarray:
-    """Zeros in place of random numbers, with length 1 where chance also decides the length."""
+    """Return zeros in place of random numbers, with length 1 where chance also decides the length."""
     return np.zeros([size if settled else 1 for size, settled in zip(array.shape, is_settled, strict=False)])
 
 

@@ -22,12 +22,12 @@ from tracemark.signatures.size_checker import SizeChecker
 from tracemark.support.arrays import Array, numpy_dtype
 
 _LARGE = 2**31
-"""Bytes of artifact from which its weights are used in place, so that checking it does not double the memory in use."""
+"""The size in bytes from which an artifact's weights are used in place, so that a check does not double the memory."""
 
 
 @dataclass(frozen=True, slots=True)
 class Subject:
-    """What is being checked."""
+    """What is being checked: an artifact loaded in the runtime, or a simulation of the IR."""
 
     signatures: Mapping[str, Signature]
     initial: Mapping[str, Array]
@@ -35,7 +35,7 @@ class Subject:
     is_simulated: bool
 
     def outputs(self, trial: Trial) -> Iterator[dict[str, Array]]:
-        """Those of each call in turn. A call to an entry point that the subject lacks has none."""
+        """Yield the outputs of each call in turn. A call to an entry point that the subject lacks has none."""
         states: dict[str, Tensor] = dict(self.initial)
         for call in trial:
             if (signature := self.signatures.get(call.entrypoint)) is None:
@@ -55,7 +55,7 @@ class Subject:
 
 @contextmanager
 def artifact_subject(path: Path, module: Module) -> Iterator[Subject]:
-    """An ONNX file holds no state, so it is given the module's, as its user would give it."""
+    """Load an artifact to check. An ONNX file holds no state, so it is given the module's, as its user would do."""
     artifact = open_artifact(path, verify=False)
     size = sum(file.stat().st_size for file in path.parent.rglob("*") if file.is_file())
     with warnings.catch_warnings(action="ignore"):
@@ -67,7 +67,7 @@ def artifact_subject(path: Path, module: Module) -> Iterator[Subject]:
 
 
 def simulated_subject(module: Module) -> Subject:
-    """Each op is computed in its own precision, as on a GPU."""
+    """Make a subject that interprets the IR, and computes each op in its own precision, as a GPU does."""
 
     def run(name: str, inputs: Mapping[str, Tensor]) -> list[Array]:
         entry = module.entry_points[name]

@@ -1,4 +1,4 @@
-"""Calls to check a conversion on, with the results that eager PyTorch gives for them."""
+"""Makes the calls to check a conversion on, with the results that eager PyTorch gives for them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -36,12 +36,14 @@ _UNWRITTEN = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_st
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """One call of an entry point, with the outputs that eager PyTorch gives."""
+
     entrypoint: str
     inputs: Mapping[str, Any]
-    """By name. A state that is not among them has the value that the calls before left in it."""
+    """The inputs by name. A state that is not among them has the value that the calls before left in it."""
     expected: Mapping[str, Any]
     writes: Mapping[str, Tensor] = field(default_factory=dict)
-    """What it leaves in state for another entry point, so that an ONNX file of that one can be run alone."""
+    """What the call leaves in state for another entry point, so that an ONNX file of that one can be run alone."""
     is_repeat: bool = False
     """Whether it has the inputs of the call before."""
 
@@ -51,7 +53,7 @@ class Variation:
     """How to run eager PyTorch for a second opinion."""
 
     with_grad: bool = False
-    """Record gradients, if the export did."""
+    """Whether to record gradients, if the export did."""
     noise: AbstractContextManager[Any] = field(default_factory=nullcontext)
 
 
@@ -59,11 +61,11 @@ Trial: TypeAlias = Sequence[Call]
 """Calls to make in turn, starting from the initial state."""
 
 MakeTrials: TypeAlias = Callable[[Variation], Sequence[Trial]]
-"""Runs a model in eager PyTorch."""
+"""A function that runs a model in eager PyTorch, and returns the trials."""
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class SourceModule:
     """The module behind an entry point, with its attributes as they were when it was exported."""
 
     module: nn.Module
@@ -71,14 +73,14 @@ class Source:
     had_grad: bool
 
     @staticmethod
-    def of(module: nn.Module) -> "Source":
-        return Source(module, ModuleState(module), torch.is_grad_enabled())
+    def of(module: nn.Module) -> "SourceModule":
+        return SourceModule(module, ModuleState(module), torch.is_grad_enabled())
 
 
 class EagerEntry:
     """Runs the module behind an entry point as it was when converted, and leaves it as it finds it."""
 
-    def __init__(self, source: Source, imported: Imported, states: Mapping[str, Constant]) -> None:
+    def __init__(self, source: SourceModule, imported: Imported, states: Mapping[str, Constant]) -> None:
         self.source, self.name = source, imported.entry.name
         self.program: ExportedProgram = imported.request.program
         self._input_names = imported.entry.input_names[: len(self.example())]
@@ -94,7 +96,7 @@ class EagerEntry:
         return [leaf for leaf, one in leaves if not one.is_baked_in]
 
     def trial(self, inputs: Sequence[Any], calls: int, variation: Variation) -> Trial:
-        """The same call several times over. It ends early if the module fails after the first."""
+        """Make the same call several times over. The trial ends early if the module fails after the first."""
         with self.as_converted(), torch.set_grad_enabled(variation.with_grad and self.source.had_grad), variation.noise:
             trial = [self.call(inputs)]
             with suppress(Exception):
@@ -116,6 +118,7 @@ class EagerEntry:
 
     @contextmanager
     def as_converted(self) -> Iterator[None]:
+        """Give the module the attributes and tensors that it had when converted, for the length of the block."""
         # cuDNN computes float32 convolutions with 10 bits unless told not to.
         with (
             TRACING,
@@ -144,7 +147,7 @@ def make_trials(
     own_trials: MakeTrials | None,
     variation: Variation,
 ) -> Sequence[Trial]:
-    """Each example twice over. Samples, or trials that come with the model, take the examples' place."""
+    """Call each entry point twice on its example, unless there are samples, or trials that come with the model."""
     trials = []
     for name, entry in entries.items():
         given = [inputs for sampled, inputs in samples if sampled == name][:_MOST_SAMPLES]
@@ -176,7 +179,7 @@ def _copied(value: Any, like: Any) -> Any:
 
 
 def _put(value: Tensor, into: Tensor) -> None:
-    """Some tensors cannot be written to, such as an expanded one, and those have not changed."""
+    """Copy a value into a tensor if they differ. One that cannot be written to, such as an expanded one, never does."""
     if value is not into and to_array(value).tobytes() != to_array(into).tobytes():
         with torch.inference_mode(into.is_inference()):
             into.copy_(value)

@@ -12,32 +12,33 @@ from tracemark.support.arrays import Array
 from tracemark.support.differences import Tolerance, error_of, is_integral
 
 _GRADES = (("very close", 0.999), ("close", 0.99), ("noticeably different", -math.inf))
-"""Each with its least cosine."""
+"""The verdicts, each with its least cosine."""
 _FEWEST_TOKENS = 8
-"""With fewer predictions than this, chance would decide whether their top tokens agree."""
+"""The fewest predictions to judge by. With fewer, chance would decide whether their top tokens agree."""
 _LIKELY_TOKENS = 5
 
 
 @dataclass(frozen=True, slots=True)
 class CheckResult:
-    """How a saved program compares with eager PyTorch. Printing it gives one sentence."""
+    """How a saved model compares with eager PyTorch, as `Program.check_result` gives it. It prints as one sentence."""
 
     passed: bool | None
-    """None if it was not checked."""
+    """Whether the model matches eager PyTorch, or `None` if it was not checked."""
     detail: str
-    """Where the largest error is, or why there is none."""
+    """Which output has the largest error and for which inputs, or why no error was measured."""
     error: float | None = None
-    """The largest relative error of any output, as `compare` measures it."""
+    """The largest relative error of any output, as `tracemark compare` measures it, or `None` if not measured."""
     tolerance: float | None = None
+    """The relative error that is allowed, which follows the lowest precision in the model."""
     verdict: str | None = None
-    """For a lower precision: "very close", "close", "noticeably different" or "broken"."""
+    """For a precision below float32: `"very close"`, `"close"`, `"noticeably different"` or `"broken"`."""
     cosine: float | None = None
-    """For a lower precision: the mean cosine similarity of the vectors along the last axis, in the worst output."""
+    """For a precision below float32: the mean cosine similarity along the last axis, in the worst output."""
     top_token_agreement: float | None = None
-    """For a lower precision with an output named `logits`: the share of predictions whose top choice is eager's."""
+    """For a precision below float32 and an output named `logits`: the share of top choices that are eager's too."""
 
     def to_json(self) -> dict[str, Any]:
-        """Plain data for `json.dump`."""
+        """Return the fields as a dict, ready for `json.dump`."""
         return asdict(self)
 
     def __str__(self) -> str:
@@ -52,7 +53,7 @@ class CheckResult:
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """One output of one call, from both sides."""
+    """One output of one call, as eager PyTorch gave it (`expected`) and as the conversion did (`found`)."""
 
     trial: int
     number: int
@@ -86,7 +87,7 @@ class Reading:
 
 
 def summary(readings: Sequence[Reading], faults: Sequence[Reading], notes: Sequence[str]) -> CheckResult:
-    """`faults` are the readings that are off for no good reason."""
+    """Sum up the readings as a result. `faults` are those that are off for no good reason."""
     worst = max(faults or readings, key=lambda one: one.error)
     if worst.error == math.inf:
         fault = "has another shape" if worst.expected.shape != worst.found.shape else "differs in NaN or infinity"
@@ -114,7 +115,7 @@ def _is_logits(name: str, values: Array) -> bool:
 
 
 def _without_offset(found: Array, expected: Array) -> Array:
-    """A constant added to all of a prediction's logits changes no probability, so it is no error."""
+    """Remove any constant that was added to all of a prediction's logits, which changes no probability."""
     is_value = np.isfinite(found) & np.isfinite(expected)
     gaps = np.subtract(found, expected, out=np.zeros(found.shape), where=is_value, dtype=np.float64)
     shifted: Array = found.astype(np.float64) - np.median(gaps, -1, keepdims=True)
@@ -122,7 +123,7 @@ def _without_offset(found: Array, expected: Array) -> Array:
 
 
 def _vectors(reading: Reading) -> tuple[Array, Array]:
-    """A score alone on its axis has no direction of its own, so then the whole output is one vector."""
+    """Return both sides as rows along the last axis. If that holds one score, the whole output is one row."""
     shape = reading.expected.shape
     width = shape[-1] if shape and shape[-1] > 1 else reading.expected.size
     expected, found = (one.astype(np.float64).reshape(-1, width) for one in (reading.expected, reading.found))
@@ -141,7 +142,7 @@ def _cosines(reading: Reading) -> Array:
 
 
 def _ranks_of_top_choice(reading: Reading) -> Array:
-    """For each prediction, how many choices eager prefers to ours."""
+    """Count, for each prediction, the choices that eager prefers to ours."""
     expected, found = _vectors(reading)
     ranks: Array = (expected > np.take_along_axis(expected, found.argmax(1)[:, None], 1)).sum(1)
     return ranks

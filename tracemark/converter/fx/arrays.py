@@ -1,4 +1,4 @@
-"""Between torch's tensors and the arrays of an artifact, which hold complex numbers as pairs of reals."""
+"""Converts between torch's tensors and the arrays of an artifact, which hold complex numbers as pairs of reals."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from tracemark.ir.constants import holds_data
 from tracemark.ir.types import dtype_name
 from tracemark.support.arrays import Array
 
@@ -13,7 +14,7 @@ _BITS = {1: torch.uint8, 2: torch.int16}
 
 
 def to_array(value: Any) -> Array:
-    """Shares the tensor's memory where it can."""
+    """Convert a tensor or a number to an array, which shares the tensor's memory where it can."""
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
     tensor = value.detach().cpu().resolve_conj().resolve_neg()
@@ -24,7 +25,7 @@ def to_array(value: Any) -> Array:
 
 
 def to_tensor(array: Array, like: torch.Tensor | None = None) -> torch.Tensor:
-    """A copy, with the dtype and device of `like`."""
+    """Copy an array into a tensor, with the dtype and device of `like` if that is given."""
     dtype = getattr(torch, array.dtype.name)
     is_native = array.dtype.type.__module__ == np.__name__
     tensor = torch.from_numpy(np.array(array, array.dtype.name if is_native else np.float32, order="C")).to(dtype)
@@ -39,5 +40,13 @@ def to_tensor(array: Array, like: torch.Tensor | None = None) -> torch.Tensor:
 
 
 def is_number_list(given: Any) -> bool:
-    """Nested to any depth, and so a way to write one array."""
+    """Return whether this is a list of numbers, nested to any depth, and so a way to write one array."""
     return isinstance(given, list) and all(isinstance(one, int | float) or is_number_list(one) for one in given)
+
+
+def address_range(tensor: torch.Tensor) -> range:
+    """Return the addresses from a tensor's first element to its last, or none if it holds no data."""
+    if not holds_data(tensor) or not tensor.numel():
+        return range(0)
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)

@@ -15,6 +15,8 @@ from tracemark.ir.module import unique
 
 @dataclass(frozen=True, slots=True)
 class UserInput:
+    """One flattened argument of `forward`. A constant one is *baked in*: the graph has its value, and no input."""
+
     keys: tuple[str, ...]
     """The argument's name and the keys inside it."""
     node: Node
@@ -45,7 +47,7 @@ def _argument_paths(program: ExportedProgram) -> list[tuple[str, ...]] | None:
 
 
 def output_paths(program: ExportedProgram) -> list[str]:
-    """One name for each flattened output, None included."""
+    """Return a name for each flattened output, including those that are None."""
     spec = program.call_spec.out_spec
     count = sum(output.kind == OutputKind.USER_OUTPUT for output in program.graph_signature.output_specs)
     paths = list(_leaf_paths(spec)) if spec is not None else [(str(index),) for index in range(count)]
@@ -60,15 +62,12 @@ def _leaf_paths(spec: TreeSpec) -> Iterator[tuple[str, ...]]:
 
 
 def _keys(spec: TreeSpec) -> Iterable[object]:
-    """A dict's context is its keys, a named tuple's is its class, and a dataclass's holds a list of its fields."""
+    # A dict's context is its keys, a named tuple's is its class, and a dataclass's holds a list of its fields.
     context = getattr(spec.context, "_fields", spec.context)
     for keys in (context, *context) if isinstance(context, list | tuple) else ():
-        if (
-            isinstance(keys, list | tuple)
-            and len(keys) == spec.num_children
-            and all(isinstance(k, str | int) for k in keys)
-        ):
-            return keys
+        has_one_for_each = isinstance(keys, list | tuple) and len(keys) == spec.num_children
+        if has_one_for_each and all(isinstance(key, str | int) for key in keys):
+            return list(keys)
     return range(spec.num_children)
 
 
@@ -88,6 +87,7 @@ class Names:
         return unique(wanted or "value", self._taken)
 
     def choose(self, option: str, given: Sequence[str] | None, defaults: Sequence[str]) -> list[str]:
+        """Return the names that were given for an option, if there are as many as needed, or else the defaults."""
         if given is None:
             return [self.unique(name) for name in defaults]
         if len(given) != len(defaults):

@@ -1,4 +1,4 @@
-"""What an operator's schema says: its arguments, what it writes, and its twin that writes nothing."""
+"""Reads an operator's schema: its arguments, what it writes, and its twin that writes nothing."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,12 +7,7 @@ from typing import Any
 
 import torch
 
-from tracemark.converter.fx.torch_private import (
-    OpOverload,
-    can_decompose,
-    operator_name,
-    schema_of,
-)
+from tracemark.converter.fx.torch_private import OpOverload, can_decompose, operator_name, schema_of
 
 aten: Any = torch.ops.aten
 prims: Any = torch.ops.prims
@@ -39,13 +34,13 @@ def parameters(op: OpOverload) -> tuple[Parameter, ...]:
 
 
 def _default(argument: torch.Argument) -> Any:
-    """A schema gives a default dtype as its number. The only one in use is int64, as in `randperm`."""
+    # A schema gives a default dtype as its number. The only one in use is int64, as in `randperm`.
     is_dtype = "ScalarType" in str(argument.real_type) and argument.default_value is not None
     return torch.int64 if is_dtype else argument.default_value
 
 
 def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Every argument by name, in the schema's order, with the defaults filled in."""
+    """Return every argument of a call by name, in the schema's order, with the defaults filled in."""
     return {
         one.name: args[index] if index < len(args) else kwargs.get(one.name, one.default)
         for index, one in enumerate(parameters(op))
@@ -55,7 +50,7 @@ def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict
 def lowering_arguments(
     op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    """What a lowering gets: all the arguments but the storage options, by position unless they are keyword-only."""
+    """Return what a lowering gets: all arguments but the storage options, by position unless keyword-only."""
     positional, keywords = _lowered_parameters(op)
     count = len(args)
     return (
@@ -77,13 +72,13 @@ def has_out(op: OpOverload) -> bool:
 
 @cache
 def written_parameters(op: OpOverload) -> tuple[str, ...]:
-    """The arguments whose elements the op changes. `unsqueeze_` and the like change only how they are viewed."""
+    """Name the arguments whose elements the op changes. `unsqueeze_` and the like change only how they are viewed."""
     return () if changes_view_in_place(op) else tuple(one.name for one in parameters(op) if one.is_written)
 
 
 @cache
 def writes_on_the_side(op: OpOverload) -> bool:
-    """Whether the op's results are new tensors although it writes to arguments, as batch norm's are."""
+    """Return whether the op's results are new tensors although it writes to arguments, as batch norm's are."""
     results = schema_of(op).returns
     return schema_of(op).is_mutable and bool(results) and not any(one.alias_info for one in results)
 
@@ -100,13 +95,13 @@ def changes_shape_in_place(target: object) -> bool:
 
 @cache
 def is_composite(op: OpOverload) -> bool:
-    """Whether torch defines the op in terms of others, so that its schema does not settle what it aliases."""
+    """Return whether torch defines the op in terms of others, so that its schema does not settle what it aliases."""
     return can_decompose(op)
 
 
 @cache
 def functional_twin(op: OpOverload) -> OpOverload | None:
-    """`add` for `add_` and for `add(..., out=)`."""
+    """Find the op that computes the same without writing: `add` for `add_` and for `add(..., out=)`."""
     name = operator_name(op)
     name = f"__{name[3:]}" if name.startswith("__i") and name.endswith("__") else name.removesuffix("_")
     namespace = getattr(torch.ops, op.namespace)

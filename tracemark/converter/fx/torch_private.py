@@ -3,6 +3,10 @@
 Any release of torch may move or change them, so this is the place to look after an upgrade. Ruff bans them elsewhere.
 """
 
+# Every import here is for other modules to use.
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -26,9 +30,11 @@ from torch._library.custom_ops import CustomOpDef
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
+from torch.amp.autocast_mode import _enter_autocast as enter_autocast
+from torch.amp.autocast_mode import _exit_autocast as exit_autocast
 from torch.export._trace import _ignore_backend_decomps as ignore_backend_decomps
 from torch.export.dynamic_shapes import _IntWrapper as IntWrapper
-from torch.export.pt2_archive import _package as pt2_package
+from torch.export.pt2_archive._package import PT2ArchiveReader, _load_constants, _load_state_dict
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -36,59 +42,15 @@ from torch.utils._python_dispatch import _disable_current_modes as disable_curre
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils._sympy.printers import PythonPrinter
 
-__all__ = [
-    "TRACING",
-    "BelowAutograd",
-    "ConstantSource",
-    "CustomOpDef",
-    "DimDynamic",
-    "DisableTorchFunction",
-    "DispatchKey",
-    "FakeTensor",
-    "FakeTensorMode",
-    "HigherOrderOperator",
-    "InstructionTranslator",
-    "IntWrapper",
-    "NonStrictTorchFunctionHandler",
-    "OpOverload",
-    "OpOverloadPacket",
-    "PythonPrinter",
-    "SchemaUnion",
-    "ShapeEnv",
-    "TensorBase",
-    "TorchDispatchMode",
-    "TreeSpec",
-    "compiling_state_context",
-    "decomposition_table",
-    "disable_current_modes",
-    "enable_python_dispatcher",
-    "fake_tensor",
-    "flatten_dynamic_shapes",
-    "free_unbacked_symbols",
-    "get_proxy_mode",
-    "get_proxy_slot",
-    "has_kernel_for_dispatch_key",
-    "ignore_backend_decomps",
-    "is_fake",
-    "make_fx",
-    "prims_common",
-    "pt2_package",
-    "schema",
-    "serialize",
-    "set_grad_enabled",
-    "sym_log2",
-    "tree_flatten",
-    "tree_leaves",
-    "tree_map_only",
-    "tree_unflatten",
-]
-
 sym_log2 = torch._sym_log2  # type: ignore[attr-defined]
 
-TRACING = threading.RLock()
-"""While torch traces, it changes `nn.Module`, built-in functions and its own flags for the whole process.
+MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
+"""The dicts in which a module keeps attributes besides its `__dict__`."""
 
-So this is held to trace, and also to run a user's module, whose calls would land in another thread's trace.
+TRACING = threading.RLock()
+"""The lock that is held to trace, and to run a user's module, whose calls would land in another thread's trace.
+
+While torch traces, it changes `nn.Module`, built-in functions and its own flags for the whole process.
 """
 
 
@@ -118,3 +80,25 @@ def storage_id(tensor: torch.Tensor) -> int:
 def guards_of(program: torch.export.ExportedProgram) -> list[str]:
     """Return the conditions that the export recorded on its inputs, as Python expressions."""
     return program._guards_code
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def node_indices_by_line(module: torch.fx.GraphModule) -> dict[int, Any]:
+    """Map each line of the generated `forward`, counted from its first, to the index of the node that it runs."""
+    return module._lineno_map or {}
+
+
+def parse_saved_graph(text: bytes) -> Any:
+    return serialize._bytes_to_dataclass(schema.ExportedProgram, text)
+
+
+def read_saved_tensors(reader: PT2ArchiveReader, model: str) -> tuple[Any, Any]:
+    """Return the state dict and the constants of a model in a .pt2 archive."""
+    return _load_state_dict(reader, model), _load_constants(reader, model)

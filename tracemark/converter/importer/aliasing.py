@@ -28,64 +28,7 @@ from tracemark.ir import Builder, Op, Value, dims
 from tracemark.ir.ops.indexing import scatter_slices
 from tracemark.ir.refusals import Unsupported
 
-# MERGED The IR ops that lead from a tensor to a view of it: finding them, replaying them, and running them b
-
 _VIEW_KINDS = frozenset({"reshape", "transpose", "slice", "expand", "gather"})
-
-
-def view_steps(view: Value, bases: Container[Value]) -> tuple[Value, list[Op]]:
-    """The first of the bases, or else of the values that are no view, behind this one, and the ops in between."""
-    steps: list[Op] = []
-    while view not in bases and view.op and view.op.kind in _VIEW_KINDS:
-        steps.append(view.op)
-        view = view.op.operands[0]
-    return view, steps[::-1]
-
-
-def repeats_elements(step: Op) -> bool:
-    return step.kind == "expand" or (step.kind == "gather" and step.operands[1].rank > 0)
-
-
-def replay(b: Builder, step: Op, base: Value) -> Value:
-    return b.build(step.kind, base, *step.operands[1:], **step.attributes).result
-
-
-def write_through(b: Builder, base: Value, steps: Sequence[Op], value: Value) -> Value:
-    """The base after `value` is written to the view that the steps make of it."""
-    if not steps:
-        return value
-    step = steps[0]
-    if repeats_elements(step) and (step.kind == "expand" or len(steps) > 1):
-        # An element may show twice, and a copy that later steps leave out must not overwrite it. The whole chain,
-        # applied to the elements' own positions, says where each value goes.
-        positions = b.reshape(b.iota(dims.product(base.shape)), base.shape)
-        for one in steps:
-            positions = replay(b, one, positions)
-        return b.reshape(scatter_slices(b, b.flatten(base), 0, positions, value), base.shape)
-    value = write_through(b, replay(b, step, base), steps[1:], value)
-    if step.kind == "reshape":
-        return b.reshape(value, base.shape)
-    if step.kind == "transpose":
-        return b.transpose(value, [step["perm"].index(axis) for axis in range(base.rank)])
-    axis = step["axis"]
-    if step.kind == "gather":
-        return scatter_slices(b, base, axis, step.operands[1], value)
-    if step["step"] > 1:
-        positions = b.range(start=step["start"], step=step["step"], length=value.shape[axis])
-        return scatter_slices(b, base, axis, positions, value)
-    parts = [b.slice(base, axis, 0, step["start"]), value, b.slice(base, axis, step["stop"], base.shape[axis])]
-    return b.concat(parts, axis)
-
-
-def overwrite_view(b: Builder, base: Value, view: Value, source: Value) -> Value:
-    """The base after `source` is assigned to a view that was just built from it."""
-    start, steps = view_steps(view, {base})
-    assert start is base
-    return write_through(b, base, steps, b.expand(b.cast(source, base.dtype), view.shape))
-
-
-# MERGED Views and in-place writes, turned into plain values.
-
 _COPY_IF_THEY_MUST = frozenset({"reshape", "reshape_as", "flatten", "ravel", "contiguous"})
 
 
@@ -128,25 +71,21 @@ class Memory:
         self.family.last_written, self.family.writer = self, origins
 
 
-def may_copy(node: Node) -> bool:
-    """Whether the strides of its operand decide between a view and a copy."""
-    name = operator_name(node.target)
-    return name in _COPY_IF_THEY_MUST or (name == "to" and node.kwargs.get("memory_format") is not None)
-
-
 @dataclass(slots=True)
 class _View:
     base: "Reference"
     base_value: Value
     steps: Sequence[Op] | None
-    """None when the view is not a rearrangement of its base's elements."""
+    """The ops that lead from the base, or None when the view is not a rearrangement of the base's elements."""
     shares_memory: Callable[[], bool] | None
-    """None once it is certain to."""
+    """A test of whether the view shares its base's memory, or None once it is certain to."""
     may_repeat: bool
     """Whether these steps, or those that lead to the base, can show one element twice."""
 
 
 class Reference:
+    """A tensor of the FX graph, whose IR value changes when it, its base or one of its views is written to."""
+
     __slots__ = ("_ahead", "_current_views", "_is_current", "_value", "_view", "_writer", "memory", "was_written")
 
     def __init__(self, value: Value, view: _View | None = None, memory: Memory | None = None) -> None:
@@ -188,7 +127,7 @@ class Reference:
         # Only the whole chain can tell which copy of a repeated element was written.
         while (view := target._shared_view()) and view.may_repeat:
             target, steps = view.base, [*_known_steps(view), *steps]
-        target._value, target._writer = write_through(b, target.read(b), steps, value), b.origins
+        target._value, target._writer = _write_through(b, target.read(b), steps, value), b.origins
         target.was_written = True
         self.memory.write(b.origins)
         target._outdate_views()
@@ -201,8 +140,8 @@ class Reference:
     def view(
         self, node: Node, value: Value, result: Value, steps: Sequence[Op] | None, probe: Callable[[], bool] | None
     ) -> "Reference":
-        """`result` was made from `value`, which was read from this. The probe tells whether they share memory."""
-        may_repeat = self.may_repeat or any(map(repeats_elements, steps or ()))
+        """Make the reference for `result`, a view of this one's `value`. `probe` tells whether they share memory."""
+        may_repeat = self.may_repeat or any(map(_repeats_elements, steps or ()))
         self.memory.family.has_views = True
         memory = Memory(self.memory.family, self.memory) if may_copy(node) else self.memory
         return Reference(result, _View(self, value, steps, probe, may_repeat), memory)
@@ -218,7 +157,7 @@ class Reference:
         if view.base._value is not view.base_value and self._shared_view():
             value = view.base._value
             for step in _known_steps(view):
-                value = replay(Builder(b.graph, step.origins), step, value)
+                value = _replay(Builder(b.graph, step.origins), step, value)
             self._value, view.base_value = value, view.base._value
         self._is_current = True
         view.base._current_views.append(self)
@@ -232,7 +171,7 @@ class Reference:
             assert view is not None
             base = view.base
             base._ahead, base._writer = None, written._writer
-            value = write_through(Builder(b.graph, base._writer), base._value, _known_steps(view), written._value)
+            value = _write_through(Builder(b.graph, base._writer), base._value, _known_steps(view), written._value)
             base._value = view.base_value = value
 
     def _outdate_views(self, spared: "Reference | None" = None) -> None:
@@ -243,16 +182,10 @@ class Reference:
                 reference._is_current, reference._current_views = False, []
 
 
-def _known_steps(view: _View) -> Sequence[Op]:
-    if view.steps is None:
-        raise Unsupported("it depends on an in-place write through a view that reinterprets memory; clone the view")
-    return view.steps
-
-
 def reference_to(
     result: Value, node: Node, index: int, arguments: Sequence[tuple[Node, Reference, Value]]
 ) -> Reference:
-    """The reference for a node's `index`-th tensor, given its tensor arguments and the values read from them."""
+    """Make the reference for a node's `index`-th tensor, given its tensor arguments and the values read from them."""
     op = node.target
     if not isinstance(op, OpOverload) or not arguments:
         return Reference(result)
@@ -260,7 +193,7 @@ def reference_to(
     if not is_declared and not is_composite(op):
         return Reference(result)
     sources = {value: (argument, base) for argument, base, value in reversed(arguments)}
-    value, found = view_steps(result, sources)
+    value, found = _view_steps(result, sources)
     steps = found if value in sources else None
     if steps is None:
         if not is_declared or len(arguments) > 1:
@@ -274,8 +207,21 @@ def reference_to(
     return base.view(node, value, result, steps, None if is_certain else partial(_shares_memory, node, index, argument))
 
 
+def may_copy(node: Node) -> bool:
+    """Return whether the strides of the node's operand decide between a view and a copy."""
+    name = operator_name(node.target)
+    return name in _COPY_IF_THEY_MUST or (name == "to" and node.kwargs.get("memory_format") is not None)
+
+
+def overwrite_view(b: Builder, base: Value, view: Value, source: Value) -> Value:
+    """Return the base after `source` is assigned to a view that was just built from it."""
+    start, steps = _view_steps(view, {base})
+    assert start is base
+    return _write_through(b, base, steps, b.expand(b.cast(source, base.dtype), view.shape))
+
+
 def _shares_memory(node: Node, index: int, argument: Node) -> bool:
-    """Whether `reshape`, `to` and the like copy depends on strides, so ask torch. That is slow, but rarely needed."""
+    """Ask torch whether `reshape`, `to` or the like gave a view, which depends on strides. It is slow, but rare."""
     example: Any = argument.meta["val"]
     args, kwargs = map_arg((node.args, node.kwargs), lambda one: one.meta["val"])
     with ExitStack() as stack:
@@ -287,3 +233,53 @@ def _shares_memory(node: Node, index: int, argument: Node) -> bool:
             stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
         results = [one for one in tree_leaves(node.target(*args, **kwargs)) if isinstance(one, torch.Tensor)]  # type: ignore[operator]
     return bool(storage_id(results[index]) == storage_id(example))
+
+
+def _known_steps(view: _View) -> Sequence[Op]:
+    if view.steps is None:
+        raise Unsupported("it depends on an in-place write through a view that reinterprets memory; clone the view")
+    return view.steps
+
+
+def _view_steps(view: Value, bases: Container[Value]) -> tuple[Value, list[Op]]:
+    """Follow a view back to one of the bases, or else to a value that is no view. Return that and the ops between."""
+    steps: list[Op] = []
+    while view not in bases and view.op and view.op.kind in _VIEW_KINDS:
+        steps.append(view.op)
+        view = view.op.operands[0]
+    return view, steps[::-1]
+
+
+def _repeats_elements(step: Op) -> bool:
+    return step.kind == "expand" or (step.kind == "gather" and step.operands[1].rank > 0)
+
+
+def _replay(b: Builder, step: Op, base: Value) -> Value:
+    return b.build(step.kind, base, *step.operands[1:], **step.attributes).result
+
+
+def _write_through(b: Builder, base: Value, steps: Sequence[Op], value: Value) -> Value:
+    """Return the base after `value` is written to the view that the steps make of it."""
+    if not steps:
+        return value
+    step = steps[0]
+    if _repeats_elements(step) and (step.kind == "expand" or len(steps) > 1):
+        # An element may show twice, and a copy that later steps leave out must not overwrite it. The whole chain,
+        # applied to the elements' own positions, says where each value goes.
+        positions = b.reshape(b.iota(dims.product(base.shape)), base.shape)
+        for one in steps:
+            positions = _replay(b, one, positions)
+        return b.reshape(scatter_slices(b, b.flatten(base), 0, positions, value), base.shape)
+    value = _write_through(b, _replay(b, step, base), steps[1:], value)
+    if step.kind == "reshape":
+        return b.reshape(value, base.shape)
+    if step.kind == "transpose":
+        return b.transpose(value, [step["perm"].index(axis) for axis in range(base.rank)])
+    axis = step["axis"]
+    if step.kind == "gather":
+        return scatter_slices(b, base, axis, step.operands[1], value)
+    if step["step"] > 1:
+        positions = b.range(start=step["start"], step=step["step"], length=value.shape[axis])
+        return scatter_slices(b, base, axis, positions, value)
+    parts = [b.slice(base, axis, 0, step["start"]), value, b.slice(base, axis, step["stop"], base.shape[axis])]
+    return b.concat(parts, axis)

@@ -1,7 +1,7 @@
 """Chooses how one call is lowered.
 
-Most lowerings are written for real numbers, and could take a complex tensor for one without failing. So only those
-named here see one. Any other operator has a complex lowering of its own, or goes to torch's decomposition.
+Most lowerings are written for real numbers, and could take a complex tensor for one without failing. So only those in
+`_FIT_FOR_COMPLEX` see one. Any other operator has a complex lowering of its own, or goes to torch's decomposition.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,8 +16,6 @@ from tracemark.converter.importer.tracing import Trace, trace_call, trace_decomp
 from tracemark.converter.importer.walker import Walker, read
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.refusals import Unsupported
-
-# MERGED Chooses the lowering of a call that has complex arguments.
 
 _COMPLEX_LOWERINGS: dict[object, Lowering] = {}
 
@@ -37,43 +35,6 @@ _FIT_FOR_COMPLEX = (
 )
 _FIT_NAMES = frozenset(name for names in _FIT_FOR_COMPLEX for name in names.split())
 
-
-def lowers_complex(*packets: object) -> Callable[[_Function], _Function]:
-    """Register the lowering that operators have for complex arguments."""
-
-    def add(lowering: _Function) -> _Function:
-        _COMPLEX_LOWERINGS.update(dict.fromkeys(packets, lowering))
-        return lowering
-
-    return add
-
-
-def has_complex(arguments: Iterable[Any]) -> bool:
-    for one in arguments:
-        if isinstance(one, Value):
-            if one.dtype.is_complex:
-                return True
-        elif isinstance(one, complex) or (isinstance(one, list | tuple) and has_complex(one)):
-            return True
-    return False
-
-
-def complex_lowering(op: OpOverload, ordinary: Lowering | None) -> Lowering | None:
-    is_users_own = ordinary is not LOWERINGS.get(op, LOWERINGS.get(op.overloadpacket))
-    if is_users_own:
-        return ordinary
-    name = operator_name(op)
-    is_fit = op.is_view or name.startswith(("fft_", "_fft_")) or not _FIT_NAMES.isdisjoint(_spellings(name))
-    return _COMPLEX_LOWERINGS.get(op.overloadpacket, ordinary if is_fit else None)
-
-
-def _spellings(name: str) -> tuple[str, ...]:
-    """An operator's in-place and copying forms are as fit as it is."""
-    return name, name.removesuffix("_"), name.removesuffix("_copy")
-
-
-# MERGED Chooses how one call is lowered.
-
 _DEEPEST_DECOMPOSITION = 24
 
 
@@ -87,8 +48,8 @@ def dispatch(b: LoweringBuilder, target: Callable[..., Any], args: Sequence[Any]
             raise Unsupported("it has no lowering; rewrite the expression without it")
         return _inline(b, *trace_call(target, args, kwargs))
 
-    if is_complex := has_complex(args):
-        lowering = complex_lowering(target, lowering)
+    if is_complex := _has_complex(args):
+        lowering = _complex_lowering(target, lowering)
     if lowering and not schemas.has_out(target):
         positional, keywords = schemas.lowering_arguments(target, args, kwargs)
         if (results := lowering(b, *positional, **keywords)) is not NotImplemented:
@@ -98,7 +59,7 @@ def dispatch(b: LoweringBuilder, target: Callable[..., Any], args: Sequence[Any]
             raise Unsupported(f"{target_name(target)} writes in place and has no functional form")
         bound = schemas.bind(target, args, kwargs)
         given = [bound[one.name] for one in schemas.parameters(target) if not one.is_out]
-        return dispatch(b, twin, *_spread(twin, given))
+        return dispatch(b, twin, *_as_call_arguments(twin, given))
     if traced := trace_decomposition(target, args, kwargs):
         return _inline(b, *traced)
     is_the_users_call = b.node and target is b.node.target and not b.context.active_calls
@@ -107,16 +68,41 @@ def dispatch(b: LoweringBuilder, target: Callable[..., Any], args: Sequence[Any]
     raise Unsupported(f"{culprit} has {lack}; rewrite the expression, or add one with Converter.register_lowering")
 
 
-def _spread(op: OpOverload, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+def lowers_complex(*packets: object) -> Callable[[_Function], _Function]:
+    """Register the lowering that operators have for complex arguments."""
+
+    def add(lowering: _Function) -> _Function:
+        _COMPLEX_LOWERINGS.update(dict.fromkeys(packets, lowering))
+        return lowering
+
+    return add
+
+
+def _has_complex(arguments: Iterable[Any]) -> bool:
+    for one in arguments:
+        if isinstance(one, Value):
+            if one.dtype.is_complex:
+                return True
+        elif isinstance(one, complex) or (isinstance(one, list | tuple) and _has_complex(one)):
+            return True
+    return False
+
+
+def _complex_lowering(op: OpOverload, ordinary: Lowering | None) -> Lowering | None:
+    is_users_own = ordinary is not LOWERINGS.get(op, LOWERINGS.get(op.overloadpacket))
+    if is_users_own:
+        return ordinary
+    name = operator_name(op)
+    # An operator's in-place and copying forms are as fit as it is.
+    spellings = name, name.removesuffix("_"), name.removesuffix("_copy")
+    is_fit = op.is_view or name.startswith(("fft_", "_fft_")) or not _FIT_NAMES.isdisjoint(spellings)
+    return _COMPLEX_LOWERINGS.get(op.overloadpacket, ordinary if is_fit else None)
+
+
+def _as_call_arguments(op: OpOverload, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     pairs = list(zip(schemas.parameters(op), values, strict=False))
     keywords = {one.name: value for one, value in pairs if one.keyword_only}
     return [value for one, value in pairs if not one.keyword_only], keywords
-
-
-def _is_settled(b: LoweringBuilder, left: Dim, relation: str, right: Dim) -> bool:
-    if relation == "<=":
-        return b.assumes_at_most(left, right)
-    return left == right if relation == "==" else dims.differ(left, right)
 
 
 def _inline(b: LoweringBuilder, trace: Trace, inputs: Sequence[Any]) -> Any:
@@ -136,3 +122,9 @@ def _inline(b: LoweringBuilder, trace: Trace, inputs: Sequence[Any]) -> Any:
         if isinstance(reference, Reference) and reference.was_written:
             b.updates[value] = reference.read(b)
     return tree_unflatten(read(b, results), trace.results)
+
+
+def _is_settled(b: LoweringBuilder, left: Dim, relation: str, right: Dim) -> bool:
+    if relation == "<=":
+        return b.assumes_at_most(left, right)
+    return left == right if relation == "==" else dims.differ(left, right)

@@ -38,6 +38,8 @@ _LIFTED_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSO
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """A program to import, with the names that the user chose for it."""
+
     program: ExportedProgram
     name: str
     input_names: Sequence[str] | None
@@ -51,7 +53,7 @@ class LiftedTensor:
 
     name: str
     tensor: torch.Tensor
-    """The program's own, which tells what is shared. Its data, if it has any, may not be what is converted."""
+    """The program's own tensor, which tells what is shared. Its data, if it has any, may not be what is converted."""
     constant: Constant
     initial: Value
     final: Value | None = None
@@ -62,6 +64,8 @@ class LiftedTensor:
 
 @dataclass(frozen=True, slots=True)
 class Imported:
+    """An imported entry point, with what is needed to declare its state and to report the ops that were refused."""
+
     request: Request
     entry: EntryPoint
     lifted: list[LiftedTensor]
@@ -71,7 +75,7 @@ class Imported:
 
 
 def import_program(request: Request, table: Mapping[object, Lowering], bound: Mapping[str, Constant]) -> Imported:
-    """The `bound` constants take the place of the program's own tensors of those names."""
+    """Import a program with a table of lowerings. The `bound` constants replace its own tensors of those names."""
     if has_merged_inputs(request.program):
         raise ConversionError(
             "one tensor was the example for several inputs, or is also the module's own, so the export confuses them; "
@@ -84,9 +88,8 @@ class _Importer:
     def __init__(self, request: Request, table: Mapping[object, Lowering], bound: Mapping[str, Constant]) -> None:
         self.request, self.program = request, without_transforms(request.program)
         self.tensors, self.bound = program_tensors(self.program), bound
-        chosen_states = (
-            request.state_names.values() if isinstance(request.state_names, Mapping) else request.state_names
-        )
+        states = request.state_names
+        chosen_states = states.values() if isinstance(states, Mapping) else states
         self.names = Names(request.input_names, request.output_names, chosen_states)
         self.user_inputs = user_inputs(self.program)
         kept = [one for one in self.user_inputs if not one.is_baked_in]
@@ -179,10 +182,8 @@ class _Importer:
             elif spec.kind != OutputKind.TOKEN:
                 updates.append((spec.target, read(self.b, result)))
         # A program that has been made functional returns its writes instead of doing them.
-        targets = {
-            spec.target or spec.arg.name: given
-            for spec, given in zip(signature.input_specs, inputs.values(), strict=True)
-        }
+        input_names = (spec.target or spec.arg.name for spec in signature.input_specs)
+        targets = dict(zip(input_names, inputs.values(), strict=True))
         for target, value in updates:
             reference = targets[str(target)]
             reference.write(self.b, self.b.cast(value, reference.read(self.b).dtype))
@@ -206,12 +207,12 @@ class _Importer:
         return result if isinstance(result, Value) else as_tensor(self.b, result, scalar_dtype(result))
 
     def _warn(self) -> None:
-        messages = list(self.context.warnings.values())
-        if not self.origins(self.program.graph.output_node()).call_stack:
-            messages.append("the program carries no stack traces, so its ops are traced only to their FX nodes")
-        for message in messages:
+        for message in self.context.warnings.values():
             warn(message)
+        if not self.origins(self.program.graph.output_node()).call_stack:
+            warn("the program carries no stack traces, so its ops are traced only to their FX nodes")
 
 
 def update_output(names: Names, updated: str, value: Value, fallback: Origin) -> Output:
+    """Make the output that gives the next value of a state or of a written input."""
     return Output(names.unique(f"{updated}_updated"), value.op.origins[-1] if value.op else fallback, updated)

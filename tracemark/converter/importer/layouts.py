@@ -36,10 +36,9 @@ _CHOOSE_THEIR_LAYOUT = {
 
 
 class Layouts:
-    """Follows the walk of one program."""
+    """Follows the walk of one program to find where layouts show. `given` has what each placeholder stands for."""
 
     def __init__(self, b: LoweringBuilder, sizes: DimReader, given: Mapping[Node, Any]) -> None:
-        """`given` has what each of the program's placeholders stands for."""
         self._b, self._sizes = b, sizes
         self._given = {node: one for node, one in given.items() if isinstance(one, Reference)}
         self._inputs = {node: name for node, one in self._given.items() if (name := one.read(b).name)}
@@ -51,7 +50,7 @@ class Layouts:
             self._note_if_found_contiguous(node, reference)
 
     def note(self, node: Node, result: Any) -> None:
-        """Sees each node once it is lowered."""
+        """Take note of a node that has just been lowered."""
         if _operator(node) in _READ_STRIDES:
             self._require_contiguous_inputs(node.all_input_nodes[0])
         if isinstance(result, Reference):
@@ -68,12 +67,12 @@ class Layouts:
             self._found_contiguous.append((node, reference.memory.family, reference.memory.family.writes))
 
     def settle(self, results: Any) -> list[Refusal]:
-        """Record the conditions that the whole program turns out to need."""
+        """Record the conditions that the whole program turns out to need, and return the refusals."""
         for reference in (*self._given.values(), *tree_leaves(results)):
             if isinstance(reference, Reference):
                 reference.memory.use()
         b, enclosing, refusals = self._b, self._b.origins, []
-        for origin, node, copy in self._doubts():
+        for origin, node, copy in self._places_where_layout_shows():
             b.origins = (origin,)
             try:
                 self._require_contiguous_inputs(node)
@@ -88,8 +87,8 @@ class Layouts:
                 refusals.append(Refusal(reference.memory.family.writer[-1], f"{reason}; clone that tensor beforehand"))
         return refusals
 
-    def _doubts(self) -> Iterator[tuple[Origin, Node, Node | None]]:
-        """Each place where a layout shows, the tensor whose layout it is, and the node that copied it, if one did."""
+    def _places_where_layout_shows(self) -> Iterator[tuple[Origin, Node, Node | None]]:
+        """Yield each place where a layout shows, the tensor whose layout it is, and any node that copied it."""
         for node, origin, reference in self._possible_copies:
             if reference.memory.sharing_shows:
                 yield origin, node.all_input_nodes[0], None if reference.is_view() else node
@@ -98,7 +97,7 @@ class Layouts:
                 yield family.writer[-1], node, None
 
     def _require_contiguous_inputs(self, tensor: Node) -> None:
-        """Most operators lay their result out like their operands, so any input behind the tensor may decide."""
+        # Most operators lay their result out like their operands, so any input behind the tensor may decide.
         pending = [tensor]
         while pending:
             if (node := pending.pop()) in self._traced_to_inputs or _operator(node) in _CHOOSE_THEIR_LAYOUT:
@@ -118,7 +117,7 @@ class Layouts:
         self._b.context.conditions[expression] = Condition(expression, f"{self._b.origins[-1]} relies on it")
 
     def _require_copying(self, node: Node) -> None:
-        """It copied the example. With an axis of 1, or a slice that leaves no gaps, eager would give a view."""
+        """Require sizes at which the node copies, as for the example. An axis of 1 or a gapless slice gives a view."""
         operand = node.all_input_nodes[0].meta["val"]
         shape, strides, new_shape = map(self._dims, (operand.shape, operand.stride(), node.meta["val"].shape))
         differences: list[tuple[Dim, Dim]]
@@ -140,7 +139,7 @@ class Layouts:
 
 
 def _cheapest_obstacle(shape: list[Dim], strides: list[Dim], new_shape: list[Dim] | None) -> list[tuple[Dim, Dim]]:
-    """The fewest pairs of sizes whose differing keeps two neighbouring axes from being viewed as one."""
+    """Return the fewest pairs of sizes whose differing keeps two neighbouring axes from being viewed as one."""
     ends, new_ends = (list(accumulate(one or (), operator.mul)) for one in (shape, new_shape))
     obstacles = []
     for outer, inner in pairwise(axis for axis, size in enumerate(shape) if dims.example(size) != 1):

@@ -1,4 +1,4 @@
-"""Reads each FX node's origin from whatever its export recorded."""
+"""Reads each FX node's origin, which is its operator, module and call stack, from whatever its export recorded."""
 
 import linecache
 import re
@@ -22,7 +22,7 @@ _TRACE_FRAME = re.compile(
 
 
 def target_name(target: object) -> str:
-    """As in "aten.add.Tensor", "operator.mul" or "higher_order.cond"."""
+    """Return the name of a node's target, as in "aten.add.Tensor", "operator.mul" or "higher_order.cond"."""
     namespace = getattr(target, "namespace", None) or str(getattr(target, "__module__", "")).lstrip("_")
     return f"{namespace}.{getattr(target, '__name__', target)}".lstrip(".")
 
@@ -40,7 +40,7 @@ class OriginReader:
         self._root = self._read("forward", "forward", root.meta)
 
     def __call__(self, node: Node, enclosing: Origin | None = None) -> Origin:
-        """A node with no trace of its own is derived from the nearest that has one, or from what is around it."""
+        """Return a node's origin. Without a trace of its own, it takes the nearest node's, or the enclosing one."""
         origin, around = self._own(node), enclosing or self._root
         if not origin.call_stack and (nearest := self._nearest_traced(node.graph).get(node, around)).call_stack:
             module = nearest.module_path, nearest.module_class
@@ -61,12 +61,11 @@ class OriginReader:
         modules = meta.get("nn_module_stack") or {"": ("", "")}
         path, owner = custom.get(MODULE_KEY) or next(reversed(modules.values()))
         path = _STRICT_ROOT.sub("", str(path))
-        return Origin(
-            torch_op, fx_node, path, str(owner), stack or self._parse(meta.get("stack_trace") or ""), position
-        )
+        stack = stack or self._parse(meta.get("stack_trace") or "")
+        return Origin(torch_op, fx_node, path, str(owner), stack, position)
 
     def _spread_traces(self, graph: Graph) -> dict[Node, Origin]:
-        """For each node, the origin of the nearest that has a trace: a reader, an operand, or else the next node."""
+        """Give each node the origin of the nearest that has a trace: a reader, an operand, or else the next node."""
         nearest = {node: origin for node in graph.nodes if (origin := self._own(node)).call_stack}
         for neighbours in (_readers_and_operands, _adjacent):
             waiting: Iterable[Node] = [node for node in graph.nodes if node not in nearest]
@@ -92,15 +91,14 @@ class OriginReader:
         frames = []
         for found in _TRACE_FRAME.finditer(trace):
             if not is_machinery(name := self._file_name(found["path"])):
-                self.sources.quote(name, found["path"], int(found["line"]), found["text"])
-                frames.append(
-                    SourceLocation(name, int(found["line"]), _caret_column(found), function=found["function"])
-                )
+                line = int(found["line"])
+                self.sources.quote(name, found["path"], line, found["text"])
+                frames.append(SourceLocation(name, line, _caret_column(found), function=found["function"]))
         return tuple(reversed(frames))
 
 
 def _readers_and_operands(node: Node) -> list[Node]:
-    """The graph's output reads results that have nothing to do with each other."""
+    # The graph's output reads results that have nothing to do with each other.
     return [one for one in (*node.users, *node.all_input_nodes) if one.op != "output"]
 
 
@@ -114,7 +112,7 @@ def _class_names(root: GraphModule) -> set[str]:
 
 
 def _caret_column(frame: re.Match[str]) -> int:
-    """A strict export underlines a stripped copy of the line. Where the underline starts is right; its end is not."""
+    """Return the column where a strict export's underline starts. It is under a stripped line, and its end is wrong."""
     if frame["lead"] is None:
         return 0
     source, offset = linecache.getline(frame["path"], int(frame["line"])), len(frame["lead"])

@@ -16,54 +16,26 @@ from tracemark.ir import dims
 from tracemark.ir.refusals import Unsupported
 
 _SOME_SIZE = 2
-"""Stands in for a size that depends on the data."""
+"""The stand-in for a size that depends on the data."""
 
 _OVERLAPS_ITSELF = "it writes to a view whose elements share memory, as an expanded tensor's do; clone the view first"
-
-
-def example_layout(tensor: torch.Tensor) -> tuple[list[int], list[int], int]:
-    """The sizes, the strides and the storage offset that a traced tensor had for the example inputs."""
-    return list(map(_example, tensor.shape)), list(map(_example, tensor.stride())), _example(tensor.storage_offset())
-
-
-def _example(size: Any) -> Any:
-    if (known := example_size(size)) is not None:
-        return int(known)
-    values = size.node.shape_env.backed_var_to_val
-    return int(size.node.expr.xreplace({one: values.get(one, _SOME_SIZE) for one in size.node.expr.free_symbols}))
-
-
-def _nested_axes(tensor: torch.Tensor) -> list[int]:
-    """The axes that have several elements, from the innermost in memory to the outermost."""
-    sizes, strides, _ = example_layout(tensor)
-    return [] if 0 in sizes else sorted((axis for axis, size in enumerate(sizes) if size > 1), key=strides.__getitem__)
-
-
-def may_overlap_itself(tensor: torch.Tensor) -> bool:
-    """False if, in the example, each axis steps over all that lies inside it."""
-    sizes, strides, _ = example_layout(tensor)
-    reach = 0
-    for axis in _nested_axes(tensor):
-        if strides[axis] <= reach:
-            return True
-        reach += strides[axis] * (sizes[axis] - 1)
-    return False
 
 
 def check_write(
     b: LoweringBuilder, sizes: DimReader, node: Node, environment: Mapping[Node, Any], given: Container[object]
 ) -> dict[Node, Reference]:
-    """Gives a new reference for each `out=` tensor that the op resizes. `given` has the memory that is the caller's."""
+    """Refuse a write that depends on overlap, and return a new reference for each `out=` tensor that the op resizes.
+
+    `given` has the memory that is the caller's.
+    """
     op = node.target
     assert isinstance(op, OpOverload)
     bound, resized = schemas.bind(op, node.args, node.kwargs), {}
     written = [one for name in schemas.written_parameters(op) for one in tree_leaves(bound[name]) if one is not None]
+    results = tree_leaves(node.meta.get("val"))
     for index, target in enumerate(written):
         reference, example = environment[target], target.meta["val"]
-        if (
-            schemas.has_out(op)
-            and example_layout(example)[0] != example_layout(tree_leaves(node.meta["val"])[index])[0]
-        ):
+        if schemas.has_out(op) and example_layout(example)[0] != example_layout(results[index])[0]:
             family = reference.memory.family
             if family in given or (family.has_views and not family.is_empty):
                 raise Unsupported("it resizes an out= tensor whose memory others see; give it the result's shape")
@@ -75,6 +47,35 @@ def check_write(
         if any(_is_other_view(operand.meta.get("val"), example) for operand in node.all_input_nodes):
             _check_operands(node, example)
     return resized
+
+
+def example_layout(tensor: torch.Tensor) -> tuple[list[int], list[int], int]:
+    """Return the sizes, the strides and the storage offset that a traced tensor had for the example inputs."""
+    return list(map(_example, tensor.shape)), list(map(_example, tensor.stride())), _example(tensor.storage_offset())
+
+
+def may_overlap_itself(tensor: torch.Tensor) -> bool:
+    """Return whether elements may share memory. They cannot if each axis of the example steps over all inside it."""
+    sizes, strides, _ = example_layout(tensor)
+    reach = 0
+    for axis in _nested_axes(tensor):
+        if strides[axis] <= reach:
+            return True
+        reach += strides[axis] * (sizes[axis] - 1)
+    return False
+
+
+def _example(size: Any) -> Any:
+    if (known := example_size(size)) is not None:
+        return int(known)
+    values = size.node.shape_env.backed_var_to_val
+    return int(size.node.expr.xreplace({one: values.get(one, _SOME_SIZE) for one in size.node.expr.free_symbols}))
+
+
+def _nested_axes(tensor: torch.Tensor) -> list[int]:
+    """Return the axes that have several elements, from the innermost in memory to the outermost."""
+    sizes, strides, _ = example_layout(tensor)
+    return [] if 0 in sizes else sorted((axis for axis, size in enumerate(sizes) if size > 1), key=strides.__getitem__)
 
 
 def _require_no_overlap(b: LoweringBuilder, sizes: DimReader, tensor: torch.Tensor) -> None:
@@ -100,14 +101,16 @@ def _is_other_view(one: Any, other: torch.Tensor) -> bool:
 
 
 def _check_operands(node: Node, written: torch.Tensor) -> None:
-    """Eager may read an element that it has just overwritten, or reject the call. Tracing shows neither, so try it."""
-    wanted = _tried(node, written, is_shared=False)
-    if wanted is not None and ((got := _tried(node, written, is_shared=True)) is None or not got.equal(wanted)):
+    """Try the op to see if eager reads an element that it has just overwritten, or raises. Tracing shows neither."""
+    wanted = _storage_after_op(node, written, is_shared=False)
+    if wanted is not None and (
+        (got := _storage_after_op(node, written, is_shared=True)) is None or not got.equal(wanted)
+    ):
         raise Unsupported("it writes to memory that it also reads through another view; clone that operand")
 
 
-def _tried(node: Node, written: torch.Tensor, is_shared: bool) -> torch.Tensor | None:
-    """The bytes of the written tensor's storage after the op has run on made-up values, or None if it raises."""
+def _storage_after_op(node: Node, written: torch.Tensor, is_shared: bool) -> torch.Tensor | None:
+    """Run the op on made-up values, and return the bytes of the written tensor's storage, or None if it raises."""
     count = _example(written.untyped_storage().nbytes()) // written.itemsize
     values = torch.randint(0, 100, (count,), generator=torch.Generator().manual_seed(0), device="cpu")
     memory = values % 2 == 0 if written.dtype == torch.bool else (values + 1).to(written.dtype)

@@ -87,7 +87,7 @@ class ProgramWalker(Walker):
                 value.holds.append(f"{node.name}:{index}")
 
     def _stand_in(self, b: LoweringBuilder, expected: Any) -> Any:
-        """Lets the walk go on past a refusal, to find the others."""
+        """Make a value of the expected type, so that the walk can go on past a refusal and find the others."""
 
         def size(one: Any) -> Dim:
             known = self._sizes.size(one)
@@ -96,9 +96,8 @@ class ProgramWalker(Walker):
         if isinstance(expected, torch.Tensor):
             return Reference(Value(TensorType(expected.dtype, tuple(map(size, expected.shape)))))
         if isinstance(expected, torch.SymFloat | torch.SymBool):
-            return RuntimeNumber(
-                Value(TensorType(torch.bool if isinstance(expected, torch.SymBool) else torch.float64, ()))
-            )
+            dtype = torch.bool if isinstance(expected, torch.SymBool) else torch.float64
+            return RuntimeNumber(Value(TensorType(dtype, ())))
         return size(expected) if isinstance(expected, torch.SymInt) else expected
 
     def checked(self, b: LoweringBuilder, node: Node, results: Any) -> Any:
@@ -126,12 +125,10 @@ class ProgramWalker(Walker):
             raise _WrongResult(f"its lowering gives {found} where the export has {TensorType.of(expected)}")
         shape = list(value.shape)
         for axis, (ours, known) in enumerate(zip(value.shape, theirs, strict=True)):
+            if known is None or known == ours:
+                continue
             # The export may know more, from its guards, and has then built the rest of the graph on that.
-            if (
-                known is not None
-                and known != ours
-                and (isinstance(known, int) or (_clamps(ours) and not _clamps(known)))
-            ):
+            if isinstance(known, int) or (_clamps(ours) and not _clamps(known)):
                 b.assume(ours, "==", known)
                 shape[axis] = known
         return b.reshape(value, shape)

@@ -1,4 +1,4 @@
-"""Makes eager's type promotion and the casts of `torch.autocast` explicit."""
+"""Makes explicit the casts that an exported graph does not show: eager's type promotion, and `torch.autocast`."""
 
 import math
 from dataclasses import dataclass
@@ -15,8 +15,6 @@ from tracemark.converter.importer.lowering import LoweringBuilder
 from tracemark.ir import Builder, SymDim, Value
 from tracemark.ir.constants import Number
 from tracemark.ir.types import is_half
-
-# MERGED Eager's type promotion, made explicit as casts.
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +37,7 @@ def scalar_dtype(scalar: Scalar) -> torch.dtype:
 
 
 def result_dtype(*arguments: Argument) -> torch.dtype:
-    """Tensors with axes outrank 0-d tensors, which outrank numbers, unless the lower is of a higher kind."""
+    """Promote as eager does: tensors with axes outrank 0-d ones, then numbers, unless the lower is of a higher kind."""
     tiers = (
         [one.dtype for one in arguments if isinstance(one, Value) and one.rank],
         [one.dtype for one in arguments if isinstance(one, Value) and not one.rank],
@@ -62,12 +60,12 @@ def is_inexact(dtype: torch.dtype) -> bool:
 
 
 def floating(dtype: torch.dtype) -> torch.dtype:
-    """The result dtype of an op that always gives floats."""
+    """Return the result dtype of an op that always gives floats."""
     return dtype if is_inexact(dtype) else torch.get_default_dtype()
 
 
 def computing_dtype(dtype: torch.dtype, *arguments: Argument) -> torch.dtype:
-    """Eager keeps a number at float32 beside a 16-bit tensor, which matters when 16 bits cannot hold it."""
+    """Return the dtype to compute in. Eager keeps a number at float32 beside a 16-bit tensor that may not hold it."""
     if not is_half(dtype):
         return dtype
     limits = torch.finfo(dtype)
@@ -89,11 +87,8 @@ def promoted(b: Builder, *arguments: Argument) -> list[Value]:
     return [as_tensor(b, argument, dtype) for argument in arguments]
 
 
-# MERGED The casts that an enabled `torch.autocast` region makes, which the exported graph does not show.
-
-
 def autocast_arguments(b: LoweringBuilder, node: Node, args: Any) -> Any:
-    """Whatever its policy for an op, autocast casts the arguments to the dtype of the result."""
+    """Cast a node's arguments as autocast does: to the dtype of the result, whatever its policy for the op."""
     op, result = node.target, node.meta.get("val")
     if not isinstance(op, OpOverload) or not isinstance(result, torch.Tensor) or not result.is_floating_point():
         return args

@@ -1,20 +1,25 @@
-"""Turns written buffers, and the inputs and outputs that the user pairs up, into state."""
+"""Turns written buffers, and the inputs and outputs that the user pairs up, into state.
+
+*State* is a tensor that the runtime keeps between calls. Entry points that use the same buffer share its state.
+"""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
+from tracemark.converter.fx.arrays import address_range
 from tracemark.converter.importer.entry_point import Imported, LiftedTensor, update_output
 from tracemark.errors import ConversionError, UsageError
 from tracemark.ir import EntryPoint, TensorType
-from tracemark.ir.constants import Constant, Stored, holds_data, memory_key
+from tracemark.ir.constants import Constant, Stored, memory_key
 
-# MERGED Turns the buffers that programs write to into state, shared by every entry point that uses the same
+StatePairs = Mapping[str, str | None]
+"""By a state's name, which is also that of the input that reads it: the output that is its next value, if any."""
 
 
 def declare_states(programs: Sequence[Imported]) -> dict[str, Constant]:
-    """Give each entry point an argument for each state it uses and an output for each it writes."""
+    """Give each entry point an input for each state it uses and an output for each it writes. Return initial values."""
     names: dict[Hashable, str] = {}
     states: dict[str, Constant] = {}
     chosen: set[str] = set()
@@ -38,18 +43,51 @@ def declare_states(programs: Sequence[Imported]) -> dict[str, Constant]:
     return states
 
 
+def checked_pairs(pairs: StatePairs | None) -> StatePairs:
+    if pairs is None:
+        return {}
+    if not isinstance(pairs, Mapping) or not all(
+        isinstance(name, str) and isinstance(output, str | None) for name, output in pairs.items()
+    ):
+        raise UsageError(f"state_pairs takes a mapping from the names of inputs to those of outputs, not {pairs!r}")
+    return dict(pairs)
+
+
+def pair_states(
+    entries: Sequence[EntryPoint], pairs: Mapping[str, StatePairs], buffers: Collection[str]
+) -> dict[str, Constant]:
+    """Mark the paired outputs, and return each state's initial value: zeros, with length 0 on every dynamic axis."""
+    uses: dict[str, list[TensorType]] = {name: [] for own in pairs.values() for name in own}
+    if taken := sorted(uses.keys() & buffers):
+        raise UsageError(f"state_pairs has {taken[0]!r}, which is already the state of a buffer")
+    inputs = dict.fromkeys(name for entry in entries for name in entry.input_names)
+    if unread := [name for name in uses if name not in inputs]:
+        raise UsageError(f"state_pairs has {unread[0]!r}, which is no input; the inputs are {', '.join(inputs)}")
+    for entry in entries:
+        own = pairs[entry.name]
+        for argument in (one for one in entry.graph.arguments if one.name in uses):
+            if argument.name not in own:
+                raise UsageError(
+                    f"the input {argument.name!r} of {entry.name!r} has the name of a state; "
+                    "list it in that entry point's state_pairs to read the state, or rename it"
+                )
+            if argument.name in entry.input_sizes().values():
+                raise UsageError(f"the input {argument.name!r} is an int that gives a size, and so cannot be a state")
+            uses[argument.name].append(argument.type)
+        for name, output in own.items():
+            uses[name] += [] if output is None else [_mark_update(entry, output, name)]
+    return {name: _initial(name, types) for name, types in uses.items()}
+
+
 def _chosen_names(program: Imported) -> Mapping[str, str]:
     given = program.request.state_names
+    written = [lifted.name for lifted in program.lifted if lifted.final]
+    if given is None:
+        return {}
     if not isinstance(given, Mapping):
-        written = [lifted.name for lifted in program.lifted if lifted.final]
-        return (
-            {}
-            if given is None
-            else dict(zip(written, program.names.choose("state_names", given, written), strict=True))
-        )
+        return dict(zip(written, program.names.choose("state_names", given, written), strict=True))
     known = [lifted.name for lifted in program.lifted]
     if unknown := [name for name in given if name not in known]:
-        written = [lifted.name for lifted in program.lifted if lifted.final]
         raise UsageError(f"state_names has {unknown[0]!r}, which is no buffer; the program writes to {written}")
     return given
 
@@ -84,12 +122,10 @@ def _connect(program: Imported, names: Mapping[Hashable, str], states: Mapping[s
 
 
 def _check_no_overlap(tensors: Sequence[LiftedTensor]) -> None:
-    used = [
-        one for one in tensors if (one.final or one.initial.users) and one.tensor.numel() and holds_data(one.tensor)
-    ]
+    used = [one for one in tensors if (one.final or one.initial.users) and address_range(one.tensor)]
     around: list[LiftedTensor] = []
     for one in sorted(used, key=lambda one: one.tensor.data_ptr()):
-        around = [earlier for earlier in around if _end(earlier) > one.tensor.data_ptr()]
+        around = [earlier for earlier in around if address_range(earlier.tensor).stop > one.tensor.data_ptr()]
         for earlier in around:
             written, other = (earlier, one) if earlier.final else (one, earlier)
             if written.final and memory_key(other.tensor) != memory_key(written.tensor):
@@ -98,55 +134,6 @@ def _check_no_overlap(tensors: Sequence[LiftedTensor]) -> None:
                     "keep one buffer and take the view inside forward"
                 )
         around.append(one)
-
-
-def _end(lifted: LiftedTensor) -> int:
-    """The address just past its last element."""
-    tensor = lifted.tensor
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr() + (last + 1) * tensor.itemsize
-
-
-# MERGED Turns the inputs and outputs that the user pairs up into state.
-
-StatePairs = Mapping[str, str | None]
-"""By a state's name, which is also that of the input that reads it: the output that is its next value, if any."""
-
-
-def checked_pairs(pairs: StatePairs | None) -> StatePairs:
-    if pairs is None:
-        return {}
-    if not isinstance(pairs, Mapping) or not all(
-        isinstance(name, str) and isinstance(output, str | None) for name, output in pairs.items()
-    ):
-        raise UsageError(f"state_pairs takes a mapping from the names of inputs to those of outputs, not {pairs!r}")
-    return dict(pairs)
-
-
-def pair_states(
-    entries: Sequence[EntryPoint], pairs: Mapping[str, StatePairs], buffers: Collection[str]
-) -> dict[str, Constant]:
-    """Mark the outputs, and give each state's initial value: zeros, with length 0 on every axis that can vary."""
-    uses: dict[str, list[TensorType]] = {name: [] for own in pairs.values() for name in own}
-    if taken := sorted(uses.keys() & buffers):
-        raise UsageError(f"state_pairs has {taken[0]!r}, which is already the state of a buffer")
-    inputs = dict.fromkeys(name for entry in entries for name in entry.input_names)
-    if unread := [name for name in uses if name not in inputs]:
-        raise UsageError(f"state_pairs has {unread[0]!r}, which is no input; the inputs are {', '.join(inputs)}")
-    for entry in entries:
-        own = pairs[entry.name]
-        for argument in (one for one in entry.graph.arguments if one.name in uses):
-            if argument.name not in own:
-                raise UsageError(
-                    f"the input {argument.name!r} of {entry.name!r} has the name of a state; "
-                    "list it in that entry point's state_pairs to read the state, or rename it"
-                )
-            if argument.name in entry.input_sizes().values():
-                raise UsageError(f"the input {argument.name!r} is an int that gives a size, and so cannot be a state")
-            uses[argument.name].append(argument.type)
-        for name, output in own.items():
-            uses[name] += [] if output is None else [_mark_update(entry, output, name)]
-    return {name: _initial(name, types) for name, types in uses.items()}
 
 
 def _mark_update(entry: EntryPoint, output: str, state: str) -> TensorType:

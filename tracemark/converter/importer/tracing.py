@@ -36,6 +36,8 @@ _SYMBOLIC_FUNCTIONS = {"min": torch.sym_min, "max": torch.sym_max}
 
 @dataclass(frozen=True, slots=True)
 class Trace:
+    """The FX graph of one traced call, with the structure of its results."""
+
     module: GraphModule
     results: TreeSpec
     guards: tuple[tuple[Dim, str, Dim], ...]
@@ -51,7 +53,7 @@ class _Literal:
 
 
 def trace_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Trace, list[Any]]:
-    """The trace, and the arguments that its placeholders stand for."""
+    """Trace a call, and return the trace with the arguments that its placeholders stand for."""
     leaves, spec = tree_flatten((tuple(args), dict(kwargs)))
     described = tuple(map(_describe, leaves))
     inputs = [leaf for leaf, kind in zip(leaves, described, strict=True) if not isinstance(kind, _Literal)]
@@ -61,7 +63,7 @@ def trace_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
 def trace_decomposition(
     op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Trace, list[Any]] | None:
-    """torch's own decomposition of the operator, one level deep, if it has one."""
+    """Trace torch's own decomposition of the operator, one level deep, if it has one."""
     if is_composite(op):
         try:
             return trace_call(_composite_body(op), args, kwargs)
@@ -94,15 +96,14 @@ def _describe(leaf: Any) -> Hashable:
 def _trace(
     function: Callable[..., Any], spec: TreeSpec, leaves: tuple[Hashable, ...], default_dtype: torch.dtype
 ) -> Trace:
-    """The default dtype is there to be part of the cache's key."""
+    """Trace a function and cache the result. `default_dtype` is passed only so that changing it gives a new trace."""
     fakes = _Fakes()
     result_specs: list[TreeSpec] = []
 
     def call(*inputs: Any) -> list[Any]:
         given = iter(inputs)
-        args, kwargs = tree_unflatten(
-            [leaf.value if isinstance(leaf, _Literal) else next(given) for leaf in leaves], spec
-        )
+        arguments = [leaf.value if isinstance(leaf, _Literal) else next(given) for leaf in leaves]
+        args, kwargs = tree_unflatten(arguments, spec)
         results, result_spec = tree_flatten(function(*args, **kwargs))
         result_specs.append(result_spec)
         return results
@@ -117,11 +118,8 @@ def _trace(
         raise
     except Exception as error:
         raise Unsupported(f"its decomposition cannot be traced ({summary(error)})") from error
-    reader = DimReader(fakes.dims)
-    guards = [
-        relation for guard in fakes.shape_env.guards[known_guards:] for relation in _relations(guard.expr, reader)
-    ]
-    return Trace(module, result_specs[0], tuple(guards))
+    reader, assumed = DimReader(fakes.dims), fakes.shape_env.guards[known_guards:]
+    return Trace(module, result_specs[0], tuple(one for guard in assumed for one in _relations(guard.expr, reader)))
 
 
 class _Fakes:
@@ -136,11 +134,9 @@ class _Fakes:
             return torch.empty([self._size(dim) for dim in leaf.shape], dtype=leaf.dtype, device="cpu")
         if isinstance(leaf, SymDim):
             return self._size(leaf)
-        return (
-            self.shape_env.create_unbacked_symbool()
-            if leaf == (torch.bool,)
-            else self.shape_env.create_unbacked_symfloat()
-        )
+        if leaf == (torch.bool,):
+            return self.shape_env.create_unbacked_symbool()
+        return self.shape_env.create_unbacked_symfloat()
 
     def _size(self, dim: Dim) -> Any:
         for symbol in sorted(dims.symbols(dim), key=str):

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
 
 from tracemark.converter.fx import schemas
-from tracemark.converter.fx.torch_private import OpOverload, tree_leaves
+from tracemark.converter.fx.torch_private import OpOverload, enter_autocast, exit_autocast, tree_leaves
 from tracemark.converter.importer.aliasing import Reference, reference_to
 from tracemark.converter.importer.lowering import LoweringBuilder
 from tracemark.converter.importer.promotion import autocast_arguments
@@ -41,12 +41,12 @@ class Subgraph:
 
 
 def read(b: LoweringBuilder, tree: Any) -> Any:
-    """The tree with each reference replaced by its present value."""
+    """Return the tree with each reference replaced by its present value."""
     return map_aggregate(tree, lambda leaf: leaf.read(b) if isinstance(leaf, Reference) else leaf)
 
 
 def _read_apart(b: LoweringBuilder, tree: Any) -> tuple[Any, dict[Reference, Value]]:
-    """Like `read`, with a distinct value for each reference, so that a write to one clone cannot reach another."""
+    """Read a tree with a distinct value for each reference, so that a write to one clone cannot reach another."""
     values: dict[Reference, Value] = {}
     taken: set[Value] = set()
 
@@ -70,7 +70,7 @@ class Walker:
         self.enclosing_bodies = 0
 
     def run(self, b: LoweringBuilder, module: GraphModule, inputs: Sequence[Any]) -> Any:
-        """Inputs and results hold references where the graph has tensors."""
+        """Lower a graph and return its results. They and the inputs hold references where the graph has tensors."""
         placeholders = module.graph.find_nodes(op="placeholder", sort=False)
         environment: dict[Node, Any] = dict(zip(placeholders, inputs, strict=True))
         enclosing = b.origins, b.node
@@ -93,10 +93,10 @@ class Walker:
             return args[0][args[1]]
         if getattr(target, "__name__", "") in REGION_WRAPPERS:
             return self._inline_region(b, target.__name__, args)
-        if target is torch.amp.autocast_mode._enter_autocast:
+        if target is enter_autocast:
             outside, self._autocast = self._autocast, bool(args[2])
             return outside
-        if target is torch.amp.autocast_mode._exit_autocast:
+        if target is exit_autocast:
             self._autocast = args[0]
             return None
         is_mutable = isinstance(target, OpOverload) and schemas.written_parameters(target)
@@ -124,7 +124,7 @@ class Walker:
         return results
 
     def label(self, node: Node, results: Any) -> None:
-        """Sees the value or values that a node gave."""
+        """Let a subclass note which values a node gave."""
 
     def _inline_region(self, b: LoweringBuilder, wrapper: str, args: Sequence[Any]) -> Any:
         subgraph, *operands = args[REGION_WRAPPERS[wrapper] :]
@@ -147,12 +147,10 @@ class Walker:
         olds = [values[reference] for reference in references]
         # A lowering written with torch returns nothing, having done the writes itself.
         news = [b.updates.pop(old, old) for old in olds] if results is None else tree_leaves(results)
-        written_values = []
+        written_values, has_out = [], schemas.has_out(op)
         for reference, old, new in zip(references, olds, news, strict=True):
             # Only `out=` can change a shape, and torch warns unless the old tensor was empty.
-            keeps_shape = not schemas.has_out(op) or list(map(dims.example, old.shape)) == list(
-                map(dims.example, new.shape)
-            )
+            keeps_shape = not has_out or [*map(dims.example, old.shape)] == [*map(dims.example, new.shape)]
             written_values.append(b.cast(b.reshape(new, old.shape) if keeps_shape else new, old.dtype))
             reference.write(b, written_values[-1])
         self.label(node, written_values if len(written_values) > 1 else written_values[0])

@@ -11,7 +11,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from tracemark.converter.fx.schemas import bind
+from tracemark.converter.fx.schemas import aten, bind
 from tracemark.converter.fx.torch_private import OpOverload, operator_name, schema_of, tree_leaves
 
 ASKED_KEY = "tracemark.sizes_asked_about"
@@ -19,11 +19,12 @@ ASKED_KEY = "tracemark.sizes_asked_about"
 
 _AXIS_PARAMETERS = ("dim", "dims", "dim0", "dim1", "dim2", "dimension")
 _RESHAPES = ("view", "reshape", "expand")
+_RELY_ON_NOTHING = (operator.getitem, aten.sym_size.int, aten._assert_tensor_metadata.default)
 _READS_WHOLE_SHAPE = ("_like", "_as", "squeeze", "squeeze_", "broadcast_tensors")
 
 
 def carried_sizes(program: ExportedProgram) -> set[str]:
-    """The names of torch's symbols for them."""
+    """Return the names of torch's symbols for the sizes that the program only carries along."""
     asked = program.graph_module.meta.get("custom", {}).get(ASKED_KEY)
     inputs = program.graph.find_nodes(op="placeholder")
     carried = set() if asked is None else _symbols([node.meta.get("val") for node in inputs]).difference(asked)
@@ -40,28 +41,24 @@ def carried_sizes(program: ExportedProgram) -> set[str]:
 
 
 def _relied_on(node: Node, joins_inputs: bool) -> set[str]:
+    """Return the symbols whose values matter to a node, which `joins_inputs` if its operands have different sources."""
     op, values = node.target, [one.meta.get("val") for one in node.all_input_nodes]
-    if (
-        op is operator.getitem
-        or op is torch.ops.aten.sym_size.int
-        or op is torch.ops.aten._assert_tensor_metadata.default
-    ):
+    if op in _RELY_ON_NOTHING:
         return set()
-    if not isinstance(op, OpOverload) or (
-        operator_name(op).endswith(_READS_WHOLE_SHAPE) and operator_name(op) != "unsqueeze"
-    ):
+    name = operator_name(op)
+    if not isinstance(op, OpOverload) or (name.endswith(_READS_WHOLE_SHAPE) and name != "unsqueeze"):
         return _symbols(values)
     if joins_inputs and (torch.Tag.pointwise not in op.tags or schema_of(op).is_mutable):
         return _symbols(values)
     result = node.meta.get("val")
     sizes = [size for one in tree_leaves(result) if isinstance(one, torch.Tensor) for size in one.shape]
     derived = [size for size in sizes if isinstance(size, torch.SymInt) and not size.node.expr.is_Symbol]
-    numbers = [] if operator_name(op) in _RESHAPES else [one for one in values if not isinstance(one, torch.Tensor)]
+    numbers = [] if name in _RESHAPES else [one for one in values if not isinstance(one, torch.Tensor)]
     return (_symbols(values) - _symbols(result)) | _symbols([derived, numbers, _named_axes(node, op)])
 
 
 def _named_axes(node: Node, op: OpOverload) -> list[Any]:
-    """The sizes of the axes along which the op works."""
+    """Return the sizes of the axes along which the op works."""
     arguments = bind(op, node.args, node.kwargs)
     axes = [axis for name in _AXIS_PARAMETERS for axis in tree_leaves(arguments.get(name)) if isinstance(axis, int)]
     tensor = node.all_input_nodes[0].meta.get("val")
@@ -71,7 +68,6 @@ def _named_axes(node: Node, op: OpOverload) -> list[Any]:
 
 
 def _symbols(values: Any) -> set[str]:
-    numbers = (
-        one for leaf in tree_leaves(values) for one in (leaf.shape if isinstance(leaf, torch.Tensor) else [leaf])
-    )
+    leaves = tree_leaves(values)
+    numbers = (one for leaf in leaves for one in (leaf.shape if isinstance(leaf, torch.Tensor) else [leaf]))
     return {symbol.name for one in numbers if hasattr(one, "node") for symbol in one.node.expr.free_symbols}

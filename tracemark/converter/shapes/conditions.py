@@ -1,4 +1,8 @@
-"""Turns the export's ranges and guards into the conditions that a converted program checks of its input sizes."""
+"""Turns the export's ranges and guards into the conditions that a converted program checks of its input sizes.
+
+A *guard* is an assumption about sizes that torch recorded while tracing. Those that come only from its taking every
+dynamic size to be at least 2 are left out, so that batches of 1 and empty caches are accepted.
+"""
 
 import ast
 import math
@@ -26,25 +30,110 @@ from tracemark.ir import Dim, Shape, Symbol, dims
 from tracemark.signatures import size_expressions
 from tracemark.signatures.signature import Condition
 
-# MERGED Turns the guards that the export recorded on its inputs' sizes into conditions that the runtime chec
-
 _RENAMED_FUNCTIONS = {"sym_float": "float", "sym_int": "trunc", "sym_max": "max", "sym_min": "min", "_sym_sqrt": "sqrt"}
+
+_InputSizes = Mapping[tuple[str, ...], Shape | Dim | None]
+"""Under each input's keys: a tensor's shape, an int input's size, or None for a constant."""
+
+CONDITIONS_KEY = "tracemark.conditions"
+"""Under the program's `meta["custom"]`: conditions on torch's symbols that its guards lack, each with its reason."""
 
 
 @dataclass(frozen=True, slots=True)
-class Guard:
+class AcceptedSizes:
+    """The input sizes that a converted program accepts."""
+
+    by_torch_name: dict[str, Symbol]
+    """Each input size, with the range that users may run, under the name of torch's symbol."""
+    reader: DimReader
+    as_traced: dict[Symbol, Dim]
+    """Each size's twin, which has the narrower range that tracing assumed."""
+    conditions: dict[str, Condition]
+
+
+def read_sizes(program: ExportedProgram, inputs: Sequence[UserInput], names: Mapping[Node, str]) -> AcceptedSizes:
+    """Work out the sizes that a program accepts, given its inputs and the names of those that are not baked in."""
+    symbols = traced_symbols(program, names)
+    traced = DimReader({expression: symbol.dim for expression, symbol in symbols.items()})
+    shapes = {one.keys: None if one.is_baked_in else _sizes_of(traced, one.node.meta["val"]) for one in inputs}
+    axes = cache(partial(axis_sizes, program, traced))
+    guards = _read_guards(guards_of(program), shapes, list(symbols.values()), axes)
+    widest = _without_tracing_bounds(list(symbols.values()), [margin for one in guards for margin in one.margins])
+    minimums = given_minimums(program)
+    accepted = {
+        str(key): replace(widest[one], lower=max(widest[one].lower, minimums.get(str(key), -math.inf)))
+        for key, one in symbols.items()
+    }
+    # A guard stays even where a range implies it, since an ONNX file may leave a range unchecked.
+    widen: dict[Symbol, Dim] = {one: replace(one, lower=min(one.lower, 0), upper=math.inf).dim for one in widest}
+    reasons = {
+        guard.expression: "the export relies on it"
+        for guard in guards
+        if not guard.margins or not all(dims.at_most(0, dims.substitute(margin, widen)) for margin in guard.margins)
+    }
+    own_names = {name: symbol.name for name, symbol in accepted.items()}
+    for source, reason in program.graph_module.meta.get("custom", {}).get(CONDITIONS_KEY, {}).items():
+        reasons[ast.unparse(as_size_expression(source, own_names))] = reason
+    return AcceptedSizes(
+        accepted,
+        DimReader({key: accepted[str(key)].dim for key in symbols}),
+        {accepted[str(key)]: symbol.dim for key, symbol in symbols.items()},
+        {expression: Condition(expression, reason) for expression, reason in reasons.items()},
+    )
+
+
+def input_shape(sizes: DimReader, example: torch.Tensor) -> Shape:
+    shape = tuple(dim for size in example.shape if (dim := sizes.size(size)) is not None)
+    if len(shape) < example.ndim:
+        raise ConversionError(f"the input shape {tuple(example.shape)} cannot be expressed in whole-number arithmetic")
+    return shape
+
+
+def as_size_expression(source: str, names: Mapping[str, str] | None = None) -> ast.expr:
+    """Parse an expression as torch prints it, with other `names` for its symbols."""
+    expression: ast.expr = _SizeNamer({}).visit(size_expressions.parse(source))
+    for node in ast.walk(expression):
+        if isinstance(node, ast.Name) and names:
+            node.id = names.get(node.id, node.id)
+    return expression
+
+
+def _sizes_of(sizes: DimReader, example: Any) -> Shape | Dim | None:
+    return input_shape(sizes, example) if isinstance(example, torch.Tensor) else sizes.size(example)
+
+
+def _without_tracing_bounds(symbols: list[Symbol], relations: list[Dim]) -> dict[Symbol, Symbol]:
+    """Give each symbol the range that users may run, given the dimensions that the guards keep at 0 or above.
+
+    Batches of 1 and empty caches work although tracing rules them out. So does a mask shorter than 4 whose length is
+    tied to a sum of two such sizes: its bound is what the relation gives when the others are 2.
+    """
+    lowest: dict[Symbol, Dim] = {symbol: int(symbol.lower) for symbol in symbols if math.isfinite(symbol.lower)}
+    assumed = {symbol for symbol in symbols if symbol.lower == TRACING_LOWER_BOUND}
+    for relation in relations:
+        # A relation that divides by 0 at the lowest sizes is not what set their bounds.
+        with suppress(ZeroDivisionError):
+            if dims.substitute(relation, lowest) == 0 and dims.symbols(relation) & assumed:
+                rising = (one for one in dims.symbols(relation) if dims.at_most(1, _step(relation, one, lowest)))
+                assumed.update(rising)
+    return {symbol: replace(symbol, lower=0) if symbol in assumed else symbol for symbol in symbols}
+
+
+def _step(relation: Dim, symbol: Symbol, lowest: Mapping[Symbol, Dim]) -> Dim:
+    return dims.substitute(relation, {**lowest, symbol: lowest[symbol] + 1}) if symbol in lowest else 0
+
+
+@dataclass(frozen=True, slots=True)
+class _Guard:
     expression: str
     margins: tuple[Dim, ...]
-    """When not empty, the guard holds exactly when all of these are at least 0."""
+    """Sizes that are all at least 0 exactly when the guard holds. It is empty if the guard has no such form."""
 
 
-Inputs = Mapping[tuple[str, ...], Shape | Dim | None]
-"""Under each input's keys: a tensor's shape, an int input's size, or None for a constant."""
-
-
-def read_guards(
-    sources: Sequence[str], inputs: Inputs, symbols: Sequence[Symbol], axes: Callable[[], Sequence[Dim]]
-) -> list[Guard]:
+def _read_guards(
+    sources: Sequence[str], inputs: _InputSizes, symbols: Sequence[Symbol], axes: Callable[[], Sequence[Dim]]
+) -> list[_Guard]:
+    """Rewrite torch's guards in terms of the symbols, without those that say nothing about sizes."""
     sizes, guards = {symbol.name: symbol.dim for symbol in symbols}, []
     seen: set[str] = set()
     for source in sources:
@@ -58,36 +147,26 @@ def read_guards(
         except _NotAboutSizes:
             continue
         except LookupError:
-            message = f"the export assumed {source} of something that is not an input, so it is not checked"
-            warn(message)
+            warn(f"the export assumed {source} of something that is not an input, so it is not checked")
             continue
         except ValueError as error:
             raise ConversionError(f"the export holds only when {source}, which cannot be checked: {error}") from error
         if not _rules_out_overflow(expression) and (relaxed := _allowing_ones(expression, sizes, axes)):
-            guards.append(Guard(relaxed, _margins(expression, sizes)))
+            guards.append(_Guard(relaxed, _margins(expression, sizes)))
     return guards
 
 
-def as_size_expression(source: str, names: Mapping[str, str] | None = None) -> ast.expr:
-    """Parse an expression as torch prints it, with other `names` for its symbols."""
-    expression: ast.expr = _SizeNamer({}).visit(size_expressions.parse(source))
-    for node in ast.walk(expression):
-        if isinstance(node, ast.Name) and names:
-            node.id = names.get(node.id, node.id)
-    return expression
-
-
 def _rules_out_overflow(guard: ast.expr) -> bool:
-    """Some operators check that their arithmetic fits in int64, against a bound that itself may not."""
+    # Some operators check that their arithmetic fits in int64, against a bound that itself may not.
     numbers = (node.value for node in ast.walk(guard) if isinstance(node, ast.Constant))
     return any(isinstance(number, int) and number >= 2**63 for number in numbers)
 
 
 def _allowing_ones(guard: ast.expr, sizes: Mapping[str, Dim], axes: Callable[[], Sequence[Dim]]) -> str | None:
-    """The guard's text, less what it says only because tracing takes no size to be 1 when it chooses strides.
+    """Return the guard's text, less what it says only because tracing takes no size to be 1 when it chooses strides.
 
-    That shows as `length // 2 != 1` for an axis of that size, which is dropped, or as `batch * length != length`,
-    which is waived for a batch of 1.
+    That shows as `length // 2 != 1` for an axis of that size, which is dropped, or as `batch * length != length`, which
+    is waived for a batch of 1.
     """
     text = ast.unparse(guard)
     if not (isinstance(guard, ast.Compare) and isinstance(guard.ops[0], ast.NotEq)):
@@ -132,7 +211,7 @@ class _NotAboutSizes(Exception):
 class _SizeNamer(ast.NodeTransformer):
     """Rewrites `L['x'].size()[0]` as the name of that size."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: _InputSizes) -> None:
         self._inputs = inputs
 
     def visit(self, node: ast.AST) -> Any:
@@ -166,81 +245,3 @@ class _SizeNamer(ast.NodeTransformer):
                     raise _NotAboutSizes
                 return found
         raise LookupError
-
-
-# MERGED The input sizes that a converted program accepts: the export's ranges and guards, less what only tra
-
-CONDITIONS_KEY = "tracemark.conditions"
-"""Under the program's `meta["custom"]`: conditions on torch's symbols that its guards lack, each with its reason."""
-
-
-@dataclass(frozen=True, slots=True)
-class AcceptedSizes:
-    by_torch_name: dict[str, Symbol]
-    """Each input size, with the range that users may run, under the name of torch's symbol."""
-    reader: DimReader
-    as_traced: dict[Symbol, Dim]
-    """Each size's twin, which has the narrower range that tracing assumed."""
-    conditions: dict[str, Condition]
-
-
-def input_shape(sizes: DimReader, example: torch.Tensor) -> Shape:
-    shape = tuple(dim for size in example.shape if (dim := sizes.size(size)) is not None)
-    if len(shape) < example.ndim:
-        raise ConversionError(f"the input shape {tuple(example.shape)} cannot be expressed in whole-number arithmetic")
-    return shape
-
-
-def _sizes_of(sizes: DimReader, example: Any) -> Shape | Dim | None:
-    return input_shape(sizes, example) if isinstance(example, torch.Tensor) else sizes.size(example)
-
-
-def read_sizes(program: ExportedProgram, inputs: Sequence[UserInput], names: Mapping[Node, str]) -> AcceptedSizes:
-    symbols = traced_symbols(program, names)
-    traced = DimReader({expression: symbol.dim for expression, symbol in symbols.items()})
-    shapes = {one.keys: None if one.is_baked_in else _sizes_of(traced, one.node.meta["val"]) for one in inputs}
-    axes = cache(partial(axis_sizes, program, traced))
-    guards = read_guards(guards_of(program), shapes, list(symbols.values()), axes)
-    widest = _without_tracing_bounds(list(symbols.values()), [margin for one in guards for margin in one.margins])
-    minimums = given_minimums(program)
-    accepted = {
-        str(key): replace(widest[one], lower=max(widest[one].lower, minimums.get(str(key), -math.inf)))
-        for key, one in symbols.items()
-    }
-    # A guard stays even where a range implies it, since an ONNX file may leave a range unchecked.
-    widen: dict[Symbol, Dim] = {one: replace(one, lower=min(one.lower, 0), upper=math.inf).dim for one in widest}
-    reasons = {
-        guard.expression: "the export relies on it"
-        for guard in guards
-        if not guard.margins or not all(dims.at_most(0, dims.substitute(margin, widen)) for margin in guard.margins)
-    }
-    own_names = {name: symbol.name for name, symbol in accepted.items()}
-    for source, reason in program.graph_module.meta.get("custom", {}).get(CONDITIONS_KEY, {}).items():
-        reasons[ast.unparse(as_size_expression(source, own_names))] = reason
-    return AcceptedSizes(
-        accepted,
-        DimReader({key: accepted[str(key)].dim for key in symbols}),
-        {accepted[str(key)]: symbol.dim for key, symbol in symbols.items()},
-        {expression: Condition(expression, reason) for expression, reason in reasons.items()},
-    )
-
-
-def _without_tracing_bounds(symbols: list[Symbol], relations: list[Dim]) -> dict[Symbol, Symbol]:
-    """Each symbol with the range that users may run, given the dimensions that the guards keep at 0 or above.
-
-    Batches of 1 and empty caches work although tracing rules them out. So does a mask shorter than 4 whose length is
-    tied to a sum of two such sizes: its bound is what the relation gives when the others are 2.
-    """
-    lowest: dict[Symbol, Dim] = {symbol: int(symbol.lower) for symbol in symbols if math.isfinite(symbol.lower)}
-    assumed = {symbol for symbol in symbols if symbol.lower == TRACING_LOWER_BOUND}
-    for relation in relations:
-        # A relation that divides by 0 at the lowest sizes is not what set their bounds.
-        with suppress(ZeroDivisionError):
-            if dims.substitute(relation, lowest) == 0 and dims.symbols(relation) & assumed:
-                rising = (one for one in dims.symbols(relation) if dims.at_most(1, _step(relation, one, lowest)))
-                assumed.update(rising)
-    return {symbol: replace(symbol, lower=0) if symbol in assumed else symbol for symbol in symbols}
-
-
-def _step(relation: Dim, symbol: Symbol, lowest: Mapping[Symbol, Dim]) -> Dim:
-    return dims.substitute(relation, {**lowest, symbol: lowest[symbol] + 1}) if symbol in lowest else 0

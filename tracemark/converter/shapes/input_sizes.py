@@ -1,8 +1,4 @@
-"""Turns the export's dynamic sizes into IR symbols with ranges, for the inputs and for sizes that are read from data.
-
-Tracing takes a batch to be at least 2. So a model that checks `count >= batch` is exported with a second assertion,
-`count >= 2`, which a batch of 1 need not meet. The model's own is the one that counts.
-"""
+"""Turns the export's dynamic sizes, of the inputs and of results that depend on data, into IR symbols with ranges."""
 
 import keyword
 import math
@@ -24,28 +20,26 @@ from tracemark.converter.fx.torch_private import tree_leaves
 from tracemark.ir import Dim, Symbol, SymDim, dims
 from tracemark.signatures.size_expressions import FUNCTIONS
 
-# MERGED The dynamic sizes of a program's inputs, as IR symbols.
-
 SIZE_NAMES_KEY = "tracemark.size_names"
 """Under the graph module's `meta["custom"]`: what the user called each symbol, which saving would otherwise lose."""
 
 MINIMUMS_KEY = "tracemark.minimums"
-"""Beside it: the lower bound that the user gave to each symbol, which its range does not tell from tracing's own."""
+"""In the same place: the lower bound that the user gave each symbol, which its range does not tell from tracing's."""
 
 TRACING_LOWER_BOUND = 2
-"""Tracing assumes that a dynamic size is not 0 or 1, and reports that as its range."""
+"""The least value that tracing assumes of a dynamic size, and reports as the start of its range."""
 
 _UNBOUNDED = 2**62
 
 
 class DimReader:
-    """Converts torch's sympy expressions, given the dimension that each of its symbols stands for."""
+    """Converts torch's sympy expressions to IR dimensions, given the dimension that each symbol stands for."""
 
     def __init__(self, symbols: Mapping[sympy.Expr, Dim]) -> None:
         self._known: dict[sympy.Expr, Dim | None] = dict(symbols)
 
     def size(self, size: int | torch.SymInt) -> Dim | None:
-        """None when the size is data-dependent or involves floats."""
+        """Return the size as a dimension, or None if it depends on the data or involves floats."""
         return self.expression(size.node.expr) if isinstance(size, torch.SymInt) else size
 
     def expression(self, expression: sympy.Expr) -> Dim | None:
@@ -78,27 +72,12 @@ class DimReader:
 
 
 def example_size(size: int | torch.SymInt) -> int | None:
-    """What it was for the example inputs. None if it depends on the data."""
+    """Return the value that a size had for the example inputs, or None if it depends on the data."""
     return getattr(size.node, "hint", None) if isinstance(size, torch.SymInt) else size
 
 
-def exported_range(program: ExportedProgram, symbol: sympy.Expr) -> tuple[float, float]:
-    known = program.range_constraints.get(symbol)
-    if known is None:
-        return -math.inf, math.inf
-    lower = int(known.lower) if known.lower.is_Integer and known.lower > -_UNBOUNDED else -math.inf
-    return lower, int(known.upper) if known.upper.is_Integer and known.upper < _UNBOUNDED else math.inf
-
-
-def _symbolic_sizes(node: Node) -> Iterator[tuple[int | None, Any]]:
-    """The axis, or None for an int input, and the SymNode of each dynamic size."""
-    value = node.meta.get("val")
-    sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
-    return ((axis, size.node) for axis, size in sizes if isinstance(size, torch.SymInt) and size.node.expr.free_symbols)
-
-
 def axis_sizes(program: ExportedProgram, reader: DimReader) -> list[Dim]:
-    """Every dynamic size that an axis has, anywhere in the program."""
+    """Return every dynamic size that an axis has, anywhere in the program."""
     nodes = (node for graph in graphs_of(program) for node in graph.nodes)
     values = (leaf for node in nodes for leaf in tree_leaves(node.meta.get("val")))
     sizes = (reader.size(size) for value in values if isinstance(value, torch.Tensor) for size in value.shape)
@@ -106,7 +85,7 @@ def axis_sizes(program: ExportedProgram, reader: DimReader) -> list[Dim]:
 
 
 def size_names(program: ExportedProgram) -> dict[str, str]:
-    """The names of the `torch.export.Dim` objects behind torch's symbols."""
+    """Return the names of the `torch.export.Dim` objects behind torch's symbols."""
     names = dict(program.graph_module.meta.get("custom", {}).get(SIZE_NAMES_KEY, {}))
     for node in program.graph.find_nodes(op="placeholder"):
         for _, size in _symbolic_sizes(node):
@@ -120,7 +99,7 @@ def size_names(program: ExportedProgram) -> dict[str, str]:
 
 
 def given_minimums(program: ExportedProgram, dynamic_shapes: Sequence[Any] = ()) -> dict[str, int]:
-    """The lower bounds that the user gave, by symbol. `dynamic_shapes` has what was given for each flattened input."""
+    """Return the lower bounds that the user gave, by symbol. `dynamic_shapes` has an item for each flattened input."""
     minimums = dict(program.graph_module.meta.get("custom", {}).get(MINIMUMS_KEY, {}))
     for one, given in zip_longest(user_inputs(program), dynamic_shapes):
         by_axis = dict(enumerate(given)) if isinstance(given, list | tuple) else given
@@ -129,7 +108,7 @@ def given_minimums(program: ExportedProgram, dynamic_shapes: Sequence[Any] = ())
             sources = size.shape_env.var_to_sources.get(size.expr, ())
             if any(source.name in size.shape_env.source_name_to_debug_name for source in sources):
                 # The range of a named Dim is the one that it was given.
-                lowest = exported_range(program, size.expr)[0]
+                lowest = _exported_range(program, size.expr)[0]
             else:
                 lowest = getattr(getattr(dim, "root", dim), "min", None) or 0
             if lowest > 0 and len(size.expr.free_symbols) == 1 and (size.expr.is_Symbol or hasattr(dim, "root")):
@@ -139,7 +118,7 @@ def given_minimums(program: ExportedProgram, dynamic_shapes: Sequence[Any] = ())
 
 
 def traced_symbols(program: ExportedProgram, inputs: Mapping[Node, str]) -> dict[sympy.Expr, Symbol]:
-    """A symbol for each size of the named inputs, with the range that tracing assumed."""
+    """Make a symbol for each size of the named inputs, with the range that tracing assumed."""
     chosen, taken = size_names(program), Names(FUNCTIONS, ["inf", "nan"])
     sizes = [(name, axis, size) for node, name in inputs.items() for axis, size in _symbolic_sizes(node)]
     symbols: dict[sympy.Expr, Symbol] = {}
@@ -147,7 +126,7 @@ def traced_symbols(program: ExportedProgram, inputs: Mapping[Node, str]) -> dict
     for input_name, axis, size in sorted(sizes, key=lambda found: not found[2].expr.is_Symbol):
         for symbol in sorted(size.expr.free_symbols - symbols.keys(), key=str):
             default = input_name if axis is None else chosen.get(str(symbol), f"{input_name}_dim{axis}")
-            lower, upper = exported_range(program, symbol)
+            lower, upper = _exported_range(program, symbol)
             example = size.shape_env.backed_var_to_val.get(symbol)
             symbols[symbol] = Symbol(
                 taken.unique(_identifier(default)),
@@ -158,15 +137,13 @@ def traced_symbols(program: ExportedProgram, inputs: Mapping[Node, str]) -> dict
     return symbols
 
 
-def _identifier(name: str) -> str:
-    name = re.sub(r"\W", "_", name, flags=re.ASCII)
-    return f"_{name}" if name[0].isdigit() or keyword.iskeyword(name) else name
-
-
-# MERGED The ranges of sizes that are read from data, less what they owe to tracing.
-
-
 class DataRanges:
+    """The ranges of the sizes that are read from data, less the bounds that they owe to tracing.
+
+    Tracing takes a batch to be at least 2. So a model that checks `count >= batch` is exported with a second assertion,
+    `count >= 2`, which a batch of 1 need not meet. The model's own is the one that counts.
+    """
+
     def __init__(self, program: ExportedProgram) -> None:
         self._program = program
         self._widened: set[sympy.Expr] = set()
@@ -175,7 +152,7 @@ class DataRanges:
 
         relations = _asserted_inequalities(program)
         inputs = [symbol for symbol in program.range_constraints if symbol.is_Symbol and symbol.name.startswith("s")]
-        traced = {symbol: int(max(exported_range(program, symbol)[0], 0)) for symbol in inputs}
+        traced = {symbol: int(max(_exported_range(program, symbol)[0], 0)) for symbol in inputs}
         smaller = {symbol: 1 if lowest == TRACING_LOWER_BOUND else lowest for symbol, lowest in traced.items()}
         for node, bound in relations.items():
             size, lowest = bound.args
@@ -193,8 +170,28 @@ class DataRanges:
                 self._widened.add(size)
 
     def of(self, size: sympy.Expr) -> tuple[float, float]:
-        lower, upper = exported_range(self._program, size)
+        lower, upper = _exported_range(self._program, size)
         return min(lower, 0) if size in self._widened else lower, upper
+
+
+def _exported_range(program: ExportedProgram, symbol: sympy.Expr) -> tuple[float, float]:
+    known = program.range_constraints.get(symbol)
+    if known is None:
+        return -math.inf, math.inf
+    lower = int(known.lower) if known.lower.is_Integer and known.lower > -_UNBOUNDED else -math.inf
+    return lower, int(known.upper) if known.upper.is_Integer and known.upper < _UNBOUNDED else math.inf
+
+
+def _symbolic_sizes(node: Node) -> Iterator[tuple[int | None, Any]]:
+    """Yield the axis, or None for an int input, and the SymNode of each of a node's dynamic sizes."""
+    value = node.meta.get("val")
+    sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
+    return ((axis, size.node) for axis, size in sizes if isinstance(size, torch.SymInt) and size.node.expr.free_symbols)
+
+
+def _identifier(name: str) -> str:
+    name = re.sub(r"\W", "_", name, flags=re.ASCII)
+    return f"_{name}" if name[0].isdigit() or keyword.iskeyword(name) else name
 
 
 def _asserted_inequalities(program: ExportedProgram) -> dict[Node, Any]:
@@ -210,7 +207,7 @@ def _asserted_inequalities(program: ExportedProgram) -> dict[Node, Any]:
 def _follows(
     size: sympy.Expr, lowest: int, relations: Sequence[Any], traced: Mapping[Any, int], smaller: Mapping[Any, int]
 ) -> bool:
-    """Whether a relation rules out the value below `lowest` at the traced sizes, and allows it at the smaller ones."""
+    """Return whether a relation rules out `lowest - 1` at the traced sizes, and allows it at the smaller ones."""
     below = {size: lowest - 1}
     return any(
         _changes(relation, {**traced, **below}, {**smaller, **below}, to=True)
