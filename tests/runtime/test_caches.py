@@ -13,7 +13,7 @@ from torch.export import Dim
 from tests.helpers.decoders import causal_model, with_cache_as_state
 from tracemark import Converter, ExecutionError, InputError
 from tracemark.debugging import compare, profile, read_debug_infos, strip
-from tracemark.formats.onnx.weights import stored_weights
+from tracemark.formats.onnx.weights import external_weights
 from tracemark.formats.opening import open_artifact
 from tracemark.partitioning import ByCut
 from tracemark.runtime import Model
@@ -93,7 +93,7 @@ def test_threads_with_their_own_sessions_and_lengths_do_not_disturb_each_other(l
 
 def test_weights_that_stay_mapped_are_not_taken_for_the_spare_room(llama):
     step, _, _, path = llama
-    assert stored_weights(open_artifact(path).parts["main"].graph())
+    assert external_weights(open_artifact(path).parts["main"].graph())
     assert_follows_eager(Model.open(path, low_memory=True), step, padded(6, slice(2)), [4, 1, 1])
 
 

@@ -12,7 +12,7 @@ from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, StoredPart
 from tracemark.formats.debug_table import DebugTable, encode_debug_table
 from tracemark.formats.onnx.file import ForeignOnnx, stored_graph
-from tracemark.formats.onnx.graph import End, Node, OnnxGraph
+from tracemark.formats.onnx.graph import Node, OnnxGraph, ValueInfo
 from tracemark.signatures.signature import Route, Signature, SizeRange, TensorSpec
 from tracemark.support.files import PathLike, map_file, path_text
 
@@ -114,11 +114,11 @@ def _all_origins(graph: OnnxGraph, own: dict[Node, Origin]) -> dict[Node, Origin
 
 def _signature(graph: OnnxGraph) -> Signature:
     """The file has no ranges, and its expressions are not Tracemark's, so each is taken as the name of a free size."""
-    inputs, outputs = (tuple(map(_spec, ends)) for ends in (graph.inputs, graph.outputs))
+    inputs, outputs = (tuple(map(_spec, side)) for side in (graph.inputs, graph.outputs))
     names = dict.fromkeys(size for spec in inputs for size in spec.shape if isinstance(size, str))
     return Signature(_ENTRY_POINT, inputs, outputs, tuple(SizeRange(name, None, None, None) for name in names), ())
 
 
-def _spec(end: End) -> TensorSpec:
-    shape = tuple(f"{end.name}_{axis}" if size == "" else size for axis, size in enumerate(end.shape))
-    return TensorSpec(end.name, _DTYPES.get(end.element_type, "object"), shape)
+def _spec(value: ValueInfo) -> TensorSpec:
+    shape = tuple(f"{value.name}_{axis}" if size == "" else size for axis, size in enumerate(value.shape))
+    return TensorSpec(value.name, _DTYPES.get(value.element_type, "object"), shape)

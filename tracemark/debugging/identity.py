@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.onnx import graph as proto
-from tracemark.formats.onnx.graph import Message
+from tracemark.formats.onnx import schema as proto
+from tracemark.formats.onnx.protobuf import Message
 
 
 def artifact_digest(artifact: Artifact) -> str:

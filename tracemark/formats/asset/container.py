@@ -22,7 +22,8 @@ from tracemark.formats.asset.index import (
     index_faults,
 )
 from tracemark.formats.flat_buffers import MALFORMED, malformation
-from tracemark.formats.onnx.weights import check_graph
+from tracemark.formats.onnx.graph import check_inputs_and_outputs
+from tracemark.formats.onnx.weights import check_external_data
 from tracemark.signatures.signature import Route, TensorSpec
 from tracemark.support.file_kinds import kind_note
 from tracemark.support.files import PathLike, map_file, path_text, replacing
@@ -148,7 +149,8 @@ class Asset:
     def _graph(self, part: PartEntry) -> StoredGraph:
         graph = StoredGraph(bytes(self.read(part.segment)), {DATA_LOCATION: self.data}, source=self.path)
         try:
-            check_graph(graph, part.signature)
+            check_inputs_and_outputs(graph.model, part.signature)
+            check_external_data(graph)
         except ValueError as error:
             raise ArtifactError(f"{self.path} is damaged: in the graph {part.signature.name!r}, {error}") from error
         return graph

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import zlib
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import cache, partial
 from itertools import chain
@@ -11,9 +12,10 @@ from pathlib import Path, PurePosixPath
 
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, StoredGraph, StoredPart
-from tracemark.formats.onnx.graph import TENSOR_EXTERNAL_DATA
-from tracemark.formats.onnx.protobuf import Field, fields, string_pair, whole_field
-from tracemark.formats.onnx.weights import MODEL_GRAPH, check_ends, data_extents, external_tensors
+from tracemark.formats.onnx import schema
+from tracemark.formats.onnx.graph import check_inputs_and_outputs
+from tracemark.formats.onnx.protobuf import Field, Message, fields, pair_field, string_pair, whole_field
+from tracemark.formats.onnx.weights import data_extents, external_tensors
 from tracemark.signatures.signature import Route, Signature
 from tracemark.signatures.validation import dtype_faults, signature_faults
 from tracemark.support.file_kinds import ONNX_MODEL, kind_note
@@ -30,13 +32,9 @@ METADATA_KEYS = (_SIGNATURE, _DEBUG_TABLE)
 _VERSION = 1
 """Of the signature, and of what the graph and its other metadata mean. The debug table has its own."""
 
-# Field numbers from onnx.proto.
-_MODEL_METADATA = 14
-_GRAPH_INITIALIZER = 5
-_TENSOR_NAME, _TENSOR_RAW_DATA, _TENSOR_DATA_LOCATION, _TENSOR_METADATA = 8, 9, 14, 16
-_FIRST_TAG = 0x08
-"""That of `ir_version`, which every writer puts first."""
-_LOCATED_EXTERNALLY = bytes([_TENSOR_DATA_LOCATION << 3, 1])
+_FIRST_TAG = schema.MODEL_IR_VERSION << 3
+"""The first byte of every ONNX file, since all writers start with `ir_version`."""
+_LOCATED_EXTERNALLY = bytes([schema.TENSOR_DATA_LOCATION << 3, 1])
 
 _LARGEST_KEPT_INLINE = 8192
 _KERNEL_ALIGNMENT = 16
@@ -56,8 +54,7 @@ def encode_metadata(signature: Signature, debug_table: bytes) -> dict[str, str]:
 
 def checksum_field(crc32: int, length: int) -> bytes:
     """A field to add to a weight's encoded tensor. Its size does not depend on the checksum."""
-    entry = whole_field(1, _CHECKSUM.encode()) + whole_field(2, f"{crc32:08x} {length}".encode())
-    return whole_field(_TENSOR_METADATA, entry)
+    return pair_field(schema.TENSOR_METADATA, _CHECKSUM, f"{crc32:08x} {length}")
 
 
 def open_onnx(path: PathLike, verify: bool = True) -> Artifact:
@@ -91,9 +88,9 @@ def _without_states(signature: Signature) -> Signature:
 def _model_metadata(name: str, file: memoryview) -> dict[str, memoryview]:
     try:
         found = list(fields(file, most=MOST_MODEL_FIELDS))
-        if not any(field.number == MODEL_GRAPH for field in found):
+        if not any(field.number == schema.MODEL_GRAPH for field in found):
             raise ValueError("it is cut short before its graph")
-        return dict(string_pair(file, field) for field in found if field.number == _MODEL_METADATA)
+        return dict(string_pair(file, field) for field in found if field.number == schema.MODEL_METADATA)
     except ValueError as error:
         cause = f": {error}" if file[0] == _FIRST_TAG else ""
         note = kind_note(file, ONNX_MODEL) or cause
@@ -119,7 +116,7 @@ def _fitting_graph(
     for location, digests in reader.digests.items() if verify else ():
         check_digests(graph.data.get(location, file), digests, location not in reader.unchecked)
     try:
-        check_ends(graph, signature)
+        check_inputs_and_outputs(graph.model, signature)
     except ValueError as error:
         raise ArtifactError(f"{name} is damaged, or was changed after it was saved: {error}") from error
     return graph
@@ -167,50 +164,41 @@ class _WeightReader:
         """The locations that also hold a weight without a checksum."""
 
     def model(self) -> bytes:
-        return b"".join(
-            whole_field(one.number, self._graph(one)) if one.number == MODEL_GRAPH else self._copy(one)
-            for one in fields(self.file)
-        )
+        return self._rewritten(None, schema.MODEL_GRAPH, self._graph)
 
     def _graph(self, graph: Field) -> bytes:
+        return self._rewritten(graph, schema.GRAPH_INITIALIZER, self._tensor)
+
+    def _rewritten(self, message: Field | None, number: int, rewrite: Callable[[Field], bytes]) -> bytes:
         return b"".join(
-            whole_field(one.number, self._tensor(one)) if one.number == _GRAPH_INITIALIZER else self._copy(one)
-            for one in fields(self.file, graph)
+            whole_field(number, rewrite(one)) if one.number == number else self.file[one.start : one.end]
+            for one in fields(self.file, message)
         )
 
-    def _tensor(self, tensor: Field) -> bytes:
-        found = list(fields(self.file, tensor))
-        raw = next((one for one in found if one.number == _TENSOR_RAW_DATA), None)
-        self._note_checksum(found, raw)
+    def _tensor(self, field: Field) -> bytes:
+        tensor = Message(self.file, field)
+        raw = next(reversed(tensor.fields[schema.TENSOR_RAW_DATA]), None)
+        self._note_checksum(tensor, raw)
         if raw is None or raw.end - raw.content <= _LARGEST_KEPT_INLINE:
-            return b"".join(map(self._copy, found))
+            return bytes(self.file[field.content : field.end])
         self.refers_inside = True
+        header = tensor.encoded(*(number for number in tensor.fields if number != schema.TENSOR_RAW_DATA))
         reference = {"location": self.own_location, "offset": raw.content, "length": raw.end - raw.content}
-        entries = (whole_field(1, key.encode()) + whole_field(2, str(one).encode()) for key, one in reference.items())
-        header = b"".join(self._copy(one) for one in found if one is not raw)
-        return header + b"".join(whole_field(TENSOR_EXTERNAL_DATA, entry) for entry in entries) + _LOCATED_EXTERNALLY
+        entries = (pair_field(schema.TENSOR_EXTERNAL_DATA, key, str(value)) for key, value in reference.items())
+        return header + b"".join(entries) + _LOCATED_EXTERNALLY
 
-    def _note_checksum(self, tensor: list[Field], raw: Field | None) -> None:
-        def entries(number: int) -> dict[str, bytes]:
-            pairs = (string_pair(self.file, one) for one in tensor if one.number == number)
-            return {key: bytes(value) for key, value in pairs}
-
-        crc32, _, length = entries(_TENSOR_METADATA).get(_CHECKSUM, b"").partition(b" ")
-        where = entries(TENSOR_EXTERNAL_DATA)
+    def _note_checksum(self, tensor: Message, raw: Field | None) -> None:
+        crc32, _, length = tensor.pairs(schema.TENSOR_METADATA).get(_CHECKSUM, "").partition(" ")
+        where = tensor.pairs(schema.TENSOR_EXTERNAL_DATA)
         if raw:
             location, start, size = self.own_location, raw.content, raw.end - raw.content
         else:
-            location = where.get("location", b"").decode()
-            start, size = int(where.get("offset", 0)), int(where.get("length", -1))
+            location, start, size = where.get("location", ""), int(where.get("offset", 0)), int(where.get("length", -1))
         if not length or size != int(length):
             self.unchecked.add(location)
         else:
-            names = (self.file[one.content : one.end] for one in tensor if one.number == _TENSOR_NAME)
             fault = (
-                f"{self._name} is damaged: the weight {str(next(names, b''), errors='replace')!r} does not match its "
+                f"{self._name} is damaged: the weight {tensor.text(schema.TENSOR_NAME)!r} does not match its "
                 f"checksum. If you changed it on purpose, remove {_CHECKSUM} from its metadata_props"
             )
             self.digests.setdefault(location, []).append(Digest(start, start + size, int(crc32, 16), fault))
-
-    def _copy(self, field: Field) -> bytes:
-        return bytes(self.file[field.start : field.end])

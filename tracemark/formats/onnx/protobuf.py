@@ -1,8 +1,13 @@
-"""Just enough of the protobuf wire format to walk a mapped file without copying its large fields."""
+"""Reads and writes just enough of the protobuf wire format to walk an ONNX file without copying its weights.
 
+The protobuf library would copy every weight, and cannot limit the number of fields that it allocates memory for.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tracemark.formats.onnx import schema
 from tracemark.support.limits import MOST_FIELDS, check_count
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
@@ -16,6 +21,55 @@ class Field(NamedTuple):
     start: int
     content: int
     end: int
+
+
+class Message:
+    """The message in some fields of a buffer, where None is the whole buffer. Raises ValueError if it is malformed."""
+
+    def __init__(self, buffer: memoryview, *within: Field | None) -> None:
+        self._buffer = buffer
+        self.fields: dict[int, list[Field]] = defaultdict(list)
+        for holder in within:
+            for field in fields(buffer, holder):
+                self.fields[field.number].append(field)
+
+    @staticmethod
+    def graph_of(model: bytes | memoryview) -> "Message":
+        return Message(memoryview(model), None).child(schema.MODEL_GRAPH)
+
+    def child(self, number: int) -> "Message":
+        """Its occurrences merge, as protobuf has it."""
+        return Message(self._buffer, *self.fields[number])
+
+    def children(self, number: int) -> list["Message"]:
+        return [Message(self._buffer, field) for field in self.fields[number]]
+
+    def strings(self, number: int) -> list[bytes]:
+        return [bytes(self._buffer[field.content : field.end]) for field in self.fields[number]]
+
+    def texts(self, number: int) -> list[str]:
+        return [str(self._buffer[field.content : field.end], errors="replace") for field in self.fields[number]]
+
+    def text(self, number: int) -> str:
+        return self.texts(number)[-1] if self.fields[number] else ""
+
+    def integer(self, number: int) -> int:
+        varint = (byte for field in self.fields[number][-1:] for byte in self._buffer[field.content : field.end][:10])
+        return sum((byte & 0x7F) << (7 * index) for index, byte in enumerate(varint))
+
+    def pairs(self, number: int) -> dict[str, str]:
+        found = (string_pair(self._buffer, entry) for entry in self.fields[number])
+        return {key: str(value, errors="replace") for key, value in found}
+
+    def size(self, *numbers: int) -> int:
+        """Of the fields' contents, in bytes."""
+        return sum(field.end - field.content for number in numbers for field in self.fields[number])
+
+    def contents(self, *numbers: int) -> bytes:
+        return b"".join(self._buffer[field.content : field.end] for number in numbers for field in self.fields[number])
+
+    def encoded(self, *numbers: int) -> bytes:
+        return b"".join(self._buffer[field.start : field.end] for number in numbers for field in self.fields[number])
 
 
 def fields(buffer: memoryview, within: Field | None = None, most: int = MOST_FIELDS) -> Iterator[Field]:
@@ -44,7 +98,7 @@ def fields(buffer: memoryview, within: Field | None = None, most: int = MOST_FIE
 def string_pair(buffer: memoryview, entry: Field) -> tuple[str, memoryview]:
     """The key and the value of one of ONNX's StringStringEntryProtos."""
     found = {field.number: buffer[field.content : field.end] for field in fields(buffer, entry)}
-    return bytes(found.get(1, b"")).decode(), found.get(2, buffer[:0])
+    return bytes(found.get(schema.PAIR_KEY, b"")).decode(), found.get(schema.PAIR_VALUE, buffer[:0])
 
 
 def field_start(number: int, length: int) -> bytes:
@@ -62,6 +116,12 @@ def _varint(value: int) -> bytes:
 
 def whole_field(number: int, content: bytes) -> bytes:
     return field_start(number, len(content)) + content
+
+
+def pair_field(number: int, key: str, value: str) -> bytes:
+    return whole_field(
+        number, whole_field(schema.PAIR_KEY, key.encode()) + whole_field(schema.PAIR_VALUE, value.encode())
+    )
 
 
 def _read_varint(buffer: memoryview, start: int) -> tuple[int, int]:

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from tracemark.errors import ArtifactError, warn
 from tracemark.formats.artifact import IN_PLACE_CACHES, Artifact, StoredGraph
-from tracemark.formats.onnx.weights import Weight, computed_with, stored_weights
+from tracemark.formats.onnx.weights import ExternalWeight, arithmetic_operands, external_weights
 from tracemark.support.mapped_files import mapped_files
 
 
 def weights_left_mapped(
     artifact: Artifact, graphs: Mapping[str, StoredGraph], low_memory: bool
-) -> Mapping[str, list[Weight]]:
+) -> Mapping[str, list[ExternalWeight]]:
     """By part. ONNX Runtime repacks the others that it multiplies by, once for each session."""
     if low_memory and not all(graph.is_aligned for graph in graphs.values()):
         warn(
@@ -23,15 +23,15 @@ def weights_left_mapped(
     if not low_memory and len(graphs) < 2:
         return {}
     try:
-        weights = {part: stored_weights(graph) for part, graph in graphs.items() if graph.is_aligned}
+        weights = {part: external_weights(graph) for part, graph in graphs.items() if graph.is_aligned}
         return weights if low_memory else _copied_by_others(artifact, graphs, weights)
     except ValueError as error:
         raise ArtifactError(f"{artifact.path} is damaged: {error}") from error
 
 
 def _copied_by_others(
-    artifact: Artifact, graphs: Mapping[str, StoredGraph], weights: Mapping[str, list[Weight]]
-) -> dict[str, list[Weight]]:
+    artifact: Artifact, graphs: Mapping[str, StoredGraph], weights: Mapping[str, list[ExternalWeight]]
+) -> dict[str, list[ExternalWeight]]:
     def rows(part: str) -> tuple[bool, int, int]:
         """A product loses most by a mapped weight when it has one row, as in a step that appends to caches."""
         shape = next((spec.shape for spec in artifact.parts[part].signature.inputs), ())
@@ -44,7 +44,7 @@ def _copied_by_others(
         shared = [weight for weight in weights[part] if readers[weight.place] > 1]
         mapped[part] = [weight for weight in shared if weight.place in taken]
         if len(mapped[part]) < len(shared):
-            used = computed_with(graphs[part])
+            used = arithmetic_operands(graphs[part])
             taken.update(weight.place for weight in shared if weight.name in used)
     return mapped
 
