@@ -10,7 +10,7 @@ from tracemark.debuginfo.records import DebugInfoRecord, OperationRecord, metada
 from tracemark.debuginfo.source_files import SourceFile
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, StoredPart
-from tracemark.formats.debug_table import DebugTable, encode_debug_table
+from tracemark.formats.debug_table import DebugTable
 from tracemark.formats.onnx.file import ForeignOnnx, stored_graph
 from tracemark.formats.onnx.graph import Node, OnnxGraph, ValueInfo
 from tracemark.signatures.signature import Route, Signature, SizeRange, TensorSpec
@@ -61,7 +61,7 @@ def open_foreign_onnx(path: PathLike) -> Artifact:
         )
     operations = tuple(_operation(op_id, node, origins[node]) for op_id, node in enumerate(graph.nodes))
     sources = {file_name: SourceFile("", lines) for file_name, lines in traces.quotes.items()}
-    table = encode_debug_table(DebugTable((DebugInfoRecord(_ENTRY_POINT, operations),), sources))
+    table = DebugTable((DebugInfoRecord(_ENTRY_POINT, operations),), sources)
     signature = _signature(graph)
     parts = {_ENTRY_POINT: StoredPart(signature, partial(stored_graph, name))}
     return Artifact(name, "onnx", (Route.whole(signature),), parts, (), table)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tracemark.debuginfo.records import DebugInfoRecord
 from tracemark.errors import ArtifactError, UsageError
-from tracemark.formats.debug_table import DebugTable, decode_debug_table
+from tracemark.formats.debug_table import DebugTable, decode_debug_table, table_bytes
 from tracemark.signatures.signature import Route, Signature, TensorSpec
 
 HALF_PRECISIONS = "tracemark.half_precisions"
@@ -70,16 +70,21 @@ class Artifact:
     routes: tuple[Route, ...]
     parts: Mapping[str, StoredPart]
     states: tuple[State, ...]
-    debug_table: bytes
+    stored_table: bytes | DebugTable
+    """The debug table in the form that its reader had. Use `table` or `debug_table`, which convert on demand."""
     user_files: Mapping[str, Path] = field(default_factory=dict, kw_only=True)
     """The files and folders that a bundle was given, by role."""
     onnx_fallback: "Callable[[], Artifact] | None" = field(default=None, kw_only=True)
     """The same artifact with a graph in place of each engine, if it was saved with those."""
 
+    @property
+    def debug_table(self) -> bytes:
+        return table_bytes(self.stored_table)
+
     @cached_property
     def table(self) -> DebugTable:
         try:
-            table = decode_debug_table(self.debug_table)
+            table = decode_debug_table(self.stored_table) if isinstance(self.stored_table, bytes) else self.stored_table
         except ArtifactError as error:
             raise ArtifactError(f"{self.path}: {error}") from error
         if table.records and sorted(record.identifier for record in table.records) != sorted(self.parts):

@@ -212,6 +212,10 @@ def encode_debug_table(contents: DebugTable) -> bytes:
     return _HEADER.pack(_MAGIC, _VERSION) + zlib.compress(builder.Output())
 
 
+def table_bytes(table: bytes | DebugTable) -> bytes:
+    return table if isinstance(table, bytes) else encode_debug_table(table)
+
+
 def decode_debug_table(data: bytes | memoryview) -> DebugTable:
     if not _MAGIC.startswith(data[: len(_MAGIC)]) or not data:
         raise ArtifactError(f"the bytes are not a Tracemark debug table{kind_note(data)}")

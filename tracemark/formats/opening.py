@@ -52,4 +52,4 @@ def _with_symbols(artifact: Artifact, symbols: PathLike) -> Artifact:
     check_build(symbols, table, artifact.path, artifact.table.build_id)
     if {record.identifier for record in table.records} != artifact.parts.keys():
         raise ArtifactError(f"{path_text(symbols)} is damaged: its records are not those of {artifact.path}")
-    return replace(artifact, debug_table=bytes(map_file(symbols)))
+    return replace(artifact, stored_table=bytes(map_file(symbols)))

@@ -9,6 +9,7 @@ import onnxruntime as ort
 
 from tracemark.errors import ArtifactError, UsageError, warn
 from tracemark.formats.artifact import Artifact
+from tracemark.formats.debug_table import table_bytes
 from tracemark.formats.onnx.weights import with_weights_as_inputs
 from tracemark.formats.opening import open_artifact
 from tracemark.runtime.inputs import Interface
@@ -27,7 +28,7 @@ class Model(Session):
     """Get one from `Model.load` or `Model.open`. It is also its own first session."""
 
     def __init__(self, artifact: Artifact, options: EngineOptions) -> None:
-        self._debug_table, self._files = artifact.debug_table, artifact.user_files
+        self._debug_table, self._files = artifact.stored_table, artifact.user_files
         executors = _executors(artifact, options)
         self._pipelines = {route.signature.name: Pipeline(artifact, route, executors) for route in artifact.routes}
         initial = initial_states(artifact)
@@ -85,7 +86,7 @@ class Model(Session):
     @property
     def debug_infos(self) -> bytes:
         """For `tracemark.debugging.parse_debug_infos`."""
-        return self._debug_table
+        return table_bytes(self._debug_table)
 
     @property
     def files(self) -> dict[str, Path]:

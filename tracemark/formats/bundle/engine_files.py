@@ -16,7 +16,7 @@ from tracemark.debuginfo.node_names import build_id_in
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, StoredEngine, StoredPart
 from tracemark.formats.bundle.manifest import ENGINE, MANIFEST_FILE, SYMBOLS, ListedPart, read_manifest
-from tracemark.formats.debug_table import DebugTable, check_build, encode_debug_table, read_symbols
+from tracemark.formats.debug_table import DebugTable, check_build, read_symbols
 from tracemark.signatures.signature import Route, Signature
 from tracemark.support.file_kinds import ENGINE_MAGICS, PLAN, kind_note
 from tracemark.support.files import PathLike, map_file, path_text
@@ -75,7 +75,7 @@ def _listed_beside(path: Path, digest: str) -> ListedPart | None:
 
 def _alone(path: Path, signature: Signature, settings: Mapping[str, object], table: DebugTable) -> Artifact:
     part = StoredPart.of_engine(str(path), signature, StoredEngine(partial(map_file, path), settings))
-    return Artifact(str(path), ENGINE, (Route.whole(signature),), {signature.name: part}, (), encode_debug_table(table))
+    return Artifact(str(path), ENGINE, (Route.whole(signature),), {signature.name: part}, (), table)
 
 
 # MERGED Finds in a plan the ops of a fused region.

@@ -11,7 +11,7 @@ from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, State
 from tracemark.formats.bundle.engine_files import open_listed_engine
 from tracemark.formats.bundle.manifest import ENGINE, ENGINES, MANIFEST_FILE, ONNX, ListedPart, ListedState, Manifest
-from tracemark.formats.debug_table import DebugTable, encode_debug_table
+from tracemark.formats.debug_table import DebugTable
 from tracemark.formats.onnx.file import open_onnx
 from tracemark.signatures.signature import stored_bytes
 from tracemark.signatures.validation import layout_faults
@@ -67,28 +67,23 @@ def _read_plan(path: Path) -> str:
         raise ArtifactError(f"{path} is damaged: {cause}") from error
 
 
-def _bundle_table(folder: Path, parts: Sequence[Artifact], plan: str) -> bytes:
+def _bundle_table(folder: Path, parts: Sequence[Artifact], plan: str) -> bytes | DebugTable:
     if len(parts) == 1 and not plan:
-        return parts[0].debug_table
+        return parts[0].stored_table
     tables = [part.table for part in parts]
     if len({table.build_id for table in tables}) > 1:
         raise ArtifactError(f"the parts of {folder} are from different builds")
     records = tuple(record for table in tables for record in table.records)
-    return encode_debug_table(
-        replace(
-            tables[0], records=records, sources=merged_sources(table.sources for table in tables), precision_plan=plan
-        )
-    )
+    sources = merged_sources(table.sources for table in tables)
+    return replace(tables[0], records=records, sources=sources, precision_plan=plan)
 
 
-def _engines_table(parts: Sequence[Artifact], plan: str) -> bytes:
+def _engines_table(parts: Sequence[Artifact], plan: str) -> DebugTable:
     """Each engine is a build of its own, and one made from another exporter's ONNX has no ops on record."""
     tables = [part.table for part in parts]
     known = {record.identifier: record for table in tables for record in table.records}
     records = tuple(known.get(name, DebugInfoRecord(name, ())) for part in parts for name in part.parts if known)
-    return encode_debug_table(
-        DebugTable(records, merged_sources(table.sources for table in tables), precision_plan=plan)
-    )
+    return DebugTable(records, merged_sources(table.sources for table in tables), precision_plan=plan)
 
 
 def _initial_value(folder: Path, state: ListedState) -> memoryview:
