@@ -5,9 +5,8 @@ from tracemark.ir.attributes import symbols_in
 from tracemark.ir.dims import Symbol
 from tracemark.ir.graph import Graph, Op, User, Value, infer_types
 from tracemark.ir.module import EntryPoint, Module, tensor_spec
-from tracemark.ir.types import TensorType, check
-from tracemark.signatures.signature import Route, TensorSpec
-from tracemark.signatures.validation import fits_state
+from tracemark.ir.types import TensorType
+from tracemark.signatures.validation import fits_state, wiring_fault
 
 
 def verify(module: Module) -> None:
@@ -17,38 +16,12 @@ def verify(module: Module) -> None:
             _verify_graph(entry.graph, set(), set())
         except IRError as error:
             raise IRError(f"in entry point {entry.name!r}: {error}") from None
-    for name, route in module.routes.items():
-        try:
-            _verify_route(module, route)
-        except IRError as error:
-            raise IRError(f"in the route of {name!r}: {error}") from None
-
-
-def _verify_route(module: Module, route: Route) -> None:
-    known = {spec.name: spec for spec in route.signature.inputs}
-
-    def read(name: str, wanted: TensorSpec) -> None:
-        check(name in known, f"{name!r} is read before it is given")
-        check(_may_be_alike(known[name], wanted), f"{name!r} is {known[name]}, but is read as {wanted}")
-
-    for step in route.steps:
-        check(step.part in module.entry_points, f"there is no part named {step.part!r}")
-        part = module.entry_points[step.part].signature()
-        fits = (len(step.inputs), len(step.outputs)) == (len(part.inputs), len(part.outputs))
-        check(fits, f"the part {step.part!r} has other numbers of inputs and outputs")
-        for name, spec in zip(step.inputs, part.inputs, strict=True):
-            read(name, spec)
-        for name, spec in zip(step.outputs, part.outputs, strict=True):
-            check(name not in known, f"{name!r} is given twice")
-            known[name] = spec
-    for spec in route.signature.outputs:
-        read(spec.name, spec)
-
-
-def _may_be_alike(a: TensorSpec, b: TensorSpec) -> bool:
-    """Each part has its own names for sizes."""
-    numbers = (pair for pair in zip(a.shape, b.shape, strict=True) if all(isinstance(size, int) for size in pair))
-    return (a.dtype, len(a.shape)) == (b.dtype, len(b.shape)) and all(ours == theirs for ours, theirs in numbers)
+    if module.routes:
+        parts = {name: entry.signature() for name, entry in module.entry_points.items()}
+        states = [tensor_spec(name, initial.type) for name, initial in module.states.items()]
+        for route in module.routes.values():
+            if fault := wiring_fault(route, parts, states):
+                raise IRError(fault)
 
 
 def _verify_interface(module: Module, entry: EntryPoint) -> None:

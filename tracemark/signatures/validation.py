@@ -2,21 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 
 from tracemark.signatures import size_expressions
 from tracemark.signatures.signature import ITEM_SIZES, Route, Signature, TensorSpec, stored_bytes
 from tracemark.support.limits import MOST_AXES
 
-# MERGED Checks that an entry point's signature, its steps, their parts and the states fit together.
-
 
 def wiring_fault(route: Route, parts: Mapping[str, Signature | None], states: Iterable[TensorSpec]) -> str | None:
-    """The first thing that is wrong, as a sentence."""
+    """Return the first reason why a route cannot run on these parts and states, or None if it can."""
     signature = route.signature
-    for faults in (_step_faults(route, parts), _update_faults(signature, states), _condition_faults(signature)):
-        if fault := next(faults, None):
-            return f"the wiring of the entry point {signature.name!r} does not fit: {fault}"
-    return None
+    faults = chain(_step_faults(route, parts), _update_faults(signature, states), signature_faults(signature))
+    return next((f"the wiring of the entry point {signature.name!r} does not fit: {one}" for one in faults), None)
 
 
 def _step_faults(route: Route, parts: Mapping[str, Signature | None]) -> Iterator[str]:
@@ -29,15 +26,25 @@ def _step_faults(route: Route, parts: Mapping[str, Signature | None]) -> Iterato
         for name, wanted in zip(step.inputs, part.inputs, strict=True):
             if not _fits(known.get(name), wanted):
                 yield f"the part {step.part!r} takes {wanted}, and nothing before it gives that as {name!r}"
-        known.update(zip(step.outputs, part.outputs, strict=True))
+        for name, given in zip(step.outputs, part.outputs, strict=True):
+            if name in known:
+                yield f"{name!r} is given twice"
+            known[name] = given
     for wanted in route.signature.outputs:
         if not _fits(known.get(wanted.name), wanted):
             yield f"no part gives the output {wanted}"
 
 
 def _fits(given: TensorSpec | None, wanted: TensorSpec) -> bool:
-    """Each part has its own names for sizes, so only ranks can be compared."""
-    return given is not None and (given.dtype, len(given.shape)) == (wanted.dtype, len(wanted.shape))
+    if given is None or not _same_dtype_and_rank(given, wanted):
+        return False
+    # Each part has its own names for sizes, so only fixed sizes can be compared.
+    sizes = zip(given.shape, wanted.shape, strict=True)
+    return all(ours == theirs for ours, theirs in sizes if isinstance(ours, int) and isinstance(theirs, int))
+
+
+def _same_dtype_and_rank(one: TensorSpec, other: TensorSpec) -> bool:
+    return (one.dtype, len(one.shape)) == (other.dtype, len(other.shape))
 
 
 def _update_faults(signature: Signature, states: Iterable[TensorSpec]) -> Iterator[str]:
@@ -56,20 +63,7 @@ def _update_faults(signature: Signature, states: Iterable[TensorSpec]) -> Iterat
 def fits_state(spec: TensorSpec, initial: TensorSpec) -> bool:
     """An axis on which a state starts with length 0 can take any length."""
     sizes = zip(spec.shape, initial.shape, strict=False)
-    return _fits(spec, initial) and all(first in (0, size) for size, first in sizes)
-
-
-def _condition_faults(signature: Signature) -> Iterator[str]:
-    sizes = {size.name for size in signature.sizes}
-    for condition in signature.conditions:
-        try:
-            if not size_expressions.names_in(size_expressions.parse(condition.expression)) <= sizes:
-                yield f"the condition {condition.expression[:80]!r} is not about its sizes"
-        except ValueError as error:
-            yield str(error)
-
-
-# MERGED Checks that what an artifact says of itself makes sense. A digest shows only that it is as someone w
+    return _same_dtype_and_rank(spec, initial) and all(first in (0, size) for size, first in sizes)
 
 
 def layout_faults(
@@ -84,8 +78,6 @@ def layout_faults(
         if len(state.shape) > MOST_AXES or stored_bytes(state) is None:
             yield f"no state can be {state!s:.200}"
     yield from filter(None, (wiring_fault(route, parts, states) for route in routes))
-    for route in routes:
-        yield from signature_faults(route.signature)
 
 
 def signature_faults(signature: Signature) -> Iterator[str]:

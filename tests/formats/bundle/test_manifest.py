@@ -141,7 +141,7 @@ def test_a_states_file_must_have_its_size(release):
         (lambda route: route["steps"][0]["inputs"].reverse(), "nothing before it gives that"),
         (lambda route: route["signature"]["inputs"][0].update(dtype="real"), "nothing before it gives that"),
         (lambda route: route["signature"]["outputs"][1].update(updates="sum"), "updates 'sum', which is no input"),
-        (lambda route: route["signature"].update(conditions=[{"expression": "k > 1", "reason": ""}]), "its sizes"),
+        (lambda route: route["signature"].update(conditions=[{"expression": "k > 1", "reason": ""}]), "the sizes"),
         (lambda route: route["signature"].update(conditions=[{"expression": "k >", "reason": ""}]), "size expression"),
     ],
 )

@@ -54,11 +54,11 @@ def test_every_op_notes_its_part_and_the_text_parses_back():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("step('main_1'", "step('main_9'", "there is no part named 'main_9'"),
-        ("['x'], ['main_1_output']", "['x'], ['other']", "'main_1_output' is read before it is given"),
+        ("step('main_1'", "step('main_9'", "no part 'main_9' has"),
+        ("['x'], ['main_1_output']", "['x'], ['other']", "nothing before it gives that as 'main_1_output'"),
         ("['x'], ['main_1_output']", "['x'], ['x']", "'x' is given twice"),
-        ("['x'], ['main_1_output']", "['unused'], ['main_1_output']", "'unused' is unused: int64"),
-        ("['x'], ['main_1_output']", "[], ['main_1_output']", "other numbers of inputs"),
+        ("['x'], ['main_1_output']", "['unused'], ['main_1_output']", "nothing before it gives that as 'unused'"),
+        ("['x'], ['main_1_output']", "[], ['main_1_output']", "no part 'main_1' has 0 inputs"),
     ],
 )
 def test_the_verifier_checks_the_wiring(old, new, message):

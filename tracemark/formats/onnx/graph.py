@@ -88,11 +88,8 @@ def tensor_shapes(model: bytes | memoryview) -> dict[str, tuple[int | str, ...]]
 
 def check_inputs_and_outputs(model: bytes, signature: Signature) -> None:
     """Raise ValueError unless the graph has the signature's inputs, and exactly its outputs in order."""
-    graph = Message.graph_of(model)
-    inputs, outputs = (
-        [one.text(schema.VALUE_NAME) for one in graph.children(side)]
-        for side in (schema.GRAPH_INPUT, schema.GRAPH_OUTPUT)
-    )
+    graph, sides = Message.graph_of(model), (schema.GRAPH_INPUT, schema.GRAPH_OUTPUT)
+    inputs, outputs = ([value.text(schema.VALUE_NAME) for value in graph.children(side)] for side in sides)
     # Another tool may have listed the weights among the inputs.
     if absent := {spec.name for spec in signature.inputs}.difference(inputs):
         raise ValueError(f"there is no input {min(absent)!r}, which the signature has")
