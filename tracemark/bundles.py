@@ -1,4 +1,4 @@
-"""Checks that a release is whole and unchanged. It imports neither torch nor onnx."""
+"""Checks that a saved model is whole and unchanged. It imports neither torch nor onnx."""
 
 import os
 from dataclasses import dataclass
@@ -13,20 +13,20 @@ __all__ = ["Verification", "verify"]
 
 @dataclass(frozen=True, slots=True)
 class Verification:
-    """What `verify` found to be whole."""
+    """The result of `verify`: the `path`, its `format`, such as `"asset"`, and the count and size of its files."""
 
     path: str
     format: str
     digest: str
-    """The SHA-256 to publish: that of a folder's manifest.json, or of all of an asset."""
+    """The SHA-256 to publish: that of a folder's `manifest.json`, or of the whole of an asset."""
     file_count: int
     total_bytes: int
 
 
 def verify(path: PathLike, *, digest: str | None = None) -> Verification:
-    """Check every byte of a bundle, a folder of engines or a .tmk asset. Raises ArtifactError on any fault.
+    """Check every byte of a bundle, a folder of engines or a `.tmk` asset, and raise `ArtifactError` on any fault.
 
-    Without `digest` this finds damage. With the one that the publisher gave, it also finds a deliberate change.
+    Without `digest` this finds damage. With the SHA-256 that the publisher gave, it also finds a deliberate change.
     """
     if folder := manifest_folder(path):
         manifest, actual = verify_folder(folder, digest)

@@ -8,30 +8,30 @@ NO_FLOAT64 = "TensorRT has no float64, and computes in float32 instead only if a
 
 
 class TracemarkError(Exception):
-    """The base of all the errors below."""
+    """The base class of every error that Tracemark raises on purpose."""
 
 
 class UsageError(TracemarkError):
-    """An argument or a call makes no sense."""
+    """An argument is invalid, or a call was made at the wrong time."""
 
 
 class ConversionError(TracemarkError):
-    """A program cannot be converted faithfully."""
+    """A model cannot be converted so that it matches PyTorch."""
 
     refusals: tuple[Any, ...] = ()
-    """A `tracemark.debugging.Refusal` for each op at fault, when the fault lies with ops."""
+    """A `tracemark.debugging.Refusal` for each operation that cannot be converted. Empty for any other cause."""
 
 
 class ArtifactError(TracemarkError):
-    """A file cannot be read or written."""
+    """A file cannot be read or written, or is damaged."""
 
 
 class InputError(TracemarkError):
-    """The arrays given to a model are not what it was exported for."""
+    """The inputs of a call do not have the names, dtypes or shapes that the model was exported for."""
 
 
 class ExecutionError(TracemarkError):
-    """A model failed while it ran."""
+    """A model failed while it ran. The message gives the source location, where it is known."""
 
 
 class IRError(TracemarkError):
@@ -39,7 +39,7 @@ class IRError(TracemarkError):
 
 
 class TracemarkWarning(UserWarning):
-    """The conversion worked, but the result may not be what was meant."""
+    """A warning that a call succeeded, but that its result may not be what was meant."""
 
 
 def warn(message: str) -> None:

@@ -1,4 +1,4 @@
-"""Strategies for `Program.partition`, and what `Program.partition_report` returns."""
+"""The strategies that `Program.partition` takes, and the report that `Program.partition_report` returns."""
 
 from tracemark.support.dependencies import naming_missing_packages
 

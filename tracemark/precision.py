@@ -1,4 +1,4 @@
-"""What `Converter.convert(precision=...)` takes besides a name."""
+"""The policies, budgets and plans that `Converter.convert(precision=...)` takes in place of a name."""
 
 from tracemark.support.dependencies import naming_missing_packages
 

@@ -43,10 +43,11 @@ _DTYPES = {
     13: "uint64",
     16: "bfloat16",
 }
-"""By ONNX's numbers."""
+"""The dtypes by ONNX's numbers for them."""
 
 
 def open_foreign_onnx(path: PathLike) -> Artifact:
+    """Open the file as an artifact with one entry point. Raise ForeignOnnx if no node has a stack trace."""
     name = path_text(path)
     try:
         graph = OnnxGraph(map_file(path))
@@ -78,7 +79,7 @@ class _TraceReader:
         self._stack = cache(self._read_stack)
 
     def origin(self, node: Node) -> Origin:
-        """Both lists run from the root module inwards, and end with the op itself."""
+        # Both lists run from the root module inwards, and end with the op itself.
         *paths, _ = _LISTED.findall(node.metadata.get(_SCOPES, "")) or [""]
         *classes, torch_op = _LISTED.findall(node.metadata.get(_CLASSES, "")) or [node.kind]
         path, owner = (names[-1] if names and names[-1] != _NO_MODULE else "" for names in (paths, classes))
@@ -98,7 +99,7 @@ class _TraceReader:
 
 
 def _all_origins(graph: OnnxGraph, own: dict[Node, Origin]) -> dict[Node, Origin]:
-    """A node with no trace, such as shape arithmetic, is derived from one that reads it, or else one that feeds it."""
+    """Give a node with no trace, such as shape arithmetic, the origin of one that reads it, or else feeds it."""
     origins = dict(own)
 
     def derive(nodes: Iterable[Node], neighbours: Callable[[Node], list[Node]]) -> None:
@@ -113,7 +114,7 @@ def _all_origins(graph: OnnxGraph, own: dict[Node, Origin]) -> dict[Node, Origin
 
 
 def _signature(graph: OnnxGraph) -> Signature:
-    """The file has no ranges, and its expressions are not Tracemark's, so each is taken as the name of a free size."""
+    """Build a signature in which each dynamic axis is a free size. The file has no ranges or expressions of ours."""
     inputs, outputs = (tuple(map(_spec, side)) for side in (graph.inputs, graph.outputs))
     names = dict.fromkeys(size for spec in inputs for size in spec.shape if isinstance(size, str))
     return Signature(_ENTRY_POINT, inputs, outputs, tuple(SizeRange(name, None, None, None) for name in names), ())

@@ -1,4 +1,4 @@
-"""Where an op came from, and how users name a place in the source or a module."""
+"""Describes where an op came from, and parses the places in the source that users name."""
 
 import re
 from dataclasses import dataclass
@@ -7,12 +7,15 @@ from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import PurePosixPath
 
-# MERGED Where an op came from. The compiler and the debug records share these types.
+_LINES = re.compile(r"(?P<file>.+?):(?P<first>\d{1,9})(?:-(?P<last>\d{1,9})|:(?P<column>\d{1,9}))?:?")
 
 
 @dataclass(frozen=True, slots=True)
 class SourceLocation:
-    """A range of source text. Columns count characters from 1, `end_column` is exclusive, and 0 means unknown."""
+    """A range of text in a source file, such as one expression, and the `function` that contains it.
+
+    Lines and columns count from 1, `end_column` is exclusive, and 0 means unknown. Columns count characters.
+    """
 
     file_name: str
     line: int
@@ -25,22 +28,25 @@ class SourceLocation:
         return f"{self.file_name}:{self.line}" + (f":{self.column}" if self.column else "")
 
 
-def innermost_location(stack: tuple[SourceLocation, ...]) -> SourceLocation | None:
-    outside = (frame for frame in stack if not frame.file_name.startswith("torch/"))
-    return next(outside, stack[0] if stack else None)
-
-
 class Position(StrEnum):
-    """How closely an origin's call stack points at the op."""
+    """How precisely the call stack of an `Origin` points at its op."""
 
     EXACT = "exact"
+    """The stack ends at the exact range of the expression."""
     LINE = "line"
+    """The stack ends at the right line."""
     DERIVED = "derived"
+    """The stack is that of another op, which this one serves, as shape arithmetic does."""
 
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """One node of the exported program. `call_stack` starts at the innermost frame; the root module's path is ""."""
+    """The PyTorch operation that a node came from: one node of the graph that `torch.export` made.
+
+    `torch_op` is the operator, such as `aten.linear.default`, and `fx_node` is the name of its node. `module_path` and
+    `module_class` identify the module that ran it, and the root module's path is `""`. `call_stack` starts at the
+    innermost frame, and `position` says how precise that frame is.
+    """
 
     torch_op: str
     fx_node: str
@@ -55,7 +61,7 @@ class Origin:
 
     @property
     def source_location(self) -> SourceLocation | None:
-        """The innermost frame outside torch, or inside it when there is no other."""
+        """The innermost frame outside torch, or inside it when there is no other. `None` if there is no stack."""
         return innermost_location(self.call_stack)
 
     def __str__(self) -> str:
@@ -64,16 +70,9 @@ class Origin:
         return f"{where} ({self.torch_op}{f' in {module}' if module else ''})"
 
 
-def derived_from(origin: Origin) -> Origin:
-    """The origin of an op that only serves another, such as its shape arithmetic."""
-    return Origin(
-        origin.torch_op, origin.fx_node, origin.module_path, origin.module_class, origin.call_stack, Position.DERIVED
-    )
-
-
 @dataclass(frozen=True, slots=True)
 class Refusal:
-    """An op that cannot be converted, and why."""
+    """An operation that cannot be converted: its `origin` in the PyTorch source, and the `reason`."""
 
     origin: Origin
     reason: str
@@ -83,14 +82,9 @@ class Refusal:
     """Whether Tracemark failed on an op that it is meant to convert."""
 
 
-# MERGED How users name a place in the source, and a module.
-
-_LINES = re.compile(r"(?P<file>.+?):(?P<first>\d{1,9})(?:-(?P<last>\d{1,9})|:(?P<column>\d{1,9}))?:?")
-
-
 @dataclass(frozen=True, slots=True)
 class Place:
-    """A whole file when `lines` is None."""
+    """A file, some of its lines or one position, as a user names it. With `lines` None, it is the whole file."""
 
     file_name: str
     lines: range | None = None
@@ -98,7 +92,7 @@ class Place:
 
     @staticmethod
     def parse(text: str) -> "Place | None":
-        """Reads `file.py`, `file.py:42`, `file.py:42:7` and `file.py:40-50`."""
+        """Parse `file.py`, `file.py:42`, `file.py:42:7` or `file.py:40-50`. Return None for anything else."""
         if found := _LINES.fullmatch(text):
             first, last = int(found["first"]), int(found["last"] or found["first"])
             return Place(found["file"], range(first, last + 1), int(found["column"] or 0))
@@ -115,15 +109,28 @@ class Place:
         return max(frame.line, self.lines.start) < min(last + 1, self.lines.stop)
 
 
+def innermost_location(stack: tuple[SourceLocation, ...]) -> SourceLocation | None:
+    """Return the innermost frame outside torch, or the innermost one if all are inside."""
+    outside = (frame for frame in stack if not frame.file_name.startswith("torch/"))
+    return next(outside, stack[0] if stack else None)
+
+
+def derived_from(origin: Origin) -> Origin:
+    """Return the origin for an op that only serves another, such as its shape arithmetic."""
+    return Origin(
+        origin.torch_op, origin.fx_node, origin.module_path, origin.module_class, origin.call_stack, Position.DERIVED
+    )
+
+
 @cache
 def same_file(one: str, other: str) -> bool:
-    """Whether either path ends with the other, in whole components."""
+    """Return whether either path ends with the other, in whole components."""
     ours, theirs = (PurePosixPath(path.replace("\\", "/")).parts for path in (one, other))
     shared = min(len(ours), len(theirs))
     return shared > 0 and ours[-shared:] == theirs[-shared:]
 
 
 def is_within(module_path: str, pattern: str) -> bool:
-    """Whether a path or a glob names the module or one around it. The root's path is ""."""
+    """Return whether a path or a glob names the module or one around it. The root's path is ""."""
     inside = f"{module_path}."
     return not pattern or inside.startswith(f"{pattern}.") or fnmatchcase(inside, f"{pattern}.*")

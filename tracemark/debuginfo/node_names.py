@@ -1,12 +1,13 @@
-"""Finds the ops behind the names in an engine's messages, profiles and plans."""
+"""Finds the ops behind the names in an engine's messages, profiles and plans.
+
+A TensorRT plan keeps only names and each layer's metadata, so Tracemark puts op ids and the build id into those.
+"""
 
 import re
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
 
 from tracemark.debuginfo.records import DebugInfoRecord, OperationRecord
-
-# MERGED Finds the nodes and tensors that an engine's message, or a name that it made up, mentions.
 
 _FAILED_NODE = re.compile(r"Name:'([^']+)'|[Nn]ode \(([^)]+)\)|(?:with name|[Nn]ode:?) '([^']+)'")
 _PARSED_TENSOR = re.compile(r'While parsing node number \d+ \[\w+ -> \\?"([^"\\]+)')
@@ -18,30 +19,20 @@ _NAME_END = re.compile(r"(?<=\S)(?![^\W_])")
 _NUMBERING = re.compile(r"_\d")
 _TENSORRT_SIGNS = ("ForeignNode[", "[ONNX Layer:", "_myl", "PWN(", "+")
 
-
-def is_message(query: str) -> bool:
-    """As opposed to one name, of which ONNX Runtime makes some with a space, such as "fused Conv_3"."""
-    return len(query.split()) > 2 or any(sign in query for sign in _TENSORRT_SIGNS)
-
-
-def failed_nodes(message: str) -> list[str]:
-    """The names that an ONNX Runtime error quotes. A failure inside a loop comes before the loop."""
-    return list(dict.fromkeys("".join(groups) for groups in reversed(_FAILED_NODE.findall(message))))
-
-
-def failed_kind(message: str, name: str) -> str | None:
-    """A kernel may keep the name of a node that it fused with others, but then its kind differs."""
-    found = re.search(rf"(\w+) node\. Name:'{re.escape(name)}'", message)
-    return found[1] if found else None
+# TensorRT joins the names of fused layers in several ways, and replaces punctuation in some, so these have none.
+_OP_LABEL = re.compile(r"__op(\d+)_")
+_NETWORK_NAME = re.compile(rb"tracemark_build_([0-9a-f]{32})")
 
 
 class Names:
+    """A set of node or tensor names to search for in text."""
+
     def __init__(self, names: Collection[str]) -> None:
         self._names = names
         self._longest = max(map(len, names), default=0)
 
     def within(self, text: str) -> Iterator[str]:
-        """Each name that stands in the text between punctuation. Of two that overlap, the earlier, then the longer."""
+        """Yield each name that stands between punctuation. Of two that overlap, the earlier wins, then the longer."""
         ends, done = [found.start() for found in _NAME_END.finditer(text)], 0
         for start in (found.start() for found in _NAME_START.finditer(text)):
             reach = ends[bisect_right(ends, start) : bisect_right(ends, start + self._longest)] if start >= done else []
@@ -53,7 +44,7 @@ class Names:
                     break
 
     def stem(self, made_up: str) -> str | None:
-        """The name that ONNX Runtime put a prefix or a suffix on, as in `relu_1_nchwc`."""
+        """Return the name that ONNX Runtime put a prefix or a suffix on, as in `relu_1_nchwc`."""
         if made_up in self._names:
             return made_up
         bare = _SERIAL_NUMBER.sub("", made_up)
@@ -61,7 +52,7 @@ class Names:
 
 
 class Mentions:
-    """Looks up the ops of one part by their own names and by those of their results."""
+    """An index of one part's ops, by their own names and by those of their results."""
 
     def __init__(self, record: DebugInfoRecord) -> None:
         self._operations = record.operations
@@ -71,7 +62,7 @@ class Mentions:
         self._telling = Names({name for name in (*self.nodes, *self.tensors) if not name.isalnum()})
 
     def operations(self, text: str) -> list[OperationRecord]:
-        """What a message or a layer's name is about. It may list a node's operands too, so nodes go before tensors."""
+        """Return the ops that a message or layer name is about. Nodes win over tensors, which may be mere operands."""
         if listed := [self.nodes[name] for name in _ONNX_LAYER.findall(text) if name in self.nodes]:
             return _distinct(listed)
         if parsed := [self.tensors[name] for name in _PARSED_TENSOR.findall(text) if name in self.tensors]:
@@ -85,29 +76,34 @@ class Mentions:
         return [self.nodes[name] for name in names if name in self.nodes] or [self.tensors[n] for n in names + quoted]
 
     def _span(self, first: str, last: str) -> tuple[OperationRecord, ...]:
-        """TensorRT names a fused region after its first layer and its last."""
+        """Return the ops of a fused region, which TensorRT names after its first layer and its last."""
         ids = [op.op_id for end in (first, last) for op in self._named(end)]
         return self._operations[min(ids) : max(ids) + 1] if ids else ()
 
 
-def _distinct(operations: list[OperationRecord]) -> list[OperationRecord]:
-    return list({op.op_id: op for op in operations}.values())
+def is_message(query: str) -> bool:
+    """Return whether a query is a message rather than one name, which may have a space, as "fused Conv_3" does."""
+    return len(query.split()) > 2 or any(sign in query for sign in _TENSORRT_SIGNS)
 
 
-# MERGED How a TensorRT plan refers to its debug records. A plan keeps only names and each layer's metadata.
+def failed_nodes(message: str) -> list[str]:
+    """Return the node names that an ONNX Runtime error quotes. A failure inside a loop comes before the loop."""
+    return list(dict.fromkeys("".join(groups) for groups in reversed(_FAILED_NODE.findall(message))))
 
-# TensorRT joins the names of fused layers in several ways, and replaces punctuation in some, so these have none.
-_OP_LABEL = re.compile(r"__op(\d+)_")
-_NETWORK_NAME = re.compile(rb"tracemark_build_([0-9a-f]{32})")
+
+def failed_kind(message: str, name: str) -> str | None:
+    """Return the op type that an error gives a node. A fused kernel may keep a node's name, but not its type."""
+    found = re.search(rf"(\w+) node\. Name:'{re.escape(name)}'", message)
+    return found[1] if found else None
 
 
 def op_label(op_id: int) -> str:
-    """Ends the name and the metadata of each layer that the op becomes."""
+    """Return the suffix for the name and the metadata of each TensorRT layer that the op becomes."""
     return f"__op{op_id}_"
 
 
 def op_ids_in(text: str) -> list[int]:
-    """From a layer's name or metadata, fused or not, or from a message that quotes them."""
+    """Return the op ids in a layer's name or metadata, fused or not, or in a message that quotes them."""
     return list(dict.fromkeys(map(int, _OP_LABEL.findall(text))))
 
 
@@ -116,6 +112,10 @@ def network_name(build_id: str) -> str:
 
 
 def build_id_in(plan: bytes | memoryview) -> str | None:
-    """Found in the bytes, since asking TensorRT takes a GPU."""
+    """Find the build id in a plan's bytes, since asking TensorRT for it takes a GPU."""
     found = _NETWORK_NAME.search(plan)
     return found[1].decode() if found else None
+
+
+def _distinct(operations: list[OperationRecord]) -> list[OperationRecord]:
+    return list({op.op_id: op for op in operations}.values())

@@ -1,4 +1,4 @@
-"""The source files and notebook cells that records name: their digests, and where they are on this machine."""
+"""Finds the source files and notebook cells that debug records name, and digests their text."""
 
 import hashlib
 import importlib.util
@@ -14,28 +14,7 @@ from pathlib import Path, PurePosixPath
 from tracemark.support.files import PathLike
 from tracemark.support.input_files import note_input
 
-# MERGED The cells of a notebook or of IPython, whose text is only in `linecache`.
-
 _KERNEL_FILE = re.compile(r".*[/\\]ipykernel_\d+[/\\](\d+\.py)")
-
-
-def cell_name(path: str) -> str | None:
-    """By the number that its prompt shows, if its shell runs here. A kernel's own name for it has a process id."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    label = getattr(getattr(shell, "compile", None), "format_code_name", lambda path: None)(path)
-    if label and (number := re.search(r"\d+", label[1])):
-        return f"<cell {number[0]}>"
-    return found[1] if (found := _KERNEL_FILE.fullmatch(path)) else None
-
-
-def cells_named(name: str) -> Iterator[list[str]]:
-    """The lines of each cell of this process that a record's name may mean."""
-    for path, entry in list(linecache.cache.items()):
-        if len(entry) > 1 and (cell_name(path) or (path.startswith("<") and path)) == name:
-            yield [line.removesuffix("\n") for line in entry[2]]
-
-
-# MERGED The source files that records name: their digests, and where they may be on this machine.
 
 _NAMESAKE_NUMBER = re.compile(r"~\d+(?=\.py$)")
 
@@ -43,23 +22,44 @@ _NAMESAKE_NUMBER = re.compile(r"~\d+(?=\.py$)")
 @dataclass(frozen=True, slots=True)
 class SourceFile:
     sha256: str
-    """Empty when the text was not at hand."""
+    """The digest of the file's text, or "" when the text was not at hand."""
     lines: Mapping[int, str] = field(default_factory=dict)
 
 
 def text_digest(lines: Iterable[str]) -> str:
-    """The same for a checkout with Windows line ends."""
+    """Return a SHA-256 of the lines, which is the same for a checkout with Windows line ends."""
     return hashlib.sha256("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")).hexdigest()
 
 
 def numbered_name(name: str, number: int) -> str:
-    """The name of the first, second or later of a program's files that are all called `name`."""
+    """Return the name for the first, second or later of a program's files that are all called `name`."""
     return name if number == 1 else f"{name.removesuffix('.py')}~{number}.py"
 
 
+def merged_sources(tables: Iterable[Mapping[str, SourceFile]]) -> dict[str, SourceFile]:
+    """Join the source files of several parts. A file whose text differs between them loses its digest and lines."""
+    merged: dict[str, SourceFile] = {}
+    for name, file in (item for sources in tables for item in sources.items()):
+        seen = merged.get(name, file)
+        lines = dict(sorted({**seen.lines, **file.lines}.items()))
+        is_one_text = seen.sha256 == file.sha256 and seen.lines.items() <= lines.items()
+        merged[name] = SourceFile(file.sha256, lines) if is_one_text else SourceFile("")
+    return dict(sorted(merged.items()))
+
+
+def cell_name(path: str) -> str | None:
+    """Return a stable name for a notebook cell: the number in its prompt if its shell runs here. None for a file."""
+    # A kernel's own path for a cell has a process id in it.
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    label = getattr(getattr(shell, "compile", None), "format_code_name", lambda path: None)(path)
+    if label and (number := re.search(r"\d+", label[1])):
+        return f"<cell {number[0]}>"
+    return found[1] if (found := _KERNEL_FILE.fullmatch(path)) else None
+
+
 def files_named(name: str, roots: Sequence[PathLike] = ()) -> Iterator[list[str]]:
-    """The lines of each file that a record's name may mean: a cell, under the roots, or on the import path."""
-    yield from cells_named(name)
+    """Yield the lines of each file that a record's name may mean: a cell, under the roots, or on the import path."""
+    yield from _cells_named(name)
     relative = PurePosixPath(_NAMESAKE_NUMBER.sub("", name))
     # The name comes from an artifact, and must not lead to whatever file it likes.
     if relative.is_absolute() or ".." in relative.parts or relative.suffix != ".py" or set(name) & set("\\:\0"):
@@ -74,24 +74,17 @@ def files_named(name: str, roots: Sequence[PathLike] = ()) -> Iterator[list[str]
             continue
 
 
+def _cells_named(name: str) -> Iterator[list[str]]:
+    """Yield the lines of each cell of this process that a record's name may mean. Only `linecache` has them."""
+    for path, entry in list(linecache.cache.items()):
+        if len(entry) > 1 and (cell_name(path) or (path.startswith("<") and path)) == name:
+            yield [line.removesuffix("\n") for line in entry[2]]
+
+
 def _package_roots(relative: PurePosixPath) -> list[Path]:
-    """An editable install need not be on the path. Finding a top-level package does not import it."""
+    """Return the folders that hold the top-level package, without importing it. It may be an editable install."""
     try:
         spec = importlib.util.find_spec(relative.parts[0]) if relative.parts[0].isidentifier() else None
     except (ImportError, ValueError):
         return []
     return [Path(folder).parent for folder in (spec and spec.submodule_search_locations) or ()]
-
-
-# MERGED Joins what the debug tables of several parts know of their source files.
-
-
-def merged_sources(tables: Iterable[Mapping[str, SourceFile]]) -> dict[str, SourceFile]:
-    """Where parts were exported from different texts of a file, none can be vouched for."""
-    merged: dict[str, SourceFile] = {}
-    for name, file in (item for sources in tables for item in sources.items()):
-        seen = merged.get(name, file)
-        lines = dict(sorted({**seen.lines, **file.lines}.items()))
-        is_one_text = seen.sha256 == file.sha256 and seen.lines.items() <= lines.items()
-        merged[name] = SourceFile(file.sha256, lines) if is_one_text else SourceFile("")
-    return dict(sorted(merged.items()))

@@ -1,1 +1,1 @@
-"""Internal: what Tracemark stores, with its readers and writers. Nothing here needs torch or onnx."""
+"""Internal: reads and writes the files that Tracemark stores. Nothing here needs torch or onnx."""

@@ -1,4 +1,4 @@
-"""What every kind of artifact holds, whatever its container. The runtime and the debugger work from this."""
+"""Defines `Artifact`, the form in which the runtime and the debugger see a saved model of any kind."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,10 +12,10 @@ from tracemark.formats.debug_table import DebugTable, decode_debug_table, table_
 from tracemark.signatures.signature import Route, Signature, TensorSpec
 
 HALF_PRECISIONS = "tracemark.half_precisions"
-"""In a graph's `metadata_props`: "fp16", "bf16" or both, when ops are meant to be computed in them."""
+"""The key in a graph's `metadata_props` for "fp16", "bf16" or both, when ops are meant to be computed in them."""
 
 IN_PLACE_CACHES = "tracemark.in_place_caches"
-"""In a graph's `metadata_props`: the positions of the inputs that can be appended to in place, along `CACHE_AXIS`."""
+"""The key in a graph's `metadata_props` for the positions of the inputs that grow in place along `CACHE_AXIS`."""
 CACHE_AXIS = 2
 
 
@@ -28,23 +28,23 @@ class StoredGraph:
     is_aligned: bool = True
     """Whether kernels can read the weights where they lie."""
     source: str = field(default="the graph", kw_only=True)
-    """Its file, for messages."""
+    """The graph's file, for messages."""
 
 
 @dataclass(frozen=True, slots=True)
 class StoredEngine:
-    """A TensorRT plan."""
+    """A TensorRT engine, which is stored as a plan."""
 
     plan: Callable[[], memoryview]
     settings: Mapping[str, Any]
-    """What it was built with, as in a manifest. Empty for a plan that has left its folder."""
+    """The settings that it was built with, as in a manifest. Empty for a plan that has left its folder."""
 
 
 @dataclass(frozen=True, slots=True)
 class StoredPart:
     signature: Signature
     graph: Callable[[], StoredGraph]
-    """For an engine, raises an ArtifactError that says so."""
+    """Reads the part's graph. For an engine, it raises an ArtifactError that says so."""
     engine: StoredEngine | None = None
 
     @staticmethod
@@ -63,7 +63,7 @@ class State:
 
 @dataclass(frozen=True)
 class Artifact:
-    """Opening one reads no graph and no weight."""
+    """A saved model's routes, parts, initial states and debug table. Graphs and weights are read only on demand."""
 
     path: str
     format: str
@@ -92,7 +92,7 @@ class Artifact:
         return table
 
     def records(self) -> dict[str, DebugInfoRecord]:
-        """By part. It is an error to have none."""
+        """Return the debug records by part, or raise an ArtifactError if there are none."""
         if not self.table.records:
             raise ArtifactError(
                 f"{self.path} is stripped; give the symbol file that was made with it"
@@ -102,7 +102,7 @@ class Artifact:
         return {record.identifier: record for record in self.table.records}
 
     def route(self, name: str | None = None) -> Route:
-        """The entry point of that name. Without one: the only entry point, or "main"."""
+        """Return the route of the named entry point. Without a name, take the only entry point, or "main"."""
         routes = {route.signature.name: route for route in self.routes}
         wanted = name if name is not None else next(iter(routes)) if len(routes) == 1 else "main"
         if wanted not in routes:

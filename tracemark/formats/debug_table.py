@@ -1,4 +1,8 @@
-"""Reads and writes the debug table that debug_table.fbs specifies, inside an artifact or as a symbol file."""
+"""Reads and writes the debug table that debug_table.fbs specifies.
+
+The table holds an artifact's debug records. Stripping moves it to a symbol file, as does building an engine, and a
+build id ties the two together.
+"""
 
 import json
 import struct
@@ -32,59 +36,13 @@ from tracemark.support.limits import (
     check_size,
 )
 
-# MERGED Checks that a debug table is of a size to be decoded, before anything is built from it. Faults are V
-
-_INPUT_BYTES = MIB // 64
-"""zlib expands by a thousand at most, so one step cannot go far past the limit."""
-
-
-def bounded_table(compressed: memoryview) -> Any:
-    """The generated `DebugTableT`, whose columns are views of the inflated bytes."""
-    root = schema.DebugTable.GetRootAs(_inflated(compressed))
-    check_count("parts", root.GraphsLength(), MOST_PARTS)
-    table = schema.DebugTableT.InitFromObj(root)
-    check_count("ops", sum(len(graph.name) for graph in table.graphs), MOST_ITEMS)
-    rows = table.frames.caller, table.origins.frame, table.sources.fileName, table.hidden.key
-    check_count("frames, origins, files or hidden names", max(map(len, rows)), MOST_ITEMS)
-    check_count("strings", len(table.stringLengths), MOST_VALUES)
-    lists = [(one, graph.name) for graph in table.graphs for one in (graph.outputs, graph.origins)]
-    lists += [(one, table.sources.fileName) for one in (table.sources.lineNumbers, table.sources.lineTexts)]
-    check_count("links", sum(len(one.items) for one, _ in lists) + _stack_entries(table.frames.caller), MOST_VALUES)
-    if table.stringLengths.sum(dtype=int) != len(table.strings) or any(
-        len(one.counts) != len(owners) or one.counts.sum(dtype=int) != len(one.items) for one, owners in lists
-    ):
-        raise ValueError("its lists do not have the lengths that it gives")
-    return table
-
-
-def _inflated(compressed: memoryview) -> MeteredBuffer:
-    stream, buffer = zlib.decompressobj(), MeteredBuffer()
-    for start in range(0, len(compressed), _INPUT_BYTES):
-        try:
-            buffer += stream.decompress(compressed[start : start + _INPUT_BYTES])
-        except zlib.error as error:
-            raise ValueError(f"it cannot be inflated ({str(error).rpartition(': ')[2]})") from error
-        check_size("it", len(buffer), LARGEST_DEBUG_TABLE)
-        if stream.unused_data:
-            raise ValueError("other bytes follow its end")
-    if not stream.eof:
-        raise ValueError("it is cut short")
-    return buffer
-
-
-def _stack_entries(callers: Any) -> int:
-    """Each frame's stack is held whole, so a long chain of frames takes the square of its length."""
-    depths = [0]
-    for caller in callers.tolist():
-        depths.append(depths[caller] + 1)
-    return sum(depths)
-
-
-# MERGED Reads and writes the debug table that debug_table.fbs specifies.
+BUILD_ID_DIGITS = 32
 
 _MAGIC = b"TMKD"
 _VERSION = 1
 _HEADER = struct.Struct("<4sI")
+_INPUT_BYTES = MIB // 64
+"""The bytes inflated in one step. zlib expands by a thousand at most, so a step cannot go far past the limit."""
 
 _FRAME_COLUMNS = ("fileName", "function", "line", "column", "endLine", "endColumn", "caller")
 _ORIGIN_COLUMNS = ("torchOp", "fxNode", "modulePath", "moduleClass", "position", "frame")
@@ -101,54 +59,62 @@ class DebugTable:
     records: tuple[DebugInfoRecord, ...] = ()
     sources: Mapping[str, SourceFile] = field(default_factory=dict)
     hidden: Mapping[str, str] = field(default_factory=dict)
-    """What stripping took out: weights' own names by their new ones, and conditions' reasons by expression."""
+    """The text that stripping took out: weights' own names by their new ones, and conditions' reasons by expression."""
     build_id: str = ""
     precision_plan: str = ""
     plan_sha256: str = ""
 
 
-class _Interner(dict[_Key, int], Generic[_Key]):
-    """Numbers keys in the order they are first looked up."""
-
-    def __missing__(self, key: _Key) -> int:
-        self[key] = len(self)
-        return self[key]
-
-
-def _once_for_each_object(function: Callable[[_Key], _Result]) -> Callable[[_Key], _Result]:
-    """Like `cache`, by identity: records share their pieces, which are slow to hash. The arguments must stay alive."""
-    known: dict[int, _Result] = {}
-
-    def remembering(key: _Key) -> _Result:
-        if id(key) not in known:
-            known[id(key)] = function(key)
-        return known[id(key)]
-
-    return remembering
-
-
-def _set_columns(table: Any, names: Sequence[str], rows: Sequence[Sequence[int]]) -> Any:
-    columns = np.array(rows, dtype="<u4").reshape(len(rows), len(names)).T
-    for name, column in zip(names, columns, strict=True):
-        setattr(table, name, np.ascontiguousarray(column))
-    return table
+def encode_debug_table(contents: DebugTable) -> bytes:
+    encoder = _Encoder()
+    table: Any = schema.DebugTableT(graphs=[encoder.graph(record) for record in contents.records])
+    table.buildId, table.precisionPlan = contents.build_id, contents.precision_plan
+    table.planSha256 = contents.plan_sha256 or None
+    table.sources = encoder.sources(contents.sources)
+    hidden = [(encoder.strings[key], encoder.strings[text]) for key, text in contents.hidden.items()]
+    table.hidden = _set_columns(schema.HiddenT(), _HIDDEN_COLUMNS, hidden)
+    table.frames = _set_columns(schema.FramesT(), _FRAME_COLUMNS, list(encoder.frames))
+    table.origins = _set_columns(schema.OriginsT(), _ORIGIN_COLUMNS, list(encoder.origins))
+    # A file name that is not valid UTF-8 reaches Python with lone surrogates.
+    encoded = [text.encode(errors="backslashreplace") for text in encoder.strings]
+    table.strings = np.frombuffer(b"".join(encoded), dtype=np.uint8)
+    table.stringLengths = np.array([len(text) for text in encoded], dtype="<u4")
+    builder = flatbuffers.Builder()
+    builder.Finish(table.Pack(builder))
+    return _HEADER.pack(_MAGIC, _VERSION) + zlib.compress(builder.Output())
 
 
-def _get_rows(table: Any, names: Sequence[str]) -> Iterable[tuple[int, ...]]:
-    columns = [getattr(table, name) for name in names]
-    if len(set(map(len, columns))) > 1:
-        raise ValueError("its columns differ in length")
-    return zip(*(column.tolist() for column in columns), strict=True)
+def decode_debug_table(data: bytes | memoryview) -> DebugTable:
+    if not _MAGIC.startswith(data[: len(_MAGIC)]) or not data:
+        raise ArtifactError(f"the bytes are not a Tracemark debug table{kind_note(data)}")
+    if len(data) < _HEADER.size:
+        raise ArtifactError("the debug table is damaged: it is cut short")
+    check_version("the debug table", _HEADER.unpack_from(data)[1], _VERSION)
+    try:
+        return _decode(_bounded_table(memoryview(data)[_HEADER.size :]))
+    except MALFORMED as error:
+        raise ArtifactError(f"the debug table is damaged: {malformation(error)}") from error
 
 
-def _pack_lists(lists: Sequence[Sequence[int]]) -> Any:
-    counts = np.array([len(items) for items in lists], dtype="<u4")
-    return schema.ListsT(counts, np.array([item for items in lists for item in items], dtype="<u4"))
+def table_bytes(table: bytes | DebugTable) -> bytes:
+    return table if isinstance(table, bytes) else encode_debug_table(table)
 
 
-def _split(items: Any, counts: Any) -> list[Any]:
-    ends = list(accumulate(counts.tolist()))
-    return [items[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+def read_symbols(path: PathLike) -> DebugTable:
+    stored = map_file(path)
+    try:
+        return decode_debug_table(stored)
+    except ArtifactError as error:
+        raise ArtifactError(f"{path_text(path)} cannot be read as a symbol file: {error}") from error
+
+
+def check_build(symbols: PathLike, table: DebugTable, artifact: str, build_id: str) -> None:
+    """Raise an ArtifactError unless a symbol file's table has the artifact's build id."""
+    if table.build_id != build_id:
+        theirs = table.build_id or "missing"
+        raise ArtifactError(
+            f"{path_text(symbols)} is from another build: its id is {theirs}, {artifact} has {build_id}"
+        )
 
 
 class _Encoder:
@@ -193,49 +159,78 @@ class _Encoder:
         return sources
 
 
-def encode_debug_table(contents: DebugTable) -> bytes:
-    encoder = _Encoder()
-    table: Any = schema.DebugTableT(graphs=[encoder.graph(record) for record in contents.records])
-    table.buildId, table.precisionPlan = contents.build_id, contents.precision_plan
-    table.planSha256 = contents.plan_sha256 or None
-    table.sources = encoder.sources(contents.sources)
-    hidden = [(encoder.strings[key], encoder.strings[text]) for key, text in contents.hidden.items()]
-    table.hidden = _set_columns(schema.HiddenT(), _HIDDEN_COLUMNS, hidden)
-    table.frames = _set_columns(schema.FramesT(), _FRAME_COLUMNS, list(encoder.frames))
-    table.origins = _set_columns(schema.OriginsT(), _ORIGIN_COLUMNS, list(encoder.origins))
-    # A file name that is not valid UTF-8 reaches Python with lone surrogates.
-    encoded = [text.encode(errors="backslashreplace") for text in encoder.strings]
-    table.strings = np.frombuffer(b"".join(encoded), dtype=np.uint8)
-    table.stringLengths = np.array([len(text) for text in encoded], dtype="<u4")
-    builder = flatbuffers.Builder()
-    builder.Finish(table.Pack(builder))
-    return _HEADER.pack(_MAGIC, _VERSION) + zlib.compress(builder.Output())
+class _Interner(dict[_Key, int], Generic[_Key]):
+    """A dict that numbers its keys in the order they are first looked up."""
+
+    def __missing__(self, key: _Key) -> int:
+        self[key] = len(self)
+        return self[key]
 
 
-def table_bytes(table: bytes | DebugTable) -> bytes:
-    return table if isinstance(table, bytes) else encode_debug_table(table)
+def _once_for_each_object(function: Callable[[_Key], _Result]) -> Callable[[_Key], _Result]:
+    """Cache a function by the identity of its argument, which must stay alive. Records are slow to hash."""
+    known: dict[int, _Result] = {}
+
+    def remembering(key: _Key) -> _Result:
+        if id(key) not in known:
+            known[id(key)] = function(key)
+        return known[id(key)]
+
+    return remembering
 
 
-def decode_debug_table(data: bytes | memoryview) -> DebugTable:
-    if not _MAGIC.startswith(data[: len(_MAGIC)]) or not data:
-        raise ArtifactError(f"the bytes are not a Tracemark debug table{kind_note(data)}")
-    if len(data) < _HEADER.size:
-        raise ArtifactError("the debug table is damaged: it is cut short")
-    check_version("the debug table", _HEADER.unpack_from(data)[1], _VERSION)
-    try:
-        return _decode(bounded_table(memoryview(data)[_HEADER.size :]))
-    except MALFORMED as error:
-        raise ArtifactError(f"the debug table is damaged: {malformation(error)}") from error
+def _set_columns(table: Any, names: Sequence[str], rows: Sequence[Sequence[int]]) -> Any:
+    columns = np.array(rows, dtype="<u4").reshape(len(rows), len(names)).T
+    for name, column in zip(names, columns, strict=True):
+        setattr(table, name, np.ascontiguousarray(column))
+    return table
 
 
-def _decode_metadata(text: str) -> tuple[Metadata, ...]:
-    # Nearly all are too short to be deep, and there is one for each op.
-    is_shallow = text.count("[") + text.count("{") < DEEPEST_JSON
-    stored = json.loads(text) if is_shallow else parse_json(text.encode())
-    held = stored.get("fx_values", [])
-    if type(held) is not list or not all(type(one) is list and set(map(type, one)) <= {str} for one in held):
-        raise ValueError("an op's fx_values are not lists of names")
-    return metadata_entries(stored)
+def _pack_lists(lists: Sequence[Sequence[int]]) -> Any:
+    counts = np.array([len(items) for items in lists], dtype="<u4")
+    return schema.ListsT(counts, np.array([item for items in lists for item in items], dtype="<u4"))
+
+
+def _bounded_table(compressed: memoryview) -> Any:
+    """Inflate a table to the generated `DebugTableT`. Raise ValueError if it is too large to build records from."""
+    root = schema.DebugTable.GetRootAs(_inflated(compressed))
+    check_count("parts", root.GraphsLength(), MOST_PARTS)
+    table = schema.DebugTableT.InitFromObj(root)
+    check_count("ops", sum(len(graph.name) for graph in table.graphs), MOST_ITEMS)
+    rows = table.frames.caller, table.origins.frame, table.sources.fileName, table.hidden.key
+    check_count("frames, origins, files or hidden names", max(map(len, rows)), MOST_ITEMS)
+    check_count("strings", len(table.stringLengths), MOST_VALUES)
+    lists = [(one, graph.name) for graph in table.graphs for one in (graph.outputs, graph.origins)]
+    lists += [(one, table.sources.fileName) for one in (table.sources.lineNumbers, table.sources.lineTexts)]
+    check_count("links", sum(len(one.items) for one, _ in lists) + _stack_entries(table.frames.caller), MOST_VALUES)
+    if table.stringLengths.sum(dtype=int) != len(table.strings) or any(
+        len(one.counts) != len(owners) or one.counts.sum(dtype=int) != len(one.items) for one, owners in lists
+    ):
+        raise ValueError("its lists do not have the lengths that it gives")
+    return table
+
+
+def _inflated(compressed: memoryview) -> MeteredBuffer:
+    stream, buffer = zlib.decompressobj(), MeteredBuffer()
+    for start in range(0, len(compressed), _INPUT_BYTES):
+        try:
+            buffer += stream.decompress(compressed[start : start + _INPUT_BYTES])
+        except zlib.error as error:
+            raise ValueError(f"it cannot be inflated ({str(error).rpartition(': ')[2]})") from error
+        check_size("it", len(buffer), LARGEST_DEBUG_TABLE)
+        if stream.unused_data:
+            raise ValueError("other bytes follow its end")
+    if not stream.eof:
+        raise ValueError("it is cut short")
+    return buffer
+
+
+def _stack_entries(callers: Any) -> int:
+    """Count the entries of all call stacks. Each is held whole, so a chain of frames takes its length squared."""
+    depths = [0]
+    for caller in callers.tolist():
+        depths.append(depths[caller] + 1)
+    return sum(depths)
 
 
 def _decode(table: Any) -> DebugTable:
@@ -268,6 +263,16 @@ def _decode(table: Any) -> DebugTable:
     )
 
 
+def _decode_metadata(text: str) -> tuple[Metadata, ...]:
+    # Nearly all are too short to be deep, and there is one for each op.
+    is_shallow = text.count("[") + text.count("{") < DEEPEST_JSON
+    stored = json.loads(text) if is_shallow else parse_json(text.encode())
+    held = stored.get("fx_values", [])
+    if type(held) is not list or not all(type(one) is list and set(map(type, one)) <= {str} for one in held):
+        raise ValueError("an op's fx_values are not lists of names")
+    return metadata_entries(stored)
+
+
 def _decode_sources(sources: Any, strings: Sequence[str]) -> dict[str, SourceFile]:
     numbers = _split(sources.lineNumbers.items.tolist(), sources.lineNumbers.counts)
     texts = _split([strings[index] for index in sources.lineTexts.items.tolist()], sources.lineTexts.counts)
@@ -277,22 +282,13 @@ def _decode_sources(sources: Any, strings: Sequence[str]) -> dict[str, SourceFil
     }
 
 
-# MERGED A symbol file: the debug table of a stripped artifact or of an engine, tied to it by a build id.
-
-BUILD_ID_DIGITS = 32
-
-
-def read_symbols(path: PathLike) -> DebugTable:
-    stored = map_file(path)
-    try:
-        return decode_debug_table(stored)
-    except ArtifactError as error:
-        raise ArtifactError(f"{path_text(path)} cannot be read as a symbol file: {error}") from error
+def _get_rows(table: Any, names: Sequence[str]) -> Iterable[tuple[int, ...]]:
+    columns = [getattr(table, name) for name in names]
+    if len(set(map(len, columns))) > 1:
+        raise ValueError("its columns differ in length")
+    return zip(*(column.tolist() for column in columns), strict=True)
 
 
-def check_build(symbols: PathLike, table: DebugTable, artifact: str, build_id: str) -> None:
-    if table.build_id != build_id:
-        theirs = table.build_id or "missing"
-        raise ArtifactError(
-            f"{path_text(symbols)} is from another build: its id is {theirs}, {artifact} has {build_id}"
-        )
+def _split(items: Any, counts: Any) -> list[Any]:
+    ends = list(accumulate(counts.tolist()))
+    return [items[start:end] for start, end in zip([0, *ends], ends, strict=False)]

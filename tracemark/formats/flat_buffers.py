@@ -4,14 +4,14 @@ import struct
 from typing import Any
 
 MALFORMED = (struct.error, ValueError, TypeError, IndexError, AttributeError, OverflowError)
-"""What the generated readers raise for a wrong offset, and their callers for a field that is absent."""
+"""The errors that the generated readers raise for a wrong offset, and their callers for an absent field."""
 
 _MOST_READINGS = 4
 _STRING_HEADER = 4
 
 
 class MeteredBuffer(bytearray):
-    """Offsets can share their target, so a small buffer can describe a vast tree.
+    """A buffer that refuses to be read many times over. Offsets can share a target, and so describe a vast tree.
 
     The library reads a string by slicing, and each table has one, so counting those bounds the whole walk.
     """
@@ -29,5 +29,5 @@ class MeteredBuffer(bytearray):
 
 
 def malformation(error: Exception) -> str:
-    """Only a ValueError has words for a user."""
+    """Describe one of the `MALFORMED` errors. Only a ValueError has words for a user."""
     return str(error) if type(error) is ValueError else "it has a wrong offset, index or string"

@@ -18,9 +18,10 @@ from tracemark.support.mapped_files import loading
 def open_artifact(
     path: PathLike, symbols: PathLike | None = None, *, verify: bool | None = None, digest: str | None = None
 ) -> Artifact:
-    """`symbols` is the symbol file of a stripped artifact or of an engine, which has the records that it lacks.
+    """Open an asset, a folder with a manifest, an engine or an ONNX file.
 
-    Unless `verify` is False, all that has a checksum is checked. True also refuses a file in which not all has one.
+    `symbols` is the symbol file that holds the debug records of a stripped artifact or of an engine. Unless `verify` is
+    False, all that has a checksum is checked. True also refuses a file in which not all has one.
     """
     if verify is False and digest is not None:
         raise UsageError("a digest cannot be checked with verify=False")

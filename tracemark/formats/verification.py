@@ -37,7 +37,7 @@ _LONGEST_DIGEST_LINE = 256
 
 
 def verify_asset(path: PathLike, digest: str | None) -> Asset:
-    """`digest` is the SHA-256 expected of the whole file."""
+    """Check every byte of an asset and return it. `digest` is the SHA-256 expected of the whole file."""
     name, expected = path_text(path), expected_digest(digest)
     if not is_asset(path):
         raise ArtifactError(
@@ -53,14 +53,8 @@ def verify_asset(path: PathLike, digest: str | None) -> Asset:
     return asset
 
 
-def _read_contents(artifact: Artifact) -> None:
-    """Reading a graph or a table checks it."""
-    for one in (artifact, *([artifact.onnx_fallback()] if artifact.onnx_fallback else [])):
-        _ = one.table, [part.graph() for part in one.parts.values() if not part.engine]
-
-
 def verify_folder(folder: Path, digest: str | None) -> tuple[Manifest, str]:
-    """The manifest and its SHA-256, which is what `digest` is expected to be."""
+    """Check every file of a folder. Return its manifest and the manifest's SHA-256, which must match any `digest`."""
     expected, path, encoded = expected_digest(digest), folder / MANIFEST_FILE, manifest_bytes(folder)
     actual = hashlib.sha256(encoded).hexdigest()
     if not os.path.lexists(folder / DIGEST_FILE):
@@ -91,13 +85,19 @@ def expected_digest(digest: str | None) -> str | None:
     return plain
 
 
+def _read_contents(artifact: Artifact) -> None:
+    """Read every graph and debug table, which checks them."""
+    for one in (artifact, *([artifact.onnx_fallback()] if artifact.onnx_fallback else [])):
+        _ = one.table, [part.graph() for part in one.parts.values() if not part.engine]
+
+
 def _require_expected(name: str, actual: str, expected: str) -> None:
     if actual != expected:
         raise ArtifactError(f"{name} does not have the expected digest: its SHA-256 is {actual}, not {expected}")
 
 
 def _recorded_digest(path: Path) -> str:
-    """A line as `sha256sum` writes it, or the digest alone."""
+    """Read a digest that is stored alone, or in a line as `sha256sum` writes it."""
     with reading(path) as file:
         words = file.read(_LONGEST_DIGEST_LINE).decode("utf-8-sig", errors="replace").lower().split()
     if not words or not SHA256.fullmatch(words[0]) or words[1:] not in ([], [MANIFEST_FILE], [f"*{MANIFEST_FILE}"]):
@@ -106,7 +106,7 @@ def _recorded_digest(path: Path) -> str:
 
 
 def _resaved_note(path: Path, digest: str) -> str:
-    """Such a change looks like none at all, so it is worth naming."""
+    """Return a hint if only the file's line ends or byte-order mark have changed, which is hard to see."""
     if len(content := map_file(path)) > LARGEST_TEXT:
         return ""
     restored = bytes(content).removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
@@ -162,7 +162,7 @@ def _wiring_faults(manifest: Manifest) -> Iterator[str]:
 
 
 def _graph_faults(folder: Path, manifest: Manifest) -> Iterator[str]:
-    """The graphs themselves say what they need, so a manifest that was edited and signed again cannot hide it."""
+    """Yield the weights that a graph needs and the folder lacks, which even a manifest signed again cannot hide."""
     sizes = {one.path: one.bytes for one in manifest.files}
     for graph in dict.fromkeys(part.files[ONNX] for part in manifest.parts if ONNX in part.files):
         try:

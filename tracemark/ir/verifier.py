@@ -46,7 +46,7 @@ def _verify_state(module: Module, name: str, type: TensorType) -> None:
 
 
 def _verify_graph(graph: Graph, visible: set[Value], known_sizes: set[Symbol]) -> None:
-    """The graph adds what it defines to the two sets and then takes it out, which spares copying them for regions."""
+    """Verify a graph. It adds its definitions to the two sets and removes them after, so regions need no copies."""
     defined = list(graph.arguments)
     bound = {size for argument in graph.arguments for size in symbols_in(argument.type)} - known_sizes
     visible.update(defined)
@@ -70,7 +70,7 @@ def _verify_graph(graph: Graph, visible: set[Value], known_sizes: set[Symbol]) -
 
 
 def _verify_op(op: Op, known_sizes: set[Symbol]) -> None:
-    """Most passes change few ops, so what depends on the op alone is checked again only when it has changed."""
+    """Verify an op. Most passes change few ops, so origins and types are checked again only after a change."""
     state = op.lineage, op.attributes, *[value.type for value in op.operands + op.results]
     if op.verified is None or op.verified[0] != state or op.regions:
         _verify_origins(op)

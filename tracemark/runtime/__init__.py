@@ -1,4 +1,4 @@
-"""Loads and runs assets. Needs NumPy and ONNX Runtime, and neither torch nor onnx."""
+"""Loads and runs saved models. It needs NumPy and ONNX Runtime, and neither torch nor onnx."""
 
 from tracemark.runtime.model import Model
 from tracemark.runtime.session import EntryPoint, EntryPointGroup, Session

@@ -1,4 +1,4 @@
-"""Key-value caches that a graph appends to in place."""
+"""Holds key-value caches in buffers with spare room, so that a graph appends to them in place."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ _LEAST_CAPACITY = 64
 
 
 class Cache:
-    """The start of a buffer. Appending gives another, and leaves this one valid in case the call fails."""
+    """The filled start of a buffer. Appending gives another, and leaves this one valid in case the call fails."""
 
     __slots__ = ("buffer", "shape", "value")
 
@@ -33,22 +33,6 @@ def as_array(tensor: Tensor) -> Array:
     return tensor.buffer[:, :, : tensor.shape[CACHE_AXIS]] if isinstance(tensor, Cache) else tensor
 
 
-def _extended(tensor: Tensor, length: int, capacity: int) -> Cache:
-    """An array is only read: it moves to a buffer of the cache's own before anything is appended."""
-    before, after = tensor.shape[:CACHE_AXIS], tensor.shape[CACHE_AXIS + 1 :]
-    if isinstance(tensor, Cache) and tensor.buffer.shape[CACHE_AXIS] == capacity:
-        return Cache(tensor.buffer, tensor.value, (*before, length, *after))
-    present = as_array(tensor)
-    buffer = np.zeros((*before, capacity, *after), present.dtype)
-    buffer[:, :, : tensor.shape[CACHE_AXIS]] = present
-    return Cache(buffer, ort.OrtValue.ortvalue_from_numpy(buffer), (*before, length, *after))
-
-
-def _capacity(length: int) -> int:
-    """It depends on nothing else, as keys and values must agree."""
-    return max(_LEAST_CAPACITY, 1 << (length - 1).bit_length())
-
-
 class CacheBinding:
     """Runs a session with each cache's buffer as both the input and the output that updates it."""
 
@@ -58,6 +42,7 @@ class CacheBinding:
         # The entry point has checked its inputs, so one of each declared shape tells all the sizes.
         self._telling = list({spec.shape: spec.name for spec in signature.inputs}.values())
         updates = {spec.updates: spec for spec in signature.outputs}
+        """The name of the output that updates each cache."""
         try:
             positions = session.get_modelmeta().custom_metadata_map[IN_PLACE_CACHES].split()
             caches = [updates[signature.inputs[int(position)].name] for position in positions]
@@ -76,7 +61,7 @@ class CacheBinding:
 
     @staticmethod
     def of(session: ort.InferenceSession, signature: Signature, path: str) -> "CacheBinding | None":
-        """None if there are no caches, or if they would be copied to another device anyway."""
+        """Return a binding, or None if there are no caches or they would be copied to another device anyway."""
         has_caches = IN_PLACE_CACHES in session.get_modelmeta().custom_metadata_map
         is_on_cpu = session.get_providers() == ["CPUExecutionProvider"]
         return CacheBinding(session, signature, path) if has_caches and is_on_cpu else None
@@ -104,3 +89,19 @@ class CacheBinding:
         made = binding.get_outputs_as_ortvaluevector()
         results |= {name: made[index].numpy() for index, name in enumerate(self._fresh)}
         return [results[name] for name in self._outputs]
+
+
+def _extended(tensor: Tensor, length: int, capacity: int) -> Cache:
+    """Return a cache of this length. A plain array or a full cache is copied to a buffer first, and never written."""
+    before, after = tensor.shape[:CACHE_AXIS], tensor.shape[CACHE_AXIS + 1 :]
+    if isinstance(tensor, Cache) and tensor.buffer.shape[CACHE_AXIS] == capacity:
+        return Cache(tensor.buffer, tensor.value, (*before, length, *after))
+    present = as_array(tensor)
+    buffer = np.zeros((*before, capacity, *after), present.dtype)
+    buffer[:, :, : tensor.shape[CACHE_AXIS]] = present
+    return Cache(buffer, ort.OrtValue.ortvalue_from_numpy(buffer), (*before, length, *after))
+
+
+def _capacity(length: int) -> int:
+    """Return the buffer size for a cache. It depends only on the length, as keys and values must agree."""
+    return max(_LEAST_CAPACITY, 1 << (length - 1).bit_length())

@@ -11,18 +11,18 @@ class _Repairable(Protocol):
 
 
 _THREAD_OWNERS = WeakValueDictionary[int, object]()
-"""Unlike a set, it can be listed while another thread adds to it."""
+"""The objects that own threads. Unlike a set, it can be listed while another thread adds to it."""
 _REPAIRABLE = WeakSet[_Repairable]()
 _held_while_forking: list[list[object]] = []
 
 
 def never_destroy_in_children(owner: object) -> None:
-    """For an object whose destructor waits for its threads, which it would do for ever in a child."""
+    """Keep an object alive in forked children, where its destructor would wait for ever for its threads."""
     _THREAD_OWNERS[id(owner)] = owner
 
 
 def repair_in_children(one: _Repairable) -> None:
-    """Have its `_after_fork` called in each child, to replace the locks and threads that were the parent's."""
+    """Have an object's `_after_fork` called in each child, to replace the locks and threads of the parent."""
     _REPAIRABLE.add(one)
 
 

@@ -14,17 +14,15 @@ from tracemark.signatures.size_checker import Shapes, SizeChecker
 from tracemark.signatures.size_expressions import contiguity_of
 from tracemark.support.arrays import Array, numpy_dtype
 
-# MERGED Checks a call's arrays against an entry point's signature before the engine sees them.
-
-
 _MOST_REMEMBERED_SHAPES = 1024
 _MOST_OVERLAP_WORK = 100_000
-"""Whether two arrays share an element can take exponential time to tell."""
+"""A bound on the work of telling whether two arrays share an element, which can take exponential time."""
 
 
 class InputChecker:
+    """Checks a call's arrays before the engine sees them. The signature's inputs other than `inputs` are states."""
+
     def __init__(self, signature: Signature, inputs: Sequence[TensorSpec], has_engines: bool = False) -> None:
-        """The signature's other inputs are states."""
         self.specs = {spec.name: spec for spec in inputs}
         self._dtypes = {spec.name: numpy_dtype(spec.dtype) for spec in inputs}
         self._written = {str(spec.updates) for spec in signature.outputs if spec.updates in self.specs}
@@ -35,7 +33,7 @@ class InputChecker:
         self._accepted: set[tuple[object, ...]] = set()
 
     def check(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Array]:
-        """The arrays by input name."""
+        """Return a call's arguments as arrays by input name, or raise an InputError."""
         arrays = _bind(self.specs, args, kwargs)
         sizes: list[object] = []
         for name, dtype in self._dtypes.items():
@@ -63,7 +61,7 @@ class InputChecker:
         return arrays
 
     def check_sizes(self, arrays: Mapping[str, Array], states: Shapes) -> dict[str, int]:
-        """Gives the named sizes that the arrays and the shapes of the states determine."""
+        """Return the named sizes that the arrays and the shapes of the states determine."""
         shapes = {name: array.shape for name, array in arrays.items()}
         shapes.update(states)
         return self._sizes.check(shapes, {name: arrays[name].item() for name in self._values} if self._values else {})
@@ -99,63 +97,41 @@ class InputChecker:
         return array
 
 
-def _may_overlap_itself(array: Array) -> bool:
-    """False if each axis steps over all that lies inside it."""
-    reach = array.itemsize
-    for stride, size in () if array.flags.forc else sorted(zip(map(abs, array.strides), array.shape, strict=True)):
-        if size > 1 and stride < reach:
-            return True
-        reach += stride * (size - 1)
-    return False
+@dataclass(frozen=True, slots=True)
+class Interface:
+    """An entry point's signature, split into what the caller passes and gets, and the states that a session keeps."""
 
+    signature: Signature
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    states: tuple[str, ...]
+    uses_state: bool
+    checker: InputChecker
+    plain_outputs: tuple[str, ...] | None
+    """The outputs' names, if the call has no effect but to give them."""
 
-def _share_memory(one: Array, other: Array) -> bool:
-    try:
-        return np.shares_memory(one, other, max_work=_MOST_OVERLAP_WORK)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
-
-
-def _check_rank(spec: TensorSpec, array: Array) -> None:
-    if array.ndim != len(spec.shape):
-        expected = f"rank {len(spec.shape)} is expected: [{', '.join(map(str, spec.shape))}]"
-        raise InputError(f"input {spec.name!r} has rank {array.ndim}, with shape {list(array.shape)}, but {expected}")
+    @staticmethod
+    def of(signature: Signature, states: Mapping[str, Array], has_engines: bool = False) -> "Interface":
+        inputs = tuple(spec for spec in signature.inputs if spec.name not in states)
+        outputs = tuple(spec for spec in signature.outputs if spec.updates is None)
+        used = tuple(spec.name for spec in signature.inputs if spec.name in states)
+        uses_state = bool(used) or any(spec.updates in states for spec in signature.outputs)
+        is_plain = not uses_state and len(outputs) == len(signature.outputs)
+        plain_outputs = tuple(spec.name for spec in outputs) if is_plain else None
+        checker = InputChecker(signature, inputs, has_engines)
+        return Interface(signature, inputs, outputs, used, uses_state, checker, plain_outputs)
 
 
 def cast_inputs(specs: Sequence[TensorSpec], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments by input name, with each NumPy array cast to its input's dtype where that keeps its meaning.
+    """Return the arguments by input name, with each NumPy array cast to its input's dtype if that keeps its meaning.
 
-    It is for samples, which NumPy saves as float64 and int64 unless it is told otherwise.
+    This suits sample files, which NumPy saves as float64 and int64 unless it is told otherwise.
     """
     by_name = {spec.name: spec for spec in specs}
     return {
         name: _cast(by_name[name], one) if isinstance(one, np.ndarray | np.generic) else one
         for name, one in _bind(by_name, args, kwargs).items()
     }
-
-
-def _cast(spec: TensorSpec, given: Array | np.generic) -> Array:
-    """Floats may be rounded to another float's precision. Any other value must stay as it is."""
-    array, dtype = np.asarray(given), numpy_dtype(spec.dtype)
-    old, new = _family(array.dtype), _family(dtype)
-    is_default = array.dtype.name == "int64" or (array.dtype.name == "float64" and new != "bool")
-    if array.dtype == dtype or not (old and new and (old == new or is_default)):
-        return array
-    with np.errstate(all="ignore"):
-        cast = array.astype(dtype)
-        if old == new == "float":
-            misfits = (np.isfinite(cast) != np.isfinite(array)) | (np.isnan(cast) != np.isnan(array))
-        else:
-            misfits = (cast.astype(array.dtype) != array) | ((cast < 0) != (array < 0))
-    if misfits.any():
-        value = array[misfits][0]
-        raise InputError(f"input {spec.name!r} has the {array.dtype} value {value}, which its {spec.dtype} cannot hold")
-    return cast
-
-
-def _family(dtype: np.dtype[Any]) -> str | None:
-    """One of "bool", "int" and "float". NumPy's own `kind` does not know the floats of ml_dtypes."""
-    return next((name for name in ("bool", "int", "float") if name in dtype.name), None)
 
 
 def joint_inputs(checkers: Sequence[InputChecker]) -> dict[str, TensorSpec]:
@@ -168,7 +144,7 @@ def joint_inputs(checkers: Sequence[InputChecker]) -> dict[str, TensorSpec]:
 def check_together(
     checkers: Sequence[InputChecker], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[dict[str, Array]]:
-    """Each checker's arrays. What was given once, or under two names, is one array for all of them."""
+    """Return each checker's arrays. An object that was given once, or under two names, is one array for all."""
     given = _bind(joint_inputs(checkers), args, kwargs)
     checked = [checker.check((), {name: given[name] for name in checker.specs}) for checker in checkers]
     first: dict[object, Array] = {}
@@ -179,7 +155,7 @@ def check_together(
 
 
 def _bind(specs: Mapping[str, TensorSpec], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """In the order of `specs`."""
+    """Match a call's arguments to the inputs, and return them in the order of `specs`."""
     if not args and len(kwargs) == len(specs) and kwargs.keys() == specs.keys():
         return {name: kwargs[name] for name in specs}
     given = dict(zip(specs, args))  # noqa: B905 (the keyword would double the time that this takes)
@@ -201,22 +177,6 @@ def _listing(specs: Mapping[str, TensorSpec]) -> str:
     return f"{len(specs)}: {', '.join(specs)}" if specs else "none"
 
 
-def _is_writable(given: Any) -> bool:
-    return isinstance(given, np.ndarray) and given.flags.writeable
-
-
-def _read(given: Any) -> Array:
-    """Shares the memory of a torch tensor. Whoever has one has imported torch."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(given, torch.Tensor):
-        return np.asarray(given)
-    if given.dtype == torch.bfloat16:
-        bits: Array = given.detach().view(torch.int16).numpy()
-        return bits.view(numpy_dtype("bfloat16"))
-    array: Array = given.detach().numpy()
-    return array
-
-
 def _convert(spec: TensorSpec, dtype: np.dtype[Any], given: Any) -> Array:
     try:
         array = _read(given)
@@ -233,27 +193,64 @@ def _convert(spec: TensorSpec, dtype: np.dtype[Any], given: Any) -> Array:
     return array
 
 
-# MERGED An entry point's signature, split into what the caller sees and what the session keeps.
+def _read(given: Any) -> Array:
+    """View a value as an array, sharing the memory of a torch tensor. Whoever has one has imported torch."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(given, torch.Tensor):
+        return np.asarray(given)
+    if given.dtype == torch.bfloat16:
+        bits: Array = given.detach().view(torch.int16).numpy()
+        return bits.view(numpy_dtype("bfloat16"))
+    array: Array = given.detach().numpy()
+    return array
 
 
-@dataclass(frozen=True, slots=True)
-class Interface:
-    signature: Signature
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    states: tuple[str, ...]
-    uses_state: bool
-    checker: InputChecker
-    plain_outputs: tuple[str, ...] | None
-    """The outputs' names, if the call has no effect but to give them."""
+def _cast(spec: TensorSpec, given: Array | np.generic) -> Array:
+    """Cast an array to an input's dtype. Floats may be rounded, and any other value must stay as it is."""
+    array, dtype = np.asarray(given), numpy_dtype(spec.dtype)
+    old, new = _family(array.dtype), _family(dtype)
+    is_default = array.dtype.name == "int64" or (array.dtype.name == "float64" and new != "bool")
+    if array.dtype == dtype or not (old and new and (old == new or is_default)):
+        return array
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+        if old == new == "float":
+            misfits = (np.isfinite(cast) != np.isfinite(array)) | (np.isnan(cast) != np.isnan(array))
+        else:
+            misfits = (cast.astype(array.dtype) != array) | ((cast < 0) != (array < 0))
+    if misfits.any():
+        value = array[misfits][0]
+        raise InputError(f"input {spec.name!r} has the {array.dtype} value {value}, which its {spec.dtype} cannot hold")
+    return cast
 
-    @staticmethod
-    def of(signature: Signature, states: Mapping[str, Array], has_engines: bool = False) -> "Interface":
-        inputs = tuple(spec for spec in signature.inputs if spec.name not in states)
-        outputs = tuple(spec for spec in signature.outputs if spec.updates is None)
-        used = tuple(spec.name for spec in signature.inputs if spec.name in states)
-        uses_state = bool(used) or any(spec.updates in states for spec in signature.outputs)
-        is_plain = not uses_state and len(outputs) == len(signature.outputs)
-        plain_outputs = tuple(spec.name for spec in outputs) if is_plain else None
-        checker = InputChecker(signature, inputs, has_engines)
-        return Interface(signature, inputs, outputs, used, uses_state, checker, plain_outputs)
+
+def _family(dtype: np.dtype[Any]) -> str | None:
+    """Return "bool", "int" or "float". NumPy's own `kind` does not know the floats of ml_dtypes."""
+    return next((name for name in ("bool", "int", "float") if name in dtype.name), None)
+
+
+def _may_overlap_itself(array: Array) -> bool:
+    """Return whether elements may share memory. They cannot if each axis steps over all that lies inside it."""
+    reach = array.itemsize
+    for stride, size in () if array.flags.forc else sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def _share_memory(one: Array, other: Array) -> bool:
+    try:
+        return np.shares_memory(one, other, max_work=_MOST_OVERLAP_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _check_rank(spec: TensorSpec, array: Array) -> None:
+    if array.ndim != len(spec.shape):
+        expected = f"rank {len(spec.shape)} is expected: [{', '.join(map(str, spec.shape))}]"
+        raise InputError(f"input {spec.name!r} has rank {array.ndim}, with shape {list(array.shape)}, but {expected}")
+
+
+def _is_writable(given: Any) -> bool:
+    return isinstance(given, np.ndarray) and given.flags.writeable

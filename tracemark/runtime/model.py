@@ -1,4 +1,4 @@
-"""A loaded artifact."""
+"""Loads an artifact, with an executor for each of its parts."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -25,7 +25,11 @@ from tracemark.support.mapped_files import loading
 
 
 class Model(Session):
-    """Get one from `Model.load` or `Model.open`. It is also its own first session."""
+    """A saved model that is loaded and ready to run. Get one from `Model.open` or `Model.load`.
+
+    A model is also a `Session`, with its own copy of the state. Any number of threads and tasks can call it. Use it in
+    `with` or `async with`, or call `close`, to release it.
+    """
 
     def __init__(self, artifact: Artifact, options: EngineOptions) -> None:
         self._debug_table, self._files = artifact.stored_table, artifact.user_files
@@ -48,11 +52,16 @@ class Model(Session):
         onnx_fallback: bool = False,
         low_memory: bool = False,
     ) -> Self:
-        """Load an artifact, blocking until it is ready. `providers` are ONNX Runtime's; the default is the CPU.
+        """Load an asset, a bundle, a folder of engines or a Tracemark ONNX file, and block until it is ready.
 
-        Damage is looked for while the model loads, unless `verify` is False. True also refuses a file without digests.
-        With `onnx_fallback`, an asset whose TensorRT engines cannot run here runs the ONNX that it was saved with.
-        With `low_memory`, the weights are never copied, so processes share them, and calls are slower.
+        `threads` is the number of threads that ONNX Runtime may use for an operator. `providers` are its execution
+        providers, and the default is the CPU. One that cannot start is an error.
+
+        Checksums are checked while the model loads, unless `verify` is `False`. `verify=True` does all that
+        `tracemark.bundles.verify` does, and so does passing the SHA-256 `digest` that the publisher gave.
+
+        With `onnx_fallback`, an asset whose TensorRT engines cannot run here runs the ONNX that it was saved with. With
+        `low_memory`, the weights are never copied, so processes share them, and calls are slower.
         """
         options = EngineOptions(threads, providers, low_memory)
         with loading():
@@ -79,18 +88,18 @@ class Model(Session):
         onnx_fallback: bool = False,
         low_memory: bool = False,
     ) -> Loading[Self]:
-        """`open` on a worker thread. Await it, or use it in `async with`. Cancelling it stops the work."""
+        """Do what `open` does, on a worker thread. Await the result or use it in `async with`. Cancel it to stop."""
         opening = partial(cls.open, path, threads=threads, providers=providers, verify=verify, digest=digest)
         return Loading(partial(opening, onnx_fallback=onnx_fallback, low_memory=low_memory))
 
     @property
     def debug_infos(self) -> bytes:
-        """For `tracemark.debugging.parse_debug_infos`."""
+        """The encoded debug records, which `tracemark.debugging.parse_debug_infos` reads."""
         return table_bytes(self._debug_table)
 
     @property
     def files(self) -> dict[str, Path]:
-        """The files and folders that a bundle was given, by role."""
+        """The paths of the files and folders that were given to `save_bundle` as `files`, under the same keys."""
         return dict(self._files)
 
     @property
@@ -99,7 +108,7 @@ class Model(Session):
         return list(dict.fromkeys(one for name in self.entrypoint_names for one in self._pipeline(name).providers))
 
     def new_session(self) -> Session:
-        """Fresh state over the same loaded weights."""
+        """Return a session that starts from the initial state, and shares this model's loaded weights."""
         return Session(self._interfaces, self._pipeline, self._initial)
 
     def close(self) -> None:
@@ -120,7 +129,7 @@ class Model(Session):
 
 
 def _executors(artifact: Artifact, options: EngineOptions) -> dict[str, PartRunner]:
-    """The engines come first, so that a machine which cannot run them finds that out at once."""
+    """Load every part. Engines come first, so that a machine which cannot run them finds that out at once."""
     parts = artifact.parts.items()
     executors: dict[str, PartRunner] = {
         name: EngineExecutor(artifact, name, part.engine) for name, part in parts if part.engine

@@ -27,7 +27,7 @@ class PartRunner(Protocol):
 
 
 class SharedRuns:
-    """Lets several pipelines run a part once, when they give it the very same arrays."""
+    """The results that let several pipelines run a part once, when they give it the very same arrays."""
 
     def __init__(self, pipelines: Iterable["Pipeline"]) -> None:
         uses = Counter(executor for pipeline in pipelines for executor in pipeline.executors)
@@ -53,6 +53,8 @@ class SharedRuns:
 
 
 class Pipeline:
+    """A route that is ready to run, with each step bound to its part's executor."""
+
     def __init__(self, artifact: Artifact, route: Route, executors: Mapping[str, PartRunner]) -> None:
         signatures = {name: part.signature for name, part in artifact.parts.items()}
         if fault := wiring_fault(route, signatures, [state.spec for state in artifact.states]):
@@ -84,7 +86,7 @@ class Pipeline:
     def run(
         self, inputs: Mapping[str, Tensor], control: ort.RunOptions | None, shared: SharedRuns | None = None
     ) -> list[Tensor]:
-        """A result is a `Cache` only if it updates a state."""
+        """Run the steps and return the entry point's outputs. One is a `Cache` only if it updates a state."""
         tensors = dict(inputs)
         for executor, bindings, outputs, spent, in_place in self._steps:
             results: Sequence[Tensor]
@@ -100,7 +102,7 @@ class Pipeline:
 
 
 def _appends_in_place(executor: PartRunner, step: Step, route: Route, artifact: Artifact) -> Executor | None:
-    """The executor, if each of its caches is a state that goes back to being that state."""
+    """Return the executor if it may append in place: each of its caches is a state that it also updates."""
     if not isinstance(executor, Executor) or not executor.cache_updates:
         return None
     part = artifact.parts[step.part].signature

@@ -1,4 +1,4 @@
-"""Calls into a loaded model, and the state that lives between them."""
+"""Runs calls into a loaded model, and keeps the state that lives between them."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,11 @@ from tracemark.support.threads import Cancellation
 
 
 class Session:
-    """One independent copy of a model's state. Calls that use the state run one at a time."""
+    """One independent copy of a model's state, with the methods that run the model. See `Model.new_session`.
+
+    The state is what the model keeps between calls, such as a key-value cache or a buffer that it writes to. Calls that
+    use it run one at a time, and a call that fails leaves it unchanged.
+    """
 
     def __init__(
         self, interfaces: Mapping[str, Interface], pipeline: Callable[[str], Pipeline], initial: Mapping[str, Array]
@@ -37,20 +41,22 @@ class Session:
         repair_in_children(self)
 
     def _after_fork(self) -> None:
-        """A call that had its turn in another thread never ends in a child, and has not changed the state."""
+        """Replace the locks. A call in another thread never ends in a child, and has not changed the state."""
         self._lock, self._turns = threading.Lock(), Turns()
 
     @property
     def entrypoint_names(self) -> tuple[str, ...]:
+        """The names of the model's entry points, which are the functions that it was converted with."""
         return tuple(self._interfaces)
 
     def __getitem__(self, name: str) -> "EntryPoint":
+        """Return the entry point of this name, bound to this session's state."""
         if name not in self._interfaces:
             raise UsageError(f"there is no entry point named {name!r}; the model has {', '.join(self._interfaces)}")
         return EntryPoint(self, self._interfaces[name])
 
     def together(self, *names: str) -> "EntryPointGroup":
-        """Several entry points to be run on one set of inputs, with each part that they share run once."""
+        """Return a group of entry points that run on one set of inputs, with each part that they share run once."""
         if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
             raise UsageError(f"together takes the names of entry points, each once, not {names!r}")
         return EntryPointGroup(self, [self[name]._interface for name in names])
@@ -62,27 +68,30 @@ class Session:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        """Like `run` and `outputs`, of the only entry point or the one named "main"."""
+        """The inputs of the default entry point, which is the only one, or the one named `"main"`."""
         return self._default().inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
+        """The outputs of the default entry point."""
         return self._default().outputs
 
     def run(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
+        """Run the only entry point, or the one named `"main"`, as `EntryPoint.run` does."""
         return self._call_now(self._default(), args, kwargs)
 
     async def run_async(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
+        """Run the only entry point, or the one named `"main"`, as `EntryPoint.run_async` does."""
         return await EntryPoint(self, self._default()).run_async(*args, **kwargs)
 
     @property
     def state(self) -> dict[str, Array]:
-        """A copy of each state's present value."""
+        """A copy of the present value of each state tensor, by name."""
         with self._lock:
             return {name: as_array(value).copy() for name, value in self._state.items()}
 
     def reset(self) -> None:
-        """Return every state to the value it was exported with."""
+        """Return every state tensor to the value that it was exported with."""
         with self._lock:
             self._state = dict(self._initial)
 
@@ -102,7 +111,7 @@ class Session:
             return self._run(pipeline, interface, inputs, cancellation, None)
 
     def _advice_on_empty_states(self, interface: Interface) -> str:
-        """Names the entry point that must run first, if this one only reads a state that is still empty."""
+        """Name the entry point that must run first, if this one only reads a state that is still empty."""
         written = {spec.updates for spec in interface.signature.outputs}
         empty = {name for name in interface.states if name not in written and 0 in self._state[name].shape}
         for name, other in self._interfaces.items():
@@ -175,7 +184,7 @@ class Session:
 
 
 class EntryPoint:
-    """One entry point of a model, bound to a session."""
+    """One function of a model, which uses the state of one session. Get it as `model[name]` or `session[name]`."""
 
     def __init__(self, session: Session, interface: Interface) -> None:
         self._session = session
@@ -183,18 +192,24 @@ class EntryPoint:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
+        """The inputs that `run` takes, in order."""
         return self._interface.inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
+        """The outputs that `run` returns, in order."""
         return self._interface.outputs
 
     def run(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
-        """Takes arrays by position or by name, and returns the outputs by name, in order."""
+        """Run on inputs given by position or by name, and return NumPy arrays by output name, in order.
+
+        An input is a NumPy array or a CPU tensor of the exact dtype, or a list or number that the dtype can hold. A
+        wrong input raises `InputError`, and a failure inside the model raises `ExecutionError`.
+        """
         return self._session._call_now(self._interface, args, kwargs)
 
     async def run_async(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
-        """`run` on a worker thread. Cancelling it stops the engine before its next node, and changes nothing."""
+        """Do what `run` does, on a worker thread. Cancelling stops it before its next node, and changes nothing."""
         session, interface = self._session, self._interface
         inputs = interface.checker.check(args, kwargs)
         call = partial(session._call, session._pipeline(interface.signature.name), interface, inputs)
@@ -202,7 +217,7 @@ class EntryPoint:
 
 
 class EntryPointGroup:
-    """Entry points that are run in one call. The results are those of calling each in turn."""
+    """Entry points that run in one call, from `Session.together`. The results are those of calling each in turn."""
 
     def __init__(self, session: Session, interfaces: Sequence[Interface]) -> None:
         self._session = session
@@ -211,14 +226,15 @@ class EntryPointGroup:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        """Those of the first entry point, and then those that the others add. One name is one input."""
+        """The first entry point's inputs, and then those that the others add. Inputs of one name are one input."""
         return tuple(joint_inputs(self._checkers).values())
 
     def run(self, /, *args: Any, **kwargs: Any) -> dict[str, dict[str, Array]]:
-        """Returns each entry point's outputs under its name."""
+        """Run on inputs given by position or by name, and return each entry point's outputs under its name."""
         return self._checked(args, kwargs)(None)
 
     async def run_async(self, /, *args: Any, **kwargs: Any) -> dict[str, dict[str, Array]]:
+        """Do what `run` does, on a worker thread."""
         uses_state = any(interface.uses_state for interface in self._interfaces)
         return await on_worker(self._checked(args, kwargs), self._session._turns if uses_state else None)
 

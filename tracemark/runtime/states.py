@@ -1,4 +1,4 @@
-"""The values that states start from."""
+"""Builds the values that states start from."""
 
 from collections.abc import Mapping
 from typing import TypeVar
@@ -25,9 +25,9 @@ def initial_states(artifact: Artifact) -> dict[str, Array]:
 def fitted(
     signature: Signature, inputs: Mapping[str, Array], states: Mapping[str, _State]
 ) -> dict[str, _State | Array]:
-    """The states, where each that has no elements is made zeros of the sizes that the inputs share with it.
+    """Return the states, with each empty one replaced by zeros of the sizes that it shares with the inputs.
 
-    An axis that the entry point changes, as a cache's length, keeps its size.
+    An axis that the entry point changes, such as a cache's length, keeps its size.
     """
     if all(0 not in state.shape for state in states.values()):
         return dict(states)

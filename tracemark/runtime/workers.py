@@ -7,18 +7,16 @@ from weakref import WeakValueDictionary
 
 from tracemark.support.threads import LOAD_CANCELLATION, Cancellation, Cancelled
 
-# MERGED Loads a model on a worker thread for a task that may be cancelled.
+_Model = TypeVar("_Model", bound="_Closable")
+_Result = TypeVar("_Result")
 
 
 class _Closable(Protocol):
     def close(self) -> None: ...
 
 
-_Model = TypeVar("_Model", bound=_Closable)
-
-
 class Loading(Coroutine[Any, Any, _Model], Generic[_Model]):
-    """A coroutine, so that it can be a task, that is an asynchronous context manager as well."""
+    """The coroutine that `Model.load` returns, which can also be used in `async with`."""
 
     def __init__(self, open_model: Callable[[], _Model]) -> None:
         self._loading = _load(open_model)
@@ -43,45 +41,14 @@ class Loading(Coroutine[Any, Any, _Model], Generic[_Model]):
         await close_on_worker(self._model)
 
 
-async def close_on_worker(model: _Closable) -> None:
-    """Freeing large weights takes a while. It happens even if the task is cancelled meanwhile."""
-    await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, model.close))
-
-
-async def _load(open_model: Callable[[], _Model]) -> _Model:
-    cancellation = Cancellation()
-    loaded: list[_Model] = []
-
-    def work() -> None:
-        LOAD_CANCELLATION.set(cancellation)
-        loaded.append(open_model())
-        try:
-            cancellation.commit()
-        except Cancelled:
-            loaded[0].close()
-
-    try:
-        await asyncio.to_thread(work)
-    except asyncio.CancelledError:
-        if not cancellation.request():
-            loaded[0].close()
-        raise
-    return loaded[0]
-
-
-# MERGED Runs a call on a worker thread for a task that may be cancelled.
-
-_Result = TypeVar("_Result")
-
-
 class Turns:
-    """Where tasks queue for one session's state, so that waiting takes no worker thread."""
+    """The queue in which tasks wait for one session's state, so that waiting takes no worker thread."""
 
     def __init__(self) -> None:
         self._queues: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
 
     async def take(self, start: Callable[[], asyncio.Future[_Result]]) -> asyncio.Future[_Result]:
-        """The turn lasts as long as the work that `start` starts, even if the task stops waiting for that."""
+        """Wait for a turn and call `start`. The turn lasts until that work ends, even if the task stops waiting."""
         queue = self._queues.setdefault(asyncio.get_running_loop(), asyncio.Lock())
         await queue.acquire()
         try:
@@ -94,7 +61,7 @@ class Turns:
 
 
 async def on_worker(call: Callable[[Cancellation], _Result], turns: Turns | None) -> _Result:
-    """A call that has committed when the task is cancelled returns, and the task's next await is cancelled instead."""
+    """Run a call on a worker thread. If it has committed when the task is cancelled, the next await is cancelled."""
     cancellation, task = Cancellation(), asyncio.current_task()
     if task and task.cancelling():
         await asyncio.sleep(0)  # A cancellation that the last call put off arrives here.
@@ -122,7 +89,33 @@ async def on_worker(call: Callable[[Cancellation], _Result], turns: Turns | None
         del work
 
 
+async def close_on_worker(model: _Closable) -> None:
+    """Close a model on a worker thread, as freeing weights is slow. It closes even if the task is cancelled."""
+    await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, model.close))
+
+
+async def _load(open_model: Callable[[], _Model]) -> _Model:
+    cancellation = Cancellation()
+    loaded: list[_Model] = []
+
+    def work() -> None:
+        LOAD_CANCELLATION.set(cancellation)
+        loaded.append(open_model())
+        try:
+            cancellation.commit()
+        except Cancelled:
+            loaded[0].close()
+
+    try:
+        await asyncio.to_thread(work)
+    except asyncio.CancelledError:
+        if not cancellation.request():
+            loaded[0].close()
+        raise
+    return loaded[0]
+
+
 def _cancel_again(task: asyncio.Task[Any], requests: int) -> None:
-    """Unless the request has been withdrawn, as it is on leaving an `asyncio.timeout`."""
+    """Deliver a postponed cancellation, unless it has been withdrawn, as it is on leaving an `asyncio.timeout`."""
     if task.cancelling() >= requests and task.cancel():
         task.uncancel()

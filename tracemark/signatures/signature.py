@@ -1,22 +1,33 @@
-"""Describes what an entry point takes and returns, and which parts it runs."""
+"""Describes what an entry point takes and returns, and which parts it runs.
+
+An entry point is a function that an app calls. A part is one graph or engine, and a route is the sequence of parts that
+an entry point runs. A state is a tensor that is kept between calls, such as a buffer or a key-value cache.
+"""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-# MERGED What an entry point takes and returns, and which parts it runs.
+_NUMPY_DTYPES = map(np.dtype, (*np.typecodes["AllInteger"], *np.typecodes["AllFloat"], bool))
+ITEM_SIZES = {dtype.name: dtype.itemsize for dtype in _NUMPY_DTYPES} | {"bfloat16": 2, "float8_e4m3fn": 1}
+
+_MOST_ELEMENTS = 2**56
 
 
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
-    """An input or output. A dynamic axis is a size expression, such as "batch" or "past + new"."""
+    """The name, dtype and shape of a model's input or output.
+
+    `dtype` is a NumPy name such as `"float32"`. In `shape`, a fixed axis is an `int`, and a dynamic one is an
+    expression over named sizes, such as `"batch"` or `"past + new"`.
+    """
 
     name: str
     dtype: str
     shape: tuple[int | str, ...]
     updates: str | None = None
-    """For an output that is the new value of an input or a state, that one's name."""
+    """The input or state whose new value this output is. It is `None` for the outputs that `run` returns."""
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -31,7 +42,7 @@ class SizeRange:
     upper: int | None
     example: int | None
     input: str | None = None
-    """The 0-d input whose value this is, when it is not the length of an axis."""
+    """The 0-d input whose value this size is, when it is not the length of an axis."""
 
     def __contains__(self, size: int) -> bool:
         return (self.lower is None or size >= self.lower) and (self.upper is None or size <= self.upper)
@@ -77,21 +88,13 @@ class Route:
 
     @staticmethod
     def whole(signature: Signature) -> "Route":
-        """An entry point that is one part of the same name."""
+        """Return the route of an entry point that is a single part of the same name."""
         inputs, outputs = (tuple(spec.name for spec in side) for side in (signature.inputs, signature.outputs))
         return Route(signature, (Step(signature.name, inputs, outputs),))
 
 
-# MERGED The dtypes that a signature may name.
-
-_NUMPY_DTYPES = map(np.dtype, (*np.typecodes["AllInteger"], *np.typecodes["AllFloat"], bool))
-ITEM_SIZES = {dtype.name: dtype.itemsize for dtype in _NUMPY_DTYPES} | {"bfloat16": 2, "float8_e4m3fn": 1}
-
-_MOST_ELEMENTS = 2**56
-
-
 def stored_bytes(spec: TensorSpec) -> int | None:
-    """None unless a tensor can have exactly this dtype and shape."""
+    """Return the size of a tensor in bytes, or None unless a tensor can have exactly this dtype and shape."""
     sizes = [size for size in spec.shape if isinstance(size, int) and size >= 0]
     if spec.dtype not in ITEM_SIZES or len(sizes) < len(spec.shape) or math.prod(filter(None, sizes)) > _MOST_ELEMENTS:
         return None

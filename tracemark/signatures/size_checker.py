@@ -10,19 +10,7 @@ from tracemark.signatures.size_expressions import Formula
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 _Fact: TypeAlias = tuple[str, int | None, int]
-"""A tensor's name, an axis, and the size on it; or with no axis, its value."""
-
-
-class _Expression:
-    def __init__(self, text: str) -> None:
-        try:
-            tree = size_expressions.parse(text)
-            self.value: Formula = size_expressions.formula(tree)
-        except ValueError as error:
-            raise ArtifactError(f"the artifact is damaged: {error}") from error
-        self.text = text
-        self.name_set = frozenset(size_expressions.names_in(tree))
-        self.names = sorted(self.name_set)
+"""A tensor's name, an axis and its size there. With no axis, the number is the tensor's value."""
 
 
 class SizeChecker:
@@ -43,7 +31,7 @@ class SizeChecker:
         self._conditions = [(_Expression(one.expression), one.reason) for one in signature.conditions]
 
     def check(self, shapes: Shapes, values: Mapping[str, int]) -> dict[str, int]:
-        """Gives the named sizes. What depends on a tensor that is left out is not checked."""
+        """Return the named sizes, or raise an InputError. What depends on a tensor that is left out is not checked."""
         sizes: dict[str, int] = {}
         sources: dict[str, _Fact] = {}
         # A cache has many tensors that agree on an axis, and the first can stand for them all.
@@ -84,7 +72,7 @@ class SizeChecker:
     def _mismatch(
         self, expected: int | str, fact: _Fact, sizes: dict[str, int], sources: dict[str, _Fact]
     ) -> str | None:
-        """Says what was expected instead, or else records the named size that the fact determines."""
+        """Return what was expected instead of the fact, or else record the named size that it determines."""
         size = fact[2]
         if isinstance(expected, int):
             return f"{expected} is expected"
@@ -107,6 +95,18 @@ class SizeChecker:
         if value in self._ranges[name]:
             return None
         return f"the model was {self._made} for {f'{expected} with ' * bool(derived)}{name} {self._ranges[name]}"
+
+
+class _Expression:
+    def __init__(self, text: str) -> None:
+        try:
+            tree = size_expressions.parse(text)
+            self.value: Formula = size_expressions.formula(tree)
+        except ValueError as error:
+            raise ArtifactError(f"the artifact is damaged: {error}") from error
+        self.text = text
+        self.name_set = frozenset(size_expressions.names_in(tree))
+        self.names = sorted(self.name_set)
 
 
 def _holds(condition: _Expression, sizes: Mapping[str, int]) -> bool:

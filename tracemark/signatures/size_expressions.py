@@ -1,4 +1,4 @@
-"""Arithmetic over named sizes, written in a small subset of Python and evaluated without `eval`."""
+"""Parses and evaluates arithmetic over named sizes, written in a small subset of Python, without `eval`."""
 
 import ast
 import math
@@ -61,29 +61,20 @@ def parse(text: str) -> ast.expr:
     return tree
 
 
-def _check_depth(node: ast.expr) -> None:
-    level = [node]
-    for _ in range(DEEPEST_EXPRESSION):
-        level = [child for one in level for child in ast.iter_child_nodes(one) if isinstance(child, ast.expr)]
-        if not level:
-            return
-    raise ValueError(f"a size expression is nested more than {DEEPEST_EXPRESSION} levels deep")
-
-
 def names_in(node: ast.expr) -> set[str]:
-    """A size may be named like a function."""
+    """Return the names of the sizes in an expression, which may be named like functions."""
     nodes = list(ast.walk(node))
     called = {one.func for one in nodes if isinstance(one, ast.Call) and getattr(one.func, "id", "") in FUNCTIONS}
     return {one.id for one in nodes if isinstance(one, ast.Name) and one not in called}
 
 
 def contiguity_of(name: str) -> str:
-    """The condition that an input's elements lie in row-major order with no gaps."""
+    """Return the condition that an input's elements lie in row-major order with no gaps."""
     return f"contiguous({name!r})"
 
 
 def formula(node: ast.expr, functions: Mapping[str, Callable[..., Any]] = FUNCTIONS) -> Formula:
-    """A function from the sizes' values to the expression's. Raises ValueError outside the subset.
+    """Compile an expression to a function of the sizes' values. Raise ValueError if it is outside the subset.
 
     The function raises ValueError or ArithmeticError where the expression has no value.
     """
@@ -96,6 +87,15 @@ def formula(node: ast.expr, functions: Mapping[str, Callable[..., Any]] = FUNCTI
             raise ValueError(f"{_shown(node)!r} has no value: {error}") from error
 
     return evaluate
+
+
+def _check_depth(node: ast.expr) -> None:
+    level = [node]
+    for _ in range(DEEPEST_EXPRESSION):
+        level = [child for one in level for child in ast.iter_child_nodes(one) if isinstance(child, ast.expr)]
+        if not level:
+            return
+    raise ValueError(f"a size expression is nested more than {DEEPEST_EXPRESSION} levels deep")
 
 
 def _compile(node: ast.expr, functions: Mapping[str, Callable[..., Any]]) -> Formula:

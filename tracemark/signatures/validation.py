@@ -1,4 +1,8 @@
-"""Checks that an artifact's signatures, steps, parts and states fit together."""
+"""Checks that signatures, routes, parts and states fit together, in the IR and in artifacts.
+
+A digest shows only that a file is as someone wrote it, so readers check this too. Each fault is a sentence. Only the
+first that a function yields is sure to be a cause, and not a consequence.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,11 +13,59 @@ from tracemark.signatures.signature import ITEM_SIZES, Route, Signature, TensorS
 from tracemark.support.limits import MOST_AXES
 
 
+def layout_faults(
+    routes: Sequence[Route], parts: Mapping[str, Signature], states: Sequence[TensorSpec]
+) -> Iterator[str]:
+    """Yield the faults of all the entry points and states of an artifact."""
+    if not routes:
+        yield "it has no entry point"
+    yield from repeats("entry points", (route.signature.name for route in routes))
+    yield from repeats("states", (state.name for state in states))
+    for state in states:
+        if len(state.shape) > MOST_AXES or stored_bytes(state) is None:
+            yield f"no state can be {state!s:.200}"
+    yield from filter(None, (wiring_fault(route, parts, states) for route in routes))
+
+
 def wiring_fault(route: Route, parts: Mapping[str, Signature | None], states: Iterable[TensorSpec]) -> str | None:
     """Return the first reason why a route cannot run on these parts and states, or None if it can."""
     signature = route.signature
     faults = chain(_step_faults(route, parts), _update_faults(signature, states), signature_faults(signature))
     return next((f"the wiring of the entry point {signature.name!r} does not fit: {one}" for one in faults), None)
+
+
+def signature_faults(signature: Signature) -> Iterator[str]:
+    named = f"of {signature.name!r}"
+    yield from repeats(f"inputs {named}", (spec.name for spec in signature.inputs))
+    yield from repeats(f"outputs {named}", (spec.name for spec in signature.outputs))
+    sizes = {size.name for size in signature.sizes}
+    axes = (axis for spec in signature.inputs for axis in spec.shape if isinstance(axis, str) and axis not in sizes)
+    for text in dict.fromkeys([*axes, *(condition.expression for condition in signature.conditions)]):
+        try:
+            size_expressions.formula(tree := size_expressions.parse(text))
+            if not size_expressions.names_in(tree) <= sizes:
+                yield f"{text[:80]!r} is not about the sizes {named}"
+        except ValueError as error:
+            yield f"in the signature {named}, {error}"
+    for spec in (*signature.inputs, *signature.outputs):
+        if len(spec.shape) > MOST_AXES or any(isinstance(axis, int) and not 0 <= axis < 2**63 for axis in spec.shape):
+            yield f"no tensor can be {spec!s:.200}"
+
+
+def dtype_faults(signatures: Iterable[Signature]) -> Iterator[str]:
+    """Yield the dtypes that Tracemark never writes. An engine from another exporter's ONNX can have any."""
+    for spec in (spec for one in signatures for spec in (*one.inputs, *one.outputs) if spec.dtype not in ITEM_SIZES):
+        yield f"{spec.name!r} has the unknown dtype {spec.dtype[:80]!r}"
+
+
+def repeats(things: str, names: Iterable[str]) -> Iterator[str]:
+    return (f"it has two {things} named {name!r}" for name, count in Counter(names).items() if count > 1)
+
+
+def fits_state(spec: TensorSpec, initial: TensorSpec) -> bool:
+    """Return whether a tensor has a state's dtype and shape. An axis that starts empty matches any length."""
+    sizes = zip(spec.shape, initial.shape, strict=False)
+    return _same_dtype_and_rank(spec, initial) and all(first in (0, size) for size, first in sizes)
 
 
 def _step_faults(route: Route, parts: Mapping[str, Signature | None]) -> Iterator[str]:
@@ -58,51 +110,3 @@ def _update_faults(signature: Signature, states: Iterable[TensorSpec]) -> Iterat
             yield f"it gives {output}, but the state is {known[output.updates]}"
         elif output.updates is not None and output.updates not in known and output.updates not in inputs:
             yield f"the output {output.name!r} updates {output.updates!r}, which is no input"
-
-
-def fits_state(spec: TensorSpec, initial: TensorSpec) -> bool:
-    """An axis on which a state starts with length 0 can take any length."""
-    sizes = zip(spec.shape, initial.shape, strict=False)
-    return _same_dtype_and_rank(spec, initial) and all(first in (0, size) for size, first in sizes)
-
-
-def layout_faults(
-    routes: Sequence[Route], parts: Mapping[str, Signature], states: Sequence[TensorSpec]
-) -> Iterator[str]:
-    """Each is a sentence. Only the first is sure to be a cause, and not a consequence."""
-    if not routes:
-        yield "it has no entry point"
-    yield from repeats("entry points", (route.signature.name for route in routes))
-    yield from repeats("states", (state.name for state in states))
-    for state in states:
-        if len(state.shape) > MOST_AXES or stored_bytes(state) is None:
-            yield f"no state can be {state!s:.200}"
-    yield from filter(None, (wiring_fault(route, parts, states) for route in routes))
-
-
-def signature_faults(signature: Signature) -> Iterator[str]:
-    named = f"of {signature.name!r}"
-    yield from repeats(f"inputs {named}", (spec.name for spec in signature.inputs))
-    yield from repeats(f"outputs {named}", (spec.name for spec in signature.outputs))
-    sizes = {size.name for size in signature.sizes}
-    axes = (axis for spec in signature.inputs for axis in spec.shape if isinstance(axis, str) and axis not in sizes)
-    for text in dict.fromkeys([*axes, *(condition.expression for condition in signature.conditions)]):
-        try:
-            size_expressions.formula(tree := size_expressions.parse(text))
-            if not size_expressions.names_in(tree) <= sizes:
-                yield f"{text[:80]!r} is not about the sizes {named}"
-        except ValueError as error:
-            yield f"in the signature {named}, {error}"
-    for spec in (*signature.inputs, *signature.outputs):
-        if len(spec.shape) > MOST_AXES or any(isinstance(axis, int) and not 0 <= axis < 2**63 for axis in spec.shape):
-            yield f"no tensor can be {spec!s:.200}"
-
-
-def dtype_faults(signatures: Iterable[Signature]) -> Iterator[str]:
-    """For those that Tracemark made. An engine from another exporter's ONNX can have any dtype."""
-    for spec in (spec for one in signatures for spec in (*one.inputs, *one.outputs) if spec.dtype not in ITEM_SIZES):
-        yield f"{spec.name!r} has the unknown dtype {spec.dtype[:80]!r}"
-
-
-def repeats(things: str, names: Iterable[str]) -> Iterator[str]:
-    return (f"it has two {things} named {name!r}" for name, count in Counter(names).items() if count > 1)

@@ -22,11 +22,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(getattr(import_module("ml_dtypes"), name) if name in ("bfloat16", "float8_e4m3fn") else name)
 
 
-# MERGED Sample inputs and outputs as .npz and .npy files.
-
-
 def read_arrays(path: PathLike) -> tuple[list[NDArray[Any]], dict[str, NDArray[Any]]]:
-    """The arrays that `numpy.savez` was given by position, and those it was given by name. An .npy file has one."""
+    """Return the arrays that `numpy.savez` was given by position, and those given by name. An .npy file has one."""
     with reading(path) as file:
         try:
             loaded = np.load(file, allow_pickle=False)
@@ -51,15 +48,8 @@ def read_arrays(path: PathLike) -> tuple[list[NDArray[Any]], dict[str, NDArray[A
     return positional, named
 
 
-def _typed(array: NDArray[Any]) -> NDArray[Any]:
-    """In this machine's byte order. The format has no name for bfloat16, so NumPy saves it as pairs of bytes."""
-    typed = array.view(numpy_dtype("bfloat16")) if array.dtype == np.dtype("V2") else array
-    native: NDArray[Any] = typed if typed.dtype.isnative else typed.astype(typed.dtype.newbyteorder("="))
-    return native
-
-
 def write_arrays(path: PathLike, arrays: Mapping[str, NDArray[Any]]) -> None:
-    """As an .npz file, unless the path ends in .npy."""
+    """Write the arrays as an .npz file, or as an .npy file if the path ends in that."""
     if path_text(path).lower().endswith(".npy"):
         if len(arrays) != 1:
             raise UsageError(f"an .npy file holds one array, and there are {len(arrays)}; write to an .npz file")
@@ -73,26 +63,30 @@ def write_arrays(path: PathLike, arrays: Mapping[str, NDArray[Any]]) -> None:
                 _write_array(member, array)
 
 
-def _write_array(file: IO[bytes], array: NDArray[Any]) -> None:
-    is_foreign = array.dtype.type.__module__ == "ml_dtypes"
-    # Given a real file, NumPy writes through C's buffers, and can lose the news that the disk is full.
-    sink: Any = SimpleNamespace(write=file.write)
-    np.lib.format.write_array(sink, array.view(f"V{array.itemsize}") if is_foreign else array, allow_pickle=False)
-
-
-# MERGED The figures that stand for an array in a report.
-
-
 def summarize(array: NDArray[Any]) -> dict[str, Any]:
-    """The figures are of the finite elements, and None when there are none."""
+    """Return the array's type and the min, mean and max of its finite elements, which are None if it has none."""
     finite = array[np.isfinite(array)].astype(np.float64)
     figures = {name: float(getattr(finite, name)()) if finite.size else None for name in ("min", "mean", "max")}
     return {"dtype": str(array.dtype), "shape": list(array.shape), **figures, "not_finite": array.size - finite.size}
 
 
 def describe_array(name: str, array: NDArray[Any]) -> str:
-    """Its summary, on one line."""
+    """Return the array's summary as one line."""
     summary = summarize(array)
     figures = "".join(f"  {key} {summary[key]:.6g}" for key in ("min", "mean", "max") if summary[key] is not None)
     warning = f"  {summary['not_finite']} not finite" if summary["not_finite"] else ""
     return f"{name}: {summary['dtype']}{summary['shape']}{figures}{warning}"
+
+
+def _typed(array: NDArray[Any]) -> NDArray[Any]:
+    """Return the array in native byte order, reading pairs of bytes as bfloat16, which is how NumPy saves that."""
+    typed = array.view(numpy_dtype("bfloat16")) if array.dtype == np.dtype("V2") else array
+    native: NDArray[Any] = typed if typed.dtype.isnative else typed.astype(typed.dtype.newbyteorder("="))
+    return native
+
+
+def _write_array(file: IO[bytes], array: NDArray[Any]) -> None:
+    is_foreign = array.dtype.type.__module__ == "ml_dtypes"
+    # Given a real file, NumPy writes through C's buffers, and can lose the news that the disk is full.
+    sink: Any = SimpleNamespace(write=file.write)
+    np.lib.format.write_array(sink, array.view(f"V{array.itemsize}") if is_foreign else array, allow_pickle=False)

@@ -1,4 +1,4 @@
-"""Internal: says what to install, in an install that leaves out some of Tracemark's packages."""
+"""Says what to install, in an install that leaves out some of Tracemark's dependencies."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,16 +19,16 @@ _PACKAGES = {
     "torch": "torch",
     "typer": "typer",
 }
-"""Those that pyproject.toml lists, by the name they are imported as."""
+"""The dependencies that pyproject.toml lists, by the name they are imported as."""
 
 
 class MissingPackageError(UsageError, ModuleNotFoundError):
-    """Also an ImportError, which is what code that probes for an optional feature catches."""
+    """A dependency is absent. It is also an ImportError, which code that probes for a feature catches."""
 
 
 @contextmanager
 def naming_missing_packages() -> Iterator[None]:
-    """Any other failed import is a fault or a broken package, and keeps its traceback."""
+    """Turn the failed import of a dependency into advice. Any other failed import keeps its traceback."""
     try:
         yield
     except ModuleNotFoundError as error:

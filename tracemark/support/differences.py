@@ -9,7 +9,7 @@ import numpy as np
 from tracemark.support.arrays import Array
 
 _MASKED = -1e4
-"""Masks fill with this or less, and their fills say nothing of the size of the other values."""
+"""The largest value that counts as a mask's fill, which says nothing of the size of the other values."""
 _WIDE_FILL = -1e8
 
 
@@ -48,7 +48,7 @@ class Tolerance:
 
 
 def named_precision(text: str) -> Precision:
-    """The precision that a text such as "int8-dynamic" or "float16" names."""
+    """Return the precision that a text such as "int8-dynamic" or "float16" names."""
     found = _NAME.search(text)
     return _PRECISIONS[_SPELLINGS.get(found[0], found[0])] if found else EXACT
 
@@ -58,9 +58,9 @@ def is_integral(array: Array) -> bool:
 
 
 def error_of(expected: Array, found: Array, tolerance: Tolerance, slack: Array | None = None) -> float:
-    """For floats, |found - expected| / (|expected| + the RMS of expected). For others, the share that differ.
+    """Return the error of `found`, ignoring differences within `slack`.
 
-    Differences within `slack` do not count.
+    For floats it is |found - expected| / (|expected| + the RMS of expected), and otherwise the share that differ.
     """
     if expected.shape != found.shape:
         return math.inf
@@ -77,6 +77,7 @@ def error_of(expected: Array, found: Array, tolerance: Tolerance, slack: Array |
 
 
 def worst_element(expected: Array, found: Array, tolerance: Tolerance) -> str:
+    """Describe the element that is furthest from its expected value."""
     if expected.shape != found.shape:
         return f"its shape is {list(found.shape)}, where {list(expected.shape)} is expected"
     if is_integral(expected):
@@ -90,7 +91,7 @@ def worst_element(expected: Array, found: Array, tolerance: Tolerance) -> str:
 
 
 def _errors(expected: Array, found: Array, tolerance: Tolerance, slack: Array | None) -> tuple[Array, Array]:
-    """The absolute errors and the magnitudes that they are relative to, which are 0 where the value is a mask's."""
+    """Return the absolute errors, and the magnitudes that they are relative to, which are 0 at a mask's fill."""
     dtype = np.float64 if expected.dtype == np.float64 else np.float32
     expected, found = (np.atleast_1d(one.astype(dtype, copy=False)) for one in (expected, found))
     errors, sizes = np.abs(found - expected), np.abs(expected)
@@ -115,7 +116,7 @@ def _errors(expected: Array, found: Array, tolerance: Tolerance, slack: Array | 
 
 
 def _scaled(sizes: Array) -> Array:
-    """Against nothing but zeros, an error is absolute."""
+    """Return the divisor of each error. Against nothing but zeros, an error is absolute."""
     return sizes + (_root_mean_square(sizes) or 1.0)
 
 

@@ -1,4 +1,4 @@
-"""File access that fails with an ArtifactError and never leaves half a file."""
+"""Reads and writes files, failing with an ArtifactError and never leaving half a file."""
 
 import hashlib
 import os
@@ -22,6 +22,7 @@ _HASHED_BYTES = 1 << 18
 
 
 def path_text(path: PathLike) -> str:
+    """Return the path as a string, or raise a UsageError if no file can have it."""
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"expected a path, not {type(path).__name__}")
     if "\0" in (text := os.fspath(path)):
@@ -36,7 +37,7 @@ def path_text(path: PathLike) -> str:
 
 @contextmanager
 def writing(path: PathLike) -> Iterator[None]:
-    """Reports a failure of the file system as one to write `path`."""
+    """Turn an OSError in the block into an ArtifactError that says that `path` cannot be written."""
     try:
         yield
     except OSError as error:
@@ -44,7 +45,7 @@ def writing(path: PathLike) -> Iterator[None]:
 
 
 def replaceable(path: PathLike, through_link: bool = True) -> Path:
-    """The file that a save to `path` replaces. A rename would also replace an input, a device or a read-only file."""
+    """Return the file that a save to `path` replaces, refusing an input, a device or a read-only file."""
     folder, name = os.path.split(text := path_text(path))
     if name in ("", os.curdir, os.pardir) or os.path.isdir(text):
         raise ArtifactError(f"cannot write {text or repr(text)}: it names a folder")
@@ -85,7 +86,7 @@ def reading(path: PathLike) -> Iterator[BufferedReader]:
 
 
 def map_file(path: PathLike, may_be_empty: bool = False) -> memoryview:
-    """The file's bytes, read-only. A large file is mapped, until the last view of it is dropped."""
+    """Return the file's bytes, read-only. A large file is mapped, until the last view of it is dropped."""
     with reading(path) as file:
         if not (contents := file_contents(file)) and not may_be_empty:
             raise ArtifactError(f"{os.fspath(path)} is empty")

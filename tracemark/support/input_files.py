@@ -14,7 +14,7 @@ from typing import TypeAlias
 from tracemark.errors import UsageError
 
 InputFiles: TypeAlias = Mapping[tuple[int, int], str]
-"""By device and inode, the real path of each."""
+"""The real paths of files, by device and inode."""
 NO_FILES: InputFiles = MappingProxyType({})
 
 _INPUTS: ContextVar[dict[tuple[int, int], str] | None] = ContextVar("inputs", default=None)
@@ -22,7 +22,7 @@ _INPUTS: ContextVar[dict[tuple[int, int], str] | None] = ContextVar("inputs", de
 
 @contextmanager
 def keeping_inputs(earlier: InputFiles = NO_FILES) -> Iterator[InputFiles]:
-    """A block in which no save replaces one of the `earlier` files, or one that the block has read. It yields them."""
+    """Refuse any save in the block that would replace an `earlier` file or one that it has read. Yield those files."""
     outer = _INPUTS.get()
     token = _INPUTS.set(inputs := {**(outer or {}), **earlier})
     try:
@@ -44,14 +44,14 @@ def note_inputs(files: InputFiles) -> None:
 
 
 def allow_replacing(*paths: str | os.PathLike[str]) -> None:
-    """For a job that is meant to change these files in place."""
+    """Forget that these files were read, for a job that is meant to change them in place."""
     for path in paths:
         with suppress(OSError):
             (_INPUTS.get() or {}).pop(_inode(path), None)
 
 
 def refuse_if_input(path: str | os.PathLike[str]) -> None:
-    """Raises a UsageError if the present `keeping_inputs` block has read that file."""
+    """Raise a UsageError if the present `keeping_inputs` block has read that file."""
     with suppress(OSError):
         # An inode's number is used again once its file is deleted, so the path must still lead to it.
         if (read := (_INPUTS.get() or NO_FILES).get(inode := _inode(path))) and _inode(read) == inode:

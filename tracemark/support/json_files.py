@@ -14,13 +14,11 @@ from tracemark.errors import ArtifactError, UsageError
 from tracemark.support.file_kinds import JSON, kind_note
 from tracemark.support.limits import DEEPEST_JSON, LARGEST_TEXT, check_size
 
-# MERGED Reads parsed JSON into frozen dataclasses, refusing whatever their annotations do not allow.
-
 INFINITY = "inf"
-"""JSON has no number for it."""
+"""The string that stands for infinity, for which JSON has no number."""
 
 _EXTENSION_PREFIX = "x-"
-"""Such a key is passed over. It is how a user adds a note, and a later release something that may be ignored."""
+"""The start of a key that readers skip. It lets a user add a note, and a later release an optional field."""
 _LEAST_LIKENESS = 0.7
 
 _Record = TypeVar("_Record")
@@ -34,21 +32,101 @@ _JSON_NAMES: Mapping[type, str] = {
     dict: "an object",
 }
 
+VERSION_KEY = "format_version"
+"""The key under which a JSON format stores its version."""
+
+_FORMAT_KEY = "format"
+
+
+@dataclass(frozen=True, slots=True)
+class DocumentFormat:
+    """A kind of JSON document that Tracemark writes and reads back, which starts with its name and version."""
+
+    name: str
+    version: int
+    description: str
+    """The words for it in a message, as in "FILE is not a precision plan"."""
+    derived: Collection[str] = ()
+    """The keys that are written for other readers, and follow from the rest."""
+    largest: int = LARGEST_TEXT
+    added: Collection[str] = ()
+    """The fields that are newer than the version. They are stored under "x-" keys, which earlier releases pass over."""
+
+    @property
+    def header(self) -> dict[str, Any]:
+        return {_FORMAT_KEY: self.name, VERSION_KEY: self.version}
+
+    def encode(self, members: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the document with these members, as plain data."""
+        return self.header | {f"x-{key}" if key in self.added else key: value for key, value in members.items()}
+
+    def decode(self, record_type: type[_Record], text: bytes | memoryview, source: str) -> _Record:
+        try:
+            stored = parse_json(text, self.largest)
+        except ValueError as error:
+            raise self.refusal(source, error) from error
+        return self.convert(record_type, stored, source)
+
+    def convert(self, record_type: type[_Record], stored: Any, source: str) -> _Record:
+        try:
+            if (found := member(stored, _FORMAT_KEY)) != self.name:
+                raise ValueError(f"its format is {found!r:.40}, not {self.name!r}")
+            check_version(source, member(stored, VERSION_KEY), self.version)
+            spent = {*self.header, *self.derived}
+            fields = {f"x-{name}": name for name in self.added}
+            return from_json(record_type, {fields.get(key, key): stored[key] for key in stored if key not in spent})
+        except (ValueError, UsageError) as error:
+            raise self.refusal(source, error) from error
+
+    def refusal(self, source: str, cause: object) -> ArtifactError:
+        return ArtifactError(f"{source} is not {self.description}: {cause}")
+
+
+def parse_json(text: bytes | memoryview, largest: int = LARGEST_TEXT) -> Any:
+    """Parse JSON. Raise ValueError also for deep nesting, and for repeated keys, which readers disagree about."""
+    if note := kind_note(text, JSON):
+        raise ValueError(note.removeprefix(": "))
+    check_size("it", len(text), largest)
+    too_deep = ValueError(f"it is nested more than {DEEPEST_JSON} levels deep")
+    try:
+        parsed = json.loads(bytes(text), object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise too_deep from None
+    except UnicodeDecodeError as error:
+        raise ValueError(f"it is not UTF-8 text, at byte {error.start:,}") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(_syntax_fault(error)) from None
+    level = [parsed]
+    for _ in range(DEEPEST_JSON):
+        containers = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
+        if not (level := [item for container in containers for item in container]):
+            return parsed
+    raise too_deep
+
 
 def from_json(record_type: type[_Record], stored: Any) -> _Record:
-    """The inverse of `dataclasses.asdict`. Raises a ValueError that says where `stored` does not fit."""
+    """Build a dataclass from parsed JSON, undoing `asdict`. Raise a ValueError that says where it does not fit."""
     record: _Record = _convert(record_type, stored, "")
     return record
 
 
 def member(stored: Any, key: str) -> Any:
-    """One value of an object that may have any other keys. Raises ValueError."""
+    """Return one value of a JSON object, ignoring its other keys. Raise ValueError if it is absent."""
     if not isinstance(stored, dict):
         raise ValueError(f"it must be an object, not {_name_of(stored)}")
     if key not in stored:
         written = _nearest(key, stored)
         raise ValueError(_misspelt(written, key) if written else f"the key {key!r} is absent")
     return stored[key]
+
+
+def check_version(name: str, found: object, newest: int, is_foreign: bool = False) -> None:
+    """Refuse a format version newer than `newest`. Call this first, since a newer format may differ in all else."""
+    if type(found) is not int or found < 1:
+        raise ArtifactError(f"{name} is damaged: {found!r:.40} is not a format version")
+    if found > newest:
+        advice = "a later Tracemark may read it, so try to upgrade" if is_foreign else "upgrade Tracemark to open it"
+        raise ArtifactError(f"{name} has format version {found}, and this Tracemark reads {newest}; {advice}")
 
 
 def _convert(annotation: Any, value: Any, where: str) -> Any:
@@ -71,7 +149,7 @@ def _convert(annotation: Any, value: Any, where: str) -> Any:
 
 @cache
 def _choices(annotation: Any) -> dict[type, Any]:
-    """By the type that JSON has for each."""
+    """Return the alternatives of an annotation, by the type that JSON has for each."""
     return {
         _json_type(one): one for one in (get_args(annotation) if isinstance(annotation, UnionType) else [annotation])
     }
@@ -130,31 +208,6 @@ def _name_of(value: object) -> str:
     return _JSON_NAMES.get(type(value), type(value).__name__)
 
 
-# MERGED Parses JSON as editors save it, and says what is wrong with what is not JSON.
-
-
-def parse_json(text: bytes | memoryview, largest: int = LARGEST_TEXT) -> Any:
-    """Raises ValueError, also for repeated keys, which readers disagree about, and for deep nesting."""
-    if note := kind_note(text, JSON):
-        raise ValueError(note.removeprefix(": "))
-    check_size("it", len(text), largest)
-    too_deep = ValueError(f"it is nested more than {DEEPEST_JSON} levels deep")
-    try:
-        parsed = json.loads(bytes(text), object_pairs_hook=_without_repeats)
-    except RecursionError:
-        raise too_deep from None
-    except UnicodeDecodeError as error:
-        raise ValueError(f"it is not UTF-8 text, at byte {error.start:,}") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(_syntax_fault(error)) from None
-    level = [parsed]
-    for _ in range(DEEPEST_JSON):
-        containers = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
-        if not (level := [item for container in containers for item in container]):
-            return parsed
-    raise too_deep
-
-
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0][:80]!r} is repeated")
@@ -167,67 +220,3 @@ def _syntax_fault(error: json.JSONDecodeError) -> str:
     if error.pos >= length or error.msg.startswith("Unterminated"):
         return f"it is cut short at line {error.lineno}"
     return f"{error.msg[0].lower()}{error.msg[1:].removesuffix(' at')} at line {error.lineno}, column {error.colno}"
-
-
-# MERGED The version that every stored format carries.
-
-VERSION_KEY = "format_version"
-"""Where a JSON format has it."""
-
-
-def check_version(name: str, found: object, newest: int, is_foreign: bool = False) -> None:
-    """Comes before any other check, since a newer format may differ in all else."""
-    if type(found) is not int or found < 1:
-        raise ArtifactError(f"{name} is damaged: {found!r:.40} is not a format version")
-    if found > newest:
-        advice = "a later Tracemark may read it, so try to upgrade" if is_foreign else "upgrade Tracemark to open it"
-        raise ArtifactError(f"{name} has format version {found}, and this Tracemark reads {newest}; {advice}")
-
-
-# MERGED The JSON documents that Tracemark writes and reads back. Each starts by saying what it is, and in wh
-
-_FORMAT_KEY = "format"
-
-_Document = TypeVar("_Document")
-
-
-@dataclass(frozen=True, slots=True)
-class DocumentFormat:
-    name: str
-    version: int
-    description: str
-    """As in "FILE is not a precision plan"."""
-    derived: Collection[str] = ()
-    """The keys that are written for other readers, and follow from the rest."""
-    largest: int = LARGEST_TEXT
-    added: Collection[str] = ()
-    """The fields that are newer than the version. They are stored under "x-" keys, which earlier releases pass over."""
-
-    @property
-    def header(self) -> dict[str, Any]:
-        return {_FORMAT_KEY: self.name, VERSION_KEY: self.version}
-
-    def encode(self, members: Mapping[str, Any]) -> dict[str, Any]:
-        """The document with these members, as plain data."""
-        return self.header | {f"x-{key}" if key in self.added else key: value for key, value in members.items()}
-
-    def decode(self, record_type: type[_Document], text: bytes | memoryview, source: str) -> _Document:
-        try:
-            stored = parse_json(text, self.largest)
-        except ValueError as error:
-            raise self.refusal(source, error) from error
-        return self.convert(record_type, stored, source)
-
-    def convert(self, record_type: type[_Document], stored: Any, source: str) -> _Document:
-        try:
-            if (found := member(stored, _FORMAT_KEY)) != self.name:
-                raise ValueError(f"its format is {found!r:.40}, not {self.name!r}")
-            check_version(source, member(stored, VERSION_KEY), self.version)
-            spent = {*self.header, *self.derived}
-            fields = {f"x-{name}": name for name in self.added}
-            return from_json(record_type, {fields.get(key, key): stored[key] for key in stored if key not in spent})
-        except (ValueError, UsageError) as error:
-            raise self.refusal(source, error) from error
-
-    def refusal(self, source: str, cause: object) -> ArtifactError:
-        return ArtifactError(f"{source} is not {self.description}: {cause}")

@@ -1,17 +1,17 @@
-"""How large and how deep a file may be. docs/safety.md lists these. They may be raised, but never lowered."""
+"""The limits on a file's size and depth, which the manual lists. They may be raised, but never lowered."""
 
 MIB = 1 << 20
 
 LARGEST_TEXT = 256 * MIB
-"""A manifest, a plan, a config, an index of shards, a safetensors header or IR text."""
+"""The bytes of a manifest, a plan, a config, an index of shards, a safetensors header or IR text."""
 LARGEST_REPORT = 1024 * MIB
-"""A profile or a comparison."""
+"""The bytes of a profile or a comparison."""
 LARGEST_INDEX = 256 * MIB
 LARGEST_DEBUG_TABLE = 256 * MIB
-"""Once it is inflated."""
+"""The bytes of a debug table once it is inflated."""
 LARGEST_PICKLE = 1024 * MIB
 LARGEST_EXPANSION = 1024 * MIB
-"""A checkpoint's tensor that repeats the elements it stores, as `expand` makes it."""
+"""The bytes of a checkpoint's tensor that repeats the elements it stores, as `expand` makes it."""
 
 MOST_PARTS = 1 << 16
 MOST_ITEMS = 1 << 21
@@ -19,18 +19,18 @@ MOST_ITEMS = 1 << 21
 MOST_VALUES = 1 << 24
 """The strings or links of a debug table, and the values of a pickle. One that is shared counts each time."""
 MOST_KEY_VALUES = 1 << 10
-"""Those of a tuple that a pickle uses as a key."""
+"""The values of a tuple that a pickle uses as a key."""
 MOST_FIELDS = 1 << 22
-"""Those directly in one message of an ONNX model, such as a graph's nodes, weights and types."""
+"""The fields directly in one message of an ONNX model, such as a graph's nodes, weights and types."""
 MOST_MODEL_FIELDS = 1 << 16
-"""Those of the model itself, such as its functions. It keeps a file of another kind from being read to its end."""
+"""The top-level fields of an ONNX model. It keeps a file of another kind from being read to its end."""
 MOST_AXES = 64
 MOST_TERMS = 1 << 12
-"""Those of a size in IR text, once it is multiplied out."""
+"""The terms of a size in IR text, once it is multiplied out."""
 
 DEEPEST_JSON = 32
 DEEPEST_NESTING = 100
-"""An ONNX model's messages, and a pickle's containers."""
+"""The depth of an ONNX model's messages, and of a pickle's containers."""
 DEEPEST_EXPRESSION = 200
 LONGEST_EXPRESSION = 1 << 16
 

@@ -1,4 +1,4 @@
-"""The paths that a manifest may list. Each must mean one file inside the folder, on every operating system."""
+"""Checks the paths that a manifest lists. Each must mean one file inside the folder, on every operating system."""
 
 import re
 import unicodedata
@@ -19,7 +19,7 @@ _LITTER_FOLDERS = ("/__MACOSX", "/.git", "/.cache/huggingface", f"/{UNFINISHED}"
 
 
 def path_fault(path: str) -> str | None:
-    """What is wrong with the path, as the end of a sentence about it."""
+    """Return what is wrong with the path, as the end of a sentence about it, or None."""
     components = re.split(r"[/\\]", path)
     if PureWindowsPath(path).anchor:
         return "is absolute"
@@ -37,13 +37,13 @@ def path_fault(path: str) -> str | None:
 
 
 def folded(path: str) -> str:
-    """Equal for paths that are one file on macOS or Windows."""
+    """Return a form of the path that is equal for all paths that are one file on macOS or Windows."""
     caseless = unicodedata.normalize("NFD", unicodedata.normalize("NFD", path).casefold())
     return "/".join(component.rstrip(". ") for component in caseless.split("/"))
 
 
 def portable_stems(names: Iterable[str]) -> dict[str, str]:
-    """A distinct file name, less its suffix, for each of some parts or states."""
+    """Give each name of a part or state a distinct file name, without a suffix, that is valid everywhere."""
     stems: dict[str, str] = {}
     taken: set[str] = set()
     for name in names:
@@ -56,7 +56,7 @@ def portable_stems(names: Iterable[str]) -> dict[str, str]:
 
 
 def is_litter(path: str, is_folder: bool) -> bool:
-    """Whether it is what file managers, archivers, git, the Hugging Face client or an unfinished save leave."""
+    """Return whether a file manager, an archiver, git, the Hugging Face client or an unfinished save left the path."""
     name = path.rpartition("/")[2]
     if is_folder:
         return f"/{path}".endswith(_LITTER_FOLDERS) or is_staging(name)

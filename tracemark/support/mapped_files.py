@@ -28,7 +28,7 @@ _MOST_HASHING_THREADS = 8
 
 
 class Digest(NamedTuple):
-    """What a range of a file must hash to, and the message for one that does not."""
+    """The hash that a range of a file must have, and the error message for a mismatch."""
 
     start: int
     end: int
@@ -60,7 +60,7 @@ class MappedFile(mmap.mmap):
         weakref.finalize(self, os.close, self._descriptor)
         self._status = os.fstat(self._descriptor)
         self.digests: Sequence[Digest] = ()
-        """Those that it was verified against, if it was."""
+        """The digests that the file was verified against, if it was."""
         self.holds_writers_back = sys.platform == "win32"
         """Whether the file cannot be truncated inside `unchanged`. Windows never truncates one that is mapped."""
         with suppress(OSError), _lease(self._descriptor):
@@ -90,7 +90,7 @@ class MappedFile(mmap.mmap):
                 self.madvise(mmap.MADV_DONTNEED)
 
     def _checked_status(self) -> os.stat_result:
-        """The file's present status, if its content is still the one that was opened.
+        """Return the file's present status, or raise if its content differs from what was opened.
 
         Times alone do not tell: `touch` and `mv` change them, and `cp -p` can put one back. So the digests decide.
         """
@@ -118,13 +118,13 @@ class MappedFile(mmap.mmap):
 
 
 def mapped_files(views: Iterable[memoryview]) -> list[MappedFile]:
-    """The files behind those of the views that are mapped."""
+    """Return the files behind those views that are mapped."""
     return [view.obj for view in views if isinstance(view.obj, MappedFile)]
 
 
 @contextmanager
 def unchanged(files: Iterable[MappedFile]) -> Iterator[None]:
-    """Raises an ArtifactError if any of the files has been written to, before the block or during it."""
+    """Raise an ArtifactError if any of the files has been written to, before the block or during it."""
     with ExitStack() as stack:
         for file in files:
             stack.enter_context(file.unchanged())
@@ -132,7 +132,7 @@ def unchanged(files: Iterable[MappedFile]) -> Iterator[None]:
 
 
 def file_contents(file: BufferedReader) -> memoryview:
-    """The bytes of an open file, read-only: mapped if it is large, and copied if it is small."""
+    """Return the bytes of an open file, read-only: mapped if it is large, and copied if it is small."""
     load = _LOAD.get()
     if load and file.name in load.contents:
         return load.contents[file.name]
@@ -149,12 +149,12 @@ def file_contents(file: BufferedReader) -> memoryview:
 
 
 def is_checked_later(size: int) -> bool:
-    """Whether `check_digests` would leave a file of this size to other threads."""
+    """Return whether `check_digests` would leave a file of this size to other threads."""
     return size > LARGEST_COPIED and _LOAD.get() is not None
 
 
 def check_digests(file: memoryview, digests: Sequence[Digest], cover_all: bool = True) -> None:
-    """Raises an ArtifactError for damage: at once, or for a large file inside `loading`, when that block ends.
+    """Raise an ArtifactError for damage: at once, or for a large file inside `loading`, when that block ends.
 
     If the digests `cover_all` that is read from the file, they can later tell whether it is still the same.
     """
@@ -187,9 +187,9 @@ _LOAD: ContextVar[_Load | None] = ContextVar("load", default=None)
 
 @contextmanager
 def loading() -> Iterator[None]:
-    """A block that reads one artifact, while other threads verify its weights. An inner block is part of the outer one.
+    """Read one artifact in the block, while other threads verify its weights. An inner block joins the outer one.
 
-    It fails at its end if the weights are damaged, or if the files that it read may be from different saves.
+    The block fails at its end if the weights are damaged, or if the files that it read may be from different saves.
     """
     if _LOAD.get():
         yield
@@ -220,7 +220,7 @@ def note_opened(file: BufferedReader) -> None:
 
 
 def require_same(path: str, old: os.stat_result) -> None:
-    """Raises an ArtifactError if the path leads to other content than when it had that status."""
+    """Raise an ArtifactError if the path leads to other content than when it had the status `old`."""
     with suppress(OSError):
         if not os.path.samestat(old, new := os.stat(path)) or _version(old) != _version(new):
             raise ArtifactError(f"{path} was replaced while it was being read, so open it again")
@@ -232,9 +232,9 @@ def _version(status: os.stat_result) -> tuple[int, int]:
 
 @contextmanager
 def _lease(descriptor: int) -> Iterator[None]:
-    """Makes any program that opens the file for writing, or truncates it, wait until the block ends.
+    """Make any program that opens the file for writing, or truncates it, wait until the block ends.
 
-    Raises BlockingIOError if one has it open already, and another OSError unless this user owns it, on Linux.
+    Raise BlockingIOError if one has it open already, and another OSError unless this user owns it, on Linux.
     """
     if sys.platform != "linux":
         raise OSError("only Linux has leases")

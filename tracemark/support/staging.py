@@ -1,4 +1,4 @@
-"""The hidden folder in which a save prepares its files, beside their place.
+"""Prepares the files of a save in a hidden folder beside their target, called its staging.
 
 A save holds a lock in its folder for as long as it lives, which is how the next one tells what a killed save left.
 Whatever is renamed into view is on the disk first, so that a power cut cannot leave a name without its content.
@@ -23,7 +23,7 @@ _LONGEST_TARGET = 48
 _ALIVE, _TURN = "alive.lock", "turn.lock"
 
 Approval: TypeAlias = Callable[[Path], None]
-"""Is shown a finished artifact before that is published, and raises to stop the save."""
+"""A check that is given a finished artifact before it is published, and raises to stop the save."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,11 +33,11 @@ class Staging:
 
     @property
     def new(self) -> Path:
-        """For what is to take the target's place."""
+        """The path at which to write the target's replacement."""
         return self.folder / "new"
 
     def commit(self, staged: Path | None = None, target: Path | None = None) -> None:
-        """In one step, keeping the owner and the mode of what was there."""
+        """Replace the target with the staged file in one step, keeping the target's owner and mode."""
         staged, target = staged or self.new, target or self.target
         sync(staged)
         copy_access(target, staged)
@@ -45,7 +45,7 @@ class Staging:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Keeps out the other saves to this target, for a commit that takes several steps.
+        """Keep out the other saves to this target, for a commit that takes several steps.
 
         Of any two saves the later one sees the earlier one's lock, and taking them in order cannot deadlock.
         """
@@ -56,7 +56,7 @@ class Staging:
             yield
 
     def siblings(self) -> list[Path]:
-        """The folders of this user's saves to the target, living or dead, and this one too."""
+        """Return the folders of all this user's saves to the target, running or killed, including this one."""
         name, owner, found = self.target.name[:_LONGEST_TARGET], self.folder.stat().st_uid, []
         with suppress(PermissionError), os.scandir(self.folder.parent) as entries:
             for entry in entries:
@@ -73,9 +73,10 @@ def is_staging(name: str) -> bool:
 
 @contextmanager
 def staging_for(target: Path, undo: Callable[[Staging], None] = lambda staging: None) -> Iterator[Staging]:
-    """Clears away what killed saves to the target left, and at the end all of its own, new empty parents included.
+    """Yield a staging for the target, after clearing away those that killed saves left.
 
-    `undo` is given each staging before it is removed, to take back a commit that stopped half-way.
+    At the end it is removed too, with any empty parent folders that it made. `undo` is given each staging before its
+    removal, to take back a commit that stopped half-way.
     """
     with ExitStack() as stack:
         for missing in _missing_parents(target):
@@ -89,7 +90,7 @@ def staging_for(target: Path, undo: Callable[[Staging], None] = lambda staging: 
 
 
 def sync(path: Path) -> None:
-    """Waits until a file, or a folder with all that it holds, is on the disk."""
+    """Wait until a file, or a folder with all that it holds, is on the disk."""
     if path.is_symlink():
         return
     if path.is_dir():
@@ -99,7 +100,7 @@ def sync(path: Path) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
-    """Replaces `target` in one step, and waits until the change of name is on the disk."""
+    """Replace `target` in one step, and wait until the change of name is on the disk."""
     make_parents(target)
     source.replace(target)
     _sync_one(target.parent)
@@ -112,7 +113,7 @@ def make_parents(path: Path) -> None:
 
 
 def copy_access(source: Path, target: Path) -> None:
-    """As far as this user and this file system allow. A link has no access of its own to give."""
+    """Copy the owner and mode, as far as this user and file system allow. A link has none of its own to give."""
     with suppress(OSError):
         status = source.lstat()
         if stat.S_ISLNK(status.st_mode):
@@ -125,12 +126,12 @@ def copy_access(source: Path, target: Path) -> None:
 
 
 def _missing_parents(path: Path) -> list[Path]:
-    """The outermost comes first."""
+    """Return the parent folders that do not exist, outermost first."""
     return list(takewhile(lambda one: not os.path.lexists(one), path.parents))[::-1]
 
 
 def _sync_one(path: Path) -> None:
-    """Some file systems cannot sync, and Windows cannot open a folder. A failure of the disk itself is raised."""
+    """Sync one file or folder where that is supported, which on Windows a folder is not. A disk's failure is raised."""
     try:
         descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
         try:
@@ -143,7 +144,7 @@ def _sync_one(path: Path) -> None:
 
 
 def _claim(target: Path, stack: ExitStack) -> Staging:
-    """Until it is locked, another save may take the new folder for a dead one's."""
+    """Create and lock a staging, and retry if another save clears it away before it is locked."""
     while True:
         if os.path.lexists(target.parent) and not target.parent.is_dir():
             raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
@@ -176,7 +177,7 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def _lock(file: BinaryIO, wait: bool) -> bool:
-    """Until the file is closed or the process dies. Where there are no locks, no save is ever taken for dead."""
+    """Lock the file until it is closed or the process dies. Without locks, no save is ever taken for dead."""
     if sys.platform == "win32":
         return False
     import fcntl

@@ -1,14 +1,12 @@
-"""Output for a terminal: escaped text and progress bars."""
+"""Escapes text for a terminal, and shows progress bars."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# MERGED Internal: a progress bar for long work. It shows only on a terminal or in a notebook, and leaves not
-
 
 @contextmanager
 def progress(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
-    """Gives a function that adds to the amount done."""
+    """Show a progress bar on a terminal or in a notebook, and yield a function that adds to the amount done."""
     # rich is slow to import, and apps that only run models need not have it.
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -21,9 +19,6 @@ def progress(description: str, total: float | None) -> Iterator[Callable[[float]
         yield lambda amount: bar.advance(task, amount)
 
 
-# MERGED Text from a model or an artifact must not drive a terminal, nor start a line of its own.
-
-
 def escaped(text: str) -> str:
-    """With each control character spelled as in a Python string."""
+    """Spell each control character as in a Python string, so that text from a file cannot drive the terminal."""
     return text if text.isprintable() else "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)

@@ -1,4 +1,4 @@
-"""Work on other threads: writing and hashing in the background, and cancelling."""
+"""Writes and hashes files in the background, and lets one thread cancel the work of another."""
 
 import threading
 from collections import deque
@@ -10,8 +10,6 @@ from typing import Any, BinaryIO, TypeVar
 
 from tracemark.support.terminal import progress
 
-# MERGED Writes and hashes in the background, while the caller prepares what comes next.
-
 _Digest = TypeVar("_Digest")
 
 _MOST_WAITING_BYTES = 1 << 28
@@ -22,7 +20,10 @@ _LEAST_SHOWN_BYTES = 1 << 24
 
 
 class BackgroundWriter:
-    """What is given to it must not change afterwards. A failure is raised by a later call, or at the end."""
+    """A file writer that works on other threads, while the caller prepares what comes next.
+
+    The content given to it must not change afterwards. A failure is raised by a later call, or at the end.
+    """
 
     def __init__(self, file: BinaryIO, stack: ExitStack, advance: Callable[[float], None]) -> None:
         self._file = file
@@ -53,6 +54,7 @@ class BackgroundWriter:
         return digest
 
     def wait(self, most_bytes: int = -1) -> None:
+        """Block until at most `most_bytes` are queued. By default, wait for everything."""
         while self._waiting and self._waiting_bytes > most_bytes:
             size, jobs = self._waiting.popleft()
             self._waiting_bytes -= size
@@ -73,7 +75,7 @@ class BackgroundWriter:
 
 @contextmanager
 def writing_behind(file: BinaryIO, total: int) -> Iterator[BackgroundWriter]:
-    """A progress bar counts towards `total` bytes."""
+    """Yield a `BackgroundWriter` for the file, with a progress bar that counts towards `total` bytes."""
     with ExitStack() as stack:
         is_long = total >= _LEAST_SHOWN_BYTES
         advance = stack.enter_context(progress("Writing weights", total)) if is_long else lambda amount: None
@@ -82,15 +84,12 @@ def writing_behind(file: BinaryIO, total: int) -> Iterator[BackgroundWriter]:
         writer.wait()
 
 
-# MERGED Lets one thread stop the work of another.
-
-
 class Cancelled(Exception):
-    """Unwinds work that nobody waits for any more."""
+    """The exception that unwinds work whose caller has stopped waiting."""
 
 
 class Cancellation:
-    """Of `request` and `commit`, the one that comes first wins."""
+    """The means to stop one piece of work. Of `request` and `commit`, the one that is called first wins."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -98,7 +97,7 @@ class Cancellation:
         self._interrupts: list[Callable[[], object]] = []
 
     def request(self) -> bool:
-        """False if it comes too late."""
+        """Ask the work to stop. Return False if it has already committed."""
         with self._lock:
             self._is_requested = not self._is_committed
             while self._is_requested and self._interrupts:
@@ -110,20 +109,20 @@ class Cancellation:
             raise Cancelled
 
     def on_request(self, interrupt: Callable[[], object]) -> None:
-        """For work that cannot call `check`. `interrupt` runs on the thread that asks."""
+        """Have the cancelling thread call `interrupt`. This stops work that cannot call `check`."""
         with self._lock:
             self.check()
             self._interrupts.append(interrupt)
 
     def commit(self) -> None:
-        """From here on the work has effects, so it runs to its end."""
+        """Mark the point from which the work has effects, and so must run to its end."""
         with self._lock:
             self.check()
             self._is_committed = True
 
 
 LOAD_CANCELLATION: ContextVar[Cancellation | None] = ContextVar("LOAD_CANCELLATION", default=None)
-"""That of the load which this thread is working on."""
+"""The cancellation of the `Model.load` that this thread is working on."""
 
 
 def stop_if_cancelled() -> None:

@@ -1,4 +1,4 @@
-"""Reads and writes the container that asset.fbs specifies."""
+"""Reads and writes an asset: the `.tmk` file that asset.fbs specifies, with an index and then aligned segments."""
 
 import hashlib
 import struct
@@ -44,12 +44,8 @@ _DATA_ALIGNMENT = 4096
 _SEGMENT_ALIGNMENT = 64
 
 
-def align(offset: int, alignment: int) -> int:
-    return -(-offset // alignment) * alignment
-
-
 class AssetWriter:
-    """Lays segments out first and reads their contents only while writing, one at a time."""
+    """A writer that lays segments out first, and reads their contents only while writing, one at a time."""
 
     def __init__(self) -> None:
         self.segments: list[Segment] = []
@@ -89,11 +85,6 @@ class AssetWriter:
             file.write(_HEADER.pack(MAGIC, _VERSION, len(encoded), hashlib.sha256(encoded).digest()) + encoded)
 
 
-def _with_digests(segment: Segment, content: bytes | memoryview) -> Segment:
-    crc32 = zlib.crc32(content) if segment.kind == SegmentKind.WEIGHT else None
-    return replace(segment, sha256=hashlib.sha256(content).digest(), crc32=crc32)
-
-
 @dataclass(frozen=True)
 class Asset:
     """An opened asset, whose header and index have been checked."""
@@ -105,11 +96,11 @@ class Asset:
 
     @property
     def data(self) -> memoryview:
-        """The data area."""
+        """The area after the index, which holds the segments."""
         return self.file[align(self.index_end, _DATA_ALIGNMENT) :]
 
     def read(self, number: int) -> memoryview:
-        """A segment's bytes, checked against its digest."""
+        """Return a segment's bytes, checked against its digest."""
         digest, *_ = self._digests(self.index.segments[number])
         with unchanged(mapped_files([self.file])):
             digest.check(self.file)
@@ -156,7 +147,7 @@ class Asset:
         return graph
 
     def _digests(self, segment: Segment) -> list[Digest]:
-        """The strongest comes first, and the quickest last."""
+        """Return a segment's digests, with the strongest first and the quickest last."""
         start = align(self.index_end, _DATA_ALIGNMENT) + segment.offset
         fault = f"{self.path} is damaged: segment {segment.name!r} does not match its digest"
         return [
@@ -170,7 +161,7 @@ class Asset:
 
 
 def is_asset(path: PathLike) -> bool:
-    """A file that is cut short within the magic number counts, so that it is reported as a damaged asset."""
+    """Return whether a file starts as an asset does. One cut short there counts, so that it is reported as damaged."""
     return MAGIC.startswith(map_file(path)[: len(MAGIC)])
 
 
@@ -195,6 +186,15 @@ def open_asset(path: PathLike) -> Asset:
     if fault := next(index_faults(index), None):
         raise ArtifactError(f"{name} is damaged: {fault}")
     return Asset(name, index, file, index_end)
+
+
+def align(offset: int, alignment: int) -> int:
+    return -(-offset // alignment) * alignment
+
+
+def _with_digests(segment: Segment, content: bytes | memoryview) -> Segment:
+    crc32 = zlib.crc32(content) if segment.kind == SegmentKind.WEIGHT else None
+    return replace(segment, sha256=hashlib.sha256(content).digest(), crc32=crc32)
 
 
 def _require_bytes(name: str, file: memoryview, needed: int) -> None:

@@ -16,8 +16,6 @@ from tracemark.signatures.signature import Condition, Route, Signature, SizeRang
 from tracemark.signatures.validation import dtype_faults, layout_faults, repeats
 from tracemark.support.json_files import parse_json
 
-# MERGED An asset's index as plain dataclasses, to and from its FlatBuffers form.
-
 _DIGEST_BYTES = 32
 
 
@@ -47,7 +45,7 @@ class PartEntry:
     signature: Signature
     segment: int
     engine_settings: Mapping[str, Any] | None = None
-    """Given when the segment is a plan, and not a graph."""
+    """The settings of an engine, or None when the segment is a graph."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +57,7 @@ class OnnxFallback:
 
 @dataclass(frozen=True, slots=True)
 class AssetIndex:
-    """Each state comes with the segment of its initial value."""
+    """An asset's table of contents. Each state comes with the number of the segment that has its initial value."""
 
     producer: str
     segments: tuple[Segment, ...]
@@ -111,7 +109,7 @@ def encode_index(index: AssetIndex) -> bytes:
 
 
 def decode_index(data: memoryview) -> AssetIndex:
-    """Raises one of `MALFORMED`. Unlike the generated `AssetT`, it stops at the first table that lacks a field."""
+    """Decode an index, or raise one of `MALFORMED`. Unlike the generated `AssetT`, stop at the first absent field."""
 
     def tensor(stored: Any) -> TensorSpec:
         shape = tuple(int(size) if size.isdigit() else size.decode() for size in _each(stored, "Shape"))
@@ -159,19 +157,8 @@ def decode_index(data: memoryview) -> AssetIndex:
     )
 
 
-def _each(table: Any, vector: str) -> Iterator[Any]:
-    return map(getattr(table, vector), range(getattr(table, f"{vector}Length")()))
-
-
-def _optional(text: bytes | None) -> str | None:
-    return None if text is None else text.decode()
-
-
-# MERGED Checks that the tables of an asset's index fit its segments and each other.
-
-
 def index_faults(index: AssetIndex) -> Iterator[str]:
-    """A segment of an unknown kind is no fault, as long as nothing that is known refers to it."""
+    """Yield the ways in which an index does not fit its segments or itself. Unused segments may be of any kind."""
     for before, after in pairwise(sorted(index.segments, key=lambda one: (one.offset, one.end))):
         if after.offset < before.end:
             yield f"the segments {before.name!r} and {after.name!r} overlap"
@@ -185,6 +172,14 @@ def index_faults(index: AssetIndex) -> Iterator[str]:
         yield from _wiring_faults(index, other.parts, other.routes)
         if not _is_kind(index, other.debug_table, SegmentKind.DEBUG_TABLE):
             yield "its ONNX fallback has no debug table"
+
+
+def _each(table: Any, vector: str) -> Iterator[Any]:
+    return map(getattr(table, vector), range(getattr(table, f"{vector}Length")()))
+
+
+def _optional(text: bytes | None) -> str | None:
+    return None if text is None else text.decode()
 
 
 def _wiring_faults(index: AssetIndex, parts: Sequence[PartEntry], routes: Sequence[Route]) -> Iterator[str]:

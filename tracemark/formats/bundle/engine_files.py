@@ -1,8 +1,4 @@
-"""Opens a TensorRT plan with its symbol file, and finds the ops of its fused regions. It needs no TensorRT.
-
-TensorRT names a region after its first and last layers, in an order of its own that puts constants first, so the name
-does not bound the ops. The plan has the layers' metadata straight after the name.
-"""
+"""Opens a TensorRT plan with its symbol file, and finds the ops of its fused regions. It needs no TensorRT."""
 
 import hashlib
 import os
@@ -21,7 +17,9 @@ from tracemark.signatures.signature import Route, Signature
 from tracemark.support.file_kinds import ENGINE_MAGICS, PLAN, kind_note
 from tracemark.support.files import PathLike, map_file, path_text
 
-# MERGED Opens a TensorRT plan with its symbol file, alone or as a part of a folder. It needs no TensorRT.
+REGION_NAME = re.compile(r"ForeignNode\[[^{}\n]*\]")
+
+_METADATA = rb"\}.{0,40}?((?:[\x1e\x1f]?(?:\[ONNX Layer: [^\]\0]*\])?__op\d+_)+)"
 
 
 def is_engine(path: PathLike) -> bool:
@@ -29,7 +27,7 @@ def is_engine(path: PathLike) -> bool:
 
 
 def open_engine(path: PathLike, symbols: PathLike | None) -> Artifact:
-    """Its inputs and outputs are known only while the manifest that lists it is beside it."""
+    """Open a single plan. Its inputs and outputs are known only if the manifest that lists it is beside it."""
     name, plan = path_text(path), map_file(path)
     build_id, digest = build_id_in(plan), hashlib.sha256(plan).hexdigest()
     beside = Path(path).with_suffix(f".{SYMBOLS}")
@@ -46,13 +44,13 @@ def open_engine(path: PathLike, symbols: PathLike | None) -> Artifact:
     else:
         table = DebugTable() if listed and SYMBOLS not in listed.files else DebugTable(build_id=build_id or "")
     if listed and listed.signature:
-        return _alone(Path(path), listed.signature, listed.config, table)
+        return _engine_artifact(Path(path), listed.signature, listed.config, table)
     identifier = table.records[0].identifier if table.records else Path(path).stem
-    return _alone(Path(path), Signature(identifier, (), (), (), ()), {}, table)
+    return _engine_artifact(Path(path), Signature(identifier, (), (), (), ()), {}, table)
 
 
 def open_listed_engine(folder: Path, listed: ListedPart) -> Artifact:
-    """The plan's build id is near its start, so this reads no weights."""
+    """Open an engine that a manifest lists. The plan's build id is near its start, so this reads no weights."""
     path, table = folder / listed.files[ENGINE], DebugTable()
     if listed.signature is None or listed.signature.name != listed.name:
         raise ArtifactError(f"{folder / MANIFEST_FILE} does not give the signature of the part {listed.name!r}")
@@ -62,7 +60,20 @@ def open_listed_engine(folder: Path, listed: ListedPart) -> Artifact:
             check_build(symbols, table, str(path), build_id)
         elif hashlib.sha256(plan).hexdigest() != table.plan_sha256:
             raise ArtifactError(f"{path} is damaged, or is not the plan that {symbols} was made with")
-    return _alone(path, listed.signature, listed.config, table)
+    return _engine_artifact(path, listed.signature, listed.config, table)
+
+
+def region_metadata(part: StoredPart, text: str) -> str:
+    """Return the layers' metadata, as trtexec shows it, for each fused region that the text names, or else "".
+
+    TensorRT names a region after its first and last layers, in an order of its own that puts constants first, so the
+    name does not bound the ops. The plan has the layers' metadata straight after the name.
+    """
+    if part.engine is None or not (names := dict.fromkeys(REGION_NAME.findall(text))):
+        return ""
+    plan = part.engine.plan()
+    found = (re.search(re.escape(name.encode(errors="replace")) + _METADATA, plan, re.DOTALL) for name in names)
+    return " ".join(one[1].decode(errors="replace") for one in found if one)
 
 
 def _listed_beside(path: Path, digest: str) -> ListedPart | None:
@@ -73,22 +84,6 @@ def _listed_beside(path: Path, digest: str) -> ListedPart | None:
     return None
 
 
-def _alone(path: Path, signature: Signature, settings: Mapping[str, object], table: DebugTable) -> Artifact:
+def _engine_artifact(path: Path, signature: Signature, settings: Mapping[str, object], table: DebugTable) -> Artifact:
     part = StoredPart.of_engine(str(path), signature, StoredEngine(partial(map_file, path), settings))
     return Artifact(str(path), ENGINE, (Route.whole(signature),), {signature.name: part}, (), table)
-
-
-# MERGED Finds in a plan the ops of a fused region.
-
-REGION_NAME = re.compile(r"ForeignNode\[[^{}\n]*\]")
-
-_METADATA = rb"\}.{0,40}?((?:[\x1e\x1f]?(?:\[ONNX Layer: [^\]\0]*\])?__op\d+_)+)"
-
-
-def region_metadata(part: StoredPart, text: str) -> str:
-    """That of each region which the text names, as trtexec's layer information has it. Empty if the plan has none."""
-    if part.engine is None or not (names := dict.fromkeys(REGION_NAME.findall(text))):
-        return ""
-    plan = part.engine.plan()
-    found = (re.search(re.escape(name.encode(errors="replace")) + _METADATA, plan, re.DOTALL) for name in names)
-    return " ".join(one[1].decode(errors="replace") for one in found if one)

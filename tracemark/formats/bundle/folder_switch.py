@@ -17,7 +17,7 @@ from tracemark.support.staging import Staging, copy_access, make_parents, rename
 
 
 def can_switch(staging: Staging) -> bool:
-    """It takes symbolic links, and renaming one over another."""
+    """Return whether the file system has symbolic links, and can rename one over another."""
     try:
         (staging.folder / "probe").symlink_to(os.curdir)
     except OSError as error:
@@ -28,7 +28,7 @@ def can_switch(staging: Staging) -> bool:
 
 
 def switch_files(staging: Staging, new: Mapping[str, Path], removed: Collection[str]) -> None:
-    """The staging is inside the folder, and has its turn. `new` has the content for each path."""
+    """Install the `new` files and delete the `removed` ones. The staging must be in the folder and have its turn."""
     folder, work, link = staging.folder.parent.resolve(), staging.folder / SWITCH, staging.folder / "link"
     places = {path: (folder / path).parent.resolve() / Path(path).name for path in (*removed, *new)}
     for path, place in places.items():
@@ -54,7 +54,7 @@ def switch_files(staging: Staging, new: Mapping[str, Path], removed: Collection[
 
 
 def finish_or_undo_switch(folder: Path) -> None:
-    """Ends a switch, if one is under way, with the files as they read now."""
+    """End any switch that is under way, leaving each file with the content that it shows at present."""
     if not (work := folder.resolve() / SWITCH).is_dir():
         return
     for link in [Path(above, name) for above, _, names in os.walk(folder) for name in names]:
@@ -69,7 +69,7 @@ def finish_or_undo_switch(folder: Path) -> None:
 
 
 def is_switched_off(path: Path) -> bool:
-    """Whether it is a link for a file that only the other side of a switch has."""
+    """Return whether the path is a link for a file that only the other side of a switch has."""
     return os.path.islink(path) and not os.path.exists(path) and SWITCH in path.readlink().parts
 
 

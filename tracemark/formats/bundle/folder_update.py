@@ -32,7 +32,7 @@ _REFUSAL = "must be new or empty, or hold only an earlier run's files, but it"
 
 
 class FolderUpdate(FolderWriter):
-    """Get one from `updated_folder`. A file that it writes is safe, and whole, from the next `publish` or `finish`."""
+    """The writer that `updated_folder` yields. A file is safe, and whole, from the next `publish` or `finish`."""
 
     def __init__(self, folder: Path, staging: Staging, format: str) -> None:
         super().__init__(staging.new)
@@ -53,7 +53,7 @@ class FolderUpdate(FolderWriter):
         return self._known_parts.get(name)
 
     def keep(self, part: ListedPart) -> bool:
-        """List an earlier part's files again, if they are as they were written."""
+        """List an earlier part's files again, if they are as they were written. Return whether they are."""
         files, places = [self._known_files[folded(path)] for path in part.files.values()], {}
         for one in files:
             present = (place for place in (self._folder, self._aside) if (place / one.path).is_file())
@@ -107,7 +107,7 @@ class FolderUpdate(FolderWriter):
         return manifest
 
     def close(self) -> None:
-        """The hidden folder stays only if a later run has a use for it."""
+        """Remove the hidden folder, unless a later run has a use for it."""
         has_files = any(path.is_file() for path in self._aside.rglob("*"))
         if not has_files and (self._is_finished or not os.path.exists(self._work / MANIFEST_FILE)):
             shutil.rmtree(self._work, ignore_errors=True)
@@ -136,7 +136,7 @@ class FolderUpdate(FolderWriter):
 
 @contextmanager
 def updated_folder(path: PathLike, format: str) -> Iterator[FolderUpdate]:
-    """`path` must be new or empty, or hold only what an earlier run wrote in that format. Runs take turns."""
+    """Yield a writer for a folder that is new, empty or left by an earlier run in that format. Runs take turns."""
     folder = Path(path_text(path))
     if os.path.lexists(folder) and not os.path.isdir(folder):
         raise ArtifactError(f"{folder} {_REFUSAL} is a file")

@@ -24,14 +24,12 @@ from tracemark.support.listed_paths import folded, is_litter, path_fault
 from tracemark.support.staging import Approval, Staging, is_staging, rename, staging_for, sync
 from tracemark.version import VERSION
 
-# MERGED Writes a folder with a manifest, which appears whole or not at all.
-
 _COPY_CHUNK = 1 << 20
 _MOVING = "moving"
 
 
 class FolderWriter:
-    """Get one from `new_folder`. It hashes each file as it is written."""
+    """The writer that `new_folder` yields. It hashes each file as it is written, for the manifest."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -43,12 +41,12 @@ class FolderWriter:
         return sum(one.bytes for one in self._files.values())
 
     def is_taken(self, path: str) -> bool:
-        """Whether a file or a folder has this path, or one that some file system takes for it."""
+        """Return whether a file or a folder has this path, or one that some file system takes for it."""
         return folded(path) in self._taken
 
     @contextmanager
     def create(self, path: str, role: str) -> Iterator[BinaryIO]:
-        """A new listed file, which can seek only forwards."""
+        """Create a listed file, and yield it open for writing. It can seek only forwards."""
         if fault := path_fault(path) or (self.is_taken(path) and "is taken by another file"):
             raise UsageError(f"the path {path!r} {fault}")
         components = folded(path).split("/")
@@ -60,7 +58,7 @@ class FolderWriter:
             self._files[path] = ListedFile(path, role, file.tell(), hashed.digest.hexdigest())
 
     def write(self, path: str, role: str, content: bytes | memoryview) -> str:
-        """Returns `path`, for the section that refers to it."""
+        """Write a listed file, and return `path` for the section of the manifest that refers to it."""
         with self.create(path, role) as file:
             file.write(content)
         return path
@@ -103,7 +101,7 @@ def new_folder(path: PathLike, approve: Approval | None = None) -> Iterator[Fold
 
 
 def refuse_if_taken(path: PathLike) -> None:
-    """Fail now, before long work, where `new_folder` would. One that holds an unfinished save may yet be cleared."""
+    """Fail before long work where `new_folder` would. A folder with an unfinished save may yet be cleared."""
     name, target = path_text(path), Path(os.path.realpath(path_text(path)))
     with writing(name):
         if not (target.is_dir() and any(map(is_staging, os.listdir(target)))):
@@ -119,7 +117,7 @@ def _require_vacant(name: str, target: Path) -> None:
 
 
 def _must_stay(target: Path) -> bool:
-    """A mount point cannot be replaced, and replacing the working directory would strand the processes in it."""
+    """Return whether a folder must be filled rather than replaced, as a mount point or the working directory must."""
     return target.is_dir() and (
         os.path.ismount(target)
         or target.samefile(os.curdir)
@@ -135,7 +133,7 @@ def _replace(staging: Staging) -> None:
 
 
 def _move_in(staging: Staging) -> None:
-    """The manifest goes last, so that nothing takes the folder for complete before it is."""
+    """Move the staged files into the folder. The manifest goes last, so that it never looks complete too early."""
     (staging.folder / _MOVING).touch()
     sync(staging.folder)
     for entry in sorted(staging.new.iterdir(), key=lambda one: one.name == MANIFEST_FILE):
@@ -143,7 +141,7 @@ def _move_in(staging: Staging) -> None:
 
 
 def _move_back(staging: Staging) -> None:
-    """What was moved in without its manifest would keep the next save out."""
+    """Take back the files of a `_move_in` that stopped half-way, which would keep the next save out."""
     if (staging.folder / _MOVING).exists() and (staging.new / MANIFEST_FILE).exists():
         for name in {DIGEST_FILE, *(one.path.partition("/")[0] for one in read_manifest(staging.new).files)}:
             if os.path.lexists(moved := staging.folder.parent / name) and not (staging.new / name).exists():
@@ -152,7 +150,7 @@ def _move_back(staging: Staging) -> None:
 
 
 def _chunks(source: PathLike) -> Iterator[bytes]:
-    """A generator, so that a failure to write is not reported as one to read."""
+    """Yield a file's bytes. Being a generator keeps a failure to write from being reported as one to read."""
     with reading(source) as file:
         while chunk := file.read(_COPY_CHUNK):
             yield chunk
@@ -175,15 +173,13 @@ class _HashedFile:
         return position
 
 
-# MERGED What is really in a manifest's folder: where its links lead, and which files the manifest does not l
-
 _LONGEST_LINK_CHAIN = 40
 
 
 class Boundary:
-    """Links may lead out of the folder only to a store that the whole folder is a view of.
+    """The places to which a folder's links may lead: inside it, or to a store that the whole folder is a view of.
 
-    That is the `blobs` beside a Hugging Face snapshot, or wherever the manifest is itself a link to.
+    Such a store is the `blobs` beside a Hugging Face snapshot, or wherever the manifest is itself a link to.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -192,7 +188,7 @@ class Boundary:
         self._allowed = [self._root, self._exit(MANIFEST_FILE).parent, *(Path(os.path.realpath(one)) for one in blobs)]
 
     def escape(self, path: str) -> Path | None:
-        """Where the path leads, if that is out of bounds."""
+        """Return where the path leads if that is out of bounds, and otherwise None."""
         landing = self._exit(path)
         return None if any(map(landing.is_relative_to, self._allowed)) else landing
 
@@ -233,7 +229,7 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def _is_spelling_of(folder: Path, found: str, listed: str | None) -> bool:
-    """Some file systems give a name back in another case or Unicode form than it was written in."""
+    """Return whether two names are one file. Some file systems change the case or Unicode form of a name."""
     if listed is None or listed == found:
         return listed == found
     try:

@@ -1,4 +1,4 @@
-"""The manifest of a bundle or of a folder of engines. docs/bundles.md describes its JSON."""
+"""Reads and writes the manifest, a JSON file that lists the files and parts of a bundle or of a folder of engines."""
 
 import json
 import os
@@ -17,8 +17,6 @@ from tracemark.support.json_files import VERSION_KEY, check_version, from_json, 
 from tracemark.support.limits import LARGEST_TEXT, MIB
 from tracemark.support.listed_paths import folded, path_fault
 
-# MERGED The manifest of a bundle or of a folder of engines. docs/bundles.md describes its JSON.
-
 MANIFEST_FILE = "manifest.json"
 DIGEST_FILE = "manifest.sha256"
 SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -26,6 +24,10 @@ ONNX = "onnx"
 """The kind of a part's file, and its role, when it is an ONNX model."""
 ONNX_DATA = "onnx_data"
 """The role of a file that holds the weights of ONNX models."""
+ENGINES = "tensorrt"
+"""The manifest's format for a folder of TensorRT engines."""
+ENGINE, SYMBOLS = "engine", "symbols"
+"""The kinds of an engine's files, which are also their roles and their suffixes."""
 
 _VERSION = 1
 
@@ -42,7 +44,7 @@ class ListedFile:
 class ListedPart:
     name: str
     files: Mapping[str, str]
-    """Paths by kind, such as "onnx" or "engine"."""
+    """The paths of the part's files by kind, such as "onnx" or "engine"."""
     signature: Signature | None = None
     config: Mapping[str, Any] = field(default_factory=dict)
     """How the part was built, in whatever JSON suits its back end."""
@@ -57,7 +59,7 @@ class ListedState:
 @dataclass(frozen=True, slots=True)
 class Manifest:
     format: str
-    """What the folder is, such as "bundle"."""
+    """The kind of folder, such as "bundle"."""
     versions: Mapping[str, str]
     total_bytes: int
     files: tuple[ListedFile, ...]
@@ -69,7 +71,7 @@ class Manifest:
     """The path of a file or of a folder, by role."""
 
     def references(self) -> Iterator[tuple[str, str]]:
-        """Each path that the other sections name, with what names it."""
+        """Yield each path that a section other than `files` names, with words for what names it."""
         for part in self.parts:
             yield from ((path, f"the part {part.name!r}") for path in part.files.values())
         yield from ((state.file, f"the state {state.tensor.name!r}") for state in self.states)
@@ -78,12 +80,12 @@ class Manifest:
         yield from ((path, f"the role {role!r}") for role, path in self.user_files.items())
 
     def folders(self) -> set[str]:
-        """Those that hold a listed file, at any depth."""
+        """Return the folders that hold a listed file, at any depth."""
         return {one.path[: slash.start()] for one in self.files for slash in re.finditer("/", one.path)}
 
 
 def manifest_folder(path: PathLike) -> Path | None:
-    """The folder, when the path is one or names its manifest. A link is not resolved: its neighbours are here."""
+    """Return the folder that the path is, or whose manifest it names, or else None. Links are not resolved."""
     if os.path.isdir(path_text(path)):
         return Path(path)
     return Path(path).parent if Path(path).name == MANIFEST_FILE else None
@@ -97,7 +99,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Without checking any digest."""
+    """Read a folder's manifest, without checking any digest."""
     return decode_manifest(manifest_bytes(folder), folder / MANIFEST_FILE)
 
 
@@ -114,7 +116,7 @@ def manifest_bytes(folder: Path) -> bytes:
 
 
 def decode_manifest(encoded: bytes, path: Path) -> Manifest:
-    """Every path in the result is safe to join to the folder, and is listed."""
+    """Parse and validate a manifest. Every path in the result is listed, and is safe to join to the folder."""
     try:
         stored = parse_json(encoded)
     except ValueError as error:
@@ -135,6 +137,7 @@ def decode_manifest(encoded: bytes, path: Path) -> Manifest:
 
 
 def omission(path: str, referrer: str) -> str:
+    """Return the end of a sentence that says that the manifest lacks a path."""
     return f"omits {path[:200]!r}, which {referrer} refers to"
 
 
@@ -163,12 +166,3 @@ def _reference_faults(manifest: Manifest) -> Iterator[str]:
     for route in manifest.entry_points:
         for step in (step for step in route.steps if step.part not in parts):
             yield f"omits the part {step.part!r}, which the entry point {route.signature.name!r} runs"
-
-
-# MERGED The names that a folder of TensorRT engines uses in its manifest.
-
-ENGINES = "tensorrt"
-"""The manifest's format."""
-
-ENGINE, SYMBOLS = "engine", "symbols"
-"""The kinds of a part's files, which are also their roles and their suffixes."""

@@ -68,6 +68,7 @@ def _read_plan(path: Path) -> str:
 
 
 def _bundle_table(folder: Path, parts: Sequence[Artifact], plan: str) -> bytes | DebugTable:
+    """Join the debug tables of a bundle's parts, which must be from one build."""
     if len(parts) == 1 and not plan:
         return parts[0].stored_table
     tables = [part.table for part in parts]
@@ -79,7 +80,7 @@ def _bundle_table(folder: Path, parts: Sequence[Artifact], plan: str) -> bytes |
 
 
 def _engines_table(parts: Sequence[Artifact], plan: str) -> DebugTable:
-    """Each engine is a build of its own, and one made from another exporter's ONNX has no ops on record."""
+    """Join the engines' debug tables. Each is its own build, and one from another exporter's ONNX has no ops."""
     tables = [part.table for part in parts]
     known = {record.identifier: record for table in tables for record in table.records}
     records = tuple(known.get(name, DebugInfoRecord(name, ())) for part in parts for name in part.parts if known)

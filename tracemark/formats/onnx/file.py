@@ -1,4 +1,4 @@
-"""Reads an ONNX file without importing onnx and without copying its weights."""
+"""Opens an ONNX file without importing onnx and without copying its weights."""
 
 import base64
 import json
@@ -27,10 +27,10 @@ from tracemark.support.mapped_files import Digest, check_digests, mapped_files, 
 _DEBUG_TABLE = "tracemark.debug_table"
 _SIGNATURE = "tracemark.signature"
 _CHECKSUM = "tracemark.crc32"
-"""In a weight's `metadata_props`: its CRC-32 and its length. It does not count once a tool has resized the weight."""
+"""The key in a weight's `metadata_props` for its CRC-32 and length. It is ignored once a tool resizes the weight."""
 METADATA_KEYS = (_SIGNATURE, _DEBUG_TABLE)
 _VERSION = 1
-"""Of the signature, and of what the graph and its other metadata mean. The debug table has its own."""
+"""The version of the signature, and of what the graph and its other metadata mean. The debug table has its own."""
 
 _FIRST_TAG = schema.MODEL_IR_VERSION << 3
 """The first byte of every ONNX file, since all writers start with `ir_version`."""
@@ -45,7 +45,7 @@ class ForeignOnnx(ArtifactError):
 
 
 def encode_metadata(signature: Signature, debug_table: bytes) -> dict[str, str]:
-    """For the model's `metadata_props`."""
+    """Return the entries that Tracemark adds to a model's `metadata_props`."""
     return {
         _SIGNATURE: json.dumps({VERSION_KEY: _VERSION, **asdict(signature)}, separators=(",", ":")),
         _DEBUG_TABLE: base64.b64encode(debug_table).decode(),
@@ -53,12 +53,12 @@ def encode_metadata(signature: Signature, debug_table: bytes) -> dict[str, str]:
 
 
 def checksum_field(crc32: int, length: int) -> bytes:
-    """A field to add to a weight's encoded tensor. Its size does not depend on the checksum."""
+    """Return the field that adds a checksum to a weight's encoded tensor. Its size does not depend on `crc32`."""
     return pair_field(schema.TENSOR_METADATA, _CHECKSUM, f"{crc32:08x} {length}")
 
 
 def open_onnx(path: PathLike, verify: bool = True) -> Artifact:
-    """With `verify`, reading the graph checks the weights that have checksums."""
+    """Open an ONNX file that Tracemark wrote. With `verify`, reading the graph checks the weights' checksums."""
     with reading(path) as opened:
         status = os.fstat(opened.fileno())
     name, file = path_text(path), map_file(path)
@@ -72,12 +72,17 @@ def open_onnx(path: PathLike, verify: bool = True) -> Artifact:
         table = base64.b64decode(metadata[_DEBUG_TABLE], validate=True)
     except ValueError as error:
         raise ArtifactError(f"{name} is damaged: its Tracemark metadata cannot be read: {error}") from error
-    part = StoredPart(signature, cache(partial(_fitting_graph, name, file, status, signature, verify)))
+    part = StoredPart(signature, cache(partial(_checked_graph, name, file, status, signature, verify)))
     return Artifact(name, "onnx", (Route.whole(_without_states(signature)),), {signature.name: part}, (), table)
 
 
+def stored_graph(path: PathLike) -> StoredGraph:
+    """Read the graph of any ONNX file, turning the weights inside it into references to the file itself."""
+    return _stored_graph(path_text(path), map_file(path))[0]
+
+
 def _without_states(signature: Signature) -> Signature:
-    """The file keeps no state, so an update that cannot be written over its input is returned like any output."""
+    """Make a plain output of each update that cannot be written over its input, as an ONNX file keeps no state."""
     shapes = {spec.name: spec.shape for spec in signature.inputs}
     outputs = (
         one if shapes.get(one.updates or "") == one.shape else replace(one, updates=None) for one in signature.outputs
@@ -106,7 +111,7 @@ def _decode_signature(name: str, text: memoryview) -> Signature:
     return signature
 
 
-def _fitting_graph(
+def _checked_graph(
     name: str, file: memoryview, status: os.stat_result, signature: Signature, verify: bool
 ) -> StoredGraph:
     with unchanged(mapped_files([file])):
@@ -122,13 +127,8 @@ def _fitting_graph(
     return graph
 
 
-def stored_graph(path: PathLike) -> StoredGraph:
-    """Any ONNX file, with the weights inside it turned into references to the file itself."""
-    return _stored_graph(path_text(path), map_file(path))[0]
-
-
 def _stored_graph(name: str, file: memoryview) -> tuple[StoredGraph, "_WeightReader"]:
-    """Also returns the reader, which has found the weights' checksums."""
+    """Return the graph, and the reader that has collected its weights' checksums."""
     # The parts of a bundle share locations, so no two may give themselves the same one.
     reader = _WeightReader(name, file, f"<inline {zlib.crc32(os.fsencode(name)):08x}>")
     try:
@@ -145,7 +145,7 @@ def _stored_graph(name: str, file: memoryview) -> tuple[StoredGraph, "_WeightRea
 
 
 def _beside(model: str, location: str) -> Path:
-    """The location may be a link, as in a Hugging Face cache, but may not itself spell a way out of the folder."""
+    """Return the path of a data file. It may be a link, as in a Hugging Face cache, but not spell a way out."""
     relative = PurePosixPath(location.replace("\\", "/"))
     if relative.is_absolute() or ".." in relative.parts or ":" in location or "\0" in location:
         raise ArtifactError(f"{model} keeps weights in {location!r}, which is outside its folder")
@@ -154,6 +154,8 @@ def _beside(model: str, location: str) -> Path:
 
 
 class _WeightReader:
+    """Copies a model with references in place of its large weights, and collects the weights' checksums."""
+
     def __init__(self, name: str, file: memoryview, own_location: str) -> None:
         self._name = name
         self.file = file

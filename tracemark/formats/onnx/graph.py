@@ -11,7 +11,7 @@ from tracemark.support.limits import DEEPEST_NESTING
 
 _LARGEST_COMPARED = 256
 _MESSAGES_A_LEVEL = 3
-"""A node, its attribute and the graph in that."""
+"""The messages that each nested graph adds: a node, its attribute and the graph in that."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -19,17 +19,17 @@ class Node:
     name: str
     kind: str
     inputs: tuple[str, ...]
-    """Like `outputs`, without the optional ones that are left out."""
+    """The names of the operands. Here and in `outputs`, the optional ones that are left out are skipped."""
     outputs: tuple[str, ...]
     attributes: object
-    """Equal only for nodes whose attributes are."""
+    """A value that is equal for two nodes only if their attributes are."""
     doc: str
     metadata: dict[str, str]
 
 
 @dataclass(frozen=True, slots=True)
 class ValueInfo:
-    """An input or an output. The element type is ONNX's number, and a size that has no name is ""."""
+    """A tensor's name and type. The element type is ONNX's number, and a dynamic size without a name is ""."""
 
     name: str
     element_type: int
@@ -37,11 +37,11 @@ class ValueInfo:
 
 
 class OnnxGraph:
-    """Raises ValueError on malformed bytes. The nodes of a nested graph follow the node that holds it."""
+    """A model's nodes, with those of a nested graph after their holder. Malformed bytes raise ValueError."""
 
     def __init__(self, model: bytes | memoryview) -> None:
         self.initializers: dict[str, object] = {}
-        """With values that are equal only for tensors that are."""
+        """For each weight, a value that is equal for two weights only if their tensors are."""
         graph = Message.graph_of(model)
         self.nodes = list(self._nodes(graph))
         inputs = map(_value_info, graph.children(schema.GRAPH_INPUT))
@@ -80,7 +80,7 @@ class OnnxGraph:
 
 
 def tensor_shapes(model: bytes | memoryview) -> dict[str, tuple[int | str, ...]]:
-    """The shape of each result in the main graph whose type is stored. Scalars and unknown ranks are left out."""
+    """Return the shape of each result in the main graph whose type is stored, except scalars and unknown ranks."""
     graph = Message.graph_of(model)
     values = map(_value_info, (*graph.children(schema.GRAPH_VALUE_INFO), *graph.children(schema.GRAPH_OUTPUT)))
     return {value.name: value.shape for value in values if value.shape}

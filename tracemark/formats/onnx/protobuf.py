@@ -15,7 +15,7 @@ _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
 class Field(NamedTuple):
-    """Positions in the buffer. The field runs from `start`, its tag, and its content from `content`."""
+    """Where a field lies in a buffer. Its tag is at `start`, and its value runs from `content` to `end`."""
 
     number: int
     start: int
@@ -24,7 +24,7 @@ class Field(NamedTuple):
 
 
 class Message:
-    """The message in some fields of a buffer, where None is the whole buffer. Raises ValueError if it is malformed."""
+    """A message that is read where it lies: in some fields of a buffer, or in the whole buffer for None."""
 
     def __init__(self, buffer: memoryview, *within: Field | None) -> None:
         self._buffer = buffer
@@ -38,7 +38,7 @@ class Message:
         return Message(memoryview(model), None).child(schema.MODEL_GRAPH)
 
     def child(self, number: int) -> "Message":
-        """Its occurrences merge, as protobuf has it."""
+        """Return the message in a field. Several occurrences merge, as protobuf specifies."""
         return Message(self._buffer, *self.fields[number])
 
     def children(self, number: int) -> list["Message"]:
@@ -62,7 +62,7 @@ class Message:
         return {key: str(value, errors="replace") for key, value in found}
 
     def size(self, *numbers: int) -> int:
-        """Of the fields' contents, in bytes."""
+        """Return the number of bytes in the fields' values."""
         return sum(field.end - field.content for number in numbers for field in self.fields[number])
 
     def contents(self, *numbers: int) -> bytes:
@@ -73,7 +73,7 @@ class Message:
 
 
 def fields(buffer: memoryview, within: Field | None = None, most: int = MOST_FIELDS) -> Iterator[Field]:
-    """The fields of the whole buffer, or of the message in one field. Raises ValueError if they are malformed."""
+    """Yield the fields of the whole buffer, or of the message in one field. Raise ValueError if they are malformed."""
     position, limit = (within.content, within.end) if within else (0, len(buffer))
     for _ in range(most + 1):
         if position >= limit:
@@ -96,22 +96,14 @@ def fields(buffer: memoryview, within: Field | None = None, most: int = MOST_FIE
 
 
 def string_pair(buffer: memoryview, entry: Field) -> tuple[str, memoryview]:
-    """The key and the value of one of ONNX's StringStringEntryProtos."""
+    """Return the key and the value of one of ONNX's StringStringEntryProtos."""
     found = {field.number: buffer[field.content : field.end] for field in fields(buffer, entry)}
     return bytes(found.get(schema.PAIR_KEY, b"")).decode(), found.get(schema.PAIR_VALUE, buffer[:0])
 
 
 def field_start(number: int, length: int) -> bytes:
-    """The tag and the length of a length-delimited field."""
+    """Encode the tag and the length of a length-delimited field."""
     return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(length)
-
-
-def _varint(value: int) -> bytes:
-    start = bytearray()
-    while value >= 0x80:
-        start.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*start, value])
 
 
 def whole_field(number: int, content: bytes) -> bytes:
@@ -122,6 +114,14 @@ def pair_field(number: int, key: str, value: str) -> bytes:
     return whole_field(
         number, whole_field(schema.PAIR_KEY, key.encode()) + whole_field(schema.PAIR_VALUE, value.encode())
     )
+
+
+def _varint(value: int) -> bytes:
+    start = bytearray()
+    while value >= 0x80:
+        start.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*start, value])
 
 
 def _read_varint(buffer: memoryview, start: int) -> tuple[int, int]:

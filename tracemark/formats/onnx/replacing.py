@@ -21,21 +21,22 @@ _INTERIM_SUFFIX = ".data.interim"
 
 
 def data_location(model: Path, suffix: str = DATA_SUFFIX) -> str:
-    """What the model calls its data file."""
-    if fault := path_fault(location := _spelled(model, suffix)):
+    """Return the name by which an ONNX file refers to its data file."""
+    if fault := path_fault(location := _data_name(model, suffix)):
         raise UsageError(f"an ONNX file cannot name {location!r} as its data file: the name {fault}")
     return location
 
 
 def commit_alone(staging: Staging) -> None:
-    """For an ONNX file that holds its own weights."""
+    """Publish a staged ONNX file that holds its own weights."""
     with staging.turn():
         staging.commit()
         _drop_interim(staging.target)
 
 
 def commit_pair(staging: Staging, data: Path, model_naming: Callable[[str], bytes]) -> None:
-    """`model_naming` gives the ONNX file for a location of the data. All is written before anything is replaced."""
+    """Publish an ONNX file and its staged data. `model_naming` encodes the model for a given name of the data."""
+    # Everything is written before anything is replaced.
     target, interim = staging.target, staging.folder / "interim"
     staging.new.write_bytes(model_naming(data_location(target)))
     for staged in (staging.new, data):
@@ -43,7 +44,7 @@ def commit_pair(staging: Staging, data: Path, model_naming: Callable[[str], byte
     copy_access(target, data)
     with staging.turn():
         try:
-            if _names(target, DATA_SUFFIX):
+            if _has_weights_in(target, DATA_SUFFIX):
                 interim.write_bytes(model_naming(data_location(target, _INTERIM_SUFFIX)))
                 copy = shutil.copyfile(data, staging.folder / "interim.data")
                 sync(copy)
@@ -57,12 +58,12 @@ def commit_pair(staging: Staging, data: Path, model_naming: Callable[[str], byte
 
 
 def _drop_interim(model: Path) -> None:
-    if os.path.lexists(interim := _beside(model, _INTERIM_SUFFIX)) and not _names(model, _INTERIM_SUFFIX):
+    if os.path.lexists(interim := _beside(model, _INTERIM_SUFFIX)) and not _has_weights_in(model, _INTERIM_SUFFIX):
         interim.unlink()
 
 
-def _spelled(model: Path, suffix: str) -> str:
-    """Runtimes take a location's UTF-8 as the bytes of the file's name, whatever the locale."""
+def _data_name(model: Path, suffix: str) -> str:
+    """Return a data file's name. Runtimes take its UTF-8 as the bytes of the name on disk, whatever the locale."""
     return os.fsencode(model.name + suffix).decode(errors="surrogateescape")
 
 
@@ -70,10 +71,10 @@ def _beside(model: Path, suffix: str) -> Path:
     return model.with_name(model.name + suffix)
 
 
-def _names(model: Path, suffix: str) -> bool:
-    """Whether the ONNX file that is there now keeps weights in that file beside it."""
+def _has_weights_in(model: Path, suffix: str) -> bool:
+    """Return whether the ONNX file on disk keeps weights in the file beside it that has this suffix."""
     try:
         locations = {one.location for one in external_tensors(map_file(model))}
     except (ArtifactError, ValueError):
         return False
-    return folded(_spelled(model, suffix)) in {folded(posixpath.normpath(one)) for one in locations}
+    return folded(_data_name(model, suffix)) in {folded(posixpath.normpath(one)) for one in locations}

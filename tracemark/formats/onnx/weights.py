@@ -32,11 +32,29 @@ class ExternalTensor(NamedTuple):
     location: str
     offset: int
     length: int
-    """0 when the model does not say."""
+    """The number of bytes, or 0 when the model does not say."""
+
+
+@dataclass(frozen=True, slots=True)
+class StoredWeight:
+    """The name of one weight of a saved model, and the number of bytes that it is stored in."""
+
+    name: str
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class ExternalWeight:
+    """An external weight of the main graph, with its name and its element type still encoded."""
+
+    name: bytes
+    element_type: bytes
+    place: tuple[str, str, str]
+    """The folder, location and offset of its bytes, which are the same in all graphs that share the weight."""
 
 
 def external_tensors(model: memoryview) -> list[ExternalTensor]:
-    """Those of nested graphs, attributes and functions too. Raises ValueError if the model is malformed."""
+    """Return every reference to external data, including those in nested graphs, attributes and functions."""
     found = []
     pending: list[tuple[str, Field | None, int]] = [("model", None, 0)]
     while pending:
@@ -57,7 +75,7 @@ def external_tensors(model: memoryview) -> list[ExternalTensor]:
 
 
 def data_extents(tensors: Iterable[ExternalTensor]) -> dict[str, int]:
-    """How many bytes each location must have."""
+    """Return how many bytes each location must have."""
     extents: dict[str, int] = {}
     for location, offset, length in tensors:
         extents[location] = max(offset + length, extents.get(location, 0))
@@ -71,14 +89,8 @@ def check_external_data(graph: StoredGraph) -> None:
             raise ValueError("a weight lies outside the data")
 
 
-@dataclass(frozen=True, slots=True)
-class StoredWeight:
-    name: str
-    nbytes: int
-
-
 def weight_sizes(part: str, graph: StoredGraph, hidden: Mapping[str, str]) -> Iterator[tuple[Hashable, StoredWeight]]:
-    """Each after its place, which is equal for a weight that parts share. Raises ValueError on a malformed graph."""
+    """Yield each weight after a key that is equal where parts share it. `hidden` restores stripped names."""
     for tensor in Message.graph_of(graph.model).children(schema.GRAPH_INITIALIZER):
         name, where = tensor.text(schema.TENSOR_NAME), tensor.pairs(schema.TENSOR_EXTERNAL_DATA)
         if location := where.get("location"):
@@ -88,16 +100,6 @@ def weight_sizes(part: str, graph: StoredGraph, hidden: Mapping[str, str]) -> It
         else:
             place, nbytes = (part, name), tensor.size(*schema.TENSOR_VALUES)
         yield place, StoredWeight(hidden.get(name, name), nbytes)
-
-
-@dataclass(frozen=True, slots=True)
-class ExternalWeight:
-    """An external weight of the main graph, with its name and its element type still encoded."""
-
-    name: bytes
-    element_type: bytes
-    place: tuple[str, str, str]
-    """The folder, location and offset of its bytes, which are the same in all graphs that share the weight."""
 
 
 def external_weights(graph: StoredGraph) -> list[ExternalWeight]:

@@ -21,70 +21,17 @@ from tracemark.support.arrays import Array, numpy_dtype
 from tracemark.support.mapped_files import mapped_files, unchanged
 from tracemark.support.threads import LOAD_CANCELLATION, stop_if_cancelled
 
-# MERGED Traces a failure of ONNX Runtime to the source.
-
-
-def run_failure(artifact: Artifact, part: str, error: Exception, inputs: Mapping[str, Tensor]) -> ExecutionError:
-    runs = ((list(shape), list(names)) for shape, names in groupby(inputs, lambda name: inputs[name].shape))
-    shapes = ", ".join(
-        f"{names[0]} to {names[-1]} {shape}" if len(names) > 3 else ", ".join(f"{one} {shape}" for one in names)
-        for shape, names in runs
-    )
-    return ExecutionError(f"{explain_failure(artifact, part, error)}\nThe inputs' shapes were: {shapes}")
-
-
-def explain_failure(artifact: Artifact, part: str, error: Exception) -> str:
-    message = " ".join(str(error).split())
-    failed = _failed_operation(artifact, part, message)
-    if failed is None:
-        return f"entry point {part!r} failed: {message}"
-    cause = failed.metadata("requirement") or message.rpartition("Status Message: ")[2]
-    places = "; ".join(dict.fromkeys(map(str, failed.origins)))
-    return f"{failed.kind} failed at {places}: {cause}"
-
-
-def _failed_operation(artifact: Artifact, part: str, message: str) -> OperationRecord | None:
-    """The innermost node that the message names. A node that the engine fused keeps a name or a tensor's."""
-    if not (quoted := failed_nodes(message)):
-        return None
-    operations = (op for one in artifact.table.records if one.identifier == part for op in one.operations)
-    named = {name: op for op in operations for name in (op.name, *op.outputs)}
-    return next((named[stem] for stem in map(Names(named).stem, quoted) if stem), None)
-
-
-# MERGED ONNX Runtime's NumPy interface lacks bfloat16, so those tensors cross as raw bits.
-
-_ONNX_BFLOAT16 = 16
-
-
-def to_ort_value(array: Array) -> ort.OrtValue:
-    array = np.asarray(array, order="C")
-    if array.dtype.name == "bfloat16":
-        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
-    return ort.OrtValue.ortvalue_from_numpy(array)
-
-
-def from_ort_value(value: ort.OrtValue) -> Array:
-    if value.element_type() != _ONNX_BFLOAT16:
-        return np.array(value.numpy())
-    array = np.empty(value.shape(), numpy_dtype("bfloat16"))
-    if array.size:
-        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
-    return array
-
-
-# MERGED Runs one part of an artifact on ONNX Runtime.
-
 Provider = str | tuple[str, Mapping[str, Any]]
 _Inputs = TypeVar("_Inputs", bound=Mapping[str, Tensor])
 _Outputs = TypeVar("_Outputs")
 
 _CPU = "CPUExecutionProvider"
 _SLOWER_ON_CPU = ["SkipLayerNormFusion"]
-"""The fused kernel takes longer than the Add and LayerNormalization it replaces."""
+"""Optimizers whose fused kernel takes longer than the Add and LayerNormalization that it replaces."""
 _CRASHING_ON_HALVES = ["MatmulTransposeFusion"]
-"""Reaching through the casts of a widened 16-bit graph, it can leave a dangling node that kills the process."""
+"""Optimizers that can reach through the casts of a widened 16-bit graph, and leave a node that kills the process."""
 _FATAL_ONLY = 4
+_ONNX_BFLOAT16 = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,11 +58,126 @@ class EngineOptions:
         return [one[0] if isinstance(one, tuple) else one for one in self.providers or ()]
 
 
+class Executor:
+    """One part that is loaded on ONNX Runtime. A `graph` that is given stands in for the part's own."""
+
+    def __init__(
+        self,
+        artifact: Artifact,
+        part: str,
+        options: EngineOptions,
+        settings: ort.SessionOptions | None = None,
+        graph: StoredGraph | None = None,
+    ) -> None:
+        self._artifact = artifact
+        self._name = part
+        graph = graph or artifact.parts[part].graph()
+        self._start_session = _session_starter(graph, options, settings)
+        self._read_in_place = mapped_files(graph.data.values()) if graph.is_aligned else []
+        self._has_threads = options.threads != 1 or options.provider_names not in ([], [_CPU])
+        self._callers: list[None] = []
+        """An entry for each call that is under way. Unlike a count, a list can be changed without a lock."""
+        self._restart: threading.Lock | None = None
+        """A lock that is set while the session is a parent process's, which this one cannot use."""
+        self._start()
+        repair_in_children(self)
+        self.cache_updates: Mapping[str, str] = self._caches.updates if self._caches else {}
+        self._warn_if_wider()
+
+    def _start(self) -> None:
+        try:
+            self._session = self._start_session()
+        except TracemarkError:
+            raise
+        except Exception as error:
+            stop_if_cancelled()
+            cause = _explain_failure(self._artifact, self._name, error)
+            raise ArtifactError(f"ONNX Runtime cannot load {self._artifact.path}: {cause}") from error
+        self._outputs = [one.name for one in self._session.get_outputs()]
+        ends = (*self._session.get_inputs(), *self._session.get_outputs())
+        self._has_bfloat16 = any(end.type == "tensor(bfloat16)" for end in ends)
+        signature = self._artifact.parts[self._name].signature
+        self._caches = None if self._has_bfloat16 else CacheBinding.of(self._session, signature, self._artifact.path)
+
+    def _after_fork(self) -> None:
+        """Have the next call restart the session if it had threads or callers, whose locks stay held in a child."""
+        if self._has_threads or self._callers or self._restart:
+            self._restart = threading.Lock()
+
+    def _warn_if_wider(self) -> None:
+        halves = self._session.get_modelmeta().custom_metadata_map.get(HALF_PRECISIONS, "")
+        if halves and (self.providers == [_CPU] or ("bf16" in halves and self._artifact.format == "asset")):
+            warn(
+                f"{self._artifact.path} has {halves} ops, which are computed in fp32 here: they gain no speed, and "
+                "overflow may not show. `tracemark compare --simulate` runs them in their own precision"
+            )
+
+    @property
+    def providers(self) -> list[str]:
+        return list(self._session.get_providers())
+
+    def run(self, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]:
+        return self._call(self._run, inputs, control)
+
+    def run_in_place(self, inputs: Mapping[str, Tensor], control: ort.RunOptions | None) -> Sequence[Tensor]:
+        """Run, appending to the caches of `cache_updates`. The caches given must not be appended to again."""
+        return self._call(self._run_in_place, inputs, control)
+
+    def _call(
+        self, run: Callable[[_Inputs, ort.RunOptions | None], _Outputs], inputs: _Inputs, control: ort.RunOptions | None
+    ) -> _Outputs:
+        if restart := self._restart:
+            with restart:
+                if self._restart:
+                    self._start()
+                    self._restart = None
+        self._callers.append(None)
+        try:
+            if not self._read_in_place:
+                return run(inputs, control)
+            with unchanged(self._read_in_place):
+                return run(inputs, control)
+        except ArtifactError:
+            raise
+        except Exception as error:
+            raise _run_failure(self._artifact, self._name, error, inputs) from error
+        finally:
+            self._callers.pop()
+
+    def _run(self, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]:
+        if self._has_bfloat16:
+            given = {name: to_ort_value(array) for name, array in inputs.items()}
+            return list(map(from_ort_value, self._session.run_with_ort_values(None, given, control)))
+        outputs: list[Array] = self._session.run(self._outputs, inputs, control)
+        return outputs
+
+    def _run_in_place(self, inputs: Mapping[str, Tensor], control: ort.RunOptions | None) -> Sequence[Tensor]:
+        assert self._caches is not None
+        return self._caches.run(inputs, control)
+
+
 def start_session(
     graph: StoredGraph, options: EngineOptions, settings: ort.SessionOptions | None = None
 ) -> ort.InferenceSession:
-    """The session reads the mapped weights in place and holds no reference to them, so `graph` must outlive it."""
+    """Start an ONNX Runtime session. It reads the weights in place without a reference, so `graph` must outlive it."""
     return _session_starter(graph, options, settings)()
+
+
+def to_ort_value(array: Array) -> ort.OrtValue:
+    """Wrap an array for ONNX Runtime. Its NumPy interface lacks bfloat16, which therefore crosses as raw bits."""
+    array = np.asarray(array, order="C")
+    if array.dtype.name == "bfloat16":
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
+    return ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def from_ort_value(value: ort.OrtValue) -> Array:
+    if value.element_type() != _ONNX_BFLOAT16:
+        return np.array(value.numpy())
+    array = np.empty(value.shape(), numpy_dtype("bfloat16"))
+    if array.size:
+        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array
 
 
 def _session_starter(
@@ -158,98 +220,30 @@ def _session_starter(
     return start
 
 
-class Executor:
-    def __init__(
-        self,
-        artifact: Artifact,
-        part: str,
-        options: EngineOptions,
-        settings: ort.SessionOptions | None = None,
-        graph: StoredGraph | None = None,
-    ) -> None:
-        """`graph` stands in for the part's own."""
-        self._artifact = artifact
-        self._name = part
-        graph = graph or artifact.parts[part].graph()
-        self._start_session = _session_starter(graph, options, settings)
-        self._read_in_place = mapped_files(graph.data.values()) if graph.is_aligned else []
-        self._has_threads = options.threads != 1 or options.provider_names not in ([], [_CPU])
-        self._callers: list[None] = []
-        """An entry for each call that is under way. Unlike a count, a list can be changed without a lock."""
-        self._restart: threading.Lock | None = None
-        """Set while the session is a parent process's, which this one cannot use."""
-        self._start()
-        repair_in_children(self)
-        self.cache_updates: Mapping[str, str] = self._caches.updates if self._caches else {}
-        self._warn_if_wider()
+def _run_failure(artifact: Artifact, part: str, error: Exception, inputs: Mapping[str, Tensor]) -> ExecutionError:
+    runs = ((list(shape), list(names)) for shape, names in groupby(inputs, lambda name: inputs[name].shape))
+    shapes = ", ".join(
+        f"{names[0]} to {names[-1]} {shape}" if len(names) > 3 else ", ".join(f"{one} {shape}" for one in names)
+        for shape, names in runs
+    )
+    return ExecutionError(f"{_explain_failure(artifact, part, error)}\nThe inputs' shapes were: {shapes}")
 
-    def _start(self) -> None:
-        try:
-            self._session = self._start_session()
-        except TracemarkError:
-            raise
-        except Exception as error:
-            stop_if_cancelled()
-            cause = explain_failure(self._artifact, self._name, error)
-            raise ArtifactError(f"ONNX Runtime cannot load {self._artifact.path}: {cause}") from error
-        self._outputs = [one.name for one in self._session.get_outputs()]
-        ends = (*self._session.get_inputs(), *self._session.get_outputs())
-        self._has_bfloat16 = any(end.type == "tensor(bfloat16)" for end in ends)
-        signature = self._artifact.parts[self._name].signature
-        self._caches = None if self._has_bfloat16 else CacheBinding.of(self._session, signature, self._artifact.path)
 
-    def _after_fork(self) -> None:
-        """A session's threads are gone in a child, and any lock that they or a caller held stays locked."""
-        if self._has_threads or self._callers or self._restart:
-            self._restart = threading.Lock()
+def _explain_failure(artifact: Artifact, part: str, error: Exception) -> str:
+    """Describe an error of ONNX Runtime by the source location of the node that failed, if it names one."""
+    message = " ".join(str(error).split())
+    failed = _failed_operation(artifact, part, message)
+    if failed is None:
+        return f"entry point {part!r} failed: {message}"
+    cause = failed.metadata("requirement") or message.rpartition("Status Message: ")[2]
+    places = "; ".join(dict.fromkeys(map(str, failed.origins)))
+    return f"{failed.kind} failed at {places}: {cause}"
 
-    def _warn_if_wider(self) -> None:
-        halves = self._session.get_modelmeta().custom_metadata_map.get(HALF_PRECISIONS, "")
-        if halves and (self.providers == [_CPU] or ("bf16" in halves and self._artifact.format == "asset")):
-            warn(
-                f"{self._artifact.path} has {halves} ops, which are computed in fp32 here: they gain no speed, and "
-                "overflow may not show. `tracemark compare --simulate` runs them in their own precision"
-            )
 
-    @property
-    def providers(self) -> list[str]:
-        return list(self._session.get_providers())
-
-    def run(self, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]:
-        return self._call(self._run, inputs, control)
-
-    def run_in_place(self, inputs: Mapping[str, Tensor], control: ort.RunOptions | None) -> Sequence[Tensor]:
-        """Appends to the caches of `cache_updates`, which must not be appended to again."""
-        return self._call(self._run_in_place, inputs, control)
-
-    def _call(
-        self, run: Callable[[_Inputs, ort.RunOptions | None], _Outputs], inputs: _Inputs, control: ort.RunOptions | None
-    ) -> _Outputs:
-        if restart := self._restart:
-            with restart:
-                if self._restart:
-                    self._start()
-                    self._restart = None
-        self._callers.append(None)
-        try:
-            if not self._read_in_place:
-                return run(inputs, control)
-            with unchanged(self._read_in_place):
-                return run(inputs, control)
-        except ArtifactError:
-            raise
-        except Exception as error:
-            raise run_failure(self._artifact, self._name, error, inputs) from error
-        finally:
-            self._callers.pop()
-
-    def _run(self, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]:
-        if self._has_bfloat16:
-            given = {name: to_ort_value(array) for name, array in inputs.items()}
-            return list(map(from_ort_value, self._session.run_with_ort_values(None, given, control)))
-        outputs: list[Array] = self._session.run(self._outputs, inputs, control)
-        return outputs
-
-    def _run_in_place(self, inputs: Mapping[str, Tensor], control: ort.RunOptions | None) -> Sequence[Tensor]:
-        assert self._caches is not None
-        return self._caches.run(inputs, control)
+def _failed_operation(artifact: Artifact, part: str, message: str) -> OperationRecord | None:
+    """Return the innermost node that the message names. A fused node keeps the name of a node or of a tensor."""
+    if not (quoted := failed_nodes(message)):
+        return None
+    operations = (op for one in artifact.table.records if one.identifier == part for op in one.operations)
+    named = {name: op for op in operations for name in (op.name, *op.outputs)}
+    return next((named[stem] for stem in map(Names(named).stem, quoted) if stem), None)

@@ -14,7 +14,7 @@ from tracemark.support.mapped_files import mapped_files
 def weights_left_mapped(
     artifact: Artifact, graphs: Mapping[str, StoredGraph], low_memory: bool
 ) -> Mapping[str, list[ExternalWeight]]:
-    """By part. ONNX Runtime repacks the others that it multiplies by, once for each session."""
+    """Return the weights that each part must not copy. ONNX Runtime repacks the others that it multiplies by."""
     if low_memory and not all(graph.is_aligned for graph in graphs.values()):
         warn(
             f"{artifact.path} does not align its weights, so they are copied despite low_memory; "
@@ -29,11 +29,19 @@ def weights_left_mapped(
         raise ArtifactError(f"{artifact.path} is damaged: {error}") from error
 
 
+def safe_from_writers(graph: StoredGraph) -> StoredGraph:
+    """Return the graph, set to have its weights copied if another program could truncate them during a call."""
+    can_stay = all(file.holds_writers_back for file in mapped_files(graph.data.values()))
+    return graph if can_stay else replace(graph, is_aligned=False)
+
+
 def _copied_by_others(
     artifact: Artifact, graphs: Mapping[str, StoredGraph], weights: Mapping[str, list[ExternalWeight]]
 ) -> dict[str, list[ExternalWeight]]:
+    """Let one part copy each shared weight, and return those that each of the others must leave mapped."""
+
     def rows(part: str) -> tuple[bool, int, int]:
-        """A product loses most by a mapped weight when it has one row, as in a step that appends to caches."""
+        """Rank a part. A product loses most by a mapped weight when it has one row, as in a step with caches."""
         shape = next((spec.shape for spec in artifact.parts[part].signature.inputs), ())
         fixed = [size for size in shape if isinstance(size, int)]
         return IN_PLACE_CACHES.encode() not in graphs[part].model, len(shape) - len(fixed), math.prod(fixed)
@@ -47,9 +55,3 @@ def _copied_by_others(
             used = arithmetic_operands(graphs[part])
             taken.update(weight.place for weight in shared if weight.name in used)
     return mapped
-
-
-def safe_from_writers(graph: StoredGraph) -> StoredGraph:
-    """The graph, set to have its weights copied if another program could truncate them in the middle of a call."""
-    can_stay = all(file.holds_writers_back for file in mapped_files(graph.data.values()))
-    return graph if can_stay else replace(graph, is_aligned=False)

@@ -1,4 +1,4 @@
-"""The few calls to the CUDA driver that running an engine takes."""
+"""Makes the few calls to the CUDA driver that running an engine takes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ class Gpu:
         self._context = self.call("cuDevicePrimaryCtxRetain", self.call("cuDeviceGet", 0))
 
     def call(self, name: str, *arguments: Any) -> Any:
-        """Each binding returns a status, and then its result if it has one."""
+        """Call a function of the driver, and return its result if it has one. Raise an ExecutionError if it fails."""
         status, *results = getattr(self._driver, name)(*arguments)
         if status != self._driver.CUresult.CUDA_SUCCESS:
             raise ExecutionError(f"{name} failed with {status.name}")
@@ -27,7 +27,7 @@ class Gpu:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """A context is current to one thread, and a call may come from any."""
+        """Make the device's context current on this thread, since a call may come from any."""
         self.call("cuCtxPushCurrent", self._context)
         try:
             yield
@@ -40,7 +40,7 @@ class Gpu:
 
 @cache
 def find_gpu() -> Gpu:
-    """Raises an ExecutionError whose text says what this machine lacks."""
+    """Return the GPU, or raise an ExecutionError that says what this machine lacks."""
     try:
         driver = import_module("cuda.bindings.driver")
     except ImportError as error:
@@ -68,7 +68,7 @@ class DeviceBuffer:
         return self.address
 
     def upload(self, array: Array) -> int:
-        """`array` is contiguous, and must live until the stream has been synchronised."""
+        """Start copying a contiguous array, which must live until the stream is synchronised. Return the address."""
         self.reserve(array.nbytes)
         if array.size:
             self._gpu.call("cuMemcpyHtoDAsync", self.address, array.ctypes.data, array.nbytes, self._stream)

@@ -13,60 +13,7 @@ from tracemark.errors import ExecutionError
 from tracemark.runtime.tensorrt.cuda import DeviceBuffer, Gpu
 from tracemark.support.arrays import Array, numpy_dtype
 
-# MERGED The objects through which TensorRT calls back while it runs an engine. Their base classes are the li
-
 _listening = threading.local()
-
-
-@contextmanager
-def logged_errors() -> Iterator[list[str]]:
-    """What TensorRT logs on this thread, which is the only place where it says why a call failed."""
-    messages: list[str] = []
-    _listening.messages = messages
-    try:
-        yield messages
-    finally:
-        del _listening.messages
-
-
-def _log(message: str) -> None:
-    getattr(_listening, "messages", []).append(message)
-
-
-@cache
-def logger(trt: Any) -> Any:
-    """TensorRT keeps the first logger that it is given for the whole process."""
-
-    class Logger(trt.ILogger):  # type: ignore[misc]
-        def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(trt.ILogger.ERROR):
-                _log(message)
-
-    return Logger()
-
-
-def output_allocator(trt: Any, buffers: Mapping[str, DeviceBuffer], shapes: dict[str, tuple[int, ...]]) -> Any:
-    """Gives each output its buffer, and notes its shape, which may be known only once the data is."""
-
-    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
-        def reallocate_output(self, tensor_name: str, memory: int, size: int, alignment: int) -> int:
-            try:
-                return buffers[tensor_name].reserve(size)
-            except ExecutionError as error:
-                # The bindings would print an exception and drop it. A null address fails the run.
-                _log(str(error))
-                return 0
-
-        def reallocate_output_async(self, tensor_name: str, memory: int, size: int, alignment: int, stream: int) -> int:
-            return self.reallocate_output(tensor_name, memory, size, alignment)
-
-        def notify_shape(self, tensor_name: str, shape: Any) -> None:
-            shapes[tensor_name] = tuple(shape)
-
-    return Allocator()
-
-
-# MERGED Every call to TensorRT's runtime, the same for tensorrt_rtx and for tensorrt 10 and 11.
 
 _DTYPES = {
     "FLOAT": "float32",
@@ -97,7 +44,7 @@ class LoadedEngine:
         self._on_host: dict[str, Array] = {}
         self._aliases: dict[str, str] = {}
         self._notified: dict[str, tuple[int, ...]] = {}
-        self._allocator = output_allocator(trt, self._on_device, self._notified)
+        self._allocator = _output_allocator(trt, self._on_device, self._notified)
 
     def load(self, plan: memoryview) -> None:
         with self._gpu.current():
@@ -167,7 +114,7 @@ class LoadedEngine:
         _require(not unset, f"the engine still lacks {', '.join(unset)}")
 
     def _shape_of(self, name: str) -> tuple[int, ...]:
-        """An axis that depends on the data is -1 to the context, and only the allocator is told its length."""
+        """Return an output's shape. The context gives -1 for an axis that depends on the data; the allocator knows."""
         shape = tuple(self._context.get_tensor_shape(name))
         _require(-1 not in shape or name in self._notified, f"the engine gave no shape for {name!r}")
         return self._notified[name] if -1 in shape else shape
@@ -184,6 +131,54 @@ class LoadedEngine:
             if stream := self._stream:
                 self._stream = 0
                 self._gpu.call("cuStreamDestroy", stream)
+
+
+@contextmanager
+def logged_errors() -> Iterator[list[str]]:
+    """Collect the errors that TensorRT logs on this thread, which is the only place where it says why a call failed."""
+    messages: list[str] = []
+    _listening.messages = messages
+    try:
+        yield messages
+    finally:
+        del _listening.messages
+
+
+@cache
+def logger(trt: Any) -> Any:
+    """Return the one logger of the process, since TensorRT keeps the first that it is given."""
+
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.ERROR):
+                _log(message)
+
+    return Logger()
+
+
+def _log(message: str) -> None:
+    getattr(_listening, "messages", []).append(message)
+
+
+def _output_allocator(trt: Any, buffers: Mapping[str, DeviceBuffer], shapes: dict[str, tuple[int, ...]]) -> Any:
+    """Return a callback that gives each output its buffer and notes its shape, which may depend on the data."""
+
+    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
+        def reallocate_output(self, tensor_name: str, memory: int, size: int, alignment: int) -> int:
+            try:
+                return buffers[tensor_name].reserve(size)
+            except ExecutionError as error:
+                # The bindings would print an exception and drop it. A null address fails the run.
+                _log(str(error))
+                return 0
+
+        def reallocate_output_async(self, tensor_name: str, memory: int, size: int, alignment: int, stream: int) -> int:
+            return self.reallocate_output(tensor_name, memory, size, alignment)
+
+        def notify_shape(self, tensor_name: str, shape: Any) -> None:
+            shapes[tensor_name] = tuple(shape)
+
+    return Allocator()
 
 
 def _require(succeeded: object, failure: str) -> None:

@@ -34,7 +34,7 @@ class _Profile:
 
 
 class EngineExecutor:
-    """Its device memory is released with it."""
+    """One part that is loaded on TensorRT. Its device memory is released when it is collected."""
 
     def __init__(self, artifact: Artifact, part: str, stored: StoredEngine) -> None:
         self._artifact, self._name = artifact, part
@@ -79,7 +79,7 @@ class EngineExecutor:
             raise ArtifactError(f"{artifact.path} is damaged: the engine {part!r} does not fit its signature")
 
     def _after_fork(self) -> None:
-        """CUDA cannot be used in a child, even to free memory."""
+        """Give up the engine without freeing it, since CUDA cannot be used in a child."""
         self._release.detach()
 
     @property
@@ -117,7 +117,7 @@ class EngineExecutor:
                     raise InputError(f"input {name!r} has {what}, but {built}")
 
     def _place(self, message: str) -> str:
-        """TensorRT's messages quote layers, whose names carry op ids, or else a whole fused region."""
+        """Say where in the source a failure lies. TensorRT quotes layers, named with op ids, or a fused region."""
         part, records = self._artifact.parts[self._name], self._artifact.table.records
         exact = op_ids_in(REGION_NAME.sub("", message))
         ids = set(exact or op_ids_in(region_metadata(part, message)))

@@ -8,17 +8,17 @@ from tracemark.errors import UsageError
 
 RTX = "tensorrt_rtx"
 _PACKAGES = {RTX: "tensorrt-rtx cuda-bindings", "tensorrt": "tensorrt cuda-bindings"}
-LIBRARIES = tuple(_PACKAGES)
+_LIBRARIES = tuple(_PACKAGES)
 
 _OLDEST_VERSIONS = {RTX: (1, 0), "tensorrt": (10, 0)}
 
 
 def import_tensorrt(name: str | None = None) -> Any:
-    """The module of that name, or the first one that is installed."""
-    if name is not None and name not in LIBRARIES:
-        raise UsageError(f"the TensorRT library {name!r} is unknown; choose one of: {', '.join(LIBRARIES)}")
+    """Import the TensorRT package of that name, or without a name the first one that is installed."""
+    if name is not None and name not in _LIBRARIES:
+        raise UsageError(f"the TensorRT library {name!r} is unknown; choose one of: {', '.join(_LIBRARIES)}")
     # A plain folder of that name, such as one of engines, is found too, but has no origin.
-    found = next((one for one in ([name] if name else LIBRARIES) if (spec := find_spec(one)) and spec.origin), None)
+    found = next((one for one in ([name] if name else _LIBRARIES) if (spec := find_spec(one)) and spec.origin), None)
     if found is None and name:
         raise UsageError(f"{name} is not installed; run pip install {_PACKAGES[name]}")
     if found is None:
