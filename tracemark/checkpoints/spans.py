@@ -8,12 +8,12 @@ from typing import Any, Protocol
 
 from tracemark.checkpoints.parsing import parsing
 from tracemark.errors import ArtifactError
+from tracemark.support.file_kinds import START_BYTES, FileKind, file_kind
 from tracemark.support.files import reading
 from tracemark.support.json_files import parse_json
 from tracemark.support.limits import LARGEST_PICKLE, LARGEST_TEXT, check_size
 
-_LFS_POINTER = b"version https://git-lfs"
-_LFS_POINTER_SIZES = range(len(_LFS_POINTER), 1024)
+_LARGEST_LFS_POINTER = 1023
 
 
 class Source(Protocol):
@@ -151,6 +151,6 @@ def memory_span(data: bytes, name: str) -> Span:
 
 def with_content(span: Span) -> Span:
     """Return the span, or raise an error if it is a Git LFS pointer that only stands for the file."""
-    if span.size in _LFS_POINTER_SIZES and span.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
-        raise ArtifactError(f"{span.name} is a Git LFS pointer, not the data; fetch it with `git lfs pull`")
+    if span.size <= _LARGEST_LFS_POINTER and file_kind(span.read(0, START_BYTES)) is FileKind.LFS_POINTER:
+        raise ArtifactError(f"{span.name} is {FileKind.LFS_POINTER}")
     return span

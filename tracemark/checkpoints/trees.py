@@ -16,9 +16,9 @@ from tracemark.checkpoints.inflating import GZIP, RAW, Inflated
 from tracemark.checkpoints.parsing import parsing
 from tracemark.checkpoints.spans import Span, file_span, with_content
 from tracemark.errors import ArtifactError
+from tracemark.support.file_kinds import START_BYTES, FileKind, file_kind
 from tracemark.support.limits import LARGEST_PICKLE, MOST_ITEMS, check_count
 
-_GZIP_MAGIC = b"\x1f\x8b\x08"
 _TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257
 _MOST_DEFLATION = 1032
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")
@@ -108,7 +108,7 @@ def _inner_path(name: str, tree: str) -> tuple[str, ...]:
 
 
 def _is_gzip(span: Span) -> bool:
-    return span.read(0, len(_GZIP_MAGIC)) == _GZIP_MAGIC
+    return file_kind(span.read(0, START_BYTES)) is FileKind.GZIP
 
 
 def is_tar(span: Span) -> bool:

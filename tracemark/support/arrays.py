@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracemark.errors import ArtifactError, UsageError
-from tracemark.support.file_kinds import NPY, ZIP, kind_note
+from tracemark.support.file_kinds import FileKind, kind_note
 from tracemark.support.files import PathLike, map_file, path_text, reading, replacing
 
 Array: TypeAlias = NDArray[Any]
@@ -37,7 +37,7 @@ def read_arrays(path: PathLike) -> tuple[list[NDArray[Any]], dict[str, NDArray[A
             raise ArtifactError(f"{os.fspath(path)} is damaged, or its arrays do not fit in memory") from error
         except Exception as error:  # zipfile, its codecs and the header's parser each have their own
             cause = "" if isinstance(error, ValueError) else ": it is damaged or cut short"
-            note = kind_note(map_file(path), ZIP, NPY) or cause
+            note = kind_note(map_file(path), FileKind.ZIP, FileKind.NPY) or cause
             raise ArtifactError(
                 f"{os.fspath(path)} is not an .npz file of plain arrays, nor an .npy file{note}"
             ) from error

@@ -11,12 +11,15 @@ from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from tracemark.errors import ArtifactError, UsageError
-from tracemark.support.file_kinds import JSON, kind_note
+from tracemark.support.file_kinds import FileKind, kind_note
 from tracemark.support.limits import DEEPEST_JSON, LARGEST_TEXT, check_size
 
+VERSION_KEY = "format_version"
+"""The key under which a JSON format stores its version."""
 INFINITY = "inf"
 """The string that stands for infinity, for which JSON has no number."""
 
+_FORMAT_KEY = "format"
 _EXTENSION_PREFIX = "x-"
 """The start of a key that readers skip. It lets a user add a note, and a later release an optional field."""
 _LEAST_LIKENESS = 0.7
@@ -31,11 +34,6 @@ _JSON_NAMES: Mapping[type, str] = {
     list: "an array",
     dict: "an object",
 }
-
-VERSION_KEY = "format_version"
-"""The key under which a JSON format stores its version."""
-
-_FORMAT_KEY = "format"
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +82,7 @@ class DocumentFormat:
 
 def parse_json(text: bytes | memoryview, largest: int = LARGEST_TEXT) -> Any:
     """Parse JSON. Raise ValueError also for deep nesting, and for repeated keys, which readers disagree about."""
-    if note := kind_note(text, JSON):
+    if note := kind_note(text, FileKind.JSON):
         raise ValueError(note.removeprefix(": "))
     check_size("it", len(text), largest)
     too_deep = ValueError(f"it is nested more than {DEEPEST_JSON} levels deep")

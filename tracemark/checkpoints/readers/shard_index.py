@@ -12,7 +12,7 @@ from tracemark.checkpoints.spans import Span
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.checkpoints.trees import Tree
 from tracemark.errors import ArtifactError
-from tracemark.support.file_kinds import SAFETENSORS, START_BYTES, kind_note
+from tracemark.support.file_kinds import START_BYTES, FileKind, kind_note
 from tracemark.support.input_files import note_input
 from tracemark.support.json_files import from_json, member
 
@@ -30,7 +30,7 @@ def read_file(span: Span) -> tuple[str, list[Entry]]:
         return "torch.save", read_torch_save(span)
     if span.size < 32:
         raise ArtifactError(f"{span.name} is {'cut short, or no checkpoint' if span.size else 'empty'}")
-    note = kind_note(span.read(0, START_BYTES), SAFETENSORS)
+    note = kind_note(span.read(0, START_BYTES), FileKind.SAFETENSORS)
     raise ArtifactError(f"{span.name} is neither a safetensors file nor one that torch.save wrote{note}")
 
 

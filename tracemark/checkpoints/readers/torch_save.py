@@ -16,10 +16,10 @@ from tracemark.checkpoints.spans import Span
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.checkpoints.trees import zip_tree
 from tracemark.errors import ArtifactError
+from tracemark.support.file_kinds import START_BYTES, FileKind, file_kind
 from tracemark.support.json_files import check_version
 from tracemark.support.limits import MOST_ITEMS, check_count
 
-_ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _LONGEST_WORD = 16
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
@@ -59,12 +59,12 @@ class Saved:
 
 def is_torch_save(span: Span) -> bool:
     start = span.read(0, 32)
-    return start.startswith(_ZIP_MAGIC) or _LEGACY_MAGIC in start
+    return file_kind(start) is FileKind.ZIP or _LEGACY_MAGIC in start
 
 
 def load(span: Span) -> Saved:
     with parsing(span.name, "a torch.save file"):
-        saved = _load_zip(span) if span.read(0, len(_ZIP_MAGIC)) == _ZIP_MAGIC else _load_legacy(span)
+        saved = _load_zip(span) if file_kind(span.read(0, START_BYTES)) is FileKind.ZIP else _load_legacy(span)
     with parsing(span.name, "a state dict"):
         check_tree(saved.root)
     return saved

@@ -11,7 +11,7 @@ from tracemark.backends.tensorrt.settings import Settings
 from tracemark.cli.options.common import EntrypointOption, OpsetOption, parse_bytes, parse_pairs
 from tracemark.cli.options.tensorrt import TensorRtOptions
 from tracemark.errors import UsageError
-from tracemark.support.file_kinds import ASSET, ONNX_MODEL, START_BYTES, file_kind
+from tracemark.support.file_kinds import START_BYTES, FileKind, file_kind
 from tracemark.support.files import replaceable, writing
 
 
@@ -88,5 +88,5 @@ class OutputOptions:
         if self.path.suffix not in _BY_SUFFIX and (target := replaceable(self.path)).exists():
             with writing(self.path), target.open("rb") as file:
                 start = file.read(START_BYTES)
-            if start and file_kind(start) not in (ASSET, ONNX_MODEL):
+            if start and file_kind(start) not in (FileKind.ASSET, FileKind.ONNX):
                 raise UsageError(f"writing {self.path} would overwrite a file that is not an artifact; name another")

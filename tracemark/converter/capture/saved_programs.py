@@ -21,7 +21,7 @@ from tracemark.checkpoints.spans import memory_span
 from tracemark.converter.capture.saved_code import NamesCode, check_program, is_quotable
 from tracemark.converter.fx.torch_private import PT2ArchiveReader, parse_saved_graph, read_saved_tensors, serialize
 from tracemark.errors import ArtifactError
-from tracemark.formats.asset.container import MAGIC
+from tracemark.support.file_kinds import FileKind, file_kind
 from tracemark.support.files import PathLike, path_text, reading
 
 _FACTORY = "write a function that returns (module, args), and give it as file.py:function"
@@ -248,9 +248,9 @@ def describe_wrong_file(file: BinaryIO, name: str) -> str | None:
     head = file.read(_PICKLE_SEARCHED)
     if not head:
         return "empty"
-    if head.startswith(b"version https://git-lfs"):
+    if file_kind(head) is FileKind.LFS_POINTER:
         return "a Git LFS pointer; fetch the file with `git lfs pull`"
-    if head.startswith(MAGIC):
+    if file_kind(head) is FileKind.ASSET:
         return f"a Tracemark asset, {_CONVERTED.format('verify')}"
     if head.startswith(b"PK"):
         try:

@@ -10,7 +10,7 @@ from math import isfinite
 from typing import Any, NamedTuple
 
 from tracemark.errors import ArtifactError
-from tracemark.support.file_kinds import JSON, kind_note
+from tracemark.support.file_kinds import FileKind, kind_note
 from tracemark.support.files import PathLike, map_file, path_text
 from tracemark.support.limits import LARGEST_REPORT, check_size
 
@@ -72,7 +72,7 @@ def read_layer_info(path: PathLike) -> dict[str, tuple[str, str]]:
 @contextmanager
 def _reading(path: PathLike, expected: str) -> Iterator[Any]:
     name, content = path_text(path), map_file(path)
-    if note := kind_note(content, JSON):
+    if note := kind_note(content, FileKind.JSON):
         raise ArtifactError(f"{name} is not {expected}{note}")
     try:
         check_size("it", len(content), LARGEST_REPORT)

@@ -34,10 +34,10 @@ from tracemark.support.staging import Approval
 from tracemark.support.threads import writing_behind
 from tracemark.version import VERSION
 
-MAGIC = b"TMKA"
 DATA_LOCATION = "data"
 """The file name under which an asset's graphs refer to its data area."""
 
+_MAGIC = b"TMKA"
 _VERSION = 1
 _HEADER = struct.Struct("<4sIQ32s")
 _DATA_ALIGNMENT = 4096
@@ -82,7 +82,7 @@ class AssetWriter:
                     written.append(writer.write_hashed(read(), partial(_with_digests, segment)))
             encoded = encode_index(replace(index, segments=tuple(one.result() for one in written)))
             file.seek(0)
-            file.write(_HEADER.pack(MAGIC, _VERSION, len(encoded), hashlib.sha256(encoded).digest()) + encoded)
+            file.write(_HEADER.pack(_MAGIC, _VERSION, len(encoded), hashlib.sha256(encoded).digest()) + encoded)
 
 
 @dataclass(frozen=True)
@@ -162,12 +162,12 @@ class Asset:
 
 def is_asset(path: PathLike) -> bool:
     """Return whether a file starts as an asset does. One cut short there counts, so that it is reported as damaged."""
-    return MAGIC.startswith(map_file(path)[: len(MAGIC)])
+    return _MAGIC.startswith(map_file(path)[: len(_MAGIC)])
 
 
 def open_asset(path: PathLike) -> Asset:
     name, file = path_text(path), map_file(path)
-    if not MAGIC.startswith(file[: len(MAGIC)]):
+    if not _MAGIC.startswith(file[: len(_MAGIC)]):
         raise ArtifactError(f"{name} is not a Tracemark asset{kind_note(file)}")
     _require_bytes(name, file, _HEADER.size)
     _, version, length, digest = _HEADER.unpack_from(file)

@@ -14,16 +14,15 @@ from tracemark.formats.artifact import Artifact, StoredEngine, StoredPart
 from tracemark.formats.bundle.manifest import ENGINE, MANIFEST_FILE, SYMBOLS, ListedPart, read_manifest
 from tracemark.formats.debug_table import DebugTable, check_build, read_symbols
 from tracemark.signatures.signature import Route, Signature
-from tracemark.support.file_kinds import ENGINE_MAGICS, PLAN, kind_note
+from tracemark.support.file_kinds import FileKind, file_kind, kind_note
 from tracemark.support.files import PathLike, map_file, path_text
 
 REGION_NAME = re.compile(r"ForeignNode\[[^{}\n]*\]")
-
 _METADATA = rb"\}.{0,40}?((?:[\x1e\x1f]?(?:\[ONNX Layer: [^\]\0]*\])?__op\d+_)+)"
 
 
 def is_engine(path: PathLike) -> bool:
-    return Path(path).suffix == f".{ENGINE}" or map_file(path)[:4] in ENGINE_MAGICS
+    return Path(path).suffix == f".{ENGINE}" or file_kind(map_file(path)) is FileKind.ENGINE
 
 
 def open_engine(path: PathLike, symbols: PathLike | None) -> Artifact:
@@ -39,7 +38,7 @@ def open_engine(path: PathLike, symbols: PathLike | None) -> Artifact:
         if table.plan_sha256 != digest:
             raise ArtifactError(f"{name} is damaged, or is not the plan that {path_text(symbols)} was made with")
     elif build_id is None and listed is None:
-        note = kind_note(plan, PLAN)
+        note = kind_note(plan, FileKind.ENGINE)
         raise ArtifactError(f"{name} is not an engine that Tracemark built{note or ', so it has no debug records'}")
     else:
         table = DebugTable() if listed and SYMBOLS not in listed.files else DebugTable(build_id=build_id or "")

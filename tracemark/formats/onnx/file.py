@@ -18,7 +18,7 @@ from tracemark.formats.onnx.protobuf import Field, Message, fields, pair_field, 
 from tracemark.formats.onnx.weights import data_extents, external_tensors
 from tracemark.signatures.signature import Route, Signature
 from tracemark.signatures.validation import dtype_faults, signature_faults
-from tracemark.support.file_kinds import ONNX_MODEL, kind_note
+from tracemark.support.file_kinds import FileKind, kind_note
 from tracemark.support.files import PathLike, map_file, path_text, reading
 from tracemark.support.json_files import VERSION_KEY, check_version, from_json, parse_json
 from tracemark.support.limits import MOST_MODEL_FIELDS
@@ -98,7 +98,7 @@ def _model_metadata(name: str, file: memoryview) -> dict[str, memoryview]:
         return dict(string_pair(file, field) for field in found if field.number == schema.MODEL_METADATA)
     except ValueError as error:
         cause = f": {error}" if file[0] == _FIRST_TAG else ""
-        note = kind_note(file, ONNX_MODEL) or cause
+        note = kind_note(file, FileKind.ONNX) or cause
         raise ArtifactError(f"{name} is neither a Tracemark asset nor a whole ONNX model{note}") from error
 
 
