@@ -59,6 +59,8 @@ def conv(
     batched, kernel = b.with_rank(x, weight.rank), weight.shape[2:]
     strides, dilations = per_axis(stride, len(kernel)), per_axis(dilation, len(kernel))
     before, after = _sides(padding, kernel, dilations)
+    if not isinstance(channels := batched.shape[1], int):
+        b.ensure_at_most(1, channels)  # Without channels, eager's result has none either.
     for size, width, spacing, *pads in zip(batched.shape[2:], kernel, dilations, before, after, strict=True):
         # Eager rejects an empty image, which the engine would accept where the padding alone fills a window.
         if not dims.at_most(sum(pads), spacing * (width - 1)):
@@ -167,7 +169,7 @@ def _add_patches(b: Builder, patches: Value, sizes: Sizes, strides: Sizes, paddi
 @lowers("aten.im2col")
 def im2col(b: LoweringBuilder, x: Value, *geometry: Sizes) -> Value:
     kernel, dilations, padding, strides = (per_axis(one, 2) for one in geometry)
-    for size in x.shape[-2:]:
+    for size in x.shape[-3:]:
         b.ensure_at_most(1, size)
     patches = _cut_patches(b, _pad_spatial(b, b.with_rank(x, 4), padding, padding), kernel, strides, dilations)
     return b.reshape(patches, (*x.shape[:-3], dims.product(patches.shape[1:4]), dims.product(patches.shape[4:])))

@@ -32,6 +32,7 @@ def constant_pad(b: LoweringBuilder, x: Value, amounts: Sequence[Dim], fill: Sca
 
 
 def _border_pad(mode: str, b: LoweringBuilder, x: Value, amounts: Sequence[Dim]) -> Value:
+    b.ensure_at_most(1, x.shape[-len(amounts) // 2 - 1])
     padded = _pad_then_crop(b, x, amounts, partial(b.border_pad, x, mode=mode))
     # Eager asks only that one of the padded axes is left with an element.
     b.ensure_at_most(1, reduce(dims.maximum, padded.shape[-len(amounts) // 2 :]))

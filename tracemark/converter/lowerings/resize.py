@@ -40,6 +40,7 @@ def _stretches(
     factors: Sequence[Any] = scales[0] if isinstance(scales[0], Sequence) else per_axis(scales, x.rank - 2)
     if not all(isinstance(factor, int | float | None) for factor in factors):
         raise Unsupported("its scale factor is computed when the model runs; pass the output size instead")
+    b.ensure_at_most(1, x.shape[1])
     stretches = []
     for axis, (old, factor) in enumerate(zip(x.shape[2:], factors, strict=True), 2):
         new = _scaled_size(b, old, factor) if sizes is None else sizes[axis - 2]
