@@ -6,6 +6,7 @@ import subprocess
 import sys
 import zipfile
 from importlib.metadata import PathDistribution
+from pathlib import Path
 
 import pytest
 from packaging.version import Version
@@ -48,7 +49,7 @@ def unpacked(tmp_path_factory):
 
 
 def test_it_holds_every_file_of_the_package(unpacked):
-    assert package_files(unpacked) == package_files(ROOT)
+    assert package_files(unpacked) == package_files(ROOT) - {Path("tracemark/ruff.toml")}
 
 
 def test_it_holds_the_licence_and_the_command(unpacked):

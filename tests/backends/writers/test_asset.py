@@ -50,7 +50,9 @@ def test_every_segment_is_aligned_and_has_its_digest(path):
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of mappings")
-def test_the_file_is_mapped_until_the_model_is_closed(path):
+def test_a_large_file_is_mapped_until_the_model_is_closed(tmp_path):
+    path = tmp_path / "m.tmk"
+    Converter().add_pytorch_module(nn.Embedding(40_000, 64), (torch.tensor([1, 2]),)).convert().save_asset(path)
     model = Model.open(path, low_memory=True)
     assert str(path) in Path("/proc/self/maps").read_text()
     model.close()

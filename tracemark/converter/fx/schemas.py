@@ -10,7 +10,6 @@ import torch
 from tracemark.converter.fx.torch_private import OpOverload, can_decompose, operator_name, schema_of
 
 aten: Any = torch.ops.aten
-prims: Any = torch.ops.prims
 
 # Where and how a tensor is stored does not change its value.
 _STORAGE_OPTIONS = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking"})

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from tracemark.converter.fx import schemas
 from tracemark.converter.fx.torch_private import OpOverload, operator_name, schema_of, tree_unflatten
 from tracemark.converter.importer.aliasing import Reference
-from tracemark.converter.importer.lowering import LOWERINGS, Lowering, LoweringBuilder
+from tracemark.converter.importer.lowering import LOWERINGS, Lowering, LoweringBuilder, resolve
 from tracemark.converter.importer.origins import target_name
 from tracemark.converter.importer.tracing import Trace, trace_call, trace_decomposition
 from tracemark.converter.importer.walker import Walker, read
@@ -68,11 +68,11 @@ def dispatch(b: LoweringBuilder, target: Callable[..., Any], args: Sequence[Any]
     raise Unsupported(f"{culprit} has {lack}; rewrite the expression, or add one with Converter.register_lowering")
 
 
-def lowers_complex(*packets: object) -> Callable[[_Function], _Function]:
+def lowers_complex(*names: str) -> Callable[[_Function], _Function]:
     """Register the lowering that operators have for complex arguments."""
 
     def add(lowering: _Function) -> _Function:
-        _COMPLEX_LOWERINGS.update(dict.fromkeys(packets, lowering))
+        _COMPLEX_LOWERINGS.update(dict.fromkeys(resolve(*names), lowering))
         return lowering
 
     return add

@@ -5,7 +5,7 @@ from typing import Any
 
 from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.dispatch import lowers_complex
-from tracemark.converter.importer.lowering import LoweringBuilder, lowers, resolve
+from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Argument, floating, promoted
 from tracemark.ir import Value
 from tracemark.ir.formulas.elementary import atan2, hypot
@@ -27,24 +27,24 @@ def polar(b: LoweringBuilder, magnitude: Value, phase: Value) -> Value:
 
 
 @lowers("aten.real")
-@lowers_complex(*resolve("prims.real"))
+@lowers_complex("prims.real")
 def real(b: LoweringBuilder, z: Value) -> Value:
     return as_parts(b, z)[0] if z.dtype.is_complex else z
 
 
 @lowers("aten.imag")
-@lowers_complex(*resolve("prims.imag"))
+@lowers_complex("prims.imag")
 def imaginary(b: LoweringBuilder, z: Value) -> Value:
     return as_parts(b, z)[1]
 
 
 @lowers("aten.conj", "aten._conj", "aten._conj_copy", "aten.conj_physical", "aten._conj_physical")
-@lowers_complex(*resolve("prims.conj", "prims.conj_physical"))
+@lowers_complex("prims.conj", "prims.conj_physical")
 def conjugate(b: LoweringBuilder, z: Value) -> Value:
     return from_pairs(b, conjugate_pairs(b, as_pairs(b, z))) if z.dtype.is_complex else z
 
 
-@lowers_complex(*resolve("aten.mH", "aten.adjoint", "aten.matrix_H"))
+@lowers_complex("aten.mH", "aten.adjoint", "aten.matrix_H")
 def adjoint(b: LoweringBuilder, z: Value) -> Value:
     return conjugate(b, b.swap_axes(z, -2, -1) if z.rank else z)
 
@@ -61,22 +61,22 @@ def angle(b: LoweringBuilder, z: Value) -> Value:
     return where(x.is_nan(), x, (x < 0).to(x.dtype) * math.pi).value
 
 
-@lowers_complex(*resolve("aten.abs", "prims.abs"))
+@lowers_complex("aten.abs", "prims.abs")
 def magnitude(b: LoweringBuilder, z: Value) -> Value:
     return hypot(*_terms(b, z)).value
 
 
-@lowers_complex(*resolve("aten.isnan"))
+@lowers_complex("aten.isnan")
 def is_nan(b: LoweringBuilder, z: Value) -> Any:
     return b.logical_or(*map(b.is_nan, as_parts(b, z)))
 
 
-@lowers_complex(*resolve("aten.reciprocal"))
+@lowers_complex("aten.reciprocal")
 def reciprocal(b: LoweringBuilder, z: Value) -> Any:
     return b.div(1, z)
 
 
-@lowers_complex(*resolve("aten.exp"))
+@lowers_complex("aten.exp")
 def exp(b: LoweringBuilder, z: Value) -> Value:
     x, y = _terms(b, z)
     # Without a radius the phase does not matter, and on the real axis an infinite radius has no imaginary part.
@@ -84,12 +84,12 @@ def exp(b: LoweringBuilder, z: Value) -> Value:
     return from_parts(b, (radius * phase.cos()).value, where(~y.equal(0), radius * phase.sin(), y).value)
 
 
-@lowers_complex(*resolve("aten.log"))
+@lowers_complex("aten.log")
 def log(b: LoweringBuilder, z: Value) -> Value:
     return from_parts(b, b.log(magnitude(b, z)), angle(b, z))
 
 
-@lowers_complex(*resolve("aten.sqrt"))
+@lowers_complex("aten.sqrt")
 def sqrt(b: LoweringBuilder, z: Value) -> Value:
     # The root's larger part comes from a sum, and the smaller from a quotient, so that nothing cancels.
     x, y = _terms(b, z)
@@ -98,7 +98,7 @@ def sqrt(b: LoweringBuilder, z: Value) -> Value:
     return from_parts(b, where(x < 0, smaller, larger).value, copysign(where(x < 0, larger, smaller), y).value)
 
 
-@lowers_complex(*resolve("aten.pow"))
+@lowers_complex("aten.pow")
 def power(b: LoweringBuilder, base: Argument, exponent: Argument) -> Any:
     z, w = promoted(b, base, exponent)
     if exponent == 0:
@@ -114,9 +114,9 @@ def power(b: LoweringBuilder, base: Argument, exponent: Argument) -> Any:
     return exp(b, b.mul(w, log(b, z)))
 
 
-lowers_complex(*resolve("aten.square"))(lambda b, z: b.mul(z, z))
+lowers_complex("aten.square")(lambda b, z: b.mul(z, z))
 
 
-@lowers_complex(*resolve("aten.vdot"))
+@lowers_complex("aten.vdot")
 def conjugate_dot(b: LoweringBuilder, z: Value, w: Value) -> Any:
     return b.call(aten.dot.default, conjugate(b, z), w)

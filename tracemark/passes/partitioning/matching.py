@@ -190,7 +190,8 @@ def _agree_on_sizes(kept: EntryPoint, twin: EntryPoint, pairs: Mapping[Symbol, S
     resize_graph(kept.graph, partial(dims.substitute, values=ours))
     resize_graph(twin.graph, partial(dims.substitute, values={b: ours[a] for a, b in pairs.items()}))
     names = {b.name: a.name for a, b in pairs.items()}
-    theirs = {re.sub(r"\w+", lambda word: names.get(word[0], word[0]), one.expression) for one in twin.conditions}
+    size_name = re.compile(r"(?<![\w'])\w+(?![\w('])")  # Neither a function's name nor a quoted input's.
+    theirs = {size_name.sub(lambda word: names.get(word[0], word[0]), one.expression) for one in twin.conditions}
     kept.conditions = [condition for condition in kept.conditions if condition.expression in theirs]
 
 

@@ -1,4 +1,4 @@
-"""Defines `Plan`, which gives a precision to every op, and its JSON form, which docs/precision.md describes."""
+"""Defines `Plan`, which gives a precision to every op, and its JSON form, which the manual describes."""
 
 import base64
 import json
