@@ -32,6 +32,8 @@ LEEWAY = 16
 """Beyond that, by this many times the error of eager, or of a run in float64 with rounding errors of eager's size."""
 NOISY_RUNS = 6
 
+_FAILED_CHECK = re.compile(r"expected|assertion|^Reshape failed at \S+ \(aten\.index\.Tensor")
+"""A check says what it expected. Where the export has fixed the size of `x[mask]`, the reshape to it may fail first."""
 _NORMS = [getattr(torch.ops.aten, f"native_{kind}_norm").default for kind in ("batch", "group", "layer")]
 
 
@@ -146,8 +148,8 @@ def _make_calls(script, where, run, counts, accepted_by_asset=None):
             got = run(ours)
         except (InputError, ExecutionError) as error:
             counts["refused"] += 1
-            # A check says what it expected. Any other failure of the engine must be one that eager has too.
-            is_check = isinstance(error, InputError) or re.search("expected|assertion", str(error))
+            # Any failure of the engine but a check's must be one that eager has too.
+            is_check = isinstance(error, InputError) or _FAILED_CHECK.search(str(error))
             is_suspect = number in accepted_by_asset if is_file else not is_check
             if is_suspect and _eager_accepts(script, [*accepted, number], is_file):
                 raise Fault("the engine fails", f"{place}: {error}") from error

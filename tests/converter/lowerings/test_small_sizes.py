@@ -23,7 +23,7 @@ CASES = {
     "irfft": (lambda x: torch.fft.irfft(x, dim=0), 2),
     "channels of a resize": (lambda x: F.interpolate(x[None], size=3), 1),
     "channels of a border": (lambda x: F.pad(x, (1, 1), mode="reflect"), 1),
-    "channels of adaptive_max_pool": (lambda x: F.adaptive_max_pool2d(x[:, None], (1, 2)), 1),
+    "channels of adaptive_max_pool": (lambda x: F.adaptive_max_pool2d(x[None, :, None], (1, 2)), 1),
     "channels of unfold": (lambda x: F.unfold(x[None, :, None], 1), 1),
     "max of bools": (lambda x: (x > 0).max(0).values, 1),
     "narrow from the end": (lambda x: x.narrow(0, -2, 1), 2),

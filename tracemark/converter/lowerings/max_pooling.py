@@ -53,7 +53,8 @@ def _max_pool(count: int, b: LoweringBuilder, x: Value, *settings: Any) -> Value
 
 def _adaptive_max_pool(count: int, b: LoweringBuilder, x: Value, output_size: Sizes) -> tuple[Value, Value]:
     counts = per_axis(output_size, count)
-    b.ensure_at_most(1, x.shape[-count - 1])
+    for channels in x.shape[1:-count]:
+        b.ensure_at_most(1, channels)
     slides = even_slides(x, counts)
     return _slide_and_search(b, x, slides) if slides else _search(b, x, adaptive_windows(b, x, counts))
 
