@@ -30,7 +30,7 @@ graphs = {}
 def remember_graphs(monkeypatch):
     """The builds themselves stay real."""
 
-    def identify(part, *arguments):
+    def build_id_of(part, *arguments):
         build_id = real(part, *arguments)
         model = onnx.ModelProto.FromString(part.proto.SerializeToString())
         for name, weight in part.weights.items():
@@ -39,8 +39,8 @@ def remember_graphs(monkeypatch):
         graphs[build_id] = part.signature, model.SerializeToString()
         return build_id
 
-    real = builder.identify
-    monkeypatch.setattr(builder, "identify", identify)
+    real = builder.build_id_of
+    monkeypatch.setattr(builder, "build_id_of", build_id_of)
 
 
 class Device:
