@@ -19,11 +19,18 @@ from torch.fx.proxy import TracerBase
 
 from tracemark.converter.capture.assignments import tracing_assignments
 from tracemark.converter.capture.dry_run import DryRunner
-from tracemark.converter.capture.frozen_state import SET_UP_KEY, check_attributes, copy_set_up_tensors
+from tracemark.converter.capture.frozen_state import (
+    SET_UP_KEY,
+    check_attributes,
+    check_streams,
+    copy_set_up_tensors,
+    random_states,
+)
 from tracemark.converter.capture.meta_weights import export_with_stand_ins
 from tracemark.converter.capture.module_state import Attribute, restoring, sparing_real_tensors
 from tracemark.converter.capture.saved_programs import describe_wrong_object
 from tracemark.converter.capture.size_questions import conditions_from, recording_questions, sizes_asked_about
+from tracemark.converter.capture.sizes_as_text import refusing_sizes_as_keys
 from tracemark.converter.capture.source_files import FileNames, RunningTexts, is_machinery
 from tracemark.converter.capture.torch_patches import (
     noting_contiguous_calls,
@@ -145,7 +152,7 @@ def _trace(
     recorder: "_Recorder", module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, options: dict[str, Any]
 ) -> ExportedProgram:
     changes: list[Attribute] = []
-    is_strict = options.get("strict")
+    is_strict, before = options.get("strict"), random_states()
     with (
         nullcontext() if is_strict else tracing_assignments(module),
         restoring(module) as state,
@@ -155,6 +162,7 @@ def _trace(
         recording_questions(recorder.locate_comparison) as questions,
         without_layout_guards(),
         noting_contiguous_calls(),
+        refusing_sizes_as_keys(),
     ):
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, **options)
     meta = program.graph_module.meta
@@ -162,6 +170,7 @@ def _trace(
     custom[SIZE_NAMES_KEY], custom[DIGESTS_KEY] = size_names(program), recorder.texts.digests()
     custom[MINIMUMS_KEY] = given_minimums(program, _flat_dynamic_shapes(module, args, kwargs, dynamic_shapes))
     runner = DryRunner(module, program)
+    check_streams(runner, drew_random_numbers=random_states() != before)
     # A strict export only simulates the module, so what that would change has not been seen.
     if changes or is_strict:
         custom[SET_UP_KEY] = check_attributes(runner)

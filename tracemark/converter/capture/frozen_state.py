@@ -6,11 +6,14 @@ So a module that changes any is run without data, several times in a row, once a
 """
 
 import copy
+import pickle
+import random
 import sys
-from collections.abc import Callable, Sequence
-from types import FrameType
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import BuiltinMethodType, FrameType, MethodType, SimpleNamespace
 from typing import Any, NoReturn, Self
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 
@@ -25,6 +28,7 @@ SET_UP_KEY = "tracemark.set_up"
 
 _MOST_CALLS = 16
 _MOST_SUSPECTS = 8
+_STREAMS = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
 _ADVICE = "Keep it in a buffer of fixed shape and dtype, which becomes state, or take it as an input and return it"
 
 
@@ -45,6 +49,32 @@ def check_attributes(runner: DryRunner) -> list[str]:
         raise located_error(reason, _line_of(culprit, runner))
     tensors = ((name, one) for name, one in runner.tensors.items() if isinstance(one, torch.Tensor))
     return [name for name, tensor in tensors if storage_id(tensor) in written_once]
+
+
+def random_states() -> Hashable:
+    """Return the states of Python's and NumPy's own random generators, to tell whether either has been used."""
+    return random.getstate(), pickle.dumps(np.random.get_state())
+
+
+def check_streams(runner: DryRunner, drew_random_numbers: bool) -> None:
+    """Raise if a result depends on an iterator or on random numbers that are not torch's.
+
+    Their state can be neither seen nor put back. So the module is run with each replaced by a value that fails if used.
+    """
+    for attribute, value in ModuleState(runner.module).attributes():
+        source = value.__self__ if isinstance(value, MethodType | BuiltinMethodType) else value
+        is_generator = drew_random_numbers and any(source is one for one in (random, np, np.random))
+        if not is_generator and not isinstance(source, _STREAMS):
+            continue
+        unusable = _Unusable()
+        with restoring(runner.module):
+            stand_in = SimpleNamespace(**vars(np) | {"random": unusable}) if value is np else unusable
+            attribute.holder[attribute.key] = stand_in
+            fails = runner.call_module(runner.new_run(), {}, 0) is None
+        if fails and unusable._line and runner.module_call({}) is not None:
+            fault = f"forward takes a value from {attribute.path!r}, and its result depends on it"
+            advice = "Draw random numbers with torch, and keep a count in a buffer"
+            raise located_error(f"{fault}. An export would freeze that value. {advice}", unusable._line)
 
 
 def set_up_tensors(program: ExportedProgram) -> list[str]:
@@ -110,7 +140,12 @@ def _calls_in_turn(runner: DryRunner, is_frozen: Callable[[Attribute], bool]) ->
 class _Unusable:
     """A value that may be updated but not looked at: arithmetic and method calls give itself, and the rest fails."""
 
+    _line: Line | None = None
+    """The first line that updated it."""
+
     def _updated(self, *args: Any, **kwargs: Any) -> Self:
+        caller = sys._getframe(1)
+        self._line = self._line or (caller.f_code.co_filename, caller.f_lineno)
         return self
 
     def _used(self, *args: Any) -> NoReturn:
@@ -122,7 +157,7 @@ class _Unusable:
         return self
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __mod__ = _updated
-    __call__ = __setitem__ = _updated
+    __call__ = __next__ = __setitem__ = _updated
     __bool__ = __eq__ = __ne__ = __hash__ = __str__ = _used
 
 

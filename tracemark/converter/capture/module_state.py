@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from tracemark.converter.capture.outside_variables import Variables, owners_of_variables
 from tracemark.converter.fx.torch_private import MODULE_REGISTRIES, OpOverload, fake_tensor, schema_of
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
@@ -27,7 +28,7 @@ class Attribute:
     """A place that holds a value: an attribute of an object, or an item of a dict."""
 
     path: str
-    holder: dict[Any, Any] = field(compare=False)
+    holder: MutableMapping[Any, Any] = field(compare=False)
     key: Any = field(compare=False)
     is_weight: bool = field(default=False, compare=False)
     """Whether it is a registered parameter or buffer."""
@@ -44,15 +45,21 @@ class _Record:
 
 
 class ModuleState:
-    """A shallow copy of each container that the module reaches. Tensors are referred to, and not copied."""
+    """A shallow copy of each container and outside variable that the module reaches. Tensors are not copied."""
 
     def __init__(self, module: nn.Module) -> None:
         self._records: dict[int, _Record] = {}
         self.tensors: dict[int, torch.Tensor] = {}
         """Every tensor that was found, by id."""
+        self._owners: set[object] = set()
         pending = deque([(module, Attribute("", {}, None))])
         while pending:
             pending.extend(self._record(*pending.popleft()))
+
+    def attributes(self) -> Iterator[tuple[Attribute, Any]]:
+        """Yield each attribute, item of a dict and outside variable, with its recorded value."""
+        for record in (one for one in self._records.values() if isinstance(one.contents, dict)):
+            yield from ((_attribute(record, key), value) for key, value in record.contents.items())
 
     def changes(self, identify: Callable[[torch.Tensor], Hashable] = id) -> list[Attribute]:
         """Return the attributes that differ from the record, other than weights replaced by other tensors."""
@@ -67,21 +74,25 @@ class ModuleState:
         """Put back all that has changed, or `only` some attributes."""
         for record in self._records.values():
             container, contents = record.container, record.contents
-            if not isinstance(container, dict):
+            if not isinstance(contents, dict):
                 if any(map(only or bool, _changes(record, id))):
                     _refill(container, contents)
-            elif only is None:
+            elif only is None and isinstance(container, dict):
                 if list(container) != list(contents) or any(container[key] is not contents[key] for key in contents):
                     _refill(container, contents)
             else:
                 for key in _changed_keys(record, id):
-                    if only(_attribute(record, key)) or only(record.owner):
+                    if only is None or only(_attribute(record, key)) or only(record.owner):
                         container[key] = contents.get(key)
                         if key not in contents:
                             del container[key]
 
     def _record(self, value: Any, owner: Attribute) -> Iterator[tuple[Any, Attribute]]:
         """Copy one value if it is a container, and yield what it holds."""
+        for code in (one for one in owners_of_variables(value) if one not in self._owners):
+            self._owners.add(code)
+            path = code.__name__ if isinstance(code, type) else ""
+            yield from self._copy(Variables(code), Attribute(path, {}, None), has_attributes=True)
         if isinstance(value, torch.Tensor):
             self.tensors[id(value)] = value
         elif isinstance(value, tuple):
@@ -100,9 +111,9 @@ class ModuleState:
     ) -> Iterator[tuple[Any, Attribute]]:
         if id(container) in self._records:
             return
-        contents: Any = dict(container) if isinstance(container, dict) else list(container)
+        contents: Any = dict(container) if isinstance(container, dict | Variables) else list(container)
         record = self._records[id(container)] = _Record(container, contents, owner, has_attributes, holds_weights)
-        if isinstance(container, dict):
+        if isinstance(contents, dict):
             inner = ((key, value) for key, value in contents.items() if not isinstance(value, _PLAIN))
             yield from ((value, _attribute(record, key)) for key, value in inner)
         else:
@@ -152,7 +163,7 @@ def _changes(record: _Record, identify: Callable[[torch.Tensor], Hashable]) -> l
     container, contents = record.container, record.contents
     if isinstance(container, np.ndarray):
         return [record.owner] * (container.tobytes() != contents.tobytes())
-    if not isinstance(container, dict):
+    if not isinstance(contents, dict):
         return [record.owner] * (not _same(list(container), contents, identify))
     if not record.has_attributes and container.keys() != contents.keys():
         return [record.owner]

@@ -9,10 +9,11 @@ import linecache
 import os
 import re
 import sys
+import sysconfig
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.machinery import SourceFileLoader
 from itertools import chain
 from pathlib import Path, PurePosixPath
@@ -89,6 +90,13 @@ def located_error(reason: str, line: Line | None) -> ConversionError:
     """Build an error that quotes a line of the running model."""
     place = f":\n  {portable_name(line[0])}:{line[1]}\n    {linecache.getline(*line).strip()}" if line else ""
     return ConversionError(reason + place)
+
+
+@cache
+def is_users_file(path: str) -> bool:
+    """Return whether a running file is the user's own: not Python's, Tracemark's or an installed library's."""
+    is_pythons = path.startswith((sysconfig.get_path("stdlib"), "<frozen "))
+    return not (is_pythons or _is_installed(path) or is_machinery(portable_name(path)))
 
 
 def _is_installed(path: str) -> bool:
