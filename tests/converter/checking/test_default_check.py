@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import operator
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -65,9 +66,9 @@ def test_a_failed_save_keeps_the_earlier_file_and_the_check_can_be_turned_off(tm
 
 @pytest.mark.parametrize("values", [itertools.count, lambda: itertools.chain([1, 1], itertools.repeat(2))])
 def test_state_outside_the_module_fails(values, tmp_path):
-    steps = values()
+    steps = operator.methodcaller("__next__"), values()
     with pytest.raises(ConversionError, match=r"(?s)state that an export cannot see.*test_default_check\.py"):
-        checked(converter(lambda x: x * next(steps), torch.rand(3)).convert(), tmp_path)
+        checked(converter(lambda x: x * steps[0](steps[1]), torch.rand(3)).convert(), tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
@@ -208,6 +209,17 @@ def test_an_offset_in_all_logits_fails_only_at_full_precision(tmp_path):
     assert checked(source.convert(precision="fp16"), tmp_path).verdict == "very close"
     with pytest.raises(ConversionError, match="failed the check"):
         checked(source.convert(), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "finish", [lambda y: (y.tanh() * 32767).round().to(torch.int16), lambda y: y.argmax(-1)], ids=["samples", "ids"]
+)
+def test_integer_outputs_tell_a_broken_precision_from_a_good_one(finish, tmp_path):
+    module, x = nn.Sequential(nn.Linear(64, 64), Function(finish)), torch.randn(200, 64)
+    assert checked(converter(module, x).convert(precision="int8"), tmp_path).verdict in ("very close", "close")
+    module[0].weight.data[:, 0], x[:, 0] = 50, 0
+    with pytest.raises(ConversionError, match="broken"):
+        checked(converter(module, x).convert(precision="int8"), tmp_path)
 
 
 def test_samples_take_the_place_of_the_example(tmp_path):

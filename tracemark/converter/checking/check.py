@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from tracemark.converter.checking.blame import Blame
 from tracemark.converter.checking.running import Subject, artifact_subject, simulated_subject
@@ -14,13 +15,17 @@ from tracemark.converter.checking.verdicts import CheckResult, Reading, summary
 from tracemark.converter.fx.arrays import to_array
 from tracemark.errors import ArtifactError, ExecutionError, InputError
 from tracemark.ir import EntryPoint, Module, Value, refusals
+from tracemark.ir.matching import REARRANGING
 from tracemark.ir.types import dtype_name, is_half
 from tracemark.passes.precision.plan import decode_plan
 from tracemark.support.differences import SINGLE, Precision, Tolerance, error_of, is_integral, named_precision
 
+_KEEPING_QUANTITY = (*REARRANGING, "cast", "concat", "pad", "minimum", "maximum", "add", "sub", "mul", "div")
 _ROUNDING = 1e-6
 """The relative error that a float32 kernel may make."""
 _NOISY_RUNS, _NOISE_MARGIN = 4, 10
+_CHOICE_MARGIN = 1.5
+"""The share of choices that differ cannot pass 1, so it gets more noise and less margin than a float."""
 
 _ILL_CONDITIONED = "rounding or a tie decides that output, and moves eager's own result as far"
 _RANDOM = "outputs that depend on random numbers were checked only for their shape"
@@ -90,6 +95,8 @@ class Check:
                 random = self._random_outputs[call.entrypoint]
                 for name, found in outputs.items():
                     expected = to_array(call.expected[name])
+                    if is_narrow and name in self._rounded_outputs[call.entrypoint]:
+                        expected, found = expected.astype(np.float64), found.astype(np.float64)
                     if state_is_random or name in random:
                         shape = self._settled_axes(call.entrypoint, name)
                         expected, found = (_blank(one, shape) for one in (expected, found))
@@ -107,7 +114,7 @@ class Check:
     def _is_within_noise(self, reading: Reading) -> bool:
         # A lower precision may tip a close choice, but it must not be excused for its error in a float.
         is_choice = reading.tolerance.is_narrow and is_integral(reading.expected)
-        size = reading.tolerance.limit / _NOISE_MARGIN if is_choice else _ROUNDING
+        size, margin = (reading.tolerance.limit / 2, _CHOICE_MARGIN) if is_choice else (_ROUNDING, _NOISE_MARGIN)
         if size not in self._noisy:
             self._noisy[size] = []
             for seed in (0, *range(_NOISY_RUNS)):
@@ -119,7 +126,7 @@ class Check:
         if len(outputs) < 2 or error_of(outputs[0], outputs[1], reading.tolerance) > reading.tolerance.limit:
             return False
         noise = max(error_of(reading.expected, one, reading.tolerance) for one in outputs)
-        return reading.error <= _NOISE_MARGIN * noise
+        return reading.error <= margin * noise
 
     def _settled_axes(self, entrypoint: str, output: str) -> list[bool]:
         """Return, for each axis of an output, whether the inputs' sizes settle its length."""
@@ -134,6 +141,16 @@ class Check:
     @cached_property
     def _random_outputs(self) -> Mapping[str, set[str]]:
         return {name: _random_outputs(entry) for name, entry in self._module.entry_points.items()}
+
+    @cached_property
+    def _rounded_outputs(self) -> Mapping[str, set[str]]:
+        """The integer outputs that are quantities, such as audio samples or pixels, and not choices such as ids."""
+        return {
+            name: {
+                output for output, value in zip(one.output_names, one.graph.results, strict=True) if _is_rounded(value)
+            }
+            for name, one in self._module.entry_points.items()
+        }
 
     @cached_property
     def _can_be_simulated(self) -> bool:
@@ -155,6 +172,19 @@ class Check:
 def _blank(array: np.ndarray, is_settled: Sequence[bool]) -> np.ndarray:
     """Return zeros in place of random numbers, with length 1 where chance also decides the length."""
     return np.zeros([size if settled else 1 for size, settled in zip(array.shape, is_settled, strict=False)])
+
+
+def _is_rounded(value: Value) -> bool:
+    """Return whether an integer tensor is made of floats that were cast."""
+    pending, seen = [value], {value}
+    while pending:
+        current = pending.pop()
+        if current.dtype.is_floating_point:
+            return current is not value
+        if current.dtype != torch.bool and (op := current.op) and op.kind in _KEEPING_QUANTITY:
+            pending += (fresh := set(op.operands) - seen)
+            seen |= fresh
+    return False
 
 
 def _random_outputs(entry: EntryPoint) -> set[str]:
