@@ -128,3 +128,12 @@ def test_a_program_keeps_the_checkpoint_that_it_reads(opening):
     with pytest.raises(UsageError, match="would overwrite"):
         converter.convert(weights=opening("w.onnx.data")).save_onnx("w.onnx", external_data=True)
     assert snapshot() == before
+
+
+@pytest.mark.parametrize("command", ["run m.tmk --inputs x.npz", "profile m.tmk --inputs x.npz", "strip m.tmk"])
+def test_a_file_of_another_kind_is_kept(command, tracemark):
+    Converter().add_pytorch_module(torch.nn.Tanh(), (torch.ones(2),)).convert().save_asset("m.tmk")
+    np.savez("x.npz", np.ones(2))
+    Path("model.py").write_text("import torch\n")
+    status, printed = tracemark(*command.split(), "-o", "model.py")
+    assert (status, "name another" in printed, Path("model.py").read_text()) == (1, True, "import torch\n")

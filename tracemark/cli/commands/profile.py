@@ -14,6 +14,7 @@ from tracemark.cli.options.common import (
     SymbolsOption,
     ThreadsOption,
     asking_for_inputs,
+    refuse_other_file,
 )
 from tracemark.cli.terminal import show, show_json
 
@@ -48,6 +49,7 @@ def profile(
         raise typer.BadParameter("it replaces --inputs", param_hint="--from")
     if layer_info and not recorded:
         raise typer.BadParameter("it needs --from", param_hint="--layer-info")
+    refuse_other_file(trace, "a trace")
     from tracemark import debugging
 
     with asking_for_inputs(inputs):

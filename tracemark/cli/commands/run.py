@@ -14,6 +14,7 @@ from tracemark.cli.options.common import (
     SymbolsOption,
     ThreadsOption,
     asking_for_inputs,
+    refuse_other_file,
 )
 from tracemark.cli.terminal import show, show_json
 
@@ -50,6 +51,7 @@ def run(
 
     if output:
         refuse_overwriting(output, artifact, inputs, symbols)
+    refuse_other_file(output, "a file of arrays")
     with asking_for_inputs(inputs):
         if check_finite:
             check = debugging.check_finite(

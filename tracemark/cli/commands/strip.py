@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tracemark.cli.options.common import JsonFlag
+from tracemark.cli.options.common import JsonFlag, refuse_other_file
 from tracemark.cli.terminal import show_result
 
 
@@ -25,6 +25,7 @@ def strip(
 
     Every name of a file, a function or a module goes with them.
     """
+    refuse_other_file(output, "an artifact")
     from tracemark import debugging
 
     show_result(debugging.strip(artifact, output, symbols=symbols), as_json)

@@ -1,6 +1,7 @@
 """The options that several commands take, and the means to group and to parse options."""
 
 import inspect
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,15 @@ from typing import Annotated, Any
 
 import typer
 
-from tracemark.errors import InputError
+from tracemark.errors import InputError, UsageError
+from tracemark.support.file_kinds import START_BYTES, FileKind, file_kind
+from tracemark.support.files import writing
+
+_OUTPUTS = {
+    "an artifact": ((".tmk", ".onnx"), (FileKind.ASSET, FileKind.ONNX)),
+    "a file of arrays": ((".npz", ".npy"), (FileKind.NPY,)),
+    "a trace": ((".json",), (FileKind.JSON,)),
+}
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 
@@ -98,3 +107,16 @@ def parse_bytes(text: str | None, flag: str) -> int | None:
     if not (found := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmg])i?)?b?", text, re.IGNORECASE)):
         raise typer.BadParameter(f"{text!r} is not a size such as 1000, 512M or 4G", param_hint=flag)
     return int(float(found[1]) * _UNITS[(found[2] or "").lower()])
+
+
+def refuse_other_file(output: Path | None, writes: str) -> None:
+    """Raise if a command would replace a file that is not of the kind that it `writes`, by its name or its content.
+
+    A factory can read any file without Tracemark's knowing, and a slip of the hand can name a source file.
+    """
+    suffixes, kinds = _OUTPUTS[writes]
+    if output and output.suffix.lower() not in suffixes and os.path.isfile(output):
+        with writing(output), output.open("rb") as file:
+            start = file.read(START_BYTES)
+        if start and file_kind(start) not in kinds:
+            raise UsageError(f"writing {output} would overwrite a file that is not {writes}; name another")

@@ -8,11 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from tracemark.backends.tensorrt.settings import Settings
-from tracemark.cli.options.common import EntrypointOption, OpsetOption, parse_bytes, parse_pairs
+from tracemark.cli.options.common import EntrypointOption, OpsetOption, parse_bytes, parse_pairs, refuse_other_file
 from tracemark.cli.options.tensorrt import TensorRtOptions
-from tracemark.errors import UsageError
-from tracemark.support.file_kinds import START_BYTES, FileKind, file_kind
-from tracemark.support.files import replaceable, writing
 
 
 class Kind(StrEnum):
@@ -80,13 +77,5 @@ class OutputOptions:
                 message = f"it is only for {' and '.join(kinds)}, and the output is {kind}"
                 raise typer.BadParameter(message, param_hint=flag)
         if kind in _BY_SUFFIX.values():
-            self._refuse_other_files()
+            refuse_other_file(self.path, "an artifact")
         return {"debug": self.debug} | {name: value for name, value, *_ in options if value is not None}
-
-    def _refuse_other_files(self) -> None:
-        # A factory can read any file without Tracemark's knowing, so only an earlier artifact may be replaced.
-        if self.path.suffix not in _BY_SUFFIX and (target := replaceable(self.path)).exists():
-            with writing(self.path), target.open("rb") as file:
-                start = file.read(START_BYTES)
-            if start and file_kind(start) not in (FileKind.ASSET, FileKind.ONNX):
-                raise UsageError(f"writing {self.path} would overwrite a file that is not an artifact; name another")
