@@ -50,6 +50,8 @@ def surprise(name, dtype, verdict):
     if verdict in LISTS and (name, dtype) not in known(verdict):
         return f"{name} is newly {verdict} in {dtype}"
     for listed, path in LISTS.items():
+        if verdict == "closer" and (name, dtype) in known(listed):
+            return f"{name} in {dtype} is no longer {listed}, but it differs from eager"
         if verdict != listed and (name, dtype) in known(listed):
             return f"{name} in {dtype} has the verdict {verdict}: take it out of {path.name}"
     return None

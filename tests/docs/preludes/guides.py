@@ -39,7 +39,7 @@ def _(names):
 
 @prelude("guides/converting")
 def _(names):
-    names |= {"module": cast.EncoderAndHead(), "tokens": IDS}
+    names |= {"module": cast.EncoderAndHead(), "ids": IDS}
     yield
     assert_near(run("model.onnx", IDS[:1, :5]), names["module"](IDS[:1, :5]))
     assert_near(run("custom.onnx", torch.ones(2, 4)), custom_op.Model()(torch.ones(2, 4)))
