@@ -6,12 +6,12 @@ import threading
 import pytest
 
 from tracemark.support import threads
-from tracemark.support.threads import writing_behind
+from tracemark.support.threads import background_writer
 
 
 def test_writes_land_where_they_were_aimed(monkeypatch):
     monkeypatch.setattr(threads, "_STEP_BYTES", 2)
-    with writing_behind(file := io.BytesIO(), 8) as writer:
+    with background_writer(file := io.BytesIO(), 8) as writer:
         writer.write(b"abc")
         writer.seek(writer.tell() + 2)
         digest = writer.write_hashed(memoryview(b"defgh"), lambda content: hashlib.sha256(content).digest())
@@ -29,7 +29,7 @@ def test_the_caller_goes_on_until_too_much_is_waiting(monkeypatch):
             assert ready.wait(60)
             return super().write(content)
 
-    with writing_behind(file := Slow(), 7) as writer:
+    with background_writer(file := Slow(), 7) as writer:
         writer.write(b"abcd")
         assert file.getvalue() == b""
         ready.set()
@@ -42,14 +42,14 @@ def test_a_failed_write_is_raised():
         def write(self, content):
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    with pytest.raises(OSError, match="No space left"), writing_behind(Full(), 1) as writer:
+    with pytest.raises(OSError, match="No space left"), background_writer(Full(), 1) as writer:
         writer.write(b"a")
 
 
 def test_a_terminal_shows_the_progress_of_a_long_write(monkeypatch, capsys):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
-    with writing_behind(io.BytesIO(), 1 << 24) as writer:
+    with background_writer(io.BytesIO(), 1 << 24) as writer:
         writer.write(bytes(1 << 24))
     shown = capsys.readouterr().err
     assert "Writing weights" in shown

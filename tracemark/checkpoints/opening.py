@@ -12,7 +12,7 @@ from tracemark.checkpoints.readers.safetensors import is_safetensors
 from tracemark.checkpoints.readers.shard_index import read_file, read_index
 from tracemark.checkpoints.readers.torch_save import is_torch_save, read_torch_save
 from tracemark.checkpoints.readers.zarr import is_zarr, read_zarr
-from tracemark.checkpoints.spans import file_span, with_content
+from tracemark.checkpoints.spans import file_span, refuse_lfs_pointer
 from tracemark.checkpoints.tensors import LazyTensor
 from tracemark.checkpoints.trees import Folder, Tree, is_tar, tar_tree
 from tracemark.errors import ArtifactError
@@ -78,7 +78,7 @@ def _read(path: str) -> tuple[str, list[Entry]]:
         raise ArtifactError(f"there is no file or folder {path}")
     if path.endswith(_INDEX_SUFFIX):
         return read_index(Folder(os.path.dirname(path) or os.curdir), os.path.basename(path))
-    span = with_content(file_span(path))
+    span = refuse_lfs_pointer(file_span(path))
     # A tar's mark is five letters some way in, which a key could spell.
     is_archive = is_tar(span) and not is_safetensors(span) and not is_torch_save(span)
     return _read_tree(tar_tree(span)) if is_archive else read_file(span)

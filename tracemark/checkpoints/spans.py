@@ -149,7 +149,7 @@ def memory_span(data: bytes, name: str) -> Span:
     return Span(_Memory(data), 0, len(data), name)
 
 
-def with_content(span: Span) -> Span:
+def refuse_lfs_pointer(span: Span) -> Span:
     """Return the span, or raise an error if it is a Git LFS pointer that only stands for the file."""
     if span.size <= _LARGEST_LFS_POINTER and file_kind(span.read(0, START_BYTES)) is FileKind.LFS_POINTER:
         raise ArtifactError(f"{span.name} is {FileKind.LFS_POINTER}")

@@ -14,7 +14,7 @@ from pathlib import PureWindowsPath
 
 from tracemark.checkpoints.inflating import GZIP, RAW, Inflated
 from tracemark.checkpoints.parsing import parsing
-from tracemark.checkpoints.spans import Span, file_span, with_content
+from tracemark.checkpoints.spans import Span, file_span, refuse_lfs_pointer
 from tracemark.errors import ArtifactError
 from tracemark.support.file_kinds import START_BYTES, FileKind, file_kind
 from tracemark.support.limits import LARGEST_PICKLE, MOST_ITEMS, check_count
@@ -50,7 +50,7 @@ class Tree(ABC):
         """Return a file that must exist. If it does not, the error calls its content `holding`."""
         if (span := self.find(name)) is None:
             raise ArtifactError(f"{self.name} lacks the file {name}, which holds {holding}")
-        return with_content(span)
+        return refuse_lfs_pointer(span)
 
 
 class Folder(Tree):

@@ -28,7 +28,7 @@ from tracemark.passes.precision.hazards import is_product
 from tracemark.passes.precision.plan import Plan
 from tracemark.passes.precision.policy import Policy
 from tracemark.runtime.inputs import InputChecker, cast_inputs
-from tracemark.runtime.states import fitted
+from tracemark.runtime.states import with_empty_states_sized
 from tracemark.support.arrays import Array
 
 _CASTS_BACK = ("aten.type_as.default", "aten.to.other")
@@ -83,7 +83,7 @@ def _entry_arguments(module: Module, name: str, arrays: Mapping[str, Array]) -> 
     """Return the arrays as tensors in the entry point's order, with each state at its initial value."""
     entry = module.entry_points[name]
     states = {one: to_array(module.states[one].tensor()) for one in entry.input_names if one not in arrays}
-    arrays = {**arrays, **fitted(entry.signature(), arrays, states)}
+    arrays = {**arrays, **with_empty_states_sized(entry.signature(), arrays, states)}
     return tuple(to_tensor(arrays[one]) for one in entry.input_names)
 
 

@@ -10,7 +10,7 @@ from tracemark.formats.artifact import Artifact
 from tracemark.runtime.inputs import InputChecker, cast_inputs
 from tracemark.runtime.model import Model
 from tracemark.runtime.onnxruntime.executor import EngineOptions
-from tracemark.runtime.states import fitted, initial_states
+from tracemark.runtime.states import initial_states, with_empty_states_sized
 from tracemark.signatures.signature import Route, Signature
 from tracemark.support.arrays import Array, read_arrays
 from tracemark.support.files import PathLike
@@ -42,7 +42,7 @@ def bind_inputs(signature: Signature, arguments: Arguments, states: Mapping[str,
     kept = {name: states[name].copy() for name in left_out if name in states}
     checker = InputChecker(signature, [spec for spec in signature.inputs if spec.name not in kept])
     given = checker.check((), cast_inputs(list(checker.specs.values()), args, kwargs))
-    arrays = given | fitted(signature, given, kept)
+    arrays = given | with_empty_states_sized(signature, given, kept)
     return InputChecker(signature, signature.inputs).check((), arrays)
 
 

@@ -17,7 +17,7 @@ from tracemark.converter.fx.torch_private import MODULE_REGISTRIES
 from tracemark.converter.shapes.input_sizes import SIZE_NAMES_KEY
 from tracemark.errors import ConversionError
 from tracemark.huggingface.repository import PREPROCESSOR, Config, Model, Repository
-from tracemark.ir.refusals import summary
+from tracemark.ir.refusals import error_summary
 
 Tensors: TypeAlias = dict[str, Tensor]
 Axes: TypeAlias = tuple[str | None, ...]
@@ -72,7 +72,7 @@ def place_and_cause(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     places = [f"{portable_name(frame.filename)}:{frame.lineno}" for frame in frames]
     inside = [place for place in places if place.startswith("transformers/")]
-    return f"{f' at {inside[-1]}' if inside else ''}: {summary(error)}"
+    return f"{f' at {inside[-1]}' if inside else ''}: {error_summary(error)}"
 
 
 class _Exported(torch.nn.Module):

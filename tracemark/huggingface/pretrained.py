@@ -17,7 +17,7 @@ from tracemark.huggingface.entry_points import OPTIONAL_AXES, export_entry, plac
 from tracemark.huggingface.generation import Causal, EncoderDecoder
 from tracemark.huggingface.repository import CONFIG, Config, Model, Repository, adapter_error, quiet, transformers
 from tracemark.huggingface.tasks import SinglePass, Task
-from tracemark.ir.refusals import summary
+from tracemark.ir.refusals import error_summary
 
 _HAS_OWN_CODE = "needs code of its own, which is never run; load it yourself, in a module:function factory"
 _ADAPTER_WEIGHT = re.compile(r"\b(lora_|ia3_|adapters\.)")
@@ -120,7 +120,7 @@ def _config(repository: Repository) -> Config:
     try:
         return transformers.AutoConfig.from_pretrained(name, revision=repository.revision, trust_remote_code=False)
     except Exception as error:
-        raise ArtifactError(f"cannot read {CONFIG} of {name}: {summary(error)}") from error
+        raise ArtifactError(f"cannot read {CONFIG} of {name}: {error_summary(error)}") from error
 
 
 def _model_class(config: Config, name: str) -> Any:
@@ -159,7 +159,7 @@ def _with_weights(kind: Any, config: Config, repository: Repository, **options: 
             **options,
         )
     except Exception as error:
-        raise ArtifactError(f"cannot load {repository.name} as {kind.__name__}: {summary(error)}") from error
+        raise ArtifactError(f"cannot load {repository.name} as {kind.__name__}: {error_summary(error)}") from error
     # transformers drops the weights that the class has no place for.
     if adapted := sorted(filter(_ADAPTER_WEIGHT.search, report["unexpected_keys"])):
         raise adapter_error(repository.name, adapted[0])

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tracemark.errors import ArtifactError, ConversionError, UsageError, warn
-from tracemark.ir.refusals import summary
+from tracemark.ir.refusals import error_summary
 
 Model: TypeAlias = Any
 """A `transformers.PreTrainedModel`."""
@@ -171,7 +171,7 @@ class Repository:
                 return f"{self.name} is not a folder, and the Hugging Face Hub answers {status} for its {name}"
             case hub.errors.LocalEntryNotFoundError():
                 return f"the Hugging Face Hub cannot be reached, and {name} of {self.name} has not been downloaded"
-        return f"cannot download {name} of {self.name}: {summary(error)}"
+        return f"cannot download {name} of {self.name}: {error_summary(error)}"
 
 
 def _status(error: Exception) -> int | None:

@@ -13,7 +13,7 @@ from tracemark.ir.constants import Constant, Number, Stored, scalar_constant
 from tracemark.ir.definition import DEFINITIONS, lookup
 from tracemark.ir.dims import Dim, SymDim
 from tracemark.ir.graph import Graph, Op, Value
-from tracemark.ir.types import TensorType, replaced
+from tracemark.ir.types import TensorType, with_axis_replaced
 
 Operand: TypeAlias = Value | SymDim | Number
 
@@ -82,7 +82,7 @@ class Builder:
     def iota(self, length: Dim, axis: int = 0, rank: int = 1) -> Value:
         """Return the int64 positions along one axis, with size 1 on the others."""
         positions = self.build("range", start=0, step=1, length=length).result
-        return self.reshape(positions, replaced((1,) * rank, axis, length))
+        return self.reshape(positions, with_axis_replaced((1,) * rank, axis, length))
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
         return x if x.dtype == dtype else self.build("cast", x, dtype=dtype).result

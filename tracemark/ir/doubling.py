@@ -31,11 +31,11 @@ def for_each_power_of_two(
 
 
 def combining(kind: str) -> Callable[[Builder, Value, Value], Value]:
-    """Return an elementwise op as a `combine` function for `running`."""
+    """Return an elementwise op as a `combine` function for `prefix_scan`."""
     return lambda b, earlier, later: b.build(kind, earlier, later).result
 
 
-def running(b: _Builder, x: Value, axis: int, combine: Callable[[_Builder, Value, Value], Value]) -> Value:
+def prefix_scan(b: _Builder, x: Value, axis: int, combine: Callable[[_Builder, Value, Value], Value]) -> Value:
     """Combine each element with all before it, by an associative `combine(builder, earlier, later)`."""
     length = x.shape[axis]
 

@@ -26,7 +26,7 @@ def before_rearranging(value: Value) -> Value:
     return value
 
 
-def uniform(value: Value) -> Number | None:
+def uniform_number(value: Value) -> Number | None:
     """Return the number that every element of `value` is known to equal, if there is one."""
     while broadcast := producer(value, "expand"):
         value = broadcast.operands[0]
@@ -43,6 +43,6 @@ def either_order(op: Op) -> Iterator[tuple[Value, Value]]:
 def split_number(op: Op | None) -> tuple[Value, float] | None:
     """Return `(x, n)` if a commutative op combines `x` with the float `n` and keeps `x`'s type."""
     for x, other in either_order(op) if op else ():
-        if op and isinstance(number := uniform(other), float) and x.type == op.result.type:
+        if op and isinstance(number := uniform_number(other), float) and x.type == op.result.type:
             return x, number
     return None

@@ -89,7 +89,7 @@ def tensor_spec(name: str, type: TensorType, updates: str | None = None) -> Tens
     return TensorSpec(name, dtype_name(type.dtype), shape, updates)
 
 
-def unique(wanted: str, taken: set[str]) -> str:
+def claim_unique_name(wanted: str, taken: set[str]) -> str:
     """Return `wanted`, with a number after it if that name is taken, and add the result to `taken`."""
     name, number = wanted, 0
     while name in taken:

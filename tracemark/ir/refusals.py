@@ -12,7 +12,7 @@ class Unsupported(Exception):
     """Raised by a lowering or a rule, with a clause that says why its op cannot be converted and what to do."""
 
 
-def summary(error: Exception) -> str:
+def error_summary(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
 

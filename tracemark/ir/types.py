@@ -53,7 +53,7 @@ class TensorType:
         return TensorType(dtype, self.shape)
 
     def with_axis(self, axis: int, size: Dim) -> "TensorType":
-        return self.with_shape(replaced(self.shape, axis, size))
+        return self.with_shape(with_axis_replaced(self.shape, axis, size))
 
     def conflicts_with(self, other: "TensorType") -> bool:
         """Return whether no tensor can have both types."""
@@ -63,7 +63,7 @@ class TensorType:
         return f"{dtype_name(self.dtype)}[{', '.join(map(str, self.shape)) or '()'}]"
 
 
-def replaced(shape: Sequence[Dim], axis: int, *sizes: Dim) -> Shape:
+def with_axis_replaced(shape: Sequence[Dim], axis: int, *sizes: Dim) -> Shape:
     """Return the shape with one axis replaced by any number of others."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 

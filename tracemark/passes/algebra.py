@@ -7,7 +7,7 @@ import torch
 
 from tracemark.ir import Builder, Op, Rules, Value, dims
 from tracemark.ir.integer_bounds import integer_bounds
-from tracemark.ir.matching import either_order, producer, uniform
+from tracemark.ir.matching import either_order, producer, uniform_number
 from tracemark.ir.types import is_integer
 
 RULES = Rules()
@@ -31,7 +31,7 @@ def drop_neutral_operand(b: Builder, op: Op) -> Value | None:
 
 
 def _is_neutral(kind: str, operand: Value) -> bool:
-    number = uniform(operand)
+    number = uniform_number(operand)
     if kind in ("add", "sub") and isinstance(number, float):
         # -0.0 + 0.0 is 0.0, so only one of the two zeros changes nothing.
         return number == 0 and (math.copysign(1, number) < 0) == (kind == "add")
@@ -48,7 +48,7 @@ def drop_double_negation(b: Builder, op: Op) -> Value | None:
 @RULES.on("where")
 def choose_known_side(b: Builder, op: Op) -> Value | None:
     """`where(True, x, y) -> x` and `where(False, x, y) -> y`."""
-    choice = uniform(op.operands[0])
+    choice = uniform_number(op.operands[0])
     return None if choice is None else b.expand(op.operands[1 if choice else 2], op.result.shape)
 
 
@@ -84,4 +84,4 @@ def drop_proved_check(b: Builder, op: Op) -> Value | None:
 @RULES.on("require")
 def drop_met_requirement(b: Builder, op: Op) -> Sequence[Value] | None:
     """`require(True) -> nothing`."""
-    return () if uniform(op.operands[0]) else None
+    return () if uniform_number(op.operands[0]) else None

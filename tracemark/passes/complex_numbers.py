@@ -15,7 +15,7 @@ from tracemark.ir import Builder, Graph, Module, Op, Rewriter, Rules, TensorType
 from tracemark.ir.constants import Constant, Recipe
 from tracemark.ir.formulas.terms import Term, where
 from tracemark.ir.graph import User
-from tracemark.ir.matching import producer, uniform
+from tracemark.ir.matching import producer, uniform_number
 from tracemark.ir.ops.complex_numbers import ViewAsReal, as_pairs, as_parts, from_pairs, from_parts
 from tracemark.ir.ops.matmul import Linear
 from tracemark.passes.cleanup import remove_dead_code
@@ -185,7 +185,7 @@ def cancel_views(b: Builder, op: Op) -> Value | None:
 def take_part_before_pairing(b: Builder, op: Op) -> Value | None:
     """`stack([x, y], -1)[..., 0] -> x`, so that the parts are not interleaved between two steps of arithmetic."""
     pairs, index = op.operands
-    joined, position = producer(pairs, "concat"), uniform(index)
+    joined, position = producer(pairs, "concat"), uniform_number(index)
     if not joined or index.rank or not isinstance(position, int) or not joined["axis"] == op["axis"] == pairs.rank - 1:
         return None
     if [one.shape[-1] for one in joined.operands] != [1, 1] or position not in (0, 1):

@@ -8,7 +8,7 @@ from tracemark.ir import Builder, Op, Rules, Value
 from tracemark.ir.definition import DEFINITIONS, as_tuple
 from tracemark.ir.formulas import error_function, integers, trigonometry
 from tracemark.ir.formulas.terms import Term
-from tracemark.ir.matching import uniform
+from tracemark.ir.matching import uniform_number
 from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import dtype_name
 from tracemark.passes.target import Target
@@ -85,7 +85,7 @@ def legalization_rules(target: Target) -> Rules:
 
 
 def _integer_power(base: Term, exponent: Term) -> Term:
-    number = uniform(exponent.value)
+    number = uniform_number(exponent.value)
     if isinstance(number, int) and number > 0 and not exponent.value.rank:
         return integers.fixed_power(base, number)
     return integers.power(base, exponent)

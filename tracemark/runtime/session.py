@@ -14,7 +14,7 @@ from tracemark.runtime.caches import Cache, Tensor, as_array
 from tracemark.runtime.forks import repair_in_children
 from tracemark.runtime.inputs import Interface, check_together, joint_inputs
 from tracemark.runtime.pipeline import Pipeline, SharedRuns
-from tracemark.runtime.states import fitted
+from tracemark.runtime.states import with_empty_states_sized
 from tracemark.runtime.workers import Turns, on_worker
 from tracemark.signatures.signature import TensorSpec
 from tracemark.support.arrays import Array
@@ -147,7 +147,9 @@ class Session:
             cancellation.on_request(partial(setattr, control, "terminate", True))
         tensors: Mapping[str, Tensor] = inputs
         if interface.states:
-            states = fitted(interface.signature, inputs, {name: self._state[name] for name in interface.states})
+            states = with_empty_states_sized(
+                interface.signature, inputs, {name: self._state[name] for name in interface.states}
+            )
             try:
                 interface.checker.check_sizes(inputs, {name: state.shape for name, state in states.items()})
             except InputError as error:

@@ -22,7 +22,7 @@ def initial_states(artifact: Artifact) -> dict[str, Array]:
     }
 
 
-def fitted(
+def with_empty_states_sized(
     signature: Signature, inputs: Mapping[str, Array], states: Mapping[str, _State]
 ) -> dict[str, _State | Array]:
     """Return the states, with each empty one replaced by zeros of the sizes that it shares with the inputs.

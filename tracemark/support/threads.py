@@ -74,7 +74,7 @@ class BackgroundWriter:
 
 
 @contextmanager
-def writing_behind(file: BinaryIO, total: int) -> Iterator[BackgroundWriter]:
+def background_writer(file: BinaryIO, total: int) -> Iterator[BackgroundWriter]:
     """Yield a `BackgroundWriter` for the file, with a progress bar that counts towards `total` bytes."""
     with ExitStack() as stack:
         is_long = total >= _LEAST_SHOWN_BYTES

@@ -12,7 +12,7 @@ from tracemark.ir.definition import as_tuple
 from tracemark.ir.matching import producer
 from tracemark.ir.ops.activations import Elu
 from tracemark.ir.ops.attention import additive_mask, join_heads, split_heads
-from tracemark.ir.ops.attention_kernels import split_and_zeroed
+from tracemark.ir.ops.attention_kernels import split_heads_and_mask_rows
 from tracemark.ir.ops.control_flow import choose
 from tracemark.ir.ops.fourier import DFT
 from tracemark.ir.ops.normalization import InstanceNorm
@@ -171,7 +171,7 @@ def use_standard_operator(b: Builder, op: Op) -> Value | None:
         return None
     bias, factor = bias_and_row_factor(b, op)
     joined = [join_heads(b, one) for one in op.operands[:3]]
-    mixed = split_and_zeroed(b, _attend(b, op, joined, bias), head_count(op.operands[0]), factor)
+    mixed = split_heads_and_mask_rows(b, _attend(b, op, joined, bias), head_count(op.operands[0]), factor)
     return recomputed_on_nan(b, op, mixed)
 
 

@@ -15,10 +15,10 @@ from tracemark.backends.targets.onnx_rules import as_matmul
 from tracemark.ir import Builder, Op, Rules, Value, dims
 from tracemark.ir.constants import Recipe
 from tracemark.ir.formulas.terms import Term, iterate, where
-from tracemark.ir.matching import producer, uniform
+from tracemark.ir.matching import producer, uniform_number
 from tracemark.ir.ops.attention import additive_mask, replaces_scores
 from tracemark.ir.refusals import Unsupported
-from tracemark.ir.types import is_half, is_integer, replaced
+from tracemark.ir.types import is_half, is_integer, with_axis_replaced
 
 REWRITES = Rules()
 """Rules that are tried before decomposition. `SUBSTITUTES` are tried after it."""
@@ -172,9 +172,12 @@ def dilate_kernel(b: Builder, op: Op) -> Value | None:
     for axis, dilation in enumerate(op["dilations"], 2):
         size, unpadded = weight.shape[axis], (0,) * (weight.rank + 1)
         spaced = b.pad(
-            b.unsqueeze(weight, axis + 1), 0, before=unpadded, after=replaced(unpadded, axis + 1, dilation - 1)
+            b.unsqueeze(weight, axis + 1),
+            0,
+            before=unpadded,
+            after=with_axis_replaced(unpadded, axis + 1, dilation - 1),
         )
-        joined = b.reshape(spaced, replaced(weight.shape, axis, size * dilation))
+        joined = b.reshape(spaced, with_axis_replaced(weight.shape, axis, size * dilation))
         weight = b.slice(joined, axis, 0, (size - 1) * dilation + 1)
     return b.build(op.kind, x, weight, *bias, **{**op.attributes, "dilations": (1,) * len(op["dilations"])}).result
 
@@ -267,11 +270,11 @@ def _is_wrapped(x: Value, dtype: torch.dtype) -> bool:
     limits = torch.iinfo(dtype)
     if limits.min:
         shift = producer(x, "add")
-        if not shift or uniform(shift.operands[1]) != limits.min:
+        if not shift or uniform_number(shift.operands[1]) != limits.min:
             return False
         x = shift.operands[0]
     modulo = producer(x, "remainder")
-    return modulo is not None and uniform(modulo.operands[1]) == 1 << limits.bits
+    return modulo is not None and uniform_number(modulo.operands[1]) == 1 << limits.bits
 
 
 @SUBSTITUTES.on("bitwise_not")
@@ -295,7 +298,7 @@ def combine_bits(b: Builder, op: Op) -> Value | None:
 
 def _common_bits(x: Term, y: Term) -> Term:
     b, limits = x.b, torch.iinfo(x.dtype)
-    for number, mask in ((x, uniform(y.value)), (y, uniform(x.value))):
+    for number, mask in ((x, uniform_number(y.value)), (y, uniform_number(x.value))):
         if isinstance(mask, int) and 0 <= mask < limits.max and (mask + 1).bit_count() == 1:
             return number.remainder(mask + 1)
     powers = Term(b, b.constant(1 << torch.arange(limits.bits - 1, dtype=x.dtype, device="cpu")))
@@ -322,7 +325,7 @@ def sum_products(b: Builder, op: Op) -> Value | None:
 @SUBSTITUTES.on("fmod")
 def use_long_division(b: Builder, op: Op) -> Value | None:
     """Replace `fmod` with a loop of long division, which never rounds. TensorRT's rounding makes 1 % 0.1 zero."""
-    divisor = uniform(op.operands[1])
+    divisor = uniform_number(op.operands[1])
     if isinstance(divisor, float) and abs(divisor) >= 1 and abs(math.frexp(divisor)[0]) == 0.5:
         return None
     x, y = (Term(b, one).widened() for one in op.operands)

@@ -11,7 +11,7 @@ import torch
 
 from tracemark.debuginfo.locations import Refusal
 from tracemark.ir import Builder, EntryPoint, Graph, Module, Op, Output, Rewriter, Rules, Value
-from tracemark.ir.module import unique
+from tracemark.ir.module import claim_unique_name
 from tracemark.ir.ops.indexing import require_indices
 from tracemark.ir.refusals import refusal_error
 from tracemark.passes.cleanup import remove_dead_code
@@ -85,7 +85,7 @@ def _check_before(module: Module, rewriter: Rewriter, engine: EntryPoint, left_o
 def _check_after(module: Module, rewriter: Rewriter, engine: EntryPoint, checks: Collection[Op]) -> None:
     module.routes, graph, taken = module.all_routes(), Graph(), tensor_names(module)
     for op in checks:
-        name, (holds,) = unique(as_identifier(f"{engine.name}_check"), taken), op.operands
+        name, (holds,) = claim_unique_name(as_identifier(f"{engine.name}_check"), taken), op.operands
         Builder(graph, op.origins).require(graph.add_argument(holds.type, name), message=op["message"])
         engine.outputs = [*engine.outputs, Output(name, op.origins[-1])]
         engine.graph.set_results([*engine.graph.results, holds])
@@ -100,9 +100,9 @@ def _add_checker(module: Module, rewriter: Rewriter, name: str, graph: Graph) ->
     checks = [op for op in graph.walk() if op.kind == "require"]
     for op in checks:
         note_fallback(rewriter, op, _REASON)
-    origin, name = checks[0].origins[-1], unique(name, set(module.entry_points))
+    origin, name = checks[0].origins[-1], claim_unique_name(name, set(module.entry_points))
     graph.set_results([rewriter.appending(graph, (origin,)).tensor(True, torch.bool)])
-    output = Output(unique(as_identifier(f"{name}_passed"), tensor_names(module)), origin)
+    output = Output(claim_unique_name(as_identifier(f"{name}_passed"), tensor_names(module)), origin)
     module.entry_points[name] = EntryPoint(name, graph, [output])
     return module.entry_points[name]
 

@@ -25,7 +25,7 @@ from tracemark.formats.bundle.reader import BUNDLE
 from tracemark.support.files import PathLike, path_text, writing
 from tracemark.support.listed_paths import folded, is_litter, path_fault, portable_stems
 from tracemark.support.staging import Approval, staging_for
-from tracemark.support.threads import writing_behind
+from tracemark.support.threads import background_writer
 
 _MOST_LISTED = 10
 
@@ -100,7 +100,7 @@ def write_onnx_parts(writer: FolderWriter, build: Build) -> Iterator[ListedPart]
             if new := [weight for weight in part.weights.values() if weight not in homes]:
                 location = f"{stem}.onnx.data"
                 file = stack.enter_context(writer.create(location, ONNX_DATA))
-                data = DataFile(stack.enter_context(writing_behind(file, sum(one.nbytes for one in new))), location)
+                data = DataFile(stack.enter_context(background_writer(file, sum(one.nbytes for one in new))), location)
                 homes.update(dict.fromkeys(new, data))
             proto = part.with_weights_at(lambda tensor, weight: homes[weight].place(tensor, weight))
         path = writer.write(f"{stem}.onnx", ONNX, proto.SerializeToString())

@@ -15,7 +15,7 @@ from tracemark.formats.onnx.protobuf import field_start
 from tracemark.formats.onnx.replacing import DATA_SUFFIX, commit_alone, commit_pair, data_location
 from tracemark.support.files import PathLike, path_text, replaceable, writing
 from tracemark.support.staging import Approval, staging_for
-from tracemark.support.threads import BackgroundWriter, writing_behind
+from tracemark.support.threads import BackgroundWriter, background_writer
 
 LARGEST_INLINE_MODEL = 2**31 - 2**24
 """The most bytes that one file holds. Protobuf stops at 2 GiB, and the margin covers the weights' headers."""
@@ -36,7 +36,7 @@ def write_onnx(
         _write_pair(part, nbytes, path, approve)
         return
     with writing(path), staging_for(replaceable(path)) as staging:
-        with staging.new.open("xb") as file, writing_behind(file, nbytes) as writer:
+        with staging.new.open("xb") as file, background_writer(file, nbytes) as writer:
             _write_inline(part.proto, part.weights, writer)
         if approve:
             approve(staging.new)
@@ -75,7 +75,7 @@ def _write_pair(part: Part, nbytes: int, path: PathLike, approve: Approval | Non
     data_location(target)  # Refuses a name that cannot be used, before the long work.
     offsets, checksums = {}, {}
     with writing(path), staging_for(target) as staging:
-        with (staged := staging.folder / "data").open("xb") as file, writing_behind(file, nbytes) as writer:
+        with (staged := staging.folder / "data").open("xb") as file, background_writer(file, nbytes) as writer:
             for weight in dict.fromkeys(part.weights.values()):
                 offsets[weight] = writer.seek(align(writer.tell(), _EXTERNAL_ALIGNMENT))
                 checksums[weight] = writer.write_hashed(weight.read(), zlib.crc32)

@@ -18,7 +18,7 @@ from tracemark.errors import ArtifactError, UsageError
 from tracemark.ir.constants import bytes_of
 from tracemark.support.files import PathLike, replacing
 from tracemark.support.limits import LARGEST_TEXT
-from tracemark.support.threads import writing_behind
+from tracemark.support.threads import background_writer
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -96,7 +96,7 @@ def write_safetensors(tensors: Mapping[str, LazyTensor], path: PathLike) -> None
         header[key] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (first, end)}
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
-    with replacing(path) as file, writing_behind(file, end) as writer:
+    with replacing(path) as file, background_writer(file, end) as writer:
         writer.write(len(encoded).to_bytes(_LENGTH_BYTES, "little") + encoded)
         for key in keys:
             writer.write(bytes_of(tensors[key].read(key)).numpy().data)

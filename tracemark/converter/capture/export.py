@@ -92,7 +92,7 @@ def export(
     """
     if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}{describe_wrong_object(module)}")
-    args, kwargs = prepared(module, args, kwargs)
+    args, kwargs = prepare_examples(module, args, kwargs)
     with TRACING, recurrent_shape_rules():
         recorder = _Recorder(module, sys._getframe())
         trace = partial(_trace, recorder, module, args, kwargs, dynamic_shapes, options)
@@ -101,7 +101,7 @@ def export(
     return program
 
 
-def prepared(module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> tuple[Any, Any]:
+def prepare_examples(module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> tuple[Any, Any]:
     """Return the examples with keywords in `forward`'s order, which the inputs follow, and no tensor used twice."""
     if any(isinstance(leaf, torch.Tensor) and leaf.is_meta for leaf in tree_leaves((args, kwargs))):
         args, kwargs = tree_map_only(torch.Tensor, _on_cpu, (args, kwargs))

@@ -44,7 +44,7 @@ class Check:
         try:
             trials = self._trials
         except Exception as error:
-            return CheckResult(None, f"the module itself fails on its example ({refusals.summary(error)})"), ""
+            return CheckResult(None, f"the module itself fails on its example ({refusals.error_summary(error)})"), ""
         with ExitStack() as stack, np.errstate(all="ignore"):
             subjects = []
             with suppress(ArtifactError):

@@ -16,7 +16,7 @@ from tracemark.passes.precision.simulation import Simulation
 from tracemark.runtime import Model
 from tracemark.runtime.caches import Tensor, as_array
 from tracemark.runtime.onnxruntime.executor import EngineOptions
-from tracemark.runtime.states import fitted, initial_states
+from tracemark.runtime.states import initial_states, with_empty_states_sized
 from tracemark.signatures.signature import Signature
 from tracemark.signatures.size_checker import SizeChecker
 from tracemark.support.arrays import Array, numpy_dtype
@@ -46,7 +46,7 @@ class Subject:
             specs = [spec for spec in signature.inputs if spec.name in call.inputs]
             given = {one.name: to_array(call.inputs[one.name]).astype(numpy_dtype(one.dtype), "C") for one in specs}
             kept = {spec.name: states[spec.name] for spec in signature.inputs if spec.name not in given}
-            inputs: dict[str, Tensor] = {**fitted(signature, given, kept), **given}
+            inputs: dict[str, Tensor] = {**with_empty_states_sized(signature, given, kept), **given}
             SizeChecker(signature, kept).check({name: one.shape for name, one in inputs.items()}, {})
             results = list(zip(signature.outputs, self.run(call.entrypoint, inputs), strict=True))
             states |= {spec.updates: result for spec, result in results if spec.updates}

@@ -10,7 +10,7 @@ from torch.fx import Node
 from tracemark.converter.fx.graphs import placeholders
 from tracemark.converter.fx.torch_private import TreeSpec
 from tracemark.errors import UsageError
-from tracemark.ir.module import unique
+from tracemark.ir.module import claim_unique_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +71,7 @@ def _keys(spec: TreeSpec) -> Iterable[object]:
     return range(spec.num_children)
 
 
-class Names:
+class UniqueNames:
     """Hands out distinct names: the caller's as given, and default ones with a suffix if need be."""
 
     def __init__(self, *chosen: Iterable[str] | None) -> None:
@@ -84,7 +84,7 @@ class Names:
             self._taken.add(name)
 
     def unique(self, wanted: str) -> str:
-        return unique(wanted or "value", self._taken)
+        return claim_unique_name(wanted or "value", self._taken)
 
     def choose(self, option: str, given: Sequence[str] | None, defaults: Sequence[str]) -> list[str]:
         """Return the names that were given for an option, if there are as many as needed, or else the defaults."""

@@ -13,7 +13,7 @@ from tracemark.converter.capture.export import has_merged_inputs
 from tracemark.converter.capture.frozen_state import set_up_tensors
 from tracemark.converter.capture.meta_weights import program_tensors
 from tracemark.converter.fx.graphs import placeholders, without_transforms
-from tracemark.converter.fx.interface import Names, output_paths, user_inputs
+from tracemark.converter.fx.interface import UniqueNames, output_paths, user_inputs
 from tracemark.converter.importer.aliasing import Reference
 from tracemark.converter.importer.dispatch import dispatch
 from tracemark.converter.importer.lowering import ImportContext, Lowering, LoweringBuilder
@@ -69,7 +69,7 @@ class Imported:
     request: Request
     entry: EntryPoint
     lifted: list[LiftedTensor]
-    names: Names
+    names: UniqueNames
     refusals: list[Refusal]
     sources: Mapping[str, SourceFile]
 
@@ -90,7 +90,7 @@ class _Importer:
         self.tensors, self.bound = program_tensors(self.program), bound
         states = request.state_names
         chosen_states = states.values() if isinstance(states, Mapping) else states
-        self.names = Names(request.input_names, request.output_names, chosen_states)
+        self.names = UniqueNames(request.input_names, request.output_names, chosen_states)
         self.user_inputs = user_inputs(self.program)
         kept = [one for one in self.user_inputs if not one.is_baked_in]
         chosen = self.names.choose("input_names", request.input_names, [one.path for one in kept])
@@ -99,7 +99,7 @@ class _Importer:
         self.sizes, traced, conditions = accepted.reader, accepted.as_traced, accepted.conditions
         carried = carried_sizes(self.program)
         self.carried = frozenset(one.name for name, one in accepted.by_torch_name.items() if name in carried)
-        size_names = Names(symbol.name for symbol in traced)
+        size_names = UniqueNames(symbol.name for symbol in traced)
         self.ranges = DataRanges(self.program)
         self.context = ImportContext(Graph(), dispatch, table, traced, self.ranges.of, size_names, conditions)
         self.b = LoweringBuilder(self.context)
@@ -213,6 +213,6 @@ class _Importer:
             warn("the program carries no stack traces, so its ops are traced only to their FX nodes")
 
 
-def update_output(names: Names, updated: str, value: Value, fallback: Origin) -> Output:
+def update_output(names: UniqueNames, updated: str, value: Value, fallback: Origin) -> Output:
     """Make the output that gives the next value of a state or of a written input."""
     return Output(names.unique(f"{updated}_updated"), value.op.origins[-1] if value.op else fallback, updated)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch.fx import Node
 
-from tracemark.converter.fx.interface import Names
+from tracemark.converter.fx.interface import UniqueNames
 from tracemark.converter.fx.torch_private import OpOverload
 from tracemark.ir import Builder, Dim, Graph, Symbol, SymDim, Value, dims
 from tracemark.signatures.signature import Condition
@@ -88,7 +88,7 @@ class ImportContext:
     """For each input size, a copy of it that has the narrower range which tracing assumed."""
     data_ranges: Callable[[Any], tuple[float, float]]
     """A function that gives the range which the export established for one of its data-dependent symbols."""
-    size_names: Names
+    size_names: UniqueNames
     conditions: dict[str, Condition] = field(default_factory=dict)
     warnings: dict[str, str] = field(default_factory=dict)
     active_calls: list[object] = field(default_factory=list)

@@ -21,7 +21,7 @@ from tracemark.converter.shapes.input_sizes import DimReader, example_size
 from tracemark.debuginfo.locations import Origin, Refusal
 from tracemark.ir import Dim, TensorType, Value, dims
 from tracemark.ir.dims import Call
-from tracemark.ir.refusals import Unsupported, summary
+from tracemark.ir.refusals import Unsupported, error_summary
 
 
 class _WrongResult(Unsupported):
@@ -66,7 +66,7 @@ class ProgramWalker(Walker):
             self.refusals.append(Refusal(origin, str(error)))
         except Exception as error:
             # The line is more use to the user than a traceback through the compiler.
-            self._note_failure(b, node, origin, f"its lowering failed on these arguments ({summary(error)})")
+            self._note_failure(b, node, origin, f"its lowering failed on these arguments ({error_summary(error)})")
         finally:
             self._depth -= 1
         return map_aggregate(node.meta.get("val"), lambda expected: self._stand_in(b, expected))

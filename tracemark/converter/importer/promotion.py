@@ -59,7 +59,7 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-def floating(dtype: torch.dtype) -> torch.dtype:
+def float_result_dtype(dtype: torch.dtype) -> torch.dtype:
     """Return the result dtype of an op that always gives floats."""
     return dtype if is_inexact(dtype) else torch.get_default_dtype()
 

@@ -28,7 +28,7 @@ from tracemark.converter.fx.torch_private import (
 from tracemark.converter.importer.promotion import RuntimeNumber
 from tracemark.converter.shapes.input_sizes import TRACING_LOWER_BOUND, DimReader
 from tracemark.ir import Dim, Symbol, SymDim, TensorType, Value, dims
-from tracemark.ir.refusals import Unsupported, summary
+from tracemark.ir.refusals import Unsupported, error_summary
 from tracemark.signatures import size_expressions
 
 _SYMBOLIC_FUNCTIONS = {"min": torch.sym_min, "max": torch.sym_max}
@@ -117,7 +117,7 @@ def _trace(
     except Unsupported:
         raise
     except Exception as error:
-        raise Unsupported(f"its decomposition cannot be traced ({summary(error)})") from error
+        raise Unsupported(f"its decomposition cannot be traced ({error_summary(error)})") from error
     reader, assumed = DimReader(fakes.dims), fakes.shape_env.guards[known_guards:]
     return Trace(module, result_specs[0], tuple(one for guard in assumed for one in _relations(guard.expr, reader)))
 

@@ -12,7 +12,7 @@ from tracemark.converter.lowerings.functions import on_floats, term
 from tracemark.ir import Value
 from tracemark.ir.formulas.elementary import expm1
 from tracemark.ir.formulas.terms import Term, where
-from tracemark.ir.types import replaced
+from tracemark.ir.types import with_axis_replaced
 
 
 @lowers("aten.relu")
@@ -62,7 +62,7 @@ def leaky_relu(b: LoweringBuilder, x: Value, slope: Scalar) -> Value:
 
 @lowers("aten.prelu")
 def prelu(b: LoweringBuilder, x: Value, slopes: Value) -> Value:
-    shape = replaced((1,) * (x.rank - 1), 0, slopes.type.numel) if x.rank > 1 else ()
+    shape = with_axis_replaced((1,) * (x.rank - 1), 0, slopes.type.numel) if x.rank > 1 else ()
     return b.build("prelu", x, b.reshape(slopes, shape)).result
 
 

@@ -10,7 +10,7 @@ from tracemark.converter.importer.promotion import (
     Scalar,
     as_tensor,
     computing_dtype,
-    floating,
+    float_result_dtype,
     promoted,
     result_dtype,
 )
@@ -27,7 +27,7 @@ _ON_BOOLS = {"add": "logical_or", "mul": "logical_and", "maximum": "logical_or",
 def _float_function(kind: str, b: LoweringBuilder, x: Value) -> Value:
     if kind in _ROUNDINGS and not x.dtype.is_floating_point:
         return x
-    return b.build(kind, b.cast(x, floating(x.dtype))).result
+    return b.build(kind, b.cast(x, float_result_dtype(x.dtype))).result
 
 
 for _kind in FLOAT_FUNCTIONS:
@@ -38,7 +38,7 @@ for _kind in FLOAT_FUNCTIONS:
 
 @lowers("aten.rsqrt", "prims.rsqrt")
 def rsqrt(b: LoweringBuilder, x: Value) -> Value:
-    dtype = floating(x.dtype)
+    dtype = float_result_dtype(x.dtype)
     return b.cast(b.reciprocal(b.sqrt(widened(b, b.cast(x, dtype)))), dtype)
 
 
@@ -82,7 +82,7 @@ def rsub(b: LoweringBuilder, x: Value, y: Argument, alpha: Scalar = 1) -> Value:
 
 @lowers("aten.div.Tensor", "aten.div.Scalar", "aten.true_divide")
 def divide(b: LoweringBuilder, x: Argument, y: Argument) -> Value:
-    return binary("div", b, x, y, floating(result_dtype(x, y)))
+    return binary("div", b, x, y, float_result_dtype(result_dtype(x, y)))
 
 
 lowers("prims.div")(partial(binary, "div"))

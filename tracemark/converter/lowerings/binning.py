@@ -14,7 +14,7 @@ from tracemark.converter.lowerings.searching import insertion_points
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.refusals import Unsupported
-from tracemark.ir.types import replaced
+from tracemark.ir.types import with_axis_replaced
 
 _SEGMENT_REDUCTIONS = {
     "sum": ("sum", 0.0),
@@ -138,7 +138,9 @@ def segment_reduce(
         edges = b.cast(offsets, torch.int64)
     elif lengths:
         lengths = b.cast(lengths, torch.int64)
-        edges = b.cumsum(b.concat([b.full(replaced(lengths.shape, axis, 1), 0, torch.int64), lengths], axis), axis=axis)
+        edges = b.cumsum(
+            b.concat([b.full(with_axis_replaced(lengths.shape, axis, 1), 0, torch.int64), lengths], axis), axis=axis
+        )
         if not unsafe:
             require_all(b, b.less_equal(0, lengths), "expected no negative lengths")
             require_all(b, b.equal(b.select(edges, axis, -1), x.shape[axis]), "the lengths do not add up")
@@ -154,7 +156,7 @@ def segment_reduce(
     name, start = _SEGMENT_REDUCTIONS[reduction]
     wide = widened(b, x)
     starts = b.expand(
-        as_tensor(b, start if initial is None else initial, wide.dtype), replaced(x.shape, axis, count + 2)
+        as_tensor(b, start if initial is None else initial, wide.dtype), with_axis_replaced(x.shape, axis, count + 2)
     )
     binned = b.call(aten.scatter_reduce.two, starts, axis, b.expand(per_element(bins), x.shape), wide, name)
     reduced = b.slice(binned, axis, 1, count + 1)

@@ -6,7 +6,7 @@ from typing import Any
 from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.dispatch import lowers_complex
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
-from tracemark.converter.importer.promotion import Argument, floating, promoted
+from tracemark.converter.importer.promotion import Argument, float_result_dtype, promoted
 from tracemark.ir import Value
 from tracemark.ir.formulas.elementary import atan2, hypot
 from tracemark.ir.formulas.signs import copysign, is_inf
@@ -57,7 +57,7 @@ def _terms(b: LoweringBuilder, z: Value) -> list[Term]:
 def angle(b: LoweringBuilder, z: Value) -> Value:
     if z.dtype.is_complex:
         return atan2(*reversed(_terms(b, z))).value
-    x = Term(b, z).to(floating(z.dtype))
+    x = Term(b, z).to(float_result_dtype(z.dtype))
     return where(x.is_nan(), x, (x < 0).to(x.dtype) * math.pi).value
 
 

@@ -13,7 +13,7 @@ from tracemark.ir import Builder, Dim, Value, dims
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.ops.convolution import transposed_size, window_count
 from tracemark.ir.ops.normalization import per_channel
-from tracemark.ir.types import replaced
+from tracemark.ir.types import with_axis_replaced
 
 
 def _split_groups(b: LoweringBuilder, weight: Value, groups: Dim) -> Value:
@@ -155,7 +155,7 @@ def _add_patches(b: Builder, patches: Value, sizes: Sizes, strides: Sizes, paddi
     x = b.transpose(patches, [0, 1, *(axis + shift for axis in range(2, 2 + count) for shift in (0, count))])
     for axis, (size, stride, pad, dilation) in enumerate(zip(sizes, strides, padding, dilations, strict=True), 2):
         width, length = x.shape[axis : axis + 2]
-        x = b.reshape(x, replaced(replaced(x.shape, axis + 1), axis, width * length))
+        x = b.reshape(x, with_axis_replaced(with_axis_replaced(x.shape, axis + 1), axis, width * length))
         tap = b.iota(width, 0, 2)
         start = b.sub(b.add(b.iota(size), pad), b.mul(tap, dilation))
         patch = b.div(start, stride)

@@ -7,11 +7,11 @@ from typing import Literal, TypeAlias
 import torch
 
 from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
-from tracemark.converter.importer.promotion import floating
+from tracemark.converter.importer.promotion import float_result_dtype
 from tracemark.ir import Dim, Value, dims
 from tracemark.ir.ops.complex_numbers import as_pairs, conjugate_pairs, from_pairs
 from tracemark.ir.refusals import Unsupported
-from tracemark.ir.types import replaced
+from tracemark.ir.types import with_axis_replaced
 
 Halved: TypeAlias = Literal["input", "output"] | None
 """Which side of a transform has Hermitian symmetry, and so stores only half of the last transformed axis."""
@@ -36,10 +36,10 @@ def transform(
     """Build a Fourier transform. `lengths` maps each transformed axis to the length of the whole signal along it."""
     is_real = not x.dtype.is_complex
     if not lengths:
-        return b.cast(x, floating(x.dtype).to_complex())
+        return b.cast(x, float_result_dtype(x.dtype).to_complex())
     for length in lengths.values():
         b.ensure_at_most(1, length)
-    signal = b.unsqueeze(b.cast(x, floating(x.dtype)), -1) if is_real else as_pairs(b, x)
+    signal = b.unsqueeze(b.cast(x, float_result_dtype(x.dtype)), -1) if is_real else as_pairs(b, x)
     if inverse and not is_real:
         signal = conjugate_pairs(b, signal)
     scaled = partial(_scaled, b, dims.product(lengths.values()), norm or "backward", inverse)
@@ -59,7 +59,7 @@ def resized(b: LoweringBuilder, x: Value, axis: int, length: Dim) -> Value:
     x, nothing = b.slice(x, axis, 0, kept), (0,) * x.rank
     if kept == length:
         return x
-    return b.build("pad", x, 0, before=nothing, after=replaced(nothing, axis, length - kept)).result
+    return b.build("pad", x, 0, before=nothing, after=with_axis_replaced(nothing, axis, length - kept)).result
 
 
 def _from_half_spectrum(b: LoweringBuilder, signal: Value, lengths: Mapping[int, Dim]) -> Value:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 
 from tracemark.converter.importer.lowering import Lowering, LoweringBuilder, lowers
-from tracemark.converter.importer.promotion import Argument, as_tensor, floating, result_dtype
+from tracemark.converter.importer.promotion import Argument, as_tensor, float_result_dtype, result_dtype
 from tracemark.converter.lowerings.arithmetic import divide
 from tracemark.ir import Builder, Value
 from tracemark.ir.formulas import (
@@ -123,7 +123,7 @@ def _on_unrounded_numbers(formula: _Formula) -> Lowering:
 
 def on_floats(formula: _Formula) -> Lowering:
     """Make a lowering from a formula that takes floats, to which integer arguments are converted first."""
-    return lambda b, *arguments: _apply(formula, b, arguments, floating(result_dtype(*arguments)))
+    return lambda b, *arguments: _apply(formula, b, arguments, float_result_dtype(result_dtype(*arguments)))
 
 
 for _table, _lowering_of in ((_ON_FLOATS, on_floats), (_ON_NUMBERS, _on_numbers)):
@@ -155,11 +155,11 @@ def round_to_decimals(b: LoweringBuilder, x: Value, *, decimals: int) -> Value:
 
 @lowers("aten.logit")
 def logit(b: LoweringBuilder, x: Value, eps: float | None) -> Value:
-    chance = term(b, x, floating(x.dtype))
+    chance = term(b, x, float_result_dtype(x.dtype))
     if eps is not None and eps >= 0:
         lowest = chance.constant(eps)
         chance = where(chance < lowest, lowest, chance.minimum(1 - lowest))
-    return (chance / (1 - chance)).log().to(floating(x.dtype)).value
+    return (chance / (1 - chance)).log().to(float_result_dtype(x.dtype)).value
 
 
 @lowers("aten.nan_to_num")

@@ -11,7 +11,7 @@ from tracemark.converter.importer.promotion import Scalar, as_tensor
 from tracemark.converter.lowerings.checks import checked_indices, require_all
 from tracemark.ir import Dim, Op, Shape, Value, dims
 from tracemark.ir.refusals import Unsupported
-from tracemark.ir.types import broadcast, replaced
+from tracemark.ir.types import broadcast, with_axis_replaced
 
 
 def is_mask(index: Value) -> bool:
@@ -135,8 +135,8 @@ def take_along_dim(b: LoweringBuilder, x: Value, indices: Value, dim: int | None
     if dim is None:
         return index_select(b, b.flatten(x), 0, indices)
     axis = axis_of(x, dim)
-    others = broadcast(replaced(x.shape, axis, 1), replaced(indices.shape, axis, 1))
-    x, indices = (b.expand(one, replaced(others, axis, one.shape[axis])) for one in (x, indices))
+    others = broadcast(with_axis_replaced(x.shape, axis, 1), with_axis_replaced(indices.shape, axis, 1))
+    x, indices = (b.expand(one, with_axis_replaced(others, axis, one.shape[axis])) for one in (x, indices))
     return _gather_along(b, x, axis, indices, from_end=True)
 
 

@@ -13,7 +13,7 @@ from tracemark.converter.lowerings.reductions import mean, sum_
 from tracemark.ir import Dim, Value
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.refusals import Unsupported
-from tracemark.ir.types import replaced
+from tracemark.ir.types import with_axis_replaced
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -37,7 +37,7 @@ def _class_axis(x: Value) -> int:
 def _weighted(b: LoweringBuilder, x: Value, weight: Value | None) -> Value:
     if weight is None:
         return x
-    per_class = b.reshape(b.cast(weight, x.dtype), replaced((1,) * x.rank, _class_axis(x), weight.shape[0]))
+    per_class = b.reshape(b.cast(weight, x.dtype), with_axis_replaced((1,) * x.rank, _class_axis(x), weight.shape[0]))
     return b.build("mul", x, per_class).result
 
 
@@ -51,7 +51,7 @@ def _loss_at_targets(
     smoothing: float = 0.0,
 ) -> Value:
     axis, dtype = _class_axis(log_probabilities), log_probabilities.dtype
-    target = b.reshape(b.cast(target, torch.int64), replaced(log_probabilities.shape, axis))
+    target = b.reshape(b.cast(target, torch.int64), with_axis_replaced(log_probabilities.shape, axis))
     ignored = b.equal(target, ignore_index)
     classes = checked_indices(b, b.where(ignored, 0, target), log_probabilities.shape[axis])
     picked = b.reshape(b.gather_elements(log_probabilities, b.unsqueeze(classes, axis), axis=axis), target.shape)

@@ -12,7 +12,7 @@ from tracemark.converter.lowerings.checks import checked_indices
 from tracemark.converter.lowerings.pooling import Slide, adaptive_windows, even_slides, has_pool_kernel, pool, slides_of
 from tracemark.converter.lowerings.windows import Sizes, Windows, per_axis, without_axis
 from tracemark.ir import Builder, Dim, Value, dims
-from tracemark.ir.types import replaced
+from tracemark.ir.types import with_axis_replaced
 
 
 def _winners(b: Builder, taps: Value, axis: int) -> Value:
@@ -86,7 +86,9 @@ def _fractional_max_pool(
     for axis, (column, size) in enumerate(zip(columns, per_axis(output_size, count), strict=True), len(leading)):
         shape = results[0].shape
         sample = b.reshape(b.select(samples, 2, column), leading + (1,) * count)
-        starts = b.expand(_fractional_starts(b, sample, axis, shape[axis] - 1, size), replaced(shape, axis, size))
+        starts = b.expand(
+            _fractional_starts(b, sample, axis, shape[axis] - 1, size), with_axis_replaced(shape, axis, size)
+        )
         results = [b.gather_elements(one, starts, axis=axis) for one in results]
     return results
 

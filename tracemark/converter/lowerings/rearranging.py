@@ -11,7 +11,7 @@ from tracemark.converter.importer.promotion import promoted
 from tracemark.converter.lowerings import views
 from tracemark.converter.lowerings.checks import require_all
 from tracemark.ir import Dim, Value, dims
-from tracemark.ir.types import replaced
+from tracemark.ir.types import with_axis_replaced
 
 
 @lowers("aten.cat.default", "aten.concat.default", "aten.concatenate.default", "prims.cat")
@@ -62,8 +62,8 @@ def repeat_interleave(
     if isinstance(counts, Value):
         positions = repeated_positions(b, b.expand(b.cast(counts, torch.int64), (size,)), output_size=output_size)
         return b.build("gather", x, positions, axis=axis).result
-    copies = b.expand(b.unsqueeze(x, axis + 1), replaced(x.shape, axis, size, counts))
-    return b.reshape(copies, replaced(x.shape, axis, size * counts))
+    copies = b.expand(b.unsqueeze(x, axis + 1), with_axis_replaced(x.shape, axis, size, counts))
+    return b.reshape(copies, with_axis_replaced(x.shape, axis, size * counts))
 
 
 @lowers("aten.flip", "prims.rev")

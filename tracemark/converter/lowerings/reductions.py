@@ -10,10 +10,10 @@ from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.importer.promotion import is_inexact
 from tracemark.ir import Dim, Value, dims
-from tracemark.ir.doubling import combining, running
+from tracemark.ir.doubling import combining, prefix_scan
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.refusals import Unsupported
-from tracemark.ir.types import replaced
+from tracemark.ir.types import with_axis_replaced
 
 Axes: TypeAlias = int | Sequence[int] | None
 """The `dim` argument of a reduction. None, or an empty list, means all axes."""
@@ -137,8 +137,8 @@ def _fold(b: LoweringBuilder, kind: str, identity: int, x: Value, dim: Axes, kee
     totals = x
     for axis in axes_of(x, dim):
         if not dims.at_most(1, x.shape[axis]):
-            totals = b.concat([b.full(replaced(totals.shape, axis, 1), identity, x.dtype), totals], axis)
-        totals = b.unsqueeze(b.select(running(b, totals, axis, combining(kind)), axis, -1), axis)
+            totals = b.concat([b.full(with_axis_replaced(totals.shape, axis, 1), identity, x.dtype), totals], axis)
+        totals = b.unsqueeze(b.select(prefix_scan(b, totals, axis, combining(kind)), axis, -1), axis)
     return b.reshape(totals, reduced_shape(x, dim, keepdim))
 
 
@@ -183,10 +183,10 @@ lowers("aten.cumprod")(partial(_accumulate, "cumprod"))
 def _running_extreme(kind: str, b: LoweringBuilder, x: Value, dim: int) -> tuple[Value, Value]:
     """Return the running extremes, each with the position of the latest element to equal it, or of the latest NaN."""
     rows, axis = along(b, as_numbers(b, x), dim)
-    extremes = running(b, rows, axis, combining(kind))
+    extremes = prefix_scan(b, rows, axis, combining(kind))
     is_record = b.logical_or(b.equal(rows, extremes), b.call(aten.isnan.default, rows))
     records = b.where(is_record, b.iota(rows.shape[axis], axis, rows.rank), 0)
-    positions = running(b, records, axis, combining("maximum"))
+    positions = prefix_scan(b, records, axis, combining("maximum"))
     return b.reshape(b.cast(extremes, x.dtype), x.shape), b.reshape(positions, x.shape)
 
 
@@ -197,5 +197,7 @@ lowers("aten.cummin")(partial(_running_extreme, "minimum"))
 @lowers("aten.logcumsumexp", "aten._logcumsumexp")
 def logcumsumexp(b: LoweringBuilder, x: Value, dim: int) -> Value:
     rows, axis = along(b, widened(b, x), dim)
-    totals = running(b, rows, axis, lambda inner, earlier, later: inner.call(aten.logaddexp.default, earlier, later))
+    totals = prefix_scan(
+        b, rows, axis, lambda inner, earlier, later: inner.call(aten.logaddexp.default, earlier, later)
+    )
     return b.reshape(b.cast(totals, x.dtype), x.shape)

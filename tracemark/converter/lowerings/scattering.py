@@ -13,7 +13,7 @@ from tracemark.converter.lowerings.checks import checked_indices
 from tracemark.converter.lowerings.indexing import Selection, as_positions, clamp_subscript, is_mask
 from tracemark.ir import Shape, Value, dims
 from tracemark.ir.ops.indexing import scatter_slices
-from tracemark.ir.types import broadcast, is_half, replaced
+from tracemark.ir.types import broadcast, is_half, with_axis_replaced
 
 _REDUCTIONS: dict[str | None, str] = {
     None: "none",
@@ -47,7 +47,7 @@ def _put_by_mask(
     values = _assignable(b, values, x.rank - mask.rank + 1)
     if values.shape[axis] != 1:
         return None
-    values = b.reshape(values, replaced(values.shape, axis, *[1] * mask.rank))
+    values = b.reshape(values, with_axis_replaced(values.shape, axis, *[1] * mask.rank))
     chosen = b.reshape(b.cast(mask, torch.bool), mask.shape + (1,) * (x.rank - axis - mask.rank))
     return b.build("where", chosen, b.call(aten.add.Tensor, x, values) if accumulate else values, x).result
 
@@ -163,7 +163,7 @@ def index_reduce(
     b: LoweringBuilder, x: Value, dim: int, indices: Value, source: Value, reduce: str, *, include_self: bool = True
 ) -> Value:
     positions, source = as_positions(b, indices), b.with_rank(source, 1)
-    along_axis = b.reshape(positions, replaced((1,) * source.rank, axis_of(x, dim), *positions.shape))
+    along_axis = b.reshape(positions, with_axis_replaced((1,) * source.rank, axis_of(x, dim), *positions.shape))
     return scatter(b, x, dim, b.expand(along_axis, source.shape), source, reduce, include_self=include_self)
 
 

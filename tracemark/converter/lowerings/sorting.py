@@ -10,9 +10,9 @@ from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Argument, as_tensor
 from tracemark.converter.lowerings.reductions import all_, along, any_, as_numbers, reduced_shape, sum_
 from tracemark.ir import Dim, Value, dims
-from tracemark.ir.doubling import combining, running
+from tracemark.ir.doubling import combining, prefix_scan
 from tracemark.ir.refusals import Unsupported
-from tracemark.ir.types import replaced
+from tracemark.ir.types import with_axis_replaced
 
 _TIES = "torch does not specify which index it gives among equal values"
 _POSITIONS = 1
@@ -73,7 +73,7 @@ def _median(skips_nan: bool, b: LoweringBuilder, x: Value, dim: int, keepdim: bo
     """Return the median and its index. Of two middle elements, the median is the lower."""
     rows, axis = along(b, x, dim)
     length = rows.shape[axis]
-    rank = b.full(replaced(rows.shape, axis, 1), (length - 1) // 2, torch.int64)
+    rank = b.full(with_axis_replaced(rows.shape, axis, 1), (length - 1) // 2, torch.int64)
     if x.dtype.is_floating_point:
         numbers = _count_of_numbers(b, rows, axis)
         if skips_nan:
@@ -108,7 +108,7 @@ def mode(b: LoweringBuilder, x: Value, dim: int, keepdim: bool) -> list[Value]:
     values, positions = sorted_along(b, rows, axis)
     ranks = b.iota(rows.shape[axis], axis, rows.rank)
     previous = b.gather(values, b.sub(b.iota(rows.shape[axis]), 1), axis=axis)
-    run_starts = running(b, b.where(b.equal(values, previous), 0, ranks), axis, combining("maximum"))
+    run_starts = prefix_scan(b, b.where(b.equal(values, previous), 0, ranks), axis, combining("maximum"))
     longest_end = b.argmax(b.sub(ranks, run_starts), axis=axis)
     shape = reduced_shape(x, dim, keepdim)
     value, position = (b.reshape(b.gather_elements(one, longest_end, axis=axis), shape) for one in (values, positions))

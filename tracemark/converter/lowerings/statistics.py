@@ -8,7 +8,7 @@ import torch
 
 from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
-from tracemark.converter.importer.promotion import Scalar, as_tensor, floating
+from tracemark.converter.importer.promotion import Scalar, as_tensor, float_result_dtype
 from tracemark.converter.lowerings.reductions import (
     Axes,
     axes_of,
@@ -67,7 +67,7 @@ def primitive_var(
 def logsumexp(b: LoweringBuilder, x: Value, dim: Axes, keepdim: bool) -> Any:
     if x.dtype.is_complex:
         return NotImplemented
-    dtype = floating(x.dtype)
+    dtype = float_result_dtype(x.dtype)
     wide = widened(b, b.cast(x, dtype))
     peak = reduce(b, "reduce_max", wide, dim, keepdim=True)
     # Shifting by an infinite peak would turn it into NaN.

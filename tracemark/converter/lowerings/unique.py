@@ -8,7 +8,7 @@ from tracemark.converter.lowerings.sorting import sorted_along
 from tracemark.ir import Value, dims
 from tracemark.ir.ops.creation import INDEX_SCALAR
 from tracemark.ir.refusals import Unsupported
-from tracemark.ir.types import replaced
+from tracemark.ir.types import with_axis_replaced
 
 
 def _runs(b: LoweringBuilder, x: Value, axis: int) -> tuple[Value, Value, Value]:
@@ -31,7 +31,7 @@ def _runs(b: LoweringBuilder, x: Value, axis: int) -> tuple[Value, Value, Value]
 
 def _lexicographic_order(b: LoweringBuilder, x: Value, axis: int) -> Value:
     """Return the order of the slices along an axis, by a stable sort on each of their elements from last to first."""
-    length, width = x.shape[axis], dims.product(replaced(x.shape, axis))
+    length, width = x.shape[axis], dims.product(with_axis_replaced(x.shape, axis))
     keys = b.reshape(b.move_axis(as_numbers(b, x), axis, -1), (width, length))
     if width == 1:
         return sorted_along(b, b.flatten(keys), 0)[1]

@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.ir import Dim, Shape, SymDim, Value, dims
 from tracemark.ir.refusals import Unsupported
-from tracemark.ir.types import replaced
+from tracemark.ir.types import with_axis_replaced
 
 _TO_THE_END = 2**62
 
@@ -39,7 +39,7 @@ def flatten(b: LoweringBuilder, x: Value, start: int, end: int) -> Value:
 
 @lowers("aten.unflatten.int")
 def unflatten(b: LoweringBuilder, x: Value, dim: int, sizes: Sequence[Dim]) -> Value:
-    return b.reshape(x, replaced(x.shape, axis_of(x, dim), *_inferred(sizes, x.shape[dim])))
+    return b.reshape(x, with_axis_replaced(x.shape, axis_of(x, dim), *_inferred(sizes, x.shape[dim])))
 
 
 @lowers("prims.split_dim")
@@ -164,7 +164,7 @@ def unfold(b: LoweringBuilder, x: Value, dim: int, width: Dim, step: Dim) -> Val
     b.ensure_at_most(width, x.shape[axis])
     count = (x.shape[axis] - width) // step + 1
     if width == step:
-        windows = b.reshape(b.slice(x, axis, 0, count * width), replaced(x.shape, axis, count, width))
+        windows = b.reshape(b.slice(x, axis, 0, count * width), with_axis_replaced(x.shape, axis, count, width))
     else:
         windows = b.gather(x, b.add(b.mul(b.iota(count, 0, 2), step), b.iota(width)), axis=axis)
     return b.move_axis(windows, axis + 1, -1)

@@ -8,7 +8,7 @@ import torch
 
 from tracemark.ir import Builder, Dim, Value
 from tracemark.ir.constants import Number
-from tracemark.ir.types import is_half, replaced
+from tracemark.ir.types import is_half, with_axis_replaced
 
 Sizes: TypeAlias = Sequence[Dim]
 
@@ -33,7 +33,7 @@ def aligned(b: Builder, table: Value, x: Value, axis: int) -> Value:
 
 
 def without_axis(b: Builder, x: Value, axis: int) -> Value:
-    return b.reshape(x, replaced(x.shape, axis))
+    return b.reshape(x, with_axis_replaced(x.shape, axis))
 
 
 @dataclass(frozen=True, slots=True)

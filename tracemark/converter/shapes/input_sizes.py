@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from tracemark.converter.fx.graphs import graphs_of
-from tracemark.converter.fx.interface import Names, user_inputs
+from tracemark.converter.fx.interface import UniqueNames, user_inputs
 from tracemark.converter.fx.torch_private import tree_leaves
 from tracemark.ir import Dim, Symbol, SymDim, dims
 from tracemark.signatures.size_expressions import FUNCTIONS
@@ -119,7 +119,7 @@ def given_minimums(program: ExportedProgram, dynamic_shapes: Sequence[Any] = ())
 
 def traced_symbols(program: ExportedProgram, inputs: Mapping[Node, str]) -> dict[sympy.Expr, Symbol]:
     """Make a symbol for each size of the named inputs, with the range that tracing assumed."""
-    chosen, taken = size_names(program), Names(FUNCTIONS, ["inf", "nan"])
+    chosen, taken = size_names(program), UniqueNames(FUNCTIONS, ["inf", "nan"])
     sizes = [(name, axis, size) for node, name in inputs.items() for axis, size in _symbolic_sizes(node)]
     symbols: dict[sympy.Expr, Symbol] = {}
     # A size is named after an axis that it is, in preference to one that is derived from it.

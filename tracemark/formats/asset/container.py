@@ -31,7 +31,7 @@ from tracemark.support.json_files import check_version
 from tracemark.support.limits import LARGEST_INDEX, check_size
 from tracemark.support.mapped_files import Digest, check_digests, mapped_files, unchanged
 from tracemark.support.staging import Approval
-from tracemark.support.threads import writing_behind
+from tracemark.support.threads import background_writer
 from tracemark.version import VERSION
 
 DATA_LOCATION = "data"
@@ -75,7 +75,7 @@ class AssetWriter:
         # Digests have a fixed size, so the index's length is known before they are.
         data_start = align(_HEADER.size + len(encode_index(index)), _DATA_ALIGNMENT)
         with replacing(path, approve) as file:
-            with writing_behind(file, sum(segment.length for segment in self.segments)) as writer:
+            with background_writer(file, sum(segment.length for segment in self.segments)) as writer:
                 written = []
                 for segment, read in zip(self.segments, self._contents, strict=True):
                     writer.seek(data_start + segment.offset)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from tracemark.ir.formulas.terms import Term, iterate, where
-from tracemark.ir.matching import uniform
+from tracemark.ir.matching import uniform_number
 
 _MOST_UNROLLED = 32
 
@@ -22,7 +22,9 @@ class Family:
     def __call__(self, x: Term, degree: Term) -> Term:
         """Evaluate the member of a degree. A degree is rounded towards zero, and a negative one gives 0."""
         whole = degree.to(torch.int64)
-        return where(whole < 1, whole.equal(0).to(x.dtype), self._of_positive_degree(x, whole, uniform(degree.value)))
+        return where(
+            whole < 1, whole.equal(0).to(x.dtype), self._of_positive_degree(x, whole, uniform_number(degree.value))
+        )
 
     def _of_positive_degree(self, x: Term, degree: Term, known_degree: object) -> Term:
         current, previous = self.linear(x), x.constant(1)

@@ -97,7 +97,7 @@ class CachedAttention:
         return join_heads(b, b.attention(*operands, scale=scale, causal=False, zero_blind_rows=False)), keys, values
 
 
-def split_and_zeroed(b: Builder, joined: Value, heads: int, sighted: Value | None) -> Value:
+def split_heads_and_mask_rows(b: Builder, joined: Value, heads: int, sighted: Value | None) -> Value:
     """Split a kernel's result into heads, and multiply it by the factor from `additive_mask`."""
     if sighted and sighted.shape[1] == 1:
         joined, sighted = b.mul(joined, b.reshape(sighted, (sighted.shape[0], sighted.shape[2], 1))), None

@@ -11,7 +11,7 @@ from tracemark.ir.definition import define
 from tracemark.ir.dims import Dim
 from tracemark.ir.graph import Value
 from tracemark.ir.integer_bounds import integer_bounds
-from tracemark.ir.types import TensorType, check, check_axis, common_dtype, replaced, shapes_differ
+from tracemark.ir.types import TensorType, check, check_axis, common_dtype, shapes_differ, with_axis_replaced
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
@@ -77,7 +77,7 @@ class Gather:
     def infer(x: TensorType, indices: TensorType, *, axis: int) -> TensorType:
         check_axis(x, axis)
         _check_indices(indices)
-        return x.with_shape(replaced(x.shape, axis, *indices.shape))
+        return x.with_shape(with_axis_replaced(x.shape, axis, *indices.shape))
 
     @staticmethod
     def evaluate(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
@@ -152,12 +152,12 @@ class ScatterND:
 def scatter_slices(b: Builder, x: Value, axis: int, indices: Value, updates: Value, reduction: str = "none") -> Value:
     """Write `updates` where `gather` would read with these indices. It has the shape that `gather` would give."""
     count = indices.type.numel
-    updates = b.reshape(updates, replaced(x.shape, axis, count))
+    updates = b.reshape(updates, with_axis_replaced(x.shape, axis, count))
     if updates.type.numel == 0:
         return x
     if axis == 0 and reduction == "none":
         return b.build("scatter_nd", x, b.reshape(indices, (count, 1)), updates).result
-    indices = b.expand(b.reshape(indices, replaced((1,) * x.rank, axis, count)), updates.shape)
+    indices = b.expand(b.reshape(indices, with_axis_replaced((1,) * x.rank, axis, count)), updates.shape)
     return b.build("scatter_elements", x, indices, updates, axis=axis, reduction=reduction).result
 
 

@@ -11,7 +11,7 @@ from tracemark.ir.builder import Builder
 from tracemark.ir.constants import Constant, Recipe
 from tracemark.ir.definition import define
 from tracemark.ir.graph import Value
-from tracemark.ir.types import TensorType, check, replaced
+from tracemark.ir.types import TensorType, check, with_axis_replaced
 
 FP8 = torch.float8_e4m3fn
 LARGEST_CODE = {torch.int8: 127, torch.uint8: 127, FP8: 448}
@@ -135,7 +135,7 @@ class QuantizedLinear:
     ) -> Value:
         if activations in ("row", "tensor"):
             return in_integers(b, x, codes, scales, bias, activations=activations, input_scale=input_scale, tied=tied)
-        shape = replaced(x.shape, x.rank - 1, codes.shape[0])
+        shape = with_axis_replaced(x.shape, x.rank - 1, codes.shape[0])
         if tied:
             x = b.reshape(x, (x.type.with_axis(x.rank - 1, 1).numel, x.shape[-1]))
         if activations == "static":

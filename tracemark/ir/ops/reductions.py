@@ -13,10 +13,10 @@ from tracemark.ir import dims
 from tracemark.ir.builder import Builder
 from tracemark.ir.definition import OpDef, define, register
 from tracemark.ir.dims import Dim
-from tracemark.ir.doubling import combining, running
+from tracemark.ir.doubling import combining, prefix_scan
 from tracemark.ir.graph import Value
 from tracemark.ir.ops.creation import INDEX_SCALAR
-from tracemark.ir.types import TensorType, check, check_axis, is_integer, replaced
+from tracemark.ir.types import TensorType, check, check_axis, is_integer, with_axis_replaced
 
 
 def reduced_type(x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
@@ -81,13 +81,13 @@ class CumProd:
     @staticmethod
     def decompose(b: Builder, x: Value, *, axis: int) -> Value:
         if is_integer(x.dtype):
-            return running(b, x, axis, combining("mul"))
+            return prefix_scan(b, x, axis, combining("mul"))
 
         # Floats go in order: a run of large factors may overflow on its own, though a zero came before it.
         def multiply(inner: Builder, step: Value, product: Value) -> list[Value]:
             return [inner.mul(product, inner.gather(x, step, axis=axis))] * 2
 
-        ones = b.full(replaced(x.shape, axis), 1.0, x.dtype)
+        ones = b.full(with_axis_replaced(x.shape, axis), 1.0, x.dtype)
         body = b.region([INDEX_SCALAR, ones.type], multiply)
         _, products = b.scan(ones, regions=[body], length=x.shape[axis], rows=(ones.type,))
         return b.move_axis(products, 0, axis)

@@ -9,10 +9,10 @@ from collections.abc import Callable
 import torch
 
 from tracemark.ir import Builder, Op, Rules, Value
-from tracemark.ir.matching import either_order, producer, single_use_producer, split_number, uniform
+from tracemark.ir.matching import either_order, producer, single_use_producer, split_number, uniform_number
 from tracemark.ir.ops.attention import Attention, additive_mask, replaces_scores
 from tracemark.ir.ops.control_flow import choose
-from tracemark.ir.types import is_half, replaced
+from tracemark.ir.types import is_half, with_axis_replaced
 
 RULES = Rules()
 
@@ -64,9 +64,9 @@ def _readings(b: Builder, scores: Value) -> list[tuple[Value, Value | None]]:
         return list(either_order(added))
     if choice := single_use_producer(scores, "where"):
         condition, kept, otherwise = choice.operands
-        if uniform(otherwise) == -math.inf:
+        if uniform_number(otherwise) == -math.inf:
             return [(kept, condition)]
-        if uniform(kept) == -math.inf:
+        if uniform_number(kept) == -math.inf:
             return [(otherwise, b.logical_not(condition))]
     return [(scores, None)]
 
@@ -76,7 +76,7 @@ def _scaled_product(scores: Value) -> tuple[Op, float] | None:
     if scaled := split_number(single_use_producer(scores, "mul")):
         scores, scale = scaled
     elif (quotient := single_use_producer(scores, "div")) and isinstance(
-        divisor := uniform(quotient.operands[1]), float
+        divisor := uniform_number(quotient.operands[1]), float
     ):
         scores, scale = quotient.operands[0], 1 / divisor if divisor else math.inf
     product = single_use_producer(scores, "matmul")
@@ -88,7 +88,7 @@ def shrink_mask(b: Builder, op: Op) -> Value | None:
     """Drop a mask that hides nothing, and pass a broadcast mask as it was before the broadcast."""
     q, k, v, *masks = op.operands
     for mask in masks:
-        if uniform(mask) == (True if mask.dtype == torch.bool else 0):
+        if uniform_number(mask) == (True if mask.dtype == torch.bool else 0):
             return b.build("attention", q, k, v, **op.attributes).result
         if expanded := producer(mask, "expand"):
             return b.build("attention", q, k, v, b.with_rank(expanded.operands[0], 4), **op.attributes).result
@@ -112,9 +112,9 @@ def _before_repeating_heads(b: Builder, heads: Value) -> Value | None:
     if not repeat or repeat.result.rank != 5:
         return None
     single, (batch, groups, copies, *rest) = repeat.operands[0], repeat.result.shape
-    if single.shape != replaced(repeat.result.shape, 2, 1) or heads.shape != (batch, groups * copies, *rest):
+    if single.shape != with_axis_replaced(repeat.result.shape, 2, 1) or heads.shape != (batch, groups * copies, *rest):
         return None
-    return b.reshape(single, replaced(single.shape, 2))
+    return b.reshape(single, with_axis_replaced(single.shape, 2))
 
 
 def is_kernel_scale(scale: float) -> bool:

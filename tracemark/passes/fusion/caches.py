@@ -12,11 +12,11 @@ from functools import partial
 import torch
 
 from tracemark.ir import Builder, Dim, EntryPoint, Module, Op, Rewriter, Value, dims
-from tracemark.ir.matching import producer, uniform
+from tracemark.ir.matching import producer, uniform_number
 from tracemark.ir.ops.attention import join_heads
-from tracemark.ir.ops.attention_kernels import split_and_zeroed
+from tracemark.ir.ops.attention_kernels import split_heads_and_mask_rows
 from tracemark.ir.ops.control_flow import choose
-from tracemark.ir.types import replaced
+from tracemark.ir.types import with_axis_replaced
 from tracemark.passes.fusion.attention import bias_and_row_factor, fits_kernels, head_count, recomputed_on_nan
 from tracemark.signatures.signature import Condition
 
@@ -96,7 +96,10 @@ def _attend_to_caches(attention: Op, causal: bool, b: Builder) -> list[Value]:
     def without_spare_room(inner: Builder) -> list[Value]:
         return [inner.gather(cache, inner.iota(cache.shape[2]), axis=2) for cache in caches]
 
-    return [*caches, recomputed_on_nan(b, attention, split_and_zeroed(b, mixed, heads, factor), without_spare_room)]
+    return [
+        *caches,
+        recomputed_on_nan(b, attention, split_heads_and_mask_rows(b, mixed, heads, factor), without_spare_room),
+    ]
 
 
 def _with_nan_scores(b: Builder, mixed: Value, q: Value, k: Value, heads: int, key_heads: int) -> Value:
@@ -106,7 +109,7 @@ def _with_nan_scores(b: Builder, mixed: Value, q: Value, k: Value, heads: int, k
 
     def marked(inner: Builder) -> Value:
         by_query = inner.nan_marks(inner.reshape(q, grouped), axes=(4,))
-        by_key_head = inner.nan_marks(inner.reshape(k, replaced(grouped, 3, 1)), axes=(1, 4))
+        by_key_head = inner.nan_marks(inner.reshape(k, with_axis_replaced(grouped, 3, 1)), axes=(1, 4))
         return inner.reshape(inner.add(inner.reshape(mixed, grouped), inner.add(by_query, by_key_head)), mixed.shape)
 
     return choose(b, b.less(1, b.tensor(tokens, torch.int64)), marked, lambda _: mixed)
@@ -152,7 +155,7 @@ def _hides(mask: Value, past: Dim, depth: int, hidden_when: bool = False) -> boo
         return False
     condition, *sides = op.operands
     fill = hidden_when if mask.dtype == torch.bool else -math.inf
-    filled = [uniform(side) == fill for side in sides]
+    filled = [uniform_number(side) == fill for side in sides]
     return any(
         filled[side]
         and (_hides(condition, past, depth - 1, side == 0) or _hides(sides[1 - side], past, depth - 1, hidden_when))
@@ -168,7 +171,7 @@ def _swamps(mask: Value, past: Dim) -> bool:
     if not (choice := producer(_beneath_broadcasts(mask), "where")):
         return False
     for side in (1, 2):
-        fill = uniform(choice.operands[side])
+        fill = uniform_number(choice.operands[side])
         if isinstance(fill, float) and fill <= _SWAMPING_FILL and _reach(choice.operands[0], side == 1) == past:
             return _is_moderate(choice.operands[3 - side])
     return False
@@ -220,7 +223,7 @@ def _affine(value: Value, depth: int) -> _Affine | None:
     value = _beneath_broadcasts(value)
     if value.dtype != torch.int64 or value.op is None or not depth:
         return None
-    if isinstance(number := uniform(value), int):
+    if isinstance(number := uniform_number(value), int):
         return _Affine(0, 0, number)
     op = value.op
     if op.kind == "size":

@@ -6,7 +6,7 @@ from collections import defaultdict
 import torch
 
 from tracemark.ir import Builder, Op, Rules, Value
-from tracemark.ir.matching import single_use_producer, split_number, uniform
+from tracemark.ir.matching import single_use_producer, split_number, uniform_number
 from tracemark.ir.ops.activations import GELU_CUBIC, GELU_TANH_SCALE
 
 RULES = Rules()
@@ -64,14 +64,14 @@ def _gates(product: Op, depth: int) -> list[tuple[Op, list[tuple[Value, int]]]]:
 def _variable(argument: Value) -> Value:
     """Return the value that the gate's argument is a polynomial in: the first one with readers elsewhere."""
     while step := single_use_producer(argument, "mul", "div", "add", "pow"):
-        argument = next((operand for operand in step.operands if uniform(operand) is None), step.operands[0])
+        argument = next((operand for operand in step.operands if uniform_number(operand) is None), step.operands[0])
     return argument
 
 
 def _polynomial(value: Value, x: Value, depth: int) -> _Polynomial | None:
     if value is x:
         return {1: 1.0}
-    if isinstance(number := uniform(value), float):
+    if isinstance(number := uniform_number(value), float):
         return {0: number}
     if not depth or not (op := single_use_producer(value, "mul", "div", "add", "pow")):
         return None

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from tracemark.ir import Builder, Module, Op, Rewriter, Rules, Value
-from tracemark.ir.matching import either_order, producer, single_use_producer, split_number, uniform
+from tracemark.ir.matching import either_order, producer, single_use_producer, split_number, uniform_number
 from tracemark.ir.ops.normalization import BatchNorm
 from tracemark.ir.types import is_half
 from tracemark.passes.fusion.caches import has_cache
@@ -66,12 +66,12 @@ def absorb_weight(b: Builder, op: Op) -> Value | None:
 
 def _unweighted_norm(value: Value) -> Op | None:
     norm = single_use_producer(value, "rms_norm")
-    return norm if norm and uniform(norm.operands[1]) == 1 else None
+    return norm if norm and uniform_number(norm.operands[1]) == 1 else None
 
 
 def _power(value: Value, exponent: float) -> Value | None:
     power = single_use_producer(value, "pow")
-    return power.operands[0] if power and uniform(power.operands[1]) == exponent else None
+    return power.operands[0] if power and uniform_number(power.operands[1]) == exponent else None
 
 
 def _under_root(value: Value) -> Value | None:

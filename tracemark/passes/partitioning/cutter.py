@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from tracemark.ir import EntryPoint, Module, Op, Output, Rewriter, Symbol, Value
-from tracemark.ir.module import unique
+from tracemark.ir.module import claim_unique_name
 from tracemark.passes.partitioning.names import as_identifier, tensor_names
 from tracemark.passes.partitioning.pieces import Piece
 from tracemark.passes.partitioning.sizes import AxisNames
@@ -42,7 +42,7 @@ def cut(module: Module, tags: Tags) -> dict[Tag, list[str]]:
         if not is_whole or runs[0][0].shared:
             made = _Cut(entry, flow, [ops for _, ops in runs], tensors).parts(wanted)
             for part in made:
-                part.name = part.name if is_whole else unique(part.name, part_names)
+                part.name = part.name if is_whole else claim_unique_name(part.name, part_names)
             _reroute(module, entry, made)
         for (tag, _), part in zip(runs, made, strict=True):
             parts[part.name] = part
@@ -150,7 +150,7 @@ class _Cut:
         giver = next((piece for piece in self._pieces if size in piece.solver.known), None)
         if giver and size not in self._scalars:
             self._scalars[size] = giver.give_size(size)
-            self._names[self._scalars[size]] = unique(size.name, self._taken)
+            self._names[self._scalars[size]] = claim_unique_name(size.name, self._taken)
         return self._scalars.get(size)
 
     def parts(self, names: list[str]) -> list[EntryPoint]:
@@ -177,9 +177,9 @@ class _Cut:
         unnamed = [value for value in passed if value not in self._names]
         for value in unnamed:
             label = value.holds[-1] if value.holds and len(unnamed) > 1 else "output"
-            self._names[value] = unique(as_identifier(f"{part}_{label}"), self._taken)
+            self._names[value] = claim_unique_name(as_identifier(f"{part}_{label}"), self._taken)
         if not returned and not passed:
             # A part that only checks something still needs an output to be a model.
-            last, name = piece.own[-1], unique(as_identifier(f"{part}_checked"), self._taken)
+            last, name = piece.own[-1], claim_unique_name(as_identifier(f"{part}_checked"), self._taken)
             return [(Output(name, last.origins[-1]), (last.results or last.operands)[0])]
         return [*returned, *((Output(self._names[value], made[value]), value) for value in passed)]

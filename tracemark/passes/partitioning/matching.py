@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from tracemark.ir import Dim, EntryPoint, Graph, Module, Op, Rewriter, Symbol, SymDim, Value, dims
 from tracemark.ir.attributes import dims_in, key_of, map_dims
 from tracemark.ir.constants import Constant, Stored
-from tracemark.ir.module import unique
+from tracemark.ir.module import claim_unique_name
 from tracemark.passes.partitioning.names import public_names, rename
 from tracemark.passes.partitioning.sizes import resize_graph
 from tracemark.passes.partitioning.tags import Flow
@@ -208,7 +208,7 @@ def _join_outputs(kept: EntryPoint, twin: EntryPoint) -> dict[int, int]:
         if slot is None:
             slot = len(results)
             results.append(value)
-            kept.outputs.append(replace(output, name=unique(output.name, taken), updates=None))
+            kept.outputs.append(replace(output, name=claim_unique_name(output.name, taken), updates=None))
         slots[slot] = index
     kept.graph.set_results(results)
     twin.graph.set_results(())
@@ -226,7 +226,7 @@ def _rerouted(route: Route, kept: EntryPoint, twin: str, inputs: list[int], outp
             given, named = step.inputs, dict(enumerate(step.outputs))
         else:
             return step
-        names = (named.get(slot) or unique(name, taken) for slot, name in enumerate(kept.output_names))
+        names = (named.get(slot) or claim_unique_name(name, taken) for slot, name in enumerate(kept.output_names))
         return Step(kept.name, given, tuple(names))
 
     return replace(route, steps=tuple(map(rerouted, route.steps)))

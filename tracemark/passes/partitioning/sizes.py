@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tracemark.ir import Dim, Graph, Module, Op, Shape, Symbol, SymDim, dims
 from tracemark.ir.attributes import map_dims
 from tracemark.ir.dims import Atom, Call
-from tracemark.ir.module import unique
+from tracemark.ir.module import claim_unique_name
 from tracemark.signatures import size_expressions
 from tracemark.signatures.signature import Route
 
@@ -82,7 +82,7 @@ class AxisNames:
             if len(name) > _LONGEST_SPELLED_NAME or not name.isidentifier():
                 name = f"from_{min(map(str, axis.symbols))}"
             lower, upper = axis.bounds
-            self._names[axis] = Symbol(unique(name, self._taken), max(lower, 0), upper, axis.example)
+            self._names[axis] = Symbol(claim_unique_name(name, self._taken), max(lower, 0), upper, axis.example)
         return self._names[axis].dim
 
 

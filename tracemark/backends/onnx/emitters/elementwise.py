@@ -8,7 +8,7 @@ import torch
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op, Value
 from tracemark.ir.formulas.trigonometry import MOST_EXACT_QUARTERS, QUARTER_TURN_PARTS
-from tracemark.ir.matching import REARRANGING, producer, uniform
+from tracemark.ir.matching import REARRANGING, producer, uniform_number
 from tracemark.passes.target import Quirk
 
 _SAME_NAME = (
@@ -102,12 +102,16 @@ def _may_choose_minus_zero(op: Op) -> bool:
     """Return whether a `where` can give -0.0, unlike guards such as `where(n == 0, 1, n)` or `where(n > 0, n, 1)`."""
     condition, taken, otherwise = op.operands
     sides = {taken, otherwise}
-    if (test := producer(condition, "equal")) and uniform(test.operands[1]) == 0 and test.operands[0] is otherwise:
+    if (
+        (test := producer(condition, "equal"))
+        and uniform_number(test.operands[1]) == 0
+        and test.operands[0] is otherwise
+    ):
         sides = {taken}
     if (test := producer(condition, "less")) and test.operands[1] is taken:
-        least = uniform(test.operands[0])
+        least = uniform_number(test.operands[0])
         sides = {otherwise} if isinstance(least, float) and least >= 0 else sides
-    return any((number := uniform(side)) is None or str(number) == "-0.0" for side in sides)
+    return any((number := uniform_number(side)) is None or str(number) == "-0.0" for side in sides)
 
 
 @emits("sin", "cos")

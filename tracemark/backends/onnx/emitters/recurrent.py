@@ -8,7 +8,7 @@ import torch
 from tracemark.backends.onnx.emitters.control_flow import require
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Dim, Op, dims
-from tracemark.ir.matching import uniform
+from tracemark.ir.matching import uniform_number
 from tracemark.ir.ops.recurrent import GATE_COUNTS
 from tracemark.passes.target import Quirk
 
@@ -51,7 +51,7 @@ def _run_kernel(w: NodeWriter, op: Op, x: str, weights: Sequence[str], states: S
         return [history, *finals]
     # ONNX Runtime's gates turn NaN into a number, which would hide bad input.
     hidden, *memory = (
-        None if uniform(value) == 0 else name for name, value in zip(states, op.operands[4:], strict=True)
+        None if uniform_number(value) == 0 else name for name, value in zip(states, op.operands[4:], strict=True)
     )
     _refuse_infinity(w, op, [x, hidden] if hidden else [x])
     nans = _nans_so_far(w, x, [hidden] if hidden else [], directions, op.results[0].dtype)

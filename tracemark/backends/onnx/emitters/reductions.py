@@ -6,9 +6,9 @@ import torch
 
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Dim, Op, TensorType, Value, dims
-from tracemark.ir.matching import producer, uniform
+from tracemark.ir.matching import producer, uniform_number
 from tracemark.ir.ops.reductions import reduced_type
-from tracemark.ir.types import is_half, is_integer, replaced
+from tracemark.ir.types import is_half, is_integer, with_axis_replaced
 from tracemark.passes.target import Quirk
 
 _LONGEST_SERIAL_SUM = 2**10
@@ -32,7 +32,7 @@ def _may_hold_nan(x: Value, depth: int = 4) -> bool:
     x = _source(x)
     if not x.dtype.is_floating_point:
         return False
-    if isinstance(number := uniform(x), float):
+    if isinstance(number := uniform_number(x), float):
         return math.isnan(number)
     passing = producer(x, "cast", "where")
     return not (passing and depth) or any(_may_hold_nan(one, depth - 1) for one in passing.operands)
@@ -77,7 +77,7 @@ def _exact_integer_sum(w: NodeWriter, op: Op, x: str, axes: tuple[int, ...]) -> 
     shape = op.operands[0].shape
     for axis in axes:
         if not dims.at_most(1, shape[axis]):
-            x = w.node("Pad", x, w.ints(replaced((0,) * 2 * len(shape), axis, 1)))
+            x = w.node("Pad", x, w.ints(with_axis_replaced((0,) * 2 * len(shape), axis, 1)))
         totals = w.node("CumSum", x, w.scalar(axis))
         x = w.node("Gather", totals, w.ints([-1]), axis=axis)
     return x
