@@ -95,7 +95,8 @@ class _Body:
                 self.templates.add(template)
                 if "$v" in text:
                     # What no later tensor is made from is always returned.
-                    self.returned = {name: kept for name, kept in self.returned.items() if kept or name != a}
+                    source = a if re.search(r"\$a(?!\.new_)", text) else None
+                    self.returned = {name: kept for name, kept in self.returned.items() if kept or name != source}
                     self.returned[new] = is_returned
                     self.names.append(new)
                 return

@@ -25,8 +25,11 @@ class Quirk(Enum):
     """Floats are added one after another, so a long sum drifts."""
     REPEATED_DRAWS = auto()
     """Random nodes are correlated, draw the same numbers in each session, and at later opsets do not run."""
-    FATAL_EMPTY_SEQUENCES = auto()
-    """A recurrent layer aborts on an empty input."""
+    FATAL_EMPTY_INPUTS = auto()
+    """A recurrent layer and an instance norm kill the process on an empty input.
+
+    The guards read the tensor's own shape and trust no range, since an ONNX file may check its ranges afterwards.
+    """
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
-from tests.helpers.parity import arrays, assert_same, convert
+import tracemark
+from tests.helpers.parity import Function, arrays, assert_same, convert
 
 RUNNER = """
 import sys, numpy as np, onnxruntime
@@ -52,3 +54,20 @@ def test_layers_give_eagers_result_on_nothing(tmp_path):
     for name, x in inputs.items():
         with np.load(tmp_path / f"{name}.npz") as results:
             assert_same(list(results.values()), arrays(model(x)) * 2, where=name)
+
+
+@pytest.mark.parametrize("layer", [nn.InstanceNorm1d(3), nn.LSTM(3, 2)], ids=["instance norm", "lstm"])
+def test_a_size_outside_the_range_fails_the_call_and_not_the_process(layer, tmp_path):
+    """ONNX Runtime may run a file's check of the range after the kernel."""
+    axis = 2 if isinstance(layer, nn.InstanceNorm1d) else 0
+    module = nn.Sequential(Function(lambda x: x.diff(dim=axis)), layer, Function(lambda y: tree_leaves(y)[0] * 2))
+    shapes = ({axis: torch.export.Dim("length", min=4, max=99)},)
+    converter = tracemark.Converter().add_pytorch_module(
+        module, (torch.randn(5, 3, 3).movedim(0, axis),), dynamic_shapes=shapes
+    )
+    converter.convert().save_onnx(tmp_path / "m.onnx")
+    shape = [0 if index == axis else 3 for index in range(3)]
+    feed = f"{{'input': numpy.zeros({shape}, 'float32')}}"
+    script = f"import numpy, onnxruntime; onnxruntime.InferenceSession('m.onnx').run(None, {feed})"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "Non-zero status code" in done.stderr) == (1, True), done.stderr

@@ -25,6 +25,8 @@ CASES = {
     "channels of a border": (lambda x: F.pad(x, (1, 1), mode="reflect"), 1),
     "channels of adaptive_max_pool": (lambda x: F.adaptive_max_pool2d(x[None, :, None], (1, 2)), 1),
     "channels of unfold": (lambda x: F.unfold(x[None, :, None], 1), 1),
+    "channels of max_pool": (lambda x: F.max_pool1d(x.double(), 2), 1),
+    "channels of avg_pool": (lambda x: F.avg_pool1d(x.double(), 2), 1),
     "max of bools": (lambda x: (x > 0).max(0).values, 1),
     "narrow from the end": (lambda x: x.narrow(0, -2, 1), 2),
     "narrow to the end": (lambda x: x.narrow(0, 1, x.shape[0] - 1), 1),

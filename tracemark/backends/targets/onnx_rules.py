@@ -57,18 +57,16 @@ def spell_out_long_norm(b: Builder, op: Op) -> Sequence[Value] | None:
 
 
 def guard_instance_norms(module: Module, rewriter: Rewriter) -> None:
-    """Replace `instance_norm` with plain sums, or a branch to them, where it may have very many pixels or none.
+    """Replace `instance_norm` with plain sums, or a branch to them, where it may have too many pixels for the kernel.
 
-    The kernel is inaccurate on the first and kills the process on the second. This is a pass and not a rule, since a
-    rule would match the guarded op again.
+    This is a pass and not a rule, since a rule would match the guarded op again.
     """
     for op in [op for graph in module.graphs() for op in graph.walk() if op.kind == "instance_norm"]:
         rewriter.rewrite(op, _choose_by_pixels)
 
 
 def _choose_by_pixels(b: Builder, op: Op) -> Value | None:
-    pixels = dims.product(op.result.shape[2:])
-    fitting = dims.minimum(dims.maximum(pixels, 1), _MOST_TERMS[op.kind])
+    pixels, most = dims.product(op.result.shape[2:]), _MOST_TERMS[op.kind]
 
     def by_kernel(inner: Builder) -> Value:
         return inner.build(op.kind, *op.operands, **op.attributes).result
@@ -76,11 +74,11 @@ def _choose_by_pixels(b: Builder, op: Op) -> Value | None:
     def by_sums(inner: Builder) -> Value:
         return InstanceNorm.decompose(inner, *op.operands, **op.attributes)
 
-    if op.result.dtype == torch.float64 or pixels == fitting:
-        return None
-    if dims.differ(pixels, fitting):
+    if pixels == 0 or dims.at_most(most + 1, pixels):
         return by_sums(b)
-    return choose(b, b.equal(b.tensor(pixels, torch.int64), fitting), by_kernel, by_sums)
+    if op.result.dtype == torch.float64 or dims.at_most(pixels, most):
+        return None
+    return choose(b, b.less_equal(b.tensor(pixels, torch.int64), most), by_kernel, by_sums)
 
 
 @ACCURACY_RULES.on("elu")

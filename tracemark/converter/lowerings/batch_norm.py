@@ -52,6 +52,8 @@ def native_batch_norm(
     momentum: float,
     eps: float,
 ) -> tuple[Value, ...]:
+    if not x.dtype.is_floating_point:
+        raise Unsupported("it normalises integers, which eager allows only if there are none")
     if running_mean and running_variance and not training:
         nothing = b.full((0,), 0.0, x.dtype)
         return _normalize(b, x, weight, bias, running_mean, running_variance, eps), nothing, nothing

@@ -44,6 +44,7 @@ def _slide_and_search(b: Builder, x: Value, slides: Sequence[Slide]) -> tuple[Va
 
 
 def _max_pool_with_indices(count: int, b: LoweringBuilder, x: Value, *settings: Any) -> tuple[Value, Value]:
+    b.ensure_at_most(1, x.shape[-count - 1])
     return _slide_and_search(b, x, slides_of(x, count, *settings))
 
 

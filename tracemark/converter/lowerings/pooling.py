@@ -140,6 +140,7 @@ def _avg_pool(
     divisor: int | None = None,
 ) -> Value:
     slides = slides_of(x, count, kernel, stride, padding, [1], ceil_mode)
+    b.ensure_at_most(1, x.shape[-count - 1])
     for one in slides:
         # ONNX Runtime gives an empty result where eager raises.
         b.ensure_at_most(dims.maximum(one.extent - one.padding - one.after, 1), one.size)

@@ -42,7 +42,14 @@ def instance_norm(w: NodeWriter, op: Op, x: str, weight: str, bias: str, *, epsi
     # The kernel's own mean drifts, which shows where it dwarfs the spread.
     if Quirk.SERIAL_SUMS in w.quirks and not dims.at_most(dims.product(op.result.shape[2:]), _MOST_UNCENTRED_PIXELS):
         x = w.node("Sub", x, w.node("ReduceMean", x, w.ints(range(2, op.result.rank))))
-    return w.node("InstanceNormalization", x, weight, bias, epsilon=epsilon)
+
+    def normalize(inner: NodeWriter) -> str:
+        return inner.node("InstanceNormalization", x, weight, bias, epsilon=epsilon)
+
+    if Quirk.FATAL_EMPTY_INPUTS not in w.quirks or isinstance(dims.product(op.result.shape[2:]), int):
+        return normalize(w)
+    is_empty = w.node("Equal", w.node("Size", x), w.scalar(0))
+    return w.either(is_empty, op.result.type, lambda inner: inner.node("Identity", x), normalize)
 
 
 @emits("grid_sample")

@@ -7,7 +7,7 @@ import torch
 
 from tracemark.backends.onnx.emitters.control_flow import require
 from tracemark.backends.onnx.nodes import NodeWriter, emits
-from tracemark.ir import Dim, Op, dims
+from tracemark.ir import Op, dims
 from tracemark.ir.matching import uniform_number
 from tracemark.ir.ops.recurrent import GATE_COUNTS
 from tracemark.passes.target import Quirk
@@ -16,22 +16,18 @@ from tracemark.passes.target import Quirk
 @emits("recurrent")
 def recurrent(w: NodeWriter, op: Op, x: str, *operands: str, cell: str) -> list[str]:
     weights, states, (length, batch, _) = operands[:3], operands[3:], op.operands[0].shape
-    if Quirk.FATAL_EMPTY_SEQUENCES not in w.quirks:
+    if Quirk.FATAL_EMPTY_INPUTS not in w.quirks or all(isinstance(size, int) and size for size in (length, batch)):
         return _run_kernel(w, op, x, weights, states)
     # An empty input makes ONNX Runtime abort the process, so it is given a filler that is then dropped.
-    steps, sequences = (dims.maximum(1 - size, 0) for size in (length, batch))
-    x = _extended(w, x, steps, sequences)
-    history, *finals = _run_kernel(w, op, x, weights, [_extended(w, state, 0, sequences) for state in states])
-    if steps == 0 and sequences == 0:
-        return [history, *finals]
+    missing = w.node("Max", w.node("Sub", w.ints([1, 1, 0]), w.node("Shape", x)), w.ints([0]))
+    pads = w.node("Concat", w.ints([0, 0, 0]), missing, axis=0)
+    batch_pads = w.node("Mul", pads, w.ints([0, 0, 0, 0, 1, 0]))
+    padded_states = [w.node("Pad", state, batch_pads) for state in states]
+    history, *finals = _run_kernel(w, op, w.node("Pad", x, pads), weights, padded_states)
     return [
         w.node("Slice", history, w.ints([0, 0]), w.ints([length, batch]), w.ints([0, 2])),
         *(w.node("Slice", final, w.ints([0]), w.ints([batch]), w.ints([1])) for final in finals),
     ]
-
-
-def _extended(w: NodeWriter, x: str, first: Dim, second: Dim) -> str:
-    return x if first == 0 and second == 0 else w.node("Pad", x, w.ints([0, 0, 0, first, second, 0]))
 
 
 def _run_kernel(w: NodeWriter, op: Op, x: str, weights: Sequence[str], states: Sequence[str]) -> list[str]:
