@@ -173,3 +173,8 @@ def test_guards_reach_the_right_input_whatever_it_is_called(tmp_path):
         model.run([1, 1, 1], [1, 1], 5, 0.5)
     with pytest.raises(InputError, match="'max' has the value 4"):
         model.run([1, 1], [1, 1], 4, 0.5)
+
+
+@pytest.mark.parametrize("other", [lambda x: x[:2, 0], lambda x: x[:, 0]])
+def test_a_computed_size_of_1_is_broadcast(other):
+    assert_matches(lambda x: x.diagonal(1)[2:] + other(x), (torch.randn(5, 4),), (torch.randn(8, 4),), dynamic=[(0,)])

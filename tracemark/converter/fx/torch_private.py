@@ -36,7 +36,7 @@ from torch.export._trace import _ignore_backend_decomps as ignore_backend_decomp
 from torch.export.dynamic_shapes import _IntWrapper as IntWrapper
 from torch.export.pt2_archive._package import PT2ArchiveReader, _load_constants, _load_state_dict
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols, statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from tracemark.converter.fx.schemas import written_parameters
-from tracemark.converter.fx.torch_private import OpOverload
+from tracemark.converter.fx.torch_private import OpOverload, statically_known_true
 from tracemark.converter.importer.aliasing import Reference
 from tracemark.converter.importer.layouts import Layouts
 from tracemark.converter.importer.lowering import LOWERINGS, LoweringBuilder
@@ -117,7 +117,7 @@ class ProgramWalker(Walker):
             return value
         if expected.layout != torch.strided:
             raise Unsupported("it gives a sparse or nested tensor")
-        theirs = [self._sizes.size(size) for size in expected.shape]
+        theirs = [1 if _is_guarded_to_one(size) else self._sizes.size(size) for size in expected.shape]
         if isinstance(value, Value) and value.dtype == expected.dtype and list(value.shape) == theirs:
             return value
         if not isinstance(value, Value) or value.dtype != expected.dtype or not _may_match(value, expected):
@@ -132,6 +132,11 @@ class ProgramWalker(Walker):
                 b.assume(ours, "==", known)
                 shape[axis] = known
         return b.reshape(value, shape)
+
+
+def _is_guarded_to_one(size: int | torch.SymInt) -> bool:
+    """Return whether the export holds a symbolic size to 1. The IR broadcasts only a literal 1."""
+    return isinstance(size, torch.SymInt) and example_size(size) == 1 and statically_known_true(size == 1)
 
 
 def _may_match(value: Value, expected: torch.Tensor) -> bool:
