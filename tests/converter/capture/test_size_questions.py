@@ -45,6 +45,7 @@ def counting_on_the_side(x):
         # No example's data would show this one.
         (lambda x: x.clamp(max=1e6) if x.shape[0] > 1 else x, {1}),
         (asserting, {0, 1}),
+        (lambda x: (x > 0).mul_(2) if x.shape[0] == 0 else x > 0, {0}),
         (counting_on_the_side, {1}),
     ],
 )

@@ -18,7 +18,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from tracemark.converter.capture.module_state import restoring
 from tracemark.converter.fx.graphs import placeholders
 from tracemark.converter.fx.interface import user_inputs
-from tracemark.converter.fx.schemas import aten
+from tracemark.converter.fx.schemas import aten, functional_twin, has_out
 from tracemark.converter.fx.torch_private import (
     BelowAutograd,
     FakeTensor,
@@ -131,6 +131,7 @@ class DryRun(TorchDispatchMode):
         args, kwargs = tree_map_only(Tensor, self._twin, (args, kwargs))
         options = tuple((name, self.term(one)) for name, one in kwargs.items() if name not in _PLACEMENT)
         draw = next(self._draws) if torch.Tag.nondeterministic_seeded in func.tags else None
+        _check_cast(func, args, kwargs)
         operands = self.term(args)
         call, results = self._number(func, operands, options, draw), func(*args, **kwargs)
         if func is aten.cat.default and (only := _only_part(args[0], results)) is not None:
@@ -266,6 +267,13 @@ def _written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     given = dict(zip((one.name for one in schema_of(op).arguments), args, strict=False)) | kwargs
     written = [given.get(one.name) for one in schema_of(op).arguments if one.alias_info and one.alias_info.is_write]
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor)]
+
+
+def _check_cast(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Fail as eager does if an in-place op cannot cast its result. Fake tensors let that pass."""
+    is_in_place = torch.Tag.pointwise in op.tags and schema_of(op).is_mutable and not has_out(op)
+    if is_in_place and (twin := functional_twin(op)) and not torch.can_cast(twin(*args, **kwargs).dtype, args[0].dtype):
+        raise TypeError(f"{op} cannot cast its result")
 
 
 def _only_part(parts: Sequence[Tensor], whole: Tensor) -> Tensor | None:
