@@ -5,6 +5,8 @@ exclude_docs: |
   *
   !/*.md
   !/docs/**
+  !/assets/**
+  !/search/**
   !/examples/*.py
   !/tests/promises/interface.txt
 use_directory_urls: false
@@ -25,6 +27,9 @@ plugins:
             show_root_heading: true
             show_source: false
             show_bases: false
+            show_labels: false
+            inherited_members: true
+            members_order: source
             show_signature_annotations: true
             separate_signature: true
             line_length: 100

@@ -245,6 +245,8 @@ class _Noise(TorchDispatchMode):
             # A norm rounds its mean as well, which shifts all of its results the same way.
             with self:
                 return decomposition_table[op](*args, **kwargs or {})
+        if op is torch.ops.aten._safe_softmax.default and self._generator.initial_seed() % 2:
+            op = torch.ops.aten.softmax.int  # Attention as torch documents it, which gives NaN for scores of all -inf.
         results = op(*args, **kwargs or {})
         is_statistic = re.search("mean|var|std|norm|softmax|pool|attention", op.name())
         for result in () if op.is_view else tree_leaves(results):
