@@ -14,8 +14,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
 from tracemark.converter.fx.arrays import is_number_list, to_array, to_tensor
-from tracemark.converter.fx.graphs import placeholders
-from tracemark.converter.fx.interface import user_inputs
+from tracemark.converter.fx.graphs import placeholders, user_inputs
 from tracemark.converter.fx.torch_private import tree_leaves
 from tracemark.converter.importer.origins import target_name
 from tracemark.errors import InputError, UsageError

@@ -1,10 +1,11 @@
-"""Works out a model's inputs from its class and config, makes up values for them, and exports an entry point."""
+"""A model's entry points: their inputs, made-up values for them, and their export."""
 
 import inspect
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from itertools import accumulate, pairwise
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from torch.export import Dim, ExportedProgram
 
 from tracemark.converter.capture.export import export
 from tracemark.converter.capture.source_files import portable_name
-from tracemark.converter.fx.interface import user_inputs
+from tracemark.converter.checking.trials import Call
+from tracemark.converter.fx.graphs import user_inputs
 from tracemark.converter.fx.torch_private import MODULE_REGISTRIES
 from tracemark.converter.shapes.input_sizes import SIZE_NAMES_KEY
 from tracemark.errors import ConversionError
@@ -199,3 +201,46 @@ def _padded_text(config: Config, batch: int, length: int) -> Tensors:
         "attention_mask": (positions < ends).long(),
         "token_type_ids": (positions >= ends // 2).long(),
     }
+
+
+_STEPS = (1, 1, 3, 1)
+"""How many tokens a trial gives a decoder in each call after the first."""
+
+
+class Task(Protocol):
+    """How one kind of model is exported and checked."""
+
+    inputs: Inputs
+
+    def entries(self) -> list[Entry]: ...
+
+    def trial(self, sizes: Sizes) -> Iterator[Call]:
+        """Yield calls to make in turn on a new session, with what the model gives when it is run with no cache."""
+
+
+class SinglePass:
+    """A model that keeps nothing between calls: an encoder, a classifier, or a model of images or sound."""
+
+    def __init__(self, model: Model, repository: Repository) -> None:
+        self._model = model
+        self._options = {"use_cache": False} if takes(model, "use_cache") else {}
+        self.inputs = inputs_of(model, repository)
+
+    def entries(self) -> list[Entry]:
+        examples = self.inputs.values(self.inputs.example_sizes)
+        # A head that needs other inputs fails here, and so is not taken for one that cannot be traced.
+        self._run(examples)
+        return [Entry("main", self._run, examples, self.inputs.axes)]
+
+    def trial(self, sizes: Sizes) -> Iterator[Call]:
+        given = self.inputs.values(sizes)
+        yield Call("main", given, self._run(given))
+
+    def _run(self, given: Tensors) -> Tensors:
+        result = self._model.forward(**given, **self._options, return_dict=True)
+        return {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}
+
+
+def spans(first: int) -> list[tuple[int, int]]:
+    """Return the start and end of the tokens of each call to a decoder."""
+    return list(pairwise(accumulate((0, first, *_STEPS))))

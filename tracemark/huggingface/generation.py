@@ -9,9 +9,8 @@ import torch
 
 from tracemark.converter.checking.trials import Call
 from tracemark.errors import ConversionError
-from tracemark.huggingface.entry_points import Axes, Entry, Sizes, Tensors, inputs_of, takes, tokens
+from tracemark.huggingface.entry_points import Axes, Entry, Sizes, Tensors, inputs_of, spans, takes, tokens
 from tracemark.huggingface.repository import Config, Model, Repository, transformers
-from tracemark.huggingface.tasks import spans
 
 _IDS = "decoder_input_ids"
 _ENCODED = "encoder_last_hidden_state"

@@ -13,10 +13,9 @@ from tracemark.converter.checking.trials import Call, SourceModule, Variation
 from tracemark.converter.converter import Converter
 from tracemark.converter.shapes.input_sizes import size_names
 from tracemark.errors import ArtifactError, ConversionError, TracemarkError
-from tracemark.huggingface.entry_points import OPTIONAL_AXES, export_entry, place_and_cause
+from tracemark.huggingface.entry_points import OPTIONAL_AXES, SinglePass, Task, export_entry, place_and_cause
 from tracemark.huggingface.generation import Causal, EncoderDecoder
 from tracemark.huggingface.repository import CONFIG, Config, Model, Repository, adapter_error, quiet, transformers
-from tracemark.huggingface.tasks import SinglePass, Task
 from tracemark.ir.refusals import error_summary
 
 _HAS_OWN_CODE = "needs code of its own, which is never run; load it yourself, in a module:function factory"

@@ -17,7 +17,7 @@ from tracemark.ir.formulas.terms import Term, where
 from tracemark.ir.graph import User
 from tracemark.ir.matching import producer, uniform_number
 from tracemark.ir.ops.complex_numbers import ViewAsReal, as_pairs, as_parts, from_pairs, from_parts
-from tracemark.ir.ops.matmul import Linear
+from tracemark.ir.ops.products import Linear
 from tracemark.passes.cleanup import remove_dead_code
 
 _REAL_FORM_RULES = Rules()

@@ -6,7 +6,7 @@ import torch
 
 from tracemark.ir import Builder, Op, Rules, Value
 from tracemark.ir.definition import DEFINITIONS, as_tuple
-from tracemark.ir.formulas import error_function, integers, trigonometry
+from tracemark.ir.formulas import arithmetic, error_function, trigonometry
 from tracemark.ir.formulas.terms import Term
 from tracemark.ir.matching import uniform_number
 from tracemark.ir.refusals import Unsupported
@@ -87,8 +87,8 @@ def legalization_rules(target: Target) -> Rules:
 def _integer_power(base: Term, exponent: Term) -> Term:
     number = uniform_number(exponent.value)
     if isinstance(number, int) and number > 0 and not exponent.value.rank:
-        return integers.fixed_power(base, number)
-    return integers.power(base, exponent)
+        return arithmetic.fixed_power(base, number)
+    return arithmetic.power(base, exponent)
 
 
 _FORMULAS: dict[str, Callable[..., Term]] = {

@@ -7,8 +7,8 @@ from tracemark.passes.complex_numbers import remove_complex
 from tracemark.passes.decomposition import decomposition_rules, legalization_rules
 from tracemark.passes.fusion import attention, gelu, norms, rotary
 from tracemark.passes.fusion.caches import fuse_caches
+from tracemark.passes.fusion.linear_layers import pack_projections
 from tracemark.passes.fusion.norms import fuse_skip_norms
-from tracemark.passes.fusion.projections import pack_projections
 from tracemark.passes.manager import Pass
 from tracemark.passes.narrowing import narrow_float64
 from tracemark.passes.precision.assignment import Assignment

@@ -10,8 +10,8 @@ import onnxruntime as ort
 
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
-from tracemark.runtime.caches import Tensor, as_array
 from tracemark.runtime.onnxruntime.executor import Executor
+from tracemark.runtime.states import Tensor, as_array
 from tracemark.signatures.signature import Route, Step
 from tracemark.signatures.validation import wiring_fault
 from tracemark.support.arrays import Array

@@ -10,11 +10,10 @@ import numpy as np
 import onnxruntime as ort
 
 from tracemark.errors import InputError, UsageError
-from tracemark.runtime.caches import Cache, Tensor, as_array
 from tracemark.runtime.forks import repair_in_children
 from tracemark.runtime.inputs import Interface, check_together, joint_inputs
 from tracemark.runtime.pipeline import Pipeline, SharedRuns
-from tracemark.runtime.states import with_empty_states_sized
+from tracemark.runtime.states import Cache, Tensor, as_array, with_empty_states_sized
 from tracemark.runtime.workers import Turns, on_worker
 from tracemark.signatures.signature import TensorSpec
 from tracemark.support.arrays import Array

@@ -9,7 +9,7 @@ import pytest
 from tests.helpers.engines import foreign, settings
 from tracemark import ConversionError, TracemarkWarning, UsageError
 from tracemark.backends.tensorrt.builder import build_engine, build_id_of
-from tracemark.backends.tensorrt.precision import check_precision, held_precisions
+from tracemark.backends.tensorrt.graphs import check_precision, held_precisions
 from tracemark.backends.tensorrt.profiles import Profile, resolve_profile
 from tracemark.debuginfo.node_names import build_id_in
 from tracemark.formats.debug_table import DebugTable

@@ -14,7 +14,7 @@ from tracemark.backends.targets.tensorrt import tensorrt_target
 from tracemark.errors import UsageError
 from tracemark.ir import Module, Op, Rules, dims
 from tracemark.ir.refusals import Unsupported
-from tracemark.passes.fusion import scales
+from tracemark.passes.fusion import linear_layers
 from tracemark.passes.manager import Pass
 from tracemark.passes.pipeline import DECODER_FUSIONS
 from tracemark.passes.precision.notes import MEANT_FOR
@@ -105,7 +105,9 @@ def _onnxruntime_target(plain: Target) -> Target:
     }
     has_attention = plain.opset >= onnx_rules.ATTENTION_OPSET
     attention = onnx_rules.ONNXRUNTIME_ATTENTION_RULES if has_attention else onnx_rules.FLASH_ATTENTION_RULES
-    rewrites = Rules(onnx_rules.ACCURACY_RULES, scales.RULES, attention, onnx_rules.ONNXRUNTIME_QUANTIZATION_RULES)
+    rewrites = Rules(
+        onnx_rules.ACCURACY_RULES, linear_layers.RULES, attention, onnx_rules.ONNXRUNTIME_QUANTIZATION_RULES
+    )
     return replace(plain, composites=composites, rewrites=rewrites)
 
 

@@ -13,8 +13,8 @@ from tracemark.ir.matching import producer
 from tracemark.ir.ops.activations import Elu
 from tracemark.ir.ops.attention import additive_mask, join_heads, split_heads
 from tracemark.ir.ops.attention_kernels import split_heads_and_mask_rows
+from tracemark.ir.ops.complex_numbers import DFT
 from tracemark.ir.ops.control_flow import choose
-from tracemark.ir.ops.fourier import DFT
 from tracemark.ir.ops.normalization import InstanceNorm
 from tracemark.ir.ops.quantization import QuantizedLinear, in_integers
 from tracemark.passes.fusion.attention import (

@@ -14,8 +14,7 @@ import onnx
 from tracemark.backends.build import Part, all_nodes
 from tracemark.backends.tensorrt.build_worker import Request
 from tracemark.backends.tensorrt.diagnostics import Attempt, Diagnosis, attempt_build, build_error
-from tracemark.backends.tensorrt.graphs import tensor_types
-from tracemark.backends.tensorrt.precision import check_precision, check_quantization, held_precisions
+from tracemark.backends.tensorrt.graphs import check_precision, check_quantization, held_precisions, tensor_types
 from tracemark.backends.tensorrt.profiles import Profile
 from tracemark.backends.tensorrt.settings import Settings
 from tracemark.backends.writers.onnx import DataFile

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tracemark.backends.build import Part, parse_graph, read_part
-from tracemark.backends.tensorrt.graphs import onnx_signature
-from tracemark.backends.tensorrt.precision import held_precisions
+from tracemark.backends.tensorrt.graphs import held_precisions, onnx_signature
 from tracemark.backends.tensorrt.settings import PRECISIONS
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import HALF_PRECISIONS, Artifact

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from tracemark.backends.build import Build
 from tracemark.backends.tensorrt.builder import build_engine, build_id_of, write_engine
 from tracemark.backends.tensorrt.components import Layout, Source, find_layout, read_source
-from tracemark.backends.tensorrt.precision import check_precision, held_precisions
+from tracemark.backends.tensorrt.graphs import check_precision, held_precisions
 from tracemark.backends.tensorrt.profiles import (
     Profile,
     Span,

@@ -16,8 +16,8 @@ from tracemark.backends.tensorrt.builder import Engine, build_engine
 from tracemark.backends.tensorrt.checks import with_check_parts
 from tracemark.backends.tensorrt.containers import Compiled, Container
 from tracemark.backends.tensorrt.fallback import Placement, Refusals, can_fall_back, unbounded_ops
+from tracemark.backends.tensorrt.graphs import check_precision, held_precisions
 from tracemark.backends.tensorrt.inner_sizes import data_sizes, part_spans, within_profiles
-from tracemark.backends.tensorrt.precision import check_precision, held_precisions
 from tracemark.backends.tensorrt.profiles import Span, check_keys, profile_of, resolve_sizes
 from tracemark.backends.tensorrt.settings import Profiles, Settings, checked_profiles, checked_settings
 from tracemark.debuginfo.source_files import merged_sources

@@ -16,8 +16,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tracemark.converter.capture.module_state import restoring
-from tracemark.converter.fx.graphs import placeholders
-from tracemark.converter.fx.interface import user_inputs
+from tracemark.converter.fx.graphs import placeholders, user_inputs
 from tracemark.converter.fx.schemas import aten, functional_twin, has_out
 from tracemark.converter.fx.torch_private import (
     BelowAutograd,

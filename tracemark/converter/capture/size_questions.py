@@ -19,7 +19,7 @@ import torch
 from torch.export import ExportedProgram
 
 from tracemark.converter.capture.dry_run import DryRunner, Sizes
-from tracemark.converter.fx.interface import user_inputs
+from tracemark.converter.fx.graphs import user_inputs
 from tracemark.converter.fx.torch_private import PythonPrinter, free_unbacked_symbols
 from tracemark.converter.shapes.conditions import as_size_expression, read_sizes
 from tracemark.converter.shapes.input_sizes import TRACING_LOWER_BOUND

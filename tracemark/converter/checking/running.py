@@ -14,9 +14,8 @@ from tracemark.formats.opening import open_artifact
 from tracemark.ir import Module, interpreter
 from tracemark.passes.precision.simulation import Simulation
 from tracemark.runtime import Model
-from tracemark.runtime.caches import Tensor, as_array
 from tracemark.runtime.onnxruntime.executor import EngineOptions
-from tracemark.runtime.states import initial_states, with_empty_states_sized
+from tracemark.runtime.states import Tensor, as_array, initial_states, with_empty_states_sized
 from tracemark.signatures.signature import Signature
 from tracemark.signatures.size_checker import SizeChecker
 from tracemark.support.arrays import Array, numpy_dtype

@@ -14,7 +14,7 @@ from tracemark.converter.capture.frozen_state import set_up_tensors
 from tracemark.converter.capture.meta_weights import program_tensors
 from tracemark.converter.capture.module_state import ModuleState, restoring
 from tracemark.converter.fx.arrays import to_array, to_tensor
-from tracemark.converter.fx.interface import user_inputs
+from tracemark.converter.fx.graphs import user_inputs
 from tracemark.converter.fx.torch_private import (
     TRACING,
     TorchDispatchMode,

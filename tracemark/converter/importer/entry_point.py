@@ -12,8 +12,7 @@ from torch.fx import Node
 from tracemark.converter.capture.export import has_merged_inputs
 from tracemark.converter.capture.frozen_state import set_up_tensors
 from tracemark.converter.capture.meta_weights import program_tensors
-from tracemark.converter.fx.graphs import placeholders, without_transforms
-from tracemark.converter.fx.interface import UniqueNames, output_paths, user_inputs
+from tracemark.converter.fx.graphs import UniqueNames, output_paths, placeholders, user_inputs, without_transforms
 from tracemark.converter.importer.aliasing import Reference
 from tracemark.converter.importer.dispatch import dispatch
 from tracemark.converter.importer.lowering import ImportContext, Lowering, LoweringBuilder

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch.fx import Node
 
-from tracemark.converter.fx.interface import UniqueNames
+from tracemark.converter.fx.graphs import UniqueNames
 from tracemark.converter.fx.torch_private import OpOverload
 from tracemark.ir import Builder, Dim, Graph, Symbol, SymDim, Value, dims
 from tracemark.signatures.signature import Condition

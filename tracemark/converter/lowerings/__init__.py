@@ -19,7 +19,6 @@ from tracemark.converter.lowerings import (  # noqa: F401
     linalg,
     losses,
     matmul,
-    max_pooling,
     normalization,
     padding,
     pooling,

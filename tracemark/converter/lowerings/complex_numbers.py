@@ -8,8 +8,8 @@ from tracemark.converter.importer.dispatch import lowers_complex
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Argument, float_result_dtype, promoted
 from tracemark.ir import Value
+from tracemark.ir.formulas.arithmetic import copysign, is_inf
 from tracemark.ir.formulas.elementary import atan2, hypot
-from tracemark.ir.formulas.signs import copysign, is_inf
 from tracemark.ir.formulas.terms import Term, where
 from tracemark.ir.ops.complex_numbers import as_pairs, as_parts, conjugate_pairs, from_pairs, from_parts
 

@@ -11,19 +11,7 @@ from tracemark.converter.importer.lowering import Lowering, LoweringBuilder, low
 from tracemark.converter.importer.promotion import Argument, as_tensor, float_result_dtype, result_dtype
 from tracemark.converter.lowerings.arithmetic import divide
 from tracemark.ir import Builder, Value
-from tracemark.ir.formulas import (
-    airy,
-    bessel,
-    division,
-    elementary,
-    error_function,
-    gamma,
-    incomplete_gamma,
-    integers,
-    orthogonal,
-    representation,
-    signs,
-)
+from tracemark.ir.formulas import arithmetic, bessel, elementary, error_function, gamma, orthogonal
 from tracemark.ir.formulas.terms import Term, where
 from tracemark.ir.types import is_half
 
@@ -45,7 +33,7 @@ _ON_FLOATS: dict[_Formula, tuple[str, ...]] = {
     elementary.hypot: ("aten.hypot", "prims.hypot"),
     elementary.atan2: ("aten.atan2", "prims.atan2"),
     elementary.sinc: ("aten.sinc",),
-    signs.copysign: ("aten.copysign",),
+    arithmetic.copysign: ("aten.copysign",),
     lambda x: x * (math.pi / 180): ("aten.deg2rad",),
     lambda x: x * (180 / math.pi): ("aten.rad2deg",),
     error_function.erfc: ("aten.erfc", "prims.erfc"),
@@ -56,8 +44,8 @@ _ON_FLOATS: dict[_Formula, tuple[str, ...]] = {
     gamma.lgamma: ("aten.lgamma", "prims.lgamma"),
     gamma.digamma: ("aten.digamma", "prims.digamma"),
     gamma.zeta: ("aten.special_zeta", "prims.zeta"),
-    incomplete_gamma.lower: ("aten.igamma", "prims.igamma"),
-    incomplete_gamma.upper: ("aten.igammac", "prims.igammac"),
+    gamma.lower: ("aten.igamma", "prims.igamma"),
+    gamma.upper: ("aten.igammac", "prims.igammac"),
     partial(bessel.first_kind, 0): ("aten.special_bessel_j0", "prims.bessel_j0"),
     partial(bessel.first_kind, 1): ("aten.special_bessel_j1", "prims.bessel_j1"),
     partial(bessel.second_kind, 0): ("aten.special_bessel_y0",),
@@ -71,28 +59,28 @@ _ON_FLOATS: dict[_Formula, tuple[str, ...]] = {
     partial(bessel.scaled_modified_second_kind, 0): ("aten.special_scaled_modified_bessel_k0",),
     partial(bessel.scaled_modified_second_kind, 1): ("aten.special_scaled_modified_bessel_k1",),
     bessel.spherical_j0: ("aten.special_spherical_bessel_j0", "prims.spherical_bessel_j0"),
-    airy.airy_ai: ("aten.special_airy_ai",),
+    bessel.airy_ai: ("aten.special_airy_ai",),
     orthogonal.hermite_h: ("aten.special_hermite_polynomial_h",),
     orthogonal.hermite_he: ("aten.special_hermite_polynomial_he",),
     orthogonal.laguerre: ("aten.special_laguerre_polynomial_l",),
     orthogonal.legendre: ("aten.special_legendre_polynomial_p",),
 }
 _ON_NUMBERS: dict[_Formula, tuple[str, ...]] = {
-    signs.sign: ("aten.sign", "aten.sgn", "prims.sign"),
-    signs.signbit: ("aten.signbit", "prims.signbit"),
-    signs.heaviside: ("aten.heaviside",),
-    signs.trunc: ("aten.trunc", "prims.trunc"),
-    signs.frac: ("aten.frac",),
-    signs.is_inf: ("aten.isinf",),
-    signs.is_positive_inf: ("aten.isposinf",),
-    signs.is_negative_inf: ("aten.isneginf",),
-    signs.is_finite: ("aten.isfinite", "prims.isfinite"),
-    division.fmod: ("aten.fmod", "prims.fmod"),
-    division.remainder: ("aten.remainder", "prims.remainder"),
-    integers.shift_left: ("aten.bitwise_left_shift", "aten.__lshift__", "prims.shift_left"),
-    integers.shift_right: ("aten.bitwise_right_shift", "aten.__rshift__", "prims.shift_right_arithmetic"),
-    integers.gcd: ("aten.gcd", "prims.gcd"),
-    integers.lcm: ("aten.lcm",),
+    arithmetic.sign: ("aten.sign", "aten.sgn", "prims.sign"),
+    arithmetic.signbit: ("aten.signbit", "prims.signbit"),
+    arithmetic.heaviside: ("aten.heaviside",),
+    arithmetic.trunc: ("aten.trunc", "prims.trunc"),
+    arithmetic.frac: ("aten.frac",),
+    arithmetic.is_inf: ("aten.isinf",),
+    arithmetic.is_positive_inf: ("aten.isposinf",),
+    arithmetic.is_negative_inf: ("aten.isneginf",),
+    arithmetic.is_finite: ("aten.isfinite", "prims.isfinite"),
+    arithmetic.fmod: ("aten.fmod", "prims.fmod"),
+    arithmetic.remainder: ("aten.remainder", "prims.remainder"),
+    arithmetic.shift_left: ("aten.bitwise_left_shift", "aten.__lshift__", "prims.shift_left"),
+    arithmetic.shift_right: ("aten.bitwise_right_shift", "aten.__rshift__", "prims.shift_right_arithmetic"),
+    arithmetic.gcd: ("aten.gcd", "prims.gcd"),
+    arithmetic.lcm: ("aten.lcm",),
 }
 
 
@@ -131,7 +119,7 @@ for _table, _lowering_of in ((_ON_FLOATS, on_floats), (_ON_NUMBERS, _on_numbers)
         lowers(*_targets)(_lowering_of(_formula))
 
 lowers("aten.lerp")(_on_unrounded_numbers(elementary.lerp))
-floor_divide = lowers("aten.floor_divide")(_on_unrounded_numbers(division.floor_divide))
+floor_divide = lowers("aten.floor_divide")(_on_unrounded_numbers(arithmetic.floor_divide))
 
 
 @lowers("aten.div.Tensor_mode", "aten.div.Scalar_mode")
@@ -141,8 +129,8 @@ def divide_and_round(b: LoweringBuilder, x: Argument, y: Argument, *, rounding_m
     if rounding_mode == "floor":
         return floor_divide(b, x, y)
     if result_dtype(x, y).is_floating_point:
-        return signs.trunc(Term(b, divide(b, x, y))).value
-    return _on_numbers(division.trunc_divide)(b, x, y)
+        return arithmetic.trunc(Term(b, divide(b, x, y))).value
+    return _on_numbers(arithmetic.trunc_divide)(b, x, y)
 
 
 @lowers("aten.round.decimals")
@@ -168,13 +156,13 @@ def nan_to_num(b: LoweringBuilder, x: Value, nan: float | None, posinf: float | 
         return x
     given, limits = Term(b, x), torch.finfo(x.dtype)
     result = where(given.is_nan(), 0 if nan is None else nan, given)
-    result = where(signs.is_positive_inf(given), limits.max if posinf is None else posinf, result)
-    return where(signs.is_negative_inf(given), limits.min if neginf is None else neginf, result).value
+    result = where(arithmetic.is_positive_inf(given), limits.max if posinf is None else posinf, result)
+    return where(arithmetic.is_negative_inf(given), limits.min if neginf is None else neginf, result).value
 
 
 @lowers("aten.frexp", "prims.frexp")
 def frexp(b: LoweringBuilder, x: Value) -> tuple[Value, Value]:
-    mantissa, exponent = representation.frexp(term(b, x, x.dtype))
+    mantissa, exponent = arithmetic.frexp(term(b, x, x.dtype))
     return mantissa.to(x.dtype).value, exponent.to(torch.int32).value
 
 
@@ -183,12 +171,12 @@ def ldexp(b: LoweringBuilder, x: Value, exponent: Value) -> Any:
     if not x.dtype.is_floating_point or exponent.dtype.is_floating_point:
         return NotImplemented
     wide = term(b, x, x.dtype)
-    return representation.ldexp(wide, term(b, exponent, wide.dtype)).to(x.dtype).value
+    return arithmetic.ldexp(wide, term(b, exponent, wide.dtype)).to(x.dtype).value
 
 
 @lowers("aten.nextafter", "prims.nextafter")
 def nextafter(b: LoweringBuilder, x: Value, goal: Value) -> Any:
-    return on_floats(partial(representation.nextafter, dtype=result_dtype(x, goal)))(b, x, goal)
+    return on_floats(partial(arithmetic.nextafter, dtype=result_dtype(x, goal)))(b, x, goal)
 
 
 for _letter, _family in orthogonal.CHEBYSHEV.items():

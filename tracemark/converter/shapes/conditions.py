@@ -16,7 +16,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from tracemark.converter.fx.interface import UserInput
+from tracemark.converter.fx.graphs import UserInput
 from tracemark.converter.fx.torch_private import guards_of
 from tracemark.converter.shapes.input_sizes import (
     TRACING_LOWER_BOUND,

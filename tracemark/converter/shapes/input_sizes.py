@@ -14,8 +14,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from tracemark.converter.fx.graphs import graphs_of
-from tracemark.converter.fx.interface import UniqueNames, user_inputs
+from tracemark.converter.fx.graphs import UniqueNames, graphs_of, user_inputs
 from tracemark.converter.fx.torch_private import tree_leaves
 from tracemark.ir import Dim, Symbol, SymDim, dims
 from tracemark.signatures.size_expressions import FUNCTIONS

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from tracemark.converter.fx import schemas
 from tracemark.converter.fx.arrays import to_array, to_tensor
-from tracemark.converter.fx.interface import user_inputs
+from tracemark.converter.fx.graphs import user_inputs
 from tracemark.converter.fx.torch_private import OpOverload, operator_name, tree_leaves
 from tracemark.converter.importer.walker import REGION_WRAPPERS
 from tracemark.debugging.comparing.models import EagerModel

@@ -16,8 +16,7 @@ from tracemark.converter.capture.export import export, prepare_examples
 from tracemark.converter.capture.meta_weights import program_tensors
 from tracemark.converter.converter import Converter
 from tracemark.converter.fx.arrays import is_number_list, to_array, to_tensor
-from tracemark.converter.fx.graphs import without_transforms
-from tracemark.converter.fx.interface import user_inputs
+from tracemark.converter.fx.graphs import user_inputs, without_transforms
 from tracemark.converter.fx.torch_private import IntWrapper, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from tracemark.converter.program import Program
 from tracemark.converter.weights import Weights, bind_weights, checked_weights

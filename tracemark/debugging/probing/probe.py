@@ -17,9 +17,9 @@ from tracemark.debugging.reading import read_artifact
 from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, StoredGraph
-from tracemark.runtime.caches import as_array
 from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor, start_session
 from tracemark.runtime.pipeline import Pipeline
+from tracemark.runtime.states import as_array
 from tracemark.signatures.signature import Route, Step
 from tracemark.support.arrays import Array
 from tracemark.support.files import PathLike

@@ -2,7 +2,7 @@
 
 import math
 
-from tracemark.ir.formulas.signs import copysign, is_inf, signbit
+from tracemark.ir.formulas.arithmetic import copysign, is_inf, signbit
 from tracemark.ir.formulas.terms import Term, where
 
 

@@ -4,9 +4,9 @@ import math
 
 from torch import Tensor
 
+from tracemark.ir.formulas.arithmetic import copysign
 from tracemark.ir.formulas.elementary import log1p
 from tracemark.ir.formulas.series import fitted
-from tracemark.ir.formulas.signs import copysign
 from tracemark.ir.formulas.terms import Term, where
 
 _DWARFS_ONE = 2.0**27

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tracemark.ir.definition import define
-from tracemark.ir.ops.convolution import Ints, torch_padding, window_count
+from tracemark.ir.ops.products import Ints, torch_padding, window_count
 from tracemark.ir.types import Shape, TensorType, check
 
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}

@@ -15,8 +15,8 @@ from tracemark.debuginfo.node_names import Names, failed_nodes
 from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ArtifactError, ExecutionError, TracemarkError, UsageError, warn
 from tracemark.formats.artifact import HALF_PRECISIONS, Artifact, StoredGraph
-from tracemark.runtime.caches import CacheBinding, Tensor
 from tracemark.runtime.forks import never_destroy_in_children, repair_in_children
+from tracemark.runtime.states import CacheBinding, Tensor
 from tracemark.support.arrays import Array, numpy_dtype
 from tracemark.support.mapped_files import mapped_files, unchanged
 from tracemark.support.threads import LOAD_CANCELLATION, stop_if_cancelled

@@ -8,7 +8,7 @@ import torch
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op, Shape, dims
 from tracemark.ir.matching import producer
-from tracemark.ir.ops.convolution import Ints
+from tracemark.ir.ops.products import Ints
 from tracemark.passes.target import Quirk
 
 _VOLUME_SAMPLING_OPSET = 20

@@ -18,7 +18,7 @@ from tracemark.converter.lowerings.linalg.matrices import (
     transposed,
 )
 from tracemark.ir import Value, dims
-from tracemark.ir.formulas.signs import copysign
+from tracemark.ir.formulas.arithmetic import copysign
 from tracemark.ir.formulas.terms import Term, where
 
 
