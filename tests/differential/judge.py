@@ -49,6 +49,10 @@ class Fault(Exception):
     """Takes the kind and the detail."""
 
 
+class _Unused(Exception):
+    """An op's indices are checked only if its values are used. Takes a program that does use them, to judge instead."""
+
+
 def prepare_process():
     torch.set_num_threads(1)
     gc.freeze()  # Collections would otherwise walk all that torch has imported.
@@ -64,6 +68,8 @@ def judge(source):
         # torch prints its partial graph when an export fails.
         with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()), torch.no_grad():
             _judge(source, Path(folder), verdict.counts)
+    except _Unused as unused:
+        return judge(*unused.args)
     except Fault as fault:
         verdict.fault, verdict.detail = fault.args
     except Exception as error:
@@ -160,10 +166,21 @@ def _make_calls(script, where, run, counts, accepted_by_asset=None):
         except Exception as error:
             if "view size is not compatible" in str(error) and not all(x.is_contiguous() for x in theirs):
                 break  # An artifact takes any layout where that changes no value. The twin's state is spoiled.
+            if (using := _returning_the_failed(script.source, error)) != script.source:
+                raise _Unused(using) from error
             raise Fault("a call that eager rejects is accepted", f"{place}: {error}") from error
         _compare(got, want, place, lambda: _exact_and_noisy(script, accepted, is_file))
         counts["compared"] += 1
     return accepted
+
+
+def _returning_the_failed(source, error):
+    """The program, changed so that it also returns the tensor whose statement failed in eager."""
+    number = next(one.lineno for one in traceback.extract_tb(error.__traceback__) if one.filename.endswith("net.py"))
+    tensor = re.match(r" *(v\d+)", source.splitlines()[number - 1])
+    if not tensor or re.search(rf"return .*\b{tensor[1]}\b", source):
+        return source
+    return source.replace("        return ", f"        return {tensor[1]}, ")
 
 
 def _eager_accepts(script, numbers, is_plain):

@@ -93,12 +93,9 @@ class _Body:
             if self._runs(line := Template(text).substitute(a=a, b=b, v=new), new):
                 self.lines += re.sub(r"^(if .*): ", r"\1:\n    ", line).replace("; ", "\n").splitlines()
                 self.templates.add(template)
-                if ".index_" in text and a in self.returned:
-                    self.returned[a] = True  # Indices are checked only if their result is used.
                 if "$v" in text:
                     # What no later tensor is made from is always returned.
-                    source = a if re.search(r"\$a(?!\.new_)", text) else None
-                    self.returned = {name: kept for name, kept in self.returned.items() if kept or name != source}
+                    self.returned = {name: kept for name, kept in self.returned.items() if kept or name != a}
                     self.returned[new] = is_returned
                     self.names.append(new)
                 return

@@ -44,3 +44,15 @@ def test_rounding_in_an_ill_conditioned_program_is_no_fault(monkeypatch):
 def test_a_crash_is_a_fault():
     with closing(Worker()) as worker:
         assert worker.judge("import os; os._exit(1)").fault == "the process dies or hangs"
+
+
+def test_a_check_that_is_missing_is_found_even_if_its_result_is_unused(monkeypatch):
+    source = program("y", "torch.randn(3, 4)").replace(
+        "return y", "v0 = x[(x[0] > 9).long() - (x.sum() > 99) * 9]\n        return y + 1"
+    )
+    source = source.replace("yield torch.randn(3, 4)", "yield torch.full((3, 4), 50.0)")
+    assert judge(source).fault == ""
+    monkeypatch.setitem(
+        LOWERINGS, torch.ops.aten.index.Tensor, lambda b, x, indices: b.expand(b.select(x, 0, 0), (4, 4))
+    )
+    assert judge(source).fault == "a call that eager rejects is accepted"
