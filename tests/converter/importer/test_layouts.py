@@ -290,3 +290,13 @@ def test_state_shares_no_memory_with_inputs_or_outputs(opened):
     for array in (x, *outputs, *asset.state.values()):
         array += 1
     assert_same([*outputs, asset.state["kept"]], [np.full(3, value, np.float32) for value in (1, 2, 2, 2, 1)])
+
+
+def test_a_tensor_that_out_has_filled_cannot_be_resized_through_a_view():
+    def model(x):
+        filled = torch.add(x, 1, out=x.new_empty(0))
+        torch.add(x, 2, out=filled.unsqueeze(0))
+        return filled
+
+    with pytest.raises(ConversionError, match="resizes an out= tensor"):
+        convert(model, (torch.randn(5, 4),))

@@ -40,6 +40,7 @@ def check_write(
             if family in given or (family.has_views and not family.is_empty):
                 raise Unsupported("it resizes an out= tensor whose memory others see; give it the result's shape")
             resized[target] = Reference(reference.read(b))
+            resized[target].memory.family.is_empty = 0 in example_layout(results[index])[0]
             continue
         # These two give every copy of an element the same value.
         if reference.may_repeat and op.overloadpacket not in (aten.fill_, aten.zero_):
