@@ -118,3 +118,8 @@ def test_a_chosen_zero_keeps_its_sign_where_that_shows(function, dtype):
 def test_a_guard_against_dividing_by_zero_gains_no_node(guard, tmp_path):
     convert(lambda n: 3 * n / guard(n), (torch.randn(4),)).save_onnx(tmp_path / "m.onnx")
     assert [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node].count("Where") == 1
+
+
+def test_a_long_product_does_not_overflow_on_the_way_to_zero(tmp_path):
+    convert(lambda x: x.prod(), (torch.rand(5),), [(0,)]).save_asset(tmp_path / "m.tmk")
+    assert Model.open(tmp_path / "m.tmk").run([3.0] * 200 + [0.0])["output"] == 0

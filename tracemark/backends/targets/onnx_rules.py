@@ -38,6 +38,7 @@ ONNXRUNTIME_QUANTIZATION_RULES = Rules()
 _MOST_KEYS_WITHOUT_FLASH = 512
 """Up to here a head's scores stay in the processor's cache, and storing them is the quicker way."""
 
+_FEW_FACTORS = 16
 _MOST_TERMS = {"layer_norm": 2**16, "instance_norm": 2**18, "rms_norm": 2**15, "skip_rms_norm": 2**14}
 """Each norm's kernel adds its squares into a few float32 totals, which stay within about 1e-4 over this many."""
 
@@ -94,6 +95,15 @@ def multiply_in_float64(b: Builder, op: Op) -> Value | None:
     if x.dtype != torch.float32:
         return None
     return b.cast(b.cumprod(b.cast(x, torch.float64), **op.attributes), x.dtype)
+
+
+@ACCURACY_RULES.on("reduce_prod")
+def multiply_many_in_float64(b: Builder, op: Op) -> Value | None:
+    """Replace a long float32 product with a float64 one. The kernel's one running product overflows before eager's."""
+    (x,) = op.operands
+    if x.dtype != torch.float32 or dims.at_most(dims.product(x.shape[axis] for axis in op["axes"]), _FEW_FACTORS):
+        return None
+    return b.cast(b.reduce_prod(b.cast(x, torch.float64), **op.attributes), x.dtype)
 
 
 @ACCURACY_RULES.on("log_softmax")
