@@ -90,3 +90,20 @@ def test_what_no_result_depends_on_converts(monkeypatch):
     monkeypatch.setitem(globals(), "CALLS", 0)
     module, program = convert(harmless)
     assert_program_matches(program, module, [(torch.randn(8, 3),)])
+
+
+def after_an_empty_write(self, x):
+    x[:0] = 1
+    return x + self.__dict__.setdefault("first", x.sum())  # here
+
+
+def beside_a_loop(self, x):
+    self.calls += 1  # here
+    _, y = torch.while_loop(lambda n, y: n < 3, lambda n, y: (n + 1, y * 2), (torch.tensor(0), x))
+    return y * (self.calls > 10)
+
+
+@pytest.mark.parametrize("forward", [after_an_empty_write, beside_a_loop])
+def test_an_attribute_is_refused_whatever_else_the_module_does(forward):
+    with pytest.raises(ConversionError, match=r"(?s)changes the attribute.*# here"):
+        convert(forward)

@@ -105,7 +105,7 @@ class DryRun(TorchDispatchMode):
         if not isinstance(value, Tensor):
             # The spelling tells 1 from 1.0.
             return repr(value)
-        if any(size == 0 for size in value.shape if isinstance(size, int)):
+        if _is_empty(value):
             return self._number("empty", value.dtype, repr(value.shape))
         steps = [(size, step) for size, step in zip(value.shape, value.stride(), strict=True) if repr(size) != "1"]
         view = repr((value.shape, steps, value.storage_offset(), value.dtype, value.is_conj(), value.is_neg()))
@@ -265,7 +265,8 @@ def _written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         return []
     given = dict(zip((one.name for one in schema_of(op).arguments), args, strict=False)) | kwargs
     written = [given.get(one.name) for one in schema_of(op).arguments if one.alias_info and one.alias_info.is_write]
-    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor)]
+    # An empty view's term says nothing of its storage, whose contents a write to it would otherwise lose.
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor) and not _is_empty(leaf)]
 
 
 def _check_cast(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -278,6 +279,10 @@ def _check_cast(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 def _only_part(parts: Sequence[Tensor], whole: Tensor) -> Tensor | None:
     """Return the tensor that a concatenation only copies, as when a cache is empty."""
     return next((part for part in parts if _alike(part, whole)), None)
+
+
+def _is_empty(tensor: Tensor) -> bool:
+    return any(size == 0 for size in tensor.shape if isinstance(size, int))
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:

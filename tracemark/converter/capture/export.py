@@ -173,7 +173,7 @@ def _trace(
     check_streams(runner, drew_random_numbers=random_states() != before)
     # A strict export only simulates the module, so what that would change has not been seen.
     if changes or is_strict:
-        custom[SET_UP_KEY] = check_attributes(runner)
+        custom[SET_UP_KEY] = check_attributes(runner, changes)
     custom[ASKED_KEY], custom[CONDITIONS_KEY] = sizes_asked_about(questions), conditions_from(questions, runner)
     return program
 

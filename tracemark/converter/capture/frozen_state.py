@@ -32,12 +32,19 @@ _STREAMS = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
 _ADVICE = "Keep it in a buffer of fixed shape and dtype, which becomes state, or take it as an input and return it"
 
 
-def check_attributes(runner: DryRunner) -> list[str]:
+def check_attributes(runner: DryRunner, seen: Sequence[Attribute]) -> list[str]:
     """Raise if freezing the attributes changes a result. Otherwise give the names of the tensors that are set up once.
 
-    Those are written by the first call alone, and to the same effect as if each call wrote them afresh.
+    Those are written by the first call alone, and to the same effect as if each call wrote them afresh. `seen` has
+    the attributes that changed during the export.
     """
-    agrees, written_once = _agrees_when_frozen(runner, lambda attribute: True)
+    try:
+        agrees, written_once = _agrees_when_frozen(runner, lambda attribute: True)
+    except _CannotRun:
+        if not seen:
+            return []
+        fault = f"forward changes the attribute {seen[0].path!r}, and later calls may depend on it"
+        raise located_error(f"{fault}. {_ADVICE}", _line_of(seen[0], runner)) from None
     if not agrees:
         with restoring(runner.module) as state:
             runner.call_module(runner.new_run(), {}, 0)
@@ -122,7 +129,9 @@ def _calls_in_turn(runner: DryRunner, is_frozen: Callable[[Attribute], bool]) ->
     replaced: set[Attribute] = set()
     with restoring(runner.module) as state:
         outcomes = [runner.call_module(run, {}, 0)]
-        if outcomes[0] is None or not state.changes():
+        if outcomes[0] is None:
+            raise _CannotRun
+        if not state.changes():
             return [], set()
         written_first, run.written = run.written, set()
         for number in range(1, _MOST_CALLS):
@@ -135,6 +144,10 @@ def _calls_in_turn(runner: DryRunner, is_frozen: Callable[[Attribute], bool]) ->
                 attribute.holder[attribute.key] = unusable
             replaced |= changing
     return outcomes, written_first - run.written
+
+
+class _CannotRun(Exception):
+    """The module cannot be run without data, as when it has a `while_loop`."""
 
 
 class _Unusable:
@@ -164,14 +177,17 @@ class _Unusable:
 def _line_of(attribute: Attribute, runner: DryRunner) -> Line | None:
     """Find the line that changes the attribute, by stepping through a call."""
     found: list[Line] = []
-    last: dict[FrameType, Line] = {}
+    running: list[Line] = []
 
     def step(frame: FrameType, event: str, argument: Any) -> Any:
-        if event == "call":
-            return None if found or is_machinery(portable_name(frame.f_code.co_filename)) else step
-        if not found and frame in last and state.has_changed(attribute):
-            found.append(last[frame])
-        last[frame] = frame.f_code.co_filename, frame.f_lineno
+        if event == "call" and (found or is_machinery(portable_name(frame.f_code.co_filename))):
+            return None
+        if not found and running and state.has_changed(attribute):
+            found.append(running[-1])
+        if event != "call":
+            running.pop()
+        if event != "return":
+            running.append((frame.f_code.co_filename, frame.f_lineno))
         return step
 
     with restoring(runner.module) as state:
