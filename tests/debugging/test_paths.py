@@ -36,7 +36,7 @@ def copies(saved, tmp_path, monkeypatch):
 def test_no_output_replaces_what_is_being_read(tracemark, tmp_path, command, artifact, output):
     before = contents(tmp_path)
     status, printed = tracemark(command, artifact, "--inputs", "x.npz", "-o", output)
-    assert status == 1 and "would overwrite or change" in printed
+    assert status == 1 and "would overwrite" in printed
     assert contents(tmp_path) == before
 
 

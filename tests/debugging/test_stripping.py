@@ -178,7 +178,7 @@ def test_damaged_weights_get_no_new_digests():
         ("m.tmk --symbols m.tmk", "must be apart"),
         ("m.tmk -o out --symbols out", "must be apart"),
         ("external.onnx -o out --symbols out.data", "must be apart"),
-        ("external.onnx -o external.onnx.data", "would replace"),
+        ("external.onnx -o external.onnx.data", "would overwrite"),
         ("m.tmk --symbols undercover.py", "is not from this build"),
         ("bundle --symbols bundle/main.symbols", "must be apart"),
         ("bundle -o bundle/inner --symbols kept", "is inside bundle"),

@@ -7,6 +7,7 @@ from random import uniform
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.export import Dim
 
@@ -107,3 +108,8 @@ def beside_a_loop(self, x):
 def test_an_attribute_is_refused_whatever_else_the_module_does(forward):
     with pytest.raises(ConversionError, match=r"(?s)changes the attribute.*# here"):
         convert(forward)
+
+
+def test_a_library_that_forward_names_is_left_alone():
+    module, program = convert(lambda self, x: transformers.activations.gelu_new(x))
+    assert_program_matches(program, module, [(torch.randn(8, 3),)])

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -115,6 +115,8 @@ class ModuleState:
         record = self._records[id(container)] = _Record(container, contents, owner, has_attributes, holds_weights)
         if isinstance(contents, dict):
             inner = ((key, value) for key, value in contents.items() if not isinstance(value, _PLAIN))
+            if isinstance(container, Variables):
+                inner = ((key, value) for key, value in inner if _is_users_data(value))
             yield from ((value, _attribute(record, key)) for key, value in inner)
         else:
             yield from ((item, owner) for item in contents if not isinstance(item, _PLAIN))
@@ -145,12 +147,24 @@ def sparing_real_tensors() -> Iterator[None]:
         yield
 
 
+def _is_users_data(value: Any) -> bool:
+    """Return whether to look inside an outside variable. A library's object, such as a connection, is left alone."""
+    is_plain_container = type(value).__module__ in ("builtins", "collections", "types")
+    return (
+        is_plain_container
+        or isinstance(value, torch.Tensor | nn.Module | np.ndarray)
+        or bool(owners_of_variables(value))
+    )
+
+
 def _is_part_of_a_model(value: Any) -> bool:
     # Loggers, threads, hooks' handles and their like belong to the process, which must not be wound back.
     if isinstance(value, nn.Module):
         return not isinstance(value, torch.jit.ScriptModule)
     package = type(value).__module__.partition(".")[0]
-    is_library = package in sys.stdlib_module_names or package in ("torch", "tracemark")
+    is_library = (
+        isinstance(value, ModuleType) or package in sys.stdlib_module_names or package in ("torch", "tracemark")
+    )
     return isinstance(value, SimpleNamespace) or (not is_library and type(getattr(value, "__dict__", None)) is dict)
 
 
