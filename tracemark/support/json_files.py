@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass
@@ -23,6 +24,8 @@ _FORMAT_KEY = "format"
 _EXTENSION_PREFIX = "x-"
 """The start of a key that readers skip. It lets a user add a note, and a later release an optional field."""
 _LEAST_LIKENESS = 0.7
+_PART_OF_A_TOKEN = re.compile(r"\\?[\w.+-]*\s*")
+"""What follows the fault in a file that ends inside a number, a keyword or an escape."""
 
 _Record = TypeVar("_Record")
 _JSON_NAMES: Mapping[type, str] = {
@@ -91,7 +94,8 @@ def parse_json(text: bytes | memoryview, largest: int = LARGEST_TEXT) -> Any:
     except RecursionError:
         raise too_deep from None
     except UnicodeDecodeError as error:
-        raise ValueError(f"it is not UTF-8 text, at byte {error.start:,}") from None
+        fault = "cut short" if error.reason == "unexpected end of data" else "not UTF-8 text,"
+        raise ValueError(f"it is {fault} at byte {error.start:,}") from None
     except json.JSONDecodeError as error:
         raise ValueError(_syntax_fault(error)) from None
     level = [parsed]
@@ -213,8 +217,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _syntax_fault(error: json.JSONDecodeError) -> str:
-    if not (length := len(error.doc.rstrip())):
+    if not error.doc.strip():
         return "it is empty"
-    if error.pos >= length or error.msg.startswith("Unterminated"):
+    has_begun = error.doc[: error.pos].strip() and error.msg != "Extra data"
+    if error.msg.startswith("Unterminated") or (has_begun and _PART_OF_A_TOKEN.fullmatch(error.doc, error.pos)):
         return f"it is cut short at line {error.lineno}"
     return f"{error.msg[0].lower()}{error.msg[1:].removesuffix(' at')} at line {error.lineno}, column {error.colno}"
