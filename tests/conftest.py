@@ -5,7 +5,7 @@ import torch
 
 from tracemark import cli
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.helpers")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -69,7 +69,7 @@ $v = F.instance_norm($a.T[None])[0].T
 $v = F.group_norm($a.T[None], {1|2})[0].T
 $v = F.{adaptive_avg_pool1d|avg_pool1d|max_pool1d}($a.T, {1|2}).T
 $v = $a.{topk(2, 0).values|kthvalue(1, -1).values|prod(-1)|cumprod(-1)|norm(dim=0)|nanmean(0)}
-$v = F.{mse_loss|l1_loss|cosine_similarity}($a, $b)
+$v = F.{mse_loss|l1_loss|cosine_similarity}($a, $b.expand_as($a))
 $v = F.batch_norm($a, {None, None, training=True|$a.new_ones(4), $a.new_ones(4)})
 $v = $a.new_zeros(2, 4).scatter_{add(0, ($a > 0).long(), $a)|reduce(0, ($a > 0).long(), $a, "amax")}
 $v = $a.T @ $b
