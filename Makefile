@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint docs conformance differential architectures installs benchmark schemas
+.PHONY: demo test lint docs conformance differential sweep installs benchmark schemas
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -31,8 +31,8 @@ JOBS ?= 2
 differential: $(VENV)/.dev
 	$(BIN)/python -m tests.differential --programs $(PROGRAMS) --seed $(SEED) --jobs $(JOBS)
 
-architectures: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 -q -m '' tests/architectures
+sweep: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -q -m sweep
 
 # Installs the last commit into scratch environments, which need the package index and about 7 GB.
 installs:

@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -13,6 +14,11 @@ def pytest_collection_modifyitems(items):
     """The pretrained tests share one process, and so their exports. Others stay with their file's fixtures."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group("pretrained" if "pretrained" in item.keywords else item.path.stem))
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector all that has been imported, which would take it a twelfth of the run."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

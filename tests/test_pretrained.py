@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from tests.helpers import pretrained
-from tests.helpers.models import MODELS
 from tests.helpers.parity import arrays, assert_fully_traced, assert_same, onnx_session, run_onnx
 from tracemark.debugging import Position, parse_debug_infos, read_debug_infos
 from tracemark.runtime import Model
@@ -15,7 +14,7 @@ MOST_BYTES_A_NODE = 150
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", pretrained.EACH_MODEL)
 async def test_matches_eager_and_is_traced(name, tmp_path):
     workload, program = pretrained.workload(name), pretrained.converted(name)
     onnx_path, asset_path = tmp_path / "model.onnx", tmp_path / "model.tmk"

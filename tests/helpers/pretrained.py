@@ -2,9 +2,14 @@
 
 from functools import cache
 
+import pytest
+
 import tracemark
 from tests.helpers.models import MODELS
 from tests.helpers.needs import unavailable
+
+SLOWEST = ("smollm2", "whisper-encoder")
+EACH_MODEL = [pytest.param(name, marks=pytest.mark.sweep if name in SLOWEST else ()) for name in MODELS]
 
 
 @cache
