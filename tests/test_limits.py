@@ -31,6 +31,7 @@ def test_small_files_that_claim_to_be_vast_are_refused_under_a_memory_cap(tmp_pa
         assert kind in ("ArtifactError", "IRError") and re.search(cause, message), (name, kind, message)
 
 
+@pytest.mark.sweep
 def test_a_terabyte_in_100_000_tensors_opens(tmp_path):
     shard, nbytes = {}, 2560 * 2048 * 2
     for number in range(100_000):

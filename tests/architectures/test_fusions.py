@@ -25,8 +25,12 @@ COUNTS = {
     "whisper": (6, 0, 0, 12, 6, 0),
 }
 
+QUICK = ("llama", "gpt2", "bert", "vit")
 
-@pytest.mark.parametrize("family", COUNTS)
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(one, marks=() if one in QUICK else pytest.mark.sweep) for one in COUNTS]
+)
 def test_each_family_is_fused_in_an_asset_and_in_standard_onnx(family, tmp_path):
     module, inputs, dynamic = ARCHITECTURES[family]()
     with torch.no_grad():

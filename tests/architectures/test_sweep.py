@@ -9,7 +9,7 @@ from tests.helpers.parity import assert_fully_traced, assert_program_matches, dy
 from tests.helpers.precision import at, on_runtime, relative_error, simulated
 
 ARCHITECTURES = transformers_zoo.ARCHITECTURES | diffusers_zoo.ARCHITECTURES
-QUICK = ("llama", "t5", "mixtral")
+QUICK = ("llama", "t5")
 EXAMPLE, OTHERS = (2, 7), [(3, 12), (1, 5), (1, 1)]
 LOW_PRECISIONS = {"fp16": 0.01, "bf16": 0.06, "int8-dynamic": 0.08}
 

@@ -122,6 +122,7 @@ def test_low_memory_warns_of_weights_that_cannot_be_read_in_place(tmp_path):
         Model.open(tmp_path / "m.onnx", low_memory=True)
 
 
+@pytest.mark.sweep
 def test_nothing_grows_over_a_thousand_loads_and_a_hundred_thousand_runs(tmp_path):
     step = Function(lambda x, total: (x * 2, total + x.sum()))
     example, sizes = (torch.ones(3), torch.ones(1)), [({0: Dim("n")}, None)]
