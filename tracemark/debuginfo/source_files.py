@@ -76,7 +76,8 @@ def files_named(name: str, roots: Sequence[PathLike] = ()) -> Iterator[list[str]
 
 def _cells_named(name: str) -> Iterator[list[str]]:
     """Yield the lines of each cell of this process that a record's name may mean. Only `linecache` has them."""
-    for path, entry in list(linecache.cache.items()):
+    # A copy, since other threads and finalizers may change the cache even while its items are being listed.
+    for path, entry in linecache.cache.copy().items():
         if len(entry) > 1 and (cell_name(path) or (path.startswith("<") and path)) == name:
             yield [line.removesuffix("\n") for line in entry[2]]
 

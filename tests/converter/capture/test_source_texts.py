@@ -1,6 +1,7 @@
 """Models that are defined anywhere but in a UTF-8 file that stays as it was."""
 
 import code
+import gc
 import importlib
 import linecache
 import sys
@@ -13,6 +14,7 @@ import tracemark
 from tracemark.debugging import explain
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.sources import Sources
+from tracemark.debuginfo.source_files import files_named
 
 SOURCE = """import torch
 class Net(torch.nn.Module):
@@ -99,6 +101,16 @@ def test_a_cell_goes_by_its_number_and_can_be_embedded(monkeypatch):
     assert (str(location), text.availability) == ("<cell 7>:4:29", "matching")
     linecache.cache.clear()
     assert "x.sin()" in str(explain("m.tmk", "Sin_0"))
+
+
+def test_a_cell_is_found_while_finalizers_add_to_linecache(monkeypatch):
+    cache = {f"<cell {number}>": (0, None, [f"x = {number}\n"], "") for number in range(10_000)}
+    monkeypatch.setattr(linecache, "cache", cache)
+    gc.callbacks.append(lambda phase, info: cache.setdefault(f"<new {len(cache)}>", (list,)))
+    try:
+        assert list(files_named("<cell 7>")) == [["x = 7"]]
+    finally:
+        gc.callbacks.pop()
 
 
 @pytest.mark.parametrize(("export", "name"), [("ours", "<string>"), ("ours", "<stdin>"), ("plain", "<stdin>")])
