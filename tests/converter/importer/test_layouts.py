@@ -300,3 +300,14 @@ def test_a_tensor_that_out_has_filled_cannot_be_resized_through_a_view():
 
     with pytest.raises(ConversionError, match="resizes an out= tensor"):
         convert(model, (torch.randn(5, 4),))
+
+
+@pytest.mark.parametrize("copy", [lambda x: x.T.contiguous(), lambda x: x.T.reshape(-1)])
+def test_an_onnx_file_checks_the_range_in_which_an_op_copies(copy, tmp_path):
+    model, shapes = Function(lambda x: copy(x).add_(1)), (({0: torch.export.Dim("n", min=2, max=99)},),)
+    program = tracemark.Converter().add_pytorch_module(model, (torch.randn(5, 4),), dynamic_shapes=shapes).convert()
+    program.save_onnx(tmp_path / "model.onnx")
+    session, x = onnx_session(tmp_path / "model.onnx"), torch.randn(2, 4)
+    assert_same(run_onnx(session, [x.numpy()]), arrays(model(x)))
+    with pytest.raises(Exception, match="out of data bounds"):
+        run_onnx(session, [x[:1].numpy()])

@@ -118,7 +118,8 @@ class _Importer:
                 walker.refusals.append(Refusal(self.b.origins[-1], str(error)))
         self._warn()
         conditions = list(self.context.conditions.values())
-        entry = EntryPoint(self.request.name, self.context.graph, outputs, conditions, self.carried)
+        carried = self.carried - self.context.layout_sizes
+        entry = EntryPoint(self.request.name, self.context.graph, outputs, conditions, carried)
         lifted = [one for one, _ in self.lifted.values()]
         sources = self.origins.sources.files()
         return Imported(self.request, entry, lifted, self.names, with_source_lines(walker.refusals, sources), sources)

@@ -128,6 +128,7 @@ class Layouts:
             differences = _cheapest_obstacle([*shape, 2], [*strides, 1], None)
         else:
             differences = _cheapest_obstacle(shape, strides, new_shape)
+        self._b.context.layout_sizes.update(symbol.name for size in (*shape, *strides) for symbol in dims.symbols(size))
         for left, right in differences:
             self._b.assume(left, "!=", right)
 

@@ -90,6 +90,8 @@ class ImportContext:
     """A function that gives the range which the export established for one of its data-dependent symbols."""
     size_names: UniqueNames
     conditions: dict[str, Condition] = field(default_factory=dict)
+    layout_sizes: set[str] = field(default_factory=set)
+    """The sizes that decide whether an op copies, where a write shows that. Their ranges must be checked."""
     warnings: dict[str, str] = field(default_factory=dict)
     active_calls: list[object] = field(default_factory=list)
     """The decompositions being lowered, outermost first. The list is empty while the user's own call is lowered."""
