@@ -45,6 +45,13 @@ def test_elementary_functions_keep_relative_precision(dtype):
     assert_all_match([*functions, *others], hard_floats(dtype), **relative(dtype))
 
 
+@pytest.mark.filterwarnings("ignore:.*has fp16 ops")
+@pytest.mark.parametrize("name", ["isinf", "isposinf", "isneginf", "isfinite", "nan_to_num"])
+def test_an_overflow_in_float16_is_seen(name):
+    x = torch.tensor([1, 255.875, 256, -256, 3000, math.inf, -math.inf, math.nan]).half()
+    assert_matches(lambda x, y: getattr(torch, name)(x * y), (x, torch.full_like(x, 256)))
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_functions_of_two_floats(dtype):
     names = "atan2 hypot logaddexp xlogy copysign fmax fmin heaviside isclose"

@@ -71,16 +71,18 @@ _ON_NUMBERS: dict[_Formula, tuple[str, ...]] = {
     arithmetic.heaviside: ("aten.heaviside",),
     arithmetic.trunc: ("aten.trunc", "prims.trunc"),
     arithmetic.frac: ("aten.frac",),
-    arithmetic.is_inf: ("aten.isinf",),
-    arithmetic.is_positive_inf: ("aten.isposinf",),
-    arithmetic.is_negative_inf: ("aten.isneginf",),
-    arithmetic.is_finite: ("aten.isfinite", "prims.isfinite"),
     arithmetic.fmod: ("aten.fmod", "prims.fmod"),
     arithmetic.remainder: ("aten.remainder", "prims.remainder"),
     arithmetic.shift_left: ("aten.bitwise_left_shift", "aten.__lshift__", "prims.shift_left"),
     arithmetic.shift_right: ("aten.bitwise_right_shift", "aten.__rshift__", "prims.shift_right_arithmetic"),
     arithmetic.gcd: ("aten.gcd", "prims.gcd"),
     arithmetic.lcm: ("aten.lcm",),
+}
+_UNWIDENED: dict[_Formula, tuple[str, ...]] = {
+    arithmetic.is_inf: ("aten.isinf",),
+    arithmetic.is_positive_inf: ("aten.isposinf",),
+    arithmetic.is_negative_inf: ("aten.isneginf",),
+    arithmetic.is_finite: ("aten.isfinite", "prims.isfinite"),
 }
 
 
@@ -114,7 +116,12 @@ def on_floats(formula: _Formula) -> Lowering:
     return lambda b, *arguments: _apply(formula, b, arguments, float_result_dtype(result_dtype(*arguments)))
 
 
-for _table, _lowering_of in ((_ON_FLOATS, on_floats), (_ON_NUMBERS, _on_numbers)):
+def _unwidened(formula: _Formula) -> Lowering:
+    """Make a lowering from a formula whose answer depends on the range of its argument's own dtype."""
+    return lambda b, x: formula(Term(b, x)).value
+
+
+for _table, _lowering_of in ((_ON_FLOATS, on_floats), (_ON_NUMBERS, _on_numbers), (_UNWIDENED, _unwidened)):
     for _formula, _targets in _table.items():
         lowers(*_targets)(_lowering_of(_formula))
 

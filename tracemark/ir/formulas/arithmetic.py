@@ -6,6 +6,9 @@ import torch
 
 from tracemark.ir.formulas.terms import Term, iterate, where
 
+_FLOAT16_OVERFLOW = 65520
+"""The least number that float16 rounds to infinity. An engine that computes in float32 may not have rounded it yet."""
+
 # Signs, whole parts and the classes of floats.
 
 
@@ -36,18 +39,24 @@ def frac(x: Term) -> Term:
 
 
 def is_inf(x: Term) -> Term:
-    return abs(x).equal(math.inf) if x.dtype.is_floating_point else _everywhere(x, False)
+    return is_positive_inf(abs(x)) if x.dtype.is_floating_point else _everywhere(x, False)
 
 
 def is_positive_inf(x: Term) -> Term:
+    if x.dtype == torch.float16:
+        return x.widened() >= _FLOAT16_OVERFLOW
     return x.equal(math.inf) if x.dtype.is_floating_point else _everywhere(x, False)
 
 
 def is_negative_inf(x: Term) -> Term:
+    if x.dtype == torch.float16:
+        return x.widened() <= -_FLOAT16_OVERFLOW
     return x.equal(-math.inf) if x.dtype.is_floating_point else _everywhere(x, False)
 
 
 def is_finite(x: Term) -> Term:
+    if x.dtype == torch.float16:
+        return abs(x.widened()) < _FLOAT16_OVERFLOW
     return abs(x) < math.inf if x.dtype.is_floating_point else _everywhere(x, True)
 
 
