@@ -11,7 +11,7 @@ from tracemark.formats.bundle.reader import open_bundle
 from tracemark.formats.debug_table import check_build, read_symbols
 from tracemark.formats.onnx.file import open_onnx
 from tracemark.formats.verification import verify_asset, verify_folder
-from tracemark.support.files import PathLike, map_file, path_text
+from tracemark.support.files import PathLike, path_text
 from tracemark.support.mapped_files import loading
 
 
@@ -53,4 +53,4 @@ def _with_symbols(artifact: Artifact, symbols: PathLike) -> Artifact:
     check_build(symbols, table, artifact.path, artifact.table.build_id)
     if {record.identifier for record in table.records} != artifact.parts.keys():
         raise ArtifactError(f"{path_text(symbols)} is damaged: its records are not those of {artifact.path}")
-    return replace(artifact, stored_table=bytes(map_file(symbols)))
+    return replace(artifact, stored_table=table)

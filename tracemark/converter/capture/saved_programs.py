@@ -248,9 +248,9 @@ def describe_wrong_file(file: BinaryIO, name: str) -> str | None:
     head = file.read(_PICKLE_SEARCHED)
     if not head:
         return "empty"
-    if file_kind(head) is FileKind.LFS_POINTER:
+    if (kind := file_kind(head)) is FileKind.LFS_POINTER:
         return "a Git LFS pointer; fetch the file with `git lfs pull`"
-    if file_kind(head) is FileKind.ASSET:
+    if kind is FileKind.ASSET:
         return f"a Tracemark asset, {_CONVERTED.format('verify')}"
     if head.startswith(b"PK"):
         try:
