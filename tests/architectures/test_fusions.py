@@ -8,6 +8,7 @@ import torch
 import tracemark
 from tests.architectures.transformers_zoo import ARCHITECTURES
 from tests.helpers.decoders import causal_model, with_cache_as_state
+from tests.helpers.needs import swept_except
 from tests.helpers.parity import assert_program_matches, dynamic_shapes
 from tests.runtime.test_caches import assert_follows_eager, kernels, padded
 from tracemark.runtime import Model
@@ -28,9 +29,7 @@ COUNTS = {
 QUICK = ("llama", "gpt2", "bert", "vit")
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(one, marks=() if one in QUICK else pytest.mark.sweep) for one in COUNTS]
-)
+@pytest.mark.parametrize("family", swept_except(COUNTS, QUICK))
 def test_each_family_is_fused_in_an_asset_and_in_standard_onnx(family, tmp_path):
     module, inputs, dynamic = ARCHITECTURES[family]()
     with torch.no_grad():

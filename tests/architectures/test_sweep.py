@@ -5,6 +5,7 @@ from torch.utils._pytree import tree_leaves
 
 import tracemark
 from tests.architectures import diffusers_zoo, transformers_zoo
+from tests.helpers.needs import swept_except
 from tests.helpers.parity import assert_fully_traced, assert_program_matches, dynamic_shapes
 from tests.helpers.precision import at, on_runtime, relative_error, simulated
 
@@ -15,9 +16,7 @@ LOW_PRECISIONS = {"fp16": 0.01, "bf16": 0.06, "int8-dynamic": 0.08}
 
 
 @pytest.mark.filterwarnings("ignore:no op takes")
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.sweep) for name in ARCHITECTURES]
-)
+@pytest.mark.parametrize("name", swept_except(ARCHITECTURES, QUICK))
 def test_matches_eager_at_other_sizes_and_precisions(name, tmp_path):
     module, inputs, dynamic = ARCHITECTURES[name]()
     with torch.no_grad():

@@ -2,14 +2,12 @@
 
 from functools import cache
 
-import pytest
-
 import tracemark
 from tests.helpers.models import MODELS
-from tests.helpers.needs import unavailable
+from tests.helpers.needs import swept_except, unavailable
 
 SLOWEST = ("smollm2", "whisper-encoder")
-EACH_MODEL = [pytest.param(name, marks=pytest.mark.sweep if name in SLOWEST else ()) for name in MODELS]
+EACH_MODEL = swept_except(MODELS, MODELS.keys() - SLOWEST)
 
 
 @cache
