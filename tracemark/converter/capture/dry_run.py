@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tracemark.converter.capture.module_state import restoring
+from tracemark.converter.capture.substitutes import Substituting
 from tracemark.converter.fx.graphs import placeholders, user_inputs
 from tracemark.converter.fx.schemas import aten, functional_twin, has_out
 from tracemark.converter.fx.torch_private import (
@@ -85,6 +86,7 @@ class DryRun(TorchDispatchMode):
             # Below autograd, operators such as `linear` arrive whole, and real tensors keep their version.
             BelowAutograd(),
             enable_python_dispatcher(),
+            Substituting(),
             NonStrictTorchFunctionHandler(),
             self._fake_mode,
             self,

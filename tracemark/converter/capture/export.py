@@ -13,12 +13,13 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.export import ExportedProgram, ShapesCollection
+from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.proxy import TracerBase
 
 from tracemark.converter.capture.assignments import tracing_assignments
 from tracemark.converter.capture.dry_run import DryRunner
+from tracemark.converter.capture.examples import flat_dynamic_shapes, prepare_examples
 from tracemark.converter.capture.frozen_state import (
     SET_UP_KEY,
     check_attributes,
@@ -32,6 +33,7 @@ from tracemark.converter.capture.saved_programs import describe_wrong_object
 from tracemark.converter.capture.size_questions import conditions_from, recording_questions, sizes_asked_about
 from tracemark.converter.capture.sizes_as_text import refusing_sizes_as_keys
 from tracemark.converter.capture.source_files import FileNames, RunningTexts, is_machinery
+from tracemark.converter.capture.substitutes import Substituting
 from tracemark.converter.capture.torch_patches import (
     noting_contiguous_calls,
     recurrent_shape_rules,
@@ -40,10 +42,7 @@ from tracemark.converter.capture.torch_patches import (
 from tracemark.converter.fx.torch_private import (
     TRACING,
     InstructionTranslator,
-    flatten_dynamic_shapes,
     node_indices_by_line,
-    tree_leaves,
-    tree_map_only,
 )
 from tracemark.converter.shapes.carried_sizes import ASKED_KEY
 from tracemark.converter.shapes.conditions import CONDITIONS_KEY
@@ -101,53 +100,6 @@ def export(
     return program
 
 
-def prepare_examples(module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> tuple[Any, Any]:
-    """Return the examples with keywords in `forward`'s order, which the inputs follow, and no tensor used twice."""
-    if any(isinstance(leaf, torch.Tensor) and leaf.is_meta for leaf in tree_leaves((args, kwargs))):
-        args, kwargs = tree_map_only(torch.Tensor, _on_cpu, (args, kwargs))
-    if kwargs:
-        order = {name: index for index, name in enumerate(inspect.signature(module.forward).parameters)}
-        kwargs = {name: kwargs[name] for name in sorted(kwargs, key=lambda name: order.get(name, len(order)))}
-    plain = (member for one in module.modules() for member in vars(one).values())
-    seen = set(map(id, (*module.parameters(), *module.buffers(), *plain)))
-    if not _repeats_a_tensor((args, kwargs), seen):
-        return args, kwargs
-
-    def distinct(tensor: torch.Tensor) -> torch.Tensor:
-        is_repeat = id(tensor) in seen
-        seen.add(id(tensor))
-        return tensor.detach().clone() if is_repeat else tensor
-
-    return tree_map_only(torch.Tensor, distinct, args), tree_map_only(torch.Tensor, distinct, kwargs)
-
-
-def has_merged_inputs(program: ExportedProgram) -> bool:
-    """Return whether one tensor was given for two inputs, or is also the module's. Tracing takes it for only one."""
-    own = (*program.state_dict.values(), *program.constants.values())
-    return _repeats_a_tensor(program.example_inputs, map(id, own))
-
-
-def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    # The export of a weightless module runs on the CPU, even if the module and its examples were made as meta.
-    return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor
-
-
-def _repeats_a_tensor(tree: Any, taken: Iterable[int]) -> bool:
-    identities = [id(leaf) for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-    return len(set(identities).difference(taken)) < len(identities)
-
-
-def _flat_dynamic_shapes(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> list[Any]:
-    """Return what `dynamic_shapes` says of each flattened input, or nothing if it names no axes itself."""
-    if isinstance(dynamic_shapes, ShapesCollection):
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
-    if not dynamic_shapes or not isinstance(dynamic_shapes, dict | list | tuple):
-        return []
-    named: Any = inspect.signature(module.forward).bind(*args, **(kwargs or {})).arguments
-    given: Any = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
-    return flatten_dynamic_shapes(given, dynamic_shapes)
-
-
 def _trace(
     recorder: "_Recorder", module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, options: dict[str, Any]
 ) -> ExportedProgram:
@@ -163,12 +115,13 @@ def _trace(
         without_layout_guards(),
         noting_contiguous_calls(),
         refusing_sizes_as_keys(),
+        nullcontext() if is_strict else Substituting(),
     ):
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, **options)
     meta = program.graph_module.meta
     custom = meta["custom"] = {**meta.get("custom", {}), **recorder.definition_of(module)}
     custom[SIZE_NAMES_KEY], custom[DIGESTS_KEY] = size_names(program), recorder.texts.digests()
-    custom[MINIMUMS_KEY] = given_minimums(program, _flat_dynamic_shapes(module, args, kwargs, dynamic_shapes))
+    custom[MINIMUMS_KEY] = given_minimums(program, flat_dynamic_shapes(module, args, kwargs, dynamic_shapes))
     runner = DryRunner(module, program)
     check_streams(runner, drew_random_numbers=random_states() != before)
     # A strict export only simulates the module, so what that would change has not been seen.

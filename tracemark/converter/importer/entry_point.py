@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
 
-from tracemark.converter.capture.export import has_merged_inputs
+from tracemark.converter.capture.examples import has_merged_inputs
 from tracemark.converter.capture.frozen_state import set_up_tensors
 from tracemark.converter.capture.meta_weights import program_tensors
 from tracemark.converter.fx.graphs import UniqueNames, output_paths, placeholders, user_inputs, without_transforms
