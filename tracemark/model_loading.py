@@ -36,9 +36,9 @@ def load_model(model: str, trust_code: bool = False) -> tuple[Converter, torch.n
             return converter, None
         case ExportedProgram() as program:
             return Converter().add_exported_program(program), None
-        case (torch.nn.Module() as module, tuple() as args):
+        case (torch.nn.Module() as module, tuple() | list() | torch.Tensor() as args):
             return Converter().add_pytorch_module(module, args), module
-        case (torch.nn.Module() as module, tuple() as args, dynamic_shapes):
+        case (torch.nn.Module() as module, tuple() | list() | torch.Tensor() as args, dynamic_shapes):
             return Converter().add_pytorch_module(module, args, dynamic_shapes=dynamic_shapes), module
     raise UsageError(
         f"{model} must return an ExportedProgram, a Converter, (module, args) or (module, args, dynamic_shapes)"

@@ -113,7 +113,7 @@ class Converter:
     def add_pytorch_module(
         self,
         module: torch.nn.Module,
-        args: tuple[Any, ...],
+        args: tuple[Any, ...] | list[Any] | torch.Tensor,
         kwargs: Mapping[str, Any] | None = None,
         *,
         dynamic_shapes: Any = None,
@@ -127,12 +127,10 @@ class Converter:
         """Export `module` with `tracemark.export`, and add it as an entry point.
 
         `args` and `kwargs` are example arguments of `forward`, on which each save is also checked against the module.
-        `dynamic_shapes` says which sizes may vary, as for `torch.export.export`: `({0: Dim("batch")},)` frees the first
-        axis of a single input. The other arguments are those of `add_exported_program`. A module that cannot be traced
-        raises `ConversionError`.
+        `dynamic_shapes` says which sizes may vary: `({0: "batch"},)` frees the first axis of the first input. It takes
+        all that `torch.export.export` does, and may leave out the arguments that are fixed. The other arguments are
+        those of `add_exported_program`. A module that cannot be traced raises `ConversionError`.
         """
-        if not isinstance(args, tuple):
-            raise UsageError(f"args must be a tuple of example inputs, not {type(args).__name__}")
         try:
             program = export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
         except TracemarkError:

@@ -142,7 +142,7 @@ def test_passes_are_timed_and_dumped(tmp_path):
     [
         (lambda ep: Converter().convert(), "nothing to convert"),
         (lambda ep: Converter().add_exported_program(nn.ReLU()), "use add_pytorch_module"),
-        (lambda ep: Converter().add_pytorch_module(nn.ReLU(), torch.ones(2)), "must be a tuple"),
+        (lambda ep: Converter().add_pytorch_module(nn.ReLU(), {"input": torch.ones(2)}), "must be a tuple"),
         (lambda ep: Converter().add_exported_program(ep).add_exported_program(ep), "already an entry point"),
         (lambda ep: Converter().add_exported_program(ep, entrypoint_name="../up"), "made of letters"),
         (lambda ep: Converter().add_exported_program(ep, input_names="x"), "list of names"),

@@ -13,13 +13,13 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.export import ExportedProgram
+from torch.export import AdditionalInputs, ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.proxy import TracerBase
 
 from tracemark.converter.capture.assignments import tracing_assignments
 from tracemark.converter.capture.dry_run import DryRunner
-from tracemark.converter.capture.examples import flat_dynamic_shapes, prepare_examples
+from tracemark.converter.capture.examples import Examples, prepare_examples, tracing_on
 from tracemark.converter.capture.frozen_state import (
     SET_UP_KEY,
     check_attributes,
@@ -39,6 +39,7 @@ from tracemark.converter.capture.torch_patches import (
     recurrent_shape_rules,
     without_layout_guards,
 )
+from tracemark.converter.capture.widening import trace_widened
 from tracemark.converter.fx.torch_private import (
     TRACING,
     InstructionTranslator,
@@ -73,7 +74,7 @@ _SIMULATORS = ("run_node", "generic_jump.<locals>.inner")
 
 def export(
     module: torch.nn.Module,
-    args: tuple[Any, ...],
+    args: tuple[Any, ...] | list[Any] | torch.Tensor,
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
@@ -91,21 +92,24 @@ def export(
     """
     if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}{describe_wrong_object(module)}")
-    args, kwargs = prepare_examples(module, args, kwargs)
+    examples = prepare_examples(module, args, kwargs, dynamic_shapes)
     with TRACING, recurrent_shape_rules():
         recorder = _Recorder(module, sys._getframe())
-        trace = partial(_trace, recorder, module, args, kwargs, dynamic_shapes, options)
-        program = export_with_stand_ins(module, trace)
+        trace = partial(_trace, recorder, module, options)
+        program = export_with_stand_ins(module, partial(trace_widened, module, examples, trace))
+    if isinstance(dynamic_shapes, AdditionalInputs):
+        dynamic_shapes.verify(program)
     copy_set_up_tensors(program)
     return program
 
 
 def _trace(
-    recorder: "_Recorder", module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, options: dict[str, Any]
+    recorder: "_Recorder", module: torch.nn.Module, options: dict[str, Any], examples: Examples
 ) -> ExportedProgram:
     changes: list[Attribute] = []
     is_strict, before = options.get("strict"), random_states()
     with (
+        tracing_on(module, examples),
         nullcontext() if is_strict else tracing_assignments(module),
         restoring(module) as state,
         sparing_real_tensors(),
@@ -117,11 +121,14 @@ def _trace(
         refusing_sizes_as_keys(),
         nullcontext() if is_strict else Substituting(),
     ):
-        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, **options)
+        program = torch.export.export(
+            module, examples.args, examples.kwargs, dynamic_shapes=examples.dynamic_shapes, **options
+        )
     meta = program.graph_module.meta
     custom = meta["custom"] = {**meta.get("custom", {}), **recorder.definition_of(module)}
-    custom[SIZE_NAMES_KEY], custom[DIGESTS_KEY] = size_names(program), recorder.texts.digests()
-    custom[MINIMUMS_KEY] = given_minimums(program, flat_dynamic_shapes(module, args, kwargs, dynamic_shapes))
+    custom[SIZE_NAMES_KEY] = examples.size_names(program) | size_names(program)
+    custom[DIGESTS_KEY] = recorder.texts.digests()
+    custom[MINIMUMS_KEY] = given_minimums(program, examples.flat_shapes)
     runner = DryRunner(module, program)
     check_streams(runner, drew_random_numbers=random_states() != before)
     # A strict export only simulates the module, so what that would change has not been seen.

@@ -21,7 +21,6 @@ from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._export.non_strict_utils import _flatten_dynamic_shapes as flatten_dynamic_shapes
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler as NonStrictTorchFunctionHandler
 from torch._export.serde import schema, serialize
 from torch._export.serde.union import _Union as SchemaUnion
@@ -32,14 +31,24 @@ from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.amp.autocast_mode import _enter_autocast as enter_autocast
 from torch.amp.autocast_mode import _exit_autocast as exit_autocast
+from torch.export import _trace as export_stages
 from torch.export._trace import _ignore_backend_decomps as ignore_backend_decomps
+from torch.export.dynamic_shapes import _DimHint as DimHint
 from torch.export.dynamic_shapes import _IntWrapper as IntWrapper
+from torch.export.dynamic_shapes import _tree_map_with_path as map_like_dynamic_shapes
 from torch.export.pt2_archive._package import PT2ArchiveReader, _load_constants, _load_state_dict
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols, statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import (
+    TreeSpec,
+    tree_flatten,
+    tree_flatten_with_path,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
 from torch.utils._sympy.printers import PythonPrinter
 
 sym_log2 = torch._sym_log2  # type: ignore[attr-defined]

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
-from tracemark.converter.capture.export import export, prepare_examples
+from tracemark.converter.capture.examples import prepare_examples
+from tracemark.converter.capture.export import export
 from tracemark.converter.capture.meta_weights import program_tensors
 from tracemark.converter.converter import Converter
 from tracemark.converter.fx.arrays import is_number_list, to_array, to_tensor
@@ -104,7 +105,8 @@ def _as_call(module: torch.nn.Module, signature: Signature, arguments: Arguments
     for spec in (spec for spec in signature.inputs if is_number_list(call.arguments.get(spec.name))):
         call.arguments[spec.name] = torch.tensor(call.arguments[spec.name], dtype=getattr(torch, spec.dtype))
     kwargs = {name: call.arguments.get(name, one) for name, one in kwargs.items()}
-    return prepare_examples(module, call.args[: len(args)], kwargs)
+    examples = prepare_examples(module, call.args[: len(args)], kwargs)
+    return examples.args, examples.kwargs
 
 
 def _exported_alike(module: torch.nn.Module, signature: Signature, args: Any, kwargs: Any) -> ExportedProgram:
