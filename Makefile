@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
+VISION_VENV ?= build/vision-venv
+VISION := torch==2.14.1 torchvision==0.29.1
 
-.PHONY: demo test lint docs conformance differential sweep installs benchmark schemas
+.PHONY: demo test lint docs conformance differential sweep detection installs benchmark schemas
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -33,6 +35,11 @@ differential: $(VENV)/.dev
 
 sweep: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -q -m sweep
+
+# torchvision does not import beside the torch above, so it has an environment of its own, of about 6 GB.
+detection: $(VISION_VENV)/.vision
+	$(VISION_VENV)/bin/python -c 'import torchvision'
+	$(VISION_VENV)/bin/python -m pytest -q -m '' tests/detection
 
 # Installs the last commit into scratch environments, which need the package index and about 7 GB.
 installs:
@@ -69,4 +76,9 @@ $(VENV)/.package: pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.package
 	$(BIN)/pip install --quiet $(TORCH) --editable '.[dev]'
+	touch $@
+
+$(VISION_VENV)/.vision: pyproject.toml
+	$(PYTHON) -m venv $(VISION_VENV)
+	$(VISION_VENV)/bin/pip install --quiet $(VISION) pytest pytest-asyncio pytest-xdist --editable .
 	touch $@

@@ -14,7 +14,7 @@ _KINDS = {
     _FLOATS | {torch.int64}: "reduce_sum reduce_mean reduce_prod",
     _FLOAT: "erf tan asin acos atan sinh cosh asinh acosh atanh gelu conv resize",
     _FLOATS: "exp log sqrt reciprocal sigmoid floor ceil round sin cos tanh pow fmod is_nan clip softmax log_softmax "
-    "linear layer_norm rms_norm batch_norm nan_marks",
+    "linear layer_norm rms_norm batch_norm nan_marks deform_conv",
     _FLOATS | {torch.int8, torch.int32}: "relu",
     _WIDE_NUMBERS: "matmul cumsum cumprod",
     _MOST_NUMBERS: "where minimum maximum reduce_max reduce_min argmax argmin top_k",

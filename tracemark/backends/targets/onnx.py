@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from tracemark.backends.onnx.emitters.detection import DEFORM_CONV_OPSET, detection_kernels
 from tracemark.backends.onnx.emitters.layers import layer_kernels
 from tracemark.backends.onnx.emitters.quantization import QUANTIZATION_OPSET, has_blockwise_kernel
 from tracemark.backends.targets import onnx_rules
@@ -27,6 +28,7 @@ _ASSET_OPSET = 23
 
 _TARGETS = ("standard", "onnxruntime", "tensorrt")
 _GUARD_NORMS = Pass("guard-norms", onnx_rules.guard_instance_norms)
+_GUARD_DEFORM_CONVS = Pass("guard-deform-convs", onnx_rules.guard_deform_convs)
 
 
 def named_target(name: str, opset: int | None, module: Module) -> Target:
@@ -49,6 +51,7 @@ def onnx_target(name: str, opset: int) -> Target:
         "batch_norm": lambda op: _not_double(op) and op.operands[1].dtype == op.result.dtype,
         "linear": _is_gemm,
         **layer_kernels(opset),
+        **detection_kernels(opset),
         **dict.fromkeys(("leaky_relu", "elu", "hard_sigmoid", "softplus", "prelu"), _not_double),
     }
     if opset >= 20:
@@ -58,9 +61,8 @@ def onnx_target(name: str, opset: int) -> Target:
     if opset >= 26:
         composites["cumprod"] = lambda op: True
     rewrites = Rules(onnx_rules.ACCURACY_RULES, onnx_rules.STANDARD_QUANTIZATION_RULES)
-    plain = Target(
-        name, opset, composites, KERNEL_DTYPES, rewrites, partial(_keeps_bfloat16, opset), passes=(_GUARD_NORMS,)
-    )
+    guards = (_GUARD_NORMS, _GUARD_DEFORM_CONVS) if opset >= DEFORM_CONV_OPSET else (_GUARD_NORMS,)
+    plain = Target(name, opset, composites, KERNEL_DTYPES, rewrites, partial(_keeps_bfloat16, opset), passes=guards)
     if name == "tensorrt":
         return tensorrt_target(plain)
     return _standard_target(plain) if name == "standard" else _onnxruntime_target(plain)

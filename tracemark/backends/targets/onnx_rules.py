@@ -15,6 +15,7 @@ from tracemark.ir.ops.attention import additive_mask, join_heads, split_heads
 from tracemark.ir.ops.attention_kernels import split_heads_and_mask_rows
 from tracemark.ir.ops.complex_numbers import DFT
 from tracemark.ir.ops.control_flow import choose
+from tracemark.ir.ops.deform_conv import DeformConv
 from tracemark.ir.ops.normalization import InstanceNorm
 from tracemark.ir.ops.quantization import QuantizedLinear, in_integers
 from tracemark.passes.fusion.attention import (
@@ -80,6 +81,25 @@ def _choose_by_pixels(b: Builder, op: Op) -> Value | None:
     if op.result.dtype == torch.float64 or dims.at_most(pixels, most):
         return None
     return choose(b, b.less_equal(b.tensor(pixels, torch.int64), most), by_kernel, by_sums)
+
+
+def guard_deform_convs(module: Module, rewriter: Rewriter) -> None:
+    """Branch from `deform_conv` to its decomposition where the first pixel of an image is not finite.
+
+    For a point outside the image the kernel multiplies that pixel by zero, and so would spread its NaN to every border.
+    """
+    for op in [op for graph in module.graphs() for op in graph.walk() if op.kind == "deform_conv"]:
+        rewriter.rewrite(op, _choose_by_first_pixels)
+
+
+def _choose_by_first_pixels(b: Builder, op: Op) -> Value:
+    first = b.select(b.select(op.operands[0], 3, 0), 2, 0)
+    return choose(
+        b,
+        b.equal(b.reshape(b.nan_marks(first, axes=(0, 1)), ()), 0.0),
+        lambda inner: inner.build(op.kind, *op.operands, **op.attributes).result,
+        lambda inner: DeformConv.decompose(inner, *op.operands, **op.attributes),
+    )
 
 
 @ACCURACY_RULES.on("elu")

@@ -23,6 +23,7 @@ NO_SHAPES_FROM_DATA = "TensorRT cannot make a tensor whose shape depends on the 
 _LIMITS = Rules()
 _MOST_AXES = 8
 _LARGEST_K = 3840
+_WITHOUT_KERNELS = ("rms_norm", "cumprod", "nms", "roi_align", "roi_pool", "deform_conv")
 _BYTES = (torch.uint8, torch.int8)
 _BFLOAT16_KINDS = BFLOAT16_KINDS - {"grid_sample"}
 
@@ -34,7 +35,7 @@ def tensorrt_target(standard: Target) -> Target:
     def keeps_bfloat16(op: Op) -> bool:
         return op.kind in _BFLOAT16_KINDS and (opset >= BFLOAT16_OPSET or standard.keeps_bfloat16(op))
 
-    composites = {kind: keeps for kind, keeps in standard.composites.items() if kind not in ("rms_norm", "cumprod")}
+    composites = {kind: keeps for kind, keeps in standard.composites.items() if kind not in _WITHOUT_KERNELS}
     composites["grid_sample"] = lambda op: op.result.rank == 4 and standard.keeps(op)
     rewrites = tensorrt_rules.REWRITES
     if opset >= ATTENTION_OPSET:

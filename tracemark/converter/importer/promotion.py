@@ -92,6 +92,9 @@ def autocast_arguments(b: LoweringBuilder, node: Node, args: Any) -> Any:
     op, result = node.target, node.meta.get("val")
     if not isinstance(op, OpOverload) or not isinstance(result, torch.Tensor) or not result.is_floating_point():
         return args
+    if op.name() == "torchvision::roi_align":
+        # It computes in float32 and casts only its result, as its lowering does.
+        return args
     key = "AutocastCPU" if result.device.type == "cpu" else "AutocastCUDA"
     if not has_kernel_for_dispatch_key(op.name(), key) and not schemas.is_composite(op):
         return args

@@ -11,6 +11,7 @@ from tracemark.converter.lowerings import (  # noqa: F401
     control_flow,
     convolution,
     creation,
+    detection,
     einsum,
     embeddings,
     fourier,

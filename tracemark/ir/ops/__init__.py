@@ -7,6 +7,8 @@ from tracemark.ir.ops import (  # noqa: F401
     complex_numbers,
     control_flow,
     creation,
+    deform_conv,
+    detection,
     elementwise,
     foreign,
     grid_sample,

@@ -16,9 +16,10 @@ _SENSITIVE = {
     "a softmax sums exponentials": "softmax log_softmax",
     "its result can leave the 16-bit range": "exp pow reciprocal sinh cosh softplus",
     "it magnifies rounding errors": "log sqrt sin cos tan asin acos acosh atanh floor ceil round fmod grid_sample",
+    "the corners of boxes need every digit": "nms roi_align roi_pool",
 }
 _REASONS = {kind: reason for reason, kinds in _SENSITIVE.items() for kind in kinds.split()}
-_NEED_EXACT_OPERANDS = ("sin", "cos", "tan", "floor", "ceil", "round", "fmod")
+_NEED_EXACT_OPERANDS = ("sin", "cos", "tan", "floor", "ceil", "round", "fmod", "nms", "roi_align", "roi_pool")
 _LAYERS = ("linear", "conv", "conv_transpose", "attention", "recurrent")
 
 _BOUNDED = ("softmax", "sigmoid", "tanh", "attention", "layer_norm", "rms_norm", "instance_norm", "clip")

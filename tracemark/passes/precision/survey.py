@@ -41,7 +41,7 @@ def is_heavy(op: Op) -> bool:
 
 def is_retypable(op: Op) -> bool:
     """Return whether the op can be rebuilt in another float dtype."""
-    if op.kind in ("constant", "dft") or op.regions or not op.definition.is_pure:
+    if op.kind in ("constant", "dft", "nms", "roi_align", "roi_pool") or op.regions or not op.definition.is_pure:
         return False
     return float_dtype(op) in FLOATS.values()
 

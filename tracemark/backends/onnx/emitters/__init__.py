@@ -3,6 +3,7 @@
 from tracemark.backends.onnx.emitters import (  # noqa: F401
     attention,
     control_flow,
+    detection,
     elementwise,
     kernels,
     layers,

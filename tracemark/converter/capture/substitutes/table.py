@@ -5,9 +5,12 @@ cannot hold, such as packed weights. Its substitute computes the same result wit
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import ExitStack
+from typing import Any, Self, TypeVar
 
 from torch.overrides import TorchFunctionMode
+
+from tracemark.converter.capture.substitutes.libraries import replacing_library_functions
 
 _SUBSTITUTES: dict[object, Callable[..., Any]] = {}
 
@@ -26,6 +29,20 @@ def substitutes(*functions: object) -> Callable[[_Function], _Function]:
 
 class Substituting(TorchFunctionMode):
     """Calls the substitute of each function that has one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._entries: list[ExitStack] = []
+
+    def __enter__(self) -> Self:
+        self._entries.append(ExitStack())
+        self._entries[-1].enter_context(replacing_library_functions())
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        with self._entries.pop():
+            super().__exit__(*error)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
