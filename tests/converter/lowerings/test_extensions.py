@@ -172,6 +172,61 @@ def test_the_builder_refuses_what_it_would_get_wrong(function, message):
         lowered(function, builder=True).convert()
 
 
+@torch.library.custom_op("tests::large_rows", mutates_args=())
+def large_rows(x: torch.Tensor) -> torch.Tensor:
+    return x[x[:, 0] > 0].clamp(max=1)
+
+
+large_rows.register_fake(lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size(), x.shape[1]))
+
+
+def test_a_lowering_can_emit_standard_nodes(tmp_path):
+    def lowering(b, x):
+        is_large = b.less(0, b.call(torch.select, x, 1, 0))
+        rows = b.onnx_node("Compress", x, is_large, axis=0, results=[x.type.with_shape([b.new_size(), 4])])
+        return b.onnx_node("Clip", rows, None, b.constant(torch.tensor(1.0)), results=[rows.type])
+
+    def model(x):
+        rows = large_rows(x)
+        return rows.reshape(rows.shape[0], 2, 2) * rows.shape[0]
+
+    converter = Converter().add_exported_program(export(model, TRIALS[1], [(0,)]))
+    program = converter.register_lowering(large_rows, lowering, builder=True).convert()
+    program.save_onnx(tmp_path / "m.onnx")
+    program.save_asset(tmp_path / "m.tmk")
+    onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
+    assert_fully_traced(tmp_path / "m.onnx")
+    for name in "m.onnx", "m.tmk":
+        opened = Model.open(tmp_path / name)
+        for x in (torch.randn(20, 4) * 2, -torch.ones(3, 4), torch.ones(1, 4), torch.ones(0, 4)):
+            np.testing.assert_array_equal(opened.run(x)["output"], model(x), strict=True)
+
+
+def test_a_standard_node_gets_the_opset_that_it_needs(tmp_path):
+    program = lowered(lambda b, x: b.onnx_node("Swish", x, results=[x.type]), builder=True).convert(check=False)
+    program.save_onnx(tmp_path / "m.onnx")
+    assert [(one.domain, one.version) for one in onnx.load(tmp_path / "m.onnx").opset_import] == [("", 24)]
+    with pytest.raises(ConversionError, match="Swish node needs opset 24 or later, not 20"):
+        program.save_onnx(tmp_path / "m.onnx", opset=20)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda b, x: b.onnx_node("Sinus", x, results=[x.type]), "Sinus, which ONNX does not have"),
+        (lambda b, x: b.onnx_node("Sinh", x, x, results=[x.type]), "not valid at opset 20 .*input size 2"),
+        (lambda b, x: b.onnx_node("Sinh", x, results=[x.type], beta=1), "not valid at opset 20 .*beta"),
+        (lambda b, x: b.onnx_node("Elu", x, results=[x.type], alpha=1), "not valid at opset 20 .*alpha"),
+        (lambda b, x: b.onnx_node("IsNaN", x, results=[x.type]), r"declares float32\[.*IsNaN gives BOOL"),
+        (lambda b, x: b.onnx_node("Concat", x, x, axis=1, results=[x.type]), "Concat gives .*8"),
+        (lambda b, x: b.expand(x, [b.new_size(), 4]), "calls new_size, but no result"),
+    ],
+)
+def test_a_faulty_standard_node_is_refused_with_its_line(function, message, tmp_path):
+    with pytest.raises(ConversionError, match=rf"(?s){message}.*\.py:\d+"):
+        lowered(function, builder=True).convert(check=False).save_onnx(tmp_path / "m.onnx")
+
+
 def test_only_operators_can_be_registered():
     with pytest.raises(UsageError, match="expected an operator"):
         Converter().register_lowering(torch.tanh, torch.sigmoid)

@@ -63,7 +63,7 @@ def _(names):
     names |= {"torch": torch, "converter": custom_op.converter(), "quick_gelu": custom_op.quick_gelu}
     yield
     x = torch.randn(5, 4)
-    for name in ("with_torch", "with_the_builder", "as_one_onnx_node"):
+    for name in ("with_torch", "with_the_builder", "as_standard_nodes", "as_one_onnx_node"):
         converter = names["converter"].register_lowering(
             custom_op.quick_gelu, names[name], builder=name != "with_torch"
         )

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from tracemark.backends.onnx.emitters.detection import DEFORM_CONV_OPSET, detection_kernels
+from tracemark.backends.onnx.emitters.foreign import least_opset
 from tracemark.backends.onnx.emitters.layers import layer_kernels
 from tracemark.backends.onnx.emitters.quantization import QUANTIZATION_OPSET, has_blockwise_kernel
 from tracemark.backends.targets import onnx_rules
@@ -80,11 +81,13 @@ def for_own_runtime(target: Target) -> Target:
 
 
 def default_opset(module: Module) -> int:
-    """Return the opset to use when none is given: the usual one, or a later one if a precision needs it."""
+    """Return the opset to use when none is given: the usual one, or a later one if a precision or a node needs it."""
     needed = [_DEFAULT_OPSET]
     for op in (op for graph in module.graphs() for op in graph.walk()):
         if op.kind in ("quantized_linear", "quantized_gather", "dequantize"):
             needed.append(QUANTIZATION_OPSET)
+        if op.kind == "onnx_node":
+            needed.append(least_opset(op))
         if _is_meant_for_bfloat16(op):
             needed.append(BFLOAT16_OPSET)
     return max(needed)

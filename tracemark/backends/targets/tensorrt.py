@@ -68,7 +68,7 @@ def refuse_types(b: Builder, op: Op) -> None:
             raise Unsupported(f"TensorRT's tensors have at most {_MOST_AXES} axes")
 
 
-@_LIMITS.on("nonzero", "cond", "bind_size")
+@_LIMITS.on("nonzero", "cond", "bind_size", "onnx_node")
 def refuse_shape_from_data(b: Builder, op: Op) -> None:
     if shapes_by_data(op) if op.kind == "bind_size" else op.binds:
         raise Unsupported(NO_SHAPES_FROM_DATA)

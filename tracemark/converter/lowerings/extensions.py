@@ -5,7 +5,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
 from types import FrameType
@@ -178,6 +178,7 @@ class Builder:
     """
 
     _builder: LoweringBuilder
+    _unbound_sizes: list[ir.SymDim] = field(default_factory=list)
 
     neg, abs, exp, log, sqrt, sin, cos = map(_unary, ("neg", "abs", "exp", "log", "sqrt", "sin", "cos"))
     tanh, erf, sigmoid, relu = map(_unary, ("tanh", "erf", "sigmoid", "relu"))
@@ -231,26 +232,43 @@ class Builder:
             raise Unsupported(f"its lowering calls {function}, but a builder's values cannot be written to")
         return _wrapped(self._builder.call(function, *_unwrapped(args), **_unwrapped(kwargs)))
 
+    def new_size(self) -> DynamicSize:
+        """Return a size that depends on data. The first `onnx_node` that has it in its `results` gives it its value."""
+        self._unbound_sizes.append(self._builder.new_size())
+        return DynamicSize(self._unbound_sizes[-1])
+
     def onnx_node(
         self,
         op_type: str,
         /,
-        *operands: Value,
-        domain: str,
+        *operands: Value | None,
+        domain: str = "",
         results: Sequence[Type],
         version: int = 1,
         **attributes: Any,
     ) -> Any:
-        """Add one node of type `op_type` from a custom ONNX `domain` at `version`, with `operands` as its inputs.
+        """Add one node of type `op_type`, with `operands` as its inputs. A None leaves an optional input out.
+
+        Without a `domain` the node is a standard ONNX operator, and `version` is the least opset that it is right for.
+        With one, `version` is that of the domain.
 
         `results` gives the type of each output, and other keywords become the node's attributes. The method returns a
         `Value` for one output, and a tuple for several. The node is never folded or merged, and whatever runs the saved
         model must have a kernel for it.
         """
         types = [ir.TensorType(one.dtype, _unwrapped(one.shape)) for one in results]
-        settings = list(_unwrapped(attributes).items())
+        binds = [size for size in self._unbound_sizes if any(size in one.shape for one in types)]
+        self._unbound_sizes[:] = [size for size in self._unbound_sizes if size not in binds]
         return self._build(
-            "onnx_node", *operands, op_type=op_type, domain=domain, version=version, types=types, settings=settings
+            "onnx_node",
+            *operands,
+            op_type=op_type,
+            domain="" if domain == "ai.onnx" else domain,
+            version=version,
+            types=types,
+            settings=list(_unwrapped(attributes).items()),
+            omitted=[position for position, operand in enumerate(operands) if operand is None],
+            binds=binds,
         )
 
     def _build(self, method: str, *args: Any, **attributes: Any) -> Value:
@@ -259,7 +277,14 @@ class Builder:
 
 
 def _with_builder(function: Callable[..., Any]) -> Lowering:
-    return lambda b, *args, **kwargs: _unwrapped(function(Builder(b), *_wrapped(args), **_wrapped(kwargs)))
+    def lowering(b: LoweringBuilder, /, *args: Any, **kwargs: Any) -> Any:
+        builder = Builder(b)
+        results = function(builder, *_wrapped(args), **_wrapped(kwargs))
+        if builder._unbound_sizes:
+            raise Unsupported("its lowering calls new_size, but no result of an onnx_node has an axis of that size")
+        return _unwrapped(results)
+
+    return lowering
 
 
 def _check_numbers(x: Operand, y: Operand) -> None:

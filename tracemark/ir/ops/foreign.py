@@ -3,12 +3,16 @@
 from typing import Any, NoReturn
 
 from tracemark.ir.definition import define
+from tracemark.ir.dims import Dim
 from tracemark.ir.types import TensorType, check
 
 
 @define("onnx_node", opaque=True)
 class OnnxNode:
-    """A node of which the compiler knows only the result `types`. `settings` are its ONNX attributes, as pairs."""
+    """A node of which the compiler knows only the result `types`. `settings` are its ONNX attributes, as pairs.
+
+    The domain of a standard operator is "". `omitted` has the positions of the optional inputs that are left out.
+    """
 
     @staticmethod
     def infer(
@@ -18,9 +22,10 @@ class OnnxNode:
         version: int,
         types: tuple[TensorType, ...],
         settings: tuple[tuple[str, Any], ...],
+        omitted: tuple[int, ...],
+        binds: tuple[Dim, ...],
     ) -> tuple[TensorType, ...]:
         check(bool(types) and all(isinstance(one, TensorType) for one in types), "it needs the types of its results")
-        check(bool(domain), "it needs a domain of its own; standard operators are written with the builder's ops")
         return types
 
     @staticmethod

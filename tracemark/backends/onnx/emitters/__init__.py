@@ -5,6 +5,7 @@ from tracemark.backends.onnx.emitters import (  # noqa: F401
     control_flow,
     detection,
     elementwise,
+    foreign,
     kernels,
     layers,
     layout,

@@ -1,10 +1,7 @@
-"""Matrix products, the composites that have one kernel, and the nodes that a user's lowering spells out."""
-
-from typing import Any
+"""Matrix products, and the composites that have one kernel."""
 
 from tracemark.backends.onnx.nodes import NodeWriter, emits
-from tracemark.ir import Op, TensorType
-from tracemark.ir.refusals import Unsupported
+from tracemark.ir import Op
 
 ONNXRUNTIME_DOMAIN = "com.microsoft"
 
@@ -45,21 +42,3 @@ def skip_rms_norm(w: NodeWriter, op: Op, *operands: str, epsilon: float) -> tupl
 @emits("batch_norm")
 def batch_norm(w: NodeWriter, op: Op, *operands: str, epsilon: float) -> str:
     return w.node("BatchNormalization", *operands, epsilon=epsilon)
-
-
-@emits("onnx_node")
-def onnx_node(
-    w: NodeWriter,
-    op: Op,
-    *operands: str,
-    op_type: str,
-    domain: str,
-    version: int,
-    types: tuple[TensorType, ...],
-    settings: tuple[tuple[str, Any], ...],
-) -> list[str]:
-    if w.namespace.domain_versions.setdefault(domain, version) != version:
-        raise Unsupported(f"another node uses the domain {domain} at a different version")
-    names = w.nodes(op_type, *operands, outputs=len(types), domain=domain)
-    w.graph.nodes[-1].attributes.update(settings)
-    return names
