@@ -15,6 +15,7 @@ from tracemark.backends.compile import compile_for
 from tracemark.backends.targets.onnx import named_target
 from tracemark.converter.capture.export import export
 from tracemark.converter.capture.saved_programs import describe_wrong_object
+from tracemark.converter.capture.subclass_weights import with_plain_weights
 from tracemark.converter.checking.blame import Blame
 from tracemark.converter.checking.check import Check
 from tracemark.converter.checking.trials import EagerEntry, MakeTrials, SourceModule, make_trials
@@ -107,6 +108,7 @@ class Converter:
         if (given := checked_weights(weights)) is not None:
             self._weights[entrypoint_name] = given
         self._state_pairs[entrypoint_name] = pairs
+        program = with_plain_weights(program)
         self._requests[entrypoint_name] = Request(program, entrypoint_name, input_names, output_names, state_names)
         return self
 

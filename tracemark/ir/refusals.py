@@ -7,6 +7,11 @@ from tracemark.debuginfo.locations import Refusal, SourceLocation
 from tracemark.debuginfo.source_files import SourceFile
 from tracemark.errors import ConversionError
 
+OBSERVER_IS_ON = (
+    "a fake quantiser's observer is on, so every call would change the scales. Calibrate the model, then call "
+    "model.apply(disable_observer), from torch.ao.quantization or, for PT2E, from torchao.quantization.pt2e"
+)
+
 
 class Unsupported(Exception):
     """Raised by a lowering or a rule, with a clause that says why its op cannot be converted and what to do."""

@@ -25,6 +25,10 @@ def is_half(dtype: torch.dtype) -> bool:
     return dtype in (torch.float16, torch.bfloat16)
 
 
+def is_float8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
 @dataclass(frozen=True, slots=True)
 class TensorType:
     dtype: torch.dtype

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
+from itertools import takewhile
 
 import torch
 
@@ -70,10 +71,9 @@ def fold_weights(module: Module, rewriter: Rewriter) -> None:
             if op.kind == "constant":
                 known[op.result] = groups.add(op["value"], None)
             elif len(op.results) == 1 and all(operand in known for operand in op.operands) and _is_foldable(op):
-                sources = tuple(known[operand] for operand in op.operands)
-                recipe = Recipe(op.result.type, (op.kind, key_of(op.attributes)), partial(_compute, op), sources)
+                recipe = _recipe(op, tuple(known[operand] for operand in op.operands))
                 if recipe.depth <= _DEEPEST_RECIPE:
-                    known[op.result] = groups.add(recipe, sources)
+                    known[op.result] = groups.add(recipe, recipe.sources)
 
     def is_read_at_run_time(value: Value) -> bool:
         return any(not (isinstance(user, Op) and user.results and user.results[0] in known) for user in value.users)
@@ -83,6 +83,24 @@ def fold_weights(module: Module, rewriter: Rewriter) -> None:
     for value, constant in reversed(needed.items()):
         if value.op and value.op.graph and value.constant is None and constant in worthwhile:
             rewriter.rewrite(value.op, partial(_as_constant, constant))
+
+
+def folded(value: Value) -> Constant | None:
+    """Return the constant that `value` equals, if it is computed from constants alone. Nothing is computed yet."""
+
+    @cache
+    def fold(value: Value, depth: int) -> Constant | None:
+        op = value.op
+        if value.constant or op is None or depth == _DEEPEST_RECIPE or len(op.results) > 1 or not _is_foldable(op):
+            return value.constant
+        sources = tuple(takewhile(bool, (fold(operand, depth + 1) for operand in op.operands)))
+        return _recipe(op, tuple(filter(None, sources))) if len(sources) == len(op.operands) else None
+
+    return fold(value, 0)
+
+
+def _recipe(op: Op, sources: tuple[Constant, ...]) -> Recipe:
+    return Recipe(op.result.type, (op.kind, key_of(op.attributes)), partial(_compute, op), sources)
 
 
 def _is_weight(constant: Constant) -> bool:

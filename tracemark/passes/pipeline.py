@@ -5,7 +5,7 @@ from tracemark.passes import algebra, folding, layout
 from tracemark.passes.cleanup import merge_common_subexpressions, remove_dead_code
 from tracemark.passes.complex_numbers import remove_complex
 from tracemark.passes.decomposition import decomposition_rules, legalization_rules
-from tracemark.passes.fusion import attention, gelu, norms, rotary
+from tracemark.passes.fusion import attention, gelu, norms, quantization, rotary
 from tracemark.passes.fusion.caches import fuse_caches
 from tracemark.passes.fusion.linear_layers import pack_projections
 from tracemark.passes.fusion.norms import fuse_skip_norms
@@ -20,6 +20,7 @@ REMOVE_COMPLEX = Pass("remove-complex", remove_complex)
 SIMPLIFY = Pass.of_rules("simplify", Rules(folding.RULES, layout.RULES, algebra.RULES))
 COMMON_SUBEXPRESSIONS = Pass("common-subexpressions", merge_common_subexpressions)
 DEAD_CODE = Pass("dead-code", remove_dead_code)
+FIND_CODES = Pass.of_rules("find-codes", quantization.RULES)
 FUSE = Pass.of_rules(
     "fuse", Rules(norms.RMS_NORM_RULES, gelu.RULES, rotary.RULES, attention.RULES, norms.BATCH_NORM_RULES, layout.RULES)
 )
@@ -38,7 +39,7 @@ NOTE_WIDENING = Pass("note-widening", note_as_lowered)
 
 def optimization_passes(precision: Assignment | None = None) -> list[Pass]:
     """Return the passes that run once after import, whatever the target."""
-    cleaning = [REMOVE_COMPLEX, DEAD_CODE, SIMPLIFY, COMMON_SUBEXPRESSIONS]
+    cleaning = [REMOVE_COMPLEX, DEAD_CODE, SIMPLIFY, FIND_CODES, COMMON_SUBEXPRESSIONS]
     if precision is None:
         return [*cleaning, FUSE, NOTE_PRECISION]
     return [*cleaning, precision.force, FUSE, FOLD_WEIGHTS, precision.assign, COMMON_SUBEXPRESSIONS, NOTE_PRECISION]

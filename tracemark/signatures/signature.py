@@ -10,7 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 _NUMPY_DTYPES = map(np.dtype, (*np.typecodes["AllInteger"], *np.typecodes["AllFloat"], bool))
-ITEM_SIZES = {dtype.name: dtype.itemsize for dtype in _NUMPY_DTYPES} | {"bfloat16": 2, "float8_e4m3fn": 1}
+ITEM_SIZES = {dtype.name: dtype.itemsize for dtype in _NUMPY_DTYPES} | {
+    "bfloat16": 2,
+    "float8_e4m3fn": 1,
+    "float8_e5m2": 1,
+}
 
 _MOST_ELEMENTS = 2**56
 

@@ -19,7 +19,9 @@ Array: TypeAlias = NDArray[Any]
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     # ml_dtypes takes longer to import than all the rest of the runtime.
-    return np.dtype(getattr(import_module("ml_dtypes"), name) if name in ("bfloat16", "float8_e4m3fn") else name)
+    return np.dtype(
+        getattr(import_module("ml_dtypes"), name) if name in ("bfloat16", "float8_e4m3fn", "float8_e5m2") else name
+    )
 
 
 def read_arrays(path: PathLike) -> tuple[list[NDArray[Any]], dict[str, NDArray[Any]]]:

@@ -56,11 +56,11 @@ def test_one_error_lists_every_op_with_its_place_and_what_to_do():
 def test_check_finds_what_only_the_target_lacks():
     class Narrow(nn.Module):
         def forward(self, x):
-            return x.to(torch.float8_e5m2).float()
+            return x.to(torch.float8_e8m0fnu).float()
 
     converter = Converter().add_pytorch_module(Narrow(), (torch.ones(2),))
     converter.convert()
-    assert {refusal.reason for refusal in converter.check()} == {"tensors of float8_e5m2 cannot be written to ONNX"}
+    assert {refusal.reason for refusal in converter.check()} == {"tensors of float8_e8m0fnu cannot be written to ONNX"}
     assert Converter().add_pytorch_module(nn.ReLU(), (torch.ones(2),)).check() == ()
 
 

@@ -33,6 +33,7 @@ _ONNX_DTYPES = {
     torch.int32: TensorProto.INT32,
     torch.int64: TensorProto.INT64,
     torch.float8_e4m3fn: TensorProto.FLOAT8E4M3FN,
+    torch.float8_e5m2: TensorProto.FLOAT8E5M2,
     torch.float16: TensorProto.FLOAT16,
     torch.bfloat16: TensorProto.BFLOAT16,
     torch.float32: TensorProto.FLOAT,

@@ -10,8 +10,9 @@ from tracemark.backends.onnx.emitters.detection import DEFORM_CONV_OPSET, detect
 from tracemark.backends.onnx.emitters.foreign import least_opset
 from tracemark.backends.onnx.emitters.layers import layer_kernels
 from tracemark.backends.onnx.emitters.quantization import QUANTIZATION_OPSET, has_blockwise_kernel
-from tracemark.backends.targets import onnx_rules
+from tracemark.backends.targets import float8_rules, onnx_rules
 from tracemark.backends.targets.kernel_dtypes import BFLOAT16_KINDS, BFLOAT16_OPSET, KERNEL_DTYPES
+from tracemark.backends.targets.quantized_models import OnnxForms, OnnxRuntimeForms, needs_newer_forms
 from tracemark.backends.targets.tensorrt import tensorrt_target
 from tracemark.errors import UsageError
 from tracemark.ir import Module, Op, Rules, dims
@@ -63,7 +64,10 @@ def onnx_target(name: str, opset: int) -> Target:
         composites["cumprod"] = lambda op: True
     rewrites = Rules(onnx_rules.ACCURACY_RULES, onnx_rules.STANDARD_QUANTIZATION_RULES)
     guards = (_GUARD_NORMS, _GUARD_DEFORM_CONVS) if opset >= DEFORM_CONV_OPSET else (_GUARD_NORMS,)
-    plain = Target(name, opset, composites, KERNEL_DTYPES, rewrites, partial(_keeps_bfloat16, opset), passes=guards)
+    passes = *guards, (OnnxRuntimeForms if name == "onnxruntime" else OnnxForms)(opset).as_pass()
+    substitutes = float8_rules.MOVING_RULES if opset >= float8_rules.FLOAT8_OPSET else float8_rules.AVOIDING_RULES
+    keeps_bfloat16 = partial(_keeps_bfloat16, opset)
+    plain = Target(name, opset, composites, KERNEL_DTYPES, rewrites, keeps_bfloat16, substitutes, passes=passes)
     if name == "tensorrt":
         return tensorrt_target(plain)
     return _standard_target(plain) if name == "standard" else _onnxruntime_target(plain)
@@ -84,7 +88,7 @@ def default_opset(module: Module) -> int:
     """Return the opset to use when none is given: the usual one, or a later one if a precision or a node needs it."""
     needed = [_DEFAULT_OPSET]
     for op in (op for graph in module.graphs() for op in graph.walk()):
-        if op.kind in ("quantized_linear", "quantized_gather", "dequantize"):
+        if op.kind in ("quantized_linear", "quantized_gather") or (op.kind == "dequantize" and needs_newer_forms(op)):
             needed.append(QUANTIZATION_OPSET)
         if op.kind == "onnx_node":
             needed.append(least_opset(op))
@@ -107,6 +111,7 @@ def _onnxruntime_target(plain: Target) -> Target:
         "linear": lambda op: _is_gemm(op) or op.result.dtype == torch.float32,
         **dict.fromkeys(("quantized_linear", "quantized_gather"), has_blockwise_kernel),
         **dict.fromkeys(("flash_attention", "cached_attention", "skip_rms_norm", "integer_linear"), _not_double),
+        "nibble_linear": _not_double,
     }
     has_attention = plain.opset >= onnx_rules.ATTENTION_OPSET
     attention = onnx_rules.ONNXRUNTIME_ATTENTION_RULES if has_attention else onnx_rules.FLASH_ATTENTION_RULES

@@ -232,7 +232,7 @@ def make_activations_unsigned(b: Builder, op: Op) -> Value | None:
     """Replace `dequantize` of a `quantize` to int8 with the same pair in uint8."""
     # ONNX Runtime would do so itself, and break the graph if it has first moved the pair across a reshape or a pool.
     quantizer = producer(op.operands[0], "quantize")
-    if not quantizer or quantizer["codes"] != torch.int8:
+    if not quantizer or quantizer["codes"] != torch.int8 or len(op.operands) > 2:
         return None
     codes = b.quantize(*quantizer.operands, codes=torch.uint8)
     return b.build("dequantize", codes, op.operands[1], **op.attributes).result
@@ -267,8 +267,8 @@ def keep_nan_rows_without_kernel(b: Builder, op: Op) -> Value | Sequence[Value] 
 @ONNXRUNTIME_QUANTIZATION_RULES.on("dequantize")
 def expand_weight_once(b: Builder, op: Op) -> Value | None:
     """Replace `dequantize` of a weight with `cast` and `mul`, which ONNX Runtime runs at load and not on each call."""
-    codes, scales = op.operands
-    if not codes.constant or scales.rank != 1 or (codes.dtype == torch.int8 and _meets_codes(op.result)):
+    codes, scales, *zeros = op.operands
+    if zeros or not codes.constant or scales.rank != 1 or (codes.dtype == torch.int8 and _meets_codes(op.result)):
         return None
     per_channel = b.reshape(scales, scales.shape + (1,) * (codes.rank - op["axis"] - 1))
     weight: Value = b.mul(b.cast(codes, scales.dtype), per_channel)

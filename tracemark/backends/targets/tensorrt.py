@@ -8,9 +8,10 @@ import math
 
 import torch
 
-from tracemark.backends.targets import tensorrt_rules
+from tracemark.backends.targets import float8_rules, tensorrt_rules
 from tracemark.backends.targets.kernel_dtypes import BFLOAT16_KINDS, BFLOAT16_OPSET
 from tracemark.backends.targets.onnx_rules import ATTENTION_OPSET
+from tracemark.backends.targets.quantized_models import TensorRTForms
 from tracemark.backends.targets.tensorrt_rules import CARRIERS, QUANTIZING
 from tracemark.errors import NO_FLOAT64
 from tracemark.ir import Builder, Op, Rules, dims
@@ -48,8 +49,9 @@ def tensorrt_target(standard: Target) -> Target:
         {**standard.dtypes, "relu": set(standard.dtypes["relu"]) - {torch.int8, torch.int32}},
         rewrites,
         keeps_bfloat16,
-        substitutes=tensorrt_rules.SUBSTITUTES,
+        substitutes=Rules(tensorrt_rules.SUBSTITUTES, float8_rules.AVOIDING_RULES),
         limits=_LIMITS,
+        passes=(TensorRTForms(opset).as_pass(),),
         quirks=frozenset(),
     )
 

@@ -16,7 +16,8 @@ from tracemark.converter.fx.arrays import to_array
 from tracemark.errors import ArtifactError, ExecutionError, InputError
 from tracemark.ir import EntryPoint, Module, Value, refusals
 from tracemark.ir.matching import REARRANGING
-from tracemark.ir.types import dtype_name, is_half
+from tracemark.ir.types import dtype_name, is_float8, is_half
+from tracemark.passes.fusion.quantization import rounds_activations
 from tracemark.passes.precision.plan import decode_plan
 from tracemark.support.differences import SINGLE, Precision, Tolerance, error_of, is_integral, named_precision
 
@@ -166,7 +167,13 @@ class Check:
         """The coarsest precision in the program."""
         plan = self._module.precision_plan and decode_plan(self._module.precision_plan, "the plan")
         chosen = {one.choice.precision for one in plan.decisions.values()} if plan else set()
-        return max(SINGLE, *map(named_precision, {"fp32", *chosen, *self._half_dtypes}))
+        return max(SINGLE, *map(named_precision, {"fp32", *chosen, *self._half_dtypes, *self._own_roundings}))
+
+    @cached_property
+    def _own_roundings(self) -> set[str]:
+        """The formats to which the model itself rounds activations. A last-bit error can tip one a whole step."""
+        ops = (op for graph in self._module.graphs() for op in graph.walk())
+        return {"fp8" if is_float8(op.result.dtype) else "int8" for op in ops if rounds_activations(op)}
 
 
 def _blank(array: np.ndarray, is_settled: Sequence[bool]) -> np.ndarray:

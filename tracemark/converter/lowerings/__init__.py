@@ -24,6 +24,7 @@ from tracemark.converter.lowerings import (  # noqa: F401
     padding,
     pooling,
     python_numbers,
+    quantization,
     random,
     rearranging,
     recurrent,

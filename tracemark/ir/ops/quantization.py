@@ -2,6 +2,9 @@
 
 Scales are one number, one for each position on `axis`, or, with the codes' rank, one for each block along `axis`.
 Codes of 4 bits are held as int8, and packed only when they are written.
+
+The codes that a precision policy makes are symmetric. Those that a model brings along have *zeros*, the codes that
+stand for 0, with the dtype of the codes and the shape of the scales.
 """
 
 import torch
@@ -11,7 +14,7 @@ from tracemark.ir.builder import Builder
 from tracemark.ir.constants import Constant, Recipe
 from tracemark.ir.definition import define
 from tracemark.ir.graph import Value
-from tracemark.ir.types import TensorType, check, with_axis_replaced
+from tracemark.ir.types import TensorType, broadcast, check, with_axis_replaced
 
 FP8 = torch.float8_e4m3fn
 LARGEST_CODE = {torch.int8: 127, torch.uint8: 127, FP8: 448}
@@ -20,18 +23,42 @@ UNSIGNED_ZERO = 128
 """The code for zero in a symmetric uint8 tensor. x86 multiplies unsigned activations by signed weights."""
 
 
+@define("round_to_codes")
+class RoundToCodes:
+    """Quantises as PyTorch does, to the last bit: multiplies by the scales' reciprocals, rounds, shifts and clamps.
+
+    The scales and the zeros broadcast against `x`, and may have any dtype. A target may make a `quantize` of it.
+    """
+
+    @staticmethod
+    def infer(
+        x: TensorType, scales: TensorType, zeros: TensorType, *, low: int, high: int, codes: torch.dtype
+    ) -> TensorType:
+        check(x.dtype.is_floating_point and low <= high, "it takes floats and ordered bounds")
+        return TensorType(codes, broadcast(x.shape, scales.shape, zeros.shape))
+
+    @staticmethod
+    def decompose(
+        b: Builder, x: Value, scales: Value, zeros: Value, *, low: int, high: int, codes: torch.dtype
+    ) -> Value:
+        steps = b.round(b.mul(x, b.cast(b.div(1.0, scales), x.dtype)))
+        return b.cast(b.clip(b.add(steps, b.cast(zeros, x.dtype)), lower=float(low), upper=float(high)), codes)
+
+
 @define("quantize")
 class Quantize:
     """Divides by one scale, rounds to even and saturates."""
 
     @staticmethod
-    def infer(x: TensorType, scale: TensorType, *, codes: torch.dtype) -> TensorType:
+    def infer(x: TensorType, scale: TensorType, zero: TensorType | None = None, *, codes: torch.dtype) -> TensorType:
         check(codes in LARGEST_CODE and scale == x.with_shape(()), "it takes one scale, and gives int8, uint8 or fp8")
         return x.with_dtype(codes)
 
     @staticmethod
-    def evaluate(x: Tensor, scale: Tensor, *, codes: torch.dtype) -> Tensor:
+    def evaluate(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, codes: torch.dtype) -> Tensor:
         scaled = x.float() / scale.float()
+        if zero is not None:
+            return (scaled.round() + zero).clamp(torch.iinfo(codes).min, torch.iinfo(codes).max).to(codes)
         if codes == FP8:
             return scaled.clamp(-LARGEST_CODE[FP8], LARGEST_CODE[FP8]).to(FP8)
         return (scaled.round().clamp(-128, 127) + (UNSIGNED_ZERO if codes == torch.uint8 else 0)).to(codes)
@@ -60,18 +87,32 @@ class Dequantize:
     """Multiplies codes by their scales. Runtimes fuse it into its reader, so it is never folded."""
 
     @staticmethod
-    def infer(codes: TensorType, scales: TensorType, *, axis: int, bits: int) -> TensorType:
+    def infer(
+        codes: TensorType, scales: TensorType, zeros: TensorType | None = None, *, axis: int, bits: int
+    ) -> TensorType:
+        check(zeros in (None, scales.with_dtype(codes.dtype)), "the zeros do not fit the codes and the scales")
         check(codes.dtype in LARGEST_CODE and scales.rank in (0, 1, codes.rank), "the scales do not fit the codes")
         return codes.with_dtype(scales.dtype)
 
     @staticmethod
-    def evaluate(codes: Tensor, scales: Tensor, *, axis: int, bits: int) -> Tensor:
-        values = codes.float() - UNSIGNED_ZERO if codes.dtype == torch.uint8 else codes.float()
-        if scales.ndim > 1:
-            values.unflatten(axis, (scales.shape[axis], -1)).mul_(scales.unsqueeze(axis + 1))
-        else:
-            values.mul_(scales.reshape([-1] + [1] * (codes.ndim - axis - 1)) if scales.ndim else scales)
+    def evaluate(codes: Tensor, scales: Tensor, zeros: Tensor | None = None, *, axis: int, bits: int) -> Tensor:
+        def aligned(one: Tensor) -> Tensor:
+            if one.ndim > 1:
+                return one.unsqueeze(axis + 1)
+            return one.reshape([-1] + [1] * (codes.ndim - axis - 1)) if one.ndim else one
+
+        values = codes.float()
+        blocks = values.unflatten(axis, (scales.shape[axis], -1)) if scales.ndim > 1 else values
+        if zeros is not None or codes.dtype == torch.uint8:
+            blocks.sub_(UNSIGNED_ZERO if zeros is None else aligned(zeros.float()))
+        blocks.mul_(aligned(scales))
         return values.to(scales.dtype)
+
+
+def scaled_codes(b: Builder, codes: Value, scales: Value, zeros: Value | None) -> Value:
+    """Build `(codes - zeros) * scales` from ordinary ops, in the dtype of the scales. The operands broadcast."""
+    values = b.cast(codes, scales.dtype)
+    return b.build("mul", b.sub(values, b.cast(zeros, scales.dtype)) if zeros else values, scales).result
 
 
 @define("integer_matmul")
@@ -146,6 +187,21 @@ class QuantizedLinear:
         weight = b.dequantize(_turned(b, codes), _turned(b, scales), axis=2 - scales.rank, bits=bits)
         product: Value = b.matmul(x, weight)
         return b.add(product, bias) if bias else product
+
+
+@define("nibble_linear")
+class NibbleLinear:
+    """`linear` with a constant weight of `[outputs, inputs]` 4-bit codes and their zeros. `x` is not rounded."""
+
+    @staticmethod
+    def infer(
+        x: TensorType, codes: TensorType, scales: TensorType, zeros: TensorType, bias: TensorType | None = None
+    ) -> TensorType:
+        return QuantizedLinear.infer(x, codes, scales, bias)
+
+    @staticmethod
+    def decompose(b: Builder, x: Value, codes: Value, scales: Value, zeros: Value, bias: Value | None = None) -> Value:
+        return b.build("linear", x, b.dequantize(codes, scales, zeros, axis=scales.rank - 1, bits=4), bias).result
 
 
 @define("quantized_gather")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tracemark.backends.onnx.nodes import NodeWriter, emits
+from tracemark.backends.onnx.nodes import NodeWriter, emits, onnx_dtype
 from tracemark.ir import Op, Value
 from tracemark.ir.formulas.trigonometry import MOST_EXACT_QUARTERS, QUARTER_TURN_PARTS
 from tracemark.ir.matching import REARRANGING, producer, uniform_number
@@ -21,6 +21,8 @@ _SAME_NAME = (
 
 _KEEPING_PROPORTION = (*REARRANGING, "mul", "div", "neg", "abs", "cast", "concat", "gather", "where")
 _MAGNIFYING = ("log", "sqrt", "pow", "reciprocal", "less", "less_equal", "equal", "top_k", "argmax", "argmin")
+
+_E5M2_OVERFLOW = 61440.0
 
 _OP_TYPES = {
     **{kind: kind.title().replace("_", "") for kind in _SAME_NAME},
@@ -158,7 +160,13 @@ def fmod(w: NodeWriter, op: Op, a: str, b: str) -> str:
 
 @emits("cast")
 def cast(w: NodeWriter, op: Op, x: str, *, dtype: torch.dtype) -> str:
-    return w.cast(x, dtype)
+    if dtype != torch.float8_e5m2:
+        return w.cast(x, dtype)
+    # Eager overflows to infinity. ONNX Runtime gives NaN for the numbers that overflow only by being rounded up.
+    x = x if op.operands[0].dtype == torch.float32 else w.cast(x, torch.float32)
+    overflows = w.node("GreaterOrEqual", w.node("Abs", x), w.scalar(_E5M2_OVERFLOW, torch.float32))
+    x = w.node("Where", overflows, w.node("Mul", x, w.scalar(math.inf, torch.float32)), x)
+    return w.node("Cast", x, to=onnx_dtype(dtype), saturate=0)
 
 
 @emits("clip")

@@ -1,5 +1,6 @@
 """Quantised ops: ONNX's own, and the fused kernels of ONNX Runtime."""
 
+from collections.abc import Sequence
 from functools import partial
 from operator import methodcaller
 from typing import Any
@@ -17,8 +18,8 @@ from tracemark.ir.refusals import Unsupported
 QUANTIZATION_OPSET = 21
 """The first opset with int4 and with scales by block."""
 
-_ROUND_ACTIVATIONS_BY_BLOCK = 4
-"""MatMulNBits' accuracy level. At any other, it expands the whole weight on every call."""
+_KEEP_ACTIVATIONS, _ROUND_ACTIVATIONS_BY_BLOCK = 1, 4
+"""MatMulNBits' accuracy levels. At the first, it expands a whole 8-bit weight on every call."""
 
 
 def _check_opset(w: NodeWriter, op: Op) -> None:
@@ -32,7 +33,9 @@ def _zero(w: NodeWriter, codes: torch.dtype) -> str:
 
 
 @emits("quantize")
-def quantize(w: NodeWriter, op: Op, x: str, scale: str, *, codes: torch.dtype) -> str:
+def quantize(w: NodeWriter, op: Op, x: str, scale: str, *zero: str, codes: torch.dtype) -> str:
+    if zero:
+        return w.node("QuantizeLinear", x, scale, *zero)
     _check_opset(w, op)
     if codes == FP8:  # given a zero point, ONNX Runtime takes it for the least code and drops a ReLU before it
         return w.node("QuantizeLinear", x, scale, output_dtype=onnx_dtype(FP8))
@@ -40,15 +43,19 @@ def quantize(w: NodeWriter, op: Op, x: str, scale: str, *, codes: torch.dtype) -
 
 
 @emits("dequantize")
-def dequantize(w: NodeWriter, op: Op, codes: str, scales: str, *, axis: int, bits: int) -> str:
-    _check_opset(w, op)
-    stored, factors = op.operands
+def dequantize(w: NodeWriter, op: Op, codes: str, scales: str, *zeros: str, axis: int, bits: int) -> str:
+    stored, factors, *shifts = op.operands
+    if not zeros:  # a model's own codes have been put in a form that the opset has
+        _check_opset(w, op)
+    elif stored.dtype == FP8 or (bits == 4 and _is_zero(shifts[0])):
+        zeros = ()
     if bits == 4:
         codes = w.namespace.initializer(_Nibbles(_constant(stored)))
-    if not factors.rank and stored.dtype != FP8:
-        return w.node("DequantizeLinear", codes, scales, _zero(w, stored.dtype))
+        zeros = zeros and (w.namespace.initializer(_Nibbles(_constant(shifts[0]))),)
+    if not factors.rank and stored.dtype != FP8 and bits == 8:
+        return w.node("DequantizeLinear", codes, scales, *zeros or [_zero(w, stored.dtype)])
     block = stored.shape[axis] // factors.shape[axis] if factors.rank > 1 else None
-    values = w.node("DequantizeLinear", codes, scales, axis=axis, block_size=block)
+    values = w.node("DequantizeLinear", codes, scales, *zeros, axis=axis, block_size=block)
     # Inside a branch or a loop, ONNX Runtime would fuse this into a product and then miss the weight, which is outside.
     return w.node("Reshape", values, w.ints(op.result.shape)) if w.is_nested else values
 
@@ -86,26 +93,44 @@ def has_blockwise_kernel(op: Op) -> bool:
 
 @emits("quantized_linear")
 def quantized_linear(w: NodeWriter, op: Op, x: str, _: str, __: str, *bias: str, bits: int, **form: object) -> str:
+    product = _matmul_n_bits(w, op, x, "", bias, bits, _ROUND_ACTIVATIONS_BY_BLOCK, is_tied=bool(form["tied"]))
+    # Rounding the activations turns NaN into a number.
+    return w.node("Add", product, nan_marks(w, op, x, axes=(op.result.rank - 1,)))
+
+
+@emits("nibble_linear")
+def nibble_linear(w: NodeWriter, op: Op, x: str, *operands: str) -> str:
+    codes, scales, zeros = op.operands[1:4]
+    packed = ""
+    if not _is_zero(zeros):
+        rows, blocks = codes.shape[0], codes.shape[1] // (kernel_block(codes.type, scales.type) or 1)
+        type = TensorType(torch.uint8, (rows, (blocks + 1) // 2))
+        packed = w.namespace.initializer(Recipe(type, "zeros", partial(_zeros_by_block, blocks), (_constant(zeros),)))
+    return _matmul_n_bits(w, op, x, packed, operands[3:], 4, _KEEP_ACTIVATIONS, is_tied=False)
+
+
+def _matmul_n_bits(
+    w: NodeWriter, op: Op, x: str, zeros: str, bias: Sequence[str], bits: int, accuracy: int, is_tied: bool
+) -> str:
     block, codes, scales = _blockwise(op, bits)
     (outputs, inputs), blob = op.operands[1].shape, block * bits // 8
     shape = outputs, inputs // block, blob
-    if form["tied"]:
+    if is_tied:
         packed = w.node("Reshape", w.namespace.initializer(codes), w.ints(shape))
     else:
         view = methodcaller("reshape", shape)
         packed = w.namespace.initializer(Recipe(codes.type.with_shape(shape), "in blocks", view, (codes,)))
-    product = w.node(
+    optional = (zeros, "", *bias) if bias else (zeros,) * bool(zeros)
+    return w.node(
         "MatMulNBits",
-        *(x, packed, w.namespace.initializer(scales), *(("", "", *bias) if bias else ())),
+        *(x, packed, w.namespace.initializer(scales), *optional),
         domain=ONNXRUNTIME_DOMAIN,
         K=inputs,
         N=outputs,
         bits=bits,
         block_size=block,
-        accuracy_level=_ROUND_ACTIVATIONS_BY_BLOCK,
+        accuracy_level=accuracy,
     )
-    # Rounding the activations turns NaN into a number.
-    return w.node("Add", product, nan_marks(w, op, x, axes=(op.result.rank - 1,)))
 
 
 @emits("quantized_gather")
@@ -141,8 +166,19 @@ def _unsigned(bits: int, codes: torch.Tensor) -> torch.Tensor:
     return shifted if bits == 8 else _in_pairs(shifted).reshape(len(codes), -1)
 
 
+def _zeros_by_block(blocks: Any, zeros: torch.Tensor) -> torch.Tensor:
+    """Pack a zero for each block, with each row starting on a new byte."""
+    return _unsigned(4, torch.nn.functional.pad(zeros.reshape(len(zeros), -1).expand(-1, blocks), (0, blocks % 2)))
+
+
+def _is_zero(value: Value) -> bool:
+    return not _constant(value).tensor().any()
+
+
 def _in_pairs(nibbles: torch.Tensor) -> torch.Tensor:
     flat = nibbles.reshape(-1)
+    if len(flat) % 2:
+        flat = torch.nn.functional.pad(flat, (0, 1))
     return flat[0::2] & 0xF | flat[1::2] << 4
 
 
@@ -159,4 +195,4 @@ class _Nibbles(Recipe):
 
     @property
     def nbytes(self) -> int:
-        return self.numel // 2
+        return (self.numel + 1) // 2
