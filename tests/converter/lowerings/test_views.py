@@ -109,12 +109,40 @@ def test_the_bits_of_integers_as_other_dtypes(source):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "word"),
+    [
+        (torch.float16, torch.int16),
+        (torch.bfloat16, torch.int16),
+        (torch.float32, torch.int32),
+        (torch.float64, torch.int64),
+    ],
+)
+def test_the_bits_of_floats_are_exact(dtype, word):
+    def read(x):
+        return x.to(dtype).view(word), x.to(dtype).view(torch.uint8)
+
+    limits = torch.finfo(dtype)
+    powers = 2 ** torch.arange(-1074, 1025, dtype=torch.float64)
+    edges = torch.cat([powers, powers * (1 - limits.eps / 2), powers * (1 + limits.eps), torch.tensor([0.0])])
+    anything = torch.randint(256, (40_000,), dtype=torch.uint8).view(dtype).nan_to_num()
+    numbers = torch.cat([edges.to(dtype), -edges.to(dtype), anything])
+    # NumPy has no bfloat16, so that is given as float32.
+    numbers = numbers.float() if dtype == torch.bfloat16 else numbers
+    assert_matches(read, (numbers,), (numbers[:1],), (numbers[:0],), dynamic=[(0,)])
+
+
+def test_the_bits_of_a_computed_zero_and_of_nan():
+    x = torch.tensor([-0.0, 0.0, torch.nan, -1.0, 3.0])
+    assert_matches(lambda x: (x.view(torch.int32), torch.where(x < 1, x * 0, 2.0).view(torch.int32)), (x,))
+
+
+@pytest.mark.parametrize(
     ("function", "reason"),
     [
         (lambda x: x[:, ::2].as_strided((2,), (1,)), "gaps or overlaps"),
         (lambda x: x[0].as_strided((6,), (1,)), "outside its operand"),
         (lambda x: x.clone().resize_(20), "grows the tensor"),
-        (lambda x: x.view(torch.int32), "cannot be read as int32"),
+        (lambda x: x.view(torch.bool), "cannot be read as bool"),
     ],
 )
 def test_what_depends_on_unseen_memory_is_refused(function, reason):
