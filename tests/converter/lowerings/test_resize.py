@@ -3,7 +3,6 @@ import torch
 import torch.nn.functional as F
 
 from tests.helpers.parity import assert_matches, convert, op_kinds
-from tracemark import ConversionError
 
 IMAGE_AXES = [(0, 2, 3)]
 
@@ -53,11 +52,24 @@ def test_usual_cases_are_single_ops():
     assert op_kinds(convert(resize, *images((2, 5, 7)), IMAGE_AXES)) == ["repeat_pixels", "resize"]
 
 
-def test_integers_are_repeated_but_not_blended():
-    x = torch.randint(256, (1, 2, 4, 5), dtype=torch.uint8)
-    assert_matches(lambda x: F.interpolate(x, (7, 3)), (x,))
-    with pytest.raises(ConversionError, match="fixed point"):
-        convert(lambda x: F.interpolate(x, (7, 3), mode="bilinear"), (x,))
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [
+        ("nearest", {}),
+        ("bicubic", {}),
+        ("bilinear", {"antialias": True}),
+        pytest.param("bilinear", {}, marks=pytest.mark.sweep),
+        pytest.param("bicubic", {"align_corners": True}, marks=pytest.mark.sweep),
+        pytest.param("bicubic", {"antialias": True}, marks=pytest.mark.sweep),
+    ],
+)
+def test_bytes_are_resized_to_the_very_level(mode, options):
+    def resize(x):
+        return [F.interpolate(x, **size, mode=mode, **options) for size in ({"size": (7, 12)}, {"scale_factor": 1.1})]
+
+    shapes = (2, 3, 9, 13), (1, 3, 2, 1), (1, 1, 7, 2), (1, 5, 61, 40)
+    trials = [(torch.randint(256, shape, dtype=torch.uint8),) for shape in shapes]
+    assert_matches(resize, *trials, dynamic=[(0, 1, 2, 3)])
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])

@@ -10,6 +10,9 @@ from tracemark.converter.lowerings.windows import Windows, aligned, without_axis
 from tracemark.ir import Builder, Dim, Value, dims
 from tracemark.ir.ops.grid_sample import cubic_weight, neighbours
 
+_MOST_BINARY_PLACES = 22
+"""The most that eager gives a weight for bytes, so that their sum fits an int32."""
+
 
 @dataclass(frozen=True, slots=True)
 class Stretch:
@@ -43,14 +46,53 @@ def _mix(b: Builder, taps: Value, weights: Value, axis: int) -> Value:
     return without_axis(b, b.reduce_sum(b.mul(taps, weights), axes=(axis,)), axis)
 
 
-def interpolate(b: Builder, x: Value, stretch: Stretch, mode: str) -> Value:
+def _weight_dtype(x: Value) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.uint8 else x.dtype
+
+
+def _mix_bytes(b: Builder, x: Value, stretch: Stretch, positions: Value, weights: Value) -> Value:
+    """Mix pixels in eager's fixed point, whose weights have as many binary places as let the largest fit an int16."""
+    candidates = b.constant(2.0 ** torch.arange(_MOST_BINARY_PLACES + 1, dtype=torch.float64, device="cpu"))
+    largest = b.reshape(b.reduce_max(weights, axes=(0, 1)), ())
+    fits = b.less(b.add(b.mul(largest, candidates), 0.5), 2.0**15)
+    one = b.reduce_max(b.where(fits, candidates, 1.0), axes=(0,))
+    whole = b.cast(
+        b.add(b.mul(weights, one), b.where(b.less(weights, 0.0), -0.5, b.tensor(0.5, one.dtype))), torch.int32
+    )
+    taps = b.cast(b.gather(x, positions, axis=stretch.axis), torch.int32)
+    total, unit = _mix(b, taps, aligned(b, whole, x, stretch.axis), stretch.axis), b.cast(one, torch.int32)
+    levels = b.div(b.add(total, b.div(unit, 2)), unit)
+    mixed = b.cast(b.minimum(b.maximum(levels, 0), 255), torch.uint8)
+    if not stretch.factor:
+        return mixed
+    # An axis whose size stays the same is copied, whatever the scale factor.
+    copied = b.gather(x, b.minimum(b.iota(stretch.new), stretch.old - 1), axis=stretch.axis)
+    return b.build("where", stretch.is_unchanged(b), copied, mixed).result
+
+
+def _without_repeats(b: Builder, positions: Value, weights: Value) -> Value:
+    """Give the first tap of a pixel the weights of all its taps, which eager adds before it rounds them."""
+    is_same = b.equal(b.unsqueeze(positions, 1), positions)
+    totals = _mix(b, b.cast(is_same, weights.dtype), weights, 1)
+    earlier = b.pad(b.slice(positions, 0, 0, positions.shape[0] - 1), -1, before=(1, 0), after=(0, 0))
+    return b.build("where", b.equal(positions, earlier), 0.0, totals).result
+
+
+def _neighbours(b: Builder, stretch: Stretch, mode: str, dtype: torch.dtype) -> tuple[Value, Value]:
+    """Return the pixels that each output reads and their weights, as `[taps, outputs]`. An edge's pixel repeats."""
     offset = 0.0 if stretch.align_corners else 0.5
-    points = b.sub(stretch.points(b, x.dtype, offset), offset)
+    points = b.sub(stretch.points(b, dtype, offset), offset)
     if mode == "linear":
         # Eager copies an axis whose size stays the same, whatever the scale factor.
-        points = b.where(stretch.is_unchanged(b), b.cast(b.iota(stretch.new), x.dtype), b.maximum(points, 0.0))
+        points = b.where(stretch.is_unchanged(b), b.cast(b.iota(stretch.new), dtype), b.maximum(points, 0.0))
     positions, weights = neighbours(b, b.with_rank(points, 2), 0, mode)
-    positions = b.minimum(b.maximum(b.cast(positions, torch.int64), 0), stretch.old - 1)
+    return b.minimum(b.maximum(b.cast(positions, torch.int64), 0), stretch.old - 1), weights
+
+
+def interpolate(b: Builder, x: Value, stretch: Stretch, mode: str) -> Value:
+    positions, weights = _neighbours(b, stretch, mode, _weight_dtype(x))
+    if x.dtype == torch.uint8:
+        return _mix_bytes(b, x, stretch, positions, _without_repeats(b, positions, weights))
     return _mix(b, b.gather(x, positions, axis=stretch.axis), aligned(b, weights, x, stretch.axis), stretch.axis)
 
 
@@ -71,10 +113,11 @@ _FILTERS: dict[str, tuple[int, Callable[[Builder, Value], Value]]] = {
 def antialias(b: Builder, x: Value, stretch: Stretch, mode: str) -> Value:
     """Resample with a filter that widens when shrinking, to cover every pixel. At an edge it is cut and rescaled."""
     radius, weight_at = _FILTERS[mode]
-    centres = stretch.points(b, x.dtype, 0.5)
-    spread = b.maximum(stretch.pitch(b, x.dtype), 1.0)
+    dtype = _weight_dtype(x)
+    centres = stretch.points(b, dtype, 0.5)
+    spread = b.maximum(stretch.pitch(b, dtype), 1.0)
     if stretch.factor:
-        centres = b.where(stretch.is_unchanged(b), b.add(b.cast(b.iota(stretch.new), x.dtype), 0.5), centres)
+        centres = b.where(stretch.is_unchanged(b), b.add(b.cast(b.iota(stretch.new), dtype), 0.5), centres)
         spread = b.where(stretch.is_unchanged(b), 1.0, spread)
         most_spread: Dim = math.ceil(1 / stretch.factor)
     else:
@@ -85,9 +128,11 @@ def antialias(b: Builder, x: Value, stretch: Stretch, mode: str) -> Value:
     windows = Windows(b.maximum(start, 0), b.minimum(stop, stretch.old), width)
 
     positions = windows.positions(b)
-    distance = b.div(b.abs(b.add(b.sub(b.cast(positions, x.dtype), centres), 0.5)), spread)
+    distance = b.div(b.abs(b.add(b.sub(b.cast(positions, dtype), centres), 0.5)), spread)
     counted = b.logical_and(b.less(positions, windows.stop), b.less(distance, float(radius)))
     weights = b.where(counted, weight_at(b, distance), 0.0)
     total = b.reduce_sum(weights, axes=(0,))
     weights = b.div(weights, b.where(b.equal(total, 0.0), 1.0, total))
+    if x.dtype == torch.uint8:
+        return _mix_bytes(b, x, stretch, b.minimum(positions, stretch.old - 1), weights)
     return _mix(b, windows.read(b, x, stretch.axis, 0.0), aligned(b, weights, x, stretch.axis), stretch.axis)

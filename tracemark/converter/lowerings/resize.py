@@ -53,10 +53,9 @@ def _stretches(
 
 
 def _separably(b: Builder, x: Value, stretches: Sequence[Stretch], resample: Callable[..., Value], mode: str) -> Value:
-    if not x.dtype.is_floating_point:
-        raise Unsupported("eager interpolates integers in a fixed point that depends on the CPU; cast to a float first")
     result = widened(b, x)
-    for stretch in stretches:
+    # Bytes are rounded after each axis, so the order is eager's.
+    for stretch in reversed(stretches) if x.dtype == torch.uint8 else stretches:
         if stretch.old == stretch.new and not stretch.factor:
             continue
         # Gathering whole rows is several times faster than gathering single elements.
