@@ -3,7 +3,7 @@ import torch
 from torch import inf, nan
 
 import tracemark
-from tests.helpers.parity import assert_matches, convert
+from tests.helpers.parity import Function, assert_matches, convert
 from tracemark.runtime import Model
 
 EXTREME = torch.tensor([[1, nan, 2, nan, 1], [nan] * 5, [3, inf, -inf, inf, 0], [2, 0, 2, -0.0, 2]])
@@ -71,7 +71,7 @@ def test_searches(dynamic):
 def test_unique_values_and_runs(dtype):
     def distinct(x):
         everything = {"return_inverse": True, "return_counts": True}
-        return [f(x, dim=dim, **everything) for f in (torch.unique, torch.unique_consecutive) for dim in (None, 0, 1)]
+        return [f(x, dim=dim, **everything) for f in (torch.unique, torch.unique_consecutive) for dim in (None, 0, -1)]
 
     trials = [torch.randint(-1, 2, shape) for shape in ((12, 2), (2, 12), (1, 1))] + [torch.ones(3, 3)]
     assert_matches(distinct, *[(x.to(dtype),) for x in trials], dynamic=[(0, 1)])
@@ -84,9 +84,11 @@ def test_every_nan_is_unique():
     assert_matches(distinct, (EXTREME.flatten(),), (torch.ones(0),), dynamic=[(0,)])
 
 
-def test_runs_along_the_last_axis_are_refused_where_the_export_is_wrong():
-    with pytest.raises(tracemark.ConversionError, match="count the axis from the front"):
-        convert(lambda x: x.unique_consecutive(dim=-1), (torch.ones(2, 3),))
+def test_runs_along_the_last_axis_are_refused_only_where_the_export_is_wrong():
+    model, x = Function(lambda x: x.unique_consecutive(dim=-1)), torch.tensor([[1, 1, 2], [3, 3, 3]])
+    assert_matches(model, (x,))
+    with pytest.raises(tracemark.ConversionError, match="or a positive dim"):
+        tracemark.Converter().add_exported_program(torch.export.export(model, (x,))).convert()
 
 
 def test_counts(tmp_path):

@@ -85,7 +85,7 @@ def unique_consecutive(
     b: LoweringBuilder, x: Value, with_inverse: bool, with_counts: bool, dim: int | None
 ) -> tuple[Value, Value, Value]:
     if dim == -1:
-        raise Unsupported("torch.export records a wrong shape for dim=-1; count the axis from the front instead")
+        raise Unsupported("torch.export records a wrong shape for dim=-1; use tracemark.export, or a positive dim")
     if dim is not None:
         return consecutive_slices(b, x, dim)
     return _as_requested(b, x, _runs(b, b.flatten(x), 0), with_inverse, with_counts)
