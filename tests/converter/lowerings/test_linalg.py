@@ -138,6 +138,6 @@ def test_results_that_are_not_unique_are_refused(function):
         convert(function, (torch.eye(2),))
 
 
-def test_matrix_exp_is_refused_where_rounding_decides_eagers_result():
-    with pytest.raises(ConversionError, match=r"use \.double\(\)"):
-        convert(linalg.matrix_exp, (torch.randn(3, 3),))
+def test_matrix_exp_in_float32():
+    trials = [(torch.randn(batch, n, n),) for batch, n in ((2, 4), (1, 1), (0, 3), (3, 7))]
+    assert_matches(lambda a: (a.matrix_exp(), linalg.matrix_exp(a - a.mT)), *trials, dynamic=[(0, 1, 2)])

@@ -10,7 +10,6 @@ from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.linalg.matrices import identity, repeat, repeat_while
 from tracemark.converter.lowerings.reductions import any_
 from tracemark.ir import Value
-from tracemark.ir.refusals import Unsupported
 
 _TAYLOR_TERMS = 18
 """The length of the series. At a norm of at most 1, the next term is below float64's precision."""
@@ -28,12 +27,12 @@ def power(b: LoweringBuilder, a: Value, exponent: int) -> Any:
 
 @lowers("aten.linalg_matrix_exp")
 def exponential(b: LoweringBuilder, a: Value) -> Any:
+    # Every squaring doubles the error, so the work is done in float64.
+    return b.exp(a) if a.shape[-1] in (0, 1) else b.cast(_scale_and_square(b, b.cast(a, torch.float64)), a.dtype)
+
+
+def _scale_and_square(b: LoweringBuilder, a: Value) -> Value:
     """Halve each matrix until its Taylor series converges fast, then square the sum as many times."""
-    if a.shape[-1] in (0, 1):
-        return b.exp(a)
-    if a.dtype != torch.float64:
-        # Every squaring doubles the error. In float32, merely reordering the rows changes eager's third digit.
-        raise Unsupported("below float64, eager's result depends too much on rounding to be matched; use .double()")
     norm = b.reduce_sum(b.abs(a), axes=(a.rank - 2, a.rank - 1))
     is_finite = b.less(norm, math.inf)
     halvings = b.where(is_finite, b.ceil(b.div(b.log(b.maximum(norm, 1)), math.log(2))), 0)
