@@ -115,7 +115,7 @@ class Program:
 
         `entrypoint_name` says which, if there are several. The `target` `"standard"` uses standard operators only,
         `"onnxruntime"` also uses that runtime's own, and `"tensorrt"` keeps to what TensorRT builds. `opset` is 18 to
-        28; the default is 20, or higher where bfloat16 or quantisation needs it. With `external_data`, the weights go
+        28; the default is 20, or higher where the precision needs it. With `external_data`, the weights go
         to `path` with `.data` added, as they do by default when the model nears 2 GiB.
 
         `debug` says what the file records of each op's origin: `"none"`, its source `"locations"`, or those and the
@@ -128,7 +128,7 @@ class Program:
             choice = f"set entrypoint_name (--entrypoint) to one of: {', '.join(names)}"
             raise UsageError(f"an ONNX file holds one {held}; {choice}")
         alone = replace(self._module, entry_points={name: self._module.entry_points[name]}, routes={})
-        opset = default_opset(alone) if opset is None else opset
+        opset = default_opset(alone, target) if opset is None else opset
         build = self._compile(alone, onnx_target(target, opset), debug)
         # A part cannot be run without the others.
         approve = (lambda staged: self._approve(None)) if self._module.routes else self._approve
@@ -186,7 +186,7 @@ class Program:
         `files` adds your own files under role names, as in `{"tokenizer": "tokenizer.json"}`. A folder among them is
         copied without its hidden files and its links to elsewhere, which a warning lists.
         """
-        opset = default_opset(self._module) if opset is None else opset
+        opset = default_opset(self._module, target) if opset is None else opset
         build = self._compile(self._module, onnx_target(target, opset), debug)
         write_bundle(build, folder, files or {}, size_limit, screened=True, approve=self._approve)
 

@@ -28,6 +28,13 @@ def test_extreme_inputs(dtype, tolerance):
     assert_all_match(functions, hard_floats(dtype), rtol=tolerance, atol=tolerance)
 
 
+def test_a_bfloat16_network_runs_from_a_standard_file():
+    layers = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU(), torch.nn.MaxPool2d(2)).bfloat16()
+    layers.forward = lambda x: torch.nn.Sequential.forward(layers, x.bfloat16()).float()
+    trials = [(torch.randn(batch, 3, 6, 6),) for batch in (2, 1)]
+    assert_matches(layers, *trials, dynamic=[(0,)], rtol=2**-7, atol=2**-8)
+
+
 def test_bfloat16_is_computed_in_float32():
     functions = [lambda x, one=one: one(x.bfloat16()).float() for one in (F.elu, F.softplus, F.hardsigmoid, F.relu6)]
     assert_all_match(functions, hard_floats(torch.float32), rtol=1e-2, atol=1e-6)

@@ -35,6 +35,11 @@ class Around(nn.Module):
         return self.second(self.function(self.first(x)))
 
 
+def true_target(precision):
+    """A target that computes in the precision. Only TensorRT's has bfloat16 kernels."""
+    return "tensorrt" if precision == "bf16" else "standard"
+
+
 def notes(program, kind):
     return [dict(op.notes) for graph in program._module.graphs() for op in graph.walk() if op.kind == kind]
 
@@ -42,7 +47,7 @@ def notes(program, kind):
 @pytest.mark.parametrize("name", MOST_ERROR)
 def test_a_model_with_traps_stays_right_in_true_16_bits(name, tmp_path):
     module, program, path = language()[0], at(name), tmp_path / "m.onnx"
-    program.save_onnx(path)
+    program.save_onnx(path, target=true_target(name))
     at(None).save_onnx(tmp_path / "wide.onnx")
     onnx.checker.check_model(path, full_check=True)
     assert_fully_traced(path)
@@ -57,12 +62,13 @@ def test_a_model_with_traps_stays_right_in_true_16_bits(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", MOST_ERROR)
-def test_an_asset_runs_on_a_cpu_and_says_that_it_computes_wider(name, tmp_path):
-    at(name).save_asset(tmp_path / "m.tmk")
+@pytest.mark.parametrize("file", ["m.tmk", "m.onnx"])
+def test_an_artifact_runs_on_a_cpu_and_says_that_it_computes_wider(name, file, tmp_path):
+    (at(name).save_asset if file == "m.tmk" else at(name).save_onnx)(tmp_path / file)
     with pytest.warns(TracemarkWarning, match=f"has {name} ops, which are computed in fp32"):
-        Model.open(tmp_path / "m.tmk")
+        Model.open(tmp_path / file)
     inputs = tokens(3, 5)
-    assert relative_error(on_runtime(tmp_path / "m.tmk", *inputs), language()[0](*inputs)) < MOST_ERROR[name]
+    assert relative_error(on_runtime(tmp_path / file, *inputs), language()[0](*inputs)) < MOST_ERROR[name]
 
 
 @pytest.mark.parametrize("precision", [None, "fp16", "int4"])
@@ -172,10 +178,10 @@ def test_a_16_bit_model_converts_as_it_is_or_to_another_precision(dtype, precisi
         torch.randn(3, 40).to(dtype),
     )
     program = at(precision, export(module, (x,)))
-    program.save_onnx(tmp_path / "m.onnx")
+    own = "fp16" if dtype == torch.float16 else "bf16"
+    program.save_onnx(tmp_path / "m.onnx", target=true_target(precision or own))
     program.save_asset(tmp_path / "m.tmk")
     onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
-    own = "fp16" if dtype == torch.float16 else "bf16"
     layers = precisions(tmp_path / "m.onnx", "MatMul" if precision == "int8" else "Gemm")
     assert layers == dict.fromkeys(["first", "second"], precision or own)
     assert simulated(program, x).dtype == dtype
@@ -199,7 +205,7 @@ def test_the_bodies_of_branches_take_the_precision(tmp_path):
 @pytest.mark.parametrize(("name", "opset"), [("bf16", 21), ("int4", 20), ("fp8", 18)])
 def test_an_opset_that_cannot_honour_a_precision_refuses_it_by_name(name, opset, tmp_path):
     with pytest.raises(ConversionError, match=f"{name} cannot be honoured at opset {opset}"):
-        at(name).save_onnx(tmp_path / "m.onnx", opset=opset)
+        at(name).save_onnx(tmp_path / "m.onnx", target=true_target(name), opset=opset)
 
 
 def test_nothing_to_narrow_is_said_and_float64_is_refused():

@@ -33,7 +33,7 @@ def assert_close_everywhere(module, x, precision, folder, most_error):
     program = at(precision, export(module, (x,)))
     program.save_onnx(folder / "m.onnx")
     program.save_asset(folder / "m.tmk")
-    paths = ["m.tmk"] if precision == "bf16" else ["m.tmk", "m.onnx"]
+    paths = ["m.tmk", "m.onnx"]
     for got in (simulated(program, x), *(on_runtime(folder / path, x) for path in paths)):
         assert relative_error(got, module(x)) < most_error
     return program

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -11,16 +10,14 @@ from tracemark.backends.onnx.emitters.foreign import least_opset
 from tracemark.backends.onnx.emitters.layers import layer_kernels
 from tracemark.backends.onnx.emitters.quantization import QUANTIZATION_OPSET, has_blockwise_kernel
 from tracemark.backends.targets import float8_rules, onnx_rules
-from tracemark.backends.targets.kernel_dtypes import BFLOAT16_KINDS, BFLOAT16_OPSET, KERNEL_DTYPES
+from tracemark.backends.targets.kernel_dtypes import BFLOAT16_OPSET, KERNEL_DTYPES
 from tracemark.backends.targets.quantized_models import OnnxForms, OnnxRuntimeForms, needs_newer_forms
-from tracemark.backends.targets.tensorrt import tensorrt_target
+from tracemark.backends.targets.tensorrt import is_meant_for_bfloat16, tensorrt_target
 from tracemark.errors import UsageError
 from tracemark.ir import Module, Op, Rules, dims
-from tracemark.ir.refusals import Unsupported
 from tracemark.passes.fusion import linear_layers
 from tracemark.passes.manager import Pass
 from tracemark.passes.pipeline import DECODER_FUSIONS
-from tracemark.passes.precision.notes import MEANT_FOR
 from tracemark.passes.target import Target
 
 OPSETS = range(18, 29)
@@ -36,7 +33,7 @@ _GUARD_DEFORM_CONVS = Pass("guard-deform-convs", onnx_rules.guard_deform_convs)
 def named_target(name: str, opset: int | None, module: Module) -> Target:
     """Return an ONNX target or the target "asset". With no opset, an ONNX target gets the module's default."""
     if name != "asset":
-        return onnx_target(name, default_opset(module) if opset is None else opset)
+        return onnx_target(name, default_opset(module, name) if opset is None else opset)
     if opset is not None:
         raise UsageError("an asset's opset cannot be chosen")
     return asset_target()
@@ -66,8 +63,7 @@ def onnx_target(name: str, opset: int) -> Target:
     guards = (_GUARD_NORMS, _GUARD_DEFORM_CONVS) if opset >= DEFORM_CONV_OPSET else (_GUARD_NORMS,)
     passes = *guards, (OnnxRuntimeForms if name == "onnxruntime" else OnnxForms)(opset).as_pass()
     substitutes = float8_rules.MOVING_RULES if opset >= float8_rules.FLOAT8_OPSET else float8_rules.AVOIDING_RULES
-    keeps_bfloat16 = partial(_keeps_bfloat16, opset)
-    plain = Target(name, opset, composites, KERNEL_DTYPES, rewrites, keeps_bfloat16, substitutes, passes=passes)
+    plain = Target(name, opset, composites, KERNEL_DTYPES, rewrites, substitutes=substitutes, passes=passes)
     if name == "tensorrt":
         return tensorrt_target(plain)
     return _standard_target(plain) if name == "standard" else _onnxruntime_target(plain)
@@ -80,11 +76,11 @@ def asset_target() -> Target:
 
 
 def for_own_runtime(target: Target) -> Target:
-    """Adapt a target to Tracemark's runtime, which checks sizes itself and has no bfloat16 kernels on the CPU."""
-    return replace(target, keeps_bfloat16=lambda op: False, checks_sizes=False)
+    """Adapt a target to Tracemark's runtime, which checks sizes itself."""
+    return replace(target, checks_sizes=False)
 
 
-def default_opset(module: Module) -> int:
+def default_opset(module: Module, target: str = "standard") -> int:
     """Return the opset to use when none is given: the usual one, or a later one if a precision or a node needs it."""
     needed = [_DEFAULT_OPSET]
     for op in (op for graph in module.graphs() for op in graph.walk()):
@@ -92,7 +88,7 @@ def default_opset(module: Module) -> int:
             needed.append(QUANTIZATION_OPSET)
         if op.kind == "onnx_node":
             needed.append(least_opset(op))
-        if _is_meant_for_bfloat16(op):
+        if target == "tensorrt" and is_meant_for_bfloat16(op):
             needed.append(BFLOAT16_OPSET)
     return max(needed)
 
@@ -133,16 +129,3 @@ def _fits_norm_kernel(op: Op) -> bool:
 
 def _is_gemm(op: Op) -> bool:
     return op.result.rank == 2 and op.result.dtype.is_floating_point
-
-
-def _is_meant_for_bfloat16(op: Op) -> bool:
-    # A float32 model's autocast region is not, and is widened so that the file still loads on a CPU.
-    return (MEANT_FOR, "bf16") in op.notes
-
-
-def _keeps_bfloat16(opset: int, op: Op) -> bool:
-    if not _is_meant_for_bfloat16(op) or op.kind not in BFLOAT16_KINDS:
-        return False
-    if opset < BFLOAT16_OPSET:
-        raise Unsupported(f"bf16 cannot be honoured at opset {opset}; it needs {BFLOAT16_OPSET} or later")
-    return True

@@ -17,6 +17,7 @@ from tracemark.errors import NO_FLOAT64
 from tracemark.ir import Builder, Op, Rules, dims
 from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import dtype_name
+from tracemark.passes.precision.notes import MEANT_FOR
 from tracemark.passes.target import Target
 
 NO_SHAPES_FROM_DATA = "TensorRT cannot make a tensor whose shape depends on the data"
@@ -29,12 +30,19 @@ _BYTES = (torch.uint8, torch.int8)
 _BFLOAT16_KINDS = BFLOAT16_KINDS - {"grid_sample"}
 
 
+def is_meant_for_bfloat16(op: Op) -> bool:
+    """Return whether bfloat16 is the precision of the op's model or policy. That of an autocast region is not."""
+    return (MEANT_FOR, "bf16") in op.notes
+
+
 def tensorrt_target(standard: Target) -> Target:
     """Return TensorRT's target, given that of standard ONNX at the same opset."""
     opset = standard.opset
 
     def keeps_bfloat16(op: Op) -> bool:
-        return op.kind in _BFLOAT16_KINDS and (opset >= BFLOAT16_OPSET or standard.keeps_bfloat16(op))
+        if opset < BFLOAT16_OPSET and op.kind in _BFLOAT16_KINDS and is_meant_for_bfloat16(op):
+            raise Unsupported(f"bf16 cannot be honoured at opset {opset}; it needs {BFLOAT16_OPSET} or later")
+        return opset >= BFLOAT16_OPSET and op.kind in _BFLOAT16_KINDS
 
     composites = {kind: keeps for kind, keeps in standard.composites.items() if kind not in _WITHOUT_KERNELS}
     composites["grid_sample"] = lambda op: op.result.rank == 4 and standard.keeps(op)
