@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, InputSpec, OutputKind
 from torch.fx import Graph, GraphModule, Node
 
+from tracemark.converter.fx.block_masks import block_nodes, is_transform_marker
 from tracemark.converter.fx.torch_private import TRACING, TreeSpec
 from tracemark.errors import UsageError
 from tracemark.ir.module import claim_unique_name
@@ -31,8 +32,8 @@ def without_transforms(program: ExportedProgram) -> ExportedProgram:
     They leave markers that change the meaning of every op between them, so no node can be read alone. If torch cannot
     trace the program again, the importer refuses the markers at their line.
     """
-    targets = {node.target for graph in graphs_of(program) for node in graph.nodes}
-    if any(getattr(target, "__module__", "") == "torch._functorch.predispatch" for target in targets):
+    graphs = graphs_of(program)
+    if {node for graph in graphs for node in graph.nodes if is_transform_marker(node)} - block_nodes(graphs):
         with TRACING, contextlib.suppress(Exception), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             program = program.run_decompositions({})

@@ -12,13 +12,22 @@ from torch.fx import Node
 from tracemark.converter.capture.examples import has_merged_inputs
 from tracemark.converter.capture.frozen_state import set_up_tensors
 from tracemark.converter.capture.meta_weights import program_tensors
-from tracemark.converter.fx.graphs import UniqueNames, output_paths, placeholders, user_inputs, without_transforms
+from tracemark.converter.fx.block_masks import block_nodes
+from tracemark.converter.fx.graphs import (
+    UniqueNames,
+    graphs_of,
+    output_paths,
+    placeholders,
+    user_inputs,
+    without_transforms,
+)
 from tracemark.converter.importer.aliasing import Reference
 from tracemark.converter.importer.dispatch import dispatch
 from tracemark.converter.importer.lowering import ImportContext, Lowering, LoweringBuilder
 from tracemark.converter.importer.origins import OriginReader
 from tracemark.converter.importer.program_walker import ProgramWalker
 from tracemark.converter.importer.promotion import as_tensor, scalar_dtype
+from tracemark.converter.importer.signs.proof import refusals_for_signs
 from tracemark.converter.importer.walker import read
 from tracemark.converter.shapes.carried_sizes import carried_sizes
 from tracemark.converter.shapes.conditions import input_shape, read_sizes
@@ -108,7 +117,7 @@ class _Importer:
 
     def run(self) -> Imported:
         inputs = {node: self._input(spec, node) for node, spec in placeholders(self.program).items()}
-        walker = ProgramWalker(self.origins, self.sizes, self.ranges.waived)
+        walker = ProgramWalker(self.origins, self.sizes, self.ranges.waived | block_nodes(graphs_of(self.program)))
         results = walker.run(self.b, self.program.graph_module, list(inputs.values()))
         outputs: list[Output] = []
         if not walker.refusals:
@@ -116,6 +125,9 @@ class _Importer:
                 outputs = self._outputs(results, inputs)
             except Unsupported as error:
                 walker.refusals.append(Refusal(self.b.origins[-1], str(error)))
+        written = [one.final for one, _ in self.lifted.values() if one.final]
+        graph = self.context.graph
+        walker.refusals += refusals_for_signs(graph, self.context.signs, [*graph.results, *written])
         self._warn()
         conditions = list(self.context.conditions.values())
         carried = self.carried - self.context.layout_sizes

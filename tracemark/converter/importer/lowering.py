@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from tracemark.converter.fx.graphs import UniqueNames
 from tracemark.converter.fx.torch_private import OpOverload
+from tracemark.converter.importer.signs.patterns import SignSources
 from tracemark.ir import Builder, Dim, Graph, Symbol, SymDim, Value, dims
 from tracemark.signatures.signature import Condition
 
@@ -93,6 +94,7 @@ class ImportContext:
     layout_sizes: set[str] = field(default_factory=set)
     """The sizes that decide whether an op copies, where a write shows that. Their ranges must be checked."""
     warnings: dict[str, str] = field(default_factory=dict)
+    signs: SignSources = field(default_factory=SignSources)
     active_calls: list[object] = field(default_factory=list)
     """The decompositions being lowered, outermost first. The list is empty while the user's own call is lowered."""
     size_numbers: "count[int]" = field(default_factory=count)

@@ -14,6 +14,7 @@ from tracemark.converter.lowerings import (  # noqa: F401
     detection,
     einsum,
     embeddings,
+    flex_attention,
     fourier,
     functions,
     indexing,

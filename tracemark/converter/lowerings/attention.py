@@ -36,9 +36,9 @@ def scaled_dot_product_attention(
         return b.call(explicit, q, k, v, bias, dropout, causal, scale=scale, enable_gqa=enable_gqa)[0]
     if mask and mask.dtype not in (torch.bool, q.dtype):
         wide = torch.promote_types(q.dtype, mask.dtype)
-        attended = _attend(b, b.cast(q, wide), b.cast(k, wide), b.cast(v, wide), b.cast(mask, wide), causal, scale)
+        attended = attend(b, b.cast(q, wide), b.cast(k, wide), b.cast(v, wide), b.cast(mask, wide), causal, scale)
         return b.cast(attended, q.dtype)
-    return _attend(b, q, k, v, mask, causal, scale)
+    return attend(b, q, k, v, mask, causal, scale)
 
 
 def _hide_later_keys(b: LoweringBuilder, mask: Value, queries: Dim, keys: Dim) -> Value:
@@ -57,7 +57,7 @@ def _scaled(b: LoweringBuilder, q: Value, scale: float | None) -> tuple[Value, f
     return q, features**-0.5 if features else 1.0
 
 
-def _repeat_heads(b: LoweringBuilder, x: Value, heads: Dim) -> Value:
+def repeat_heads(b: LoweringBuilder, x: Value, heads: Dim) -> Value:
     *batch, given, length, features = x.shape
     if given == heads:
         return x
@@ -65,7 +65,7 @@ def _repeat_heads(b: LoweringBuilder, x: Value, heads: Dim) -> Value:
     return b.reshape(repeated, (*batch, heads, length, features))
 
 
-def _attend(
+def attend(
     b: LoweringBuilder, q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scale: float | None
 ) -> Value:
     rank = max(q.rank, k.rank, v.rank)
@@ -74,7 +74,7 @@ def _attend(
     batch = broadcast(q.shape[:-3], k.shape[:-3], v.shape[:-3])
     heads = broadcast(k.shape[-3:-2], v.shape[-3:-2])[0] if q.shape[-3] == 1 else q.shape[-3]
     if k.shape[-3] != v.shape[-3] or dims.exact_quotient(heads, k.shape[-3]) is None:
-        k, v = _repeat_heads(b, k, heads), _repeat_heads(b, v, heads)
+        k, v = repeat_heads(b, k, heads), repeat_heads(b, v, heads)
     key_heads = k.shape[-3]
 
     def four_axes(x: Value, heads: Dim) -> Value:
@@ -103,7 +103,7 @@ def flash_attention(
     """Return the attention and each row's log-sum-exp, which is for the backward pass and is rarely read."""
     attended = scaled_dot_product_attention(b, q, k, v, attn_mask, dropout, causal, scale=scale, enable_gqa=True)
     queries, scale = _scaled(b, widened(b, q), scale)
-    keys = _repeat_heads(b, widened(b, k), q.shape[1])
+    keys = repeat_heads(b, widened(b, k), q.shape[1])
     scores = b.matmul(b.mul(queries, scale), b.swap_axes(keys, 2, 3))
     if attn_mask:
         scores = b.add(scores, b.cast(attn_mask, scores.dtype))

@@ -149,7 +149,9 @@ def _determinant_factors(b: LoweringBuilder, packed: Value, pivots: Value) -> An
 @lowers("aten._linalg_det")
 def determinant(b: LoweringBuilder, a: Value) -> tuple[Value, ...]:
     packed, pivots, _ = factor(b, a)
-    return prod(b, _determinant_factors(b, packed, pivots), -1), packed, pivots
+    product = prod(b, _determinant_factors(b, packed, pivots), -1)
+    b.context.signs.determinants[product] = a
+    return product, packed, pivots
 
 
 @lowers("aten._linalg_slogdet")

@@ -1,7 +1,6 @@
-"""Singular values, eigenvalues of symmetric matrices and pseudo-inverses, by one-sided Jacobi rotations in float64.
+"""`svd`, `eigh` and the pseudo-inverse, by one-sided Jacobi rotations in float64.
 
-Singular vectors and eigenvectors are refused: each is defined only up to its sign, and eager's choice is an accident
-of LAPACK's iteration.
+The vectors may have other signs than eager's. So each is noted for the importer, which proves that the signs cancel.
 """
 
 import math
@@ -11,8 +10,10 @@ import torch
 
 from tracemark.converter.fx.schemas import aten
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
+from tracemark.converter.importer.signs.patterns import Decomposition
 from tracemark.converter.lowerings.checks import require_all
 from tracemark.converter.lowerings.linalg.matrices import (
+    diagonal,
     identity,
     largest_magnitude,
     repeat,
@@ -21,10 +22,12 @@ from tracemark.converter.lowerings.linalg.matrices import (
     row_numbers,
     square_identity,
     symmetric,
+    take_rows,
     transposed,
 )
+from tracemark.converter.lowerings.linalg.qr import qr
 from tracemark.converter.lowerings.reductions import any_
-from tracemark.ir import Dim, Shape, Value, dims
+from tracemark.ir import Dim, Value, dims
 from tracemark.ir.formulas.terms import Term, where
 from tracemark.ir.refusals import Unsupported
 
@@ -105,7 +108,7 @@ def _require_finite(b: LoweringBuilder, a: Value) -> None:
 
 
 def _sorted(b: LoweringBuilder, values: Value, dtype: torch.dtype, descending: bool) -> Any:
-    return b.call(aten.sort.default, b.cast(b.reshape(values, values.shape[:-1]), dtype), -1, descending)[0]
+    return b.call(aten.sort.default, _as_vector(b, values, dtype), -1, descending)[0]
 
 
 @lowers("aten.linalg_svdvals")
@@ -181,22 +184,51 @@ def polar(b: LoweringBuilder, a: Value) -> tuple[Value, Value]:
     return b.cast(orthogonal, a.dtype), _recomposed(b, b.mul(relative, unit), rotation, a.dtype)
 
 
-def _refuse_vectors(b: LoweringBuilder, positions: tuple[int, ...], advice: str) -> None:
-    """Refuse the operator if the program reads its vectors. If it does not, zeros can stand in for them."""
-    if any(map(b.is_read, positions)):
-        raise Unsupported(f"the signs of its vectors would not match eager's; {advice}")
+def _sorting_order(b: LoweringBuilder, values: Value, descending: bool) -> Value:
+    """Return the row numbers that sort a column."""
+    return b.unsqueeze(b.call(aten.sort.default, b.reshape(values, values.shape[:-1]), -1, descending)[1], -1)
+
+
+def _as_vector(b: LoweringBuilder, values: Value, dtype: torch.dtype) -> Value:
+    return b.cast(b.reshape(values, values.shape[:-1]), dtype)
+
+
+def _orthonormal_columns(b: LoweringBuilder, x: Value, full: bool) -> Value:
+    """Normalise orthogonal columns, and complete the basis where they are null or, with `full`, too few."""
+    basis, triangle = qr(b, x, "complete" if full else "reduced")
+    lengths = diagonal(b, triangle)
+    batch = (0,) * (x.rank - 2)
+    lengths = b.pad(lengths, 1, before=(*batch, 0), after=(*batch, basis.shape[-1] - lengths.shape[-1]))
+    return b.build("where", b.less(b.unsqueeze(lengths, -2), 0), b.neg(basis), basis).result
+
+
+def _singular_triples(b: LoweringBuilder, a: Value, full: bool) -> tuple[Value, Value, Value]:
+    """Return `(U, S, V)`, where both matrices have the vectors as columns."""
+    _require_numbers(b, a)
+    count = dims.minimum(*a.shape[-2:])
+    x, unit = _normalized(b, transposed(b, a, _is_tall(a)))
+    x, rotation = _with_rotation(b, x)
+    lengths = b.mul(b.sqrt(_row_products(b, x, x)), unit)
+    order = _sorting_order(b, lengths, descending=True)
+    paired = b.slice(order, -2, 0, count)
+    left = transposed(b, take_rows(b, rotation, order if full else paired))
+    right = _orthonormal_columns(b, transposed(b, take_rows(b, x, paired)), full)
+    left, right = (right, left) if _is_tall(a) else (left, right)
+    return b.cast(left, a.dtype), _as_vector(b, take_rows(b, lengths, paired), a.dtype), b.cast(right, a.dtype)
 
 
 @lowers("aten.linalg_svd", "aten._linalg_svd")
 def svd(
     b: LoweringBuilder, a: Value, full: bool, has_vectors: bool = True, *, driver: str | None = None
 ) -> tuple[Value, ...]:
-    *batch, m, n = a.shape
-    shapes: list[Shape] = [(0,), (0,)]
-    if has_vectors:
-        _refuse_vectors(b, (0, 2), "the singular values alone do convert, and so does pinv")
-        shapes = [(*batch, m, m if full else dims.minimum(m, n)), (*batch, n if full else dims.minimum(m, n), n)]
-    return b.full(shapes[0], 0, a.dtype), singular_values(b, a), b.full(shapes[1], 0, a.dtype)
+    if not has_vectors:
+        return b.full((0,), 0, a.dtype), singular_values(b, a), b.full((0,), 0, a.dtype)
+    left, values, right = _singular_triples(b, a, full)
+    paired = values.shape[-1]
+    source = Decomposition(b.origins[-1], paired, dims.maximum(*a.shape[-2:]) if full else paired)
+    for vectors in (left, right):
+        b.context.signs.add_vectors(source, vectors)
+    return left, values, transposed(b, right)
 
 
 @lowers("aten.svd")
@@ -209,9 +241,13 @@ def legacy_svd(b: LoweringBuilder, a: Value, reduced: bool, has_vectors: bool) -
 
 @lowers("aten.linalg_eigh", "aten._linalg_eigh")
 def eigh(b: LoweringBuilder, a: Value, triangle: str, has_vectors: bool = True) -> tuple[Value, Value]:
-    if has_vectors:
-        _refuse_vectors(b, (1,), "the eigenvalues alone do convert")
-    return symmetric_eigenvalues(b, a, triangle), b.full(a.shape if has_vectors else (0,), 0, a.dtype)
+    if not has_vectors:
+        return symmetric_eigenvalues(b, a, triangle), b.full((0,), 0, a.dtype)
+    values, rows = _eigenpairs(b, symmetric(b, a, upper=triangle.upper() == "U"))
+    order = _sorting_order(b, values, descending=False)
+    vectors = b.cast(transposed(b, take_rows(b, rows, order)), a.dtype)
+    b.context.signs.add_vectors(Decomposition(b.origins[-1], a.shape[-1], a.shape[-1]), vectors)
+    return _as_vector(b, take_rows(b, values, order), a.dtype), vectors
 
 
 @lowers("aten.linalg_eig", "aten.linalg_eigvals", "aten._linalg_eigvals")
