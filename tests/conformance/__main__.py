@@ -57,6 +57,7 @@ def main():
     parser.add_argument("--dtype", nargs="+", default=["float32"])
     parser.add_argument("--samples", type=int, default=Setting.samples)
     parser.add_argument("--dynamic", action="store_true", help="export with dynamic axes, and also run larger sizes")
+    parser.add_argument("--opset", type=int)
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--write-page", action="store_true", help="rewrite docs/reference/operators.md from this run")
     options = parser.parse_args()
@@ -67,7 +68,7 @@ def main():
     entries = [entry for entry in op_db if re.fullmatch(options.pattern, entry_name(entry))]
     verdicts, problems = {}, []
     for dtype in options.dtype:
-        setting, verdicts[dtype] = Setting(dtype, options.samples, options.dynamic), {}
+        setting, verdicts[dtype] = Setting(dtype, options.samples, options.dynamic, options.opset), {}
         for name, verdict, detail in judge_all(entries, setting, options.jobs):
             verdicts[dtype][name] = verdict
             if verdict not in ("pass", "skip"):

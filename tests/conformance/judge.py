@@ -24,13 +24,14 @@ class Setting:
     dtype: str = "float32"
     samples: int = 4
     dynamic: bool = False
+    opset: int | None = None
 
     @property
     def tolerance(self):
         return {"rtol": 2e-2, "atol": 2e-2} if self.dtype == "float16" else {"rtol": 1e-3, "atol": 1e-4}
 
     def __str__(self):
-        return self.dtype + "-dynamic" * self.dynamic
+        return self.dtype + "-dynamic" * self.dynamic + (f"-opset{self.opset}" if self.opset else "")
 
 
 class Skip(Exception):
@@ -74,7 +75,7 @@ def judge(entry, setting):
         stage, path = "crash", Path(folder, "model.onnx")
         try:
             converted = tracemark.Converter().add_exported_program(program).convert()
-            converted.save_onnx(path)
+            converted.save_onnx(path, opset=setting.opset)
             stage = "invalid"
             onnx.checker.check_model(path, full_check=True)
             assert_fully_traced(path)

@@ -114,7 +114,7 @@ class Program:
         """Write one entry point, or one part of a partitioned program, as an ONNX file at `path`.
 
         `entrypoint_name` says which, if there are several. The `target` `"standard"` uses standard operators only,
-        `"onnxruntime"` also uses that runtime's own, and `"tensorrt"` keeps to what TensorRT builds. `opset` is 18 to
+        `"onnxruntime"` also uses that runtime's own, and `"tensorrt"` keeps to what TensorRT builds. `opset` is 17 to
         28; the default is 20, or higher where the precision needs it. With `external_data`, the weights go
         to `path` with `.data` added, as they do by default when the model nears 2 GiB.
 

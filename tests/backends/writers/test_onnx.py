@@ -88,8 +88,8 @@ def test_equal_inputs_give_identical_files_in_another_process(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"opset": 17}, "from 18 to 28"),
-        ({"opset": 29}, "from 18 to 28"),
+        ({"opset": 16}, "from 17 to 28"),
+        ({"opset": 29}, "from 17 to 28"),
         ({"target": "tpu"}, "standard, onnxruntime"),
         ({"entrypoint_name": "other"}, "one of: main"),
     ],

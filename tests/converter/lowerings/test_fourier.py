@@ -9,7 +9,7 @@ def as_real(*results):
     return [torch.view_as_real(one.resolve_conj()) if one.is_complex() else one for one in results]
 
 
-@pytest.mark.parametrize("opset", [18, 20])
+@pytest.mark.parametrize("opset", [17, 20])
 def test_dynamic_lengths(opset):
     def transforms(x, y):
         z = torch.complex(x, y)

@@ -84,7 +84,7 @@ def test_grid_sample_beyond_the_edges(mode):
     assert_matches(sample, *trials, dynamic=[(0, 2, 3), (0, 1)], atol=1e-4)
 
 
-@pytest.mark.parametrize("opset", [18, 20])
+@pytest.mark.parametrize("opset", [17, 20])
 def test_affine_warps(opset):
     def warp(volume, theta):
         image, flat = volume[:, :, 0], theta[:, :2, 1:]

@@ -40,6 +40,11 @@ _ONNX_DTYPES = {
     torch.float64: TensorProto.DOUBLE,
 }
 
+_AXES_INPUT_OPSET = 18
+_ONCE_WITH_AXES_ATTRIBUTE = frozenset(
+    f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+)
+
 Emitter: TypeAlias = Callable[..., str | Sequence[str]]
 """A function of the writer, an op, its operands' tensor names and its attributes, giving its results' tensor names."""
 
@@ -118,6 +123,13 @@ class Namespace:
             self._vectors[numbers] = self.initializer(Stored(torch.tensor(numbers, dtype=torch.int64, device="cpu")))
         return self._vectors[numbers]
 
+    def numbers_in(self, name: str) -> list[int]:
+        """Return the contents of a constant vector, for an operator that takes them as an attribute."""
+        for constant, known in self.initializers.items():
+            if known == name:
+                return constant.tensor().tolist()
+        raise Unsupported(f"axes that are computed need opset {_AXES_INPUT_OPSET} or later")
+
 
 class NodeWriter:
     """The object through which emitters add nodes to one graph. Tensors are passed around by name."""
@@ -138,6 +150,8 @@ class NodeWriter:
 
     def nodes(self, op_type: str, *inputs: str, outputs: int, domain: str = "", **attributes: Any) -> list[str]:
         """Add a node with several outputs. An attribute that is None is left out, and so is an input that is ""."""
+        if self.opset < _AXES_INPUT_OPSET and op_type in _ONCE_WITH_AXES_ATTRIBUTE and len(inputs) == 2 and not domain:
+            inputs, attributes["axes"] = inputs[:1], self.namespace.numbers_in(inputs[1])
         name = f"{op_type}_{next(self.namespace.node_numbers)}"
         names = [self.namespace.unique(name.lower() + (f"_{index}" if index else "")) for index in range(outputs)]
         given = {key: value for key, value in attributes.items() if value is not None}

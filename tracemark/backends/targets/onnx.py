@@ -9,7 +9,7 @@ from tracemark.backends.onnx.emitters.detection import DEFORM_CONV_OPSET, detect
 from tracemark.backends.onnx.emitters.foreign import least_opset
 from tracemark.backends.onnx.emitters.layers import layer_kernels
 from tracemark.backends.onnx.emitters.quantization import QUANTIZATION_OPSET, has_blockwise_kernel
-from tracemark.backends.targets import float8_rules, onnx_rules
+from tracemark.backends.targets import bitwise_rules, float8_rules, onnx_rules
 from tracemark.backends.targets.kernel_dtypes import BFLOAT16_OPSET, KERNEL_DTYPES
 from tracemark.backends.targets.quantized_models import OnnxForms, OnnxRuntimeForms, needs_newer_forms
 from tracemark.backends.targets.tensorrt import is_meant_for_bfloat16, tensorrt_target
@@ -20,7 +20,7 @@ from tracemark.passes.manager import Pass
 from tracemark.passes.pipeline import DECODER_FUSIONS
 from tracemark.passes.target import Target
 
-OPSETS = range(18, 29)
+OPSETS = range(17, 29)
 _DEFAULT_OPSET = 20
 """The newest opset that ONNX Runtime 1.17 reads. TensorRT reads it too."""
 _ASSET_OPSET = 23
@@ -66,6 +66,8 @@ def onnx_target(name: str, opset: int) -> Target:
     plain = Target(name, opset, composites, KERNEL_DTYPES, rewrites, substitutes=substitutes, passes=passes)
     if name == "tensorrt":
         return tensorrt_target(plain)
+    if opset < 18:
+        plain = replace(plain, substitutes=Rules(substitutes, bitwise_rules.RULES, onnx_rules.SORTED_SCATTER_RULES))
     return _standard_target(plain) if name == "standard" else _onnxruntime_target(plain)
 
 

@@ -18,6 +18,7 @@ from tracemark.ir.ops.control_flow import choose
 from tracemark.ir.ops.deform_conv import DeformConv
 from tracemark.ir.ops.normalization import InstanceNorm
 from tracemark.ir.ops.quantization import QuantizedLinear, in_integers
+from tracemark.ir.types import with_axis_replaced
 from tracemark.passes.fusion.attention import (
     bias_and_row_factor,
     fits_kernels,
@@ -35,6 +36,7 @@ FLASH_ATTENTION_RULES = Rules()
 ONNXRUNTIME_ATTENTION_RULES = Rules()
 STANDARD_QUANTIZATION_RULES = Rules()
 ONNXRUNTIME_QUANTIZATION_RULES = Rules()
+SORTED_SCATTER_RULES = Rules()
 
 _MOST_KEYS_WITHOUT_FLASH = 512
 """Up to here a head's scores stay in the processor's cache, and storing them is the quicker way."""
@@ -161,6 +163,30 @@ def as_matmul(b: Builder, x: Value, axis: int, length: int, onesided: bool) -> V
     batch = signals.shape[:-2]
     spectra = b.matmul(b.reshape(signals, (*(batch or (1,)), numbers)), b.constant(matrix))
     return b.move_axis(b.reshape(spectra, (*batch, matrix.shape[1] // 2, 2)), -2, axis)
+
+
+@SORTED_SCATTER_RULES.on("scatter_elements")
+def scatter_only_extremes(b: Builder, op: Op) -> Value | None:
+    """Replace a `scatter_elements` that takes maxima or minima, which came in opset 18, with sorts and a plain one."""
+    (x, indices, updates), axis, reduction = op.operands, op["axis"], op["reduction"]
+    if reduction not in ("max", "min"):
+        return None
+    count, size = indices.shape[axis], x.shape[axis]
+    # NaN sorts as the largest value, and must also win a minimum.
+    is_negated = reduction == "min" and x.dtype.is_floating_point
+    keys = b.neg(updates) if is_negated else updates
+    _, by_value = b.top_k(keys, axis=axis, k=count, largest=is_negated or reduction == "max")
+    # The sort is stable, so the first update of each place is now its extreme.
+    places, by_place = b.top_k(b.gather_elements(indices, by_value, axis=axis), axis=axis, k=count, largest=False)
+    extremes = b.gather_elements(updates, b.gather_elements(by_value, by_place, axis=axis), axis=axis)
+    combine = b.maximum if reduction == "max" else b.minimum
+    combined = combine(b.gather_elements(x, places, axis=axis), extremes)
+    before = b.concat([b.full(with_axis_replaced(places.shape, axis, 1), -1, places.dtype), places], axis)
+    is_beaten = b.equal(places, b.slice(before, axis, 0, count))
+    # The others go to a spare place at the end.
+    roomy = b.concat([x, b.full(with_axis_replaced(x.shape, axis, 1), 0, x.dtype)], axis)
+    places = b.where(is_beaten, b.tensor(size, places.dtype), places)
+    return b.slice(b.scatter_elements(roomy, places, combined, axis=axis, reduction="none"), axis, 0, size)
 
 
 @FLASH_ATTENTION_RULES.on("attention")

@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from tracemark.backends.targets import float8_rules, tensorrt_rules
+from tracemark.backends.targets import bitwise_rules, float8_rules, tensorrt_rules
 from tracemark.backends.targets.kernel_dtypes import BFLOAT16_KINDS, BFLOAT16_OPSET
 from tracemark.backends.targets.onnx_rules import ATTENTION_OPSET
 from tracemark.backends.targets.quantized_models import TensorRTForms
@@ -57,7 +57,7 @@ def tensorrt_target(standard: Target) -> Target:
         {**standard.dtypes, "relu": set(standard.dtypes["relu"]) - {torch.int8, torch.int32}},
         rewrites,
         keeps_bfloat16,
-        substitutes=Rules(tensorrt_rules.SUBSTITUTES, float8_rules.AVOIDING_RULES),
+        substitutes=Rules(tensorrt_rules.SUBSTITUTES, bitwise_rules.RULES, float8_rules.AVOIDING_RULES),
         limits=_LIMITS,
         passes=(TensorRTForms(opset).as_pass(),),
         quirks=frozenset(),

@@ -12,6 +12,7 @@ from tracemark.passes.target import Quirk
 _KEY_BITS = 63
 _SPLITMIX_STEP = 0x9E3779B97F4A7C15
 _SPLITMIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+_XOR_OPSET = 18
 
 
 @emits("random_uniform")
@@ -32,7 +33,10 @@ def _fresh_key(w: NodeWriter) -> str:
 
 
 def _hashed(w: NodeWriter, key: str, positions: str, dtype: torch.dtype) -> str:
-    """Emit the leading bits of the SplitMix64 stream that starts at the key, as fractions."""
+    """Emit the leading bits of the SplitMix64 stream that starts at the key, as fractions.
+
+    An opset without exclusive or gets rounds of the middle-square method instead, which need none.
+    """
 
     def word(number: int) -> str:
         return w.constant(torch.tensor(number, dtype=torch.uint64, device="cpu"))
@@ -41,7 +45,14 @@ def _hashed(w: NodeWriter, key: str, positions: str, dtype: torch.dtype) -> str:
         return w.node("BitShift", bits, word(distance), direction="RIGHT")
 
     state = w.node("Add", w.node("Mul", positions, word(_SPLITMIX_STEP)), key)
-    for distance, factor in _SPLITMIX_ROUNDS:
-        state = w.node("Mul", w.node("BitwiseXor", state, shifted(state, distance)), word(factor))
+    if w.opset >= _XOR_OPSET:
+        for distance, factor in _SPLITMIX_ROUNDS:
+            state = w.node("Mul", w.node("BitwiseXor", state, shifted(state, distance)), word(factor))
+    else:
+        this, following = state, w.node("Add", state, word(_SPLITMIX_STEP))
+        for addend in (this, following, this, following):
+            square = w.node("Add", w.node("Mul", state, state), addend)
+            state = w.node("Add", shifted(square, 32), w.node("Mul", square, word(2**32)))
+        state = w.node("Add", w.node("Mul", state, state), this)
     digits = 1 - int(math.log2(torch.finfo(dtype).eps))
     return w.node("Mul", w.cast(shifted(state, 64 - digits), dtype), w.scalar(2.0**-digits, dtype))
