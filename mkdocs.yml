@@ -54,6 +54,7 @@ nav:
   - Guides:
       - docs/guides/installing.md
       - docs/guides/converting.md
+      - docs/guides/migrating.md
       - docs/guides/hugging-face.md
       - docs/guides/checkpoints.md
       - docs/guides/precision.md

@@ -20,6 +20,7 @@ from tracemark.errors import (
 from tracemark.version import VERSION
 
 if TYPE_CHECKING:
+    from tracemark import onnx as onnx
     from tracemark.converter import CheckResult, Converter, Program, export, load
 
 # ONNX Runtime starts a telemetry thread when it is imported, which keeps a forked child from ever exiting.
@@ -45,6 +46,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # The compiler imports torch, which the runtime and the inspection commands must start without.
+    if name == "onnx":
+        return import_module("tracemark.onnx")
     if name in __all__:
         return getattr(import_module("tracemark.converter"), name)
     raise AttributeError(f"module 'tracemark' has no attribute {name!r}")

@@ -19,6 +19,7 @@ PUBLIC = (
     ".checkpoints",
     ".debugging",
     ".huggingface",
+    ".onnx",
     ".partitioning",
     ".precision",
     ".runtime",
@@ -28,7 +29,17 @@ MODULES = [f"tracemark{name}" for name in PUBLIC]
 SNAPSHOT = Path(__file__).with_name("interface.txt")
 CONSTRUCTED = {"Converter", "Budget", "Policy", "Rule", "Settings", "ByCapability", "ByCut", "BySharing", "BySize"}
 """The classes that users make themselves. They only receive the others."""
-PROTOCOLS = ("__getitem__", "__iter__", "__len__", "__contains__", "__enter__", "__aenter__", "__await__", "__bool__")
+PROTOCOLS = (
+    "__getitem__",
+    "__iter__",
+    "__len__",
+    "__contains__",
+    "__enter__",
+    "__aenter__",
+    "__await__",
+    "__bool__",
+    "__call__",
+)
 
 
 def parameters(function):

@@ -100,7 +100,6 @@ class Program:
         """Describe each part's inputs, outputs and weights, and which ops fell back and why. Nothing is written."""
         return partition_report(self._module)
 
-    @collecting_young_only()
     def save_onnx(
         self,
         path: PathLike,
@@ -121,6 +120,16 @@ class Program:
         `debug` says what the file records of each op's origin: `"none"`, its source `"locations"`, or those and the
         text of the `"source"` lines.
         """
+        self._write_onnx(*self._compile_onnx(entrypoint_name, target, opset, debug), path, external_data)
+
+    @collecting_young_only()
+    def _compile_onnx(
+        self,
+        entrypoint_name: str | None = None,
+        target: str = "standard",
+        opset: int | None = None,
+        debug: str = "locations",
+    ) -> tuple[Build, str]:
         names = tuple(self._module.entry_points)
         name = names[0] if entrypoint_name is None and len(names) == 1 else entrypoint_name
         if name is None or name not in names:
@@ -129,7 +138,10 @@ class Program:
             raise UsageError(f"an ONNX file holds one {held}; {choice}")
         alone = replace(self._module, entry_points={name: self._module.entry_points[name]}, routes={})
         opset = default_opset(alone, target) if opset is None else opset
-        build = self._compile(alone, onnx_target(target, opset), debug)
+        return self._compile(alone, onnx_target(target, opset), debug), name
+
+    @collecting_young_only()
+    def _write_onnx(self, build: Build, name: str, path: PathLike, external_data: bool | None) -> None:
         # A part cannot be run without the others.
         approve = (lambda staged: self._approve(None)) if self._module.routes else self._approve
         with keeping_inputs(self._checksums.files):

@@ -45,6 +45,14 @@ def _(names):
     assert_near(run("custom.onnx", torch.ones(2, 4)), custom_op.Model()(torch.ones(2, 4)))
 
 
+@prelude("guides/migrating")
+def _(names):
+    yield
+    images = torch.randn(2, 3, 9, 9)
+    for path in ("model.onnx", "second.onnx", "small.onnx"):
+        assert_near(run(path, images), names["model"](images), atol=1e-2 if path == "small.onnx" else 1e-4)
+
+
 @prelude("guides/hugging-face")
 def _(names):
     encoder = cast.write_hub_model(MINILM, "bert", num_hidden_layers=1)

@@ -12,6 +12,10 @@ from tracemark.converter.fx.torch_private import DimHint, tree_flatten_with_path
 from tracemark.errors import UsageError
 
 
+class OptionalName(str):
+    """A name for an axis that the model's code may fix, as `Dim.AUTO` allows."""
+
+
 @dataclass(frozen=True, slots=True)
 class DynamicAxis:
     """An axis of an example whose size may vary, or an int argument that may."""
@@ -185,7 +189,9 @@ def _axes_of_leaf(index: int, leaf: _Leaf) -> Iterator[DynamicAxis]:
     for axis, (size, dim) in sizes.items():
         label = leaf.path if axis is None else f"axis {axis} of {leaf.path}"
         if isinstance(dim, str) and dim:
-            yield DynamicAxis(index, axis, size, Dim.DYNAMIC, dim, label)
+            yield DynamicAxis(
+                index, axis, size, Dim.AUTO if isinstance(dim, OptionalName) else Dim.DYNAMIC, str(dim), label
+            )
         elif isinstance(dim, Dim):
             yield DynamicAxis(index, axis, size, dim, getattr(dim, "root", dim).__name__, label)
         elif isinstance(dim, DimHint):

@@ -130,11 +130,12 @@ def _as_arguments(signature: inspect.Signature, args: Any, kwargs: Any) -> tuple
     order = {name: index for index, name in enumerate(signature.parameters)}
     kwargs = dict(sorted((kwargs or {}).items(), key=lambda item: order.get(item[0], len(order))))
     # A list holds the arguments, unless `forward` can take it only as one.
-    is_one_list = isinstance(args, list) and not _fits(signature, args, kwargs) and _fits(signature, [args], kwargs)
+    is_one_list = isinstance(args, list) and not fits(signature, args, kwargs) and fits(signature, [args], kwargs)
     return (args,) if is_one_list or isinstance(args, torch.Tensor) else tuple(args), kwargs
 
 
-def _fits(signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def fits(signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Return whether a function can be called with these arguments."""
     try:
         signature.bind(*args, **kwargs)
     except TypeError:

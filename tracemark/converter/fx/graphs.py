@@ -70,22 +70,23 @@ def _argument_paths(program: ExportedProgram) -> list[tuple[str, ...]] | None:
     positional, keywords = spec.children()
     names = [*signature.forward_arg_names[: positional.num_children], *keywords.context]
     arguments = zip(names, [*positional.children(), *keywords.children()], strict=True)
-    return [(name, *path) for name, argument in arguments for path in _leaf_paths(argument)]
+    return [(name, *path) for name, argument in arguments for path in leaf_paths(argument)]
 
 
 def output_paths(program: ExportedProgram) -> list[str]:
     """Return a name for each flattened output, including those that are None."""
     spec = program.call_spec.out_spec
     count = sum(output.kind == OutputKind.USER_OUTPUT for output in program.graph_signature.output_specs)
-    paths = list(_leaf_paths(spec)) if spec is not None else [(str(index),) for index in range(count)]
+    paths = list(leaf_paths(spec)) if spec is not None else [(str(index),) for index in range(count)]
     return ["_".join(path if path and not path[0].isdigit() else ("output", *path)) for path in paths]
 
 
-def _leaf_paths(spec: TreeSpec) -> Iterator[tuple[str, ...]]:
+def leaf_paths(spec: TreeSpec) -> Iterator[tuple[str, ...]]:
+    """Yield the keys that lead to each leaf of a structure."""
     if spec.is_leaf():
         yield ()
     for key, child in zip(_keys(spec), spec.children(), strict=True):
-        yield from ((str(key), *path) for path in _leaf_paths(child))
+        yield from ((str(key), *path) for path in leaf_paths(child))
 
 
 def _keys(spec: TreeSpec) -> Iterable[object]:
@@ -96,6 +97,10 @@ def _keys(spec: TreeSpec) -> Iterable[object]:
         if has_one_for_each and all(isinstance(key, str | int) for key in keys):
             return list(keys)
     return range(spec.num_children)
+
+
+class FirstNames(tuple[str, ...]):
+    """Names for as many values as there are names. Later values keep their default names."""
 
 
 class UniqueNames:
@@ -117,6 +122,8 @@ class UniqueNames:
         """Return the names that were given for an option, if there are as many as needed, or else the defaults."""
         if given is None:
             return [self.unique(name) for name in defaults]
+        if isinstance(given, FirstNames):
+            return [*given[: len(defaults)], *map(self.unique, defaults[len(given) :])]
         if len(given) != len(defaults):
             raise UsageError(
                 f"{option} has {len(given)} names, but the program has {len(defaults)}: {', '.join(defaults)}"

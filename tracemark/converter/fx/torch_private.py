@@ -8,8 +8,10 @@ Any release of torch may move or change them, so this is the place to look after
 # mypy: implicit-reexport
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import _prims_common as prims_common
@@ -62,6 +64,13 @@ TRACING = threading.RLock()
 
 While torch traces, it changes `nn.Module`, built-in functions and its own flags for the whole process.
 """
+
+
+@contextmanager
+def seeming_to_export_onnx() -> Iterator[None]:
+    """Make `torch.onnx.is_in_onnx_export()` true, by which a model chooses the code that it has for exporters."""
+    with TRACING, mock.patch("torch.onnx._internal.exporter._flags._is_onnx_exporting", True):
+        yield
 
 
 def operator_name(target: object) -> str:
