@@ -171,14 +171,14 @@ def test_a_model_sees_that_it_is_exported():
     torch.testing.assert_close(result(X), (X + 1,))
 
 
-@pytest.mark.filterwarnings("ignore:.*dropout is active")
 def test_modes():
     model, x = nn.Dropout(), torch.ones(99)
     with pytest.warns(TracemarkWarning, match="converted in eval mode"):
         assert export(model, x)(x)[0].all()
     assert model.training
-    assert not export(model, x, training=TrainingMode.PRESERVE)(x)[0].all()
-    assert not export(model.eval(), x, training=TrainingMode.TRAINING)(x)[0].all()
+    with pytest.warns(TracemarkWarning, match="dropout is active"):
+        assert not export(model, x, training=TrainingMode.PRESERVE)(x)[0].all()
+        assert not export(model.eval(), x, training=TrainingMode.TRAINING)(x)[0].all()
     assert not model.training
 
 

@@ -25,7 +25,7 @@ def test_bitwise_ops(dtype):
     assert_matches(lambda x, y: (x & y, x | y, x ^ y, ~x, x & 15), (x[:, None], x), opset=17)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
 def test_scatters_of_extremes(dtype):
     def scatter(x, index, source):
         kinds = [("amax", True), ("amin", True), ("amin", False)]

@@ -171,6 +171,9 @@ def scatter_only_extremes(b: Builder, op: Op) -> Value | None:
     (x, indices, updates), axis, reduction = op.operands, op["axis"], op["reduction"]
     if reduction not in ("max", "min"):
         return None
+    if x.dtype == torch.bool:
+        wide = b.scatter_elements(b.cast(x, torch.int32), indices, b.cast(updates, torch.int32), **op.attributes)
+        return b.cast(wide, x.dtype)
     count, size = indices.shape[axis], x.shape[axis]
     # NaN sorts as the largest value, and must also win a minimum.
     is_negated = reduction == "min" and x.dtype.is_floating_point
