@@ -13,7 +13,7 @@ from torch import nn
 from torch.onnx import OperatorExportTypes, TrainingMode
 
 import tracemark
-from tests.helpers.parity import Function, arrays, assert_same, onnx_session, run_onnx
+from tests.helpers.parity import Function, arrays, assert_fully_traced, assert_same, onnx_session, run_onnx
 from tracemark import ConversionError, TracemarkWarning, UsageError
 from tracemark.onnx import export
 
@@ -142,6 +142,22 @@ def test_a_program_is_checked_and_named():
     result = export(program, f=io.BytesIO(), output_names=["y"], dynamic_axes={"x": BATCH})
     assert result.check_result.passed
     assert interface(result.model_proto) == ([("x", ["batch-size", 3])], [("y", ["n", 3]), ("output_1_total", ["n"])])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+@pytest.mark.parametrize("kind", ["traced", "function"])
+def test_torchscript(kind, tmp_path):
+    model = nn.Sequential(nn.Linear(3, 2), nn.ReLU())
+    makers = {
+        "traced": lambda: torch.jit.trace(model, X),
+        "function": lambda: torch.jit.trace(lambda input: input[:, 1:].relu(), X),
+    }
+    scripted = makers[kind]()
+    result = export(scripted, X, tmp_path / "m.onnx", dynamic_axes={"input": {0: "n"}}, dynamo=False)
+    assert_fully_traced(tmp_path / "m.onnx")
+    assert interface(result.model_proto) == ([("input", ["n", 3])], [("output", ["n", 2])])
+    x = torch.randn(5, 3)
+    torch.testing.assert_close(result(x), (scripted(x),))
 
 
 def test_an_exportable_module_brings_its_example():

@@ -32,8 +32,32 @@ class Call:
     """The names of the inputs' dynamic axes, if those came from `dynamic_axes`."""
 
 
+class TorchScript(torch.nn.Module):
+    """An ordinary module around a scripted or traced module or function, with the same parameters to `forward`."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        is_module = isinstance(model, torch.nn.Module)
+        arguments = model.forward.schema.arguments[1:] if is_module else model.schema.arguments
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return self.model(*args, **kwargs)
+
+        forward.__signature__ = inspect.Signature(list(map(_parameter, arguments)))  # type: ignore[attr-defined]
+        self.forward = forward
+
+
+def _parameter(argument: Any) -> inspect.Parameter:
+    kind = inspect.Parameter.KEYWORD_ONLY if argument.kwarg_only else inspect.Parameter.POSITIONAL_OR_KEYWORD
+    default = argument.default_value if argument.has_default_value() else inspect.Parameter.empty
+    return inspect.Parameter(argument.name, kind, default=default)
+
+
 def as_module(model: Any) -> torch.nn.Module:
     """Return the module to trace for a model."""
+    if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        return TorchScript(model)
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"model must be a torch.nn.Module or an ExportedProgram, not {type(model).__name__}")
     return model
@@ -85,7 +109,8 @@ def read_call(
         # It knows tensors by their identity, which a copy of a repeated one lacks.
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
     in_order = FirstNames(names[at] for at in sorted(places))
-    return Call(*tree_unflatten(leaves, structure), dynamic_shapes, in_order, tuple(names.values()), specs)
+    args, keyword_args = tree_unflatten(leaves, structure)
+    return Call(args, keyword_args, dynamic_shapes, in_order, tuple(names.values()), specs)
 
 
 def _split(signature: inspect.Signature, args: Any, kwargs: Any, is_legacy: bool) -> tuple[tuple[Any, ...], Any]:

@@ -1,7 +1,10 @@
 """`tracemark.onnx.export`, which translates the arguments of `torch.onnx.export` into a conversion."""
 
+import sys
+import traceback
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, BinaryIO
 
 import torch
@@ -60,7 +63,7 @@ def export(
     export_modules_as_functions: bool | Collection[type[torch.nn.Module]] = False,
     autograd_inlining: bool = True,
 ) -> ONNXProgram:
-    """Convert a module or an exported program to ONNX, given the arguments of `torch.onnx.export`.
+    """Convert a module, an exported program or TorchScript to ONNX, given the arguments of `torch.onnx.export`.
 
     `args` and `kwargs` are example arguments of `forward`. `f` is a path or a binary file object to write to. Without
     it, call `save` on the result. Each save is checked against eager PyTorch on the example.
@@ -112,6 +115,8 @@ def export(
                 input_names=call.input_names,
                 output_names=outputs,
             )
+            if module is not model:
+                _locate_at(converter._requests["main"].program, sys._getframe(1))
             labels, order = {**labels, **call.labels}, call.order
         program = converter.convert()
         entry = program._module.entry_points["main"]
@@ -152,6 +157,13 @@ def _in_mode(model: object, training: Any, dynamo: bool) -> Iterator[None]:
         model.train(modes[model])
         for one, was_training in modes.items():
             one.training = was_training
+
+
+def _locate_at(program: ExportedProgram, caller: FrameType) -> None:
+    """Give the ops the line that asked for the export, since TorchScript runs no line of Python for them."""
+    (line,) = traceback.format_stack(caller, limit=1)
+    for node in program.graph.nodes:
+        node.meta["stack_trace"] = line
 
 
 def _drop_written_inputs(entry: EntryPoint, states: Collection[str]) -> None:

@@ -151,7 +151,7 @@ class NodeWriter:
     def nodes(self, op_type: str, *inputs: str, outputs: int, domain: str = "", **attributes: Any) -> list[str]:
         """Add a node with several outputs. An attribute that is None is left out, and so is an input that is ""."""
         if self.opset < _AXES_INPUT_OPSET and op_type in _ONCE_WITH_AXES_ATTRIBUTE and len(inputs) == 2 and not domain:
-            inputs, attributes["axes"] = inputs[:1], self.namespace.numbers_in(inputs[1])
+            inputs, attributes["axes"] = inputs[:1], self.namespace.numbers_in(inputs[-1])
         name = f"{op_type}_{next(self.namespace.node_numbers)}"
         names = [self.namespace.unique(name.lower() + (f"_{index}" if index else "")) for index in range(outputs)]
         given = {key: value for key, value in attributes.items() if value is not None}
