@@ -7,9 +7,9 @@ labels are put in their place only as the file is written.
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import onnx
 import torch
 
-import onnx
 from tracemark.backends.build import all_nodes
 from tracemark.converter.capture.dynamic_shapes import OptionalName
 from tracemark.errors import UsageError, warn

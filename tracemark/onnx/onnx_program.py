@@ -9,10 +9,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO, cast
 
+import onnx
 import torch
 from torch.export import ExportedProgram
 
-import onnx
 from tracemark.converter.checking.verdicts import CheckResult
 from tracemark.converter.fx.arrays import to_array, to_tensor
 from tracemark.converter.fx.graphs import user_inputs

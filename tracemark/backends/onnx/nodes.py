@@ -6,8 +6,8 @@ from itertools import count
 from typing import Any, TypeAlias, TypeVar
 
 import torch
-
 from onnx import TensorProto
+
 from tracemark.backends.onnx.sizes import SizeWriter
 from tracemark.debuginfo.locations import Origin, Refusal, derived_from
 from tracemark.errors import IRError

@@ -5,6 +5,7 @@ from typing import Any
 
 import onnx
 from onnx import helper
+
 from tracemark.backends.onnx.nodes import NodeWriter, emits, onnx_dtype
 from tracemark.ir import Op, TensorType
 from tracemark.ir.refusals import Unsupported
