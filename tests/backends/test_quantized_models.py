@@ -118,6 +118,14 @@ def test_onnx_runtime_multiplies_integers_without_saturating(grid, tmp_path):
         assert (kinds["QLinearConv"], kinds["QGemm"], kinds["DequantizeLinear"]) == (1, 1, 0)
 
 
+def test_a_large_convolution_of_7_bit_activations_is_fused(tmp_path):
+    def forward(self, x):
+        return rounded(F.conv2d(rounded(x, 0.05, 60, 0, 127), rounded(self.kernel, 0.0021)), 0.03, 50, 0, 127)
+
+    model, trials = Model(forward, kernel=torch.randn(16, 8, 3, 3) / 8), [(torch.randn(2, 8, 5, 5),)]
+    assert fused_kinds(saved(convert(model, trials[0]), model, trials, tmp_path))["QLinearConv"] == 1
+
+
 def test_the_scales_are_the_models_own(tmp_path):
     model, trials = static_layers()
     path = saved(convert(model, trials[0]), model, trials[:1], tmp_path)

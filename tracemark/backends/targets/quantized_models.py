@@ -5,7 +5,7 @@ does, the graph gets a form that the runtime leaves alone. The scales are always
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -13,7 +13,7 @@ import torch
 
 from tracemark.backends.onnx.emitters.quantization import QUANTIZATION_OPSET
 from tracemark.ir import Builder, Module, Op, Rewriter, Value, dims
-from tracemark.ir.constants import Constant, Recipe
+from tracemark.ir.constants import SMALL_ELEMENTS, Constant, Recipe
 from tracemark.ir.matching import REARRANGING, producer
 from tracemark.ir.ops.quantization import FP8, UNSIGNED_ZERO, kernel_block, scaled_codes
 from tracemark.ir.types import is_half, with_axis_replaced
@@ -137,9 +137,13 @@ class _Grid:
             return None
         return cls(x, scale, int(zero), op["low"], op["high"])
 
-    def quantized(self, b: Builder, shift: int, dtype: torch.dtype) -> Value:
-        """Build a `quantize` that gives these codes plus `shift`."""
+    def quantized(self, b: Builder, shift: int, dtype: torch.dtype, clamps_codes: bool = False) -> Value:
+        """Build a `quantize` that gives these codes plus `shift`. A narrow range clamps its input, or its codes."""
         x, limits = self.x, torch.iinfo(dtype)
+        if clamps_codes and (self.low + shift, self.high + shift) != (limits.min, limits.max):
+            codes = replace(self, low=limits.min - shift, high=limits.max - shift).quantized(b, shift, dtype)
+            codes = b.maximum(codes, self.low + shift) if self.low + shift > limits.min else codes
+            return b.build("minimum", codes, self.high + shift).result
         if (self.low + shift, self.high + shift) != (limits.min, limits.max):
             x = b.clip(x, lower=(self.low - self.zero) * self.scale, upper=(self.high - self.zero) * self.scale)
         scale, zero = b.tensor(self.scale, x.dtype), b.tensor(self.zero + shift, dtype)
@@ -178,7 +182,7 @@ class _Forms(ABC):
                 rewriter.rewrite(op, self.activation)
 
     @abstractmethod
-    def activation(self, b: Builder, op: Op) -> Value | None:
+    def activation(self, b: Builder, op: Op) -> Value:
         """Rebuild the `dequantize` of an activation, with the rounding before it."""
 
     @abstractmethod
@@ -233,20 +237,17 @@ def _reads_codes(op: Op) -> bool:
 class OnnxForms(_Forms):
     """Standard Q/DQ nodes, in the patterns that ONNX Runtime fuses into exact kernels."""
 
-    def activation(self, b: Builder, op: Op) -> Value | None:
+    def activation(self, b: Builder, op: Op) -> Value:
         """Make the codes unsigned, as x86's kernels want them, and by a `quantize` if their scale is known."""
         codes, scale, zero = op.operands
-        if not (rounding := producer(codes, "round_to_codes")):
-            return None
         shift = UNSIGNED_ZERO if codes.dtype == torch.int8 else 0
         if (grid := _Grid.of(codes)) and not _invites_other_rounding(grid):
-            codes = grid.quantized(b, shift, torch.uint8)
-        else:
+            codes = grid.quantized(b, shift, torch.uint8, clamps_codes=_ends_large_convolution(grid))
+        elif rounding := producer(codes, "round_to_codes"):
             x, scales, zeros = rounding.operands
             low, high, zeros = rounding["low"] + shift, rounding["high"] + shift, b.add(b.cast(zeros, x.dtype), shift)
             codes = b.round_to_codes(x, scales, zeros, low=low, high=high, codes=torch.uint8)
-        zero = b.cast(b.add(b.cast(zero, torch.int32), shift), torch.uint8)
-        return b.build("dequantize", codes, scale, zero, **op.attributes).result
+        return b.build("dequantize", _unsigned(b, codes), scale, _unsigned(b, zero), **op.attributes).result
 
     def weight(self, b: Builder, weight: _Weight, op: Op) -> Value:
         if not self.has_form_for(weight):
@@ -270,6 +271,12 @@ class OnnxForms(_Forms):
         return b.cast(b.reshape(rows, op.result.shape), op.result.dtype)
 
 
+def _unsigned(b: Builder, codes: Value) -> Value:
+    if codes.dtype == torch.uint8:
+        return codes
+    return b.cast(b.add(b.cast(codes, torch.int32), UNSIGNED_ZERO), torch.uint8)
+
+
 def _multiplies_integers(weight: _Weight, op: Op) -> bool:
     """Return whether ONNX Runtime has an integer kernel for the layer."""
     if not _reads_codes(op) or weight.block or weight.codes.type.dtype == FP8:
@@ -284,6 +291,15 @@ def _reads_7_bits(op: Op) -> bool:
     source = producer(_source(op.operands[0], _PASSING_CODES), "dequantize")
     rounding = source and producer(source.operands[0], "round_to_codes")
     return bool(rounding and rounding["codes"] == torch.uint8 and rounding["high"] <= UNSIGNED_ZERO)
+
+
+def _ends_large_convolution(grid: _Grid) -> bool:
+    """Return whether the activation comes from a convolution that is worth fusing, which a clamp between prevents.
+
+    ONNX Runtime's integer kernel rounds the bias, and a small layer would gain little for that.
+    """
+    layer = producer(_source(grid.x, ("relu", "clip")), "conv")
+    return bool(layer and not dims.at_most(layer.operands[1].type.numel, SMALL_ELEMENTS))
 
 
 def _invites_other_rounding(grid: _Grid) -> bool:

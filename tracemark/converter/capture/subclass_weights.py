@@ -22,7 +22,7 @@ def with_plain_weights(program: ExportedProgram) -> ExportedProgram:
     try:
         with TRACING, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            plain = program.run_decompositions({})
+            plain: ExportedProgram = program.run_decompositions({})
     except Exception as error:
         raise _refusal(wrapped, f"torch cannot trace it ({error_summary(error)})") from error
     if left := {name: one for name, one in {**plain.constants, **plain.state_dict}.items() if _is_wrapper(one)}:

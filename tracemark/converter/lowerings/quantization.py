@@ -260,7 +260,7 @@ def fused_observer(b: LoweringBuilder, x: Value, observes: Value, rounds: Value,
     shape = with_axis_replaced((1,) * x.rank, axis_of(x, axis), smallest.numel()) if is_per_channel else (1,)
     switches = (_known(one, "its switch") for one in (observes, rounds))
     probe = smallest.new_zeros(shape)  # type: ignore[arg-type]
-    torch.fused_moving_avg_obs_fake_quant(probe, *switches, smallest, largest, scales, zeros, *settings)
+    aten.fused_moving_avg_obs_fake_quant(probe, *switches, smallest, largest, scales, zeros, *settings)
     if is_per_channel:
         return fake_per_channel(b, x, b.constant(scales), b.constant(zeros), axis, low, high)
     return fake_per_tensor(b, x, b.constant(scales), b.constant(zeros), low, high)

@@ -71,7 +71,9 @@ def rounds_activations(op: Op) -> bool:
 
 def _is_widened(codes: Value) -> bool:
     readers = (user for user in codes.users if isinstance(user, Op))
-    return any(op.kind == "cast" or (op.kind in REARRANGING and _is_widened(op.result)) for op in readers)
+    return any(
+        op.kind in ("cast", "dequantize") or (op.kind in REARRANGING and _is_widened(op.result)) for op in readers
+    )
 
 
 @RULES.on("mul")
@@ -129,6 +131,20 @@ def find_scaled_product(b: Builder, op: Op) -> Value | None:
     return None
 
 
+@RULES.on("cast")
+def find_integer_product(b: Builder, op: Op) -> Value | None:
+    """Replace `_int_mm(a, codes).float()` with a `linear` of two tensors of codes whose scales are 1."""
+    product = single_use_producer(op.operands[0], "matmul")
+    if not product or product.result.dtype != torch.int32 or op["dtype"] not in (torch.float32, torch.bfloat16):
+        return None
+    x, matrix = (widening.operands[0] if (widening := producer(one, "cast")) else one for one in product.operands)
+    if not x.dtype == matrix.dtype == torch.int8 or matrix.rank != 2:
+        return None
+    one = b.tensor(1.0, torch.float32)
+    weight = _dequantized(b, _Scaling(matrix, one, None), matrix.shape, one.dtype, is_turned=True)
+    return weight and b.cast(b.linear(b.dequantize(x, one, b.tensor(0, x.dtype), axis=0, bits=8), weight), op["dtype"])
+
+
 def _as_dequantize(b: Builder, weight: Value, is_turned: bool = False) -> Value | None:
     """Rebuild a weight, or with `is_turned` its transpose, as a `dequantize` of constants."""
     dtype = weight.dtype
@@ -142,7 +158,7 @@ def _as_dequantize(b: Builder, weight: Value, is_turned: bool = False) -> Value 
         if step.result.dtype not in (dtype, torch.float32, torch.float64):
             return None
     found = _Scaling.of(weight)
-    return found and _dequantized(b, found, shape, dtype, is_turned)
+    return _dequantized(b, found, shape, dtype, is_turned) if found else None
 
 
 def _dequantized(b: Builder, found: _Scaling, shape: Shape, dtype: torch.dtype, is_turned: bool) -> Value | None:

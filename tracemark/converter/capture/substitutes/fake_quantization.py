@@ -24,7 +24,7 @@ _SHAPE_RULES = {
     "_fake_quantize_learnable_per_channel_affine": _result,
 }
 
-_LIBRARY = torch.library.Library("aten", "IMPL", "Meta")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("aten", "IMPL", "Meta")
 for _name, _rule in _SHAPE_RULES.items():
     if not has_kernel_for_dispatch_key(f"aten::{_name}", "Meta"):
-        _LIBRARY.impl(_name, _rule)  # type: ignore[no-untyped-call]
+        _LIBRARY.impl(_name, _rule)
