@@ -14,6 +14,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import _numpy as torch_numpy
 from torch import _prims_common as prims_common
 from torch._C import DisableTorchFunction, DispatchKey, TensorBase
 from torch._C import _AutoDispatchBelowADInplaceOrView as BelowAutograd
@@ -55,6 +56,10 @@ from torch.utils._pytree import (
 from torch.utils._sympy.printers import PythonPrinter
 
 sym_log2 = torch._sym_log2  # type: ignore[attr-defined]
+check: Callable[..., None] = torch._check
+assert_async = torch._assert_async
+pack_sorted = torch._pack_padded_sequence
+pad_tensors = torch._C._nn.pad_sequence
 
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 """The dicts in which a module keeps attributes besides its `__dict__`."""

@@ -1,8 +1,16 @@
 """Substitutes for the torch functions that cannot be traced as they are. Importing a module registers those in it."""
 
 from tracemark.converter.capture.substitutes import (  # noqa: F401
+    creation,
     detection,
     fake_quantization,
+    jagged,
+    layers,
+    numpy,
+    pooling,
+    resizing,
+    sequences,
+    slicing,
     unique,
 )
 from tracemark.converter.capture.substitutes.table import Substituting

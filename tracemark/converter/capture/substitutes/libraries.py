@@ -32,12 +32,12 @@ def replacing_library_functions() -> Iterator[None]:
             function = getattr(sys.modules.get(module), name, None)
             # A function with a closure is someone's wrapper, which may compute anything.
             if isinstance(function, FunctionType) and not function.__closure__:
-                stack.enter_context(_redirected(function, substitute))
+                stack.enter_context(redirected(function, substitute))
         yield
 
 
 @contextmanager
-def _redirected(function: FunctionType, substitute: Callable[..., Any]) -> Iterator[None]:
+def redirected(function: FunctionType, substitute: Callable[..., Any]) -> Iterator[None]:
     """Change the function itself and not its module, since a model may hold it under any name."""
     code, defaults = function.__code__, function.__kwdefaults__
     function.__kwdefaults__ = {**(defaults or {}), "_substitute": substitute}
