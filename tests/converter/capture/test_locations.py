@@ -225,8 +225,10 @@ def test_export_leaves_torch_as_it_was_even_when_it_fails():
         return torch.fx.proxy.TracerBase.create_node, torch._prims_common.check_contiguous_sizes_strides
 
     original = patched()
-    with pytest.raises(RuntimeError):
+    with pytest.raises(tracemark.ConversionError):
         tracemark.export(torch.nn.Linear(5, 2), EXAMPLE)
+    with pytest.raises(RuntimeError):
+        tracemark.export(torch.nn.Linear(5, 2), EXAMPLE, preserve_module_call_signature=())
     assert patched() == original
 
 

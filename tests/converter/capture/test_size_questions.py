@@ -40,7 +40,7 @@ def counting_on_the_side(x):
         (lambda x: x.sum() if x.numel() > 0 else x.new_ones(()), {0}),
         (lambda x: x * 2 if x.shape == (1, 3) else x * 3, {1}),
         (lambda x: x * 2 if x.shape[0] / 4 < 0.3 else x * 3, {1}),
-        (lambda x: (x.sum(0) + 1) / max(x.shape[0], 1), {0}),
+        (lambda x: (x.sum(0) + 1) / max(x.shape[0], 1), set()),
         (lambda x: x.sum(0) + min(x.shape[0], 1), {0}),
         # No example's data would show this one.
         (lambda x: x.clamp(max=1e6) if x.shape[0] > 1 else x, {1}),

@@ -147,7 +147,7 @@ def test_the_end_of_a_longer_axis_may_be_all_of_it():
 def test_a_branch_on_whether_it_is_all_of_it_is_still_checked(is_whole, tmp_path):
     def model(ids, mask):
         end = mask[:, -ids.shape[1] :]
-        return end.double() * (2 if is_whole(end, mask) else 3)
+        return end.double().mul(2) if is_whole(end, mask) else end.double().mul(3)
 
     loaded = load(model, (torch.ones(2, 3), torch.ones(2, 8)), tmp_path, [(1,), (1,)])
     assert loaded.run(torch.ones(2, 2), torch.ones(2, 4))["output"].tolist() == [[3, 3]] * 2

@@ -20,7 +20,6 @@ from torch.nn.modules.module import (
 
 from tracemark.converter.capture.source_files import Line, is_machinery, located_error, portable_name
 from tracemark.converter.fx.torch_private import (
-    FakeTensor,
     TensorBase,
     own_buffers,
     own_parameters,
@@ -42,7 +41,7 @@ def tracing_assignments(root: nn.Module) -> Iterator[None]:
     """
     assignments = _Assignments(root)
     with (
-        mock.patch.object(FakeTensor, "data", property(assignments.read_data, assignments.assign_data)),
+        mock.patch.object(Tensor, "data", property(assignments.read_data, assignments.assign_data)),
         register_module_buffer_registration_hook(assignments.assign_buffer),
         register_module_parameter_registration_hook(assignments.assign_parameter),
         root.register_forward_hook(assignments.write_back),
@@ -70,7 +69,7 @@ class _Assignments:
 
     def assign_buffer(self, module: nn.Module, name: str, value: Tensor | None) -> None:
         old = own_buffers(module).get(name)
-        if threading.get_ident() != self._thread or module not in self._prefixes or not isinstance(old, FakeTensor):
+        if threading.get_ident() != self._thread or module not in self._prefixes or old is None:
             return
         if _described(value) != _described(old):
             fault = f"the buffer {self._prefixes[module] + name!r}, of {_described(old)}, with {_described(value)}"
@@ -80,7 +79,11 @@ class _Assignments:
 
     def assign_parameter(self, module: nn.Module, name: str, value: Tensor) -> None:
         """Refuse a replaced parameter, unless it is tied to another, which does the same in every call."""
-        is_traced = module in self._prefixes and isinstance(own_parameters(module).get(name), FakeTensor)
+        is_traced = (
+            threading.get_ident() == self._thread
+            and module in self._prefixes
+            and own_parameters(module).get(name) is not None
+        )
         if is_traced and not any(value is one for one in self._root.parameters()):
             fault = f"forward replaces the parameter {self._prefixes[module] + name!r}, which an export does not see"
             raise located_error(f"{fault}. Write to it with copy_", self._assigning_line())

@@ -17,6 +17,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from tracemark.converter.capture.module_state import restoring
 from tracemark.converter.capture.substitutes import Substituting
+from tracemark.converter.capture.torch_patches import as_in_an_export
 from tracemark.converter.fx.graphs import placeholders, user_inputs
 from tracemark.converter.fx.schemas import aten, functional_twin, has_out
 from tracemark.converter.fx.torch_private import (
@@ -27,10 +28,7 @@ from tracemark.converter.fx.torch_private import (
     OpOverload,
     ShapeEnv,
     TorchDispatchMode,
-    compiling_state_context,
     disable_current_modes,
-    enable_python_dispatcher,
-    ignore_backend_decomps,
     schema_of,
     storage_id,
     tree_leaves,
@@ -50,6 +48,12 @@ Sizes: TypeAlias = Mapping[str, int]
 
 Outcome: TypeAlias = Hashable | None
 """The terms of all that a call returns and writes, or None if the call fails."""
+
+Retracer: TypeAlias = Callable[[Sizes | None], bool]
+"""A function that traces a module as it is now, and tells whether that gives the graph that it gave before.
+
+Given some sizes, it answers the module's comparisons of sizes as they would be answered there.
+"""
 
 
 class DryRun(TorchDispatchMode):
@@ -80,12 +84,9 @@ class DryRun(TorchDispatchMode):
         """Show a model inside the block what it sees while it is exported, but with sizes that are plain numbers."""
         with (
             warnings.catch_warnings(action="ignore"),
-            compiling_state_context(),
-            ignore_backend_decomps(),
-            torch.compiler.set_stance("force_eager"),
+            as_in_an_export(),
             # Below autograd, operators such as `linear` arrive whole, and real tensors keep their version.
             BelowAutograd(),
-            enable_python_dispatcher(),
             Substituting(),
             NonStrictTorchFunctionHandler(),
             self._fake_mode,
@@ -137,6 +138,8 @@ class DryRun(TorchDispatchMode):
         call, results = self._number(func, operands, options, draw), func(*args, **kwargs)
         if func is aten.cat.default and (only := _only_part(args[0], results)) is not None:
             return self._copy(only)
+        if func is aten.clone.default and results.stride() == args[0].stride():
+            return self._copy(args[0])
         self._hold(call, results)
         for index, tensor in enumerate(_written_by(func, args, kwargs)):
             self._contents[self._storage(tensor)] = self._number(call, "written", index)
@@ -201,8 +204,8 @@ class DryRun(TorchDispatchMode):
 class DryRunner:
     """Calls a module or its exported graph in dry runs. Two calls with equal outcomes compute the same thing."""
 
-    def __init__(self, module: nn.Module, program: ExportedProgram) -> None:
-        self.module, self.program = module, program
+    def __init__(self, module: nn.Module, program: ExportedProgram, retracer: Retracer | None = None) -> None:
+        self.module, self.program, self.retracer = module, program, retracer
         self.tensors: dict[str, Any] = {**program.constants, **program.state_dict}
         self._terms: Terms = {}
         self._buffer_names = [name for name, _ in module.named_buffers(remove_duplicate=False)]

@@ -41,10 +41,10 @@ def check_attributes(runner: DryRunner, seen: Sequence[Attribute]) -> list[str]:
     try:
         agrees, written_once = _agrees_when_frozen(runner, lambda attribute: True)
     except _CannotRun:
-        if not seen:
+        if (used := next((one for one in seen if not _is_never_used(one, runner)), None)) is None:
             return []
-        fault = f"forward changes the attribute {seen[0].path!r}, and later calls may depend on it"
-        raise located_error(f"{fault}. {_ADVICE}", _line_of(seen[0], runner)) from None
+        fault = f"forward changes the attribute {used.path!r}, and later calls may depend on it"
+        raise located_error(f"{fault}. {_ADVICE}", _line_of(used, runner)) from None
     if not agrees:
         with restoring(runner.module) as state:
             runner.call_module(runner.new_run(), {}, 0)
@@ -77,8 +77,8 @@ def check_streams(runner: DryRunner, drew_random_numbers: bool) -> None:
         with restoring(runner.module):
             stand_in = SimpleNamespace(**vars(np) | {"random": unusable}) if value is np else unusable
             attribute.holder[attribute.key] = stand_in
-            fails = runner.call_module(runner.new_run(), {}, 0) is None
-        if fails and unusable._line and runner.module_call({}) is not None:
+            fails = not runner.retracer(None) if runner.retracer else runner.module_call({}) is None
+        if fails and unusable._line and (runner.retracer or runner.module_call({}) is not None):
             fault = f"forward takes a value from {attribute.path!r}, and its result depends on it"
             advice = "Draw random numbers with torch, and keep a count in a buffer"
             raise located_error(f"{fault}. An export would freeze that value. {advice}", unusable._line)
@@ -146,8 +146,15 @@ def _calls_in_turn(runner: DryRunner, is_frozen: Callable[[Attribute], bool]) ->
     return outcomes, written_first - run.written
 
 
+def _is_never_used(attribute: Attribute, runner: DryRunner) -> bool:
+    """Return whether the module gives the same graph with an attribute that may be updated but not looked at."""
+    with restoring(runner.module):
+        attribute.holder[attribute.key] = _Unusable()
+        return runner.retracer is not None and runner.retracer(None)
+
+
 class _CannotRun(Exception):
-    """The module cannot be run without data, as when it has a `while_loop`."""
+    """The module cannot be run without data, as when it branches on a tensor."""
 
 
 class _Unusable:
@@ -194,7 +201,7 @@ def _line_of(attribute: Attribute, runner: DryRunner) -> Line | None:
         debugger = sys.gettrace()
         sys.settrace(step)
         try:
-            runner.call_module(runner.new_run(), {}, 0)
+            runner.retracer(None) if runner.retracer else runner.call_module(runner.new_run(), {}, 0)
         finally:
             sys.settrace(debugger)
     return next(iter(found), None)

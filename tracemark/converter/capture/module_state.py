@@ -1,5 +1,7 @@
 """Records the Python state of a module, to tell what `forward` changed and to put it back."""
 
+import copy
+import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
@@ -47,12 +49,12 @@ class _Record:
 class ModuleState:
     """A shallow copy of each container and outside variable that the module reaches. Tensors are not copied."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, root: object) -> None:
         self._records: dict[int, _Record] = {}
         self.tensors: dict[int, torch.Tensor] = {}
         """Every tensor that was found, by id."""
         self._owners: set[object] = set()
-        pending = deque([(module, Attribute("", {}, None))])
+        pending = deque([(root, Attribute("", {}, None))])
         while pending:
             pending.extend(self._record(*pending.popleft()))
 
@@ -87,6 +89,30 @@ class ModuleState:
                         if key not in contents:
                             del container[key]
 
+    def has(self, container: object) -> bool:
+        return id(container) in self._records
+
+    def recorded(self, identity: int) -> Any:
+        """Return the recorded contents of the container that has this id."""
+        return self._records[identity].contents
+
+    def take_changes(self) -> list[tuple[int, str, Any]]:
+        """Return the id, path and contents of each container that has changed at all, and put it back."""
+        changed = [(key, one) for key, one in self._records.items() if not _is_as_recorded(one)]
+        taken = [(key, one.owner.path or "an attribute", _copied(one.container)) for key, one in changed]
+        for key, record in changed:
+            self.refill(key, record.contents)
+        return taken
+
+    def refill(self, identity: int, contents: Any) -> None:
+        """Give other contents to the container that has this id."""
+        container = self._records[identity].container
+        if not isinstance(container, Variables):
+            return _refill(container, contents)
+        for key in container.keys() - contents.keys():
+            del container[key]
+        return container.update({key: one for key, one in contents.items() if container.get(key, _ABSENT) is not one})
+
     def _record(self, value: Any, owner: Attribute) -> Iterator[tuple[Any, Attribute]]:
         """Copy one value if it is a container, and yield what it holds."""
         for code in (one for one in owners_of_variables(value) if one not in self._owners):
@@ -97,6 +123,8 @@ class ModuleState:
             self.tensors[id(value)] = value
         elif isinstance(value, tuple):
             yield from ((item, owner) for item in value)
+        elif isinstance(value, Variables):
+            yield from self._copy(value, owner, has_attributes=True)
         elif isinstance(value, dict | list | set | deque):
             yield from self._copy(value, owner)
         elif isinstance(value, np.ndarray) and value.size <= _LARGEST_ARRAY:
@@ -111,7 +139,7 @@ class ModuleState:
     ) -> Iterator[tuple[Any, Attribute]]:
         if id(container) in self._records:
             return
-        contents: Any = dict(container) if isinstance(container, dict | Variables) else list(container)
+        contents = _copied(container)
         record = self._records[id(container)] = _Record(container, contents, owner, has_attributes, holds_weights)
         if isinstance(contents, dict):
             inner = ((key, value) for key, value in contents.items() if not isinstance(value, _PLAIN))
@@ -201,6 +229,28 @@ def _same(new: Any, old: Any, identify: Callable[[torch.Tensor], Hashable]) -> b
     if isinstance(new, list | tuple) and type(new) is type(old):
         return len(new) == len(old) and all(_same(*pair, identify) for pair in zip(new, old, strict=True))
     return type(new) is type(old) and isinstance(new, _PLAIN) and bool(new == old)
+
+
+def _copied(container: Any) -> Any:
+    if isinstance(container, dict | Variables):
+        return dict(container)
+    # A list's own items are wanted, whatever a subclass makes of them.
+    return (
+        list.copy(container)
+        if isinstance(container, list)
+        else copy.copy(container)
+        if isinstance(container, np.ndarray)
+        else list(container)
+    )
+
+
+def _is_as_recorded(record: _Record) -> bool:
+    now, then = _copied(record.container), record.contents
+    if isinstance(now, np.ndarray):
+        return bool(now.tobytes() == then.tobytes())
+    if isinstance(now, dict):
+        return now.keys() == then.keys() and all(map(operator.is_, now.values(), then.values()))
+    return len(now) == len(then) and all(map(operator.is_, now, then))
 
 
 def _refill(container: Any, contents: Any) -> None:

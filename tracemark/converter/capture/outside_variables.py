@@ -18,10 +18,10 @@ from tracemark.converter.capture.source_files import is_users_file
 class Variables(MutableMapping[str, Any]):
     """The variables that one function can reach, or the attributes of one class, as a dict that writes through."""
 
-    def __init__(self, owner: FunctionType | type) -> None:
+    def __init__(self, owner: FunctionType | type, with_closure: bool = True) -> None:
         self._owner = owner
         self._cells: dict[str, CellType] = {}
-        if isinstance(owner, FunctionType):
+        if isinstance(owner, FunctionType) and with_closure:
             self._cells = dict(zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True))
         names = vars(owner) if isinstance(owner, type) else (*self._cells, *_global_names(owner.__code__))
         self._names = [name for name in names if not name.startswith(("__", "_abc_"))]

@@ -51,8 +51,10 @@ class Question:
 
 
 @contextmanager
-def recording_questions(locate: Locate) -> Iterator[list[Question]]:
+def recording_questions(locate: Locate, answering_for: Sizes | None = None) -> Iterator[list[Question]]:
     """Collect the comparisons of sizes, and the `min` and `max` that tracing settles, that the model makes.
+
+    With `answering_for`, each gets the answer that it has at those sizes instead.
 
     This changes torch for the whole process, so only one thread at a time may be inside.
     """
@@ -63,7 +65,10 @@ def recording_questions(locate: Locate) -> Iterator[list[Question]]:
         def method(left: Any, right: Any) -> Any:
             result = original(left, right)
             if result is not NotImplemented and threading.get_ident() == thread and (at := locate(sys._getframe(1))):
-                questions.extend(Question(*one, at) for one in _comparisons_made(name, left, right, result))
+                made = [Question(*one, at) for one in _comparisons_made(name, left, right, result)]
+                questions.extend(made)
+                if made and answering_for and _is_answered_otherwise(made[0], answering_for):
+                    return made[0].right if name in _CHOICES else made[0].relation != _RELATIONS[name]
             return result
 
         return method
@@ -191,6 +196,10 @@ def _comparisons_made(method: str, left: Any, right: Any, result: Any) -> list[t
     return [(one, _CHOICES[method], other) for one, other in pairs if chosen == _expression(one)]
 
 
+def _is_answered_otherwise(question: Question, sizes: Sizes) -> bool:
+    return bool(_Answers([question], sizes).changed(sizes))
+
+
 def _expression(number: Any) -> Any:
     return number.node.expr if hasattr(number, "node") else number
 
@@ -223,9 +232,11 @@ def _ruling_out(changed: Sequence[str], zero: str | None, whatever_the_others: b
 def _graph_holds(runner: DryRunner, sizes: Sizes, may_both_fail: bool) -> bool:
     """Return whether graph and model agree. At the smallest sizes both may fail, for reasons beside the question."""
     expected = runner.module_call(sizes)
-    if expected is None and not may_both_fail:
-        return False
-    return runner.graph_call(sizes) == expected
+    if expected is not None and runner.graph_call(sizes) == expected:
+        return True
+    if runner.retracer:
+        return runner.retracer(sizes)
+    return expected is None and may_both_fail and runner.graph_call(sizes) is None
 
 
 def _in_terms_of(sizes: Collection[str], answer: ast.expr) -> list[str]:

@@ -17,8 +17,12 @@ from tracemark.converter.fx.torch_private import (
     DispatchKey,
     FakeTensor,
     OpOverload,
+    compiling_state_context,
+    enable_python_dispatcher,
+    fake_tensor,
     get_proxy_mode,
     get_proxy_slot,
+    ignore_backend_decomps,
     is_fake,
     prims_common,
     set_python_kernel,
@@ -29,6 +33,20 @@ FOUND_CONTIGUOUS_KEY = "tracemark.found_contiguous"
 """Under `node.meta["custom"]`: `contiguous()` gave this tensor back as it was, which leaves no node of its own."""
 
 _KEY = DispatchKey.CompositeImplicitAutograd
+
+
+@contextmanager
+def as_in_an_export() -> Iterator[None]:
+    """Show a model what it sees while `torch.export` traces it, such as `torch.compiler.is_exporting()`."""
+    with (
+        compiling_state_context(),
+        ignore_backend_decomps(),
+        torch.compiler.set_stance("force_eager"),
+        enable_python_dispatcher(),
+        # An operator that fails is reported once, by whoever catches its error.
+        mock.patch.object(fake_tensor.log, "disabled", True),
+    ):
+        yield
 
 
 @contextmanager

@@ -17,17 +17,25 @@ import torch
 from torch import _numpy as torch_numpy
 from torch import _prims_common as prims_common
 from torch._C import DisableTorchFunction, DispatchKey, TensorBase
+from torch._C import _are_functorch_transforms_active as are_functorch_transforms_active
 from torch._C import _AutoDispatchBelowADInplaceOrView as BelowAutograd
+from torch._C import _DisableTorchDispatch as no_dispatch
 from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel_for_dispatch_key
 from torch._C import _set_grad_enabled as set_grad_enabled
+from torch._C import _SetExcludeDispatchKeyGuard as SetExcludeDispatchKey
 from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch._dynamo.source import ConstantSource, TensorProperty, TensorPropertySource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler as NonStrictTorchFunctionHandler
+from torch._export.non_strict_utils import _override_builtin_ops as override_builtins
+from torch._export.non_strict_utils import key_path_to_source, make_sourced_prefixes
 from torch._export.serde import schema, serialize
 from torch._export.serde.union import _Union as SchemaUnion
 from torch._export.utils import _compiling_state_context as compiling_state_context
+from torch._export.verifier import TrainingIRVerifier
+from torch._functorch import config as functorch_config
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
@@ -35,15 +43,24 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.amp.autocast_mode import _enter_autocast as enter_autocast
 from torch.amp.autocast_mode import _exit_autocast as exit_autocast
 from torch.export import _trace as export_stages
+from torch.export._trace import _get_non_persistent_buffers as non_persistent_buffers
 from torch.export._trace import _ignore_backend_decomps as ignore_backend_decomps
 from torch.export.dynamic_shapes import _DimHint as DimHint
 from torch.export.dynamic_shapes import _IntWrapper as IntWrapper
 from torch.export.dynamic_shapes import _tree_map_with_path as map_like_dynamic_shapes
 from torch.export.pt2_archive._package import PT2ArchiveReader, _load_constants, _load_state_dict
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.sym_node import METHOD_TO_OPERATOR, SymNode, wrap_node
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    _free_unbacked_symbols_with_path,
+    free_unbacked_symbols,
+    statically_known_true,
+)
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 from torch.utils._pytree import (
     TreeSpec,
@@ -53,7 +70,11 @@ from torch.utils._pytree import (
     tree_map_only,
     tree_unflatten,
 )
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._sympy.value_ranges import ValueRanges
 
 sym_log2 = torch._sym_log2  # type: ignore[attr-defined]
 check: Callable[..., None] = torch._check
@@ -63,6 +84,16 @@ pad_tensors = torch._C._nn.pad_sequence
 
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 """The dicts in which a module keeps attributes besides its `__dict__`."""
+
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+"""The code of the frame in which a module, which is its `self`, is called."""
+
+UNKNOWN_RESULT_ERRORS = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+)
+"""The errors of an operator that cannot run on fake tensors. Each has the operator as `func`."""
 
 TRACING = threading.RLock()
 """The lock that is held to trace, and to run a user's module, whose calls would land in another thread's trace.
@@ -99,6 +130,45 @@ def set_python_kernel(op: OpOverload, key: DispatchKey, kernel: Callable[..., An
 def storage_id(tensor: torch.Tensor) -> int:
     """Return a number that is equal for tensors which share a storage, even if they hold no data."""
     return int(tensor.untyped_storage()._cdata)
+
+
+def new_fake_mode(shape_env: ShapeEnv) -> FakeTensorMode:
+    """Make a mode for fake tensors as an export does, but without torch's own cache, which costs more than it saves."""
+    with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):  # type: ignore[attr-defined]
+        mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, export=True)
+    mode.cache_enabled = False
+    return mode
+
+
+def argument_sources(module: torch.nn.Module, args: Any, kwargs: Any) -> list[Any]:
+    """Return the source by which a guard refers to each flattened argument, such as `L['x'][0]`."""
+    prefixes = make_sourced_prefixes(module, args, kwargs)
+    return [key_path_to_source(path, prefixes) for path, _ in tree_flatten_with_path((args, kwargs))[0]]
+
+
+def size_source(argument: Any, axis: int | None) -> Any:
+    return argument if axis is None else TensorPropertySource(argument, TensorProperty.SIZE, axis)
+
+
+def is_on_inputs(shape_env: ShapeEnv, guard: Any) -> bool:
+    """Return whether a guard can be written in terms of the arguments, so that a program lists it."""
+    sources = (
+        one for symbol in guard.free_symbols for one in shape_env.var_to_sources.get(symbol, [ConstantSource("")])
+    )
+    return not any(isinstance(one, ConstantSource) for one in sources)
+
+
+def unbacked_bindings(shape_env: ShapeEnv, results: Any) -> dict[Any, Any]:
+    """Return where an operator's results have each symbol that it has just made for a number from the data."""
+    pending = set(shape_env.pending_fresh_unbacked_symbols)
+    shape_env.pending_fresh_unbacked_symbols.clear()
+    shape_env.ignorable_fresh_unbacked_symbols.clear()
+    return _free_unbacked_symbols_with_path(results, (), shape_env=shape_env, pending=pending) if pending else {}
+
+
+def evaluate_with_python(numbers: dict[Any, Any], expression: Any) -> Any:
+    """Compute one of torch's sympy expressions from a number for each symbol, with Python's operators."""
+    return sympy_interp(PythonReferenceAnalysis, numbers, expression)
 
 
 def guards_of(program: torch.export.ExportedProgram) -> list[str]:

@@ -32,6 +32,7 @@ from tracemark.converter.importer.walker import read
 from tracemark.converter.shapes.carried_sizes import carried_sizes
 from tracemark.converter.shapes.conditions import input_shape, read_sizes
 from tracemark.converter.shapes.input_sizes import DataRanges
+from tracemark.converter.shapes.narrowing import narrowing_report
 from tracemark.debuginfo.locations import Origin, Refusal
 from tracemark.debuginfo.source_files import SourceFile
 from tracemark.errors import ConversionError, warn
@@ -219,7 +220,8 @@ class _Importer:
         return result if isinstance(result, Value) else as_tensor(self.b, result, scalar_dtype(result))
 
     def _warn(self) -> None:
-        for message in self.context.warnings.values():
+        narrowed = narrowing_report(self.program, self.context.traced_sizes, self.context.conditions.values())
+        for message in (*self.context.warnings.values(), *narrowed):
             warn(message)
         if not self.origins(self.program.graph.output_node()).call_stack:
             warn("the program carries no stack traces, so its ops are traced only to their FX nodes")

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
-from tracemark.converter.capture.export import DIGESTS_KEY, MODULE_KEY, STACK_KEY
+from tracemark.converter.capture.call_stacks import DIGESTS_KEY, MODULE_KEY, STACK_KEY
 from tracemark.converter.capture.source_files import FileNames, SourceEvidence, is_machinery
 from tracemark.debuginfo.locations import Origin, Position, SourceLocation, innermost_location
 

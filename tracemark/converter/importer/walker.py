@@ -39,6 +39,17 @@ class Subgraph:
             raise Unsupported("its body writes in place to a tensor from outside; return the new value instead")
         return list(results) if isinstance(results, list | tuple) else [results]
 
+    def varying_axes(self, count: int) -> list[set[int]]:
+        """For the first arguments of a loop's body: the axes whose size is not the one that the step gives back."""
+        graph = self.module.graph
+        results: Any = tree_leaves(graph.output_node().args[0])
+        pairs = zip(graph.find_nodes(op="placeholder", sort=False)[:count], results, strict=False)
+        shapes = ([getattr(getattr(node, "meta", {}).get("val"), "shape", ()) for node in pair] for pair in pairs)
+        return [
+            {axis for axis, sizes in enumerate(zip(*pair, strict=False)) if len(set(map(str, sizes))) > 1}
+            for pair in shapes
+        ]
+
 
 def read(b: LoweringBuilder, tree: Any) -> Any:
     """Return the tree with each reference replaced by its present value."""

@@ -63,8 +63,21 @@ def while_loop(
 
     initial = _tensors(b, carried)
     enter = _truth(b, test(b, *carried, *extra)[0])
-    loop = b.build("while_loop", enter, *initial, regions=[b.region([one.type for one in initial], body)])
-    return _like(b, loop.results, carried)
+    inside, after = (_carried_types(b, initial, step.varying_axes(len(initial))) for _ in range(2))
+    pairs = zip(after, initial, strict=True)
+    binds = [size for type, one in pairs for size, old in zip(type.shape, one.shape, strict=True) if size != old]
+    changes = {"types": after, "binds": binds} if binds else {}
+    return _like(
+        b, b.build("while_loop", enter, *initial, regions=[b.region(inside, body)], **changes).results, carried
+    )
+
+
+def _carried_types(b: LoweringBuilder, initial: Sequence[Value], varying: Sequence[set[int]]) -> list[TensorType]:
+    """Return the types of carried values, with a new size for each axis that varies from step to step."""
+    return [
+        one.type.with_shape(b.new_size() if axis in axes else size for axis, size in enumerate(one.shape))
+        for one, axes in zip(initial, varying, strict=True)
+    ]
 
 
 @lowers("higher_order.scan")

@@ -37,6 +37,8 @@ _InputSizes = Mapping[tuple[str, ...], Shape | Dim | None]
 
 CONDITIONS_KEY = "tracemark.conditions"
 """Under the program's `meta["custom"]`: conditions on torch's symbols that its guards lack, each with its reason."""
+GUARD_PLACES_KEY = "tracemark.guard_places"
+"""In the same place: the file and line behind each guard."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +68,9 @@ def read_sizes(program: ExportedProgram, inputs: Sequence[UserInput], names: Map
     }
     # A guard stays even where a range implies it, since an ONNX file may leave a range unchecked.
     widen: dict[Symbol, Dim] = {one: replace(one, lower=min(one.lower, 0), upper=math.inf).dim for one in widest}
+    places = program.graph_module.meta.get("custom", {}).get(GUARD_PLACES_KEY, {})
     reasons = {
-        guard.expression: "the export relies on it"
+        guard.expression: f"{places.get(guard.source, 'the export')} relies on it"
         for guard in guards
         if not guard.margins or not all(dims.at_most(0, dims.substitute(margin, widen)) for margin in guard.margins)
     }
@@ -125,6 +128,7 @@ def _step(relation: Dim, symbol: Symbol, lowest: Mapping[Symbol, Dim]) -> Dim:
 
 @dataclass(frozen=True, slots=True)
 class _Guard:
+    source: str
     expression: str
     margins: tuple[Dim, ...]
     """Sizes that are all at least 0 exactly when the guard holds. It is empty if the guard has no such form."""
@@ -152,7 +156,7 @@ def _read_guards(
         except ValueError as error:
             raise ConversionError(f"the export holds only when {source}, which cannot be checked: {error}") from error
         if not _rules_out_overflow(expression) and (relaxed := _allowing_ones(expression, sizes, axes)):
-            guards.append(_Guard(relaxed, _margins(expression, sizes)))
+            guards.append(_Guard(source, relaxed, _margins(expression, sizes)))
     return guards
 
 

@@ -49,17 +49,26 @@ def choose(b: Builder, condition: Value, taken: _Branch, otherwise: _Branch) -> 
 
 @define("while_loop")
 class WhileLoop:
-    """Repeats the region while its first result is true. The region maps `carried` to `(again, *carried)`."""
+    """Repeats the region while its first result is true. The region maps `carried` to `(again, *carried)`.
+
+    If a carried value changes its shape, `types` has the types at the end, and `binds` the new sizes in them.
+    """
 
     @staticmethod
-    def infer(enter: TensorType, *carried: TensorType, regions: tuple[Graph]) -> tuple[TensorType, ...]:
+    def infer(
+        enter: TensorType,
+        *carried: TensorType,
+        regions: tuple[Graph],
+        types: tuple[TensorType, ...] | None = None,
+        binds: tuple[Dim, ...] = (),
+    ) -> tuple[TensorType, ...]:
         check(enter == BOOL_SCALAR, "the condition is not a 0-d bool")
         _check_fit(regions[0].arguments, carried, "the body does not take the carried values")
-        _check_fit(regions[0].results, (enter, *carried), "the body does not give back the carried values")
-        return carried
+        _check_fit(regions[0].results, (enter, *(types or carried)), "the body does not give back the carried values")
+        return types or carried
 
     @staticmethod
-    def evaluate(again: Tensor, *carried: Tensor, regions: tuple[_Body]) -> tuple[Tensor, ...]:
+    def evaluate(again: Tensor, *carried: Tensor, regions: tuple[_Body], types: object = None) -> tuple[Tensor, ...]:
         while again:
             results = regions[0](*carried)
             again, carried = results[0], results[1:]

@@ -21,7 +21,7 @@ def cond(w: NodeWriter, op: Op, predicate: str, *, types: tuple[TensorType, ...]
 
 
 @emits("while_loop")
-def while_loop(w: NodeWriter, op: Op, enter: str, *carried: str) -> list[str]:
+def while_loop(w: NodeWriter, op: Op, enter: str, *carried: str, types: object = None) -> list[str]:
     inner, (region,) = w.nested(), op.regions
     _, _, *arguments = map(inner.add_input, [INDEX_SCALAR, BOOL_SCALAR, *(one.type for one in region.arguments)])
     return w.nodes("Loop", "", enter, *carried, outputs=len(carried), body=_finish(inner, region, arguments))

@@ -1,0 +1,267 @@
+"""Runs the `for` and `while` loops and the list comprehensions of a rewritten function.
+
+A loop runs step by step, as in Python, for as long as its number of steps does not depend on data or dynamic sizes.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracemark.converter.capture.control_flow.branches import both, either
+from tracemark.converter.capture.control_flow.loops import Loop, Step, VariesInShape
+from tracemark.converter.capture.control_flow.regions import UNUSED, Mismatch, number_dtype
+from tracemark.converter.capture.control_flow.sequences import Rows, Steps, TensorList, steps_of
+from tracemark.converter.capture.control_flow.statements import Block, Exit, Site, if_, negation, then, truth
+from tracemark.converter.capture.control_flow.variables import UNBOUND, Calling, Place, PythonState
+from tracemark.converter.capture.tracing.fakes import SYMBOLIC
+from tracemark.converter.capture.tracing.tracer import Tracer, current_tracer
+from tracemark.converter.fx.torch_private import tree_flatten, tree_unflatten
+from tracemark.ir.refusals import error_summary
+
+_MOST_UNROLLED = 16
+"""The most steps of a `range` that get a branch each, once the loop may have ended. More become a loop."""
+
+_POSITION, _RETURNED, _BROKE, _VALUE = "position", "returned", "broke", "value"
+
+
+def for_(site: Site, iterable: Iterable[Any], body: Block, otherwise: Block | None) -> Exit | None:
+    """Run a `for` loop. `body` takes an item, and `otherwise` is the `else` clause."""
+    tracer = current_tracer()
+    is_kept = tracer is not None and site not in tracer.plan.one_sided
+    if tracer and is_kept and (steps := steps_of(iterable)):
+        return _ended(site, _keep(tracer, site, body, steps=steps), otherwise)
+    if tracer and not is_kept and (steps := steps_of(iterable)):
+        with tracer.explaining(site):
+            iterable = map(steps.item, range(steps.length))
+    exit: Exit | None = None
+    for done, item in enumerate(iterable, 1):
+        exit = _after_step(then(replace(site, needed=frozenset()), exit, Calling(partial(body, item), (body,))))
+        if exit and (exit.returned is True or exit.broke is True):
+            break
+        if exit and tracer and is_kept and isinstance(iterable, range) and len(iterable) - done > _MOST_UNROLLED:
+            rest = partial(_keep, tracer, site, body, steps=Steps.of_range(iterable[done:]))
+            exit = then(replace(site, needed=frozenset()), exit, Calling(rest, (body,)))
+            break
+    return _ended(site, exit, otherwise)
+
+
+def while_(site: Site, test: Block, body: Block, otherwise: Block | None) -> Exit | None:
+    """Run a `while` loop. `test` gives a plain or a symbolic bool."""
+    tracer, exit = current_tracer(), None
+    while True:
+        enter = _goes_on(site, exit, test)
+        if tracer and not isinstance(enter, bool):
+            if site not in tracer.plan.one_sided:
+                rest = Calling(partial(_keep, tracer, site, body, test=test, enter=enter), (test, body))
+                return _ended(site, then(site, exit, rest), otherwise)
+            with tracer.explaining(site):
+                enter = bool(enter)
+        if not enter:
+            return _ended(site, exit, otherwise)
+        exit = _after_step(body())
+
+
+def comprehension(site: Site, iterable: Iterable[Any], element: Block) -> list[Any]:
+    """Run `[element(item) for item in iterable]`."""
+    tracer = current_tracer()
+    if tracer is None or (steps := steps_of(iterable)) is None:
+        return [element(item) for item in iterable]
+    if site in tracer.plan.one_sided:
+        with tracer.explaining(site):
+            count = int(steps.length)
+        return [element(steps.item(position)) for position in range(count)]
+    found: list[Tensor] = []
+    body = Calling(lambda item: found.append(element(item)), (element,))
+    rows = _Iteration(tracer, site, body, steps, None, found)
+    rows.guarded(rows.run, True)
+    return TensorList(rows.stacks)
+
+
+def _goes_on(site: Site, exit: Exit | None, test: Block) -> Any:
+    has_ended = False if exit is None else truth(either(exit.returned, exit.broke))
+    return truth(if_(site, has_ended, Calling(lambda: False), test))
+
+
+def _after_step(exit: Exit | None) -> Exit | None:
+    return None if exit is None or (exit.returned is False and exit.broke is False) else replace(exit, continued=False)
+
+
+def _ended(site: Site, exit: Exit | None, otherwise: Block | None) -> Exit | None:
+    """Return how the block around a loop goes on, after the loop's `else` clause."""
+    if exit is None:
+        return otherwise() if otherwise else None
+    outer = None if exit.returned is False else replace(exit, broke=False)
+    if otherwise is None:
+        return outer
+    return if_(site, truth(either(exit.returned, exit.broke)), Calling(lambda: outer), otherwise)  # type: ignore[no-any-return]
+
+
+def _keep(
+    tracer: Tracer, site: Site, body: Block, steps: Steps | None = None, test: Block | None = None, enter: Any = True
+) -> Exit | None:
+    """Trace a loop over steps, or one with a test. If its first step is unlike the others, that one is traced apart."""
+    iteration = _Iteration(tracer, site, body, steps, test)
+    try:
+        return iteration.guarded(iteration.run, enter, reraises=_Unlike)
+    except _Unlike:
+        message = "this loop was converted for at least one step, because its first step sets its variables up"
+        tracer.require(steps.length > 0 if steps else enter, message)
+    exit = _after_step(body(steps.item(0)) if steps else body())
+    later = _Iteration(tracer, site, body, steps and steps.without_first(), test)
+    rest = Calling(lambda: later.guarded(later.run, test() if test else True), (test, body))
+    return then(replace(site, needed=frozenset()), exit, rest)
+
+
+class _Unlike(Mismatch):
+    """A variable is of another kind after the first step than before it, as when it starts as None."""
+
+
+class _Iteration:
+    """One try at tracing a loop, which maps Python's variables and exits to the values that `Loop` carries."""
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        site: Site,
+        body: Block,
+        steps: Steps | None,
+        test: Block | None,
+        elements: list[Tensor] | None = None,
+    ) -> None:
+        self._tracer, self._site, self._body, self._steps, self._test = tracer, site, body, steps, test
+        self._state = PythonState(body, test)  # type: ignore[arg-type]
+        self._elements = elements
+        self._lists = [place for place in map(self._state.variable, site.collected) if place]
+        self._counts: list[int] = []
+        self._dropped: dict[Place, str] = {}
+        self._returned: Any = UNUSED
+        self._can_end = test is not None
+        self.stacks: list[Rows] = []
+
+    def guarded(self, run: Callable[[Any], Exit | None], enter: Any, reraises: Any = ()) -> Exit | None:
+        """Call `run`, and if the loop cannot be kept, start the trace again without it."""
+        if name := self._state.iterator():
+            self._tracer.give_up(self._site, f"it can reach the iterator {name!r}, whose steps cannot be undone")
+        self._tracer.suspect(self._site, "later code needs to know how many steps it took")
+        try:
+            return run(enter)
+        except reraises:
+            raise
+        except Mismatch as mismatch:
+            self._tracer.give_up(self._site, f"a variable is {mismatch}")
+        except Exception as error:
+            self._tracer.blame_unbound(error)
+            self._tracer.give_up(
+                self._site, f"its body cannot be traced for all steps at once ({error_summary(error)})"
+            )
+
+    def run(self, enter: Any) -> Exit | None:
+        stacks: list[Tensor] = []
+        if self._steps and not self._can_end:
+            try:
+                values, stacks = Loop(self._tracer, self._site, self._step).over([torch.arange(self._steps.length)])
+            except VariesInShape:
+                self._can_end = True
+        if self._can_end:
+            enter = self._steps.length > 0 if self._steps else enter
+            values = Loop(self._tracer, self._site, self._step).while_(enter)
+        self._state.assign(self._variables(values))
+        self._tracer.unbound |= {place.name: (self._site, reason) for place, reason in self._dropped.items()}
+        self.stacks = [Rows.interleaved([stacks.pop(0) for _ in range(count)]) for count in self._counts]
+        for place, rows in zip(self._lists, self.stacks, strict=False):
+            earlier = self._state.before(place)
+            grown = earlier if isinstance(earlier, TensorList) else TensorList(earlier)
+            grown.append(rows)
+            self._state.assign({place: grown})
+        exit = Exit(values.get(_RETURNED, False), values.get(_BROKE, False))
+        return _after_step(replace(exit, value=_filled(self._returned, _VALUE, values)))
+
+    def _step(self, carried: Mapping[Hashable, Any], slices: Sequence[Tensor]) -> Step:
+        changes: dict[Hashable, tuple[Any, Any]] = {}
+        lists = [[] for _ in self._lists] if self._elements is None else [self._elements]
+        self._state.assign(self._variables(carried) | dict(zip(self._lists, lists, strict=False)))
+        try:
+            if self._steps:
+                position = slices[0].item() if slices else carried.get(_POSITION, 0)
+                self._tracer.assumptions.take_for_granted(position >= 0)
+                self._tracer.assumptions.take_for_granted(position < self._steps.length)
+                exit = _after_step(self._body(self._steps.item(position))) or Exit()
+                again = both(negation(either(exit.returned, exit.broke)), True if slices else self._more(position))
+                changes |= {} if slices else {_POSITION: (0, position + 1)}
+            else:
+                exit = _after_step(self._body()) or Exit()
+                again = _goes_on(self._site, exit, self._test)  # type: ignore[arg-type]
+        finally:
+            after = self._state.take_changes()
+            rows, self._counts = [row for one in lists for row in one], list(map(len, lists))
+            lists[0].clear() if self._elements is not None else None
+        if slices and (exit.returned is not False or exit.broke is not False):
+            raise VariesInShape
+        if not all(isinstance(row, Tensor) for row in rows) or 0 in self._counts:
+            raise Mismatch("a list that does not get a tensor in every step")
+        return Step(changes | self._changes_of_exit(exit) | self._changes(after, carried), again, rows)
+
+    def _more(self, position: Any) -> Any:
+        assert self._steps is not None
+        return position + 1 < self._steps.length
+
+    def _changes_of_exit(self, exit: Exit) -> dict[Hashable, tuple[Any, Any]]:
+        flags = {_RETURNED: exit.returned, _BROKE: exit.broke}
+        changes: dict[Hashable, Any] = {key: (False, flag) for key, flag in flags.items() if flag is not False}
+        self._returned = exit.value
+        leaves = enumerate(tree_flatten(exit.value)[0])
+        return changes | {(_VALUE, at): (UNUSED, one) for at, one in leaves if isinstance(one, (Tensor, *SYMBOLIC))}
+
+    def _changes(self, after: Mapping[Place, Any], carried: Mapping[Hashable, Any]) -> dict[Hashable, tuple[Any, Any]]:
+        changes: dict[Hashable, tuple[Any, Any]] = {}
+        # A step may also give a variable the value that it had before the loop.
+        places = {key[0]: self._state.before(key[0]) for key in carried if isinstance(key[0], Place)} | dict(after)  # type: ignore[index]
+        for place, value in places.items():
+            if place in self._lists or place in self._dropped:
+                continue
+            try:
+                pairs = _changed_leaves(self._state.before(place), value, self._state.is_shared)
+            except Mismatch as mismatch:
+                if place.cell is None or place.name in self._site.needed | self._site.outer:
+                    raise _Unlike(*mismatch.args) from None
+                self._dropped[place] = f"{place.name!r} is {mismatch}"
+                continue
+            changes |= {
+                (place, at): pair for at, pair in enumerate(pairs) if pair[0] is not pair[1] or (place, at) in carried
+            }
+        return changes
+
+    def _variables(self, carried: Mapping[Hashable, Any]) -> dict[Place, Any]:
+        places = {key[0] for key in carried if isinstance(key, tuple) and isinstance(key[0], Place)}
+        values = {place: _filled(self._state.before(place), place, carried, self._state.is_shared) for place in places}
+        return values | dict.fromkeys(self._dropped, UNBOUND)
+
+
+def _changed_leaves(before: Any, after: Any, is_shared: Callable[[Any], bool]) -> list[tuple[Any, Any]]:
+    """Pair the leaves of two values, which may differ only in tensors and numbers."""
+    if before is UNBOUND or after is UNBOUND:
+        raise Mismatch("assigned only inside the loop")
+    (olds, structure), (news, other) = (tree_flatten(one, is_shared) for one in (before, after))
+    if structure != other:
+        raise Mismatch.between(before, after)
+    pairs = []
+    for old, new in zip(olds, news, strict=True):
+        is_same = old is new or (type(old) is type(new) and isinstance(old, str | int | float) and old == new)
+        if not is_same and _kind(old) != _kind(new):
+            raise Mismatch.between(old, new)
+        pairs.append((old, old if is_same else new))
+    return pairs
+
+
+def _kind(value: Any) -> Any:
+    return (value.dtype, value.ndim) if isinstance(value, Tensor) else number_dtype(value) or object()
+
+
+def _filled(tree: Any, owner: Hashable, carried: Mapping[Hashable, Any], is_shared: Any = None) -> Any:
+    """Return a tree in which each leaf that is carried has its present value."""
+    leaves, structure = tree_flatten(tree, is_shared)
+    return tree_unflatten([carried.get((owner, at), leaf) for at, leaf in enumerate(leaves)], structure)

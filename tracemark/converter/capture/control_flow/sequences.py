@@ -1,0 +1,133 @@
+"""Stand-ins for Python's sequences, for when their length is a dynamic size or depends on the data."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, SupportsIndex
+
+import torch
+from torch import Tensor
+
+from tracemark.converter.capture.tracing.numbers import settled
+
+
+@dataclass(frozen=True, slots=True)
+class Steps:
+    """What a `range`, a `zip` or the like yields. Used in any other way than by a kept loop, it fixes its length."""
+
+    length: Any
+    item: Callable[[Any], Any]
+
+    @staticmethod
+    def of_range(numbers: range) -> "Steps":
+        return Steps(len(numbers), lambda position: numbers.start + position * numbers.step)
+
+    def without_first(self) -> "Steps":
+        return Steps(self.length - 1, lambda position: self.item(position + 1))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.item, range(self.length))
+
+    def __len__(self) -> int:
+        return int(self.length)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rows:
+    """An item of a list that stands for many: the slices of a tensor along its first axis."""
+
+    stacked: Tensor
+
+    @staticmethod
+    def interleaved(stacks: Sequence[Tensor]) -> "Rows":
+        """Return the rows of a loop that appended one row of each stack in every step."""
+        return Rows(stacks[0] if len(stacks) == 1 else torch.stack(list(stacks), 1).flatten(0, 1))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.stack:
+            return _stack(*args, **(kwargs or {}))
+        if func in (torch.cat, torch.concat, torch.concatenate):
+            return _cat(*args, **(kwargs or {}))
+        raise TypeError(f"{func.__name__} cannot take a list of dynamic length; call torch.stack on the list first")
+
+
+class TensorList(list[Any]):
+    """A list of tensors that a kept loop has appended to. It can grow, be indexed, be stacked and be concatenated."""
+
+    @property
+    def length(self) -> Any:
+        return sum(one.stacked.shape[0] if isinstance(one, Rows) else 1 for one in super().__iter__())
+
+    def __len__(self) -> int:
+        return int(self.length)
+
+    def __bool__(self) -> bool:
+        return bool(self.length > 0)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (row for one in super().__iter__() for row in (one.stacked.unbind() if isinstance(one, Rows) else [one]))
+
+    def __reversed__(self) -> Iterator[Any]:
+        return iter(self[::-1])
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            return _stack(self)[index]
+        if index == slice(None, None, -1):
+            parts = reversed(list(super().__iter__()))
+            return TensorList(Rows(one.stacked.flip(0)) if isinstance(one, Rows) else one for one in parts)
+        return TensorList([Rows(_stack(self)[index])])
+
+    def __add__(self, other: list[Any]) -> "TensorList":  # type: ignore[override]
+        return TensorList(list.__add__(self, other))
+
+    def __radd__(self, other: list[Any]) -> "TensorList":
+        return TensorList(list.__add__(other, self))
+
+    def copy(self) -> "TensorList":
+        return self + []  # noqa: RUF005
+
+    def reverse(self) -> None:
+        list.__init__(self, list.copy(self[::-1]))
+
+    def insert(self, index: SupportsIndex, item: Any) -> None:
+        super().insert(0, item) if index == 0 else self._unsupported()
+
+    def _unsupported(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("a list of dynamic length can only grow, be indexed, be stacked and be concatenated")
+
+    pop = remove = sort = index = count = __setitem__ = __delitem__ = __mul__ = __rmul__ = _unsupported  # type: ignore[assignment]
+
+
+def steps_of(iterable: Any) -> Steps | None:
+    """Return the steps of a loop over something, if their number is symbolic."""
+    if isinstance(iterable, TensorList):
+        iterable = _stack(iterable)
+    if isinstance(iterable, Tensor) and iterable.ndim:
+        iterable = Steps(iterable.shape[0], iterable.__getitem__)
+    return iterable if isinstance(iterable, Steps) and isinstance(settled(iterable.length), torch.SymInt) else None
+
+
+def _parts(tensors: Sequence[Any]) -> list[Any]:
+    return list.copy(tensors) if isinstance(tensors, list) else list(tensors)
+
+
+def _stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
+    parts = [one.stacked if isinstance(one, Rows) else one.unsqueeze(0) for one in _parts(tensors)]
+    return torch.cat(parts).movedim(0, dim).contiguous()
+
+
+def _cat(tensors: Sequence[Any], dim: int = 0, axis: int | None = None) -> Tensor:
+    dim = dim if axis is None else axis
+
+    def joined(stacked: Tensor) -> Tensor:
+        position = dim % (stacked.ndim - 1)
+        return stacked.movedim(0, position).flatten(position, position + 1)
+
+    return torch.cat([joined(one.stacked) if isinstance(one, Rows) else one for one in _parts(tensors)], dim)

@@ -1,0 +1,140 @@
+"""Keeps what a trace assumes about symbolic numbers.
+
+What it assumes of input sizes is a *guard*, which holds for a whole call. What it assumes of a number that is read from
+data is checked where that happens, and may be relied on only until the end of the enclosing branch or loop body.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import sympy
+import torch
+
+from tracemark.converter.fx.torch_private import (
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    SymNode,
+    int_oo,
+    statically_known_true,
+)
+
+_FACTS = ("axioms", "divisible", "size_like", "replacements", "var_to_range")
+_CACHED = (
+    *("get_axioms", "_maybe_evaluate_static", "replace", "_update_divisible", "simplify", "_find"),
+    *("_maybe_guard_rel", "_inner_evaluate_expr", "guard_or_defer_runtime_assert", "constrain_symbol_range"),
+)
+
+
+class Listener(Protocol):
+    def guarded(self, guard: sympy.Basic) -> None:
+        """Take note that the trace now assumes this of the input sizes."""
+
+    def asserted(self, condition: sympy.Basic) -> None:
+        """Check at run time what the trace now assumes of the data."""
+
+    def answer(self, question: sympy.Basic) -> sympy.Basic:
+        """Give the value of an expression that depends on the data."""
+
+
+class Assumptions(ShapeEnv):
+    """torch's record of symbols, which tells a listener of all that it assumes."""
+
+    def __init__(self) -> None:
+        super().__init__(duck_shape=False, tracked_fakes=[])
+        self.listener: Listener | None = None
+        self.arithmetic: dict[Any, SymNode] = {}
+        """The results of arithmetic so far, which can owe something to what was assumed."""
+
+    def number(self, expression: sympy.Basic) -> Any:
+        """Return the symbolic number of an expression."""
+        if isinstance(expression, sympy.logic.boolalg.Boolean) and not expression.is_Symbol:
+            return torch.SymBool(SymNode(expression, self, bool, None))
+        kind, pytype = (torch.SymInt, int) if expression.is_integer else (torch.SymFloat, float)
+        return kind(SymNode(expression, self, pytype, None))
+
+    def new_size(self) -> torch.SymInt:
+        """Return a size that is known only at run time."""
+        return self.bounded_like(self.create_unbacked_symint(), [0, None])  # type: ignore[no-any-return]
+
+    def bounded_like(self, number: Any, values: Sequence[Any]) -> Any:
+        """Return a number that was just read from data, which is known to be between some values. None is infinite."""
+        if isinstance(number, torch.SymInt) and all(isinstance(one, int | torch.SymInt | None) for one in values):
+            # A symbolic value's own lower bound may be only what tracing assumes, but its sign is certain.
+            lowest = [
+                one if isinstance(one, int) else 0 if statically_known_true(one >= 0) else -int_oo
+                for one in values
+                if one is not None
+            ]
+            highest = [one if isinstance(one, int) else int_oo for one in values]
+            self.constrain_symbol_range(number.node.expr, min(lowest), max(highest))
+        return number
+
+    def known_value(self, truth: torch.SymBool) -> bool | None:
+        """Return a symbolic bool's value if what is assumed settles it."""
+        value = self._maybe_evaluate_static(truth.node.expr)
+        return None if value is None else bool(value)
+
+    def take_for_granted(self, truth: torch.SymBool | bool) -> None:
+        """Rely on something that is known to hold, as a branch's test does inside the branch."""
+        if isinstance(truth, torch.SymBool):
+            with self.unheard():
+                self.guard_or_defer_runtime_assert(truth.node.expr, "")
+
+    @contextmanager
+    def unheard(self) -> Iterator[None]:
+        listener, self.listener = self.listener, None
+        try:
+            yield
+        finally:
+            self.listener = listener
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Forget, on leaving, what was assumed about the numbers from data that existed before."""
+        facts = {name: getattr(self, name).copy() for name in _FACTS}
+        guards, assertions = len(self.guards), self.num_deferred_runtime_asserts
+        try:
+            yield
+        finally:
+            if self.num_deferred_runtime_asserts > assertions:
+                self._return_to(facts, guards)
+
+    def _return_to(self, facts: dict[str, Any], guard_count: int) -> None:
+        inner = self.var_to_range.keys() - facts["var_to_range"].keys()
+        for name in ("replacements", "var_to_range"):
+            facts[name] |= {symbol: fact for symbol, fact in getattr(self, name).items() if symbol in inner}
+        vars(self).update(facts)
+        self._version_counter += 1
+        self._replacements_version_counter += 1
+        self.arithmetic.clear()
+        for name in _CACHED:
+            getattr(ShapeEnv, name).cache_clear()
+        new_guards, self.guards = self.guards[guard_count:], self.guards[:guard_count]
+        with self.unheard():
+            for guard in new_guards:
+                self.evaluate_expr(guard.expr)
+
+    def _evaluate_expr(self, orig_expr: sympy.Basic, *args: Any, **kwargs: Any) -> sympy.Basic:
+        known = len(self.guards)
+        try:
+            value = super()._evaluate_expr(orig_expr, *args, **kwargs)
+        except GuardOnDataDependentSymNode:
+            if self.listener is None:
+                raise
+        else:
+            if self.listener and len(self.guards) > known:
+                self.listener.guarded(self.guards[-1].expr)
+            return value
+        return self.listener.answer(orig_expr)
+
+    def _make_data_dependent_error(self, expr: Any, unhinted_expr: Any, **kwargs: Any) -> GuardOnDataDependentSymNode:
+        # torch's own error takes long to word, and logs advice on its way.
+        return GuardOnDataDependentSymNode(expr, f"the value of {unhinted_expr} depends on the data")
+
+    def guard_or_defer_runtime_assert(self, orig_expr: Any, msg: str, fx_node: Any = None) -> bool:  # type: ignore[override]
+        known = self.num_deferred_runtime_asserts
+        holds = super().guard_or_defer_runtime_assert(orig_expr, msg, fx_node)
+        if self.listener and self.num_deferred_runtime_asserts > known:
+            self.listener.asserted(orig_expr)
+        return bool(holds)

@@ -1,0 +1,109 @@
+"""Follows arithmetic on *symbolic numbers*, which stand for dynamic sizes and for values read from tensors.
+
+torch describes each by a sympy expression, which is simplified and so neither rounds as the model's Python does nor has
+a source line. So a number that the model computes also gets a *recipe*, and becomes nodes only if an operator takes it.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+
+from tracemark.converter.capture.tracing.assumptions import Assumptions
+from tracemark.converter.capture.tracing.fakes import SYMBOLIC
+from tracemark.converter.fx.torch_private import METHOD_TO_OPERATOR, SymNode, free_unbacked_symbols, wrap_node
+
+_METHODS = {
+    f"_{name}_" if name in ("and", "or") else f"_{name}": function
+    for name, function in METHOD_TO_OPERATOR.items()
+    if name != "is_integer"
+}
+"""The methods of a `SymNode` that compute, each with the function that a graph calls for it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """The call that gave a number, with the `meta` of the node that it would be."""
+
+    function: Callable[..., Any]
+    operands: tuple[Any, ...]
+    meta: dict[str, Any]
+
+
+def recipe_of(number: Any) -> Recipe | None:
+    return getattr(number.node, "recipe", None)
+
+
+def with_recipe(node: SymNode, recipe: Recipe | None) -> Any:
+    """Return a copy of one of torch's nodes for a number, which has another recipe."""
+    copy = object.__new__(SymNode)
+    vars(copy).update(vars(node), recipe=recipe)
+    return copy
+
+
+def is_from_data(number: Any) -> bool:
+    """Return whether a number depends on a tensor's data, so that the example's sizes do not give its value."""
+    return isinstance(number, SYMBOLIC) and bool(free_unbacked_symbols(number.node.expr))
+
+
+def settled(number: Any) -> Any:
+    """Return a plain number for a symbolic one that has turned out to be a constant, and anything else as it is."""
+    if isinstance(number, SYMBOLIC) and not number.node.expr.free_symbols:
+        return number.node.pytype(number.node.expr)
+    return number
+
+
+def indicator(truth: torch.SymBool) -> Any:
+    """Return 1 if a comparison holds and 0 if not, as arithmetic that guards and shapes can contain."""
+    recipe = recipe_of(truth)
+    if recipe and recipe.function is torch.sym_not:
+        return 1 - indicator(*recipe.operands)
+    if not recipe or not all(isinstance(one, int | float | torch.SymInt | torch.SymFloat) for one in recipe.operands):
+        raise NotImplementedError
+
+    def less(left: Any, right: Any) -> Any:
+        return torch.sym_min(torch.sym_max(math.ceil(right - left), 0), 1)
+
+    by_relation: dict[object, Callable[[Any, Any], Any]] = {
+        operator.lt: less,
+        operator.gt: lambda left, right: less(right, left),
+        operator.le: lambda left, right: 1 - less(right, left),
+        operator.ge: lambda left, right: 1 - less(left, right),
+        operator.ne: lambda left, right: less(left, right) + less(right, left),
+        operator.eq: lambda left, right: 1 - less(left, right) - less(right, left),
+    }
+    if recipe.function not in by_relation:
+        raise NotImplementedError
+    return by_relation[recipe.function](*recipe.operands)
+
+
+@contextmanager
+def following_arithmetic(shape_env: Assumptions, locate: Callable[[], dict[str, Any] | None]) -> Iterator[None]:
+    """Give a recipe to each number for which `locate` gives a `meta`, and remember all results, as sympy is slow.
+
+    This changes torch for the whole process, so only one thread at a time may be inside.
+    """
+
+    def followed(name: str, compute: Callable[..., SymNode]) -> Callable[..., SymNode]:
+        def method(*operands: Any) -> Any:
+            if operands[0].shape_env is not shape_env:
+                return compute(*operands)
+            key = name, *[(one.expr, one.pytype) if type(one) is SymNode else one for one in operands]
+            if (result := shape_env.arithmetic.get(key)) is None:
+                result = shape_env.arithmetic[key] = compute(*operands)
+            if (meta := locate()) is None:
+                return result
+            given = tuple(wrap_node(one) if type(one) is SymNode else one for one in operands if one is not None)
+            return with_recipe(result, Recipe(_METHODS[name], given, meta))
+
+        return method
+
+    with ExitStack() as stack:
+        for name in _METHODS:
+            stack.enter_context(mock.patch.object(SymNode, name, followed(name, getattr(SymNode, name))))
+        yield

@@ -1,0 +1,315 @@
+"""The tracer, which sees each operator that a model calls and adds it to a graph.
+
+It sits below autograd, where an operator such as `linear` arrives whole. The module keeps its own weights, which are
+neither read nor written: each operator gets their fake twins.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, NoReturn
+
+import sympy
+import torch
+from torch import Tensor, nn
+from torch.fx.node import map_aggregate
+
+from tracemark.converter.capture.call_stacks import CallStacks
+from tracemark.converter.capture.source_files import Line
+from tracemark.converter.capture.tracing.assumptions import Assumptions
+from tracemark.converter.capture.tracing.example_values import ExampleValues, NoExampleValue, inputs_behind
+from tracemark.converter.capture.tracing.fakes import SYMBOLIC, Fakes
+from tracemark.converter.capture.tracing.graphs import Meta
+from tracemark.converter.capture.tracing.inputs import Inputs
+from tracemark.converter.capture.tracing.numbers import following_arithmetic
+from tracemark.converter.capture.tracing.sharing import Sharing
+from tracemark.converter.fx import schemas
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.fx.torch_private import (
+    FakeTensor,
+    GuardOnDataDependentSymNode,
+    HigherOrderOperator,
+    OpOverload,
+    TorchDispatchMode,
+    schema_of,
+    storage_id,
+    tree_leaves,
+    unbacked_bindings,
+)
+
+_DEVICE = torch.ops.prim.device.default
+_PLAIN_TYPES = (FakeTensor, Tensor, nn.Parameter)
+_LOOPS_OVER_AN_AXIS = (aten.unbind.int, aten.split.Tensor)
+_ONE_SIDED = (
+    "the model was converted only for what this expression gave on the example, and here it gives another value"
+)
+
+_active = threading.local()
+
+
+class Retrace(BaseException):
+    """Ends a trace because its plan has changed. It is no `Exception`, so that the model cannot catch it."""
+
+
+@dataclass(slots=True)
+class Plan:
+    """What earlier attempts to trace a module have learnt."""
+
+    rewrite: Callable[[FrameType, bool], bool]
+    """A function that has a frame's code keep its control flow from now on, and tells whether that is news."""
+    one_sided: dict[object, str] = field(default_factory=dict)
+    """The branches and loops that cannot be kept whole, with the reasons."""
+    uses_autograd: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Guard:
+    """Something that a trace assumed of its input sizes."""
+
+    expression: sympy.Basic
+    lines: list[Line]
+    reason: str
+    """Why the line could not be kept for all sizes, if that was tried."""
+    fixed: set[sympy.Symbol]
+    """The sizes that had become constants once it was assumed."""
+
+
+class _Asked(GuardOnDataDependentSymNode):
+    """An operator needs a value that depends on the data."""
+
+
+def current_tracer() -> "Tracer | None":
+    """Return the tracer that is running in this thread, if any."""
+    return getattr(_active, "tracer", None)
+
+
+class Tracer(TorchDispatchMode):
+    """One attempt to trace a module."""
+
+    def __init__(self, module: nn.Module, stacks: CallStacks, plan: Plan) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.stacks, self.plan = stacks, plan
+        self.assumptions = Assumptions()
+        self.fakes = Fakes(self.assumptions)
+        self.inputs = Inputs(module, self.fakes, self.assumptions)
+        self.builder = self.inputs.builder
+        self.examples = ExampleValues(self.builder, self.inputs.examples)
+        self.sharing = Sharing(self.inputs.examples, self.give_up)
+        self.guards: list[Guard] = []
+        self.left_out: dict[tuple[Line, ...], str] = {}
+        """For each place where only the example's case was kept: the reason, if there is more to say."""
+        self.unbound: dict[str, tuple[object, str]] = {}
+        """For each variable that a branch or a loop has left without a value: its site, and the reason."""
+        self.loops: list[object] = []
+        """The loops whose bodies are being traced."""
+        self.is_abandoned = False
+        self.has_read_data = False
+        self._suspects: dict[object, str] = {}
+        self._reason = ""
+        self._op: OpOverload | None = None
+        self._assertions: list[sympy.Basic] = []
+        self._answers: dict[sympy.Basic, sympy.Basic] = {}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        _active.tracer, self.assumptions.listener = self, self
+        try:
+            with following_arithmetic(self.assumptions, self._locate), self.fakes.mode, self:
+                yield
+        finally:
+            _active.tracer = self.assumptions.listener = None
+
+    def retrace(self) -> NoReturn:
+        # torch's argument parser drops some exceptions, so the attempt also remembers this.
+        self.is_abandoned = True
+        raise Retrace
+
+    def give_up(self, site: object, reason: str) -> NoReturn:
+        """Start again, and then follow only the example through a branch or a loop."""
+        if isinstance(site, HigherOrderOperator):
+            raise NotImplementedError(f"it calls {site.name()}, and {reason}. Write to a clone instead")
+        self.plan.one_sided[site] = reason
+        self.retrace()
+
+    def suspect(self, site: object, reason: str) -> None:
+        """Note that a site leaves something less known than it is in eager, which may make later code fail."""
+        if not isinstance(site, HigherOrderOperator):
+            self._suspects.pop(site, None)
+            self._suspects[site] = reason
+
+    def blame_unbound(self, error: Exception) -> None:
+        """Give up the site whose variable an error is about, if any."""
+        if isinstance(error, NameError) and (name := str(error).partition("'")[2].partition("'")[0]) in self.unbound:
+            self.give_up(*self.unbound[name])
+
+    def blame(self, error: Exception) -> None:
+        """Give up the site that is likeliest to have caused an error, if any may have."""
+        if self.is_abandoned:
+            raise Retrace
+        self.blame_unbound(error)
+        for site, reason in reversed(self._suspects.items()):
+            if site not in self.plan.one_sided:
+                self.give_up(site, reason)
+
+    @contextmanager
+    def explaining(self, site: object) -> Iterator[None]:
+        """Give the reason for which a site was given up to whatever is assumed inside the block."""
+        self._reason = self.plan.one_sided.get(site, "")
+        try:
+            yield
+        finally:
+            self._reason = ""
+
+    def leave_out(self, reason: str) -> None:
+        """Note that the present line is converted only as it ran on the example."""
+        self.left_out.setdefault(tuple(self.stacks.lines()), reason)
+
+    def require(self, truth: Any, message: str, meta: Meta | None = None) -> None:
+        """Have a run fail unless a symbolic or plain bool is true, and rely on it from here on."""
+        self.has_read_data = True
+        self.builder.check(truth, message, meta or self.stacks.meta())
+        self.assumptions.take_for_granted(truth)
+
+    def example_of(self, number: Any) -> Any:
+        """Return the value that a symbolic number has for the example."""
+        node = self.builder.operand(number, self.stacks.meta())
+        return self.examples.of(node) if isinstance(node, torch.fx.Node) else node
+
+    def record(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any) -> None:
+        """Add a call to the graph, with the checks that its results need."""
+        meta, bindings = self.stacks.meta(), unbacked_bindings(self.assumptions, results)
+        self._check_assertions(meta)
+        node = self.builder.call(target, args, kwargs, results, meta)
+        if bindings:
+            node.meta["unbacked_bindings"] = bindings
+        self._check_assertions(meta)
+        # Any others are about sizes that exist only inside torch's own rule for the operator.
+        self._assertions.clear()
+
+    def note_use(self, values: Any) -> None:
+        if self.sharing.is_uncertain:
+            self.sharing.read(one for one in tree_leaves(values) if isinstance(one, FakeTensor))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE:
+            return args[0].fake_device
+        kwargs = kwargs or {}
+        if self.is_abandoned:
+            raise Retrace
+        if any(kind not in _PLAIN_TYPES for kind in types):
+            return self._on_subclass(func, args, kwargs)
+        if func.namespace == "profiler":
+            return func(*args, **kwargs)
+        if func is aten.is_nonzero.default:
+            with self:
+                return bool(truth_of_tensor(args[0]))
+        if func is aten.lift_fresh.default:
+            results = self.fakes.run(func, args, kwargs)
+            self.record(aten.lift_fresh_copy.default, args, kwargs, results)
+            return results
+        args, kwargs = map_aggregate((args, kwargs), self._fake)
+        self.note_use((args, kwargs))
+        self._note_writes(func, args, kwargs)
+        results = self._run(func, args, dict(kwargs))
+        is_query = schema_of(func).returns and isinstance(results, (*SYMBOLIC, bool, int, float, complex, torch.dtype))
+        if not is_query or self.assumptions.pending_fresh_unbacked_symbols:
+            self.record(func, args, kwargs, results)
+        return results
+
+    def guarded(self, guard: sympy.Basic) -> None:
+        if self._op is None or self._op in _LOOPS_OVER_AN_AXIS:
+            self._try_rewriting(is_about_sizes=True)
+        fixed = {one for one in self.assumptions.replacements if self.assumptions.replace(one).is_number}
+        self.guards.append(Guard(guard, self.stacks.lines(), self._reason, fixed))
+
+    def asserted(self, condition: sympy.Basic) -> None:
+        self._assertions.append(condition)
+        if self._op is None:
+            self._check_assertions(self.stacks.meta())
+
+    def answer(self, question: sympy.Basic) -> sympy.Basic:
+        if self._op is not None:
+            if question in self._answers:
+                return self._answers[question]
+            raise _Asked(question, f"{self._op} needs a value that depends on the data")
+        self._try_rewriting(is_about_sizes=False)
+        return self._answer_as_example(question)
+
+    def _answer_as_example(self, question: sympy.Basic) -> sympy.Basic:
+        """Return the example's value of an expression, and have any run fail in which it has another."""
+        if self.loops and not isinstance(self.loops[-1], HigherOrderOperator):
+            self.give_up(self.loops[-1], "its body needs a Python value that depends on the data")
+        if not self.builder.can_compute(question):
+            raise NoExampleValue("the operator cannot work out its result's shape")
+        number, meta = self.builder.computed(question), self.stacks.meta()
+        node = self.builder.operand(number, meta)
+        on_inputs, on_data = inputs_behind(node, set(self.inputs.arguments))
+        if on_data and isinstance(number, torch.SymFloat):
+            raise NoExampleValue("a float that differs for nearly every input is used where only a constant can be")
+        value = self.examples.of(node)
+        is_truth = isinstance(number, torch.SymBool)
+        self.require((number if value else torch.sym_not(number)) if is_truth else number == value, _ONE_SIDED, meta)
+        # torch's own layers look at masks that the model has built from sizes, and always find the same.
+        if on_data or (on_inputs and not self.stacks.is_in_torch()):
+            self.leave_out(self._reason)
+        return sympy.sympify(value)
+
+    def _try_rewriting(self, is_about_sizes: bool) -> None:
+        if (frame := self.stacks.model_frame()) and self.plan.rewrite(frame, is_about_sizes):
+            self.retrace()
+
+    def _locate(self) -> Meta | None:
+        return self.stacks.meta() if self._op is None and current_tracer() is self else None
+
+    def _fake(self, value: Any) -> Any:
+        if isinstance(value, torch.ScriptObject):
+            raise NotImplementedError("it passes a C++ object to an operator. Pass the tensors inside it instead")
+        if isinstance(value, FakeTensor) and value.fake_mode is not self.fakes.mode:
+            self.builder.node_of(value)
+        return self.fakes.twin(value) if isinstance(value, Tensor) else value
+
+    def _run(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        self._answers.clear()
+        while True:
+            self._op = op
+            try:
+                return self.fakes.run(op, args, kwargs)
+            except _Asked as asked:
+                self._op = None
+                self.assumptions.pending_fresh_unbacked_symbols.clear()
+                self._answers[asked.cond] = self._answer_as_example(asked.cond)
+            finally:
+                self._op = None
+
+    def _on_subclass(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Leave an operator to a tensor subclass, which in eager sees only what autograd makes of a composite."""
+        if not schemas.is_composite(op) or op is aten.to.dtype_layout:
+            return NotImplemented
+        with self:
+            return op.decompose(*args, **kwargs)
+
+    def _note_writes(self, op: OpOverload, args: Any, kwargs: Any) -> None:
+        if schemas.changes_shape_in_place(op) and self.builder.node_of(args[0]).graph is not self.builder.region.graph:
+            raise NotImplementedError(
+                "it reshapes, in place, a tensor from outside its branch or loop. Take a view instead"
+            )
+        if names := schemas.written_parameters(op):
+            bound = schemas.bind(op, args, kwargs)
+            for tensor in filter(torch.is_tensor, tree_leaves([bound[name] for name in names])):
+                self.builder.region.written.add(storage := storage_id(tensor))
+                self.fakes.forget_measurements(storage)
+                self.sharing.write(storage)
+
+    def _check_assertions(self, meta: Meta) -> None:
+        for condition in [one for one in self._assertions if self.builder.can_compute(one)]:
+            self._assertions.remove(condition)
+            message = f"a number that is read from the data does not meet this line's condition {condition}"
+            self.builder.check(self.builder.computed(condition), message, meta)
+
+
+def truth_of_tensor(tensor: Tensor) -> Any:
+    """Return `bool(tensor)` as a symbolic bool, or as a plain one if the tensor is a literal."""
+    torch._check(tensor.numel() == 1, lambda: "Boolean value of Tensor with more or less than one value is ambiguous")
+    return (tensor if tensor.dtype == torch.bool else tensor != 0).reshape(()).item()
