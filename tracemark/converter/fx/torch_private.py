@@ -76,6 +76,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges
 
+sparse_sum = torch._sparse_sum
 sym_log2 = torch._sym_log2  # type: ignore[attr-defined]
 check: Callable[..., None] = torch._check
 assert_async = torch._assert_async

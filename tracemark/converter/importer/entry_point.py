@@ -152,7 +152,9 @@ class _Importer:
             return Reference(self.context.graph.add_argument(type, self.input_names[node]))
         if isinstance(example, torch.SymInt | int):
             return self._int_input(node, example)
-        raise ConversionError(f"the input {node.name!r} is neither a dense tensor, an int nor a constant")
+        advice = "; give a sparse tensor's indices and values as two inputs, and build it in forward"
+        problem = f"the input {node.name!r} is neither a dense tensor, an int nor a constant"
+        raise ConversionError(problem + advice * isinstance(example, torch.Tensor))
 
     def _int_input(self, node: Node, example: torch.SymInt | int) -> Dim:
         argument = self.context.graph.add_argument(INDEX_SCALAR, self.input_names[node])
@@ -168,7 +170,11 @@ class _Importer:
 
     def _lifted_tensor(self, name: str, node: Node) -> Reference | None:
         tensor = self.tensors.get(name)
-        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        if isinstance(tensor, torch.Tensor) and tensor.layout != torch.strided:
+            raise ConversionError(
+                f"the weight {name!r} is sparse; tracemark.export converts products with COO, CSR and CSC matrices"
+            )
+        if not isinstance(tensor, torch.Tensor):
             raise ConversionError(f"the weight {name!r} holds no dense data; load the model's weights before exporting")
         if not holds_data(tensor) and name not in self.bound:
             # Binding has made sure that nothing uses it.

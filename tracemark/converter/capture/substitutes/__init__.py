@@ -11,6 +11,7 @@ from tracemark.converter.capture.substitutes import (  # noqa: F401
     resizing,
     sequences,
     slicing,
+    sparse,
     unique,
 )
 from tracemark.converter.capture.substitutes.table import Substituting
