@@ -132,7 +132,7 @@ def _sparse_times_dense(matrix: SparseTensor, x: Tensor, reduce: str = "sum") ->
         (count, height, width), (batch, rows, columns) = matrix.shape, matrix.positions.unbind()
         positions = torch.stack([batch * height + rows, batch * width + columns])
         blocks = SparseTensor(positions, matrix.entries, torch.Size((count * height, count * width)))
-        return _sparse_times_dense(blocks, x.flatten(0, 1)).unflatten(0, (count, height))
+        return _sparse_times_dense(blocks, x.flatten(0, 1)).view(count, height, x.shape[-1])
     if matrix.ndim != 2:
         raise unsupported(f"a product with {matrix.ndim} axes")
     axis = max(x.ndim - 2, 0)

@@ -7,7 +7,7 @@ same sign twice cancels it, and a sum can take out only the signs that all its t
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
@@ -21,6 +21,8 @@ Signs: TypeAlias = frozenset[Sign]
 Rule: TypeAlias = Callable[..., Iterable[Sign]]
 
 RULES: dict[str, Rule] = {}
+
+_Function = TypeVar("_Function", bound=Rule)
 
 
 class DoesNotCancel(Exception):
@@ -46,8 +48,8 @@ def broadcast(signs: Iterable[Sign], shape: Shape) -> Signs:
     return result
 
 
-def _rule(*kinds: str) -> Callable[[Rule], Rule]:
-    def add(rule: Rule) -> Rule:
+def _rule(*kinds: str) -> Callable[[_Function], _Function]:
+    def add(rule: _Function) -> _Function:
         RULES.update(dict.fromkeys(kinds, rule))
         return rule
 
@@ -244,10 +246,12 @@ def _only_position(indices: Value, size: Dim) -> Dim | None:
     indices = before_rearranging(indices)
     if checked := producer(indices, "check_indices"):
         return _only_position(checked.operands[0], size)
-    position = made["value"] if (made := producer(indices, "size")) else uniform_number(indices)
-    if position is None or dims.at_most(0, position):
-        return position
-    return position + size if dims.at_most(position, -1) else None
+    made = producer(indices, "size")
+    position: Any = made["value"] if made else uniform_number(indices)
+    if position is None or not (dims.at_most(0, position) or dims.at_most(position, -1)):
+        return None
+    from_start: Dim = position if dims.at_most(0, position) else position + size
+    return from_start
 
 
 def _varying_axes(x: Value) -> set[int]:
