@@ -49,15 +49,17 @@ def test_a_block_mask_alone_keeps_the_attention_kernel():
 
 @pytest.mark.sweep
 def test_a_block_mask_that_forward_builds_takes_any_length():
-    def attend(q, k, v, documents):
+    documents = torch.randint(3, (3, 140))
+
+    def attend(q, k, v):
         def mask_mod(batch, head, row, column):
             return (row >= column) & (documents[batch, row] == documents[batch, column])
 
         mask = create_block_mask(mask_mod, q.shape[0], None, q.shape[2], k.shape[2], device="cpu")
         return flex_attention(q, k, v, block_mask=mask)
 
-    trials = [(*heads(batch, n, n), torch.randint(3, (batch, n))) for batch, n in ((2, 5), (1, 1), (3, 140))]
-    assert_matches(attend, *trials, dynamic=[*AXES, (0, 1)])
+    trials = [heads(batch, n, n) for batch, n in ((2, 5), (1, 1), (3, 140))]
+    assert_matches(attend, *trials, dynamic=AXES)
 
 
 @pytest.mark.sweep

@@ -56,9 +56,9 @@ def test_usual_cases_are_single_ops():
     ("mode", "options"),
     [
         ("nearest", {}),
-        ("bicubic", {}),
         ("bilinear", {"antialias": True}),
         pytest.param("bilinear", {}, marks=pytest.mark.sweep),
+        pytest.param("bicubic", {}, marks=pytest.mark.sweep),
         pytest.param("bicubic", {"align_corners": True}, marks=pytest.mark.sweep),
         pytest.param("bicubic", {"antialias": True}, marks=pytest.mark.sweep),
     ],
