@@ -104,5 +104,5 @@ def test_other_uses_are_refused(function):
         def forward(self, *graph):
             return function(adjacency(*graph)).to_dense()
 
-    with pytest.raises(tracemark.ConversionError, match=r"for a sparse tensor; call `to_dense\(\)`"):
+    with pytest.raises(tracemark.ConversionError, match=r"(?s)for a sparse tensor; call `to_dense.*test_sparse.py:\d+"):
         tracemark.Converter().add_pytorch_module(Model(), *graphs((3, 4)))

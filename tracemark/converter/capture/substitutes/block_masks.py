@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.attention import flex_attention
 from torch.nn.attention.flex_attention import BlockMask
 
-from tracemark.converter.capture.substitutes.libraries import replaces
+from tracemark.converter.capture.substitutes.table import patches
 
 _BLOCK_SIZE = 1 << 29
 """Longer than any sequence, but not the size that makes `flex_attention` skip its check of the lengths."""
 
 
-@replaces("torch.nn.attention.flex_attention", "create_block_mask")
+@patches(flex_attention, "create_block_mask")
 def create_block_mask(
     mask_mod: Callable[..., Any],
     B: int | None,

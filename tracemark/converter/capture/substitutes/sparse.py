@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tracemark.converter.capture.substitutes.sparse_tensor import SparseTensor, unsupported
+from tracemark.converter.capture.substitutes.sparse_tensor import SparseTensor, refuse_use
 from tracemark.converter.capture.substitutes.table import substitutes
 from tracemark.converter.fx.torch_private import is_fake, own_buffers, own_parameters, sparse_sum
 
@@ -61,7 +61,7 @@ def _takes_sparse(*functions: object) -> Callable[[_Function], _Function]:
 def _values(values: Any, dtype: torch.dtype | None) -> Tensor:
     entries = torch.as_tensor(values, dtype=dtype)
     if entries.ndim != 1:
-        raise unsupported("a dense axis, or a batch in a compressed layout,")
+        refuse_use("a dense axis, or a batch in a compressed layout,")
     return entries
 
 
@@ -82,7 +82,7 @@ def sparse_coo_tensor(
     **placement: Any,
 ) -> SparseTensor:
     if values is None:
-        raise unsupported("making it from a size alone")
+        refuse_use("making it from a size alone")
     positions = torch.as_tensor(indices, dtype=torch.int64)
     shape = torch.Size([_least_size(row) for row in positions.unbind()] if size is None else size)
     return SparseTensor(positions, _values(values, dtype), shape, torch.sparse_coo, *[bool(is_coalesced)] * 2)
@@ -110,7 +110,7 @@ def sparse_csr_tensor(
 @substitutes(Tensor.to_sparse, Tensor.to_sparse_coo)
 def to_sparse(x: Tensor, *dims: int, layout: torch.layout | None = None, **options: Any) -> Any:
     if dims not in ((), (x.ndim,)) or any(options.values()) or layout not in (None, torch.sparse_coo, torch.sparse_csr):
-        raise unsupported("a dense axis, or a layout other than COO and CSR,")
+        refuse_use("a dense axis, or a layout other than COO and CSR,")
     if _is_real_sparse(x):
         return replace(SparseTensor.of(x), layout=layout or torch.sparse_coo)
     positions = x.nonzero().T
@@ -134,7 +134,7 @@ def _sparse_times_dense(matrix: SparseTensor, x: Tensor, reduce: str = "sum") ->
         blocks = SparseTensor(positions, matrix.entries, torch.Size((count * height, count * width)))
         return _sparse_times_dense(blocks, x.flatten(0, 1)).view(count, height, x.shape[-1])
     if matrix.ndim != 2:
-        raise unsupported(f"a product with {matrix.ndim} axes")
+        refuse_use(f"a product with {matrix.ndim} axes")
     axis = max(x.ndim - 2, 0)
     torch._check(matrix.shape[1] == x.shape[axis], lambda: "the shapes of the matrices do not fit")
     positions, entries = (matrix.positions, matrix.entries) if reduce == "sum" else (matrix.indices(), matrix.values())
@@ -155,17 +155,17 @@ def product(left: Any, right: Any, reduce: str = "sum") -> Tensor:
     if not isinstance(right, SparseTensor):
         return _sparse_times_dense(left, right, reduce)
     if isinstance(left, SparseTensor):
-        raise unsupported("a product with another one")
+        refuse_use("a product with another one")
     turned = SparseTensor(right.positions.flip(0), right.entries, right.shape[::-1])
     if right.ndim != 2:
-        raise unsupported("a product of a dense tensor with a batch")
+        refuse_use("a product of a dense tensor with a batch")
     return _sparse_times_dense(turned, left) if left.ndim == 1 else _sparse_times_dense(turned, left.mT).mT.contiguous()
 
 
 @_takes_sparse(torch.addmm, torch.addmv, torch.sparse.addmm, Tensor.addmm, Tensor.addmv)
 def add_product(bias: Any, left: Any, right: Any, *, beta: float = 1, alpha: float = 1) -> Tensor:
     if isinstance(bias, SparseTensor):
-        raise unsupported("adding a product to it")
+        refuse_use("adding a product to it")
     scaled = product(left, right) * alpha
     # With a beta of 0 the bias is not read, so a NaN in it does not spread.
     return scaled if beta == 0 else scaled.add(bias, alpha=beta)

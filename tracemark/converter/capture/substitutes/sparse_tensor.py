@@ -6,18 +6,19 @@ A graph cannot hold a sparse tensor, and torch fixes the sizes of one that it tr
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
 
+from tracemark.converter.capture.substitutes.table import refuse
 from tracemark.converter.fx.torch_private import DisableTorchFunction, disable_current_modes
 
 _ADVICE = "call `to_dense()` on it first, or work on its indices and values"
 
 
-def unsupported(what: str) -> NotImplementedError:
-    return NotImplementedError(f"{what} cannot be converted for a sparse tensor; {_ADVICE}")
+def refuse_use(what: str) -> NoReturn:
+    refuse(f"{what} cannot be converted for a sparse tensor; {_ADVICE}")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,7 +49,7 @@ class SparseTensor:
         with DisableTorchFunction(), disable_current_modes():
             coo = tensor.detach().to_sparse_coo()
             if coo.dense_dim():
-                raise unsupported("a dense axis")
+                refuse_use("a dense axis")
             merged = coo.is_coalesced() and tensor.layout in (torch.sparse_coo, torch.sparse_csr)
             return SparseTensor(coo._indices(), coo._values(), coo.shape, tensor.layout, coo.is_coalesced(), merged)
 
@@ -61,10 +62,12 @@ class SparseTensor:
             args = args[::-1]
         if args and isinstance(args[0], cls) and hasattr(cls, name):
             return getattr(cls, name)(*args, **(kwargs or {}))
-        raise unsupported(f"`{name}`")
+        refuse_use(f"`{name}`")
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(*unsupported(f"`{name}`").args)
+        if name.startswith("__") or not callable(getattr(Tensor, name, None)):
+            raise AttributeError(f"a sparse tensor has no `{name}` while it is converted; {_ADVICE}")
+        return lambda *args, **kwargs: refuse_use(f"`{name}`")
 
     # What it is.
 
@@ -99,7 +102,7 @@ class SparseTensor:
     def _stored(self) -> tuple[Tensor, Tensor]:
         """The indices and values of eager's tensor."""
         if self.layout not in (torch.sparse_coo, torch.sparse_csr):
-            raise unsupported(f"reading what the layout {self.layout} stores")
+            refuse_use(f"reading what the layout {self.layout} stores")
         if self.merged or not self.coalesced:
             return self.positions, self.entries
         distinct, places = self._flat_positions().unique(return_inverse=True)
@@ -175,7 +178,7 @@ class SparseTensor:
     def _gathered(self, other: Any) -> Any:
         """Return a number as it is, or a dense tensor's element at each position."""
         if isinstance(other, SparseTensor):
-            raise unsupported("an elementwise product with another one")
+            refuse_use("an elementwise product with another one")
         if not isinstance(other, Tensor) or other.ndim == 0:
             return other
         return other.expand(self.shape)[self.positions.unbind()]
@@ -191,7 +194,7 @@ class SparseTensor:
 
     def add(self, other: Any) -> "SparseTensor":
         if not isinstance(other, SparseTensor):
-            raise unsupported("a sum with a dense tensor")
+            refuse_use("a sum with a dense tensor")
         positions, entries = torch.cat([self.positions, other.positions], 1), torch.cat([self.entries, other.entries])
         return SparseTensor(positions, entries, self.shape, self.layout, self.coalesced and other.coalesced)
 
@@ -204,7 +207,7 @@ class SparseTensor:
         if dim is None:
             return self.entries.sum()
         if not kept:
-            raise unsupported("a sum over a list of all its axes")
+            refuse_use("a sum over a list of all its axes")
         positions = torch.stack([self.positions[axis] for axis in kept])
         return SparseTensor(positions, self.entries, torch.Size([self.shape[axis] for axis in kept]), coalesced=True)
 
