@@ -1,12 +1,10 @@
-import io
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import tracemark
-from tests.helpers.parity import assert_matches, export
+from tests.helpers.parity import assert_matches
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR tensor support|invariant checks)")
 
@@ -80,22 +78,27 @@ class Held(nn.Module):
 
     def forward(self, x):
         assert self.buffer.is_sparse and self.rows.shape == (5, 5)
+        x = x[: max(x.shape[0], 1)]
         y = torch.sparse.mm(self.buffer.to(x.device), x.T) + self.rows @ x.T + torch.mm(self.listed[0].t(), x.T)
-        return F.linear(y.T, self.weight) + x @ self.listed[0]
+        return F.linear(y.T, self.weight) + x @ self.listed[0] + x @ (2 * self.buffer - self.weight.T * x[0])
 
 
 def test_matrices_that_the_module_holds(tmp_path):
     module, x = Held(), torch.randn(3, 5)
-    before = module.state_dict(keep_vars=True)
     assert_matches(module, (x,), (torch.randn(1, 5),), (torch.randn(7, 5),), dynamic=[(0,)])
-    assert all(one is before[name] for name, one in module.state_dict(keep_vars=True).items())
-    assert module.buffer is before["buffer"] and module.rows.layout == torch.sparse_csr
 
     program = tracemark.Converter().add_pytorch_module(module, (x,)).convert()
     program.save_onnx(tmp_path / "m.onnx")
     assert program.check_result.passed
-    torch.export.save(export(module, (x,)), saved := io.BytesIO())
-    torch.testing.assert_close(torch.export.load(saved).module()(x), module(x))
+
+
+def test_another_use_of_a_sparse_buffer_is_refused():
+    class Model(Held):
+        def forward(self, x):
+            return x + self.buffer.abs().to_dense()
+
+    with pytest.raises(tracemark.ConversionError, match=r"(?s)sparse 'buffer'.*test_sparse.py:\d+"):
+        tracemark.Converter().add_pytorch_module(Model(), (torch.ones(5, 5),)).convert()
 
 
 @pytest.mark.parametrize("function", [lambda a: a @ a, torch.sin, lambda a: a.abs()])

@@ -40,7 +40,7 @@ from tracemark.ir import Dim, EntryPoint, Graph, Output, Symbol, TensorType, Val
 from tracemark.ir.attributes import symbols_in
 from tracemark.ir.constants import Constant, Stored, holds_data, memory_key
 from tracemark.ir.ops.creation import INDEX_SCALAR
-from tracemark.ir.refusals import Unsupported, with_source_lines
+from tracemark.ir.refusals import Unsupported, refusal_error, with_source_lines
 
 _LIFTED_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
@@ -171,9 +171,12 @@ class _Importer:
     def _lifted_tensor(self, name: str, node: Node) -> Reference | None:
         tensor = self.tensors.get(name)
         if isinstance(tensor, torch.Tensor) and tensor.layout != torch.strided:
-            raise ConversionError(
-                f"the weight {name!r} is sparse; tracemark.export converts products with COO, CSR and CSC matrices"
-            )
+            # Capture has given every operator that can take it its indices and values instead.
+            if node.users:
+                reason = f"it takes the sparse {name!r}; use tracemark.export, which converts products, or `to_dense()`"
+                refusals = [Refusal(self.origins(user), reason) for user in node.users]
+                raise refusal_error(refusals, self.origins.sources.files())
+            return None
         if not isinstance(tensor, torch.Tensor):
             raise ConversionError(f"the weight {name!r} holds no dense data; load the model's weights before exporting")
         if not holds_data(tensor) and name not in self.bound:

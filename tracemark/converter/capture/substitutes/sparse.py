@@ -1,7 +1,6 @@
 """The functions that make sparse tensors and multiply by them, as gathers and sums over their entries."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -11,36 +10,20 @@ from torch import Tensor, nn
 
 from tracemark.converter.capture.substitutes.sparse_tensor import SparseTensor, refuse_use
 from tracemark.converter.capture.substitutes.table import substitutes
-from tracemark.converter.fx.torch_private import is_fake, own_buffers, own_parameters, sparse_sum
+from tracemark.converter.fx.torch_private import sparse_sum
 
 _LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def _is_real_sparse(value: object) -> bool:
-    return isinstance(value, Tensor) and value.layout in _LAYOUTS and not is_fake(value)
-
-
-@contextmanager
-def sparse_attributes_apart(root: nn.Module) -> Iterator[None]:
-    """Replace the module's sparse parameters, buffers and attributes with `SparseTensor`s inside the block."""
-    with ExitStack() as undo:
-        for module in root.modules():
-            for holder in (vars(module), own_parameters(module), own_buffers(module)):
-                for name, tensor in [item for item in holder.items() if _is_real_sparse(item[1])]:
-                    apart = SparseTensor.of(tensor)
-                    undo.callback(holder.__setitem__, name, tensor)
-                    if holder is not vars(module):
-                        # A module looks among its plain attributes first, and the export skips a weight that is None.
-                        undo.callback(vars(module).pop, name)
-                    holder[name] = None
-                    vars(module)[name] = apart
-        yield
+def _is_real_sparse(value: Any) -> bool:
+    # Every product asks this, and the type rules out a fake tensor without a call into the tracer.
+    return type(value) in (Tensor, nn.Parameter) and value.layout in _LAYOUTS
 
 
 def _takes_sparse(*functions: object) -> Callable[[_Function], _Function]:
-    """Register what functions do when an argument is sparse, also if it is a real tensor from outside the module."""
+    """Register what functions do when an argument is sparse, be it a `SparseTensor` or a real one, such as a buffer."""
 
     def register(function: _Function) -> _Function:
         def substitute(*args: Any, **kwargs: Any) -> Any:
@@ -183,12 +166,27 @@ def add(left: Any, right: Any, *, alpha: float = 1) -> Any:
     return left.add(scaled if isinstance(left, SparseTensor) else scaled.to_dense())
 
 
+@_takes_sparse(torch.sub, Tensor.sub)
+def subtract(left: Any, right: Any, *, alpha: float = 1) -> Any:
+    return add(left, right, alpha=-alpha)
+
+
+@_takes_sparse(torch.mul, Tensor.mul)
+def multiply(left: Any, right: Any) -> SparseTensor:
+    sparse, other = (left, right) if isinstance(left, SparseTensor) else (right, left)
+    return SparseTensor.mul(sparse, other)
+
+
 @_takes_sparse(sparse_sum)
 def total(x: SparseTensor, dim: int | Sequence[int] | None = None) -> Any:
     is_whole = isinstance(dim, Sequence) and len(dim) == x.ndim
     return x.sum(None if is_whole or x.ndim == 1 else dim)
 
 
-# A real tensor from outside the module may meet one of these before it is multiplied.
-for _name in ("t", "coalesce", "to_dense"):
+# A real tensor is taken apart by the first method that it meets.
+_READS = ("to_dense", "indices", "values", "_indices", "_values")
+for _name in (*_READS, "t", "transpose", "coalesce", "to", "float", "double", "detach", "clone", "cpu"):
     _takes_sparse(getattr(Tensor, _name))(getattr(SparseTensor, _name))
+for _name in ("div", "neg", "sum"):
+    _takes_sparse(getattr(Tensor, _name), getattr(torch, _name))(getattr(SparseTensor, _name))
+_takes_sparse(Tensor.T.__get__, Tensor.mT.__get__)(SparseTensor.t)

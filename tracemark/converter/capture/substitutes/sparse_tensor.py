@@ -58,8 +58,6 @@ class SparseTensor:
         name = getattr(func, "__name__", "")
         if func in cls.FUNCTIONS:
             return cls.FUNCTIONS[func](*args, **(kwargs or {}))
-        if name.strip("_") == "mul" and len(args) == 2 and not isinstance(args[0], cls):
-            args = args[::-1]
         if args and isinstance(args[0], cls) and hasattr(cls, name):
             return getattr(cls, name)(*args, **(kwargs or {}))
         refuse_use(f"`{name}`")
