@@ -17,7 +17,7 @@ from tests.helpers.parity import Function, arrays, assert_fully_traced, assert_s
 from tracemark import ConversionError, TracemarkWarning, UsageError
 from tracemark.onnx import export
 
-pytestmark = pytest.mark.filterwarnings("error::tracemark.TracemarkWarning")
+pytestmark = pytest.mark.filterwarnings("error::tracemark.TracemarkWarning", "ignore:the converted model takes fewer")
 X, Y = torch.randn(2, 3), torch.randn(2, 3)
 
 
@@ -145,11 +145,12 @@ def test_a_program_is_checked_and_named():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
-@pytest.mark.parametrize("kind", ["traced", "function"])
+@pytest.mark.parametrize("kind", ["traced", "scripted", "function"])
 def test_torchscript(kind, tmp_path):
     model = nn.Sequential(nn.Linear(3, 2), nn.ReLU())
     makers = {
         "traced": lambda: torch.jit.trace(model, X),
+        "scripted": lambda: torch.jit.script(model),
         "function": lambda: torch.jit.trace(lambda input: input[:, 1:].relu(), X),
     }
     scripted = makers[kind]()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tracemark.converter.capture.examples import fits, prepare_examples
+from tracemark.converter.capture.torchscript import running_torchscript
 from tracemark.converter.fx.graphs import FirstNames, leaf_paths
 from tracemark.converter.fx.torch_private import map_like_dynamic_shapes, tree_flatten, tree_leaves, tree_unflatten
 from tracemark.errors import UsageError
@@ -42,7 +43,8 @@ class TorchScript(torch.nn.Module):
         arguments = model.forward.schema.arguments[1:] if is_module else model.schema.arguments
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return self.model(*args, **kwargs)
+            with running_torchscript(self):
+                return self.model(*args, **kwargs)
 
         forward.__signature__ = inspect.Signature(list(map(_parameter, arguments)))  # type: ignore[attr-defined]
         self.forward = forward

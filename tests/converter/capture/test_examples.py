@@ -65,7 +65,7 @@ def test_the_program_keeps_the_users_example_and_names(tmp_path, strict):
 def test_derived_sizes_are_widened_with_their_root(converted):
     n = Dim("n")
     shapes = {0: n}, {0: n + 1}, {0: 2 * n}
-    assert converted(lambda *parts: torch.cat(parts), normal(1, 2, 2), shapes, normal(4, 5, 8))[0] == ["n"]
+    assert converted(lambda x, y, z: x + y[1:] + z[::2], normal(1, 2, 2), shapes, normal(4, 5, 8))[0] == ["n"]
 
 
 @pytest.mark.parametrize("past", [0, 5])
