@@ -137,6 +137,11 @@ def test_weights_go_beside_a_path_and_into_a_file_object(tmp_path):
     assert interface(onnx.load_from_string(file.getvalue()))[0] == [("input", [1, 64])]
 
 
+def test_a_program_cannot_gain_a_dynamic_axis():
+    with pytest.warns(TracemarkWarning, match="axis 0 of 'x', but the export has fixed it at 2"):
+        export(tracemark.export(Scale(), X), dynamic_axes={"x": BATCH})
+
+
 def test_a_program_is_checked_and_named():
     program = torch.export.export(Scale(), (X,), dynamic_shapes=({0: torch.export.Dim("n")},))
     result = export(program, f=io.BytesIO(), output_names=["y"], dynamic_axes={"x": BATCH})
@@ -206,7 +211,7 @@ def test_one_label_for_axes_that_differ():
 
 
 def test_the_older_conventions_let_the_model_fix_an_axis():
-    with pytest.warns(TracemarkWarning, match="axis 1 of 'input', but the model needs it to be 3"):
+    with pytest.warns(TracemarkWarning, match="axis 1 of input is fixed at 3"):
         result = export(nn.Linear(3, 2), X[:1], dynamic_axes={"input": [0, 1]}, dynamo=False)
     assert interface(result.model_proto)[0] == [("input", ["input_dynamic_axes_1", 3])]
 

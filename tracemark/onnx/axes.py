@@ -56,15 +56,15 @@ def input_specs(inputs: Mapping[str, Any], labels: AxisLabels, may_be_fixed: boo
     return specs
 
 
-def check_labels(signature: Signature, labels: AxisLabels) -> None:
-    """Warn of the labels that free nothing, as they name no input or output, or an axis of an input that is fixed."""
+def check_labels(signature: Signature, labels: AxisLabels, was_exported: bool) -> None:
+    """Warn of labels that free nothing: those of no input or output, and those of an exported program's fixed axes."""
     known = [one.name for one in (*signature.inputs, *signature.outputs)]
     if unknown := [name for name in labels if name not in known]:
         warn(f"dynamic_axes names {', '.join(map(repr, unknown))}, but the inputs and outputs are {', '.join(known)}")
-    for spec in signature.inputs:
+    for spec in signature.inputs if was_exported else ():
         for axis, size in enumerate(spec.shape):
             if isinstance(size, int) and labels.get(spec.name, {}).keys() & {axis, axis - len(spec.shape)}:
-                warn(f"dynamic_axes names axis {axis} of {spec.name!r}, but the model needs it to be {size}")
+                warn(f"dynamic_axes names axis {axis} of {spec.name!r}, but the export has fixed it at {size}")
 
 
 def write_labels(model: onnx.ModelProto, labels: AxisLabels) -> None:

@@ -122,7 +122,7 @@ def export(
         entry = program._module.entry_points["main"]
         _drop_written_inputs(entry, program._module.states)
         _warn_of_differences(entry, program._module.states, outputs, is_legacy=not dynamo)
-        check_labels(entry.signature(), labels)
+        check_labels(entry.signature(), labels, isinstance(model, ExportedProgram))
         result = ONNXProgram(program, converter._requests["main"].program, FileLayout(opset_version, labels, order))
         if f is not None:
             result.save(f, external_data=bool(dynamo and external_data and not hasattr(f, "write")) or None)
@@ -160,7 +160,7 @@ def _in_mode(model: object, training: Any, dynamo: bool) -> Iterator[None]:
 
 
 def _locate_at(program: ExportedProgram, caller: FrameType) -> None:
-    """Give the ops the line that asked for the export, since TorchScript runs no line of Python for them."""
+    """Give the line that asked for the export to the ops that have none, as TorchScript runs them without Python."""
     (line,) = traceback.format_stack(caller, limit=1)
     for node in program.graph.nodes:
         node.meta["stack_trace"] = line

@@ -84,7 +84,8 @@ def test_auto_fixes_the_axes_that_must_be_one(converted):
 
 
 def test_auto_fixes_an_axis_that_the_model_treats_apart(converted):
-    assert converted(lambda x: x + 1 if x.shape[0] == 1 else x * 2, normal((1, 3)), ({0: Dim.AUTO},)) == [[1, 3]]
+    with pytest.warns(tracemark.TracemarkWarning, match=r"axis 0 of args\[0\] is fixed at 1.*test_examples.py:\d+"):
+        assert converted(lambda x: x + 1 if x.shape[0] == 1 else x * 2, normal((1, 3)), ({0: Dim.AUTO},)) == [[1, 3]]
 
 
 def test_an_example_that_the_model_treats_apart_is_refused_with_the_line():

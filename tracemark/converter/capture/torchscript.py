@@ -17,7 +17,7 @@ def running_torchscript(root: torch.nn.Module) -> Iterator[None]:
     """
     with ExitStack() as stack:
         # The optimising executor reads each tensor's sizes as plain numbers.
-        stack.enter_context(torch.jit.optimized_execution(False))
+        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
         for module in (one for one in root.modules() if isinstance(one, torch.jit.ScriptModule)):
             for method in (one for one in vars(module).values() if isinstance(one, torch.ScriptMethod)):
                 if source := getattr(method, "__wrapped__", None):

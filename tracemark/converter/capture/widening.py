@@ -5,6 +5,7 @@ Other axes may have to grow with them, as a mask does whose length is that of a 
 Nothing says which, so if the first copy fails, others are tried in dry runs. The program must accept the user's own.
 """
 
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -22,6 +23,7 @@ from tracemark.converter.fx.graphs import user_inputs
 from tracemark.converter.fx.torch_private import tree_flatten, tree_unflatten
 from tracemark.converter.shapes.conditions import read_sizes
 from tracemark.converter.shapes.input_sizes import TRACING_LOWER_BOUND
+from tracemark.converter.shapes.narrowing import FIXED_KEY
 from tracemark.errors import ConversionError, UsageError
 from tracemark.signatures import size_expressions
 
@@ -50,8 +52,13 @@ def trace_widened(module: torch.nn.Module, examples: Examples, trace: Trace) -> 
             return program
     if any(one.is_optional for one in small):
         # Dim.AUTO allows an axis to be fixed, which is right if the model needs it to be 1.
-        kept = tuple(one for one in examples.axes if not (one.is_optional and one in small))
-        return trace_widened(module, replace(examples, axes=kept), trace)
+        fixed = [one for one in small if one.is_optional]
+        kept = tuple(one for one in examples.axes if one not in fixed)
+        program = trace_widened(module, replace(examples, axes=kept), trace)
+        reason = f"the model differs or fails at a larger size{_place_in(errors[0])}"
+        reports = program.graph_module.meta["custom"].setdefault(FIXED_KEY, [])
+        reports += (f"{one.label} is fixed at {one.size}, because {reason}" for one in fixed)
+        return program
     errors[0].add_note(f"Tracing used a larger example, because {_describe(small)} in the one that was given.")
     raise errors[0]
 
@@ -166,6 +173,12 @@ def _reason_to_refuse(program: ExportedProgram, examples: Examples) -> str | Non
         return f"it needs {expression}, because {condition.reason}"
     outside = (one for one in accepted.by_torch_name.values() if not one.lower <= named[one.name] <= one.upper)
     return next((f"it needs {one.lower} <= {one.name} <= {one.upper}" for one in outside), None)
+
+
+def _place_in(error: Exception) -> str:
+    """Return the first source line that an error names, as the end of a sentence."""
+    place = re.search(r"\S+\.py:\d+", str(error))
+    return f" ({place[0]})" if place else ""
 
 
 def _describe(small: Sequence[DynamicAxis]) -> str:
