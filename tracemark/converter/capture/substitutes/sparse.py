@@ -189,4 +189,4 @@ for _name in (*_READS, "t", "transpose", "coalesce", "to", "float", "double", "d
     _takes_sparse(getattr(Tensor, _name))(getattr(SparseTensor, _name))
 for _name in ("div", "neg", "sum"):
     _takes_sparse(getattr(Tensor, _name), getattr(torch, _name))(getattr(SparseTensor, _name))
-_takes_sparse(Tensor.T.__get__, Tensor.mT.__get__)(SparseTensor.t)
+_takes_sparse(Tensor.T.__get__, Tensor.mT.__get__)(SparseTensor.t)  # type: ignore[attr-defined]
