@@ -64,7 +64,7 @@ WEIGHTS = {
 }
 
 
-@pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.parametrize("name", swept_except(WEIGHTS, ["int8, scaled afterwards", "uint8 by group", "int4, unsigned"]))
 def test_weights_stay_integers_and_activations_are_not_rounded(name, tmp_path):
     model, trials = WEIGHTS[name](), sequences()
     program = convert(model, trials[0], [(0,)])
@@ -181,6 +181,7 @@ def test_the_check_allows_for_rounding_only_where_activations_are_rounded(tmp_pa
     assert tolerances == [1e-3, 0.3]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_a_precision_leaves_the_codes_alone(precision, tmp_path):
     for model, trials in ((WEIGHTS["int4"](), sequences()), static_layers()):
@@ -200,7 +201,7 @@ ENGINES = {
 }
 
 
-@pytest.mark.parametrize("name", swept_except(ENGINES, ["symmetric", "int4"]))
+@pytest.mark.parametrize("name", swept_except(ENGINES, ["symmetric"]))
 def test_tensorrt_builds(name, tmp_path):
     model, trials = ENGINES[name]()
     (part,) = save(convert(model, trials[0]), tmp_path / "engines", strict=True).values()

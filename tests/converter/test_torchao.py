@@ -130,6 +130,7 @@ def test_pt2e_convolutions_become_integer_kernels(flow, tmp_path):
     assert kinds["QLinearConv"] >= 1 and kinds["QGemm"] == 1
 
 
+@pytest.mark.sweep
 def test_pt2e_dynamic_layers_become_integer_kernels(tmp_path):
     trials = sequences()
     model = quantize_pt2e.convert_pt2e(prepared(Layers().eval(), trials, is_dynamic=True))

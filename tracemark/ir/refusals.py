@@ -8,8 +8,8 @@ from tracemark.debuginfo.source_files import SourceFile
 from tracemark.errors import ConversionError
 
 OBSERVER_IS_ON = (
-    "a fake quantiser's observer is on, so every call would change the scales. Calibrate the model, then call "
-    "model.apply(disable_observer), from torch.ao.quantization or, for PT2E, from torchao.quantization.pt2e"
+    "it runs a fake quantiser whose observer is on, so every call would change the scales. Calibrate the model, then "
+    "call model.apply(disable_observer), from torch.ao.quantization or, for PT2E, from torchao.quantization.pt2e"
 )
 
 

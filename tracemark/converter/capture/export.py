@@ -12,6 +12,7 @@ from tracemark.converter.capture.attempts import capture
 from tracemark.converter.capture.call_stacks import DIGESTS_KEY, CallStacks
 from tracemark.converter.capture.dry_run import DryRunner
 from tracemark.converter.capture.examples import Examples, prepare_examples
+from tracemark.converter.capture.fake_quantizers import settling_fake_quantizers
 from tracemark.converter.capture.frozen_state import (
     SET_UP_KEY,
     check_attributes,
@@ -53,7 +54,7 @@ def export(
     if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}{describe_wrong_object(module)}")
     examples = prepare_examples(module, args, kwargs, dynamic_shapes)
-    with TRACING, recurrent_shape_rules():
+    with TRACING, recurrent_shape_rules(), settling_fake_quantizers(module):
         trace = partial(_trace, module, CallStacks(module, sys._getframe()), options)
         program = export_with_stand_ins(module, partial(trace_widened, module, examples, trace))
     if isinstance(dynamic_shapes, AdditionalInputs):

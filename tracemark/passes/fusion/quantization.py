@@ -20,7 +20,14 @@ from typing import Self
 import torch
 
 from tracemark.ir import Builder, Op, Rules, Shape, Value, dims
-from tracemark.ir.matching import REARRANGING, before_rearranging, either_order, producer, single_use_producer
+from tracemark.ir.matching import (
+    REARRANGING,
+    before_rearranging,
+    either_order,
+    producer,
+    single_use_producer,
+    uniform_number,
+)
 from tracemark.ir.ops.quantization import FP8, LARGEST_CODE
 from tracemark.ir.types import is_float8
 from tracemark.passes.folding import folded
@@ -40,7 +47,7 @@ class _Scaling:
     def of(cls, value: Value) -> Self | None:
         product = producer(value, "mul")
         for shifted, scales in either_order(product) if product and value.dtype.is_floating_point else ():
-            if (found := _shifted_codes(shifted)) and found[0].shape == value.shape:
+            if shifted.shape == value.shape and (found := _shifted_codes(shifted)):
                 return cls(found[0], scales, found[1])
         return None
 
@@ -58,7 +65,8 @@ def _shifted_codes(value: Value) -> tuple[Value, Value | None] | None:
     difference = producer(widening.operands[0] if widening else value, "sub")
     if difference and difference.result.dtype.itemsize > 1 and difference.result.dtype.is_signed:
         widening, zeros = producer(difference.operands[0], "cast"), difference.operands[1]
-    return (widening.operands[0], zeros) if widening and widening.operands[0].dtype in LARGEST_CODE else None
+    codes = widening.operands[0] if widening else value
+    return (codes, zeros) if widening and codes.dtype in LARGEST_CODE and codes.shape == value.shape else None
 
 
 def rounds_activations(op: Op) -> bool:
@@ -87,8 +95,23 @@ def find_activation(b: Builder, op: Op) -> Value | None:
     zero = found.zeros or b.tensor(0, found.codes.dtype)
     if not _are_codes(zero, found.codes.dtype):
         return None
-    zero = b.cast(b.reshape(zero, ()), found.codes.dtype)
-    return b.build("dequantize", found.codes, b.reshape(found.scales, ()), zero, axis=0, bits=8).result
+    grid = b.reshape(found.scales, ()), b.cast(b.reshape(zero, ()), found.codes.dtype)
+    scale, zero = (b.constant(constant) if (constant := folded(one)) else one for one in grid)
+    return b.build("dequantize", found.codes, scale, zero, axis=0, bits=8).result
+
+
+@RULES.on("relu")
+def clamp_codes(b: Builder, op: Op) -> Value | None:
+    """Replace `relu` of a rounded activation with rounding that stops at zero, so that the next layer reads codes."""
+    scaling = single_use_producer(op.operands[0], "dequantize")
+    rounding = scaling and single_use_producer(scaling.operands[0], "round_to_codes")
+    if not scaling or not rounding:
+        return None
+    scale, zero = map(uniform_number, scaling.operands[1:])
+    if not (isinstance(scale, float) and isinstance(zero, int) and scale > 0 and zero <= rounding["high"]):
+        return None
+    codes = b.round_to_codes(*rounding.operands, **{**rounding.attributes, "low": max(rounding["low"], zero)})
+    return b.build("dequantize", codes, *scaling.operands[1:], **scaling.attributes).result
 
 
 @RULES.on("linear", "conv", "conv_transpose", "gather")

@@ -8,6 +8,7 @@ from tracemark.converter.capture.substitutes import (  # noqa: F401
     jagged,
     layers,
     numpy,
+    packed_weights,
     pooling,
     resizing,
     sequences,
