@@ -118,10 +118,11 @@ def collected_lists(function: ast.FunctionDef, loop: ast.For | ast.While) -> lis
     inside, nodes = list(own_nodes([loop])), list(own_nodes(function.body))
     so_far = nodes[: nodes.index(loop) + len(inside)]
     appended = {id(one): one.id for node in so_far if (one := _appended_to(node))}
-    made = {id(one) for node in so_far if isinstance(node, ast.Assign | ast.AnnAssign) for one in _new_lists(node)}
+    assignments = (node for node in nodes[: nodes.index(loop)] if isinstance(node, ast.Assign | ast.AnnAssign))
+    made = {id(one) for node in assignments for one in _new_lists(node)}
     mentions = [one for node in so_far for one in (ast.walk(node) if isinstance(node, _SCOPES) else [node])]
     others = {one.id for one in mentions if isinstance(one, ast.Name) and id(one) not in made | appended.keys()}
-    others |= bound_names(loop.body) | {one.arg for one in ast.walk(function.args) if isinstance(one, ast.arg)}
+    others |= {one.arg for one in ast.walk(function.args) if isinstance(one, ast.arg)}
     own = bound_names(function.body) - declared(function, ast.Global) - declared(function, ast.Nonlocal)
     return sorted({appended[id(one)] for one in inside if id(one) in appended} & (own - others))
 

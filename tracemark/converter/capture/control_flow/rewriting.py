@@ -133,7 +133,7 @@ def _nodes_around(tree: ast.AST, position: tuple[Any, ...]) -> list[ast.AST]:
         if not hasattr(child, "lineno"):
             if inside := _nodes_around(child, position):
                 return inside
-        elif contains(child):
+        elif any(map(contains, [child, *getattr(child, "decorator_list", ())])):
             return [child, *_nodes_around(child, position)]
     return []
 

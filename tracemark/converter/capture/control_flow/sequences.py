@@ -22,7 +22,7 @@ class Steps:
         return Steps(len(numbers), lambda position: numbers.start + position * numbers.step)
 
     def without_first(self) -> "Steps":
-        return Steps(self.length - 1, lambda position: self.item(position + 1))
+        return Steps(torch.sym_max(self.length - 1, 0), lambda position: self.item(position + 1))
 
     def __bool__(self) -> bool:
         return True

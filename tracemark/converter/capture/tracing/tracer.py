@@ -278,6 +278,8 @@ class Tracer(TorchDispatchMode):
                 return self.fakes.run(op, args, kwargs)
             except _Asked as asked:
                 self._op = None
+                if op in _LOOPS_OVER_AN_AXIS:
+                    self._try_rewriting(is_about_sizes=True)
                 self.assumptions.pending_fresh_unbacked_symbols.clear()
                 self._answers[asked.cond] = self._answer_as_example(asked.cond)
             finally:
