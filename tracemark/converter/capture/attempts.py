@@ -4,13 +4,14 @@ Most modules take one attempt. An attempt ends early if a function has to be rew
 branch or a loop turns out not to be keepable, or if the module differentiates something.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from tracemark.converter.capture.assignments import tracing_assignments
@@ -20,75 +21,99 @@ from tracemark.converter.capture.control_flow.operators import HIGHER_ORDER
 from tracemark.converter.capture.control_flow.rewriting import Rewrites
 from tracemark.converter.capture.dry_run import Sizes
 from tracemark.converter.capture.examples import Examples
-from tracemark.converter.capture.module_state import restoring, sparing_real_tensors
+from tracemark.converter.capture.module_state import Attribute, restoring, sparing_real_tensors
 from tracemark.converter.capture.reporting import note_limits, tracing_error
-from tracemark.converter.capture.size_questions import recording_questions
+from tracemark.converter.capture.size_questions import Answers, Question, recording_questions
 from tracemark.converter.capture.sizes_as_text import refusing_sizes_as_keys
 from tracemark.converter.capture.substitutes import Substituting
 from tracemark.converter.capture.torch_patches import as_in_an_export, without_layout_guards
 from tracemark.converter.capture.tracing.assembly import assemble, end_graph
 from tracemark.converter.capture.tracing.functions import Functions
+from tracemark.converter.capture.tracing.inputs import UNNAMED
+from tracemark.converter.capture.tracing.layouts import SYMBOLIC
+from tracemark.converter.capture.tracing.numbers import is_from_data, settled
 from tracemark.converter.capture.tracing.tracer import Plan, Retrace, Tracer
-from tracemark.converter.fx.graphs import graphs_of
-from tracemark.converter.fx.torch_private import BelowAutograd, NonStrictTorchFunctionHandler, override_builtins
+from tracemark.converter.fx.schemas import aten
+from tracemark.converter.fx.torch_private import (
+    BelowAutograd,
+    NonStrictTorchFunctionHandler,
+    TreeSpec,
+    override_builtins,
+)
 from tracemark.errors import TracemarkError
+from tracemark.ir.constants import checksum
+
+_Run = tuple[TreeSpec, list[Question], list[Attribute]]
+"""The structure of what a traced call returned, its comparisons of sizes, and the attributes that it changed."""
 
 
 def capture(module: nn.Module, examples: Examples, stacks: CallStacks) -> Capture:
     """Trace a module, or raise a `ConversionError` with the line at fault."""
-    attempts = _Attempts(module, examples, stacks)
+    rewrites = Rewrites(module, stacks)
+    plan, run = Plan(rewrites.request), partial(_run, module, examples, rewrites)
     while True:
-        tracer = Tracer(module, stacks, attempts.plan)
+        tracer = Tracer(module, stacks, plan)
         with suppress(Retrace):
             try:
-                captured = attempts.run(tracer)
+                out_spec, questions, changes = run(tracer)
             except TracemarkError:
                 raise
             except Exception as error:
                 tracer.blame(error)
                 raise tracing_error(module, error) from error
-            note_limits(captured.program, tracer, examples)
-            is_straight = len(graphs_of(captured.program)) == 1 and not tracer.has_read_data
-            return captured if is_straight else replace(captured, retracer=attempts.retracer(captured))
+            program = assemble(tracer, module, examples, out_spec)
+            note_limits(program, tracer, examples)
+            return Capture(program, questions, changes, retracer=_Retracer(module, tracer, run))
 
 
-class _Attempts:
-    def __init__(self, module: nn.Module, examples: Examples, stacks: CallStacks) -> None:
-        self._module, self._examples, self._stacks = module, examples, stacks
-        self._rewrites = Rewrites(module, stacks)
-        self.plan = Plan(self._rewrites.request)
+def _run(
+    module: nn.Module, examples: Examples, rewrites: Rewrites, tracer: Tracer, answering_for: Sizes | None = None
+) -> _Run:
+    args, kwargs = tracer.inputs.fake_arguments(examples)
+    tracer.stacks.forget_calls()
+    with (
+        rewrites.applied(),
+        tracing_assignments(module),
+        restoring(module) as state,
+        recording_questions(tracer.stacks.locate_comparison, answering_for) as questions,
+        refusing_sizes_as_keys(),
+        _tracing(tracer),
+    ):
+        out_spec = end_graph(tracer, module(*args, **kwargs))
+        changes = state.changes()
+    if tracer.is_abandoned:
+        raise Retrace
+    return out_spec, questions, changes
 
-    def run(self, tracer: Tracer, answering_for: Sizes | None = None) -> Capture:
-        module = self._module
-        args, kwargs = tracer.inputs.fake_arguments(self._examples)
-        self._stacks.forget_calls()
-        with (
-            self._rewrites.applied(),
-            tracing_assignments(module),
-            restoring(module) as state,
-            recording_questions(self._stacks.locate_comparison, answering_for) as questions,
-            refusing_sizes_as_keys(),
-            _tracing(tracer),
-        ):
-            out_spec = end_graph(tracer, module(*args, **kwargs))
-            changes = state.changes()
-        if tracer.is_abandoned:
-            raise Retrace
-        return Capture(assemble(tracer, module, self._examples, out_spec), questions, changes)
 
-    def retracer(self, captured: Capture) -> Callable[[Sizes | None], bool]:
-        expected = _structure(captured.program.graph_module)
+class _Retracer:
+    """Traces a module again, which is quick because the shapes are known, and compares the graph with the first."""
 
-        def gives_the_same_graph(sizes: Sizes | None) -> bool:
-            # What this attempt learns is about a case that the program may not even accept.
-            plan = Plan(lambda frame, is_about_sizes: False, dict(self.plan.one_sided), self.plan.uses_autograd)
-            try:
-                program = self.run(Tracer(self._module, self._stacks, plan), sizes).program
-            except (Exception, Retrace):
-                return False
-            return _structure(program.graph_module) == expected
+    def __init__(self, module: nn.Module, first: Tracer, run: Callable[..., _Run]) -> None:
+        self._module, self._first, self._run = module, first, run
+        self._expected = cache(partial(_computation, first))
+        self._tried: list[tuple[Answers, tuple[str, ...], bool]] = []
 
-        return gives_the_same_graph
+    def __call__(self, sizes: Sizes | None) -> bool:
+        for answers, changed, is_same in self._tried if sizes else ():
+            if answers.changed(sizes) == changed:
+                return is_same
+        first, expected = self._first, self._expected()
+        # What this attempt learns is about a case that the program may not even accept.
+        plan = Plan(lambda frame, is_about_sizes: False, dict(first.plan.one_sided), first.plan.uses_autograd)
+        tracer, remembered = Tracer(self._module, first.stacks, plan, first), dict(first.fakes.remembered)
+        first.fakes.forget_measurements()
+        try:
+            with first.assumptions.scope(keeps_guards=False):
+                _, questions, _ = self._run(tracer, sizes)
+                is_same = _computation(tracer) == expected
+        except (Exception, Retrace):
+            return False
+        finally:
+            first.fakes.remembered = remembered
+        if sizes:
+            self._tried.append((answers := Answers(questions, sizes), answers.changed(sizes), is_same))
+        return is_same
 
 
 @contextmanager
@@ -108,16 +133,36 @@ def _tracing(tracer: Tracer) -> Iterator[None]:
         yield
 
 
-def _structure(module: GraphModule) -> Hashable:
-    """Return all that a graph computes, without its names and its shapes."""
-    numbers = {node: number for number, node in enumerate(module.graph.nodes)}
+def _computation(tracer: Tracer) -> object:
+    """Return something that two traces share if they compute the same."""
+    # A tensor that forward makes from Python numbers is another object in each trace.
+    tensors = [
+        _literal(one.tensor) if one.name.startswith(UNNAMED) else id(one.tensor)
+        for one in tracer.inputs.lifted.values()
+    ]
+    return _structure(tracer.builder.region.graph, tracer.builder.region.bodies), tensors
 
-    def described(node: Node) -> Hashable:
+
+def _literal(tensor: torch.Tensor) -> object:
+    return (tensor.dtype, tensor.shape, checksum(tensor)) if tensor.layout == torch.strided else id(tensor)
+
+
+def _structure(graph: Graph, bodies: Mapping[str, nn.Module]) -> object:
+    """Return all that a graph computes, without its names. A size is its expression, wherever it is read from."""
+    described: dict[Node, Any] = {}
+    steps: list[object] = []
+    for node in graph.nodes:
+        value = node.meta.get("val")
         if node.op == "get_attr":
-            return _structure(module.get_submodule(str(node.target)))  # type: ignore[arg-type]
-        operands = map_aggregate(
-            (node.args, node.kwargs), lambda one: (numbers[one],) if isinstance(one, Node) else one
-        )
-        return node.target if node.op != "placeholder" else None, repr(operands)
-
-    return tuple(map(described, numbers))
+            body: Any = bodies[str(node.target)]
+            described[node] = _structure(body.graph, dict(body.named_children()))
+        elif isinstance(value, SYMBOLIC) and not is_from_data(value):
+            described[node] = str(settled(value))
+        else:
+            args = node.args[:1] if node.target is aten._assert_scalar.default else node.args
+            operands = map_aggregate(
+                (args, node.kwargs), lambda one: described[one] if isinstance(one, Node) else str(one)
+            )
+            steps.append((node.op == "placeholder" or node.target, operands))
+            described[node] = len(steps)
+    return steps

@@ -19,4 +19,4 @@ class Capture:
     was_simulated: bool = False
     """Whether the module was only simulated, as in a strict export, so that its changes have not been seen."""
     retracer: Retracer | None = None
-    """A way to try the module again, if its graph has branches or loops that a dry run cannot follow."""
+    """A way to trace the module again, which only Tracemark's own tracer has."""

@@ -14,16 +14,17 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.node import map_aggregate
 
 from tracemark.converter.capture.module_state import restoring
 from tracemark.converter.capture.substitutes import Substituting
 from tracemark.converter.capture.torch_patches import as_in_an_export
+from tracemark.converter.capture.tracing.fakes import PLAIN_TYPES, Fakes, leave_to_subclass
 from tracemark.converter.fx.graphs import placeholders, user_inputs
 from tracemark.converter.fx.schemas import aten, functional_twin, has_out
 from tracemark.converter.fx.torch_private import (
     BelowAutograd,
     FakeTensor,
-    FakeTensorMode,
     NonStrictTorchFunctionHandler,
     OpOverload,
     ShapeEnv,
@@ -67,10 +68,10 @@ class DryRun(TorchDispatchMode):
     def __init__(self, terms: Terms) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._terms = terms
-        self._fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+        self._shape_env = ShapeEnv()
+        self._fakes = Fakes(self._shape_env)
         self._contents: dict[int, int] = {}
         self._copied_from: dict[int, int] = {}
-        self._twins: dict[int, Tensor] = {}
         self._real_storages: dict[int, int] = {}
         self._kept: list[Any] = []
         self._draws = count()
@@ -89,7 +90,7 @@ class DryRun(TorchDispatchMode):
             BelowAutograd(),
             Substituting(),
             NonStrictTorchFunctionHandler(),
-            self._fake_mode,
+            self._fakes.mode,
             self,
         ):
             yield
@@ -123,19 +124,22 @@ class DryRun(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:
-            return func(*args)
+            return args[0].fake_device
         if func is torch.ops.higher_order.cond:
             return self._cond(*args)
         if not isinstance(func, OpOverload):
             raise NotImplementedError(f"{func} cannot be followed")
+        if any(kind not in PLAIN_TYPES for kind in types):
+            return leave_to_subclass(self, func, args, kwargs)
         if func in _LITERALS:
             return self._literal(func, args[0])
-        args, kwargs = tree_map_only(Tensor, self._twin, (args, kwargs))
+        args, kwargs = map_aggregate((args, kwargs), self._twin)
         options = tuple((name, self.term(one)) for name, one in kwargs.items() if name not in _PLACEMENT)
         draw = next(self._draws) if torch.Tag.nondeterministic_seeded in func.tags else None
         _check_cast(func, args, kwargs)
         operands = self.term(args)
-        call, results = self._number(func, operands, options, draw), func(*args, **kwargs)
+        call, results = self._number(func, operands, options, draw), self._fakes.run(func, args, kwargs)
+        self._shape_env.pending_fresh_unbacked_symbols.clear()
         if func is aten.cat.default and (only := _only_part(args[0], results)) is not None:
             return self._copy(only)
         if func is aten.clone.default and results.stride() == args[0].stride():
@@ -143,6 +147,7 @@ class DryRun(TorchDispatchMode):
         self._hold(call, results)
         for index, tensor in enumerate(_written_by(func, args, kwargs)):
             self._contents[self._storage(tensor)] = self._number(call, "written", index)
+            self._fakes.forget_measurements(storage_id(tensor))
             self.written.update({self._storage(tensor)} & set(self._real_storages.values()))
         if func is aten.copy_.default and isinstance(args[1], Tensor) and _alike(args[0], args[1]):
             self._copied_from[self.term(args[0])] = operands[1]  # type: ignore[index]
@@ -181,14 +186,12 @@ class DryRun(TorchDispatchMode):
         self._contents[storage_id(storage)] = self._held_by(source)
         return storage.as_strided(source.shape, source.stride(), source.storage_offset())
 
-    def _twin(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, FakeTensor):
-            return tensor
-        if id(tensor) not in self._twins:
-            self._kept.append(tensor)
-            twin = self._twins[id(tensor)] = self._fake_mode.from_tensor(tensor)
-            self._real_storages[storage_id(twin)] = storage_id(tensor)
-        return self._twins[id(tensor)]
+    def _twin(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or isinstance(value, FakeTensor):
+            return value
+        twin = self._fakes.twin(value)
+        self._real_storages[storage_id(twin)] = storage_id(value)
+        return twin
 
     def _held_by(self, tensor: Tensor) -> int:
         storage = self._storage(tensor)
@@ -217,6 +220,10 @@ class DryRunner:
         """Return the outcome of the module's first call, and leave the module as it was."""
         with restoring(self.module):
             return self.call_module(self.new_run(), sizes, 0)
+
+    def runs(self) -> bool:
+        """Return whether the module, with the attributes that it has now, still gets through a call on its example."""
+        return self.retracer(None) if self.retracer else self.module_call({}) is not None
 
     def graph_call(self, sizes: Sizes) -> Outcome:
         return self._call(self._run_graph, self.new_run(), sizes, 0)

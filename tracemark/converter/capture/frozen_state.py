@@ -68,17 +68,19 @@ def check_streams(runner: DryRunner, drew_random_numbers: bool) -> None:
 
     Their state can be neither seen nor put back. So the module is run with each replaced by a value that fails if used.
     """
-    for attribute, value in ModuleState(runner.module).attributes():
+
+    def is_stream(value: Any) -> bool:
         source = value.__self__ if isinstance(value, MethodType | BuiltinMethodType) else value
         is_generator = drew_random_numbers and any(source is one for one in (random, np, np.random))
-        if not is_generator and not isinstance(source, _STREAMS):
-            continue
+        return is_generator or isinstance(source, _STREAMS)
+
+    for attribute, value in ModuleState(runner.module).attributes(is_stream):
         unusable = _Unusable()
         with restoring(runner.module):
             stand_in = SimpleNamespace(**vars(np) | {"random": unusable}) if value is np else unusable
             attribute.holder[attribute.key] = stand_in
-            fails = not runner.retracer(None) if runner.retracer else runner.module_call({}) is None
-        if fails and unusable._line and (runner.retracer or runner.module_call({}) is not None):
+            fails = not runner.runs()
+        if fails and unusable._line and (runner.retracer or runner.runs()):
             fault = f"forward takes a value from {attribute.path!r}, and its result depends on it"
             advice = "Draw random numbers with torch, and keep a count in a buffer"
             raise located_error(f"{fault}. An export would freeze that value. {advice}", unusable._line)
@@ -201,7 +203,7 @@ def _line_of(attribute: Attribute, runner: DryRunner) -> Line | None:
         debugger = sys.gettrace()
         sys.settrace(step)
         try:
-            runner.retracer(None) if runner.retracer else runner.call_module(runner.new_run(), {}, 0)
+            runner.runs()
         finally:
             sys.settrace(debugger)
     return next(iter(found), None)

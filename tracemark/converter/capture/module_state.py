@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -19,6 +19,7 @@ from tracemark.converter.capture.outside_variables import Variables, owners_of_v
 from tracemark.converter.fx.torch_private import MODULE_REGISTRIES, OpOverload, fake_tensor, schema_of
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
+_CODE = (type, FunctionType, MethodType, staticmethod, classmethod)
 _LARGEST_ARRAY = 2**20
 """The most elements of a NumPy array that is copied. A larger one is taken to be a constant table."""
 
@@ -54,18 +55,19 @@ class ModuleState:
         self.tensors: dict[int, torch.Tensor] = {}
         """Every tensor that was found, by id."""
         self._owners: set[object] = set()
+        self._kinds: set[type] = set()
         pending = deque([(root, Attribute("", {}, None))])
         while pending:
             pending.extend(self._record(*pending.popleft()))
 
-    def attributes(self) -> Iterator[tuple[Attribute, Any]]:
-        """Yield each attribute, item of a dict and outside variable, with its recorded value."""
+    def attributes(self, is_wanted: Callable[[Any], bool]) -> Iterator[tuple[Attribute, Any]]:
+        """Yield each attribute, item of a dict and outside variable whose recorded value is wanted, with that value."""
         for record in (one for one in self._records.values() if isinstance(one.contents, dict)):
-            yield from ((_attribute(record, key), value) for key, value in record.contents.items())
+            yield from ((_attribute(record, key), one) for key, one in record.contents.items() if is_wanted(one))
 
     def changes(self, identify: Callable[[torch.Tensor], Hashable] = id) -> list[Attribute]:
         """Return the attributes that differ from the record, other than weights replaced by other tensors."""
-        return list(dict.fromkeys(one for record in self._records.values() for one in _changes(record, identify)))
+        return list(dict.fromkeys(one for record in self._touched() for one in _changes(record, identify)))
 
     def has_changed(self, attribute: Attribute) -> bool:
         """Return whether the attribute is among the `changes`, without going through every other one."""
@@ -74,7 +76,7 @@ class ModuleState:
 
     def restore(self, only: Callable[[Attribute], bool] | None = None) -> None:
         """Put back all that has changed, or `only` some attributes."""
-        for record in self._records.values():
+        for record in self._touched():
             container, contents = record.container, record.contents
             if not isinstance(contents, dict):
                 if any(map(only or bool, _changes(record, id))):
@@ -98,10 +100,11 @@ class ModuleState:
 
     def take_changes(self) -> list[tuple[int, str, Any]]:
         """Return the id, path and contents of each container that has changed at all, and put it back."""
-        changed = [(key, one) for key, one in self._records.items() if not _is_as_recorded(one)]
-        taken = [(key, one.owner.path or "an attribute", _copied(one.container)) for key, one in changed]
-        for key, record in changed:
-            self.refill(key, record.contents)
+        taken = [
+            (id(one.container), one.owner.path or "an attribute", _copied(one.container)) for one in self._touched()
+        ]
+        for identity, _, _ in taken:
+            self.refill(identity, self.recorded(identity))
         return taken
 
     def refill(self, identity: int, contents: Any) -> None:
@@ -113,9 +116,15 @@ class ModuleState:
             del container[key]
         return container.update({key: one for key, one in contents.items() if container.get(key, _ABSENT) is not one})
 
+    def _touched(self) -> list[_Record]:
+        return [one for one in self._records.values() if not _is_as_recorded(one)]
+
     def _record(self, value: Any, owner: Attribute) -> Iterator[tuple[Any, Attribute]]:
         """Copy one value if it is a container, and yield what it holds."""
-        for code in (one for one in owners_of_variables(value) if one not in self._owners):
+        is_known_kind = type(value) in self._kinds
+        if not isinstance(value, _CODE):
+            self._kinds.add(type(value))
+        for code in () if is_known_kind else (one for one in owners_of_variables(value) if one not in self._owners):
             self._owners.add(code)
             path = code.__name__ if isinstance(code, type) else ""
             yield from self._copy(Variables(code), Attribute(path, {}, None), has_attributes=True)
@@ -245,11 +254,14 @@ def _copied(container: Any) -> Any:
 
 
 def _is_as_recorded(record: _Record) -> bool:
+    # Most containers are a module's empty tables of hooks.
+    if type(record.contents) is dict and not record.contents:
+        return not record.container
     now, then = _copied(record.container), record.contents
     if isinstance(now, np.ndarray):
         return bool(now.tobytes() == then.tobytes())
     if isinstance(now, dict):
-        return now.keys() == then.keys() and all(map(operator.is_, now.values(), then.values()))
+        return list(now) == list(then) and all(map(operator.is_, now.values(), then.values()))
     return len(now) == len(then) and all(map(operator.is_, now, then))
 
 

@@ -6,6 +6,7 @@ import re
 import traceback
 from collections.abc import Sequence
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 
@@ -70,15 +71,22 @@ def note_limits(program: ExportedProgram, tracer: Tracer, examples: Examples) ->
                 fault = f"{axis.label} is marked as dynamic, but the model fixes it at {value}{why}"
                 raise ConversionError(f"{fault}. {_FIXING_ADVICE}:{_quoted(guard.lines)}")
             fixed.append(f"{axis.label} is fixed at {value}, because {_place(guard.lines)} relies on it")
-    places = {one.expression: _place(one.lines) for one in reversed(tracer.guards) if one.lines}
-    listed = [one.expr for one in tracer.assumptions.guards if is_on_inputs(tracer.assumptions, one.expr)]
+    found = {one.expression: one for one in reversed(tracer.guards)}
+    listed = [found.get(one.expr) for one in tracer.assumptions.guards if is_on_inputs(tracer.assumptions, one.expr)]
+    guards = dict(zip(guards_of(program), listed, strict=False))
+    guards_of(program)[:] = [code for code in guards_of(program) if not _is_about_strides(guards[code], tracer)]
     program.graph_module.meta["custom"] |= {
-        GUARD_PLACES_KEY: {
-            code: places[one] for code, one in zip(guards_of(program), listed, strict=False) if one in places
-        },
+        GUARD_PLACES_KEY: {code: _place(one.lines) for code, one in guards.items() if one and one.lines},
         FIXED_KEY: fixed,
         ONE_SIDED_KEY: [_one_sided(lines, reason) for lines, reason in tracer.left_out.items()],
     }
+
+
+def _is_about_strides(guard: Guard | None, tracer: Tracer) -> bool:
+    """Return whether torch only took a computed axis not to be 1, as it does every input's. Lowerings do not."""
+    if guard is None or not guard.is_torchs_own or not isinstance(guard.expression, sympy.Ne):
+        return False
+    return guard.expression.rhs == 1 and guard.expression.lhs in tracer.builder.region.axes
 
 
 def _one_sided(lines: Sequence[Line], reason: str) -> str:

@@ -2,7 +2,8 @@
 
 Tracing assumes that no dynamic size is 0 or 1. It answers a *question* such as `length > 1` from that assumption and
 keeps no record, although users do run such sizes. So each is recorded here. At sizes that would change an answer, the
-model and its exported graph are both run without data. Where they compute different things, the size is refused.
+model is traced again with that answer. If that gives another graph, the model and its first graph are both run without
+data at those sizes. Where they compute different things, the size is refused.
 """
 
 import ast
@@ -91,7 +92,7 @@ def conditions_from(questions: Sequence[Question], runner: DryRunner) -> dict[st
     if not questions:
         return {}
     space = SizeSpace(runner.program)
-    answers = _Answers(questions, space.symbols)
+    answers = Answers(questions, space.symbols)
     conditions: dict[str, str] = {}
     for name, sizes, others_are_large in _cases(space, answers):
         if not _graph_holds(runner, sizes, may_both_fail=not others_are_large):
@@ -161,7 +162,7 @@ class SizeSpace:
                     return
 
 
-class _Answers:
+class Answers:
     """The questions' answers for the example, as size expressions."""
 
     def __init__(self, questions: Sequence[Question], sizes: Collection[str]) -> None:
@@ -197,14 +198,14 @@ def _comparisons_made(method: str, left: Any, right: Any, result: Any) -> list[t
 
 
 def _is_answered_otherwise(question: Question, sizes: Sizes) -> bool:
-    return bool(_Answers([question], sizes).changed(sizes))
+    return bool(Answers([question], sizes).changed(sizes))
 
 
 def _expression(number: Any) -> Any:
     return number.node.expr if hasattr(number, "node") else number
 
 
-def _cases(space: SizeSpace, answers: "_Answers") -> Iterator[tuple[str, Sizes, bool]]:
+def _cases(space: SizeSpace, answers: "Answers") -> Iterator[tuple[str, Sizes, bool]]:
     """Yield accepted sizes for each way in which the answers can change, with the size that was lowered to get there.
 
     The other side of a branch may ask about other sizes in turn, so those are tried both large and small.
@@ -231,12 +232,13 @@ def _ruling_out(changed: Sequence[str], zero: str | None, whatever_the_others: b
 
 def _graph_holds(runner: DryRunner, sizes: Sizes, may_both_fail: bool) -> bool:
     """Return whether graph and model agree. At the smallest sizes both may fail, for reasons beside the question."""
-    expected = runner.module_call(sizes)
-    if expected is not None and runner.graph_call(sizes) == expected:
+    if runner.retracer and runner.retracer(sizes):
         return True
-    if runner.retracer:
-        return runner.retracer(sizes)
-    return expected is None and may_both_fail and runner.graph_call(sizes) is None
+    # Another graph may still compute the same at these sizes, as when it leaves out an empty cache.
+    expected = runner.module_call(sizes)
+    if expected is None and (not may_both_fail or runner.module_call({}) is None):
+        return False
+    return runner.graph_call(sizes) == expected
 
 
 def _in_terms_of(sizes: Collection[str], answer: ast.expr) -> list[str]:

@@ -17,8 +17,8 @@ from tracemark.converter.capture.control_flow.regions import (
     tracing_in,
     written_from_outside,
 )
-from tracemark.converter.capture.tracing.fakes import SYMBOLIC, Layout
 from tracemark.converter.capture.tracing.graphs import Region
+from tracemark.converter.capture.tracing.layouts import SYMBOLIC, Layout
 from tracemark.converter.capture.tracing.numbers import indicator, is_from_data, settled
 from tracemark.converter.capture.tracing.tracer import Tracer
 from tracemark.converter.fx.torch_private import tree_flatten, tree_unflatten

@@ -13,7 +13,7 @@ from tracemark.converter.capture.control_flow.sequences import Rows, Steps, Tens
 from tracemark.converter.capture.control_flow.statements import Site, if_, truth
 from tracemark.converter.capture.control_flow.variables import Calling
 from tracemark.converter.capture.source_files import is_users_file
-from tracemark.converter.capture.tracing.fakes import SYMBOLIC
+from tracemark.converter.capture.tracing.layouts import SYMBOLIC
 from tracemark.converter.capture.tracing.numbers import is_from_data, settled
 from tracemark.converter.capture.tracing.tracer import current_tracer
 from tracemark.converter.fx.torch_private import sym_log2

@@ -17,7 +17,7 @@ from tracemark.converter.capture.control_flow.regions import UNUSED, Mismatch, n
 from tracemark.converter.capture.control_flow.sequences import Rows, Steps, TensorList, steps_of
 from tracemark.converter.capture.control_flow.statements import Block, Exit, Site, if_, negation, then, truth
 from tracemark.converter.capture.control_flow.variables import UNBOUND, Calling, Place, PythonState
-from tracemark.converter.capture.tracing.fakes import SYMBOLIC
+from tracemark.converter.capture.tracing.layouts import SYMBOLIC
 from tracemark.converter.capture.tracing.tracer import Tracer, current_tracer
 from tracemark.converter.fx.torch_private import tree_flatten, tree_unflatten
 from tracemark.ir.refusals import error_summary

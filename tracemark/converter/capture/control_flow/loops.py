@@ -21,9 +21,8 @@ from tracemark.converter.capture.control_flow.regions import (
     tracing_in,
     written_from_outside,
 )
-from tracemark.converter.capture.tracing.fakes import SYMBOLIC, Layout
 from tracemark.converter.capture.tracing.graphs import Region
-from tracemark.converter.capture.tracing.numbers import settled
+from tracemark.converter.capture.tracing.layouts import Layout, expression_of
 from tracemark.converter.capture.tracing.tracer import Tracer
 from tracemark.converter.fx.torch_private import statically_known_true, storage_id
 
@@ -235,7 +234,7 @@ def _widen(carried: _Carried, given: Any, value: Any) -> _Carried:
 
 
 def _expressions(tensor: Tensor) -> tuple[Any, ...]:
-    return tuple(size.node.expr if isinstance(size, SYMBOLIC) else size for size in map(settled, tensor.shape))
+    return tuple(map(expression_of, tensor.shape))
 
 
 def _is_not_negative(number: Any) -> bool:

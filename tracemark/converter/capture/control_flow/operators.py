@@ -10,8 +10,8 @@ from torch.fx import GraphModule, Node
 from tracemark.converter.capture.control_flow.branches import Branch
 from tracemark.converter.capture.control_flow.loops import Loop, Step, VariesInShape
 from tracemark.converter.capture.control_flow.regions import Mismatch, operands_of, tracing_in
-from tracemark.converter.capture.tracing.fakes import Layout
 from tracemark.converter.capture.tracing.graphs import Region
+from tracemark.converter.capture.tracing.layouts import Layout
 from tracemark.converter.capture.tracing.tracer import Tracer, truth_of_tensor
 from tracemark.converter.fx.torch_private import TransformGetItemToIndex, tree_flatten, tree_unflatten
 

@@ -36,9 +36,9 @@ class PythonState:
 
     def iterator(self) -> str | None:
         """Return the name of an iterator within reach, if there is one. Its steps cannot be undone."""
-        values = [(place.name, value) for place, value in self._variables.items()]
-        values += [(one.path, value) for one, value in self._containers.attributes()]
-        return next((name for name, value in values if isinstance(value, Iterator)), None)
+        names = [place.name for place, value in self._variables.items() if isinstance(value, Iterator)]
+        names += [one.path for one, _ in self._containers.attributes(lambda value: isinstance(value, Iterator))]
+        return next(iter(names), None)
 
     def is_shared(self, value: Any) -> bool:
         """Return whether a container was there before, so that other code may hold it too."""

@@ -22,8 +22,8 @@ from torch.export.graph_signature import (
 from torch.fx import Node
 
 from tracemark.converter.capture.examples import Examples
-from tracemark.converter.capture.tracing.fakes import SYMBOLIC
 from tracemark.converter.capture.tracing.inputs import Lifted, argument_names
+from tracemark.converter.capture.tracing.layouts import SYMBOLIC
 from tracemark.converter.capture.tracing.tracer import Tracer
 from tracemark.converter.fx.torch_private import (
     PythonPrinter,
@@ -74,7 +74,6 @@ def assemble(tracer: Tracer, module: nn.Module, examples: Examples, out_spec: Tr
     call = examples.args, examples.kwargs
     entries = [ModuleCallEntry(path) for path, _ in module.named_modules(remove_duplicate=False)]
     entries[0].signature = ModuleCallSignature([], [], tree_flatten(call)[1], out_spec, argument_names(examples))
-    tracer.assumptions.frozen = True
     program = ExportedProgram(
         root=root.bodies,
         graph=root.graph,

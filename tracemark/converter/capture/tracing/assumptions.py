@@ -90,17 +90,22 @@ class Assumptions(ShapeEnv):
             self.listener = listener
 
     @contextmanager
-    def scope(self) -> Iterator[None]:
-        """Forget, on leaving, what was assumed about the numbers from data that existed before."""
+    def scope(self, keeps_guards: bool = True) -> Iterator[None]:
+        """Forget, on leaving, what was assumed about the numbers from data that existed before, or about any."""
         facts = {name: getattr(self, name).copy() for name in _FACTS}
-        guards, assertions = len(self.guards), self.num_deferred_runtime_asserts
+        guards, assertions = list(self.guards), self.num_deferred_runtime_asserts
         try:
             yield
         finally:
-            if self.num_deferred_runtime_asserts > assertions:
-                self._return_to(facts, guards)
+            new_guards = self.guards[len(guards) :]
+            if self.num_deferred_runtime_asserts > assertions or (new_guards and not keeps_guards):
+                self.guards = guards
+                self._return_to(facts)
+                with self.unheard():
+                    for guard in new_guards if keeps_guards else ():
+                        self.evaluate_expr(guard.expr)
 
-    def _return_to(self, facts: dict[str, Any], guard_count: int) -> None:
+    def _return_to(self, facts: dict[str, Any]) -> None:
         inner = self.var_to_range.keys() - facts["var_to_range"].keys()
         for name in ("replacements", "var_to_range"):
             facts[name] |= {symbol: fact for symbol, fact in getattr(self, name).items() if symbol in inner}
@@ -110,10 +115,6 @@ class Assumptions(ShapeEnv):
         self.arithmetic.clear()
         for name in _CACHED:
             getattr(ShapeEnv, name).cache_clear()
-        new_guards, self.guards = self.guards[guard_count:], self.guards[:guard_count]
-        with self.unheard():
-            for guard in new_guards:
-                self.evaluate_expr(guard.expr)
 
     def _evaluate_expr(self, orig_expr: sympy.Basic, *args: Any, **kwargs: Any) -> sympy.Basic:
         known = len(self.guards)

@@ -7,13 +7,14 @@ one needs no guards of its own.
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tracemark.converter.capture.tracing.layouts import SYMBOLIC, Layout
+from tracemark.converter.capture.tracing.shape_rules import NEW_TENSORS, VIEWS
 from tracemark.converter.fx.schemas import changes_view_in_place, has_out, is_composite
 from tracemark.converter.fx.torch_private import (
     DispatchKey,
@@ -22,6 +23,7 @@ from tracemark.converter.fx.torch_private import (
     OpOverload,
     SetExcludeDispatchKey,
     ShapeEnv,
+    TorchDispatchMode,
     new_fake_mode,
     no_dispatch,
     no_python_dispatcher,
@@ -29,33 +31,10 @@ from tracemark.converter.fx.torch_private import (
     storage_id,
 )
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+PLAIN_TYPES = (FakeTensor, Tensor, torch.nn.Parameter)
 
 _META = torch.device("meta")
 _MEASUREMENTS = ("nonzero_memo", "item_memo", "unique_memo", "unique_consecutive_memo")
-
-
-@dataclass(frozen=True, slots=True)
-class Layout:
-    """All that there is to a fake tensor, apart from the memory that it shares."""
-
-    dtype: torch.dtype
-    device: torch.device
-    shape: tuple[Any, ...]
-    strides: tuple[Any, ...]
-    offset: Any = 0
-
-    @staticmethod
-    def of(tensor: Tensor) -> "Layout":
-        device = tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
-        return Layout(tensor.dtype, device, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
-
-    @staticmethod
-    def contiguous(dtype: torch.dtype, device: torch.device, shape: Sequence[Any]) -> "Layout":
-        strides = [1]
-        for size in reversed(shape[1:]):
-            strides.insert(0, strides[0] * torch.sym_max(size, 1))
-        return Layout(dtype, device, tuple(shape), tuple(strides[: len(shape)]))
 
 
 _Rebuild = Callable[[Sequence[FakeTensor]], Any]
@@ -126,7 +105,11 @@ class Fakes:
             return self._compute(op, args, kwargs, tensors)
         if rebuild := self.remembered.get(key):
             return rebuild(tensors)
-        results = self._compute(op, args, kwargs, tensors)
+        rule = NEW_TENSORS.get(op) or VIEWS.get(op)
+        if rule and (layout := rule(*args, **kwargs)):
+            results = self.make(layout, args[0] if op in VIEWS else None)
+        else:
+            results = self._compute(op, args, kwargs, tensors)
         if _depends_only_on_layouts(op) and not self._shape_env.pending_fresh_unbacked_symbols:
             try:
                 self.remembered[key] = self._rebuilder(results, tensors, set())
@@ -174,6 +157,14 @@ class Fakes:
         if result is tensors[bases[0]]:
             return lambda given: given[bases[0]]
         return lambda given: self.make(layout, given[bases[0]])
+
+
+def leave_to_subclass(mode: TorchDispatchMode, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Have a tensor subclass handle an operator. In eager, it sees only the parts of a composite one."""
+    if not is_composite(op):
+        return NotImplemented
+    with mode:
+        return op.decompose(*args, **kwargs)
 
 
 @contextmanager

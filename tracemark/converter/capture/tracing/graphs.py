@@ -16,7 +16,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from tracemark.converter.capture.tracing.assumptions import Assumptions
-from tracemark.converter.capture.tracing.fakes import SYMBOLIC, Fakes, Layout
+from tracemark.converter.capture.tracing.fakes import Fakes
+from tracemark.converter.capture.tracing.layouts import SYMBOLIC, Layout
 from tracemark.converter.capture.tracing.numbers import Recipe, recipe_of, settled, with_recipe
 from tracemark.converter.fx.schemas import aten
 from tracemark.converter.fx.torch_private import FakeTensor, evaluate_with_python, operator_name, storage_id

@@ -16,8 +16,9 @@ from torch.fx import Node
 from tracemark.converter.capture.dynamic_shapes import DynamicAxis
 from tracemark.converter.capture.examples import Examples
 from tracemark.converter.capture.tracing.assumptions import Assumptions
-from tracemark.converter.capture.tracing.fakes import Fakes, Layout
+from tracemark.converter.capture.tracing.fakes import Fakes
 from tracemark.converter.capture.tracing.graphs import GraphBuilder
+from tracemark.converter.capture.tracing.layouts import Layout
 from tracemark.converter.fx.torch_private import (
     ConstantSource,
     DimDynamic,
@@ -30,6 +31,9 @@ from tracemark.converter.fx.torch_private import (
     tree_unflatten,
 )
 from tracemark.errors import UsageError
+
+UNNAMED = "lifted_tensor_"
+"""How the name of a constant starts if no attribute holds it."""
 
 _PREFIXES = {InputKind.PARAMETER: "p_", InputKind.BUFFER: "b_", InputKind.CONSTANT_TENSOR: "c_"}
 _CONSTANTS = (bool, int, float, str, type(None))
@@ -48,15 +52,16 @@ class Lifted:
 class Inputs:
     """The placeholders of one trace, and the builder of the graph that they start."""
 
-    def __init__(self, module: nn.Module, fakes: Fakes, assumptions: Assumptions) -> None:
+    def __init__(self, module: nn.Module, fakes: Fakes, assumptions: Assumptions, variables: dict[str, Any]) -> None:
         self.builder = GraphBuilder(fakes, assumptions, self._lift_constant)
         self.lifted: dict[Node, Lifted] = {}
         self.arguments: list[Node] = []
         self.examples: dict[Node, Any] = {}
         """The example's value of each placeholder."""
         self._module, self._fakes, self._assumptions = module, fakes, assumptions
-        self._variables: dict[str, torch.SymInt] = {}
-        self._unnamed = (f"lifted_tensor_{number}" for number in count())
+        self.variables = variables
+        """The symbolic size of each `Dim`, and of each dynamic axis that has no name."""
+        self._unnamed = (f"{UNNAMED}{number}" for number in count())
         self._attribute_names = {id(tensor): name for name, tensor in reversed(list(_plain_tensors(module)))}
         self._last: Node | None = None
         for one in _weights(module):
@@ -81,12 +86,12 @@ class Inputs:
     def _size(self, axis: DynamicAxis, size: int, source: Any) -> Any:
         root = getattr(axis.dim, "root", axis.dim)
         is_derived, name = root is not axis.dim, axis.name or source.name
-        if name not in self._variables:
+        if name not in self.variables:
             start = axis.size_at(0)
             example = (size - start) // (axis.size_at(1) - start)
             source = ConstantSource(name) if is_derived else source
-            self._variables[name] = self._variable(example, source, is_size=axis.axis is not None)
-        variable = self._variables[name]
+            self.variables[name] = self._variable(example, source, is_size=axis.axis is not None)
+        variable = self.variables[name]
         if isinstance(symbol := getattr(variable, "node", None) and variable.node.expr, sympy.Symbol):
             known = self._assumptions.var_to_range[symbol]
             lower = known.lower if root.min is None else root.min
@@ -155,7 +160,7 @@ def _dense_parts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         for attribute in tensor.__tensor_flatten__()[0]:
             if isinstance(inner := getattr(tensor, attribute), Tensor):
                 yield from _dense_parts(f"{name}.{attribute}", inner)
-    elif not tensor.is_quantized and not nn.parameter.is_lazy(tensor):
+    elif tensor.layout == torch.strided and not tensor.is_quantized and not nn.parameter.is_lazy(tensor):
         yield name, tensor
 
 

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 
 from tracemark.converter.capture.tracing.assumptions import Assumptions
-from tracemark.converter.capture.tracing.fakes import SYMBOLIC
+from tracemark.converter.capture.tracing.layouts import SYMBOLIC
 from tracemark.converter.fx.torch_private import METHOD_TO_OPERATOR, SymNode, free_unbacked_symbols, wrap_node
 
 _METHODS = {

@@ -20,9 +20,10 @@ from tracemark.converter.capture.call_stacks import CallStacks
 from tracemark.converter.capture.source_files import Line
 from tracemark.converter.capture.tracing.assumptions import Assumptions
 from tracemark.converter.capture.tracing.example_values import ExampleValues, NoExampleValue, inputs_behind
-from tracemark.converter.capture.tracing.fakes import SYMBOLIC, Fakes
+from tracemark.converter.capture.tracing.fakes import PLAIN_TYPES, Fakes, leave_to_subclass
 from tracemark.converter.capture.tracing.graphs import Meta
 from tracemark.converter.capture.tracing.inputs import Inputs
+from tracemark.converter.capture.tracing.layouts import SYMBOLIC
 from tracemark.converter.capture.tracing.numbers import following_arithmetic
 from tracemark.converter.capture.tracing.sharing import Sharing
 from tracemark.converter.fx import schemas
@@ -40,7 +41,6 @@ from tracemark.converter.fx.torch_private import (
 )
 
 _DEVICE = torch.ops.prim.device.default
-_PLAIN_TYPES = (FakeTensor, Tensor, nn.Parameter)
 _LOOPS_OVER_AN_AXIS = (aten.unbind.int, aten.split.Tensor)
 _ONE_SIDED = (
     "the model was converted only for what this expression gave on the example, and here it gives another value"
@@ -74,6 +74,8 @@ class Guard:
     """Why the line could not be kept for all sizes, if that was tried."""
     fixed: set[sympy.Symbol]
     """The sizes that had become constants once it was assumed."""
+    is_torchs_own: bool = False
+    """Whether torch assumed it to work out an operator's result, so that the model's Python did not see it."""
 
 
 class _Asked(GuardOnDataDependentSymNode):
@@ -86,14 +88,14 @@ def current_tracer() -> "Tracer | None":
 
 
 class Tracer(TorchDispatchMode):
-    """One attempt to trace a module."""
+    """One attempt to trace a module. If it follows an `earlier` one, it has that one's sizes and knows its shapes."""
 
-    def __init__(self, module: nn.Module, stacks: CallStacks, plan: Plan) -> None:
+    def __init__(self, module: nn.Module, stacks: CallStacks, plan: Plan, earlier: "Tracer | None" = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.stacks, self.plan = stacks, plan
-        self.assumptions = Assumptions()
-        self.fakes = Fakes(self.assumptions)
-        self.inputs = Inputs(module, self.fakes, self.assumptions)
+        self.assumptions: Assumptions = earlier.assumptions if earlier else Assumptions()
+        self.fakes: Fakes = earlier.fakes if earlier else Fakes(self.assumptions)
+        self.inputs: Inputs = Inputs(module, self.fakes, self.assumptions, earlier.inputs.variables if earlier else {})
         self.builder = self.inputs.builder
         self.examples = ExampleValues(self.builder, self.inputs.examples)
         self.sharing = Sharing(self.inputs.examples, self.give_up)
@@ -105,7 +107,6 @@ class Tracer(TorchDispatchMode):
         self.loops: list[object] = []
         """The loops whose bodies are being traced."""
         self.is_abandoned = False
-        self.has_read_data = False
         self._suspects: dict[object, str] = {}
         self._reason = ""
         self._op: OpOverload | None = None
@@ -168,7 +169,6 @@ class Tracer(TorchDispatchMode):
 
     def require(self, truth: Any, message: str, meta: Meta | None = None) -> None:
         """Have a run fail unless a symbolic or plain bool is true, and rely on it from here on."""
-        self.has_read_data = True
         self.builder.check(truth, message, meta or self.stacks.meta())
         self.assumptions.take_for_granted(truth)
 
@@ -198,8 +198,8 @@ class Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.is_abandoned:
             raise Retrace
-        if any(kind not in _PLAIN_TYPES for kind in types):
-            return self._on_subclass(func, args, kwargs)
+        if any(kind not in PLAIN_TYPES for kind in types):
+            return leave_to_subclass(self, func, args, kwargs)
         if func.namespace == "profiler":
             return func(*args, **kwargs)
         if func is aten.is_nonzero.default:
@@ -222,7 +222,7 @@ class Tracer(TorchDispatchMode):
         if self._op is None or self._op in _LOOPS_OVER_AN_AXIS:
             self._try_rewriting(is_about_sizes=True)
         fixed = {one for one in self.assumptions.replacements if self.assumptions.replace(one).is_number}
-        self.guards.append(Guard(guard, self.stacks.lines(), self._reason, fixed))
+        self.guards.append(Guard(guard, self.stacks.lines(), self._reason, fixed, self._op is not None))
 
     def asserted(self, condition: sympy.Basic) -> None:
         self._assertions.append(condition)
@@ -284,13 +284,6 @@ class Tracer(TorchDispatchMode):
                 self._answers[asked.cond] = self._answer_as_example(asked.cond)
             finally:
                 self._op = None
-
-    def _on_subclass(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """Leave an operator to a tensor subclass, which in eager sees only what autograd makes of a composite."""
-        if not schemas.is_composite(op) or op is aten.to.dtype_layout:
-            return NotImplemented
-        with self:
-            return op.decompose(*args, **kwargs)
 
     def _note_writes(self, op: OpOverload, args: Any, kwargs: Any) -> None:
         if schemas.changes_shape_in_place(op) and self.builder.node_of(args[0]).graph is not self.builder.region.graph:
