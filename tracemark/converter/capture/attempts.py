@@ -43,6 +43,8 @@ from tracemark.converter.fx.torch_private import (
 from tracemark.errors import TracemarkError
 from tracemark.ir.constants import checksum
 
+_WHOLE_AXIS = (0, 2**63 - 1)
+
 _Run = tuple[TreeSpec, list[Question], list[Attribute]]
 """The structure of what a traced call returned, its comparisons of sizes, and the attributes that it changed."""
 
@@ -56,12 +58,12 @@ def capture(module: nn.Module, examples: Examples, stacks: CallStacks) -> Captur
         with suppress(Retrace):
             try:
                 out_spec, questions, changes = run(tracer)
+                program = assemble(tracer, module, examples, out_spec)
             except TracemarkError:
                 raise
             except Exception as error:
                 tracer.blame(error)
                 raise tracing_error(module, error) from error
-            program = assemble(tracer, module, examples, out_spec)
             note_limits(program, tracer, examples)
             return Capture(program, questions, changes, retracer=_Retracer(module, tracer, run))
 
@@ -158,6 +160,9 @@ def _structure(graph: Graph, bodies: Mapping[str, nn.Module]) -> object:
             described[node] = _structure(body.graph, dict(body.named_children()))
         elif isinstance(value, SYMBOLIC) and not is_from_data(value):
             described[node] = str(settled(value))
+        elif node.target is aten.alias.default or (node.target is aten.slice.Tensor and node.args[2:] == _WHOLE_AXIS):
+            # Indexing leaves these out once it knows more of the sizes, as a later trace does from its start.
+            described[node] = described[node.all_input_nodes[0]]
         else:
             args = node.args[:1] if node.target is aten._assert_scalar.default else node.args
             operands = map_aggregate(

@@ -16,7 +16,7 @@ from tracemark.converter.capture.source_files import is_users_file
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC
 from tracemark.converter.capture.tracing.numbers import is_from_data, settled
 from tracemark.converter.capture.tracing.tracer import current_tracer
-from tracemark.converter.fx.torch_private import sym_log2
+from tracemark.converter.fx.torch_private import assert_async
 
 
 def symbolic(site: Site, function: Any) -> Any:
@@ -90,6 +90,19 @@ def _of_one_number(function: Callable[[Any], Any]) -> Callable[..., Any]:
         return function(_number(args[0])) if is_traced else NotImplemented
 
     return version
+
+
+def _as_tensor_does(name: str, number: Any) -> Any:
+    """Compute a function of a number with the tensor's method of that name, since a program has no other."""
+    result = getattr(torch.scalar_tensor(number, dtype=torch.float64, device="cpu"), name)()
+    assert_async(result.isfinite(), "math domain error")
+    return result.item()
+
+
+def _log2(number: Any) -> Any:
+    # Sizes are rounded to powers of two with this, so it must be exact on them.
+    estimate = torch.scalar_tensor(_as_tensor_does("log2", number), dtype=torch.float64, device="cpu")
+    return torch.where(2 ** estimate.round() == number, estimate.round(), estimate).item()
 
 
 def _len(sized: Any) -> Any:
@@ -167,8 +180,8 @@ _BY_FUNCTION: dict[Any, Callable[..., Any]] = {
     int: _of_one_number(torch.sym_int),
     float: _of_one_number(torch.sym_float),
     math.sqrt: _of_one_number(lambda number: torch.sym_sqrt(torch.sym_float(number))),
-    math.log2: _of_one_number(lambda number: sym_log2(torch.sym_float(number))),
-    math.log: _of_one_number(lambda number: sym_log2(torch.sym_float(number)) * math.log(2)),
+    math.log2: _of_one_number(_log2),
+    **{getattr(math, name): _of_one_number(partial(_as_tensor_does, name)) for name in ("log", "exp", "sin", "cos")},
     math.floor: _of_one_number(math.floor),
     math.ceil: _of_one_number(math.ceil),
     len: _len,

@@ -7,7 +7,7 @@ one needs no guards of its own.
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from tracemark.converter.fx.torch_private import (
     SetExcludeDispatchKey,
     ShapeEnv,
     TorchDispatchMode,
+    in_kernel_invocation,
     new_fake_mode,
     no_dispatch,
     no_python_dispatcher,
@@ -153,10 +154,23 @@ class Fakes:
             raise _Unusual
         if not bases:
             new_storages.add(storage)
-            return lambda given: self.make(layout)
+            return partial(self._copy_of, self.snapshot(result))
         if result is tensors[bases[0]]:
             return lambda given: given[bases[0]]
-        return lambda given: self.make(layout, given[bases[0]])
+        if result.dtype != tensors[bases[0]].dtype:
+            raise _Unusual
+        return lambda given: self._view_of(given[bases[0]], layout)
+
+    def _copy_of(self, tensor: FakeTensor, given: object) -> FakeTensor:
+        # Unlike `make`, this and `_view_of` do no arithmetic on the sizes.
+        with no_python_dispatcher(), in_kernel_invocation(self.mode):
+            copy = tensor._lazy_clone()
+        return FakeTensor(self.mode, copy, tensor.fake_device)
+
+    def _view_of(self, base: FakeTensor, layout: Layout) -> FakeTensor:
+        with no_python_dispatcher(), in_kernel_invocation(self.mode), self._shape_env.suppress_guards():
+            view = base.as_strided(layout.shape, layout.strides, layout.offset)
+        return FakeTensor(self.mode, view, layout.device)
 
 
 def leave_to_subclass(mode: TorchDispatchMode, op: OpOverload, args: Any, kwargs: Any) -> Any:

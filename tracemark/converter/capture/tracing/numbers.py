@@ -96,6 +96,8 @@ def following_arithmetic(shape_env: Assumptions, locate: Callable[[], dict[str, 
             key = name, *[(one.expr, one.pytype) if type(one) is SymNode else one for one in operands]
             if (result := shape_env.arithmetic.get(key)) is None:
                 result = shape_env.arithmetic[key] = compute(*operands)
+            if name == "_pos":
+                return operands[0]
             if (meta := locate()) is None:
                 return result
             given = tuple(wrap_node(one) if type(one) is SymNode else one for one in operands if one is not None)
