@@ -65,6 +65,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 from torch.utils._pytree import (
     TreeSpec,
+    register_pytree_node,
     tree_flatten,
     tree_flatten_with_path,
     tree_leaves,

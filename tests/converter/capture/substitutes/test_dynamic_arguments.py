@@ -54,7 +54,7 @@ FROM_SIZES = {
     "corners": lambda x, h, w: F.interpolate(x, scale_factor=13 / h, mode="bicubic", align_corners=True),
     "area": lambda x, h, w: F.interpolate(x[0], scale_factor=13 / w, mode="area"),
     "affine_grid": lambda x, h, w: [F.affine_grid(x[:, :2, 0, :3], x.shape, one) for one in (False, True)],
-    "unfold": lambda x, h, w: (x.unfold(-1, w // 2, 1), x.unfold(2, h // 2, h // 2)),
+    "unfold": lambda x, h, w: (x.unfold(-1, w // 2, 1), x.repeat(1, 1, 2, 1).unfold(2, h, h)),
     "attention": lambda x, h, w: F.scaled_dot_product_attention(x, x, x, scale=w**-0.5),
     "pad": lambda x, h, w: F.pad(x, (0, 1), value=w),
     "take_along_dim": lambda x, h, w: x.take_along_dim(x[:1].argsort(2), 2),
@@ -79,6 +79,7 @@ def test_tensors_made_from_a_size():
             *(torch.linspace(-1, n, n), torch.logspace(0, 1, n), torch.fft.fftfreq(n), torch.fft.rfftfreq(n, 0.1)),
             *(torch.hann_window(n), torch.hamming_window(n, False, 0.5, 0.4), torch.blackman_window(n)),
             *(torch.bartlett_window(n, periodic=False), torch.as_tensor([n, 2]), x.new_tensor([[n], [2]])),
+            torch.tensor([x[:1], x.sum() + 1]),
         )
 
     assert_matches(make, *((torch.zeros(n),) for n in (6, 9, 2, 1)), dynamic=[(0,)])

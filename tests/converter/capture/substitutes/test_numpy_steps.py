@@ -37,7 +37,9 @@ def test_an_array_shares_the_memory_of_its_tensor():
         a *= 2
         a[:, 1:] = a[:, :-1]
         np.minimum(a, 1, out=a)
-        return y, torch.tensor(copy), torch.tensor(corner)
+        filled = np.zeros_like(a, shape=(2,))
+        filled[0] = corner
+        return y, torch.tensor(filled), torch.tensor(copy), torch.tensor(corner)
 
     assert_matches(write, *rows(5, 8, 1, 0), dynamic=[(0,)])
 
@@ -46,7 +48,7 @@ def test_numpy_on_sizes():
     def scale(x):
         n = x.shape[0]
         widened = x.numpy() / (np.sqrt(n) + 1), x.numpy() / n, np.arange(n) / np.prod(x.shape)
-        half = x[: np.ceil(n / 2).astype(int)]
+        half = x[: int(np.ceil(n / 2))], x[: np.ceil(np.log2(n)).astype(int)], torch.tensor(np.sqrt(n))
         return x / np.sqrt(n), x * np.log(n), x.view(-1, np.prod(x.shape)), half, *map(torch.from_numpy, widened)
 
     assert_matches(scale, *rows(5, 8, 3), dynamic=[(0,)])
@@ -58,6 +60,16 @@ def test_scalars_and_arrays_as_indices():
         return x[is_kept], x[: is_kept.sum()], torch.zeros(is_kept.sum(), 2), x[: math.ceil(is_kept.mean())]
 
     assert_matches(pick, *rows(5, 8), (-torch.ones(3, 4),), dynamic=[(0,)])
+
+
+def test_a_branch_on_an_array_keeps_both_sides():
+    def normalise(x):
+        a = x.numpy()
+        if a.max() > 1:
+            a = a / a.max()
+        return torch.from_numpy(a)
+
+    assert_matches(normalise, (torch.rand(3, 4) + 1,), (torch.rand(5, 4),), dynamic=[(0,)])
 
 
 # Each takes an array of four columns, and its number of rows.

@@ -22,9 +22,7 @@ from tracemark.converter.fx.torch_private import check
 
 
 def stacked(data: Any, dtype: torch.dtype) -> Tensor:
-    """Build a tensor from nested lists of numbers and tensors."""
-    if isinstance(data, Tensor):
-        return data.to(dtype)
+    """Build a tensor from nested lists of numbers, and of tensors that hold one number each."""
     if not isinstance(data, Sequence):
         return as_scalar(data, dtype)
     return torch.stack([stacked(one, dtype) for one in data])
@@ -44,12 +42,13 @@ def _dtype_of(data: Any) -> torch.dtype:
 def from_numbers(data: Any = None, dtype: torch.dtype | None = None, device: Any = None, **options: Any) -> Any:
     if isinstance(data, Tensor) or not is_dynamic(data):
         return NotImplemented
-    return stacked(data, dtype or _dtype_of(data))
+    result = stacked(data, dtype or _dtype_of(data)).to(device)
+    return result.detach().requires_grad_() if options.get("requires_grad") else result.detach()
 
 
 @substitutes(Tensor.new_tensor)
-def new_tensor(like: Tensor, data: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
-    return from_numbers(data, dtype or like.dtype)
+def new_tensor(like: Tensor, data: Any, dtype: torch.dtype | None = None, device: Any = None, **options: Any) -> Any:
+    return from_numbers(data, dtype or like.dtype, device or like.device, **options)
 
 
 def _converted(result: Tensor, dtype: torch.dtype | None = None, device: Any = None, **options: Any) -> Tensor:

@@ -66,8 +66,8 @@ def opaque(size: Size) -> Size:
 
 def take(x: Tensor, axis: int, positions: Tensor) -> Tensor:
     """Return the elements at those positions along an axis, which the axes of `positions` replace."""
-    before = (slice(None),) * (axis % x.ndim)
-    return x[(*before, positions)]
+    index: Any = *[slice(None)] * (axis % x.ndim), positions
+    return x[index]
 
 
 def aligned(table: Tensor, x: Tensor, axis: int) -> Tensor:

@@ -82,7 +82,7 @@ class _Jagged:
     def to_padded_tensor(self, padding: float, output_size: Sequence[Size] | None = None) -> Tensor:
         longest = self.longest if output_size is None else output_size[1]
         check(longest >= 0)
-        positions = self.edges[:-1, None] + torch.arange(longest)
+        positions = self.edges[:-1, None] + torch.arange(longest, device=self.edges.device)
         filled = torch.cat([self.flat, self.flat.new_full((1, *self.flat.shape[1:]), padding)])
         return filled[torch.where(positions < self.edges[1:, None], positions, self.flat.shape[0])]
 

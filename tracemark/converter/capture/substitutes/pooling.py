@@ -88,7 +88,10 @@ def _adaptive(x: Tensor, count: int, output_size: Any) -> list[_Windows | None]:
 
 def _with_known_sizes(pooled: Tensor, axes: Sequence[_Windows | None]) -> Tensor:
     """Give a result the sizes that follow from the input's, in place of its `opaque` ones."""
-    return pooled.expand(*pooled.shape[: -len(axes)], *(one.count if one else 1 for one in axes)).contiguous()
+    for axis, windows in enumerate(axes, pooled.ndim - len(axes)):
+        if windows and is_dynamic(windows.count):
+            pooled = pooled.index_select(axis, torch.arange(windows.count, device=pooled.device))
+    return pooled
 
 
 def _average(x: Tensor, axes: Sequence[_Windows | None], count_padding: bool, divisor: Size | None) -> Tensor:

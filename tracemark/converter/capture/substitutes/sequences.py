@@ -57,7 +57,7 @@ class _Packing:
         is_present = self.is_present
         counts = is_present.sum(1, keepdim=True)
         rows = torch.where(is_present, counts.cumsum(0) - counts + is_present.cumsum(1) - 1, 0)
-        return torch.where(aligned(is_present, data, 0), data[rows], data.new_full((), value))
+        return torch.where(aligned(is_present.to(data.device), data, 0), data[rows], data.new_full((), value))
 
     def reverse(self, padded: Tensor) -> Tensor:
         """Reverse each sequence within its own length."""
@@ -125,7 +125,11 @@ def _recurrent(function: Any, data: Tensor, *arguments: Any, **named: Any) -> An
     batch_sizes, initial, parameters, has_biases, layers, dropout, training, two_way = arguments
     packing, directions = _packing_of(batch_sizes), 2 if two_way else 1
     states = [initial] if isinstance(initial, Tensor) else initial
-    states = [one.expand(layers * directions, packing.lengths.shape[0], -1) for one in states]
+    rows = torch.arange(packing.lengths.shape[0], device=data.device)
+    for one in states:
+        assert_async(batch_sizes[0] == one.shape[1], "the initial state must have a row for each sequence")
+    # torch's layers read the size of the batch from data, and that of the lengths is better known.
+    states = [one.index_select(1, rows) for one in states]
     each = len(parameters) // (layers * directions)
     x, finals = packing.pad(data), []
     for layer in range(layers):
@@ -156,7 +160,7 @@ def _last_memory(
     previous = torch.cat([state[0], history])[torch.arange(packing.steps)]
     gates = functional.linear(x, *weights[0::2]) + functional.linear(previous, *weights[1::2])
     admit, keep, candidate, _ = gates.to(torch.promote_types(x.dtype, torch.float32)).chunk(4, -1)
-    is_present = packing.is_present[..., None]
+    is_present = packing.is_present[..., None].to(x.device)
     admitted = torch.where(is_present, admit.sigmoid() * candidate.tanh(), 0)
     log_kept = functional.pad(torch.where(is_present, functional.logsigmoid(keep), 0), (0, 0, 0, 0, 0, 1))
     return (torch.cat([state[1], admitted]) * log_kept.flip(0).cumsum(0).flip(0).exp()).sum(0).to(x.dtype)

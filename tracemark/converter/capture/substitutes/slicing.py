@@ -52,7 +52,7 @@ def _narrowed(x: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...]] | None:
         if _is_position(item):
             x = x.select(axis, read(item))
             continue
-        if isinstance(item, slice) and item != slice(None):
+        if isinstance(item, slice) and any(one is not None for one in (item.start, item.stop, item.step)):
             step = 1 if item.step is None else read(item.step)
             check(step > 0)
             x, item = aten.slice.Tensor(x, axis, read(item.start), read(item.stop), step), slice(None)

@@ -30,7 +30,7 @@ _TAKE_SIZES = (
 
 @substitutes(Tensor.numpy)
 def to_numpy(tensor: Tensor, *, force: bool = False) -> Any:
-    return stand_in(tensor.resolve_conj() if tensor.is_complex() else tensor)
+    return stand_in(tensor.detach().resolve_conj())
 
 
 @substitutes(Tensor.__array__)

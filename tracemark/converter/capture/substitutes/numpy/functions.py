@@ -43,7 +43,7 @@ _COMPUTING = (
     "median quantile percentile sort argsort searchsorted nonzero argwhere flatnonzero unique bincount "
     "concatenate stack vstack hstack dstack column_stack append meshgrid diag trace "
     "where round around nan_to_num isclose angle dot inner outer tensordot einsum cross "
-    "zeros_like ones_like empty_like full_like linalg.norm linalg.inv linalg.det "
+    "linalg.norm linalg.inv linalg.det "
     "fft.fft fft.ifft fft.rfft fft.irfft fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2 fft.fftshift fft.ifftshift"
 )
 
@@ -118,9 +118,8 @@ for _names, _implementation in ((_REARRANGING, _rearrange), (_COMPUTING, _comput
 @implements(np.flip)
 def flip(m: Any, axis: Any = None) -> Array:
     tensor = to_tensor(m)
-    return Array(
-        mirrored(tensor, list(range(tensor.ndim) if axis is None else normalize_axis_tuple(axis, tensor.ndim)))
-    )
+    axes = range(tensor.ndim) if axis is None else normalize_axis_tuple(axis, tensor.ndim)
+    return Array(mirrored(tensor, list(axes)))
 
 
 implements(np.flipud)(partial(flip, axis=0))
@@ -205,6 +204,15 @@ def full(shape: Any, fill_value: Any, dtype: Any = None) -> Array:
 
 implements(np.zeros, np.empty)(lambda shape, dtype=float: full(shape, 0.0, dtype))
 implements(np.ones)(lambda shape, dtype=float: full(shape, 1.0, dtype))
+
+
+@implements(np.full_like)
+def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Array:
+    return full(to_tensor(a).shape if shape is None else shape, fill_value, dtype or dtype_of(a))
+
+
+implements(np.zeros_like, np.empty_like)(lambda a, *args, **kwargs: full_like(a, 0, *args, **kwargs))
+implements(np.ones_like)(lambda a, *args, **kwargs: full_like(a, 1, *args, **kwargs))
 
 
 @implements(np.eye)

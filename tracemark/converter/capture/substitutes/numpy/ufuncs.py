@@ -25,7 +25,6 @@ from tracemark.converter.capture.substitutes.numpy.values import (
     torch_dtype,
 )
 from tracemark.converter.capture.substitutes.table import refuse
-from tracemark.converter.fx.torch_private import sym_log2
 
 _SAME_NAMES = (
     "add subtract multiply divide floor_divide remainder fmod float_power negative absolute square sqrt matmul "
@@ -47,7 +46,7 @@ _ON_TENSORS: dict[np.ufunc, Callable[..., Tensor]] = {
     np.left_shift: torch.bitwise_left_shift,
     np.right_shift: torch.bitwise_right_shift,
     np.conjugate: lambda x: x.conj_physical().clone(),
-    np.reciprocal: lambda x: x.reciprocal(),
+    np.reciprocal: torch.reciprocal,
     np.sign: lambda x: torch.where(x.isnan(), x, x.sgn()),
 }
 _ON_NUMBERS: dict[np.ufunc, Callable[..., Any]] = {
@@ -67,7 +66,6 @@ _ON_NUMBERS: dict[np.ufunc, Callable[..., Any]] = {
     np.maximum: torch.sym_max,
     np.minimum: torch.sym_min,
     np.sqrt: torch.sym_sqrt,
-    np.log2: sym_log2,
     np.less: operator.lt,
     np.less_equal: operator.le,
     np.greater: operator.gt,

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tracemark.converter.capture.substitutes.creation import stacked
 from tracemark.converter.capture.substitutes.dynamic_numbers import SYMBOLIC, as_scalar, holds
 from tracemark.converter.capture.substitutes.table import refuse
+from tracemark.converter.fx.torch_private import register_pytree_node
 from tracemark.ir.types import dtype_name
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -141,14 +141,19 @@ class StandIn:
         raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        refuse_numpy("code that reads a NumPy array's data directly, as other libraries do,")
+        refuse(
+            "code that reads a NumPy array's data directly, as other libraries do, cannot be converted. Write this "
+            "step with torch's functions. If it fills another array, make that one with `np.zeros_like(a, shape=...)`"
+        )
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return call(function, *args, **kwargs)
 
     def _operator(self, ufunc: np.ufunc, *others: Any) -> Any:
-        # A scalar leaves an operator to a tensor on its right.
-        return NotImplemented if not self.ndim and holds(others, Tensor) else call(ufunc, self, *others)
+        # A scalar leaves an operator to a tensor on its right, and equals nothing that is not a number.
+        if not self.ndim and holds(others, (Tensor, str, type(None))):
+            return NotImplemented
+        return call(ufunc, self, *others)
 
     def _reflected(self, ufunc: np.ufunc, other: Any) -> Any:
         return call(ufunc, other, self)
@@ -222,6 +227,10 @@ class Scalar(StandIn):
 
     shape = ()
 
+    def __new__(cls, number: Any, dtype: np.dtype[Any] | None = None) -> Any:
+        # Code that copies a symbolic number as `type(number)(node)` gets an ordinary one.
+        return cls.__bases__[-1](number) if dtype is None else super().__new__(cls)
+
     def __init__(self, number: Any, dtype: np.dtype[Any]) -> None:
         self.node, self.dtype, self._number = number.node, dtype, number
 
@@ -235,7 +244,7 @@ class Scalar(StandIn):
     tolist = item
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Any:
-        exact = {"int64": torch.sym_int, "float64": torch.sym_float}.get(np.dtype(dtype).name)
+        exact: Any = {"int64": torch.sym_int, "float64": torch.sym_float}.get(np.dtype(dtype).name)
         if exact and self.dtype.kind != "b":
             return scalar(exact(self._number), np.dtype(dtype))
         return super().astype(dtype)
@@ -246,6 +255,9 @@ for _name, _ufunc in (_ARITHMETIC | _OTHER_OPERATORS).items():
 for _name, _ufunc in _ARITHMETIC.items():
     setattr(StandIn, f"__r{_name}__", partialmethod(StandIn._reflected, _ufunc))
     setattr(Array, f"__i{_name}__", partialmethod(Array._in_place, _ufunc))
+
+# This lets a branch or a loop give an array, as it can a tensor.
+register_pytree_node(Array, lambda array: ([array.tensor], None), lambda tensors, _: Array(*tensors))
 
 _SCALAR_CLASSES = {kind: type(Scalar.__name__, (Scalar, kind), {}) for kind in SYMBOLIC}
 
@@ -292,7 +304,9 @@ def to_tensor(value: Any) -> Tensor:
     dtype = torch_dtype(dtype_of(value))
     if not is_traced(value):
         return torch.tensor(np.array(value, order="C"), dtype=dtype)
-    return stacked(list(map(to_tensor, value)) if isinstance(value, list | tuple) else value, dtype)
+    if isinstance(value, list | tuple):
+        return torch.stack([to_tensor(one).to(dtype) for one in value])
+    return as_scalar(value, dtype)
 
 
 def to_python(value: Any) -> Any:
