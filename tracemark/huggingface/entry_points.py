@@ -47,19 +47,15 @@ class Entry:
 
 def export_entry(model: Model, entry: Entry) -> tuple[ExportedProgram, torch.nn.Module]:
     """Export an entry point, and return the program with the module that it was exported from."""
-    # A named Dim fails the export on any bound that the model puts on it, so the sizes are named afterwards.
     axes = [entry.axes[name] for name in entry.examples]
     dynamic = tuple(
-        {index: Dim.AUTO if axis in OPTIONAL_AXES else Dim.DYNAMIC for index, axis in enumerate(one) if axis}
-        for one in axes
+        {index: Dim.AUTO if axis in OPTIONAL_AXES else axis for index, axis in enumerate(one) if axis} for one in axes
     )
     # The records name each op's class, which for the outermost ops is the model's.
     namesake = type(type(model).__name__, (_Exported,), {"__module__": type(model).__module__})
     module = namesake(model, entry)
-    try:
-        program = export(module, tuple(entry.examples.values()), dynamic_shapes=(dynamic,))
-    except Exception as error:
-        raise ConversionError(f"torch.export cannot trace {type(model).__name__}{place_and_cause(error)}") from error
+    program = export(module, tuple(entry.examples.values()), dynamic_shapes=(dynamic,))
+    # Dim.AUTO takes no name.
     program.graph_module.meta["custom"][SIZE_NAMES_KEY] = {
         str(size.node.expr): axis
         for one, names in zip(user_inputs(program), axes, strict=True)
@@ -89,13 +85,7 @@ class _Exported(torch.nn.Module):
         self._entry = entry
 
     def forward(self, *tensors: Tensor) -> Tensors:
-        inputs = dict(zip(self._entry.examples, tensors, strict=True))
-        sizes: dict[str, int] = {}
-        for name, tensor in inputs.items():
-            for axis, size in zip(self._entry.axes[name], tensor.shape, strict=False):
-                if axis:
-                    torch._check(size == sizes.setdefault(axis, size))
-        return self._entry.run(inputs)
+        return self._entry.run(dict(zip(self._entry.examples, tensors, strict=True)))
 
 
 @dataclass(frozen=True, slots=True)

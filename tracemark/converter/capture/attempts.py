@@ -6,6 +6,7 @@ branch or a loop turns out not to be keepable, or if the module differentiates s
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -102,7 +103,7 @@ class _Retracer:
                 return is_same
         first, expected = self._first, self._expected()
         # What this attempt learns is about a case that the program may not even accept.
-        plan = Plan(lambda frame, is_about_sizes: False, dict(first.plan.one_sided), first.plan.uses_autograd)
+        plan = replace(first.plan, rewrite=lambda frame, is_about_sizes: False, one_sided=dict(first.plan.one_sided))
         tracer, remembered = Tracer(self._module, first.stacks, plan, first), dict(first.fakes.remembered)
         first.fakes.forget_measurements()
         try:

@@ -120,7 +120,11 @@ class ProgramWalker(Walker):
         theirs = [1 if _is_guarded_to_one(size) else self._sizes.size(size) for size in expected.shape]
         if isinstance(value, Value) and value.dtype == expected.dtype and list(value.shape) == theirs:
             return value
-        if not isinstance(value, Value) or value.dtype != expected.dtype or not _may_match(value, expected):
+        if (
+            not isinstance(value, Value)
+            or value.dtype != expected.dtype
+            or not _may_match(value, expected, not self.enclosing_bodies)
+        ):
             found = value.type if isinstance(value, Value) else type(value).__name__
             raise _WrongResult(f"its lowering gives {found} where the export has {TensorType.of(expected)}")
         shape = list(value.shape)
@@ -139,10 +143,10 @@ def _is_guarded_to_one(size: int | torch.SymInt) -> bool:
     return isinstance(size, torch.SymInt) and example_size(size) == 1 and statically_known_true(size == 1)
 
 
-def _may_match(value: Value, expected: torch.Tensor) -> bool:
+def _may_match(value: Value, expected: torch.Tensor, runs_on_example: bool) -> bool:
     def agrees(ours: Dim, size: Any) -> bool:
         example = example_size(size)
-        return example is None or dims.example(ours) in (None, example)
+        return example is None or not runs_on_example or dims.example(ours) in (None, example)
 
     return value.rank == expected.ndim and all(map(agrees, value.shape, expected.shape))
 

@@ -23,7 +23,7 @@ def narrowing_report(program: ExportedProgram, sizes: Iterable[Symbol], conditio
     """Return a message for each line that kept only the example's case, and one that lists the narrowed axes."""
     custom = program.graph_module.meta.get("custom", {})
     axes = [*custom.get(FIXED_KEY, ()), *_bounds({size.name: size for size in sizes}, conditions)]
-    heading = "the converted model takes fewer sizes than dynamic_shapes allows:"
+    heading = "the converted model does not take every size of its dynamic axes:"
     return [*custom.get(ONE_SIDED_KEY, ()), *(["\n  ".join([heading, *axes])] if axes else [])]
 
 

@@ -1,10 +1,7 @@
 """A `while` on the data, and a `for` over a dynamic length, stay loops in the graph."""
 
-import math
-
 import pytest
 import torch
-from torch import nn
 
 import tracemark
 from tests.helpers.parity import Function, assert_matches, convert, export, op_kinds
@@ -159,24 +156,3 @@ def test_a_for_loop_that_cannot_be_kept_names_its_line_and_the_reason():
     automatic = tracemark.export(Function(by_name), ROWS[0], dynamic_shapes=(({0: torch.export.Dim.AUTO},),))
     with pytest.warns(TracemarkWarning, match=r"axis 0 .* is fixed at 4, because .*test_loops.py:\d+"):
         tracemark.Converter().add_exported_program(automatic).convert()
-
-
-def shorter_side(x):
-    height, width = x.shape
-    if height <= width:
-        size = 4, int(4 * width / height)
-    else:
-        size = int(4 * height / width), 4
-    return nn.functional.interpolate(x[None, None], size, mode="bilinear")
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        shorter_side,
-        lambda x: x[: int(x.shape[0] * 0.7)] / math.sqrt(x.shape[1]) * float(len(x)),
-        lambda x: x.new_ones(int(math.log2(x.shape[0])) + (2 if x.shape[1] % 2 == 0 else 5)),
-    ],
-)
-def test_python_numbers_stay_dynamic(function):
-    assert_matches(function, *[(torch.randn(shape),) for shape in ((5, 8), (9, 4), (7, 7), (10, 3))], dynamic=[(0, 1)])

@@ -3,6 +3,8 @@
 import ast
 from collections.abc import Iterable, Iterator, Sequence
 
+from tracemark.converter.capture.source_files import is_users_file
+
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _ON_NUMBERS = frozenset({"int", "float", "round", "min", "max", "abs", "len", "floor", "ceil", "sqrt"})
 
@@ -83,8 +85,14 @@ def failure_message(node: ast.stmt) -> str:
     return ast.unparse(node)
 
 
-def only_chooses_numbers(node: ast.If | ast.IfExp) -> bool:
-    """Return whether both sides of a branch seem to be arithmetic, so that a test of sizes can keep them cheaply."""
+def is_check(node: ast.If) -> bool:
+    return always_raises(node.body) or always_raises(node.orelse)
+
+
+def keeps_sizes(node: ast.If | ast.IfExp, path: str) -> bool:
+    """Return whether a branch keeps both sides if it tests sizes: in the user's own file, or if it is arithmetic."""
+    if is_users_file(path):
+        return not (isinstance(node, ast.If) and is_check(node))
     sides = [node.body, node.orelse] if isinstance(node, ast.IfExp) else [*node.body, *node.orelse]
 
     def is_arithmetic(one: ast.AST) -> bool:

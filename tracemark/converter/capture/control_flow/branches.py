@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 
@@ -18,13 +19,17 @@ from tracemark.converter.capture.control_flow.regions import (
     written_from_outside,
 )
 from tracemark.converter.capture.tracing.graphs import Region
-from tracemark.converter.capture.tracing.layouts import SYMBOLIC, Layout
+from tracemark.converter.capture.tracing.layouts import SYMBOLIC, Layout, expression_of
 from tracemark.converter.capture.tracing.numbers import indicator, is_from_data, settled
 from tracemark.converter.capture.tracing.tracer import Tracer
 from tracemark.converter.fx.torch_private import tree_flatten, tree_unflatten
 
 Joined = Callable[[], Any]
 """A function that gives a value after the branch, once that is finished."""
+
+
+class NeedsCond(Exception):
+    """A test of sizes does more than choose between numbers."""
 
 
 class Branch:
@@ -40,12 +45,21 @@ class Branch:
         self._pairs: list[tuple[Any, Any]] = []
         self._results: list[Tensor] = []
         self._joined: dict[tuple[int, int], tuple[Joined, Any, Any]] = {}
+        self._stand_ins: dict[Any, Any] = {}
 
     @contextmanager
     def side(self, is_taken: bool) -> Iterator[None]:
-        with tracing_in(self._tracer, self._regions[not is_taken]):
-            if is_from_data(self._test) and not self._tracer.builder.is_a_bool_from_data(self._test):
-                self._tracer.assumptions.take_for_granted(self._test if is_taken else torch.sym_not(self._test))
+        tracer, test = self._tracer, self._test
+        is_on_sizes = isinstance(test, torch.SymBool) and not is_from_data(test)
+        lacks_example = is_on_sizes and test.node.hint != is_taken and not self._only_chooses_numbers
+        with tracing_in(tracer, self._regions[not is_taken], self._site if lacks_example else None):
+            # The example's sizes would mislead torch on the side that they do not take.
+            for symbol in sorted(test.node.expr.free_symbols, key=str) if lacks_example else ():
+                size = tracer.builder.operand(tracer.assumptions.number(symbol), tracer.stacks.meta())
+                stand_in = tracer.assumptions.stand_in_for(symbol)
+                tracer.builder.region.numbers[stand_in], self._stand_ins[stand_in] = size, symbol
+            if is_from_data(test) and not tracer.builder.is_a_bool_from_data(test):
+                tracer.assumptions.take_for_granted(test if is_taken else torch.sym_not(test))
             yield
 
     def discard(self) -> None:
@@ -66,7 +80,7 @@ class Branch:
         if not self._pairs and not any(len(region.graph.nodes) for region in regions):
             return
         if self._only_chooses_numbers:
-            raise Mismatch("a tensor that a test of sizes decides")
+            raise NeedsCond
         # An ONNX `If` needs a result, even if it is there only for the checks inside.
         pairs = self._pairs or [(True, False)]
         results = self._sides_results(pairs)
@@ -125,7 +139,8 @@ class Branch:
         self._tracer.suspect(self._site, "a Python number that it sets is used where only a constant can be")
         if not self._only_chooses_numbers:
             return self._pass_out(first, second)
-        is_first = indicator(test)
+        if (is_first := indicator(test)) is None:
+            raise NeedsCond
         return lambda: first * is_first + second * (1 - is_first)
 
     def _pass_out(self, first: Any, second: Any) -> Joined:
@@ -152,10 +167,12 @@ class Branch:
     def _covering(self, first: Tensor, second: Tensor) -> Tensor:
         """Make a tensor that has a new symbol for each size on which two differ."""
         shape = []
-        for size, other in zip(first.shape, second.shape, strict=True):
-            if not _are_equal(size, other):
+        for pair in zip(first.shape, second.shape, strict=True):
+            size, other = (sympy.sympify(expression_of(one)).xreplace(self._stand_ins) for one in pair)
+            if size != other:
                 self._tracer.suspect(self._site, "its sides give different shapes, and later code needs to know which")
-            shape.append(size if _are_equal(size, other) else self._tracer.assumptions.new_size())
+            known = self._tracer.assumptions
+            shape.append(settled(known.number(size)) if size == other else known.new_size())
         return self._tracer.fakes.make(Layout.contiguous(first.dtype, first.device, shape))
 
 

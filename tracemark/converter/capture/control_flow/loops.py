@@ -117,9 +117,8 @@ class Loop:
         tracer = self._tracer
         for _ in range(_MOST_TRACES):
             region = Region()
-            tracer.loops.append(self._site)
             try:
-                with tracing_in(tracer, region):
+                with tracing_in(tracer, region, without_example=self._site):
                     fakes = [self._general(one) for one in self._carried.values()]
                     fakes += [self._make(one.dtype, one.device, one.shape[1:]) for one in tensors]
                     arguments = [tracer.builder.placeholder("carried", fake) for fake in fakes]
@@ -133,8 +132,6 @@ class Loop:
             except Exception:
                 region.discard()
                 raise
-            finally:
-                tracer.loops.pop()
             region.discard()
             self._carried = {key: self._from_outside(one) for key, one in widened.items()}
         raise Mismatch("more general after every step")

@@ -33,15 +33,20 @@ class Mismatch(Exception):
 
 
 @contextmanager
-def tracing_in(tracer: Tracer, region: Region) -> Iterator[None]:
-    """Trace into a region, and keep what is learnt there from being relied on outside."""
+def tracing_in(tracer: Tracer, region: Region, without_example: object = None) -> Iterator[None]:
+    """Trace into a region, and keep what is learnt there from being relied on outside.
+
+    `without_example` is the region's site if the example cannot stand for it, as for all the steps of a loop.
+    """
     fakes, assumptions = tracer.fakes, tracer.assumptions
     remembered, assertions = dict(fakes.remembered), assumptions.num_deferred_runtime_asserts
     fakes.forget_values()
+    outside, tracer.without_example = tracer.without_example, without_example or tracer.without_example
     try:
         with tracer.builder.inside(region), assumptions.scope():
             yield
     finally:
+        tracer.without_example = outside
         fakes.forget_values()
         fakes.forget_measurements()
         if assumptions.num_deferred_runtime_asserts > assertions:

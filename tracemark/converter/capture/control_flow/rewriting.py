@@ -20,7 +20,7 @@ from torch import nn
 
 from tracemark.converter.capture.call_stacks import CallStacks, is_block
 from tracemark.converter.capture.control_flow import builtin_functions
-from tracemark.converter.capture.control_flow.analysis import only_chooses_numbers, own_nodes
+from tracemark.converter.capture.control_flow.analysis import keeps_sizes, own_nodes
 from tracemark.converter.capture.control_flow.syntax import NotRewritable, Transformer
 
 _COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
@@ -53,7 +53,7 @@ class Rewrites:
         path = _nodes_around(self._tree(code), position)
         functions = [one for one in path if isinstance(one, ast.FunctionDef | ast.Lambda)]
         is_found = functions and getattr(functions[-1], "name", "<lambda>") == code.co_name
-        if not is_found or (is_about_sizes and not _may_keep_sizes(path)):
+        if not is_found or (is_about_sizes and not _may_keep_sizes(path, code.co_filename)):
             self._declined.add(place)
             return False
         classes = [one.name for one in path if isinstance(one, ast.ClassDef)]
@@ -138,16 +138,16 @@ def _nodes_around(tree: ast.AST, position: tuple[Any, ...]) -> list[ast.AST]:
     return []
 
 
-def _may_keep_sizes(path: Sequence[ast.AST]) -> bool:
+def _may_keep_sizes(path: Sequence[ast.AST], file: str) -> bool:
     """Return whether the innermost statement has something that can keep sizes dynamic once it is rewritten."""
     statement = next(one for one in reversed(path) if isinstance(one, ast.stmt | ast.Lambda))
-    if isinstance(statement, ast.For) or (isinstance(statement, ast.If) and only_chooses_numbers(statement)):
+    if isinstance(statement, ast.For) or (isinstance(statement, ast.If) and keeps_sizes(statement, file)):
         return True
     for node in own_nodes(one for one in ast.iter_child_nodes(statement) if isinstance(one, ast.expr)):
         name = isinstance(node, ast.Call) and (getattr(node.func, "id", None) or getattr(node.func, "attr", None))
         if name in builtin_functions.NAMES and node in path:
             return True
-        if isinstance(node, ast.ListComp) or (isinstance(node, ast.IfExp) and only_chooses_numbers(node)):
+        if isinstance(node, ast.ListComp) or (isinstance(node, ast.IfExp) and keeps_sizes(node, file)):
             return True
     return False
 

@@ -7,15 +7,15 @@ the original, with the same variables. It returns None, or an `Exit` if it reach
 import dis
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from tracemark.converter.capture.control_flow.branches import Branch, Joined, either
+from tracemark.converter.capture.control_flow.branches import Branch, Joined, NeedsCond, either
 from tracemark.converter.capture.control_flow.regions import UNUSED, Mismatch
 from tracemark.converter.capture.control_flow.variables import UNBOUND, Calling, Place, PythonState
-from tracemark.converter.capture.source_files import is_machinery, portable_name
+from tracemark.converter.capture.source_files import is_machinery, is_users_file, portable_name
 from tracemark.converter.capture.tracing.example_values import NoExampleValue
 from tracemark.converter.capture.tracing.numbers import is_from_data
 from tracemark.converter.capture.tracing.tracer import Tracer, current_tracer, truth_of_tensor
@@ -102,12 +102,16 @@ def if_(site: Site, test: Any, on_true: Block | None, on_false: Block | None) ->
     return _both_sides(tracer, site, test, (on_true, on_false))
 
 
-def and_(site: Site, left: Any, right: Block) -> Any:
-    return if_(site, truth(left), right, Calling(lambda: False if isinstance(left, torch.SymBool) else left))
+def and_(site: Site, left: Any, right: Block, keeps_sizes: bool) -> Any:
+    return if_(
+        site, truth(left, keeps_sizes), right, Calling(lambda: False if isinstance(left, torch.SymBool) else left)
+    )
 
 
-def or_(site: Site, left: Any, right: Block) -> Any:
-    return if_(site, truth(left), Calling(lambda: True if isinstance(left, torch.SymBool) else left), right)
+def or_(site: Site, left: Any, right: Block, keeps_sizes: bool) -> Any:
+    return if_(
+        site, truth(left, keeps_sizes), Calling(lambda: True if isinstance(left, torch.SymBool) else left), right
+    )
 
 
 def then(site: Site, exit: Exit | None, rest: Block) -> Exit | None:
@@ -117,7 +121,7 @@ def then(site: Site, exit: Exit | None, rest: Block) -> Exit | None:
     left = False
     for flag in exit.flags.values():
         left = either(left, flag)
-    return if_(site, truth(left), Calling(exit.taken), rest)  # type: ignore[no-any-return]
+    return if_(site, truth(left, keeps_sizes=True), Calling(exit.taken), rest)  # type: ignore[no-any-return]
 
 
 def result(exit: Exit) -> Any:
@@ -133,7 +137,9 @@ def _both_sides(tracer: Tracer, site: Site, test: Any, blocks: tuple[Block | Non
     state = PythonState(*blocks)  # type: ignore[arg-type]
     if name := state.iterator():
         tracer.give_up(site, f"it can reach the iterator {name!r}, whose steps cannot be undone")
-    branch = Branch(tracer, site, test, only_chooses_numbers=not is_from_data(test))
+    branch = Branch(
+        tracer, site, test, only_chooses_numbers=not is_from_data(test) and site not in tracer.plan.need_cond
+    )
     results, changes = [], []
     for is_taken, block in zip((True, False), blocks, strict=True):
         try:
@@ -154,17 +160,29 @@ def _both_sides(tracer: Tracer, site: Site, test: Any, blocks: tuple[Block | Non
             values[place] = _join_place(tracer, site, branch, state, place, sides, results)
         subject = "a tensor"
         branch.finish()
-    except (Mismatch, NotImplementedError) as mismatch:
+    except NeedsCond:
+        _retrace_with_cond(tracer, site)
+    except Mismatch as mismatch:
         tracer.give_up(site, f"{subject} is {mismatch}")
     state.assign({place: value() for place, value in values.items()})
     return joined()
+
+
+def _retrace_with_cond(tracer: Tracer, site: Site) -> NoReturn:
+    # A library's tests of sizes mostly pick shortcuts, and a branch for each would keep its layers from being fused.
+    if not is_users_file(site.path):
+        tracer.give_up(site, "")
+    tracer.plan.need_cond.add(site)
+    tracer.retrace()
 
 
 def _refuse_side(tracer: Tracer, site: Site, test: Any, side: bool, error: Exception) -> None:
     """Have a run fail if it takes a side that raised an error while it was traced."""
     tracer.blame_unbound(error)
     if not is_from_data(test):
-        tracer.give_up(site, "one of its sides fails on the example's sizes")
+        if site not in tracer.plan.need_cond:
+            _retrace_with_cond(tracer, site)
+        tracer.give_up(site, f"one of its sides raises {error_summary(error)}")
     message = str(error) or type(error).__name__
     if not _is_deliberate(error):
         try:

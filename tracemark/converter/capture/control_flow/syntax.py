@@ -21,9 +21,10 @@ from tracemark.converter.capture.control_flow.analysis import (
     collected_lists,
     declared,
     failure_message,
+    is_check,
+    keeps_sizes,
     may_leave,
     names_read_first,
-    only_chooses_numbers,
     own_nodes,
 )
 from tracemark.converter.capture.control_flow.statements import Exit, Site
@@ -67,7 +68,7 @@ class Transformer(ast.NodeTransformer):
         result: list[ast.stmt] = []
         for index, node in enumerate(body):
             rest = body[index + 1 :]
-            if isinstance(node, ast.If) and rest and not _is_check(node):
+            if isinstance(node, ast.If) and rest and not is_check(node):
                 # If one side always leaves, the rest belongs to the other, and no flag has to say so.
                 if always_leaves(node.body):
                     return result + self._statements([_with(node, orelse=[*node.orelse, *rest])])
@@ -102,11 +103,11 @@ class Transformer(ast.NodeTransformer):
         return [*definitions, ast.Return(call) if leaves else ast.Expr(call)]
 
     def visit_If(self, node: ast.If) -> Any:
-        if _is_check(node):
+        if is_check(node):
             wanted = not always_raises(node.body)
             test = self._expected(node.test, wanted, failure_message((node.orelse if wanted else node.body)[-1]))
             return ast.If(test, self._statements(node.body), self._statements(node.orelse))
-        leaves, test = may_leave([node]), self._test(node.test, only_chooses_numbers(node))
+        leaves, test = may_leave([node]), self._test(node.test, keeps_sizes(node, self._path))
         definitions, blocks = self._blocks(node, node.body, node.orelse)
         call = self._call(node.test, statements.if_, self._site(node.test), test, *blocks)
         return self._statement(node, definitions, call, leaves)
@@ -176,7 +177,7 @@ class Transformer(ast.NodeTransformer):
     def visit_IfExp(self, node: ast.IfExp) -> Any:
         if _assigns(node):
             return self.generic_visit(node)
-        test = self._test(node.test, only_chooses_numbers(node))
+        test = self._test(node.test, keeps_sizes(node, self._path))
         sides = (self._deferred(self.visit(one), node) for one in (node.body, node.orelse))
         return self._call(node.test, statements.if_, self._site(node), test, *sides)
 
@@ -222,13 +223,13 @@ class Transformer(ast.NodeTransformer):
             node.value = self._call(node.value, builtin_functions.indexable, self._site(node), node.value)
         return node
 
-    def _test(self, node: ast.expr, keeps_sizes: bool = False) -> ast.expr:
+    def _test(self, node: ast.expr, on_sizes: bool = False) -> ast.expr:
         """Rewrite an expression of which only the truth matters, into one that gives a plain or a symbolic bool."""
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
-            return self._call(node, statements.negation, self._test(node.operand, keeps_sizes))
+            return self._call(node, statements.negation, self._test(node.operand, on_sizes))
         if isinstance(node, ast.BoolOp) and not _assigns(node):
-            return self._connected(node, self._test)
-        return self._call(node, statements.truth, self.visit(node), ast.Constant(keeps_sizes))
+            return self._connected(node, lambda one: self._test(one, on_sizes), on_sizes)
+        return self._call(node, statements.truth, self.visit(node), ast.Constant(on_sizes))
 
     def _expected(self, node: ast.expr, wanted: bool, message: str) -> ast.expr:
         """Rewrite a test whose other outcome raises an error, into one that gives a plain bool."""
@@ -238,12 +239,14 @@ class Transformer(ast.NodeTransformer):
             return _with(node, values=[self._expected(one, wanted, message) for one in node.values])
         return self._call(node, statements.expect, self._test(node), ast.Constant(wanted), ast.Constant(message))
 
-    def _connected(self, node: ast.BoolOp, rewrite: Callable[[ast.expr], ast.expr]) -> ast.expr:
+    def _connected(self, node: ast.BoolOp, rewrite: Callable[[ast.expr], ast.expr], on_sizes: bool = False) -> ast.expr:
         function = statements.and_ if isinstance(node.op, ast.And) else statements.or_
         result = rewrite(node.values[-1])
         for left in reversed(node.values[:-1]):
             site = self._site(left)
-            result = self._call(left, function, site, rewrite(left), self._deferred(result, node))
+            result = self._call(
+                left, function, site, rewrite(left), self._deferred(result, node), ast.Constant(on_sizes)
+            )
         return result
 
     def _deferred(self, value: ast.expr, at: ast.AST) -> ast.expr:
@@ -268,10 +271,6 @@ class _Test(ast.Expr):
     def __init__(self, value: ast.expr) -> None:
         super().__init__(value)
         ast.copy_location(self, value)
-
-
-def _is_check(node: ast.If) -> bool:
-    return always_raises(node.body) or always_raises(node.orelse)
 
 
 def _assigns(node: ast.expr) -> bool:

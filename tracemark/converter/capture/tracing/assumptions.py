@@ -18,6 +18,7 @@ from tracemark.converter.fx.torch_private import (
     int_oo,
     statically_known_true,
 )
+from tracemark.converter.shapes.input_sizes import TRACING_LOWER_BOUND
 
 _FACTS = ("axioms", "divisible", "size_like", "replacements", "var_to_range")
 _CACHED = (
@@ -70,6 +71,16 @@ class Assumptions(ShapeEnv):
             self.constrain_symbol_range(number.node.expr, min(lowest), max(highest))
         return number
 
+    def stand_in_for(self, symbol: sympy.Symbol) -> sympy.Symbol:
+        """Replace an input size, until the scope ends, by a symbol that has no example and is not assumed to be 2."""
+        bounds, stand_in = self.var_to_range[symbol], self.create_unbacked_symint().node.expr
+        self.pending_fresh_unbacked_symbols.clear()
+        self.constrain_symbol_range(stand_in, 0 if bounds.lower == TRACING_LOWER_BOUND else bounds.lower, bounds.upper)
+        self.replacements[symbol] = stand_in
+        self.num_deferred_runtime_asserts += 1
+        self._forget_results()
+        return stand_in
+
     def known_value(self, truth: torch.SymBool) -> bool | None:
         """Return a symbolic bool's value if what is assumed settles it."""
         value = self._maybe_evaluate_static(truth.node.expr)
@@ -110,6 +121,9 @@ class Assumptions(ShapeEnv):
         for name in ("replacements", "var_to_range"):
             facts[name] |= {symbol: fact for symbol, fact in getattr(self, name).items() if symbol in inner}
         vars(self).update(facts)
+        self._forget_results()
+
+    def _forget_results(self) -> None:
         self._version_counter += 1
         self._replacements_version_counter += 1
         self.arithmetic.clear()

@@ -59,12 +59,12 @@ def settled(number: Any) -> Any:
 
 
 def indicator(truth: torch.SymBool) -> Any:
-    """Return 1 if a comparison holds and 0 if not, as arithmetic that guards and shapes can contain."""
+    """Return 1 if a comparison holds and 0 if not, as arithmetic that guards and shapes can contain, or else None."""
     recipe = recipe_of(truth)
     if recipe and recipe.function is torch.sym_not:
-        return 1 - indicator(*recipe.operands)
+        return None if (opposite := indicator(*recipe.operands)) is None else 1 - opposite
     if not recipe or not all(isinstance(one, int | float | torch.SymInt | torch.SymFloat) for one in recipe.operands):
-        raise NotImplementedError
+        return None
 
     def less(left: Any, right: Any) -> Any:
         return torch.sym_min(torch.sym_max(math.ceil(right - left), 0), 1)
@@ -77,9 +77,7 @@ def indicator(truth: torch.SymBool) -> Any:
         operator.ne: lambda left, right: less(left, right) + less(right, left),
         operator.eq: lambda left, right: 1 - less(left, right) - less(right, left),
     }
-    if recipe.function not in by_relation:
-        raise NotImplementedError
-    return by_relation[recipe.function](*recipe.operands)
+    return by_relation[recipe.function](*recipe.operands) if recipe.function in by_relation else None
 
 
 @contextmanager

@@ -61,6 +61,8 @@ class Plan:
     """A function that has a frame's code keep its control flow from now on, and tells whether that is news."""
     one_sided: dict[object, str] = field(default_factory=dict)
     """The branches and loops that cannot be kept whole, with the reasons."""
+    need_cond: set[object] = field(default_factory=set)
+    """The tests of sizes that do more than choose between numbers."""
     uses_autograd: bool = False
 
 
@@ -104,8 +106,8 @@ class Tracer(TorchDispatchMode):
         """For each place where only the example's case was kept: the reason, if there is more to say."""
         self.unbound: dict[str, tuple[object, str]] = {}
         """For each variable that a branch or a loop has left without a value: its site, and the reason."""
-        self.loops: list[object] = []
-        """The loops whose bodies are being traced."""
+        self.without_example: object = None
+        """The innermost site that is being traced for more than the example, such as a loop's."""
         self.is_abandoned = False
         self._suspects: dict[object, str] = {}
         self._reason = ""
@@ -239,8 +241,8 @@ class Tracer(TorchDispatchMode):
 
     def _answer_as_example(self, question: sympy.Basic) -> sympy.Basic:
         """Return the example's value of an expression, and have any run fail in which it has another."""
-        if self.loops and not isinstance(self.loops[-1], HigherOrderOperator):
-            self.give_up(self.loops[-1], "its body needs a Python value that depends on the data")
+        if self.without_example and not isinstance(self.without_example, HigherOrderOperator):
+            self.give_up(self.without_example, "the code inside needs a Python value that can differ")
         if not self.builder.can_compute(question):
             raise NoExampleValue("the operator cannot work out its result's shape")
         number, meta = self.builder.computed(question), self.stacks.meta()

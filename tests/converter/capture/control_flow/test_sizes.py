@@ -1,0 +1,87 @@
+"""Python that computes with dynamic sizes, or tests them, keeps them dynamic."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+import tracemark
+from tests.helpers.parity import assert_matches, op_kinds
+from tracemark import TracemarkWarning
+
+pytestmark = pytest.mark.filterwarnings("error::tracemark.TracemarkWarning")
+
+SHAPES = (5, 8), (9, 4), (7, 7), (12, 3)
+
+
+def shorter_side(x):
+    height, width = x.shape
+    if height <= width:
+        size = 4, int(4 * width / height)
+    else:
+        size = int(4 * height / width), 4
+    return F.interpolate(x[None, None], size, mode="bilinear")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        shorter_side,
+        lambda x: x[: int(x.shape[0] * 0.7)] / math.sqrt(x.shape[1]) * float(len(x)),
+        lambda x: x.new_ones(int(math.log2(x.shape[1])) + (2 if x.shape[0] % 2 == 0 else 5)) * math.log(len(x)),
+    ],
+)
+def test_python_numbers_stay_dynamic_without_a_branch(function):
+    assert "cond" not in op_kinds(assert_matches(function, *[(torch.randn(one),) for one in SHAPES], dynamic=[(0, 1)]))
+
+
+def padded_to_even(x):
+    if x.shape[0] % 2 or x.shape[1] > 7:
+        x = F.pad(x, (0, 0, 0, x.shape[0] % 2))
+    return x.reshape(-1, 2, x.shape[1]).sum(1)
+
+
+def resized_on_each_side(x):
+    height, width = x.shape
+    if height <= width:
+        return F.interpolate(x[None, None], (4, 4 * width // height), mode="bilinear")
+    return F.interpolate(x[None, None], (4 * height // width, 4), mode="bilinear")
+
+
+class Cropping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.positions, self.layer = nn.Embedding(6, 4), nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+
+    def forward(self, x):
+        x = x if x.size(1) <= 6 else x[:, -6:]
+        assert x.size(1) <= 6
+        return self.layer(x[..., None] + self.positions(torch.arange(x.size(1))))
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("model", [padded_to_even, resized_on_each_side, Cropping().eval()])
+def test_a_test_of_sizes_keeps_both_sides(model, first):
+    trials = [(torch.randn(one),) for one in (SHAPES[first], *SHAPES)]
+    assert "cond" in op_kinds(assert_matches(model, *trials, dynamic=[(0, 1)]))
+
+
+def test_a_bound_on_the_dim_settles_a_test():
+    program = tracemark.export(Cropping().eval(), torch.randn(2, 4), dynamic_shapes=({1: Dim("length", max=6)},))
+    assert "cond" not in op_kinds(tracemark.Converter().add_exported_program(program).convert())
+
+
+def test_an_axis_that_the_model_bounds_is_reported_with_the_line():
+    class Limited(nn.Module):
+        def forward(self, x):
+            if x.shape[1] > 6:
+                raise ValueError("too long")
+            return x * 2
+
+    converter = tracemark.Converter().add_pytorch_module(Limited(), torch.ones(2, 4), dynamic_shapes=({1: Dim("n")},))
+    line = Limited.forward.__code__.co_firstlineno + 1
+    with pytest.warns(TracemarkWarning, match=rf"it needs n <= 6, because .*test_sizes.py:{line} relies"):
+        converter.convert()
