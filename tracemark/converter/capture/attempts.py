@@ -78,7 +78,7 @@ def _run(
         rewrites.applied(),
         tracing_assignments(module),
         restoring(module) as state,
-        recording_questions(tracer.stacks.locate_comparison, answering_for) as questions,
+        recording_questions(tracer.stacks.locate_comparison, answering_for, tracer.plan.kept_tests) as questions,
         refusing_sizes_as_keys(),
         _tracing(tracer),
     ):
@@ -103,7 +103,8 @@ class _Retracer:
                 return is_same
         first, expected = self._first, self._expected()
         # What this attempt learns is about a case that the program may not even accept.
-        plan = replace(first.plan, rewrite=lambda frame, is_about_sizes: False, one_sided=dict(first.plan.one_sided))
+        plan = replace(first.plan, rewrite=lambda frame, is_about_sizes: False)
+        plan.one_sided, plan.kept_tests = dict(plan.one_sided), set(plan.kept_tests)
         tracer, remembered = Tracer(self._module, first.stacks, plan, first), dict(first.fakes.remembered)
         first.fakes.forget_measurements()
         try:

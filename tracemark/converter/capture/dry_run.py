@@ -151,7 +151,7 @@ class DryRun(TorchDispatchMode):
             self.written.update({self._storage(tensor)} & set(self._real_storages.values()))
         if func is aten.copy_.default and isinstance(args[1], Tensor) and _alike(args[0], args[1]):
             self._copied_from[self.term(args[0])] = operands[1]  # type: ignore[index]
-        return results
+        return self._fakes.originals.get(id(results), results)
 
     def _hold(self, call: int, results: Any) -> None:
         """Record what each new storage among the results holds."""

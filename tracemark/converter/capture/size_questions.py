@@ -52,14 +52,18 @@ class Question:
 
 
 @contextmanager
-def recording_questions(locate: Locate, answering_for: Sizes | None = None) -> Iterator[list[Question]]:
+def recording_questions(
+    locate: Locate, answering_for: Sizes | None = None, kept: Collection[Any] = ()
+) -> Iterator[list[Question]]:
     """Collect the comparisons of sizes, and the `min` and `max` that tracing settles, that the model makes.
 
-    With `answering_for`, each gets the answer that it has at those sizes instead.
+    With `answering_for`, each gets the answer that it has at those sizes instead. Those that turn out to be `kept` in
+    the graph, by their expression, are left out.
 
     This changes torch for the whole process, so only one thread at a time may be inside.
     """
     questions: list[Question] = []
+    asked: list[tuple[Question, Any]] = []
     thread = threading.get_ident()
 
     def recorded(name: str, original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -67,8 +71,13 @@ def recording_questions(locate: Locate, answering_for: Sizes | None = None) -> I
             result = original(left, right)
             if result is not NotImplemented and threading.get_ident() == thread and (at := locate(sys._getframe(1))):
                 made = [Question(*one, at) for one in _comparisons_made(name, left, right, result)]
-                questions.extend(made)
-                if made and answering_for and _is_answered_otherwise(made[0], answering_for):
+                asked.extend((one, _expression(result)) for one in made)
+                if (
+                    made
+                    and answering_for
+                    and _expression(result) not in kept
+                    and _is_answered_otherwise(made[0], answering_for)
+                ):
                     return made[0].right if name in _CHOICES else made[0].relation != _RELATIONS[name]
             return result
 
@@ -79,6 +88,7 @@ def recording_questions(locate: Locate, answering_for: Sizes | None = None) -> I
             for name in _RELATIONS | _CHOICES:
                 stack.enter_context(mock.patch.object(kind, name, recorded(name, getattr(kind, name))))
         yield questions
+    questions += [question for question, expression in asked if expression not in kept]
 
 
 def sizes_asked_about(questions: Sequence[Question]) -> list[str]:

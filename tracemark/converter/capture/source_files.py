@@ -83,7 +83,7 @@ def is_machinery(name: str) -> bool:
     """Return whether a frame in this file, given by its portable name, says nothing about the model."""
     if name.startswith("torch/"):
         return not _TORCH_LAYERS.match(name)
-    return name.startswith(("tracemark/", "<eval_with_key>", "<frozen ")) or name == "contextlib.py"
+    return name.startswith(("tracemark/", "sympy/", "<eval_with_key>", "<frozen ")) or name == "contextlib.py"
 
 
 def located_error(reason: str, line: Line | None) -> ConversionError:

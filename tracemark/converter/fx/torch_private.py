@@ -72,10 +72,8 @@ from torch.utils._pytree import (
     tree_map_only,
     tree_unflatten,
 )
-from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges
 
 sparse_sum = torch._sparse_sum
@@ -167,11 +165,6 @@ def unbacked_bindings(shape_env: ShapeEnv, results: Any) -> dict[Any, Any]:
     shape_env.pending_fresh_unbacked_symbols.clear()
     shape_env.ignorable_fresh_unbacked_symbols.clear()
     return _free_unbacked_symbols_with_path(results, (), shape_env=shape_env, pending=pending) if pending else {}
-
-
-def evaluate_with_python(numbers: dict[Any, Any], expression: Any) -> Any:
-    """Compute one of torch's sympy expressions from a number for each symbol, with Python's operators."""
-    return sympy_interp(PythonReferenceAnalysis, numbers, expression)
 
 
 def guards_of(program: torch.export.ExportedProgram) -> list[str]:

@@ -151,6 +151,7 @@ class DataRanges:
 
         relations = _asserted_inequalities(program)
         inputs = [symbol for symbol in program.range_constraints if symbol.is_Symbol and symbol.name.startswith("s")]
+        self._inputs = set(inputs)
         traced = {symbol: int(max(_exported_range(program, symbol)[0], 0)) for symbol in inputs}
         smaller = {symbol: 1 if lowest == TRACING_LOWER_BOUND else lowest for symbol, lowest in traced.items()}
         for node, bound in relations.items():
@@ -170,7 +171,8 @@ class DataRanges:
 
     def of(self, size: sympy.Expr) -> tuple[float, float]:
         lower, upper = _exported_range(self._program, size)
-        return min(lower, 0) if size in self._widened else lower, upper
+        # One that is checked to equal an input's size is spelled as that.
+        return min(lower, 0) if size in self._widened or size in self._inputs else lower, upper
 
 
 def _exported_range(program: ExportedProgram, symbol: sympy.Expr) -> tuple[float, float]:

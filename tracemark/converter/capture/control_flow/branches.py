@@ -51,10 +51,10 @@ class Branch:
     def side(self, is_taken: bool) -> Iterator[None]:
         tracer, test = self._tracer, self._test
         is_on_sizes = isinstance(test, torch.SymBool) and not is_from_data(test)
-        lacks_example = is_on_sizes and test.node.hint != is_taken and not self._only_chooses_numbers
-        with tracing_in(tracer, self._regions[not is_taken], self._site if lacks_example else None):
-            # The example's sizes would mislead torch on the side that they do not take.
-            for symbol in sorted(test.node.expr.free_symbols, key=str) if lacks_example else ():
+        is_on_sizes = is_on_sizes and not self._only_chooses_numbers
+        with tracing_in(tracer, self._regions[not is_taken], self._site if is_on_sizes else None):
+            # The example's sizes would mislead torch on one side, and what either assumes must not bind the other.
+            for symbol in sorted(test.node.expr.free_symbols, key=str) if is_on_sizes else ():
                 size = tracer.builder.operand(tracer.assumptions.number(symbol), tracer.stacks.meta())
                 stand_in = tracer.assumptions.stand_in_for(symbol)
                 tracer.builder.region.numbers[stand_in], self._stand_ins[stand_in] = size, symbol

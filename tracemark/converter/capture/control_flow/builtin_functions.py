@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from tracemark.converter.capture.control_flow.sequences import Rows, Steps, Tens
 from tracemark.converter.capture.control_flow.statements import Site, if_, truth
 from tracemark.converter.capture.control_flow.variables import Calling
 from tracemark.converter.capture.source_files import is_users_file
+from tracemark.converter.capture.substitutes.numpy.values import Array
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC
 from tracemark.converter.capture.tracing.numbers import is_from_data, settled
 from tracemark.converter.capture.tracing.tracer import current_tracer
@@ -23,7 +24,7 @@ def symbolic(site: Site, function: Any) -> Any:
     """Return the function to call in place of one that the model names."""
     tracer = current_tracer()
     is_method = isinstance(getattr(function, "__self__", None), Tensor)
-    version = _METHODS.get(function.__name__) if is_method else _VERSIONS.get(id(function))
+    version = _METHODS.get(function.__name__) if is_method else _VERSIONS.get(id(_unwrapped(function)))
     # Libraries test bools with `is`, which would not see through a symbolic one.
     if tracer is None or version is None or (function is bool and not is_users_file(site.path)):
         return function
@@ -39,6 +40,11 @@ def symbolic(site: Site, function: Any) -> Any:
             return function(*args, **kwargs)
 
     return call
+
+
+def _unwrapped(function: Any) -> Any:
+    """Return Python's `min` or `max` for torch's version, which stands in for it during a trace."""
+    return function.keywords.get("real_callable", function) if isinstance(function, partial) else function
 
 
 def indexable(site: Site, container: Any) -> Any:
@@ -108,7 +114,7 @@ def _log2(number: Any) -> Any:
 def _len(sized: Any) -> Any:
     if isinstance(sized, Steps | TensorList):
         return sized.length
-    return sized.shape[0] if isinstance(sized, Tensor) and sized.ndim else NotImplemented
+    return sized.shape[0] if isinstance(sized, Tensor | Array) and sized.ndim else NotImplemented
 
 
 def _range(*bounds: Any) -> Any:
@@ -146,6 +152,15 @@ def _reversed(sequence: Any) -> Any:
 
 def _sum(items: Any, start: Any = 0) -> Any:
     return start + torch.stack(items).sum(0) if isinstance(items, TensorList) else NotImplemented
+
+
+def _extreme(choose: Callable[[Any, Any], Any], *args: Any, **kwargs: Any) -> Any:
+    """Return the `min` or `max` of floats. torch keeps only those of sizes symbolic."""
+    numbers = args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else args
+    are_numbers = not kwargs and all(isinstance(one, (int, float, *SYMBOLIC)) for one in numbers)
+    if not are_numbers or not any(isinstance(one, torch.SymFloat) for one in numbers):
+        return NotImplemented
+    return reduce(choose, map(torch.sym_float, numbers))
 
 
 def _list(*items: Any) -> Any:
@@ -190,6 +205,8 @@ _BY_FUNCTION: dict[Any, Callable[..., Any]] = {
     zip: _zip,
     reversed: _reversed,
     sum: _sum,
+    min: partial(_extreme, torch.sym_min),
+    max: partial(_extreme, torch.sym_max),
     list: _list,
     tuple: _list,
     torch.unbind: _unbind,

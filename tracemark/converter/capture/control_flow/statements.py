@@ -140,6 +140,7 @@ def _both_sides(tracer: Tracer, site: Site, test: Any, blocks: tuple[Block | Non
     branch = Branch(
         tracer, site, test, only_chooses_numbers=not is_from_data(test) and site not in tracer.plan.need_cond
     )
+    tracer.plan.kept_tests |= {test.node.expr, ~test.node.expr}
     results, changes = [], []
     for is_taken, block in zip((True, False), blocks, strict=True):
         try:

@@ -28,6 +28,10 @@ _CACHED = (
 
 
 class Listener(Protocol):
+    @property
+    def is_in_operator(self) -> bool:
+        """Whether torch is working out an operator's result, and no Python of the model's is running."""
+
     def guarded(self, guard: sympy.Basic) -> None:
         """Take note that the trace now assumes this of the input sizes."""
 
@@ -86,6 +90,9 @@ class Assumptions(ShapeEnv):
         value = self._maybe_evaluate_static(truth.node.expr)
         return None if value is None else bool(value)
 
+    def forget_answers(self) -> None:
+        ShapeEnv._inner_evaluate_expr.cache_clear()
+
     def take_for_granted(self, truth: torch.SymBool | bool) -> None:
         """Rely on something that is known to hold, as a branch's test does inside the branch."""
         if isinstance(truth, torch.SymBool):
@@ -129,6 +136,17 @@ class Assumptions(ShapeEnv):
         self.arithmetic.clear()
         for name in _CACHED:
             getattr(ShapeEnv, name).cache_clear()
+
+    def evaluate_sym_node(self, sym_node: SymNode, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
+        # With a fallback, torch goes on in a way that is right whatever the answer, so there is nothing to assume.
+        if (
+            fallback_value is not None
+            and sym_node.hint is fallback_value
+            and self.listener
+            and self.listener.is_in_operator
+        ):
+            return sympy.sympify(fallback_value)
+        return super().evaluate_sym_node(sym_node, size_oblivious, fallback_value)
 
     def _evaluate_expr(self, orig_expr: sympy.Basic, *args: Any, **kwargs: Any) -> sympy.Basic:
         known = len(self.guards)

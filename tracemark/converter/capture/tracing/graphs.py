@@ -18,9 +18,9 @@ from torch.fx.node import map_aggregate
 from tracemark.converter.capture.tracing.assumptions import Assumptions
 from tracemark.converter.capture.tracing.fakes import Fakes
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC, Layout
-from tracemark.converter.capture.tracing.numbers import Recipe, recipe_of, settled, with_recipe
+from tracemark.converter.capture.tracing.numbers import Recipe, evaluated, recipe_of, settled, with_recipe
 from tracemark.converter.fx.schemas import aten
-from tracemark.converter.fx.torch_private import FakeTensor, evaluate_with_python, operator_name, storage_id
+from tracemark.converter.fx.torch_private import FakeTensor, operator_name, storage_id
 
 Meta = dict[str, Any]
 
@@ -131,9 +131,8 @@ class GraphBuilder:
 
     def computed(self, expression: sympy.Basic) -> Any:
         """Return the number that an expression stands for, with a recipe that starts from its symbols."""
-        if expression.is_Symbol or self._given(expression):
-            return self._assumptions.number(expression)
-        return evaluate_with_python({one: self._assumptions.number(one) for one in expression.free_symbols}, expression)
+        number = self._assumptions.number
+        return evaluated(expression, lambda part: number(part) if part.is_Symbol or self._given(part) else None)
 
     def close(self, region: Region, name: str, arguments: Sequence[Node], results: Any, meta: Meta) -> GraphModule:
         """End a region. Its `arguments` are its own placeholders and the nodes that it reads from outside."""

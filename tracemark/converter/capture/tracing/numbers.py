@@ -9,9 +9,11 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 
 from tracemark.converter.capture.tracing.assumptions import Assumptions
@@ -24,6 +26,35 @@ _METHODS = {
     if name != "is_integer"
 }
 """The methods of a `SymNode` that compute, each with the function that a graph calls for it."""
+
+_BY_NAMES: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow PowByNatural FloatPow": operator.pow,
+    "Abs": abs,
+    "FloorDiv CleanDiv": operator.floordiv,
+    "Mod PythonMod": operator.mod,
+    "IntTrueDiv FloatTrueDiv": operator.truediv,
+    "Min": torch.sym_min,
+    "Max": torch.sym_max,
+    "ToFloat": torch.sym_float,
+    "OpaqueUnaryFn_sqrt": torch.sym_sqrt,
+    "TruncToInt": math.trunc,
+    "FloorToInt floor": math.floor,
+    "CeilToInt ceiling": math.ceil,
+    "RoundToInt": round,
+    "Equality": operator.eq,
+    "Unequality": operator.ne,
+    "StrictLessThan": operator.lt,
+    "LessThan": operator.le,
+    "StrictGreaterThan": operator.gt,
+    "GreaterThan": operator.ge,
+    "Not": torch.sym_not,
+    "And BitwiseFn_bitwise_and": operator.and_,
+    "Or BitwiseFn_bitwise_or": operator.or_,
+}
+_FUNCTIONS = {name: function for names, function in _BY_NAMES.items() for name in names.split()}
+"""The function that computes each kind of expression."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +87,20 @@ def settled(number: Any) -> Any:
     if isinstance(number, SYMBOLIC) and not number.node.expr.free_symbols:
         return number.node.pytype(number.node.expr)
     return number
+
+
+def evaluated(expression: sympy.Basic, number_of: Callable[[sympy.Basic], Any]) -> Any:
+    """Compute one of torch's expressions with Python's operators. `number_of` gives a part's number, if it has one."""
+    if not expression.free_symbols:
+        kind = bool if expression.is_Boolean else int if expression.is_Integer else float
+        return kind(expression)
+    if (number := number_of(expression)) is not None:
+        return number
+    if isinstance(expression, sympy.Piecewise):
+        (first, test), *others = expression.args
+        return torch.sym_ite(*(evaluated(one, number_of) for one in (test, first, sympy.Piecewise(*others))))
+    function, parts = _FUNCTIONS[type(expression).__name__], [evaluated(one, number_of) for one in expression.args]
+    return reduce(function, parts) if len(parts) > 1 else function(*parts)
 
 
 def indicator(truth: torch.SymBool) -> Any:

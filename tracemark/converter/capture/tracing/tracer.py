@@ -35,10 +35,12 @@ from tracemark.converter.fx.torch_private import (
     OpOverload,
     TorchDispatchMode,
     schema_of,
+    statically_known_true,
     storage_id,
     tree_leaves,
     unbacked_bindings,
 )
+from tracemark.converter.shapes.input_sizes import TRACING_LOWER_BOUND
 
 _DEVICE = torch.ops.prim.device.default
 _LOOPS_OVER_AN_AXIS = (aten.unbind.int, aten.split.Tensor)
@@ -63,6 +65,8 @@ class Plan:
     """The branches and loops that cannot be kept whole, with the reasons."""
     need_cond: set[object] = field(default_factory=set)
     """The tests of sizes that do more than choose between numbers."""
+    kept_tests: set[sympy.Basic] = field(default_factory=set)
+    """The comparisons of sizes whose answer a graph works out for itself."""
     uses_autograd: bool = False
 
 
@@ -112,6 +116,8 @@ class Tracer(TorchDispatchMode):
         self._suspects: dict[object, str] = {}
         self._reason = ""
         self._op: OpOverload | None = None
+        self._operands: Any = ()
+        self._has_guessed = False
         self._assertions: list[sympy.Basic] = []
         self._answers: dict[sympy.Basic, sympy.Basic] = {}
 
@@ -134,6 +140,7 @@ class Tracer(TorchDispatchMode):
         if isinstance(site, HigherOrderOperator):
             raise NotImplementedError(f"it calls {site.name()}, and {reason}. Write to a clone instead")
         self.plan.one_sided[site] = reason
+        self.plan.kept_tests.clear()
         self.retrace()
 
     def suspect(self, site: object, reason: str) -> None:
@@ -218,7 +225,12 @@ class Tracer(TorchDispatchMode):
         is_query = schema_of(func).returns and isinstance(results, (*SYMBOLIC, bool, int, float, complex, torch.dtype))
         if not is_query or self.assumptions.pending_fresh_unbacked_symbols:
             self.record(func, args, kwargs, results)
-        return results
+        # An operator such as `to` may give back the very weight that it got.
+        return self.fakes.originals.get(id(results), results)
+
+    @property
+    def is_in_operator(self) -> bool:
+        return self._op is not None
 
     def guarded(self, guard: sympy.Basic) -> None:
         if self._op is None or self._op in _LOOPS_OVER_AN_AXIS:
@@ -233,8 +245,9 @@ class Tracer(TorchDispatchMode):
 
     def answer(self, question: sympy.Basic) -> sympy.Basic:
         if self._op is not None:
-            if question in self._answers:
-                return self._answers[question]
+            self._has_guessed = True
+            if (answer := self._answers.get(question, _for_large_sizes(question, self._operands))) is not None:
+                return answer
             raise _Asked(question, f"{self._op} needs a value that depends on the data")
         self._try_rewriting(is_about_sizes=False)
         return self._answer_as_example(question)
@@ -275,7 +288,7 @@ class Tracer(TorchDispatchMode):
     def _run(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         self._answers.clear()
         while True:
-            self._op = op
+            self._op, self._operands = op, (args, kwargs)
             try:
                 return self.fakes.run(op, args, kwargs)
             except _Asked as asked:
@@ -286,6 +299,10 @@ class Tracer(TorchDispatchMode):
                 self._answers[asked.cond] = self._answer_as_example(asked.cond)
             finally:
                 self._op = None
+                if self._has_guessed:
+                    # The model's own Python must not be given these answers.
+                    self.assumptions.forget_answers()
+                    self._has_guessed = False
 
     def _note_writes(self, op: OpOverload, args: Any, kwargs: Any) -> None:
         if schemas.changes_shape_in_place(op) and self.builder.node_of(args[0]).graph is not self.builder.region.graph:
@@ -304,6 +321,18 @@ class Tracer(TorchDispatchMode):
             self._assertions.remove(condition)
             message = f"a number that is read from the data does not meet this line's condition {condition}"
             self.builder.check(self.builder.computed(condition), message, meta)
+
+
+def _for_large_sizes(question: sympy.Basic, operands: Any) -> sympy.Basic | None:
+    """Return the answer to an operator's question if it is the same whenever its operands' sizes are 2 or more.
+
+    torch asks such questions to choose strides, and takes as much of every input size. Lowerings do not rely on it.
+    """
+    numbers = (one for leaf in tree_leaves(operands) for one in (leaf.shape if isinstance(leaf, Tensor) else [leaf]))
+    sizes = {one.node.expr for one in numbers if isinstance(one, torch.SymInt) and statically_known_true(one >= 0)}
+    large = {size: TRACING_LOWER_BOUND + sympy.Dummy(integer=True, nonnegative=True) for size in sizes}
+    answer = question.xreplace({size: value for size, value in large.items() if size.free_symbols})
+    return answer if answer in (sympy.true, sympy.false) else None
 
 
 def truth_of_tensor(tensor: Tensor) -> Any:
