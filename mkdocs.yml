@@ -68,6 +68,7 @@ nav:
       - docs/reference/api.md
       - docs/reference/command-line.md
       - docs/reference/converting.md
+      - docs/reference/tracing.md
       - docs/reference/checking.md
       - docs/reference/semantics.md
       - docs/reference/operators.md

@@ -1,6 +1,7 @@
 """Dynamic sizes: nothing is baked in, and what the export assumed is checked."""
 
 import math
+from operator import truth  # Forces a test of sizes, which a plain `if` would keep both sides of.
 
 import pytest
 import torch
@@ -59,13 +60,13 @@ def test_the_exports_assertions_are_checked_and_located(tmp_path):
 @pytest.mark.parametrize(
     ("function", "good", "bad", "message"),
     [
-        (lambda x: x + 1 if x.shape[0] > 4 else x, 5, 4, "at least 5"),
-        (lambda x: x + 1 if x.shape[0] % 2 == 0 else x, 2, 5, "% 2 == 0"),
-        (lambda x: x + 1 if x.shape[0] % 2 == 1 else x, 2, 5, "% 2 != 1"),
-        (lambda x: x + 1 if x.shape[0] * 0.3 < 2.5 else x, 8, 9, "2.5"),
-        (lambda x: x + 1 if x.shape[0] // 2 == 1 else x, 4, 3, "// 2 != 1"),
-        (lambda x: x + 1 if x.shape[0] & 1 else x, 4, 3, "& 1|% 2"),
-        (lambda x: x + 1 if x.shape[0] ** 0.5 > 2 else x, 5, 4, "0.5|sqrt"),
+        (lambda x: x + 1 if truth(x.shape[0] > 4) else x, 5, 4, "at least 5"),
+        (lambda x: x + 1 if truth(x.shape[0] % 2 == 0) else x, 2, 5, "% 2 == 0"),
+        (lambda x: x + 1 if truth(x.shape[0] % 2 == 1) else x, 2, 5, "% 2 != 1"),
+        (lambda x: x + 1 if truth(x.shape[0] * 0.3 < 2.5) else x, 8, 9, "2.5"),
+        (lambda x: x + 1 if truth(x.shape[0] // 2 == 1) else x, 4, 3, "// 2 != 1"),
+        (lambda x: x + 1 if truth(x.shape[0] & 1) else x, 4, 3, "& 1|% 2"),
+        (lambda x: x + 1 if truth(x.shape[0] ** 0.5 > 2) else x, 5, 4, "0.5|sqrt"),
         (lambda x: x[:2].sum() / x[:2].shape[0], 2, 1, r"2 <= .*test_sizes\.py"),
         (lambda x: x[:, None].squeeze(), 2, 1, r"!= 1 .*test_sizes\.py"),
     ],
@@ -147,7 +148,7 @@ def test_the_end_of_a_longer_axis_may_be_all_of_it():
 def test_a_branch_on_whether_it_is_all_of_it_is_still_checked(is_whole, tmp_path):
     def model(ids, mask):
         end = mask[:, -ids.shape[1] :]
-        return end.double().mul(2) if is_whole(end, mask) else end.double().mul(3)
+        return end.double() * (2 if truth(is_whole(end, mask)) else 3)
 
     loaded = load(model, (torch.ones(2, 3), torch.ones(2, 8)), tmp_path, [(1,), (1,)])
     assert loaded.run(torch.ones(2, 2), torch.ones(2, 4))["output"].tolist() == [[3, 3]] * 2
@@ -162,7 +163,7 @@ def test_an_integer_power_of_a_size_is_exact():
 def test_guards_reach_the_right_input_whatever_it_is_called(tmp_path):
     class Branching(torch.nn.Module):
         def forward(self, a_b, a, max, length):
-            return (a_b.sum() + a["b"].sum()) * (2 if a_b.shape[0] % 2 == 0 and max > 4 else 3) * length
+            return (a_b.sum() + a["b"].sum()) * (2 if truth(a_b.shape[0] % 2 == 0) and truth(max > 4) else 3) * length
 
     example = torch.ones(4), {"b": torch.ones(6)}, 6, torch.tensor(2.0)
     shapes = {0: DYNAMIC}, {"b": {0: torch.export.Dim("length")}}, DYNAMIC, None

@@ -1,0 +1,121 @@
+"""The tracer gives what `torch.export` would, and a line for whatever it cannot trace."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+import tracemark
+from tests.helpers.parity import Function, assert_matches, export
+from tracemark import ConversionError
+from tracemark.converter.capture.tracing.shape_rules import NEW_TENSORS, VIEWS
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.batch_norm, self.layer = nn.LayerNorm(4), nn.BatchNorm1d(4), nn.Linear(4, 4)
+        self.register_buffer("shift", torch.ones(4), persistent=False)
+        self.scale = torch.tensor(2.0)
+
+    def forward(self, x):
+        y = F.dropout(F.gelu(self.layer(self.norm(x))), training=False).softmax(-1)
+        y = self.batch_norm(y.view(-1, 4)).relu().tanh().reshape(x.shape[0], -1, 2, 2)
+        y = F.silu(y.transpose(1, 2)).sigmoid().transpose(1, 2).reshape(x.shape)
+        return y.add_(self.shift) * self.scale
+
+
+def test_the_graph_is_torchs_own_in_every_shape_and_stride():
+    model, x = nn.Sequential(Block(), Block()).eval(), torch.randn(3, 5, 4)
+    shapes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)
+    ours, theirs = (tool(model, (x,), dynamic_shapes=shapes) for tool in (tracemark.export, torch.export.export))
+
+    def described(program):
+        nodes = [one for one in program.graph.nodes if isinstance(one.meta.get("val"), torch.Tensor)]
+        values = [one.meta["val"] for one in nodes]
+        storages = [one.untyped_storage()._cdata for one in values]
+        paths = [[path for path, _ in one.meta.get("nn_module_stack", {}).values()] for one in nodes]
+        layouts = [str((one.dtype, one.shape, one.stride())) for one in values]
+        return list(zip([one.target for one in nodes], layouts, map(storages.index, storages), paths, strict=True))
+
+    assert described(ours) == described(theirs)
+    assert ours.graph_signature.input_specs == theirs.graph_signature.input_specs
+    assert (ours.state_dict.keys(), ours.constants.keys()) == (theirs.state_dict.keys(), theirs.constants.keys())
+    assert {*NEW_TENSORS, *VIEWS} <= {one.target for one in ours.graph.nodes}
+    other = torch.randn(2, 7, 4)
+    for module in (ours.module(), ours.run_decompositions().module(), torch.export.unflatten(ours)):
+        torch.testing.assert_close(module(other), model(other))
+
+
+def test_two_masks_of_one_shape_give_sizes_of_their_own():
+    def model(x):
+        mask = x > 0
+        first, second = x[mask], x[x < -1]
+        mask[0] = False
+        return x.new_ones(first.shape[0]), x.new_ones(second.shape[0]), x.new_ones(x[mask].shape[0])
+
+    assert_matches(model, *[(torch.tensor(one),) for one in ([1.0, 2, -3, 4], [-5.0, -6], [1.0])], dynamic=[(0,)])
+
+
+class Potential(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(3, 8), nn.SiLU(), nn.LayerNorm(8), nn.Linear(8, 1))
+
+    def forward(self, x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            (slope,) = torch.autograd.grad(self.net(x).square().sum(), x, create_graph=True)
+            (curve,) = torch.autograd.grad(slope[:, 0].sum(), x)
+        return slope, curve
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        Potential(),
+        lambda x: torch.func.vmap(torch.func.grad(lambda row: (row.sin() * row.flip(0)).sum()))(x),
+        lambda x: torch.func.jvp(lambda y: y.exp() @ y.T, (x,), (x.cos(),)),
+        lambda x: torch.func.vmap(torch.func.jacrev(lambda row: row.softmax(0)))(x),
+    ],
+)
+def test_derivatives_convert(model):
+    assert_matches(model, *[(torch.randn(n, 3),) for n in (4, 2, 7)], dynamic=[(0,)], atol=1e-4)
+
+
+@dataclasses.dataclass
+class Result:
+    value: torch.Tensor
+
+
+@torch.library.custom_op("tests::without_shapes", mutates_args=())
+def without_shapes(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x @ x, "raises RuntimeError: .*Check that"),
+        (lambda x: x * {4: 1.0}[x.shape[0]], "key of a dict.*make_mask"),
+        (lambda x: x + x.data_ptr(), "memory to code outside torch"),
+        (lambda x: x.requires_grad_().sum().backward(), r"backward\(\).*torch.autograd.grad"),
+        (lambda x: without_shapes(x), "register_fake"),
+        (lambda x: F.leaky_relu_(x, f"{x.sum()}"), "raises TypeError"),
+        (lambda x: x.reshape(2, 6), "fixes it at 4.*x.reshape"),
+    ],
+)
+def test_a_refusal_has_the_line_the_cause_and_a_rewrite(function, reason):
+    line = function.__code__.co_firstlineno
+    with pytest.raises(ConversionError, match=rf"(?s){reason}.*test_tracer.py:{line}\n +\(lambda x") as caught:
+        export(function, (torch.ones(4, 3),), [(0,)])
+    assert "TORCH_LOGS" not in str(caught.value)
+
+
+def test_an_object_that_is_returned_is_refused_at_forward():
+    line = Function.forward.__code__.co_firstlineno
+    with pytest.raises(ConversionError, match=rf"(?s)returns a Result.*register_dataclass.*parity.py:{line}"):
+        export(Result, (torch.ones(4),))
