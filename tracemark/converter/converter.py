@@ -16,6 +16,7 @@ from tracemark.backends.targets.onnx import named_target
 from tracemark.converter.capture.export import export
 from tracemark.converter.capture.saved_programs import describe_wrong_object
 from tracemark.converter.capture.subclass_weights import with_plain_weights
+from tracemark.converter.capture.torchscript import as_plain_module
 from tracemark.converter.checking.blame import Blame
 from tracemark.converter.checking.check import Check
 from tracemark.converter.checking.trials import EagerEntry, MakeTrials, SourceModule, make_trials
@@ -133,6 +134,7 @@ class Converter:
         all that `torch.export.export` does, and may leave out the arguments that are fixed. The other arguments are
         those of `add_exported_program`. A module that cannot be traced raises `ConversionError`.
         """
+        module = as_plain_module(module)
         try:
             program = export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
         except TracemarkError:

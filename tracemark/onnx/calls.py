@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tracemark.converter.capture.examples import fits, prepare_examples
-from tracemark.converter.capture.torchscript import running_torchscript
+from tracemark.converter.capture.torchscript import as_plain_module
 from tracemark.converter.fx.graphs import FirstNames, leaf_paths
 from tracemark.converter.fx.torch_private import map_like_dynamic_shapes, tree_flatten, tree_leaves, tree_unflatten
 from tracemark.errors import UsageError
@@ -33,33 +33,9 @@ class Call:
     """The names of the inputs' dynamic axes, if those came from `dynamic_axes`."""
 
 
-class TorchScript(torch.nn.Module):
-    """An ordinary module around a scripted or traced module or function, with the same parameters to `forward`."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-        is_module = isinstance(model, torch.nn.Module)
-        arguments = model.forward.schema.arguments[1:] if is_module else model.schema.arguments
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            with running_torchscript(self):
-                return self.model(*args, **kwargs)
-
-        forward.__signature__ = inspect.Signature(list(map(_parameter, arguments)))  # type: ignore[attr-defined]
-        self.forward = forward
-
-
-def _parameter(argument: Any) -> inspect.Parameter:
-    kind = inspect.Parameter.KEYWORD_ONLY if argument.kwarg_only else inspect.Parameter.POSITIONAL_OR_KEYWORD
-    default = argument.default_value if argument.has_default_value() else inspect.Parameter.empty
-    return inspect.Parameter(argument.name, kind, default=default)
-
-
 def as_module(model: Any) -> torch.nn.Module:
     """Return the module to trace for a model."""
-    if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-        return TorchScript(model)
+    model = as_plain_module(model)
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"model must be a torch.nn.Module or an ExportedProgram, not {type(model).__name__}")
     return model

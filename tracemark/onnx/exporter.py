@@ -1,10 +1,7 @@
 """`tracemark.onnx.export`, which translates the arguments of `torch.onnx.export` into a conversion."""
 
-import sys
-import traceback
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any, BinaryIO
 
 import torch
@@ -115,8 +112,6 @@ def export(
                 input_names=call.input_names,
                 output_names=outputs,
             )
-            if module is not model:
-                _locate_at(converter._requests["main"].program, sys._getframe(1))
             labels, order = {**labels, **call.labels}, call.order
         program = converter.convert()
         entry = program._module.entry_points["main"]
@@ -157,13 +152,6 @@ def _in_mode(model: object, training: Any, dynamo: bool) -> Iterator[None]:
         model.train(modes[model])
         for one, was_training in modes.items():
             one.training = was_training
-
-
-def _locate_at(program: ExportedProgram, caller: FrameType) -> None:
-    """Give the line that asked for the export to the ops that have none, as TorchScript runs them without Python."""
-    (line,) = traceback.format_stack(caller, limit=1)
-    for node in program.graph.nodes:
-        node.meta["stack_trace"] = line
 
 
 def _drop_written_inputs(entry: EntryPoint, states: Collection[str]) -> None:

@@ -160,7 +160,6 @@ def test_a_file_of_another_kind_is_named_for_what_it_is(tracemark, name):
     ("given", "message"),
     [
         (lambda: LAYER.state_dict(), "load_state_dict"),
-        (lambda: torch.jit.trace(LAYER, torch.ones(4)), "cannot trace TorchScript"),
         (lambda: Path("m.pt2"), "tracemark.load"),
     ],
 )

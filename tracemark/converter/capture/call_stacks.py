@@ -3,16 +3,17 @@
 import inspect
 import linecache
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.jit import ScriptModule
 
 from tracemark.converter.capture.source_files import FileNames, Line, RunningTexts, is_machinery
-from tracemark.converter.fx.torch_private import MODULE_CALL, node_indices_by_line
+from tracemark.converter.fx.torch_private import MODULE_CALL, node_indices_by_line, script_class_name, script_object
 from tracemark.debuginfo.locations import SourceLocation, innermost_location
 
 STACK_KEY = "tracemark.stack"
@@ -24,6 +25,9 @@ DIGESTS_KEY = "tracemark.digests"
 
 BLOCK_MARK = "_tm_block"
 """A parameter that only the blocks of a rewritten function have. They and the function count as one frame."""
+
+STAND_IN_MARK = "_tm_stand_in"
+"""A parameter of the functions that stand for a line of TorchScript. They were not compiled from that line's file."""
 
 Frame = tuple[str, int, int, int, int, str]
 _Positions = tuple[int | None, int | None, int | None, int | None]
@@ -40,12 +44,19 @@ def is_block(code: CodeType) -> bool:
     return BLOCK_MARK in code.co_varnames
 
 
+def as_module_call(self: object, call: Callable[[], Any]) -> Any:
+    """Make a call that counts as one of the module `self`, for a caller that does not go through `Module.__call__`."""
+    return call()
+
+
 class CallStacks:
     """Describes the frames of one model, which are those inside the `outermost` that are not machinery."""
 
     def __init__(self, root: torch.nn.Module, outermost: FrameType) -> None:
         self.texts = RunningTexts()
         self.paths = {id(module): path for path, module in root.named_modules()}
+        self.scripted = {hash(script_object(one)): one for one in root.modules() if isinstance(one, ScriptModule)}
+        """The TorchScript modules, by the hash of the C++ object that is all that their graphs know of them."""
         self.originals: dict[int, CodeType] = {}
         """By the id of some rewritten code: the code that it stands for, which is what a file's text compiles to."""
         self._root, self._outermost = root, outermost
@@ -63,7 +74,7 @@ class CallStacks:
             if described:
                 stack.append(described)
                 frames.append(frame)
-            elif frame.f_code is MODULE_CALL:
+            elif frame.f_code is MODULE_CALL or frame.f_code is as_module_call.__code__:
                 modules += filter(None, [self._module_called(frame)])
             elif not stack and not replayed:
                 replayed = self.replayed_node(frame)
@@ -114,6 +125,8 @@ class CallStacks:
 
     def source_of(self, code: CodeType) -> Sequence[str]:
         """Return the lines of the file that some code was compiled from, or none if they are not at hand."""
+        if STAND_IN_MARK in code.co_varnames:
+            return []
         return self.texts.lines_of(self.originals.get(id(code), code), self._file_name(code.co_filename))
 
     def forget_calls(self) -> None:
@@ -189,4 +202,6 @@ def _column(lines: Sequence[str], line: int | None, byte_offset: int | None) -> 
 
 
 def class_name(module: object) -> str:
+    if isinstance(module, ScriptModule):
+        return script_class_name(module)
     return f"{type(module).__module__}.{type(module).__qualname__}"

@@ -25,6 +25,7 @@ from tracemark.converter.capture.saved_programs import describe_wrong_object
 from tracemark.converter.capture.size_questions import conditions_from, sizes_asked_about
 from tracemark.converter.capture.torch_export import capture_with_torch
 from tracemark.converter.capture.torch_patches import recurrent_shape_rules
+from tracemark.converter.capture.torchscript import as_plain_module
 from tracemark.converter.capture.widening import trace_widened
 from tracemark.converter.fx.torch_private import TRACING
 from tracemark.converter.gc_tuning import collecting_young_only
@@ -53,7 +54,8 @@ def export(
     With other `options`, such as `strict=True`, the tracing is left to `torch.export.export`. That keeps no Python
     control flow, and its errors pass through.
     """
-    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
+    module = as_plain_module(module)
+    if not isinstance(module, torch.nn.Module):
         raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}{describe_wrong_object(module)}")
     examples = prepare_examples(module, args, kwargs, dynamic_shapes)
     with TRACING, recurrent_shape_rules(), settling_fake_quantizers(module):

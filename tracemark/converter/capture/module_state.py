@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from tracemark.converter.capture.outside_variables import Variables, owners_of_variables
-from tracemark.converter.fx.torch_private import MODULE_REGISTRIES, OpOverload, fake_tensor, schema_of
+from tracemark.converter.fx.torch_private import MODULE_REGISTRIES, OpOverload, fake_tensor, schema_of, script_tensors
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
 _CODE = (type, FunctionType, MethodType, staticmethod, classmethod)
@@ -130,6 +130,8 @@ class ModuleState:
             yield from self._copy(Variables(code), Attribute(path, {}, None), has_attributes=True)
         if isinstance(value, torch.Tensor):
             self.tensors[id(value)] = value
+        elif isinstance(value, torch.jit.ScriptModule):
+            yield from ((tensor, owner) for tensor in script_tensors(value))
         elif isinstance(value, tuple):
             yield from ((item, owner) for item in value)
         elif isinstance(value, Variables):
@@ -197,7 +199,7 @@ def _is_users_data(value: Any) -> bool:
 def _is_part_of_a_model(value: Any) -> bool:
     # Loggers, threads, hooks' handles and their like belong to the process, which must not be wound back.
     if isinstance(value, nn.Module):
-        return not isinstance(value, torch.jit.ScriptModule)
+        return True
     package = type(value).__module__.partition(".")[0]
     is_library = (
         isinstance(value, ModuleType) or package in sys.stdlib_module_names or package in ("torch", "tracemark")

@@ -27,7 +27,7 @@ from tracemark.support.files import PathLike, path_text, reading
 _FACTORY = "write a function that returns (module, args), and give it as file.py:function"
 _WEIGHTS = f"a checkpoint, which has weights but no model; {_FACTORY}, with this file as --weights"
 _MODULE = f"a pickled module; {_FACTORY}. It can get the module from torch.load"
-_TORCHSCRIPT = f"TorchScript, which torch.export cannot trace; for the nn.Module that it was made from, {_FACTORY}"
+_TORCHSCRIPT = f"TorchScript; for the module that torch.jit.load gives, {_FACTORY}"
 _COMPILED = "an AOTInductor package, which is compiled already; give the .pt2 that torch.export.save writes"
 _CONVERTED = "converted already; `tracemark run`, `inspect` and `{}` take it, and a model is what it was made from"
 _BY_SUFFIX = {
@@ -268,7 +268,7 @@ def describe_wrong_file(file: BinaryIO, name: str) -> str | None:
 def describe_wrong_object(given: object) -> str:
     """Return advice to end an error with, for an object that was given as a model. It is empty if there is none."""
     if isinstance(given, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-        return "; torch.export cannot trace TorchScript, so give the nn.Module that it was scripted or traced from"
+        return "; use add_pytorch_module for TorchScript"
     if isinstance(given, Mapping):
         return "; a state dict has weights but no model, so build the module and give the dict to load_state_dict"
     if isinstance(given, str | os.PathLike):

@@ -176,6 +176,36 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def script_object(module: torch.jit.ScriptModule) -> Any:
+    """Return the C++ object behind a TorchScript module."""
+    return module._c
+
+
+def script_class_name(module: torch.jit.ScriptModule) -> str:
+    """Return the full name of the Python class that a TorchScript module was made from."""
+    parts = script_object(module).qualified_name.split(".")[1:]
+    return ".".join(part for part in parts if not part.startswith("___torch_mangle"))
+
+
+def script_tensors(module: torch.jit.ScriptModule) -> list[torch.Tensor]:
+    """Return the tensors that a TorchScript module and those inside it hold, whether they are registered or not."""
+    attributes = torch._C._jit_debug_module_iterators(script_object(module))["named_attributes_r"]  # type: ignore[attr-defined]
+    return [value for _, value in attributes if isinstance(value, torch.Tensor)]
+
+
+def is_native_object(value: Any) -> bool:
+    """Return whether a `torch.ScriptObject`, such as packed weights, is of a class that is written in C++."""
+    return bool(value._type().qualified_name().startswith("__torch__.torch.classes."))
+
+
+def script_method(owner: Any, name: str) -> Any:
+    return owner._get_method(name)
+
+
+def inline_script_calls(graph: torch.Graph) -> None:
+    torch._C._jit_pass_inline(graph)
+
+
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 

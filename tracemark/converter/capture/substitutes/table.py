@@ -43,6 +43,10 @@ def substitutes(*functions: object) -> Callable[[_Function], _Function]:
     return add
 
 
+def has_substitute(function: object) -> bool:
+    return function in _SUBSTITUTES
+
+
 def patches(owner: object, *names: str) -> Callable[[_Function], _Function]:
     """Register a substitute for functions of a module or a class that a `TorchFunctionMode` does not see."""
 
