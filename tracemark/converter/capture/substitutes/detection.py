@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tracemark.converter.capture.substitutes.libraries import replaces
+from tracemark.converter.capture.substitutes.table import patches
 from tracemark.converter.fx.torch_private import statically_known_true
 from tracemark.converter.shapes.input_sizes import example_size
 from tracemark.errors import UsageError
@@ -15,7 +15,7 @@ _MOST_SHIFTED_BOXES = {"cpu": 1000}
 _MOST_SHIFTED_BOXES_ON_A_GPU = 25_000
 
 
-@replaces("torchvision.ops.boxes", "batched_nms")
+@patches("torchvision.ops.boxes", "batched_nms")
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """Take both of torchvision's ways without a branch, since they round differently.
 
@@ -45,13 +45,13 @@ def _nms_by_class(boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold:
 
 
 @_nms_by_class.register_fake
-@replaces("torchvision._meta_registrations", "meta_nms")
+@patches("torchvision._meta_registrations", "meta_nms")
 def _any_number_of_indices(boxes: Tensor, *arguments: object) -> Tensor:
     """Give the shape of what `nms` returns. torchvision's own rule asserts that at least two boxes are kept."""
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
-@replaces("torchvision.ops.poolers", "_infer_scale")
+@patches("torchvision.ops.poolers", "_infer_scale")
 def _infer_scale(feature: Tensor, original_size: Sequence[int]) -> float:
     """Use the example's sizes. `MultiScaleRoIAlign` keeps the scales that its first call finds, for all later calls."""
     height, original_height = example_size(feature.shape[-2]), example_size(original_size[0])
@@ -60,7 +60,7 @@ def _infer_scale(feature: Tensor, original_size: Sequence[int]) -> float:
     return 2.0 ** round(math.log2(height / original_height))
 
 
-@replaces("torchvision.models.detection.roi_heads", "paste_masks_in_image")
+@patches("torchvision.models.detection.roi_heads", "paste_masks_in_image")
 def paste_masks_in_image(masks: Tensor, boxes: Tensor, img_shape: Sequence[int], padding: int = 1) -> Tensor:
     """Resize all masks to their boxes at once, as a product with one matrix for the rows and one for the columns."""
     padded = torch.nn.functional.pad(masks[:, :1], [padding] * 4)

@@ -9,8 +9,8 @@ Most functions are seen by a `TorchFunctionMode`. The others, such as NumPy's, a
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn, Self, TypeVar
@@ -19,7 +19,6 @@ from unittest import mock
 from torch.overrides import TorchFunctionMode
 
 from tracemark.converter.capture.source_files import located_error, portable_name
-from tracemark.converter.capture.substitutes.libraries import redirected, replacing_library_functions
 
 _NOT_THE_MODEL = ("tracemark/", "torch/", "numpy/")
 
@@ -48,7 +47,10 @@ def has_substitute(function: object) -> bool:
 
 
 def patches(owner: object, *names: str) -> Callable[[_Function], _Function]:
-    """Register a substitute for functions of a module or a class that a `TorchFunctionMode` does not see."""
+    """Register a substitute for functions of a module or a class that a `TorchFunctionMode` does not see.
+
+    A library's module that need not be installed is given by its name, and is patched only if it has been imported.
+    """
 
     def add(substitute: _Function) -> _Function:
         for name in names:
@@ -74,7 +76,6 @@ class Substituting(TorchFunctionMode):
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            stack.enter_context(replacing_library_functions())
             for (owner, name), candidates in _PATCHES.items():
                 stack.enter_context(_patched(owner, name, candidates))
             super().__enter__()  # type: ignore[no-untyped-call]
@@ -95,10 +96,14 @@ class Substituting(TorchFunctionMode):
 
 def _patched(owner: object, name: str, candidates: list[Callable[..., Any]]) -> AbstractContextManager[Any]:
     """Send this thread's calls of a function to its substitutes first."""
-    function: Any = getattr(owner, name, None)
+    holder = sys.modules.get(owner) if isinstance(owner, str) else owner
+    function: Any = getattr(holder, name, None)
     thread = threading.get_ident()
     # A model may have imported the function by name, so where it can be done, the function itself is changed.
-    in_place = isinstance(owner, ModuleType) and isinstance(function, FunctionType) and not function.__closure__
+    in_place = isinstance(holder, ModuleType) and isinstance(function, FunctionType) and not function.__closure__
+    if isinstance(owner, str) and not in_place:
+        # The library is not in use, or the function is someone's wrapper, which may compute anything.
+        return nullcontext()
     original = _copy_of(function) if in_place else function
 
     def redirect(*args: Any, **kwargs: Any) -> Any:
@@ -108,8 +113,23 @@ def _patched(owner: object, name: str, candidates: list[Callable[..., Any]]) -> 
         return original(*args, **kwargs) if original else NotImplemented
 
     if in_place:
-        return redirected(function, redirect)
+        return _redirected(function, redirect)
     return mock.patch.object(owner, name, wraps(function)(redirect) if function else redirect, create=True)
+
+
+@contextmanager
+def _redirected(function: FunctionType, substitute: Callable[..., Any]) -> Iterator[None]:
+    code, defaults = function.__code__, function.__kwdefaults__
+    function.__kwdefaults__ = {**(defaults or {}), "_substitute": substitute}
+    function.__code__ = _redirect.__code__
+    try:
+        yield
+    finally:
+        function.__code__, function.__kwdefaults__ = code, defaults
+
+
+def _redirect(*args: Any, _substitute: Callable[..., Any], **kwargs: Any) -> Any:
+    return _substitute(*args, **kwargs)
 
 
 def _copy_of(function: FunctionType) -> FunctionType:
