@@ -285,3 +285,48 @@ def test_an_rwkv_that_rescales_itself_keeps_its_weights_as_weights(tmp_path):
     assert model.state == {} and not module.rwkv.layers_are_rescaled
     for ids in torch.randint(32, (2, 1, 3)):
         torch.testing.assert_close(torch.from_numpy(model.run(ids)["output"]), module(ids), atol=1e-4, rtol=1e-4)
+
+
+def after_a_loop(forward):
+    def outer(self, x):
+        while x.max() > 1:
+            x = x / 2
+        return self.inner(x)
+
+    return net(outer, inner=with_members(forward))
+
+
+def lazy_settings(self, x):
+    if self.last is None or not self.flag:
+        self.last, self.flag = SimpleNamespace(scales=[0.5, x.ndim]), True
+    self.steps += 1
+    return x * sum(self.last.scales)
+
+
+def lazy_pair(self, x):
+    if self.last is None or not self.flag:
+        self.last, self.flag = x * 1, True
+    return x + self.last
+
+
+def lazy_counter(self, x):
+    self.last = (self.last or 0) + 1
+    return x * (self.last > 1000)
+
+
+def lazy_size(self, x):
+    self.last = self.last if self.last is not None else [x.shape[0]]
+    return x * self.last[0]
+
+
+def test_settings_that_are_filled_on_first_use_convert_beside_a_loop_on_data():
+    program = Converter().add_pytorch_module(after_a_loop(lazy_settings), torch.ones(3)).convert()
+    assert_program_matches(program, after_a_loop(lazy_settings), [(torch.rand(3) * scale,) for scale in (1, 9)])
+
+
+@pytest.mark.parametrize("forward", [lazy_pair, lazy_counter, lazy_size, first_call, counter])
+def test_state_beside_a_loop_on_data_is_refused_with_its_line(forward):
+    with pytest.raises(
+        ConversionError, match=r"(?s)the attribute 'inner\.(\w+)'.*test_frozen_state.py:\d+\n.*self\.\1"
+    ):
+        tracemark.export(after_a_loop(forward), torch.ones(3), dynamic_shapes={0: "n"})

@@ -4,7 +4,7 @@ Most modules take one attempt. An attempt ends early if a function has to be rew
 branch or a loop turns out not to be keepable, or if the module differentiates something.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -97,7 +97,7 @@ class _Retracer:
         self._expected = cache(partial(_computation, first))
         self._tried: list[tuple[Answers, tuple[str, ...], bool]] = []
 
-    def __call__(self, sizes: Sizes | None) -> bool:
+    def __call__(self, sizes: Sizes | None, may_change: Collection[Attribute] | None = None) -> bool:
         for answers, changed, is_same in self._tried if sizes else ():
             if answers.changed(sizes) == changed:
                 return is_same
@@ -109,7 +109,7 @@ class _Retracer:
         first.fakes.forget_measurements()
         try:
             with first.assumptions.scope(keeps_guards=False):
-                _, questions, _ = self._run(tracer, sizes)
+                _, questions, changes = self._run(tracer, sizes)
                 is_same = _computation(tracer) == expected
         except (Exception, Retrace):
             return False
@@ -117,7 +117,7 @@ class _Retracer:
             first.fakes.remembered = remembered
         if sizes:
             self._tried.append((answers := Answers(questions, sizes), answers.changed(sizes), is_same))
-        return is_same
+        return is_same and (may_change is None or all(one in may_change for one in changes))
 
 
 @contextmanager

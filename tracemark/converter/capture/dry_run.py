@@ -5,10 +5,10 @@ are equal whatever the data is, so comparing two runs proves more than running t
 """
 
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.node import map_aggregate
 
-from tracemark.converter.capture.module_state import restoring
+from tracemark.converter.capture.module_state import Attribute, restoring
 from tracemark.converter.capture.substitutes import Substituting
 from tracemark.converter.capture.torch_patches import as_in_an_export
 from tracemark.converter.capture.tracing.fakes import PLAIN_TYPES, Fakes, leave_to_subclass
@@ -50,11 +50,14 @@ Sizes: TypeAlias = Mapping[str, int]
 Outcome: TypeAlias = Hashable | None
 """The terms of all that a call returns and writes, or None if the call fails."""
 
-Retracer: TypeAlias = Callable[[Sizes | None], bool]
-"""A function that traces a module as it is now, and tells whether that gives the graph that it gave before.
 
-Given some sizes, it answers the module's comparisons of sizes as they would be answered there.
-"""
+class Retracer(Protocol):
+    def __call__(self, sizes: Sizes | None, may_change: Collection[Attribute] | None = None) -> bool:
+        """Trace a module as it is now, and tell whether that gives the graph that it gave before.
+
+        Given some sizes, answer the module's comparisons of sizes as they would be answered there. Given the attributes
+        that `may_change`, require that no other does.
+        """
 
 
 class DryRun(TorchDispatchMode):

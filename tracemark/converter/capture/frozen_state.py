@@ -10,6 +10,7 @@ import pickle
 import random
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache
 from types import BuiltinMethodType, FrameType, MethodType, SimpleNamespace
 from typing import Any, NoReturn, Self
 
@@ -21,7 +22,8 @@ from tracemark.converter.capture.dry_run import DryRunner, Outcome, Sizes
 from tracemark.converter.capture.module_state import Attribute, ModuleState, restoring
 from tracemark.converter.capture.size_questions import SizeSpace
 from tracemark.converter.capture.source_files import Line, is_machinery, located_error, portable_name
-from tracemark.converter.fx.torch_private import storage_id
+from tracemark.converter.capture.tracing.layouts import SYMBOLIC
+from tracemark.converter.fx.torch_private import FakeTensor, storage_id
 
 SET_UP_KEY = "tracemark.set_up"
 """Under the program's `meta["custom"]`: the tensors that only the module's first call writes to, which are no state."""
@@ -41,8 +43,12 @@ def check_attributes(runner: DryRunner, seen: Sequence[Attribute]) -> list[str]:
     try:
         agrees, written_once = _agrees_when_frozen(runner, lambda attribute: True)
     except _CannotRun:
-        if (used := next((one for one in seen if not _is_never_used(one, runner)), None)) is None:
+        settings = [one for one in seen if _is_set_on_first_use(one)]
+        if not seen or _traces_alike(runner, seen, settings) or (settings and _traces_alike(runner, seen)):
             return []
+        suspects = [one for one in seen if one not in settings] or settings
+        culprits = (one for one in suspects[:_MOST_SUSPECTS] if not _traces_alike(runner, [one], may_change=seen))
+        used = next(culprits, suspects[0])
         fault = f"forward changes the attribute {used.path!r}, and later calls may depend on it"
         raise located_error(f"{fault}. {_ADVICE}", _line_of(used, runner)) from None
     if not agrees:
@@ -148,11 +154,28 @@ def _calls_in_turn(runner: DryRunner, is_frozen: Callable[[Attribute], bool]) ->
     return outcomes, written_first - run.written
 
 
-def _is_never_used(attribute: Attribute, runner: DryRunner) -> bool:
-    """Return whether the module gives the same graph with an attribute that may be updated but not looked at."""
+def _is_set_on_first_use(attribute: Attribute) -> bool:
+    """Return whether the traced call gave a constant to an attribute that was missing, None or False."""
+    before = attribute.holder.get(attribute.key)
+    is_traced = ModuleState(attribute.value).holds((FakeTensor, *SYMBOLIC))
+    return (before is None or before is False) and not is_traced
+
+
+def _traces_alike(
+    runner: DryRunner,
+    changed: Sequence[Attribute],
+    settings: Sequence[Attribute] = (),
+    may_change: Sequence[Attribute] = (),
+) -> bool:
+    """Return whether later calls give the graph of the first, which `changed` some attributes.
+
+    The `settings` among those have to stay as it left them. The others may be updated but not looked at.
+    """
     with restoring(runner.module):
-        attribute.holder[attribute.key] = _Unusable()
-        return runner.retracer is not None and runner.retracer(None)
+        for one in changed:
+            one.holder[one.key] = one.value if one in settings else _Unusable()
+        unsettled = [*may_change, *(one for one in changed if one not in settings)]
+        return runner.retracer is not None and runner.retracer(None, unsettled)
 
 
 class _CannotRun(Exception):
@@ -187,12 +210,14 @@ def _line_of(attribute: Attribute, runner: DryRunner) -> Line | None:
     """Find the line that changes the attribute, by stepping through a call."""
     found: list[Line] = []
     running: list[Line] = []
+    is_skipped = cache(lambda path: is_machinery(portable_name(path)))
 
     def step(frame: FrameType, event: str, argument: Any) -> Any:
-        if event == "call" and (found or is_machinery(portable_name(frame.f_code.co_filename))):
+        if event == "call" and is_skipped(frame.f_code.co_filename):
             return None
-        if not found and running and state.has_changed(attribute):
+        if running and has_changed():
             found.append(running[-1])
+            return sys.settrace(None)
         if event != "call":
             running.pop()
         if event != "return":
@@ -200,7 +225,7 @@ def _line_of(attribute: Attribute, runner: DryRunner) -> Line | None:
         return step
 
     with restoring(runner.module) as state:
-        debugger = sys.gettrace()
+        debugger, has_changed = sys.gettrace(), state.watch(attribute)
         sys.settrace(step)
         try:
             runner.runs()

@@ -35,6 +35,8 @@ class Attribute:
     key: Any = field(compare=False)
     is_weight: bool = field(default=False, compare=False)
     """Whether it is a registered parameter or buffer."""
+    value: Any = field(default=None, compare=False)
+    """What it held when it was found."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,10 +71,14 @@ class ModuleState:
         """Return the attributes that differ from the record, other than weights replaced by other tensors."""
         return list(dict.fromkeys(one for record in self._touched() for one in _changes(record, identify)))
 
-    def has_changed(self, attribute: Attribute) -> bool:
-        """Return whether the attribute is among the `changes`, without going through every other one."""
-        related = (one for one in self._records.values() if attribute.path.startswith(one.owner.path))
-        return any(attribute in _changes(record, id) for record in related)
+    def watch(self, attribute: Attribute) -> Callable[[], bool]:
+        """Return a quick test of whether the attribute is among the `changes`."""
+        related = [one for one in self._records.values() if attribute.path.startswith(one.owner.path)]
+        return lambda: any(attribute in _changes(one, id) for one in related if not _is_as_recorded(one))
+
+    def holds(self, kinds: tuple[type, ...]) -> bool:
+        """Return whether a value of one of those kinds was found, other than a plain number or string."""
+        return any(issubclass(kind, kinds) for kind in self._kinds)
 
     def restore(self, only: Callable[[Attribute], bool] | None = None) -> None:
         """Put back all that has changed, or `only` some attributes."""
@@ -209,7 +215,7 @@ def _is_part_of_a_model(value: Any) -> bool:
 
 def _attribute(record: _Record, key: Any) -> Attribute:
     path = f"{record.owner.path}.{key}".lstrip(".") if record.has_attributes else f"{record.owner.path}[{key!r}]"
-    return Attribute(path, record.container, key, record.holds_weights)
+    return Attribute(path, record.container, key, record.holds_weights, record.container.get(key))
 
 
 def _changes(record: _Record, identify: Callable[[torch.Tensor], Hashable]) -> list[Attribute]:
