@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import tracemark
-from tests.helpers.parity import assert_matches, op_kinds
+from tests.helpers.parity import assert_matches, export, op_kinds
 from tracemark import TracemarkWarning
 
 pytestmark = pytest.mark.filterwarnings("error::tracemark.TracemarkWarning")
@@ -36,6 +36,38 @@ def shorter_side(x):
 )
 def test_python_numbers_stay_dynamic_without_a_branch(function):
     assert "cond" not in op_kinds(assert_matches(function, *[(torch.randn(one),) for one in SHAPES], dynamic=[(0, 1)]))
+
+
+def resized_and_padded(x):
+    """Prepares an image as a detector does."""
+    scale = min(10 / min(x.shape), 16 / max(x.shape))
+    image = F.interpolate(x[None, None], scale_factor=scale, mode="bilinear", recompute_scale_factor=True)[0]
+    height, width = (int(math.ceil(float(size) / 4.0) * 4.0) for size in image.shape[1:])
+    batch = image.new_zeros(1, 1, height, width)
+    batch[0, :, : image.shape[1], : image.shape[2]].copy_(image)
+    features = F.avg_pool2d(batch, 4).permute(0, 2, 3, 1).reshape(1, -1)
+    return batch, features.topk(min(6, features.shape[1])).values
+
+
+def test_a_long_formula_with_floats_is_not_repeated_in_later_sizes():
+    # These need padding on one axis, on both and on neither. The last leaves a single row of features.
+    trials = [(torch.randn(one),) for one in ((5, 8), (7, 7), (12, 3), (1, 4))]
+    assert_matches(resized_and_padded, *trials, dynamic=[(0, 1)])
+    batch, _ = export(resized_and_padded, trials[0], [(0, 1)]).graph.output_node().args[0]
+    assert all(size.node.expr.is_Symbol for size in batch.meta["val"].shape[2:])
+
+
+def test_a_number_from_a_long_formula_can_be_tested_counted_and_negative():
+    def model(x):
+        def number():
+            return int(len(x) * min(10 / min(x.shape), 16 / max(x.shape)) - 12.5)
+
+        y = x + number() if x.sum() > 0 else x
+        for _ in range(number()):
+            y = y * 2
+        return (y if number() > 0 else -y)[: number()]
+
+    assert_matches(model, *[(torch.randn(one),) for one in SHAPES], dynamic=[(0, 1)])
 
 
 def padded_to_even(x):

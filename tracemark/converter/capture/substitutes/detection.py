@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tracemark.converter.capture.substitutes.table import patches
+from tracemark.converter.capture.tracing.assumptions import Assumptions
 from tracemark.converter.fx.torch_private import statically_known_true
 from tracemark.converter.shapes.input_sizes import example_size
 from tracemark.errors import UsageError
@@ -54,10 +55,16 @@ def _any_number_of_indices(boxes: Tensor, *arguments: object) -> Tensor:
 @patches("torchvision.ops.poolers", "_infer_scale")
 def _infer_scale(feature: Tensor, original_size: Sequence[int]) -> float:
     """Use the example's sizes. `MultiScaleRoIAlign` keeps the scales that its first call finds, for all later calls."""
-    height, original_height = example_size(feature.shape[-2]), example_size(original_size[0])
+    height, original_height = _in_example(feature.shape[-2]), _in_example(original_size[0])
     if height is None or original_height is None:
         raise UsageError("MultiScaleRoIAlign finds its scales in its first call; call the model once before converting")
     return 2.0 ** round(math.log2(height / original_height))
+
+
+def _in_example(size: int | torch.SymInt) -> int | None:
+    if isinstance(size, torch.SymInt) and isinstance(size.node.shape_env, Assumptions):
+        return size.node.shape_env.example_size(size)
+    return example_size(size)
 
 
 @patches("torchvision.models.detection.roi_heads", "paste_masks_in_image")

@@ -50,6 +50,7 @@ class Assumptions(ShapeEnv):
         self.listener: Listener | None = None
         self.arithmetic: dict[Any, SymNode] = {}
         """The results of arithmetic so far, which can owe something to what was assumed."""
+        self._examples: dict[sympy.Basic, sympy.Basic] = {}
 
     def number(self, expression: sympy.Basic) -> Any:
         """Return the symbolic number of an expression."""
@@ -74,6 +75,16 @@ class Assumptions(ShapeEnv):
             highest = [one if isinstance(one, int) else int_oo for one in values]
             self.constrain_symbol_range(number.node.expr, min(lowest), max(highest))
         return number
+
+    def note_example(self, symbol: torch.SymInt, number: torch.SymInt) -> None:
+        """Remember the example's value of a symbol that abbreviates a number. torch is not told of it."""
+        if (value := self.example_size(number)) is not None:
+            self._examples[symbol.node.expr] = sympy.Integer(value)
+
+    def example_size(self, size: torch.SymInt) -> int | None:
+        """Return the value that the example's sizes give an int, or None if it depends on the data."""
+        value = size.node._expr.xreplace(self._examples | self.backed_var_to_val)
+        return size.node.hint if value.free_symbols else int(value)
 
     def stand_in_for(self, symbol: sympy.Symbol) -> sympy.Symbol:
         """Replace an input size, until the scope ends, by a symbol that has no example and is not assumed to be 2."""

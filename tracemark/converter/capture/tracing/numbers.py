@@ -56,6 +56,11 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
 _FUNCTIONS = {name: function for names, function in _BY_NAMES.items() for name in names.split()}
 """The function that computes each kind of expression."""
 
+_LONGEST_FORMULA = 14
+"""The most operations and operands in a rounded number that keeps its expression."""
+_LONGEST_FORMULA_OF_DATA = 8
+"""The same if it depends on the data, in which case its expression settles little."""
+
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
@@ -125,9 +130,19 @@ def indicator(truth: torch.SymBool) -> Any:
     return by_relation[recipe.function](*recipe.operands) if recipe.function in by_relation else None
 
 
+def _is_long(expression: sympy.Basic) -> bool:
+    longest = _LONGEST_FORMULA_OF_DATA if free_unbacked_symbols(expression) else _LONGEST_FORMULA
+    return sum(1 for _ in sympy.preorder_traversal(expression)) > longest
+
+
 @contextmanager
-def following_arithmetic(shape_env: Assumptions, locate: Callable[[], dict[str, Any] | None]) -> Iterator[None]:
+def following_arithmetic(
+    shape_env: Assumptions, locate: Callable[[], dict[str, Any] | None], abbreviate: Callable[[Any], Any]
+) -> Iterator[None]:
     """Give a recipe to each number for which `locate` gives a `meta`, and remember all results, as sympy is slow.
+
+    An int that is rounded from a long formula is replaced by the symbol that `abbreviate` gives for it. Otherwise each
+    size that follows from it would repeat the formula, which torch reasons about at every operator.
 
     This changes torch for the whole process, so only one thread at a time may be inside.
     """
@@ -144,7 +159,9 @@ def following_arithmetic(shape_env: Assumptions, locate: Callable[[], dict[str, 
             if (meta := locate()) is None:
                 return result
             given = tuple(wrap_node(one) if type(one) is SymNode else one for one in operands if one is not None)
-            return with_recipe(result, Recipe(_METHODS[name], given, meta))
+            result = with_recipe(result, Recipe(_METHODS[name], given, meta))
+            is_rounded = operands[0].pytype is float and result.pytype is int
+            return abbreviate(wrap_node(result)).node if is_rounded and _is_long(result.expr) else result
 
         return method
 

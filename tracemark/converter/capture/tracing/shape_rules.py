@@ -60,12 +60,22 @@ def _view(x: Tensor, shape: Sequence[Any]) -> Layout | None:
     is_size = (size > 0 if isinstance(size, int) else any(are_equal(size, one) for one in x.shape) for size in given)
     if not (layout.is_contiguous and all(is_size) and len(given) >= len(shape) - 1):
         return None
-    count = math.prod(x.shape)
-    sizes = [count // math.prod(given) if are_equal(size, -1) else size for size in shape]
-    if not are_equal(math.prod(sizes), count):
+    sizes = [_quotient(x.shape, given) if are_equal(size, -1) else size for size in shape]
+    if not are_equal(math.prod(sizes), math.prod(x.shape)):
         return None
     viewed = Layout.contiguous(x.dtype, layout.device, sizes)
     return Layout(x.dtype, layout.device, viewed.shape, viewed.strides, layout.offset)
+
+
+def _quotient(factors: Sequence[Any], divisors: Sequence[Any]) -> Any:
+    """Divide one product by another. Common sizes are cancelled first, which sympy takes long to do."""
+    rest, divisor = list(factors), 1
+    for size in divisors:
+        if (index := next((index for index, one in enumerate(rest) if are_equal(one, size)), None)) is None:
+            divisor *= size
+        else:
+            del rest[index]
+    return math.prod(rest) // divisor
 
 
 def _is_plain(x: Tensor) -> bool:

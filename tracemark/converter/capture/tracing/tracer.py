@@ -119,13 +119,14 @@ class Tracer(TorchDispatchMode):
         self._operands: Any = ()
         self._has_guessed = False
         self._assertions: list[sympy.Basic] = []
+        self._abbreviations: dict[sympy.Basic, Any] = {}
         self._answers: dict[sympy.Basic, sympy.Basic] = {}
 
     @contextmanager
     def running(self) -> Iterator[None]:
         _active.tracer, self.assumptions.listener = self, self
         try:
-            with following_arithmetic(self.assumptions, self._locate), self.fakes.mode, self:
+            with following_arithmetic(self.assumptions, self._locate, self._abbreviate), self.fakes.mode, self:
                 yield
         finally:
             _active.tracer = self.assumptions.listener = None
@@ -277,6 +278,16 @@ class Tracer(TorchDispatchMode):
 
     def _locate(self) -> Meta | None:
         return self.stacks.meta() if self._op is None and current_tracer() is self else None
+
+    def _abbreviate(self, number: torch.SymInt) -> Any:
+        """Return a symbol for a number, which is from then on treated like one that is read from data."""
+        symbol = self._abbreviations.get(expression := number.node.expr)
+        if symbol is None or not self.builder.reaches(symbol):
+            symbol = self._abbreviations[expression] = torch.scalar_tensor(
+                number, dtype=torch.int64, device="cpu"
+            ).item()
+            self.assumptions.note_example(symbol, number)
+        return symbol
 
     def _fake(self, value: Any) -> Any:
         if isinstance(value, torch.ScriptObject):
