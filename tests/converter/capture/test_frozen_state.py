@@ -298,7 +298,7 @@ def after_a_loop(forward):
 
 def lazy_settings(self, x):
     if self.last is None or not self.flag:
-        self.last, self.flag = SimpleNamespace(scales=[0.5, x.ndim]), True
+        self.last, self.flag = SimpleNamespace(scales=[torch.tensor(8.0).log2().item(), x.ndim]), True
     self.steps += 1
     return x * sum(self.last.scales)
 

@@ -140,22 +140,36 @@ def _tracing(tracer: Tracer) -> Iterator[None]:
 def _computation(tracer: Tracer) -> object:
     """Return something that two traces share if they compute the same."""
     # A tensor that forward makes from Python numbers is another object in each trace.
+    literals = [node for node, one in tracer.inputs.lifted.items() if one.name.startswith(UNNAMED)]
+    unread = set().union(*map(_read_only_by_python, literals))
     tensors = [
         _literal(one.tensor) if one.name.startswith(UNNAMED) else id(one.tensor)
-        for one in tracer.inputs.lifted.values()
+        for node, one in tracer.inputs.lifted.items()
+        if node not in unread
     ]
-    return _structure(tracer.builder.region.graph, tracer.builder.region.bodies), tensors
+    return _structure(tracer.builder.region.graph, tracer.builder.region.bodies, unread), tensors
+
+
+def _read_only_by_python(literal: Node) -> set[Node]:
+    """Return a literal with all that is computed from it alone, unless any of that meets the rest of the graph."""
+    found = [literal]
+    for node in found:
+        found += [user for user in node.users if user not in found]
+        is_apart = set(node.all_input_nodes) <= set(found) and isinstance(node.meta.get("val"), torch.Tensor)
+        if not is_apart or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            return set()
+    return set(found)
 
 
 def _literal(tensor: torch.Tensor) -> object:
     return (tensor.dtype, tensor.shape, checksum(tensor)) if tensor.layout == torch.strided else id(tensor)
 
 
-def _structure(graph: Graph, bodies: Mapping[str, nn.Module]) -> object:
+def _structure(graph: Graph, bodies: Mapping[str, nn.Module], ignored: Collection[Node] = ()) -> object:
     """Return all that a graph computes, without its names. A size is its expression, wherever it is read from."""
     described: dict[Node, Any] = {}
     steps: list[object] = []
-    for node in graph.nodes:
+    for node in (one for one in graph.nodes if one not in ignored):
         value = node.meta.get("val")
         if node.op == "get_attr":
             body: Any = bodies[str(node.target)]

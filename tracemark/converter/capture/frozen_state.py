@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
 from types import BuiltinMethodType, FrameType, MethodType, SimpleNamespace
 from typing import Any, NoReturn, Self
+from unittest import mock
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from tracemark.converter.capture.dry_run import DryRunner, Outcome, Sizes
 from tracemark.converter.capture.module_state import Attribute, ModuleState, restoring
 from tracemark.converter.capture.size_questions import SizeSpace
 from tracemark.converter.capture.source_files import Line, is_machinery, located_error, portable_name
+from tracemark.converter.capture.tracing.fakes import Fakes
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC
 from tracemark.converter.fx.torch_private import FakeTensor, storage_id
 
@@ -224,7 +226,16 @@ def _line_of(attribute: Attribute, runner: DryRunner) -> Line | None:
             running.append((frame.f_code.co_filename, frame.f_lineno))
         return step
 
-    with restoring(runner.module) as state:
+    def run_unwatched(*args: Any, run: Any = Fakes.run) -> Any:
+        # Most of a trace is spent on shapes, which takes many times as long while it is watched.
+        watcher = sys.gettrace()
+        sys.settrace(None)
+        try:
+            return run(*args)
+        finally:
+            sys.settrace(watcher)
+
+    with restoring(runner.module) as state, mock.patch.object(Fakes, "run", run_unwatched):
         debugger, has_changed = sys.gettrace(), state.watch(attribute)
         sys.settrace(step)
         try:
