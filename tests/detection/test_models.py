@@ -5,7 +5,16 @@ import torch
 from torch.export import Dim
 
 import tracemark
-from tests.helpers.parity import arrays, assert_fully_traced, assert_matches, assert_same, onnx_session, run_onnx
+from tests.helpers.parity import (
+    arrays,
+    assert_fully_traced,
+    assert_matches,
+    assert_same,
+    convert,
+    onnx_session,
+    run_onnx,
+)
+from tracemark import ExecutionError, TracemarkWarning
 from tracemark.runtime import Model
 
 detection = pytest.importorskip("torchvision.models.detection")
@@ -102,6 +111,19 @@ def test_a_stock_detector_matches_eager(name, is_dynamic, tmp_path):
         tolerance = {"rtol": 1e-3, "atol": 1e-3}
         assert_same(run_onnx(session, arrays(image)), arrays(found), **tolerance, where=f"ONNX at {image.shape}")
         assert_same(list(asset.run(image).values()), arrays(found), **tolerance, where=f"the asset at {image.shape}")
+
+
+def test_a_call_without_proposals_is_refused_with_its_line(tmp_path):
+    coder = detection._utils.BoxCoder((1.0, 1.0, 1.0, 1.0))
+
+    def model(shifts, boxes, is_kept):
+        return coder.decode(shifts[is_kept], [boxes[is_kept]])
+
+    shifts, boxes, is_kept = torch.rand(3, 8), torch.rand(3, 4), torch.ones(3, dtype=torch.bool)
+    with pytest.warns(TracemarkWarning, match="if box_sum > 0"):
+        convert(model, (shifts, boxes, is_kept)).save_asset(tmp_path / "m.tmk")
+    with pytest.raises(ExecutionError, match=r"_utils\.py:\d+"):
+        Model.open(tmp_path / "m.tmk").run(shifts, boxes, ~is_kept)
 
 
 def test_masks_are_pasted_as_torchvision_pastes_them():

@@ -279,9 +279,9 @@ class Tracer(TorchDispatchMode):
     def _locate(self) -> Meta | None:
         return self.stacks.meta() if self._op is None and current_tracer() is self else None
 
-    def _abbreviate(self, number: torch.SymInt) -> Any:
+    def _abbreviate(self, number: Any) -> Any:
         """Return a symbol for a number, which is from then on treated like one that is read from data."""
-        symbol = self._abbreviations.get(expression := number.node.expr)
+        symbol: Any = self._abbreviations.get(expression := number.node.expr)
         if symbol is None or not self.builder.reaches(symbol):
             symbol = self._abbreviations[expression] = torch.scalar_tensor(
                 number, dtype=torch.int64, device="cpu"
