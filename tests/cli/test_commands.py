@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,10 @@ def test_convert_run_and_inspect(tracemark):
 def test_a_saved_program_converts_to_onnx(tracemark):
     torch.export.save(torch.export.export(torch.nn.GELU(), (torch.ones(2),)), "m.pt2")
     code, printed = tracemark("convert", "m.pt2", "-o", "m.onnx", "--opset", "18", "--timings")
-    assert (code, "ms  simplify" in printed) == (0, True)
+    assert code == 0
+    steps = {name: float(time) for time, name in re.findall(r"([\d.]+) ms  (.*)", printed)}
+    assert {"start up", "load the model", "import", "simplify", "write"} <= steps.keys()
+    assert steps.pop("in all") == pytest.approx(sum(steps.values()), abs=2)
     (entry,) = json.loads(tracemark("inspect", "m.onnx", "--json")[1])["entry_points"]
     assert "Erf" in [op["kind"] for op in entry["operations"]]
     assert all(op["source_locations"] for op in entry["operations"])

@@ -8,6 +8,7 @@ from tracemark.errors import IRError
 from tracemark.ir import Module, Rewriter, Rules
 from tracemark.ir.refusals import refusal_error
 from tracemark.ir.verifier import verify
+from tracemark.support.stopwatch import step
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,11 +40,12 @@ class PassManager:
         for one in passes:
             start, rewriter = time.perf_counter(), Rewriter(one.name)
             try:
-                one.run(module, rewriter)
-                if rewriter.refusals:
-                    raise refusal_error(rewriter.refusals, module.sources)
-                if rewriter.changed:
-                    verify(module)
+                with step(one.name):
+                    one.run(module, rewriter)
+                    if rewriter.refusals:
+                        raise refusal_error(rewriter.refusals, module.sources)
+                    if rewriter.changed:
+                        verify(module)
             except IRError as error:
                 raise IRError(f"the pass {one.name} made malformed IR, which is a bug in Tracemark: {error}") from error
             self.record(one.name, module, start)

@@ -28,8 +28,17 @@ class Block(nn.Module):
         return y.add_(self.shift) * self.scale
 
 
+class Blocks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(Block(), Block())
+
+    def forward(self, x):
+        return self.blocks(x)
+
+
 def test_the_graph_is_torchs_own_in_every_shape_and_stride():
-    model, x = nn.Sequential(Block(), Block()).eval(), torch.randn(3, 5, 4)
+    model, x = Blocks().eval(), torch.randn(3, 5, 4)
     shapes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)
     ours, theirs = (tool(model, (x,), dynamic_shapes=shapes) for tool in (tracemark.export, torch.export.export))
 

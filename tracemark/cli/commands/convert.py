@@ -12,6 +12,7 @@ from tracemark.cli.options.tensorrt import TensorRtOptions
 from tracemark.cli.options.weights import KeyOptions, WeightsOption
 from tracemark.cli.terminal import show, show_json
 from tracemark.errors import ConversionError
+from tracemark.support.stopwatch import Stopwatch, step, timing
 
 if TYPE_CHECKING:
     from tracemark.converter import Program
@@ -31,48 +32,53 @@ def convert(
     ] = False,
     trust_code: TrustCodeFlag = False,
     dump_ir: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write the IR after each pass.")] = None,
-    timings: Annotated[bool, typer.Option("--timings", help="Print how long each pass took.")] = False,
+    timings: Annotated[bool, typer.Option("--timings", help="Print how long each step of the command took.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Convert a model to an asset, ONNX, a bundle or engines.
 
     The result is first checked against eager PyTorch. If they differ, nothing is written and the exit status is 1.
     """
-    arguments, policy, checkpoint = output.save_arguments(engines), precision.policy(), keys.open_weights(weights)
-    from tracemark.formats.bundle.folder_writer import refuse_if_taken
-    from tracemark.model_loading import load_converter, load_pretrained
+    with timing() as stopwatch:
+        arguments, policy, checkpoint = output.save_arguments(engines), precision.policy(), keys.open_weights(weights)
+        from tracemark.formats.bundle.folder_writer import refuse_if_taken
+        from tracemark.model_loading import load_converter, load_pretrained
 
-    if output.kind in (Kind.BUNDLE, Kind.TENSORRT):
-        refuse_if_taken(output.path)
-    pretrained = load_pretrained(model)
-    if pretrained and output.kind is Kind.BUNDLE:
-        arguments["files"] = pretrained.files() | arguments.get("files", {})
-    converter = pretrained.converter if pretrained else load_converter(model, trust_code)
-    program = converter.convert(precision=policy, weights=checkpoint, check=not no_check, dump_ir=dump_ir)
-    plan = program.precision_plan
-    # A search can take minutes, so its plan is stored even if the save then fails.
-    if precision.save_plan and plan:
-        plan.save(precision.save_plan)
-    report = str(plan) if precision.has_budget else ""
-    try:
-        getattr(program, f"save_{output.kind}")(output.path, **arguments)
-    except ConversionError:
-        if as_json and program.check_result and program.check_result.passed is False:
-            show_json(_as_json(None, program, report))
-        raise
+        if output.kind in (Kind.BUNDLE, Kind.TENSORRT):
+            refuse_if_taken(output.path)
+        with step("load the model"):
+            pretrained = load_pretrained(model)
+            if pretrained and output.kind is Kind.BUNDLE:
+                arguments["files"] = pretrained.files() | arguments.get("files", {})
+            converter = pretrained.converter if pretrained else load_converter(model, trust_code)
+        with step("import"):
+            program = converter.convert(precision=policy, weights=checkpoint, check=not no_check, dump_ir=dump_ir)
+        plan = program.precision_plan
+        # A search can take minutes, so its plan is stored even if the save then fails.
+        if precision.save_plan and plan:
+            plan.save(precision.save_plan)
+        report = str(plan) if precision.has_budget else ""
+        try:
+            with step("write"):
+                getattr(program, f"save_{output.kind}")(output.path, **arguments)
+        except ConversionError:
+            if as_json and program.check_result and program.check_result.passed is False:
+                show_json(_as_json(None, program, report, stopwatch))
+            raise
     if as_json:
-        show_json(_as_json(output.path, program, report))
+        show_json(_as_json(output.path, program, report, stopwatch))
         return
-    for name, seconds in program.pass_timings if timings else ():
+    for name, seconds in (*stopwatch.seconds.items(), ("in all", sum(stopwatch.seconds.values()))) if timings else ():
         show(f"{seconds * 1000:9.1f} ms  {name}")
     for line in (*report.splitlines(), f"wrote {output.path} ({_size(output.path):,} bytes)", program.check_result):
         show(str(line))
 
 
-def _as_json(written: Path | None, program: "Program", report: str) -> dict[str, Any]:
+def _as_json(written: Path | None, program: "Program", report: str, stopwatch: Stopwatch) -> dict[str, Any]:
     return {
         "path": written and str(written),
         "bytes": written and _size(written),
+        "steps": [{"name": name, "seconds": seconds} for name, seconds in stopwatch.seconds.items()],
         "passes": [{"name": name, "seconds": seconds} for name, seconds in program.pass_timings],
         "precision_report": report,
         "check": program.check_result and program.check_result.to_json(),

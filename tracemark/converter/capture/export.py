@@ -33,9 +33,11 @@ from tracemark.converter.shapes.carried_sizes import ASKED_KEY
 from tracemark.converter.shapes.conditions import CONDITIONS_KEY
 from tracemark.converter.shapes.input_sizes import MINIMUMS_KEY, SIZE_NAMES_KEY, given_minimums, size_names
 from tracemark.errors import UsageError
+from tracemark.support.stopwatch import step
 
 
 @collecting_young_only()
+@step("trace")
 def export(
     module: torch.nn.Module,
     args: tuple[Any, ...] | list[Any] | torch.Tensor,

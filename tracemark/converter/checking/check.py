@@ -1,6 +1,8 @@
 """Decides whether what is about to be saved matches eager PyTorch."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +22,8 @@ from tracemark.ir.types import dtype_name, is_float8, is_half
 from tracemark.passes.fusion.quantization import rounds_activations
 from tracemark.passes.precision.plan import decode_plan
 from tracemark.support.differences import SINGLE, Precision, Tolerance, error_of, is_integral, named_precision
+from tracemark.support.staging import sync
+from tracemark.support.stopwatch import step
 
 _KEEPING_QUANTITY = (*REARRANGING, "cast", "concat", "pad", "minimum", "maximum", "add", "sub", "mul", "div")
 _ROUNDING = 1e-6
@@ -40,16 +44,26 @@ class Check:
         self._module, self._make_trials, self._blame = module, make_trials, blame
         self._noisy: dict[float, list[Sequence[Trial]]] = {}
 
+    @step("check")
     def run(self, artifact: Path | None) -> tuple[CheckResult, str]:
         """Check an artifact, or without one the IR. Return the result and, for a failure, where its cause lies."""
-        try:
-            trials = self._trials
-        except Exception as error:
-            return CheckResult(None, f"the module itself fails on its example ({refusals.error_summary(error)})"), ""
         with ExitStack() as stack, np.errstate(all="ignore"):
+            # Loading takes one core and syncing none, so both go on while eager PyTorch runs.
+            with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(2) as threads:
+                loading = artifact and threads.submit(stack.enter_context, artifact_subject(artifact, self._module))
+                syncing = artifact and threads.submit(sync, artifact)
+                try:
+                    trials = self._trials
+                except Exception as error:
+                    reason = f"the module itself fails on its example ({refusals.error_summary(error)})"
+                    return CheckResult(None, reason), ""
+                finally:
+                    # A disk reports its failure only once.
+                    if syncing:
+                        syncing.result()
             subjects = []
             with suppress(ArtifactError):
-                subjects += [stack.enter_context(artifact_subject(artifact, self._module))] if artifact else []
+                subjects += [loading.result()] if loading else []
             notes = [] if subjects else [_SIMULATED]
             # On a CPU, ONNX Runtime computes 16-bit ops in float32, which hides overflow.
             if not subjects or "float16" in self._half_dtypes:

@@ -1,6 +1,5 @@
 """Makes a trial's calls on a saved artifact, or on the IR where no engine here can stand for the user's."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from tracemark.passes.precision.simulation import Simulation
 from tracemark.runtime import Model
 from tracemark.runtime.onnxruntime.executor import EngineOptions
 from tracemark.runtime.states import Tensor, as_array, initial_states, with_empty_states_sized
-from tracemark.signatures.signature import Signature
+from tracemark.signatures.signature import Signature, TensorSpec
 from tracemark.signatures.size_checker import SizeChecker
 from tracemark.support.arrays import Array, numpy_dtype
 
@@ -36,6 +35,7 @@ class Subject:
     def outputs(self, trial: Trial) -> Iterator[dict[str, Array]]:
         """Yield the outputs of each call in turn. A call to an entry point that the subject lacks has none."""
         states: dict[str, Tensor] = dict(self.initial)
+        results: list[tuple[TensorSpec, Tensor]] = []
         for call in trial:
             if (signature := self.signatures.get(call.entrypoint)) is None:
                 states |= {name: to_array(tensor) for name, tensor in call.writes.items()}
@@ -47,7 +47,8 @@ class Subject:
             kept = {spec.name: states[spec.name] for spec in signature.inputs if spec.name not in given}
             inputs: dict[str, Tensor] = {**with_empty_states_sized(signature, given, kept), **given}
             SizeChecker(signature, kept).check({name: one.shape for name, one in inputs.items()}, {})
-            results = list(zip(signature.outputs, self.run(call.entrypoint, inputs), strict=True))
+            if kept or not call.is_repeat:
+                results = list(zip(signature.outputs, self.run(call.entrypoint, inputs), strict=True))
             states |= {spec.updates: result for spec, result in results if spec.updates}
             yield {spec.name: as_array(result) for spec, result in results if spec.name in call.expected}
 
@@ -57,9 +58,7 @@ def artifact_subject(path: Path, module: Module) -> Iterator[Subject]:
     """Load an artifact to check. An ONNX file holds no state, so it is given the module's, as its user would do."""
     artifact = open_artifact(path, verify=False)
     size = sum(file.stat().st_size for file in path.parent.rglob("*") if file.is_file())
-    with warnings.catch_warnings(action="ignore"):
-        model = Model(artifact, EngineOptions(None, None, low_memory=size >= _LARGE))
-    with model:
+    with Model(artifact, EngineOptions(None, None, low_memory=size >= _LARGE)) as model:
         signatures = {name: module.entry_points[name].signature() for name in model.entrypoint_names}
         initial = _initial_states(module) | initial_states(artifact)
         yield Subject(signatures, initial, lambda name, inputs: model._pipeline(name).run(inputs, None), False)
