@@ -98,8 +98,8 @@ class _Retracer:
         self._tried: list[tuple[Answers, tuple[str, ...], bool]] = []
 
     def __call__(self, sizes: Sizes | None, may_change: Collection[Attribute] | None = None) -> bool:
-        for answers, changed, is_same in self._tried if sizes else ():
-            if answers.changed(sizes) == changed:
+        for answers, changed, is_same in self._tried:
+            if sizes and answers.changed(sizes) == changed:
                 return is_same
         first, expected = self._first, self._expected()
         # What this attempt learns is about a case that the program may not even accept.

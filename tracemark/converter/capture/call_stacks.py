@@ -69,7 +69,8 @@ class CallStacks:
 
     def meta(self) -> dict[str, Any]:
         """Return the `meta` of a node that the model makes now: its source ranges and its modules."""
-        stack, frames, modules, replayed = [], [], [], None
+        stack, frames, replayed = [], [], None
+        modules: list[Any] = []
         for frame, described in self.walk():
             if described:
                 stack.append(described)

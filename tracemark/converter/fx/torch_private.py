@@ -135,7 +135,7 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def new_fake_mode(shape_env: ShapeEnv) -> FakeTensorMode:
     """Make a mode for fake tensors as an export does, but without torch's own cache, which costs more than it saves."""
-    with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):  # type: ignore[attr-defined]
+    with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
         mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, export=True)
     mode.cache_enabled = False
     return mode

@@ -155,12 +155,14 @@ def _may_keep_sizes(path: Sequence[ast.AST], file: str) -> bool:
 def _compiled(node: ast.FunctionDef | ast.Lambda, class_name: str, original: CodeType) -> CodeType | None:
     """Return the rewritten code of a function, or None if it cannot be rewritten."""
     node = copy.deepcopy(node)
-    body = node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node.body)]
+    body: Any = (
+        node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node.body)]
+    )
     # The function object keeps its defaults, so only the parameters' names are needed.
     node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
     for parameter in (one for one in ast.walk(node.args) if isinstance(one, ast.arg)):
         parameter.annotation = None
-    function = ast.copy_location(ast.FunctionDef(_TEMPORARY_NAME, node.args, body, []), node)  # type: ignore[call-overload]
+    function = ast.copy_location(ast.FunctionDef(_TEMPORARY_NAME, node.args, body, []), node)
     # The class gives private names their prefix, and the outer function gives the variables of the closure.
     tree = ast.parse(f"class {class_name}:\n def outer({', '.join(original.co_freevars)}): pass")
     tree.body[0].body[0].body = [function]  # type: ignore[attr-defined]

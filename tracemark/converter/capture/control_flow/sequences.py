@@ -74,7 +74,7 @@ class TensorList(list[Any]):
         return (row for one in super().__iter__() for row in (one.stacked.unbind() if isinstance(one, Rows) else [one]))
 
     def __reversed__(self) -> Iterator[Any]:
-        return iter(self[::-1])
+        yield from self[::-1]
 
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, slice):
@@ -84,7 +84,7 @@ class TensorList(list[Any]):
             return TensorList(Rows(one.stacked.flip(0)) if isinstance(one, Rows) else one for one in parts)
         return TensorList([Rows(_stack(self)[index])])
 
-    def __add__(self, other: list[Any]) -> "TensorList":  # type: ignore[override]
+    def __add__(self, other: list[Any]) -> "TensorList":
         return TensorList(list.__add__(self, other))
 
     def __radd__(self, other: list[Any]) -> "TensorList":
@@ -102,7 +102,7 @@ class TensorList(list[Any]):
     def _unsupported(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("a list of dynamic length can only grow, be indexed, be stacked and be concatenated")
 
-    pop = remove = sort = index = count = __setitem__ = __delitem__ = __mul__ = __rmul__ = _unsupported  # type: ignore[assignment]
+    pop = remove = sort = index = count = __setitem__ = __delitem__ = __mul__ = __rmul__ = _unsupported
 
 
 def steps_of(iterable: Any) -> Steps | None:

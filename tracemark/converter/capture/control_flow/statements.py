@@ -221,7 +221,7 @@ def _join_place(
     tracer: Tracer, site: Site, branch: Branch, state: PythonState, place: Place, sides: list[Any], results: list[Any]
 ) -> Joined:
     if place.cell is None:
-        return branch.join(*sides, state.is_shared)
+        return branch.join(sides[0], sides[1], state.is_shared)
     if place.name not in site.outer:
         has_returned = [isinstance(one, Exit) and one.returned is True for one in results]
         if all(has_returned):
@@ -230,7 +230,7 @@ def _join_place(
     try:
         if any(value is UNBOUND for value in sides):
             raise Mismatch("assigned on only some of its paths")
-        return branch.join(*sides, state.is_shared)
+        return branch.join(sides[0], sides[1], state.is_shared)
     except Mismatch as mismatch:
         if place.name in site.outer:
             raise

@@ -92,7 +92,7 @@ class Transformer(ast.NodeTransformer):
         names, name = bound_names(body), f"_tm_{next(self._numbers)}"
         groups = (ast.Global, self._globals), (ast.Nonlocal, names - self._globals)
         declarations = [kind(sorted(group)) for kind, group in groups if group]
-        definition = ast.FunctionDef(name, _block_arguments(), [*declarations, *self._statements(body), ast.Pass()], [])  # type: ignore[call-overload]
+        definition = ast.FunctionDef(name, _block_arguments(), [*declarations, *self._statements(body), ast.Pass()], [])
         return _placed(definition, at), ast.Name(name, ast.Load())
 
     def _blocks(self, at: ast.AST, *bodies: Sequence[ast.stmt]) -> tuple[list[ast.stmt], list[ast.expr]]:

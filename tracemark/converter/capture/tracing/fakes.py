@@ -210,13 +210,13 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not is_special
 
 
-def _key(value: Any, tensors: list[FakeTensor]) -> Hashable:
+def _key(value: Any, tensors: list[FakeTensor]) -> Any:
     """Return what an operator's results can depend on, and collect the tensors in the value."""
     if isinstance(value, FakeTensor):
         tensors.append(value)
         if value.constant is not None or not _is_plain(value):
             raise _Unusual
-        numbers = (*value.shape, *value.stride(), value.storage_offset())
+        numbers: Any = (*value.shape, *value.stride(), value.storage_offset())
         return value.dtype, value.fake_device, *[one if type(one) is int else one.node.expr for one in numbers]
     if isinstance(value, list | tuple):
         return tuple([_key(one, tensors) for one in value])

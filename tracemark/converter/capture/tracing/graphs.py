@@ -83,7 +83,7 @@ class GraphBuilder:
     def call(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any, meta: Meta) -> Node:
         """Add a call whose arguments are tensors, numbers or nodes, and make it the source of its results."""
         operands: Any = map_aggregate((tuple(args), dict(kwargs)), lambda one: self.operand(one, meta))
-        node = self._add(self.region, target, *operands, meta)
+        node = self._add(self.region, target, operands[0], operands[1], meta)
         self._hold(self.region, node, results)
         for index, result in enumerate(results) if isinstance(results, list | tuple) else ():
             if result is not None:
@@ -157,11 +157,9 @@ class GraphBuilder:
 
     def passed_in(self, operands: Sequence[Node]) -> tuple[Any, ...]:
         """Return what a region is given for the nodes that it reads from outside. A float has to be a tensor."""
-        values = [node.meta["val"] for node in operands]
-        return tuple(
-            torch.scalar_tensor(value, dtype=torch.float64, device="cpu") if isinstance(value, torch.SymFloat) else node
-            for node, value in zip(operands, values, strict=True)
-        )
+        floats = {node: node.meta["val"] for node in operands if isinstance(node.meta["val"], torch.SymFloat)}
+        tensors = {node: torch.scalar_tensor(one, dtype=torch.float64, device="cpu") for node, one in floats.items()}
+        return tuple(tensors.get(node, node) for node in operands)
 
     def _argument(self, graph: Graph, start: Node, given: Node) -> Node:
         if given.graph is graph:

@@ -20,7 +20,7 @@ from tracemark.converter.capture.tracing.assumptions import Assumptions
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC
 from tracemark.converter.fx.torch_private import METHOD_TO_OPERATOR, SymNode, free_unbacked_symbols, wrap_node
 
-_METHODS = {
+_METHODS: dict[str, Any] = {
     f"_{name}_" if name in ("and", "or") else f"_{name}": function
     for name, function in METHOD_TO_OPERATOR.items()
     if name != "is_integer"
