@@ -95,6 +95,13 @@ def test_derivatives_convert(model):
     assert_matches(model, *[(torch.randn(n, 3),) for n in (4, 2, 7)], dynamic=[(0,)], atol=1e-4)
 
 
+def test_a_module_that_counts_on_gradients_being_on_is_still_checked(tmp_path):
+    model = Function(lambda x: torch.autograd.grad(x.sin().sum(), x)[0])
+    program = tracemark.Converter().add_pytorch_module(model, torch.rand(3, requires_grad=True)).convert()
+    program.save_onnx(tmp_path / "m.onnx")
+    assert program.check_result.passed
+
+
 @dataclasses.dataclass
 class Result:
     value: torch.Tensor

@@ -73,6 +73,9 @@ def _run(
     module: nn.Module, examples: Examples, rewrites: Rewrites, tracer: Tracer, answering_for: Sizes | None = None
 ) -> _Run:
     args, kwargs = tracer.inputs.fake_arguments(examples)
+    for node in tracer.inputs.arguments if tracer.plan.uses_autograd else ():
+        if getattr(tracer.inputs.examples[node], "requires_grad", False):
+            tracer.builder.tensor_of[node].requires_grad_()
     tracer.stacks.forget_calls()
     with (
         rewrites.applied(),

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tracemark.converter.capture.outside_variables import Variables, owners_of_variables
+from tracemark.converter.capture.outside_variables import Slots, Variables, owners_of_variables
 from tracemark.converter.fx.torch_private import MODULE_REGISTRIES, OpOverload, fake_tensor, schema_of, script_tensors
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
@@ -116,7 +116,7 @@ class ModuleState:
     def refill(self, identity: int, contents: Any) -> None:
         """Give other contents to the container that has this id."""
         container = self._records[identity].container
-        if not isinstance(container, Variables):
+        if not isinstance(container, Variables | Slots):
             return _refill(container, contents)
         for key in container.keys() - contents.keys():
             del container[key]
@@ -150,6 +150,9 @@ class ModuleState:
             for name in MODULE_REGISTRIES if isinstance(value, nn.Module) else ():
                 yield from self._copy(vars(value)[name], owner, has_attributes=True, holds_weights=name != "_modules")
             yield from self._copy(vars(value), owner, has_attributes=True)
+        if getattr(type(value), "__slots__", None) and id(value) not in self._owners and owners_of_variables(value):
+            self._owners.add(id(value))
+            yield from self._copy(Slots(value), owner, has_attributes=True)
 
     def _copy(
         self, container: Any, owner: Attribute, has_attributes: bool = False, holds_weights: bool = False
@@ -249,7 +252,7 @@ def _same(new: Any, old: Any, identify: Callable[[torch.Tensor], Hashable]) -> b
 
 
 def _copied(container: Any) -> Any:
-    if isinstance(container, dict | Variables):
+    if isinstance(container, dict | Variables | Slots):
         return dict(container)
     # A list's own items are wanted, whatever a subclass makes of them.
     return (

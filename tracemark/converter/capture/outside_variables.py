@@ -9,7 +9,7 @@ import dis
 from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
 from functools import cache
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 from tracemark.converter.capture.source_files import is_users_file
@@ -51,6 +51,32 @@ class Variables(MutableMapping[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         return filter(self.__contains__, self._names)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class Slots(MutableMapping[str, Any]):
+    """The attributes of an object whose class has `__slots__`, as a dict that writes through."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+        members = (one for kind in type(owner).__mro__ for one in vars(kind).items())
+        self._slots = {name: member for name, member in members if isinstance(member, MemberDescriptorType)}
+
+    def __getitem__(self, name: str) -> Any:
+        with suppress(AttributeError):
+            return self._slots[name].__get__(self._owner)
+        raise KeyError(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._slots[name].__set__(self._owner, value)
+
+    def __delitem__(self, name: str) -> None:
+        self._slots[name].__delete__(self._owner)
+
+    def __iter__(self) -> Iterator[str]:
+        return filter(self.__contains__, self._slots)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

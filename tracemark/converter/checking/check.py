@@ -151,7 +151,10 @@ class Check:
 
     @cached_property
     def _trials(self) -> Sequence[Trial]:
-        return self._make_trials(Variation())
+        with suppress(Exception):
+            return self._make_trials(Variation())
+        # The module may differentiate something without turning gradients on itself.
+        return self._make_trials(Variation(with_grad=True))
 
     @cached_property
     def _random_outputs(self) -> Mapping[str, set[str]]:

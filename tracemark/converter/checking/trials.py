@@ -175,7 +175,8 @@ def _holding(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
 def _copied(value: Any, like: Any) -> Any:
     if not isinstance(like, Tensor):
         return type(like)(value)
-    return value.detach().clone() if value is like else to_tensor(to_array(value), like)
+    copy = value.detach().clone() if value is like else to_tensor(to_array(value), like)
+    return copy.requires_grad_().clone() if like.requires_grad and torch.is_grad_enabled() else copy
 
 
 def _put(value: Tensor, into: Tensor) -> None:

@@ -1,6 +1,7 @@
 """An `if`, a conditional expression or an `assert` on the data stays in the graph."""
 
 import warnings
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -94,6 +95,18 @@ def nested_function(x):
     return total
 
 
+@dataclass(slots=True)
+class Settings:
+    gain: int = 1
+
+
+def slotted_object(x):
+    settings = Settings()
+    if x.sum() > 0:
+        settings.gain = 5
+    return x * settings.gain if isinstance(settings.gain, int) else x
+
+
 def chosen_by_index(x):
     index = (x.sum() > 0).long() + (x.max() > 5).long()
     return (torch.sin, torch.cos, torch.tanh)[index](x) * [2.0, 3.0, 4.0][int(index)]
@@ -103,6 +116,7 @@ def chosen_by_index(x):
     "function",
     [
         *(chain, early_returns, in_place, other_shapes, python_values, read_numbers, nested_function, chosen_by_index),
+        slotted_object,
         lambda x: x.sin() if x.sum() > 0 else x.cos(),
     ],
 )

@@ -1,5 +1,7 @@
 """A `while` on the data, and a `for` over a dynamic length, stay loops in the graph."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -47,6 +49,13 @@ def until_converged(x):
             break
         guess = better
     return guess
+
+
+def endless(x):
+    for step in itertools.count(1):
+        x = x * 2 + step
+        if x.min() > 50:
+            return x, step
 
 
 def collected(x):
@@ -104,7 +113,7 @@ def first_hit(x):
 @pytest.mark.parametrize(
     "function",
     [
-        *(counted, with_exits, growing, until_converged, collected, written),
+        *(counted, with_exits, growing, endless, until_converged, collected, written),
         *(summed, comprehension, nested, over_data, first_hit),
     ],
 )

@@ -30,6 +30,7 @@ def shorter_side(x):
     "function",
     [
         shorter_side,
+        lambda x: x[range(len(x)), x.argmax(1)],
         lambda x: x[: int(x.shape[0] * 0.7)] / math.sqrt(x.shape[1]) * float(len(x)),
         lambda x: x.new_ones(int(math.log2(x.shape[1])) + (2 if x.shape[0] % 2 == 0 else 5)) * math.log(len(x)),
     ],

@@ -42,6 +42,11 @@ def symbolic(site: Site, function: Any) -> Any:
     return call
 
 
+def as_index(numbers: Any) -> Any:
+    """Return a tensor for a `range` of dynamic length that is one of several indices, as in `x[range(n), labels]`."""
+    return numbers.item(torch.arange(numbers.length)) if isinstance(numbers, Steps) else numbers
+
+
 def _unwrapped(function: Any) -> Any:
     """Return Python's `min` or `max` for torch's version, which stands in for it during a trace."""
     return function.keywords.get("real_callable", function) if isinstance(function, partial) else function
@@ -109,6 +114,14 @@ def _log2(number: Any) -> Any:
     # Sizes are rounded to powers of two with this, so it must be exact on them.
     estimate = torch.scalar_tensor(_as_tensor_does("log2", number), dtype=torch.float64, device="cpu")
     return torch.where(2 ** estimate.round() == number, estimate.round(), estimate).item()
+
+
+def _isinstance(value: Any, kinds: Any) -> Any:
+    return (
+        isinstance(value, kinds) or issubclass(value.node.pytype, kinds)
+        if isinstance(value, SYMBOLIC)
+        else NotImplemented
+    )
 
 
 def _len(sized: Any) -> Any:
@@ -199,6 +212,7 @@ _BY_FUNCTION: dict[Any, Callable[..., Any]] = {
     **{getattr(math, name): _of_one_number(partial(_as_tensor_does, name)) for name in ("log", "exp", "sin", "cos")},
     math.floor: _of_one_number(math.floor),
     math.ceil: _of_one_number(math.ceil),
+    isinstance: _isinstance,
     len: _len,
     range: _range,
     enumerate: _enumerate,

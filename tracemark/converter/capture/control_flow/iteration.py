@@ -4,8 +4,10 @@ A loop runs step by step, as in Python, for as long as its number of steps does 
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -24,6 +26,8 @@ from tracemark.ir.refusals import error_summary
 
 _MOST_UNROLLED = 16
 """The most steps of a `range` that get a branch each, once the loop may have ended. More become a loop."""
+_MOST_BRANCHES = 200
+_ENDLESS = 2**62
 
 _POSITION, _RETURNED, _BROKE, _VALUE = "position", "returned", "broke", "value"
 
@@ -39,13 +43,16 @@ def for_(site: Site, iterable: Iterable[Any], body: Block, otherwise: Block | No
             iterable = map(steps.item, range(steps.length))
     exit: Exit | None = None
     for done, item in enumerate(iterable, 1):
-        exit = _after_step(then(replace(site, needed=frozenset()), exit, Calling(partial(body, item), (body,))))
-        if exit and (exit.returned is True or exit.broke is True):
+        exit = _after_step(then(_between_steps(site), exit, Calling(partial(body, item), (body,))))
+        if exit is None:
+            continue
+        if tracer is None or exit.returned is True or exit.broke is True:
             break
-        if exit and tracer and is_kept and isinstance(iterable, range) and len(iterable) - done > _MOST_UNROLLED:
-            rest = partial(_keep, tracer, site, body, steps=Steps.of_range(iterable[done:]))
-            exit = then(replace(site, needed=frozenset()), exit, Calling(rest, (body,)))
+        if is_kept and (steps := _many_more(iterable, done)):
+            exit = then(_between_steps(site), exit, Calling(partial(_keep, tracer, site, body, steps), (body,)))
             break
+        if done > _MOST_BRANCHES or isinstance(iterable, count):
+            tracer.give_up(_between_steps(site), tracer.plan.one_sided.get(site, "it has too many steps"))
     return _ended(site, exit, otherwise)
 
 
@@ -72,13 +79,28 @@ def comprehension(site: Site, iterable: Iterable[Any], element: Block) -> list[A
         return [element(item) for item in iterable]
     if site in tracer.plan.one_sided:
         with tracer.explaining(site):
-            count = int(steps.length)
-        return [element(steps.item(position)) for position in range(count)]
+            length = int(steps.length)
+        return [element(steps.item(position)) for position in range(length)]
     found: list[Tensor] = []
     body = Calling(lambda item: found.append(element(item)), (element,))
     rows = _Iteration(tracer, site, body, steps, None, found)
     rows.guarded(rows.run, True)
     return TensorList(rows.stacks)
+
+
+def _between_steps(site: Site) -> Site:
+    """Return the site of the test of whether a loop has ended, which can be kept even if the loop is not."""
+    return replace(site, position=(*site.position[:2], None, None))
+
+
+def _many_more(iterable: Iterable[Any], done: int) -> Steps | None:
+    """Return the steps that a loop over numbers has left, if there are too many for a branch each."""
+    if isinstance(iterable, count):
+        first, second = next(iterable), next(iterable)
+        return Steps(_ENDLESS, lambda position: first + position * (second - first))
+    if isinstance(iterable, range) and len(rest := iterable[done:]) > _MOST_UNROLLED:
+        return Steps(len(rest), lambda position: rest.start + position * rest.step)
+    return None
 
 
 def _goes_on(site: Site, exit: Exit | None, test: Block) -> Any:
@@ -113,11 +135,15 @@ def _keep(
     exit = _after_step(body(steps.item(0)) if steps else body())
     later = _Iteration(tracer, site, body, steps and steps.without_first(), test)
     rest = Calling(lambda: later.guarded(later.run, test() if test else True), (test, body))
-    return then(replace(site, needed=frozenset()), exit, rest)
+    return then(_between_steps(site), exit, rest)
 
 
 class _Unlike(Mismatch):
     """A variable is of another kind after the first step than before it, as when it starts as None."""
+
+
+class _Dropped(Exception):
+    """A variable that the step may have read cannot be carried, so the step has to be traced without it."""
 
 
 class _Iteration:
@@ -148,7 +174,9 @@ class _Iteration:
             self._tracer.give_up(self._site, f"it can reach the iterator {name!r}, whose steps cannot be undone")
         self._tracer.suspect(self._site, "later code needs to know how many steps it took")
         try:
-            return run(enter)
+            while True:
+                with suppress(_Dropped):
+                    return run(enter)
         except reraises:
             raise
         except Mismatch as mismatch:
@@ -171,7 +199,7 @@ class _Iteration:
             values = Loop(self._tracer, self._site, self._step).while_(enter)
         self._state.assign(self._variables(values))
         self._tracer.unbound |= {place.name: (self._site, reason) for place, reason in self._dropped.items()}
-        self.stacks = [Rows.interleaved([stacks.pop(0) for _ in range(count)]) for count in self._counts]
+        self.stacks = [Rows.interleaved([stacks.pop(0) for _ in range(rows)]) for rows in self._counts]
         for place, rows in zip(self._lists, self.stacks, strict=False):
             earlier = self._state.before(place)
             grown = earlier if isinstance(earlier, TensorList) else TensorList(earlier)
@@ -229,7 +257,9 @@ class _Iteration:
                 if place.cell is None or place.name in self._site.needed | self._site.outer:
                     raise _Unlike(*mismatch.args) from None
                 self._dropped[place] = f"{place.name!r} is {mismatch}"
-                continue
+                if self._state.before(place) is UNBOUND:
+                    continue
+                raise _Dropped from None
             changes |= {
                 (place, at): pair for at, pair in enumerate(pairs) if pair[0] is not pair[1] or (place, at) in carried
             }

@@ -171,9 +171,9 @@ class Loop:
         passed_on = [value for _, value in step.changes.values() if isinstance(value, Tensor)]
         storages = [storage_id(self._tracer.fakes.twin(one)) for one in passed_on]
         is_carried_written = any(storage_id(node.meta["val"]) in region.written for node in arguments)
+        storages += [storage_id(self._tracer.fakes.twin(one)) for one in step.rows]
         is_shared = len(set(storages)) < len(storages) or any(map(self._tracer.builder.reaches, passed_on))
-        kept = {*storages, *map(storage_id, step.rows)}
-        if (is_carried_written and is_shared) or any(storage_id(one) in kept for one in written):
+        if (is_carried_written and is_shared) or any(storage_id(one) in storages for one in written):
             raise Mismatch("written to in place while another variable may be the same tensor")
         return written
 

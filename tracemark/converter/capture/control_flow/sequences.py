@@ -17,10 +17,6 @@ class Steps:
     length: Any
     item: Callable[[Any], Any]
 
-    @staticmethod
-    def of_range(numbers: range) -> "Steps":
-        return Steps(len(numbers), lambda position: numbers.start + position * numbers.step)
-
     def without_first(self) -> "Steps":
         return Steps(torch.sym_max(self.length - 1, 0), lambda position: self.item(position + 1))
 

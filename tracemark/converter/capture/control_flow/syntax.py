@@ -218,7 +218,11 @@ class Transformer(ast.NodeTransformer):
         return node
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
+        indices = node.slice.elts if isinstance(node.slice, ast.Tuple) else []
+        ranges = [at for at, one in enumerate(indices) if getattr(getattr(one, "func", None), "id", "") == "range"]
         self.generic_visit(node)
+        for at in ranges:
+            indices[at] = self._call(indices[at], builtin_functions.as_index, indices[at])
         if isinstance(node.ctx, ast.Load) and not isinstance(node.slice, ast.Constant | ast.Slice | ast.Tuple):
             node.value = self._call(node.value, builtin_functions.indexable, self._site(node), node.value)
         return node
