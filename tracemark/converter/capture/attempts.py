@@ -29,6 +29,7 @@ from tracemark.converter.capture.sizes_as_text import refusing_sizes_as_keys
 from tracemark.converter.capture.substitutes import Substituting
 from tracemark.converter.capture.torch_patches import as_in_an_export, without_layout_guards
 from tracemark.converter.capture.tracing.assembly import assemble, end_graph
+from tracemark.converter.capture.tracing.extremes import with_symbolic_extremes
 from tracemark.converter.capture.tracing.functions import Functions
 from tracemark.converter.capture.tracing.inputs import UNNAMED
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC
@@ -39,7 +40,6 @@ from tracemark.converter.fx.torch_private import (
     BelowAutograd,
     NonStrictTorchFunctionHandler,
     TreeSpec,
-    override_builtins,
 )
 from tracemark.errors import TracemarkError
 from tracemark.ir.constants import checksum
@@ -127,7 +127,7 @@ class _Retracer:
 def _tracing(tracer: Tracer) -> Iterator[None]:
     with (
         as_in_an_export(),
-        override_builtins(),
+        with_symbolic_extremes(),
         sparing_real_tensors(),
         without_layout_guards(),
         torch.set_grad_enabled(torch.is_grad_enabled() or tracer.plan.uses_autograd),

@@ -34,7 +34,7 @@ _Positions = tuple[int | None, int | None, int | None, int | None]
 
 _RELAYS = (
     *("__bool__", "__torch_function__", "handle_torch_function"),
-    *("_tensor_min_max", "<lambda>", "sym_max", "sym_min", "truth"),
+    *("_tensor_min_max", "_extreme", "_extreme_of_two", "<lambda>", "sym_max", "sym_min", "truth"),
 )
 """The functions through which a model's `if n:`, `min` and `max` reach a comparison of sizes."""
 _REPLAYED = ("custom", "stack_trace", "nn_module_stack")

@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from functools import partial
+from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tracemark.converter.capture.outside_variables import Slots, Variables, owners_of_variables
+from tracemark.converter.capture.outside_variables import Slots, TensorAttributes, Variables, View, owners_of_variables
 from tracemark.converter.fx.torch_private import MODULE_REGISTRIES, OpOverload, fake_tensor, schema_of, script_tensors
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
@@ -50,9 +51,13 @@ class _Record:
 
 
 class ModuleState:
-    """A shallow copy of each container and outside variable that the module reaches. Tensors are not copied."""
+    """A shallow copy of each container and outside variable that the module reaches. Tensors are not copied.
 
-    def __init__(self, root: object) -> None:
+    If it `is_thorough`, it also looks at the attributes of tensors, and behind bound methods and partial functions.
+    """
+
+    def __init__(self, root: object, is_thorough: bool = False) -> None:
+        self._is_thorough = is_thorough
         self._records: dict[int, _Record] = {}
         self.tensors: dict[int, torch.Tensor] = {}
         """Every tensor that was found, by id."""
@@ -116,7 +121,7 @@ class ModuleState:
     def refill(self, identity: int, contents: Any) -> None:
         """Give other contents to the container that has this id."""
         container = self._records[identity].container
-        if not isinstance(container, Variables | Slots):
+        if not isinstance(container, View):
             return _refill(container, contents)
         for key in container.keys() - contents.keys():
             del container[key]
@@ -135,7 +140,13 @@ class ModuleState:
             path = code.__name__ if isinstance(code, type) else ""
             yield from self._copy(Variables(code), Attribute(path, {}, None), has_attributes=True)
         if isinstance(value, torch.Tensor):
+            if self._is_thorough and id(value) not in self.tensors:
+                yield from self._copy(TensorAttributes(value), owner, has_attributes=True)
             self.tensors[id(value)] = value
+        elif self._is_thorough and isinstance(value, partial):
+            yield (value.func, value.args, value.keywords), owner
+        elif self._is_thorough and isinstance(value, MethodType | BuiltinMethodType | MethodWrapperType):
+            yield value.__self__, owner
         elif isinstance(value, torch.jit.ScriptModule):
             yield from ((tensor, owner) for tensor in script_tensors(value))
         elif isinstance(value, tuple):
@@ -252,7 +263,7 @@ def _same(new: Any, old: Any, identify: Callable[[torch.Tensor], Hashable]) -> b
 
 
 def _copied(container: Any) -> Any:
-    if isinstance(container, dict | Variables | Slots):
+    if isinstance(container, dict | View):
         return dict(container)
     # A list's own items are wanted, whatever a subclass makes of them.
     return (

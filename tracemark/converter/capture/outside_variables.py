@@ -6,17 +6,31 @@ threads share them.
 """
 
 import dis
-from collections.abc import Iterator, MutableMapping
+import sys
+from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from functools import cache
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 from tracemark.converter.capture.source_files import is_users_file
+from tracemark.converter.fx.torch_private import FAKE_TENSOR_ATTRIBUTES
 
 
-class Variables(MutableMapping[str, Any]):
-    """The variables that one function can reach, or the attributes of one class, as a dict that writes through."""
+class View(MutableMapping[str, Any]):
+    """Some named values as a dict that writes through."""
+
+    _names: Iterable[str]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([name for name in self._names if name in self])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class Variables(View):
+    """The variables that one function can reach, or the attributes of one class."""
 
     def __init__(self, owner: FunctionType | type, with_closure: bool = True) -> None:
         self._owner = owner
@@ -49,20 +63,16 @@ class Variables(MutableMapping[str, Any]):
         else:
             del self._owner.__globals__[name]
 
-    def __iter__(self) -> Iterator[str]:
-        return filter(self.__contains__, self._names)
 
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-
-class Slots(MutableMapping[str, Any]):
-    """The attributes of an object whose class has `__slots__`, as a dict that writes through."""
+class Slots(View):
+    """The attributes of an object whose class has `__slots__`."""
 
     def __init__(self, owner: object) -> None:
         self._owner = owner
         members = (one for kind in type(owner).__mro__ for one in vars(kind).items())
-        self._slots = {name: member for name, member in members if isinstance(member, MemberDescriptorType)}
+        self._names = self._slots = {
+            name: member for name, member in members if isinstance(member, MemberDescriptorType)
+        }
 
     def __getitem__(self, name: str) -> Any:
         with suppress(AttributeError):
@@ -75,11 +85,23 @@ class Slots(MutableMapping[str, Any]):
     def __delitem__(self, name: str) -> None:
         self._slots[name].__delete__(self._owner)
 
-    def __iter__(self) -> Iterator[str]:
-        return filter(self.__contains__, self._slots)
 
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
+class TensorAttributes(View):
+    """The attributes that a model has put on a tensor."""
+
+    def __init__(self, tensor: object) -> None:
+        self._names = self._attributes = vars(tensor)
+
+    def __getitem__(self, name: str) -> Any:
+        if name.startswith("_") or name in FAKE_TENSOR_ATTRIBUTES:
+            raise KeyError(name)
+        return self._attributes[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._attributes[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._attributes[name]
 
 
 def owners_of_variables(value: Any) -> list[FunctionType | type]:
@@ -91,9 +113,11 @@ def owners_of_variables(value: Any) -> list[FunctionType | type]:
 
 
 def _is_users_class(kind: type) -> bool:
-    """Judge by the first method, since a class does not know its file."""
-    method = next((one for one in vars(kind).values() if isinstance(one, FunctionType)), None)
-    return method is not None and is_users_file(method.__code__.co_filename)
+    """Judge by the first method, since a class does not know its file, or else by its module."""
+    if method := next((one for one in vars(kind).values() if isinstance(one, FunctionType)), None):
+        return is_users_file(method.__code__.co_filename)
+    path = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return is_users_file(path) if path else kind.__module__ == "__main__"
 
 
 @cache

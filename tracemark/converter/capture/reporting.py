@@ -45,9 +45,16 @@ _OTHERWISE = (
     "compute it outside the model and pass the result in, as in `forward(self, x, result)`"
 )
 _FIXING_ADVICE = (
-    "To keep it dynamic, compute with the size itself, as in `x.reshape(x.shape[0], -1)` for `x.reshape(2, -1)`. To "
-    "accept only this size, leave the axis out of dynamic_shapes or mark it with Dim.AUTO"
+    "To keep it dynamic, compute with the size itself, as in `x.reshape(x.shape[0], -1)` for `x.reshape(2, -1)`"
 )
+_LOOP_ADVICE = (
+    "To keep the loop, let every step append one tensor to a list that the same function has made, or write into a "
+    "tensor from before the loop, as in `out[step] = y`. Filter afterwards, as in `out[keep]`"
+)
+_BRANCH_ADVICE = (
+    "To keep every case, compute a tensor on each path and choose between them, as in `y = torch.where(test, a, b)`"
+)
+_OR_FIX = "To accept only this size, leave the axis out of dynamic_shapes or mark it with Dim.AUTO"
 
 
 def tracing_error(module: torch.nn.Module, error: Exception) -> ConversionError:
@@ -69,7 +76,9 @@ def note_limits(program: ExportedProgram, tracer: Tracer, examples: Examples) ->
             why = f", because {guard.reason}" if guard.reason else ""
             if not axis.is_optional:
                 fault = f"{axis.label} is marked as dynamic, but the model fixes it at {value}{why}"
-                raise ConversionError(f"{fault}. {_FIXING_ADVICE}:{_quoted(guard.lines)}")
+                is_loop = guard.reason or re.search(r"\b(for|while)\b", _quoted(guard.lines[:1]))
+                advice = _LOOP_ADVICE if is_loop else _FIXING_ADVICE
+                raise ConversionError(f"{fault}. {advice}. {_OR_FIX}:{_quoted(guard.lines)}")
             fixed.append(f"{axis.label} is fixed at {value}, because {_place(guard.lines)} relies on it")
     found = {one.expression: one for one in reversed(tracer.guards)}
     listed = [found.get(one.expr) for one in tracer.assumptions.guards if is_on_inputs(tracer.assumptions, one.expr)]
@@ -93,7 +102,7 @@ def _one_sided(lines: Sequence[Line], reason: str) -> str:
     why = reason or "Python needs the value itself there"
     return (
         f"{_place(lines)} depends on the data, and is converted only as it ran on the example, because {why}. A call "
-        f"that would run it otherwise is refused:{_quoted(lines)}"
+        f"that would run it otherwise is refused. {_BRANCH_ADVICE}:{_quoted(lines)}"
     )
 
 

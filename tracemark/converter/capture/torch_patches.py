@@ -3,6 +3,7 @@
 Each changes torch for the whole process, so only one thread at a time may be inside.
 """
 
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -45,6 +46,7 @@ def as_in_an_export() -> Iterator[None]:
         enable_python_dispatcher(),
         # An operator that fails is reported once, by whoever catches its error.
         mock.patch.object(fake_tensor.log, "disabled", True),
+        mock.patch.object(logging.getLogger("torch.fx.experimental.symbolic_shapes"), "disabled", True),
     ):
         yield
 

@@ -29,7 +29,6 @@ from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._dynamo.source import ConstantSource, TensorProperty, TensorPropertySource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler as NonStrictTorchFunctionHandler
-from torch._export.non_strict_utils import _override_builtin_ops as override_builtins
 from torch._export.non_strict_utils import key_path_to_source, make_sourced_prefixes
 from torch._export.serde import schema, serialize
 from torch._export.serde.union import _Union as SchemaUnion
@@ -86,6 +85,8 @@ pad_tensors = torch._C._nn.pad_sequence
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 """The dicts in which a module keeps attributes besides its `__dict__`."""
 
+FAKE_TENSOR_ATTRIBUTES = ("fake_mode", "constant", "real_tensor", "pytype", "dispatch_keys")
+
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 """The code of the frame in which a module, which is its `self`, is called."""
 
@@ -131,6 +132,11 @@ def set_python_kernel(op: OpOverload, key: DispatchKey, kernel: Callable[..., An
 def storage_id(tensor: torch.Tensor) -> int:
     """Return a number that is equal for tensors which share a storage, even if they hold no data."""
     return int(tensor.untyped_storage()._cdata)
+
+
+def is_transforming() -> bool:
+    """Return whether a transform of `torch.func`, or forward-mode differentiation, is following each operator."""
+    return are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def new_fake_mode(shape_env: ShapeEnv) -> FakeTensorMode:

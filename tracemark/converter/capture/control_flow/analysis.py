@@ -41,6 +41,12 @@ def declared(function: ast.FunctionDef, kind: type[ast.Global] | type[ast.Nonloc
     return frozenset(name for node in own_nodes(function.body) if isinstance(node, kind) for name in node.names)
 
 
+def used_finally(function: ast.FunctionDef) -> frozenset[str]:
+    """Return the variables that the function's `finally` clauses mention."""
+    clauses = (one for node in own_nodes(function.body) if isinstance(node, ast.Try) for one in node.finalbody)
+    return frozenset(one.id for one in own_nodes(clauses) if isinstance(one, ast.Name))
+
+
 def may_leave(body: Iterable[ast.AST], in_loop: bool = False) -> bool:
     """Return whether some statements have a `return`, or a `break` or `continue` of a loop around them."""
 

@@ -24,6 +24,9 @@ from tracemark.converter.capture.tracing.numbers import indicator, is_from_data,
 from tracemark.converter.capture.tracing.tracer import Tracer
 from tracemark.converter.fx.torch_private import tree_flatten, tree_unflatten
 
+_DEEPEST = 24
+"""The most regions that nest. Protobuf reads no deeper ONNX file."""
+
 Joined = Callable[[], Any]
 """A function that gives a value after the branch, once that is finished."""
 
@@ -46,6 +49,9 @@ class Branch:
         self._results: list[Tensor] = []
         self._joined: dict[tuple[int, int], tuple[Joined, Any, Any]] = {}
         self._stand_ins: dict[Any, Any] = {}
+        tracer.cut_gradients(site, ())
+        if len(tracer.builder.regions) > _DEEPEST:
+            tracer.give_up(site, f"it is inside more than {_DEEPEST} other branches, as in a recursion")
 
     @contextmanager
     def side(self, is_taken: bool) -> Iterator[None]:
@@ -85,6 +91,7 @@ class Branch:
         pairs = self._pairs or [(True, False)]
         results = self._sides_results(pairs)
         written = written_from_outside(tracer, regions)
+        tracer.cut_gradients(self._site, (*written, *(one for pair in pairs for one in pair)))
         for side, more in zip(results, self._sides_results([(one, one) for one in written]), strict=True):
             side += more
         operands, meta = operands_of(tracer, regions), tracer.stacks.meta()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ def symbolic(site: Site, function: Any) -> Any:
     """Return the function to call in place of one that the model names."""
     tracer = current_tracer()
     is_method = isinstance(getattr(function, "__self__", None), Tensor)
-    version = _METHODS.get(function.__name__) if is_method else _VERSIONS.get(id(_unwrapped(function)))
+    version = _METHODS.get(function.__name__) if is_method else _VERSIONS.get(id(function))
     # Libraries test bools with `is`, which would not see through a symbolic one.
     if tracer is None or version is None or (function is bool and not is_users_file(site.path)):
         return function
@@ -35,6 +35,8 @@ def symbolic(site: Site, function: Any) -> Any:
             if result is not NotImplemented:
                 if isinstance(result, (*SYMBOLIC, Steps, TensorList)):
                     tracer.suspect(site, "its result is used where only a constant can be")
+                for rows in list.copy(result) if isinstance(result, TensorList) else ():
+                    tracer.sharing.watch(getattr(rows, "tensor", rows), site)
                 return result
         with tracer.explaining(site):
             return function(*args, **kwargs)
@@ -45,11 +47,6 @@ def symbolic(site: Site, function: Any) -> Any:
 def as_index(numbers: Any) -> Any:
     """Return a tensor for a `range` of dynamic length that is one of several indices, as in `x[range(n), labels]`."""
     return numbers.item(torch.arange(numbers.length)) if isinstance(numbers, Steps) else numbers
-
-
-def _unwrapped(function: Any) -> Any:
-    """Return Python's `min` or `max` for torch's version, which stands in for it during a trace."""
-    return function.keywords.get("real_callable", function) if isinstance(function, partial) else function
 
 
 def indexable(site: Site, container: Any) -> Any:
@@ -117,11 +114,13 @@ def _log2(number: Any) -> Any:
 
 
 def _isinstance(value: Any, kinds: Any) -> Any:
-    return (
-        isinstance(value, kinds) or issubclass(value.node.pytype, kinds)
-        if isinstance(value, SYMBOLIC)
-        else NotImplemented
-    )
+    if not isinstance(value, SYMBOLIC):
+        return NotImplemented
+    return isinstance(value, kinds) or issubclass(value.node.pytype, kinds)
+
+
+def _type(*values: Any) -> Any:
+    return values[0].node.pytype if len(values) == 1 and type(values[0]) in SYMBOLIC else NotImplemented
 
 
 def _len(sized: Any) -> Any:
@@ -167,15 +166,6 @@ def _sum(items: Any, start: Any = 0) -> Any:
     return start + torch.stack(items).sum(0) if isinstance(items, TensorList) else NotImplemented
 
 
-def _extreme(choose: Callable[[Any, Any], Any], *args: Any, **kwargs: Any) -> Any:
-    """Return the `min` or `max` of floats. torch keeps only those of sizes symbolic."""
-    numbers = args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else args
-    are_numbers = not kwargs and all(isinstance(one, (int, float, *SYMBOLIC)) for one in numbers)
-    if not are_numbers or not any(isinstance(one, torch.SymFloat) for one in numbers):
-        return NotImplemented
-    return reduce(choose, map(torch.sym_float, numbers))
-
-
 def _list(*items: Any) -> Any:
     return items[0].copy() if items and isinstance(items[0], TensorList) else NotImplemented
 
@@ -198,8 +188,8 @@ def _split(tensor: Tensor, split_size: int | Sequence[int], dim: int = 0) -> Any
 
 
 def _tolist(tensor: Tensor) -> Any:
-    steps = steps_of(tensor)
-    return replace(steps, item=lambda position: tensor[position].tolist()) if steps else NotImplemented
+    steps = steps_of(tensor) and steps_of(tensor.clone())
+    return replace(steps, item=lambda position: steps.item(position).tolist()) if steps else NotImplemented
 
 
 _METHODS: dict[str, Callable[..., Any]] = {"unbind": _unbind, "split": _split, "tolist": _tolist}
@@ -212,15 +202,18 @@ _BY_FUNCTION: dict[Any, Callable[..., Any]] = {
     **{getattr(math, name): _of_one_number(partial(_as_tensor_does, name)) for name in ("log", "exp", "sin", "cos")},
     math.floor: _of_one_number(math.floor),
     math.ceil: _of_one_number(math.ceil),
+    math.isnan: _of_one_number(lambda number: number != number),
+    math.isinf: _of_one_number(lambda number: abs(number) == math.inf),
+    math.isfinite: _of_one_number(lambda number: abs(number) < math.inf),
+    divmod: lambda left, right: (left // right, left % right) if isinstance(left, SYMBOLIC) else NotImplemented,
     isinstance: _isinstance,
+    type: _type,
     len: _len,
     range: _range,
     enumerate: _enumerate,
     zip: _zip,
     reversed: _reversed,
     sum: _sum,
-    min: partial(_extreme, torch.sym_min),
-    max: partial(_extreme, torch.sym_max),
     list: _list,
     tuple: _list,
     torch.unbind: _unbind,

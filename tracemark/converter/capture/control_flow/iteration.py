@@ -20,6 +20,7 @@ from tracemark.converter.capture.control_flow.sequences import Rows, Steps, Tens
 from tracemark.converter.capture.control_flow.statements import Block, Exit, Site, if_, negation, then, truth
 from tracemark.converter.capture.control_flow.variables import UNBOUND, Calling, Place, PythonState
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC
+from tracemark.converter.capture.tracing.numbers import is_from_data
 from tracemark.converter.capture.tracing.tracer import Tracer, current_tracer
 from tracemark.converter.fx.torch_private import tree_flatten, tree_unflatten
 from tracemark.ir.refusals import error_summary
@@ -29,7 +30,7 @@ _MOST_UNROLLED = 16
 _MOST_BRANCHES = 200
 _ENDLESS = 2**62
 
-_POSITION, _RETURNED, _BROKE, _VALUE = "position", "returned", "broke", "value"
+_POSITION, _RETURNED, _BROKE, _VALUE, _LIST = "position", "returned", "broke", "value", "list"
 
 
 def for_(site: Site, iterable: Iterable[Any], body: Block, otherwise: Block | None) -> Exit | None:
@@ -63,6 +64,7 @@ def while_(site: Site, test: Block, body: Block, otherwise: Block | None) -> Exi
         enter = _goes_on(site, exit, test)
         if tracer and not isinstance(enter, bool):
             if site not in tracer.plan.one_sided:
+                tracer.plan.kept_tests |= {enter.node.expr, ~enter.node.expr}
                 rest = Calling(partial(_keep, tracer, site, body, test=test, enter=enter), (test, body))
                 return _ended(site, then(site, exit, rest), otherwise)
             with tracer.explaining(site):
@@ -104,8 +106,8 @@ def _many_more(iterable: Iterable[Any], done: int) -> Steps | None:
 
 
 def _goes_on(site: Site, exit: Exit | None, test: Block) -> Any:
-    has_ended = False if exit is None else truth(either(exit.returned, exit.broke))
-    return truth(if_(site, has_ended, Calling(lambda: False), test))
+    has_ended = False if exit is None else truth(either(exit.returned, exit.broke), keeps_sizes=True)
+    return truth(if_(site, has_ended, Calling(lambda: False), test), keeps_sizes=True)
 
 
 def _after_step(exit: Exit | None) -> Exit | None:
@@ -119,7 +121,7 @@ def _ended(site: Site, exit: Exit | None, otherwise: Block | None) -> Exit | Non
     outer = None if exit.returned is False else replace(exit, broke=False)
     if otherwise is None:
         return outer
-    return if_(site, truth(either(exit.returned, exit.broke)), Calling(lambda: outer), otherwise)  # type: ignore[no-any-return]
+    return if_(site, truth(either(exit.returned, exit.broke), keeps_sizes=True), Calling(lambda: outer), otherwise)  # type: ignore[no-any-return]
 
 
 def _keep(
@@ -142,8 +144,8 @@ class _Unlike(Mismatch):
     """A variable is of another kind after the first step than before it, as when it starts as None."""
 
 
-class _Dropped(Exception):
-    """A variable that the step may have read cannot be carried, so the step has to be traced without it."""
+class _Again(Exception):
+    """The loop has to be traced anew, with what its last step has shown."""
 
 
 class _Iteration:
@@ -165,7 +167,9 @@ class _Iteration:
         self._counts: list[int] = []
         self._dropped: dict[Place, str] = {}
         self._returned: Any = UNUSED
-        self._can_end = test is not None
+        self._joined_along: dict[int, int] = {}
+        self._outer_symbols = set(tracer.assumptions.var_to_range)
+        self._has_test = steps is None or isinstance(steps.length, int)
         self.stacks: list[Rows] = []
 
     def guarded(self, run: Callable[[Any], Exit | None], enter: Any, reraises: Any = ()) -> Exit | None:
@@ -175,7 +179,7 @@ class _Iteration:
         self._tracer.suspect(self._site, "later code needs to know how many steps it took")
         try:
             while True:
-                with suppress(_Dropped):
+                with suppress(_Again):
                     return run(enter)
         except reraises:
             raise
@@ -188,18 +192,19 @@ class _Iteration:
             )
 
     def run(self, enter: Any) -> Exit | None:
-        stacks: list[Tensor] = []
-        if self._steps and not self._can_end:
+        loop = Loop(self._tracer, self._site, self._step)
+        if self._steps and not self._has_test:
             try:
-                values, stacks = Loop(self._tracer, self._site, self._step).over([torch.arange(self._steps.length)])
+                values, stacks = loop.over([torch.arange(self._steps.length)])
             except VariesInShape:
-                self._can_end = True
-        if self._can_end:
-            enter = self._steps.length > 0 if self._steps else enter
-            values = Loop(self._tracer, self._site, self._step).while_(enter)
+                self._has_test = True
+                raise _Again from None
+            self.stacks = [Rows.interleaved([stacks.pop(0) for _ in range(rows)]) for rows in self._counts]
+        else:
+            values = loop.while_(self._steps.length > 0 if self._steps else enter)
+            self.stacks = [Rows(values[_LIST, at], self._joined_along.get(at)) for at in range(len(self._counts))]
         self._state.assign(self._variables(values))
         self._tracer.unbound |= {place.name: (self._site, reason) for place, reason in self._dropped.items()}
-        self.stacks = [Rows.interleaved([stacks.pop(0) for _ in range(rows)]) for rows in self._counts]
         for place, rows in zip(self._lists, self.stacks, strict=False):
             earlier = self._state.before(place)
             grown = earlier if isinstance(earlier, TensorList) else TensorList(earlier)
@@ -210,7 +215,7 @@ class _Iteration:
 
     def _step(self, carried: Mapping[Hashable, Any], slices: Sequence[Tensor]) -> Step:
         changes: dict[Hashable, tuple[Any, Any]] = {}
-        lists = [[] for _ in self._lists] if self._elements is None else [self._elements]
+        lists: list[list[Any]] = [[] for _ in self._lists] if self._elements is None else [self._elements]
         self._state.assign(self._variables(carried) | dict(zip(self._lists, lists, strict=False)))
         try:
             if self._steps:
@@ -225,13 +230,31 @@ class _Iteration:
                 again = _goes_on(self._site, exit, self._test)  # type: ignore[arg-type]
         finally:
             after = self._state.take_changes()
-            rows, self._counts = [row for one in lists for row in one], list(map(len, lists))
-            lists[0].clear() if self._elements is not None else None
-        if slices and (exit.returned is not False or exit.broke is not False):
-            raise VariesInShape
+            lists, self._counts = list(map(list.copy, lists)), list(map(len, lists))
+            if self._elements:
+                self._elements.clear()
+        rows = [row for one in lists for row in one]
         if not all(isinstance(row, Tensor) for row in rows) or 0 in self._counts:
             raise Mismatch("a list that does not get a tensor in every step")
+        if self._finds_uneven_rows(lists) or (slices and (exit.returned is not False or exit.broke is not False)):
+            self._has_test = True
+            raise _Again
+        for at, appended in enumerate(lists) if self._has_test else ():
+            parts = appended if at in self._joined_along else [one.unsqueeze(0) for one in appended]
+            earlier = [carried[_LIST, at]] if (_LIST, at) in carried else []
+            changes[_LIST, at] = UNUSED, torch.cat([*earlier, *parts], self._joined_along.get(at, 0))
         return Step(changes | self._changes_of_exit(exit) | self._changes(after, carried), again, rows)
+
+    def _finds_uneven_rows(self, lists: Sequence[Sequence[Tensor]]) -> bool:
+        """Note the axis in which the tensors of each list differ from step to step, and return whether that is news."""
+        known = dict(self._joined_along)
+        for at, rows in enumerate(lists):
+            sizes = ((axis, size) for row in rows for axis, size in enumerate(row.shape) if is_from_data(size))
+            axes = {axis for axis, size in sizes if not size.node.expr.free_symbols <= self._outer_symbols}
+            if len(axes | {known.get(at)} - {None}) > 1:
+                raise Mismatch("a list of tensors that differ in more than one axis")
+            self._joined_along |= {at: axis for axis in axes}
+        return self._joined_along != known
 
     def _more(self, position: Any) -> Any:
         assert self._steps is not None
@@ -259,7 +282,7 @@ class _Iteration:
                 self._dropped[place] = f"{place.name!r} is {mismatch}"
                 if self._state.before(place) is UNBOUND:
                     continue
-                raise _Dropped from None
+                raise _Again from None
             changes |= {
                 (place, at): pair for at, pair in enumerate(pairs) if pair[0] is not pair[1] or (place, at) in carried
             }

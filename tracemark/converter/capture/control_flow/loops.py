@@ -38,7 +38,7 @@ class Step:
     again: Any = True
     """Whether another step follows."""
     rows: Sequence[Tensor] = ()
-    """The tensors to stack over all steps."""
+    """The tensors to stack over all steps. A loop with a test has to carry the stack, and gives them only to be watched."""
 
 
 Body = Callable[[Mapping[Hashable, Any], Sequence[Tensor]], Step]
@@ -73,27 +73,29 @@ class Loop:
             region.discard()
             raise VariesInShape
         if not all(self._tracer.builder.reaches(size) for row in step.rows for size in row.shape):
-            raise Mismatch("a list of tensors whose shapes differ from step to step")
+            raise Mismatch("a tensor whose shape differs from step to step")
         count = len(self._carried)
         written = self._written(region, arguments[:count], step)
         with tracing_in(self._tracer, region):
-            results += map(as_result, (*written, *step.rows))
+            # An ONNX `Loop` needs a result, even if it is there only for the checks inside.
+            rows = step.rows if step.rows or results or written else [as_result(True)]
+            results += map(as_result, (*written, *rows))
         operands = operands_of(self._tracer, [region], but=written)
         order = [*arguments[:count], *map(self._tracer.builder.node_of, written), *arguments[count:], *operands]
         graph = self._tracer.builder.close(region, "scan_combine_graph", order, results, self._tracer.stacks.meta())
         initial = self._initial(written)
-        stacks = [self._make(row.dtype, row.device, (tensors[0].shape[0], *row.shape)) for row in step.rows]
+        stacks = [self._make(row.dtype, row.device, (tensors[0].shape[0], *row.shape)) for row in rows]
         finals = self._finals(written)
         call = graph, initial, list(tensors), self._tracer.builder.passed_in(operands)
         self._tracer.record(torch.ops.higher_order.scan, call, {}, (*finals, *stacks))
-        return self._after(finals, written, step), stacks
+        for stack, row in zip(stacks, rows, strict=True):
+            self._tracer.sharing.may_be(stack, [self._tracer.fakes.twin(row)], self._site)
+        return self._after(finals, written, step), stacks[: len(step.rows)]
 
     def while_(self, enter: Any) -> dict[Hashable, Any]:
         """Trace a step for as long as the one before asks for it, starting if `enter`. Return the carried values."""
         builder, meta = self._tracer.builder, self._tracer.stacks.meta()
         region, arguments, step, results = self._settle(())
-        if step.rows:
-            raise Mismatch("a list whose length depends on when the loop ends")
         written = self._written(region, arguments, step)
         with tracing_in(self._tracer, region):
             going = builder.placeholder("again", flag := self._make(torch.bool, torch.device("cpu"), ()))
@@ -115,6 +117,7 @@ class Loop:
 
     def _settle(self, tensors: Sequence[Tensor]) -> tuple[Region, list[Node], Step, list[Tensor]]:
         tracer = self._tracer
+        tracer.cut_gradients(self._site, tensors)
         for _ in range(_MOST_TRACES):
             region = Region()
             try:
@@ -168,6 +171,8 @@ class Loop:
         """Return the tensors from outside that the body writes to. They are carried too."""
         self._tracer.sharing.read(node.meta["val"] for node in region.outer_nodes())
         written = written_from_outside(self._tracer, [region])
+        changed = (value for pair in step.changes.values() for value in pair)
+        self._tracer.cut_gradients(self._site, (*written, *changed, *step.rows))
         passed_on = [value for _, value in step.changes.values() if isinstance(value, Tensor)]
         storages = [storage_id(self._tracer.fakes.twin(one)) for one in passed_on]
         is_carried_written = any(storage_id(node.meta["val"]) in region.written for node in arguments)
@@ -195,7 +200,8 @@ class Loop:
             tensor.copy_(value)
         values = self._values(finals)
         for key, (initial, last) in step.changes.items():
-            if sources := [self._tracer.fakes.twin(one) for one in (initial, last) if isinstance(one, Tensor)]:
+            parts = step.rows if initial is UNUSED else ()
+            if sources := [self._tracer.fakes.twin(one) for one in (initial, last, *parts) if isinstance(one, Tensor)]:
                 self._tracer.sharing.may_be(values[key], sources, self._site)
         return values
 

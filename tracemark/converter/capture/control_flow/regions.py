@@ -29,7 +29,8 @@ class Mismatch(Exception):
 
     @staticmethod
     def between(first: Any, second: Any) -> "Mismatch":
-        return Mismatch(f"{_described(first)} on one path and {_described(second)} on another")
+        one, other = _described(first), _described(second)
+        return Mismatch(f"{one} on one path and {'a different one' if other == one else other} on another")
 
 
 @contextmanager

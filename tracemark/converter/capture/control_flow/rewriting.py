@@ -22,6 +22,7 @@ from tracemark.converter.capture.call_stacks import CallStacks, is_block
 from tracemark.converter.capture.control_flow import builtin_functions
 from tracemark.converter.capture.control_flow.analysis import keeps_sizes, own_nodes
 from tracemark.converter.capture.control_flow.syntax import NotRewritable, Transformer
+from tracemark.converter.capture.source_files import is_users_file
 
 _COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
 _HOLDING_FUNCTIONS = (FunctionType, MethodType, CellType, type, staticmethod, classmethod, property, partial)
@@ -141,6 +142,8 @@ def _nodes_around(tree: ast.AST, position: tuple[Any, ...]) -> list[ast.AST]:
 def _may_keep_sizes(path: Sequence[ast.AST], file: str) -> bool:
     """Return whether the innermost statement has something that can keep sizes dynamic once it is rewritten."""
     statement = next(one for one in reversed(path) if isinstance(one, ast.stmt | ast.Lambda))
+    if isinstance(statement, ast.While) and is_users_file(file):
+        return True
     if isinstance(statement, ast.For) or (isinstance(statement, ast.If) and keeps_sizes(statement, file)):
         return True
     for node in own_nodes(one for one in ast.iter_child_nodes(statement) if isinstance(one, ast.expr)):

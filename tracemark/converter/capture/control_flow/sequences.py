@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tracemark.converter.capture.tracing.numbers import settled
+from tracemark.converter.capture.tracing.tracer import current_tracer
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,14 +36,28 @@ class Steps:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Rows:
-    """An item of a list that stands for many: the slices of a tensor along its first axis."""
+    """An item of a list that stands for many: the slices of a tensor along its first axis.
 
-    stacked: Tensor
+    If the many differ in the length of one axis, the tensor is instead all of them `joined_along` that axis.
+    """
+
+    tensor: Tensor
+    joined_along: int | None = None
 
     @staticmethod
     def interleaved(stacks: Sequence[Tensor]) -> "Rows":
         """Return the rows of a loop that appended one row of each stack in every step."""
-        return Rows(stacks[0] if len(stacks) == 1 else torch.stack(list(stacks), 1).flatten(0, 1))
+        return Rows(
+            stacks[0] if len(stacks) == 1 else _standing_for(torch.stack(list(stacks), 1).flatten(0, 1), stacks)
+        )
+
+    @property
+    def stacked(self) -> Tensor:
+        if self.joined_along is not None:
+            raise TypeError(
+                f"a list of tensors of unequal lengths can only be concatenated along axis {self.joined_along}"
+            )
+        return self.tensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -74,11 +89,14 @@ class TensorList(list[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, slice):
-            return _stack(self)[index]
+            return _items(self)[index]
         if index == slice(None, None, -1):
             parts = reversed(list(super().__iter__()))
-            return TensorList(Rows(one.stacked.flip(0)) if isinstance(one, Rows) else one for one in parts)
-        return TensorList([Rows(_stack(self)[index])])
+            return TensorList(
+                Rows(_standing_for(one.stacked.flip(0), [one.stacked])) if isinstance(one, Rows) else one
+                for one in parts
+            )
+        return TensorList([Rows(_items(self)[index])])
 
     def __add__(self, other: list[Any]) -> "TensorList":
         return TensorList(list.__add__(self, other))
@@ -104,7 +122,7 @@ class TensorList(list[Any]):
 def steps_of(iterable: Any) -> Steps | None:
     """Return the steps of a loop over something, if their number is symbolic."""
     if isinstance(iterable, TensorList):
-        iterable = _stack(iterable)
+        iterable = _items(iterable)
     if isinstance(iterable, Tensor) and iterable.ndim:
         iterable = Steps(iterable.shape[0], iterable.__getitem__)
     return iterable if isinstance(iterable, Steps) and isinstance(settled(iterable.length), torch.SymInt) else None
@@ -112,6 +130,17 @@ def steps_of(iterable: Any) -> Steps | None:
 
 def _parts(tensors: Sequence[Any]) -> list[Any]:
     return list.copy(tensors) if isinstance(tensors, list) else list(tensors)
+
+
+def _items(tensors: TensorList) -> Tensor:
+    """Return a tensor whose slices are the items of a list, so that a write to one is not lost."""
+    parts = [one.stacked if isinstance(one, Rows) else one.unsqueeze(0) for one in _parts(tensors)]
+    return parts[0] if len(parts) == 1 else _standing_for(torch.cat(parts), parts)
+
+
+def _standing_for(copy: Tensor, originals: Sequence[Tensor]) -> Tensor:
+    tracer = current_tracer()
+    return tracer.sharing.derived(copy, map(tracer.fakes.twin, originals)) if tracer else copy
 
 
 def _stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
@@ -122,8 +151,10 @@ def _stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
 def _cat(tensors: Sequence[Any], dim: int = 0, axis: int | None = None) -> Tensor:
     dim = dim if axis is None else axis
 
-    def joined(stacked: Tensor) -> Tensor:
-        position = dim % (stacked.ndim - 1)
-        return stacked.movedim(0, position).flatten(position, position + 1)
+    def joined(rows: Rows) -> Tensor:
+        if rows.joined_along == dim % rows.tensor.ndim:
+            return rows.tensor
+        position = dim % (rows.stacked.ndim - 1)
+        return rows.stacked.movedim(0, position).flatten(position, position + 1)
 
-    return torch.cat([joined(one.stacked) if isinstance(one, Rows) else one for one in _parts(tensors)], dim)
+    return torch.cat([joined(one) if isinstance(one, Rows) else one for one in _parts(tensors)], dim)

@@ -31,7 +31,7 @@ class Site:
     path: str
     position: tuple[int, int, int | None, int | None]
     outer: frozenset[str] = frozenset()
-    """The variables that belong to an enclosing function, and so outlast a `return`."""
+    """The variables that outlast a `return`: an enclosing function's, and those that a `finally` clause uses."""
     needed: frozenset[str] = frozenset()
     """For a loop: the variables that a step, or the code after the loop, seems to read before assigning them."""
     collected: tuple[str, ...] = ()
@@ -75,11 +75,13 @@ def negation(test: Any) -> Any:
     return not test if isinstance(test, bool) else torch.sym_not(test)
 
 
-def is_(value: Any, constant: bool) -> Any:
-    """Return `value is constant`, where a symbolic bool stands for a plain one."""
-    if isinstance(value, torch.SymBool):
-        return value if constant else torch.sym_not(value)
-    return value is constant
+def is_(first: Any, second: Any) -> Any:
+    """Return `first is second`, where a symbolic bool stands for a plain one."""
+    if isinstance(first, torch.SymBool) and isinstance(second, bool):
+        return first if second else torch.sym_not(first)
+    if (tracer := current_tracer()) and isinstance(first, Tensor) and isinstance(second, Tensor):
+        tracer.sharing.compare(tracer.fakes.twin(first), tracer.fakes.twin(second))
+    return first is second
 
 
 def expect(test: Any, wanted: bool, message: str) -> bool:

@@ -26,8 +26,10 @@ from tracemark.converter.capture.control_flow.analysis import (
     may_leave,
     names_read_first,
     own_nodes,
+    used_finally,
 )
 from tracemark.converter.capture.control_flow.statements import Exit, Site
+from tracemark.converter.capture.source_files import is_users_file
 
 _Node = TypeVar("_Node", bound=ast.AST)
 
@@ -40,7 +42,7 @@ class Transformer(ast.NodeTransformer):
     """Rewrites one function. `constants` has the object for which each marked string in the result stands."""
 
     def __init__(self, function: ast.FunctionDef, path: str, outer: Iterable[str]) -> None:
-        self._function, self._path, self._outer = function, path, frozenset(outer)
+        self._function, self._path, self._outer = function, path, used_finally(function).union(outer)
         self._globals = declared(function, ast.Global)
         self._numbers = count()
         self.constants: dict[str, Any] = {}
@@ -127,7 +129,7 @@ class Transformer(ast.NodeTransformer):
         return self._statement(node, definitions, self._call(node.test, iteration.while_, site, *blocks), leaves)
 
     def visit__Test(self, node: "_Test") -> Any:
-        return ast.Return(self._test(node.value))
+        return ast.Return(self._test(node.value, is_users_file(self._path)))
 
     def visit_Assert(self, node: ast.Assert) -> Any:
         message = failure_message(node)
@@ -189,9 +191,12 @@ class Transformer(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         match node:
-            case ast.Compare(left, [ast.Is() | ast.IsNot() as op], [ast.Constant(bool()) as constant]):
-                call = self._call(node, statements.is_, self.visit(left), constant)
+            case ast.Compare(left, [ast.Is() | ast.IsNot() as op], [right]) if getattr(right, "value", 0) is not None:
+                call = self._call(node, statements.is_, self.visit(left), self.visit(right))
                 return call if isinstance(op, ast.Is) else self._call(node, statements.negation, call)
+            case ast.Compare(left, [first, second], [ast.Name() as middle, right]):
+                parts = ast.Compare(left, [first], [middle]), ast.Compare(middle, [second], [right])
+                return self.visit(_placed(ast.BoolOp(ast.And(), list(parts)), node))
         return self.generic_visit(node)
 
     def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:

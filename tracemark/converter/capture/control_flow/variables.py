@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import CellType, FunctionType
+from types import CellType, FunctionType, SimpleNamespace
 from typing import Any
 
 from tracemark.converter.capture.module_state import ModuleState
@@ -28,8 +28,9 @@ class PythonState:
         functions = list(_functions(blocks))
         cells = ((name, cell) for one in functions for name, cell in _cells(one) if not name.startswith("_tm_"))
         self._variables = {Place(id(cell), name, cell): _contents(cell) for name, cell in cells}
+        named = [SimpleNamespace(**{place.name: value}) for place, value in self._variables.items()]
         outside = [Variables(one, with_closure=False) for one in functions]
-        self._containers = ModuleState((*self._variables.values(), *outside))
+        self._containers = ModuleState((*named, *outside), is_thorough=True)
 
     def variable(self, name: str) -> Place | None:
         return next((place for place in self._variables if place.name == name), None)

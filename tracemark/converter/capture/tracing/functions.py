@@ -20,10 +20,12 @@ from tracemark.converter.fx.torch_private import (
     HigherOrderOperator,
     are_functorch_transforms_active,
     is_traceable_wrapper_subclass,
+    is_transforming,
     tree_leaves,
 )
 
 _DIFFERENTIATE = (torch.autograd.grad, torch._make_dual)
+_WITH_A_BOOL = {getattr(Tensor, f"__{kind}{name}__") for kind in ("", "r", "i") for name in ("and", "or", "xor")}
 _READ_DATA = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 
 
@@ -53,12 +55,16 @@ class Functions(TorchFunctionMode):
         if func in _READ_DATA and not is_traceable_wrapper_subclass(args[0]):
             # A weight's own method would go past the tracer, to the data that it has now.
             args = (tracer.fakes.twin(args[0]), *args[1:])
+        if func in _WITH_A_BOOL and isinstance(args[-1], torch.SymBool):
+            args = (*args[:-1], torch.scalar_tensor(args[-1], dtype=torch.bool, device="cpu"))  # type: ignore[arg-type]
         func = self._handlers.get(func, func)
         if not tracer.plan.uses_autograd:
             if func in _DIFFERENTIATE or are_functorch_transforms_active():
                 tracer.plan.uses_autograd = True
                 tracer.retrace()
             return func(*args, **kwargs)
+        if func is torch.autograd.grad:
+            tracer.differentiate()
         with nullcontext() if _needs_autograd(func, (args, kwargs)) else BelowAutograd():
             return func(*args, **kwargs)
 
@@ -90,7 +96,7 @@ class Functions(TorchFunctionMode):
 
 def _needs_autograd(func: Any, arguments: Any) -> bool:
     """Return whether a call is part of what the model differentiates. Any other keeps its composite operators whole."""
-    if func in _DIFFERENTIATE or are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if func in _DIFFERENTIATE or is_transforming():
         return True
     return torch.is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in tree_leaves(arguments))
 

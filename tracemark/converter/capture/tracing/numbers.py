@@ -6,7 +6,7 @@ a source line. So a number that the model computes also gets a *recipe*, and bec
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import reduce
@@ -55,6 +55,8 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
 }
 _FUNCTIONS = {name: function for names, function in _BY_NAMES.items() for name in names.split()}
 """The function that computes each kind of expression."""
+
+_COMPARISONS = frozenset({"_eq", "_ne", "_lt", "_le", "_gt", "_ge"})
 
 _LONGEST_FORMULA = 14
 """The most operations and operands in a rounded number that keeps its expression."""
@@ -130,6 +132,11 @@ def indicator(truth: torch.SymBool) -> Any:
     return by_relation[recipe.function](*recipe.operands) if recipe.function in by_relation else None
 
 
+def _may_be_nan(nodes: Sequence[SymNode]) -> bool:
+    """Return whether a comparison has to be left to tensors, since sympy takes every float to be finite."""
+    return any(one.pytype is float and free_unbacked_symbols(one.expr) for one in nodes)
+
+
 def _is_long(expression: sympy.Basic) -> bool:
     longest = _LONGEST_FORMULA_OF_DATA if free_unbacked_symbols(expression) else _LONGEST_FORMULA
     return sum(1 for _ in sympy.preorder_traversal(expression)) > longest
@@ -151,6 +158,9 @@ def following_arithmetic(
         def method(*operands: Any) -> Any:
             if operands[0].shape_env is not shape_env:
                 return compute(*operands)
+            if name in _COMPARISONS and _may_be_nan(operands) and locate():
+                tensors = (torch.scalar_tensor(wrap_node(one), dtype=torch.float64, device="cpu") for one in operands)
+                return _METHODS[name](*tensors).item().node
             key = name, *[(one.expr, one.pytype) if type(one) is SymNode else one for one in operands]
             if (result := shape_env.arithmetic.get(key)) is None:
                 result = shape_env.arithmetic[key] = compute(*operands)

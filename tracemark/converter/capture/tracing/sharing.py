@@ -33,6 +33,25 @@ class Sharing:
         storages = set().union(*(self._storages(storage_id(one)) for one in (joined, *sources)))
         self._possible[storage_id(joined)] = storages, site
 
+    def watch(self, tensor: Tensor, site: object) -> None:
+        """Note that a site's result stands for several tensors."""
+        self._possible.setdefault(storage_id(tensor), ({storage_id(tensor)}, site))
+
+    def derived(self, copy: Tensor, sources: Iterable[Tensor]) -> Tensor:
+        """Return a tensor that stands for others, which a site has made, after noting that."""
+        sources = [one for one in sources if storage_id(one) != storage_id(copy)]
+        sites = [self._possible[storage][1] for storage in map(storage_id, sources) if storage in self._possible]
+        if sites:
+            self.may_be(copy, sources, sites[0])
+        return copy
+
+    def compare(self, first: Tensor, second: Tensor) -> None:
+        """Note that the model asks whether two tensors are one."""
+        storages = storage_id(first), storage_id(second)
+        if storages[0] != storages[1] and self._storages(storages[0]) & self._storages(storages[1]):
+            site = next(self._possible[one][1] for one in storages if one in self._possible)
+            self._give_up(site, "later code asks whether its result is the very tensor that it got")
+
     def write(self, storage: int) -> None:
         if not self._possible:
             return

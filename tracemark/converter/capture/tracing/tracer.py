@@ -5,7 +5,7 @@ neither read nor written: each operator gets their fake twins.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
@@ -34,6 +34,7 @@ from tracemark.converter.fx.torch_private import (
     HigherOrderOperator,
     OpOverload,
     TorchDispatchMode,
+    is_transforming,
     schema_of,
     statically_known_true,
     storage_id,
@@ -47,6 +48,7 @@ _LOOPS_OVER_AN_AXIS = (aten.unbind.int, aten.split.Tensor)
 _ONE_SIDED = (
     "the model was converted only for what this expression gave on the example, and here it gives another value"
 )
+_DIFFERENTIATED = "a derivative is taken through it"
 
 _active = threading.local()
 
@@ -114,6 +116,7 @@ class Tracer(TorchDispatchMode):
         """The innermost site that is being traced for more than the example, such as a loop's."""
         self.is_abandoned = False
         self._suspects: dict[object, str] = {}
+        self._cutting_gradients: list[object] = []
         self._reason = ""
         self._op: OpOverload | None = None
         self._operands: Any = ()
@@ -139,7 +142,7 @@ class Tracer(TorchDispatchMode):
     def give_up(self, site: object, reason: str) -> NoReturn:
         """Start again, and then follow only the example through a branch or a loop."""
         if isinstance(site, HigherOrderOperator):
-            raise NotImplementedError(f"it calls {site.name()}, and {reason}. Write to a clone instead")
+            raise NotImplementedError(f"it calls {site.name()}, and {reason}. Choose with torch.where instead")
         self.plan.one_sided[site] = reason
         self.plan.kept_tests.clear()
         self.retrace()
@@ -149,6 +152,20 @@ class Tracer(TorchDispatchMode):
         if not isinstance(site, HigherOrderOperator):
             self._suspects.pop(site, None)
             self._suspects[site] = reason
+
+    def cut_gradients(self, site: object, values: Iterable[Any]) -> None:
+        """Note that autograd cannot follow some values into or out of a site's regions."""
+        if not self.plan.uses_autograd:
+            return
+        if is_transforming():
+            self.give_up(site, _DIFFERENTIATED)
+        if any(getattr(one, "requires_grad", False) for one in values):
+            self._cutting_gradients.append(site)
+
+    def differentiate(self) -> None:
+        """Note that the model takes a gradient, which may go through any site so far."""
+        for site in self._cutting_gradients:
+            self.give_up(site, _DIFFERENTIATED)
 
     def blame_unbound(self, error: Exception) -> None:
         """Give up the site whose variable an error is about, if any."""
@@ -256,7 +273,7 @@ class Tracer(TorchDispatchMode):
     def _answer_as_example(self, question: sympy.Basic) -> sympy.Basic:
         """Return the example's value of an expression, and have any run fail in which it has another."""
         if self.without_example and not isinstance(self.without_example, HigherOrderOperator):
-            self.give_up(self.without_example, "the code inside needs a Python value that can differ")
+            self.give_up(self.without_example, f"{self.stacks.location()} needs a Python value that can differ")
         if not self.builder.can_compute(question):
             raise NoExampleValue("the operator cannot work out its result's shape")
         number, meta = self.builder.computed(question), self.stacks.meta()

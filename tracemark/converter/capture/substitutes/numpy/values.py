@@ -165,6 +165,11 @@ class Array(StandIn):
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.dtype, self.shape = tensor, dtype_of(tensor), tuple(tensor.shape)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The class that `isinstance` falls back on, so that a model's test for an array holds."""
+        return np.ndarray
+
     def item(self) -> Any:
         return self.tensor.item()
 
