@@ -12,6 +12,7 @@ import tracemark
 from tests.helpers.parity import Function, assert_matches, export
 from tracemark import ConversionError
 from tracemark.converter.capture.tracing.shape_rules import NEW_TENSORS, VIEWS
+from tracemark.converter.importer.overlaps import example_layout
 
 
 class Block(nn.Module):
@@ -47,7 +48,7 @@ def test_the_graph_is_torchs_own_in_every_shape_and_stride():
         values = [one.meta["val"] for one in nodes]
         storages = [one.untyped_storage()._cdata for one in values]
         paths = [[path for path, _ in one.meta.get("nn_module_stack", {}).values()] for one in nodes]
-        layouts = [str((one.dtype, one.shape, one.stride())) for one in values]
+        layouts = [(one.dtype, str(one.shape), example_layout(one)) for one in values]
         return list(zip([one.target for one in nodes], layouts, map(storages.index, storages), paths, strict=True))
 
     assert described(ours) == described(theirs)
@@ -135,3 +136,11 @@ def test_an_object_that_is_returned_is_refused_at_forward():
     line = Function.forward.__code__.co_firstlineno
     with pytest.raises(ConversionError, match=rf"(?s)returns a Result.*register_dataclass.*parity.py:{line}"):
         export(Result, (torch.ones(4),))
+
+
+def test_differences_along_an_axis_whose_length_depends_on_the_data():
+    def model(x):
+        kept = x[x > 0]
+        return kept.diff(prepend=x[:1]), kept.diff(n=2), (kept > 1).diff()
+
+    assert_matches(model, *[(torch.tensor(one),) for one in ([1.0, 5, -3, 4], [-5.0, -6], [1.0])], dynamic=[(0,)])

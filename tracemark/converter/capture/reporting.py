@@ -5,6 +5,7 @@ import linecache
 import re
 import traceback
 from collections.abc import Sequence
+from itertools import starmap
 
 import sympy
 import torch
@@ -87,7 +88,7 @@ def note_limits(program: ExportedProgram, tracer: Tracer, examples: Examples) ->
     program.graph_module.meta["custom"] |= {
         GUARD_PLACES_KEY: {code: _place(one.lines) for code, one in guards.items() if one and one.lines},
         FIXED_KEY: fixed,
-        ONE_SIDED_KEY: [_one_sided(lines, reason) for lines, reason in tracer.left_out.items()],
+        ONE_SIDED_KEY: list(dict.fromkeys(starmap(_one_sided, tracer.left_out.items()))),
     }
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tracemark.converter.fx.schemas import aten
-from tracemark.converter.importer.lowering import LoweringBuilder, lowers
+from tracemark.converter.importer.lowering import LoweringBuilder, axis_of, lowers
 from tracemark.converter.importer.promotion import Scalar, as_tensor, float_result_dtype
 from tracemark.converter.lowerings.reductions import (
     Axes,
@@ -161,3 +161,15 @@ def pdist(b: LoweringBuilder, x: Value, p: float) -> Value:
     positions = b.add(pairs, b.gather(left_out, insertion_points(b, row_ends, pairs, right=True), axis=0))
     distances = _by_differences(b, x, x, p, peak_skips_nan=False)
     return b.build("gather", b.flatten(distances), positions, axis=0).result
+
+
+@lowers("aten.diff")
+def diff(b: LoweringBuilder, x: Value, n: int, dim: int, prepend: Value | None, append: Value | None) -> Value:
+    axis = axis_of(x, dim)
+    if n and (prepend is not None or append is not None):
+        x = b.call(aten.cat.default, [one for one in (prepend, x, append) if one is not None], axis)
+    for _ in range(n):
+        length = dims.maximum(x.shape[axis] - 1, 0)
+        later, earlier = b.slice(x, axis, x.shape[axis] - length, x.shape[axis]), b.slice(x, axis, 0, length)
+        x = b.call(aten.logical_xor.default if x.dtype == torch.bool else aten.sub.Tensor, later, earlier)
+    return x

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -107,6 +108,22 @@ def slotted_object(x):
     return x * settings.gain if isinstance(settings.gain, int) else x
 
 
+def attributes_elsewhere(x):
+    y, table = x * 1, {"gain": 1.0}
+    y.gain, store = 1.0, partial(table.__setitem__, "gain")
+    if x.sum() > 0:
+        y.gain = 5.0
+        store(3.0)
+    return y * y.gain + table["gain"]
+
+
+def with_nan(x):
+    number = x.log().sum().item()
+    if number != number:
+        return x * max(0.0, number) + max(x.sum(), x.log().sum())
+    return x * min(number, 1.0) if 0 < number < 5 else x
+
+
 def chosen_by_index(x):
     index = (x.sum() > 0).long() + (x.max() > 5).long()
     return (torch.sin, torch.cos, torch.tanh)[index](x) * [2.0, 3.0, 4.0][int(index)]
@@ -116,7 +133,7 @@ def chosen_by_index(x):
     "function",
     [
         *(chain, early_returns, in_place, other_shapes, python_values, read_numbers, nested_function, chosen_by_index),
-        slotted_object,
+        *(slotted_object, attributes_elsewhere, with_nan),
         lambda x: x.sin() if x.sum() > 0 else x.cos(),
     ],
 )
@@ -245,6 +262,29 @@ def maybe_the_same_tensor(x):
     return kept
 
 
+def differentiated(x):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        penalty = x.square().sum() if x.sum() > 0 else x.new_zeros(())
+        return torch.autograd.grad(x.sum() + penalty, x)[0]
+
+
+def compared_by_identity(x):
+    y = x if x.sum() > 0 else x * 2
+    return y + 100 if y is x else y
+
+
+def written_finally(x):
+    y = x.clone()
+    try:
+        if x.sum() > 0:
+            return y
+        y = y * 2
+    finally:
+        y += 1
+    return y
+
+
 def in_a_generator(x):
     def parts():
         yield x * 2 if x.sum() > 0 else x
@@ -262,6 +302,9 @@ def other_side_fails(x):
         (other_dtype, "int64 tensor .* on one path and a float32"),
         (other_length, "length 2 on one path"),
         (maybe_the_same_tensor, "write in place"),
+        (differentiated, "derivative"),
+        (compared_by_identity, "very tensor"),
+        (written_finally, "write in place"),
         (in_a_generator, "needs the value"),
         (other_side_fails, "other side cannot be traced"),
     ],

@@ -34,6 +34,13 @@ def with_exits(x):
     return x
 
 
+def only_returns(x):
+    while True:
+        x = x * 3
+        if x.min() > 20:
+            return x
+
+
 def growing(x):
     tokens = x[:, :1]
     while tokens.sum() < 20 and tokens.shape[1] < 9:
@@ -103,6 +110,30 @@ def over_data(x):
     return total
 
 
+def in_chunks(x):
+    for row in x:
+        assert row.min() > 0
+    return torch.cat([chunk.softmax(0) for chunk in x.split(3)])
+
+
+def appended_until_done(x):
+    steps, seen = 0, []
+    while ((x > 0.0005) & (steps < 6)).any():
+        x, steps = x / 3, steps + 1
+        seen.append(x.sum(0))
+    return torch.stack(seen)
+
+
+def from_a_snapshot(x):
+    column = x[:, 0].clone()
+    values, lowest = column.tolist(), float("inf")
+    column.zero_()
+    for value in values:
+        if value < lowest:
+            lowest = value
+    return x * lowest
+
+
 def first_hit(x):
     for row in x:
         if row.max() > 4:
@@ -113,8 +144,8 @@ def first_hit(x):
 @pytest.mark.parametrize(
     "function",
     [
-        *(counted, with_exits, growing, endless, until_converged, collected, written),
-        *(summed, comprehension, nested, over_data, first_hit),
+        *(counted, with_exits, only_returns, growing, endless, until_converged, collected, written),
+        *(summed, comprehension, nested, over_data, first_hit, in_chunks, appended_until_done, from_a_snapshot),
     ],
 )
 def test_a_loop_is_kept(function):
@@ -151,6 +182,29 @@ def test_a_while_loop_that_cannot_be_kept_runs_as_often_as_the_example_did(tmp_p
     for value in (3.0, 90.0):
         with pytest.raises(ExecutionError, match=r"test_loops.py:\d+"):
             Model.open(tmp_path / "m.tmk").run([value] * 2)
+
+
+def test_a_write_to_a_tensor_that_is_also_in_a_list_is_not_lost():
+    def running_sums(x):
+        total, sums = torch.zeros(3), []
+        for row in x:
+            total = total + row
+            sums.append(total)
+        total.neg_()
+        return torch.stack(sums)
+
+    with pytest.raises(ConversionError, match=r"(?s)write in place.*for row in x"):
+        export(running_sums, ROWS[0], [(0,)])
+
+
+def test_a_batch_of_one_is_taken_where_a_test_of_it_only_skips_an_expand():
+    def model(x):
+        shift = torch.ones(1, 3)
+        if shift.shape[0] != x.shape[0]:
+            shift = shift.expand(x.shape[0], -1)
+        return counted(x + shift)
+
+    assert_matches(model, *ROWS, dynamic=[(0,)])
 
 
 def test_a_for_loop_that_cannot_be_kept_names_its_line_and_the_reason():

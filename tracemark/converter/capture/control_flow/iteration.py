@@ -169,6 +169,7 @@ class _Iteration:
         self._returned: Any = UNUSED
         self._joined_along: dict[int, int] = {}
         self._outer_symbols = set(tracer.assumptions.var_to_range)
+        self._is_endless = steps is not None and steps.length is _ENDLESS
         self._has_test = steps is None or isinstance(steps.length, int)
         self.stacks: list[Rows] = []
 
@@ -211,6 +212,7 @@ class _Iteration:
             grown.append(rows)
             self._state.assign({place: grown})
         exit = Exit(values.get(_RETURNED, False), values.get(_BROKE, False))
+        exit = exit.taken() if self._is_endless else exit
         return _after_step(replace(exit, value=_filled(self._returned, _VALUE, values)))
 
     def _step(self, carried: Mapping[Hashable, Any], slices: Sequence[Tensor]) -> Step:
@@ -227,7 +229,7 @@ class _Iteration:
                 changes |= {} if slices else {_POSITION: (0, position + 1)}
             else:
                 exit = _after_step(self._body()) or Exit()
-                again = _goes_on(self._site, exit, self._test)  # type: ignore[arg-type]
+                again = _goes_on(self._site, exit, Calling(self._tested, (self._test,)))
         finally:
             after = self._state.take_changes()
             lists, self._counts = list(map(list.copy, lists)), list(map(len, lists))
@@ -253,8 +255,15 @@ class _Iteration:
             axes = {axis for axis, size in sizes if not size.node.expr.free_symbols <= self._outer_symbols}
             if len(axes | {known.get(at)} - {None}) > 1:
                 raise Mismatch("a list of tensors that differ in more than one axis")
-            self._joined_along |= {at: axis for axis in axes}
+            if axes:
+                self._joined_along[at] = axes.pop()
         return self._joined_along != known
+
+    def _tested(self) -> Any:
+        assert self._test is not None
+        holds = self._test()
+        self._is_endless = holds is True
+        return holds
 
     def _more(self, position: Any) -> Any:
         assert self._steps is not None
