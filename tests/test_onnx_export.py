@@ -17,7 +17,7 @@ from tests.helpers.parity import Function, arrays, assert_fully_traced, assert_s
 from tracemark import ConversionError, TracemarkWarning, UsageError
 from tracemark.onnx import export
 
-pytestmark = pytest.mark.filterwarnings("error::tracemark.TracemarkWarning", "ignore:the converted model takes fewer")
+pytestmark = pytest.mark.filterwarnings("error::tracemark.TracemarkWarning", "ignore:the converted model does not take")
 X, Y = torch.randn(2, 3), torch.randn(2, 3)
 
 

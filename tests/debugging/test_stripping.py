@@ -51,7 +51,6 @@ def saved(tmp_path_factory):
         patch.syspath_prepend(folder)
         module = importlib.import_module("undercover").Secret()
         exported = tracemark.export(module, (torch.ones(4, 64),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-    del sys.modules["undercover"]
     for place in (folder / "other", folder):
         module.mum.data[0, 0] += 1
         program = tracemark.Converter().add_exported_program(exported).convert()
@@ -59,7 +58,9 @@ def saved(tmp_path_factory):
         program.save_onnx(place / "m.onnx")
         program.save_onnx(place / "external.onnx", external_data=True)
         program.save_bundle(place / "bundle")
-    return module, folder
+    yield module, folder
+    # In eager, torch.cond imports the module of its functions.
+    del sys.modules["undercover"]
 
 
 @pytest.fixture(autouse=True)

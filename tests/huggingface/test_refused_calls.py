@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.helpers.huggingface import save_tiny
 from tests.helpers.parity import onnx_session
-from tracemark import ConversionError, ExecutionError, InputError
+from tracemark import ConversionError, ExecutionError, InputError, TracemarkWarning
 from tracemark.huggingface import from_pretrained
 from tracemark.runtime import Model
 
@@ -95,11 +95,18 @@ def test_a_cache_does_not_cross_the_length_at_which_the_rotation_changes(phi):
         np.testing.assert_allclose(step(session, start, end), last_logits(eager, IDS[:, :end]), **CLOSE)
 
 
-def test_dynamic_rotary_scaling_is_refused(tmp_path):
+def test_dynamic_rotary_scaling_is_refused_from_the_length_at_which_it_starts(tmp_path):
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
-    save_tiny(tmp_path, "llama", CAUSAL, rope_parameters=rope, num_hidden_layers=1)
-    with pytest.raises(ConversionError, match=r"modeling_rope_utils\.py"):
-        from_pretrained(str(tmp_path))
+    with pytest.warns(TracemarkWarning, match=r"modeling_rope_utils\.py"):
+        eager, _, model = converted(
+            tmp_path, "llama", rope_parameters=rope, num_hidden_layers=1, max_position_embeddings=LIMIT
+        )
+    session = model.new_session()
+    for start, end in [(0, LIMIT - 1), (LIMIT - 1, LIMIT)]:
+        np.testing.assert_allclose(step(session, start, end), last_logits(eager, IDS[:, :end]), **CLOSE)
+    for refusing, start in [(session, LIMIT), (model.new_session(), 0)]:
+        with pytest.raises(ExecutionError, match=r"modeling_rope_utils\.py"):
+            step(refusing, start, LIMIT + 1)
 
 
 def test_decode_needs_a_source_of_its_own_batch(tmp_path):

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
+from tracemark.converter.capture.call_stacks import WITHOUT_AUTOCAST_KEY
 from tracemark.converter.fx.arrays import is_number_list, to_array, to_tensor
 from tracemark.converter.fx.graphs import placeholders, user_inputs
 from tracemark.converter.fx.torch_private import tree_leaves
@@ -108,16 +109,17 @@ def _mark_nodes(module: GraphModule, data: set[Node], wide: set[Node], everythin
     """Add to `data` the nodes that depend on it, and to `wide` the float32 ones, which may be `everything`."""
     for node in (node for node in module.graph.nodes if node.op == "call_function"):
         name, inputs = target_name(node.target), node.all_input_nodes
+        is_wide = everything or WITHOUT_AUTOCAST_KEY in node.meta.get("custom", {})
         if any(one in data for one in inputs):
             data.add(node)
         if bodies := [getattr(module, str(one.target)) for one in inputs if one.op == "get_attr"]:
             _mark_subgraphs(node, [body for body in bodies if isinstance(body, GraphModule)], data, wide, everything)
         elif is_product(name):
             factors = [one for one in inputs if _is_float(one)][-2:] if "addmm" in name else inputs[:2]
-            wide.update([node] if everything or all(one in wide for one in factors) else [])
+            wide.update([node] if is_wide or all(one in wide for one in factors) else [])
         elif _is_float(node) and name not in _CASTS_BACK:
             asks = node in data and torch.float32 in _named_dtypes(node) and _is_cast(name)
-            wide.update([node] if everything or asks or any(one in wide for one in inputs) else [])
+            wide.update([node] if is_wide or asks or any(one in wide for one in inputs) else [])
     return wide
 
 

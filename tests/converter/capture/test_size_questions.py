@@ -1,5 +1,7 @@
 """Python that asks about a size which tracing takes to be 2 or more, and the ranges that an ONNX file checks."""
 
+from operator import truth
+
 import onnx
 import pytest
 import torch
@@ -41,7 +43,7 @@ def counting_on_the_side(x):
         (lambda x: x * 2 if x.shape == (1, 3) else x * 3, {1}),
         (lambda x: x * 2 if x.shape[0] / 4 < 0.3 else x * 3, {1}),
         (lambda x: (x.sum(0) + 1) / max(x.shape[0], 1), set()),
-        (lambda x: x.sum(0) + min(x.shape[0], 1), {0}),
+        (lambda x: x.sum(0) + min(x.shape[0], 1), set()),
         # No example's data would show this one.
         (lambda x: x.clamp(max=1e6) if x.shape[0] > 1 else x, {1}),
         (asserting, {0, 1}),
@@ -85,12 +87,21 @@ def test_a_question_about_two_sizes_at_once(tmp_path):
 def test_a_question_about_a_computed_size(tmp_path):
     def function(x):
         pooled = F.avg_pool1d(x, 8)
-        return pooled if pooled.shape[1] == 1 else pooled - pooled.mean()
+        # `truth` forces the test, of which a plain `if` would keep both sides.
+        return pooled if truth(pooled.shape[1] == 1) else pooled - pooled.mean()
 
     model, _ = saved(convert(function, (torch.ones(2, 40),), [(1,)]), tmp_path)
     assert model.run(torch.ones(2, 16))["output"].tolist() == [[0, 0]] * 2
     with pytest.raises(InputError, match="// 8"):
         model.run(torch.ones(2, 11))
+
+
+def test_a_branch_on_a_computed_size_keeps_both_sides():
+    def function(x):
+        pooled = F.avg_pool1d(x, 8)
+        return pooled if pooled.shape[1] == 1 else pooled - pooled.mean()
+
+    assert_matches(function, *[(torch.randn(2, n),) for n in (40, 16, 11)], dynamic=[(1,)])
 
 
 def masked_attention(q, k, mask):

@@ -96,6 +96,51 @@ def test_derivatives_convert(model):
     assert_matches(model, *[(torch.randn(n, 3),) for n in (4, 2, 7)], dynamic=[(0,)], atol=1e-4)
 
 
+class Recurrent(nn.Module):
+    def __init__(self, layer, transform):
+        super().__init__()
+        self.layer, self.transform = layer(3, 4), transform
+
+    def forward(self, x):
+        return self.transform(lambda x: self.layer(x)[0], x)
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_beside_a_transform_keeps_its_length_dynamic(layer):
+    model = Recurrent(layer, lambda run, x: torch.vmap(torch.sin)(run(x)))
+    assert_matches(model, *[(torch.randn(n, 2, 3),) for n in (4, 2, 7)], dynamic=[(0,)])
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_can_be_differentiated(layer):
+    @torch.enable_grad()
+    def slope(run, x):
+        y = run(x := x.detach().requires_grad_())
+        return y.detach(), torch.autograd.grad(y.sum(), x)[0]
+
+    assert_matches(Recurrent(layer, slope), *[(torch.randn(2, 2, 3),) for _ in range(2)])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.einsum("ij,kj->ik", x, x),
+        lambda x: torch.einsum("ij,jk->ik", x @ x.T, x),
+        lambda x: F.pad(x.bfloat16(), (1, 1), mode="reflect"),
+        lambda x: x.softmax(0),
+    ],
+)
+def test_autocast_reaches_inside_an_operator_that_stays_whole(function):
+    model = Function(lambda x: torch.autocast("cpu")(function)(x))
+    program, x = export(model, (torch.randn(4, 3),), [(0,)]), torch.randn(5, 3)
+    torch.testing.assert_close(program.module()(x), model(x))
+
+
+def test_a_new_tensor_is_one_node():
+    program = export(lambda x: x + torch.ones(3).detach(), (torch.ones(3),))
+    assert [one.name for one in program.graph.nodes][1:-1] == ["ones", "detach", "add"]
+
+
 def test_a_module_that_counts_on_gradients_being_on_is_still_checked(tmp_path):
     model = Function(lambda x: torch.autograd.grad(x.sin().sum(), x)[0])
     program = tracemark.Converter().add_pytorch_module(model, torch.rand(3, requires_grad=True)).convert()

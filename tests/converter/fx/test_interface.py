@@ -159,8 +159,8 @@ def test_misuse_is_explained(misuse, message):
 
 
 def test_a_module_that_cannot_be_exported_is_an_error_of_ours():
-    with pytest.raises(ConversionError, match=r"torch\.export cannot trace"):
-        Converter().add_pytorch_module(Function(lambda x: x if x.sum() > 0 else -x), (torch.ones(2),))
+    with pytest.raises(ConversionError, match=r"(?s)Function cannot be traced.*test_interface\.py:\d+"):
+        Converter().add_pytorch_module(Function(lambda x: x + x.data_ptr()), (torch.ones(2),))
 
 
 def test_weights_without_data_are_refused():

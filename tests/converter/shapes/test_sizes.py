@@ -179,3 +179,13 @@ def test_guards_reach_the_right_input_whatever_it_is_called(tmp_path):
 @pytest.mark.parametrize("other", [lambda x: x[:2, 0], lambda x: x[:, 0]])
 def test_a_computed_size_of_1_is_broadcast(other):
     assert_matches(lambda x: x.diagonal(1)[2:] + other(x), (torch.randn(5, 4),), (torch.randn(8, 4),), dynamic=[(0,)])
+
+
+@pytest.mark.parametrize(("sign", "limit", "is_bound"), [(-1, 0, False), (1, 20, True)])
+def test_only_a_condition_that_bounds_an_axis_is_reported(sign, limit, is_bound, recwarn):
+    def model(x, y):
+        torch._check(x.shape[0] + sign * y.shape[0] <= limit)
+        return x.sum() + y.sum()
+
+    convert(model, (torch.ones(3), torch.ones(5)), [(0,), (0,)])
+    assert any("does not take every size" in str(one.message) for one in recwarn) == is_bound

@@ -20,6 +20,8 @@ STACK_KEY = "tracemark.stack"
 """Under `node.meta["custom"]`, which survives saving: the fields of each SourceLocation, innermost first."""
 MODULE_KEY = "tracemark.module"
 """In the same place, if torch's own record of the node's module is missing: that module's path and class."""
+WITHOUT_AUTOCAST_KEY = "tracemark.without_autocast"
+"""In the same place: the node was made inside `torch.autocast(enabled=False)`."""
 DIGESTS_KEY = "tracemark.digests"
 """Under the program's own `meta["custom"]`: the digest of each source file, by name."""
 

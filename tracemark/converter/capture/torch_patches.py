@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from tracemark.converter.capture.tracing.tracer import current_tracer
 from tracemark.converter.fx.schemas import aten
 from tracemark.converter.fx.torch_private import (
     DispatchKey,
@@ -68,7 +69,8 @@ def _with_shape_rule(op: OpOverload) -> Iterator[None]:
 
     def kernel(x: Tensor, *arguments: Any) -> Any:
         # While a tracer is listening, the steps are what goes into its graph.
-        wants_shapes = threading.get_ident() == thread and is_fake(x) and get_proxy_mode() is None
+        is_heard = get_proxy_mode() is not None or ((tracer := current_tracer()) and not tracer.is_in_operator)
+        wants_shapes = threading.get_ident() == thread and is_fake(x) and not is_heard
         return (_empty_results if wants_shapes else stepwise)(x, *arguments)
 
     set_python_kernel(op, _KEY, kernel)

@@ -34,8 +34,18 @@ def _bounds(sizes: dict[str, Symbol], conditions: Iterable[Condition]) -> Iterat
             tree = size_expressions.parse(condition.expression)
             names, holds = size_expressions.names_in(tree), size_expressions.formula(tree)
             # How one axis must compare with another is no bound on either.
-            sides = [tree.left, *tree.comparators] if isinstance(tree, ast.Compare) else []
-            if len(names) > 1 and sides and all(map(size_expressions.names_in, sides)):
+            if len(names) > 1 and _compares_axes(tree, example):
                 continue
             if not all(holds(example | {name: size}) for name in names & sizes.keys() for size in _SAMPLES):
                 yield f"it needs {condition.expression}, because {condition.reason}"
+
+
+def _compares_axes(tree: ast.expr, example: dict[str, int]) -> bool:
+    """Return whether a condition sets sizes against each other, as both `a + b <= c` and `a + b - c <= 0` do."""
+    if not isinstance(tree, ast.Compare):
+        return False
+    if all(map(size_expressions.names_in, (tree.left, *tree.comparators))):
+        return True
+    excess = size_expressions.formula(ast.BinOp(tree.left, ast.Sub(), tree.comparators[0]))
+    changes = [excess(example | {name: _SAMPLES[-1]}) - excess(example) for name in size_expressions.names_in(tree)]
+    return bool(min(changes) < 0 < max(changes))

@@ -130,7 +130,7 @@ class Fakes:
             self._measured.clear()
 
     def _compute(self, op: OpOverload, args: Any, kwargs: Any, tensors: Sequence[FakeTensor]) -> Any:
-        with _decomposing_as_eager(op):
+        with decomposing_as_eager(op):
             results = op(*args, **kwargs)
         if self._shape_env.pending_fresh_unbacked_symbols:
             self._measured.update(storage_id(one) for one in tensors if one.layout == torch.strided)
@@ -182,7 +182,7 @@ def leave_to_subclass(mode: TorchDispatchMode, op: OpOverload, args: Any, kwargs
 
 
 @contextmanager
-def _decomposing_as_eager(op: OpOverload) -> Iterator[None]:
+def decomposing_as_eager(op: OpOverload) -> Iterator[None]:
     # Autograd's kernels are the ones that take a composite apart, and only they give eager's strides and views.
     if not is_composite(op):
         yield

@@ -47,6 +47,7 @@ class Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, kwargs = self._tracer, kwargs or {}
+        tracer.begin_call()
         if isinstance(func, HigherOrderOperator):
             if func.name() not in self._higher_order:
                 raise NotImplementedError(f"it calls {func.name()}, which has no lowering. Write it as a loop instead")
@@ -58,6 +59,9 @@ class Functions(TorchFunctionMode):
         if func in _WITH_A_BOOL and isinstance(args[-1], torch.SymBool):
             args = (*args[:-1], torch.scalar_tensor(args[-1], dtype=torch.bool, device="cpu"))  # type: ignore[arg-type]
         func = self._handlers.get(func, func)
+        if func is torch.autograd.grad and not tracer.plan.calls_grad:
+            tracer.plan.uses_autograd = tracer.plan.calls_grad = True
+            tracer.retrace()
         if not tracer.plan.uses_autograd:
             if func in _DIFFERENTIATE or are_functorch_transforms_active():
                 tracer.plan.uses_autograd = True
@@ -65,7 +69,7 @@ class Functions(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is torch.autograd.grad:
             tracer.differentiate()
-        with nullcontext() if _needs_autograd(func, (args, kwargs)) else BelowAutograd():
+        with nullcontext() if _needs_autograd(func, (args, kwargs), tracer.plan.calls_grad) else BelowAutograd():
             return func(*args, **kwargs)
 
     def _contiguous(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -94,11 +98,12 @@ class Functions(TorchFunctionMode):
             raise AssertionError(message)
 
 
-def _needs_autograd(func: Any, arguments: Any) -> bool:
+def _needs_autograd(func: Any, arguments: Any, calls_grad: bool) -> bool:
     """Return whether a call is part of what the model differentiates. Any other keeps its composite operators whole."""
     if func in _DIFFERENTIATE or is_transforming():
         return True
-    return torch.is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in tree_leaves(arguments))
+    is_recorded = calls_grad and torch.is_grad_enabled()
+    return is_recorded and any(getattr(one, "requires_grad", False) for one in tree_leaves(arguments))
 
 
 def _equal(input: Tensor, other: Tensor) -> Any:

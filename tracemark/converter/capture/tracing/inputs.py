@@ -62,7 +62,9 @@ class Inputs:
         self.variables = variables
         """The symbolic size of each `Dim`, and of each dynamic axis that has no name."""
         self._unnamed = (f"{UNNAMED}{number}" for number in count())
-        self._attribute_names = {id(tensor): name for name, tensor in reversed(list(_plain_tensors(module)))}
+        # A sparse weight is lifted only if it is used as it is, and then as a constant.
+        named = [*module.named_parameters(), *module.named_buffers(), *_plain_tensors(module)]
+        self._attribute_names = {id(tensor): name for name, tensor in reversed(named)}
         self._last: Node | None = None
         for one in _weights(module):
             self._lift(one)
@@ -168,7 +170,8 @@ def _plain_tensors(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for path, module in root.named_modules():
         for name, value in vars(module).items():
             if isinstance(value, Tensor):
-                yield from _dense_parts(f"{path}.{name}".lstrip("."), value)
+                full_name = f"{path}.{name}".lstrip(".")
+                yield from _dense_parts(full_name, value) if value.layout == torch.strided else [(full_name, value)]
 
 
 def _strides_like(example: Tensor, shape: tuple[Any, ...]) -> tuple[Any, ...]:

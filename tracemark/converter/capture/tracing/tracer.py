@@ -16,9 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
-from tracemark.converter.capture.call_stacks import CallStacks
+from tracemark.converter.capture.call_stacks import WITHOUT_AUTOCAST_KEY, CallStacks
 from tracemark.converter.capture.source_files import Line
 from tracemark.converter.capture.tracing.assumptions import Assumptions
+from tracemark.converter.capture.tracing.autocast import Autocast, is_eligible
 from tracemark.converter.capture.tracing.example_values import ExampleValues, NoExampleValue, inputs_behind
 from tracemark.converter.capture.tracing.fakes import PLAIN_TYPES, Fakes, leave_to_subclass
 from tracemark.converter.capture.tracing.graphs import Meta
@@ -70,6 +71,9 @@ class Plan:
     kept_tests: set[sympy.Basic] = field(default_factory=set)
     """The comparisons of sizes whose answer a graph works out for itself."""
     uses_autograd: bool = False
+    """Whether the module differentiates something, or uses a transform such as `vmap`."""
+    calls_grad: bool = False
+    """Whether it calls `torch.autograd.grad`, which may reach back to any operator before it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +119,8 @@ class Tracer(TorchDispatchMode):
         self.without_example: object = None
         """The innermost site that is being traced for more than the example, such as a loop's."""
         self.is_abandoned = False
+        self._autocast = Autocast()
+        self._just_made: object = None
         self._suspects: dict[object, str] = {}
         self._cutting_gradients: list[object] = []
         self._reason = ""
@@ -133,6 +139,11 @@ class Tracer(TorchDispatchMode):
                 yield
         finally:
             _active.tracer = self.assumptions.listener = None
+
+    def begin_call(self) -> None:
+        """Note that the model calls a torch function, whose operators follow."""
+        self._autocast.observe()
+        self._just_made = None
 
     def retrace(self) -> NoReturn:
         # torch's argument parser drops some exceptions, so the attempt also remembers this.
@@ -207,6 +218,8 @@ class Tracer(TorchDispatchMode):
     def record(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any) -> None:
         """Add a call to the graph, with the checks that its results need."""
         meta, bindings = self.stacks.meta(), unbacked_bindings(self.assumptions, results)
+        if self._autocast.is_turned_off:
+            meta["custom"] = {**meta.get("custom", {}), WITHOUT_AUTOCAST_KEY: True}
         self._check_assertions(meta)
         node = self.builder.call(target, args, kwargs, results, meta)
         if bindings:
@@ -236,13 +249,19 @@ class Tracer(TorchDispatchMode):
             results = self.fakes.run(func, args, kwargs)
             self.record(aten.lift_fresh_copy.default, args, kwargs, results)
             return results
+        if func is aten.detach.default and args[0] is self._just_made:
+            # A function such as `zeros` detaches its result only because the tracer holds it too.
+            return args[0]
         args, kwargs = map_aggregate((args, kwargs), self._fake)
+        if dtype := self._autocast.dtype_inside(func, args, kwargs):
+            args, kwargs = map_aggregate((args, kwargs), lambda one: self._cast(one, dtype))
         self.note_use((args, kwargs))
         self._note_writes(func, args, kwargs)
         results = self._run(func, args, dict(kwargs))
         is_query = schema_of(func).returns and isinstance(results, (*SYMBOLIC, bool, int, float, complex, torch.dtype))
         if not is_query or self.assumptions.pending_fresh_unbacked_symbols:
             self.record(func, args, kwargs, results)
+        self._just_made = None if args and isinstance(args[0], Tensor) else results
         # An operator such as `to` may give back the very weight that it got.
         return self.fakes.originals.get(id(results), results)
 
@@ -312,6 +331,11 @@ class Tracer(TorchDispatchMode):
         if isinstance(value, FakeTensor) and value.fake_mode is not self.fakes.mode:
             self.builder.node_of(value)
         return self.fakes.twin(value) if isinstance(value, Tensor) else value
+
+    def _cast(self, value: Any, dtype: torch.dtype) -> Any:
+        if not is_eligible(value) or value.dtype == dtype:
+            return value
+        return self.__torch_dispatch__(aten.to.dtype, (), (value, dtype))
 
     def _run(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         self._answers.clear()
