@@ -9,7 +9,8 @@ from tracemark.runtime import Model
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PRELUDES = dict.fromkeys(
-    ("guides/installing", "reference/command-line", "reference/packages", "internals/ir"), nullcontext
+    ("guides/installing", "reference/command-line", "reference/packages", "reference/tracing", "internals/ir"),
+    nullcontext,
 )
 
 
