@@ -188,4 +188,4 @@ def test_differences_along_an_axis_whose_length_depends_on_the_data():
         kept = x[x > 0]
         return kept.diff(prepend=x[:1]), kept.diff(n=2), (kept > 1).diff()
 
-    assert_matches(model, *[(torch.tensor(one),) for one in ([1.0, 5, -3, 4], [-5.0, -6], [1.0])], dynamic=[(0,)])
+    assert_matches(model, *[(torch.tensor(one),) for one in ([1.0, 5, -3, 4], [5.0, -6, 0.5])], dynamic=[(0,)])

@@ -121,7 +121,7 @@ def _structure(graph: Graph, bodies: Mapping[str, nn.Module], known: _Known, ign
 
 
 def _does_nothing(node: Node, known: _Known) -> bool:
-    """Return whether a node gives its operand as it is. Indexing leaves such nodes out once it knows more of the sizes."""
+    """Return whether a node gives its operand as it is. Indexing leaves some out once it knows more of the sizes."""
     if node.target is aten.expand.default:
         shapes = (one.meta["val"].shape for one in (node, node.all_input_nodes[0]))
         after, before = ([sympy.sympify(expression_of(size)).xreplace(known) for size in one] for one in shapes)

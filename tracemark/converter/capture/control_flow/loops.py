@@ -38,7 +38,7 @@ class Step:
     again: Any = True
     """Whether another step follows."""
     rows: Sequence[Tensor] = ()
-    """The tensors to stack over all steps. A loop with a test has to carry the stack, and gives them only to be watched."""
+    """The tensors to stack over all steps. In a loop with a test, the caller carries the stack itself."""
 
 
 Body = Callable[[Mapping[Hashable, Any], Sequence[Tensor]], Step]
