@@ -26,6 +26,7 @@ class Block(nn.Module):
         y = F.dropout(F.gelu(self.layer(self.norm(x))), training=False).softmax(-1)
         y = self.batch_norm(y.view(-1, 4)).relu().tanh().reshape(x.shape[0], -1, 2, 2)
         y = F.silu(y.transpose(1, 2)).sigmoid().transpose(1, 2).reshape(x.shape)
+        y = F.scaled_dot_product_attention(y, y, y)
         return y.add_(self.shift) * self.scale
 
 

@@ -134,6 +134,15 @@ def from_a_snapshot(x):
     return x * lowest
 
 
+def attending_to_a_cache(x):
+    query = keys = values = x[None, None]
+    while keys.sum() < 40 and keys.shape[2] < 9:
+        keep = torch.ones(1, keys.shape[2], dtype=torch.bool)
+        query = torch.nn.functional.scaled_dot_product_attention(query[:, :, -1:], keys, values, keep)
+        keys, values = torch.cat([keys, query * 2], 2), torch.cat([values, query], 2)
+    return values
+
+
 def first_hit(x):
     for row in x:
         if row.max() > 4:
@@ -146,6 +155,7 @@ def first_hit(x):
     [
         *(counted, with_exits, only_returns, growing, endless, until_converged, collected, written),
         *(summed, comprehension, nested, over_data, first_hit, in_chunks, appended_until_done, from_a_snapshot),
+        attending_to_a_cache,
     ],
 )
 def test_a_loop_is_kept(function):

@@ -6,6 +6,7 @@ rule returns None for any call that is not plainly valid, and leaves it to torch
 
 import math
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from tracemark.converter.capture.tracing.layouts import Layout, are_equal
 from tracemark.converter.fx.schemas import aten
+from tracemark.converter.fx.torch_private import free_unbacked_symbols
 
 _Rule = Callable[..., Layout | None]
 
@@ -52,6 +54,18 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Layout | N
         return None
     fits = _have_shape(x, (weight.shape[0], x.shape[-1]), weight) and _have_shape(x, weight.shape[:1], bias)
     return Layout.contiguous(x.dtype, Layout.of(x).device, (*x.shape[:-1], weight.shape[0])) if fits else None
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, *settings: Any, **options: Any) -> Layout | None:
+    """Answer where a length depends on the data, since torch would then need to know it to choose a kernel."""
+    tensors = query, key, value
+    if not all(one.ndim == 4 and _is_shape(one.shape[:2], query.shape[:2]) for one in tensors):
+        return None
+    if not free_unbacked_symbols([one.shape[2] for one in tensors]) or len({one.dtype for one in tensors}) > 1:
+        return None
+    batch, heads, length, width = *query.shape[:3], value.shape[3]
+    rows = Layout.contiguous(query.dtype, Layout.of(query).device, (batch, length, heads, width))
+    return Layout(rows.dtype, rows.device, (batch, heads, length, width), itemgetter(0, 2, 1, 3)(rows.strides))
 
 
 def _view(x: Tensor, shape: Sequence[Any]) -> Layout | None:
@@ -100,6 +114,7 @@ NEW_TENSORS: dict[object, _Rule] = {
     aten.layer_norm.default: _layer_norm,
     aten.batch_norm.default: _batch_norm,
     aten.linear.default: _linear,
+    aten.scaled_dot_product_attention.default: _attention,
 }
 """The rules of operators whose result has memory of its own."""
 
