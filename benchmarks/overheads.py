@@ -1,4 +1,4 @@
-"""What exact locations, debug records and the check cost, and how near a conversion comes to just writing its weights.
+"""What debug records and the check cost, and how near a conversion comes to just writing its weights.
 
 Each time is the least of a few, with the things compared taking turns.
 """
@@ -6,9 +6,7 @@ Each time is the least of a few, with the things compared taking turns.
 import gc
 import os
 import time
-from contextlib import contextmanager
 from functools import partial
-from unittest import mock
 
 import onnx
 import torch
@@ -18,15 +16,12 @@ from benchmarks.harness import convert, print_header, workloads
 from tracemark.backends import compile
 from tracemark.backends.onnx.model import emit_part
 from tracemark.backends.targets.onnx import named_target
-from tracemark.converter.capture import export
 from tracemark.converter.gc_tuning import collecting_young_only
 from tracemark.formats.debug_table import encode_debug_table
 from tracemark.passes.manager import PassManager
 from tracemark.passes.pipeline import lowering_passes
 
 ROUNDS = 3
-EXPORTING_SECONDS = 8
-"""A model is exported both ways until this much time has gone, and at least once."""
 
 
 def timed(work):
@@ -34,36 +29,6 @@ def timed(work):
     start = time.perf_counter()
     result = work()
     return time.perf_counter() - start, result
-
-
-@contextmanager
-def clocking(owner, name):
-    """Gives a list that gets the seconds of each call of a function."""
-    function, spent = getattr(owner, name), []
-
-    def clocked(*args, **kwargs):
-        start = time.perf_counter()
-        result = function(*args, **kwargs)
-        spent.append(time.perf_counter() - start)
-        return result
-
-    with mock.patch.object(owner, name, clocked):
-        yield spent
-
-
-def export_times(workload):
-    """Those of torch.export.export and tracemark.export, what our own code added to the second, and its program.
-
-    Two exports differ by more than that code takes unless the machine is very quiet, so it is also timed directly.
-    """
-    plain, ours, added = [], [], []
-    while sum(plain) + sum(ours) < EXPORTING_SECONDS:
-        plain.append(timed(workload.export)[0])
-        with clocking(torch.export, "export") as tracing, clocking(export._Recorder, "record") as recording:
-            elapsed, program = timed(partial(workload.export, tracemark.export))
-        ours.append(elapsed)
-        added.append(elapsed / (sum(tracing) - sum(recording)) - 1)
-    return min(plain), min(ours), min(added), program
 
 
 def write_weights(program, path):
@@ -131,20 +96,17 @@ def runs_the_same_nodes(converted, folder):
 
 
 def main():
-    exporting = "torch.export, s | tracemark.export adds | Timed directly"
-    overheads = [f"| Model | {exporting} | Records add to conversion | Records change the nodes |", "|---" * 6 + "|"]
+    overheads = ["| Model | Records add to conversion | Records change the nodes |", "|---" * 3 + "|"]
     saving = "To ONNX, s", "Multiple", "To an asset, s", "Multiple"
     print_header("Model", "Writing the weights, s", *saving, "The check adds, s")
-    tracemark.export(torch.nn.Linear(2, 2), (torch.ones(2, 2),))  # pays for the imports
     for name, workload, folder in workloads(__doc__):
-        plain, ours, added, program = export_times(workload)
+        program = workload.export(tracemark.export)
         weights, *saves = saving_times(program, folder)
         cells = " | ".join(f"{elapsed:.2f} | {elapsed / weights:.1f}x" for elapsed in saves)
         print(f"| {name} | {weights:.3f} | {cells} | {check_time(workload, folder):.2f} |", flush=True)
         converted = convert(program)
         records, changed = record_time(converted), "no" if runs_the_same_nodes(converted, folder) else "yes"
-        exporting = f"{plain:.2f} | {ours / plain - 1:+.1%} | {added:+.1%}"
-        overheads.append(f"| {name} | {exporting} | {records / (saves[0] - records):+.1%} | {changed} |")
+        overheads.append(f"| {name} | {records / (saves[0] - records):+.1%} | {changed} |")
     print("", *overheads, sep="\n")
 
 

@@ -35,6 +35,8 @@ _LARGE_FACTORS = (1021, 1024, 31, 32, 2)
 _RELATIONS = {"__eq__": "==", "__ne__": "!=", "__lt__": "<", "__le__": "<=", "__gt__": ">", "__ge__": ">="}
 _CHOICES = {"__sym_max__": ">=", "__sym_min__": "<="}
 """The methods behind `max` and `min`, each with the relation in which the chosen operand stands to the other."""
+_ORDERINGS = ("__lt__", "__le__", "__gt__", "__ge__")
+"""The comparisons whose guards are never waived, as that of `n // 2 != 1` is."""
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
 Locate = Callable[[FrameType], SourceLocation | None]
@@ -53,12 +55,12 @@ class Question:
 
 @contextmanager
 def recording_questions(
-    locate: Locate, answering_for: Sizes | None = None, kept: Collection[Any] = ()
+    locate: Locate, answering_for: Sizes | None = None, kept: set[Any] | None = None
 ) -> Iterator[list[Question]]:
     """Collect the comparisons of sizes, and the `min` and `max` that tracing settles, that the model makes.
 
-    With `answering_for`, each gets the answer that it has at those sizes instead. Those that turn out to be `kept` in
-    the graph, by their expression, are left out.
+    With `answering_for`, each gets the answer that it has at those sizes instead. Those that the program works out for
+    itself, in a branch or a guard, are left out. Their expressions are `kept`, to which others may add meanwhile.
 
     This changes torch for the whole process, so only one thread at a time may be inside.
     """
@@ -66,20 +68,22 @@ def recording_questions(
     asked: list[tuple[Question, Any]] = []
     thread = threading.get_ident()
 
+    def answer(name: str, left: Any, right: Any, result: Any, at: SourceLocation) -> Any:
+        made = [Question(*one, at) for one in _comparisons_made(name, left, right, result)]
+        asked.extend((one, _expression(result)) for one in made)
+        if not made or kept is None or _expression(result) in kept:
+            return result
+        if answering_for and _is_answered_otherwise(made[0], answering_for):
+            return made[0].right if name in _CHOICES else made[0].relation != _RELATIONS[name]
+        if not answering_for and name in _ORDERINGS and result.node.shape_env.known_value(result) is None:
+            kept.add(_expression(result))
+        return result
+
     def recorded(name: str, original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         def method(left: Any, right: Any) -> Any:
             result = original(left, right)
-            if result is not NotImplemented and threading.get_ident() == thread and (at := locate(sys._getframe(1))):
-                made = [Question(*one, at) for one in _comparisons_made(name, left, right, result)]
-                asked.extend((one, _expression(result)) for one in made)
-                if (
-                    made
-                    and answering_for
-                    and _expression(result) not in kept
-                    and _is_answered_otherwise(made[0], answering_for)
-                ):
-                    return made[0].right if name in _CHOICES else made[0].relation != _RELATIONS[name]
-            return result
+            at = result is not NotImplemented and threading.get_ident() == thread and locate(sys._getframe(1))
+            return answer(name, left, right, result, at) if at else result
 
         return method
 
@@ -88,7 +92,7 @@ def recording_questions(
             for name in _RELATIONS | _CHOICES:
                 stack.enter_context(mock.patch.object(kind, name, recorded(name, getattr(kind, name))))
         yield questions
-    questions += [question for question, expression in asked if expression not in kept]
+    questions += [question for question, expression in asked if expression not in (kept or ())]
 
 
 def sizes_asked_about(questions: Sequence[Question]) -> list[str]:
