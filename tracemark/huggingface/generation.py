@@ -177,7 +177,15 @@ def _cache_tensors(cache: Any, prefix: str) -> Tensors:
 def _cache_from(tensors: Mapping[str, torch.Tensor], prefix: str, layers: int) -> Any:
     """Build a cache in which every layer keeps all positions. The mask holds a layer to its sliding window."""
     names = [(f"{prefix}_key_{index}", f"{prefix}_value_{index}") for index in range(layers)]
-    return transformers.DynamicCache([(tensors.get(key), tensors.get(value)) for key, value in names])
+    cache = transformers.DynamicCache([(tensors.get(key), tensors.get(value)) for key, value in names])
+    # Its own method first asks whether the cache is empty, and each such question takes further traces to settle.
+    for layer in (one for one in cache.layers if one.keys is not None):
+        layer.get_seq_length = partial(_cached_length, layer)
+    return cache
+
+
+def _cached_length(layer: Any) -> int:
+    return layer.keys.shape[-2]  # type: ignore[no-any-return]
 
 
 def _zeros_like_cache(cache: Any, prefix: str, length: int) -> Tensors:

@@ -3,7 +3,7 @@
 import copy
 import operator
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -63,6 +63,7 @@ class ModuleState:
         """Every tensor that was found, by id."""
         self._owners: set[object] = set()
         self._kinds: set[type] = set()
+        self._empty: list[tuple[Any, _Record, Any]] = []
         pending = deque([(root, Attribute("", {}, None))])
         while pending:
             pending.extend(self._record(*pending.popleft()))
@@ -128,7 +129,18 @@ class ModuleState:
         return container.update({key: one for key, one in contents.items() if container.get(key, _ABSENT) is not one})
 
     def _touched(self) -> list[_Record]:
+        for container, parent, key in self._empty:
+            if container and id(container) not in self._records:
+                contents: Any = {} if isinstance(container, dict) else []
+                self._records[id(container)] = _Record(container, contents, _attribute(parent, key), False, False)
         return [one for one in self._records.values() if not _is_as_recorded(one)]
+
+    def _is_set_aside(self, parent: _Record, key: Any, value: Any) -> bool:
+        """Return whether a value needs no record yet. Most of a module's containers are its empty tables of hooks."""
+        if type(value) in (OrderedDict, set) and not value and not self._is_thorough:
+            self._empty.append((value, parent, key))
+            return True
+        return isinstance(value, _PLAIN)
 
     def _record(self, value: Any, owner: Attribute) -> Iterator[tuple[Any, Attribute]]:
         """Copy one value if it is a container, and yield what it holds."""
@@ -173,7 +185,7 @@ class ModuleState:
         contents = _copied(container)
         record = self._records[id(container)] = _Record(container, contents, owner, has_attributes, holds_weights)
         if isinstance(contents, dict):
-            inner = ((key, value) for key, value in contents.items() if not isinstance(value, _PLAIN))
+            inner = ((key, value) for key, value in contents.items() if not self._is_set_aside(record, key, value))
             if isinstance(container, Variables):
                 inner = ((key, value) for key, value in inner if _is_users_data(value))
             yield from ((value, _attribute(record, key)) for key, value in inner)

@@ -24,7 +24,7 @@ from tracemark.ir.constants import checksum
 
 _WHOLE_AXIS = (0, 2**63 - 1)
 
-_Known = Mapping[sympy.Symbol, int]
+_Known = Mapping[sympy.Symbol, sympy.Integer]
 
 
 class Retracing:
@@ -64,9 +64,10 @@ class Retracing:
         return _computation(self._first)
 
     def _agrees_at(self, sizes: Sizes, tracer: Tracer) -> bool:
-        """Return whether a trace differs from the first only by what does nothing once some of these sizes are 1."""
-        ones = {symbol: 1 for symbol in tracer.assumptions.backed_var_to_val if sizes.get(symbol.name) == 1}
-        return bool(ones) and _computation(tracer, ones) == _computation(self._first, ones)
+        """Return whether a trace is the same as the first once the sizes that are 0 or 1 are filled in."""
+        symbols = tracer.assumptions.backed_var_to_val
+        small = {one: sympy.Integer(sizes[one.name]) for one in symbols if sizes.get(one.name) in (0, 1)}
+        return bool(small) and _computation(tracer, small) == _computation(self._first, small)
 
 
 def _computation(tracer: Tracer, known: _Known = MappingProxyType({})) -> object:

@@ -214,7 +214,8 @@ def _key(value: Any, tensors: list[FakeTensor]) -> Any:
     """Return what an operator's results can depend on, and collect the tensors in the value."""
     if isinstance(value, FakeTensor):
         tensors.append(value)
-        if value.constant is not None or not _is_plain(value):
+        # Of literals, only an empty one gives nothing for a result to depend on.
+        if (value.constant is not None and value.numel()) or not _is_plain(value):
             raise _Unusual
         numbers: Any = (*value.shape, *value.stride(), value.storage_offset())
         return value.dtype, value.fake_device, *[one if type(one) is int else one.node.expr for one in numbers]

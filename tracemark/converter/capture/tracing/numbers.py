@@ -158,7 +158,7 @@ def following_arithmetic(
         def method(*operands: Any) -> Any:
             if operands[0].shape_env is not shape_env:
                 return compute(*operands)
-            if name in _COMPARISONS and _may_be_nan(operands) and locate():
+            if name in _COMPARISONS and _may_be_nan(operands) and locate() is not None:
                 tensors = (torch.scalar_tensor(wrap_node(one), dtype=torch.float64, device="cpu") for one in operands)
                 return _METHODS[name](*tensors).item().node
             key = name, *[(one.expr, one.pytype) if type(one) is SymNode else one for one in operands]

@@ -105,6 +105,8 @@ class Tracer(TorchDispatchMode):
     def __init__(self, module: nn.Module, stacks: CallStacks, plan: Plan, earlier: "Tracer | None" = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.stacks, self.plan = stacks, plan
+        # A later trace is only compared with the first, and so needs no locations.
+        self._meta: Callable[[], Meta] = dict if earlier else stacks.meta
         self.assumptions: Assumptions = earlier.assumptions if earlier else Assumptions()
         self.fakes: Fakes = earlier.fakes if earlier else Fakes(self.assumptions)
         self.inputs: Inputs = Inputs(module, self.fakes, self.assumptions, earlier.inputs.variables if earlier else {})
@@ -130,6 +132,11 @@ class Tracer(TorchDispatchMode):
         self._assertions: list[sympy.Basic] = []
         self._abbreviations: dict[sympy.Basic, Any] = {}
         self._answers: dict[sympy.Basic, sympy.Basic] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Spare each operator torch's wrapper that turns compiling off, which it is already."""
+        return False
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -217,7 +224,7 @@ class Tracer(TorchDispatchMode):
 
     def record(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any) -> None:
         """Add a call to the graph, with the checks that its results need."""
-        meta, bindings = self.stacks.meta(), unbacked_bindings(self.assumptions, results)
+        meta, bindings = self._meta(), unbacked_bindings(self.assumptions, results)
         if self._autocast.is_turned_off:
             meta["custom"] = {**meta.get("custom", {}), WITHOUT_AUTOCAST_KEY: True}
         self._check_assertions(meta)
@@ -313,7 +320,7 @@ class Tracer(TorchDispatchMode):
             self.retrace()
 
     def _locate(self) -> Meta | None:
-        return self.stacks.meta() if self._op is None and current_tracer() is self else None
+        return self._meta() if self._op is None and current_tracer() is self else None
 
     def _abbreviate(self, number: Any) -> Any:
         """Return a symbol for a number, which is from then on treated like one that is read from data."""
