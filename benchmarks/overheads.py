@@ -16,10 +16,10 @@ from benchmarks.harness import convert, print_header, workloads
 from tracemark.backends import compile
 from tracemark.backends.onnx.model import emit_part
 from tracemark.backends.targets.onnx import named_target
-from tracemark.converter.gc_tuning import collecting_young_only
 from tracemark.formats.debug_table import encode_debug_table
 from tracemark.passes.manager import PassManager
 from tracemark.passes.pipeline import lowering_passes
+from tracemark.support.gc_tuning import collecting_young_only
 
 ROUNDS = 3
 

@@ -1,5 +1,7 @@
 """Internal: the `tracemark` command. `app` gathers the `commands`, which share `options` and print by `terminal`."""
 
+import atexit
+import gc
 import io
 import sys
 import warnings
@@ -19,6 +21,8 @@ def main() -> None:
         return default_format(message, category, *where, **more)  # type: ignore[arg-type]
 
     warnings.formatwarning = format_warning
+    # Python's last collections would take seconds to go through torch, only to free memory that is about to go.
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A locale other than UTF-8 cannot spell every name and source line.
         sys.stdout.reconfigure(errors="backslashreplace")

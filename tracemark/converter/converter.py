@@ -22,7 +22,6 @@ from tracemark.converter.checking.check import Check
 from tracemark.converter.checking.trials import EagerEntry, MakeTrials, SourceModule, make_trials
 from tracemark.converter.checking.verdicts import CheckResult
 from tracemark.converter.fx.torch_private import tree_leaves
-from tracemark.converter.gc_tuning import collecting_young_only
 from tracemark.converter.importer.entry_point import Request, import_program
 from tracemark.converter.importer.lowering import Lowering
 from tracemark.converter.importer.states import StatePairs, checked_pairs, declare_states, pair_states
@@ -43,6 +42,7 @@ from tracemark.ir.verifier import verify
 from tracemark.passes.manager import PassManager
 from tracemark.passes.precision.plan import Plan
 from tracemark.support.files import PathLike, replacing
+from tracemark.support.gc_tuning import collecting_young_only
 from tracemark.support.input_files import keeping_inputs
 
 

@@ -14,7 +14,6 @@ from tracemark.backends.writers.bundle import write_bundle
 from tracemark.backends.writers.onnx import write_onnx
 from tracemark.converter.checking.check import Check
 from tracemark.converter.checking.verdicts import CheckResult
-from tracemark.converter.gc_tuning import collecting_young_only
 from tracemark.converter.weight_checksums import WeightChecksums
 from tracemark.errors import ConversionError, UsageError
 from tracemark.ir import Module
@@ -27,6 +26,7 @@ from tracemark.passes.partitioning.tags import Strategy
 from tracemark.passes.precision.plan import Plan, decode_plan
 from tracemark.passes.target import Target
 from tracemark.support.files import PathLike, path_text
+from tracemark.support.gc_tuning import collecting_young_only
 from tracemark.support.input_files import keeping_inputs
 
 if TYPE_CHECKING:

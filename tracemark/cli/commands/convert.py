@@ -12,6 +12,7 @@ from tracemark.cli.options.tensorrt import TensorRtOptions
 from tracemark.cli.options.weights import KeyOptions, WeightsOption
 from tracemark.cli.terminal import show, show_json
 from tracemark.errors import ConversionError
+from tracemark.support.gc_tuning import collecting_young_only
 from tracemark.support.stopwatch import Stopwatch, step, timing
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def convert(
 
     The result is first checked against eager PyTorch. If they differ, nothing is written and the exit status is 1.
     """
-    with timing() as stopwatch:
+    with timing() as stopwatch, collecting_young_only():
         arguments, policy, checkpoint = output.save_arguments(engines), precision.policy(), keys.open_weights(weights)
         from tracemark.formats.bundle.folder_writer import refuse_if_taken
         from tracemark.model_loading import load_converter, load_pretrained

@@ -28,11 +28,11 @@ from tracemark.converter.capture.torch_patches import recurrent_shape_rules
 from tracemark.converter.capture.torchscript import as_plain_module
 from tracemark.converter.capture.widening import trace_widened
 from tracemark.converter.fx.torch_private import TRACING
-from tracemark.converter.gc_tuning import collecting_young_only
 from tracemark.converter.shapes.carried_sizes import ASKED_KEY
 from tracemark.converter.shapes.conditions import CONDITIONS_KEY
 from tracemark.converter.shapes.input_sizes import MINIMUMS_KEY, SIZE_NAMES_KEY, given_minimums, size_names
 from tracemark.errors import UsageError
+from tracemark.support.gc_tuning import collecting_young_only
 from tracemark.support.stopwatch import step
 
 
