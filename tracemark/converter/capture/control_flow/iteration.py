@@ -52,7 +52,7 @@ def for_(site: Site, iterable: Iterable[Any], body: Block, otherwise: Block | No
         if is_kept and (steps := _many_more(iterable, done)):
             exit = then(_between_steps(site), exit, Calling(partial(_keep, tracer, site, body, steps), (body,)))
             break
-        if done > _MOST_BRANCHES or isinstance(iterable, count):
+        if (done > _MOST_BRANCHES or isinstance(iterable, count)) and _between_steps(site) not in tracer.plan.one_sided:
             tracer.give_up(_between_steps(site), tracer.plan.one_sided.get(site, "it has too many steps"))
     return _ended(site, exit, otherwise)
 

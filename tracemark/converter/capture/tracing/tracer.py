@@ -161,6 +161,8 @@ class Tracer(TorchDispatchMode):
         """Start again, and then follow only the example through a branch or a loop."""
         if isinstance(site, HigherOrderOperator):
             raise NotImplementedError(f"it calls {site.name()}, and {reason}. Choose with torch.where instead")
+        if site in self.plan.one_sided:
+            raise NotImplementedError(f"it cannot be followed even as it ran on the example: {reason}")
         self.plan.one_sided[site] = reason
         self.plan.kept_tests.clear()
         self.retrace()
