@@ -104,6 +104,25 @@ def test_a_branch_on_a_computed_size_keeps_both_sides():
     assert_matches(function, *[(torch.randn(2, n),) for n in (40, 16, 11)], dynamic=[(1,)])
 
 
+def test_a_check_of_the_data_does_not_rule_out_an_empty_cache():
+    def function(x, past):
+        assert x.isfinite().all()
+        return torch.cat([past, x]) if truth(past.numel()) else x.clone()
+
+    assert_matches(function, *[(torch.randn(2, 3), torch.randn(n, 3)) for n in (4, 1, 0)], dynamic=[(), (0,)])
+
+
+def test_a_branch_on_the_data_that_only_an_empty_cache_reaches_rules_it_out(tmp_path):
+    def function(x, past):
+        if truth(past.numel()):
+            return torch.cat([past, x])
+        return -x if x.sum() > 0 else x.clone()
+
+    model, _ = saved(convert(function, (torch.ones(2, 3), torch.ones(4, 3)), [(), (0,)]), tmp_path)
+    with pytest.raises(InputError, match="!= 0"):
+        model.run(torch.ones(2, 3), torch.ones(0, 3))
+
+
 def masked_attention(q, k, mask):
     return F.scaled_dot_product_attention(q, k, k, mask, is_causal=q.shape[2] > 1 and mask is None)
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any, Protocol, TypeAlias
 
+import sympy
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
@@ -20,6 +21,7 @@ from tracemark.converter.capture.module_state import Attribute, restoring
 from tracemark.converter.capture.substitutes import Substituting
 from tracemark.converter.capture.torch_patches import as_in_an_export
 from tracemark.converter.capture.tracing.fakes import PLAIN_TYPES, Fakes, leave_to_subclass
+from tracemark.converter.capture.tracing.tracer import truth_of_tensor
 from tracemark.converter.fx.graphs import placeholders, user_inputs
 from tracemark.converter.fx.schemas import aten, functional_twin, has_out
 from tracemark.converter.fx.torch_private import (
@@ -43,6 +45,8 @@ Terms = dict[Hashable, int]
 _LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _PLACEMENT = ("device", "layout", "pin_memory")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_MOST_PATHS = 8
+"""The most ways through a module's tests of data that are tried."""
 
 Sizes: TypeAlias = Mapping[str, int]
 """Input sizes by the name of torch's symbol. A size that is left out is the example's."""
@@ -64,13 +68,18 @@ class DryRun(TorchDispatchMode):
     """Follows each operator on fake tensors. The model's own tensors are neither read nor written.
 
     What a storage holds is one term, and a tensor is a view of that. So views and in-place writes need no rules.
+
+    If the module tests its data, the answer is the one that is `checked` for that term, or else the next of the
+    `guesses`, which is extended with False. Without any, the run fails.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: Terms, checked: dict[int, bool] | None = None, guesses: list[bool] | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._terms = terms
+        self._terms, self._checked, self._guesses = terms, {} if checked is None else checked, guesses
+        self._guessed = count()
+        self._truths: dict[sympy.Basic, tuple[int, bool]] = {}
         self._shape_env = ShapeEnv()
         self._fakes = Fakes(self._shape_env)
         self._contents: dict[int, int] = {}
@@ -136,6 +145,10 @@ class DryRun(TorchDispatchMode):
             return leave_to_subclass(self, func, args, kwargs)
         if func in _LITERALS:
             return self._literal(func, args[0])
+        if func is aten.is_nonzero.default and self._guesses is not None:
+            return self._answer(args[0], self._guesses)
+        if func is aten._assert_scalar.default and isinstance(args[0], torch.SymBool):
+            self._checked.update(filter(None, [self._truths.get(args[0].node.expr)]))
         args, kwargs = map_aggregate((args, kwargs), self._twin)
         options = tuple((name, self.term(one)) for name, one in kwargs.items() if name not in _PLACEMENT)
         draw = next(self._draws) if torch.Tag.nondeterministic_seeded in func.tags else None
@@ -156,6 +169,19 @@ class DryRun(TorchDispatchMode):
             self._copied_from[self.term(args[0])] = operands[1]  # type: ignore[index]
         return self._fakes.originals.get(id(results), results)
 
+    def _answer(self, test: Tensor, guesses: list[bool]) -> bool:
+        with self:
+            truth = truth_of_tensor(test)
+        if isinstance(truth, bool):
+            return truth
+        if (answer := self._checked.get(self.numbers_read[-1])) is not None:
+            return answer
+        if (position := next(self._guessed)) == len(guesses):
+            guesses.append(False)
+        if position >= _MOST_PATHS:
+            raise NotImplementedError("the module tests its data too often")
+        return guesses[position]
+
     def _hold(self, call: int, results: Any) -> None:
         """Record what each new storage among the results holds."""
         # A storage that was freed could lend its id to another.
@@ -163,6 +189,8 @@ class DryRun(TorchDispatchMode):
         for index, result in enumerate(tree_leaves(results)):
             if isinstance(result, _SYMBOLIC):
                 self.numbers_read.append(call)
+                if isinstance(result, torch.SymBool):
+                    self._truths |= {result.node.expr: (call, True), sympy.Not(result.node.expr): (call, False)}
             elif isinstance(result, Tensor) and storage_id(result) not in self._real_storages:
                 self._contents.setdefault(storage_id(result), self._number(call, index))
 
@@ -214,22 +242,35 @@ class DryRunner:
         self.module, self.program, self.retracer = module, program, retracer
         self.tensors: dict[str, Any] = {**program.constants, **program.state_dict}
         self._terms: Terms = {}
+        self._checked: dict[int, bool] = {}
         self._buffer_names = [name for name, _ in module.named_buffers(remove_duplicate=False)]
 
     def new_run(self) -> DryRun:
         return DryRun(self._terms)
 
     def module_call(self, sizes: Sizes) -> Outcome:
-        """Return the outcome of the module's first call, and leave the module as it was."""
-        with restoring(self.module):
-            return self.call_module(self.new_run(), sizes, 0)
+        """Return the outcome of the module's first call, and leave the module as it was.
+
+        A test of data goes the way that an earlier `graph_call` checked for. Any other must make no difference.
+        """
+        outcomes: list[Outcome] = []
+        paths: list[list[bool]] = [[]]
+        for guesses in paths:
+            given = len(guesses)
+            with restoring(self.module):
+                outcomes.append(self.call_module(DryRun(self._terms, self._checked, guesses), sizes, 0))
+            paths += [[*guesses[:position], True] for position in range(given, len(guesses))]
+            if outcomes[-1] is None or outcomes[-1] != outcomes[0] or len(paths) > _MOST_PATHS:
+                return None
+        return outcomes[0]
 
     def runs(self) -> bool:
         """Return whether the module, with the attributes that it has now, still gets through a call on its example."""
         return self.retracer(None) if self.retracer else self.module_call({}) is not None
 
     def graph_call(self, sizes: Sizes) -> Outcome:
-        return self._call(self._run_graph, self.new_run(), sizes, 0)
+        self._checked.clear()
+        return self._call(self._run_graph, DryRun(self._terms, self._checked), sizes, 0)
 
     def call_module(self, run: DryRun, sizes: Sizes, number: int) -> Outcome:
         """Make one of a series of calls, whose `number` gives it its own inputs. Attributes stay as it sets them."""

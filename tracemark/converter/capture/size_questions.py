@@ -249,10 +249,10 @@ def _graph_holds(runner: DryRunner, sizes: Sizes, may_both_fail: bool) -> bool:
     if runner.retracer and runner.retracer(sizes):
         return True
     # Another graph may still compute the same at these sizes, as when it leaves out an empty cache.
-    expected = runner.module_call(sizes)
+    outcome, expected = runner.graph_call(sizes), runner.module_call(sizes)
     if expected is None and (not may_both_fail or runner.module_call({}) is None):
         return False
-    return runner.graph_call(sizes) == expected
+    return outcome == expected
 
 
 def _in_terms_of(sizes: Collection[str], answer: ast.expr) -> list[str]:
