@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import inspect
+import linecache
 import re
 import runpy
 import sys
@@ -99,8 +100,17 @@ def run_python(block, page, names):
         asyncio.run(result)
 
 
+def as_source_file(page):
+    """A `linecache` entry with only the page's Python, as a notebook has one. Tracing needs it to keep branches."""
+    lines = []
+    for block in (one for one in blocks(page) if (one.language, one.label) == ("python", "")):
+        lines += ["\n"] * (block.line - len(lines)) + block.text.splitlines(keepends=True)
+    return sum(map(len, lines)), None, lines, str(page)
+
+
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
-def test_the_examples_run(name, shell, capsys, tmp_path):
+def test_the_examples_run(name, shell, capsys, tmp_path, monkeypatch):
+    monkeypatch.setitem(linecache.cache, str(PAGES[name]), as_source_file(PAGES[name]))
     Path("examples").symlink_to(ROOT / "examples")
     names = {}
     with PRELUDES[name](names):

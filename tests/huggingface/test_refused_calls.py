@@ -97,16 +97,18 @@ def test_a_cache_does_not_cross_the_length_at_which_the_rotation_changes(phi):
 
 def test_dynamic_rotary_scaling_is_refused_from_the_length_at_which_it_starts(tmp_path):
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    ids, mask = np.tile(IDS, 5), np.ones((2, 100), np.int64)
     with pytest.warns(TracemarkWarning, match=r"modeling_rope_utils\.py"):
         eager, _, model = converted(
-            tmp_path, "llama", rope_parameters=rope, num_hidden_layers=1, max_position_embeddings=LIMIT
+            tmp_path, "llama", rope_parameters=rope, num_hidden_layers=1, max_position_embeddings=99
         )
     session = model.new_session()
-    for start, end in [(0, LIMIT - 1), (LIMIT - 1, LIMIT)]:
-        np.testing.assert_allclose(step(session, start, end), last_logits(eager, IDS[:, :end]), **CLOSE)
-    for refusing, start in [(session, LIMIT), (model.new_session(), 0)]:
+    for start, end in [(0, 98), (98, 99)]:
+        got = session.run(ids[:, start:end], mask[:, :end])["logits"]
+        np.testing.assert_allclose(got, last_logits(eager, ids[:, :end]), **CLOSE)
+    for refusing, start in [(session, 99), (model.new_session(), 0)]:
         with pytest.raises(ExecutionError, match=r"modeling_rope_utils\.py"):
-            step(refusing, start, LIMIT + 1)
+            refusing.run(ids[:, start:], mask)
 
 
 def test_decode_needs_a_source_of_its_own_batch(tmp_path):
