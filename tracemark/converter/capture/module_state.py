@@ -167,7 +167,8 @@ class ModuleState:
             yield from self._copy(value, owner, has_attributes=True)
         elif isinstance(value, dict | list | set | deque):
             yield from self._copy(value, owner)
-        elif isinstance(value, np.ndarray) and value.size <= _LARGEST_ARRAY:
+        # A traced array only passes for one with `isinstance`, and its writes are in the graph.
+        elif issubclass(type(value), np.ndarray) and value.size <= _LARGEST_ARRAY:
             self._records[id(value)] = _Record(value, value.copy(), owner, False, False)
         elif _is_part_of_a_model(value):
             for name in MODULE_REGISTRIES if isinstance(value, nn.Module) else ():
