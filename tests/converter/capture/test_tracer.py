@@ -71,6 +71,15 @@ def test_two_masks_of_one_shape_give_sizes_of_their_own():
     assert_matches(model, *[(torch.tensor(one),) for one in ([1.0, 2, -3, 4], [-5.0, -6], [1.0])], dynamic=[(0,)])
 
 
+def test_a_mask_of_no_axes():
+    def model(x):
+        total = x.sum()
+        total[total > 1] = 0
+        return total, x[x.sum() > 0]
+
+    assert_matches(model, *[(torch.tensor(one),) for one in ([1.0, 2], [-5.0, -6, 1], [0.5])], dynamic=[(0,)])
+
+
 class Potential(nn.Module):
     def __init__(self):
         super().__init__()

@@ -28,7 +28,8 @@ from tracemark.converter.capture.torch_patches import as_in_an_export, without_l
 from tracemark.converter.capture.tracing.assembly import assemble, end_graph
 from tracemark.converter.capture.tracing.extremes import with_symbolic_extremes
 from tracemark.converter.capture.tracing.functions import Functions
-from tracemark.converter.capture.tracing.tracer import Plan, Retrace, Tracer
+from tracemark.converter.capture.tracing.plan import Plan, Retrace
+from tracemark.converter.capture.tracing.tracer import Tracer
 from tracemark.converter.fx.torch_private import (
     BelowAutograd,
     NonStrictTorchFunctionHandler,
@@ -53,7 +54,7 @@ def capture(module: nn.Module, examples: Examples, stacks: CallStacks) -> Captur
             except TracemarkError:
                 raise
             except Exception as error:
-                tracer.blame(error)
+                tracer.attempt.blame(error)
                 raise tracing_error(module, error) from error
             note_limits(program, tracer, examples)
             return Capture(program, questions, changes, retracer=Retracing(module, tracer, run))
@@ -77,7 +78,7 @@ def _run(
     ):
         out_spec = end_graph(tracer, module(*args, **kwargs))
         changes = state.changes()
-    if tracer.is_abandoned:
+    if tracer.attempt.is_abandoned:
         raise Retrace
     return out_spec, questions, changes
 

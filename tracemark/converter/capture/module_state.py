@@ -113,7 +113,8 @@ class ModuleState:
     def take_changes(self) -> list[tuple[int, str, Any]]:
         """Return the id, path and contents of each container that has changed at all, and put it back."""
         taken = [
-            (id(one.container), one.owner.path or "an attribute", _copied(one.container)) for one in self._touched()
+            (id(one.container), next(iter(_changes(one, id)), one.owner).path, _copied(one.container))
+            for one in self._touched()
         ]
         for identity, _, _ in taken:
             self.refill(identity, self.recorded(identity))

@@ -18,7 +18,8 @@ from tracemark.converter.capture.size_questions import Answers
 from tracemark.converter.capture.tracing.inputs import UNNAMED
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC, expression_of
 from tracemark.converter.capture.tracing.numbers import is_from_data
-from tracemark.converter.capture.tracing.tracer import Retrace, Tracer
+from tracemark.converter.capture.tracing.plan import Retrace
+from tracemark.converter.capture.tracing.tracer import Tracer
 from tracemark.converter.fx.schemas import aten
 from tracemark.ir.constants import checksum
 

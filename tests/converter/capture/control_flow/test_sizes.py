@@ -102,6 +102,14 @@ def test_a_test_of_sizes_keeps_both_sides(model, first):
     assert "cond" in op_kinds(assert_matches(model, *trials, dynamic=[(0, 1)]))
 
 
+def test_sizes_that_are_found_equal_after_a_branch_on_one_of_them():
+    def model(x, y):
+        x = x + 2 if x.shape[0] > 6 else x
+        return (y + x) * max(x.shape[0], 1)
+
+    assert_matches(model, *[(torch.randn(n), torch.randn(n)) for n in (5, 9, 1)], dynamic=[(0,), (0,)])
+
+
 def test_a_bound_on_the_dim_settles_a_test():
     program = tracemark.export(Cropping().eval(), torch.randn(2, 4), dynamic_shapes=({1: Dim("length", max=6)},))
     assert "cond" not in op_kinds(tracemark.Converter().add_exported_program(program).convert())

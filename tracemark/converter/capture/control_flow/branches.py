@@ -49,9 +49,9 @@ class Branch:
         self._results: list[Tensor] = []
         self._joined: dict[tuple[int, int], tuple[Joined, Any, Any]] = {}
         self._stand_ins: dict[Any, Any] = {}
-        tracer.cut_gradients(site, ())
+        tracer.attempt.cut_gradients(site, ())
         if len(tracer.builder.regions) > _DEEPEST:
-            tracer.give_up(site, f"it is inside more than {_DEEPEST} other branches, as in a recursion")
+            tracer.attempt.give_up(site, f"it is inside more than {_DEEPEST} other branches, as in a recursion")
 
     @contextmanager
     def side(self, is_taken: bool) -> Iterator[None]:
@@ -91,7 +91,7 @@ class Branch:
         pairs = self._pairs or [(True, False)]
         results = self._sides_results(pairs)
         written = written_from_outside(tracer, regions)
-        tracer.cut_gradients(self._site, (*written, *(one for pair in pairs for one in pair)))
+        tracer.attempt.cut_gradients(self._site, (*written, *(one for pair in pairs for one in pair)))
         for side, more in zip(results, self._sides_results([(one, one) for one in written]), strict=True):
             side += more
         operands, meta = operands_of(tracer, regions), tracer.stacks.meta()
@@ -143,7 +143,7 @@ class Branch:
         test, is_truth = self._test, number_dtype(first) == torch.bool
         if is_truth and isinstance(test, torch.SymBool) and all(map(self._tracer.builder.reaches, (first, second))):
             return lambda: either(both(test, first), both(torch.sym_not(test), second))
-        self._tracer.suspect(self._site, "a Python number that it sets is used where only a constant can be")
+        self._tracer.attempt.suspect(self._site, "a Python number that it sets is used where only a constant can be")
         if not self._only_chooses_numbers:
             return self._pass_out(first, second)
         if (is_first := indicator(test)) is None:
@@ -177,7 +177,9 @@ class Branch:
         for pair in zip(first.shape, second.shape, strict=True):
             size, other = (sympy.sympify(expression_of(one)).xreplace(self._stand_ins) for one in pair)
             if size != other:
-                self._tracer.suspect(self._site, "its sides give different shapes, and later code needs to know which")
+                self._tracer.attempt.suspect(
+                    self._site, "its sides give different shapes, and later code needs to know which"
+                )
             known = self._tracer.assumptions
             shape.append(settled(known.number(size)) if size == other else known.new_size())
         return self._tracer.fakes.make(Layout.contiguous(first.dtype, first.device, shape))

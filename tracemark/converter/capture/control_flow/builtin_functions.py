@@ -34,11 +34,11 @@ def symbolic(site: Site, function: Any) -> Any:
             result = version(function.__self__, *args, **kwargs) if is_method else version(*args, **kwargs)
             if result is not NotImplemented:
                 if isinstance(result, (*SYMBOLIC, Steps, TensorList)):
-                    tracer.suspect(site, "its result is used where only a constant can be")
+                    tracer.attempt.suspect(site, "its result is used where only a constant can be")
                 for rows in list.copy(result) if isinstance(result, TensorList) else ():
                     tracer.sharing.watch(getattr(rows, "tensor", rows), site)
                 return result
-        with tracer.explaining(site):
+        with tracer.attempt.explaining(site):
             return function(*args, **kwargs)
 
     return call
@@ -65,9 +65,9 @@ class _Indexable:
         if tracer is None or not isinstance(number, torch.SymInt) or not is_from_data(number):
             return self.items[index]
         if self.site in tracer.plan.one_sided:
-            with tracer.explaining(self.site):
+            with tracer.attempt.explaining(self.site):
                 return self.items[int(number)]
-        tracer.suspect(self.site, "the item that it chooses is used in another way than by calling it")
+        tracer.attempt.suspect(self.site, "the item that it chooses is used in another way than by calling it")
         count = len(self.items)
         tracer.require((number >= -count) & (number < count), "the index is out of range")
         choose = partial(self._choose, number % count, range(count))

@@ -40,7 +40,7 @@ def for_(site: Site, iterable: Iterable[Any], body: Block, otherwise: Block | No
     if tracer and is_kept and (steps := steps_of(iterable)):
         return _ended(site, _keep(tracer, site, body, steps=steps), otherwise)
     if tracer and not is_kept and (steps := steps_of(iterable)):
-        with tracer.explaining(site):
+        with tracer.attempt.explaining(site):
             iterable = map(steps.item, range(steps.length))
     exit: Exit | None = None
     for done, item in enumerate(iterable, 1):
@@ -53,7 +53,7 @@ def for_(site: Site, iterable: Iterable[Any], body: Block, otherwise: Block | No
             exit = then(_between_steps(site), exit, Calling(partial(_keep, tracer, site, body, steps), (body,)))
             break
         if (done > _MOST_BRANCHES or isinstance(iterable, count)) and _between_steps(site) not in tracer.plan.one_sided:
-            tracer.give_up(_between_steps(site), tracer.plan.one_sided.get(site, "it has too many steps"))
+            tracer.attempt.give_up(_between_steps(site), tracer.plan.one_sided.get(site, "it has too many steps"))
     return _ended(site, exit, otherwise)
 
 
@@ -67,7 +67,7 @@ def while_(site: Site, test: Block, body: Block, otherwise: Block | None) -> Exi
                 tracer.plan.kept_tests |= {enter.node.expr, ~enter.node.expr}
                 rest = Calling(partial(_keep, tracer, site, body, test=test, enter=enter), (test, body))
                 return _ended(site, then(site, exit, rest), otherwise)
-            with tracer.explaining(site):
+            with tracer.attempt.explaining(site):
                 enter = bool(enter)
         if not enter:
             return _ended(site, exit, otherwise)
@@ -80,7 +80,7 @@ def comprehension(site: Site, iterable: Iterable[Any], element: Block) -> list[A
     if tracer is None or (steps := steps_of(iterable)) is None:
         return [element(item) for item in iterable]
     if site in tracer.plan.one_sided:
-        with tracer.explaining(site):
+        with tracer.attempt.explaining(site):
             length = int(steps.length)
         return [element(steps.item(position)) for position in range(length)]
     found: list[Tensor] = []
@@ -176,8 +176,10 @@ class _Iteration:
     def guarded(self, run: Callable[[Any], Exit | None], enter: Any, reraises: Any = ()) -> Exit | None:
         """Call `run`, and if the loop cannot be kept, start the trace again without it."""
         if name := self._state.iterator():
-            self._tracer.give_up(self._site, f"it can reach the iterator {name!r}, whose steps cannot be undone")
-        self._tracer.suspect(self._site, "later code needs to know how many steps it took")
+            self._tracer.attempt.give_up(
+                self._site, f"it can reach the iterator {name!r}, whose steps cannot be undone"
+            )
+        self._tracer.attempt.suspect(self._site, "later code needs to know how many steps it took")
         try:
             while True:
                 with suppress(_Again):
@@ -185,10 +187,10 @@ class _Iteration:
         except reraises:
             raise
         except Mismatch as mismatch:
-            self._tracer.give_up(self._site, f"a variable is {mismatch}")
+            self._tracer.attempt.give_up(self._site, f"a variable is {mismatch}")
         except Exception as error:
-            self._tracer.blame_unbound(error)
-            self._tracer.give_up(
+            self._tracer.attempt.blame_unbound(error)
+            self._tracer.attempt.give_up(
                 self._site, f"its body cannot be traced for all steps at once ({error_summary(error)})"
             )
 
@@ -205,7 +207,7 @@ class _Iteration:
             values = loop.while_(self._steps.length > 0 if self._steps else enter)
             self.stacks = [Rows(values[_LIST, at], self._joined_along.get(at)) for at in range(len(self._counts))]
         self._state.assign(self._variables(values))
-        self._tracer.unbound |= {place.name: (self._site, reason) for place, reason in self._dropped.items()}
+        self._tracer.attempt.unbound |= {place.name: (self._site, reason) for place, reason in self._dropped.items()}
         for place, rows in zip(self._lists, self.stacks, strict=False):
             earlier = self._state.before(place)
             grown = earlier if isinstance(earlier, TensorList) else TensorList(earlier)

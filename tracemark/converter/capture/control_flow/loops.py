@@ -117,7 +117,7 @@ class Loop:
 
     def _settle(self, tensors: Sequence[Tensor]) -> tuple[Region, list[Node], Step, list[Tensor]]:
         tracer = self._tracer
-        tracer.cut_gradients(self._site, tensors)
+        tracer.attempt.cut_gradients(self._site, tensors)
         for _ in range(_MOST_TRACES):
             region = Region()
             try:
@@ -172,7 +172,7 @@ class Loop:
         self._tracer.sharing.read(node.meta["val"] for node in region.outer_nodes())
         written = written_from_outside(self._tracer, [region])
         changed = (value for pair in step.changes.values() for value in pair)
-        self._tracer.cut_gradients(self._site, (*written, *changed, *step.rows))
+        self._tracer.attempt.cut_gradients(self._site, (*written, *changed, *step.rows))
         passed_on = [value for _, value in step.changes.values() if isinstance(value, Tensor)]
         storages = [storage_id(self._tracer.fakes.twin(one)) for one in passed_on]
         is_carried_written = any(storage_id(node.meta["val"]) in region.written for node in arguments)

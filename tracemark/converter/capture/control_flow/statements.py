@@ -98,7 +98,7 @@ def if_(site: Site, test: Any, on_true: Block | None, on_false: Block | None) ->
     if isinstance(test, bool) or tracer is None:
         return _run(on_true if test else on_false)
     if site in tracer.plan.one_sided:
-        with tracer.explaining(site):
+        with tracer.attempt.explaining(site):
             is_taken = bool(test)
         return _run(on_true if is_taken else on_false)
     return _both_sides(tracer, site, test, (on_true, on_false))
@@ -138,7 +138,7 @@ def _run(block: Block | None) -> Any:
 def _both_sides(tracer: Tracer, site: Site, test: Any, blocks: tuple[Block | None, Block | None]) -> Any:
     state = PythonState(*blocks)  # type: ignore[arg-type]
     if name := state.iterator():
-        tracer.give_up(site, f"it can reach the iterator {name!r}, whose steps cannot be undone")
+        tracer.attempt.give_up(site, f"it can reach the iterator {name!r}, whose steps cannot be undone")
     branch = Branch(
         tracer, site, test, only_chooses_numbers=not is_from_data(test) and site not in tracer.plan.need_cond
     )
@@ -166,7 +166,7 @@ def _both_sides(tracer: Tracer, site: Site, test: Any, blocks: tuple[Block | Non
     except NeedsCond:
         _retrace_with_cond(tracer, site)
     except Mismatch as mismatch:
-        tracer.give_up(site, f"{subject} is {mismatch}")
+        tracer.attempt.give_up(site, f"{subject} is {mismatch}")
     state.assign({place: value() for place, value in values.items()})
     return joined()
 
@@ -174,18 +174,18 @@ def _both_sides(tracer: Tracer, site: Site, test: Any, blocks: tuple[Block | Non
 def _retrace_with_cond(tracer: Tracer, site: Site) -> NoReturn:
     # A library's tests of sizes mostly pick shortcuts, and a branch for each would keep its layers from being fused.
     if not is_users_file(site.path):
-        tracer.give_up(site, "")
+        tracer.attempt.give_up(site, "")
     tracer.plan.need_cond.add(site)
-    tracer.retrace()
+    tracer.attempt.retrace()
 
 
 def _refuse_side(tracer: Tracer, site: Site, test: Any, side: bool, error: Exception) -> None:
     """Have a run fail if it takes a side that raised an error while it was traced."""
-    tracer.blame_unbound(error)
+    tracer.attempt.blame_unbound(error)
     if not is_from_data(test):
         if site not in tracer.plan.need_cond:
             _retrace_with_cond(tracer, site)
-        tracer.give_up(site, f"one of its sides raises {error_summary(error)}")
+        tracer.attempt.give_up(site, f"one of its sides raises {error_summary(error)}")
     message = str(error) or type(error).__name__
     if not _is_deliberate(error):
         try:
@@ -237,5 +237,5 @@ def _join_place(
         if place.name in site.outer:
             raise
         # Most such variables are not used again.
-        tracer.unbound[place.name] = site, f"{place.name!r} is {mismatch}"
+        tracer.attempt.unbound[place.name] = site, f"{place.name!r} is {mismatch}"
         return lambda: UNBOUND

@@ -2,5 +2,6 @@
 
 `tracer` sees each operator. It asks `fakes` and their `shape_rules` for the result's shape, and `graphs` for a node.
 `numbers` and `assumptions` follow symbolic sizes, `inputs` and `assembly` are the two ends of the program, and
-`example_values` runs the graph so far when only data can answer a question.
+`example_values` runs the graph so far when only data can answer a question. `plan` says what to do otherwise in
+the next attempt.
 """

@@ -142,6 +142,7 @@ class Assumptions(ShapeEnv):
         self._forget_results()
 
     def _forget_results(self) -> None:
+        self._prev_cache_key = self._get_key()
         self._version_counter += 1
         self._replacements_version_counter += 1
         self.arithmetic.clear()

@@ -26,6 +26,7 @@ from tracemark.converter.fx.torch_private import (
 
 _DIFFERENTIATE = (torch.autograd.grad, torch._make_dual)
 _WITH_A_BOOL = {getattr(Tensor, f"__{kind}{name}__") for kind in ("", "r", "i") for name in ("and", "or", "xor")}
+_INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
 _READ_DATA = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 
 
@@ -58,17 +59,20 @@ class Functions(TorchFunctionMode):
             args = (tracer.fakes.twin(args[0]), *args[1:])
         if func in _WITH_A_BOOL and isinstance(args[-1], torch.SymBool):
             args = (*args[:-1], torch.scalar_tensor(args[-1], dtype=torch.bool, device="cpu"))  # type: ignore[arg-type]
+        if func in _INDEXING and _is_one_bool(args[1]):
+            # torch would read the mask to learn whether to index at all.
+            args = (args[0].unsqueeze(0), args[1].unsqueeze(0), *args[2:])
         func = self._handlers.get(func, func)
         if func is torch.autograd.grad and not tracer.plan.calls_grad:
             tracer.plan.uses_autograd = tracer.plan.calls_grad = True
-            tracer.retrace()
+            tracer.attempt.retrace()
         if not tracer.plan.uses_autograd:
             if func in _DIFFERENTIATE or are_functorch_transforms_active():
                 tracer.plan.uses_autograd = True
-                tracer.retrace()
+                tracer.attempt.retrace()
             return func(*args, **kwargs)
         if func is torch.autograd.grad:
-            tracer.differentiate()
+            tracer.attempt.differentiate()
         with nullcontext() if _needs_autograd(func, (args, kwargs), tracer.plan.calls_grad) else BelowAutograd():
             return func(*args, **kwargs)
 
@@ -104,6 +108,10 @@ def _needs_autograd(func: Any, arguments: Any, calls_grad: bool) -> bool:
         return True
     is_recorded = calls_grad and torch.is_grad_enabled()
     return is_recorded and any(getattr(one, "requires_grad", False) for one in tree_leaves(arguments))
+
+
+def _is_one_bool(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.dtype == torch.bool and index.ndim == 0
 
 
 def _equal(input: Tensor, other: Tensor) -> Any:

@@ -5,11 +5,10 @@ neither read nor written: each operator gets their fake twins.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from types import FrameType
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any
 
 import sympy
 import torch
@@ -26,6 +25,7 @@ from tracemark.converter.capture.tracing.graphs import Meta
 from tracemark.converter.capture.tracing.inputs import Inputs
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC
 from tracemark.converter.capture.tracing.numbers import following_arithmetic
+from tracemark.converter.capture.tracing.plan import Attempt, Plan, Retrace
 from tracemark.converter.capture.tracing.sharing import Sharing
 from tracemark.converter.fx import schemas
 from tracemark.converter.fx.schemas import aten
@@ -35,7 +35,6 @@ from tracemark.converter.fx.torch_private import (
     HigherOrderOperator,
     OpOverload,
     TorchDispatchMode,
-    is_transforming,
     schema_of,
     statically_known_true,
     storage_id,
@@ -49,31 +48,8 @@ _LOOPS_OVER_AN_AXIS = (aten.unbind.int, aten.split.Tensor)
 _ONE_SIDED = (
     "the model was converted only for what this expression gave on the example, and here it gives another value"
 )
-_DIFFERENTIATED = "a derivative is taken through it"
 
 _active = threading.local()
-
-
-class Retrace(BaseException):
-    """Ends a trace because its plan has changed. It is no `Exception`, so that the model cannot catch it."""
-
-
-@dataclass(slots=True)
-class Plan:
-    """What earlier attempts to trace a module have learnt."""
-
-    rewrite: Callable[[FrameType, bool], bool]
-    """A function that has a frame's code keep its control flow from now on, and tells whether that is news."""
-    one_sided: dict[object, str] = field(default_factory=dict)
-    """The branches and loops that cannot be kept whole, with the reasons."""
-    need_cond: set[object] = field(default_factory=set)
-    """The tests of sizes that do more than choose between numbers."""
-    kept_tests: set[sympy.Basic] = field(default_factory=set)
-    """The comparisons of sizes whose answer a graph works out for itself."""
-    uses_autograd: bool = False
-    """Whether the module differentiates something, or uses a transform such as `vmap`."""
-    calls_grad: bool = False
-    """Whether it calls `torch.autograd.grad`, which may reach back to any operator before it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +80,7 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self, module: nn.Module, stacks: CallStacks, plan: Plan, earlier: "Tracer | None" = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.stacks, self.plan = stacks, plan
+        self.stacks, self.plan, self.attempt = stacks, plan, Attempt(plan)
         # A later trace is only compared with the first, and so needs no locations.
         self._meta: Callable[[], Meta] = dict if earlier else stacks.meta
         self.assumptions: Assumptions = earlier.assumptions if earlier else Assumptions()
@@ -112,20 +88,14 @@ class Tracer(TorchDispatchMode):
         self.inputs: Inputs = Inputs(module, self.fakes, self.assumptions, earlier.inputs.variables if earlier else {})
         self.builder = self.inputs.builder
         self.examples = ExampleValues(self.builder, self.inputs.examples)
-        self.sharing = Sharing(self.inputs.examples, self.give_up)
+        self.sharing = Sharing(self.inputs.examples, self.attempt.give_up)
         self.guards: list[Guard] = []
         self.left_out: dict[tuple[Line, ...], str] = {}
         """For each place where only the example's case was kept: the reason, if there is more to say."""
-        self.unbound: dict[str, tuple[object, str]] = {}
-        """For each variable that a branch or a loop has left without a value: its site, and the reason."""
         self.without_example: object = None
         """The innermost site that is being traced for more than the example, such as a loop's."""
-        self.is_abandoned = False
         self._autocast = Autocast()
         self._just_made: object = None
-        self._suspects: dict[object, str] = {}
-        self._cutting_gradients: list[object] = []
-        self._reason = ""
         self._op: OpOverload | None = None
         self._operands: Any = ()
         self._has_guessed = False
@@ -151,64 +121,6 @@ class Tracer(TorchDispatchMode):
         """Note that the model calls a torch function, whose operators follow."""
         self._autocast.observe()
         self._just_made = None
-
-    def retrace(self) -> NoReturn:
-        # torch's argument parser drops some exceptions, so the attempt also remembers this.
-        self.is_abandoned = True
-        raise Retrace
-
-    def give_up(self, site: object, reason: str) -> NoReturn:
-        """Start again, and then follow only the example through a branch or a loop."""
-        if isinstance(site, HigherOrderOperator):
-            raise NotImplementedError(f"it calls {site.name()}, and {reason}. Choose with torch.where instead")
-        if site in self.plan.one_sided:
-            raise NotImplementedError(f"it cannot be followed even as it ran on the example: {reason}")
-        self.plan.one_sided[site] = reason
-        self.plan.kept_tests.clear()
-        self.retrace()
-
-    def suspect(self, site: object, reason: str) -> None:
-        """Note that a site leaves something less known than it is in eager, which may make later code fail."""
-        if not isinstance(site, HigherOrderOperator):
-            self._suspects.pop(site, None)
-            self._suspects[site] = reason
-
-    def cut_gradients(self, site: object, values: Iterable[Any]) -> None:
-        """Note that autograd cannot follow some values into or out of a site's regions."""
-        if not self.plan.uses_autograd:
-            return
-        if is_transforming():
-            self.give_up(site, _DIFFERENTIATED)
-        if any(getattr(one, "requires_grad", False) for one in values):
-            self._cutting_gradients.append(site)
-
-    def differentiate(self) -> None:
-        """Note that the model takes a gradient, which may go through any site so far."""
-        for site in self._cutting_gradients:
-            self.give_up(site, _DIFFERENTIATED)
-
-    def blame_unbound(self, error: Exception) -> None:
-        """Give up the site whose variable an error is about, if any."""
-        if isinstance(error, NameError) and (name := str(error).partition("'")[2].partition("'")[0]) in self.unbound:
-            self.give_up(*self.unbound[name])
-
-    def blame(self, error: Exception) -> None:
-        """Give up the site that is likeliest to have caused an error, if any may have."""
-        if self.is_abandoned:
-            raise Retrace
-        self.blame_unbound(error)
-        for site, reason in reversed(self._suspects.items()):
-            if site not in self.plan.one_sided:
-                self.give_up(site, reason)
-
-    @contextmanager
-    def explaining(self, site: object) -> Iterator[None]:
-        """Give the reason for which a site was given up to whatever is assumed inside the block."""
-        self._reason = self.plan.one_sided.get(site, "")
-        try:
-            yield
-        finally:
-            self._reason = ""
 
     def leave_out(self, reason: str) -> None:
         """Note that the present line is converted only as it ran on the example."""
@@ -245,7 +157,7 @@ class Tracer(TorchDispatchMode):
         if func is _DEVICE:
             return args[0].fake_device
         kwargs = kwargs or {}
-        if self.is_abandoned:
+        if self.attempt.is_abandoned:
             raise Retrace
         if any(kind not in PLAIN_TYPES for kind in types):
             return leave_to_subclass(self, func, args, kwargs)
@@ -282,7 +194,7 @@ class Tracer(TorchDispatchMode):
         if self._op is None or self._op in _LOOPS_OVER_AN_AXIS:
             self._try_rewriting(is_about_sizes=True)
         fixed = {one for one in self.assumptions.replacements if self.assumptions.replace(one).is_number}
-        self.guards.append(Guard(guard, self.stacks.lines(), self._reason, fixed, self._op is not None))
+        self.guards.append(Guard(guard, self.stacks.lines(), self.attempt.reason, fixed, self._op is not None))
 
     def asserted(self, condition: sympy.Basic) -> None:
         self._assertions.append(condition)
@@ -301,7 +213,7 @@ class Tracer(TorchDispatchMode):
     def _answer_as_example(self, question: sympy.Basic) -> sympy.Basic:
         """Return the example's value of an expression, and have any run fail in which it has another."""
         if self.without_example and not isinstance(self.without_example, HigherOrderOperator):
-            self.give_up(self.without_example, f"{self.stacks.location()} needs a Python value that can differ")
+            self.attempt.give_up(self.without_example, f"{self.stacks.location()} needs a Python value that can differ")
         if not self.builder.can_compute(question):
             raise NoExampleValue("the operator cannot work out its result's shape")
         number, meta = self.builder.computed(question), self.stacks.meta()
@@ -314,12 +226,12 @@ class Tracer(TorchDispatchMode):
         self.require((number if value else torch.sym_not(number)) if is_truth else number == value, _ONE_SIDED, meta)
         # torch's own layers look at masks that the model has built from sizes, and always find the same.
         if on_data or (on_inputs and not self.stacks.is_in_torch()):
-            self.leave_out(self._reason)
+            self.leave_out(self.attempt.reason)
         return sympy.sympify(value)
 
     def _try_rewriting(self, is_about_sizes: bool) -> None:
         if (frame := self.stacks.model_frame()) and self.plan.rewrite(frame, is_about_sizes):
-            self.retrace()
+            self.attempt.retrace()
 
     def _locate(self) -> Meta | None:
         return self._meta() if self._op is None and current_tracer() is self else None
