@@ -112,10 +112,8 @@ class ModuleState:
 
     def take_changes(self) -> list[tuple[int, str, Any]]:
         """Return the id, path and contents of each container that has changed at all, and put it back."""
-        taken = [
-            (id(one.container), next(iter(_changes(one, id)), one.owner).path, _copied(one.container))
-            for one in self._touched()
-        ]
+        places = ((one, next(iter(_changes(one, id)), one.owner)) for one in self._touched())
+        taken = [(id(one.container), place.path, _copied(one.container)) for one, place in places]
         for identity, _, _ in taken:
             self.refill(identity, self.recorded(identity))
         return taken

@@ -177,9 +177,7 @@ class Branch:
         for pair in zip(first.shape, second.shape, strict=True):
             size, other = (sympy.sympify(expression_of(one)).xreplace(self._stand_ins) for one in pair)
             if size != other:
-                self._tracer.attempt.suspect(
-                    self._site, "its sides give different shapes, and later code needs to know which"
-                )
+                self._tracer.attempt.suspect(self._site, "later code needs to know which side's shape it has")
             known = self._tracer.assumptions
             shape.append(settled(known.number(size)) if size == other else known.new_size())
         return self._tracer.fakes.make(Layout.contiguous(first.dtype, first.device, shape))

@@ -15,7 +15,7 @@ from tracemark.converter.capture.control_flow.variables import Calling
 from tracemark.converter.capture.source_files import is_users_file
 from tracemark.converter.capture.substitutes.numpy.values import Array
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC
-from tracemark.converter.capture.tracing.numbers import is_from_data, settled
+from tracemark.converter.capture.tracing.numbers import as_scalar, is_from_data, settled
 from tracemark.converter.capture.tracing.tracer import current_tracer
 from tracemark.converter.fx.torch_private import assert_async
 
@@ -102,14 +102,14 @@ def _of_one_number(function: Callable[[Any], Any]) -> Callable[..., Any]:
 
 def _as_tensor_does(name: str, number: Any) -> Any:
     """Compute a function of a number with the tensor's method of that name, since a program has no other."""
-    result = getattr(torch.scalar_tensor(number, dtype=torch.float64, device="cpu"), name)()
+    result = getattr(as_scalar(number, torch.float64), name)()
     assert_async(result.isfinite(), "math domain error")
     return result.item()
 
 
 def _log2(number: Any) -> Any:
     # Sizes are rounded to powers of two with this, so it must be exact on them.
-    estimate = torch.scalar_tensor(_as_tensor_does("log2", number), dtype=torch.float64, device="cpu")
+    estimate = as_scalar(_as_tensor_does("log2", number), torch.float64)
     return torch.where(2 ** estimate.round() == number, estimate.round(), estimate).item()
 
 

@@ -19,7 +19,7 @@ from tracemark.converter.capture.control_flow.regions import UNUSED, Mismatch, n
 from tracemark.converter.capture.control_flow.sequences import Rows, Steps, TensorList, steps_of
 from tracemark.converter.capture.control_flow.statements import Block, Exit, Site, if_, negation, then, truth
 from tracemark.converter.capture.control_flow.variables import UNBOUND, Calling, Place, PythonState
-from tracemark.converter.capture.tracing.layouts import SYMBOLIC
+from tracemark.converter.capture.tracing.layouts import SYMBOLIC, expression_of
 from tracemark.converter.capture.tracing.numbers import is_from_data
 from tracemark.converter.capture.tracing.tracer import Tracer, current_tracer
 from tracemark.converter.fx.torch_private import tree_flatten, tree_unflatten
@@ -176,9 +176,7 @@ class _Iteration:
     def guarded(self, run: Callable[[Any], Exit | None], enter: Any, reraises: Any = ()) -> Exit | None:
         """Call `run`, and if the loop cannot be kept, start the trace again without it."""
         if name := self._state.iterator():
-            self._tracer.attempt.give_up(
-                self._site, f"it can reach the iterator {name!r}, whose steps cannot be undone"
-            )
+            self._tracer.attempt.give_up(self._site, f"it can advance the iterator {name!r}")
         self._tracer.attempt.suspect(self._site, "later code needs to know how many steps it took")
         try:
             while True:
@@ -254,7 +252,7 @@ class _Iteration:
         known = dict(self._joined_along)
         for at, rows in enumerate(lists):
             sizes = ((axis, size) for row in rows for axis, size in enumerate(row.shape) if is_from_data(size))
-            axes = {axis for axis, size in sizes if not size.node.expr.free_symbols <= self._outer_symbols}
+            axes = {axis for axis, size in sizes if not expression_of(size).free_symbols <= self._outer_symbols}
             if len(axes | {known.get(at)} - {None}) > 1:
                 raise Mismatch("a list of tensors that differ in more than one axis")
             if axes:

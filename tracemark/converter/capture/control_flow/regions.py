@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from tracemark.converter.capture.tracing.graphs import Region
+from tracemark.converter.capture.tracing.numbers import as_scalar
 from tracemark.converter.capture.tracing.tracer import Tracer
 from tracemark.converter.fx.torch_private import FakeTensor, storage_id
 from tracemark.converter.shapes.input_sizes import example_size
@@ -63,7 +64,7 @@ def as_result(value: Any) -> Tensor:
     """Return a contiguous tensor of its own for a tensor or a number, as torch wants of a region's results."""
     if isinstance(value, Tensor):
         return value.clone(memory_format=torch.contiguous_format)
-    return torch.scalar_tensor(value, dtype=number_dtype(value), device="cpu")
+    return as_scalar(value, number_dtype(value))
 
 
 def written_from_outside(tracer: Tracer, regions: Sequence[Region]) -> list[FakeTensor]:

@@ -138,7 +138,7 @@ def _run(block: Block | None) -> Any:
 def _both_sides(tracer: Tracer, site: Site, test: Any, blocks: tuple[Block | None, Block | None]) -> Any:
     state = PythonState(*blocks)  # type: ignore[arg-type]
     if name := state.iterator():
-        tracer.attempt.give_up(site, f"it can reach the iterator {name!r}, whose steps cannot be undone")
+        tracer.attempt.give_up(site, f"it can advance the iterator {name!r}")
     branch = Branch(
         tracer, site, test, only_chooses_numbers=not is_from_data(test) and site not in tracer.plan.need_cond
     )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC
-from tracemark.converter.capture.tracing.numbers import is_from_data
+from tracemark.converter.capture.tracing.numbers import as_scalar, is_from_data
 
 _TRACED = (Tensor, *SYMBOLIC)
 _NUMBERS = (*_TRACED, int, float)
@@ -58,6 +58,6 @@ def _extreme_of_two(
     if not isinstance(first, SYMBOLIC) and not isinstance(second, SYMBOLIC):
         return second if beats(second, first) else first
     if any(isinstance(one, torch.SymFloat) and is_from_data(one) for one in (first, second)):
-        tensors = (torch.scalar_tensor(one, dtype=torch.float64, device="cpu") for one in (first, second))
+        tensors = (as_scalar(one, torch.float64) for one in (first, second))
         return _extreme_of_two(beats, of_sizes, *tensors).item()
     return of_sizes(first, second)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from tracemark.converter.capture.substitutes import Substituting
 from tracemark.converter.capture.torch_patches import FOUND_CONTIGUOUS_KEY
-from tracemark.converter.capture.tracing.numbers import Recipe, with_recipe
+from tracemark.converter.capture.tracing.numbers import Recipe, as_scalar, with_recipe
 from tracemark.converter.capture.tracing.tracer import Tracer, truth_of_tensor
 from tracemark.converter.fx.schemas import aten
 from tracemark.converter.fx.torch_private import (
@@ -58,7 +58,7 @@ class Functions(TorchFunctionMode):
             # A weight's own method would go past the tracer, to the data that it has now.
             args = (tracer.fakes.twin(args[0]), *args[1:])
         if func in _WITH_A_BOOL and isinstance(args[-1], torch.SymBool):
-            args = (*args[:-1], torch.scalar_tensor(args[-1], dtype=torch.bool, device="cpu"))  # type: ignore[arg-type]
+            args = (*args[:-1], as_scalar(args[-1], torch.bool))
         if func in _INDEXING and _is_one_bool(args[1]):
             # torch would read the mask to learn whether to index at all.
             args = (args[0].unsqueeze(0), args[1].unsqueeze(0), *args[2:])

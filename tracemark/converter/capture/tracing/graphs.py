@@ -18,7 +18,7 @@ from torch.fx.node import map_aggregate
 from tracemark.converter.capture.tracing.assumptions import Assumptions
 from tracemark.converter.capture.tracing.fakes import Fakes
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC, Layout
-from tracemark.converter.capture.tracing.numbers import Recipe, evaluated, recipe_of, settled, with_recipe
+from tracemark.converter.capture.tracing.numbers import Recipe, as_scalar, evaluated, recipe_of, settled, with_recipe
 from tracemark.converter.fx.schemas import aten
 from tracemark.converter.fx.torch_private import FakeTensor, operator_name, storage_id
 
@@ -158,7 +158,7 @@ class GraphBuilder:
     def passed_in(self, operands: Sequence[Node]) -> tuple[Any, ...]:
         """Return what a region is given for the nodes that it reads from outside. A float has to be a tensor."""
         floats = {node: node.meta["val"] for node in operands if isinstance(node.meta["val"], torch.SymFloat)}
-        tensors = {node: torch.scalar_tensor(one, dtype=torch.float64, device="cpu") for node, one in floats.items()}
+        tensors = {node: as_scalar(one, torch.float64) for node, one in floats.items()}
         return tuple(tensors.get(node, node) for node in operands)
 
     def _argument(self, graph: Graph, start: Node, given: Node) -> Node:

@@ -84,6 +84,11 @@ def with_recipe(node: SymNode, recipe: Recipe | None) -> Any:
     return copy
 
 
+def as_scalar(number: Any, dtype: torch.dtype | None) -> torch.Tensor:
+    """Return a plain or symbolic number as a tensor of no axes."""
+    return torch.scalar_tensor(number, dtype=dtype, device="cpu")
+
+
 def is_from_data(number: Any) -> bool:
     """Return whether a number depends on a tensor's data, so that the example's sizes do not give its value."""
     return isinstance(number, SYMBOLIC) and bool(free_unbacked_symbols(number.node.expr))
@@ -159,7 +164,7 @@ def following_arithmetic(
             if operands[0].shape_env is not shape_env:
                 return compute(*operands)
             if name in _COMPARISONS and _may_be_nan(operands) and locate() is not None:
-                tensors = (torch.scalar_tensor(wrap_node(one), dtype=torch.float64, device="cpu") for one in operands)
+                tensors = (as_scalar(wrap_node(one), torch.float64) for one in operands)
                 return _METHODS[name](*tensors).item().node
             key = name, *[(one.expr, one.pytype) if type(one) is SymNode else one for one in operands]
             if (result := shape_env.arithmetic.get(key)) is None:

@@ -24,7 +24,7 @@ from tracemark.converter.capture.tracing.fakes import PLAIN_TYPES, Fakes, leave_
 from tracemark.converter.capture.tracing.graphs import Meta
 from tracemark.converter.capture.tracing.inputs import Inputs
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC
-from tracemark.converter.capture.tracing.numbers import following_arithmetic
+from tracemark.converter.capture.tracing.numbers import as_scalar, following_arithmetic
 from tracemark.converter.capture.tracing.plan import Attempt, Plan, Retrace
 from tracemark.converter.capture.tracing.sharing import Sharing
 from tracemark.converter.fx import schemas
@@ -240,9 +240,7 @@ class Tracer(TorchDispatchMode):
         """Return a symbol for a number, which is from then on treated like one that is read from data."""
         symbol: Any = self._abbreviations.get(expression := number.node.expr)
         if symbol is None or not self.builder.reaches(symbol):
-            symbol = self._abbreviations[expression] = torch.scalar_tensor(
-                number, dtype=torch.int64, device="cpu"
-            ).item()
+            symbol = self._abbreviations[expression] = as_scalar(number, torch.int64).item()
             self.assumptions.note_example(symbol, number)
         return symbol
 
