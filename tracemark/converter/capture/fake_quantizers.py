@@ -31,7 +31,7 @@ def settling_fake_quantizers(root: nn.Module) -> Iterator[None]:
 
 
 def _settled_forward(module: Any) -> Callable[[Tensor], Tensor] | None:
-    original = getattr(type(module), "forward", None)
+    original: Any = getattr(type(module), "forward", None)
     if not str(getattr(original, "__module__", "")).startswith(_LIBRARIES):
         return None
     advice = OBSERVER_IS_ON
