@@ -226,7 +226,8 @@ def validated(x):
         raise ValueError("too large")
     if x.max() > 20:
         torch._assert(x.min() > 0, "mixed signs")
-    return distributions.Normal(x, (x + 20).abs()).log_prob(x + 1)
+    # Any use of torch.compile turns the default off for the whole process.
+    return distributions.Normal(x, (x + 20).abs(), validate_args=True).log_prob(x + 1)
 
 
 def test_validation_becomes_checks_with_their_lines(tmp_path):
@@ -237,7 +238,7 @@ def test_validation_becomes_checks_with_their_lines(tmp_path):
         ([51.0], 2, "too large"),
         ([40.0, 40.0], 2, "too large"),
         ([30.0, -1.0], 5, "mixed signs"),
-        ([-20.0], 6, "Expected parameter"),
+        ([-20.0], 7, "Expected parameter"),
     ):
         with pytest.raises(ExecutionError, match=rf"test_branches.py:{first + line}:.*{message}"):
             model.run(values)
