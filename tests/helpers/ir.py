@@ -66,7 +66,7 @@ def assert_becomes(before, passes, after):
 
 
 def kinds(module):
-    return [op.kind for graph in module.graphs() for op in graph.walk() if op.kind != "constant"]
+    return [op.kind for op in module.walk() if op.kind != "constant"]
 
 
 def origin_names(op):

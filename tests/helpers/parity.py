@@ -127,4 +127,4 @@ def assert_program_matches(program, model, trials, opset=20, **tolerance):
 
 def op_kinds(program):
     """The kinds of the optimised IR's ops, constants aside."""
-    return [op.kind for graph in program._module.graphs() for op in graph.walk() if op.kind != "constant"]
+    return [op.kind for op in program._module.walk() if op.kind != "constant"]

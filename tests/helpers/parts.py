@@ -20,7 +20,7 @@ from tracemark.runtime import Model
 def parsed(text, weights=None):
     """Each value is named as in the text, as an export would name it."""
     module = parse_module(text, weights)
-    for op in (op for graph in module.graphs() for op in graph.walk() if op.results):
+    for op in (one for one in module.walk() if one.results):
         op.results[0].holds = [op.origins[0].fx_node]
     return Program(module, PassManager())
 

@@ -46,7 +46,7 @@ def changed_weight_error(name: str) -> ConversionError:
 
 def _stored_constants(module: Module, imported: Iterable[Constant]) -> Iterator[Stored]:
     """Yield each tensor in memory that was imported, that an op holds or that a recipe reads, once."""
-    ops = (op for graph in module.graphs() for op in graph.walk())
+    ops = module.walk()
     pending: list[Constant] = [*imported, *(op["value"] for op in ops if op.kind == "constant")][::-1]
     seen: set[int] = set()
     while pending:

@@ -1,6 +1,7 @@
 """A whole program: its entry points and the state that they share."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from tracemark.debuginfo.locations import Origin
@@ -8,7 +9,7 @@ from tracemark.debuginfo.source_files import SourceFile
 from tracemark.ir.attributes import symbols_in
 from tracemark.ir.constants import Constant
 from tracemark.ir.dims import Symbol
-from tracemark.ir.graph import Graph
+from tracemark.ir.graph import Graph, Op
 from tracemark.ir.types import TensorType, dtype_name
 from tracemark.signatures.signature import Condition, Route, Signature, SizeRange, TensorSpec
 
@@ -82,6 +83,10 @@ class Module:
 
     def graphs(self) -> list[Graph]:
         return [entry.graph for entry in self.entry_points.values()]
+
+    def walk(self) -> Iterator[Op]:
+        """Yield the ops of every entry point, with those inside their regions."""
+        return (op for graph in self.graphs() for op in graph.walk())
 
 
 def tensor_spec(name: str, type: TensorType, updates: str | None = None) -> TensorSpec:

@@ -41,7 +41,7 @@ def true_target(precision):
 
 
 def notes(program, kind):
-    return [dict(op.notes) for graph in program._module.graphs() for op in graph.walk() if op.kind == kind]
+    return [dict(op.notes) for op in program._module.walk() if op.kind == kind]
 
 
 @pytest.mark.parametrize("name", MOST_ERROR)

@@ -85,7 +85,7 @@ def for_own_runtime(target: Target) -> Target:
 def default_opset(module: Module, target: str = "standard") -> int:
     """Return the opset to use when none is given: the usual one, or a later one if a precision or a node needs it."""
     needed = [_DEFAULT_OPSET]
-    for op in (op for graph in module.graphs() for op in graph.walk()):
+    for op in module.walk():
         if op.kind in ("quantized_linear", "quantized_gather") or (op.kind == "dequantize" and needs_newer_forms(op)):
             needed.append(QUANTIZATION_OPSET)
         if op.kind == "onnx_node":

@@ -65,7 +65,7 @@ def guard_instance_norms(module: Module, rewriter: Rewriter) -> None:
 
     This is a pass and not a rule, since a rule would match the guarded op again.
     """
-    for op in [op for graph in module.graphs() for op in graph.walk() if op.kind == "instance_norm"]:
+    for op in [op for op in module.walk() if op.kind == "instance_norm"]:
         rewriter.rewrite(op, _choose_by_pixels)
 
 
@@ -90,7 +90,7 @@ def guard_deform_convs(module: Module, rewriter: Rewriter) -> None:
 
     For a point outside the image the kernel multiplies that pixel by zero, and so would spread its NaN to every border.
     """
-    for op in [op for graph in module.graphs() for op in graph.walk() if op.kind == "deform_conv"]:
+    for op in [op for op in module.walk() if op.kind == "deform_conv"]:
         rewriter.rewrite(op, _choose_by_first_pixels)
 
 

@@ -172,12 +172,12 @@ class _Forms(ABC):
 
     def _run(self, module: Module, rewriter: Rewriter) -> None:
         """Visit each op once. As rules, these would match what they had built."""
-        ops = [op for graph in module.graphs() for op in graph.walk()]
+        ops = list(module.walk())
         # Layers go first, while their inputs still show what they are made of.
         for op in ops:
             if op.kind in (*_LAYERS, "gather") and (weight := _Weight.of(_weight_of(op))):
                 rewriter.rewrite(op, partial(self.lookup if op.kind == "gather" else self.layer, weight))
-        for op in [op for graph in module.graphs() for op in graph.walk() if op.kind == "dequantize"][::-1]:
+        for op in [op for op in module.walk() if op.kind == "dequantize"][::-1]:
             if len(op.operands) == 3 and not folded(op.operands[0]):
                 rewriter.rewrite(op, self.activation)
 

@@ -65,7 +65,7 @@ def can_fall_back(module: Module) -> bool:
     """Return False if the whole model's precision is at fault, which would leave next to nothing for an engine."""
     signatures = (route.signature for route in module.all_routes().values())
     is_double = any(spec.dtype == "float64" for one in signatures for spec in (*one.inputs, *one.outputs))
-    return not is_double and not any(is_dynamic_int8(op) for graph in module.graphs() for op in graph.walk())
+    return not is_double and not any(is_dynamic_int8(op) for op in module.walk())
 
 
 def unbounded_ops(part: EntryPoint, spans: Mapping[str, Span]) -> Iterator[Refusal]:

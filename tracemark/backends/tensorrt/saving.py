@@ -73,7 +73,7 @@ def write_engines(
 
 def _opset(module: Module, settings: Settings) -> int:
     library = import_tensorrt(settings.library)
-    ops = [op for graph in module.graphs() for op in graph.walk()]
+    ops = list(module.walk())
     can_fuse = version_of(library) >= _FIRST_WITH_ATTENTION[library.__name__]
     if can_fuse and any(op.kind == "attention" and is_half(op.result.dtype) for op in ops):
         return ATTENTION_OPSET

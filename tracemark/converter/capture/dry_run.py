@@ -21,6 +21,7 @@ from tracemark.converter.capture.module_state import Attribute, restoring
 from tracemark.converter.capture.substitutes import Substituting
 from tracemark.converter.capture.torch_patches import as_in_an_export
 from tracemark.converter.capture.tracing.fakes import PLAIN_TYPES, Fakes, leave_to_subclass
+from tracemark.converter.capture.tracing.layouts import SYMBOLIC
 from tracemark.converter.capture.tracing.tracer import truth_of_tensor
 from tracemark.converter.fx.graphs import placeholders, user_inputs
 from tracemark.converter.fx.schemas import aten, functional_twin, has_out
@@ -44,7 +45,6 @@ Terms = dict[Hashable, int]
 
 _LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _PLACEMENT = ("device", "layout", "pin_memory")
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _MOST_PATHS = 8
 """The most ways through a module's tests of data that are tried."""
 
@@ -187,7 +187,7 @@ class DryRun(TorchDispatchMode):
         # A storage that was freed could lend its id to another.
         self._kept.append(results)
         for index, result in enumerate(tree_leaves(results)):
-            if isinstance(result, _SYMBOLIC):
+            if isinstance(result, SYMBOLIC):
                 self.numbers_read.append(call)
                 if isinstance(result, torch.SymBool):
                     self._truths |= {result.node.expr: (call, True), sympy.Not(result.node.expr): (call, False)}

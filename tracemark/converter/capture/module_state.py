@@ -277,14 +277,10 @@ def _same(new: Any, old: Any, identify: Callable[[torch.Tensor], Hashable]) -> b
 def _copied(container: Any) -> Any:
     if isinstance(container, dict | View):
         return dict(container)
+    if isinstance(container, np.ndarray):
+        return copy.copy(container)
     # A list's own items are wanted, whatever a subclass makes of them.
-    return (
-        list.copy(container)
-        if isinstance(container, list)
-        else copy.copy(container)
-        if isinstance(container, np.ndarray)
-        else list(container)
-    )
+    return list.copy(container) if isinstance(container, list) else list(container)
 
 
 def _is_as_recorded(record: _Record) -> bool:

@@ -172,11 +172,11 @@ class Check:
 
     @cached_property
     def _can_be_simulated(self) -> bool:
-        return not any(op.definition.opaque for graph in self._module.graphs() for op in graph.walk())
+        return not any(op.definition.opaque for op in self._module.walk())
 
     @cached_property
     def _half_dtypes(self) -> set[str]:
-        values = (value for graph in self._module.graphs() for op in graph.walk() for value in op.results)
+        values = (value for op in self._module.walk() for value in op.results)
         return {dtype_name(value.dtype) for value in values if is_half(value.dtype)}
 
     @cached_property
@@ -189,8 +189,7 @@ class Check:
     @cached_property
     def _own_roundings(self) -> set[str]:
         """The formats to which the model itself rounds activations. A last-bit error can tip one a whole step."""
-        ops = (op for graph in self._module.graphs() for op in graph.walk())
-        return {"fp8" if is_float8(op.result.dtype) else "int8" for op in ops if rounds_activations(op)}
+        return {"fp8" if is_float8(op.result.dtype) else "int8" for op in self._module.walk() if rounds_activations(op)}
 
 
 def _blank(array: np.ndarray, is_settled: Sequence[bool]) -> np.ndarray:

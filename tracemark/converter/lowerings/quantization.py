@@ -16,6 +16,7 @@ from tracemark.converter.importer.promotion import Argument, as_tensor, result_d
 from tracemark.ir import Dim, TensorType, Value
 from tracemark.ir.constants import Recipe
 from tracemark.ir.formulas.terms import Term, where
+from tracemark.ir.ops.activations import widened
 from tracemark.ir.ops.quantization import scaled_codes
 from tracemark.ir.refusals import OBSERVER_IS_ON, Unsupported
 from tracemark.ir.types import with_axis_replaced
@@ -30,10 +31,6 @@ def _pt2e(*names: str) -> list[str]:
 
 def _per_tensor(name: str) -> list[str]:
     return _pt2e(name, f"{name}.tensor", f"{name}.tensor2")
-
-
-def _widened(b: LoweringBuilder, x: Value) -> Value:
-    return Term(b, x).widened().value
 
 
 def _scalar(b: LoweringBuilder, number: Argument, dtype: torch.dtype) -> Value:
@@ -61,7 +58,7 @@ def quantize_per_tensor(
     low, high = (int(_known(one, "the range of codes")) if isinstance(one, Value) else one for one in (low, high))
     # Eager takes the reciprocal of a Python float. That of a float32 rounds to the same float32 either way.
     scale = _scalar(b, scale, scale.dtype if isinstance(scale, Value) else torch.float64)
-    return b.round_to_codes(_widened(b, x), scale, _scalar(b, zero, torch.int32), low=low, high=high, codes=dtype)
+    return b.round_to_codes(widened(b, x), scale, _scalar(b, zero, torch.int32), low=low, high=high, codes=dtype)
 
 
 @lowers(*_per_tensor("dequantize_per_tensor"))
@@ -184,7 +181,7 @@ def convert_element_type(b: LoweringBuilder, x: Value, dtype: torch.dtype) -> Va
 
 def _fake_quantize(b: LoweringBuilder, x: Value, scales: Value, zeros: Value, low: int, high: int) -> Value:
     dtype = next(one for one in _CODE_DTYPES if torch.iinfo(one).min <= low and high <= torch.iinfo(one).max)
-    floats, scales = _widened(b, x), b.cast(scales, torch.float32)
+    floats, scales = widened(b, x), b.cast(scales, torch.float32)
     if zeros.dtype.is_floating_point:
         codes = quantize_per_token(b, floats, scales, zeros, low, high, dtype)
     else:
@@ -306,10 +303,10 @@ def int4_weight_matmul(b: LoweringBuilder, x: Value, packed: Value, size: int, s
     codes = b.constant(Recipe(TensorType(torch.int8, (outputs, inputs)), "unpacked", partial(_unpack, size), (stored,)))
     scales, offsets = (b.transpose(b.select(scales_and_offsets, 2, index), (1, 0)) for index in (0, 1))
     groups = inputs // size
-    weight = scaled_codes(b, b.reshape(codes, (outputs, groups, size)), _widened(b, b.unsqueeze(scales, 2)), None)
-    floats = _widened(b, x)
+    weight = scaled_codes(b, b.reshape(codes, (outputs, groups, size)), widened(b, b.unsqueeze(scales, 2)), None)
+    floats = widened(b, x)
     sums = b.reshape(b.reduce_sum(b.reshape(floats, (rows, groups, size)), axes=(2,)), (rows, groups))
-    product = b.add(b.linear(floats, b.reshape(weight, codes.shape)), b.linear(sums, _widened(b, offsets)))
+    product = b.add(b.linear(floats, b.reshape(weight, codes.shape)), b.linear(sums, widened(b, offsets)))
     return b.cast(product, x.dtype)
 
 

@@ -29,7 +29,7 @@ def print_module(module: Module, origins: bool = True) -> str:
 
 def weights_by_label(module: Module) -> dict[str, Constant]:
     """Return the constants that the text refers to but does not hold, as `parse_module` takes them."""
-    used = [op["value"] for graph in module.graphs() for op in graph.walk() if op.kind == "constant"]
+    used = [op["value"] for op in module.walk() if op.kind == "constant"]
     labelled: dict[str, Constant] = {}
     for constant in dict.fromkeys([*module.states.values(), *used]):
         if constant.numel > _MOST_INLINE_ELEMENTS:

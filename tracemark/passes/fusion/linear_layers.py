@@ -33,7 +33,7 @@ def pack_projections(module: Module, rewriter: Rewriter) -> None:
     if not has_cache(module):
         return
     groups = [group for graph in module.graphs() for group in _siblings(graph)]
-    reads = Counter(one.constant for graph in module.graphs() for op in graph.walk() for one in op.operands)
+    reads = Counter(one.constant for op in module.walk() for one in op.operands)
     alike = Counter(map(_weights, groups))
     for group in groups:
         # A weight that is also read in any other way would be stored twice.

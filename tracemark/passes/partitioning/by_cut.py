@@ -145,7 +145,7 @@ def _makers(graph: Graph, value: str) -> list[Op]:
 
 
 def _unknown_value(module: Module, value: str) -> UsageError:
-    for op in (op for graph in module.graphs() for op in graph.walk()):
+    for op in module.walk():
         if any(origin.fx_node == value for origin in op.origins):
             return UsageError(
                 f"there is no place to cut after {value!r}: it is a weight, is in a branch or a loop, "

@@ -197,7 +197,7 @@ def _recast(source: Value, b: Builder, op: Op) -> Value:
 
 def _read_in_several_dtypes(module: Module, choices: Mapping[Op, Choice]) -> frozenset[Constant]:
     dtypes: defaultdict[Constant, set[torch.dtype]] = defaultdict(set)
-    for op in (op for graph in module.graphs() for op in graph.walk()):
+    for op in module.walk():
         for constant in (one.constant for one in op.operands if one.constant and not one.constant.is_small):
             is_retyped = op in choices and choices[op].floats in FLOATS
             dtypes[constant].add(FLOATS[choices[op].floats] if is_retyped else constant.type.dtype)

@@ -36,7 +36,7 @@ def note_as_written(module: Module, rewriter: Rewriter) -> None:
 
 def note_as_lowered(module: Module, rewriter: Rewriter) -> None:
     """Correct the notes of the 16-bit ops that lowering has made compute in float32."""
-    for op in (op for graph in module.graphs() for op in graph.walk()):
+    for op in module.walk():
         _note_if_bare(rewriter, op)
         noted = dict(op.notes)["precision"]
         if noted in ("fp16", "bf16") and op.kind != "cast" and float_dtype(op) == torch.float32:

@@ -214,7 +214,7 @@ def test_the_program_runs_saves_and_decomposes_in_torch(tmp_path):
 
 def test_ops_inside_a_branch_have_their_exact_ranges():
     program = convert(chain, SIGNS[0])
-    ops = [op for graph in program._module.graphs() for op in graph.walk() if op.kind in ("mul", "abs")]
+    ops = [op for op in program._module.walk() if op.kind in ("mul", "abs")]
     line = chain.__code__.co_firstlineno
     stacks = [[(one.line - line, one.column, one.function) for one in op.origins[0].call_stack[:-1]] for op in ops]
     assert stacks == [[(2, 13, "chain")], [(6, 13, "chain")]]

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.helpers.needs import swept_except
 from tests.helpers.parity import assert_matches
 
 sweep = pytest.mark.sweep
@@ -64,9 +65,7 @@ FROM_SIZES = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [one if one in ("avg-overhang", "bilinear") else pytest.param(one, marks=sweep) for one in FROM_SIZES]
-)
+@pytest.mark.parametrize("name", swept_except(FROM_SIZES, ["avg-overhang", "bilinear"]))
 def test_arguments_computed_from_sizes(name):
     function = FROM_SIZES[name]
     assert_matches(lambda x: function(x, *x.shape[2:]), *images((6, 8), (9, 5), (12, 17)), dynamic=[(2, 3)])

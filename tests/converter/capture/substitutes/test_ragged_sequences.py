@@ -8,6 +8,7 @@ from torch.nn.utils import rnn
 from torch.nn.utils.rnn import pad_packed_sequence
 
 import tracemark
+from tests.helpers.needs import swept_except
 from tests.helpers.parity import arrays, assert_matches, convert
 from tracemark.runtime import Model
 
@@ -51,7 +52,7 @@ LAYERS = {
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
-@pytest.mark.parametrize("name", [one if one == "lstm" else pytest.param(one, marks=sweep) for one in LAYERS])
+@pytest.mark.parametrize("name", swept_except(LAYERS, ["lstm"]))
 def test_a_recurrent_layer_stops_at_each_length(name):
     model = LAYERS[name]().eval()
     trials = [batch(5, [5, 3, 2]), batch(8, [7, 7, 4, 1]), batch(1, [1]), batch(4, [2])]

@@ -21,6 +21,11 @@ def own_nodes(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
             yield from own_nodes(ast.iter_child_nodes(node))
 
 
+def called_name(call: ast.Call) -> str | None:
+    """Return the last name of the function, which is `sqrt` for both `sqrt(n)` and `math.sqrt(n)`."""
+    return getattr(call.func, "id", None) or getattr(call.func, "attr", None)
+
+
 def bound_names(body: Sequence[ast.stmt]) -> frozenset[str]:
     """Return the variables that some statements assign or delete."""
     nodes = list(own_nodes(body))
@@ -103,7 +108,7 @@ def keeps_sizes(node: ast.If | ast.IfExp, path: str) -> bool:
 
     def is_arithmetic(one: ast.AST) -> bool:
         if isinstance(one, ast.Call):
-            return (getattr(one.func, "id", None) or getattr(one.func, "attr", None)) in _ON_NUMBERS
+            return called_name(one) in _ON_NUMBERS
         if isinstance(one, ast.Constant):
             return type(one.value) in (int, float)
         is_other_statement = isinstance(one, ast.stmt) and not isinstance(one, ast.Assign | ast.AugAssign | ast.If)

@@ -37,9 +37,9 @@ def for_(site: Site, iterable: Iterable[Any], body: Block, otherwise: Block | No
     """Run a `for` loop. `body` takes an item, and `otherwise` is the `else` clause."""
     tracer = current_tracer()
     is_kept = tracer is not None and site not in tracer.plan.one_sided
-    if tracer and is_kept and (steps := steps_of(iterable)):
-        return _ended(site, _keep(tracer, site, body, steps=steps), otherwise)
-    if tracer and not is_kept and (steps := steps_of(iterable)):
+    if tracer and (steps := steps_of(iterable)):
+        if is_kept:
+            return _ended(site, _keep(tracer, site, body, steps=steps), otherwise)
         with tracer.attempt.explaining(site):
             iterable = map(steps.item, range(steps.length))
     exit: Exit | None = None
@@ -86,7 +86,7 @@ def comprehension(site: Site, iterable: Iterable[Any], element: Block) -> list[A
     found: list[Tensor] = []
     body = Calling(lambda item: found.append(element(item)), (element,))
     rows = _Iteration(tracer, site, body, steps, None, found)
-    rows.guarded(rows.run, True)
+    rows.run(True)
     return TensorList(rows.stacks)
 
 
@@ -130,13 +130,13 @@ def _keep(
     """Trace a loop over steps, or one with a test. If its first step is unlike the others, that one is traced apart."""
     iteration = _Iteration(tracer, site, body, steps, test)
     try:
-        return iteration.guarded(iteration.run, enter, reraises=_Unlike)
+        return iteration.run(enter, reraises=_Unlike)
     except _Unlike:
         message = "this loop was converted for at least one step, because its first step sets its variables up"
         tracer.require(steps.length > 0 if steps else enter, message)
     exit = _after_step(body(steps.item(0)) if steps else body())
     later = _Iteration(tracer, site, body, steps and steps.without_first(), test)
-    rest = Calling(lambda: later.guarded(later.run, test() if test else True), (test, body))
+    rest = Calling(lambda: later.run(test() if test else True), (test, body))
     return then(_between_steps(site), exit, rest)
 
 
@@ -173,15 +173,15 @@ class _Iteration:
         self._has_test = steps is None or isinstance(steps.length, int)
         self.stacks: list[Rows] = []
 
-    def guarded(self, run: Callable[[Any], Exit | None], enter: Any, reraises: Any = ()) -> Exit | None:
-        """Call `run`, and if the loop cannot be kept, start the trace again without it."""
+    def run(self, enter: Any, reraises: Any = ()) -> Exit | None:
+        """Trace the loop, and if it cannot be kept, start the trace again without it."""
         if name := self._state.iterator():
             self._tracer.attempt.give_up(self._site, f"it can advance the iterator {name!r}")
         self._tracer.attempt.suspect(self._site, "later code needs to know how many steps it took")
         try:
             while True:
                 with suppress(_Again):
-                    return run(enter)
+                    return self._try(enter)
         except reraises:
             raise
         except Mismatch as mismatch:
@@ -192,7 +192,7 @@ class _Iteration:
                 self._site, f"its body cannot be traced for all steps at once ({error_summary(error)})"
             )
 
-    def run(self, enter: Any) -> Exit | None:
+    def _try(self, enter: Any) -> Exit | None:
         loop = Loop(self._tracer, self._site, self._step)
         if self._steps and not self._has_test:
             try:

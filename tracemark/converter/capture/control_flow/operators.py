@@ -63,7 +63,8 @@ def _map(tracer: Tracer, op: Any, step: _Function, tensors: Any, extra: Any) -> 
     layout: list[Any] = []
 
     def flat_step(*arguments: Any) -> list[Any]:
-        leaves, layout[:] = (pair := tree_flatten(step(*arguments)))[0], pair[1:]
+        leaves, structure = tree_flatten(step(*arguments))
+        layout[:] = [structure]
         return leaves
 
     stacks = _scan(tracer, op, flat_step, (), tensors, extra)

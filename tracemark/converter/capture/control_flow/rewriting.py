@@ -20,7 +20,7 @@ from torch import nn
 
 from tracemark.converter.capture.call_stacks import CallStacks, is_block
 from tracemark.converter.capture.control_flow import builtin_functions
-from tracemark.converter.capture.control_flow.analysis import keeps_sizes, own_nodes
+from tracemark.converter.capture.control_flow.analysis import called_name, keeps_sizes, own_nodes
 from tracemark.converter.capture.control_flow.syntax import NotRewritable, Transformer
 from tracemark.converter.capture.source_files import is_users_file
 
@@ -147,8 +147,7 @@ def _may_keep_sizes(path: Sequence[ast.AST], file: str) -> bool:
     if isinstance(statement, ast.For) or (isinstance(statement, ast.If) and keeps_sizes(statement, file)):
         return True
     for node in own_nodes(one for one in ast.iter_child_nodes(statement) if isinstance(one, ast.expr)):
-        name = isinstance(node, ast.Call) and (getattr(node.func, "id", None) or getattr(node.func, "attr", None))
-        if name in builtin_functions.NAMES and node in path:
+        if isinstance(node, ast.Call) and called_name(node) in builtin_functions.NAMES and node in path:
             return True
         if isinstance(node, ast.ListComp) or (isinstance(node, ast.IfExp) and keeps_sizes(node, file)):
             return True

@@ -132,9 +132,13 @@ def _parts(tensors: Sequence[Any]) -> list[Any]:
     return list.copy(tensors) if isinstance(tensors, list) else list(tensors)
 
 
+def _stacks(tensors: Sequence[Any]) -> list[Tensor]:
+    return [one.stacked if isinstance(one, Rows) else one.unsqueeze(0) for one in _parts(tensors)]
+
+
 def _items(tensors: TensorList) -> Tensor:
     """Return a tensor whose slices are the items of a list, so that a write to one is not lost."""
-    parts = [one.stacked if isinstance(one, Rows) else one.unsqueeze(0) for one in _parts(tensors)]
+    parts = _stacks(tensors)
     return parts[0] if len(parts) == 1 else _standing_for(torch.cat(parts), parts)
 
 
@@ -144,8 +148,7 @@ def _standing_for(copy: Tensor, originals: Sequence[Tensor]) -> Tensor:
 
 
 def _stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
-    parts = [one.stacked if isinstance(one, Rows) else one.unsqueeze(0) for one in _parts(tensors)]
-    return torch.cat(parts).movedim(0, dim).contiguous()
+    return torch.cat(_stacks(tensors)).movedim(0, dim).contiguous()
 
 
 def _cat(tensors: Sequence[Any], dim: int = 0, axis: int | None = None) -> Tensor:

@@ -18,6 +18,7 @@ from tracemark.converter.capture.control_flow.analysis import (
     always_leaves,
     always_raises,
     bound_names,
+    called_name,
     collected_lists,
     declared,
     failure_message,
@@ -208,7 +209,7 @@ class Transformer(ast.NodeTransformer):
         return self._call(node, iteration.comprehension, site, self.visit(loop.iter), self._deferred(element, node))
 
     def visit_Call(self, node: ast.Call) -> Any:
-        name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
+        name = called_name(node)
         is_plain = isinstance(node.func, ast.Name)
         if is_plain and name in ("locals", "eval", "exec", "vars") and (name != "vars" or not node.args):
             raise NotRewritable

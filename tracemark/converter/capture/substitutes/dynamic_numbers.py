@@ -6,12 +6,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from tracemark.converter.fx.torch_private import check, statically_known_true
+from tracemark.converter.capture.tracing.layouts import SYMBOLIC
+from tracemark.converter.fx.torch_private import check
 
 Size: TypeAlias = Any
 """An int, or torch's symbolic stand-in for one."""
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def holds(value: Any, kinds: type | tuple[type, ...]) -> bool:
@@ -40,11 +39,6 @@ def per_axis(setting: Any, count: int) -> list[Any]:
     """Return a number for each of `count` axes. torch lets one number stand for them all."""
     numbers = list(map(read, setting)) if isinstance(setting, Sequence) else [read(setting)]
     return numbers * count if len(numbers) == 1 else numbers
-
-
-def always(condition: Any) -> bool:
-    """Return whether a comparison holds at every size, without restricting the sizes to make it so."""
-    return bool(statically_known_true(condition))
 
 
 def as_scalar(number: Any, dtype: torch.dtype) -> Tensor:

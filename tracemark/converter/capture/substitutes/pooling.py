@@ -13,17 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tracemark.converter.capture.substitutes.dynamic_numbers import (
-    Size,
-    aligned,
-    always,
-    is_dynamic,
-    opaque,
-    per_axis,
-    take,
-)
+from tracemark.converter.capture.substitutes.dynamic_numbers import Size, aligned, is_dynamic, opaque, per_axis, take
 from tracemark.converter.capture.substitutes.table import substitutes
-from tracemark.converter.fx.torch_private import check
+from tracemark.converter.fx.torch_private import check, statically_known_true
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +44,7 @@ def _sliding(
 
     def along(size: Size, width: Size, stride: Size, padding: Size, dilation: Size) -> _Windows | None:
         check(size >= 1)
-        if always(width == size) and always(padding == 0) and always(dilation == 1):
+        if all(map(statically_known_true, (width == size, padding == 0, dilation == 1))):
             return None
         extent = dilation * (width - 1) + 1
         check(width >= 1)
@@ -76,11 +68,11 @@ def _adaptive(x: Tensor, count: int, output_size: Any) -> list[_Windows | None]:
     def along(size: Size, parts: Size | None) -> _Windows | None:
         parts = size if parts is None else parts
         check(size >= 1)
-        if always(parts == 1):
+        if statically_known_true(parts == 1):
             return None
         check(parts >= 1)
         scaled = torch.arange(opaque(parts), device=x.device) * size
-        width = 1 if always(parts == size) else (size + parts - 1) // parts + 1
+        width = 1 if statically_known_true(parts == size) else (size + parts - 1) // parts + 1
         return _windows(parts, scaled // parts, (scaled + size + parts - 1) // parts, size, width)
 
     return list(map(along, x.shape[-count:], per_axis(output_size, count)))

@@ -6,19 +6,11 @@ import torch
 from torch import Tensor
 
 from tracemark.converter.capture.substitutes.creation import from_numbers
-from tracemark.converter.capture.substitutes.dynamic_numbers import (
-    SYMBOLIC,
-    Size,
-    always,
-    holds,
-    is_dynamic,
-    is_from_data,
-    read,
-    take,
-)
+from tracemark.converter.capture.substitutes.dynamic_numbers import Size, holds, is_dynamic, is_from_data, read, take
 from tracemark.converter.capture.substitutes.table import substitutes
+from tracemark.converter.capture.tracing.layouts import SYMBOLIC
 from tracemark.converter.fx.schemas import aten
-from tracemark.converter.fx.torch_private import check
+from tracemark.converter.fx.torch_private import check, statically_known_true
 
 
 def _is_position(item: Any) -> bool:
@@ -93,7 +85,7 @@ def unfold(x: Tensor, dimension: int, size: Size, step: Size) -> Any:
     axis, size, step = dimension % x.ndim, read(size), read(step)
     check(step >= 1)
     check(size <= x.shape[axis])
-    if always(size == step):
+    if statically_known_true(size == step):
         # Windows that tile the axis stay a view, which a model may write through.
         count = x.shape[axis] // size
         return x.narrow(axis, 0, count * size).unflatten(axis, (count, size)).movedim(axis + 1, -1)

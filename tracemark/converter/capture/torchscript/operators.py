@@ -48,13 +48,9 @@ def _extreme(choose: _Function) -> _Function:
 
 
 def _truth(value: Any) -> Any:
-    return (
-        truth_of_tensor(value)
-        if isinstance(value, Tensor)
-        else value
-        if isinstance(value, torch.SymBool)
-        else value != 0
-    )
+    if isinstance(value, Tensor):
+        return truth_of_tensor(value)
+    return value if isinstance(value, torch.SymBool) else value != 0
 
 
 def _lists_equal(left: list[Any], right: list[Any]) -> Any:

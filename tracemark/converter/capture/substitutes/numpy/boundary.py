@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tracemark.converter.capture.substitutes.dynamic_numbers import SYMBOLIC, holds
+from tracemark.converter.capture.substitutes.dynamic_numbers import holds
 from tracemark.converter.capture.substitutes.numpy.values import (
     Array,
     StandIn,
@@ -20,6 +20,7 @@ from tracemark.converter.capture.substitutes.numpy.values import (
 )
 from tracemark.converter.capture.substitutes.slicing import get_item, set_item
 from tracemark.converter.capture.substitutes.table import patches, refuse, substitutes
+from tracemark.converter.capture.tracing.layouts import SYMBOLIC
 
 _TAKE_SIZES = (
     "prod sum min max amin amax mean cumsum cumprod round around clip zeros ones empty full eye arange linspace "

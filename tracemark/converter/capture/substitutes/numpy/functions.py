@@ -15,7 +15,7 @@ import torch
 from numpy.lib.array_utils import normalize_axis_tuple
 from torch import Tensor
 
-from tracemark.converter.capture.substitutes.dynamic_numbers import SYMBOLIC, as_scalar, take
+from tracemark.converter.capture.substitutes.dynamic_numbers import as_scalar, take
 from tracemark.converter.capture.substitutes.numpy.values import (
     Array,
     Scalar,
@@ -31,6 +31,7 @@ from tracemark.converter.capture.substitutes.numpy.values import (
     to_tensor,
     torch_dtype,
 )
+from tracemark.converter.capture.tracing.layouts import SYMBOLIC
 from tracemark.converter.fx.torch_private import torch_numpy
 
 _REARRANGING = (
