@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from tracemark.backends.build import Build
 from tracemark.backends.compile import compile_for
-from tracemark.backends.targets.onnx import asset_target, default_opset, named_target, onnx_target
+from tracemark.backends.targets.onnx import asset_target, named_target, onnx_target
+from tracemark.backends.targets.opsets import default_opset
 from tracemark.backends.writers.asset import write_asset
 from tracemark.backends.writers.bundle import write_bundle
 from tracemark.backends.writers.onnx import write_onnx

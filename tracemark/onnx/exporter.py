@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 import torch
 from torch.export import ExportedProgram
 
-from tracemark.backends.targets.onnx import OPSETS
+from tracemark.backends.targets.opsets import OPSETS
 from tracemark.converter.checking.trials import SourceModule
 from tracemark.converter.converter import Converter
 from tracemark.converter.fx.graphs import FirstNames

@@ -9,7 +9,7 @@ from torch import nn
 from examples.tiny_decoder import build
 from tests.helpers.parity import arrays, assert_fully_traced, assert_same, onnx_session, run_onnx
 from tracemark import ArtifactError, Converter, UsageError
-from tracemark.backends.targets.onnx import OPSETS
+from tracemark.backends.targets.opsets import OPSETS
 from tracemark.backends.writers import onnx as file
 
 

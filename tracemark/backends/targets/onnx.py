@@ -6,13 +6,13 @@ from dataclasses import replace
 import torch
 
 from tracemark.backends.onnx.emitters.detection import DEFORM_CONV_OPSET, detection_kernels
-from tracemark.backends.onnx.emitters.foreign import least_opset
 from tracemark.backends.onnx.emitters.layers import layer_kernels
-from tracemark.backends.onnx.emitters.quantization import QUANTIZATION_OPSET, has_blockwise_kernel
+from tracemark.backends.onnx.emitters.quantization import has_blockwise_kernel
 from tracemark.backends.targets import bitwise_rules, float8_rules, onnx_rules
-from tracemark.backends.targets.kernel_dtypes import BFLOAT16_OPSET, KERNEL_DTYPES
-from tracemark.backends.targets.quantized_models import OnnxForms, OnnxRuntimeForms, needs_newer_forms
-from tracemark.backends.targets.tensorrt import is_meant_for_bfloat16, tensorrt_target
+from tracemark.backends.targets.kernel_dtypes import KERNEL_DTYPES
+from tracemark.backends.targets.opsets import OPSETS, default_opset
+from tracemark.backends.targets.quantized_models import OnnxForms, OnnxRuntimeForms
+from tracemark.backends.targets.tensorrt import tensorrt_target
 from tracemark.errors import UsageError
 from tracemark.ir import Module, Op, Rules, dims
 from tracemark.passes.fusion import linear_layers
@@ -20,9 +20,6 @@ from tracemark.passes.manager import Pass
 from tracemark.passes.pipeline import DECODER_FUSIONS
 from tracemark.passes.target import Target
 
-OPSETS = range(17, 29)
-_DEFAULT_OPSET = 20
-"""The newest opset that ONNX Runtime 1.17 reads. TensorRT reads it too."""
 _ASSET_OPSET = 23
 
 _TARGETS = ("standard", "onnxruntime", "tensorrt")
@@ -80,19 +77,6 @@ def asset_target() -> Target:
 def for_own_runtime(target: Target) -> Target:
     """Adapt a target to Tracemark's runtime, which checks sizes itself."""
     return replace(target, checks_sizes=False)
-
-
-def default_opset(module: Module, target: str = "standard") -> int:
-    """Return the opset to use when none is given: the usual one, or a later one if a precision or a node needs it."""
-    needed = [_DEFAULT_OPSET]
-    for op in module.walk():
-        if op.kind in ("quantized_linear", "quantized_gather") or (op.kind == "dequantize" and needs_newer_forms(op)):
-            needed.append(QUANTIZATION_OPSET)
-        if op.kind == "onnx_node":
-            needed.append(least_opset(op))
-        if target == "tensorrt" and is_meant_for_bfloat16(op):
-            needed.append(BFLOAT16_OPSET)
-    return max(needed)
 
 
 def _standard_target(plain: Target) -> Target:

@@ -13,4 +13,5 @@ from tracemark.backends.onnx.emitters import (  # noqa: F401
     random,
     recurrent,
     reductions,
+    resizing,
 )

@@ -1,4 +1,4 @@
-"""Convolution, pooling, resizing, the Fourier transform and the other layers that ONNX has an operator for."""
+"""Convolution, pooling, the Fourier transform and the other layers that ONNX has an operator for."""
 
 import math
 from collections.abc import Callable
@@ -119,53 +119,6 @@ def avg_pool(
     return w.node(
         "AveragePool", x, kernel_shape=kernel, strides=strides, pads=pads, count_include_pad=int(count_padding)
     )
-
-
-def _scales(w: NodeWriter, factors: Ints) -> str:
-    return w.constant(torch.tensor((1, 1, *factors), dtype=torch.float32, device="cpu"))
-
-
-@emits("resize")
-def resize(w: NodeWriter, op: Op, x: str, *, sizes: Shape, mode: str, align_corners: bool) -> str:
-    given = op.operands[0].shape
-    form = {"mode": mode, "coordinate_transformation_mode": "align_corners" if align_corners else "half_pixel"}
-    quotients = list(map(dims.exact_quotient, sizes, given[2:]))
-
-    def at_once(inner: NodeWriter) -> str:
-        factors = tuple(quotient for quotient in quotients if isinstance(quotient, int))
-        target = [_scales(inner, factors)] if len(factors) == len(sizes) else ["", inner.ints(op.result.shape)]
-        return inner.node("Resize", x, "", *target, **form)
-
-    def axis_by_axis(inner: NodeWriter) -> str:
-        """Resize the last axis alone and move it before the other spatial axes, once for each of them."""
-        result, images, spatial = x, given[0] * given[1], list(given[2:])
-        for new in reversed(sizes):
-            old, others = spatial.pop(), dims.product(spatial)
-            lines = inner.node("Reshape", result, inner.ints((images * others, 1, 1, old)), allowzero=1)
-            lines = inner.node("Resize", lines, "", "", inner.ints((images * others, 1, 1, new)), **form)
-            lines = inner.node("Reshape", lines, inner.ints((images, others, new)), allowzero=1)
-            result = inner.node("Transpose", lines, perm=(0, 2, 1))
-            spatial.insert(0, new)
-        return inner.node("Reshape", result, inner.ints(op.result.shape), allowzero=1)
-
-    changes = [
-        new - old
-        for old, new, quotient in zip(given[2:], sizes, quotients, strict=True)
-        if old != 1 and not dims.differ(old, new) and not (isinstance(quotient, int) and quotient > 1)
-    ]
-    is_one_line = sum(old != 1 for old in given[2:]) <= 1
-    if Quirk.BLENDED_AXES not in w.quirks or mode != "linear" or is_one_line or not changes:
-        return at_once(w)
-    if 0 in changes:
-        return axis_by_axis(w)
-    keeps_an_axis = w.shared("Equal", w.scalar(dims.product(changes)), w.scalar(0))
-    return w.either(keeps_an_axis, op.result.type, axis_by_axis, at_once)
-
-
-@emits("repeat_pixels")
-def repeat_pixels(w: NodeWriter, op: Op, x: str, *, factors: Ints) -> str:
-    scales = _scales(w, factors)
-    return w.node("Resize", x, "", scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
 
 @emits("dft")
