@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 
 import onnx_ir
-import openvino
 import torch
 from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
 from benchmarks.harness import THREADS, convert, onnx_session, save_with_peer
 from benchmarks.racing import session_runner
+from tests.helpers.onnx_engines import import_openvino
 from tracemark.runtime import Model
+
+openvino = import_openvino()
 
 
 @dataclass(frozen=True)

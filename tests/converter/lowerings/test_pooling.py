@@ -49,6 +49,8 @@ def test_maxima_and_indices_with_ties_and_nans(dtype):
         return (
             F.max_pool2d(x, 2),
             F.max_pool2d(x.relu(), 3, 2, 1),
+            F.max_pool2d(F.max_pool2d(F.silu(x), 3, 1, 1), 2),
+            F.max_pool2d(x, 3).relu(),
             F.max_pool2d(x, (3, 2), 2, 1, ceil_mode=True, return_indices=True),
             F.max_pool2d(x, 3, 2, 1, 2, ceil_mode=True, return_indices=True),
         )

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import torch
 
+from tracemark.backends.onnx.extremes import may_be_negative, may_hold_minus_infinity, may_hold_nan
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op, Shape, dims
-from tracemark.ir.matching import producer
 from tracemark.ir.ops.products import Ints
 from tracemark.passes.target import Quirk
 
@@ -92,23 +92,32 @@ def conv_transpose(
 
 @emits("max_pool")
 def max_pool(w: NodeWriter, op: Op, x: str, *, kernel: Ints, strides: Ints, before: Ints, after: Ints) -> str:
-    """Emit MaxPool, and an average that restores the NaN and -inf which ONNX Runtime's kernel can make finite."""
-    dtype = op.result.dtype
+    """Emit MaxPool, and a correction for the NaN and -inf which ONNX Runtime's kernel can make finite.
+
+    The correction is exactly 0 or 1 for any other window, whatever an engine fuses, reorders or narrows.
+    """
+    (source,), dtype = op.operands, op.result.dtype
 
     def pool(op_type: str, operand: str) -> str:
         return w.node(op_type, operand, kernel_shape=kernel, strides=strides, pads=before + after)
 
+    def number_or_nan(number: float) -> str:
+        return w.node("Clip", x, w.scalar(number, dtype), w.scalar(number, dtype))
+
     peaks = pool("MaxPool", x)
     if Quirk.HIDDEN_NANS not in w.quirks:
         return peaks
-    if producer(op.operands[0], "relu"):
-        # Nothing is negative, so this adds 0 or NaN, with ops that stay in the convolutions' blocked layout.
-        return w.node("Add", peaks, w.node("HardSigmoid", pool("AveragePool", x), alpha=-1.0, beta=0.0))
-    # This is NaN for NaN, 0 for -inf and huge for all else, and so is its average over a window.
-    lifted = w.node("Add", w.node("Mul", x, w.scalar(0.5, dtype)), w.scalar(torch.finfo(dtype).max, dtype))
-    witness = pool("AveragePool", w.node("Relu", lifted))
-    ceiling = w.node("Mul", w.node("Sub", witness, w.scalar(2**-10, dtype)), w.scalar(math.inf, dtype))
-    return w.node("Min", peaks, ceiling)
+    is_rectified = all(isinstance(user, Op) and user.kind == "relu" for user in op.result.users)
+    if may_hold_minus_infinity(source) and not is_rectified:
+        # The divisor is NaN for a window with a NaN, and 0 for one of -inf alone, whose peak is negative.
+        counts = w.cast(w.node("Greater", x, w.scalar(-math.inf, dtype)), dtype)
+        return w.node("Div", peaks, w.node("Ceil", pool("AveragePool", w.node("Mul", counts, number_or_nan(0.5)))))
+    if not may_hold_nan(source):
+        return peaks
+    if may_be_negative(source):
+        return w.node("Add", peaks, pool("AveragePool", number_or_nan(0.0)))
+    # These ops stay in the blocked layout of ONNX Runtime's convolutions. OpenVINO needs the slope to be positive.
+    return w.node("Mul", peaks, w.node("HardSigmoid", pool("AveragePool", x), alpha=1.0, beta=1.0))
 
 
 @emits("avg_pool")

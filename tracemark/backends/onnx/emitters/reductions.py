@@ -4,9 +4,10 @@ import math
 
 import torch
 
+from tracemark.backends.onnx.extremes import may_hold_nan
 from tracemark.backends.onnx.nodes import NodeWriter, emits
-from tracemark.ir import Dim, Op, TensorType, Value, dims
-from tracemark.ir.matching import producer, uniform_number
+from tracemark.ir import Dim, Op, TensorType, dims
+from tracemark.ir.matching import before_rearranging, producer
 from tracemark.ir.ops.reductions import reduced_type
 from tracemark.ir.types import is_half, is_integer, with_axis_replaced
 from tracemark.passes.target import Quirk
@@ -16,26 +17,7 @@ _LONGEST_SERIAL_SUM = 2**10
 _LONGEST_ROW_SUM = 2**14
 """Terms that lie side by side in memory go into several running totals, so more of them fit in the same error."""
 
-_MOVES = ("reshape", "expand", "transpose", "slice")
 _SMALL_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16)
-
-
-def _source(x: Value) -> Value:
-    """Return the value that `x` only rearranges, or else `x`."""
-    while moved := producer(x, *_MOVES):
-        x = moved.operands[0]
-    return x
-
-
-def _may_hold_nan(x: Value, depth: int = 4) -> bool:
-    """Return whether `x` may hold NaN, looking back far enough to clear a mask made from bools and numbers."""
-    x = _source(x)
-    if not x.dtype.is_floating_point:
-        return False
-    if isinstance(number := uniform_number(x), float):
-        return math.isnan(number)
-    passing = producer(x, "cast", "where")
-    return not (passing and depth) or any(_may_hold_nan(one, depth - 1) for one in passing.operands)
 
 
 def _term_count(x: TensorType, axes: tuple[int, ...]) -> Dim:
@@ -85,7 +67,7 @@ def _exact_integer_sum(w: NodeWriter, op: Op, x: str, axes: tuple[int, ...]) -> 
 
 @emits("reduce_sum")
 def reduce_sum(w: NodeWriter, op: Op, x: str, *, axes: tuple[int, ...]) -> str:
-    widening = producer(_source(op.operands[0]), "cast")
+    widening = producer(before_rearranging(op.operands[0]), "cast")
     if is_integer(op.result.dtype) and not (widening and widening.operands[0].dtype in _SMALL_INTEGERS):
         return _exact_integer_sum(w, op, x, axes)
     return _accumulate(w, "ReduceSum", x, op.operands[0].type, axes)
@@ -125,7 +107,7 @@ def _has_nan(w: NodeWriter, x: str, axes: tuple[int, ...]) -> str:
 @emits("reduce_max", "reduce_min")
 def extreme(w: NodeWriter, op: Op, x: str, *, axes: tuple[int, ...]) -> str:
     found = w.node("ReduceMax" if op.kind == "reduce_max" else "ReduceMin", x, w.ints(axes))
-    if not _may_hold_nan(op.operands[0]):
+    if not may_hold_nan(op.operands[0]):
         return found
     return w.node("Where", _has_nan(w, x, axes), w.scalar(math.nan, op.result.dtype), found)
 
@@ -133,7 +115,7 @@ def extreme(w: NodeWriter, op: Op, x: str, *, axes: tuple[int, ...]) -> str:
 @emits("argmax", "argmin")
 def extreme_position(w: NodeWriter, op: Op, x: str, *, axis: int) -> str:
     found = w.node("ArgMax" if op.kind == "argmax" else "ArgMin", x, axis=axis)
-    if not _may_hold_nan(op.operands[0]):
+    if not may_hold_nan(op.operands[0]):
         return found
     first_nan = w.node("ArgMax", w.cast(w.node("IsNaN", x), op.operands[0].dtype), axis=axis)
     return w.node("Where", _has_nan(w, x, (axis,)), first_nan, found)
