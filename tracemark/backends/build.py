@@ -70,6 +70,8 @@ class Build:
     parts: Mapping[str, Part]
     states: tuple[State, ...]
     table: DebugTable
+    provider: str = ""
+    """The execution provider that the graphs were compiled for, as ONNX Runtime spells it. Empty for the CPU."""
 
     def table_of(self, part: str) -> DebugTable:
         """Return the debug table, cut down to the records and source files of one part."""
@@ -81,7 +83,7 @@ class Build:
 
 def read_build(artifact: Artifact) -> Build:
     parts = {name: read_part(part.signature, part.graph()) for name, part in artifact.parts.items()}
-    return Build(artifact.routes, parts, artifact.states, artifact.table)
+    return Build(artifact.routes, parts, artifact.states, artifact.table, artifact.provider)
 
 
 def read_part(signature: Signature, graph: StoredGraph) -> Part:

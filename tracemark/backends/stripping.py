@@ -22,7 +22,7 @@ def without_names(build: Build) -> tuple[Build, DebugTable]:
     routes = tuple(replace(route, signature=names.signature(route.signature)) for route in build.routes)
     parts = {name: names.part(part) for name, part in build.parts.items()}
     table = replace(build.table, hidden={**build.table.hidden, **names.hidden})
-    return Build(routes, parts, build.states, DebugTable()), table
+    return replace(build, routes=routes, parts=parts, table=DebugTable()), table
 
 
 def split_symbols(build: Build) -> tuple[Build, DebugTable]:
@@ -71,11 +71,11 @@ def with_numbered_parts(build: Build) -> Build:
         for record in build.table.records
     )
     hidden = {new: old for names in (parts, tensors) for old, new in names.items()}
-    return Build(
-        tuple(replace(route, steps=tuple(map(renumbered, route.steps))) for route in build.routes),
-        {part.signature.name: part for part in renamed},
-        build.states,
-        replace(build.table, records=records, hidden=hidden if records else {}),
+    return replace(
+        build,
+        routes=tuple(replace(route, steps=tuple(map(renumbered, route.steps))) for route in build.routes),
+        parts={part.signature.name: part for part in renamed},
+        table=replace(build.table, records=records, hidden=hidden if records else {}),
     )
 
 

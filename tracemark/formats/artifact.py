@@ -76,6 +76,10 @@ class Artifact:
     """The files and folders that a bundle was given, by role."""
     onnx_fallback: "Callable[[], Artifact] | None" = field(default=None, kw_only=True)
     """The same artifact with a graph in place of each engine, if it was saved with those."""
+    oldest_onnxruntime: str = field(default="", kw_only=True)
+    """The oldest release of ONNX Runtime that runs the graphs, such as "1.24". Empty if the file does not say."""
+    provider: str = field(default="", kw_only=True)
+    """The execution provider that the graphs were compiled for, as ONNX Runtime spells it. Empty for the CPU."""
 
     @property
     def debug_table(self) -> bytes:
