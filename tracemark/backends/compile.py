@@ -11,7 +11,7 @@ from tracemark.backends.stripping import without_names
 from tracemark.debuginfo.records import DebugInfoRecord, frames_in
 from tracemark.debuginfo.source_files import SourceFile
 from tracemark.errors import UsageError, warn
-from tracemark.formats.artifact import HALF_PRECISIONS, State
+from tracemark.formats.artifact import HALF_PRECISIONS, TARGET, State
 from tracemark.formats.debug_table import DebugTable
 from tracemark.ir import Module
 from tracemark.ir.module import tensor_spec
@@ -42,6 +42,7 @@ def _emit(module: Module, target: Target, debug: str) -> Build:
     entries = module.entry_points
     emitted = {name: emit_part(entry, target.opset, target.quirks, module.sources) for name, entry in entries.items()}
     for name, (part, _) in emitted.items():
+        part.proto.metadata_props.add(key=TARGET, value=target.name)
         notes = {note for op in entries[name].graph.walk() for note in op.notes}
         if halves := sorted(text for key, text in notes if key == MEANT_FOR):
             part.proto.metadata_props.add(key=HALF_PRECISIONS, value=" and ".join(halves))

@@ -14,6 +14,9 @@ from tracemark.signatures.signature import Route, Signature, TensorSpec
 HALF_PRECISIONS = "tracemark.half_precisions"
 """The key in a graph's `metadata_props` for "fp16", "bf16" or both, when ops are meant to be computed in them."""
 
+TARGET = "tracemark.target"
+"""The key in a graph's `metadata_props` for the name of the target that it was written for."""
+
 IN_PLACE_CACHES = "tracemark.in_place_caches"
 """The key in a graph's `metadata_props` for the positions of the inputs that grow in place along `CACHE_AXIS`."""
 CACHE_AXIS = 2
