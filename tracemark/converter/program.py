@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from tracemark.backends.build import Build
 from tracemark.backends.compile import compile_for
-from tracemark.backends.targets.onnx import asset_target, named_target, onnx_target
-from tracemark.backends.targets.opsets import default_opset
+from tracemark.backends.targets.onnx import asset_target, file_target, named_target
 from tracemark.backends.writers.asset import write_asset
 from tracemark.backends.writers.bundle import write_bundle
 from tracemark.backends.writers.onnx import write_onnx
@@ -115,7 +114,7 @@ class Program:
 
         `entrypoint_name` says which, if there are several. The `target` `"standard"` uses standard operators only,
         `"onnxruntime"` also uses that runtime's own, and `"tensorrt"` keeps to what TensorRT builds. `opset` is 17 to
-        28; the default is 20, or higher where the precision needs it. With `external_data`, the weights go
+        28; by default the file gets the lowest that its nodes need. With `external_data`, the weights go
         to `path` with `.data` added, as they do by default when the model nears 2 GiB.
 
         `debug` says what the file records of each op's origin: `"none"`, its source `"locations"`, or those and the
@@ -138,8 +137,7 @@ class Program:
             choice = f"set entrypoint_name (--entrypoint) to one of: {', '.join(names)}"
             raise UsageError(f"an ONNX file holds one {held}; {choice}")
         alone = replace(self._module, entry_points={name: self._module.entry_points[name]}, routes={})
-        opset = default_opset(alone, target) if opset is None else opset
-        return self._compile(alone, onnx_target(target, opset), debug), name
+        return self._compile(alone, file_target(target, opset, alone), debug), name
 
     @collecting_young_only()
     def _write_onnx(self, build: Build, name: str, path: PathLike, external_data: bool | None) -> None:
@@ -199,8 +197,7 @@ class Program:
         `files` adds your own files under role names, as in `{"tokenizer": "tokenizer.json"}`. A folder among them is
         copied without its hidden files and its links to elsewhere, which a warning lists.
         """
-        opset = default_opset(self._module, target) if opset is None else opset
-        build = self._compile(self._module, onnx_target(target, opset), debug)
+        build = self._compile(self._module, file_target(target, opset, self._module), debug)
         write_bundle(build, folder, files or {}, size_limit, screened=True, approve=self._approve)
 
     @collecting_young_only()

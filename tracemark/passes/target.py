@@ -55,6 +55,9 @@ class Target:
     checks_sizes: bool = True
     """Whether the graph checks the sizes of its inputs, which Tracemark's own runtime does for it."""
 
+    lowers_opset: bool = False
+    """Whether each graph declares the lowest opset at which its nodes mean the same, and not `opset` itself."""
+
     def keeps(self, op: Op) -> bool:
         """Return whether the op can stay whole: it is a primitive, or a composite that the target has a kernel for."""
         return op.definition.decompose is None or (op.kind in self.composites and self.composites[op.kind](op))

@@ -28,12 +28,19 @@ _GUARD_DEFORM_CONVS = Pass("guard-deform-convs", onnx_rules.guard_deform_convs)
 
 
 def named_target(name: str, opset: int | None, module: Module) -> Target:
-    """Return an ONNX target or the target "asset". With no opset, an ONNX target gets the module's default."""
+    """Return the target "asset", or that of an ONNX file."""
     if name != "asset":
-        return onnx_target(name, default_opset(module, name) if opset is None else opset)
+        return file_target(name, opset, module)
     if opset is not None:
         raise UsageError("an asset's opset cannot be chosen")
     return asset_target()
+
+
+def file_target(name: str, opset: int | None, module: Module) -> Target:
+    """Return the target of an ONNX file or a bundle. With no opset, each graph gets the lowest that it needs."""
+    if opset is None:
+        return replace(onnx_target(name, default_opset(module, name)), lowers_opset=True)
+    return onnx_target(name, opset)
 
 
 def onnx_target(name: str, opset: int) -> Target:
