@@ -50,9 +50,9 @@ _REDUCTIONS = {
 }
 
 
-@REWRITES.on("require")
+@REWRITES.on("require", "require_sizes")
 def drop_check(b: Builder, op: Op) -> tuple[()]:
-    """Remove `require`, since an engine cannot fail on its data."""
+    """Remove a check, since an engine cannot fail on its data."""
     return ()
 
 
