@@ -1,6 +1,7 @@
 """Finds the ops behind the names in an engine's messages, profiles and plans.
 
-A TensorRT plan keeps only names and each layer's metadata, so Tracemark puts op ids and the build id into those.
+A TensorRT plan keeps only names and each layer's metadata, so Tracemark puts op ids and the build id into those. And
+of a node that fails, ONNX Runtime prints only the name, so the name of a check says what it expected.
 """
 
 import re
@@ -22,6 +23,11 @@ _TENSORRT_SIGNS = ("ForeignNode[", "[ONNX Layer:", "_myl", "PWN(", "+")
 # TensorRT joins the names of fused layers in several ways, and replaces punctuation in some, so these have none.
 _OP_LABEL = re.compile(r"__op(\d+)_")
 _NETWORK_NAME = re.compile(rb"tracemark_build_([0-9a-f]{32})")
+
+# ONNX Runtime puts a name between quotes in its errors, and into the JSON of a profile without escaping it.
+_UNFIT_FOR_A_NAME = re.compile(r"[^\w .,:;<>=!?+*/%&|^()-]+")
+_LONGEST_REMARK = 200
+_PRIVATE_REMARK = re.compile(r" \[[^][]*\]$")
 
 
 class Names:
@@ -95,6 +101,19 @@ def failed_kind(message: str, name: str) -> str | None:
     """Return the op type that an error gives a node. A fused kernel may keep a node's name, but not its type."""
     found = re.search(rf"(\w+) node\. Name:'{re.escape(name)}'", message)
     return found[1] if found else None
+
+
+def check_name(name: str, remark: str, private_remark: str) -> str:
+    """Return the name for a node that fails when a check does. The second remark is for what stripping must remove."""
+    public, private = (
+        " ".join(_UNFIT_FOR_A_NAME.sub(" ", text).split())[:_LONGEST_REMARK] for text in (remark, private_remark)
+    )
+    return f"{name}: {public} [{private}]" if private else f"{name}: {public}"
+
+
+def without_private_remark(name: str) -> str:
+    """Return a node's name, less what a check's name may quote of the model's source."""
+    return _PRIVATE_REMARK.sub("", name)
 
 
 def op_label(op_id: int) -> str:
