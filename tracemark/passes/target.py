@@ -11,7 +11,7 @@ from tracemark.passes.manager import Pass
 
 
 class Quirk(Enum):
-    """A habit of a runtime's kernels that the emitted graph works around, at some cost. ONNX Runtime has them all."""
+    """A habit of a runtime's kernels that the emitted graph works around, at some cost."""
 
     ROUGH_ACTIVATIONS = auto()
     """Sigmoid, and sine and cosine in float64, are accurate only in absolute terms, and tanh overshoots 1."""
@@ -30,6 +30,15 @@ class Quirk(Enum):
 
     The guards read the tensor's own shape and trust no range, since an ONNX file may check its ranges afterwards.
     """
+    ROUNDED_ACTIVATIONS = auto()
+    """A product with quantised weights is quick only if it rounds the activations, which turns NaN into a number."""
+    UNCHECKED_GATHERS = auto()
+    """A gather gives zeros for an index that is out of range, so it cannot serve to fail a run."""
+    MISREAD_TABLES = auto()
+    """The kernel that looks up rows of a quantised table takes its unsigned codes for signed ones."""
+
+
+_CPU_QUIRKS = frozenset(Quirk) - {Quirk.UNCHECKED_GATHERS, Quirk.MISREAD_TABLES}
 
 
 @dataclass(frozen=True)
@@ -51,10 +60,12 @@ class Target:
     """Rules that refuse the ops that still cannot run after lowering."""
     passes: tuple[Pass, ...] = ()
     """Passes that run before decomposition, for changes that need a view of the whole module."""
-    quirks: frozenset[Quirk] = frozenset(Quirk)
+    quirks: frozenset[Quirk] = _CPU_QUIRKS
+    """By default, those of ONNX Runtime on a CPU."""
+    provider: str = ""
+    """The execution provider of ONNX Runtime whose kernels the graphs keep to, if that is not the CPU's."""
     checks_sizes: bool = True
     """Whether the graph checks the sizes of its inputs, which Tracemark's own runtime does for it."""
-
     lowers_opset: bool = False
     """Whether each graph declares the lowest opset at which its nodes mean the same, and not `opset` itself."""
 

@@ -38,15 +38,18 @@ class JoinedAttention:
 
 @define("flash_attention")
 class FlashAttention:
-    """Attention with no mask, by a kernel that never stores the scores."""
+    """Attention with a key head for each query head, by a kernel that need not store the scores.
+
+    A bias is finite, and spells out its last two axes. With `causal`, there are as many queries as keys.
+    """
 
     @staticmethod
-    def infer(q: TensorType, k: TensorType, v: TensorType, *, heads: int, scale: float) -> TensorType:
-        return JoinedAttention.infer(q, k, v, heads=heads, key_heads=heads, scale=scale, causal=False)
+    def infer(*operands: TensorType, heads: int, scale: float, causal: bool = False) -> TensorType:
+        return JoinedAttention.infer(*operands, heads=heads, key_heads=heads, scale=scale, causal=causal)
 
     @staticmethod
-    def decompose(b: Builder, q: Value, k: Value, v: Value, *, heads: int, scale: float) -> Value:
-        return b.build("joined_attention", q, k, v, heads=heads, key_heads=heads, scale=scale, causal=False).result
+    def decompose(b: Builder, *operands: Value, heads: int, scale: float, causal: bool = False) -> Value:
+        return b.build("joined_attention", *operands, heads=heads, key_heads=heads, scale=scale, causal=causal).result
 
 
 @define("cached_attention")
@@ -99,6 +102,7 @@ class CachedAttention:
 
 def split_heads_and_mask_rows(b: Builder, joined: Value, heads: int, sighted: Value | None) -> Value:
     """Split a kernel's result into heads, and multiply it by the factor from `additive_mask`."""
+    sighted = sighted and b.cast(sighted, joined.dtype)
     if sighted and sighted.shape[1] == 1:
         joined, sighted = b.mul(joined, b.reshape(sighted, (sighted.shape[0], sighted.shape[2], 1))), None
     split = split_heads(b, joined, heads)

@@ -117,11 +117,12 @@ def scaled_codes(b: Builder, codes: Value, scales: Value, zeros: Value | None) -
 
 @define("integer_matmul")
 class IntegerMatMul:
-    """`(a - zero) @ b` for uint8 by int8, in int32."""
+    """`(a - zero) @ b` for uint8 or int8 by int8, in int32."""
 
     @staticmethod
     def infer(a: TensorType, zero: TensorType, b: TensorType) -> TensorType:
-        check((a.dtype, zero.dtype, b.dtype) == (torch.uint8, torch.uint8, torch.int8), "it takes uint8 and int8")
+        are_bytes = a.dtype in (torch.uint8, torch.int8) and b.dtype == torch.int8
+        check(are_bytes and zero.dtype == a.dtype, "it takes uint8 or int8, and int8")
         return TensorType(torch.int32, (*a.shape[:-1], b.shape[1]))
 
     @staticmethod
