@@ -7,7 +7,8 @@ from itertools import count
 
 import onnx
 
-from tracemark.backends.build import Build, Part, all_graphs, rename_tensors
+from tracemark.backends.build import Build, Part, all_graphs, all_nodes, rename_tensors
+from tracemark.debuginfo.node_names import without_private_remark
 from tracemark.debuginfo.records import DebugInfoRecord
 from tracemark.formats.debug_table import BUILD_ID_DIGITS, DebugTable, encode_debug_table
 from tracemark.signatures.signature import Condition, Signature, Step, TensorSpec
@@ -17,11 +18,15 @@ _PLAIN_REASON = "the export relies on it"
 
 def without_names(build: Build) -> tuple[Build, DebugTable]:
     """Return the build without its records, weight names and conditions' reasons, and a table of all that it lost."""
-    # Nodes and their tensors need no hiding, since they are only numbered to begin with.
+    # Nodes and their tensors are only numbered to begin with, except that the name of a check holds its message.
     names = _NameHider(build)
     routes = tuple(replace(route, signature=names.signature(route.signature)) for route in build.routes)
     parts = {name: names.part(part) for name, part in build.parts.items()}
-    table = replace(build.table, hidden={**build.table.hidden, **names.hidden})
+    records = tuple(
+        replace(record, operations=tuple(replace(op, name=without_private_remark(op.name)) for op in record.operations))
+        for record in build.table.records
+    )
+    table = replace(build.table, records=records, hidden={**build.table.hidden, **names.hidden})
     return replace(build, routes=routes, parts=parts, table=DebugTable()), table
 
 
@@ -97,6 +102,8 @@ class _NameHider:
         proto.CopyFrom(part.proto)
         aliases = {name: self._alias(name) for name in (*(one.name for one in proto.graph.initializer), *part.weights)}
         rename_tensors(proto, aliases)
+        for node in all_nodes(proto):
+            node.name = without_private_remark(node.name)
         weights = {aliases[name]: weight for name, weight in part.weights.items()}
         return Part(self.signature(part.signature), proto, weights)
 
