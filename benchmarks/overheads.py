@@ -73,7 +73,7 @@ def record_time(converted):
     target, module = named_target("standard", None, converted._module), converted._module.clone()
     PassManager().run(module, lowering_passes(target))
     entries = module.entry_points.values()
-    makers = [emit_part(entry, target.opset, target.quirks, module.sources)[1] for entry in entries]
+    makers = [emit_part(entry, target, module.sources)[1] for entry in entries]
     with collecting_young_only():
         return min(
             timed(lambda: encode_debug_table(compile._debug_table(module, makers, embed=False)))[0]

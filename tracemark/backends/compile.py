@@ -40,7 +40,7 @@ def compile_for(module: Module, target: Target, debug: str = "locations", manage
 
 def _emit(module: Module, target: Target, debug: str) -> Build:
     entries = module.entry_points
-    emitted = {name: emit_part(entry, target.opset, target.quirks, module.sources) for name, entry in entries.items()}
+    emitted = {name: emit_part(entry, target, module.sources) for name, entry in entries.items()}
     for name, (part, _) in emitted.items():
         part.proto.metadata_props.add(key=TARGET, value=target.name)
         notes = {note for op in entries[name].graph.walk() for note in op.notes}

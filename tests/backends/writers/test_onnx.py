@@ -39,7 +39,7 @@ def test_every_opset(decoder, tmp_path, opset, target):
 def test_the_default_suits_older_runtimes_and_names_its_axes(decoder, tmp_path):
     decoder[1].save_onnx(tmp_path / "m.onnx")
     model = onnx.load(tmp_path / "m.onnx")
-    assert (model.opset_import[0].version, model.ir_version) == (20, 9)
+    assert (model.opset_import[0].version, model.ir_version) == (20, 8)
     axes = [axis.dim_param or axis.dim_value for axis in model.graph.output[0].type.tensor_type.shape.dim]
     assert axes == ["batch", "length", 256]
     assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]

@@ -9,7 +9,9 @@ from onnx import helper
 
 from tracemark.backends.build import Part, Weight
 from tracemark.backends.onnx import emitters as emitters
+from tracemark.backends.onnx.emitters.foreign import unchanged_since
 from tracemark.backends.onnx.nodes import Namespace, Node, NodeGraph, NodeWriter, has_onnx_dtype, onnx_dtype
+from tracemark.backends.onnx.versions import lowest_ir_version, lowest_opset
 from tracemark.debuginfo.records import DebugInfoRecord, Metadata, OperationRecord, metadata_entries, metadata_value
 from tracemark.debuginfo.source_files import SourceFile
 from tracemark.errors import ConversionError
@@ -17,48 +19,65 @@ from tracemark.formats.artifact import CACHE_AXIS, IN_PLACE_CACHES
 from tracemark.ir import EntryPoint, TensorType, Value
 from tracemark.ir.constants import Constant, Recipe
 from tracemark.ir.refusals import refusal_error
-from tracemark.passes.target import Quirk
+from tracemark.passes.target import Target
 from tracemark.version import VERSION
-
-_OLDEST_IR_VERSION = 8
 
 
 def emit_part(
-    entry: EntryPoint, opset: int, quirks: frozenset[Quirk], sources: Mapping[str, SourceFile]
+    entry: EntryPoint, target: Target, sources: Mapping[str, SourceFile]
 ) -> tuple[Part, Callable[[], DebugInfoRecord]]:
     """Emit an entry point as an ONNX graph. Return that part, and a function that makes its debug record."""
     input_names = [argument.name for argument in entry.graph.arguments]
-    writer = NodeWriter(Namespace([*input_names, *(output.name for output in entry.outputs)]), opset, quirks)
+    namespace = Namespace([*input_names, *(output.name for output in entry.outputs)])
+    writer = NodeWriter(namespace, target.opset, target.quirks)
     inputs = [writer.add_input(one.type, one.name) for one in entry.graph.arguments]
     caches = _declare_caches(writer, entry)
     results = writer.write(entry.graph, inputs)
-    if writer.namespace.refusals:
-        raise refusal_error(writer.namespace.refusals, sources)
+    if namespace.refusals:
+        raise refusal_error(namespace.refusals, sources)
     if odd := [one for one in (*entry.graph.arguments, *entry.graph.results) if not has_onnx_dtype(one.dtype)]:
         raise ConversionError(f"ONNX has no type for an input or output of {odd[0].type}")
     renames = _name_outputs(writer, entry, results)
 
     nodes = list(_walk(writer.graph))
+    read = {name for node in nodes for name in node.inputs}.union(name for name, _ in writer.graph.inputs)
+    constants = {name: constant for constant, name in namespace.initializers.items() if name in read}
+    dtypes = _known_dtypes(writer.graph, nodes, constants)
     proto = onnx.ModelProto(producer_name="tracemark", producer_version=VERSION)
-    proto.opset_import.add(domain="", version=opset)
-    proto.ir_version = max(_OLDEST_IR_VERSION, helper.find_min_ir_version_for(list(proto.opset_import)))
+    proto.ir_version = lowest_ir_version(dtypes.values())
+    proto.opset_import.add(domain="", version=_opset(entry, target, nodes, dtypes))
     for domain in sorted({node.domain for node in nodes} - {""}):
-        proto.opset_import.add(domain=domain, version=writer.namespace.domain_versions.get(domain, 1))
+        proto.opset_import.add(domain=domain, version=namespace.domain_versions.get(domain, 1))
     _Serializer(renames).fill(proto.graph, entry.name, writer.graph)
 
     if caches:
         proto.metadata_props.add(key=IN_PLACE_CACHES, value=" ".join(map(str, caches)))
 
-    read = {name for node in nodes for name in node.inputs}.union(name for name, _ in writer.graph.inputs)
     weights = {}
-    for constant, name in writer.namespace.initializers.items():
-        if name in read and constant.is_small:
+    for name, constant in constants.items():
+        if constant.is_small:
             proto.graph.initializer.append(_weight(constant).header(name))
             proto.graph.initializer[-1].raw_data = bytes(constant.data())
-        elif name in read:
+        else:
             weights[name] = _weight(constant)
-    record = partial(_debug_record, entry.name, nodes, renames, writer.namespace.tensors)
+    record = partial(_debug_record, entry.name, nodes, renames, namespace.tensors)
     return Part(entry.signature(), proto, weights), record
+
+
+def _known_dtypes(main: NodeGraph, nodes: list[Node], constants: Mapping[str, Constant]) -> dict[str, int]:
+    """Return the ONNX dtype of each input, constant and result of an op."""
+    graphs = [main, *(one for node in nodes for one in node.attributes.values() if isinstance(one, NodeGraph))]
+    types = {name: constant.type for name, constant in constants.items()}
+    for graph in graphs:
+        types.update((*graph.inputs, *graph.outputs, *graph.types.items()))
+    return {name: onnx_dtype(type.dtype) for name, type in types.items()}
+
+
+def _opset(entry: EntryPoint, target: Target, nodes: list[Node], dtypes: Mapping[str, int]) -> int:
+    if not target.lowers_opset:
+        return target.opset
+    foreign = (unchanged_since(op, target.opset) for op in entry.graph.walk() if op.kind == "onnx_node")
+    return max((lowest_opset(nodes, dtypes, target.opset), *foreign))
 
 
 def _declare_caches(writer: NodeWriter, entry: EntryPoint) -> list[int]:

@@ -43,6 +43,11 @@ def least_opset(op: Op) -> int:
     return next((opset for opset in opsets if onnx.defs.has(op["op_type"], opset)), opsets.start)
 
 
+def unchanged_since(op: Op, opset: int) -> int:
+    """Return the first opset in which an `onnx_node` surely means what it does in this one."""
+    return 1 if op["domain"] else max(op["version"], onnx.defs.get_schema(op["op_type"], opset).since_version)
+
+
 def _check_standard_node(op: Op, inputs: Sequence[str], operands: Sequence[str], opset: int) -> None:
     """Refuse a node that the opset does not define, or whose results are not of the types that the lowering gave."""
     op_type, outputs = op["op_type"], [f"result {index}" for index in range(len(op.results))]

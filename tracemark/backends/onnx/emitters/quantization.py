@@ -36,8 +36,8 @@ def _zero(w: NodeWriter, codes: torch.dtype) -> str:
 def quantize(w: NodeWriter, op: Op, x: str, scale: str, *zero: str, codes: torch.dtype) -> str:
     if zero:
         return w.node("QuantizeLinear", x, scale, *zero)
-    _check_opset(w, op)
     if codes == FP8:  # given a zero point, ONNX Runtime takes it for the least code and drops a ReLU before it
+        _check_opset(w, op)
         return w.node("QuantizeLinear", x, scale, output_dtype=onnx_dtype(FP8))
     return w.node("QuantizeLinear", x, scale, _zero(w, codes))
 
@@ -45,10 +45,12 @@ def quantize(w: NodeWriter, op: Op, x: str, scale: str, *zero: str, codes: torch
 @emits("dequantize")
 def dequantize(w: NodeWriter, op: Op, codes: str, scales: str, *zeros: str, axis: int, bits: int) -> str:
     stored, factors, *shifts = op.operands
-    if not zeros:  # a model's own codes have been put in a form that the opset has
+    if zeros:  # a model's own codes have been put in a form that the opset has
+        zeros = () if stored.dtype == FP8 or (bits == 4 and _is_zero(shifts[0])) else zeros
+    elif stored.dtype == FP8 or bits == 4:
         _check_opset(w, op)
-    elif stored.dtype == FP8 or (bits == 4 and _is_zero(shifts[0])):
-        zeros = ()
+    elif w.opset < QUANTIZATION_OPSET and not _fits_oldest_form(factors):
+        return _spelled_out(w, op, codes, scales, axis)
     if bits == 4:
         codes = w.namespace.initializer(_Nibbles(_constant(stored)))
         zeros = zeros and (w.namespace.initializer(_Nibbles(_constant(shifts[0]))),)
@@ -58,6 +60,22 @@ def dequantize(w: NodeWriter, op: Op, codes: str, scales: str, *zeros: str, axis
     values = w.node("DequantizeLinear", codes, scales, *zeros, axis=axis, block_size=block)
     # Inside a branch or a loop, ONNX Runtime would fuse this into a product and then miss the weight, which is outside.
     return w.node("Reshape", values, w.ints(op.result.shape)) if w.is_nested else values
+
+
+def _fits_oldest_form(scales: Value) -> bool:
+    """Return whether DequantizeLinear takes these scales for 8-bit integers in every opset."""
+    return scales.rank <= 1 and scales.dtype == torch.float32
+
+
+def _spelled_out(w: NodeWriter, op: Op, codes: str, scales: str, axis: int) -> str:
+    """Scale a weight's signed codes with ordinary nodes, which a runtime computes once, as it loads the model."""
+    shape, factors = op.result.shape, op.operands[1].shape
+    if len(factors) <= 1:
+        factors = (*(1,) * axis, op.operands[1].type.numel, *(1,) * (len(shape) - axis - 1))
+    in_blocks = w.ints((*shape[:axis], factors[axis], -1, *shape[axis + 1 :]))
+    blocks = w.node("Reshape", w.cast(codes, op.result.dtype), in_blocks)
+    aligned = w.node("Reshape", scales, w.ints((*factors[: axis + 1], 1, *factors[axis + 1 :])))
+    return w.node("Reshape", w.node("Mul", blocks, aligned), w.ints(shape))
 
 
 @emits("quantize_by_range")

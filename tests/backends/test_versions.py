@@ -1,0 +1,71 @@
+"""The opset and the IR version that a file declares, and the release of ONNX Runtime that an asset asks for."""
+
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.helpers.parity import arrays, assert_same, convert, export, onnx_session, run_onnx
+from tests.helpers.precision import at, on_runtime, relative_error, simulated
+from tracemark.precision import Policy
+
+
+def versions(path):
+    onnx.checker.check_model(path, full_check=True)
+    model = onnx.load(path)
+    return model.opset_import[0].version, model.ir_version
+
+
+def warped(x):
+    return F.grid_sample(x, x.permute(0, 2, 3, 1), align_corners=False)
+
+
+def scattered(reduce):
+    return lambda x: x.scatter_reduce(3, (x > 0).long(), x * 2, reduce)
+
+
+NEEDED = {
+    "convolution and pooling": (lambda x: F.avg_pool2d(F.conv2d(x, x[:, :, :2, :2]), 2), 17, 8),
+    "a scatter that adds": (scattered("sum"), 17, 8),
+    "a later value of an attribute": (scattered("amax"), 18, 8),
+    "axes as an input": (lambda x: x.mean(1), 18, 8),
+    "a later dtype": (lambda x: x.to(torch.float8_e4m3fn).float(), 19, 9),
+    "a later operator": (F.gelu, 20, 8),
+    "one in a branch": (lambda x: torch.cond(x[0, 0, 0, 0] > 0, F.gelu, torch.neg, (x,)), 20, 8),
+    "a mode that was renamed": (warped, 20, 8),
+    "an axis that moved": (lambda x: torch.view_as_real(torch.fft.rfft(x, dim=2)), 20, 8),
+}
+
+
+@pytest.mark.parametrize("name", NEEDED)
+def test_a_file_declares_the_lowest_versions_that_its_nodes_need(name, tmp_path):
+    (function, *expected), x, path = NEEDED[name], torch.randn(1, 2, 8, 8), tmp_path / "m.onnx"
+    convert(function, (x,)).save_onnx(path)
+    assert versions(path) == tuple(expected)
+    assert_same(run_onnx(onnx_session(path), arrays(x)), arrays(function(x)))
+
+
+def test_an_opset_that_is_asked_for_is_kept(tmp_path):
+    convert(torch.neg, (torch.ones(2),)).save_onnx(tmp_path / "m.onnx", opset=23)
+    assert versions(tmp_path / "m.onnx") == (23, 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "block_size", "opset", "expected"),
+    [
+        ("int8", 0, None, (17, 8)),
+        ("int8-static", None, None, (17, 8)),
+        ("int8-dynamic", None, None, (18, 8)),
+        ("int8", None, None, (21, 8)),
+        ("int8", None, 17, (17, 8)),
+        ("int4", None, None, (21, 10)),
+    ],
+)
+def test_only_scales_by_block_raise_the_opset_of_int8(name, block_size, opset, expected, tmp_path):
+    x, path = torch.randn(5, 128), tmp_path / "m.onnx"
+    policy = Policy(name, samples=[(x,)], block_size=block_size)
+    program = at(policy, export(nn.Linear(128, 32).requires_grad_(False), (x,)))
+    program.save_onnx(path, opset=opset)
+    assert versions(path) == expected
+    assert relative_error(on_runtime(path, x), simulated(program, x)) < 0.01
