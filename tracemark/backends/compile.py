@@ -52,6 +52,7 @@ def _emit(module: Module, target: Target, debug: str) -> Build:
         {name: part for name, (part, _) in emitted.items()},
         tuple(State(tensor_spec(name, initial.type), initial.data) for name, initial in module.states.items()),
         DebugTable() if debug == "none" else _debug_table(module, records, embed=debug == "source"),
+        provider=target.provider,
     )
     return without_names(build)[0] if debug == "none" else build
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from tracemark.backends.onnx.emitters.kernels import ONNXRUNTIME_DOMAIN
+from tracemark.backends.onnx.emitters.kernels import ONNXRUNTIME_DOMAIN, TRANSFORMER_OPSET
 from tracemark.backends.onnx.nodes import NodeWriter, emits, onnx_dtype
 from tracemark.ir import Dim, Op
 
@@ -30,8 +30,11 @@ def joined_attention(
 
 
 @emits("flash_attention")
-def flash_attention(w: NodeWriter, op: Op, q: str, k: str, v: str, *, heads: int, scale: float) -> str:
-    return w.node("MultiHeadAttention", q, k, v, domain=ONNXRUNTIME_DOMAIN, num_heads=heads, scale=scale)
+def flash_attention(
+    w: NodeWriter, op: Op, q: str, k: str, v: str, *bias: str, heads: int, scale: float, causal: bool = False
+) -> str:
+    form = {"num_heads": heads, "scale": scale, "unidirectional": 1 if causal else None}
+    return w.node("MultiHeadAttention", q, k, v, *(bias and ("", "", *bias)), domain=ONNXRUNTIME_DOMAIN, **form)
 
 
 @emits("cached_attention")
@@ -66,6 +69,12 @@ def cached_attention(
 def rotary_embedding(w: NodeWriter, op: Op, x: str, cos: str, sin: str, *, heads: int, interleaved: bool) -> str:
     turned = 2 * op.operands[1].shape[2]
     part = None if heads * turned == op.result.shape[2] else turned
-    return w.node(
-        "RotaryEmbedding", x, cos, sin, num_heads=heads, interleaved=int(interleaved), rotary_embedding_dim=part
-    )
+    form = {"num_heads": heads, "interleaved": int(interleaved)}
+    if w.opset >= TRANSFORMER_OPSET:
+        return w.node("RotaryEmbedding", x, cos, sin, **form, rotary_embedding_dim=part)
+    # ONNX Runtime's own operator looks its angles up in tables. These have a row for each token.
+    batch, length, pairs = op.operands[1].shape
+    rows = w.shared("Range", w.scalar(0), w.scalar(batch * length), w.scalar(1))
+    rows = w.shared("Reshape", rows, w.ints([batch, length]), allowzero=1)
+    tables = (w.node("Reshape", one, w.ints([-1, pairs])) for one in (cos, sin))
+    return w.node("RotaryEmbedding", x, rows, *tables, domain=ONNXRUNTIME_DOMAIN, **form, rotary_embedding_dim=turned)

@@ -4,6 +4,8 @@ from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op
 
 ONNXRUNTIME_DOMAIN = "com.microsoft"
+TRANSFORMER_OPSET = 23
+"""The first opset with RMS norm and rotary embedding. Before it, only ONNX Runtime has operators for them."""
 
 
 @emits("matmul")
@@ -26,7 +28,8 @@ def gelu(w: NodeWriter, op: Op, x: str, *, approximate: str) -> str:
 
 @emits("layer_norm", "rms_norm")
 def trailing_norm(w: NodeWriter, op: Op, *operands: str, epsilon: float) -> str:
-    op_type = "LayerNormalization" if op.kind == "layer_norm" else "RMSNormalization"
+    rms_norm = "RMSNormalization" if w.opset >= TRANSFORMER_OPSET else "SimplifiedLayerNormalization"
+    op_type = "LayerNormalization" if op.kind == "layer_norm" else rms_norm
     return w.node(op_type, *operands, axis=-op.operands[1].rank, epsilon=epsilon)
 
 

@@ -14,6 +14,7 @@ from tracemark.ir import Op, TensorType, Value
 from tracemark.ir.constants import Constant, Recipe
 from tracemark.ir.ops.quantization import FP8, UNSIGNED_ZERO, RowPeaks, kernel_block
 from tracemark.ir.refusals import Unsupported
+from tracemark.passes.target import Quirk
 
 QUANTIZATION_OPSET = 21
 """The first opset with int4 and with scales by block."""
@@ -111,6 +112,8 @@ def has_blockwise_kernel(op: Op) -> bool:
 
 @emits("quantized_linear")
 def quantized_linear(w: NodeWriter, op: Op, x: str, _: str, __: str, *bias: str, bits: int, **form: object) -> str:
+    if Quirk.ROUNDED_ACTIVATIONS not in w.quirks:
+        return _matmul_n_bits(w, op, x, "", bias, bits, _KEEP_ACTIVATIONS, is_tied=bool(form["tied"]))
     product = _matmul_n_bits(w, op, x, "", bias, bits, _ROUND_ACTIVATIONS_BY_BLOCK, is_tied=bool(form["tied"]))
     # Rounding the activations turns NaN into a number.
     return w.node("Add", product, nan_marks(w, op, x, axes=(op.result.rank - 1,)))
@@ -155,11 +158,26 @@ def _matmul_n_bits(
 def quantized_gather(w: NodeWriter, op: Op, indices: str, *weight: str, bits: int, activations: str) -> str:
     block, *stored = _blockwise(op, bits)
     codes, scales = map(w.namespace.initializer, stored)
+    if Quirk.MISREAD_TABLES in w.quirks:
+        return _unpacked_rows(w, op, w.node("Gather", codes, indices), w.node("Gather", scales, indices), block)
     # The kernel gives zeros for a row beyond the table. Looking up the row's few scales fails, as a plain table does.
     w.node("Gather", scales, indices)
     return w.node(
         "GatherBlockQuantized", codes, indices, scales, domain=ONNXRUNTIME_DOMAIN, bits=bits, block_size=block
     )
+
+
+def _unpacked_rows(w: NodeWriter, op: Op, packed: str, scales: str, block: int) -> str:
+    """Emit the values of some rows of a table, given their bytes and scales as `_blockwise` stores them."""
+    dtype, last, bits = op.result.dtype, w.ints([-1]), op["bits"]
+    codes = w.cast(packed, torch.int32)
+    if bits == 4:
+        pairs, base = w.node("Unsqueeze", codes, last), w.scalar(2**bits, torch.int32)
+        codes = w.node("Concat", w.node("Mod", pairs, base), w.node("Div", pairs, base), axis=-1)
+    blocks = w.ints((*op.result.shape[:-1], op.result.shape[-1] // block, block))
+    steps = w.node("Sub", w.node("Reshape", codes, blocks, allowzero=1), w.scalar(2 ** (bits - 1), torch.int32))
+    values = w.node("Mul", w.cast(steps, dtype), w.node("Unsqueeze", scales, last))
+    return w.node("Reshape", values, w.ints(op.result.shape), allowzero=1)
 
 
 def _blockwise(op: Op, bits: int) -> tuple[int, Constant, Constant]:
