@@ -76,6 +76,25 @@ def test_a_step_neither_copies_the_cache_nor_shares_it(llama):
     assert (before.shape[2], other.state["past_0"].shape[2]) == (3, 9)
 
 
+def test_on_a_gpu_a_cache_grows_and_stays_there(llama, simulated, traffic):
+    step, _, _, path = llama
+    model, ones = Model.open(path, providers=[simulated.provider()]), np.ones((2, 200), np.int64)
+    assert_follows_eager(model, step, padded(70, slice(0), slice(3)), [5, 1, 58, 1, 5])
+    before, buffer = model.state, model._state["past_0"].buffer
+    with pytest.raises(ExecutionError, match="Gather failed"):
+        model.run([[10**6]] * 2, ones[:, :71])
+    np.testing.assert_equal(model.state, before)
+    for seen, new in ((71, 1), (128, 57), (129, 1)):
+        traffic.take()
+        logits = model.run(ids := ones[:, :new], mask := ones[:, :seen])["output_0"]
+        # Besides the inputs, one number for each cache goes up, which is its spare room.
+        assert traffic.take() == (sorted([ids.nbytes, mask.nbytes, 8 * len(before)]), [logits.nbytes])
+        assert (model._state["past_0"].buffer is buffer) == (seen <= 128)
+    np.testing.assert_equal({name: cache[:, :, :70] for name, cache in model.state.items()}, before)
+    model.reset()
+    assert_follows_eager(model, step, padded(3, slice(0)), [2, 1])
+
+
 def test_threads_with_their_own_sessions_and_lengths_do_not_disturb_each_other(llama):
     model = Model.open(llama[3], threads=2)
 

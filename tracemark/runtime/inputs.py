@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from tracemark.errors import InputError
+from tracemark.runtime.gpu.arrays import DeviceArray, borrowed, bounds, is_writable, may_share_memory
+from tracemark.runtime.gpu.memory import Gpu
+from tracemark.runtime.states import Dense
 from tracemark.signatures.signature import Signature, TensorSpec
 from tracemark.signatures.size_checker import Shapes, SizeChecker
 from tracemark.signatures.size_expressions import contiguity_of
@@ -32,8 +34,11 @@ class InputChecker:
         self._values = [name for name in self._sizes.sizes_by_value if name in self.specs]
         self._accepted: set[tuple[object, ...]] = set()
 
-    def check(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Array]:
-        """Return a call's arguments as arrays by input name, or raise an InputError."""
+    def check(self, args: Sequence[Any], kwargs: Mapping[str, Any], gpu: Gpu | None = None) -> dict[str, Any]:
+        """Return a call's arguments as arrays by input name, or raise an InputError.
+
+        They are NumPy arrays, except that one which is on the model's `gpu` is a `DeviceArray`.
+        """
         arrays = _bind(self.specs, args, kwargs)
         sizes: list[object] = []
         for name, dtype in self._dtypes.items():
@@ -44,13 +49,13 @@ class InputChecker:
                 or not array.flags.aligned
                 or name in self._written
             ):
-                arrays[name] = array = self._as_array(self.specs[name], dtype, array)
+                arrays[name] = array = self._as_array(self.specs[name], dtype, array, gpu)
             sizes.append(array.shape)
         if self._written or self._contiguous:
             self._check_memory(arrays)
         for name in self._values:
             _check_rank(self.specs[name], arrays[name])
-            sizes.append(arrays[name].item())
+            sizes.append(np.asarray(arrays[name]).item())
         if (key := tuple(sizes)) not in self._accepted:
             for name, spec in self.specs.items():
                 _check_rank(spec, arrays[name])
@@ -60,21 +65,22 @@ class InputChecker:
             self._accepted.add(key)
         return arrays
 
-    def check_sizes(self, arrays: Mapping[str, Array], states: Shapes) -> dict[str, int]:
+    def check_sizes(self, arrays: Mapping[str, Dense], states: Shapes) -> dict[str, int]:
         """Return the named sizes that the arrays and the shapes of the states determine."""
         shapes = {name: array.shape for name, array in arrays.items()}
         shapes.update(states)
-        return self._sizes.check(shapes, {name: arrays[name].item() for name in self._values} if self._values else {})
+        values = {name: np.asarray(arrays[name]).item() for name in self._values} if self._values else {}
+        return self._sizes.check(shapes, values)
 
-    def _check_memory(self, arrays: Mapping[str, Array]) -> None:
+    def _check_memory(self, arrays: Mapping[str, Dense]) -> None:
         for name, reason in self._contiguous.items():
-            if not arrays[name].flags.c_contiguous:
+            if isinstance(array := arrays[name], np.ndarray) and not array.flags.c_contiguous:
                 raise InputError(f"input {name!r} is not contiguous, but that is expected, as {reason}")
         for name in self._written:
-            if _may_overlap_itself(arrays[name]):
+            if isinstance(array := arrays[name], np.ndarray) and _may_overlap_itself(array):
                 raise InputError(f"input {name!r} is written to by the model, but its elements share memory")
         around: list[tuple[int, str]] = []
-        for (start, end), name in sorted((byte_bounds(array), name) for name, array in arrays.items()):
+        for (start, end), name in sorted((bounds(array), name) for name, array in arrays.items()):
             around = [(other_end, other) for other_end, other in around if other_end > start]
             for _, other in around:
                 written, read = (other, name) if other in self._written else (name, other)
@@ -85,8 +91,14 @@ class InputChecker:
                     )
             around.append((end, name))
 
-    def _as_array(self, spec: TensorSpec, dtype: np.dtype[Any], given: Any) -> Array:
-        array = given if type(given) is np.ndarray else _convert(spec, dtype, given)
+    def _as_array(self, spec: TensorSpec, dtype: np.dtype[Any], given: Any, gpu: Gpu | None) -> Dense:
+        array = given if type(given) is np.ndarray else _convert(spec, dtype, given, gpu)
+        if isinstance(array, DeviceArray):
+            if array.dtype != dtype:
+                raise InputError(f"input {spec.name!r} has dtype {array.dtype}, but {spec.dtype} is expected")
+            if spec.name in self._written and not is_writable(array):
+                raise InputError(f"input {spec.name!r} is written to by the model, so a writable array is expected")
+            return array
         if array.dtype != dtype or not array.flags.aligned:
             if array.dtype not in (dtype, dtype.newbyteorder()):
                 raise InputError(f"input {spec.name!r} has dtype {array.dtype}, but {spec.dtype} is expected")
@@ -142,14 +154,17 @@ def joint_inputs(checkers: Sequence[InputChecker]) -> dict[str, TensorSpec]:
 
 
 def check_together(
-    checkers: Sequence[InputChecker], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> list[dict[str, Array]]:
+    checkers: Sequence[InputChecker], args: Sequence[Any], kwargs: Mapping[str, Any], gpus: Sequence[Gpu | None]
+) -> list[dict[str, Dense]]:
     """Return each checker's arrays. An object that was given once, or under two names, is one array for all."""
     given = _bind(joint_inputs(checkers), args, kwargs)
-    checked = [checker.check((), {name: given[name] for name in checker.specs}) for checker in checkers]
-    first: dict[object, Array] = {}
+    checked = [
+        checker.check((), {name: given[name] for name in checker.specs}, gpu)
+        for checker, gpu in zip(checkers, gpus, strict=True)
+    ]
+    first: dict[object, Dense] = {}
     return [
-        {name: first.setdefault((id(given[name]), array.dtype), array) for name, array in arrays.items()}
+        {name: first.setdefault((id(given[name]), type(array), array.dtype), array) for name, array in arrays.items()}
         for arrays in checked
     ]
 
@@ -177,11 +192,13 @@ def _listing(specs: Mapping[str, TensorSpec]) -> str:
     return f"{len(specs)}: {', '.join(specs)}" if specs else "none"
 
 
-def _convert(spec: TensorSpec, dtype: np.dtype[Any], given: Any) -> Array:
+def _convert(spec: TensorSpec, dtype: np.dtype[Any], given: Any, gpu: Gpu | None) -> Dense:
     try:
-        array = _read(given)
-    except (TypeError, ValueError, RuntimeError) as error:
+        array = _read(given, gpu)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise InputError(f"input {spec.name!r} cannot be read as an array of {spec.dtype}: {error}") from error
+    if isinstance(array, DeviceArray):
+        return array
     # Python numbers have no width of their own, so they take the input's when it can hold them.
     if isinstance(given, list | tuple | int | float) and array.dtype.kind in "biuf":
         if _family(dtype) == "float" and array.dtype.kind == "f":
@@ -193,11 +210,16 @@ def _convert(spec: TensorSpec, dtype: np.dtype[Any], given: Any) -> Array:
     return array
 
 
-def _read(given: Any) -> Array:
+def _read(given: Any, gpu: Gpu | None) -> Dense:
     """View a value as an array, sharing the memory of a torch tensor. Whoever has one has imported torch."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(given, torch.Tensor):
+    torch: Any = sys.modules.get("torch")
+    is_tensor = torch is not None and isinstance(given, torch.Tensor)
+    if gpu and (lent := borrowed(given.detach() if is_tensor else given, gpu)):
+        return lent
+    if not is_tensor:
         return np.asarray(given)
+    if given.is_cuda:
+        raise ValueError("it is on a GPU, but the model takes its inputs on the host")
     if given.dtype == torch.bfloat16:
         bits: Array = given.detach().view(torch.int16).numpy()
         return bits.view(numpy_dtype("bfloat16"))
@@ -239,17 +261,19 @@ def _may_overlap_itself(array: Array) -> bool:
     return False
 
 
-def _share_memory(one: Array, other: Array) -> bool:
+def _share_memory(one: Dense, other: Dense) -> bool:
+    if isinstance(one, DeviceArray) or isinstance(other, DeviceArray):
+        return may_share_memory(one, other)
     try:
         return np.shares_memory(one, other, max_work=_MOST_OVERLAP_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
 
-def _check_rank(spec: TensorSpec, array: Array) -> None:
-    if array.ndim != len(spec.shape):
+def _check_rank(spec: TensorSpec, array: Dense) -> None:
+    if (rank := len(array.shape)) != len(spec.shape):
         expected = f"rank {len(spec.shape)} is expected: [{', '.join(map(str, spec.shape))}]"
-        raise InputError(f"input {spec.name!r} has rank {array.ndim}, with shape {list(array.shape)}, but {expected}")
+        raise InputError(f"input {spec.name!r} has rank {rank}, with shape {list(array.shape)}, but {expected}")
 
 
 def _is_writable(given: Any) -> bool:

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
-import numpy as np
 import onnxruntime as ort
 
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
+from tracemark.runtime.gpu.arrays import may_share_memory
+from tracemark.runtime.gpu.memory import Gpu
 from tracemark.runtime.onnxruntime.executor import Executor
-from tracemark.runtime.states import Tensor, as_array
+from tracemark.runtime.states import Cache, Dense, Tensor, as_array, as_dense
 from tracemark.signatures.signature import Route, Step
 from tracemark.signatures.validation import wiring_fault
 from tracemark.support.arrays import Array
@@ -23,33 +24,46 @@ class PartRunner(Protocol):
     @property
     def providers(self) -> list[str]: ...
 
+    @property
+    def gpu(self) -> Gpu | None:
+        """The GPU in whose memory it can take and leave arrays."""
+
     def run(self, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]: ...
+
+    def run_on_gpu(self, inputs: Mapping[str, Dense], control: ort.RunOptions | None) -> Sequence[Dense]:
+        """Run on arrays from the host or the GPU, write to none of them, and return new ones that stay on the GPU."""
 
 
 class SharedRuns:
     """The results that let several pipelines run a part once, when they give it the very same arrays."""
 
     def __init__(self, pipelines: Iterable["Pipeline"]) -> None:
-        uses = Counter(executor for pipeline in pipelines for executor in pipeline.executors)
-        self._runs: dict[PartRunner, list[tuple[list[Array], list[Array]]]] = {
+        uses = Counter(executor for pipeline in pipelines for executor in set(pipeline.executors))
+        self._runs: dict[PartRunner, list[tuple[list[Tensor], Sequence[Dense]]]] = {
             executor: [] for executor, count in uses.items() if count > 1
         }
 
-    def run(self, executor: PartRunner, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]:
+    def run(
+        self, executor: PartRunner, inputs: Mapping[str, Tensor], control: ort.RunOptions | None, stay_on_gpu: bool
+    ) -> Sequence[Dense]:
         runs = self._runs.get(executor, [])
         for earlier, results in runs:
             if all(map(operator.is_, earlier, inputs.values())):
                 return results
-        runs.append((list(inputs.values()), executor.run(inputs, control)))
+        runs.append((list(inputs.values()), _run_part(executor, inputs, control, stay_on_gpu)))
         return runs[-1][1]
 
-    def holds(self, array: Array) -> bool:
+    def holds(self, array: Dense) -> bool:
         return any(array is result for runs in self._runs.values() for _, results in runs for result in results)
 
-    def forget(self, written: Array) -> None:
-        """Drop the runs that read memory which has since been written to."""
+    def forget(self, written: Dense) -> None:
+        """Drop the runs that read memory which has since been written to. No input shares a cache's."""
         for runs in self._runs.values():
-            runs[:] = [run for run in runs if not any(np.may_share_memory(written, read) for read in run[0])]
+            runs[:] = [
+                (inputs, results)
+                for inputs, results in runs
+                if not any(not isinstance(read, Cache) and may_share_memory(written, read) for read in inputs)
+            ]
 
 
 class Pipeline:
@@ -74,6 +88,12 @@ class Pipeline:
         is_whole = route == Route.whole(route.signature) and signatures[route.signature.name] == route.signature
         self.whole = self._steps[0][0] if is_whole else None
         """The only part, if it takes and gives just what the entry point does."""
+        self.gpu = next((executor.gpu for executor in self.executors if executor.gpu), None)
+        read_only = {state.spec.name for state in artifact.states} - {spec.updates for spec in route.signature.outputs}
+        self.states_read_on_gpu = {
+            name for step in route.steps if executors[step.part].gpu for name in step.inputs if name in read_only
+        }
+        """The states that a part on the GPU reads, and that would never get there as a result."""
 
     @property
     def providers(self) -> list[str]:
@@ -84,21 +104,36 @@ class Pipeline:
         return [executor for executor, *_ in self._steps]
 
     def run(
-        self, inputs: Mapping[str, Tensor], control: ort.RunOptions | None, shared: SharedRuns | None = None
+        self,
+        inputs: Mapping[str, Tensor],
+        control: ort.RunOptions | None,
+        shared: SharedRuns | None = None,
+        stay_on_gpu: bool = False,
     ) -> list[Tensor]:
-        """Run the steps and return the entry point's outputs. One is a `Cache` only if it updates a state."""
+        """Run the steps and return the entry point's outputs. One is a `Cache` only if it updates a state.
+
+        With `stay_on_gpu`, what a part computes on a GPU is left there until a part on the host reads it.
+        """
         tensors = dict(inputs)
         for executor, bindings, outputs, spent, in_place in self._steps:
             results: Sequence[Tensor]
+            given = {own: tensors[name] for own, name in bindings}
             if in_place:
-                results = in_place.run_in_place({own: tensors[name] for own, name in bindings}, control)
+                results = in_place.run_in_place(given, control)
             else:
-                given = {own: as_array(tensors[name]) for own, name in bindings}
-                results = shared.run(executor, given, control) if shared else executor.run(given, control)
+                results = (shared.run if shared else _run_part)(executor, given, control, stay_on_gpu)
             tensors.update(zip(outputs, results, strict=True))
             for name in spent:
                 del tensors[name]
         return [tensors[name] for name in self._outputs]
+
+
+def _run_part(
+    executor: PartRunner, inputs: Mapping[str, Tensor], control: ort.RunOptions | None, stay_on_gpu: bool
+) -> Sequence[Dense]:
+    if stay_on_gpu and executor.gpu:
+        return executor.run_on_gpu({name: as_dense(one) for name, one in inputs.items()}, control)
+    return executor.run({name: as_array(one) for name, one in inputs.items()}, control)
 
 
 def _appends_in_place(executor: PartRunner, step: Step, route: Route, artifact: Artifact) -> Executor | None:

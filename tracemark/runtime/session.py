@@ -4,20 +4,23 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy as np
 import onnxruntime as ort
 
 from tracemark.errors import InputError, UsageError
 from tracemark.runtime.forks import repair_in_children
+from tracemark.runtime.gpu.arrays import DeviceArray, copied, copy_to, on_gpu
 from tracemark.runtime.inputs import Interface, check_together, joint_inputs
 from tracemark.runtime.pipeline import Pipeline, SharedRuns
-from tracemark.runtime.states import Cache, Tensor, as_array, with_empty_states_sized
+from tracemark.runtime.states import Cache, Dense, Tensor, as_array, with_empty_states_sized
 from tracemark.runtime.workers import Turns, on_worker
 from tracemark.signatures.signature import TensorSpec
 from tracemark.support.arrays import Array
 from tracemark.support.threads import Cancellation
+
+Outputs: TypeAlias = dict[str, Any]
+"""A call's results by name. They are NumPy arrays, unless an input was on a GPU, when they are `DeviceArray`s."""
 
 
 class Session:
@@ -75,17 +78,17 @@ class Session:
         """The outputs of the default entry point."""
         return self._default().outputs
 
-    def run(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
+    def run(self, /, *args: Any, **kwargs: Any) -> Outputs:
         """Run the only entry point, or the one named `"main"`, as `EntryPoint.run` does."""
         return self._call_now(self._default(), args, kwargs)
 
-    async def run_async(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
+    async def run_async(self, /, *args: Any, **kwargs: Any) -> Outputs:
         """Run the only entry point, or the one named `"main"`, as `EntryPoint.run_async` does."""
         return await EntryPoint(self, self._default()).run_async(*args, **kwargs)
 
     @property
     def state(self) -> dict[str, Array]:
-        """A copy of the present value of each state tensor, by name."""
+        """A copy on the host of the present value of each state tensor, by name."""
         with self._lock:
             return {name: as_array(value).copy() for name, value in self._state.items()}
 
@@ -94,16 +97,17 @@ class Session:
         with self._lock:
             self._state = dict(self._initial)
 
-    def _call_now(self, interface: Interface, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Array]:
-        inputs, pipeline = interface.checker.check(args, kwargs), self._pipeline(interface.signature.name)
-        if interface.plain_outputs is not None and pipeline.whole:
+    def _call_now(self, interface: Interface, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outputs:
+        pipeline = self._pipeline(interface.signature.name)
+        inputs = interface.checker.check(args, kwargs, pipeline.gpu)
+        if interface.plain_outputs is not None and pipeline.whole and not pipeline.gpu:
             # A short cut for the smallest models, which the general way would slow down noticeably.
             return dict(zip(interface.plain_outputs, pipeline.whole.run(inputs, None)))  # noqa: B905
         return self._call(pipeline, interface, inputs, None)
 
     def _call(
-        self, pipeline: Pipeline, interface: Interface, inputs: dict[str, Array], cancellation: Cancellation | None
-    ) -> dict[str, Array]:
+        self, pipeline: Pipeline, interface: Interface, inputs: dict[str, Dense], cancellation: Cancellation | None
+    ) -> Outputs:
         if not interface.uses_state:
             return self._run(pipeline, interface, inputs, cancellation, None)
         with self._lock:
@@ -122,9 +126,9 @@ class Session:
         self,
         pipelines: Sequence[Pipeline],
         interfaces: Sequence[Interface],
-        inputs: Sequence[dict[str, Array]],
+        inputs: Sequence[dict[str, Dense]],
         cancellation: Cancellation | None,
-    ) -> dict[str, dict[str, Array]]:
+    ) -> dict[str, Outputs]:
         shared = SharedRuns(pipelines)
         with self._lock if any(interface.uses_state for interface in interfaces) else nullcontext():
             return {
@@ -136,16 +140,21 @@ class Session:
         self,
         pipeline: Pipeline,
         interface: Interface,
-        inputs: dict[str, Array],
+        inputs: dict[str, Dense],
         cancellation: Cancellation | None,
         shared: SharedRuns | None,
-    ) -> dict[str, Array]:
+    ) -> Outputs:
         control = None
         if cancellation:
             control = ort.RunOptions()
             cancellation.on_request(partial(setattr, control, "terminate", True))
         tensors: Mapping[str, Tensor] = inputs
+        gpu = pipeline.gpu
         if interface.states:
+            if gpu:
+                for name in pipeline.states_read_on_gpu:
+                    if not isinstance(state := self._state[name], Cache):
+                        self._state[name] = on_gpu(gpu, state)
             states = with_empty_states_sized(
                 interface.signature, inputs, {name: self._state[name] for name in interface.states}
             )
@@ -154,16 +163,26 @@ class Session:
             except InputError as error:
                 raise InputError(f"{error}{self._advice_on_empty_states(interface)}") from None
             tensors = inputs | states
+        # The caller gets the results where it has its inputs.
+        destination = gpu if gpu and any(isinstance(one, DeviceArray) for one in inputs.values()) else None
+        stay_on_gpu = bool(gpu and (destination or interface.uses_state or not pipeline.whole))
+        results = pipeline.run(tensors, control, shared, stay_on_gpu)
         updates: dict[str, Tensor] = {}
         outputs, writes = {}, []
-        for spec, result in zip(interface.signature.outputs, pipeline.run(tensors, control, shared), strict=True):
+        for spec, result in zip(interface.signature.outputs, results, strict=True):
             if isinstance(result, Cache) or (spec.updates is not None and spec.updates not in inputs):
                 updates[str(spec.updates)] = result
             elif spec.updates is not None:
-                writes.append((inputs[spec.updates], result))
+                target = inputs[spec.updates]
+                # What could fail for lack of memory is done before anything is changed.
+                writes.append((target, result if isinstance(target, DeviceArray) else as_array(result)))
             else:
+                if gpu:
+                    result = on_gpu(destination, result) if destination else as_array(result)
                 # Another entry point may return the same array, or keep it as state.
-                outputs[spec.name] = result.copy() if shared and shared.holds(result) else result
+                if shared and shared.holds(result):
+                    result = copied(result) if isinstance(result, DeviceArray) else result.copy()
+                outputs[spec.name] = result
         if updates or writes:
             if cancellation:
                 cancellation.commit()
@@ -175,11 +194,11 @@ class Session:
         return outputs
 
     def _apply(
-        self, updates: Mapping[str, Tensor], writes: Sequence[tuple[Array, Array]], shared: SharedRuns | None
+        self, updates: Mapping[str, Tensor], writes: Sequence[tuple[Dense, Dense]], shared: SharedRuns | None
     ) -> None:
         self._state.update(updates)
         for array, result in writes:
-            np.copyto(array, result)
+            copy_to(array, result)
             if shared:
                 shared.forget(array)
 
@@ -201,19 +220,24 @@ class EntryPoint:
         """The outputs that `run` returns, in order."""
         return self._interface.outputs
 
-    def run(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
+    def run(self, /, *args: Any, **kwargs: Any) -> Outputs:
         """Run on inputs given by position or by name, and return NumPy arrays by output name, in order.
 
         An input is a NumPy array or a CPU tensor of the exact dtype, or a list or number that the dtype can hold. A
         wrong input raises `InputError`, and a failure inside the model raises `ExecutionError`.
+
+        A model on an NVIDIA GPU also takes contiguous arrays on that GPU, from any library that supports DLPack. If one
+        input is such an array, each output is a `DeviceArray`.
         """
         return self._session._call_now(self._interface, args, kwargs)
 
-    async def run_async(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
+    async def run_async(self, /, *args: Any, **kwargs: Any) -> Outputs:
         """Do what `run` does, on a worker thread. Cancelling stops it before its next node, and changes nothing."""
         session, interface = self._session, self._interface
-        inputs = interface.checker.check(args, kwargs)
-        call = partial(session._call, session._pipeline(interface.signature.name), interface, inputs)
+        pipeline = session._pipeline(interface.signature.name)
+        # This thread, and not the worker, has the stream on which an input is being computed.
+        inputs = interface.checker.check(args, kwargs, pipeline.gpu)
+        call = partial(session._call, pipeline, interface, inputs)
         return await on_worker(call, session._turns if interface.uses_state else None)
 
 
@@ -230,18 +254,18 @@ class EntryPointGroup:
         """The first entry point's inputs, and then those that the others add. Inputs of one name are one input."""
         return tuple(joint_inputs(self._checkers).values())
 
-    def run(self, /, *args: Any, **kwargs: Any) -> dict[str, dict[str, Array]]:
+    def run(self, /, *args: Any, **kwargs: Any) -> dict[str, Outputs]:
         """Run on inputs given by position or by name, and return each entry point's outputs under its name."""
         return self._checked(args, kwargs)(None)
 
-    async def run_async(self, /, *args: Any, **kwargs: Any) -> dict[str, dict[str, Array]]:
+    async def run_async(self, /, *args: Any, **kwargs: Any) -> dict[str, Outputs]:
         """Do what `run` does, on a worker thread."""
         uses_state = any(interface.uses_state for interface in self._interfaces)
         return await on_worker(self._checked(args, kwargs), self._session._turns if uses_state else None)
 
     def _checked(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Callable[[Cancellation | None], dict[str, dict[str, Array]]]:
-        inputs = check_together(self._checkers, args, kwargs)
+    ) -> Callable[[Cancellation | None], dict[str, Outputs]]:
         pipelines = [self._session._pipeline(interface.signature.name) for interface in self._interfaces]
+        inputs = check_together(self._checkers, args, kwargs, [pipeline.gpu for pipeline in pipelines])
         return partial(self._session._call_together, pipelines, self._interfaces, inputs)

@@ -8,7 +8,6 @@ from tests.helpers.engines import save
 from tests.helpers.parity import arrays, assert_same, convert
 from tracemark import ConversionError, ExecutionError
 from tracemark.runtime import Model
-from tracemark.runtime.tensorrt.cuda import find_gpu
 
 IDS, SCALE = torch.tensor([0, 2, 1]), torch.tensor(1.5)
 
@@ -27,9 +26,7 @@ class Lookups(torch.nn.Module):
 @pytest.fixture
 def simulated(monkeypatch):
     simulated_gpu.remember_graphs(monkeypatch)
-    find_gpu.cache_clear()
-    yield simulated_gpu.Device(monkeypatch)
-    find_gpu.cache_clear()
+    return simulated_gpu.Device(monkeypatch)
 
 
 def test_checks_run_before_and_after_the_engine(simulated, tmp_path):

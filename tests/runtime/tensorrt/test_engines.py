@@ -6,7 +6,6 @@ import shutil
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import ml_dtypes
 import numpy as np
@@ -18,6 +17,7 @@ from torch.export import Dim
 import tracemark
 from tests.helpers import simulated_gpu
 from tests.helpers.engines import settings
+from tests.helpers.gpu import needs_rtx_gpu, without_gpu
 from tests.helpers.interruptions import in_child
 from tests.helpers.parity import Function, arrays, assert_same, convert
 from tracemark import ArtifactError, ExecutionError, InputError, TracemarkWarning, UsageError
@@ -27,7 +27,7 @@ from tracemark.formats.asset.container import open_asset
 from tracemark.formats.asset.index import SegmentKind
 from tracemark.formats.opening import open_artifact
 from tracemark.runtime import Model
-from tracemark.runtime.tensorrt.cuda import find_gpu
+from tracemark.runtime.gpu.memory import find_gpu
 from tracemark.tensorrt import build_engines
 
 PROFILES = {"batch": (1, 2, 6)}
@@ -57,15 +57,6 @@ def fresh():
     return Selecting()
 
 
-def has_gpu():
-    with suppress(ExecutionError):
-        return bool(find_gpu())
-    return False
-
-
-without_gpu = pytest.mark.skipif(has_gpu(), reason="this machine has a GPU")
-
-
 @pytest.fixture(scope="module", autouse=True)
 def remembering():
     with pytest.MonkeyPatch.context() as patch:
@@ -88,19 +79,10 @@ def built(program, remembering, tmp_path_factory):
     return folder
 
 
-@pytest.fixture
-def simulated(monkeypatch):
-    find_gpu.cache_clear()
-    yield simulated_gpu.Device(monkeypatch)
-    find_gpu.cache_clear()
-
-
-@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["simulated", pytest.param("real", marks=needs_rtx_gpu.marks)])
 def gpu(request):
     if request.param == "simulated":
         request.getfixturevalue("simulated")
-    elif not has_gpu():
-        pytest.skip("there is no GPU")
 
 
 def test_an_engine_refuses_to_run_in_a_forked_child(built, simulated):
@@ -240,19 +222,20 @@ def test_closing_releases_device_memory(built, simulated):
     model = Model.open(built / "model.tmk")
     for rows in (1, 6, 2):
         model.run(torch.ones(rows, 40))
-    assert simulated.memory and len(simulated.streams) == 2
+    assert len(simulated.memory) > 1 and len(simulated.streams) == 3
     model.close()
+    assert len(simulated.memory) == len(simulated.streams) == 1 and model.state["calls"] == 3
+    del model
     assert not simulated.memory and not simulated.streams
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not has_gpu(), reason="there is no GPU")
+@needs_rtx_gpu
 def test_loading_again_and_again_takes_no_more_of_a_real_gpu(built):
     def free_after_a_run():
         with Model.open(built / "model.tmk") as model:
             model.run(torch.ones(6, 40))
-        with find_gpu().current():
-            return find_gpu().call("cuMemGetInfo")
+        with (context := find_gpu().context).current():
+            return context.call("cuMemGetInfo")
 
     first, *_, last = (free_after_a_run() for _ in range(10))
     assert last >= first

@@ -1,6 +1,5 @@
 """Runs one part of an artifact on ONNX Runtime, and traces its failures to the source."""
 
-import ctypes
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,6 @@ from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
 
-import numpy as np
 import onnxruntime as ort
 
 from tracemark.debuginfo.node_names import Names, failed_nodes
@@ -16,8 +14,12 @@ from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ArtifactError, ExecutionError, TracemarkError, UsageError, warn
 from tracemark.formats.artifact import HALF_PRECISIONS, Artifact, StoredGraph
 from tracemark.runtime.forks import never_destroy_in_children, repair_in_children
-from tracemark.runtime.states import CacheBinding, Tensor
-from tracemark.support.arrays import Array, numpy_dtype
+from tracemark.runtime.gpu.memory import Gpu
+from tracemark.runtime.onnxruntime.binding import GpuBinding, from_ort_value, to_ort_value
+from tracemark.runtime.onnxruntime.caches import CacheBinding
+from tracemark.runtime.onnxruntime.releases import check_release
+from tracemark.runtime.states import Dense, Tensor
+from tracemark.support.arrays import Array
 from tracemark.support.mapped_files import mapped_files, unchanged
 from tracemark.support.threads import LOAD_CANCELLATION, stop_if_cancelled
 
@@ -31,7 +33,6 @@ _SLOWER_ON_CPU = ["SkipLayerNormFusion"]
 _CRASHING_ON_HALVES = ["MatmulTransposeFusion"]
 """Optimizers that can reach through the casts of a widened 16-bit graph, and leave a node that kills the process."""
 _FATAL_ONLY = 4
-_ONNX_BFLOAT16 = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +70,7 @@ class Executor:
         settings: ort.SessionOptions | None = None,
         graph: StoredGraph | None = None,
     ) -> None:
+        check_release(artifact)
         self._artifact = artifact
         self._name = part
         graph = graph or artifact.parts[part].graph()
@@ -97,7 +99,18 @@ class Executor:
         ends = (*self._session.get_inputs(), *self._session.get_outputs())
         self._has_bfloat16 = any(end.type == "tensor(bfloat16)" for end in ends)
         signature = self._artifact.parts[self._name].signature
-        self._caches = None if self._has_bfloat16 else CacheBinding.of(self._session, signature, self._artifact.path)
+        self._on_gpu = self._bind_gpu()
+        self.gpu: Gpu | None = self._on_gpu.gpu if self._on_gpu else None
+        caches = CacheBinding.of(self._session, signature, self._artifact.path, self._on_gpu)
+        self._caches = None if self._has_bfloat16 and not self._on_gpu else caches
+
+    def _bind_gpu(self) -> GpuBinding | None:
+        try:
+            return GpuBinding.of(self._session)
+        except ExecutionError as error:
+            if self._artifact.states or len(self._artifact.parts) > 1:
+                warn(f"{self._artifact.path} copies its tensors to the host and back in each call, because {error}")
+            return None
 
     def _after_fork(self) -> None:
         """Have the next call restart the session if it had threads or callers, whose locks stay held in a child."""
@@ -106,11 +119,16 @@ class Executor:
 
     def _warn_if_wider(self) -> None:
         halves = self._session.get_modelmeta().custom_metadata_map.get(HALF_PRECISIONS, "")
-        if halves and (self.providers == [_CPU] or ("bf16" in halves and self._artifact.format == "asset")):
+        is_widened = "bf16" in halves and self._artifact.format == "asset" and not self._artifact.provider
+        if halves and (self.providers == [_CPU] or is_widened):
             warn(
                 f"{self._artifact.path} has {halves} ops, which are computed in fp32 here: they gain no speed, and "
                 "overflow may not show. `tracemark compare --simulate` runs them in their own precision"
             )
+
+    @property
+    def session(self) -> ort.InferenceSession:
+        return self._session
 
     @property
     def providers(self) -> list[str]:
@@ -118,6 +136,9 @@ class Executor:
 
     def run(self, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]:
         return self._call(self._run, inputs, control)
+
+    def run_on_gpu(self, inputs: Mapping[str, Dense], control: ort.RunOptions | None) -> Sequence[Dense]:
+        return self._call(self._run_on_gpu, inputs, control)
 
     def run_in_place(self, inputs: Mapping[str, Tensor], control: ort.RunOptions | None) -> Sequence[Tensor]:
         """Run, appending to the caches of `cache_updates`. The caches given must not be appended to again."""
@@ -151,6 +172,10 @@ class Executor:
         outputs: list[Array] = self._session.run(self._outputs, inputs, control)
         return outputs
 
+    def _run_on_gpu(self, inputs: Mapping[str, Dense], control: ort.RunOptions | None) -> Sequence[Dense]:
+        assert self._on_gpu is not None
+        return list(self._on_gpu.run(inputs, control, {}).values())
+
     def _run_in_place(self, inputs: Mapping[str, Tensor], control: ort.RunOptions | None) -> Sequence[Tensor]:
         assert self._caches is not None
         return self._caches.run(inputs, control)
@@ -161,23 +186,6 @@ def start_session(
 ) -> ort.InferenceSession:
     """Start an ONNX Runtime session. It reads the weights in place without a reference, so `graph` must outlive it."""
     return _session_starter(graph, options, settings)()
-
-
-def to_ort_value(array: Array) -> ort.OrtValue:
-    """Wrap an array for ONNX Runtime. Its NumPy interface lacks bfloat16, which therefore crosses as raw bits."""
-    array = np.asarray(array, order="C")
-    if array.dtype.name == "bfloat16":
-        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
-    return ort.OrtValue.ortvalue_from_numpy(array)
-
-
-def from_ort_value(value: ort.OrtValue) -> Array:
-    if value.element_type() != _ONNX_BFLOAT16:
-        return np.array(value.numpy())
-    array = np.empty(value.shape(), numpy_dtype("bfloat16"))
-    if array.size:
-        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
-    return array
 
 
 def _session_starter(

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnxruntime as ort
 
 from tracemark.debuginfo.node_names import op_ids_in
@@ -12,7 +13,8 @@ from tracemark.errors import ArtifactError, ExecutionError, InputError, UsageErr
 from tracemark.formats.artifact import Artifact, StoredEngine
 from tracemark.formats.bundle.engine_files import REGION_NAME, region_metadata
 from tracemark.runtime.forks import never_destroy_in_children, repair_in_children
-from tracemark.runtime.tensorrt.cuda import find_gpu
+from tracemark.runtime.gpu.memory import find_gpu
+from tracemark.runtime.states import Dense
 from tracemark.runtime.tensorrt.engine import LoadedEngine, logged_errors
 from tracemark.runtime.tensorrt.library import import_tensorrt
 from tracemark.support.arrays import Array
@@ -52,7 +54,7 @@ class EngineExecutor:
                 f"{artifact.path} is damaged: the settings of the engine {part!r} are not whole"
             ) from error
         try:
-            gpu = find_gpu()
+            self.gpu = find_gpu()
         except ExecutionError as error:
             raise EngineUnavailable(
                 f"{artifact.path} needs an NVIDIA GPU for its TensorRT engines, but {error}"
@@ -61,7 +63,7 @@ class EngineExecutor:
             trt = import_tensorrt(self._library)
         except UsageError as error:
             raise EngineUnavailable(f"{artifact.path} holds TensorRT engines, but {error}") from error
-        self._engine = LoadedEngine(trt, gpu)
+        self._engine = LoadedEngine(trt, self.gpu)
         self._release = weakref.finalize(self, self._engine.close)
         never_destroy_in_children(self._engine)
         repair_in_children(self)
@@ -87,6 +89,9 @@ class EngineExecutor:
         return [self._library]
 
     def run(self, inputs: Mapping[str, Array], control: ort.RunOptions | None) -> list[Array]:
+        return list(map(np.asarray, self.run_on_gpu(inputs, control)))
+
+    def run_on_gpu(self, inputs: Mapping[str, Dense], control: ort.RunOptions | None) -> Sequence[Dense]:
         if not self._release.alive:
             raise UsageError("a TensorRT engine cannot run in a forked process; start the process with spawn")
         self._check_profile(inputs)
@@ -101,16 +106,18 @@ class EngineExecutor:
                 raise ExecutionError(f"{failure}\nThe inputs' shapes were: {shapes}") from error
         # The graph's float64, which the engine was asked to narrow.
         return [
-            outputs[spec.name].astype(spec.dtype) if spec.dtype == "float64" else outputs[spec.name]
+            np.asarray(outputs[spec.name], spec.dtype) if spec.dtype == "float64" else outputs[spec.name]
             for spec in self._signature.outputs
         ]
 
-    def _check_profile(self, inputs: Mapping[str, Array]) -> None:
+    def _check_profile(self, inputs: Mapping[str, Dense]) -> None:
         for name, array in inputs.items():
             shapes, values = self._profile.shapes.get(name, ()), self._profile.values.get(name)
             axes = enumerate(zip(array.shape, *shapes, strict=False) if shapes else ())
             found = [(f"size {size} on axis {axis}", size, span) for axis, (size, *span) in axes]
-            found += [(f"the value {array.item()}", array.item(), list(values))] if values else []
+            if values:
+                value = np.asarray(array).item()
+                found.append((f"the value {value}", value, list(values)))
             for what, size, span in found:
                 if not min(span) <= size <= max(span):
                     built = f"the engine {self._name!r} was built for {min(span)} to {max(span)}"

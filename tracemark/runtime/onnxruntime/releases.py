@@ -1,0 +1,20 @@
+"""Refuses an artifact that needs a later ONNX Runtime than the one that is installed."""
+
+import onnxruntime as ort
+
+from tracemark.errors import ArtifactError
+from tracemark.formats.artifact import Artifact
+
+
+def check_release(artifact: Artifact) -> None:
+    needed = artifact.oldest_onnxruntime
+    if needed and _release(ort.__version__) < _release(needed):
+        package = ort.package_name or "onnxruntime"
+        raise ArtifactError(
+            f"{artifact.path} needs ONNX Runtime {needed} or later, and {ort.__version__} is installed; "
+            f'upgrade it with: pip install "{package}>={needed}"'
+        )
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
