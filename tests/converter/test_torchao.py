@@ -34,7 +34,8 @@ class Layers(nn.Module):
 class Convolutions(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.norm, self.second = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 3, padding=1)
+        # A convolution with fewer weights is left exact, where its codes have a narrow range.
+        self.first, self.norm, self.second = nn.Conv2d(16, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 3, padding=1)
         self.head = nn.Linear(128, 5)
 
     def forward(self, x):
@@ -113,7 +114,7 @@ def prepared(model, trials, **flow):
 
 
 def images():
-    return [(torch.randn(batch, 3, 6, 6),) for batch in (8, 2, 3)]
+    return [(torch.randn(batch, 16, 6, 6),) for batch in (8, 2, 3)]
 
 
 @pytest.mark.parametrize("flow", swept_except(["static", "qat", "unfolded"], ["static"]))
