@@ -109,3 +109,12 @@ def test_other_uses_are_refused(function):
 
     with pytest.raises(tracemark.ConversionError, match=r"(?s)for a sparse tensor; call `to_dense.*test_sparse.py:\d+"):
         tracemark.Converter().add_pytorch_module(Model(), *graphs((3, 4)))
+
+
+def test_a_sparse_input_is_refused_with_its_line():
+    class Model(nn.Module):
+        def forward(self, a, x):
+            return torch.sparse.mm(a, x)
+
+    with pytest.raises(tracemark.ConversionError, match=r"(?s)indices and values.*test_sparse.py:\d+"):
+        tracemark.Converter().add_pytorch_module(Model(), (torch.eye(3).to_sparse(), torch.ones(3, 2))).convert()

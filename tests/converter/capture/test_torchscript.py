@@ -219,3 +219,11 @@ def test_a_written_buffer_is_state(tmp_path):
     program.save_asset(tmp_path / "m.tmk")
     assert list(program._module.states) == ["inner.last"]
     assert not module.inner.last.any()
+
+
+def test_a_fork_outside_a_script_is_an_ordinary_call():
+    def model(x):
+        futures = [torch.jit.fork(torch.softmax, x, dim=axis) for axis in range(2)]
+        return torch.jit.wait(futures[0]) + futures[1].wait() * x.shape[0]
+
+    assert_matches(model, *ROWS, dynamic=[(0,)])

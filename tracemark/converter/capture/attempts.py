@@ -19,6 +19,7 @@ from tracemark.converter.capture.control_flow.rewriting import Rewrites
 from tracemark.converter.capture.dry_run import Sizes
 from tracemark.converter.capture.examples import Examples
 from tracemark.converter.capture.module_state import Attribute, restoring, sparing_real_tensors
+from tracemark.converter.capture.number_types import with_plain_types
 from tracemark.converter.capture.reporting import note_limits, tracing_error
 from tracemark.converter.capture.retracing import Retracing
 from tracemark.converter.capture.size_questions import Question, recording_questions
@@ -44,7 +45,7 @@ _Run = tuple[TreeSpec, list[Question], list[Attribute]]
 def capture(module: nn.Module, examples: Examples, stacks: CallStacks) -> Capture:
     """Trace a module, or raise a `ConversionError` with the line at fault."""
     rewrites = Rewrites(module, stacks)
-    plan, run = Plan(rewrites.request), partial(_run, module, examples, rewrites)
+    plan, run = Plan(rewrites.request, rewrites.is_caught), partial(_run, module, examples, rewrites)
     while True:
         tracer = Tracer(module, stacks, plan)
         with suppress(Retrace):
@@ -74,6 +75,7 @@ def _run(
         restoring(module) as state,
         recording_questions(tracer.stacks.locate_comparison, answering_for, tracer.plan.kept_tests) as questions,
         refusing_sizes_as_keys(),
+        with_plain_types(module),
         _tracing(tracer),
     ):
         out_spec = end_graph(tracer, module(*args, **kwargs))

@@ -46,6 +46,11 @@ def is_block(code: CodeType) -> bool:
     return BLOCK_MARK in code.co_varnames
 
 
+def position_of(frame: FrameType) -> _Positions:
+    """Return the lines and the byte columns of the expression that a frame is at."""
+    return next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+
+
 def as_module_call(self: object, call: Callable[[], Any]) -> Any:
     """Make a call that counts as one of the module `self`, for a caller that does not go through `Module.__call__`."""
     return call()
@@ -148,9 +153,9 @@ class CallStacks:
             # The tracer calls the model through a lambda that it builds with `eval`, and Dynamo builds its guards so.
             is_wrapper = (code.co_name, code.co_names) == ("<lambda>", ("fn",))
             is_shim = code.co_filename == "<string>" and (is_wrapper or code.co_qualname.startswith("___make_guard"))
-            positions = next(islice(code.co_positions(), frame.f_lasti // 2, None))
+            described = None if is_shim else self.describe(code, position_of(frame))
             # Holding the code keeps its id from being reused.
-            known = self._frames[id(code), frame.f_lasti] = code, None if is_shim else self.describe(code, positions)
+            known = self._frames[id(code), frame.f_lasti] = code, described
         return known[1]
 
     def replayed_node(self, frame: FrameType) -> Node | None:

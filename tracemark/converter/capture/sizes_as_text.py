@@ -10,12 +10,12 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import islice
 from types import FrameType
 from unittest import mock
 
 import torch
 
+from tracemark.converter.capture.call_stacks import position_of
 from tracemark.converter.capture.source_files import Line, is_users_file, located_error
 
 _KEY_POSITIONS = {"get": 0, "pop": 0, "setdefault": 0, "getattr": 1, "hasattr": 1}
@@ -45,7 +45,7 @@ def refusing_sizes_as_keys() -> Iterator[None]:
 
 def _makes_a_key(frame: FrameType) -> bool:
     """Return whether the frame's present expression is part of a key, or is assigned to a name that is."""
-    line, _, column, _ = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    line, _, column, _ = position_of(frame)
     tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
 
     def is_around(node: ast.expr | ast.stmt) -> bool:

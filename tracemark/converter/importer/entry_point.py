@@ -154,7 +154,8 @@ class _Importer:
             return self._int_input(node, example)
         advice = "; give a sparse tensor's indices and values as two inputs, and build it in forward"
         problem = f"the input {node.name!r} is neither a dense tensor, an int nor a constant"
-        raise ConversionError(problem + advice * isinstance(example, torch.Tensor))
+        refusal = Refusal(self.origins(next(iter(node.users), node)), problem + advice * torch.is_tensor(example))
+        raise refusal_error([refusal], self.origins.sources.files())
 
     def _int_input(self, node: Node, example: torch.SymInt | int) -> Dim:
         argument = self.context.graph.add_argument(INDEX_SCALAR, self.input_names[node])

@@ -1,5 +1,6 @@
 """An `if`, a conditional expression or an `assert` on the data stays in the graph."""
 
+import contextlib
 import warnings
 from dataclasses import dataclass
 from functools import partial
@@ -293,6 +294,35 @@ def in_a_generator(x):
     return next(parts())
 
 
+def caught_assertion(x):
+    try:
+        assert x.sum() > 0
+    except (KeyError, AssertionError):
+        return -x
+    return x
+
+
+def caught_by_a_caller(x):
+    def validate():
+        if not x.sum() > 0:
+            raise KeyError("negative")
+
+    with contextlib.suppress(LookupError):
+        validate()
+        return x
+    return -x
+
+
+def caught_from_a_side(x):
+    def refuse():
+        raise ValueError("negative")
+
+    try:
+        return x if x.sum() > 0 else refuse()
+    except ValueError:
+        return -x
+
+
 def other_side_fails(x):
     return x * 2 if x.sum() > 0 else torch.tensor(float(x.data_ptr())).expand(3)
 
@@ -307,6 +337,9 @@ def other_side_fails(x):
         (compared_by_identity, "very tensor"),
         (written_finally, "write in place"),
         (in_a_generator, "needs the value"),
+        (caught_assertion, "the model catches"),
+        (caught_by_a_caller, "the model catches"),
+        (caught_from_a_side, "the model catches"),
         (other_side_fails, "other side cannot be traced"),
     ],
 )
@@ -315,6 +348,26 @@ def test_a_side_that_cannot_be_kept_is_reported_and_refused(function, reason, tm
         model = loaded(assert_matches(function, SIGNS[0], SIGNS[2], dynamic=[(0,)]), tmp_path)
     with pytest.raises(ExecutionError, match=r"test_branches.py:\d+"):
         model.run(SIGNS[1][0].numpy())
+
+
+@pytest.mark.parametrize("function", [caught_assertion, caught_by_a_caller, caught_from_a_side])
+def test_an_example_may_take_the_handler(function):
+    with pytest.warns(TracemarkWarning, match="the model catches"):
+        assert_matches(function, SIGNS[1], SIGNS[3], dynamic=[(0,)])
+
+
+def test_a_check_stays_one_inside_a_try_that_would_not_catch_it(tmp_path):
+    def model(x):
+        try:
+            assert x.sum() > 0, "negative"
+        except KeyError:
+            return -x
+        except Exception as error:
+            raise RuntimeError from error
+        return x * 2
+
+    with pytest.raises(ExecutionError, match="negative"):
+        loaded(assert_matches(model, SIGNS[0], SIGNS[2], dynamic=[(0,)]), tmp_path).run([-1.0])
 
 
 def test_a_test_of_weights_alone_is_settled_without_a_report():

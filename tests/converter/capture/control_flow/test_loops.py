@@ -173,6 +173,17 @@ def test_a_loop_whose_first_step_sets_it_up_refuses_to_take_none(tmp_path):
         Model.open(tmp_path / "m.tmk").run(torch.zeros(0, 3).numpy())
 
 
+def test_such_a_loop_is_reported_if_an_ordinary_input_can_leave_it_no_step():
+    def halved(x):
+        total = 0
+        while x.max() > 1:
+            x, total = x / 2, total + x
+        return x + total
+
+    with pytest.warns(TracemarkWarning, match=r"(?s)test_loops.py:\d+ .*at least one step.*while x.max"):
+        assert_matches(halved, ROWS[1], ROWS[3], dynamic=[(0,)])
+
+
 @pytest.mark.parametrize("function", [counted, collected])
 def test_the_program_runs_and_saves_in_torch(function, tmp_path):
     torch.export.save(export(function, ROWS[0], [(0,)]), tmp_path / "m.pt2")

@@ -1,6 +1,7 @@
 """Python that computes with dynamic sizes, or tests them, keeps them dynamic."""
 
 import math
+import numbers
 
 import pytest
 import torch
@@ -126,3 +127,28 @@ def test_an_axis_that_the_model_bounds_is_reported_with_the_line():
     line = Limited.forward.__code__.co_firstlineno + 1
     with pytest.warns(TracemarkWarning, match=rf"it needs n <= 6, because .*test_sizes.py:{line} relies"):
         converter.convert()
+
+
+def by_isinstance(n):
+    return 2.0 if isinstance(n, int) and n > 6 else 1.0
+
+
+def by_abstract_class(n):
+    return 2.0 if isinstance(n / 2, numbers.Real) and not isinstance(n / 2, numbers.Integral) and n > 6 else 1.0
+
+
+def by_type(n):
+    return 2.0 if type(n) is int and type(n > 6) is bool and isinstance(int, type) and n > 6 else 1.0
+
+
+def by_pattern(n):
+    match n:
+        case int():
+            return 2.0 if n > 6 else 1.0
+    return 1.0
+
+
+@pytest.mark.parametrize("factor", [by_isinstance, by_abstract_class, by_type, by_pattern])
+def test_a_size_has_the_type_that_it_has_in_eager(factor):
+    assert_matches(lambda x: x * factor(x.shape[0]), *[(torch.randn(shape),) for shape in SHAPES], dynamic=[(0, 1)])
+    assert "type" not in globals() and "__class__" not in vars(torch.SymInt)

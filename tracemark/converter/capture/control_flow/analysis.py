@@ -1,6 +1,8 @@
 """Answers questions about a function's syntax tree: what it assigns, where it leaves, and what its loops need."""
 
 import ast
+import builtins
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from tracemark.converter.capture.source_files import is_users_file
@@ -94,6 +96,27 @@ def failure_message(node: ast.stmt) -> str:
                 parts = (one.value if isinstance(one, ast.Constant) else "..." for one in text.values)
                 return " ".join("".join(map(str, parts)).split())
     return ast.unparse(node)
+
+
+def error_name(node: ast.stmt) -> str:
+    """Return the name of the class of error that an `assert` or a `raise` gives, as it is written."""
+    if not isinstance(node, ast.Raise):
+        return AssertionError.__name__
+    raised = node.exc.func if isinstance(node.exc, ast.Call) else node.exc
+    return ast.unparse(raised).rpartition(".")[2] if raised else Exception.__name__
+
+
+def catches(node: ast.AST, inner: ast.AST, error: str) -> bool:
+    """Return whether a statement goes on after an error of the class of this name from a statement directly in it."""
+    classes: list[ast.expr | None] = []
+    if isinstance(node, ast.Try) and inner in node.body:
+        classes = [one.type for one in node.handlers if not always_raises(one.body)]
+    elif isinstance(node, ast.With) and inner in node.body:
+        calls = (one.context_expr for one in node.items if isinstance(one.context_expr, ast.Call))
+        classes = [kind for call in calls if called_name(call) == "suppress" for kind in call.args]
+    builtin = getattr(builtins, error, None)
+    names = {error, *(one.__name__ for one in (builtin if isinstance(builtin, type) else Exception).__mro__)}
+    return any(one is None or not names.isdisjoint(re.findall(r"\w+", ast.unparse(one))) for one in classes)
 
 
 def is_check(node: ast.If) -> bool:

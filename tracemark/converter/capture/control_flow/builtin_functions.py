@@ -113,16 +113,6 @@ def _log2(number: Any) -> Any:
     return torch.where(2 ** estimate.round() == number, estimate.round(), estimate).item()
 
 
-def _isinstance(value: Any, kinds: Any) -> Any:
-    if not isinstance(value, SYMBOLIC):
-        return NotImplemented
-    return isinstance(value, kinds) or issubclass(value.node.pytype, kinds)
-
-
-def _type(*values: Any) -> Any:
-    return values[0].node.pytype if len(values) == 1 and type(values[0]) in SYMBOLIC else NotImplemented
-
-
 def _len(sized: Any) -> Any:
     if isinstance(sized, Steps | TensorList):
         return sized.length
@@ -206,8 +196,6 @@ _BY_FUNCTION: dict[Any, Callable[..., Any]] = {
     math.isinf: _of_one_number(lambda number: abs(number) == math.inf),
     math.isfinite: _of_one_number(lambda number: abs(number) < math.inf),
     divmod: lambda left, right: (left // right, left % right) if isinstance(left, SYMBOLIC) else NotImplemented,
-    isinstance: _isinstance,
-    type: _type,
     len: _len,
     range: _range,
     enumerate: _enumerate,

@@ -131,13 +131,20 @@ def _keep(
     iteration = _Iteration(tracer, site, body, steps, test)
     try:
         return iteration.run(enter, reraises=_Unlike)
-    except _Unlike:
+    except _Unlike as unlike:
         message = "this loop was converted for at least one step, because its first step sets its variables up"
         tracer.require(steps.length > 0 if steps else enter, message)
+        if not (steps and _is_input_axis(steps.length)):
+            tracer.leave_out(f"a variable is {unlike}, so that it has to take at least one step")
     exit = _after_step(body(steps.item(0)) if steps else body())
     later = _Iteration(tracer, site, body, steps and steps.without_first(), test)
     rest = Calling(lambda: later.run(test() if test else True), (test, body))
     return then(_between_steps(site), exit, rest)
+
+
+def _is_input_axis(length: Any) -> bool:
+    """Return whether a loop has a step for any input that is not empty."""
+    return isinstance(length, int) or (expression_of(length).is_Symbol and not is_from_data(length))
 
 
 class _Unlike(Mismatch):

@@ -12,15 +12,15 @@ import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import pairwise, takewhile
 from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
 
-from tracemark.converter.capture.call_stacks import CallStacks, is_block
+from tracemark.converter.capture.call_stacks import CallStacks, is_block, position_of
 from tracemark.converter.capture.control_flow import builtin_functions
-from tracemark.converter.capture.control_flow.analysis import called_name, keeps_sizes, own_nodes
+from tracemark.converter.capture.control_flow.analysis import called_name, catches, keeps_sizes, own_nodes
 from tracemark.converter.capture.control_flow.syntax import NotRewritable, Transformer
 from tracemark.converter.capture.source_files import is_users_file
 
@@ -44,7 +44,7 @@ class Rewrites:
     def request(self, frame: FrameType, is_about_sizes: bool) -> bool:
         """Rewrite the function of a frame that has just forced a value, if that may help. Return whether it was."""
         place = id(frame.f_code), frame.f_lasti
-        position = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+        position = position_of(frame)
         while frame.f_code.co_name in _COMPREHENSIONS and frame.f_back:
             frame = frame.f_back
         code = frame.f_code
@@ -62,6 +62,16 @@ class Rewrites:
         if id(frame.f_globals) not in self._functions:
             self._functions[id(frame.f_globals)] = _functions_of(frame.f_globals, self._module)
         return self._codes[_key(code)] is not None
+
+    def is_caught(self, error: str) -> bool:
+        """Return whether the model would go on after an error of the class of this name, if it were raised now."""
+        for frame in (frame for frame, described in self._stacks.walk() if described):
+            if None not in (position := position_of(frame)):
+                path = _nodes_around(self._tree(frame.f_code), position)[::-1]
+                own = takewhile(lambda one: not isinstance(one, ast.FunctionDef | ast.Lambda), path)
+                if any(catches(outer, inner, error) for inner, outer in pairwise(own)):
+                    return True
+        return False
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -18,6 +18,7 @@ from tracemark.converter.capture.control_flow.variables import UNBOUND, Calling,
 from tracemark.converter.capture.source_files import is_machinery, is_users_file, portable_name
 from tracemark.converter.capture.tracing.example_values import NoExampleValue
 from tracemark.converter.capture.tracing.numbers import is_from_data
+from tracemark.converter.capture.tracing.plan import CAUGHT
 from tracemark.converter.capture.tracing.tracer import Tracer, current_tracer, truth_of_tensor
 from tracemark.ir.refusals import error_summary
 
@@ -84,12 +85,11 @@ def is_(first: Any, second: Any) -> Any:
     return first is second
 
 
-def expect(test: Any, wanted: bool, message: str) -> bool:
-    """Return a test's value. If it depends on the data, have a run fail unless it is as `wanted`, and return that."""
+def expect(test: Any, wanted: bool, message: str, error: str) -> bool:
+    """Return the value of a test that raises the named error unless it is as `wanted`, which a run then checks."""
     if isinstance(test, bool) or (tracer := current_tracer()) is None:
         return bool(test)
-    tracer.require(test if wanted else torch.sym_not(test), message)
-    return wanted
+    return tracer.expect(test if wanted else torch.sym_not(test), message, error) == wanted
 
 
 def if_(site: Site, test: Any, on_true: Block | None, on_false: Block | None) -> Any:
@@ -196,6 +196,8 @@ def _refuse_side(tracer: Tracer, site: Site, test: Any, side: bool, error: Excep
             raise error
         tracer.leave_out(f"its other side cannot be traced ({error_summary(error)})")
         message = "this side of the test was not converted, because it could not be traced"
+    elif any(tracer.plan.is_caught(kind.__name__) for kind in type(error).__mro__):
+        tracer.attempt.give_up(site, CAUGHT)
     tracer.require(torch.sym_not(test) if side else test, message)
 
 

@@ -21,6 +21,7 @@ from tracemark.converter.capture.control_flow.analysis import (
     called_name,
     collected_lists,
     declared,
+    error_name,
     failure_message,
     is_check,
     keeps_sizes,
@@ -108,7 +109,7 @@ class Transformer(ast.NodeTransformer):
     def visit_If(self, node: ast.If) -> Any:
         if is_check(node):
             wanted = not always_raises(node.body)
-            test = self._expected(node.test, wanted, failure_message((node.orelse if wanted else node.body)[-1]))
+            test = self._expected(node.test, wanted, (node.orelse if wanted else node.body)[-1])
             return ast.If(test, self._statements(node.body), self._statements(node.orelse))
         leaves, test = may_leave([node]), self._test(node.test, keeps_sizes(node, self._path))
         definitions, blocks = self._blocks(node, node.body, node.orelse)
@@ -133,8 +134,7 @@ class Transformer(ast.NodeTransformer):
         return ast.Return(self._test(node.value, is_users_file(self._path)))
 
     def visit_Assert(self, node: ast.Assert) -> Any:
-        message = failure_message(node)
-        return ast.Assert(self._expected(node.test, True, message), node.msg)
+        return ast.Assert(self._expected(node.test, True, node), node.msg)
 
     def visit_Return(self, node: ast.Return) -> Any:
         value = self.visit(node.value) if node.value else ast.Constant(None)
@@ -241,13 +241,14 @@ class Transformer(ast.NodeTransformer):
             return self._connected(node, lambda one: self._test(one, on_sizes), on_sizes)
         return self._call(node, statements.truth, self.visit(node), ast.Constant(on_sizes))
 
-    def _expected(self, node: ast.expr, wanted: bool, message: str) -> ast.expr:
+    def _expected(self, node: ast.expr, wanted: bool, failure: ast.stmt) -> ast.expr:
         """Rewrite a test whose other outcome raises an error, into one that gives a plain bool."""
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
-            return _with(node, operand=self._expected(node.operand, not wanted, message))
+            return _with(node, operand=self._expected(node.operand, not wanted, failure))
         if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And) == wanted:
-            return _with(node, values=[self._expected(one, wanted, message) for one in node.values])
-        return self._call(node, statements.expect, self._test(node), ast.Constant(wanted), ast.Constant(message))
+            return _with(node, values=[self._expected(one, wanted, failure) for one in node.values])
+        facts = map(ast.Constant, (wanted, failure_message(failure), error_name(failure)))
+        return self._call(node, statements.expect, self._test(node), *facts)
 
     def _connected(self, node: ast.BoolOp, rewrite: Callable[[ast.expr], ast.expr], on_sizes: bool = False) -> ast.expr:
         function = statements.and_ if isinstance(node.op, ast.And) else statements.or_

@@ -9,15 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tracemark.converter.capture.substitutes.dynamic_numbers import (
-    Size,
-    as_scalar,
-    holds,
-    is_dynamic,
-    is_from_data,
-    read,
-)
+from tracemark.converter.capture.substitutes.dynamic_numbers import Size, holds, is_dynamic, read
 from tracemark.converter.capture.substitutes.table import substitutes
+from tracemark.converter.capture.tracing.numbers import as_scalar, is_from_data
 from tracemark.converter.fx.torch_private import check
 
 

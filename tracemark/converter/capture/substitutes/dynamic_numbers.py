@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC
+from tracemark.converter.capture.tracing.numbers import as_scalar
 from tracemark.converter.fx.torch_private import check
 
 Size: TypeAlias = Any
@@ -25,11 +26,6 @@ def is_dynamic(*numbers: Any) -> bool:
     return holds(numbers, (*SYMBOLIC, Tensor))
 
 
-def is_from_data(number: Any) -> bool:
-    """Return whether a number is symbolic and depends on a tensor's data, so that the example does not give it."""
-    return isinstance(number, SYMBOLIC) and number.node.hint is None
-
-
 def read(number: Any) -> Any:
     """Return the number that a tensor of one element holds. Anything else is returned as it is."""
     return number.item() if isinstance(number, Tensor) else number
@@ -39,11 +35,6 @@ def per_axis(setting: Any, count: int) -> list[Any]:
     """Return a number for each of `count` axes. torch lets one number stand for them all."""
     numbers = list(map(read, setting)) if isinstance(setting, Sequence) else [read(setting)]
     return numbers * count if len(numbers) == 1 else numbers
-
-
-def as_scalar(number: Any, dtype: torch.dtype) -> Tensor:
-    """Return a number, or a tensor of one element, as a 0-d tensor."""
-    return number.reshape(()).to(dtype) if isinstance(number, Tensor) else torch.scalar_tensor(number, dtype=dtype)
 
 
 def opaque(size: Size) -> Size:

@@ -7,16 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tracemark.converter.capture.substitutes.dynamic_numbers import (
-    Size,
-    aligned,
-    as_scalar,
-    is_dynamic,
-    is_from_data,
-    per_axis,
-    take,
-)
+from tracemark.converter.capture.substitutes.dynamic_numbers import Size, aligned, is_dynamic, per_axis, take
 from tracemark.converter.capture.substitutes.table import substitutes
+from tracemark.converter.capture.tracing.numbers import as_scalar, is_from_data
 from tracemark.converter.fx.torch_private import check
 
 _SMALL_IMAGE = 128

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from tracemark.converter.capture.substitutes.creation import from_numbers
-from tracemark.converter.capture.substitutes.dynamic_numbers import Size, holds, is_dynamic, is_from_data, read, take
+from tracemark.converter.capture.substitutes.dynamic_numbers import Size, holds, is_dynamic, read, take
 from tracemark.converter.capture.substitutes.table import substitutes
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC
+from tracemark.converter.capture.tracing.numbers import is_from_data
 from tracemark.converter.fx.schemas import aten
 from tracemark.converter.fx.torch_private import check, statically_known_true
 

@@ -41,6 +41,14 @@ def as_plain_module(model: Any) -> Any:
     return module
 
 
+@patches(torch.jit, "fork")
+def fork(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Make the call at once, as eager does."""
+    future: Any = torch.futures.Future()
+    future.set_result(func(*args, **kwargs))
+    return future
+
+
 def _calling(model: Any, signature: inspect.Signature, class_name: str) -> nn.Module:
     def forward(*args: Any, **kwargs: Any) -> Any:
         return model(*args, **kwargs)

@@ -133,7 +133,7 @@ class _Frame:
         failures = [one.failure() for one in step.blocks]
         test = truth(test, keeps_sizes=chooses_numbers(step))
         if message := failures[0] or failures[1]:
-            test = expect(test, not failures[0], message)
+            test = expect(test, not failures[0], message, torch.jit.Error.__name__)
         if isinstance(test, bool):
             return self._inner(step.blocks[not test])
         return if_(step.site, test, *(self._as_block(step, partial(self._inner, one)) for one in step.blocks))

@@ -97,8 +97,8 @@ class Functions(TorchFunctionMode):
     def _assert(self, condition: Any, message: str) -> None:
         truth = truth_of_tensor(condition) if isinstance(condition, Tensor) else condition
         if isinstance(truth, torch.SymBool) and truth.node.hint is None:
-            self._tracer.require(truth, str(message))
-        elif not truth:
+            truth = self._tracer.expect(truth, str(message), AssertionError.__name__)
+        if not truth:
             raise AssertionError(message)
 
 

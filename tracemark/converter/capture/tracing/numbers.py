@@ -85,7 +85,9 @@ def with_recipe(node: SymNode, recipe: Recipe | None) -> Any:
 
 
 def as_scalar(number: Any, dtype: torch.dtype | None) -> torch.Tensor:
-    """Return a plain or symbolic number as a tensor of no axes."""
+    """Return a plain or symbolic number, or a tensor of one element, as a tensor of no axes."""
+    if isinstance(number, torch.Tensor):
+        return number.reshape(()).to(dtype)
     return torch.scalar_tensor(number, dtype=dtype, device="cpu")
 
 

@@ -5,7 +5,7 @@ example.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NoReturn
@@ -14,6 +14,7 @@ import sympy
 
 from tracemark.converter.fx.torch_private import HigherOrderOperator, is_transforming
 
+CAUGHT = "one of its sides raises an error that the model catches"
 _DIFFERENTIATED = "a derivative is taken through it"
 
 
@@ -27,6 +28,8 @@ class Plan:
 
     rewrite: Callable[[FrameType, bool], bool]
     """A function that has a frame's code keep its control flow from now on, and tells whether that is news."""
+    is_caught: Callable[[str], bool]
+    """A function that tells whether the model would go on after an error of the class of this name, if raised now."""
     one_sided: dict[object, str] = field(default_factory=dict)
     """The branches and loops that cannot be kept whole, with the reasons."""
     need_cond: set[object] = field(default_factory=set)
@@ -101,10 +104,13 @@ class Attempt:
             if site not in self.plan.one_sided:
                 self.give_up(site, reason)
 
-    @contextmanager
-    def explaining(self, site: object) -> Iterator[None]:
+    def explaining(self, site: object) -> AbstractContextManager[None]:
         """Give the reason for which a site was given up to whatever is assumed inside the block."""
-        self.reason = self.plan.one_sided.get(site, "")
+        return self.because(self.plan.one_sided.get(site, ""))
+
+    @contextmanager
+    def because(self, reason: str) -> Iterator[None]:
+        self.reason = reason
         try:
             yield
         finally:

@@ -25,7 +25,7 @@ from tracemark.converter.capture.tracing.graphs import Meta
 from tracemark.converter.capture.tracing.inputs import Inputs
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC
 from tracemark.converter.capture.tracing.numbers import as_scalar, following_arithmetic
-from tracemark.converter.capture.tracing.plan import Attempt, Plan, Retrace
+from tracemark.converter.capture.tracing.plan import CAUGHT, Attempt, Plan, Retrace
 from tracemark.converter.capture.tracing.sharing import Sharing
 from tracemark.converter.fx import schemas
 from tracemark.converter.fx.schemas import aten
@@ -130,6 +130,14 @@ class Tracer(TorchDispatchMode):
         """Have a run fail unless a symbolic or plain bool is true, and rely on it from here on."""
         self.builder.check(truth, message, meta or self.stacks.meta())
         self.assumptions.take_for_granted(truth)
+
+    def expect(self, truth: torch.SymBool, message: str, error: str) -> bool:
+        """Return whether a test holds whose failure raises the named error. Unless that is caught, it is required."""
+        if self.plan.is_caught(error):
+            with self.attempt.because(CAUGHT):
+                return bool(truth)
+        self.require(truth, message)
+        return True
 
     def example_of(self, number: Any) -> Any:
         """Return the value that a symbolic number has for the example."""

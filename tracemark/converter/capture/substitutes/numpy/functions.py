@@ -15,7 +15,7 @@ import torch
 from numpy.lib.array_utils import normalize_axis_tuple
 from torch import Tensor
 
-from tracemark.converter.capture.substitutes.dynamic_numbers import as_scalar, take
+from tracemark.converter.capture.substitutes.dynamic_numbers import take
 from tracemark.converter.capture.substitutes.numpy.values import (
     Array,
     Scalar,
@@ -32,6 +32,7 @@ from tracemark.converter.capture.substitutes.numpy.values import (
     torch_dtype,
 )
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC
+from tracemark.converter.capture.tracing.numbers import as_scalar
 from tracemark.converter.fx.torch_private import torch_numpy
 
 _REARRANGING = (

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tracemark.converter.capture.substitutes.dynamic_numbers import as_scalar, holds, is_from_data
+from tracemark.converter.capture.substitutes.dynamic_numbers import holds
 from tracemark.converter.capture.substitutes.numpy.values import (
     Array,
     Scalar,
@@ -26,6 +26,7 @@ from tracemark.converter.capture.substitutes.numpy.values import (
 )
 from tracemark.converter.capture.substitutes.table import refuse
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC
+from tracemark.converter.capture.tracing.numbers import as_scalar, is_from_data
 
 _SAME_NAMES = (
     "add subtract multiply divide floor_divide remainder fmod float_power negative absolute square sqrt matmul "

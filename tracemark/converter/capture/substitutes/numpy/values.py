@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tracemark.converter.capture.substitutes.dynamic_numbers import as_scalar, holds
+from tracemark.converter.capture.substitutes.dynamic_numbers import holds
 from tracemark.converter.capture.substitutes.table import refuse
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC
+from tracemark.converter.capture.tracing.numbers import as_scalar
 from tracemark.converter.fx.torch_private import register_pytree_node
 from tracemark.ir.types import dtype_name
 
