@@ -3,6 +3,9 @@
 A memory mapping shows whatever is written to its file, and reading past a truncated end kills the process. So code that
 reads one does it inside `unchanged`, which refuses a file that has changed. On Linux it also takes a lease, which makes
 a writer wait until the block ends. A small file is simply copied into memory, and needs neither.
+
+Windows cannot replace, move or delete a file that is mapped, nor move a folder that holds one. So there every file is
+copied, whatever its size, and a loaded model keeps none of its files open.
 """
 
 import hashlib
@@ -61,8 +64,8 @@ class MappedFile(mmap.mmap):
         self._status = os.fstat(self._descriptor)
         self.digests: Sequence[Digest] = ()
         """The digests that the file was verified against, if it was."""
-        self.holds_writers_back = sys.platform == "win32"
-        """Whether the file cannot be truncated inside `unchanged`. Windows never truncates one that is mapped."""
+        self.holds_writers_back = False
+        """Whether the file cannot be truncated inside `unchanged`."""
         with suppress(OSError), _lease(self._descriptor):
             self.holds_writers_back = True
 
@@ -85,7 +88,7 @@ class MappedFile(mmap.mmap):
 
     def release_pages(self) -> None:
         """Let go of the pages that were read. They come back from the system's cache if they are read again."""
-        if hasattr(mmap, "MADV_DONTNEED"):
+        if sys.platform != "win32":
             with suppress(OSError):  # Locked pages stay.
                 self.madvise(mmap.MADV_DONTNEED)
 
@@ -132,15 +135,16 @@ def unchanged(files: Iterable[MappedFile]) -> Iterator[None]:
 
 
 def file_contents(file: BufferedReader) -> memoryview:
-    """Return the bytes of an open file, read-only: mapped if it is large, and copied if it is small."""
+    """Return the bytes of an open file, read-only, either mapped or copied."""
     load = _LOAD.get()
     if load and file.name in load.contents:
         return load.contents[file.name]
-    if (size := os.fstat(file.fileno()).st_size) > LARGEST_COPIED:
+    if _is_mapped(size := os.fstat(file.fileno()).st_size):
         view = memoryview(MappedFile(file))
     else:
-        # Whole pages keep the weights aligned as they are in the file.
-        view = memoryview(mmap.mmap(-1, size or 1, access=mmap.ACCESS_COPY))[:size]
+        # Whole pages keep the weights aligned as they are in the file. Windows counts copy-on-write ones twice.
+        access = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
+        view = memoryview(mmap.mmap(-1, size or 1, access=access))[:size]
         view = view[: file.readinto(view)].toreadonly()
     if load:
         load.contents[file.name] = view
@@ -150,7 +154,11 @@ def file_contents(file: BufferedReader) -> memoryview:
 
 def is_checked_later(size: int) -> bool:
     """Return whether `check_digests` would leave a file of this size to other threads."""
-    return size > LARGEST_COPIED and _LOAD.get() is not None
+    return _is_mapped(size) and _LOAD.get() is not None
+
+
+def _is_mapped(size: int) -> bool:
+    return size > LARGEST_COPIED and sys.platform != "win32"
 
 
 def check_digests(file: memoryview, digests: Sequence[Digest], cover_all: bool = True) -> None:

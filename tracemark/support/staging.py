@@ -133,7 +133,8 @@ def _missing_parents(path: Path) -> list[Path]:
 def _sync_one(path: Path) -> None:
     """Sync one file or folder where that is supported, which on Windows a folder is not. A disk's failure is raised."""
     try:
-        descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+        # Windows syncs only what is open for writing, and in text mode it would cut off a last byte of 0x1A.
+        descriptor = os.open(path, os.O_RDWR | os.O_BINARY if sys.platform == "win32" else os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
@@ -151,7 +152,8 @@ def _claim(target: Path, stack: ExitStack) -> Staging:
         folder = target.with_name(f".{target.name[:_LONGEST_TARGET]}.{os.urandom(8).hex()}.partial")
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         make_parents(folder)
-        folder.mkdir(0o700, parents=True)
+        # On Windows, a file inherits its access rights from the folder that it is made in, and keeps them when moved.
+        folder.mkdir(0o777 if sys.platform == "win32" else 0o700, parents=True)
         with suppress(FileNotFoundError):
             alive = stack.enter_context((folder / _ALIVE).open("ab"))
             _lock(alive, wait=True)
