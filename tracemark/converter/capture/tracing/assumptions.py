@@ -149,16 +149,12 @@ class Assumptions(ShapeEnv):
         for name in _CACHED:
             getattr(ShapeEnv, name).cache_clear()
 
-    def evaluate_sym_node(self, sym_node: SymNode, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
+    def evaluate_sym_node(self, sym_node: SymNode, *args: Any, **kwargs: Any) -> Any:
         # With a fallback, torch goes on in a way that is right whatever the answer, so there is nothing to assume.
-        if (
-            fallback_value is not None
-            and sym_node.hint is fallback_value
-            and self.listener
-            and self.listener.is_in_operator
-        ):
-            return sympy.sympify(fallback_value)
-        return super().evaluate_sym_node(sym_node, size_oblivious, fallback_value)
+        fallback = kwargs.get("fallback_value")
+        if fallback is not None and sym_node.hint is fallback and self.listener and self.listener.is_in_operator:
+            return sympy.sympify(fallback)
+        return super().evaluate_sym_node(sym_node, *args, **kwargs)
 
     def _evaluate_expr(self, orig_expr: sympy.Basic, *args: Any, **kwargs: Any) -> sympy.Basic:
         known = len(self.guards)
