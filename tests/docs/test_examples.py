@@ -7,7 +7,6 @@ import linecache
 import re
 import runpy
 import sys
-import tomllib
 from pathlib import Path
 from unittest import mock
 
@@ -17,12 +16,14 @@ import torch
 from tests.docs.pages import PAGES, ROOT, blocks
 from tests.docs.preludes import PRELUDES
 from tests.helpers.commands import COMMANDS
+from tests.installs.declarations import DEPENDENCIES, EXTRAS
 from tracemark.ir.text import parse_module
 from tracemark.ir.verifier import verify
 
 WITH_EXAMPLES = [name for name, page in PAGES.items() if any(block.language for block in blocks(page))]
 ONLY_PARSED = {
     "pip": "it downloads packages, and changes the environment",
+    "TRACEMARK_ONNXRUNTIME=onnxruntime-gpu pip": "it does the same",
     "make": "it runs the tests, or installs an environment",
     "tracemark convert model.pt2": "it shows the error of an install without torch",
 }
@@ -45,16 +46,17 @@ def assert_shows(printed, shown):
 
 
 def parse(words):
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     match words:
         case ["tracemark", name, *arguments]:
             COMMANDS[name].make_context(name, arguments)
         case ["make", target, *_]:
             assert re.search(rf"^{target}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
         case ["pip", "install" | "wheel", *arguments]:
-            assert set(re.findall(r"\[(.*?)\]", " ".join(arguments))) <= set(project["optional-dependencies"])
+            assert set(re.findall(r"\w+(?:-\w+)*(?=[\w,-]*\])", " ".join(arguments))) <= set(EXTRAS)
             packages = {word for word in arguments if word.isidentifier() and words[1] == "install"}
-            assert packages <= {re.match(r"\w+", one)[0] for one in project["dependencies"]}
+            assert packages <= set(DEPENDENCIES)
+        case [setting, "pip", *_] if setting.startswith("TRACEMARK_ONNXRUNTIME="):
+            parse(words[1:])
         case _:
             pytest.fail(f"nothing checks {words}")
 

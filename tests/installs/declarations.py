@@ -5,7 +5,9 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+_PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+EXTRAS = _PYPROJECT["project"]["optional-dependencies"]
+DEPENDENCIES = {re.match(r"\w+", one)[0]: one for one in _PYPROJECT["tool"]["tracemark"]["dependencies"]}
 
 _PAGE = (ROOT / "docs/reference/packages.md").read_text(encoding="utf-8")
 _RUNTIME_SECTION = _PAGE.partition("## The runtime alone")[2].partition("\n## ")[0]
@@ -19,6 +21,5 @@ COMMANDS_BY_PACKAGE = {
 
 OLDEST_RUN = dict(re.findall(r"^\| (\w+)[^|]* \| ([\d.]+) \|", _PAGE, re.M))
 LOWER_BOUNDS = dict(
-    re.match(r"(\w+)>=([\d.]+)", requirement).groups()
-    for requirement in PROJECT["dependencies"] + PROJECT["optional-dependencies"]["hf"]
+    re.match(r"(\w+)>=([\d.]+)", requirement).groups() for requirement in [*DEPENDENCIES.values(), *EXTRAS["hf"]]
 )

@@ -11,7 +11,7 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from tests.installs.declarations import COMMANDS_BY_PACKAGE, PROJECT, ROOT, RUNTIME_PACKAGES
+from tests.installs.declarations import COMMANDS_BY_PACKAGE, DEPENDENCIES, ROOT, RUNTIME_PACKAGES
 from tracemark import Converter, UsageError
 from tracemark.support.dependencies import naming_missing_packages
 
@@ -174,7 +174,7 @@ def test_the_compilers_names_say_what_they_lack(python, added, statements):
     assert done.stdout.splitlines() == [f"True {needing(package)}" for package in statements.values()]
 
 
-@pytest.mark.parametrize("package", [Requirement(one).name for one in PROJECT["dependencies"]])
+@pytest.mark.parametrize("package", DEPENDENCIES)
 def test_every_dependency_is_named_once_when_it_is_missing(package):
     with pytest.raises(UsageError) as raised, naming_missing_packages(), naming_missing_packages():
         raise ModuleNotFoundError(name={"protobuf": "google"}.get(package, package))

@@ -9,9 +9,10 @@ from importlib.metadata import PathDistribution
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from packaging.version import Version
 
-from tests.installs.declarations import LOWER_BOUNDS, OLDEST_RUN, ROOT
+from tests.installs.declarations import DEPENDENCIES, LOWER_BOUNDS, OLDEST_RUN, ROOT
 
 CONVERT_AND_REPORT = """
 import torch, tracemark
@@ -30,6 +31,10 @@ def build(kind, folder):
     return next((folder / "dist").iterdir())
 
 
+def requirements(metadata):
+    return {one for one in map(Requirement, PathDistribution(metadata).requires) if not one.marker}
+
+
 def package_files(root):
     files = (root / "tracemark").rglob("*")
     return {path.relative_to(root) for path in files if path.is_file() and "__pycache__" not in path.parts}
@@ -40,7 +45,7 @@ def unpacked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     # A copy, since setuptools would reuse what an earlier build left in the checkout.
     shutil.copytree(ROOT / "tracemark", folder / "source" / "tracemark", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder / "source")
     shutil.unpack_archive(build("sdist", folder / "source"), folder / "sdist")
     with zipfile.ZipFile(build("wheel", next((folder / "sdist").iterdir()))) as wheel:
@@ -56,6 +61,23 @@ def test_it_holds_the_licence_and_the_command(unpacked):
     (metadata,) = set(unpacked.iterdir()) - {unpacked / "tracemark"}
     assert (metadata / "licenses" / "LICENSE").read_bytes() == (ROOT / "LICENSE").read_bytes()
     assert PathDistribution(metadata).entry_points["tracemark"].load().__module__ == "tracemark.cli"
+
+
+def test_it_requires_every_dependency(unpacked):
+    assert requirements(*unpacked.glob("*.dist-info")) == set(map(Requirement, DEPENDENCIES.values()))
+
+
+def test_a_variable_swaps_the_package_of_onnx_runtime_and_no_other(unpacked, tmp_path, monkeypatch):
+    monkeypatch.chdir(*(unpacked.parent / "sdist").iterdir())
+    script = "import sys; from setuptools import build_meta; build_meta.prepare_metadata_for_build_wheel(sys.argv[1])"
+    monkeypatch.setenv("TRACEMARK_ONNXRUNTIME", "onnxruntime-gpu")
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    wanted = DEPENDENCIES | {"onnxruntime": f"onnxruntime-gpu>={LOWER_BOUNDS['onnxruntime']}"}
+    assert requirements(*tmp_path.glob("*.dist-info")) == set(map(Requirement, wanted.values()))
+
+    monkeypatch.setenv("TRACEMARK_ONNXRUNTIME", "gpu")
+    refused = subprocess.run([sys.executable, "setup.py"], capture_output=True, text=True)
+    assert refused.stderr == "TRACEMARK_ONNXRUNTIME must name a package such as onnxruntime-gpu, not 'gpu'\n"
 
 
 def test_a_model_converts_and_runs_with_it(unpacked, tmp_path):
