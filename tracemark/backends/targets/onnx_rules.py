@@ -7,7 +7,7 @@ import torch
 
 from tracemark.backends.onnx.emitters.elementwise import shows_small_errors
 from tracemark.backends.onnx.emitters.quantization import has_blockwise_kernel
-from tracemark.ir import Builder, Dim, Module, Op, Rewriter, Rules, Value, dims
+from tracemark.ir import Builder, Module, Op, Rewriter, Rules, Value, dims
 from tracemark.ir.definition import as_tuple
 from tracemark.ir.matching import producer
 from tracemark.ir.ops.activations import Elu
@@ -215,8 +215,7 @@ def use_fastest_kernel(b: Builder, op: Op) -> Value | Sequence[Value] | None:
         return flash
     bias = _bias(b, op, mask[0]) if mask else None
     joined = [join_heads(b, one) for one in (q, k, v)]
-    work = q.shape[0] * q.shape[2] * (1 if k.shape[2] == q.shape[2] else k.shape[2])
-    mixed = _unless_empty(b, op, work, lambda inner: _attend(inner, op, joined, bias))
+    mixed = unless_empty(b, op, lambda inner: _attend(inner, op, joined, bias))
     return recomputed_on_nan(b, op, split_heads(b, mixed, head_count(q)))
 
 
@@ -246,13 +245,14 @@ def _bias(b: Builder, op: Op, mask: Value) -> Value:
     return kernel_bias(b, op, bias)
 
 
-def _unless_empty(b: Builder, op: Op, work: Dim, attend: Callable[[Builder], Value]) -> Value:
+def unless_empty(b: Builder, op: Op, attend: Callable[[Builder], Value]) -> Value:
     """Call `attend`, or give zeros for an empty batch or sequence, which the kernel refuses. The branch is free."""
+    (batch, heads, queries, features), keys, dtype = op.result.shape, op.operands[1].shape[2], op.result.dtype
+    work = batch * queries * (1 if keys == queries else keys)
     if dims.at_most(1, work):
         return attend(b)
-    batch, heads, queries, features = op.result.shape
     has_work = b.less(b.tensor(0, torch.int64), b.tensor(work, torch.int64))
-    return choose(b, has_work, attend, lambda inner: inner.full((batch, queries, heads * features), 0.0, torch.float32))
+    return choose(b, has_work, attend, lambda inner: inner.full((batch, queries, heads * features), 0.0, dtype))
 
 
 @STANDARD_QUANTIZATION_RULES.on("dequantize")

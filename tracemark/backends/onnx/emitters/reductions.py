@@ -7,6 +7,7 @@ import torch
 from tracemark.backends.onnx.extremes import may_hold_nan
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Dim, Op, TensorType, dims
+from tracemark.ir.ancestry import costs_at_least, is_never_empty
 from tracemark.ir.matching import before_rearranging, producer
 from tracemark.ir.ops.reductions import reduced_type
 from tracemark.ir.types import is_half, is_integer, with_axis_replaced
@@ -16,6 +17,8 @@ _LONGEST_SERIAL_SUM = 2**10
 """ONNX Runtime adds one term after another, which drifts by 1% over a million of them and by 1e-5 over this many."""
 _LONGEST_ROW_SUM = 2**14
 """Terms that lie side by side in memory go into several running totals, so more of them fit in the same error."""
+_DWARFS_WIDENING = 256
+"""Beside this many multiplications for each term, adding the terms in float64 takes no time worth a branch."""
 
 _SMALL_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16)
 
@@ -28,6 +31,19 @@ def _most_terms(op_type: str, x: TensorType, axes: tuple[int, ...]) -> int:
     """Return how many terms the kernel adds up about as accurately as torch does."""
     is_row = all(axis in axes or x.shape[axis] == 1 for axis in range(min(axes), x.rank))
     return _LONGEST_ROW_SUM if (is_row and op_type != "CumSum") or is_half(x.dtype) else _LONGEST_SERIAL_SUM
+
+
+def _may_drift(w: NodeWriter, op_type: str, x: TensorType, axes: tuple[int, ...]) -> bool:
+    is_serial = Quirk.SERIAL_SUMS in w.quirks and x.dtype in (torch.float16, torch.float32)
+    return is_serial and not dims.at_most(_term_count(x, axes), _most_terms(op_type, x, axes))
+
+
+def _add_up(w: NodeWriter, op_type: str, op: Op, x: str, axes: tuple[int, ...]) -> str:
+    """Write the op's sum or mean. Terms that were costly to make are widened without asking how many they are."""
+    (terms,) = op.operands
+    if _may_drift(w, op_type, terms.type, axes) and costs_at_least(terms, _DWARFS_WIDENING):
+        return w.cast(w.node(op_type, w.cast(x, torch.float64), w.ints(axes)), terms.dtype)
+    return _accumulate(w, op_type, x, terms.type, axes)
 
 
 def _accumulate(w: NodeWriter, op_type: str, x: str, type: TensorType, axes: tuple[int, ...]) -> str:
@@ -44,8 +60,7 @@ def _accumulate(w: NodeWriter, op_type: str, x: str, type: TensorType, axes: tup
         return inner.cast(add_up(inner, inner.cast(terms, torch.float64), along), type.dtype)
 
     count, most = _term_count(type, axes), _most_terms(op_type, type, axes)
-    drifts = Quirk.SERIAL_SUMS in w.quirks and type.dtype in (torch.float16, torch.float32)
-    if not drifts or dims.at_most(count, most):
+    if not _may_drift(w, op_type, type, axes):
         return add_up(w, x)
     if dims.at_most(most + 1, count):
         return widely(w)
@@ -70,14 +85,14 @@ def reduce_sum(w: NodeWriter, op: Op, x: str, *, axes: tuple[int, ...]) -> str:
     widening = producer(before_rearranging(op.operands[0]), "cast")
     if is_integer(op.result.dtype) and not (widening and widening.operands[0].dtype in _SMALL_INTEGERS):
         return _exact_integer_sum(w, op, x, axes)
-    return _accumulate(w, "ReduceSum", x, op.operands[0].type, axes)
+    return _add_up(w, "ReduceSum", op, x, axes)
 
 
 @emits("reduce_mean")
 def reduce_mean(w: NodeWriter, op: Op, x: str, *, axes: tuple[int, ...]) -> str:
     terms = _term_count(op.operands[0].type, axes)
-    mean = _accumulate(w, "ReduceMean", x, op.operands[0].type, axes)
-    if dims.at_most(1, terms):
+    mean = _add_up(w, "ReduceMean", op, x, axes)
+    if all(is_never_empty(op.operands[0], axis) for axis in axes):
         return mean
     return w.node("Where", w.node("Equal", w.scalar(terms), w.scalar(0)), w.scalar(math.nan, op.result.dtype), mean)
 
