@@ -24,11 +24,10 @@ FIND_CODES = Pass.of_rules("find-codes", quantization.RULES)
 FUSE = Pass.of_rules(
     "fuse", Rules(norms.RMS_NORM_RULES, gelu.RULES, rotary.RULES, attention.RULES, norms.BATCH_NORM_RULES, layout.RULES)
 )
-DECODER_FUSIONS = (
-    Pass("fuse-caches", fuse_caches),
-    Pass("pack-projections", pack_projections),
-    Pass("fuse-skip-norms", fuse_skip_norms),
-)
+FUSE_CACHES = Pass("fuse-caches", fuse_caches)
+PACK_PROJECTIONS = Pass("pack-projections", pack_projections)
+FUSE_SKIP_NORMS = Pass("fuse-skip-norms", fuse_skip_norms)
+DECODER_FUSIONS = (FUSE_CACHES, PACK_PROJECTIONS, FUSE_SKIP_NORMS)
 CHECK_CONDITIONS = Pass("check-conditions", check_conditions)
 CHECK_SHAPES = Pass("check-shapes", check_shapes)
 FOLD_WEIGHTS = Pass("fold-weights", folding.fold_weights)

@@ -4,7 +4,7 @@ The functions after the rules give attention kernels what they need in order to 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 
@@ -122,12 +122,12 @@ def is_kernel_scale(scale: float) -> bool:
     return _FLOAT32.tiny <= scale <= _FLOAT32.max
 
 
-def fits_kernels(attention: Op) -> bool:
-    """Return whether the op is in float32, with fixed numbers of heads and features, and no always empty operand."""
+def fits_kernels(attention: Op, dtypes: Collection[torch.dtype] = (torch.float32,)) -> bool:
+    """Return whether the op is in one of the dtypes, with fixed heads and features, and no always empty operand."""
     q, k, v = attention.operands[:3]
     are_fixed = all(isinstance(size, int) for size in (q.shape[1], k.shape[1], q.shape[3], v.shape[3]))
     is_empty = any(0 in one.shape for one in (q, k, v))
-    return q.dtype == torch.float32 and is_kernel_scale(attention["scale"]) and are_fixed and not is_empty
+    return q.dtype in dtypes and is_kernel_scale(attention["scale"]) and are_fixed and not is_empty
 
 
 def head_count(x: Value) -> int:
