@@ -48,6 +48,7 @@ def test_equal_polynomials_are_one_object():
     assert n - n == 0
     assert (6 * n * m + 6 * m) // (2 * n + 2) is 3 * m
     assert (4 * n + 3) // 4 is n
+    assert ((n + 1) // 2 + 1) // 2 is (n + 3) // 4
 
 
 def test_equality_is_yes_no_or_unknown():
@@ -63,6 +64,12 @@ def test_order_is_proved_through_calls():
     assert dims.at_most(n, dims.ceil_divide(n, 4) * 4)
     assert not dims.at_most(1, n)
     assert dims.minimum(m, 9) is m
+
+
+def test_order_is_proved_between_products():
+    assert dims.at_most(n, n * m)
+    assert not dims.at_most(m, n * m)
+    assert m % (m * (m + 1)) is m
 
 
 def test_a_size_has_no_truth_value():

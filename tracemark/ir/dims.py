@@ -266,7 +266,13 @@ def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
     if at_most(0, rest) and at_most(rest, divisor - 1):
         return whole
     common = math.gcd(divisor, *(factor for monomial, factor in terms_of(rest) if monomial))
-    return whole + Call("//", _collect((m, f // common) for m, f in terms_of(rest)), divisor // common).dim
+    rest, divisor = _collect((m, f // common) for m, f in terms_of(rest)), divisor // common
+    offset = dict(terms_of(rest)).get((), 0)
+    match as_atom(rest - offset):
+        case Call("//", inner_dividend, int(inner_divisor)):
+            # A stack of strided layers comes to one division.
+            return whole + (inner_dividend + offset * inner_divisor) // (inner_divisor * divisor)
+    return whole + Call("//", rest, divisor).dim
 
 
 @_remembered
@@ -369,9 +375,22 @@ def _polynomial_bounds(dim: SymDim) -> Bounds:
         low, high = reduce(_multiply_bounds, map(_atom_bounds, monomial), start)
         lower, upper = lower + low, upper + high
     if len(dim.terms) > 1:
-        low, high = _bounds_by_cases(dim)
-        lower, upper = max(lower, low), min(upper, high)
+        for low, high in (_bounds_by_cases(dim), _bounds_from_least(dim)):
+            lower, upper = max(lower, low), min(upper, high)
     return lower, upper
+
+
+def _bounds_from_least(dim: SymDim) -> Bounds:
+    """Bound a sum by counting each factor from its least value. Intervals alone miss that `m*n >= m` if `n >= 1`."""
+    ranges = {atom: _atom_bounds(atom) for monomial, _ in dim.terms for atom in monomial}
+    is_mixed = len({factor > 0 for monomial, factor in dim.terms if monomial}) > 1
+    if not is_mixed or len(dim.terms[0][0]) == 1 or not any(low > 0 for low, _ in ranges.values()):
+        return -math.inf, math.inf
+    counted = {
+        atom: Symbol(f"_{index}", 0, high - low).dim + int(low) if low > 0 else Symbol(f"_{index}", low, high).dim
+        for index, (atom, (low, high)) in enumerate(ranges.items())
+    }
+    return bounds(sum((product(map(counted.__getitem__, monomial)) * factor for monomial, factor in dim.terms), 0))
 
 
 def _bounds_by_cases(dim: SymDim) -> Bounds:
