@@ -12,6 +12,12 @@ def drop_no_op(b: Builder, op: Op) -> Value | None:
     return op.operands[0] if op.operands[0].shape == op.result.shape else None
 
 
+@RULES.on("resize")
+def drop_resize_to_same_size(b: Builder, op: Op) -> Value | None:
+    """`interpolate(x, x.shape[2:], mode="bilinear") -> x`. A cubic one would still spread a NaN."""
+    return op.operands[0] if op["mode"] == "linear" and op.operands[0].shape == op.result.shape else None
+
+
 @RULES.on("reshape")
 def merge_reshapes(b: Builder, op: Op) -> Value | None:
     """`x.reshape(a).reshape(b) -> x.reshape(b)`."""

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
-from tracemark.converter.lowerings.windows import Sizes, aligned, all_static, has_layer_kernels, per_axis, without_axis
+from tracemark.converter.lowerings.windows import Sizes, all_static, has_layer_kernels, per_axis
 from tracemark.ir import Builder, Dim, Value, dims
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.ops.normalization import per_channel
 from tracemark.ir.ops.products import transposed_size, window_count
 from tracemark.ir.types import with_axis_replaced
+from tracemark.ir.windows import aligned, without_axis
 
 
 def _split_groups(b: LoweringBuilder, weight: Value, groups: Dim) -> Value:

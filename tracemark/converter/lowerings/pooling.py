@@ -10,19 +10,12 @@ import torch
 
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.checks import checked_indices
-from tracemark.converter.lowerings.windows import (
-    Sizes,
-    Windows,
-    aligned,
-    all_static,
-    has_layer_kernels,
-    per_axis,
-    without_axis,
-)
+from tracemark.converter.lowerings.windows import Sizes, all_static, has_layer_kernels, per_axis
 from tracemark.ir import Builder, Dim, Value, dims
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.ops.products import window_count
 from tracemark.ir.types import with_axis_replaced
+from tracemark.ir.windows import Windows, aligned, without_axis
 
 # Average pooling, and the layout of the windows that every kind of pooling shares.
 

@@ -1,18 +1,17 @@
 """Interpolation to new spatial sizes, and at the points of a sampling grid."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
-from tracemark.converter.lowerings.resampling import Stretch, antialias, interpolate
 from tracemark.converter.lowerings.windows import has_layer_kernels, per_axis
 from tracemark.ir import Builder, Dim, Value, dims
 from tracemark.ir.ops.activations import widened
 from tracemark.ir.ops.grid_sample import MODES, PADDINGS
+from tracemark.ir.ops.resampling import Stretch, antialias, interpolate, separably
 from tracemark.ir.refusals import Unsupported
 
 _LARGEST_EXACT_DENOMINATOR = 1 << 16
@@ -52,25 +51,12 @@ def _stretches(
     return stretches
 
 
-def _separably(b: Builder, x: Value, stretches: Sequence[Stretch], resample: Callable[..., Value], mode: str) -> Value:
-    result = widened(b, x)
-    # Bytes are rounded after each axis, so the order is eager's.
-    for stretch in reversed(stretches) if x.dtype == torch.uint8 else stretches:
-        if stretch.old == stretch.new and not stretch.factor:
-            continue
-        # Gathering whole rows is several times faster than gathering single elements.
-        axis = min(stretch.axis, x.rank - 2)
-        resampled = resample(b, b.swap_axes(result, axis, stretch.axis), replace(stretch, axis=axis), mode)
-        result = b.swap_axes(resampled, axis, stretch.axis)
-    return b.cast(result, x.dtype)
-
-
 def _interpolated(
     mode: str, b: LoweringBuilder, x: Value, sizes: Sequence[Dim] | None, align_corners: bool, *scales: Any
 ) -> Value:
     stretches = _stretches(b, x, sizes, scales, align_corners)
     if not has_layer_kernels(x.dtype) or any(one.factor for one in stretches):
-        return _separably(b, x, stretches, interpolate, mode)
+        return separably(b, x, stretches, interpolate, mode)
     # ONNX Runtime takes three axes for a volume, and would spread a NaN across channels.
     image = b.unsqueeze(x, 2) if x.rank == 3 else x
     sizes = [one.new for one in stretches]
@@ -81,7 +67,10 @@ def _interpolated(
 def _antialiased(
     mode: str, b: LoweringBuilder, x: Value, sizes: Sequence[Dim] | None, align_corners: bool, *scales: Any
 ) -> Value:
-    return _separably(b, x, _stretches(b, x, sizes, scales, align_corners), antialias, mode)
+    stretches = _stretches(b, x, sizes, scales, align_corners)
+    if not x.dtype.is_floating_point or align_corners or any(one.factor for one in stretches):
+        return separably(b, x, stretches, antialias, mode)
+    return b.build("antialiased_resize", x, sizes=[one.new for one in stretches], mode=mode).result
 
 
 def _nearest_positions(b: Builder, x: Value, stretch: Stretch, exact: bool, result_sizes: Sequence[Dim]) -> Value:

@@ -20,4 +20,5 @@ from tracemark.ir.ops import (  # noqa: F401
     quantization,
     recurrent,
     reductions,
+    resampling,
 )

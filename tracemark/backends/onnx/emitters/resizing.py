@@ -1,11 +1,30 @@
 """The ops that ONNX writes as Resize."""
 
+from collections.abc import Callable
+
 import torch
 
 from tracemark.backends.onnx.nodes import NodeWriter, emits
 from tracemark.ir import Op, Shape, dims
 from tracemark.ir.ops.products import Ints
 from tracemark.passes.target import Quirk
+
+_SYMMETRIC_OPSET = 19
+
+
+def resizing_kernels(opset: int, *, for_any_engine: bool) -> dict[str, Callable[[Op], bool]]:
+    """Return a test of whether Resize serves for an antialiased resize.
+
+    Only some engines have that kernel. With fixed sizes the decomposition is short, and runs in them all.
+    """
+
+    def has_kernel(op: Op) -> bool:
+        (x,) = op.operands
+        if for_any_engine and all(isinstance(size, int) for size in (*x.shape[2:], *op["sizes"])):
+            return False
+        return opset >= _SYMMETRIC_OPSET and x.dtype == torch.float32 and op["mode"] != "lanczos"
+
+    return {"antialiased_resize": has_kernel}
 
 
 def _scales(w: NodeWriter, factors: Ints) -> str:
@@ -47,6 +66,16 @@ def resize(w: NodeWriter, op: Op, x: str, *, sizes: Shape, mode: str, align_corn
         return axis_by_axis(w)
     keeps_an_axis = w.shared("Equal", w.scalar(dims.product(changes)), w.scalar(0))
     return w.either(keeps_an_axis, op.result.type, axis_by_axis, at_once)
+
+
+@emits("antialiased_resize")
+def antialiased_resize(w: NodeWriter, op: Op, x: str, *, sizes: Shape, mode: str) -> str:
+    # Given sizes, this mode equals half_pixel. OpenVINO refuses it, and would otherwise silently ignore `antialias`.
+    form = {"mode": mode, "coordinate_transformation_mode": "half_pixel_symmetric"}
+    slope = -0.5 if mode == "cubic" else None
+    return w.node(
+        "Resize", x, "", "", w.ints(sizes), axes=(2, 3), antialias=1, exclude_outside=1, cubic_coeff_a=slope, **form
+    )
 
 
 @emits("repeat_pixels")

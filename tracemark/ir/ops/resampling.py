@@ -1,14 +1,20 @@
-"""Resampling along one axis, with eager's own arithmetic for the coordinates and the weights."""
+"""Resampling, one axis at a time, with eager's own arithmetic for the coordinates and the weights."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
-from tracemark.converter.lowerings.windows import Windows, aligned, without_axis
-from tracemark.ir import Builder, Dim, Value, dims
+from tracemark.ir import dims
+from tracemark.ir.builder import Builder
+from tracemark.ir.definition import define
+from tracemark.ir.dims import Dim
+from tracemark.ir.graph import Value
+from tracemark.ir.ops.activations import widened
 from tracemark.ir.ops.grid_sample import cubic_weight, neighbours
+from tracemark.ir.types import Shape, TensorType, check
+from tracemark.ir.windows import Windows, aligned, without_axis
 
 _MOST_BINARY_PLACES = 22
 """The most that eager gives a weight for bytes, so that their sum fits an int32."""
@@ -40,6 +46,20 @@ class Stretch:
 
     def is_unchanged(self, b: Builder) -> Value:
         return b.build("equal", b.tensor(self.old, torch.int64), self.new).result
+
+
+def separably(b: Builder, x: Value, stretches: Sequence[Stretch], resample: Callable[..., Value], mode: str) -> Value:
+    """Apply `interpolate` or `antialias` along each axis that changes."""
+    result = widened(b, x)
+    # Bytes are rounded after each axis, so the order is eager's.
+    for stretch in reversed(stretches) if x.dtype == torch.uint8 else stretches:
+        if stretch.old == stretch.new and not stretch.factor:
+            continue
+        # Gathering whole rows is several times faster than gathering single elements.
+        axis = min(stretch.axis, x.rank - 2)
+        resampled = resample(b, b.swap_axes(result, axis, stretch.axis), replace(stretch, axis=axis), mode)
+        result = b.swap_axes(resampled, axis, stretch.axis)
+    return b.cast(result, x.dtype)
 
 
 def _mix(b: Builder, taps: Value, weights: Value, axis: int) -> Value:
@@ -136,3 +156,19 @@ def antialias(b: Builder, x: Value, stretch: Stretch, mode: str) -> Value:
     if x.dtype == torch.uint8:
         return _mix_bytes(b, x, stretch, b.minimum(positions, stretch.old - 1), weights)
     return _mix(b, windows.read(b, x, stretch.axis, 0.0), aligned(b, weights, x, stretch.axis), stretch.axis)
+
+
+@define("antialiased_resize")
+class AntialiasedResize:
+    """Resamples an image to the `sizes` with `antialias`. The mode is "linear", "cubic" or "lanczos"."""
+
+    @staticmethod
+    def infer(x: TensorType, *, sizes: Shape, mode: str) -> TensorType:
+        check(x.rank == len(sizes) + 2 and x.dtype.is_floating_point, "it takes floats with a batch and channels")
+        check(mode in _FILTERS, "the mode is unknown")
+        return x.with_shape((*x.shape[:2], *sizes))
+
+    @staticmethod
+    def decompose(b: Builder, x: Value, *, sizes: Shape, mode: str) -> Value:
+        stretches = [Stretch(axis, x.shape[axis], new, None, False) for axis, new in enumerate(sizes, 2)]
+        return separably(b, x, stretches, antialias, mode)
