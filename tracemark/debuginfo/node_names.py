@@ -62,7 +62,8 @@ class Mentions:
 
     def __init__(self, record: DebugInfoRecord) -> None:
         self._operations = record.operations
-        self.nodes = {op.name: op for op in record.operations if op.name}
+        # A check also goes by its name without the remarks.
+        self.nodes = {name: op for op in record.operations for name in (op.name, op.name.partition(": ")[0]) if name}
         self.tensors = {name: op for op in record.operations for name in op.outputs}
         # A name such as "output" is also a word of any message.
         self._telling = Names({name for name in (*self.nodes, *self.tensors) if not name.isalnum()})

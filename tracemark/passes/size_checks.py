@@ -1,15 +1,13 @@
 """Adds checks of what an entry point assumes about its sizes, for runtimes that know nothing of its signature."""
 
 import ast
-import math
-from collections.abc import Iterator
-from contextlib import suppress
 
 import torch
 
 from tracemark.debuginfo.locations import derived_from
-from tracemark.ir import Builder, Dim, EntryPoint, Module, Rewriter, Symbol, SymDim, Value, dims
+from tracemark.ir import Builder, Dim, EntryPoint, Module, Rewriter, SymDim, Value, dims
 from tracemark.passes.precision.notes import NO_FLOATS
+from tracemark.passes.size_conditions import Bound, comparison_in, needed_checks
 from tracemark.signatures import size_expressions
 from tracemark.signatures.signature import Condition
 
@@ -20,31 +18,32 @@ _FUNCTIONS = {"min": "minimum", "max": "maximum"}
 
 
 def check_conditions(module: Module, rewriter: Rewriter) -> None:
-    """Add a check of each condition, and of each end of a size's range that the graph may rely on.
+    """Add checks of the conditions, and of each end of a size's range that the graph may rely on.
+
+    Bounds that have the same reason share one check, and a condition that follows from the bounds needs none.
 
     Before:
-        @condition("n <= 8", "the table has 8 rows")
+        @condition("n // 3 > 0", "it is pooled")
+        @condition("m >= 2", "it is pooled")
+        @condition("m * n > m", "it is flattened")
     After:
-        t0 = size(value=n)
-        t1 = bind_size(t0, binds=[n__given])
-        t2 = size(value=n__given)
-        t3 = less_equal(t2, 8)
-        require(t3, message="expected n <= 8, as the table has 8 rows")
+        require_sizes(left=[2, 3], relation="<=", right=[m, n], expected="m >= 2 and n >= 3", reason="it is pooled")
     """
     for entry in module.entry_points.values():
-        known = {size.name: size for size in entry.input_sizes()}
-        given: dict[str, Dim] = {}
-        for condition in (*entry.conditions, *_range_conditions(entry)):
-            expression = size_expressions.parse(condition.expression)
-            names = size_expressions.names_in(expression)
-            users = (op for op in entry.graph if names & {size.name for size in op.needed_sizes()})
-            origin = next((op.origins[-1] for op in users), entry.outputs[0].origin)
-            b = rewriter.appending(entry.graph, (derived_from(origin),))
-            for name in sorted(names - given.keys()):
-                # Under a name with no range, or simplification would take the range as proof of the condition.
-                given[name] = Symbol(f"{name}__given", -math.inf).dim
-                b.bind_size(b.tensor(known[name].dim, torch.int64), binds=(given[name],))
-            b.require(_truth(b, expression, given), message=f"expected {condition.expression}, as {condition.reason}")
+        bounds, conditions = needed_checks(entry)
+        alike: dict[tuple[str, str], list[Bound]] = {}
+        for bound in bounds:
+            alike.setdefault((bound.relation, bound.reason), []).append(bound)
+        for group in alike.values():
+            _check_bounds(_checking(entry, rewriter, {bound.size.name for bound in group}), group)
+        sizes: dict[str, Dim] = {size.name: size.dim for size in entry.input_sizes()}
+        for condition in conditions:
+            tree = size_expressions.parse(condition.expression)
+            b = _checking(entry, rewriter, size_expressions.names_in(tree))
+            if comparison := comparison_in(tree, sizes):
+                _check_comparison(b, *comparison, condition)
+            else:
+                b.require(_truth(b, tree, sizes), message=f"expected {condition.expression}, as {condition.reason}")
 
 
 def check_shapes(module: Module, rewriter: Rewriter) -> None:
@@ -66,23 +65,26 @@ def check_shapes(module: Module, rewriter: Rewriter) -> None:
             rewriter.note(check, precision="int64", precision_reason=NO_FLOATS)
 
 
-def _range_conditions(entry: EntryPoint) -> Iterator[Condition]:
-    trees = [size_expressions.parse(one.expression) for one in entry.conditions]
-    for size, value_of in entry.input_sizes().items():
-        own = [size_expressions.formula(tree) for tree in trees if size_expressions.names_in(tree) == {size.name}]
-        # An axis cannot be shorter than 0, though an int input can.
-        ends = [(">=", size.lower, -1)] * (size.lower > 0 or value_of is not None) + [("<=", size.upper, 1)]
-        for relation, end, outwards in ends if size.name not in entry.carried_sizes else ():
-            if math.isfinite(end) and not any(_is_bound(test, size.name, int(end), outwards) for test in own):
-                yield Condition(f"{size.name} {relation} {int(end)}", "the model was exported for that range")
+def _checking(entry: EntryPoint, rewriter: Rewriter, names: set[str]) -> Builder:
+    """Return a builder for a check of these sizes, which gets the line of the first op that needs one of them."""
+    users = (op for op in entry.graph if names & {size.name for size in op.needed_sizes()})
+    origin = next((op.origins[-1] for op in users), entry.outputs[0].origin)
+    return rewriter.appending(entry.graph, (derived_from(origin),))
 
 
-def _is_bound(test: size_expressions.Formula, name: str, end: int, outwards: int) -> bool:
-    """Return whether a condition already rules out what lies beyond that end, as the export's own bounds do."""
-    beyond = [end + outwards * step for step in (1, 2, 3, 2**20, 2**20 + 1)]
-    with suppress(ArithmeticError, ValueError):
-        return not any(test({name: size}) for size in beyond)
-    return False
+def _check_bounds(b: Builder, bounds: list[Bound]) -> None:
+    sizes, ends = [one.size.dim for one in bounds], [one.end for one in bounds]
+    left, right = (sizes, ends) if bounds[0].relation == "<=" else (ends, sizes)
+    expected = " and ".join(f"{one.size} {one.relation} {one.end}" for one in bounds)
+    b.require_sizes(left=left, relation="<=", right=right, expected=expected, reason=bounds[0].reason)
+
+
+def _check_comparison(b: Builder, left: Dim, relation: str, right: Dim, condition: Condition) -> None:
+    # Each term goes to the side on which it is added, which takes the fewest nodes.
+    terms = dims.terms_of(right - left)
+    added = sum((dims.product(atom.dim for atom in atoms) * factor for atoms, factor in terms if factor > 0), 0)
+    sides = {"left": [added - (right - left)], "right": [added]}
+    b.require_sizes(**sides, relation=relation, expected=condition.expression, reason=condition.reason)
 
 
 def _truth(b: Builder, node: ast.expr, sizes: dict[str, Dim]) -> Value:

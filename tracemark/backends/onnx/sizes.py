@@ -71,11 +71,21 @@ class SizeWriter:
         return self._vectors[shape]
 
     def _concatenate(self, shape: Shape) -> str:
+        if (axes := self._neighbouring_axes(shape)) and any((size,) not in self._vectors for size in shape):
+            self.names_read.update(symbol.name for size in shape for symbol in dims.symbols(size))
+            return self._node("Shape", axes[0], start=axes[1], end=axes[1] + len(shape))
         parts: list[Shape] = []
         for static, run in groupby(shape, lambda size: isinstance(size, int)):
             sizes = tuple(run)
             parts += [sizes] if static else [(size,) for size in sizes]
         return self._node("Concat", *map(self.vector, parts), axis=0)
+
+    def _neighbouring_axes(self, shape: Shape) -> tuple[str, int] | None:
+        """Return the tensor and the first axis, if the sizes are read from axes that follow each other."""
+        tensor, first = self._axes.get(shape[0], ("", 0))
+        places = [(tensor, first + index) for index in range(len(shape))]
+        follow = [self._axes.get(size) for size in shape] == places and self._spare.keys().isdisjoint(places)
+        return (tensor, first) if follow else None
 
     def _one(self, size: Dim) -> str:
         return self.vector((size,))

@@ -1,5 +1,8 @@
 """Ops that make a tensor from constants, sizes or random numbers, and the op that reads a size from a tensor."""
 
+import operator
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -9,6 +12,7 @@ from tracemark.ir.dims import Dim
 from tracemark.ir.types import Shape, TensorType, check
 
 INDEX_SCALAR = TensorType(torch.int64, ())
+_RELATIONS = {"<=": operator.le, "==": operator.eq, "!=": operator.ne}
 
 
 @define("constant")
@@ -63,6 +67,25 @@ class RequireShapes:
     @staticmethod
     def evaluate(*inputs: Tensor, unless_unread: tuple[str, ...]) -> tuple[()]:
         # The interpreter checks every value against its type.
+        return ()
+
+
+@define("require_sizes", has_effect=True)
+class RequireSizes:
+    """Fails the run unless each size in `left` has the `relation` to its partner in `right`.
+
+    The sizes' ranges never simplify it, so it can check those too. `expected` says the same for people.
+    """
+
+    @staticmethod
+    def infer(*, left: Shape, relation: str, right: Shape, expected: str, reason: str) -> tuple[()]:
+        check(len(left) == len(right) and relation in _RELATIONS, "it compares pairs of sizes by <=, == or !=")
+        return ()
+
+    @staticmethod
+    def evaluate(*, left: Sequence[int], relation: str, right: Sequence[int], expected: str, reason: str) -> tuple[()]:
+        if not all(map(_RELATIONS[relation], left, right)):
+            raise RuntimeError(f"expected {expected}, as {reason}")
         return ()
 
 

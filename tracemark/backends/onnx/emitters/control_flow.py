@@ -3,9 +3,11 @@
 import torch
 
 from tracemark.backends.onnx.nodes import NodeGraph, NodeWriter, emits
-from tracemark.ir import Dim, Graph, Op, TensorType
+from tracemark.debuginfo.node_names import check_name
+from tracemark.ir import Dim, Graph, Op, Shape, TensorType
 from tracemark.ir.ops.control_flow import BOOL_SCALAR
 from tracemark.ir.ops.creation import INDEX_SCALAR
+from tracemark.passes.target import Quirk
 
 
 def _finish(inner: NodeWriter, region: Graph, arguments: list[str]) -> NodeGraph:
@@ -45,8 +47,45 @@ def scan(w: NodeWriter, op: Op, *carried: str, length: Dim, rows: tuple[TensorTy
 
 @emits("require")
 def require(w: NodeWriter, op: Op, condition: str, *, message: str) -> list[str]:
-    """Emit a check as a Gather whose index is out of range when the condition fails, since ONNX has no assertion."""
-    # ONNX Runtime runs even the nodes that nothing reads.
-    w.node("Gather", w.ints([0]), w.cast(w.node("Not", condition), torch.int64))
-    w.graph.nodes[-1].metadata["requirement"] = message
+    _fail_unless(w, condition, message, "a check failed", private=message)
     return []
+
+
+@emits("require_sizes")
+def require_sizes(
+    w: NodeWriter, op: Op, *, left: Shape, relation: str, right: Shape, expected: str, reason: str
+) -> list[str]:
+    holds = w.node("LessOrEqual" if relation == "<=" else "Equal", w.ints(left), w.ints(right))
+    _fail_unless(w, holds, f"expected {expected}, as {reason}", f"expected {expected}", reason, is_met=relation != "!=")
+    return []
+
+
+@emits("require_shapes")
+def require_shapes(w: NodeWriter, op: Op, *inputs: str, unless_unread: tuple[str, ...]) -> list[str]:
+    """Check that the inputs agree on their sizes. One comparison serves for all, so each cache costs one node."""
+    exempt = set(unless_unread) - w.sizes.names_read
+    found, expected, sizes = [], [], {}
+    for name, value in zip(inputs, op.operands, strict=True):
+        for start, end, lengths in w.sizes.unchecked_axes(name, value.shape, exempt):
+            found.append(w.node("Shape", name, start=start, end=end))
+            expected.append(lengths)
+            sizes.update(dict.fromkeys(str(size) for size in value.shape[start:end] if not isinstance(size, int)))
+    if found:
+        sides = [w.node("Concat", *side, axis=0) if len(side) > 1 else side[0] for side in (found, expected)]
+        message = f"expected the inputs to agree on {', '.join(sizes)}"
+        _fail_unless(w, w.node("Equal", *sides), message, message)
+    return []
+
+
+def _fail_unless(w: NodeWriter, flags: str, message: str, public: str, private: str = "", is_met: bool = True) -> None:
+    """Add a node that fails unless each flag equals `is_met`, since ONNX has no assertion.
+
+    The debug records get the `message`. The node's name gets the other two texts, and keeps the first when stripped.
+    """
+    # A shape is always read on the CPU, where Reshape refuses one that holds too many elements.
+    op_type, fine = ("Reshape", 1) if Quirk.UNCHECKED_GATHERS in w.quirks else ("Gather", 0)
+    if_true, if_false = (w.ints([fine + (flag != is_met)]) for flag in (True, False))
+    # ONNX Runtime runs even the nodes that nothing reads.
+    w.node(op_type, w.ints([0]), w.node("Where", flags, if_true, if_false))
+    check = w.graph.nodes[-1]
+    check.name, check.metadata["requirement"] = check_name(check.name, public, private), message
