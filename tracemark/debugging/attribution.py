@@ -1,17 +1,22 @@
 """Decides which of the ops that share a kernel, and which of the origins that share an op, did the work.
 
-A *label* names a value of the exported FX graph: "add_3" is a node's result, and "split:2" one of several. A tensor
-*holds* a label if it is exactly that value, which a tensor in the middle of a lowering or a fusion is not.
+A *label* names a value of the exported FX graph, as `debuginfo.labels` spells it. A tensor *holds* a label if it is
+exactly that value, which a tensor in the middle of a lowering or a fusion is not.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from functools import cache
 from typing import Any
 
+from tracemark.debuginfo.labels import fx_node_of, labels_in_run, run_names
 from tracemark.debuginfo.locations import Origin, Position
-from tracemark.debuginfo.records import OperationRecord
+from tracemark.debuginfo.records import OperationRecord, metadata_entries
+from tracemark.errors import ArtifactError
+from tracemark.formats.artifact import Artifact
+from tracemark.signatures.signature import Route
 
 # These match what `plain_kind` gives, for ONNX's kinds and torch's names alike.
 _PRODUCT = re.compile(r".*(matmul|gemm|attention|conv(?!ert)|lstm|gru|rnn).*|(bi)?linear|einsum|.*mm|(add)?mv|.*dot")
@@ -106,8 +111,20 @@ def fx_values(op: OperationRecord) -> list[list[str]]:
     return held or [[] for _ in op.outputs]
 
 
-def fx_node_of(label: str) -> str:
-    return label.partition(":")[0]
+def records_by_step(artifact: Artifact, route: Route) -> Iterator[tuple[OperationRecord, ...]]:
+    """Yield the records of each step's ops, with only the labels that are true of that step."""
+
+    def in_run(op: OperationRecord, run: str) -> OperationRecord:
+        if (held := [labels_in_run(labels, run) for labels in fx_values(op)]) == fx_values(op):
+            return op
+        others = (entry for entry in op.metadatas if entry.key != "fx_values")
+        return replace(op, metadatas=(*others, *metadata_entries({"fx_values": held})))
+
+    records, parts = artifact.records(), [step.part for step in route.steps]
+    for part, run in zip(parts, run_names(route.signature.name, parts), strict=True):
+        if part not in records or part not in artifact.parts:
+            raise ArtifactError(f"{artifact.path} is damaged: the part {part!r} or its records are missing")
+        yield tuple(in_run(op, run) for op in records[part].operations)
 
 
 def held_fx_nodes(op: OperationRecord) -> set[str]:

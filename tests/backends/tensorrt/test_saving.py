@@ -80,7 +80,8 @@ def test_without_debug_records_nothing_names_the_model(program, tmp_path):
 def test_the_profiles_of_parts_follow_from_the_entry_points(program, tmp_path):
     parts = save(program.partition(ByCut("secret_second")), tmp_path, {"length": (2, 3, 9)})
     last = read_manifest(tmp_path).entry_points[0].steps[-1].part
-    assert [[2, 40], [6, 40], [72, 40]] in shapes(parts[last])
+    # The entry point `step` runs the same engine, on as little as one row.
+    assert [[1, 40], [6, 40], [72, 40]] in shapes(parts[last])
 
 
 def test_a_failure_leaves_nothing(program, tmp_path):

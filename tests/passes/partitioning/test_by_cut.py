@@ -96,13 +96,13 @@ class Positions(nn.Module):
         return torch.arange(x.shape[0])[:, None] / 4
 
 
-def test_a_module_that_is_called_twice_gives_two_parts_over_one_weight():
+def test_a_module_that_is_called_twice_gives_one_part_that_runs_twice():
     model = Twice()
     whole = convert(model, (torch.randn(3, 40),), [(0,)])
     program = whole.partition(ByCut("block"))
     report = program.partition_report()
-    assert route(program) == ("block_1", "main_1", "block_2")
-    assert report.weight_bytes == report.parts["block_2"].weight_bytes == 41 * 40 * 4
+    assert route(program) == ("block", "main_1", "block")
+    assert report.weight_bytes == report.parts["block"].weight_bytes == 41 * 40 * 4
     assert_parts_match(program, model, (torch.randn(5, 40),))
     sizes_only = whole.partition(ByCut("positions"))
     assert kinds_by_part(sizes_only)["positions"][0] == "range"

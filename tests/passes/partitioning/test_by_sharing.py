@@ -226,7 +226,7 @@ def test_each_group_of_entry_points_shares_as_much_as_it_can():
         entry("a", "h = linear(x, u)", "g = linear(h, v)", "y = exp(g)")
         + entry("b", "h = linear(x, u)", "y = linear(h, v)")
         + entry("c", "h = linear(x, u)", "y = linear(h, w)")
-        + entry("d", "y = linear(x, w)")
+        + entry("d", "h = neg(x)", "y = linear(h, w)")
     )
     assert routes(split(text, BySharing(), weights=WEIGHTS)) == {
         "a": ("shared_1", "shared_2", "a_head"),

@@ -10,7 +10,7 @@ from tracemark.errors import IRError
 from tracemark.ir import interpreter
 from tracemark.ir.text import parse_module, print_module
 from tracemark.partitioning import ByCapability, ByCut
-from tracemark.passes.partitioning.sizes import sizes_by_part
+from tracemark.passes.partitioning.sizes import sizes_by_step
 
 CHAIN = """
     @size("n", 0, inf)
@@ -280,7 +280,7 @@ def test_a_size_is_solved_from_a_compound_axis_and_a_known_size(first):
 
 def test_a_parts_sizes_can_be_traced_to_the_callers():
     module = split(SIZES.format(first=FLAT, second="reshape(a, shape=[q, p])"), after("a"))._module
-    sizes = sizes_by_part(module, module.routes["main"])["main_2"]
+    sizes = sizes_by_step(module, module.routes["main"])[1]
     assert {name: str(size) for name, size in sizes.items()} == {"p_times_q": "p*q", "p": "p", "q": "q"}
 
 

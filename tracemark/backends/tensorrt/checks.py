@@ -4,7 +4,7 @@ A check that needs only integer inputs and sizes, such as one of token ids, is m
 is. For any other, the engine also returns whether the check holds, and a part after it fails if not.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -17,11 +17,10 @@ from tracemark.ir.refusals import refusal_error
 from tracemark.passes.cleanup import remove_dead_code
 from tracemark.passes.manager import Pass, PassManager
 from tracemark.passes.partitioning.by_capability import fallback_reasons, note_fallback
-from tracemark.passes.partitioning.names import as_identifier, tensor_names
+from tracemark.passes.partitioning.names import as_identifier, replace_steps, tensor_names
 from tracemark.passes.partitioning.tags import Flow, values_read, with_inner_ops
 from tracemark.passes.pipeline import DEAD_CODE, SIMPLIFY
 from tracemark.passes.precision.survey import is_heavy
-from tracemark.signatures.signature import Step
 
 _REASON = "an engine cannot fail on its data"
 _RULES = Rules()
@@ -79,19 +78,19 @@ def _check_before(module: Module, rewriter: Rewriter, engine: EntryPoint, left_o
         if op in left_out:
             rewriter.erase(twin)
     checker = _add_checker(module, rewriter, f"{engine.name}_input_checks", graph)
-    _replace_steps(module, engine, lambda step: [Step(checker.name, step.inputs, checker.output_names), step])
+    replace_steps(module, engine, [checker, engine])
 
 
 def _check_after(module: Module, rewriter: Rewriter, engine: EntryPoint, checks: Collection[Op]) -> None:
     module.routes, graph, taken = module.all_routes(), Graph(), tensor_names(module)
+    as_called = replace(engine)
     for op in checks:
         name, (holds,) = claim_unique_name(as_identifier(f"{engine.name}_check"), taken), op.operands
         Builder(graph, op.origins).require(graph.add_argument(holds.type, name), message=op["message"])
         engine.outputs = [*engine.outputs, Output(name, op.origins[-1])]
         engine.graph.set_results([*engine.graph.results, holds])
     checker = _add_checker(module, rewriter, f"{engine.name}_result_checks", graph)
-    last = Step(checker.name, checker.input_names, checker.output_names)
-    _replace_steps(module, engine, lambda step: [replace(step, outputs=step.outputs + last.inputs), last])
+    replace_steps(module, as_called, [engine, checker])
 
 
 def _add_checker(module: Module, rewriter: Rewriter, name: str, graph: Graph) -> EntryPoint:
@@ -105,9 +104,3 @@ def _add_checker(module: Module, rewriter: Rewriter, name: str, graph: Graph) ->
     output = Output(claim_unique_name(as_identifier(f"{name}_passed"), tensor_names(module)), origin)
     module.entry_points[name] = EntryPoint(name, graph, [output])
     return module.entry_points[name]
-
-
-def _replace_steps(module: Module, part: EntryPoint, steps_for: Callable[[Step], list[Step]]) -> None:
-    for name, route in module.routes.items():
-        steps = (new for step in route.steps for new in (steps_for(step) if step.part == part.name else [step]))
-        module.routes[name] = replace(route, steps=tuple(steps))

@@ -12,6 +12,7 @@ from tracemark.ir.attributes import symbols_in
 from tracemark.passes.manager import PassManager
 from tracemark.passes.partitioning.by_capability import Fallback, fallback_reasons
 from tracemark.passes.partitioning.driver import partition_pass
+from tracemark.passes.partitioning.repeats import gives_only_constants
 from tracemark.passes.target import Target
 
 
@@ -28,7 +29,7 @@ class Placement:
 
         def half(falls_back: bool) -> Module:
             parts = module.entry_points.items()
-            chosen = {name: part for name, part in parts if bool(fallback_reasons(part)) == falls_back}
+            chosen = {name: part for name, part in parts if _stays_onnx(part) == falls_back}
             return replace(module, entry_points=chosen, routes={}).clone()
 
         return Placement(module, half(False), half(True))
@@ -75,6 +76,10 @@ def unbounded_ops(part: EntryPoint, spans: Mapping[str, Span]) -> Iterator[Refus
         if used := unbounded & {*op.needed_sizes(), *symbols_in(tuple(one.type for one in op.operands))}:
             reason = f"an engine needs a profile for {min(map(str, used))}, which depends on the data"
             yield Refusal(op.origins[-1], reason)
+
+
+def _stays_onnx(part: EntryPoint) -> bool:
+    return bool(fallback_reasons(part)) or gives_only_constants(part)
 
 
 def _call(origin: Origin) -> Hashable:

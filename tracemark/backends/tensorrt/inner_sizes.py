@@ -1,14 +1,14 @@
 """Carries an entry point's profile through to the sizes of its parts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
 from tracemark.backends.tensorrt.profiles import LARGEST_SIZE, Span, as_span, axis_span, hint_for
 from tracemark.backends.tensorrt.settings import Profiles
 from tracemark.ir import Dim, Module, Symbol, dims
-from tracemark.passes.partitioning.sizes import resize_graph, sizes_by_part
+from tracemark.passes.partitioning.sizes import resize_graph, sizes_by_step
 from tracemark.signatures.signature import Route, SizeRange
 
 
@@ -22,10 +22,10 @@ def data_sizes(module: Module) -> list[str]:
 def part_spans(
     module: Module, outer: Mapping[str, Mapping[str, Span]], profiles: Profiles
 ) -> dict[str, dict[str, Span]]:
-    """Return each part's spans by size, given each entry point's. Unbounded sizes that depend on data are left out."""
+    """Return spans by size that cover every run of each part. Unbounded sizes that depend on data are left out."""
     merged: dict[str, dict[str, Span | None]] = {name: {} for name in module.entry_points}
     for name, route in module.all_routes().items():
-        for part, spans in _spans_along(module, route, dict(outer[name]), profiles).items():
+        for part, spans in _spans_along(module, route, dict(outer[name]), profiles):
             merged[part] = {size: _joined(span, merged[part].get(size, span)) for size, span in spans.items()}
     return {part: {size: span for size, span in spans.items() if span} for part, spans in merged.items()}
 
@@ -50,10 +50,9 @@ def _upper(size: Symbol | SizeRange, spans: Mapping[str, Span]) -> int:
 
 def _spans_along(
     module: Module, route: Route, known: dict[str, Span], profiles: Profiles
-) -> dict[str, dict[str, Span | None]]:
-    found: dict[str, dict[str, Span | None]] = {}
-    for name, sizes in sizes_by_part(module, route).items():
-        part = module.entry_points[name]
+) -> Iterator[tuple[str, dict[str, Span | None]]]:
+    for step, sizes in zip(route.steps, sizes_by_step(module, route), strict=True):
+        part = module.entry_points[step.part]
         own = {size: sizes[size.name] for size in part.input_sizes()}
         # A size that arrives as a 0-d tensor is bound by the part that takes it.
         arriving = [(size, size.upper) for size, dim in own.items() if dims.symbols(dim) and str(dim) not in known]
@@ -68,8 +67,7 @@ def _spans_along(
                 known[size.name] = as_span(f"the profile of {size.name}", given)
             elif math.isfinite(size.lower) and (limit := _limit(most, known)):
                 known[size.name] = Span(int(size.lower), max(limit.opt, int(size.lower)), limit.max)
-        found[name] = {size.name: _within(_span(dim, known), size) for size, dim in own.items()}
-    return found
+        yield step.part, {size.name: _within(_span(dim, known), size) for size, dim in own.items()}
 
 
 def _limit(most: Dim | float, known: Mapping[str, Span]) -> Span | None:

@@ -213,7 +213,11 @@ def _spans_along(
         # What depends on the data has no span so far, and may have a profile of its own.
         given = {size.name: hint_for(profiles, step.part, size.name) for size in signature.sizes}
         hints: dict[str, Any] = {name: hint for name, hint in given.items() if name not in known}
-        hints |= {size.name: known[size.name] for size in signature.sizes if size.input and size.name in known}
+        # A size that is passed as a number is named after the size, which may be another one each time the part runs.
+        passed = dict(zip((own.name for own in signature.inputs), step.inputs, strict=False))
+        for size in (size for size in signature.sizes if size.input):
+            if span := known.get(passed.get(size.input or "", "")) or known.get(size.name):
+                hints[size.name] = span
         hints |= {
             own.name: shapes.get(name) for own, name in zip(signature.inputs, step.inputs, strict=False) if own.shape
         }

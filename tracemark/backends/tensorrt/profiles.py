@@ -29,7 +29,7 @@ class Span(NamedTuple):
     max: int
 
     def joined(self, other: "Span") -> "Span":
-        """Return a span that covers both, for a part that several entry points run. It keeps this span's `opt`."""
+        """Return a span that covers both, for a part that several steps run. It keeps this span's `opt`."""
         return Span(min(self.min, other.min), self.opt, max(self.max, other.max))
 
 

@@ -28,6 +28,7 @@ from tracemark.ir.refusals import refusal_error
 from tracemark.ir.types import is_half
 from tracemark.passes.manager import PassManager
 from tracemark.passes.partitioning.by_capability import fallback_reasons
+from tracemark.passes.partitioning.repeats import MERGE_REPEATS
 from tracemark.passes.pipeline import NARROW_FLOAT64
 from tracemark.passes.target import Target
 from tracemark.runtime.tensorrt.library import RTX, import_tensorrt, version_of
@@ -57,6 +58,9 @@ def write_engines(
     check_keys(profiles, signatures, data_sizes(module))
     sizes = {one.name: resolve_sizes(one, profiles, settings.guess_profiles) for one in signatures}
     save = _Save(manager, target, profiles, sizes, settings, debug, module)
+    if len(module.entry_points) > 1 and not module.routes:
+        # Partitioning does this too. Unlike graphs, engines cannot share their weights.
+        manager.run(module := module.clone(), [MERGE_REPEATS])
     module = within_profiles(module, sizes, profiles)
     refusals, may_fall_back = Refusals(), not settings.strict and can_fall_back(module)
     for rounds_left in reversed(range(_MOST_ROUNDS)):

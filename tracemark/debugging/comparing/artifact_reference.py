@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-from tracemark.debugging.attribution import fx_node_of
 from tracemark.debugging.comparing import pairing
 from tracemark.debugging.comparing.checking import Comparable, comparable_tensors
 from tracemark.debugging.comparing.reference import Expectation, Run, StoredValue, output_label
 from tracemark.debugging.feeding import Arguments, bind_inputs
 from tracemark.debugging.probing.probe import Probe
 from tracemark.debugging.probing.subject import Role, Subject
+from tracemark.debuginfo.labels import fx_node_of
 from tracemark.debuginfo.locations import Position
 from tracemark.errors import InputError, UsageError
 from tracemark.formats.artifact import Artifact

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
-from tracemark.debugging.attribution import fx_node_of, fx_values, held_fx_nodes
+from tracemark.debugging.attribution import fx_values, held_fx_nodes
+from tracemark.debuginfo.labels import fx_node_of
 from tracemark.debuginfo.locations import Origin, Position
 from tracemark.debuginfo.records import OperationRecord
 

@@ -6,7 +6,7 @@ import torch
 
 from tracemark.converter.fx.arrays import to_array, to_tensor
 from tracemark.converter.program import Program
-from tracemark.debugging.attribution import fx_values
+from tracemark.debugging.attribution import fx_values, records_by_step
 from tracemark.debugging.probing.subject import Execution, Role, Tensor
 from tracemark.debuginfo.records import OperationRecord, metadata_entries
 from tracemark.errors import UsageError
@@ -70,8 +70,8 @@ class _Nodes:
     """Finds the artifact's node to report an IR op under: one that holds the same value, or else has its origin."""
 
     def __init__(self, artifact: Artifact, route: Route) -> None:
-        records = artifact.records()
-        nodes = [(step.part, node) for step in route.steps for node in records[step.part].operations]
+        steps = zip(route.steps, records_by_step(artifact, route), strict=True)
+        nodes = [(step.part, node) for step, operations in steps for node in operations]
         self._last = nodes[-1]
         self._by_output = {name: (part, node) for part, node in nodes for name in node.outputs}
         self._by_value = {label: (part, node) for part, node in nodes for held in fx_values(node) for label in held}

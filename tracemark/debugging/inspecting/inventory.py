@@ -115,7 +115,7 @@ class Inspection:
         yield from (f"  state   {spec}" for spec in self.states)
         yield from (f"  file    {role}: {path}" for role, path in self.files.items())
         for route in self._routes:
-            parts = [self.parts[step.part] for step in route.steps]
+            parts = [self.parts[name] for name in dict.fromkeys(step.part for step in route.steps)]
             yield from ("", f"entry point {route.signature.name}{_count(parts)}")
             yield from _indented(interface_lines(route))
             if len(parts) == 1:

@@ -10,7 +10,7 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from tracemark.backends.build import parse_graph
-from tracemark.debugging.attribution import working_kind
+from tracemark.debugging.attribution import records_by_step, working_kind
 from tracemark.debugging.feeding import Inputs, route_inputs
 from tracemark.debugging.probing.subject import Execution, OperationFailed, Role, Tensor
 from tracemark.debugging.reading import read_artifact
@@ -44,7 +44,7 @@ class Probe:
         self._artifact = artifact
         self._route = route
         self._options = EngineOptions(threads, None)
-        self._plans = [self._plan(step) for step in route.steps]
+        self._plans = list(map(self._plan, route.steps, records_by_step(artifact, route)))
         self.signature = route.signature
         self.table = artifact.table
         self.inputs = inputs
@@ -69,12 +69,9 @@ class Probe:
         results = Pipeline(self._artifact, self._route, executors).run(self.inputs, None)
         return {spec.name: as_array(one) for spec, one in zip(self.signature.outputs, results, strict=True)}
 
-    def _plan(self, step: Step) -> _Plan:
-        records = self._artifact.records()
-        if step.part not in records or step.part not in self._artifact.parts:
-            raise ArtifactError(f"{self._artifact.path} is damaged: the part {step.part!r} or its records are missing")
+    def _plan(self, step: Step, operations: Sequence[OperationRecord]) -> _Plan:
         runner = NodeRunner(self._artifact.parts[step.part].graph(), self._options)
-        makers = {name: op for op in records[step.part].operations for name in op.outputs}
+        makers = {name: op for op in operations for name in op.outputs}
         try:
             return _Plan(step, runner, [(node, makers[next(filter(None, node.output))]) for node in runner.schedule()])
         except KeyError as error:

@@ -3,9 +3,9 @@
 import json
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import isfinite
 from typing import Any, NamedTuple
 
@@ -60,6 +60,16 @@ def read_recording(path: PathLike) -> Recording:
     if not recording.runs:
         raise ArtifactError(f"{path_text(path)} records no run of a model")
     return recording
+
+
+def end_to_end(runs: Iterable[Run]) -> Run:
+    """Return one run in which these follow each other."""
+    joined: Run = []
+    clock = 0.0
+    for run in runs:
+        joined += [replace(event, start=clock + event.start) for event in run]
+        clock += max((event.start + event.duration for event in run), default=0)
+    return joined
 
 
 def read_layer_info(path: PathLike) -> dict[str, tuple[str, str]]:

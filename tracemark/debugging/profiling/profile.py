@@ -10,7 +10,7 @@ from tracemark.debugging.identity import artifact_digest
 from tracemark.debugging.kernels.sessions import saved_kernels, saving_settings, scratch_folder
 from tracemark.debugging.profiling import charging, recognition
 from tracemark.debugging.profiling.charging import Average, Measurement
-from tracemark.debugging.profiling.kernel_events import read_layer_info, read_recording
+from tracemark.debugging.profiling.kernel_events import end_to_end, read_layer_info, read_recording
 from tracemark.debugging.profiling.perfetto import write_trace
 from tracemark.debugging.profiling.timings import Profile, records_digest
 from tracemark.debugging.reading import read_artifact, refuse_overwriting
@@ -88,7 +88,7 @@ def _measure(
     with scratch_folder() as scratch:
         folders = {part: scratch / str(index) for index, part in enumerate(dict.fromkeys(steps))}
         _run_profiled(artifact, route, arrays, options, folders, warmup + runs)
-        found = [_read_events(artifact, part, folder, warmup * steps.count(part)) for part, folder in folders.items()]
+        found = [_read_events(artifact, part, folder, warmup, steps.count(part)) for part, folder in folders.items()]
     kept = min((len(measurement.runs) for measurement in found), default=runs)
     return _Timed(found, kept, median, [f"ONNX Runtime's profiler filled up after {kept} runs" * (kept < runs)])
 
@@ -113,9 +113,12 @@ def _run_profiled(
         pipeline.run(arrays, None)
 
 
-def _read_events(artifact: Artifact, part: str, folder: Path, warmup: int) -> Measurement:
+def _read_events(artifact: Artifact, part: str, folder: Path, warmup: int, repeats: int) -> Measurement:
+    """Read a part's profile. Each run of the entry point runs the part `repeats` times, which count as one."""
     (path,) = folder.glob("profile*.json")
-    if not (runs := read_recording(path).runs[warmup:]):
+    own = read_recording(path).runs
+    runs = [end_to_end(own[end - repeats : end]) for end in range((warmup + 1) * repeats, len(own) + 1, repeats)]
+    if not runs:
         raise UsageError("ONNX Runtime's profiler filled up during the warm-up; ask for fewer warm-up runs")
     record, kernels = artifact.records()[part], saved_kernels(artifact, part, folder)
     return Measurement(part, runs, recognition.identify_kernels(record, runs, kernels, lambda kernel: True))

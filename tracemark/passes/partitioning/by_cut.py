@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TypeAlias
 
+from tracemark.debuginfo.labels import fx_node_of, without_run
 from tracemark.debuginfo.locations import Origin, Place, is_within
 from tracemark.errors import UsageError
 from tracemark.ir import Graph, Module, Op, Rewriter
@@ -138,10 +139,14 @@ def _tag_values(flow: Flow, values: list[tuple[str, list[str]]], tags: Tags) -> 
 
 def _makers(graph: Graph, value: str) -> list[Op]:
     ops = [op for op in graph if op.kind not in ALWAYS_COPIED]
-    named = [op for op in ops if any(value in (held, held.partition(":")[0]) for r in op.results for held in r.holds)]
+    named = [op for op in ops if any(value in (held, fx_node_of(held)) for held in _labels(op))]
     if named or not (place := Place.parse(value)):
         return named
     return [op for op in ops if any(map(place.covers, op.origins[-1].call_stack))]
+
+
+def _labels(op: Op) -> list[str]:
+    return [without_run(label) for result in op.results for label in result.holds]
 
 
 def _unknown_value(module: Module, value: str) -> UsageError:
@@ -151,7 +156,7 @@ def _unknown_value(module: Module, value: str) -> UsageError:
                 f"there is no place to cut after {value!r}: it is a weight, is in a branch or a loop, "
                 f"or was merged into the {op.kind} at {op.origins[-1]}"
             )
-    known = (held for graph in module.graphs() for op in graph for result in op.results for held in result.holds)
+    known = (held for graph in module.graphs() for op in graph for held in _labels(op))
     return UsageError(f"{value!r} is no FX node and no file:line that computes a value{suggestion(value, known)}")
 
 

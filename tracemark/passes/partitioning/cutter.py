@@ -4,14 +4,15 @@ from bisect import bisect_left
 from collections import Counter
 from dataclasses import replace
 
+from tracemark.debuginfo.labels import without_run
 from tracemark.ir import EntryPoint, Module, Op, Output, Rewriter, Symbol, Value
 from tracemark.ir.module import claim_unique_name
-from tracemark.passes.partitioning.names import as_identifier, tensor_names
+from tracemark.passes.partitioning.names import as_identifier, replace_steps, tensor_names
 from tracemark.passes.partitioning.pieces import Piece
 from tracemark.passes.partitioning.sizes import AxisNames
 from tracemark.passes.partitioning.tags import Flow, Tag, Tags
 from tracemark.signatures import size_expressions
-from tracemark.signatures.signature import Condition, Step
+from tracemark.signatures.signature import Condition
 
 
 def anchor_results(module: Module, rewriter: Rewriter) -> None:
@@ -43,7 +44,7 @@ def cut(module: Module, tags: Tags) -> dict[Tag, list[str]]:
             made = _Cut(entry, flow, [ops for _, ops in runs], tensors).parts(wanted)
             for part in made:
                 part.name = part.name if is_whole else claim_unique_name(part.name, part_names)
-            _reroute(module, entry, made)
+            replace_steps(module, entry, made)
         for (tag, _), part in zip(runs, made, strict=True):
             parts[part.name] = part
             by_tag.setdefault(tag, []).append(part.name)
@@ -101,21 +102,6 @@ def _part_names(whole: str, tags: list[Tag]) -> list[str]:
     return [
         f"{stem}_{stems[: index + 1].count(stem)}" if counts[stem] > 1 else stem for index, stem in enumerate(stems)
     ]
-
-
-def _reroute(module: Module, whole: EntryPoint, parts: list[EntryPoint]) -> None:
-    def steps_for(step: Step) -> list[Step]:
-        if step.part != whole.name:
-            return [step]
-        # The tensors between the new parts have names that nothing else in the module has.
-        outer = dict(zip((*whole.input_names, *whole.output_names), (*step.inputs, *step.outputs), strict=True))
-        return [
-            Step(part.name, *(tuple(outer.get(n, n) for n in side) for side in (part.input_names, part.output_names)))
-            for part in parts
-        ]
-
-    for name, route in module.routes.items():
-        module.routes[name] = replace(route, steps=tuple(new for step in route.steps for new in steps_for(step)))
 
 
 def _size_names(condition: Condition) -> set[str]:
@@ -176,7 +162,7 @@ class _Cut:
         passed = [value for value in made if value in crossing and value not in self._entry.graph.results]
         unnamed = [value for value in passed if value not in self._names]
         for value in unnamed:
-            label = value.holds[-1] if value.holds and len(unnamed) > 1 else "output"
+            label = without_run(value.holds[-1]) if value.holds and len(unnamed) > 1 else "output"
             self._names[value] = claim_unique_name(as_identifier(f"{part}_{label}"), self._taken)
         if not returned and not passed:
             # A part that only checks something still needs an output to be a model.

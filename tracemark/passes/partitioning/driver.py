@@ -27,8 +27,10 @@ from tracemark.ir import Module, Rewriter
 from tracemark.passes.cleanup import remove_dead_code
 from tracemark.passes.manager import Pass
 from tracemark.passes.partitioning.cutter import anchor_results, cut
-from tracemark.passes.partitioning.matching import merge_parts
+from tracemark.passes.partitioning.matching import Structures
+from tracemark.passes.partitioning.merging import Twin, merge_parts
 from tracemark.passes.partitioning.names import rename_as_asked
+from tracemark.passes.partitioning.repeats import merge_repeats
 from tracemark.passes.partitioning.tags import Strategy
 
 
@@ -43,6 +45,8 @@ def partition_pass(strategies: Sequence[Strategy], names: Mapping[str, str] | No
             for tag, parts in cut(module, strategy._tag(module, rewriter)).items():
                 if tag.shared:
                     _share(module, rewriter, parts)
+        if strategies:
+            merge_repeats(module, rewriter)
         rename_as_asked(module, names or {})
         for name, part in module.entry_points.items():
             for op in part.graph.walk():
@@ -52,7 +56,11 @@ def partition_pass(strategies: Sequence[Strategy], names: Mapping[str, str] | No
 
 
 def _share(module: Module, rewriter: Rewriter, names: list[str]) -> None:
-    kept, *twins = (module.entry_points[name] for name in names)
-    for twin in twins:
-        if not merge_parts(module, rewriter, kept, twin):
-            warn(f"the parts {kept.name!r} and {twin.name!r} take different inputs, and so stay two")
+    kept, *others = parts = [module.entry_points[name] for name in names]
+    structures, twins = Structures([part.graph for part in parts], module.states), []
+    for part in others:
+        if twin := Twin.of(kept, part, structures):
+            twins.append(twin)
+        else:
+            warn(f"the parts {kept.name!r} and {part.name!r} take different inputs, and so stay two")
+    merge_parts(module, rewriter, kept, twins)

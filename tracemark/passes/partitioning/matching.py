@@ -1,51 +1,17 @@
-"""Proves that two graphs compute the same thing, from structure and weights, not names, and merges such parts."""
+"""Proves that two graphs compute the same thing, from structure and weights, not names."""
 
 import hashlib
-import re
 from collections import ChainMap
-from collections.abc import Collection, Hashable, Iterable, Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from tracemark.ir import Dim, EntryPoint, Graph, Module, Op, Rewriter, Symbol, SymDim, Value, dims
+from tracemark.ir import Dim, Graph, Op, Symbol, SymDim, Value, dims
 from tracemark.ir.attributes import dims_in, key_of, map_dims
 from tracemark.ir.constants import Constant, Stored
-from tracemark.ir.module import claim_unique_name
-from tracemark.passes.partitioning.names import public_names, rename
-from tracemark.passes.partitioning.sizes import resize_graph
 from tracemark.passes.partitioning.tags import Flow
-from tracemark.signatures.signature import Route, Step
 
 _DIGESTS: WeakKeyDictionary[Constant, bytes] = WeakKeyDictionary()
-
-
-def merge_parts(module: Module, rewriter: Rewriter, kept: EntryPoint, twin: EntryPoint) -> bool:
-    """Let `kept` stand for both, if that can be proved right. It gains the outputs that only `twin` had."""
-    match = Match(Structures([kept.graph, twin.graph], module.states), Flow(kept.graph), Flow(twin.graph))
-    matched = {*match.ops, *match.ops.values()}
-    if not len(match.arguments) == len(kept.graph.arguments) == len(twin.graph.arguments):
-        return False
-    if any(op not in matched and op.kind not in ("constant", "size") for one in (kept, twin) for op in one.graph):
-        return False
-    _agree_on_sizes(kept, twin, match.sizes)
-    for op in reversed(list(kept.graph.walk())):
-        if other := match.ops.get(op):
-            # A value is the result of an FX node only if it is so in both exports.
-            holds = [[n for n in a.holds if n in b.holds] for a, b in zip(op.results, other.results, strict=True)]
-            rewriter.merge(other, op)
-            for result, held in zip(op.results, holds, strict=True):
-                result.holds = held
-    inputs = [twin.graph.arguments.index(match.arguments[argument]) for argument in kept.graph.arguments]
-    outputs = _join_outputs(kept, twin)
-    del module.entry_points[twin.name]
-    for name, route in module.routes.items():
-        module.routes[name] = _rerouted(route, kept, twin.name, inputs, outputs)
-    public = public_names(module)
-    alike = {twin.outputs[theirs].name: kept.outputs[ours].name for ours, theirs in outputs.items()}
-    rename(module, {}, {old: new for old, new in alike.items() if not {old, new} & public})
-    return True
 
 
 def settings_of(op: Op) -> Hashable:
@@ -70,7 +36,7 @@ class Structures:
     def _graph(self, graph: Graph) -> Hashable:
         for op in graph:
             regions = tuple(map(self._graph, op.regions))
-            contents = self._contents(op["value"]) if op.kind == "constant" else None
+            contents = self._contents(op) if op.kind == "constant" else None
             key = settings_of(op), contents, tuple(map(self.value, op.operands)), regions
             self.numbers[op] = self._keys.setdefault(key if op.definition.is_pure else op, len(self._keys))
         return tuple(map(self.value, (*graph.arguments, *graph.results))), tuple(self.numbers[op] for op in graph)
@@ -80,8 +46,9 @@ class Structures:
             return self.numbers[value.op], value.op.results.index(value)
         return _without_size_names(value.type), value.name if value.name in self._states else None
 
-    def _contents(self, constant: Constant) -> Hashable:
+    def _contents(self, op: Op) -> Hashable:
         """Return a key for a constant's bytes, which a recipe may share with a constant that it does not equal."""
+        constant: Constant = op["value"]
         if constant.type not in self._computed_types:
             return constant
         if constant not in _DIGESTS:
@@ -180,53 +147,3 @@ def _translated(dim: SymDim, pairs: ChainMap[Any, Any]) -> Dim | None:
     if not all(size in pairs for size in dim.symbols):
         return None
     return dims.substitute(dim, {size: pairs[size].dim for size in dim.symbols})
-
-
-def _agree_on_sizes(kept: EntryPoint, twin: EntryPoint, pairs: Mapping[Symbol, Symbol]) -> None:
-    """Widen the kept part to take all that either did. Each route still refuses what its export did not cover."""
-    ours: dict[Symbol, Dim] = {
-        a: replace(a, lower=min(a.lower, b.lower), upper=max(a.upper, b.upper)).dim for a, b in pairs.items()
-    }
-    resize_graph(kept.graph, partial(dims.substitute, values=ours))
-    resize_graph(twin.graph, partial(dims.substitute, values={b: ours[a] for a, b in pairs.items()}))
-    names = {b.name: a.name for a, b in pairs.items()}
-    size_name = re.compile(r"(?<![\w'])\w+(?![\w('])")  # Neither a function's name nor a quoted input's.
-    theirs = {size_name.sub(lambda word: names.get(word[0], word[0]), one.expression) for one in twin.conditions}
-    kept.conditions = [condition for condition in kept.conditions if condition.expression in theirs]
-
-
-def _join_outputs(kept: EntryPoint, twin: EntryPoint) -> dict[int, int]:
-    """Give `kept` the outputs of `twin`, and return for each of those its index in `twin`, by its index in `kept`."""
-    results, kept.outputs = list(kept.graph.results), list(kept.outputs)
-    taken = {*kept.input_names, *kept.output_names}
-    slots: dict[int, int] = {}
-    for index, (output, value) in enumerate(zip(twin.outputs, twin.graph.results, strict=True)):
-        if value.op and value.op.graph is twin.graph:
-            kept.graph.insert(size := value.op.clone({}))
-            value = size.result
-        slot = next((slot for slot, result in enumerate(results) if result is value and slot not in slots), None)
-        if slot is None:
-            slot = len(results)
-            results.append(value)
-            kept.outputs.append(replace(output, name=claim_unique_name(output.name, taken), updates=None))
-        slots[slot] = index
-    kept.graph.set_results(results)
-    twin.graph.set_results(())
-    return slots
-
-
-def _rerouted(route: Route, kept: EntryPoint, twin: str, inputs: list[int], outputs: Mapping[int, int]) -> Route:
-    taken = {spec.name for spec in route.signature.inputs}.union(*(step.outputs for step in route.steps))
-
-    def rerouted(step: Step) -> Step:
-        if step.part == twin:
-            given = tuple(step.inputs[index] for index in inputs)
-            named = {slot: step.outputs[index] for slot, index in outputs.items()}
-        elif step.part == kept.name:
-            given, named = step.inputs, dict(enumerate(step.outputs))
-        else:
-            return step
-        names = (named.get(slot) or claim_unique_name(name, taken) for slot, name in enumerate(kept.output_names))
-        return Step(kept.name, given, tuple(names))
-
-    return replace(route, steps=tuple(map(rerouted, route.steps)))

@@ -2,12 +2,13 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tracemark.errors import UsageError
-from tracemark.ir import Module
-from tracemark.signatures.signature import Step
+from tracemark.ir import EntryPoint, Module
+from tracemark.ir.module import claim_unique_name
+from tracemark.signatures.signature import Route, Step
 
 
 def check_name(name: object) -> None:
@@ -37,6 +38,29 @@ def tensor_names(module: Module) -> set[str]:
     parts = module.entry_points.values()
     ends = {name for part in parts for side in (part.input_names, part.output_names) for name in side}
     return public_names(module) | passed | ends
+
+
+def route_names(route: Route) -> set[str]:
+    """Return the names that a route has for its tensors."""
+    return {spec.name for spec in route.signature.inputs}.union(*(step.outputs for step in route.steps))
+
+
+def replace_steps(module: Module, old: EntryPoint, parts: Sequence[EntryPoint]) -> None:
+    """Run `parts` wherever a route runs `old`. They know its inputs and outputs by the names that it does.
+
+    Their other tensors pass only between them, and get new names each time that a route runs them again.
+    """
+
+    def steps_for(step: Step, taken: set[str]) -> Iterator[Step]:
+        outer = dict(zip(old.input_names + old.output_names, step.inputs + step.outputs, strict=True))
+        for part in parts:
+            outer |= {name: claim_unique_name(name, taken) for name in part.output_names if name not in outer}
+            yield Step(part.name, *(tuple(outer[n] for n in side) for side in (part.input_names, part.output_names)))
+
+    for name, route in module.routes.items():
+        taken = route_names(route)
+        steps = (new for step in route.steps for new in (steps_for(step, taken) if step.part == old.name else [step]))
+        module.routes[name] = replace(route, steps=tuple(steps))
 
 
 def rename_as_asked(module: Module, names: Mapping[str, str]) -> None:

@@ -21,8 +21,8 @@ _WORDS = {"+": "plus", "-": "minus", "*": "times", "//": "over", "%": "mod"}
 _LONGEST_SPELLED_NAME = 40
 
 
-def sizes_by_part(module: Module, route: Route) -> dict[str, dict[str, Dim]]:
-    """Return each part's input sizes in terms of the entry point's. One that depends on data stands for itself."""
+def sizes_by_step(module: Module, route: Route) -> list[dict[str, Dim]]:
+    """Return each step's input sizes in terms of the entry point's. One that depends on data stands for itself."""
     outer: dict[str, Dim] = {
         one.name: Symbol(one.name, -math.inf if one.lower is None else one.lower).dim for one in route.signature.sizes
     }
@@ -34,7 +34,7 @@ def sizes_by_part(module: Module, route: Route) -> dict[str, dict[str, Dim]]:
 
     shapes: dict[str, Shape] = {spec.name: tuple(map(parsed, spec.shape)) for spec in route.signature.inputs}
     scalars = {size.input: outer[size.name] for size in route.signature.sizes if size.input}
-    found = {}
+    found = []
     for step in route.steps:
         part = module.entry_points[step.part]
         given = dict(zip(part.input_names, step.inputs, strict=True))
@@ -47,7 +47,7 @@ def sizes_by_part(module: Module, route: Route) -> dict[str, dict[str, Dim]]:
             shapes[name] = tuple(dims.substitute(axis, sizes) for axis in result.shape)
             if result.op and result.op.kind == "size":
                 scalars[name] = dims.substitute(result.op["value"], sizes)
-        found[step.part] = {size.name: dim for size, dim in sizes.items()}
+        found.append({size.name: dim for size, dim in sizes.items()})
     return found
 
 
