@@ -65,6 +65,8 @@ class Inspection:
     """The paths within a bundle of the files that were added to it, by role."""
     notes: tuple[str, ...]
     """Remarks on what could not be listed."""
+    provider: str = field(default="", kw_only=True)
+    """The execution provider that an asset was saved for, such as `"CUDAExecutionProvider"`, or `""` for the CPU."""
     _routes: tuple[Route, ...] = field(repr=False)
     _sources: Mapping[str, SourceText] = field(repr=False, compare=False)
     _by: Grouping = field(repr=False, compare=False)
@@ -91,7 +93,7 @@ class Inspection:
 
         plain = ("path", "format", "file_bytes", "weight_bytes", "debug_bytes", "build_id", "has_precision_plan")
         return {
-            **{key: getattr(self, key) for key in plain},
+            **{key: getattr(self, key) for key in (*plain, "provider")},
             "entry_points": list(map(entry_point, self._routes)),
             "parts": list(map(part, self.parts.values())),
             "states": list(map(asdict, self.states)),
@@ -111,7 +113,8 @@ class Inspection:
         weights = "" if self.weight_bytes is None else f"weights {_byte_size(self.weight_bytes)}, "
         sizes = f"{weights}debug table {_byte_size(self.debug_bytes)}"
         build = f", build {self.build_id}" if self.build_id else ""
-        yield f"{self.path}: {self.format}, {_byte_size(self.file_bytes)} ({sizes}){build}"
+        kind = f"{self.format} for {self.provider}" if self.provider else self.format
+        yield f"{self.path}: {kind}, {_byte_size(self.file_bytes)} ({sizes}){build}"
         yield from (f"  state   {spec}" for spec in self.states)
         yield from (f"  file    {role}: {path}" for role, path in self.files.items())
         for route in self._routes:
