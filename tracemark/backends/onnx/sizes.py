@@ -98,7 +98,8 @@ class SizeWriter:
             if (tensor, axis) not in self._spare:
                 return length
             counts, index = self._spare[tensor, axis]
-            return self._node("Sub", length, self._node("Gather", counts, self._constant((index,))))
+            # With a GPU, ONNX Runtime keeps on the CPU only the nodes that descend from a Shape.
+            return self._node("Gather", self._node("Sub", length, counts), self._constant((index,)))
         if size in self._scalars:
             return self._node("Unsqueeze", self._scalars[size], self._constant((0,)))
         return self._arithmetic(size)
