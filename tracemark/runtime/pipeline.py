@@ -2,7 +2,8 @@
 
 import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 import onnxruntime as ort
@@ -43,14 +44,13 @@ class SharedRuns:
             executor: [] for executor, count in uses.items() if count > 1
         }
 
-    def run(
-        self, executor: PartRunner, inputs: Mapping[str, Tensor], control: ort.RunOptions | None, stay_on_gpu: bool
-    ) -> Sequence[Dense]:
+    def run(self, executor: PartRunner, inputs: list[Tensor], run: Callable[[], Sequence[Dense]]) -> Sequence[Dense]:
+        """Return what the executor gave earlier for these inputs, or else what `run` gives."""
         runs = self._runs.get(executor, [])
         for earlier, results in runs:
-            if all(map(operator.is_, earlier, inputs.values())):
+            if all(map(operator.is_, earlier, inputs)):
                 return results
-        runs.append((list(inputs.values()), _run_part(executor, inputs, control, stay_on_gpu)))
+        runs.append((inputs, run()))
         return runs[-1][1]
 
     def holds(self, array: Dense) -> bool:
@@ -117,11 +117,13 @@ class Pipeline:
         tensors = dict(inputs)
         for executor, bindings, outputs, spent, in_place in self._steps:
             results: Sequence[Tensor]
-            given = {own: tensors[name] for own, name in bindings}
             if in_place:
-                results = in_place.run_in_place(given, control)
+                results = in_place.run_in_place({own: tensors[name] for own, name in bindings}, control)
+            elif shared:
+                run = partial(_run_part, executor, bindings, tensors, control, stay_on_gpu)
+                results = shared.run(executor, [tensors[name] for _, name in bindings], run)
             else:
-                results = (shared.run if shared else _run_part)(executor, given, control, stay_on_gpu)
+                results = _run_part(executor, bindings, tensors, control, stay_on_gpu)
             tensors.update(zip(outputs, results, strict=True))
             for name in spent:
                 del tensors[name]
@@ -129,11 +131,15 @@ class Pipeline:
 
 
 def _run_part(
-    executor: PartRunner, inputs: Mapping[str, Tensor], control: ort.RunOptions | None, stay_on_gpu: bool
+    executor: PartRunner,
+    bindings: Sequence[tuple[str, str]],
+    tensors: Mapping[str, Tensor],
+    control: ort.RunOptions | None,
+    stay_on_gpu: bool,
 ) -> Sequence[Dense]:
     if stay_on_gpu and executor.gpu:
-        return executor.run_on_gpu({name: as_dense(one) for name, one in inputs.items()}, control)
-    return executor.run({name: as_array(one) for name, one in inputs.items()}, control)
+        return executor.run_on_gpu({own: as_dense(tensors[name]) for own, name in bindings}, control)
+    return executor.run({own: as_array(tensors[name]) for own, name in bindings}, control)
 
 
 def _appends_in_place(executor: PartRunner, step: Step, route: Route, artifact: Artifact) -> Executor | None:

@@ -163,9 +163,11 @@ class Session:
             except InputError as error:
                 raise InputError(f"{error}{self._advice_on_empty_states(interface)}") from None
             tensors = inputs | states
-        # The caller gets the results where it has its inputs.
-        destination = gpu if gpu and any(isinstance(one, DeviceArray) for one in inputs.values()) else None
-        stay_on_gpu = bool(gpu and (destination or interface.uses_state or not pipeline.whole))
+        destination, stay_on_gpu = None, False
+        if gpu:
+            # The caller gets the results where it has its inputs.
+            destination = gpu if any(isinstance(one, DeviceArray) for one in inputs.values()) else None
+            stay_on_gpu = bool(destination or interface.uses_state or not pipeline.whole)
         results = pipeline.run(tensors, control, shared, stay_on_gpu)
         updates: dict[str, Tensor] = {}
         outputs, writes = {}, []
