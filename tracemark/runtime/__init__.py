@@ -4,5 +4,8 @@ from tracemark.runtime.gpu.arrays import DeviceArray
 from tracemark.runtime.model import Model
 from tracemark.runtime.session import EntryPoint, EntryPointGroup, Session
 from tracemark.signatures.signature import TensorSpec
+from tracemark.support.distributions import warn_of_clashing_onnxruntimes
 
 __all__ = ["DeviceArray", "EntryPoint", "EntryPointGroup", "Model", "Session", "TensorSpec"]
+
+warn_of_clashing_onnxruntimes()

@@ -2,6 +2,8 @@
 
 import gc
 import weakref
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -77,6 +79,10 @@ def test_older_producers_and_consumers(simulated):
 def test_a_consumer_can_ask_for_a_copy_or_for_the_host(simulated):
     array = on_gpu(find_gpu(), values := np.arange(6, dtype=FLOAT32).reshape(2, 3))
     simulated.tensor(array, copy=True).zero_()
+    copying = SimpleNamespace(
+        __dlpack_device__=array.__dlpack_device__, __dlpack__=partial(array.__dlpack__, copy=True)
+    )
+    assert not is_writable(borrowed(copying, find_gpu()))  # A write would not reach the array.
     np.testing.assert_array_equal(torch.from_dlpack(array.__dlpack__(dl_device=(1, 0))), values)
     assert np.asarray(array, np.float64).dtype == np.float64 and repr(array) == "DeviceArray(float32[2, 3] on GPU 0)"
     for options in ({"dl_device": (1, 0), "copy": False}, {"dl_device": (2, 1)}):

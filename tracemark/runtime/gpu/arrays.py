@@ -68,13 +68,13 @@ class DeviceArray:
         device = self.__dlpack_device__()
         if dl_device == (dlpack.CPU, 0) and copy is not False:
             array = np.asarray(self)
-            return dlpack.lend(array, array.ctypes.data, self.shape, self.dtype, dl_device, max_version)
+            return dlpack.lend(array, array.ctypes.data, self.shape, self.dtype, dl_device, max_version, True)
         if dl_device not in (None, device):
             raise BufferError(f"{self} cannot be lent to the DLPack device {dl_device}")
         memory = (copied(self) if copy else self)._memory
         if isinstance(memory.owner, Allocation):
             memory.owner.block.is_exported = True
-        return dlpack.lend(memory, memory.address, self.shape, self.dtype, device, max_version)
+        return dlpack.lend(memory, memory.address, self.shape, self.dtype, device, max_version, bool(copy))
 
 
 def memory_of(array: DeviceArray) -> Memory:

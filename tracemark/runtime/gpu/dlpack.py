@@ -86,7 +86,9 @@ def borrow(array: Any, stream: int) -> Loan:
         capsule = array.__dlpack__(stream=stream, max_version=_VERSION)
     except TypeError:
         capsule = array.__dlpack__(stream=stream)  # The specification's way to meet a producer from before version 1.
-    tensor, is_writable = _opened(capsule)
+    tensor, versioned = _opened(capsule)
+    # A capsule from before version 1 has no flags. JAX gives those, and its arrays must never change.
+    is_writable = versioned is not None and not versioned.flags & (_READ_ONLY | _IS_COPIED)
     if tensor.lanes != 1 or (dtype := _DTYPES.get((tensor.code, tensor.bits))) is None:
         raise BufferError(f"no model takes DLPack's dtype {tensor.code} with {tensor.lanes} x {tensor.bits} bits")
     shape = tuple(tensor.shape[: tensor.ndim])
@@ -106,6 +108,7 @@ def lend(
     dtype: np.dtype[Any],
     device: tuple[int, int],
     max_version: tuple[int, int] | None,
+    is_copy: bool,
 ) -> object:
     """Return a capsule for a contiguous array, which keeps `owner` alive until its consumer is done with it."""
     # The stand-in repeats one element on the host, so that printing it, as a debugger might, reads no GPU memory.
@@ -114,7 +117,9 @@ def lend(
     stand_in = np.ndarray(shape, f"u{dtype.itemsize}", element, strides=[0] * len(shape))
     is_versioned = max_version is not None and np.lib.NumpyVersion(np.__version__) >= "2.1.0"
     capsule = stand_in.__dlpack__(max_version=max_version) if is_versioned else stand_in.__dlpack__()
-    tensor, _ = _opened(capsule)
+    tensor, versioned = _opened(capsule)
+    if versioned and is_copy:
+        versioned.flags |= _IS_COPIED
     tensor.data, tensor.byte_offset, tensor.code = address, 0, _CODES[dtype.name]
     tensor.device_type, tensor.device_id = device
     for axis, stride in enumerate(_strides(shape) if tensor.strides else ()):
@@ -126,18 +131,17 @@ class _Element(bytearray):
     owner: object
 
 
-def _opened(capsule: object) -> tuple[_Tensor, bool]:
-    """Return a capsule's tensor, and whether writing to it is allowed and reaches the producer's array."""
+def _opened(capsule: object) -> tuple[_Tensor, _Versioned | None]:
+    """Return a capsule's tensor, and the structure around it if that has a version and flags."""
     name = _capsule_name(capsule)
     if name == b"dltensor":
-        # It has no flags, and is what JAX gives, whose arrays must never change.
-        return _Tensor.from_address(_capsule_pointer(capsule, name)), False
+        return _Tensor.from_address(_capsule_pointer(capsule, name)), None
     if name != b"dltensor_versioned":
         raise BufferError("its __dlpack__ gave no unused DLPack capsule")
     managed = _Versioned.from_address(_capsule_pointer(capsule, name))
     if managed.major != _VERSION[0]:
         raise BufferError(f"it is in version {managed.major} of DLPack, and only version {_VERSION[0]} is known")
-    return managed.tensor, not managed.flags & (_READ_ONLY | _IS_COPIED)
+    return managed.tensor, managed
 
 
 def _strides(shape: tuple[int, ...]) -> list[int]:
