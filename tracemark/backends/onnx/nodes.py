@@ -190,7 +190,9 @@ class NodeWriter:
         return self.node("Cast", name, to=onnx_dtype(dtype))
 
     def name_of(self, value: Value) -> str:
-        return self.namespace.initializer(value.constant) if value.constant else self.namespace.tensors[value]
+        if value.constant and value not in self.namespace.tensors:
+            return self.namespace.initializer(value.constant)
+        return self.namespace.tensors[value]
 
     def add_input(self, type: TensorType, name: str = "") -> str:
         name = name or self.namespace.unique(f"argument_{next(self.namespace.node_numbers)}")
@@ -229,8 +231,16 @@ class NodeWriter:
         for op in graph:
             if op.kind != "constant":
                 self._write_op(op)
+            elif 0 in op.result.shape:
+                self._write_empty_constant(op)
         self.origins, self.metadata = enclosing
         return [self.name_of(result) for result in graph.results]
+
+    def _write_empty_constant(self, op: Op) -> None:
+        """Spell out the shape of a constant that has no elements, since OpenVINO reads such a tensor as a scalar."""
+        self.origins, self.metadata = op.origins, {"passes": op.passes}
+        name = self.node("Reshape", self.name_of(op.result), self.ints(op.result.shape), allowzero=1)
+        self.namespace.tensors[op.result], self.graph.types[name] = name, op.result.type
 
     def _write_op(self, op: Op) -> None:
         if op.kind not in EMITTERS:

@@ -55,10 +55,12 @@ def _put_by_mask(
 def _put_on_leading_axes(b: LoweringBuilder, x: Value, tuples: Value, updates: Value, accumulate: bool) -> Value:
     if not accumulate:
         return b.build("scatter_nd", x, tuples, updates).result
-    # Looking each tuple up in a table of row numbers also resolves negative positions and rejects those out of range.
     depth = x.rank - updates.rank + tuples.rank - 1
-    count = dims.product(x.shape[:depth])
-    rows = b.gather_nd(b.reshape(b.iota(count), x.shape[:depth]), tuples)
+    count, rows = dims.product(x.shape[:depth]), b.tensor(0, torch.int64)
+    for axis in range(depth):
+        # Looking the positions up in a table also resolves the negative ones, and rejects those out of range.
+        offsets = b.mul(b.iota(x.shape[axis]), dims.product(x.shape[axis + 1 : depth]))
+        rows = b.add(rows, b.gather(offsets, b.select(tuples, tuples.rank - 1, axis), axis=0))
     return b.reshape(scatter_slices(b, b.reshape(x, (count, *x.shape[depth:])), 0, rows, updates, "add"), x.shape)
 
 

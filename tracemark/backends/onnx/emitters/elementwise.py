@@ -9,6 +9,7 @@ from tracemark.backends.onnx.nodes import NodeWriter, emits, onnx_dtype
 from tracemark.ir import Op, Value
 from tracemark.ir.formulas.trigonometry import MOST_EXACT_QUARTERS, QUARTER_TURN_PARTS
 from tracemark.ir.matching import REARRANGING, producer, uniform_number
+from tracemark.ir.types import is_half
 from tracemark.passes.target import Quirk
 
 _SAME_NAME = (
@@ -52,7 +53,7 @@ def sigmoid(w: NodeWriter, op: Op, x: str) -> str:
     layers, which it also fuses, but a probability may be ranked or have its log taken.
     """
     is_gate = op.result.dtype == torch.float32 and _only_scales(op.result) and not shows_small_errors(op.result)
-    if Quirk.ROUGH_ACTIVATIONS not in w.quirks or op.result.dtype == torch.float16 or is_gate:
+    if Quirk.ROUGH_ACTIVATIONS not in w.quirks or is_half(op.result.dtype) or is_gate:
         return w.node("Sigmoid", x)
     return w.node("Reciprocal", w.node("Add", w.node("Exp", w.node("Neg", x)), w.scalar(1.0, op.result.dtype)))
 

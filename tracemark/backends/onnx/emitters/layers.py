@@ -132,6 +132,15 @@ def avg_pool(
 
 @emits("dft")
 def dft(w: NodeWriter, op: Op, x: str, *, axis: int, onesided: bool) -> str:
+    """Emit DFT along axis 1, between two reshapes.
+
+    OpenVINO takes that axis whichever is given, and leaves an extra axis of size 1 in a one-sided result.
+    """
+    shape = op.operands[0].shape
+    if axis != 1:
+        x = w.node("Reshape", x, w.ints((dims.product(shape[:axis]), *shape[axis:])), allowzero=1)
     if w.opset < _DFT_AXIS_INPUT_OPSET:
-        return w.node("DFT", x, axis=axis, onesided=int(onesided))
-    return w.node("DFT", x, "", w.scalar(axis), onesided=int(onesided))
+        spectra = w.node("DFT", x, axis=1, onesided=int(onesided))
+    else:
+        spectra = w.node("DFT", x, "", w.scalar(1), onesided=int(onesided))
+    return w.node("Reshape", spectra, w.ints(op.result.shape), allowzero=1)
