@@ -1,4 +1,5 @@
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -6,11 +7,14 @@ import pytest
 import torch
 from torch import nn
 
-from tests.helpers.damage import flipped
+from tests.helpers.damage import flipped, with_index
 from tracemark import ArtifactError, Converter, UsageError
-from tracemark.debugging import read_debug_infos
+from tracemark.backends.build import read_build
+from tracemark.backends.writers.asset import write_asset
+from tracemark.debugging import read_debug_infos, strip
 from tracemark.formats.asset.container import open_asset
-from tracemark.formats.asset.index import SegmentKind
+from tracemark.formats.asset.index import Needs, SegmentKind
+from tracemark.formats.opening import open_artifact
 from tracemark.runtime import Model
 
 
@@ -89,4 +93,20 @@ def test_saving_over_a_loaded_asset_does_not_disturb_it(path):
 def test_damage_is_reported_with_the_files_name(path, damage, message):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(ArtifactError, match=rf"m\.tmk .*{message}"):
+        Model.open(path)
+
+
+def test_the_provider_and_the_oldest_runtime_are_stored_and_outlive_stripping(path, tmp_path):
+    plain = open_artifact(path)
+    assert (plain.oldest_onnxruntime, plain.provider) == ("1.24", "")
+    write_asset(replace(read_build(plain), provider="CUDAExecutionProvider"), tmp_path / "cuda.tmk")
+    strip(tmp_path / "cuda.tmk", tmp_path / "bare.tmk")
+    bare = open_artifact(tmp_path / "bare.tmk")
+    assert (bare.oldest_onnxruntime, bare.provider) == ("1.24", "CUDAExecutionProvider")
+
+
+@pytest.mark.parametrize("needs", [Needs("new"), Needs("1"), Needs("1.24 or so"), Needs(provider="two words")])
+def test_needs_that_name_no_release_or_provider_are_damage(path, needs):
+    path.write_bytes(with_index(path, lambda index: {"needs": needs}))
+    with pytest.raises(ArtifactError, match=r"m\.tmk is damaged: .* is not (a release|the name of a provider)"):
         Model.open(path)

@@ -1,12 +1,13 @@
 """Writes a build as a .tmk asset."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from tracemark.backends.build import Build, Part, Weight
+from tracemark.backends.onnx.runtime_versions import oldest_onnxruntime
 from tracemark.backends.stripping import with_numbered_parts
 from tracemark.formats.artifact import StoredEngine
 from tracemark.formats.asset.container import DATA_LOCATION, AssetWriter
-from tracemark.formats.asset.index import OnnxFallback, PartEntry, SegmentKind
+from tracemark.formats.asset.index import Needs, OnnxFallback, PartEntry, SegmentKind
 from tracemark.formats.debug_table import encode_debug_table
 from tracemark.support.files import PathLike
 from tracemark.support.staging import Approval
@@ -43,7 +44,7 @@ def write_asset(
         return writer.add_bytes(SegmentKind.DEBUG_TABLE, "debug table", encode_debug_table(of.table))
 
     def add_fallback(other: Build) -> OnnxFallback:
-        return OnnxFallback(tuple(map(add_part, other.parts.values())), other.routes, add_table(other))
+        return OnnxFallback(tuple(map(add_part, other.parts.values())), other.routes, add_table(other), _needs(other))
 
     parts = [add_part(part, (engines or {}).get(name)) for name, part in build.parts.items()]
     states = [
@@ -51,4 +52,10 @@ def write_asset(
         for state in build.states
     ]
     add_table(build)
-    writer.write(path, parts, build.routes, states, add_fallback(onnx_fallback) if onnx_fallback else None, approve)
+    fallback = add_fallback(onnx_fallback) if onnx_fallback else None
+    writer.write(path, parts, build.routes, states, _needs(build, engines or ()), fallback, approve)
+
+
+def _needs(build: Build, engines: Collection[str] = ()) -> Needs:
+    graphs = [part.proto for name, part in build.parts.items() if name not in engines]
+    return Needs(oldest_onnxruntime(graphs), build.provider) if graphs else Needs()

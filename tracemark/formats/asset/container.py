@@ -4,7 +4,7 @@ import hashlib
 import struct
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -13,6 +13,7 @@ from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, State, StoredEngine, StoredGraph, StoredPart
 from tracemark.formats.asset.index import (
     AssetIndex,
+    Needs,
     OnnxFallback,
     PartEntry,
     Segment,
@@ -67,11 +68,14 @@ class AssetWriter:
         parts: Sequence[PartEntry],
         routes: Sequence[Route],
         states: Sequence[tuple[TensorSpec, int]],
+        needs: Needs | None = None,
         onnx_fallback: OnnxFallback | None = None,
         approve: Approval | None = None,
     ) -> None:
         producer, segments = f"tracemark {VERSION}", tuple(self.segments)
-        index = AssetIndex(producer, segments, tuple(parts), tuple(routes), tuple(states), onnx_fallback)
+        index = AssetIndex(
+            producer, segments, tuple(parts), tuple(routes), tuple(states), onnx_fallback, needs or Needs()
+        )
         # Digests have a fixed size, so the index's length is known before they are.
         data_start = align(_HEADER.size + len(encode_index(index)), _DATA_ALIGNMENT)
         with replacing(path, approve) as file:
@@ -121,15 +125,16 @@ class Asset:
             raise ArtifactError(f"{self.path} is damaged: it goes on for {extra:,} bytes after its last segment")
 
     def as_artifact(self) -> Artifact:
-        artifact = self._artifact(self.index.parts, self.index.routes, self._debug_table())
+        artifact = self._artifact(self.index, self._debug_table())
         if (other := self.index.onnx_fallback) is None:
             return artifact
-        return replace(artifact, onnx_fallback=partial(self._artifact, other.parts, other.routes, other.debug_table))
+        return replace(artifact, onnx_fallback=partial(self._artifact, other, other.debug_table))
 
-    def _artifact(self, entries: Sequence[PartEntry], routes: tuple[Route, ...], debug_table: int) -> Artifact:
-        parts = {one.signature.name: self._part(one) for one in entries}
+    def _artifact(self, wiring: AssetIndex | OnnxFallback, debug_table: int) -> Artifact:
+        parts = {one.signature.name: self._part(one) for one in wiring.parts}
         states = tuple(State(spec, partial(self.read, segment)) for spec, segment in self.index.states)
-        return Artifact(self.path, "asset", routes, parts, states, bytes(self.read(debug_table)))
+        table = bytes(self.read(debug_table))
+        return Artifact(self.path, "asset", wiring.routes, parts, states, table, **asdict(wiring.needs))
 
     def _part(self, part: PartEntry) -> StoredPart:
         if part.engine_settings is None:

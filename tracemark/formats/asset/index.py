@@ -1,6 +1,7 @@
 """Reads, writes and validates the index of an asset."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -17,6 +18,7 @@ from tracemark.signatures.validation import dtype_faults, layout_faults, repeats
 from tracemark.support.json_files import parse_json
 
 _DIGEST_BYTES = 32
+_RELEASE = re.compile(r"[0-9]{1,4}(\.[0-9]{1,4}){1,2}")
 
 
 class SegmentKind(IntEnum):
@@ -49,10 +51,19 @@ class PartEntry:
 
 
 @dataclass(frozen=True, slots=True)
+class Needs:
+    """What some graphs ask of ONNX Runtime. Each field is as in `Artifact`, and is not stored when it is empty."""
+
+    oldest_onnxruntime: str = ""
+    provider: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class OnnxFallback:
     parts: tuple[PartEntry, ...]
     routes: tuple[Route, ...]
     debug_table: int
+    needs: Needs = Needs()
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +76,7 @@ class AssetIndex:
     routes: tuple[Route, ...]
     states: tuple[tuple[TensorSpec, int], ...]
     onnx_fallback: OnnxFallback | None = None
+    needs: Needs = Needs()
 
 
 def encode_index(index: AssetIndex) -> bytes:
@@ -92,8 +104,12 @@ def encode_index(index: AssetIndex) -> bytes:
         digest = np.frombuffer(one.sha256, np.uint8)
         return schema.SegmentT(int(one.kind), one.name, one.offset, one.length, digest, one.crc32)
 
+    def needs(one: Needs) -> tuple[str | None, str | None]:
+        return one.oldest_onnxruntime or None, one.provider or None
+
     def fallback(one: OnnxFallback) -> Any:
-        return schema.OnnxFallbackT(list(map(part, one.parts)), list(map(entry_point, one.routes)), one.debug_table)
+        wiring = list(map(part, one.parts)), list(map(entry_point, one.routes))
+        return schema.OnnxFallbackT(*wiring, one.debug_table, *needs(one.needs))
 
     asset = schema.AssetT(
         index.producer,
@@ -102,6 +118,7 @@ def encode_index(index: AssetIndex) -> bytes:
         [entry_point(route) for route in index.routes],
         [schema.StateT(tensor(spec), segment) for spec, segment in index.states],
         index.onnx_fallback and fallback(index.onnx_fallback),
+        *needs(index.needs),
     )
     builder = flatbuffers.Builder()
     builder.Finish(asset.Pack(builder))
@@ -146,6 +163,9 @@ def decode_index(data: memoryview) -> AssetIndex:
     def wiring(stored: Any) -> tuple[tuple[PartEntry, ...], tuple[Route, ...]]:
         return tuple(map(part, _each(stored, "Parts"))), tuple(map(route, _each(stored, "EntryPoints")))
 
+    def needs(stored: Any) -> Needs:
+        return Needs(_optional(stored.OldestOnnxruntime()) or "", _optional(stored.Provider()) or "")
+
     asset = schema.Asset.GetRootAs(MeteredBuffer(data))
     fallback = asset.OnnxFallback()
     return AssetIndex(
@@ -153,7 +173,8 @@ def decode_index(data: memoryview) -> AssetIndex:
         tuple(map(segment, _each(asset, "Segments"))),
         *wiring(asset),
         tuple((tensor(stored.Tensor()), stored.Segment()) for stored in _each(asset, "States")),
-        fallback and OnnxFallback(*wiring(fallback), fallback.DebugTable()),
+        fallback and OnnxFallback(*wiring(fallback), fallback.DebugTable(), needs(fallback)),
+        needs(asset),
     )
 
 
@@ -165,11 +186,13 @@ def index_faults(index: AssetIndex) -> Iterator[str]:
     if not any(segment.kind == SegmentKind.DEBUG_TABLE for segment in index.segments):
         yield "it has no debug table"
     yield from _wiring_faults(index, index.parts, index.routes)
+    yield from _needs_faults(index.needs)
     for spec, number in index.states:
         if not _is_kind(index, number, SegmentKind.WEIGHT) or index.segments[number].length != stored_bytes(spec):
             yield f"no segment holds the state {spec}"
     if other := index.onnx_fallback:
         yield from _wiring_faults(index, other.parts, other.routes)
+        yield from _needs_faults(other.needs)
         if not _is_kind(index, other.debug_table, SegmentKind.DEBUG_TABLE):
             yield "its ONNX fallback has no debug table"
 
@@ -190,6 +213,14 @@ def _wiring_faults(index: AssetIndex, parts: Sequence[PartEntry], routes: Sequen
     signatures = {part.signature.name: part.signature for part in parts}
     yield from layout_faults(routes, signatures, [spec for spec, _ in index.states])
     yield from dtype_faults(route.signature for route in routes)
+
+
+def _needs_faults(needs: Needs) -> Iterator[str]:
+    # Both are quoted in messages, and one in a command that the user may paste.
+    if needs.oldest_onnxruntime and not _RELEASE.fullmatch(needs.oldest_onnxruntime):
+        yield f"{needs.oldest_onnxruntime!r:.50} is not a release of ONNX Runtime"
+    if needs.provider and not needs.provider.isidentifier():
+        yield f"{needs.provider!r:.50} is not the name of a provider"
 
 
 def _is_kind(index: AssetIndex, number: int, kind: SegmentKind) -> bool:

@@ -1480,8 +1480,22 @@ class OnnxFallback(object):
             return self._tab.Get(flatbuffers.number_types.Uint32Flags, o + self._tab.Pos)
         return 0
 
+    # OnnxFallback
+    def OldestOnnxruntime(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
+    # OnnxFallback
+    def Provider(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
 def OnnxFallbackStart(builder):
-    builder.StartObject(3)
+    builder.StartObject(5)
 
 def OnnxFallbackAddParts(builder, parts):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(parts), 0)
@@ -1497,6 +1511,12 @@ def OnnxFallbackStartEntryPointsVector(builder, numElems):
 
 def OnnxFallbackAddDebugTable(builder, debugTable):
     builder.PrependUint32Slot(2, debugTable, 0)
+
+def OnnxFallbackAddOldestOnnxruntime(builder, oldestOnnxruntime):
+    builder.PrependUOffsetTRelativeSlot(3, flatbuffers.number_types.UOffsetTFlags.py_type(oldestOnnxruntime), 0)
+
+def OnnxFallbackAddProvider(builder, provider):
+    builder.PrependUOffsetTRelativeSlot(4, flatbuffers.number_types.UOffsetTFlags.py_type(provider), 0)
 
 def OnnxFallbackEnd(builder):
     return builder.EndObject()
@@ -1515,10 +1535,14 @@ class OnnxFallbackT(object):
         parts = None,
         entryPoints = None,
         debugTable = 0,
+        oldestOnnxruntime = None,
+        provider = None,
     ):
         self.parts = parts  # type: Optional[List[PartT]]
         self.entryPoints = entryPoints  # type: Optional[List[EntryPointT]]
         self.debugTable = debugTable  # type: int
+        self.oldestOnnxruntime = oldestOnnxruntime  # type: Optional[str]
+        self.provider = provider  # type: Optional[str]
 
     @classmethod
     def InitFromBuf(cls, buf, pos):
@@ -1558,6 +1582,8 @@ class OnnxFallbackT(object):
                     entryPoint_ = EntryPointT.InitFromObj(onnxFallback.EntryPoints(i))
                     self.entryPoints.append(entryPoint_)
         self.debugTable = onnxFallback.DebugTable()
+        self.oldestOnnxruntime = onnxFallback.OldestOnnxruntime()
+        self.provider = onnxFallback.Provider()
 
     # OnnxFallbackT
     def Pack(self, builder):
@@ -1577,12 +1603,20 @@ class OnnxFallbackT(object):
             for i in reversed(range(len(self.entryPoints))):
                 builder.PrependUOffsetTRelative(entryPointslist[i])
             entryPoints = builder.EndVector()
+        if self.oldestOnnxruntime is not None:
+            oldestOnnxruntime = builder.CreateString(self.oldestOnnxruntime)
+        if self.provider is not None:
+            provider = builder.CreateString(self.provider)
         OnnxFallbackStart(builder)
         if self.parts is not None:
             OnnxFallbackAddParts(builder, parts)
         if self.entryPoints is not None:
             OnnxFallbackAddEntryPoints(builder, entryPoints)
         OnnxFallbackAddDebugTable(builder, self.debugTable)
+        if self.oldestOnnxruntime is not None:
+            OnnxFallbackAddOldestOnnxruntime(builder, oldestOnnxruntime)
+        if self.provider is not None:
+            OnnxFallbackAddProvider(builder, provider)
         onnxFallback = OnnxFallbackEnd(builder)
         return onnxFallback
 
@@ -1718,8 +1752,22 @@ class Asset(object):
             return obj
         return None
 
+    # Asset
+    def OldestOnnxruntime(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(16))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
+    # Asset
+    def Provider(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(18))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
 def AssetStart(builder):
-    builder.StartObject(6)
+    builder.StartObject(8)
 
 def AssetAddProducer(builder, producer):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(producer), 0)
@@ -1751,6 +1799,12 @@ def AssetStartStatesVector(builder, numElems):
 def AssetAddOnnxFallback(builder, onnxFallback):
     builder.PrependUOffsetTRelativeSlot(5, flatbuffers.number_types.UOffsetTFlags.py_type(onnxFallback), 0)
 
+def AssetAddOldestOnnxruntime(builder, oldestOnnxruntime):
+    builder.PrependUOffsetTRelativeSlot(6, flatbuffers.number_types.UOffsetTFlags.py_type(oldestOnnxruntime), 0)
+
+def AssetAddProvider(builder, provider):
+    builder.PrependUOffsetTRelativeSlot(7, flatbuffers.number_types.UOffsetTFlags.py_type(provider), 0)
+
 def AssetEnd(builder):
     return builder.EndObject()
 
@@ -1771,6 +1825,8 @@ class AssetT(object):
         entryPoints = None,
         states = None,
         onnxFallback = None,
+        oldestOnnxruntime = None,
+        provider = None,
     ):
         self.producer = producer  # type: Optional[str]
         self.segments = segments  # type: Optional[List[SegmentT]]
@@ -1778,6 +1834,8 @@ class AssetT(object):
         self.entryPoints = entryPoints  # type: Optional[List[EntryPointT]]
         self.states = states  # type: Optional[List[StateT]]
         self.onnxFallback = onnxFallback  # type: Optional[OnnxFallbackT]
+        self.oldestOnnxruntime = oldestOnnxruntime  # type: Optional[str]
+        self.provider = provider  # type: Optional[str]
 
     @classmethod
     def InitFromBuf(cls, buf, pos):
@@ -1835,6 +1893,8 @@ class AssetT(object):
                     self.states.append(state_)
         if asset.OnnxFallback() is not None:
             self.onnxFallback = OnnxFallbackT.InitFromObj(asset.OnnxFallback())
+        self.oldestOnnxruntime = asset.OldestOnnxruntime()
+        self.provider = asset.Provider()
 
     # AssetT
     def Pack(self, builder):
@@ -1874,6 +1934,10 @@ class AssetT(object):
             states = builder.EndVector()
         if self.onnxFallback is not None:
             onnxFallback = self.onnxFallback.Pack(builder)
+        if self.oldestOnnxruntime is not None:
+            oldestOnnxruntime = builder.CreateString(self.oldestOnnxruntime)
+        if self.provider is not None:
+            provider = builder.CreateString(self.provider)
         AssetStart(builder)
         if self.producer is not None:
             AssetAddProducer(builder, producer)
@@ -1887,6 +1951,10 @@ class AssetT(object):
             AssetAddStates(builder, states)
         if self.onnxFallback is not None:
             AssetAddOnnxFallback(builder, onnxFallback)
+        if self.oldestOnnxruntime is not None:
+            AssetAddOldestOnnxruntime(builder, oldestOnnxruntime)
+        if self.provider is not None:
+            AssetAddProvider(builder, provider)
         asset = AssetEnd(builder)
         return asset
 
