@@ -25,6 +25,7 @@ from tracemark.debuginfo.source_files import SourceFile, cell_name, files_named,
 from tracemark.errors import ConversionError
 
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
+_PYTHONS_OWN = (sysconfig.get_path("stdlib"), "<frozen ")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 _PACKAGE_ROOTS = [Path(torch.__file__).parents[1], Path(__file__).parents[3]]
 
@@ -95,8 +96,7 @@ def located_error(reason: str, line: Line | None) -> ConversionError:
 @cache
 def is_users_file(path: str) -> bool:
     """Return whether a running file is the user's own: not Python's, Tracemark's or an installed library's."""
-    is_pythons = path.startswith((sysconfig.get_path("stdlib"), "<frozen "))
-    return not (is_pythons or _is_installed(path) or is_machinery(portable_name(path)))
+    return not (path.startswith(_PYTHONS_OWN) or _is_installed(path) or is_machinery(portable_name(path)))
 
 
 def _is_installed(path: str) -> bool:
