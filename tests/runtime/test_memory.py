@@ -1,6 +1,8 @@
 import sys
+import warnings
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -118,6 +120,11 @@ def test_a_repacked_weight_does_not_stay_resident_in_the_mapping(shared, tmp_pat
 
 def test_low_memory_warns_of_weights_that_cannot_be_read_in_place(tmp_path):
     Converter().add_pytorch_module(nn.Linear(64, 64), (torch.ones(1, 64),)).convert().save_onnx(tmp_path / "m.onnx")
+    with warnings.catch_warnings(action="error"):
+        Model.open(tmp_path / "m.onnx", low_memory=True)
+    edited = onnx.load(tmp_path / "m.onnx")
+    edited.producer_name += "s"
+    onnx.save(edited, tmp_path / "m.onnx")
     with pytest.warns(TracemarkWarning, match="external_data=True"):
         Model.open(tmp_path / "m.onnx", low_memory=True)
 

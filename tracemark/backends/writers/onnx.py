@@ -2,6 +2,8 @@
 
 import zlib
 from collections.abc import Mapping
+from functools import partial
+from itertools import count
 from typing import BinaryIO
 
 import onnx
@@ -10,8 +12,8 @@ from tracemark.backends.build import Build, Part, Weight
 from tracemark.errors import UsageError
 from tracemark.formats.asset.container import align
 from tracemark.formats.debug_table import encode_debug_table
-from tracemark.formats.onnx.file import checksum_field, encode_metadata
-from tracemark.formats.onnx.protobuf import field_start
+from tracemark.formats.onnx.file import KERNEL_ALIGNMENT, checksum_field, encode_metadata
+from tracemark.formats.onnx.protobuf import field_start, whole_field
 from tracemark.formats.onnx.replacing import DATA_SUFFIX, commit_alone, commit_pair, data_location
 from tracemark.support.files import PathLike, path_text, replaceable, writing
 from tracemark.support.staging import Approval, staging_for
@@ -95,16 +97,14 @@ def _write_pair(part: Part, nbytes: int, path: PathLike, approve: Approval | Non
 
 def _write_inline(proto: onnx.ModelProto, weights: Mapping[str, Weight], file: BackgroundWriter) -> None:
     """Write the model with its weights, framed by hand, since putting them into the message would copy them twice."""
-    frames, length = [], 0
-    for name, weight in weights.items():
-        header = weight.header(name).SerializeToString()
-        header += field_start(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, weight.nbytes)
-        rest = weight.nbytes + len(checksum_field(0, weight.nbytes))
-        frames.append(field_start(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(header) + rest) + header)
-        length += len(frames[-1]) + rest
     graph = proto.graph.SerializeToString()
     proto.ClearField("graph")
-    file.write(proto.SerializeToString() + field_start(onnx.ModelProto.GRAPH_FIELD_NUMBER, len(graph) + length) + graph)
+    start = proto.SerializeToString()
+    # The padding depends on the room that the graph's length takes, and is left as it is if that turns out wrong.
+    opening = partial(field_start, onnx.ModelProto.GRAPH_FIELD_NUMBER)
+    room = len(opening(len(graph) + sum(one.nbytes for one in weights.values())))
+    frames, length = _frames(weights, len(start) + room + len(graph))
+    file.write(start + opening(len(graph) + length) + graph)
     checksums = []
     for frame, weight in zip(frames, weights.values(), strict=True):
         file.write(frame)
@@ -114,3 +114,19 @@ def _write_inline(proto: onnx.ModelProto, weights: Mapping[str, Weight], file: B
     for position, crc32, nbytes in checksums:
         file.seek(position)
         file.write(checksum_field(crc32.result(), nbytes))
+
+
+def _frames(weights: Mapping[str, Weight], position: int) -> tuple[list[bytes], int]:
+    """Return what goes before each weight's bytes, if the first starts at this position, and the length of them all.
+
+    A blank description pads each weight to a place where kernels can read it.
+    """
+    frames, length = [], 0
+    for name, weight in weights.items():
+        header, rest = weight.header(name).SerializeToString(), weight.nbytes + len(checksum_field(0, weight.nbytes))
+        data = field_start(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, weight.nbytes)
+        padded = (header + whole_field(onnx.TensorProto.DOC_STRING_FIELD_NUMBER, b" " * n) + data for n in count())
+        framed = (field_start(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(one) + rest) + one for one in padded)
+        frames.append(next(one for one in framed if (position + length + len(one)) % KERNEL_ALIGNMENT == 0))
+        length += len(frames[-1]) + rest
+    return frames, length

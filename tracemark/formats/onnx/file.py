@@ -37,7 +37,8 @@ _FIRST_TAG = schema.MODEL_IR_VERSION << 3
 _LOCATED_EXTERNALLY = bytes([schema.TENSOR_DATA_LOCATION << 3, 1])
 
 _LARGEST_KEPT_INLINE = 8192
-_KERNEL_ALIGNMENT = 16
+KERNEL_ALIGNMENT = 16
+"""Kernels can read a weight where it lies if its place in the file is a multiple of this."""
 
 
 class ForeignOnnx(ArtifactError):
@@ -135,13 +136,13 @@ def _stored_graph(name: str, file: memoryview) -> tuple[StoredGraph, "_WeightRea
         model, external = reader.model(), external_tensors(reader.file)
     except ValueError as error:
         raise ArtifactError(f"{name} is not a whole ONNX model: {error}") from error
-    data = {reader.own_location: reader.file} if reader.refers_inside else {}
+    data = {reader.own_location: reader.file} if reader.inner_offsets else {}
     for location, end in data_extents(external).items():
         data[location] = map_file(_beside(name, location))
         if end > len(data[location]):
             raise ArtifactError(f"{_beside(name, location)}, which holds the weights of {name}, is cut short")
-    aligned = not reader.refers_inside and all(one.offset % _KERNEL_ALIGNMENT == 0 for one in external)
-    return StoredGraph(model, data, aligned, source=name), reader
+    offsets = (*reader.inner_offsets, *(one.offset for one in external))
+    return StoredGraph(model, data, all(one % KERNEL_ALIGNMENT == 0 for one in offsets), source=name), reader
 
 
 def _beside(model: str, location: str) -> Path:
@@ -160,7 +161,8 @@ class _WeightReader:
         self._name = name
         self.file = file
         self.own_location = own_location
-        self.refers_inside = False
+        self.inner_offsets: list[int] = []
+        """Where the large weights lie in the model's own file."""
         self.digests: dict[str, list[Digest]] = {}
         self.unchecked: set[str] = set()
         """The locations that also hold a weight without a checksum."""
@@ -183,7 +185,7 @@ class _WeightReader:
         self._note_checksum(tensor, raw)
         if raw is None or raw.end - raw.content <= _LARGEST_KEPT_INLINE:
             return bytes(self.file[field.content : field.end])
-        self.refers_inside = True
+        self.inner_offsets.append(raw.content)
         header = tensor.encoded(*(number for number in tensor.fields if number != schema.TENSOR_RAW_DATA))
         reference = {"location": self.own_location, "offset": raw.content, "length": raw.end - raw.content}
         entries = (pair_field(schema.TENSOR_EXTERNAL_DATA, key, str(value)) for key, value in reference.items())
