@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -59,9 +59,19 @@ def artifact_subject(path: Path, module: Module) -> Iterator[Subject]:
     artifact = open_artifact(path, verify=False)
     size = sum(file.stat().st_size for file in path.parent.rglob("*") if file.is_file())
     with Model(artifact, EngineOptions(None, None, low_memory=size >= _LARGE)) as model:
-        signatures = {name: module.entry_points[name].signature() for name in model.entrypoint_names}
         initial = _initial_states(module) | initial_states(artifact)
+        signatures = {
+            name: _with_dtypes_of(initial, module.entry_points[name].signature()) for name in model.entrypoint_names
+        }
         yield Subject(signatures, initial, lambda name, inputs: model._pipeline(name).run(inputs, None), False)
+
+
+def _with_dtypes_of(states: Mapping[str, Array], signature: Signature) -> Signature:
+    """Give each state the dtype that it is stored in. An asset for a GPU keeps a cache in 16 bits."""
+    inputs = (
+        replace(one, dtype=states[one.name].dtype.name) if one.name in states else one for one in signature.inputs
+    )
+    return replace(signature, inputs=tuple(inputs))
 
 
 def simulated_subject(module: Module) -> Subject:
