@@ -1,6 +1,7 @@
 """Runs every test that is marked `gpu`, and ends with a summary to paste into a bug report. See `make test-gpu`."""
 
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -9,10 +10,11 @@ from importlib.metadata import distributions
 
 import pytest
 
-from tests.helpers import gpu
+from tracemark import ExecutionError
+from tracemark.runtime.gpu.cuda import open_context
 from tracemark.version import VERSION
 
-_PACKAGES = "torch", "numpy", "onnx", "onnxruntime", "tensorrt", "cuda-bindings", "cupy", "jax"
+_PACKAGES = re.compile(r"torch|numpy|onnx|onnxruntime.*|tensorrt([-_]rtx)?|cuda.bindings|cupy.*|jax|nvidia.cudnn.cu\d+")
 _MOST_FAILURES_SHOWN = 20
 _LONGEST_CAUSE = 200
 
@@ -59,24 +61,21 @@ def machine():
         for line in subprocess.run(query, capture_output=True, text=True).stdout.splitlines():
             yield f"GPU, compute capability, memory, driver: {line}"
     yield f"System: {platform.platform()}, Python {platform.python_version()}"
-    found = {f"{one.name} {one.version}" for one in distributions() if _is_listed(one.name)}
+    found = {f"{one.name} {one.version}" for one in distributions() if _PACKAGES.fullmatch(one.name or "")}
     yield f"Packages: tracemark {VERSION}, {', '.join(sorted(found))}"
 
 
-def _is_listed(name):
-    """Whether this is one of the packages, or a build of one, as onnxruntime-gpu is."""
-    return any(f"{name}-".lower().replace("_", "-").startswith(f"{one}-") for one in _PACKAGES)
-
-
 def main(arguments):
-    outcomes, status = Outcomes(), 1
-    if not gpu.NO_GPU:
-        status = pytest.main(
-            ["-q", "-m", "gpu", "--tb=short", "--continue-on-collection-errors", *arguments], [outcomes]
-        )
-    results = [f"No test ran, because {gpu.NO_GPU}."] if gpu.NO_GPU else outcomes.lines()
+    try:
+        open_context(0)
+    except ExecutionError as error:
+        has_passed, results = False, [f"No test ran, because there is no GPU: {error}."]
+    else:
+        options, outcomes = ["-q", "-m", "gpu", "--tb=short", "--continue-on-collection-errors"], Outcomes()
+        has_passed = pytest.main([*options, *arguments], [outcomes]) == pytest.ExitCode.OK and bool(outcomes.passed)
+        results = outcomes.lines()
     print("", "Tracemark's GPU report", *machine(), *results, sep="\n")
-    return 0 if status == 0 and outcomes.passed else 1
+    return 0 if has_passed else 1
 
 
 if __name__ == "__main__":

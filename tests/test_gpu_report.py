@@ -1,7 +1,7 @@
 import pytest
 
 from tests import gpu_report
-from tests.helpers import gpu
+from tests.helpers.gpu import without_gpu
 
 CASES = """
 import pytest
@@ -26,15 +26,15 @@ def test_lacking(case): pytest.skip("cupy is not installed")
 def test_the_report_gives_the_reasons_and_never_passes_on_skips(tmp_path, monkeypatch, capsys, chosen, status, lines):
     (tmp_path / "test_cases.py").write_text(CASES)
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = gpu\naddopts = --import-mode=importlib\n")
-    monkeypatch.setattr(gpu, "NO_GPU", None)
+    monkeypatch.setattr(gpu_report, "open_context", lambda index: None)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.chdir(tmp_path)
     assert gpu_report.main(["-k", chosen]) == status
     assert capsys.readouterr().out.splitlines()[-len(lines) :] == lines
 
 
-def test_without_a_gpu_it_says_so_and_fails(monkeypatch, capsys):
-    monkeypatch.setattr(gpu, "NO_GPU", "there is no GPU")
+@without_gpu
+def test_without_a_gpu_it_says_so_and_fails(capsys):
     assert gpu_report.main([]) == 1
     printed = capsys.readouterr().out
-    assert printed.endswith("No test ran, because there is no GPU.\n") and ", onnxruntime" in printed
+    assert "No test ran, because there is no GPU: " in printed and ", onnxruntime" in printed
