@@ -110,7 +110,8 @@ def _mark_nodes(module: GraphModule, data: set[Node], wide: set[Node], everythin
     for node in (node for node in module.graph.nodes if node.op == "call_function"):
         name, inputs = target_name(node.target), node.all_input_nodes
         is_wide = everything or WITHOUT_AUTOCAST_KEY in node.meta.get("custom", {})
-        if any(one in data for one in inputs):
+        # Positions that are counted from the length of a cache do not depend on its contents.
+        if any(one in data for one in inputs) and not name.startswith("aten.sym_"):
             data.add(node)
         if bodies := [getattr(module, str(one.target)) for one in inputs if one.op == "get_attr"]:
             _mark_subgraphs(node, [body for body in bodies if isinstance(body, GraphModule)], data, wide, everything)
