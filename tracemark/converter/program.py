@@ -151,6 +151,7 @@ class Program:
         self,
         path: PathLike,
         *,
+        provider: str = "cpu",
         tensorrt: "Settings | None" = None,
         profiles: "Profiles | None" = None,
         onnx_fallback: bool = False,
@@ -158,17 +159,23 @@ class Program:
     ) -> None:
         """Write every entry point to one `.tmk` file at `path`, for `tracemark.runtime.Model` to load.
 
-        The file runs in ONNX Runtime, unless `tensorrt` is a `tracemark.tensorrt.Settings`. Then it holds the engines
-        that `save_tensorrt` would build with those settings and `profiles`, and `onnx_fallback` adds the program as
-        ONNX too, for machines that cannot run them. `debug` is as for `save_onnx`.
+        The file runs in ONNX Runtime, and is compiled for the kernels of one execution `provider`: `"cpu"`, or `"cuda"`
+        for an NVIDIA GPU. ONNX Runtime's own names, such as `"CUDAExecutionProvider"`, do as well. Saving needs no GPU.
+
+        If `tensorrt` is a `tracemark.tensorrt.Settings`, the file holds instead the engines that `save_tensorrt` would
+        build with those settings and `profiles`. `onnx_fallback` then adds the program as ONNX too, compiled for
+        `provider`, for machines that cannot run them. `debug` is as for `save_onnx`.
         """
-        emit = partial(self._compile, target=asset_target(), debug=debug)
+        target = asset_target(provider)
+        emit = partial(self._compile, target=target, debug=debug)
         if tensorrt is None:
             if profiles is not None or onnx_fallback:
                 raise UsageError("profiles and onnx_fallback go with engines; ask for those with tensorrt=Settings()")
             with keeping_inputs(self._checksums.files):
                 write_asset(emit(self._module), path, approve=self._approve)
             return
+        if target.provider and not onnx_fallback:
+            raise UsageError("engines have no provider; beside them it is that of the ONNX that onnx_fallback adds")
         from tracemark.backends.tensorrt.containers import write_engine_asset
         from tracemark.backends.tensorrt.saving import write_engines
 

@@ -1,6 +1,7 @@
 """Loads an artifact, with an executor for each of its parts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -12,8 +13,10 @@ from tracemark.formats.artifact import Artifact
 from tracemark.formats.debug_table import table_bytes
 from tracemark.formats.onnx.weights import with_weights_as_inputs
 from tracemark.formats.opening import open_artifact
+from tracemark.formats.providers import CPU
 from tracemark.runtime.inputs import Interface
 from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor, Provider
+from tracemark.runtime.onnxruntime.placement import own_providers, record_placement, warn_of_heavy_ops, with_full_names
 from tracemark.runtime.onnxruntime.weight_mapping import safe_from_writers, weights_left_mapped
 from tracemark.runtime.pipeline import PartRunner, Pipeline
 from tracemark.runtime.session import Session
@@ -55,7 +58,8 @@ class Model(Session):
         """Load an asset, a bundle, a folder of engines or a Tracemark ONNX file, and block until it is ready.
 
         `threads` is the number of threads that ONNX Runtime may use for an operator. `providers` are its execution
-        providers, and the default is the CPU. One that cannot start is an error.
+        providers, by its own names or by short ones such as `"cuda"`. The default is the one that an asset was saved
+        for, and otherwise the CPU. One that cannot start is an error, and heavy ops that it lacks get a warning.
 
         Checksums are checked while the model loads, unless `verify` is `False`. `verify=True` does all that
         `tracemark.bundles.verify` does, and so does passing the SHA-256 `digest` that the publisher gave.
@@ -63,18 +67,37 @@ class Model(Session):
         With `onnx_fallback`, an asset whose TensorRT engines cannot run here runs the ONNX that it was saved with. With
         `low_memory`, the weights are never copied, so processes share them, and calls are slower.
         """
-        options = EngineOptions(threads, providers, low_memory)
+        options = EngineOptions(threads, with_full_names(providers), low_memory)
         with loading():
-            artifact = open_artifact(path, verify=verify, digest=digest)
-            try:
-                return cls(artifact, options)
-            except EngineUnavailable as error:
-                if artifact.onnx_fallback is None:
-                    raise ArtifactError(f"{error}; it has no ONNX fallback" if onnx_fallback else str(error)) from error
-                if not onnx_fallback:
-                    raise ArtifactError(f"{error}; load it with onnx_fallback=True to run its ONNX instead") from error
-                warn(f"{error}; it runs on ONNX Runtime instead")
-            return cls(artifact.onnx_fallback(), options)
+            return cls._with_fallback(open_artifact(path, verify=verify, digest=digest), options, onnx_fallback)
+
+    @classmethod
+    def _with_fallback(cls, artifact: Artifact, options: EngineOptions, onnx_fallback: bool) -> Self:
+        """Load an artifact, or with `onnx_fallback` its ONNX if its engines cannot run here."""
+        try:
+            return cls._of(artifact, options)
+        except EngineUnavailable as error:
+            if artifact.onnx_fallback is None:
+                raise ArtifactError(f"{error}; it has no ONNX fallback" if onnx_fallback else str(error)) from error
+            if not onnx_fallback:
+                advice = "load it with onnx_fallback=True (--onnx-fallback) to run its ONNX instead"
+                raise ArtifactError(f"{error}; {advice}") from error
+            warn(f"{error}; it runs on ONNX Runtime instead")
+        return cls._of(artifact.onnx_fallback(), options)
+
+    @classmethod
+    def _of(cls, artifact: Artifact, options: EngineOptions) -> Self:
+        """Load an artifact on the providers that the options name, or without any on the one that it was saved for."""
+        if options.providers or not artifact.provider:
+            return cls(artifact, options)
+        try:
+            return cls(artifact, replace(options, providers=own_providers(artifact)))
+        except UsageError as error:
+            raise ArtifactError(
+                f"{artifact.path} was saved for the provider {artifact.provider!r}, which cannot start here. It needs "
+                "a build of ONNX Runtime that has it, such as onnxruntime-gpu, and its device, driver and libraries. "
+                'To run the model on the CPU, pass providers=["cpu"] (--provider cpu)'
+            ) from error
 
     @classmethod
     def load(
@@ -138,14 +161,19 @@ def _executors(artifact: Artifact, options: EngineOptions) -> dict[str, PartRunn
     if not options.low_memory:
         graphs = {name: safe_from_writers(graph) for name, graph in graphs.items()}
     mapped = weights_left_mapped(artifact, graphs, options.low_memory)
+    device = next((one for one in options.provider_names[:1] if one != CPU), None)
+    sessions = {}
     for name, graph in graphs.items():
         settings = ort.SessionOptions()
+        if device:
+            record_placement(settings)
         if len(parts) > 1:
             # Each part has its own threads, which would go on spinning while the next part needs their cores.
             settings.add_session_config_entry("session.force_spinning_stop", "1")
-        executors[name] = Executor(
-            artifact, name, options, settings, with_weights_as_inputs(graph, mapped.get(name, ()))
-        )
+        executor = Executor(artifact, name, options, settings, with_weights_as_inputs(graph, mapped.get(name, ())))
+        executors[name], sessions[name] = executor, executor.session
+    if device:
+        warn_of_heavy_ops(artifact, device, sessions)
     return executors
 
 

@@ -8,12 +8,15 @@ import torch
 from tracemark.backends.onnx.emitters.detection import DEFORM_CONV_OPSET, detection_kernels
 from tracemark.backends.onnx.emitters.layers import layer_kernels
 from tracemark.backends.onnx.emitters.quantization import has_blockwise_kernel
+from tracemark.backends.onnx.emitters.resizing import resizing_kernels
 from tracemark.backends.targets import bitwise_rules, float8_rules, onnx_rules
+from tracemark.backends.targets.cuda import CUDA_OPSET, cuda_target
 from tracemark.backends.targets.kernel_dtypes import KERNEL_DTYPES
 from tracemark.backends.targets.opsets import OPSETS, default_opset
 from tracemark.backends.targets.quantized_models import OnnxForms, OnnxRuntimeForms
 from tracemark.backends.targets.tensorrt import tensorrt_target
 from tracemark.errors import UsageError
+from tracemark.formats.providers import CPU, CUDA, provider_named, short_name
 from tracemark.ir import Module, Op, Rules, dims
 from tracemark.passes.fusion import linear_layers
 from tracemark.passes.manager import Pass
@@ -23,6 +26,7 @@ from tracemark.passes.target import Target
 _ASSET_OPSET = 23
 
 _TARGETS = ("standard", "onnxruntime", "tensorrt")
+_PROVIDERS = (CPU, CUDA)
 _GUARD_NORMS = Pass("guard-norms", onnx_rules.guard_instance_norms)
 _GUARD_DEFORM_CONVS = Pass("guard-deform-convs", onnx_rules.guard_deform_convs)
 
@@ -75,8 +79,13 @@ def onnx_target(name: str, opset: int) -> Target:
     return _standard_target(plain) if name == "standard" else _onnxruntime_target(plain)
 
 
-def asset_target() -> Target:
-    """Return the target of an asset: ONNX Runtime's own kernels, with the fusions that need Tracemark's runtime."""
+def asset_target(provider: str = CPU) -> Target:
+    """Return the target of an asset: a provider's own kernels, with the fusions that need Tracemark's runtime."""
+    if (known := provider_named(provider, _PROVIDERS)) is None:
+        names = ", ".join(f"{short_name(one)} ({one})" for one in _PROVIDERS)
+        raise UsageError(f"an asset cannot be compiled for the provider {provider!r}; choose one of: {names}")
+    if known == CUDA:
+        return for_own_runtime(cuda_target(onnx_target("onnxruntime", CUDA_OPSET)))
     target = for_own_runtime(onnx_target("onnxruntime", _ASSET_OPSET))
     return replace(target, passes=(*target.passes, *DECODER_FUSIONS))
 
@@ -87,6 +96,7 @@ def for_own_runtime(target: Target) -> Target:
 
 
 def _standard_target(plain: Target) -> Target:
+    plain = replace(plain, composites={**plain.composites, **resizing_kernels(plain.opset, for_any_engine=True)})
     if plain.opset < onnx_rules.ATTENTION_OPSET:
         return plain
     composites = {**plain.composites, **dict.fromkeys(("joined_attention", "rotary_embedding"), _not_double)}
@@ -96,6 +106,7 @@ def _standard_target(plain: Target) -> Target:
 def _onnxruntime_target(plain: Target) -> Target:
     composites = {
         **_standard_target(plain).composites,
+        **resizing_kernels(plain.opset, for_any_engine=False),
         # These read a weight as torch lays it out, so it is stored untouched and can be shared with an embedding.
         "linear": lambda op: _is_gemm(op) or op.result.dtype == torch.float32,
         **dict.fromkeys(("quantized_linear", "quantized_gather"), has_blockwise_kernel),

@@ -72,6 +72,7 @@ def inspect(
     return Inspection(
         path=opened.path,
         format=opened.format,
+        provider=opened.provider,
         file_bytes=_file_bytes(opened, graphs),
         weight_bytes=sum(distinct.values()) if weights else None,
         debug_bytes=len(opened.debug_table),

@@ -6,6 +6,7 @@ is built, that it hides those keys anyway.
 
 import math
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +19,7 @@ from tracemark.ir.ops.attention_kernels import split_heads_and_mask_rows
 from tracemark.ir.ops.control_flow import choose
 from tracemark.ir.types import with_axis_replaced
 from tracemark.passes.fusion.attention import bias_and_row_factor, fits_kernels, head_count, recomputed_on_nan
+from tracemark.passes.fusion.biases import with_moderate_bias
 from tracemark.signatures.signature import Condition
 
 _FEATURE_MULTIPLE = 8
@@ -26,8 +28,10 @@ _SWAMPING_FILL = -1e30
 _LARGEST_BIAS = 1e20
 
 
-def fuse_caches(module: Module, rewriter: Rewriter) -> None:
+def fuse_caches(module: Module, rewriter: Rewriter, dtypes: Collection[torch.dtype] = (torch.float32,)) -> None:
     """Replace each attention that reads two growing caches with a `cached_attention`, which also appends to them.
+
+    `dtypes` are those that the kernel takes.
 
     Before:
         all_keys = concat(keys, k, axis=2)
@@ -51,7 +55,7 @@ def fuse_caches(module: Module, rewriter: Rewriter) -> None:
             tokens, surplus, causal = q.shape[0] * q.shape[2], keys.shape[2] - values.shape[2], _is_causal(op)
             is_checkable = dims.symbols(tokens) | dims.symbols(surplus) <= given_sizes
             # Only the causal form of the kernel takes several tokens for each of several caches.
-            if _fits_cache_kernel(op) and (causal or q.shape[0] == 1) and is_checkable:
+            if _fits_cache_kernel(op, dtypes) and (causal or q.shape[0] == 1) and is_checkable:
                 _add_conditions(entry, op, tokens, surplus)
                 rewriter.fuse([keys.op, values.op, op], op, partial(_attend_to_caches, op, causal))
 
@@ -72,9 +76,9 @@ def _only_appends(cache: Value, state: str | None) -> bool:
     return past.name == state and len(past.users) == 1 and new is not past and not isinstance(past.shape[2], int)
 
 
-def _fits_cache_kernel(attention: Op) -> bool:
+def _fits_cache_kernel(attention: Op, dtypes: Collection[torch.dtype]) -> bool:
     q, keys, values, *mask = attention.operands
-    if not fits_kernels(attention) or attention["causal"] or q.shape[3] % _FEATURE_MULTIPLE:
+    if not fits_kernels(attention, dtypes) or attention["causal"] or q.shape[3] % _FEATURE_MULTIPLE:
         return False
     if keys is values or {keys, values} & {q, *mask}:
         return False
@@ -87,6 +91,8 @@ def _attend_to_caches(attention: Op, causal: bool, b: Builder) -> list[Value]:
     assert keys.op is not None and values.op is not None
     (past_keys, k), (past_values, v), heads = keys.op.operands, values.op.operands, head_count(q)
     bias, factor = bias_and_row_factor(b, attention)
+    if bias and bias.dtype != q.dtype:
+        q, bias = with_moderate_bias(b, attention, bias)
     form = {"heads": heads, "key_heads": head_count(k), "scale": attention["scale"], "causal": causal}
     joined = [join_heads(b, one) for one in (q, k, v)]
     mixed, *caches = b.cached_attention(*joined, past_keys, past_values, bias, **form)
