@@ -7,13 +7,13 @@ from tracemark.ir.matching import before_rearranging, either_order, producer, un
 
 
 def may_hold_nan(x: Value, depth: int = 4) -> bool:
-    """Return whether `x` may hold NaN, looking back far enough to clear a mask made from bools and numbers."""
+    """Return whether `x` may hold NaN, looking back far enough to clear a mask, or a quantised activation."""
     x = before_rearranging(x)
     if not x.dtype.is_floating_point or _is_scaled_integer(x):
         return False
     if isinstance(number := uniform_number(x), float):
         return math.isnan(number)
-    passing = producer(x, "cast", "where")
+    passing = producer(x, "cast", "where", "relu", "clip", "max_pool")
     return not (passing and depth) or any(may_hold_nan(one, depth - 1) for one in passing.operands)
 
 

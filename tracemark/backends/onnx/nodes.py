@@ -186,6 +186,11 @@ class NodeWriter:
     def constant(self, tensor: torch.Tensor) -> str:
         return self.namespace.initializer(Stored(tensor))
 
+    def empty(self, type: TensorType) -> str:
+        """Return a tensor that has no elements. OpenVINO would read an empty initializer as a scalar."""
+        zeros = self.node("ConstantOfShape", self.ints(type.shape))
+        return zeros if type.dtype == torch.float32 else self.cast(zeros, type.dtype)
+
     def cast(self, name: str, dtype: torch.dtype) -> str:
         return self.node("Cast", name, to=onnx_dtype(dtype))
 
@@ -232,15 +237,11 @@ class NodeWriter:
             if op.kind != "constant":
                 self._write_op(op)
             elif 0 in op.result.shape:
-                self._write_empty_constant(op)
+                self.origins, self.metadata = op.origins, {"passes": op.passes}
+                name = self.empty(op.result.type)
+                self.namespace.tensors[op.result], self.graph.types[name] = name, op.result.type
         self.origins, self.metadata = enclosing
         return [self.name_of(result) for result in graph.results]
-
-    def _write_empty_constant(self, op: Op) -> None:
-        """Spell out the shape of a constant that has no elements, since OpenVINO reads such a tensor as a scalar."""
-        self.origins, self.metadata = op.origins, {"passes": op.passes}
-        name = self.node("Reshape", self.name_of(op.result), self.ints(op.result.shape), allowzero=1)
-        self.namespace.tensors[op.result], self.graph.types[name] = name, op.result.type
 
     def _write_op(self, op: Op) -> None:
         if op.kind not in EMITTERS:
