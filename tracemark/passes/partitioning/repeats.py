@@ -36,23 +36,20 @@ from typing import TypeAlias
 
 from tracemark.ir import EntryPoint, Graph, Module, Op, Output, Rewriter
 from tracemark.ir.constants import Constant
-from tracemark.ir.matching import REARRANGING
 from tracemark.ir.module import claim_unique_name
 from tracemark.passes.cleanup import remove_dead_code
 from tracemark.passes.manager import Pass
 from tracemark.passes.partitioning.by_capability import fallback_reasons
 from tracemark.passes.partitioning.cutter import anchor_results, cut
-from tracemark.passes.partitioning.matching import Structures, settings_of
+from tracemark.passes.partitioning.matching import Structures
 from tracemark.passes.partitioning.merging import Twin, merge_parts
 from tracemark.passes.partitioning.names import as_identifier, rename, tensor_names
-from tracemark.passes.partitioning.tags import Flow, Tag, Tags
-from tracemark.passes.partitioning.weights import StoredWeights
+from tracemark.passes.partitioning.repeated_work import can_repeat, has_no_weights, repeated_work, site_of
 from tracemark.signatures.signature import Step
 
 _MOST_VARYING_ELEMENTS = 1 << 14
 """A larger constant is a weight, which is not worth handing to a part on every run."""
 
-_Parts: TypeAlias = frozenset[str]
 _Slot: TypeAlias = tuple[Op, int]
 """An op and the index of one of its operands."""
 
@@ -60,7 +57,7 @@ _Slot: TypeAlias = tuple[Op, int]
 def merge_repeats(module: Module, rewriter: Rewriter) -> None:
     """Leave one part for each piece of work that several parts do with the same weights."""
     module.routes, rewriter.changed = module.all_routes(), True
-    if tags := _repeated_work(module):
+    if tags := repeated_work(module):
         anchor_results(module, rewriter)
         cut(module, tags)
     for kept, twins in list(_equal_parts(module)):
@@ -78,68 +75,6 @@ def gives_only_constants(part: EntryPoint) -> bool:
     return not part.graph.arguments and all(op.kind in ("constant", "reshape") for op in part.graph)
 
 
-def _site(op: Op) -> Hashable:
-    """Return a key that an op shares with those that the same expression gave in other calls of its module."""
-    origin = op.origins[-1]
-    return origin.torch_op, origin.module_path, origin.source_location
-
-
-def _can_be_shared(part: EntryPoint) -> bool:
-    """Return False if the part finds a size in its data. One name could not stand for that size in several runs."""
-    return set(part.input_sizes()).issuperset(size for op in part.graph for size in op.binds)
-
-
-def _repeated_work(module: Module) -> Tags:
-    """Tag the layers that several parts of one route run, and the work around them, by the parts that have them."""
-    routes = [{step.part for step in route.steps} for route in module.routes.values()]
-    if all(len(route) < 2 for route in routes):
-        return {}
-    parts, weights = module.entry_points.items(), StoredWeights(module)
-    flows = {name: Flow(part.graph) for name, part in parts if _can_be_shared(part) and not fallback_reasons(part)}
-    layers = {op: weight for flow in flows.values() for op in flow.placed if (weight := _layer_weight(op, weights))}
-    keys: dict[Op, tuple[Hashable, int]] = {}
-    holders: dict[tuple[Hashable, int], _Parts] = {}
-    for name, flow in flows.items():
-        counts: Counter[Hashable] = Counter()
-        for op in (op for op in flow.placed if op.definition.is_pure):
-            key = _site(op), settings_of(op), layers.get(op)
-            counts[key] += 1
-            keys[op] = key, counts[key]
-            holders[keys[op]] = holders.get(keys[op], frozenset()) | {name}
-    held = {op: holders[keys[op]] for op in layers if op in keys}
-    repeated = {op: group for op, group in held.items() if any(len(group & route) > 1 for route in routes)}
-    numbers = {group: number for number, group in enumerate(dict.fromkeys(repeated.values()), 1)}
-    tags: Tags = {}
-    for flow in flows.values() if repeated else ():
-        for op, around in _enclosing(flow, repeated):
-            if op in keys:
-                # One expression can serve several groups of layers, as a shared activation does.
-                inside = sorted(
-                    (group for group in around if group <= holders[keys[op][0], 1]), key=numbers.__getitem__
-                )
-                if (group := inside[0] if inside and op not in layers else holders[keys[op]]) in numbers:
-                    tags[op] = Tag(number=numbers[group])
-    return tags
-
-
-def _layer_weight(op: Op, weights: StoredWeights) -> Constant | None:
-    """Return the weight that makes the op a layer, if it is one. Its other constants may change from run to run."""
-    matrices = [one.constant for one in weights.read_by([op]) if one.constant.type.rank > 1]
-    return None if _takes_any_tensors(op) else max(matrices, key=lambda one: (one.nbytes, one.name), default=None)
-
-
-def _enclosing(flow: Flow, groups: Mapping[Op, _Parts]) -> Iterator[tuple[Op, set[_Parts]]]:
-    """Yield each op with the groups that have both a layer which it depends on, and one which depends on it."""
-    before: dict[Op, set[_Parts]] = {}
-    after: dict[Op, set[_Parts]] = {op: {groups[op]} if op in groups else set() for op in flow.sources}
-    for op, sources in flow.sources.items():
-        before[op] = after[op].union(*(before[source] for source in sources))
-    for op, sources in reversed(flow.sources.items()):
-        for source in sources:
-            after[source] |= after[op]
-        yield op, before[op] & after[op]
-
-
 class _Outlines(Structures):
     """A numbering that overlooks the values of constants which could be inputs. It reads no weight."""
 
@@ -154,21 +89,17 @@ def _may_vary(constant: Op) -> bool:
         if not isinstance(user, Op) or user.graph is not constant.graph or user.regions or user.definition.unfolded:
             return False
         is_data = len(user.operands) > 1 and constant.result not in user.operands[1:]
-        return is_data or _takes_any_tensors(user) or user.kind == "gather"
+        return is_data or has_no_weights(user) or user.kind == "gather"
 
     value = constant["value"]
     is_plain = value.numel <= _MOST_VARYING_ELEMENTS and value.type.dtype.itemsize > 1
     return is_plain and all(map(takes_input, constant.result.users))
 
 
-def _takes_any_tensors(op: Op) -> bool:
-    return op.definition.elementwise or op.kind in (*REARRANGING, "concat")
-
-
 def _equal_parts(module: Module) -> Iterator[tuple[EntryPoint, list[Twin]]]:
     """Yield each part that others equal, but for constants that one expression gave other values, with those others."""
     alike: dict[Hashable, list[EntryPoint]] = {}
-    for part in filter(_can_be_shared, module.entry_points.values()):
+    for part in filter(can_repeat, module.entry_points.values()):
         kinds = Counter(op.kind for op in part.graph if op.kind not in ("constant", "size"))
         if kinds and not gives_only_constants(part):
             alike.setdefault((frozenset(kinds.items()), bool(fallback_reasons(part))), []).append(part)
@@ -194,7 +125,7 @@ def _as_twin(kept: EntryPoint, part: EntryPoint, outlines: _Outlines) -> Twin | 
         return None
     if any(op.attributes.get("message") != other.attributes.get("message") for op, other in twin.ops.items()):
         return None
-    is_repeat = all(op.graph is kept.graph and _site(op) == _site(twin.ops[op]) for op, _ in _differences(twin))
+    is_repeat = all(op.graph is kept.graph and site_of(op) == site_of(twin.ops[op]) for op, _ in _differences(twin))
     return twin if is_repeat else None
 
 
