@@ -9,7 +9,7 @@ from textwrap import indent
 from typing import Any, Literal
 
 from tracemark.backends.build import Build
-from tracemark.backends.tensorrt.builder import build_engine, build_id_of, write_engine
+from tracemark.backends.tensorrt.builder import Engine, build_engine, build_id_of, write_engine
 from tracemark.backends.tensorrt.components import Layout, Source, find_layout, read_source
 from tracemark.backends.tensorrt.graphs import check_precision, held_precisions
 from tracemark.backends.tensorrt.profiles import (
@@ -26,7 +26,7 @@ from tracemark.backends.tensorrt.profiles import (
 from tracemark.backends.tensorrt.settings import Profiles, Settings, checked_profiles, checked_settings
 from tracemark.backends.writers.bundle import find_user_files, write_precision_plan, write_states
 from tracemark.errors import ConversionError, TracemarkError, UsageError
-from tracemark.formats.artifact import Artifact
+from tracemark.formats.artifact import TARGET, Artifact
 from tracemark.formats.bundle.folder_update import FolderUpdate, updated_folder
 from tracemark.formats.bundle.manifest import ENGINE, ENGINES, ListedPart
 from tracemark.runtime.tensorrt.library import import_tensorrt
@@ -150,7 +150,7 @@ class _Pipeline:
             if listed and _is_current(listed, stem, source, profile, settings) and writer.keep(listed):
                 result = replace(result, status="unchanged")
             else:
-                engine = build_engine(source.part, profile, settings, source.table)
+                engine = _engine_for(source, profile, settings)
                 listed = write_engine(writer, stem, source.part.signature, engine, symbols=bool(source.table.records))
                 writer.publish(listed)
         except TracemarkError as error:
@@ -180,6 +180,19 @@ class _Pipeline:
             user_files = find_user_files(bundle.user_files, bundle.path, ())
             sections["user_files"] = {one.role: one.copy_into(writer) for one in user_files}
         writer.finish(ENGINES, ("onnx",), parts=tuple(self._listed), entry_points=self._routes, **sections)
+
+
+def _engine_for(source: Source, profile: Profile, settings: Settings) -> Engine:
+    """Build a component's engine. If TensorRT refuses a file that we wrote for another target, say so."""
+    try:
+        return build_engine(source.part, profile, settings, source.table)
+    except ConversionError as error:
+        proto = source.part.proto
+        target = next((entry.value for entry in proto.metadata_props if entry.key == TARGET), None)
+        if proto.producer_name != "tracemark" or target == "tensorrt":
+            raise
+        why = f"It was written for the target {target!r}, so" if target else "If it was written for another target,"
+        raise ConversionError(f'{error}\n{why} convert the model with target="tensorrt" (--target tensorrt)') from error
 
 
 def _is_current(earlier: ListedPart, stem: str, source: Source, profile: Profile, settings: Settings) -> bool:
