@@ -1,17 +1,20 @@
 """Builds each pretrained model whole, with dynamic shapes, in each precision: `python -m benchmarks.tensorrt_models`.
 
 No engine is run. The cosine is between eager's first output and what ONNX Runtime gives for the graph that TensorRT
-was handed, at sizes other than the example's. ONNX Runtime has no bfloat16 kernels, so bf16 has none. The inputs
-are random, and a decoder whose cache is noise magnifies any rounding, so they understate quantised models.
+was handed, at sizes other than the example's. ONNX Runtime has no bfloat16 kernels, so bf16 has none. The decoder gets
+real text, and the cache that eager makes from it, since a cache of noise magnifies any rounding beyond recognition.
+The other models get random inputs.
 """
 
 import tempfile
 from functools import partial
 from pathlib import Path
 
+import onnxruntime as ort
 import torch
 
-from benchmarks.harness import convert, onnx_session, print_header, seconds, workloads
+from benchmarks.harness import THREADS, convert, print_header, seconds, workloads
+from benchmarks.precision import TEST_TEXT, batches
 from tests.helpers.parity import input_arrays, run_onnx
 from tracemark import TracemarkError
 from tracemark.formats.bundle.manifest import read_manifest
@@ -35,12 +38,29 @@ def precisions(name):
     return ("fp32", "fp16") if name == "resnet50" else ("fp32", "fp16", "bf16", "fp8", "int4")
 
 
-def cosine(program, workload, path):
+def step_through_text(workload, rows=16, new=2, old=64):
+    """The inputs of a decoder that has read the first tokens of some paragraphs, and goes on with them."""
+    ((ids, mask),) = batches(workload, TEST_TEXT, 1, rows, old + new)
+    positions, empty = torch.arange(old + new).repeat(rows, 1), workload.inputs(rows, old, 0)[-1]
+    with torch.no_grad():
+        _, *cache = workload.module(ids[:, :old], mask[:, :old], positions[:, :old], empty)
+    return ids[:, old:], mask, positions[:, old:], cache
+
+
+def session_as_written(path):
+    """ONNX Runtime would otherwise fuse a quantised weight into a kernel that rounds the activations too."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = THREADS, 4
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    return ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+
+def cosine(program, name, workload, path):
     program.save_onnx(path, target="tensorrt", opset=ATTENTION_OPSET)
-    inputs = workload.inputs(*workload.others[-1])
+    inputs = step_through_text(workload) if name == "smollm2" else workload.inputs(*workload.others[-1])
     with torch.no_grad():
         want = workload.module(*inputs)
-    got = torch.from_numpy(run_onnx(onnx_session(path), input_arrays(inputs))[0])
+    got = torch.from_numpy(run_onnx(session_as_written(path), input_arrays(inputs))[0])
     return torch.cosine_similarity(got, want[0] if isinstance(want, tuple) else want, dim=-1).mean().item()
 
 
@@ -49,7 +69,7 @@ def row(name, workload, exported, precision, folder):
     settings = Settings(compute_capabilities=[89], strict=True, precision=precision)
     taken = seconds(partial(program.save_tensorrt, profiles=PROFILES[name], settings=settings), folder / "engines")
     size = read_manifest(folder / "engines").total_bytes / 2**20
-    similarity = "" if precision == "bf16" else f"{cosine(program, workload, folder / 'model.onnx'):.5f}"
+    similarity = "" if precision == "bf16" else f"{cosine(program, name, workload, folder / 'model.onnx'):.5f}"
     return f"{taken:.1f} | {size:.0f} | {similarity}"
 
 

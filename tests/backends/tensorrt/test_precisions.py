@@ -9,6 +9,7 @@ from tests.helpers.engines import save
 from tests.helpers.parity import arrays, assert_same, onnx_session, run_onnx
 from tracemark import ConversionError
 from tracemark.debugging import read_debug_infos
+from tracemark.ir import interpreter
 from tracemark.precision import Policy
 
 
@@ -49,6 +50,14 @@ def test_each_precision_builds_whole(converter, precision, tmp_path):
     program = converter.convert(precision=Policy(precision, samples=[tokens(9)] if "static" in precision else ()))
     part = save(program, tmp_path, strict=True, precision=precision.removesuffix("-static"))["main"]
     assert "engine" in part.files
+
+
+@pytest.mark.parametrize("precision", ["fp8", "int8", "int4"])
+def test_quantised_weights_are_packed_and_scaled_as_the_ir_has_them(converter, precision, tmp_path):
+    program, ids = converter.convert(precision=precision), tokens(11)
+    program.save_onnx(tmp_path / "m.onnx", target="tensorrt")
+    got = ReferenceEvaluator(str(tmp_path / "m.onnx")).run(None, {"ids": ids[0].numpy()})
+    assert_same(got, arrays(interpreter.run(program._module.graphs()[0], ids)), atol=1e-4)
 
 
 def test_a_float32_mask_does_not_overflow_16_bit_attention(model, converter, tmp_path):
