@@ -2,8 +2,10 @@
 
 import json
 import sys
-from typing import Protocol
+from dataclasses import asdict
+from typing import Any, Protocol
 
+from tracemark.debuginfo.locations import Refusal
 from tracemark.support.terminal import escaped
 
 
@@ -25,6 +27,10 @@ def show(line: str = "") -> None:
 def show_json(report: object) -> None:
     """Print JSON. It is indented only on a terminal, since indenting takes json's slow encoder."""
     print(json.dumps(report, indent=2 if sys.stdout.isatty() else None))
+
+
+def refusal_as_json(refusal: Refusal) -> dict[str, Any]:
+    return asdict(refusal) | {"location": str(refusal.origin.source_location or "")}
 
 
 def show_result(result: Result, as_json: bool) -> None:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tracemark.debugging.reading import read_artifact
 from tracemark.errors import UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.runtime.inputs import InputChecker, cast_inputs
@@ -52,18 +51,22 @@ def route_inputs(artifact: Artifact, route: Route, inputs: Inputs) -> dict[str, 
 
 
 def run_once(
-    path: PathLike,
-    inputs: Inputs,
-    entrypoint: str | None,
-    symbols: PathLike | None,
-    threads: int | None,
-    low_memory: bool,
+    artifact: Artifact, inputs: Inputs, entrypoint: str | None, options: EngineOptions, onnx_fallback: bool
 ) -> Mapping[str, Array]:
-    """Run an artifact as an app would, and return its outputs. With `symbols`, a failure is traced to its line."""
-    artifact, (args, kwargs) = read_artifact(path, symbols), as_arguments(inputs)
-    name = artifact.route(entrypoint).signature.name
-    with Model(artifact, EngineOptions(threads, None, low_memory)) as model:
+    """Run an artifact as an app would, and return its outputs."""
+    (args, kwargs), name = as_arguments(inputs), artifact.route(entrypoint).signature.name
+    with Model._with_fallback(artifact, options, onnx_fallback) as model:
         return model[name].run(**cast_inputs(model[name].inputs, args, kwargs))
+
+
+def without_engines(artifact: Artifact) -> Artifact:
+    """Return the ONNX that an asset has beside its engines, or the artifact itself if it has no engine."""
+    if artifact.onnx_fallback:
+        return artifact.onnx_fallback()
+    if any(part.engine for part in artifact.parts.values()):
+        advice = "convert to an asset with --engines --onnx-fallback"
+        raise UsageError(f"{artifact.path} has no ONNX to run in place of its engines; {advice}")
+    return artifact
 
 
 def _flattened(name: str, tree: Any) -> Iterator[tuple[str, Any]]:

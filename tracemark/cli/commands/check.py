@@ -1,13 +1,12 @@
 """`tracemark check` lists the ops of a model that cannot be converted."""
 
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 from tracemark.cli.options.common import JsonFlag, ModelArgument, OpsetOption, TrustCodeFlag, with_groups
 from tracemark.cli.options.weights import KeyOptions, WeightsOption
-from tracemark.cli.terminal import printable, show, show_json
+from tracemark.cli.terminal import printable, refusal_as_json, show, show_json
 
 
 @with_groups
@@ -33,7 +32,7 @@ def check(
 
     refusals = load_converter(model, trust_code).check(target=target, opset=opset, weights=checkpoint)
     if as_json:
-        show_json({"refusals": [asdict(one) | {"location": str(one.origin.source_location or "")} for one in refusals]})
+        show_json({"refusals": list(map(refusal_as_json, refusals))})
     elif refusals:
         print(printable(str(refusal_error(refusals)), multiline=True))
     else:

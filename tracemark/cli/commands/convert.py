@@ -1,5 +1,6 @@
 """`tracemark convert` converts a model, checks it against eager PyTorch and saves it."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,16 +8,18 @@ import typer
 
 from tracemark.cli.options.common import JsonFlag, ModelArgument, TrustCodeFlag, with_groups
 from tracemark.cli.options.output import Kind, OutputOptions
+from tracemark.cli.options.partitioning import PartitionOptions
 from tracemark.cli.options.precision import PrecisionOptions
 from tracemark.cli.options.tensorrt import TensorRtOptions
 from tracemark.cli.options.weights import KeyOptions, WeightsOption
-from tracemark.cli.terminal import show, show_json
+from tracemark.cli.terminal import refusal_as_json, show, show_json
 from tracemark.errors import ConversionError
 from tracemark.support.gc_tuning import collecting_young_only
 from tracemark.support.stopwatch import Stopwatch, step, timing
 
 if TYPE_CHECKING:
     from tracemark.converter import Program
+    from tracemark.partitioning import PartitionReport
 
 
 @with_groups
@@ -26,6 +29,10 @@ def convert(
     output: OutputOptions,
     engines: TensorRtOptions,
     precision: PrecisionOptions,
+    parts: PartitionOptions,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the parts, with their tensors and weights, and write no artifact.")
+    ] = False,
     weights: WeightsOption = None,
     keys: KeyOptions,
     no_check: Annotated[
@@ -41,38 +48,53 @@ def convert(
     The result is first checked against eager PyTorch. If they differ, nothing is written and the exit status is 1.
     """
     with timing() as stopwatch, collecting_young_only():
-        arguments, policy, checkpoint = output.save_arguments(engines), precision.policy(), keys.open_weights(weights)
+        # A dry run needs no output, and checks the options of one if it is given.
+        is_bare = dry_run and (output, engines) == (OutputOptions(), TensorRtOptions())
+        arguments = {} if is_bare else output.save_arguments(engines, parts.is_wanted)
+        names, strategies = parts.names(), parts.strategies()
+        policy, checkpoint = precision.policy(), keys.open_weights(weights)
         from tracemark.formats.bundle.folder_writer import refuse_if_taken
         from tracemark.model_loading import load_converter, load_pretrained
 
-        if output.kind in (Kind.BUNDLE, Kind.TENSORRT):
-            refuse_if_taken(output.path)
+        path = None if dry_run else output.path
+        if path and output.kind in (Kind.BUNDLE, Kind.TENSORRT):
+            refuse_if_taken(path)
         with step("load the model"):
             pretrained = load_pretrained(model)
-            if pretrained and output.kind is Kind.BUNDLE:
+            if pretrained and path and output.kind is Kind.BUNDLE:
                 arguments["files"] = pretrained.files() | arguments.get("files", {})
             converter = pretrained.converter if pretrained else load_converter(model, trust_code)
         with step("import"):
-            program = converter.convert(precision=policy, weights=checkpoint, check=not no_check, dump_ir=dump_ir)
+            check = not (no_check or dry_run)
+            program = converter.convert(precision=policy, weights=checkpoint, check=check, dump_ir=dump_ir)
         plan = program.precision_plan
         # A search can take minutes, so its plan is stored even if the save then fails.
         if precision.save_plan and plan:
             plan.save(precision.save_plan)
         report = str(plan) if precision.has_budget else ""
+        if parts.is_wanted:
+            program = program.partition(*strategies, names=names)
         try:
-            with step("write"):
-                getattr(program, f"save_{output.kind}")(output.path, **arguments)
+            if path:
+                with step("write"):
+                    getattr(program, f"save_{output.kind}")(path, **arguments)
         except ConversionError:
             if as_json and program.check_result and program.check_result.passed is False:
                 show_json(_as_json(None, program, report, stopwatch))
             raise
     if as_json:
-        show_json(_as_json(output.path, program, report, stopwatch))
+        partition = {"partition_report": _report_as_json(program.partition_report())} if dry_run else {}
+        show_json(_as_json(path, program, report, stopwatch) | partition)
         return
     for name, seconds in (*stopwatch.seconds.items(), ("in all", sum(stopwatch.seconds.values()))) if timings else ():
         show(f"{seconds * 1000:9.1f} ms  {name}")
-    for line in (*report.splitlines(), f"wrote {output.path} ({_size(output.path):,} bytes)", program.check_result):
-        show(str(line))
+    for line in report.splitlines():
+        show(line)
+    if path:
+        show(f"wrote {path} ({_size(path):,} bytes)")
+        show(str(program.check_result))
+    else:
+        print(program.partition_report())
 
 
 def _as_json(written: Path | None, program: "Program", report: str, stopwatch: Stopwatch) -> dict[str, Any]:
@@ -84,6 +106,12 @@ def _as_json(written: Path | None, program: "Program", report: str, stopwatch: S
         "precision_report": report,
         "check": program.check_result and program.check_result.to_json(),
     }
+
+
+def _report_as_json(report: "PartitionReport") -> dict[str, Any]:
+    parts = report.parts.values()
+    listed = [asdict(part) | {"fallbacks": list(map(refusal_as_json, part.fallbacks))} for part in parts]
+    return {"entry_points": dict(report.entry_points), "parts": listed, "weight_bytes": report.weight_bytes}
 
 
 def _size(output: Path) -> int:

@@ -33,6 +33,16 @@ def run(
     low_memory: Annotated[
         bool, typer.Option("--low-memory", help="Leave the weights mapped, at a cost in speed.")
     ] = False,
+    provider: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Where to run, such as cpu or cuda. By default, where it was saved for."),
+    ] = None,
+    onnx_fallback: Annotated[
+        bool, typer.Option("--onnx-fallback", help="Run an asset's ONNX if its TensorRT engines cannot run here.")
+    ] = False,
+    no_engines: Annotated[
+        bool, typer.Option("--no-engines", help="Run an asset's ONNX even if its TensorRT engines can run here.")
+    ] = False,
     symbols: SymbolsOption = None,
     source_roots: SourceRootsOption = None,
     as_json: JsonFlag = False,
@@ -41,12 +51,22 @@ def run(
 
     Exits with 1 if --check-finite finds a harmful value.
     """
-    if check_finite and low_memory:
-        message = "--check-finite loads one op at a time, and has no use for it"
-        raise typer.BadParameter(message, param_hint="--low-memory")
+    loading = {
+        "--low-memory": low_memory,
+        "--provider": provider is not None,
+        "--onnx-fallback": onnx_fallback,
+        "--no-engines": no_engines,
+    }
+    if check_finite and (flag := next(filter(loading.get, loading), None)):
+        message = "--check-finite runs a graph on the CPU, one op at a time, and has no use for it"
+        raise typer.BadParameter(message, param_hint=flag)
+    if onnx_fallback and no_engines:
+        raise typer.BadParameter("--no-engines always runs the ONNX; give one of them", param_hint="--onnx-fallback")
     from tracemark import debugging
-    from tracemark.debugging.feeding import run_once
-    from tracemark.debugging.reading import refuse_overwriting
+    from tracemark.debugging.feeding import run_once, without_engines
+    from tracemark.debugging.reading import read_artifact, refuse_overwriting
+    from tracemark.runtime.onnxruntime.executor import EngineOptions
+    from tracemark.runtime.onnxruntime.placement import with_full_names
     from tracemark.support.arrays import describe_array, summarize, write_arrays
 
     if output:
@@ -64,7 +84,10 @@ def run(
             )
             results = check.outputs
         else:
-            check, results = None, run_once(artifact, inputs or (), entrypoint, symbols, threads, low_memory)
+            options = EngineOptions(threads, None if provider is None else with_full_names([provider]), low_memory)
+            opened = read_artifact(artifact, symbols)
+            opened = without_engines(opened) if no_engines else opened
+            check, results = None, run_once(opened, inputs or (), entrypoint, options, onnx_fallback)
     if output and (results or check is None):
         write_arrays(output, results)
     if as_json:

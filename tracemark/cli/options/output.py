@@ -25,8 +25,9 @@ _BY_SUFFIX = {".tmk": Kind.ASSET, ".onnx": Kind.ONNX}
 @dataclass(frozen=True, slots=True)
 class OutputOptions:
     path: Annotated[
-        Path, typer.Option("--output", "-o", metavar="PATH", help="A .tmk asset, an .onnx file, or with --to a folder.")
-    ]
+        Path | None,
+        typer.Option("--output", "-o", metavar="PATH", help="A .tmk asset, an .onnx file, or with --to a folder."),
+    ] = None
     to: Annotated[
         Kind | None,
         typer.Option(metavar="KIND", help="asset, onnx, bundle or tensorrt. By default, the output's suffix says."),
@@ -53,15 +54,27 @@ class OutputOptions:
         bool, typer.Option("--strict", help="For TensorRT: fail on ops it refuses, which otherwise stay ONNX.")
     ] = False
 
+    provider: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For an asset: compile for cpu (the default) or cuda.")
+    ] = None
+    with_engines: Annotated[
+        bool, typer.Option("--engines", help="For an asset: store TensorRT engines in place of ONNX graphs.")
+    ] = False
+    onnx_fallback: Annotated[
+        bool, typer.Option("--onnx-fallback", help="With --engines: add the model as ONNX, for machines with no GPU.")
+    ] = False
+
     @property
     def kind(self) -> Kind:
+        if self.path is None:
+            raise typer.BadParameter("it must be given, except in a --dry-run", param_hint="--output")
         if (kind := self.to or _BY_SUFFIX.get(self.path.suffix)) is None:
             raise typer.BadParameter("it must end in .tmk or .onnx, unless --to is given", param_hint="--output")
         return kind
 
-    def save_arguments(self, engines: TensorRtOptions) -> dict[str, Any]:
+    def save_arguments(self, engines: TensorRtOptions, is_partitioned: bool) -> dict[str, Any]:
         """Return the arguments of the `Program` method that saves this kind. An option for another is bad usage."""
-        kind, settings = self.kind, engines.settings(strict=self.strict)
+        kind, settings, profiles = self.kind, engines.settings(strict=self.strict), engines.profiles()
         options: list[tuple[str, object, str, list[Kind]]] = [
             ("target", self.target, "--target", [Kind.ONNX, Kind.BUNDLE]),
             ("opset", self.opset, "--opset", [Kind.ONNX, Kind.BUNDLE]),
@@ -69,13 +82,37 @@ class OutputOptions:
             ("entrypoint_name", self.entrypoint, "--entrypoint", [Kind.ONNX]),
             ("files", parse_pairs(self.files, "--file") or None, "--file", [Kind.BUNDLE]),
             ("size_limit", parse_bytes(self.size_limit, "--size-limit"), "--size-limit", [Kind.BUNDLE]),
-            ("profiles", engines.profiles() or None, "--profile", [Kind.TENSORRT]),
-            ("settings", None if settings == Settings() else settings, "TensorRT's options", [Kind.TENSORRT]),
+            ("provider", self.provider, "--provider", [Kind.ASSET]),
+            ("tensorrt", settings if self.with_engines else None, "--engines", [Kind.ASSET]),
+            ("onnx_fallback", self.onnx_fallback or None, "--onnx-fallback", [Kind.ASSET]),
         ]
         for _, value, flag, kinds in options:
             if value is not None and kind not in kinds:
                 message = f"it is only for {' and '.join(kinds)}, and the output is {kind}"
                 raise typer.BadParameter(message, param_hint=flag)
+        arguments = {"debug": self.debug} | {name: value for name, value, *_ in options if value is not None}
+        if kind is Kind.TENSORRT:
+            arguments |= {"settings": settings, "profiles": profiles}
+        elif self.with_engines:
+            arguments["profiles"] = profiles
+        elif profiles or settings != Settings():
+            message = f"it is only for tensorrt and for an asset with --engines, and the output is {kind}"
+            raise typer.BadParameter(message, param_hint="--profile" if profiles else "TensorRT's options")
+        if self.onnx_fallback and not self.with_engines:
+            raise typer.BadParameter("it needs --engines, as a plain asset is ONNX", param_hint="--onnx-fallback")
+        if self.provider is not None:
+            _check_provider(self.provider, has_onnx=self.onnx_fallback or not self.with_engines)
+        if is_partitioned and kind is Kind.ONNX and self.entrypoint is None:
+            message = "an ONNX file holds one part, so name it here, or write them all as an asset or with --to bundle"
+            raise typer.BadParameter(message, param_hint="--entrypoint")
         if kind in _BY_SUFFIX.values():
             refuse_other_file(self.path, "an artifact")
-        return {"debug": self.debug} | {name: value for name, value, *_ in options if value is not None}
+        return arguments
+
+
+def _check_provider(name: str, has_onnx: bool) -> None:
+    """Refuse a provider now, which the save would refuse only once the model has been converted."""
+    from tracemark.backends.targets.onnx import asset_target
+
+    if asset_target(name).provider and not has_onnx:
+        raise typer.BadParameter("beside --engines it is for the ONNX of --onnx-fallback", param_hint="--provider")

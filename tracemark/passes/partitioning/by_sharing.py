@@ -63,7 +63,7 @@ class _Finder:
             groups.setdefault(frozenset(ops), []).append(next(iter(ops.values())))
         chosen = sorted((group for group, ops in groups.items() if self._read_weights(ops)), key=len, reverse=True)
         if not chosen and all(sum(part in steps for steps in self._steps.values()) < 2 for part in self.flows):
-            advice = "give BySharing a module to learn where they differ"
+            advice = "give BySharing a module (--share-module) to learn where they differ"
             warn(f"the entry points begin with nothing to share; {advice}")
         tags: Tags = {}
         for ops in alike:

@@ -71,7 +71,9 @@ def rename_as_asked(module: Module, names: Mapping[str, str]) -> None:
         check_name(new)
         if old not in inner and old not in module.entry_points:
             choices = ", ".join([*module.entry_points, *sorted(inner)])
-            raise UsageError(f"names has {old!r}, which is no part and no tensor between parts; there are: {choices}")
+            raise UsageError(
+                f"cannot rename {old!r}, which is no part and no tensor between parts; there are: {choices}"
+            )
     for every, renamed in ((set(module.entry_points), set(module.entry_points)), (tensors, inner)):
         after = [names.get(name, name) if name in renamed else name for name in sorted(every)]
         if twice := [name for name in names.values() if after.count(name) > 1]:
