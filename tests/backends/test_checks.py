@@ -18,17 +18,20 @@ from tracemark.debugging import explain, strip
 from tracemark.ir.text import parse_module
 from tracemark.signatures import size_expressions
 
+pytestmark = pytest.mark.filterwarnings("ignore:the converted model does not take every size")
+
 # Each has the range of `h`, conditions as exports give them, and the number of checks that they take.
 CONDITIONS = [
     ((0, "inf"), ["h >= 4", "h // 4 > 1", "1 + (-1 + w) // 2 >= 2", "h // 4 * w != w"], 1),
     ((8, "inf"), ["w >= 2", "h == 1 or b % (b * (1 + h // 4 * w)) != 0", "w * b % (b * (h // 4) * w) != 0"], 2),
-    ((0, "inf"), ["w > 1", "max(1, w // 2) < max(1, w // 2) * max(1, h // 2)"], 2),
+    ((0, "inf"), ["w > 1", "max(1, w // 2) < max(1, w // 2) * max(1, h // 2)"], 1),
     ((3, 9), ["h <= 7", "h % 2 == 0", "min(h, 9) == h", "h != 1"], 3),
     ((0, 9), ["min(h, 9) == h"], 1),
     ((0, "inf"), ["h != 5", "w != 0"], 2),
     ((0, "inf"), ["h + -1 * w + b <= 0", "b * w != 6"], 2),
     ((4, "inf"), ["h == 1 or w == 2 or b == 2", "h / 3 < w"], 3),
-    ((0, "inf"), ["h > 2 and h < 9", "w < 3 or w > 5"], 2),
+    ((0, "inf"), ["h > 2 and h < 9", "w < 3 or w > 5"], 3),
+    ((4, "inf"), ["w >= 2", "h // 4 * (w // 2) != w // 2", "h // 4 % (h // 4 * (w // 2)) != 0"], 1),
 ]
 
 

@@ -7,7 +7,7 @@ that the height is at least 8 and the width at least 1.
 import ast
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,6 +18,7 @@ from tracemark.signatures.signature import Condition
 _AS_EXPORTED = "the model was exported for that range"
 _HUGE = 2**40
 """A bound is sought within this distance of 0."""
+_FARTHEST_RAISE = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,22 +32,30 @@ class Bound:
 
 def needed_checks(entry: EntryPoint) -> tuple[list[Bound], list[Condition]]:
     """Return the bounds to check, and the conditions that those leave open. These may rely on their sizes' ranges."""
-    ranges, conditions = _Ranges(entry), {one: size_expressions.parse(one.expression) for one in entry.conditions}
-    for condition, tree in conditions.items():
-        ranges.narrow_to_match(tree, condition.reason)
+    ranges = _Ranges(entry)
+    conditions = [
+        (part, one.reason) for one in entry.conditions for part in _conjuncts(size_expressions.parse(one.expression))
+    ]
+    for condition, reason in conditions:
+        ranges.narrow_to_match(condition, reason)
     for name in ranges.sizes.keys() - entry.carried_sizes:
         ranges.narrow_as_declared(name)
-    for condition, tree in conditions.items():
-        ranges.raise_if_that_settles(tree, condition.reason)
+    for condition, reason in conditions:
+        for name in sorted(size_expressions.names_in(condition)):
+            ranges.raise_if_that_settles(name, condition, reason)
 
     left_open = []
-    for condition, tree in conditions.items():
-        if (rest := _reduced(tree, ranges.as_dims())) is not True:
-            rest = tree if rest is False else rest
-            left_open.append(Condition(ast.unparse(rest), condition.reason))
+    for condition, reason in conditions:
+        if (rest := _reduced(condition, ranges.as_dims())) is not True:
+            rest = condition if rest is False else rest
+            left_open.append(Condition(ast.unparse(rest), reason))
             for name in size_expressions.names_in(rest):
                 ranges.narrow_as_declared(name)
     return list(ranges.bounds()), left_open
+
+
+def _conjuncts(condition: ast.expr) -> list[ast.expr]:
+    return condition.values if isinstance(condition, ast.BoolOp) and isinstance(condition.op, ast.And) else [condition]
 
 
 class _Ranges:
@@ -83,7 +92,7 @@ class _Ranges:
 
         lowest = self._lowest[name]
         candidates, is_floor = range(int(max(lowest, -_HUGE)), _HUGE), holds(_HUGE)
-        edge = candidates.start + bisect_left(candidates, True, key=lambda size: holds(size) == is_floor)
+        edge = _first(candidates, lambda size: holds(size) == is_floor)
         if edge == candidates.start:
             return
         below, above = (lowest, edge - 1), (edge, math.inf)
@@ -91,13 +100,17 @@ class _Ranges:
         if _splits(condition, {}, name, inside, outside):
             self._narrow(name, *inside, reason)
 
-    def raise_if_that_settles(self, condition: ast.expr, reason: str) -> None:
-        """Raise a lower bound by one, if the condition fails at that bound alone, as many do for an empty batch."""
-        for name in sorted(size_expressions.names_in(condition)):
-            lower, upper = self._ends(name)
-            is_roomy = -math.inf < lower < upper
-            if is_roomy and _splits(condition, self.as_dims(), name, (lower + 1, upper), (lower, lower)):
-                self._narrow(name, lower + 1, upper, reason)
+    def raise_if_that_settles(self, name: str, condition: ast.expr, reason: str) -> None:
+        """Raise a size's lower bound, if the condition fails only near it, as many do for an empty batch."""
+        (lower, upper), sizes = self._ends(name), self.as_dims()
+
+        def may_hold(size: int) -> bool:
+            return _reduced(condition, {**sizes, name: size}) is not False
+
+        if -math.inf < lower < upper and not may_hold(int(lower)):
+            edge = _first(range(int(lower), int(min(upper, lower + _FARTHEST_RAISE))), may_hold)
+            if _splits(condition, sizes, name, (edge, upper), (lower, edge - 1)):
+                self._narrow(name, edge, upper, reason)
 
     def _ends(self, name: str) -> tuple[float, float]:
         lower, upper = (self._bounds.get((name, relation)) for relation in (">=", "<="))
@@ -111,13 +124,21 @@ class _Ranges:
             self._bounds[name, "<="] = Bound(self.sizes[name], "<=", int(upper), reason)
 
 
+def _first(sizes: range, test: Callable[[int], bool]) -> int:
+    """Guess by bisection from where on the test passes."""
+    return sizes.start + bisect_left(sizes, True, key=test)
+
+
 def _splits(
     condition: ast.expr, sizes: Mapping[str, Dim], name: str, inside: dims.Bounds, outside: dims.Bounds
 ) -> bool:
     """Return whether the condition is proved to hold while a size is in one range, and to fail in the other."""
 
     def within(lower: float, upper: float) -> ast.expr | bool:
-        return _reduced(condition, {**sizes, name: int(lower) if lower == upper else Symbol(name, lower, upper).dim})
+        # Counted from its least value, a size from 8 to 15 shows that it gives 1 when divided by 8.
+        start = int(lower) if math.isfinite(lower) else 0
+        rest = 0 if lower == upper else Symbol(name, lower - start, upper - start).dim
+        return _reduced(condition, {**sizes, name: start + rest})
 
     return within(*outside) is False and within(*inside) is True
 
