@@ -1,6 +1,8 @@
 """Tells what the layers that a tensor comes from imply about it."""
 
+from collections import deque
 from collections.abc import Iterator
+from itertools import accumulate
 
 from tracemark.ir import dims
 from tracemark.ir.dims import Dim
@@ -28,15 +30,25 @@ def is_never_empty(x: Value, axis: int) -> bool:
 
 
 def costs_at_least(x: Value, products: int) -> bool:
-    """Return whether a layer that serves `x` alone does that many multiplications for each element of `x`."""
-    return any(dims.at_most(products * x.type.numel, _products(op)) for op in _serving_only(x, _DEEPEST_SEARCH))
+    """Return whether the layers that serve `x` alone do that many multiplications for each of its elements.
+
+    This is an estimate from the sizes of the example inputs, so it may choose only between equally right forms.
+    """
+    elements = dims.example(x.type.numel)
+    totals = accumulate(dims.example(_products(op)) or 0 for op in _serving_only(x))
+    return elements is not None and any(total >= products * elements for total in totals)
 
 
-def _serving_only(x: Value, depth: int) -> Iterator[Op]:
-    if x.op and len(x.users) == 1 and depth:
-        yield x.op
-        for operand in dict.fromkeys(x.op.operands):
-            yield from _serving_only(operand, depth - 1)
+def _serving_only(x: Value) -> Iterator[Op]:
+    """Yield the ops that would be dead without the one reader of `x`, nearest first."""
+    found: set[object] = set(x.users)
+    pending = deque([x] if len(found) == 1 else [])
+    while pending:
+        op = pending.popleft().op
+        if op and op not in found and all(found.issuperset(result.users) for result in op.results):
+            found.add(op)
+            pending += op.operands
+            yield op
 
 
 def _products(op: Op) -> Dim:

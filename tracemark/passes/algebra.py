@@ -52,6 +52,13 @@ def choose_known_side(b: Builder, op: Op) -> Value | None:
     return None if choice is None else b.expand(op.operands[1 if choice else 2], op.result.shape)
 
 
+@RULES.on("where")
+def drop_choice_between_equals(b: Builder, op: Op) -> Value | None:
+    """`where(c, x, x) -> x`."""
+    _, taken, otherwise = op.operands
+    return b.expand(taken, op.result.shape) if taken is otherwise else None
+
+
 @RULES.on("cast")
 def skip_lossless_cast(b: Builder, op: Op) -> Value | None:
     """`x.to(wider).to(dtype) -> x.to(dtype)` and `x.to(x.dtype) -> x`."""

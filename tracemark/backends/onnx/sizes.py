@@ -110,6 +110,8 @@ class SizeWriter:
         *others, (monomial, factor) = dims.terms_of(size)
         if others:
             last = dims.product(atom.dim for atom in monomial) * factor
+            if monomial and factor < 0:
+                return self._node("Sub", self._one(size - last), self._one(-last))
             return self._node("Add", self._one(size - last), self._one(last))
         factors = [self._one(atom.dim) for atom in monomial] + ([self._one(factor)] if factor != 1 else [])
         return reduce(lambda left, right: self._node("Mul", left, right), factors)

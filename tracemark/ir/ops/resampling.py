@@ -42,7 +42,8 @@ class Stretch:
 
     def points(self, b: Builder, dtype: torch.dtype, offset: float) -> Value:
         """Return how far from the input's edge each output's pixel is, measured `offset` into that pixel."""
-        return b.build("mul", b.add(b.cast(b.iota(self.new), dtype), offset), self.pitch(b, dtype)).result
+        starts = b.cast(b.iota(self.new), dtype)
+        return b.build("mul", b.add(starts, offset) if offset else starts, self.pitch(b, dtype)).result
 
     def is_unchanged(self, b: Builder) -> Value:
         return b.build("equal", b.tensor(self.old, torch.int64), self.new).result

@@ -1,6 +1,7 @@
 """The ops that ONNX writes as Resize."""
 
 from collections.abc import Callable
+from functools import partial, reduce
 
 import torch
 
@@ -54,17 +55,18 @@ def resize(w: NodeWriter, op: Op, x: str, *, sizes: Shape, mode: str, align_corn
             spatial.insert(0, new)
         return inner.node("Reshape", result, inner.ints(op.result.shape), allowzero=1)
 
-    changes = [
-        new - old
+    may_be_kept = [
+        (old, new)
         for old, new, quotient in zip(given[2:], sizes, quotients, strict=True)
         if old != 1 and not dims.differ(old, new) and not (isinstance(quotient, int) and quotient > 1)
     ]
     is_one_line = sum(old != 1 for old in given[2:]) <= 1
-    if Quirk.BLENDED_AXES not in w.quirks or mode != "linear" or is_one_line or not changes:
+    if Quirk.BLENDED_AXES not in w.quirks or mode != "linear" or is_one_line or not may_be_kept:
         return at_once(w)
-    if 0 in changes:
+    if any(old == new for old, new in may_be_kept):
         return axis_by_axis(w)
-    keeps_an_axis = w.shared("Equal", w.scalar(dims.product(changes)), w.scalar(0))
+    tests = (w.shared("Equal", w.ints([old]), w.ints([new])) for old, new in may_be_kept)
+    keeps_an_axis = w.shared("Squeeze", reduce(partial(w.shared, "Or"), tests), w.ints([0]))
     return w.either(keeps_an_axis, op.result.type, axis_by_axis, at_once)
 
 
@@ -81,4 +83,6 @@ def antialiased_resize(w: NodeWriter, op: Op, x: str, *, sizes: Shape, mode: str
 @emits("repeat_pixels")
 def repeat_pixels(w: NodeWriter, op: Op, x: str, *, factors: Ints) -> str:
     scales = _scales(w, factors)
-    return w.node("Resize", x, "", scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    # OpenCV has no default for the mode.
+    form = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
+    return w.node("Resize", x, "", scales, **form)
