@@ -36,13 +36,9 @@ def scan(w: NodeWriter, op: Op, *carried: str, length: Dim, rows: tuple[TensorTy
     inner.add_output(again, BOOL_SCALAR)
     body = _finish(inner, region, [step, *arguments])
     names = w.nodes("Loop", w.scalar(length), w.scalar(True, torch.bool), *carried, outputs=len(op.results), body=body)
-    # After no steps at all, ONNX Runtime does not know the rows' dynamic sizes.
-    return [
-        name
-        if index < len(carried) or rows[index - len(carried)].is_static
-        else w.node("Reshape", name, w.ints(result.shape), allowzero=1)
-        for index, (name, result) in enumerate(zip(names, op.results, strict=True))
-    ]
+    # After no steps at all, ONNX Runtime does not know the rows' sizes. `onnx.reference` joins their first axes.
+    stacks = list(zip(names, op.results, strict=True))[len(carried) :]
+    return [*names[: len(carried)], *(w.node("Reshape", name, w.ints(one.shape), allowzero=1) for name, one in stacks)]
 
 
 @emits("require")

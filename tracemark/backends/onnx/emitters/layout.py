@@ -68,8 +68,7 @@ def transpose(w: NodeWriter, op: Op, x: str, *, perm: tuple[int, ...]) -> str:
 def expand(w: NodeWriter, op: Op, x: str, *, shape: Shape) -> str:
     if 0 in shape:
         # ONNX Runtime's optimiser takes an Expand from 1 to 0 for one that changes nothing.
-        nothing = w.constant(torch.empty(0, dtype=op.result.dtype, device="cpu"))
-        return w.node("Reshape", nothing, w.ints(shape), allowzero=1)
+        return w.empty(op.result.type)
     before = (1,) * (len(shape) - op.operands[0].rank) + op.operands[0].shape
     return w.node("Expand", x, w.ints(1 if old == new else new for old, new in zip(before, shape, strict=True)))
 
