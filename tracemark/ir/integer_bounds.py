@@ -9,7 +9,7 @@ import torch
 from tracemark.ir import dims
 from tracemark.ir.dims import Dim
 from tracemark.ir.graph import Op, Value
-from tracemark.ir.matching import REARRANGING
+from tracemark.ir.matching import REARRANGING, producer
 from tracemark.ir.types import is_integer
 
 Bounds: TypeAlias = tuple[Dim, Dim]
@@ -62,6 +62,8 @@ def _from_op(value: Value, op: Op, of: Callable[[Value], Bounds]) -> Bounds | No
             return 0, op.operands[0].shape[op["axis"]] - 1
         case "nonzero":
             return 0, reduce(dims.maximum, op.operands[0].shape) - 1
+        case "where" if (test := producer(op.operands[0], "less")) and {*test.operands} == {*op.operands[1:]}:
+            return _combined("minimum" if test.operands[0] is op.operands[1] else "maximum", *map(of, op.operands[1:]))
         case "where":
             return _union(*map(of, op.operands[1:]))
     if not op.operands or not all(is_integer(one.dtype) or one.dtype == torch.bool for one in op.operands):

@@ -1,4 +1,4 @@
-"""Lists the dtypes that ONNX Runtime's CPU provider computes each op in. Standard ONNX files keep to them too."""
+"""Lists the dtypes that ONNX Runtime's CPU provider has had for each op since 1.24. Standard files keep to them."""
 
 import torch
 
@@ -16,8 +16,9 @@ _KINDS = {
     _FLOATS: "exp log sqrt reciprocal sigmoid floor ceil round sin cos tanh pow fmod is_nan clip softmax log_softmax "
     "linear layer_norm rms_norm batch_norm nan_marks deform_conv",
     _FLOATS | {torch.int8, torch.int32}: "relu",
-    _WIDE_NUMBERS: "matmul cumsum cumprod",
-    _MOST_NUMBERS: "where minimum maximum reduce_max reduce_min argmax argmin top_k",
+    _WIDE_NUMBERS: "matmul cumsum cumprod top_k",
+    _WIDE_NUMBERS | {torch.uint8}: "where",
+    _MOST_NUMBERS: "minimum maximum reduce_max reduce_min argmax argmin",
     _MOST_NUMBERS | {torch.bool}: "pad border_pad",
     _NUMBERS - {torch.uint8}: "neg",
     _NUMBERS: "add sub mul div abs less less_equal",
