@@ -23,6 +23,12 @@ def kernels(path):
     return Counter(op.kind for record in read_debug_infos(path) for op in record.operations)
 
 
+def caches_in_place(path):
+    """A `Scan` holds a second copy of the kernel, for the calls that go row by row."""
+    found = kernels(path)
+    return found["GroupQueryAttention"] - found["Scan"]
+
+
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     step, path = causal_model("llama", vocab_size=400), tmp_path_factory.mktemp("llama") / "m.tmk"
@@ -60,7 +66,7 @@ def padded(length, *hidden):
 )
 def test_a_cache_in_place_gives_eagers_results(llama, mask, chunks):
     step, _, _, path = llama
-    assert kernels(path)["GroupQueryAttention"] == 2
+    assert caches_in_place(path) == 2
     assert_follows_eager(Model.open(path), step, mask, chunks)
 
 
@@ -240,7 +246,7 @@ def assert_cached_matches(module, batch, in_place, tmp_path):
         module, example, dynamic_shapes=({2: Dim.DYNAMIC}, past, past), state_pairs=pairs
     )
     converter.convert().save_asset(tmp_path / "m.tmk")
-    assert kernels(tmp_path / "m.tmk")["GroupQueryAttention"] == in_place
+    assert caches_in_place(tmp_path / "m.tmk") == in_place
     model, caches = Model.open(tmp_path / "m.tmk"), [torch.zeros(batch, 2, 0, 8)] * 2
     for length in (4, 1, 3):
         x = torch.randn(batch, 2, length, 8)
