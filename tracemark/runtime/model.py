@@ -88,15 +88,22 @@ class Model(Session):
     @classmethod
     def _of(cls, artifact: Artifact, options: EngineOptions) -> Self:
         """Load an artifact on the providers that the options name, or without any on the one that it was saved for."""
-        if options.providers or not artifact.provider:
+        if not artifact.provider or artifact.provider in options.provider_names:
             return cls(artifact, options)
+        saved_for = f"{artifact.path} was saved for the provider {artifact.provider!r}"
+        if options.providers:
+            try:
+                return cls(artifact, options)
+            except ArtifactError as error:
+                advice = "if this provider lacks its kernels, as the CPU does those in bf16, save it again for this one"
+                raise ArtifactError(f"{saved_for}; {advice}. {error}") from error
         try:
             return cls(artifact, replace(options, providers=own_providers(artifact)))
         except UsageError as error:
             raise ArtifactError(
-                f"{artifact.path} was saved for the provider {artifact.provider!r}, which cannot start here. It needs "
-                "a build of ONNX Runtime that has it, such as onnxruntime-gpu, and its device, driver and libraries. "
-                'To run the model on the CPU, pass providers=["cpu"] (--provider cpu)'
+                f"{saved_for}, which cannot start here. It needs a build of ONNX Runtime that has it, such as "
+                "onnxruntime-gpu, and its device, driver and libraries. To run the model on the CPU, pass "
+                'providers=["cpu"] (--provider cpu)'
             ) from error
 
     @classmethod

@@ -2,13 +2,13 @@
 
 import torch
 
-from tracemark.backends.targets.onnx_rules import expand_weight_once, make_activations_unsigned, unless_empty
+from tracemark.backends.targets.onnx_rules import expand_weight_once, unless_empty
 from tracemark.ir import Builder, Op, Rules, Value, dims
 from tracemark.ir.matching import producer, uniform_number
 from tracemark.ir.ops.attention import causal_mask, join_heads
 from tracemark.ir.ops.attention_kernels import split_heads_and_mask_rows
 from tracemark.ir.ops.indexing import require_indices
-from tracemark.ir.ops.quantization import FP8, UNSIGNED_ZERO, in_integers, kernel_block
+from tracemark.ir.ops.quantization import FP8, UNSIGNED_ZERO, in_integers, kernel_block, scaled_codes
 from tracemark.ir.types import is_integer, with_axis_replaced
 from tracemark.passes.fusion.attention import bias_and_row_factor, fits_kernels, head_count, recomputed_on_nan
 from tracemark.passes.fusion.biases import with_moderate_bias
@@ -122,7 +122,19 @@ def _signed(b: Builder, codes: Value) -> Value:
     return b.cast(b.sub(b.cast(codes, torch.int32), UNSIGNED_ZERO), torch.int8)
 
 
-REWRITES.on("dequantize")(make_activations_unsigned)
+@REWRITES.on("dequantize")
+def scale_activations_plainly(b: Builder, op: Op) -> Value | None:
+    """Replace `dequantize` of an activation with `cast` and `mul`.
+
+    The provider fuses no Q/DQ pair. ONNX Runtime would still round the bias of a layer between two of them to int32,
+    which only the CPU can scale back.
+    """
+    codes, scale, *zero = op.operands
+    if codes.constant or scale.rank or (codes.dtype == torch.uint8 and not zero):
+        return None
+    return scaled_codes(b, codes, scale, zero[0] if zero else None)
+
+
 REWRITES.on("dequantize")(expand_weight_once)
 
 
