@@ -12,6 +12,7 @@ from tracemark.backends.onnx.emitters.resizing import resizing_kernels
 from tracemark.backends.targets import bitwise_rules, float8_rules, onnx_rules
 from tracemark.backends.targets.cuda import CUDA_OPSET, cuda_target
 from tracemark.backends.targets.kernel_dtypes import KERNEL_DTYPES
+from tracemark.backends.targets.old_kernels import GUARD_OLD_KERNELS
 from tracemark.backends.targets.opsets import OPSETS, default_opset
 from tracemark.backends.targets.quantized_models import OnnxForms, OnnxRuntimeForms
 from tracemark.backends.targets.tensorrt import tensorrt_target
@@ -69,7 +70,7 @@ def onnx_target(name: str, opset: int) -> Target:
         composites["cumprod"] = lambda op: True
     rewrites = Rules(onnx_rules.ACCURACY_RULES, onnx_rules.STANDARD_QUANTIZATION_RULES)
     guards = (_GUARD_NORMS, _GUARD_DEFORM_CONVS) if opset >= DEFORM_CONV_OPSET else (_GUARD_NORMS,)
-    passes = *guards, (OnnxRuntimeForms if name == "onnxruntime" else OnnxForms)(opset).as_pass()
+    passes = GUARD_OLD_KERNELS, *guards, (OnnxRuntimeForms if name == "onnxruntime" else OnnxForms)(opset).as_pass()
     substitutes = float8_rules.MOVING_RULES if opset >= float8_rules.FLOAT8_OPSET else float8_rules.AVOIDING_RULES
     plain = Target(name, opset, composites, KERNEL_DTYPES, rewrites, substitutes=substitutes, passes=passes)
     if name == "tensorrt":
