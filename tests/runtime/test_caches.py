@@ -17,6 +17,8 @@ from tracemark.formats.onnx.weights import external_weights
 from tracemark.formats.opening import open_artifact
 from tracemark.partitioning import ByCut
 from tracemark.runtime import Model
+from tracemark.runtime.onnxruntime.releases import is_before
+from tracemark.runtime.onnxruntime.weight_mapping import FIRST_TO_MAP
 
 
 def kernels(path):
@@ -116,6 +118,7 @@ def test_threads_with_their_own_sessions_and_lengths_do_not_disturb_each_other(l
     np.testing.assert_equal(together, alone)
 
 
+@pytest.mark.skipif(is_before(FIRST_TO_MAP), reason="this ONNX Runtime copies every weight")
 def test_weights_that_stay_mapped_are_not_taken_for_the_spare_room(llama):
     step, _, _, path = llama
     assert external_weights(open_artifact(path).parts["main"].graph())

@@ -1,4 +1,4 @@
-"""Refuses an artifact that needs a later ONNX Runtime than the one that is installed."""
+"""Compares the installed release of ONNX Runtime with the one that an artifact or a feature needs."""
 
 import onnxruntime as ort
 
@@ -6,9 +6,13 @@ from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
 
 
+def is_before(release: str) -> bool:
+    return _release(ort.__version__) < _release(release)
+
+
 def check_release(artifact: Artifact) -> None:
     needed = artifact.oldest_onnxruntime
-    if needed and _release(ort.__version__) < _release(needed):
+    if needed and is_before(needed):
         package = ort.package_name or "onnxruntime"
         raise ArtifactError(
             f"{artifact.path} needs ONNX Runtime {needed} or later, and {ort.__version__} is installed; "

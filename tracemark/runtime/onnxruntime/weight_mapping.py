@@ -8,13 +8,25 @@ from dataclasses import replace
 from tracemark.errors import ArtifactError, warn
 from tracemark.formats.artifact import IN_PLACE_CACHES, Artifact, StoredGraph
 from tracemark.formats.onnx.weights import ExternalWeight, arithmetic_operands, external_weights
+from tracemark.runtime.onnxruntime.releases import is_before
 from tracemark.support.mapped_files import mapped_files
+
+FIRST_TO_MAP = "1.31"
+"""The first release of ONNX Runtime that can read weights where they are mapped."""
 
 
 def weights_left_mapped(
     artifact: Artifact, graphs: Mapping[str, StoredGraph], low_memory: bool
 ) -> Mapping[str, list[ExternalWeight]]:
     """Return the weights that each part must not copy. ONNX Runtime repacks the others that it multiplies by."""
+    if is_before(FIRST_TO_MAP):
+        # Listing a weight as an input would save nothing there, and before 1.30 a float16 one kills the process.
+        if low_memory:
+            warn(
+                f"ONNX Runtime copies the weights of {artifact.path} before release {FIRST_TO_MAP}; "
+                "upgrade it to leave them mapped"
+            )
+        return {}
     if low_memory and not all(graph.is_aligned for graph in graphs.values()):
         warn(
             f"{artifact.path} does not align its weights, so they are copied despite low_memory; "
