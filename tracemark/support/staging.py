@@ -132,9 +132,12 @@ def _missing_parents(path: Path) -> list[Path]:
 
 def _sync_one(path: Path) -> None:
     """Sync one file or folder where that is supported, which on Windows a folder is not. A disk's failure is raised."""
+    flags = os.O_RDONLY
+    if sys.platform == "win32":
+        # It syncs only what is open for writing, and in text mode it would cut off a last byte of 0x1A.
+        flags = os.O_RDWR | os.O_BINARY
     try:
-        # Windows syncs only what is open for writing, and in text mode it would cut off a last byte of 0x1A.
-        descriptor = os.open(path, os.O_RDWR | os.O_BINARY if sys.platform == "win32" else os.O_RDONLY)
+        descriptor = os.open(path, flags)
         try:
             os.fsync(descriptor)
         finally:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import tracemark
+from tests.helpers.torch_versions import needs_torch
 from tracemark.debugging import Position, read_debug_infos
 
 SOURCE = """
@@ -167,6 +168,7 @@ def test_a_plain_export_gives_lines_and_guesses_no_columns(net, tmp_path):
     assert (location.file_name, location.column, location.end_column, origin.position) == ("zoo/net.py", 0, 0, "line")
 
 
+@needs_torch("2.13", "a strict export underlines nothing")
 def test_a_plain_strict_export_gives_helpers_and_start_columns(net, tmp_path):
     ops = by_kind(torch.export.export(net.Outer(), EXAMPLE, strict=True), tmp_path)
     assert ops["Sin"].source_locations[0].function == "helper"

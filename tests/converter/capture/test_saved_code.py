@@ -94,6 +94,12 @@ def pickled(folder, name, path, content):
     return change
 
 
+def listed_twice(members):
+    content = saved(Marker())
+    pickled("weights", "layer.bias", "weight_9", content.ljust(-(-len(content) // 4) * 4, b"\0"))(members)
+    members["data/weights/model_weights_config.json"]["config"]["layer.weight"].update(path_name="weight_9")
+
+
 def size(text):
     return lambda members: graph(members)["tensor_values"]["x"]["sizes"][0]["as_expr"].update(expr_str=text)
 
@@ -109,7 +115,7 @@ RUN_BY_TORCH = {
     "weight": pickled("weights", "layer.bias", "weight_9", saved(Marker())),
     "all weights": lambda members: members.update({"data/weights/model.pt": saved({"layer.bias": Marker()})}),
     "constant": pickled("constants", "offset", "tensor_9", saved(Marker())),
-    "object": pickled("constants", "offset", "opaque_obj_9", pickle.dumps(Marker())),
+    "weight that is also listed as raw": listed_twice,
     "size": size(f"{MARK} or Symbol('s1')"),
     "string in a size": size(f'Max("{MARK}", 2)'),
     "input name": replacing('"x"', json.dumps(f"x={MARK}")),
@@ -120,6 +126,8 @@ RUN_BY_TORCH = {
         {"default_factory_module": "marking", "default_factory_name": "f", "dict_context": ["y"]},
     ),
 }
+if torch.__version__ >= "2.13":
+    RUN_BY_TORCH["object"] = pickled("constants", "offset", "opaque_obj_9", pickle.dumps(Marker()))
 RUN_LATER = {
     "guard": lambda members: members["models/model.json"].update(guards_code=[MARK]),
     "function": replacing("torch.ops.aten.linear.default", "torch.os.mkdir"),

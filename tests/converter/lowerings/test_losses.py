@@ -2,6 +2,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.helpers.parity import assert_matches
+from tests.helpers.torch_versions import needs_torch
 
 REDUCTIONS = ("none", "mean", "sum")
 
@@ -32,6 +33,7 @@ def test_binary_losses_stay_finite():
     assert_matches(losses, *trials, dynamic=[(0,), (0,)])
 
 
+@needs_torch("2.13", "there is no such layer")
 def test_chunked_cross_entropy_of_a_trainable_layer():
     layer = torch.nn.LinearCrossEntropyLoss(
         4, 6, options=torch.nn.LinearCrossEntropyOptions(batch_chunk_size=2, allow_retain_graph=True)

@@ -4,6 +4,7 @@ from torch import nn
 
 import tracemark
 from tests.helpers.parity import assert_matches, assert_program_matches, convert, export, op_kinds
+from tests.helpers.torch_versions import needs_torch
 from tracemark.runtime import Model
 
 STACKED = {"num_layers": 2, "bidirectional": True, "batch_first": True}
@@ -55,6 +56,7 @@ def test_an_infinity_is_refused_since_the_kernel_would_hide_the_nan_it_causes(tm
         Model.open(tmp_path / "m.tmk").run(torch.full((5, 2, 3), -torch.inf))
 
 
+@needs_torch("2.13", "the unrolled layer's state has an axis too many")
 def test_torch_can_still_unroll_an_exported_layer():
     layer, given = nn.LSTM(3, 4, batch_first=True), (torch.randn(2, 2, 3),)
     program = tracemark.Converter().add_exported_program(export(layer, given).run_decompositions()).convert()

@@ -5,13 +5,21 @@ import torch
 from tracemark.converter.importer import lowering
 from tracemark.converter.lowerings import LOWERINGS
 
-ONLY_IN_2_13 = {"aten.cholesky"}
-ONLY_IN_2_14 = {"aten.linalg_matrix_sqrth", "aten.linalg_polar"}
+ADDED_BY = {
+    "2.13": {
+        "aten._upsample_lanczos2d_aa",
+        "torch_nn._linear_cross_entropy_batch_chunked",
+        "torch_nn._linear_cross_entropy_batch_chunked_no_reduction",
+    },
+    "2.14": {"aten.linalg_matrix_sqrth", "aten.linalg_polar"},
+}
+REMOVED_IN_2_14 = {"aten.cholesky"}
 
 
 def test_the_built_in_lowerings_name_operators_that_exist():
     assert LOWERINGS
-    assert (ONLY_IN_2_14 if torch.__version__ < "2.14" else ONLY_IN_2_13) >= lowering.MISSING_OPERATORS
+    later = {name for release, names in ADDED_BY.items() if torch.__version__ < release for name in names}
+    assert (later or REMOVED_IN_2_14) >= lowering.MISSING_OPERATORS
 
 
 def test_an_operator_that_torch_lacks_is_skipped_and_recorded(monkeypatch):

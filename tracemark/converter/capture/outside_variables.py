@@ -114,7 +114,9 @@ def owners_of_variables(value: Any) -> list[FunctionType | type]:
 
 def _is_users_class(kind: type) -> bool:
     """Judge by the first method, since a class does not know its file, or else by its module."""
-    if method := next((one for one in vars(kind).values() if isinstance(one, FunctionType)), None):
+    # Some methods are a library's, such as the `__replace__` that every dataclass has from Python 3.13.
+    methods = (one for one in vars(kind).values() if isinstance(one, FunctionType))
+    if method := next((one for one in methods if one.__module__ == kind.__module__), None):
         return is_users_file(method.__code__.co_filename)
     path = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return is_users_file(path) if path else kind.__module__ == "__main__"

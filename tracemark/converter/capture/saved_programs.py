@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import json
 import os
 import re
 import zipfile
@@ -41,6 +42,7 @@ _PICKLE_SEARCHED = 1 << 20
 
 _MODEL = "model"
 _OLD_GRAPH = "serialized_exported_program.json"
+_TENSOR = r"(weight|tensor)_\d+"
 _DEVICE = re.compile(rb'\{"type": "(?P<type>\w+)", "index": (?P<index>null|\d+)\}')
 _CPU = b'{"type": "cpu", "index": null}'
 _UNREGISTERED = re.compile(r"Deserializing (?P<name>(?P<module>[\w.]+)\.\w+) in pytree is not registered")
@@ -140,19 +142,26 @@ def _open(file: IO[bytes], trust_code: bool) -> _Contents:
 
 
 class _Reader(PT2ArchiveReader):
-    """Hands torch the members of an archive. torch asks for text to parse as JSON, and for bytes to unpickle."""
+    """Hands torch the members of an archive. torch asks for a list of tensors as text, and then for their bytes."""
 
     def __init__(self, file: IO[bytes], trust_code: bool) -> None:
         self._trust_code = trust_code
+        self._raw: set[str] = set()
+        """The members that the last list gives only as raw memory, which torch therefore does not unpickle."""
         super().__init__(file)
 
     def read_string(self, name: str) -> str:
-        return _for_this_machine(self.archive_file.get_record(name)).decode()
+        text = _for_this_machine(self.archive_file.get_record(name)).decode()
+        if name.endswith("_config.json"):
+            folder, listed = name.rpartition("/")[0] + "/", json.loads(text)["config"].values()
+            raw = {folder + one["path_name"] for one in listed if re.fullmatch(_TENSOR, one["path_name"])}
+            self._raw = raw - {os.path.join(folder, one["path_name"]) for one in listed if one["use_pickle"]}
+        return text
 
     def read_bytes(self, name: str) -> bytes:
-        if self._trust_code:
+        if self._trust_code or name in self._raw:
             return super().read_bytes(name)
-        if not (name.endswith(".pt") or re.search(r"/(weight|tensor)_\d+$", name)):
+        if not (name.endswith(".pt") or re.search(f"/{_TENSOR}$", name)):
             raise NamesCode(f"{name} is a pickled object")
         # torch gets a pickle that was written here, of what the restricted reader found.
         torch.save(_unpickled(super().read_bytes(name), name, trust_code=False), rewritten := io.BytesIO())

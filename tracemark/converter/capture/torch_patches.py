@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from tracemark.converter.capture.tracing.older_torch import pooling_any_size
 from tracemark.converter.capture.tracing.tracer import current_tracer
 from tracemark.converter.fx.schemas import aten
 from tracemark.converter.fx.torch_private import (
@@ -45,6 +46,7 @@ def as_in_an_export() -> Iterator[None]:
         ignore_backend_decomps(),
         torch.compiler.set_stance("force_eager"),
         enable_python_dispatcher(),
+        pooling_any_size(),
         # An operator that fails is reported once, by whoever catches its error.
         mock.patch.object(fake_tensor.log, "disabled", True),
         mock.patch.object(logging.getLogger("torch.fx.experimental.symbolic_shapes"), "disabled", True),
@@ -98,13 +100,14 @@ def without_layout_guards() -> Iterator[None]:
     guarded: Callable[..., Any] = prims_common.check_contiguous_sizes_strides
     thread = threading.get_ident()
 
-    def is_contiguous(sizes: Sequence[Any], strides: Sequence[Any], false_if_dde: bool = False) -> Any:
+    def is_contiguous(sizes: Sequence[Any], strides: Sequence[Any], **options: bool) -> Any:
         # With that flag the caller takes "no" to mean "not known", and goes a way that is right for any layout.
-        if false_if_dde and threading.get_ident() == thread:
+        # Later releases of torch have dropped the flag, and always mean that.
+        if options.get("false_if_dde", True) and threading.get_ident() == thread:
             example = [list(map(example_size, one)) for one in (sizes, strides)]
             if not any(None in one for one in example) and not guarded(*example):
                 return False
-        return guarded(sizes, strides, false_if_dde)
+        return guarded(sizes, strides, **options)
 
     with mock.patch.object(prims_common, "check_contiguous_sizes_strides", is_contiguous):
         yield

@@ -14,8 +14,10 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import _meta_registrations as meta_registrations
 from torch import _numpy as torch_numpy
 from torch import _prims_common as prims_common
+from torch import _refs as references
 from torch._C import DisableTorchFunction, DispatchKey, TensorBase
 from torch._C import _are_functorch_transforms_active as are_functorch_transforms_active
 from torch._C import _AutoDispatchBelowADInplaceOrView as BelowAutograd

@@ -20,11 +20,14 @@ from tracemark.converter.fx.torch_private import (
 )
 from tracemark.converter.shapes.input_sizes import TRACING_LOWER_BOUND
 
-_FACTS = ("axioms", "divisible", "size_like", "replacements", "var_to_range")
-_CACHED = (
-    *("get_axioms", "_maybe_evaluate_static", "replace", "_update_divisible", "simplify", "_find"),
-    *("_maybe_guard_rel", "_inner_evaluate_expr", "guard_or_defer_runtime_assert", "constrain_symbol_range"),
-)
+_FACTS = {"axioms", "divisible", "size_like", "replacements", "var_to_range"}
+"""Where torch keeps what it assumes. Its later releases have no `size_like`."""
+_CACHES = {
+    name: method
+    for name, method in vars(ShapeEnv).items()
+    if hasattr(method, "cache_clear") and name != "get_implications"
+}
+"""The methods that remember results which rest on the facts. Each release of torch has others."""
 
 
 class Listener(Protocol):
@@ -102,7 +105,9 @@ class Assumptions(ShapeEnv):
         return None if value is None else bool(value)
 
     def forget_answers(self) -> None:
-        ShapeEnv._inner_evaluate_expr.cache_clear()
+        for name, method in _CACHES.items():
+            if "evaluate_expr" in name:
+                method.cache_clear()
 
     def take_for_granted(self, truth: torch.SymBool | bool) -> None:
         """Rely on something that is known to hold, as a branch's test does inside the branch."""
@@ -121,7 +126,7 @@ class Assumptions(ShapeEnv):
     @contextmanager
     def scope(self, keeps_guards: bool = True) -> Iterator[None]:
         """Forget, on leaving, what was assumed about the numbers from data that existed before, or about any."""
-        facts = {name: getattr(self, name).copy() for name in _FACTS}
+        facts = {name: getattr(self, name).copy() for name in _FACTS & vars(self).keys()}
         guards, assertions = list(self.guards), self.num_deferred_runtime_asserts
         try:
             yield
@@ -142,12 +147,11 @@ class Assumptions(ShapeEnv):
         self._forget_results()
 
     def _forget_results(self) -> None:
+        vars(self).update({name: count + 1 for name, count in vars(self).items() if name.endswith("_version_counter")})
         self._prev_cache_key = self._get_key()
-        self._version_counter += 1
-        self._replacements_version_counter += 1
         self.arithmetic.clear()
-        for name in _CACHED:
-            getattr(ShapeEnv, name).cache_clear()
+        for method in _CACHES.values():
+            method.cache_clear()
 
     def evaluate_sym_node(self, sym_node: SymNode, *args: Any, **kwargs: Any) -> Any:
         # With a fallback, torch goes on in a way that is right whatever the answer, so there is nothing to assume.

@@ -1,0 +1,8 @@
+"""Marks for the tests that only some of the supported releases of torch can run."""
+
+import pytest
+import torch
+
+
+def needs_torch(release, reason):
+    return pytest.mark.skipif(torch.__version__ < release, reason=f"before torch {release}, {reason}")
