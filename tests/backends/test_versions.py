@@ -1,14 +1,20 @@
 """The opset and the IR version that a file declares, and the release of ONNX Runtime that an asset asks for."""
 
+from functools import partial
+
 import onnx
+import onnxruntime as ort
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.helpers.parity import arrays, assert_same, convert, export, onnx_session, run_onnx
+from tests.helpers.parity import DYNAMIC, arrays, assert_same, convert, export, onnx_session, run_onnx
 from tests.helpers.precision import at, on_runtime, relative_error, simulated
+from tracemark import ArtifactError, Converter
+from tracemark.formats.opening import open_artifact
 from tracemark.precision import Policy
+from tracemark.runtime import Model
 
 
 def versions(path):
@@ -69,3 +75,52 @@ def test_only_scales_by_block_raise_the_opset_of_int8(name, block_size, opset, e
     program.save_onnx(path, opset=opset)
     assert versions(path) == expected
     assert relative_error(on_runtime(path, x), simulated(program, x)) < 0.01
+
+
+class Step(nn.Module):
+    def __init__(self, ahead):
+        super().__init__()
+        self.ahead = ahead
+
+    def forward(self, x, keys, values):
+        rows = torch.arange(x.shape[2])[:, None] + keys.shape[2]
+        keys, values = torch.cat([keys, x * 2], 2), torch.cat([values, x + 1], 2)
+        mask = torch.arange(keys.shape[2]) <= rows + self.ahead
+        return F.scaled_dot_product_attention(x, keys, values, mask), keys, values
+
+
+def save_decoder(path, batch, ahead):
+    example, lengths = tuple(torch.randn(batch, 2, n, 8) for n in (3, 5, 5)), ({2: DYNAMIC},) * 3
+    pairs = {"keys": "output_1", "values": "output_2"}
+    converter = Converter().add_pytorch_module(Step(ahead), example, dynamic_shapes=lengths, state_pairs=pairs)
+    converter.convert().save_asset(path)
+
+
+def save_gram(path, dtype):
+    convert(lambda x: x.mT @ x, (torch.ones(2, 3, 4, dtype=dtype),)).save_asset(path)
+
+
+@pytest.mark.parametrize(
+    ("save", "release"),
+    [
+        (partial(save_decoder, batch=2, ahead=0), "1.24"),
+        (partial(save_decoder, batch=1, ahead=1), "1.30"),
+        (partial(save_gram, dtype=torch.float32), "1.24"),
+        (partial(save_gram, dtype=torch.float64), "1.26"),
+    ],
+)
+def test_an_asset_asks_for_the_release_that_its_nodes_need(save, release, tmp_path):
+    save(tmp_path / "m.tmk")
+    assert open_artifact(tmp_path / "m.tmk").oldest_onnxruntime == release
+
+
+def test_an_older_release_refuses_the_asset_in_one_sentence(tmp_path, monkeypatch):
+    save_gram(tmp_path / "m.tmk", torch.float64)
+    monkeypatch.setattr(ort, "__version__", "1.25.1")
+    monkeypatch.setattr(ort, "package_name", "onnxruntime-gpu")
+    with pytest.raises(ArtifactError) as caught:
+        Model.open(tmp_path / "m.tmk")
+    assert str(caught.value) == (
+        f"{tmp_path / 'm.tmk'} needs ONNX Runtime 1.26 or later, and 1.25.1 is installed; "
+        'upgrade it with: pip install "onnxruntime-gpu>=1.26"'
+    )

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import onnx
 
 from tracemark.backends.build import all_graphs, all_nodes
+from tracemark.formats.providers import CUDA
 
 _OLDEST_SUPPORTED = (1, 24)
 
@@ -12,15 +13,17 @@ _ADDED_IN = {
     (1, 25): {"opset 26", "DeformConv"},
     (1, 26): {"MatMul of a transposed float64"},
     (1, 28): {"opset 27"},
+    (1, 29): {f"GroupQueryAttention input 10 on {CUDA}"},
     (1, 30): {"GroupQueryAttention attribute causal"},
     (1, 32): {"opset 28", "GroupQueryAttention input 16"},
 }
 """The features that each later release brought, of those that Tracemark can write."""
 
 
-def oldest_onnxruntime(models: Iterable[onnx.ModelProto]) -> str:
-    """Return the oldest supported release that runs all these models, such as "1.24"."""
+def oldest_onnxruntime(models: Iterable[onnx.ModelProto], provider: str) -> str:
+    """Return the oldest supported release that runs all these models on a provider, such as "1.24"."""
     used = {feature for model in models for feature in _features(model)}
+    used |= {f"{feature} on {provider}" for feature in used}
     major, minor = max((release for release, added in _ADDED_IN.items() if added & used), default=_OLDEST_SUPPORTED)
     return f"{major}.{minor}"
 

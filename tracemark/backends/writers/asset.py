@@ -58,4 +58,4 @@ def write_asset(
 
 def _needs(build: Build, engines: Collection[str] = ()) -> Needs:
     graphs = [part.proto for name, part in build.parts.items() if name not in engines]
-    return Needs(oldest_onnxruntime(graphs), build.provider) if graphs else Needs()
+    return Needs(oldest_onnxruntime(graphs, build.provider), build.provider) if graphs else Needs()

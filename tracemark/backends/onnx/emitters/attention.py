@@ -6,7 +6,7 @@ import torch
 
 from tracemark.backends.onnx.emitters.kernels import ONNXRUNTIME_DOMAIN, TRANSFORMER_OPSET
 from tracemark.backends.onnx.nodes import NodeWriter, emits, onnx_dtype
-from tracemark.ir import Op
+from tracemark.ir import Op, dims
 
 _INT32 = onnx_dtype(torch.int32)
 
@@ -94,5 +94,9 @@ def rotary_embedding(w: NodeWriter, op: Op, x: str, cos: str, sin: str, *, heads
     batch, length, pairs = op.operands[1].shape
     rows = w.shared("Range", w.scalar(0), w.scalar(batch * length), w.scalar(1))
     rows = w.shared("Reshape", rows, w.ints([batch, length]), allowzero=1)
-    tables = (w.node("Reshape", one, w.ints([-1, pairs])) for one in (cos, sin))
+    tables = [w.shared("Reshape", one, w.ints([-1, pairs])) for one in (cos, sin)]
+    if not dims.at_most(1, batch):
+        # The kernel refuses tables that are shorter than a sequence, even for an empty batch.
+        missing = w.ints([0, 0, dims.maximum(length - batch * length, 0), 0])
+        tables = [w.shared("Pad", one, missing) for one in tables]
     return w.node("RotaryEmbedding", x, rows, *tables, domain=ONNXRUNTIME_DOMAIN, **form, rotary_embedding_dim=turned)
