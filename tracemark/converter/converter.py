@@ -66,6 +66,8 @@ class Converter:
         self._lowerings: dict[object, Lowering] = {}
         self._sources: dict[str, SourceModule] = {}
         self._own_trials: MakeTrials | None = None
+        self._own_files: Callable[[], Mapping[str, PathLike]] = dict
+        """Finds the files that come with the model, such as its tokenizer, by role."""
 
     def add_exported_program(
         self,

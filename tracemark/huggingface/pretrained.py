@@ -54,7 +54,7 @@ class Pretrained:
                     program, entrypoint_name=entry.name, input_names=list(entry.examples), state_pairs=entry.state_pairs
                 )
                 self.converter._sources[entry.name] = SourceModule.of(module)
-        self.converter._own_trials = self.trials
+        self.converter._own_trials, self.converter._own_files = self.trials, self.files
 
     def files(self) -> dict[str, Path]:
         """Return the files of the tokenizer and the settings, by their role in a bundle."""
