@@ -26,7 +26,7 @@ def narrow_caches(module: Module, rewriter: Rewriter) -> None:
     for name, initial in () if module.routes else list(module.states.items()):
         pasts = {entry.name: one for entry in module.entry_points.values() if (one := _argument(entry, name))}
         casts = [_only_reading(module.entry_points[entry], past) for entry, past in pasts.items() if past.users]
-        dtypes = {cast and cast.result.dtype for cast in casts}
+        dtypes = {cast.result.dtype if cast else None for cast in casts}
         if initial.numel or len(dtypes) != 1 or (dtype := dtypes.pop()) is None:
             continue
         module.states[name] = Stored(initial.tensor().to(dtype))
@@ -51,9 +51,10 @@ def _only_reading(entry: EntryPoint, past: Value) -> Op | None:
         return None
     results = zip(entry.outputs, entry.graph.results, strict=True)
     updated = [output.updates for output, result in results if result is joining.result]
-    cast, *others = [user for user in joining.result.users if isinstance(user, Op)] or [joining]
-    if others or updated != [past.name] or cast.kind != "cast" or past.dtype != torch.float32:
+    readers = [user for user in joining.result.users if isinstance(user, Op)]
+    if [one.kind for one in readers] != ["cast"] or updated != [past.name] or past.dtype != torch.float32:
         return None
+    (cast,) = readers
     is_attended = all(isinstance(user, Op) and user.kind == "attention" for user in cast.result.users)
     return cast if is_attended and is_half(cast.result.dtype) else None
 

@@ -50,6 +50,15 @@ _IN_BFLOAT16 = (
 _BFLOAT16_KINDS = frozenset(_IN_BFLOAT16.split())
 """The ops that have a bfloat16 kernel at this opset. The others, convolution among them, are computed in float32."""
 
+_PASSES = (
+    Pass("check-divisors", cuda_rules.check_divisors),
+    Pass("narrow-caches", narrow_caches),
+    # The provider has no GroupQueryAttention in float32, so such a decoder's attention stays matrix products.
+    replace(FUSE_CACHES, run=partial(fuse_caches, dtypes=_HALVES)),
+    PACK_PROJECTIONS,
+    FUSE_SKIP_NORMS,
+)
+
 
 def cuda_target(on_cpu: Target) -> Target:
     """Return the CUDA provider's target, given that of the CPU provider at `CUDA_OPSET`."""
@@ -62,8 +71,6 @@ def cuda_target(on_cpu: Target) -> Target:
     }
     composites = {kind: keeps for kind, keeps in composites.items() if kind not in _WITHOUT_KERNELS}
     fewer = {kind: dtypes for dtypes, kinds in _FEWER_DTYPES.items() for kind in kinds.split()}
-    # The provider has no GroupQueryAttention in float32, so such a decoder's attention stays matrix products.
-    caches = replace(FUSE_CACHES, run=partial(fuse_caches, dtypes=_HALVES))
     return replace(
         on_cpu,
         name="cuda",
@@ -73,7 +80,7 @@ def cuda_target(on_cpu: Target) -> Target:
         keeps_bfloat16=lambda op: op.kind in _BFLOAT16_KINDS,
         rewrites=Rules(onnx_rules.ACCURACY_RULES, linear_layers.RULES, cuda_rules.REWRITES),
         substitutes=Rules(on_cpu.substitutes, cuda_rules.SUBSTITUTES),
-        passes=(*on_cpu.passes, Pass("narrow-caches", narrow_caches), caches, PACK_PROJECTIONS, FUSE_SKIP_NORMS),
+        passes=(*on_cpu.passes, *_PASSES),
         quirks=on_cpu.quirks - {Quirk.ROUNDED_ACTIVATIONS} | {Quirk.UNCHECKED_GATHERS, Quirk.MISREAD_TABLES},
     )
 

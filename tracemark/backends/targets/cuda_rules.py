@@ -3,7 +3,8 @@
 import torch
 
 from tracemark.backends.targets.onnx_rules import expand_weight_once, unless_empty
-from tracemark.ir import Builder, Op, Rules, Value, dims
+from tracemark.ir import Builder, Module, Op, Rewriter, Rules, Value, dims
+from tracemark.ir.integer_bounds import integer_bounds
 from tracemark.ir.matching import producer, uniform_number
 from tracemark.ir.ops.attention import causal_mask, join_heads
 from tracemark.ir.ops.attention_kernels import split_heads_and_mask_rows
@@ -39,7 +40,7 @@ def use_attention_kernel(b: Builder, op: Op) -> Value | None:
     if bias:
         q, bias = with_moderate_bias(b, op, bias)
     joined = [join_heads(b, _with_heads(b, one, heads)) for one in (q, k, v)]
-    form = {"heads": heads, "scale": op["scale"]} | ({"causal": True} if op["causal"] else {})
+    form = {"heads": heads, "scale": op["scale"], "causal": op["causal"]}
     mixed = unless_empty(b, op, lambda inner: inner.build("flash_attention", *joined, bias, **form).result)
     return recomputed_on_nan(b, op, split_heads_and_mask_rows(b, mixed, heads, factor))
 
@@ -66,6 +67,23 @@ def check_both_ends(b: Builder, op: Op) -> Value:
     (indices,), size = op.operands, op["size"]
     require_indices(b, indices, -size if op["from_end"] else 0, size)
     return indices
+
+
+def check_divisors(module: Module, rewriter: Rewriter) -> None:
+    """Have a run fail on an integer division by zero, as it does on a CPU. The kernels give a number.
+
+    This is a pass and not a rule, since a rule would match the checked op again.
+    """
+    for op in [op for op in module.walk() if op.kind in ("div", "remainder", "fmod") and is_integer(op.result.dtype)]:
+        low, high = integer_bounds(op.operands[1])
+        if not (dims.at_most(1, low) or dims.at_most(high, -1)):
+            rewriter.rewrite(op, _after_checking_divisor)
+
+
+def _after_checking_divisor(b: Builder, op: Op) -> Value:
+    zeros = b.flatten(b.cast(b.equal(op.operands[1], 0), torch.float32))
+    b.require(b.equal(b.reshape(b.reduce_sum(zeros, axes=(0,)), ()), 0.0), message="an integer was divided by zero")
+    return b.build(op.kind, *op.operands).result
 
 
 def has_blockwise_kernel(op: Op) -> bool:

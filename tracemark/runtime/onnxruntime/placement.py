@@ -38,7 +38,7 @@ def with_full_names(providers: Sequence[Provider] | None) -> Sequence[Provider] 
 
     if not isinstance(providers, list | tuple):
         return providers
-    return [(full(one[0]), *one[1:]) if isinstance(one, tuple) else full(one) for one in providers]
+    return [(full(one[0]), one[1]) if isinstance(one, tuple) else full(one) for one in providers]
 
 
 def own_providers(artifact: Artifact) -> list[Provider]:
