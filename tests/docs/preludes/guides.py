@@ -128,6 +128,14 @@ def _(names):
     assert_near(names["outputs"]["output"], module(torch.tensor([[1, 2, 3]])), atol=0.01)
 
 
+@prelude("guides/gpu")
+def _(names):
+    module, sizes = cast.EncoderAndHead(), ({0: Dim("batch"), 1: Dim("length")},)
+    names["converter"] = Converter().add_pytorch_module(module, (IDS,), dynamic_shapes=sizes, input_names=["tokens"])
+    yield
+    assert_near(names["outputs"]["output"], module(torch.tensor([[1, 2, 3]])), atol=0.01)
+
+
 @prelude("CONTRIBUTING")
 def _(names):
     converter, x = custom_op.converter(), torch.randn(2, 4)

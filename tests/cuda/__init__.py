@@ -1,0 +1,1 @@
+"""Tests of assets for the CUDA provider."""
