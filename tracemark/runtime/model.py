@@ -12,6 +12,7 @@ from tracemark.errors import ArtifactError, UsageError, warn
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.debug_table import table_bytes
 from tracemark.formats.onnx.weights import with_weights_as_inputs
+from tracemark.formats.onnx.widening import without_bfloat16_arithmetic
 from tracemark.formats.opening import open_artifact
 from tracemark.formats.providers import CPU
 from tracemark.runtime.inputs import Interface
@@ -164,7 +165,7 @@ def _executors(artifact: Artifact, options: EngineOptions) -> dict[str, PartRunn
     executors: dict[str, PartRunner] = {
         name: EngineExecutor(artifact, name, part.engine) for name, part in parts if part.engine
     }
-    graphs = {name: part.graph() for name, part in parts if not part.engine}
+    graphs = {name: without_bfloat16_arithmetic(part.graph()) for name, part in parts if not part.engine}
     if not options.low_memory:
         graphs = {name: safe_from_writers(graph) for name, graph in graphs.items()}
     mapped = weights_left_mapped(artifact, graphs, options.low_memory)
