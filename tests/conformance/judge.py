@@ -12,7 +12,8 @@ from torch.export import Dim
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import tracemark
-from tests.helpers.parity import arrays, assert_fully_traced, assert_same, cloned, onnx_session, run_onnx
+from tests.helpers.onnx_engines import ENGINES
+from tests.helpers.parity import arrays, assert_fully_traced, assert_same, cloned
 from tracemark.runtime import Model
 
 GROWTH = 3
@@ -25,13 +26,15 @@ class Setting:
     samples: int = 4
     dynamic: bool = False
     opset: int | None = None
+    engine: str = "onnxruntime"
 
     @property
     def tolerance(self):
         return {"rtol": 2e-2, "atol": 2e-2} if self.dtype == "float16" else {"rtol": 1e-3, "atol": 1e-4}
 
     def __str__(self):
-        return self.dtype + "-dynamic" * self.dynamic + (f"-opset{self.opset}" if self.opset else "")
+        opset, engine = f"-opset{self.opset}" * bool(self.opset), f"-{self.engine}" * (self.engine != Setting.engine)
+        return self.dtype + "-dynamic" * self.dynamic + opset + engine
 
 
 class Skip(Exception):
@@ -79,7 +82,7 @@ def judge(entry, setting):
             stage = "invalid"
             onnx.checker.check_model(path, full_check=True)
             assert_fully_traced(path)
-            got = run_onnx(onnx_session(path), arrays(module.example()))
+            got = ENGINES[setting.engine].run(path, arrays(module.example()))
             stage = "wrong"
             assert_same(got[: len(want)], want, **setting.tolerance)
             if setting.dynamic and (trial := _larger_trial(module, program)):

@@ -1,12 +1,15 @@
-"""The entries that are known to be refused or not to export, and the page of supported operators."""
+"""The entries that are known to be refused, not to export or to fail in an engine, and the page of operators."""
 
 import textwrap
+import tomllib
 from pathlib import Path
 
 LISTS = {
     "refused": Path(__file__).with_name("known_refusals.txt"),
     "unexported": Path(__file__).with_name("known_skips.txt"),
 }
+ENGINE_FAULTS = Path(__file__).with_name("known_engine_faults.toml")
+FAULTS = ("wrong", "invalid", "crash")
 LEFT_OUT = ("skip", "unexported")
 PAGE = Path(__file__).parents[2] / "docs/reference/operators.md"
 
@@ -45,8 +48,16 @@ def known(verdict):
     return {(name, dtype) for name, *dtypes in rows for dtype in dtypes}
 
 
-def surprise(name, dtype, verdict):
+def engine_faults(engine, dtype):
+    """The cause of each entry's failure that is the engine's own fault, by the entry's name."""
+    faults = tomllib.loads(ENGINE_FAULTS.read_text()).get(engine, [])
+    return {name: fault["cause"] for fault in faults for name in fault.get(dtype, [])}
+
+
+def surprise(name, dtype, verdict, engine):
     """How a verdict on the default samples departs from the lists, if it does."""
+    if verdict not in FAULTS and name in engine_faults(engine, dtype):
+        return f"{name} in {dtype} has the verdict {verdict} in {engine}: take it out of {ENGINE_FAULTS.name}"
     if verdict in LISTS and (name, dtype) not in known(verdict):
         return f"{name} is newly {verdict} in {dtype}"
     for listed, path in LISTS.items():

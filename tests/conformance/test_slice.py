@@ -14,7 +14,7 @@ SLICE = [(entry, "float32") for entry in op_db[::15]] + [(entry, "int64") for en
 @pytest.mark.parametrize(("entry", "dtype"), SLICE, ids=[f"{entry_name(entry)}-{dtype}" for entry, dtype in SLICE])
 def test_entry(entry, dtype):
     verdict, detail = judge(entry, Setting(dtype))
-    assert surprise(entry_name(entry), dtype, verdict) is None, detail
+    assert surprise(entry_name(entry), dtype, verdict, Setting.engine) is None, detail
     if verdict in LEFT_OUT:
         pytest.skip(detail)
     assert verdict in ("pass", "refused"), detail

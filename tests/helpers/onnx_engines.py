@@ -1,12 +1,21 @@
-"""The engines that a standard ONNX file is tested in. Each takes a path and input arrays, and returns the outputs.
+"""The engines that a standard ONNX file is tested in.
 
-This file imports only NumPy until an engine is called, so it also runs in an environment that has just one engine.
-There, `python onnx_engines.py ENGINE MODEL INPUTS OUTPUTS` reads and writes the arrays as `.npz` files.
+An engine has two methods. `version()` imports its library and gives the version, and `run(path, inputs)` gives a list
+of arrays. This file itself needs only NumPy, so that `Apart` can run it in an environment that has just one engine.
 """
 
+import base64
+import json
+import os
+import subprocess
 import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+
+SECONDS_A_PROCESS = 600
 
 
 def import_openvino():
@@ -17,42 +26,107 @@ def import_openvino():
     return openvino
 
 
-def run_onnxruntime(path, inputs):
-    import onnxruntime
+class OnnxRuntime:
+    def version(self):
+        import onnxruntime
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-    return session.run(None, _named(session.get_inputs(), inputs))
+        return onnxruntime.__version__
 
+    def run(self, path, inputs):
+        import onnxruntime
 
-def run_openvino(path, inputs):
-    # Without the hint, it computes in bfloat16 on a processor that has that.
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
-    model = import_openvino().Core().compile_model(str(path), "CPU", settings)
-    # It drops the inputs that nothing reads.
-    named = _named(_graph(path).input, inputs)
-    results = model({port: named[min(port.names & named.keys())] for port in model.inputs})
-    return [results[index] for index in range(len(model.outputs))]
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        return session.run(None, _named(session.get_inputs(), inputs))
 
 
-def run_opencv(path, inputs):
-    import cv2
+class OpenVino:
+    def version(self):
+        return import_openvino().__version__.partition("-")[0]
 
-    cv2.setNumThreads(1)
-    graph, network = _graph(path), cv2.dnn.readNetFromONNX(str(path))
-    for name, array in _named(graph.input, inputs).items():
-        network.setInput(array, name)
-    return list(network.forward([one.name for one in graph.output]))
+    def run(self, path, inputs):
+        # Without the hint, it computes in bfloat16 on a processor that has that.
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+        model = import_openvino().Core().compile_model(str(path), "CPU", settings)
+        named = _named(_graph(path).input, inputs)
+        # It drops the inputs that nothing reads.
+        results = model({name: array for name, array in named.items() if any(name in one.names for one in model.inputs)})
+        return [results[index] for index in range(len(model.outputs))]
 
 
-def run_reference(path, inputs):
-    import onnx.reference
+class OpenCv:
+    def version(self):
+        import cv2
 
-    model = onnx.load(path)
-    with np.errstate(all="ignore"):
-        results = onnx.reference.ReferenceEvaluator(model).run(None, _named(model.graph.input, inputs))
-    return [np.asarray(one) for one in results]
+        return cv2.__version__
+
+    def run(self, path, inputs):
+        import cv2
+
+        cv2.setNumThreads(1)
+        graph, network = _graph(path), cv2.dnn.readNetFromONNX(str(path))
+        for name, array in _named(graph.input, inputs).items():
+            network.setInput(array, name)
+        return list(network.forward([one.name for one in graph.output]))
+
+
+class Reference:
+    def version(self):
+        import onnx.reference.ops
+
+        return onnx.__version__
+
+    def run(self, path, inputs):
+        import onnx.reference
+
+        model = onnx.load(path)
+        with np.errstate(all="ignore"):
+            results = onnx.reference.ReferenceEvaluator(model).run(None, _named(model.graph.input, inputs))
+        return [np.asarray(one) for one in results]
+
+
+ENGINES = {"onnxruntime": OnnxRuntime(), "openvino": OpenVino(), "opencv": OpenCv(), "reference": Reference()}
+
+
+@dataclass(frozen=True)
+class Apart:
+    """One of `ENGINES` in a process of its own, which may crash, or belong to another environment."""
+
+    name: str
+    python: str = sys.executable
+
+    def version(self):
+        return _output_of([self.python, "-P", __file__, self.name]).strip()
+
+    def run(self, path, inputs):
+        with tempfile.TemporaryDirectory() as folder:
+            np.savez(arrays := Path(folder, "arrays.npz"), *inputs)
+            _output_of([self.python, "-P", __file__, self.name, path, arrays])
+            return _read_arrays(arrays)
+
+
+@dataclass(frozen=True)
+class Web:
+    """`onnxruntime-web` on WebAssembly, under Node. `packages` is the `node_modules` folder that has it."""
+
+    packages: Path
+
+    def version(self):
+        return json.loads((self.packages / "onnxruntime-web/package.json").read_text())["version"]
+
+    def run(self, path, inputs):
+        given = [[one.dtype.name, one.shape, base64.b64encode(one.tobytes()).decode()] for one in inputs]
+        command = ["node", Path(__file__).with_name("onnxruntime_web.cjs"), path]
+        said = _output_of(command, input=json.dumps(given), env=os.environ | {"NODE_PATH": str(self.packages)})
+        return [np.frombuffer(base64.b64decode(data), dtype).reshape(shape) for dtype, shape, data in json.loads(said)]
+
+
+def _output_of(command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=SECONDS_A_PROCESS, **options)
+    if done.returncode:
+        raise RuntimeError(f"exit status {done.returncode}: {done.stderr[-300:]}")
+    return done.stdout
 
 
 def _graph(path):
@@ -65,8 +139,14 @@ def _named(declared, arrays):
     return dict(zip([one.name for one in declared], arrays, strict=True))
 
 
-ENGINES = {"onnxruntime": run_onnxruntime, "openvino": run_openvino, "opencv": run_opencv, "reference": run_reference}
+def _read_arrays(path):
+    with np.load(path) as stored:
+        return list(stored.values())
+
 
 if __name__ == "__main__":
-    engine, model_path, inputs_path, outputs_path = sys.argv[1:]
-    np.savez(outputs_path, *ENGINES[engine](model_path, list(np.load(inputs_path).values())))
+    match sys.argv[1:]:
+        case [name]:
+            print(ENGINES[name].version())
+        case [name, model_path, arrays_path]:
+            np.savez(arrays_path, *ENGINES[name].run(model_path, _read_arrays(arrays_path)))
