@@ -7,6 +7,7 @@ import torch
 
 from tracemark.backends.onnx.emitters.elementwise import shows_small_errors
 from tracemark.backends.onnx.emitters.quantization import has_blockwise_kernel
+from tracemark.backends.targets.old_kernels import top_k_with_nans
 from tracemark.ir import Builder, Module, Op, Rewriter, Rules, Value, dims
 from tracemark.ir.definition import as_tuple
 from tracemark.ir.matching import producer
@@ -178,7 +179,7 @@ def scatter_only_extremes(b: Builder, op: Op) -> Value | None:
     # NaN sorts as the largest value, and must also win a minimum.
     is_negated = reduction == "min" and x.dtype.is_floating_point
     keys = b.neg(updates) if is_negated else updates
-    _, by_value = b.top_k(keys, axis=axis, k=count, largest=is_negated or reduction == "max")
+    _, by_value = top_k_with_nans(b, keys, axis=axis, k=count, largest=is_negated or reduction == "max")
     # The sort is stable, so the first update of each place is now its extreme.
     places, by_place = b.top_k(b.gather_elements(indices, by_value, axis=axis), axis=axis, k=count, largest=False)
     extremes = b.gather_elements(updates, b.gather_elements(by_value, by_place, axis=axis), axis=axis)
@@ -200,8 +201,9 @@ def use_flash_kernel(b: Builder, op: Op) -> Value | None:
         return None
     if not dims.at_most(1, k.shape[2]):
         return None
-    joined = b.flash_attention(*(join_heads(b, one) for one in (q, k, v)), heads=head_count(q), scale=op["scale"])
-    return split_heads(b, joined, head_count(q))
+    joined, form = [join_heads(b, one) for one in (q, k, v)], {"heads": head_count(q), "scale": op["scale"]}
+    mixed = unless_empty(b, op, lambda inner: inner.flash_attention(*joined, **form))
+    return split_heads(b, mixed, head_count(q))
 
 
 @ONNXRUNTIME_ATTENTION_RULES.on("attention")
@@ -213,10 +215,10 @@ def use_fastest_kernel(b: Builder, op: Op) -> Value | Sequence[Value] | None:
         return None
     if not dims.at_most(k.shape[2], _MOST_KEYS_WITHOUT_FLASH) and (flash := use_flash_kernel(b, op)):
         return flash
-    bias = _bias(b, op, mask[0]) if mask else None
+    bias, factor = _bias_and_factor(b, op, mask[0]) if mask else (None, None)
     joined = [join_heads(b, one) for one in (q, k, v)]
     mixed = unless_empty(b, op, lambda inner: _attend(inner, op, joined, bias))
-    return recomputed_on_nan(b, op, split_heads(b, mixed, head_count(q)))
+    return recomputed_on_nan(b, op, split_heads_and_mask_rows(b, mixed, head_count(q), factor))
 
 
 @STANDARD_ATTENTION_RULES.on("attention")
@@ -237,12 +239,12 @@ def _attend(b: Builder, op: Op, joined: list[Value], bias: Value | None) -> Valu
     return b.build("joined_attention", *joined, bias, **form).result
 
 
-def _bias(b: Builder, op: Op, mask: Value) -> Value:
-    """Turn a mask into the kernel's bias. The kernel gives zeros for a row that sees no key, and passes on a NaN."""
-    bias, _ = additive_mask(b, mask, torch.float32, zero_blind_rows=False)
+def _bias_and_factor(b: Builder, op: Op, mask: Value) -> tuple[Value, Value | None]:
+    """Return the kernel's bias, and a factor for its result. A row that sees no key gives zeros only from 1.28."""
+    bias, factor = additive_mask(b, mask, torch.float32, op["zero_blind_rows"])
     if not op["zero_blind_rows"]:
         bias = b.where(b.equal(b.reduce_max(bias, axes=(3,)), -math.inf), b.tensor(math.nan, bias.dtype), bias)
-    return kernel_bias(b, op, bias)
+    return kernel_bias(b, op, bias), factor
 
 
 def unless_empty(b: Builder, op: Op, attend: Callable[[Builder], Value]) -> Value:

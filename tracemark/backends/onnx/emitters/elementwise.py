@@ -120,13 +120,17 @@ def _may_choose_minus_zero(op: Op) -> bool:
 @emits("sin", "cos")
 def wave(w: NodeWriter, op: Op, x: str) -> str:
     """Emit Sin or Cos. In float64, measure `x` from the nearest root, near which ONNX Runtime loses all digits."""
-    plain = w.node(op.kind.title(), x)
     if Quirk.ROUGH_ACTIVATIONS not in w.quirks or op.result.dtype != torch.float64:
-        return plain
+        return w.node(op.kind.title(), x)
 
     def apply(op_type: str, tensor: str, number: float) -> str:
         return w.node(op_type, tensor, w.scalar(float(number), torch.float64))
 
+    if op.kind == "sin":
+        plain = w.node("Sin", x)
+    else:  # ONNX Runtime has no Cos in float64 before 1.29.
+        half = w.node("Sin", apply("Mul", x, 0.5))
+        plain = apply("Add", apply("Mul", w.node("Mul", half, half), -2), 1)
     # The roots lie at 2 * half_turns - lead quarter turns.
     lead = int(op.kind == "cos")
     half_turns = w.node("Round", apply("Add", apply("Div", x, math.pi), lead / 2))

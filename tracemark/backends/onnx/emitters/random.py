@@ -28,7 +28,9 @@ def _fresh_key(w: NodeWriter) -> str:
     """Emit a random number whose bits are a dropout's mask, the one op that ONNX Runtime seeds anew for each run."""
     ones = w.constant(torch.ones(_KEY_BITS, dtype=torch.float32, device="cpu"))
     _, mask = w.nodes("Dropout", ones, w.scalar(0.5, torch.float32), w.scalar(True, torch.bool), outputs=2)
-    key = w.node("MatMul", w.cast(mask, torch.int64), w.ints(1 << bit for bit in range(_KEY_BITS)))
+    bits = w.node("Mul", w.cast(mask, torch.int64), w.ints(1 << bit for bit in range(_KEY_BITS)))
+    # ReduceSum would round, and a GPU has no MatMul of integers.
+    key = w.node("Gather", w.node("CumSum", bits, w.scalar(0)), w.scalar(_KEY_BITS - 1))
     return w.cast(key, torch.uint64)
 
 

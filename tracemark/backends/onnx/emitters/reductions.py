@@ -153,8 +153,12 @@ def cumprod(w: NodeWriter, op: Op, x: str, *, axis: int) -> str:
 
 @emits("top_k")
 def top_k(w: NodeWriter, op: Op, x: str, *, axis: int, k: Dim, largest: bool) -> list[str]:
-    # ONNX does not say where NaN sorts. ONNX Runtime makes it the largest value, as torch does.
     if k == 0:  # which ONNX's checker rejects
         nothing = w.node("Slice", x, w.ints([0]), w.ints([0]), w.ints([axis]))
         return [nothing, w.cast(nothing, torch.int64)]
-    return w.nodes("TopK", x, w.ints([k]), outputs=2, axis=axis, largest=int(largest))
+    rows = op.operands[0].type.with_axis(axis, 1).numel
+    if Quirk.FATAL_EMPTY_INPUTS not in w.quirks or dims.at_most(1, rows):
+        return w.nodes("TopK", x, w.ints([k]), outputs=2, axis=axis, largest=int(largest))
+    # Before 1.31, ONNX Runtime kills the process if it is to pick anything from no rows.
+    found = w.nodes("TopK", x, w.ints([k * dims.minimum(rows, 1)]), outputs=2, axis=axis, largest=int(largest))
+    return [w.node("Reshape", one, w.ints(op.results[0].shape), allowzero=1) for one in found]
