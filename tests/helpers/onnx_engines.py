@@ -50,8 +50,8 @@ class OpenVino:
         settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
         model = import_openvino().Core().compile_model(str(path), "CPU", settings)
         named = _named(_graph(path).input, inputs)
-        # It drops the inputs that nothing reads.
-        results = model({name: array for name, array in named.items() if any(name in one.names for one in model.inputs)})
+        kept = {name for one in model.inputs for name in one.names}  # it drops the inputs that nothing reads
+        results = model({name: array for name, array in named.items() if name in kept})
         return [results[index] for index in range(len(model.outputs))]
 
 
