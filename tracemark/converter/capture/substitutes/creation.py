@@ -97,7 +97,7 @@ def _window(shape: Any, window_length: Size, periodic: bool = True, *settings: f
         return NotImplemented
     length = read(window_length)
     named = {name: options.pop(name) for name in ("alpha", "beta") if name in options}
-    window = shape(_indices(length) / torch.sym_max(length - (not periodic), 1), *settings, **named)
+    window = shape(_indices(length) / torch.sym_max(length - int(not periodic), 1), *settings, **named)
     return _converted(torch.where(as_scalar(length, torch.int64) == 1, 1.0, window), **options)
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tracemark.converter.capture.tracing.layouts import SYMBOLIC, Layout
+from tracemark.converter.capture.tracing.older_torch import corrected_call
 from tracemark.converter.capture.tracing.shape_rules import NEW_TENSORS, VIEWS
 from tracemark.converter.fx.schemas import changes_view_in_place, has_out, is_composite
 from tracemark.converter.fx.torch_private import (
@@ -131,7 +132,7 @@ class Fakes:
 
     def _compute(self, op: OpOverload, args: Any, kwargs: Any, tensors: Sequence[FakeTensor]) -> Any:
         with decomposing_as_eager(op):
-            results = op(*args, **kwargs)
+            results = corrected_call(op, *args, **kwargs)
         if self._shape_env.pending_fresh_unbacked_symbols:
             self._measured.update(storage_id(one) for one in tensors if one.layout == torch.strided)
         returned = results if isinstance(results, list | tuple) else [results]
