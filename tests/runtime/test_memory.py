@@ -13,9 +13,11 @@ from tests.runtime.accounting import in_new_process, load_and_run, soak
 from tracemark import Converter, TracemarkWarning
 from tracemark.formats.opening import open_artifact
 from tracemark.runtime import Model
-from tracemark.runtime.onnxruntime.weight_mapping import weights_left_mapped
+from tracemark.runtime.onnxruntime.releases import is_before
+from tracemark.runtime.onnxruntime.weight_mapping import FIRST_TO_MAP, weights_left_mapped
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+needs_mapping = pytest.mark.skipif(is_before(FIRST_TO_MAP), reason="this ONNX Runtime copies every weight")
 
 WIDTH, MEBIBYTES = 2048, 32
 
@@ -51,10 +53,12 @@ def shared(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["m.tmk", "bundle"])
+@needs_mapping
 def test_entry_points_keep_one_private_copy_of_the_weights_they_share(shared, name):
     assert 0.9 * MEBIBYTES < in_new_process(load_and_run, shared[1] / name, {})["private"] < 1.5 * MEBIBYTES
 
 
+@needs_mapping
 def test_the_copy_is_that_of_the_entry_point_with_the_fewest_rows(shared):
     artifact = open_artifact(shared[1] / "m.tmk")
     mapped = weights_left_mapped(artifact, {name: part.graph() for name, part in artifact.parts.items()}, False)
@@ -93,6 +97,7 @@ def test_weights_of_every_precision_can_stay_mapped_and_be_read_in_a_branch(tmp_
         assert np.linalg.norm(mapped - packed) < limit * np.linalg.norm(packed), precision
 
 
+@needs_mapping
 def test_an_entry_point_that_only_looks_rows_up_leaves_the_copy_to_one_that_multiplies(tmp_path):
     table, head = nn.Embedding(256, 256), nn.Linear(256, 256, bias=False)
     head.weight = table.weight
@@ -102,6 +107,7 @@ def test_an_entry_point_that_only_looks_rows_up_leaves_the_copy_to_one_that_mult
     assert not weights_left_mapped(artifact, {name: one.graph() for name, one in artifact.parts.items()}, False)["main"]
 
 
+@needs_mapping
 def test_low_memory_copies_no_weight(shared, tmp_path, tracemark):
     module, ids, path = Mixed(), torch.tensor([5, 7]), tmp_path / "m.tmk"
     Converter().add_pytorch_module(module, (ids,)).convert().save_asset(path)
@@ -113,11 +119,18 @@ def test_low_memory_copies_no_weight(shared, tmp_path, tracemark):
     np.testing.assert_allclose(np.load(tmp_path / "out.npy"), module(ids).detach(), atol=1e-3)
 
 
+def test_low_memory_warns_of_an_onnx_runtime_that_cannot_leave_weights_mapped(shared, monkeypatch):
+    monkeypatch.setattr("onnxruntime.__version__", "1.30.0")
+    with pytest.warns(TracemarkWarning, match=r"copies the weights of .* before release 1\.31"):
+        Model.open(shared[1] / "m.tmk", low_memory=True)
+
+
 def test_a_repacked_weight_does_not_stay_resident_in_the_mapping(shared, tmp_path):
     Converter().add_pytorch_module(shared[0], (torch.ones(1, WIDTH),)).convert().save_asset(tmp_path / "m.tmk")
     assert in_new_process(load_and_run, tmp_path / "m.tmk", {})["resident in mappings"] < MEBIBYTES / 4
 
 
+@needs_mapping
 def test_low_memory_warns_of_weights_that_cannot_be_read_in_place(tmp_path):
     Converter().add_pytorch_module(nn.Linear(64, 64), (torch.ones(1, 64),)).convert().save_onnx(tmp_path / "m.onnx")
     with warnings.catch_warnings(action="error"):
