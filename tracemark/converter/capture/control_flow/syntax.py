@@ -247,7 +247,7 @@ class Transformer(ast.NodeTransformer):
             return _with(node, operand=self._expected(node.operand, not wanted, failure))
         if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And) == wanted:
             return _with(node, values=[self._expected(one, wanted, failure) for one in node.values])
-        facts = map(ast.Constant, (wanted, failure_message(failure), error_name(failure)))
+        facts = ast.Constant(wanted), ast.Constant(failure_message(failure)), ast.Constant(error_name(failure))
         return self._call(node, statements.expect, self._test(node), *facts)
 
     def _connected(self, node: ast.BoolOp, rewrite: Callable[[ast.expr], ast.expr], on_sizes: bool = False) -> ast.expr:
