@@ -37,6 +37,13 @@ def test_all_of_nothing_is_true():
     assert_matches(lambda x: (x.all(1), x.any(1)), *[(torch.rand(2, n) < 0.8,) for n in (3, 0)], dynamic=[(1,)])
 
 
+def test_products_over_nothing_are_zeros():
+    def products(x):
+        return -(x @ x.mT), -(x[0] @ x.mT)
+
+    assert_matches(products, *[(torch.randn(2, 8, n),) for n in (3, 5, 0, 5, 0)], dynamic=[(2,)])
+
+
 def test_nan_outlives_erf_and_a_float64_cosine_runs():
     assert_matches(lambda x: (x.erf(), x.double().cos()), (torch.tensor([math.nan, math.inf, 0.0, -0.7, 1e9]),))
 

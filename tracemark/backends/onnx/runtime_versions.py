@@ -12,10 +12,9 @@ _OLDEST_SUPPORTED = (1, 24)
 _ADDED_IN = {
     (1, 25): {"opset 26", "DeformConv"},
     (1, 26): {"MatMul of a transposed float64"},
-    (1, 28): {"opset 27"},
     (1, 29): {f"GroupQueryAttention input 10 on {CUDA}"},
-    (1, 30): {"GroupQueryAttention attribute causal"},
-    (1, 32): {"opset 28", "GroupQueryAttention input 16"},
+    (1, 30): {"GroupQueryAttention attribute causal", f"ScatterElements attribute reduction on {CUDA}"},
+    (1, 32): {"opset 27", "opset 28", "GroupQueryAttention input 16"},
 }
 """The features that each later release brought, of those that Tracemark can write."""
 

@@ -116,6 +116,15 @@ def _pad_before_pooling(b: Builder, op: Op) -> Value | None:
     return b.build(op.kind, x, **{**op.attributes, "before": none, "after": none, "count_padding": False}).result
 
 
+def _zero_empty_products(b: Builder, op: Op) -> Value | None:
+    """Give zeros for a batch of products that sum over nothing. Before 1.32, the kernel may fill only the first."""
+    x, y = op.operands
+    if y.rank == 2 or any(dims.at_most(size, x.shape[-1]) for size in (1, *op.result.shape)):
+        return None
+    has_terms = b.less(0, b.tensor(x.shape[-1], torch.int64))
+    return b.where(has_terms, b.matmul(x, y), b.tensor(0, x.dtype))
+
+
 def _framed(b: Builder, x: Value, axis: int, before: int, after: int, fill: float) -> Value:
     """Pad by a `concat`. ONNX Runtime would fold a `pad` back into a pool."""
     start, end = ([b.full(with_axis_replaced(x.shape, axis, n), fill, x.dtype)] if n else [] for n in (before, after))
@@ -126,6 +135,7 @@ _GUARDS = {
     "top_k": _sort_nans,
     "erf": _keep_nan,
     "relu": _rectify_by_comparing,
+    "matmul": _zero_empty_products,
     "avg_pool": _pad_before_pooling,
     **dict.fromkeys(("minimum", "maximum"), _choose_by_comparing),
     **dict.fromkeys(("reduce_min", "reduce_max"), _find_extreme),
