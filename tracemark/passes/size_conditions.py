@@ -96,9 +96,9 @@ class _Ranges:
         if edge == candidates.start:
             return
         below, above = (lowest, edge - 1), (edge, math.inf)
-        inside, outside = (above, below) if is_floor else (below, above)
-        if _splits(condition, {}, name, inside, outside):
-            self._narrow(name, *inside, reason)
+        (lower, upper), outside = (above, below) if is_floor else (below, above)
+        if _splits(condition, {}, name, (lower, upper), outside):
+            self._narrow(name, lower, upper, reason)
 
     def raise_if_that_settles(self, name: str, condition: ast.expr, reason: str) -> None:
         """Raise a size's lower bound, if the condition fails only near it, as many do for an empty batch."""
