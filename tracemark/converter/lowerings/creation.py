@@ -9,6 +9,11 @@ import torch
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.promotion import Argument, Scalar, as_tensor, scalar_dtype
 from tracemark.ir import Dim, Value
+from tracemark.ir.ops.quantization import FP8
+
+_LARGEST_ROUNDED_TO_FP8 = 464.0
+_FP8_OVERFLOWS_TO_NAN = bool(torch.tensor(1e3, device="cpu").to(FP8).float().isnan())
+"""Whether eager does so, as in torch 2.11. Later releases give the largest number, as every target does."""
 
 
 @lowers("aten.full.default", "prims.full")
@@ -69,7 +74,11 @@ def same_values(b: LoweringBuilder, x: Value, *options: Any) -> Value:
 
 @lowers("aten.to", "aten._to_copy", "aten.type_as", "prims.convert_element_type")
 def to(b: LoweringBuilder, x: Value, dtype: torch.dtype | Value | None = None, copy: bool = False) -> Value:
-    return b.cast(x, dtype.dtype if isinstance(dtype, Value) else dtype or x.dtype)
+    dtype = dtype.dtype if isinstance(dtype, Value) else dtype or x.dtype
+    if dtype == FP8 != x.dtype and _FP8_OVERFLOWS_TO_NAN:
+        x = b.cast(x, torch.float32)
+        x = b.where(b.less(_LARGEST_ROUNDED_TO_FP8, b.abs(x)), torch.nan, x)
+    return b.cast(x, dtype)
 
 
 @lowers("aten.copy", "aten.fill", "prims.fill")
