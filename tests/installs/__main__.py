@@ -2,30 +2,34 @@
 
 import argparse
 import os
+import re
 import shlex
 import subprocess
 import sys
 import tempfile
-import venv
 from contextlib import chdir, nullcontext
 from pathlib import Path
 
-from tests.installs.declarations import LOWER_BOUNDS, ROOT, RUNTIME_PACKAGES
+from tests.installs.declarations import GPU_COMMAND, OLDEST_RUN, ROOT, RUNTIME_PACKAGES
 
 MODEL = "hf:sentence-transformers/all-MiniLM-L6-v2"
+DECODER = "clone/examples/tiny_decoder.py:build"
 ASSET, BUNDLE = "model.tmk", "release"
 WRITE_INPUTS = """
 import numpy as np
 ids = np.random.default_rng(0).integers(1000, 2000, (5, 23))
 np.savez("inputs.npz", input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=np.zeros_like(ids))
 """
+PRINT_PROVIDERS = "import tracemark.runtime, onnxruntime; print(onnxruntime.get_available_providers())"
+TRACER_TESTS = ["tests/converter/capture", "tests/converter/importer", "tests/converter/checking"]
+"""The tests of the code that leans on the private names of torch."""
 
 
-def call(*command, status=0):
+def call(*command, status=0, cwd=None):
     """Gives what the command printed."""
     print("$", shlex.join(map(str, command)), flush=True)
     variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
-    done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    done = subprocess.run(command, cwd=cwd, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode != status:
         sys.exit(f"{done.stdout}\nThat exited with {done.returncode}, not {status}.")
     return done.stdout
@@ -33,11 +37,20 @@ def call(*command, status=0):
 
 class Environment:
     def __init__(self, name):
-        venv.create(name, with_pip=True)
-        self.python, self.pip, self.tracemark = (Path(name, "bin", one) for one in ("python", "pip", "tracemark"))
+        self.folder = Path(name).resolve()
+        self.python, self.pip, self.tracemark = (self.folder / "bin" / one for one in ("python", "pip", "tracemark"))
+        call(sys.executable, "-m", "venv", self.folder)
 
     def install(self, *arguments):
         call(self.pip, "install", "--no-compile", "--constraint", "constraints.txt", *arguments)
+
+    def versions(self):
+        return dict(one.lower().split("==") for one in call(self.pip, "list", "--format", "freeze").split())
+
+    def onnxruntime_files(self):
+        """The time at which each file of ONNX Runtime was written."""
+        files = self.folder.glob("lib/*/site-packages/onnxruntime/**/*")
+        return {one: one.stat().st_mtime_ns for one in files if one.is_file() and one.suffix != ".pyc"}
 
     def check_commands(self, artifact):
         for arguments in (["inspect", artifact], ["explain", artifact, "encoder.layer.0"]):
@@ -60,15 +73,41 @@ def build_wheel():
     return next(Path("dist").glob("*.whl"))
 
 
-def check_compiler(wheel):
-    compiler = Environment("compiler")
+def check_compiler(compiler, wheel):
     compiler.install(f"{wheel}[hf]")
     compiler.check_compiler(ASSET, "asset")
+    assert "checked against eager" in call(compiler.tracemark, "convert", DECODER, "-o", "decoder.tmk")
     call(compiler.pip, "uninstall", "--yes", "tracemark")
     compiler.install(f"git+{Path('clone').resolve().as_uri()}")
     compiler.check_compiler(BUNDLE, "bundle")
-    versions = call(compiler.pip, "list", "--format", "freeze").split()
-    print("ran", *(one for one in versions if one.partition("==")[0].lower() in LOWER_BOUNDS))
+    print("ran", *(f"{name}=={version}" for name, version in compiler.versions().items() if name in OLDEST_RUN))
+
+
+def check_tracer(compiler):
+    compiler.install("pytest", "pytest-asyncio", "pytest-xdist", "hypothesis")
+    print(call(compiler.python, "-m", "pytest", "-q", "--tb=short", *TRACER_TESTS, cwd="clone").splitlines()[-1])
+
+
+def check_beside_gpu_package(compiler):
+    """Runs the manual's command where onnxruntime-gpu is, then a plain install, and then the repair that it advises."""
+    version = compiler.versions()["onnxruntime"]
+    call(compiler.pip, "uninstall", "--yes", "tracemark", "onnxruntime")
+    compiler.install(f"onnxruntime-gpu=={version}")
+    files, (setting, _, *arguments) = compiler.onnxruntime_files(), GPU_COMMAND
+    call("env", setting, compiler.pip, *arguments, cwd="clone")
+    assert compiler.onnxruntime_files() == files and "onnxruntime" not in compiler.versions()
+    call(compiler.pip, "check")
+    providers = call(compiler.python, "-c", PRINT_PROVIDERS)
+    assert "CUDAExecutionProvider" in providers and "Warning" not in providers
+    assert "checked against eager" in call(compiler.tracemark, "convert", DECODER, "-o", "decoder.tmk")
+
+    compiler.install("./clone")
+    assert "CUDAExecutionProvider" not in call(compiler.python, "-c", PRINT_PROVIDERS)
+    printed = call(compiler.tracemark, "run", ASSET, "--inputs", "inputs.npz")
+    (repair,) = re.findall(r"^warning: onnxruntime and onnxruntime-gpu .* run: (.+)", printed, re.M)
+    call("sh", "-c", repair)
+    assert call(compiler.python, "-c", PRINT_PROVIDERS) == providers
+    compiler.check_commands(ASSET)
 
 
 def check_runtime(wheel):
@@ -88,18 +127,22 @@ def check_runtime(wheel):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.installs", description=__doc__)
-    parser.add_argument("--oldest", action="store_true", help="hold each package at its lower bound")
+    parser.add_argument("--oldest", action="store_true", help="hold each package at the oldest version in the manual")
+    parser.add_argument("--tracer", action="store_true", help="also run the tracer's tests, which takes minutes")
     parser.add_argument("--keep", action="store_true", help="leave the environments behind, to run more in them")
     options = parser.parse_args()
-    pins = LOWER_BOUNDS if options.oldest else {}
+    pins = OLDEST_RUN if options.oldest else {}
     scratch = nullcontext(tempfile.mkdtemp()) if options.keep else tempfile.TemporaryDirectory()
     with scratch as folder, chdir(folder):
         print("$ cd", folder)
         Path("constraints.txt").write_text("".join(f"{name}=={version}\n" for name, version in pins.items()))
-        wheel = build_wheel()
-        check_compiler(wheel)
+        wheel, compiler = build_wheel(), Environment("compiler")
+        check_compiler(compiler, wheel)
         check_runtime(wheel)
-    print("Every install works.")
+        check_beside_gpu_package(compiler)
+        if options.tracer:
+            check_tracer(compiler)
+    print(f"Every install works with Python {sys.version.split()[0]}.")
 
 
 if __name__ == "__main__":

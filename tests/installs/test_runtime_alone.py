@@ -1,4 +1,4 @@
-"""The packages that docs/reference/packages.md lists, in a Python that can import no others."""
+"""The packages that the manual lists for an app, in a Python that can import no others."""
 
 import json
 import os

@@ -91,4 +91,6 @@ def test_a_model_converts_and_runs_with_it(unpacked, tmp_path):
 
 def test_the_lower_bounds_are_the_oldest_versions_that_were_run():
     assert LOWER_BOUNDS.keys() == OLDEST_RUN.keys()
-    assert [name for name, bound in LOWER_BOUNDS.items() if Version(bound) != Version(OLDEST_RUN[name])] == []
+    for name, bound in LOWER_BOUNDS.items():
+        release = Version(bound).release
+        assert Version(OLDEST_RUN[name]).release[: len(release)] == release, name

@@ -1,6 +1,7 @@
 """The private and experimental names of torch that Tracemark uses.
 
 Any release of torch may move or change them, so this is the place to look after an upgrade. Ruff bans them elsewhere.
+If one is missing, importing this module fails, and `support/dependencies.py` says which torch to install.
 """
 
 # Every import here is for other modules to use.
@@ -10,6 +11,7 @@ Any release of torch may move or change them, so this is the place to look after
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 from unittest import mock
 
@@ -83,6 +85,19 @@ check: Callable[..., None] = torch._check
 assert_async = torch._assert_async
 pack_sorted = torch._pack_padded_sequence
 pad_tensors = torch._C._nn.pad_sequence
+
+# These are used only in the middle of a trace, where an AttributeError would pass for the model's own.
+attrgetter(
+    *("axioms", "divisible", "replacements", "var_to_range", "var_to_sources", "backed_var_to_val", "guards"),
+    *("num_deferred_runtime_asserts", "pending_fresh_unbacked_symbols", "ignorable_fresh_unbacked_symbols"),
+    *("_version_counter", "_prev_cache_key", "_get_key", "_maybe_evaluate_static", "_make_data_dependent_error"),
+    *("evaluate_sym_node", "_evaluate_expr", "guard_or_defer_runtime_assert", "constrain_symbol_range"),
+)(ShapeEnv())
+_PATCHED = (
+    export_stages.make_constraints,  # type: ignore[attr-defined]
+    fake_tensor.should_allow_numbers_as_tensors,
+    prims_common.check_contiguous_sizes_strides,
+)
 
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 """The dicts in which a module keeps attributes besides its `__dict__`."""
