@@ -98,6 +98,6 @@ def test_an_engine_without_antialiasing_refuses_the_kernel_and_runs_the_formula(
     program = convert(thumbnail, (x,), ANY_IMAGE)
     program.save_onnx(path)
     with pytest.raises(Exception, match=refusal):
-        ENGINES[engine](path, arrays(x))
+        ENGINES[engine].run(path, arrays(x))
     program.save_onnx(path, opset=17)
-    assert_same(ENGINES[engine](path, arrays(x)), arrays(thumbnail(x)))
+    assert_same(ENGINES[engine].run(path, arrays(x)), arrays(thumbnail(x)))
