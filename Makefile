@@ -4,14 +4,24 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 VISION_VENV ?= build/vision-venv
 VISION := torch==2.14.1 torchvision==0.29.1
+GPU_VENV ?= build/gpu-venv
+CUDA_PACKAGES ?= build/cuda-packages
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.13
 
-.PHONY: demo test lint docs conformance differential sweep detection installs benchmark schemas
+.PHONY: demo test test-gpu lint docs conformance differential sweep detection placement installs benchmark schemas
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -q
+
+# onnxruntime-gpu cannot stand beside onnxruntime, so this has an environment of its own, of several gigabytes.
+test-gpu:
+	@nvidia-smi -L 2>/dev/null | grep -q '^GPU' || { echo "nvidia-smi finds no NVIDIA GPU, so no test was run."; exit 1; }
+	@$(MAKE) --no-print-directory $(GPU_VENV)/.gpu
+	$(GPU_VENV)/bin/python -m tests.gpu_report
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -41,13 +51,18 @@ detection: $(VISION_VENV)/.vision
 	$(VISION_VENV)/bin/python -c 'import torchvision'
 	$(VISION_VENV)/bin/python -m pytest -q -m '' tests/detection
 
+# Needs Linux and gcc, but no GPU. The GPU's package of ONNX Runtime has a folder of its own, of about 400 MB.
+placement: $(VENV)/.dev
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(CUDA_PACKAGES) \
+		onnxruntime-gpu==1.32.0 'nvidia-cuda-runtime~=13.0' 'nvidia-cuda-crt~=13.0'
+	$(BIN)/python -m tests.cuda $(CUDA_PACKAGES)
+
 # Installs the last commit into scratch environments, which need the package index and about 7 GB.
 installs:
-	$(PYTHON) -m tests.installs --oldest
-	$(PYTHON) -m tests.installs
+	$(OLDEST_PYTHON) -m tests.installs --tracer --oldest
+	$(NEWEST_PYTHON) -m tests.installs --tracer
 
 benchmark: $(VENV)/.dev
-	$(BIN)/pip install --quiet $(TORCH) openvino
 	$(BIN)/python -m benchmarks.conversion
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.overheads
@@ -68,7 +83,7 @@ benchmark: $(VENV)/.dev
 schemas:
 	flatc --python --gen-object-api --gen-onefile -o tracemark/formats/generated tracemark/formats/*.fbs
 
-$(VENV)/.package: pyproject.toml
+$(VENV)/.package: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet $(TORCH) --editable .
@@ -81,4 +96,9 @@ $(VENV)/.dev: $(VENV)/.package
 $(VISION_VENV)/.vision: pyproject.toml
 	$(PYTHON) -m venv $(VISION_VENV)
 	$(VISION_VENV)/bin/pip install --quiet $(VISION) pytest pytest-asyncio pytest-xdist --editable .
+	touch $@
+
+$(GPU_VENV)/.gpu: pyproject.toml setup.py
+	$(PYTHON) -m venv $(GPU_VENV)
+	TRACEMARK_ONNXRUNTIME=onnxruntime-gpu $(GPU_VENV)/bin/pip install --quiet $(TORCH) --editable '.[dev,cuda]'
 	touch $@

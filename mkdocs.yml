@@ -59,6 +59,7 @@ nav:
       - docs/guides/checkpoints.md
       - docs/guides/precision.md
       - docs/guides/running.md
+      - docs/guides/gpu.md
       - docs/guides/releasing.md
       - docs/guides/tensorrt.md
       - docs/guides/debugging.md
@@ -88,6 +89,7 @@ nav:
       - docs/reference/files.md
       - docs/reference/safety.md
       - docs/reference/packages.md
+      - docs/reference/runtime-versions.md
       - docs/reference/performance.md
       - docs/reference/promises.md
       - CHANGELOG.md
