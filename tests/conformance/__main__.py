@@ -20,6 +20,7 @@ from tests.conformance.judge import Setting, entry_name, judge
 from tests.conformance.known import FAULTS, LEFT_OUT, engine_faults, surprise, write_page
 from tests.helpers.onnx_engines import ENGINES
 
+JUDGED_ENGINES = ("onnxruntime", "openvino", "reference")
 SECONDS_AN_ENTRY = 300
 
 
@@ -58,7 +59,7 @@ def main():
     parser.add_argument("--samples", type=int, default=Setting.samples)
     parser.add_argument("--dynamic", action="store_true", help="export with dynamic axes, and also run larger sizes")
     parser.add_argument("--opset", type=int)
-    parser.add_argument("--engine", choices=ENGINES, default=Setting.engine, help="what runs the ONNX files")
+    parser.add_argument("--engine", choices=JUDGED_ENGINES, default=Setting.engine, help="what runs the ONNX files")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--write-page", action="store_true", help="rewrite docs/reference/operators.md from this run")
     options = parser.parse_args()

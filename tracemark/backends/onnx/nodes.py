@@ -184,7 +184,7 @@ class NodeWriter:
         return self.sizes.scalar(value) if dtype == torch.int64 else self.cast(self.sizes.scalar(value), dtype)
 
     def constant(self, tensor: torch.Tensor) -> str:
-        return self.namespace.initializer(Stored(tensor))
+        return self.namespace.initializer(Stored(tensor)) if tensor.numel() else self.empty(TensorType.of(tensor))
 
     def empty(self, type: TensorType) -> str:
         """Return a tensor that has no elements. OpenVINO would read an empty initializer as a scalar."""

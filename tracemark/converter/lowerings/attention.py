@@ -10,7 +10,7 @@ from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.lowerings.random import warn_of_training
 from tracemark.ir import Dim, SymDim, Value, dims
 from tracemark.ir.ops.activations import widened
-from tracemark.ir.ops.attention import additive_mask, causal_mask
+from tracemark.ir.ops.attention import additive_mask, blind_rows, causal_mask
 from tracemark.ir.types import broadcast
 
 
@@ -111,4 +111,4 @@ def flash_attention(
         scores = _hide_later_keys(b, scores, q.shape[2], k.shape[2])
     peak = b.reduce_max(scores, axes=(3,))
     total = b.add(peak, b.log(b.reduce_sum(b.exp(b.sub(scores, peak)), axes=(3,))))
-    return attended, b.reshape(b.where(b.equal(peak, -math.inf), 0.0, total), q.shape[:3])
+    return attended, b.reshape(b.where(blind_rows(b, scores), 0.0, total), q.shape[:3])

@@ -18,6 +18,7 @@ from tracemark.converter.fx.torch_private import TRACING, FakeTensorProp, enable
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.walker import Subgraph
 from tracemark.converter.lowerings.attention import attend, repeat_heads
+from tracemark.ir.ops.attention import blind_rows
 from tracemark.ir import TensorType, Value
 from tracemark.ir.batching import inline_batched
 from tracemark.ir.matching import before_rearranging, uniform_number
@@ -51,7 +52,7 @@ def flex_attention(
     scores = b.expand(scores, plain.shape)
 
     peak = b.reduce_max(scores, axes=(3,))
-    is_blind = b.equal(peak, -math.inf)
+    is_blind = blind_rows(b, scores)
     values = b.cast(v, q.dtype)
     if modified is plain:
         # This form keeps the targets' attention kernels.

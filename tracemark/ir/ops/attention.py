@@ -112,8 +112,18 @@ def additive_mask(b: Builder, mask: Value, dtype: torch.dtype, zero_blind_rows: 
     bias = b.where(mask, zero, -math.inf) if mask.dtype == torch.bool else b.cast(mask, dtype)
     if not zero_blind_rows:
         return bias, None
-    blind = b.equal(b.reduce_max(bias, axes=(3,)), -math.inf)
+    blind = _all_negative(b, bias) if mask.dtype == torch.bool else blind_rows(b, bias)
     return b.where(blind, zero, bias), b.cast(b.logical_not(blind), dtype)
+
+
+def blind_rows(b: Builder, scores: Value) -> Value:
+    """Return which rows of scores, or of a bias, are all -inf. OpenVINO's maximum of such a row would be finite."""
+    return _all_negative(b, b.where(b.equal(scores, -math.inf), b.tensor(-1.0, scores.dtype), 0.0))
+
+
+def _all_negative(b: Builder, rows: Value) -> Value:
+    answers: Value = b.less(b.reduce_max(rows, axes=(3,)), 0.0)
+    return answers
 
 
 def split_type(x: TensorType, heads: int) -> TensorType:

@@ -35,7 +35,6 @@ _OP_TYPES = {
     "logical_or": "Or",
     "logical_xor": "Xor",
     "prelu": "PRelu",
-    "is_nan": "IsNaN",
     "less_equal": "LessOrEqual",
 }
 
@@ -43,6 +42,12 @@ _OP_TYPES = {
 @emits(*_OP_TYPES)
 def direct(w: NodeWriter, op: Op, *operands: str, **attributes: float) -> str:
     return w.node(_OP_TYPES[op.kind], *operands, **attributes)
+
+
+@emits("is_nan")
+def is_nan(w: NodeWriter, op: Op, x: str) -> str:
+    # OpenCV's IsNaN gives any answer for a scalar.
+    return w.node("IsNaN", x) if op.result.rank else w.node("Not", w.node("Equal", x, x))
 
 
 @emits("sigmoid")
