@@ -18,11 +18,11 @@ from tracemark.converter.fx.torch_private import TRACING, FakeTensorProp, enable
 from tracemark.converter.importer.lowering import LoweringBuilder, lowers
 from tracemark.converter.importer.walker import Subgraph
 from tracemark.converter.lowerings.attention import attend, repeat_heads
-from tracemark.ir.ops.attention import blind_rows
 from tracemark.ir import TensorType, Value
 from tracemark.ir.batching import inline_batched
 from tracemark.ir.matching import before_rearranging, uniform_number
 from tracemark.ir.ops.activations import widened
+from tracemark.ir.ops.attention import blind_rows
 from tracemark.ir.refusals import Unsupported
 
 _RANK = 4
