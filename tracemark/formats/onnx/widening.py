@@ -1,4 +1,4 @@
-"""Lets ONNX Runtime run a bfloat16 graph that was written for TensorRT, by computing it in float32.
+"""Lets ONNX Runtime run a bfloat16 graph that was written for a GPU, by computing it in float32.
 
 No provider has bfloat16 kernels for all of a model's operators, and the CPU has next to none. The graph keeps its
 inputs, outputs and weights, and still rounds wherever it casts to bfloat16.
@@ -20,11 +20,14 @@ _OF_TYPE_INT = b"\xa0\x01\x02"
 _WIDE, _ROUNDED = b" as float32", b" as bfloat16"
 
 
-def without_bfloat16_arithmetic(stored: StoredGraph) -> StoredGraph:
-    """Return the graph with each bfloat16 op in float32. Those of the other targets already are."""
+def without_bfloat16_arithmetic(stored: StoredGraph, on_cuda: bool = False) -> StoredGraph:
+    """Return the graph with each bfloat16 op in float32, unless it was written for the kernels that are to run it.
+
+    Only the targets for TensorRT and for CUDA have such ops.
+    """
     model = Message(memoryview(stored.model), None)
     try:
-        if model.pairs(schema.MODEL_METADATA).get(TARGET) != "tensorrt":
+        if model.pairs(schema.MODEL_METADATA).get(TARGET) not in (("tensorrt",) if on_cuda else ("tensorrt", "cuda")):
             return stored
         graph = _main_graph(model.child(schema.MODEL_GRAPH))
     except ValueError as error:
