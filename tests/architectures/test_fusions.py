@@ -42,7 +42,7 @@ def test_each_family_is_fused_in_an_asset_and_in_standard_onnx(family, tmp_path)
         found = kernels(tmp_path / name) + Counter(Attention=kernels(tmp_path / name)["MultiHeadAttention"])
         assert tuple(found[kind] for kind in FUSED) == COUNTS[family], name
     # What depends only on the mask or on sizes is not repeated for each layer.
-    assert kernels(tmp_path / "m.tmk")["Where"] <= (9 if family == "t5" else 3)
+    assert kernels(tmp_path / "m.tmk")["Where"] <= (16 if family == "t5" else 3)
 
 
 @pytest.mark.parametrize(

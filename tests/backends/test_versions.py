@@ -60,15 +60,15 @@ def test_an_opset_that_is_asked_for_is_kept(tmp_path):
 @pytest.mark.parametrize(
     ("name", "block_size", "opset", "expected"),
     [
-        ("int8", 0, None, (17, 8)),
-        ("int8-static", None, None, (17, 8)),
+        ("int8", 0, None, (19, 8)),
+        ("int8-static", None, None, (19, 8)),
         ("int8-dynamic", None, None, (18, 8)),
         ("int8", None, None, (21, 8)),
         ("int8", None, 17, (17, 8)),
         ("int4", None, None, (21, 10)),
     ],
 )
-def test_only_scales_by_block_raise_the_opset_of_int8(name, block_size, opset, expected, tmp_path):
+def test_int8_needs_opset_21_only_for_scales_by_block(name, block_size, opset, expected, tmp_path):
     x, path = torch.randn(5, 128), tmp_path / "m.onnx"
     policy = Policy(name, samples=[(x,)], block_size=block_size)
     program = at(policy, export(nn.Linear(128, 32).requires_grad_(False), (x,)))

@@ -24,6 +24,8 @@ _LATER_SETTINGS = {
     ("ceil_mode", 1): 22,
 }
 """The opset from which a value of an older attribute is allowed, or has its present meaning."""
+_FIRST_IMPLEMENTED = {"DequantizeLinear": 19}
+"""Operators whose earlier versions ONNX's own reference evaluator lacks."""
 
 
 def lowest_ir_version(dtypes: Iterable[int]) -> int:
@@ -44,7 +46,7 @@ def lowest_opset(nodes: Iterable[Node], dtypes: Mapping[str, int], opset: int) -
         if versions[0].since_version > lowest:
             lowest = max(lowest, _first_version(node, versions, known))
         later = (first for (name, value), first in _LATER_SETTINGS.items() if node.attributes.get(name) == value)
-        lowest = max((lowest, *later))
+        lowest = max(lowest, _FIRST_IMPLEMENTED.get(node.op_type, lowest), *later)
     return min(lowest, opset)
 
 

@@ -122,7 +122,7 @@ def _zero_empty_products(b: Builder, op: Op) -> Value | None:
     if y.rank == 2 or any(dims.at_most(size, x.shape[-1]) for size in (1, *op.result.shape)):
         return None
     has_terms = b.less(0, b.tensor(x.shape[-1], torch.int64))
-    return b.where(has_terms, b.matmul(x, y), b.tensor(0, x.dtype))
+    return b.build("where", has_terms, b.matmul(x, y), b.tensor(0, x.dtype)).result
 
 
 def _framed(b: Builder, x: Value, axis: int, before: int, after: int, fill: float) -> Value:
