@@ -53,7 +53,6 @@ def pooling():
     [
         pytest.param(name, precision, marks=() if precision in QUICK or name == "perceptron" else pytest.mark.sweep)
         for name, precision in cases.LAYERS_AT_EACH_PRECISION
-        if "bf16" not in precision
     ],
 )
 def test_layers_match_eager_on_the_cpu(name, precision, tmp_path):
@@ -62,7 +61,7 @@ def test_layers_match_eager_on_the_cpu(name, precision, tmp_path):
     assert all(op.source_locations for op in operations(tmp_path / "m.tmk"))
 
 
-@pytest.mark.parametrize("precision", swept_except(["fp32", "fp16"], ["fp32"]))
+@pytest.mark.parametrize("precision", swept_except(["fp32", "fp16", "bf16"], ["fp32"]))
 @pytest.mark.parametrize("name", cases.FUNCTIONS)
 def test_functions_match_eager_on_the_cpu(name, precision, tmp_path):
     cases.assert_matches(cases.FUNCTIONS[name], precision, ["cpu"], tmp_path, [cases.OTHER, (1, 1)])
@@ -84,12 +83,11 @@ def test_a_decoder_appends_to_its_cache_in_place_only_in_16_bits(llama, precisio
     step, source = llama
     program = cases.converted(source, precision)
     path = saved(program, tmp_path)
-    assert program.check_result.passed
+    assert program.check_result.passed and "simulated" not in str(program.check_result)
     assert ("GroupQueryAttention" in kinds(path)) == (precision != "fp32")
     assert {state.dtype for state in debugging.inspect(path).states} == {cache}
     assert open_artifact(path).oldest_onnxruntime == ("1.24" if precision == "fp32" else "1.29")
-    if precision != "bf16":
-        cases.assert_decodes(Model.open(path, providers=["cpu"]), step, cases.LIMITS[precision])
+    cases.assert_decodes(Model.open(path, providers=["cpu"]), step, cases.LIMITS[precision])
 
 
 def test_a_cache_that_is_also_read_whole_keeps_its_dtype(tmp_path):
@@ -151,13 +149,6 @@ async def test_an_asset_for_cuda_goes_to_the_cpu_only_when_asked(pooling, tmp_pa
         await Model.load(path)
     for name in ("cpu", CPU, ("cpu", {})):
         assert Model.open(path, providers=[name]).providers == [CPU]
-
-
-def test_the_cpu_refuses_bfloat16_for_cuda_and_says_why(tmp_path):
-    *_, source = cases.converter(cases.LAYERS["perceptron"])
-    path = saved(cases.converted(source, "bf16"), tmp_path)
-    with pytest.raises(tracemark.ArtifactError, match=f"saved for the provider '{CUDA}'.*save it again"):
-        Model.open(path, providers=["cpu"])
 
 
 def warnings_of_loading(path, providers):

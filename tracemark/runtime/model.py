@@ -14,7 +14,7 @@ from tracemark.formats.debug_table import table_bytes
 from tracemark.formats.onnx.weights import with_weights_as_inputs
 from tracemark.formats.onnx.widening import without_bfloat16_arithmetic
 from tracemark.formats.opening import open_artifact
-from tracemark.formats.providers import CPU
+from tracemark.formats.providers import CPU, CUDA
 from tracemark.runtime.inputs import Interface
 from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor, Provider
 from tracemark.runtime.onnxruntime.placement import own_providers, record_placement, warn_of_heavy_ops, with_full_names
@@ -89,22 +89,15 @@ class Model(Session):
     @classmethod
     def _of(cls, artifact: Artifact, options: EngineOptions) -> Self:
         """Load an artifact on the providers that the options name, or without any on the one that it was saved for."""
-        if not artifact.provider or artifact.provider in options.provider_names:
+        if options.providers or not artifact.provider:
             return cls(artifact, options)
-        saved_for = f"{artifact.path} was saved for the provider {artifact.provider!r}"
-        if options.providers:
-            try:
-                return cls(artifact, options)
-            except ArtifactError as error:
-                advice = "if this provider lacks its kernels, as the CPU does those in bf16, save it again for this one"
-                raise ArtifactError(f"{saved_for}; {advice}. {error}") from error
         try:
             return cls(artifact, replace(options, providers=own_providers(artifact)))
         except UsageError as error:
             raise ArtifactError(
-                f"{saved_for}, which cannot start here. It needs a build of ONNX Runtime that has it, such as "
-                "onnxruntime-gpu, and its device, driver and libraries. To run the model on the CPU, pass "
-                'providers=["cpu"] (--provider cpu)'
+                f"{artifact.path} was saved for the provider {artifact.provider!r}, which cannot start here. It needs "
+                "a build of ONNX Runtime that has it, such as onnxruntime-gpu, and its device, driver and libraries. "
+                'To run the model on the CPU, pass providers=["cpu"] (--provider cpu)'
             ) from error
 
     @classmethod
@@ -165,7 +158,8 @@ def _executors(artifact: Artifact, options: EngineOptions) -> dict[str, PartRunn
     executors: dict[str, PartRunner] = {
         name: EngineExecutor(artifact, name, part.engine) for name, part in parts if part.engine
     }
-    graphs = {name: without_bfloat16_arithmetic(part.graph()) for name, part in parts if not part.engine}
+    on_cuda = CUDA in options.provider_names
+    graphs = {name: without_bfloat16_arithmetic(part.graph(), on_cuda) for name, part in parts if not part.engine}
     if not options.low_memory:
         graphs = {name: safe_from_writers(graph) for name, graph in graphs.items()}
     mapped = weights_left_mapped(artifact, graphs, options.low_memory)

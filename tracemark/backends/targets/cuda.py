@@ -1,7 +1,7 @@
 """Describes ONNX Runtime's CUDA provider as the target of an asset.
 
-The graphs keep to the kernels that the provider has, so that no tensor goes back to the CPU on its way through. Where
-bfloat16 allows, they run on the CPU as well, which is how a save is checked. So they keep the CPU's workarounds.
+The graphs keep to the kernels that the provider has, so that no tensor goes back to the CPU on its way through. They
+run on the CPU as well, which is how a save is checked, and so they keep the CPU's workarounds.
 `make placement` tests this file against the provider itself.
 """
 
