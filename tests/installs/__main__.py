@@ -21,8 +21,12 @@ ids = np.random.default_rng(0).integers(1000, 2000, (5, 23))
 np.savez("inputs.npz", input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=np.zeros_like(ids))
 """
 PRINT_PROVIDERS = "import tracemark.runtime, onnxruntime; print(onnxruntime.get_available_providers())"
-TRACER_TESTS = ["tests/converter/capture", "tests/converter/importer", "tests/converter/checking"]
-"""The tests of the code that leans on the private names of torch."""
+VERSION_TESTS = [
+    *(f"tests/converter/{name}" for name in ("capture", "importer", "checking")),
+    *(f"tests/backends/targets/test_{name}_kernels.py" for name in ("old", "attention")),
+    "tests/backends/test_bfloat16.py",
+]
+"""The tests of the code that leans on the private names of torch, or works around a release of ONNX Runtime."""
 
 
 def call(*command, status=0, cwd=None):
@@ -83,9 +87,9 @@ def check_compiler(compiler, wheel):
     print("ran", *(f"{name}=={version}" for name, version in compiler.versions().items() if name in OLDEST_RUN))
 
 
-def check_tracer(compiler):
+def run_tests(compiler):
     compiler.install("pytest", "pytest-asyncio", "pytest-xdist", "hypothesis")
-    print(call(compiler.python, "-m", "pytest", "-q", "--tb=short", *TRACER_TESTS, cwd="clone").splitlines()[-1])
+    print(call(compiler.python, "-m", "pytest", "-q", "--tb=short", *VERSION_TESTS, cwd="clone").splitlines()[-1])
 
 
 def check_beside_gpu_package(compiler):
@@ -128,7 +132,7 @@ def check_runtime(wheel):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.installs", description=__doc__)
     parser.add_argument("--oldest", action="store_true", help="hold each package at the oldest version in the manual")
-    parser.add_argument("--tracer", action="store_true", help="also run the tracer's tests, which takes minutes")
+    parser.add_argument("--tests", action="store_true", help="also run the tests that depend on versions")
     parser.add_argument("--keep", action="store_true", help="leave the environments behind, to run more in them")
     options = parser.parse_args()
     pins = OLDEST_RUN if options.oldest else {}
@@ -140,8 +144,8 @@ def main():
         check_compiler(compiler, wheel)
         check_runtime(wheel)
         check_beside_gpu_package(compiler)
-        if options.tracer:
-            check_tracer(compiler)
+        if options.tests:
+            run_tests(compiler)
     print(f"Every install works with Python {sys.version.split()[0]}.")
 
 
