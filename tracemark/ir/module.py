@@ -64,6 +64,14 @@ class EntryPoint:
         )
 
 
+@dataclass(frozen=True, slots=True)
+class Head:
+    """An entry point that runs another, its `base`, and then a `part` that reads that one's inputs and outputs."""
+
+    base: str
+    part: EntryPoint
+
+
 @dataclass(slots=True)
 class Module:
     entry_points: dict[str, EntryPoint] = field(default_factory=dict)
@@ -73,6 +81,8 @@ class Module:
     routes: dict[str, Route] = field(default_factory=dict)
     """What callers see of a partitioned module, whose entry points are its parts."""
     precision_plan: str = ""
+    heads: dict[str, Head] = field(default_factory=dict)
+    """Further entry points, which no pass sees until a save joins them to their bases."""
 
     def clone(self) -> "Module":
         entries = {name: replace(entry, graph=entry.graph.clone()) for name, entry in self.entry_points.items()}

@@ -26,6 +26,7 @@ from tracemark.errors import ConversionError, warn
 from tracemark.ir import Module
 from tracemark.ir.refusals import refusal_error
 from tracemark.ir.types import is_half
+from tracemark.passes.heads import with_heads_as_parts
 from tracemark.passes.manager import PassManager
 from tracemark.passes.partitioning.by_capability import fallback_reasons
 from tracemark.passes.partitioning.repeats import MERGE_REPEATS
@@ -50,7 +51,8 @@ def write_engines(
     Only a build shows all that TensorRT refuses. If it rejects some ops and fallback is allowed, they are moved to ONNX
     Runtime and the build is tried again.
     """
-    profiles, settings = checked_profiles(profiles), checked_settings(settings)
+    profiles, settings = _for_heads_too(checked_profiles(profiles), module), checked_settings(settings)
+    module = with_heads_as_parts(module)
     target = replace(onnx_target("tensorrt", _opset(module, settings)), checks_sizes=False)
     if settings.narrow_float64:
         manager.run(module := module.clone(), [NARROW_FLOAT64])
@@ -74,6 +76,19 @@ def write_engines(
             if not may_fall_back or not rounds_left or not refusals.learn(error.refusals):
                 raise refusal_error(error.refusals, module.sources) from None
     _warn_of_fallbacks(module, placed)
+
+
+def _for_heads_too(profiles: Profiles, module: Module) -> Profiles:
+    """Give each head the profiles that are for its base alone, since it runs that one's engines."""
+    keys = [(key, *key.partition(":")) for key in profiles]
+    bases = [(name, head.base) for name, head in module.heads.items()]
+    taken = {
+        f"{name}:{rest}": profiles[key]
+        for name, base in bases
+        for key, entry, _, rest in keys
+        if rest and entry == base
+    }
+    return {**taken, **profiles}
 
 
 def _opset(module: Module, settings: Settings) -> int:

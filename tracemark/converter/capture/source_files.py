@@ -33,6 +33,7 @@ _PACKAGE_ROOTS = [Path(torch.__file__).parents[1], Path(__file__).parents[3]]
 _TORCH_LAYERS = re.compile(
     r"torch/(functional\.py|distributions/|signal/|nn/(?!modules/module\.py|utils/stateless\.py))"
 )
+_OWN_LAYERS = "tracemark/huggingface/sentence_layers.py"
 
 Line = tuple[str, int]
 """The path of a file that is running, and a line's number."""
@@ -84,6 +85,8 @@ def is_machinery(name: str) -> bool:
     """Return whether a frame in this file, given by its portable name, says nothing about the model."""
     if name.startswith("torch/"):
         return not _TORCH_LAYERS.match(name)
+    if name == _OWN_LAYERS:
+        return False
     return name.startswith(("tracemark/", "sympy/", "<eval_with_key>", "<frozen ")) or name == "contextlib.py"
 
 

@@ -12,6 +12,7 @@ from tracemark.debuginfo.records import OperationRecord, metadata_entries
 from tracemark.errors import UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.ir import Op, Value, interpreter
+from tracemark.passes.heads import with_heads_inlined
 from tracemark.passes.precision.plan import Plan, decode_plan
 from tracemark.passes.precision.simulation import Simulation
 from tracemark.signatures.signature import Route
@@ -25,7 +26,7 @@ class SimulatedSubject:
         self.signature, self.table, self.inputs = route.signature, artifact.table, inputs
         stored = artifact.table.precision_plan
         plan = Plan(decode_plan(stored, f"the plan in {artifact.path}")) if stored else None
-        self._graph = convert(precision=plan)._module.entry_points[route.signature.name].graph
+        self._graph = with_heads_inlined(convert(precision=plan)._module).entry_points[route.signature.name].graph
         counts = len(self._graph.arguments), len(self._graph.results)
         if counts != (len(route.signature.inputs), len(route.signature.outputs)):
             raise UsageError(f"the model has other states than {artifact.path}; give the Converter that made it")
