@@ -14,7 +14,7 @@ from onnx import helper
 
 from tracemark.debuginfo.records import frames_in
 from tracemark.errors import ArtifactError
-from tracemark.formats.artifact import Artifact, State, StoredGraph
+from tracemark.formats.artifact import Artifact, PackedFile, State, StoredGraph
 from tracemark.formats.debug_table import DebugTable
 from tracemark.formats.onnx.file import METADATA_KEYS
 from tracemark.signatures.signature import Route, Signature
@@ -72,6 +72,8 @@ class Build:
     table: DebugTable
     provider: str = ""
     """The execution provider that the graphs were compiled for, as ONNX Runtime spells it. Empty for the CPU."""
+    files: tuple[PackedFile, ...] = ()
+    """The files that go inside an asset."""
 
     def table_of(self, part: str) -> DebugTable:
         """Return the debug table, cut down to the records and source files of one part."""
@@ -83,7 +85,7 @@ class Build:
 
 def read_build(artifact: Artifact) -> Build:
     parts = {name: read_part(part.signature, part.graph()) for name, part in artifact.parts.items()}
-    return Build(artifact.routes, parts, artifact.states, artifact.table, artifact.provider)
+    return Build(artifact.routes, parts, artifact.states, artifact.table, artifact.provider, artifact.packed_files)
 
 
 def read_part(signature: Signature, graph: StoredGraph) -> Part:

@@ -225,12 +225,12 @@ class Converter:
         unwritten = (lifted.constant for one in imported for lifted in one.lifted if not lifted.state)
         checksums = WeightChecksums(module, files, unwritten)
         if reason := _reason_not_to_check(check, bool(self._sources), any(bound.values()), precision):
-            return Program(module, manager, checksums, CheckResult(None, reason))
+            return Program(module, manager, checksums, CheckResult(None, reason), self._own_files)
         sourced = (one for one in imported if one.entry.name in self._sources)
         entries = {one.entry.name: EagerEntry(self._sources[one.entry.name], one, module.states) for one in sourced}
         blame = Blame(module, self, entries, Program(module, PassManager(), checksums).save_asset)
         trials = partial(make_trials, entries, samples, self._own_trials)
-        return Program(module, manager, checksums, Check(module, trials, blame))
+        return Program(module, manager, checksums, Check(module, trials, blame), self._own_files)
 
 
 def ir_dumper(folder: PathLike) -> Callable[[str, Module], None]:

@@ -1,6 +1,6 @@
 """A converted program, ready to be saved for any target."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from tracemark.backends.targets.onnx import asset_target, file_target, named_tar
 from tracemark.backends.writers.asset import write_asset
 from tracemark.backends.writers.bundle import write_bundle
 from tracemark.backends.writers.onnx import write_onnx
+from tracemark.backends.writers.user_files import find_user_files, packed_files
 from tracemark.converter.checking.check import Check
 from tracemark.converter.checking.verdicts import CheckResult
 from tracemark.converter.weight_checksums import WeightChecksums
@@ -46,6 +47,7 @@ class Program:
         manager: PassManager,
         checksums: WeightChecksums | None = None,
         check: Check | CheckResult | None = None,
+        own_files: Callable[[], Mapping[str, PathLike]] = dict,
         /,
     ) -> None:
         """Internal: programs come from `Converter.convert`."""
@@ -53,6 +55,7 @@ class Program:
         self._manager = manager
         self._checksums = checksums or WeightChecksums(module)
         self._check = check
+        self._own_files = own_files
         self._check_result = check if isinstance(check, CheckResult) else None
 
     @property
@@ -89,7 +92,7 @@ class Program:
         self._checksums.check()
         module, manager = self._module.clone(), replace(self._manager, timings=list(self._manager.timings))
         manager.run(module, [partition_pass([self._with_target(one) for one in strategies], names)])
-        return Program(module, manager, self._checksums, self._check)
+        return Program(module, manager, self._checksums, self._check, self._own_files)
 
     def _with_target(self, strategy: Strategy | ByCapability) -> Strategy:
         if isinstance(strategy, ByCapability):
@@ -151,6 +154,7 @@ class Program:
         self,
         path: PathLike,
         *,
+        files: Mapping[str, PathLike] | None = None,
         provider: str = "cpu",
         tensorrt: "Settings | None" = None,
         profiles: "Profiles | None" = None,
@@ -164,15 +168,19 @@ class Program:
 
         If `tensorrt` is a `tracemark.tensorrt.Settings`, the file holds instead the engines that `save_tensorrt` would
         build with those settings and `profiles`. `onnx_fallback` then adds the program as ONNX too, compiled for
-        `provider`, for machines that cannot run them. `debug` is as for `save_onnx`.
+        `provider`, for machines that cannot run them.
+
+        `files` is as for `save_bundle`, and the asset holds them itself. `debug` is as for `save_onnx`.
         """
         target = asset_target(provider)
+        with keeping_inputs(self._checksums.files) as inputs:
+            packed = packed_files(self._with_own(files), path)
         emit = partial(self._compile, target=target, debug=debug)
         if tensorrt is None:
             if profiles is not None or onnx_fallback:
                 raise UsageError("profiles and onnx_fallback go with engines; ask for those with tensorrt=Settings()")
-            with keeping_inputs(self._checksums.files):
-                write_asset(emit(self._module), path, approve=self._approve)
+            with keeping_inputs(inputs):
+                write_asset(replace(emit(self._module), files=packed), path, approve=self._approve)
             return
         if target.provider and not onnx_fallback:
             raise UsageError("engines have no provider; beside them it is that of the ONNX that onnx_fallback adds")
@@ -181,8 +189,8 @@ class Program:
 
         self._checksums.check()
         self._approve(None)
-        container = partial(write_engine_asset, path_text(path), emit if onnx_fallback else None)
-        with keeping_inputs(self._checksums.files):
+        container = partial(write_engine_asset, path_text(path), emit if onnx_fallback else None, packed)
+        with keeping_inputs(inputs):
             write_engines(self._module, self._manager, container, profiles, tensorrt, debug)
 
     @collecting_young_only()
@@ -202,10 +210,11 @@ class Program:
         refused. `target`, `opset` and `debug` are as for `save_onnx`.
 
         `files` adds your own files under role names, as in `{"tokenizer": "tokenizer.json"}`. A folder among them is
-        copied without its hidden files and its links to elsewhere, which a warning lists.
+        copied without its hidden files and its links to elsewhere, which a warning lists. A Hugging Face model brings
+        its own tokenizer and settings, and a role in `files` replaces one of those.
         """
         build = self._compile(self._module, file_target(target, opset, self._module), debug)
-        write_bundle(build, folder, files or {}, size_limit, screened=True, approve=self._approve)
+        write_bundle(build, folder, self._with_own(files), size_limit, screened=True, approve=self._approve)
 
     @collecting_young_only()
     def save_tensorrt(
@@ -227,7 +236,13 @@ class Program:
 
         self._checksums.check()
         self._approve(None)
-        write_engines(self._module, self._manager, partial(write_engine_folder, folder), profiles, settings, debug)
+        container = partial(write_engine_folder, folder, find_user_files(self._own_files(), folder, ()))
+        write_engines(self._module, self._manager, container, profiles, settings, debug)
+
+    def _with_own(self, files: Mapping[str, PathLike] | None) -> Mapping[str, PathLike]:
+        if not isinstance(files, Mapping | None):
+            raise UsageError(f"files takes paths by role, such as {{'tokenizer': path}}, not a {type(files).__name__}")
+        return {**self._own_files(), **(files or {})}
 
     def _approve(self, staged: Path | None) -> None:
         """Raise unless the staged artifact matches eager PyTorch. Without an artifact, the IR is checked."""

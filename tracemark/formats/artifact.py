@@ -64,6 +64,15 @@ class State:
     initial: Callable[[], memoryview]
 
 
+@dataclass(frozen=True, slots=True)
+class PackedFile:
+    """A file inside an asset. Its path starts with the name of its role's file or folder."""
+
+    role: str
+    path: str
+    read: Callable[[], bytes | memoryview]
+
+
 @dataclass(frozen=True)
 class Artifact:
     """A saved model's routes, parts, initial states and debug table. Graphs and weights are read only on demand."""
@@ -77,6 +86,8 @@ class Artifact:
     """The debug table in the form that its reader had. Use `table` or `debug_table`, which convert on demand."""
     user_files: Mapping[str, Path] = field(default_factory=dict, kw_only=True)
     """The files and folders that a bundle was given, by role."""
+    packed_files: tuple[PackedFile, ...] = field(default=(), kw_only=True)
+    """The same for an asset, which holds them itself."""
     onnx_fallback: "Callable[[], Artifact] | None" = field(default=None, kw_only=True)
     """The same artifact with a graph in place of each engine, if it was saved with those."""
     oldest_onnxruntime: str = field(default="", kw_only=True)

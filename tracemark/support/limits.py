@@ -9,6 +9,8 @@ LARGEST_REPORT = 1024 * MIB
 LARGEST_INDEX = 256 * MIB
 LARGEST_DEBUG_TABLE = 256 * MIB
 """The bytes of a debug table once it is inflated."""
+LARGEST_PACKED_FILES = 256 * MIB
+"""The bytes of all the files inside an asset, such as its tokenizer."""
 LARGEST_PICKLE = 1024 * MIB
 LARGEST_EXPANSION = 1024 * MIB
 """The bytes of a checkpoint's tensor that repeats the elements it stores, as `expand` makes it."""

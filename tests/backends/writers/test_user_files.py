@@ -84,7 +84,7 @@ def test_what_is_named_is_shipped_and_stays_through_stripping(secrets):
         ("a", lambda: os.mkfifo("a/pipe"), "a/pipe is neither a regular file nor a folder"),
         ("a", lambda: os.link("a/config.json", "a/x\\y"), "has a backslash"),
         ("empty", lambda: os.mkdir("empty"), "empty holds no files"),
-        (".", lambda: None, r"the bundle would be written inside \."),
+        (".", lambda: None, r"the model would be written inside \."),
     ],
 )
 def test_what_cannot_be_bundled_is_named(given, prepare, message):

@@ -1,6 +1,6 @@
 """Writes a program's engines into one of two containers: a folder, or an asset."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -8,7 +8,8 @@ from tracemark.backends.build import Build
 from tracemark.backends.tensorrt.builder import Engine, write_engine
 from tracemark.backends.writers.asset import write_asset
 from tracemark.backends.writers.bundle import write_onnx_parts, write_precision_plan, write_states
-from tracemark.formats.artifact import StoredEngine
+from tracemark.backends.writers.user_files import UserFile
+from tracemark.formats.artifact import PackedFile, StoredEngine
 from tracemark.formats.bundle.folder_writer import new_folder
 from tracemark.formats.bundle.manifest import ENGINES
 from tracemark.ir import Module
@@ -30,7 +31,7 @@ Container: TypeAlias = Callable[[Compiled], None]
 """A function that writes all of a program, or nothing."""
 
 
-def write_engine_folder(folder: PathLike, compiled: Compiled) -> None:
+def write_engine_folder(folder: PathLike, files: Sequence[UserFile], compiled: Compiled) -> None:
     build = compiled.build
     graphs = replace(build, parts={name: part for name, part in build.parts.items() if name not in compiled.engines})
     with new_folder(folder) as writer:
@@ -48,13 +49,16 @@ def write_engine_folder(folder: PathLike, compiled: Compiled) -> None:
             entry_points=build.routes,
             states=tuple(write_states(writer, build)),
             precision_plan=write_precision_plan(writer, build),
+            user_files={one.role: one.copy_into(writer) for one in files},
         )
 
 
-def write_engine_asset(path: PathLike, onnx_fallback: Callable[[Module], Build] | None, compiled: Compiled) -> None:
+def write_engine_asset(
+    path: PathLike, onnx_fallback: Callable[[Module], Build] | None, files: tuple[PackedFile, ...], compiled: Compiled
+) -> None:
     # Engines take long to build, so all else that can fail comes first.
     replaceable(path)
     graphs = onnx_fallback(compiled.module) if onnx_fallback else None
     built = {name: build() for name, build in compiled.engines.items()}
     engines = {name: StoredEngine(memoryview(one.plan).toreadonly, one.config) for name, one in built.items()}
-    write_asset(compiled.build, path, engines, graphs)
+    write_asset(replace(compiled.build, files=files), path, engines, graphs)

@@ -24,7 +24,8 @@ from tracemark.backends.tensorrt.profiles import (
     resolve_sizes,
 )
 from tracemark.backends.tensorrt.settings import Profiles, Settings, checked_profiles, checked_settings
-from tracemark.backends.writers.bundle import find_user_files, write_precision_plan, write_states
+from tracemark.backends.writers.bundle import write_precision_plan, write_states
+from tracemark.backends.writers.user_files import find_user_files
 from tracemark.errors import ConversionError, TracemarkError, UsageError
 from tracemark.formats.artifact import TARGET, Artifact
 from tracemark.formats.bundle.folder_update import FolderUpdate, updated_folder

@@ -7,7 +7,7 @@ from tracemark.backends.onnx.runtime_versions import oldest_onnxruntime
 from tracemark.backends.stripping import with_numbered_parts
 from tracemark.formats.artifact import StoredEngine
 from tracemark.formats.asset.container import DATA_LOCATION, AssetWriter
-from tracemark.formats.asset.index import Needs, OnnxFallback, PartEntry, SegmentKind
+from tracemark.formats.asset.index import FileEntry, Needs, OnnxFallback, PartEntry, SegmentKind
 from tracemark.formats.debug_table import encode_debug_table
 from tracemark.support.files import PathLike
 from tracemark.support.staging import Approval
@@ -53,7 +53,11 @@ def write_asset(
     ]
     add_table(build)
     fallback = add_fallback(onnx_fallback) if onnx_fallback else None
-    writer.write(path, parts, build.routes, states, _needs(build, engines or ()), fallback, approve)
+    files = [
+        FileEntry(one.role, one.path, writer.add_bytes(SegmentKind.FILE, one.path, bytes(one.read())))
+        for one in build.files
+    ]
+    writer.write(path, parts, build.routes, states, _needs(build, engines or ()), fallback, approve, files)
 
 
 def _needs(build: Build, engines: Collection[str] = ()) -> Needs:

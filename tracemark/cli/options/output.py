@@ -45,7 +45,9 @@ class OutputOptions:
     entrypoint: EntrypointOption = None
     files: Annotated[
         list[str] | None,
-        typer.Option("--file", metavar="ROLE=PATH", help="For a bundle: add a file or a folder. Repeatable."),
+        typer.Option(
+            "--file", metavar="ROLE=PATH", help="For an asset or a bundle: add a file or a folder. Repeatable."
+        ),
     ] = None
     size_limit: Annotated[
         str | None, typer.Option(metavar="SIZE", help="For a bundle: fail above this size, such as 200M.")
@@ -80,7 +82,7 @@ class OutputOptions:
             ("opset", self.opset, "--opset", [Kind.ONNX, Kind.BUNDLE]),
             ("external_data", self.external_data or None, "--external-data", [Kind.ONNX]),
             ("entrypoint_name", self.entrypoint, "--entrypoint", [Kind.ONNX]),
-            ("files", parse_pairs(self.files, "--file") or None, "--file", [Kind.BUNDLE]),
+            ("files", parse_pairs(self.files, "--file") or None, "--file", [Kind.ASSET, Kind.BUNDLE]),
             ("size_limit", parse_bytes(self.size_limit, "--size-limit"), "--size-limit", [Kind.BUNDLE]),
             ("provider", self.provider, "--provider", [Kind.ASSET]),
             ("tensorrt", settings if self.with_engines else None, "--engines", [Kind.ASSET]),

@@ -80,7 +80,8 @@ def inspect(
         has_precision_plan=bool(opened.table.precision_plan),
         parts=parts,
         states=tuple(state.spec for state in opened.states),
-        files={role: os.path.relpath(path, opened.path) for role, path in opened.user_files.items()},
+        files={role: os.path.relpath(path, opened.path) for role, path in opened.user_files.items()}
+        | {one.role: one.path.partition("/")[0] for one in opened.packed_files},
         notes=tuple(notes),
         _routes=tuple(replace(route, signature=_with_reasons(route.signature, hidden)) for route in routes),
         _sources={name: sources[name] for name in files},

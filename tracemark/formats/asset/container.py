@@ -10,9 +10,10 @@ from functools import partial
 import numpy as np
 
 from tracemark.errors import ArtifactError
-from tracemark.formats.artifact import Artifact, State, StoredEngine, StoredGraph, StoredPart
+from tracemark.formats.artifact import Artifact, PackedFile, State, StoredEngine, StoredGraph, StoredPart
 from tracemark.formats.asset.index import (
     AssetIndex,
+    FileEntry,
     Needs,
     OnnxFallback,
     PartEntry,
@@ -71,10 +72,18 @@ class AssetWriter:
         needs: Needs | None = None,
         onnx_fallback: OnnxFallback | None = None,
         approve: Approval | None = None,
+        files: Sequence[FileEntry] = (),
     ) -> None:
         producer, segments = f"tracemark {VERSION}", tuple(self.segments)
         index = AssetIndex(
-            producer, segments, tuple(parts), tuple(routes), tuple(states), onnx_fallback, needs or Needs()
+            producer,
+            segments,
+            tuple(parts),
+            tuple(routes),
+            tuple(states),
+            onnx_fallback,
+            needs or Needs(),
+            tuple(files),
         )
         # Digests have a fixed size, so the index's length is known before they are.
         data_start = align(_HEADER.size + len(encode_index(index)), _DATA_ALIGNMENT)
@@ -134,7 +143,9 @@ class Asset:
         parts = {one.signature.name: self._part(one) for one in wiring.parts}
         states = tuple(State(spec, partial(self.read, segment)) for spec, segment in self.index.states)
         table = bytes(self.read(debug_table))
-        return Artifact(self.path, "asset", wiring.routes, parts, states, table, **asdict(wiring.needs))
+        files = tuple(PackedFile(one.role, one.path, partial(self.read, one.segment)) for one in self.index.files)
+        needs = asdict(wiring.needs)
+        return Artifact(self.path, "asset", wiring.routes, parts, states, table, packed_files=files, **needs)
 
     def _part(self, part: PartEntry) -> StoredPart:
         if part.engine_settings is None:

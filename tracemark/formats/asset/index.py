@@ -16,6 +16,8 @@ from tracemark.formats.generated import asset_generated as schema
 from tracemark.signatures.signature import Condition, Route, Signature, SizeRange, Step, TensorSpec, stored_bytes
 from tracemark.signatures.validation import dtype_faults, layout_faults, repeats
 from tracemark.support.json_files import parse_json
+from tracemark.support.limits import LARGEST_PACKED_FILES, MIB
+from tracemark.support.listed_paths import path_fault
 
 _DIGEST_BYTES = 32
 _RELEASE = re.compile(r"[0-9]{1,4}(\.[0-9]{1,4}){1,2}")
@@ -26,6 +28,7 @@ class SegmentKind(IntEnum):
     GRAPH = 1
     DEBUG_TABLE = 2
     PLAN = 3
+    FILE = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +51,13 @@ class PartEntry:
     segment: int
     engine_settings: Mapping[str, Any] | None = None
     """The settings of an engine, or None when the segment is a graph."""
+
+
+@dataclass(frozen=True, slots=True)
+class FileEntry:
+    role: str
+    path: str
+    segment: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +87,7 @@ class AssetIndex:
     states: tuple[tuple[TensorSpec, int], ...]
     onnx_fallback: OnnxFallback | None = None
     needs: Needs = Needs()
+    files: tuple[FileEntry, ...] = ()
 
 
 def encode_index(index: AssetIndex) -> bytes:
@@ -119,6 +130,7 @@ def encode_index(index: AssetIndex) -> bytes:
         [schema.StateT(tensor(spec), segment) for spec, segment in index.states],
         index.onnx_fallback and fallback(index.onnx_fallback),
         *needs(index.needs),
+        [schema.FileT(one.role, one.path, one.segment) for one in index.files] or None,
     )
     builder = flatbuffers.Builder()
     builder.Finish(asset.Pack(builder))
@@ -175,6 +187,7 @@ def decode_index(data: memoryview) -> AssetIndex:
         tuple((tensor(stored.Tensor()), stored.Segment()) for stored in _each(asset, "States")),
         fallback and OnnxFallback(*wiring(fallback), fallback.DebugTable(), needs(fallback)),
         needs(asset),
+        tuple(FileEntry(one.Role().decode(), one.Path().decode(), one.Segment()) for one in _each(asset, "Files")),
     )
 
 
@@ -187,6 +200,7 @@ def index_faults(index: AssetIndex) -> Iterator[str]:
         yield "it has no debug table"
     yield from _wiring_faults(index, index.parts, index.routes)
     yield from _needs_faults(index.needs)
+    yield from _file_faults(index)
     for spec, number in index.states:
         if not _is_kind(index, number, SegmentKind.WEIGHT) or index.segments[number].length != stored_bytes(spec):
             yield f"no segment holds the state {spec}"
@@ -221,6 +235,22 @@ def _needs_faults(needs: Needs) -> Iterator[str]:
         yield f"{needs.oldest_onnxruntime!r:.50} is not a release of ONNX Runtime"
     if needs.provider and not needs.provider.isidentifier():
         yield f"{needs.provider!r:.50} is not the name of a provider"
+
+
+def _file_faults(index: AssetIndex) -> Iterator[str]:
+    # The runtime copies each file into memory, and may write it to a folder.
+    names: dict[str, str] = {}
+    for file in index.files:
+        name = file.path.partition("/")[0]
+        if fault := path_fault(file.path):
+            yield f"the path {file.path!r:.80} {fault}"
+        if not _is_kind(index, file.segment, SegmentKind.FILE):
+            yield f"no segment holds the file {file.path!r}"
+        if names.setdefault(file.role, name) != name:
+            yield f"the role {file.role!r} is more than one file or folder"
+    yield from repeats("files", (f"{file.role}: {file.path}" for file in index.files))
+    if sum(index.segments[file.segment].length for file in index.files) > LARGEST_PACKED_FILES:
+        yield f"its files are over the limit of {LARGEST_PACKED_FILES // MIB} MiB"
 
 
 def _is_kind(index: AssetIndex, number: int, kind: SegmentKind) -> bool:

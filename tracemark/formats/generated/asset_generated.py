@@ -11,6 +11,7 @@ class SegmentKind(object):
     Graph = 1
     DebugTable = 2
     Plan = 3
+    File = 4
 
 
 class Segment(object):
@@ -1621,6 +1622,116 @@ class OnnxFallbackT(object):
         return onnxFallback
 
 
+class File(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def GetRootAs(cls, buf, offset=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, offset)
+        x = File()
+        x.Init(buf, n + offset)
+        return x
+
+    @classmethod
+    def GetRootAsFile(cls, buf, offset=0):
+        """This method is deprecated. Please switch to GetRootAs."""
+        return cls.GetRootAs(buf, offset)
+    # File
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # File
+    def Role(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
+    # File
+    def Path(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
+    # File
+    def Segment(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Uint32Flags, o + self._tab.Pos)
+        return 0
+
+def FileStart(builder):
+    builder.StartObject(3)
+
+def FileAddRole(builder, role):
+    builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(role), 0)
+
+def FileAddPath(builder, path):
+    builder.PrependUOffsetTRelativeSlot(1, flatbuffers.number_types.UOffsetTFlags.py_type(path), 0)
+
+def FileAddSegment(builder, segment):
+    builder.PrependUint32Slot(2, segment, 0)
+
+def FileEnd(builder):
+    return builder.EndObject()
+
+
+
+class FileT(object):
+
+    # FileT
+    def __init__(
+        self,
+        role = None,
+        path = None,
+        segment = 0,
+    ):
+        self.role = role  # type: Optional[str]
+        self.path = path  # type: Optional[str]
+        self.segment = segment  # type: int
+
+    @classmethod
+    def InitFromBuf(cls, buf, pos):
+        file = File()
+        file.Init(buf, pos)
+        return cls.InitFromObj(file)
+
+    @classmethod
+    def InitFromPackedBuf(cls, buf, pos=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, pos)
+        return cls.InitFromBuf(buf, pos+n)
+
+    @classmethod
+    def InitFromObj(cls, file):
+        x = FileT()
+        x._UnPack(file)
+        return x
+
+    # FileT
+    def _UnPack(self, file):
+        if file is None:
+            return
+        self.role = file.Role()
+        self.path = file.Path()
+        self.segment = file.Segment()
+
+    # FileT
+    def Pack(self, builder):
+        if self.role is not None:
+            role = builder.CreateString(self.role)
+        if self.path is not None:
+            path = builder.CreateString(self.path)
+        FileStart(builder)
+        if self.role is not None:
+            FileAddRole(builder, role)
+        if self.path is not None:
+            FileAddPath(builder, path)
+        FileAddSegment(builder, self.segment)
+        file = FileEnd(builder)
+        return file
+
+
 class Asset(object):
     __slots__ = ['_tab']
 
@@ -1766,8 +1877,32 @@ class Asset(object):
             return self._tab.String(o + self._tab.Pos)
         return None
 
+    # Asset
+    def Files(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(20))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 4
+            x = self._tab.Indirect(x)
+            obj = File()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Asset
+    def FilesLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(20))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Asset
+    def FilesIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(20))
+        return o == 0
+
 def AssetStart(builder):
-    builder.StartObject(8)
+    builder.StartObject(9)
 
 def AssetAddProducer(builder, producer):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(producer), 0)
@@ -1805,6 +1940,12 @@ def AssetAddOldestOnnxruntime(builder, oldestOnnxruntime):
 def AssetAddProvider(builder, provider):
     builder.PrependUOffsetTRelativeSlot(7, flatbuffers.number_types.UOffsetTFlags.py_type(provider), 0)
 
+def AssetAddFiles(builder, files):
+    builder.PrependUOffsetTRelativeSlot(8, flatbuffers.number_types.UOffsetTFlags.py_type(files), 0)
+
+def AssetStartFilesVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
 def AssetEnd(builder):
     return builder.EndObject()
 
@@ -1827,6 +1968,7 @@ class AssetT(object):
         onnxFallback = None,
         oldestOnnxruntime = None,
         provider = None,
+        files = None,
     ):
         self.producer = producer  # type: Optional[str]
         self.segments = segments  # type: Optional[List[SegmentT]]
@@ -1836,6 +1978,7 @@ class AssetT(object):
         self.onnxFallback = onnxFallback  # type: Optional[OnnxFallbackT]
         self.oldestOnnxruntime = oldestOnnxruntime  # type: Optional[str]
         self.provider = provider  # type: Optional[str]
+        self.files = files  # type: Optional[List[FileT]]
 
     @classmethod
     def InitFromBuf(cls, buf, pos):
@@ -1895,6 +2038,14 @@ class AssetT(object):
             self.onnxFallback = OnnxFallbackT.InitFromObj(asset.OnnxFallback())
         self.oldestOnnxruntime = asset.OldestOnnxruntime()
         self.provider = asset.Provider()
+        if not asset.FilesIsNone():
+            self.files = []
+            for i in range(asset.FilesLength()):
+                if asset.Files(i) is None:
+                    self.files.append(None)
+                else:
+                    file_ = FileT.InitFromObj(asset.Files(i))
+                    self.files.append(file_)
 
     # AssetT
     def Pack(self, builder):
@@ -1938,6 +2089,14 @@ class AssetT(object):
             oldestOnnxruntime = builder.CreateString(self.oldestOnnxruntime)
         if self.provider is not None:
             provider = builder.CreateString(self.provider)
+        if self.files is not None:
+            fileslist = []
+            for i in range(len(self.files)):
+                fileslist.append(self.files[i].Pack(builder))
+            AssetStartFilesVector(builder, len(self.files))
+            for i in reversed(range(len(self.files))):
+                builder.PrependUOffsetTRelative(fileslist[i])
+            files = builder.EndVector()
         AssetStart(builder)
         if self.producer is not None:
             AssetAddProducer(builder, producer)
@@ -1955,6 +2114,8 @@ class AssetT(object):
             AssetAddOldestOnnxruntime(builder, oldestOnnxruntime)
         if self.provider is not None:
             AssetAddProvider(builder, provider)
+        if self.files is not None:
+            AssetAddFiles(builder, files)
         asset = AssetEnd(builder)
         return asset
 
