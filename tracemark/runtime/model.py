@@ -15,6 +15,7 @@ from tracemark.formats.onnx.weights import with_weights_as_inputs
 from tracemark.formats.onnx.widening import without_bfloat16_arithmetic
 from tracemark.formats.opening import open_artifact
 from tracemark.formats.providers import CPU, CUDA
+from tracemark.runtime.files import Files
 from tracemark.runtime.inputs import Interface
 from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor, Provider
 from tracemark.runtime.onnxruntime.placement import own_providers, record_placement, warn_of_heavy_ops, with_full_names
@@ -23,6 +24,7 @@ from tracemark.runtime.pipeline import PartRunner, Pipeline
 from tracemark.runtime.session import Session
 from tracemark.runtime.states import initial_states
 from tracemark.runtime.tensorrt.executor import EngineExecutor, EngineUnavailable
+from tracemark.runtime.text.companions import Companions
 from tracemark.runtime.workers import Loading, close_on_worker
 from tracemark.support.files import PathLike
 from tracemark.support.mapped_files import loading
@@ -36,13 +38,13 @@ class Model(Session):
     """
 
     def __init__(self, artifact: Artifact, options: EngineOptions) -> None:
-        self._debug_table, self._files = artifact.stored_table, artifact.user_files
+        self._debug_table = artifact.stored_table
         executors = _executors(artifact, options)
         self._pipelines = {route.signature.name: Pipeline(artifact, route, executors) for route in artifact.routes}
         initial = initial_states(artifact)
         has_engines = any(part.engine for part in artifact.parts.values())
         interfaces = {one.signature.name: Interface.of(one.signature, initial, has_engines) for one in artifact.routes}
-        super().__init__(interfaces, partial(_open_pipeline, self._pipelines), initial)
+        super().__init__(interfaces, partial(_open_pipeline, self._pipelines), initial, Companions(Files(artifact)))
 
     @classmethod
     def open(
@@ -123,8 +125,11 @@ class Model(Session):
 
     @property
     def files(self) -> dict[str, Path]:
-        """The paths of the files and folders that were given to `save_bundle` as `files`, under the same keys."""
-        return dict(self._files)
+        """The paths of the files and folders that were saved with the model, such as its tokenizer, by role.
+
+        Those of an asset are copies in a temporary folder, which lasts until the process ends.
+        """
+        return self._companions.files.paths()
 
     @property
     def providers(self) -> list[str]:
@@ -133,7 +138,10 @@ class Model(Session):
 
     def new_session(self) -> Session:
         """Return a session that starts from the initial state, and shares this model's loaded weights."""
-        return Session(self._interfaces, self._pipeline, self._initial)
+        return self._blank()
+
+    def _session_for_text(self) -> Session:
+        return self._blank()
 
     def close(self) -> None:
         """Release the engine and the file. Calls that have already started still finish."""

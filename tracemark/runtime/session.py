@@ -1,26 +1,29 @@
 """Runs calls into a loaded model, and keeps the state that lives between them."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import onnxruntime as ort
 
 from tracemark.errors import InputError, UsageError
+from tracemark.runtime import state_axes
+from tracemark.runtime.entry_points import EntryPoint, EntryPointGroup, Outputs
 from tracemark.runtime.forks import repair_in_children
 from tracemark.runtime.gpu.arrays import DeviceArray, copied, copy_to, on_gpu
-from tracemark.runtime.inputs import Interface, check_together, joint_inputs
+from tracemark.runtime.inputs import Interface
 from tracemark.runtime.pipeline import Pipeline, SharedRuns
-from tracemark.runtime.states import Cache, Dense, Tensor, as_array, with_empty_states_sized
-from tracemark.runtime.workers import Turns, on_worker
-from tracemark.signatures.signature import TensorSpec
+from tracemark.runtime.states import Cache, Dense, Tensor, as_array, as_dense, with_empty_states_sized
+from tracemark.runtime.text import embedding
+from tracemark.runtime.text.companions import Companions
+from tracemark.runtime.text.generation import Generation
+from tracemark.runtime.text.sampling import is_count
+from tracemark.runtime.workers import Turns
+from tracemark.signatures.signature import Signature, TensorSpec
 from tracemark.support.arrays import Array
 from tracemark.support.threads import Cancellation
-
-Outputs: TypeAlias = dict[str, Any]
-"""A call's results by name. They are NumPy arrays, unless an input was on a GPU, when they are `DeviceArray`s."""
 
 
 class Session:
@@ -31,12 +34,19 @@ class Session:
     """
 
     def __init__(
-        self, interfaces: Mapping[str, Interface], pipeline: Callable[[str], Pipeline], initial: Mapping[str, Array]
+        self,
+        interfaces: Mapping[str, Interface],
+        pipeline: Callable[[str], Pipeline],
+        initial: Mapping[str, Array],
+        companions: Companions,
     ) -> None:
         self._interfaces = interfaces
         self._pipeline = pipeline
         self._initial = initial
+        self._companions = companions
         self._state: dict[str, Tensor] = dict(initial)
+        self._tokens: Array | None = None
+        """The tokens that the caches hold, if `generate` has put them there."""
         self._lock = threading.Lock()
         self._turns = Turns()
         self._main = next(iter(interfaces.values())) if len(interfaces) == 1 else interfaces.get("main")
@@ -51,13 +61,13 @@ class Session:
         """The names of the model's entry points, which are the functions that it was converted with."""
         return tuple(self._interfaces)
 
-    def __getitem__(self, name: str) -> "EntryPoint":
+    def __getitem__(self, name: str) -> EntryPoint:
         """Return the entry point of this name, bound to this session's state."""
         if name not in self._interfaces:
             raise UsageError(f"there is no entry point named {name!r}; the model has {', '.join(self._interfaces)}")
         return EntryPoint(self, self._interfaces[name])
 
-    def together(self, *names: str) -> "EntryPointGroup":
+    def together(self, *names: str) -> EntryPointGroup:
         """Return a group of entry points that run on one set of inputs, with each part that they share run once."""
         if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
             raise UsageError(f"together takes the names of entry points, each once, not {names!r}")
@@ -95,7 +105,111 @@ class Session:
     def reset(self) -> None:
         """Return every state tensor to the value that it was exported with."""
         with self._lock:
-            self._state = dict(self._initial)
+            self._state, self._tokens = dict(self._initial), None
+
+    def fork(self) -> "Session":
+        """Return a new session that starts from this one's present state. Neither affects the other afterwards."""
+        fork = self._blank()
+        with self._lock:
+            fork._state, fork._tokens = {name: as_dense(one) for name, one in self._state.items()}, self._tokens
+        return fork
+
+    @property
+    def length(self) -> int:
+        """The number of positions in the key-value cache, padding included."""
+        with self._lock:
+            return self._length(state_axes.length_axes(self._signatures(), self._state))
+
+    def rewind(self, length: int) -> None:
+        """Keep only the first `length` positions of the key-value cache, so that the next call goes on from there."""
+        with self._lock:
+            axes = state_axes.length_axes(self._signatures(), self._state)
+            if not is_count(length) or length > self._length(axes):
+                raise UsageError(f"rewind takes a length from 0 to {self._length(axes)}, not {length!r}")
+            self._state |= {name: state_axes.cut(self._state[name], axis, length) for name, axis in axes.items()}
+            self._tokens = None if self._tokens is None else self._tokens[:, :length]
+
+    def reorder(self, rows: Sequence[int]) -> None:
+        """Give each row of the state the values of the row that `rows` names. Rows may be repeated or left out."""
+        with self._lock:
+            axes = state_axes.row_axes(self._signatures(), self._state)
+            if all(0 in self._state[name].shape for name in axes):
+                raise UsageError("the session has no rows yet; run it first")
+            count = max(self._state[name].shape[axis] for name, axis in axes.items())
+            chosen = list(rows) if isinstance(rows, Iterable) else []
+            if not chosen or not all(is_count(row) and row < count for row in chosen):
+                raise UsageError(f"reorder takes a list of rows from 0 to {count - 1}, not {rows!r:.80}")
+            self._state |= {name: state_axes.with_rows(self._state[name], axis, chosen) for name, axis in axes.items()}
+            self._tokens = None if self._tokens is None else self._tokens[chosen]
+
+    def embed(self, texts: str | Iterable[str], *, prompt_name: str | None = None) -> Array:
+        """Return an array with a row for each text, as `SentenceTransformer.encode` does, or one vector for one text.
+
+        A text is cut to the model's maximum length. `prompt_name` chooses one of the model's own prompts, such as
+        `"query"`, to put before each text.
+        """
+        return embedding.embed(self, self._companions, texts, prompt_name)
+
+    def generate(
+        self,
+        prompt: Any,
+        max_new_tokens: int | None = None,
+        *,
+        seed: int | None = None,
+        stop: str | int | Sequence[str | int] = (),
+        return_ids: bool = False,
+        **settings: Any,
+    ) -> Any:
+        """Return the new text for a string, a list of chat messages or a clip of sound, and the new ids for token ids.
+
+        A list of prompts gives a list of answers. `settings` replace the model's own generation settings, and have
+        transformers' names, such as `temperature` and `top_p`. A `seed` makes sampling repeatable. `stop` adds token
+        ids or strings that end an answer. With `return_ids`, every answer is token ids.
+
+        Always give the whole prompt. A session from `new_session` or `fork` keeps its last text in the cache, and
+        computes only what differs from that. The model itself keeps nothing, so that its callers do not meet.
+        """
+        return self._generation(prompt, max_new_tokens, seed, stop, return_ids, settings).run()
+
+    def generate_async(
+        self,
+        prompt: Any,
+        max_new_tokens: int | None = None,
+        *,
+        seed: int | None = None,
+        stop: str | int | Sequence[str | int] = (),
+        return_ids: bool = False,
+        **settings: Any,
+    ) -> AsyncIterator[Any]:
+        """Do what `generate` does on worker threads, and yield the answer piece by piece, for `async for`.
+
+        For a batch, each item is a list with a piece for each prompt. Cancelling, or leaving the loop, stops the work
+        at once and leaves the session as it was.
+        """
+        return Generation.stream(partial(self._generation, prompt, max_new_tokens, seed, stop, return_ids, settings))
+
+    def _generation(
+        self, prompt: Any, most: int | None, seed: int | None, stop: Any, as_ids: bool, settings: Mapping[str, Any]
+    ) -> Generation:
+        settings = settings if most is None else {**settings, "max_new_tokens": most}
+        return Generation(self._session_for_text(), self._companions, prompt, seed, stop, as_ids, settings)
+
+    def _session_for_text(self) -> "Session":
+        return self
+
+    def _take_over(self, other: "Session", tokens: Array | None) -> None:
+        """Take the state of a session that will not be used again, whose caches hold these tokens."""
+        with self._lock:
+            self._state, self._tokens = other._state, tokens
+
+    def _blank(self) -> "Session":
+        return Session(self._interfaces, self._pipeline, self._initial, self._companions)
+
+    def _signatures(self) -> list[Signature]:
+        return [interface.signature for interface in self._interfaces.values()]
+
+    def _length(self, axes: Mapping[str, int]) -> int:
+        return min(self._state[name].shape[axis] for name, axis in axes.items())
 
     def _call_now(self, interface: Interface, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outputs:
         pipeline = self._pipeline(interface.signature.name)
@@ -199,75 +313,8 @@ class Session:
         self, updates: Mapping[str, Tensor], writes: Sequence[tuple[Dense, Dense]], shared: SharedRuns | None
     ) -> None:
         self._state.update(updates)
+        self._tokens = None
         for array, result in writes:
             copy_to(array, result)
             if shared:
                 shared.forget(array)
-
-
-class EntryPoint:
-    """One function of a model, which uses the state of one session. Get it as `model[name]` or `session[name]`."""
-
-    def __init__(self, session: Session, interface: Interface) -> None:
-        self._session = session
-        self._interface = interface
-
-    @property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        """The inputs that `run` takes, in order."""
-        return self._interface.inputs
-
-    @property
-    def outputs(self) -> tuple[TensorSpec, ...]:
-        """The outputs that `run` returns, in order."""
-        return self._interface.outputs
-
-    def run(self, /, *args: Any, **kwargs: Any) -> Outputs:
-        """Run on inputs given by position or by name, and return NumPy arrays by output name, in order.
-
-        An input is a NumPy array or a CPU tensor of the exact dtype, or a list or number that the dtype can hold. A
-        wrong input raises `InputError`, and a failure inside the model raises `ExecutionError`.
-
-        A model on an NVIDIA GPU also takes contiguous arrays on that GPU, from any library that supports DLPack. If one
-        input is such an array, each output is a `DeviceArray`.
-        """
-        return self._session._call_now(self._interface, args, kwargs)
-
-    async def run_async(self, /, *args: Any, **kwargs: Any) -> Outputs:
-        """Do what `run` does, on a worker thread. Cancelling stops it before its next node, and changes nothing."""
-        session, interface = self._session, self._interface
-        pipeline = session._pipeline(interface.signature.name)
-        # This thread, and not the worker, has the stream on which an input is being computed.
-        inputs = interface.checker.check(args, kwargs, pipeline.gpu)
-        call = partial(session._call, pipeline, interface, inputs)
-        return await on_worker(call, session._turns if interface.uses_state else None)
-
-
-class EntryPointGroup:
-    """Entry points that run in one call, from `Session.together`. The results are those of calling each in turn."""
-
-    def __init__(self, session: Session, interfaces: Sequence[Interface]) -> None:
-        self._session = session
-        self._interfaces = interfaces
-        self._checkers = [interface.checker for interface in interfaces]
-
-    @property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        """The first entry point's inputs, and then those that the others add. Inputs of one name are one input."""
-        return tuple(joint_inputs(self._checkers).values())
-
-    def run(self, /, *args: Any, **kwargs: Any) -> dict[str, Outputs]:
-        """Run on inputs given by position or by name, and return each entry point's outputs under its name."""
-        return self._checked(args, kwargs)(None)
-
-    async def run_async(self, /, *args: Any, **kwargs: Any) -> dict[str, Outputs]:
-        """Do what `run` does, on a worker thread."""
-        uses_state = any(interface.uses_state for interface in self._interfaces)
-        return await on_worker(self._checked(args, kwargs), self._session._turns if uses_state else None)
-
-    def _checked(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Callable[[Cancellation | None], dict[str, Outputs]]:
-        pipelines = [self._session._pipeline(interface.signature.name) for interface in self._interfaces]
-        inputs = check_together(self._checkers, args, kwargs, [pipeline.gpu for pipeline in pipelines])
-        return partial(self._session._call_together, pipelines, self._interfaces, inputs)

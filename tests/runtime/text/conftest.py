@@ -1,0 +1,38 @@
+import json
+
+import pytest
+
+from tests.helpers.huggingface import save_tiny, save_tokenizer
+from tracemark.huggingface import from_pretrained
+from tracemark.runtime import Model
+
+TEMPLATE = """
+{% for message in messages %}
+    {% if message.role not in ('system', 'user', 'assistant') %}{{ raise_exception('no such role') }}{% endif %}
+    {{ bos_token }} {% generation %}{{ message.content }}{% endgeneration %} w4
+{% endfor %}
+{% if add_generation_prompt %}w5{% endif %}
+"""
+
+
+def converted(folder, eager):
+    save_tokenizer(folder)
+    from_pretrained(folder).convert().save_asset(folder / "m.tmk")
+    return Model.open(folder / "m.tmk", threads=1), eager, folder
+
+
+@pytest.fixture(scope="package")
+def causal(tmp_path_factory):
+    """A loaded asset, the model that it was made from, and their folder."""
+    folder = tmp_path_factory.mktemp("causal")
+    eager = save_tiny(folder, "llama", "AutoModelForCausalLM", num_hidden_layers=1, max_position_embeddings=96)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "w3"}))
+    return converted(folder, eager)
+
+
+@pytest.fixture(scope="package")
+def translator(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("translator")
+    settings = {"encoder_layers": 1, "decoder_layers": 1, "max_position_embeddings": 40}
+    return converted(folder, save_tiny(folder, "bart", "AutoModelForSeq2SeqLM", **settings))

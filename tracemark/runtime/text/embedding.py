@@ -1,0 +1,71 @@
+"""Embeds texts with the entry point `embed` of a sentence-transformers model."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tracemark.errors import InputError, UsageError
+from tracemark.runtime.text.companions import Companions
+from tracemark.runtime.text.tokenizer import padded
+from tracemark.signatures.signature import TensorSpec
+from tracemark.support.arrays import Array, numpy_dtype
+
+if TYPE_CHECKING:
+    from tracemark.runtime.session import Session
+
+EMBED, EMBEDDING = "embed", "sentence_embedding"
+
+_MOST_TOKENS = 2048
+"""The most tokens in a batch of several texts, padding included. More gain no speed on a CPU, and take memory."""
+
+
+def embed(session: "Session", companions: Companions, texts: str | Iterable[str], prompt_name: str | None) -> Array:
+    if EMBED not in session.entrypoint_names:
+        raise UsageError(
+            f"{companions.files.owner} does not embed texts, as it has no entry point {EMBED!r}; "
+            "convert a sentence-transformers model with hf:NAME to get one"
+        )
+    if isinstance(texts, str):
+        return embed(session, companions, [texts], prompt_name)[0]  # type: ignore[no-any-return]
+    if isinstance(texts, bytes) or not isinstance(texts, Iterable):
+        raise InputError(f"embed takes a string or a list of strings, not {type(texts).__name__}")
+    entry, prompt = session[EMBED], _prompt(companions, prompt_name)
+    rows = [
+        companions.embedding_tokenizer.encode(prompt + checked_text(text, f"text {index}"))
+        for index, text in enumerate(texts)
+    ]
+    (output,) = (spec for spec in entry.outputs if spec.name == EMBEDDING)
+    vectors = np.empty((len(rows), int(output.shape[-1])), numpy_dtype(output.dtype))
+    # Texts of like lengths need little padding.
+    waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
+    while waiting:
+        batch = waiting[: max(1, _MOST_TOKENS // len(rows[waiting[0]]))]
+        vectors[batch] = entry.run(**text_inputs(entry.inputs, companions, [rows[one] for one in batch]))[EMBEDDING]
+        del waiting[: len(batch)]
+    return vectors
+
+
+def checked_text(text: object, label: str) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"{label} is of type {type(text).__name__}, but a string is expected")
+    if not text.strip():
+        raise InputError(f"{label} is empty")
+    return text
+
+
+def text_inputs(specs: Sequence[TensorSpec], companions: Companions, rows: Sequence[Sequence[int]]) -> dict[str, Array]:
+    """Return an encoder's inputs for rows of tokens."""
+    ids, mask = padded(rows, companions.config.get("pad_token_id") or 0)
+    arrays = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+    if other := next((spec for spec in specs if spec.name not in arrays), None):
+        raise UsageError(f"{companions.files.owner} does not run on text alone, as it takes {other}")
+    return {spec.name: arrays[spec.name] for spec in specs}
+
+
+def _prompt(companions: Companions, name: str | None) -> str:
+    """Return the words that the model wants before each text."""
+    prompts = companions.embedding_config.get("prompts") or {}
+    if name is not None and name not in prompts:
+        raise UsageError(f"the model has no prompt named {name!r}; it has {', '.join(prompts) or 'none'}")
+    return str(prompts.get(name or companions.embedding_config.get("default_prompt_name")) or "")
