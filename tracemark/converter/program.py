@@ -19,6 +19,7 @@ from tracemark.converter.weight_checksums import WeightChecksums
 from tracemark.errors import ConversionError, UsageError
 from tracemark.ir import Module
 from tracemark.ir.text import print_module
+from tracemark.passes.heads import with_heads_as_parts, with_heads_inlined
 from tracemark.passes.manager import PassManager
 from tracemark.passes.partitioning.by_capability import ByCapability, as_fallback
 from tracemark.passes.partitioning.driver import partition_pass
@@ -61,7 +62,7 @@ class Program:
     @property
     def entrypoint_names(self) -> tuple[str, ...]:
         """The names of the entry points, in the order they were added. Partitioning does not change them."""
-        return tuple(self._module.routes or self._module.entry_points)
+        return (*(self._module.routes or self._module.entry_points), *self._module.heads)
 
     @property
     def pass_timings(self) -> tuple[tuple[str, float], ...]:
@@ -101,7 +102,7 @@ class Program:
 
     def partition_report(self) -> PartitionReport:
         """Describe each part's inputs, outputs and weights, and which ops fell back and why. Nothing is written."""
-        return partition_report(self._module)
+        return partition_report(with_heads_as_parts(self._module))
 
     def save_onnx(
         self,
@@ -115,10 +116,10 @@ class Program:
     ) -> None:
         """Write one entry point, or one part of a partitioned program, as an ONNX file at `path`.
 
-        `entrypoint_name` says which, if there are several. The `target` `"standard"` uses standard operators only,
-        `"onnxruntime"` also uses that runtime's own, and `"tensorrt"` keeps to what TensorRT builds. `opset` is 17 to
-        28; by default the file gets the lowest that its nodes need. With `external_data`, the weights go
-        to `path` with `.data` added, as they do by default when the model nears 2 GiB.
+        `entrypoint_name` says which, if not the only one or `"main"`. The `target` `"standard"` uses standard operators
+        only, `"onnxruntime"` also uses that runtime's own, and `"tensorrt"` keeps to what TensorRT builds. `opset`
+        is 17 to 28; by default the file gets the lowest that its nodes need. With `external_data`, the weights go to
+        `path` with `.data` added, as they do by default when the model nears 2 GiB.
 
         `debug` says what the file records of each op's origin: `"none"`, its source `"locations"`, or those and the
         text of the `"source"` lines.
@@ -133,13 +134,17 @@ class Program:
         opset: int | None = None,
         debug: str = "locations",
     ) -> tuple[Build, str]:
-        names = tuple(self._module.entry_points)
-        name = names[0] if entrypoint_name is None and len(names) == 1 else entrypoint_name
+        own, module = tuple(self._module.entry_points), self._module
+        default = own[0] if len(own) == 1 else None if module.routes else "main"
+        name = default if entrypoint_name is None else entrypoint_name
+        if name not in own:
+            module = with_heads_as_parts(module) if module.routes else with_heads_inlined(module)
+        names = tuple(module.entry_points)
         if name is None or name not in names:
             held = "part of a partitioned program" if self._module.routes else "entry point"
             choice = f"set entrypoint_name (--entrypoint) to one of: {', '.join(names)}"
             raise UsageError(f"an ONNX file holds one {held}; {choice}")
-        alone = replace(self._module, entry_points={name: self._module.entry_points[name]}, routes={})
+        alone = replace(module, entry_points={name: module.entry_points[name]}, routes={}, heads={})
         return self._compile(alone, file_target(target, opset, alone), debug), name
 
     @collecting_young_only()
@@ -256,7 +261,7 @@ class Program:
 
     def _compile(self, module: Module, target: Target, debug: str) -> Build:
         self._checksums.check()
-        return compile_for(module, target, debug, self._manager)
+        return compile_for(with_heads_as_parts(module), target, debug, self._manager)
 
     def __str__(self) -> str:
-        return print_module(self._module)
+        return print_module(with_heads_as_parts(self._module))
