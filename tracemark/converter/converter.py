@@ -22,6 +22,7 @@ from tracemark.converter.checking.check import Check
 from tracemark.converter.checking.trials import EagerEntry, MakeTrials, SourceModule, make_trials
 from tracemark.converter.checking.verdicts import CheckResult
 from tracemark.converter.fx.torch_private import tree_leaves
+from tracemark.converter.heads import HeadSource, add_heads, covered_by, with_head_trials, with_samples_for_bases
 from tracemark.converter.importer.entry_point import Request, import_program
 from tracemark.converter.importer.lowering import Lowering
 from tracemark.converter.importer.states import StatePairs, checked_pairs, declare_states, pair_states
@@ -39,6 +40,7 @@ from tracemark.ir.constants import holds_data
 from tracemark.ir.refusals import refusal_error
 from tracemark.ir.text import print_module
 from tracemark.ir.verifier import verify
+from tracemark.passes.heads import with_heads_as_parts, with_heads_inlined
 from tracemark.passes.manager import PassManager
 from tracemark.passes.precision.plan import Plan
 from tracemark.support.files import PathLike, replacing
@@ -65,6 +67,9 @@ class Converter:
         self._state_pairs: dict[str, StatePairs] = {}
         self._lowerings: dict[object, Lowering] = {}
         self._sources: dict[str, SourceModule] = {}
+        self._heads: dict[str, HeadSource] = {}
+        self._extras: set[str] = set()
+        """The entry points that come with a model unasked. One is left out if the precision is only for the others."""
         self._own_trials: MakeTrials | None = None
         self._own_files: Callable[[], Mapping[str, PathLike]] = dict
         """Finds the files that come with the model, such as its tokenizer, by role."""
@@ -176,7 +181,7 @@ class Converter:
         """
         try:
             module = self.convert(weights=weights, check=False)._module
-            compile_for(module, named_target(target, opset, module))
+            compile_for(with_heads_as_parts(module), named_target(target, opset, module))
         except ConversionError as error:
             if not error.refusals:
                 raise
@@ -208,10 +213,12 @@ class Converter:
         if not self._requests:
             raise UsageError("there is nothing to convert; call add_exported_program or add_pytorch_module first")
         manager, start = PassManager(None if dump_ir is None else ir_dumper(dump_ir)), time.perf_counter()
-        programs = {name: request.program for name, request in self._requests.items()}
+        requests = {name: self._requests[name] for name in covered_by(precision, self._requests, self._extras)}
+        programs = {name: request.program for name, request in requests.items()}
+        heads = {name: head for name, head in self._heads.items() if name not in requests}
         with keeping_inputs() as files:
             bound, table = bind_weights(programs, self._weights, checked_weights(weights)), LOWERINGS | self._lowerings
-        imported = [import_program(request, table, bound[name]) for name, request in self._requests.items()]
+        imported = [import_program(request, table, bound[name]) for name, request in requests.items()]
         if refusals := [refusal for one in imported for refusal in one.refusals]:
             raise refusal_error(refusals)
         sources = merged_sources(one.sources for one in imported)
@@ -221,16 +228,18 @@ class Converter:
             raise ConversionError(f"the entry point {empty[0]!r} returns no tensor and writes to none")
         verify(module)
         manager.record("import", module, start)
-        samples = optimize(module, programs, precision, manager)
+        samples = optimize(module, programs, with_samples_for_bases(precision, heads), manager)
+        add_heads(module, heads, table)
         unwritten = (lifted.constant for one in imported for lifted in one.lifted if not lifted.state)
         checksums = WeightChecksums(module, files, unwritten)
         if reason := _reason_not_to_check(check, bool(self._sources), any(bound.values()), precision):
             return Program(module, manager, checksums, CheckResult(None, reason), self._own_files)
         sourced = (one for one in imported if one.entry.name in self._sources)
         entries = {one.entry.name: EagerEntry(self._sources[one.entry.name], one, module.states) for one in sourced}
-        blame = Blame(module, self, entries, Program(module, PassManager(), checksums).save_asset)
-        trials = partial(make_trials, entries, samples, self._own_trials)
-        return Program(module, manager, checksums, Check(module, trials, blame), self._own_files)
+        whole = with_heads_inlined(module)
+        blame = Blame(whole, self, entries, Program(module, PassManager(), checksums).save_asset)
+        trials = partial(with_head_trials, partial(make_trials, entries, samples, self._own_trials), heads, whole)
+        return Program(module, manager, checksums, Check(whole, trials, blame), self._own_files)
 
 
 def ir_dumper(folder: PathLike) -> Callable[[str, Module], None]:
