@@ -11,23 +11,27 @@ from torch.export import ExportedProgram
 
 from tracemark.converter.capture.saved_programs import load
 from tracemark.converter.converter import Converter
+from tracemark.converter.weights import Weights
 from tracemark.errors import UsageError
 
 if TYPE_CHECKING:
     from tracemark.huggingface.pretrained import Pretrained
 
 
-def load_converter(model: str, trust_code: bool = False) -> Converter:
+def load_converter(model: str, trust_code: bool = False, weights: Weights | None = None) -> Converter:
     """Make a converter from `hf:NAME`, a .pt2 file, or a factory named as `module:function` or `file.py:function`.
 
-    A factory is code, which is run. A .pt2 file may name code only with `trust_code`.
+    A factory is code, which is run. A .pt2 file may name code only with `trust_code`. If the caller is going to
+    convert with `weights`, a Hugging Face model is built for those, and its own are not loaded.
     """
-    return load_model(model, trust_code)[0]
+    return load_model(model, trust_code, weights)[0]
 
 
-def load_model(model: str, trust_code: bool = False) -> tuple[Converter, torch.nn.Module | None]:
+def load_model(
+    model: str, trust_code: bool = False, weights: Weights | None = None
+) -> tuple[Converter, torch.nn.Module | None]:
     """Return what `load_converter` does, and also the module if a factory gives one."""
-    if pretrained := load_pretrained(model):
+    if pretrained := load_pretrained(model, weights):
         return pretrained.converter, None
     source, _, function = model.rpartition(":")
     is_factory = not os.path.exists(model) and source and function.isidentifier()
@@ -45,13 +49,13 @@ def load_model(model: str, trust_code: bool = False) -> tuple[Converter, torch.n
     )
 
 
-def load_pretrained(model: str) -> "Pretrained | None":
+def load_pretrained(model: str, weights: Weights | None = None) -> "Pretrained | None":
     """Load the Hugging Face model that is named as `hf:NAME`, or return None for any other name."""
     if (name := model.removeprefix("hf:")) == model:
         return None
     from tracemark.huggingface.pretrained import Pretrained
 
-    return Pretrained(name)
+    return Pretrained(name, weights)
 
 
 def _call_factory(source: str, function: str) -> Any:

@@ -32,7 +32,7 @@ def loaded(folder):
 
 @pytest.fixture(autouse=True)
 def exported_once(loaded, monkeypatch):
-    monkeypatch.setattr("tracemark.huggingface.pretrained.Pretrained", lambda name: loaded)
+    monkeypatch.setattr("tracemark.huggingface.pretrained.Pretrained", lambda name, weights: loaded)
 
 
 def test_a_bundle_has_the_models_files_and_the_users(tracemark):

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.helpers.huggingface import save_tiny
 from tracemark.errors import TracemarkWarning
-from tracemark.huggingface.pretrained import load_model
+from tracemark.huggingface.companions import companions
+from tracemark.huggingface.loading import load_model
 from tracemark.huggingface.repository import Repository
 
 
@@ -51,18 +52,26 @@ def refusal(tracemark):
 def test_the_class_follows_the_config(tmp_path, model_type, head, architectures, wanted):
     save_tiny(tmp_path, model_type, head)
     edit_config(tmp_path, architectures=architectures)
-    assert type(load_model(Repository.find(str(tmp_path)))).__name__ == wanted
+    assert type(load_model(Repository.find(str(tmp_path))).model).__name__ == wanted
 
 
 def test_no_weight_is_made_up(refusal):
     save_tiny("tiny", "bert")
     drop_weights("tiny", "pooler.")
-    assert load_model(Repository.find("tiny")).pooler is None
+    assert load_model(Repository.find("tiny")).model.pooler is None
     drop_weights("tiny", "encoder.layer.1.output.dense.")
     assert "lacks weights that fit encoder.layer.1.output.dense.bias and" in refusal("tiny")
     save_tiny("tiny", "bert")
     edit_config("tiny", vocab_size=7)
     assert "lacks weights that fit embeddings.word_embeddings.weight," in refusal("tiny")
+
+
+def test_a_weight_that_only_training_reads_may_be_missing(tracemark):
+    save_tiny("tiny", "wav2vec2", "AutoModelForCTC", mask_time_prob=0.05)
+    assert "wav2vec2.masked_spec_embed" in load_file("tiny/model.safetensors")
+    drop_weights("tiny", "wav2vec2.masked_spec_embed")
+    code, printed = tracemark("convert", "hf:tiny", "-o", "m.tmk")
+    assert (code, "\nchecked against eager PyTorch" in printed) == (0, True), printed
 
 
 def test_code_that_comes_with_a_model_is_not_run(refusal):
@@ -71,7 +80,7 @@ def test_code_that_comes_with_a_model_is_not_run(refusal):
     edit_config(
         "tiny", auto_map={"AutoConfig": "own.Config", "AutoModel": "own.Model"}, attn_implementation="own/kernel"
     )
-    assert load_model(Repository.find("tiny")).config._attn_implementation == "sdpa"
+    assert load_model(Repository.find("tiny")).model.config._attn_implementation == "sdpa"
     for changes in ({"architectures": ["Own"]}, {"model_type": "own"}):
         edit_config("tiny", **changes)
         assert "needs code of its own" in refusal("tiny")
@@ -123,11 +132,13 @@ def test_a_downloaded_model_needs_no_network(offline):
     for path, text in ((stored / "refs/v2", commit), (stored / ".no_exist" / commit / "tokenizer.json", "")):
         path.parent.mkdir(parents=True)
         path.write_text(text)
-    repository = Repository.find("owner/model@v2")
-    assert (repository.revision, type(load_model(repository)).__name__) == (commit, "BertModel")
     with pytest.warns(TracemarkWarning, match="are left out") as caught:
-        assert list(repository.companions()) == ["config"]
-    assert [name in str(caught[0].message) for name in ("tokenizer.json", "tokenizer_config.json")] == [False, True]
+        repository = Repository.find("owner/model@v2")
+        model = load_model(repository).model
+        assert list(companions(repository, model.config)) == ["config"]
+    assert (repository.revision, type(model).__name__) == (commit, "BertModel")
+    warned = " ".join(str(one.message) for one in caught)
+    assert [warned.count(name) for name in ("tokenizer.json", "tokenizer_config.json")] == [0, 1]
 
 
 @pytest.mark.parametrize(

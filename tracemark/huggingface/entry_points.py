@@ -43,6 +43,8 @@ class Entry:
     examples: Tensors
     axes: Mapping[str, Axes]
     state_pairs: Mapping[str, str | None] = field(default_factory=dict)
+    layers: Mapping[str, torch.nn.Module] = field(default_factory=dict)
+    """The modules that it runs besides the model's, by name."""
 
 
 def export_entry(model: Model, entry: Entry) -> tuple[ExportedProgram, torch.nn.Module]:
@@ -80,6 +82,8 @@ class _Exported(torch.nn.Module):
         super().__init__()
         for members in (*MODULE_REGISTRIES, "_non_persistent_buffers_set", "training"):
             vars(self)[members] = vars(model)[members]
+        if entry.layers:
+            self._modules = self._modules | dict(entry.layers)
         # Not as a submodule: it is here only so that changes to its own attributes are noticed.
         vars(self)["model_itself"] = model
         self._entry = entry
@@ -219,14 +223,14 @@ class SinglePass:
     def entries(self) -> list[Entry]:
         examples = self.inputs.values(self.inputs.example_sizes)
         # A head that needs other inputs fails here, and so is not taken for one that cannot be traced.
-        self._run(examples)
-        return [Entry("main", self._run, examples, self.inputs.axes)]
+        self.run(examples)
+        return [Entry("main", self.run, examples, self.inputs.axes)]
 
     def trial(self, sizes: Sizes) -> Iterator[Call]:
         given = self.inputs.values(sizes)
-        yield Call("main", given, self._run(given))
+        yield Call("main", given, self.run(given))
 
-    def _run(self, given: Tensors) -> Tensors:
+    def run(self, given: Tensors) -> Tensors:
         result = self._model.forward(**given, **self._options, return_dict=True)
         return {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}
 

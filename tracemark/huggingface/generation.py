@@ -9,7 +9,18 @@ import torch
 
 from tracemark.converter.checking.trials import Call
 from tracemark.errors import ConversionError
-from tracemark.huggingface.entry_points import Axes, Entry, Sizes, Tensors, inputs_of, spans, takes, tokens
+from tracemark.huggingface.entry_points import (
+    Axes,
+    Entry,
+    SinglePass,
+    Sizes,
+    Task,
+    Tensors,
+    inputs_of,
+    spans,
+    takes,
+    tokens,
+)
 from tracemark.huggingface.repository import Config, Model, Repository, transformers
 
 _IDS = "decoder_input_ids"
@@ -20,6 +31,20 @@ _ENDS_IN_PADDING = (
     "a row of attention_mask ends in 0, so its logits would be those of padding; pad prompts on the left, "
     'as a tokenizer does with padding_side="left"'
 )
+
+
+def task_of(model: Model, repository: Repository) -> Task:
+    """Choose how a model is exported and checked."""
+    if not model.can_generate():
+        return SinglePass(model, repository)
+    if model.config.is_encoder_decoder:
+        return EncoderDecoder(model, repository)
+    if model.config.get_text_config(decoder=True) is not model.config or model.main_input_name != "input_ids":
+        raise ConversionError(
+            f"{type(model).__name__} mixes other media into its prompt, which is not converted; "
+            "export its parts in a module:function factory"
+        )
+    return Causal(model, repository)
 
 
 class Causal:

@@ -1,32 +1,31 @@
-"""Loads a model from its config and weights, and exports its entry points. No code that comes with it is run."""
+"""Exports the entry points of a model that is given by name, and makes the calls that its saves are checked on."""
 
-import inspect
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 
+from tracemark.checkpoints import open_checkpoint
+from tracemark.converter.capture.meta_weights import program_tensors
 from tracemark.converter.checking.trials import Call, SourceModule, Variation
 from tracemark.converter.converter import Converter
+from tracemark.converter.fx.graphs import placeholders
+from tracemark.converter.fx.torch_private import own_parameters
 from tracemark.converter.shapes.input_sizes import size_names
-from tracemark.errors import ArtifactError, ConversionError, TracemarkError
-from tracemark.huggingface.entry_points import OPTIONAL_AXES, SinglePass, Task, export_entry, place_and_cause
-from tracemark.huggingface.generation import Causal, EncoderDecoder
-from tracemark.huggingface.repository import CONFIG, Config, Model, Repository, adapter_error, quiet, transformers
+from tracemark.converter.weights import Weights, checked_weights
+from tracemark.errors import ArtifactError, ConversionError, TracemarkError, UsageError, warn
+from tracemark.huggingface.companions import companions
+from tracemark.huggingface.embedding import EMBED, Embedding
+from tracemark.huggingface.entry_points import OPTIONAL_AXES, Entry, export_entry, place_and_cause
+from tracemark.huggingface.generation import task_of
+from tracemark.huggingface.loading import Loaded, load_model
+from tracemark.huggingface.repository import Model, Repository, quiet
+from tracemark.huggingface.sentence_configs import is_sentence_model
+from tracemark.ir.constants import memory_key
 from tracemark.ir.refusals import error_summary
-
-_HAS_OWN_CODE = "needs code of its own, which is never run; load it yourself, in a module:function factory"
-_ADAPTER_WEIGHT = re.compile(r"\b(lora_|ia3_|adapters\.)")
-# A config can name kernels to fetch from the hub, which are code too.
-_NO_FOREIGN_CODE = {
-    "trust_remote_code": False,
-    "use_kernels": False,
-    "attn_implementation": None,
-    "experts_implementation": None,
-}
 
 # No size here is the example's. A batch of 1 is a case of its own to tracing.
 _TRIAL_SIZES = (
@@ -37,36 +36,80 @@ _TRIAL_GROWTH = dict(zip(OPTIONAL_AXES, (32, 64), strict=True))
 
 
 class Pretrained:
-    """A model from a folder, or from NAME or NAME@REVISION on the hub, loaded and exported into a `converter`."""
+    """A model from a folder, or from NAME or NAME@REVISION on the hub, loaded and exported into a `converter`.
 
-    def __init__(self, name: str) -> None:
+    With `weights` it is built from its config and has no weights of its own, so `convert` must be given those too.
+    """
+
+    def __init__(self, name: str, weights: Weights | None = None) -> None:
         self.converter = Converter()
         self._dynamic: set[str] = set()
+        self._files: dict[str, Path] | None = None
         with quiet(), torch.random.fork_rng(devices=[]):
             self._repository = Repository.find(name)
-            self._model = load_model(self._repository)
+            loaded = _load(self._repository, checked_weights(weights))
+        self._model = loaded.model
         with self._running():
-            self._task = _task(self._model, self._repository)
-            for entry in self._task.entries():
-                program, module = export_entry(self._model, entry)
-                self._dynamic |= set(size_names(program).values())
-                self.converter.add_exported_program(
-                    program, entrypoint_name=entry.name, input_names=list(entry.examples), state_pairs=entry.state_pairs
-                )
-                self.converter._sources[entry.name] = SourceModule.of(module)
+            with _zeros_for_absent_weights(self._model):
+                self._tasks = [task_of(self._model, self._repository)]
+                entries = self._tasks[0].entries()
+                embedding = self._embedding()
+            for entry in entries:
+                self._add(entry)
+            if embedding and embedding.continues_main:
+                self.converter._heads[EMBED] = embedding.as_head()
+            elif embedding:
+                self._add(*embedding.entries())
+                self._tasks.append(embedding)
+                self.converter._extras.add(EMBED)
+        # Given weights are matched with the model when it is converted.
+        if weights is None:
+            self._require_unread(loaded.lacking)
         self.converter._own_trials, self.converter._own_files = self.trials, self.files
 
     def files(self) -> dict[str, Path]:
-        """Return the files of the tokenizer and the settings, by their role in a bundle."""
-        with quiet():
-            return self._repository.companions()
+        """Return the files of the tokenizer and the settings, by role."""
+        if self._files is None:
+            with quiet():
+                self._files = companions(self._repository, self._model.config)
+        return dict(self._files)
 
     def trials(self, variation: Variation) -> list[list[Call]]:
         """Make several sessions' calls at other sizes than the export saw, with what eager PyTorch gives."""
-        example = self._task.inputs.example_sizes
+        example = self._tasks[0].inputs.example_sizes
         grown = {axis: example[axis] + more for axis, more in _TRIAL_GROWTH.items() if axis in self._dynamic}
         with self._running(), variation.noise:
-            return [list(self._task.trial({**example, **sizes, **grown})) for sizes in _TRIAL_SIZES]
+            return [list(task.trial({**example, **sizes, **grown})) for task in self._tasks for sizes in _TRIAL_SIZES]
+
+    def _add(self, entry: Entry) -> None:
+        program, module = export_entry(self._model, entry)
+        self._dynamic |= set(size_names(program).values())
+        self.converter.add_exported_program(
+            program, entrypoint_name=entry.name, input_names=list(entry.examples), state_pairs=entry.state_pairs
+        )
+        self.converter._sources[entry.name] = SourceModule.of(module)
+
+    def _embedding(self) -> Embedding | None:
+        """Return the task for `embed`, if the model is for that. No fault in it keeps the others from converting."""
+        try:
+            return Embedding(self._model, self._repository) if is_sentence_model(self._repository) else None
+        except Exception as error:
+            reason = error if isinstance(error, TracemarkError) else f"its modules fail with {error_summary(error)}"
+            warn(f"{self._repository.name} gets no entry point {EMBED!r}: {reason}")
+            return None
+
+    def _require_unread(self, lacking: Collection[str]) -> None:
+        """Refuse the model if an entry point reads a weight that was made up. Some serve only for training."""
+        read = set()
+        for program in (request.program for request in self.converter._requests.values() if lacking):
+            tensors = program_tensors(program)
+            used = (spec.target for node, spec in placeholders(program).items() if node.users)
+            read |= {memory_key(tensors[name]) for name in used if name in tensors}
+        own = self._model.state_dict()
+        if needed := [name for name in lacking if name not in own or memory_key(own[name]) in read]:
+            listing = needed[0] + (f" and {len(needed) - 1} more" if needed[1:] else "")
+            kind = type(self._model).__name__
+            raise ArtifactError(f"{self._repository.name} lacks weights that fit {listing}, which {kind} needs")
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -81,85 +124,30 @@ class Pretrained:
                 raise ConversionError(fault + place_and_cause(error)) from error
 
 
-def _task(model: Model, repository: Repository) -> Task:
-    if not model.can_generate():
-        return SinglePass(model, repository)
-    if model.config.is_encoder_decoder:
-        return EncoderDecoder(model, repository)
-    if model.config.get_text_config(decoder=True) is not model.config or model.main_input_name != "input_ids":
-        raise ConversionError(
-            f"{type(model).__name__} mixes other media into its prompt, which is not converted; "
-            "export its parts in a module:function factory"
-        )
-    return Causal(model, repository)
+def _load(repository: Repository, weights: Weights | None) -> Loaded:
+    if not repository.is_adapter:
+        keys = weights if isinstance(weights, Mapping | None) else open_checkpoint(weights)
+        return load_model(repository, keys)
+    if weights is not None:
+        raise UsageError(f"{repository.name} is an adapter, which is merged only into its base model's own weights")
+    from tracemark.huggingface.adapters import load_merged
+
+    return load_merged(repository)
 
 
-def load_model(repository: Repository) -> Model:
-    """Load a model in float32, whatever its weights are stored as."""
-    config = _config(repository)
-    kind = _model_class(config, repository.name)
-    model, lacking = _with_weights(kind, config, repository)
-    is_pooler_optional = "add_pooling_layer" in inspect.signature(kind).parameters
-    if lacking and is_pooler_optional and all(key.startswith("pooler.") for key in lacking):
-        model, lacking = _with_weights(kind, config, repository, add_pooling_layer=False)
-    if lacking:
-        listing = lacking[0] + (f" and {len(lacking) - 1} more" if lacking[1:] else "")
-        raise ArtifactError(f"{repository.name} lacks weights that fit {listing}, which {kind.__name__} needs")
-    return model
+@contextmanager
+def _zeros_for_absent_weights(model: Model) -> Iterator[None]:
+    """Let a model without weights run, to show what it returns. NumPy's zeros take no memory until they are written."""
 
+    @cache
+    def zeros(absent: torch.Tensor) -> torch.nn.Parameter:
+        memory = torch.from_numpy(np.zeros(absent.nbytes, np.uint8))
+        return torch.nn.Parameter(memory.view(absent.dtype).view(absent.shape), requires_grad=False)
 
-def _config(repository: Repository) -> Config:
-    name, stored = repository.name, repository.settings(CONFIG)
-    if not isinstance(model_type := stored.get("model_type"), str) or model_type not in transformers.CONFIG_MAPPING:
-        if "auto_map" in stored:
-            raise ConversionError(f"{name} {_HAS_OWN_CODE}")
-        raise ConversionError(f"{name} has the model_type {model_type!r}, which transformers does not know")
-    if stored.get("quantization_config"):
-        raise ConversionError(f"{name} is already quantised; convert the model it was made from, with a precision")
-    try:
-        return transformers.AutoConfig.from_pretrained(name, revision=repository.revision, trust_remote_code=False)
-    except Exception as error:
-        raise ArtifactError(f"cannot read {CONFIG} of {name}: {error_summary(error)}") from error
-
-
-def _model_class(config: Config, name: str) -> Any:
-    """Choose the class that the model was saved from or, failing that or for a bare encoder-decoder, a mapped one."""
-    key = type(config)
-    generators = [transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING]
-    if not config.is_encoder_decoder:
-        # Encoders such as BERT have a causal head too, which few of their checkpoints are for.
-        is_encoder = key in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        generators = [] if is_encoder else [transformers.MODEL_FOR_CAUSAL_LM_MAPPING]
-    generator = next((mapping[key] for mapping in generators if key in mapping), None)
-    bare = transformers.MODEL_MAPPING.get(key, None)
-    named = [getattr(transformers, str(one), None) for one in config.architectures or ()]
-    classes = (one for one in named if isinstance(one, type) and issubclass(one, transformers.PreTrainedModel))
-    saved = next(classes, None)
-    if saved is None and "auto_map" in vars(config):
-        raise ConversionError(f"{name} {_HAS_OWN_CODE}")
-    if saved is None or (saved is bare and config.is_encoder_decoder):
-        saved = generator or bare
-    if not isinstance(saved, type):
-        raise ConversionError(f"{CONFIG} of {name} does not say which of transformers' classes it is for")
-    return saved
-
-
-def _with_weights(kind: Any, config: Config, repository: Repository, **options: Any) -> tuple[Model, list[str]]:
-    """Load the model, and return it with the names of the weights that transformers had to make up."""
-    try:
-        model, report = kind.from_pretrained(
-            repository.name,
-            revision=repository.revision,
-            config=config,
-            dtype=torch.float32,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            **_NO_FOREIGN_CODE,
-            **options,
-        )
-    except Exception as error:
-        raise ArtifactError(f"cannot load {repository.name} as {kind.__name__}: {error_summary(error)}") from error
-    # transformers drops the weights that the class has no place for.
-    if adapted := sorted(filter(_ADAPTER_WEIGHT.search, report["unexpected_keys"])):
-        raise adapter_error(repository.name, adapted[0])
-    return model, sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
+    with ExitStack() as restoring:
+        for holder in map(own_parameters, model.modules()):
+            for name, parameter in list(holder.items()):
+                if parameter is not None and parameter.is_meta and parameter.numel():
+                    restoring.callback(holder.__setitem__, name, parameter)
+                    holder[name] = zeros(parameter)
+        yield

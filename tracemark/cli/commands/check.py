@@ -30,7 +30,7 @@ def check(
     from tracemark.ir.refusals import refusal_error
     from tracemark.model_loading import load_converter
 
-    refusals = load_converter(model, trust_code).check(target=target, opset=opset, weights=checkpoint)
+    refusals = load_converter(model, trust_code, checkpoint).check(target=target, opset=opset, weights=checkpoint)
     if as_json:
         show_json({"refusals": list(map(refusal_as_json, refusals))})
     elif refusals:

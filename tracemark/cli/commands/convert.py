@@ -60,7 +60,7 @@ def convert(
         if path and output.kind in (Kind.BUNDLE, Kind.TENSORRT):
             refuse_if_taken(path)
         with step("load the model"):
-            pretrained = load_pretrained(model)
+            pretrained = load_pretrained(model, checkpoint)
             if pretrained and path and output.kind is Kind.BUNDLE:
                 arguments["files"] = pretrained.files() | arguments.get("files", {})
             converter = pretrained.converter if pretrained else load_converter(model, trust_code)

@@ -45,13 +45,15 @@ def resolve_model(
     model: Any, weights: Weights | None, signature: Signature, arguments: Arguments, trust_code: bool = False
 ) -> EagerModel:
     """Load or export a model that is given in any form that `compare` takes, and bind its weights."""
-    module = converter = None
+    module, converter, shared = None, None, weights
     if isinstance(model, str | os.PathLike):
-        model, module = load_model(os.fspath(model), trust_code)
+        model, module = load_model(os.fspath(model), trust_code, weights)
     if isinstance(model, Converter):
         name = _entry_point(model, signature.name)
         converter = model if name == signature.name else None
-        model, weights = model._requests[name].program, model._weights.get(name, weights)
+        head = None if name in model._requests else model._heads[name]
+        weights = model._weights.get(head.base if head else name, weights)
+        model = head.export_whole() if head else model._requests[name].program
     if isinstance(model, torch.nn.Module):
         module, (args, kwargs) = model, _as_call(model, signature, arguments)
         model, arguments = _exported_alike(module, signature, args, kwargs), (tree_leaves((args, kwargs)), {})
@@ -68,7 +70,7 @@ def resolve_model(
     read = {id(constant): constant.tensor() for constant in {id(one): one for one in bound.values()}.values()}
     tensors |= {name: read[id(constant)] for name, constant in bound.items()}
     source = converter or Converter().add_exported_program(model, entrypoint_name=signature.name)
-    convert = partial(source.convert, weights=weights)
+    convert = partial(source.convert, weights=shared if converter else weights)
     return EagerModel(without_transforms(model), tensors, None if bound else module, arguments, convert)
 
 
@@ -87,8 +89,8 @@ def module_outputs(model: EagerModel, inputs: Mapping[Any, Any], written: Set[in
 
 
 def _entry_point(converter: Converter, name: str) -> str:
-    names = list(converter._requests)
-    if name not in names and len(names) != 1:
+    names = list({**converter._requests, **converter._heads})
+    if name not in names and len(converter._requests) != 1:
         raise UsageError(f"the model has no entry point named {name!r}; it has {', '.join(names) or 'none'}")
     return name if name in names else names[0]
 
