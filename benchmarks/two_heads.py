@@ -3,10 +3,15 @@
 The heads classify a sentence and tag its tokens. Each has its own copy of the encoder, so the sharing is found from the
 weights' contents. The time is that of getting both heads' results, in float32 on two threads. Separate exports are
 timed apart and added up, so that the idle threads of one do not slow the other.
+
+A second table times the classifier alone on one short text, where a weight that is not repacked costs most: in an asset
+of its own, beside the tagger with the same weights, and with the encoder as a part that both share.
 """
 
 import copy
+import time
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -28,11 +33,15 @@ class Head(torch.nn.Module):
         return self.score(hidden[:, 0] if self.pooled else hidden)
 
 
-def shared(programs, arrays, folder):
+def converted(programs, precision=None):
     converter = Converter()
     for name, program in programs.items():
         converter.add_exported_program(program, entrypoint_name=name)
-    converter.convert().partition(BySharing()).save_asset(folder / "heads.tmk")
+    return converter.convert(precision=precision)
+
+
+def shared(programs, arrays, folder):
+    converted(programs).partition(BySharing()).save_asset(folder / "heads.tmk")
     group = Model.open(folder / "heads.tmk", threads=THREADS).together(*programs)
     return [lambda: [outputs["output"] for outputs in group.run(*arrays).values()]]
 
@@ -53,7 +62,31 @@ def separate_by_peer(programs, arrays, folder):
 WAYS = {"one shared encoder": shared, "two exports": separate, "two exports by the peer": separate_by_peer}
 
 
+PRECISIONS = ("fp32", "int8", "int8-dynamic")
+SHORT_TEXT = 16
+
+
+def beside_another(name, programs, arrays, folder):
+    """Yields the rows of the second table. The tagger comes first, so it gets the copy that is made while loading."""
+    for precision in PRECISIONS:
+        both = converted({task: programs[task] for task in ("tag", "classify")}, precision)
+        alone = converted({"classify": programs["classify"]}, precision)
+        ways = {"alone": alone, "beside the tagger": both, "with a shared part": both.partition(BySharing())}
+        runners, starts = {}, {}
+        for way, program in ways.items():
+            program.save_asset(path := folder / f"{precision} {way}.tmk")
+            start = time.perf_counter()
+            runners[way] = partial(Model.open(path, threads=THREADS)["classify"].run, *arrays)
+            runners[way]()
+            starts[way] = time.perf_counter() - start
+        times = race(runners)
+        for way, seconds in times.items():
+            figures = f"{starts[way] * 1000:.0f} | {seconds * 1000:.1f} | {seconds / times['alone']:.2f}"
+            yield f"| {name} | {precision} | {way} | {figures} |"
+
+
 def main():
+    rows = []
     print_header("Model", "Saved as", "MB", "Both heads, ms")
     for name, workload, folder in workloads(__doc__, default=("minilm",)):
         heads = {"classify": Head(workload.module, 4, pooled=True), "tag": Head(workload.module, 9, pooled=False)}
@@ -72,6 +105,10 @@ def main():
         for way in WAYS:
             taken = sum(seconds for (timed, _), seconds in times.items() if timed == way)
             print(f"| {name} | {way} | {sizes[way] / 1e6:.1f} | {taken * 1000:.0f} |", flush=True)
+        rows += beside_another(name, programs, [tensor[:1, :SHORT_TEXT].numpy() for tensor in inputs], folder)
+    print()
+    print_header("Model", "Precision", "The classifier", "Load and first call, ms", "Later calls, ms", "Ratio")
+    print("\n".join(rows))
 
 
 if __name__ == "__main__":

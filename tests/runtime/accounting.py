@@ -44,9 +44,9 @@ def ones(entry):
     return [np.ones(spec.shape, spec.dtype) for spec in entry.inputs]
 
 
-def load_and_run(path, options):
+def load_and_run(path, options, names=None):
     before, model = held(path), Model.open(path, threads=2, **options)
-    for name in model.entrypoint_names:
+    for name in names or model.entrypoint_names:
         model[name].run(*ones(model[name]))
     return growth(before, path)
 

@@ -1,5 +1,6 @@
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -54,12 +55,21 @@ def shared(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["m.tmk", "bundle"])
 @needs_mapping
-def test_entry_points_keep_one_private_copy_of_the_weights_they_share(shared, name):
-    assert 0.9 * MEBIBYTES < in_new_process(load_and_run, shared[1] / name, {})["private"] < 1.5 * MEBIBYTES
+def test_only_entry_points_that_are_used_copy_the_weights_they_share(shared, name):
+    for used in (["decode"], ["decode", "score"]):
+        copies = in_new_process(load_and_run, shared[1] / name, {}, used)["private"] / MEBIBYTES
+        assert len(used) - 0.1 < copies < len(used) + 0.5
+
+
+def test_threads_can_make_the_first_call_of_an_entry_point_at_once(shared):
+    entry, x = Model.open(shared[1] / "m.tmk")["score"], torch.randn(2, WIDTH)
+    with ThreadPoolExecutor(4) as threads:
+        for outputs in threads.map(entry.run, [x] * 4):
+            np.testing.assert_allclose(outputs["output"], shared[0](x).detach(), atol=1e-5)
 
 
 @needs_mapping
-def test_the_copy_is_that_of_the_entry_point_with_the_fewest_rows(shared):
+def test_the_first_copy_is_that_of_the_entry_point_with_the_fewest_rows(shared):
     artifact = open_artifact(shared[1] / "m.tmk")
     mapped = weights_left_mapped(artifact, {name: part.graph() for name, part in artifact.parts.items()}, False)
     assert {name for name, weights in mapped.items() if weights} == {"prefill", "score"}

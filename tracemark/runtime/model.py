@@ -11,7 +11,6 @@ import onnxruntime as ort
 from tracemark.errors import ArtifactError, UsageError, warn
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.debug_table import table_bytes
-from tracemark.formats.onnx.weights import with_weights_as_inputs
 from tracemark.formats.onnx.widening import without_bfloat16_arithmetic
 from tracemark.formats.opening import open_artifact
 from tracemark.formats.providers import CPU, CUDA
@@ -170,8 +169,9 @@ def _executors(artifact: Artifact, options: EngineOptions) -> dict[str, PartRunn
     graphs = {name: without_bfloat16_arithmetic(part.graph(), on_cuda) for name, part in parts if not part.engine}
     if not options.low_memory:
         graphs = {name: safe_from_writers(graph) for name, graph in graphs.items()}
-    mapped = weights_left_mapped(artifact, graphs, options.low_memory)
     device = next((one for one in options.provider_names[:1] if one != CPU), None)
+    # A device gets a copy for each part in any case.
+    mapped = {} if device and not options.low_memory else weights_left_mapped(artifact, graphs, options.low_memory)
     sessions = {}
     for name, graph in graphs.items():
         settings = ort.SessionOptions()
@@ -180,7 +180,7 @@ def _executors(artifact: Artifact, options: EngineOptions) -> dict[str, PartRunn
         if len(parts) > 1:
             # Each part has its own threads, which would go on spinning while the next part needs their cores.
             settings.add_session_config_entry("session.force_spinning_stop", "1")
-        executor = Executor(artifact, name, options, settings, with_weights_as_inputs(graph, mapped.get(name, ())))
+        executor = Executor(artifact, name, options, settings, graph, mapped.get(name, ()))
         executors[name], sessions[name] = executor, executor.session
     if device:
         warn_of_heavy_ops(artifact, device, sessions)

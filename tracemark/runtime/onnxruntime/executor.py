@@ -13,11 +13,13 @@ from tracemark.debuginfo.node_names import Names, failed_nodes
 from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ArtifactError, ExecutionError, TracemarkError, UsageError, warn
 from tracemark.formats.artifact import HALF_PRECISIONS, Artifact, StoredGraph
+from tracemark.formats.onnx.weights import ExternalWeight, with_weights_as_inputs
 from tracemark.runtime.forks import never_destroy_in_children, repair_in_children
 from tracemark.runtime.gpu.memory import Gpu
 from tracemark.runtime.onnxruntime.binding import GpuBinding, from_ort_value, to_ort_value
 from tracemark.runtime.onnxruntime.caches import CacheBinding
 from tracemark.runtime.onnxruntime.releases import check_release
+from tracemark.runtime.onnxruntime.weight_mapping import gains_by_copying
 from tracemark.runtime.states import Dense, Tensor
 from tracemark.support.arrays import Array
 from tracemark.support.mapped_files import mapped_files, unchanged
@@ -60,7 +62,11 @@ class EngineOptions:
 
 
 class Executor:
-    """One part that is loaded on ONNX Runtime. A `graph` that is given stands in for the part's own."""
+    """One part that is loaded on ONNX Runtime. A `graph` that is given stands in for the part's own.
+
+    The `mapped` weights are not copied while it loads. Unless memory is low, it loads again at its first call, with a
+    copy of those that it computes with. So only a part that is used pays for a copy of what it shares with others.
+    """
 
     def __init__(
         self,
@@ -69,6 +75,7 @@ class Executor:
         options: EngineOptions,
         settings: ort.SessionOptions | None = None,
         graph: StoredGraph | None = None,
+        mapped: Sequence[ExternalWeight] = (),
     ) -> None:
         check_release(artifact)
         self._artifact = artifact
@@ -80,15 +87,18 @@ class Executor:
         self._callers: list[None] = []
         """An entry for each call that is under way. Unlike a count, a list can be changed without a lock."""
         self._restart: threading.Lock | None = None
-        """A lock that is set while the session is a parent process's, which this one cannot use."""
+        """A lock that is set while the session must be replaced: it is a parent process's, or lacks its copies."""
+        self._model = with_weights_as_inputs(graph, mapped).model
         self._start()
+        if mapped and not options.low_memory and gains_by_copying(graph, mapped):
+            self._model, self._restart = graph.model, threading.Lock()
         repair_in_children(self)
         self.cache_updates: Mapping[str, str] = self._caches.updates if self._caches else {}
         self._warn_if_wider()
 
     def _start(self) -> None:
         try:
-            self._session = self._start_session()
+            self._session = self._start_session(self._model)
         except TracemarkError:
             raise
         except Exception as error:
@@ -185,13 +195,13 @@ def start_session(
     graph: StoredGraph, options: EngineOptions, settings: ort.SessionOptions | None = None
 ) -> ort.InferenceSession:
     """Start an ONNX Runtime session. It reads the weights in place without a reference, so `graph` must outlive it."""
-    return _session_starter(graph, options, settings)()
+    return _session_starter(graph, options, settings)(graph.model)
 
 
 def _session_starter(
     graph: StoredGraph, options: EngineOptions, settings: ort.SessionOptions | None
-) -> Callable[[], ort.InferenceSession]:
-    """Complete the settings, and return a function that starts a session with them each time that it is called."""
+) -> Callable[[bytes], ort.InferenceSession]:
+    """Complete the settings, and return a function that starts a session with them, for a form of the graph."""
     settings = settings or ort.SessionOptions()
     settings.intra_op_num_threads = options.threads or 0
     settings.log_severity_level = _FATAL_ONLY
@@ -207,12 +217,12 @@ def _session_starter(
     has_halves = HALF_PRECISIONS.encode() in graph.model
     disabled = [*_SLOWER_ON_CPU, *(_CRASHING_ON_HALVES if has_halves else [])] if providers == [_CPU] else []
 
-    def start() -> ort.InferenceSession:
+    def start(model: bytes) -> ort.InferenceSession:
         files = mapped_files(graph.data.values())
         with unchanged(files):
             # With its fallback, ONNX Runtime would move to the CPU when a provider fails, at the start or in a call.
             session = ort.InferenceSession(
-                graph.model, settings, providers, enable_fallback=False, disabled_optimizers=disabled
+                model, settings, providers, enable_fallback=False, disabled_optimizers=disabled
             )
         never_destroy_in_children(session)
         for file in files:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tracemark.errors import ArtifactError, warn
@@ -18,7 +18,7 @@ FIRST_TO_MAP = "1.31"
 def weights_left_mapped(
     artifact: Artifact, graphs: Mapping[str, StoredGraph], low_memory: bool
 ) -> Mapping[str, list[ExternalWeight]]:
-    """Return the weights that each part must not copy. ONNX Runtime repacks the others that it multiplies by."""
+    """Return the weights that each part must not copy while it loads. ONNX Runtime repacks the other factors."""
     if is_before(FIRST_TO_MAP):
         # Listing a weight as an input would save nothing there, and before 1.30 a float16 one kills the process.
         if low_memory:
@@ -41,6 +41,11 @@ def weights_left_mapped(
         raise ArtifactError(f"{artifact.path} is damaged: {error}") from error
 
 
+def gains_by_copying(graph: StoredGraph, weights: Iterable[ExternalWeight]) -> bool:
+    """Return whether the graph computes with any of the weights. Looking rows up is as fast in a mapped one."""
+    return not arithmetic_operands(graph).isdisjoint(weight.name for weight in weights)
+
+
 def safe_from_writers(graph: StoredGraph) -> StoredGraph:
     """Return the graph, set to have its weights copied if another program could truncate them during a call."""
     can_stay = all(file.holds_writers_back for file in mapped_files(graph.data.values()))
@@ -50,10 +55,10 @@ def safe_from_writers(graph: StoredGraph) -> StoredGraph:
 def _copied_by_others(
     artifact: Artifact, graphs: Mapping[str, StoredGraph], weights: Mapping[str, list[ExternalWeight]]
 ) -> dict[str, list[ExternalWeight]]:
-    """Let one part copy each shared weight, and return those that each of the others must leave mapped."""
+    """Let one part copy each shared weight at once, and return those that each of the others leaves mapped."""
 
     def rows(part: str) -> tuple[bool, int, int]:
-        """Rank a part. A product loses most by a mapped weight when it has one row, as in a step with caches."""
+        """Rank a part. A pause in its first call shows most if it has one row, as a step with caches does."""
         shape = next((spec.shape for spec in artifact.parts[part].signature.inputs), ())
         fixed = [size for size in shape if isinstance(size, int)]
         return IN_PLACE_CACHES.encode() not in graphs[part].model, len(shape) - len(fixed), math.prod(fixed)
