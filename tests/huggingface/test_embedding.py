@@ -104,6 +104,7 @@ def test_every_kind_of_file_embeds_as_the_library_does(saved, converter, tmp_pat
     found = [embedded(tmp_path / name, model) for name in ("m.tmk", "bundle", "cut.tmk")]
     for vectors in (*found, *onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, inputs_for(model))):
         np.testing.assert_allclose(vectors, model.encode(TEXTS), atol=1e-5)
+    np.testing.assert_allclose(Model.open(tmp_path / "m.tmk").embed(TEXTS), model.encode(TEXTS), atol=1e-5)
     assert_fully_traced(tmp_path / "m.onnx")
     assert program.partition_report().entry_points == {"main": ("main",), "embed": ("main", "embed_head")}
 

@@ -54,16 +54,13 @@ def convert(
         names, strategies = parts.names(), parts.strategies()
         policy, checkpoint = precision.policy(), keys.open_weights(weights)
         from tracemark.formats.bundle.folder_writer import refuse_if_taken
-        from tracemark.model_loading import load_converter, load_pretrained
+        from tracemark.model_loading import load_converter
 
         path = None if dry_run else output.path
         if path and output.kind in (Kind.BUNDLE, Kind.TENSORRT):
             refuse_if_taken(path)
         with step("load the model"):
-            pretrained = load_pretrained(model, checkpoint)
-            if pretrained and path and output.kind is Kind.BUNDLE:
-                arguments["files"] = pretrained.files() | arguments.get("files", {})
-            converter = pretrained.converter if pretrained else load_converter(model, trust_code)
+            converter = load_converter(model, trust_code, checkpoint)
         with step("import"):
             check = not (no_check or dry_run)
             program = converter.convert(precision=policy, weights=checkpoint, check=check, dump_ir=dump_ir)
