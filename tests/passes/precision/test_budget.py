@@ -136,7 +136,7 @@ def test_a_plan_can_be_edited(tmp_path):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda plan: plan.update(format_version=2), ArtifactError, r"plan\.json has format version 2"),
+        (lambda plan: plan.update(format_version=3), ArtifactError, r"plan\.json has format version 3"),
         (lambda plan: plan.update(blok_size=2), ArtifactError, "'blok_size' is unknown"),
         (lambda plan: plan.clear(), ArtifactError, "not a precision plan"),
         (lambda plan: plan["ops"]["main/up/linear#0"].update(precision="int3"), ArtifactError, "up/linear#0.*'int3'"),

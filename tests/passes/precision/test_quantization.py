@@ -51,7 +51,9 @@ def vision():
 @pytest.mark.parametrize("name", EXPECTED)
 def test_each_form_is_small_tied_traced_and_as_simulated(name, tmp_path):
     (most_error, most_size, kernel), module = EXPECTED[name], language()[0]
-    program = at(Policy(name, samples=[tokens(3, 40)] if "static" in name else ()))
+    # Without the rule, the table would be too sensitive for int4.
+    rules = [Rule(name, kind="gather")] if name == "int4" else []
+    program = at(Policy(name, rules, samples=[tokens(3, 40)] if "static" in name else ()))
     standard, tuned, asset = tmp_path / "m.onnx", tmp_path / "tuned.onnx", tmp_path / "m.tmk"
     program.save_onnx(standard)
     program.save_onnx(tuned, target="onnxruntime")

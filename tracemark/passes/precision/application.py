@@ -35,6 +35,7 @@ from tracemark.passes.precision.notes import note_choice
 from tracemark.passes.precision.survey import Site, float_dtype
 
 _LEAST_SCALE = 1e-30
+_UNCALIBRATED = Calibration(0, 0, 0)
 _KEEPING_FINITE = (
     *(*REARRANGING, "concat", "repeat_pixels", "max_pool", "avg_pool"),
     *("add", "mul", "relu", "leaky_relu", "clip", "sigmoid", "hard_sigmoid", "gelu"),
@@ -105,13 +106,13 @@ class FormBuilder:
         ]
         if site is None or choice.quantization is None:
             return b.build(op.kind, *given, **op.attributes).results
-        form, calibration = QUANTIZATIONS[choice.quantization], choice.calibration or Calibration(0, 0, 0)
+        form, calibration = QUANTIZATIONS[choice.quantization], choice.calibration or _UNCALIBRATED
         if form.activations == "static" and site.kind != "gather" and not _is_made_of_codes(operands[0]):
             _require_finite(b, given[0])
         if site.kind == "linear":
-            return [self._linear(b, site, form, calibration, *given)]
+            return [self._linear(b, site, form, choice, *given)]
         bias = given[2] if site.kind == "conv" and len(given) > 2 else None
-        codes, scales = map(b.constant, self._quantized(site.weight, form, calibration, new, bias))
+        codes, scales = map(b.constant, self._quantized(site.weight, form, choice, new, bias))
         if site.kind == "gather":
             return [b.quantized_gather(given[1], codes, scales, bits=form.bits, activations=form.activations)]
         x, weight = given[0], b.dequantize(codes, scales, axis=0, bits=form.bits)
@@ -128,30 +129,34 @@ class FormBuilder:
         return b.constant(_converted(value.constant, dtype))
 
     def _quantized(
-        self, weight: Constant, form: Quantization, calibration: Calibration, floats: torch.dtype, bias: Value | None
+        self, weight: Constant, form: Quantization, choice: Choice, floats: torch.dtype, bias: Value | None
     ) -> tuple[Constant, Constant]:
+        if choice.compensated:
+            return choice.compensated
+        calibration = choice.calibration or _UNCALIBRATED
         block = quantizers.block_for(form, self.block_size, weight.type.shape[1]) if weight.type.rank == 2 else None
         # A tied table has no bias, and must get the same codes.
         known = bias and weight not in self.tables and bias.constant
         in_units = quantizers.in_units(known, _scale(calibration.input_peak, form)) if known else None
-        return quantizers.quantized(weight, form, block, floats, in_units)
+        return quantizers.quantized(weight, form, block, floats, in_units, choice.rounding)
 
     def _linear(
         self,
         b: Builder,
         site: Site,
         form: Quantization,
-        calibration: Calibration,
+        choice: Choice,
         x: Value,
         _: Value,
         bias: Value | None = None,
     ) -> Value:
+        calibration = choice.calibration or _UNCALIBRATED
         weight, means = site.weight, calibration.means
         if form.activations != "float" and calibration.balance is not None:
             weight = quantizers.balanced(weight, calibration.balance)
             x = b.mul(x, b.constant(calibration.balance.reciprocal().to(x.dtype)))
             means = None if means is None else means / calibration.balance
-        codes, scales = self._quantized(weight, form, calibration, x.dtype, bias)
+        codes, scales = self._quantized(weight, form, choice, x.dtype, bias)
         if means is not None and scales.type.rank == 1 and (bias is None or bias.constant):
             bias = b.constant(quantizers.corrected_bias(weight, codes, scales, means, bias.constant if bias else None))
         result: Value = b.quantized_linear(

@@ -26,7 +26,8 @@ from tracemark.ir import Module, Op, Rewriter, interpreter
 from tracemark.passes.cleanup import remove_dead_code
 from tracemark.passes.manager import Pass
 from tracemark.passes.precision.application import apply_choices
-from tracemark.passes.precision.calibration import Samples, calibrate, observe, with_carried_states
+from tracemark.passes.precision.calibration import Samples, calibrate, needs_observing, observe, with_carried_states
+from tracemark.passes.precision.compensation import with_compensation
 from tracemark.passes.precision.formats import FLOATS, Choice
 from tracemark.passes.precision.plan import Decision, PlanContents, encode_plan
 from tracemark.passes.precision.planning import OwnDtypes, Planner, check_rules, forced_choices
@@ -83,14 +84,17 @@ class Assignment:
     def _make_plan(self, module: Module) -> tuple[PlanContents, dict[Op, Choice]]:
         policy, simulation = self._policy, Simulation(remember=self._policy.budget is not None)
         planner = Planner(module, policy, self._own)
-        seen = observe(planner, self._samples, simulation)
+        seen = observe(planner, self._samples if needs_observing(planner) else (), simulation)
         planner.find_hazards(self._author_casts, seen.peaks)
         check_rules(planner, [rule for rule in policy.rules if rule not in self._forcing])
         calibrations = calibrate(planner, seen)
-        choices, accuracy = planner.choices(calibrations, {}), None
         if policy.budget:
+            # Codes that were fitted to the samples would flatter a budget, which is measured on the same ones.
             trial = partial(self._trial, module, simulation, self._expected or seen.outputs)
             choices, accuracy = search(planner, calibrations, self._samples, simulation, trial)
+        else:
+            choices, accuracy = planner.choices(calibrations, planner.sensitive_overrides()), None
+            choices = with_compensation(planner, choices, self._samples)
         decisions = {}
         for _, key, op in named_ops(module):
             asked = planner.requests[op].choice if op in planner.requests else choices[op]

@@ -63,6 +63,14 @@ def _fits(entry: EntryPoint, inputs: Tensors) -> bool:
     return True
 
 
+def needs_observing(planner: Planner) -> bool:
+    """Return whether any decision depends on what `observe` records."""
+    asked = {op: one.choice for op, one in planner.requests.items()}
+    forms = (QUANTIZATIONS[choice.quantization] for choice in asked.values() if choice.quantization)
+    narrows = any(planner.narrows(op, choice) for op, choice in asked.items())
+    return planner.policy.budget is not None or narrows or any(form.activations != "float" for form in forms)
+
+
 def observe(planner: Planner, samples: Samples, simulation: Simulation) -> Observations:
     """Run the samples, and record the outputs, each value's peak, and the channels of each linear layer's input."""
     seen = Observations()

@@ -1,10 +1,12 @@
 """Defines the named precisions, and the choice that is made for one op."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 import torch
 
 from tracemark.errors import UsageError
+from tracemark.ir.constants import Constant
 from tracemark.ir.ops.quantization import FP8
 from tracemark.ir.types import dtype_name
 
@@ -54,6 +56,17 @@ def dtype_label(dtype: torch.dtype) -> str:
     return next((name for name, one in FLOATS.items() if one == dtype), dtype_name(dtype).replace("float64", "fp64"))
 
 
+class Rounding(StrEnum):
+    """How the scales and the codes of an int4 weight are found."""
+
+    CLIPPED = "clipped"
+    """The best of a few fractions of each block's peak, and the nearest codes. Plans of version 1 mean this."""
+    NEAREST = "nearest"
+    """Scales that are fitted by least squares, and the nearest codes."""
+    COMPENSATED = "compensated"
+    """Scales and codes that keep the layer's results on the samples."""
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Calibration:
     """What the samples showed of a quantised op. The vectors have an entry for each input channel."""
@@ -76,7 +89,15 @@ class Choice:
     reason: str
     quantization: str | None = None
     calibration: Calibration | None = None
+    rounding: Rounding = Rounding.NEAREST
+    """It applies only in int4."""
+    compensated: tuple[Constant, Constant] | None = None
+    """The codes and the scales of compensated rounding. A plan does not store them."""
 
     @property
     def precision(self) -> str:
         return self.quantization or self.floats
+
+    @property
+    def is_compensated(self) -> bool:
+        return self.quantization == "int4" and self.rounding is Rounding.COMPENSATED

@@ -5,20 +5,22 @@ import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Self
 
 import numpy as np
 import torch
 
 from tracemark.errors import UsageError
-from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS, Calibration, Choice, check_name
+from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS, Calibration, Choice, Rounding, check_name
 from tracemark.passes.precision.policy import Policy, Rule
 from tracemark.support.files import PathLike, map_file, path_text, replacing
 from tracemark.support.json_files import DocumentFormat
 from tracemark.support.terminal import escaped
 
-_FORMAT = DocumentFormat("precision plan", 1, "a precision plan that can be used")
+_FORMAT = DocumentFormat("precision plan", 2, "a precision plan that can be used")
+_WITHOUT_ROUNDING = replace(_FORMAT, version=1)
+"""The format of a plan that names no rounding, which earlier releases can therefore apply."""
 _MOST_MODULES_LISTED = 3
 
 
@@ -45,7 +47,8 @@ class PlanContents:
 class Plan:
     """The precision that a conversion chose for every op. Print it to see what differs from the request, and why.
 
-    `Program.precision_plan` gives one, and `Converter.convert(precision=plan)` applies it again without samples.
+    `Program.precision_plan` gives one, and `Converter.convert(precision=plan)` applies it again without samples. A
+    plan whose int4 codes were fitted to samples is refused there, since it does not hold those codes.
     """
 
     _contents: PlanContents
@@ -69,6 +72,8 @@ class Plan:
         counts = Counter(one.choice.precision for one in self._contents.decisions.values())
         lines = [", ".join(f"{count} op{'s' * (count > 1)} in {name}" for name, count in counts.most_common())]
         lines += [f"on the samples: {self._contents.accuracy}"] if self._contents.accuracy else []
+        if fitted := sum(one.choice.is_compensated for one in self._contents.decisions.values()):
+            lines.append(f"rounding is compensated on the samples in {fitted} of the {counts['int4']} in int4")
         groups: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         for key, one in self._contents.decisions.items():
             if one.choice.precision != one.asked:
@@ -84,9 +89,11 @@ def encode_plan(plan: PlanContents) -> str:
     """Return the plan as JSON with one line for each op, so that plans compare and edit well."""
     policy = plan.policy
     options = policy.precision, tuple(policy.rules), policy.block_size, policy.convert_io
-    head = _FORMAT.header | asdict(_StoredPlan(*options, plan.accuracy, {}))
+    encoded = {key: _encode_op(one) for key, one in plan.decisions.items()}
+    format = _FORMAT if any("rounding" in one for one in encoded.values()) else _WITHOUT_ROUNDING
+    head = format.header | asdict(_StoredPlan(*options, plan.accuracy, {}))
     settings = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in head.items() if key != "ops")
-    ops = ",\n".join(f"  {json.dumps(key)}: {json.dumps(_encode_op(one))}" for key, one in plan.decisions.items())
+    ops = ",\n".join(f"  {json.dumps(key)}: {json.dumps(one)}" for key, one in encoded.items())
     return f'{{\n{settings} "ops": {{\n{ops}\n }}\n}}\n'
 
 
@@ -106,6 +113,7 @@ class _StoredOp:
     reason: str
     location: str
     floats: str | None = None
+    rounding: str | None = None
     input_peak: float | None = None
     output_peak: float | None = None
     weight_norm: float | None = None
@@ -126,12 +134,13 @@ class _StoredPlan:
 def _encode_op(decision: Decision) -> dict[str, object]:
     choice, seen = decision.choice, decision.choice.calibration
     floats = choice.floats if choice.quantization else None
+    rounding = choice.rounding if choice.quantization == "int4" and choice.rounding is not Rounding.CLIPPED else None
     measured = (
         (seen.input_peak, seen.output_peak, seen.weight_norm, _to_text(seen.means), _to_text(seen.balance))
         if seen
         else ()
     )
-    stored = _StoredOp(choice.precision, decision.asked, choice.reason, decision.location, floats, *measured)
+    stored = _StoredOp(choice.precision, decision.asked, choice.reason, decision.location, floats, rounding, *measured)
     return {key: value for key, value in asdict(stored).items() if value is not None}
 
 
@@ -147,9 +156,12 @@ def _decode_op(key: str, stored: _StoredOp) -> Decision:
             check_name(stored.precision)
         if stored.floats not in (None, *FLOATS):
             raise ValueError(f"floats must be one of: {', '.join(FLOATS)}")
+        if stored.rounding not in (None, *Rounding):
+            raise ValueError(f"rounding must be one of: {', '.join(Rounding)}")
         choice = Choice(stored.precision, stored.reason)
         if stored.precision in QUANTIZATIONS:
-            choice = Choice(stored.floats or "fp32", stored.reason, stored.precision, _decode_calibration(stored))
+            calibration, rounding = _decode_calibration(stored), Rounding(stored.rounding or Rounding.CLIPPED)
+            choice = Choice(stored.floats or "fp32", stored.reason, stored.precision, calibration, rounding)
     except (UsageError, ValueError) as error:
         raise ValueError(f"for the op {key}, {error}") from error
     return Decision(choice, stored.asked, stored.location)

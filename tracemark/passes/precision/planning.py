@@ -25,7 +25,8 @@ from tracemark.passes.precision.hazards import (
 )
 from tracemark.passes.precision.notes import AS_WRITTEN, noted_reason
 from tracemark.passes.precision.policy import Policy, Rule, matches, selectors_of
-from tracemark.passes.precision.quantizers import misfit
+from tracemark.passes.precision.quantizers import int4_block, misfit
+from tracemark.passes.precision.sensitivity import sensitive_layers
 from tracemark.passes.precision.survey import Site, float_dtype, is_heavy, is_retypable, named_ops
 
 OwnDtypes = Mapping[str, torch.dtype]
@@ -133,6 +134,18 @@ class Planner:
             else Choice(dtype_label(float_dtype(op) or torch.float32), noted_reason(op) or AS_WRITTEN)
             for op in self.entries
         }
+
+    def sensitive_overrides(self) -> dict[Op, Choice]:
+        """Return int8 for the weights that int4 would harm most. A weight that a rule decides is left as it has it."""
+
+        def is_open(op: Op) -> bool:
+            request = self.requests.get(op)
+            return request is not None and not request.rule and self.safe(op, request.choice).quantization == "int4"
+
+        candidates = [ops for ops in self.readers.values() if all(map(is_open, ops))]
+        layers = {op: site for op, site in self.sites.items() if op not in self._unquantizable}
+        reasons = sensitive_layers(self.module, layers, candidates, int4_block(self.policy.block_size))
+        return {op: replace(self.requests[op].choice, quantization="int8", reason=why) for op, why in reasons.items()}
 
     def _keep_ties(self, choices: dict[Op, Choice]) -> None:
         """Give all readers of a weight the finest form that any of them has, since the weight is stored once."""

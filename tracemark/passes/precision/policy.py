@@ -1,6 +1,7 @@
 """Defines how users ask for precisions: a `Policy`, with its rules and its budget."""
 
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -79,7 +80,10 @@ class Policy:
     """Other precisions for some of the ops. Of the rules that match an op, the last wins."""
     _: KW_ONLY
     samples: Sequence[Any] | Mapping[str, Sequence[Any]] = field(default=(), repr=False)
-    """Inputs to measure on: a list of argument tuples or dicts by input name, or such lists by entry point."""
+    """Inputs to measure on: a list of argument tuples or dicts by input name, or such lists by entry point.
+
+    For a model from `huggingface.from_pretrained`, the list may instead hold texts, and `Path`s of text files.
+    """
     budget: Budget | None = None
     """The accuracy to keep on the samples. As few ops as possible get a wider precision to meet it."""
     block_size: int | None = None
@@ -96,6 +100,8 @@ class Policy:
         _check_flag("convert_io", self.convert_io)
         if not isinstance(self.samples, list | tuple | Mapping):
             raise UsageError(f"samples takes a list of argument tuples, not {type(self.samples).__name__}")
+        if are_texts(self.samples) and not all(are_texts([one]) for one in self.samples):
+            raise UsageError("samples takes either texts or arrays, not both")
         if not isinstance(self.budget, Budget | None) or (self.budget and not self.samples):
             raise UsageError("budget takes a tracemark.precision.Budget, and needs samples to measure on")
         if self.block_size is not None and (type(self.block_size) is not int or self.block_size not in _BLOCK_SIZES):
@@ -105,6 +111,11 @@ class Policy:
             raise UsageError("only int8 and int4 have a block size")
         if self.convert_io and self.precision not in FLOATS:
             raise UsageError(f"convert_io needs one of {', '.join(FLOATS)} as the precision, not {self.precision}")
+
+
+def are_texts(samples: Sequence[Any] | Mapping[str, Sequence[Any]]) -> bool:
+    """Return whether a policy's samples are texts and text files, which the model's tokenizer must read."""
+    return not isinstance(samples, Mapping) and any(isinstance(one, str | os.PathLike) for one in samples)
 
 
 def parse_rule(text: str) -> Rule:

@@ -10,7 +10,7 @@ from tracemark.errors import ConversionError
 from tracemark.ir import Dim, TensorType
 from tracemark.ir.constants import Constant, Recipe, Stored
 from tracemark.ir.ops.quantization import FP8
-from tracemark.passes.precision.formats import QUANTIZATIONS, Quantization
+from tracemark.passes.precision.formats import QUANTIZATIONS, Quantization, Rounding
 from tracemark.passes.precision.survey import Site
 
 _INT4_BLOCK = 32
@@ -20,11 +20,20 @@ _CHUNK_ELEMENTS = 1 << 18
 _WIDEST_SCALE_RATIO = 1 << 12
 _LARGEST_BIAS_CODE = 1 << 29
 _INT4_CLIPPINGS = (7.0, 7.4, 7.8, 8.2, 8.7)
-"""What a block's peak may be divided by. With so few codes it often pays to clip the peak."""
+"""What `Rounding.CLIPPED` may divide a block's peak by."""
+_INT4_REACHES = (7.0, 7.4, 7.8, 8.2, 8.6, 9.0)
+"""How many steps from zero a fit may start by putting a block's peak. With so few codes it often pays to clip it."""
+
+INT4_CODES = -8, 7
 
 
 def quantized(
-    weight: Constant, form: Quantization, block: int | None, floats: torch.dtype, bias: Constant | None
+    weight: Constant,
+    form: Quantization,
+    block: int | None,
+    floats: torch.dtype,
+    bias: Constant | None,
+    rounding: Rounding,
 ) -> tuple[Constant, Constant]:
     """Return symmetric codes, and a scale for each position on the first axis or each block of a matrix's rows.
 
@@ -32,10 +41,11 @@ def quantized(
     """
     rows = weight.type.shape[0]
     shape = (rows, weight.type.shape[1] // block) if block else (rows,)
-    how = form.codes, form.largest_code, block
-    scales = Recipe(
-        TensorType(floats, shape), ("scales", how), partial(_scales, weight.name, form, block, floats), (weight,)
-    )
+    is_fitted = form.bits == 4 and rounding is not Rounding.CLIPPED
+    how = form.codes, form.largest_code, block, is_fitted
+    choose = partial(fitted_scales, weight.name, block, floats) if block and is_fitted else None
+    choose = choose or partial(_peak_scales, weight.name, form, block, floats)
+    scales = Recipe(TensorType(floats, shape), ("scales", how), choose, (weight,))
     if form.activations == "static":
         scales = Recipe(scales.type, "floored", _floored, (scales, *([bias] if bias else [])))
     codes = Recipe(weight.type.with_dtype(form.codes), ("codes", how), partial(_codes, form), (weight, scales))
@@ -43,12 +53,40 @@ def quantized(
     return codes, scales
 
 
+def fitted_scales(name: str, block: int, floats: torch.dtype, weight: Tensor, power: Tensor | None = None) -> Tensor:
+    """Return the int4 scales with the least squared error, in which each input channel counts by its `power`."""
+    low, high = INT4_CODES
+
+    def choose(rows: Tensor) -> Tensor:
+        blocks = rows.reshape(len(rows), -1, block)
+        # Scales stay positive, as TensorRT requires, so the spare code serves only negative peaks.
+        peaks = torch.maximum(-blocks.amin(-1), blocks.amax(-1) * (-low / high))
+        _require_finite(name, peaks)
+        units = blocks / _representable(peaks, torch.float32)[..., None]
+        best_gains, best = torch.zeros_like(peaks), torch.zeros_like(peaks)
+        for reach in _INT4_REACHES:
+            codes = (units * reach).round_().clamp_(low, high)
+            counted = codes if power is None else codes * power.reshape(-1, block)
+            # For given codes the best scale has a closed form, and so has the error that it removes.
+            overlaps = (counted * units).sum(-1)
+            scales = overlaps / (counted * codes).sum(-1)
+            is_better = (gains := overlaps * scales) > best_gains
+            best_gains, best = gains.where(is_better, best_gains), scales.where(is_better, best)
+        return _representable(best * peaks, floats).to(floats)
+
+    return _in_chunks(choose, weight)
+
+
+def int4_block(asked: int | None) -> int:
+    return asked or _INT4_BLOCK
+
+
 def block_for(form: Quantization, asked: int | None, width: Dim) -> int | None:
     """Return how many weights share a scale, or None for a row. Only weights that are expanded first have blocks."""
     if form.activations != "float" or form.codes == FP8:
         return None
     if form.bits == 4:
-        return asked or _INT4_BLOCK
+        return int4_block(asked)
     if asked is not None:
         return asked or None
     return None if width % _INT8_BLOCK else _INT8_BLOCK
@@ -102,12 +140,11 @@ def _in_chunks(convert: Callable[..., Tensor], weight: Tensor, *others: Tensor) 
     return torch.cat([convert(*(one.float() for one in chunk)) for chunk in chunks])
 
 
-def _scales(name: str, form: Quantization, block: int | None, floats: torch.dtype, weight: Tensor) -> Tensor:
+def _peak_scales(name: str, form: Quantization, block: int | None, floats: torch.dtype, weight: Tensor) -> Tensor:
     def choose(rows: Tensor) -> Tensor:
         groups = rows.reshape(-1, block or rows[0].numel())
         peaks = groups.abs().amax(1, keepdim=True)
-        if not peaks.isfinite().all():
-            raise ConversionError(f"{name or 'a weight'} holds an infinity or a NaN, so it cannot be quantised")
+        _require_finite(name, peaks)
         divisors = _INT4_CLIPPINGS if form.bits == 4 else (form.largest_code,)
         tried = torch.stack([_representable(peaks / divisor, floats) for divisor in divisors])
         if len(tried) > 1:
@@ -116,6 +153,11 @@ def _scales(name: str, form: Quantization, block: int | None, floats: torch.dtyp
         return tried.reshape((len(rows), -1) if block else -1).to(floats)
 
     return _in_chunks(choose, weight)
+
+
+def _require_finite(name: str, peaks: Tensor) -> None:
+    if not peaks.isfinite().all():
+        raise ConversionError(f"{name or 'a weight'} holds an infinity or a NaN, so it cannot be quantised")
 
 
 def _representable(scales: Tensor, floats: torch.dtype) -> Tensor:

@@ -55,6 +55,11 @@ def _problem(op: Op, choice: Choice, block_size: int | None) -> str | None:
         return f"it cannot take {choice.precision}"
     if QUANTIZATIONS[choice.quantization].activations == "static" and site.kind != "gather" and not choice.calibration:
         return f"{choice.precision} needs ranges from samples"
+    if choice.is_compensated:
+        return (
+            "its codes were fitted to samples, which a plan does not hold; convert with the policy and its samples "
+            'again, or accept other codes by changing "compensated" to "nearest" in the plan'
+        )
     if seen := choice.calibration:
         lengths = {len(vector) for vector in (seen.means, seen.balance) if vector is not None}
         is_same = math.isclose(weight_norm(site), seen.weight_norm, rel_tol=_SAME_WEIGHT)

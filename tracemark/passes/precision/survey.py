@@ -57,6 +57,10 @@ def named_ops(module: Module) -> Iterator[tuple[str, str, Op]]:
                 seen[stem] += 1
 
 
+def with_inner_ops(op: Op) -> list[Op]:
+    return [op, *(inner for region in op.regions for inner in region.walk())]
+
+
 @dataclass(frozen=True, slots=True)
 class Site:
     """An op with a weight that can be quantised."""
