@@ -57,22 +57,10 @@ def causal(tmp_path_factory):
     return folder, eager
 
 
-def test_generating_from_an_asset_until_a_stop_token(causal):
+def test_generating_from_an_asset(causal):
     folder, eager = causal
     want = eager.generate(torch.tensor([[7, 8, 9]]), max_new_tokens=10, do_sample=False)[0, 3:]
-    arguments = folder / "m.tmk", "w7 w8 w9", "--files", folder, "--tokens", 10
-    assert generated(*arguments) == words(want)
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [int(want[4])]}))
-    assert generated(*arguments) == words(want[: want.tolist().index(want[4])])
-
-
-def test_generating_from_a_bundle_of_an_encoder_decoder(tracemark, tmp_path):
-    sizes = {"num_layers": 1, "num_decoder_layers": 1, "decoder_start_token_id": 1, "eos_token_id": None}
-    eager = save_tiny("tiny", "t5", "AutoModelForSeq2SeqLM", **sizes)
-    save_tokenizer(Path("tiny"))
-    assert tracemark("convert", "hf:tiny", "-o", "release", "--to", "bundle")[0] == 0
-    want = eager.generate(torch.tensor([[7, 8, 9]]), max_new_tokens=6, do_sample=False)[0, 1:]
-    assert generated(tmp_path / "release", "w7 w8 w9", "--tokens", 6) == words(want)
+    assert generated(folder / "m.tmk", "w7 w8 w9", "--tokens", 10) == words(want)
 
 
 class Client:

@@ -15,9 +15,9 @@ TEMPLATE = """
 """
 
 
-def converted(folder, eager):
+def converted(folder, eager, kind="asset"):
     save_tokenizer(folder)
-    from_pretrained(folder).convert().save_asset(folder / "m.tmk")
+    getattr(from_pretrained(folder).convert(), f"save_{kind}")(folder / "m.tmk")
     return Model.open(folder / "m.tmk", threads=1), eager, folder
 
 
@@ -35,4 +35,4 @@ def causal(tmp_path_factory):
 def translator(tmp_path_factory):
     folder = tmp_path_factory.mktemp("translator")
     settings = {"encoder_layers": 1, "decoder_layers": 1, "max_position_embeddings": 40}
-    return converted(folder, save_tiny(folder, "bart", "AutoModelForSeq2SeqLM", **settings))
+    return converted(folder, save_tiny(folder, "bart", "AutoModelForSeq2SeqLM", **settings), "bundle")
