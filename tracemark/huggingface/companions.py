@@ -48,7 +48,7 @@ def companions(repository: Repository, config: Config) -> dict[str, Path]:
         }
     settings = {role: path for role, path in repository.present(roles).items() if role not in _TOKENIZER}
     tokenizer = _tokenizer_files(repository)
-    if _has_vocabulary(tokenizer) and (effective := _effective_tokenizer(tokenizer, config)):
+    if effective := _effective_tokenizer(tokenizer, config):
         tokenizer["tokenizer"] = effective
     return settings | tokenizer
 
@@ -72,25 +72,35 @@ def _has_vocabulary(files: Mapping[str, Path]) -> bool:
     return not files.keys().isdisjoint({"tokenizer", *_VOCABULARY} - {"added_tokens"})
 
 
+def load_tokenizer(files: Mapping[str, Path], config: Config) -> Any:
+    """Return the tokenizer that AutoTokenizer builds from a model's files by role, or None if it builds none."""
+    if not _has_vocabulary(files):
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        for role, name in (_TOKENIZER | _VOCABULARY).items():
+            if role in files:
+                shutil.copyfile(files[role], Path(folder, name))
+        try:
+            return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        except Exception:
+            return None
+
+
 def _effective_tokenizer(files: Mapping[str, Path], config: Config) -> Path | None:
     """Write the tokenizer that AutoTokenizer builds, unless it is the stored one or the library has no form for it."""
-    folder = Path(tempfile.mkdtemp(prefix="tracemark-"))
-    # A program can be saved long after its converter has gone.
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    names = _TOKENIZER | _VOCABULARY
-    for role, path in files.items():
-        shutil.copyfile(path, folder / names[role])
     try:
-        loaded = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-        built = loaded.backend_tokenizer
+        built = load_tokenizer(files, config).backend_tokenizer
         stored = _definition(type(built).from_file(str(files["tokenizer"]))) if "tokenizer" in files else None
     except Exception:
         return None
-    effective = _definition(built) | {key: stored and stored[key] for key in _SET_BY_EACH_CALL}
+    effective = _definition(built) | {key: stored[key] if stored else None for key in _SET_BY_EACH_CALL}
     # transformers forces a vocabulary of another kind into the usual class for the model, which makes nonsense of it.
     if stored and (stored == effective or stored["model"]["type"] != effective["model"]["type"]):
         return None
-    (path := folder / names["tokenizer"]).write_text(json.dumps(effective, ensure_ascii=False), encoding="utf-8")
+    folder = Path(tempfile.mkdtemp(prefix="tracemark-"))
+    # A program can be saved long after its converter has gone.
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    (path := folder / _TOKENIZER["tokenizer"]).write_text(json.dumps(effective, ensure_ascii=False), encoding="utf-8")
     return path
 
 

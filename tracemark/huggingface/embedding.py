@@ -24,7 +24,7 @@ class Embedding:
 
     def __init__(self, model: Model, repository: Repository) -> None:
         self._model, self._head = model, read_head(repository)
-        transformer = _transformer_of(model)
+        transformer = transformer_of(model)
         self.continues_main = transformer is model
         """Whether `main` gives the embeddings of the tokens, so that `embed` can go on from there."""
         self._transformer = SinglePass(transformer, repository)
@@ -66,7 +66,7 @@ class Embedding:
         return {EMBEDDING: self._head(given[TOKENS], given[_MASK])}
 
 
-def _transformer_of(model: Model) -> Model:
+def transformer_of(model: Model) -> Model:
     """Return the part of a model that sentence-transformers runs."""
     if not (model.config.is_encoder_decoder and model.can_generate()):
         return model.base_model

@@ -68,7 +68,7 @@ class Causal:
         return [Entry("main", partial(self._step, len(cache)), examples, axes | cached, _appended_pairs(cache))]
 
     def trial(self, sizes: Sizes) -> Iterator[Call]:
-        calls = _comparable_spans(self._config, spans(sizes["length"]))
+        calls = comparable_spans(self._config, spans(sizes["length"]))
         ids = tokens(self._config, sizes["batch"], calls[-1][1])
         # Prompts are padded on the left, by more in each row.
         mask = (torch.arange(ids.shape[1]) >= 2 * torch.arange(len(ids))[:, None]).long()
@@ -78,13 +78,13 @@ class Causal:
             yield Call("main", given, {"logits": logits[:, end - 1]})
 
     def _step(self, layers: int, given: Tensors) -> Tensors:
-        ids, mask, cache = given["input_ids"], given["attention_mask"], _cache_from(given, "past", layers)
+        ids, mask, cache = given["input_ids"], given["attention_mask"], cache_from(given, "past", layers)
         torch._check(mask.shape[1] == cache.get_seq_length() + ids.shape[1])
         torch._assert_async(mask[:, -1].all(), _ENDS_IN_PADDING)
-        _require_same_rotation(self._config, mask, cache.get_seq_length())
+        require_same_rotation(self._config, mask, cache.get_seq_length())
         arguments = self._arguments(ids, mask) | self._options
         result = self._model.forward(**arguments, cache=cache, use_cache=True, return_dict=True)
-        return {"logits": result.logits[:, -1], **_cache_tensors(cache, "present")}
+        return {"logits": result.logits[:, -1], **cache_tensors(cache, "present")}
 
     def _arguments(self, ids: torch.Tensor, mask: torch.Tensor) -> Tensors:
         arguments = {"input_ids": ids, "attention_mask": mask}
@@ -127,7 +127,7 @@ class EncoderDecoder:
         ]
 
     def trial(self, sizes: Sizes) -> Iterator[Call]:
-        calls = _comparable_spans(self._config, spans(sizes["length"]))
+        calls = comparable_spans(self._config, spans(sizes["length"]))
         source, ids = self.inputs.values(sizes), tokens(self._config, sizes["batch"], calls[-1][1])
         result = self._model(**source, decoder_input_ids=ids, use_cache=False, return_dict=True)
         yield Call("encode", source, {_ENCODED: result[_ENCODED]}, self._read_source(source)[1])
@@ -146,15 +146,15 @@ class EncoderDecoder:
         cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
         result = self._forward(cache, **given, decoder_input_ids=ids)
         states = _zeros_like_cache(cache.self_attention_cache, "past", 0)
-        states |= _cache_tensors(cache.cross_attention_cache, "cross")
+        states |= cache_tensors(cache.cross_attention_cache, "cross")
         states |= {_MASK: given["attention_mask"].clone()} if "attention_mask" in given else {}
         return result[_ENCODED], states
 
     def _decode(self, layers: int, width: int, given: Tensors) -> Tensors:
-        own, cross = (_cache_from(given, prefix, layers) for prefix in ("past", "cross"))
+        own, cross = (cache_from(given, prefix, layers) for prefix in ("past", "cross"))
         _require_source(given["cross_key_0"])
         rows, new, cached = *given[_IDS].shape, own.get_seq_length()
-        _require_same_rotation(self._config, given[_IDS].new_ones(rows, cached + new), cached)
+        require_same_rotation(self._config, given[_IDS].new_ones(rows, cached + new), cached)
         # With its keys and values in the cache, only the shape of the encoder's output is read.
         encoded = given["cross_key_0"].new_zeros(rows, cross.get_seq_length(), width)
         result = self._forward(
@@ -163,7 +163,7 @@ class EncoderDecoder:
             attention_mask=given.get(_MASK),
             decoder_input_ids=given[_IDS],
         )
-        return {"logits": result.logits[:, -1], **_cache_tensors(own, "present")}
+        return {"logits": result.logits[:, -1], **cache_tensors(own, "present")}
 
     def _forward(self, cache: Any, **arguments: Any) -> Any:
         return self._model.forward(**arguments, cache=cache, use_cache=True, return_dict=True)
@@ -181,7 +181,7 @@ def _checked_cache(model: Model, cache: Any) -> Any:
     kinds = transformers.cache_utils
     allowed = (kinds.DynamicLayer, kinds.DynamicSlidingWindowLayer, kinds.DummyLayer)
     is_dynamic = type(cache) is transformers.DynamicCache
-    if not is_dynamic or any(type(one) not in allowed for one in cache.layers) or not _cache_tensors(cache, ""):
+    if not is_dynamic or any(type(one) not in allowed for one in cache.layers) or not cache_tensors(cache, ""):
         raise ConversionError(
             f"{type(model).__name__} does not keep plain keys and values between tokens, "
             "and no other kind of cache, such as a recurrent one, is converted"
@@ -189,7 +189,7 @@ def _checked_cache(model: Model, cache: Any) -> Any:
     return cache
 
 
-def _cache_tensors(cache: Any, prefix: str) -> Tensors:
+def cache_tensors(cache: Any, prefix: str) -> Tensors:
     """Return a cache's tensors under names such as `past_key_0`. A layer that uses another's has none."""
     return {
         f"{prefix}_{kind}_{index}": tensor
@@ -199,7 +199,7 @@ def _cache_tensors(cache: Any, prefix: str) -> Tensors:
     }
 
 
-def _cache_from(tensors: Mapping[str, torch.Tensor], prefix: str, layers: int) -> Any:
+def cache_from(tensors: Mapping[str, torch.Tensor], prefix: str, layers: int) -> Any:
     """Build a cache in which every layer keeps all positions. The mask holds a layer to its sliding window."""
     names = [(f"{prefix}_key_{index}", f"{prefix}_value_{index}") for index in range(layers)]
     cache = transformers.DynamicCache([(tensors.get(key), tensors.get(value)) for key, value in names])
@@ -216,13 +216,13 @@ def _cached_length(layer: Any) -> int:
 def _zeros_like_cache(cache: Any, prefix: str, length: int) -> Tensors:
     return {
         name: tensor.new_zeros(*tensor.shape[:-2], length, tensor.shape[-1])
-        for name, tensor in _cache_tensors(cache, prefix).items()
+        for name, tensor in cache_tensors(cache, prefix).items()
     }
 
 
 def _appended_pairs(cache: Any) -> dict[str, str]:
     """Pair each input of the past with the output that has the new positions too."""
-    return dict(zip(_cache_tensors(cache, "past"), _cache_tensors(cache, "present"), strict=True))
+    return dict(zip(cache_tensors(cache, "past"), cache_tensors(cache, "present"), strict=True))
 
 
 def _rescaling_lengths(config: Config) -> list[int]:
@@ -233,7 +233,7 @@ def _rescaling_lengths(config: Config) -> list[int]:
     return sorted({one["original_max_position_embeddings"] for one in scaled})
 
 
-def _require_same_rotation(config: Config, mask: torch.Tensor, cached: int) -> None:
+def require_same_rotation(config: Config, mask: torch.Tensor, cached: int) -> None:
     """Fail a call that takes a cache across a rescaling length. `mask` covers the cached tokens and the new ones."""
     for limit in _rescaling_lengths(config):
         is_cached = torch.arange(mask.shape[1]) < cached
@@ -245,7 +245,7 @@ def _require_same_rotation(config: Config, mask: torch.Tensor, cached: int) -> N
         )
 
 
-def _comparable_spans(config: Config, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+def comparable_spans(config: Config, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
     """Return the calls of a trial, up to the first that would take the cache across a rescaling length."""
     limit = min((one for one in _rescaling_lengths(config) if one >= spans[0][1]), default=math.inf)
     return [(start, end) for start, end in spans if end <= limit]

@@ -95,9 +95,9 @@ def model_class(config: Config, name: str) -> Any:
 def _with_weights(config: Config, repository: Repository, kind: Any, **options: Any) -> Loaded:
     holder = repository.base or repository
     place: dict[str, Any] = {"pretrained_model_name_or_path": holder.name, "revision": holder.revision}
-    if holder.is_adapter:
+    if holder.is_adapter and (path := holder.own_weights()):
         # From the folder, transformers would apply the adapter that lies beside the weights.
-        place = {"pretrained_model_name_or_path": None, "state_dict": dict(open_checkpoint(holder.own_weights()))}
+        place = {"pretrained_model_name_or_path": None, "state_dict": dict(open_checkpoint(path))}
     try:
         model, report = kind.from_pretrained(
             **place,

@@ -19,7 +19,7 @@ from tracemark.converter.weights import Weights, checked_weights
 from tracemark.errors import ArtifactError, ConversionError, TracemarkError, UsageError, warn
 from tracemark.huggingface.companions import companions
 from tracemark.huggingface.embedding import EMBED, Embedding
-from tracemark.huggingface.entry_points import OPTIONAL_AXES, Entry, export_entry, place_and_cause
+from tracemark.huggingface.entry_points import OPTIONAL_AXES, Entry, Task, export_entry, place_and_cause
 from tracemark.huggingface.generation import task_of
 from tracemark.huggingface.loading import Loaded, load_model
 from tracemark.huggingface.repository import Model, Repository, quiet
@@ -51,7 +51,7 @@ class Pretrained:
         self._model = loaded.model
         with self._running():
             with _zeros_for_absent_weights(self._model):
-                self._tasks = [task_of(self._model, self._repository)]
+                self._tasks = [self._main_task()]
                 entries = self._tasks[0].entries()
                 embedding = self._embedding()
             for entry in entries:
@@ -80,6 +80,9 @@ class Pretrained:
         grown = {axis: example[axis] + more for axis, more in _TRIAL_GROWTH.items() if axis in self._dynamic}
         with self._running(), variation.noise:
             return [list(task.trial({**example, **sizes, **grown})) for task in self._tasks for sizes in _TRIAL_SIZES]
+
+    def _main_task(self) -> Task:
+        return task_of(self._model, self._repository)
 
     def _add(self, entry: Entry) -> None:
         program, module = export_entry(self._model, entry)

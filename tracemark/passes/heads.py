@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from tracemark.ir import Builder, EntryPoint, Graph, Module, Rewriter, Value, dims
+from tracemark.ir import Builder, EntryPoint, Graph, Module, Rewriter, Symbol, Value, dims
 from tracemark.ir.module import Head, claim_unique_name
 from tracemark.passes.cleanup import remove_dead_code
 from tracemark.passes.partitioning.sizes import resize
@@ -59,7 +59,7 @@ def _tensors(entry: EntryPoint, graph: Graph) -> dict[str, Value]:
 def _appended(graph: Graph, part: EntryPoint, tensors: Mapping[str, Value]) -> list[Value]:
     """Add a copy of the part's ops to the graph, reading the tensors that have its inputs' names."""
     copies: dict[Value, Value] = {}
-    sizes = {}
+    sizes: dict[Symbol, dims.Dim] = {}
     for argument in part.graph.arguments:
         given = tensors[argument.name]
         copies[argument] = Builder(graph, (part.outputs[0].origin,)).cast(given, argument.dtype)
