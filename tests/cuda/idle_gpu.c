@@ -45,6 +45,12 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureSta
 size_t cudnnGetVersion(void) { return 91500; }
 int cudnnCreate(void **handle) { return *handle = handle, 0; }
 
+/* A recurrent layer asks for the shape of each of its weights, and here has nothing to copy. */
+int cudnnGetTensorNdDescriptor(void *tensor, int most, int *dtype, int *rank, int sizes[], int strides[]) {
+    for (int axis = 0; axis < most; axis++) sizes[axis] = strides[axis] = 0;
+    return *rank = most, 0;
+}
+
 /* These are the figures of an A100. */
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {
     *properties = (struct cudaDeviceProp){
