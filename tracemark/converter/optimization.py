@@ -4,7 +4,7 @@ The passes cannot see the exported programs, so this module reads two things fro
 map to inputs, and the author's casts to float32, which do nothing in a float32 model and so leave no op in the IR.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -26,20 +26,30 @@ from tracemark.passes.pipeline import optimization_passes
 from tracemark.passes.precision.assignment import Assignment
 from tracemark.passes.precision.hazards import is_product
 from tracemark.passes.precision.plan import Plan
-from tracemark.passes.precision.policy import Policy
+from tracemark.passes.precision.policy import Policy, are_texts
 from tracemark.runtime.inputs import InputChecker, cast_inputs
 from tracemark.runtime.states import with_empty_states_sized
 from tracemark.support.arrays import Array
+from tracemark.support.files import PathLike
 
 _CASTS_BACK = ("aten.type_as.default", "aten.to.other")
 
 Precision: TypeAlias = str | Policy | Plan
 
+Calls: TypeAlias = Sequence[tuple[str, Any]]
+"""Samples in the order to run them, each after its entry point's name."""
+EncodeTexts: TypeAlias = Callable[[Sequence[PathLike], Mapping[str, Collection[str]]], Calls]
+"""A function that makes samples of texts, given the names of each entry point's inputs."""
+
 
 def optimize(
-    module: Module, programs: Mapping[str, ExportedProgram], precision: Precision | None, manager: PassManager
+    module: Module,
+    programs: Mapping[str, ExportedProgram],
+    precision: Precision | None,
+    manager: PassManager,
+    encode_texts: EncodeTexts | None = None,
 ) -> list[tuple[str, Tensors]]:
-    """Run the passes on the module, and return the precision's samples as arguments of their entry points."""
+    """Run the passes on the module, and return the samples to check it on, as arguments of their entry points."""
     if not isinstance(precision, str | Policy | Plan | None):
         raise UsageError(f"precision takes a name such as 'fp16', a Policy or a Plan, not {precision!r}")
     assignment, samples = None, []
@@ -47,35 +57,52 @@ def optimize(
         assignment = Assignment(precision._contents, (), {})
     elif precision is not None:
         policy = Policy(precision) if isinstance(precision, str) else precision
-        samples = _sample_arguments(module, programs, policy.samples)
+        samples = _sample_arguments(module, programs, _calls(module, policy.samples, encode_texts))
         assignment = Assignment(policy, samples, {name: _nodes_cast_to_float32(one) for name, one in programs.items()})
+        # A model that reads text has trials of its own, which also go through its cache.
+        samples = [] if are_texts(policy.samples) else samples
     manager.run(module, optimization_passes(assignment))
     return samples
 
 
-def _sample_arguments(
-    module: Module, programs: Mapping[str, ExportedProgram], samples: Sequence[Any] | Mapping[str, Sequence[Any]]
-) -> list[tuple[str, Tensors]]:
-    """Check each sample against its entry point, and return that one's name with the interpreter's arguments."""
+def _calls(
+    module: Module, samples: Sequence[Any] | Mapping[str, Sequence[Any]], encode_texts: EncodeTexts | None
+) -> Calls:
     names = list(module.entry_points)
+    if not isinstance(samples, Mapping) and are_texts(samples):
+        if encode_texts is None:
+            raise UsageError("only a Hugging Face model has a tokenizer to read text with; give arrays as samples")
+        inputs = {name: module.entry_points[name].input_names for name in names}
+        return encode_texts(
+            samples, {name: [one for one in inputs[name] if one not in module.states] for name in names}
+        )
     if not isinstance(samples, Mapping):
         samples = {names[0]: samples} if len(names) == 1 or not samples else {"": samples}
     if not set(samples) <= set(names) or not all(isinstance(one, list | tuple) for one in samples.values()):
         raise UsageError(
             f"samples takes a list of samples, or for several entry points a dict of lists by: {', '.join(names)}"
         )
-    bound = []
-    for name, given in samples.items():
+    if any(map(are_texts, samples.values())):
+        raise UsageError("texts serve every entry point, so samples takes them as one list")
+    return [(name, sample) for name, given in samples.items() for sample in given]
+
+
+def _sample_arguments(
+    module: Module, programs: Mapping[str, ExportedProgram], calls: Calls
+) -> list[tuple[str, Tensors]]:
+    """Check each sample against its entry point, and return that one's name with the interpreter's arguments."""
+    bound: list[tuple[str, Tensors]] = []
+    for name, sample in calls:
         signature = module.entry_points[name].signature()
         inputs = [one for one in signature.inputs if one.name not in module.states]
         checker = InputChecker(replace(signature, outputs=()), inputs)
-        for number, sample in enumerate(given):
-            try:
-                args, kwargs = ((), sample) if isinstance(sample, Mapping) else (_flattened(programs[name], sample), {})
-                arrays = checker.check((), cast_inputs(list(checker.specs.values()), args, kwargs))
-            except InputError as error:
-                raise InputError(f"sample {number} for {name!r} does not fit: {error}") from None
-            bound.append((name, _entry_arguments(module, name, arrays)))
+        try:
+            args, kwargs = ((), sample) if isinstance(sample, Mapping) else (_flattened(programs[name], sample), {})
+            arrays = checker.check((), cast_inputs(list(checker.specs.values()), args, kwargs))
+        except InputError as error:
+            number = sum(earlier == name for earlier, _ in bound)
+            raise InputError(f"sample {number} for {name!r} does not fit: {error}") from None
+        bound.append((name, _entry_arguments(module, name, arrays)))
     return bound
 
 
