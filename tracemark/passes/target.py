@@ -68,6 +68,8 @@ class Target:
     """Whether the graph checks the sizes of its inputs, which Tracemark's own runtime does for it."""
     lowers_opset: bool = False
     """Whether each graph declares the lowest opset at which its nodes mean the same, and not `opset` itself."""
+    numbers_across_parts: bool = False
+    """Whether the numbers of nodes go on from one graph to the next, so that a name alone tells which it is in."""
 
     def keeps(self, op: Op) -> bool:
         """Return whether the op can stay whole: it is a primitive, or a composite that the target has a kernel for."""
