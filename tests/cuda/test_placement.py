@@ -48,7 +48,8 @@ def strays(path):
     record_placement(settings)
     on_cpu = nodes_on_cpu(start_session(stored, EngineOptions(1, [CUDA]), settings))
     allowed = Names(arithmetic_on_sizes(onnx.load_from_string(bytes(stored.model)).graph))
-    return [node for node in on_cpu if not allowed.stem(node.name)]
+    # ONNX Runtime adds a node named "Gather" to reorder the result of a Shape when it moves a transpose past that.
+    return [node for node in on_cpu if node.name != "Gather" and not allowed.stem(node.name)]
 
 
 def loaded_on_gpu(program, path):
