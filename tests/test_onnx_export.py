@@ -14,6 +14,7 @@ from torch.onnx import OperatorExportTypes, TrainingMode
 
 import tracemark
 from tests.helpers.parity import Function, arrays, assert_fully_traced, assert_same, onnx_session, run_onnx
+from tests.helpers.torch_versions import needs_torchscript
 from tracemark import ConversionError, TracemarkWarning, UsageError
 from tracemark.onnx import export
 
@@ -149,6 +150,7 @@ def test_a_program_is_checked_and_named():
     assert interface(result.model_proto) == ([("x", ["batch-size", 3])], [("y", ["n", 3]), ("output_1_total", ["n"])])
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
 @pytest.mark.parametrize("kind", ["traced", "scripted", "function"])
 def test_torchscript(kind, tmp_path):

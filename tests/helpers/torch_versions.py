@@ -6,3 +6,6 @@ import torch
 
 def needs_torch(release, reason):
     return pytest.mark.skipif(torch.__version__ < release, reason=f"before torch {release}, {reason}")
+
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has dropped TorchScript")

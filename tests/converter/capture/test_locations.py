@@ -1,6 +1,7 @@
 """Locations are read back from the artifact and checked against the source text itself."""
 
 import importlib
+import re
 import sys
 import textwrap
 
@@ -8,7 +9,6 @@ import pytest
 import torch
 
 import tracemark
-from tests.helpers.torch_versions import needs_torch
 from tracemark.debugging import Position, read_debug_infos
 
 SOURCE = """
@@ -168,12 +168,15 @@ def test_a_plain_export_gives_lines_and_guesses_no_columns(net, tmp_path):
     assert (location.file_name, location.column, location.end_column, origin.position) == ("zoo/net.py", 0, 0, "line")
 
 
-@needs_torch("2.13", "a strict export underlines nothing")
 def test_a_plain_strict_export_gives_helpers_and_start_columns(net, tmp_path):
-    ops = by_kind(torch.export.export(net.Outer(), EXAMPLE, strict=True), tmp_path)
+    program = torch.export.export(net.Outer(), EXAMPLE, strict=True)
+    ops = by_kind(program, tmp_path)
     assert ops["Sin"].source_locations[0].function == "helper"
     location = ops["Exp"].source_locations[0]
-    assert SOURCE.split("\n")[location.line - 1][location.column - 1 :] == "self.inner(x).exp()"
+    # Neither torch 2.11 nor Python 3.13 underlines this call.
+    is_underlined = any(re.search(r"exp\(\)\n +[~^]", node.stack_trace or "") for node in program.graph.nodes)
+    start = SOURCE.split("\n")[location.line - 1].index("self.inner(x).exp()")
+    assert location.column == (start + 1 if is_underlined else 0)
     assert location.end_column == 0
 
 

@@ -16,6 +16,7 @@ import torch
 from safetensors.torch import save_file
 
 import tracemark
+from tests.helpers.torch_versions import needs_torchscript
 from tracemark import Converter, UsageError, load
 from tracemark.debugging.reading import read_artifact
 from tracemark.runtime import Model
@@ -148,7 +149,9 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("name", MISTAKES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(one, marks=[needs_torchscript] * (one == "script.pt")) for one in MISTAKES]
+)
 def test_a_file_of_another_kind_is_named_for_what_it_is(tracemark, name):
     write, message = MISTAKES[name]
     write(name)

@@ -98,7 +98,7 @@ def test_sizes_at_which_a_written_view_would_overlap_are_refused(opened):
     ],
 )
 def test_a_write_that_reads_what_it_overwrites_is_refused(write):
-    assert_refused(after(write), (torch.randn(4, 4),), "also reads")
+    assert_refused(after(write), (torch.randn(40, 40),), "also reads")
 
 
 @pytest.mark.parametrize(

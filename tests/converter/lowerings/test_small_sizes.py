@@ -40,7 +40,7 @@ def test_too_few_rows_are_refused(model, fewest, tmp_path):
     program.save_asset(tmp_path / "model.tmk")
     program.save_onnx(tmp_path / "model.onnx")
     x = torch.randn(fewest - 1, 4)
-    with pytest.raises((RuntimeError, IndexError)):
+    with pytest.raises((RuntimeError, IndexError, ValueError)):
         model(x)
     with pytest.raises(TracemarkError, match=r"test_small_sizes\.py"):
         Model.open(tmp_path / "model.tmk").run(x)

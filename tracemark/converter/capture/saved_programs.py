@@ -45,7 +45,7 @@ _OLD_GRAPH = "serialized_exported_program.json"
 _TENSOR = r"(weight|tensor)_\d+"
 _DEVICE = re.compile(rb'\{"type": "(?P<type>\w+)", "index": (?P<index>null|\d+)\}')
 _CPU = b'{"type": "cpu", "index": null}'
-_UNREGISTERED = re.compile(r"Deserializing (?P<name>(?P<module>[\w.]+)\.\w+) in pytree is not registered")
+_UNREGISTERED = re.compile(r"Deserializing (?P<name>(?P<module>[\w.]+)\.\w+) in pytree .*?is not registered")
 _UNRESOLVED = re.compile(r"failed to resolve (?P<name>\S+) to an operator")
 _LIBRARY_OUTPUTS = re.compile(
     r"transformers\.(modeling_outputs|models\.\w+\.modeling_\w+)|diffusers\.models(\.[a-z]\w*)+"

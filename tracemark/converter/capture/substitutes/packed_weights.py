@@ -6,7 +6,7 @@ pass quantised tensors to each other are refused.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn
 from weakref import finalize
 
@@ -76,10 +76,23 @@ def _rounded(x: Tensor, reduce_range: bool) -> Tensor:
     scale = scale.float().clamp(min=_LEAST_SCALE)
     # A range that is symmetric puts its ends midway between codes, so the last bit counts. The kernels add the zero
     # before they round, and FBGEMM's does so in one step with the product. A code of 7 bits can then reach 128.
-    exact = torch.float64 if torch.backends.quantized.engine in ("x86", "fbgemm") else torch.float32
-    steps = (x.to(exact) * scale.reciprocal() + zero).float()
+    is_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
+    if is_fbgemm and _fbgemm_rounds_first():
+        steps = (x * scale.reciprocal()).round() + zero
+    else:
+        steps = (x.to(torch.float64 if is_fbgemm else torch.float32) * scale.reciprocal() + zero).float()
     codes = torch.fake_quantize_per_tensor_affine(steps, 1.0, 0, 0, min(high + 1, 255))
     return (codes - zero) * scale
+
+
+@cache
+def _fbgemm_rounds_first() -> bool:
+    """Return whether FBGEMM rounds before it adds the zero, as it does in later releases of torch."""
+    with disable_current_modes(), DisableTorchFunction():
+        # The scale and the zero are both 1, so that 0.5 is rounded to even either as it is or as 1.5.
+        x = torch.tensor([[0.5, -1.0, 126.0] + [0.0] * 61], dtype=torch.float32, device="cpu")
+        first = torch.quantize_per_tensor((x == 0.5).float(), 1.0, 0, torch.qint8)
+        return not _quantized.linear_dynamic(x, _quantized.linear_prepack(first, None), True).item()
 
 
 @substitutes(_quantized.linear_dynamic, _quantized.linear_dynamic_fp16)
