@@ -59,7 +59,7 @@ def _scan(tracer: Tracer, op: Any, step: _Function, initial: Any, tensors: Any, 
     return [*_by_position(finals, initial), *(None if one is None else stacks.pop(0) for one in given)]
 
 
-def _map(tracer: Tracer, op: Any, step: _Function, tensors: Any, extra: Any) -> Any:
+def _map(tracer: Tracer, op: Any, step: _Function, tensors: Any, extra: Any, mutated_arg_indices: str = "") -> Any:
     layout: list[Any] = []
 
     def flat_step(*arguments: Any) -> list[Any]:
