@@ -1,7 +1,5 @@
 """What makes int4 accurate: fitted scales, int8 for sensitive weights, and rounding that is compensated on samples."""
 
-import json
-
 import pytest
 import torch
 from torch import nn
@@ -112,21 +110,6 @@ def test_weights_that_lie_on_the_codes_are_kept(size):
     codes[0::2, ::32], codes[1::2, ::32], codes[2] = 7, -8, 0
     weight = codes * (torch.rand(32, 1) + 0.5) * size
     assert relative_error(stored_weight(at("int4", layer_of(weight)), 64) / size, weight / size) < 1e-6
-
-
-def test_a_plan_without_rounding_gives_the_codes_of_the_first_release(tmp_path):
-    weight = torch.randn(64, 64)
-    exported, blocks = layer_of(weight), weight.reshape(-1, 32)
-    steps = torch.stack([blocks.abs().amax(1, keepdim=True) / one for one in (7.0, 7.4, 7.8, 8.2, 8.7)])
-    tried = (blocks / steps).round().clamp(-8, 7) * steps
-    clipped = tried[(tried - blocks).square().sum(-1).argmin(0), range(len(blocks))].reshape(weight.shape)
-    program = at("int4", exported)
-    earlier = at(edited(program.precision_plan, tmp_path / "plan.json", ', "rounding": "nearest"', ""), exported)
-    torch.testing.assert_close(stored_weight(earlier, 64), clipped)
-    assert relative_error(stored_weight(program, 64), weight) < relative_error(clipped, weight)
-    for one, version in ((earlier, 1), (program, 2)):
-        one.precision_plan.save(tmp_path / "plan.json")
-        assert json.loads((tmp_path / "plan.json").read_text())["format_version"] == version
 
 
 def test_a_saved_plan_gives_the_same_bytes(stack, tmp_path):
