@@ -93,6 +93,11 @@ def test_of_equal_branches_the_small_one_and_the_one_with_outliers_get_int8():
     assert "it is small, so int8 costs little (layers.4)" in str(program.precision_plan)
 
 
+def test_a_huge_table_does_not_make_the_layers_look_small():
+    module = nn.Sequential(nn.Embedding(8192, WIDTH), *(nn.Linear(WIDTH, WIDTH) for _ in range(4)))
+    assert not in_int8(at("int4", export(module, (torch.tensor([1, 2]),))))
+
+
 @pytest.mark.parametrize("rule", [Rule("int4", module="last"), Rule("int4", kind="gather")], ids=str)
 def test_a_rule_for_any_reader_of_a_weight_wins(stack, rule):
     assert not in_int8(at(Policy("int4", [rule]), stack))

@@ -9,7 +9,6 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import accumulate
 from operator import or_
 
 from tracemark.ir import Graph, Module, Op, Value
@@ -59,9 +58,10 @@ def sensitive_layers(
     weights = sorted((one for one in measured if 0 < one.noise < math.inf), key=lambda one: one.harm)
     if not weights:
         return {}
-    sizes = list(accumulate(one.size for one in weights))
-    usual = next(one for one, size in zip(weights, sizes, strict=True) if size >= _USUAL_QUANTILE * sizes[-1])
-    room, reasons = _MOST_SHARE * sizes[-1], {}
+    # Each weight counts once here, or a huge table would make every layer look small.
+    usual = weights[int(_USUAL_QUANTILE * len(weights))]
+    room = _MOST_SHARE * sum(one.size for one in weights)
+    reasons: dict[Op, str] = {}
     for one in reversed(weights):
         if one.harm >= _LEAST_EXCESS * usual.harm and one.size <= room:
             room -= one.size
