@@ -59,8 +59,8 @@ def optimize(
         policy = Policy(precision) if isinstance(precision, str) else precision
         samples = _sample_arguments(module, programs, _calls(module, policy.samples, encode_texts))
         assignment = Assignment(policy, samples, {name: _nodes_cast_to_float32(one) for name, one in programs.items()})
-        # A model that reads text has trials of its own, which also go through its cache.
-        samples = [] if are_texts(policy.samples) else samples
+        # A decoder has trials of its own, which go through its cache as no one sample does.
+        samples = [] if module.states and are_texts(policy.samples) else samples
     manager.run(module, optimization_passes(assignment))
     return samples
 

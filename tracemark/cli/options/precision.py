@@ -35,6 +35,10 @@ class PrecisionOptions:
             "--inputs", metavar="[ENTRYPOINT=]FILE", help="A sample for the precision, as .npz or .npy. Repeatable."
         ),
     ] = None
+    sample_texts: Annotated[
+        list[Path] | None,
+        typer.Option("--sample-text", metavar="FILE", help="A text file as samples for an hf: model. Repeatable."),
+    ] = None
     min_cosine: Annotated[
         float | None, typer.Option(metavar="X", help="A budget: the least cosine similarity on the samples.")
     ] = None
@@ -61,7 +65,10 @@ class PrecisionOptions:
             raise typer.BadParameter("there is no plan without --precision", param_hint="--save-plan")
         if self.save_plan:
             _refuse_other_files(self.save_plan)
-        is_refined = self.rules or self.samples or self.convert_io or self.has_budget or self.block_size is not None
+        if self.samples and self.sample_texts:
+            raise typer.BadParameter("the samples are either texts or --inputs", param_hint="--sample-text")
+        has_samples = self.samples or self.sample_texts
+        is_refined = self.rules or has_samples or self.convert_io or self.has_budget or self.block_size is not None
         is_plan = name is not None and (name.endswith(".json") or os.sep in name)
         if is_refined and (name is None or is_plan):
             raise typer.BadParameter("rules, samples, budgets and the like need its name", param_hint="--precision")
@@ -75,7 +82,7 @@ class PrecisionOptions:
         return Policy(
             name,
             [parse_rule(text) for text in self.rules or ()],
-            samples=_read_samples(self.samples or ()),
+            samples=self.sample_texts or _read_samples(self.samples or ()),
             budget=Budget(min_cosine=self.min_cosine, max_error=self.max_error) if self.has_budget else None,
             block_size=self.block_size,
             convert_io=self.convert_io,
