@@ -19,7 +19,7 @@ from onnxruntime.transformers.onnx_model import OnnxModel
 from benchmarks.harness import THREADS, convert, onnx_session, print_header, save_with_peer, scratch_folders, seconds
 from benchmarks.racing import race
 from tests.helpers.models import MODELS, text_workload
-from tracemark.precision import Budget, Policy
+from tracemark.precision import Budget, Policy, Rule
 from tracemark.runtime import Model
 
 PARAGRAPHS = sorted(
@@ -123,17 +123,24 @@ def smollm2_weights(folder):
     workload = text_workload(MODELS["smollm2"]().module.model, (1, 96), use_cache=False)
     program, tests = workload.export(), batches(workload, TEST_TEXT, 24, 1, 96)
     budget = Budget(metric=divergence, max_error=0.1)
-    policy = Policy("int4", samples=batches(workload, SAMPLE_TEXT, 3, 1, 96), budget=budget)
+    ours = {
+        "fp32": None,
+        "`int8`": "int8",
+        "`int4`": "int4",
+        "`int4`, with samples": Policy("int4", samples=batches(workload, SAMPLE_TEXT, 30, 1, 96)),
+        "`int4`, with a rule for every weight": Policy("int4", [Rule("int4", kind="linear")]),
+        "`int4`, budget 0.1 KL": Policy("int4", samples=batches(workload, SAMPLE_TEXT, 3, 1, 96), budget=budget),
+    }
     print_header("smollm2", "MB", "Perplexity", "Conversion, s")
-    for label, precision in {"fp32": None, "`int8`": "int8", "`int4`": "int4", "`int4`, budget 0.1 KL": policy}.items():
+    for label, precision in ours.items():
         path = folder / "ours.tmk"
         took = seconds(lambda: convert(program, precision).save_asset(path))  # noqa: B023
-        print(f"| {label} | {megabytes(path):.0f} | {perplexity(runner(path), tests):.2f} | {took:.0f} |", flush=True)
+        print(f"| {label} | {megabytes(path):.1f} | {perplexity(runner(path), tests):.2f} | {took:.0f} |", flush=True)
     save_with_peer(program, folder / "peer.onnx")
     quantizer = MatMulNBitsQuantizer(onnx.load(folder / "peer.onnx"))
     quantizer.process()
     quantizer.model.save_model_to_file(str(path := folder / "theirs.onnx"))
-    print(f"| ONNX Runtime's default int4 | {megabytes(path):.0f} | {perplexity(runner(path), tests):.2f} | |")
+    print(f"| ONNX Runtime's default int4 | {megabytes(path):.1f} | {perplexity(runner(path), tests):.2f} | |")
 
 
 def main():
