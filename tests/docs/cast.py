@@ -7,12 +7,15 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import tracemark
 from examples import two_heads
 from tests.docs.pages import ROOT
+from tests.helpers.checkpoints import TORCH_DIST
 from tests.helpers.huggingface import save_tiny, save_tokenizer
 from tracemark.model_loading import load_model
 
@@ -92,6 +95,37 @@ def write_hub_model(name, *kind, **sizes):
     module = save_tiny(name, *kind, **sizes)
     save_tokenizer(Path(name))
     return module
+
+
+def write_megatron_run(folder, llama):
+    """Saves a Llama's weights as Megatron lays them out: stacked, fused, and with the norms inside the projections."""
+
+    def layer_weights(layer):
+        attention, mlp, groups = layer.self_attn, layer.mlp, llama.config.num_key_value_heads
+        grouped = [
+            one.weight.unflatten(0, (groups, -1)) for one in (attention.q_proj, attention.k_proj, attention.v_proj)
+        ]
+        return {
+            "self_attention.linear_qkv.layer_norm_weight": layer.input_layernorm.weight,
+            "self_attention.linear_qkv.weight": torch.cat(grouped, 1).flatten(0, 1),
+            "self_attention.linear_proj.weight": attention.o_proj.weight,
+            "mlp.linear_fc1.layer_norm_weight": layer.post_attention_layernorm.weight,
+            "mlp.linear_fc1.weight": torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]),
+            "mlp.linear_fc2.weight": mlp.down_proj.weight,
+        }
+
+    layers = list(map(layer_weights, llama.model.layers))
+    state = {f"decoder.layers.{key}": torch.stack([layer[key] for layer in layers]) for key in layers[0]} | {
+        "embedding.word_embeddings.weight": llama.model.embed_tokens.weight,
+        "decoder.final_layernorm.weight": llama.model.norm.weight,
+        "output_layer.weight": llama.lm_head.weight,
+        "optimizer.state.exp_avg.output_layer.weight": torch.zeros_like(llama.lm_head.weight),
+    }
+    step = Path(folder, "iter_0000100")
+    with pytest.warns(UserWarning, match="single process"):
+        dcp.save({key: one.detach() for key, one in state.items()}, checkpoint_id=step, no_dist=True)
+    shutil.copy(TORCH_DIST / "metadata.json", step)
+    Path(folder, "latest_checkpointed_iteration.txt").write_text("100")
 
 
 class Step(nn.Module):

@@ -1,5 +1,6 @@
 """The preludes of the README, the tutorial, the guides and the contributors' page."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -107,6 +108,8 @@ def _(names):
 @prelude("guides/checkpoints")
 def _(names):
     eager = cast.write_hub_model("llama", "llama", "AutoModelForCausalLM", num_hidden_layers=1)
+    shutil.copytree("llama", "llama-config", ignore=shutil.ignore_patterns("*.safetensors"))
+    cast.write_megatron_run("megatron-run", eager)
     classifier, tagger = cast.heads().values()
     weights = classifier.state_dict() | tagger.state_dict()
     state = {"model": weights, "optimizer": {"momentum": torch.zeros(100, 32)}, "step": 4000}
@@ -115,6 +118,9 @@ def _(names):
     names |= {"ids": IDS, "mask": MASK}
     yield
     assert_near(run("llama.tmk", IDS), eager(IDS).logits)
+    prompt = torch.zeros(1, 4, dtype=torch.int64)  # The tiny tokenizer knows none of the words.
+    tokens = eager.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=8)[0, 4:]
+    assert names["text"].split() == [f"w{token}" for token in tokens]
     assert_near(names["labels"], classifier(IDS, MASK)["labels"])
     assert_near(names["tags"], tagger(IDS, MASK)["tags"])
 
