@@ -1,7 +1,7 @@
 """Runs standard ONNX files in several engines, ours beside those of torch.onnx.export, and updates the manual's table.
 
 `make engines` installs the two engines that need a folder of their own, and then runs this. It exits with 1 if our
-file is not right where the peer's is. The manual is left alone if only some of the models are named.
+file is not right where the peer's is. If models are named, only their rows are rewritten.
 """
 
 import os
@@ -69,7 +69,9 @@ def verdict(engine, path, inputs, want):
 
 def verdicts(workload, folder):
     """For each engine, the verdicts on our file and on the peer's."""
-    program, inputs = workload.export(), workload.inputs(*workload.others[-1])
+    # A padded batch of text, but only one image or sound, on which the slowest engines take long enough.
+    sizes = workload.timed if len(workload.timed) == 1 else workload.others[-1]
+    program, inputs = workload.export(), workload.inputs(*sizes)
     with torch.no_grad():
         want = arrays(workload.module(*inputs))
     paths = folder / "ours.onnx", folder / "peer.onnx"
@@ -78,22 +80,29 @@ def verdicts(workload, folder):
     return [[verdict(engine, path, arrays(inputs), want) for path in paths] for _, engine in ENGINES]
 
 
+def row(*cells):
+    return f"| {' | '.join(cells)} |\n"
+
+
+def write_row(header, name, line):
+    """Puts a model's row in the manual. The other rows stay, unless they are from other versions of the engines."""
+    page = PAGE.read_text()
+    table = TABLE.search(page)[0]
+    kept = table.removeprefix(header).splitlines(keepends=True) if table.startswith(header) else []
+    rows = {one.split()[1]: one for one in kept} | {name: line}
+    PAGE.write_text(TABLE.sub(lambda _: header + "".join(rows.get(model, "") for model in WORKLOADS), page))
+
+
 def main():
-    lines, behind = [], []
-
-    def add_row(*cells):
-        lines.append(f"| {' | '.join(cells)} |\n")
-        print(lines[-1], end="", flush=True)
-
-    titles = [f"{title} {engine.version()}" for title, engine in ENGINES]
-    add_row("Model", *titles)
-    add_row(*["---"] * (len(titles) + 1))
+    titles, behind = [f"{title} {engine.version()}" for title, engine in ENGINES], []
+    header = row("Model", *titles) + row(*["---"] * (len(titles) + 1))
+    print(header, end="")
     for name, folder in scratch_folders(__doc__, WORKLOADS):
         pairs = verdicts(WORKLOADS[name](), folder)
-        add_row(name, *map(" / ".join, pairs))
+        line = row(name, *map(" / ".join, pairs))
+        print(line, end="", flush=True)
+        write_row(header, name, line)
         behind += [f"{name} in {at}" for at, (ours, peer) in zip(titles, pairs, strict=True) if peer == "right" != ours]
-    if len(lines) == len(WORKLOADS) + 2:
-        PAGE.write_text(TABLE.sub(lambda _: "".join(lines), PAGE.read_text()))
     sys.exit(f"Behind the peer: {', '.join(behind)}" if behind else None)
 
 
