@@ -25,8 +25,8 @@ ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/reference/onnx-engines.md"
 INSTALLS = Path(os.environ.get("ENGINES", ROOT / "build/engines"))
 TABLE = re.compile(r"(?<=<!-- Written by `make engines`. -->\n\n)(\|.*\n)*")
-TOLERANCE = 2e-3
-"""Of the largest magnitude in an output."""
+TOLERANCE, INT8_TOLERANCE = 2e-3, 1e-2
+"""Of the largest magnitude in an output. Integer kernels round a bias, which tips some codes."""
 
 ENGINES = (
     ("ONNX Runtime", Apart("onnxruntime")),
@@ -54,20 +54,20 @@ WORKLOADS = {name: make for name, make in MODELS.items() if name != "smollm2"}
 WORKLOADS |= {**SMALL_MODELS, "classifier-int8": quantized_classifier}
 
 
-def verdict(engine, path, inputs, want):
+def verdict(engine, path, inputs, want, tolerance):
     try:
         got = engine.run(path, inputs)
     except RuntimeError as error:
         print(f"{path.name} in {engine}: {' '.join(str(error).split())}", file=sys.stderr)
         return "fails"
     is_right = len(got) == len(want) and all(
-        actual.shape == expected.shape and np.abs(actual - expected).max() <= TOLERANCE * np.abs(expected).max()
+        actual.shape == expected.shape and np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
         for actual, expected in zip(got, want, strict=True)
     )
     return "right" if is_right else "**wrong**"
 
 
-def verdicts(workload, folder):
+def verdicts(workload, folder, tolerance):
     """For each engine, the verdicts on our file and on the peer's."""
     # A padded batch of text, but only one image or sound, on which the slowest engines take long enough.
     sizes = workload.timed if len(workload.timed) == 1 else workload.others[-1]
@@ -77,7 +77,7 @@ def verdicts(workload, folder):
     paths = folder / "ours.onnx", folder / "peer.onnx"
     convert(program).save_onnx(paths[0])
     save_with_peer(program, paths[1])
-    return [[verdict(engine, path, arrays(inputs), want) for path in paths] for _, engine in ENGINES]
+    return [[verdict(engine, path, arrays(inputs), want, tolerance) for path in paths] for _, engine in ENGINES]
 
 
 def row(*cells):
@@ -98,7 +98,7 @@ def main():
     header = row("Model", *titles) + row(*["---"] * (len(titles) + 1))
     print(header, end="")
     for name, folder in scratch_folders(__doc__, WORKLOADS):
-        pairs = verdicts(WORKLOADS[name](), folder)
+        pairs = verdicts(WORKLOADS[name](), folder, INT8_TOLERANCE if name.endswith("int8") else TOLERANCE)
         line = row(name, *map(" / ".join, pairs))
         print(line, end="", flush=True)
         write_row(header, name, line)

@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.helpers.deployed_models import SMALL_MODELS
+from tests.helpers.deployed_models import SMALL_MODELS, classifier
 from tests.helpers.onnx_engines import ENGINES
 from tests.helpers.parity import arrays, assert_same
 from tracemark import Converter
+from tracemark.precision import Policy
 
 
 def assert_right_everywhere(workload, path, precision=None, **tolerance):
@@ -25,6 +26,12 @@ def assert_right_everywhere(workload, path, precision=None, **tolerance):
 @pytest.mark.parametrize("name", SMALL_MODELS)
 def test_a_small_model(name, tmp_path):
     assert_right_everywhere(SMALL_MODELS[name](), tmp_path / "model.onnx", rtol=1e-3, atol=1e-4)
+
+
+def test_static_int8(tmp_path):
+    workload = classifier()
+    policy = Policy("int8-static", samples=[workload.inputs(8, 32, 32)])
+    assert_right_everywhere(workload, tmp_path / "model.onnx", policy, atol=0.02)
 
 
 @pytest.mark.parametrize(
