@@ -107,6 +107,18 @@ def test_weights_of_every_precision_can_stay_mapped_and_be_read_in_a_branch(tmp_
         assert np.linalg.norm(mapped - packed) < limit * np.linalg.norm(packed), precision
 
 
+@pytest.mark.parametrize("precision", ["int8", "int4", "int8-dynamic"])
+def test_quantised_entry_points_that_share_a_long_bias_give_what_one_does_alone(tmp_path, precision):
+    layer, x, converter = nn.Linear(64, WIDTH), torch.randn(1, 3, 64), Converter()
+    converter.add_pytorch_module(layer, (x,)).convert(precision=precision).save_asset(tmp_path / "alone.tmk")
+    converter.add_pytorch_module(layer, (x,), entrypoint_name="other")
+    converter.convert(precision=precision).save_asset(tmp_path / "both.tmk")
+    expected, model = Model.open(tmp_path / "alone.tmk").run(x)["output"], Model.open(tmp_path / "both.tmk")
+    for name in model.entrypoint_names:
+        np.testing.assert_array_equal(model[name].run(x)["output"], expected)
+    assert Model.open(tmp_path / "both.tmk", low_memory=True).run(x)["output"].shape == expected.shape
+
+
 @needs_mapping
 def test_an_entry_point_that_only_looks_rows_up_leaves_the_copy_to_one_that_multiplies(tmp_path):
     table, head = nn.Embedding(256, 256), nn.Linear(256, 256, bias=False)

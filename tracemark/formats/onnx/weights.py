@@ -5,6 +5,7 @@ The functions here raise ValueError for a malformed model.
 """
 
 import os
+import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from tracemark.formats.onnx import schema
 from tracemark.formats.onnx.protobuf import Field, Message, fields, string_pair, whole_field
 from tracemark.support.limits import DEEPEST_NESTING
 
+_VARINT = re.compile(rb"[\x80-\xff]*[\x00-\x7f]")
 _LEADS_TO: Mapping[str, Mapping[int, str]] = {
     "model": {schema.MODEL_GRAPH: "graph", schema.MODEL_TRAINING: "training", schema.MODEL_FUNCTION: "function"},
     "training": dict.fromkeys(schema.TRAINING_GRAPHS, "graph"),
@@ -45,10 +47,11 @@ class StoredWeight:
 
 @dataclass(frozen=True, slots=True)
 class ExternalWeight:
-    """An external weight of the main graph, with its name and its element type still encoded."""
+    """An external weight of the main graph, with its name, element type and sizes still encoded."""
 
     name: bytes
     element_type: bytes
+    shape: tuple[bytes, ...]
     place: tuple[str, str, str]
     """The folder, location and offset of its bytes, which are the same in all graphs that share the weight."""
 
@@ -110,7 +113,8 @@ def external_weights(graph: StoredGraph) -> list[ExternalWeight]:
         name, where = tensor.contents(schema.TENSOR_NAME), tensor.pairs(schema.TENSOR_EXTERNAL_DATA)
         if where and name not in inputs:
             place = os.path.dirname(graph.source), where.get("location", ""), where.get("offset", "0")
-            weights.append(ExternalWeight(name, tensor.contents(schema.TENSOR_TYPE) or b"\0", place))
+            shape = tuple(_VARINT.findall(tensor.contents(schema.TENSOR_DIMS)))
+            weights.append(ExternalWeight(name, tensor.contents(schema.TENSOR_TYPE) or b"\0", shape, place))
     return weights
 
 
@@ -129,7 +133,10 @@ def with_weights_as_inputs(graph: StoredGraph, weights: Iterable[ExternalWeight]
     """Return the graph with these weights also listed as inputs, so that ONNX Runtime does not fold or repack them."""
 
     def value_info(weight: ExternalWeight) -> bytes:
-        tensor_type = whole_field(schema.TYPE_TENSOR, bytes([schema.TYPE_ELEMENT << 3]) + weight.element_type)
+        # Some of ONNX Runtime's own operators refuse an operand of unknown shape.
+        sizes = (whole_field(schema.SHAPE_DIM, bytes([schema.DIM_VALUE << 3]) + size) for size in weight.shape)
+        shape = whole_field(schema.TYPE_SHAPE, b"".join(sizes))
+        tensor_type = whole_field(schema.TYPE_TENSOR, bytes([schema.TYPE_ELEMENT << 3]) + weight.element_type + shape)
         return whole_field(schema.VALUE_NAME, weight.name) + whole_field(schema.VALUE_TYPE, tensor_type)
 
     inputs = b"".join(whole_field(schema.GRAPH_INPUT, value_info(weight)) for weight in weights)
