@@ -28,7 +28,7 @@ from tracemark.converter.importer.lowering import Lowering
 from tracemark.converter.importer.states import StatePairs, checked_pairs, declare_states, pair_states
 from tracemark.converter.lowerings import LOWERINGS
 from tracemark.converter.lowerings.extensions import user_lowerings
-from tracemark.converter.optimization import Precision, optimize
+from tracemark.converter.optimization import EncodeTexts, Precision, optimize
 from tracemark.converter.program import Program
 from tracemark.converter.weight_checksums import WeightChecksums
 from tracemark.converter.weights import Weights, bind_weights, checked_weights
@@ -71,6 +71,7 @@ class Converter:
         self._extras: set[str] = set()
         """The entry points that come with a model unasked. One is left out if the precision is only for the others."""
         self._own_trials: MakeTrials | None = None
+        self._encode_texts: EncodeTexts | None = None
         self._own_files: Callable[[], Mapping[str, PathLike]] = dict
         """Finds the files that come with the model, such as its tokenizer, by role."""
 
@@ -228,7 +229,7 @@ class Converter:
             raise ConversionError(f"the entry point {empty[0]!r} returns no tensor and writes to none")
         verify(module)
         manager.record("import", module, start)
-        samples = optimize(module, programs, with_samples_for_bases(precision, heads), manager)
+        samples = optimize(module, programs, with_samples_for_bases(precision, heads), manager, self._encode_texts)
         add_heads(module, heads, table)
         unwritten = (lifted.constant for one in imported for lifted in one.lifted if not lifted.state)
         checksums = WeightChecksums(module, files, unwritten)

@@ -21,7 +21,7 @@ from tracemark.ir.refusals import refusal_error
 from tracemark.passes.heads import fitted_to
 from tracemark.passes.manager import PassManager
 from tracemark.passes.precision.plan import Plan
-from tracemark.passes.precision.policy import Policy
+from tracemark.passes.precision.policy import Policy, are_texts
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +69,7 @@ def covered_by(precision: Precision | None, names: Collection[str], extras: Coll
     covered: Collection[str] = names
     if isinstance(precision, Plan):
         covered = {key.partition("/")[0] for key in precision._contents.decisions}
-    elif isinstance(precision, Policy) and precision.samples:
+    elif isinstance(precision, Policy) and precision.samples and not are_texts(precision.samples):
         covered = precision.samples if isinstance(precision.samples, Mapping) else ()
     for name in (left_out := [name for name in extras if name not in covered]):
         warn(f"the entry point {name!r} is left out, since the samples or the plan are only for the others")

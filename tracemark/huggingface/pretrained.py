@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,7 @@ from tracemark.huggingface.generation import task_of
 from tracemark.huggingface.loading import Loaded, load_model
 from tracemark.huggingface.repository import Model, Repository, quiet
 from tracemark.huggingface.sentence_configs import is_sentence_model
+from tracemark.huggingface.text_samples import text_samples
 from tracemark.ir.constants import memory_key
 from tracemark.ir.refusals import error_summary
 
@@ -66,6 +67,7 @@ class Pretrained:
         if weights is None:
             self._require_unread(loaded.lacking)
         self.converter._own_trials, self.converter._own_files = self.trials, self.files
+        self.converter._encode_texts = partial(text_samples, self.files, self._model.config)
 
     def files(self) -> dict[str, Path]:
         """Return the files of the tokenizer and the settings, by role."""
