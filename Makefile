@@ -6,10 +6,11 @@ VISION_VENV ?= build/vision-venv
 VISION := torch==2.14.1 torchvision==0.29.1
 GPU_VENV ?= build/gpu-venv
 CUDA_PACKAGES ?= build/cuda-packages
+ENGINES ?= build/engines
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
 
-.PHONY: demo test test-gpu lint docs conformance differential sweep detection placement installs benchmark schemas
+.PHONY: demo test test-gpu lint docs conformance differential sweep detection engines placement installs benchmark schemas
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -35,6 +36,8 @@ docs: $(VENV)/.dev
 
 conformance: $(VENV)/.dev
 	$(BIN)/python -m tests.conformance --jobs 2 --write-page --dtype float32 int64 bool float16 float64
+	$(BIN)/python -m tests.conformance --jobs 2 --engine openvino
+	$(BIN)/python -m tests.conformance --jobs 2 --engine reference
 
 PROGRAMS ?= 10000
 SEED ?= 1
@@ -51,6 +54,13 @@ detection: $(VISION_VENV)/.vision
 	$(VISION_VENV)/bin/python -c 'import torchvision'
 	$(VISION_VENV)/bin/python -m pytest -q -m '' tests/detection
 
+# Needs Node. The oldest ONNX Runtime has no wheel for a Python after 3.12.
+engines: $(VENV)/.dev
+	$(PYTHON) -m venv $(ENGINES)/oldest
+	$(ENGINES)/oldest/bin/pip install --quiet 'onnxruntime==1.17.*' 'numpy<2'
+	npm install --silent --ignore-scripts --prefix $(ENGINES) onnxruntime-web
+	ENGINES=$(ENGINES) $(BIN)/python -m benchmarks.engines
+
 # Needs Linux and gcc, but no GPU. The GPU's package of ONNX Runtime has a folder of its own, of about 400 MB.
 placement: $(VENV)/.dev
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(CUDA_PACKAGES) \
@@ -59,8 +69,8 @@ placement: $(VENV)/.dev
 
 # Installs the last commit into scratch environments, which need the package index and about 7 GB.
 installs:
-	$(OLDEST_PYTHON) -m tests.installs --tracer --oldest
-	$(NEWEST_PYTHON) -m tests.installs --tracer
+	$(OLDEST_PYTHON) -m tests.installs --tests --oldest
+	$(NEWEST_PYTHON) -m tests.installs --tests
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.conversion

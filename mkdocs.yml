@@ -75,6 +75,7 @@ nav:
       - docs/reference/operators.md
       - docs/reference/lowerings.md
       - docs/reference/hugging-face.md
+      - docs/reference/text.md
       - docs/reference/checkpoints.md
       - docs/reference/precision.md
       - docs/reference/partitioning.md
@@ -90,6 +91,7 @@ nav:
       - docs/reference/safety.md
       - docs/reference/packages.md
       - docs/reference/runtime-versions.md
+      - docs/reference/onnx-engines.md
       - docs/reference/performance.md
       - docs/reference/promises.md
       - CHANGELOG.md

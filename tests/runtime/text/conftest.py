@@ -27,7 +27,8 @@ def causal(tmp_path_factory):
     folder = tmp_path_factory.mktemp("causal")
     eager = save_tiny(folder, "llama", "AutoModelForCausalLM", num_hidden_layers=1, max_position_embeddings=96)
     (folder / "chat_template.jinja").write_text(TEMPLATE)
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "w3"}))
+    start = {"__type": "AddedToken", "content": "w3", "single_word": True}  # or it would be found in w30
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": start}))
     return converted(folder, eager)
 
 
