@@ -75,6 +75,7 @@ installs:
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.conversion
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.node_counts
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.fusions

@@ -28,7 +28,7 @@ ONLY_PARSED = {
     "tracemark convert model.pt2": "it shows the error of an install without torch",
 }
 OTHER_OUTPUT = {
-    "python examples/generate.py": "the page shows the words of the real model",
+    "tracemark run smol.tmk --text": "the page shows the words of the real model",
     "tracemark profile": "the order of the lines depends on the machine",
 }
 # Measured numbers, digests, the numbers of nodes and the index of an element.

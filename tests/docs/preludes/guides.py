@@ -13,7 +13,8 @@ from torch.export import Dim
 from examples import custom_op
 from tests.docs import cast
 from tests.docs.cast import IDS, MASK, TOKENS
-from tests.docs.preludes.registry import MINILM, assert_near, kinds, prelude, run
+from tests.docs.preludes.registry import assert_near, kinds, prelude, run
+from tests.docs.preludes.text import write_sentence_model
 from tests.helpers.ir import assert_becomes
 from tests.passes.test_cases import read_cases
 from tracemark import Converter
@@ -24,7 +25,7 @@ from tracemark.ir.definition import DEFINITIONS
 
 @prelude("README")
 def _(names):
-    cast.write_hub_model(MINILM, "bert", num_hidden_layers=1)
+    write_sentence_model()
     names |= {"module": cast.EncoderAndHead(), "tokens": IDS}
     yield
     assert_near(names["outputs"]["output"], names["module"](IDS))
@@ -52,20 +53,6 @@ def _(names):
     images = torch.randn(2, 3, 9, 9)
     for path in ("model.onnx", "second.onnx", "small.onnx"):
         assert_near(run(path, images), names["model"](images), atol=1e-2 if path == "small.onnx" else 1e-4)
-
-
-@prelude("guides/hugging-face")
-def _(names):
-    encoder = cast.write_hub_model(MINILM, "bert", num_hidden_layers=1)
-    cast.write_hub_model("HuggingFaceTB/SmolLM2-135M-Instruct", "llama", "AutoModelForCausalLM", num_hidden_layers=1)
-    sizes = {"num_layers": 1, "num_decoder_layers": 1, "decoder_start_token_id": 1}
-    cast.write_hub_model("google-t5/t5-small", "t5", "AutoModelForSeq2SeqLM", **sizes)
-    prompt = IDS[:2, :4].numpy()
-    names |= {"prompt": prompt, "mask": np.ones_like(prompt), "source": prompt[:1], "decoder_start_token_id": 1}
-    yield
-    assert {value.shape[2] for value in names["session"].state.values()} == {7}
-    want = encoder(torch.zeros(1, 3, dtype=torch.int64)).last_hidden_state[0].mean(0)
-    assert names["cat"] @ (want / want.norm()).detach().numpy() > 0.995
 
 
 @prelude("guides/running")
