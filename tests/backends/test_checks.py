@@ -55,7 +55,7 @@ def test_few_checks_accept_exactly_the_sizes_that_meet_every_condition(ends, con
     header += [f'@condition("{one}", "it matters")' for one in conditions]
     module = parse_module("\n".join([*header, 'def main(x: float32[b, h, w]):\n    return {"y": x}']))
     write_onnx(compile_for(module, onnx_target("standard", 20)), "main", tmp_path / "m.onnx", external_data=False)
-    assert [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node].count("Gather") == checks
+    assert [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node].count("Reshape") == checks
     session = onnx_session(tmp_path / "m.onnx")
     for b, h, w in product(range(3), range(13), range(8)):
         is_valid = ends[0] <= h <= float(ends[1]) and all(holds(one, {"b": b, "h": h, "w": w}) for one in conditions)

@@ -32,13 +32,11 @@ class Quirk(Enum):
     """
     ROUNDED_ACTIVATIONS = auto()
     """A product with quantised weights is quick only if it rounds the activations, which turns NaN into a number."""
-    UNCHECKED_GATHERS = auto()
-    """A gather gives zeros for an index that is out of range, so it cannot serve to fail a run."""
     MISREAD_TABLES = auto()
     """The kernel that looks up rows of a quantised table takes its unsigned codes for signed ones."""
 
 
-_CPU_QUIRKS = frozenset(Quirk) - {Quirk.UNCHECKED_GATHERS, Quirk.MISREAD_TABLES}
+_CPU_QUIRKS = frozenset(Quirk) - {Quirk.MISREAD_TABLES}
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def test_a_size_at_which_python_goes_another_way_is_refused_with_the_line(functi
             got = model.run(x.numpy().copy())["output"]
         except InputError as error:
             assert size < 2 and "test_size_questions.py" in str(error)
-            with pytest.raises(Exception, match="Gather"):
+            with pytest.raises(Exception, match="Reshape node"):
                 run_onnx(session, arrays(x))
         else:
             assert size not in refused
@@ -217,7 +217,7 @@ def onnx_file(function, example, shapes, folder, exporter=tracemark.export):
 def test_an_onnx_file_checks_a_range_that_it_relies_on(function, bad, exporter, tmp_path):
     session = onnx_file(function, (torch.ones(4),), ({0: Dim("rows", min=3, max=8)},), tmp_path, exporter)
     assert run_onnx(session, arrays(torch.ones(8)))[0].tolist() == [2] * 8
-    with pytest.raises(Exception, match="Gather"):
+    with pytest.raises(Exception, match="Reshape node"):
         run_onnx(session, arrays(torch.ones(bad)))
 
 
@@ -241,7 +241,7 @@ def test_an_onnx_file_checks_that_inputs_agree_where_it_relies_on_that(function,
     given = list(map(torch.rand, good))
     for got, want in zip(run_onnx(session, arrays(given)), arrays(function(*given)), strict=True):
         torch.testing.assert_close(got, want)
-    with pytest.raises(Exception, match="Gather"):
+    with pytest.raises(Exception, match="Reshape node"):
         run_onnx(session, arrays(list(map(torch.rand, bad))))
 
 
@@ -251,7 +251,7 @@ def test_an_onnx_file_gains_no_node_for_a_size_that_it_only_carries(tmp_path):
     for dim in (Dim("batch"), Dim("batch", min=2, max=8)):
         session = onnx_file(net, (torch.ones(4, 3, 8, 8),), ({0: dim},), tmp_path)
         kinds.append([node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node])
-    assert kinds[0] == kinds[1] and "Gather" not in kinds[0]
+    assert kinds[0] == kinds[1] and "Reshape" not in kinds[0]
     assert run_onnx(session, arrays(torch.ones(9, 3, 8, 8)))[0].shape == (9, 2)
 
     session = onnx_file(lambda a, b: a.relu() + b, (torch.ones(4), torch.ones(4)), ({0: ROWS}, {0: ROWS}), tmp_path)

@@ -180,7 +180,7 @@ def test_a_size_at_which_a_copy_becomes_a_view_is_refused_if_a_write_shows_it(co
     program.save_onnx(tmp_path / "model.onnx")
     with pytest.raises(InputError, match=r"test_layouts\.py"):
         Model.open(tmp_path / "model.tmk").run(torch.ones(1, 4))
-    with pytest.raises(Exception, match="Gather"):
+    with pytest.raises(Exception, match="Reshape node"):
         run_onnx(onnx_session(tmp_path / "model.onnx"), arrays(torch.ones(1, 4)))
 
 

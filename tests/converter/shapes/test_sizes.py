@@ -81,7 +81,7 @@ def test_sizes_that_would_differ_from_eager_are_refused(tmp_path, function, good
     assert_fully_traced(tmp_path / "m.onnx")
     session = onnx_session(tmp_path / "m.onnx")
     assert run_onnx(session, arrays(torch.ones(good)))[0].tolist() == function(torch.ones(good)).tolist()
-    with pytest.raises(Exception, match="Gather"):
+    with pytest.raises(Exception, match="Reshape node"):
         run_onnx(session, arrays(torch.ones(bad)))
 
 

@@ -81,7 +81,7 @@ def cuda_target(on_cpu: Target) -> Target:
         rewrites=Rules(onnx_rules.ACCURACY_RULES, linear_layers.RULES, cuda_rules.REWRITES),
         substitutes=Rules(on_cpu.substitutes, cuda_rules.SUBSTITUTES),
         passes=(*on_cpu.passes, *_PASSES),
-        quirks=on_cpu.quirks - {Quirk.ROUNDED_ACTIVATIONS} | {Quirk.UNCHECKED_GATHERS, Quirk.MISREAD_TABLES},
+        quirks=on_cpu.quirks - {Quirk.ROUNDED_ACTIVATIONS} | {Quirk.MISREAD_TABLES},
     )
 
 

@@ -7,7 +7,6 @@ from tracemark.debuginfo.node_names import check_name
 from tracemark.ir import Dim, Graph, Op, Shape, TensorType
 from tracemark.ir.ops.control_flow import BOOL_SCALAR
 from tracemark.ir.ops.creation import INDEX_SCALAR
-from tracemark.passes.target import Quirk
 
 
 def _finish(inner: NodeWriter, region: Graph, arguments: list[str]) -> NodeGraph:
@@ -78,10 +77,9 @@ def _fail_unless(w: NodeWriter, flags: str, message: str, public: str, private: 
 
     The debug records get the `message`. The node's name gets the other two texts, and keeps the first when stripped.
     """
-    # A shape is always read on the CPU, where Reshape refuses one that holds too many elements.
-    op_type, fine = ("Reshape", 1) if Quirk.UNCHECKED_GATHERS in w.quirks else ("Gather", 0)
-    if_true, if_false = (w.ints([fine + (flag != is_met)]) for flag in (True, False))
+    # Reshape refuses a shape of too many elements on every provider, whereas a GPU's Gather takes any index.
+    if_true, if_false = (w.ints([1 + (flag != is_met)]) for flag in (True, False))
     # ONNX Runtime runs even the nodes that nothing reads.
-    w.node(op_type, w.ints([0]), w.node("Where", flags, if_true, if_false))
+    w.node("Reshape", w.ints([0]), w.node("Where", flags, if_true, if_false))
     check = w.graph.nodes[-1]
     check.name, check.metadata["requirement"] = check_name(check.name, public, private), message
