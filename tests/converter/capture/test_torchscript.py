@@ -11,11 +11,15 @@ from torch.nn import functional
 
 import tracemark
 from tests.helpers.parity import assert_matches, convert, export, op_kinds
+from tests.helpers.torch_versions import needs_torchscript
 from tracemark import ConversionError, ExecutionError
 from tracemark.converter.capture.call_stacks import STACK_KEY
 from tracemark.runtime import Model
 
-pytestmark = pytest.mark.filterwarnings("error::tracemark.TracemarkWarning", "ignore:.*torch.jit:DeprecationWarning")
+pytestmark = [
+    needs_torchscript,
+    pytest.mark.filterwarnings("error::tracemark.TracemarkWarning", "ignore:.*torch.jit:DeprecationWarning"),
+]
 
 ROWS = [(torch.linspace(*ends, 4 * count).reshape(count, 4),) for *ends, count in ((0, 2, 3), (-3, 1, 5), (1, 9, 1))]
 
