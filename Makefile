@@ -7,10 +7,11 @@ VISION := torch==2.14.1 torchvision==0.29.1
 GPU_VENV ?= build/gpu-venv
 CUDA_PACKAGES ?= build/cuda-packages
 ENGINES ?= build/engines
+CONSUMERS ?= build/consumers
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
 
-.PHONY: demo test test-gpu lint docs conformance differential sweep detection engines placement installs benchmark schemas
+.PHONY: demo test test-gpu lint docs conformance differential sweep detection engines consumers placement installs benchmark schemas
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -60,6 +61,10 @@ engines: $(VENV)/.dev
 	$(ENGINES)/oldest/bin/pip install --quiet 'onnxruntime==1.17.*' 'numpy<2'
 	npm install --silent --ignore-scripts --prefix $(ENGINES) onnxruntime-web
 	ENGINES=$(ENGINES) $(BIN)/python -m benchmarks.engines
+
+# Optimum needs an older transformers, so the libraries that read a hub folder have an environment of their own. Needs Node.
+consumers: $(VENV)/.dev $(CONSUMERS)/.installed
+	TRACEMARK_CONSUMERS=$(CONSUMERS) $(BIN)/python -m pytest -q tests/hub/test_consumers.py
 
 # Needs Linux and gcc, but no GPU. The GPU's package of ONNX Runtime has a folder of its own, of about 400 MB.
 placement: $(VENV)/.dev
@@ -112,4 +117,11 @@ $(VISION_VENV)/.vision: pyproject.toml
 $(GPU_VENV)/.gpu: pyproject.toml setup.py
 	$(PYTHON) -m venv $(GPU_VENV)
 	TRACEMARK_ONNXRUNTIME=onnxruntime-gpu $(GPU_VENV)/bin/pip install --quiet $(TORCH) --editable '.[dev,cuda]'
+	touch $@
+
+$(CONSUMERS)/.installed:
+	$(PYTHON) -m venv $(CONSUMERS)
+	$(CONSUMERS)/bin/pip install --quiet $(TORCH) 'optimum-onnx[onnxruntime]==0.1.0' 'transformers<4.58' \
+		sentence-transformers==5.7.0 onnxruntime-genai==0.18.0
+	npm install --ignore-scripts --prefix $(CONSUMERS) @huggingface/transformers@4.3.2
 	touch $@

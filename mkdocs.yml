@@ -60,6 +60,7 @@ nav:
       - docs/guides/precision.md
       - docs/guides/running.md
       - docs/guides/gpu.md
+      - docs/guides/other-runtimes.md
       - docs/guides/releasing.md
       - docs/guides/tensorrt.md
       - docs/guides/debugging.md
