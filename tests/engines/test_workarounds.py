@@ -19,7 +19,7 @@ def pools(x):
 
 def activations(x):
     wide = x * 60
-    return wide.sigmoid(), wide.tanh(), F.elu(x), 1 / torch.where(x > 0, x + 1, x - 1)
+    return wide.sigmoid(), wide.tanh(), F.softplus(wide), F.elu(x), 1 / torch.where(x > 0, x + 1, x - 1)
 
 
 def waves(x):

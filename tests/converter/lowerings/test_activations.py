@@ -62,6 +62,7 @@ def test_common_activations_between_layers_are_single_kernels(tmp_path):
     functions = (F.leaky_relu, F.elu, F.hardsigmoid, F.relu6, F.softplus, F.silu)
     convert(lambda x: [one(x) @ x for one in functions], (torch.eye(3),)).save_onnx(tmp_path / "model.onnx")
     kinds = {node.op_type for node in onnx_nodes(onnx.load(tmp_path / "model.onnx").graph)}
+    kinds -= {"Greater", "Where"}  # which keep Softplus from overflowing in OpenCV
     assert kinds == {"LeakyRelu", "Elu", "HardSigmoid", "Clip", "Softplus", "Sigmoid", "Mul", "MatMul"}
 
 

@@ -16,13 +16,14 @@ _SAME_NAME = (
     *("exp", "log", "sqrt", "reciprocal", "erf", "floor", "ceil", "round", "neg", "abs", "relu"),
     *("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
     *("add", "sub", "mul", "div", "pow", "equal", "less"),
-    *("leaky_relu", "elu", "softplus"),
+    *("leaky_relu", "elu"),
     *("bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor"),
 )
 
 _KEEPING_PROPORTION = (*REARRANGING, "mul", "div", "neg", "abs", "cast", "concat", "gather", "where")
 _MAGNIFYING = ("log", "sqrt", "pow", "reciprocal", "less", "less_equal", "equal", "top_k", "argmax", "argmin")
 
+_SOFTPLUS_IS_LINEAR = 40.0
 _E5M2_OVERFLOW = 61440.0
 
 _OP_TYPES = {
@@ -156,6 +157,15 @@ def tanh(w: NodeWriter, op: Op, x: str) -> str:
     dtype = op.result.dtype
     overshoots = Quirk.ROUGH_ACTIVATIONS in w.quirks and dtype == torch.float32
     return w.node("Clip", y, w.scalar(-1.0, dtype), w.scalar(1.0, dtype)) if overshoots else y
+
+
+@emits("softplus")
+def softplus(w: NodeWriter, op: Op, x: str) -> str:
+    """Emit Softplus, but pass on a large number, on which OpenCV's kernel overflows. Mish's tanh hides that."""
+    y = w.node("Softplus", x)
+    if all(isinstance(user, Op) and user.kind == "tanh" for user in op.result.users):
+        return y
+    return w.node("Where", w.node("Greater", x, w.scalar(_SOFTPLUS_IS_LINEAR, op.result.dtype)), x, y)
 
 
 @emits("hard_sigmoid")
