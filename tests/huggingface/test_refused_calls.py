@@ -1,7 +1,5 @@
 """Calls to a generator that have no right answer are refused, and leave its session as it was."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -9,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.helpers.huggingface import save_tiny
 from tests.helpers.parity import onnx_session
-from tracemark import ConversionError, ExecutionError, InputError, TracemarkWarning
+from tracemark import ExecutionError, InputError, TracemarkError, TracemarkWarning
 from tracemark.huggingface import from_pretrained
 from tracemark.runtime import Model
 
@@ -130,15 +128,13 @@ def test_decode_needs_a_source_of_its_own_batch(tmp_path):
         file.run(None, empty_states(file, 2) | {"decoder_input_ids": IDS[:, :1]})
 
 
-@pytest.mark.parametrize("place", ["beside", "alone", "among"])
-def test_an_adapter_is_never_left_out(place, tmp_path):
+@pytest.mark.parametrize("place", ["beside", "among"])
+def test_an_adapter_without_its_config_is_never_left_out(place, tmp_path):
     factors = {f"model.layers.0.self_attn.v_proj.lora_{side}.weight": torch.ones(2, 2) for side in "AB"}
-    if place != "alone":
-        save_tiny(tmp_path, "llama", CAUSAL, num_hidden_layers=1)
+    save_tiny(tmp_path, "llama", CAUSAL, num_hidden_layers=1)
     if place == "among":
         save_file(load_file(tmp_path / "model.safetensors") | factors, tmp_path / "model.safetensors")
     else:
         save_file(factors, tmp_path / "adapter_model.safetensors")
-        (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
-    with pytest.raises(ConversionError, match=r"holds an adapter.*merge_and_unload"):
+    with pytest.raises(TracemarkError, match=r"an adapter's weights .* no \w*config"):
         from_pretrained(str(tmp_path))

@@ -2,10 +2,9 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from tracemark.checkpoints import open_checkpoint
@@ -142,17 +141,15 @@ def _load(repository: Repository, weights: Weights | None) -> Loaded:
 
 @contextmanager
 def _zeros_for_absent_weights(model: Model) -> Iterator[None]:
-    """Let a model without weights run, to show what it returns. NumPy's zeros take no memory until they are written."""
-
-    @cache
-    def zeros(absent: torch.Tensor) -> torch.nn.Parameter:
-        memory = torch.from_numpy(np.zeros(absent.nbytes, np.uint8))
-        return torch.nn.Parameter(memory.view(absent.dtype).view(absent.shape), requires_grad=False)
-
+    """Let a model without weights run, to show what it returns. All the zeros are views of one block of memory."""
+    holders = list(map(own_parameters, model.modules()))
+    absent = [
+        (holder, name, one) for holder in holders for name, one in holder.items() if one is not None and one.is_meta
+    ]
+    memory = torch.zeros(max((one.nbytes for *_, one in absent), default=0), dtype=torch.uint8)
     with ExitStack() as restoring:
-        for holder in map(own_parameters, model.modules()):
-            for name, parameter in list(holder.items()):
-                if parameter is not None and parameter.is_meta and parameter.numel():
-                    restoring.callback(holder.__setitem__, name, parameter)
-                    holder[name] = zeros(parameter)
+        for holder, name, parameter in absent:
+            restoring.callback(holder.__setitem__, name, parameter)
+            zeros = memory[: parameter.nbytes].view(parameter.dtype).view(parameter.shape)
+            holder[name] = torch.nn.Parameter(zeros, requires_grad=False)
         yield
