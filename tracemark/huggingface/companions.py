@@ -93,7 +93,7 @@ def _effective_tokenizer(files: Mapping[str, Path], config: Config) -> Path | No
         stored = _definition(type(built).from_file(str(files["tokenizer"]))) if "tokenizer" in files else {}
     except Exception:
         return None
-    effective = _definition(built) | {key: stored.get(key) for key in _SET_BY_EACH_CALL}
+    effective: dict[str, Any] = _definition(built) | {key: stored.get(key) for key in _SET_BY_EACH_CALL}
     # transformers forces a vocabulary of another kind into the usual class for the model, which makes nonsense of it.
     if stored and (stored == effective or stored["model"]["type"] != effective["model"]["type"]):
         return None
