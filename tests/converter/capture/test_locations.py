@@ -1,7 +1,6 @@
 """Locations are read back from the artifact and checked against the source text itself."""
 
 import importlib
-import re
 import sys
 import textwrap
 
@@ -174,7 +173,8 @@ def test_a_plain_strict_export_gives_helpers_and_start_columns(net, tmp_path):
     assert ops["Sin"].source_locations[0].function == "helper"
     location = ops["Exp"].source_locations[0]
     # Neither torch 2.11 nor Python 3.13 underlines this call.
-    is_underlined = any(re.search(r"exp\(\)\n +[~^]", node.stack_trace or "") for node in program.graph.nodes)
+    (node,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.exp.default)
+    is_underlined = node.stack_trace.endswith("^\n")
     start = SOURCE.split("\n")[location.line - 1].index("self.inner(x).exp()")
     assert location.column == (start + 1 if is_underlined else 0)
     assert location.end_column == 0
