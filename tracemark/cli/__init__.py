@@ -22,7 +22,8 @@ def main() -> None:
 
     warnings.formatwarning = format_warning
     # Python's last collections would take seconds to go through torch, only to free memory that is about to go.
-    atexit.register(gc.freeze)
+    # Triton, which torch's CUDA builds import, needs them, or it prints a list of its objects as leaks.
+    atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A locale other than UTF-8 cannot spell every name and source line.
         sys.stdout.reconfigure(errors="backslashreplace")
