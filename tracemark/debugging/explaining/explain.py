@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from difflib import get_close_matches
+from functools import partial
 
 from tracemark.debugging.explaining.explanation import Explanation, Match
 from tracemark.debugging.reading import read_artifact
@@ -10,7 +11,7 @@ from tracemark.debugging.selection import narrow
 from tracemark.debugging.sources import Sources
 from tracemark.debuginfo.locations import Place, same_file
 from tracemark.debuginfo.node_names import Mentions, failed_kind, failed_nodes, is_message
-from tracemark.debuginfo.records import DebugInfoRecord, frames_in
+from tracemark.debuginfo.records import DebugInfoRecord, OperationRecord, frames_in
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact, StoredGraph
 from tracemark.formats.bundle.engine_files import region_metadata
@@ -48,7 +49,8 @@ def explain(
     searches = [_Search(contents, part, query) for part in parts if part in records]
     is_about_source = any(search.is_about_source() for search in searches)
     stages: list[Callable[[_Search], Iterator[Match]]] = [_Search.recorded, _Search.whole_part, _Search.operands]
-    for stage in stages + ([] if is_about_source else [_Search.kernels, _Search.mentioned]):
+    stages += [] if is_about_source else [partial(_Search.kernels, searches=searches), _Search.mentioned]
+    for stage in stages:
         if matches := tuple(match for search in searches for match in stage(search)):
             return Explanation(query, matches, Sources(contents.table, source_roots), len(contents.parts) > 1)
     shown = query if len(query) <= _LONGEST_QUOTED else f"{query[:_LONGEST_QUOTED]}..."
@@ -96,13 +98,16 @@ class _Search:
             found = (self._mentions.tensors.get(name) for node in readers for name in node.outputs[:1])
             yield Match("operand", self._query, self._part, tuple(filter(None, found)))
 
-    def kernels(self) -> Iterator[Match]:
-        """Match a name from ONNX Runtime's profile, or each node that its error quotes."""
+    def kernels(self, searches: Sequence["_Search"]) -> Iterator[Match]:
+        """Match a name from ONNX Runtime's profile, or each node that its error quotes.
+
+        The graph is loaded only for a name that none of the `searches` finds in its records.
+        """
         for name in failed_nodes(self._query) or ([] if is_message(self._query) else [self._query]):
             name = name.removesuffix("_kernel_time")
-            if (op := self._mentions.nodes.get(name)) and failed_kind(self._query, name) in (None, op.kind):
+            if op := self._node(name):
                 yield Match("node", name, self._part, (op,))
-            elif self._graph() is not None:
+            elif not any(search._node(name) for search in searches) and self._graph() is not None:
                 # This imports ONNX Runtime, which the other queries must not wait for.
                 from tracemark.debugging.explaining.kernel_queries import kernel_matches
 
@@ -118,6 +123,10 @@ class _Search:
         for place in dict.fromkeys(_PRINTED_PLACE.findall(query)):
             if found := narrow(self.record.operations, lines=[place]):
                 yield Match("line", place, self._part, tuple(found))
+
+    def _node(self, name: str) -> OperationRecord | None:
+        op = self._mentions.nodes.get(name)
+        return op if op and failed_kind(self._query, name) in (None, op.kind) else None
 
     def _graph(self) -> StoredGraph | None:
         """Return the part's graph. An engine has none, and neither has an ONNX file that came without its weights."""
