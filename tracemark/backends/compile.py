@@ -4,6 +4,7 @@ A back end is a `Target` and a writer. `compile_for` joins them: it gives the `B
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import count
 
 from tracemark.backends.build import Build
 from tracemark.backends.onnx.model import emit_part
@@ -39,8 +40,8 @@ def compile_for(module: Module, target: Target, debug: str = "locations", manage
 
 
 def _emit(module: Module, target: Target, debug: str) -> Build:
-    entries = module.entry_points
-    emitted = {name: emit_part(entry, target, module.sources) for name, entry in entries.items()}
+    entries, numbers = module.entry_points, count() if target.numbers_across_parts else None
+    emitted = {name: emit_part(entry, target, module.sources, numbers) for name, entry in entries.items()}
     for name, (part, _) in emitted.items():
         part.proto.metadata_props.add(key=TARGET, value=target.name)
         notes = {note for op in entries[name].graph.walk() for note in op.notes}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
+from itertools import count
 
 import onnx
 import torch
@@ -24,11 +25,15 @@ from tracemark.version import VERSION
 
 
 def emit_part(
-    entry: EntryPoint, target: Target, sources: Mapping[str, SourceFile]
+    entry: EntryPoint, target: Target, sources: Mapping[str, SourceFile], numbers: "count[int] | None" = None
 ) -> tuple[Part, Callable[[], DebugInfoRecord]]:
-    """Emit an entry point as an ONNX graph. Return that part, and a function that makes its debug record."""
+    """Emit an entry point as an ONNX graph. Return that part, and a function that makes its debug record.
+
+    Its nodes take the next `numbers`, which by default start from 0.
+    """
     input_names = [argument.name for argument in entry.graph.arguments]
     namespace = Namespace([*input_names, *(output.name for output in entry.outputs)])
+    namespace.node_numbers = numbers or namespace.node_numbers
     writer = NodeWriter(namespace, target.opset, target.quirks)
     inputs = [writer.add_input(one.type, one.name) for one in entry.graph.arguments]
     caches = _declare_caches(writer, entry)

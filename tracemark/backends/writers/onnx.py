@@ -31,7 +31,7 @@ def write_onnx(
     """Write the part called `name`. With `external_data=None`, the weights get their own file only if they must."""
     part = with_records(build, name)
     nbytes = sum(one.nbytes for one in part.weights.values())
-    too_large = part.proto.ByteSize() + nbytes > LARGEST_INLINE_MODEL
+    too_large = not fits_one_file(part)
     if too_large and external_data is False:
         raise UsageError("the model is too large for one ONNX file (2 GiB), so it needs external data")
     if (too_large or external_data) and part.weights:
@@ -43,6 +43,10 @@ def write_onnx(
         if approve:
             approve(staging.new)
         commit_alone(staging)
+
+
+def fits_one_file(part: Part) -> bool:
+    return part.proto.ByteSize() + sum(one.nbytes for one in part.weights.values()) <= LARGEST_INLINE_MODEL
 
 
 def with_records(build: Build, name: str) -> Part:

@@ -16,6 +16,7 @@ class Kind(StrEnum):
     ASSET = "asset"
     ONNX = "onnx"
     BUNDLE = "bundle"
+    HUB = "hub"
     TENSORRT = "tensorrt"
 
 
@@ -30,7 +31,7 @@ class OutputOptions:
     ] = None
     to: Annotated[
         Kind | None,
-        typer.Option(metavar="KIND", help="asset, onnx, bundle or tensorrt. By default, the output's suffix says."),
+        typer.Option(metavar="KIND", help="asset, onnx, bundle, hub or tensorrt. By default, the suffix says."),
     ] = None
     debug: Annotated[
         str, typer.Option(metavar="LEVEL", help="What the ops record: none, locations, or source for the text too.")
@@ -40,7 +41,7 @@ class OutputOptions:
     ] = None
     opset: OpsetOption = None
     external_data: Annotated[
-        bool, typer.Option("--external-data", help="For an ONNX file: keep the weights in PATH.data.")
+        bool, typer.Option("--external-data", help="For onnx or hub: keep the weights in a file of their own.")
     ] = False
     entrypoint: EntrypointOption = None
     files: Annotated[
@@ -78,9 +79,9 @@ class OutputOptions:
         """Return the arguments of the `Program` method that saves this kind. An option for another is bad usage."""
         kind, settings, profiles = self.kind, engines.settings(strict=self.strict), engines.profiles()
         options: list[tuple[str, object, str, list[Kind]]] = [
-            ("target", self.target, "--target", [Kind.ONNX, Kind.BUNDLE]),
-            ("opset", self.opset, "--opset", [Kind.ONNX, Kind.BUNDLE]),
-            ("external_data", self.external_data or None, "--external-data", [Kind.ONNX]),
+            ("target", self.target, "--target", [Kind.ONNX, Kind.BUNDLE, Kind.HUB]),
+            ("opset", self.opset, "--opset", [Kind.ONNX, Kind.BUNDLE, Kind.HUB]),
+            ("external_data", self.external_data or None, "--external-data", [Kind.ONNX, Kind.HUB]),
             ("entrypoint_name", self.entrypoint, "--entrypoint", [Kind.ONNX]),
             ("files", parse_pairs(self.files, "--file") or None, "--file", [Kind.ASSET, Kind.BUNDLE]),
             ("size_limit", parse_bytes(self.size_limit, "--size-limit"), "--size-limit", [Kind.BUNDLE]),
@@ -107,6 +108,10 @@ class OutputOptions:
         if is_partitioned and kind is Kind.ONNX and self.entrypoint is None:
             message = "an ONNX file holds one part, so name it here, or write them all as an asset or with --to bundle"
             raise typer.BadParameter(message, param_hint="--entrypoint")
+        if is_partitioned and kind is Kind.HUB:
+            raise typer.BadParameter(
+                "a hub folder has the parts that its readers expect, and no others", param_hint="--to"
+            )
         if kind in _BY_SUFFIX.values():
             refuse_other_file(self.path, "an artifact")
         return arguments

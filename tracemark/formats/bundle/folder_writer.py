@@ -19,7 +19,7 @@ from tracemark.formats.bundle.manifest import (
     encode_manifest,
     read_manifest,
 )
-from tracemark.support.files import PathLike, path_text, reading, writing
+from tracemark.support.files import PathLike, file_sha256, path_text, reading, writing
 from tracemark.support.listed_paths import folded, is_litter, path_fault
 from tracemark.support.staging import Approval, Staging, is_staging, rename, staging_for, sync
 from tracemark.version import VERSION
@@ -47,15 +47,24 @@ class FolderWriter:
     @contextmanager
     def create(self, path: str, role: str) -> Iterator[BinaryIO]:
         """Create a listed file, and yield it open for writing. It can seek only forwards."""
+        with self._claim(path).open("xb") as file:
+            hashed = _HashedFile(file)
+            yield cast(BinaryIO, hashed)
+            self._files[path] = ListedFile(path, role, file.tell(), hashed.digest.hexdigest())
+
+    @contextmanager
+    def made_at(self, path: str, role: str) -> Iterator[Path]:
+        """Yield the place at which another writer is to make a listed file, which is then read to be hashed."""
+        yield (place := self._claim(path))
+        self._files[path] = ListedFile(path, role, place.stat().st_size, file_sha256(place))
+
+    def _claim(self, path: str) -> Path:
         if fault := path_fault(path) or (self.is_taken(path) and "is taken by another file"):
             raise UsageError(f"the path {path!r} {fault}")
         components = folded(path).split("/")
         self._taken.update("/".join(components[: depth + 1]) for depth in range(len(components)))
         (self._root / path).parent.mkdir(parents=True, exist_ok=True)
-        with (self._root / path).open("xb") as file:
-            hashed = _HashedFile(file)
-            yield cast(BinaryIO, hashed)
-            self._files[path] = ListedFile(path, role, file.tell(), hashed.digest.hexdigest())
+        return self._root / path
 
     def write(self, path: str, role: str, content: bytes | memoryview) -> str:
         """Write a listed file, and return `path` for the section of the manifest that refers to it."""

@@ -26,6 +26,8 @@ ONNX_DATA = "onnx_data"
 """The role of a file that holds the weights of ONNX models."""
 ENGINES = "tensorrt"
 """The manifest's format for a folder of TensorRT engines."""
+HUB = "hub"
+"""The manifest's format for a folder in the layout that other libraries read."""
 ENGINE, SYMBOLS = "engine", "symbols"
 """The kinds of an engine's files, which are also their roles and their suffixes."""
 

@@ -10,7 +10,16 @@ from tracemark.debuginfo.source_files import merged_sources
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, State
 from tracemark.formats.bundle.engine_files import open_listed_engine
-from tracemark.formats.bundle.manifest import ENGINE, ENGINES, MANIFEST_FILE, ONNX, ListedPart, ListedState, Manifest
+from tracemark.formats.bundle.manifest import (
+    ENGINE,
+    ENGINES,
+    HUB,
+    MANIFEST_FILE,
+    ONNX,
+    ListedPart,
+    ListedState,
+    Manifest,
+)
 from tracemark.formats.debug_table import DebugTable
 from tracemark.formats.onnx.file import open_onnx
 from tracemark.signatures.signature import stored_bytes
@@ -22,7 +31,7 @@ BUNDLE = "bundle"
 
 
 def open_bundle(folder: Path, manifest: Manifest) -> Artifact:
-    if manifest.format not in (BUNDLE, ENGINES):
+    if manifest.format not in (BUNDLE, HUB, ENGINES):
         raise ArtifactError(
             f"{folder} is not a bundle or a folder of engines: its format is {manifest.format!r}, "
             "which may need a newer Tracemark"
@@ -41,7 +50,7 @@ def open_bundle(folder: Path, manifest: Manifest) -> Artifact:
         manifest.entry_points,
         parts,
         tuple(State(one.tensor, partial(_initial_value, folder, one)) for one in manifest.states),
-        _bundle_table(folder, alone, plan) if manifest.format == BUNDLE else _engines_table(alone, plan),
+        _engines_table(alone, plan) if manifest.format == ENGINES else _bundle_table(folder, alone, plan),
         user_files={role: folder.absolute() / path for role, path in manifest.user_files.items()},
     )
 

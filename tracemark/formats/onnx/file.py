@@ -74,7 +74,7 @@ def open_onnx(path: PathLike, verify: bool = True) -> Artifact:
     except ValueError as error:
         raise ArtifactError(f"{name} is damaged: its Tracemark metadata cannot be read: {error}") from error
     part = StoredPart(signature, cache(partial(_checked_graph, name, file, status, signature, verify)))
-    return Artifact(name, "onnx", (Route.whole(_without_states(signature)),), {signature.name: part}, (), table)
+    return Artifact(name, "onnx", (Route.whole(without_states(signature)),), {signature.name: part}, (), table)
 
 
 def stored_graph(path: PathLike) -> StoredGraph:
@@ -82,7 +82,7 @@ def stored_graph(path: PathLike) -> StoredGraph:
     return _stored_graph(path_text(path), map_file(path))[0]
 
 
-def _without_states(signature: Signature) -> Signature:
+def without_states(signature: Signature) -> Signature:
     """Make a plain output of each update that cannot be written over its input, as an ONNX file keeps no state."""
     shapes = {spec.name: spec.shape for spec in signature.inputs}
     outputs = (
