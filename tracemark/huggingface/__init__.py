@@ -1,10 +1,12 @@
 """Converts models of the `transformers` library by name, with no example inputs. This needs the extra `hf`."""
 
-from tracemark.converter import Converter
+from tracemark.converter import CheckResult, Converter
+from tracemark.converter.optimization import Precision
 from tracemark.converter.weights import Weights
+from tracemark.formats.bundle.folder_writer import refuse_if_taken
 from tracemark.support.files import PathLike, path_text
 
-__all__ = ["from_pretrained"]
+__all__ = ["convert_for_hub", "from_pretrained"]
 
 
 def from_pretrained(name: PathLike, *, weights: Weights | None = None) -> Converter:
@@ -27,3 +29,31 @@ def from_pretrained(name: PathLike, *, weights: Weights | None = None) -> Conver
     if weights is not None:
         converter._weights = dict.fromkeys(converter._requests, weights)
     return converter
+
+
+def convert_for_hub(
+    name: PathLike,
+    folder: PathLike,
+    *,
+    precision: Precision | None = None,
+    weights: Weights | None = None,
+    check: bool = True,
+    target: str = "standard",
+    opset: int | None = None,
+    external_data: bool = False,
+    debug: str = "locations",
+) -> CheckResult:
+    """Convert a `transformers` model to a folder that other libraries load, and return the result of its check.
+
+    Those are sentence-transformers, Optimum, transformers.js and ONNX Runtime GenAI. `folder` must be new or empty,
+    and appears whole or not at all. `name` and `weights` are as for `from_pretrained`, `precision` and `check` as for
+    `Converter.convert`, and the other arguments as for `Program.save_onnx`.
+    """
+    from tracemark.huggingface.hub.model import HubModel
+
+    refuse_if_taken(folder)
+    model = HubModel(path_text(name), weights)
+    program = model.converter.convert(precision=precision, weights=weights, check=check)
+    model.save(program, folder, target=target, opset=opset, external_data=external_data, debug=debug)
+    assert program.check_result is not None
+    return program.check_result

@@ -1,6 +1,7 @@
 """`tracemark convert` converts a model, checks it against eager PyTorch and saves it."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,6 +20,8 @@ from tracemark.support.stopwatch import Stopwatch, step, timing
 
 if TYPE_CHECKING:
     from tracemark.converter import Program
+    from tracemark.converter.weights import Weights
+    from tracemark.huggingface.hub.model import HubModel
     from tracemark.partitioning import PartitionReport
 
 
@@ -43,7 +46,7 @@ def convert(
     timings: Annotated[bool, typer.Option("--timings", help="Print how long each step of the command took.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Convert a model to an asset, ONNX, a bundle or engines.
+    """Convert a model to an asset, ONNX, a folder or engines.
 
     The result is first checked against eager PyTorch. If they differ, nothing is written and the exit status is 1.
     """
@@ -57,10 +60,11 @@ def convert(
         from tracemark.model_loading import load_converter
 
         path = None if dry_run else output.path
-        if path and output.kind in (Kind.BUNDLE, Kind.TENSORRT):
+        if path and output.kind in (Kind.BUNDLE, Kind.HUB, Kind.TENSORRT):
             refuse_if_taken(path)
         with step("load the model"):
-            converter = load_converter(model, trust_code, checkpoint)
+            for_hub = _load_for_hub(model, checkpoint) if output.to is Kind.HUB else None
+            converter = for_hub.converter if for_hub else load_converter(model, trust_code, checkpoint)
         with step("import"):
             check = not (no_check or dry_run)
             program = converter.convert(precision=policy, weights=checkpoint, check=check, dump_ir=dump_ir)
@@ -73,8 +77,9 @@ def convert(
             program = program.partition(*strategies, names=names)
         try:
             if path:
+                save = partial(for_hub.save, program) if for_hub else getattr(program, f"save_{output.kind}")
                 with step("write"):
-                    getattr(program, f"save_{output.kind}")(path, **arguments)
+                    save(path, **arguments)
         except ConversionError:
             if as_json and program.check_result and program.check_result.passed is False:
                 show_json(_as_json(None, program, report, stopwatch))
@@ -92,6 +97,15 @@ def convert(
         show(str(program.check_result))
     else:
         print(program.partition_report())
+
+
+def _load_for_hub(model: str, weights: "Weights | None") -> "HubModel":
+    if (name := model.removeprefix("hf:")) == model:
+        message = "a hub folder is made of a transformers model, so name one as hf:NAME or hf:FOLDER"
+        raise typer.BadParameter(message, param_hint="--to")
+    from tracemark.huggingface.hub.model import HubModel
+
+    return HubModel(name, weights)
 
 
 def _as_json(written: Path | None, program: "Program", report: str, stopwatch: Stopwatch) -> dict[str, Any]:
