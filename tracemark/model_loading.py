@@ -15,6 +15,7 @@ from tracemark.converter.weights import Weights
 from tracemark.errors import UsageError
 
 if TYPE_CHECKING:
+    from tracemark.huggingface.hub.model import HubModel
     from tracemark.huggingface.pretrained import Pretrained
 
 
@@ -56,6 +57,15 @@ def load_pretrained(model: str, weights: Weights | None = None) -> "Pretrained |
     from tracemark.huggingface.pretrained import Pretrained
 
     return Pretrained(name, weights)
+
+
+def load_hub_model(model: str, weights: Weights | None = None) -> "HubModel":
+    """Load the Hugging Face model that is named as `hf:NAME`, with the entry points of a hub folder."""
+    if (name := model.removeprefix("hf:")) == model:
+        raise UsageError(f"a hub folder is made of a transformers model, named as hf:NAME or hf:FOLDER, unlike {model}")
+    from tracemark.huggingface.hub.model import HubModel
+
+    return HubModel(name, weights)
 
 
 def _call_factory(source: str, function: str) -> Any:

@@ -20,8 +20,6 @@ from tracemark.support.stopwatch import Stopwatch, step, timing
 
 if TYPE_CHECKING:
     from tracemark.converter import Program
-    from tracemark.converter.weights import Weights
-    from tracemark.huggingface.hub.model import HubModel
     from tracemark.partitioning import PartitionReport
 
 
@@ -57,13 +55,13 @@ def convert(
         names, strategies = parts.names(), parts.strategies()
         policy, checkpoint = precision.policy(), keys.open_weights(weights)
         from tracemark.formats.bundle.folder_writer import refuse_if_taken
-        from tracemark.model_loading import load_converter
+        from tracemark.model_loading import load_converter, load_hub_model
 
         path = None if dry_run else output.path
         if path and output.kind in (Kind.BUNDLE, Kind.HUB, Kind.TENSORRT):
             refuse_if_taken(path)
         with step("load the model"):
-            for_hub = _load_for_hub(model, checkpoint) if output.to is Kind.HUB else None
+            for_hub = load_hub_model(model, checkpoint) if output.to is Kind.HUB else None
             converter = for_hub.converter if for_hub else load_converter(model, trust_code, checkpoint)
         with step("import"):
             check = not (no_check or dry_run)
@@ -97,15 +95,6 @@ def convert(
         show(str(program.check_result))
     else:
         print(program.partition_report())
-
-
-def _load_for_hub(model: str, weights: "Weights | None") -> "HubModel":
-    if (name := model.removeprefix("hf:")) == model:
-        message = "a hub folder is made of a transformers model, so name one as hf:NAME or hf:FOLDER"
-        raise typer.BadParameter(message, param_hint="--to")
-    from tracemark.huggingface.hub.model import HubModel
-
-    return HubModel(name, weights)
 
 
 def _as_json(written: Path | None, program: "Program", report: str, stopwatch: Stopwatch) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from tracemark.debugging.probing.subject import Subject
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.sources import Sources
 from tracemark.errors import UsageError
+from tracemark.formats.bundle.manifest import HUB
 from tracemark.runtime.states import initial_states
 from tracemark.support.arrays import Array
 from tracemark.support.dependencies import naming_missing_packages
@@ -77,7 +78,10 @@ def compare(
         from tracemark.debugging.comparing.eager_reference import EagerReference
         from tracemark.debugging.comparing.models import resolve_model
         from tracemark.debugging.comparing.simulated import SimulatedSubject
+        from tracemark.model_loading import load_hub_model
 
+    if stored.format == HUB and isinstance(model, str):
+        model = load_hub_model(model, weights).converter
     resolved = resolve_model(model, weights, route.signature, arguments, trust_code)
     arrays = arrays_for(eager := EagerReference(resolved))
     subject = (
