@@ -113,3 +113,18 @@ def test_without_records_a_check_quotes_nothing_of_the_source(program, is_stripp
     if is_stripped:
         (failed,) = explain(path, error, symbols=tmp_path / "m.symbols").operations
         assert "'secret'" in failed.metadata("requirement")
+
+
+@pytest.mark.parametrize(
+    ("axis", "length"), [("(h + 3) // 4", lambda h: (h + 3) // 4), ("h + 1", lambda h: h + 1), ("h", int)]
+)
+def test_an_axis_must_agree_with_the_input_that_gives_its_size(axis, length, tmp_path):
+    text = f"""@size("h")
+def main(x: float32[{axis}], height: int64[()]):
+    t0 = bind_size(height, binds=[h])
+    t1 = size(value=h)
+    return {{"y": x, "n": t1}}"""
+    write_onnx(compile_for(parse_module(text), onnx_target("standard", 20)), "main", tmp_path / "m.onnx", False)
+    session = onnx_session(tmp_path / "m.onnx")
+    for h, given in product(range(1, 10), range(1, 4)):
+        assert (error_of(session, np.zeros(given, np.float32), np.array(h)) is None) == (given == length(h)), (h, given)

@@ -16,7 +16,9 @@ from tracemark.support.terminal import escaped
 
 
 def is_for_generating(model: Model, entrypoint: str | None) -> bool:
-    return entrypoint is None and EMBED not in model.entrypoint_names and generates(model)
+    # A generator in a form that cannot generate here, such as a hub folder, gets the advice of `generate`.
+    is_generator = generates(model) or "generation_config" in model._companions.files
+    return entrypoint is None and EMBED not in model.entrypoint_names and is_generator
 
 
 def generate(model: Model, texts: Sequence[str], is_chat: bool, settings: Mapping[str, Any], as_json: bool) -> None:

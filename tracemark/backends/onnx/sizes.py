@@ -19,6 +19,8 @@ class SizeWriter:
         self._axes: dict[Dim, tuple[str, int]] = dict(outer._axes) if outer else {}
         self._spare: dict[tuple[str, int], tuple[str, int]] = outer._spare if outer else {}
         self._scalars: dict[Dim, str] = dict(outer._scalars) if outer else {}
+        self._defined: set[Symbol] = set()
+        """The sizes that are the values of tensors, such as of a 0-d input."""
         self._vectors: dict[Shape, str] = dict(outer._vectors) if outer else {}
         self.names_read: set[str] = outer.names_read if outer else set()
         """The symbols whose values the graph has needed so far."""
@@ -35,6 +37,7 @@ class SizeWriter:
 
     def define(self, size: Symbol, scalar: str) -> None:
         self._scalars[size.dim] = scalar
+        self._defined.add(size)
 
     def unchecked_axes(self, tensor: str, shape: Shape, exempt: Set[str]) -> Iterator[tuple[int, int, str]]:
         """Yield each range of an input's axes that no size is read from, with the lengths that it must have."""
@@ -46,16 +49,23 @@ class SizeWriter:
                 continue
             if self._axes[size] != (tensor, axis):
                 repeated.append(axis)
-            elif not dims.as_atom(size) and not self._defines_its_symbol(size):
+            elif dims.as_atom(size) in self._defined:
+                yield axis, axis + 1, self._node("Unsqueeze", self._scalars[size], self._constant((0,)))
+            elif self._follows_from_others(size):
                 yield axis, axis + 1, self._arithmetic(size)
         if repeated:
             yield repeated[0], repeated[-1] + 1, self.vector(shape[repeated[0] : repeated[-1] + 1])
 
-    def _defines_its_symbol(self, size: SymDim) -> bool:
-        """Return whether any length is valid for the size, as for `n + 1` when no other axis has `n` in it."""
+    def _follows_from_others(self, size: SymDim) -> bool:
+        """Return whether only some lengths are valid for the size. Any is for `n + 1`, if nothing else gives `n`."""
+        if atom := dims.as_atom(size):
+            return not isinstance(atom, Symbol) and all(
+                one in self._defined or one.dim in self._axes for one in size.symbols
+            )
         solved = dims.solve(size)
-        others = (one for one in self._axes if one != size)
-        return bool(solved and solved[1] == 1 and not any(solved[0] in dims.symbols(one) for one in others))
+        if not solved or solved[1] != 1 or solved[0] in self._defined:
+            return True
+        return any(solved[0] in dims.symbols(one) for one in self._axes if one != size)
 
     def scalar(self, size: SymDim) -> str:
         if size not in self._scalars:

@@ -24,7 +24,7 @@ def embed(session: "Session", companions: Companions, texts: str | Iterable[str]
     if EMBED not in session.entrypoint_names:
         raise UsageError(
             f"{companions.files.owner} does not embed texts, as it has no entry point {EMBED!r}; "
-            "convert a sentence-transformers model with hf:NAME to get one"
+            "convert a sentence-transformers model with hf:NAME, to an asset or a bundle"
         )
     if isinstance(texts, str):
         return embed(session, companions, [texts], prompt_name)[0]  # type: ignore[no-any-return]
