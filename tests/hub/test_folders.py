@@ -70,7 +70,8 @@ def translator(tmp_path_factory):
 @pytest.fixture
 def embedder(tmp_path):
     save_tiny(source := tmp_path / "source", "bert", num_hidden_layers=1)
-    write(source / "modules.json", MODULES)
+    newer = {"type": "sentence_transformers.sentence_transformer.modules.pooling.Pooling"}
+    write(source / "modules.json", [MODULES[0], MODULES[1] | newer])
     write(source / "1_Pooling/config.json", {"pooling_mode_mean_tokens": True})
     write(source / "sentence_bert_config.json", {"max_seq_length": 64})
     return source

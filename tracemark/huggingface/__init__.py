@@ -38,7 +38,7 @@ def convert_for_hub(
     precision: Precision | None = None,
     weights: Weights | None = None,
     check: bool = True,
-    target: str = "standard",
+    target: str | None = None,
     opset: int | None = None,
     external_data: bool = False,
     debug: str = "locations",
@@ -47,7 +47,8 @@ def convert_for_hub(
 
     Those are sentence-transformers, Optimum, transformers.js and ONNX Runtime GenAI. `folder` must be new or empty,
     and appears whole or not at all. `name` and `weights` are as for `from_pretrained`, `precision` and `check` as for
-    `Converter.convert`, and the other arguments as for `Program.save_onnx`.
+    `Converter.convert`, and the other arguments as for `Program.save_onnx`. The `target` is by default `"onnxruntime"`
+    for int8 and int4, and otherwise `"standard"`.
     """
     from tracemark.huggingface.hub.model import HubModel
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tests.docs import cast
-from tests.docs.preludes.registry import MINILM, prelude
+from tests.docs.preludes.registry import MINILM, kinds, prelude
 
 
 @prelude("guides/other-runtimes")
@@ -15,3 +15,4 @@ def _(names):
     yield
     for path in ("smol/genai_config.json", "minilm/onnx/model_quantized.onnx", "t5/onnx/decoder_model_merged.onnx"):
         assert Path(path).is_file()
+    assert "MatMulNBits" in kinds("minilm")

@@ -19,7 +19,7 @@ from tracemark.huggingface.hub import settings
 from tracemark.huggingface.hub.genai import GENAI_CONFIG, genai_config
 from tracemark.huggingface.hub.tasks import HubCausal, HubEncoderDecoder, free_head_size, hub_task
 from tracemark.huggingface.pretrained import Pretrained
-from tracemark.huggingface.repository import CONFIG, quiet
+from tracemark.huggingface.repository import CONFIG, MODULES, quiet
 from tracemark.huggingface.sentence_configs import transformer_config
 from tracemark.huggingface.text_samples import text_samples
 from tracemark.passes.precision.plan import Plan
@@ -49,18 +49,19 @@ class HubModel(Pretrained):
         program: Program,
         folder: PathLike,
         *,
-        target: str = "standard",
+        target: str | None = None,
         opset: int | None = None,
         external_data: bool = False,
         debug: str = "locations",
     ) -> None:
         """Write a program that `converter` made. The folder appears, whole, once that has passed its check."""
-        module = program._module
+        module, (dtype, suffix) = program._module, _dtype_and_suffix(program.precision_plan)
+        # Every reader runs ONNX Runtime, whose own kernels are several times as fast on integer weights.
+        target = target or ("onnxruntime" if dtype.startswith("q") else "standard")
         # An error does not say which file its node is in.
         build = program._compile(module, replace(file_target(target, opset, module), numbers_across_parts=True), debug)
         for part in build.parts.values():
             free_head_size(part.proto.graph, self._model.config)
-        dtype, suffix = _dtype_and_suffix(program.precision_plan)
         external_data = external_data or not all(fits_one_file(with_records(build, name)) for name in build.parts)
         graphs = {name: f"onnx/{_STEMS[name]}{suffix}.onnx" for name in build.parts}
         with quiet():
@@ -91,7 +92,7 @@ class HubModel(Pretrained):
         files: dict[str, Any] = {path.name: path for role, path in own.items() if role != "config"}
         files[CONFIG] = settings.model_config(model, self._repository) | {"transformers.js_config": for_javascript}
         if self._modules:
-            files |= self._modules
+            files |= self._modules | {MODULES: settings.module_list(self._repository)}
             files[transformer_config(self._repository)] = settings.transformer_settings(self._repository, graph)
         if tokenizer is not None:
             files["tokenizer_config.json"] = settings.tokenizer_config(own, tokenizer)
@@ -109,5 +110,5 @@ def _dtype_and_suffix(plan: Plan | None) -> tuple[str, str]:
     return next((names for precision, names in _DTYPES.items() if precision in chosen), ("fp32", ""))
 
 
-def _encoded(content: settings.Json) -> bytes:
+def _encoded(content: object) -> bytes:
     return json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n"

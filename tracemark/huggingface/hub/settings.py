@@ -1,6 +1,6 @@
 """The files of a hub folder other than its graphs: the config, the tokenizer and the sentence modules.
 
-They are the model's own, changed only where an older transformers, or transformers.js, could not read them.
+They are the model's own, changed only where an older release of a library, or transformers.js, could not read them.
 """
 
 import json
@@ -22,6 +22,7 @@ _NOT_FOR_READERS = ("auto_map", "_name_or_path")
 _GENERIC_TOKENIZERS = (None, "TokenizersBackend")
 _TRANSFORMER = re.compile(r"sentence_transformers\.[\w.]+\.(MLM)?Transformer")
 _LAYER = re.compile(r"sentence_transformers\.[\w.]+\.((Splade)?Pooling|Dense|LayerNorm|Normalize|Dropout|LogitScore)")
+_MOVED = re.compile(r".+\.(Transformer|Pooling|Dense|LayerNorm|Normalize|Dropout)$")
 _LAYER_FILES = (CONFIG, "model.safetensors", "pytorch_model.bin")
 
 
@@ -70,6 +71,12 @@ def module_files(repository: Repository) -> dict[str, Path]:
             case _:
                 raise ConversionError(f"{repository.name} has a module that a hub folder cannot hold: {module!r:.200}")
     return repository.present({path: path for path in paths})
+
+
+def module_list(repository: Repository) -> list[Json]:
+    """Return the list of modules, each under the name of its class that every release of the library imports."""
+    listed = repository.parsed(MODULES)
+    return [module | {"type": _MOVED.sub(r"sentence_transformers.models.\1", module["type"])} for module in listed]
 
 
 def transformer_settings(repository: Repository, graph: str) -> Json:
