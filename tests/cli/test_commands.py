@@ -1,5 +1,7 @@
 import json
 import re
+import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +10,17 @@ import torch
 
 from examples import tiny_decoder
 from tracemark import Converter
+from tracemark.errors import TracemarkWarning
 
 FACTORY = f"{tiny_decoder.__file__}:build"
+
+
+def test_a_warning_keeps_its_lines_and_cannot_drive_the_terminal(tracemark, monkeypatch):
+    def app():
+        sys.exit(warnings.formatwarning("one\n  two\x1b[2J\r", TracemarkWarning, "model.py", 1))
+
+    monkeypatch.setattr("tracemark.cli.app.app", app)
+    assert tracemark()[0] == "warning: one\n  two\\x1b[2J\\r\n"
 
 
 def test_convert_run_and_inspect(tracemark):

@@ -17,7 +17,7 @@ def main() -> None:
 
     def format_warning(message: Warning | str, category: type[Warning], *where: object, **more: object) -> str:
         if issubclass(category, TracemarkWarning):
-            return f"warning: {printable(str(message))}\n"
+            return f"warning: {printable(str(message), multiline=True)}\n"
         return default_format(message, category, *where, **more)  # type: ignore[arg-type]
 
     warnings.formatwarning = format_warning
