@@ -92,13 +92,18 @@ class Model(Session):
         """Load an artifact on the providers that the options name, or without any on the one that it was saved for."""
         if options.providers or not artifact.provider:
             return cls(artifact, options)
+        saved = f"{artifact.path} was saved for the provider {artifact.provider!r}"
+        advice = 'To run the model on the CPU, pass providers=["cpu"] (--provider cpu)'
         try:
-            return cls(artifact, replace(options, providers=own_providers(artifact)))
+            options = replace(options, providers=own_providers(artifact))
+        except UsageError as error:
+            raise ArtifactError(f"{saved}, but {error}. {advice}") from error
+        try:
+            return cls(artifact, options)
         except UsageError as error:
             raise ArtifactError(
-                f"{artifact.path} was saved for the provider {artifact.provider!r}, which cannot start here. It needs "
-                "a build of ONNX Runtime that has it, such as onnxruntime-gpu, and its device, driver and libraries. "
-                'To run the model on the CPU, pass providers=["cpu"] (--provider cpu)'
+                f"{saved}, which is installed but cannot start here. Check its device and driver, and that its "
+                f"libraries, such as CUDA and cuDNN, have the versions that this ONNX Runtime needs. {advice}"
             ) from error
 
     @classmethod

@@ -80,7 +80,7 @@ def test_compute_capabilities():
     assert min(build(GRAPHS["fp8"], compute_capabilities=[]).settings["compute_capabilities"]) == 89
     with pytest.raises(UsageError, match="holds fp8, which needs compute capability 89, not 86"):
         build(GRAPHS["fp8"], compute_capabilities=[86, 89])
-    with pytest.raises(UsageError, match="cannot build for the compute capability 90; choose from: 75, 80"):
+    with pytest.raises(UsageError, match=r"the compute capability 90; choose from: 75, 80.*package tensorrt"):
         build(PRODUCT, compute_capabilities=[90])
 
 

@@ -109,7 +109,7 @@ def recurrent():
 def test_state_is_carried_from_sample_to_sample(tmp_path):
     module, x = recurrent(), torch.randn(4, 64)
     exported = export(module, (x,))
-    with pytest.raises(ConversionError, match="none gives more than zeros"):
+    with pytest.raises(ConversionError, match=r"none gives more than zeros to .*py:\d+"):
         at(Policy("int8-static", samples=[(x,)]), exported)
     at(Policy("int8-static", samples=[(x,), (x,)]), exported).save_asset(tmp_path / "m.tmk")
     model = Model.open(tmp_path / "m.tmk")

@@ -165,7 +165,7 @@ def test_entry_points_share_their_codes(tmp_path):
 
 
 def test_static_forms_need_samples_and_finite_weights(tmp_path):
-    with pytest.raises(ConversionError, match=r"int8-static takes its ranges from samples, and none gives .*py:\d+"):
+    with pytest.raises(ConversionError, match=r"int8-static takes .* no samples were given.*--inputs.*--sample-text"):
         at("int8-static")
     layer = nn.Linear(64, 32).requires_grad_(False)
     layer.weight[0, 0] = torch.inf

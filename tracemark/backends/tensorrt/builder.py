@@ -110,7 +110,10 @@ def _capabilities(library: Any, wanted: Sequence[int], held: Collection[str]) ->
     for capability in wanted:
         if capability not in known:
             choices = ", ".join(map(str, known))
-            raise UsageError(f"{RTX} cannot build for the compute capability {capability}; choose from: {choices}")
+            raise UsageError(
+                f"{RTX} cannot build for the compute capability {capability}; choose from: {choices}. For another GPU, "
+                "such as an H100, build on that GPU with the package tensorrt (--library tensorrt)"
+            )
         if capability < oldest:
             raise UsageError(f"the graph holds {precision}, which needs compute capability {oldest}, not {capability}")
     return list(wanted) or [one for one in known if one >= max(oldest, _OLDEST_DEFAULT_CAPABILITY)]

@@ -291,8 +291,9 @@ def _unbounded_message(signature: Signature, unbounded: Sequence[SizeRange]) -> 
         return next(uses, f"the value of {size.input}")
 
     listing = ", ".join(f"{size.name} ({place(size)})" for size in unbounded)
+    name, span = unbounded[0].name, tuple(_default(unbounded[0]))
     return (
         f"an engine needs an upper bound on every dynamic size, and {signature.name} has none for {listing}. Give a "
-        f"profile of (min, opt, max) for the input or the size, such as {unbounded[0].name}: "
-        f"{tuple(_default(unbounded[0]))}; export with a max; or ask to guess profiles"
+        f"profile of (min, opt, max) for the input or the size, such as {name}: {span} "
+        f"(--profile {name}={','.join(map(str, span))}); export with a max; or set guess_profiles (--guess-profiles)"
     )

@@ -115,6 +115,11 @@ def calibrate(planner: Planner, seen: Observations) -> dict[Op, Calibration]:
         op for op, form in forms.items() if form.activations == "static" and not seen.peaks.get(op.operands[0])
     ]:
         name = planner.requests[blind[0]].choice.quantization
+        if not seen.outputs:
+            raise ConversionError(
+                f"{name} takes its ranges from samples, and no samples were given; give real inputs as the policy's "
+                "samples (--inputs, or --sample-text for an hf: model)"
+            )
         raise ConversionError(
             f"{name} takes its ranges from samples, and none gives more than zeros to {blind[0].origins[-1]} in the "
             f"entry point {planner.entries[blind[0]]!r}; give samples that do, or a rule with another precision for it"

@@ -14,6 +14,7 @@ from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ArtifactError, ExecutionError, TracemarkError, UsageError, warn
 from tracemark.formats.artifact import HALF_PRECISIONS, Artifact, StoredGraph
 from tracemark.formats.onnx.weights import ExternalWeight, with_weights_as_inputs
+from tracemark.formats.providers import CUDA
 from tracemark.runtime.forks import never_destroy_in_children, repair_in_children
 from tracemark.runtime.gpu.memory import Gpu
 from tracemark.runtime.onnxruntime.binding import GpuBinding, from_ort_value, to_ort_value
@@ -35,6 +36,10 @@ _SLOWER_ON_CPU = ["SkipLayerNormFusion"]
 _CRASHING_ON_HALVES = ["MatmulTransposeFusion"]
 """Optimizers that can reach through the casts of a widened 16-bit graph, and leave a node that kills the process."""
 _FATAL_ONLY = 4
+_GETTING_CUDA = (
+    "CUDA needs the package onnxruntime-gpu in its place, never beside it. In Tracemark's clone, run "
+    "`pip uninstall --yes onnxruntime && TRACEMARK_ONNXRUNTIME=onnxruntime-gpu pip install '.[cuda]'`"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +57,9 @@ class EngineOptions:
         # ONNX Runtime would only warn, and run on the CPU.
         for name in self.provider_names:
             if name not in available:
+                advice = f". {_GETTING_CUDA}" * (name == CUDA)
                 raise UsageError(
-                    f"the provider {name!r} is not available; this ONNX Runtime has {', '.join(available)}"
+                    f"the provider {name!r} is not available; this ONNX Runtime has {', '.join(available)}{advice}"
                 )
 
     @property
