@@ -1,7 +1,9 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 import torch
 
@@ -95,7 +97,8 @@ def test_an_assets_engines_are_used_or_bypassed(convert, tracemark, monkeypatch)
     pytest.importorskip("tensorrt_rtx")
     simulated_gpu.remember_graphs(monkeypatch)
     code, printed = convert("layer", "-o m.tmk --engines --onnx-fallback --profile batch=1,2,4 --compute-capability 89")
-    assert code == 0, printed
+    assert code == 0 and "the ONNX fallback was run" in printed, printed
+    assert re.search(r"has     an ONNX fallback, for ONNX Runtime 1\.\d+ or later", tracemark("inspect", "m.tmk")[1])
     assert open_artifact("m.tmk").parts["main"].engine.settings["compute_capabilities"] == [89]
     torch.manual_seed(0)
     want = torch.nn.Linear(4, 4)(x := torch.randn(9, 4))
@@ -110,12 +113,17 @@ def test_an_assets_engines_are_used_or_bypassed(convert, tracemark, monkeypatch)
         assert "was built for batch at most 4" in run(*options)[1]
     assert run("--no-engines")[0] == 0
     assert_same([np.load("y.npy")], arrays(want))
+    with pytest.warns(UserWarning, match="through its ONNX fallback"):
+        assert "no harmful NaN" in run("--no-engines", "--check-finite")[1]
     device.failure = "the plan is for another GPU"
     assert "(--onnx-fallback)" in run()[1]
     with pytest.warns(UserWarning, match="runs on ONNX Runtime instead"):
         assert run("--onnx-fallback")[0] == 0
     assert convert("layer", "-o m.tmk --engines --profile batch=1,2,4 --compute-capability 89")[0] == 0
     assert "has no ONNX to run in place of its engines" in run("--no-engines")[1]
+    assert "or an asset with --engines --onnx-fallback" in run("--check-finite")[1]
+    printed = tracemark("inspect", "m.tmk")[1]
+    assert "batch: from 1 to 4" in printed and "no ONNX fallback" in printed
 
 
 def test_a_hugging_face_model_is_partitioned(tracemark):
@@ -138,7 +146,6 @@ def test_a_hugging_face_model_gets_engines_in_its_asset(tracemark):
     ("options", "message"),
     [
         ("--cut 0", "except in a --dry-run"),
-        ("--dry-run --tf32", "except in a --dry-run"),
         ("-o m.onnx --cut 0", "an ONNX file holds one part"),
         ("-o m.tmk --cut a=0 --cut 1", "or of none"),
         ("-o m.tmk --cut 0 --cut 0", "given twice"),
@@ -182,10 +189,12 @@ def test_an_asset_is_compiled_for_a_provider_and_can_be_run_on_another(convert, 
     assert convert("layer", "-o m.tmk --provider cuda")[0] == 0
     assert open_artifact("m.tmk").provider == "CUDAExecutionProvider"
     np.save("x.npy", np.ones((3, 4), np.float32))
+    if "CUDAExecutionProvider" not in ort.get_available_providers():
+        assert "TRACEMARK_ONNXRUNTIME=onnxruntime-gpu pip install" in tracemark("run", "m.tmk", "--inputs", "x.npy")[1]
     code, printed = tracemark("run", "m.tmk", "--inputs", "x.npy", "--provider", "cpu")
     assert (code, "float32[3, 4]" in printed) == (0, True), printed
 
 
 def test_run_refuses_senseless_options(tracemark):
-    for options in ("--no-engines --onnx-fallback", "--check-finite --no-engines"):
+    for options in ("--no-engines --onnx-fallback", "--check-finite --onnx-fallback"):
         assert tracemark("run", "m.tmk", *options.split())[0] == 2

@@ -194,7 +194,7 @@ class Program:
 
         self._checksums.check()
         self._approve(None)
-        container = partial(write_engine_asset, path_text(path), emit if onnx_fallback else None, packed)
+        container = partial(write_engine_asset, path_text(path), emit if onnx_fallback else None, packed, self._approve)
         with keeping_inputs(inputs):
             write_engines(self._module, self._manager, container, profiles, tensorrt, debug)
 

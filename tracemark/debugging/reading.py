@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tracemark.debugging.foreign_onnx import open_foreign_onnx
 from tracemark.debuginfo.records import DebugInfoRecord
-from tracemark.errors import ArtifactError, UsageError
+from tracemark.errors import ArtifactError, UsageError, warn
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.bundle.manifest import manifest_folder
 from tracemark.formats.debug_table import decode_debug_table
@@ -48,6 +48,19 @@ def read_artifact(path: PathLike, symbols: PathLike | None = None, *, verify: bo
             raise ArtifactError(f"{error}; {advice}") from error
         raise
     return open_foreign_onnx(path)
+
+
+def with_graphs(artifact: Artifact, entrypoint: str | None) -> Artifact:
+    """Return what to run op by op: the artifact, or with a warning the ONNX that it holds beside its engines."""
+    if artifact.onnx_fallback:
+        warn(f"{artifact.path} is examined through its ONNX fallback, so the result says nothing of its engines")
+        return artifact.onnx_fallback()
+    if engines := [step.part for step in artifact.route(entrypoint).steps if artifact.parts[step.part].engine]:
+        raise ArtifactError(
+            f"{artifact.path} holds {engines[0]} as a TensorRT engine, which keeps no graph to read. Examine the graph "
+            "that engines are built from (convert --target tensorrt), or an asset with --engines --onnx-fallback"
+        )
+    return artifact
 
 
 def path_list(given: PathLike | Iterable[PathLike] | None, argument: str) -> list[str]:

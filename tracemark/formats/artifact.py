@@ -35,6 +35,14 @@ class StoredGraph:
 
 
 @dataclass(frozen=True, slots=True)
+class EngineProfile:
+    """The min, opt and max of each input's shape or value."""
+
+    shapes: Mapping[str, tuple[tuple[int, ...], ...]]
+    values: Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True, slots=True)
 class StoredEngine:
     """A TensorRT engine, which is stored as a plan."""
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 import torch
 
@@ -48,6 +49,13 @@ def test_the_interface_the_bytes_and_the_ops_by_line(name):
     assert found.file_bytes == sum(file.stat().st_size for file in files if file.is_file())
     assert WEIGHT_BYTES <= found.weight_bytes < WEIGHT_BYTES + 200
     assert found.debug_bytes == len(read_artifact(name).debug_table)
+    model, part = onnx.load("m.onnx"), found.to_json()["parts"][0]
+    versions = (model.opset_import[0].version, model.ir_version)
+    if name == "m.tmk":
+        assert f"needs   ONNX Runtime {read_artifact(name).oldest_onnxruntime} or later" in str(found)
+    else:
+        assert (part["opset"], part["ir_version"]) == versions
+        assert "onnx    opset {}, IR version {}".format(*versions) in str(found)
     assert {
         "  input   x: float32[batch, 4]",
         "  output  output: float32[2, 600]",

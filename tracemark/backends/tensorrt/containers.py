@@ -15,6 +15,7 @@ from tracemark.formats.bundle.manifest import ENGINES
 from tracemark.ir import Module
 from tracemark.support.files import PathLike, replaceable
 from tracemark.support.listed_paths import portable_stems
+from tracemark.support.staging import Approval
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,11 +55,16 @@ def write_engine_folder(folder: PathLike, files: Sequence[UserFile], compiled: C
 
 
 def write_engine_asset(
-    path: PathLike, onnx_fallback: Callable[[Module], Build] | None, files: tuple[PackedFile, ...], compiled: Compiled
+    path: PathLike,
+    onnx_fallback: Callable[[Module], Build] | None,
+    files: tuple[PackedFile, ...],
+    approve: Approval,
+    compiled: Compiled,
 ) -> None:
+    """Write engines as an asset. Only one with a fallback can be run here, so only that is put to `approve`."""
     # Engines take long to build, so all else that can fail comes first.
     replaceable(path)
     graphs = onnx_fallback(compiled.module) if onnx_fallback else None
     built = {name: build() for name, build in compiled.engines.items()}
     engines = {name: StoredEngine(memoryview(one.plan).toreadonly, one.config) for name, one in built.items()}
-    write_asset(replace(compiled.build, files=files), path, engines, graphs)
+    write_asset(replace(compiled.build, files=files), path, engines, graphs, approve if graphs else None)

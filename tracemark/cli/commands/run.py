@@ -63,12 +63,7 @@ def run(
 
     Exits with 1 if --check-finite finds a harmful value.
     """
-    loading = {
-        "--low-memory": low_memory,
-        "--provider": provider is not None,
-        "--onnx-fallback": onnx_fallback,
-        "--no-engines": no_engines,
-    }
+    loading = {"--low-memory": low_memory, "--provider": provider is not None, "--onnx-fallback": onnx_fallback}
     if check_finite and (flag := next(filter(loading.get, loading), None)):
         message = "--check-finite runs a graph on the CPU, one op at a time, and has no use for it"
         raise typer.BadParameter(message, param_hint=flag)

@@ -35,6 +35,7 @@ _CHOICE_MARGIN = 1.5
 _ILL_CONDITIONED = "rounding or a tie decides that output, and moves eager's own result as far"
 _RANDOM = "outputs that depend on random numbers were checked only for their shape"
 _SIMULATED = "the ops were simulated, as ONNX Runtime cannot run this artifact here"
+_FALLBACK = "the ONNX fallback was run, and the engines were not"
 
 
 class Check:
@@ -64,7 +65,7 @@ class Check:
             subjects = []
             with suppress(ArtifactError):
                 subjects += [loading.result()] if loading else []
-            notes = [] if subjects else [_SIMULATED]
+            notes = [_FALLBACK] * subjects[0].is_fallback if subjects else [_SIMULATED]
             # On a CPU, ONNX Runtime computes 16-bit ops in float32, which hides overflow.
             if not subjects or "float16" in self._half_dtypes:
                 if self._can_be_simulated:

@@ -31,6 +31,8 @@ class Subject:
     initial: Mapping[str, Array]
     run: Callable[[str, Mapping[str, Tensor]], Sequence[Tensor]]
     is_simulated: bool
+    is_fallback: bool = False
+    """Whether this is the ONNX that an asset holds beside its engines."""
 
     def outputs(self, trial: Trial) -> Iterator[dict[str, Array]]:
         """Yield the outputs of each call in turn. A call to an entry point that the subject lacks has none."""
@@ -56,21 +58,26 @@ class Subject:
 @contextmanager
 def artifact_subject(path: Path, module: Module) -> Iterator[Subject]:
     """Load an artifact to check. An ONNX file holds no state, so it is given the module's, as its user would do."""
-    artifact = open_artifact(path, verify=False)
+    whole = open_artifact(path, verify=False)
+    artifact = whole.onnx_fallback() if whole.onnx_fallback else whole
     size = sum(file.stat().st_size for file in path.parent.rglob("*") if file.is_file())
     with Model(artifact, EngineOptions(None, None, low_memory=size >= _LARGE)) as model:
         initial = _initial_states(module) | initial_states(artifact)
         signatures = {
-            name: _with_dtypes_of(initial, module.entry_points[name].signature()) for name in model.entrypoint_names
+            name: _with_dtypes_of(artifact.route(name).signature, module.entry_points[name].signature())
+            for name in model.entrypoint_names
         }
-        yield Subject(signatures, initial, lambda name, inputs: model._pipeline(name).run(inputs, None), False)
+
+        def run(name: str, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
+            return model._pipeline(name).run(inputs, None)
+
+        yield Subject(signatures, initial, run, is_simulated=False, is_fallback=artifact is not whole)
 
 
-def _with_dtypes_of(states: Mapping[str, Array], signature: Signature) -> Signature:
-    """Give each state the dtype that it is stored in. An asset for a GPU keeps a cache in 16 bits."""
-    inputs = (
-        replace(one, dtype=states[one.name].dtype.name) if one.name in states else one for one in signature.inputs
-    )
+def _with_dtypes_of(saved: Signature, signature: Signature) -> Signature:
+    """Give each input the dtype that it was saved with. A GPU's cache has 16 bits, and float64 may be narrowed."""
+    dtypes = {one.name: one.dtype for one in saved.inputs}
+    inputs = (replace(one, dtype=dtypes.get(one.name, one.dtype)) for one in signature.inputs)
     return replace(signature, inputs=tuple(inputs))
 
 

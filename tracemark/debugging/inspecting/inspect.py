@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from tracemark.debugging.inspecting.inventory import Grouping, InspectedPart, Inspection
+from tracemark.debugging.inspecting.engines import as_accepted, read_engines
+from tracemark.debugging.inspecting.inventory import Grouping, InspectedFallback, InspectedPart, Inspection
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.selection import narrow
 from tracemark.debugging.sources import Sources
@@ -14,6 +15,8 @@ from tracemark.debuginfo.locations import same_file
 from tracemark.debuginfo.records import frames_in
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact, StoredGraph
+from tracemark.formats.onnx import schema
+from tracemark.formats.onnx.protobuf import Message
 from tracemark.formats.onnx.weights import weight_sizes
 from tracemark.signatures.signature import Condition, Signature
 from tracemark.support.files import PathLike, path_text
@@ -49,12 +52,17 @@ def inspect(
             raise
         records, notes = {}, [f"there are no ops to list: {error}"]
 
-    routes = opened.routes if entrypoint is None else (opened.route(entrypoint),)
+    engines = read_engines(opened)
+    wanted = opened.routes if entrypoint is None else (opened.route(entrypoint),)
+    routes = [as_accepted(opened, route, engines) for route in wanted]
+    if has_engines := any(part.engine for part in opened.parts.values()):
+        notes.append("the weights of a TensorRT engine cannot be listed")
     try:
-        graphs = {name: part.graph() for name, part in opened.parts.items()}
+        graphs = {name: part.graph() for name, part in opened.parts.items() if not part.engine}
+        versions = {name: _versions(graph) for name, graph in graphs.items()}
         weights = {name: list(weight_sizes(name, graph, hidden)) for name, graph in graphs.items()}
     except (ArtifactError, ValueError) as error:
-        graphs, weights = {}, {}
+        graphs, versions, weights = {}, {}, {}
         notes.append(f"the weights cannot be listed: {error}")
     parts = {}
     for name in dict.fromkeys(step.part for route in routes for step in route.steps):
@@ -62,19 +70,24 @@ def inspect(
         kept = tuple(narrow(every or (), lines=lines, modules=modules, kinds=kinds))
         signature, count = opened.parts[name].signature, None if every is None else len(every)
         own = tuple(weight for _, weight in weights.get(name, ()))
-        parts[name] = InspectedPart(name, signature.inputs, signature.outputs, own, count, kept, hidden.get(name))
+        part = InspectedPart(name, signature.inputs, signature.outputs, own, count, kept, hidden.get(name))
+        opset, ir_version = versions.get(name, (None, None))
+        parts[name] = replace(part, engine=engines.get(name), opset=opset, ir_version=ir_version)
     if (lines or modules or kinds) and not any(part.operations for part in parts.values()):
         notes.append("no op passes the filters")
 
     files = sorted({frame.file_name for frame in frames_in(records.values())})
     sources = Sources(opened.table, source_roots)
     distinct = {place: weight.nbytes for found in weights.values() for place, weight in found}
+    fallback = opened.onnx_fallback() if opened.onnx_fallback else None
     return Inspection(
         path=opened.path,
         format=opened.format,
         provider=opened.provider,
+        oldest_onnxruntime=opened.oldest_onnxruntime,
+        onnx_fallback=fallback and InspectedFallback(fallback.provider, fallback.oldest_onnxruntime),
         file_bytes=_file_bytes(opened, graphs),
-        weight_bytes=sum(distinct.values()) if weights else None,
+        weight_bytes=sum(distinct.values()) if weights and not has_engines else None,
         debug_bytes=len(opened.debug_table),
         build_id=opened.table.build_id,
         has_precision_plan=bool(opened.table.precision_plan),
@@ -88,6 +101,15 @@ def inspect(
         _by=by,
         _annotated=None if annotate is None else _resolve_file(path_text(annotate), files),
     )
+
+
+def _versions(graph: StoredGraph) -> tuple[int | None, int]:
+    """Return the opset of a graph's standard operators, and its IR version."""
+    model = Message(memoryview(graph.model), None)
+    opsets = {
+        one.text(schema.OPSET_DOMAIN): one.integer(schema.OPSET_VERSION) for one in model.children(schema.MODEL_OPSET)
+    }
+    return opsets.get("", opsets.get("ai.onnx")), model.integer(schema.MODEL_IR_VERSION)
 
 
 def _with_reasons(signature: Signature, hidden: Mapping[str, str]) -> Signature:

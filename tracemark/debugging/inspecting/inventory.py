@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from tracemark.debugging.inspecting import listing
+from tracemark.debugging.inspecting.engines import InspectedEngine
 from tracemark.debugging.sources import SourceText, change_notes
 from tracemark.debugging.text import as_text, columns, counted, note_lines, operation_json
 from tracemark.debuginfo.records import OperationRecord
@@ -37,6 +38,21 @@ class InspectedPart:
     """The ops that pass the filters."""
     original_name: str | None = None
     """The part's name before stripping numbered it."""
+    engine: InspectedEngine | None = None
+    """What the part was built with and for, if it is a TensorRT engine."""
+    opset: int | None = None
+    ir_version: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class InspectedFallback:
+    provider: str
+    oldest_onnxruntime: str
+
+    def __str__(self) -> str:
+        provider = f" with {self.provider}" if self.provider else ""
+        release = f" {self.oldest_onnxruntime} or later" if self.oldest_onnxruntime else ""
+        return f"an ONNX fallback, for ONNX Runtime{release}{provider}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +74,11 @@ class Inspection:
     has_precision_plan: bool
     """Whether the artifact stores the precision plan that it was converted with."""
     parts: Mapping[str, InspectedPart]
-    """The graphs by name, each with its `inputs`, `outputs`, `weights` and the `operations` that pass the filters."""
+    """The graphs by name, each with its `inputs`, `outputs`, `weights` and the `operations` that pass the filters.
+
+    ONNX has an `opset` and an `ir_version`. A TensorRT engine has an `engine`, with the `library` and the `version`
+    that built it, its `compute_capabilities` and its `profile`.
+    """
     states: tuple[TensorSpec, ...]
     """The name, dtype and shape of each tensor that is kept between runs."""
     files: Mapping[str, str]
@@ -67,6 +87,10 @@ class Inspection:
     """Remarks on what could not be listed."""
     provider: str = field(default="", kw_only=True)
     """The execution provider that an asset was saved for, such as `"CUDAExecutionProvider"`, or `""` for the CPU."""
+    oldest_onnxruntime: str = field(default="", kw_only=True)
+    """The oldest release of ONNX Runtime that runs an asset's ONNX parts, such as `"1.24"`, or else `""`."""
+    onnx_fallback: InspectedFallback | None = field(default=None, kw_only=True)
+    """The `provider` and `oldest_onnxruntime` of the ONNX that an asset holds beside its engines, if it has any."""
     _routes: tuple[Route, ...] = field(repr=False)
     _sources: Mapping[str, SourceText] = field(repr=False, compare=False)
     _by: Grouping = field(repr=False, compare=False)
@@ -89,11 +113,13 @@ class Inspection:
 
         def part(one: InspectedPart) -> dict[str, Any]:
             lists = {key: list(map(asdict, getattr(one, key))) for key in ("inputs", "outputs", "weights")}
-            return {"name": one.name, "original_name": one.original_name, **lists}
+            plain = {key: getattr(one, key) for key in ("name", "original_name", "opset", "ir_version")}
+            return {**plain, "engine": one.engine and asdict(one.engine), **lists}
 
         plain = ("path", "format", "file_bytes", "weight_bytes", "debug_bytes", "build_id", "has_precision_plan")
         return {
-            **{key: getattr(self, key) for key in (*plain, "provider")},
+            **{key: getattr(self, key) for key in (*plain, "provider", "oldest_onnxruntime")},
+            "onnx_fallback": self.onnx_fallback and asdict(self.onnx_fallback),
             "entry_points": list(map(entry_point, self._routes)),
             "parts": list(map(part, self.parts.values())),
             "states": list(map(asdict, self.states)),
@@ -115,6 +141,10 @@ class Inspection:
         build = f", build {self.build_id}" if self.build_id else ""
         kind = f"{self.format} for {self.provider}" if self.provider else self.format
         yield f"{self.path}: {kind}, {_byte_size(self.file_bytes)} ({sizes}){build}"
+        if self.oldest_onnxruntime:
+            yield f"  needs   ONNX Runtime {self.oldest_onnxruntime} or later"
+        if self.onnx_fallback or (self.format == "asset" and any(part.engine for part in self.parts.values())):
+            yield f"  has     {self.onnx_fallback or 'no ONNX fallback'}"
         yield from (f"  state   {spec}" for spec in self.states)
         yield from (f"  file    {role}: {path}" for role, path in self.files.items())
         for route in self._routes:
@@ -133,6 +163,10 @@ class Inspection:
             yield from ("", *note_lines(notes))
 
     def _contents(self, part: InspectedPart) -> Iterator[str]:
+        if part.engine:
+            yield f"engine  {part.engine}"
+        elif part.opset and self.format != "asset":
+            yield f"onnx    opset {part.opset}, IR version {part.ir_version}"
         if self._by == "weight":
             largest_first = sorted(part.weights, key=lambda weight: -weight.nbytes)
             yield from ("", *columns((f"{_byte_size(one.nbytes):>9}", one.name) for one in largest_first))

@@ -13,7 +13,7 @@ from tracemark.backends.build import parse_graph
 from tracemark.debugging.attribution import records_by_step, working_kind
 from tracemark.debugging.feeding import Inputs, route_inputs
 from tracemark.debugging.probing.subject import Execution, OperationFailed, Role, Tensor
-from tracemark.debugging.reading import read_artifact
+from tracemark.debugging.reading import read_artifact, with_graphs
 from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact, StoredGraph
@@ -109,7 +109,7 @@ class Probe:
 def open_probe(
     path: PathLike, inputs: Inputs, entrypoint: str | None, symbols: PathLike | None, threads: int | None
 ) -> Probe:
-    artifact = read_artifact(path, symbols)
+    artifact = with_graphs(read_artifact(path, symbols), entrypoint)
     route = artifact.route(entrypoint)
     return Probe(artifact, route, route_inputs(artifact, route, inputs), threads)
 

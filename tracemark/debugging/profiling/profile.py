@@ -13,7 +13,7 @@ from tracemark.debugging.profiling.charging import Average, Measurement
 from tracemark.debugging.profiling.kernel_events import end_to_end, read_layer_info, read_recording
 from tracemark.debugging.profiling.perfetto import write_trace
 from tracemark.debugging.profiling.timings import Profile, records_digest
-from tracemark.debugging.reading import read_artifact, refuse_overwriting
+from tracemark.debugging.reading import read_artifact, refuse_overwriting, with_graphs
 from tracemark.debugging.sources import Sources, change_notes
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
@@ -65,6 +65,7 @@ def profile(
     if trace is not None:
         refuse_overwriting(trace, artifact, inputs, recorded, layer_info, symbols)
     contents = read_artifact(artifact, symbols)
+    contents = with_graphs(contents, entrypoint) if recorded is None else contents
     records, sources = contents.records(), Sources(contents.table, source_roots)
     if recorded is None:
         options = EngineOptions(threads, None)

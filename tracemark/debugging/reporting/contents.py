@@ -5,6 +5,7 @@ from typing import Any
 
 from tracemark.debugging.attribution import main_origin
 from tracemark.debugging.dataflow import Constant, Node, Operand, Result, part_dataflow
+from tracemark.debugging.inspecting.engines import as_accepted, read_engines
 from tracemark.debugging.inspecting.inventory import interface_lines
 from tracemark.debugging.sources import Sources, SourceText, lines_of_functions
 from tracemark.debugging.text import operation_notes
@@ -41,11 +42,12 @@ class Contents:
     def tables(self, sources: Sources, whole_files: bool) -> Row:
         nodes = {(part, node.record.op_id): node for part in self._parts for node in self._nodes(part)}
         origins = list(map(self._origin_row, self.origin_indexes))
+        engines = read_engines(self.artifact)
         entry_points = [
             {
                 "name": route.signature.name,
                 "parts": [self._parts[step.part] for step in route.steps if step.part in self._parts],
-                "interface": list(interface_lines(route)),
+                "interface": list(interface_lines(as_accepted(self.artifact, route, engines))),
             }
             for route in self.artifact.routes
         ]

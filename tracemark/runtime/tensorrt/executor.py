@@ -3,14 +3,13 @@
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnxruntime as ort
 
 from tracemark.debuginfo.node_names import op_ids_in
 from tracemark.errors import ArtifactError, ExecutionError, InputError, UsageError
-from tracemark.formats.artifact import Artifact, StoredEngine
+from tracemark.formats.artifact import Artifact, EngineProfile, StoredEngine
 from tracemark.formats.bundle.engine_files import REGION_NAME, region_metadata
 from tracemark.runtime.forks import never_destroy_in_children, repair_in_children
 from tracemark.runtime.gpu.memory import find_gpu
@@ -27,14 +26,6 @@ class EngineUnavailable(ArtifactError):
     """An engine cannot run on this machine."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Profile:
-    """The min, opt and max of each input's shape or value."""
-
-    shapes: Mapping[str, tuple[tuple[int, ...], ...]]
-    values: Mapping[str, tuple[int, ...]]
-
-
 class EngineExecutor:
     """One part that is loaded on TensorRT. Its device memory is released when it is collected."""
 
@@ -47,7 +38,7 @@ class EngineExecutor:
                 f"{artifact.path} does not say what it takes and gives; load the folder it was built in"
             )
         try:
-            self._profile = from_json(_Profile, stored.settings["profile"])
+            self._profile = from_json(EngineProfile, stored.settings["profile"])
             self._library, version = str(stored.settings["library"]), stored.settings["version"]
         except (KeyError, ValueError) as error:
             raise ArtifactError(
