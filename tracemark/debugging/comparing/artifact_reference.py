@@ -10,6 +10,7 @@ from tracemark.debugging.comparing.reference import Expectation, Run, StoredValu
 from tracemark.debugging.feeding import Arguments, bind_inputs
 from tracemark.debugging.probing.probe import Probe
 from tracemark.debugging.probing.subject import Role, Subject
+from tracemark.debugging.reading import with_graphs
 from tracemark.debuginfo.labels import fx_node_of
 from tracemark.debuginfo.locations import Position
 from tracemark.errors import InputError, UsageError
@@ -25,8 +26,9 @@ _STEPPED = ("Floor", "Ceil", "Round", "Sign", "Mod")
 
 class ArtifactReference:
     def __init__(self, artifact: Artifact, signature: Signature, arguments: Arguments, threads: int | None) -> None:
-        self._artifact = artifact
-        self._route = artifact.route(signature.name if len(artifact.routes) > 1 else None)
+        entrypoint = signature.name if len(artifact.routes) > 1 else None
+        self._artifact = with_graphs(artifact, entrypoint)
+        self._route = self._artifact.route(entrypoint)
         self._threads = threads
         self._labels: dict[str, str] = {}
         self.arguments = arguments

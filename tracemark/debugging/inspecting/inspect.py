@@ -85,7 +85,7 @@ def inspect(
         format=opened.format,
         provider=opened.provider,
         oldest_onnxruntime=opened.oldest_onnxruntime,
-        onnx_fallback=fallback and InspectedFallback(fallback.provider, fallback.oldest_onnxruntime),
+        onnx_fallback=InspectedFallback(fallback.provider, fallback.oldest_onnxruntime) if fallback else None,
         file_bytes=_file_bytes(opened, graphs),
         weight_bytes=sum(distinct.values()) if weights and not has_engines else None,
         debug_bytes=len(opened.debug_table),
