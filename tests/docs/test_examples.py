@@ -51,7 +51,7 @@ def parse(words):
             COMMANDS[name].make_context(name, arguments)
         case ["make", target, *_]:
             assert re.search(rf"^{target}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
-        case ["pip", "install" | "wheel", *arguments]:
+        case ["pip", "install" | "uninstall" | "wheel", *arguments]:
             assert set(re.findall(r"\w+(?:-\w+)*(?=[\w,-]*\])", " ".join(arguments))) <= set(EXTRAS)
             packages = {word for word in arguments if word.isidentifier() and words[1] == "install"}
             assert packages <= set(DEPENDENCIES)
