@@ -55,7 +55,7 @@ def report(convert):
 
 
 def test_a_dry_run_prints_the_parts_and_writes_nothing(convert):
-    for output in ("", "-o m.tmk", "-o m --to tensorrt --profile batch=1,2,4"):
+    for output in ("", "-o m.tmk", "--to bundle", "--to tensorrt --profile batch=1,2,4", "--engines"):
         code, printed = convert("heads", f"--share --dry-run {output}")
         assert (code, printed.splitlines()[:2]) == (0, ["tag: shared -> tag_head", "rate: shared -> rate_head"])
     assert not list(Path().glob("m*"))
@@ -115,10 +115,12 @@ def test_an_assets_engines_are_used_or_bypassed(convert, tracemark, monkeypatch)
     assert_same([np.load("y.npy")], arrays(want))
     with pytest.warns(UserWarning, match="through its ONNX fallback"):
         assert "no harmful NaN" in run("--no-engines", "--check-finite")[1]
+        assert tracemark("compare", "m.tmk", "m.tmk", "--inputs", "x.npy")[0] == 0
     device.failure = "the plan is for another GPU"
     assert "(--onnx-fallback)" in run()[1]
     with pytest.warns(UserWarning, match="runs on ONNX Runtime instead"):
         assert run("--onnx-fallback")[0] == 0
+    assert re.search(r"--profile batch=1,\d+,\d+.*--guess-profiles", convert("layer", "-o m.tmk --engines")[1])
     assert convert("layer", "-o m.tmk --engines --profile batch=1,2,4 --compute-capability 89")[0] == 0
     assert "has no ONNX to run in place of its engines" in run("--no-engines")[1]
     assert "or an asset with --engines --onnx-fallback" in run("--check-finite")[1]
@@ -146,6 +148,7 @@ def test_a_hugging_face_model_gets_engines_in_its_asset(tracemark):
     ("options", "message"),
     [
         ("--cut 0", "except in a --dry-run"),
+        ("--dry-run --tf32", "only for tensorrt"),
         ("-o m.onnx --cut 0", "an ONNX file holds one part"),
         ("-o m.tmk --cut a=0 --cut 1", "or of none"),
         ("-o m.tmk --cut 0 --cut 0", "given twice"),

@@ -49,9 +49,9 @@ def convert(
     The result is first checked against eager PyTorch. If they differ, nothing is written and the exit status is 1.
     """
     with timing() as stopwatch, collecting_young_only():
-        # A dry run needs no output, and checks the options of one if it is given.
-        is_bare = dry_run and (output, engines) == (OutputOptions(), TensorRtOptions())
-        arguments = {} if is_bare else output.save_arguments(engines, parts.is_wanted)
+        if output.path is None and not dry_run:
+            raise typer.BadParameter("it must be given, except in a --dry-run", param_hint="--output")
+        arguments = output.save_arguments(engines, parts.is_wanted)
         names, strategies = parts.names(), parts.strategies()
         policy, checkpoint = precision.policy(), keys.open_weights(weights)
         from tracemark.formats.bundle.folder_writer import refuse_if_taken

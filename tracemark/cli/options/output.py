@@ -69,8 +69,9 @@ class OutputOptions:
 
     @property
     def kind(self) -> Kind:
+        """What to write. A dry run may have no path, and is then for an asset unless `--to` says otherwise."""
         if self.path is None:
-            raise typer.BadParameter("it must be given, except in a --dry-run", param_hint="--output")
+            return self.to or Kind.ASSET
         if (kind := self.to or _BY_SUFFIX.get(self.path.suffix)) is None:
             raise typer.BadParameter("it must end in .tmk or .onnx, unless --to is given", param_hint="--output")
         return kind

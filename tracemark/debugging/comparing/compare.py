@@ -14,7 +14,7 @@ from tracemark.debugging.feeding import Inputs, as_arguments, bind_inputs
 from tracemark.debugging.identity import artifact_digest
 from tracemark.debugging.probing.probe import Probe
 from tracemark.debugging.probing.subject import Subject
-from tracemark.debugging.reading import read_artifact
+from tracemark.debugging.reading import read_artifact, with_graphs
 from tracemark.debugging.sources import Sources
 from tracemark.errors import UsageError
 from tracemark.formats.bundle.manifest import HUB
@@ -57,6 +57,7 @@ def compare(
     """
     limits = Limits(tolerance, output_tolerance, atol)
     stored = read_artifact(artifact, symbols)
+    stored = stored if simulate else with_graphs(stored, entrypoint)
     route, sources = stored.route(entrypoint), Sources(stored.table, source_roots)
     stored.records()  # refuses a stripped artifact before a model is loaded
     arguments = as_arguments(inputs)
