@@ -107,7 +107,7 @@ def test_every_command_names_the_file_and_the_cause(tracemark, files, name, dama
 def test_a_newer_format_says_to_upgrade(tracemark, files, name):
     data = (files / name).read_bytes()
     is_binary = data.startswith(b"TMK")
-    newer = data[:4] + b"\2" + data[5:] if is_binary else re.sub(rb'("format_version": ?)1', rb"\g<1>2", data)
+    newer = data[:4] + b"\2" + data[5:] if is_binary else re.sub(rb'("format_version": ?)1', rb"\g<1>9", data)
     assert_refused(tracemark, files, name, newer, UPGRADE)
 
 

@@ -85,7 +85,7 @@ def test_weights_come_from_a_checkpoint(convert, tracemark):
         ("-o m.tmk --rule fp32,module=up", 2, "need its name"),
         ("-o m.tmk --save-plan p.json", 2, "no plan without --precision"),
         ("-o m.tmk --tf32", 2, "only for tensorrt"),
-        ("-o m.onnx --file a=b", 2, "only for bundle"),
+        ("-o m.onnx --file a=b", 2, "only for asset and bundle"),
         ("-o m --to bundle --file b", 2, "has no ="),
         ("-o m --to bundle --size-limit 1K", 1, "1,024"),
         ("-o m --to bundle --size-limit much", 2, "is not a size"),

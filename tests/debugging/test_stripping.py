@@ -81,6 +81,10 @@ def assert_runs(module, path):
         np.testing.assert_allclose(Model.open(path).run(x)["output"], module(x).detach(), atol=1e-4)
 
 
+def as_stripped(op):
+    return replace(op, name=op.name.partition(" [")[0])
+
+
 @pytest.mark.parametrize("output", [None, "shipped/out"])
 @pytest.mark.parametrize("name", KINDS)
 def test_names_move_to_the_symbol_file(saved, name, output):
@@ -90,7 +94,9 @@ def test_names_move_to_the_symbol_file(saved, name, output):
     assert (result.path, result.symbols) == (output or name, f"{output or name}.symbols")
     assert secrets_in(result.path) == []
     assert_runs(saved[0], result.path)
-    assert read_debug_infos(result.path, symbols=result.symbols) == records
+    # A check's name is cut in the file, and the symbols have the name that an engine will print.
+    cut = [replace(one, operations=tuple(map(as_stripped, one.operations))) for one in records]
+    assert read_debug_infos(result.path, symbols=result.symbols) == cut
     assert Path(f"{result.path}.data").exists() == (name == "external.onnx")
     with pytest.raises(ArtifactError, match="is stripped"):
         read_debug_infos(result.path)
@@ -139,7 +145,8 @@ def test_metadata_and_data_that_another_tool_wrote_are_kept(saved):
     onnx.save(model, "theirs.onnx", save_as_external_data=True, location="theirs.onnx.data", size_threshold=200)
     strip("theirs.onnx")
     model = onnx.load("theirs.onnx", load_external_data=False)
-    assert (model.metadata_props[0].value, model.doc_string) == ("ours", "for the phone")
+    licences = [one.value for one in model.metadata_props if one.key == "licence"]
+    assert (licences, model.doc_string) == (["ours"], "for the phone")
     assert secrets_in("theirs.onnx") == []
     assert_runs(saved[0], "theirs.onnx")
 

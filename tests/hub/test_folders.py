@@ -147,6 +147,7 @@ def test_an_error_leads_to_one_line_from_the_folder_or_its_file(translator):
 
 
 def test_tracemarks_own_tools_take_the_folder(causal, translator, tracemark):
+    (translator[1] / "README.md").write_text("A model card")
     assert bundles.verify(translator[1]).format == "hub"
     status, printed = tracemark("inspect", translator[1])
     assert status == 0 and "use_cache_branch" in printed and "modeling_t5.py" in printed

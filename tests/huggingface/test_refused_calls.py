@@ -61,7 +61,7 @@ def test_a_row_that_ends_in_padding_is_refused(phi, last_row):
     with pytest.raises(ExecutionError, match="pad prompts on the left"):
         session.run(**given)
     np.testing.assert_allclose(step(session, 0, 3), last_logits(eager, IDS[:, :3]), **CLOSE)
-    with pytest.raises(Exception, match="out of data bounds"):
+    with pytest.raises(Exception, match="Reshape node"):
         file.run(None, empty_states(file, 2) | given)
 
 
@@ -124,7 +124,7 @@ def test_decode_needs_a_source_of_its_own_batch(tmp_path):
         model.reset()
     program.save_onnx(tmp_path / "decode.onnx", entrypoint_name="decode")
     file = onnx_session(tmp_path / "decode.onnx")
-    with pytest.raises(Exception, match="out of data bounds"):
+    with pytest.raises(Exception, match="Reshape node"):
         file.run(None, empty_states(file, 2) | {"decoder_input_ids": IDS[:, :1]})
 
 

@@ -140,7 +140,8 @@ def test_an_onnx_file_that_another_tool_rewrites_loads_and_keeps_its_checksums(a
     with pytest.raises(ArtifactError, match="does not match its checksum"):
         Model.open("moved.onnx")
     for tensor in (model := onnx.load("pair.onnx")).graph.initializer:
-        tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) * 0, tensor.name))
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) * 0, tensor.name))
     onnx.save(model, "edited.onnx")
     assert not Model.open("edited.onnx").run(IDS)["output"].any()
 

@@ -39,7 +39,8 @@ def generate(model: Model, texts: Sequence[str], is_chat: bool, settings: Mappin
 
 def encode(model: Model, texts: Sequence[str], entrypoint: str | None) -> Mapping[str, Array]:
     """Return the texts' embeddings, or the outputs of a model or an entry point that has none."""
-    if EMBED in model.entrypoint_names and entrypoint in (None, EMBED):
+    is_for_embedding = EMBED in model.entrypoint_names or "sentence_bert_config" in model._companions.files
+    if is_for_embedding and entrypoint in (None, EMBED):
         return {EMBEDDING: model.embed(texts)}
     entry = model if entrypoint is None else model[entrypoint]
     # This refuses a model of images or sound, before its lack of a tokenizer would.

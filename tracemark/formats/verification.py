@@ -4,6 +4,7 @@ import codecs
 import hashlib
 import os
 import posixpath
+import re
 import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from tracemark.formats.asset.container import Asset, is_asset, open_asset
 from tracemark.formats.bundle.folder_writer import Boundary, unlisted_files
 from tracemark.formats.bundle.manifest import (
     DIGEST_FILE,
+    HUB,
     MANIFEST_FILE,
     ONNX,
     ONNX_DATA,
@@ -34,6 +36,8 @@ from tracemark.support.mapped_files import Digest, check_digests, is_checked_lat
 
 _MOST_FAULTS_SHOWN = 20
 _LONGEST_DIGEST_LINE = 256
+_CARD = re.compile(r"(README|LICEN[CS]E|NOTICE)(\.md|\.txt)?")
+"""The files that a publisher adds to a hub folder, and that no library loads."""
 
 
 def verify_asset(path: PathLike, digest: str | None) -> Asset:
@@ -70,7 +74,8 @@ def verify_folder(folder: Path, digest: str | None) -> tuple[Manifest, str]:
     _refuse(folder, _escapes(folder, manifest))
     _refuse(folder, filter(None, (_file_fault(folder, one) for one in manifest.files)))
     _refuse(folder, _graph_faults(folder, manifest))
-    _refuse(folder, (f"{one!r} is unlisted: it is not in the manifest" for one in unlisted_files(folder, manifest)))
+    unlisted = (one for one in unlisted_files(folder, manifest) if manifest.format != HUB or not _CARD.fullmatch(one))
+    _refuse(folder, (f"{one!r} is unlisted: it is not in the manifest" for one in unlisted))
     if manifest.total_bytes != (total := sum(one.bytes for one in manifest.files)):
         raise ArtifactError(f"{path} gives a total of {manifest.total_bytes:,} bytes, but its files have {total:,}")
     _refuse(folder, _wiring_faults(manifest))

@@ -309,5 +309,5 @@ def test_an_onnx_file_checks_the_range_in_which_an_op_copies(copy, tmp_path):
     program.save_onnx(tmp_path / "model.onnx")
     session, x = onnx_session(tmp_path / "model.onnx"), torch.randn(2, 4)
     assert_same(run_onnx(session, [x.numpy()]), arrays(model(x)))
-    with pytest.raises(Exception, match="out of data bounds"):
+    with pytest.raises(Exception, match="Reshape node"):
         run_onnx(session, [x[:1].numpy()])

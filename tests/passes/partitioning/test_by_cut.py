@@ -144,3 +144,12 @@ def test_checks_and_returned_inputs_get_no_part_of_their_own():
 def test_bad_places_are_refused(captioner, options, message):
     with pytest.raises(UsageError, match=message):
         captioner[1].partition(ByCut(**options))
+
+
+def test_the_parts_of_a_stack_of_strided_layers_take_only_features():
+    model = nn.Sequential(*(nn.Conv2d(2, 2, size, stride, size // 2) for size, stride in ((7, 2), (3, 3), (2, 2))))
+    model.append(nn.AdaptiveAvgPool2d(1))
+    program = convert(model, (torch.randn(2, 2, 40, 50),), [(0, 2, 3)]).partition(ByCut("1"))
+    assert [len(inputs) for inputs in inputs_by_part(program).values()] == [1, 1, 1]
+    for side in (31, 36, 38):
+        assert_parts_match(program, model, (torch.randn(1, 2, side, 71 - side),))

@@ -167,7 +167,11 @@ async def test_cancelling_stops_at_once_and_leaves_the_session(causal, given, mo
 
 
 def test_it_stops_at_the_end_of_the_context(causal):
-    assert len(causal[0].generate([5] * 94, max_new_tokens=50, eos_token_id=None)) == 3
+    model, prompts = causal[0], [[5] * 94, [6], [7] * 92]
+    alone = [model.generate(one, max_new_tokens=8, eos_token_id=None) for one in prompts]
+    assert list(map(len, alone)) == [3, 8, 5]
+    assert model.generate(prompts, max_new_tokens=8, eos_token_id=None) == alone
+    assert list(map(len, model.generate([[5], [6, 7, 8]], max_length=5, eos_token_id=None))) == [4, 2]
 
 
 @pytest.mark.parametrize(
@@ -195,6 +199,8 @@ def test_a_bad_prompt_is_refused(pair, prompt, message):
         ({"max_tokens": 3}, "max_tokens is not a setting"),
         ({"num_beams": 2}, "num_beams is not a setting"),
         ({"max_new_tokens": -1}, "not negative"),
+        ({"max_length": 1}, "leaves no room"),
+        ({"forced_bos_token_id": 120}, "not in the model's vocabulary"),
         ({"top_p": 2}, "from 0 to 1"),
         ({"stop": [""]}, "not empty"),
         ({"seed": "x"}, "seed must be"),

@@ -113,6 +113,11 @@ class _Identity:
     def _inside(self, atom: Atom) -> Dim:
         if isinstance(atom, Symbol):
             return atom.dim
+        match list(self.unknown.elements()), atom:
+            case [Call("//", dividend, int(first))], Call("//", left, int(both)) if both % first == 0:
+                # Nested divisions are joined, so a later strided layer's size does not show an earlier one's.
+                if (more := dims.exact_quotient(left - dividend, first)) is not None and dims.differ(self.factor, 0):
+                    return (self.value // self.factor + self.apply(more)) // (both // first)
         return dims.substitute(Call(atom.function, self.apply(atom.left), self.apply(atom.right)).dim, {})
 
 

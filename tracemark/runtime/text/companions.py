@@ -7,7 +7,6 @@ from tracemark.runtime.files import Files
 from tracemark.runtime.text.tokenizer import Tokenizer
 
 _SPECIAL_TOKENS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_decoder_ids")
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions")
 _NO_LIMIT = 10**9
 """A tokenizer without a limit stores a number far above this."""
 
@@ -35,8 +34,14 @@ class Companions:
     @cached_property
     def context(self) -> int | None:
         """The most tokens that the model's text can have, if it says."""
-        limits = map(self.config.get, ("max_target_positions", *_CONTEXT_KEYS))
+        # T5's configs have n_positions too, but its positions are relative and have no limit.
+        older = () if self.config.get("is_encoder_decoder") else ("n_positions",)
+        limits = map(self.config.get, ("max_target_positions", "max_position_embeddings", *older))
         return next((one for one in limits if isinstance(one, int) and one > 0), None)
+
+    @cached_property
+    def vocabulary_size(self) -> int:
+        return self.config.get("vocab_size") or _NO_LIMIT
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

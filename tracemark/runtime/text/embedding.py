@@ -1,6 +1,6 @@
 """Embeds texts with the entry point `embed` of a sentence-transformers model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -28,7 +28,7 @@ def embed(session: "Session", companions: Companions, texts: str | Iterable[str]
         )
     if isinstance(texts, str):
         return embed(session, companions, [texts], prompt_name)[0]  # type: ignore[no-any-return]
-    if isinstance(texts, bytes) or not isinstance(texts, Iterable):
+    if isinstance(texts, bytes | Mapping) or not isinstance(texts, Iterable):
         raise InputError(f"embed takes a string or a list of strings, not {type(texts).__name__}")
     entry, prompt = session[EMBED], _prompt(companions, prompt_name)
     rows = [
@@ -40,7 +40,7 @@ def embed(session: "Session", companions: Companions, texts: str | Iterable[str]
     # Texts of like lengths need little padding.
     waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
     while waiting:
-        batch = waiting[: max(1, _MOST_TOKENS // len(rows[waiting[0]]))]
+        batch = waiting[: _MOST_TOKENS // max(1, len(rows[waiting[0]])) or 1]
         vectors[batch] = entry.run(**text_inputs(entry.inputs, companions, [rows[one] for one in batch]))[EMBEDDING]
         del waiting[: len(batch)]
     return vectors
@@ -49,7 +49,7 @@ def embed(session: "Session", companions: Companions, texts: str | Iterable[str]
 def checked_text(text: object, label: str) -> str:
     if not isinstance(text, str):
         raise InputError(f"{label} is of type {type(text).__name__}, but a string is expected")
-    if not text.strip():
+    if not text:
         raise InputError(f"{label} is empty")
     return text
 

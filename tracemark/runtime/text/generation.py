@@ -7,6 +7,7 @@ cancelled changes nothing. It yields the calls that it needs, for a caller that 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -45,7 +46,7 @@ class _Answer:
 
     def add(self, token: int, is_stop: bool, is_last: bool) -> None:
         self.tokens.append(token)
-        self._text += (self._decode(token) or "") if self._decode and not is_stop else ""
+        self._text += (self._decode(token) or "") if self._decode else ""
         ends = [end for stop in self._stops if (end := self._text.find(stop)) >= 0]
         self._text = self._text[: min(ends, default=None)]
         self.is_finished = is_stop or is_last or bool(ends)
@@ -98,6 +99,10 @@ class Generation:
         self._session, self._work, self._decoder = session, session.fork(), decoder
         self._companions, self._config = companions, companions.generation_config
         self._settings = Settings.of(self._config, settings)
+        self._has_max_length = settings.get("max_length") is not None
+        forced = (*self._settings.forced_eos_token_id, self._settings.forced_bos_token_id or 0)
+        if max(forced) >= companions.vocabulary_size:
+            raise UsageError(f"the forced token {max(forced)} is not in the model's vocabulary")
         self._forced = speech.forced_tokens(self._config, self._settings)
         self._prompts = read_prompts(prompt, companions, session["encode"].inputs if decoder == "decode" else None)
         self._stop_tokens = {*self._settings.eos_token_id, *filter(is_count, stops)}
@@ -142,21 +147,26 @@ class Generation:
             rows = [list(one.tokens) for one in self._prompts.rows]
             tokens = padded(rows, _PADDING, on_left=True)[0]
             self._keep_shared_start(tokens)
-        room = self._room(tokens.shape[1])
-        for made in range(max(room, 1)):
+        rooms, active = [self._room(len(row)) for row in rows], list(range(len(rows)))
+        for made in count():
             yield (call := self._step(tokens))
-            cached, is_last = tokens, made + 1 == room
-            for row, answer, logits, random in zip(
-                rows, self._answers, call.outputs["logits"], self._randoms, strict=True
-            ):
-                if room and not answer.is_finished:
-                    row.append(next_token(logits, row, made, is_last, self._settings, random))
+            for index, logits in zip(active, call.outputs["logits"], strict=True):
+                row, answer, is_last = rows[index], self._answers[index], made + 1 == rooms[index]
+                answer.is_finished |= not rooms[index]
+                if not answer.is_finished:
+                    row.append(next_token(logits, row, made, is_last, self._settings, self._randoms[index]))
                     answer.add(row[-1], row[-1] in self._stop_tokens, is_last)
-            if all(answer.is_finished for answer in self._answers):
+            if not (unfinished := [index for index in active if not self._answers[index].is_finished]):
                 break
-            # A row that has finished goes on with its last token.
-            tokens = np.column_stack([tokens, [row[-1] for row in rows]])
-        self._session._take_over(self._work, None if self._prompts.source else cached)
+            if tokens.shape[1] == self._companions.context:
+                # The longest row has filled the context, so the others start again with less padding.
+                self._work.reset()
+                active, self._cached = unfinished, 0
+                tokens = padded([rows[index] for index in active], _PADDING, on_left=True)[0]
+            else:
+                # A row that has finished goes on with its last token.
+                tokens = np.column_stack([tokens, [rows[index][-1] for index in active]])
+        self._session._take_over(self._work, None if self._prompts.source else tokens)
 
     def _step(self, tokens: Array) -> _Call:
         """Return the call that gives the decoder the tokens that it has not cached."""
@@ -203,6 +213,8 @@ class Generation:
         """Return how many tokens may follow a prompt of this length."""
         settings, context = self._settings, self._companions.context
         wanted = settings.max_new_tokens
+        if wanted is None and self._has_max_length and (settings.max_length or 0) <= length:
+            raise UsageError(f"max_length leaves no room after a prompt of {length} tokens; set max_new_tokens instead")
         if wanted is None:
             wanted = max((settings.max_length or 0) - length, 0) or _USUAL_NEW_TOKENS
         return min(wanted, context + 1 - length) if context else wanted

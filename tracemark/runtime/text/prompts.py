@@ -49,9 +49,7 @@ def read_prompts(given: Any, companions: Companions, encoder: Sequence[TensorSpe
 def _prompt(given: Any, label: str, companions: Companions, is_causal: bool) -> Prompt:
     given = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(given, str):
-        # White space is a prompt like any other to a model that continues it.
-        text = given if is_causal and given else checked_text(given, label)
-        prompt = Prompt(companions.tokenizer.encode(text), True, is_causal)
+        prompt = Prompt(companions.tokenizer.encode(checked_text(given, label)), True, is_causal)
     elif not isinstance(given, list | tuple):
         raise InputError(f"{label} is of type {type(given).__name__}, but {_KINDS} is expected")
     elif all(isinstance(one, Integral) and not isinstance(one, bool) for one in given):
@@ -66,7 +64,7 @@ def _prompt(given: Any, label: str, companions: Companions, is_causal: bool) -> 
         raise InputError(
             f"{label} has {len(prompt.tokens):,} tokens, but the model's context is {companions.context:,}"
         )
-    words = companions.config.get("vocab_size") or 2**63
+    words = companions.vocabulary_size
     if (unknown := next((one for one in prompt.tokens if not 0 <= one < words), None)) is not None:
         raise InputError(f"{label} has the token id {unknown}, which is not in the model's vocabulary")
     return prompt

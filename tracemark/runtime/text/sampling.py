@@ -19,6 +19,8 @@ _NOT_APPLIED = {
 }
 """The settings of transformers that would change the tokens, each with the value at which it changes nothing."""
 _NOT_APPLIED_IN_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": 0}
+_WITHOUT_EFFECT = ("pad_token_id", "use_cache")
+_ADVICE = {"num_beams": "there is no beam search", "stop_strings": "give those as stop"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +53,9 @@ class Settings:
         names, unapplied = [one.name for one in fields(Settings)], _NOT_APPLIED | _NOT_APPLIED_IN_SAMPLING
         for name, value in given.items():
             is_off = value is None or value == (unapplied | {"num_beams": 1}).get(name)
-            if name not in names and not (is_off and name in (*unapplied, "num_beams")):
-                raise UsageError(f"{name} is not a setting of generate, which takes seed, stop, {', '.join(names)}")
+            if name not in (*names, *_WITHOUT_EFFECT) and not (is_off and name in (*unapplied, "num_beams")):
+                advice = _ADVICE.get(name, f"it takes seed, stop, {', '.join(names)}")
+                raise UsageError(f"{name} is not a setting of generate; {advice}")
         asks_to_sample = {"do_sample": True} if any(given.get(name) for name in _FOR_SAMPLING) else {}
         chosen = {name: value for name, value in {**own, **asks_to_sample, **given}.items() if value is not None}
         for name in ("eos_token_id", "forced_eos_token_id"):
