@@ -59,7 +59,7 @@ def run(
     source_roots: SourceRootsOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Run an artifact once, and describe its outputs or print the text that it generates.
+    """Run an artifact once, on arrays or on text.
 
     Exits with 1 if --check-finite finds a harmful value.
     """
@@ -75,7 +75,7 @@ def run(
     if generating and not texts:
         raise typer.BadParameter("it needs --text", param_hint=generating[0])
     if texts and (inputs or check_finite):
-        raise typer.BadParameter("--inputs and --check-finite take arrays instead", param_hint="--text")
+        raise typer.BadParameter("it cannot go with --inputs or --check-finite, which take arrays", param_hint="--text")
     from tracemark import debugging
     from tracemark.cli import text_jobs
     from tracemark.debugging.feeding import run_once, without_engines
@@ -111,7 +111,7 @@ def run(
             with Model._with_fallback(opened, options, onnx_fallback) as model:
                 if generating or text_jobs.is_for_generating(model, entrypoint):
                     if output or entrypoint:
-                        message = "generated text is printed, and takes every entry point that it needs"
+                        message = "it is not for generating, which prints its text"
                         raise typer.BadParameter(message, param_hint="--output" if output else "--entrypoint")
                     text_jobs.generate(model, texts, chat, settings, as_json)
                     return
