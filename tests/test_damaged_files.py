@@ -25,7 +25,7 @@ from tracemark.runtime import Model
 from tracemark.signatures.signature import SizeRange
 
 X = np.ones((2, 40), np.float32)
-UPGRADE = "has format version 2, and this Tracemark reads 1; upgrade Tracemark"
+UPGRADE = "has format version 9, and this Tracemark reads [12]; upgrade Tracemark"
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 1234\n"
 
 
@@ -107,7 +107,7 @@ def test_every_command_names_the_file_and_the_cause(tracemark, files, name, dama
 def test_a_newer_format_says_to_upgrade(tracemark, files, name):
     data = (files / name).read_bytes()
     is_binary = data.startswith(b"TMK")
-    newer = data[:4] + b"\2" + data[5:] if is_binary else re.sub(rb'("format_version": ?)1', rb"\g<1>9", data)
+    newer = data[:4] + b"\x09" + data[5:] if is_binary else re.sub(rb'("format_version": ?)1', rb"\g<1>9", data)
     assert_refused(tracemark, files, name, newer, UPGRADE)
 
 

@@ -13,6 +13,7 @@ from tracemark.formats.artifact import Artifact, StoredPart
 from tracemark.formats.debug_table import DebugTable
 from tracemark.formats.onnx.file import ForeignOnnx, stored_graph
 from tracemark.formats.onnx.graph import Node, OnnxGraph, ValueInfo
+from tracemark.formats.onnx.schema import DTYPES
 from tracemark.signatures.signature import Route, Signature, SizeRange, TensorSpec
 from tracemark.support.files import PathLike, map_file, path_text
 
@@ -27,23 +28,6 @@ _TORCHSCRIPT_FRAME = re.compile(r"^(.+)\((\d{1,9})\): (\S+)()$", re.MULTILINE)
 _FX_NAME = re.compile(r"%(\w+)")
 _LISTED = re.compile(r"'([^']*)'")
 _LIBRARY_ROOT = re.compile(r"^.*/(?:site|dist)-packages/|^.*/(?=torch/(?:nn|fx|jit|onnx|export)/)")
-
-_DTYPES = {
-    1: "float32",
-    2: "uint8",
-    3: "int8",
-    4: "uint16",
-    5: "int16",
-    6: "int32",
-    7: "int64",
-    9: "bool",
-    10: "float16",
-    11: "float64",
-    12: "uint32",
-    13: "uint64",
-    16: "bfloat16",
-}
-"""The dtypes by ONNX's numbers for them."""
 
 
 def open_foreign_onnx(path: PathLike) -> Artifact:
@@ -122,4 +106,4 @@ def _signature(graph: OnnxGraph) -> Signature:
 
 def _spec(value: ValueInfo) -> TensorSpec:
     shape = tuple(f"{value.name}_{axis}" if size == "" else size for axis, size in enumerate(value.shape))
-    return TensorSpec(value.name, _DTYPES.get(value.element_type, "object"), shape)
+    return TensorSpec(value.name, DTYPES.get(value.element_type, "object"), shape)

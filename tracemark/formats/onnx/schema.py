@@ -1,4 +1,4 @@
-"""The field numbers of onnx.proto that Tracemark reads or writes, each named after its message."""
+"""The field numbers of onnx.proto that Tracemark reads or writes, each named after its message, and its dtypes."""
 
 MODEL_IR_VERSION, MODEL_GRAPH, MODEL_OPSET, MODEL_METADATA, MODEL_TRAINING, MODEL_FUNCTION = 1, 7, 8, 14, 20, 25
 OPSET_DOMAIN, OPSET_VERSION = 1, 2
@@ -15,3 +15,22 @@ VALUE_NAME, VALUE_TYPE = 1, 2
 TYPE_TENSOR, TYPE_ELEMENT, TYPE_SHAPE = 1, 1, 2
 SHAPE_DIM, DIM_VALUE, DIM_NAME = 1, 1, 2
 PAIR_KEY, PAIR_VALUE = 1, 2
+
+DTYPES = {
+    1: "float32",
+    2: "uint8",
+    3: "int8",
+    4: "uint16",
+    5: "int16",
+    6: "int32",
+    7: "int64",
+    9: "bool",
+    10: "float16",
+    11: "float64",
+    12: "uint32",
+    13: "uint64",
+    16: "bfloat16",
+    17: "float8_e4m3fn",
+    19: "float8_e5m2",
+}
+"""The dtypes, by ONNX's numbers for them."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from tracemark.formats.onnx.schema import DTYPES
 from tracemark.runtime.gpu.arrays import DeviceArray, copied, memory_of, on_gpu
 from tracemark.runtime.gpu.memory import Gpu, find_gpu
 from tracemark.support.arrays import Array, numpy_dtype
@@ -16,24 +17,7 @@ GPU_PROVIDERS = dict.fromkeys(
 )
 """The providers that compute in the memory of an NVIDIA GPU, and ONNX Runtime's name for that memory."""
 
-_DTYPES = {
-    1: "float32",
-    2: "uint8",
-    3: "int8",
-    4: "uint16",
-    5: "int16",
-    6: "int32",
-    7: "int64",
-    9: "bool",
-    10: "float16",
-    11: "float64",
-    12: "uint32",
-    13: "uint64",
-    16: "bfloat16",
-    17: "float8_e4m3fn",
-    19: "float8_e5m2",
-}
-_ONNX_TYPES = {name: number for number, name in _DTYPES.items()}
+_ONNX_TYPES = {name: number for number, name in DTYPES.items()}
 
 
 def to_ort_value(array: Array) -> ort.OrtValue:
@@ -111,4 +95,4 @@ class GpuBinding:
 
 
 def _dtype_of(value: ort.OrtValue) -> np.dtype[Any]:
-    return numpy_dtype(_DTYPES[value.element_type()])
+    return numpy_dtype(DTYPES[value.element_type()])
