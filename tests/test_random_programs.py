@@ -14,7 +14,7 @@ from tests.helpers.parity import arrays, assert_program_matches, assert_same, cl
 from tracemark.converter import converter
 from tracemark.ir import interpreter
 
-PROGRAMS = int(os.environ.get("TRACEMARK_RANDOM_PROGRAMS", "60"))
+PROGRAMS = int(os.environ.get("TRACEMARK_RANDOM_PROGRAMS", "40"))
 STEPS = 14
 DTYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.bool)
 

@@ -36,7 +36,8 @@ class Blocks(nn.Module):
         self.blocks = nn.Sequential(Block(), Block())
 
     def forward(self, x):
-        return self.blocks(x)
+        y = self.blocks(x).view(x.shape[0], -1, 2, 2)
+        return F.grid_sample(y.transpose(1, 2), y, "nearest", align_corners=False)
 
 
 def test_the_graph_is_torchs_own_in_every_shape_and_stride():

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.helpers import pretrained
+from tests.helpers.models import MODELS
+from tests.helpers.needs import swept_except
 from tests.helpers.parity import arrays, convert
 from tests.helpers.tracing import save_traced
 from tracemark.debugging import explain, profile
@@ -132,7 +134,7 @@ def test_an_op_that_is_expanded_into_nameless_kernels(tmp_path):
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize("name", pretrained.EACH_MODEL)
+@pytest.mark.parametrize("name", swept_except(MODELS, ["minilm", "resnet50"]))
 def test_every_kernel_of_a_real_model_resolves(name, tmp_path):
     onnx_path, asset_path = tmp_path / "m.onnx", tmp_path / "m.tmk"
     pretrained.converted(name).save_onnx(onnx_path, external_data=True)

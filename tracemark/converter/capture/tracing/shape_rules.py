@@ -68,6 +68,14 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *settings: Any, **opti
     return Layout(rows.dtype, rows.device, (batch, heads, length, width), itemgetter(0, 2, 1, 3)(rows.strides))
 
 
+def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Layout | None:
+    if not (x.ndim == grid.ndim == 4 and x.dtype.is_floating_point and not free_unbacked_symbols(x.shape[2:])):
+        return None
+    points = grid.shape[1:3]
+    fits = _have_shape(x, (x.shape[0], *points, 2), grid) and not any(are_equal(size, 0) for size in x.shape[2:])
+    return Layout.contiguous(x.dtype, Layout.of(x).device, (*x.shape[:2], *points)) if fits else None
+
+
 def _view(x: Tensor, shape: Sequence[Any]) -> Layout | None:
     layout, given = Layout.of(x), [size for size in shape if not are_equal(size, -1)]
     # Only a size that is spelled like one of the tensor's own is certain not to be negative.
@@ -114,6 +122,7 @@ NEW_TENSORS: dict[object, _Rule] = {
     aten.layer_norm.default: _layer_norm,
     aten.batch_norm.default: _batch_norm,
     aten.linear.default: _linear,
+    aten.grid_sampler.default: _grid_sample,
     aten.scaled_dot_product_attention.default: _attention,
 }
 """The rules of operators whose result has memory of its own."""
