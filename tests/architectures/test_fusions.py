@@ -11,6 +11,7 @@ from tests.helpers.decoders import causal_model, with_cache_as_state
 from tests.helpers.needs import swept_except
 from tests.helpers.parity import assert_program_matches, dynamic_shapes
 from tests.runtime.test_caches import assert_follows_eager, kernels, padded
+from tracemark.debugging import read_debug_infos
 from tracemark.runtime import Model
 
 FUSED = ("Attention", "RotaryEmbedding", "RMSNormalization", "LayerNormalization", "Gelu", "Softmax")
@@ -42,7 +43,11 @@ def test_each_family_is_fused_in_an_asset_and_in_standard_onnx(family, tmp_path)
         found = kernels(tmp_path / name) + Counter(Attention=kernels(tmp_path / name)["MultiHeadAttention"])
         assert tuple(found[kind] for kind in FUSED) == COUNTS[family], name
     # What depends only on the mask or on sizes is not repeated for each layer.
-    assert kernels(tmp_path / "m.tmk")["Where"] <= (16 if family == "t5" else 3)
+    choices = [op for op in read_debug_infos(tmp_path / "m.tmk")[0].operations if op.kind == "Where"]
+    if family == "t5":
+        assert not [op for op in choices if ".block.1." in op.origins[0].module_path]
+    else:
+        assert len(choices) <= 3
 
 
 @pytest.mark.parametrize(

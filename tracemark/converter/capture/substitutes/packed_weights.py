@@ -1,7 +1,7 @@
 """Substitutes for the layers of `quantize_dynamic`, which keep their weights in C++ objects that no graph can hold.
 
 Each substitute takes the codes and the scales out of the object, and rounds its input as the kernel does. Layers that
-pass quantised tensors to each other are refused.
+pass quantised tensors to each other are refused. torchao's layers need only to be kept from asking about the CPU.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tracemark.converter.capture.substitutes.table import substitutes
+from tracemark.converter.capture.substitutes.table import patches, substitutes
 from tracemark.converter.fx.torch_private import DisableTorchFunction, disable_current_modes
 
 _quantized: Any = torch.ops.quantized
@@ -245,3 +245,9 @@ def refuse_dynamic_convolution(*args: Any, **kwargs: Any) -> NoReturn:
     raise NotImplementedError(
         "it runs a dynamically quantised convolution; leave that out, as in quantize_dynamic(model, {torch.nn.Linear})"
     )
+
+
+@patches("torchao.kernel.intmm", "_cpu_is_vnni_supported")
+def has_vnni() -> bool:
+    """Keep torchao to its plain integer product. Its detour for some CPUs gives the same, but no target fuses it."""
+    return False
