@@ -125,6 +125,12 @@ def test_bounds_read_from_a_tensor():
     assert_matches(read, *bounded((5, (3, 2)), (4, (1, 3)), (3, (0, 3))), dynamic=[(0,), ()])
 
 
+@pytest.mark.filterwarnings("error::tracemark.TracemarkWarning")
+def test_equal_parts_of_a_length_that_depends_on_the_data():
+    trials = [(torch.arange(8.0) - hidden,) for hidden in (2, 0, 1, 5, 6, 7)]
+    assert_matches(lambda x: x[x > 0].tensor_split(3), *trials)
+
+
 def test_writes_between_bounds_read_from_a_tensor():
     def write(x, n):
         y = torch.zeros_like(x)

@@ -1,5 +1,6 @@
 """Slices and other views whose bounds are dynamic sizes, or are read from tensors."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -77,6 +78,15 @@ def set_item(x: Tensor, index: Any, value: Any) -> Any:
 @substitutes(torch.narrow, Tensor.narrow)
 def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Any:
     return input.narrow(dim, read(start), read(length)) if isinstance(start, Tensor) else NotImplemented
+
+
+@substitutes(torch.tensor_split, Tensor.tensor_split)
+def tensor_split(input: Tensor, sections: Any = None, dim: int = 0, **other_forms: Any) -> Any:
+    if other_forms or not (type(sections) is int and sections > 0 and input.ndim and is_from_data(input.shape[dim])):
+        return NotImplemented
+    shortest, longer = input.shape[dim] // sections, input.shape[dim] % sections
+    ends = (index * shortest + torch.sym_min(longer, index) for index in range(sections + 1))
+    return tuple(aten.slice.Tensor(input, dim, start, end) for start, end in pairwise(ends))
 
 
 @substitutes(Tensor.unfold)
