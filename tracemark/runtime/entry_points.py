@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tracemark.runtime.inputs import Interface, check_together, joint_inputs
 from tracemark.runtime.workers import on_worker
-from tracemark.signatures.signature import TensorSpec
+from tracemark.signatures.signature import Rows, TensorSpec
 from tracemark.support.threads import Cancellation
 
 if TYPE_CHECKING:
@@ -32,6 +32,11 @@ class EntryPoint:
     def outputs(self) -> tuple[TensorSpec, ...]:
         """The outputs that `run` returns, in order."""
         return self._interface.outputs
+
+    @property
+    def rows(self) -> Rows | None:
+        """What the compiler has proved about the rows of a batch, or None if they may depend on each other."""
+        return self._interface.signature.rows
 
     def run(self, /, *args: Any, **kwargs: Any) -> Outputs:
         """Run on inputs given by position or by name, and return NumPy arrays by output name, in order.

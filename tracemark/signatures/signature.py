@@ -66,12 +66,43 @@ class Condition:
 
 
 @dataclass(frozen=True, slots=True)
+class Padding:
+    """Says that padding at the end of a row cannot reach an output.
+
+    It holds for each row whose `mask` is one or more ones and then only zeros. Such a row gives the same outputs at
+    any length, and whatever finite values the other inputs have where the mask is zero. No output has the `size`.
+    """
+
+    size: str
+    """The named size that counts the positions of a row. An input has it as at most one axis."""
+    mask: str
+    """The input whose shape is the number of rows and then `size`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """Says that the rows of a batch are independent, so that they may be run in any order and in any groups.
+
+    Every output has the `size` as exactly one axis. So does an input, unless all rows share that input.
+    """
+
+    size: str
+    """The named size that counts the rows."""
+    isolated: bool = True
+    """False if the rows of a call share a scale for rounding, as in `int8-dynamic`. One row can then harm the others,
+    so rows from different callers must not meet."""
+    padding: Padding | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Signature:
     name: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     sizes: tuple[SizeRange, ...]
     conditions: tuple[Condition, ...]
+    rows: Rows | None = None
+    """What the compiler has proved about the rows of a batch. Only a route that uses no state has it."""
 
 
 @dataclass(frozen=True, slots=True)
