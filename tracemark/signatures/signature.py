@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracemark.support.arrays import Array
+
 _NUMPY_DTYPES = map(np.dtype, (*np.typecodes["AllInteger"], *np.typecodes["AllFloat"], bool))
 ITEM_SIZES = {dtype.name: dtype.itemsize for dtype in _NUMPY_DTYPES} | {
     "bfloat16": 2,
@@ -67,31 +69,51 @@ class Condition:
 
 @dataclass(frozen=True, slots=True)
 class Padding:
-    """Says that padding at the end of a row cannot reach an output.
+    """Says that the padding at the end of a row cannot reach an output.
 
-    It holds for each row whose `mask` is one or more ones and then only zeros. Such a row gives the same outputs at
-    any length, and whatever finite values the other inputs have where the mask is zero. No output has the `size`.
+    A row that has a length by `lengths` gives the same outputs however much padding follows it, and whatever finite
+    values the other inputs have there. No output has an axis of positions.
     """
 
-    size: str
-    """The named size that counts the positions of a row. An input has it as at most one axis."""
+    sizes: tuple[str, ...]
+    """The named sizes that count the positions of a row. The proof holds for calls in which they are all equal."""
     mask: str
-    """The input whose shape is the number of rows and then `size`."""
+    """The input of rows by positions that tells where the padding is."""
+    marker: int = 0
+    """The value that the mask has at padding."""
+    real: int | None = 1
+    """The value that the mask has elsewhere, or None for any other, as when the mask is the token ids themselves."""
+
+    def axis(self, spec: TensorSpec) -> int | None:
+        """Return the axis of positions, of which an input has at most one."""
+        return _axis_of(self.sizes, spec)
+
+    def lengths(self, mask: Array) -> Array:
+        """Return the length of each row, or 0 unless it is one or more real positions and then only padding."""
+        is_padding = mask == self.marker
+        lengths = mask.shape[1] - is_padding.sum(1)
+        is_real = ~is_padding if self.real is None else mask == self.real
+        return np.where((is_real == (np.arange(mask.shape[1]) < lengths[:, None])).all(1), lengths, 0)
 
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """Says that the rows of a batch are independent, so that they may be run in any order and in any groups.
+    """Says that the rows of a batch are independent, so that they may be run in any order and in any groups."""
 
-    Every output has the `size` as exactly one axis. So does an input, unless all rows share that input.
-    """
-
-    size: str
-    """The named size that counts the rows."""
+    sizes: tuple[str, ...]
+    """The named sizes that count the rows. The proof holds for calls in which they are all equal."""
     isolated: bool = True
-    """False if the rows of a call share a scale for rounding, as in `int8-dynamic`. One row can then harm the others,
-    so rows from different callers must not meet."""
+    """False if the rows of a call share a scale for rounding, as in `int8-dynamic-tensor`. One row can then harm the
+    others, so rows from different callers must not meet."""
     padding: Padding | None = None
+
+    def axis(self, spec: TensorSpec) -> int | None:
+        """Return the axis of rows. Every output has just one, and so has an input unless all rows share that input."""
+        return _axis_of(self.sizes, spec)
+
+
+def _axis_of(sizes: tuple[str, ...], spec: TensorSpec) -> int | None:
+    return next((axis for axis, size in enumerate(spec.shape) if size in sizes), None)
 
 
 @dataclass(frozen=True, slots=True)
