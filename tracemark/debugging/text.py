@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
+from typing import Protocol
 
 from tracemark.debugging.attribution import working_kind
 from tracemark.debugging.sources import Sources
@@ -14,7 +15,17 @@ from tracemark.support.terminal import escaped
 
 _INDEX = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
 _MOST_LINES = 6
+_LONGEST_SOURCE_TEXT = 70
+_NARROWEST_FIGURE = 6
 _FOR_TOOLS_ONLY = ("", "fx_values", "floats")
+
+
+class SourceLine(Protocol):
+    @property
+    def place(self) -> str: ...
+
+    @property
+    def text(self) -> str: ...
 
 
 def as_text(lines: Iterable[str]) -> str:
@@ -36,6 +47,28 @@ def columns(rows: Iterable[Sequence[str]]) -> Iterator[str]:
     return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 
 
+def ranked_table(heading: Sequence[str], rows: Sequence[Sequence[str]], top: int) -> Iterator[str]:
+    """Show the first `top` rows after an empty line, or nothing if there are none. Each is figures and then a label."""
+    if not rows:
+        return
+    shown = [heading, *rows[:top]]
+    widths = [max(_NARROWEST_FIGURE, *map(len, column)) + 2 for column in zip(*shown, strict=True)][:-1]
+    yield ""
+    yield from (f"{''.join(map(str.rjust, row, widths))}  {row[-1]}" for row in shown)
+    if len(rows) > top:
+        yield f"{'':{sum(widths)}}  and {len(rows) - top} more"
+
+
+def source_labels(lines: Sequence[SourceLine], top: int) -> list[str]:
+    """Return the place of each line and the start of its text. The first `top` of them are aligned."""
+
+    def shortened(text: str) -> str:
+        return text if len(text) <= _LONGEST_SOURCE_TEXT else text[: _LONGEST_SOURCE_TEXT - 3] + "..."
+
+    width = max((len(one.place) for one in lines[:top]), default=0)
+    return [f"{one.place:{width}}  {shortened(one.text)}".rstrip() for one in lines]
+
+
 def fold_repeats(sections: Mapping[str, Sequence[str]]) -> dict[str, Sequence[str]]:
     """Merge modules with equal text, whose paths differ only in their first index, as "layers.{0-5}"."""
     alike: dict[tuple[str, str, tuple[str, ...]], list[int]] = {}
@@ -52,6 +85,13 @@ def tally(texts: Iterable[str]) -> list[str]:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def byte_size(count: int) -> str:
+    for unit, size in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
 
 
 def render_stack(call_stack: Sequence[SourceLocation], sources: Sources, indent: str = "") -> list[str]:

@@ -51,7 +51,10 @@ class DocumentFormat:
     """The keys that are written for other readers, and follow from the rest."""
     largest: int = LARGEST_TEXT
     added: Collection[str] = ()
-    """The fields that are newer than the version. They are stored under "x-" keys, which earlier releases pass over."""
+    """The fields that are newer than the version. They are stored under "x-" keys, which earlier releases pass over.
+
+    A field of each record in a list is named as "list.field".
+    """
 
     @property
     def header(self) -> dict[str, Any]:
@@ -59,7 +62,7 @@ class DocumentFormat:
 
     def encode(self, members: Mapping[str, Any]) -> dict[str, Any]:
         """Return the document with these members, as plain data."""
-        return self.header | {f"x-{key}" if key in self.added else key: value for key, value in members.items()}
+        return self.header | _respelt(members, self.added, "", _EXTENSION_PREFIX)
 
     def decode(self, record_type: type[_Record], text: bytes | memoryview, source: str) -> _Record:
         try:
@@ -74,8 +77,8 @@ class DocumentFormat:
                 raise ValueError(f"its format is {found!r:.40}, not {self.name!r}")
             check_version(source, member(stored, VERSION_KEY), self.version)
             spent = {*self.header, *self.derived}
-            fields = {f"x-{name}": name for name in self.added}
-            return from_json(record_type, {fields.get(key, key): stored[key] for key in stored if key not in spent})
+            members = {key: stored[key] for key in stored if key not in spent}
+            return from_json(record_type, _respelt(members, self.added, _EXTENSION_PREFIX, ""))
         except (ValueError, UsageError) as error:
             raise self.refusal(source, error) from error
 
@@ -129,6 +132,19 @@ def check_version(name: str, found: object, newest: int, is_foreign: bool = Fals
     if found > newest:
         advice = "a later Tracemark may read it, so try to upgrade" if is_foreign else "upgrade Tracemark to open it"
         raise ArtifactError(f"{name} has format version {found}, and this Tracemark reads {newest}; {advice}")
+
+
+def _respelt(members: Mapping[str, Any], names: Collection[str], old: str, new: str) -> dict[str, Any]:
+    """Replace the prefix `old` of the named keys with `new`."""
+
+    def within(key: str, value: Any) -> Any:
+        inner = [name.partition(".")[2] for name in names if name.startswith(f"{key}.")]
+        if not inner or not isinstance(value, list | tuple):
+            return value
+        return [_respelt(one, inner, old, new) if isinstance(one, dict) else one for one in value]
+
+    keys = {old + name: new + name for name in names}
+    return {keys.get(key, key): within(key, value) for key, value in members.items()}
 
 
 def _convert(annotation: Any, value: Any, where: str) -> Any:

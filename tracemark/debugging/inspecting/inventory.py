@@ -7,7 +7,7 @@ from typing import Any, Literal
 from tracemark.debugging.inspecting import listing
 from tracemark.debugging.inspecting.engines import InspectedEngine
 from tracemark.debugging.sources import SourceText, change_notes
-from tracemark.debugging.text import as_text, columns, counted, note_lines, operation_json
+from tracemark.debugging.text import as_text, byte_size, columns, counted, note_lines, operation_json
 from tracemark.debuginfo.records import OperationRecord
 from tracemark.formats.onnx.weights import StoredWeight
 from tracemark.signatures.signature import Route, Signature, TensorSpec
@@ -136,11 +136,11 @@ class Inspection:
         return as_text([*annotated, *note_lines(self.notes)])
 
     def _summary(self) -> Iterator[str]:
-        weights = "" if self.weight_bytes is None else f"weights {_byte_size(self.weight_bytes)}, "
-        sizes = f"{weights}debug table {_byte_size(self.debug_bytes)}"
+        weights = "" if self.weight_bytes is None else f"weights {byte_size(self.weight_bytes)}, "
+        sizes = f"{weights}debug table {byte_size(self.debug_bytes)}"
         build = f", build {self.build_id}" if self.build_id else ""
         kind = f"{self.format} for {self.provider}" if self.provider else self.format
-        yield f"{self.path}: {kind}, {_byte_size(self.file_bytes)} ({sizes}){build}"
+        yield f"{self.path}: {kind}, {byte_size(self.file_bytes)} ({sizes}){build}"
         if self.oldest_onnxruntime:
             yield f"  needs   ONNX Runtime {self.oldest_onnxruntime} or later"
         if self.onnx_fallback or (self.format == "asset" and any(part.engine for part in self.parts.values())):
@@ -155,7 +155,7 @@ class Inspection:
                 yield from _indented(self._contents(parts[0]))
                 continue
             for part in parts:
-                weights = f", weights {_byte_size(sum(one.nbytes for one in part.weights))}" if part.weights else ""
+                weights = f", weights {byte_size(sum(one.nbytes for one in part.weights))}" if part.weights else ""
                 before = f" ({part.original_name})" if part.original_name else ""
                 yield from ("", f"  part {part.name}{before}{_count([part])}{weights}")
                 yield from _indented(_indented([*_tensors(part), *self._contents(part)]))
@@ -169,18 +169,11 @@ class Inspection:
             yield f"onnx    opset {part.opset}, IR version {part.ir_version}"
         if self._by == "weight":
             largest_first = sorted(part.weights, key=lambda weight: -weight.nbytes)
-            yield from ("", *columns((f"{_byte_size(one.nbytes):>9}", one.name) for one in largest_first))
+            yield from ("", *columns((f"{byte_size(one.nbytes):>9}", one.name) for one in largest_first))
         elif part.operations:
             yield from ("", *_LISTINGS[self._by](part.operations))
         if self.has_precision_plan and part.operations:
             yield from ("", "precision", *_indented(listing.precision_notes(part.operations)))
-
-
-def _byte_size(count: int) -> str:
-    for unit, size in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count} B"
 
 
 def _count(parts: list[InspectedPart]) -> str:

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tracemark.debugging.text import as_text, counted, note_lines, place_text
+from tracemark.debugging.profiling.memory import Memory, describe_memory
+from tracemark.debugging.text import as_text, byte_size, counted, note_lines, place_text, ranked_table, source_labels
 from tracemark.formats.artifact import Artifact
 from tracemark.support.files import PathLike, map_file, path_text
 from tracemark.support.json_files import DocumentFormat
@@ -20,9 +21,8 @@ _FORMAT = DocumentFormat(
     "the output of `tracemark profile --json`",
     ("seconds", "attributed", "seconds_by_kind"),
     LARGEST_REPORT,
-    ("artifact_digest",),
+    ("artifact_digest", "memory", "kernels.flops", "kernels.bytes_moved", "lines.flops", "lines.bytes_moved"),
 )
-_LONGEST_SOURCE_TEXT = 70
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +35,10 @@ class KernelTime:
     seconds: float
     shares: tuple[tuple[int, float], ...]
     """The id of each op that the kernel replaced, with the fraction of its time that the op is charged."""
+    flops: int | None = None
+    """The arithmetic operations in one run, where a multiply and an add are two. None if the shapes are unknown."""
+    bytes_moved: int | None = None
+    """The bytes of operands that it reads and of results that it writes in one run. None if they are unknown."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +50,8 @@ class LineTime:
     seconds: float
     text: str
     """The line's text, which is empty unless the source that was converted is at hand."""
+    flops: int | None = None
+    bytes_moved: int | None = None
 
     @property
     def place(self) -> str:
@@ -70,7 +76,10 @@ class Profile:
     kernels: tuple[KernelTime, ...]
     """The `seconds` of each kernel that the engine ran, with its `name` and `kind`."""
     lines: tuple[LineTime, ...]
-    """The `seconds` of each source line, without the functions that it calls, with its `file_name` and `line`."""
+    """The `seconds` of each source line, without the functions that it calls, with its `file_name` and `line`.
+
+    Its `flops` and `bytes_moved` say how much work it did in that time. They are `None` where they are unknown.
+    """
     modules: tuple[ModuleTime, ...]
     """The `seconds` of each module, with its `path` and the `own_seconds` spent outside its submodules."""
     records_digest: str
@@ -79,6 +88,11 @@ class Profile:
     """Remarks on how far the figures can be trusted."""
     artifact_digest: str = ""
     """The digest of the artifact, by which `report` refuses another's profile. It may be empty in an old file."""
+    memory: Memory | None = None
+    """The `peak` of live activations, the `lines` that hold it, and weights and state by module in `modules`.
+
+    It is `None` for an old file, and for a recorded profile that lacks the shapes or has kernels that are unknown.
+    """
 
     @property
     def seconds(self) -> float:
@@ -123,25 +137,31 @@ class Profile:
         kernels, runs = counted(len(self.kernels), "kernel"), counted(self.runs, "run")
         yield f"{self.seconds * 1000:.3f} ms a run in {kernels}, over {runs}; {self.attributed:.1%} attributed"
         yield from note_lines(self.notes)
-        width = max((len(one.place) for one in self.lines[:top]), default=0)
-        lines = [(one.seconds, f"{one.place:{width}}  {_shortened(one.text)}".rstrip()) for one in self.lines]
-        yield from self._table("source line", lines, top)
-        yield from self._table("module, with its submodules", _module_rows(self.modules), top)
-        yield from self._table("op kind", [(seconds, kind) for kind, seconds in self.seconds_by_kind.items()], top)
+        has_work, labels = any(one.flops is not None for one in self.lines), source_labels(self.lines, top)
+        lines = [(one.seconds, *_work(one) * has_work, label) for one, label in zip(self.lines, labels, strict=True)]
+        yield from self._table((*("MFLOP", "GFLOP/s", "moved", "GB/s") * has_work, "source line"), lines, top)
+        yield from self._table(["module, with its submodules"], _module_rows(self.modules), top)
+        yield from self._table(["op kind"], [(seconds, kind) for kind, seconds in self.seconds_by_kind.items()], top)
         lost = [(one.seconds, f"{one.name} ({one.kind})") for one in self.kernels if not one.shares]
-        yield from self._table("kernel that could not be traced", lost, top)
+        yield from self._table(["kernel that could not be traced"], lost, top)
+        if self.memory:
+            yield from describe_memory(self.memory, top)
 
-    def _table(self, title: str, rows: Sequence[tuple[float, str]], top: int) -> Iterator[str]:
-        if rows:
-            yield from ("", f"{'ms':>10}  {'share':>6}  {title}")
-        for seconds, label in rows[:top]:
-            yield f"{seconds * 1000:10.3f}  {seconds / (self.seconds or 1):6.1%}  {label}"
-        if len(rows) > top:
-            yield f"{'':20}and {len(rows) - top} more"
+    def _table(self, heading: Sequence[str], rows: Sequence[tuple[float, *tuple[str, ...]]], top: int) -> Iterator[str]:
+        total = self.seconds or 1
+        timed = [(f"{seconds * 1000:.3f}", f"{seconds / total:.1%}", *rest) for seconds, *rest in rows]
+        return ranked_table(("ms", "share", *heading), timed, top)
 
 
-def _shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_SOURCE_TEXT else text[: _LONGEST_SOURCE_TEXT - 3] + "..."
+def _work(line: LineTime) -> tuple[str, ...]:
+    """Return a line's arithmetic and traffic, each with its rate."""
+
+    def rate(count: int) -> str:
+        return f"{count / line.seconds / 1e9:.1f}" if line.seconds else ""
+
+    if line.flops is None or line.bytes_moved is None:
+        return ("",) * 4
+    return f"{line.flops / 1e6:,.1f}", rate(line.flops), byte_size(line.bytes_moved), rate(line.bytes_moved)
 
 
 def _module_rows(modules: Sequence[ModuleTime]) -> list[tuple[float, str]]:
