@@ -134,6 +134,15 @@ def nodes_in(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
             yield from nodes_in(inner)
 
 
+def tensors_read(node: onnx.NodeProto) -> Iterator[str]:
+    """Yield the node's inputs, and then what its subgraphs read from outside."""
+    yield from filter(None, node.input)
+    for graph in _subgraphs(node):
+        own = {one.name for one in graph.input} | {one.name for one in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        yield from dict.fromkeys(name for inner in graph.node for name in tensors_read(inner) if name not in own)
+
+
 def rename_tensors(model: onnx.ModelProto, aliases: Mapping[str, str]) -> None:
     for graph in all_graphs(model):
         for info in (*graph.input, *graph.output, *graph.value_info):

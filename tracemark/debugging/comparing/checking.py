@@ -5,7 +5,6 @@ those places, so the ops that read the result match only if they drop the differ
 If one of them does not match, the op that clipped is blamed.
 """
 
-import re
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
@@ -23,11 +22,10 @@ from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ArtifactError, ExecutionError
 from tracemark.support import differences
 from tracemark.support.arrays import Array
-from tracemark.support.differences import EXACT, Precision, Tolerance, error_of, is_integral, named_precision
+from tracemark.support.differences import EXACT, Precision, Tolerance, error_of, is_integral
 from tracemark.support.terminal import progress
 
 _NOISE_MARGIN = 8
-_QUANTIZED_KIND = re.compile(r"quantiz|integer|qlinear|nbits", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,27 +100,13 @@ def comparable_tensors(executions: Iterable[Execution], labels: Set[str]) -> Ite
 def _cone_of(execution: Execution, cones: WeakKeyDictionary[Tensor, Cone]) -> Cone:
     own = tuple(tensor for tensor in execution.operands if tensor.role is not Role.RESULT)
     parts = [cones[tensor] for tensor in execution.operands if tensor in cones]
-    parts.append(Cone((execution.operation,), own, _precision_of(execution)))
+    parts.append(Cone((execution.operation,), own, execution.precision))
     return Cone(
         tuple({id(op): op for part in parts for op in part.operations}.values()),
         tuple(dict.fromkeys(leaf for part in parts for leaf in part.leaves)),
         max(part.precision for part in parts),
         frozenset().union(*(part.follows for part in parts)),
     )
-
-
-def _precision_of(execution: Execution) -> Precision:
-    """Return the op's narrowest precision. Its record counts too, as a narrow op may have only float32 tensors."""
-    op = execution.operation
-    is_quantizing = bool(_QUANTIZED_KIND.search(op.kind))
-    dtypes = {tensor.array.dtype.name for tensor in (*execution.operands, *execution.results)}
-    found = [named_precision(name) for name in dtypes if "float" in name or is_quantizing]
-    if not found:
-        return EXACT
-    noted = named_precision(str(op.metadata("precision") or ""))
-    if "nbits" in op.kind.lower() and not noted.is_quantized:
-        noted = named_precision("int4")
-    return max(noted, *found, named_precision("int8") if is_quantizing else EXACT)
 
 
 class _Checker:

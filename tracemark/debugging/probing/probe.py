@@ -9,7 +9,7 @@ import onnx
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
-from tracemark.backends.build import parse_graph
+from tracemark.backends.build import parse_graph, tensors_read
 from tracemark.debugging.attribution import records_by_step, working_kind
 from tracemark.debugging.feeding import Inputs, route_inputs
 from tracemark.debugging.probing.subject import Execution, OperationFailed, Role, Tensor
@@ -83,10 +83,10 @@ class Probe:
         outputs = {spec.name for spec in self.signature.outputs}
         delivered = {own: (name,) for own, name in exits.items() if name in outputs}
         last_use = {
-            name: index for index, (node, _) in enumerate(plan.nodes) for name in (*node.output, *_tensors_read(node))
+            name: index for index, (node, _) in enumerate(plan.nodes) for name in (*node.output, *tensors_read(node))
         }
         for index, (node, op) in enumerate(plan.nodes):
-            names = list(_tensors_read(node))
+            names = list(tensors_read(node))
             operands = tuple(live.get(name) or self._weight(plan.runner, name) for name in names)
             try:
                 arrays = plan.runner.run(node, {name: live[name].array for name in names if name in live})
@@ -133,15 +133,13 @@ class NodeRunner:
         def add(node: onnx.NodeProto) -> None:
             for name in node.output:
                 waiting.pop(name, None)
-            for name in _tensors_read(node):
+            for name in tensors_read(node):
                 if name in waiting:
                     add(waiting[name])
             ordered.append(node)
 
         for node in self.graph.node:
-            if node.op_type.startswith(("Dequantize", "Cast", "Transpose")) and constant.issuperset(
-                _tensors_read(node)
-            ):
+            if node.op_type.startswith(("Dequantize", "Cast", "Transpose")) and constant.issuperset(tensors_read(node)):
                 constant.update(node.output)
                 waiting.update(dict.fromkeys(node.output, node))
             else:
@@ -168,7 +166,7 @@ class NodeRunner:
         graph.node.append(node)
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output if name)
         graph.initializer.extend(
-            self.initializers[name] for name in dict.fromkeys(_tensors_read(node)) if name not in arrays
+            self.initializers[name] for name in dict.fromkeys(tensors_read(node)) if name not in arrays
         )
         for name, array in arrays.items():
             if (dtype := helper.np_dtype_to_tensor_dtype(array.dtype)) in _PACKED:
@@ -190,15 +188,6 @@ def _lean_settings(kinds: Sequence[str]) -> ort.SessionOptions:
     if "MatMulNBits" not in kinds:
         settings.add_session_config_entry("session.disable_prepacking", "1")
     return settings
-
-
-def _tensors_read(node: onnx.NodeProto) -> Iterator[str]:
-    """Yield the node's inputs, and then what its regions read from outside."""
-    yield from filter(None, node.input)
-    for region in (attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH):
-        own = {one.name for one in region.input} | {one.name for one in region.initializer}
-        own.update(name for inner in region.node for name in inner.output)
-        yield from dict.fromkeys(name for inner in region.node for name in _tensors_read(inner) if name not in own)
 
 
 def _declared_shape(node: onnx.NodeProto, array: Array) -> Sequence[int | None]:

@@ -1,6 +1,7 @@
 """Defines a *subject*: the model under examination, as one entry point with its inputs, that can run op by op."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
@@ -10,6 +11,9 @@ from tracemark.errors import ExecutionError
 from tracemark.formats.debug_table import DebugTable
 from tracemark.signatures.signature import Signature
 from tracemark.support.arrays import Array
+from tracemark.support.differences import EXACT, Precision, named_precision
+
+_QUANTIZED_KIND = re.compile(r"quantiz|integer|qlinear|nbits", re.IGNORECASE)
 
 
 class Role(StrEnum):
@@ -39,6 +43,11 @@ class Execution:
     operands: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
 
+    @property
+    def precision(self) -> Precision:
+        """The op's narrowest precision."""
+        return precision_of(self.operation, {one.array.dtype.name for one in (*self.operands, *self.results)})
+
 
 class OperationFailed(ExecutionError):
     """The failure of one op, whose `execution` has operands but no results."""
@@ -63,3 +72,15 @@ class Subject(Protocol):
 
     def outputs(self) -> Mapping[str, Array]:
         """Run the model as it would be deployed, and return every output of the signature."""
+
+
+def precision_of(op: OperationRecord, dtypes: Iterable[str]) -> Precision:
+    """Return the narrowest precision of an op and its tensors' dtypes. A narrow op may have only float32 tensors."""
+    is_quantizing = bool(_QUANTIZED_KIND.search(op.kind))
+    found = [named_precision(name) for name in dtypes if "float" in name or is_quantizing]
+    if not found:
+        return EXACT
+    noted = named_precision(str(op.metadata("precision") or ""))
+    if "nbits" in op.kind.lower() and not noted.is_quantized:
+        noted = named_precision("int4")
+    return max(noted, *found, named_precision("int8") if is_quantizing else EXACT)
