@@ -33,6 +33,9 @@ class InputError(TracemarkError):
 class ExecutionError(TracemarkError):
     """A model failed while it ran. The message gives the source location, where it is known."""
 
+    origins: tuple[Any, ...] = ()
+    """A `tracemark.debugging.Origin` for each torch call behind the op that failed. Empty if that is not known."""
+
 
 class IRError(TracemarkError):
     """IR is malformed: a fault in a pass, a lowering or IR text."""

@@ -250,7 +250,10 @@ def _run_failure(artifact: Artifact, part: str, error: Exception, inputs: Mappin
         f"{names[0]} to {names[-1]} {shape}" if len(names) > 3 else ", ".join(f"{one} {shape}" for one in names)
         for shape, names in runs
     )
-    return ExecutionError(f"{_explain_failure(artifact, part, error)}\nThe inputs' shapes were: {shapes}")
+    failure = ExecutionError(f"{_explain_failure(artifact, part, error)}\nThe inputs' shapes were: {shapes}")
+    if failed := _failed_operation(artifact, part, " ".join(str(error).split())):
+        failure.origins = failed.origins
+    return failure
 
 
 def _explain_failure(artifact: Artifact, part: str, error: Exception) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnxruntime as ort
 
+from tracemark.debuginfo.locations import Origin
 from tracemark.debuginfo.node_names import op_ids_in
 from tracemark.errors import ArtifactError, ExecutionError, InputError, UsageError
 from tracemark.formats.artifact import Artifact, EngineProfile, StoredEngine
@@ -93,8 +94,10 @@ class EngineExecutor:
                 outputs = self._engine.run(inputs)
             except ExecutionError as error:
                 shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
-                failure = f"{self._place(' '.join(messages[:1]))}: {_cause(error, messages)}"
-                raise ExecutionError(f"{failure}\nThe inputs' shapes were: {shapes}") from error
+                place, origins = self._place(" ".join(messages[:1]))
+                failure = ExecutionError(f"{place}: {_cause(error, messages)}\nThe inputs' shapes were: {shapes}")
+                failure.origins = origins
+                raise failure from error
         # The graph's float64, which the engine was asked to narrow.
         return [
             np.asarray(outputs[spec.name], spec.dtype) if spec.dtype == "float64" else outputs[spec.name]
@@ -114,17 +117,19 @@ class EngineExecutor:
                     built = f"the engine {self._name!r} was built for {min(span)} to {max(span)}"
                     raise InputError(f"input {name!r} has {what}, but {built}")
 
-    def _place(self, message: str) -> str:
+    def _place(self, message: str) -> tuple[str, tuple[Origin, ...]]:
         """Say where in the source a failure lies. TensorRT quotes layers, named with op ids, or a fused region."""
         part, records = self._artifact.parts[self._name], self._artifact.table.records
         exact = op_ids_in(REGION_NAME.sub("", message))
         ids = set(exact or op_ids_in(region_metadata(part, message)))
         named = [op for one in records if one.identifier == self._name for op in one.operations if op.op_id in ids]
-        if not (places := list(dict.fromkeys(str(origin) for op in named for origin in op.origins))):
-            return f"the engine {self._name!r} failed"
+        origins = tuple(origin for op in named for origin in op.origins)
+        if not (places := list(dict.fromkeys(map(str, origins)))):
+            return f"the engine {self._name!r} failed", ()
         rest = len(places) - _MOST_PLACES_SHOWN
         listing = "; ".join(places[:_MOST_PLACES_SHOWN]) + f"; and {rest:,} more" * (rest > 0)
-        return f"{' or '.join(dict.fromkeys(op.kind for op in named)) if exact else 'fused ops'} failed at {listing}"
+        kinds = " or ".join(dict.fromkeys(op.kind for op in named)) if exact else "fused ops"
+        return f"{kinds} failed at {listing}", origins
 
 
 def _cause(error: ExecutionError, messages: Sequence[str]) -> str:

@@ -1,6 +1,6 @@
 """Embeds texts with the entry point `embed` of a sentence-transformers model."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -30,20 +30,32 @@ def embed(session: "Session", companions: Companions, texts: str | Iterable[str]
         return embed(session, companions, [texts], prompt_name)[0]  # type: ignore[no-any-return]
     if isinstance(texts, bytes | Mapping) or not isinstance(texts, Iterable):
         raise InputError(f"embed takes a string or a list of strings, not {type(texts).__name__}")
-    entry, prompt = session[EMBED], _prompt(companions, prompt_name)
-    rows = [
-        companions.embedding_tokenizer.encode(prompt + checked_text(text, f"text {index}"))
-        for index, text in enumerate(texts)
-    ]
-    (output,) = (spec for spec in entry.outputs if spec.name == EMBEDDING)
-    vectors = np.empty((len(rows), int(output.shape[-1])), numpy_dtype(output.dtype))
-    # Texts of like lengths need little padding.
+    entry, rows = session[EMBED], tokenized(companions, texts, prompt_name)
+    vectors = empty_vectors(entry.outputs, len(rows))
+    for indexes, inputs in batches(entry.inputs, companions, rows):
+        vectors[indexes] = entry.run(**inputs)[EMBEDDING]
+    return vectors
+
+
+def tokenized(companions: Companions, texts: Iterable[str], prompt_name: str | None) -> list[list[int]]:
+    prompt, tokenizer = _prompt(companions, prompt_name), companions.embedding_tokenizer
+    return [tokenizer.encode(prompt + checked_text(text, f"text {index}")) for index, text in enumerate(texts)]
+
+
+def empty_vectors(outputs: Sequence[TensorSpec], count: int) -> Array:
+    (output,) = (spec for spec in outputs if spec.name == EMBEDDING)
+    return np.empty((count, int(output.shape[-1])), numpy_dtype(output.dtype))
+
+
+def batches(
+    specs: Sequence[TensorSpec], companions: Companions, rows: Sequence[Sequence[int]]
+) -> Iterator[tuple[list[int], dict[str, Array]]]:
+    """Yield the indexes of some of the rows, and the inputs that embed them. Rows of like lengths go together."""
     waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
     while waiting:
         batch = waiting[: _MOST_TOKENS // max(1, len(rows[waiting[0]])) or 1]
-        vectors[batch] = entry.run(**text_inputs(entry.inputs, companions, [rows[one] for one in batch]))[EMBEDDING]
+        yield batch, text_inputs(specs, companions, [rows[one] for one in batch])
         del waiting[: len(batch)]
-    return vectors
 
 
 def checked_text(text: object, label: str) -> str:

@@ -35,12 +35,21 @@ class _Call:
     outputs: Mapping[str, Array] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """The tokens of one prompt and of its answer, and whether a stop ended that, and not a limit on its length."""
+
+    prompt_tokens: int
+    new_tokens: int
+    has_stopped: bool
+
+
 class _Answer:
     """The tokens that one prompt has got so far, and the part of them that its caller has not seen."""
 
     def __init__(self, decode: Callable[[int], str | None] | None, stops: Sequence[str], is_text: bool) -> None:
         self.tokens: list[int] = []
-        self.is_finished = False
+        self.is_finished = self.has_stopped = False
         self._decode, self._stops, self._is_text = decode, stops, is_text
         self._text, self._taken = "", 0
 
@@ -49,7 +58,8 @@ class _Answer:
         self._text += (self._decode(token) or "") if self._decode else ""
         ends = [end for stop in self._stops if (end := self._text.find(stop)) >= 0]
         self._text = self._text[: min(ends, default=None)]
-        self.is_finished = is_stop or is_last or bool(ends)
+        self.has_stopped = is_stop or bool(ends)
+        self.is_finished = self.has_stopped or is_last
 
     def take(self) -> str | list[int]:
         """Return what is new. Text that may turn out to begin a stop string is held back."""
@@ -126,6 +136,10 @@ class Generation:
             call.outputs = await self._work[call.entrypoint].run_async(**call.inputs)
         if any(pieces := self._take()):
             yield self._shaped(pieces)
+
+    def tallies(self) -> list[Tally]:
+        rows = zip(self._prompts.rows, self._answers, strict=True)
+        return [Tally(len(prompt.tokens), len(answer.tokens), answer.has_stopped) for prompt, answer in rows]
 
     def _answer(self, prompt: Prompt, stops: Sequence[str], is_text: bool) -> _Answer:
         before = prompt.tokens if prompt.is_continued else []
