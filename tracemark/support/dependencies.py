@@ -59,6 +59,21 @@ def naming_missing_packages() -> Iterator[None]:
         raise
 
 
+@contextmanager
+def naming_missing_extra(extra: str) -> Iterator[None]:
+    """Turn the failed import of a package that an extra brings into advice."""
+    try:
+        with naming_missing_packages():
+            yield
+    except ModuleNotFoundError as error:
+        if isinstance(error, UsageError):
+            raise
+        advice = f"In Tracemark's clone, run `pip install '.[{extra}]'`"
+        raise MissingPackageError(
+            f"this needs {error.name}, from the extra `{extra}`. {advice}", name=error.name
+        ) from None
+
+
 def _is_name_that_torch_lacks(error: ImportError | AttributeError) -> bool:
     """Return whether one of Tracemark's own modules, while it was imported, asked for a name of torch in vain."""
     *_, frame = (one for one, _ in traceback.walk_tb(error.__traceback__) if one.f_code.co_name != "__getattr__")

@@ -1,0 +1,67 @@
+"""`tracemark serve` answers requests for an artifact over HTTP."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tracemark.cli.options.common import ArtifactArgument, SymbolsOption, ThreadsOption, parse_bytes
+from tracemark.support.files import reading
+
+
+def serve(
+    artifact: ArtifactArgument,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    token_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Ask each request for the bearer token in this file.")
+    ] = None,
+    operator_token_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The token for failures by line and for profiles.")
+    ] = None,
+    max_request_size: Annotated[str, typer.Option(metavar="SIZE", help="A larger request gets 413.")] = "32M",
+    max_queue: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The most requests that wait or run, and the most sequences.")
+    ] = 256,
+    idle_seconds: Annotated[float, typer.Option(metavar="N", help="Drop a sequence that is idle this long.")] = 60,
+    threads: ThreadsOption = None,
+    provider: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Where to run, such as cpu or cuda. By default, where it was saved for."),
+    ] = None,
+    low_memory: Annotated[
+        bool, typer.Option("--low-memory", help="Leave the weights mapped, at a cost in speed.")
+    ] = False,
+    symbols: SymbolsOption = None,
+) -> None:
+    """Serve an artifact over HTTP, to Triton's and OpenAI's clients.
+
+    It loads the artifact again when that is replaced, and on SIGTERM it finishes the requests that it has.
+    """
+    if not host:
+        raise typer.BadParameter("it is empty; 0.0.0.0 stands for every address", param_hint="--host")
+    most_bytes = parse_bytes(max_request_size, "--max-request-size") or 0
+    from tracemark.serving import create_app
+    from tracemark.serving.server import run_server
+
+    app = create_app(
+        artifact,
+        token=_read_token(token_file),
+        operator_token=_read_token(operator_token_file),
+        max_request_bytes=most_bytes,
+        max_queue=max_queue,
+        idle_seconds=idle_seconds,
+        threads=threads,
+        providers=None if provider is None else [provider],
+        low_memory=low_memory,
+        symbols=symbols,
+    )
+    run_server(app, host, port, token_file is not None)
+
+
+def _read_token(path: Path | None) -> str | None:
+    """Read a token from a file, since other users of the machine can see a command's arguments."""
+    if path is None:
+        return None
+    with reading(path) as file:
+        return file.read().decode("utf-8-sig", "replace").strip()

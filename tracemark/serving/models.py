@@ -1,0 +1,221 @@
+"""Loads the served model, proves that it runs, and replaces it when its files change."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from http import HTTPStatus
+from pathlib import Path
+
+import numpy as np
+
+from tracemark.errors import ArtifactError, ExecutionError, InputError, TracemarkError
+from tracemark.formats.artifact import Artifact, PackedFile, StoredPart
+from tracemark.formats.opening import open_artifact
+from tracemark.runtime import EntryPoint, Model
+from tracemark.runtime.entry_points import Outputs
+from tracemark.runtime.onnxruntime.executor import EngineOptions
+from tracemark.runtime.text.embedding import EMBED
+from tracemark.runtime.text.generation import generates
+from tracemark.runtime.workers import Loading
+from tracemark.serving.batching import Batcher
+from tracemark.serving.failures import Refused
+from tracemark.serving.telemetry import LOG, Telemetry, one_line
+from tracemark.signatures import size_expressions
+from tracemark.support.arrays import Array, numpy_dtype
+from tracemark.support.limits import LARGEST_TEXT
+from tracemark.support.mapped_files import loading
+
+POLL_SECONDS = 0.5
+_TRIAL_SECONDS = 60
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """Where a model comes from, and how it is loaded."""
+
+    path: str
+    symbols: str | None
+    options: EngineOptions
+
+    @property
+    def name(self) -> str:
+        return Path(self.path).stem
+
+    def stamp(self) -> list[tuple[object, ...]]:
+        """Return what changes whenever one of the files is written or replaced, or a link to one is."""
+        inside = (os.path.join(folder, name) for folder, _, names in os.walk(self.path) for name in names)
+        stamps: list[tuple[object, ...]] = []
+        for path in filter(None, (self.path, f"{self.path}.data", self.symbols, *sorted(inside))):
+            with suppress(OSError):
+                status = os.stat(path)
+                stamps.append((path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return stamps
+
+
+class Version:
+    """One load of the artifact. It is closed when the server, and each request and sequence, has released it."""
+
+    def __init__(self, source: Source, telemetry: Telemetry) -> None:
+        self.name, self.options = source.name, source.options
+        with loading():
+            # Messages name the artifact by its path, which is no business of a caller's.
+            self.artifact = replace(open_artifact(source.path, source.symbols), path=self.name)
+            self.model = Model._with_fallback(self._to_run(), self.options, False)
+        entries = self.model.entrypoint_names
+        first = "main" if "main" in entries else entries[0]
+        self.names = {one: self.name if one == first else f"{self.name}.{one}" for one in entries}
+        """The name under which each entry point is served."""
+        self.reasons = [one.reason for route in self.artifact.routes for one in route.signature.conditions]
+        companions = self.model._companions
+        self.embeds = "tokenizer" in companions.files and EMBED in entries
+        self.generates = "tokenizer" in companions.files and generates(self.model)
+        self._batchers = {
+            one: Batcher(self.model[one], rows, telemetry.batches.labels(name).observe)
+            for one, name in self.names.items()
+            if (rows := self.model[one].rows) and rows.isolated and self.model[one]._interface.plain_outputs
+        }
+        self._holders = 1
+        # A tokenizer is slow to load, and may turn out to be damaged.
+        if self.embeds:
+            companions.embedding_tokenizer.encode("")
+        if self.generates:
+            companions.tokenizer.encode("")
+
+    def _to_run(self) -> Artifact:
+        """Return the artifact, set to be copied into memory, so that writing over its files cannot harm the model."""
+
+        def copied(part: StoredPart) -> StoredPart:
+            return replace(part, graph=lambda: replace(part.graph(), is_aligned=False))
+
+        parts = {name: copied(part) for name, part in self.artifact.parts.items()}
+        # A bundle's files would be read when they are first needed, by which time they may be the next version's.
+        files = [(role, path) for role, path in self.artifact.user_files.items() if _is_small_file(path)]
+        packed = *self.artifact.packed_files, *(PackedFile(role, path.name, path.read_bytes) for role, path in files)
+        artifact = replace(self.artifact, user_files={}, packed_files=packed)
+        return artifact if self.options.low_memory else replace(artifact, parts=parts)
+
+    def entrypoint(self, name: str) -> str:
+        """Return the entry point that is served under this name."""
+        for entrypoint, own in self.names.items():
+            if name in (own, f"{self.name}.{entrypoint}"):
+                return entrypoint
+        served = ", ".join(self.names.values())
+        raise Refused(f"there is no model named {name!r:.80}; the server has {served}", HTTPStatus.NOT_FOUND)
+
+    async def run(self, entrypoint: str, inputs: Mapping[str, Array]) -> Outputs:
+        """Run an entry point that uses no state, together with other callers' rows if that is proved safe."""
+        batcher = self._batchers.get(entrypoint)
+        return await (batcher.run(inputs) if batcher else self.model[entrypoint].run_async(**inputs))
+
+    async def try_out(self) -> dict[str, Exception]:
+        """Run each entry point on made-up inputs, and return the errors of those that took none of them."""
+        session, errors = self.model.new_session(), dict[str, Exception]()
+        for name in self.names:
+            for value in (1, 0):
+                try:
+                    async with asyncio.timeout(_TRIAL_SECONDS):
+                        await session[name].run_async(**_made_up_inputs(session[name], value))
+                except (InputError, ExecutionError, TimeoutError) as error:
+                    errors[name] = error
+                else:
+                    errors.pop(name, None)
+                    break
+        return errors
+
+    def hold(self) -> None:
+        self._holders += 1
+
+    def release(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            asyncio.get_running_loop().run_in_executor(None, self.close)
+
+    def close(self) -> None:
+        self.model.close()
+
+
+class ServedModel:
+    """The version that new requests get, which follows the artifact's files while `running`."""
+
+    def __init__(self, source: Source, telemetry: Telemetry) -> None:
+        self._source, self._telemetry = source, telemetry
+        self._current: Version | None = None
+        self._proven: set[str] = set()
+        """The entry points of the current version that ran on made-up inputs."""
+
+    @property
+    def current(self) -> Version:
+        if self._current is None:
+            raise Refused("the model is not loaded", HTTPStatus.SERVICE_UNAVAILABLE)
+        return self._current
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        stamp = self._source.stamp()
+        await self._load()
+        watching = asyncio.create_task(self._watch(stamp))
+        try:
+            yield
+        finally:
+            watching.cancel()
+            await asyncio.wait([watching])
+            self._switch_to(None)
+
+    async def _watch(self, tried: object) -> None:
+        seen = tried
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            before, seen = seen, await asyncio.to_thread(self._source.stamp)
+            # Files that have changed since the last look may still be being written.
+            if seen == before != tried:
+                tried = seen
+                try:
+                    await self._load()
+                except Exception as error:
+                    self._telemetry.loads.labels("failed").inc()
+                    cause = None if isinstance(error, TracemarkError) else error
+                    LOG.error("keeping the old model, as the new one fails: %s", one_line(error), exc_info=cause)
+
+    async def _load(self) -> None:
+        version = await Loading(lambda: Version(self._source, self._telemetry))
+        try:
+            errors = await version.try_out()
+            # A sound model may refuse made-up values, so that counts against it only if the last one took them.
+            for name, error in errors.items():
+                if name in self._proven:
+                    raise ArtifactError(f"{version.names[name]} no longer runs on made-up inputs: {error}")
+                LOG.warning("%s does not run on made-up inputs: %s", version.names[name], one_line(error))
+        except BaseException:
+            version.release()
+            raise
+        self._proven = version.names.keys() - errors.keys()
+        self._switch_to(version)
+        self._telemetry.loads.labels("loaded").inc()
+        LOG.info("loaded %s", ", ".join(version.names.values()))
+
+    def _switch_to(self, version: Version | None) -> None:
+        old, self._current = self._current, version
+        if old:
+            old.release()
+
+
+def _is_small_file(path: Path) -> bool:
+    """Return whether one of a bundle's files could be a tokenizer or settings, which are all that is served."""
+    return path.is_file() and path.stat().st_size <= LARGEST_TEXT
+
+
+def _made_up_inputs(entry: EntryPoint, value: int) -> dict[str, Array]:
+    """Return inputs that have the sizes of the example that the model was converted with, and one value throughout."""
+    ranges = entry._interface.signature.sizes
+    sizes = {one.name: max(one.lower or 1, 1) if one.example is None else one.example for one in ranges}
+    values = {one.input: sizes[one.name] for one in ranges}
+
+    def length(size: int | str) -> int:
+        return size if isinstance(size, int) else int(size_expressions.formula(size_expressions.parse(size))(sizes))
+
+    return {
+        spec.name: np.full(list(map(length, spec.shape)), values.get(spec.name, value), numpy_dtype(spec.dtype))
+        for spec in entry.inputs
+    }
