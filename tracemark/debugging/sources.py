@@ -60,6 +60,10 @@ class Sources(dict[str, SourceText]):
         self[name] = self._find(name, self._recorded.get(name, SourceFile("")))
         return self[name]
 
+    def line_text(self, name: str, line: int) -> str:
+        """Return a line without its indentation, or "" if it cannot be shown."""
+        return self[name].lines.get(line, "").strip()
+
     def _find(self, name: str, recorded: SourceFile) -> SourceText:
         has_changed = False
         for lines in (lines for tail in _names_to_try(name) for lines in files_named(tail, self._roots)):

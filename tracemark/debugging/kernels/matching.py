@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tracemark.debugging.attribution import Cost, cost
 from tracemark.debugging.kernels.correspondence import SHAPE_READERS, Correspondence
@@ -26,6 +26,8 @@ class Kernel:
     is_inserted: bool = False
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
+    graph: OnnxGraph | None = field(default=None, compare=False, repr=False)
+    """The optimised graph that it is a node of, unless it is known only by a name in a profile."""
 
 
 def match_kernels(record: DebugInfoRecord, original: OnnxGraph, optimized: OnnxGraph) -> list[Kernel]:
@@ -39,8 +41,8 @@ def match_kernels(record: DebugInfoRecord, original: OnnxGraph, optimized: OnnxG
 
     def describe(kernel: Node) -> Kernel:
         work, folded = cutter.work[kernel], cutter.folded[kernel]
-        operations = records(work or cutter.served(kernel))
-        return Kernel(kernel.name, kernel.kind, operations, records(folded), not work, kernel.inputs, kernel.outputs)
+        operations, tensors = records(work or cutter.served(kernel)), (kernel.inputs, kernel.outputs)
+        return Kernel(kernel.name, kernel.kind, operations, records(folded), not work, *tensors, optimized)
 
     return list(map(describe, optimized.nodes))
 

@@ -1,13 +1,15 @@
-"""Charges the time of kernels to ops, lines and modules, each microsecond once."""
+"""Charges the time and the work of kernels to ops, lines and modules, each microsecond once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from tracemark.debugging.attribution import main_operations, main_origins
 from tracemark.debugging.kernels.matching import Kernel
-from tracemark.debugging.profiling.kernel_events import Run
+from tracemark.debugging.profiling.calls import call_of
+from tracemark.debugging.profiling.kernel_events import KernelEvent, Run
 from tracemark.debugging.profiling.timings import KernelTime, LineTime, ModuleTime
+from tracemark.debugging.profiling.work import UNKNOWN, Work, total, work_of
 from tracemark.debugging.sources import Sources
 from tracemark.debuginfo.locations import Origin
 from tracemark.debuginfo.records import DebugInfoRecord
@@ -24,6 +26,8 @@ class Measurement:
     part: str
     runs: Sequence[Run]
     kernels: Mapping[str, Kernel]
+    input_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shapes that the part was given, if they are known and the same in every run."""
 
 
 def kernel_times(measurements: Iterable[Measurement], average: Average) -> tuple[KernelTime, ...]:
@@ -36,33 +40,59 @@ def _kernel_times(measurement: Measurement, average: Average) -> Iterator[Kernel
     for index, run in enumerate(measurement.runs):
         for event in run:
             totals[event.name][index] += event.own_duration * _MICROSECOND
+    work = _kernel_work(measurement)
     for name, seconds in totals.items():
         kernel = measurement.kernels[name]
         main = main_operations(kernel.kind, kernel.operations)
         shares = tuple((op.op_id, 1 / len(main) if op in main else 0.0) for op in kernel.operations)
-        yield KernelTime(measurement.part, name, kernel.kind, average(seconds), shares)
+        yield KernelTime(measurement.part, name, kernel.kind, average(seconds), shares, *work[name])
+
+
+def _kernel_work(measurement: Measurement) -> dict[str, Work]:
+    """Return the work of each kernel, as a mean over the runs."""
+    events: dict[Hashable, list[KernelEvent]] = defaultdict(list)
+    for event in (event for run in measurement.runs for event in run):
+        events[event.name, event.operands, event.results].append(event)
+    calls: dict[str, list[tuple[Work, float]]] = defaultdict(list)
+    for alike in events.values():
+        call = call_of(alike[0], measurement.kernels)
+        work = work_of(call, measurement.input_shapes) if call else UNKNOWN
+        calls[alike[0].name].append((work, len(alike) / len(measurement.runs)))
+    return {name: total(own) for name, own in calls.items()}
 
 
 def origin_times(kernels: Iterable[KernelTime], records: Mapping[str, DebugInfoRecord]) -> list[tuple[Origin, float]]:
-    """Divide each op's share of its kernel's time equally among the op's main origins."""
-    times = []
+    return [(origin, kernel.seconds * share) for origin, kernel, share in _origin_shares(kernels, records)]
+
+
+def _origin_shares(
+    kernels: Iterable[KernelTime], records: Mapping[str, DebugInfoRecord]
+) -> Iterator[tuple[Origin, KernelTime, float]]:
+    """Divide each op's share of its kernel equally among the op's main origins."""
     for kernel in kernels:
         for op_id, share in (one for one in kernel.shares if one[1]):
             origins = main_origins(records[kernel.part].operations[op_id])
-            times += [(origin, kernel.seconds * share / len(origins)) for origin in origins]
-    return times
+            yield from ((origin, kernel, share / len(origins)) for origin in origins)
 
 
-def line_times(origins: Iterable[tuple[Origin, float]], sources: Sources) -> tuple[LineTime, ...]:
-    totals: dict[tuple[str, int], float] = defaultdict(float)
-    for origin, seconds in origins:
-        location = origin.source_location
-        totals[(location.file_name, location.line) if location else ("", 0)] += seconds
-    lines = (
-        LineTime(file_name, line, seconds, sources[file_name].lines.get(line, "").strip())
-        for (file_name, line), seconds in totals.items()
-    )
-    return tuple(sorted(lines, key=lambda line: -line.seconds))
+def line_times(
+    kernels: Iterable[KernelTime], records: Mapping[str, DebugInfoRecord], sources: Sources
+) -> tuple[LineTime, ...]:
+    shares: dict[tuple[str, int], list[tuple[KernelTime, float]]] = defaultdict(list)
+    for origin, kernel, share in _origin_shares(kernels, records):
+        shares[line_of(origin)].append((kernel, share))
+
+    def line(at: tuple[str, int]) -> LineTime:
+        seconds = sum(kernel.seconds * share for kernel, share in shares[at])
+        work = total([(Work(kernel.flops, kernel.bytes_moved), share) for kernel, share in shares[at]])
+        return LineTime(*at, seconds, sources.line_text(*at), *work)
+
+    return tuple(sorted(map(line, shares), key=lambda line: -line.seconds))
+
+
+def line_of(origin: Origin | None) -> tuple[str, int]:
+    location = origin.source_location if origin else None
+    return (location.file_name, location.line) if location else ("", 0)
 
 
 def module_times(origins: Iterable[tuple[Origin, float]]) -> tuple[ModuleTime, ...]:

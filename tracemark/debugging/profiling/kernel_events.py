@@ -6,17 +6,49 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from math import isfinite
+from math import isfinite, prod
 from typing import Any, NamedTuple
 
 from tracemark.errors import ArtifactError
+from tracemark.formats.onnx.graph import ValueInfo
+from tracemark.formats.onnx.schema import DTYPES
+from tracemark.signatures.signature import ITEM_SIZES
 from tracemark.support.file_kinds import FileKind, kind_note
 from tracemark.support.files import PathLike, map_file, path_text
 from tracemark.support.limits import LARGEST_REPORT, check_size
 
 _KERNEL_SUFFIX = "_kernel_time"
 CONTROL_FLOW = ("If", "Loop", "Scan")
+_MOST_AXES = 64
+_SIDES = ("input", "output")
 _MICROSECONDS_IN_MILLISECOND = 1000
+_NIBBLES = {21: "uint4", 22: "int4"}
+_DTYPE_NAMES = {
+    "float": "float32",
+    "double": "float64",
+    "Float8E4M3FN": "float8_e4m3fn",
+    "Float8E5M2": "float8_e5m2",
+    "UInt4x2": "uint4",
+    "Int4x2": "int4",
+}
+"""The dtypes that ONNX Runtime's profiler spells in its own way."""
+
+
+class TensorType(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def of_weight(weight: ValueInfo) -> "TensorType":
+        return TensorType((DTYPES | _NIBBLES).get(weight.element_type, ""), tuple(map(int, weight.shape)))
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return (self.size + 1) // 2 if self.dtype in _NIBBLES.values() else self.size * ITEM_SIZES.get(self.dtype, 1)
 
 
 @dataclass(slots=True)
@@ -30,6 +62,9 @@ class KernelEvent:
     own_duration: float
     """The duration without the kernels that ran inside this one, as those of a loop's body do."""
     is_nested: bool = False
+    operands: tuple[TensorType, ...] = ()
+    """The types that the engine recorded, which leave out packed weights and anything that is not a tensor."""
+    results: tuple[TensorType, ...] = ()
 
 
 Run = list[KernelEvent]
@@ -112,22 +147,31 @@ def _from_onnxruntime(entries: list[dict[str, Any]]) -> Recording:
         spans[entry.get("tid", 0)].append(span)
         spans[None].append(span)
     enclosing: dict[object, list[tuple[float, KernelEvent]]] = defaultdict(list)
+    known: dict[tuple[TensorType, ...], tuple[TensorType, ...]] = {}
     for entry in sorted(kernels, key=_by_start):
         start, duration, thread = _time(entry["ts"]), _time(entry["dur"]), entry.get("tid", 0)
         candidates = spans.get(thread) or spans[None]
         index = bisect_right(candidates, start, key=lambda span: span.start)
         if index and start <= (span := candidates[index - 1]).end:
             name, kind = entry["name"].removesuffix(_KERNEL_SUFFIX), str(entry["args"]["op_name"])
-            span.run.append(KernelEvent(name, kind, start - span.start, duration, duration))
+            operands, results = (_types(entry["args"].get(f"{side}_type_shape", ()), known) for side in _SIDES)
+            span.run.append(KernelEvent(name, kind, start - span.start, duration, duration, False, operands, results))
             _nest(span.run[-1], start, enclosing[thread])
     providers = frozenset(str(entry["args"].get("provider", "")) for entry in kernels) - {""}
-    shapes = {
-        entry["name"].removesuffix(_KERNEL_SUFFIX): tuple(map(int, shape))
-        for entry in kernels
-        for typed in entry["args"].get("output_type_shape", ())[:1]
-        for shape in typed.values()
-    }
-    return Recording([span.run for span in spans[None]], providers, shapes=shapes)
+    runs = [span.run for span in spans[None]]
+    shapes = {event.name: event.results[0].shape for run in runs for event in run if event.results}
+    return Recording(runs, providers, shapes=shapes)
+
+
+def _types(
+    stored: Iterable[Mapping[str, Any]], known: dict[tuple[TensorType, ...], tuple[TensorType, ...]]
+) -> tuple[TensorType, ...]:
+    """Read a list of types. Most repeat in every run, so `known` keeps one copy of each."""
+    pairs = (pair for typed in stored for pair in typed.items())
+    types = tuple(TensorType(_DTYPE_NAMES.get(dtype, dtype), tuple(map(int, shape))) for dtype, shape in pairs)
+    if any(len(one.shape) > _MOST_AXES or not all(0 <= size < 2**63 for size in one.shape) for one in types):
+        raise ValueError("not a shape")
+    return known.setdefault(types, types)
 
 
 def _nest(event: KernelEvent, start: float, enclosing: list[tuple[float, KernelEvent]]) -> None:

@@ -1,7 +1,7 @@
 """Holds the part of a profile that is about memory, and gives it as text.
 
 An *activation* is a tensor that a kernel makes. It is *live* from then until the last kernel that reads it has ended,
-or until the end of the call if it is an output.
+or until its graph ends if it is an output or nothing reads it.
 """
 
 from collections.abc import Iterator, Sequence

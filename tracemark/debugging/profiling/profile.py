@@ -1,7 +1,7 @@
-"""Finds where a model's time goes, by source line, module and kind of op."""
+"""Finds where a model's time and memory go, by source line, module and kind of op."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean, median
 
@@ -10,6 +10,7 @@ from tracemark.debugging.identity import artifact_digest
 from tracemark.debugging.kernels.sessions import saved_kernels, saving_settings, scratch_folder
 from tracemark.debugging.profiling import charging, recognition
 from tracemark.debugging.profiling.charging import Average, Measurement
+from tracemark.debugging.profiling.footprint import memory_of
 from tracemark.debugging.profiling.kernel_events import end_to_end, read_layer_info, read_recording
 from tracemark.debugging.profiling.perfetto import write_trace
 from tracemark.debugging.profiling.timings import Profile, records_digest
@@ -23,13 +24,19 @@ from tracemark.signatures.signature import Route
 from tracemark.support.arrays import Array
 from tracemark.support.files import PathLike, path_text
 
+_NO_MEMORY = "there are no figures for memory, which need every kernel of the graph that ran, with its shapes"
+
 
 @dataclass(frozen=True, slots=True)
-class _Timed:
+class Timed:
+    """What was measured, and how to sum up a kernel's times over the runs."""
+
     measurements: Sequence[Measurement]
     runs: int
     average: Average
     notes: Sequence[str] = ()
+    route: Route | None = None
+    """The entry point, if each run of the measurements is one whole call of it. Memory needs this for several parts."""
 
 
 def profile(
@@ -46,7 +53,7 @@ def profile(
     symbols: PathLike | None = None,
     source_roots: Sequence[PathLike] = (),
 ) -> Profile:
-    """Measure where an artifact's time goes, by source line, module and kind of op.
+    """Measure where an artifact's time and memory go, by source line, module and kind of op.
 
     Either time `runs` runs on `inputs`, or read the file `recorded`, a profile from ONNX Runtime or from
     `trtexec --exportProfile`. The first `warmup` runs do not count. `inputs` are tensors or arrays, in a tuple or a
@@ -66,7 +73,7 @@ def profile(
         refuse_overwriting(trace, artifact, inputs, recorded, layer_info, symbols)
     contents = read_artifact(artifact, symbols)
     contents = with_graphs(contents, entrypoint) if recorded is None else contents
-    records, sources = contents.records(), Sources(contents.table, source_roots)
+    contents.records()  # A stripped artifact is refused before it is run.
     if recorded is None:
         options = EngineOptions(threads, None)
         timed = _measure(contents, contents.route(entrypoint), () if inputs is None else inputs, options, runs, warmup)
@@ -74,24 +81,48 @@ def profile(
         timed = _from_recording(contents, entrypoint, recorded, layer_info, warmup)
     if trace is not None:
         write_trace(trace, Path(contents.path).name, timed.measurements)
+    return assemble(contents, timed, source_roots)
+
+
+def assemble(artifact: Artifact, timed: Timed, source_roots: Sequence[PathLike] = ()) -> Profile:
+    """Charge measurements to the lines and modules of the artifact that they were taken on."""
+    records, sources = artifact.records(), Sources(artifact.table, source_roots)
     kernels = charging.kernel_times(timed.measurements, timed.average)
-    origins = charging.origin_times(kernels, records)
-    lines = charging.line_times(origins, sources)
-    notes, digest = (*filter(None, timed.notes), *change_notes(sources)), artifact_digest(contents)
-    return Profile(timed.runs, kernels, lines, charging.module_times(origins), records_digest(contents), notes, digest)
+    lines = charging.line_times(kernels, records, sources)
+    modules = charging.module_times(charging.origin_times(kernels, records))
+    route = timed.route or _lone_route(artifact, timed.measurements)
+    memory = memory_of(artifact, route, timed.measurements, sources) if route else None
+    remarks = *timed.notes, _NO_MEMORY * (route is not None and memory is None)
+    notes = (*filter(None, remarks), *change_notes(sources))
+    digest = artifact_digest(artifact)
+    return Profile(timed.runs, kernels, lines, modules, records_digest(artifact), notes, digest, memory)
 
 
-def _measure(
-    artifact: Artifact, route: Route, inputs: Inputs, options: EngineOptions, runs: int, warmup: int
-) -> _Timed:
+def _lone_route(artifact: Artifact, measurements: Sequence[Measurement]) -> Route | None:
+    """Return the route of a part that was measured alone: the entry point that is just that part, or else its own."""
+    if len(measurements) != 1 or (part := artifact.parts[measurements[0].part]).engine:
+        return None
+    routes = (one for one in artifact.routes if [step.part for step in one.steps] == [measurements[0].part])
+    return next(routes, Route.whole(part.signature))
+
+
+def _measure(artifact: Artifact, route: Route, inputs: Inputs, options: EngineOptions, runs: int, warmup: int) -> Timed:
     """Time runs that all start from the same inputs and state. Their median drops what else the machine did."""
     arrays, steps = route_inputs(artifact, route, inputs), [step.part for step in route.steps]
     with scratch_folder() as scratch:
         folders = {part: scratch / str(index) for index, part in enumerate(dict.fromkeys(steps))}
         _run_profiled(artifact, route, arrays, options, folders, warmup + runs)
-        found = [_read_events(artifact, part, folder, warmup, steps.count(part)) for part, folder in folders.items()]
+        found = [read_session(artifact, part, folder, warmup, steps.count(part)) for part, folder in folders.items()]
     kept = min((len(measurement.runs) for measurement in found), default=runs)
-    return _Timed(found, kept, median, [f"ONNX Runtime's profiler filled up after {kept} runs" * (kept < runs)])
+    found = [replace(one, input_shapes=_input_shapes(artifact, route, one.part, arrays)) for one in found]
+    return Timed(found, kept, median, [f"ONNX Runtime's profiler filled up after {kept} runs" * (kept < runs)], route)
+
+
+def _input_shapes(artifact: Artifact, route: Route, part: str, arrays: dict[str, Array]) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of the entry point's inputs that a part takes, by the part's own names for them."""
+    specs, steps = artifact.parts[part].signature.inputs, (step for step in route.steps if step.part == part)
+    pairs = (pair for step in steps for pair in zip(specs, step.inputs, strict=True))
+    return {spec.name: arrays[name].shape for spec, name in pairs if name in arrays}
 
 
 def _run_profiled(
@@ -114,7 +145,7 @@ def _run_profiled(
         pipeline.run(arrays, None)
 
 
-def _read_events(artifact: Artifact, part: str, folder: Path, warmup: int, repeats: int) -> Measurement:
+def read_session(artifact: Artifact, part: str, folder: Path, warmup: int, repeats: int) -> Measurement:
     """Read a part's profile. Each run of the entry point runs the part `repeats` times, which count as one."""
     (path,) = folder.glob("profile*.json")
     own = read_recording(path).runs
@@ -127,7 +158,7 @@ def _read_events(artifact: Artifact, part: str, folder: Path, warmup: int, repea
 
 def _from_recording(
     artifact: Artifact, entrypoint: str | None, path: PathLike, layer_info: PathLike | None, warmup: int
-) -> _Timed:
+) -> Timed:
     """Read a recorded profile. Runs in production differ in their sizes and branches, so the mean is their cost."""
 
     def accepted(found: recognition.Recognition) -> recognition.Recognition:
@@ -143,7 +174,7 @@ def _from_recording(
         if layers and not any(event.name in layers for event in recording.runs[0]):
             raise ArtifactError(f"{layer_info} is of another engine than {path_text(path)}: they share no layer")
         found = accepted(recognition.recognize_tensorrt(artifact, parts, recording, layers))
-        return _Timed([found.measurement], recording.averaged_runs, fmean, [found.note])
+        return Timed([found.measurement], recording.averaged_runs, fmean, [found.note])
     if layer_info is not None:
         raise UsageError(f"{path_text(path)} is from ONNX Runtime, and layer information goes only with trtexec's")
     runs, notes = recording.runs[warmup:], []
@@ -155,4 +186,4 @@ def _from_recording(
     found = accepted(recognition.recognize_onnxruntime(artifact, parts, runs, recording.shapes))
     if others := sorted(recording.providers - {"CPUExecutionProvider"}):
         notes.append(f"the times of kernels on {', '.join(others)} are those that the host waited")
-    return _Timed([found.measurement], len(runs), fmean, [found.note, *notes])
+    return Timed([found.measurement], len(runs), fmean, [found.note, *notes])

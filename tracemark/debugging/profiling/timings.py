@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -137,7 +137,7 @@ class Profile:
         kernels, runs = counted(len(self.kernels), "kernel"), counted(self.runs, "run")
         yield f"{self.seconds * 1000:.3f} ms a run in {kernels}, over {runs}; {self.attributed:.1%} attributed"
         yield from note_lines(self.notes)
-        has_work, labels = any(one.flops is not None for one in self.lines), source_labels(self.lines, top)
+        has_work, labels = any(one.bytes_moved is not None for one in self.lines), source_labels(self.lines, top)
         lines = [(one.seconds, *_work(one) * has_work, label) for one, label in zip(self.lines, labels, strict=True)]
         yield from self._table((*("MFLOP", "GFLOP/s", "moved", "GB/s") * has_work, "source line"), lines, top)
         yield from self._table(["module, with its submodules"], _module_rows(self.modules), top)
@@ -156,12 +156,12 @@ class Profile:
 def _work(line: LineTime) -> tuple[str, ...]:
     """Return a line's arithmetic and traffic, each with its rate."""
 
-    def rate(count: int) -> str:
-        return f"{count / line.seconds / 1e9:.1f}" if line.seconds else ""
+    def cells(count: int | None, spell: Callable[[int], str]) -> tuple[str, str]:
+        if count is None:
+            return "?", "?"
+        return spell(count), f"{count / line.seconds / 1e9:.1f}" if line.seconds else ""
 
-    if line.flops is None or line.bytes_moved is None:
-        return ("",) * 4
-    return f"{line.flops / 1e6:,.1f}", rate(line.flops), byte_size(line.bytes_moved), rate(line.bytes_moved)
+    return *cells(line.flops, lambda count: f"{count / 1e6:,.1f}"), *cells(line.bytes_moved, byte_size)
 
 
 def _module_rows(modules: Sequence[ModuleTime]) -> list[tuple[float, str]]:

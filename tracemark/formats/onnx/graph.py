@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from tracemark.formats.onnx import schema
 from tracemark.formats.onnx.protobuf import Message
@@ -25,6 +26,25 @@ class Node:
     """A value that is equal for two nodes only if their attributes are."""
     doc: str
     metadata: dict[str, str]
+    integers: dict[str, int]
+    """The attributes that are single integers, read as unsigned."""
+    regions: "tuple[Region, ...]"
+    """The graphs in its attributes: the branches of an `If`, or the body of a loop."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Region:
+    """The main graph or a nested one, without the nodes of the graphs inside it."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+
+    def walk(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            for nested in node.regions:
+                yield from nested.walk()
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +63,9 @@ class OnnxGraph:
         self.initializers: dict[str, object] = {}
         """For each weight, a value that is equal for two weights only if their tensors are."""
         graph = Message.graph_of(model)
-        self.nodes = list(self._nodes(graph))
+        self._graphs: list[Message] = []
+        self.main = self._region(graph)
+        self.nodes = list(self.main.walk())
         inputs = map(_value_info, graph.children(schema.GRAPH_INPUT))
         self.inputs = [one for one in inputs if one.name not in self.initializers]
         self.outputs = list(map(_value_info, graph.children(schema.GRAPH_OUTPUT)))
@@ -59,24 +81,41 @@ class OnnxGraph:
     def writers(self, *tensors: str) -> list[Node]:
         return [self.producers[name] for name in tensors if name in self.producers]
 
-    def _nodes(self, graph: Message, depth: int = 0) -> Iterator[Node]:
+    @cached_property
+    def types(self) -> dict[str, ValueInfo]:
+        """The type of each weight, and of each other tensor whose rank is stored, in all graphs."""
+        lists = schema.GRAPH_INPUT, schema.GRAPH_VALUE_INFO, schema.GRAPH_OUTPUT
+        values = (one for graph in self._graphs for number in lists for one in graph.children(number))
+        ranked = (one for one in values if _tensor_type(one).fields[schema.TYPE_SHAPE])
+        weights = (one for graph in self._graphs for one in graph.children(schema.GRAPH_INITIALIZER))
+        return {info.name: info for info in (*map(_value_info, ranked), *map(_weight_info, weights))}
+
+    def _region(self, graph: Message, depth: int = 0) -> Region:
         if depth > DEEPEST_NESTING:
             raise ValueError(f"it is nested more than {DEEPEST_NESTING} levels deep")
         for tensor in graph.children(schema.GRAPH_INITIALIZER):
             unnamed = [number for number in tensor.fields if number != schema.TENSOR_NAME]
             self.initializers[tensor.text(schema.TENSOR_NAME)] = _comparable(tensor, *unnamed)
-        for node in graph.children(schema.GRAPH_NODE):
-            yield Node(
-                node.text(schema.NODE_NAME),
-                node.text(schema.NODE_KIND),
-                tuple(filter(None, node.texts(schema.NODE_INPUT))),
-                tuple(filter(None, node.texts(schema.NODE_OUTPUT))),
-                _comparable(node, schema.NODE_ATTRIBUTE),
-                node.text(schema.NODE_DOC),
-                node.pairs(schema.NODE_METADATA),
-            )
-            for nested in node.child(schema.NODE_ATTRIBUTE).children(schema.ATTRIBUTE_GRAPH):
-                yield from self._nodes(nested, depth + _MESSAGES_A_LEVEL)
+        self._graphs.append(graph)
+        sides = graph.children(schema.GRAPH_INPUT), graph.children(schema.GRAPH_OUTPUT)
+        inputs, outputs = (tuple(value.text(schema.VALUE_NAME) for value in side) for side in sides)
+        return Region(inputs, outputs, tuple(self._node(node, depth) for node in graph.children(schema.GRAPH_NODE)))
+
+    def _node(self, node: Message, depth: int) -> Node:
+        attributes = node.children(schema.NODE_ATTRIBUTE)
+        integers = (one for one in attributes if one.fields[schema.ATTRIBUTE_INTEGER])
+        nested = (graph for one in attributes for graph in one.children(schema.ATTRIBUTE_GRAPH))
+        return Node(
+            node.text(schema.NODE_NAME),
+            node.text(schema.NODE_KIND),
+            tuple(filter(None, node.texts(schema.NODE_INPUT))),
+            tuple(filter(None, node.texts(schema.NODE_OUTPUT))),
+            _comparable(node, schema.NODE_ATTRIBUTE),
+            node.text(schema.NODE_DOC),
+            node.pairs(schema.NODE_METADATA),
+            {one.text(schema.ATTRIBUTE_NAME): one.integer(schema.ATTRIBUTE_INTEGER) for one in integers},
+            tuple(self._region(graph, depth + _MESSAGES_A_LEVEL) for graph in nested),
+        )
 
 
 def tensor_shapes(model: bytes | memoryview) -> dict[str, tuple[int | str, ...]]:
@@ -97,8 +136,17 @@ def check_inputs_and_outputs(model: bytes, signature: Signature) -> None:
         raise ValueError(f"the outputs are {outputs!s:.200}, and the signature has {expected!s:.200}")
 
 
+def _tensor_type(value: Message) -> Message:
+    return value.child(schema.VALUE_TYPE).child(schema.TYPE_TENSOR)
+
+
+def _weight_info(tensor: Message) -> ValueInfo:
+    shape = tuple(tensor.integers(schema.TENSOR_DIMS))
+    return ValueInfo(tensor.text(schema.TENSOR_NAME), tensor.integer(schema.TENSOR_TYPE), shape)
+
+
 def _value_info(value: Message) -> ValueInfo:
-    tensor = value.child(schema.VALUE_TYPE).child(schema.TYPE_TENSOR)
+    tensor = _tensor_type(value)
     shape = tuple(
         dim.integer(schema.DIM_VALUE) if dim.fields[schema.DIM_VALUE] else dim.text(schema.DIM_NAME)
         for dim in tensor.child(schema.TYPE_SHAPE).children(schema.SHAPE_DIM)

@@ -57,6 +57,14 @@ class Message:
         varint = (byte for field in self.fields[number][-1:] for byte in self._buffer[field.content : field.end][:10])
         return sum((byte & 0x7F) << (7 * index) for index, byte in enumerate(varint))
 
+    def integers(self, number: int) -> list[int]:
+        """Return the values of a repeated field, whether or not they are packed."""
+        varints, values, position = memoryview(self.contents(number)), [], 0
+        while position < len(varints):
+            value, position = _read_varint(varints, position)
+            values.append(value)
+        return values
+
     def pairs(self, number: int) -> dict[str, str]:
         found = (string_pair(self._buffer, entry) for entry in self.fields[number])
         return {key: str(value, errors="replace") for key, value in found}
