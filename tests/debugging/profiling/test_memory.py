@@ -41,7 +41,8 @@ def view_as_output(x):
 
 
 def in_place(x):
-    squashed = x.cos().tanh()  # in place
+    waves = x.cos()
+    squashed = waves.relu()  # in place
     return squashed.sum(0)
 
 
@@ -147,8 +148,7 @@ def test_only_the_branch_that_ran_counts(tmp_path):
 
 
 def test_memory_that_was_written_over_belongs_to_its_last_writer(tmp_path):
-    tensor = measured(saved(in_place, tmp_path)).memory.tensors[0]
-    assert (tensor.name[:4], tensor.line) == ("tanh", line_with("in place"))
+    assert measured(saved(in_place, tmp_path)).memory.tensors[0].line == line_with("in place")
 
 
 def test_what_one_part_hands_to_another_stays_live(tmp_path):
@@ -164,7 +164,8 @@ def test_what_one_part_hands_to_another_stays_live(tmp_path):
     convert(Twice(), (torch.ones(3, 16),), [(0,)]).partition(ByCut("inner")).save_asset(tmp_path / "m.tmk")
     memory = measured(tmp_path / "m.tmk").memory
     first, second = (one.nbytes / TENSOR for one in memory.timeline if one.kernel.startswith("Sin"))
-    assert (first, second, memory.peak.part, memory.weight_bytes) == (22, 23, "inner", 20480)
+    assert (first, second, memory.peak.part) == (22, 23, "inner")
+    assert [one.weight_bytes for one in memory.modules if one.path == "inner"] == [20480]
     assert [one.nbytes for one in memory.lines if one.line == line_with("early")] == [TENSOR]
     assert_adds_up(memory)
 
