@@ -213,7 +213,8 @@ def test_every_run_starts_from_the_initial_state(tmp_path):
     converter.add_exported_program(export(Cursor(), (torch.ones(2),)), entrypoint_name="next")
     converter.convert().save_asset(tmp_path / "m.tmk")
     x = np.ones(2, "f")
-    assert {one.part for one in profile(tmp_path / "m.tmk", [x], entrypoint="next").kernels} == {"next"}
+    result = profile(tmp_path / "m.tmk", [x], entrypoint="next")
+    assert ({one.part for one in result.kernels}, result.entrypoint) == ({"next"}, "next")
     assert x.tolist() == [1, 1]
 
 

@@ -91,19 +91,20 @@ def assemble(artifact: Artifact, timed: Timed, source_roots: Sequence[PathLike] 
     lines = charging.line_times(kernels, records, sources)
     modules = charging.module_times(charging.origin_times(kernels, records))
     route = timed.route or _lone_route(artifact, timed.measurements)
-    memory = memory_of(artifact, route, timed.measurements, sources) if route else None
-    remarks = *timed.notes, _NO_MEMORY * (route is not None and memory is None)
+    has_graph = any(kernel.graph for one in timed.measurements for kernel in one.kernels.values())
+    memory = memory_of(artifact, route, timed.measurements, sources) if route and has_graph else None
+    remarks = *timed.notes, _NO_MEMORY * bool(route and has_graph and not memory)
     notes = (*filter(None, remarks), *change_notes(sources))
-    digest = artifact_digest(artifact)
-    return Profile(timed.runs, kernels, lines, modules, records_digest(artifact), notes, digest, memory)
+    digest, name = artifact_digest(artifact), route.signature.name if route and route in artifact.routes else ""
+    return Profile(timed.runs, kernels, lines, modules, records_digest(artifact), notes, digest, memory, name)
 
 
 def _lone_route(artifact: Artifact, measurements: Sequence[Measurement]) -> Route | None:
     """Return the route of a part that was measured alone: the entry point that is just that part, or else its own."""
-    if len(measurements) != 1 or (part := artifact.parts[measurements[0].part]).engine:
+    if len(measurements) != 1:
         return None
     routes = (one for one in artifact.routes if [step.part for step in one.steps] == [measurements[0].part])
-    return next(routes, Route.whole(part.signature))
+    return next(routes, Route.whole(artifact.parts[measurements[0].part].signature))
 
 
 def _measure(artifact: Artifact, route: Route, inputs: Inputs, options: EngineOptions, runs: int, warmup: int) -> Timed:
@@ -169,12 +170,13 @@ def _from_recording(
     recording = read_recording(path)
     is_part = entrypoint in artifact.parts
     parts = [entrypoint] if entrypoint and is_part else sorted({one.part for one in artifact.route(entrypoint).steps})
+    route = None if is_part or len(artifact.route(entrypoint).steps) > 1 else artifact.route(entrypoint)
     if recording.averaged_runs:
         layers = read_layer_info(layer_info) if layer_info else {}
         if layers and not any(event.name in layers for event in recording.runs[0]):
             raise ArtifactError(f"{layer_info} is of another engine than {path_text(path)}: they share no layer")
         found = accepted(recognition.recognize_tensorrt(artifact, parts, recording, layers))
-        return Timed([found.measurement], recording.averaged_runs, fmean, [found.note])
+        return Timed([found.measurement], recording.averaged_runs, fmean, [found.note], route)
     if layer_info is not None:
         raise UsageError(f"{path_text(path)} is from ONNX Runtime, and layer information goes only with trtexec's")
     runs, notes = recording.runs[warmup:], []
@@ -186,4 +188,4 @@ def _from_recording(
     found = accepted(recognition.recognize_onnxruntime(artifact, parts, runs, recording.shapes))
     if others := sorted(recording.providers - {"CPUExecutionProvider"}):
         notes.append(f"the times of kernels on {', '.join(others)} are those that the host waited")
-    return Timed([found.measurement], len(runs), fmean, [found.note, *notes])
+    return Timed([found.measurement], len(runs), fmean, [found.note, *notes], route)

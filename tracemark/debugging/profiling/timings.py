@@ -21,7 +21,10 @@ _FORMAT = DocumentFormat(
     "the output of `tracemark profile --json`",
     ("seconds", "attributed", "seconds_by_kind"),
     LARGEST_REPORT,
-    ("artifact_digest", "memory", "kernels.flops", "kernels.bytes_moved", "lines.flops", "lines.bytes_moved"),
+    (
+        *("artifact_digest", "memory", "entrypoint"),
+        *("kernels.flops", "kernels.bytes_moved", "lines.flops", "lines.bytes_moved"),
+    ),
 )
 
 
@@ -93,6 +96,8 @@ class Profile:
 
     It is `None` for an old file, and for a recorded profile that lacks the shapes or has kernels that are unknown.
     """
+    entrypoint: str = ""
+    """The name of the entry point that was run. It is empty in an old file, and for a recorded profile of one part."""
 
     @property
     def seconds(self) -> float:
