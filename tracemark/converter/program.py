@@ -12,6 +12,7 @@ from tracemark.backends.targets.onnx import asset_target, file_target, named_tar
 from tracemark.backends.writers.asset import write_asset
 from tracemark.backends.writers.bundle import write_bundle
 from tracemark.backends.writers.onnx import write_onnx
+from tracemark.backends.writers.triton.repository import write_triton
 from tracemark.backends.writers.user_files import find_user_files, packed_files
 from tracemark.converter.checking.check import Check
 from tracemark.converter.checking.verdicts import CheckResult
@@ -220,6 +221,29 @@ class Program:
         """
         build = self._compile(self._module, file_target(target, opset, self._module), debug)
         write_bundle(build, folder, self._with_own(files), size_limit, screened=True, approve=self._approve)
+
+    @collecting_young_only()
+    def save_triton(
+        self,
+        folder: PathLike,
+        *,
+        name: str | None = None,
+        max_batch_size: int | None = None,
+        target: str = "standard",
+        opset: int | None = None,
+        debug: str = "locations",
+    ) -> None:
+        """Write a model repository for NVIDIA's Triton Inference Server, with a model for each entry point.
+
+        `folder` must be new or empty, and appears whole or not at all. Triton knows the model as `name`, which by
+        default is that of the folder, and each further entry point as `NAME.ENTRYPOINT`.
+
+        Requests are batched only where their rows are proved independent. `max_batch_size` is then the most rows in a
+        batch, and also in a request. It is 64 unless the example had more, and 0 turns batching off. `target`, `opset`
+        and `debug` are as for `save_onnx`.
+        """
+        build = self._compile(self._module, file_target(target, opset, self._module), debug)
+        write_triton(build, folder, name, max_batch_size, self._approve)
 
     @collecting_young_only()
     def save_tensorrt(

@@ -14,7 +14,7 @@ from tracemark.backends.writers.onnx import write_onnx
 from tracemark.debugging.text import as_text
 from tracemark.errors import ArtifactError, TracemarkError, UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.bundle.manifest import HUB, manifest_folder
+from tracemark.formats.bundle.manifest import HUB, TRITON, manifest_folder
 from tracemark.formats.bundle.reader import BUNDLE
 from tracemark.formats.debug_table import encode_debug_table
 from tracemark.formats.opening import open_artifact
@@ -75,8 +75,8 @@ def _named(path: Path) -> Path:
 def _check_strippable(artifact: Artifact) -> None:
     if artifact.table.build_id and not artifact.table.records:
         raise ArtifactError(f"{artifact.path} is stripped already, as build {artifact.table.build_id}")
-    if artifact.format == HUB:
-        raise UsageError(f"{artifact.path} is a hub folder, which is not stripped; convert it again with --debug none")
+    if kind := {HUB: "a hub folder", TRITON: "a Triton repository"}.get(artifact.format):
+        raise UsageError(f"{artifact.path} is {kind}, which is not stripped; convert it again with --debug none")
     if artifact.format not in ("asset", "onnx", BUNDLE):
         raise UsageError(f"{artifact.path} needs no stripping: an engine's records are in the symbol file beside it")
     artifact.records()  # refuses one that was saved without them

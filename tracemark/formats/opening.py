@@ -31,7 +31,9 @@ def open_artifact(
 
 def _open(path: PathLike, symbols: PathLike | None, verify: bool | None, digest: str | None) -> Artifact:
     if folder := manifest_folder(path):
-        artifact = open_bundle(folder, read_manifest(folder) if verify is False else verify_folder(folder, digest)[0])
+        in_use = not verify and digest is None
+        manifest = read_manifest(folder) if verify is False else verify_folder(folder, digest, in_use=in_use)[0]
+        artifact = open_bundle(folder, manifest)
     elif verify or digest is not None:
         artifact = verify_asset(path, digest).as_artifact()
     elif is_asset(path):

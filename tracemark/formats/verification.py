@@ -20,6 +20,8 @@ from tracemark.formats.bundle.manifest import (
     ONNX,
     ONNX_DATA,
     SHA256,
+    TRITON,
+    TRITON_CONFIG,
     ListedFile,
     Manifest,
     decode_manifest,
@@ -57,8 +59,11 @@ def verify_asset(path: PathLike, digest: str | None) -> Asset:
     return asset
 
 
-def verify_folder(folder: Path, digest: str | None) -> tuple[Manifest, str]:
-    """Check every file of a folder. Return its manifest and the manifest's SHA-256, which must match any `digest`."""
+def verify_folder(folder: Path, digest: str | None, *, in_use: bool = False) -> tuple[Manifest, str]:
+    """Check every file of a folder. Return its manifest and the manifest's SHA-256, which must match any `digest`.
+
+    A Triton repository that is `in_use` may have gained files, and its configurations may have been edited.
+    """
     expected, path, encoded = expected_digest(digest), folder / MANIFEST_FILE, manifest_bytes(folder)
     actual = hashlib.sha256(encoded).hexdigest()
     if not os.path.lexists(folder / DIGEST_FILE):
@@ -72,9 +77,12 @@ def verify_folder(folder: Path, digest: str | None) -> tuple[Manifest, str]:
 
     # Each stage relies on those before it: nothing out of bounds is read, and no damaged graph is parsed.
     _refuse(folder, _escapes(folder, manifest))
-    _refuse(folder, filter(None, (_file_fault(folder, one) for one in manifest.files)))
+    is_open = in_use and manifest.format == TRITON
+    fixed = (one for one in manifest.files if not (is_open and one.role == TRITON_CONFIG))
+    _refuse(folder, filter(None, (_file_fault(folder, one) for one in fixed)))
     _refuse(folder, _graph_faults(folder, manifest))
-    unlisted = (one for one in unlisted_files(folder, manifest) if manifest.format != HUB or not _CARD.fullmatch(one))
+    found = () if is_open else unlisted_files(folder, manifest)
+    unlisted = (one for one in found if manifest.format != HUB or not _CARD.fullmatch(one))
     _refuse(folder, (f"{one!r} is unlisted: it is not in the manifest" for one in unlisted))
     if manifest.total_bytes != (total := sum(one.bytes for one in manifest.files)):
         raise ArtifactError(f"{path} gives a total of {manifest.total_bytes:,} bytes, but its files have {total:,}")

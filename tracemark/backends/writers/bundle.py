@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from tracemark.backends.build import Build, Part, Weight
-from tracemark.backends.writers.onnx import DataFile, with_records
+from tracemark.backends.writers.onnx import DataFile, with_records, write_onnx
 from tracemark.backends.writers.user_files import find_user_files
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.bundle.folder_switch import can_switch, finish_or_undo_switch, switch_files
@@ -27,8 +27,8 @@ from tracemark.support.listed_paths import portable_stems
 from tracemark.support.staging import Approval, staging_for
 from tracemark.support.threads import background_writer
 
-_INITIAL_STATE, _PRECISION_PLAN = "initial_state", "precision_plan"
-_OWN_ROLES = (ONNX, ONNX_DATA, _INITIAL_STATE, _PRECISION_PLAN)
+INITIAL_STATE, _PRECISION_PLAN = "initial_state", "precision_plan"
+_OWN_ROLES = (ONNX, ONNX_DATA, INITIAL_STATE, _PRECISION_PLAN)
 
 
 def write_bundle(
@@ -90,10 +90,9 @@ def tidy_bundle(folder: Path) -> None:
 
 def write_onnx_parts(writer: FolderWriter, build: Build) -> Iterator[ListedPart]:
     """Write the parts as ONNX files. A weight goes with the first part that has it, so no file outgrows a part."""
-    without_plan = replace(build, table=replace(build.table, precision_plan=""))
     homes: dict[Weight, DataFile] = {}
     for name, stem in portable_stems(build.parts).items():
-        part = with_records(without_plan, name)
+        part = with_records(_without_plan(build), name)
         with ExitStack() as stack:
             if new := [weight for weight in part.weights.values() if weight not in homes]:
                 location = f"{stem}.onnx.data"
@@ -105,16 +104,33 @@ def write_onnx_parts(writer: FolderWriter, build: Build) -> Iterator[ListedPart]
         yield ListedPart(name, {ONNX: path}, part.signature, _requirements(part))
 
 
+def write_graph(writer: FolderWriter, build: Build, name: str, path: str, *, external_data: bool) -> None:
+    """Write one part so that it stands alone. External data has the one name that Optimum and transformers.js fetch."""
+    if external_data:
+        with writer.create(data := f"{path}_data", ONNX_DATA) as file:
+            part = with_records(_without_plan(build), name)
+            proto = part.with_weights_at(DataFile(file, PurePosixPath(data).name).place)
+        writer.write(path, ONNX, proto.SerializeToString())
+    else:
+        with writer.made_at(path, ONNX) as place:
+            write_onnx(_without_plan(build), name, place, external_data=False)
+
+
 def write_states(writer: FolderWriter, build: Build) -> Iterator[ListedState]:
     stems = portable_stems(state.spec.name for state in build.states)
     for state in build.states:
-        path = writer.write(f"states/{stems[state.spec.name]}.bin", _INITIAL_STATE, state.initial())
+        path = writer.write(f"states/{stems[state.spec.name]}.bin", INITIAL_STATE, state.initial())
         yield ListedState(state.spec, path)
 
 
 def write_precision_plan(writer: FolderWriter, build: Build) -> str | None:
     plan = build.table.precision_plan
     return writer.write("precision_plan.json", _PRECISION_PLAN, plan.encode()) if plan else None
+
+
+def _without_plan(build: Build) -> Build:
+    """Return the build without its precision plan, which a folder holds once, in a file of its own."""
+    return replace(build, table=replace(build.table, precision_plan=""))
 
 
 def _requirements(part: Part) -> dict[str, object]:

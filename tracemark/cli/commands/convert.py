@@ -58,7 +58,7 @@ def convert(
         from tracemark.model_loading import load_converter, load_hub_model
 
         path = None if dry_run else output.path
-        if path and output.kind in (Kind.BUNDLE, Kind.HUB, Kind.TENSORRT):
+        if path and output.kind in (Kind.BUNDLE, Kind.HUB, Kind.TRITON, Kind.TENSORRT):
             refuse_if_taken(path)
         with step("load the model"):
             for_hub = load_hub_model(model, checkpoint) if output.to is Kind.HUB else None

@@ -17,6 +17,7 @@ class Kind(StrEnum):
     ONNX = "onnx"
     BUNDLE = "bundle"
     HUB = "hub"
+    TRITON = "triton"
     TENSORRT = "tensorrt"
 
 
@@ -31,7 +32,7 @@ class OutputOptions:
     ] = None
     to: Annotated[
         Kind | None,
-        typer.Option(metavar="KIND", help="asset, onnx, bundle, hub or tensorrt. By default, the suffix says."),
+        typer.Option(metavar="KIND", help="asset, onnx, bundle, hub, triton or tensorrt. By default, the suffix says."),
     ] = None
     debug: Annotated[
         str, typer.Option(metavar="LEVEL", help="What the ops record: none, locations, or source for the text too.")
@@ -52,6 +53,12 @@ class OutputOptions:
     ] = None
     size_limit: Annotated[
         str | None, typer.Option(metavar="SIZE", help="For a bundle: fail above this size, such as 200M.")
+    ] = None
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="For Triton: the model's name, if not the folder's.")
+    ] = None
+    max_batch_size: Annotated[
+        int | None, typer.Option(metavar="ROWS", help="For Triton: the most rows in a batch, or 0 for no batching.")
     ] = None
     strict: Annotated[
         bool, typer.Option("--strict", help="For TensorRT: fail on ops it refuses, which otherwise stay ONNX.")
@@ -80,12 +87,14 @@ class OutputOptions:
         """Return the arguments of the `Program` method that saves this kind. An option for another is bad usage."""
         kind, settings, profiles = self.kind, engines.settings(strict=self.strict), engines.profiles()
         options: list[tuple[str, object, str, list[Kind]]] = [
-            ("target", self.target, "--target", [Kind.ONNX, Kind.BUNDLE, Kind.HUB]),
-            ("opset", self.opset, "--opset", [Kind.ONNX, Kind.BUNDLE, Kind.HUB]),
+            ("target", self.target, "--target", [Kind.ONNX, Kind.BUNDLE, Kind.HUB, Kind.TRITON]),
+            ("opset", self.opset, "--opset", [Kind.ONNX, Kind.BUNDLE, Kind.HUB, Kind.TRITON]),
             ("external_data", self.external_data or None, "--external-data", [Kind.ONNX, Kind.HUB]),
             ("entrypoint_name", self.entrypoint, "--entrypoint", [Kind.ONNX]),
             ("files", parse_pairs(self.files, "--file") or None, "--file", [Kind.ASSET, Kind.BUNDLE]),
             ("size_limit", parse_bytes(self.size_limit, "--size-limit"), "--size-limit", [Kind.BUNDLE]),
+            ("name", self.name, "--name", [Kind.TRITON]),
+            ("max_batch_size", self.max_batch_size, "--max-batch-size", [Kind.TRITON]),
             ("provider", self.provider, "--provider", [Kind.ASSET]),
             ("tensorrt", settings if self.with_engines else None, "--engines", [Kind.ASSET]),
             ("onnx_fallback", self.onnx_fallback or None, "--onnx-fallback", [Kind.ASSET]),
@@ -94,14 +103,20 @@ class OutputOptions:
             if value is not None and kind not in kinds:
                 message = f"it is only for {' and '.join(kinds)}, and the output is {kind}"
                 raise typer.BadParameter(message, param_hint=flag)
+        self._check_combinations(settings, bool(profiles), is_partitioned)
         arguments = {"debug": self.debug} | {name: value for name, value, *_ in options if value is not None}
         if kind is Kind.TENSORRT:
             arguments |= {"settings": settings, "profiles": profiles}
         elif self.with_engines:
             arguments["profiles"] = profiles
-        elif profiles or settings != Settings():
+        return arguments
+
+    def _check_combinations(self, settings: Settings, has_profiles: bool, is_partitioned: bool) -> None:
+        """Refuse options that do not go together, before the model is converted."""
+        kind = self.kind
+        if kind is not Kind.TENSORRT and not self.with_engines and (has_profiles or settings != Settings()):
             message = f"it is only for tensorrt and for an asset with --engines, and the output is {kind}"
-            raise typer.BadParameter(message, param_hint="--profile" if profiles else "TensorRT's options")
+            raise typer.BadParameter(message, param_hint="--profile" if has_profiles else "TensorRT's options")
         if self.onnx_fallback and not self.with_engines:
             raise typer.BadParameter("it needs --engines, as a plain asset is ONNX", param_hint="--onnx-fallback")
         if self.provider is not None:
@@ -113,9 +128,12 @@ class OutputOptions:
             raise typer.BadParameter(
                 "a hub folder has the parts that its readers expect, and no others", param_hint="--to"
             )
+        if kind is Kind.TRITON:
+            from tracemark.backends.writers.triton.repository import check_options
+
+            check_options(self.name, self.max_batch_size)
         if kind in _BY_SUFFIX.values():
             refuse_other_file(self.path, "an artifact")
-        return arguments
 
 
 def _check_provider(name: str, has_onnx: bool) -> None:

@@ -63,8 +63,9 @@ def artifact_subject(path: Path, module: Module) -> Iterator[Subject]:
     size = sum(file.stat().st_size for file in path.parent.rglob("*") if file.is_file())
     with Model(artifact, EngineOptions(None, None, low_memory=size >= _LARGE)) as model:
         initial = _initial_states(module) | initial_states(artifact)
+        added = initial.keys() - module.states.keys()
         signatures = {
-            name: _with_dtypes_of(artifact.route(name).signature, module.entry_points[name].signature())
+            name: _as_saved(artifact.route(name).signature, module.entry_points[name].signature(), added)
             for name in model.entrypoint_names
         }
 
@@ -74,11 +75,16 @@ def artifact_subject(path: Path, module: Module) -> Iterator[Subject]:
         yield Subject(signatures, initial, run, is_simulated=False, is_fallback=artifact is not whole)
 
 
-def _with_dtypes_of(saved: Signature, signature: Signature) -> Signature:
-    """Give each input the dtype that it was saved with. A GPU's cache has 16 bits, and float64 may be narrowed."""
+def _as_saved(saved: Signature, signature: Signature, added: set[str]) -> Signature:
+    """Give each input the dtype that it was saved with, and append the states that the writer `added`.
+
+    A GPU's cache has 16 bits, and float64 may be narrowed.
+    """
     dtypes = {one.name: one.dtype for one in saved.inputs}
-    inputs = (replace(one, dtype=dtypes.get(one.name, one.dtype)) for one in signature.inputs)
-    return replace(signature, inputs=tuple(inputs))
+    inputs = [replace(one, dtype=dtypes.get(one.name, one.dtype)) for one in signature.inputs]
+    inputs += (one for one in saved.inputs if one.name in added)
+    outputs = (*signature.outputs, *(one for one in saved.outputs if one.updates in added))
+    return replace(signature, inputs=tuple(inputs), outputs=outputs)
 
 
 def simulated_subject(module: Module) -> Subject:

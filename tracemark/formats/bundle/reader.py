@@ -16,6 +16,7 @@ from tracemark.formats.bundle.manifest import (
     HUB,
     MANIFEST_FILE,
     ONNX,
+    TRITON,
     ListedPart,
     ListedState,
     Manifest,
@@ -31,7 +32,7 @@ BUNDLE = "bundle"
 
 
 def open_bundle(folder: Path, manifest: Manifest) -> Artifact:
-    if manifest.format not in (BUNDLE, HUB, ENGINES):
+    if manifest.format not in (BUNDLE, HUB, TRITON, ENGINES):
         raise ArtifactError(
             f"{folder} is not a bundle or a folder of engines: its format is {manifest.format!r}, "
             "which may need a newer Tracemark"
