@@ -148,7 +148,8 @@ def _renamed_part(part: Part, name: str, tensors: Mapping[str, str]) -> Part:
     proto.graph.name = name
     rename_tensors(proto, tensors)
     sizes = tuple(replace(size, input=alias(size.input)) for size in old.sizes)
-    return Part(Signature(name, specs(old.inputs), specs(old.outputs), sizes, old.conditions), proto, part.weights)
+    renamed = replace(old, name=name, inputs=specs(old.inputs), outputs=specs(old.outputs), sizes=sizes)
+    return Part(renamed, proto, part.weights)
 
 
 def _renamed_record(record: DebugInfoRecord, name: str, tensors: Mapping[str, str]) -> DebugInfoRecord:

@@ -43,6 +43,7 @@ from tracemark.ir.verifier import verify
 from tracemark.passes.heads import with_heads_as_parts, with_heads_inlined
 from tracemark.passes.manager import PassManager
 from tracemark.passes.precision.plan import Plan
+from tracemark.passes.rows.proof import PROVE_ROWS
 from tracemark.support.files import PathLike, replacing
 from tracemark.support.gc_tuning import collecting_young_only
 from tracemark.support.input_files import keeping_inputs
@@ -231,6 +232,7 @@ class Converter:
         manager.record("import", module, start)
         samples = optimize(module, programs, with_samples_for_bases(precision, heads), manager, self._encode_texts)
         add_heads(module, heads, table)
+        manager.run(module, [PROVE_ROWS])
         unwritten = (lifted.constant for one in imported for lifted in one.lifted if not lifted.state)
         checksums = WeightChecksums(module, files, unwritten)
         if reason := _reason_not_to_check(check, bool(self._sources), any(bound.values()), precision):

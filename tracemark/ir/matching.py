@@ -7,6 +7,8 @@ from tracemark.ir.graph import Op, Value
 
 REARRANGING = ("reshape", "transpose", "expand", "slice")
 """The kinds of op that only move, repeat or drop the elements of their one operand."""
+PRODUCTS = ("linear", "quantized_linear", "nibble_linear", "matmul", "conv", "conv_transpose")
+"""The kinds of op that may multiply by a weight, and so take most of a model's time."""
 
 
 def producer(value: Value, *kinds: str) -> Op | None:

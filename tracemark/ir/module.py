@@ -11,7 +11,7 @@ from tracemark.ir.constants import Constant
 from tracemark.ir.dims import Symbol
 from tracemark.ir.graph import Graph, Op
 from tracemark.ir.types import TensorType, dtype_name
-from tracemark.signatures.signature import Condition, Route, Signature, SizeRange, TensorSpec
+from tracemark.signatures.signature import Condition, Route, Rows, Signature, SizeRange, TensorSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,7 @@ class EntryPoint:
     conditions: list[Condition] = field(default_factory=list)
     carried_sizes: frozenset[str] = frozenset()
     """The input sizes that the graph is known to be right for at any value, in their range or not."""
+    rows: Rows | None = None
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -61,6 +62,7 @@ class EntryPoint:
                 for size, name in self.input_sizes().items()
             ),
             tuple(self.conditions),
+            self.rows,
         )
 
 
@@ -70,6 +72,7 @@ class Head:
 
     base: str
     part: EntryPoint
+    rows: Rows | None = None
 
 
 @dataclass(slots=True)

@@ -22,7 +22,7 @@ def with_heads_as_parts(module: Module) -> Module:
     for name, head in module.heads.items():
         base, part = routes[head.base], replace(head.part, name=claim_unique_name(head.part.name, set(parts)))
         outputs, conditions = part.signature().outputs, (*base.signature.conditions, *part.conditions)
-        signature = replace(base.signature, name=name, outputs=outputs, conditions=conditions)
+        signature = replace(base.signature, name=name, outputs=outputs, conditions=conditions, rows=head.rows)
         parts[part.name] = part
         routes[name] = Route(signature, (*base.steps, Step(part.name, part.input_names, part.output_names)))
     return replace(module, entry_points=parts, routes=routes, heads={})
@@ -49,7 +49,7 @@ def _inlined(name: str, base: EntryPoint, head: Head) -> EntryPoint:
     graph = base.graph.clone()
     graph.set_results(_appended(graph, head.part, _tensors(base, graph)))
     conditions = [*base.conditions, *head.part.conditions]
-    return replace(base, name=name, graph=graph, outputs=head.part.outputs, conditions=conditions)
+    return replace(base, name=name, graph=graph, outputs=head.part.outputs, conditions=conditions, rows=head.rows)
 
 
 def _tensors(entry: EntryPoint, graph: Graph) -> dict[str, Value]:

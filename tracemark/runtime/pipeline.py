@@ -10,6 +10,7 @@ import onnxruntime as ort
 
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
+from tracemark.formats.providers import CPU
 from tracemark.runtime.gpu.arrays import may_share_memory
 from tracemark.runtime.gpu.memory import Gpu
 from tracemark.runtime.onnxruntime.executor import Executor
@@ -89,6 +90,9 @@ class Pipeline:
         self.whole = self._steps[0][0] if is_whole else None
         """The only part, if it takes and gives just what the entry point does."""
         self.gpu = next((executor.gpu for executor in self.executors if executor.gpu), None)
+        rows = route.signature.rows
+        self.skips_padding = bool(rows and rows.padding) and self.providers == [CPU]
+        """Whether a batch is regrouped. Elsewhere small calls cost more than padding, and a new shape may be slow."""
         read_only = {state.spec.name for state in artifact.states} - {spec.updates for spec in route.signature.outputs}
         self.states_read_on_gpu = {
             name for step in route.steps if executors[step.part].gpu for name in step.inputs if name in read_only

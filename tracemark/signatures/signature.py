@@ -20,6 +20,12 @@ ITEM_SIZES = {dtype.name: dtype.itemsize for dtype in _NUMPY_DTYPES} | {
 
 _MOST_ELEMENTS = 2**56
 
+ORDINARY_SIZE = 1e8
+"""The size that inputs and activations are taken to stay below, so that a mask's bias outweighs them."""
+
+MIXES_ROWS, MIXES_PADDING = "mixes_rows_of", "mixes_padding_of"
+"""The keys of the notes, in an op's debug record, that name the entry point whose `Rows` or `Padding` it prevents."""
+
 
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
@@ -71,8 +77,8 @@ class Condition:
 class Padding:
     """Says that the padding at the end of a row cannot reach an output.
 
-    A row that has a length by `lengths` gives the same outputs however much padding follows it, and whatever finite
-    values the other inputs have there. No output has an axis of positions.
+    A row that has a length by `lengths` gives the same outputs however much padding follows it, and whatever
+    ordinary values the other inputs have there. No output has an axis of positions.
     """
 
     sizes: tuple[str, ...]
@@ -83,6 +89,8 @@ class Padding:
     """The value that the mask has at padding."""
     real: int | None = 1
     """The value that the mask has elsewhere, or None for any other, as when the mask is the token ids themselves."""
+    call_cost: int = 0
+    """An estimate of how many positions take as long as one more call on a CPU, which decides how rows are grouped."""
 
     def axis(self, spec: TensorSpec) -> int | None:
         """Return the axis of positions, of which an input has at most one."""

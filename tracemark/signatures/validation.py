@@ -6,10 +6,11 @@ first that a function yields is sure to be a cause, and not a consequence.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 
 from tracemark.signatures import size_expressions
-from tracemark.signatures.signature import ITEM_SIZES, Route, Signature, TensorSpec, stored_bytes
+from tracemark.signatures.signature import ITEM_SIZES, Route, Rows, Signature, TensorSpec, stored_bytes
 from tracemark.support.limits import MOST_AXES
 
 
@@ -50,6 +51,23 @@ def signature_faults(signature: Signature) -> Iterator[str]:
     for spec in (*signature.inputs, *signature.outputs):
         if len(spec.shape) > MOST_AXES or any(isinstance(axis, int) and not 0 <= axis < 2**63 for axis in spec.shape):
             yield f"no tensor can be {spec!s:.200}"
+    if signature.rows and not _rows_fit(signature.rows, signature):
+        yield f"what it says about the rows {named} does not fit its inputs and outputs"
+
+
+def _rows_fit(rows: Rows, signature: Signature) -> bool:
+    def counts(sizes: tuple[str, ...], specs: Iterable[TensorSpec]) -> set[int]:
+        return {sum(size in sizes for size in spec.shape) for spec in specs}
+
+    inputs, outputs = signature.inputs, signature.outputs
+    if counts(rows.sizes, inputs) - {0} != {1} or counts(rows.sizes, outputs) != {1}:
+        return False
+    if not (padding := rows.padding):
+        return not any(spec.updates for spec in outputs)
+    masks = [(rows.axis(one), padding.axis(one), len(one.shape)) for one in inputs if one.name == padding.mask]
+    has_one_axis = counts(padding.sizes, inputs) <= {0, 1} and counts(padding.sizes, outputs) == {0}
+    is_usable = masks == [(0, 1, 2)] and has_one_axis and padding.call_cost >= 0
+    return is_usable and _rows_fit(replace(rows, padding=None), signature)
 
 
 def dtype_faults(signatures: Iterable[Signature]) -> Iterator[str]:

@@ -13,7 +13,17 @@ import numpy as np
 
 from tracemark.formats.flat_buffers import MeteredBuffer
 from tracemark.formats.generated import asset_generated as schema
-from tracemark.signatures.signature import Condition, Route, Signature, SizeRange, Step, TensorSpec, stored_bytes
+from tracemark.signatures.signature import (
+    Condition,
+    Padding,
+    Route,
+    Rows,
+    Signature,
+    SizeRange,
+    Step,
+    TensorSpec,
+    stored_bytes,
+)
 from tracemark.signatures.validation import dtype_faults, layout_faults, repeats
 from tracemark.support.json_files import parse_json
 from tracemark.support.limits import LARGEST_PACKED_FILES, MIB
@@ -101,7 +111,13 @@ def encode_index(index: AssetIndex) -> bytes:
             [tensor(spec) for spec in one.outputs],
             [schema.SizeT(size.name, size.lower, size.upper, size.example, size.input) for size in one.sizes],
             [schema.ConditionT(condition.expression, condition.reason) for condition in one.conditions],
+            one.rows and rows(one.rows),
         )
+
+    def rows(one: Rows) -> Any:
+        pad = one.padding
+        padding = pad and schema.PaddingT(list(pad.sizes), pad.mask, pad.marker, pad.real, pad.call_cost)
+        return schema.RowsT(list(one.sizes), one.isolated, padding)
 
     def entry_point(route: Route) -> Any:
         steps = [schema.StepT(step.part, list(step.inputs), list(step.outputs)) for step in route.steps]
@@ -155,11 +171,16 @@ def decode_index(data: memoryview) -> AssetIndex:
             tuple(map(tensor, _each(stored, "Outputs"))),
             tuple(map(size, _each(stored, "Sizes"))),
             tuple(Condition(one.Expression().decode(), one.Reason().decode()) for one in _each(stored, "Conditions")),
+            stored.Rows() and rows(stored.Rows()),
         )
 
+    def rows(stored: Any) -> Rows:
+        pad = stored.Padding()
+        padding = pad and Padding(_texts(pad, "Sizes"), pad.Mask().decode(), pad.Marker(), pad.Real(), pad.CallCost())
+        return Rows(_texts(stored, "Sizes"), stored.Isolated(), padding)
+
     def step(stored: Any) -> Step:
-        inputs, outputs = (tuple(name.decode() for name in _each(stored, side)) for side in ("Inputs", "Outputs"))
-        return Step(stored.Part().decode(), inputs, outputs)
+        return Step(stored.Part().decode(), _texts(stored, "Inputs"), _texts(stored, "Outputs"))
 
     def route(stored: Any) -> Route:
         return Route(signature(stored.Signature()), tuple(map(step, _each(stored, "Steps"))))
@@ -213,6 +234,10 @@ def index_faults(index: AssetIndex) -> Iterator[str]:
 
 def _each(table: Any, vector: str) -> Iterator[Any]:
     return map(getattr(table, vector), range(getattr(table, f"{vector}Length")()))
+
+
+def _texts(table: Any, vector: str) -> tuple[str, ...]:
+    return tuple(text.decode() for text in _each(table, vector))
 
 
 def _optional(text: bytes | None) -> str | None:

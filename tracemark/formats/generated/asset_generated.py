@@ -602,6 +602,316 @@ class ConditionT(object):
         return condition
 
 
+class Padding(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def GetRootAs(cls, buf, offset=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, offset)
+        x = Padding()
+        x.Init(buf, n + offset)
+        return x
+
+    @classmethod
+    def GetRootAsPadding(cls, buf, offset=0):
+        """This method is deprecated. Please switch to GetRootAs."""
+        return cls.GetRootAs(buf, offset)
+    # Padding
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # Padding
+    def Sizes(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            a = self._tab.Vector(o)
+            return self._tab.String(a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 4))
+        return ""
+
+    # Padding
+    def SizesLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Padding
+    def SizesIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        return o == 0
+
+    # Padding
+    def Mask(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
+    # Padding
+    def Marker(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Int64Flags, o + self._tab.Pos)
+        return 0
+
+    # Padding
+    def Real(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Int64Flags, o + self._tab.Pos)
+        return None
+
+    # Padding
+    def CallCost(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Uint32Flags, o + self._tab.Pos)
+        return 0
+
+def PaddingStart(builder):
+    builder.StartObject(5)
+
+def PaddingAddSizes(builder, sizes):
+    builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(sizes), 0)
+
+def PaddingStartSizesVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
+def PaddingAddMask(builder, mask):
+    builder.PrependUOffsetTRelativeSlot(1, flatbuffers.number_types.UOffsetTFlags.py_type(mask), 0)
+
+def PaddingAddMarker(builder, marker):
+    builder.PrependInt64Slot(2, marker, 0)
+
+def PaddingAddReal(builder, real):
+    builder.PrependInt64Slot(3, real, None)
+
+def PaddingAddCallCost(builder, callCost):
+    builder.PrependUint32Slot(4, callCost, 0)
+
+def PaddingEnd(builder):
+    return builder.EndObject()
+
+
+try:
+    from typing import List, Optional
+except:
+    pass
+
+class PaddingT(object):
+
+    # PaddingT
+    def __init__(
+        self,
+        sizes = None,
+        mask = None,
+        marker = 0,
+        real = None,
+        callCost = 0,
+    ):
+        self.sizes = sizes  # type: Optional[List[Optional[str]]]
+        self.mask = mask  # type: Optional[str]
+        self.marker = marker  # type: int
+        self.real = real  # type: Optional[int]
+        self.callCost = callCost  # type: int
+
+    @classmethod
+    def InitFromBuf(cls, buf, pos):
+        padding = Padding()
+        padding.Init(buf, pos)
+        return cls.InitFromObj(padding)
+
+    @classmethod
+    def InitFromPackedBuf(cls, buf, pos=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, pos)
+        return cls.InitFromBuf(buf, pos+n)
+
+    @classmethod
+    def InitFromObj(cls, padding):
+        x = PaddingT()
+        x._UnPack(padding)
+        return x
+
+    # PaddingT
+    def _UnPack(self, padding):
+        if padding is None:
+            return
+        if not padding.SizesIsNone():
+            self.sizes = []
+            for i in range(padding.SizesLength()):
+                self.sizes.append(padding.Sizes(i))
+        self.mask = padding.Mask()
+        self.marker = padding.Marker()
+        self.real = padding.Real()
+        self.callCost = padding.CallCost()
+
+    # PaddingT
+    def Pack(self, builder):
+        if self.sizes is not None:
+            sizeslist = []
+            for i in range(len(self.sizes)):
+                sizeslist.append(builder.CreateString(self.sizes[i]))
+            PaddingStartSizesVector(builder, len(self.sizes))
+            for i in reversed(range(len(self.sizes))):
+                builder.PrependUOffsetTRelative(sizeslist[i])
+            sizes = builder.EndVector()
+        if self.mask is not None:
+            mask = builder.CreateString(self.mask)
+        PaddingStart(builder)
+        if self.sizes is not None:
+            PaddingAddSizes(builder, sizes)
+        if self.mask is not None:
+            PaddingAddMask(builder, mask)
+        PaddingAddMarker(builder, self.marker)
+        PaddingAddReal(builder, self.real)
+        PaddingAddCallCost(builder, self.callCost)
+        padding = PaddingEnd(builder)
+        return padding
+
+
+class Rows(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def GetRootAs(cls, buf, offset=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, offset)
+        x = Rows()
+        x.Init(buf, n + offset)
+        return x
+
+    @classmethod
+    def GetRootAsRows(cls, buf, offset=0):
+        """This method is deprecated. Please switch to GetRootAs."""
+        return cls.GetRootAs(buf, offset)
+    # Rows
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # Rows
+    def Sizes(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            a = self._tab.Vector(o)
+            return self._tab.String(a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 4))
+        return ""
+
+    # Rows
+    def SizesLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Rows
+    def SizesIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        return o == 0
+
+    # Rows
+    def Isolated(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            return bool(self._tab.Get(flatbuffers.number_types.BoolFlags, o + self._tab.Pos))
+        return False
+
+    # Rows
+    def Padding(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            x = self._tab.Indirect(o + self._tab.Pos)
+            obj = Padding()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+def RowsStart(builder):
+    builder.StartObject(3)
+
+def RowsAddSizes(builder, sizes):
+    builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(sizes), 0)
+
+def RowsStartSizesVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
+def RowsAddIsolated(builder, isolated):
+    builder.PrependBoolSlot(1, isolated, 0)
+
+def RowsAddPadding(builder, padding):
+    builder.PrependUOffsetTRelativeSlot(2, flatbuffers.number_types.UOffsetTFlags.py_type(padding), 0)
+
+def RowsEnd(builder):
+    return builder.EndObject()
+
+
+try:
+    from typing import List, Optional
+except:
+    pass
+
+class RowsT(object):
+
+    # RowsT
+    def __init__(
+        self,
+        sizes = None,
+        isolated = False,
+        padding = None,
+    ):
+        self.sizes = sizes  # type: Optional[List[Optional[str]]]
+        self.isolated = isolated  # type: bool
+        self.padding = padding  # type: Optional[PaddingT]
+
+    @classmethod
+    def InitFromBuf(cls, buf, pos):
+        rows = Rows()
+        rows.Init(buf, pos)
+        return cls.InitFromObj(rows)
+
+    @classmethod
+    def InitFromPackedBuf(cls, buf, pos=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, pos)
+        return cls.InitFromBuf(buf, pos+n)
+
+    @classmethod
+    def InitFromObj(cls, rows):
+        x = RowsT()
+        x._UnPack(rows)
+        return x
+
+    # RowsT
+    def _UnPack(self, rows):
+        if rows is None:
+            return
+        if not rows.SizesIsNone():
+            self.sizes = []
+            for i in range(rows.SizesLength()):
+                self.sizes.append(rows.Sizes(i))
+        self.isolated = rows.Isolated()
+        if rows.Padding() is not None:
+            self.padding = PaddingT.InitFromObj(rows.Padding())
+
+    # RowsT
+    def Pack(self, builder):
+        if self.sizes is not None:
+            sizeslist = []
+            for i in range(len(self.sizes)):
+                sizeslist.append(builder.CreateString(self.sizes[i]))
+            RowsStartSizesVector(builder, len(self.sizes))
+            for i in reversed(range(len(self.sizes))):
+                builder.PrependUOffsetTRelative(sizeslist[i])
+            sizes = builder.EndVector()
+        if self.padding is not None:
+            padding = self.padding.Pack(builder)
+        RowsStart(builder)
+        if self.sizes is not None:
+            RowsAddSizes(builder, sizes)
+        RowsAddIsolated(builder, self.isolated)
+        if self.padding is not None:
+            RowsAddPadding(builder, padding)
+        rows = RowsEnd(builder)
+        return rows
+
+
 class Signature(object):
     __slots__ = ['_tab']
 
@@ -723,8 +1033,18 @@ class Signature(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
         return o == 0
 
+    # Signature
+    def Rows(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
+        if o != 0:
+            x = self._tab.Indirect(o + self._tab.Pos)
+            obj = Rows()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
 def SignatureStart(builder):
-    builder.StartObject(5)
+    builder.StartObject(6)
 
 def SignatureAddName(builder, name):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(name), 0)
@@ -753,12 +1073,15 @@ def SignatureAddConditions(builder, conditions):
 def SignatureStartConditionsVector(builder, numElems):
     return builder.StartVector(4, numElems, 4)
 
+def SignatureAddRows(builder, rows):
+    builder.PrependUOffsetTRelativeSlot(5, flatbuffers.number_types.UOffsetTFlags.py_type(rows), 0)
+
 def SignatureEnd(builder):
     return builder.EndObject()
 
 
 try:
-    from typing import List
+    from typing import List, Optional
 except:
     pass
 
@@ -772,12 +1095,14 @@ class SignatureT(object):
         outputs = None,
         sizes = None,
         conditions = None,
+        rows = None,
     ):
         self.name = name  # type: Optional[str]
         self.inputs = inputs  # type: Optional[List[TensorT]]
         self.outputs = outputs  # type: Optional[List[TensorT]]
         self.sizes = sizes  # type: Optional[List[SizeT]]
         self.conditions = conditions  # type: Optional[List[ConditionT]]
+        self.rows = rows  # type: Optional[RowsT]
 
     @classmethod
     def InitFromBuf(cls, buf, pos):
@@ -833,6 +1158,8 @@ class SignatureT(object):
                 else:
                     condition_ = ConditionT.InitFromObj(signature.Conditions(i))
                     self.conditions.append(condition_)
+        if signature.Rows() is not None:
+            self.rows = RowsT.InitFromObj(signature.Rows())
 
     # SignatureT
     def Pack(self, builder):
@@ -870,6 +1197,8 @@ class SignatureT(object):
             for i in reversed(range(len(self.conditions))):
                 builder.PrependUOffsetTRelative(conditionslist[i])
             conditions = builder.EndVector()
+        if self.rows is not None:
+            rows = self.rows.Pack(builder)
         SignatureStart(builder)
         if self.name is not None:
             SignatureAddName(builder, name)
@@ -881,6 +1210,8 @@ class SignatureT(object):
             SignatureAddSizes(builder, sizes)
         if self.conditions is not None:
             SignatureAddConditions(builder, conditions)
+        if self.rows is not None:
+            SignatureAddRows(builder, rows)
         signature = SignatureEnd(builder)
         return signature
 
