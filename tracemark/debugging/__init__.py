@@ -1,4 +1,4 @@
-"""Inspect, compare, profile and explain saved models, in terms of the PyTorch source that they came from.
+"""Inspect, compare, reduce, profile and explain saved models, in terms of the PyTorch source that they came from.
 
 An *artifact* is a saved model: a `.tmk` asset, an ONNX file, a bundle, a TensorRT engine or a folder of engines. Each
 of its *entry points* runs one or more graphs, called *parts*. Every op has a *record* of its *origins*, the torch calls
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from tracemark.debugging.inspecting.inventory import Inspection
     from tracemark.debugging.profiling.profile import profile
     from tracemark.debugging.profiling.timings import Profile
+    from tracemark.debugging.reducing.reduce import reduce
+    from tracemark.debugging.reducing.reduction import Reduction
     from tracemark.debugging.reporting.report import Report, report
     from tracemark.debugging.stripping import StrippedArtifact, strip
     from tracemark.debugging.watching.finiteness import FiniteCheck, check_finite
@@ -42,6 +44,8 @@ _LAZY_NAMES = {
     "inspecting.inventory": ["Inspection"],
     "profiling.profile": ["profile"],
     "profiling.timings": ["Profile"],
+    "reducing.reduce": ["reduce"],
+    "reducing.reduction": ["Reduction"],
     "reporting.report": ["Report", "report"],
     "stripping": ["StrippedArtifact", "strip"],
     "watching.finiteness": ["FiniteCheck", "check_finite"],
@@ -65,6 +69,7 @@ __all__ = [
     "Origin",
     "Position",
     "Profile",
+    "Reduction",
     "Refusal",
     "Report",
     "SourceLocation",
@@ -80,6 +85,7 @@ __all__ = [
     "parse_debug_infos",
     "profile",
     "read_debug_infos",
+    "reduce",
     "report",
     "strip",
 ]

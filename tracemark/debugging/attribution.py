@@ -111,14 +111,19 @@ def fx_values(op: OperationRecord) -> list[list[str]]:
     return held or [[] for _ in op.outputs]
 
 
+def with_labels(op: OperationRecord, held: list[list[str]]) -> OperationRecord:
+    """Return the record with these labels for each result, in place of its own."""
+    if held == fx_values(op):
+        return op
+    others = (entry for entry in op.metadatas if entry.key != "fx_values")
+    return replace(op, metadatas=(*others, *metadata_entries({"fx_values": held})))
+
+
 def records_by_step(artifact: Artifact, route: Route) -> Iterator[tuple[OperationRecord, ...]]:
     """Yield the records of each step's ops, with only the labels that are true of that step."""
 
     def in_run(op: OperationRecord, run: str) -> OperationRecord:
-        if (held := [labels_in_run(labels, run) for labels in fx_values(op)]) == fx_values(op):
-            return op
-        others = (entry for entry in op.metadatas if entry.key != "fx_values")
-        return replace(op, metadatas=(*others, *metadata_entries({"fx_values": held})))
+        return with_labels(op, [labels_in_run(labels, run) for labels in fx_values(op)])
 
     records, parts = artifact.records(), [step.part for step in route.steps]
     for part, run in zip(parts, run_names(route.signature.name, parts), strict=True):

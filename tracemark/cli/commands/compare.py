@@ -17,6 +17,7 @@ from tracemark.cli.options.common import (
     asking_for_inputs,
     with_groups,
 )
+from tracemark.cli.options.comparing import AtolOption, EngineOption, TimeoutOption
 from tracemark.cli.options.weights import KeyOptions, WeightsOption
 from tracemark.cli.terminal import show_result
 
@@ -33,12 +34,14 @@ def compare(
     simulate: Annotated[
         bool, typer.Option("--simulate", help="Run each op in its true precision, which a CPU's kernels do not.")
     ] = False,
+    engine: EngineOption = None,
+    timeout: TimeoutOption = None,
     tolerance: Annotated[
         float | None,
         typer.Option(metavar="X", min=0, help="The relative error that one op may make. By default, by precision."),
     ] = None,
     output_tolerance: Annotated[float | None, typer.Option(metavar="X", min=0, help="The same for an output.")] = None,
-    atol: Annotated[float, typer.Option(metavar="X", min=0, help="Differences up to this do not count.")] = 0.0,
+    atol: AtolOption = 0.0,
     weights: WeightsOption = None,
     keys: KeyOptions,
     threads: ThreadsOption = None,
@@ -65,6 +68,8 @@ def compare(
             entrypoint=entrypoint,
             weights=checkpoint,
             simulate=simulate,
+            engine=engine,
+            timeout=timeout,
             tolerance=tolerance,
             output_tolerance=output_tolerance,
             atol=atol,

@@ -9,7 +9,10 @@ from typing import Any
 from tracemark.debugging.comparing.artifact_reference import ArtifactReference
 from tracemark.debugging.comparing.checking import check_against
 from tracemark.debugging.comparing.comparison import Comparison
+from tracemark.debugging.comparing.on_engine import EngineSubject
 from tracemark.debugging.comparing.reference import Limits, Reference
+from tracemark.debugging.cutting.bench import open_bench
+from tracemark.debugging.engines.engine import Engine
 from tracemark.debugging.feeding import Inputs, as_arguments, bind_inputs
 from tracemark.debugging.identity import artifact_digest
 from tracemark.debugging.probing.probe import Probe
@@ -40,6 +43,8 @@ def compare(
     source_roots: Sequence[PathLike] = (),
     threads: int | None = None,
     trust_code: bool = False,
+    engine: PathLike | None = None,
+    timeout: float | None = None,
 ) -> Comparison:
     """Run a model and an artifact on the same inputs, and find the first op of the artifact that makes an error.
 
@@ -47,6 +52,9 @@ def compare(
     artifact. `inputs` are tensors or arrays, in a tuple or a dict, or the path of an `.npz` or `.npy` file. `weights`
     are those that were given to `convert`, if any. Nothing that is passed in is changed. With `simulate`, the model is
     converted again as the artifact was, and that is run in its place, with each op in its true precision.
+
+    `engine` runs the artifact in another process, on `"onnxruntime"`, `"openvino"`, `"opencv"`, `"tensorrt"` or a
+    driver of your own. A device may follow, as in `"onnxruntime:cuda"`. It has `timeout` seconds to build or to run.
 
     `tolerance` bounds the relative error that one op makes, and `output_tolerance` that of an output. By default, each
     follows the precision. Differences up to `atol` do not count.
@@ -56,6 +64,11 @@ def compare(
     limits the threads that one op may use. `trust_code` lets a `.pt2` file run the code that it names.
     """
     limits = Limits(tolerance, output_tolerance, atol)
+    if engine is None and timeout is not None:
+        raise UsageError("a timeout is only for another engine (--engine)")
+    if engine is not None and simulate:
+        raise UsageError("a simulation takes the place of an engine, so choose one of the two")
+    other_engine = None if engine is None else Engine(engine, threads, timeout)
     stored = read_artifact(artifact, symbols)
     stored = stored if simulate else with_graphs(stored, entrypoint)
     route, sources = stored.route(entrypoint), Sources(stored.table, source_roots)
@@ -68,11 +81,20 @@ def compare(
     def check(reference: Reference, subject: Subject) -> Comparison:
         return replace(check_against(reference, subject, limits, sources), artifact_digest=artifact_digest(stored))
 
+    def check_artifact(reference: Reference) -> Comparison:
+        arrays = arrays_for(reference)
+        if other_engine is None:
+            return check(reference, Probe(stored, route, arrays, threads))
+        with open_bench(other_engine) as bench:
+            subject = EngineSubject(stored, route, arrays, bench)
+            return subject.concluded(check(reference, subject), limits, sources)
+
     if isinstance(model, str | os.PathLike) and _is_artifact(Path(model)):
         if weights is not None or simulate:
             raise UsageError(f"{os.fspath(model)} is an artifact; giving weights and simulating need the model itself")
-        other = ArtifactReference(read_artifact(model, model_symbols), route.signature, arguments, threads)
-        return check(other, Probe(stored, route, arrays_for(other), threads))
+        return check_artifact(
+            ArtifactReference(read_artifact(model, model_symbols), route.signature, arguments, threads)
+        )
 
     # Comparing two artifacts must not need torch.
     with naming_missing_packages():
@@ -84,11 +106,10 @@ def compare(
     if stored.format == HUB and isinstance(model, str):
         model = load_hub_model(model, weights).converter
     resolved = resolve_model(model, weights, route.signature, arguments, trust_code)
-    arrays = arrays_for(eager := EagerReference(resolved))
-    subject = (
-        SimulatedSubject(resolved.convert, stored, route, arrays) if simulate else Probe(stored, route, arrays, threads)
-    )
-    return check(eager, subject)
+    eager = EagerReference(resolved)
+    if simulate:
+        return check(eager, SimulatedSubject(resolved.convert, stored, route, arrays_for(eager)))
+    return check_artifact(eager)
 
 
 def _is_artifact(path: Path) -> bool:

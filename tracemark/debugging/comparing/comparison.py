@@ -135,7 +135,7 @@ class Comparison:
             worst = max(self.errors.values(), default=0.0)
             checked = f"{counted(len(self.checks), 'result')} checked, largest local error {worst:.2g}"
             yield f"{'no op diverges' if self.diverged else 'no divergence'}: {checked}"
-            if any(map(_is_engines_fault, self.outputs)):
+            if any(map(is_engines_fault, self.outputs)):
                 yield "only the fully optimised run diverges, so the fault is in the engine's own rewrites of the graph"
             if any(one.export_error > one.tolerance for one in self.outputs):
                 yield "the exported program differs from the module, as tracing kept a branch that it does not take"
@@ -153,7 +153,7 @@ class Comparison:
 
     def _outputs(self) -> Iterator[str]:
         def line(one: OutputCheck) -> str:
-            alone = f", but {one.stepwise_error:.2g} without the engine's fusions" if _is_engines_fault(one) else ""
+            alone = f", but {one.stepwise_error:.2g} without the engine's fusions" if is_engines_fault(one) else ""
             alone += f", and the export's own is {one.export_error:.2g}" if one.export_error > one.tolerance else ""
             state = "diverges" if one.diverged else "matches"
             return f"{one.name} {state}: error {one.error:.2g} (tolerance {one.tolerance:.2g}){alone}"
@@ -162,7 +162,7 @@ class Comparison:
         yield from _listed("outputs:", [line(one) for one in worst_first])
 
 
-def _is_engines_fault(output: OutputCheck) -> bool:
+def is_engines_fault(output: OutputCheck) -> bool:
     return output.stepwise_error <= output.tolerance < output.error
 
 

@@ -1,0 +1,58 @@
+"""Runs a user's own test on a graph."""
+
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tracemark.debugging.cutting.graph import Graph
+from tracemark.debugging.engines.engine import Failure, Stage, checked_timeout, ending_of, last_line, late_ending
+from tracemark.debugging.reducing.graph_files import INPUTS, MODEL, write_graph
+from tracemark.errors import UsageError
+from tracemark.support.files import PathLike, path_text, writing
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    words: tuple[str, ...]
+    timeout: float
+
+    @staticmethod
+    def parse(given: str | Sequence[PathLike], timeout: float | None) -> "Command":
+        """Take a list of words, or a line to split as a shell would. No shell is run, so nothing is expanded."""
+        try:
+            words = (
+                shlex.split(given) if isinstance(given, str) else [given] if isinstance(given, os.PathLike) else given
+            )
+        except ValueError as error:
+            raise UsageError(f"the test {given!r} cannot be split into words: {str(error).lower()}") from error
+        if not isinstance(words, Sequence) or not words:
+            raise UsageError(f"a test is a command, as a string or a list of words, not {given!r}")
+        return Command(tuple(map(path_text, words)), checked_timeout(timeout))
+
+    def __str__(self) -> str:
+        return shlex.join(self.words)
+
+    def run(self, graph: Graph, scratch: Path) -> None:
+        """Run the test in the working directory, and raise a `Failure` with the last line of its errors if it fails."""
+        with writing(scratch), tempfile.TemporaryDirectory(dir=scratch) as name:
+            write_graph(graph, folder := Path(name))
+            with (folder / "errors").open("x+b") as errors:
+                ending = self._ending([*self.words, folder / MODEL, folder / INPUTS], errors.fileno())
+                if ending:
+                    raise Failure(Stage.RUN, last_line(errors).replace(name + os.sep, ""), ending)
+
+    def _ending(self, arguments: Sequence[PathLike], errors: int) -> str:
+        quiet = subprocess.DEVNULL
+        try:
+            status = subprocess.run(
+                arguments, stdin=quiet, stdout=quiet, stderr=errors, timeout=self.timeout
+            ).returncode
+        except subprocess.TimeoutExpired:
+            return late_ending(self.timeout)
+        except OSError as error:
+            raise UsageError(f"the test {self.words[0]!r} cannot be started: {error.strerror}") from error
+        return ending_of(status) if status else ""
