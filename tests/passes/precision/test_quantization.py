@@ -22,7 +22,10 @@ from tracemark import ConversionError, Converter, ExecutionError
 from tracemark.debugging import read_debug_infos
 from tracemark.formats.asset.container import open_asset
 from tracemark.formats.asset.index import SegmentKind
-from tracemark.precision import Policy, Rule
+from tracemark.ir.constants import Stored
+from tracemark.passes.precision.formats import QUANTIZATIONS, Rounding
+from tracemark.passes.precision.quantizers import quantized
+from tracemark.precision import Plan, Policy, Rule
 
 # The most relative error, the most size beside fp32, and the kernel that an asset multiplies with.
 EXPECTED = {
@@ -92,6 +95,33 @@ def test_the_largest_codes_do_not_saturate(name, tmp_path):
     layer.weight.fill_(1)
     at(Policy(name, samples=[(x,)]), export(layer, (x,))).save_asset(tmp_path / "m.tmk")
     torch.testing.assert_close(on_runtime(tmp_path / "m.tmk", x), layer(x), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("floats", [torch.float32, torch.bfloat16])
+def test_codes_that_meet_integers_are_as_large_as_no_sum_of_two_products_saturates(floats):
+    weight = torch.randn(500, 65)
+    weight[0], weight[1, 4] = 1, 50
+
+    def codes(weight, rounding=Rounding.NEAREST):
+        return quantized(Stored(weight), QUANTIZATIONS["int8-dynamic"], None, floats, None, rounding)[0].tensor().int()
+
+    found = codes(weight)
+    assert 255 * found[:, :64].unflatten(1, (-1, 2)).sum(2).abs().max() < 2**15
+    assert found[1, 4] > 120 and found.abs().amax(1).float().mean() > 90
+    assert codes(weight, Rounding.CLIPPED).max() == codes(weight[..., None]).max() == 64
+
+
+def test_a_plan_from_before_the_full_range_keeps_its_codes(tmp_path):
+    layer, x = nn.Linear(64, 32).requires_grad_(False), torch.randn(3, 64)
+    exported, path = export(layer, (x,)), tmp_path / "plan.json"
+    at("int8-dynamic", exported).precision_plan.save(path)
+    peaks = []
+    for text in (path.read_text(), path.read_text().replace(', "rounding": "nearest"', "")):
+        path.write_text(text)
+        at(Plan.load(path), exported).save_onnx(tmp_path / "m.onnx")
+        weights = map(onnx.numpy_helper.to_array, onnx.load(tmp_path / "m.onnx").graph.initializer)
+        peaks += [int(one.max()) for one in weights if one.size == 64 * 32]
+    assert peaks[0] > peaks[1] == 64
 
 
 def test_by_row_one_input_does_not_change_anothers_result(tmp_path):

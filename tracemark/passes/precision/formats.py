@@ -29,17 +29,19 @@ class Quantization:
     cost: float
     """The cost relative to floats: in bytes when only the weights are quantised, and otherwise in time."""
 
+    @property
+    def can_saturate(self) -> bool:
+        """Whether the codes meet uint8 activations, of which x86 without VNNI adds two products in 16 bits."""
+        return self.codes == torch.int8 and self.activations != "float"
 
-# Without VNNI, x86 adds two products of uint8 and int8 in 16 bits, saturating. 2 * 255 * 64 still fits.
-_UNSATURATING = 64
 
 QUANTIZATIONS = {
     "int8": Quantization(torch.int8, 8, 127, "float", "int8", None, 0.27),
     "int4": Quantization(torch.int8, 4, 7, "float", "int4", "int8", 0.16),
     "fp8": Quantization(FP8, 8, 448, "float", "fp8", None, 0.25),
-    "int8-dynamic": Quantization(torch.int8, 8, _UNSATURATING, "row", "int8", None, 0.76),
-    "int8-dynamic-tensor": Quantization(torch.int8, 8, _UNSATURATING, "tensor", "int8", "int8-dynamic", 0.65),
-    "int8-static": Quantization(torch.int8, 8, _UNSATURATING, "static", "int8", None, 0.6),
+    "int8-dynamic": Quantization(torch.int8, 8, 127, "row", "int8", None, 0.76),
+    "int8-dynamic-tensor": Quantization(torch.int8, 8, 127, "tensor", "int8", "int8-dynamic", 0.65),
+    "int8-static": Quantization(torch.int8, 8, 127, "static", "int8", None, 0.6),
     "fp8-static": Quantization(FP8, 8, 448, "static", "fp8", None, 0.6),
 }
 
@@ -57,12 +59,12 @@ def dtype_label(dtype: torch.dtype) -> str:
 
 
 class Rounding(StrEnum):
-    """How the scales and the codes of an int4 weight are found."""
+    """How the scales and the codes are found, for an int4 weight or an int8 one that can saturate."""
 
     CLIPPED = "clipped"
-    """The best of a few fractions of each block's peak, and the nearest codes. Plans of version 1 mean this."""
+    """What plans of version 1 mean: the best of a few fractions of an int4 block's peak, and int8 codes up to 64."""
     NEAREST = "nearest"
-    """Scales that are fitted by least squares, and the nearest codes."""
+    """The nearest codes, for scales that are fitted by least squares in int4, and as small as is safe in int8."""
     COMPENSATED = "compensated"
     """Scales and codes that keep the layer's results on the samples."""
 
@@ -90,13 +92,18 @@ class Choice:
     quantization: str | None = None
     calibration: Calibration | None = None
     rounding: Rounding = Rounding.NEAREST
-    """It applies only in int4."""
+    """It applies only if `has_rounding`."""
     compensated: tuple[Constant, Constant] | None = None
     """The codes and the scales of compensated rounding. A plan does not store them."""
 
     @property
     def precision(self) -> str:
         return self.quantization or self.floats
+
+    @property
+    def has_rounding(self) -> bool:
+        form = QUANTIZATIONS.get(self.quantization or "")
+        return form is not None and (form.bits == 4 or form.can_saturate)
 
     @property
     def is_compensated(self) -> bool:

@@ -134,7 +134,7 @@ class _StoredPlan:
 def _encode_op(decision: Decision) -> dict[str, object]:
     choice, seen = decision.choice, decision.choice.calibration
     floats = choice.floats if choice.quantization else None
-    rounding = choice.rounding if choice.quantization == "int4" and choice.rounding is not Rounding.CLIPPED else None
+    rounding = choice.rounding if choice.has_rounding and choice.rounding is not Rounding.CLIPPED else None
     measured = (
         (seen.input_peak, seen.output_peak, seen.weight_norm, _to_text(seen.means), _to_text(seen.balance))
         if seen

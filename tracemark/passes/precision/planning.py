@@ -155,7 +155,10 @@ class Planner:
 
         def fineness(op: Op) -> tuple[float, int]:
             name = name_of(op)
-            return (QUANTIZATIONS[name].bits, QUANTIZATIONS[name].largest_code) if name else (math.inf, 0)
+            if name is None:
+                return math.inf, 0
+            form = QUANTIZATIONS[name]
+            return form.bits, 0 if form.can_saturate else form.largest_code
 
         for weight, ops in self.readers.items():
             finest = max(ops, key=fineness)

@@ -1,6 +1,8 @@
 """Quantises weights into codes and scales. Both are recipes, computed only while the artifact is written."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 from tracemark.errors import ConversionError
 from tracemark.ir import Dim, TensorType
 from tracemark.ir.constants import Constant, Recipe, Stored
-from tracemark.ir.ops.quantization import FP8
+from tracemark.ir.ops.quantization import FP8, LARGEST_CODE
 from tracemark.passes.precision.formats import QUANTIZATIONS, Quantization, Rounding
 from tracemark.passes.precision.survey import Site
 
@@ -19,6 +21,8 @@ _INT8_BLOCK = 64
 _CHUNK_ELEMENTS = 1 << 18
 _WIDEST_SCALE_RATIO = 1 << 12
 _LARGEST_BIAS_CODE = 1 << 29
+_LARGEST_PAIR = 128
+"""The largest sum of two neighbouring codes whose products with 255 still fit in 16 bits."""
 _INT4_CLIPPINGS = (7.0, 7.4, 7.8, 8.2, 8.7)
 """What `Rounding.CLIPPED` may divide a block's peak by."""
 _INT4_REACHES = (7.0, 7.4, 7.8, 8.2, 8.6, 9.0)
@@ -42,8 +46,12 @@ def quantized(
     rows = weight.type.shape[0]
     shape = (rows, weight.type.shape[1] // block) if block else (rows,)
     is_fitted = form.bits == 4 and rounding is not Rounding.CLIPPED
-    how = form.codes, form.largest_code, block, is_fitted
+    # A runtime may put a convolution's weights in any order, so that any two of them are neighbours.
+    knows_pairs = form.can_saturate and weight.type.rank == 2 and rounding is not Rounding.CLIPPED
+    form = replace(form, largest_code=_LARGEST_PAIR // 2) if form.can_saturate and not knows_pairs else form
+    how = form.codes, form.largest_code, block, is_fitted, knows_pairs
     choose = partial(fitted_scales, weight.name, block, floats) if block and is_fitted else None
+    choose = partial(_unsaturating_scales, weight.name, floats) if knows_pairs else choose
     choose = choose or partial(_peak_scales, weight.name, form, block, floats)
     scales = Recipe(TensorType(floats, shape), ("scales", how), choose, (weight,))
     if form.activations == "static":
@@ -151,6 +159,23 @@ def _peak_scales(name: str, form: Quantization, block: int | None, floats: torch
             errors = [_round(form, groups / one).mul_(one).sub_(groups).square_().sum(1, keepdim=True) for one in tried]
             tried = tried.gather(0, torch.stack(errors, -1).argmin(-1)[None])
         return tried.reshape((len(rows), -1) if block else -1).to(floats)
+
+    return _in_chunks(choose, weight)
+
+
+def _unsaturating_scales(name: str, floats: torch.dtype, weight: Tensor) -> Tensor:
+    """Return the least scale for each row at which its codes fit in int8, and no pair of them can saturate.
+
+    The pairs are those that x86 adds first: the weights of inputs 0 and 1, of 2 and 3, and so on.
+    """
+
+    def choose(rows: Tensor) -> Tensor:
+        sums = torch.nn.functional.pad(rows, (0, rows.shape[1] % 2)).unflatten(1, (-1, 2)).sum(2)
+        # Rounding can add half a step to each code of a pair.
+        least = torch.maximum(rows.abs().amax(1) / LARGEST_CODE[torch.int8], sums.abs().amax(1) / (_LARGEST_PAIR - 2))
+        _require_finite(name, least)
+        scales = _representable(least, floats).to(floats)
+        return scales.where(scales >= least, scales.nextafter(scales.new_tensor(math.inf)))
 
     return _in_chunks(choose, weight)
 
