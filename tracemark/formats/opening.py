@@ -1,17 +1,18 @@
 """Opens an artifact of any kind."""
 
+import hashlib
 from dataclasses import replace
 
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.asset.container import is_asset, open_asset
+from tracemark.formats.asset.container import HEADER_BYTES, is_asset, open_asset
 from tracemark.formats.bundle.engine_files import is_engine, open_engine
-from tracemark.formats.bundle.manifest import manifest_folder, read_manifest
+from tracemark.formats.bundle.manifest import manifest_bytes, manifest_folder, read_manifest
 from tracemark.formats.bundle.reader import open_bundle
 from tracemark.formats.debug_table import check_build, read_symbols
-from tracemark.formats.onnx.file import open_onnx
+from tracemark.formats.onnx.file import open_onnx, without_own_name
 from tracemark.formats.verification import verify_asset, verify_folder
-from tracemark.support.files import PathLike, path_text
+from tracemark.support.files import PathLike, map_file, path_text
 from tracemark.support.mapped_files import loading
 
 
@@ -27,6 +28,20 @@ def open_artifact(
         raise UsageError("a digest cannot be checked with verify=False")
     with loading():
         return _open(path, symbols, verify, digest)
+
+
+def content_digest(path: PathLike, artifact: Artifact) -> str:
+    """Return a SHA-256 that copies of an artifact share. Call it in the `loading` block that opened the artifact.
+
+    It reads no weights, since a manifest, an asset's header and an ONNX graph each stand for their checksums.
+    """
+    if folder := manifest_folder(path):
+        content: bytes | memoryview = manifest_bytes(folder)
+    elif artifact.format == "onnx":
+        content = b"".join(without_own_name(part.graph()) for part in artifact.parts.values())
+    else:
+        content = map_file(path)[: HEADER_BYTES if artifact.format == "asset" else None]
+    return hashlib.sha256(content).hexdigest()
 
 
 def _open(path: PathLike, symbols: PathLike | None, verify: bool | None, digest: str | None) -> Artifact:

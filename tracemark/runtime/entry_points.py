@@ -1,5 +1,6 @@
 """The functions of a loaded model, alone or as a group, each bound to the state of one session."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -22,6 +23,9 @@ class EntryPoint:
     def __init__(self, session: "Session", interface: Interface) -> None:
         self._session = session
         self._interface = interface
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, (self._session, self._interface.signature.name)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:

@@ -1,30 +1,33 @@
 """Loads an artifact, with an executor for each of its parts."""
 
-from collections.abc import Sequence
+import multiprocessing
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, NoReturn, Self
 
 import onnxruntime as ort
 
-from tracemark.errors import ArtifactError, UsageError, warn
+from tracemark.errors import ArtifactError, TracemarkError, UsageError, warn
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.debug_table import table_bytes
 from tracemark.formats.onnx.widening import without_bfloat16_arithmetic
-from tracemark.formats.opening import open_artifact
+from tracemark.formats.opening import content_digest, open_artifact
 from tracemark.formats.providers import CPU, CUDA
 from tracemark.runtime.files import Files
 from tracemark.runtime.inputs import Interface
 from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor, Provider
 from tracemark.runtime.onnxruntime.placement import own_providers, record_placement, warn_of_heavy_ops, with_full_names
 from tracemark.runtime.onnxruntime.weight_mapping import safe_from_writers, weights_left_mapped
+from tracemark.runtime.pickling import LoadedModels, Reference
 from tracemark.runtime.pipeline import PartRunner, Pipeline
 from tracemark.runtime.session import Session
-from tracemark.runtime.states import initial_states
+from tracemark.runtime.states import as_array, initial_states
 from tracemark.runtime.tensorrt.executor import EngineExecutor, EngineUnavailable
 from tracemark.runtime.text.companions import Companions
 from tracemark.runtime.workers import Loading, close_on_worker
+from tracemark.support.arrays import Array
 from tracemark.support.files import PathLike
 from tracemark.support.mapped_files import loading
 
@@ -34,7 +37,12 @@ class Model(Session):
 
     A model is also a `Session`, with its own copy of the state. Any number of threads and tasks can call it. Use it in
     `with` or `async with`, or call `close`, to release it.
+
+    A model can be pickled, to send it to another process. The pickle holds its path, a digest, the options that it was
+    opened with and its state. Each process loads the file once, and refuses it if it has changed.
     """
+
+    _reference: Reference
 
     def __init__(self, artifact: Artifact, options: EngineOptions) -> None:
         self._debug_table = artifact.stored_table
@@ -69,9 +77,23 @@ class Model(Session):
         With `onnx_fallback`, an asset whose TensorRT engines cannot run here runs the ONNX that it was saved with. With
         `low_memory`, the weights are never copied, so processes share them, and calls are slower.
         """
-        options = EngineOptions(threads, with_full_names(providers), low_memory)
+        options = {"threads": threads, "providers": with_full_names(providers), "verify": verify, "digest": digest}
+        return cls._open(path, None, options | {"onnx_fallback": onnx_fallback, "low_memory": low_memory})
+
+    @classmethod
+    def _open(cls, path: PathLike, pickled_digest: str | None, options: dict[str, Any]) -> Self:
+        engine = EngineOptions(options["threads"], options["providers"], options["low_memory"])
         with loading():
-            return cls._with_fallback(open_artifact(path, verify=verify, digest=digest), options, onnx_fallback)
+            artifact = open_artifact(path, verify=options["verify"], digest=options["digest"])
+            reference = Reference(str(Path(path).absolute()), content_digest(path, artifact), options)
+            if pickled_digest not in (None, reference.digest):
+                raise ArtifactError(
+                    f"{reference.path} is not the model that was pickled: it has changed since that was opened, so its "
+                    "digest differs. Open it again, or keep each version under a path of its own"
+                )
+            model = cls._with_fallback(artifact, engine, options["onnx_fallback"])
+        model._reference = reference
+        return model
 
     @classmethod
     def _with_fallback(cls, artifact: Artifact, options: EngineOptions, onnx_fallback: bool) -> Self:
@@ -147,6 +169,21 @@ class Model(Session):
     def _session_for_text(self) -> Session:
         return self._blank()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._pipeline(self.entrypoint_names[0])  # Refuses a closed model.
+        with self._lock:
+            state = {name: as_array(one) for name, one in self._state.items() if one is not self._initial[name]}
+        return _unpickled, (self._reference, state)
+
+    def _twin(self, state: Mapping[str, Array]) -> Self:
+        """Return a model that shares the loaded parts, but has this state and can be closed by itself."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _pipelines=dict(self._pipelines))
+        pipeline = partial(_open_pipeline, twin._pipelines)
+        Session.__init__(twin, self._interfaces, pipeline, self._initial, self._companions)
+        twin._state.update(state)
+        return twin
+
     def close(self) -> None:
         """Release the engine and the file. Calls that have already started still finish."""
         self._pipelines.clear()
@@ -162,6 +199,32 @@ class Model(Session):
 
     async def __aexit__(self, *exception: object) -> None:
         await close_on_worker(self)
+
+
+class _Unloadable(Model):
+    """Stands for a pickled model that could not be loaded, and raises that error when it is used."""
+
+    def __init__(self, error: TracemarkError) -> None:
+        self._error = error
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise self._error
+
+    def __getitem__(self, name: str) -> Any:
+        return self  # A pickled entry point asks for this while it is unpickled.
+
+
+_UNPICKLED = LoadedModels(lambda reference: Model._open(reference.path, reference.digest, reference.options))
+
+
+def _unpickled(reference: Reference, state: Mapping[str, Array]) -> Model:
+    try:
+        return _UNPICKLED.get(reference)._twin(state)
+    except TracemarkError as error:
+        # A worker of a pool dies if it cannot unpickle a task, and the pool then waits for that task for ever.
+        if multiprocessing.parent_process():
+            return _Unloadable(error)
+        raise
 
 
 def _executors(artifact: Artifact, options: EngineOptions) -> dict[str, PartRunner]:

@@ -91,6 +91,16 @@ def without_states(signature: Signature) -> Signature:
     return replace(signature, outputs=tuple(outputs))
 
 
+def without_own_name(graph: StoredGraph) -> bytes:
+    """Return a graph's bytes without the location that `open_onnx` makes from the file's path, for its own weights."""
+    return graph.model.replace(_own_location(graph.source).encode(), b"")
+
+
+def _own_location(name: str) -> str:
+    # The parts of a bundle share locations, so no two may give themselves the same one.
+    return f"<inline {zlib.crc32(os.fsencode(name)):08x}>"
+
+
 def _model_metadata(name: str, file: memoryview) -> dict[str, memoryview]:
     try:
         found = list(fields(file, most=MOST_MODEL_FIELDS))
@@ -130,8 +140,7 @@ def _checked_graph(
 
 def _stored_graph(name: str, file: memoryview) -> tuple[StoredGraph, "_WeightReader"]:
     """Return the graph, and the reader that has collected its weights' checksums."""
-    # The parts of a bundle share locations, so no two may give themselves the same one.
-    reader = _WeightReader(name, file, f"<inline {zlib.crc32(os.fsencode(name)):08x}>")
+    reader = _WeightReader(name, file, _own_location(name))
     try:
         model, external = reader.model(), external_tensors(reader.file)
     except ValueError as error:
