@@ -2,17 +2,19 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from tracemark.debuginfo.locations import Origin, Refusal
 from tracemark.errors import IRError
 from tracemark.ir.builder import Builder
 from tracemark.ir.definition import as_tuple
-from tracemark.ir.graph import Graph, Op, Value, any_origin, merged
+from tracemark.ir.graph import Graph, Notes, Op, Value, any_origin, merged
 from tracemark.ir.refusals import Unsupported
 
 Rule: TypeAlias = Callable[[Builder, Op], Value | Sequence[Value] | None]
 """A function that builds the op's replacement, or returns None to leave the op alone. It may raise `Unsupported`."""
+
+_Built = TypeVar("_Built")
 
 _ANY_KIND = "*"
 _MOST_REWRITES_PER_OP = 1000
@@ -109,18 +111,21 @@ class Rewriter:
 
     def fuse(self, ops: Sequence[Op], before: Op, build: Callable[[Builder], Sequence[Value]]) -> None:
         """Replace several ops at once. `build` gives a value for each of their results, and its ops get all origins."""
-        assert before.graph is not None
-        graph, anchor = before.graph, before.previous
-        values = iter(build(_builder_before(graph, before)))
-        built = _ops_between(graph, anchor, before)
-        self._inherit(built, ops)
-        for heir in built:
-            heir.notes = before.notes
+        values = iter(self._build_for(ops, before, build, before.notes))
         for op in ops:
             self._redirect(op, [next(values) for _ in op.results])
         for op in reversed(ops):
             if op.graph:
                 self._erase_upwards(op, also_if_unused=())
+
+    def recompute(
+        self, op: Op, steps: Sequence[tuple[Op, Callable[[Builder], object]]], finish: Callable[[Builder], Value]
+    ) -> None:
+        """Compute an op's result anew, in steps that each stand for one old op and get only that one's origins."""
+        for source, build in steps:
+            self._build_for([source], op, build, source.notes)
+        self._redirect(op, [self._build_for([op], op, finish, op.notes)])
+        self._erase_upwards(op, also_if_unused=())
 
     def note(self, op: Op, **notes: str) -> None:
         """Add notes to the op's debug records."""
@@ -136,6 +141,16 @@ class Rewriter:
             raise IRError(f"{op} cannot be erased")
         op.graph.remove(op)
         self.changed = True
+
+    def _build_for(self, sources: Sequence[Op], before: Op, build: Callable[[Builder], _Built], notes: Notes) -> _Built:
+        assert before.graph is not None
+        graph, anchor = before.graph, before.previous
+        result = build(_builder_before(graph, before))
+        built = _ops_between(graph, anchor, before)
+        self._inherit(built, sources)
+        for heir in built:
+            heir.notes = notes
+        return result
 
     def _redirect(self, op: Op, values: Sequence[Value]) -> None:
         if len(values) != len(op.results) or any(map(_conflict, op.results, values)):

@@ -5,6 +5,7 @@ from tracemark.passes import algebra, folding, layout
 from tracemark.passes.cleanup import merge_common_subexpressions, remove_dead_code
 from tracemark.passes.complex_numbers import remove_complex
 from tracemark.passes.decomposition import decomposition_rules, legalization_rules
+from tracemark.passes.early_picks import pick_early
 from tracemark.passes.fusion import attention, gelu, norms, quantization, rotary
 from tracemark.passes.fusion.caches import fuse_caches
 from tracemark.passes.fusion.linear_layers import pack_projections
@@ -24,6 +25,7 @@ FIND_CODES = Pass.of_rules("find-codes", quantization.RULES)
 FUSE = Pass.of_rules(
     "fuse", Rules(norms.RMS_NORM_RULES, gelu.RULES, rotary.RULES, attention.RULES, norms.BATCH_NORM_RULES, layout.RULES)
 )
+PICK_EARLY = Pass("pick-early", pick_early)
 FUSE_CACHES = Pass("fuse-caches", fuse_caches)
 PACK_PROJECTIONS = Pass("pack-projections", pack_projections)
 FUSE_SKIP_NORMS = Pass("fuse-skip-norms", fuse_skip_norms)
@@ -47,6 +49,7 @@ def optimization_passes(precision: Assignment | None = None) -> list[Pass]:
 def lowering_passes(target: Target) -> list[Pass]:
     """Return the passes that leave only ops that the target runs."""
     return [
+        PICK_EARLY,
         *target.passes,
         Pass.of_rules("decompose", Rules(target.rewrites, decomposition_rules(target))),
         SIMPLIFY,

@@ -90,3 +90,12 @@ def test_fractional_pooling_with_given_samples():
         )
 
     assert_matches(pool, (torch.randn(2, 3, 7, 9, 11), torch.rand(2, 3, 3)))
+
+
+@pytest.mark.filterwarnings("ignore:the converted model does not take every size")
+@pytest.mark.parametrize("settings", [(2,), (3, 2, 1), ((3,), (1,), (0,), (2,)), (3, 2, 0, 1, True)])
+def test_max_pool1d_keeps_its_sizes_dynamic(settings):
+    def pooled(x):
+        return F.max_pool1d(x, *settings), F.max_pool1d(x[0], *settings)
+
+    assert_matches(pooled, (torch.randn(2, 4, 12),), (torch.randn(3, 4, 17),), dynamic=[(0, 2)])

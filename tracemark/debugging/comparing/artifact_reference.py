@@ -40,7 +40,7 @@ class ArtifactReference:
         ours, theirs = map(pairing.origins_by_fx_node, (subject.operations, self._probe.operations))
         labels, available = pairing.labels_of(subject.operations), pairing.labels_of(self._probe.operations)
         if all(pairing.same_place(ours[name], theirs[name]) for name in ours.keys() & theirs.keys()):
-            paired = {label: label for label in labels}
+            paired = pairing.renamed_labels(labels, {node: node for node in map(fx_node_of, labels)})
         else:
             paired = pairing.renamed_labels(labels, pairing.pair_by_origin(ours, theirs))
             self.notes.append("the artifacts are from different exports, so their ops were paired by origin")

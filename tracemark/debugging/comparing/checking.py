@@ -129,7 +129,8 @@ class _Checker:
         stream, early = comparable_tensors(self._subject.executions(), labels), dict[str, Comparable]()
         with progress("comparing", len(labels) + len(outputs)) as advance:
             for expected in self._reference.expectations():
-                check = self._check(expected, _take(expected.label, stream, early), expected.label in outputs)
+                actual = _take(expected.label, stream, early)
+                check = self._check(expected.within(actual.tensor.array.shape), actual, expected.label in outputs)
                 if expected.label in outputs:
                     own = expected.arrays[Run.OWN]
                     is_free = check.verdict is Verdict.UNSPECIFIED

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from tracemark.debugging.attribution import fx_values, held_fx_nodes
-from tracemark.debuginfo.labels import fx_node_of
+from tracemark.debuginfo.labels import fx_node_of, without_window
 from tracemark.debuginfo.locations import Origin, Position
 from tracemark.debuginfo.records import OperationRecord
 
@@ -54,9 +54,10 @@ def pair_by_origin(ours: Mapping[str, Origin], theirs: Mapping[str, Origin]) -> 
 def renamed_labels(labels: Iterable[str], pairs: Mapping[str, str]) -> dict[str, str]:
     """Return our label for each of theirs, given our labels and our name for each of their nodes."""
     theirs = {ours: name for name, ours in pairs.items()}
-    return {
-        theirs[fx_node_of(one)] + one.removeprefix(fx_node_of(one)): one for one in labels if fx_node_of(one) in theirs
-    }
+    known = [(one, theirs[node]) for one in sorted(labels) if (node := fx_node_of(one)) in theirs]
+    renamed = {name + one.removeprefix(fx_node_of(one)): one for one, name in known}
+    # Their whole value serves for a window of ours.
+    return {without_window(label): one for label, one in renamed.items()} | renamed
 
 
 def _grouped(origins: Mapping[str, Origin], key: Callable[[Origin], Hashable]) -> defaultdict[Hashable, list[str]]:

@@ -6,12 +6,13 @@ replaced by the subject's, so that the next op is given the subject's operands a
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Protocol
 
 from tracemark.debugging.feeding import Arguments
 from tracemark.debugging.probing.subject import Subject
+from tracemark.debuginfo.labels import windows_of
 from tracemark.debuginfo.locations import Origin
 from tracemark.errors import UsageError
 from tracemark.support.arrays import Array
@@ -54,6 +55,26 @@ class Expectation:
     """Whether a different result is just as right."""
     noise: Callable[[Run, float], Array | None] = lambda run, epsilon: None
     """How far each element moves when the operands are off by a relative `epsilon`."""
+
+    def within(self, shape: tuple[int, ...]) -> "Expectation":
+        """Narrow this to the windows that its label names, for a tensor of that shape."""
+        whole = self.arrays[Run.LOCAL].shape
+        windows = {axis: start for axis, start in windows_of(self.label) if axis < len(shape) == len(whole)}
+        if shape == whole or not windows or any(one.shape != whole for one in self.arrays.values()):
+            return self
+        starts = (windows.get(axis, 0) % max(size, 1) for axis, size in enumerate(whole))
+        index = tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))
+
+        def adopt(run: Run, part: Array, differs: bool) -> None:
+            filled = self.arrays[run].copy()
+            filled[index] = part
+            self.adopt(run, filled, differs)
+
+        def noise(run: Run, epsilon: float) -> Array | None:
+            return None if (found := self.noise(run, epsilon)) is None else found[index]
+
+        arrays = {run: array[index] for run, array in self.arrays.items()}
+        return replace(self, arrays=arrays, adopt=adopt, noise=noise, is_a_tie=lambda found: False)
 
 
 class Reference(Protocol):

@@ -148,10 +148,15 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    if not is_dynamic(kernel_size, stride, padding, dilation):
+    with_indices |= return_indices
+    if is_dynamic(kernel_size, stride, padding, dilation):
+        return _maximum(input, _sliding(input, count, kernel_size, stride, padding, dilation, ceil_mode), with_indices)
+    if count > 1 or with_indices or input.ndim < 2 or not is_dynamic(input.shape):
         return NotImplemented
-    axes = _sliding(input, count, kernel_size, stride, padding, dilation, ceil_mode)
-    return _maximum(input, axes, with_indices or return_indices)
+    # Where no gradient is needed, torch's own `max_pool1d` reads the sizes as plain ints, and so fixes them.
+    flat = ((1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation))
+    settings = [(neutral, *per_axis(setting, 1)) for neutral, setting in flat]
+    return functional.max_pool2d(input.unsqueeze(-2), *settings, ceil_mode).squeeze(-2)
 
 
 def _lp_pool(
