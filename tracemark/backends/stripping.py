@@ -1,17 +1,17 @@
 """Removes from a build all that names the model's files, functions and modules."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import count
 
 import onnx
 
-from tracemark.backends.build import Build, Part, all_graphs, all_nodes, rename_tensors
+from tracemark.backends.build import Build, Part, all_nodes, rename_tensors
+from tracemark.backends.renaming import renamed, renamed_part, renamed_record, tensor_names
 from tracemark.debuginfo.node_names import without_private_remark
-from tracemark.debuginfo.records import DebugInfoRecord
 from tracemark.formats.debug_table import BUILD_ID_DIGITS, DebugTable, encode_debug_table
-from tracemark.signatures.signature import Condition, Signature, Step, TensorSpec
+from tracemark.signatures.signature import Condition, Signature, Step
 
 _PLAIN_REASON = "the export relies on it"
 
@@ -60,26 +60,26 @@ def with_numbered_parts(build: Build) -> Build:
     parts = _numbered("part", [name for name in build.parts if name not in entry_points], entry_points)
     if not inner and not parts:
         return build
-    tensors = _numbered("tensor", inner, public.union(*map(_tensor_names, build.parts.values())))
+    tensors = _numbered("tensor", inner, public.union(*map(tensor_names, build.parts.values())))
 
     def renumbered(step: Step) -> Step:
-        return Step(parts.get(step.part, step.part), _renamed(step.inputs, tensors), _renamed(step.outputs, tensors))
+        return Step(parts.get(step.part, step.part), renamed(step.inputs, tensors), renamed(step.outputs, tensors))
 
     # A name that crosses between two parts may by chance be that of a tensor inside a third.
     ends = {
         name: {end: tensors[end] for end in _io_names(part.signature) if end in tensors}
         for name, part in build.parts.items()
     }
-    renamed = [_renamed_part(part, parts.get(name, name), ends[name]) for name, part in build.parts.items()]
+    numbered = [renamed_part(part, parts.get(name, name), ends[name]) for name, part in build.parts.items()]
     records = tuple(
-        _renamed_record(record, parts.get(record.identifier, record.identifier), ends[record.identifier])
+        renamed_record(record, parts.get(record.identifier, record.identifier), ends[record.identifier])
         for record in build.table.records
     )
     hidden = {new: old for names in (parts, tensors) for old, new in names.items()}
     return replace(
         build,
         routes=tuple(replace(route, steps=tuple(map(renumbered, route.steps))) for route in build.routes),
-        parts={part.signature.name: part for part in renamed},
+        parts={part.signature.name: part for part in numbered},
         table=replace(build.table, records=records, hidden=hidden if records else {}),
     )
 
@@ -122,35 +122,3 @@ def _numbered(stem: str, names: Iterable[str], taken: set[str]) -> dict[str, str
 
 def _io_names(signature: Signature) -> Iterator[str]:
     return (spec.name for spec in (*signature.inputs, *signature.outputs))
-
-
-def _tensor_names(part: Part) -> Iterator[str]:
-    yield from part.weights
-    for graph in all_graphs(part.proto):
-        yield from (one.name for one in graph.input)
-        yield from (one.name for one in graph.initializer)
-        yield from (name for node in graph.node for name in node.output)
-
-
-def _renamed(names: Iterable[str], tensors: Mapping[str, str]) -> tuple[str, ...]:
-    return tuple(tensors.get(name, name) for name in names)
-
-
-def _renamed_part(part: Part, name: str, tensors: Mapping[str, str]) -> Part:
-    def specs(side: Iterable[TensorSpec]) -> tuple[TensorSpec, ...]:
-        return tuple(replace(one, name=tensors.get(one.name, one.name), updates=alias(one.updates)) for one in side)
-
-    def alias(tensor: str | None) -> str | None:
-        return tensor and tensors.get(tensor, tensor)
-
-    old, proto = part.signature, onnx.ModelProto()
-    proto.CopyFrom(part.proto)
-    proto.graph.name = name
-    rename_tensors(proto, tensors)
-    sizes = tuple(replace(size, input=alias(size.input)) for size in old.sizes)
-    renamed = replace(old, name=name, inputs=specs(old.inputs), outputs=specs(old.outputs), sizes=sizes)
-    return Part(renamed, proto, part.weights)
-
-
-def _renamed_record(record: DebugInfoRecord, name: str, tensors: Mapping[str, str]) -> DebugInfoRecord:
-    return DebugInfoRecord(name, tuple(replace(op, outputs=_renamed(op.outputs, tensors)) for op in record.operations))

@@ -27,6 +27,7 @@ from tracemark.passes.partitioning.driver import partition_pass
 from tracemark.passes.partitioning.report import PartitionReport, partition_report
 from tracemark.passes.partitioning.tags import Strategy
 from tracemark.passes.precision.plan import Plan, decode_plan
+from tracemark.passes.rows.proof import PROVE_ROWS
 from tracemark.passes.target import Target
 from tracemark.support.files import PathLike, path_text
 from tracemark.support.gc_tuning import collecting_young_only
@@ -242,7 +243,11 @@ class Program:
         batch, and also in a request. It is 64 unless the example had more, and 0 turns batching off. `target`, `opset`
         and `debug` are as for `save_onnx`.
         """
-        build = self._compile(self._module, file_target(target, opset, self._module), debug)
+        module = with_heads_as_parts(self._module)
+        if module.routes:
+            # Triton batches each part by itself, which a proof about the whole entry point does not cover.
+            self._manager.run(module := module.clone(), [PROVE_ROWS])
+        build = self._compile(module, file_target(target, opset, module), debug)
         write_triton(build, folder, name, max_batch_size, self._approve)
 
     @collecting_young_only()
