@@ -21,6 +21,11 @@ IN_PLACE_CACHES = "tracemark.in_place_caches"
 """The key in a graph's `metadata_props` for the positions of the inputs that grow in place along `CACHE_AXIS`."""
 CACHE_AXIS = 2
 
+KEPT_POSITIONS = "tracemark.kept_positions"
+"""The key in a graph's `metadata_props` for which of its optional inputs says how many positions give logits."""
+STEADY_LOGITS = "tracemark.steady_logits"
+"""A key that is there too if the number of tokens in a call changes the logits only by the rounding of float32."""
+
 
 @dataclass(frozen=True, slots=True)
 class StoredGraph:

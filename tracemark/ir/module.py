@@ -3,13 +3,16 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from tracemark.debuginfo.locations import Origin
 from tracemark.debuginfo.source_files import SourceFile
-from tracemark.ir.attributes import symbols_in
+from tracemark.ir import dims
+from tracemark.ir.attributes import map_dims, symbols_in
 from tracemark.ir.constants import Constant
 from tracemark.ir.dims import Symbol
 from tracemark.ir.graph import Graph, Op
+from tracemark.ir.matching import producer
 from tracemark.ir.types import TensorType, dtype_name
 from tracemark.signatures.signature import Condition, Route, Rows, Signature, SizeRange, TensorSpec
 
@@ -52,11 +55,14 @@ class EntryPoint:
         def end(bound: float) -> int | None:
             return None if math.isinf(bound) else int(bound)
 
-        results = zip(self.outputs, self.graph.results, strict=True)
+        # Only the runtime itself can ask for more than one position.
+        bindings = (op for op in self.graph if op.kind == "bind_size" and producer(op.operands[0], "kept_positions"))
+        as_called = partial(dims.substitute, values={op.binds[0]: 1 for op in bindings})
+        results = zip(self.outputs, [map_dims(one.type, as_called) for one in self.graph.results], strict=True)
         return Signature(
             self.name,
             tuple(tensor_spec(argument.name, argument.type) for argument in self.graph.arguments),
-            tuple(tensor_spec(output.name, result.type, output.updates) for output, result in results),
+            tuple(tensor_spec(output.name, type, output.updates) for output, type in results),
             tuple(
                 SizeRange(size.name, end(size.lower), end(size.upper), size.example, name)
                 for size, name in self.input_sizes().items()

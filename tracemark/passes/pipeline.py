@@ -10,6 +10,7 @@ from tracemark.passes.fusion import attention, gelu, norms, quantization, rotary
 from tracemark.passes.fusion.caches import fuse_caches
 from tracemark.passes.fusion.linear_layers import pack_projections
 from tracemark.passes.fusion.norms import fuse_skip_norms
+from tracemark.passes.last_positions import keep_positions
 from tracemark.passes.manager import Pass
 from tracemark.passes.narrowing import narrow_float64
 from tracemark.passes.precision.assignment import Assignment
@@ -29,7 +30,8 @@ PICK_EARLY = Pass("pick-early", pick_early)
 FUSE_CACHES = Pass("fuse-caches", fuse_caches)
 PACK_PROJECTIONS = Pass("pack-projections", pack_projections)
 FUSE_SKIP_NORMS = Pass("fuse-skip-norms", fuse_skip_norms)
-DECODER_FUSIONS = (FUSE_CACHES, PACK_PROJECTIONS, FUSE_SKIP_NORMS)
+KEEP_POSITIONS = Pass("keep-positions", keep_positions)
+DECODER_FUSIONS = (FUSE_CACHES, KEEP_POSITIONS, PACK_PROJECTIONS, FUSE_SKIP_NORMS)
 CHECK_CONDITIONS = Pass("check-conditions", check_conditions)
 CHECK_SHAPES = Pass("check-shapes", check_shapes)
 FOLD_WEIGHTS = Pass("fold-weights", folding.fold_weights)

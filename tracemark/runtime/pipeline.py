@@ -89,6 +89,8 @@ class Pipeline:
         is_whole = route == Route.whole(route.signature) and signatures[route.signature.name] == route.signature
         self.whole = self._steps[0][0] if is_whole else None
         """The only part, if it takes and gives just what the entry point does."""
+        in_place = self._steps[0][-1] if is_whole else None
+        self.several_logits = in_place.several_logits if in_place else None
         self.gpu = next((executor.gpu for executor in self.executors if executor.gpu), None)
         rows = route.signature.rows
         self.skips_padding = bool(rows and rows.padding) and self.providers == [CPU]
@@ -122,7 +124,9 @@ class Pipeline:
         for executor, bindings, outputs, spent, in_place in self._steps:
             results: Sequence[Tensor]
             if in_place:
-                results = in_place.run_in_place({own: tensors[name] for own, name in bindings}, control)
+                # The only part takes the entry point's own names, and with them any optional input.
+                given = inputs if self.whole else {own: tensors[name] for own, name in bindings}
+                results = in_place.run_in_place(given, control)
             elif shared:
                 run = partial(_run_part, executor, bindings, tensors, control, stay_on_gpu)
                 results = shared.run(executor, [tensors[name] for _, name in bindings], run)

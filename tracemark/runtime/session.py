@@ -203,6 +203,11 @@ class Session:
         with self._lock:
             self._state, self._tokens = other._state, tokens
 
+    def _retract(self, count: int) -> None:
+        """Drop the last positions of each cache without a copy. No fork may have been made since they were added."""
+        with self._lock:
+            self._state |= {name: one.without(count) for name, one in self._state.items() if isinstance(one, Cache)}
+
     def _blank(self) -> "Session":
         return Session(self._interfaces, self._pipeline, self._initial, self._companions)
 

@@ -29,6 +29,11 @@ class Cache:
     def dtype(self) -> np.dtype[Any]:
         return self.buffer.dtype
 
+    def without(self, count: int) -> "Cache":
+        """Return the cache without its last positions, which the next call then writes over."""
+        shape = (*self.shape[:CACHE_AXIS], self.shape[CACHE_AXIS] - count, *self.shape[CACHE_AXIS + 1 :])
+        return Cache(self.buffer, self.value, shape)
+
 
 Tensor: TypeAlias = Dense | Cache
 

@@ -16,9 +16,9 @@ from tracemark.backends.onnx.versions import lowest_ir_version, lowest_opset
 from tracemark.debuginfo.records import DebugInfoRecord, Metadata, OperationRecord, metadata_entries, metadata_value
 from tracemark.debuginfo.source_files import SourceFile
 from tracemark.errors import ConversionError
-from tracemark.formats.artifact import CACHE_AXIS, IN_PLACE_CACHES
+from tracemark.formats.artifact import CACHE_AXIS, IN_PLACE_CACHES, KEPT_POSITIONS, STEADY_LOGITS
 from tracemark.ir import EntryPoint, TensorType, Value
-from tracemark.ir.constants import Constant, Recipe
+from tracemark.ir.constants import Constant
 from tracemark.ir.refusals import refusal_error
 from tracemark.passes.target import Target
 from tracemark.version import VERSION
@@ -57,6 +57,11 @@ def emit_part(
 
     if caches:
         proto.metadata_props.add(key=IN_PLACE_CACHES, value=" ".join(map(str, caches)))
+    for op in (op for op in entry.graph if op.kind == "kept_positions"):
+        optional = [name for name, _ in writer.graph.inputs[len(inputs) :]]
+        proto.metadata_props.add(key=KEPT_POSITIONS, value=str(optional.index(writer.name_of(op.result))))
+        if op["steady"]:
+            proto.metadata_props.add(key=STEADY_LOGITS, value="true")
 
     weights = {}
     for name, constant in constants.items():
@@ -94,10 +99,7 @@ def _declare_caches(writer: NodeWriter, entry: EntryPoint) -> list[int]:
     pasts = {past for op in entry.graph if op.kind == "cached_attention" for past in op.operands[3:5]}
     positions = [position for position, argument in enumerate(entry.graph.arguments) if argument in pasts]
     if positions:
-        type = TensorType(torch.int64, (len(positions),))
-        # As a recipe of its own it is never merged with a constant that happens to be equal.
-        none = Recipe(type, "no spare room", partial(torch.zeros, len(positions), dtype=type.dtype, device="cpu"), ())
-        spare = writer.add_input(type, writer.namespace.initializer(none))
+        spare = writer.add_optional_input(TensorType(torch.int64, (len(positions),)), 0, "no spare room")
         for index, position in enumerate(positions):
             writer.sizes.leave_out(entry.graph.arguments[position].name, CACHE_AXIS, spare, index)
     return positions

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any, TypeAlias, TypeVar
 
@@ -12,7 +13,7 @@ from tracemark.backends.onnx.sizes import SizeWriter
 from tracemark.debuginfo.locations import Origin, Refusal, derived_from
 from tracemark.errors import IRError
 from tracemark.ir import Dim, Graph, Op, TensorType, Value
-from tracemark.ir.constants import Constant, Number, Stored, scalar_constant
+from tracemark.ir.constants import Constant, Number, Recipe, Stored, scalar_constant
 from tracemark.ir.definition import as_tuple
 from tracemark.ir.refusals import Unsupported
 from tracemark.ir.types import dtype_name
@@ -203,6 +204,12 @@ class NodeWriter:
         name = name or self.namespace.unique(f"argument_{next(self.namespace.node_numbers)}")
         self.graph.inputs.append((name, type))
         return name
+
+    def add_optional_input(self, type: TensorType, default: int, meaning: str) -> str:
+        """Add an input to the main graph that is filled with `default` unless a call gives it."""
+        # As a recipe of its own it is never merged with a constant that happens to be equal.
+        filled = Recipe(type, meaning, partial(torch.full, type.shape, default, dtype=type.dtype, device="cpu"), ())
+        return self.add_input(type, self.namespace.initializer(filled))
 
     def add_output(self, name: str, type: TensorType) -> None:
         """Add an output to a nested graph, in which each output must come from a node of its own."""

@@ -39,6 +39,22 @@ class Size:
         return torch.tensor(value)
 
 
+@define("kept_positions", unfolded=True)
+class KeptPositions:
+    """How many of a decoder's last positions give a row of its output. It is 1 unless the runtime asks for more.
+
+    `steady` promises that the number of tokens in a call changes that output only by the rounding of float32.
+    """
+
+    @staticmethod
+    def infer(*, steady: bool) -> TensorType:
+        return INDEX_SCALAR
+
+    @staticmethod
+    def evaluate(*, steady: bool) -> Tensor:
+        return torch.tensor(1)
+
+
 @define("bind_size")
 class BindSize:
     """Gives the value of a 0-d tensor to a size, so that later shapes can depend on it."""

@@ -1,13 +1,13 @@
 """Runs a graph that appends to its key-value caches in place, in buffers that have room to grow."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnxruntime as ort
 
 from tracemark.errors import ArtifactError
-from tracemark.formats.artifact import CACHE_AXIS, IN_PLACE_CACHES
+from tracemark.formats.artifact import CACHE_AXIS, IN_PLACE_CACHES, KEPT_POSITIONS, STEADY_LOGITS
 from tracemark.runtime.gpu.arrays import on_gpu, resized
 from tracemark.runtime.gpu.memory import Gpu
 from tracemark.runtime.onnxruntime.binding import GpuBinding
@@ -17,6 +17,15 @@ from tracemark.signatures.signature import Signature
 from tracemark.signatures.size_checker import SizeChecker
 
 _LEAST_CAPACITY = 64
+
+
+@dataclass(frozen=True, slots=True)
+class SeveralLogits:
+    """Says that a decoder has an optional `input` for the number of last positions that each give a row of logits."""
+
+    input: str
+    is_steady: bool
+    """Whether the number of tokens in a call changes the logits only by the rounding of float32."""
 
 
 class CacheBinding:
@@ -35,7 +44,9 @@ class CacheBinding:
             positions = session.get_modelmeta().custom_metadata_map[IN_PLACE_CACHES].split()
             caches = [updates[signature.inputs[int(position)].name] for position in positions]
             # Any weights that were made inputs come after it.
-            self._spare = session.get_overridable_initializers()[0].name
+            optional, metadata = session.get_overridable_initializers(), session.get_modelmeta().custom_metadata_map
+            self._spare, kept = optional[0].name, metadata.get(KEPT_POSITIONS)
+            self.several_logits = SeveralLogits(optional[int(kept)].name, STEADY_LOGITS in metadata) if kept else None
             self._lengths = {spec.name: str(spec.shape[CACHE_AXIS]) for spec in caches}
             self._formulas = {
                 one: size_expressions.formula(size_expressions.parse(one)) for one in self._lengths.values()
@@ -68,6 +79,8 @@ class CacheBinding:
             caches[output] = _extended(past, lengths[text], capacities[text], gpu)
             spare.append(capacities[text] - past.shape[CACHE_AXIS])
         others = {name: as_dense(inputs[name]) for name in self._other_inputs}
+        if self.several_logits and (kept := self.several_logits.input) in inputs:
+            others[kept] = as_dense(inputs[kept])
         others[self._spare] = np.array(spare, np.int64)
         results: dict[str, Tensor] = {**caches}
         if self._on_gpu:

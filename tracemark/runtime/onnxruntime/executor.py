@@ -100,6 +100,7 @@ class Executor:
             self._model, self._restart = graph.model, threading.Lock()
         repair_in_children(self)
         self.cache_updates: Mapping[str, str] = self._caches.updates if self._caches else {}
+        self.several_logits = self._caches.several_logits if self._caches else None
         self._warn_if_wider()
 
     def _start(self) -> None:

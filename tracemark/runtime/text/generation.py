@@ -1,13 +1,16 @@
-"""Generates text with a causal model or an encoder-decoder, one call of the model for each token.
+"""Generates text with a causal model or an encoder-decoder, in as few calls of the model as it can.
 
 A generation works on a fork of its session, and hands over that fork's state only when it ends. So one that fails or is
 cancelled changes nothing. It yields the calls that it needs, for a caller that blocks or awaits to make.
+
+Where one row is left, tokens are proposed and verified in one call. Each is still chosen from the model's own logits,
+with the same settings and random numbers, so a proposal only decides which logits are at hand.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import count
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,8 +18,10 @@ import numpy as np
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.runtime.text import speech
 from tracemark.runtime.text.companions import Companions
+from tracemark.runtime.text.decoder import PADDING, Call, Calls, Decoder
 from tracemark.runtime.text.prompts import Prompt, read_prompts
-from tracemark.runtime.text.sampling import Settings, is_count, next_token
+from tracemark.runtime.text.proposals import Proposer
+from tracemark.runtime.text.sampling import Settings, is_count, is_near_tie, next_token
 from tracemark.runtime.text.tokenizer import padded
 from tracemark.support.arrays import Array
 
@@ -24,15 +29,7 @@ if TYPE_CHECKING:
     from tracemark.runtime.session import Session
 
 _USUAL_NEW_TOKENS = 256
-_PADDING = -1
-"""What stands for padding among the tokens that a session has cached."""
-
-
-@dataclass(slots=True)
-class _Call:
-    entrypoint: str
-    inputs: Mapping[str, Array]
-    outputs: Mapping[str, Array] = field(default_factory=dict)
+_USUAL_PROPOSAL = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,9 +103,11 @@ class Generation:
             raise UsageError(f"stop takes token ids and strings that are not empty, not {stop!r:.80}")
         if seed is not None and not is_count(seed):
             raise UsageError(f"seed must be an int that is not negative, not {seed!r:.80}")
-        self._session, self._work, self._decoder = session, session.fork(), decoder
+        self._session, self._decoder = session, Decoder(session.fork(), decoder)
         self._companions, self._config = companions, companions.generation_config
-        self._settings = Settings.of(self._config, settings)
+        self._is_steady = bool((several := self._decoder.several_logits) and several.is_steady)
+        defaults = {"prompt_lookup_num_tokens": _USUAL_PROPOSAL} if self._is_steady else {}
+        self._settings = Settings.of(defaults | self._config, settings)
         self._has_max_length = settings.get("max_length") is not None
         forced = (*self._settings.forced_eos_token_id, self._settings.forced_bos_token_id or 0)
         if max(forced) >= companions.vocabulary_size:
@@ -118,12 +117,15 @@ class Generation:
         self._stop_tokens = {*self._settings.eos_token_id, *filter(is_count, stops)}
         texts = [one for one in stops if isinstance(one, str)]
         self._answers = [self._answer(one, texts, one.is_text and not as_ids) for one in self._prompts.rows]
-        self._cached = 0
+        self._rows: list[list[int]] = []
+        """For each prompt, the tokens that the decoder has been given or has chosen."""
+        self._rooms: list[int] = []
         self._randoms = np.random.default_rng(seed).spawn(len(self._answers))
 
     def run(self) -> Any:
         for call in self._calls():
-            call.outputs = self._work[call.entrypoint].run(**call.inputs)
+            with suppress(*call.harmless):
+                call.outputs = call.entry_point.run(**call.inputs)
         return self._shaped(self._take())
 
     @staticmethod
@@ -133,7 +135,8 @@ class Generation:
         for call in self._calls():
             if any(pieces := self._take()):
                 yield self._shaped(pieces)
-            call.outputs = await self._work[call.entrypoint].run_async(**call.inputs)
+            with suppress(*call.harmless):
+                call.outputs = await call.entry_point.run_async(**call.inputs)
         if any(pieces := self._take()):
             yield self._shaped(pieces)
 
@@ -151,58 +154,87 @@ class Generation:
     def _shaped(self, pieces: list[str | list[int]]) -> Any:
         return pieces if self._prompts.is_batch else pieces[0]
 
-    def _calls(self) -> Iterator[_Call]:
-        if self._prompts.source:
-            yield _Call("encode", self._prompts.source)
-            rows = [[self._first_token()] for _ in self._answers]
-            yield from self._force_tokens(rows)
-            tokens = np.array(rows, np.int64)
-        else:
-            rows = [list(one.tokens) for one in self._prompts.rows]
-            tokens = padded(rows, _PADDING, on_left=True)[0]
-            self._keep_shared_start(tokens)
-        rooms, active = [self._room(len(row)) for row in rows], list(range(len(rows)))
-        for made in count():
-            yield (call := self._step(tokens))
-            for index, logits in zip(active, call.outputs["logits"], strict=True):
-                row, answer, is_last = rows[index], self._answers[index], made + 1 == rooms[index]
-                answer.is_finished |= not rooms[index]
-                if not answer.is_finished:
-                    row.append(next_token(logits, row, made, is_last, self._settings, self._randoms[index]))
-                    answer.add(row[-1], row[-1] in self._stop_tokens, is_last)
+    def _calls(self) -> Calls[None]:
+        tokens, decoder = (yield from self._start()), self._decoder
+        self._rooms = [self._room(len(row)) for row in self._rows]
+        active, idle_steps = list(range(len(tokens))), 0
+        whole_batch: tuple[Session, Array] | None = None
+        while True:
+            for index, logits in zip(active, (yield from decoder.logits(tokens)), strict=True):
+                self._choose(index, logits)
             if not (unfinished := [index for index in active if not self._answers[index].is_finished]):
                 break
+            idle_steps += len(active) - len(unfinished)
             if tokens.shape[1] == self._companions.context:
                 # The longest row has filled the context, so the others start again with less padding.
-                self._work.reset()
-                active, self._cached = unfinished, 0
-                tokens = padded([rows[index] for index in active], _PADDING, on_left=True)[0]
+                decoder.restart()
+                active, tokens = unfinished, padded([self._rows[one] for one in unfinished], PADDING, on_left=True)[0]
+                continue
+            # Dropping rows copies the caches of the others, which costs each of them about as much as a step.
+            if idle_steps >= len(unfinished) and len(unfinished) < len(active) and decoder.takes_rows(len(unfinished)):
+                whole_batch = whole_batch or (decoder.session.fork(), tokens)
+                decoder.session.reorder(places := [active.index(one) for one in unfinished])
+                active, tokens, idle_steps = unfinished, tokens[places], 0
+            if len(active) == 1 and decoder.several_logits and self._settings.prompt_lookup_num_tokens:
+                tokens = yield from self._continue_with_proposals(active[0], tokens)
+                if self._answers[active[0]].is_finished:
+                    break
+                decoder.restart()
+                tokens = np.array([self._rows[active[0]]], np.int64)
             else:
-                # A row that has finished goes on with its last token.
-                tokens = np.column_stack([tokens, [rows[index][-1] for index in active]])
-        self._session._take_over(self._work, None if self._prompts.source else tokens)
+                # Until it is dropped, a row that has finished goes on with its last token.
+                tokens = np.column_stack([tokens, [self._rows[index][-1] for index in active]])
+        # The next prompts can share their start only with a cache that has all the rows.
+        work, tokens = whole_batch or (decoder.session, tokens)
+        self._session._take_over(work, None if self._prompts.source else tokens)
 
-    def _step(self, tokens: Array) -> _Call:
-        """Return the call that gives the decoder the tokens that it has not cached."""
-        new, self._cached = tokens[:, self._cached :], tokens.shape[1]
+    def _start(self) -> Calls[Array]:
+        """Prepare the decoder, and return the tokens of its first step."""
         if self._prompts.source:
-            return _Call(self._decoder, {"decoder_input_ids": new})
-        mask = (tokens != _PADDING).astype(np.int64)
-        return _Call(self._decoder, {"input_ids": np.maximum(new, 0), "attention_mask": mask})
+            yield Call(self._decoder.session["encode"], self._prompts.source)
+            self._rows = [[self._first_token()] for _ in self._answers]
+            yield from self._force_tokens(self._rows)
+            return np.array(self._rows, np.int64)
+        self._rows = [list(one.tokens) for one in self._prompts.rows]
+        self._decoder.keep_shared_start(tokens := padded(self._rows, PADDING, on_left=True)[0])
+        return tokens
 
-    def _keep_shared_start(self, tokens: Array) -> None:
-        """Go back to the last position up to which the session has cached these very tokens."""
-        cached = self._work._tokens
-        if cached is not None and len(cached) in (1, len(tokens)):
-            # The last token is always run, for its logits.
-            width = min(cached.shape[1], tokens.shape[1] - 1)
-            self._cached = int(np.cumprod((cached[:, :width] == tokens[:, :width]).all(0)).sum())
-        if cached is None or not self._cached:
-            self._work.reset()
-            return
-        self._work.rewind(self._cached)
-        if len(cached) < len(tokens):
-            self._work.reorder([0] * len(tokens))
+    def _choose(self, index: int, logits: Array) -> None:
+        """Add the next token to a row, unless it has finished."""
+        row, answer = self._rows[index], self._answers[index]
+        answer.is_finished |= not self._rooms[index]
+        if not answer.is_finished:
+            is_last = (made := len(answer.tokens)) + 1 == self._rooms[index]
+            row.append(next_token(logits, row, made, is_last, self._settings, self._randoms[index]))
+            answer.add(row[-1], row[-1] in self._stop_tokens, is_last)
+
+    def _continue_with_proposals(self, index: int, tokens: Array) -> Calls[Array]:
+        """Go on with the only row, until it has finished or filled the context. Return the tokens in the cache."""
+        row, answer, decoder = self._rows[index], self._answers[index], self._decoder
+        source = self._prompts.rows[index].tokens if self._prompts.source else ()
+        proposer, context = Proposer(source, self._settings.prompt_lookup_num_tokens), self._companions.context
+        while not answer.is_finished and tokens.shape[1] != context:
+            tokens, room = np.append(tokens, [row[-1:]], axis=1), self._rooms[index] - len(answer.tokens) - 1
+            proposal = proposer.propose(row, min(room, context - tokens.shape[1]) if context else room)
+            verified = (yield from decoder.verify(tokens, proposal)) if proposal else None
+            following = (yield from decoder.logits(tokens)) if verified is None else verified
+            for accepted, logits in enumerate(following):
+                if self._must_repeat(index, logits):
+                    self._choose(index, (yield from decoder.logits_without_proposals(tokens))[0])
+                    break
+                self._choose(index, logits)
+                if answer.is_finished or accepted + 1 == len(following) or row[-1] != proposal[accepted]:
+                    break
+                tokens = np.append(tokens, [row[-1:]], axis=1)
+            decoder.retract(tokens.shape[1])
+            if proposal:
+                proposer.learn(accepted)
+        return tokens
+
+    def _must_repeat(self, index: int, logits: Array) -> bool:
+        """Return whether the likeliest token might be another without proposals, which change the rounding."""
+        is_promised = self._is_steady and not self._settings.do_sample and self._decoder.has_taken_proposals
+        return is_promised and is_near_tie(logits, self._rows[index], len(self._answers[index].tokens), self._settings)
 
     def _first_token(self) -> int:
         token: Any = self._config.get("decoder_start_token_id", self._config.get("bos_token_id"))
@@ -212,14 +244,14 @@ class Generation:
             )
         return int(token)
 
-    def _force_tokens(self, rows: list[list[int]]) -> Iterator[_Call]:
+    def _force_tokens(self, rows: list[list[int]]) -> Calls[None]:
         """Add the tokens that tell Whisper its task, with the language that it finds likeliest if none is given."""
         for token in self._forced:
             chosen: list[Any] = [token] * len(rows)
             if token is None:
-                yield (call := self._step(np.array(rows, np.int64)))
+                logits = yield from self._decoder.logits(np.array(rows, np.int64))
                 languages = np.array(sorted(self._config["lang_to_id"].values()))
-                chosen = languages[call.outputs["logits"][:, languages].argmax(1)].tolist()
+                chosen = languages[logits[:, languages].argmax(1)].tolist()
             for row, one in zip(rows, chosen, strict=True):
                 row.append(one)
 

@@ -21,6 +21,8 @@ _NOT_APPLIED = {
 _NOT_APPLIED_IN_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": 0}
 _WITHOUT_EFFECT = ("pad_token_id", "use_cache")
 _ADVICE = {"num_beams": "there is no beam search", "stop_strings": "give those as stop"}
+_NEAR_TIE = 2**-16
+"""A share of the largest logit that is several times what float32 rounding can make of the gap between two."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +48,7 @@ class Settings:
     forced_eos_token_id: Sequence[int] = ()
     language: str | None = None
     task: str | None = None
+    prompt_lookup_num_tokens: int = 0
 
     @staticmethod
     def of(own: Mapping[str, Any], given: Mapping[str, Any]) -> "Settings":
@@ -88,7 +91,7 @@ def _is_list_of(is_item: Callable[[Any], bool]) -> Callable[[Any], bool]:
 _COUNTS = "max_new_tokens max_length min_new_tokens min_length top_k no_repeat_ngram_size forced_bos_token_id"
 _TOKENS = "suppress_tokens begin_suppress_tokens eos_token_id forced_eos_token_id"
 _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
-    **dict.fromkeys(_COUNTS.split(), (is_count, "an int that is not negative")),
+    **dict.fromkeys((*_COUNTS.split(), "prompt_lookup_num_tokens"), (is_count, "an int that is not negative")),
     **dict.fromkeys(_TOKENS.split(), (_is_list_of(is_count), "a list of token ids")),
     **dict.fromkeys(("top_p", "min_p"), (_is_between(0, 1), "a number from 0 to 1")),
     **dict.fromkeys(("language", "task"), (lambda value: isinstance(value, str), "a string")),
@@ -107,17 +110,31 @@ def next_token(
         return min(settings.forced_eos_token_id)
     if settings.forced_bos_token_id is not None and len(tokens) == 1:
         return settings.forced_bos_token_id
+    scores = _scores(logits, tokens, made, settings)
+    best = int(scores.argmax())
+    if not np.isfinite(scores[best]):
+        cause = "the settings allow no token" if np.isfinite(logits).all() else "its logits hold NaN or infinity"
+        raise ExecutionError(f"the model cannot choose token {len(tokens)}, as {cause}")
+    return _sampled(scores, settings, random) if settings.do_sample else best
+
+
+def is_near_tie(logits: Array, tokens: Sequence[int], made: int, settings: Settings) -> bool:
+    """Return whether rounding could change which token is likeliest after `tokens`, or the logits have gone wrong."""
+    scores = _scores(logits, tokens, made, settings)
+    best, scores[scores.argmax()] = float(scores.max()), -np.inf
+    penalty = max(settings.repetition_penalty, 1 / settings.repetition_penalty)
+    peak = float(np.abs(logits).max(initial=0, where=logits != -np.inf))
+    return not best - float(scores.max()) > _NEAR_TIE * penalty * peak
+
+
+def _scores(logits: Array, tokens: Sequence[int], made: int, settings: Settings) -> Array:
     scores = np.array(logits, np.float32)
     if settings.repetition_penalty != 1:
         seen, penalty = np.unique(tokens), np.float32(settings.repetition_penalty)
         seen = seen[seen < len(scores)]
         scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
     scores[[one for one in _banned(tokens, made, settings) if one < len(scores)]] = -np.inf
-    best = int(scores.argmax())
-    if not np.isfinite(scores[best]):
-        cause = "the settings allow no token" if np.isfinite(logits).all() else "its logits hold NaN or infinity"
-        raise ExecutionError(f"the model cannot choose token {len(tokens)}, as {cause}")
-    return _sampled(scores, settings, random) if settings.do_sample else best
+    return scores
 
 
 def _banned(tokens: Sequence[int], made: int, settings: Settings) -> list[int]:

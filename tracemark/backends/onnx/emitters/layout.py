@@ -113,6 +113,11 @@ def size(w: NodeWriter, op: Op, *, value: Dim) -> str:
     return w.scalar(value)
 
 
+@emits("kept_positions")
+def kept_positions(w: NodeWriter, op: Op, *, steady: bool) -> str:
+    return w.add_optional_input(op.result.type, 1, "kept positions")
+
+
 @emits("bind_size")
 def bind_size(w: NodeWriter, op: Op, x: str) -> str:
     w.sizes.define(op.binds[0], x)

@@ -1,0 +1,107 @@
+"""Lets a decoder give the logits of its last few positions, so that one call can verify several proposed tokens.
+
+The further positions become further rows, from the op that picks the last one on. So a call that asks for nothing
+computes what it did before, and a long prompt never pays for the logits of all its positions.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from tracemark.ir import Builder, Dim, EntryPoint, Graph, Module, Op, Rewriter, Symbol, Value, dims
+from tracemark.ir.attributes import map_dims
+from tracemark.ir.lanes import lanes_of
+from tracemark.ir.matching import producer, uniform_number
+from tracemark.ir.module import claim_unique_name
+
+_STEPWISE = ("quantized_linear", "round_to_codes", "round", "top_k", "argmax", "argmin")
+"""The kinds of op in which the last bit of an operand can make a large difference to the result."""
+_FINE_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64, torch.bool)
+
+
+def keep_positions(module: Module, rewriter: Rewriter) -> None:
+    """Widen the last position, from which a causal decoder computes its one output, to `kept_positions` of them.
+
+    Before:
+        last = slice(hidden, axis=1, start=length - 1, stop=length, step=1)
+        y = linear(last, w)
+    After, with the size `kept` bound to the result of `kept_positions`:
+        few = slice(hidden, axis=1, start=length - kept, stop=length, step=1)
+        last = reshape(few, shape=[batch*kept, 1, 8])
+        y = linear(last, w)
+    """
+    for entry in () if module.routes else module.entry_points.values():
+        attentions = [op for op in entry.graph if op.kind == "cached_attention"]
+        if (output := _only_output(entry, attentions)) is None:
+            continue
+        batch, length = attentions[0].operands[0].shape[:2]
+        if isinstance(rows := dims.as_atom(batch), Symbol) and (tail := _tail(entry, output, batch, length)):
+            kept = Symbol(claim_unique_name("kept", {size.name for size in entry.input_sizes()}), 1, example=1).dim
+            b = Builder(entry.graph, tail[0].origins, before=tail[0])
+            b.bind_size(b.kept_positions(steady=_is_steady(entry.graph)), binds=(kept,))
+            for op in tail:
+                is_pick = _picks_last(op, batch, length)
+                rewriter.rewrite(op, partial(_pick_several, kept) if is_pick else partial(_with_rows, rows, kept))
+
+
+def _only_output(entry: EntryPoint, attentions: Sequence[Op]) -> Value | None:
+    """Return the one matrix that the entry point gives, if all else that a call does can be taken back by position."""
+    caches = {cache for op in attentions for cache in op.results[1:]}
+    others = [pair for pair in zip(entry.outputs, entry.graph.results, strict=True) if pair[1] not in caches]
+    if not attentions or not all(op["causal"] for op in attentions) or len(others) != 1:
+        return None
+    ((output, value),) = others
+    return value if not output.updates and value.rank == 2 else None
+
+
+def _tail(entry: EntryPoint, output: Value, batch: Dim, length: Dim) -> list[Op] | None:
+    """Return the ops from those that pick the last position to the output, if they serve it alone, row by row."""
+    found: set[object] = set()
+    pending = [output]
+    while pending:
+        if (op := pending.pop().op) is None or len(op.results) != 1 or op.result.shape[:1] != (batch,):
+            return None
+        if op not in found and not _picks_last(op, batch, length):
+            if not _is_row_by_row(op):
+                return None
+            pending += [one for one in op.operands if not one.constant]
+        found.add(op)
+    tail = [op for op in entry.graph if op in found]
+    readers = {user for op in tail for user in op.result.users if op.result is not output or isinstance(user, Op)}
+    return tail if readers <= found else None
+
+
+def _picks_last(op: Op, batch: Dim, length: Dim) -> bool:
+    if op.kind not in ("slice", "gather") or op["axis"] != 1 or op.operands[0].shape[:2] != (batch, length):
+        return False
+    if op.kind == "slice":
+        return op["start"] == length - 1 and op["stop"] == length
+    index = op.operands[1]
+    size = producer(index, "size")
+    return not index.rank and (size["value"] if size else uniform_number(index)) in (-1, length - 1)
+
+
+def _is_row_by_row(op: Op) -> bool:
+    """Return whether each row of the result comes from constants and that row of the other operands."""
+    sizes = (size for value in (*op.operands, op.result) for size in value.shape[1:])
+    if not all(isinstance(size, int) for size in sizes):
+        return False
+    axes = tuple(None if one.constant else 0 for one in op.operands)
+    return op.kind == "reshape" or any((lane.operands, lane.results) == (axes, (0,)) for lane in lanes_of(op))
+
+
+def _pick_several(kept: Dim, b: Builder, op: Op) -> Value:
+    batch, length = op.operands[0].shape[:2]
+    return b.reshape(b.slice(op.operands[0], 1, length - kept, length), (batch * kept, *op.result.shape[1:]))
+
+
+def _with_rows(rows: Symbol, kept: Dim, b: Builder, op: Op) -> Value:
+    more = partial(dims.substitute, values={rows: rows.dim * kept})
+    return b.build(op.kind, *op.operands, **{name: map_dims(one, more) for name, one in op.attributes.items()}).result
+
+
+def _is_steady(graph: Graph) -> bool:
+    """Return whether the rounding that differs between a call of one token and one of several stays that small."""
+    made = (value for op in graph.walk() if any(not one.constant for one in op.operands) for value in op.results)
+    return all(value.dtype in _FINE_DTYPES for value in made) and all(op.kind not in _STEPWISE for op in graph.walk())
