@@ -12,7 +12,7 @@ import torch
 from tracemark.ir import Builder, Dim, EntryPoint, Graph, Module, Op, Rewriter, Symbol, Value, dims
 from tracemark.ir.attributes import map_dims
 from tracemark.ir.lanes import lanes_of
-from tracemark.ir.matching import producer, uniform_number
+from tracemark.ir.matching import before_rearranging, producer, uniform_number
 from tracemark.ir.module import claim_unique_name
 
 _STEPWISE = ("quantized_linear", "round_to_codes", "round", "top_k", "argmax", "argmin")
@@ -41,7 +41,7 @@ def keep_positions(module: Module, rewriter: Rewriter) -> None:
             b = Builder(entry.graph, tail[0].origins, before=tail[0])
             b.bind_size(b.kept_positions(steady=_is_steady(entry.graph)), binds=(kept,))
             for op in tail:
-                is_pick = _picks_last(op, batch, length)
+                is_pick = _picks_last(op, length)
                 rewriter.rewrite(op, partial(_pick_several, kept) if is_pick else partial(_with_rows, rows, kept))
 
 
@@ -62,7 +62,7 @@ def _tail(entry: EntryPoint, output: Value, batch: Dim, length: Dim) -> list[Op]
     while pending:
         if (op := pending.pop().op) is None or len(op.results) != 1 or op.result.shape[:1] != (batch,):
             return None
-        if op not in found and not _picks_last(op, batch, length):
+        if op not in found and not _picks_last(op, length):
             if not _is_row_by_row(op):
                 return None
             pending += [one for one in op.operands if not one.constant]
@@ -72,14 +72,14 @@ def _tail(entry: EntryPoint, output: Value, batch: Dim, length: Dim) -> list[Op]
     return tail if readers <= found else None
 
 
-def _picks_last(op: Op, batch: Dim, length: Dim) -> bool:
-    if op.kind not in ("slice", "gather") or op["axis"] != 1 or op.operands[0].shape[:2] != (batch, length):
+def _picks_last(op: Op, length: Dim) -> bool:
+    if op.kind not in ("slice", "gather") or not op["axis"] or op.operands[0].shape[op["axis"]] != length:
         return False
     if op.kind == "slice":
         return op["start"] == length - 1 and op["stop"] == length
-    index = op.operands[1]
+    index = before_rearranging(op.operands[1])
     size = producer(index, "size")
-    return not index.rank and (size["value"] if size else uniform_number(index)) in (-1, length - 1)
+    return index.type.numel == 1 and (size["value"] if size else uniform_number(index)) in (-1, length - 1)
 
 
 def _is_row_by_row(op: Op) -> bool:
@@ -92,8 +92,9 @@ def _is_row_by_row(op: Op) -> bool:
 
 
 def _pick_several(kept: Dim, b: Builder, op: Op) -> Value:
-    batch, length = op.operands[0].shape[:2]
-    return b.reshape(b.slice(op.operands[0], 1, length - kept, length), (batch * kept, *op.result.shape[1:]))
+    x, axis = op.operands[0], op["axis"]
+    few = b.move_axis(b.slice(x, axis, x.shape[axis] - kept, x.shape[axis]), axis, 1)
+    return b.reshape(few, (x.shape[0] * kept, *op.result.shape[1:]))
 
 
 def _with_rows(rows: Symbol, kept: Dim, b: Builder, op: Op) -> Value:
