@@ -6,7 +6,7 @@ import io
 import sys
 import warnings
 
-from tracemark.cli.terminal import printable
+from tracemark.cli.terminal import printable, show_error
 from tracemark.errors import TracemarkError, TracemarkWarning
 from tracemark.support.dependencies import naming_missing_packages
 
@@ -34,7 +34,7 @@ def main() -> None:
 
             app()
     except TracemarkError as error:
-        print(f"error: {printable(str(error), multiline=True)}", file=sys.stderr)
+        show_error(error)
         sys.exit(1)
     finally:
         warnings.formatwarning = default_format

@@ -24,6 +24,10 @@ def show(line: str = "") -> None:
     print(printable(line))
 
 
+def show_error(error: Exception) -> None:
+    print(f"error: {printable(str(error), multiline=True)}", file=sys.stderr)
+
+
 def show_json(report: object) -> None:
     """Print JSON. It is indented only on a terminal, since indenting takes json's slow encoder."""
     print(json.dumps(report, indent=2 if sys.stdout.isatty() else None))

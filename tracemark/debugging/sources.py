@@ -6,10 +6,11 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import Path
 
 from tracemark.debugging.reading import path_list
 from tracemark.debuginfo.locations import SourceLocation
-from tracemark.debuginfo.source_files import SourceFile, files_named, text_digest
+from tracemark.debuginfo.source_files import SourceFile, found_files, text_digest
 from tracemark.errors import UsageError
 from tracemark.formats.debug_table import DebugTable
 from tracemark.support.files import PathLike
@@ -38,6 +39,8 @@ class SourceText:
     availability: Availability
     lines: Mapping[int, str]
     has_changed: bool = False
+    path: Path | None = None
+    """Where the file is, if it was found and is the one that was converted."""
 
     @property
     def caveat(self) -> str | None:
@@ -66,12 +69,12 @@ class Sources(dict[str, SourceText]):
 
     def _find(self, name: str, recorded: SourceFile) -> SourceText:
         has_changed = False
-        for lines in (lines for tail in _names_to_try(name) for lines in files_named(tail, self._roots)):
+        for path, lines in (found for tail in _names_to_try(name) for found in found_files(tail, self._roots)):
             if not recorded.sha256 and not recorded.lines:
                 return SourceText(Availability.UNVERIFIED, {})
             numbered = dict(enumerate(lines, 1))
             if text_digest(lines) == recorded.sha256 if recorded.sha256 else _matches_quotes(recorded.lines, numbered):
-                return SourceText(Availability.MATCHING, numbered)
+                return SourceText(Availability.MATCHING, numbered, path=path)
             has_changed = True
         without_lines = Availability.CHANGED if has_changed else Availability.MISSING
         return SourceText(Availability.EMBEDDED if recorded.lines else without_lines, recorded.lines, has_changed)

@@ -59,7 +59,12 @@ def cell_name(path: str) -> str | None:
 
 def files_named(name: str, roots: Sequence[PathLike] = ()) -> Iterator[list[str]]:
     """Yield the lines of each file that a record's name may mean: a cell, under the roots, or on the import path."""
-    yield from _cells_named(name)
+    return (lines for _, lines in found_files(name, roots))
+
+
+def found_files(name: str, roots: Sequence[PathLike] = ()) -> Iterator[tuple[Path | None, list[str]]]:
+    """Yield what `files_named` does, each after its path, which a cell lacks."""
+    yield from ((None, lines) for lines in _cells_named(name))
     relative = PurePosixPath(_NAMESAKE_NUMBER.sub("", name))
     # The name comes from an artifact, and must not lead to whatever file it likes.
     if relative.is_absolute() or ".." in relative.parts or relative.suffix != ".py" or set(name) & set("\\:\0"):
@@ -69,7 +74,7 @@ def files_named(name: str, roots: Sequence[PathLike] = ()) -> Iterator[list[str]
             if os.path.isfile(path := Path(root, relative)):
                 note_input(path)
                 with tokenize.open(path) as file:
-                    yield [line.removesuffix("\n") for line in file]
+                    yield path, [line.removesuffix("\n") for line in file]
         except (OSError, SyntaxError, ValueError, TypeError):
             continue
 

@@ -4,7 +4,15 @@ from typing import Annotated
 
 import typer
 
-from tracemark.cli.options.common import JsonFlag, ModelArgument, OpsetOption, TrustCodeFlag, with_groups
+from tracemark.cli.options.common import (
+    JsonFlag,
+    ModelArgument,
+    OpsetOption,
+    SarifOption,
+    TrustCodeFlag,
+    refuse_other_file,
+    with_groups,
+)
 from tracemark.cli.options.weights import KeyOptions, WeightsOption
 from tracemark.cli.terminal import printable, refusal_as_json, show, show_json
 
@@ -20,12 +28,14 @@ def check(
     weights: WeightsOption = None,
     keys: KeyOptions,
     trust_code: TrustCodeFlag = False,
+    sarif: SarifOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """List every op of a model that cannot be converted.
 
-    Nothing is written. Exits with 1 if there is such an op.
+    No artifact is written. Exits with 1 if there is such an op.
     """
+    refuse_other_file(sarif, "a SARIF log")
     checkpoint = keys.open_weights(weights)
     from tracemark.ir.refusals import refusal_error
     from tracemark.model_loading import load_converter
@@ -37,4 +47,8 @@ def check(
         print(printable(str(refusal_error(refusals)), multiline=True))
     else:
         show(f"every op converts for the target {target}")
+    if sarif:
+        from tracemark.debugging.findings import write_refusals
+
+        write_refusals(sarif, refusals, model)
     raise typer.Exit(1 if refusals else 0)

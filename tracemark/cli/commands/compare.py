@@ -10,11 +10,13 @@ from tracemark.cli.options.common import (
     EntrypointOption,
     InputsOption,
     JsonFlag,
+    SarifOption,
     SourceRootsOption,
     SymbolsOption,
     ThreadsOption,
     TrustCodeFlag,
     asking_for_inputs,
+    refuse_other_file,
     with_groups,
 )
 from tracemark.cli.options.comparing import AtolOption, EngineOption, TimeoutOption
@@ -51,12 +53,14 @@ def compare(
     ] = None,
     source_roots: SourceRootsOption = None,
     trust_code: TrustCodeFlag = False,
+    sarif: SarifOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Name the first op that differs from the model's.
 
     The model and the artifact are run on the inputs. Exits with 1 if they diverge.
     """
+    refuse_other_file(sarif, "a SARIF log")
     checkpoint = keys.open_weights(weights)
     from tracemark import debugging
 
@@ -80,4 +84,8 @@ def compare(
             trust_code=trust_code,
         )
     show_result(result, as_json)
+    if sarif:
+        from tracemark.debugging.findings import write_comparison
+
+        write_comparison(sarif, result, artifact, symbols, source_roots or ())
     raise typer.Exit(1 if result.diverged else 0)

@@ -20,6 +20,7 @@ _OUTPUTS = {
     "an artifact": ((".tmk", ".onnx"), (FileKind.ASSET, FileKind.ONNX)),
     "a file of arrays": ((".npz", ".npy"), (FileKind.NPY,)),
     "a trace": ((".json",), (FileKind.JSON,)),
+    "a SARIF log": ((".sarif", ".json"), (FileKind.JSON,)),
 }
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
@@ -40,6 +41,9 @@ TrustCodeFlag = Annotated[
     bool, typer.Option("--trust-code", help="Run the code that a .pt2 file names, instead of refusing the file.")
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+SarifOption = Annotated[
+    Path | None, typer.Option(metavar="PATH", help="Also write the findings as SARIF, for a code host or an editor.")
+]
 InputsOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="An .npz file of arrays, by name or by position, or one .npy.")
 ]

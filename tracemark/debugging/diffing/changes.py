@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from tracemark.debugging.diffing.verdicts import GateCheck, describe_checks
 from tracemark.debugging.text import as_text, counted, fold_repeats, note_lines, place_text, tally
 from tracemark.debuginfo.locations import SourceLocation
 
@@ -26,6 +27,7 @@ class Site:
     source_location: SourceLocation | None
     text: str
     """The text of the op's line, which is empty unless the source that was converted is at hand."""
+    call_stack: tuple[SourceLocation, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +82,13 @@ class Difference:
     """The changes. Each has a `subject` (interface, op or weight), an `action`, a `name` and `details`."""
     notes: tuple[str, ...] = ()
     """Remarks on what could not be compared or quoted."""
+    checks: tuple[GateCheck, ...] = ()
+    """The gate's checks, if any were asked for. Each has a `name`, `passed`, a `summary` and its `culprits`."""
+
+    @property
+    def failed(self) -> bool:
+        """Whether one of the gate's checks failed."""
+        return not all(check.passed for check in self.checks)
 
     @property
     def differs(self) -> bool:
@@ -88,10 +97,11 @@ class Difference:
 
     def to_json(self) -> dict[str, Any]:
         """Return the result as plain data for `json.dump`."""
-        return {"differs": self.differs, **asdict(self)}
+        return {"differs": self.differs, "failed": self.failed, **asdict(self)}
 
     def __str__(self) -> str:
-        return as_text([*self._describe(), *note_lines(self.notes)])
+        gate = ["", *describe_checks(self.checks)] if self.checks else []
+        return as_text([*self._describe(), *note_lines(self.notes), *gate])
 
     def _describe(self) -> Iterator[str]:
         if not self.changes:

@@ -21,22 +21,22 @@ class GraphDiff:
         self, entrypoint: str, old: Dataflow, new: Dataflow, sources: tuple[Sources, Sources], renaming: Renaming
     ) -> None:
         self._entrypoint = entrypoint
-        self._old, self._new = old, new
+        self.old, self.new = old, new
         self._sources = sources
         self._renaming = renaming
-        self._successors = pair_nodes(old, new, sources)
-        self._predecessors = {after: before for before, after in self._successors.items()}
+        self.successors = pair_nodes(old, new, sources)
+        self.predecessors = {after: before for before, after in self.successors.items()}
 
     def changes(self) -> Iterator[Change]:
-        for name, before in self._old.outputs.items():
-            after = self._new.outputs.get(output := self._renaming.tensors.get(name, name))
+        for name, before in self.old.outputs.items():
+            after = self.new.outputs.get(output := self._renaming.tensors.get(name, name))
             if after is not None and (detail := self._rewiring(before, after)):
                 yield Change(self._entrypoint, "interface", "changed", f"source of output {output}", (detail,))
-        for node in self._old.nodes:
-            if node not in self._successors:
+        for node in self.old.nodes:
+            if node not in self.successors:
                 yield self._op_change("removed", node, None, _results(node))
-        for node in self._new.nodes:
-            if (predecessor := self._predecessors.get(node)) is None:
+        for node in self.new.nodes:
+            if (predecessor := self.predecessors.get(node)) is None:
                 yield self._op_change("added", None, node, _results(node))
             elif details := tuple(self._differences(predecessor, node)):
                 yield self._op_change("changed", predecessor, node, details)
@@ -66,11 +66,11 @@ class GraphDiff:
     def _rewiring(self, old: Operand, new: Operand) -> str | None:
         """Say how an operand changed, unless an added or removed op, or the comparison of weights, says it already."""
         match old, new:
-            case Result(node, _), _ if node not in self._successors:
+            case Result(node, _), _ if node not in self.successors:
                 return None
-            case _, Result(node, _) if node not in self._predecessors:
+            case _, Result(node, _) if node not in self.predecessors:
                 return None
-            case Result(), Result() if new == (self._successors[old.node], old.position):
+            case Result(), Result() if new == (self.successors[old.node], old.position):
                 return None
             case str(), str() if self._renaming.tensors.get(old, old) == new:
                 return None
@@ -80,11 +80,9 @@ class GraphDiff:
 
     def _weight_changes(self) -> Iterator[Change]:
         """Compare weights, pairing them by the operand that they are, or by name for added and removed ops."""
-        olds, news = _first_readers(self._old), _first_readers(self._new)
-        slots = [
-            pair for old, new in self._successors.items() for pair in zip(old.operands, new.operands, strict=False)
-        ]
-        slots += [(one, self._new.outputs.get(name, "")) for name, one in self._old.outputs.items()]
+        olds, news = _first_readers(self.old), _first_readers(self.new)
+        slots = [pair for old, new in self.successors.items() for pair in zip(old.operands, new.operands, strict=False)]
+        slots += [(one, self.new.outputs.get(name, "")) for name, one in self.old.outputs.items()]
         pairs = {(old, new) for old, new in slots if isinstance(old, Constant) and isinstance(new, Constant)}
         paired = {one for pair in pairs for one in pair}
         named = {one.name: one for one in news if one.is_named}
@@ -121,8 +119,9 @@ def weight_change(
 def _site(node: Node, sources: Sources) -> Site:
     origin = main_origin(node.record)
     at = origin.source_location if origin else None
-    text = sources[at.file_name].lines.get(at.line, "").strip() if at else ""
-    return Site(node.part, node.record.op_id, node.record.name, origin.module_path if origin else "", at, text)
+    text = sources.line_text(at.file_name, at.line) if at else ""
+    module, stack = (origin.module_path, origin.call_stack) if origin else ("", ())
+    return Site(node.part, node.record.op_id, node.record.name, module, at, text, stack)
 
 
 def _results(node: Node) -> tuple[str, ...]:

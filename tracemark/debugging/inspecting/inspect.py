@@ -86,7 +86,7 @@ def inspect(
         provider=opened.provider,
         oldest_onnxruntime=opened.oldest_onnxruntime,
         onnx_fallback=InspectedFallback(fallback.provider, fallback.oldest_onnxruntime) if fallback else None,
-        file_bytes=_file_bytes(opened, graphs),
+        file_bytes=file_bytes(opened, graphs),
         weight_bytes=sum(distinct.values()) if weights and not has_engines else None,
         debug_bytes=len(opened.debug_table),
         build_id=opened.table.build_id,
@@ -128,7 +128,7 @@ def _resolve_file(wanted: str, files: Sequence[str]) -> str:
     raise UsageError(f"{problem}: {', '.join(found or files) or 'no file'}")
 
 
-def _file_bytes(artifact: Artifact, graphs: Mapping[str, StoredGraph]) -> int:
+def file_bytes(artifact: Artifact, graphs: Mapping[str, StoredGraph]) -> int:
     path = Path(artifact.path)
     if path.is_dir():
         files = set(path.rglob("*"))

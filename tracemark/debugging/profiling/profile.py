@@ -76,7 +76,7 @@ def profile(
     contents.records()  # A stripped artifact is refused before it is run.
     if recorded is None:
         options = EngineOptions(threads, None)
-        timed = _measure(contents, contents.route(entrypoint), () if inputs is None else inputs, options, runs, warmup)
+        timed = measure(contents, contents.route(entrypoint), () if inputs is None else inputs, options, runs, warmup)
     else:
         timed = _from_recording(contents, entrypoint, recorded, layer_info, warmup)
     if trace is not None:
@@ -107,7 +107,7 @@ def _lone_route(artifact: Artifact, measurements: Sequence[Measurement]) -> Rout
     return next(routes, Route.whole(artifact.parts[measurements[0].part].signature))
 
 
-def _measure(artifact: Artifact, route: Route, inputs: Inputs, options: EngineOptions, runs: int, warmup: int) -> Timed:
+def measure(artifact: Artifact, route: Route, inputs: Inputs, options: EngineOptions, runs: int, warmup: int) -> Timed:
     """Time runs that all start from the same inputs and state. Their median drops what else the machine did."""
     arrays, steps = route_inputs(artifact, route, inputs), [step.part for step in route.steps]
     with scratch_folder() as scratch:
