@@ -20,6 +20,7 @@ from tests.helpers.deployed_models import SMALL_MODELS, classifier
 from tests.helpers.models import MODELS
 from tests.helpers.onnx_engines import Apart, Web
 from tests.helpers.parity import arrays
+from tracemark import ExecutionError
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/reference/onnx-engines.md"
@@ -57,7 +58,7 @@ WORKLOADS |= {**SMALL_MODELS, "classifier-int8": quantized_classifier}
 def verdict(engine, path, inputs, want, tolerance):
     try:
         got = engine.run(path, inputs)
-    except RuntimeError as error:
+    except (RuntimeError, ExecutionError) as error:
         print(f"{path.name} in {engine}: {' '.join(str(error).split())}", file=sys.stderr)
         return "fails"
     is_right = len(got) == len(want) and all(

@@ -1,92 +1,50 @@
-"""The engines that a standard ONNX file is tested in.
+"""The engines that a standard ONNX file is tested in, through the debugger's own drivers where it has one.
 
-An engine has two methods. `version()` imports its library and gives the version, and `run(path, inputs)` gives a list
-of arrays. This file itself needs only NumPy, so that `Apart` can run it in an environment that has just one engine.
+An engine has two methods. `version()` imports its library and gives the version, and `run(path, inputs)` takes the
+inputs by position and gives a list of arrays.
 """
 
 import base64
 import json
 import os
+import runpy
 import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+import onnx
+
+from tracemark.debugging.engines.engine import DRIVERS, Engine
 
 SECONDS_A_PROCESS = 600
 
 
 def import_openvino():
-    """Import OpenVINO without its telemetry package, through which it would report the import and each conversion."""
-    sys.modules["openvino_telemetry"] = None  # so importing it fails, and OpenVINO uses a stub that does nothing
-    import openvino
-
-    return openvino
+    """Import OpenVINO as its driver does, without the telemetry package."""
+    return import_module("tracemark.debugging.engines.drivers.openvino").openvino
 
 
-class OnnxRuntime:
+@dataclass(frozen=True)
+class InThisProcess:
+    path: Path
+
+    @cached_property
+    def _driver(self):
+        return runpy.run_path(str(self.path))
+
     def version(self):
-        import onnxruntime
-
-        return onnxruntime.__version__
+        return self._driver["VERSION"]
 
     def run(self, path, inputs):
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-        return session.run(None, _named(session.get_inputs(), inputs))
+        return [np.asarray(one) for one in self._driver["build"](str(path), *_named(path, inputs), "", 1)()]
 
 
-class OpenVino:
-    def version(self):
-        return import_openvino().__version__.partition("-")[0]
-
-    def run(self, path, inputs):
-        # Without the hint, it computes in bfloat16 on a processor that has that.
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
-        model = import_openvino().Core().compile_model(str(path), "CPU", settings)
-        named = _named(_graph(path).input, inputs)
-        kept = {name for one in model.inputs for name in one.names}  # it drops the inputs that nothing reads
-        results = model({name: array for name, array in named.items() if name in kept})
-        return [results[index] for index in range(len(model.outputs))]
-
-
-class OpenCv:
-    def version(self):
-        import cv2
-
-        return cv2.__version__
-
-    def run(self, path, inputs):
-        import cv2
-
-        cv2.setNumThreads(1)
-        graph, network = _graph(path), cv2.dnn.readNetFromONNX(str(path))
-        for name, array in _named(graph.input, inputs).items():
-            network.setInput(array, name)
-        return list(network.forward([one.name for one in graph.output]))
-
-
-class Reference:
-    def version(self):
-        import onnx.reference.ops
-
-        return onnx.__version__
-
-    def run(self, path, inputs):
-        import onnx.reference
-
-        model = onnx.load(path)
-        with np.errstate(all="ignore"):
-            results = onnx.reference.ReferenceEvaluator(model).run(None, _named(model.graph.input, inputs))
-        return [np.asarray(one) for one in results]
-
-
-ENGINES = {"onnxruntime": OnnxRuntime(), "openvino": OpenVino(), "opencv": OpenCv(), "reference": Reference()}
+ENGINES = {name: InThisProcess(DRIVERS / f"{name}.py") for name in ("onnxruntime", "openvino", "opencv")}
+ENGINES["reference"] = InThisProcess(Path(__file__).with_name("onnx_reference.py"))
 
 
 @dataclass(frozen=True)
@@ -97,13 +55,15 @@ class Apart:
     python: str = sys.executable
 
     def version(self):
-        return _output_of([self.python, "-P", __file__, self.name]).strip()
+        with self._engine() as engine:
+            return engine.version
 
     def run(self, path, inputs):
-        with tempfile.TemporaryDirectory() as folder:
-            np.savez(arrays := Path(folder, "arrays.npz"), *inputs)
-            _output_of([self.python, "-P", __file__, self.name, path, arrays])
-            return _read_arrays(arrays)
+        with self._engine() as engine:
+            return list(engine.run(path, *_named(path, inputs)).values())
+
+    def _engine(self):
+        return Engine(ENGINES[self.name].path, 1, SECONDS_A_PROCESS, self.python)
 
 
 @dataclass(frozen=True)
@@ -129,24 +89,10 @@ def _output_of(command, **options):
     return done.stdout
 
 
-def _graph(path):
-    import onnx
-
-    return onnx.load(path, load_external_data=False).graph
-
-
-def _named(declared, arrays):
-    return dict(zip([one.name for one in declared], arrays, strict=True))
-
-
-def _read_arrays(path):
-    with np.load(path) as stored:
-        return list(stored.values())
-
-
-if __name__ == "__main__":
-    match sys.argv[1:]:
-        case [name]:
-            print(ENGINES[name].version())
-        case [name, model_path, arrays_path]:
-            np.savez(arrays_path, *ENGINES[name].run(model_path, _read_arrays(arrays_path)))
+def _named(path, arrays):
+    """The inputs by name, and the names of the outputs."""
+    graph = onnx.load(path, load_external_data=False).graph
+    stored = {one.name for one in graph.initializer}
+    names = [one.name for one in graph.input if one.name not in stored]
+    inputs = {name: np.asarray(array, order="C") for name, array in zip(names, arrays, strict=True)}
+    return inputs, [one.name for one in graph.output]

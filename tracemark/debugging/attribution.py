@@ -29,6 +29,7 @@ _MASK_MAKING = re.compile(
     r"a?range|(new)?(ones|zeros|full)(like)?|constantofshape|tri(l|u|lu)|eq(ual)?|ne|[gl][et]|(greater|less)(orequal)?"
     r"|(logical|bitwise)?(and|or|xor|not)|invert"
 )
+_RANDOM = re.compile(r"random.*|bernoulli|multinomial|dropout")
 _WRITTEN_FOR = {
     "sqrt": ("rsqrt",),
     "div": ("rsqrt", "reciprocal"),
@@ -59,6 +60,10 @@ def plain_kind(kind: str) -> str:
 def cost(kind: str) -> Cost:
     word = plain_kind(kind)
     return Cost.MOVEMENT if _MOVEMENT.fullmatch(word) else Cost.PRODUCT if _PRODUCT.fullmatch(word) else Cost.ARITHMETIC
+
+
+def draws_random(kind: str) -> bool:
+    return bool(_RANDOM.fullmatch(plain_kind(kind)))
 
 
 def working_kind(op: OperationRecord) -> str:

@@ -1,9 +1,9 @@
 """Makes another artifact the reference of a comparison, which then needs no torch."""
 
-import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 
+from tracemark.debugging.attribution import draws_random
 from tracemark.debugging.comparing import pairing
 from tracemark.debugging.comparing.checking import Comparable, comparable_tensors
 from tracemark.debugging.comparing.reference import Expectation, Run, StoredValue, output_label
@@ -20,7 +20,6 @@ from tracemark.signatures.signature import Signature, TensorSpec
 from tracemark.support.arrays import Array, numpy_dtype
 from tracemark.support.differences import is_integral
 
-_RANDOM = re.compile(r"Random.*|Bernoulli|Multinomial|Dropout")
 _STEPPED = ("Floor", "Ceil", "Round", "Sign", "Mod")
 
 
@@ -75,7 +74,7 @@ class ArtifactReference:
             weights=[one.name for one in stored],
             stored=stored,
             precision=cone.precision,
-            is_random=any(_RANDOM.fullmatch(op.kind) for op in cone.operations),
+            is_random=any(draws_random(op.kind) for op in cone.operations),
             is_stepped=local.operation.kind in _STEPPED,
         )
 

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 from tracemark.backends.build import Weight, all_graphs, nodes_in, read_part, tensors_read
 from tracemark.backends.tensorrt.graphs import with_inferred_types
-from tracemark.debugging.attribution import records_by_step
+from tracemark.debugging.attribution import draws_random, records_by_step
 from tracemark.debugging.dataflow import Constant
 from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ArtifactError, UsageError
@@ -29,7 +29,6 @@ Placer: TypeAlias = Callable[[Value], tuple[str, int] | None]
 
 _PORTABLE = {number for number, name in DTYPES.items() if not name.startswith("float8")}
 """The element types in which a driver takes and gives arrays."""
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 _LARGEST_LITERAL = 8
 
 
@@ -58,7 +57,7 @@ class Op:
 
     @property
     def is_random(self) -> bool:
-        return any(node.op_type.startswith(_RANDOM) for node in nodes_in(self.node))
+        return any(draws_random(node.op_type) for node in nodes_in(self.node))
 
     @property
     def holds_weights(self) -> bool:

@@ -32,6 +32,8 @@ _PACKAGES = {
     "opencv": "opencv-python-headless",
     "tensorrt": "tensorrt-rtx cuda-bindings",
 }
+_ON_THE_CPU = (ONNX_RUNTIME, "openvino", "opencv")
+"""The engines that run there unless they are given a device."""
 _NAME = re.compile(r"(.+\.py|[^:]*)(?::(.*))?", re.DOTALL)
 _DEFAULT_TIMEOUT = 600
 _LEAST_SECONDS_TO_START = 120
@@ -74,6 +76,7 @@ class Engine:
         self.name, self._kind, self.device = found[0], found[1], found[2] or ""
         self.driver = _driver(self._kind)
         self.threads, self.timeout = EngineOptions(threads, None).threads or 0, checked_timeout(timeout)
+        self._is_on_cpu = self._kind in _ON_THE_CPU and not self.device
         self._python, self._options = python, options
         self._process: _Process | None = None
         self._version = ""
@@ -129,7 +132,7 @@ class Engine:
                 self._has_reached.add(Stage.RUN)
         except BaseException as error:
             # After a fault in one kernel, a GPU fails every later call of the process in the same way.
-            if not isinstance(error, Failure) or error.ending or error.stage is Stage.RUN:
+            if not isinstance(error, Failure) or error.ending or (error.stage is Stage.RUN and not self._is_on_cpu):
                 self.close()
             raise
         return [one.view(numpy_dtype("bfloat16")) if one.dtype == "V2" else one for one in arrays]

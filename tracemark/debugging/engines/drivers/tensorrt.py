@@ -113,6 +113,7 @@ class _Gpu(trt.IOutputAllocator):  # type: ignore[misc, name-defined]
     def upload(self, array: Any) -> int:
         address = self._allocate(array.nbytes)
         self.call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.stream)
+        self.call("cuStreamSynchronize", self.stream)
         return address
 
     def download(self, name: str, shape: tuple[int, ...], dtype: Any) -> Any:
