@@ -5,6 +5,7 @@ import json
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -57,6 +58,14 @@ def reply_on(connection):
     with closing(connection):
         reply = connection.getresponse()
         return Reply(reply.status, reply.headers, reply.read())
+
+
+def profile_during(server, query, traffic):
+    """Gives the reply to a request for a profile, calling `traffic` again and again until that comes."""
+    with ThreadPoolExecutor(1) as operator:
+        asked = operator.submit(server.ask, f"/profile?seconds=100&{query}", headers=AS_OPERATOR)
+        wait_until(lambda: (traffic(), asked.done())[1])
+        return asked.result()
 
 
 def wait_until(condition):

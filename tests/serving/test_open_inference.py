@@ -132,6 +132,7 @@ class Dtypes(nn.Module):
         return {"not": ~flags, "halves": half.flip(0), "brains": brain.flip(0), "next": wide + 1, "log": single.log()}
 
 
+@pytest.mark.filterwarnings("ignore:m has fp16 ops")
 def test_dtypes_and_an_input_that_is_written_to(tmp_path):
     dtypes = torch.bool, torch.float16, torch.bfloat16, torch.int64, torch.float32, torch.int32
     converted(Dtypes(), *(torch.ones(3, dtype=one) for one in dtypes), dynamic_shapes=None).save_asset(

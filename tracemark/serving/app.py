@@ -25,6 +25,7 @@ from tracemark.serving.exchanges import Exchange, Exchanging
 from tracemark.serving.failures import Failure, Refused
 from tracemark.serving.guards import Authorizing, Queue, check_tokens
 from tracemark.serving.models import ServedModel, Source
+from tracemark.serving.sampling import Sampler
 from tracemark.serving.sequences import Sequences
 from tracemark.serving.telemetry import Telemetry
 from tracemark.support.files import PathLike, path_text
@@ -77,11 +78,12 @@ def create_app(
     async def metrics(request: Request) -> Response:
         return Response(telemetry.exposition(Exchange.of(request).is_operator), media_type=CONTENT_TYPE_LATEST)
 
-    return Starlette(
+    app = Starlette(
         routes=[
             *open_inference.OpenInference(served, sequences).routes(queue),
             *openai.OpenAi(served, telemetry).routes(queue),
             Route("/metrics", metrics),
+            Route("/profile", Sampler(served).profile),
         ],
         middleware=[
             Middleware(Exchanging, telemetry, _error_body),
@@ -90,6 +92,8 @@ def create_app(
         exception_handlers={HTTPException: _refuse},
         lifespan=lifespan,
     )
+    app.state.served, app.state.sequences, app.state.telemetry = served, sequences, telemetry
+    return app
 
 
 def _absolute(path: PathLike) -> str:

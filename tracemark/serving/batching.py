@@ -5,6 +5,7 @@ lone caller waits for nothing, and batches grow with the load.
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -13,7 +14,7 @@ import numpy as np
 
 from tracemark.errors import InputError
 from tracemark.runtime.entry_points import EntryPoint, Outputs
-from tracemark.signatures.signature import Rows
+from tracemark.signatures.signature import ORDINARY_SIZE, Rows
 from tracemark.signatures.size_checker import SizeChecker
 from tracemark.support.arrays import Array
 
@@ -78,6 +79,9 @@ class Batcher:
         """Return the length of a call's rows if the proof lets more padding follow each of them, and otherwise 0."""
         if not self._padding or not self._position_axes.keys() <= self._row_axes.keys():
             return 0
+        floats = (inputs[name] for name in self._position_axes if inputs[name].dtype.kind not in "biu")
+        if not all((np.abs(array, dtype=np.float32) <= ORDINARY_SIZE).all() for array in floats):
+            return 0
         lengths = {inputs[name].shape[axis] for name, axis in self._position_axes.items()}
         return lengths.pop() if len(lengths) == 1 and self._padding.lengths(inputs[self._padding.mask]).all() else 0
 
@@ -117,7 +121,7 @@ class Batcher:
             self._sizes.check(shapes, {name: inputs[name].item() for name in self._sizes.sizes_by_value})
         except InputError:
             return False
-        return sum(int(np.prod(shapes[name])) * inputs[name].itemsize for name in self._row_axes) <= MOST_BYTES
+        return sum(math.prod(shapes[name]) * inputs[name].itemsize for name in self._row_axes) <= MOST_BYTES
 
     async def _answer(self, batch: Sequence[_Call]) -> bool:
         """Run the calls that are still awaited as one. Return False, with none answered, if several failed together."""

@@ -16,12 +16,21 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tracemark.errors import UsageError
 from tracemark.serving.exchanges import Exchange, unless_caller_leaves
 from tracemark.serving.failures import Refused
+from tracemark.support.files import PathLike, reading
 
 BODY_SECONDS = 60
 
 _TOKEN = re.compile(r"[!-~]+")
 _HOST = re.compile(r"\[(.*)\](?::\d*)?|([^:]*)(?::\d*)?")
 _WINDOW_BITS = {"gzip": zlib.MAX_WBITS | 16, "deflate": zlib.MAX_WBITS}
+
+
+def read_token(path: PathLike | None) -> str | None:
+    """Read a token from a file, since other users of the machine can see a command's arguments."""
+    if path is None:
+        return None
+    with reading(path) as file:
+        return file.read().decode("utf-8-sig", "replace").strip()
 
 
 def check_tokens(token: str | None, operator_token: str | None) -> None:

@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from http import HTTPStatus
 from pathlib import Path
@@ -59,18 +59,19 @@ class Version:
 
     def __init__(self, source: Source, telemetry: Telemetry) -> None:
         self.name, self.options = source.name, source.options
-        with loading():
-            # Messages name the artifact by its path, which is no business of a caller's.
-            self.artifact = replace(open_artifact(source.path, source.symbols), path=self.name)
-            self.model = Model._with_fallback(self._to_run(), self.options, False)
+        self._source, self._stamp = source, source.stamp()
+        with self.opened() as artifact:
+            self.model = Model._with_fallback(artifact, self.options, False)
         entries = self.model.entrypoint_names
         first = "main" if "main" in entries else entries[0]
         self.names = {one: self.name if one == first else f"{self.name}.{one}" for one in entries}
         """The name under which each entry point is served."""
-        self.reasons = [one.reason for route in self.artifact.routes for one in route.signature.conditions]
+        self.reasons = [one.reason for route in artifact.routes for one in route.signature.conditions]
         companions = self.model._companions
         self.embeds = "tokenizer" in companions.files and EMBED in entries
         self.generates = "tokenizer" in companions.files and generates(self.model)
+        self.busiest = EMBED if self.embeds else "decode" if self.generates and "decode" in entries else first
+        """The entry point that is likely to take most of the time."""
         self._batchers = {
             one: Batcher(self.model[one], rows, telemetry.batches.labels(name).observe)
             for one, name in self.names.items()
@@ -83,18 +84,15 @@ class Version:
         if self.generates:
             companions.tokenizer.encode("")
 
-    def _to_run(self) -> Artifact:
-        """Return the artifact, set to be copied into memory, so that writing over its files cannot harm the model."""
-
-        def copied(part: StoredPart) -> StoredPart:
-            return replace(part, graph=lambda: replace(part.graph(), is_aligned=False))
-
-        parts = {name: copied(part) for name, part in self.artifact.parts.items()}
-        # A bundle's files would be read when they are first needed, by which time they may be the next version's.
-        files = [(role, path) for role, path in self.artifact.user_files.items() if _is_small_file(path)]
-        packed = *self.artifact.packed_files, *(PackedFile(role, path.name, path.read_bytes) for role, path in files)
-        artifact = replace(self.artifact, user_files={}, packed_files=packed)
-        return artifact if self.options.low_memory else replace(artifact, parts=parts)
+    @contextmanager
+    def opened(self) -> Iterator[Artifact]:
+        """Yield the artifact for reading, or raise an ArtifactError if its files are no longer this version's."""
+        with loading():
+            artifact = open_artifact(self._source.path, self._source.symbols)
+            if self._source.stamp() != self._stamp:
+                raise ArtifactError(f"{self._source.path} has changed since it was loaded")
+            # Messages name the artifact by its path, which is no business of a caller's.
+            yield _independent_of_files(replace(artifact, path=self.name), self.options.low_memory)
 
     def entrypoint(self, name: str) -> str:
         """Return the entry point that is served under this name."""
@@ -116,7 +114,7 @@ class Version:
             for value in (1, 0):
                 try:
                     async with asyncio.timeout(_TRIAL_SECONDS):
-                        await session[name].run_async(**_made_up_inputs(session[name], value))
+                        await session[name].run_async(**_made_up_inputs(session[name], session.state, value))
                 except (InputError, ExecutionError, TimeoutError) as error:
                     errors[name] = error
                 else:
@@ -201,15 +199,31 @@ class ServedModel:
             old.release()
 
 
-def _is_small_file(path: Path) -> bool:
-    """Return whether one of a bundle's files could be a tokenizer or settings, which are all that is served."""
-    return path.is_file() and path.stat().st_size <= LARGEST_TEXT
+def _independent_of_files(artifact: Artifact, low_memory: bool) -> Artifact:
+    """Return the artifact, set to be copied as it loads, so that writing over its files cannot harm the model."""
+
+    def copied(part: StoredPart) -> StoredPart:
+        return part if low_memory else replace(part, graph=lambda: replace(part.graph(), is_aligned=False))
+
+    # A bundle's tokenizer and settings would be read when first needed, by which time they may be the next version's.
+    files = tuple(
+        PackedFile(role, path.name, path.read_bytes)
+        for role, path in artifact.user_files.items()
+        if path.is_file() and path.stat().st_size <= LARGEST_TEXT
+    )
+    parts = {name: copied(part) for name, part in artifact.parts.items()}
+    return replace(artifact, parts=parts, user_files={}, packed_files=artifact.packed_files + files)
 
 
-def _made_up_inputs(entry: EntryPoint, value: int) -> dict[str, Array]:
-    """Return inputs that have the sizes of the example that the model was converted with, and one value throughout."""
-    ranges = entry._interface.signature.sizes
+def _made_up_inputs(entry: EntryPoint, state: Mapping[str, Array], value: int) -> dict[str, Array]:
+    """Return inputs of one value throughout, with the sizes of the converter's example where the state allows."""
+    signature = entry._interface.signature
+    ranges, free = signature.sizes, {size for spec in entry.inputs for size in spec.shape}
     sizes = {one.name: max(one.lower or 1, 1) if one.example is None else one.example for one in ranges}
+    for spec in (spec for spec in signature.inputs if spec.name in state):
+        # An empty state takes its other sizes from the inputs.
+        known = zip(spec.shape, state[spec.name].shape, strict=True)
+        sizes |= {str(size): length for size, length in known if state[spec.name].size or size not in free}
     values = {one.input: sizes[one.name] for one in ranges}
 
     def length(size: int | str) -> int:

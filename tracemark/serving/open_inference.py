@@ -122,6 +122,7 @@ class OpenInference:
         version = self._sequences.version_of(key) if key and not starts else self._served.current
         entrypoint = _entrypoint(request, version)
         entry, inputs = version.model[entrypoint], tensors.read_inputs(asked.inputs, binary)
+        asked.inputs.clear()  # As lists, the values take many times the memory.
         written = {spec.name: inputs[spec.name].copy() for spec in _written_inputs(entry) if spec.name in inputs}
         _check_outputs(asked.outputs, [*(spec.name for spec in entry.outputs), *written])
         if entry._interface.uses_state and not key:

@@ -1,7 +1,7 @@
 """Keeps a model's state between the requests of a sequence, as Triton's sequence extension describes."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -29,11 +29,14 @@ class Sequences:
     def __init__(self, most: int, idle_seconds: float) -> None:
         self._most, self._idle_seconds = most, idle_seconds
         self._open: dict[SequenceId, _Sequence] = {}
+        self.check_allowed: Callable[[], None] = lambda: None
+        """Raises `Refused` where the next request of a sequence might go to another process."""
 
     def __len__(self) -> int:
         return len(self._open)
 
     def version_of(self, key: SequenceId) -> Version:
+        self.check_allowed()
         if key not in self._open:
             raise Refused(
                 f"the sequence {key!r} is not open: it has ended, or was idle for {self._idle_seconds:g} seconds, "
@@ -69,6 +72,7 @@ class Sequences:
             self._drop(key)
 
     def _start(self, key: SequenceId, version: Version) -> None:
+        self.check_allowed()
         if key in self._open:
             self._drop(key)
         if len(self._open) >= self._most:

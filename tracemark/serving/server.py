@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 import socket
+from collections.abc import Callable
 
 import uvicorn
 from starlette.applications import Starlette
@@ -17,8 +18,8 @@ _KEEP_ALIVE_SECONDS = 75
 """Longer than the minute for which load balancers keep a connection, so that none sends into one that is closing."""
 
 
-def run_server(app: Starlette, host: str, port: int, has_token: bool) -> None:
-    """Load the app's model and serve it. On SIGTERM or SIGINT, take no new request, finish the others and return."""
+def run_server(app: Starlette, host: str, port: int, has_token: bool, announce: Callable[[str], None]) -> None:
+    """Load the app's model, `announce` the URL and serve. On SIGTERM or SIGINT, finish what has begun and return."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     LOG.setLevel(logging.INFO)
     config = uvicorn.Config(
@@ -43,7 +44,7 @@ def run_server(app: Starlette, host: str, port: int, has_token: bool) -> None:
             if not has_token and not is_loopback(address):
                 LOG.warning("there is no token, so anyone who can reach this address can use the model")
             listener.listen(config.backlog)
-            print(f"listening on http://{f'[{address}]' if ':' in address else address}:{bound_port}", flush=True)
+            announce(f"http://{f'[{address}]' if ':' in address else address}:{bound_port}")
             await server.serve([listener])
 
     with _bound(host, port) as listener, asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:

@@ -1,12 +1,13 @@
 """`tracemark serve` answers requests for an artifact over HTTP."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tracemark.cli.options.common import ArtifactArgument, SymbolsOption, ThreadsOption, parse_bytes
-from tracemark.support.files import reading
+from tracemark.cli.options.common import ArtifactArgument, JsonFlag, SymbolsOption, ThreadsOption, parse_bytes
+from tracemark.support.dependencies import naming_missing_extra
 
 
 def serve(
@@ -33,6 +34,7 @@ def serve(
         bool, typer.Option("--low-memory", help="Leave the weights mapped, at a cost in speed.")
     ] = False,
     symbols: SymbolsOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Serve an artifact over HTTP, to Triton's and OpenAI's clients.
 
@@ -41,13 +43,15 @@ def serve(
     if not host:
         raise typer.BadParameter("it is empty; 0.0.0.0 stands for every address", param_hint="--host")
     most_bytes = parse_bytes(max_request_size, "--max-request-size") or 0
-    from tracemark.serving import create_app
-    from tracemark.serving.server import run_server
+    with naming_missing_extra("serve"):
+        from tracemark.serving import create_app
+        from tracemark.serving.guards import read_token
+        from tracemark.serving.server import run_server
 
     app = create_app(
         artifact,
-        token=_read_token(token_file),
-        operator_token=_read_token(operator_token_file),
+        token=read_token(token_file),
+        operator_token=read_token(operator_token_file),
         max_request_bytes=most_bytes,
         max_queue=max_queue,
         idle_seconds=idle_seconds,
@@ -56,12 +60,8 @@ def serve(
         low_memory=low_memory,
         symbols=symbols,
     )
-    run_server(app, host, port, token_file is not None)
 
+    def announce(url: str) -> None:
+        print(json.dumps({"url": url}) if as_json else f"listening on {url}", flush=True)
 
-def _read_token(path: Path | None) -> str | None:
-    """Read a token from a file, since other users of the machine can see a command's arguments."""
-    if path is None:
-        return None
-    with reading(path) as file:
-        return file.read().decode("utf-8-sig", "replace").strip()
+    run_server(app, host, port, token_file is not None, announce)
