@@ -75,9 +75,12 @@ def wait_until(condition):
         time.sleep(0.005)
 
 
-@contextmanager
 def serving(artifact, **options):
-    app = create_app(artifact, **{"threads": 1, "operator_token": OPERATOR_TOKEN} | options)
+    return running(create_app(artifact, **{"threads": 1, "operator_token": OPERATOR_TOKEN} | options))
+
+
+@contextmanager
+def running(app):
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none", lifespan="on"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
