@@ -81,11 +81,13 @@ class Lineage:
         cones = (cone(node, ()) for _, node in faults)
         doubtful = (one for one in cones if len({_line(stack) for stack, _ in self._changes_at(one)}) > 1)
         cleared = agreeing(list(islice(self._operand_pairs(chain.from_iterable(doubtful)), _MOST_OPERANDS)))
-        causes = []
+        errors: dict[_Line, Cause] = {}
+        changes: list[Cause] = []
         for fault, node in faults:
             found = self._changes_at(cone(node, cleared)) or [(fault.origin.call_stack, fault.details[0])]
-            causes += [(found[0][0], f"makes an error of {fault.local_error:.2g}"), *found]
-        return causes or self._changes_at(upstream)
+            errors.setdefault(_line(stack := found[0][0]), (stack, f"makes an error of {fault.local_error:.2g}"))
+            changes += found
+        return [*errors.values(), *changes] or self._changes_at(upstream)
 
     def moved_lines(self) -> Iterator[tuple[_Line, _Line]]:
         """Yield a line of the old source with its place in the new, for each origin of each pair of ops."""

@@ -41,9 +41,11 @@ def diff(
     With `inputs` or `fail_on` it is also a gate, whose outcome is in the result's `failed` and `checks`. `fail_on`
     chooses among the checks `"signature"`, `"outputs"`, `"size"` and `"time"`, and by default has them all. As a dict
     it also gives their limits, as in `{"signature": None, "time": 0.25}`. The checks of outputs and time run the
-    `entrypoint` of both artifacts on `inputs`, which are as for `compare`, with at most `threads` threads for an op.
+    `entrypoint` of both artifacts on `inputs`, which are as for `compare`. An op uses one thread unless `threads` says
+    otherwise, because on a busy machine the time of several says little.
     """
-    limits, options = chosen_limits(fail_on, inputs is not None), EngineOptions(threads, None)
+    limits = chosen_limits(fail_on, inputs is not None)
+    options = EngineOptions(1 if threads is None else threads, None)
     if limits.keys().isdisjoint(RUNNING_CHECKS) and any(one is not None for one in (inputs, entrypoint, threads)):
         raise UsageError("inputs, an entry point and threads are only for the checks of outputs and of time")
     before, after = read_both((old, new), symbols)

@@ -10,6 +10,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from heapq import nsmallest
 from statistics import median
 
 Run = Callable[[], object]
@@ -19,7 +20,9 @@ _HEATS = 3
 _WARM_UP_CALLS = 2
 """ONNX Runtime lays out a session's memory anew in its second call."""
 _ROUND_SECONDS = 0.02
-_MOST_ROUNDS = 40
+_CLOSE = 1.05
+_MOST_TRIES = 12
+_MOST_ROUNDS = 30
 _CHANCE = 0.01
 """A heat ends once its rounds are so one-sided that a coin would do as much at most this often."""
 
@@ -61,14 +64,19 @@ def _heat(old: Run, new: Run, most: float, clock: Clock, rounds: list[tuple[floa
 
 
 def _round(old: Run, new: Run, clock: Clock) -> tuple[float, float]:
-    fastest, end = {old: math.inf, new: math.inf}, clock() + _ROUND_SECONDS
-    while math.inf in fastest.values() or clock() < end:
+    """Return each side's fastest time. An undisturbed time repeats, so the round goes on a while until both have."""
+    times: dict[Run, list[float]] = {old: [], new: []}
+    end = clock() + _ROUND_SECONDS
+    while True:
         # Each side runs once after itself and once after the other, which has had the processor's caches.
         for run in (old, new, new, old):
             start = clock()
             run()
-            fastest[run] = min(fastest[run], clock() - start)
-    return fastest[old], fastest[new]
+            times[run].append(clock() - start)
+        if clock() >= end:
+            best = [nsmallest(2, own) for own in times.values()]
+            if len(times[old]) >= _MOST_TRIES or all(second <= first * _CLOSE for first, second in best):
+                return min(times[old]), min(times[new])
 
 
 def _chance_of_at_least(heads: int, tosses: int) -> float:

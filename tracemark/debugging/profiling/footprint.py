@@ -36,9 +36,16 @@ def memory_of(artifact: Artifact, route: Route, measurements: Sequence[Measureme
     tensors = sorted(map(_live_tensor, replay.live_at_peak()), key=lambda tensor: -tensor.nbytes)
     weights, given = distinct_weights(owners.values()), _given(artifact, route, steps, owners)
     states = [given.pop(state.spec.name) for state in artifact.states if state.spec.name in given]
-    totals = (sum(one.nbytes for one in found) for found in (weights, states, given.values()))
-    tables = tuple(tensors), _lines(tensors, sources), _modules(weights, states, tensors), tuple(replay.timeline)
-    return Memory(replay.peak, *totals, *tables)
+    return Memory(
+        peak=replay.peak,
+        weight_bytes=sum(one.nbytes for one in weights),
+        state_bytes=sum(one.nbytes for one in states),
+        input_bytes=sum(one.nbytes for one in given.values()),
+        tensors=tuple(tensors),
+        lines=_lines(tensors, sources),
+        modules=_modules(weights, states, tensors),
+        timeline=tuple(replay.timeline),
+    )
 
 
 def _outline(runs: Sequence[Run]) -> Hashable:

@@ -27,6 +27,9 @@ _FORMAT = DocumentFormat(
     ),
 )
 
+_Row = tuple[float, *tuple[str, ...]]
+"""Seconds, and the other cells of a row of a table."""
+
 
 @dataclass(frozen=True, slots=True)
 class KernelTime:
@@ -143,7 +146,9 @@ class Profile:
         yield f"{self.seconds * 1000:.3f} ms a run in {kernels}, over {runs}; {self.attributed:.1%} attributed"
         yield from note_lines(self.notes)
         has_work, labels = any(one.bytes_moved is not None for one in self.lines), source_labels(self.lines, top)
-        lines = [(one.seconds, *_work(one) * has_work, label) for one, label in zip(self.lines, labels, strict=True)]
+        lines: list[_Row] = [
+            (one.seconds, *(_work(one) if has_work else ()), label) for one, label in zip(self.lines, labels, strict=True)
+        ]
         yield from self._table((*("MFLOP", "GFLOP/s", "moved", "GB/s") * has_work, "source line"), lines, top)
         yield from self._table(["module, with its submodules"], _module_rows(self.modules), top)
         yield from self._table(["op kind"], [(seconds, kind) for kind, seconds in self.seconds_by_kind.items()], top)
@@ -152,7 +157,7 @@ class Profile:
         if self.memory:
             yield from describe_memory(self.memory, top)
 
-    def _table(self, heading: Sequence[str], rows: Sequence[tuple[float, *tuple[str, ...]]], top: int) -> Iterator[str]:
+    def _table(self, heading: Sequence[str], rows: Sequence[_Row], top: int) -> Iterator[str]:
         total = self.seconds or 1
         timed = [(f"{seconds * 1000:.3f}", f"{seconds / total:.1%}", *rest) for seconds, *rest in rows]
         return ranked_table(("ms", "share", *heading), timed, top)
