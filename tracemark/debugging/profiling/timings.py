@@ -26,6 +26,7 @@ _FORMAT = DocumentFormat(
         *("kernels.flops", "kernels.bytes_moved", "lines.flops", "lines.bytes_moved"),
     ),
 )
+_WORK_HEADING = "MFLOP", "GFLOP/s", "moved", "GB/s"
 
 _Row = tuple[float, *tuple[str, ...]]
 """Seconds, and the other cells of a row of a table."""
@@ -141,15 +142,19 @@ class Profile:
     def __str__(self) -> str:
         return self.text()
 
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        from tracemark.debugging.reporting.notebook import show_profile
+
+        return show_profile(self)
+
     def _describe(self, top: int) -> Iterator[str]:
         kernels, runs = counted(len(self.kernels), "kernel"), counted(self.runs, "run")
         yield f"{self.seconds * 1000:.3f} ms a run in {kernels}, over {runs}; {self.attributed:.1%} attributed"
         yield from note_lines(self.notes)
-        has_work, labels = any(one.bytes_moved is not None for one in self.lines), source_labels(self.lines, top)
-        lines: list[_Row] = [
-            (one.seconds, *(_work(one) if has_work else ()), label) for one, label in zip(self.lines, labels, strict=True)
-        ]
-        yield from self._table((*("MFLOP", "GFLOP/s", "moved", "GB/s") * has_work, "source line"), lines, top)
+        work = _WORK_HEADING if any(one.bytes_moved is not None for one in self.lines) else ()
+        labelled = zip(self.lines, source_labels(self.lines, top), strict=True)
+        lines: list[_Row] = [(one.seconds, *(_work(one) if work else ()), label) for one, label in labelled]
+        yield from self._table((*work, "source line"), lines, top)
         yield from self._table(["module, with its submodules"], _module_rows(self.modules), top)
         yield from self._table(["op kind"], [(seconds, kind) for kind, seconds in self.seconds_by_kind.items()], top)
         lost = [(one.seconds, f"{one.name} ({one.kind})") for one in self.kernels if not one.shares]
