@@ -9,10 +9,12 @@ least time, and the file is in the system's cache.
 import asyncio
 import multiprocessing
 import statistics
+import tempfile
 import time
 import timeit
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import onnxruntime as ort
@@ -22,6 +24,7 @@ from tracemark.runtime import Model
 CALLS = 9
 LOADS = 7
 TICK = 0.001
+DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def memory():
@@ -32,6 +35,11 @@ def memory():
 
 async def load_asset(path, threads, arrays, low_memory=False):
     return partial((await Model.load(path, threads=threads, low_memory=low_memory)).run, *arrays)
+
+
+async def load_decoder(path, threads, tokens, low_memory):
+    model = await Model.load(path, threads=threads, low_memory=low_memory)
+    return lambda: model.new_session().run([[5] * tokens], [[1] * tokens])
 
 
 async def load_onnx(path, threads, arrays):
@@ -75,6 +83,18 @@ def cost_of_verifying(path, threads):
     return f"{verified * 1000:.0f} | {unverified * 1000:.0f} | {verified / unverified:.2f}"
 
 
+def print_int8_rows(threads):
+    """With `low_memory`, a call of a few tokens multiplies by the codes where they lie, and a long one expands them."""
+    from tracemark.huggingface import from_pretrained
+
+    with tempfile.TemporaryDirectory() as folder:
+        from_pretrained(DECODER).convert(precision="int8", check=False).save_asset(path := Path(folder, "int8.tmk"))
+        for tokens, low_memory in product((1, 64), (False, True)):
+            figures = in_new_process(measure, load_decoder, path, threads, tokens, low_memory)
+            way = f"an asset{', `low_memory`' * low_memory}"
+            print(f"| smollm2, int8, call of {tokens} | {way} | {' | '.join(f'{one:.0f}' for one in figures)} |")
+
+
 def main():
     # These import torch, which the new processes must not.
     from torch.utils._pytree import tree_leaves
@@ -96,6 +116,7 @@ def main():
             figures = in_new_process(measure, load, path, THREADS, arrays)
             print(f"| {name} | {way} | {' | '.join(f'{figure:.0f}' for figure in figures)} |", flush=True)
         costs.append(f"| {name} | {cost_of_verifying(asset, THREADS)} |")
+    print_int8_rows(THREADS)
     print("\n| Model | Load, ms | With `verify=False`, ms | Ratio |\n" + "|---" * 4 + "|", *costs, sep="\n")
 
 

@@ -79,6 +79,9 @@ class Message:
     def encoded(self, *numbers: int) -> bytes:
         return b"".join(self._buffer[field.start : field.end] for number in numbers for field in self.fields[number])
 
+    def all_but(self, *numbers: int) -> bytes:
+        return self.encoded(*(number for number in self.fields if number not in numbers))
+
 
 def fields(buffer: memoryview, within: Field | None = None, most: int = MOST_FIELDS) -> Iterator[Field]:
     """Yield the fields of the whole buffer, or of the message in one field. Raise ValueError if they are malformed."""
@@ -116,6 +119,10 @@ def field_start(number: int, length: int) -> bytes:
 
 def whole_field(number: int, content: bytes) -> bytes:
     return field_start(number, len(content)) + content
+
+
+def integer_field(number: int, value: int) -> bytes:
+    return _varint(number << 3 | _VARINT) + _varint(value % 2**64)
 
 
 def pair_field(number: int, key: str, value: str) -> bytes:

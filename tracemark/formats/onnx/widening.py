@@ -10,13 +10,11 @@ from dataclasses import replace
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import TARGET, StoredGraph
 from tracemark.formats.onnx import schema
+from tracemark.formats.onnx.encoding import node_field
 from tracemark.formats.onnx.protobuf import Message, whole_field
 from tracemark.support.limits import DEEPEST_NESTING
 
 _FLOAT32, _BFLOAT16 = 1, 16
-_ATTRIBUTE_NAME, _ATTRIBUTE_INTEGER = 1, 3
-_OF_TYPE_INT = b"\xa0\x01\x02"
-"""An attribute's field 20, its type, with the value INT."""
 _WIDE, _ROUNDED = b" as float32", b" as bfloat16"
 
 
@@ -32,7 +30,7 @@ def without_bfloat16_arithmetic(stored: StoredGraph, on_cuda: bool = False) -> S
         graph = _main_graph(model.child(schema.MODEL_GRAPH))
     except ValueError as error:
         raise ArtifactError(f"{stored.source} is damaged: {error}") from error
-    return replace(stored, model=_all_but(model, schema.MODEL_GRAPH) + whole_field(schema.MODEL_GRAPH, graph))
+    return replace(stored, model=model.all_but(schema.MODEL_GRAPH) + whole_field(schema.MODEL_GRAPH, graph))
 
 
 def _main_graph(graph: Message) -> bytes:
@@ -46,7 +44,7 @@ def _main_graph(graph: Message) -> bytes:
     first = (_cast(name, name + _WIDE, _FLOAT32) for name in given)
     last = (_cast(name + _WIDE, name, _BFLOAT16) for name in outputs)
     nodes = _nodes(graph, {*given, *outputs}, 0)
-    kept = _all_but(graph, schema.GRAPH_NODE, schema.GRAPH_VALUE_INFO)
+    kept = graph.all_but(schema.GRAPH_NODE, schema.GRAPH_VALUE_INFO)
     return b"".join((kept, *first, *nodes, *last, *_retyped(graph, schema.GRAPH_VALUE_INFO)))
 
 
@@ -60,12 +58,12 @@ def _nodes(graph: Message, copied: Set[bytes], depth: int) -> Iterator[bytes]:
         )
         attributes = node.children(schema.NODE_ATTRIBUTE)
         is_cast = node.text(schema.NODE_KIND) == "Cast"
-        rounds = is_cast and any(one.integer(_ATTRIBUTE_INTEGER) == _BFLOAT16 for one in attributes)
+        rounds = is_cast and any(one.integer(schema.ATTRIBUTE_INTEGER) == _BFLOAT16 for one in attributes)
         parts = (
             *(whole_field(schema.NODE_INPUT, name) for name in inputs),
             *(whole_field(schema.NODE_OUTPUT, name + _ROUNDED * rounds) for name in outputs),
             *(whole_field(schema.NODE_ATTRIBUTE, _attribute(one, copied, depth)) for one in attributes),
-            _all_but(node, schema.NODE_INPUT, schema.NODE_OUTPUT, schema.NODE_ATTRIBUTE),
+            node.all_but(schema.NODE_INPUT, schema.NODE_OUTPUT, schema.NODE_ATTRIBUTE),
         )
         yield whole_field(schema.GRAPH_NODE, b"".join(parts))
         yield from (_cast(name + _ROUNDED, name, _FLOAT32) for name in outputs if rounds)
@@ -73,9 +71,9 @@ def _nodes(graph: Message, copied: Set[bytes], depth: int) -> Iterator[bytes]:
 
 def _attribute(attribute: Message, copied: Set[bytes], depth: int) -> bytes:
     """Return an attribute, with the graph of a branch or a loop wholly in float32."""
-    encoded, values = _all_but(attribute, schema.ATTRIBUTE_GRAPH), (schema.GRAPH_INPUT, schema.GRAPH_OUTPUT)
+    encoded, values = attribute.all_but(schema.ATTRIBUTE_GRAPH), (schema.GRAPH_INPUT, schema.GRAPH_OUTPUT)
     for graph in attribute.children(schema.ATTRIBUTE_GRAPH):
-        kept = _all_but(graph, schema.GRAPH_NODE, schema.GRAPH_VALUE_INFO, *values)
+        kept = graph.all_but(schema.GRAPH_NODE, schema.GRAPH_VALUE_INFO, *values)
         parts = kept, *_nodes(graph, copied, depth + 1), *_retyped(graph, schema.GRAPH_VALUE_INFO, *values)
         encoded += whole_field(schema.ATTRIBUTE_GRAPH, b"".join(parts))
     return encoded
@@ -85,7 +83,7 @@ def _retyped(graph: Message, *numbers: int) -> Iterator[bytes]:
     # Protobuf merges a message that is given twice, and takes the later of two numbers.
     wide = whole_field(schema.VALUE_TYPE, whole_field(schema.TYPE_TENSOR, bytes([schema.TYPE_ELEMENT << 3, _FLOAT32])))
     for number in numbers:
-        yield from (whole_field(number, _all_but(one) + wide * _is_bfloat16(one)) for one in graph.children(number))
+        yield from (whole_field(number, one.all_but() + wide * _is_bfloat16(one)) for one in graph.children(number))
 
 
 def _is_bfloat16(value: Message) -> bool:
@@ -93,10 +91,4 @@ def _is_bfloat16(value: Message) -> bool:
 
 
 def _cast(source: bytes, result: bytes, dtype: int) -> bytes:
-    to = whole_field(_ATTRIBUTE_NAME, b"to") + bytes([_ATTRIBUTE_INTEGER << 3, dtype]) + _OF_TYPE_INT
-    node = {schema.NODE_INPUT: source, schema.NODE_OUTPUT: result, schema.NODE_KIND: b"Cast", schema.NODE_ATTRIBUTE: to}
-    return whole_field(schema.GRAPH_NODE, b"".join(whole_field(*field) for field in node.items()))
-
-
-def _all_but(message: Message, *numbers: int) -> bytes:
-    return message.encoded(*(number for number in message.fields if number not in numbers))
+    return node_field("Cast", [source], result, to=dtype)

@@ -13,6 +13,7 @@ from tracemark.debuginfo.node_names import Names, failed_nodes
 from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ArtifactError, ExecutionError, TracemarkError, UsageError, warn
 from tracemark.formats.artifact import HALF_PRECISIONS, Artifact, StoredGraph
+from tracemark.formats.onnx.mapped_codes import with_codes_read_in_place
 from tracemark.formats.onnx.weights import ExternalWeight, with_weights_as_inputs
 from tracemark.formats.providers import CUDA
 from tracemark.runtime.forks import never_destroy_in_children, repair_in_children
@@ -94,7 +95,8 @@ class Executor:
         """An entry for each call that is under way. Unlike a count, a list can be changed without a lock."""
         self._restart: threading.Lock | None = None
         """A lock that is set while the session must be replaced: it is a parent process's, or lacks its copies."""
-        self._model = with_weights_as_inputs(graph, mapped).model
+        in_place = with_codes_read_in_place(graph) if mapped and options.low_memory else graph
+        self._model = with_weights_as_inputs(in_place, mapped).model
         self._start()
         if mapped and not options.low_memory and gains_by_copying(graph, mapped):
             self._model, self._restart = graph.model, threading.Lock()
