@@ -79,6 +79,12 @@ def test_tensors_inputs_and_weights(folder, named):
     assert reader.origins[0].module_path == "blocks.1.dense"
 
 
+def test_an_fx_node_gives_its_ops(folder):
+    found = explain(folder / "m.onnx", "%linear_1")
+    assert str(found).startswith("the FX node %linear_1 became 2 ops")
+    assert {origin.module_path for op in found.operations for origin in op.origins} == {"blocks.1.dense"}
+
+
 def test_lines_and_modules_give_their_ops(tracemark, folder):
     assert kinds(explain(folder / "m.onnx", "blocks.1")) == ["MatMul", "Add", "Gelu", "Add", "LayerNormalization"]
     assert explain(folder / "m.tmk", BLOCK).operations == explain(folder / "m.tmk", CALL).operations

@@ -36,10 +36,10 @@ def explain(
 ) -> Explanation:
     """Find the source that a piece of an artifact came from, or the ops that a piece of source became.
 
-    `query` is the name of a node, a tensor or a kernel, an engine's error message, a place such as `file.py:42`, or a
-    module's path. If nothing matches, `UsageError` is raised. Only a name that ONNX Runtime made up needs the model
-    loaded. Every entry point is searched unless `entrypoint` names one. `symbols` is the symbol file of a stripped
-    artifact. `source_roots` are more folders to search for source files.
+    `query` is the name of a node, a tensor or a kernel, an FX node such as `%linear_3`, an engine's error message, a
+    place such as `file.py:42`, or a module's path. If nothing matches, `UsageError` is raised. Only a name that ONNX
+    Runtime made up needs the model loaded. Every entry point is searched unless `entrypoint` names one. `symbols` is
+    the symbol file of a stripped artifact. `source_roots` are more folders to search for source files.
     """
     if not isinstance(query, str) or not (query := query.strip()):
         raise UsageError("the query must be text: a node, a tensor, an error message, file.py:42 or a module's path")
@@ -81,6 +81,8 @@ class _Search:
             yield Match("node", query, self._part, (op,))
         elif op := next(filter(None, map(self._mentions.tensors.get, self._spellings)), None):
             yield Match("tensor", query, self._part, (op,))
+        if query.startswith("%") and (found := [op for op in operations if _is_from_fx_node(op, query[1:])]):
+            yield Match("fx node", query, self._part, tuple(found))
         if self._place and (found := narrow(operations, lines=[query])):
             yield Match("line", query, self._part, tuple(found))
         if found := narrow(operations, modules=[query]):
@@ -134,6 +136,10 @@ class _Search:
             return self._artifact.parts[self._part].graph()
         except ArtifactError:
             return None
+
+
+def _is_from_fx_node(op: OperationRecord, name: str) -> bool:
+    return any(origin.fx_node == name for origin in op.origins)
 
 
 def _suggestion(query: str, records: Sequence[DebugInfoRecord]) -> str | None:

@@ -11,7 +11,7 @@ from tracemark.debugging.sources import Sources
 from tracemark.debuginfo.locations import Origin, Position, SourceLocation
 from tracemark.debuginfo.records import OperationRecord
 
-Role = Literal["node", "tensor", "operand", "kernel", "inserted kernel", "mention", "line", "module", "part"]
+Role = Literal["node", "tensor", "operand", "fx node", "kernel", "inserted kernel", "mention", "line", "module", "part"]
 
 _MOST_IN_FULL = 12
 _MOST_ORIGINS = 8
@@ -19,6 +19,7 @@ _MOST_NAMED = 6
 _HEADINGS: dict[Role, str] = {
     "tensor": "the tensor {name} is a result of {count}",
     "operand": "the tensor {name} is read by {count}",
+    "fx node": "the FX node {name} became {count}",
     "kernel": "the {kind} kernel {name} replaced {count}",
     "inserted kernel": "the {kind} kernel {name} was inserted for {count}",
     "mention": "the text names {count}",

@@ -1,11 +1,12 @@
 """Looks up a name that ONNX Runtime made up."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tracemark.debugging.explaining.explanation import Match, Role
 from tracemark.debugging.kernels.matching import RENUMBERED, Kernel
-from tracemark.debugging.kernels.sessions import likely_setups, load_kernels
+from tracemark.debugging.kernels.sessions import Setup, likely_setups, load_kernels
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
 
@@ -13,12 +14,8 @@ from tracemark.formats.artifact import Artifact
 def kernel_matches(artifact: Artifact, part: str, name: str) -> list[Match]:
     """Return each meaning of a kernel's name. It may have several, as sessions number their kernels differently."""
     meanings: dict[Match, list[str]] = {}
-    for setup in likely_setups(artifact):
-        try:
-            kernels = _named(load_kernels(artifact, part, setup), name)
-        except ArtifactError:
-            # The query may be the very error that loading gives.
-            continue
+    for setup, named in kernels_by_name(artifact, part):
+        kernels = named.get(name, [])
         for kernel in (kernel for kernel in kernels if kernel.operations):
             role: Role = "inserted kernel" if kernel.is_inserted else "kernel"
             doubt = f"one of {len(kernels)} that the name may mean, " if len(kernels) > 1 else ""
@@ -27,8 +24,22 @@ def kernel_matches(artifact: Artifact, part: str, name: str) -> list[Match]:
     return [replace(match, note=f"{match.note}in {' and in '.join(setups)}") for match, setups in meanings.items()]
 
 
-def _named(kernels: Sequence[Kernel], name: str) -> list[Kernel]:
-    found = [one for one in kernels if one.name == name] or [one for one in kernels if name in one.outputs]
-    if any(one.kind == RENUMBERED and one.name == name for one in found):
-        return [replace(one, name=name) for one in kernels if one.kind == RENUMBERED]
-    return found
+def kernels_by_name(artifact: Artifact, part: str) -> Iterator[tuple[Setup, dict[str, list[Kernel]]]]:
+    """Yield each likely session that starts, with its kernels under their own names and those of their results."""
+    for setup in likely_setups(artifact):
+        try:
+            kernels = load_kernels(artifact, part, setup)
+        except ArtifactError:
+            # The query may be the very error that loading gives.
+            continue
+        yield setup, _by_name(kernels)
+
+
+def _by_name(kernels: Sequence[Kernel]) -> dict[str, list[Kernel]]:
+    own, by_result = defaultdict(list), defaultdict(list)
+    for kernel in kernels:
+        own[kernel.name].append(kernel)
+        for name in kernel.outputs:
+            by_result[name].append(kernel)
+    renumbered = [kernel for kernel in kernels if kernel.kind == RENUMBERED]
+    return by_result | own | {one.name: [replace(other, name=one.name) for other in renumbered] for one in renumbered}
