@@ -1,20 +1,33 @@
 """The report as a reader meets it, in headless Chromium."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
 
-from tests.helpers.browser import chromium
-from tests.helpers.bundles import converted
+from tests.helpers.bundles import WIDTH, converted
+from tests.helpers.report_page import (
+    ATTENDING,
+    click_on,
+    figure,
+    kinds,
+    marked,
+    numbered_line,
+    place_of,
+    selected,
+    texts,
+    visit,
+)
 from tests.helpers.sources import LAYERED, convert_source, line_of
 from tracemark.backends.build import read_build
 from tracemark.backends.writers.asset import write_asset
 from tracemark.debugging import compare, profile, report
 from tracemark.debugging.comparing.comparison import Comparison, OpCheck, Verdict
 from tracemark.debugging.reading import read_artifact
+from tracemark.debugging.text import byte_size
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--{{7*7}}"
 SOURCE = LAYERED.replace("a = x.sin()", 'a = ("é😀", x.sin())[1]').replace(
@@ -32,48 +45,18 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def context():
-    with chromium() as browser:
-        yield browser.new_context(viewport={"width": 1500, "height": 900}, offline=True)
-
-
 @pytest.fixture
-def show(context, folder, tmp_path):
-    """Opens a report. Afterwards, the page must have logged no error and asked for nothing."""
-    page, trouble = context.new_page(), []
-    page.on("pageerror", trouble.append)
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("request", lambda request: request.is_navigation_request() or trouble.append(request.url))
-
+def show(tab, folder, tmp_path):
     def show(artifact="m.tmk", **options):
         report(folder / artifact, tmp_path / "report.html", **{"source_roots": [folder], **options})
-        page.goto((tmp_path / "report.html").as_uri())
-        return page
+        tab.goto((tmp_path / "report.html").as_uri())
+        return tab
 
-    yield show
-    page.close()
-    assert trouble == []
-
-
-def texts(page, selector):
-    return page.locator(selector).all_text_contents()
-
-
-def kinds(page):
-    return texts(page, "#ops .kind")
-
-
-def marked(page):
-    return texts(page, "#source mark:not(.also)")
+    return show
 
 
 def source_line(page, fragment):
     return numbered_line(page, line_of(SOURCE, fragment))
-
-
-def numbered_line(page, number):
-    return page.locator(f'#source .row:has(.figure:text-is("{number}"))')
 
 
 def test_an_op_marks_its_exact_range(show):
@@ -91,13 +74,11 @@ def test_a_line_shows_its_ops_and_a_click_picks_the_smallest_expression(show):
     page = show()
     source_line(page, "self.head(a / b)").locator(".gutter").click()
     assert (kinds(page), texts(page, "#count")) == (["Div", "Gemm", "Softmax"], ["3 of 17"])
-    code = source_line(page, "self.head(a / b)").locator("code")
     for piece, expected in (("head", "self.head(a / b)"), ("softmax", "self.head(a / b).softmax(1)"), ("/", "a / b")):
-        text = code.text_content()
-        code.click(
-            position={"x": 6 + (code.bounding_box()["width"] - 6) * (text.index(piece) + 0.7) / len(text), "y": 9}
-        )
+        click_on(page, line_of(SOURCE, "self.head(a / b)"), piece)
         assert marked(page) == [expected]
+    click_on(page, line_of(SOURCE, "y, 0.5"), "0.5")
+    assert marked(page) == ["torch.mul(", "y, 0.5", ")"]
     source_line(page, "x = self.layers(x)").click()
     assert (len(kinds(page)), marked(page)) == (12, ["self.layers(x)"])
     page.locator("#filters button").click()
@@ -107,7 +88,7 @@ def test_a_line_shows_its_ops_and_a_click_picks_the_smallest_expression(show):
 def test_the_call_stack_and_the_operands_lead_on(show):
     page = show()
     page.locator("#ops .row").first.click()
-    assert "layers.0.fc.weight: float32[4, 4]" in page.text_content("#details")
+    assert "layers.0.fc.weight float32[4, 4]" in page.text_content("#details")
     page.locator(".stack .choice", has_text="linear.py").click()
     assert (page.input_value("#file"), marked(page)[0][:9]) == ("torch/nn/modules/linear.py", "F.linear(")
     page.locator(".stack .choice").last.click()
@@ -159,7 +140,6 @@ def test_the_keyboard_is_enough(show):
     page.keyboard.press("Shift+Tab")
     page.keyboard.press("ArrowDown")
     assert kinds(page) == ["Cos"]
-    page.wait_for_url("**#0/13")
     page.reload()
     assert marked(page) == ["x.cos()"]
 
@@ -221,8 +201,8 @@ def test_heat_from_a_profile_agrees_with_it(show, folder):
     page = show(profile=measured)
     assert texts(page, "#details h3 .faint") == [operations[hottest].name]
     assert (kinds(page)[0], texts(page, "#lines .name")[0]) == (operations[hottest].kind, measured.lines[0].place)
-    number, unit = numbered_line(page, measured.lines[0].line).locator(".heat").text_content().split()
-    assert float(number) * {"s": 1, "ms": 1e-3, "µs": 1e-6}[unit] == pytest.approx(measured.lines[0].seconds, rel=0.02)
+    shown = numbered_line(page, measured.lines[0].line).locator(".heat").text_content()
+    assert figure(shown) == pytest.approx(measured.lines[0].seconds, rel=0.02)
     page.keyboard.press("s")
     assert kinds(page) == [op.kind for op in operations]
 
@@ -270,3 +250,132 @@ def test_twenty_thousand_ops_make_no_more_elements_than_a_screenful(show, folder
     assert (texts(page, "#modules .related .name")[-1], page.locator("*").count() < 2000) == ("19999", True)
     page.fill("#search", "deep.12345")
     assert texts(page, "#details h3 .faint") == ["n12345"]
+
+
+def test_a_click_on_a_fused_expression_picks_the_op_that_does_its_work(page):
+    for fragment, piece, kind in [
+        ("masked_fill", "masked_fill", "Attention"),
+        ("masked_fill", "softmax", "Attention"),
+        ("heads.mT", "/ 4", "Attention"),
+        ("hidden = ", "projection", "MatMulIntegerToFloat"),
+    ]:
+        # The order of the ops must not be what decides.
+        click_on(visit(page, "heat=time&order=run&file=net.py"), line_of(ATTENDING, fragment), piece)
+        assert texts(page, "#details h3 .kind") == [kind]
+
+
+def test_an_expression_that_the_target_spells_out_has_its_own_op(show, attending):
+    page = show(attending.folder / "m.onnx", source_roots=[attending.folder])
+    for fragment, piece, kind in [("masked_fill", "softmax", "Softmax"), ("heads.mT", "@", "MatMul")]:
+        click_on(visit(page, "file=net.py"), line_of(ATTENDING, fragment), piece)
+        assert texts(page, "#details h3 .kind") == [kind]
+
+
+def test_each_heat_is_under_the_entry_point_that_was_measured(page):
+    assert (page.input_value("#entry"), "ms a run" in page.text_content("#summary")) == ("main", True)
+    assert texts(page, "#modules .name")[:2] == ["Net", "table"]
+    page.select_option("#entry", "fan")
+    assert "first divergence" in page.text_content("#summary")
+    assert not any(text.endswith("s") for text in texts(page, ".heat"))
+    assert (len(texts(page, "#modules .name")), len(texts(page, "#lines .name"))) == (1, 2)
+    page.locator("#heats button", has_text="Time").click()
+    assert page.input_value("#entry") == "main"
+
+
+@pytest.mark.parametrize("measured", ["encode", "tally"])
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_profile_opens_at_its_entry_point_and_shades_no_other(show, tmp_path, measured, is_old):
+    converted()[1].save_asset(tmp_path / "two.tmk")
+    found = profile(tmp_path / "two.tmk", [np.ones((2, WIDTH), np.float32)], entrypoint=measured, runs=1, threads=1)
+    page = show(tmp_path / "two.tmk", profile=replace(found, entrypoint="", memory=None) if is_old else found)
+    assert (page.input_value("#entry"), any(texts(page, "#lines .heat"))) == (measured, True)
+    page.select_option("#entry", "tally" if measured == "encode" else "encode")
+    assert (texts(page, ".heat"), f"only {measured} was measured" in page.text_content("#summary")) == ([], True)
+
+
+@pytest.mark.parametrize("width", [1500, 320])
+@pytest.mark.parametrize(
+    ("fragment", "layer"), [("hidden = ", "layers.{}.projection_with_quite_a_long_name"), ("x = layer(", "layers.{}")]
+)
+def test_a_shared_line_ranks_its_layers_under_their_whole_names(page, attending, fragment, layer, width):
+    page.set_viewport_size({"width": width, "height": 900})
+    visit(page, f"heat=time&line={place_of(fragment)}")
+    names, times = texts(page, "#layers .name"), list(map(figure, texts(page, "#layers .heat")))
+    assert (sorted(names), times) == ([layer.format(index) for index in range(3)], sorted(times, reverse=True))
+    seconds = {one.path: one.seconds for one in attending.profile.modules}
+    assert times == pytest.approx([seconds[name] for name in names], rel=0.01, abs=1e-6)
+    assert page.locator("#layers .name").evaluate_all("all => all.every((one) => one.scrollWidth <= one.clientWidth)")
+    page.locator("#layers button").last.click()
+    assert texts(page, "#filters bdi") == [names[-1], place_of(fragment)]
+    assert all(module.startswith(names[-1]) for module in texts(page, "#ops .module"))
+
+
+def test_and_more_gives_the_rest(page, attending):
+    visit(page, "op=fan/Exp_0")
+    page.locator("#details dd .more").press("Enter")
+    assert (len(texts(page, "#details dd button:has-text('Mul')")), texts(page, "#details dd .more")) == (12, [])
+    assert page.evaluate("document.activeElement.textContent") == "Mul_7"
+    visit(page, "op=fan/Concat_13").locator(".graph .more").click()
+    assert len(texts(page, "#details dd button:has-text('Mul')")) == 12
+    fused = max(read_artifact(attending.folder / "m.tmk").records()["main"].operations, key=lambda op: len(op.origins))
+    visit(page, f"op=main/{fused.name}").locator(".origins .more").click()
+    assert page.locator(".origins .choice").count() == len(fused.origins)
+
+
+def test_the_graph_shows_the_neighbours_and_leads_to_them(page):
+    def rows():
+        return [row.locator(".node > :first-child").all_text_contents() for row in page.locator(".nodes").all()]
+
+    visit(page, "op=fan/Mul_3")
+    assert (rows(), page.locator(".graph path").count()) == ([["Exp"], ["Mul"], ["Concat"]], 2)
+    page.locator(".node").first.press("Enter")
+    assert (rows(), texts(page, ".node.more")) == ([["x"], ["Exp"], ["Mul"] * 3], ["and 9 more"])
+    assert page.locator(".graph path").count() == 5
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    assert selected(page) == "Mul_1"
+
+
+def test_the_summary_by_precision_adds_up_and_filters(page, attending):
+    operations = read_artifact(attending.folder / "m.tmk").records()["main"].operations
+    counts = Counter(op.metadata("precision") for op in operations)
+    shown = zip(texts(page, "#precisions .name"), texts(page, "#precisions .figure"), strict=True)
+    assert {name: int(count.split()[0]) for name, count in shown} == counts
+    assert sum(map(figure, texts(page, "#precisions .heat"))) == pytest.approx(attending.profile.seconds, rel=0.02)
+    page.locator("#precisions .row", has_text="int8-dynamic").click()
+    assert texts(page, "#count") == [f"{counts['int8-dynamic']} of {len(operations)}"]
+    assert "in int8-dynamic, as the policy asks for it" in page.text_content("#findings")
+    page.fill("#search", "aten.gelu")
+    assert (kinds(page), texts(page, "#findings button")) == ([], ["3 more outside the filters"])
+    page.locator("#findings button").click()
+    assert kinds(page) == ["Gelu"] * 3
+
+
+def test_the_memory_view_agrees_with_the_profile(page, attending):
+    memory = attending.profile.memory
+    page.keyboard.press("h")
+    assert texts(page, "#memory-facts > *")[:2] == [
+        f"Peak {byte_size(memory.peak.nbytes)}",
+        f"weights {byte_size(memory.weight_bytes)}",
+    ]
+    lines = zip(texts(page, "#lines .name"), texts(page, "#lines .heat"), strict=True)
+    assert {name: size for name, size in lines if size} == {one.place: byte_size(one.nbytes) for one in memory.lines}
+    assert texts(page, "#modules .row:first-child :is(.stored, .heat)") == [
+        byte_size(memory.weight_bytes),
+        byte_size(memory.peak.nbytes),
+    ]
+    assert any(f"{one.name}: {one.dtype}{list(one.shape)}" in page.text_content("#details") for one in memory.tensors)
+    page.locator("#memory-facts button").click()
+    assert page.text_content("#moment") == f"{byte_size(memory.peak.nbytes)} during {memory.peak.kernel}"
+    for key, moment in (("End", memory.timeline[-1]), ("ArrowLeft", memory.timeline[-2])):
+        page.press("#timeline", key)
+        assert page.get_attribute("#timeline", "aria-valuetext") == f"{byte_size(moment.nbytes)} during {moment.kernel}"
+    page.click("#timeline", position={"x": 1, "y": 10})
+    assert selected(page).partition(": ")[0] == memory.timeline[0].kernel.partition(": ")[0]
+
+
+def test_a_line_and_an_op_give_their_arithmetic(page, attending):
+    line = next(one for one in attending.profile.lines if one.place == place_of("hidden = "))
+    visit(page, f"heat=time&line={line.place}&query=MatMulIntegerToFloat")
+    assert page.text_content("#line-work").startswith(f"{line.flops / 1e6:,.1f} MFLOP at ")
+    assert f"{2 * 8 * 64 * 64 * 64 / 1e6:.1f} MFLOP at " in page.text_content("#details")

@@ -41,8 +41,8 @@ def data_of(path):
     ("options", "heats"),
     [
         ("", []),
-        ("--inputs x.npz", ["Time"]),
-        ("--profile profile.json --comparison comparison.json", ["Error", "Time"]),
+        ("--inputs x.npz", ["Time", "Memory"]),
+        ("--profile profile.json --comparison comparison.json", ["Error", "Time", "Memory"]),
     ],
 )
 def test_heat_on_the_command_line(tracemark, options, heats):
@@ -55,7 +55,8 @@ def test_a_stripped_artifact_with_its_symbols_gives_the_same_page():
     stripped = strip("m.tmk", "shipped/m.tmk")
     report("m.tmk", "a.html", profile="profile.json")
     written = report(stripped.path, "b.html", profile="profile.json", symbols=stripped.symbols)
-    assert Path("a.html").read_bytes() == Path("b.html").read_bytes()
+    # The search also knows the numbers that stripping gave the weights.
+    assert data_of("a.html") | {"names": None} == data_of("b.html") | {"names": None}
     assert written.notes == ("net.py: the file is not on the import path or under a source root (--source-root)",)
 
 

@@ -129,6 +129,11 @@ class Comparison:
     def __str__(self) -> str:
         return as_text([*self._finding(), *self._outputs(), *note_lines(self.notes)])
 
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        from tracemark.debugging.reporting.notebook import show_comparison
+
+        return show_comparison(self)
+
     def _finding(self) -> Iterator[str]:
         first, faults = self.first, self.faults
         if first is None:

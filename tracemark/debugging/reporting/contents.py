@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tracemark.debugging.attribution import main_origin
-from tracemark.debugging.dataflow import Constant, Node, Operand, Result, part_dataflow
+from tracemark.debugging.attribution import Cost, cost, main_origin, main_origins, plain_kind
+from tracemark.debugging.dataflow import Node, Operand, Result, part_dataflow
 from tracemark.debugging.inspecting.engines import as_accepted, read_engines
 from tracemark.debugging.inspecting.inventory import interface_lines
 from tracemark.debugging.sources import Sources, SourceText, lines_of_functions
@@ -13,6 +13,7 @@ from tracemark.debuginfo.locations import Origin, SourceLocation
 from tracemark.debuginfo.records import OperationRecord, frames_in
 from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
+from tracemark.signatures.signature import TensorSpec
 
 Row = dict[str, Any]
 
@@ -29,7 +30,7 @@ class Contents:
         self.file_indexes = {name: index for index, name in enumerate(sorted(self._frames_by_file))}
         self.module_indexes: dict[str, int] = {}
         self.notes: list[str] = []
-        self._parts = {name: index for index, name in enumerate(records)}
+        self.part_indexes = {name: index for index, name in enumerate(records)}
         self._modules: list[Row] = []
         self._frames: dict[tuple[SourceLocation, int | None], int] = {}
         self.origin_indexes: dict[Origin, int] = {}
@@ -37,23 +38,23 @@ class Contents:
         for op in self.operations.values():
             for origin in op.origins:
                 self.origin_indexes.setdefault(origin, len(self.origin_indexes))
-                self._module(origin.module_path, origin.module_class)
+                self._module(origin.module_path)
 
     def tables(self, sources: Sources, whole_files: bool) -> Row:
-        nodes = {(part, node.record.op_id): node for part in self._parts for node in self._nodes(part)}
+        nodes = {(part, node.record.op_id): node for part in self.part_indexes for node in self._nodes(part)}
         origins = list(map(self._origin_row, self.origin_indexes))
         engines = read_engines(self.artifact)
         entry_points = [
             {
                 "name": route.signature.name,
-                "parts": [self._parts[step.part] for step in route.steps if step.part in self._parts],
+                "parts": [self.part_indexes[step.part] for step in route.steps if step.part in self.part_indexes],
                 "interface": list(interface_lines(as_accepted(self.artifact, route, engines))),
             }
             for route in self.artifact.routes
         ]
         return {
             "entryPoints": entry_points,
-            "parts": list(self._parts),
+            "parts": list(self.part_indexes),
             "files": [self._file_row(name, sources[name], whole_files) for name in self.file_indexes],
             "frames": [self._frame_row(*key) for key in self._frames],
             "modules": self._modules,
@@ -68,13 +69,11 @@ class Contents:
             self.notes.append(f"the ops of {part} are shown without operands and types: {error}")
             return ()
 
-    def _module(self, path: str, class_name: str = "") -> int:
+    def _module(self, path: str) -> int:
         if path not in self.module_indexes:
             parent = self._module(path.rpartition(".")[0]) if path else None
             self.module_indexes[path] = len(self._modules)
-            self._modules.append({"path": path, "className": "", "parent": parent})
-        row = self._modules[self.module_indexes[path]]
-        row["className"] = row["className"] or class_name.rpartition(".")[2]
+            self._modules.append({"path": path, "parent": parent})
         return self.module_indexes[path]
 
     def _file_row(self, name: str, text: SourceText, is_whole: bool) -> Row:
@@ -90,6 +89,7 @@ class Contents:
             "torchOp": origin.torch_op,
             "fxNode": origin.fx_node,
             "module": self.module_indexes[origin.module_path],
+            "className": origin.module_class.rpartition(".")[2],
             "position": origin.position,
             "innermost": frame,
             "depth": origin.call_stack.index(origin.source_location) if origin.source_location else None,
@@ -100,22 +100,41 @@ class Contents:
         return {"file": self.file_indexes[at.file_name], "function": at.function, **span, "caller": caller}
 
     def _op_row(self, part: str, op: OperationRecord, node: Node | None) -> Row:
-        main = main_origin(op)
-        types = {spec.name: str(spec) for spec in node.results if spec} if node else {}
+        first, main = main_origin(op), main_origins(op)
+        origins = sorted(op.origins, key=lambda one: (one is not first, one not in main))
+        types = {spec.name: _type(spec) for spec in node.results if spec} if node else {}
         return {
-            "part": self._parts[part],
+            "part": self.part_indexes[part],
             "id": op.op_id,
             "name": op.name,
             "kind": op.kind,
-            "origins": [self.origin_indexes[one] for one in sorted(op.origins, key=lambda one: one is not main)],
+            "origins": [self.origin_indexes[one] for one in origins],
+            # An attention kernel does the work of all its origins, and its helpers do that of none.
+            "mainOrigins": len(origins if _is_attention(op) else main),
+            "cost": Cost.PRODUCT + 1 if _is_attention(op) else cost(op.kind),
             "operands": [self._operand(one) for one in node.operands if one != ""] if node else [],
-            "results": [types.get(name, name) for name in op.outputs],
+            "outputs": op.outputs,
+            "types": [types.get(name, "") for name in op.outputs],
+            "precision": str(op.metadata("precision") or ""),
             "attributes": list(node.attributes.items()) if node else [],
             "notes": [note for note in operation_notes(op).items() if note[0] != "partition"],
         }
 
-    def _operand(self, operand: Operand) -> int | str:
+    def _operand(self, operand: Operand) -> int | Row:
+        """Return the index of the op that makes the operand, or else a row that describes it."""
         if isinstance(operand, Result):
             node = operand.node
-            return self.op_indexes.get((node.part, node.record.op_id), node.record.name)
-        return operand.literal or str(operand.spec) if isinstance(operand, Constant) else operand
+            return self.op_indexes.get((node.part, node.record.op_id), {"name": node.record.name})
+        if isinstance(operand, str):
+            return {"name": operand, "isInput": True}
+        return (
+            {"name": literal} if (literal := operand.literal) else {"name": operand.name, "type": _type(operand.spec)}
+        )
+
+
+def _type(spec: TensorSpec) -> str:
+    return str(spec).removeprefix(f"{spec.name}: ")
+
+
+def _is_attention(op: OperationRecord) -> bool:
+    return plain_kind(op.kind).endswith("attention")

@@ -1,17 +1,21 @@
 // A list that has elements only for the rows in view, so that its length does not matter.
 
-const ROW_HEIGHT = parseFloat(getComputedStyle(document.documentElement).getPropertyValue("--row"));
 const SPARE_ROWS = 8;
 
 class VirtualList {
   #canvas = element("div");
   #rows = new Map();
   #cursor = -1;
+  #rowHeight;
   items = [];
 
-  /** `render` makes an item's row. `pick` is told of a click or a key, which stops only where `canPick` allows. */
+  /**
+   * `render` makes an item's row. `pick` is told of a move, which stops only where `canPick` allows. For a click or
+   * Enter, it also gets the event.
+   */
   constructor(view, { render, pick, canPick = () => true }) {
     Object.assign(this, { view, render, pick, canPick });
+    this.#rowHeight = parseFloat(getComputedStyle(view).getPropertyValue("--row"));
     view.tabIndex = 0;
     view.append(this.#canvas);
     view.addEventListener("scroll", () => this.#paint());
@@ -23,7 +27,7 @@ class VirtualList {
   show(items, cursor, width = "") {
     this.items = items;
     this.#cursor = cursor;
-    this.#canvas.style.height = `${items.length * ROW_HEIGHT}px`;
+    this.#canvas.style.height = `${items.length * this.#rowHeight}px`;
     this.#canvas.style.minWidth = width;
     this.#canvas.replaceChildren();
     this.#rows.clear();
@@ -34,9 +38,10 @@ class VirtualList {
   reveal(index) {
     if (index < 0) return;
     const { scrollTop, clientHeight } = this.view;
-    const top = index * ROW_HEIGHT;
-    const nearest = Math.min(top, Math.max(scrollTop, top + ROW_HEIGHT - clientHeight));
-    this.view.scrollTop = Math.abs(nearest - scrollTop) > 2 * ROW_HEIGHT ? top - clientHeight * 0.4 : nearest;
+    const top = index * this.#rowHeight;
+    const nearest = Math.min(top, Math.max(scrollTop, top + this.#rowHeight - clientHeight));
+    const isFar = Math.abs(nearest - scrollTop) > 2 * this.#rowHeight;
+    this.view.scrollTop = isFar ? top - (clientHeight - this.#rowHeight) * 0.4 : nearest;
     this.#paint();
   }
 
@@ -54,18 +59,20 @@ class VirtualList {
   }
 
   #onKey(event) {
-    const page = Math.max(Math.floor(this.view.clientHeight / ROW_HEIGHT) - 1, 1);
+    const page = Math.max(Math.floor(this.view.clientHeight / this.#rowHeight) - 1, 1);
     const moves = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, End: Infinity, Home: -Infinity };
     const rows = moves[event.key];
-    if (!rows || event.altKey || event.ctrlKey || event.metaKey) return;
+    if (hasModifier(event)) return;
+    if (rows) this.move(rows);
+    else if (event.key === "Enter" && this.items.length) this.pick(this.items[Math.max(this.#cursor, 0)], event);
+    else return;
     event.preventDefault();
-    this.move(rows);
   }
 
   #paint() {
     const { scrollTop, clientHeight } = this.view;
-    const first = Math.max(Math.floor(scrollTop / ROW_HEIGHT) - SPARE_ROWS, 0);
-    const end = Math.min(Math.ceil((scrollTop + clientHeight) / ROW_HEIGHT) + SPARE_ROWS, this.items.length);
+    const first = Math.max(Math.floor(scrollTop / this.#rowHeight) - SPARE_ROWS, 0);
+    const end = Math.min(Math.ceil((scrollTop + clientHeight) / this.#rowHeight) + SPARE_ROWS, this.items.length);
     for (const [index, row] of this.#rows) {
       if (index >= first && index < end) continue;
       row.remove();
@@ -87,10 +94,10 @@ class VirtualList {
     row.id = `${this.view.id}-${index}`;
     row.role = this.view.role === "tree" ? "treeitem" : "option";
     row.ariaSelected ??= String(index === this.#cursor);
-    row.style.top = `${index * ROW_HEIGHT}px`;
+    row.style.top = `${index * this.#rowHeight}px`;
     row.onclick = (event) => {
       const isSelectingText = !getSelection().isCollapsed && this.view.contains(getSelection().anchorNode);
-      if (this.canPick(item) && !isSelectingText) this.pick(item, event);
+      if (!isSelectingText) this.pick(item, event);
     };
     return row;
   }

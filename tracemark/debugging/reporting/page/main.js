@@ -1,81 +1,96 @@
-// Sets up the header, the keyboard and the page's address, and makes the first selection.
+// Sets up the header, the tabs and the keyboard, and shows the view that the address names.
 
-const search = byId("search");
+const searchBox = byId("search");
+const tabs = [...byId("tabs").children];
 
 function toggleTheme() {
-  const { style } = document.documentElement;
-  const isDark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  style.colorScheme = isDark ? "light" : "dark";
+  const isDark = state.theme ? state.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  go({ theme: isDark ? "light" : "dark" });
 }
 
 function showInterface() {
-  byId("interface").firstChild.textContent = state.entry.interface.map(visible).join("\n");
+  byId("interface").querySelector("pre").textContent = state.entry.interface.map(visible).join("\n");
   byId("interface").showModal();
+}
+
+/** Shows a heat, under the entry point that it was measured in. */
+function selectHeat(heat) {
+  if (heat && heat !== state.heat) go({ ...(heat.entry !== state.entry && NO_FILTERS), heat, entry: heat.entry });
 }
 
 function climb(frames) {
   const stack = state.origin?.stack ?? [];
   const frame = stack[stack.indexOf(state.frame) + frames];
-  if (frame) selectFrame(frame);
+  if (frame) go({ frame });
 }
 
 const KEYS = new Map([
-  ["/", () => search.select()],
+  ["/", () => searchBox.select()],
   ["j", () => opList.move(1)],
   ["k", () => opList.move(-1)],
   ["u", () => climb(1)],
   ["d", () => climb(-1)],
+  ["h", () => selectHeat(heats[(heats.indexOf(state.heat) + 1) % heats.length])],
   ["s", toggleOrder],
   ["t", toggleTheme],
   ["i", showInterface],
   ["?", () => byId("keys").showModal()],
-  ["Escape", clearFilters],
+  ["Escape", () => go(NO_FILTERS)],
 ]);
 
 document.addEventListener("keydown", (event) => {
-  if (event.altKey || event.ctrlKey || event.metaKey || document.querySelector("dialog[open]")) return;
-  if (event.target === search && ["Enter", "ArrowDown", "Escape"].includes(event.key)) {
-    if (event.key === "Escape") update({ query: "" });
+  if (hasModifier(event) || document.querySelector("dialog[open]")) return;
+  if (event.target === searchBox && ["Enter", "ArrowDown", "Escape"].includes(event.key)) {
+    go({ ...(event.key === "Escape" && { query: "" }), ...turnTo("ops", event) });
     opList.view.focus();
   } else if (KEYS.has(event.key) && !event.target.matches("input, select")) KEYS.get(event.key)();
   else return;
   event.preventDefault();
 });
 
-search.oninput = () => update({ query: search.value, line: null });
+searchBox.oninput = (event) => go({ query: searchBox.value, line: null, ...turnTo("ops", event) });
 byId("theme").onclick = toggleTheme;
 byId("show-interface").onclick = showInterface;
 byId("show-keys").onclick = KEYS.get("?");
+Object.assign(byId("back"), { hidden: !journal.isFramed, onclick: () => journal.back() });
+for (const tab of tabs) tab.onclick = () => go({ pane: tab.value });
 for (const dialog of document.querySelectorAll("dialog")) {
-  dialog.onclick = (event) => event.target === dialog && dialog.close();
+  dialog.onclick = (event) => event.target.matches("dialog, .close") && dialog.close();
 }
-const namesOf = (items) => items.map((item) => item.name);
-fillSelect(byId("entry"), namesOf(data.entryPoints), (index) => update({ entry: data.entryPoints[index] }));
-fillSelect(byId("heat"), namesOf(heats), (index) => update({ heat: heats[index] }));
-byId("entry").hidden = data.entryPoints.length < 2;
-byId("heat").hidden = heats.length < 2;
-
-const addressOf = (op) => `#${op.part}/${op.id}`;
-const addressed = () => ops.find((op) => addressOf(op) === location.hash);
-let addressTimer;
+const entryNames = entryPoints.map(ownName);
+fillSelect(byId("entry"), entryNames, (index) => go({ ...NO_FILTERS, query: state.query, entry: entryPoints[index] }));
+byId("entry").hidden = entryPoints.length < 2;
 
 panes.push(() => {
+  const { entry, heat, missing } = state;
   const stale = files.filter((file) => file.hasChanged).length;
-  const summary = [counted(ops.length, "op"), state.heat?.summary].filter(Boolean).join(" · ");
-  byId("summary").replaceChildren(
-    span("", stale > 0 && span("alarm", `${counted(stale, "source file")} changed · `), summary),
-  );
+  const measured = [...new Set(heats.map((one) => one.entry.name))].join(" and ");
+  const finding = heat?.summary ?? (measured && `only ${measured} was measured`);
+  const summary = [counted(entry.ops.length, "op"), finding].filter(Boolean).join(" · ");
+  refill(byId("summary"), stale > 0 && span("alarm", `${counted(stale, "source file")} changed · `), summary);
   byId("summary").title = visible(summary);
-  byId("entry").selectedIndex = data.entryPoints.indexOf(state.entry);
-  if (search.value !== state.query) search.value = state.query;
-  // Browsers limit how often the address may change, and a held key would pass that.
-  clearTimeout(addressTimer);
-  addressTimer = setTimeout(() => state.op && history.replaceState(null, "", addressOf(state.op)), 200);
+  byId("entry").selectedIndex = entryPoints.indexOf(entry);
+  const offered = heats.length > 1 || !heat ? heats : [];
+  refill(byId("heats"), ...offered.map((one) => choice("", one === heat, () => selectHeat(one), one.name)));
+  if (searchBox.value !== state.query) searchBox.value = state.query;
+  const notice = `This report has no ${missing.join(" and no ")}. The link may be for another version of the model.`;
+  refill(byId("notice"), missing.length > 0 && notice);
+  document.documentElement.style.colorScheme = state.theme ?? "";
 });
 
-addEventListener("hashchange", () => addressed() && selectOp(addressed()));
-const [firstFault] = state.heat?.faults ?? [];
-const opening = addressed() ?? firstFault ?? (state.heat && byHeat(ops, state.heat.ops)[0]);
-clearFilters();
-if (opening) selectOp(opening);
-opList.view.focus({ focusVisible: false });
+panes.push((before) => {
+  const main = document.querySelector("main");
+  const hadFocus = main.contains(document.activeElement);
+  main.dataset.pane = state.pane;
+  for (const tab of tabs) tab.ariaCurrent = String(tab.value === state.pane);
+  if (hadFocus && state.pane !== before.pane) focusPane();
+});
+
+function focusPane() {
+  const views = { model: "modules", source: "source", ops: "ops", details: "details" };
+  byId(byId("tabs").checkVisibility() ? views[state.pane] : "ops").focus({ focusVisible: false });
+}
+
+showAddress(location.hash);
+// In a notebook, the keyboard stays with the cell that is being edited.
+if (!journal.isFramed) focusPane();

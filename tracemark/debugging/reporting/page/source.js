@@ -1,12 +1,20 @@
 // Draws the source file, with the ops of each line beside it.
 
-const MOST_HINTED_KINDS = 5;
+const MOST_HINTED_KINDS = 3;
+// In pixels.
+const MARGIN = 24;
+const ENOUGH_OF_A_MARK = 200;
 
 const sourceList = new VirtualList(byId("source"), {
   render: sourceRow,
-  pick: (line, event) => selectLine(line, event && clickedOffset(event)),
+  pick: pickLine,
   canPick: (line) => line.reached.size > 0,
 });
+
+function pickLine(line, event) {
+  const offset = event && clickedOffset(event);
+  if ((offset === undefined || !selectExpression(line, offset)) && line.reached.size) selectLine(line);
+}
 
 function sourceRow(line) {
   const { heat, frame } = state;
@@ -28,9 +36,10 @@ function sourceRow(line) {
 
 function hintFor(line) {
   if (line.hint) return line.hint;
-  const counts = new Map();
-  for (const op of line.made) counts.set(op.kind, (counts.get(op.kind) ?? 0) + 1);
-  const kinds = [...counts].map(([kind, count]) => (count > 1 ? `${kind} ×${count}` : kind));
+  const costliestFirst = [...line.made].sort((one, other) => other.cost - one.cost);
+  const kinds = [...Map.groupBy(costliestFirst, (op) => op.kind)].map(([kind, { length }]) =>
+    length > 1 ? `${kind} ×${length}` : kind,
+  );
   const called = line.reached.size - line.made.size;
   const rest = [kinds.length > MOST_HINTED_KINDS && "…", called && `${counted(called, "op")} inside`];
   return (line.hint = [...kinds.slice(0, MOST_HINTED_KINDS), ...rest].filter(Boolean).join(", "));
@@ -53,7 +62,7 @@ function fileLabel(file) {
   return file.name + flag;
 }
 
-fillSelect(byId("file"), files.map(fileLabel), (index) => update({ file: files[index] }));
+fillSelect(byId("file"), files.map(fileLabel), (index) => go({ file: files[index] }));
 
 panes.push((before) => {
   const { file, frame } = state;
@@ -71,11 +80,13 @@ panes.push((before) => {
   revealMark();
 });
 
+/** Scrolls sideways as little as shows the marked expression, or the start of a long one. */
 function revealMark() {
   const { view } = sourceList;
+  view.scrollLeft = 0;
   const mark = view.querySelector("mark:not(.also)")?.getBoundingClientRect();
-  const left = view.querySelector(".gutter")?.getBoundingClientRect().right;
-  if (!mark) view.scrollLeft = 0;
-  else if (mark.left < left || mark.left > view.getBoundingClientRect().right - 80)
-    view.scrollLeft += mark.left - left - 320;
+  if (!mark) return;
+  const [left, right] = [view.querySelector(".gutter"), view].map((one) => one.getBoundingClientRect().right);
+  const end = Math.min(mark.right, mark.left + ENOUGH_OF_A_MARK);
+  view.scrollLeft = Math.min(end - right + MARGIN, mark.left - left - MARGIN);
 }

@@ -39,12 +39,11 @@ function tokenize(file) {
 
 /** Returns the piece of a line that a frame covers, or null. A frame with no end column covers the rest. */
 function coveredBy(frame, line) {
-  const last = Math.max(frame.line, frame.endLine);
-  if (frame.file !== line.file || line.number < frame.line || line.number > last || !line.text) return null;
+  if (frame.file !== line.file || line.number < frame.line || line.number > frame.lastLine || !line.text) return null;
   const offset = (column) => [...line.text].slice(0, column - 1).join("").length;
   return {
     start: line.number === frame.line && frame.column ? offset(frame.column) : Math.max(line.text.search(/\S/), 0),
-    end: line.number === last && frame.endColumn ? offset(frame.endColumn) : line.text.length,
+    end: line.number === frame.lastLine && frame.endColumn ? offset(frame.endColumn) : line.text.length,
   };
 }
 
