@@ -10,7 +10,7 @@ from tests.architectures.transformers_zoo import ARCHITECTURES
 from tests.helpers.decoders import causal_model, with_cache_as_state
 from tests.helpers.needs import swept_except
 from tests.helpers.parity import assert_program_matches, dynamic_shapes
-from tests.runtime.test_caches import assert_follows_eager, kernels, padded
+from tests.runtime.test_caches import assert_follows_eager, caches_in_place, kernels, padded
 from tracemark.debugging import read_debug_infos
 from tracemark.runtime import Model
 
@@ -63,6 +63,6 @@ def test_each_decoder_appends_in_place_and_packs_its_projections(family, product
     step = causal_model(family)
     with_cache_as_state(step).convert().save_asset(tmp_path / "m.tmk")
     found = kernels(tmp_path / "m.tmk")
-    assert (found["GroupQueryAttention"] - found["Scan"], found["FusedMatMul"] + found["MatMul"]) == (2, products)
+    assert (caches_in_place(tmp_path / "m.tmk"), found["FusedMatMul"] + found["MatMul"]) == (2, products)
     assert found["SkipSimplifiedLayerNormalization"] == (4 if family in ("qwen3", "gemma") else 0)
     assert_follows_eager(Model.open(tmp_path / "m.tmk"), step, padded(9, slice(0), slice(3)), [5, 1, 3])

@@ -12,7 +12,9 @@ from torch.export import Dim
 
 from tests.helpers.decoders import causal_model, with_cache_as_state
 from tracemark import Converter, ExecutionError, InputError
+from tracemark.backends.build import parse_graph
 from tracemark.debugging import compare, profile, read_debug_infos, strip
+from tracemark.formats.artifact import IN_PLACE_CACHES
 from tracemark.formats.onnx.weights import external_weights
 from tracemark.formats.opening import open_artifact
 from tracemark.partitioning import ByCut
@@ -26,9 +28,9 @@ def kernels(path):
 
 
 def caches_in_place(path):
-    """A `Scan` holds a second copy of the kernel, for the calls that go row by row."""
-    found = kernels(path)
-    return found["GroupQueryAttention"] - found["Scan"]
+    """The number of layers, each of which has two."""
+    graph = parse_graph(open_artifact(path).parts["main"].graph())
+    return sum(len(one.value.split()) for one in graph.metadata_props if one.key == IN_PLACE_CACHES) // 2
 
 
 @pytest.fixture(scope="module")
@@ -92,12 +94,12 @@ def test_on_a_gpu_a_cache_grows_and_stays_there(llama, simulated, traffic):
     with pytest.raises(ExecutionError, match="Gather failed"):
         model.run([[10**6]] * 2, ones[:, :71])
     np.testing.assert_equal(model.state, before)
-    for seen, new in ((71, 1), (128, 57), (129, 1)):
+    for seen, new in ((71, 1), (127, 56), (128, 1)):
         traffic.take()
         logits = model.run(ids := ones[:, :new], mask := ones[:, :seen])["output_0"]
         # Besides the inputs, one number for each cache goes up, which is its spare room.
         assert traffic.take() == (sorted([ids.nbytes, mask.nbytes, 8 * len(before)]), [logits.nbytes])
-        assert (model._state["past_0"].buffer is buffer) == (seen <= 128)
+        assert (model._state["past_0"].buffer is buffer) == (seen < 128)
     np.testing.assert_equal({name: cache[:, :, :70] for name, cache in model.state.items()}, before)
     model.reset()
     assert_follows_eager(model, step, padded(3, slice(0)), [2, 1])

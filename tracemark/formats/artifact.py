@@ -20,6 +20,8 @@ TARGET = "tracemark.target"
 IN_PLACE_CACHES = "tracemark.in_place_caches"
 """The key in a graph's `metadata_props` for the positions of the inputs that grow in place along `CACHE_AXIS`."""
 CACHE_AXIS = 2
+CACHE_WINDOWS = "tracemark.cache_windows"
+"""A key that is there too if some of those are sliding windows. It has the width of each, which is 0 for the others."""
 
 KEPT_POSITIONS = "tracemark.kept_positions"
 """The key in a graph's `metadata_props` for which of its optional inputs says how many positions give logits."""

@@ -48,6 +48,14 @@ class Constant(ABC):
         return bytes_of(self.tensor()).numpy().data
 
     @cached_property
+    def peak(self) -> float:
+        """A bound on the magnitudes of the elements. It is infinite if one of them is not finite."""
+        tensor = self.tensor()
+        is_plain = tensor.is_floating_point() and tensor.itemsize > 1
+        low, high = map(float, (tensor if is_plain else tensor.double()).aminmax()) if self.numel else (0.0, 0.0)
+        return math.inf if math.isnan(low) else max(-low, high)
+
+    @cached_property
     def uniform_value(self) -> Number | None:
         """The value that every element of a small constant has, if there is one."""
         if not 0 < self.numel <= SMALL_ELEMENTS:
@@ -108,14 +116,22 @@ class Deferred(Constant):
 
 
 class Recipe(Constant):
-    """A constant that is computed from others each time it is asked for. `step` identifies the computation."""
+    """A constant that is computed from others each time it is asked for. `step` identifies the computation.
+
+    `bound` takes the peaks of the sources and gives the recipe's own, which spares computing it for that.
+    """
 
     def __init__(
-        self, type: TensorType, step: Hashable, compute: Callable[..., torch.Tensor], sources: tuple[Constant, ...]
+        self,
+        type: TensorType,
+        step: Hashable,
+        compute: Callable[..., torch.Tensor],
+        sources: tuple[Constant, ...],
+        bound: Callable[..., float] | None = None,
     ) -> None:
         largest = max(sources, key=lambda source: source.numel, default=None)
         super().__init__(type, largest.name if largest else "")
-        self._compute = compute
+        self._compute, self._bound = compute, bound
         self.sources = sources
         self.depth: int = 1 + max((source.depth for source in sources if isinstance(source, Recipe)), default=0)
         self._key = type, step, sources
@@ -125,6 +141,10 @@ class Recipe(Constant):
         uses: Counter[Constant] = Counter()
         self._count_uses(uses)
         return self._tensor({}, uses)
+
+    @cached_property
+    def peak(self) -> float:
+        return self._bound(*(source.peak for source in self.sources)) if self._bound else super().peak
 
     def _count_uses(self, uses: Counter[Constant]) -> None:
         for source in self.sources:

@@ -6,6 +6,7 @@ from tracemark.passes.cleanup import merge_common_subexpressions, remove_dead_co
 from tracemark.passes.complex_numbers import remove_complex
 from tracemark.passes.decomposition import decomposition_rules, legalization_rules
 from tracemark.passes.early_picks import pick_early
+from tracemark.passes.finiteness import prove_finite
 from tracemark.passes.fusion import attention, gelu, norms, quantization, rotary
 from tracemark.passes.fusion.caches import fuse_caches
 from tracemark.passes.fusion.linear_layers import pack_projections
@@ -27,11 +28,12 @@ FUSE = Pass.of_rules(
     "fuse", Rules(norms.RMS_NORM_RULES, gelu.RULES, rotary.RULES, attention.RULES, norms.BATCH_NORM_RULES, layout.RULES)
 )
 PICK_EARLY = Pass("pick-early", pick_early)
+PROVE_FINITE = Pass("prove-finite", prove_finite)
 FUSE_CACHES = Pass("fuse-caches", fuse_caches)
 PACK_PROJECTIONS = Pass("pack-projections", pack_projections)
 FUSE_SKIP_NORMS = Pass("fuse-skip-norms", fuse_skip_norms)
 KEEP_POSITIONS = Pass("keep-positions", keep_positions)
-DECODER_FUSIONS = (FUSE_CACHES, KEEP_POSITIONS, PACK_PROJECTIONS, FUSE_SKIP_NORMS)
+DECODER_FUSIONS = (PROVE_FINITE, FUSE_CACHES, KEEP_POSITIONS, PACK_PROJECTIONS, FUSE_SKIP_NORMS)
 CHECK_CONDITIONS = Pass("check-conditions", check_conditions)
 CHECK_SHAPES = Pass("check-shapes", check_shapes)
 FOLD_WEIGHTS = Pass("fold-weights", folding.fold_weights)

@@ -16,7 +16,7 @@ from tracemark.runtime.gpu.arrays import DeviceArray, copied, copy_to, on_gpu
 from tracemark.runtime.inputs import Interface
 from tracemark.runtime.padding import run_without_padding
 from tracemark.runtime.pipeline import Pipeline, SharedRuns
-from tracemark.runtime.states import Cache, Dense, Tensor, as_array, as_dense, with_empty_states_sized
+from tracemark.runtime.states import Cache, Dense, Tensor, as_array, as_shared, with_empty_states_sized
 from tracemark.runtime.text import embedding
 from tracemark.runtime.text.companions import Companions
 from tracemark.runtime.text.generation import Generation
@@ -112,7 +112,7 @@ class Session:
         """Return a new session that starts from this one's present state. Neither affects the other afterwards."""
         fork = self._blank()
         with self._lock:
-            fork._state, fork._tokens = {name: as_dense(one) for name, one in self._state.items()}, self._tokens
+            fork._state, fork._tokens = {name: as_shared(one) for name, one in self._state.items()}, self._tokens
         return fork
 
     @property
@@ -127,6 +127,11 @@ class Session:
             axes = state_axes.length_axes(self._signatures(), self._state)
             if not is_count(length) or length > self._length(axes):
                 raise UsageError(f"rewind takes a length from 0 to {self._length(axes)}, not {length!r}")
+            if 0 < length < (least := state_axes.least_length(self._state.values())):
+                raise UsageError(
+                    f"a sliding window has dropped what the model needs to go on from {length} positions; rewind to "
+                    f"at least {least} or to 0, or keep a `fork` of the session to come back to"
+                )
             self._state |= {name: state_axes.cut(self._state[name], axis, length) for name, axis in axes.items()}
             self._tokens = None if self._tokens is None else self._tokens[:, :length]
 

@@ -1,7 +1,7 @@
 """Finds the lengths and the rows of a session's state, and cuts or reorders it along them.
 
 A *cache* is a state that each call makes longer. Nothing writes to the positions that it already has, so sessions can
-share them. Only the session that holds a `Cache` appends to its buffer, and any other holds a plain view.
+share them. Only one session appends to a buffer, and any other holds a view that leaves out its spare room.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 from tracemark.errors import UsageError
 from tracemark.runtime.gpu.arrays import DeviceArray, resized
-from tracemark.runtime.states import Dense, Tensor, as_array, as_dense
+from tracemark.runtime.states import Cache, Tensor, as_array, as_dense, as_shared
 from tracemark.signatures.signature import Signature
 
 
@@ -49,12 +49,21 @@ def row_axes(signatures: Iterable[Signature], states: Mapping[str, Tensor]) -> d
     return axes
 
 
-def cut(cache: Tensor, axis: int, length: int) -> Dense:
+def least_length(states: Iterable[Tensor]) -> int:
+    """Return the least length, apart from 0, at which every sliding window still has all that a new token sees."""
+    return max((one.dropped + one.window - 1 for one in states if isinstance(one, Cache) and one.dropped), default=0)
+
+
+def cut(cache: Tensor, axis: int, length: int) -> Tensor:
+    if isinstance(cache, Cache) and cache.window:
+        return as_shared(cache.without(cache.shape[axis] - length)) if length else as_array(cache.filled)[:, :, :0]
     dense = as_dense(cache)
     if isinstance(dense, DeviceArray):
         return resized(dense, axis, length)
     return dense[(slice(None),) * axis + (slice(length),)]
 
 
-def with_rows(state: Tensor, axis: int, rows: Sequence[int]) -> Dense:
+def with_rows(state: Tensor, axis: int, rows: Sequence[int]) -> Tensor:
+    if isinstance(state, Cache):
+        return state.holding(np.take(as_array(state.filled), rows, axis))
     return np.take(as_array(state), rows, axis)

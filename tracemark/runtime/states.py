@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-import onnxruntime as ort
 
 from tracemark.formats.artifact import CACHE_AXIS, Artifact
 from tracemark.runtime.gpu.arrays import DeviceArray, resized
@@ -15,35 +14,64 @@ Dense: TypeAlias = Array | DeviceArray
 """An array on the host or on a GPU."""
 
 
+class BufferKey:
+    """Stands for a buffer on the host for as long as a cache may append to it. An array cannot be a key itself."""
+
+
 class Cache:
-    """The filled start of a buffer. Appending gives another, and leaves this one valid in case the call fails."""
+    """The filled start of a buffer. Appending gives another, and leaves this one valid in case the call fails.
 
-    __slots__ = ("buffer", "shape", "value")
+    A sliding window's buffer lacks the first `dropped` positions, which the shape still counts.
+    """
 
-    def __init__(self, buffer: Dense, value: ort.OrtValue | None, shape: tuple[int, ...]) -> None:
-        self.buffer, self.shape = buffer, shape
-        self.value = value
-        """ONNX Runtime's view of a buffer on the host, which is too slow to make for each call."""
+    __slots__ = ("buffer", "dropped", "key", "shape", "window")
+
+    def __init__(
+        self, buffer: Dense, key: BufferKey | None, shape: tuple[int, ...], window: int = 0, dropped: int = 0
+    ) -> None:
+        self.buffer, self.key, self.shape = buffer, key, shape
+        self.window, self.dropped = window, dropped
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.buffer.dtype
 
+    @property
+    def filled(self) -> Dense:
+        """The part of the buffer that holds positions."""
+        buffer, length = self.buffer, self.shape[CACHE_AXIS] - self.dropped
+        return resized(buffer, CACHE_AXIS, length) if isinstance(buffer, DeviceArray) else buffer[:, :, :length]
+
     def without(self, count: int) -> "Cache":
         """Return the cache without its last positions, which the next call then writes over."""
         shape = (*self.shape[:CACHE_AXIS], self.shape[CACHE_AXIS] - count, *self.shape[CACHE_AXIS + 1 :])
-        return Cache(self.buffer, self.value, shape)
+        return Cache(self.buffer, self.key, shape, self.window, self.dropped)
+
+    def holding(self, filled: Dense) -> "Tensor":
+        """Return a state of these positions in place of `filled`. It has no spare room, so nothing writes to it."""
+        if not self.window:
+            return filled
+        rows, heads, length, features = filled.shape
+        return Cache(filled, None, (rows, heads, self.dropped + length, features), self.window, self.dropped)
 
 
 Tensor: TypeAlias = Dense | Cache
 
 
+def as_shared(tensor: Tensor) -> Tensor:
+    """Return a state that another session can start from, without a copy on the host."""
+    return tensor.holding(tensor.filled) if isinstance(tensor, Cache) else tensor
+
+
 def as_dense(tensor: Tensor) -> Dense:
-    """Return a tensor's values where they are, without the spare room of a cache."""
+    """Return a tensor's values where they are, without the spare room of a cache, and with zeros for what it lacks."""
     if not isinstance(tensor, Cache):
         return tensor
-    buffer, length = tensor.buffer, tensor.shape[CACHE_AXIS]
-    return resized(buffer, CACHE_AXIS, length) if isinstance(buffer, DeviceArray) else buffer[:, :, :length]
+    if not tensor.dropped:
+        return tensor.filled
+    whole = np.zeros(tensor.shape, tensor.dtype)
+    whole[:, :, tensor.dropped :] = tensor.filled
+    return whole
 
 
 def as_array(tensor: Tensor) -> Array:

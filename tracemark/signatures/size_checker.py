@@ -36,7 +36,11 @@ class SizeChecker:
         sources: dict[str, _Fact] = {}
         # A cache has many tensors that agree on an axis, and the first can stand for them all.
         derived: dict[tuple[int | str, int], _Fact] = {}
+        seen = set()
         for name, shape in shapes.items():
+            if (pair := (self._shapes[name], shape)) in seen:
+                continue
+            seen.add(pair)
             for axis, expected in enumerate(self._shapes[name]):
                 if (size := shape[axis]) == (expected if isinstance(expected, int) else sizes.get(expected)):
                     continue

@@ -16,7 +16,7 @@ from tracemark.backends.onnx.versions import lowest_ir_version, lowest_opset
 from tracemark.debuginfo.records import DebugInfoRecord, Metadata, OperationRecord, metadata_entries, metadata_value
 from tracemark.debuginfo.source_files import SourceFile
 from tracemark.errors import ConversionError
-from tracemark.formats.artifact import CACHE_AXIS, IN_PLACE_CACHES, KEPT_POSITIONS, STEADY_LOGITS
+from tracemark.formats.artifact import CACHE_AXIS, CACHE_WINDOWS, IN_PLACE_CACHES, KEPT_POSITIONS, STEADY_LOGITS
 from tracemark.ir import EntryPoint, TensorType, Value
 from tracemark.ir.constants import Constant
 from tracemark.ir.refusals import refusal_error
@@ -57,6 +57,8 @@ def emit_part(
 
     if caches:
         proto.metadata_props.add(key=IN_PLACE_CACHES, value=" ".join(map(str, caches)))
+    if any(caches.values()):
+        proto.metadata_props.add(key=CACHE_WINDOWS, value=" ".join(map(str, caches.values())))
     for op in (op for op in entry.graph if op.kind == "kept_positions"):
         optional = [name for name, _ in writer.graph.inputs[len(inputs) :]]
         proto.metadata_props.add(key=KEPT_POSITIONS, value=str(optional.index(writer.name_of(op.result))))
@@ -90,19 +92,26 @@ def _opset(entry: EntryPoint, target: Target, nodes: list[Node], dtypes: Mapping
     return max((lowest_opset(nodes, dtypes, target.opset), *foreign))
 
 
-def _declare_caches(writer: NodeWriter, entry: EntryPoint) -> list[int]:
-    """Let the graph take its key-value caches in buffers with room to grow, and return their positions as inputs.
+def _declare_caches(writer: NodeWriter, entry: EntryPoint) -> dict[int, int]:
+    """Let the graph take its key-value caches in buffers, and return the window of each by its position as an input.
 
-    An optional input gives the spare room in each. That is zero by default, so the graph also runs on plain tensors,
+    An optional input gives each buffer's length less that of its cache. If there are windows, a second gives the
+    positions that each buffer lacks at its start. Both are zero by default, so the graph also runs on plain tensors,
     and then returns longer copies.
     """
-    pasts = {past for op in entry.graph if op.kind == "cached_attention" for past in op.operands[3:5]}
-    positions = [position for position, argument in enumerate(entry.graph.arguments) if argument in pasts]
-    if positions:
-        spare = writer.add_optional_input(TensorType(torch.int64, (len(positions),)), 0, "no spare room")
-        for index, position in enumerate(positions):
-            writer.sizes.leave_out(entry.graph.arguments[position].name, CACHE_AXIS, spare, index)
-    return positions
+    attentions = (op for op in entry.graph if op.kind == "cached_attention")
+    windows = {past: op.attributes.get("window", 0) for op in attentions for past in op.operands[3:5]}
+    pasts = {position: argument for position, argument in enumerate(entry.graph.arguments) if argument in windows}
+    counts = TensorType(torch.int64, (len(pasts),))
+    spare = writer.add_optional_input(counts, 0, "no spare room") if pasts else ""
+    dropped = writer.add_optional_input(counts, 0, "nothing dropped") if any(windows.values()) else ""
+    first_alike: dict[object, int] = {}
+    for index, past in enumerate(pasts.values()):
+        writer.sizes.leave_out(past.name, CACHE_AXIS, spare, index)
+        if window := windows[past]:
+            first = first_alike.setdefault((window, past.shape[CACHE_AXIS]), index)
+            writer.namespace.dropped_positions[past] = dropped, first
+    return {position: windows[past] for position, past in pasts.items()}
 
 
 def _weight(constant: Constant) -> Weight:

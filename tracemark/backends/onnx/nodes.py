@@ -101,6 +101,8 @@ class Namespace:
         self.tensors: dict[Value, str] = {}
         self.initializers: dict[Constant, str] = {}
         self.domain_versions: dict[str, int] = {}
+        self.dropped_positions: dict[Value, tuple[str, int]] = {}
+        """For the cache of each sliding window, an input and the index at which it counts what the buffer lacks."""
         self.refusals: list[Refusal] = []
         self.node_numbers = count()
         self._taken = set(reserved)

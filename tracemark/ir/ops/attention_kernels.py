@@ -57,6 +57,7 @@ class CachedAttention:
     """Appends the new keys and values to their caches, and attends to those. Gives the result and both caches.
 
     The bias spells out its last two axes. `causal` promises that it hides from each query the keys that came after it.
+    A `window` promises that in no call does a query see a key before the so many that end with its own.
     """
 
     @staticmethod
@@ -72,6 +73,7 @@ class CachedAttention:
         key_heads: int,
         scale: float,
         causal: bool,
+        window: int = 0,
     ) -> tuple[TensorType, ...]:
         check(k.shape[2] == v.shape[2], "the keys and values differ in features")
         keys = Concat.infer(past_keys, split_type(k, key_heads), axis=2)
@@ -93,6 +95,7 @@ class CachedAttention:
         key_heads: int,
         scale: float,
         causal: bool,
+        window: int = 0,
     ) -> tuple[Value, ...]:
         keys = b.concat([past_keys, split_heads(b, k, key_heads)], 2)
         values = b.concat([past_values, split_heads(b, v, key_heads)], 2)

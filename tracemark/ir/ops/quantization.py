@@ -152,7 +152,7 @@ class QuantizedLinear:
     """`linear` with a constant weight of `[outputs, inputs]` codes. A `tied` one is also a table that is gathered from.
 
     `activations` says how `x` is rounded: not at all ("float"), by the given `input_scale` ("static"), or by its own
-    range, that of each "row" or of the whole "tensor".
+    range, that of each "row" or of the whole "tensor". `is_finite` promises that `x` holds no NaN and no infinity.
     """
 
     @staticmethod
@@ -174,6 +174,7 @@ class QuantizedLinear:
         activations: str,
         input_scale: float,
         tied: bool,
+        is_finite: bool = False,
     ) -> Value:
         if activations in ("row", "tensor"):
             return in_integers(b, x, codes, scales, bias, activations=activations, input_scale=input_scale, tied=tied)

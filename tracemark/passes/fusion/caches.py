@@ -1,31 +1,28 @@
 """Fuses attention with the growth of a key-value cache that is state, so that the runtime can append in place.
 
-The kernel's causal form skips the keys that came after a query. The second half of this module proves, from how a mask
-is built, that it hides those keys anyway.
+The kernel's causal form skips the keys that came after a query, and the runtime drops those that a sliding window has
+left behind. `masks` proves that the attention's mask hides them anyway.
 """
 
-import math
-from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 
 import torch
 
 from tracemark.ir import Builder, Dim, EntryPoint, Module, Op, Rewriter, Value, dims
-from tracemark.ir.matching import producer, uniform_number
-from tracemark.ir.ops.attention import join_heads
+from tracemark.ir.matching import producer
+from tracemark.ir.ops.attention import join_heads, replaces_scores
 from tracemark.ir.ops.attention_kernels import split_heads_and_mask_rows
 from tracemark.ir.ops.control_flow import choose
 from tracemark.ir.types import with_axis_replaced
+from tracemark.passes.finiteness import finite_values
 from tracemark.passes.fusion.attention import bias_and_row_factor, fits_kernels, head_count, recomputed_on_nan
 from tracemark.passes.fusion.biases import with_moderate_bias
+from tracemark.passes.fusion.masks import is_causal, window_of
 from tracemark.signatures.signature import Condition
 
 _FEATURE_MULTIPLE = 8
-_DEEPEST_PROOF = 12
-_SWAMPING_FILL = -1e30
-_LARGEST_BIAS = 1e20
 
 
 def fuse_caches(module: Module, rewriter: Rewriter, dtypes: Collection[torch.dtype] = (torch.float32,)) -> None:
@@ -40,24 +37,14 @@ def fuse_caches(module: Module, rewriter: Rewriter, dtypes: Collection[torch.dty
     After, between ops that join and split the heads:
         y, all_keys, all_values = cached_attention(q, k, v, keys, values, scale=0.5, ...)
     """
-    for entry in module.entry_points.values():
-        returned, given_sizes = Counter(entry.graph.results), entry.input_sizes().keys()
-        updates = {
-            result: output.updates
-            for output, result in zip(entry.outputs, entry.graph.results, strict=True)
-            if output.updates in module.states and returned[result] == 1
-        }
-        for op in entry.graph if updates else ():
-            if op.kind != "attention" or not all(_only_appends(one, updates.get(one)) for one in op.operands[1:3]):
-                continue
-            q, keys, values = op.operands[:3]
-            assert keys.op is not None and values.op is not None
-            tokens, surplus, causal = q.shape[0] * q.shape[2], keys.shape[2] - values.shape[2], _is_causal(op)
-            is_checkable = dims.symbols(tokens) | dims.symbols(surplus) <= given_sizes
-            # Only the causal form of the kernel takes several tokens for each of several caches.
-            if _fits_cache_kernel(op, dtypes) and (causal or q.shape[0] == 1) and is_checkable:
-                _add_conditions(entry, op, tokens, surplus)
-                rewriter.fuse([keys.op, values.op, op], op, partial(_attend_to_caches, op, causal))
+    found = {op: entry for entry in module.entry_points.values() for op in _appending(module, entry, dtypes)}
+    windows, finite = _windows(module, found), finite_values(module) if found else set()
+    # Fusing one replaces values that the others read.
+    are_finite = {op: finite.issuperset(op.operands[:3]) for op in found}
+    for op, entry in found.items():
+        _add_conditions(entry, op)
+        fused = partial(_attend_to_caches, op, windows.get(op), are_finite[op])
+        rewriter.fuse([*_joinings(op), op], op, fused)
 
 
 def has_cache(module: Module) -> bool:
@@ -65,6 +52,53 @@ def has_cache(module: Module) -> bool:
     ops = [op for graph in module.graphs() for op in graph if op.kind in ("attention", "cached_attention")]
     joinings = (producer(op.operands[1], "concat") for op in ops)
     return any(op.kind == "cached_attention" for op in ops) or any(one and one.operands[0].name for one in joinings)
+
+
+def _appending(module: Module, entry: EntryPoint, dtypes: Collection[torch.dtype]) -> Iterator[Op]:
+    """Yield the attentions that the kernel can run, with the growth of their caches."""
+    returned, given_sizes = Counter(entry.graph.results), entry.input_sizes().keys()
+    updates = {
+        result: output.updates
+        for output, result in zip(entry.outputs, entry.graph.results, strict=True)
+        if output.updates in module.states and returned[result] == 1
+    }
+    for op in entry.graph if updates else ():
+        if op.kind != "attention" or not all(_only_appends(one, updates.get(one)) for one in op.operands[1:3]):
+            continue
+        is_checkable = all(dims.symbols(size) <= given_sizes for size in _checked_sizes(op))
+        # Only the causal form of the kernel takes several tokens for each of several caches.
+        if _fits_cache_kernel(op, dtypes) and (is_causal(op) or op.result.shape[0] == 1) and is_checkable:
+            yield op
+
+
+def _joinings(attention: Op) -> list[Op]:
+    return [cache.op for cache in attention.operands[1:3] if cache.op]
+
+
+def _states(attention: Op) -> tuple[str, ...]:
+    return tuple(joining.operands[0].name for joining in _joinings(attention))
+
+
+def _windows(module: Module, attentions: Collection[Op]) -> Mapping[Op, int]:
+    """Return the window of each attention whose caches no entry point reads or writes beyond that."""
+    uses: Counter[str | None] = Counter()
+    for entry in module.entry_points.values():
+        uses.update({one.name for one in entry.graph.arguments if one.users} | {one.updates for one in entry.outputs})
+    readers: dict[tuple[str, ...], list[Op]] = defaultdict(list)
+    for op in attentions:
+        readers[_states(op)].append(op)
+    windows: dict[Op, int] = {}
+    for states, ops in readers.items():
+        widths = [width for op in ops if _may_drop_keys(op) and (width := window_of(op))]
+        if all(uses[state] == len(widths) for state in states):
+            windows |= dict.fromkeys(ops, max(widths))
+    return windows
+
+
+def _may_drop_keys(attention: Op) -> bool:
+    """Return whether the attention is for the CPU, and has no fallback for a NaN, which reads every key."""
+    mask = next(iter(attention.operands[3:]), None)
+    return attention.result.dtype == torch.float32 and not replaces_scores(mask, attention["zero_blind_rows"])
 
 
 def _only_appends(cache: Value, state: str | None) -> bool:
@@ -86,17 +120,18 @@ def _fits_cache_kernel(attention: Op, dtypes: Collection[torch.dtype]) -> bool:
     return added == [q.shape[2:]] * 2
 
 
-def _attend_to_caches(attention: Op, causal: bool, b: Builder) -> list[Value]:
-    q, keys, values = attention.operands[:3]
-    assert keys.op is not None and values.op is not None
-    (past_keys, k), (past_values, v), heads = keys.op.operands, values.op.operands, head_count(q)
+def _attend_to_caches(attention: Op, window: int | None, is_finite: bool, b: Builder) -> list[Value]:
+    q = attention.operands[0]
+    (past_keys, k), (past_values, v) = (joining.operands for joining in _joinings(attention))
+    heads, causal = head_count(q), is_causal(attention)
     bias, factor = bias_and_row_factor(b, attention)
     if bias and bias.dtype != q.dtype:
         q, bias = with_moderate_bias(b, attention, bias)
     form = {"heads": heads, "key_heads": head_count(k), "scale": attention["scale"], "causal": causal}
+    form |= {"window": window} if window else {}
     joined = [join_heads(b, one) for one in (q, k, v)]
     mixed, *caches = b.cached_attention(*joined, past_keys, past_values, bias, **form)
-    if causal and q.shape[2] != 1:
+    if causal and q.shape[2] != 1 and not is_finite:
         mixed = _with_nan_scores(b, mixed, joined[0], joined[1], heads, head_count(k))
 
     def without_spare_room(inner: Builder) -> list[Value]:
@@ -121,127 +156,20 @@ def _with_nan_scores(b: Builder, mixed: Value, q: Value, k: Value, heads: int, k
     return choose(b, b.less(1, b.tensor(tokens, torch.int64)), marked, lambda _: mixed)
 
 
-def _add_conditions(entry: EntryPoint, attention: Op, tokens: Dim, surplus_keys: Dim) -> None:
+def _checked_sizes(attention: Op) -> tuple[Dim, Dim]:
+    """Return the number of new tokens, and how many more keys there are than values."""
+    q, keys, values = attention.operands[:3]
+    return q.shape[0] * q.shape[2], keys.shape[2] - values.shape[2]
+
+
+def _add_conditions(entry: EntryPoint, attention: Op) -> None:
     """Require at least one token, and as many keys as values.
 
     The kernel kills the process when it is given no tokens, and takes the keys' length for that of the values.
     """
+    tokens, surplus_keys = _checked_sizes(attention)
     reason = f"the cache at {attention.origins[-1].source_location} is appended to in place"
     proven = {f"{tokens} >= 1": dims.at_most(1, tokens), f"{surplus_keys} == 0": surplus_keys == 0}
     known = {one.expression for one in entry.conditions}
     added = [Condition(text, reason) for text, holds in proven.items() if not holds and text not in known]
     entry.conditions = [*entry.conditions, *added]
-
-
-def _is_causal(attention: Op) -> bool:
-    q, _, _, *masks = attention.operands
-    return q.shape[2] == 1 or any(
-        one.shape[2] == q.shape[2] and one.shape[3] != 1 and _is_causal_mask(one) for one in masks
-    )
-
-
-def _is_causal_mask(mask: Value) -> bool:
-    """Return whether leaving out the keys after each query changes no result. The queries are the last keys."""
-    queries, keys = mask.shape[2:]
-    return _hides(mask, keys - queries, _DEEPEST_PROOF) or _swamps(mask, keys - queries)
-
-
-def _hides(mask: Value, past: Dim, depth: int, hidden_when: bool = False) -> bool:
-    """Return whether the mask is -inf, or `hidden_when` if bool, wherever key position > query position + `past`."""
-    op = _beneath_broadcasts(mask).op
-    if (reach := _reach(mask, hidden_when)) is not None:
-        return dims.at_most(reach, past)
-    if op is None or not depth:
-        return False
-    if op.kind == "logical_not":
-        return _hides(op.operands[0], past, depth - 1, not hidden_when)
-    if op.kind == ("logical_or" if hidden_when else "logical_and") or (op.kind == "add" and mask.dtype != torch.bool):
-        return any(_hides(operand, past, depth - 1, hidden_when) for operand in op.operands)
-    if op.kind != "where":
-        return False
-    condition, *sides = op.operands
-    fill = hidden_when if mask.dtype == torch.bool else -math.inf
-    filled = [uniform_number(side) == fill for side in sides]
-    return any(
-        filled[side]
-        and (_hides(condition, past, depth - 1, side == 0) or _hides(sides[1 - side], past, depth - 1, hidden_when))
-        for side in (0, 1)
-    )
-
-
-def _swamps(mask: Value, past: Dim) -> bool:
-    """Return whether a huge negative fill hides the later keys.
-
-    A finite fill hides nothing from a query that sees only the fill, so every query must be known to see itself.
-    """
-    if not (choice := producer(_beneath_broadcasts(mask), "where")):
-        return False
-    for side in (1, 2):
-        fill = uniform_number(choice.operands[side])
-        if isinstance(fill, float) and fill <= _SWAMPING_FILL and _reach(choice.operands[0], side == 1) == past:
-            return _is_moderate(choice.operands[3 - side])
-    return False
-
-
-def _is_moderate(bias: Value) -> bool:
-    while moved := producer(bias, "reshape", "expand", "transpose", "slice", "gather"):
-        bias = moved.operands[0]
-    return bias.constant is not None and bool((bias.constant.tensor().abs() < _LARGEST_BIAS).all())
-
-
-def _beneath_broadcasts(value: Value) -> Value:
-    while op := producer(value, "expand", "reshape"):
-        if op.kind == "reshape" and op.operands[0].shape[-2:] != value.shape[-2:]:
-            break
-        value = op.operands[0]
-    return value
-
-
-@dataclass(frozen=True, slots=True)
-class _Affine:
-    """`per_row * row + per_column * column + offset`, by position on the last two axes."""
-
-    per_row: int
-    per_column: int
-    offset: Dim
-
-    def plus(self, other: "_Affine", sign: int) -> "_Affine":
-        return _Affine(
-            self.per_row + sign * other.per_row,
-            self.per_column + sign * other.per_column,
-            self.offset + sign * other.offset,
-        )
-
-
-def _reach(mask: Value, hidden_when: bool) -> Dim | None:
-    """Return `n` if the mask shows exactly the columns up to `row + n`."""
-    comparison = producer(_beneath_broadcasts(mask), "less", "less_equal")
-    left, right = (_affine(one, _DEEPEST_PROOF) for one in comparison.operands) if comparison else (None, None)
-    if not comparison or not left or not right:
-        return None
-    # A position is shown where `gap` is below 0, or at it too unless the comparison is strict.
-    gap = right.plus(left, -1) if hidden_when else left.plus(right, -1)
-    is_strict = (comparison.kind == "less") != hidden_when
-    return -gap.offset - is_strict if (gap.per_row, gap.per_column) == (-1, 1) else None
-
-
-def _affine(value: Value, depth: int) -> _Affine | None:
-    value = _beneath_broadcasts(value)
-    if value.dtype != torch.int64 or value.op is None or not depth:
-        return None
-    if isinstance(number := uniform_number(value), int):
-        return _Affine(0, 0, number)
-    op = value.op
-    if op.kind == "size":
-        return _Affine(0, 0, op["value"])
-    if op.kind == "range":
-        # A single position is broadcast, and so does not count along with the columns.
-        return _Affine(0, 0 if value.shape == (1,) else op["step"], op["start"])
-    if op.kind in ("add", "sub"):
-        left, right = (_affine(one, depth - 1) for one in op.operands)
-        return left.plus(right, 1 if op.kind == "add" else -1) if left and right else None
-    if op.kind != "reshape" or op.operands[0].rank > 1 or not (line := _affine(op.operands[0], depth - 1)):
-        return None
-    if value.shape[-1:] == op.operands[0].shape:
-        return line
-    return _Affine(line.per_column, 0, line.offset) if value.shape[-2:] == (*op.operands[0].shape, 1) else None

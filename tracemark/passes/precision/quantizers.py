@@ -53,12 +53,17 @@ def quantized(
     choose = partial(fitted_scales, weight.name, block, floats) if block and is_fitted else None
     choose = partial(_unsaturating_scales, weight.name, floats) if knows_pairs else choose
     choose = choose or partial(_peak_scales, weight.name, form, block, floats)
-    scales = Recipe(TensorType(floats, shape), ("scales", how), choose, (weight,))
+    scales = Recipe(TensorType(floats, shape), ("scales", how), choose, (weight,), partial(_largest_scale, form))
     if form.activations == "static":
         scales = Recipe(scales.type, "floored", _floored, (scales, *([bias] if bias else [])))
     codes = Recipe(weight.type.with_dtype(form.codes), ("codes", how), partial(_codes, form), (weight, scales))
     scales.name = weight.name and f"{weight.name}.scales"
     return codes, scales
+
+
+def _largest_scale(form: Quantization, peak: float) -> float:
+    """Return a bound on the scales of a weight with this peak. No way of choosing one gives twice the plain one."""
+    return max(2 * peak / min(form.largest_code, _LARGEST_PAIR // 2 - 1), torch.finfo(torch.float16).tiny)
 
 
 def fitted_scales(name: str, block: int, floats: torch.dtype, weight: Tensor, power: Tensor | None = None) -> Tensor:

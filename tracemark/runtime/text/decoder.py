@@ -10,6 +10,7 @@ import numpy as np
 from tracemark.errors import ExecutionError, InputError
 from tracemark.runtime.entry_points import EntryPoint
 from tracemark.runtime.inputs import Interface
+from tracemark.runtime.state_axes import least_length
 from tracemark.signatures.signature import TensorSpec
 from tracemark.support.arrays import Array
 
@@ -88,6 +89,8 @@ class Decoder:
             # The last token is always run, for its logits.
             width = min(cached.shape[1], tokens.shape[1] - 1)
             self._cached = int(np.cumprod((cached[:, :width] == tokens[:, :width]).all(0)).sum())
+        if self._cached < least_length(self.session._state.values()):
+            self._cached = 0
         if cached is None or not self._cached:
             self.session.reset()
             return

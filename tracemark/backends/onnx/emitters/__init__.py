@@ -2,6 +2,7 @@
 
 from tracemark.backends.onnx.emitters import (  # noqa: F401
     attention,
+    cached_attention,
     control_flow,
     detection,
     elementwise,

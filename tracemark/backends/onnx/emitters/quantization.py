@@ -115,6 +115,8 @@ def quantized_linear(w: NodeWriter, op: Op, x: str, _: str, __: str, *bias: str,
     if Quirk.ROUNDED_ACTIVATIONS not in w.quirks:
         return _matmul_n_bits(w, op, x, "", bias, bits, _KEEP_ACTIVATIONS, is_tied=bool(form["tied"]))
     product = _matmul_n_bits(w, op, x, "", bias, bits, _ROUND_ACTIVATIONS_BY_BLOCK, is_tied=bool(form["tied"]))
+    if form.get("is_finite"):
+        return product
     # Rounding the activations turns NaN into a number.
     return w.node("Add", product, nan_marks(w, op, x, axes=(op.result.rank - 1,)))
 

@@ -1,0 +1,123 @@
+"""Attention that appends to its caches, as GroupQueryAttention in the form that is quickest for the call at hand.
+
+A cache arrives in a buffer that may have spare room after its positions. That of a sliding window may also lack its
+first positions, which no query can see any more. The kernel then counts from the first that is left.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from tracemark.backends.onnx.emitters.kernels import ONNXRUNTIME_DOMAIN
+from tracemark.backends.onnx.nodes import NodeWriter, emits, onnx_dtype
+from tracemark.ir import Dim, Op, Symbol, TensorType
+
+_INT32 = onnx_dtype(torch.int32)
+_MOST_STORED_SCORES = 2**18
+"""Up to so many scores a head, storing them is quicker than working in tiles, which skips those of later keys."""
+
+_Branch = Callable[[NodeWriter], Sequence[str]]
+
+
+@emits("cached_attention")
+def cached_attention(w: NodeWriter, op: Op, *operands: str, window: int = 0, **_: object) -> Sequence[str]:
+    dropped = _dropped_positions(w, op) if window else 0
+    if window and (bias := operands[5:]):
+        kept = w.shared("Slice", *bias, w.ints([dropped]), w.ints([op.results[1].shape[2]]), w.ints([3]))
+        operands = (*operands[:5], kept)
+    return _Kernel.of(w, op, op.results[1].shape[2] - dropped).attend(w, operands)
+
+
+def _dropped_positions(w: NodeWriter, op: Op) -> Dim:
+    """Return how many positions the buffers lack. All layers with one window and one length share that size."""
+    counts, index = w.namespace.dropped_positions[op.operands[3]]
+    size = Symbol(f"dropped {index}")
+    w.sizes.define(size, w.shared("Gather", counts, w.scalar(index)))
+    return size.dim
+
+
+@dataclass(frozen=True, slots=True)
+class _Kernel:
+    """The ways to call the kernel for one op. Its sizes are computed outside any branch, once for all layers."""
+
+    op: Op
+    last: str
+    """The position of the last key, for a batch of one."""
+    lasts: str
+    total: str
+    is_refused: str | None
+    """Whether the call adds several tokens to each of several caches that are not empty, if it can."""
+    stores_scores: str | None
+
+    @staticmethod
+    def of(w: NodeWriter, op: Op, keys: Dim) -> "_Kernel":
+        (batch, queries, _), past = op.operands[0].shape, op.operands[3].shape[2]
+        last, total = (w.shared("Cast", w.ints([count]), to=_INT32) for count in (keys - 1, keys))
+        refused, is_refused, stores_scores = (batch - 1) * (queries - 1) * past, None, None
+        if refused != 0:
+            is_refused = w.shared("Greater", w.scalar(refused), w.scalar(0))
+        if op.results[0].dtype == torch.float32 and queries != 1:
+            stores_scores = w.shared("Less", w.scalar((queries - 1) * keys), w.scalar(_MOST_STORED_SCORES))
+            if is_refused:
+                stores_scores = w.shared("And", stores_scores, w.shared("Not", is_refused))
+        return _Kernel(op, last, w.shared("Expand", last, w.ints([batch])), total, is_refused, stores_scores)
+
+    def attend(self, w: NodeWriter, operands: Sequence[str]) -> Sequence[str]:
+        stored, tiled = partial(self._by_stored_scores, operands), partial(self._in_tiles, operands)
+        if self.stores_scores:
+            return _either(w, self.stores_scores, self._types, stored, tiled)
+        return stored(w) if self.op.results[0].dtype == torch.float32 else tiled(w)
+
+    @property
+    def _types(self) -> list[TensorType]:
+        return [result.type for result in self.op.results]
+
+    def _by_stored_scores(self, operands: Sequence[str], w: NodeWriter) -> list[str]:
+        """Emit the CPU's form that takes all scores first, and then all values.
+
+        A thread then runs the queries of a key head one after another, and so fetches the head from memory once. The
+        kernel does this if it is given sinks, of which -inf changes nothing. Its quickest product needs a scale of 1.
+        """
+        q = w.node("Mul", operands[0], w.scalar(self.op["scale"], torch.float32))
+        sinks = w.constant(torch.full((self.op["heads"],), -math.inf, dtype=torch.float32, device="cpu"))
+        return self._node(w, (q, *operands[1:]), self.lasts, 1.0, sinks)
+
+    def _in_tiles(self, operands: Sequence[str], w: NodeWriter) -> Sequence[str]:
+        """Emit the form that needs little memory, and a branch to run it row by row where it would refuse the batch."""
+        at_once = partial(self._node, operands=operands, lasts=self.lasts, scale=self.op["scale"])
+        if not self.is_refused:
+            return at_once(w)
+        return _either(w, self.is_refused, self._types, partial(self._row_by_row, operands), at_once)
+
+    def _row_by_row(self, operands: Sequence[str], w: NodeWriter) -> list[str]:
+        """Emit a Scan that computes the op for each row of a batch, as a batch of one."""
+        body, axis, scanned, arguments = w.nested(), w.ints([1]), [], []
+        for name, operand in zip(operands, self.op.operands, strict=True):
+            is_shared = operand.shape[0] == 1
+            scanned += [] if is_shared else [w.node("Unsqueeze", name, axis)]
+            arguments.append(name if is_shared else body.add_input(operand.type.with_axis(0, 1)))
+        for name, type in zip(self._node(body, arguments, self.last, self.op["scale"]), self._types, strict=True):
+            body.add_output(name, type.with_axis(0, 1))
+        stacks = w.nodes("Scan", *scanned, outputs=len(self._types), body=body.graph, num_scan_inputs=len(scanned))
+        return [w.node("Squeeze", stack, axis) for stack in stacks]
+
+    def _node(self, w: NodeWriter, operands: Sequence[str], lasts: str, scale: float, *sinks: str) -> list[str]:
+        op, bias = self.op, operands[5:] or [""] * len(sinks)
+        inputs = *operands[:5], lasts, self.total, *(("", "", "", *bias, *sinks) if bias else ())
+        # The attribute came in 1.30, and a single query sees every key anyway.
+        causal = None if op["causal"] or op.operands[0].shape[1] == 1 else 0
+        form = {"num_heads": op["heads"], "kv_num_heads": op["key_heads"], "scale": scale, "causal": causal}
+        return w.nodes("GroupQueryAttention", *inputs, outputs=3, domain=ONNXRUNTIME_DOMAIN, **form)
+
+
+def _either(
+    w: NodeWriter, condition: str, types: Sequence[TensorType], taken: _Branch, otherwise: _Branch
+) -> list[str]:
+    first, second = w.nested(), w.nested()
+    for branch, write in ((first, taken), (second, otherwise)):
+        for name, type in zip(write(branch), types, strict=True):
+            branch.add_output(name, type)
+    return w.nodes("If", condition, outputs=len(types), then_branch=first.graph, else_branch=second.graph)
