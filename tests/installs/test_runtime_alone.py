@@ -26,6 +26,7 @@ COMMANDS = {
     "diff": "diff m.tmk m.tmk",
     "strip": "strip m.tmk -o stripped.tmk",
     "compare": "compare m.tmk release --inputs x.npz",
+    "reduce": "reduce m.tmk --inputs huge.npz -o bug",
     "report": "report m.tmk --inputs x.npz",
 }
 COMPILER_COMMANDS = [
@@ -116,6 +117,7 @@ def python(tmp_path_factory):
     program.save_asset(folder / "m.tmk")
     program.save_bundle(folder / "release")
     np.savez(folder / "x.npz", x=x)
+    np.savez(folder / "huge.npz", x=torch.full_like(x, torch.finfo().max))
     np.savez(folder / "expected.npz", **{name: value.float() for name, value in model(x).items()})
 
     def run(packages, *arguments, without=None):
@@ -155,8 +157,8 @@ def test_each_listed_package_is_needed(python, package):
 def test_each_further_package_adds_its_commands_and_the_rest_say_what_they_lack(python, count):
     added, lacking = list(COMMANDS_BY_PACKAGE)[:count], list(COMMANDS_BY_PACKAGE)[count:]
     working = {COMMANDS[name] for package in added for name in COMMANDS_BY_PACKAGE[package]}
-    refusals = [[1, f"error: {needing(package)}\n"] for package in lacking]
     for command, outcome in outcomes(python, RUNTIME_PACKAGES + added, list(COMMANDS.values())).items():
+        refusals = [[2 if command == COMMANDS["diff"] else 1, f"error: {needing(package)}\n"] for package in lacking]
         assert outcome in ([[0, ""]] if command in working else refusals), command
 
 

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from tests.helpers.planting import saved
+from tracemark.debugging.cutting import search
 from tracemark.debugging.cutting.bench import open_bench
 from tracemark.debugging.cutting.faults import Failing, Fault, Finding, Sighting
 from tracemark.debugging.cutting.graph import Source, array_of, read_graphs
@@ -95,6 +96,14 @@ def test_the_search_keeps_just_the_ops_that_are_needed(recorded, chosen):
     fault = Needing(needed)
     assert list(narrow(bench, Finding(fault, whole, Sighting(""))).recording.graph.ops) == needed
     assert fault.work < 3 * len(whole.graph.ops) * len(chosen)
+
+
+def test_the_search_gives_up_on_a_fault_that_needs_every_op(recorded, monkeypatch):
+    (bench, whole), fault = recorded, Needing(recorded[1].graph.ops)
+    monkeypatch.setattr(search, "_MOST_VAIN_TRIALS", 5)
+    monkeypatch.setattr(search, "recorded_regions", lambda *arguments: ())
+    assert narrow(bench, Finding(fault, whole, Sighting(""))).recording is whole
+    assert fault.work < 5 * len(whole.graph.ops)
 
 
 @pytest.mark.parametrize(

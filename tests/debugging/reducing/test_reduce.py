@@ -17,6 +17,7 @@ from tests.helpers.parity import Function
 from tests.helpers.planting import line_at, saved
 from tracemark import ArtifactError, Converter, UsageError
 from tracemark.debugging import reduce, strip
+from tracemark.debugging.reducing import graph_files
 from tracemark.partitioning import ByCut
 
 FAULTY = faulty_engine.__file__
@@ -174,6 +175,15 @@ def test_an_engine_that_kills_its_process_or_hangs(what, symptom):
     options = {"engine": f"{FAULTY}:{what},Exp,Cos", "timeout": 5 if what == "hang" else None}
     result = reduced(lambda x: x.sin().exp().cos().neg(), torch.randn(4), **options)
     assert (result.fault, kinds(result), result.symptom) == ("run", ["Exp", "Cos"], symptom)
+
+
+def test_random_weights_take_the_place_of_real_ones_in_a_file_of_their_own(monkeypatch):
+    monkeypatch.setattr(graph_files, "LARGEST_INLINE_MODEL", 0)
+    layer = nn.Linear(40, 40)
+    result = reduced(layer, torch.randn(2, 40), fault="mismatch", engine=f"{FAULTY}:negate,Gemm")
+    assert (kinds(result), result.real_weights, os.path.getsize("bug/model.onnx.data")) == (["Gemm"], (), 6400)
+    for weight in map(onnx.numpy_helper.to_array, onnx.load("bug/model.onnx").graph.initializer):
+        assert np.isin(weight, torch.cat([layer.weight.flatten(), layer.bias]).detach()).mean() < 0.01
 
 
 class Counting(nn.Module):

@@ -40,6 +40,14 @@ def _(names):
     assert names["tensors"]["block.mix"].shape == (1, 7, 32)
 
 
+@prelude("reference/reduce")
+def _(names):
+    names["tokens"] = TOKENS
+    cast.write_faulty_decoders()
+    yield
+    assert "x.pow(2)" in Path("bug/README.txt").read_text()
+
+
 @prelude("reference/debug-records", "reference/explain-and-profile")
 def _(names):
     cast.write_decoder()

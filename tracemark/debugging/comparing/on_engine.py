@@ -5,6 +5,7 @@ tensor can prevent the fusion that is at fault. So if only the first run is wron
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from tracemark.debugging.attribution import fx_values, main_origin, with_labels
@@ -12,7 +13,7 @@ from tracemark.debugging.comparing.comparison import Comparison, OpCheck, Verdic
 from tracemark.debugging.comparing.reference import Limits
 from tracemark.debugging.cutting.bench import Bench
 from tracemark.debugging.cutting.faults import Deviation, Failing, Finding, Mismatch
-from tracemark.debugging.cutting.graph import Graph, array_of, read_graphs
+from tracemark.debugging.cutting.graph import Graph, Source, array_of, read_graphs
 from tracemark.debugging.cutting.recording import Recording, follow, replay
 from tracemark.debugging.cutting.search import narrow
 from tracemark.debugging.engines.engine import Failure
@@ -34,7 +35,6 @@ class EngineSubject:
         graphs = read_graphs(artifact, route)
         self._deployed = list(follow(graphs, inputs, self._deploy))
         self._notes = [f"the artifact ran on {bench.engine}"]
-        self._is_observed = True
         self._observed = list(follow(graphs, inputs, self._observe))
         self.signature = route.signature
         self.table = artifact.table
@@ -44,7 +44,7 @@ class EngineSubject:
         ]
 
     def executions(self) -> Iterator[Execution]:
-        steps = replay(self._observed, {spec.name for spec in self.signature.outputs})
+        steps = replay(self._observed)
         return (replace(one, operation=op) for (*_, one), op in zip(steps, self.operations, strict=True))
 
     def outputs(self) -> Mapping[str, Array]:
@@ -65,29 +65,26 @@ class EngineSubject:
         try:
             return self._bench.observe(graph)
         except Failure as failure:
-            found = narrow(self._bench, Failing(self._bench.run, failure).found_in(self._bench.record(graph)))
+            found = narrow(self._bench, Failing.of_engine(self._bench, graph, failure))
             places = _places(found.recording.graph)
             raise ExecutionError(
                 f"{self._bench.engine} fails to {failure.stage} {places}: {found.sighting.text}"
             ) from failure
 
     def _observe(self, graph: Graph) -> Recording:
-        held = (
-            name for op in graph.ops for name, labels in zip(op.results, fx_values(op.record), strict=False) if labels
-        )
+        labelled = (pair for op in graph.ops for pair in zip(op.results, fx_values(op.record), strict=False))
+        tensors = [name for name, labels in labelled if labels and graph.is_portable(name)]
+        with suppress(Failure):
+            return self._bench.observe(graph, tensors)
         try:
-            return self._bench.observe(graph, list(filter(graph.is_portable, held)))
+            # An engine may be unable to give a tensor that it has folded into a constant.
+            return self._bench.observe(graph, [name for name in tensors if graph.sources[name] is Source.INPUTS])
         except Failure as failure:
-            if (recording := self._bench.record(graph)).failed:
-                raise ExecutionError(
-                    f"{self._bench.engine} fails when the tensors of {graph.part.name} are observed: {failure}"
-                ) from failure
-            self._is_observed = False
-            self._notes.append(
-                f"the engine fails when the tensors of {graph.part.name} are observed ({failure}), so the single ops "
-                "were checked on ONNX Runtime"
-            )
-            return recording
+            problem = f"the engine fails when the tensors of {graph.part.name} are observed ({failure})"
+        if (recording := self._bench.record(graph)).failed:
+            raise ExecutionError(f"{problem}, and ONNX Runtime cannot run its ops either")
+        self._notes.append(f"{problem}, so the single ops were checked on ONNX Runtime")
+        return recording
 
     def _as_check(self, finding: Finding, accumulated: float) -> OpCheck:
         graph, seen = finding.recording.graph, finding.sighting
@@ -104,8 +101,6 @@ class EngineSubject:
             details.append(
                 f"it is wrong only when the engine is given {counted(len(graph.ops), 'op')} together: {kinds}"
             )
-        elif self._is_observed:
-            details.append("it is wrong only when the tensors around it are not observed")
         covers = tuple(dict.fromkeys(one for one in map(main_origin, others) if one and one != origin))
         errors = seen.error, accumulated, seen.tolerance.limit
         return OpCheck(graph.part.name, op.op_id, op.name, origin, Verdict.MAKES_ERROR, *errors, tuple(details), covers)

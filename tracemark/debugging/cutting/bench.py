@@ -1,5 +1,6 @@
 """Defines the *bench*, which runs graphs on an engine, and records their tensors on ONNX Runtime."""
 
+import os
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -10,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 from onnx import helper
 
-from tracemark.debugging.cutting.graph import Graph, Op, Source, Value, array_of, value_of
+from tracemark.debugging.cutting.graph import LARGEST_INLINE, Graph, Op, Source, Value, array_of, value_of
 from tracemark.debugging.cutting.recording import Recording
 from tracemark.debugging.engines.engine import ONNX_RUNTIME, Engine, Failure
 from tracemark.formats.asset.container import align
@@ -20,8 +21,6 @@ from tracemark.support.terminal import progress
 
 _DATA = "tensors"
 _ALIGNMENT = 64
-_LARGEST_INLINE = 1024
-"""Engines look for axes and shapes only in the model itself."""
 
 
 class Bench:
@@ -83,16 +82,14 @@ class Bench:
             path.write_bytes(graph.model(self._place).SerializeToString())
         return path
 
-    def _place(self, value: Value) -> tuple[str, int] | None:
-        if value.nbytes <= _LARGEST_INLINE:
-            return None
+    def _place(self, name: str, value: Value) -> tuple[str, int]:
         if value not in self._offsets:
             self._offsets[value] = self._append(value)
         return _DATA, self._offsets[value]
 
     def _keep(self, array: Array) -> Value:
         """Return the array as a value that takes no memory."""
-        if (value := value_of(array)).nbytes <= _LARGEST_INLINE:
+        if (value := value_of(array)).nbytes <= LARGEST_INLINE:
             return value
         offset, nbytes = self._append(value), value.nbytes
 
@@ -106,7 +103,7 @@ class Bench:
     def _append(self, value: Value) -> int:
         data = value.read()
         with writing(self.folder / _DATA):
-            offset = self._data.seek(align(self._data.seek(0, 2), _ALIGNMENT))
+            offset = self._data.seek(align(self._data.seek(0, os.SEEK_END), _ALIGNMENT))
             self._data.write(data)
             self._data.flush()
         return offset

@@ -79,6 +79,12 @@ class Failing(Fault):
     attempt: Callable[[Graph], object]
     failure: Failure
 
+    @staticmethod
+    def of_engine(bench: Bench, graph: Graph, failure: Failure) -> Finding:
+        """Return the finding for a graph on which the engine failed. After a failed build, no cut is run."""
+        attempt = bench.build if failure.stage is Stage.BUILD else bench.run
+        return Failing(attempt, failure).found_in(bench.record(graph))
+
     @property
     def needs_running(self) -> bool:
         return self.failure.stage is Stage.RUN
@@ -125,7 +131,9 @@ class NotFinite(Fault):
         return None
 
     def locate(self, recordings: Sequence[Recording]) -> Finding | None:
-        return self._at_its_source(recordings) or Fault.locate(NotFinite(self.bench), recordings)
+        return self._at_its_source(recordings) or Fault.locate(
+            NotFinite(self.bench), list(map(_finite_part, recordings))
+        )
 
     def _made(self, found: Array, recording: Recording, name: str) -> Array:
         if self.tensor:
@@ -146,10 +154,8 @@ class NotFinite(Fault):
             )
         graph = recording.graph
         tensor = source.tensor if source.tensor in graph.makers else source.operation.outputs[0]
-        # A tensor that is not finite is never fed in, so the ops that make it stay in every cut.
-        makers = (name for op in graph.ancestors(tensor) for name in op.results if name in recording.values)
-        finite = {name: value for name in makers if np.isfinite(array_of(value := recording.values[name])).all()}
-        start = replace(recording, graph=graph.cut(graph.ancestors(tensor), finite, [tensor]), values=finite)
+        finite = _finite_part(recording)
+        start = replace(finite, graph=graph.cut(graph.ancestors(tensor), finite.values, [tensor]))
         return Fault.locate(NotFinite(self.bench, tensor, math.isnan(source.value)), [start])
 
 
@@ -215,14 +221,17 @@ def _words(text: str) -> set[str]:
     return {word for word in _WORD.findall(text) if not any(map(str.isdigit, word))}
 
 
+def _finite_part(recording: Recording) -> Recording:
+    """Forget the tensors that are not finite. No cut is then fed one, but keeps the ops that make it."""
+    made = {name: recording.values[name] for name in recording.graph.makers if name in recording.values}
+    return replace(recording, values={name: one for name, one in made.items() if np.isfinite(array_of(one)).all()})
+
+
 def _first_harm(recordings: Sequence[Recording]) -> tuple[NonFinite, Recording] | None:
     """Return where the first harmful NaN or infinity arose, as `check_finite` would, and the graph that it is in."""
-    graphs = [one.graph for one in recordings]
-    read = {graph.links.get(name) for graph in graphs for name in graph.inputs}
-    returned = {graph.links.get(name, name) for graph in graphs for name in graph.outputs} - read
     tracker, owners = HarmTracker(), {}
     with np.errstate(all="ignore"):
-        for recording, op, execution in replay(recordings, returned):
+        for recording, op, execution in replay(recordings):
             if op not in recording.failed and all(name in recording.values for name in op.results):
                 tracker.see(execution)
                 owners[id(op.record)] = recording

@@ -24,8 +24,9 @@ from tracemark.support.arrays import Array
 
 Value: TypeAlias = Weight
 """A tensor whose bytes are read only when they are needed, be it a weight, an input or a result."""
-Placer: TypeAlias = Callable[[Value], tuple[str, int] | None]
-"""Gives the file and the offset of a value's bytes, or None to have them in the model."""
+
+LARGEST_INLINE = 1024
+"""The bytes up to which a tensor is always in the model itself, which is where engines look for axes and shapes."""
 
 _PORTABLE = {number for number, name in DTYPES.items() if not name.startswith("float8")}
 """The element types in which a driver takes and gives arrays."""
@@ -95,6 +96,8 @@ class Graph:
     sources: Mapping[str, Source]
     links: Mapping[str, str] = field(default_factory=dict)
     """For a whole part, what the entry point calls each of its inputs and outputs."""
+    passed_on: Collection[str] = ()
+    """The outputs that are only for later parts."""
 
     @cached_property
     def makers(self) -> Mapping[str, Op]:
@@ -160,14 +163,15 @@ class Graph:
         inner = replace(inner, inputs={**self.inputs, **given}, stored={**self.stored, **own})
         return inner.cut(inner.ops, {name: value for name, value in known.items() if name not in inner.makers})
 
-    def model(self, place: Placer = lambda value: None) -> onnx.ModelProto:
+    def model(self, place: Callable[[str, Value], tuple[str, int]] | None = None) -> onnx.ModelProto:
+        """Return the graph as a model. `place` gives a file and an offset for each large tensor, as external data."""
         model = onnx.ModelProto()
         model.CopyFrom(self.part.header)
         graph = model.graph
         graph.name = "cut"
         graph.node.extend(op.node for op in self.ops)
         for name, value in self.stored.items():
-            where = place(value)
+            where = place(name, value) if place and value.nbytes > LARGEST_INLINE else None
             graph.initializer.append(value.external(name, *where) if where else _tensor(value, name))
         for name, value in self.inputs.items():
             type = self.part.types.get(name)
@@ -199,7 +203,9 @@ class Graph:
 
 def read_graphs(artifact: Artifact, route: Route) -> list[Graph]:
     """Return the graph of each step of an entry point. Their `inputs` are still to be filled in, by their `links`."""
-    return [_read_step(artifact, *pair) for pair in zip(route.steps, records_by_step(artifact, route), strict=True)]
+    return [
+        _read_step(artifact, route, *pair) for pair in zip(route.steps, records_by_step(artifact, route), strict=True)
+    ]
 
 
 def value_of(array: Array) -> Value:
@@ -218,7 +224,7 @@ def _tensor(value: Value, name: str) -> onnx.TensorProto:
     return tensor
 
 
-def _read_step(artifact: Artifact, step: Step, operations: Sequence[OperationRecord]) -> Graph:
+def _read_step(artifact: Artifact, route: Route, step: Step, operations: Sequence[OperationRecord]) -> Graph:
     stored = artifact.parts[step.part]
     part = read_part(stored.signature, stored.graph())
     model = part.proto
@@ -236,7 +242,9 @@ def _read_step(artifact: Artifact, step: Step, operations: Sequence[OperationRec
         ) from error
     if odd := [name for name in (*inputs, *outputs) if not graph.is_portable(name)]:
         raise UsageError(f"{step.part} takes or gives {odd[0]!r} in a type that cannot be exchanged with an engine")
-    return replace(graph, links=dict(zip(inputs + outputs, step.inputs + step.outputs, strict=True)))
+    links = dict(zip(inputs + outputs, step.inputs + step.outputs, strict=True))
+    returned = {spec.name for spec in route.signature.outputs}
+    return replace(graph, links=links, passed_on={name for name in outputs if links[name] not in returned})
 
 
 def _read_graph(

@@ -1,6 +1,6 @@
 """Defines a *recording*: a graph, with the tensors that its ops gave in one run."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -57,14 +57,14 @@ def follow(
         passed |= {graph.links[own]: recording.values[own] for own in graph.outputs if own in recording.values}
 
 
-def replay(recordings: Sequence[Recording], returned: Collection[str]) -> Iterator[tuple[Recording, Op, Execution]]:
+def replay(recordings: Sequence[Recording]) -> Iterator[tuple[Recording, Op, Execution]]:
     """Yield each op of the parts as a `Subject` would. A tensor that was not recorded is a single zero of its dtype."""
     passed: dict[str, Tensor] = {}
     for recording in recordings:
         graph = recording.graph
         live = {own: passed[name] for own, name in graph.links.items() if name in passed}
         exits = {own: graph.links.get(own, own) for own in graph.outputs}
-        delivered = {own: (name,) for own, name in exits.items() if name in returned}
+        delivered = {own: (name,) for own, name in exits.items() if own not in graph.passed_on}
         for op in graph.ops:
             # An op may read one tensor twice, and the place of each operand matters.
             names = [*filter(None, op.node.input), *(name for name in op.reads if name not in op.node.input)]

@@ -8,6 +8,9 @@ from tracemark.debugging.cutting.graph import Op
 from tracemark.debugging.cutting.regions import recorded_regions
 from tracemark.support.terminal import progress
 
+_MOST_VAIN_TRIALS = 100
+"""After so many in a row the fault needs most of the ops, and each of them would cost another trial."""
+
 
 def narrow(bench: Bench, finding: Finding) -> Finding:
     """Return the fault in a cut from which no single op can be removed. If that has regions, look inside them."""
@@ -31,6 +34,7 @@ class _Search:
         self._start = self._best = start
         self._advance = advance
         self._tried: set[tuple[Op, ...]] = set()
+        self._vain_trials = 0
 
     @property
     def _ops(self) -> tuple[Op, ...]:
@@ -45,6 +49,8 @@ class _Search:
             length = (min(length, len(before)) + 1) // 2
             for start in reversed(range(0, len(before), length)):
                 self._try(set(self._ops).difference(before[start : start + length]))
+                if self._vain_trials == _MOST_VAIN_TRIALS:
+                    return self._best
             if length == 1 and self._ops == before:
                 return self._best
 
@@ -52,6 +58,7 @@ class _Search:
         cut, fault = self._start.recording.cut(ops), self._start.fault
         if 0 < len(kept := cut.graph.ops) < len(self._ops) and kept not in self._tried:
             self._tried.add(kept)
+            self._vain_trials += 1
             if sighting := fault.look(cut):
                 self._advance(len(self._ops) - len(kept))
-                self._best = Finding(fault, cut, sighting)
+                self._best, self._vain_trials = Finding(fault, cut, sighting), 0

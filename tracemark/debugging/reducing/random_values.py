@@ -1,7 +1,8 @@
 """Replaces the weights and inputs of a graph with random ones, wherever the fault shows with those too."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +13,8 @@ from tracemark.debugging.cutting.graph import Source, array_of, value_of
 from tracemark.support.arrays import Array
 
 _DRAWS = 6
+_MOST_OPS_RUN = 10_000
+"""Bounds the work on a graph that has stayed large, and has many tensors to try."""
 
 
 def with_random_values(bench: Bench, finding: Finding) -> tuple[Finding, list[str]]:
@@ -23,9 +26,9 @@ def with_random_values(bench: Bench, finding: Finding) -> tuple[Finding, list[st
     # Zeros give nothing away.
     real = {name: array for name, value in given.items() if (array := array_of(value)).astype(bool).any()}
     earlier = finding.sighting
-    pending: list[Sequence[str]] = [list(real)] if real else []
-    while pending:
-        names = pending.pop()
+    # If the fault needs some tensor of a group, its halves join the list while that is being read.
+    groups = [list(real)] if real else []
+    for names in islice(groups, max(1, _MOST_OPS_RUN // (_DRAWS * len(graph.ops)))):
         for draw in range(_DRAWS):
             drawn = {name: _like(real[name], generator, is_wide=draw % 2 == 1) for name in names}
             is_new = not any(np.array_equal(array, real[name]) for name, array in drawn.items())
@@ -34,7 +37,7 @@ def with_random_values(bench: Bench, finding: Finding) -> tuple[Finding, list[st
                 break
         else:
             if len(names) > 1:
-                pending += names[len(names) // 2 :], names[: len(names) // 2]
+                groups += names[: len(names) // 2], names[len(names) // 2 :]
     return finding, list(real)
 
 
@@ -57,7 +60,7 @@ def _like(real: Array, generator: np.random.Generator, is_wide: bool) -> Array:
     if real.dtype == bool:
         return np.asarray(generator.random(real.shape) < 0.5)
     if "int" in real.dtype.name:
-        bounds, stretch = ml_dtypes.iinfo(real.dtype), 2 if is_wide else 1
+        bounds, stretch = ml_dtypes.iinfo(real.dtype), 2 if is_wide else 1  # type: ignore[no-untyped-call]
         low, high = (
             max(min(int(real.min()), 0) * stretch, bounds.min),
             min(max(int(real.max()), 0) * stretch, bounds.max),
@@ -66,7 +69,7 @@ def _like(real: Array, generator: np.random.Generator, is_wide: bool) -> Array:
         return np.asarray(drawn).astype(real.dtype)
     finite = (wide := real.astype(np.float64))[np.isfinite(wide)]
     sizes = np.abs(finite[finite != 0]) if finite.any() else np.ones(1)
-    largest = float(ml_dtypes.finfo(real.dtype).max)
+    largest = float(ml_dtypes.finfo(real.dtype).max)  # type: ignore[no-untyped-call]
     with np.errstate(over="ignore"):
         values = generator.standard_normal(real.shape) * 2 ** np.ceil(
             np.log2(sizes.max() if is_wide else np.median(sizes))

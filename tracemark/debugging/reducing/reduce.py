@@ -141,7 +141,7 @@ class _Case:
         try:
             list(follow(self._graphs, self._inputs, run))
         except Failure as failure:
-            return Failing(self._bench.run, failure).found_in(self._bench.record(tried[-1]))
+            return Failing.of_engine(self._bench, tried[-1], failure)
         return None
 
 

@@ -18,6 +18,9 @@ def build(path: str, inputs: dict[str, Any], outputs: list[str], device: str, th
     def run() -> list[Any]:
         for name, array in inputs.items():
             network.setInput(array, name)
-        return list(network.forward(outputs))
+        results = list(network.forward(outputs))
+        if absent := [name for name, array in zip(outputs, results, strict=True) if array is None]:
+            raise RuntimeError(f"it gives nothing for the output {absent[0]!r}")
+        return results
 
     return run

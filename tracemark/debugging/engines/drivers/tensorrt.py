@@ -43,6 +43,8 @@ def build(path: str, inputs: dict[str, Any], outputs: list[str], device: str, th
     # Version 11 knows no other kind of network, and may drop the flag.
     strongly_typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     network = builder.create_network(0 if strongly_typed is None else 1 << int(strongly_typed))
+    if hasattr(trt, "init_libnvinfer_plugins"):
+        trt.init_libnvinfer_plugins(_LOGGER, "")
     parser = trt.OnnxParser(network, _LOGGER)
     if not parser.parse(Path(path).read_bytes(), path):
         raise RuntimeError(_refusal(parser.get_error(0)))
