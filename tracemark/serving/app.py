@@ -41,6 +41,7 @@ def create_app(
     idle_seconds: float = 60,
     threads: int | None = None,
     providers: Sequence[Provider] | None = None,
+    onnx_fallback: bool = False,
     low_memory: bool = False,
     symbols: PathLike | None = None,
 ) -> Starlette:
@@ -51,8 +52,8 @@ def create_app(
     line, and a profile.
 
     A request may have `max_request_bytes`. At most `max_queue` requests wait or run, and as many sequences may be open,
-    of which one is dropped after `idle_seconds` without a request. `threads`, `providers` and `low_memory` are those of
-    `Model.open`, and `symbols` is the symbol file of a stripped artifact.
+    of which one is dropped after `idle_seconds` without a request. `threads`, `providers`, `onnx_fallback` and
+    `low_memory` are those of `Model.open`, and `symbols` is the symbol file of a stripped artifact.
     """
     check_tokens(token, operator_token)
     for name, count in (("max_request_bytes", max_request_bytes), ("max_queue", max_queue)):
@@ -61,7 +62,7 @@ def create_app(
     if not isinstance(idle_seconds, int | float) or not 0 < idle_seconds < math.inf:
         raise UsageError(f"idle_seconds must be a positive number, not {idle_seconds!r}")
     options = EngineOptions(threads, with_full_names(providers), low_memory)
-    source = Source(_absolute(artifact), None if symbols is None else _absolute(symbols), options)
+    source = Source(_absolute(artifact), None if symbols is None else _absolute(symbols), options, onnx_fallback)
     telemetry, queue, sequences = Telemetry(), Queue(max_queue, max_request_bytes), Sequences(max_queue, idle_seconds)
     telemetry.queued.set_function(lambda: queue.length)
     telemetry.sequences.set_function(sequences.__len__)

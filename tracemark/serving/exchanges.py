@@ -4,10 +4,9 @@ import asyncio
 import re
 import secrets
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any
 
 import msgspec
 from starlette.datastructures import Headers
@@ -95,7 +94,7 @@ class Exchanging:
             self._telemetry.note_ended(route, exchange.model, status or _CALLER_LEFT, time.perf_counter() - start)
 
 
-async def unless_caller_leaves(answering: Coroutine[Any, Any, None], receive: Receive) -> None:
+async def unless_caller_leaves(answering: Awaitable[None], receive: Receive) -> None:
     """Answer a request whose body has been read. If its caller leaves, stop that and raise `ClientDisconnect`."""
 
     async def watch() -> None:

@@ -1,6 +1,7 @@
 """Loads the served model, proves that it runs, and replaces it when its files change."""
 
 import asyncio
+import gc
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -38,6 +39,7 @@ class Source:
     path: str
     symbols: str | None
     options: EngineOptions
+    onnx_fallback: bool
 
     @property
     def name(self) -> str:
@@ -61,7 +63,7 @@ class Version:
         self.name, self.options = source.name, source.options
         self._source, self._stamp = source, source.stamp()
         with self.opened() as artifact:
-            self.model = Model._with_fallback(artifact, self.options, False)
+            self.model = Model._with_fallback(artifact, self.options, source.onnx_fallback)
         entries = self.model.entrypoint_names
         first = "main" if "main" in entries else entries[0]
         self.names = {one: self.name if one == first else f"{self.name}.{one}" for one in entries}
@@ -91,8 +93,7 @@ class Version:
             artifact = open_artifact(self._source.path, self._source.symbols)
             if self._source.stamp() != self._stamp:
                 raise ArtifactError(f"{self._source.path} has changed since it was loaded")
-            # Messages name the artifact by its path, which is no business of a caller's.
-            yield _independent_of_files(replace(artifact, path=self.name), self.options.low_memory)
+            yield _detached(artifact, self._source)
 
     def entrypoint(self, name: str) -> str:
         """Return the entry point that is served under this name."""
@@ -132,6 +133,7 @@ class Version:
 
     def close(self) -> None:
         self.model.close()
+        gc.collect()  # The traceback of a failed call is a cycle that holds the weights, and may be old by now.
 
 
 class ServedModel:
@@ -199,11 +201,14 @@ class ServedModel:
             old.release()
 
 
-def _independent_of_files(artifact: Artifact, low_memory: bool) -> Artifact:
-    """Return the artifact, set to be copied as it loads, so that writing over its files cannot harm the model."""
+def _detached(artifact: Artifact, source: Source) -> Artifact:
+    """Return the artifact, set to be copied as it loads, so that writing over its files cannot harm the model.
+
+    It also loses its path, by which messages name it, and which is no business of a caller's.
+    """
 
     def copied(part: StoredPart) -> StoredPart:
-        return part if low_memory else replace(part, graph=lambda: replace(part.graph(), is_aligned=False))
+        return replace(part, graph=lambda: replace(part.graph(), is_aligned=False))
 
     # A bundle's tokenizer and settings would be read when first needed, by which time they may be the next version's.
     files = tuple(
@@ -211,8 +216,15 @@ def _independent_of_files(artifact: Artifact, low_memory: bool) -> Artifact:
         for role, path in artifact.user_files.items()
         if path.is_file() and path.stat().st_size <= LARGEST_TEXT
     )
-    parts = {name: copied(part) for name, part in artifact.parts.items()}
-    return replace(artifact, parts=parts, user_files={}, packed_files=artifact.packed_files + files)
+    fallback = artifact.onnx_fallback
+    return replace(
+        artifact,
+        path=source.name,
+        parts={name: part if source.options.low_memory else copied(part) for name, part in artifact.parts.items()},
+        user_files={},
+        packed_files=artifact.packed_files + files,
+        onnx_fallback=(lambda: _detached(fallback(), source)) if fallback else None,
+    )
 
 
 def _made_up_inputs(entry: EntryPoint, state: Mapping[str, Array], value: int) -> dict[str, Array]:

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import aclosing
 from functools import partial
 from http import HTTPStatus
 from typing import Annotated, Any, Literal, TypeVar
@@ -204,12 +203,12 @@ class _Answer(Response):
         async with self._turns:
             # A prompt that is refused gets its own status, since nothing has been sent yet.
             generation = await asyncio.to_thread(self._start)
+            steps = Generation.stream(lambda: generation)
             try:
-                async with aclosing(Generation.stream(lambda: generation)) as steps:
-                    if self._asked.stream:
-                        await self._stream(generation, steps, send)
-                    else:
-                        await json_response(await self._whole(generation, steps))(scope, receive, send)
+                if self._asked.stream:
+                    await self._stream(generation, steps, send)
+                else:
+                    await json_response(await self._whole(generation, steps))(scope, receive, send)
             finally:
                 usage = self._usage(generation)
                 self._telemetry.tokens.labels("prompt").inc(usage["prompt_tokens"])

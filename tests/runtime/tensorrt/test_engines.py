@@ -20,6 +20,7 @@ from tests.helpers.engines import settings
 from tests.helpers.gpu import needs_rtx_gpu, without_gpu
 from tests.helpers.interruptions import in_child
 from tests.helpers.parity import Function, arrays, assert_same, convert
+from tests.helpers.servers import AS_OPERATOR, serving
 from tracemark import ArtifactError, ExecutionError, InputError, TracemarkWarning, UsageError
 from tracemark.bundles import verify
 from tracemark.debugging import parse_debug_infos, read_debug_infos
@@ -130,6 +131,26 @@ async def test_without_a_gpu_the_onnx_fallback_runs_when_asked_to(built):
     assert model.providers == ["CPUExecutionProvider"]
     assert [record.identifier for record in parse_debug_infos(model.debug_infos)] == ["main"]
     assert_matches_eager(model, torch.randn(3, 40), torch.randn(50, 40))
+
+
+def assert_serves(path, **options):
+    x = torch.randn(3, 40)
+    body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": x.shape, "data": x.tolist()}]}
+    body["parameters"] = {"sequence_id": 1, "sequence_start": True}
+    with serving(path, **options) as server:
+        outputs = server.ask("/v2/models/model/infer", body).json["outputs"]
+        assert b"as a TensorRT engine" in server.ask("/profile", headers=AS_OPERATOR).body
+    assert_same([torch.tensor(one["data"]).reshape(one["shape"]).numpy() for one in outputs], arrays(fresh()(x)))
+
+
+def test_engines_are_served(built, gpu):
+    assert_serves(built / "model.tmk")
+
+
+@without_gpu
+@pytest.mark.filterwarnings("ignore:.*runs on ONNX Runtime instead")
+def test_without_a_gpu_the_onnx_fallback_is_served_when_asked_to(built):
+    assert_serves(built / "model.tmk", onnx_fallback=True)
 
 
 @pytest.mark.parametrize("package", ["cuda.bindings.driver", "tensorrt_rtx"])

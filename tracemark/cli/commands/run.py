@@ -10,6 +10,9 @@ from tracemark.cli.options.common import (
     EntrypointOption,
     InputsOption,
     JsonFlag,
+    LowMemoryFlag,
+    OnnxFallbackFlag,
+    ProviderOption,
     SourceRootsOption,
     SymbolsOption,
     ThreadsOption,
@@ -42,16 +45,9 @@ def run(
     ] = False,
     entrypoint: EntrypointOption = None,
     threads: ThreadsOption = None,
-    low_memory: Annotated[
-        bool, typer.Option("--low-memory", help="Leave the weights mapped, at a cost in speed.")
-    ] = False,
-    provider: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Where to run, such as cpu or cuda. By default, where it was saved for."),
-    ] = None,
-    onnx_fallback: Annotated[
-        bool, typer.Option("--onnx-fallback", help="Run an asset's ONNX if its TensorRT engines cannot run here.")
-    ] = False,
+    low_memory: LowMemoryFlag = False,
+    provider: ProviderOption = None,
+    onnx_fallback: OnnxFallbackFlag = False,
     no_engines: Annotated[
         bool, typer.Option("--no-engines", help="Run an asset's ONNX even if its TensorRT engines can run here.")
     ] = False,

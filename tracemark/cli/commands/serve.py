@@ -6,7 +6,16 @@ from typing import Annotated
 
 import typer
 
-from tracemark.cli.options.common import ArtifactArgument, JsonFlag, SymbolsOption, ThreadsOption, parse_bytes
+from tracemark.cli.options.common import (
+    ArtifactArgument,
+    JsonFlag,
+    LowMemoryFlag,
+    OnnxFallbackFlag,
+    ProviderOption,
+    SymbolsOption,
+    ThreadsOption,
+    parse_bytes,
+)
 from tracemark.support.dependencies import naming_missing_extra
 
 
@@ -26,13 +35,9 @@ def serve(
     ] = 256,
     idle_seconds: Annotated[float, typer.Option(metavar="N", help="Drop a sequence that is idle this long.")] = 60,
     threads: ThreadsOption = None,
-    provider: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Where to run, such as cpu or cuda. By default, where it was saved for."),
-    ] = None,
-    low_memory: Annotated[
-        bool, typer.Option("--low-memory", help="Leave the weights mapped, at a cost in speed.")
-    ] = False,
+    provider: ProviderOption = None,
+    onnx_fallback: OnnxFallbackFlag = False,
+    low_memory: LowMemoryFlag = False,
     symbols: SymbolsOption = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -57,6 +62,7 @@ def serve(
         idle_seconds=idle_seconds,
         threads=threads,
         providers=None if provider is None else [provider],
+        onnx_fallback=onnx_fallback,
         low_memory=low_memory,
         symbols=symbols,
     )

@@ -50,6 +50,14 @@ InputsOption = Annotated[
 EntrypointOption = Annotated[str | None, typer.Option(metavar="NAME", help="The entry point, if there are several.")]
 OpsetOption = Annotated[int | None, typer.Option(metavar="N", help="For ONNX: the opset.")]
 ThreadsOption = Annotated[int | None, typer.Option(metavar="N", min=1, help="How many threads an op may use.")]
+ProviderOption = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Where to run, such as cpu or cuda. By default, where it was saved for."),
+]
+OnnxFallbackFlag = Annotated[
+    bool, typer.Option("--onnx-fallback", help="Run an asset's ONNX if its TensorRT engines cannot run here.")
+]
+LowMemoryFlag = Annotated[bool, typer.Option("--low-memory", help="Leave the weights mapped, at a cost in speed.")]
 SymbolsOption = Annotated[Path | None, typer.Option(metavar="FILE", help="The symbol file of a stripped artifact.")]
 SourceRootsOption = Annotated[
     list[Path] | None,
