@@ -223,6 +223,15 @@ def test_a_tensor_that_triton_lacks_is_refused(tmp_path, example, message):
         cases.converter_of(nn.Identity(), example).convert().save_triton(tmp_path / "m")
 
 
+def test_an_output_that_is_always_empty_is_left_out(tmp_path):
+    class Clearing(nn.Module):
+        def forward(self, x):
+            return {"y": x + 1, "cleared": x[:0]}
+
+    cases.converter_of(Clearing(), torch.ones(2)).convert().save_triton(tmp_path / "m")
+    assert shapes(configs_of(tmp_path / "m")["m"].output) == {"y": [2]}
+
+
 @pytest.mark.parametrize("options", [{"name": "../m"}, {"name": ""}, {"max_batch_size": -1}, {"max_batch_size": True}])
 def test_bad_options_are_refused(tmp_path, options):
     with pytest.raises(UsageError, match=r"name has|max_batch_size must"):

@@ -42,7 +42,10 @@ def model_config(
     another part reads. There is no `name`, which Triton then takes from the folder.
     """
     # The back end knows the shape to give a 0-d state only if that is an output too.
-    unlisted = {one.output for one in kept if one.state.spec.shape and one.output not in passed_on}
+    unlisted = {one.output for one in kept if one.state.spec.shape}
+    # No configuration can describe an output that is always empty, such as a cache that has been cleared.
+    unlisted.update(at for at, spec in enumerate(signature.outputs) if 0 in spec.shape)
+    unlisted.difference_update(passed_on)
     inputs = [spec for at, spec in enumerate(signature.inputs) if all(one.input != at for one in kept)]
     outputs = [spec for at, spec in enumerate(signature.outputs) if at not in unlisted]
     config = {"backend": "onnxruntime", **_interface(signature.name, inputs, outputs, batch)}
@@ -64,7 +67,7 @@ def ensemble_config(route: Route, build: Build, models: Mapping[str, str], kept:
     """
     read = {name for step in route.steps for name in step.inputs if name not in kept}
     inputs = [spec for spec in route.signature.inputs if spec.name in read]
-    outputs = [spec for spec in route.signature.outputs if spec.updates not in kept]
+    outputs = [spec for spec in route.signature.outputs if spec.updates not in kept and 0 not in spec.shape]
     needed = read.union(spec.name for spec in outputs)
 
     def wiring(specs: Sequence[TensorSpec], names: Sequence[str]) -> list[_Message]:
