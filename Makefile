@@ -8,10 +8,11 @@ GPU_VENV ?= build/gpu-venv
 CUDA_PACKAGES ?= build/cuda-packages
 ENGINES ?= build/engines
 CONSUMERS ?= build/consumers
+RAY_VENV ?= build/ray-venv
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
 
-.PHONY: demo test test-gpu lint docs conformance differential sweep detection engines consumers placement installs benchmark schemas
+.PHONY: demo test test-gpu lint docs conformance differential sweep detection engines consumers cluster placement installs benchmark schemas
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -66,6 +67,12 @@ engines: $(VENV)/.dev
 consumers: $(VENV)/.dev $(CONSUMERS)/.installed
 	TRACEMARK_CONSUMERS=$(CONSUMERS) $(BIN)/python -m pytest -q tests/hub/test_consumers.py
 
+# Needs Linux. Ray probes outside addresses, so it runs in a network of its own, which has only loopback.
+# Its own deprecation warnings are not ours to fail on.
+cluster: $(RAY_VENV)/.ray
+	TRACEMARK_CLUSTER=1 RAY_USAGE_STATS_ENABLED=0 unshare --map-root-user --net \
+		sh -c 'ip link set lo up && $(RAY_VENV)/bin/python -m pytest -q -o filterwarnings= tests/cluster'
+
 # Needs Linux and gcc, but no GPU. The GPU's package of ONNX Runtime has a folder of its own, of about 400 MB.
 placement: $(VENV)/.dev
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(CUDA_PACKAGES) \
@@ -117,6 +124,12 @@ $(VISION_VENV)/.vision: pyproject.toml
 $(GPU_VENV)/.gpu: pyproject.toml setup.py
 	$(PYTHON) -m venv $(GPU_VENV)
 	TRACEMARK_ONNXRUNTIME=onnxruntime-gpu $(GPU_VENV)/bin/pip install --quiet $(TORCH) --editable '.[dev,cuda]'
+	touch $@
+
+$(RAY_VENV)/.ray: pyproject.toml setup.py
+	$(PYTHON) -m venv $(RAY_VENV)
+	$(RAY_VENV)/bin/pip install --quiet $(TORCH) --editable '.[hf,ray]' 'ray[data]' 'tritonclient[http]' markdown-it-py openai \
+		pytest pytest-asyncio pytest-xdist
 	touch $@
 
 $(CONSUMERS)/.installed:

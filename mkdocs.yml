@@ -82,6 +82,8 @@ nav:
       - docs/reference/partitioning.md
       - docs/reference/runtime.md
       - docs/reference/bundles.md
+      - docs/reference/clusters.md
+      - docs/reference/triton.md
       - docs/reference/tensorrt.md
       - docs/reference/engines.md
       - docs/reference/compare.md
