@@ -125,7 +125,7 @@ def test_the_examples_run(name, shell, capsys, tmp_path, monkeypatch):
                         assert_shows(capsys.readouterr().out, block.shown)
                 case "python", "IR":
                     verify(parse_module(block.text, {"head.weight": torch.ones(8, 64)}))
-                case "python" | "json" | "js", file if file:
+                case "python" | "json" | "js" | "yaml", file if file:
                     Path(file).write_text(block.text)
                 case "sh" | "console", "":
                     run_lines(block, shell)

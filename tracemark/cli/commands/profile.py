@@ -1,4 +1,4 @@
-"""`tracemark profile` shows where an artifact's time goes."""
+"""`tracemark profile` shows where an artifact's time and memory go."""
 
 from pathlib import Path
 from typing import Annotated
@@ -44,7 +44,7 @@ def profile(
     source_roots: SourceRootsOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show where the time goes, by line, module and op."""
+    """Show where time and memory go, by line and module."""
     if inputs and recorded:
         raise typer.BadParameter("it replaces --inputs", param_hint="--from")
     if layer_info and not recorded:
