@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tests.helpers.decoders import causal_model, with_cache_as_state
 from tests.helpers.parity import convert
 from tests.helpers.tracing import line_with, production_profile
 from tests.promises.store import STORED
+from tracemark import ArtifactError
 from tracemark.debugging import profile
 from tracemark.debugging.profiling.timings import read_profile
 from tracemark.partitioning import ByCut
@@ -174,8 +176,9 @@ def test_a_cache_that_grows_in_place_is_state_and_no_activation(tmp_path):
     step = causal_model("llama")
     with_cache_as_state(step).convert().save_asset(tmp_path / "m.tmk")
 
-    def inputs(cached):
-        return [np.ones((1, 1), "i8"), np.ones((1, cached + 1), "i8"), *(one.numpy() for one in step.past(1, cached))]
+    def inputs(cached, batch=1, new=1):
+        past = (one.numpy() for one in step.past(batch, cached))
+        return [np.ones((batch, new), "i8"), np.ones((batch, cached + new), "i8"), *past]
 
     short, long = (measured(tmp_path / "m.tmk", *inputs(cached)) for cached in (300, 500))
     buffers = sum(one.numpy().nbytes for one in step.past(1, 512))
@@ -185,6 +188,8 @@ def test_a_cache_that_grows_in_place_is_state_and_no_activation(tmp_path):
     first, second = (next(one for one in found.kernels if "GroupQuery" in one.kind) for found in (short, long))
     assert first.flops / second.flops == pytest.approx(301 / 501)
     assert_as_the_arena_counts(long.memory, tmp_path / "m.tmk", inputs(500))
+    row_by_row = inputs(100, batch=2, new=5)
+    assert_as_the_arena_counts(measured(tmp_path / "m.tmk", *row_by_row).memory, tmp_path / "m.tmk", row_by_row)
 
 
 def test_a_state_that_is_replaced_is_live_twice(tmp_path):
@@ -243,6 +248,15 @@ def test_the_new_figures_are_stored_so_that_version_1_stays_whole(tmp_path):
     opened = read_profile(STORED / "v1/profile.json")
     assert (opened.memory, opened.lines[0].flops, "FLOP" in str(opened)) == (None, None, False)
     assert [one.seconds for one in opened.lines] == [one["seconds"] for one in old["lines"]]
+
+
+@pytest.mark.parametrize("count", [-1, 10**400], ids=["negative", "huge"])
+@pytest.mark.parametrize("key", ["x-flops", "nbytes", "state_bytes"])
+def test_a_saved_profile_with_an_impossible_count_is_refused(key, count, tmp_path):
+    text = json.dumps(measured(saved(Skip, tmp_path)).to_json())
+    (tmp_path / "profile.json").write_text(re.sub(rf'"{key}": \d+', f'"{key}": {count}', text, count=1))
+    with pytest.raises(ArtifactError, match="a count is negative or too large"):
+        read_profile(tmp_path / "profile.json")
 
 
 def test_the_command_prints_memory_and_work(tracemark, tmp_path):

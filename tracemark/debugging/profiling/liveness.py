@@ -106,10 +106,9 @@ class Replay:
                 raise UnfitCalls
             call = self._pending.popleft()
             left.remove(node := call.node)
-            if node.kind == "If":
-                results = self._run_branch(call, placed)
-            elif node.regions:
-                results = self._run_loop(call, placed)
+            if node.regions:
+                run = {"If": self._run_branch, "Loop": self._run_loop}.get(node.kind, self._run_scan)
+                results = run(call, placed)
             else:
                 results = self._shared_result(call, region, scope, uses, carried) or self._allocate(call, placed)
             scope.update(zip(node.outputs, results, strict=True))
@@ -149,9 +148,8 @@ class Replay:
 
     def _run_loop(self, call: Call, placed: Collection[str]) -> list[_Held]:
         """A loop holds what one step carries until the next has ended, and all its rows until it has joined them."""
-        body, is_scan = call.node.regions[0], call.node.kind == "Scan"
-        # The body of a `Loop` takes the step's number before what it carries, and that of a `Scan` its rows after.
-        names = body.inputs[: -call.node.integers["num_scan_inputs"]] if is_scan else body.inputs[1:]
+        body = call.node.regions[0]
+        names = body.inputs[1:]  # The first is the number of the step.
         carried: list[_Held] = []
         rows: list[_Held] = []
         while self._is_next(body):
@@ -162,6 +160,13 @@ class Replay:
         results = self._allocate(call, placed)
         self._tick()
         self._release((*carried, *rows))
+        return results
+
+    def _run_scan(self, call: Call, placed: Collection[str]) -> list[_Held]:
+        """A scan knows its length, so it makes its results first, and each step writes its row straight into them."""
+        body, results = call.node.regions[0], self._allocate(call, placed)
+        while self._is_next(body):
+            self._run_region(body, {}, body.outputs)
         return results
 
     def _is_next(self, region: Region) -> bool:

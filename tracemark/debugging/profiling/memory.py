@@ -86,6 +86,12 @@ class Memory:
     """The live `nbytes` during each kernel, in the order in which they ran."""
 
 
+def byte_counts(memory: Memory) -> Iterator[int]:
+    yield from (memory.peak.nbytes, memory.weight_bytes, memory.state_bytes, memory.input_bytes)
+    yield from (one.nbytes for table in (memory.tensors, memory.lines, memory.timeline) for one in table)
+    yield from (count for one in memory.modules for count in (one.weight_bytes, one.state_bytes, one.activation_bytes))
+
+
 def describe_memory(memory: Memory, top: int) -> Iterator[str]:
     others = {"weights": memory.weight_bytes, "state": memory.state_bytes, "inputs": memory.input_bytes}
     beside = ", ".join(f"{name} {byte_size(count)}" for name, count in others.items() if count)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tracemark.debugging.profiling.memory import Memory, describe_memory
+from tracemark.debugging.profiling.memory import Memory, byte_counts, describe_memory
 from tracemark.debugging.text import as_text, byte_size, counted, note_lines, place_text, ranked_table, source_labels
 from tracemark.formats.artifact import Artifact
 from tracemark.support.files import PathLike, map_file, path_text
@@ -198,4 +198,7 @@ def read_profile(path: PathLike) -> Profile:
     figures += [share for kernel in profile.kernels for _, share in kernel.shares]
     if not math.isfinite(sum(map(abs, figures))):
         raise _FORMAT.refusal(path_text(path), "a time is not finite")
+    counts = [count or 0 for one in (*profile.kernels, *profile.lines) for count in (one.flops, one.bytes_moved)]
+    if not all(0 <= count < 2**63 for count in (*counts, *(byte_counts(profile.memory) if profile.memory else ()))):
+        raise _FORMAT.refusal(path_text(path), "a count is negative or too large")
     return profile

@@ -5,6 +5,7 @@ do one operation for each element of its largest tensor. A byte counts once, how
 """
 
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -80,7 +81,8 @@ def _appending_in_place(call: Call, input_shapes: _Shapes) -> Work:
     """Count an attention that reads the filled part of its caches, and writes only the new positions."""
     buffer, new = call.results[_PRESENT][0], call.results[0].shape[1]
     past = input_shapes.get(call.node.inputs[_PAST][0])
-    length = past[CACHE_AXIS] + new if past else buffer.shape[CACHE_AXIS]
+    # The buffer of a sliding window may have room for fewer positions than there have been.
+    length = min(past[CACHE_AXIS] + new if past else sys.maxsize, buffer.shape[CACHE_AXIS])
     filled = buffer._replace(shape=(*buffer.shape[:CACHE_AXIS], length, *buffer.shape[CACHE_AXIS + 1 :]))
     others = _nbytes((*call.operands[: _PAST.start], *call.operands[_PAST.stop :], call.results[0]))
     return Work(_flops(replace(call, results=(call.results[0], filled, filled))), others + 2 * filled.nbytes)
