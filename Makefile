@@ -96,6 +96,8 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.debug_table
 	$(BIN)/python -m benchmarks.debugger
 	$(BIN)/python -m benchmarks.compare_memory
+	$(BIN)/python -m benchmarks.profile_memory
+	$(BIN)/python -m benchmarks.gate
 	$(BIN)/python -m benchmarks.report
 	$(BIN)/python -m benchmarks.precision
 	$(BIN)/python -m benchmarks.two_heads

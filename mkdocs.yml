@@ -89,6 +89,7 @@ nav:
       - docs/reference/compare.md
       - docs/reference/explain-and-profile.md
       - docs/reference/inspect-and-diff.md
+      - docs/reference/gate.md
       - docs/reference/debug-records.md
       - docs/reference/files.md
       - docs/reference/safety.md

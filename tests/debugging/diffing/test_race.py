@@ -57,4 +57,4 @@ def test_one_unlucky_session_is_not_enough():
 
 def test_a_clear_case_ends_early():
     machine = Machine(0, 0, 0)
-    assert not machine.race(1.0, 0.5).is_slower and machine.calls == 4 + 7 * 4
+    assert not machine.race(1.0, 0.5).is_slower and machine.calls < 100

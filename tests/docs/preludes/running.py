@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import yaml
+
 from tests.docs import cast
 from tests.docs.cast import IDS, MASK, TOKENS
 from tests.docs.preludes.registry import assert_near, prelude
+from tests.helpers.commands import COMMANDS
 from tracemark import Converter
 
 
@@ -61,6 +64,17 @@ def _(names):
     cast.write_two_versions()
     yield
     assert "def rms_norm" in Path("report.html").read_text()
+
+
+@prelude("reference/gate")
+def _(names):
+    cast.write_two_versions()
+    yield
+    steps = yaml.safe_load(Path("model.yml").read_text())["jobs"]["gate"]["steps"]
+    commands = [words[1:] for step in steps if (words := step.get("run", "").split())[:1] == ["tracemark"]]
+    Path("models").mkdir()
+    parsed = [COMMANDS[name].make_context(name, arguments).info_name for name, *arguments in commands]
+    assert parsed == ["check", "convert", "convert", "diff"]
 
 
 @prelude("reference/safety")
