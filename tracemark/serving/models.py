@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from http import HTTPStatus
@@ -19,7 +20,6 @@ from tracemark.runtime.entry_points import Outputs
 from tracemark.runtime.onnxruntime.executor import EngineOptions
 from tracemark.runtime.text.embedding import EMBED
 from tracemark.runtime.text.generation import generates
-from tracemark.runtime.workers import Loading
 from tracemark.serving.batching import Batcher
 from tracemark.serving.failures import Refused
 from tracemark.serving.telemetry import LOG, Telemetry, one_line
@@ -27,6 +27,7 @@ from tracemark.signatures import size_expressions
 from tracemark.support.arrays import Array, numpy_dtype
 from tracemark.support.limits import LARGEST_TEXT
 from tracemark.support.mapped_files import loading
+from tracemark.support.threads import LOAD_CANCELLATION, Cancellation
 
 POLL_SECONDS = 0.5
 _TRIAL_SECONDS = 60
@@ -142,6 +143,8 @@ class ServedModel:
     def __init__(self, source: Source, telemetry: Telemetry) -> None:
         self._source, self._telemetry = source, telemetry
         self._current: Version | None = None
+        self._loader = ThreadPoolExecutor(1)
+        """The allocator keeps freed memory for the thread that took it, so every version is loaded by the same one."""
         self._proven: set[str] = set()
         """The entry points of the current version that ran on made-up inputs."""
 
@@ -179,7 +182,7 @@ class ServedModel:
                     LOG.error("keeping the old model, as the new one fails: %s", one_line(error), exc_info=cause)
 
     async def _load(self) -> None:
-        version = await Loading(lambda: Version(self._source, self._telemetry))
+        version = await self._next_version()
         try:
             errors = await version.try_out()
             # A sound model may refuse made-up values, so that counts against it only if the last one took them.
@@ -194,6 +197,19 @@ class ServedModel:
         self._switch_to(version)
         self._telemetry.loads.labels("loaded").inc()
         LOG.info("loaded %s", ", ".join(version.names.values()))
+
+    async def _next_version(self) -> Version:
+        cancellation = Cancellation()
+
+        def load() -> Version:
+            LOAD_CANCELLATION.set(cancellation)
+            return Version(self._source, self._telemetry)
+
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._loader, load)
+        except asyncio.CancelledError:
+            cancellation.request()
+            raise
 
     def _switch_to(self, version: Version | None) -> None:
         old, self._current = self._current, version
