@@ -61,7 +61,7 @@ def padded(length, *hidden):
 @pytest.mark.parametrize(
     ("mask", "chunks"),
     [
-        (padded(70, slice(0)), [1, 1, 61, 1, 1, 1, 4]),
+        (padded(134, slice(0)), [1, 1, 124, 1, 1, 2, 4]),
         (padded(12, slice(0), slice(4), slice(3, 6), slice(None)), [6, 1, 4, 1]),
         # More padding than the kernel's block of keys.
         (padded(2506, slice(2400), slice(0)), [2500, 1, 5]),

@@ -45,7 +45,7 @@ def test_a_window_drops_old_positions_and_gives_eagers_results(gemma, mask):
     eager, model = gemma
     session = model.new_session()
     assert_goes_on(eager, session, IDS[: len(mask)], mask, [7, *range(67, 140), 150, 390, 391, 400])
-    assert room(session) == [64, 64, 448, 448] and session.length == 400
+    assert room(session) == [128, 128, 512, 512] and session.length == 400
     keys = session.state["past_key_0"]
     assert keys.shape[2] == 400 and not keys[:, :, :384].any() and keys[:, :, 384:].all()
 

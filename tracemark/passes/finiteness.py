@@ -36,7 +36,7 @@ def prove_finite(module: Module, rewriter: Rewriter) -> None:
 
 def finite_values(module: Module) -> set[Value]:
     """Return the values that are certain to be finite. This reads the weights, which pays only if some are codes."""
-    if not any(map(_drops_nan, module.walk())):
+    if not any(_drops_nan(op) or op.kind == "round_cache" for op in module.walk()):
         return set()
     states = {name for name, initial in module.states.items() if initial.peak <= _LARGEST_CACHED}
     bounds = _bounds(module, states)
@@ -114,6 +114,7 @@ _RULES: dict[str, Callable[..., float]] = {
     **dict.fromkeys(("sigmoid", "tanh", "sin", "cos"), lambda op, x: _ROUNDING),
     **dict.fromkeys(("add", "sub"), lambda op, a, b: _ROUNDING * (a + b)),
     **dict.fromkeys(("linear", "matmul"), _product),
+    "round_cache": lambda op, x: 2 * x,
     "cast": lambda op, x: _ROUNDING * x,
     "concat": lambda op, *parts: max(parts),
     "where": lambda op, _, a, b: max(a, b),

@@ -14,7 +14,7 @@ _ADDED_IN = {
     (1, 26): {"MatMul of a transposed float64"},
     (1, 29): {f"GroupQueryAttention input 10 on {CUDA}"},
     (1, 30): {"GroupQueryAttention attribute causal", f"ScatterElements attribute reduction on {CUDA}"},
-    (1, 32): {"opset 27", "opset 28", "GroupQueryAttention input 16"},
+    (1, 32): {"opset 27", "opset 28", "GroupQueryAttention input 16", "GroupQueryAttention attribute k_quant_type"},
 }
 """The features that each later release brought, of those that Tracemark can write."""
 

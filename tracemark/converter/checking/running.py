@@ -9,6 +9,7 @@ import torch
 
 from tracemark.converter.checking.trials import Trial
 from tracemark.converter.fx.arrays import to_array, to_tensor
+from tracemark.formats.int8_caches import Int8Caches
 from tracemark.formats.opening import open_artifact
 from tracemark.ir import Module, interpreter
 from tracemark.passes.precision.simulation import Simulation
@@ -64,13 +65,17 @@ def artifact_subject(path: Path, module: Module) -> Iterator[Subject]:
     with Model(artifact, EngineOptions(None, None, low_memory=size >= _LARGE)) as model:
         initial = _initial_states(module) | initial_states(artifact)
         added = initial.keys() - module.states.keys()
+        caches = {name: Int8Caches(artifact.route(name).signature, initial) for name in model.entrypoint_names}
         signatures = {
-            name: _as_saved(artifact.route(name).signature, module.entry_points[name].signature(), added)
-            for name in model.entrypoint_names
+            name: _as_saved(one.signature, module.entry_points[name].signature(), added) for name, one in caches.items()
         }
 
         def run(name: str, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
-            return model._pipeline(name).run(inputs, None)
+            if not (int8 := caches[name]):
+                return model._pipeline(name).run(inputs, None)
+            results = model._pipeline(name).run(int8.codes({key: as_array(one) for key, one in inputs.items()}), None)
+            outputs = zip(int8.signature.outputs, results, strict=True)
+            return list(int8.floats({spec.name: as_array(one) for spec, one in outputs}).values())
 
         yield Subject(signatures, initial, run, is_simulated=False, is_fallback=artifact is not whole)
 

@@ -6,6 +6,7 @@ from functools import partial
 from tracemark.debugging.attribution import draws_random
 from tracemark.debugging.comparing import pairing
 from tracemark.debugging.comparing.checking import Comparable, comparable_tensors
+from tracemark.debugging.comparing.float_caches import WithFloatCaches
 from tracemark.debugging.comparing.reference import Expectation, Run, StoredValue, output_label
 from tracemark.debugging.feeding import Arguments, bind_inputs
 from tracemark.debugging.probing.probe import Probe
@@ -15,6 +16,7 @@ from tracemark.debuginfo.labels import fx_node_of
 from tracemark.debuginfo.locations import Position
 from tracemark.errors import InputError, UsageError
 from tracemark.formats.artifact import Artifact
+from tracemark.formats.int8_caches import Int8Caches
 from tracemark.runtime.states import initial_states
 from tracemark.signatures.signature import Signature, TensorSpec
 from tracemark.support.arrays import Array, numpy_dtype
@@ -32,10 +34,12 @@ class ArtifactReference:
         self._labels: dict[str, str] = {}
         self.arguments = arguments
         self.states: Mapping[str, Array] = initial_states(artifact)
+        self._caches = Int8Caches(self._route.signature, self.states)
         self.notes: list[str] = []
 
     def pair_with(self, subject: Subject) -> set[str]:
-        self._probe = Probe(self._artifact, self._route, self._inputs(subject), self._threads)
+        start = partial(Probe, self._artifact, self._route, threads=self._threads)
+        self._probe = WithFloatCaches(start, self._caches, self._inputs(subject))
         ours, theirs = map(pairing.origins_by_fx_node, (subject.operations, self._probe.operations))
         labels, available = pairing.labels_of(subject.operations), pairing.labels_of(self._probe.operations)
         if all(pairing.same_place(ours[name], theirs[name]) for name in ours.keys() & theirs.keys()):
@@ -79,7 +83,7 @@ class ArtifactReference:
         )
 
     def _inputs(self, subject: Subject) -> dict[str, Array]:
-        signature = self._route.signature
+        signature = self._caches.signature
         names, arrays = self._paired("inputs", signature.inputs, subject.signature.inputs), {}
         for spec in signature.inputs:
             array, dtype = subject.inputs[names[spec.name]], numpy_dtype(spec.dtype)

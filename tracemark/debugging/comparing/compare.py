@@ -3,12 +3,14 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tracemark.debugging.comparing.artifact_reference import ArtifactReference
 from tracemark.debugging.comparing.checking import check_against
 from tracemark.debugging.comparing.comparison import Comparison
+from tracemark.debugging.comparing.float_caches import WithFloatCaches
 from tracemark.debugging.comparing.on_engine import EngineSubject
 from tracemark.debugging.comparing.reference import Limits, Reference
 from tracemark.debugging.cutting.bench import open_bench
@@ -21,6 +23,7 @@ from tracemark.debugging.reading import read_artifact, with_graphs
 from tracemark.debugging.sources import Sources
 from tracemark.errors import UsageError
 from tracemark.formats.bundle.manifest import HUB
+from tracemark.formats.int8_caches import Int8Caches
 from tracemark.runtime.states import initial_states
 from tracemark.support.arrays import Array
 from tracemark.support.dependencies import naming_missing_packages
@@ -73,10 +76,12 @@ def compare(
     stored = stored if simulate else with_graphs(stored, entrypoint)
     route, sources = stored.route(entrypoint), Sources(stored.table, source_roots)
     stored.records()  # refuses a stripped artifact before a model is loaded
-    arguments = as_arguments(inputs)
+    arguments, initial = as_arguments(inputs), initial_states(stored)
+    caches = Int8Caches(route.signature, initial)
+    signature = caches.signature
 
     def arrays_for(reference: Reference) -> Mapping[str, Array]:
-        return bind_inputs(route.signature, reference.arguments, {**reference.states, **initial_states(stored)})
+        return bind_inputs(signature, reference.arguments, {**reference.states, **caches.floats(initial)})
 
     def check(reference: Reference, subject: Subject) -> Comparison:
         return replace(check_against(reference, subject, limits, sources), artifact_digest=artifact_digest(stored))
@@ -84,17 +89,15 @@ def compare(
     def check_artifact(reference: Reference) -> Comparison:
         arrays = arrays_for(reference)
         if other_engine is None:
-            return check(reference, Probe(stored, route, arrays, threads))
+            return check(reference, WithFloatCaches(partial(Probe, stored, route, threads=threads), caches, arrays))
         with open_bench(other_engine) as bench:
-            subject = EngineSubject(stored, route, arrays, bench)
-            return subject.concluded(check(reference, subject), limits, sources)
+            shown = WithFloatCaches(partial(EngineSubject, stored, route, bench=bench), caches, arrays)
+            return shown.subject.concluded(check(reference, shown), limits, sources)
 
     if isinstance(model, str | os.PathLike) and _is_artifact(Path(model)):
         if weights is not None or simulate:
             raise UsageError(f"{os.fspath(model)} is an artifact; giving weights and simulating need the model itself")
-        return check_artifact(
-            ArtifactReference(read_artifact(model, model_symbols), route.signature, arguments, threads)
-        )
+        return check_artifact(ArtifactReference(read_artifact(model, model_symbols), signature, arguments, threads))
 
     # Comparing two artifacts must not need torch.
     with naming_missing_packages():
@@ -105,10 +108,11 @@ def compare(
 
     if stored.format == HUB and isinstance(model, str):
         model = load_hub_model(model, weights).converter
-    resolved = resolve_model(model, weights, route.signature, arguments, trust_code)
+    resolved = resolve_model(model, weights, signature, arguments, trust_code)
     eager = EagerReference(resolved)
     if simulate:
-        return check(eager, SimulatedSubject(resolved.convert, stored, route, arrays_for(eager)))
+        in_floats = replace(route, signature=signature)
+        return check(eager, SimulatedSubject(resolved.convert, stored, in_floats, arrays_for(eager)))
     return check_artifact(eager)
 
 

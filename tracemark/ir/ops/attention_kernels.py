@@ -1,5 +1,8 @@
 """The forms of attention that runtimes have kernels for. All but caches and masks have their heads joined."""
 
+import torch
+from torch import Tensor
+
 from tracemark.ir.builder import Builder
 from tracemark.ir.definition import define
 from tracemark.ir.graph import Value
@@ -52,12 +55,29 @@ class FlashAttention:
         return b.build("joined_attention", *operands, heads=heads, key_heads=heads, scale=scale, causal=causal).result
 
 
+@define("round_cache")
+class RoundCache:
+    """Rounds keys or values to what an int8 cache holds. `scales` has a step for each feature, head after head."""
+
+    @staticmethod
+    def infer(x: TensorType, *, scales: tuple[float, ...]) -> TensorType:
+        check(x.rank == 4 and x.shape[1] * x.shape[3] == len(scales), "there is not a scale for each head's features")
+        return x
+
+    @staticmethod
+    def evaluate(x: Tensor, *, scales: tuple[float, ...]) -> Tensor:
+        steps = x.new_tensor(scales).reshape(x.shape[1], 1, -1)
+        # The gradient passes straight through, for the search of a budget.
+        return x + ((x / steps).round().clamp(-128, 127) * steps - x).detach()
+
+
 @define("cached_attention")
 class CachedAttention:
     """Appends the new keys and values to their caches, and attends to those. Gives the result and both caches.
 
     The bias spells out its last two axes. `causal` promises that it hides from each query the keys that came after it.
     A `window` promises that in no call does a query see a key before the so many that end with its own.
+    With `scales`, as `round_cache` takes them for the keys and for the values, the caches are int8.
     """
 
     @staticmethod
@@ -74,11 +94,14 @@ class CachedAttention:
         scale: float,
         causal: bool,
         window: int = 0,
+        scales: tuple[tuple[float, ...], ...] = (),
     ) -> tuple[TensorType, ...]:
         check(k.shape[2] == v.shape[2], "the keys and values differ in features")
-        keys = Concat.infer(past_keys, split_type(k, key_heads), axis=2)
-        values = Concat.infer(past_values, split_type(v, key_heads), axis=2)
-        Attention.infer(split_type(q, heads), keys, values, bias, scale=scale, causal=False, zero_blind_rows=False)
+        stored = torch.int8 if scales else q.dtype
+        keys = Concat.infer(past_keys, split_type(k, key_heads).with_dtype(stored), axis=2)
+        values = Concat.infer(past_values, split_type(v, key_heads).with_dtype(stored), axis=2)
+        read = keys.with_dtype(k.dtype), values.with_dtype(v.dtype)
+        Attention.infer(split_type(q, heads), *read, bias, scale=scale, causal=False, zero_blind_rows=False)
         return q, keys, values
 
     @staticmethod
@@ -96,11 +119,30 @@ class CachedAttention:
         scale: float,
         causal: bool,
         window: int = 0,
+        scales: tuple[tuple[float, ...], ...] = (),
     ) -> tuple[Value, ...]:
-        keys = b.concat([past_keys, split_heads(b, k, key_heads)], 2)
-        values = b.concat([past_values, split_heads(b, v, key_heads)], 2)
-        operands = split_heads(b, q, heads), keys, values, bias
-        return join_heads(b, b.attention(*operands, scale=scale, causal=False, zero_blind_rows=False)), keys, values
+        parts = zip((past_keys, past_values), (k, v), scales or ((), ()), strict=True)
+        stored, read = zip(
+            *(_appended(b, past, split_heads(b, new, key_heads), one) for past, new, one in parts), strict=True
+        )
+        mixed = b.attention(split_heads(b, q, heads), *read, bias, scale=scale, causal=False, zero_blind_rows=False)
+        return join_heads(b, mixed), *stored
+
+
+def _appended(b: Builder, past: Value, new: Value, scales: tuple[float, ...]) -> tuple[Value, Value]:
+    """Return the longer cache as it is stored, and as attention reads it."""
+    if not scales:
+        return (longer := b.concat([past, new], 2)), longer
+    steps = b.constant(cache_scales(scales, past))
+    codes = b.cast(b.clip(b.round(b.div(new, steps)), lower=-128.0, upper=127.0), torch.int8)
+    return (longer := b.concat([past, codes], 2)), b.mul(b.cast(longer, new.dtype), steps)
+
+
+def cache_scales(scales: tuple[float, ...], cache: Value) -> Tensor:
+    """Return the scales of an int8 cache in the shape that broadcasts against it."""
+    heads = cache.shape[1]
+    assert isinstance(heads, int)
+    return torch.tensor(scales, dtype=torch.float32, device="cpu").reshape(1, heads, 1, -1)
 
 
 def split_heads_and_mask_rows(b: Builder, joined: Value, heads: int, sighted: Value | None) -> Value:

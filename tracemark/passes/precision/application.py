@@ -65,7 +65,7 @@ def apply_choices(
 
     for op, choice in choices.items():
         note_choice(rewriter, op, choice)
-        if op.graph and (choice.quantization or choice.floats != dtype_label(float_dtype(op) or torch.float32)):
+        if op.graph and choice.precision != dtype_label(float_dtype(op) or torch.float32):
             rewriter.rewrite(op, partial(retype, choice))
     if interface:
         olds, new = interface
@@ -104,6 +104,9 @@ class FormBuilder:
             self._cast(b, one, new) if one.dtype == old and index not in kept else one
             for index, one in enumerate(operands)
         ]
+        if choice.cache_ranges is not None:
+            steps = (choice.cache_ranges / LARGEST_CODE[torch.int8]).chunk(2)
+            given[1:3] = (b.round_cache(one, scales=step.tolist()) for one, step in zip(given[1:3], steps, strict=True))
         if site is None or choice.quantization is None:
             return b.build(op.kind, *given, **op.attributes).results
         form, calibration = QUANTIZATIONS[choice.quantization], choice.calibration or _UNCALIBRATED

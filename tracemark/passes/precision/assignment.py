@@ -26,6 +26,7 @@ from tracemark.ir import Module, Op, Rewriter, interpreter
 from tracemark.passes.cleanup import remove_dead_code
 from tracemark.passes.manager import Pass
 from tracemark.passes.precision.application import apply_choices
+from tracemark.passes.precision.caches import cache_choices
 from tracemark.passes.precision.calibration import Samples, calibrate, needs_observing, observe, with_carried_states
 from tracemark.passes.precision.compensation import with_compensation
 from tracemark.passes.precision.formats import FLOATS, Choice
@@ -87,7 +88,7 @@ class Assignment:
         seen = observe(planner, self._samples if needs_observing(planner) else (), simulation)
         planner.find_hazards(self._author_casts, seen.peaks)
         check_rules(planner, [rule for rule in policy.rules if rule not in self._forcing])
-        calibrations = calibrate(planner, seen)
+        calibrations, planner.caches = calibrate(planner, seen), cache_choices(planner, seen.cache_peaks)
         if policy.budget:
             # Codes that were fitted to the samples would flatter a budget, which is measured on the same ones.
             trial = partial(self._trial, module, simulation, self._expected or seen.outputs)
@@ -97,7 +98,7 @@ class Assignment:
             choices = with_compensation(planner, choices, self._samples)
         decisions = {}
         for _, key, op in named_ops(module):
-            asked = planner.requests[op].choice if op in planner.requests else choices[op]
+            asked = planner.requests[op] if op in planner.requests else choices[op]
             where = op.origins[-1].source_location
             decisions[key] = Decision(choices[op], asked.precision, f"{where.file_name}:{where.line}" if where else "")
         if not policy.rules and not any(one.precision == policy.precision for one in choices.values()):

@@ -31,6 +31,8 @@ class Observations:
     outputs: list[Tensors] = field(default_factory=list)
     peaks: dict[Value, float] = field(default_factory=dict)
     channels: dict[Value, "_Channels"] = field(default_factory=dict)
+    cache_peaks: dict[Value, torch.Tensor] = field(default_factory=dict)
+    """The peak of each head's features, in the keys and values that are asked for in int8."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,19 +70,24 @@ def needs_observing(planner: Planner) -> bool:
     asked = {op: one.choice for op, one in planner.requests.items()}
     forms = (QUANTIZATIONS[choice.quantization] for choice in asked.values() if choice.quantization)
     narrows = any(planner.narrows(op, choice) for op, choice in asked.items())
-    return planner.policy.budget is not None or narrows or any(form.activations != "float" for form in forms)
+    has_ranges = bool(planner.cache_requests) or any(form.activations != "float" for form in forms)
+    return planner.policy.budget is not None or narrows or has_ranges
 
 
 def observe(planner: Planner, samples: Samples, simulation: Simulation) -> Observations:
     """Run the samples, and record the outputs, each value's peak, and the channels of each linear layer's input."""
     seen = Observations()
     watched = {op.operands[0] for op, site in planner.sites.items() if site.kind == "linear"}
+    caches = {cache for op in planner.cache_requests for cache in op.operands[1:3]}
 
     def record(tensors: Iterable[tuple[Value, torch.Tensor]]) -> None:
         for value, tensor in tensors:
             if not value.dtype.is_floating_point or not tensor.numel():
                 continue
             seen.peaks[value] = max(seen.peaks.get(value, 0.0), finite_peak(tensor))
+            if value in caches:
+                peaks = tensor.float().nan_to_num(0, 0, 0).abs().amax((0, 2))
+                seen.cache_peaks[value] = seen.cache_peaks.get(value, peaks).maximum(peaks)
             if value in watched:
                 rows = tensor.flatten(0, -2).float().nan_to_num(0, 0, 0)
                 new = _Channels(rows.abs().amax(0), rows.sum(0), len(rows))

@@ -1,6 +1,6 @@
 """Defines the named precisions, and the choice that is made for one op."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 import torch
@@ -45,7 +45,10 @@ QUANTIZATIONS = {
     "fp8-static": Quantization(FP8, 8, 448, "static", "fp8", None, 0.6),
 }
 
-NAMES = (*FLOATS, *QUANTIZATIONS)
+INT8_CACHE = "int8-cache"
+"""The precision of an attention whose key-value cache is stored as int8."""
+
+NAMES = (*FLOATS, *QUANTIZATIONS, INT8_CACHE)
 
 
 def check_name(name: object) -> None:
@@ -95,10 +98,12 @@ class Choice:
     """It applies only if `has_rounding`."""
     compensated: tuple[Constant, Constant] | None = None
     """The codes and the scales of compensated rounding. A plan does not store them."""
+    cache_ranges: torch.Tensor | None = field(default=None, compare=False)
+    """For an int8 cache, the largest magnitude that each feature can hold, by head, in the keys and then the values."""
 
     @property
     def precision(self) -> str:
-        return self.quantization or self.floats
+        return INT8_CACHE if self.cache_ranges is not None else self.quantization or self.floats
 
     @property
     def has_rounding(self) -> bool:

@@ -12,7 +12,15 @@ import numpy as np
 import torch
 
 from tracemark.errors import UsageError
-from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS, Calibration, Choice, Rounding, check_name
+from tracemark.passes.precision.formats import (
+    FLOATS,
+    INT8_CACHE,
+    QUANTIZATIONS,
+    Calibration,
+    Choice,
+    Rounding,
+    check_name,
+)
 from tracemark.passes.precision.policy import Policy, Rule
 from tracemark.support.files import PathLike, map_file, path_text, replacing
 from tracemark.support.json_files import DocumentFormat
@@ -20,7 +28,7 @@ from tracemark.support.terminal import escaped
 
 _FORMAT = DocumentFormat("precision plan", 2, "a precision plan that can be used")
 _WITHOUT_ROUNDING = replace(_FORMAT, version=1)
-"""The format of a plan that names no rounding, which earlier releases can therefore apply."""
+"""The format of a plan that names no rounding and no int8 cache, which earlier releases can therefore apply."""
 _MOST_MODULES_LISTED = 3
 
 
@@ -90,7 +98,9 @@ def encode_plan(plan: PlanContents) -> str:
     policy = plan.policy
     options = policy.precision, tuple(policy.rules), policy.block_size, policy.convert_io
     encoded = {key: _encode_op(one) for key, one in plan.decisions.items()}
-    format = _FORMAT if any("rounding" in one for one in encoded.values()) else _WITHOUT_ROUNDING
+    format = (
+        _FORMAT if any("rounding" in one or "cache_ranges" in one for one in encoded.values()) else _WITHOUT_ROUNDING
+    )
     head = format.header | asdict(_StoredPlan(*options, plan.accuracy, {}))
     settings = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in head.items() if key != "ops")
     ops = ",\n".join(f"  {json.dumps(key)}: {json.dumps(one)}" for key, one in encoded.items())
@@ -119,6 +129,7 @@ class _StoredOp:
     weight_norm: float | None = None
     means: str | None = None
     balance: str | None = None
+    cache_ranges: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +152,7 @@ def _encode_op(decision: Decision) -> dict[str, object]:
         else ()
     )
     stored = _StoredOp(choice.precision, decision.asked, choice.reason, decision.location, floats, rounding, *measured)
+    stored = replace(stored, cache_ranges=_to_text(choice.cache_ranges))
     return {key: value for key, value in asdict(stored).items() if value is not None}
 
 
@@ -162,6 +174,10 @@ def _decode_op(key: str, stored: _StoredOp) -> Decision:
         if stored.precision in QUANTIZATIONS:
             calibration, rounding = _decode_calibration(stored), Rounding(stored.rounding or Rounding.CLIPPED)
             choice = Choice(stored.floats or "fp32", stored.reason, stored.precision, calibration, rounding)
+        if stored.precision == INT8_CACHE:
+            if (ranges := _from_text(stored.cache_ranges)) is None or not (ranges > 0).all():
+                raise ValueError(f"{INT8_CACHE} needs positive ranges from samples")
+            choice = Choice("fp32", stored.reason, cache_ranges=ranges)
     except (UsageError, ValueError) as error:
         raise ValueError(f"for the op {key}, {error}") from error
     return Decision(choice, stored.asked, stored.location)

@@ -14,7 +14,7 @@ from tracemark.ir import Graph, Module, Op, Value
 from tracemark.ir.constants import Constant
 from tracemark.ir.graph import User
 from tracemark.ir.types import is_half
-from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS, Calibration, Choice, dtype_label
+from tracemark.passes.precision.formats import FLOATS, INT8_CACHE, QUANTIZATIONS, Calibration, Choice, dtype_label
 from tracemark.passes.precision.hazards import (
     RangeCheck,
     filled_tables,
@@ -45,6 +45,11 @@ class Request:
 
     choice: Choice
     rule: Rule | None
+    is_for_cache: bool = False
+
+    @property
+    def precision(self) -> str:
+        return INT8_CACHE if self.is_for_cache else self.choice.precision
 
     @property
     def is_forced(self) -> bool:
@@ -62,6 +67,9 @@ class Planner:
         for op, site in self.sites.items():
             self.readers[site.stored].append(op)
         self.requests = {op: self._request(entry, op) for op, entry in self.entries.items() if self._is_open(op)}
+        self.cache_requests = {op for op, one in self.requests.items() if one.precision == INT8_CACHE}
+        self.caches: Mapping[Op, Choice] = {}
+        """The choices for those requests, once the samples have been seen."""
         self.hazards: dict[Op, str] = {}
         """The ops that cannot take 16 bits, each with the reason."""
         self._unquantizable: dict[Op, str] = {}
@@ -71,16 +79,22 @@ class Planner:
         return is_retypable(op) and float_dtype(op) == self.own[self.entries[op]] and not noted_reason(op)
 
     def _request(self, entry: str, op: Op) -> Request:
-        rules = [rule for rule in self.policy.rules if matches(rule, entry, op)]
+        # A cache and the weights have their precisions apart, so a rule for one does not undo that of the other.
+        ignored = QUANTIZATIONS if op.kind == "attention" else [INT8_CACHE]
+        rules = [rule for rule in self.policy.rules if rule.precision not in ignored and matches(rule, entry, op)]
         names = [dtype_label(self.own[entry]), self.policy.precision, *(rule.precision for rule in rules)]
         floats = next(name for name in reversed(names) if name in FLOATS)
+        if op.kind == "attention" and names[-1] == INT8_CACHE:
+            rule = rules[-1] if rules else None
+            return Request(Choice(floats, _asked_by(rule)), rule, is_for_cache=True)
         has_weight = is_heavy(op) and any(one.constant and not one.constant.is_small for one in op.operands)
         if names[-1] in QUANTIZATIONS and (op in self.sites or has_weight):
             rule = rules[-1] if rules else None
             return Request(Choice(floats, _asked_by(rule), names[-1]), rule)
         rule = next((rule for rule in reversed(rules) if rule.precision in FLOATS), None)
         is_asked = rule is not None or self.policy.precision in FLOATS
-        return Request(Choice(floats, _asked_by(rule) if is_asked else "it has no large weight to quantise"), rule)
+        lack = "it has no cache" if self.policy.precision == INT8_CACHE else "it has no large weight to quantise"
+        return Request(Choice(floats, _asked_by(rule) if is_asked else lack), rule)
 
     def narrows(self, op: Op, choice: Choice) -> bool:
         return is_half(FLOATS[choice.floats]) and FLOATS[choice.floats] != self.own[self.entries[op]]
@@ -126,6 +140,7 @@ class Planner:
     def choices(self, calibrations: Mapping[Op, Calibration], overrides: Mapping[Op, Choice]) -> dict[Op, Choice]:
         """Return a choice for every op that computes floats."""
         choices = {op: self.safe(op, overrides.get(op, one.choice)) for op, one in self.requests.items()}
+        choices |= {op: self.safe(op, choice) for op, choice in self.caches.items()}
         self._keep_ties(choices)
         self._spare_casts(choices)
         return {
@@ -196,6 +211,8 @@ def check_rules(planner: Planner, rules: Iterable[Rule]) -> None:
         matched = [op for op, entry in planner.entries.items() if matches(rule, entry, op)]
         if not matched:
             raise UsageError(f"the rule {rule} matches no op that computes floats; {_valid_selectors(planner, rule)}")
+        if rule.precision == INT8_CACHE and not any(op.kind == "attention" for op in matched):
+            raise UsageError(f"the rule {rule} matches no attention")
         if rule.precision in QUANTIZATIONS:
             if not any(op in planner.sites for op in matched):
                 kinds = ", ".join(sorted({op.kind for op in planner.sites})) or "none"

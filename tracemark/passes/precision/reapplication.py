@@ -7,8 +7,9 @@ import torch
 from tracemark.errors import UsageError
 from tracemark.ir import Module, Op
 from tracemark.ir.types import is_half
+from tracemark.passes.fusion.caches import own_caches
 from tracemark.passes.precision.calibration import weight_norm
-from tracemark.passes.precision.formats import FLOATS, QUANTIZATIONS, Choice, dtype_label
+from tracemark.passes.precision.formats import FLOATS, INT8_CACHE, QUANTIZATIONS, Choice, dtype_label
 from tracemark.passes.precision.hazards import RangeCheck
 from tracemark.passes.precision.plan import PlanContents
 from tracemark.passes.precision.policy import matches
@@ -27,9 +28,9 @@ def planned_choices(module: Module, plan: PlanContents) -> dict[Op, Choice]:
     if absent := next((key for key in planned if key not in ops), None):
         raise UsageError(f"the precision plan is for another model: this one has no {absent}")
     choices = {op: plan.decisions[key].choice for key, op in ops.items()}
-    out_of_range = _out_of_range(module, plan, choices)
+    faults = _out_of_range(module, plan, choices) | _unfit_caches(module, choices)
     for key, op in ops.items():
-        if problem := _problem(op, choices[op], plan.policy.block_size) or out_of_range.get(op):
+        if problem := _problem(op, choices[op], plan.policy.block_size) or faults.get(op):
             raise UsageError(f"the precision plan does not fit {key}, at {op.origins[-1]}: {problem}")
     return choices
 
@@ -43,6 +44,17 @@ def _out_of_range(module: Module, plan: PlanContents, choices: dict[Op, Choice])
             wanted[op] = dtype
     checks = (RangeCheck(graph, wanted, {}) for graph in module.graphs() if wanted)
     return {op: reason for check in checks for op, reason in check.hazards.items() if op in wanted}
+
+
+def _unfit_caches(module: Module, choices: dict[Op, Choice]) -> dict[Op, str]:
+    ranges = {op: one.cache_ranges for op, one in choices.items() if one.cache_ranges is not None}
+    faults = dict.fromkeys(ranges, f"it cannot take {INT8_CACHE} with these ranges")
+    for ops in own_caches(module) if ranges else ():
+        _, heads, _, features = ops[0].operands[1].shape
+        are_alike = all(op in ranges and ranges[op].equal(ranges[ops[0]]) for op in ops)
+        if are_alike and len(ranges[ops[0]]) == 2 * heads * features:
+            faults = {op: fault for op, fault in faults.items() if op not in ops}
+    return faults
 
 
 def _problem(op: Op, choice: Choice, block_size: int | None) -> str | None:

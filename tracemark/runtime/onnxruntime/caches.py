@@ -19,8 +19,8 @@ from tracemark.signatures import size_expressions
 from tracemark.signatures.signature import Signature
 from tracemark.signatures.size_checker import SizeChecker
 
-_LEAST_STEP = 64
-"""The fewest positions by which a buffer grows, or a window's moves on."""
+_LEAST_GROWTH, _LEAST_DROP = 128, 64
+"""The fewest positions by which a buffer grows, and by which that of a window moves on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,12 +185,12 @@ class _HostBinding:
 
 @lru_cache(maxsize=64)
 def _capacity(length: int) -> int:
-    """Return the size of a buffer for so many positions. It has room for the next, and for at most a quarter more."""
-    step = max(_LEAST_STEP, 1 << length.bit_length() >> 3)
+    """Return the size of a buffer for so many positions. It has room for the next, and grows by up to a quarter."""
+    step = max(_LEAST_GROWTH, 1 << length.bit_length() >> 3)
     return (length // step + 1) * step
 
 
 def _dropped(length: int, window: int) -> int:
     """Return how many positions to drop before a call. It moves in steps, since each change copies the window."""
-    step = max(_LEAST_STEP, window // 4)
+    step = max(_LEAST_DROP, window // 4)
     return max(length - window + 1, 0) // step * step
