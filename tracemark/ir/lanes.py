@@ -128,6 +128,11 @@ def _matmul(op: Op) -> Iterator[Lane]:
     yield Lane((None, b.rank - 1), (rank - 1,))
 
 
+@_for("round_cache")
+def _round_cache(op: Op) -> Iterator[Lane]:
+    return _of_first(op, [0, 2])
+
+
 @_for("layer_norm", "rms_norm")
 def _trailing_norm(op: Op) -> Iterator[Lane]:
     return _of_first(op, range(op.result.rank - op.operands[1].rank))

@@ -120,13 +120,14 @@ class Pipeline:
 
         With `stay_on_gpu`, what a part computes on a GPU is left there until a part on the host reads it.
         """
+        if self.whole and (in_place := self._steps[0][-1]):
+            # The only part takes the entry point's own names, and with them any optional input.
+            return list(in_place.run_in_place(inputs, control))
         tensors = dict(inputs)
         for executor, bindings, outputs, spent, in_place in self._steps:
             results: Sequence[Tensor]
             if in_place:
-                # The only part takes the entry point's own names, and with them any optional input.
-                given = inputs if self.whole else {own: tensors[name] for own, name in bindings}
-                results = in_place.run_in_place(given, control)
+                results = in_place.run_in_place({own: tensors[name] for own, name in bindings}, control)
             elif shared:
                 run = partial(_run_part, executor, bindings, tensors, control, stay_on_gpu)
                 results = shared.run(executor, [tensors[name] for _, name in bindings], run)
