@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import tracemark
-from tests.helpers.parity import arrays, onnx_session
+from tests.helpers.parity import arrays, onnx_session, run_rows_alone
 from tracemark.errors import ExecutionError, InputError, IRError, TracemarkError
 from tracemark.runtime import Model
 
@@ -113,6 +113,7 @@ def _judge(source, folder, counts):
     counts["converted"] += 1
     with Model.open(folder / "net.tmk", threads=1) as model:
         file = _OnnxFile(folder / "net.onnx", model)
+        counts["with independent rows"] += run_rows_alone(model)
         accepted = _make_calls(script, "the asset", lambda call: _run_asset(model, call), counts)
     _make_calls(script, "the ONNX file", file.run, counts, accepted)
 

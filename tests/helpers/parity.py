@@ -67,6 +67,14 @@ def run_onnx(session, given):
     return session.run(None, dict(zip([one.name for one in session.get_inputs()], given, strict=True)))
 
 
+def run_rows_alone(model):
+    """Have a loaded model split every batch into single rows, which tests the proof. Returns whether it has one."""
+    groupings = [pipeline.grouping for pipeline in model._pipelines.values() if pipeline.grouping]
+    for grouping in groupings:
+        grouping._call_cost, grouping._least_size = 0, 1
+    return bool(groupings)
+
+
 def assert_same(got, want, rtol=1e-4, atol=1e-5, where=""):
     assert [(one.dtype, one.shape) for one in got] == [(one.dtype, one.shape) for one in want], where
     for actual, expected in zip(got, want, strict=True):
@@ -112,6 +120,7 @@ def assert_program_matches(program, model, trials, opset=20, **tolerance):
         onnx.checker.check_model(path, full_check=True)
         assert_fully_traced(path)
         session, asset = onnx_session(path), Model.open(path.with_suffix(".tmk"), threads=1)
+    wanted = []
     for trial in trials:
         eager_inputs = cloned(trial)
         with torch.no_grad():
@@ -123,6 +132,9 @@ def assert_program_matches(program, model, trials, opset=20, **tolerance):
         given = input_arrays(trial)
         got = list(asset.run(*given).values())
         assert_same(got + given, want + input_arrays(eager_inputs), **tolerance, where="the asset")
+        wanted.append(want)
+    for trial, want in zip(trials, wanted, strict=True) if run_rows_alone(asset) else ():
+        assert_same(list(asset.run(*input_arrays(trial)).values()), want, **tolerance, where="the asset, row by row")
 
 
 def op_kinds(program):

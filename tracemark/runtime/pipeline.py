@@ -1,6 +1,7 @@
 """Runs the parts of one entry point in turn."""
 
 import operator
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -13,9 +14,10 @@ from tracemark.formats.artifact import Artifact
 from tracemark.formats.providers import CPU
 from tracemark.runtime.gpu.arrays import may_share_memory
 from tracemark.runtime.gpu.memory import Gpu
+from tracemark.runtime.grouping import Grouping
 from tracemark.runtime.onnxruntime.executor import Executor
 from tracemark.runtime.states import Cache, Dense, Tensor, as_array, as_dense
-from tracemark.signatures.signature import Route, Step
+from tracemark.signatures.signature import Route, Signature, Step
 from tracemark.signatures.validation import wiring_fault
 from tracemark.support.arrays import Array
 
@@ -92,9 +94,7 @@ class Pipeline:
         in_place = self._steps[0][-1] if is_whole else None
         self.several_logits = in_place.several_logits if in_place else None
         self.gpu = next((executor.gpu for executor in self.executors if executor.gpu), None)
-        rows = route.signature.rows
-        self.skips_padding = bool(rows and rows.padding) and self.providers == [CPU]
-        """Whether a batch is regrouped. Elsewhere small calls cost more than padding, and a new shape may be slow."""
+        self.grouping = _grouping(route.signature, self.executors)
         read_only = {state.spec.name for state in artifact.states} - {spec.updates for spec in route.signature.outputs}
         self.states_read_on_gpu = {
             name for step in route.steps if executors[step.part].gpu for name in step.inputs if name in read_only
@@ -137,6 +137,15 @@ class Pipeline:
             for name in spent:
                 del tensors[name]
         return [tensors[name] for name in self._outputs]
+
+
+def _grouping(signature: Signature, executors: Sequence[PartRunner]) -> Grouping | None:
+    """Return a grouping for the CPU alone. Elsewhere small calls cost more than padding, and new shapes can be slow."""
+    sessions = [one.session for one in executors if isinstance(one, Executor) and one.providers == [CPU]]
+    if not signature.rows or not sessions or len(sessions) < len(executors):
+        return None
+    threads = sessions[0].get_session_options().intra_op_num_threads
+    return Grouping(signature, signature.rows, threads or os.cpu_count() or 1)
 
 
 def _run_part(

@@ -14,7 +14,6 @@ from tracemark.runtime.entry_points import EntryPoint, EntryPointGroup, Outputs
 from tracemark.runtime.forks import repair_in_children
 from tracemark.runtime.gpu.arrays import DeviceArray, copied, copy_to, on_gpu
 from tracemark.runtime.inputs import Interface
-from tracemark.runtime.padding import run_without_padding
 from tracemark.runtime.pipeline import Pipeline, SharedRuns
 from tracemark.runtime.states import Cache, Dense, Tensor, as_array, as_shared, with_empty_states_sized
 from tracemark.runtime.text import embedding
@@ -225,7 +224,8 @@ class Session:
     def _call_now(self, interface: Interface, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outputs:
         pipeline = self._pipeline(interface.signature.name)
         inputs = interface.checker.check(args, kwargs, pipeline.gpu)
-        if interface.plain_outputs is not None and pipeline.whole and not (pipeline.gpu or pipeline.skips_padding):
+        is_split = pipeline.grouping and pipeline.grouping.may_split(inputs)
+        if interface.plain_outputs is not None and pipeline.whole and not (pipeline.gpu or is_split):
             # A short cut for the smallest models, which the general way would slow down noticeably.
             return dict(zip(interface.plain_outputs, pipeline.whole.run(inputs, None)))  # noqa: B905
         return self._call(pipeline, interface, inputs, None)
@@ -237,7 +237,7 @@ class Session:
         if interface.uses_state:
             with self._lock:
                 return run(inputs)
-        return run_without_padding(interface, inputs, run) if pipeline.skips_padding else run(inputs)
+        return pipeline.grouping.run(inputs, run) if pipeline.grouping else run(inputs)
 
     def _advice_on_empty_states(self, interface: Interface) -> str:
         """Name the entry point that must run first, if this one only reads a state that is still empty."""

@@ -24,7 +24,7 @@ ORDINARY_SIZE = 1e8
 """The size that inputs and activations are taken to stay below, so that a mask's bias outweighs them."""
 
 MIXES_ROWS, MIXES_PADDING = "mixes_rows_of", "mixes_padding_of"
-"""The keys of the notes, in an op's debug record, that name the entry point whose `Rows` or `Padding` it prevents."""
+"""The keys of the notes, in an op's debug record, that list the entry points whose `Rows` or `Padding` it prevents."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,8 +89,6 @@ class Padding:
     """The value that the mask has at padding."""
     real: int | None = 1
     """The value that the mask has elsewhere, or None for any other, as when the mask is the token ids themselves."""
-    call_cost: int = 0
-    """An estimate of how many positions take as long as one more call on a CPU, which decides how rows are grouped."""
 
     def axis(self, spec: TensorSpec) -> int | None:
         """Return the axis of positions, of which an input has at most one."""
@@ -114,10 +112,17 @@ class Rows:
     """False if the rows of a call share a scale for rounding, as in `int8-dynamic-tensor`. One row can then harm the
     others, so rows from different callers must not meet."""
     padding: Padding | None = None
+    call_cost: int = 0
+    """An estimate of how many elements of the `measured_input` take as long as one more call, on two CPU cores."""
 
     def axis(self, spec: TensorSpec) -> int | None:
         """Return the axis of rows. Every output has just one, and so has an input unless all rows share that input."""
         return _axis_of(self.sizes, spec)
+
+    def measured_input(self, signature: "Signature") -> TensorSpec:
+        """Return the input whose size stands for the work of a call: the mask, or else the first that has the rows."""
+        with_rows = (spec for spec in signature.inputs if self.axis(spec) is not None)
+        return next(spec for spec in with_rows if not self.padding or spec.name == self.padding.mask)
 
 
 def _axis_of(sizes: tuple[str, ...], spec: TensorSpec) -> int | None:

@@ -6,7 +6,6 @@ first that a function yields is sure to be a cause, and not a consequence.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import chain
 
 from tracemark.signatures import size_expressions
@@ -60,14 +59,13 @@ def _rows_fit(rows: Rows, signature: Signature) -> bool:
         return {sum(size in sizes for size in spec.shape) for spec in specs}
 
     inputs, outputs = signature.inputs, signature.outputs
-    if counts(rows.sizes, inputs) - {0} != {1} or counts(rows.sizes, outputs) != {1}:
-        return False
+    has_rows = counts(rows.sizes, inputs) - {0} == {1} == counts(rows.sizes, outputs)
+    is_usable = has_rows and 0 <= rows.call_cost < 2**48 and not any(spec.updates for spec in outputs)
     if not (padding := rows.padding):
-        return not any(spec.updates for spec in outputs)
+        return is_usable
     masks = [(rows.axis(one), padding.axis(one), len(one.shape)) for one in inputs if one.name == padding.mask]
-    has_one_axis = counts(padding.sizes, inputs) <= {0, 1} and counts(padding.sizes, outputs) == {0}
-    is_usable = masks == [(0, 1, 2)] and has_one_axis and padding.call_cost >= 0
-    return is_usable and _rows_fit(replace(rows, padding=None), signature)
+    has_positions = counts(padding.sizes, inputs) <= {0, 1} and counts(padding.sizes, outputs) == {0}
+    return is_usable and masks == [(0, 1, 2)] and has_positions
 
 
 def dtype_faults(signatures: Iterable[Signature]) -> Iterator[str]:

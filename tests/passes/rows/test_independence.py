@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,10 +8,10 @@ from torch import nn
 import tracemark
 from tests.helpers.parity import arrays, assert_same, convert, export
 from tests.helpers.precision import at
+from tracemark.debugging import inspect
 from tracemark.ir import interpreter
 from tracemark.partitioning import ByCut
 from tracemark.runtime import Model
-from tracemark.signatures.signature import MIXES_ROWS
 
 WEIGHT, TABLE = torch.randn(4, 4), torch.randn(50, 4)
 
@@ -117,9 +119,9 @@ def test_the_steps_of_a_recurrence_are_not_taken_for_rows():
     assert signature.rows.axis(signature.inputs[0]) == 1
 
 
-def test_the_op_that_mixes_rows_is_noted():
-    ops = entry_of(lambda x: (x.relu() - x.amax(0)).tanh(), dynamic=(0,)).graph
-    assert [op.kind for op in ops if (MIXES_ROWS, "main") in op.notes] == ["reduce_max"]
+def test_inspect_names_the_expression_that_mixes_rows(tmp_path):
+    convert(lambda x: (x.relu() - x.amax(0)).tanh(), (torch.randn(3, 4),), [(0,)]).save_asset(tmp_path / "m.tmk")
+    assert re.search(r"rows +may be mixed at \S*test_independence.py:\S+ \(aten.amax", str(inspect(tmp_path / "m.tmk")))
 
 
 def test_an_input_without_the_rows_is_shared():

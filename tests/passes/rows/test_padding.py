@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -19,8 +21,8 @@ from tests.helpers.padded_models import (
     padded_batch,
 )
 from tests.helpers.parity import arrays, assert_same
+from tracemark.debugging import inspect
 from tracemark.ir import interpreter
-from tracemark.signatures.signature import MIXES_PADDING
 
 SCORE = torch.randn(WIDTH, 1)
 
@@ -143,9 +145,16 @@ def test_a_mask_that_is_made_from_the_token_ids():
     assert_rows_match_without_padding(model, entry, (tokens.masked_fill(mask == 0, 1),))
 
 
-def test_the_op_that_lets_padding_in_is_noted():
-    ops = converted(Encoder(pool=lambda h, mask: h.mean(1).tanh()))._module.walk()
-    assert [op.kind for op in ops if (MIXES_PADDING, "main") in op.notes] == ["reduce_mean"]
+@pytest.mark.parametrize(
+    ("pool", "said"),
+    [
+        (mean, "padding is skipped where mask ends in 0"),
+        (lambda h, mask: h.mean(1).tanh(), r"padding may reach an output at \S*test_padding.py:\S+ \(aten.mean"),
+    ],
+)
+def test_inspect_says_that_padding_is_skipped_or_names_what_lets_it_in(tmp_path, pool, said):
+    converted(Encoder(pool=pool)).save_asset(tmp_path / "m.tmk")
+    assert re.search(f"rows +are independent along .*\n +{said}", str(inspect(tmp_path / "m.tmk")))
 
 
 def test_a_check_that_reads_the_padding_is_kept():

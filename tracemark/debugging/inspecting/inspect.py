@@ -1,24 +1,26 @@
 """Gathers what an artifact holds. This needs neither torch, onnx nor ONNX Runtime, and reads no weight."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import get_args
 
+from tracemark.debugging.attribution import main_origin
 from tracemark.debugging.inspecting.engines import as_accepted, read_engines
 from tracemark.debugging.inspecting.inventory import Grouping, InspectedFallback, InspectedPart, Inspection
 from tracemark.debugging.reading import read_artifact
 from tracemark.debugging.selection import narrow
 from tracemark.debugging.sources import Sources
 from tracemark.debuginfo.locations import same_file
-from tracemark.debuginfo.records import frames_in
+from tracemark.debuginfo.records import DebugInfoRecord, frames_in
 from tracemark.errors import ArtifactError, UsageError
 from tracemark.formats.artifact import Artifact, StoredGraph
 from tracemark.formats.onnx import schema
 from tracemark.formats.onnx.protobuf import Message
 from tracemark.formats.onnx.weights import weight_sizes
-from tracemark.signatures.signature import Condition, Signature
+from tracemark.signatures.signature import MIXES_PADDING, MIXES_ROWS, Condition, Route, Signature
 from tracemark.support.files import PathLike, path_text
 
 
@@ -97,10 +99,26 @@ def inspect(
         | {one.role: one.path.partition("/")[0] for one in opened.packed_files},
         notes=tuple(notes),
         _routes=tuple(replace(route, signature=_with_reasons(route.signature, hidden)) for route in routes),
+        _batching={route.signature.name: tuple(_batching(route, records)) for route in routes},
         _sources={name: sources[name] for name in files},
         _by=by,
         _annotated=None if annotate is None else _resolve_file(path_text(annotate), files),
     )
+
+
+def _batching(route: Route, records: Mapping[str, DebugInfoRecord]) -> Iterator[str]:
+    """Say what is proved of an entry point's rows and their padding, or which expression stands in the way."""
+    name, rows = route.signature.name, route.signature.rows
+    if rows:
+        scale = "" if rows.isolated else ", but share a scale"
+        yield f"rows    are independent along {' and '.join(rows.sizes)}{scale}"
+    if rows and rows.padding:
+        yield f"padding is skipped where {rows.padding.mask} ends in {rows.padding.marker}"
+        return
+    key, claim = (MIXES_PADDING, "padding may reach an output") if rows else (MIXES_ROWS, "rows    may be mixed")
+    operations = (op for step in route.steps if step.part in records for op in records[step.part].operations)
+    noted = (op for op in operations if op.origins and name in str(op.metadata(key) or "").split())
+    yield from (f"{claim} at {main_origin(op)}" for op in islice(noted, 1))
 
 
 def _versions(graph: StoredGraph) -> tuple[int | None, int]:

@@ -92,6 +92,8 @@ class Inspection:
     onnx_fallback: InspectedFallback | None = field(default=None, kw_only=True)
     """The `provider` and `oldest_onnxruntime` of the ONNX that an asset holds beside its engines, if it has any."""
     _routes: tuple[Route, ...] = field(repr=False)
+    _batching: Mapping[str, tuple[str, ...]] = field(repr=False, compare=False)
+    """The lines that say what is proved of each entry point's rows."""
     _sources: Mapping[str, SourceText] = field(repr=False, compare=False)
     _by: Grouping = field(repr=False, compare=False)
     _annotated: str | None = field(repr=False, compare=False)
@@ -150,7 +152,7 @@ class Inspection:
         for route in self._routes:
             parts = [self.parts[name] for name in dict.fromkeys(step.part for step in route.steps)]
             yield from ("", f"entry point {route.signature.name}{_count(parts)}")
-            yield from _indented(interface_lines(route))
+            yield from _indented([*interface_lines(route), *self._batching[route.signature.name]])
             if len(parts) == 1:
                 yield from _indented(self._contents(parts[0]))
                 continue

@@ -116,8 +116,8 @@ def encode_index(index: AssetIndex) -> bytes:
 
     def rows(one: Rows) -> Any:
         pad = one.padding
-        padding = pad and schema.PaddingT(list(pad.sizes), pad.mask, pad.marker, pad.real, pad.call_cost)
-        return schema.RowsT(list(one.sizes), one.isolated, padding)
+        padding = pad and schema.PaddingT(list(pad.sizes), pad.mask, pad.marker, pad.real)
+        return schema.RowsT(list(one.sizes), one.isolated, padding, one.call_cost)
 
     def entry_point(route: Route) -> Any:
         steps = [schema.StepT(step.part, list(step.inputs), list(step.outputs)) for step in route.steps]
@@ -176,8 +176,8 @@ def decode_index(data: memoryview) -> AssetIndex:
 
     def rows(stored: Any) -> Rows:
         pad = stored.Padding()
-        padding = pad and Padding(_texts(pad, "Sizes"), pad.Mask().decode(), pad.Marker(), pad.Real(), pad.CallCost())
-        return Rows(_texts(stored, "Sizes"), stored.Isolated(), padding)
+        padding = pad and Padding(_texts(pad, "Sizes"), pad.Mask().decode(), pad.Marker(), pad.Real())
+        return Rows(_texts(stored, "Sizes"), stored.Isolated(), padding, stored.CallCost())
 
     def step(stored: Any) -> Step:
         return Step(stored.Part().decode(), _texts(stored, "Inputs"), _texts(stored, "Outputs"))

@@ -661,15 +661,8 @@ class Padding(object):
             return self._tab.Get(flatbuffers.number_types.Int64Flags, o + self._tab.Pos)
         return None
 
-    # Padding
-    def CallCost(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
-        if o != 0:
-            return self._tab.Get(flatbuffers.number_types.Uint32Flags, o + self._tab.Pos)
-        return 0
-
 def PaddingStart(builder):
-    builder.StartObject(5)
+    builder.StartObject(4)
 
 def PaddingAddSizes(builder, sizes):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(sizes), 0)
@@ -685,9 +678,6 @@ def PaddingAddMarker(builder, marker):
 
 def PaddingAddReal(builder, real):
     builder.PrependInt64Slot(3, real, None)
-
-def PaddingAddCallCost(builder, callCost):
-    builder.PrependUint32Slot(4, callCost, 0)
 
 def PaddingEnd(builder):
     return builder.EndObject()
@@ -707,13 +697,11 @@ class PaddingT(object):
         mask = None,
         marker = 0,
         real = None,
-        callCost = 0,
     ):
         self.sizes = sizes  # type: Optional[List[Optional[str]]]
         self.mask = mask  # type: Optional[str]
         self.marker = marker  # type: int
         self.real = real  # type: Optional[int]
-        self.callCost = callCost  # type: int
 
     @classmethod
     def InitFromBuf(cls, buf, pos):
@@ -743,7 +731,6 @@ class PaddingT(object):
         self.mask = padding.Mask()
         self.marker = padding.Marker()
         self.real = padding.Real()
-        self.callCost = padding.CallCost()
 
     # PaddingT
     def Pack(self, builder):
@@ -764,7 +751,6 @@ class PaddingT(object):
             PaddingAddMask(builder, mask)
         PaddingAddMarker(builder, self.marker)
         PaddingAddReal(builder, self.real)
-        PaddingAddCallCost(builder, self.callCost)
         padding = PaddingEnd(builder)
         return padding
 
@@ -824,8 +810,15 @@ class Rows(object):
             return obj
         return None
 
+    # Rows
+    def CallCost(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Uint64Flags, o + self._tab.Pos)
+        return 0
+
 def RowsStart(builder):
-    builder.StartObject(3)
+    builder.StartObject(4)
 
 def RowsAddSizes(builder, sizes):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(sizes), 0)
@@ -838,6 +831,9 @@ def RowsAddIsolated(builder, isolated):
 
 def RowsAddPadding(builder, padding):
     builder.PrependUOffsetTRelativeSlot(2, flatbuffers.number_types.UOffsetTFlags.py_type(padding), 0)
+
+def RowsAddCallCost(builder, callCost):
+    builder.PrependUint64Slot(3, callCost, 0)
 
 def RowsEnd(builder):
     return builder.EndObject()
@@ -856,10 +852,12 @@ class RowsT(object):
         sizes = None,
         isolated = False,
         padding = None,
+        callCost = 0,
     ):
         self.sizes = sizes  # type: Optional[List[Optional[str]]]
         self.isolated = isolated  # type: bool
         self.padding = padding  # type: Optional[PaddingT]
+        self.callCost = callCost  # type: int
 
     @classmethod
     def InitFromBuf(cls, buf, pos):
@@ -889,6 +887,7 @@ class RowsT(object):
         self.isolated = rows.Isolated()
         if rows.Padding() is not None:
             self.padding = PaddingT.InitFromObj(rows.Padding())
+        self.callCost = rows.CallCost()
 
     # RowsT
     def Pack(self, builder):
@@ -908,6 +907,7 @@ class RowsT(object):
         RowsAddIsolated(builder, self.isolated)
         if self.padding is not None:
             RowsAddPadding(builder, padding)
+        RowsAddCallCost(builder, self.callCost)
         rows = RowsEnd(builder)
         return rows
 

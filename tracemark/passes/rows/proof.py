@@ -1,10 +1,11 @@
 """Finds the batch and the padding mask of each entry point, by trying to prove each likely choice."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeAlias
 
-from tracemark.ir import EntryPoint, Graph, Module, Op, Rewriter, Symbol, Value, dims
+from tracemark.ir import EntryPoint, Module, Op, Rewriter, Symbol, Value, dims
+from tracemark.ir.attributes import symbols_in
 from tracemark.ir.lanes import shares_rounding
 from tracemark.ir.matching import PRODUCTS, either_order, uniform_number
 from tracemark.passes.heads import with_heads_inlined
@@ -16,38 +17,50 @@ from tracemark.signatures.signature import MIXES_PADDING, MIXES_ROWS, Padding, R
 
 _STARTING_AN_OP, _READING_A_WEIGHT, _WRITING_AN_ELEMENT = 400_000, 16, 20
 """What each of these costs, in multiply-adds."""
+_HIGHEST_COST = 2**32
+
+
+_Stops: TypeAlias = dict[str, list[Op | None]]
+"""The ops at which attempts at a proof have failed, by the key of the note for the one that got furthest."""
 
 
 def prove_rows(module: Module, rewriter: Rewriter) -> None:
     """Give each entry point and head what can be proved of its rows. The op that stops a proof gets a note."""
     for name, entry in with_heads_inlined(module).entry_points.items():
-        has_state = any(output.updates for output in entry.outputs) or module.states.keys() & entry.input_names
-        rows = None if has_state else _rows(entry, rewriter)
-        if name in module.heads:
-            module.heads[name] = replace(module.heads[name], rows=rows)
+        if any(output.updates for output in entry.outputs) or module.states.keys() & entry.input_names:
+            continue
+        stops: _Stops = {MIXES_ROWS: [], MIXES_PADDING: []}
+        rows = _rows(entry, stops)
+        if head := module.heads.get(name):
+            module.heads[name] = replace(head, rows=rows)
         else:
             entry.rows = rows
+        if not (rows and rows.padding):
+            key, own = (
+                MIXES_PADDING if rows else MIXES_ROWS,
+                [module.entry_points[head.base], head.part] if head else [entry],
+            )
+            _note_furthest(own, stops[key], key, name, rewriter)
 
 
 PROVE_ROWS = Pass("prove-rows", prove_rows)
 
 
-def _rows(entry: EntryPoint, rewriter: Rewriter) -> Rows | None:
-    stops: list[Op | None] = []
+def _rows(entry: EntryPoint, stops: _Stops) -> Rows | None:
     for sizes in (one for axis in entry.graph.results[0].shape for one in _choices_of_size(entry, axis)):
         try:
             prove_independence(entry.graph, sizes)
         except Unproved as stop:
-            stops.append(stop.op)
+            stops[MIXES_ROWS].append(stop.op)
             continue
         is_isolated = not any(map(shares_rounding, entry.graph.walk()))
-        return Rows(tuple(size.name for size in sizes), is_isolated, _padding(entry, sizes, rewriter))
-    _note_furthest(entry, stops, MIXES_ROWS, rewriter)
+        rows = Rows(tuple(size.name for size in sizes), is_isolated, _padding(entry, sizes, stops[MIXES_PADDING]))
+        measured = entry.graph.arguments[entry.input_names.index(rows.measured_input(entry.signature()).name)]
+        return replace(rows, call_cost=_call_cost(entry, measured))
     return None
 
 
-def _padding(entry: EntryPoint, rows: list[Symbol], rewriter: Rewriter) -> Padding | None:
-    stops: list[Op | None] = []
+def _padding(entry: EntryPoint, rows: list[Symbol], stops: list[Op | None]) -> Padding | None:
     given = {size for result in entry.graph.results for axis in result.shape for size in dims.symbols(axis)}
     for mask in (one for one in entry.graph.arguments if one.rank == 2 and dims.as_atom(one.shape[0]) in rows):
         for sizes in (one for one in _choices_of_size(entry, mask.shape[1]) if given.isdisjoint(one)):
@@ -61,21 +74,22 @@ def _padding(entry: EntryPoint, rows: list[Symbol], rewriter: Rewriter) -> Paddi
                     continue
                 # Without that, as when only the first position is read, this input is no mask at all.
                 if flow.dropped:
-                    return replace(padding, call_cost=_call_cost(entry.graph, flow))
-    _note_furthest(entry, stops, MIXES_PADDING, rewriter)
+                    return padding
     return None
 
 
-def _call_cost(graph: Graph, flow: PaddingFlow) -> int:
-    """Estimate the positions that take as long as a call does without any, in multiply-adds on a CPU."""
-    fixed = each = 0
-    for op in graph.walk():
-        weights = sum(one.constant.numel for one in op.operands if one.constant and op.kind in PRODUCTS)
+def _call_cost(entry: EntryPoint, measured: Value) -> int:
+    """Estimate how many elements of an input take as long as a call does without any, at the example's sizes."""
+    sizes, fixed, varying = set(symbols_in(measured.type)), 0, 0
+    for op in (op for op in entry.graph.walk() if op.results and op.kind not in ("constant", *MOVING)):
+        result = op.results[0]
+        weights = max((one.constant.numel for one in op.operands if one.constant and op.kind in PRODUCTS), default=0)
         fixed += _STARTING_AN_OP + _READING_A_WEIGHT * weights
-        for result in (one for one in op.results if flow.layout(one).strides and op.kind not in MOVING):
-            widths = (size for size in result.shape if isinstance(size, int))
-            each += weights + _WRITING_AN_ELEMENT * math.prod(widths)
-    return fixed // max(each, 1)
+        # What does not grow with every axis of the input is left out, which errs towards fewer calls.
+        if sizes <= set(symbols_in(result.type)):
+            channels = dims.example(result.shape[1 if "conv" in op.kind and weights else -1])
+            varying += (dims.example(result.type.numel) or 0) * (_WRITING_AN_ELEMENT + weights // (channels or 1))
+    return min(fixed * (dims.example(measured.type.numel) or 1) // max(varying, 1), _HIGHEST_COST)
 
 
 def _choices_of_size(entry: EntryPoint, axis: dims.Dim) -> Iterator[list[Symbol]]:
@@ -104,6 +118,8 @@ def _compared_with(value: Value) -> Iterator[float]:
             yield from (number for number in numbers if isinstance(number, int | float))
 
 
-def _note_furthest(entry: EntryPoint, stops: list[Op | None], key: str, rewriter: Rewriter) -> None:
-    for op in [op for op in entry.graph.walk() if op in stops][-1:]:
-        rewriter.note(op, **{key: entry.name})
+def _note_furthest(graphs: list[EntryPoint], stops: list[Op | None], key: str, name: str, rewriter: Rewriter) -> None:
+    """Add an entry point's name to a note on the last of the ops. A head was proved on copies, which share origins."""
+    wanted = {(stop.kind, id(stop.lineage)) for stop in stops if stop}
+    for op in [op for one in graphs for op in one.graph.walk() if (op.kind, id(op.lineage)) in wanted][-1:]:
+        rewriter.note(op, **{key: " ".join([*dict(op.notes).get(key, "").split(), name])})

@@ -7,7 +7,7 @@ from torch.export import Dim
 
 import tracemark
 from tests.helpers.padded_models import LONGEST, WIDTH, WORDS, Encoder, awkward_batch, converted, mean, padded_batch
-from tests.helpers.parity import arrays, assert_same
+from tests.helpers.parity import arrays, assert_same, convert
 from tracemark.partitioning import ByCut
 from tracemark.runtime import Model
 from tracemark.runtime.onnxruntime.executor import Executor
@@ -29,7 +29,7 @@ def calls(monkeypatch):
 def opened(program, folder):
     """Load a program as if it were large enough for a call to cost little."""
     entry = program._module.entry_points["main"]
-    entry.rows = replace(entry.rows, padding=replace(entry.rows.padding, call_cost=10))
+    entry.rows = replace(entry.rows, call_cost=20)
     program.save_asset(folder / "m.tmk")
     return Model.open(folder / "m.tmk", threads=1)
 
@@ -54,7 +54,7 @@ def test_rows_run_at_about_their_own_lengths_and_come_back_in_order(encoder, cal
 
 def test_left_padding_holes_and_empty_rows_run_whole(encoder, calls):
     assert_like_eager(*encoder, *awkward_batch())
-    assert calls[0] == (4, LONGEST) and len(calls) > 3
+    assert sum(rows for rows, length in calls if length == LONGEST) == 4
 
 
 def test_a_mask_with_other_numbers_runs_whole(encoder, calls):
@@ -68,6 +68,27 @@ def test_a_mask_with_other_numbers_runs_whole(encoder, calls):
 def test_a_batch_with_little_padding_is_one_call(encoder, calls, lengths):
     assert_like_eager(*encoder, *padded_batch(*lengths))
     assert calls == [(len(lengths), lengths[0])]
+
+
+def test_a_large_batch_runs_in_even_pieces(encoder, calls):
+    assert_like_eager(*encoder, *padded_batch(*[100] * 15))
+    assert calls == [(5, 100)] * 3
+
+
+def test_an_output_that_holds_padded_positions_keeps_eager_s_values_there(tmp_path, calls):
+    module = Encoder(pool=lambda h, mask: h).requires_grad_(False)
+    model, (tokens, mask) = opened(converted(module), tmp_path), awkward_batch()
+    assert_like_eager(module, model, tokens, mask)
+    assert len(calls) > 1 and {length for _, length in calls} == {LONGEST}
+
+
+def test_inputs_that_disagree_on_the_rows_run_as_they_are(tmp_path):
+    def function(x, y):
+        return x + y[torch.arange(x.shape[0])]
+
+    model = opened(convert(function, (torch.randn(3, 4), torch.randn(3, 4)), [(0,), (0,)]), tmp_path)
+    assert_like_eager(function, model, torch.randn(500, 4), torch.randn(600, 4))
+    assert_like_eager(function, model, torch.randn(500, 4), torch.randn(500, 4))
 
 
 def test_an_empty_batch_runs(encoder):
