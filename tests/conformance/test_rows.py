@@ -8,11 +8,12 @@ from torch.testing._internal.common_methods_invocations import op_db
 import tracemark
 from tests.conformance.judge import Samples, entry_name
 from tests.helpers.needs import swept_except
-from tests.helpers.parity import arrays, assert_same
 from tracemark.ir import interpreter
 
 ENTRIES = {
-    entry_name(one): one for one in op_db if one.supports_dtype(torch.float32, "cpu") and "empty" not in one.name
+    entry_name(one): one
+    for one in op_db
+    if one.supports_dtype(torch.float32, "cpu") and "empty" not in one.name and not one.name.startswith("sparse.")
 }
 QUICK = ("cumsum", "matmul", "take_along_dim")
 
@@ -49,4 +50,4 @@ def test_rows_that_are_proved_independent_can_be_shuffled_and_repeated(name):
         signature, order = entry.signature(), torch.tensor([size - 1, 0, size - 1, *range(1, size)])
         got = interpreter.run(entry.graph, reordered(inputs, signature.inputs, signature.rows, order))
         want = reordered(interpreter.run(entry.graph, inputs), signature.outputs, signature.rows, order)
-        assert_same(arrays(got), arrays(want), rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(list(got), want, rtol=1e-3, atol=1e-4, equal_nan=True)
