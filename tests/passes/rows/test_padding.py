@@ -157,6 +157,14 @@ def test_inspect_says_that_padding_is_skipped_or_names_what_lets_it_in(tmp_path,
     assert re.search(f"rows +are independent along .*\n +{said}", str(inspect(tmp_path / "m.tmk")))
 
 
+def test_the_cost_of_a_call_does_not_depend_on_how_the_sizes_are_named():
+    def indexed(q, k, v, mask):
+        return by_kernel(q, k, v, mask[torch.arange(q.shape[0])])
+
+    one, two = (converted(Encoder(attend))._module.entry_points["main"].rows for attend in (by_kernel, indexed))
+    assert len(two.sizes) == 2 and two.call_cost == pytest.approx(one.call_cost, rel=0.2)
+
+
 def test_a_check_that_reads_the_padding_is_kept():
     def pool(h, mask):
         torch._assert_async(mask.bool().all())

@@ -55,8 +55,7 @@ def _rows(entry: EntryPoint, stops: _Stops) -> Rows | None:
             continue
         is_isolated = not any(map(shares_rounding, entry.graph.walk()))
         rows = Rows(tuple(size.name for size in sizes), is_isolated, _padding(entry, sizes, stops[MIXES_PADDING]))
-        measured = entry.graph.arguments[entry.input_names.index(rows.measured_input(entry.signature()).name)]
-        return replace(rows, call_cost=_call_cost(entry, measured))
+        return replace(rows, call_cost=_call_cost(entry, rows))
     return None
 
 
@@ -78,15 +77,21 @@ def _padding(entry: EntryPoint, rows: list[Symbol], stops: list[Op | None]) -> P
     return None
 
 
-def _call_cost(entry: EntryPoint, measured: Value) -> int:
+def _call_cost(entry: EntryPoint, rows: Rows) -> int:
     """Estimate how many elements of an input take as long as a call does without any, at the example's sizes."""
-    sizes, fixed, varying = set(symbols_in(measured.type)), 0, 0
+    measured = entry.graph.arguments[entry.input_names.index(rows.measured_input(entry.signature()).name)]
+    equal = {name: one.sizes[0] for one in (rows, rows.padding) if one for name in one.sizes}
+
+    def sizes(value: Value) -> set[str]:
+        return {equal.get(size.name, size.name) for size in symbols_in(value.type)}
+
+    fixed = varying = 0
     for op in (op for op in entry.graph.walk() if op.results and op.kind not in ("constant", *MOVING)):
         result = op.results[0]
         weights = max((one.constant.numel for one in op.operands if one.constant and op.kind in PRODUCTS), default=0)
         fixed += _STARTING_AN_OP + _READING_A_WEIGHT * weights
         # What does not grow with every axis of the input is left out, which errs towards fewer calls.
-        if sizes <= set(symbols_in(result.type)):
+        if sizes(measured) <= sizes(result):
             channels = dims.example(result.shape[1 if "conv" in op.kind and weights else -1])
             varying += (dims.example(result.type.numel) or 0) * (_WRITING_AN_ELEMENT + weights // (channels or 1))
     return min(fixed * (dims.example(measured.type.numel) or 1) // max(varying, 1), _HIGHEST_COST)
