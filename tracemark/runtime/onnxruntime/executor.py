@@ -214,6 +214,9 @@ def _session_starter(
     settings = settings or ort.SessionOptions()
     settings.intra_op_num_threads = options.threads or 0
     settings.log_severity_level = _FATAL_ONLY
+    if options.low_memory:
+        # The plans that it keeps for each shape would pin the heap between the weights that a call expands.
+        settings.enable_mem_pattern = False
     settings.add_session_config_entry("session.prepack.enable_parallel", "1")
     if cancellation := LOAD_CANCELLATION.get():
         cancellation.on_request(partial(settings.set_load_cancellation_flag, True))
