@@ -35,14 +35,16 @@ def costs_at_least(x: Value, products: int) -> bool:
     This is an estimate from the sizes of the example inputs, so it may choose only between equally right forms.
     """
     elements = dims.example(x.type.numel)
-    totals = accumulate(dims.example(_products(op)) or 0 for op in _serving_only(x))
+    layers = serving_only(x.op) if x.op and len(x.users) == 1 else ()
+    totals = accumulate(dims.example(_products(op)) or 0 for op in layers)
     return elements is not None and any(total >= products * elements for total in totals)
 
 
-def _serving_only(x: Value) -> Iterator[Op]:
-    """Yield the ops that would be dead without the one reader of `x`, nearest first."""
-    found: set[object] = set(x.users)
-    pending = deque([x] if len(found) == 1 else [])
+def serving_only(last: Op) -> Iterator[Op]:
+    """Yield the op, and then those that would be dead without it, nearest first."""
+    yield last
+    found: set[object] = {last}
+    pending = deque(last.operands)
     while pending:
         op = pending.popleft().op
         if op and op not in found and all(found.issuperset(result.users) for result in op.results):

@@ -127,6 +127,10 @@ class Rewriter:
         self._redirect(op, [self._build_for([op], op, finish, op.notes)])
         self._erase_upwards(op, also_if_unused=())
 
+    def stand_in(self, source: Op, b: Builder, build: Callable[[Builder], _Built]) -> _Built:
+        """Build the ops that stand for an old one inside a new region. They get its origins and notes."""
+        return self._build_by(b, [source], build, source.notes)
+
     def note(self, op: Op, **notes: str) -> None:
         """Add notes to the op's debug records."""
         op.notes = tuple((dict(op.notes) | notes).items())
@@ -144,9 +148,12 @@ class Rewriter:
 
     def _build_for(self, sources: Sequence[Op], before: Op, build: Callable[[Builder], _Built], notes: Notes) -> _Built:
         assert before.graph is not None
-        graph, anchor = before.graph, before.previous
-        result = build(_builder_before(graph, before))
-        built = _ops_between(graph, anchor, before)
+        return self._build_by(_builder_before(before.graph, before), sources, build, notes)
+
+    def _build_by(self, b: Builder, sources: Sequence[Op], build: Callable[[Builder], _Built], notes: Notes) -> _Built:
+        anchor = b.before.previous if b.before else b.graph.last
+        result = build(b)
+        built = _ops_between(b.graph, anchor, b.before)
         self._inherit(built, sources)
         for heir in built:
             heir.notes = notes
@@ -208,7 +215,7 @@ def _is_dead(op: Op) -> bool:
     return op.graph is not None and not (any(result.users for result in op.results) or op.binds or op.has_effect)
 
 
-def _ops_between(graph: Graph, after: Op | None, before: Op) -> list[Op]:
+def _ops_between(graph: Graph, after: Op | None, before: Op | None) -> list[Op]:
     ops, op = [], after.next if after else graph.first
     while op is not None and op is not before:
         ops.append(op)

@@ -6,6 +6,8 @@ from tracemark.passes.cleanup import merge_common_subexpressions, remove_dead_co
 from tracemark.passes.complex_numbers import remove_complex
 from tracemark.passes.decomposition import decomposition_rules, legalization_rules
 from tracemark.passes.early_picks import pick_early
+from tracemark.passes.experts.routing import route_experts
+from tracemark.passes.few_rows import round_in_kernels
 from tracemark.passes.finiteness import prove_finite
 from tracemark.passes.fusion import attention, gelu, norms, quantization, rotary
 from tracemark.passes.fusion.caches import fuse_caches
@@ -28,12 +30,14 @@ FUSE = Pass.of_rules(
     "fuse", Rules(norms.RMS_NORM_RULES, gelu.RULES, rotary.RULES, attention.RULES, norms.BATCH_NORM_RULES, layout.RULES)
 )
 PICK_EARLY = Pass("pick-early", pick_early)
+ROUTE_EXPERTS = Pass("route-experts", route_experts)
 PROVE_FINITE = Pass("prove-finite", prove_finite)
 FUSE_CACHES = Pass("fuse-caches", fuse_caches)
 PACK_PROJECTIONS = Pass("pack-projections", pack_projections)
 FUSE_SKIP_NORMS = Pass("fuse-skip-norms", fuse_skip_norms)
 KEEP_POSITIONS = Pass("keep-positions", keep_positions)
-DECODER_FUSIONS = (PROVE_FINITE, FUSE_CACHES, KEEP_POSITIONS, PACK_PROJECTIONS, FUSE_SKIP_NORMS)
+ROUND_IN_KERNELS = Pass("round-in-kernels", round_in_kernels)
+DECODER_FUSIONS = (ROUND_IN_KERNELS, PROVE_FINITE, FUSE_CACHES, KEEP_POSITIONS, PACK_PROJECTIONS, FUSE_SKIP_NORMS)
 CHECK_CONDITIONS = Pass("check-conditions", check_conditions)
 CHECK_SHAPES = Pass("check-shapes", check_shapes)
 FOLD_WEIGHTS = Pass("fold-weights", folding.fold_weights)

@@ -21,7 +21,7 @@ from tracemark.formats.providers import CPU, CUDA, provider_named, short_name
 from tracemark.ir import Module, Op, Rules, dims
 from tracemark.passes.fusion import linear_layers
 from tracemark.passes.manager import Pass
-from tracemark.passes.pipeline import DECODER_FUSIONS
+from tracemark.passes.pipeline import DECODER_FUSIONS, ROUTE_EXPERTS
 from tracemark.passes.target import Target
 
 _ASSET_OPSET = 23
@@ -88,7 +88,7 @@ def asset_target(provider: str = CPU) -> Target:
     if known == CUDA:
         return for_own_runtime(cuda_target(onnx_target("onnxruntime", CUDA_OPSET)))
     target = for_own_runtime(onnx_target("onnxruntime", _ASSET_OPSET))
-    return replace(target, passes=(*target.passes, *DECODER_FUSIONS))
+    return replace(target, passes=(*target.passes, ROUTE_EXPERTS, *DECODER_FUSIONS))
 
 
 def for_own_runtime(target: Target) -> Target:

@@ -1,0 +1,1 @@
+"""Finds mixtures of experts that run every expert on every token, and runs each on its own tokens alone."""
