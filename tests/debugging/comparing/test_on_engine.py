@@ -118,6 +118,14 @@ def test_an_op_that_openvino_cannot_build(tmp_path):
 
 
 @pytest.mark.sweep
+def test_another_exporters_file_is_bisected(tmp_path):
+    module, inputs = Chain(4, long_models.negative_indices).eval(), chain_inputs()
+    torch.onnx.export(module, inputs, tmp_path / "m.onnx", dynamo=True, verbose=False)
+    (fault,) = compare(module, tmp_path / "m.onnx", inputs, engine="opencv").faults
+    assert (fault.origin.torch_op, fault.origin.module_path) == ("aten.index.Tensor", "layers.2")
+
+
+@pytest.mark.sweep
 def test_a_decoder_with_a_cache(tmp_path):
     converter = decoders.with_cache_as_state(step := decoders.causal_model("llama"))
     converter.convert().save_asset(tmp_path / "m.tmk")

@@ -74,6 +74,9 @@ class EngineSubject:
     def _observe(self, graph: Graph) -> Recording:
         labelled = (pair for op in graph.ops for pair in zip(op.results, fx_values(op.record), strict=False))
         tensors = [name for name, labels in labelled if labels and graph.is_portable(name)]
+        # Another exporter's tensors cannot be paired with the model's, but they can be bisected against a plain run.
+        if not tensors and not (recording := self._bench.record(graph)).failed:
+            return recording
         with suppress(Failure):
             return self._bench.observe(graph, tensors)
         try:
