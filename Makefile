@@ -103,6 +103,8 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.two_heads
 	$(BIN)/python -m benchmarks.bundles
 	$(BIN)/python -m benchmarks.large_checkpoint
+	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.serving_soak
 
 # Needs flatc 25 or later.
 schemas:

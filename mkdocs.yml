@@ -59,6 +59,7 @@ nav:
       - docs/guides/checkpoints.md
       - docs/guides/precision.md
       - docs/guides/running.md
+      - docs/guides/serving.md
       - docs/guides/gpu.md
       - docs/guides/other-runtimes.md
       - docs/guides/releasing.md
@@ -81,6 +82,7 @@ nav:
       - docs/reference/precision.md
       - docs/reference/partitioning.md
       - docs/reference/runtime.md
+      - docs/reference/serving.md
       - docs/reference/bundles.md
       - docs/reference/clusters.md
       - docs/reference/triton.md

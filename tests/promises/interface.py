@@ -23,6 +23,7 @@ PUBLIC = (
     ".partitioning",
     ".precision",
     ".runtime",
+    ".serving",
     ".tensorrt",
 )
 MODULES = [f"tracemark{name}" for name in PUBLIC]

@@ -8,18 +8,13 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from tracemark.formats.datatypes import DATATYPES
 from tracemark.serving.failures import Refused
 from tracemark.signatures.signature import TensorSpec
 from tracemark.support.arrays import Array, numpy_dtype
 from tracemark.support.limits import MOST_AXES
 
-_DATATYPES = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
-    **{f"{kind}{bits}": f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-}
-_DTYPES = {datatype: dtype for dtype, datatype in _DATATYPES.items()}
+_DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
 _ELEMENTS = {"b": list[bool], "i": list[int], "u": list[int]}
 """By NumPy's kind, what the values must be. Those of any other kind are floats."""
 
@@ -39,9 +34,9 @@ class Input(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def datatype_of(name: str, dtype: str) -> str:
-    if dtype not in _DATATYPES:
+    if dtype not in DATATYPES:
         raise Refused(f"{name!r} has the dtype {dtype}, which the Open Inference Protocol lacks")
-    return _DATATYPES[dtype]
+    return DATATYPES[dtype]
 
 
 def described(spec: TensorSpec) -> dict[str, Any]:
