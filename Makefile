@@ -96,6 +96,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.debug_table
 	$(BIN)/python -m benchmarks.debugger
 	$(BIN)/python -m benchmarks.compare_memory
+	$(BIN)/python -m benchmarks.reduce
 	$(BIN)/python -m benchmarks.profile_memory
 	$(BIN)/python -m benchmarks.gate
 	$(BIN)/python -m benchmarks.report

@@ -89,6 +89,7 @@ nav:
       - docs/reference/tensorrt.md
       - docs/reference/engines.md
       - docs/reference/compare.md
+      - docs/reference/reduce.md
       - docs/reference/explain-and-profile.md
       - docs/reference/inspect-and-diff.md
       - docs/reference/gate.md
