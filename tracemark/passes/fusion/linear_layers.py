@@ -32,13 +32,21 @@ def pack_projections(module: Module, rewriter: Rewriter) -> None:
     """
     if not has_cache(module):
         return
-    groups = [group for graph in module.graphs() for group in _siblings(graph)]
+    siblings = {name: _siblings(entry.graph) for name, entry in module.entry_points.items()}
+    wanted = {_weights(group) for name in siblings if not _is_encoder(module, name) for group in siblings[name]}
+    groups = [group for own in siblings.values() for group in own if _weights(group) in wanted]
     reads = Counter(one.constant for op in module.walk() for one in op.operands)
     alike = Counter(map(_weights, groups))
     for group in groups:
         # A weight that is also read in any other way would be stored twice.
         if all(reads[weight] == alike[_weights(group)] for weight in _weights(group)):
             rewriter.fuse(group, group[0], partial(_packed, group))
+
+
+def _is_encoder(module: Module, name: str) -> bool:
+    """Return whether an entry point attends without a cache, and so has many rows."""
+    entry = module.entry_points[name]
+    return any(op.kind == "attention" for op in entry.graph) and not has_cache(Module({name: entry}))
 
 
 def _siblings(graph: Graph) -> list[list[Op]]:
