@@ -101,6 +101,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.gate
 	$(BIN)/python -m benchmarks.report
 	$(BIN)/python -m benchmarks.precision
+	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.two_heads
 	$(BIN)/python -m benchmarks.bundles
 	$(BIN)/python -m benchmarks.large_checkpoint
