@@ -90,6 +90,7 @@ def test_a_harmless_difference_is_passed_over(tmp_path):
     assert line_at(result.first.origin, __file__) == "return harmless.exp().sin()"
 
 
+@pytest.mark.sweep
 def test_an_engine_that_fails_when_it_is_observed(tmp_path):
     result = compare(*chain(tmp_path, lambda h, rows: h.cos()), engine=f"{FAULTY}:shy,Cos")
     assert (result.first.origin.torch_op, result.first.covers) == ("aten.cos.default", ())

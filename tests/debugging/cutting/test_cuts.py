@@ -1,3 +1,5 @@
+import signal
+
 import numpy as np
 import onnx
 import pytest
@@ -96,6 +98,16 @@ def test_the_search_keeps_just_the_ops_that_are_needed(recorded, chosen):
     fault = Needing(needed)
     assert list(narrow(bench, Finding(fault, whole, Sighting(""))).recording.graph.ops) == needed
     assert fault.work < 3 * len(whole.graph.ops) * len(chosen)
+
+
+def test_a_crash_is_the_same_whatever_was_printed_before_it(recorded):
+    def is_same(number):
+        def attempt(graph):
+            raise Failure.of_process(Stage.RUN, -number, "these words")
+
+        return bool(Failing(attempt, Failure.of_process(Stage.RUN, -number, "others")).look(recorded[1]))
+
+    assert (is_same(signal.SIGSEGV), is_same(signal.SIGABRT)) == (True, False)
 
 
 def test_the_search_gives_up_on_a_fault_that_needs_every_op(recorded, monkeypatch):

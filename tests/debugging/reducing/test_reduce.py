@@ -51,6 +51,11 @@ def script():
     return done.returncode, (done.stdout + done.stderr).strip().rpartition("\n")[2]
 
 
+def fails_saying(words):
+    status, line = script()
+    return status == 1 and words in line
+
+
 def test_the_command_writes_a_folder_that_shows_a_nan(tracemark):
     saved(Path("m.tmk"), Chain(6, long_models.root_of_negatives), *chain_inputs())
     np.savez("x.npz", *chain_inputs())
@@ -67,7 +72,7 @@ def test_the_command_writes_a_folder_that_shows_a_nan(tracemark):
     for text in (printed, Path("bug/README.txt").read_text()):
         assert "return h.sqrt()" in text and "in layers.4" in text and "holds no real weights or inputs" in text
     onnx.checker.check_model("bug/model.onnx", full_check=True)
-    assert script()[0] == 1 and script()[1].endswith("it has nan")
+    assert fails_saying("it has nan")
     ((name, given),) = np.load("bug/inputs.npz").items()
     np.savez("bug/inputs.npz", **{name: abs(given)})
     assert script()[0] == 0
@@ -83,12 +88,20 @@ def test_an_infinity_is_made_and_never_fed_in():
     assert all(np.isfinite(one).all() for one in np.load("bug/inputs.npz").values())
 
 
+@pytest.mark.sweep
 def test_a_harmless_nan_is_passed_over():
     def model(x):
         harmless = torch.where(x > 0, x.sqrt(), 0)
         return (harmless - 9).log()
 
     assert kinds(reduced(model, torch.randn(9))) == ["Log"]
+
+
+@pytest.mark.sweep
+def test_an_overflow_that_stays_inside_a_kernel_is_not_denied():
+    saved(Path("m.tmk"), nn.RMSNorm(8), x := torch.full((2, 8), 1e25))
+    with pytest.raises(UsageError, match=r"finds a fault at .*but the result of that op is finite"):
+        reduce("m.tmk", (x,), "bug")
 
 
 def test_a_nan_that_comes_in_is_no_fault_of_an_op():
@@ -129,7 +142,7 @@ def test_a_failed_run_in_a_stripped_artifact(tracemark):
         ["Gather"],
         [],
     )
-    assert script()[0] == 1 and "out of data bounds" in script()[1]
+    assert fails_saying("out of data bounds")
 
 
 def test_a_mismatch_on_opencv():
@@ -177,6 +190,7 @@ def test_an_engine_that_kills_its_process_or_hangs(what, symptom):
     assert (result.fault, kinds(result), result.symptom) == ("run", ["Exp", "Cos"], symptom)
 
 
+@pytest.mark.sweep
 def test_random_weights_take_the_place_of_real_ones_in_a_file_of_their_own(monkeypatch):
     monkeypatch.setattr(graph_files, "LARGEST_INLINE_MODEL", 0)
     layer = nn.Linear(40, 40)
@@ -221,6 +235,7 @@ def test_the_search_goes_into_a_loop_and_its_branch():
     assert (kinds(result), result.original_ops > 12, script()[0]) == (["Sqrt"], True, 1)
 
 
+@pytest.mark.sweep
 def test_a_failed_build_in_a_branch_that_is_not_taken():
     def model(x):
         return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.exp().cos().neg(), (x,))
@@ -243,7 +258,7 @@ def test_a_command_of_ones_own_runs_without_a_shell():
     command = f"{sys.executable} -S 'my test.py' '$(touch marker); *'"
     result = reduced(lambda x: x.exp().neg().sin().cos(), torch.randn(4), test=command)
     assert (kinds(result), result.symptom) == (["Cos"], "its process exited with status 1: model.onnx has a cosine")
-    assert script()[0] == 1 and script()[1].endswith("has a cosine")
+    assert fails_saying("has a cosine")
     assert not Path("marker").exists()
 
 

@@ -91,11 +91,9 @@ class EngineSubject:
 
     def _as_check(self, finding: Finding, accumulated: float) -> OpCheck:
         graph, seen = finding.recording.graph, finding.sighting
-        assert isinstance(seen, Deviation) and seen.tolerance
-        op, others = (
-            graph.makers[seen.tensor].record,
-            [one.record for one in graph.ops if seen.tensor not in one.results],
-        )
+        assert isinstance(seen, Deviation)
+        op = graph.makers[seen.tensor].record
+        others = [one.record for one in graph.ops if one.record is not op]
         if not (origin := main_origin(op, seen.tensor)):
             raise ExecutionError(f"{self._bench.engine} is wrong at {op.name}, whose source the artifact does not give")
         details = [seen.text]

@@ -15,7 +15,6 @@ from tracemark.debugging.cutting.recording import Recording, replay
 from tracemark.debugging.engines.engine import Failure, Stage
 from tracemark.debugging.watching.harm import HarmTracker
 from tracemark.debugging.watching.non_finite import Cause, NonFinite
-from tracemark.errors import UsageError
 from tracemark.support.arrays import Array
 from tracemark.support.differences import Tolerance, error_of, is_integral, worst_element
 
@@ -36,10 +35,10 @@ class Sighting:
     """The element of the output that is not finite, if that is the fault."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Deviation(Sighting):
-    error: float = math.inf
-    tolerance: Tolerance | None = None
+    error: float
+    tolerance: Tolerance
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,9 +130,9 @@ class NotFinite(Fault):
         return None
 
     def locate(self, recordings: Sequence[Recording]) -> Finding | None:
-        return self._at_its_source(recordings) or Fault.locate(
-            NotFinite(self.bench), list(map(_finite_part, recordings))
-        )
+        if found := self._at_its_source(recordings):
+            return found
+        return Fault.locate(NotFinite(self.bench), list(map(_finite_part, recordings)))
 
     def _made(self, found: Array, recording: Recording, name: str) -> Array:
         if self.tensor:
@@ -142,16 +141,11 @@ class NotFinite(Fault):
         return ~np.isfinite(found) & (np.isfinite(expected) if expected.shape == found.shape else False)
 
     def _at_its_source(self, recordings: Sequence[Recording]) -> Finding | None:
-        if not (arising := _first_harm(recordings)):
+        if not (arising := first_harm(recordings)):
             return None
         source, recording = arising
         if source.cause in (Cause.INPUT, Cause.WEIGHT):
-            if self.tensor:
-                return None
-            raise UsageError(
-                f"no op is at fault: the {source.cause} {source.tensor!r} already has {source.value} at "
-                f"{list(source.index)}, and it is read at {source.origin}"
-            )
+            return None
         graph = recording.graph
         tensor = source.tensor if source.tensor in graph.makers else source.operation.outputs[0]
         finite = _finite_part(recording)
@@ -203,9 +197,8 @@ class Mismatch(Fault):
         if self.output in found or not rest:
             return found
         known = {**whole.values, **{name: value_of(array) for name, array in found.items()}}
-        return self.bench.run_plainly(
-            whole.graph.cut([op for op in rest if found.keys().isdisjoint(op.results)], known)
-        )
+        ops = [op for op in rest if found.keys().isdisjoint(op.results)]
+        return self.bench.run_plainly(whole.graph.cut(ops, known))
 
 
 def _outputs(run: Callable[[Graph], dict[str, Array]], graph: Graph) -> dict[str, Array]:
@@ -227,7 +220,7 @@ def _finite_part(recording: Recording) -> Recording:
     return replace(recording, values={name: one for name, one in made.items() if np.isfinite(array_of(one)).all()})
 
 
-def _first_harm(recordings: Sequence[Recording]) -> tuple[NonFinite, Recording] | None:
+def first_harm(recordings: Sequence[Recording]) -> tuple[NonFinite, Recording] | None:
     """Return where the first harmful NaN or infinity arose, as `check_finite` would, and the graph that it is in."""
     tracker, owners = HarmTracker(), {}
     with np.errstate(all="ignore"):

@@ -48,12 +48,24 @@ class Stage(StrEnum):
 class Failure(ExecutionError):
     """An engine, or a user's test, failed on a model.
 
-    `message` is its error, or the last line that it printed. `ending` says how its process ended, if it did.
+    `message` is its own account of the failure. `ending` says how its process ended, if it did. `aside` is what it
+    happened to print last, before an end that it did not see coming.
     """
 
-    def __init__(self, stage: Stage, message: str, ending: str = "") -> None:
+    def __init__(self, stage: Stage, message: str, ending: str = "", aside: str = "") -> None:
         self.stage, self.message, self.ending = stage, " ".join(message.split()), ending
-        super().__init__(": ".join(filter(None, (ending, self.message))))
+        super().__init__(": ".join(filter(None, (ending, self.message, aside))))
+
+    @staticmethod
+    def of_process(stage: Stage, status: int, last_line: str) -> "Failure":
+        if status >= 0:
+            return Failure(stage, last_line, f"its process exited with status {status}")
+        ending = f"its process was killed by {next((one.name for one in signal.Signals if one == -status), -status)}"
+        return Failure(stage, last_line, ending) if -status == signal.SIGABRT else Failure(stage, "", ending, last_line)
+
+    @staticmethod
+    def of_silence(stage: Stage, timeout: float) -> "Failure":
+        return Failure(stage, "", f"it gave no answer in {timeout:g} s")
 
 
 class Engine:
@@ -191,12 +203,13 @@ class _Process:
                 worker.send(self._child.stdin, request, arrays)
             message, results = worker.receive(self._child.stdout)
         except (EOFError, OSError):
-            ending = ending_of(self._child.wait())
-            raise Failure(stage, last_line(self._log), late_ending(timeout) if is_late.is_set() else ending) from None
+            status = self._child.wait()
+            if not is_late.is_set():
+                raise Failure.of_process(stage, status, last_line(self._log)) from None
         finally:
             watchdog.cancel()
         if is_late.is_set():
-            raise Failure(stage, "", late_ending(timeout))
+            raise Failure.of_silence(stage, timeout)
         if "error" in message:
             raise Failure(stage, message["error"])
         return message, results
@@ -219,17 +232,6 @@ def checked_timeout(seconds: float | None) -> float:
     if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
         raise UsageError(f"the timeout is a positive number of seconds, not {seconds!r}")
     return min(seconds, threading.TIMEOUT_MAX)
-
-
-def ending_of(status: int) -> str:
-    """Say how a process ended."""
-    if status >= 0:
-        return f"its process exited with status {status}"
-    return f"its process was killed by {next((one.name for one in signal.Signals if one == -status), -status)}"
-
-
-def late_ending(timeout: float) -> str:
-    return f"it gave no answer in {timeout:g} s"
 
 
 def last_line(log: IO[bytes]) -> str:

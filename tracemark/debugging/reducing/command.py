@@ -7,9 +7,10 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from tracemark.debugging.cutting.graph import Graph
-from tracemark.debugging.engines.engine import Failure, Stage, checked_timeout, ending_of, last_line, late_ending
+from tracemark.debugging.engines.engine import Failure, Stage, checked_timeout, last_line
 from tracemark.debugging.reducing.graph_files import INPUTS, MODEL, write_graph
 from tracemark.errors import UsageError
 from tracemark.support.files import PathLike, path_text, writing
@@ -24,9 +25,7 @@ class Command:
     def parse(given: str | Sequence[PathLike], timeout: float | None) -> "Command":
         """Take a list of words, or a line to split as a shell would. No shell is run, so nothing is expanded."""
         try:
-            words = (
-                shlex.split(given) if isinstance(given, str) else [given] if isinstance(given, os.PathLike) else given
-            )
+            words = shlex.split(given) if isinstance(given, str) else given
         except ValueError as error:
             raise UsageError(f"the test {given!r} cannot be split into words: {str(error).lower()}") from error
         if not isinstance(words, Sequence) or not words:
@@ -41,18 +40,14 @@ class Command:
         with writing(scratch), tempfile.TemporaryDirectory(dir=scratch) as name:
             write_graph(graph, folder := Path(name))
             with (folder / "errors").open("x+b") as errors:
-                ending = self._ending([*self.words, folder / MODEL, folder / INPUTS], errors.fileno())
-                if ending:
-                    raise Failure(Stage.RUN, last_line(errors).replace(name + os.sep, ""), ending)
+                if status := self._status([*self.words, folder / MODEL, folder / INPUTS], errors):
+                    raise Failure.of_process(Stage.RUN, status, last_line(errors).replace(name + os.sep, ""))
 
-    def _ending(self, arguments: Sequence[PathLike], errors: int) -> str:
+    def _status(self, words: Sequence[PathLike], errors: IO[bytes]) -> int:
         quiet = subprocess.DEVNULL
         try:
-            status = subprocess.run(
-                arguments, stdin=quiet, stdout=quiet, stderr=errors, timeout=self.timeout
-            ).returncode
+            return subprocess.run(words, stdin=quiet, stdout=quiet, stderr=errors, timeout=self.timeout).returncode
         except subprocess.TimeoutExpired:
-            return late_ending(self.timeout)
+            raise Failure.of_silence(Stage.RUN, self.timeout) from None
         except OSError as error:
             raise UsageError(f"the test {self.words[0]!r} cannot be started: {error.strerror}") from error
-        return ending_of(status) if status else ""

@@ -38,7 +38,8 @@ def _description(result: Reduction, finding: Finding, runner: Engine | Command) 
     if isinstance(runner, Command):
         return told | {"command": runner.words}
     told |= {"device": runner.device, "threads": runner.threads, "outputs": finding.recording.graph.outputs}
-    if isinstance(seen, Deviation) and (limits := seen.tolerance):
+    if isinstance(seen, Deviation):
+        limits = seen.tolerance
         told |= {"tensor": seen.tensor, "tolerance": limits.limit, "atol": limits.atol, "averaged": limits.is_averaged}
     elif isinstance(finding.fault, NotFinite):
         told |= {"tensor": seen.tensor, "index": seen.index}

@@ -5,7 +5,7 @@ from functools import cache
 
 from tracemark.debugging.comparing.reference import Limits
 from tracemark.debugging.cutting.bench import Bench, open_bench
-from tracemark.debugging.cutting.faults import Failing, Finding, Mismatch, NotFinite
+from tracemark.debugging.cutting.faults import Failing, Finding, Mismatch, NotFinite, first_harm
 from tracemark.debugging.cutting.graph import Graph, Source, read_graphs
 from tracemark.debugging.cutting.recording import Recording, follow
 from tracemark.debugging.cutting.search import narrow
@@ -17,6 +17,7 @@ from tracemark.debugging.reducing.folder import write_folder
 from tracemark.debugging.reducing.random_values import with_random_values
 from tracemark.debugging.reducing.reduction import Reduction, source_lines
 from tracemark.debugging.sources import Sources
+from tracemark.debugging.watching.non_finite import Cause
 from tracemark.errors import ExecutionError, UsageError
 from tracemark.formats.bundle.folder_writer import refuse_if_taken
 from tracemark.formats.providers import short_name
@@ -115,12 +116,25 @@ class _Case:
         if kind == RUN:
             return RUN, None
         fault = Mismatch(self._bench, self._limits) if kind == MISMATCH else NotFinite(self._bench)
-        finding = fault.locate(self._recorded())
-        if failed and not finding:
-            raise UsageError(f"the run fails, which is another fault (--fault run): {failed.sighting.text}")
-        if not finding and (unrun := [op for one in self._recorded() for op in one.graph.ops if op in one.failed]):
-            raise ExecutionError(f"ONNX Runtime cannot run {unrun[0].record.name}, so the right values are not known")
+        if not (finding := fault.locate(self._recorded())):
+            if failed:
+                raise UsageError(f"the run fails, which is another fault (--fault run): {failed.sighting.text}")
+            self._check_absence(is_of_nan=kind != MISMATCH)
         return kind or NAN, finding
+
+    def _check_absence(self, is_of_nan: bool) -> None:
+        """Raise if a fault was not found, and yet the model may have it."""
+        if unrun := [op for one in self._recorded() for op in one.graph.ops if op in one.failed]:
+            raise ExecutionError(f"ONNX Runtime cannot run {unrun[0].record.name}, so the right values are not known")
+        if is_of_nan and (harm := first_harm(self._recorded())):
+            source, _ = harm
+            if source.cause in (Cause.INPUT, Cause.WEIGHT):
+                where = f"{source.value} at {list(source.index)}, and it is read at {source.origin}"
+                raise UsageError(f"no op is at fault: the {source.cause} {source.tensor!r} already has {where}")
+            raise UsageError(
+                f"`run --check-finite` finds a fault at {source.origin}, but the result of that op is finite on "
+                f"{self._bench.engine}, so there is no NaN or infinity to pursue"
+            )
 
     def _failure_of(self, attempt: Callable[[Graph], object]) -> Finding | None:
         for recording in self._recorded():
