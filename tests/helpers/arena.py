@@ -8,6 +8,7 @@ from pathlib import Path
 import onnxruntime as ort
 
 from tracemark.debugging.feeding import route_inputs
+from tracemark.debugging.profiling.profile import input_groups
 from tracemark.debugging.reading import read_artifact
 from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor
 from tracemark.runtime.pipeline import Pipeline
@@ -38,7 +39,9 @@ def arena_use(path, inputs, *, keeps_buffers=False, threads=1):
         settings.enable_profiling, settings.profile_file_prefix = True, f"{folder}/arena"
         settings.enable_mem_pattern, settings.enable_mem_reuse = False, keeps_buffers
         executor = Executor(artifact, step.part, EngineOptions(threads, None), settings)
-        Pipeline(artifact, route, {step.part: executor}).run(route_inputs(artifact, route, inputs), None)
+        pipeline = Pipeline(artifact, route, {step.part: executor})
+        for group in input_groups(pipeline, route_inputs(artifact, route, inputs)):
+            pipeline.run(group, None)
         events = [one for one in json.loads(Path(executor.session.end_profiling()).read_text()) if one["cat"] == "Node"]
     if "mem_bytes_requested_in_use" not in (first := min(events, key=lambda one: one["ts"])["args"]):
         return None

@@ -1,6 +1,7 @@
 """What the tests of explain and profile share."""
 
 import inspect
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -32,3 +33,11 @@ def production_profile(path, inputs, runs=3, level=ort.GraphOptimizationLevel.OR
     for _ in range(runs):
         session.run(None, inputs)
     return Path(session.end_profiling())
+
+
+def saved_to_split(program, path):
+    """Saves a small model as if calls cost it little, so that the runtime runs a padded batch as groups of rows."""
+    entry = program._module.entry_points["main"]
+    entry.rows = replace(entry.rows, call_cost=20)
+    program.save_asset(path)
+    return path

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 import torch
 
+from tests.helpers.padded_models import Encoder, converted, padded_batch
 from tests.helpers.sources import LAYERED, convert_source, line_of
+from tests.helpers.tracing import saved_to_split
 from tracemark import Converter, UsageError
 from tracemark.debugging import diff, strip
 from tracemark.partitioning import ByCut
@@ -169,6 +171,16 @@ def test_growth_in_time_is_blamed_on_the_slow_line(base, tmp_path):
     check = judged(base, tmp_path, edited("b = x.cos()", slow), "time")
     assert (check.passed, lines(check)[0]) == (False, slow)
     assert not diff(tmp_path / "m.tmk", base, inputs=(X,), fail_on=["time"]).failed
+
+
+def test_an_artifact_that_can_no_longer_skip_padding_is_slower(tmp_path):
+    program = converted(Encoder())
+    old = saved_to_split(program, tmp_path / "old.tmk")
+    program._module.entry_points["main"].rows = None
+    program.save_asset(tmp_path / "new.tmk")
+    inputs = padded_batch(300, *[2] * 30)
+    outputs, time = diff(old, tmp_path / "new.tmk", inputs=inputs, fail_on=["outputs", "time"]).checks
+    assert (outputs.passed, time.passed, "as 1 group of rows, where it ran as" in time.summary) == (True, False, True)
 
 
 def test_stripped_artifacts_are_blamed_through_their_symbols(base, tmp_path):

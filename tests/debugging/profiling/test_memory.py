@@ -9,8 +9,9 @@ from torch._higher_order_ops.scan import scan
 
 from tests.helpers.arena import arena_use
 from tests.helpers.decoders import causal_model, with_cache_as_state
+from tests.helpers.padded_models import Encoder, converted, padded_batch
 from tests.helpers.parity import convert
-from tests.helpers.tracing import line_with, production_profile
+from tests.helpers.tracing import line_with, production_profile, saved_to_split
 from tests.promises.store import STORED
 from tracemark import ArtifactError
 from tracemark.debugging import profile
@@ -204,6 +205,15 @@ def test_a_state_that_is_replaced_is_live_twice(tmp_path):
     memory = measured(saved(nn.Sequential(Total()), tmp_path)).memory
     assert [(one.path, one.state_bytes) for one in memory.modules] == [("", 6400), ("0", 6400)]
     assert memory.tensors[0].nbytes == 6400
+
+
+def test_a_batch_that_runs_in_groups_has_their_work_together_and_the_largest_peak(tmp_path):
+    path = saved_to_split(converted(Encoder()), tmp_path / "m.tmk")
+    masks = (padded_batch(*lengths)[1] for lengths in ((200, 5), (200,), (5,)))
+    split, long, short = (measured(path, torch.ones_like(mask), mask) for mask in masks)
+    assert "into 2 groups" in str(split) and not long.notes
+    assert split.memory.peak == long.memory.peak
+    assert len({sum(one.flops for result in side for one in result.kernels) for side in ([split], [long, short])}) == 1
 
 
 def test_a_recorded_profile_has_the_memory_of_its_largest_run(tmp_path):

@@ -1,96 +1,36 @@
 """Judges a new artifact against an old one: by its signature, its outputs, its size and its time."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
-import onnxruntime as ort
 
 from tracemark.debugging.comparing.artifact_reference import ArtifactReference
 from tracemark.debugging.comparing.checking import check_against
 from tracemark.debugging.comparing.comparison import Comparison
 from tracemark.debugging.comparing.reference import Limits
-from tracemark.debugging.dataflow import Result
-from tracemark.debugging.diffing.blaming import Lineage, by_line, grown_lines
+from tracemark.debugging.diffing.blaming import Cause, Lineage, by_line, grown_lines
 from tracemark.debugging.diffing.changes import Change
 from tracemark.debugging.diffing.interfaces import Renaming
-from tracemark.debugging.diffing.race import Run, race
+from tracemark.debugging.diffing.jobs import Job, agreeing
+from tracemark.debugging.diffing.race import race
 from tracemark.debugging.diffing.sizes import bytes_by_origin, total_bytes
 from tracemark.debugging.diffing.verdicts import GateCheck
-from tracemark.debugging.feeding import Inputs, route_inputs
-from tracemark.debugging.probing.probe import Probe
-from tracemark.debugging.profiling import charging
-from tracemark.debugging.profiling.profile import measure
-from tracemark.debugging.reading import with_graphs
+from tracemark.debugging.feeding import Inputs
 from tracemark.debugging.sources import Sources
 from tracemark.debugging.text import byte_size, counted
 from tracemark.debuginfo.locations import Origin
 from tracemark.errors import ExecutionError, InputError, UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor
-from tracemark.runtime.pipeline import Pipeline
-from tracemark.runtime.states import as_array
-from tracemark.signatures.signature import Route
+from tracemark.runtime.onnxruntime.executor import EngineOptions
 from tracemark.support.arrays import Array
 from tracemark.support.differences import Tolerance, error_of, worst_element
 
 _LOCAL_SHARE = 0.1
 """The part of the limit on an output that one op must use up to be blamed, as in the tolerances of `compare`."""
-_PROFILED_RUNS = 7
-
-
-@dataclass(frozen=True, slots=True)
-class _Job:
-    """One side's entry point, with the inputs to run it on."""
-
-    artifact: Artifact
-    route: Route
-    arrays: Mapping[str, Array]
-    options: EngineOptions
-
-    @staticmethod
-    def of(artifact: Artifact, entrypoint: str | None, inputs: Inputs, options: EngineOptions) -> "_Job":
-        runnable = with_graphs(artifact, entrypoint)
-        route = runnable.route(entrypoint)
-        return _Job(runnable, route, route_inputs(runnable, route, inputs), options)
-
-    def load(self) -> Run:
-        return partial(self._pipeline().run, self.arrays, None)
-
-    def outputs(self) -> Iterator[dict[str, Array]]:
-        """Yield the outputs of one call after another, each from the same state."""
-        pipeline, names = self._pipeline(), [spec.name for spec in self.route.signature.outputs]
-        while True:
-            yield dict(zip(names, map(as_array, pipeline.run(self.arrays, None)), strict=True))
-
-    def probe(self) -> Probe:
-        return Probe(self.artifact, self.route, self.arrays, self.options.threads)
-
-    def values(self, results: Iterable[Result]) -> dict[Result, Array]:
-        """Run op by op, and return the values that these results last had."""
-        specs = ((one, one.node.results[one.position]) for one in results)
-        wanted = {(one.node.part, spec.name): one for one, spec in specs if spec}
-        made = ((step.part, tensor) for step in self.probe().executions() for tensor in step.results)
-        return {wanted[part, tensor.name]: tensor.array for part, tensor in made if (part, tensor.name) in wanted}
-
-    def times(self, seconds: float) -> list[tuple[Origin, float]]:
-        """Divide the time of a call among origins. A profile gives only the shares, since it is not interleaved."""
-        timed = measure(self.artifact, self.route, self.arrays, self.options, _PROFILED_RUNS, 2)
-        kernels = charging.kernel_times(timed.measurements, min)
-        scale = seconds / (sum(kernel.seconds for kernel in kernels) or 1)
-        return [(origin, own * scale) for origin, own in charging.origin_times(kernels, self.artifact.records())]
-
-    def _pipeline(self) -> Pipeline:
-        executors = {}
-        for part in dict.fromkeys(step.part for step in self.route.steps):
-            settings = ort.SessionOptions()
-            # Its threads would otherwise spin on after a call, and take the cores from the other side's.
-            settings.add_session_config_entry("session.force_spinning_stop", "1")
-            executors[part] = Executor(self.artifact, part, self.options, settings)
-        return Pipeline(self.artifact, self.route, executors)
 
 
 class _CannotRun(Exception):
@@ -123,12 +63,11 @@ class Gate:
             return GateCheck(name, False, str(failure), None, by_line(causes, self.sources))
 
     def _signature(self, limit: float) -> GateCheck:
-        changes = self.signature_changes
-        causes = (
-            (self.lineages[one.entrypoint].interface_cause(one) if one.entrypoint else (), one) for one in changes
-        )
-        blamed = by_line(((stack, str(change)) for stack, change in causes), self.sources)
-        return GateCheck("signature", not changes, counted(len(changes), "change"), None, blamed)
+        def cause(change: Change) -> Cause:
+            return self.lineages[change.entrypoint].interface_cause(change) if change.entrypoint else (), str(change)
+
+        causes = list(map(cause, self.signature_changes))
+        return GateCheck("signature", not causes, counted(len(causes), "change"), None, by_line(causes, self.sources))
 
     def _outputs(self, limit: float) -> GateCheck:
         old, new, expected, again, found = self._first_calls
@@ -148,10 +87,8 @@ class Gate:
             return GateCheck("outputs", True, f"the largest error is {error:.2g} (limit {limit:.2g}){left_out}", error)
         others = f"; {counted(len(drifted) - 1, 'other output')} drifted too" * (len(drifted) > 1)
         summary = f"{worst} has an error of {error:.2g} (limit {limit:.2g}): {element}{others}{left_out}"
-        agreeing = partial(_agreeing, old, new, replace(tolerance, limit=limit * _LOCAL_SHARE))
-        causes = self.lineages[new.route.signature.name].drift_causes(
-            drifted, self._comparison(old, new, limit), agreeing
-        )
+        lineage, local = self.lineages[new.route.signature.name], replace(tolerance, limit=limit * _LOCAL_SHARE)
+        causes = lineage.drift_causes(drifted, self._comparison(old, new, limit), partial(agreeing, old, new, local))
         change = error if math.isfinite(error) else None
         return GateCheck("outputs", False, summary, change, by_line(causes, self.sources))
 
@@ -174,38 +111,32 @@ class Gate:
         if not result.is_slower:
             doubt = ", but the times vary too much to be sure of that" * (change > limit)
             return GateCheck("time", True, summary + doubt, change)
-        causes = grown_lines(old.times(before), new.times(after), self.lineages.values(), _milliseconds)
+        (old_times, old_groups), (new_times, new_groups) = old.times(before), new.times(after)
+        if old_groups != new_groups:
+            summary += f"; the batch runs as {counted(new_groups, 'group')} of rows, where it ran as {old_groups}"
+        causes = grown_lines(old_times, new_times, self.lineages.values(), _milliseconds)
         return GateCheck("time", False, summary, change, by_line(causes, self.sources))
 
     @cached_property
-    def _first_calls(self) -> tuple[_Job, _Job, dict[str, Array], dict[str, Array], dict[str, Array]]:
+    def _first_calls(self) -> tuple[Job, Job, dict[str, Array], dict[str, Array], dict[str, Array]]:
         """Both jobs, with the outputs of two calls of the old one and of one call of the new."""
-        old = _Job.of(self.old, self.entrypoint, self.inputs, self.options)
-        calls = old.outputs()
-        expected, again = next(calls), next(calls)
-        del calls
+        old = Job.of(self.old, self.entrypoint, self.inputs, self.options)
+        call = old.load()
+        expected, again = call(), call()
+        del call
         name = None if len(self.old.routes) == len(self.new.routes) == 1 else old.route.signature.name
         try:
-            new = _Job.of(self.new, name, self.inputs, self.options)
-            return old, new, expected, again, next(new.outputs())
+            new = Job.of(self.new, name, self.inputs, self.options)
+            return old, new, expected, again, new.load()()
         except (InputError, UsageError, ExecutionError) as error:
             raise _CannotRun(error) from error
 
-    def _comparison(self, old: _Job, new: _Job, limit: float) -> Comparison | None:
+    def _comparison(self, old: Job, new: Job, limit: float) -> Comparison | None:
         """Compare op by op, unless the two have too little in common for that."""
         with suppress(UsageError, InputError, ExecutionError):
             reference = ArtifactReference(old.artifact, old.route.signature, ((), old.arrays), self.options.threads)
             return check_against(reference, new.probe(), Limits(limit * _LOCAL_SHARE, limit, 0.0), self.sources)
         return None
-
-
-def _agreeing(old: _Job, new: _Job, tolerance: Tolerance, pairs: Sequence[tuple[Result, Result]]) -> set[Result]:
-    if not pairs:
-        return set()
-    before, after = old.values(was for was, _ in pairs), new.values(now for _, now in pairs)
-    known = ((was, now) for was, now in pairs if was in before and now in after)
-    with np.errstate(all="ignore"):
-        return {now for was, now in known if error_of(before[was], after[now], tolerance) <= tolerance.limit}
 
 
 def _milliseconds(seconds: float) -> str:

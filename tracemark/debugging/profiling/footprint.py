@@ -17,15 +17,17 @@ from tracemark.formats.onnx.protobuf import Message
 from tracemark.signatures.signature import Route
 
 
-def memory_of(artifact: Artifact, route: Route, measurements: Sequence[Measurement], sources: Sources) -> Memory | None:
+def memory_of(
+    artifact: Artifact, route: Route, measurements: Sequence[Measurement], groups: int, sources: Sources
+) -> Memory | None:
     """Return the memory of the run with the highest peak, or None if the kernels are not all known with their shapes.
 
-    The runs of each measurement are those of the route, so the first of each belong together.
+    The first run of each measurement belongs to the same call, and so on. A call goes through the route `groups` times.
     """
     runs = {_outline(run): run for run in zip(*(one.runs for one in measurements), strict=False)}
     caches = {one.part: _caches(artifact, one.part) for one in measurements}
     try:
-        each = (_steps(route, measurements, run, caches) for run in runs.values())
+        each = (steps for run in runs.values() for steps in _passes(route, measurements, run, groups, caches))
         replayed = ((Replay(route, steps), steps) for steps in each if any(step.calls for step in steps))
         replay, steps = max(replayed, key=lambda pair: pair[0].peak.nbytes, default=(None, []))
     except UnfitCalls:
@@ -61,11 +63,16 @@ def _caches(artifact: Artifact, part: str) -> dict[str, str]:
     return {spec.updates: spec.name for spec in stored.signature.outputs if spec.updates in names}
 
 
-def _steps(
-    route: Route, measurements: Sequence[Measurement], runs: Sequence[Run], caches: Mapping[str, Mapping[str, str]]
-) -> list[StepRun]:
-    parts = [step.part for step in route.steps]
-    repeats = {one.part: _repeats(one, run, parts.count(one.part)) for one, run in zip(measurements, runs, strict=True)}
+def _passes(
+    route: Route,
+    measurements: Sequence[Measurement],
+    runs: Sequence[Run],
+    groups: int,
+    caches: Mapping[str, Mapping[str, str]],
+) -> Iterator[list[StepRun]]:
+    """Yield the steps of each pass that one call made through the route."""
+    parts, pairs = [step.part for step in route.steps], zip(measurements, runs, strict=True)
+    repeats = {one.part: _repeats(one, run, parts.count(one.part) * groups) for one, run in pairs}
 
     def step(part: str) -> StepRun:
         calls = next(repeats[part])
@@ -73,7 +80,7 @@ def _steps(
         # Given a plain tensor in place of a buffer with room, the same graph returns a longer copy.
         return StepRun(calls, {new for old, new in caches[part].items() if types.get(old) == types.get(new)})
 
-    return list(map(step, parts))
+    return (list(map(step, parts)) for _ in range(groups))
 
 
 def _repeats(measurement: Measurement, run: Run, count: int) -> Iterator[list[Call]]:

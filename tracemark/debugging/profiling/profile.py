@@ -1,6 +1,6 @@
 """Finds where a model's time and memory go, by source line, module and kind of op."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean, median
@@ -37,6 +37,8 @@ class Timed:
     notes: Sequence[str] = ()
     route: Route | None = None
     """The entry point, if each run of the measurements is one whole call of it. Memory needs this for several parts."""
+    groups: int = 1
+    """How many times each run went through the route, for a batch that the runtime splits into groups of rows."""
 
 
 def profile(
@@ -92,7 +94,7 @@ def assemble(artifact: Artifact, timed: Timed, source_roots: Sequence[PathLike] 
     modules = charging.module_times(charging.origin_times(kernels, records))
     route = timed.route or _lone_route(artifact, timed.measurements)
     has_graph = any(kernel.graph for one in timed.measurements for kernel in one.kernels.values())
-    memory = memory_of(artifact, route, timed.measurements, sources) if route and has_graph else None
+    memory = memory_of(artifact, route, timed.measurements, timed.groups, sources) if route and has_graph else None
     remarks = *timed.notes, _NO_MEMORY * bool(route and has_graph and not memory)
     notes = (*filter(None, remarks), *change_notes(sources))
     digest, name = artifact_digest(artifact), route.signature.name if route and route in artifact.routes else ""
@@ -112,11 +114,20 @@ def measure(artifact: Artifact, route: Route, inputs: Inputs, options: EngineOpt
     arrays, steps = route_inputs(artifact, route, inputs), [step.part for step in route.steps]
     with scratch_folder() as scratch:
         folders = {part: scratch / str(index) for index, part in enumerate(dict.fromkeys(steps))}
-        _run_profiled(artifact, route, arrays, options, folders, warmup + runs)
-        found = [read_session(artifact, part, folder, warmup, steps.count(part)) for part, folder in folders.items()]
+        groups = _run_profiled(artifact, route, arrays, options, folders, warmup + runs)
+        found = [read_session(artifact, part, at, warmup, steps.count(part) * groups) for part, at in folders.items()]
     kept = min((len(measurement.runs) for measurement in found), default=runs)
     found = [replace(one, input_shapes=_input_shapes(artifact, route, one.part, arrays)) for one in found]
-    return Timed(found, kept, median, [f"ONNX Runtime's profiler filled up after {kept} runs" * (kept < runs)], route)
+    notes = [
+        f"ONNX Runtime's profiler filled up after {kept} runs" * (kept < runs),
+        f"the runtime splits this batch into {groups} groups of rows, and the memory is the largest's" * (groups > 1),
+    ]
+    return Timed(found, kept, median, notes, route, groups)
+
+
+def input_groups(pipeline: Pipeline, arrays: Mapping[str, Array]) -> list[Mapping[str, Array]]:
+    """Return the inputs of each run of the pipeline that the runtime makes of one call."""
+    return [group.inputs for group in (pipeline.grouping.groups(arrays) if pipeline.grouping else ())] or [arrays]
 
 
 def _input_shapes(artifact: Artifact, route: Route, part: str, arrays: dict[str, Array]) -> dict[str, tuple[int, ...]]:
@@ -133,8 +144,11 @@ def _run_profiled(
     options: EngineOptions,
     folders: dict[str, Path],
     times: int,
-) -> None:
-    """Run under the profiler. Each session writes its profile when it is released, which is when this returns."""
+) -> int:
+    """Run under the profiler as an app would, and return the number of groups in which the batch was run.
+
+    Each session writes its profile when it is released, which is when this returns.
+    """
     executors = {}
     for part, folder in folders.items():
         folder.mkdir()
@@ -142,8 +156,10 @@ def _run_profiled(
         settings.enable_profiling, settings.profile_file_prefix = True, str(folder / "profile")
         executors[part] = Executor(artifact, part, options, settings)
     pipeline = Pipeline(artifact, route, executors)
-    for _ in range(times):
-        pipeline.run(arrays, None)
+    groups = input_groups(pipeline, arrays)
+    for group in groups * times:
+        pipeline.run(group, None)
+    return len(groups)
 
 
 def read_session(artifact: Artifact, part: str, folder: Path, warmup: int, repeats: int) -> Measurement:
