@@ -46,8 +46,10 @@ def repeated(path, copy):
     records = [
         replace(record, identifier=name, operations=[moved(op, name) for op in record.operations]) for name in names
     ]
+    (step,) = route.steps
+    steps = [replace(step, part=name, outputs=tuple(f"{name}.{one}" for one in step.outputs)) for name in names[:-1]]
     parts = {name: replace(part, signature=replace(part.signature, name=name)) for name in names}
-    route = replace(route, steps=tuple(replace(route.steps[0], part=name) for name in names))
+    route = replace(route, steps=(*steps, replace(step, part=names[-1])))
     write_asset(replace(build, routes=(route,), parts=parts, table=replace(build.table, records=records)), copy)
 
 

@@ -68,11 +68,9 @@ function showAddress(address) {
 /** Changes the view. The selection stays as far as the changes allow. */
 function go(changes) {
   const asked = { ...state, ...changes };
-  if (!("op" in changes)) {
-    const startsOver = changes.query || changes.heat || !completed(asked).shown.includes(state.op);
-    const isRefiltered = ["entry", "heat", ...Object.keys(NO_FILTERS)].some((key) => key in changes);
-    if (isRefiltered && startsOver) asked.op = undefined;
-  }
+  const isRefiltered =
+    !("op" in changes) && ["entry", "heat", ...Object.keys(NO_FILTERS)].some((key) => key in changes);
+  if (isRefiltered && (changes.query || changes.heat || !completed(asked).shown.includes(state.op))) delete asked.op;
   const isReselected = "op" in changes || asked.op !== state.op || changes.line || changes.module?.parent;
   // Each of these is part of the one before it, so it is chosen again when that one is.
   let isOutdated = isReselected;

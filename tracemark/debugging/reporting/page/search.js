@@ -125,13 +125,13 @@ function modulesAt(pattern) {
   return new Set(modules.filter(({ path }) => `${path}.`.startsWith(`${pattern}.`) || glob?.test(`${path}.`)));
 }
 
-const withOrigin = (test) => ops.filter((op) => op.origins.some(test));
+const withOrigin = (test) => (origins.some(test) ? ops.filter((op) => op.origins.some(test)) : []);
 
 /** Returns a test of whether an origin has one of the frames anywhere in its call stack. */
 function passingThrough(wanted) {
   const inside = new Set();
   for (const frame of wanted.size ? frames : []) if (wanted.has(frame) || inside.has(frame.caller)) inside.add(frame);
-  return (origin) => inside.has(origin.stack[0]);
+  return inside.size ? (origin) => inside.has(origin.stack[0]) : () => false;
 }
 
 function opText(op) {
@@ -187,7 +187,8 @@ function searchFor(query) {
   const matches = new Map();
   stages.forEach((stage, rank) => {
     for (const [reason, found] of Object.entries(stage)) {
-      for (const op of found) if (!matches.has(op)) matches.set(op, { rank, reason });
+      const match = { rank, reason };
+      for (const op of found) if (!matches.has(op)) matches.set(op, match);
     }
   });
   return {
