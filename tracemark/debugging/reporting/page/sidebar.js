@@ -22,7 +22,7 @@ function moduleRow(module) {
     span("twisty", hasChildren && (unfolded.has(module) ? "▾" : "▸")),
     span("cut grow", name, " ", module.name && span("faint", module.className)),
     stored > 0 && span("figure stored", byteSize(stored)),
-    heatCell(heat, heat?.modules.get(module), heat?.largest.module) ?? span("figure", module.ops.size),
+    heatCell(heat, heat?.modules.get(module), heat?.largest.module) ?? span("figure", numeral(module.ops.size)),
   );
   row.title = visible(`${module.path || "(root)"}: ${counted(module.ops.size, "op")}`);
   row.ariaLevel = module.depth + 1;
@@ -69,7 +69,7 @@ function lineRow(line) {
     line === state.origin?.frame?.start ? "related" : "",
     tail("name", linePlace(line)),
     span("cut grow faint", line.text?.trim()),
-    heatCell(heat, heat?.lines.get(line), heat?.largest.line) ?? span("figure", line.made.size),
+    heatCell(heat, heat?.lines.get(line), heat?.largest.line) ?? span("figure", numeral(line.made.size)),
   );
   row.title = visible(`${line.file.name}:${line.number}: ${counted(line.made.size, "op")}`);
   return row;
@@ -88,11 +88,12 @@ const byPrecision = remembering((entry, heat) => {
 
 function precisionRow(precision) {
   const { counts, figures } = byPrecision(state.entry, state.heat);
+  const count = counts.get(precision);
   return element(
     "div",
     precision === state.op?.precision ? "related" : "",
     span("cut grow name", precision),
-    span("figure", counted(counts.get(precision), "op")),
+    span("figure", state.heat ? counted(count, "op") : numeral(count)),
     heatCell(state.heat, figures.get(precision), largest(figures)),
   );
 }
