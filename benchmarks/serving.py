@@ -4,8 +4,8 @@ Each client sends one sentence of Python's manual to /v1/embeddings, and the nex
 clients share the two cores with the server. The peer runs with two threads for each call, which is the default there,
 and with one, which suits many clients better. All use uvicorn with uvloop and httptools. Every answer is checked.
 
-The servers take turns, and a figure is the median over the rounds. The direct call is `Model.embed` on one sentence,
-and the offline rate is that of `Model.embed` on all of them at once.
+The servers take turns, and a figure is the median over the rounds. What serving adds is the median difference between a
+request and `Model.embed` on the same sentence. The offline rate is that of `Model.embed` on all of them at once.
 """
 
 import argparse
@@ -62,10 +62,24 @@ def sentences():
     return random.Random(0).sample(found, max(TEXTS.values()))
 
 
+def body_of(text):
+    return json.dumps({"model": "minilm", "input": text, "encoding_format": "base64"}).encode()
+
+
+async def beside_direct_calls(port, model, texts):
+    """Gives the time of a direct call and of a request for each text. They alternate, to meet the same machine."""
+    times = []
+    async with connected(port) as post:
+        for text in texts:
+            direct, body, sent = seconds(model.embed, text), body_of(text), time.perf_counter()
+            assert (await post("/v1/embeddings", body))[0] == 200
+            times.append((direct, time.perf_counter() - sent))
+    return times
+
+
 async def under_load(port, clients, texts, vectors):
     """Gives each request's latency, the requests in a second, and the clients' share of the cores."""
-    bodies = [json.dumps({"model": "minilm", "input": one, "encoding_format": "base64"}).encode() for one in texts]
-    waiting, replies, latencies = iter(enumerate(bodies)), {}, np.empty(len(texts))
+    waiting, replies, latencies = enumerate(list(map(body_of, texts))), {}, np.empty(len(texts))
 
     async def client():
         async with connected(port) as post:
@@ -92,7 +106,7 @@ def measure(model, ports, rounds):
         for clients, count in TEXTS.items():
             time.sleep(0.1)  # lets the last runner's threads stop spinning
             if clients == 1:
-                figures["direct"].append([seconds(model.embed, one) for one in texts[:count]])
+                figures["pairs"] += asyncio.run(beside_direct_calls(ports["Tracemark"], model, texts[:count]))
             if count == len(texts):
                 figures["offline"].append(count / seconds(model.embed, texts))
             for name, port in ports.items():
@@ -109,7 +123,7 @@ def report(figures, names):
             median, tail = np.percentile([one[0] for one in figures[clients, name]], (50, 99)) * 1000
             ratio = f"{rates[clients, names[0]] / rates[clients, name]:.2f}x" * (name != names[0])
             print(f"| {clients} | {name} | {rates[clients, name]:.0f} | {median:.1f} | {tail:.1f} | {ratio} |")
-    direct, served = np.median(figures["direct"], 0), np.median([one[0] for one in figures[1, names[0]]], 0)
+    direct, served = np.transpose(figures["pairs"])
     added = np.median(served - direct) * 1000
     print(f"\nA direct call takes {np.median(direct) * 1000:.2f} ms at the median, and serving adds {added:.2f} ms.")
     most, offline = (max(TEXTS), names[0]), statistics.median(figures["offline"])

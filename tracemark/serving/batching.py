@@ -80,7 +80,7 @@ class Batcher:
         if not self._padding or not self._position_axes.keys() <= self._row_axes.keys():
             return 0
         floats = (inputs[name] for name in self._position_axes if inputs[name].dtype.kind not in "biu")
-        if not all((np.abs(array, dtype=np.float32) <= ORDINARY_SIZE).all() for array in floats):
+        if not all(float(np.abs(array).max(initial=0)) <= ORDINARY_SIZE for array in floats):
             return 0
         lengths = {inputs[name].shape[axis] for name, axis in self._position_axes.items()}
         return lengths.pop() if len(lengths) == 1 and self._padding.lengths(inputs[self._padding.mask]).all() else 0
