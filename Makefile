@@ -8,11 +8,12 @@ GPU_VENV ?= build/gpu-venv
 CUDA_PACKAGES ?= build/cuda-packages
 ENGINES ?= build/engines
 CONSUMERS ?= build/consumers
+PEERS ?= build/peers
 RAY_VENV ?= build/ray-venv
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
 
-.PHONY: demo test test-gpu lint docs conformance differential sweep detection engines consumers cluster placement installs benchmark schemas
+.PHONY: demo test test-gpu lint docs conformance differential sweep detection engines consumers cluster placement installs benchmark jobs schemas
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -108,6 +109,13 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.serving_soak
 
+# Whole jobs, beside the fastest other tools. pip compiles llama.cpp for this CPU. Needs the program flite for speech.
+jobs: $(VENV)/.dev $(PEERS)/.installed
+	$(BIN)/python -m benchmarks.rerank
+	PYTHONPATH=$(PEERS) $(BIN)/python -m benchmarks.generate
+	PYTHONPATH=$(PEERS) $(BIN)/python -m benchmarks.proposals
+	PYTHONPATH=$(PEERS) $(BIN)/python -m benchmarks.transcribe
+
 # Needs flatc 25 or later.
 schemas:
 	flatc --python --gen-object-api --gen-onefile -o tracemark/formats/generated tracemark/formats/*.fbs
@@ -136,6 +144,10 @@ $(RAY_VENV)/.ray: pyproject.toml setup.py
 	$(PYTHON) -m venv $(RAY_VENV)
 	$(RAY_VENV)/bin/pip install --quiet $(TORCH) --editable '.[hf,ray]' 'ray[data]' 'tritonclient[http]' markdown-it-py openai \
 		pytest pytest-asyncio pytest-xdist
+	touch $@
+
+$(PEERS)/.installed: | $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-deps --target $(PEERS) ctranslate2 diskcache gguf llama-cpp-python
 	touch $@
 
 $(CONSUMERS)/.installed:

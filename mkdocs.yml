@@ -82,6 +82,7 @@ nav:
       - docs/reference/precision.md
       - docs/reference/partitioning.md
       - docs/reference/runtime.md
+      - docs/reference/batches.md
       - docs/reference/serving.md
       - docs/reference/bundles.md
       - docs/reference/clusters.md

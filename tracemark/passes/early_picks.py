@@ -71,9 +71,7 @@ def _as_pick(op: Op) -> _Pick | None:
     """Describe an op that keeps a few positions of one axis: at most half, or a fixed number of a dynamic one."""
     pick = None
     if op.kind == "slice" and isinstance(count := op.result.shape[op["axis"]], int):
-        bounds = op["start"], op["stop"], op["step"]
-        take = lambda b, x, place: b.slice(x, place.positions[0], *bounds)  # noqa: E731
-        pick = _Pick(op, _Place((op["axis"], 1)), count, take, op["start"] if op["step"] == 1 else None)
+        pick = _Pick(op, _Place((op["axis"], 1)), count, partial(_slice, op), op["start"] if op["step"] == 1 else None)
     elif op.kind == "gather" and isinstance(count := op.operands[1].type.numel, int):
         start = uniform_number(op.operands[1]) if count == 1 else None
         take = partial(_gather, op.operands[1])
@@ -100,6 +98,10 @@ def _index_of_each_row(op: Op) -> Value | None:
         rows = moved.operands[0]
     numbers = producer(rows, "range")
     return pairs.operands[1] if numbers and (numbers["start"], numbers["step"]) == (0, 1) else None
+
+
+def _slice(op: Op, b: Builder, x: Value, place: _Place) -> Value:
+    return b.slice(x, place.positions[0], op["start"], op["stop"], op["step"])
 
 
 def _gather(indices: Value, b: Builder, x: Value, place: _Place) -> Value:

@@ -97,12 +97,12 @@ class PaddingFlow(Flow):
         self.dropped += bool(crossed) and op.kind not in (*INDEXING, "slice", "cumsum")
 
     def _follow_length(self, op: Op) -> None:
-        if op.results and op.results[0].dtype in _COUNTING and op.operands and op.operands[0] in self._lengths:
-            step = 0 if op.kind in (*MOVING, "cast") else uniform_number(op.operands[-1])
-            if op.kind in (*MOVING, "cast", "add", "sub") and step in (-1, 0, 1):
-                self._lengths[op.result] = self._lengths[op.operands[0]] + int(step.real) * (
-                    -1 if op.kind == "sub" else 1
-                )
+        if not (op.operands and op.operands[0] in self._lengths and op.results[0].dtype in _COUNTING):
+            return
+        if op.kind in (*MOVING, "cast"):
+            self._lengths[op.result] = self._lengths[op.operands[0]]
+        elif op.kind in ("add", "sub") and isinstance(step := uniform_number(op.operands[1]), int | float):
+            self._lengths[op.result] = self._lengths[op.operands[0]] + (step if op.kind == "add" else -step)
 
     def _read(
         self,
@@ -135,7 +135,7 @@ class PaddingFlow(Flow):
         if op.kind == "equal" and zones and self._tests_for_padding(op):
             return ONE if PADDING in zones.values() else ZERO
         if op.kind == "attention":
-            return _attended(op, *(one() for one in operands[:3]), *[_bias(op, operands)()] * 2)
+            return _attended(op, operands)
         return intervals.of_result(op, result, [one() for one in operands])
 
     def _tests_for_padding(self, op: Op) -> bool:
@@ -179,9 +179,7 @@ class PaddingFlow(Flow):
     def _across_keys(
         self, op: Op, zones: Zones, operands: Sequence[Operand], crossed: Mapping[int, Sequence[int]]
     ) -> Interval | None:
-        q, k, v = operands[:3]
-        bias = _bias(op, operands)
-        bounds = _attended(op, q(), k(), v(), bias(FIRST), bias())
+        (_, k, v), bias, bounds = operands[:3], _bias(op, operands), _attended(op, operands)
         if zones.get(2) is PADDING:
             return bounds
         keys = {1: [2], 2: [2], 3: [3]}
@@ -230,7 +228,9 @@ def _bias(op: Op, operands: Sequence[Operand]) -> Operand:
     return lambda zone=None: Interval(*(0 if is_seen else -math.inf for is_seen in operands[3](zone)))
 
 
-def _attended(op: Op, q: Interval, k: Interval, v: Interval, first_bias: Interval, bias: Interval) -> Interval:
+def _attended(op: Op, operands: Sequence[Operand]) -> Interval:
     """Bound the result of an attention. It may be NaN for a query that sees no key."""
-    sees_a_key = op["zero_blind_rows"] or first_bias.low > -math.inf
-    return ORDINARY if q.is_tame and k.is_tame and v.is_tame and bias.high < math.inf and sees_a_key else ANYTHING
+    bias = _bias(op, operands)
+    sees_a_key = op["zero_blind_rows"] or bias(FIRST).low > -math.inf
+    is_defined = sees_a_key and bias().high < math.inf and all(one().is_tame for one in operands[:3])
+    return ORDINARY if is_defined else ANYTHING

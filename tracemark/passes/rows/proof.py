@@ -13,7 +13,7 @@ from tracemark.passes.manager import Pass
 from tracemark.passes.rows.flow import MOVING, Unproved
 from tracemark.passes.rows.independence import prove_independence
 from tracemark.passes.rows.padding import PaddingFlow
-from tracemark.signatures.signature import MIXES_PADDING, MIXES_ROWS, Padding, Rows
+from tracemark.signatures.signature import MIXES_PADDING, MIXES_ROWS, ORDINARY_SIZE, Padding, Rows
 
 _STARTING_AN_OP, _READING_A_WEIGHT, _WRITING_AN_ELEMENT = 400_000, 16, 20
 """What each of these costs, in multiply-adds."""
@@ -110,7 +110,8 @@ def _choices_of_size(entry: EntryPoint, axis: dims.Dim) -> Iterator[list[Symbol]
 
 def _markings(mask: Value) -> Iterator[tuple[int, int | None]]:
     """Yield the values that may mark padding in an input, each with the value of the other positions."""
-    yield from ((int(number), None) for number in dict.fromkeys(_compared_with(mask)) if number % 1 == 0)
+    numbers = dict.fromkeys(_compared_with(mask))
+    yield from ((int(number), None) for number in numbers if abs(number) <= ORDINARY_SIZE and number % 1 == 0)
     yield from ((0, 1), (1, 0))
 
 
