@@ -80,8 +80,8 @@ def test_check_marks_each_refused_expression_once(tracemark):
     Path("src").mkdir()
     text = LAYERED.replace("y * 0.5", "torch.linalg.eig(y.T @ y)[0].real") + FACTORY
     Path("src/refused.py").write_text(text)
-    assert tracemark("check", "src/refused.py:build", "--sarif", "out.sarif")[0] == 1
-    (result,) = results()
+    assert tracemark("check", "src/refused.py:build", "--sarif", "findings/check.sarif")[0] == 1
+    (result,) = results("findings/check.sarif")
     assert (result["ruleId"], place(result)) == ("refused-op", ("src/refused.py", line_of(text, "linalg.eig")))
     assert marked(result) == "torch.linalg.eig(y.T @ y)" and "linalg_eig" in result["message"]["text"]
     assert result["relatedLocations"][0]["physicalLocation"]["region"]["startLine"] == line_of(text, "self.layers(x)")

@@ -209,7 +209,8 @@ def test_a_state_that_is_replaced_is_live_twice(tmp_path):
 
 def test_a_batch_that_runs_in_groups_has_their_work_together_and_the_largest_peak(tmp_path):
     path = saved_to_split(converted(Encoder()), tmp_path / "m.tmk")
-    masks = (padded_batch(*lengths)[1] for lengths in ((200, 5), (200,), (5,)))
+    # The short row keeps one position of padding, since the runtime runs the least value of each input.
+    masks = (padded_batch(*lengths)[1] for lengths in ((200, 5), (200,), (6,)))
     split, long, short = (measured(path, torch.ones_like(mask), mask) for mask in masks)
     assert "into 2 groups" in str(split) and not long.notes
     assert split.memory.peak == long.memory.peak
