@@ -153,7 +153,7 @@ class Profile:
         yield from note_lines(self.notes)
         work = _WORK_HEADING if any(one.bytes_moved is not None for one in self.lines) else ()
         labelled = zip(self.lines, source_labels(self.lines, top), strict=True)
-        lines: list[_Row] = [(one.seconds, *(_work(one) if work else ()), label) for one, label in labelled]
+        lines = [_line_row(one, label) if work else (one.seconds, label) for one, label in labelled]
         yield from self._table((*work, "source line"), lines, top)
         yield from self._table(["module, with its submodules"], _module_rows(self.modules), top)
         yield from self._table(["op kind"], [(seconds, kind) for kind, seconds in self.seconds_by_kind.items()], top)
@@ -168,15 +168,16 @@ class Profile:
         return ranked_table(("ms", "share", *heading), timed, top)
 
 
-def _work(line: LineTime) -> tuple[str, ...]:
-    """Return a line's arithmetic and traffic, each with its rate."""
+def _line_row(line: LineTime, label: str) -> _Row:
+    """Return a line's row with its arithmetic and its traffic, each beside its rate."""
 
     def cells(count: int | None, spell: Callable[[int], str]) -> tuple[str, str]:
         if count is None:
             return "?", "?"
         return spell(count), f"{count / line.seconds / 1e9:.1f}" if line.seconds else ""
 
-    return *cells(line.flops, lambda count: f"{count / 1e6:,.1f}"), *cells(line.bytes_moved, byte_size)
+    flops = cells(line.flops, lambda count: f"{count / 1e6:,.1f}")
+    return line.seconds, *flops, *cells(line.bytes_moved, byte_size), label
 
 
 def _module_rows(modules: Sequence[ModuleTime]) -> list[tuple[float, str]]:
@@ -198,7 +199,8 @@ def read_profile(path: PathLike) -> Profile:
     figures += [share for kernel in profile.kernels for _, share in kernel.shares]
     if not math.isfinite(sum(map(abs, figures))):
         raise _FORMAT.refusal(path_text(path), "a time is not finite")
-    counts = [count or 0 for one in (*profile.kernels, *profile.lines) for count in (one.flops, one.bytes_moved)]
+    worked: list[KernelTime | LineTime] = [*profile.kernels, *profile.lines]
+    counts = [count or 0 for one in worked for count in (one.flops, one.bytes_moved)]
     if not all(0 <= count < 2**63 for count in (*counts, *(byte_counts(profile.memory) if profile.memory else ()))):
         raise _FORMAT.refusal(path_text(path), "a count is negative or too large")
     return profile
