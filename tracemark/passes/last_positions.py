@@ -76,7 +76,7 @@ def _picks_last(op: Op, length: Dim) -> bool:
     if op.kind not in ("slice", "gather") or not op["axis"] or op.operands[0].shape[op["axis"]] != length:
         return False
     if op.kind == "slice":
-        return op["start"] == length - 1 and op["stop"] == length
+        return (op["start"], op["stop"]) == (length - 1, length)
     index = before_rearranging(op.operands[1])
     size = producer(index, "size")
     return index.type.numel == 1 and (size["value"] if size else uniform_number(index)) in (-1, length - 1)

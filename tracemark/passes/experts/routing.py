@@ -11,7 +11,7 @@ from itertools import count
 
 import torch
 
-from tracemark.ir import Builder, Dim, Graph, Module, Op, Rewriter, Shape, Symbol, Value, dims
+from tracemark.ir import Builder, Dim, Graph, Module, Op, Rewriter, Symbol, Value, dims
 from tracemark.ir.ancestry import serving_only
 from tracemark.ir.matching import PRODUCTS, uniform_number
 from tracemark.ir.ops.control_flow import choose
@@ -115,12 +115,13 @@ def _terms(op: Op) -> list[Piece] | None:
         (x,), (axis,) = op.operands, op["axes"]
         return [Piece.of(x, axis, -2 if axis == x.rank - 1 else -1)]
     if op.kind == "matmul" and not folded(op.operands[1]):
-        return _weighted_sum(*op.operands, op.result.shape)
+        return _weighted_sum(op)
     return [Piece.of(op.result)] if op.kind in ("mul", "where", *PRODUCTS) else None
 
 
-def _weighted_sum(left: Value, right: Value, shape: Shape) -> list[Piece] | None:
+def _weighted_sum(product: Op) -> list[Piece] | None:
     """Read a product as a row of gates times a matrix of results, or as such a matrix times a column of gates."""
+    (left, right), shape = product.operands, product.result.shape
     if shape[-2] == 1:
         gates, results = left, Piece.of(right, right.rank - 2)
     else:
@@ -128,7 +129,7 @@ def _weighted_sum(left: Value, right: Value, shape: Shape) -> list[Piece] | None
     if 1 not in shape[-2:] or results.value.shape[:-2] != shape[:-2]:
         return None
     gate = broadcast_from(gates, results.value.shape, results.layout, (*gates.shape[:-2], *gates.shape[:-3:-1]))
-    return gate and [results, gate]
+    return [results, gate] if gate else None
 
 
 def _gate_of(piece: Piece, expert: int, depth: int) -> Piece | None:
