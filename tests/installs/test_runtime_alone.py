@@ -157,8 +157,12 @@ def test_each_listed_package_is_needed(python, package):
 def test_each_further_package_adds_its_commands_and_the_rest_say_what_they_lack(python, count):
     added, lacking = list(COMMANDS_BY_PACKAGE)[:count], list(COMMANDS_BY_PACKAGE)[count:]
     working = {COMMANDS[name] for package in added for name in COMMANDS_BY_PACKAGE[package]}
-    for command, outcome in outcomes(python, RUNTIME_PACKAGES + added, list(COMMANDS.values())).items():
-        refusals = [[2 if command == COMMANDS["diff"] else 1, f"error: {needing(package)}\n"] for package in lacking]
+    commands = [command.replace("-o bug", f"-o bug{count}") for command in COMMANDS.values()]  # It must be new.
+    found = outcomes(python, RUNTIME_PACKAGES + added, commands)
+    for command, outcome in zip(COMMANDS.values(), found.values(), strict=True):
+        # Without typer, the command is not yet known.
+        status = 2 if command == COMMANDS["diff"] and "typer" in added else 1
+        refusals = [[status, f"error: {needing(package)}\n"] for package in lacking]
         assert outcome in ([[0, ""]] if command in working else refusals), command
 
 
