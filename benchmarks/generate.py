@@ -82,9 +82,11 @@ def stepwise_logits(runner, ids):
 
 def runners_in(precision, eager, folder):
     """Ours and the peer's, by name."""
-    converter, ours = from_pretrained(MODEL), {}
-    cached = Policy(precision, [Rule("int8-cache", kind="attention")], samples=SAMPLE_TEXT[:30])
-    for name, policy in (precision, precision), (f"{precision}, int8-cache", cached):
+    converter, ours, policies = from_pretrained(MODEL), {}, {precision: precision}
+    # In int4, the samples that the cache needs would also change the weights.
+    if precision == "int8":
+        policies["int8, int8-cache"] = Policy("int8", [Rule("int8-cache", kind="attention")], samples=SAMPLE_TEXT[:30])
+    for name, policy in policies.items():
         converter.convert(precision=policy).save_asset(path := folder / f"{len(ours)}.tmk")
         ours[f"Tracemark, {name}"] = Conversation(path)
     kind = PEER_KINDS[precision]
