@@ -16,6 +16,9 @@ from tracemark.support.terminal import escaped
 
 _MOST_ROWS = 10
 
+_Row = tuple[float, Sequence[str]]
+"""The length of a row's bar, from 0 to 1, and its cells."""
+
 
 @dataclass(frozen=True, slots=True)
 class _Table:
@@ -23,8 +26,7 @@ class _Table:
     figures: Sequence[str]
     """The headings of the first columns, which hold figures."""
     labels: Sequence[str]
-    rows: Sequence[tuple[float, *tuple[str, ...]]]
-    """Each row has the length of its bar, from 0 to 1, and then its cells."""
+    rows: Sequence[_Row]
 
 
 def show_page(text: str, page: str) -> dict[str, str]:
@@ -33,9 +35,9 @@ def show_page(text: str, page: str) -> dict[str, str]:
 
 
 def show_profile(profile: Profile) -> dict[str, str]:
-    def timed(seconds: float, *cells: str) -> tuple[float, *tuple[str, ...]]:
+    def timed(seconds: float, *cells: str) -> _Row:
         share = seconds / (profile.seconds or 1)
-        return share, f"{seconds * 1000:.3f}", f"{share:.1%}", *cells
+        return share, (f"{seconds * 1000:.3f}", f"{share:.1%}", *cells)
 
     figures, text = ("ms", "share"), str(profile)
     lines = [timed(one.seconds, *_work(one), one.place, one.text) for one in profile.lines]
@@ -58,12 +60,11 @@ def _work(line: LineTime) -> tuple[str, str]:
 
 def _memory_tables(memory: Memory) -> list[_Table]:
     peak, whole = memory.peak.nbytes, max((one.nbytes for one in memory.modules), default=0)
-    lines = [(one.nbytes / (peak or 1), byte_size(one.nbytes), one.place, one.text) for one in memory.lines]
+    lines = [(one.nbytes / (peak or 1), (byte_size(one.nbytes), one.place, one.text)) for one in memory.lines]
     modules = [
         (
             one.nbytes / (whole or 1),
-            *map(byte_size, (one.weight_bytes, one.state_bytes, one.activation_bytes)),
-            one.path or "(root)",
+            (*map(byte_size, (one.weight_bytes, one.state_bytes, one.activation_bytes)), one.path or "(root)"),
         )
         for one in memory.modules
     ]
@@ -78,7 +79,7 @@ def show_comparison(comparison: Comparison) -> dict[str, str]:
     judged = (one for one in comparison.checks if one.verdict is not Verdict.UNSPECIFIED)
     used = [(one.local_error / one.tolerance if one.tolerance else float(one.local_error > 0), one) for one in judged]
     rows = [
-        (share, f"{one.local_error:.2g}", f"{one.tolerance:.2g}", one.name, one.verdict, str(one.origin))
+        (share, (f"{one.local_error:.2g}", f"{one.tolerance:.2g}", one.name, one.verdict, str(one.origin)))
         for share, one in sorted(used, key=lambda pair: -pair[0])
     ]
     table = _Table("Errors against their tolerance", ("local error", "tolerance"), ("op", "verdict", "from"), rows)
