@@ -9,13 +9,13 @@ import torch
 
 from tracemark.converter.checking.trials import Trial
 from tracemark.converter.fx.arrays import to_array, to_tensor
-from tracemark.formats.int8_caches import Int8Caches
 from tracemark.formats.opening import open_artifact
 from tracemark.ir import Module, interpreter
 from tracemark.passes.precision.simulation import Simulation
 from tracemark.runtime import Model
 from tracemark.runtime.onnxruntime.executor import EngineOptions
 from tracemark.runtime.states import Tensor, as_array, initial_states, with_empty_states_sized
+from tracemark.signatures.int8_caches import Int8Caches
 from tracemark.signatures.signature import Signature, TensorSpec
 from tracemark.signatures.size_checker import SizeChecker
 from tracemark.support.arrays import Array, numpy_dtype

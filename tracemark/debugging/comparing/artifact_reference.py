@@ -16,8 +16,8 @@ from tracemark.debuginfo.labels import fx_node_of
 from tracemark.debuginfo.locations import Position
 from tracemark.errors import InputError, UsageError
 from tracemark.formats.artifact import Artifact
-from tracemark.formats.int8_caches import Int8Caches
 from tracemark.runtime.states import initial_states
+from tracemark.signatures.int8_caches import Int8Caches
 from tracemark.signatures.signature import Signature, TensorSpec
 from tracemark.support.arrays import Array, numpy_dtype
 from tracemark.support.differences import is_integral

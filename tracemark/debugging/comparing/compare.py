@@ -23,8 +23,8 @@ from tracemark.debugging.reading import read_artifact, with_graphs
 from tracemark.debugging.sources import Sources
 from tracemark.errors import UsageError
 from tracemark.formats.bundle.manifest import HUB
-from tracemark.formats.int8_caches import Int8Caches
 from tracemark.runtime.states import initial_states
+from tracemark.signatures.int8_caches import Int8Caches
 from tracemark.support.arrays import Array
 from tracemark.support.dependencies import naming_missing_packages
 from tracemark.support.files import PathLike, map_file

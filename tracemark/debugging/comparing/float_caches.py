@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from tracemark.debugging.probing.subject import Execution, Subject, Tensor
-from tracemark.formats.int8_caches import Int8Caches
+from tracemark.signatures.int8_caches import Int8Caches
 from tracemark.support.arrays import Array
 
 _Subject = TypeVar("_Subject", bound=Subject)

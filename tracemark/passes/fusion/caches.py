@@ -11,7 +11,6 @@ from functools import partial
 
 import torch
 
-from tracemark.formats.int8_caches import scales_name
 from tracemark.ir import Builder, Dim, EntryPoint, Module, Op, Rewriter, Value, dims
 from tracemark.ir.constants import Stored
 from tracemark.ir.matching import producer, single_use_producer
@@ -23,6 +22,7 @@ from tracemark.passes.finiteness import finite_values
 from tracemark.passes.fusion.attention import bias_and_row_factor, fits_kernels, head_count, recomputed_on_nan
 from tracemark.passes.fusion.biases import with_moderate_bias
 from tracemark.passes.fusion.masks import is_causal, window_of
+from tracemark.signatures.int8_caches import scales_name
 from tracemark.signatures.signature import Condition
 
 _FEATURE_MULTIPLE = 8
@@ -42,23 +42,17 @@ def fuse_caches(module: Module, rewriter: Rewriter, dtypes: Collection[torch.dty
     """
     found = _appending(module, dtypes)
     finite = finite_values(module) if found else set()
-    forms: dict[Op, dict[str, object]] = {op: {} for op in found}
-    for ops in _with_own_caches(module, found):
-        widths, scales = list(map(window_of, ops)), set(map(_scales, ops))
-        for op in ops:
-            forms[op] |= {"window": max(filter(None, widths))} if all(widths) else {}
-            # The routes of a partitioned module have the states' dtypes written into them.
-            forms[op] |= {"scales": _scales(op)} if len(scales) == 1 and all(scales) and not module.routes else {}
+    storage = _storage(module, found)
     # Fusing one replaces values that the others read.
     are_finite = {op: finite.issuperset(op.operands[:3]) for op in found}
     for op, entry in found.items():
-        if _scales(op) and "scales" not in forms[op]:
+        if _scales(op) and "scales" not in storage[op]:
             continue
         _add_conditions(entry, op)
         if _scales(op):
             _store_as_codes(module, op)
         roundings = [one.op for one in op.operands[1:3] if one.op and one.op.kind == "round_cache"]
-        fused = partial(_attend_to_caches, op, forms[op], are_finite[op])
+        fused = partial(_attend_to_caches, op, storage[op], are_finite[op])
         rewriter.fuse([*_joinings(op), *roundings, op], op, fused)
         _return_codes(entry, rewriter)
 
@@ -107,6 +101,18 @@ def _joinings(attention: Op) -> list[Op]:
 
 def _scales(attention: Op) -> tuple[tuple[float, ...], ...]:
     return tuple(rounding["scales"] for one in attention.operands[1:3] if (rounding := producer(one, "round_cache")))
+
+
+def _storage(module: Module, attentions: Collection[Op]) -> dict[Op, dict[str, object]]:
+    """Return each attention's `window` and `scales`, where all that use its caches can agree on them."""
+    storage: dict[Op, dict[str, object]] = {op: {} for op in attentions}
+    for ops in _with_own_caches(module, attentions):
+        widths, (scales, *other_scales) = list(map(window_of, ops)), set(map(_scales, ops))
+        shared: dict[str, object] = {"window": max(filter(None, widths))} if all(widths) else {}
+        # The routes of a partitioned module have the states' dtypes written into them.
+        shared |= {"scales": scales} if scales and not other_scales and not module.routes else {}
+        storage |= dict.fromkeys(ops, shared)
+    return storage
 
 
 def _with_own_caches(module: Module, attentions: Iterable[Op]) -> Iterator[list[Op]]:
