@@ -151,7 +151,7 @@ def _needs_of(op: Op, place: _Place, pick: _Pick) -> _Needs | None:
     """Return what the op reads of each operand to give a place of its result, or None if it reads across positions."""
     positions = _traced_back(op, place.positions, pick.total)
     if positions is None or place.rows is None:
-        return positions and [one and _Place(one) for one in positions]
+        return None if positions is None else [_Place(one) if one else None for one in positions]
     rows = _traced_back(op, place.rows, pick.batch)
     if rows is None or (op.result.shape[place.rows[0]] == 1 and pick.batch != 1):
         return None
@@ -173,7 +173,7 @@ def _traced_back(op: Op, at: tuple[int, Dim], count: Dim) -> list[tuple[int, Dim
         source = after_reshape(op.result.shape, axis, stride, count, op.operands[0].shape)
         return source and [source]
     lane = next((one for one in lanes_of(op) if one.results == (axis,)), None)
-    return lane and [None if own is None else (own, stride) for own in lane.operands]
+    return [None if own is None else (own, stride) for own in lane.operands] if lane else None
 
 
 def _entrances(found: dict[Op, _Needs]) -> Iterator[tuple[Value, _Place]]:

@@ -11,19 +11,13 @@ from google.protobuf.text_encoding import CEscape
 from tracemark.backends.build import Build
 from tracemark.backends.writers.triton.states import KeptState
 from tracemark.errors import ConversionError
+from tracemark.formats.datatypes import DATATYPES
 from tracemark.signatures.signature import Route, Signature, TensorSpec
 
 _IDLE_MICROSECONDS = 60_000_000
 """How long a sequence lasts without a request. Triton's own default is one second."""
 _MOST_SEQUENCES = 64
 """How many sequences are open at once. Triton's own default is one, for a model that it does not batch."""
-
-_DTYPES = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
-    **{f"{sign}int{bits}": f"{sign.upper()}INT{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
-}
 
 
 class _Constant(str):
@@ -88,7 +82,11 @@ def ensemble_config(route: Route, build: Build, models: Mapping[str, str], kept:
 
 def _interface(owner: str, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], batch: int) -> _Message:
     def tensor(spec: TensorSpec) -> _Message:
-        fields = {"name": spec.name, "data_type": _dtype(owner, spec), "dims": _dims(spec.shape[bool(batch) :])}
+        fields: _Message = {
+            "name": spec.name,
+            "data_type": _dtype(owner, spec),
+            "dims": _dims(spec.shape[bool(batch) :]),
+        }
         # Triton needs an axis besides the rows, and takes it away again before the graph sees it.
         return {**fields, "reshape": {"shape": ()}} if batch and len(spec.shape) == 1 else fields
 
@@ -111,10 +109,10 @@ def _state(signature: Signature, kept: KeptState, file: str) -> _Message:
 
 
 def _dtype(owner: str, spec: TensorSpec) -> _Constant:
-    if spec.dtype not in _DTYPES or 0 in spec.shape:
-        lacked = "axis of length 0" if spec.dtype in _DTYPES else spec.dtype
+    if spec.dtype not in DATATYPES or 0 in spec.shape:
+        lacked = "axis of length 0" if spec.dtype in DATATYPES else spec.dtype
         raise ConversionError(f"Triton cannot pass the tensor {spec} of {owner!r}, since it has no {lacked}")
-    return _Constant(f"TYPE_{_DTYPES[spec.dtype]}")
+    return _Constant(f"TYPE_{DATATYPES[spec.dtype]}")
 
 
 def _dims(shape: Sequence[int | str]) -> tuple[int, ...]:

@@ -83,9 +83,11 @@ class _Start:
         given = [spec for spec in self._signature.inputs if spec not in updates]
         kept = [[self._node("Identity", old.name)] for old in updates]
         empty = [self._empty(old, new, dtypes[old], given) for old, new in updates.items()]
-        branches = {"then_branch": self._branch(kept, dtypes), "else_branch": self._branch(empty, dtypes)}
+        later, first = self._branch(kept, dtypes), self._branch(empty, dtypes)
         added = [
-            helper.make_node("If", [started.name], list(inner.values()), self._name("If_start"), **branches),
+            helper.make_node(
+                "If", [started.name], list(inner.values()), self._name("If_start"), then_branch=later, else_branch=first
+            ),
             helper.make_node("Constant", [], [update.name], self._name("Constant_start"), value=_tensor([True])),
         ]
         nodes = [*added, *graph.node]

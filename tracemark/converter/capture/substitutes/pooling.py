@@ -155,8 +155,8 @@ def _max_pool(
         return NotImplemented
     # Where no gradient is needed, torch's own `max_pool1d` reads the sizes as plain ints, and so fixes them.
     flat = ((1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation))
-    settings = [(neutral, *per_axis(setting, 1)) for neutral, setting in flat]
-    return functional.max_pool2d(input.unsqueeze(-2), *settings, ceil_mode).squeeze(-2)
+    kernel_size, stride, padding, dilation = ((neutral, *per_axis(setting, 1)) for neutral, setting in flat)
+    return functional.max_pool2d(input.unsqueeze(-2), kernel_size, stride, padding, dilation, ceil_mode).squeeze(-2)
 
 
 def _lp_pool(
