@@ -34,6 +34,13 @@ def test_health_and_metadata(client):
     assert metadata["inputs"] == [{"name": "ids", "datatype": "INT64", "shape": [-1, -1]}]
     assert metadata["outputs"][0] == {"name": "vectors", "datatype": "FP32", "shape": [-1, -1, 4]}
     assert client.get_model_config("lookup")["input"] == [{"name": "ids", "data_type": "TYPE_INT64", "dims": [-1, -1]}]
+    assert "sequence_batching" not in client.get_model_config("lookup")
+
+
+def test_the_config_tells_of_sequences(counter):
+    with serving(counter, idle_seconds=2.5) as server:
+        config = server.ask("/v2/models/counter/config").json
+    assert config["sequence_batching"] == {"max_sequence_idle_microseconds": 2_500_000}
 
 
 @pytest.mark.parametrize("compression", [None, "gzip", "deflate"])
@@ -79,9 +86,11 @@ def tensor(**changes):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (b"", "malformed"),
-        (b"{'inputs': []}", "malformed"),
-        (b'{"inputs": [{"name": "\xff"}]}', "malformed"),
+        (b"", "it is empty"),
+        (b"{'inputs': []}", "not JSON: Expecting property name enclosed in double quotes: line 1 column 2"),
+        (b'{"inputs": [{"name": "\xff"}]}', "not JSON in UTF-8, at byte 22"),
+        (tensor(datatype="FP32", data=[1, np.nan]) | {"id": "\ud83d"}, "half of a surrogate pair"),
+        (tensor(shape=[2, 3], data=[[1, 2], [3, 4], [5, 6]]), "its lists have the shape [3, 2], and not [2, 3]"),
         (b'{"inputs": [{"data": ' + b"[" * 100_000, "malformed"),
         (b'{"inputs": NaN, "x": ' + b"[" * 100_000, "malformed"),
         ({"ids": [[1]]}, "unknown field `ids`"),
@@ -113,6 +122,21 @@ def test_a_malformed_request_is_told_the_cause(server, body, cause):
     assert reply.headers["x-request-id"] in reply.json["error"]
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        tensor(parameters=None) | dict.fromkeys(("id", "parameters", "outputs")),
+        tensor(parameters={"content_type": "np"}) | {"outputs": [{"name": "total", "parameters": None}]},
+        tensor() | {"model_name": "lookup"},
+        tensor(data=[[[1], [2]]]),
+        json.dumps(tensor()).encode("utf-8-sig"),
+    ],
+    ids=["nulls", "other parameters", "KServe's", "axes of one", "byte order mark"],
+)
+def test_requests_as_other_clients_write_them(server, body):
+    assert values(server.ask(INFER, body), "total") == [3]
+
+
 @pytest.mark.parametrize(("length", "cause"), [(0, "8 bytes follow"), (9, "the body has"), ("x", "not a number")])
 def test_binary_data_must_add_up(server, length, cause):
     text = json.dumps(tensor()).encode()
@@ -123,6 +147,7 @@ def test_binary_data_must_add_up(server, length, cause):
 
 def test_other_routes_and_methods(server):
     assert (server.ask("/v3").status, server.ask(INFER).status) == (404, 405)
+    assert "takes POST, and not GET" in server.ask(INFER).json["error"]
     assert "does not embed" in server.ask("/v1/embeddings", {"model": "lookup", "input": "a"}).json["error"]["message"]
 
 

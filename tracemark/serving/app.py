@@ -104,7 +104,10 @@ def _absolute(path: PathLike) -> str:
 
 async def _refuse(request: Request, error: Any) -> NoReturn:
     """Have a request that matches no route fail as any other does."""
-    raise Refused(f"there is no route for {request.method} {request['path']!r:.200}", HTTPStatus(error.status_code))
+    path, status = f"{request['path']!r:.200}", HTTPStatus(error.status_code)
+    if status == HTTPStatus.METHOD_NOT_ALLOWED:
+        raise Refused(f"{path} takes {error.headers['Allow']}, and not {request.method}", status)
+    raise Refused(f"there is no route for {request.method} {path}", status)
 
 
 def _error_body(scope: Scope, failure: Failure, message: str) -> object:

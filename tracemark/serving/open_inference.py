@@ -1,6 +1,5 @@
 """The routes of the Open Inference Protocol over HTTP, which KServe and NVIDIA's Triton speak."""
 
-import json
 from collections.abc import Sequence
 from contextlib import nullcontext
 from http import HTTPStatus
@@ -14,7 +13,7 @@ from starlette.routing import Route
 
 from tracemark.runtime import EntryPoint, TensorSpec
 from tracemark.runtime.entry_points import Outputs
-from tracemark.serving import tensors
+from tracemark.serving import bodies, tensors
 from tracemark.serving.exchanges import Exchange, json_response
 from tracemark.serving.failures import Refused
 from tracemark.serving.guards import Queue
@@ -40,20 +39,24 @@ class _Parameters(msgspec.Struct, frozen=True):
     sequence_end: bool = False
 
 
-class _OutputParameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _OutputParameters(tensors.Parameters, frozen=True):
     binary_data: bool | None = None
 
 
 class _Output(msgspec.Struct, forbid_unknown_fields=True):
     name: str
-    parameters: _OutputParameters = _OutputParameters()
+    parameters: _OutputParameters | None = None
 
 
 class _Request(msgspec.Struct, forbid_unknown_fields=True):
+    """Clients write a field that they leave unset as null, or not at all."""
+
     inputs: list[tensors.Input]
-    id: _Id = ""
-    parameters: _Parameters = _Parameters()
-    outputs: list[_Output] = []
+    id: _Id | None = None
+    parameters: _Parameters | None = None
+    outputs: list[_Output] | None = None
+    model_name: str | None = None
+    """KServe's client repeats here what the path says."""
 
 
 class OpenInference:
@@ -106,6 +109,10 @@ class OpenInference:
             for side in self._described(request)
         )
         head = {"name": Exchange.of(request).model, "platform": "tracemark", "max_batch_size": 0}
+        version = self._served.current
+        if version.model[version.entrypoint(request.path_params["name"])]._interface.uses_state:
+            # Triton's tools tell by this that they must send sequences.
+            head["sequence_batching"] = {"max_sequence_idle_microseconds": round(self._sequences.idle_seconds * 1e6)}
         return json_response(head | {"input": inputs, "output": outputs})
 
     def _described(self, request: Request) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
@@ -118,19 +125,20 @@ class OpenInference:
         exchange = Exchange.of(request)
         asked, binary = _parsed(exchange.body, request.headers.get(_JSON_LENGTH))
         exchange.id = asked.id or exchange.id
-        key, starts = asked.parameters.sequence_id, asked.parameters.sequence_start
+        parameters = asked.parameters or _Parameters()
+        key, starts = parameters.sequence_id, parameters.sequence_start
         version = self._sequences.version_of(key) if key and not starts else self._served.current
         entrypoint = _entrypoint(request, version)
         entry, inputs = version.model[entrypoint], tensors.read_inputs(asked.inputs, binary)
         asked.inputs.clear()  # As lists, the values take many times the memory.
         written = {spec.name: inputs[spec.name].copy() for spec in _written_inputs(entry) if spec.name in inputs}
-        _check_outputs(asked.outputs, [*(spec.name for spec in entry.outputs), *written])
+        _check_outputs(asked.outputs or (), [*(spec.name for spec in entry.outputs), *written])
         if entry._interface.uses_state and not key:
             raise Refused(
                 f"{exchange.model} keeps state between calls, so a request needs the parameter sequence_id, "
                 "and the first of a sequence needs sequence_start"
             )
-        step = self._sequences.step(key, version, starts, asked.parameters.sequence_end) if key else nullcontext()
+        step = self._sequences.step(key, version, starts, parameters.sequence_end) if key else nullcontext()
         with step as session:
             if session and entry._interface.uses_state:
                 outputs = await session[entrypoint].run_async(**inputs | written)
@@ -164,14 +172,7 @@ def _parsed(body: bytes, json_length: str | None) -> tuple[_Request, memoryview]
         raise Refused("Inference-Header-Content-Length is not a number of bytes")
     if (end := len(body) if json_length is None else int(json_length)) > len(body):
         raise Refused(f"Inference-Header-Content-Length is {end:,}, but the body has {len(body):,} bytes")
-    text, binary = body[:end], memoryview(body)[end:]
-    try:
-        # Triton's clients write these as Python does, though JSON lacks them.
-        if b"NaN" in text or b"Infinity" in text:
-            return msgspec.convert(json.loads(text), _Request), binary
-        return msgspec.json.decode(text, type=_Request), binary
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise Refused(f"the request is malformed: {error!s:.300}") from None
+    return bodies.parsed(body[:end], _Request), memoryview(body)[end:]
 
 
 def _check_outputs(wanted: Sequence[_Output], names: Sequence[str]) -> None:
@@ -181,8 +182,9 @@ def _check_outputs(wanted: Sequence[_Output], names: Sequence[str]) -> None:
 
 
 def _response(asked: _Request, model: str, outputs: Outputs) -> Response:
-    chosen = {one.name: one.parameters.binary_data for one in asked.outputs} or dict.fromkeys(outputs)
-    as_binary = {name: asked.parameters.binary_data_output if own is None else own for name, own in chosen.items()}
+    chosen = {one.name: one.parameters and one.parameters.binary_data for one in asked.outputs or ()}
+    chosen, usual = chosen or dict.fromkeys(outputs), bool(asked.parameters and asked.parameters.binary_data_output)
+    as_binary = {name: usual if own is None else own for name, own in chosen.items()}
     written = [tensors.written_output(name, outputs[name], as_binary[name]) for name in chosen]
     head = {"model_name": model, "model_version": _ONLY_VERSION, **({"id": asked.id} if asked.id else {})}
     body = head | {"outputs": [one for one, _ in written]}

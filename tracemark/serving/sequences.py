@@ -27,7 +27,7 @@ class Sequences:
     """The open sequences, of which there may be `most`. One that has no request for `idle_seconds` is dropped."""
 
     def __init__(self, most: int, idle_seconds: float) -> None:
-        self._most, self._idle_seconds = most, idle_seconds
+        self._most, self.idle_seconds = most, idle_seconds
         self._open: dict[SequenceId, _Sequence] = {}
         self.check_allowed: Callable[[], None] = lambda: None
         """Raises `Refused` where the next request of a sequence might go to another process."""
@@ -39,7 +39,7 @@ class Sequences:
         self.check_allowed()
         if key not in self._open:
             raise Refused(
-                f"the sequence {key!r} is not open: it has ended, or was idle for {self._idle_seconds:g} seconds, "
+                f"the sequence {key!r} is not open: it has ended, or was idle for {self.idle_seconds:g} seconds, "
                 "or its first request lacked sequence_start"
             )
         return self._open[key].version
@@ -65,7 +65,7 @@ class Sequences:
                 if is_over:
                     self._drop(key)
                 elif not sequence.requests:
-                    sequence.expiry = asyncio.get_running_loop().call_later(self._idle_seconds, self._drop, key)
+                    sequence.expiry = asyncio.get_running_loop().call_later(self.idle_seconds, self._drop, key)
 
     def clear(self) -> None:
         for key in list(self._open):

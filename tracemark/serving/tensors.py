@@ -2,7 +2,8 @@
 
 import json
 import math
-from itertools import chain
+from itertools import accumulate, chain
+from operator import mul
 from typing import Annotated, Any
 
 import msgspec
@@ -21,7 +22,19 @@ _ELEMENTS = {"b": list[bool], "i": list[int], "u": list[int]}
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class InputParameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Parameters(msgspec.Struct, frozen=True):
+    """Those of a tensor. The protocol allows any, but to ignore these two would give a wrong answer."""
+
+    shared_memory_region: object = None
+    classification: object = None
+
+    def __post_init__(self) -> None:
+        for name in Parameters.__struct_fields__:
+            if getattr(self, name):
+                raise ValueError(f"{name} is not supported")
+
+
+class InputParameters(Parameters, frozen=True):
     binary_data_size: Count | None = None
 
 
@@ -29,7 +42,7 @@ class Input(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     shape: Annotated[list[Count], msgspec.Meta(max_length=MOST_AXES)]
     datatype: str
-    parameters: InputParameters = InputParameters()
+    parameters: InputParameters | None = None
     data: list[Any] | None = None
 
 
@@ -51,7 +64,7 @@ def read_inputs(inputs: list[Input], binary: memoryview) -> dict[str, Array]:
     for one in inputs:
         if one.name in arrays:
             raise Refused(f"input {one.name!r:.80} is given twice")
-        size = one.parameters.binary_data_size
+        size = one.parameters.binary_data_size if one.parameters else None
         try:
             arrays[one.name] = _array(one, None if size is None else binary[start : (start := start + size)])
         except (ValueError, ArithmeticError, msgspec.ValidationError) as error:
@@ -81,9 +94,13 @@ def _array(given: Input, binary: memoryview | None) -> Array:
         # Kernels count on a bool being 0 or 1.
         array = np.frombuffer(binary, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(binary, dtype)
     elif binary is None and given.data is not None:
-        values = msgspec.convert(_flattened(given.data), _ELEMENTS.get(dtype.kind, list[float]))
+        flat, nesting = _flattened(given.data)
+        values = msgspec.convert(flat, _ELEMENTS.get(dtype.kind, list[float]))
         if len(values) != count:
             raise ValueError(f"it has {len(values):,} values, but {given.shape} takes {count:,}")
+        # Lists may merge axes. If they cut across one, the caller has the axes in another order.
+        if count and not set(accumulate(nesting, mul)) <= {1, *accumulate(given.shape, mul)}:
+            raise ValueError(f"its lists have the shape {nesting!s:.100}, and not {given.shape}")
         with np.errstate(over="raise"):
             array = np.array(values, dtype)
     else:
@@ -91,9 +108,12 @@ def _array(given: Input, binary: memoryview | None) -> Array:
     return array.reshape(given.shape)
 
 
-def _flattened(data: list[Any]) -> list[Any]:
+def _flattened(data: list[Any]) -> tuple[list[Any], list[int]]:
+    """Return the values in nested lists, and the shape that those have."""
+    nesting = [len(data)]
     while data and isinstance(data[0], list):
         if not all(isinstance(row, list) and len(row) == len(data[0]) for row in data):
             raise ValueError("its rows differ in length")
+        nesting.append(len(data[0]))
         data = list(chain.from_iterable(data))
-    return data
+    return data, nesting
