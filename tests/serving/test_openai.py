@@ -1,5 +1,6 @@
 """OpenAI's routes, as its client calls them."""
 
+import inspect
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -72,7 +73,7 @@ def test_embeddings(embedder, options):
     answer = client.embeddings.create(model="m", input=TEXTS, **options)
     np.testing.assert_array_equal([one.embedding for one in answer.data], model.embed(TEXTS))
     assert ([one.index for one in answer.data], answer.usage.prompt_tokens) == ([0, 1, 2], 10)
-    assert [one.id for one in client.models.list()] == ["m"]
+    assert [one.id for one in client.models.list()] == ["m"] == [client.models.retrieve("m").id]
 
 
 def test_many_texts_and_many_callers(embedder):
@@ -89,7 +90,8 @@ def test_many_texts_and_many_callers(embedder):
     [
         ({"input": ""}, 400, "text 0 is empty"),
         ({"input": []}, 400, "length >= 1"),
-        ({"input": [1, 2]}, 400, "Expected `str`, got `int`"),
+        ({"input": [1, 2]}, 400, "input must be text, since token ids"),
+        ({"input": [[1, 2]]}, 400, "input must be text, since token ids"),
         ({"input": "w1 " * 2**21}, 413, "a request of text"),
         ({"dimensions": 8}, 400, "dimensions must be 32"),
         ({"extra_body": {"prompt_name": "query"}}, 400, "no prompt named 'query'"),
@@ -190,7 +192,8 @@ def test_a_caller_that_leaves_stops_its_generation(server, close_gate, stream):
         ({"temperature": -1}, "temperature must be"),
         ({"frequency_penalty": 0.5}, "frequency_penalty is not supported"),
         ({"logprobs": 0}, "logprobs is not supported"),
-        ({"suffix": "w2"}, "unknown field `suffix`"),
+        ({"suffix": "w2"}, "suffix is not supported"),
+        ({"extra_body": {"temprature": 1}}, "unknown field `temprature`"),
         ({"n": 10**9}, "at most 16"),
     ],
     ids=lambda one: str(one)[:30],
@@ -198,6 +201,42 @@ def test_a_caller_that_leaves_stops_its_generation(server, close_gate, stream):
 def test_refused_completions(writer, options, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         writer[0].completions.create(**{"model": "m", "prompt": "w1"} | options)
+
+
+def test_parameters_that_change_nothing(writer):
+    client, model = writer
+    idle = {"metadata": {"a": "b"}, "service_tier": "auto", "parallel_tool_calls": True, "prompt_cache_key": "k"}
+    idle |= {"tools": [], "tool_choice": "auto", "modalities": ["text"], "top_logprobs": 0, "user": "u", "stop": ""}
+    answer = client.chat.completions.create(model="m", messages=MESSAGES, max_tokens=4, **idle)
+    assert answer.choices[0].message.content == model.generate(MESSAGES, 4)
+
+
+def test_negative_settings_as_other_servers_take_them(writer):
+    client, model = writer
+    answer = client.completions.create(model="m", prompt="w7", seed=-1, temperature=9, extra_body={"top_k": -1})
+    assert answer.choices[0].text == model.generate("w7", 16, seed=2**64 - 1, temperature=9, top_k=0)
+
+
+def test_every_parameter_of_the_client_is_known(server, writer):
+    names = set(inspect.signature(writer[0].chat.completions.create).parameters)
+    for name in names - {"extra_headers", "extra_query", "extra_body", "timeout"}:
+        reply = server.ask("/v1/chat/completions", {"model": "m", "messages": MESSAGES, "max_tokens": 1, name: [[]]})
+        assert b"unknown field" not in reply.body
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        ({"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}, "calls of tools are not supported"),
+        ({"role": "tool", "content": "w1", "tool_call_id": "1"}, "calls of tools are not supported"),
+        ({"role": "user", "content": [{"type": "image_url", "image_url": {}}]}, "only text is supported as content"),
+        ({"role": "user", "content": None}, "a message needs content"),
+    ],
+    ids=["call", "result", "image", "nothing"],
+)
+def test_refused_messages(writer, message, cause):
+    with pytest.raises(openai.BadRequestError, match=rf"{cause} - at `\$.messages\[2\]`"):
+        writer[0].chat.completions.create(model="m", messages=[*MESSAGES, message])
 
 
 def test_a_stream_that_fails_says_so(writer, monkeypatch):

@@ -6,10 +6,8 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from http import HTTPStatus
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any
 
-import msgspec
-from msgspec import Meta
 from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
@@ -22,6 +20,7 @@ from tracemark.serving.exchanges import Exchange, event, json_response
 from tracemark.serving.failures import Refused
 from tracemark.serving.guards import Queue
 from tracemark.serving.models import ServedModel, Version
+from tracemark.serving.openai_requests import Chat, Completion, Embedding, Generating, listed, read
 from tracemark.serving.telemetry import Telemetry
 
 PREFIX = "/v1/"
@@ -29,85 +28,8 @@ PREFIX = "/v1/"
 MOST_GENERATIONS = 8
 """How many requests generate at once. Each has caches of its own, and more would only share the same cores."""
 _MOST_CHOICES = 16
-_MOST_BYTES = 1 << 22
-"""The limit on a request of text, since a tokenizer takes many times that in memory."""
 _MOST_BYTES_IN_LOOP = 1 << 12
 """A short text is tokenized sooner than it is handed to a thread."""
-_IDLE = {
-    "best_of": 1,
-    "echo": False,
-    "frequency_penalty": 0,
-    "logit_bias": {},
-    "logprobs": False,
-    "presence_penalty": 0,
-    "response_format": {"type": "text"},
-    "store": False,
-    "tool_choice": "none",
-    "tools": [],
-}
-"""OpenAI's parameters that are not applied, each with the value at which it changes nothing. Any other is refused."""
-_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-
-_Texts = str | Annotated[list[str], Meta(min_length=1, max_length=2048)]
-_Stop = Annotated[str, Meta(min_length=1, max_length=256)]
-_Positive = Annotated[int, Meta(ge=1)]
-
-
-class _Request(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    model: str
-    user: str = ""
-
-
-class _Embedding(_Request, kw_only=True):
-    input: _Texts
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = None
-    prompt_name: str | None = None
-
-
-class _StreamOptions(msgspec.Struct, frozen=True):
-    include_usage: bool = False
-
-
-class _Generating(_Request, kw_only=True):
-    n: _Positive = 1
-    seed: Annotated[int, Meta(ge=0)] | None = None
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] = []
-    stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-
-
-class _Completion(_Generating, kw_only=True):
-    prompt: _Texts
-    max_tokens: _Positive = 16
-
-
-class _TextPart(msgspec.Struct):
-    type: Literal["text"]
-    text: str
-
-
-class _Message(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_TextPart]
-
-    def for_template(self) -> dict[str, str]:
-        content = self.content if isinstance(self.content, str) else "\n".join(one.text for one in self.content)
-        return {"role": "system" if self.role == "developer" else self.role, "content": content}
-
-
-class _Chat(_Generating, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
-    max_tokens: _Positive | None = None
-    max_completion_tokens: _Positive | None = None
-
-
-_Asked = TypeVar("_Asked", bound=_Request)
 
 
 class OpenAi:
@@ -122,21 +44,29 @@ class OpenAi:
             post(f"{PREFIX}completions", self.completions),
             post(f"{PREFIX}chat/completions", self.chat_completions),
             Route(f"{PREFIX}models", self.models),
+            Route(f"{PREFIX}models/{{name}}", self.model),
         ]
 
     async def models(self, request: Request) -> Response:
         version = self._served.current
-        listed = {"id": version.name, "object": "model", "created": 0, "owned_by": "tracemark"}
-        return json_response({"object": "list", "data": [listed] if version.embeds or version.generates else []})
+        data = [_described(version)] if version.embeds or version.generates else []
+        return json_response({"object": "list", "data": data})
+
+    async def model(self, request: Request) -> Response:
+        version = self._served.current
+        version.entrypoint(request.path_params["name"])
+        if not version.embeds and not version.generates:
+            raise Refused(f"{version.name} neither embeds nor generates text", HTTPStatus.NOT_FOUND)
+        return json_response(_described(version))
 
     async def embeddings(self, request: Request) -> Response:
         exchange, version = Exchange.of(request), self._served.current
-        asked = _parsed(exchange.body, _Embedding)
+        asked = read(exchange.body, Embedding)
         version.entrypoint(asked.model)
         if not version.embeds:
             raise Refused(f"{version.name} does not embed texts", HTTPStatus.NOT_FOUND)
         exchange.use(version, embedding.EMBED)
-        entry, companions, texts = version.model[embedding.EMBED], version.model._companions, _listed(asked.input)
+        entry, companions, texts = version.model[embedding.EMBED], version.model._companions, listed(asked.input)
         vectors = embedding.empty_vectors(entry.outputs, len(texts))
         if asked.dimensions not in (None, vectors.shape[1]):
             raise Refused(f"dimensions must be {vectors.shape[1]}, which is the size of the model's vectors")
@@ -154,15 +84,15 @@ class OpenAi:
         return json_response({"object": "list", "model": version.name, "data": data, "usage": usage})
 
     async def completions(self, request: Request) -> Response:
-        asked = _parsed(Exchange.of(request).body, _Completion)
-        return self._answer(request, asked, _listed(asked.prompt), asked.max_tokens)
+        asked = read(Exchange.of(request).body, Completion)
+        return self._answer(request, asked, listed(asked.prompt), asked.max_tokens)
 
     async def chat_completions(self, request: Request) -> Response:
-        asked = _parsed(Exchange.of(request).body, _Chat)
+        asked = read(Exchange.of(request).body, Chat)
         most = asked.max_completion_tokens or asked.max_tokens or self._served.current.model._companions.context
         return self._answer(request, asked, [[one.for_template() for one in asked.messages]], most)
 
-    def _answer(self, request: Request, asked: _Generating, prompts: Sequence[object], most: int | None) -> Response:
+    def _answer(self, request: Request, asked: Generating, prompts: Sequence[object], most: int | None) -> Response:
         exchange, version = Exchange.of(request), self._served.current
         entrypoint = version.entrypoint(asked.model)
         if not version.generates:
@@ -181,15 +111,14 @@ class _Answer(Response):
         self,
         request_id: str,
         version: Version,
-        asked: _Generating,
+        asked: Generating,
         prompts: Sequence[object],
         most: int | None,
         turns: asyncio.Semaphore,
         telemetry: Telemetry,
     ) -> None:
-        settings = {name: value for name in _SETTINGS if (value := getattr(asked, name)) is not None}
-        self._start = partial(version.model._generation, prompts, most, asked.seed, asked.stop, False, settings)
-        self._asked, self._turns, self._telemetry, self._is_chat = asked, turns, telemetry, isinstance(asked, _Chat)
+        self._start = partial(version.model._generation, prompts, most, asked.seed, asked.stop, False, asked.settings())
+        self._asked, self._turns, self._telemetry, self._is_chat = asked, turns, telemetry, isinstance(asked, Chat)
         prefix, kind = ("chatcmpl", "chat.completion") if self._is_chat else ("cmpl", "text_completion")
         kind += ".chunk" * (self._is_chat and asked.stream)
         self._head = {
@@ -258,22 +187,8 @@ def error_body(status: HTTPStatus, message: str) -> object:
     return {"error": {"message": message, "type": kind, "param": None, "code": None}}
 
 
-def _parsed(body: bytes, kind: type[_Asked]) -> _Asked:
-    if len(body) > _MOST_BYTES:
-        raise Refused(f"a request of text may have {_MOST_BYTES:,} bytes", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
-    try:
-        given = {key: one for key, one in msgspec.json.decode(body, type=dict).items() if one is not None}
-        for key in _IDLE.keys() & given.keys():
-            # In a completion, a logprobs of 0 asks for those of the chosen tokens.
-            if (value := given.pop(key)) != _IDLE[key] or isinstance(value, bool) != isinstance(_IDLE[key], bool):
-                raise Refused(f"{key} is not supported; leave it out")
-        return msgspec.convert(given, kind)
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise Refused(f"the request is malformed: {error!s:.300}") from None
-
-
-def _listed(texts: str | list[str]) -> list[str]:
-    return [texts] if isinstance(texts, str) else texts
+def _described(version: Version) -> object:
+    return {"id": version.name, "object": "model", "created": 0, "owned_by": "tracemark"}
 
 
 def _finish_reasons(generation: Generation) -> list[str]:
