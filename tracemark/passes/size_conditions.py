@@ -34,7 +34,9 @@ def needed_checks(entry: EntryPoint) -> tuple[list[Bound], list[Condition]]:
     """Return the bounds to check, and the conditions that those leave open. These may rely on their sizes' ranges."""
     ranges = _Ranges(entry)
     conditions = [
-        (part, one.reason) for one in entry.conditions for part in _conjuncts(size_expressions.parse(one.expression))
+        (part, one.reason)
+        for one in entry.conditions
+        for part in size_expressions.conjuncts(size_expressions.parse(one.expression))
     ]
     for condition, reason in conditions:
         ranges.narrow_to_match(condition, reason)
@@ -52,10 +54,6 @@ def needed_checks(entry: EntryPoint) -> tuple[list[Bound], list[Condition]]:
             for name in size_expressions.names_in(rest):
                 ranges.narrow_as_declared(name)
     return list(ranges.bounds()), left_open
-
-
-def _conjuncts(condition: ast.expr) -> list[ast.expr]:
-    return condition.values if isinstance(condition, ast.BoolOp) and isinstance(condition.op, ast.And) else [condition]
 
 
 class _Ranges:

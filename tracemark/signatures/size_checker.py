@@ -1,5 +1,6 @@
 """Checks the sizes of one call's tensors against those that an entry point was exported for."""
 
+import ast
 from collections.abc import Collection, Mapping
 from typing import TypeAlias
 
@@ -98,7 +99,10 @@ class SizeChecker:
         sizes[name], sources[name] = value, fact
         if value in self._ranges[name]:
             return None
-        return f"the model was {self._made} for {f'{expected} with ' * bool(derived)}{name} {self._ranges[name]}"
+        allowed = f"the model was {self._made} for {f'{expected} with ' * bool(derived)}{name} {self._ranges[name]}"
+        # A range may come from a line of the model, which the reason names.
+        failed = (reason for one, reason in self._conditions if _rules_out(one, name, value))
+        return f"{allowed}, as {reason}" if (reason := next(failed, None)) else allowed
 
 
 class _Expression:
@@ -111,6 +115,12 @@ class _Expression:
         self.text = text
         self.name_set = frozenset(size_expressions.names_in(tree))
         self.names = sorted(self.name_set)
+
+
+def _rules_out(condition: _Expression, name: str, size: int) -> bool:
+    """Return whether a condition fails for this size, whatever the others are."""
+    parts = map(_Expression, map(ast.unparse, size_expressions.conjuncts(size_expressions.parse(condition.text))))
+    return any(part.names == [name] and not _holds(part, {name: size}) for part in parts)
 
 
 def _holds(condition: _Expression, sizes: Mapping[str, int]) -> bool:

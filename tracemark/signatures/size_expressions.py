@@ -61,6 +61,11 @@ def parse(text: str) -> ast.expr:
     return tree
 
 
+def conjuncts(condition: ast.expr) -> list[ast.expr]:
+    """Return the parts of a condition that must all hold."""
+    return condition.values if isinstance(condition, ast.BoolOp) and isinstance(condition.op, ast.And) else [condition]
+
+
 def names_in(node: ast.expr) -> set[str]:
     """Return the names of the sizes in an expression, which may be named like functions."""
     nodes = list(ast.walk(node))
