@@ -32,7 +32,7 @@ def test_the_token(lookup):
             401
         }
         assert {server.ask(path).status for path in ("/v2/health/live", "/v2/health/ready")} == {200}
-        proxied = {"Authorization": "bearer secret", "Host": "models.example", "Origin": "https://app.example"}
+        proxied = {"Authorization": "bearer  secret", "Host": "models.example", "Origin": "https://app.example"}
         assert [server.ask(INFER, BODY, headers).status for headers in (proxied, AS_OPERATOR)] == [200, 200]
 
 

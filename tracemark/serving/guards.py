@@ -1,6 +1,7 @@
 """Turns requests away before they cost anything: those from web pages, without the token, too large or too many."""
 
 import asyncio
+import codecs
 import hmac
 import ipaddress
 import re
@@ -17,7 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tracemark.errors import UsageError
 from tracemark.serving.exchanges import Exchange, unless_caller_leaves
 from tracemark.serving.failures import Refused
-from tracemark.support.files import PathLike, reading
+from tracemark.support.files import PathLike, path_text, reading
 
 BODY_SECONDS = 60
 
@@ -31,13 +32,22 @@ def read_token(path: PathLike | None) -> str | None:
     if path is None:
         return None
     with reading(path) as file:
-        return file.read().decode("utf-8-sig", "replace").strip()
+        content = file.read()
+    # Windows PowerShell's `>` writes UTF-16.
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    token = content.decode("utf-16" if is_wide else "utf-8-sig", "replace").strip()
+    _check_token(token, f"the token in {path_text(path)}")
+    return token
+
+
+def _check_token(token: str | None, name: str) -> None:
+    if token is not None and not (isinstance(token, str) and _TOKEN.fullmatch(token)):
+        raise UsageError(f"{name} must be one word of printable ASCII characters, and not empty")
 
 
 def check_tokens(token: str | None, operator_token: str | None) -> None:
-    for name, given in (("the token", token), ("the operator's token", operator_token)):
-        if given is not None and not (isinstance(given, str) and _TOKEN.fullmatch(given)):
-            raise UsageError(f"{name} must be one word of printable ASCII characters, and not empty")
+    _check_token(token, "the token")
+    _check_token(operator_token, "the operator's token")
     if token and token == operator_token:
         raise UsageError("the operator's token must differ from the callers', since it shows source files")
 
@@ -66,7 +76,11 @@ class Authorizing:
             raise Refused("a server without a token takes no requests from web pages", HTTPStatus.FORBIDDEN)
         elif is_loopback((scope.get("server") or [""])[0]) and not _is_local_name(headers.get("host", "localhost")):
             # A page can point its own name at loopback, and its requests then have no Origin.
-            raise Refused("on loopback and without a token, Host must be localhost or an address", HTTPStatus.FORBIDDEN)
+            raise Refused(
+                "on loopback and without a token, Host must be localhost or an address; "
+                "behind a proxy, give the server a token or have the proxy send such a Host",
+                HTTPStatus.FORBIDDEN,
+            )
 
 
 class Queue:
@@ -145,4 +159,5 @@ def _is_local_name(host: str) -> bool:
 
 def _bears(headers: Headers, token: str | None) -> bool:
     scheme, _, given = headers.get("authorization", "").partition(" ")
+    given = given.lstrip(" ")
     return token is not None and scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), token.encode())
