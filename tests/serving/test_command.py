@@ -1,16 +1,21 @@
 """`tracemark serve`, as a process that has neither torch nor onnx."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from tests.helpers.servers import Server, reply_on, wait_until
 from tests.serving.models import request, values
+from tracemark.serving import create_app
+from tracemark.serving.guards import read_token
+from tracemark.serving.server import run_server
 
 WITHOUT = "import sys; sys.modules.update(dict.fromkeys({})); from tracemark.cli import main; main()"
 ROOT = Path(__file__).parents[2]
@@ -51,11 +56,17 @@ def test_a_missing_extra_is_named(lookup):
     assert (done.returncode, "pip install '.[serve]'" in done.stderr) == (1, True), done.stderr
 
 
-@pytest.mark.parametrize("content", [b"", b" \n", b"one\ntwo\n", "secret".encode("utf-16")])
+@pytest.mark.parametrize("content", [b"", b" \n", b"one\ntwo\n", b"Bearer secret", b"\xff\xfea"])
 def test_a_token_file_without_one_word_is_refused(tracemark, lookup, content):
     Path("token").write_bytes(content)
     status, printed = tracemark("serve", lookup, "--port", 0, "--token-file", "token")
-    assert (status, "the token must be one word" in printed) == (1, True)
+    assert (status, "the token in token must be one word" in printed) == (1, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be"])
+def test_token_files_as_editors_and_shells_save_them(tmp_path, encoding):
+    (tmp_path / "token").write_bytes(("\ufeff" * ("16" in encoding) + "a+b/c==\r\n").encode(encoding))
+    assert read_token(tmp_path / "token") == "a+b/c=="
 
 
 def test_it_does_not_start_without_a_model_or_a_port(tracemark, lookup):
@@ -65,3 +76,41 @@ def test_it_does_not_start_without_a_model_or_a_port(tracemark, lookup):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, printed = tracemark("serve", lookup, "--port", taken.getsockname()[1])
     assert (status, "cannot listen on port" in printed) == (1, True)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_stops_a_load(lookup, close_gate, number):
+    gate, urls, before = close_gate(), [], signal.getsignal(number)
+
+    def operator():
+        gate.wait_for(1)
+        os.kill(os.getpid(), number)
+        wait_until(lambda: gate.controls[0].terminate)
+        gate.opened.set()
+
+    with ThreadPoolExecutor(1) as thread:
+        done = thread.submit(operator)
+        run_server(create_app(lookup), "127.0.0.1", 0, False, urls.append)
+    assert (done.result(), urls, signal.getsignal(number)) == (None, [], before)
+
+
+def test_a_request_that_outlasts_the_stop_is_told_so(lookup, close_gate, monkeypatch, caplog):
+    monkeypatch.setattr("tracemark.serving.server.DRAIN_SECONDS", 0.01)
+    started = []
+
+    def caller(url):
+        try:
+            gate = close_gate()
+            sent = Server(int(url.rpartition(":")[2])).send("/v2/models/lookup/infer", request([[1]]) | {"id": "r7"})
+            gate.wait_for(1)
+        finally:
+            os.kill(os.getpid(), signal.SIGTERM)
+        reply = reply_on(sent)
+        gate.opened.set()
+        return reply
+
+    with ThreadPoolExecutor(1) as thread:
+        run_server(create_app(lookup), "127.0.0.1", 0, False, lambda url: started.append(thread.submit(caller, url)))
+    reply = started[0].result()
+    assert (reply.status, reply.json) == (503, {"error": "the server stopped before it had the answer (request r7)"})
+    assert ("request r7 failed with 503" in caplog.text, "Traceback" in caplog.text) == (True, False)

@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from tests.helpers.servers import AS_OPERATOR, profile_during, serving
+from tests.helpers.servers import AS_OPERATOR, OPERATOR_TOKEN, profile_during, running, serving
 from tests.serving.models import FAILING_LINE, WORDS, converted, request, values
 from tracemark.debugging import report, strip
 from tracemark.runtime.pipeline import Pipeline
+from tracemark.serving import create_app
 
 INFER = "/v2/models/lookup/infer"
 
@@ -51,6 +52,33 @@ def test_the_line_behind_a_condition_is_for_the_operator(tmp_path, caplog):
         assert_names_no_source(reply)
         assert f"test_telemetry.py:{line}" in caplog.messages[-1]
         assert server.metric("tracemark_line_failures_total", line=str(line)) == 1
+
+
+class Pooled(nn.Module):
+    def forward(self, ids):
+        return torch.max_pool2d(ids[None].float(), 4)
+
+
+@pytest.mark.filterwarnings("ignore:the converted model does not take every size")
+def test_so_is_the_line_behind_a_range(tmp_path, caplog):
+    converted(Pooled(), torch.zeros(16, 12, dtype=torch.long)).save_asset(tmp_path / "m.tmk")
+    line = Pooled.forward.__code__.co_firstlineno + 1
+    with serving(tmp_path / "m.tmk") as server:
+        reply = server.ask("/v2/models/m/infer", request([[1] * 3] * 8))
+        assert (reply.status, "length at least 4 (request" in reply.json["error"]) == (400, True), reply.body
+        assert f"test_telemetry.py:{line}" in caplog.messages[-1]
+        assert server.metric("tracemark_line_failures_total", line=str(line)) == 1
+
+
+def test_failed_loads_are_counted_from_zero(server):
+    assert b'tracemark_loads_total{outcome="failed"} 0.0' in server.ask("/metrics").body
+
+
+def test_a_profile_does_not_hold_up_a_stop(lookup):
+    app = create_app(lookup, operator_token=OPERATOR_TOKEN)
+    with running(app) as server:
+        app.state.stopping.set()
+        assert server.ask("/profile?seconds=3600", headers=AS_OPERATOR).status == 409
 
 
 def test_an_unforeseen_error_stays_in_the_log(server, monkeypatch, caplog):

@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from http import HTTPStatus
@@ -66,7 +67,7 @@ def create_app(
     telemetry, queue, sequences = Telemetry(), Queue(max_queue, max_request_bytes), Sequences(max_queue, idle_seconds)
     telemetry.queued.set_function(lambda: queue.length)
     telemetry.sequences.set_function(sequences.__len__)
-    served = ServedModel(source, telemetry)
+    served, stopping = ServedModel(source, telemetry), threading.Event()
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
@@ -84,16 +85,17 @@ def create_app(
             *open_inference.OpenInference(served, sequences).routes(queue),
             *openai.OpenAi(served, telemetry).routes(queue),
             Route("/metrics", metrics),
-            Route("/profile", Sampler(served).profile),
+            Route("/profile", Sampler(served, stopping).profile),
         ],
         middleware=[
-            Middleware(Exchanging, telemetry, _error_body),
+            Middleware(Exchanging, telemetry, _error_body, stopping),
             Middleware(Authorizing, token, operator_token, open_inference.HEALTH_PATHS),
         ],
         exception_handlers={HTTPException: _refuse},
         lifespan=lifespan,
     )
     app.state.served, app.state.sequences, app.state.telemetry = served, sequences, telemetry
+    app.state.stopping = stopping
     return app
 
 

@@ -3,8 +3,10 @@
 import asyncio
 import re
 import secrets
+import threading
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 
@@ -14,7 +16,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tracemark.serving.failures import Failure, failure_of
+from tracemark.serving.failures import Failure, Refused, failure_of
 from tracemark.serving.models import Version
 from tracemark.serving.telemetry import Telemetry
 
@@ -22,6 +24,8 @@ _KEY = "tracemark.exchange"
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _CALLER_LEFT = 499
 """The status that nginx made the custom for counting such a request. It is never sent."""
+_LAST_WORD_SECONDS = 1
+"""How long a server that stops waits for a caller to take its error."""
 _HEADERS = {
     HTTPStatus.UNAUTHORIZED: {"www-authenticate": "Bearer"},
     HTTPStatus.TOO_MANY_REQUESTS: {"retry-after": "1"},
@@ -53,11 +57,18 @@ class Exchange:
 class Exchanging:
     """Middleware that gives each request an `Exchange`, answers any failure, and reports to the telemetry.
 
-    `error_body` gives a failure and its message the form that the protocol of the request has for them.
+    `error_body` gives a failure and its message the form that the protocol of the request has for them. Once `stopping`
+    is set, a request that is cancelled has failed because the server could wait no longer.
     """
 
-    def __init__(self, app: ASGIApp, telemetry: Telemetry, error_body: Callable[[Scope, Failure, str], object]) -> None:
-        self._app, self._telemetry, self._error_body = app, telemetry, error_body
+    def __init__(
+        self,
+        app: ASGIApp,
+        telemetry: Telemetry,
+        error_body: Callable[[Scope, Failure, str], object],
+        stopping: threading.Event,
+    ) -> None:
+        self._app, self._telemetry, self._error_body, self._stopping = app, telemetry, error_body, stopping
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -78,20 +89,32 @@ class Exchanging:
         except ClientDisconnect:
             status = _CALLER_LEFT
         except Exception as error:
-            failure = failure_of(error, exchange.version.reasons if exchange.version else ())
-            self._telemetry.note_failed(exchange.id, exchange.model, failure, error)
-            message = f"{failure.message} (request {exchange.id})".encode(errors="backslashreplace").decode()
-            body = self._error_body(scope, failure, message)
-            if status:  # Only a stream of events can fail after it has started.
-                await send({"type": "http.response.body", "body": event(body)})
-            else:
-                await json_response(body, failure.status)(scope, receive, send_with_id)
-            status = int(failure.status)
+            status = await self._fail(error, bool(status), scope, receive, send_with_id)
+        except asyncio.CancelledError:
+            if not self._stopping.is_set():
+                raise
+            cut_off = Refused("the server stopped before it had the answer", HTTPStatus.SERVICE_UNAVAILABLE)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_WORD_SECONDS):
+                    status = await self._fail(cut_off, bool(status), scope, receive, send_with_id)
         finally:
             if exchange.version:
                 exchange.version.release()
             route = scope["route"].name if "route" in scope else ""
             self._telemetry.note_ended(route, exchange.model, status or _CALLER_LEFT, time.perf_counter() - start)
+
+    async def _fail(self, error: Exception, has_started: bool, scope: Scope, receive: Receive, send: Send) -> int:
+        """Tell the operator and the caller of an error, and return its status."""
+        exchange = Exchange.of(scope)
+        failure = failure_of(error, exchange.version.reasons if exchange.version else ())
+        self._telemetry.note_failed(exchange.id, exchange.model, failure, error)
+        message = f"{failure.message} (request {exchange.id})".encode(errors="backslashreplace").decode()
+        body = self._error_body(scope, failure, message)
+        if has_started:  # Only a stream of events can fail after it has started.
+            await send({"type": "http.response.body", "body": event(body)})
+        else:
+            await json_response(body, failure.status)(scope, receive, send)
+        return int(failure.status)
 
 
 async def unless_caller_leaves(answering: Awaitable[None], receive: Receive) -> None:

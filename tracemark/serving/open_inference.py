@@ -182,7 +182,7 @@ def _check_outputs(wanted: Sequence[_Output], names: Sequence[str]) -> None:
 
 
 def _response(asked: _Request, model: str, outputs: Outputs) -> Response:
-    chosen = {one.name: one.parameters and one.parameters.binary_data for one in asked.outputs or ()}
+    chosen = {one.name: one.parameters.binary_data if one.parameters else None for one in asked.outputs or ()}
     chosen, usual = chosen or dict.fromkeys(outputs), bool(asked.parameters and asked.parameters.binary_data_output)
     as_binary = {name: usual if own is None else own for name, own in chosen.items()}
     written = [tensors.written_output(name, outputs[name], as_binary[name]) for name in chosen]

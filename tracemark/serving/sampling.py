@@ -90,10 +90,10 @@ class _Sample(Pipeline):
 
 
 class Sampler:
-    """The route by which the operator takes a profile."""
+    """The route by which the operator takes a profile. Once `stopping` is set, it answers with the runs that it has."""
 
-    def __init__(self, served: ServedModel) -> None:
-        self._served, self._busy = served, asyncio.Lock()
+    def __init__(self, served: ServedModel, stopping: threading.Event) -> None:
+        self._served, self._stopping, self._busy = served, stopping, asyncio.Lock()
 
     async def profile(self, request: Request) -> Response:
         exchange, version = Exchange.of(request), self._served.current
@@ -109,18 +109,20 @@ class Sampler:
             raise Refused("another profile is being taken", HTTPStatus.CONFLICT)
         async with self._busy:
             try:
-                return json_response((await _sampled(request, version, entrypoint, query)).to_json())
+                return json_response((await _sampled(request, version, entrypoint, query, self._stopping)).to_json())
             except ArtifactError as error:
                 raise Refused(str(error), HTTPStatus.CONFLICT) from error
 
 
-async def _sampled(request: Request, version: Version, entrypoint: str, query: _Query) -> Profile:
+async def _sampled(
+    request: Request, version: Version, entrypoint: str, query: _Query, stopping: threading.Event
+) -> Profile:
     loop, pipelines = asyncio.get_running_loop(), version.model._pipelines
     with scratch_folder() as scratch:
         pipelines[entrypoint] = sample = await asyncio.to_thread(_Sample, version, entrypoint, query.runs, scratch)
         try:
             end = loop.time() + query.seconds
-            while sample.wanted and loop.time() < end and not await request.is_disconnected():
+            while sample.wanted and loop.time() < end and not stopping.is_set() and not await request.is_disconnected():
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
             pipelines[entrypoint] = sample.usual

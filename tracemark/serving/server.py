@@ -4,7 +4,10 @@ import asyncio
 import logging
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import cast
 
 import uvicorn
 from starlette.applications import Starlette
@@ -33,13 +36,11 @@ def run_server(app: Starlette, host: str, port: int, has_token: bool, announce: 
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
+    server, has_loaded = _Server(config), asyncio.Event()
 
     async def serve(listener: socket.socket) -> None:
         async with app.router.lifespan_context(app):
-            server = uvicorn.Server(config)
-            # uvicorn sends itself the signal again once it has drained, which must not kill the process.
-            for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, server.handle_exit)
+            has_loaded.set()
             address, bound_port = listener.getsockname()[:2]
             if not has_token and not is_loopback(address):
                 LOG.warning("there is no token, so anyone who can reach this address can use the model")
@@ -48,7 +49,38 @@ def run_server(app: Starlette, host: str, port: int, has_token: bool, announce: 
             await server.serve([listener])
 
     with _bound(host, port) as listener, asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
-        runner.run(serve(listener))
+        loop = runner.get_loop()
+        serving = loop.create_task(serve(listener))
+
+        def stop(number: int, frame: FrameType | None) -> None:
+            if has_loaded.is_set():
+                server.handle_exit(number, frame)
+            else:
+                loop.call_soon_threadsafe(serving.cancel)
+
+        with _on_stop_signals(stop), suppress(asyncio.CancelledError):
+            loop.run_until_complete(serving)
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        cast(Starlette, self.config.app).state.stopping.set()
+        await super().shutdown(sockets)
+
+
+@contextmanager
+def _on_stop_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Handle SIGTERM and SIGINT before and after uvicorn does.
+
+    The first process of a container ignores a signal that has no handler. And uvicorn sends itself the signal again
+    once it has drained, which must not kill the process.
+    """
+    before = {number: signal.signal(number, handler) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield
+    finally:
+        for number, old in before.items():
+            signal.signal(number, old)
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -34,6 +34,7 @@ class Telemetry:
         self.sequences = Gauge("tracemark_sequences", "Open sequences.", registry=shared)
         self.tokens = Counter("tracemark_tokens", "Tokens of prompts and of answers.", ["kind"], registry=shared)
         self.loads = Counter("tracemark_loads", "Attempts to load the artifact.", ["outcome"], registry=shared)
+        self.loads.labels("failed")  # Prometheus sees no increase in a series that first appears as 1.
         self._lines = Counter(
             "tracemark_line_failures", "Failed requests by source line.", ["model", "file", "line"], registry=private
         )
