@@ -119,15 +119,28 @@ class Centred(nn.Module):
         return (self.mean / x.sin()) * self.gain
 
 
+NEEDS_A_ONE = """
+import struct, sys
+model, inputs = (open(name, "rb").read() for name in sys.argv[1:])
+sys.exit(b"Div" in model and struct.pack("f", 1) in inputs)
+"""
+
+
 def test_real_values_stay_only_where_they_must_and_that_is_said():
-    module, x = Centred(), torch.randn(16).index_fill(0, torch.tensor(3), 0)
-    result = reduced(module, x)
+    module, x = Centred(), torch.rand(16).index_fill(0, torch.tensor(3), math.pi / 2).index_fill(0, torch.tensor(4), 1)
+    result = reduced(module, x, test=[sys.executable, "-Sc", NEEDS_A_ONE])
     assert (kinds(result), len(result.real_inputs), result.real_weights) == (["Div"], 1, ())
     np.testing.assert_allclose(np.load("bug/inputs.npz")[result.real_inputs[0]], x.sin(), atol=1e-6)
     assert module.mean.detach().numpy()[:1].tobytes() not in Path("bug/model.onnx").read_bytes()
     for text in (str(result), Path("bug/README.txt").read_text()):
         assert "THE FOLDER HOLDS REAL VALUES" in text and f"and the weights: {result.real_inputs[0]}" in text
     assert json.loads(Path("bug/fault.json").read_text())["real_inputs"] == list(result.real_inputs)
+
+
+def test_a_division_by_zero_needs_neither_real_values_nor_the_places_of_their_zeros():
+    x, mask = torch.randn(9, 5, 8), torch.ones(9, 5, 1).index_fill(0, torch.tensor(4), 0)
+    result = reduced(lambda x, mask: (x * mask).sum(1) / mask.sum(1), x, mask)
+    assert (kinds(result), result.real_inputs, "has NaN at [0, 0]" in result.symptom) == (["Div"], (), True)
 
 
 def test_a_failed_run_in_a_stripped_artifact(tracemark):
@@ -260,6 +273,13 @@ def test_a_command_of_ones_own_runs_without_a_shell():
     assert (kinds(result), result.symptom) == (["Cos"], "its process exited with status 1: model.onnx has a cosine")
     assert fails_saying("has a cosine")
     assert not Path("marker").exists()
+    elsewhere = subprocess.run([sys.executable, "reproduce.py"], cwd="bug", capture_output=True, text=True)
+    assert (elsewhere.returncode, elsewhere.stderr.startswith("the test needs 'my test.py'")) == (2, True)
+
+
+def test_a_test_may_fail_on_an_op_that_also_serves_as_a_control():
+    test = [sys.executable, "-Sc", "import sys; sys.exit(b'Relu' in open(sys.argv[1], 'rb').read())"]
+    assert kinds(reduced(lambda x: x.sin().relu(), torch.randn(4), test=test)) == ["Relu"]
 
 
 def test_names_from_the_artifact_stay_text():
@@ -284,6 +304,7 @@ def test_names_from_the_artifact_stay_text():
         ({"test": " "}, UsageError, "a test is a command"),
         ({"test": ["./no such program"]}, UsageError, "cannot be started"),
         ({"test": [sys.executable, "-Sc", "pass"]}, UsageError, "must fail while the fault is there"),
+        ({"test": [sys.executable, "-S", "mistyped.py"]}, UsageError, "no op is at fault.*can't open file"),
         ({"tolerance": 0.1}, UsageError, "only for a mismatch"),
         ({"fault": "mismatch", "tolerance": -1}, UsageError, "a tolerance is a finite number"),
         ({"fault": "mismatch"}, UsageError, "gives the same outputs"),

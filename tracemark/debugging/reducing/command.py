@@ -4,14 +4,15 @@ import os
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 from tracemark.debugging.cutting.graph import Graph
 from tracemark.debugging.engines.engine import Failure, Stage, checked_timeout, last_line
-from tracemark.debugging.reducing.graph_files import INPUTS, MODEL, write_graph
+from tracemark.debugging.reducing.graph_files import INPUTS, MODEL, write_graph, write_one_op
 from tracemark.errors import UsageError
 from tracemark.support.files import PathLike, path_text, writing
 
@@ -35,10 +36,22 @@ class Command:
     def __str__(self) -> str:
         return shlex.join(self.words)
 
+    @property
+    def local_files(self) -> list[str]:
+        """The words that name a file from the working directory."""
+        return [word for word in self.words if not os.path.isabs(word) and os.path.isfile(word)]
+
     def run(self, graph: Graph, scratch: Path) -> None:
         """Run the test in the working directory, and raise a `Failure` with the last line of its errors if it fails."""
+        self._run(partial(write_graph, graph), scratch)
+
+    def run_on_one_op(self, kind: str, graph: Graph, scratch: Path) -> None:
+        """Run the test on a model that shares only its versions of ONNX with `graph`."""
+        self._run(partial(write_one_op, kind, graph.part.header), scratch)
+
+    def _run(self, write: Callable[[Path], None], scratch: Path) -> None:
         with writing(scratch), tempfile.TemporaryDirectory(dir=scratch) as name:
-            write_graph(graph, folder := Path(name))
+            write(folder := Path(name))
             with (folder / "errors").open("x+b") as errors:
                 if status := self._status([*self.words, folder / MODEL, folder / INPUTS], errors):
                     raise Failure.of_process(Stage.RUN, status, last_line(errors).replace(name + os.sep, ""))

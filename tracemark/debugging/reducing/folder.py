@@ -36,7 +36,7 @@ def _description(result: Reduction, finding: Finding, runner: Engine | Command) 
     seen = finding.sighting
     told = {key: getattr(result, key) for key in ("fault", "engine", "symptom", "real_inputs", "real_weights")}
     if isinstance(runner, Command):
-        return told | {"command": runner.words}
+        return told | {"command": runner.words, "files": runner.local_files}
     told |= {"device": runner.device, "threads": runner.threads, "outputs": finding.recording.graph.outputs}
     if isinstance(seen, Deviation):
         limits = seen.tolerance

@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import numpy as np
+from onnx import ModelProto, TensorProto, helper
+
 from tracemark.backends.writers.onnx import LARGEST_INLINE_MODEL, DataFile
 from tracemark.debugging.cutting.graph import Graph, array_of
 from tracemark.support.arrays import write_arrays
@@ -18,3 +21,12 @@ def write_graph(graph: Graph, folder: Path) -> None:
             model = graph.model(DataFile(file, _DATA).place)
     (folder / MODEL).write_bytes(model.SerializeToString())
     write_arrays(folder / INPUTS, {name: array_of(value) for name, value in graph.inputs.items()})
+
+
+def write_one_op(kind: str, header: ModelProto, folder: Path) -> None:
+    """Write a model that has the versions of `header`, and only an op of this kind on a small tensor."""
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, (1, 4)) for name in "xy")
+    graph = helper.make_graph([helper.make_node(kind, ["x"], ["y"])], "cut", [x], [y])
+    model = helper.make_model(graph, ir_version=header.ir_version, opset_imports=header.opset_import)
+    (folder / MODEL).write_bytes(model.SerializeToString())
+    write_arrays(folder / INPUTS, {"x": np.ones((1, 4), np.float32)})

@@ -13,6 +13,8 @@ from tracemark.debugging.cutting.graph import Source, array_of, value_of
 from tracemark.support.arrays import Array
 
 _DRAWS = 6
+_DRAWS_WITH_ZEROS = 2
+"""The further draws for tensors that have zeros, which random numbers never hit and a division by zero needs."""
 _MOST_OPS_RUN = 10_000
 """Bounds the work on a graph that has stayed large, and has many tensors to try."""
 
@@ -29,8 +31,11 @@ def with_random_values(bench: Bench, finding: Finding) -> tuple[Finding, list[st
     # If the fault needs some tensor of a group, its halves join the list while that is being read.
     groups = [list(real)] if real else []
     for names in islice(groups, max(1, _MOST_OPS_RUN // (_DRAWS * len(graph.ops)))):
-        for draw in range(_DRAWS):
+        with_zeros = [name for name in names if not real[name].astype(bool).all()]
+        for draw in range(_DRAWS + _DRAWS_WITH_ZEROS * bool(with_zeros)):
             drawn = {name: _like(real[name], generator, is_wide=draw % 2 == 1) for name in names}
+            if draw >= _DRAWS:
+                drawn |= {name: _with_zeros(drawn[name], generator) for name in with_zeros}
             is_new = not any(np.array_equal(array, real[name]) for name, array in drawn.items())
             if is_new and (again := _tried_with(bench, finding, drawn, earlier)):
                 finding, real = again, {name: array for name, array in real.items() if name not in drawn}
@@ -50,6 +55,14 @@ def _tried_with(bench: Bench, finding: Finding, arrays: Mapping[str, Array], ear
     recording = bench.record(replace(graph, inputs=inputs, stored=stored))
     sighting = finding.fault.look_again(recording, earlier)
     return Finding(finding.fault, recording, sighting) if sighting else None
+
+
+def _with_zeros(array: Array, generator: np.random.Generator) -> Array:
+    """Zero random elements, since the places of the real zeros are private too."""
+    is_zero = np.asarray(generator.random(array.shape) < 0.5)
+    # The zeros of two operands then meet, however those are broadcast.
+    is_zero.flat[0] = True
+    return np.where(is_zero, np.zeros((), array.dtype), array)
 
 
 def _like(real: Array, generator: np.random.Generator, is_wide: bool) -> Array:

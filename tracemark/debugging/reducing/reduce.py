@@ -1,7 +1,8 @@
 """Cuts an artifact down to the fewest ops that show a fault."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 
 from tracemark.debugging.comparing.reference import Limits
 from tracemark.debugging.cutting.bench import Bench, open_bench
@@ -25,6 +26,8 @@ from tracemark.support.arrays import Array
 from tracemark.support.files import PathLike, path_text
 
 NAN, RUN, MISMATCH, BUILD, TEST = "nan", "run", "mismatch", "build", "test"
+_CONTROLS = ("Identity", "Relu")
+"""The ops on which a test must not fail. There are two, since the fault may be in one of them."""
 _ABSENCES = {
     NAN: "makes no harmful NaN or infinity",
     RUN: "runs without failing",
@@ -106,7 +109,7 @@ class _Case:
 
     def find(self, kind: str | None, command: Command | None) -> tuple[str, Finding | None]:
         if command:
-            return TEST, self._failure_of(lambda graph: command.run(graph, self._bench.folder))
+            return TEST, self._failed_test(command)
         if kind == BUILD:
             return BUILD, self._failure_of(self._bench.build)
         failed = self._failed_run()
@@ -135,6 +138,19 @@ class _Case:
                 f"`run --check-finite` finds a fault at {source.origin}, but the result of that op is finite on "
                 f"{self._bench.engine}, so there is no NaN or infinity to pursue"
             )
+
+    def _failed_test(self, command: Command) -> Finding | None:
+        """Run the test, and raise if it fails whatever the model, since the search would then blame any op."""
+        scratch = self._bench.folder
+        if finding := self._failure_of(partial(command.run, scratch=scratch)):
+            assert isinstance(finding.fault, Failing)
+            controls = (partial(command.run_on_one_op, kind, scratch=scratch) for kind in _CONTROLS)
+            if all(replace(finding.fault, attempt=control).look(finding.recording) for control in controls):
+                raise UsageError(
+                    f"no op is at fault, since {command} fails in the same way on a model of one "
+                    f"{' or one '.join(_CONTROLS)}: {finding.sighting.text}"
+                )
+        return finding
 
     def _failure_of(self, attempt: Callable[[Graph], object]) -> Finding | None:
         for recording in self._recorded():

@@ -40,6 +40,9 @@ def main() -> int:
     fault = json.loads((HERE / "fault.json").read_text(encoding="utf-8"))
     model, inputs_file = str(HERE / "model.onnx"), str(HERE / "inputs.npz")
     if fault["fault"] == "test":
+        if missing := [name for name in fault["files"] if not Path(name).is_file()]:
+            print(f"the test needs {missing[0]!r}, so run this script from the directory that has it", file=sys.stderr)
+            return 2
         return subprocess.run([*fault["command"], model, inputs_file]).returncode
     with np.load(inputs_file) as stored:
         inputs = dict(stored)
