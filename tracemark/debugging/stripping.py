@@ -11,7 +11,7 @@ from tracemark.backends.stripping import split_symbols, with_numbered_parts
 from tracemark.backends.writers.asset import write_asset
 from tracemark.backends.writers.bundle import tidy_bundle, update_bundle, write_bundle
 from tracemark.backends.writers.onnx import write_onnx
-from tracemark.debugging.text import as_text
+from tracemark.debugging.text import Printed, as_text
 from tracemark.errors import ArtifactError, TracemarkError, UsageError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.bundle.manifest import HUB, TRITON, manifest_folder
@@ -23,7 +23,7 @@ from tracemark.support.input_files import allow_replacing
 
 
 @dataclass(frozen=True, slots=True)
-class StrippedArtifact:
+class StrippedArtifact(Printed):
     """The two files that `strip` wrote."""
 
     path: str

@@ -28,6 +28,15 @@ class SourceLine(Protocol):
     def text(self) -> str: ...
 
 
+class Printed:
+    """A result that a notebook displays as it prints, since the `repr` of one can run to megabytes."""
+
+    __slots__ = ()
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return {"text/plain": str(self)}
+
+
 def as_text(lines: Iterable[str]) -> str:
     """Join lines, escaping the control characters that names or source text from an artifact may hold."""
     return "\n".join(map(_printable, lines))

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 from tests.helpers.report_page import place_of, selected, visit
 from tracemark.debugging.reporting.templates import page_file
@@ -125,3 +126,16 @@ def test_tab_reaches_every_control(page):
     for _ in range(controls.count() + 5):
         page.keyboard.press("Tab")
     assert controls.and_(page.locator(":not([data-reached])")).all_inner_texts() == []
+
+
+def test_the_selection_stays_in_view_as_the_window_shrinks_unless_one_has_scrolled(page):
+    visit(page, f"heat=time&query={place_of('x = layer(')}&order=run")
+    page.press("#ops", "End")
+    page.keyboard.press("u")
+    page.set_viewport_size({"width": 768, "height": 600})
+    for row in ("#source .current .figure", "#ops [aria-selected=true]"):
+        expect(page.locator(row)).to_be_in_viewport()
+    page.evaluate("document.getElementById('ops').scrollTop = 0")
+    page.set_viewport_size({"width": 768, "height": 500})
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    assert page.evaluate("document.getElementById('ops').scrollTop") == 0

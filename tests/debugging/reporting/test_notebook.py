@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 import pytest
+from playwright.sync_api import expect
 
 from tests.helpers.report_page import selected, texts
-from tracemark.debugging import report
+from tracemark.debugging import diff, explain, inspect, report
 from tracemark.debugging.text import byte_size
 
 MARKUP = "\"'></iframe></pre></code><img src=x onerror=alert(1)>$x^2$&amp;"
@@ -39,6 +40,21 @@ def test_two_reports_keep_apart_from_each_other_and_from_the_notebook(display, a
     assert one.evaluate("origin") == "null"
 
 
+def test_a_frame_that_is_hidden_as_it_loads_opens_at_the_selected_line(tab, attending, tmp_path):
+    output = attending.report._repr_mimebundle_()["text/html"]
+    (tmp_path / "n.html").write_text(f"<meta charset=utf-8><main hidden style='width: 800px'>{output}", "utf-8")
+    tab.goto((tmp_path / "n.html").as_uri())
+    frame = tab.query_selector("iframe").content_frame()
+    tab.evaluate("document.querySelector('main').hidden = false")
+    expect(frame.locator("#source .current .figure")).to_be_in_viewport()
+
+
+def test_other_results_display_as_they_print(attending):
+    path = attending.folder / "m.tmk"
+    for result in (inspect(path), explain(path, "table"), diff(path, path)):
+        assert result._repr_mimebundle_(include=None, exclude=None) == {"text/plain": str(result)}
+
+
 def test_a_profile_and_a_comparison_are_tables_that_leave_the_notebook_alone(display, attending):
     measured, compared = attending.profile, attending.comparison
     notebook = display(measured, measured, compared)
@@ -47,6 +63,7 @@ def test_a_profile_and_a_comparison_are_tables_that_leave_the_notebook_alone(dis
     slowest, first = measured.lines[0], compared.first
     row = texts(notebook, "section:first-child details[open] tbody tr:first-child code")
     assert (row[0], row[-2:]) == (f"{slowest.seconds * 1000:.3f}", [slowest.place, slowest.text])
+    assert row[2:6] == list(slowest.work_cells())
     assert f"The {byte_size(measured.memory.peak.nbytes)} of activations" in " ".join(texts(notebook, "summary"))
     assert texts(notebook, "section:last-child code") == ["0.5", "0.0001", first.name, first.verdict, str(first.origin)]
 

@@ -219,6 +219,19 @@ def test_a_comparison_opens_at_the_op_that_makes_the_error(show, folder):
     assert texts(page, "#modules .heat")[:2] == ["∞", "1.0e-7"]
 
 
+def test_an_op_with_two_checks_says_which_is_which_and_notes_are_shown(tab, attending, tmp_path):
+    fault = replace(attending.comparison.first, local_error=1.23)
+    passing = replace(fault, verdict=Verdict.PASSES_ON, local_error=0, origin=replace(fault.origin, torch_op="dropout"))
+    compared = replace(attending.comparison, checks=(fault, passing), notes=("it ran on <b>npu</b>",))
+    measured = replace(attending.profile, notes=tuple("abcd"))
+    report(attending.folder / "m.tmk", tmp_path / "r.html", comparison=compared, profile=measured)
+    tab.goto((tmp_path / "r.html").as_uri())
+    assert (texts(tab, "#ops .alarm .heat"), texts(tab, "#notes > *")) == (["1.2"], ["Note: it ran on <b>npu</b>."])
+    verdicts = f"{fault.origin.torch_op} makes an error", "dropout passes an error on"
+    assert all(verdict in tab.text_content("#details") for verdict in verdicts)
+    assert texts(visit(tab, "heat=memory"), "#notes > *") == ["Note: a.", "Note: b.", "and 2 more"]
+
+
 def test_a_planted_fault_in_a_fused_op_is_shown_where_compare_puts_it(show, tmp_path):
     text = LAYERED.replace("x.cos()", "x.cos().pow(2).mean(-1, keepdim=True)\n        b = x.cos() * (b + 1e-6).rsqrt()")
     module, program = convert_source(tmp_path, text)

@@ -77,6 +77,7 @@ def test_names_places_modules_and_messages(assert_agrees, attending, file):
     path, line = attending.folder / file, line_of(ATTENDING, "masked_fill")
     places = ["net.py", f"net.py:{line}", f"net.py:{line}:", f"net.py:{line}:55", f"net.py:{line + 2}-{line + 3}"]
     places += [f"C:\\code\\net.py:{line}", "modules/linear.py", f'File "x", at ({place_of("gelu")}:30) it failed']
+    places += [f'File "/my code/net.py", line {line}, in forward']
     modules = ["layers.1", "layers.*.norm", "*.norm", "layers.[02]", "layers.[!0].n?rm", "table"]
     *_, first, between, last = read_artifact(path).records()["main"].operations
     layers = [f"{{ForeignNode[{first.name}...{last.name}]}}", f"{first.name} + {last.name}", f"PWN({between.name})"]

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from tracemark.debugging.diffing.verdicts import GateCheck, describe_checks
-from tracemark.debugging.text import as_text, counted, fold_repeats, note_lines, place_text, tally
+from tracemark.debugging.text import Printed, as_text, counted, fold_repeats, note_lines, place_text, tally
 from tracemark.debuginfo.locations import SourceLocation
 
 Subject = Literal["interface", "op", "weight"]
@@ -71,7 +71,7 @@ class Change:
 
 
 @dataclass(frozen=True, slots=True)
-class Difference:
+class Difference(Printed):
     """The result of `diff`: what changed between two artifacts."""
 
     old: str

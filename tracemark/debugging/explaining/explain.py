@@ -21,6 +21,7 @@ from tracemark.support.files import PathLike
 _MOST_SUGGESTED = 3
 _LEAST_LIKENESS = 0.75
 _PRINTED_PLACE = re.compile(r"[^\s'\"(]+\.py:\d+(?::\d+)?")
+_TRACEBACK_LINE = re.compile(r'(?<=\.py)", line (?=\d)')
 _LONGEST_QUOTED = 80
 _BETWEEN_ENDS = "TensorRT names only the ends of a fused region; these are the ops that lie between them"
 _BY_NAME = "found by name alone; if the engine fused others with them, those are not listed"
@@ -116,13 +117,13 @@ class _Search:
                 yield from kernel_matches(self._artifact, self._part, name)
 
     def mentioned(self) -> Iterator[Match]:
-        """Match the nodes or lines that are named in a TensorRT message or layer, or in one of Tracemark's errors."""
+        """Match the nodes or lines that are named in a TensorRT message or layer, a traceback or one of our errors."""
         query = f"{self._query} {region_metadata(self._artifact.parts[self._part], self._query)}"
         if found := self._mentions.operations(" ".join(failed_nodes(query)) or query):
             note = "" if "[ONNX Layer:" in query else _BETWEEN_ENDS if "ForeignNode[" in query else _BY_NAME
             yield Match("mention", self._query, self._part, tuple(found), note=note)
             return
-        for place in dict.fromkeys(_PRINTED_PLACE.findall(query)):
+        for place in dict.fromkeys(_PRINTED_PLACE.findall(_TRACEBACK_LINE.sub(":", query))):
             if found := narrow(self.record.operations, lines=[place]):
                 yield Match("line", place, self._part, tuple(found))
 

@@ -44,7 +44,7 @@ class Match:
 
 
 @dataclass(frozen=True, slots=True)
-class Explanation:
+class Explanation(text.Printed):
     """The result of `explain`: the ops that a query names. It prints them with their source."""
 
     query: str

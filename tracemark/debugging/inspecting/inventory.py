@@ -7,7 +7,7 @@ from typing import Any, Literal
 from tracemark.debugging.inspecting import listing
 from tracemark.debugging.inspecting.engines import InspectedEngine
 from tracemark.debugging.sources import SourceText, change_notes
-from tracemark.debugging.text import as_text, byte_size, columns, counted, note_lines, operation_json
+from tracemark.debugging.text import Printed, as_text, byte_size, columns, counted, note_lines, operation_json
 from tracemark.debuginfo.records import OperationRecord
 from tracemark.formats.onnx.weights import StoredWeight
 from tracemark.signatures.signature import Route, Signature, TensorSpec
@@ -56,7 +56,7 @@ class InspectedFallback:
 
 
 @dataclass(frozen=True, slots=True)
-class Inspection:
+class Inspection(Printed):
     """The result of `inspect`: what an artifact holds."""
 
     path: str

@@ -26,7 +26,7 @@ _FORMAT = DocumentFormat(
         *("kernels.flops", "kernels.bytes_moved", "lines.flops", "lines.bytes_moved"),
     ),
 )
-_WORK_HEADING = "MFLOP", "GFLOP/s", "moved", "GB/s"
+WORK_HEADING = "MFLOP", "GFLOP/s", "moved", "GB/s"
 
 _Row = tuple[float, *tuple[str, ...]]
 """Seconds, and the other cells of a row of a table."""
@@ -63,6 +63,16 @@ class LineTime:
     @property
     def place(self) -> str:
         return place_text(self.file_name, self.line)
+
+    def work_cells(self) -> tuple[str, ...]:
+        """Return the line's arithmetic and its traffic as text, each followed by its rate."""
+
+        def cells(count: int | None, spell: Callable[[int], str]) -> tuple[str, str]:
+            if count is None:
+                return "?", "?"
+            return spell(count), f"{count / self.seconds / 1e9:.1f}" if self.seconds else ""
+
+        return *cells(self.flops, lambda count: f"{count / 1e6:,.1f}"), *cells(self.bytes_moved, byte_size)
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,9 +161,9 @@ class Profile:
         kernels, runs = counted(len(self.kernels), "kernel"), counted(self.runs, "run")
         yield f"{self.seconds * 1000:.3f} ms a run in {kernels}, over {runs}; {self.attributed:.1%} attributed"
         yield from note_lines(self.notes)
-        work = _WORK_HEADING if any(one.bytes_moved is not None for one in self.lines) else ()
+        work = WORK_HEADING if any(one.bytes_moved is not None for one in self.lines) else ()
         labelled = zip(self.lines, source_labels(self.lines, top), strict=True)
-        lines = [_line_row(one, label) if work else (one.seconds, label) for one, label in labelled]
+        lines = [(one.seconds, *(one.work_cells() if work else ()), label) for one, label in labelled]
         yield from self._table((*work, "source line"), lines, top)
         yield from self._table(["module, with its submodules"], _module_rows(self.modules), top)
         yield from self._table(["op kind"], [(seconds, kind) for kind, seconds in self.seconds_by_kind.items()], top)
@@ -166,18 +176,6 @@ class Profile:
         total = self.seconds or 1
         timed = [(f"{seconds * 1000:.3f}", f"{seconds / total:.1%}", *rest) for seconds, *rest in rows]
         return ranked_table(("ms", "share", *heading), timed, top)
-
-
-def _line_row(line: LineTime, label: str) -> _Row:
-    """Return a line's row with its arithmetic and its traffic, each beside its rate."""
-
-    def cells(count: int | None, spell: Callable[[int], str]) -> tuple[str, str]:
-        if count is None:
-            return "?", "?"
-        return spell(count), f"{count / line.seconds / 1e9:.1f}" if line.seconds else ""
-
-    flops = cells(line.flops, lambda count: f"{count / 1e6:,.1f}")
-    return line.seconds, *flops, *cells(line.bytes_moved, byte_size), label
 
 
 def _module_rows(modules: Sequence[ModuleTime]) -> list[tuple[float, str]]:

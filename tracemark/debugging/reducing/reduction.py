@@ -7,7 +7,7 @@ from typing import Any
 
 from tracemark.debugging.attribution import main_origin
 from tracemark.debugging.sources import Sources
-from tracemark.debugging.text import as_text, counted, operation_json, render_origin
+from tracemark.debugging.text import Printed, as_text, counted, operation_json, render_origin
 from tracemark.debuginfo.locations import Origin
 from tracemark.debuginfo.records import OperationRecord
 
@@ -24,7 +24,7 @@ _MOST_SHOWN = 5
 
 
 @dataclass(frozen=True, slots=True)
-class Reduction:
+class Reduction(Printed):
     """The result of `reduce`: the ops that are left, and what the folder holds of the model's own values."""
 
     folder: str
@@ -89,4 +89,6 @@ def source_lines(operations: Sequence[OperationRecord], sources: Sources) -> dic
 def readme(result: Reduction) -> str:
     """Return the text for the folder, which shows every op."""
     advice = f"To see the fault, run python {SCRIPT}, which exits with 0 once it is gone."
+    if result.fault == "test":
+        advice += " It runs the test, which this folder does not hold, in the directory that you are in."
     return as_text([*result._finding(), "", advice, ""])

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -31,7 +31,7 @@ def profile_heats(profile: Profile, contents: Contents) -> list[Row]:
     entry = _entry_index(contents.artifact, profile.entrypoint, {kernel.part for kernel in profile.kernels})
     heats = [_time_heat(profile, contents)]
     heats += [_memory_heat(profile.memory, profile.kernels, contents)] if profile.memory else []
-    return [heat | {"entry": entry} for heat in heats]
+    return [heat | {"entry": entry, "notes": profile.notes} for heat in heats]
 
 
 def _time_heat(profile: Profile, contents: Contents) -> Row:
@@ -103,8 +103,13 @@ def comparison_heat(comparison: Comparison, contents: Contents) -> Row:
     names = {key: op.name for key, op in contents.operations.items()}
     has_its_ops = all(names.get((one.part, one.op_id)) == one.name for one in comparison.checks)
     _refuse_if_foreign("comparison", has_its_ops, comparison.artifact_digest, contents.artifact)
+    counts = Counter((one.part, one.op_id) for one in comparison.checks)
     for one in comparison.checks:
-        verdict = f"{one.verdict}: tolerance {one.tolerance:.2g}, accumulated error {one.accumulated_error:.2g}"
+        # An op has a check for each expression whose result it holds, and their verdicts can differ.
+        subject = f"{one.origin.torch_op} " * (counts[one.part, one.op_id] > 1)
+        verdict = (
+            f"{subject}{one.verdict}: tolerance {one.tolerance:.2g}, accumulated error {one.accumulated_error:.2g}"
+        )
         remarks[one.part, one.op_id] += [verdict, *one.details]
     first = comparison.first
     judged = [one for one in comparison.checks if one.verdict is not Verdict.UNSPECIFIED]
@@ -121,6 +126,7 @@ def comparison_heat(comparison: Comparison, contents: Contents) -> Row:
         "unit": "error",
         "entry": _entry_index(contents.artifact, comparison.entrypoint, {one.part for one in comparison.checks}),
         "summary": f"{finding}; {counted(len(comparison.checks), 'result')} checked",
+        "notes": comparison.notes,
         **_figures(contents, comparison.errors, made, lines, modules, max),
         "remarks": _indexed(remarks, contents.op_indexes),
         "faults": [contents.op_indexes[one.part, one.op_id] for one in faults],

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tracemark.debugging.comparing.comparison import Comparison, Verdict
 from tracemark.debugging.profiling.memory import Memory
-from tracemark.debugging.profiling.timings import LineTime, Profile
+from tracemark.debugging.profiling.timings import WORK_HEADING, Profile
 from tracemark.debugging.reporting.templates import render
 from tracemark.debugging.text import byte_size, note_lines
 from tracemark.support.terminal import escaped
@@ -40,22 +40,16 @@ def show_profile(profile: Profile) -> dict[str, str]:
         return share, (f"{seconds * 1000:.3f}", f"{share:.1%}", *cells)
 
     figures, text = ("ms", "share"), str(profile)
-    lines = [timed(one.seconds, *_work(one), one.place, one.text) for one in profile.lines]
+    lines = [timed(one.seconds, *one.work_cells(), one.place, one.text) for one in profile.lines]
     modules = [timed(one.seconds, one.path or "(root)") for one in profile.modules]
     kinds = [timed(seconds, kind) for kind, seconds in profile.seconds_by_kind.items()]
     tables = [
-        _Table("Time by line", (*figures, "MFLOP", "moved"), ("line", "source"), lines),
+        _Table("Time by line", (*figures, *WORK_HEADING), ("line", "source"), lines),
         _Table("Time by module", figures, ["module, with its submodules"], modules),
         _Table("Time by kind of kernel", figures, ["kind"], kinds),
         *(_memory_tables(profile.memory) if profile.memory else ()),
     ]
     return _forms(text, [text.partition("\n")[0], *note_lines(profile.notes)], tables)
-
-
-def _work(line: LineTime) -> tuple[str, str]:
-    if line.flops is None or line.bytes_moved is None:
-        return "", ""
-    return f"{line.flops / 1e6:,.1f}", byte_size(line.bytes_moved)
 
 
 def _memory_tables(memory: Memory) -> list[_Table]:

@@ -12,7 +12,7 @@ from tracemark.debugging.feeding import Inputs
 from tracemark.debugging.probing.probe import open_probe
 from tracemark.debugging.probing.subject import OperationFailed
 from tracemark.debugging.sources import Sources
-from tracemark.debugging.text import as_text, note_lines, render_origin, with_inner_kernel
+from tracemark.debugging.text import Printed, as_text, note_lines, render_origin, with_inner_kernel
 from tracemark.debugging.watching.harm import Harm, HarmTracker
 from tracemark.debugging.watching.non_finite import Cause, NonFinite
 from tracemark.support.arrays import Array
@@ -30,7 +30,7 @@ _HOW = {
 
 
 @dataclass(frozen=True, slots=True)
-class FiniteCheck:
+class FiniteCheck(Printed):
     """The result of `check_finite`: where a harmful NaN or infinity arose, if one did."""
 
     harm: Harm | None

@@ -11,7 +11,7 @@ from tracemark.debugging.feeding import Inputs
 from tracemark.debugging.probing.probe import open_probe
 from tracemark.debugging.probing.subject import Subject
 from tracemark.debugging.selection import picks_origin, select
-from tracemark.debugging.text import as_text
+from tracemark.debugging.text import Printed, as_text
 from tracemark.debuginfo.locations import Origin, Position
 from tracemark.debuginfo.records import DebugInfoRecord, OperationRecord
 from tracemark.errors import ArtifactError, UsageError
@@ -31,7 +31,7 @@ class _Index:
 
 
 @dataclass(frozen=True, slots=True)
-class Intermediate:
+class Intermediate(Printed):
     """A tensor that one op computed during a run."""
 
     part: str
@@ -53,7 +53,7 @@ class Intermediate:
 
 
 @dataclass(frozen=True, slots=True)
-class Capture:
+class Capture(Printed):
     """The result of `capture`: a collection of `Intermediate` tensors, which can be indexed by a query."""
 
     intermediates: tuple[Intermediate, ...]

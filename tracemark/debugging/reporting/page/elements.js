@@ -75,8 +75,14 @@ function byteSize(count) {
   return unit ? `${(count / size).toFixed(1)} ${unit}` : `${count} B`;
 }
 
+function errorText(error) {
+  if (error === Infinity) return "∞";
+  const isPlain = error === 0 || (error >= 1e-3 && error < 1e4);
+  return isPlain ? String(Number(error.toPrecision(2))) : error.toExponential(1);
+}
+
 function figureText(heat, value) {
-  if (heat.unit === "error") return value === Infinity ? "∞" : value ? value.toExponential(1) : "0";
+  if (heat.unit === "error") return errorText(value);
   if (heat.unit === "bytes") return byteSize(value);
   if (value >= 1) return `${value.toFixed(2)} s`;
   return value >= 0.9995e-3

@@ -7,20 +7,21 @@ class VirtualList {
   #rows = new Map();
   #cursor = -1;
   #rowHeight;
+  #revealed;
   items = [];
 
   /**
    * `render` makes an item's row. `pick` is told of a move, which stops only where `canPick` allows. For a click or
-   * Enter, it also gets the event.
+   * Enter, it also gets the event. `refit` is called when a new size has made the list reveal its row again.
    */
-  constructor(view, { render, pick, canPick = () => true }) {
-    Object.assign(this, { view, render, pick, canPick });
+  constructor(view, { render, pick, canPick = () => true, refit = () => {} }) {
+    Object.assign(this, { view, render, pick, canPick, refit });
     this.#rowHeight = parseFloat(getComputedStyle(view).getPropertyValue("--row"));
     view.tabIndex = 0;
     view.append(this.#canvas);
     view.addEventListener("scroll", () => this.#paint());
     view.addEventListener("keydown", (event) => this.#onKey(event));
-    new ResizeObserver(() => this.#paint()).observe(view);
+    new ResizeObserver(() => this.#onResize()).observe(view);
   }
 
   /** Replaces the items. `cursor` is the index that the keys move from. */
@@ -36,12 +37,14 @@ class VirtualList {
 
   /** Scrolls only if the row is out of view: a little if it is next to the edge, and otherwise to the middle. */
   reveal(index) {
+    this.#revealed = null;
     if (index < 0) return;
     const { scrollTop, clientHeight } = this.view;
     const top = index * this.#rowHeight;
     const nearest = Math.min(top, Math.max(scrollTop, top + this.#rowHeight - clientHeight));
     const isFar = Math.abs(nearest - scrollTop) > 2 * this.#rowHeight;
     this.view.scrollTop = isFar ? top - (clientHeight - this.#rowHeight) * 0.4 : nearest;
+    this.#revealed = { item: this.items[index], scrollTop: this.view.scrollTop };
     this.#paint();
   }
 
@@ -56,6 +59,17 @@ class VirtualList {
         return this.reveal(this.#cursor);
       }
     }
+  }
+
+  /** Keeps the revealed row in view, unless the user has scrolled. A frame may get its size only after it loads. */
+  #onResize() {
+    const { scrollTop, scrollHeight, clientHeight } = this.view;
+    // A taller list cannot scroll as far.
+    const expected = this.#revealed && Math.min(this.#revealed.scrollTop, scrollHeight - clientHeight);
+    const isUnmoved = this.#revealed && Math.abs(expected - scrollTop) <= 1;
+    if (isUnmoved) this.reveal(this.items.indexOf(this.#revealed.item));
+    this.#paint();
+    if (isUnmoved) this.refit();
   }
 
   #onKey(event) {

@@ -1,5 +1,7 @@
 // Sets up the header, the tabs and the keyboard, and shows the view that the address names.
 
+const MOST_NOTES = 2;
+
 const searchBox = byId("search");
 const tabs = [...byId("tabs").children];
 
@@ -75,6 +77,8 @@ panes.push(() => {
   if (searchBox.value !== state.query) searchBox.value = state.query;
   const notice = `This report has no ${missing.join(" and no ")}. The link may be for another version of the model.`;
   refill(byId("notice"), missing.length > 0 && notice);
+  const note = (text) => span("", `Note: ${text}.`);
+  refill(byId("notes"), ...folded("notes", heat?.notes ?? [], MOST_NOTES, note));
   document.documentElement.style.colorScheme = state.theme ?? "";
 });
 

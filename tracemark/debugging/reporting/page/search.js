@@ -3,6 +3,7 @@
 
 const PLACE = /^(.+?):(\d{1,9})(?:-(\d{1,9})|:(\d{1,9}))?:?$/;
 const PRINTED_PLACE = /[^\s'"(]+\.py:\d+(?::\d+)?/g;
+const TRACEBACK_LINE = /(?<=\.py)", line (?=\d)/g;
 const FAILED_NODE = /Name:'([^']+)'|[Nn]ode \(([^)]+)\)|(?:with name|[Nn]ode:?) '([^']+)'/g;
 const FAILED_KIND = /(\w+) node\. Name:'([^']+)'/g;
 const PARSED_TENSOR = /While parsing node number \d+ \[\w+ -> \\?"([^"\\]+)/g;
@@ -164,7 +165,8 @@ function searchFor(query) {
   const lower = text.toLowerCase();
   const spellings = [text, ...[...hiddenNames].filter(([, name]) => name === text).map(([alias]) => alias)];
   const inParts = (find) => partNames.flatMap(find);
-  const printed = new Set([...new Set(text.match(PRINTED_PLACE))].flatMap((place) => [...framesAt(place)]));
+  const places = new Set(text.replace(TRACEBACK_LINE, ":").match(PRINTED_PLACE));
+  const printed = new Set([...places].flatMap((place) => [...framesAt(place)]));
   const [placed, named] = [framesAt(text), modulesAt(text)];
   const isFxNode = (origin) => text[0] === "%" && origin.fxNode === text.slice(1);
   const isInModule = (origin) => named.has(origin.module);

@@ -9,6 +9,7 @@ const sourceList = new VirtualList(byId("source"), {
   render: sourceRow,
   pick: pickLine,
   canPick: (line) => line.reached.size > 0,
+  refit: revealMark,
 });
 
 function pickLine(line, event) {
