@@ -11,6 +11,7 @@ from tests.helpers.precision import at
 from tracemark.debugging import inspect
 from tracemark.ir import interpreter
 from tracemark.partitioning import ByCut
+from tracemark.precision import Policy
 from tracemark.runtime import Model
 
 WEIGHT, TABLE = torch.randn(4, 4), torch.randn(50, 4)
@@ -124,6 +125,11 @@ def test_inspect_names_the_expression_that_mixes_rows(tmp_path):
     assert re.search(r"rows +may be mixed at \S*test_independence.py:\S+ \(aten.amax", str(inspect(tmp_path / "m.tmk")))
 
 
+def test_inspect_names_an_output_without_an_axis_of_rows(tmp_path):
+    convert(lambda x: x.relu().flatten(), (torch.randn(3, 4),), [(0,)]).save_asset(tmp_path / "m.tmk")
+    assert re.search(r"rows +may be mixed at \S*test_independence.py", str(inspect(tmp_path / "m.tmk")))
+
+
 def test_an_input_without_the_rows_is_shared():
     program = convert(lambda x, table: x @ table.T, (torch.randn(3, 4), torch.randn(5, 4)), [(0,), (0,)])
     signature = program._module.entry_points["main"].signature()
@@ -133,6 +139,12 @@ def test_an_input_without_the_rows_is_shared():
 def test_inputs_whose_rows_have_different_names_count_together():
     program = convert(lambda x, y: x + y[numbers(x)], (torch.randn(3, 4), torch.randn(3, 4)), [(0,), (0,)])
     assert len(program._module.entry_points["main"].rows.sizes) == 2
+
+
+def test_a_static_precisions_check_for_nan_keeps_the_rows_apart():
+    x = torch.randn(3, 64)
+    program = at(Policy("int8-static", samples=[(x,)]), export(nn.Linear(64, 64), (x,), [(0,)]))
+    assert program._module.entry_points["main"].rows.isolated and "nan_marks" in str(program)
 
 
 def test_a_write_to_an_input_rules_out_the_proof():

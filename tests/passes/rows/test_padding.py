@@ -150,11 +150,17 @@ def test_a_mask_that_is_made_from_the_token_ids():
     [
         (mean, "padding is skipped where mask ends in 0"),
         (lambda h, mask: h.mean(1).tanh(), r"padding may reach an output at \S*test_padding.py:\S+ \(aten.mean"),
+        (lambda h, mask: h.tanh(), r"padding may reach an output at \S*test_padding.py:\S+ \(aten.tanh"),
     ],
 )
 def test_inspect_says_that_padding_is_skipped_or_names_what_lets_it_in(tmp_path, pool, said):
     converted(Encoder(pool=pool)).save_asset(tmp_path / "m.tmk")
     assert re.search(f"rows +are independent along .*\n +{said}", str(inspect(tmp_path / "m.tmk")))
+
+
+def test_inspect_names_a_mask_that_is_too_weak(tmp_path):
+    converted(Encoder(by_hand(lambda scores, mask: scores - (1 - mask) * 1e4))).save_asset(tmp_path / "m.tmk")
+    assert re.search(r"padding may reach an output at \S*padded_models.py", str(inspect(tmp_path / "m.tmk")))
 
 
 def test_the_cost_of_a_call_does_not_depend_on_how_the_sizes_are_named():

@@ -61,6 +61,8 @@ def _summary(value: Value, least: bool) -> dict[Op, Sequence[Value]]:
     first, last = op.operands[0] if op.operands else value, op.operands[-1] if op.operands else value
     if op.kind == ("reduce_min" if least else "reduce_max"):
         return (inner := _summary(first, least)) | {op: () if inner else (first,)}
+    if op.kind == "nan_marks" and not least:
+        return {op: (first,)}
     options: list[tuple[Value, bool]] = []
     if op.kind == "reshape" or (op.kind == "cast" and _keeps_order(first, value)):
         options = [(first, least)]
@@ -69,7 +71,7 @@ def _summary(value: Value, least: bool) -> dict[Op, Sequence[Value]]:
     elif op.kind in ("less", "less_equal") and (least or not first.dtype.is_floating_point or _is_truth(first, last)):
         # A NaN wins every extreme and fails every comparison, so it acts as the least.
         options = [(one, way) for one, way, other in ((last, least, first), (first, not least, last)) if _fixed(other)]
-    elif op.kind == "equal" and uniform_number(last) == 0 and _is_truth(first, last):
+    elif op.kind == "equal" and uniform_number(last) == 0 and (_is_truth(first, last) or _is_mark(first)):
         options = [(first, not least)]
     return next((inner | {op: ()} for one, way in options if (inner := _summary(one, way))), {})
 
@@ -87,6 +89,12 @@ def _is_truth(*compared: Value) -> bool:
         return value
 
     return all(_fixed(one) or source(one).dtype == torch.bool for one in compared)
+
+
+def _is_mark(value: Value) -> bool:
+    """Return whether a value is NaN if any that it sums up is not finite, and zero otherwise."""
+    reshape = producer(value, "reshape")
+    return producer(reshape.operands[0] if reshape else value, "nan_marks") is not None
 
 
 def _keeps_order(x: Value, cast: Value) -> bool:

@@ -94,7 +94,7 @@ class PaddingFlow(Flow):
                 found[index].append((own, bounds or intervals.of_result(op, result, [one() for one in operands])))
         self._bounds.update(zip(op.results, found, strict=True))
         self._follow_length(op)
-        self.dropped += bool(crossed) and op.kind not in (*INDEXING, "slice", "cumsum")
+        self.dropped += bool(crossed) and op.kind not in (*INDEXING, "slice", "cumsum", "nan_marks")
 
     def _follow_length(self, op: Op) -> None:
         if not (op.operands and op.operands[0] in self._lengths and op.results[0].dtype in _COUNTING):
@@ -168,6 +168,8 @@ class PaddingFlow(Flow):
                 return intervals.of_result(op, result, [real])
             case "reduce_min" | "argmin" if padding.low >= first.high and padding != ANYTHING:
                 return intervals.of_result(op, result, [real])
+            case "nan_marks" if padding.is_tame:
+                return ZERO if real.is_tame else ANYTHING
             case "cumsum":
                 return intervals.of_result(op, result, [x()])
             case "slice" if (op["start"], op["stop"]) == (0, 1):

@@ -7,10 +7,10 @@ from typing import TypeAlias
 from tracemark.ir import EntryPoint, Module, Op, Rewriter, Symbol, Value, dims
 from tracemark.ir.attributes import symbols_in
 from tracemark.ir.lanes import shares_rounding
-from tracemark.ir.matching import PRODUCTS, either_order, uniform_number
+from tracemark.ir.matching import PRODUCTS, uniform_number
 from tracemark.passes.heads import with_heads_inlined
 from tracemark.passes.manager import Pass
-from tracemark.passes.rows.flow import MOVING, Unproved
+from tracemark.passes.rows.flow import INDEXING, MOVING, Unproved
 from tracemark.passes.rows.independence import prove_independence
 from tracemark.passes.rows.padding import PaddingFlow
 from tracemark.signatures.signature import MIXES_PADDING, MIXES_ROWS, ORDINARY_SIZE, Padding, Rows
@@ -47,7 +47,11 @@ PROVE_ROWS = Pass("prove-rows", prove_rows)
 
 
 def _rows(entry: EntryPoint, stops: _Stops) -> Rows | None:
-    for sizes in (one for axis in entry.graph.results[0].shape for one in _choices_of_size(entry, axis)):
+    first = entry.graph.results[0]
+    choices = [one for axis in first.shape for one in _choices_of_size(entry, axis)]
+    if not choices and not all(isinstance(size, int) for size in first.shape):
+        stops[MIXES_ROWS].append(first.op)
+    for sizes in choices:
         try:
             prove_independence(entry.graph, sizes)
         except Unproved as stop:
@@ -60,16 +64,20 @@ def _rows(entry: EntryPoint, stops: _Stops) -> Rows | None:
 
 
 def _padding(entry: EntryPoint, rows: list[Symbol], stops: list[Op | None]) -> Padding | None:
-    given = {size for result in entry.graph.results for axis in result.shape for size in dims.symbols(axis)}
     for mask in (one for one in entry.graph.arguments if one.rank == 2 and dims.as_atom(one.shape[0]) in rows):
-        for sizes in (one for one in _choices_of_size(entry, mask.shape[1]) if given.isdisjoint(one)):
+        # Only a likely mask is worth telling the user about.
+        is_likely = not mask.dtype.is_floating_point and not any(op.kind in INDEXING for op in _readers(mask))
+        for sizes in _choices_of_size(entry, mask.shape[1]):
+            if holding := [one.op for one in entry.graph.results if set(sizes) & set(symbols_in(one.type))]:
+                stops += holding[:1] * is_likely
+                continue
             for marker, real in _markings(mask):
                 padding = Padding(tuple(size.name for size in sizes), mask.name, marker, real)
                 flow = PaddingFlow(sizes, mask, padding)
                 try:
                     flow.prove(entry.graph)
                 except Unproved as stop:
-                    stops += [stop.op] * bool(flow.dropped)
+                    stops += [stop.op] * bool(is_likely or flow.dropped)
                     continue
                 # Without that, as when only the first position is read, this input is no mask at all.
                 if flow.dropped:
@@ -116,12 +124,14 @@ def _markings(mask: Value) -> Iterator[tuple[int, int | None]]:
 
 
 def _compared_with(value: Value) -> Iterator[float]:
+    for op in (one for one in _readers(value) if one.kind == "equal"):
+        yield from (number for number in map(uniform_number, op.operands) if isinstance(number, int | float))
+
+
+def _readers(value: Value) -> Iterator[Op]:
+    """Yield the ops that read a value, looking past those that only rearrange it."""
     for user in (one for one in value.users if isinstance(one, Op)):
-        if user.kind in MOVING:
-            yield from _compared_with(user.result)
-        elif user.kind == "equal":
-            numbers = (uniform_number(other) for one, other in either_order(user) if one is value)
-            yield from (number for number in numbers if isinstance(number, int | float))
+        yield from _readers(user.result) if user.kind in MOVING else [user]
 
 
 def _note_furthest(graphs: list[EntryPoint], stops: list[Op | None], key: str, name: str, rewriter: Rewriter) -> None:
