@@ -62,6 +62,15 @@ def test_forks_and_reordered_rows_keep_only_the_window_too(gemma):
     assert_goes_on(eager, session, IDS, mask, [204])
 
 
+def test_rows_can_be_reordered_after_a_rewind_to_the_start(gemma):
+    (eager, model), mask = gemma, padded(400, slice(0), slice(0))
+    session = model.new_session()
+    assert_goes_on(eager, session, IDS[:1], mask[:1], [3])
+    session.rewind(0)
+    session.reorder([0, 0])
+    assert_goes_on(eager, session, IDS, mask, [2, 3])
+
+
 def test_a_rewind_is_exact_or_refused(gemma):
     (eager, model), ids, mask = gemma, IDS[:1], padded(400, slice(0))
     session = model.new_session()

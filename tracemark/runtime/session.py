@@ -138,7 +138,7 @@ class Session:
         """Give each row of the state the values of the row that `rows` names. Rows may be repeated or left out."""
         with self._lock:
             axes = state_axes.row_axes(self._signatures(), self._state)
-            if all(0 in self._state[name].shape for name in axes):
+            if not any(self._state[name].shape[axis] for name, axis in axes.items()):
                 raise UsageError("the session has no rows yet; run it first")
             count = max(self._state[name].shape[axis] for name, axis in axes.items())
             chosen = list(rows) if isinstance(rows, Iterable) else []

@@ -57,10 +57,20 @@ def test_forced_and_suppressed_tokens(whisper, task):
     assert model.generate(features[0], 6, **task).split() == [f"w{one}" for one in wanted[0]]
 
 
+def test_a_clip_may_have_an_axis_of_one_channel(whisper):
+    wanted = whisper[0].generate(CLIPS[0], 6)
+    assert [whisper[0].generate(clip, 6) for clip in (CLIPS[0][None], CLIPS[0][:, None])] == [wanted] * 2
+
+
 def test_what_it_cannot_hear_is_refused(whisper):
     for prompt, message in (
         ("w5", "does not read text"),
-        (np.zeros(9, np.int16), "floats"),
+        (np.zeros(9, np.int16), "given int16.*floats"),
+        (np.full(9, 900.0), "reaches 900.*divide"),
+        (np.full(9, np.nan), "reaches nan"),
+        (np.zeros(0), "is empty"),
+        (np.zeros((900, 2)), "must be mono"),
+        (np.zeros((2, 900)), "must be mono"),
         (np.zeros(16_001), "1 sec"),
     ):
         with pytest.raises(InputError, match=message):

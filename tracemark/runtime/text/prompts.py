@@ -76,12 +76,13 @@ def _media(given: Any, companions: Companions, spec: TensorSpec) -> Prompts:
     takes_sound = speech.takes_sound(preprocessor)
     is_list = isinstance(given, list | tuple) and bool(given) and not isinstance(given[0], Real)
     arrays = [np.asarray(one) for one in given] if is_list else [np.asarray(given)]
-    if not all(one.dtype.kind == "f" and one.ndim for one in arrays):
+    for wrong in (one for one in arrays if one.dtype.kind != "f" or not one.ndim):
         sound = "samples of sound as floats from -1 to 1, or " * takes_sound
-        raise InputError(f"this model does not read text; its prompt is {sound}an array for {spec}")
+        fault = "does not read text" if wrong.dtype.kind in "US" else f"was given {wrong.dtype}{list(wrong.shape)}"
+        raise InputError(f"this model {fault}; its prompt is {sound}an array for {spec}")
     is_stacked = not is_list and arrays[0].ndim == len(spec.shape)
     arrays = list(arrays[0]) if is_stacked else arrays
-    arrays = [speech.spectrogram(one, preprocessor) if takes_sound and one.ndim == 1 else one for one in arrays]
+    arrays = [speech.as_features(one, preprocessor) if takes_sound else one for one in arrays]
     if len({one.shape for one in arrays}) != 1:
         raise InputError(f"a batch needs at least one prompt, and all of one shape, for {spec}")
     source = {spec.name: np.array(arrays, numpy_dtype(spec.dtype))}

@@ -13,19 +13,34 @@ _LINEAR_MELS, _LINEAR_HERTZ, _LOG_STEP = 15, 1000, np.log(6.4) / 27
 """Slaney's mel scale is linear up to that many mels and hertz, and logarithmic above."""
 _HIGHEST_HERTZ = 8000
 _DECADES = 8
+_LOUDEST = 16
+"""Resampling and mixing take sound a little beyond 1. Integers that were never scaled go far beyond."""
 
 
 def takes_sound(preprocessor: Mapping[str, Any]) -> bool:
     return preprocessor.get("feature_extractor_type") == "WhisperFeatureExtractor"
 
 
+def as_features(given: Array, preprocessor: Mapping[str, Any]) -> Array:
+    """Return the log-mel features of a clip, which may have an axis of one channel. Features are left as they are."""
+    if given.ndim > 2 or (given.ndim == 2 and len(given) == preprocessor["feature_size"]):
+        return given
+    if given.ndim == 2 and 1 not in given.shape:
+        raise InputError(f"a clip has the shape {list(given.shape)}, but must be mono; take the mean of its channels")
+    return spectrogram(given.ravel(), preprocessor)
+
+
 def spectrogram(samples: Array, preprocessor: Mapping[str, Any]) -> Array:
     """Return Whisper's log-mel features of a clip, which is padded with silence."""
     rate, size, hop, seconds = (preprocessor[key] for key in ("sampling_rate", "n_fft", "hop_length", "chunk_length"))
-    if not 0 < len(samples) <= rate * seconds:
+    if not len(samples):
+        raise InputError("a clip is empty")
+    if len(samples) > rate * seconds:
         raise InputError(
             f"a clip has {len(samples):,} samples, but the model takes up to {seconds} seconds at {rate:,} Hz"
         )
+    if not (peak := np.abs(samples).max()) <= _LOUDEST:
+        raise InputError(f"a clip reaches {peak:g}, but its samples must be from -1 to 1; divide 16-bit ones by 32768")
     sound = np.pad(np.pad(samples.astype(np.float64), (0, rate * seconds - len(samples))), size // 2, "reflect")
     frames = np.lib.stride_tricks.sliding_window_view(sound, size)[::hop][:-1]
     power = np.abs(np.fft.rfft(frames * np.hanning(size + 1)[:-1])) ** 2
