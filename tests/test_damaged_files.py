@@ -93,7 +93,8 @@ def assert_refused(tracemark, files, name, content, cause):
     sign(files / "bundle", content) if "/" in name else (files / name).write_bytes(content)
     for command in COMMANDS[name]:
         status, printed = tracemark(*command.replace("{}", name).split())
-        assert status == 1 and name in printed and re.search(cause, printed), (command, printed)
+        assert status == (2 if command.startswith("diff") else 1), (command, printed)
+        assert name in printed and re.search(cause, printed), (command, printed)
 
 
 @pytest.mark.parametrize("damage", DAMAGES)

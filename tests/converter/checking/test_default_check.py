@@ -84,8 +84,12 @@ def test_a_path_that_only_eager_takes_fails_with_the_line(tmp_path):
     example = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]])
     with pytest.raises(ConversionError, match=r"(?s)called from .*test_default_check\.py.*enable_nested_tensor=False"):
         checked(converter(Padded().eval().requires_grad_(False), *example).convert(), tmp_path)
-    for module in (Padded(), Padded(enable_nested_tensor=False).requires_grad_(False)):
-        assert checked(converter(module.eval(), *example).convert(), tmp_path).passed
+    for module, has_two_results in (
+        (Padded(), True),
+        (Padded(enable_nested_tensor=False).requires_grad_(False), False),
+    ):
+        result = checked(converter(module.eval(), *example).convert(), tmp_path)
+        assert result.passed and ("with gradients" in str(result)) == has_two_results
 
 
 def chaotic(x):

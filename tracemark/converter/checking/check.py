@@ -33,6 +33,7 @@ _CHOICE_MARGIN = 1.5
 """The share of choices that differ cannot pass 1, so it gets more noise and less margin than a float."""
 
 _ILL_CONDITIONED = "rounding or a tie decides that output, and moves eager's own result as far"
+_WITH_GRAD = "it matches the module as it runs with gradients, since the module gives other values without them"
 _RANDOM = "outputs that depend on random numbers were checked only for their shape"
 _SIMULATED = "the ops were simulated, as ONNX Runtime cannot run this artifact here"
 _FALLBACK = "the ONNX fallback was run, and the engines were not"
@@ -92,7 +93,7 @@ class Check:
         faults = [one for one in readings if one.is_off]
         if faults and (with_grad := self._readings_with_grad(subject, readings)):
             # Some of torch's layers have a shortcut for inference, which leaves other values in padded positions.
-            readings, faults = with_grad, []
+            readings, faults, notes = with_grad, [], [*notes, _WITH_GRAD]
         if faults and not (faults := [one for one in faults if not self._is_within_noise(one)]):
             notes.append(_ILL_CONDITIONED)
         cause = ""

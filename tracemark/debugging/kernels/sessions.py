@@ -45,7 +45,11 @@ def likely_setups(artifact: Artifact) -> tuple[Setup, ...]:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="tracemark-", ignore_cleanup_errors=True) as folder:
+    try:
+        made = tempfile.TemporaryDirectory(prefix="tracemark-", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise ArtifactError(f"cannot write a temporary folder: {error.strerror}") from error
+    with made as folder:
         yield Path(folder)
 
 

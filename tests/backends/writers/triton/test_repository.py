@@ -216,7 +216,7 @@ def test_names_stay_text(tmp_path):
 
 @pytest.mark.parametrize(
     ("example", "message"),
-    [(torch.ones(2, dtype=torch.float8_e4m3fn), "has no float8_e4m3fn"), (torch.ones(0), "no axis of length 0")],
+    [(torch.ones(2, dtype=torch.float8_e4m3fn), "has no float8_e4m3fn"), (torch.ones(0), "has no outputs")],
 )
 def test_a_tensor_that_triton_lacks_is_refused(tmp_path, example, message):
     with pytest.raises(ConversionError, match=message):
