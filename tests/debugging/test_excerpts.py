@@ -1,8 +1,8 @@
 import pytest
 
-from tracemark.debugging import SourceLocation
+from tracemark.debugging import Origin, Position, SourceLocation
 from tracemark.debugging.sources import Sources
-from tracemark.debugging.text import as_text, render_stack
+from tracemark.debugging.text import as_text, render_origin, render_stack, told_apart
 from tracemark.debuginfo.source_files import SourceFile, text_digest
 from tracemark.formats.debug_table import DebugTable
 
@@ -45,3 +45,19 @@ def test_a_changed_file_is_flagged_and_not_shown(render, tmp_path):
 
 def test_a_name_cannot_start_a_line():
     assert as_text(["a\nb\x1b", "c"]) == "a\\nb\\x1b\nc"
+
+
+def test_callers_in_installed_packages_take_one_line_each(tmp_path):
+    (installed := tmp_path / "site-packages").mkdir()
+    for path in (installed / "library.py", tmp_path / "own.py"):
+        path.write_text("\n".join(LINES), encoding="utf-8")
+    table = DebugTable(sources=dict.fromkeys(("library.py", "own.py"), SourceFile(text_digest(LINES))))
+    stack = tuple(SourceLocation(name, 2) for name in ("library.py", "library.py", "own.py"))
+    shown = render_origin(Origin("", "", "", "", stack, Position.LINE), Sources(table, [tmp_path, installed]))
+    assert shown == ["library.py:2", "  2 | y = g(", "library.py:2", "own.py:2", "  2 | y = g("]
+
+
+def test_a_figure_over_its_limit_never_looks_equal_to_it():
+    assert told_apart(0.001004, 0.001) == ("0.001004", "0.001")
+    assert told_apart(0.000999999, 0.001) == ("0.001", "0.001")
+    assert told_apart(7e-6, 0, "+.1%") == ("+0.001%", "+0.000%")

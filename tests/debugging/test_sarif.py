@@ -103,6 +103,7 @@ def test_compare_marks_the_wrong_op(tracemark, base):
     arguments = "--inputs", base.with_name("x.npz"), "--source-root", "src", "--sarif", "out.sarif"
     assert tracemark("compare", base, new, *arguments)[0] == 1
     assert [(one["ruleId"], marked(one)) for one in results()] == [("wrong-op", "y * 0.25")]
+    assert re.match(r"\w+ in layers\.0 makes an error", results()[0]["message"]["text"])
 
 
 def test_columns_count_utf16_units(tracemark, base):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from tracemark.debugging.comparing.comparison import Comparison
+from tracemark.debugging.comparing.comparison import Comparison, OpCheck, error_text
 from tracemark.debugging.diffing.changes import Difference
 from tracemark.debugging.diffing.diff import read_both
 from tracemark.debugging.reading import read_artifact
@@ -67,15 +67,20 @@ def _present_sources(refusals: Sequence[Refusal]) -> Sources:
 
 def _divergences(comparison: Comparison) -> Iterator[Finding]:
     for one in comparison.faults:
-        error = f"{one.name} makes an error of {one.local_error:.2g} (tolerance {one.tolerance:.2g})"
+        error = f"{_named(one)} makes an error of {error_text(one.local_error, one.tolerance)}"
         yield Finding(_WRONG_OP, "; ".join([error, *one.details]), one.origin.call_stack)
     if (first := comparison.first) is None:
         for output in (one for one in comparison.outputs if one.diverged):
-            error = f"{max(output.error, output.export_error):.2g} (tolerance {output.tolerance:.2g})"
+            error = error_text(max(output.error, output.export_error), output.tolerance)
             yield Finding(_WRONG_OUTPUT, f"the output {output.name} has an error of {error}, but no op is wrong")
     elif not comparison.faults:
-        text = f"no op is wrong, but errors have grown to {first.accumulated_error:.2g} at {first.name}"
+        text = f"no op is wrong, but errors have grown to {first.accumulated_error:.2g} at {_named(first)}"
         yield Finding(_GROWN_ERROR, text, first.origin.call_stack)
+
+
+def _named(check: OpCheck) -> str:
+    """Name an op with its module, since the line alone does not say which layer it is in."""
+    return f"{check.name} in {path}" if (path := check.origin.module_path) else check.name
 
 
 def _failures(difference: Difference) -> Iterator[Finding]:

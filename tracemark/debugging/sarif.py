@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
 
-from tracemark.debugging.sources import Sources
+from tracemark.debugging.sources import INSTALLED, Sources
 from tracemark.debuginfo.locations import SourceLocation, innermost_location
 from tracemark.support.files import PathLike, replacing
 from tracemark.support.terminal import escaped
@@ -17,7 +17,6 @@ from tracemark.version import VERSION
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _ROOT = "SRCROOT"
-_INSTALLED = {"site-packages", "dist-packages"}
 
 _Json = dict[str, Any]
 
@@ -114,7 +113,7 @@ class _Log:
         if not (file := file.resolve()).is_relative_to(self.root):
             return None
         relative = file.relative_to(self.root)
-        return relative.as_posix() if _INSTALLED.isdisjoint(relative.parts) else None
+        return relative.as_posix() if INSTALLED.isdisjoint(relative.parts) else None
 
 
 def _rule(rule: Rule) -> _Json:

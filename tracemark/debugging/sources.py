@@ -24,6 +24,9 @@ class Availability(StrEnum):
     MISSING = "missing"
 
 
+INSTALLED = frozenset({"site-packages", "dist-packages"})
+"""The names of the folders that hold installed packages."""
+
 _CAVEATS = {
     Availability.EMBEDDED: "only the lines embedded in the artifact are at hand",
     Availability.UNVERIFIED: "the artifact has no digest to tell the file from others of its name, so it is not shown",
@@ -41,6 +44,10 @@ class SourceText:
     has_changed: bool = False
     path: Path | None = None
     """Where the file is, if it was found and is the one that was converted."""
+
+    @property
+    def is_installed(self) -> bool:
+        return self.path is not None and not INSTALLED.isdisjoint(self.path.parts)
 
     @property
     def caveat(self) -> str | None:

@@ -15,6 +15,7 @@ from tracemark.support.terminal import escaped
 
 _INDEX = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
 _MOST_LINES = 6
+_MOST_DIGITS = 9
 _LONGEST_SOURCE_TEXT = 70
 _NARROWEST_FIGURE = 6
 _FOR_TOOLS_ONLY = ("", "fx_values", "floats")
@@ -96,6 +97,16 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def told_apart(figure: float, limit: float, spec: str = ".2g") -> tuple[str, str]:
+    """Format a figure and its limit, with more digits if a figure that is over the limit would look equal to it."""
+    start, _, end = spec.partition(".")
+    for digits in range(int(end[:-1]), _MOST_DIGITS + 1):
+        shown, bound = (format(one, f"{start}.{digits}{end[-1]}") for one in (figure, limit))
+        if shown != bound or figure <= limit:
+            break
+    return shown, bound
+
+
 def byte_size(count: int) -> str:
     for unit, size in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if count >= size:
@@ -103,11 +114,18 @@ def byte_size(count: int) -> str:
     return f"{count} B"
 
 
-def render_stack(call_stack: Sequence[SourceLocation], sources: Sources, indent: str = "") -> list[str]:
-    """Show each frame, innermost first, over its underlined expression. Callers show only their first line."""
+def render_stack(
+    call_stack: Sequence[SourceLocation], sources: Sources, indent: str = "", is_brief: bool = False
+) -> list[str]:
+    """Show each frame, innermost first, over its underlined expression. Callers show only their first line.
+
+    With `is_brief`, callers in installed packages show only their place.
+    """
     lines, warned = [], set()
     for depth, frame in enumerate(call_stack):
         lines.append(f"{frame} in {frame.function}" if frame.function else str(frame))
+        if is_brief and depth and sources[frame.file_name].is_installed:
+            continue
         lines.extend(f"  {line}" for line in _underlined(frame, sources, 1 if depth else _MOST_LINES))
         if (caveat := sources[frame.file_name].caveat) and frame.file_name not in warned:
             warned.add(frame.file_name)
@@ -116,9 +134,9 @@ def render_stack(call_stack: Sequence[SourceLocation], sources: Sources, indent:
 
 
 def render_origin(origin: Origin, sources: Sources) -> list[str]:
-    """Show an origin's call stack without torch's own frames, unless it has no others."""
+    """Show an origin's call stack in brief, and without torch's own frames, unless it has no others."""
     outside = [frame for frame in origin.call_stack if not frame.file_name.startswith("torch/")]
-    return render_stack(outside or origin.call_stack[:1], sources)
+    return render_stack(outside or origin.call_stack[:1], sources, is_brief=True)
 
 
 def with_inner_kernel(label: str, op: OperationRecord) -> str:

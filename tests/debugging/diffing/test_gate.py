@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -164,6 +165,10 @@ def test_growth_by_an_added_file_is_blamed_on_no_line(base, tmp_path):
     convert_source(tmp_path, LAYERED)[1].save_asset(tmp_path / "m.tmk", files={"words": tmp_path / "words.txt"})
     (culprit,) = diff(base, tmp_path / "m.tmk", fail_on=["size"]).checks[0].culprits
     assert (culprit.place, culprit.detail) == ("", "added files: 0 B -> 100.0 kB")
+    limit = (tmp_path / "m.tmk").stat().st_size / base.stat().st_size - 1 - 1e-5
+    (check,) = diff(base, tmp_path / "m.tmk", fail_on={"size": limit}).checks
+    grown, allowed = map(float, re.findall(r"\+([\d.]+)%", check.summary))
+    assert (check.passed, grown > allowed) == (False, True)
 
 
 def test_growth_in_time_is_blamed_on_the_slow_line(base, tmp_path):

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
-from tracemark.debugging.text import as_text, counted, note_lines
+from tracemark.debugging.text import as_text, counted, note_lines, told_apart
 from tracemark.debuginfo.locations import Origin
 from tracemark.support.files import PathLike, map_file, path_text
 from tracemark.support.json_files import INFINITY, DocumentFormat
@@ -147,7 +147,7 @@ class Comparison:
             return
         yield f"{'first divergence' if faults else 'no op is wrong, but small errors grow large'}: {first.origin}"
         yield from (f"  {line}".rstrip() for line in self.excerpt)
-        errors = f"local error {first.local_error:.2g} (tolerance {first.tolerance:.2g})"
+        errors = f"local error {error_text(first.local_error, first.tolerance)}"
         yield f"  {first.name} in {first.part}: {errors}, accumulated {first.accumulated_error:.2g}"
         yield from (f"  {line}" for line in first.details)
         yield from _listed("  the same check covers:", [f"  {origin}" for origin in first.covers])
@@ -161,10 +161,15 @@ class Comparison:
             alone = f", but {one.stepwise_error:.2g} without the engine's fusions" if is_engines_fault(one) else ""
             alone += f", and the export's own is {one.export_error:.2g}" if one.export_error > one.tolerance else ""
             state = "diverges" if one.diverged else "matches"
-            return f"{one.name} {state}: error {one.error:.2g} (tolerance {one.tolerance:.2g}){alone}"
+            return f"{one.name} {state}: error {error_text(one.error, one.tolerance)}{alone}"
 
         worst_first = sorted(self.outputs, key=lambda one: (one.diverged, one.error), reverse=True)
         yield from _listed("outputs:", [line(one) for one in worst_first])
+
+
+def error_text(error: float, tolerance: float) -> str:
+    shown, bound = told_apart(error, tolerance)
+    return f"{shown} (tolerance {bound})"
 
 
 def is_engines_fault(output: OutputCheck) -> bool:

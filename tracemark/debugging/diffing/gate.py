@@ -21,7 +21,7 @@ from tracemark.debugging.diffing.sizes import bytes_by_origin, total_bytes
 from tracemark.debugging.diffing.verdicts import GateCheck
 from tracemark.debugging.feeding import Inputs
 from tracemark.debugging.sources import Sources
-from tracemark.debugging.text import byte_size, counted
+from tracemark.debugging.text import byte_size, counted, told_apart
 from tracemark.debuginfo.locations import Origin
 from tracemark.errors import ExecutionError, InputError, UsageError
 from tracemark.formats.artifact import Artifact
@@ -86,7 +86,8 @@ class Gate:
         if not drifted:
             return GateCheck("outputs", True, f"the largest error is {error:.2g} (limit {limit:.2g}){left_out}", error)
         others = f"; {counted(len(drifted) - 1, 'other output')} drifted too" * (len(drifted) > 1)
-        summary = f"{worst} has an error of {error:.2g} (limit {limit:.2g}): {element}{others}{left_out}"
+        shown, bound = told_apart(error, limit)
+        summary = f"{worst} has an error of {shown} (limit {bound}): {element}{others}{left_out}"
         lineage, local = self.lineages[new.route.signature.name], replace(tolerance, limit=limit * _LOCAL_SHARE)
         causes = lineage.drift_causes(drifted, self._comparison(old, new, limit), partial(agreeing, old, new, local))
         change = error if math.isfinite(error) else None
@@ -95,7 +96,7 @@ class Gate:
     def _size(self, limit: float) -> GateCheck:
         before, after = total_bytes(self.old), total_bytes(self.new)
         change = after / before - 1
-        summary = f"{byte_size(before)} -> {byte_size(after)}, {change:+.1%} (limit {limit:+.1%})"
+        summary = f"{byte_size(before)} -> {byte_size(after)}, {_growth(change, limit)}"
         if after <= before * (1 + limit):
             return GateCheck("size", True, summary, change)
         costs = bytes_by_origin(self.old), bytes_by_origin(self.new)
@@ -107,7 +108,7 @@ class Gate:
         old, new, *_ = self._first_calls
         result = race(old.load, new.load, limit)
         before, after, change = result.old_seconds, result.old_seconds * result.ratio, result.ratio - 1
-        summary = f"{_milliseconds(before)} -> {_milliseconds(after)} a call, {change:+.1%} (limit {limit:+.1%})"
+        summary = f"{_milliseconds(before)} -> {_milliseconds(after)} a call, {_growth(change, limit)}"
         if not result.is_slower:
             doubt = ", but the times vary too much to be sure of that" * (change > limit)
             return GateCheck("time", True, summary + doubt, change)
@@ -137,6 +138,11 @@ class Gate:
             reference = ArtifactReference(old.artifact, old.route.signature, ((), old.arrays), self.options.threads)
             return check_against(reference, new.probe(), Limits(limit * _LOCAL_SHARE, limit, 0.0), self.sources)
         return None
+
+
+def _growth(change: float, limit: float) -> str:
+    shown, bound = told_apart(change, limit, "+.1%")
+    return f"{shown} (limit {bound})"
 
 
 def _milliseconds(seconds: float) -> str:

@@ -64,7 +64,7 @@ class LineTime:
     def place(self) -> str:
         return place_text(self.file_name, self.line)
 
-    def work_cells(self) -> tuple[str, ...]:
+    def work_cells(self) -> tuple[str, str, str, str]:
         """Return the line's arithmetic and its traffic as text, each followed by its rate."""
 
         def cells(count: int | None, spell: Callable[[int], str]) -> tuple[str, str]:
@@ -163,7 +163,9 @@ class Profile:
         yield from note_lines(self.notes)
         work = WORK_HEADING if any(one.bytes_moved is not None for one in self.lines) else ()
         labelled = zip(self.lines, source_labels(self.lines, top), strict=True)
-        lines = [(one.seconds, *(one.work_cells() if work else ()), label) for one, label in labelled]
+        lines: list[_Row] = [
+            (one.seconds, *one.work_cells(), label) if work else (one.seconds, label) for one, label in labelled
+        ]
         yield from self._table((*work, "source line"), lines, top)
         yield from self._table(["module, with its submodules"], _module_rows(self.modules), top)
         yield from self._table(["op kind"], [(seconds, kind) for kind, seconds in self.seconds_by_kind.items()], top)

@@ -107,10 +107,8 @@ def comparison_heat(comparison: Comparison, contents: Contents) -> Row:
     for one in comparison.checks:
         # An op has a check for each expression whose result it holds, and their verdicts can differ.
         subject = f"{one.origin.torch_op} " * (counts[one.part, one.op_id] > 1)
-        verdict = (
-            f"{subject}{one.verdict}: tolerance {one.tolerance:.2g}, accumulated error {one.accumulated_error:.2g}"
-        )
-        remarks[one.part, one.op_id] += [verdict, *one.details]
+        verdict = f"{one.verdict}: tolerance {one.tolerance:.2g}, accumulated error {one.accumulated_error:.2g}"
+        remarks[one.part, one.op_id] += [subject + verdict, *one.details]
     first = comparison.first
     judged = [one for one in comparison.checks if one.verdict is not Verdict.UNSPECIFIED]
     made = [(one.origin, one.local_error) for one in judged]
