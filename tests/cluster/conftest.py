@@ -24,7 +24,7 @@ PATIENCE = (
 
 def wait_until(condition):
     """Asking the cluster costs it work, and a new process can take long to start."""
-    deadline = time.monotonic() + 600
+    deadline = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.5)

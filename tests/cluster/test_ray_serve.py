@@ -88,14 +88,15 @@ def test_one_replica_is_the_same_app(deploy, tmp_path):
         assert client.is_server_ready()
         for step, total in enumerate((3, 6, 9)):
             inputs = triton_inputs(ids=np.array([[1, 2]]))
-            result = client.infer("m", inputs, sequence_id=7, sequence_start=not step, headers=headers)
+            # The client adds to the headers that it is given.
+            result = client.infer("m", inputs, sequence_id=7, sequence_start=not step, headers=dict(headers))
             assert result.as_numpy("sum") == total
     bodies = [(request([[1]]), {}), (b" " * 2000, headers), (b"{", headers)]
     assert [SERVER.ask(f"/count{INFER}", *one).status for one in bodies] == [401, 413, 400]
     assert SERVER.ask("/count/metrics", headers=headers).status == 404
 
     reply = SERVER.ask(f"/count{INFER}", request([[WORDS]], sequence_id=7), headers)
-    assert reply.status != 200 and b"models.py" not in reply.body
+    assert reply.status == 500 and b"models.py" not in reply.body
     wait_until(lambda: samples("tracemark_line_failures_total"))
     assert samples("tracemark_line_failures_total")[0].labels["file"].endswith("models.py")
 
