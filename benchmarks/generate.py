@@ -1,6 +1,7 @@
 """SmolLM2's prompt and decoding in int8 and int4, beside llama.cpp, with the perplexity of each.
 
-The perplexity is that of one long text, which is read a token at a time, and so through the cache.
+The perplexity is that of one long text, which is read a token at a time, and so through the cache. The limit is a
+graph of nothing but the asset's matrix products for one token, which no change to the rest of the graph could beat.
 """
 
 import statistics
@@ -8,12 +9,16 @@ import time
 from itertools import pairwise
 
 import numpy as np
+import onnx
+import onnxruntime as ort
 import torch
 import transformers
+from onnx import helper, numpy_helper
 
 from benchmarks import llama_cpp_peer
 from benchmarks.harness import THREADS, print_header, scratch_folders, seconds
 from benchmarks.precision import SAMPLE_TEXT, TEST_TEXT
+from tracemark.formats.opening import open_artifact
 from tracemark.huggingface import from_pretrained
 from tracemark.precision import Policy, Rule
 from tracemark.runtime import Model
@@ -21,7 +26,7 @@ from tracemark.runtime import Model
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEER_KINDS = {"int8": "Q8_0", "int4": "Q4_0"}
 PEER_SETTINGS = {"": {}, ", flash": {"flash": True}, ", flash, Q8_0 cache": {"flash": True, "cache": "Q8_0"}}
-ROUNDS, STEPS, CAPACITY, SCORED = 3, 64, 2304, 1024
+ROUNDS, STEPS, CAPACITY, SCORED = 5, 64, 2304, 1024
 JOBS = {
     "Prompt of 512": (0, 512),
     **{f"Token after {cached:,}": range(cached, cached + STEPS + 1) for cached in (16, 2048)},
@@ -45,6 +50,37 @@ class Conversation:
 
     def close(self):
         self._model.close()
+
+
+class Products:
+    """An asset's `MatMulNBits` nodes alone, on random weights, with the methods that a race calls."""
+
+    def __init__(self, path):
+        (part,) = open_artifact(path).parts.values()
+        nodes = [one for one in onnx.load_from_string(part.graph().model).graph.node if one.op_type == "MatMulNBits"]
+        random, weights, self._inputs = np.random.default_rng(0), [], {}
+        for node in nodes:
+            form = {one.name: one.i for one in node.attribute}
+            shape = form["N"], form["K"] // form["block_size"], form["block_size"] * form["bits"] // 8
+            node.input[:] = x, codes, scales = f"x{form['K']}", f"{node.name} codes", f"{node.name} scales"
+            self._inputs[x] = random.random((1, form["K"]), np.float32)
+            weights.append(numpy_helper.from_array(random.integers(256, size=shape, dtype=np.uint8), codes))
+            weights.append(numpy_helper.from_array(random.random(shape[:2], np.float32), scales))
+        inputs = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in self._inputs]
+        outputs = [helper.make_empty_tensor_value_info(node.output[0]) for node in nodes]
+        opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+        graph = helper.make_graph(nodes, "products", inputs, outputs, weights)
+        settings = ort.SessionOptions()
+        settings.intra_op_num_threads = THREADS
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        self._session, self._last = ort.InferenceSession(model.SerializeToString(), settings), list(nodes[-1].output)
+
+    def run(self, ids):
+        """ONNX Runtime runs every node, whichever outputs are asked for."""
+        self._session.run(self._last, self._inputs)
+
+    def rewind(self, length):
+        """There is no cache."""
 
 
 def timed_calls(runner, ids, ends):
@@ -95,22 +131,24 @@ def runners_in(precision, eager, folder):
     return ours, {f"llama.cpp, {kind}{name}": llama_cpp_peer.Context(path, CAPACITY, **one) for name, one in settings}
 
 
-def print_table(ours, peers, ids):
+def print_table(ours, peers, limit, ids):
     runners = ours | peers
-    races = [race(runners, ids, ends) for ends in JOBS.values()]
+    races = [race(runners | ({"limit": limit} if ends[0] else {}), ids, ends) for ends in JOBS.values()]
     print_header("smollm2", *(f"{job}, ms" for job in JOBS), "Perplexity")
     for name, runner in runners.items():
         leads = (f" ({min(map(times.get, peers)) / times[name]:.2f}x)" * (name in ours) for times in races)
         cells = (f"{times[name] * 1000:.3g}{lead}" for times, lead in zip(races, leads, strict=True))
         print(f"| {name} | {' | '.join(cells)} | {perplexity(stepwise_logits(runner, ids), ids):.2f} |", flush=True)
         runner.close()
+    limits = (f"{times['limit'] * 1000:.3g}" if "limit" in times else "" for times in races)
+    print(f"| The products alone | {' | '.join(limits)} | |")
 
 
 def main():
     eager = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     ids = np.array(transformers.AutoTokenizer.from_pretrained(MODEL)("\n\n".join(TEST_TEXT[:40])).input_ids)
     for precision, folder in scratch_folders(__doc__, PEER_KINDS):
-        print_table(*runners_in(precision, eager, folder), ids)
+        print_table(*runners_in(precision, eager, folder), Products(folder / "0.tmk"), ids)
         print()
     with torch.no_grad():
         print(

@@ -164,8 +164,9 @@ def test_replicas_stream_text(deploy, tmp_path):
 
 def test_a_damaged_artifact_fails_the_deployment_with_its_cause(deploy, tmp_path):
     (tmp_path / "m.tmk").write_bytes(b"TMKA")
-    with pytest.raises(RuntimeError, match=r"m\.tmk is cut short"):
+    with pytest.raises(RuntimeError, match="Failed to update"):
         serve.run(deployment(tmp_path / "m.tmk"))
+    assert "m.tmk is cut short" in serve.status().applications["default"].deployments["model"].message
 
 
 @pytest.mark.parametrize(
