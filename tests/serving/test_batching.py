@@ -66,6 +66,21 @@ async def test_a_batch_has_limits(lookup, monkeypatch):
     assert await batches_of(lookup, ROWS, [{"ids": np.array([[1, 2]])}] * 5) == [2, 2, 1]
 
 
+async def test_callers_that_come_back_one_by_one_are_joined_again(lookup, monkeypatch):
+    monkeypatch.setattr(batching, "_LULL_SECONDS", 0.1)
+    sizes = []
+    batcher = Batcher(Model.open(lookup, threads=1)["main"], ROWS, sizes.append)
+
+    async def ask_twice(number):
+        await batcher.run({"ids": np.array([[number]])})
+        for _ in range(3 * number):
+            await asyncio.sleep(0)
+        await batcher.run({"ids": np.array([[number]])})
+
+    await asyncio.gather(*map(ask_twice, range(4)))
+    assert sizes == [4, 4]
+
+
 async def test_one_bad_call_fails_alone(lookup):
     calls = [{"ids": np.array(ids)} for ids in ([[1]], [[WORDS]], [[2.5]], [[3]])]
     assert await batches_of(lookup, ROWS, calls) == [3, 1, 1, 1]

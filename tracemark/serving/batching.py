@@ -1,7 +1,7 @@
 """Joins concurrent calls of an entry point into one, where the compiler has proved that their rows cannot meet.
 
-There is no timer. Whenever the model is free it takes the oldest call, with every waiting one that can join it. So a
-lone caller waits for nothing, and batches grow with the load.
+Whenever the model is free it takes the oldest call, with every waiting one that can join it. So a lone caller waits for
+nothing, and batches grow with the load.
 """
 
 import asyncio
@@ -21,6 +21,7 @@ from tracemark.support.arrays import Array
 MOST_ROWS = 64
 MOST_BYTES = 1 << 22
 """The limits on the inputs of a batch, padding included. Larger ones gain no speed on a CPU, and take memory."""
+_LULL_SECONDS = 0.001
 
 
 @dataclass(eq=False, slots=True)
@@ -101,7 +102,18 @@ class Batcher:
                 # Only the call at fault is to fail.
                 for call in batch:
                     await self._answer([call])
-        self._running = ()
+            self._running = ()
+            await self._gather(len(batch) + len(self._waiting))
+
+    async def _gather(self, callers: int) -> None:
+        """Wait for so many calls, until none has come for a moment.
+
+        Callers often ask again as soon as they have their answers. The first to do so would otherwise run alone.
+        """
+        seen = -1
+        while callers > 1 and seen < len(self._waiting) < min(callers, MOST_ROWS):
+            seen = len(self._waiting)
+            await asyncio.sleep(_LULL_SECONDS)
 
     def _take(self) -> list[_Call]:
         """Remove the oldest call from those that wait, with as many of its kind as fit into a batch."""
