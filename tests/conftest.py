@@ -1,4 +1,5 @@
 import gc
+import os
 import sys
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 from tracemark import cli
 
 pytest.register_assert_rewrite("tests.helpers")
+# A session's idle threads spin, on the core of the other test process. A test that needs threads asks for them.
+os.environ.setdefault("ORT_INTRA_OP_NUM_THREADS", "1")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -55,6 +55,12 @@ def is_ours(thing):
     return isinstance(thing, type) and thing.__module__.startswith("tracemark")
 
 
+def is_promised(base):
+    if is_ours(base):
+        return any(base.__name__ in import_module(module).__all__ for module in MODULES)
+    return base is not object
+
+
 def classes_in(annotation, module):
     """Those of ours that a caller gets, and so can use, whether or not they are exported."""
     if isinstance(annotation, str | typing.ForwardRef):
@@ -73,9 +79,7 @@ def describe_function(name, function):
 
 def describe_class(name, kind, is_exported):
     """Yields lines, and the classes that its members give."""
-    bases = ", ".join(
-        base.__name__ for base in kind.__bases__ if base is not object and not base.__name__.startswith("_")
-    )
+    bases = ", ".join(base.__name__ for base in kind.__bases__ if is_promised(base))
     yield f"class {name}({bases})" if is_exported and bases else f"class {name}"
     if issubclass(kind, enum.Enum):
         yield from (f"{name}.{member.name} = {member.value!r}" for member in kind)

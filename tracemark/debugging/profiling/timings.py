@@ -64,7 +64,7 @@ class LineTime:
     def place(self) -> str:
         return place_text(self.file_name, self.line)
 
-    def work_cells(self) -> tuple[str, str, str, str]:
+    def _work_cells(self) -> tuple[str, str, str, str]:
         """Return the line's arithmetic and its traffic as text, each followed by its rate."""
 
         def cells(count: int | None, spell: Callable[[int], str]) -> tuple[str, str]:
@@ -164,7 +164,7 @@ class Profile:
         work = WORK_HEADING if any(one.bytes_moved is not None for one in self.lines) else ()
         labelled = zip(self.lines, source_labels(self.lines, top), strict=True)
         lines: list[_Row] = [
-            (one.seconds, *one.work_cells(), label) if work else (one.seconds, label) for one, label in labelled
+            (one.seconds, *one._work_cells(), label) if work else (one.seconds, label) for one, label in labelled
         ]
         yield from self._table((*work, "source line"), lines, top)
         yield from self._table(["module, with its submodules"], _module_rows(self.modules), top)

@@ -40,7 +40,7 @@ def show_profile(profile: Profile) -> dict[str, str]:
         return share, (f"{seconds * 1000:.3f}", f"{share:.1%}", *cells)
 
     figures, text = ("ms", "share"), str(profile)
-    lines = [timed(one.seconds, *one.work_cells(), one.place, one.text) for one in profile.lines]
+    lines = [timed(one.seconds, *one._work_cells(), one.place, one.text) for one in profile.lines]
     modules = [timed(one.seconds, one.path or "(root)") for one in profile.modules]
     kinds = [timed(seconds, kind) for kind, seconds in profile.seconds_by_kind.items()]
     tables = [
