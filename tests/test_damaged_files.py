@@ -129,6 +129,7 @@ def test_a_file_of_another_kind_is_told_apart(tracemark, files, name, other, cau
     assert_refused(tracemark, files, name, (files / other).read_bytes(), cause)
 
 
+@pytest.mark.sweep
 def test_verify_catches_a_flip_in_every_byte_of_an_asset(tracemark, files):
     data = (path := files / "tiny.tmk").read_bytes()
     assert {segment.kind for segment in open_asset(path).index.segments} == {0, 1, 2}

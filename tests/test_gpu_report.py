@@ -23,6 +23,7 @@ def test_lacking(case): pytest.skip("cupy is not installed")
         ("lacking", 1, ["No test ran, so this shows nothing."]),
     ],
 )
+@pytest.mark.sweep
 def test_the_report_gives_the_reasons_and_never_passes_on_skips(tmp_path, monkeypatch, capsys, chosen, status, lines):
     (tmp_path / "test_cases.py").write_text(CASES)
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = gpu\naddopts = --import-mode=importlib\n")

@@ -47,6 +47,7 @@ def shallow_stack():
 
 
 @pytest.mark.parametrize("shape", STEPS)
+@pytest.mark.sweep
 def test_each_further_step_takes_as_many_calls(shape, tmp_path):
     step = exported_step(STEPS[shape]())
     save(step, tmp_path)

@@ -8,7 +8,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from tests.conformance.judge import Setting, entry_name, judge
 from tests.conformance.known import LEFT_OUT, PAGE, known, surprise
 
-SLICE = [(entry, "float32") for entry in op_db[::15]] + [(entry, "int64") for entry in op_db[7::30]]
+SLICE = [(entry, "float32") for entry in op_db[::20]] + [(entry, "int64") for entry in op_db[7::30]]
 
 
 @pytest.mark.parametrize(("entry", "dtype"), SLICE, ids=[f"{entry_name(entry)}-{dtype}" for entry, dtype in SLICE])

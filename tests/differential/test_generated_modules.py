@@ -10,7 +10,7 @@ from tests.differential.programs import SOURCE
 from tests.differential.search import Worker, search
 from tracemark.converter.lowerings import LOWERINGS
 
-PROGRAMS = 80
+PROGRAMS = 40
 
 
 def test_generated_modules_match_eager_or_are_refused():

@@ -185,6 +185,7 @@ def test_the_files_of_early_releases(copied, side):
         ("qwen3", "AutoModelForCausalLM", "Qwen3ForCausalLM", ("embed",)),
     ],
 )
+@pytest.mark.sweep
 def test_a_config_that_names_another_class(tmp_path, model_type, head, named, parts):
     model = save_sentence_model(tmp_path, modules.Pooling(WIDTH, "lasttoken"), model_type=model_type, head=head)
     edit_json(tmp_path / "config.json", architectures=[named], tie_word_embeddings=True)

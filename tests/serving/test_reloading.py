@@ -85,6 +85,7 @@ class Failing(Lookup):
         return super().forward(ids + 1000)
 
 
+@pytest.mark.sweep
 def test_a_model_that_does_not_run_replaces_none_that_does(programs, tmp_path, caplog):
     programs[0].save_asset(path := tmp_path / "m.tmk")
     with serving(path) as server:

@@ -169,6 +169,7 @@ def test_the_profile_decides_whether_a_rewrite_is_affordable(tmp_path):
 
 
 @pytest.mark.pretrained
+@pytest.mark.sweep
 def test_minilm(tmp_path):
     program, workload = pretrained.converted("minilm"), pretrained.workload("minilm")
     with warnings.catch_warnings(action="error", category=TracemarkWarning):

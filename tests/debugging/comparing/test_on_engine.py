@@ -97,6 +97,7 @@ def test_an_engine_that_fails_when_it_is_observed(tmp_path):
     assert "observed (too many outputs), so the single ops were checked on ONNX Runtime" in result.notes[1]
 
 
+@pytest.mark.sweep
 def test_the_command_names_the_line_at_which_an_engine_dies(tracemark, tmp_path):
     saved(tmp_path / "m.onnx", Function(lambda x: x.exp().cos().neg()), torch.ones(2))
     np.save("x.npy", np.ones(2, np.float32))

@@ -44,6 +44,7 @@ def test_the_command_names_the_line_that_overflows(tracemark):
 
 
 @pytest.mark.pretrained
+@pytest.mark.sweep
 def test_t5_is_right_in_fp16_until_its_norm_is_forced(tmp_path):
     exported, path = pretrained.exported("t5-encoder"), tmp_path / "m.tmk"
     inputs = pretrained.workload("t5-encoder").inputs(1, 12)

@@ -178,6 +178,7 @@ def test_growth_in_time_is_blamed_on_the_slow_line(base, tmp_path):
     assert not diff(tmp_path / "m.tmk", base, inputs=(X,), fail_on=["time"]).failed
 
 
+@pytest.mark.sweep
 def test_an_artifact_that_can_no_longer_skip_padding_is_slower(tmp_path):
     program = converted(Encoder())
     old = saved_to_split(program, tmp_path / "old.tmk")

@@ -135,6 +135,7 @@ def test_an_op_that_is_expanded_into_nameless_kernels(tmp_path):
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize("name", swept_except(MODELS, ["minilm", "resnet50"]))
+@pytest.mark.sweep
 def test_every_kernel_of_a_real_model_resolves(name, tmp_path):
     onnx_path, asset_path = tmp_path / "m.onnx", tmp_path / "m.tmk"
     pretrained.converted(name).save_onnx(onnx_path, external_data=True)

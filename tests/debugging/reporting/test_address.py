@@ -49,6 +49,7 @@ def test_back_forward_and_a_copied_link_give_each_view_again(page):
         assert page.evaluate(VIEW) == view
 
 
+@pytest.mark.sweep
 def test_typing_and_moving_through_a_list_are_one_step_each(page):
     opening = selected(page)
     page.keyboard.type("/LayerNorm\n")
@@ -84,6 +85,7 @@ def test_a_link_to_an_op_that_does_not_exist_says_so(page, is_reloaded):
     assert (selected(page) is None, page.is_visible("#notice")) == (False, False)
 
 
+@pytest.mark.sweep
 def test_whatever_else_a_link_gets_wrong_is_named(page):
     for field in ("entry", "heat", "module", "line", "precision", "order", "origin", "frame", "file", "pane", "theme"):
         visit(page, f"op=fan/Exp_0&{field}=<b>9")

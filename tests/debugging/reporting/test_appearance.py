@@ -78,6 +78,7 @@ def test_every_text_colour_has_contrast_on_every_background(page, theme):
 
 
 @pytest.mark.parametrize("theme", ["light", "dark"])
+@pytest.mark.sweep
 def test_all_the_text_on_the_page_has_contrast(page, theme):
     for view in VIEWS:
         visit(page, f"{view}&theme={theme}").hover("#ops .row >> nth=1")
@@ -86,7 +87,10 @@ def test_all_the_text_on_the_page_has_contrast(page, theme):
         assert [pair for pair in pairs if contrast(*pair[1:]) < AA] == []
 
 
-@pytest.mark.parametrize("size", [(320, 640), (679, 800), (680, 800), (768, 1024), (844, 390), (1060, 700)])
+OTHER_SIZES = (320, 640), (679, 800), (680, 800), (844, 390), (1060, 700)
+
+
+@pytest.mark.parametrize("size", [(768, 1024), *(pytest.param(one, marks=pytest.mark.sweep) for one in OTHER_SIZES)])
 def test_every_pane_has_room_and_nothing_overflows(page, size):
     page.set_viewport_size(dict(zip(("width", "height"), size, strict=True)))
     for view, (pane, content) in itertools.product(VIEWS, PANES.items()):
@@ -113,6 +117,7 @@ def test_on_a_phone_a_tap_leads_to_the_next_pane_and_back_returns(page):
     assert shown() == ["details"]
 
 
+@pytest.mark.sweep
 def test_on_a_phone_the_keyboard_follows_the_pane(page):
     page.set_viewport_size({"width": 375, "height": 700})
     page.keyboard.type("/aten.gelu\nj\n")

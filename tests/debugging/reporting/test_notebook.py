@@ -25,6 +25,7 @@ def display(tab, tmp_path):
     return display
 
 
+@pytest.mark.sweep
 def test_two_reports_keep_apart_from_each_other_and_from_the_notebook(display, attending, tmp_path):
     # The second one takes the file of the first.
     reports = [report(attending.folder / name, tmp_path / "r.html") for name in ("m.tmk", "m.onnx")]
@@ -63,7 +64,7 @@ def test_a_profile_and_a_comparison_are_tables_that_leave_the_notebook_alone(dis
     slowest, first = measured.lines[0], compared.first
     row = texts(notebook, "section:first-child details[open] tbody tr:first-child code")
     assert (row[0], row[-2:]) == (f"{slowest.seconds * 1000:.3f}", [slowest.place, slowest.text])
-    assert row[2:6] == list(slowest.work_cells())
+    assert row[2:6] == list(slowest._work_cells())
     assert f"The {byte_size(measured.memory.peak.nbytes)} of activations" in " ".join(texts(notebook, "summary"))
     assert texts(notebook, "section:last-child code") == ["0.5", "0.0001", first.name, first.verdict, str(first.origin)]
 

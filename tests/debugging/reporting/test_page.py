@@ -123,6 +123,7 @@ def test_search(show):
     assert (len(kinds(page)), page.input_value("#search")) == (17, "")
 
 
+@pytest.mark.sweep
 def test_the_keyboard_is_enough(show):
     page = show()
     for keys, expected in [
@@ -247,6 +248,7 @@ def test_a_planted_fault_in_a_fused_op_is_shown_where_compare_puts_it(show, tmp_
     assert marked(page) == ["x.cos() * (b + 1e-6).rsqrt()"]
 
 
+@pytest.mark.sweep
 def test_twenty_thousand_ops_make_no_more_elements_than_a_screenful(show, folder, tmp_path):
     build = read_build(read_artifact(folder / "m.tmk"))
     (record,), part = build.table.records, build.parts["main"]

@@ -72,7 +72,7 @@ def names_in(path):
         yield f"{name}_nchwc_token_99"
 
 
-@pytest.mark.parametrize("file", ["m.tmk", "m.onnx"])
+@pytest.mark.parametrize("file", ["m.tmk", pytest.param("m.onnx", marks=pytest.mark.sweep)])
 def test_names_places_modules_and_messages(assert_agrees, attending, file):
     path, line = attending.folder / file, line_of(ATTENDING, "masked_fill")
     places = ["net.py", f"net.py:{line}", f"net.py:{line}:", f"net.py:{line}:55", f"net.py:{line + 2}-{line + 3}"]
@@ -91,6 +91,7 @@ def test_names_places_modules_and_messages(assert_agrees, attending, file):
     assert_agrees(path, [*names_in(path), *places, *modules, *layers, *errors, "ids", weight])
 
 
+@pytest.mark.sweep
 def test_kernels_that_change_the_layout(assert_agrees, tmp_path):
     layers = nn.Sequential(nn.Conv2d(16, 16, 3), nn.ReLU(), nn.Softmax(1), nn.Conv2d(16, 16, 3), nn.MaxPool2d(2))
     convert(layers, (torch.ones(1, 16, 8, 8),)).save_onnx(tmp_path / "m.onnx")
@@ -105,6 +106,7 @@ def test_the_names_that_stripping_hides_and_those_that_it_gives(assert_agrees, a
     assert_agrees(stripped.path, queries, symbols=stripped.symbols)
 
 
+@pytest.mark.sweep
 def test_a_region_that_tensorrt_fused(assert_agrees, tmp_path):
     save(convert(nn.Sequential(nn.Linear(40, 40), nn.ReLU(), nn.Linear(40, 40)), (torch.ones(2, 40),)), tmp_path / "e")
     plan = (tmp_path / "e" / "main.engine").read_bytes().decode("latin-1")

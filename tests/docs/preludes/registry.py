@@ -9,11 +9,7 @@ from tracemark.runtime import Model
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PRELUDES = dict.fromkeys(
-    (
-        "guides/installing",
-        "internals/ir",
-        *(f"reference/{one}" for one in ("batches", "command-line", "packages", "tracing")),
-    ),
+    ("guides/installing", "reference/command-line", "reference/packages", "reference/tracing", "internals/ir"),
     nullcontext,
 )
 
