@@ -20,7 +20,7 @@ def test_float16_caches_are_appended_to_in_place(machine, request, traffic, tmp_
     with_cache_as_state(step).convert(precision="fp16").save_asset(tmp_path / "m.tmk", provider="cuda")
     model, past, seen, buffers = Model.open(tmp_path / "m.tmk", providers=[device.provider()]), step.past(1, 0), 0, []
     traffic.take()  # The save ran the model to check it.
-    for length in (5, 1, 58, 1, 1):
+    for length in (5, 1, 121, 1, 1):
         ids, mask = torch.randint(5, 100, (1, length)), torch.ones(1, seen := seen + length, dtype=torch.long)
         with torch.no_grad():
             want, *past = step(ids, mask, past)
@@ -28,6 +28,6 @@ def test_float16_caches_are_appended_to_in_place(machine, request, traffic, tmp_
         np.testing.assert_allclose(logits, want, rtol=2e-2, atol=2e-2)
         assert traffic.take() == (sorted([ids.nbytes, mask.nbytes, 8 * len(past)]), [logits.nbytes])
         buffers.append(model._state["past_0"].buffer)
-    assert isinstance(buffers[0], DeviceArray) and [buffer.shape[2] for buffer in buffers] == [64, 64, 64, 128, 128]
+    assert isinstance(buffers[0], DeviceArray) and [one.shape[2] for one in buffers] == [128, 128, 128, 256, 256]
     assert buffers[0] is buffers[2] and buffers[3] is buffers[4]
     np.testing.assert_allclose(np.stack(list(model.state.values())), torch.stack(past), rtol=2e-2, atol=2e-2)
