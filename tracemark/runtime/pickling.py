@@ -1,14 +1,13 @@
 """Names a loaded model by its path and digest, and loads what such a name stands for once in each process."""
 
-import os
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from tracemark.formats.bundle.manifest import MANIFEST_FILE, manifest_folder
 from tracemark.runtime.forks import repair_in_children
+from tracemark.support.files import file_stamp
 
 _Model = TypeVar("_Model")
 
@@ -51,7 +50,4 @@ class LoadedModels(Generic[_Model]):
 
 def _stamp(path: str) -> tuple[int, ...]:
     folder = manifest_folder(path)
-    with suppress(OSError):
-        status = os.stat(folder / MANIFEST_FILE if folder else path)
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return ()
+    return file_stamp(folder / MANIFEST_FILE if folder else path)

@@ -138,9 +138,9 @@ class Session:
         """Give each row of the state the values of the row that `rows` names. Rows may be repeated or left out."""
         with self._lock:
             axes = state_axes.row_axes(self._signatures(), self._state)
-            if not any(self._state[name].shape[axis] for name, axis in axes.items()):
-                raise UsageError("the session has no rows yet; run it first")
             count = max(self._state[name].shape[axis] for name, axis in axes.items())
+            if not count:
+                raise UsageError("the session has no rows yet; run it first")
             chosen = list(rows) if isinstance(rows, Iterable) else []
             if not chosen or not all(is_count(row) and row < count for row in chosen):
                 raise UsageError(f"reorder takes a list of rows from 0 to {count - 1}, not {rows!r:.80}")

@@ -5,7 +5,7 @@ import gc
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from http import HTTPStatus
 from pathlib import Path
@@ -25,6 +25,7 @@ from tracemark.serving.failures import Refused
 from tracemark.serving.telemetry import LOG, Telemetry, one_line
 from tracemark.signatures import size_expressions
 from tracemark.support.arrays import Array, numpy_dtype
+from tracemark.support.files import file_stamp
 from tracemark.support.limits import LARGEST_TEXT
 from tracemark.support.mapped_files import loading
 from tracemark.support.threads import LOAD_CANCELLATION, Cancellation
@@ -49,12 +50,8 @@ class Source:
     def stamp(self) -> list[tuple[object, ...]]:
         """Return what changes whenever one of the files is written or replaced, or a link to one is."""
         inside = (os.path.join(folder, name) for folder, _, names in os.walk(self.path) for name in names)
-        stamps: list[tuple[object, ...]] = []
-        for path in filter(None, (self.path, f"{self.path}.data", self.symbols, *sorted(inside))):
-            with suppress(OSError):
-                status = os.stat(path)
-                stamps.append((path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-        return stamps
+        paths = filter(None, (self.path, f"{self.path}.data", self.symbols, *sorted(inside)))
+        return [(path, *stamp) for path in paths if (stamp := file_stamp(path))]
 
 
 class Version:

@@ -44,6 +44,15 @@ def writing(path: PathLike) -> Iterator[None]:
         raise ArtifactError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from error
 
 
+def file_stamp(path: PathLike) -> tuple[int, ...]:
+    """Return what changes whenever a file is written or replaced. It is empty if the file cannot be reached."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def replaceable(path: PathLike, through_link: bool = True) -> Path:
     """Return the file that a save to `path` replaces, refusing an input, a device or a read-only file."""
     folder, name = os.path.split(text := path_text(path))

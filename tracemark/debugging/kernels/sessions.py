@@ -14,6 +14,7 @@ from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.onnx.graph import OnnxGraph
 from tracemark.runtime.onnxruntime.executor import EngineOptions, start_session
+from tracemark.support.files import writing
 
 _GRAPH, _WEIGHTS = "optimized.onnx", "weights"
 _LEVELS = ort.GraphOptimizationLevel
@@ -45,10 +46,8 @@ def likely_setups(artifact: Artifact) -> tuple[Setup, ...]:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    try:
+    with writing("a temporary folder"):
         made = tempfile.TemporaryDirectory(prefix="tracemark-", ignore_cleanup_errors=True)
-    except OSError as error:
-        raise ArtifactError(f"cannot write a temporary folder: {error.strerror}") from error
     with made as folder:
         yield Path(folder)
 
