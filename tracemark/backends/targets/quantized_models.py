@@ -320,8 +320,10 @@ class OnnxRuntimeForms(OnnxForms):
     """As `OnnxForms`, with ONNX Runtime's own kernels for layers of which only the weight is quantised."""
 
     def weight(self, b: Builder, weight: _Weight, op: Op) -> Value:
+        if _multiplies_integers(weight, op):
+            return super().weight(b, weight, op)
         # Its exact kernel for 8-bit weights is several times slower than a product of floats.
-        return super().weight(b, weight, op) if _multiplies_integers(weight, op) else weight.spelled_out(b)
+        return (_for_mapping(weight) if op.kind == "linear" else weight).spelled_out(b)
 
     def layer(self, weight: _Weight, b: Builder, op: Op) -> Value:
         x, _, *bias = op.operands
@@ -336,9 +338,14 @@ class OnnxRuntimeForms(OnnxForms):
     def lookup(self, weight: _Weight, b: Builder, op: Op) -> Value:
         nibbles = _for_kernels(weight) if weight.scales.type.dtype != torch.bfloat16 else None
         if not nibbles or not nibbles.is_symmetric:
-            return super().lookup(weight, b, op)
+            return super().lookup(_for_mapping(weight), b, op)
         rows = b.quantized_gather(op.operands[1], *nibbles.operands(b)[:2], bits=4, activations="float")
         return b.cast(rows, op.result.dtype)
+
+
+def _for_mapping(weight: _Weight) -> _Weight:
+    """Return a matrix in uint8, in which `low_memory` can multiply by it where it lies. A tied table must match."""
+    return weight.as_dtype(torch.uint8)
 
 
 def _for_kernels(weight: _Weight) -> _Weight | None:

@@ -64,6 +64,7 @@ class OnnxGraph:
         """For each weight, a value that is equal for two weights only if their tensors are."""
         graph = Message.graph_of(model)
         self._graphs: list[Message] = []
+        self._returned: set[str] = set()
         self.main = self._region(graph)
         self.nodes = list(self.main.walk())
         inputs = map(_value_info, graph.children(schema.GRAPH_INPUT))
@@ -77,6 +78,10 @@ class OnnxGraph:
 
     def readers(self, *tensors: str) -> list[Node]:
         return [node for name in tensors for node in self._readers.get(name, ())]
+
+    def is_read_once(self, tensor: str) -> bool:
+        """Return whether one node reads the tensor, and no graph returns it."""
+        return len(self.readers(tensor)) == 1 and tensor not in self._returned
 
     def writers(self, *tensors: str) -> list[Node]:
         return [self.producers[name] for name in tensors if name in self.producers]
@@ -99,6 +104,7 @@ class OnnxGraph:
         self._graphs.append(graph)
         sides = graph.children(schema.GRAPH_INPUT), graph.children(schema.GRAPH_OUTPUT)
         inputs, outputs = (tuple(value.text(schema.VALUE_NAME) for value in side) for side in sides)
+        self._returned.update(outputs)
         return Region(inputs, outputs, tuple(self._node(node, depth) for node in graph.children(schema.GRAPH_NODE)))
 
     def _node(self, node: Message, depth: int) -> Node:
