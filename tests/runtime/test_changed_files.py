@@ -71,10 +71,10 @@ def flip(file):
 
 
 def without_leases(monkeypatch):
-    def refuse(descriptor):
+    def refuse(leases):
         raise PermissionError(errno.EACCES, "the file is another user's")
 
-    monkeypatch.setattr(mapped_files, "_lease", refuse)
+    monkeypatch.setattr(mapped_files.Leases, "begin", refuse)
 
 
 @EVERY_KIND
@@ -201,6 +201,23 @@ def test_a_writer_waits_for_the_call_that_is_under_way(answers_as_before, monkey
             model.run(IDS)
 
     assert in_child(truncated_in_a_call) == 0
+
+
+def test_a_forked_child_does_not_end_its_parents_lease(answers_as_before):
+    files = mapped_files.mapped_files(open_artifact("m.tmk").parts["main"].graph().data.values())
+    (told, tell), before = os.pipe(), len(os.listdir("/proc/self/fd"))
+    if not (child := os.fork()):
+        os.read(told, 1)
+        with mapped_files.unchanged(files):
+            pass
+        os._exit(0)
+    with mapped_files.unchanged(files):
+        os.write(tell, b"!")
+        assert os.waitpid(child, 0)[1] == 0
+        with pytest.raises(BlockingIOError):
+            os.open("m.tmk", os.O_WRONLY | os.O_NONBLOCK)
+    assert len(os.listdir("/proc/self/fd")) <= before
+    os.close(told), os.close(tell)
 
 
 def test_a_file_that_is_open_for_writing(answers_as_before):

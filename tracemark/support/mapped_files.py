@@ -11,7 +11,6 @@ copied, whatever its size, and a loaded model keeps none of its files open.
 import hashlib
 import mmap
 import os
-import signal
 import sys
 import weakref
 import zlib
@@ -23,6 +22,7 @@ from io import BufferedReader
 from typing import NamedTuple, Self
 
 from tracemark.errors import ArtifactError
+from tracemark.support.leases import Lease, Leases
 from tracemark.support.threads import stop_if_cancelled
 
 LARGEST_COPIED = 1 << 23
@@ -66,31 +66,24 @@ class MappedFile(mmap.mmap):
         """The digests that the file was verified against, if it was."""
         self.holds_writers_back = False
         """Whether the file cannot be truncated inside `unchanged`."""
-        with suppress(OSError), _lease(self._descriptor):
+        self._leases = Leases(self._descriptor)
+        with suppress(OSError):
+            self._leases.end(self._leases.begin())
             self.holds_writers_back = True
-
-    @contextmanager
-    def unchanged(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            try:
-                if self.holds_writers_back:
-                    stack.enter_context(_lease(self._descriptor))
-            except BlockingIOError:
-                raise ArtifactError(f"{self._path} cannot be read while a program has it open for writing") from None
-            except OSError:
-                pass  # The process has given up its rights to the file since opening it.
-            before = self._checked_status()
-            try:
-                yield
-            finally:
-                if _version(os.fstat(self._descriptor)) != _version(before):
-                    raise self._changed()
 
     def release_pages(self) -> None:
         """Let go of the pages that were read. They come back from the system's cache if they are read again."""
         if sys.platform != "win32":
             with suppress(OSError):  # Locked pages stay.
                 self.madvise(mmap.MADV_DONTNEED)
+
+    def _leased(self) -> Lease | None:
+        try:
+            return self._leases.begin() if self.holds_writers_back else None
+        except BlockingIOError:
+            raise ArtifactError(f"{self._path} cannot be read while a program has it open for writing") from None
+        except OSError:
+            return None  # The process has given up its rights to the file since opening it.
 
     def _checked_status(self) -> os.stat_result:
         """Return the file's present status, or raise if its content differs from what was opened.
@@ -128,10 +121,20 @@ def mapped_files(views: Iterable[memoryview]) -> list[MappedFile]:
 @contextmanager
 def unchanged(files: Iterable[MappedFile]) -> Iterator[None]:
     """Raise an ArtifactError if any of the files has been written to, before the block or during it."""
-    with ExitStack() as stack:
+    # Each call of a model passes through here, where nested context managers would cost it a tenth of a millisecond.
+    leases, versions = [], []
+    try:
         for file in files:
-            stack.enter_context(file.unchanged())
+            if lease := file._leased():
+                leases.append((file, lease))
+            versions.append((file, _version(file._checked_status())))
         yield
+    finally:
+        changed = [file for file, version in versions if _version(os.fstat(file._descriptor)) != version]
+        for file, lease in leases:
+            file._leases.end(lease)
+        if changed:
+            raise changed[0]._changed()
 
 
 def file_contents(file: BufferedReader) -> memoryview:
@@ -236,28 +239,3 @@ def require_same(path: str, old: os.stat_result) -> None:
 
 def _version(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
-
-
-@contextmanager
-def _lease(descriptor: int) -> Iterator[None]:
-    """Make any program that opens the file for writing, or truncates it, wait until the block ends.
-
-    Raise BlockingIOError if one has it open already, and another OSError unless this user owns it, on Linux.
-    """
-    if sys.platform != "linux":
-        raise OSError("only Linux has leases")
-    import fcntl
-
-    # A lease belongs to one opening of the file, so other threads and forked children must each make their own.
-    own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
-    try:
-        # The holder is told of a waiting writer by a signal. The default one kills it, and this one is ignored.
-        fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(own, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # The system ends a lease that has kept a writer waiting too long.
-                fcntl.fcntl(own, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-    finally:
-        os.close(own)

@@ -12,7 +12,7 @@ import onnxruntime as ort
 from tracemark.debuginfo.node_names import Names, failed_nodes
 from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ArtifactError, ExecutionError, TracemarkError, UsageError, warn
-from tracemark.formats.artifact import HALF_PRECISIONS, Artifact, StoredGraph
+from tracemark.formats.artifact import HALF_PRECISIONS, IN_PLACE_CACHES, Artifact, StoredGraph
 from tracemark.formats.onnx.mapped_codes import with_codes_read_in_place
 from tracemark.formats.onnx.weights import ExternalWeight, with_weights_as_inputs
 from tracemark.formats.providers import CUDA
@@ -214,8 +214,9 @@ def _session_starter(
     settings = settings or ort.SessionOptions()
     settings.intra_op_num_threads = options.threads or 0
     settings.log_severity_level = _FATAL_ONLY
-    if options.low_memory:
-        # The plans that it keeps for each shape would pin the heap between the weights that a call expands.
+    if options.low_memory or IN_PLACE_CACHES.encode() in graph.model:
+        # It makes and keeps a plan of memory for each shape. Those would pin the heap between the weights that a call
+        # expands, and a growing cache gives each call a new shape.
         settings.enable_mem_pattern = False
     settings.add_session_config_entry("session.prepack.enable_parallel", "1")
     if cancellation := LOAD_CANCELLATION.get():
