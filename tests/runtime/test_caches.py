@@ -65,8 +65,11 @@ def padded(length, *hidden):
         (padded(12, slice(0), slice(4), slice(3, 6), slice(None)), [6, 1, 4, 1]),
         # More padding than the kernel's block of keys.
         (padded(2506, slice(2400), slice(0)), [2500, 1, 5]),
+        # The first prompt needs no bias. In the second, only the last two queries do.
+        (padded(1041, slice(1038, 1039)), [520, 520, 1]),
+        (padded(1040, slice(0)), [520, 520]),
     ],
-    ids=["growing", "padded", "long padding"],
+    ids=["growing", "padded", "long padding", "a late hole", "long prompts"],
 )
 def test_a_cache_in_place_gives_eagers_results(llama, mask, chunks):
     step, _, _, path = llama

@@ -78,10 +78,16 @@ class _Kernel:
         return _Kernel(op, keys, last, w.shared("Expand", last, w.ints([batch])), total, is_refused, stores_scores)
 
     def attend(self, w: NodeWriter, operands: Sequence[str]) -> Sequence[str]:
-        stored, tiled = partial(self._by_stored_scores, operands), partial(self._in_tiles, operands)
-        if self.stores_scores:
-            return _either(w, self.stores_scores, self._types, stored, tiled)
-        return stored(w) if self.op.results[0].dtype == torch.float32 else tiled(w)
+        """Emit the forms that a call may need. That for one token comes first, since each `If` before it takes time."""
+        stored = partial(self._by_stored_scores, operands)
+        if self.op.results[0].dtype == torch.float32 and not self.stores_scores:
+            return stored(w)
+        ways = [
+            (self.stores_scores, stored),
+            (self.is_refused, partial(self._row_by_row, operands)),
+            (self._has_idle_bias(w, operands), partial(self._in_tiles, operands[:5])),
+        ]
+        return _first_that_holds(ways, self._types, partial(self._in_tiles, operands), w)
 
     def attend_to_codes(self, w: NodeWriter, operands: Sequence[str]) -> Sequence[str]:
         queries, directly = self.op.operands[0].shape[1], partial(self._from_codes, operands)
@@ -90,12 +96,19 @@ class _Kernel:
         are_few = w.shared("LessOrEqual", w.scalar(queries), w.scalar(_MOST_QUERIES_OF_CODES))
         are_few = w.shared("And", are_few, w.shared("Not", self.is_refused)) if self.is_refused else are_few
         types = [result.type for result in self.op.results]
-        return _either(w, are_few, types, directly, partial(self._from_expanded_codes, operands))
+        return _first_that_holds([(are_few, directly)], types, partial(self._from_expanded_codes, operands), w)
 
     @property
     def _types(self) -> list[TensorType]:
         """The types of the results, with the caches in floats."""
         return [result.type.with_dtype(self.op.results[0].dtype) for result in self.op.results]
+
+    def _has_idle_bias(self, w: NodeWriter, operands: Sequence[str]) -> str | None:
+        """Return whether the bias is 0 for all the keys that the CPU's causal kernel reads, if it can be."""
+        if not (self.stores_scores and self.op["causal"] and operands[5:]):
+            return None
+        read = w.shared("Trilu", operands[5], w.scalar(self.keys - self.op.operands[0].shape[1]), upper=0)
+        return w.shared("Equal", w.shared("ReduceL1", read, keepdims=0), w.scalar(0.0, torch.float32))
 
     def _sinks(self, w: NodeWriter) -> str:
         """Return sinks that change no result. Given any, the CPU's kernel stores its scores."""
@@ -130,15 +143,13 @@ class _Kernel:
         A thread then runs the queries of a key head one after another, and so fetches the head from memory once. Its
         quickest product needs a scale of 1.
         """
-        q = w.node("Mul", operands[0], w.scalar(self.op["scale"], torch.float32))
+        scale = self.op["scale"]
+        q = operands[0] if scale == 1 else w.node("Mul", operands[0], w.scalar(scale, torch.float32))
         return self._node(w, (q, *operands[1:]), self.lasts, 1.0, self._sinks(w))
 
-    def _in_tiles(self, operands: Sequence[str], w: NodeWriter) -> Sequence[str]:
-        """Emit the form that needs little memory, and a branch to run it row by row where it would refuse the batch."""
-        at_once = partial(self._node, operands=operands, lasts=self.lasts, scale=self.op["scale"])
-        if not self.is_refused:
-            return at_once(w)
-        return _either(w, self.is_refused, self._types, partial(self._row_by_row, operands), at_once)
+    def _in_tiles(self, operands: Sequence[str], w: NodeWriter) -> list[str]:
+        """Emit the form that needs little memory."""
+        return self._node(w, operands, self.lasts, self.op["scale"])
 
     def _row_by_row(self, operands: Sequence[str], w: NodeWriter) -> list[str]:
         """Emit a Scan that computes the op for each row of a batch, as a batch of one."""
@@ -164,11 +175,17 @@ class _Kernel:
         return w.nodes("GroupQueryAttention", *inputs, outputs=3, domain=ONNXRUNTIME_DOMAIN, **form)
 
 
-def _either(
-    w: NodeWriter, condition: str, types: Sequence[TensorType], taken: _Branch, otherwise: _Branch
-) -> list[str]:
+def _first_that_holds(
+    ways: Sequence[tuple[str | None, _Branch]], types: Sequence[TensorType], otherwise: _Branch, w: NodeWriter
+) -> Sequence[str]:
+    """Emit nested `If`s that take the first way whose condition holds. None stands for one that never does."""
+    if not ways:
+        return otherwise(w)
+    (condition, taken), rest = ways[0], partial(_first_that_holds, ways[1:], types, otherwise)
+    if condition is None:
+        return rest(w)
     first, second = w.nested(), w.nested()
-    for branch, write in ((first, taken), (second, otherwise)):
+    for branch, write in ((first, taken), (second, rest)):
         for name, type in zip(write(branch), types, strict=True):
             branch.add_output(name, type)
     return w.nodes("If", condition, outputs=len(types), then_branch=first.graph, else_branch=second.graph)
