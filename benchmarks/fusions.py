@@ -36,12 +36,16 @@ CASES = {
         [product("q", "a"), node("Add", "a x", "b"), node("RMSNormalization", "b v1", "y")],
         [product("q", "a"), node("SkipSimplifiedLayerNormalization", "a x v1", "y", MICROSOFT)],
     ),
+    "Bias and GELU": (
+        [product("qkv", "a"), node("Add", "a v3", "b"), node("Gelu", "b", "c"), node("MatMul", "c qkv", "y")],
+        [product("qkv", "a"), node("BiasGelu", "a v3", "c", MICROSOFT), node("MatMul", "c qkv", "y")],
+    ),
     "Packed projections": (
         [product("q", "a"), product("k", "b"), product("v", "c"), node("Sum", "a b c", "y")],
         [product("qkv", "p"), node("Split", "p", "a b c", axis=1, num_outputs=3), node("Sum", "a b c", "y")],
     ),
 }
-SHAPES = {"v1": (WIDTH,), "qkv": (3 * WIDTH, WIDTH), **dict.fromkeys("qkv", (WIDTH, WIDTH))}
+SHAPES = {"v1": (WIDTH,), "v3": (3 * WIDTH,), "qkv": (3 * WIDTH, WIDTH), **dict.fromkeys("qkv", (WIDTH, WIDTH))}
 
 
 def runner(layer, rows):

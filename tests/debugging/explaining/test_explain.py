@@ -36,10 +36,12 @@ class Net(nn.Module):
 
     def forward(self, ids):
         x = self.table(ids)  # lookup
+        x = F.silu(x)
         return self.blocks(x)  # call
 
 
 BLOCK, LOOKUP, CALL = (f"test_explain.py:{line_with(mark)}" for mark in ("block", "lookup", "call"))
+SILU_KERNEL = "Mul_7/QuickGeluFusion/"
 
 
 @pytest.fixture(scope="module")
@@ -92,12 +94,15 @@ def test_lines_and_modules_give_their_ops(tracemark, folder):
     assert (match["role"], [op["kind"] for op in match["operations"]]) == ("module", ["LayerNormalization"] * 2)
 
 
-@pytest.mark.parametrize("file", ["m.onnx", "m.tmk"])
 @pytest.mark.parametrize("query", ["BiasGelu", "BiasGelu_kernel_time", "Running BiasGelu node. Name:'BiasGelu' Status"])
-def test_a_name_that_onnxruntime_made_up(folder, file, query):
-    found = explain(folder / file, query)
+def test_a_name_that_onnxruntime_made_up(folder, query):
+    found = explain(folder / "m.onnx", query)
     assert kinds(found) == ["Add", "Gelu"]
     assert str(found).startswith("the BiasGelu kernel BiasGelu replaced 2 ops")
+
+
+def test_a_fusion_in_an_asset(folder):
+    assert kinds(explain(folder / "m.tmk", SILU_KERNEL)) == ["Sigmoid", "Mul"]
 
 
 def test_a_fusion_that_only_a_default_session_makes(folder):
@@ -183,8 +188,8 @@ def test_every_entry_point_is_searched(tmp_path):
 def test_a_stripped_artifact_needs_its_symbols(folder, tmp_path):
     strip(folder / "m.tmk", tmp_path / "bare.tmk", symbols=tmp_path / "m.symbols")
     with pytest.raises(ArtifactError, match="is stripped"):
-        explain(tmp_path / "bare.tmk", "BiasGelu")
-    for query in ("BiasGelu", "blocks.1.dense.bias"):
+        explain(tmp_path / "bare.tmk", SILU_KERNEL)
+    for query in (SILU_KERNEL, "blocks.1.dense.bias"):
         assert explain(tmp_path / "bare.tmk", query, symbols=tmp_path / "m.symbols") == explain(folder / "m.tmk", query)
 
 

@@ -32,8 +32,8 @@ _Inputs = TypeVar("_Inputs", bound=Mapping[str, Tensor])
 _Outputs = TypeVar("_Outputs")
 
 _CPU = "CPUExecutionProvider"
-_SLOWER_ON_CPU = ["SkipLayerNormFusion"]
-"""Optimizers whose fused kernel takes longer than the Add and LayerNormalization that it replaces."""
+_SLOWER_ON_CPU = ["SkipLayerNormFusion", "BiasGeluFusion"]
+"""Optimizers whose fused kernel takes longer than the Add and the other op that it replaces."""
 _CRASHING_ON_HALVES = ["MatmulTransposeFusion"]
 """Optimizers that can reach through the casts of a widened 16-bit graph, and leave a node that kills the process."""
 _FATAL_ONLY = 4
