@@ -191,6 +191,7 @@ CAUSAL = {
     "infinite fill": lambda rows, columns: (columns * 0.1).masked_fill(columns > rows, -math.inf),
     "least fill": lambda rows, columns: torch.where(columns <= rows, 0.0, LEAST),
 }
+ONLY_CAUSAL = ("at most", "not above", "least fill")
 NOT_CAUSAL = {
     "none": lambda rows, columns: None,
     "one ahead": lambda rows, columns: columns <= rows + 1,
@@ -205,6 +206,8 @@ NOT_CAUSAL = {
 @pytest.mark.parametrize(("name", "batch"), [*((name, 2) for name in CAUSAL | NOT_CAUSAL), ("one ahead", 1)])
 def test_only_what_the_kernel_computes_exactly_goes_in_place(name, batch, tmp_path):
     assert_cached_matches(Cached((CAUSAL | NOT_CAUSAL)[name]), batch, name in CAUSAL or batch == 1, tmp_path)
+    graph = parse_graph(open_artifact(tmp_path / "m.tmk").parts["main"].graph()).graph
+    assert name in ("none", "tril") or any(node.op_type == "Range" for node in graph.node) != (name in ONLY_CAUSAL)
 
 
 def by_hand(q, keys, values, mask):
@@ -235,10 +238,17 @@ class SpoiltKey(Cached):
         return self.attend(queries, keys, values, self.make_mask(rows, columns)), keys, values
 
 
-@pytest.mark.parametrize(("attend", "position"), [(by_filling, 1), (by_filling, 6), (by_hand, 6)])
-def test_a_nan_shows_exactly_where_it_does_in_eager(attend, position, tmp_path):
+@pytest.mark.parametrize(
+    ("attend", "position", "has_hole"),
+    [
+        *((by_filling, position, True) for position in (1, 6)),
+        *((by_hand, 6, True), (by_hand, 2, False)),
+        *(pytest.param(attend, 6, False, marks=pytest.mark.sweep) for attend in (by_filling, by_hand)),
+    ],
+)
+def test_a_nan_shows_exactly_where_it_does_in_eager(attend, position, has_hole, tmp_path):
     def make_mask(rows, columns):
-        shown = (columns <= rows) & (columns != 1)
+        shown = (columns <= rows) & (columns != 1) if has_hole else columns <= rows
         return shown if attend is by_filling else torch.where(shown, 0.0, -math.inf)
 
     module = SpoiltKey(make_mask, attend)

@@ -97,8 +97,10 @@ def _for_stacked_queries(b: Builder, mask: Value, copies: dims.Dim, queries: dim
     return b.reshape(b.expand(mask, (batch, copies, queries, keys)), (batch, 1, copies * queries, keys))
 
 
-def causal_mask(b: Builder, queries: dims.Dim, keys: dims.Dim) -> Value:
-    mask: Value = b.less_equal(b.iota(keys, 3, 4), b.iota(queries, 2, 4))
+def causal_mask(b: Builder, queries: dims.Dim, keys: dims.Dim, past: dims.Dim = 0) -> Value:
+    """Return which keys each query sees, if `past` keys come before the first query's own."""
+    rows = b.iota(queries, 2, 4)
+    mask: Value = b.less_equal(b.iota(keys, 3, 4), rows if past == 0 else b.add(rows, b.tensor(past, torch.int64)))
     return mask
 
 

@@ -1,12 +1,14 @@
 """The forms of attention that runtimes have kernels for. All but caches and masks have their heads joined."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from tracemark.ir.builder import Builder
 from tracemark.ir.definition import define
 from tracemark.ir.graph import Value
-from tracemark.ir.ops.attention import Attention, join_heads, split_heads, split_type
+from tracemark.ir.ops.attention import Attention, causal_mask, join_heads, split_heads, split_type
 from tracemark.ir.ops.layout import Concat
 from tracemark.ir.types import TensorType, check
 
@@ -75,7 +77,8 @@ class RoundCache:
 class CachedAttention:
     """Appends the new keys and values to their caches, and attends to those. Gives the result and both caches.
 
-    The bias spells out its last two axes. `causal` promises that it hides from each query the keys that came after it.
+    The bias spells out its last two axes. With `causal`, no query sees the keys that came after it, and a bias must
+    hide those too. `is_finite` promises that the queries, keys and values hold no NaN and no infinity.
     A `window` promises that in no call does a query see a key before the so many that end with its own.
     With `scales`, as `round_cache` takes them for the keys and for the values, the caches are int8.
     """
@@ -95,6 +98,7 @@ class CachedAttention:
         causal: bool,
         window: int = 0,
         scales: tuple[tuple[float, ...], ...] = (),
+        is_finite: bool = False,
     ) -> tuple[TensorType, ...]:
         check(k.shape[2] == v.shape[2], "the keys and values differ in features")
         stored = torch.int8 if scales else q.dtype
@@ -120,11 +124,15 @@ class CachedAttention:
         causal: bool,
         window: int = 0,
         scales: tuple[tuple[float, ...], ...] = (),
+        is_finite: bool = False,
     ) -> tuple[Value, ...]:
         parts = zip((past_keys, past_values), (k, v), scales or ((), ()), strict=True)
         stored, read = zip(
             *(_appended(b, past, split_heads(b, new, key_heads), one) for past, new, one in parts), strict=True
         )
+        if causal and not bias and q.shape[1] != 1:
+            bias = causal_mask(b, q.shape[1], read[0].shape[2], past_keys.shape[2])
+            bias = b.where(bias, b.tensor(0.0, q.dtype), -math.inf)
         mixed = b.attention(split_heads(b, q, heads), *read, bias, scale=scale, causal=False, zero_blind_rows=False)
         return join_heads(b, mixed), *stored
 

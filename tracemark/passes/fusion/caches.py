@@ -16,12 +16,10 @@ from tracemark.ir.constants import Stored
 from tracemark.ir.matching import producer, single_use_producer
 from tracemark.ir.ops.attention import join_heads, replaces_scores
 from tracemark.ir.ops.attention_kernels import cache_scales, split_heads_and_mask_rows
-from tracemark.ir.ops.control_flow import choose
-from tracemark.ir.types import with_axis_replaced
 from tracemark.passes.finiteness import finite_values
 from tracemark.passes.fusion.attention import bias_and_row_factor, fits_kernels, head_count, recomputed_on_nan
 from tracemark.passes.fusion.biases import with_moderate_bias
-from tracemark.passes.fusion.masks import is_causal, window_of
+from tracemark.passes.fusion.masks import is_causal, is_only_causal, window_of
 from tracemark.signatures.int8_caches import scales_name
 from tracemark.signatures.signature import Condition
 
@@ -154,17 +152,16 @@ def _attend_to_caches(attention: Op, storage: Mapping[str, object], is_finite: b
     q = attention.operands[0]
     (past_keys, k), (past_values, v) = (joining.operands for joining in _joinings(attention))
     heads, causal = head_count(q), is_causal(attention)
-    bias, factor = bias_and_row_factor(b, attention)
+    bias, factor = (None, None) if causal and is_only_causal(attention) else bias_and_row_factor(b, attention)
     if bias and bias.dtype != q.dtype:
         q, bias = with_moderate_bias(b, attention, bias)
     form = {"heads": heads, "key_heads": head_count(k), "scale": attention["scale"], "causal": causal}
+    form |= {"is_finite": True} if is_finite else {}
     joined = [join_heads(b, one) for one in (q, k, v)]
     mixed, *caches = b.cached_attention(*joined, past_keys, past_values, bias, **form, **storage)
     if "scales" in storage and not is_finite:
         mark = b.reshape(b.nan_marks(b.add(k, v), axes=range(k.rank)), ())
         b.require(b.equal(mark, 0.0), message="an int8 cache was given a NaN or an infinity")
-    if causal and q.shape[2] != 1 and not is_finite:
-        mixed = _with_nan_scores(b, mixed, joined[0], joined[1], heads, head_count(k))
 
     def without_spare_room(inner: Builder) -> list[Value]:
         return [inner.gather(cache, inner.iota(cache.shape[2]), axis=2) for cache in caches]
@@ -197,19 +194,6 @@ def _return_codes(entry: EntryPoint, rewriter: Rewriter) -> None:
     for value in codes:
         assert value.op is not None
         rewriter.erase(value.op)
-
-
-def _with_nan_scores(b: Builder, mixed: Value, q: Value, k: Value, heads: int, key_heads: int) -> Value:
-    """Put NaN where a query or a new key holds one. Given several tokens, the causal kernel gives numbers there."""
-    batch, tokens, width = q.shape
-    grouped = (batch, tokens, key_heads, heads // key_heads, width // heads)
-
-    def marked(inner: Builder) -> Value:
-        by_query = inner.nan_marks(inner.reshape(q, grouped), axes=(4,))
-        by_key_head = inner.nan_marks(inner.reshape(k, with_axis_replaced(grouped, 3, 1)), axes=(1, 4))
-        return inner.reshape(inner.add(inner.reshape(mixed, grouped), inner.add(by_query, by_key_head)), mixed.shape)
-
-    return choose(b, b.less(1, b.tensor(tokens, torch.int64)), marked, lambda _: mixed)
 
 
 def _checked_sizes(attention: Op) -> tuple[Dim, Dim]:

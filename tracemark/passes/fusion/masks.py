@@ -24,6 +24,23 @@ def is_causal(attention: Op) -> bool:
     return any(one is not None and dims.at_most(one, past) for one in reaches) or _swamps(mask, past)
 
 
+def is_only_causal(attention: Op) -> bool:
+    """Return whether the mask hides the keys after each query, and changes no other score."""
+    if (mask := _full_mask(attention)) is None or mask.shape[3] != attention.operands[1].shape[2]:
+        return False
+    test, hidden_when = mask, False
+    if mask.dtype != torch.bool and (choice := producer(_beneath_broadcasts(mask), "where")):
+        test, *sides = choice.operands
+        hidden_when = uniform_number(sides[1]) == 0
+        shown, fill = map(uniform_number, sides[::-1] if hidden_when else sides)
+        if shown != 0 or not (isinstance(fill, float) and fill <= _SWAMPING_FILL):
+            return False
+    while negation := producer(_beneath_broadcasts(test), "logical_not"):
+        test, hidden_when = negation.operands[0], not hidden_when
+    gap = _gap(test, hidden_when)
+    return gap is not None and _reach(gap) == mask.shape[3] - mask.shape[2]
+
+
 def window_of(attention: Op) -> int | None:
     """Return `n` if a query sees no key before the `n` that end with its own."""
     if (mask := _full_mask(attention)) is None:

@@ -12,6 +12,7 @@ from functools import partial
 import torch
 
 from tracemark.backends.onnx.emitters.kernels import ONNXRUNTIME_DOMAIN
+from tracemark.backends.onnx.emitters.reductions import nan_marks
 from tracemark.backends.onnx.nodes import NodeWriter, emits, onnx_dtype
 from tracemark.ir import Dim, Op, Symbol, TensorType
 from tracemark.ir.ops.attention_kernels import cache_scales
@@ -28,13 +29,22 @@ _Branch = Callable[[NodeWriter], Sequence[str]]
 
 
 @emits("cached_attention")
-def cached_attention(w: NodeWriter, op: Op, *operands: str, window: int = 0, **_: object) -> Sequence[str]:
-    dropped = _dropped_positions(w, op) if window else 0
+def cached_attention(
+    w: NodeWriter, op: Op, *operands: str, causal: bool, window: int = 0, is_finite: bool = False, **_: object
+) -> Sequence[str]:
+    """Emit the forms that a call may need. One token passes a single `If`, since each takes as long as ten nodes."""
+    dropped, queries = _dropped_positions(w, op) if window else 0, op.operands[0].shape[1]
     if window and (bias := operands[5:]):
         kept = w.shared("Slice", *bias, w.ints([dropped]), w.ints([op.results[1].shape[2]]), w.ints([3]))
         operands = (*operands[:5], kept)
-    kernel = _Kernel.of(w, op, op.results[1].shape[2] - dropped)
-    return kernel.attend_to_codes(w, operands) if "scales" in op.attributes else kernel.attend(w, operands)
+    kernel = _Kernel.of(w, op, op.results[1].shape[2] - dropped, operands[5:])
+    one_token = partial(kernel.attend_with_one_query, operands)
+    if queries == 1:
+        return one_token(w)
+    if is_finite or not causal:
+        return kernel.attend(operands, w)
+    ways = [(w.shared("Equal", w.scalar(queries), w.scalar(1)), one_token)]
+    return _first_that_holds(ways, [one.type for one in op.results], partial(kernel.attend_with_nans, operands), w)
 
 
 @emits("round_cache")
@@ -63,56 +73,70 @@ class _Kernel:
     is_refused: str | None
     """Whether the call adds several tokens to each of several caches that are not empty, if it can."""
     stores_scores: str | None
+    has_idle_bias: str | None
+    """Whether the bias is 0 for all the keys that the CPU's causal kernel reads, if it can be."""
+    has_few_queries: str | None
+    """Whether an int8 cache is read as it is."""
 
     @staticmethod
-    def of(w: NodeWriter, op: Op, keys: Dim) -> "_Kernel":
+    def of(w: NodeWriter, op: Op, keys: Dim, bias: Sequence[str]) -> "_Kernel":
         (batch, queries, _), past = op.operands[0].shape, op.operands[3].shape[2]
         last, total = (w.shared("Cast", w.ints([count]), to=_INT32) for count in (keys - 1, keys))
-        refused, is_refused, stores_scores = (batch - 1) * (queries - 1) * past, None, None
-        if refused != 0:
-            is_refused = w.shared("Greater", w.scalar(refused), w.scalar(0))
+        refused = (batch - 1) * (queries - 1) * past
+        is_refused = None if refused == 0 else w.shared("Greater", w.scalar(refused), w.scalar(0))
+
+        def is_at_most(count: Dim, most: int) -> str:
+            holds = w.shared("LessOrEqual", w.scalar(count), w.scalar(most))
+            return w.shared("And", holds, w.shared("Not", is_refused)) if is_refused else holds
+
+        stores_scores = has_idle_bias = has_few_queries = None
         if op.results[0].dtype == torch.float32 and queries != 1:
-            stores_scores = w.shared("Less", w.scalar((queries - 1) * keys), w.scalar(_MOST_STORED_SCORES))
-            if is_refused:
-                stores_scores = w.shared("And", stores_scores, w.shared("Not", is_refused))
-        return _Kernel(op, keys, last, w.shared("Expand", last, w.ints([batch])), total, is_refused, stores_scores)
+            stores_scores = is_at_most((queries - 1) * keys, _MOST_STORED_SCORES)
+            has_few_queries = is_at_most(queries, _MOST_QUERIES_OF_CODES) if "scales" in op.attributes else None
+            if bias and op["causal"]:
+                read = w.shared("Trilu", *bias, w.scalar(keys - queries), upper=0)
+                has_idle_bias = w.shared("Equal", w.shared("ReduceL1", read, keepdims=0), w.scalar(0.0, torch.float32))
+        lasts = w.shared("Expand", last, w.ints([batch]))
+        return _Kernel(op, keys, last, lasts, total, is_refused, stores_scores, has_idle_bias, has_few_queries)
 
-    def attend(self, w: NodeWriter, operands: Sequence[str]) -> Sequence[str]:
-        """Emit the forms that a call may need. That for one token comes first, since each `If` before it takes time."""
-        stored = partial(self._by_stored_scores, operands)
-        if self.op.results[0].dtype == torch.float32 and not self.stores_scores:
-            return stored(w)
-        ways = [
-            (self.stores_scores, stored),
-            (self.is_refused, partial(self._row_by_row, operands)),
-            (self._has_idle_bias(w, operands), partial(self._in_tiles, operands[:5])),
-        ]
-        return _first_that_holds(ways, self._types, partial(self._in_tiles, operands), w)
+    def attend_with_one_query(self, operands: Sequence[str], w: NodeWriter) -> Sequence[str]:
+        if "scales" in self.op.attributes:
+            return self._from_codes(operands, w)
+        return (self._by_stored_scores if self.op.results[0].dtype == torch.float32 else self._in_tiles)(operands, w)
 
-    def attend_to_codes(self, w: NodeWriter, operands: Sequence[str]) -> Sequence[str]:
-        queries, directly = self.op.operands[0].shape[1], partial(self._from_codes, operands)
-        if queries == 1:
-            return directly(w)
-        are_few = w.shared("LessOrEqual", w.scalar(queries), w.scalar(_MOST_QUERIES_OF_CODES))
-        are_few = w.shared("And", are_few, w.shared("Not", self.is_refused)) if self.is_refused else are_few
-        types = [result.type for result in self.op.results]
-        return _first_that_holds([(are_few, directly)], types, partial(self._from_expanded_codes, operands), w)
+    def attend(self, operands: Sequence[str], w: NodeWriter) -> Sequence[str]:
+        if "scales" not in self.op.attributes:
+            return self._from_floats(operands, w)
+        ways, types = (
+            [(self.has_few_queries, partial(self._from_codes, operands))],
+            [one.type for one in self.op.results],
+        )
+        return _first_that_holds(ways, types, partial(self._from_expanded_codes, operands), w)
+
+    def attend_with_nans(self, operands: Sequence[str], w: NodeWriter) -> Sequence[str]:
+        """Put NaN where a query or a new key holds one. Given several tokens, the causal kernel gives numbers there."""
+        op, (mixed, *caches) = self.op, self.attend(operands, w)
+        by_key_head = w.ints([0, 0, op["key_heads"], -1, op.operands[3].shape[3]])
+        q, k, mixed = (w.node("Reshape", one, by_key_head) for one in (*operands[:2], mixed))
+        marks = w.node("Add", nan_marks(w, op, q, axes=(4,)), nan_marks(w, op, k, axes=(1, 4)))
+        return [w.node("Reshape", w.node("Add", mixed, marks), w.ints([0, 0, -1])), *caches]
 
     @property
     def _types(self) -> list[TensorType]:
         """The types of the results, with the caches in floats."""
         return [result.type.with_dtype(self.op.results[0].dtype) for result in self.op.results]
 
-    def _has_idle_bias(self, w: NodeWriter, operands: Sequence[str]) -> str | None:
-        """Return whether the bias is 0 for all the keys that the CPU's causal kernel reads, if it can be."""
-        if not (self.stores_scores and self.op["causal"] and operands[5:]):
-            return None
-        read = w.shared("Trilu", operands[5], w.scalar(self.keys - self.op.operands[0].shape[1]), upper=0)
-        return w.shared("Equal", w.shared("ReduceL1", read, keepdims=0), w.scalar(0.0, torch.float32))
-
     def _sinks(self, w: NodeWriter) -> str:
         """Return sinks that change no result. Given any, the CPU's kernel stores its scores."""
         return w.constant(torch.full((self.op["heads"],), -math.inf, dtype=torch.float32, device="cpu"))
+
+    def _from_floats(self, operands: Sequence[str], w: NodeWriter) -> Sequence[str]:
+        ways = [
+            (self.stores_scores, partial(self._by_stored_scores, operands)),
+            (self.is_refused, partial(self._row_by_row, operands)),
+            (self.has_idle_bias, partial(self._in_tiles, operands[:5])),
+        ]
+        return _first_that_holds(ways, self._types, partial(self._in_tiles, operands), w)
 
     def _from_codes(self, operands: Sequence[str], w: NodeWriter) -> list[str]:
         scales = (w.constant(cache_scales(one, self.op.operands[3])) for one in self.op["scales"])
@@ -135,7 +159,7 @@ class _Kernel:
             room = w.node("Sub", w.node("Shape", buffer, start=2, end=3), w.ints([self.keys]))
             ends = w.node("Concat", w.ints([0]), w.node("Max", room, w.ints([0])), axis=0)
             buffers.append(w.node("Pad", longer, ends, "", w.ints([2])))
-        return [self.attend(w, (operands[0], *news, *pasts, *operands[5:]))[0], *buffers]
+        return [self._from_floats((operands[0], *news, *pasts, *operands[5:]), w)[0], *buffers]
 
     def _by_stored_scores(self, operands: Sequence[str], w: NodeWriter) -> list[str]:
         """Emit the CPU's form that takes all scores first, and then all values.
