@@ -197,7 +197,7 @@ def test_a_stripped_artifact_needs_its_symbols(folder, tmp_path):
     ("query", "message"),
     [
         (" ", "the query must be text"),
-        ("Gelu_99", "the closest names are"),
+        ("Gelu_100", "the closest names are"),
         ("test_explain.py:1", f"the nearest lines with ops are {line_with('block')}"),
         ("absent.py:1", "its ops come from .*test_explain.py"),
         ("dense", r"try '\*.dense'"),

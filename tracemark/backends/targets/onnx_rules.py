@@ -12,7 +12,7 @@ from tracemark.ir import Builder, Module, Op, Rewriter, Rules, Value, dims
 from tracemark.ir.definition import as_tuple
 from tracemark.ir.matching import producer
 from tracemark.ir.ops.activations import Elu
-from tracemark.ir.ops.attention import additive_mask, join_heads, split_heads
+from tracemark.ir.ops.attention import Attention, additive_mask, join_heads, split_heads
 from tracemark.ir.ops.attention_kernels import split_heads_and_mask_rows
 from tracemark.ir.ops.complex_numbers import DFT
 from tracemark.ir.ops.control_flow import choose
@@ -210,15 +210,29 @@ def use_flash_kernel(b: Builder, op: Op) -> Value | None:
 def use_fastest_kernel(b: Builder, op: Op) -> Value | Sequence[Value] | None:
     """Replace `attention` with `flash_attention` if there may be many keys, or else with `joined_attention`."""
     q, k, v, *mask = op.operands
-    # A cache lies head by head, and is read quickest by products that stack the queries which share a key head.
-    if not fits_kernels(op) or not (producer(v, "transpose") or v.shape[1] == 1 or v.shape[2] == 1):
+    if not fits_kernels(op):
         return None
+    if not (producer(v, "transpose") or v.shape[1] == 1 or v.shape[2] == 1):
+        return _as_products(b, op)
     if not dims.at_most(k.shape[2], _MOST_KEYS_WITHOUT_FLASH) and (flash := use_flash_kernel(b, op)):
         return flash
     bias, factor = _bias_and_factor(b, op, mask[0]) if mask else (None, None)
     joined = [join_heads(b, one) for one in (q, k, v)]
     mixed = unless_empty(b, op, lambda inner: _attend(inner, op, joined, bias))
     return recomputed_on_nan(b, op, split_heads_and_mask_rows(b, mixed, head_count(q), factor))
+
+
+def _as_products(b: Builder, op: Op) -> Value:
+    """Attend to a cache, which lies head by head, by products that stack the queries which share a key head.
+
+    The queries are scaled before their heads are split. ONNX Runtime would move a later factor into the product, which
+    for one query then repacks the keys, and takes twice as long.
+    """
+    q, *others = op.operands
+    if not producer(q, "transpose", "reshape"):
+        return Attention.decompose(b, q, *others, **op.attributes)
+    scaled = split_heads(b, b.mul(join_heads(b, q), op["scale"]), head_count(q))
+    return Attention.decompose(b, scaled, *others, **{**op.attributes, "scale": 1.0})
 
 
 @STANDARD_ATTENTION_RULES.on("attention")
