@@ -40,6 +40,10 @@ class StoredGraph:
     source: str = field(default="the graph", kw_only=True)
     """The graph's file, for messages."""
 
+    @property
+    def has_caches_in_place(self) -> bool:
+        return IN_PLACE_CACHES.encode() in self.model
+
 
 @dataclass(frozen=True, slots=True)
 class EngineProfile:

@@ -17,7 +17,7 @@ from tracemark.formats.opening import content_digest, open_artifact
 from tracemark.formats.providers import CPU, CUDA
 from tracemark.runtime.files import Files
 from tracemark.runtime.inputs import Interface
-from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor, Provider
+from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor, Provider, yield_cores
 from tracemark.runtime.onnxruntime.placement import own_providers, record_placement, warn_of_heavy_ops, with_full_names
 from tracemark.runtime.onnxruntime.weight_mapping import safe_from_writers, weights_left_mapped
 from tracemark.runtime.pickling import LoadedModels, Reference
@@ -246,8 +246,8 @@ def _executors(artifact: Artifact, options: EngineOptions) -> dict[str, PartRunn
         if device:
             record_placement(settings)
         if len(parts) > 1:
-            # Each part has its own threads, which would go on spinning while the next part needs their cores.
-            settings.add_session_config_entry("session.force_spinning_stop", "1")
+            is_alone = any([step.part for step in route.steps] == [name] for route in artifact.routes)
+            yield_cores(settings, repeats=is_alone and graph.has_caches_in_place)
         executor = Executor(artifact, name, options, settings, graph, mapped.get(name, ()))
         executors[name], sessions[name] = executor, executor.session
     if device:

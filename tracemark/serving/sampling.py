@@ -24,7 +24,7 @@ from tracemark.errors import ArtifactError
 from tracemark.formats.artifact import Artifact
 from tracemark.formats.onnx.widening import without_bfloat16_arithmetic
 from tracemark.formats.providers import CUDA
-from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor
+from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor, yield_cores
 from tracemark.runtime.onnxruntime.placement import own_providers
 from tracemark.runtime.pipeline import Pipeline
 from tracemark.runtime.states import Tensor
@@ -135,7 +135,7 @@ def _profiled(artifact: Artifact, part: str, options: EngineOptions, folder: Pat
     settings = saving_settings(folder)
     settings.enable_profiling, settings.profile_file_prefix = True, str(folder / "profile")
     # The usual copy has threads of its own, which need the same cores.
-    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    yield_cores(settings)
     if artifact.provider and not options.providers:
         options = replace(options, providers=own_providers(artifact))
     graph = without_bfloat16_arithmetic(artifact.parts[part].graph(), CUDA in options.provider_names)

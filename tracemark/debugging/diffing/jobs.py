@@ -15,7 +15,7 @@ from tracemark.debugging.profiling.profile import measure
 from tracemark.debugging.reading import with_graphs
 from tracemark.debuginfo.locations import Origin
 from tracemark.formats.artifact import Artifact
-from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor
+from tracemark.runtime.onnxruntime.executor import EngineOptions, Executor, yield_cores
 from tracemark.runtime.pipeline import Pipeline
 from tracemark.runtime.states import as_array
 from tracemark.signatures.signature import Route
@@ -74,9 +74,7 @@ class Job:
     def _pipeline(self) -> Pipeline:
         executors = {}
         for part in dict.fromkeys(step.part for step in self.route.steps):
-            settings = ort.SessionOptions()
-            # Its threads would otherwise spin on after a call, and take the cores from the other side's.
-            settings.add_session_config_entry("session.force_spinning_stop", "1")
+            yield_cores(settings := ort.SessionOptions())
             executors[part] = Executor(self.artifact, part, self.options, settings)
         return Pipeline(self.artifact, self.route, executors)
 

@@ -12,7 +12,7 @@ import onnxruntime as ort
 from tracemark.debuginfo.node_names import Names, failed_nodes
 from tracemark.debuginfo.records import OperationRecord
 from tracemark.errors import ArtifactError, ExecutionError, TracemarkError, UsageError, warn
-from tracemark.formats.artifact import HALF_PRECISIONS, IN_PLACE_CACHES, Artifact, StoredGraph
+from tracemark.formats.artifact import HALF_PRECISIONS, Artifact, StoredGraph
 from tracemark.formats.onnx.mapped_codes import with_codes_read_in_place
 from tracemark.formats.onnx.weights import ExternalWeight, with_weights_as_inputs
 from tracemark.formats.providers import CUDA
@@ -20,7 +20,7 @@ from tracemark.runtime.forks import never_destroy_in_children, repair_in_childre
 from tracemark.runtime.gpu.memory import Gpu
 from tracemark.runtime.onnxruntime.binding import GpuBinding, from_ort_value, to_ort_value
 from tracemark.runtime.onnxruntime.caches import CacheBinding
-from tracemark.runtime.onnxruntime.releases import check_release
+from tracemark.runtime.onnxruntime.releases import check_release, is_before
 from tracemark.runtime.onnxruntime.weight_mapping import gains_by_copying
 from tracemark.runtime.states import Dense, Tensor
 from tracemark.support.arrays import Array
@@ -36,6 +36,7 @@ _SLOWER_ON_CPU = ["SkipLayerNormFusion", "BiasGeluFusion"]
 """Optimizers whose fused kernel takes longer than the Add and the other op that it replaces."""
 _CRASHING_ON_HALVES = ["MatmulTransposeFusion"]
 """Optimizers that can reach through the casts of a widened 16-bit graph, and leave a node that kills the process."""
+_FIRST_TO_BOUND_SPINNING = "1.26"
 _FATAL_ONLY = 4
 _GETTING_CUDA = (
     "CUDA needs the package onnxruntime-gpu in its place, never beside it. In Tracemark's clone, run "
@@ -200,6 +201,17 @@ class Executor:
         return self._caches.run(inputs, control)
 
 
+def yield_cores(settings: ort.SessionOptions, repeats: bool = False) -> None:
+    """Keep a session's threads from spinning on after a call, while another session needs their cores.
+
+    Those of one that `repeats`, as a decoder does, wait just long enough for its next call, since waking them is slow.
+    """
+    if repeats and not is_before(_FIRST_TO_BOUND_SPINNING):
+        settings.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
+    else:
+        settings.add_session_config_entry("session.force_spinning_stop", "1")
+
+
 def start_session(
     graph: StoredGraph, options: EngineOptions, settings: ort.SessionOptions | None = None
 ) -> ort.InferenceSession:
@@ -214,7 +226,7 @@ def _session_starter(
     settings = settings or ort.SessionOptions()
     settings.intra_op_num_threads = options.threads or 0
     settings.log_severity_level = _FATAL_ONLY
-    if options.low_memory or IN_PLACE_CACHES.encode() in graph.model:
+    if options.low_memory or graph.has_caches_in_place:
         # It makes and keeps a plan of memory for each shape. Those would pin the heap between the weights that a call
         # expands, and a growing cache gives each call a new shape.
         settings.enable_mem_pattern = False

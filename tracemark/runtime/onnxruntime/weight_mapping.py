@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tracemark.errors import ArtifactError, warn
-from tracemark.formats.artifact import IN_PLACE_CACHES, Artifact, StoredGraph
+from tracemark.formats.artifact import Artifact, StoredGraph
 from tracemark.formats.onnx.weights import ExternalWeight, arithmetic_operands, external_weights
 from tracemark.runtime.onnxruntime.releases import is_before
 from tracemark.support.mapped_files import mapped_files
@@ -61,7 +61,7 @@ def _copied_by_others(
         """Rank a part. A pause in its first call shows most if it has one row, as a step with caches does."""
         shape = next((spec.shape for spec in artifact.parts[part].signature.inputs), ())
         fixed = [size for size in shape if isinstance(size, int)]
-        return IN_PLACE_CACHES.encode() not in graphs[part].model, len(shape) - len(fixed), math.prod(fixed)
+        return not graphs[part].has_caches_in_place, len(shape) - len(fixed), math.prod(fixed)
 
     readers = Counter(place for own in weights.values() for place in {weight.place for weight in own})
     taken, mapped = set[object](), {}
