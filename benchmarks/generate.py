@@ -27,6 +27,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEER_KINDS = {"int8": "Q8_0", "int4": "Q4_0"}
 PEER_SETTINGS = {"": {}, ", flash": {"flash": True}, ", flash, Q8_0 cache": {"flash": True, "cache": "Q8_0"}}
 ROUNDS, STEPS, CAPACITY, SCORED = 5, 64, 2304, 1024
+BYTES_BESIDE_A_BLOCK = 8
+"""On x86, `MatMulNBits` reads a scale and a product of that with the zero point, each in float32."""
 JOBS = {
     "Prompt of 512": (0, 512),
     **{f"Token after {cached:,}": range(cached, cached + STEPS + 1) for cached in (16, 2048)},
@@ -58,11 +60,12 @@ class Products:
     def __init__(self, path):
         (part,) = open_artifact(path).parts.values()
         nodes = [one for one in onnx.load_from_string(part.graph().model).graph.node if one.op_type == "MatMulNBits"]
-        random, weights, self._inputs = np.random.default_rng(0), [], {}
+        random, weights, self._inputs, self.nbytes = np.random.default_rng(0), [], {}, 0
         for node in nodes:
             form = {one.name: one.i for one in node.attribute}
             shape = form["N"], form["K"] // form["block_size"], form["block_size"] * form["bits"] // 8
             node.input[:] = x, codes, scales = f"x{form['K']}", f"{node.name} codes", f"{node.name} scales"
+            self.nbytes += shape[0] * shape[1] * (shape[2] + BYTES_BESIDE_A_BLOCK)
             self._inputs[x] = random.random((1, form["K"]), np.float32)
             weights.append(numpy_helper.from_array(random.integers(256, size=shape, dtype=np.uint8), codes))
             weights.append(numpy_helper.from_array(random.random(shape[:2], np.float32), scales))
@@ -122,6 +125,8 @@ def runners_in(precision, eager, folder):
     # In int4, the samples that the cache needs would also change the weights.
     if precision == "int8":
         policies["int8, int8-cache"] = Policy("int8", [Rule("int8-cache", kind="attention")], samples=SAMPLE_TEXT[:30])
+    else:
+        policies["int4, block_size=64"] = Policy("int4", block_size=64)
     for name, policy in policies.items():
         converter.convert(precision=policy).save_asset(path := folder / f"{len(ours)}.tmk")
         ours[f"Tracemark, {name}"] = Conversation(path)
@@ -148,8 +153,9 @@ def main():
     eager = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     ids = np.array(transformers.AutoTokenizer.from_pretrained(MODEL)("\n\n".join(TEST_TEXT[:40])).input_ids)
     for precision, folder in scratch_folders(__doc__, PEER_KINDS):
-        print_table(*runners_in(precision, eager, folder), Products(folder / "0.tmk"), ids)
-        print()
+        print_table(*runners_in(precision, eager, folder), limit := Products(folder / "0.tmk"), ids)
+        theirs = (folder / f"{PEER_KINDS[precision]}.gguf").stat().st_size
+        print(f"\nA token reads {limit.nbytes / 1e6:.0f} MB of weights, and {theirs / 1e6:.0f} MB in llama.cpp.\n")
     with torch.no_grad():
         print(
             f"In fp32, the perplexity is {perplexity(eager(torch.from_numpy(ids[None, :SCORED])).logits[0], ids):.2f}."

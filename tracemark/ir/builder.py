@@ -132,5 +132,9 @@ class Builder:
     def flatten(self, x: Value) -> Value:
         return self.reshape(x, (dims.product(x.shape),))
 
+    def is_all_finite(self, x: Value) -> Value:
+        """Return one bool. Numbers so large that their sum overflows may count as infinite."""
+        return self.build("equal", self.reshape(self.nan_marks(x, axes=range(x.rank)), ()), 0.0).result
+
     def greater(self, a: Operand, b: Operand) -> Value:
         return self.build("less", b, a).result

@@ -2,7 +2,8 @@
 
 import torch
 
-from tracemark.backends.targets.onnx_rules import expand_weight_once, unless_empty
+from tracemark.backends.targets.attention_rules import unless_empty
+from tracemark.backends.targets.onnx_rules import expand_weight_once
 from tracemark.ir import Builder, Module, Op, Rewriter, Rules, Value, dims
 from tracemark.ir.integer_bounds import integer_bounds
 from tracemark.ir.matching import producer, uniform_number

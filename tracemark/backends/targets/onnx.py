@@ -9,7 +9,7 @@ from tracemark.backends.onnx.emitters.detection import DEFORM_CONV_OPSET, detect
 from tracemark.backends.onnx.emitters.layers import layer_kernels
 from tracemark.backends.onnx.emitters.quantization import has_blockwise_kernel
 from tracemark.backends.onnx.emitters.resizing import resizing_kernels
-from tracemark.backends.targets import bitwise_rules, float8_rules, onnx_rules
+from tracemark.backends.targets import attention_rules, bitwise_rules, float8_rules, onnx_rules
 from tracemark.backends.targets.cuda import CUDA_OPSET, cuda_target
 from tracemark.backends.targets.kernel_dtypes import KERNEL_DTYPES
 from tracemark.backends.targets.old_kernels import GUARD_OLD_KERNELS
@@ -98,10 +98,10 @@ def for_own_runtime(target: Target) -> Target:
 
 def _standard_target(plain: Target) -> Target:
     plain = replace(plain, composites={**plain.composites, **resizing_kernels(plain.opset, for_any_engine=True)})
-    if plain.opset < onnx_rules.ATTENTION_OPSET:
+    if plain.opset < attention_rules.ATTENTION_OPSET:
         return plain
     composites = {**plain.composites, **dict.fromkeys(("joined_attention", "rotary_embedding"), _not_double)}
-    return replace(plain, composites=composites, rewrites=Rules(plain.rewrites, onnx_rules.STANDARD_ATTENTION_RULES))
+    return replace(plain, composites=composites, rewrites=Rules(plain.rewrites, attention_rules.STANDARD_RULES))
 
 
 def _onnxruntime_target(plain: Target) -> Target:
@@ -114,8 +114,8 @@ def _onnxruntime_target(plain: Target) -> Target:
         **dict.fromkeys(("flash_attention", "cached_attention", "skip_rms_norm", "integer_linear"), _not_double),
         "nibble_linear": _not_double,
     }
-    has_attention = plain.opset >= onnx_rules.ATTENTION_OPSET
-    attention = onnx_rules.ONNXRUNTIME_ATTENTION_RULES if has_attention else onnx_rules.FLASH_ATTENTION_RULES
+    has_attention = plain.opset >= attention_rules.ATTENTION_OPSET
+    attention = attention_rules.ONNXRUNTIME_RULES if has_attention else attention_rules.FLASH_RULES
     rewrites = Rules(
         onnx_rules.ACCURACY_RULES, linear_layers.RULES, attention, onnx_rules.ONNXRUNTIME_QUANTIZATION_RULES
     )

@@ -1,7 +1,6 @@
 """Rewrites ops into the forms that ONNX Runtime computes most accurately and most quickly."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -12,35 +11,18 @@ from tracemark.ir import Builder, Module, Op, Rewriter, Rules, Value, dims
 from tracemark.ir.definition import as_tuple
 from tracemark.ir.matching import producer
 from tracemark.ir.ops.activations import Elu
-from tracemark.ir.ops.attention import Attention, additive_mask, join_heads, split_heads
-from tracemark.ir.ops.attention_kernels import split_heads_and_mask_rows
 from tracemark.ir.ops.complex_numbers import DFT
 from tracemark.ir.ops.control_flow import choose
 from tracemark.ir.ops.deform_conv import DeformConv
 from tracemark.ir.ops.normalization import InstanceNorm
 from tracemark.ir.ops.quantization import QuantizedLinear, in_integers
 from tracemark.ir.types import with_axis_replaced
-from tracemark.passes.fusion.attention import (
-    bias_and_row_factor,
-    fits_kernels,
-    head_count,
-    kernel_bias,
-    recomputed_on_nan,
-)
-
-ATTENTION_OPSET = 23
 
 ACCURACY_RULES = Rules()
 """Rules that replace the kernels that are less accurate than eager's for some input that the model accepts."""
-STANDARD_ATTENTION_RULES = Rules()
-FLASH_ATTENTION_RULES = Rules()
-ONNXRUNTIME_ATTENTION_RULES = Rules()
 STANDARD_QUANTIZATION_RULES = Rules()
 ONNXRUNTIME_QUANTIZATION_RULES = Rules()
 SORTED_SCATTER_RULES = Rules()
-
-_MOST_KEYS_WITHOUT_FLASH = 512
-"""Up to here a head's scores stay in the processor's cache, and storing them is the quicker way."""
 
 _FEW_FACTORS = 16
 _MOST_TERMS = {"layer_norm": 2**16, "instance_norm": 2**18, "rms_norm": 2**15, "skip_rms_norm": 2**14}
@@ -99,7 +81,7 @@ def _choose_by_first_pixels(b: Builder, op: Op) -> Value:
     first = b.select(b.select(op.operands[0], 3, 0), 2, 0)
     return choose(
         b,
-        b.equal(b.reshape(b.nan_marks(first, axes=(0, 1)), ()), 0.0),
+        b.is_all_finite(first),
         lambda inner: inner.build(op.kind, *op.operands, **op.attributes).result,
         lambda inner: DeformConv.decompose(inner, *op.operands, **op.attributes),
     )
@@ -191,84 +173,6 @@ def scatter_only_extremes(b: Builder, op: Op) -> Value | None:
     roomy = b.concat([x, b.full(with_axis_replaced(x.shape, axis, 1), 0, x.dtype)], axis)
     places = b.where(is_beaten, b.tensor(size, places.dtype), places)
     return b.slice(b.scatter_elements(roomy, places, combined, axis=axis, reduction="none"), axis, 0, size)
-
-
-@FLASH_ATTENTION_RULES.on("attention")
-def use_flash_kernel(b: Builder, op: Op) -> Value | None:
-    """Replace `attention` with `flash_attention`, if it has no mask, is not causal and has no grouped heads."""
-    q, k, v, *mask = op.operands
-    if mask or op["causal"] or not fits_kernels(op) or (k.shape[1], v.shape[3]) != (q.shape[1], q.shape[3]):
-        return None
-    if not dims.at_most(1, k.shape[2]):
-        return None
-    joined, form = [join_heads(b, one) for one in (q, k, v)], {"heads": head_count(q), "scale": op["scale"]}
-    mixed = unless_empty(b, op, lambda inner: inner.flash_attention(*joined, **form))
-    return split_heads(b, mixed, head_count(q))
-
-
-@ONNXRUNTIME_ATTENTION_RULES.on("attention")
-def use_fastest_kernel(b: Builder, op: Op) -> Value | Sequence[Value] | None:
-    """Replace `attention` with `flash_attention` if there may be many keys, or else with `joined_attention`."""
-    q, k, v, *mask = op.operands
-    if not fits_kernels(op):
-        return None
-    if not (producer(v, "transpose") or v.shape[1] == 1 or v.shape[2] == 1):
-        return _as_products(b, op)
-    if not dims.at_most(k.shape[2], _MOST_KEYS_WITHOUT_FLASH) and (flash := use_flash_kernel(b, op)):
-        return flash
-    bias, factor = _bias_and_factor(b, op, mask[0]) if mask else (None, None)
-    joined = [join_heads(b, one) for one in (q, k, v)]
-    mixed = unless_empty(b, op, lambda inner: _attend(inner, op, joined, bias))
-    return recomputed_on_nan(b, op, split_heads_and_mask_rows(b, mixed, head_count(q), factor))
-
-
-def _as_products(b: Builder, op: Op) -> Value:
-    """Attend to a cache, which lies head by head, by products that stack the queries which share a key head.
-
-    The queries are scaled before their heads are split. ONNX Runtime would move a later factor into the product, which
-    for one query then repacks the keys, and takes twice as long.
-    """
-    q, *others = op.operands
-    if not producer(q, "transpose", "reshape"):
-        return Attention.decompose(b, q, *others, **op.attributes)
-    scaled = split_heads(b, b.mul(join_heads(b, q), op["scale"]), head_count(q))
-    return Attention.decompose(b, scaled, *others, **{**op.attributes, "scale": 1.0})
-
-
-@STANDARD_ATTENTION_RULES.on("attention")
-def use_standard_operator(b: Builder, op: Op) -> Value | None:
-    """Replace `attention` with `joined_attention`, ONNX's own operator, and handle rows that see no key outside it."""
-    # Runtimes differ on those rows: they gave NaN for them until the standard said zeros.
-    if not fits_kernels(op):
-        return None
-    bias, factor = bias_and_row_factor(b, op)
-    joined = [join_heads(b, one) for one in op.operands[:3]]
-    mixed = split_heads_and_mask_rows(b, _attend(b, op, joined, bias), head_count(op.operands[0]), factor)
-    return recomputed_on_nan(b, op, mixed)
-
-
-def _attend(b: Builder, op: Op, joined: list[Value], bias: Value | None) -> Value:
-    heads, key_heads = map(head_count, op.operands[:2])
-    form = {"heads": heads, "key_heads": key_heads, "scale": op["scale"], "causal": op["causal"]}
-    return b.build("joined_attention", *joined, bias, **form).result
-
-
-def _bias_and_factor(b: Builder, op: Op, mask: Value) -> tuple[Value, Value | None]:
-    """Return the kernel's bias, and a factor for its result. A row that sees no key gives zeros only from 1.28."""
-    bias, factor = additive_mask(b, mask, torch.float32, op["zero_blind_rows"])
-    if not op["zero_blind_rows"]:
-        bias = b.where(b.equal(b.reduce_max(bias, axes=(3,)), -math.inf), b.tensor(math.nan, bias.dtype), bias)
-    return kernel_bias(b, op, bias), factor
-
-
-def unless_empty(b: Builder, op: Op, attend: Callable[[Builder], Value]) -> Value:
-    """Call `attend`, or give zeros for an empty batch or sequence, which the kernel refuses. The branch is free."""
-    (batch, heads, queries, features), keys, dtype = op.result.shape, op.operands[1].shape[2], op.result.dtype
-    work = batch * queries * (1 if keys == queries else keys)
-    if dims.at_most(1, work):
-        return attend(b)
-    has_work = b.less(b.tensor(0, torch.int64), b.tensor(work, torch.int64))
-    return choose(b, has_work, attend, lambda inner: inner.full((batch, queries, heads * features), 0.0, dtype))
 
 
 @STANDARD_QUANTIZATION_RULES.on("dequantize")

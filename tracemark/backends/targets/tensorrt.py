@@ -9,8 +9,8 @@ import math
 import torch
 
 from tracemark.backends.targets import bitwise_rules, float8_rules, tensorrt_rules
+from tracemark.backends.targets.attention_rules import ATTENTION_OPSET
 from tracemark.backends.targets.kernel_dtypes import BFLOAT16_KINDS, BFLOAT16_OPSET
-from tracemark.backends.targets.onnx_rules import ATTENTION_OPSET
 from tracemark.backends.targets.quantized_models import TensorRTForms
 from tracemark.backends.targets.tensorrt_rules import CARRIERS, QUANTIZING
 from tracemark.errors import NO_FLOAT64

@@ -9,9 +9,9 @@ import torch
 from tracemark.backends.build import Build
 from tracemark.backends.compile import compile_for
 from tracemark.backends.stripping import without_names
+from tracemark.backends.targets.attention_rules import ATTENTION_OPSET
 from tracemark.backends.targets.kernel_dtypes import BFLOAT16_OPSET
 from tracemark.backends.targets.onnx import for_own_runtime, onnx_target
-from tracemark.backends.targets.onnx_rules import ATTENTION_OPSET
 from tracemark.backends.targets.opsets import default_opset
 from tracemark.backends.tensorrt.builder import Engine, build_engine
 from tracemark.backends.tensorrt.checks import with_check_parts

@@ -160,8 +160,7 @@ def _attend_to_caches(attention: Op, storage: Mapping[str, object], is_finite: b
     joined = [join_heads(b, one) for one in (q, k, v)]
     mixed, *caches = b.cached_attention(*joined, past_keys, past_values, bias, **form, **storage)
     if "scales" in storage and not is_finite:
-        mark = b.reshape(b.nan_marks(b.add(k, v), axes=range(k.rank)), ())
-        b.require(b.equal(mark, 0.0), message="an int8 cache was given a NaN or an infinity")
+        b.require(b.is_all_finite(b.add(k, v)), message="an int8 cache was given a NaN or an infinity")
 
     def without_spare_room(inner: Builder) -> list[Value]:
         return [inner.gather(cache, inner.iota(cache.shape[2]), axis=2) for cache in caches]

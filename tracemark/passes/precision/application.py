@@ -111,7 +111,8 @@ class FormBuilder:
             return b.build(op.kind, *given, **op.attributes).results
         form, calibration = QUANTIZATIONS[choice.quantization], choice.calibration or _UNCALIBRATED
         if form.activations == "static" and site.kind != "gather" and not _is_made_of_codes(operands[0]):
-            _require_finite(b, given[0])
+            # Putting NaN in the result would take a further pass over it.
+            b.require(b.is_all_finite(given[0]), message="a statically quantised layer was given a NaN or an infinity")
         if site.kind == "linear":
             return [self._linear(b, site, form, choice, *given)]
         bias = given[2] if site.kind == "conv" and len(given) > 2 else None
@@ -170,12 +171,6 @@ class FormBuilder:
             tied=site.weight in self.tables,
         )
         return result
-
-
-def _require_finite(b: Builder, x: Value) -> None:
-    """Fail the run on what codes cannot hold. Putting NaN in the result would take a further pass over it."""
-    mark = b.reshape(b.nan_marks(x, axes=range(x.rank)), ())
-    b.require(b.equal(mark, 0.0), message="a statically quantised layer was given a NaN or an infinity")
 
 
 def _is_made_of_codes(x: Value) -> bool:
