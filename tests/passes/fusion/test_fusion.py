@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.helpers.parity import assert_matches, op_kinds
+from tests.helpers.quantized import fused_kinds, saved
 
 ROOT = math.sqrt(2 / math.pi)
 
@@ -121,3 +122,12 @@ def test_rms_norm_over_an_axis_that_may_be_empty():
         return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
 
     assert_matches(norm, (torch.randn(2, 3),), (torch.randn(2, 0),), dynamic=[(1,)], opset=23)
+
+
+def test_onnxruntime_leaves_the_scale_out_of_a_product_with_given_keys(tmp_path):
+    def attend(x, k, v):
+        return F.scaled_dot_product_attention(x.unflatten(2, (2, 8)).transpose(1, 2), k, v)
+
+    trials = [(torch.randn(1, n, 16), torch.randn(1, 2, 9, 8), torch.randn(1, 2, 9, 8)) for n in (3, 1)]
+    program = assert_matches(attend, *trials, dynamic=[(1,), (), ()])
+    assert fused_kinds(saved(program, attend, trials, tmp_path, "onnxruntime", 23))["Mul"] == 1

@@ -9,6 +9,7 @@ from tests.helpers.huggingface import save_tiny, save_tokenizer
 from tracemark import InputError, UsageError
 from tracemark.huggingface import from_pretrained
 from tracemark.runtime import Model
+from tracemark.runtime.onnxruntime.releases import is_before
 from tracemark.runtime.text.speech import spectrogram
 
 CLIPS = [np.random.default_rng(seed).uniform(-1, 1, count).astype(np.float32) for seed, count in enumerate((9000, 500))]
@@ -77,3 +78,10 @@ def test_what_it_cannot_hear_is_refused(whisper):
             whisper[0].generate(prompt)
     with pytest.raises(UsageError, match="de, en, es, fr, it"):
         whisper[0].generate(CLIPS[0], language="klingon")
+
+
+def test_no_threads_spin_on_for_long_and_only_the_decoders_do_at_all(whisper):
+    encode, decode = (whisper[0]._pipeline(name).whole.session.get_session_options() for name in ("encode", "decode"))
+    assert encode.get_session_config_entry("session.force_spinning_stop") == "1"
+    key = "session.force_spinning_stop" if is_before("1.26") else "session.intra_op.spin_duration_us"
+    assert int(decode.get_session_config_entry(key)) in range(1, 1001)
