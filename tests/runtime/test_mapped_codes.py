@@ -87,15 +87,26 @@ STILL_EXPANDED = ("scaled by input", "read twice")
 
 @pytest.mark.parametrize("name", swept_except(OWN_CODES, ["int8", "uint8 by group"]))
 def test_a_model_that_came_quantised_keeps_the_accuracy_of_floats(name, tmp_path, monkeypatch):
-    module, uneven, spoiled = OWN_CODES[name](), torch.randn(2, 3, COLUMNS), torch.randn(1, 3, COLUMNS)
-    _, mapped, kinds = opened(module, uneven, tmp_path, monkeypatch)
-    uneven[0, 0], uneven[0, 1], uneven[1, 0, 5] = 0, uneven[0, 1] * 1e-9, 30
+    module, (uneven, spoiled, lopsided) = OWN_CODES[name](), torch.randn(3, 1, 3, COLUMNS)
+    module.codes[:, 5] = module.zeros[:, 0, 0] if "group" in name else 0
+    _, mapped, kinds = opened(module, torch.randn(2, 3, COLUMNS), tmp_path, monkeypatch)
+    uneven[0, 0], uneven[0, 1], lopsided[..., 5] = 0, uneven[0, 1] * 1e-9, torch.tensor([1e3, -1e6, 1e9])
     spoiled[0, 0, 3], spoiled[0, 1, 3] = torch.nan, torch.inf
 
     def assert_matches(x):
         assert_same([mapped.run(x)["output"]], arrays(module(x)))
 
     assert_matches(uneven)
+    assert_matches(lopsided)
     assert ("Gemm" in kinds()) == (name in STILL_EXPANDED)
-    for x in (spoiled, uneven[:0], torch.randn(50, 3, COLUMNS)):
+    for x in (spoiled, uneven[:0], uneven * (1e30 if "afterwards" in name else 1e36), torch.randn(50, 3, COLUMNS)):
         assert_matches(x)
+
+
+def test_a_file_at_the_oldest_opset(tmp_path):
+    module, x = WEIGHTS["int8"](), torch.randn(1, 3, COLUMNS)
+    program = Converter().add_pytorch_module(module, (x,)).convert(check=False)
+    program.save_onnx(tmp_path / "m.onnx", target="onnxruntime", opset=17, external_data=True)
+    model = Model.open(tmp_path / "m.onnx", low_memory=True)
+    assert b"MatMulIntegerToFloat" in model._pipeline("main").whole._model
+    assert_same([model.run(x)["output"]], arrays(module(x)))

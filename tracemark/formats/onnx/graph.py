@@ -24,6 +24,7 @@ class Node:
     outputs: tuple[str, ...]
     attributes: object
     """A value that is equal for two nodes only if their attributes are."""
+    attribute_count: int
     doc: str
     metadata: dict[str, str]
     integers: dict[str, int]
@@ -117,6 +118,7 @@ class OnnxGraph:
             tuple(filter(None, node.texts(schema.NODE_INPUT))),
             tuple(filter(None, node.texts(schema.NODE_OUTPUT))),
             _comparable(node, schema.NODE_ATTRIBUTE),
+            len(attributes),
             node.text(schema.NODE_DOC),
             node.pairs(schema.NODE_METADATA),
             {one.text(schema.ATTRIBUTE_NAME): one.integer(schema.ATTRIBUTE_INTEGER) for one in integers},

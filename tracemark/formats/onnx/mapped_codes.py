@@ -26,13 +26,13 @@ from tracemark.formats.onnx.protobuf import Message, whole_field
 
 _MOST_COLUMNS = {"MatMulNBits": 384, "Gemm": 128}
 """With more, it takes less time to expand the weight for such a node."""
-_DIGITS = {"MatMulNBits": 2, "Gemm": 3}
-"""A model that came quantised must keep the tolerance of float32."""
+_DIGITS = {"MatMulNBits": 2, "Gemm": 8}
+"""A model that came quantised keeps the accuracy of float32, even beside an input that is 10⁹ times the others."""
 _ROUNDS_ACTIVATIONS = 4
 """The `accuracy_level` of a `MatMulNBits` after which the graph puts back each NaN that rounding loses."""
 _LARGEST_DIGIT = 64
 """Without VNNI, x86 adds two products of a code and a digit in 16 bits. These cannot overflow."""
-_ZERO, _LEAST_SCALE = 128, 1e-30
+_ZERO, _LEAST_SCALE = 128, 1e-20
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +89,7 @@ def _rounding_product(graph: OnnxGraph, node: Node) -> _Product | None:
 
 def _exact_product(graph: OnnxGraph, node: Node) -> _Product | None:
     """Match a float32 `Gemm` whose weight is spelled out from codes, as that of a model which came quantised is."""
-    if node.kind != "Gemm" or node.integers != {"transB": 1}:
+    if node.kind != "Gemm" or node.attribute_count != 1 or node.integers != {"transB": 1}:
         return None
     expansion, tensor = [], node.inputs[1]
     for kind in ("Reshape", "Mul", "Sub", "Cast"):
@@ -154,8 +154,9 @@ class _Rewriter:
         size, most = outer.add("Size", x), product.most_rows * math.prod(product.shape[1:])
         is_few = outer.add("Equal", size, outer.add("Clip", size, self._constant(1), self._constant(most)))
         if product.expansion:
-            # Digits hold no NaN and no infinity.
-            mark = outer.add("ReduceSum", outer.add("Sub", x, x), keepdims=0)
+            # Digits hold no NaN and no infinity, and their sums overflow sooner than the result does.
+            squares = outer.add("Mul", x, x)
+            mark = outer.add("ReduceSum", outer.add("Sub", squares, squares), keepdims=0)
             is_few = outer.add("And", is_few, outer.add("Equal", mark, self._floats(0)))
         choice = node_field("If", [is_few], result, then_branch=branch(few.fields, in_place), else_branch=many)
         return b"".join((*outer.fields, choice))
@@ -174,7 +175,8 @@ class _Rewriter:
             return reshaped(tensor.encode(), -1, 1, blocks)
 
         by_block = reshaped(x, -1, 1, blocks, block)
-        peaks = add("ReduceMax", add("Abs", by_block), constant([-1]))
+        # Unlike ReduceMax, this has one form in all opsets.
+        peaks = reshaped(add("GlobalMaxPool", reshaped(add("Abs", x), -1, blocks, block)), -1, 1, blocks, 1)
         largest = add("Max", add("Div", peaks, floats(_LARGEST_DIGIT)), floats(_LEAST_SCALE))
         ratios, steps = add("Div", by_block, largest), add("Div", largest, places)
         finer, coarser = (add("Round", add("Mul", ratios, factors)) for factors in (places, places_before))
@@ -182,11 +184,14 @@ class _Rewriter:
         turned = reshaped(add("Transpose", reshaped(units, -1, block)), 1, block, -1, blocks)
         own_block = floats(np.eye(blocks).reshape(blocks, 1, 1, blocks), f"own block of {blocks}")
         columns = add("QuantizeLinear", reshaped(add("Mul", turned, own_block), blocks * block, -1), one, zeros[1])
-        operands = reshaped(product.codes.encode(), outputs, -1), columns, one, reshaped(steps, -1), *zeros
+        steps = reshaped(steps, -1)
+        operands = reshaped(product.codes.encode(), outputs, -1), columns, one, one if product.zeros else steps, *zeros
         sums = reshaped(add("MatMulIntegerToFloat", *operands, domain="com.microsoft"), outputs, -1, blocks)
         if product.zeros:
-            totals = reshaped(add("Mul", add("ReduceSum", units, constant([-1])), steps), -1, blocks)
-            sums = add("Sub", sums, add("Mul", add("Sub", by_output(product.zeros), floats(_ZERO)), totals))
+            # These are whole numbers, which cancel exactly.
+            totals = reshaped(add("ReduceSum", units, constant([-1])), -1, blocks)
+            shifts = add("Mul", add("Sub", by_output(product.zeros), floats(_ZERO)), totals)
+            sums = add("Mul", add("Sub", sums, shifts), reshaped(steps, -1, blocks))
         scaled = reshaped(add("Mul", sums, by_output(product.scales)), -1, digits * blocks)
         results = add("MatMul", scaled, floats(np.ones((digits * blocks, 1)), f"ones of {digits * blocks}"))
         shape = add("Concat", add("Shape", x, end=-1), constant([outputs]), axis=0)
