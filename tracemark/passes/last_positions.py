@@ -4,20 +4,24 @@ The further positions become further rows, from the op that picks the last one o
 computes what it did before, and a long prompt never pays for the logits of all its positions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import TypeAlias
 
 import torch
 
 from tracemark.ir import Builder, Dim, EntryPoint, Graph, Module, Op, Rewriter, Symbol, Value, dims
 from tracemark.ir.attributes import map_dims
-from tracemark.ir.lanes import lanes_of
+from tracemark.ir.lanes import after_reshape, lanes_of
 from tracemark.ir.matching import before_rearranging, producer, uniform_number
 from tracemark.ir.module import claim_unique_name
 
 _STEPWISE = ("quantized_linear", "round_to_codes", "round", "top_k", "argmax", "argmin")
 """The kinds of op in which the last bit of an operand can make a large difference to the result."""
 _FINE_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64, torch.bool)
+
+_Place: TypeAlias = tuple[int, Dim] | None
+"""The axis and the stride of a call's tokens in a tensor, or None if an element may depend on several of them."""
 
 
 def keep_positions(module: Module, rewriter: Rewriter) -> None:
@@ -38,8 +42,9 @@ def keep_positions(module: Module, rewriter: Rewriter) -> None:
         batch, length = attentions[0].operands[0].shape[:2]
         if isinstance(rows := dims.as_atom(batch), Symbol) and (tail := _tail(entry, output, batch, length)):
             kept = Symbol(claim_unique_name("kept", {size.name for size in entry.input_sizes()}), 1, example=1).dim
+            is_steady = _rounds_finely(entry.graph) and _mixes_only_by_caches(entry.graph, tail, length)
             b = Builder(entry.graph, tail[0].origins, before=tail[0])
-            b.bind_size(b.kept_positions(steady=_is_steady(entry.graph)), binds=(kept,))
+            b.bind_size(b.kept_positions(steady=is_steady), binds=(kept,))
             for op in tail:
                 is_pick = _picks_last(op, length)
                 rewriter.rewrite(op, partial(_pick_several, kept) if is_pick else partial(_with_rows, rows, kept))
@@ -102,7 +107,32 @@ def _with_rows(rows: Symbol, kept: Dim, b: Builder, op: Op) -> Value:
     return b.build(op.kind, *op.operands, **{name: map_dims(one, more) for name, one in op.attributes.items()}).result
 
 
-def _is_steady(graph: Graph) -> bool:
+def _rounds_finely(graph: Graph) -> bool:
     """Return whether the rounding that differs between a call of one token and one of several stays that small."""
     made = (value for op in graph.walk() if any(not one.constant for one in op.operands) for value in op.results)
     return all(value.dtype in _FINE_DTYPES for value in made) and all(op.kind not in _STEPWISE for op in graph.walk())
+
+
+def _mixes_only_by_caches(graph: Graph, tail: Sequence[Op], length: Dim) -> bool:
+    """Return whether the tokens, which are the first input, reach one another only through causal attention."""
+    tokens = graph.arguments[0]
+    places: dict[Value, _Place] = {tokens: (1, 1) if tokens.shape[1:2] == (length,) else None}
+    for op in graph:
+        if op.regions or any(one in places for one in op.operands):
+            places.update(zip(op.results, _places_after(op, places, length), strict=True))
+    return all(places.get(op.operands[0]) == (op["axis"], 1) for op in tail if _picks_last(op, length))
+
+
+def _places_after(op: Op, places: Mapping[Value, _Place], length: Dim) -> list[_Place]:
+    """Return where each result has the tokens, given where the operands that depend on them do."""
+    mixed: list[_Place] = [None] * len(op.results)
+    given = {index: place for index, one in enumerate(op.operands) if (place := places.get(one))}
+    strides = {stride for _, stride in given.values()}
+    if op.regions or len(given) < sum(one in places for one in op.operands) or len(strides) != 1:
+        return mixed
+    if op.kind == "reshape":
+        return [after_reshape(op.operands[0].shape, *given[0], length, op.result.shape)]
+    if op.kind == "cached_attention":
+        return [(1, 1), None, None] if max(given) < 3 and set(given.values()) == {(1, 1)} else mixed
+    lanes = (one for one in lanes_of(op) if all(one.operands[index] == axis for index, (axis, _) in given.items()))
+    return next(([(axis, next(iter(strides))) for axis in lane.results] for lane in lanes), mixed)
