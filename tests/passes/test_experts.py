@@ -83,3 +83,22 @@ def test_a_gate_that_is_not_a_choice_is_left_alone():
     module = Mixture("stacked")
     module.forward = lambda x: module.stacked(x, module.router(x).softmax(-1), None) * x.topk(1).values
     assert all(op.kind != "nonzero" for op in lowered(converted(module)).walk())
+
+
+class ScaledWeight(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.weight = nn.Linear(64, 2), nn.Parameter(torch.randn(2 * 1024, 64) / 8)
+
+    def forward(self, x):
+        scores, factors = self.router(x), x.mean((0, 1)).repeat(32)
+        gate = torch.zeros_like(scores).scatter(-1, scores.argmax(-1, keepdim=True), 1.0)
+        results = nn.functional.linear(x, self.weight * factors[:, None]).unflatten(-1, (2, 1024))
+        return (results * gate[..., None]).sum(-2)
+
+
+@pytest.mark.sweep
+def test_experts_whose_weight_is_scaled_in_each_call(tmp_path):
+    module, x = ScaledWeight().eval().requires_grad_(False), torch.randn(2, 5, 64)
+    converted(module).save_asset(tmp_path / "m.tmk")
+    np.testing.assert_allclose(Model.open(tmp_path / "m.tmk").run(x)["output"], module(x), atol=2e-5)

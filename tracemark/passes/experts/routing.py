@@ -87,7 +87,7 @@ class _Expert:
                 constants.update(() if op.kind == "concat" else op.operands[len(sources) :])
             elif piece not in inputs:
                 constants.add(piece.value)
-        has_fixed_weights = not any(piece.varies_by(Role.INPUT) for piece in inputs)
+        has_fixed_weights = not any(one.role is Role.INPUT for piece in inputs for one in piece.layout)
         is_gated = self.gate in inputs and has_fixed_weights
         return is_gated and dims.at_most(_LEAST_WEIGHTS, weights) and all(map(_is_finite_constant, constants))
 

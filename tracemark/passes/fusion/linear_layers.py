@@ -103,7 +103,8 @@ def drop_key_biases(module: Module, rewriter: Rewriter) -> None:
         joined = linear(x, w)
     """
     for op in [op for op in module.walk() if op.kind == "attention" and op.result.dtype == torch.float32]:
-        if path := _path_from_biased_layer(op.operands[1]):
+        # A layer outside a loop must stay there.
+        if (path := _path_from_biased_layer(op.operands[1])) and path[0].graph is op.graph:
             _without_bias(path, op, rewriter)
 
 

@@ -14,7 +14,7 @@ import torch
 from tracemark.backends.onnx.emitters.kernels import ONNXRUNTIME_DOMAIN
 from tracemark.backends.onnx.emitters.reductions import nan_marks
 from tracemark.backends.onnx.nodes import NodeWriter, emits, onnx_dtype
-from tracemark.ir import Dim, Op, Symbol, TensorType
+from tracemark.ir import Dim, Op, Symbol, TensorType, dims
 from tracemark.ir.ops.attention_kernels import cache_scales
 from tracemark.ir.refusals import Unsupported
 
@@ -43,7 +43,7 @@ def cached_attention(
         return one_token(w)
     if is_finite or not causal:
         return kernel.attend(operands, w)
-    ways = [(w.shared("Equal", w.scalar(queries), w.scalar(1)), one_token)]
+    ways = [] if dims.at_most(2, queries) else [(w.shared("Equal", w.scalar(queries), w.scalar(1)), one_token)]
     return _first_that_holds(ways, [one.type for one in op.results], partial(kernel.attend_with_nans, operands), w)
 
 
