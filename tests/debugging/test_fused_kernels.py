@@ -7,7 +7,7 @@ from torch.export import Dim
 
 import tracemark
 from tests.helpers.decoders import causal_model, with_cache_as_state
-from tracemark.debugging import Cause, capture, check_finite, compare, explain, inspect, read_debug_infos
+from tracemark.debugging import Cause, capture, check_finite, compare, explain, inspect
 
 IDS = torch.arange(1, 11).reshape(2, 5)
 TOKENS = IDS, torch.ones_like(IDS)
@@ -105,25 +105,3 @@ def test_the_guard_of_an_attention_is_named_for_the_attention(guarded):
     found = check_finite(path, (X * 1e25,))
     assert f"{check.name} around Attention in main" in str(found)
     assert (found.harm.source.origin, len(found.harm.source.operands)) == (check.origin, 3)
-
-
-class BiasedKeys(nn.Module):
-    def __init__(self, bias):
-        super().__init__()
-        self.keys = nn.Linear(32, 32)
-        nn.init.uniform_(self.keys.bias, -bias, bias)
-
-    def forward(self, x):
-        q, k = (one.unflatten(2, (2, 16)).transpose(1, 2) for one in (x, self.keys(x)))
-        return nn.functional.scaled_dot_product_attention(q, k, q)
-
-
-@pytest.mark.parametrize(("bias", "is_kept"), [(3, False), (300, True)])
-def test_keys_without_their_bias_are_not_taken_for_a_mismatch(bias, is_kept, tmp_path):
-    converter = tracemark.Converter()
-    converter.add_pytorch_module(BiasedKeys(bias), (torch.randn(2, 3, 32),), dynamic_shapes=({1: "n"},))
-    converter.convert().save_asset(path := tmp_path / "m.tmk")
-    assert not compare(converter, path, (torch.randn(2, 7, 32) / 10,)).diverged
-    operations = read_debug_infos(path)[0].operations
-    assert ("Add" in {op.kind for op in operations}) == is_kept
-    assert [one.torch_op for op in operations if "MatMul" in op.kind for one in op.origins] == ["aten.linear.default"]

@@ -11,7 +11,7 @@ from tracemark.passes.few_rows import round_in_kernels
 from tracemark.passes.finiteness import prove_finite
 from tracemark.passes.fusion import attention, gelu, norms, quantization, rotary
 from tracemark.passes.fusion.caches import fuse_caches
-from tracemark.passes.fusion.linear_layers import drop_key_biases, pack_projections
+from tracemark.passes.fusion.linear_layers import pack_projections
 from tracemark.passes.fusion.norms import fuse_skip_norms
 from tracemark.passes.last_positions import keep_positions
 from tracemark.passes.manager import Pass
@@ -31,7 +31,6 @@ FUSE = Pass.of_rules(
 )
 PICK_EARLY = Pass("pick-early", pick_early)
 ROUTE_EXPERTS = Pass("route-experts", route_experts)
-DROP_KEY_BIASES = Pass("drop-key-biases", drop_key_biases)
 PROVE_FINITE = Pass("prove-finite", prove_finite)
 FUSE_CACHES = Pass("fuse-caches", fuse_caches)
 PACK_PROJECTIONS = Pass("pack-projections", pack_projections)

@@ -21,7 +21,7 @@ from tracemark.formats.providers import CPU, CUDA, provider_named, short_name
 from tracemark.ir import Module, Op, Rules, dims
 from tracemark.passes.fusion import linear_layers
 from tracemark.passes.manager import Pass
-from tracemark.passes.pipeline import DECODER_FUSIONS, DROP_KEY_BIASES, ROUTE_EXPERTS
+from tracemark.passes.pipeline import DECODER_FUSIONS, ROUTE_EXPERTS
 from tracemark.passes.target import Target
 
 _ASSET_OPSET = 23
@@ -119,7 +119,7 @@ def _onnxruntime_target(plain: Target) -> Target:
     rewrites = Rules(
         onnx_rules.ACCURACY_RULES, linear_layers.RULES, attention, onnx_rules.ONNXRUNTIME_QUANTIZATION_RULES
     )
-    return replace(plain, composites=composites, rewrites=rewrites, passes=(*plain.passes, DROP_KEY_BIASES))
+    return replace(plain, composites=composites, rewrites=rewrites)
 
 
 def _not_double(op: Op) -> bool:

@@ -1,4 +1,4 @@
-"""Packs linear layers that read one tensor into one product, and saves the passes that scale or shift their results.
+"""Packs linear layers that read one tensor into one product, and moves constant factors into layers.
 
 Packing is for models that decode a token at a time. With few rows, a product's time is largely the fixed cost of
 sharing it among threads. With many, packing only adds the copy that splits the result.
@@ -17,9 +17,6 @@ from tracemark.ir.constants import Constant, Recipe
 from tracemark.ir.matching import either_order, single_use_producer, split_number
 from tracemark.passes.fusion.attention import is_kernel_scale
 from tracemark.passes.fusion.caches import has_cache
-
-_LARGEST_IDLE_BIAS = 100.0
-"""A far larger bias would swamp the scores in eager, or make them overflow."""
 
 
 def pack_projections(module: Module, rewriter: Rewriter) -> None:
@@ -89,48 +86,6 @@ def _joint_name(names: Sequence[str]) -> str:
 
 def _stack(*parts: torch.Tensor) -> torch.Tensor:
     return torch.cat(parts)
-
-
-def drop_key_biases(module: Module, rewriter: Rewriter) -> None:
-    """Leave out the bias of a layer that gives only an attention's keys. It adds the same to all scores of a query.
-
-    Before:
-        joined = linear(x, w, bias)
-        split = reshape(joined, shape=[1, 3, 2, 16])
-        k = transpose(split, perm=[0, 2, 1, 3])
-        y = attention(q, k, v, ...)
-    After, with the rest unchanged:
-        joined = linear(x, w)
-    """
-    for op in [op for op in module.walk() if op.kind == "attention" and op.result.dtype == torch.float32]:
-        # A layer outside a loop must stay there.
-        if (path := _path_from_biased_layer(op.operands[1])) and path[0].graph is op.graph:
-            _without_bias(path, op, rewriter)
-
-
-def _path_from_biased_layer(keys: Value) -> list[Op] | None:
-    """Return the layer and the ops that split its heads, if its bias reaches only the keys, and all of them alike."""
-    turn = single_use_producer(keys, "transpose")
-    split = single_use_producer(turn.operands[0], "reshape") if turn and turn["perm"] == (0, 2, 1, 3) else None
-    layer = split and single_use_producer(split.operands[0], "linear")
-    if not (turn and split and layer) or layer.result.shape[-1] != keys.shape[1] * keys.shape[3]:
-        return None
-    bias = next((one.constant for one in layer.operands[2:]), None)
-    return [layer, split, turn] if bias and bias.peak <= _LARGEST_IDLE_BIAS else None
-
-
-def _without_bias(path: Sequence[Op], attention: Op, rewriter: Rewriter) -> None:
-    """Build every op on the path anew, since none of their results is eager's any more."""
-    results: list[Value] = []
-
-    def step(op: Op, b: Builder) -> None:
-        results.append(b.build(op.kind, *(results[-1:] or op.operands[:2]), **op.attributes).result)
-
-    def attend(b: Builder) -> Value:
-        q, _, *rest = attention.operands
-        return b.build("attention", q, results[-1], *rest, **attention.attributes).result
-
-    rewriter.recompute(attention, [(op, partial(step, op)) for op in path], attend)
 
 
 RULES = Rules()
