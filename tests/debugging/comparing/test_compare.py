@@ -383,3 +383,20 @@ def test_inputs_that_do_not_fit_the_module_are_named(tmp_path):
     saved(tmp_path / "m.tmk", module, torch.ones(2, 4))
     with pytest.raises(InputError, match=r"do not fit Linear\.forward: missing a required argument"):
         compare(module, tmp_path / "m.tmk")
+
+
+class Idling(nn.Module):
+    def __init__(self, idles):
+        super().__init__()
+        self.idles = idles
+
+    def forward(self, x, y):
+        y = nn.functional.dropout(y, training=False) if self.idles else y
+        return nn.functional.dropout(x.exp(), training=False) + y.sum()
+
+
+def test_a_node_that_does_nothing_is_not_taken_for_its_namesake_in_another_export(tmp_path):
+    inputs = torch.randn(3), torch.randn(5)
+    tm.Converter().add_pytorch_module(Idling(False), inputs).convert().save_asset(tmp_path / "m.tmk")
+    comparison = compare(Idling(True), tmp_path / "m.tmk", inputs)
+    assert comparison.checks and not comparison.faults

@@ -56,7 +56,8 @@ class EagerReference:
         self._binding = eager_run.Binding(self._model, self._graph, subject)
         self._outputs = self._binding.outputs()
         self._runs = {run: EagerRun(self._graph, self._binding.inputs) for run in Run}
-        pairs = self._pair(subject)
+        reads = {call.node.name: {one.name for one in call.operands} for call in self._graph.calls}
+        pairs = pairing.without_namesakes(self._pair(subject), subject.operations, reads)
         emitted = {origin.fx_node for op in subject.operations for origin in op.origins}
         self._emitted = {name for name, ours in pairs.items() if ours in emitted}
         labels = pairing.renamed_labels(pairing.labels_of(subject.operations), pairs)

@@ -1,12 +1,15 @@
 """Finds which FX node of one export is which of another."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 
 from tracemark.debugging.attribution import fx_values, held_fx_nodes
 from tracemark.debuginfo.labels import fx_node_of, without_window
 from tracemark.debuginfo.locations import Origin, Position
 from tracemark.debuginfo.records import OperationRecord
+
+_IDLE_RUN = 4
+"""The most nodes in a row that are expected to undo each other, as two transposes do."""
 
 
 def labels_of(operations: Iterable[OperationRecord]) -> set[str]:
@@ -49,6 +52,26 @@ def pair_by_origin(ours: Mapping[str, Origin], theirs: Mapping[str, Origin]) -> 
             if len(names) == len(our_groups[group]):
                 pairs |= zip(names, our_groups[group], strict=True)
     return pairs
+
+
+def without_namesakes(
+    pairs: Mapping[str, str], operations: Sequence[OperationRecord], reads: Mapping[str, Set[str]]
+) -> dict[str, str]:
+    """Drop the pairs that have only their name in common, given the nodes that each of theirs reads.
+
+    A node that did nothing left no origin to pair it by. It is the same node if it comes from one that gave its tensor.
+    """
+    placed = {origin.fx_node for op in operations for origin in op.origins}
+    tensors = (set(map(fx_node_of, labels)) for op in operations for labels in fx_values(op))
+    sources = {name: names - {name} for names in tensors for name in names - placed if names & placed}
+
+    def comes_from(name: str, wanted: Set[str], depth: int) -> bool:
+        operands = reads.get(name, ()) if depth else ()
+        return any(pairs.get(one) in wanted or comes_from(one, wanted, depth - 1) for one in operands)
+
+    return {
+        name: ours for name, ours in pairs.items() if ours not in sources or comes_from(name, sources[ours], _IDLE_RUN)
+    }
 
 
 def renamed_labels(labels: Iterable[str], pairs: Mapping[str, str]) -> dict[str, str]:
