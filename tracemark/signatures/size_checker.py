@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import TypeAlias
 
 from tracemark.errors import ArtifactError, InputError
@@ -116,11 +117,14 @@ class _Expression:
         self.name_set = frozenset(size_expressions.names_in(tree))
         self.names = sorted(self.name_set)
 
+    @cached_property
+    def conjuncts(self) -> list["_Expression"]:
+        return [_Expression(ast.unparse(one)) for one in size_expressions.conjuncts(size_expressions.parse(self.text))]
+
 
 def _rules_out(condition: _Expression, name: str, size: int) -> bool:
     """Return whether a condition fails for this size, whatever the others are."""
-    parts = map(_Expression, map(ast.unparse, size_expressions.conjuncts(size_expressions.parse(condition.text))))
-    return any(part.names == [name] and not _holds(part, {name: size}) for part in parts)
+    return any(part.names == [name] and not _holds(part, {name: size}) for part in condition.conjuncts)
 
 
 def _holds(condition: _Expression, sizes: Mapping[str, int]) -> bool:
