@@ -203,7 +203,13 @@ NOT_CAUSAL = {
 }
 
 
-@pytest.mark.parametrize(("name", "batch"), [*((name, 2) for name in CAUSAL | NOT_CAUSAL), ("one ahead", 1)])
+needs_any_mask = pytest.mark.skipif(is_before("1.30"), reason="this ONNX Runtime's kernel is always causal")
+
+
+@pytest.mark.parametrize(
+    ("name", "batch"),
+    [*((name, 2) for name in CAUSAL | NOT_CAUSAL), pytest.param("one ahead", 1, marks=needs_any_mask)],
+)
 def test_only_what_the_kernel_computes_exactly_goes_in_place(name, batch, tmp_path):
     assert_cached_matches(Cached((CAUSAL | NOT_CAUSAL)[name]), batch, name in CAUSAL or batch == 1, tmp_path)
     graph = parse_graph(open_artifact(tmp_path / "m.tmk").parts["main"].graph()).graph

@@ -8,7 +8,7 @@ import torch
 from torch.export import Dim
 
 from tests.helpers.huggingface import save_tiny
-from tests.runtime.test_caches import LEAST, Cached, by_filling, padded
+from tests.runtime.test_caches import LEAST, Cached, by_filling, needs_any_mask, padded
 from tracemark import Converter, UsageError
 from tracemark.debugging import compare
 from tracemark.huggingface import from_pretrained
@@ -127,7 +127,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(one, marks=[needs_any_mask] * (one == "a finite fill")) for one in CASES]
+)
 def test_only_what_no_entry_point_can_see_is_dropped(name, tmp_path):
     masks, options, window = CASES[name]
     with_masks(*masks, **options).convert().save_asset(tmp_path / "m.tmk")
