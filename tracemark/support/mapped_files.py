@@ -121,7 +121,7 @@ def mapped_files(views: Iterable[memoryview]) -> list[MappedFile]:
 @contextmanager
 def unchanged(files: Iterable[MappedFile]) -> Iterator[None]:
     """Raise an ArtifactError if any of the files has been written to, before the block or during it."""
-    # Each call of a model passes through here, where nested context managers would cost it a tenth of a millisecond.
+    # Each call of a model passes through here, so this nests no further context managers, which are slow.
     leases, versions = [], []
     try:
         for file in files:

@@ -58,7 +58,7 @@ class EagerReference:
         self._runs = {run: EagerRun(self._graph, self._binding.inputs) for run in Run}
         reads = {call.node.name: {one.name for one in call.operands} for call in self._graph.calls}
         pairs = pairing.without_namesakes(self._pair(subject), subject.operations, reads)
-        emitted = {origin.fx_node for op in subject.operations for origin in op.origins}
+        emitted = pairing.emitted_fx_nodes(subject.operations)
         self._emitted = {name for name, ours in pairs.items() if ours in emitted}
         labels = pairing.renamed_labels(pairing.labels_of(subject.operations), pairs)
         # A lowering is free to give anything for one of several results that nothing reads.

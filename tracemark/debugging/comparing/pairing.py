@@ -16,6 +16,11 @@ def labels_of(operations: Iterable[OperationRecord]) -> set[str]:
     return {label for op in operations for labels in fx_values(op) for label in labels}
 
 
+def emitted_fx_nodes(operations: Iterable[OperationRecord]) -> set[str]:
+    """Return the FX nodes that are an origin of some op."""
+    return {origin.fx_node for op in operations for origin in op.origins}
+
+
 def origins_by_fx_node(operations: Iterable[OperationRecord]) -> dict[str, Origin]:
     """Return, by FX node, the origins whose exact values the ops' results hold."""
     found: dict[str, Origin] = {}
@@ -61,7 +66,7 @@ def without_namesakes(
 
     A node that did nothing left no origin to pair it by. It is the same node if it comes from one that gave its tensor.
     """
-    placed = {origin.fx_node for op in operations for origin in op.origins}
+    placed = emitted_fx_nodes(operations)
     tensors = (set(map(fx_node_of, labels)) for op in operations for labels in fx_values(op))
     sources = {name: names - {name} for names in tensors for name in names - placed if names & placed}
 

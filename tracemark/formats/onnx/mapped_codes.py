@@ -64,7 +64,12 @@ def with_codes_read_in_place(stored: StoredGraph) -> StoredGraph:
     if not any(kind.encode() in stored.model for kind in _MOST_COLUMNS):
         return stored
     try:
-        graph, model = OnnxGraph(stored.model), Message(memoryview(stored.model), None)
+        model = Message(memoryview(stored.model), None)
+        weights = model.child(schema.MODEL_GRAPH).children(schema.GRAPH_INITIALIZER)
+        # A model in floats has a Gemm too, and need not wait for its nodes to be read.
+        if all(schema.DTYPES.get(one.integer(schema.TENSOR_TYPE)) != "uint8" for one in weights):
+            return stored
+        graph = OnnxGraph(stored.model)
         found = (_rounding_product(graph, node) or _exact_product(graph, node) for node in graph.nodes)
         if not (products := {one.node.outputs[0]: one for one in found if one and one.most_rows}):
             return stored

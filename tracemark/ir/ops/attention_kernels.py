@@ -1,14 +1,12 @@
 """The forms of attention that runtimes have kernels for. All but caches and masks have their heads joined."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from tracemark.ir.builder import Builder
 from tracemark.ir.definition import define
 from tracemark.ir.graph import Value
-from tracemark.ir.ops.attention import Attention, causal_mask, join_heads, split_heads, split_type
+from tracemark.ir.ops.attention import Attention, additive_mask, causal_mask, join_heads, split_heads, split_type
 from tracemark.ir.ops.layout import Concat
 from tracemark.ir.types import TensorType, check
 
@@ -131,8 +129,8 @@ class CachedAttention:
             *(_appended(b, past, split_heads(b, new, key_heads), one) for past, new, one in parts), strict=True
         )
         if causal and not bias and q.shape[1] != 1:
-            bias = causal_mask(b, q.shape[1], read[0].shape[2], past_keys.shape[2])
-            bias = b.where(bias, b.tensor(0.0, q.dtype), -math.inf)
+            seen = causal_mask(b, q.shape[1], read[0].shape[2], past_keys.shape[2])
+            bias, _ = additive_mask(b, seen, q.dtype, zero_blind_rows=False)
         mixed = b.attention(split_heads(b, q, heads), *read, bias, scale=scale, causal=False, zero_blind_rows=False)
         return join_heads(b, mixed), *stored
 

@@ -107,10 +107,8 @@ class _Kernel:
     def attend(self, operands: Sequence[str], w: NodeWriter) -> Sequence[str]:
         if "scales" not in self.op.attributes:
             return self._from_floats(operands, w)
-        ways, types = (
-            [(self.has_few_queries, partial(self._from_codes, operands))],
-            [one.type for one in self.op.results],
-        )
+        ways = [(self.has_few_queries, partial(self._from_codes, operands))]
+        types = [one.type for one in self.op.results]
         return _first_that_holds(ways, types, partial(self._from_expanded_codes, operands), w)
 
     def attend_with_nans(self, operands: Sequence[str], w: NodeWriter) -> Sequence[str]:
