@@ -206,3 +206,15 @@ def test_tensorrt_builds(name, tmp_path):
     model, trials = ENGINES[name]()
     (part,) = save(convert(model, trials[0]), tmp_path / "engines", strict=True).values()
     assert "engine" in part.files
+
+
+@pytest.mark.parametrize("target", ["standard", "onnxruntime"])
+def test_a_branch_reads_rounded_activations_that_were_rearranged(target, tmp_path):
+    def forward(self, x):
+        turned = rounded(x).transpose(1, 2).contiguous()
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (turned,))
+
+    model, trials = Model(forward), [(torch.rand(2, 3, 4),), (-torch.rand(3, 3, 4),)]
+    assert (
+        written_kinds(saved(convert(model, trials[0], [(0,)]), model, trials, tmp_path, target))["QuantizeLinear"] == 1
+    )

@@ -23,6 +23,9 @@ from tracemark.ir.refusals import refusal_error
 from tracemark.passes.target import Target
 from tracemark.version import VERSION
 
+_CARRYING_CODES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool", "Identity", "Expand")
+"""The last two because ONNX Runtime may drop them."""
+
 
 def emit_part(
     entry: EntryPoint, target: Target, sources: Mapping[str, SourceFile], numbers: "count[int] | None" = None
@@ -43,6 +46,7 @@ def emit_part(
     if odd := [one for one in (*entry.graph.arguments, *entry.graph.results) if not has_onnx_dtype(one.dtype)]:
         raise ConversionError(f"ONNX has no type for an input or output of {odd[0].type}")
     renames = _name_outputs(writer, entry, results)
+    _keep_codes_from_branches(writer.graph, namespace)
 
     nodes = list(_walk(writer.graph))
     read = {name for node in nodes for name in node.inputs}.union(name for name, _ in writer.graph.inputs)
@@ -137,6 +141,29 @@ def _copy(writer: NodeWriter, value: Value, name: str) -> str:
         # TensorRT takes a constant of bytes for quantised floats.
         return writer.cast(writer.constant(value.constant.tensor().int()), value.dtype)
     return writer.node("Identity", name)
+
+
+def _keep_codes_from_branches(graph: NodeGraph, namespace: Namespace) -> None:
+    """Copy each tensor that a nested graph reads, if it is only a rearranged result of `DequantizeLinear`.
+
+    ONNX Runtime carries the rounding along such nodes, and kills the process on reaching a branch or a loop. It stops
+    at a `Max` of one operand.
+    """
+    nested = [one for node in graph.nodes for one in node.attributes.values() if isinstance(one, NodeGraph)]
+    read = {name for one in nested for node in _walk(one) for name in node.inputs}
+    nodes, dequantized = [], set[str]()
+    for node in graph.nodes:
+        nodes.append(node)
+        is_carried = node.op_type in _CARRYING_CODES and node.inputs[0] in dequantized
+        if is_carried and (result := node.outputs[0]) in read:
+            name, source = f"Max_{next(namespace.node_numbers)}", namespace.unique(result)
+            nodes.append(Node(name, "Max", "", [source], [result], {}, node.origins, node.metadata))
+            node.outputs = [source, *node.outputs[1:]]
+        elif is_carried or node.op_type == "DequantizeLinear":
+            dequantized.add(node.outputs[0])
+    graph.nodes = nodes
+    for one in nested:
+        _keep_codes_from_branches(one, namespace)
 
 
 def _walk(graph: NodeGraph) -> Iterator[Node]:
