@@ -172,6 +172,17 @@ def test_a_weight_on_the_right_of_a_product_and_rows_that_fit_no_block(tmp_path)
     assert relative_error(on_runtime(tmp_path / "m.tmk", x), module(x)) < 0.12
 
 
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_a_bfloat16_model_reaches_the_kernels_that_read_codes(name, tmp_path):
+    module = nn.Sequential(nn.Embedding(96, 64), nn.Linear(64, 64), nn.Linear(64, 96)).bfloat16().requires_grad_(False)
+    module[2].weight = module[0].weight
+    program = at(name, export(module, tokens(2, 8)[:1], [(0, 1)]))
+    program.save_asset(path := tmp_path / "m.tmk")
+    assert (kinds(path).count("MatMulNBits"), kinds(path).count("DequantizeLinear")) == (2, 0)
+    for ids, _ in (tokens(3, 13), tokens(1, 1)):
+        assert relative_error(on_runtime(path, ids), simulated(program, ids)) < 0.015
+
+
 def test_a_rule_for_one_reader_of_a_tied_weight_keeps_the_tie(tmp_path):
     program = at(Policy("int4", [Rule("int8", module="embedding")]))
     program.save_asset(tmp_path / "m.tmk")

@@ -2,6 +2,7 @@
 
 import torch
 
+from tracemark.backends.onnx.emitters.quantization import has_kernel_blocks
 from tracemark.backends.targets.attention_rules import unless_empty
 from tracemark.backends.targets.onnx_rules import expand_weight_once
 from tracemark.ir import Builder, Module, Op, Rewriter, Rules, Value, dims
@@ -10,7 +11,7 @@ from tracemark.ir.matching import producer, uniform_number
 from tracemark.ir.ops.attention import causal_mask, join_heads
 from tracemark.ir.ops.attention_kernels import split_heads_and_mask_rows
 from tracemark.ir.ops.indexing import require_indices
-from tracemark.ir.ops.quantization import FP8, UNSIGNED_ZERO, in_integers, kernel_block, scaled_codes
+from tracemark.ir.ops.quantization import UNSIGNED_ZERO, in_integers, scaled_codes
 from tracemark.ir.types import is_integer, with_axis_replaced
 from tracemark.passes.fusion.attention import bias_and_row_factor, fits_kernels, head_count, recomputed_on_nan
 from tracemark.passes.fusion.biases import with_moderate_bias
@@ -87,17 +88,11 @@ def _after_checking_divisor(b: Builder, op: Op) -> Value:
     return b.build(op.kind, *op.operands).result
 
 
-def has_blockwise_kernel(op: Op) -> bool:
-    """Return whether a `quantized_linear` or `quantized_gather` can read its codes as they are stored."""
-    _, codes, scales, *_ = op.operands
-    return codes.dtype != FP8 and op["activations"] == "float" and kernel_block(codes.type, scales.type) is not None
-
-
 @REWRITES.on("quantized_linear")
 def rewrite_quantized_layer(b: Builder, op: Op) -> Value | None:
     """Take the bias out of a blockwise `quantized_linear`, whose kernel has none. Multiply static int8 as integers."""
     x, codes, scales, *bias = op.operands
-    if bias and has_blockwise_kernel(op):
+    if bias and has_kernel_blocks(op):
         return b.build("add", b.quantized_linear(x, codes, scales, **op.attributes), *bias).result
     if op["activations"] != "static" or codes.dtype != torch.int8:
         return None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from tracemark.backends.onnx.emitters.elementwise import shows_small_errors
-from tracemark.backends.onnx.emitters.quantization import has_blockwise_kernel
+from tracemark.backends.onnx.emitters.quantization import has_blockwise_kernel, has_kernel_blocks
 from tracemark.backends.targets.old_kernels import top_k_with_nans
 from tracemark.ir import Builder, Module, Op, Rewriter, Rules, Value, dims
 from tracemark.ir.definition import as_tuple
@@ -17,6 +17,7 @@ from tracemark.ir.ops.deform_conv import DeformConv
 from tracemark.ir.ops.normalization import InstanceNorm
 from tracemark.ir.ops.quantization import QuantizedLinear, in_integers
 from tracemark.ir.types import with_axis_replaced
+from tracemark.passes.folding import folded
 
 ACCURACY_RULES = Rules()
 """Rules that replace the kernels that are less accurate than eager's for some input that the model accepts."""
@@ -205,6 +206,19 @@ def keep_nan_rows(b: Builder, op: Op) -> Value | None:
         return None
     product = QuantizedLinear.decompose(b, *op.operands, **op.attributes)
     return b.build("add", product, b.nan_marks(op.operands[0], axes=(product.rank - 1,))).result
+
+
+@ONNXRUNTIME_QUANTIZATION_RULES.on("quantized_linear", "quantized_gather")
+def widen_for_blockwise_kernel(b: Builder, op: Op) -> Value | None:
+    """Replace a bfloat16 layer or lookup with one in float32, whose kernel does not expand the weight on each call."""
+    if op.result.dtype != torch.bfloat16 or not has_kernel_blocks(op):
+        return None
+    x, codes, scales, *bias = (
+        b.cast(one, torch.float32) if one.dtype == op.result.dtype else one for one in op.operands
+    )
+    constant = folded(scales)
+    assert constant is not None
+    return b.cast(b.build(op.kind, x, codes, b.constant(constant), *bias, **op.attributes).result, op.result.dtype)
 
 
 @ONNXRUNTIME_QUANTIZATION_RULES.on("quantized_linear")
