@@ -83,6 +83,10 @@ def cost_of_verifying(path, threads):
     return f"{verified * 1000:.0f} | {unverified * 1000:.0f} | {verified / unverified:.2f}"
 
 
+def print_row(name, low_memory, figures):
+    print(f"| {name} | an asset{', `low_memory`' * low_memory} | {' | '.join(f'{one:.0f}' for one in figures)} |")
+
+
 def print_int8_rows(threads):
     """With `low_memory`, a call of a few tokens multiplies by the codes where they lie, and a long one expands them."""
     from tracemark.huggingface import from_pretrained
@@ -91,8 +95,15 @@ def print_int8_rows(threads):
         from_pretrained(DECODER).convert(precision="int8", check=False).save_asset(path := Path(folder, "int8.tmk"))
         for tokens, low_memory in product((1, 64), (False, True)):
             figures = in_new_process(measure, load_decoder, path, threads, tokens, low_memory)
-            way = f"an asset{', `low_memory`' * low_memory}"
-            print(f"| smollm2, int8, call of {tokens} | {way} | {' | '.join(f'{one:.0f}' for one in figures)} |")
+            print_row(f"smollm2, int8, call of {tokens}", low_memory, figures)
+
+
+def print_int8_model(name, program, arrays, path, threads):
+    from benchmarks.harness import convert
+
+    convert(program, "int8").save_asset(path)
+    for low_memory in (False, True):
+        print_row(f"{name}, int8", low_memory, in_new_process(measure, load_asset, path, threads, arrays, low_memory))
 
 
 def main():
@@ -115,6 +126,7 @@ def main():
         ):
             figures = in_new_process(measure, load, path, THREADS, arrays)
             print(f"| {name} | {way} | {' | '.join(f'{figure:.0f}' for figure in figures)} |", flush=True)
+        print_int8_model(name, program, arrays, folder / "int8.tmk", THREADS)
         costs.append(f"| {name} | {cost_of_verifying(asset, THREADS)} |")
     print_int8_rows(THREADS)
     print("\n| Model | Load, ms | With `verify=False`, ms | Ratio |\n" + "|---" * 4 + "|", *costs, sep="\n")

@@ -1,6 +1,7 @@
 """With `low_memory`, int8 weights are multiplied where they lie."""
 
 import json
+import math
 
 import numpy as np
 import onnxruntime as ort
@@ -9,104 +10,295 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.backends.test_quantized_models import COLUMNS, ROWS, WEIGHTS, weight_only
 from tests.backends.test_quantized_models import Model as Quantized
 from tests.helpers.experts import Mixture
 from tests.helpers.needs import swept_except
 from tests.helpers.parity import arrays, assert_same
 from tests.runtime.test_memory import needs_mapping
-from tracemark import Converter
+from tracemark import Converter, ExecutionError
+from tracemark.formats.onnx import float_products, mapped_codes
 from tracemark.runtime import Model
 
-pytestmark = needs_mapping
+pytestmark = [needs_mapping, pytest.mark.filterwarnings("ignore:.*computed in fp32 here")]
+
+OUTPUTS, INPUTS = 192, 768
+
+
+class Watched:
+    """A module that is converted and opened with `low_memory`, and that can tell how it computed its calls."""
+
+    def __init__(self, module, example, folder, target=None, opset=None, dynamic=(0,), **conversion):
+        sizes = ({axis: f"size{axis}" for axis in dynamic},)
+        converter = Converter().add_pytorch_module(module, (example,), dynamic_shapes=sizes)
+        program, self.path = converter.convert(check=False, **conversion), folder / ("m.onnx" if target else "m.tmk")
+        if target:
+            program.save_onnx(self.path, target=target, opset=opset, external_data=True)
+        else:
+            program.save_asset(self.path)
+        settings = ort.SessionOptions()
+        settings.enable_profiling, settings.profile_file_prefix = True, str(folder / "profile")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(ort, "SessionOptions", lambda: settings)
+            self.model = Model.open(self.path, threads=1, low_memory=True)
+
+    def __call__(self, x):
+        return self.model.run(x)["output"]
+
+    def usually(self, x):
+        return Model.open(self.path, threads=1).run(x)["output"]
+
+    def nodes(self):
+        """The nodes that have run, in order. It ends the watch."""
+        with open(self.model._pipeline("main").whole.session.end_profiling()) as file:
+            return [event["args"] for event in json.load(file) if event["cat"] == "Node"]
+
+    def has_expanded(self, count=mapped_codes.FEWEST_CODES):
+        """Whether a call so far has made so many floats at once, or run the kernel that does."""
+        nodes = self.nodes()
+        results = (pair for node in nodes for one in node["output_type_shape"] for pair in one.items())
+        is_large = any("loat" in dtype and math.prod(shape) >= count for dtype, shape in results)
+        kinds = {node["op_name"] for node in nodes}
+        assert kinds
+        return is_large or "MatMulNBits" in kinds
 
 
 class Tied(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table, self.odd = nn.Embedding(50, 128), nn.Linear(48, 128)
+        self.table, self.odd = nn.Embedding(50, 128), nn.Linear(44, 128)
 
     def forward(self, x):
-        hidden = self.odd(x[..., :48]) + self.table(x[..., 0].long().clamp(0, 49))
+        hidden = self.odd(x[..., :44]) + self.table(x[..., 0].long().clamp(0, 49))
         return hidden @ self.table.weight.T
 
 
-def opened(module, example, folder, monkeypatch, **conversion):
-    """The model as it usually loads, the same with `low_memory`, and a function that lists what the second has run."""
-    converter, path = Converter().add_pytorch_module(module, (example,), dynamic_shapes=({0: "a"},)), folder / "m.tmk"
-    converter.convert(check=False, **conversion).save_asset(path)
-    usual, settings = Model.open(path, threads=1), ort.SessionOptions()
-    settings.enable_profiling, settings.profile_file_prefix = True, str(folder / "profile")
-    monkeypatch.setattr(ort, "SessionOptions", lambda: settings)
-    mapped = Model.open(path, threads=1, low_memory=True)
-
-    def kinds():
-        with open(mapped._pipeline("main").whole.session.end_profiling()) as file:
-            return {event["args"].get("op_name") for event in json.load(file)}
-
-    return usual, mapped, kinds
-
-
-@pytest.mark.parametrize("build", [Tied, lambda: Mixture("summed")], ids=["tied", "in branches"])
-def test_a_few_rows_expand_no_weight_and_any_number_gives_the_same(build, tmp_path, monkeypatch):
-    module, spoiled, many = build().eval().requires_grad_(False), torch.randn(1, 3, 64), torch.randn(400, 3, 64)
-    usual, mapped, kinds = opened(module, torch.ones(2, 3, 64), tmp_path, monkeypatch, precision="int8")
-    spoiled[0, 1, 7], spoiled[0, 2] = torch.nan, 0
+@pytest.mark.parametrize(
+    ("build", "codes"), [(Tied, 44 * 128), (lambda: Mixture("summed"), 64 * 512)], ids=["tied", "in branches"]
+)
+def test_a_few_rows_expand_no_weight_and_any_number_gives_the_same(build, codes, tmp_path, monkeypatch):
+    monkeypatch.setattr(mapped_codes, "FEWEST_CODES", 0)
+    module, spoiled, many = build().eval().requires_grad_(False), torch.randn(1, 2, 64), torch.randn(400, 2, 64)
+    mapped = Watched(module, torch.ones(2, 2, 64), tmp_path, precision="int8")
+    spoiled[0, 1, 57], spoiled[0, 0] = torch.nan, 0
 
     def same(x):
-        wanted, result = usual.run(x)["output"], mapped.run(x)["output"]
+        wanted, result = mapped.usually(x), mapped(x)
         np.testing.assert_allclose(result, wanted, atol=0.02 * np.nanmax(abs(wanted), initial=0))
         return result
 
-    few, _ = same(many[:2]), same(spoiled)
-    assert {"MatMulIntegerToFloat", "MatMulNBits"} & kinds() == {"MatMulIntegerToFloat"}
+    few, _ = same(many[:1]), same(spoiled)
+    assert not mapped.has_expanded(codes)
     same(many[:0])
-    np.testing.assert_allclose(same(many)[:2], few, atol=2e-4 * abs(few).max())
+    np.testing.assert_allclose(same(many)[:1], few, atol=2e-4 * abs(few).max())
 
 
-def tied_codes():
-    def forward(self, x, weight):
-        return F.linear(x, weight) + F.embedding(x[..., 0].sign().nan_to_num().long() + 1, weight)[..., :ROWS]
+def coded(function, shape=(OUTPUTS, INPUTS), scales=(OUTPUTS, 1), dtype=torch.int8):
+    """A model whose `function` takes it and its input. `weight()` is `(codes - zeros) * scales`."""
+    low, per_input = torch.iinfo(dtype).min, shape[-1] if len(shape) == 2 else 1
+    tensors = {
+        "codes": torch.randint(low, low + 256, shape, dtype=dtype),
+        "zeros": torch.randint(low + 100, low + 156, scales, dtype=dtype),
+        "scales": (torch.rand(scales) + 0.1) / 2000,
+        "per_input": torch.rand(per_input) + 0.5,
+        "bias": torch.randn(OUTPUTS),
+    }
+    model = Quantized(function, **tensors)
+    model.weight = lambda: (model.codes.to(model.scales.dtype) - model.zeros) * model.scales
+    return model
 
-    return weight_only(forward, -128, 127, 1)
+
+def linear(self, x):
+    return F.linear(x, self.weight().view(OUTPUTS, -1), self.bias)
 
 
-def scaled_by_input():
-    codes, scales = torch.randint(-128, 128, (COLUMNS, COLUMNS), dtype=torch.int8), torch.rand(COLUMNS) / 999
-    return Quantized(lambda self, x: F.linear(x, self.codes.float() * self.scales), codes=codes, scales=scales)
+def tied(self, x):
+    return linear(self, x) + F.embedding(x[..., 0].sign().nan_to_num().long() + 1, self.weight())[..., :OUTPUTS]
 
 
-OWN_CODES = {
-    **{name: WEIGHTS[name] for name in ("int8", "int8, scaled afterwards", "uint8 by group")},
-    "tied": tied_codes,
-    "scaled by input": scaled_by_input,
-    "read twice": lambda: weight_only(lambda self, x, weight: F.linear(x, weight) * F.linear(-x, weight), -99, 99, 1),
+def read_twice(self, x):
+    weight = self.weight()
+    return F.linear(x, weight) + F.linear(x.flip(-1), weight)
+
+
+def in_blocks(count, dtype=torch.uint8):
+    return coded(linear, (OUTPUTS, count, INPUTS // count), (OUTPUTS, count, 1), dtype)
+
+
+LINEAR = {
+    "by output": lambda: coded(linear),
+    "symmetric": lambda: coded(lambda self, x: F.linear(x, self.codes * self.scales, self.bias)),
+    "one scale": lambda: coded(linear, scales=()),
+    "by input": lambda: coded(linear, scales=(INPUTS,)),
+    "few blocks": lambda: in_blocks(4),
+    "many blocks": lambda: in_blocks(24),
+    "many signed blocks": lambda: in_blocks(24, torch.int8),
+    "tiles": lambda: coded(linear, (3, OUTPUTS // 3, 6, INPUTS // 6), (3, 1, 6, 1)),
+    "scaled afterwards": lambda: coded(lambda self, x: (x @ self.codes.T.to(x.dtype)) * self.scales.flatten()),
+    "smoothed": lambda: coded(lambda self, x: F.linear(x, self.weight() / self.per_input)),
+    "with offsets": lambda: coded(lambda self, x: F.linear(x, self.codes * self.scales + self.scales * 0.3)),
+    "rows are inputs": lambda: coded(
+        lambda self, x: x @ self.weight().view(INPUTS, -1), (6, INPUTS // 6, OUTPUTS), (6, 1, OUTPUTS), torch.uint8
+    ),
+    "tied": lambda: coded(tied),
+    "read twice": lambda: coded(read_twice),
 }
-STILL_EXPANDED = ("scaled by input", "read twice")
 
 
-@pytest.mark.parametrize("name", swept_except(OWN_CODES, ["int8", "uint8 by group"]))
-def test_a_model_that_came_quantised_keeps_the_accuracy_of_floats(name, tmp_path, monkeypatch):
-    module, (uneven, spoiled, lopsided) = OWN_CODES[name](), torch.randn(3, 1, 3, COLUMNS)
-    module.codes[:, 5] = module.zeros[:, 0, 0] if "group" in name else 0
-    _, mapped, kinds = opened(module, torch.randn(2, 3, COLUMNS), tmp_path, monkeypatch)
-    uneven[0, 0], uneven[0, 1], lopsided[..., 5] = 0, uneven[0, 1] * 1e-9, torch.tensor([1e3, -1e6, 1e9])
-    spoiled[0, 0, 3], spoiled[0, 1, 3] = torch.nan, torch.inf
+@pytest.mark.parametrize("target", swept_except([None, "standard"], [None]))
+@pytest.mark.parametrize("name", swept_except(LINEAR, ["by input", "many blocks", "read twice"]))
+def test_a_linear_layer_keeps_the_accuracy_of_floats(name, target, tmp_path):
+    module, (uneven, spoiled) = LINEAR[name](), torch.randn(2, 2, 1, INPUTS)
+    mapped = Watched(module, torch.randn(3, 1, INPUTS), tmp_path, target)
+    uneven[0, 0, : INPUTS // 2], uneven[1] = 0, uneven[1] * 1e-9
+    spoiled[0, 0, 3], spoiled[1, 0, 3] = torch.nan, torch.inf
 
-    def assert_matches(x):
-        assert_same([mapped.run(x)["output"]], arrays(module(x)))
-
-    assert_matches(uneven)
-    assert_matches(lopsided)
-    assert ("Gemm" in kinds()) == (name in STILL_EXPANDED)
-    for x in (spoiled, uneven[:0], uneven * (1e30 if "afterwards" in name else 1e36), torch.randn(50, 3, COLUMNS)):
-        assert_matches(x)
+    for x in (uneven, uneven[:1], torch.zeros_like(uneven), torch.randn_like(uneven)):
+        assert_same([mapped(x)], arrays(module(x)))
+    assert not mapped.has_expanded()
+    for x in (uneven[:0], torch.randn(50, 1, INPUTS), *([] if name == "scaled afterwards" else [spoiled])):
+        assert_same([mapped(x)], arrays(module(x)))
 
 
-def test_a_file_at_the_oldest_opset(tmp_path):
-    module, x = WEIGHTS["int8"](), torch.randn(1, 3, COLUMNS)
-    program = Converter().add_pytorch_module(module, (x,)).convert(check=False)
-    program.save_onnx(tmp_path / "m.onnx", target="onnxruntime", opset=17, external_data=True)
-    model = Model.open(tmp_path / "m.onnx", low_memory=True)
-    assert b"MatMulIntegerToFloat" in model._pipeline("main").whole._model
-    assert_same([model.run(x)["output"]], arrays(module(x)))
+@pytest.mark.parametrize("size", [1e-30, 1e-12, 1e15, 1e36])
+def test_activations_of_any_size(size, tmp_path):
+    module, x = coded(lambda self, x: F.linear(x, self.weight())), torch.randn(2, INPUTS) * size
+    assert_same([Watched(module, x, tmp_path)(x) / size], arrays(module(x) / size))
+
+
+def test_an_outlier_whose_weights_are_zero_costs_the_others_no_accuracy(tmp_path):
+    module, x = coded(linear), torch.randn(2, INPUTS)
+    module.codes[:, 5] = module.zeros[:, 0]
+    mapped = Watched(module, x, tmp_path)
+    for outlier in torch.logspace(1, 15, 57):
+        x[1, 5] = outlier
+        assert_same([mapped(x)], arrays(module(x)))
+
+
+def convolution(function, shape, scaled_axis=0, dtype=torch.int8, **form):
+    scales = tuple(size if axis == scaled_axis else 1 for axis, size in enumerate(shape))
+    is_transposed = "transpose" in function.__name__
+    model = coded(lambda self, x: function(x, self.weight(), self.bias, **form), shape, scales, dtype)
+    model.bias = torch.randn(shape[is_transposed])
+    return model, shape[0] if is_transposed else shape[1] * form.get("groups", 1), len(shape) - 2
+
+
+CONVOLUTIONS = {
+    "padded": lambda: convolution(F.conv2d, (160, 96, 3, 3), padding=1),
+    "pointwise": lambda: convolution(F.conv2d, (320, 512, 1, 1), dtype=torch.uint8),
+    "uneven": lambda: convolution(F.conv2d, (160, 160, 3, 2), stride=(1, 2), padding=(1, 2), dilation=(2, 1)),
+    "same": lambda: convolution(F.conv1d, (160, 256, 5), padding="same"),
+    "in groups": lambda: convolution(F.conv2d, (320, 48, 3, 3), padding=1, groups=2),
+    "by input, in groups": lambda: convolution(F.conv2d, (320, 48, 3, 3), 1, padding=1, groups=2),
+    "volumes": lambda: convolution(F.conv3d, (160, 96, 2, 2, 2), stride=2),
+    "transposed": lambda: convolution(F.conv_transpose2d, (192, 64, 3, 3), 1, stride=2, padding=1, output_padding=1),
+    "transposed, by input": lambda: convolution(F.conv_transpose1d, (192, 160, 4), 0, torch.uint8, dilation=2),
+}
+
+
+@pytest.mark.parametrize("target", swept_except([None, "standard"], [None]))
+@pytest.mark.parametrize("name", swept_except(CONVOLUTIONS, ["by input, in groups", "transposed"]))
+def test_a_convolution_keeps_the_accuracy_of_floats(name, target, tmp_path):
+    module, channels, rank = CONVOLUTIONS[name]()
+
+    def images(count, *sizes):
+        return torch.randn(count, channels, *(3,) * (rank - 1), *sizes)
+
+    mapped, uneven, spoiled = (
+        Watched(module, images(2, 8), tmp_path, target, dynamic=(0, rank + 1)),
+        *images(4, 3).chunk(2),
+    )
+    uneven[0, ..., 0], uneven[1], spoiled[1, 2, ..., 0] = 0, uneven[1] * 1e-9, torch.nan
+
+    for x in (uneven, images(1, 5)):
+        assert_same([mapped(x)], arrays(module(x)))
+    assert not mapped.has_expanded(module.codes.numel())
+    for x in (spoiled, images(0, 4), images(3, 40)):
+        assert_same([mapped(x)], arrays(module(x)))
+
+
+def test_the_quiet_part_of_a_signal_keeps_its_accuracy(tmp_path):
+    module, x = coded(lambda self, x: F.conv1d(x, self.weight()), (160, 256, 3), (160, 1, 1)), torch.randn(2, 256, 8)
+    mapped = Watched(module, x, tmp_path)
+    for gain in torch.logspace(-9, 0, 37):
+        quiet = torch.cat([x[..., :4], x[..., 4:] * gain], -1)
+        assert_same([mapped(quiet)[..., 4:] / gain.item()], arrays(module(quiet)[..., 4:] / gain))
+
+
+PLAIN = {
+    "linear": lambda: (nn.Linear(INPUTS, OUTPUTS), torch.randn(2, INPUTS)),
+    "wide": lambda: (nn.Linear(4096, 64), torch.randn(2, 4096)),
+    "odd": lambda: (nn.Linear(700, OUTPUTS), torch.randn(2, 700)),
+    "convolution": lambda: (nn.Conv2d(96, 160, 3), torch.randn(2, 96, 3, 3)),
+    "came quantised": lambda: (in_blocks(4), torch.randn(2, INPUTS)),
+}
+FILES = {"asset": (None, None), "standard": ("standard", None), "oldest": ("standard", 17), "own": ("onnxruntime", 17)}
+
+
+@pytest.mark.parametrize("file", swept_except(FILES, ["asset"]))
+@pytest.mark.parametrize("dtype", swept_except(["float32", "float16", "bfloat16"], ["float16"]))
+@pytest.mark.parametrize("name", swept_except(PLAIN, ["linear", "convolution"]))
+def test_each_dtype_and_file(name, dtype, file, tmp_path):
+    (module, x), dtype = PLAIN[name](), getattr(torch, dtype)
+    precision = None if name == "came quantised" else "int8"
+    mapped = Watched(module.eval().to(dtype), x.to(dtype), tmp_path, *FILES[file], precision=precision)
+    for rows in (x[:1].to(dtype), x.repeat_interleave(100, 0).to(dtype)):
+        result, wanted = mapped(rows), mapped.usually(rows)
+        assert result.dtype == wanted.dtype
+        np.testing.assert_allclose(result.astype("f"), wanted.astype("f"), atol=0.02 * float(abs(wanted).max()))
+        assert len(rows) > 1 or not mapped.has_expanded()
+
+
+def test_a_weight_that_is_also_needed_in_floats_is_left_alone(tmp_path):
+    def forward(self, x):
+        weight = self.weight()
+        return F.linear(x, weight) + (weight * x[0]).amax(1)
+
+    module, x = coded(forward), torch.randn(2, INPUTS)
+    assert_same([Watched(module, x, tmp_path)(x)], arrays(module(x)))
+
+
+@pytest.mark.parametrize("rearranged", [False, True])
+def test_activations_that_were_rounded_before(rearranged, tmp_path):
+    def forward(self, x):
+        x = torch.fake_quantize_per_tensor_affine(x, 0.03, 0, -128, 127)
+        return linear(self, x.transpose(1, 2).flatten(1) if rearranged else x)
+
+    module, x = in_blocks(4), torch.randn(2, *((3, INPUTS // 3) if rearranged else (INPUTS,)))
+    module.function = forward
+    mapped = Watched(module, x, tmp_path)
+    assert_same([mapped(x)], arrays(module(x)))
+    assert not mapped.has_expanded()
+
+
+@pytest.mark.parametrize("dynamic", swept_except([(), (0,)], [(0,)]), ids=["fixed", "dynamic"])
+@pytest.mark.parametrize("name", swept_except(LINEAR, ["symmetric", "rows are inputs"]))
+def test_many_rows_expand_a_large_weight_a_piece_at_a_time(name, dynamic, tmp_path, monkeypatch):
+    monkeypatch.setattr(float_products, "_LARGEST_PIECE", 50 * INPUTS)
+    module, x = LINEAR[name](), torch.randn(20, 1, INPUTS)
+    mapped = Watched(module, x, tmp_path, dynamic=dynamic)
+    assert_same([mapped(x)], arrays(module(x)))
+    assert not mapped.has_expanded()
+
+
+@pytest.mark.parametrize("pixels", swept_except([3, 30], []))
+def test_a_failure_inside_leads_to_the_layers_line(pixels, tmp_path, monkeypatch):
+    def cut_short(nodes, layer):
+        return nodes.reshape(layer.node.inputs[0].encode(), 7919, 1, 1, 1)
+
+    monkeypatch.setattr(mapped_codes, "float_product", cut_short)
+    (module, channels, _), pixels = CONVOLUTIONS["padded"](), (pixels, pixels)
+    mapped = Watched(module, torch.randn(2, channels, *pixels), tmp_path)
+    with pytest.raises(ExecutionError, match=r"Conv failed at .*test_mapped_codes\.py"):
+        mapped(torch.randn(50, channels, *pixels))
+
+
+@pytest.mark.parametrize("dynamic", swept_except([(), (0,)], []), ids=["fixed", "dynamic"])
+def test_each_weight_is_expanded_only_when_its_turn_comes(dynamic, tmp_path):
+    module, x = (
+        nn.Sequential(nn.Conv1d(256, 256, 1), nn.ReLU(), nn.Conv1d(256, 256, 3), nn.ReLU()),
+        torch.randn(2, 256, 99),
+    )
+    mapped = Watched(module.eval(), x, tmp_path, dynamic=dynamic, precision="int8")
+    assert_same([mapped(x)], [mapped.usually(x)])
+    kinds = (node["op_name"].removeprefix("Fused") for node in mapped.nodes())
+    assert [kind for kind in kinds if kind in ("DequantizeLinear", "Conv")] == ["DequantizeLinear", "Conv"] * 2

@@ -86,12 +86,13 @@ def test_mapped_weights_give_eagers_results(shared, low_memory):
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table, self.convolution = nn.Embedding(512, 256), nn.Conv1d(256, 256, 3)
+        self.table, self.convolution = nn.Embedding(512, 256), nn.Conv1d(512, 256, 3)
         self.first, self.second = nn.Linear(256, 256), nn.Linear(256, 256)
 
     def forward(self, ids):
-        x = self.first(self.convolution(self.table(ids).mT).mT)
-        return torch.cond(ids.sum() > 0, self.second, lambda x: x.clone(), (x,)) @ self.table.weight.T
+        x = torch.cond(ids.sum() > 0, self.second, lambda x: x.clone(), (self.first(self.table(ids)),))
+        # The kernels of a convolution differ in their last bit, which must not decide a later layer's rounding.
+        return self.convolution((x @ self.table.weight.T).mT)
 
 
 @pytest.mark.filterwarnings("ignore::tracemark.TracemarkWarning")

@@ -100,6 +100,8 @@ class _Weight:
     def spelled_out(self, b: Builder) -> Value:
         """Build the weight from ordinary ops, which a runtime computes once, as it loads the model."""
         codes, scales, zeros = self.operands(b)
+        if len(distinct := self.zeros.tensor().float().unique()) == 1:
+            zeros = b.tensor(distinct.item(), scales.dtype)
         return _scaled(b, codes, scales, None if self.is_symmetric else zeros, self.axis)
 
 
@@ -114,7 +116,8 @@ def _scaled(b: Builder, codes: Value, scales: Value, zeros: Value | None, axis: 
         count = scales.shape[axis]
         blocks = b.reshape(codes, with_axis_replaced(codes.shape, axis, count, codes.shape[axis] // count))
         shape = (*scales.shape, 1)
-    return b.reshape(scaled_codes(b, blocks, b.reshape(scales, shape), zeros and b.reshape(zeros, shape)), codes.shape)
+    zeros = b.reshape(zeros, shape) if zeros and zeros.rank else zeros
+    return b.reshape(scaled_codes(b, blocks, b.reshape(scales, shape), zeros), codes.shape)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,10 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from tracemark.formats.onnx import schema
 from tracemark.formats.onnx.protobuf import Message
 from tracemark.signatures.signature import Signature
+from tracemark.support.arrays import numpy_dtype
 from tracemark.support.limits import DEEPEST_NESTING
 
 _LARGEST_COMPARED = 256
@@ -29,6 +33,7 @@ class Node:
     metadata: dict[str, str]
     integers: dict[str, int]
     """The attributes that are single integers, read as unsigned."""
+    integer_lists: dict[str, tuple[int, ...]]
     regions: "tuple[Region, ...]"
     """The graphs in its attributes: the branches of an `If`, or the body of a loop."""
 
@@ -65,6 +70,7 @@ class OnnxGraph:
         """For each weight, a value that is equal for two weights only if their tensors are."""
         graph = Message.graph_of(model)
         self._graphs: list[Message] = []
+        self._weights: dict[str, Message] = {}
         self._returned: set[str] = set()
         self.main = self._region(graph)
         self.nodes = list(self.main.walk())
@@ -80,9 +86,8 @@ class OnnxGraph:
     def readers(self, *tensors: str) -> list[Node]:
         return [node for name in tensors for node in self._readers.get(name, ())]
 
-    def is_read_once(self, tensor: str) -> bool:
-        """Return whether one node reads the tensor, and no graph returns it."""
-        return len(self.readers(tensor)) == 1 and tensor not in self._returned
+    def is_returned(self, tensor: str) -> bool:
+        return tensor in self._returned
 
     def writers(self, *tensors: str) -> list[Node]:
         return [self.producers[name] for name in tensors if name in self.producers]
@@ -93,15 +98,23 @@ class OnnxGraph:
         lists = schema.GRAPH_INPUT, schema.GRAPH_VALUE_INFO, schema.GRAPH_OUTPUT
         values = (one for graph in self._graphs for number in lists for one in graph.children(number))
         ranked = (one for one in values if _tensor_type(one).fields[schema.TYPE_SHAPE])
-        weights = (one for graph in self._graphs for one in graph.children(schema.GRAPH_INITIALIZER))
-        return {info.name: info for info in (*map(_value_info, ranked), *map(_weight_info, weights))}
+        return {info.name: info for info in (*map(_value_info, ranked), *map(_weight_info, self._weights.values()))}
+
+    def values(self, name: str) -> list[Any]:
+        """Return the elements of a constant, such as a shape, or nothing if the graph itself does not hold them."""
+        if not (tensor := self._weights.get(name)) or not (
+            dtype := schema.DTYPES.get(tensor.integer(schema.TENSOR_TYPE))
+        ):
+            return []
+        return list(np.frombuffer(tensor.contents(schema.TENSOR_RAW_DATA), numpy_dtype(dtype)).tolist())
 
     def _region(self, graph: Message, depth: int = 0) -> Region:
         if depth > DEEPEST_NESTING:
             raise ValueError(f"it is nested more than {DEEPEST_NESTING} levels deep")
         for tensor in graph.children(schema.GRAPH_INITIALIZER):
             unnamed = [number for number in tensor.fields if number != schema.TENSOR_NAME]
-            self.initializers[tensor.text(schema.TENSOR_NAME)] = _comparable(tensor, *unnamed)
+            name = tensor.text(schema.TENSOR_NAME)
+            self.initializers[name], self._weights[name] = _comparable(tensor, *unnamed), tensor
         self._graphs.append(graph)
         sides = graph.children(schema.GRAPH_INPUT), graph.children(schema.GRAPH_OUTPUT)
         inputs, outputs = (tuple(value.text(schema.VALUE_NAME) for value in side) for side in sides)
@@ -111,6 +124,7 @@ class OnnxGraph:
     def _node(self, node: Message, depth: int) -> Node:
         attributes = node.children(schema.NODE_ATTRIBUTE)
         integers = (one for one in attributes if one.fields[schema.ATTRIBUTE_INTEGER])
+        lists = (one for one in attributes if one.fields[schema.ATTRIBUTE_INTEGERS])
         nested = (graph for one in attributes for graph in one.children(schema.ATTRIBUTE_GRAPH))
         return Node(
             node.text(schema.NODE_NAME),
@@ -122,6 +136,7 @@ class OnnxGraph:
             node.text(schema.NODE_DOC),
             node.pairs(schema.NODE_METADATA),
             {one.text(schema.ATTRIBUTE_NAME): one.integer(schema.ATTRIBUTE_INTEGER) for one in integers},
+            {one.text(schema.ATTRIBUTE_NAME): tuple(one.integers(schema.ATTRIBUTE_INTEGERS)) for one in lists},
             tuple(self._region(graph, depth + _MESSAGES_A_LEVEL) for graph in nested),
         )
 

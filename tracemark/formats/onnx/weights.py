@@ -55,6 +55,10 @@ class ExternalWeight:
     place: tuple[str, str, str]
     """The folder, location and offset of its bytes, which are the same in all graphs that share the weight."""
 
+    @property
+    def dtype(self) -> str | None:
+        return schema.DTYPES.get(self.element_type[0])
+
 
 def external_tensors(model: memoryview) -> list[ExternalTensor]:
     """Return every reference to external data, including those in nested graphs, attributes and functions."""

@@ -36,6 +36,8 @@ _SLOWER_ON_CPU = ["SkipLayerNormFusion", "BiasGeluFusion"]
 """Optimizers whose fused kernel takes longer than the Add and the other op that it replaces."""
 _CRASHING_ON_HALVES = ["MatmulTransposeFusion"]
 """Optimizers that can reach through the casts of a widened 16-bit graph, and leave a node that kills the process."""
+_CRASHING_ON_BRANCHES = ["QDQPropagationTransformer"]
+"""Optimizers that kill the process if they reach a tensor that a branch reads, as those of `low_memory` may."""
 _FIRST_TO_BOUND_SPINNING = "1.26"
 _FATAL_ONLY = 4
 _GETTING_CUDA = (
@@ -91,12 +93,13 @@ class Executor:
         graph = graph or artifact.parts[part].graph()
         self._start_session = _session_starter(graph, options, settings)
         self._read_in_place = mapped_files(graph.data.values()) if graph.is_aligned else []
-        self._has_threads = options.threads != 1 or options.provider_names not in ([], [_CPU])
+        is_on_cpu = options.provider_names in ([], [_CPU])
+        self._has_threads = options.threads != 1 or not is_on_cpu
         self._callers: list[None] = []
         """An entry for each call that is under way. Unlike a count, a list can be changed without a lock."""
         self._restart: threading.Lock | None = None
         """A lock that is set while the session must be replaced: it is a parent process's, or lacks its copies."""
-        in_place = with_codes_read_in_place(graph) if mapped and options.low_memory else graph
+        in_place = with_codes_read_in_place(graph, mapped) if options.low_memory and is_on_cpu else graph
         self._model = with_weights_as_inputs(in_place, mapped).model
         self._start()
         if mapped and not options.low_memory and gains_by_copying(graph, mapped):
@@ -241,6 +244,7 @@ def _session_starter(
     providers = list(options.providers or [_CPU])
     has_halves = HALF_PRECISIONS.encode() in graph.model
     disabled = [*_SLOWER_ON_CPU, *(_CRASHING_ON_HALVES if has_halves else [])] if providers == [_CPU] else []
+    disabled += _CRASHING_ON_BRANCHES if options.low_memory else []
 
     def start(model: bytes) -> ort.InferenceSession:
         files = mapped_files(graph.data.values())
