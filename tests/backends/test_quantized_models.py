@@ -209,9 +209,10 @@ def test_tensorrt_builds(name, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["standard", "onnxruntime"])
-def test_a_branch_reads_rounded_activations_that_were_rearranged(target, tmp_path):
+@pytest.mark.parametrize("between", [lambda x: x, lambda x: sum([x])], ids=["nothing", "a sum of one"])
+def test_a_branch_reads_rounded_activations_that_were_rearranged(between, target, tmp_path):
     def forward(self, x):
-        turned = rounded(x).transpose(1, 2).contiguous()
+        turned = between(rounded(x)).transpose(1, 2).contiguous()
         return torch.cond(x.sum() > 0, torch.sin, torch.cos, (turned,))
 
     model, trials = Model(forward), [(torch.rand(2, 3, 4),), (-torch.rand(3, 3, 4),)]

@@ -86,8 +86,9 @@ def test_a_few_rows_expand_no_weight_and_any_number_gives_the_same(build, codes,
         np.testing.assert_allclose(result, wanted, atol=0.02 * np.nanmax(abs(wanted), initial=0))
         return result
 
-    few, _ = same(many[:1]), same(spoiled)
+    few = same(many[:1])
     assert not mapped.has_expanded(codes)
+    same(spoiled)
     same(many[:0])
     np.testing.assert_allclose(same(many)[:1], few, atol=2e-4 * abs(few).max())
 
@@ -104,6 +105,11 @@ def coded(function, shape=(OUTPUTS, INPUTS), scales=(OUTPUTS, 1), dtype=torch.in
     }
     model = Quantized(function, **tensors)
     model.weight = lambda: (model.codes.to(model.scales.dtype) - model.zeros) * model.scales
+    return model
+
+
+def without_zeros(model):
+    model.zeros.zero_()
     return model
 
 
@@ -128,7 +134,8 @@ LINEAR = {
     "by output": lambda: coded(linear),
     "symmetric": lambda: coded(lambda self, x: F.linear(x, self.codes * self.scales, self.bias)),
     "one scale": lambda: coded(linear, scales=()),
-    "by input": lambda: coded(linear, scales=(INPUTS,)),
+    "by input": lambda: without_zeros(coded(linear, scales=(INPUTS,))),
+    "symmetric blocks": lambda: without_zeros(in_blocks(4, torch.int8)),
     "few blocks": lambda: in_blocks(4),
     "many blocks": lambda: in_blocks(24),
     "many signed blocks": lambda: in_blocks(24, torch.int8),
@@ -147,15 +154,15 @@ LINEAR = {
 @pytest.mark.parametrize("target", swept_except([None, "standard"], [None]))
 @pytest.mark.parametrize("name", swept_except(LINEAR, ["by input", "many blocks", "read twice"]))
 def test_a_linear_layer_keeps_the_accuracy_of_floats(name, target, tmp_path):
-    module, (uneven, spoiled) = LINEAR[name](), torch.randn(2, 2, 1, INPUTS)
+    module, (few, spoiled) = LINEAR[name](), torch.randn(2, 2, 1, INPUTS)
     mapped = Watched(module, torch.randn(3, 1, INPUTS), tmp_path, target)
-    uneven[0, 0, : INPUTS // 2], uneven[1] = 0, uneven[1] * 1e-9
+    few[0, 0, : INPUTS // 2], few[1] = 0, few[1] * 1e-9
     spoiled[0, 0, 3], spoiled[1, 0, 3] = torch.nan, torch.inf
 
-    for x in (uneven, uneven[:1], torch.zeros_like(uneven), torch.randn_like(uneven)):
+    for x in (*few.split(1), torch.zeros_like(few[:1]), *([] if module.scales.ndim > 2 else [few])):
         assert_same([mapped(x)], arrays(module(x)))
-    assert not mapped.has_expanded()
-    for x in (uneven[:0], torch.randn(50, 1, INPUTS), *([] if name == "scaled afterwards" else [spoiled])):
+    assert mapped.has_expanded() == (name == "with offsets")
+    for x in (few, few[:0], torch.randn(50, 1, INPUTS), *([] if name == "scaled afterwards" else spoiled.split(1))):
         assert_same([mapped(x)], arrays(module(x)))
 
 
@@ -165,13 +172,43 @@ def test_activations_of_any_size(size, tmp_path):
     assert_same([Watched(module, x, tmp_path)(x) / size], arrays(module(x) / size))
 
 
-def test_an_outlier_whose_weights_are_zero_costs_the_others_no_accuracy(tmp_path):
-    module, x = coded(linear), torch.randn(2, INPUTS)
-    module.codes[:, 5] = module.zeros[:, 0]
+@pytest.mark.parametrize("name", swept_except(["by output", "many blocks"], ["by output"]))
+@pytest.mark.parametrize("loud", swept_except([1, INPUTS - 4], [INPUTS - 4]))
+def test_large_activations_whose_weights_are_zero_cost_the_others_no_accuracy(loud, name, tmp_path):
+    module, x = LINEAR[name](), torch.randn(2, INPUTS)
+    codes = module.codes.view(OUTPUTS, INPUTS)
+    codes[:, :loud] = module.zeros.expand_as(module.codes).reshape(codes.shape)[:, :loud]
     mapped = Watched(module, x, tmp_path)
-    for outlier in torch.logspace(1, 15, 57):
-        x[1, 5] = outlier
-        assert_same([mapped(x)], arrays(module(x)))
+    for gain in torch.logspace(1, 15, 57):
+        lopsided = torch.cat([x[:1, :loud] * gain, x[:1, loud:]], 1)
+        assert_same([mapped(lopsided)], arrays(module(lopsided)))
+
+
+def test_codes_far_from_the_middle_of_their_range(tmp_path):
+    module, x = coded(linear, (OUTPUTS, 16384), dtype=torch.uint8), torch.rand(2, 16384)
+    module.codes, module.zeros = module.codes % 31, torch.full_like(module.zeros, 15)
+    mapped = Watched(module, x, tmp_path)
+    assert_same([mapped(x)], arrays(module(x)))
+    assert not mapped.has_expanded(module.codes.numel())
+
+
+@pytest.mark.parametrize("size", swept_except([1e-27, 1e-22, 1e36], []))
+def test_activations_of_any_size_in_the_precision(size, tmp_path):
+    module, x = nn.Linear(INPUTS, OUTPUTS, bias=False).requires_grad_(False), torch.randn(2, INPUTS) * size
+    np.testing.assert_allclose(Watched(module, x, tmp_path, precision="int8")(x) / size, module(x) / size, atol=0.02)
+
+
+@pytest.mark.parametrize("dtype", swept_except(["float16", "bfloat16"], []))
+def test_a_float32_layer_keeps_the_rounding_of_its_weight(dtype, tmp_path):
+    module = coded(lambda self, x: F.linear(x, (self.codes * self.scales).to(getattr(torch, dtype)).float()))
+    x = torch.randn(2, INPUTS)
+    assert_same([Watched(module, x, tmp_path)(x)], arrays(module(x)))
+
+
+@pytest.mark.sweep
+def test_a_product_after_a_transpose_and_a_cast(tmp_path):
+    module, x = coded(lambda self, x: linear(self, x.transpose(0, 1).float())), torch.randint(3, (9, 7, INPUTS))
+    assert_same([Watched(module, x, tmp_path, dynamic=())(x)], arrays(module(x)))
 
 
 def convolution(function, shape, scaled_axis=0, dtype=torch.int8, **form):
@@ -179,19 +216,20 @@ def convolution(function, shape, scaled_axis=0, dtype=torch.int8, **form):
     is_transposed = "transpose" in function.__name__
     model = coded(lambda self, x: function(x, self.weight(), self.bias, **form), shape, scales, dtype)
     model.bias = torch.randn(shape[is_transposed])
+    model = without_zeros(model) if scaled_axis != is_transposed else model
     return model, shape[0] if is_transposed else shape[1] * form.get("groups", 1), len(shape) - 2
 
 
 CONVOLUTIONS = {
-    "padded": lambda: convolution(F.conv2d, (160, 96, 3, 3), padding=1),
+    "padded": lambda: convolution(F.conv2d, (320, 96, 3, 3), padding=1),
     "pointwise": lambda: convolution(F.conv2d, (320, 512, 1, 1), dtype=torch.uint8),
-    "uneven": lambda: convolution(F.conv2d, (160, 160, 3, 2), stride=(1, 2), padding=(1, 2), dilation=(2, 1)),
+    "uneven": lambda: convolution(F.conv2d, (320, 160, 3, 2), stride=(1, 2), padding=(1, 2), dilation=(2, 1)),
     "same": lambda: convolution(F.conv1d, (160, 256, 5), padding="same"),
-    "in groups": lambda: convolution(F.conv2d, (320, 48, 3, 3), padding=1, groups=2),
-    "by input, in groups": lambda: convolution(F.conv2d, (320, 48, 3, 3), 1, padding=1, groups=2),
+    "in groups": lambda: convolution(F.conv2d, (640, 48, 3, 3), padding=1, groups=2),
+    "by input, in groups": lambda: convolution(F.conv2d, (640, 48, 3, 3), 1, padding=1, groups=2),
     "volumes": lambda: convolution(F.conv3d, (160, 96, 2, 2, 2), stride=2),
     "transposed": lambda: convolution(F.conv_transpose2d, (192, 64, 3, 3), 1, stride=2, padding=1, output_padding=1),
-    "transposed, by input": lambda: convolution(F.conv_transpose1d, (192, 160, 4), 0, torch.uint8, dilation=2),
+    "transposed, by input": lambda: convolution(F.conv_transpose1d, (192, 160, 4), 0, dilation=2),
 }
 
 
@@ -201,11 +239,11 @@ def test_a_convolution_keeps_the_accuracy_of_floats(name, target, tmp_path):
     module, channels, rank = CONVOLUTIONS[name]()
 
     def images(count, *sizes):
-        return torch.randn(count, channels, *(3,) * (rank - 1), *sizes)
+        return torch.randn(count, channels, *(2 if rank > 2 else 3,) * (rank - 1), *sizes)
 
     mapped, uneven, spoiled = (
         Watched(module, images(2, 8), tmp_path, target, dynamic=(0, rank + 1)),
-        *images(4, 3).chunk(2),
+        *images(4, 2 if rank > 1 else 5).chunk(2),
     )
     uneven[0, ..., 0], uneven[1], spoiled[1, 2, ..., 0] = 0, uneven[1] * 1e-9, torch.nan
 
@@ -266,17 +304,28 @@ def test_activations_that_were_rounded_before(rearranged, tmp_path):
     module, x = in_blocks(4), torch.randn(2, *((3, INPUTS // 3) if rearranged else (INPUTS,)))
     module.function = forward
     mapped = Watched(module, x, tmp_path)
-    assert_same([mapped(x)], arrays(module(x)))
+    assert_same([mapped(x[:1])], arrays(module(x[:1])))
     assert not mapped.has_expanded()
 
 
 @pytest.mark.parametrize("dynamic", swept_except([(), (0,)], [(0,)]), ids=["fixed", "dynamic"])
 @pytest.mark.parametrize("name", swept_except(LINEAR, ["symmetric", "rows are inputs"]))
-def test_many_rows_expand_a_large_weight_a_piece_at_a_time(name, dynamic, tmp_path, monkeypatch):
+def test_a_large_linear_layer_is_computed_a_piece_at_a_time(name, dynamic, tmp_path, monkeypatch):
     monkeypatch.setattr(float_products, "_LARGEST_PIECE", 50 * INPUTS)
     module, x = LINEAR[name](), torch.randn(20, 1, INPUTS)
     mapped = Watched(module, x, tmp_path, dynamic=dynamic)
-    assert_same([mapped(x)], arrays(module(x)))
+    for rows in (x, x[:1])[: 1 + len(dynamic)]:
+        assert_same([mapped(rows)], arrays(module(rows)))
+    assert not mapped.has_expanded()
+
+
+@pytest.mark.parametrize("name", swept_except(["padded", "pointwise"], []))
+def test_a_large_convolution_is_computed_a_piece_at_a_time(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(float_products, "_LARGEST_PIECE", 50_000)
+    module, channels, _ = CONVOLUTIONS[name]()
+    mapped = Watched(module, x := torch.randn(9, channels, 3, 3), tmp_path)
+    for images in (x, x[:1]):
+        assert_same([mapped(images)], arrays(module(images)))
     assert not mapped.has_expanded()
 
 
@@ -302,3 +351,13 @@ def test_each_weight_is_expanded_only_when_its_turn_comes(dynamic, tmp_path):
     assert_same([mapped(x)], [mapped.usually(x)])
     kinds = (node["op_name"].removeprefix("Fused") for node in mapped.nodes())
     assert [kind for kind in kinds if kind in ("DequantizeLinear", "Conv")] == ["DequantizeLinear", "Conv"] * 2
+
+
+@pytest.mark.sweep
+def test_a_weight_that_is_its_own_scale(tmp_path):
+    def forward(self, x):
+        weight = self.codes * self.scales
+        return F.linear(x, weight * weight)
+
+    module, x = coded(forward, (1, 70000), ()), torch.rand(2, 70000)
+    assert_same([Watched(module, x, tmp_path)(x)], arrays(module(x)))

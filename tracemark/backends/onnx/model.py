@@ -23,8 +23,8 @@ from tracemark.ir.refusals import refusal_error
 from tracemark.passes.target import Target
 from tracemark.version import VERSION
 
-_CARRYING_CODES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool", "Identity", "Expand")
-"""The last two because ONNX Runtime may drop them."""
+_CARRYING_CODES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
+_MAY_BE_DROPPED = ("Identity", "Expand", "Cast", "Add", "Sub", "Mul", "Div")
 
 
 def emit_part(
@@ -144,22 +144,22 @@ def _copy(writer: NodeWriter, value: Value, name: str) -> str:
 
 
 def _keep_codes_from_branches(graph: NodeGraph, namespace: Namespace) -> None:
-    """Copy each tensor that a nested graph reads, if it is only a rearranged result of `DequantizeLinear`.
+    """Copy each tensor that a nested graph reads, if it may be only a rearranged result of `DequantizeLinear`.
 
-    ONNX Runtime carries the rounding along such nodes, and kills the process on reaching a branch or a loop. It stops
-    at a `Max` of one operand.
+    ONNX Runtime drops the nodes that do nothing, carries a tensor's one scale along the others, and kills the process
+    on reaching a branch or a loop. It stops at a `Max` of one operand.
     """
     nested = [one for node in graph.nodes for one in node.attributes.values() if isinstance(one, NodeGraph)]
     read = {name for one in nested for node in _walk(one) for name in node.inputs}
     nodes, dequantized = [], set[str]()
     for node in graph.nodes:
         nodes.append(node)
-        is_carried = node.op_type in _CARRYING_CODES and node.inputs[0] in dequantized
+        is_carried = node.op_type in (*_CARRYING_CODES, *_MAY_BE_DROPPED) and not dequantized.isdisjoint(node.inputs)
         if is_carried and (result := node.outputs[0]) in read:
             name, source = f"Max_{next(namespace.node_numbers)}", namespace.unique(result)
             nodes.append(Node(name, "Max", "", [source], [result], {}, node.origins, node.metadata))
             node.outputs = [source, *node.outputs[1:]]
-        elif is_carried or node.op_type == "DequantizeLinear":
+        elif is_carried or (node.op_type == "DequantizeLinear" and "axis" not in node.attributes):
             dequantized.add(node.outputs[0])
     graph.nodes = nodes
     for one in nested:

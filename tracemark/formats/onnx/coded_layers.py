@@ -1,7 +1,7 @@
 """Finds the layers of an ONNX graph whose weights are computed from stored 8-bit codes, and says how.
 
-A weight is followed back from its layer through casts, reshapes and arithmetic, so it does not matter which precision,
-quantiser or target spelled it. The codes are seen as a matrix with a row for each index of their first axis.
+A weight is followed back from its layer through casts, reshapes and arithmetic, which covers the forms of each
+precision, quantiser and target. The codes are seen as a matrix with a row for each index of their first axis.
 """
 
 import math
@@ -20,7 +20,7 @@ _EXPANDING = ("Cast", "Reshape", "Transpose", "DequantizeLinear", *_SCALING, *_S
 _LONGEST_EXPANSION = 24
 _FLOATS = ("float32", "float16", "bfloat16")
 _ROUNDS_ACTIVATIONS = 4
-"""The `accuracy_level` of a `MatMulNBits` after which the graph puts back each NaN that rounding loses."""
+"""The `accuracy_level` at which a `MatMulNBits` rounds its activations to 8 bits."""
 
 
 class Tensor(NamedTuple):
@@ -63,8 +63,8 @@ class CodedLayer:
     is_by_input: bool
     """Whether the matrix has a row for each input, and not for each output."""
     steps: tuple[Step, ...]
-    middle: int = 0
-    """What the code in the middle of the dtype's range stands for, before the steps."""
+    offset: int = 0
+    """What is added, before the steps, to codes that are counted from the middle of their range."""
     input_steps: tuple[Step, ...] = ()
     """Scales along the inputs, which can be applied to the activations instead."""
     kernel: tuple[int, ...] = ()
@@ -81,10 +81,14 @@ class CodedLayer:
         return self.node.kind == "MatMulNBits"
 
     @property
+    def is_symmetric(self) -> bool:
+        return not self.offset and all(one.scales for one in self.steps)
+
+    @property
     def is_only_scaled(self) -> bool:
-        """Whether the weight is its codes, counted from the middle one, times a scale for each output or block."""
-        is_plain = not self.middle and not self.input_steps
-        return is_plain and [(one.kind, one.outputs) for one in self.steps] == [("Mul", self.outputs)]
+        """Whether the weight is symmetric, with one scale for each output or block."""
+        steps = [(one.kind, one.outputs) for one in (*self.steps, *self.input_steps)]
+        return self.is_symmetric and steps == [("Mul", self.outputs)]
 
     @property
     def groups(self) -> int:
@@ -97,8 +101,8 @@ class CodedLayer:
 
     @property
     def blocks(self) -> int:
-        """The number of scales along the inputs."""
-        return max((one.blocks for one in self.steps if one.scales), default=1)
+        """The number of parts along the inputs that have their own scale or zero point."""
+        return max((one.blocks for one in self.steps), default=1)
 
 
 def coded_layers(graph: OnnxGraph, stored: Collection[str]) -> Iterator[CodedLayer]:
@@ -141,7 +145,7 @@ def _tensor(graph: OnnxGraph, name: str) -> Tensor | None:
 def _after(graph: OnnxGraph, node: Node, x: Tensor) -> Tensor | None:
     """Return the result of a cast or a reshape."""
     if node.kind == "Cast":
-        return Tensor(node.outputs[0], schema.DTYPES.get(node.integers["to"], ""), x.shape)
+        return Tensor(node.outputs[0], _cast_dtype(node), x.shape)
     sizes, count = graph.values(node.inputs[1]), math.prod(x.shape)
     shape = tuple(count // (abs(math.prod(sizes)) or 1) if size == -1 else size for size in sizes)
     return Tensor(node.outputs[0], x.dtype, shape) if math.prod(shape) == count else None
@@ -153,6 +157,7 @@ def _blockwise_layer(graph: OnnxGraph, node: Node, codes: Tensor, path: list[Nod
     if (form.get("bits"), form.get("accuracy_level")) != (8, _ROUNDS_ACTIVATIONS) or not scales:
         return None
     outputs, inputs, block = form["N"], form["K"], form["block_size"]
+    # Operands that are left out are not listed, so only its type tells a bias from zero points.
     is_plain = all(_tensor(graph, one) == (one, scales.dtype, (outputs,)) for one in bias)
     if not is_plain or inputs % block or any(one.kind != "Reshape" for one in path):
         return None
@@ -177,23 +182,38 @@ def _spelled_out_layer(graph: OnnxGraph, node: Node, codes: Tensor, path: list[N
     if not followed or node.attribute_count != len(node.integers) + len(node.integer_lists):
         return None
     weight, arithmetic = followed
+    dtypes = {_cast_dtype(one) for one in path if one.kind == "Cast"} | {
+        one.operand.dtype for one in arithmetic if one.kind in _SCALING
+    }
     flags = {name for name, value in node.integers.items() if value}
     if weight.dtype not in _FLOATS or (len(weight.shape) > 2) != is_conv or flags - {"transB", "group"}:
+        return None
+    if not all(_rounds_result_to(graph, node, dtype) for dtype in dtypes - {"float32", weight.dtype}):
         return None
     if len(weight.shape) < 2 or (is_turned and (is_conv or path[-1].integer_lists.get("perm") == (0, 1))):
         return None
     is_by_input = node.kind == "ConvTranspose" if is_conv else is_turned == ("transB" in flags)
     order, matrix = -1 if is_by_input else 1, (weight.shape[0], math.prod(weight.shape[1:]))
-    middle, steps = codes.middle, []
-    if arithmetic and arithmetic[0].kind == "Sub" and set(graph.values(arithmetic[0].operand.name)) == {middle}:
-        middle, arithmetic = 0, arithmetic[1:]
+    offset, steps = codes.middle, []
+    if arithmetic and arithmetic[0].kind == "Sub" and set(graph.values(arithmetic[0].operand.name)) == {offset}:
+        offset, arithmetic = 0, arithmetic[1:]
     for one in arithmetic:
         if not (grid := _grid(one, matrix[0])):
             return None
         steps.append(Step(one.kind, one.operand, *grid[::order]))
     outputs, inputs = matrix[::order]
-    layer = CodedLayer(node, weight.dtype, codes, outputs, inputs, is_by_input, tuple(steps), middle)
+    layer = CodedLayer(node, weight.dtype, codes, outputs, inputs, is_by_input, tuple(steps), offset)
     return _with_input_steps(replace(layer, kernel=weight.shape[2:], bias=node.inputs[2:], expansion=tuple(path)))
+
+
+def _rounds_result_to(graph: OnnxGraph, node: Node, dtype: str) -> bool:
+    """Return whether a layer's result is cast to the dtype, beside which the rounding of its weight may be dropped."""
+    readers = graph.readers(*node.outputs)
+    return bool(readers) and all(one.kind == "Cast" and _cast_dtype(one) == dtype for one in readers)
+
+
+def _cast_dtype(cast: Node) -> str:
+    return schema.DTYPES.get(cast.integers["to"], "")
 
 
 def _follow(graph: OnnxGraph, codes: Tensor, path: list[Node]) -> tuple[Tensor, list[_Arithmetic]] | None:

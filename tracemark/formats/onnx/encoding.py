@@ -39,8 +39,9 @@ class NodeList:
     def add(self, kind: str, *inputs: bytes, **attributes: _Attribute) -> bytes:
         """Add a node, unless an equal one is there, and return its result. A `kind` may follow a domain and a dot."""
         if (key := (kind, inputs, *attributes.items())) not in self._results:
-            self._results[key], (domain, _, kind) = b"%s %d" % (self.label, next(self._numbers)), kind.rpartition(".")
-            self.fields.append(node_field(kind, inputs, self._results[key], domain, **attributes))
+            domain, _, operator = kind.rpartition(".")
+            self._results[key] = b"%s %d" % (self.label, next(self._numbers))
+            self.fields.append(node_field(operator, inputs, self._results[key], domain, **attributes))
         return self._results[key]
 
     def reshape(self, x: bytes, *shape: int) -> bytes:

@@ -1,54 +1,90 @@
 """Builds the nodes that compute a layer from its 8-bit codes by expanding them to float32, a piece at a time."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import numpy as np
 
 from tracemark.formats.onnx.coded_layers import CodedLayer, Step, Tensor
 from tracemark.formats.onnx.encoding import NodeList
 
 _LARGEST_PIECE = 2**22
-"""The most codes of a linear layer that are expanded at once. A whole one can outweigh the rest of its model."""
+"""The most codes that are expanded or copied at once. A whole weight can outweigh the rest of its model."""
 
 
 def float_product(nodes: NodeList, layer: CodedLayer) -> bytes:
     """Build what the layer's node computes."""
     node = layer.node
     x, *bias = (nodes.cast(name.encode(), layer.dtype, "float32") for name in (node.inputs[0], *layer.bias))
-    if layer.kernel:
-        weight = nodes.reshape(_weight(nodes, layer, range(layer.outputs)), 0, -1, *layer.kernel)
-        result = nodes.add(node.kind, x, weight, *bias, group=layer.groups, **node.integer_lists)
-        return nodes.cast(result, "float32", layer.dtype)
-    width, products = max(_LARGEST_PIECE // layer.inputs, 1), []
+
+    def product(piece: CodedLayer, *bias: bytes) -> bytes:
+        weight = _weight(nodes, piece)
+        if not layer.kernel:
+            return nodes.add("com.microsoft.FusedMatMul", x, weight, transB=int(not layer.is_by_input))
+        weight = nodes.reshape(weight, 0, -1, *layer.kernel)
+        return nodes.add(node.kind, x, weight, *bias, group=layer.groups, **node.integer_lists)
+
+    if layer.kernel and not _is_cut(layer):
+        return nodes.cast(product(layer, *bias), "float32", layer.dtype)
+    return finished(nodes, layer, in_pieces(nodes, layer, product))
+
+
+def _is_cut(layer: CodedLayer) -> bool:
+    return layer.outputs * layer.inputs > _LARGEST_PIECE and layer.groups == 1 and layer.node.kind != "ConvTranspose"
+
+
+def in_pieces(nodes: NodeList, layer: CodedLayer, product: Callable[[CodedLayer], bytes]) -> bytes:
+    """Build a large layer's product from those of smaller layers, each of which has some of its outputs."""
+    if not _is_cut(layer):
+        return product(layer)
+    width, products, zero = max(_LARGEST_PIECE // layer.inputs, 1), list[bytes](), nodes.constant(0)
     for start in range(0, layer.outputs, width):
-        weight = _weight(nodes, layer, range(start, min(start + width, layer.outputs)))
-        products.append(nodes.add("com.microsoft.FusedMatMul", x, weight, transB=int(not layer.is_by_input)))
-    return finished(nodes, layer, nodes.add("Concat", *products, axis=-1) if products[1:] else products[0])
+        after = zero_after(nodes, products[-1], "float32") if products else zero
+        products.append(product(_piece(nodes, layer, range(start, min(start + width, layer.outputs)), after)))
+    return nodes.add("Concat", *products, axis=1 if layer.kernel else -1)
 
 
-def _weight(nodes: NodeList, layer: CodedLayer, outputs: range) -> bytes:
-    """Build the weights of some outputs, as a matrix that lies as the codes do."""
-    axis, count = int(layer.is_by_input), len(outputs)
+def _piece(nodes: NodeList, layer: CodedLayer, outputs: range, zero: bytes) -> CodedLayer:
+    start, count = nodes.add("Add", nodes.constant([outputs.start]), zero), len(outputs)
+    bounds = start, nodes.constant([outputs.stop]), nodes.constant([int(layer.is_by_input)])
 
-    def piece(matrix: bytes) -> bytes:
-        bounds = (nodes.constant([one]) for one in (outputs.start, outputs.stop, axis))
-        return nodes.add("Slice", matrix, *bounds) if count < layer.outputs else matrix
+    def cut(matrix: bytes, dtype: str, width: int) -> Tensor:
+        return Tensor(nodes.add("Slice", matrix, *bounds).decode(), dtype, layer.as_stored(count, width))
 
-    codes = piece(shaped(nodes, layer.codes, *layer.as_stored(layer.outputs, layer.inputs)))
+    steps = (
+        Step(one.kind, cut(factor(nodes, layer, one), "float32", one.blocks), count, one.blocks)
+        if one.outputs > 1
+        else one
+        for one in layer.steps
+    )
+    codes = shaped(nodes, layer.codes, *layer.as_stored(layer.outputs, layer.inputs))
+    return replace(layer, codes=cut(codes, layer.codes.dtype, layer.inputs), outputs=count, steps=tuple(steps))
+
+
+def zero_after(nodes: NodeList, x: bytes, dtype: str) -> bytes:
+    """Build a 0 that waits for a tensor. ONNX Runtime might otherwise expand every weight before it uses the first."""
+    nothing = nodes.add("Slice", x, nodes.constant([0]), nodes.constant([0]))
+    return nodes.add("ReduceSum", nodes.cast(nothing, dtype, "int64"), keepdims=0)
+
+
+def _weight(nodes: NodeList, layer: CodedLayer) -> bytes:
+    """Build the weight as a matrix that lies as the codes do."""
+    codes, outputs = layer.codes, layer.outputs
     if layer.is_only_scaled and not layer.is_by_input:
         # This takes one pass, and is quickest with a row for each scale.
-        rows, scales = count * layer.blocks, nodes.reshape(piece(factor(nodes, layer, *layer.steps)), -1)
-        zeros = nodes.add("Expand", nodes.constant(layer.codes.middle, layer.codes.dtype), nodes.constant([rows]))
-        return nodes.reshape(
-            nodes.add("DequantizeLinear", nodes.reshape(codes, rows, -1), scales, zeros, axis=0), count, -1
-        )
-    weight = nodes.cast(codes, layer.codes.dtype, "float32")
-    if layer.middle != layer.codes.middle:
-        weight = nodes.add("Sub", weight, nodes.floats(layer.codes.middle))
+        rows, scales = outputs * layer.blocks, nodes.reshape(factor(nodes, layer, *layer.steps), -1)
+        zeros = nodes.add("Expand", nodes.constant(codes.middle, codes.dtype), nodes.constant([rows]))
+        weight = nodes.add("DequantizeLinear", shaped(nodes, codes, rows, -1), scales, zeros, axis=0)
+        return nodes.reshape(weight, outputs, -1)
+    weight = nodes.cast(shaped(nodes, codes, *layer.as_stored(outputs, layer.inputs)), codes.dtype, "float32")
+    if codes.middle and not layer.offset:
+        weight = nodes.add("Sub", weight, nodes.floats(codes.middle))
     for step in (*layer.steps, *layer.input_steps):
-        cells = piece(factor(nodes, layer, step)) if step.outputs > 1 else factor(nodes, layer, step)
+        cells = factor(nodes, layer, step)
         if step.blocks > 1:
-            weight = nodes.reshape(weight, *((step.blocks, -1, count) if axis else (count, step.blocks, -1)))
-            cells = nodes.add("Unsqueeze", cells, nodes.constant([2 - axis]))
-        weight = nodes.reshape(nodes.add(step.kind, weight, cells), *layer.as_stored(count, -1))
+            shape, within = ((step.blocks, -1, outputs), 1) if layer.is_by_input else ((outputs, step.blocks, -1), 2)
+            weight, cells = nodes.reshape(weight, *shape), nodes.add("Unsqueeze", cells, nodes.constant([within]))
+        weight = nodes.reshape(nodes.add(step.kind, weight, cells), *layer.as_stored(outputs, -1))
     return weight
 
 

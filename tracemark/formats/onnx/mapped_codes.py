@@ -5,6 +5,7 @@ integer product and an expansion. A call with many rows takes the second, since 
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
@@ -13,9 +14,9 @@ from tracemark.formats.artifact import StoredGraph
 from tracemark.formats.onnx import schema
 from tracemark.formats.onnx.coded_layers import CodedLayer, coded_layers
 from tracemark.formats.onnx.encoding import NodeList, node_field
-from tracemark.formats.onnx.float_products import float_product
-from tracemark.formats.onnx.graph import OnnxGraph
-from tracemark.formats.onnx.integer_products import IntegerProduct, most_activations
+from tracemark.formats.onnx.float_products import float_product, zero_after
+from tracemark.formats.onnx.graph import Node, OnnxGraph
+from tracemark.formats.onnx.integer_products import Activations, integer_product, most_activations
 from tracemark.formats.onnx.protobuf import Message, whole_field
 from tracemark.formats.onnx.weights import ExternalWeight
 
@@ -53,21 +54,21 @@ def _may_have_few_rows(graph: OnnxGraph, layer: CodedLayer) -> bool:
 
 def _has_integer_kernel(graph: OnnxGraph, layer: CodedLayer) -> bool:
     """Return whether the layer's activations are codes too, in the pattern that ONNX Runtime fuses."""
-    sources = graph.writers(layer.node.inputs[0]), layer.expansion[-1:]
+    sources = graph.writers(*layer.node.inputs[:2])
     gives_codes = any(one.kind in ("QuantizeLinear", "Relu", "Clip") for one in graph.readers(*layer.node.outputs))
-    return [one.kind for side in sources for one in side] == ["DequantizeLinear"] * 2 and (
-        gives_codes or not layer.kernel
-    )
+    reads_codes = [one.kind for one in sources] == ["DequantizeLinear"] * 2
+    return reads_codes and (gives_codes or not layer.kernel)
 
 
 def _without_other_readers(graph: OnnxGraph, layers: Collection[CodedLayer]) -> Collection[CodedLayer]:
     """Leave out the layers whose weights something else needs in floats, since those are expanded anyway."""
     while True:
-        reads = {(one.node, one.node.inputs[1]) for one in layers if one.node.inputs.count(one.node.inputs[1]) == 1}
-        reads |= {(node, node.inputs[0]) for one in layers for node in one.expansion}
+        reads = Counter((one.node, one.node.inputs[1]) for one in layers)
+        reads.update({(node, node.inputs[0]) for one in layers for node in one.expansion})
 
-        def is_private(tensor: str, reads: Collection[object] = reads) -> bool:
-            return not graph.is_returned(tensor) and all((node, tensor) in reads for node in graph.readers(tensor))
+        def is_private(tensor: str, reads: Counter[tuple[Node, str]] = reads) -> bool:
+            are_known = (reads[node, tensor] == node.inputs.count(tensor) for node in graph.readers(tensor))
+            return all(are_known) and not graph.is_returned(tensor)
 
         kept = [one for one in layers if all(is_private(node.outputs[0]) for node in one.expansion)]
         if len(kept) == len(layers):
@@ -101,22 +102,17 @@ class _Rewriter:
 
 def _choice(layer: CodedLayer, outside: NodeList) -> bytes:
     """Return the node that chooses between the two products."""
-    few, many = outside.nested(), outside.nested()
-    product = IntegerProduct(layer, outside, few)
-    first, second = few.returning(product.result()), many.returning(float_product(many, layer))
-    return node_field(
-        "If", [product.condition()], layer.node.outputs[0].encode(), then_branch=first, else_branch=second
-    )
+    x, few, many = Activations(outside, layer), outside.nested(), outside.nested()
+    branches = {
+        "then_branch": few.returning(integer_product(few, layer, x)),
+        "else_branch": many.returning(float_product(many, layer)),
+    }
+    return node_field("If", [x.suit_digits()], layer.node.outputs[0].encode(), **branches)
 
 
 def _in_floats(layer: CodedLayer, nodes: NodeList) -> bytes:
-    """Return the last node of a product in floats.
-
-    Its codes wait for its input, through a sum of none of that. ONNX Runtime might otherwise expand all of the model's
-    weights before it uses the first.
-    """
-    zero = nodes.constant([0])
-    nothing = nodes.cast(nodes.add("Slice", layer.node.inputs[0].encode(), zero, zero), layer.dtype, "int64")
-    shape = nodes.add("Add", nodes.constant(list(layer.codes.shape)), nodes.add("ReduceSum", nothing, keepdims=0))
+    """Return the last node of a product in floats, whose codes wait for its input."""
+    zero = zero_after(nodes, layer.node.inputs[0].encode(), layer.dtype)
+    shape = nodes.add("Add", nodes.constant(list(layer.codes.shape)), zero)
     codes = layer.codes._replace(name=nodes.add("Reshape", layer.codes.name.encode(), shape).decode())
     return node_field("Identity", [float_product(nodes, replace(layer, codes=codes))], layer.node.outputs[0].encode())

@@ -34,8 +34,8 @@ _Outputs = TypeVar("_Outputs")
 _CPU = "CPUExecutionProvider"
 _SLOWER_ON_CPU = ["SkipLayerNormFusion", "BiasGeluFusion"]
 """Optimizers whose fused kernel takes longer than the Add and the other op that it replaces."""
-_CRASHING_ON_HALVES = ["MatmulTransposeFusion"]
-"""Optimizers that can reach through the casts of a widened 16-bit graph, and leave a node that kills the process."""
+_CRASHING_ON_CASTS = ["MatmulTransposeFusion"]
+"""Optimizers that can reach through a cast before a product, and leave a node that kills the process."""
 _CRASHING_ON_BRANCHES = ["QDQPropagationTransformer"]
 """Optimizers that kill the process if they reach a tensor that a branch reads, as those of `low_memory` may."""
 _FIRST_TO_BOUND_SPINNING = "1.26"
@@ -70,6 +70,10 @@ class EngineOptions:
     def provider_names(self) -> list[str]:
         return [one[0] if isinstance(one, tuple) else one for one in self.providers or ()]
 
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.provider_names in ([], [_CPU])
+
 
 class Executor:
     """One part that is loaded on ONNX Runtime. A `graph` that is given stands in for the part's own.
@@ -93,13 +97,12 @@ class Executor:
         graph = graph or artifact.parts[part].graph()
         self._start_session = _session_starter(graph, options, settings)
         self._read_in_place = mapped_files(graph.data.values()) if graph.is_aligned else []
-        is_on_cpu = options.provider_names in ([], [_CPU])
-        self._has_threads = options.threads != 1 or not is_on_cpu
+        self._has_threads = options.threads != 1 or not options.is_on_cpu
         self._callers: list[None] = []
         """An entry for each call that is under way. Unlike a count, a list can be changed without a lock."""
         self._restart: threading.Lock | None = None
         """A lock that is set while the session must be replaced: it is a parent process's, or lacks its copies."""
-        in_place = with_codes_read_in_place(graph, mapped) if options.low_memory and is_on_cpu else graph
+        in_place = with_codes_read_in_place(graph, mapped) if options.low_memory and options.is_on_cpu else graph
         self._model = with_weights_as_inputs(in_place, mapped).model
         self._start()
         if mapped and not options.low_memory and gains_by_copying(graph, mapped):
@@ -242,9 +245,9 @@ def _session_starter(
         buffers = list(graph.data.values())
         settings.add_external_initializers_from_files_in_memory(list(graph.data), buffers, list(map(len, buffers)))
     providers = list(options.providers or [_CPU])
-    has_halves = HALF_PRECISIONS.encode() in graph.model
-    disabled = [*_SLOWER_ON_CPU, *(_CRASHING_ON_HALVES if has_halves else [])] if providers == [_CPU] else []
-    disabled += _CRASHING_ON_BRANCHES if options.low_memory else []
+    has_casts = options.low_memory or HALF_PRECISIONS.encode() in graph.model
+    disabled = [*_SLOWER_ON_CPU, *_CRASHING_ON_CASTS * has_casts] if options.is_on_cpu else []
+    disabled += _CRASHING_ON_BRANCHES * options.low_memory
 
     def start(model: bytes) -> ort.InferenceSession:
         files = mapped_files(graph.data.values())
