@@ -219,3 +219,13 @@ def test_a_branch_reads_rounded_activations_that_were_rearranged(between, target
     assert (
         written_kinds(saved(convert(model, trials[0], [(0,)]), model, trials, tmp_path, target))["QuantizeLinear"] == 1
     )
+
+
+@pytest.mark.parametrize("dtype", swept_except(["bfloat16", "bool"], []))
+def test_a_branch_reads_rounded_activations_in_another_dtype(dtype, tmp_path):
+    def forward(self, x):
+        cast = rounded(x).to(getattr(torch, dtype))
+        return torch.cond(x.sum() > 0, lambda y: y.float().sin(), lambda y: y.float().cos(), (cast,))
+
+    model, trials = Model(forward), [(torch.rand(2, 4),), (-torch.rand(2, 4),)]
+    assert written_kinds(saved(convert(model, trials[0]), model, trials, tmp_path))["Max"] == 0

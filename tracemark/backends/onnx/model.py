@@ -24,7 +24,7 @@ from tracemark.passes.target import Target
 from tracemark.version import VERSION
 
 _CARRYING_CODES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
-_MAY_BE_DROPPED = ("Identity", "Expand", "Cast", "Add", "Sub", "Mul", "Div")
+_MAY_BE_DROPPED = ("Identity", "Expand", "Add", "Sub", "Mul", "Div")
 
 
 def emit_part(
@@ -154,7 +154,9 @@ def _keep_codes_from_branches(graph: NodeGraph, namespace: Namespace) -> None:
     nodes, dequantized = [], set[str]()
     for node in graph.nodes:
         nodes.append(node)
-        is_carried = node.op_type in (*_CARRYING_CODES, *_MAY_BE_DROPPED) and not dequantized.isdisjoint(node.inputs)
+        is_to_float32 = node.op_type == "Cast" and node.attributes["to"] == onnx.TensorProto.FLOAT
+        may_carry = is_to_float32 or node.op_type in (*_CARRYING_CODES, *_MAY_BE_DROPPED)
+        is_carried = may_carry and not dequantized.isdisjoint(node.inputs)
         if is_carried and (result := node.outputs[0]) in read:
             name, source = f"Max_{next(namespace.node_numbers)}", namespace.unique(result)
             nodes.append(Node(name, "Max", "", [source], [result], {}, node.origins, node.metadata))
