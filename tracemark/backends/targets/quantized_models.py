@@ -100,8 +100,6 @@ class _Weight:
     def spelled_out(self, b: Builder) -> Value:
         """Build the weight from ordinary ops, which a runtime computes once, as it loads the model."""
         codes, scales, zeros = self.operands(b)
-        if len(distinct := self.zeros.tensor().float().unique()) == 1:
-            zeros = b.tensor(distinct.item(), scales.dtype)
         return _scaled(b, codes, scales, None if self.is_symmetric else zeros, self.axis)
 
 
@@ -116,8 +114,7 @@ def _scaled(b: Builder, codes: Value, scales: Value, zeros: Value | None, axis: 
         count = scales.shape[axis]
         blocks = b.reshape(codes, with_axis_replaced(codes.shape, axis, count, codes.shape[axis] // count))
         shape = (*scales.shape, 1)
-    zeros = b.reshape(zeros, shape) if zeros and zeros.rank else zeros
-    return b.reshape(scaled_codes(b, blocks, b.reshape(scales, shape), zeros), codes.shape)
+    return b.reshape(scaled_codes(b, blocks, b.reshape(scales, shape), zeros and b.reshape(zeros, shape)), codes.shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -326,7 +323,7 @@ class OnnxRuntimeForms(OnnxForms):
         if _multiplies_integers(weight, op):
             return super().weight(b, weight, op)
         # Its exact kernel for 8-bit weights is several times slower than a product of floats.
-        return (_for_mapping(weight) if op.kind == "linear" else weight).spelled_out(b)
+        return weight.spelled_out(b)
 
     def layer(self, weight: _Weight, b: Builder, op: Op) -> Value:
         x, _, *bias = op.operands
@@ -341,14 +338,9 @@ class OnnxRuntimeForms(OnnxForms):
     def lookup(self, weight: _Weight, b: Builder, op: Op) -> Value:
         nibbles = _for_kernels(weight) if weight.scales.type.dtype != torch.bfloat16 else None
         if not nibbles or not nibbles.is_symmetric:
-            return super().lookup(_for_mapping(weight), b, op)
+            return super().lookup(weight, b, op)
         rows = b.quantized_gather(op.operands[1], *nibbles.operands(b)[:2], bits=4, activations="float")
         return b.cast(rows, op.result.dtype)
-
-
-def _for_mapping(weight: _Weight) -> _Weight:
-    """Return a matrix in uint8, in which `low_memory` can multiply by it where it lies. A tied table must match."""
-    return weight.as_dtype(torch.uint8)
 
 
 def _for_kernels(weight: _Weight) -> _Weight | None:
