@@ -65,15 +65,15 @@ class Watched:
 class Tied(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table, self.odd = nn.Embedding(50, 128), nn.Linear(44, 128)
+        self.table, self.odd = nn.Embedding(50, 128), nn.Linear(52, 128)
 
     def forward(self, x):
-        hidden = self.odd(x[..., :44]) + self.table(x[..., 0].long().clamp(0, 49))
+        hidden = self.odd(x[..., :52]) + self.table(x[..., 0].long().clamp(0, 49))
         return hidden @ self.table.weight.T
 
 
 @pytest.mark.parametrize(
-    ("build", "codes"), [(Tied, 44 * 128), (lambda: Mixture("summed"), 64 * 512)], ids=["tied", "in branches"]
+    ("build", "codes"), [(Tied, 52 * 128), (lambda: Mixture("summed"), 64 * 512)], ids=["tied", "in branches"]
 )
 def test_a_few_rows_expand_no_weight_and_any_number_gives_the_same(build, codes, tmp_path, monkeypatch):
     monkeypatch.setattr(mapped_codes, "FEWEST_CODES", 0)
@@ -137,8 +137,8 @@ LINEAR = {
     "by input": lambda: without_zeros(coded(linear, scales=(INPUTS,))),
     "symmetric blocks": lambda: without_zeros(in_blocks(4, torch.int8)),
     "few blocks": lambda: in_blocks(4),
-    "many blocks": lambda: in_blocks(24),
-    "many signed blocks": lambda: in_blocks(24, torch.int8),
+    "many blocks": lambda: in_blocks(12),
+    "many signed blocks": lambda: in_blocks(12, torch.int8),
     "tiles": lambda: coded(linear, (3, OUTPUTS // 3, 6, INPUTS // 6), (3, 1, 6, 1)),
     "scaled afterwards": lambda: coded(lambda self, x: (x @ self.codes.T.to(x.dtype)) * self.scales.flatten()),
     "smoothed": lambda: coded(lambda self, x: F.linear(x, self.weight() / self.per_input)),

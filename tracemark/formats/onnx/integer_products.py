@@ -25,7 +25,8 @@ _BASE = 2 * _LARGEST_DIGIT
 _LONGEST_SUM = 2**31 // (MIDDLE_CODE * _BASE)
 _LEAST, _WIDEST_SPREAD = 1e-24, 2**27
 """Six digits hold 41 bits, so even the smallest activation keeps 14. A long sum in float32 may lose as much."""
-_SHORTEST_BLOCK = 16
+_CODES_A_SUM = 8
+"""Each digit has a sum for each block. With fewer codes than this to a sum, an expansion takes half the time."""
 _MOST_TAPS = 256
 """A convolution's pixels are found with a kernel that has the square of this many floats."""
 _ALL = 2**62
@@ -44,12 +45,8 @@ def most_activations(layer: CodedLayer) -> int:
     block, is_conv = layer.inputs // layer.blocks, layer.node.kind == "Conv"
     lacks_form = layer.blocks > 1 if is_conv else layer.groups > 1
     shifts_late = any(one.scales and not later.scales for one, later in pairwise(layer.steps))
-    if (
-        lacks_form
-        or shifts_late
-        or math.prod(layer.kernel) > _MOST_TAPS
-        or not _SHORTEST_BLOCK <= block <= _LONGEST_SUM
-    ):
+    fits_block = _CODES_A_SUM * _digit_count(layer) <= block <= _LONGEST_SUM
+    if lacks_form or shifts_late or not fits_block or math.prod(layer.kernel) > _MOST_TAPS:
         return 0
     # Each block has sums of its own, which makes a row cost far more.
     most = _MOST_ROWS if layer.blocks == 1 else 2 if layer.rounds_activations else 1
