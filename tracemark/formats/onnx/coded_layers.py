@@ -58,8 +58,9 @@ class CodedLayer:
     dtype: str
     codes: Tensor
     outputs: int
+    """A transposed convolution has an output for each channel at each tap, which is a position in its kernel."""
     inputs: int
-    """The number of products in each result. A transposed convolution has an output for each tap of its kernel."""
+    """The number of products in each output."""
     is_by_input: bool
     """Whether the matrix has a row for each input, and not for each output."""
     steps: tuple[Step, ...]
@@ -182,13 +183,12 @@ def _spelled_out_layer(graph: OnnxGraph, node: Node, codes: Tensor, path: list[N
     if not followed or node.attribute_count != len(node.integers) + len(node.integer_lists):
         return None
     weight, arithmetic = followed
-    dtypes = {_cast_dtype(one) for one in path if one.kind == "Cast"} | {
-        one.operand.dtype for one in arithmetic if one.kind in _SCALING
-    }
     flags = {name for name, value in node.integers.items() if value}
     if weight.dtype not in _FLOATS or (len(weight.shape) > 2) != is_conv or flags - {"transB", "group"}:
         return None
-    if not all(_rounds_result_to(graph, node, dtype) for dtype in dtypes - {"float32", weight.dtype}):
+    roundings = {one.operand.dtype for one in arithmetic if one.kind in _SCALING}
+    roundings.update(_cast_dtype(one) for one in path if one.kind == "Cast")
+    if not all(_rounds_result_to(graph, node, dtype) for dtype in roundings - {"float32", weight.dtype}):
         return None
     if len(weight.shape) < 2 or (is_turned and (is_conv or path[-1].integer_lists.get("perm") == (0, 1))):
         return None

@@ -45,18 +45,17 @@ def in_pieces(nodes: NodeList, layer: CodedLayer, product: Callable[[CodedLayer]
 
 
 def _piece(nodes: NodeList, layer: CodedLayer, outputs: range, zero: bytes) -> CodedLayer:
+    """Return the layer that has only these outputs. Its codes are not copied until `zero` is known."""
     start, count = nodes.add("Add", nodes.constant([outputs.start]), zero), len(outputs)
     bounds = start, nodes.constant([outputs.stop]), nodes.constant([int(layer.is_by_input)])
 
     def cut(matrix: bytes, dtype: str, width: int) -> Tensor:
         return Tensor(nodes.add("Slice", matrix, *bounds).decode(), dtype, layer.as_stored(count, width))
 
-    steps = (
-        Step(one.kind, cut(factor(nodes, layer, one), "float32", one.blocks), count, one.blocks)
-        if one.outputs > 1
-        else one
-        for one in layer.steps
-    )
+    def cut_step(step: Step) -> Step:
+        return replace(step, operand=cut(factor(nodes, layer, step), "float32", step.blocks), outputs=count)
+
+    steps = (cut_step(one) if one.outputs > 1 else one for one in layer.steps)
     codes = shaped(nodes, layer.codes, *layer.as_stored(layer.outputs, layer.inputs))
     return replace(layer, codes=cut(codes, layer.codes.dtype, layer.inputs), outputs=count, steps=tuple(steps))
 
@@ -102,9 +101,8 @@ def finished(nodes: NodeList, layer: CodedLayer, product: bytes) -> bytes:
     """Add the layer's bias to a product in float32, and give that the layer's dtype."""
     for name in layer.bias:
         bias = nodes.cast(name.encode(), layer.dtype, "float32")
-        product = nodes.add(
-            "Add", product, nodes.reshape(bias, -1, *(1,) * len(layer.kernel)) if layer.kernel else bias
-        )
+        by_channel = nodes.reshape(bias, -1, *(1,) * len(layer.kernel)) if layer.kernel else bias
+        product = nodes.add("Add", product, by_channel)
     return nodes.cast(product, "float32", layer.dtype)
 
 

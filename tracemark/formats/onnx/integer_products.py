@@ -29,7 +29,7 @@ _CODES_A_SUM = 8
 """Each digit has a sum for each block. With fewer codes than this to a sum, an expansion takes half the time."""
 _MOST_TAPS = 256
 """A convolution's pixels are found with a kernel that has the square of this many floats."""
-_ALL = 2**62
+_END = 2**62
 _MOST_ROWS = 16
 _MOST_SIDE_BY_SIDE = 64
 """The most columns that one row may take, before it is quicker to sort the codes by block."""
@@ -74,7 +74,7 @@ class Activations:
         """Build the sets, one to a row and with the channels last. A call with many rows gets no sets."""
         layer, nodes = self._layer, self._nodes
         x, block = layer.node.inputs[0].encode(), layer.channels // layer.blocks
-        end = nodes.add("Where", self._is_few, nodes.constant([_ALL]), nodes.constant([0]))
+        end = nodes.add("Where", self._is_few, nodes.constant([_END]), nodes.constant([0]))
         x = x if layer.kernel else nodes.reshape(x, -1, 1, block)
         x = nodes.cast(nodes.add("Slice", x, nodes.constant([0]), end), layer.dtype, "float32")
         if layer.kernel:
@@ -117,6 +117,8 @@ def _is_sorted(layer: CodedLayer) -> bool:
 
 
 class _Product:
+    """Builds one layer's product, without its bias. Each way to multiply gives a matrix with a row for each output."""
+
     def __init__(self, nodes: NodeList, layer: CodedLayer, x: Activations) -> None:
         self._nodes, self._layer, self._x = nodes, layer, x
         self._add, self._reshape, self._floats = nodes.add, nodes.reshape, nodes.floats
