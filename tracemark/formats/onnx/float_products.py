@@ -20,7 +20,8 @@ def float_product(nodes: NodeList, layer: CodedLayer) -> bytes:
     def product(piece: CodedLayer, *bias: bytes) -> bytes:
         weight = _weight(nodes, piece)
         if not layer.kernel:
-            return nodes.add("com.microsoft.FusedMatMul", x, weight, transB=int(not layer.is_by_input))
+            # ONNX Runtime crashes as it fuses a transpose and a cast into a MatMul, but leaves a Gemm alone.
+            return nodes.add("Gemm", nodes.reshape(x, -1, layer.inputs), weight, transB=int(not layer.is_by_input))
         weight = nodes.reshape(weight, 0, -1, *layer.kernel)
         return nodes.add(node.kind, x, weight, *bias, group=layer.groups, **node.integer_lists)
 
@@ -41,7 +42,7 @@ def in_pieces(nodes: NodeList, layer: CodedLayer, product: Callable[[CodedLayer]
     for start in range(0, layer.outputs, width):
         after = zero_after(nodes, products[-1], "float32") if products else zero
         products.append(product(_piece(nodes, layer, range(start, min(start + width, layer.outputs)), after)))
-    return nodes.add("Concat", *products, axis=1 if layer.kernel else -1)
+    return nodes.add("Concat", *products, axis=1)
 
 
 def _piece(nodes: NodeList, layer: CodedLayer, outputs: range, zero: bytes) -> CodedLayer:
@@ -98,7 +99,11 @@ def factor(nodes: NodeList, layer: CodedLayer, step: Step) -> bytes:
 
 
 def finished(nodes: NodeList, layer: CodedLayer, product: bytes) -> bytes:
-    """Add the layer's bias to a product in float32, and give that the layer's dtype."""
+    """Give a product in float32 the layer's bias, dtype and shape. That of a linear layer comes as a matrix."""
+    if not layer.kernel and layer.node.kind != "Gemm":
+        outer = nodes.add("Shape", layer.node.inputs[0].encode(), end=-1)
+        shape = nodes.add("Concat", outer, nodes.constant([layer.outputs]), axis=0)
+        product = nodes.add("Reshape", product, shape, allowzero=1)
     for name in layer.bias:
         bias = nodes.cast(name.encode(), layer.dtype, "float32")
         by_channel = nodes.reshape(bias, -1, *(1,) * len(layer.kernel)) if layer.kernel else bias

@@ -133,7 +133,7 @@ class _Product:
         else:
             multiply = self._sorted_by_block if _is_sorted(self._layer) else self._side_by_side
         by_output = multiply(*self._digits())
-        return self._as_images(by_output) if self._layer.kernel else self._as_rows(by_output)
+        return self._as_images(by_output) if self._layer.kernel else self._add("Transpose", by_output)
 
     def _digits(self) -> tuple[bytes, bytes]:
         """Build the digits, still as floats, and what one unit of each is worth. Both are by set and then by digit."""
@@ -230,13 +230,6 @@ class _Product:
         cast = self._nodes.cast
         shifts = self._add("Mul", *(cast(one, "float32", "float64") for one in (offsets, totals)))
         return cast(self._add("Add", cast(sums, "int32", "float64"), shifts), "float64", "float32")
-
-    def _as_rows(self, by_output: bytes) -> bytes:
-        rows = self._add("Transpose", by_output)
-        if self._layer.node.kind == "Gemm":
-            return rows
-        outer, outputs = self._add("Shape", self._input, end=-1), self._nodes.constant([self._layer.outputs])
-        return self._add("Reshape", rows, self._add("Concat", outer, outputs, axis=0))
 
     def _as_images(self, by_output: bytes) -> bytes:
         add, constant, images = self._add, self._nodes.constant, self._add("Shape", self._input, end=1)

@@ -34,8 +34,8 @@ _Outputs = TypeVar("_Outputs")
 _CPU = "CPUExecutionProvider"
 _SLOWER_ON_CPU = ["SkipLayerNormFusion", "BiasGeluFusion"]
 """Optimizers whose fused kernel takes longer than the Add and the other op that it replaces."""
-_CRASHING_ON_CASTS = ["MatmulTransposeFusion"]
-"""Optimizers that can reach through a cast before a product, and leave a node that kills the process."""
+_CRASHING_ON_HALVES = ["MatmulTransposeFusion"]
+"""Optimizers that can reach through the casts of a widened 16-bit graph, and leave a node that kills the process."""
 _CRASHING_ON_BRANCHES = ["QDQPropagationTransformer"]
 """Optimizers that kill the process if they reach a tensor that a branch reads, as those of `low_memory` may."""
 _FIRST_TO_BOUND_SPINNING = "1.26"
@@ -245,9 +245,12 @@ def _session_starter(
         buffers = list(graph.data.values())
         settings.add_external_initializers_from_files_in_memory(list(graph.data), buffers, list(map(len, buffers)))
     providers = list(options.providers or [_CPU])
-    has_casts = options.low_memory or HALF_PRECISIONS.encode() in graph.model
-    disabled = [*_SLOWER_ON_CPU, *_CRASHING_ON_CASTS * has_casts] if options.is_on_cpu else []
-    disabled += _CRASHING_ON_BRANCHES * options.low_memory
+    disabled = [
+        # A provider that is given with options keeps the fusions of a default session.
+        *_SLOWER_ON_CPU * (providers == [_CPU]),
+        *_CRASHING_ON_HALVES * (options.is_on_cpu and HALF_PRECISIONS.encode() in graph.model),
+        *_CRASHING_ON_BRANCHES * options.low_memory,
+    ]
 
     def start(model: bytes) -> ort.InferenceSession:
         files = mapped_files(graph.data.values())
