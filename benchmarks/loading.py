@@ -83,8 +83,8 @@ def cost_of_verifying(path, threads):
     return f"{verified * 1000:.0f} | {unverified * 1000:.0f} | {verified / unverified:.2f}"
 
 
-def print_row(name, low_memory, figures):
-    print(f"| {name} | an asset{', `low_memory`' * low_memory} | {' | '.join(f'{one:.0f}' for one in figures)} |")
+def print_row(name, way, figures):
+    print(f"| {name} | {way} | {' | '.join(f'{one:.0f}' for one in figures)} |", flush=True)
 
 
 def print_int8_rows(threads):
@@ -95,15 +95,7 @@ def print_int8_rows(threads):
         from_pretrained(DECODER).convert(precision="int8", check=False).save_asset(path := Path(folder, "int8.tmk"))
         for tokens, low_memory in product((1, 64), (False, True)):
             figures = in_new_process(measure, load_decoder, path, threads, tokens, low_memory)
-            print_row(f"smollm2, int8, call of {tokens}", low_memory, figures)
-
-
-def print_int8_model(name, program, arrays, path, threads):
-    from benchmarks.harness import convert
-
-    convert(program, "int8").save_asset(path)
-    for low_memory in (False, True):
-        print_row(f"{name}, int8", low_memory, in_new_process(measure, load_asset, path, threads, arrays, low_memory))
+            print_row(f"smollm2, int8, call of {tokens}", f"an asset{', `low_memory`' * low_memory}", figures)
 
 
 def main():
@@ -115,18 +107,19 @@ def main():
     costs = []
     print("| Model | Loaded as | Longest stall, ms | Private, MiB | Mapped, MiB | Call, ms |\n" + "|---" * 6 + "|")
     for name, workload, folder in workloads(__doc__, default=["distilgpt2", "resnet50"]):
-        program, asset, peer = workload.export(), folder / "ours.tmk", folder / "peer.onnx"
+        program, asset, int8, peer = workload.export(), folder / "ours.tmk", folder / "int8.tmk", folder / "peer.onnx"
         convert(program).save_asset(asset)
+        convert(program, "int8").save_asset(int8)
         save_with_peer(program, peer)
         arrays = [tensor.numpy() for tensor in tree_leaves(workload.inputs(*workload.timed))]
-        for way, load, path in (
-            ("an asset", load_asset, asset),
-            ("an asset, `low_memory`", partial(load_asset, low_memory=True), asset),
-            ("the peer's ONNX", load_onnx, peer),
+        for label, way, load, path in (
+            (name, "an asset", load_asset, asset),
+            (name, "an asset, `low_memory`", partial(load_asset, low_memory=True), asset),
+            (name, "the peer's ONNX", load_onnx, peer),
+            (f"{name}, int8", "an asset", load_asset, int8),
+            (f"{name}, int8", "an asset, `low_memory`", partial(load_asset, low_memory=True), int8),
         ):
-            figures = in_new_process(measure, load, path, THREADS, arrays)
-            print(f"| {name} | {way} | {' | '.join(f'{figure:.0f}' for figure in figures)} |", flush=True)
-        print_int8_model(name, program, arrays, folder / "int8.tmk", THREADS)
+            print_row(label, way, in_new_process(measure, load, path, THREADS, arrays))
         costs.append(f"| {name} | {cost_of_verifying(asset, THREADS)} |")
     print_int8_rows(THREADS)
     print("\n| Model | Load, ms | With `verify=False`, ms | Ratio |\n" + "|---" * 4 + "|", *costs, sep="\n")

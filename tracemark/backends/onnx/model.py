@@ -23,8 +23,10 @@ from tracemark.ir.refusals import refusal_error
 from tracemark.passes.target import Target
 from tracemark.version import VERSION
 
-_CARRYING_CODES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
-_MAY_BE_DROPPED = ("Identity", "Expand", "Add", "Sub", "Mul", "Div")
+_CARRYING_CODES = (
+    *("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool"),
+    *("Identity", "Expand", "Add", "Sub", "Mul", "Div"),  # ONNX Runtime may drop these
+)
 
 
 def emit_part(
@@ -155,7 +157,7 @@ def _keep_codes_from_branches(graph: NodeGraph, namespace: Namespace) -> None:
     for node in graph.nodes:
         nodes.append(node)
         is_to_float32 = node.op_type == "Cast" and node.attributes["to"] == onnx.TensorProto.FLOAT
-        may_carry = is_to_float32 or node.op_type in (*_CARRYING_CODES, *_MAY_BE_DROPPED)
+        may_carry = is_to_float32 or node.op_type in _CARRYING_CODES
         is_carried = may_carry and not dequantized.isdisjoint(node.inputs)
         if is_carried and (result := node.outputs[0]) in read:
             name, source = f"Max_{next(namespace.node_numbers)}", namespace.unique(result)

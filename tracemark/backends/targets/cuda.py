@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from tracemark.backends.onnx.emitters.quantization import has_kernel_blocks
+from tracemark.backends.onnx.emitters.quantization import has_blockwise_kernel
 from tracemark.backends.targets import cuda_rules, onnx_rules
 from tracemark.formats.providers import CUDA
 from tracemark.ir import Op, Rules
@@ -65,7 +65,7 @@ def cuda_target(on_cpu: Target) -> Target:
     """Return the CUDA provider's target, given that of the CPU provider at `CUDA_OPSET`."""
     composites = {
         **on_cpu.composites,
-        **dict.fromkeys(("quantized_linear", "quantized_gather"), has_kernel_blocks),
+        **dict.fromkeys(("quantized_linear", "quantized_gather"), has_blockwise_kernel),
         "linear": lambda op: op.result.dtype.is_floating_point,
         "rms_norm": on_cpu.composites["layer_norm"],
         "rotary_embedding": _has_rotary_kernel,

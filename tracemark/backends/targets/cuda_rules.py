@@ -2,7 +2,7 @@
 
 import torch
 
-from tracemark.backends.onnx.emitters.quantization import has_kernel_blocks
+from tracemark.backends.onnx.emitters.quantization import has_blockwise_kernel
 from tracemark.backends.targets.attention_rules import unless_empty
 from tracemark.backends.targets.onnx_rules import expand_weight_once
 from tracemark.ir import Builder, Module, Op, Rewriter, Rules, Value, dims
@@ -92,7 +92,7 @@ def _after_checking_divisor(b: Builder, op: Op) -> Value:
 def rewrite_quantized_layer(b: Builder, op: Op) -> Value | None:
     """Take the bias out of a blockwise `quantized_linear`, whose kernel has none. Multiply static int8 as integers."""
     x, codes, scales, *bias = op.operands
-    if bias and has_kernel_blocks(op):
+    if bias and has_blockwise_kernel(op):
         return b.build("add", b.quantized_linear(x, codes, scales, **op.attributes), *bias).result
     if op["activations"] != "static" or codes.dtype != torch.int8:
         return None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from tracemark.backends.onnx.emitters.elementwise import shows_small_errors
-from tracemark.backends.onnx.emitters.quantization import has_blockwise_kernel, has_kernel_blocks
+from tracemark.backends.onnx.emitters.quantization import has_blockwise_kernel
 from tracemark.backends.targets.old_kernels import top_k_with_nans
 from tracemark.ir import Builder, Module, Op, Rewriter, Rules, Value, dims
 from tracemark.ir.definition import as_tuple
@@ -211,7 +211,7 @@ def keep_nan_rows(b: Builder, op: Op) -> Value | None:
 @ONNXRUNTIME_QUANTIZATION_RULES.on("quantized_linear", "quantized_gather")
 def widen_for_blockwise_kernel(b: Builder, op: Op) -> Value | None:
     """Replace a bfloat16 layer or lookup with one in float32, whose kernel does not expand the weight on each call."""
-    if op.result.dtype != torch.bfloat16 or not has_kernel_blocks(op):
+    if op.result.dtype != torch.bfloat16 or not has_blockwise_kernel(op):
         return None
     x, codes, scales, *bias = (
         b.cast(one, torch.float32) if one.dtype == op.result.dtype else one for one in op.operands

@@ -89,10 +89,8 @@ def _attribute(name: str, value: _Attribute) -> bytes:
     if isinstance(value, int):
         content, kind = integer_field(schema.ATTRIBUTE_INTEGER, value), schema.OF_TYPE_INTEGER
     elif isinstance(value, tuple):
-        content, kind = (
-            b"".join(integer_field(schema.ATTRIBUTE_INTEGERS, one) for one in value),
-            schema.OF_TYPE_INTEGERS,
-        )
+        content = b"".join(integer_field(schema.ATTRIBUTE_INTEGERS, one) for one in value)
+        kind = schema.OF_TYPE_INTEGERS
     else:
         content, kind = whole_field(schema.ATTRIBUTE_GRAPH, value), schema.OF_TYPE_GRAPH
     return whole_field(schema.ATTRIBUTE_NAME, name.encode()) + content + integer_field(schema.ATTRIBUTE_TYPE, kind)

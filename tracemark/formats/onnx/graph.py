@@ -102,9 +102,8 @@ class OnnxGraph:
 
     def values(self, name: str) -> list[Any]:
         """Return the elements of a constant, such as a shape, or nothing if the graph itself does not hold them."""
-        if not (tensor := self._weights.get(name)) or not (
-            dtype := schema.DTYPES.get(tensor.integer(schema.TENSOR_TYPE))
-        ):
+        tensor = self._weights.get(name)
+        if not tensor or not (dtype := schema.DTYPES.get(tensor.integer(schema.TENSOR_TYPE))):
             return []
         return list(np.frombuffer(tensor.contents(schema.TENSOR_RAW_DATA), numpy_dtype(dtype)).tolist())
 

@@ -186,10 +186,8 @@ class _Product:
         layer, add = self._layer, self._add
         by_pixel = add("Transpose", self._reshape(self._signed(units), 0, 0, -1, layer.channels), perm=(0, 2, 1, 3))
         pixels = self._reshape(by_pixel, -1, self._digit_count * layer.channels)
-        places, padded = (
-            self._reshape(self._places(), 0, 0, -1),
-            add("Pad", pixels, self._nodes.constant([1, 0, 0, 0])),
-        )
+        places = self._reshape(self._places(), 0, 0, -1)
+        padded = add("Pad", pixels, self._nodes.constant([1, 0, 0, 0]))
         patches = add("Gather", padded, self._nodes.cast(add("Transpose", places, perm=(1, 0, 2)), "float32", "int64"))
         columns = add("Transpose", self._reshape(patches, -1, layer.channels))
         positions = add("Concat", add("Shape", places, start=2), self._nodes.constant([1]), axis=0)

@@ -15,7 +15,7 @@ from tracemark.formats.onnx import schema
 from tracemark.formats.onnx.coded_layers import CodedLayer, coded_layers
 from tracemark.formats.onnx.encoding import NodeList, node_field
 from tracemark.formats.onnx.float_products import float_product, zero_after
-from tracemark.formats.onnx.graph import Node, OnnxGraph
+from tracemark.formats.onnx.graph import OnnxGraph
 from tracemark.formats.onnx.integer_products import Activations, integer_product, most_activations
 from tracemark.formats.onnx.protobuf import Message, whole_field
 from tracemark.formats.onnx.weights import ExternalWeight
@@ -62,18 +62,16 @@ def _has_integer_kernel(graph: OnnxGraph, layer: CodedLayer) -> bool:
 
 def _without_other_readers(graph: OnnxGraph, layers: Collection[CodedLayer]) -> Collection[CodedLayer]:
     """Leave out the layers whose weights something else needs in floats, since those are expanded anyway."""
-    while True:
-        reads = Counter((one.node, one.node.inputs[1]) for one in layers)
-        reads.update({(node, node.inputs[0]) for one in layers for node in one.expansion})
+    reads = Counter((one.node, one.node.inputs[1]) for one in layers)
+    reads.update({(node, node.inputs[0]) for one in layers for node in one.expansion})
 
-        def is_private(tensor: str, reads: Counter[tuple[Node, str]] = reads) -> bool:
-            are_known = (reads[node, tensor] == node.inputs.count(tensor) for node in graph.readers(tensor))
-            return all(are_known) and not graph.is_returned(tensor)
+    def is_private(tensor: str) -> bool:
+        are_known = (reads[node, tensor] == node.inputs.count(tensor) for node in graph.readers(tensor))
+        return all(are_known) and not graph.is_returned(tensor)
 
-        kept = [one for one in layers if all(is_private(node.outputs[0]) for node in one.expansion)]
-        if len(kept) == len(layers):
-            return kept
-        layers = kept
+    kept = [one for one in layers if all(is_private(node.outputs[0]) for node in one.expansion)]
+    # A layer that is left out still reads what it shares with the others.
+    return kept if len(kept) == len(layers) else _without_other_readers(graph, kept)
 
 
 class _Rewriter:

@@ -103,15 +103,10 @@ def integer_linear(w: NodeWriter, op: Op, a: str, zero: str, b: str, a_scale: st
     return w.node("MatMulIntegerToFloat", a, b, a_scale, scales, zero, "", *bias, domain=ONNXRUNTIME_DOMAIN)
 
 
-def has_kernel_blocks(op: Op) -> bool:
+def has_blockwise_kernel(op: Op) -> bool:
     """Return whether a `quantized_linear` or `quantized_gather` has its codes as ONNX Runtime's kernels read them."""
     _, codes, scales, *_ = op.operands
     return codes.dtype != FP8 and op["activations"] == "float" and kernel_block(codes.type, scales.type) is not None
-
-
-def has_blockwise_kernel(op: Op) -> bool:
-    """Return whether ONNX Runtime has a kernel for such an op on the CPU."""
-    return has_kernel_blocks(op) and op.result.dtype != torch.bfloat16
 
 
 @emits("quantized_linear")
